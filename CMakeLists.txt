@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.25)
+project(kvrelay VERSION 0.1.0 LANGUAGES C CXX)
+
+option(KVRELAY_TESTS "Build the tests" ON)
+option(KVRELAY_CORE_ONLY "Leave out everything that needs gRPC" OFF)
+option(KVRELAY_WERROR "Treat warnings as errors" OFF)
+set(KVRELAY_SANITIZE "" CACHE STRING "Value for -fsanitize=")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(kernels)
+add_subdirectory(common/base)
+add_subdirectory(common/text)
+add_subdirectory(common/model)
+add_subdirectory(common/kv)
+add_subdirectory(common/engine)
+
+if(NOT KVRELAY_CORE_ONLY)
+  add_subdirectory(proto)
+  add_subdirectory(common/rpc)
+  add_subdirectory(common/transfer)
+  add_subdirectory(prefill_service)
+  add_subdirectory(decode_service)
+  add_subdirectory(client)
+  add_subdirectory(bench)
+endif()
+
+if(KVRELAY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,7 @@
+kvrelay_library(base
+  SOURCES check.cc file.cc json.cc log.cc units.cc version.cc
+  DEPS absl::status absl::statusor absl::strings absl::str_format nlohmann_json::nlohmann_json
+       Threads::Threads)
+target_link_libraries(kvrelay_base PRIVATE spdlog::spdlog)
+set_source_files_properties(version.cc PROPERTIES COMPILE_DEFINITIONS
+  "KVRELAY_VERSION=\"${PROJECT_VERSION}\";KVRELAY_COMPILER=\"${CMAKE_CXX_COMPILER_ID}${CMAKE_CXX_COMPILER_VERSION}\"")

@@ -1,0 +1,23 @@
+// Reading JSON that users bring. Heavy to compile: include it from .cc files only.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+namespace kvrelay {
+
+using Json = nlohmann::json;
+
+// An error says where the syntax breaks.
+absl::StatusOr<Json> ParseJson(std::string_view text);
+
+// A file that holds one JSON object. An error names the file.
+absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
+
+// The member `key`, or nullptr if it is absent or null, or if `object` is no object.
+const Json* FindMember(const Json& object, std::string_view key);
+
+}  // namespace kvrelay

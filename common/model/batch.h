@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/base/token.h"
+#include "kernels/views.h"
+
+namespace kvrelay {
+
+// The input of one forward pass: some new tokens of each of several sequences.
+class Batch {
+ public:
+  explicit Batch(int page_size) : page_size_(page_size) {}
+
+  // Empties the batch and keeps its memory.
+  void Clear();
+
+  // Adds `tokens`, which follow the `num_past` tokens that a sequence has in the cache. `pages` is
+  // its page table, with room for them. With `wants_logits`, its last token gets a row of logits.
+  void Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
+           bool wants_logits);
+
+  std::span<const Token> tokens() const { return tokens_; }
+  // Ascending indices into tokens().
+  std::span<const int32_t> logit_rows() const { return logit_rows_; }
+  PagedBatch paged() const {
+    return {positions_, qo_indptr_, kv_indptr_, kv_indices_, kv_last_page_len_};
+  }
+
+ private:
+  int page_size_;
+  std::vector<Token> tokens_;
+  std::vector<int32_t> logit_rows_;
+  std::vector<int32_t> positions_;
+  std::vector<int32_t> qo_indptr_ = {0};
+  std::vector<int32_t> kv_indptr_ = {0};
+  std::vector<PageId> kv_indices_;
+  std::vector<int32_t> kv_last_page_len_;
+};
+
+}  // namespace kvrelay

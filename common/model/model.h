@@ -1,0 +1,61 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/base/token.h"
+#include "common/model/batch.h"
+#include "kernels/kv_store.h"
+
+namespace kvrelay {
+
+// All that determines a model's KV. Each field is readable text, so that a mismatch explains
+// itself, and is the same however the checkpoint is sharded or its config is spelled.
+struct Fingerprint {
+  std::string architecture;  // with the options that change the arithmetic
+  std::string shapes;
+  std::string rope;
+  std::string weights;  // a hex digest of their contents
+  std::string quantization;
+
+  bool operator==(const Fingerprint&) const = default;
+};
+
+// What the rest of a worker needs to know of a model.
+struct ModelInfo {
+  std::string architecture;  // config.json's model_type
+  int vocab_size = 0;        // logits in a row; the tokenizer may know fewer ids
+  int max_context = 0;
+  int num_layers = 0;
+  int num_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  int64_t num_parameters = 0;
+  int64_t weight_bytes = 0;       // as held by the back end
+  std::vector<Token> eos_tokens;  // those of config.json and of generation_config.json
+  Fingerprint fingerprint;
+
+  KvGeometry Geometry(int page_size, DType dtype) const {
+    return {num_layers, num_kv_heads, head_dim, page_size, dtype};
+  }
+};
+
+// A causal language model. Not thread-safe, except for info().
+class Model {
+ public:
+  virtual ~Model() = default;
+
+  virtual const ModelInfo& info() const = 0;
+
+  // Writes the KV of the batch's tokens to `store`, calling `on_layer_stored` as soon as each
+  // layer's is there. Returns logits [batch.logit_rows().size(), vocab_size], valid until the next
+  // call. Work that only unwanted logits would need is skipped.
+  virtual std::span<const float> Forward(const Batch& batch, KvStore& store,
+                                         absl::FunctionRef<void(int layer)> on_layer_stored) = 0;
+};
+
+}  // namespace kvrelay

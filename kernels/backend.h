@@ -1,0 +1,119 @@
+// What a device must provide to run a decoder.
+//
+// On the CPU, every output row depends on its own inputs alone, bit for bit: never on the other
+// rows of the batch, the number of threads, the page size or which pages hold a sequence.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/dtype.h"
+#include "kernels/kv_store.h"
+#include "kernels/views.h"
+
+namespace kvrelay {
+
+// Floats in device memory.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual float* data() const = 0;
+};
+
+// Weights [num_rows, num_cols], packed as their back end likes: a row for each output.
+class Matrix {
+ public:
+  virtual ~Matrix() = default;
+  virtual int num_rows() const = 0;
+  virtual int num_cols() const = 0;
+  virtual int64_t size_bytes() const = 0;
+};
+
+enum class WriteMode { kOverwrite, kAdd };
+
+enum class Activation { kSilu, kGeluTanh };
+
+enum class NormKind { kRms, kLayer };
+
+struct Norm {
+  NormKind kind = NormKind::kRms;
+  float epsilon = 0;
+  int size = 0;                   // a row is normalised in groups of this many columns
+  const float* weight = nullptr;  // [size] device memory
+  const float* bias = nullptr;    // [size] device memory, or null
+};
+
+struct AttentionSpec {
+  int num_heads = 0;  // query head h reads KV head h / (num_heads / num_kv_heads)
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  float score_scale = 0;
+  // RoPE turns elements i and i + rope_frequencies.size() of each query and key head by the
+  // float product position * rope_frequencies[i], and multiplies both by `rope_magnitude`.
+  // No frequencies, no RoPE.
+  std::vector<float> rope_frequencies;
+  float rope_magnitude = 1;
+};
+
+// Causal attention over a KvStore: planned once for a batch, then run for each layer.
+class Attention {
+ public:
+  virtual ~Attention() = default;
+
+  // `batch` and `store` must stay valid until the last call for this plan.
+  virtual void Plan(const PagedBatch& batch, KvStore& store) = 0;
+
+  // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. Applies RoPE to its queries
+  // and keys in place, and writes its keys and values to their slots, rounded as by Convert().
+  virtual void RotateAndStore(int layer, Rows qkv) = 0;
+
+  // `queries` and `out` are [num_rows, num_heads * head_dim]. A row sees the last `window` slots
+  // up to and including its own, or all of them if `window` is 0. Slots past the end of a
+  // sequence may hold anything, NaN included.
+  virtual void Attend(int layer, int window, Rows queries, Rows out) = 0;
+};
+
+// Not thread-safe: it belongs to the engine thread, and outlives all that it creates.
+// Creating something throws std::bad_alloc if the device lacks the memory.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // The device and instruction set, such as "cpu-avx2". Equal names compute equal bits.
+  virtual std::string name() const = 0;
+
+  // The contents are unspecified.
+  virtual std::unique_ptr<Buffer> Allocate(int64_t num_floats) = 0;
+  virtual std::unique_ptr<Buffer> Upload(std::span<const float> values) = 0;
+
+  // Host-readable values of `rows`, which must be dense. Valid until the next op.
+  virtual std::span<const float> Download(Rows rows) = 0;
+
+  // Stacks the rows of `parts`, which agree in num_cols, and loses none of their precision.
+  virtual std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) = 0;
+
+  virtual std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) = 0;
+  virtual std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) = 0;
+
+  // out[i] = table[ids[i]]
+  virtual void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode,
+                     Rows out) = 0;
+
+  // out[i] = x[indices[i]]. `out` may be the first rows of `x` if the indices ascend.
+  virtual void SelectRows(Rows x, std::span<const int32_t> indices, Rows out) = 0;
+
+  // `out` may be `x`.
+  virtual void Normalize(const Norm& norm, Rows x, Rows out) = 0;
+
+  // out = x · weightsᵀ + bias. `bias` is [weights.num_rows()] in device memory, or null.
+  virtual void MatMul(Rows x, const Matrix& weights, const float* bias, WriteMode mode,
+                      Rows out) = 0;
+
+  // x = activation(x), times `multiplier` element by element unless its data is null.
+  virtual void Activate(Activation activation, Rows x, Rows multiplier) = 0;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/dtype.h"
+#include "kernels/views.h"
+
+namespace kvrelay {
+
+struct KvGeometry {
+  int num_layers = 0;
+  int num_heads = 0;  // KV heads
+  int head_dim = 0;
+  int page_size = 0;  // tokens
+  DType dtype = DType::kF16;
+
+  // Keys and values of one token in one layer, held as `as`.
+  int64_t SlotBytes(DType as) const { return int64_t{2} * num_heads * head_dim * SizeOf(as); }
+  // A page spans every layer.
+  int64_t PageBytes() const { return SlotBytes(dtype) * page_size * num_layers; }
+};
+
+// The memory behind a pool of KV pages, laid out as its back end likes. It does not know who owns
+// a page. Host memory becomes resident only as pages are first written.
+//
+// Gather and Scatter may run on any thread, beside the engine's work, and touch only the slots
+// that they name. Their host side is keys [count, num_heads, head_dim] followed by values of the
+// same shape, held as `dtype`, at any alignment; they convert as Convert() does.
+class KvStore {
+ public:
+  virtual ~KvStore() = default;
+
+  virtual const KvGeometry& geometry() const = 0;
+  virtual int num_pages() const = 0;
+
+  // Copies every layer of a page.
+  virtual void CopyPage(PageId from, PageId to) = 0;
+
+  virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;
+  virtual void Scatter(const KvSlots& slots, DType dtype, const void* host) = 0;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# Sourced by the scripts: moves to the repository's root, and installs what is missing.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
+cache_dir=${XDG_CACHE_HOME:-$HOME/.cache}/kvrelay
+
+say() { printf 'kvrelay: %s\n' "$*" >&2; }
+die() {
+  say "$*"
+  exit 1
+}
+
+# Installs those of the named Debian or Ubuntu packages that are missing.
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "no apt-get here; assuming that the equivalents of these are installed: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "no sudo here; as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "installing${as_root[*]:+ with sudo}: ${missing[*]}"
+  # One unreachable third-party source makes the update fail; the install may still work.
+  "${as_root[@]}" apt-get update -qq >&2 || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_build_packages() {
+  need_packages ca-certificates ccache cmake g++ ninja-build pkg-config \
+    libabsl-dev libboost-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev \
+    libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev \
+    nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
+    libgmock-dev libgtest-dev librapidcheck-dev
+}
+
+# need_venv NAME REQUIREMENTS: makes $cache_dir/NAME a Python environment with those requirements.
+need_venv() {
+  local venv=$cache_dir/$1
+  cmp -s "$2" "$venv/requirements.txt" && return
+  need_packages python3 python3-venv
+  say "installing $2 into $venv"
+  [[ -x $venv/bin/pip ]] || /usr/bin/python3 -m venv "$venv"
+  "$venv/bin/pip" install -q -r "$2" >&2
+  cp "$2" "$venv/requirements.txt"
+}
+
+# configure PRESET: warnings are errors in CI.
+configure() {
+  local werror=OFF
+  [[ ${CI:-} == true ]] && werror=ON
+  cmake --preset "$1" -DKVRELAY_WERROR=$werror --log-level=WARNING >/dev/null
+}

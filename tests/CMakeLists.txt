@@ -1,0 +1,17 @@
+kvrelay_library(test_support SOURCES support/files.cc DEPS kvrelay_base GTest::gmock)
+target_compile_definitions(kvrelay_test_support PRIVATE
+                           KVRELAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           KVRELAY_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+add_subdirectory(kernels)
+add_subdirectory(common/base)
+add_subdirectory(common/text)
+add_subdirectory(common/model)
+add_subdirectory(common/kv)
+add_subdirectory(common/engine)
+
+if(NOT KVRELAY_CORE_ONLY)
+  add_subdirectory(common/transfer)
+  add_subdirectory(client)
+  add_subdirectory(end_to_end)
+endif()
