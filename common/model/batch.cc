@@ -1,0 +1,37 @@
+#include "common/model/batch.h"
+
+#include "common/base/check.h"
+#include "common/base/units.h"
+
+namespace kvrelay {
+
+void Batch::Clear() {
+  tokens_.clear();
+  logit_rows_.clear();
+  positions_.clear();
+  qo_indptr_.resize(1);
+  kv_indptr_.resize(1);
+  kv_indices_.clear();
+  kv_last_page_len_.clear();
+}
+
+void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
+                bool wants_logits) {
+  KVRELAY_CHECK(!tokens.empty() && num_past >= 0);
+  const int length = num_past + static_cast<int>(tokens.size());
+  const int num_pages = static_cast<int>(CeilDiv(length, page_size_));
+  KVRELAY_CHECK(pages.size() >= num_pages);
+
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  for (int position = num_past; position < length; ++position) positions_.push_back(position);
+  const auto num_rows = static_cast<int32_t>(tokens_.size());
+  if (wants_logits) logit_rows_.push_back(num_rows - 1);
+  qo_indptr_.push_back(num_rows);
+
+  // Pages reserved for later tokens are left out: attention finds the length from the table.
+  kv_indices_.insert(kv_indices_.end(), pages.begin(), pages.begin() + num_pages);
+  kv_indptr_.push_back(static_cast<int32_t>(kv_indices_.size()));
+  kv_last_page_len_.push_back(length - (num_pages - 1) * page_size_);
+}
+
+}  // namespace kvrelay
