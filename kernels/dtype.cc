@@ -1,0 +1,122 @@
+#include "kernels/dtype.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+namespace kvrelay {
+namespace {
+
+// Each format maps its bits to and from those of a float, by selects that the compiler vectorises.
+
+constexpr uint32_t kSign = 0x80000000;
+constexpr uint32_t kInfinity = 0x7F800000;
+
+// Drops the low `kShift` bits, rounding to nearest even.
+template <int kShift>
+uint32_t RoundOff(uint32_t bits) {
+  return (bits + (1U << (kShift - 1)) - 1 + ((bits >> kShift) & 1)) >> kShift;
+}
+
+uint32_t Select(bool condition, uint32_t yes, uint32_t no) {
+  const uint32_t mask = 0U - condition;
+  return (yes & mask) | (no & ~mask);
+}
+
+struct F32 {
+  using Bits = uint32_t;
+  static uint32_t Widen(uint32_t bits) { return bits; }
+  static uint32_t Narrow(uint32_t bits) { return bits; }
+};
+
+struct BF16 {
+  using Bits = uint16_t;
+  static uint32_t Widen(uint32_t bits) { return bits << 16; }
+  static uint32_t Narrow(uint32_t bits) {
+    const uint32_t magnitude = bits & ~kSign;
+    const uint32_t finite = RoundOff<16>(std::min(magnitude, 0x7F7F0000U));
+    const uint32_t special = (magnitude >> 16) | Select(magnitude > kInfinity, 0x40, 0);
+    return ((bits & kSign) >> 16) | Select(magnitude < kInfinity, finite, special);
+  }
+};
+
+struct F16 {
+  using Bits = uint16_t;
+  static constexpr uint32_t kBiasGap = (127 - 15) << 23;
+  // Floats just above a half are 2^-24 apart, like the subnormals of f16.
+  static constexpr uint32_t kHalf = std::bit_cast<uint32_t>(0.5F);
+
+  static uint32_t Widen(uint32_t bits) {
+    const uint32_t magnitude = bits & 0x7FFF;
+    const auto subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(kHalf + magnitude) - 0.5F);
+    const uint32_t normal = (magnitude << 13) + kBiasGap + Select(magnitude >= 0x7C00, kBiasGap, 0);
+    return ((bits & 0x8000) << 16) | Select(magnitude < 0x400, subnormal, normal);
+  }
+  static uint32_t Narrow(uint32_t bits) {
+    const uint32_t magnitude = bits & ~kSign;
+    const uint32_t clamped = std::min(magnitude, std::bit_cast<uint32_t>(65504.0F));
+    const uint32_t subnormal =
+        std::bit_cast<uint32_t>(std::bit_cast<float>(clamped) + 0.5F) - kHalf;
+    const uint32_t finite = Select(clamped < std::bit_cast<uint32_t>(0x1p-14F), subnormal,
+                                   RoundOff<13>(clamped - kBiasGap));
+    const uint32_t special = ((magnitude >> 13) & 0x7FFF) | Select(magnitude > kInfinity, 0x200, 0);
+    return ((bits & kSign) >> 16) | Select(magnitude < kInfinity, finite, special);
+  }
+};
+
+template <class From, class To>
+void ConvertAll(const char* source, char* target, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    typename From::Bits in;
+    std::memcpy(&in, source + i * sizeof(in), sizeof(in));
+    const auto out = static_cast<typename To::Bits>(To::Narrow(From::Widen(in)));
+    std::memcpy(target + i * sizeof(out), &out, sizeof(out));
+  }
+}
+
+template <class From>
+void ConvertFrom(const char* source, char* target, DType to, size_t count) {
+  switch (to) {
+    case DType::kF32:
+      return ConvertAll<From, F32>(source, target, count);
+    case DType::kF16:
+      return ConvertAll<From, F16>(source, target, count);
+    case DType::kBF16:
+      return ConvertAll<From, BF16>(source, target, count);
+  }
+}
+
+}  // namespace
+
+std::string_view NameOf(DType dtype) {
+  if (dtype == DType::kF32) return "f32";
+  return dtype == DType::kF16 ? "f16" : "bf16";
+}
+
+std::optional<DType> ParseDType(std::string_view name) {
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    if (name == NameOf(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+void Convert(const void* source, DType from, void* target, DType to, size_t count) {
+  if (count == 0) return;
+  if (from == to) {
+    std::memcpy(target, source, count * SizeOf(from));
+    return;
+  }
+  const auto* in = static_cast<const char*>(source);
+  auto* out = static_cast<char*>(target);
+  switch (from) {
+    case DType::kF32:
+      return ConvertFrom<F32>(in, out, to, count);
+    case DType::kF16:
+      return ConvertFrom<F16>(in, out, to, count);
+    case DType::kBF16:
+      return ConvertFrom<BF16>(in, out, to, count);
+  }
+}
+
+}  // namespace kvrelay

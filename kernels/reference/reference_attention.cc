@@ -1,0 +1,169 @@
+#include "kernels/reference/reference_attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "kernels/mapped_memory.h"
+
+namespace kvrelay {
+namespace {
+
+// [page][layer][slot][keys, values][head][head_dim]
+class ReferenceKvStore final : public KvStore {
+ public:
+  ReferenceKvStore(const KvGeometry& geometry, int num_pages)
+      : geometry_(geometry),
+        num_pages_(num_pages),
+        width_(int64_t{geometry.num_heads} * geometry.head_dim),
+        memory_(geometry.PageBytes() * num_pages, MappedMemory::Use::kSparse) {}
+
+  const KvGeometry& geometry() const override { return geometry_; }
+  int num_pages() const override { return num_pages_; }
+
+  void CopyPage(PageId from, PageId to) override {
+    std::memmove(Page(to), Page(from), geometry_.PageBytes());
+  }
+
+  void Gather(const KvSlots& slots, DType dtype, void* host) const override {
+    auto* next = static_cast<std::byte*>(host);
+    for (int half = 0; half < 2; ++half) {
+      for (int i = 0; i < slots.count; ++i, next += width_ * SizeOf(dtype)) {
+        Convert(Slot(slots, i, half), geometry_.dtype, next, dtype, width_);
+      }
+    }
+  }
+
+  void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
+    const auto* next = static_cast<const std::byte*>(host);
+    for (int half = 0; half < 2; ++half) {
+      for (int i = 0; i < slots.count; ++i, next += width_ * SizeOf(dtype)) {
+        Convert(next, dtype, Slot(slots, i, half), geometry_.dtype, width_);
+      }
+    }
+  }
+
+ private:
+  std::byte* Page(PageId page) const { return memory_.data() + page * geometry_.PageBytes(); }
+
+  // The keys (`half` 0) or values (1) of the `index`th of `slots`.
+  std::byte* Slot(const KvSlots& slots, int index, int half) const {
+    const int slot = slots.first + index;
+    const int64_t row = int64_t{slots.layer} * geometry_.page_size + slot % geometry_.page_size;
+    return Page(slots.pages[slot / geometry_.page_size]) +
+           (2 * row + half) * width_ * SizeOf(geometry_.dtype);
+  }
+
+  KvGeometry geometry_;
+  int num_pages_;
+  int64_t width_;
+  MappedMemory memory_;
+};
+
+class ReferenceAttention final : public Attention {
+ public:
+  explicit ReferenceAttention(AttentionSpec spec)
+      : spec_(std::move(spec)), kv_width_(spec_.num_kv_heads * spec_.head_dim) {}
+
+  void Plan(const PagedBatch& batch, KvStore& store) override {
+    store_ = &store;
+    tokens_.clear();
+    for (size_t s = 0; s < batch.kv_last_page_len.size(); ++s) {
+      const int num_pages = batch.kv_indptr[s + 1] - batch.kv_indptr[s];
+      const int length = (num_pages - 1) * store.geometry().page_size + batch.kv_last_page_len[s];
+      const int end_row = batch.qo_indptr[s + 1];
+      for (int row = batch.qo_indptr[s]; row < end_row; ++row) {
+        tokens_.push_back({batch.kv_indices.subspan(batch.kv_indptr[s], num_pages),
+                           length - (end_row - row), batch.positions[row]});
+      }
+    }
+  }
+
+  void RotateAndStore(int layer, Rows qkv) override {
+    for (int row = 0; row < qkv.num_rows; ++row) {
+      const Token& token = tokens_[row];
+      for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
+        Rotate(token.position, qkv.row(row) + head * spec_.head_dim);
+      }
+      store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
+                      qkv.row(row) + spec_.num_heads * spec_.head_dim);
+    }
+  }
+
+  void Attend(int layer, int window, Rows queries, Rows out) override {
+    const int group_size = spec_.num_heads / spec_.num_kv_heads;
+    std::vector<float> kv;
+    for (int row = 0; row < queries.num_rows; ++row) {
+      const Token& token = tokens_[row];
+      const int count = window > 0 ? std::min(window, token.slot + 1) : token.slot + 1;
+      kv.resize(size_t{2} * count * kv_width_);
+      store_->Gather({token.pages, layer, token.slot + 1 - count, count}, DType::kF32, kv.data());
+      for (int head = 0; head < spec_.num_heads; ++head) {
+        const Rows keys = {&kv[head / group_size * spec_.head_dim], count, spec_.head_dim,
+                           kv_width_};
+        const Rows values = {keys.row(count), count, spec_.head_dim, kv_width_};
+        AttendHead(queries.row(row) + head * spec_.head_dim, keys, values,
+                   out.row(row) + head * spec_.head_dim);
+      }
+    }
+  }
+
+ private:
+  struct Token {
+    std::span<const PageId> pages;
+    int slot;
+    int position;
+  };
+
+  void Rotate(int position, float* head) const {
+    const size_t half = spec_.rope_frequencies.size();
+    for (size_t i = 0; i < half; ++i) {
+      const double angle = static_cast<float>(position) * spec_.rope_frequencies[i];
+      const double cosine = std::cos(angle) * spec_.rope_magnitude;
+      const double sine = std::sin(angle) * spec_.rope_magnitude;
+      const double x = head[i];
+      const double y = head[i + half];
+      head[i] = static_cast<float>(x * cosine - y * sine);
+      head[i + half] = static_cast<float>(y * cosine + x * sine);
+    }
+  }
+
+  void AttendHead(const float* query, Rows keys, Rows values, float* out) const {
+    std::vector<double> weights(keys.num_rows);
+    for (int t = 0; t < keys.num_rows; ++t) {
+      double dot = 0;
+      for (int d = 0; d < keys.num_cols; ++d) dot += double{query[d]} * keys.row(t)[d];
+      weights[t] = dot * spec_.score_scale;
+    }
+    const double largest = *std::max_element(weights.begin(), weights.end());
+    double total = 0;
+    for (double& weight : weights) {
+      weight = std::exp(weight - largest);
+      total += weight;
+    }
+    for (int d = 0; d < values.num_cols; ++d) {
+      double sum = 0;
+      for (int t = 0; t < values.num_rows; ++t) sum += weights[t] * values.row(t)[d];
+      out[d] = static_cast<float>(sum / total);
+    }
+  }
+
+  AttentionSpec spec_;
+  int kv_width_;
+  KvStore* store_ = nullptr;
+  std::vector<Token> tokens_;  // one for each row of the batch
+};
+
+}  // namespace
+
+std::unique_ptr<KvStore> CreateReferenceKvStore(const KvGeometry& geometry, int num_pages) {
+  return std::make_unique<ReferenceKvStore>(geometry, num_pages);
+}
+
+std::unique_ptr<Attention> CreateReferenceAttention(const AttentionSpec& spec) {
+  return std::make_unique<ReferenceAttention>(spec);
+}
+
+}  // namespace kvrelay
