@@ -1,0 +1,65 @@
+#include "common/model/config.h"
+
+#include <set>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/model/architectures.h"
+#include "common/model/settings.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr std::string_view kEosKey = "eos_token_id";
+
+void RefuseOtherKindsOfModel(Settings& settings) {
+  for (const std::string_view key : {"quantization_config", "quantization"}) {
+    if (settings.Has(key)) {
+      settings.RefuseUnsupported(
+          key, "quantised checkpoints are not supported; use the bf16, f16 or f32 original");
+    }
+  }
+  if (!settings.Flag("is_causal", true)) {
+    settings.RefuseUnsupported("is_causal", "only causal attention is supported");
+  }
+}
+
+absl::StatusOr<std::vector<Token>> ReadGenerationEos(const std::filesystem::path& folder) {
+  absl::StatusOr<Settings> settings = Settings::Open(folder / "generation_config.json");
+  if (absl::IsNotFound(settings.status())) return std::vector<Token>();
+  KVRELAY_RETURN_IF_ERROR(settings.status());
+  std::vector<Token> tokens = settings->Ints(kEosKey);
+  KVRELAY_RETURN_IF_ERROR(settings->status());
+  return tokens;
+}
+
+// Ascending and distinct.
+std::vector<Token> WithinVocabulary(const std::vector<Token>& eos_tokens, int vocab_size) {
+  std::vector<Token> kept;
+  for (const Token token : std::set(eos_tokens.begin(), eos_tokens.end())) {
+    if (token >= 0 && token < vocab_size) {
+      kept.push_back(token);
+    } else {
+      LogWarning("ignoring ", kEosKey, " ", token, ": the vocabulary has ", vocab_size, " tokens");
+    }
+  }
+  return kept;
+}
+
+}  // namespace
+
+absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder) {
+  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(folder / "config.json"));
+  RefuseOtherKindsOfModel(settings);
+  DecoderConfig config = ReadArchitecture(settings);
+
+  KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> eos_tokens, ReadGenerationEos(folder));
+  for (const Token token : settings.Ints(kEosKey)) eos_tokens.push_back(token);
+  KVRELAY_RETURN_IF_ERROR(settings.status());
+  // The architecture's default is for checkpoints that say nothing at all.
+  if (eos_tokens.empty() && !settings.IsNull(kEosKey)) eos_tokens = config.eos_tokens;
+  config.eos_tokens = WithinVocabulary(eos_tokens, config.vocab_size);
+  return config;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,62 @@
+#include "common/model/fingerprint.h"
+
+#include <absl/strings/escaping.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <openssl/sha.h>
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "common/base/check.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+std::string DescribeWindows(const std::vector<int>& windows) {
+  if (std::ranges::count(windows, windows.front()) != std::ssize(windows)) {
+    return absl::StrJoin(windows, ",");
+  }
+  return windows.front() == 0 ? "none" : Cat(windows.front());
+}
+
+// Options that add or remove tensors show in the digest of the weights.
+std::string DescribeArchitecture(const DecoderConfig& config) {
+  return absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
+                         config.model_type, config.norm_epsilon,
+                         config.activation == Activation::kSilu ? "silu" : "gelu_tanh",
+                         config.scale_scores, DescribeWindows(config.windows));
+}
+
+std::string DescribeShapes(const DecoderConfig& config) {
+  return absl::StrFormat("layers=%d hidden=%d heads=%d kv_heads=%d head_dim=%d mlp=%d vocab=%d",
+                         config.num_layers, config.hidden_size, config.num_heads,
+                         config.num_kv_heads, config.head_dim, config.mlp_size, config.vocab_size);
+}
+
+}  // namespace
+
+void WeightsDigest::Add(const std::string& name, const Tensor& tensor) {
+  const XXH128_hash_t hash = XXH3_128bits(tensor.bytes.data(), tensor.bytes.size());
+  lines_[name] = absl::StrFormat("%s %s %s %016x%016x\n", name, tensor.dtype,
+                                 FormatShape(tensor.shape), hash.high64, hash.low64);
+}
+
+std::string WeightsDigest::Hex() const {
+  std::string text;
+  for (const auto& [name, line] : lines_) text += line;
+  unsigned char digest[SHA256_DIGEST_LENGTH];
+  KVRELAY_CHECK(SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest));
+  return absl::BytesToHexString({reinterpret_cast<const char*>(digest), sizeof digest});
+}
+
+Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights) {
+  return {.architecture = DescribeArchitecture(config),
+          .shapes = DescribeShapes(config),
+          .rope = config.rope ? Describe(*config.rope) : "none",
+          .weights = weights.Hex(),
+          .quantization = "none"};
+}
+
+}  // namespace kvrelay

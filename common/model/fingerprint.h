@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "common/model/config.h"
+#include "common/model/model.h"
+#include "common/model/safetensors.h"
+
+namespace kvrelay {
+
+// A digest of named tensors that does not depend on the order in which they are added.
+class WeightsDigest {
+ public:
+  // Reads all of the tensor's bytes.
+  void Add(const std::string& name, const Tensor& tensor);
+
+  // SHA-256 over each tensor's name, type, shape and XXH3-128. The fast hash keeps up with the
+  // disk. It tells checkpoints apart, but is no defence against a forged one.
+  std::string Hex() const;
+
+ private:
+  std::map<std::string, std::string> lines_;
+};
+
+Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights);
+
+}  // namespace kvrelay

@@ -1,0 +1,222 @@
+#include "common/model/weights.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+// A tensor that the decoder needs.
+struct Part {
+  std::string name;  // without the optional prefix
+  Shape shape;
+  const Tensor* tensor = nullptr;  // once it is found
+};
+
+// Parts to stack into either a matrix or a vector.
+struct Load {
+  std::vector<Part> parts;
+  std::unique_ptr<Matrix>* matrix = nullptr;
+  std::unique_ptr<Buffer>* vector = nullptr;
+  bool transposed = false;
+};
+
+using TensorsByName = std::map<std::string, const Tensor*>;
+
+// Lists the loads that fill a DecoderWeights.
+class Planner {
+ public:
+  explicit Planner(const DecoderConfig& config) : config_(config), names_(config.names) {}
+
+  // The tables come first: they are the largest tensors, and each is in memory twice for a moment.
+  std::vector<Load> Plan(bool separate_head, DecoderWeights& weights) && {
+    AddTable(names_.token_embedding, config_.vocab_size, weights.token_embedding);
+    if (separate_head) AddTable(names_.head, config_.vocab_size, weights.head);
+    if (!config_.rope) {
+      AddTable(names_.position_embedding, config_.max_context, weights.position_embedding);
+    }
+    AddNorm(names_.final_norm, config_.hidden_size, weights.final_norm);
+    weights.layers.resize(config_.num_layers);
+    for (int i = 0; i < config_.num_layers; ++i) {
+      scope_ = Cat(names_.layers, ".", i, ".");
+      AddLayer(weights.layers[i]);
+    }
+    return std::move(loads_);
+  }
+
+ private:
+  void AddLayer(LayerWeights& layer) {
+    const int hidden = config_.hidden_size;
+    const int queries = config_.query_size();
+    const int keys = config_.key_size();
+    AddNorm(names_.attention_norm, hidden, layer.attention_norm);
+    AddLinear(names_.qkv, {queries, keys, keys}, hidden, config_.qkv_bias, layer.qkv);
+    if (config_.qk_norm) {
+      AddNorm(names_.query_norm, config_.head_dim, layer.query_norm);
+      AddNorm(names_.key_norm, config_.head_dim, layer.key_norm);
+    }
+    AddLinear({names_.attention_out}, {hidden}, queries, config_.attention_out_bias,
+              layer.attention_out);
+    AddNorm(names_.mlp_norm, hidden, layer.mlp_norm);
+    AddLinear(names_.mlp_in, std::vector<int>(config_.gated_mlp ? 2 : 1, config_.mlp_size), hidden,
+              config_.mlp_bias, layer.mlp_in);
+    AddLinear({names_.mlp_out}, {hidden}, config_.mlp_size, config_.mlp_bias, layer.mlp_out);
+  }
+
+  void AddTable(const std::string& module, int num_rows, std::unique_ptr<Matrix>& table) {
+    loads_.push_back(
+        {.parts = {Weight(module, {num_rows, config_.hidden_size})}, .matrix = &table});
+  }
+
+  void AddNorm(const std::string& module, int size, NormWeights& norm) {
+    norm.size = size;
+    loads_.push_back({.parts = {Weight(module, {size})}, .vector = &norm.weight});
+    if (config_.norm == NormKind::kLayer) {
+      loads_.push_back({.parts = {Bias(module, size)}, .vector = &norm.bias});
+    }
+  }
+
+  // There is a module for each group of `outputs`, or one for all of them.
+  void AddLinear(const std::vector<std::string>& modules, std::vector<int> outputs, int inputs,
+                 bool has_bias, LinearWeights& linear) {
+    if (modules.size() == 1) outputs = {std::accumulate(outputs.begin(), outputs.end(), 0)};
+    Load matrix{.matrix = &linear.matrix, .transposed = names_.transposed};
+    Load bias{.vector = &linear.bias};
+    for (size_t i = 0; i < modules.size(); ++i) {
+      const Shape shape = names_.transposed ? Shape{inputs, outputs[i]} : Shape{outputs[i], inputs};
+      matrix.parts.push_back(Weight(modules[i], shape));
+      bias.parts.push_back(Bias(modules[i], outputs[i]));
+    }
+    loads_.push_back(std::move(matrix));
+    if (has_bias) loads_.push_back(std::move(bias));
+  }
+
+  Part Weight(const std::string& module, const Shape& shape) const {
+    return {Cat(scope_, module, ".weight"), shape};
+  }
+  Part Bias(const std::string& module, int size) const {
+    return {Cat(scope_, module, ".bias"), {size}};
+  }
+
+  const DecoderConfig& config_;
+  const ModuleNames& names_;
+  std::string scope_;  // the name of the layer at hand
+  std::vector<Load> loads_;
+};
+
+// The checkpoint's tensors, less its buffers, by their names without the optional prefix.
+absl::StatusOr<TensorsByName> FindWeights(const Checkpoint& checkpoint, const ModuleNames& names) {
+  TensorsByName tensors;
+  for (const auto& [full_name, tensor] : checkpoint.tensors()) {
+    const std::string& prefix = names.optional_prefix;
+    const std::string name = full_name.substr(full_name.starts_with(prefix) ? prefix.size() : 0);
+    const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
+    if (std::ranges::any_of(names.buffers, ends_name)) continue;
+    if (!tensors.emplace(name, &tensor).second) {
+      return InvalidArgument("there are two tensors for one weight: ", name, " and ", prefix, name);
+    }
+  }
+  return tensors;
+}
+
+// Tied weights may be saved under either name, or under both. Leaves only the embedding and
+// returns true, unless the two differ: then transformers keeps them apart, and so do we.
+bool TieHead(const ModuleNames& names, TensorsByName& tensors) {
+  const auto head = tensors.find(names.head + ".weight");
+  if (head == tensors.end()) return true;
+  const auto embedding = tensors.emplace(names.token_embedding + ".weight", head->second).first;
+  if (*embedding->second != *head->second) {
+    LogWarning("tie_word_embeddings is set, but ", head->first, " differs from ", embedding->first,
+               "; using both");
+    return false;
+  }
+  tensors.erase(head);
+  return true;
+}
+
+absl::StatusOr<const Tensor*> Take(const Part& part, TensorsByName& tensors) {
+  const auto found = tensors.extract(part.name);
+  if (!found) return InvalidArgument("tensor ", part.name, " is missing, but config.json needs it");
+  const Tensor* tensor = found.mapped();
+  if (!tensor->FloatType()) {
+    return Unimplemented("tensor ", part.name, " is stored as ", tensor->dtype,
+                         "; use a checkpoint in BF16, F16 or F32 that is not quantised");
+  }
+  if (tensor->shape != part.shape) {
+    return InvalidArgument("tensor ", part.name, " has the shape ", FormatShape(tensor->shape),
+                           ", but config.json implies ", FormatShape(part.shape));
+  }
+  return tensor;
+}
+
+// Gives each part its tensor, and each tensor its part.
+absl::Status Match(TensorsByName tensors, std::vector<Load>& loads) {
+  for (Load& load : loads) {
+    for (Part& part : load.parts) {
+      KVRELAY_ASSIGN_OR_RETURN(part.tensor, Take(part, tensors));
+    }
+  }
+  if (tensors.empty()) return absl::OkStatus();
+  const std::string others = tensors.size() == 1 ? "" : Cat(" and ", tensors.size() - 1, " more");
+  return InvalidArgument("tensor ", tensors.begin()->first, others,
+                         " would be left unused; config.json does not describe these weights");
+}
+
+std::unique_ptr<Matrix> PackMatrix(const Load& load, Backend& backend) {
+  std::vector<HostMatrix> matrices;
+  for (const Part& part : load.parts) {
+    matrices.push_back({.data = part.tensor->bytes.data(),
+                        .dtype = *part.tensor->FloatType(),
+                        .num_rows = static_cast<int>(part.shape[load.transposed ? 1 : 0]),
+                        .num_cols = static_cast<int>(part.shape[load.transposed ? 0 : 1]),
+                        .transposed = load.transposed});
+  }
+  return backend.PackMatrix(matrices);
+}
+
+std::vector<float> JoinVectors(const Load& load) {
+  std::vector<float> values;
+  for (const Part& part : load.parts) {
+    const size_t first = values.size();
+    values.resize(first + part.shape[0]);
+    Convert(part.tensor->bytes.data(), *part.tensor->FloatType(), &values[first], DType::kF32,
+            part.shape[0]);
+  }
+  return values;
+}
+
+void Perform(const Load& load, Backend& backend, DecoderWeights& weights) {
+  for (const Part& part : load.parts) {
+    weights.digest.Add(part.name, *part.tensor);
+    weights.num_parameters += part.tensor->bytes.size() / SizeOf(*part.tensor->FloatType());
+  }
+  if (load.matrix) {
+    *load.matrix = PackMatrix(load, backend);
+    weights.size_bytes += (*load.matrix)->size_bytes();
+  } else {
+    const std::vector<float> values = JoinVectors(load);
+    *load.vector = backend.Upload(values);
+    weights.size_bytes += values.size() * sizeof(float);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
+                                           const Checkpoint& checkpoint, Backend& backend) {
+  KVRELAY_ASSIGN_OR_RETURN(TensorsByName tensors, FindWeights(checkpoint, config.names));
+  const bool tied = config.tied_head && TieHead(config.names, tensors);
+  DecoderWeights weights;
+  std::vector<Load> loads = Planner(config).Plan(/*separate_head=*/!tied, weights);
+  KVRELAY_RETURN_IF_ERROR(Match(std::move(tensors), loads));
+  for (const Load& load : loads) {
+    Perform(load, backend, weights);
+    checkpoint.ReleasePages();
+  }
+  return weights;
+}
+
+}  // namespace kvrelay

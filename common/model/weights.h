@@ -1,0 +1,58 @@
+// A decoder's weights, as a back end holds them.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "common/model/checkpoint.h"
+#include "common/model/config.h"
+#include "common/model/fingerprint.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+// In all of these, what an architecture lacks is null.
+
+struct LinearWeights {
+  std::unique_ptr<Matrix> matrix;
+  std::unique_ptr<Buffer> bias;
+};
+
+struct NormWeights {
+  int size = 0;
+  std::unique_ptr<Buffer> weight;
+  std::unique_ptr<Buffer> bias;
+};
+
+struct LayerWeights {
+  NormWeights attention_norm;
+  LinearWeights qkv;  // queries, keys, values
+  NormWeights query_norm;
+  NormWeights key_norm;
+  LinearWeights attention_out;
+  NormWeights mlp_norm;
+  LinearWeights mlp_in;  // gate, up
+  LinearWeights mlp_out;
+};
+
+struct DecoderWeights {
+  std::unique_ptr<Matrix> token_embedding;
+  std::unique_ptr<Matrix> position_embedding;
+  std::vector<LayerWeights> layers;
+  NormWeights final_norm;
+  std::unique_ptr<Matrix> head;  // null if the token embedding serves
+
+  int64_t num_parameters = 0;
+  int64_t size_bytes = 0;
+  WeightsDigest digest;
+};
+
+// Checks that `checkpoint` has exactly the tensors that `config` calls for, and only then copies
+// them to `backend`. Throws std::bad_alloc as the back end does.
+absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
+                                           const Checkpoint& checkpoint, Backend& backend);
+
+}  // namespace kvrelay
