@@ -1,0 +1,58 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/status/status.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "common/base/token.h"
+#include "common/text/pipeline/vocabulary.h"
+
+namespace kvrelay {
+
+// Byte-pair encoding of single words. Thread-safe once its merges are added.
+class Bpe {
+ public:
+  struct Options {
+    // A character outside the vocabulary becomes tokens like "<0xE2>" if `byte_fallback` is set
+    // and they exist, or else `unknown`, or else nothing.
+    bool byte_fallback = false;
+    std::optional<Token> unknown;
+    bool fuse_unknown = false;   // A run of such characters is one `unknown`.
+    bool ignore_merges = false;  // A word that is in the vocabulary is one token.
+  };
+
+  Bpe() = default;
+  Bpe(Vocabulary vocabulary, const Options& options);
+
+  // Merges that are added earlier apply first.
+  absl::Status AddMerge(std::string_view left, std::string_view right);
+
+  // Appends the tokens of `word`, which must be valid UTF-8, in O(n log n) time.
+  void Encode(std::string_view word, std::vector<Token>& tokens) const;
+
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+
+ private:
+  struct Merge {
+    int rank;
+    Token result;
+  };
+
+  // The tokens of `word` before any merge.
+  std::vector<Token> Spell(std::string_view word) const;
+  bool SpellAsBytes(std::string_view character, std::vector<Token>& tokens) const;
+  const Merge* FindMerge(Token left, Token right) const;
+
+  Vocabulary vocabulary_;
+  Options options_;
+  std::array<std::optional<Token>, 256> byte_tokens_;  // Empty without byte fallback.
+  absl::flat_hash_map<std::pair<Token, Token>, Merge> merges_;
+  int num_merges_ = 0;
+};
+
+}  // namespace kvrelay

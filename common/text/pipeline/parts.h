@@ -1,0 +1,41 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "common/base/token.h"
+#include "common/text/pipeline/added_tokens.h"
+#include "common/text/pipeline/bpe.h"
+#include "common/text/pipeline/normalizer.h"
+#include "common/text/pipeline/pre_tokenizer.h"
+#include "common/text/pipeline/token_decoder.h"
+
+namespace kvrelay {
+
+// The tokens that the post-processor puts around a text's own.
+struct Frame {
+  std::vector<Token> before;
+  std::vector<Token> after;
+};
+
+// The stages of a tokenizer, in the order that text meets them. Immutable once loaded.
+struct TokenizerParts {
+  AddedTokens added_tokens;
+  std::vector<Normalizer> normalizers;
+  std::vector<PreTokenizer> pre_tokenizers;
+  Bpe bpe;
+  Frame frame;
+  TokenDecoder decoder;
+
+  std::vector<Token> eos_tokens;
+  int vocab_size = 0;
+  int max_token_bytes = 0;
+};
+
+absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
+    const std::filesystem::path& folder);
+
+}  // namespace kvrelay

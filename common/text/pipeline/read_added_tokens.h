@@ -1,0 +1,52 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/base/json.h"
+#include "common/text/pipeline/added_tokens.h"
+#include "common/text/pipeline/vocabulary.h"
+
+namespace kvrelay {
+
+// Gathers added tokens from a tokenizer's files and numbers them as transformers does.
+class AddedTokenReader {
+ public:
+  // `vocabulary` must outlive the reader.
+  explicit AddedTokenReader(const Vocabulary& vocabulary)
+      : vocabulary_(vocabulary), next_id_(vocabulary.num_tokens()) {}
+
+  absl::Status ReadTokenizerJson(const Json& file);
+
+  // Call second. Takes tokenizer_config.json and special_tokens_map.json; either may be empty.
+  absl::Status ReadConfig(const Json& config, const Json& special_tokens_map);
+
+  std::span<const AddedToken> tokens() const { return tokens_; }
+  std::optional<Token> eos_token() const { return eos_token_; }
+
+ private:
+  // Returns the token's id. Content that is already there keeps its id and takes the new flags.
+  absl::StatusOr<Token> Add(AddedToken token);
+
+  // The same for an entry whose file says what id it has.
+  absl::Status AddNumbered(const Json& entry, Token stated_id);
+  absl::Status AddDecoderTable(const Json& table);
+
+  // Adds a token that the configuration names as special, unless it is there.
+  absl::StatusOr<Token> AddSpecial(const Json& entry);
+  absl::Status AddSpecials(const Json& list);
+  absl::Status AddModelSpecific(std::string_view key, const Json& entry);
+
+  const Vocabulary& vocabulary_;
+  Token next_id_;
+  std::vector<AddedToken> tokens_;
+  absl::flat_hash_map<std::string, size_t> index_of_content_;
+  std::optional<Token> eos_token_;
+};
+
+}  // namespace kvrelay

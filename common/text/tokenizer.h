@@ -1,0 +1,53 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/base/token.h"
+
+namespace kvrelay {
+
+struct TokenizerParts;
+
+// A BPE tokenizer that gives the same ids as Hugging Face's; docs/tokenizers.md says which kinds
+// it reads. Immutable and thread-safe.
+class Tokenizer {
+ public:
+  // Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json if they are there.
+  // Whatever is malformed or unsupported is refused by name.
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
+
+  ~Tokenizer();
+
+  // Special tokens that are spelled out in `text` always become their ids; `add_special_tokens`
+  // puts the tokenizer's own, such as BOS, around them. Invalid UTF-8 is an error that names the
+  // offset.
+  absl::StatusOr<std::vector<Token>> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // Always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
+  std::string Decode(std::span<const Token> tokens, bool skip_special_tokens) const;
+
+  // One more than the highest id, added tokens included.
+  int vocab_size() const;
+
+  // The configured `eos_token`, or nothing. A model's own files may name more.
+  std::span<const Token> eos_tokens() const;
+
+  // The length of the longest token's text, for cheap caps on the size of a prompt.
+  int max_token_bytes() const;
+
+ private:
+  friend class Detokenizer;
+
+  explicit Tokenizer(std::unique_ptr<const TokenizerParts> parts);
+
+  std::unique_ptr<const TokenizerParts> parts_;
+};
+
+}  // namespace kvrelay
