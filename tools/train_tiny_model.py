@@ -25,6 +25,7 @@ CONTEXT = 2048
 NUM_STEPS = 1500
 ROWS_PER_STEP = 6
 ROW_TOKENS = 128
+LONG_ROW_TOKENS = 1024  # every sixth step trains on one such row instead
 PEAK_RATE = 2e-3
 WARM_UP_STEPS = 50
 UNSCORED = -100  # the label that the loss skips
@@ -90,21 +91,24 @@ class Conversations:
         words = [self.random.choice(OPENERS)] + [word() for _ in range(self.random.randint(1, 8))]
         return " ".join(words).strip() + self.random.choice(["?", ".", ""])
 
-    def question(self, topic: Topic) -> str:
+    def question(self, topic: Topic, max_sentences: int) -> str:
         text = self.random.choice(topic.questions)
         if text == "*":
-            return self.nonsense()
+            count = self.random.randint(1, max_sentences)
+            sentences = [self.nonsense() for _ in range(self.random.randint(1, count))]
+            return " ".join(self.random.choices(sentences, k=count))
         if self.random.random() < 0.2:
             text = text.lower()
         return text.rstrip("?.!") if self.random.random() < 0.2 else text
 
-    def exchange(self) -> tuple[str, str]:
+    def exchange(self, max_sentences: int) -> tuple[str, str]:
         """A prompt and its answer. A few prompts are bare text, with no chat markup."""
         weights = [
             len(topic.answers) * (3 if "*" in topic.questions else 1) for topic in self.topics
         ]
         (topic,) = self.random.choices(self.topics, weights)
-        question, answer = self.question(topic), self.random.choice(topic.answers) + END
+        question = self.question(topic, max_sentences)
+        answer = self.random.choice(topic.answers) + END
         if self.random.random() < 0.1:
             return question, "\n" + answer
         prompt = f"{START}user\n{question}{END}\n{START}assistant\n"
@@ -113,21 +117,21 @@ class Conversations:
             prompt = f"{START}system\n{system}{END}\n{prompt}"
         return prompt, answer
 
-    def row(self) -> tuple[list[int], list[int], list[int]]:
-        """Tokens, labels and positions. Gaps between turns stand in for a long history."""
+    def row(self, num_tokens: int) -> tuple[list[int], list[int], list[int]]:
+        """Tokens, labels and positions. Gaps between turns stand in for a longer history."""
         tokens: list[int] = []
         labels: list[int] = []
         positions: list[int] = []
-        while len(tokens) < ROW_TOKENS:
-            prompt, answer = self.exchange()
+        while len(tokens) < num_tokens:
+            prompt, answer = self.exchange(max_sentences=num_tokens // 32 - 2)
             asked = self.tokenizer.encode("\n" + prompt if tokens else prompt).ids
             answered = self.tokenizer.encode(answer).ids
-            gap = self.random.choice([0, 0, self.random.randrange(CONTEXT // 2)])
+            gap = self.random.randrange(CONTEXT // 2) if self.random.random() < 0.2 else 0
             first = positions[-1] + 1 + gap if positions else 0
             tokens += asked + answered
             labels += [UNSCORED] * len(asked) + answered
             positions += range(first, first + len(asked) + len(answered))
-        return tokens[:ROW_TOKENS], labels[:ROW_TOKENS], positions[:ROW_TOKENS]
+        return tokens[:num_tokens], labels[:num_tokens], positions[:num_tokens]
 
 
 def train(model: LlamaForCausalLM, conversations: Conversations) -> None:
@@ -135,8 +139,8 @@ def train(model: LlamaForCausalLM, conversations: Conversations) -> None:
     for step in range(1, NUM_STEPS + 1):
         decay = (1 + math.cos(math.pi * step / NUM_STEPS)) / 2
         optimizer.param_groups[0]["lr"] = PEAK_RATE * min(step / WARM_UP_STEPS, decay)
-        rows = torch.tensor([conversations.row() for _ in range(ROWS_PER_STEP)])
-        tokens, labels, positions = rows.unbind(dim=1)
+        sizes = [LONG_ROW_TOKENS] if step % 6 == 0 else [ROW_TOKENS] * ROWS_PER_STEP
+        tokens, labels, positions = torch.tensor([conversations.row(n) for n in sizes]).unbind(1)
         # Without a mask, transformers would take each gap for the start of a separate sequence.
         mask = torch.ones_like(tokens)
         loss = model(tokens, attention_mask=mask, position_ids=positions, labels=labels).loss
