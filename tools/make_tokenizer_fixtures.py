@@ -268,12 +268,19 @@ def config_variants(file: Json) -> Iterator[Variant]:
     yield Variant("config_cannot_change_frame", base, config=flags)
     flags = {**roles, "add_bos_token": True}
     yield Variant("config_cannot_add_frame", base, {"post_processor": None}, config=flags)
-    table = {"1": token("<s>", "rstrip"), str(size): token("<new>", "special")}
+    table = {"0": token("<unk>", "rstrip"), str(size): token("<new>"), str(size + 1): token("<a>")}
     yield Variant(
         "config_table",
         base,
         config={"added_tokens_decoder": table, "eos_token": "<new>", "bos_token": "<s>"},
         special_tokens_map={"eos_token": "</s>", "pad_token": "<pad>"},
+    )
+    plain = [{"id": size + i, **token(text)} for i, text in enumerate(["<new>", "<a>", "<pad>"])]
+    yield Variant(
+        "config_names_plain_tokens",
+        base,
+        {"added_tokens": file["added_tokens"] + plain},
+        config={"eos_token": "<new>", "image_token": "<pad>", "additional_special_tokens": ["<a>"]},
     )
     names = {"pad_token": "<pad>", "eos_token": "<new>", "image_token": "a"}
     yield Variant("config_names", base, config={**names, "additional_special_tokens": ["<a>"]})

@@ -71,7 +71,7 @@ absl::Status AddedTokenReader::ReadConfig(const Json& config, const Json& specia
   for (const std::string_view role : kRoles) {
     const Json* entry = FirstSet({in_map(role), FindMember(config, role)});
     if (entry == nullptr) continue;
-    const absl::StatusOr<Token> id = AddSpecial(*entry);
+    const absl::StatusOr<Token> id = AddSpecial(*entry, /*has_role=*/true);
     if (!id.ok()) return Annotate(id.status(), role);
     if (role == "eos_token") eos_token_ = *id;
   }
@@ -92,6 +92,7 @@ absl::StatusOr<Token> AddedTokenReader::Add(AddedToken token) {
   if (const auto known = index_of_content_.find(token.content); known != index_of_content_.end()) {
     AddedToken& slot = tokens_[known->second];
     token.id = slot.id;
+    token.special |= slot.special;
     slot = std::move(token);
     return slot.id;
   }
@@ -127,11 +128,13 @@ absl::Status AddedTokenReader::AddDecoderTable(const Json& table) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Token> AddedTokenReader::AddSpecial(const Json& entry) {
+absl::StatusOr<Token> AddedTokenReader::AddSpecial(const Json& entry, bool has_role) {
   KVRELAY_ASSIGN_OR_RETURN(AddedToken token, ParseToken(entry, /*always_special=*/true));
   const auto known = index_of_content_.find(token.content);
-  if (known != index_of_content_.end()) return tokens_[known->second].id;
-  return Add(std::move(token));
+  if (known == index_of_content_.end()) return Add(std::move(token));
+  AddedToken& slot = tokens_[known->second];
+  slot.special |= has_role;
+  return slot.id;
 }
 
 absl::Status AddedTokenReader::AddSpecials(const Json& list) {
@@ -142,13 +145,15 @@ absl::Status AddedTokenReader::AddSpecials(const Json& list) {
     return absl::OkStatus();
   }
   if (!list.is_array()) return InvalidArgument("must be a list or an object");
-  for (const Json& entry : list) KVRELAY_RETURN_IF_ERROR(AddSpecial(entry).status());
+  for (const Json& entry : list) {
+    KVRELAY_RETURN_IF_ERROR(AddSpecial(entry, /*has_role=*/false).status());
+  }
   return absl::OkStatus();
 }
 
 absl::Status AddedTokenReader::AddModelSpecific(std::string_view key, const Json& entry) {
   const Token fresh_id = next_id_;
-  const absl::StatusOr<Token> id = AddSpecial(entry);
+  const absl::StatusOr<Token> id = AddSpecial(entry, /*has_role=*/true);
   if (!id.ok() || *id != fresh_id) return Annotate(id.status(), key);
   // Its id would depend on the order of an object's keys.
   return InvalidArgument(key, " \"", tokens_.back().content,

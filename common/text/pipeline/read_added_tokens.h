@@ -30,15 +30,17 @@ class AddedTokenReader {
   std::optional<Token> eos_token() const { return eos_token_; }
 
  private:
-  // Returns the token's id. Content that is already there keeps its id and takes the new flags.
+  // Returns the token's id. Content that is already there keeps its id and takes the new flags,
+  // though it never ceases to be special.
   absl::StatusOr<Token> Add(AddedToken token);
 
   // The same for an entry whose file says what id it has.
   absl::Status AddNumbered(const Json& entry, Token stated_id);
   absl::Status AddDecoderTable(const Json& table);
 
-  // Adds a token that the configuration names as special, unless it is there.
-  absl::StatusOr<Token> AddSpecial(const Json& entry);
+  // Adds a token that the configuration calls special. One that is already there keeps its flags,
+  // except that a role such as `eos_token` makes it special.
+  absl::StatusOr<Token> AddSpecial(const Json& entry, bool has_role);
   absl::Status AddSpecials(const Json& list);
   absl::Status AddModelSpecific(std::string_view key, const Json& entry);
 

@@ -1,0 +1,278 @@
+#include "common/text/tokenizer.h"
+
+#include <gmock/gmock.h>
+
+#include <sstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/base/json.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+
+namespace kvrelay::test {
+namespace {
+
+using Tokens = std::vector<Token>;
+using ::testing::AllOf;
+using ::testing::ElementsAreArray;
+
+// One of the tokenizers in tests/data/tokenizers. Aborts if it does not load.
+std::unique_ptr<Tokenizer> LoadFixture(std::string_view name) {
+  return Tokenizer::Load(DataPath("tokenizers") / name).value();
+}
+
+// A copy of one, whose files a test may change before loading it.
+struct TokenizerFolder {
+  explicit TokenizerFolder(std::string_view name)
+      : file(ReadJsonObject(DataPath("tokenizers") / name / "tokenizer.json").value()),
+        config(ReadJsonObject(DataPath("tokenizers") / name / "tokenizer_config.json").value()) {}
+
+  absl::StatusOr<std::unique_ptr<Tokenizer>> Load() const {
+    const TempDir folder;
+    WriteFile(folder / "tokenizer.json", file.dump());
+    if (!config.is_null()) WriteFile(folder / "tokenizer_config.json", config.dump());
+    if (!tokens_map.is_null()) WriteFile(folder / "special_tokens_map.json", tokens_map.dump());
+    return Tokenizer::Load(folder.path());
+  }
+
+  Json file;
+  Json config;  // Null leaves the file out.
+  Json tokens_map;
+};
+
+// What tools/make_tokenizer_fixtures.py recorded of each variant of the two tokenizers.
+const std::vector<Json>& Variants() {
+  static const std::vector<Json> variants = [] {
+    std::vector<Json> all;
+    std::istringstream lines(Slurp(DataPath("tokenizers/variants.jsonl")));
+    for (std::string line; std::getline(lines, line);) all.push_back(Json::parse(line));
+    return all;
+  }();
+  return variants;
+}
+
+TokenizerFolder FolderOf(const Json& variant) {
+  TokenizerFolder folder(variant["base"].get<std::string>());
+  folder.file.update(variant["sections"]);
+  folder.file["model"].update(variant["model"]);
+  if (!variant["config"].is_null()) folder.config = variant["config"];
+  folder.tokens_map = variant["special_tokens_map"];
+  return folder;
+}
+
+void ExpectDecoding(const Tokenizer& tokenizer, const Json& expected, const std::string& text) {
+  const Tokens ids = expected["ids"];
+  const std::string decoded = expected.value("decoded", text);
+  EXPECT_EQ(tokenizer.Decode(ids, /*skip_special_tokens=*/false), decoded) << expected;
+  EXPECT_EQ(tokenizer.Decode(ids, /*skip_special_tokens=*/true),
+            expected.value("skipping", decoded))
+      << expected;
+}
+
+TEST(TokenizerTest, EveryVariantEncodesAndDecodesAsTransformersDoes) {
+  const std::vector<std::string> texts = Json::parse(Slurp(DataPath("tokenizers/texts.json")));
+  ASSERT_FALSE(Variants().empty());
+  for (const Json& variant : Variants()) {
+    SCOPED_TRACE(variant["name"].get<std::string>());
+    const auto loaded = FolderOf(variant).Load();
+    ASSERT_OK(loaded);
+    const Tokenizer& tokenizer = **loaded;
+    EXPECT_EQ(tokenizer.vocab_size(), variant["vocab_size"].get<int>());
+    EXPECT_THAT(variant["eos_tokens"].get<Tokens>(),
+                ElementsAreArray(tokenizer.eos_tokens().data(), tokenizer.eos_tokens().size()));
+    EXPECT_EQ(tokenizer.Encode("Hello", true).value(), variant["framed_hello"].get<Tokens>());
+    for (size_t i = 0; i < texts.size(); ++i) {
+      const Json& expected = variant["encodings"].at(i);
+      EXPECT_EQ(tokenizer.Encode(texts[i], false).value(), expected["ids"].get<Tokens>())
+          << Json(texts[i]).dump(-1, ' ', /*ensure_ascii=*/true);
+      ExpectDecoding(tokenizer, expected, texts[i]);
+    }
+    for (const Json& expected : variant["decodings"]) ExpectDecoding(tokenizer, expected, "");
+  }
+}
+
+std::unique_ptr<Tokenizer> LoadVariant(const std::string& name) {
+  for (const Json& variant : Variants()) {
+    if (variant["name"] == name) return FolderOf(variant).Load().value();
+  }
+  return nullptr;
+}
+
+std::string Repeat(std::string_view text, int count) {
+  std::string repeated;
+  for (int i = 0; i < count; ++i) repeated += text;
+  return repeated;
+}
+
+TEST(TokenizerTest, LongRunsOfOneCharacterSurviveARoundTrip) {
+  for (const char* name : {"byte_level", "llama3", "nemo", "sentencepiece"}) {
+    const auto tokenizer = LoadVariant(name);
+    for (const char character : {'a', ' ', '\n'}) {
+      const std::string text(200'000, character);
+      std::string decoded = tokenizer->Decode(tokenizer->Encode(text, false).value(), false);
+      std::erase(decoded, '\x01');  // Some variants mark each word with it.
+      EXPECT_TRUE(decoded == text) << name << " on byte " << int{character};
+    }
+  }
+}
+
+TEST(TokenizerTest, NfcSortsALongRunOfMarks) {
+  const auto tokenizer = LoadVariant("qwen");
+  const Tokens tokens = tokenizer->Encode(Repeat("\u0301\u0323", 100'000), false).value();
+  EXPECT_TRUE(tokenizer->Decode(tokens, false) ==
+              "\x01" + Repeat("\u0323", 100'000) + Repeat("\u0301", 100'000));
+}
+
+TEST(TokenizerTest, InvalidUtf8IsRefusedWithItsOffset) {
+  const auto tokenizer = LoadFixture("byte_level");
+  EXPECT_THAT(tokenizer->Encode("caf\xC3\xA9\x80", false), FailsWith("offset 5"));
+  EXPECT_THAT(tokenizer->Encode("ab\xF0\x9F", false), FailsWith("offset 2"));
+}
+
+TEST(TokenizerTest, IdsItLacksDecodeToNothing) {
+  const auto tokenizer = LoadFixture("sentencepiece");
+  const Token hello = tokenizer->Encode("Hello", false).value().at(0);
+  const Tokens tokens = {-1, hello, tokenizer->vocab_size(), INT32_MAX, hello, INT32_MIN};
+  EXPECT_EQ(tokenizer->Decode(tokens, false), "Hello Hello");
+}
+
+TEST(TokenizerTest, MaxTokenBytesIsTheLongestTokensText) {
+  TokenizerFolder folder("byte_level");
+  folder.file["added_tokens"] = Json::array();
+  folder.config = nullptr;
+  folder.file["model"]["vocab"][Repeat("Ġ", 30)] = 480;
+  EXPECT_EQ(folder.Load().value()->max_token_bytes(), 30);
+  folder.config = {{"pad_token", Repeat("é", 20)}};
+  EXPECT_EQ(folder.Load().value()->max_token_bytes(), 40);
+}
+
+TEST(TokenizerTest, ThreadsShareOneTokenizer) {
+  const auto tokenizer = LoadFixture("byte_level");
+  const std::string text = Repeat("The ferry's 12 letters <|im_end|>\n", 200);
+  std::vector<Tokens> results(4);
+  {
+    std::vector<std::jthread> threads;
+    for (Tokens& result : results) {
+      threads.emplace_back([&, out = &result] { *out = tokenizer->Encode(text, true).value(); });
+    }
+  }
+  EXPECT_THAT(results, ::testing::Each(tokenizer->Encode(text, true).value()));
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> LoadWithRegex(const std::string& regex) {
+  TokenizerFolder folder("byte_level");
+  folder.file["pre_tokenizer"] = {
+      {"type", "Split"}, {"pattern", {{"Regex", regex}}}, {"behavior", "Isolated"}};
+  return folder.Load();
+}
+
+TEST(TokenizerTest, APatternThatOutgrowsTheJitStackStillMatches) {
+  const std::string text = Repeat("ab", 20'000);
+  const auto tokenizer = LoadWithRegex("(a|b)+").value();
+  EXPECT_TRUE(tokenizer->Decode(tokenizer->Encode(text, false).value(), false) == text);
+}
+
+TEST(TokenizerTest, APatternThatBacktracksWithoutBoundIsAnError) {
+  EXPECT_THAT(LoadWithRegex("(a|aa)+$").value()->Encode(Repeat("a", 100) + "b", false),
+              FailsWith("cannot split this text"));
+}
+
+TEST(TokenizerLoadTest, RegexSyntaxThatPcre2ReadsDifferentlyIsRefused) {
+  for (const char* regex :
+       {R"(\w)", R"(\h)", R"(\p{Han})", R"(\xE9)", R"([\P{L}])", "[a[b]]", "[a&&b]", "[[:alpha:]]",
+        "a{1,3}+", "a{,3}", "a{2}?", "(?i)a", "(?m:.)", "(?i:ss)", "(?i:é)", "\\p"}) {
+    EXPECT_THAT(LoadWithRegex(regex), FailsWith("is not supported")) << regex;
+  }
+  EXPECT_THAT(LoadWithRegex("(a"), FailsWith("regular expression `(a`"));
+}
+
+TEST(TokenizerLoadTest, WhatIsUnsupportedOrMalformedIsRefusedByName) {
+  const struct {
+    const char* pointer;
+    const char* value;
+    const char* message;
+  } cases[] = {
+      {"/normalizer", R"({"type": "Precompiled"})", "normalizer Precompiled: not supported"},
+      {"/normalizer/normalizers/1/type", R"("NFKC")", "normalizer NFKC"},
+      {"/pre_tokenizer", R"({"type": "Whitespace"})", "pre_tokenizer Whitespace"},
+      {"/pre_tokenizer", R"({"type": "Split", "behavior": "Both"})", "behavior \"Both\""},
+      {"/pre_tokenizer", R"({"type": "Metaspace", "replacement": "ab"})", "one character"},
+      {"/post_processor/type", R"("BertProcessing")", "post_processor BertProcessing"},
+      {"/post_processor/special_tokens/<s>/ids/0", "9999", "the id 9999"},
+      {"/post_processor/single", "[]", "the text once"},
+      {"/decoder", "null", "no decoder"},
+      {"/decoder/decoders/2/type", R"("WordPiece")", "decoder WordPiece"},
+      {"/decoder/decoders/2/type", R"("Metaspace")", "in that order"},
+      {"/decoder/decoders/3/stop", "1", "\"stop\" must be 0"},
+      {"/model/type", R"("Unigram")", "Unigram is not supported"},
+      {"/model/dropout", "0.1", "dropout"},
+      {"/model/end_of_word_suffix", R"("</w>")", "end_of_word_suffix"},
+      {"/model/unk_token", R"("<what>")", "unk_token \"<what>\""},
+      {"/model/merges/0", R"(["a", "<what>"])", "needs the token \"<what>\""},
+      {"/model/merges/0", R"("a b c")", "exactly one space"},
+      {"/model/vocab/a", "0", "share the id 0"},
+      {"/model/vocab/a", "2000000000", "out of range"},
+      {"/added_tokens/1/id", "7", "\"<s>\" is listed with the id 7"},
+      {"/added_tokens/1/content", R"("")", "empty"},
+  };
+  for (const auto& [pointer, value, message] : cases) {
+    TokenizerFolder folder("sentencepiece");
+    folder.file[Json::json_pointer(pointer)] = Json::parse(value);
+    EXPECT_THAT(folder.Load(), AllOf(FailsWith("tokenizer.json"), FailsWith(message))) << pointer;
+  }
+}
+
+TEST(TokenizerLoadTest, ABadConfigIsRefusedByName) {
+  for (const auto& [config, message] :
+       {std::pair{R"({"eos_token": 2})", "eos_token"},
+        {R"({"split_special_tokens": true})", "split_special_tokens"},
+        {R"({"added_tokens_decoder": {"x": {}}})", "\"x\" is not an id"},
+        {R"({"added_tokens_decoder": {"900": {"content": "<new>"}}})", "the id 900"},
+        {R"({"image_token": "<new>"})", "image_token"},
+        {"[]", "JSON object"}}) {
+    TokenizerFolder folder("sentencepiece");
+    folder.config = Json::parse(config);
+    EXPECT_THAT(folder.Load(), AllOf(FailsWith("tokenizer_config.json"), FailsWith(message)));
+  }
+}
+
+TEST(TokenizerLoadTest, AMissingOrTruncatedFileIsNamed) {
+  const TempDir folder;
+  EXPECT_THAT(Tokenizer::Load(folder.path()), FailsWith("tokenizer.json"));
+  WriteFile(folder / "tokenizer.json", R"({"model": {"vocab)");
+  EXPECT_THAT(Tokenizer::Load(folder.path()), FailsWith("tokenizer.json: not valid JSON"));
+}
+
+// Every member and item of `json`, at any depth.
+void CollectValues(Json& json, std::vector<Json*>& values) {
+  if (!json.is_structured()) return;
+  for (Json& value : json) {
+    values.push_back(&value);
+    CollectValues(value, values);
+  }
+}
+
+TEST(TokenizerLoadTest, AValueOfTheWrongTypeAnywhereGivesAnErrorOrAWorkingTokenizer) {
+  TokenizerFolder folder("sentencepiece");
+  folder.file["model"]["vocab"] = {{"<unk>", 0}, {"<s>", 1}, {"</s>", 2}, {"a", 3}, {"aa", 4}};
+  folder.file["model"]["merges"] = Json::parse(R"([["a", "a"]])");
+  std::vector<Json*> values;
+  CollectValues(folder.file, values);
+  CollectValues(folder.config, values);
+  for (Json* value : values) {
+    for (Json wrong : Json::parse(R"([null, -1, "", [[]], {"a": 1}])")) {
+      value->swap(wrong);
+      if (const auto tokenizer = folder.Load(); tokenizer.ok()) {
+        EXPECT_OK((*tokenizer)->Encode("aa <s>b", true));
+      } else {
+        EXPECT_THAT(tokenizer, FailsWith(".json"));
+      }
+      value->swap(wrong);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kvrelay::test
