@@ -1,0 +1,53 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace kvrelay::hub {
+
+// One repository's part of the cache, laid out as huggingface_hub lays it out:
+//
+//   models--org--name/blobs/<etag>                the contents
+//                     refs/<revision>             a commit
+//                     snapshots/<commit>/<name>   a relative link to a blob
+//                     .no_exist/<commit>/<name>   empty: the commit has no such file
+//   .locks/models--org--name/<etag>.lock
+//
+// Callers check the names they pass (model_id.h). Thread-safe.
+class RepoCache {
+ public:
+  RepoCache(const std::filesystem::path& cache_dir, const std::string& repo);
+
+  std::filesystem::path Snapshot(const std::string& commit) const;
+  std::filesystem::path Blob(const std::string& etag) const;
+  std::filesystem::path Lock(const std::string& etag) const;
+
+  // Creates the folders that a download into this snapshot needs.
+  absl::Status Prepare(const std::string& commit) const;
+
+  // The commit that `revision` named when it was last fetched.
+  std::optional<std::string> ReadRef(const std::string& revision) const;
+  absl::Status WriteRef(const std::string& revision, const std::string& commit) const;
+
+  bool Has(const std::string& commit, const std::string& name) const;
+  // Needs the blob's lock.
+  absl::Status Link(const std::string& commit, const std::string& name,
+                    const std::string& etag) const;
+
+  bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
+  // Only saves a request next time, so it cannot fail.
+  void NoteAbsent(const std::string& commit, const std::string& name) const;
+
+  // The bytes of a blob that are on disk, in anyone's unfinished download.
+  int64_t BytesOnDisk(const std::string& etag) const;
+
+ private:
+  std::filesystem::path root_;
+  std::filesystem::path locks_;
+};
+
+}  // namespace kvrelay::hub
