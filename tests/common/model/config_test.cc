@@ -1,0 +1,150 @@
+#include "common/model/config.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+
+namespace kvrelay::test {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+absl::StatusOr<DecoderConfig> Read(std::string_view model_type, std::string_view members = "",
+                                   std::string_view generation_config = "") {
+  const TempDir folder;
+  WriteFile(folder / "config.json",
+            Cat(R"({"model_type": ")", model_type, members.empty() ? "\"" : "\", ", members, "}"));
+  if (!generation_config.empty()) WriteFile(folder / "generation_config.json", generation_config);
+  return ReadDecoderConfig(folder.path());
+}
+
+TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
+  const auto sizes = [](std::string_view model_type) {
+    const DecoderConfig c = Read(model_type).value();
+    return std::vector{c.vocab_size,   c.hidden_size, c.mlp_size,    c.num_layers,    c.num_heads,
+                       c.num_kv_heads, c.head_dim,    c.max_context, c.windows.back()};
+  };
+  EXPECT_THAT(sizes("llama"), ElementsAre(32000, 4096, 11008, 32, 32, 32, 128, 2048, 0));
+  EXPECT_THAT(sizes("mistral"), ElementsAre(32000, 4096, 14336, 32, 32, 8, 128, 131072, 4096));
+  EXPECT_THAT(sizes("qwen2"), ElementsAre(151936, 4096, 22016, 32, 32, 32, 128, 32768, 0));
+  EXPECT_THAT(sizes("gpt2"), ElementsAre(50257, 768, 3072, 12, 12, 12, 64, 1024, 0));
+  EXPECT_EQ(Read("qwen3", R"("hidden_size": 1024)")->head_dim, 128);
+}
+
+TEST(ConfigTest, AGivenHeadDimWinsAndNullMeansDerived) {
+  const std::string sizes = R"("hidden_size": 64, "num_attention_heads": 4, "head_dim": )";
+  EXPECT_EQ(Read("llama", sizes + "32")->head_dim, 32);
+  EXPECT_EQ(Read("llama", sizes + "null")->head_dim, 16);
+}
+
+TEST(ConfigTest, WindowsGoToTheLayersThatAskForThem) {
+  const auto windows = [](std::string_view model_type, std::string_view members) {
+    return Read(model_type, Cat(R"("num_hidden_layers": 3, )", members)).value().windows;
+  };
+  const std::string types =
+      R"("layer_types": ["sliding_attention", "full_attention", "sliding_attention"])";
+  EXPECT_THAT(windows("mistral", R"("sliding_window": 9)"), Each(9));
+  EXPECT_THAT(windows("mistral", R"("sliding_window": null)"), Each(0));
+  EXPECT_THAT(windows("mistral", types), ElementsAre(4096, 0, 4096));
+  EXPECT_THAT(windows("qwen2", R"("sliding_window": 9, "max_window_layers": 0)"), Each(0));
+  EXPECT_THAT(windows("qwen2", R"("use_sliding_window": true, "max_window_layers": 1)"),
+              ElementsAre(0, 4096, 4096));
+  EXPECT_THAT(windows("qwen3", types + R"(, "use_sliding_window": true, "sliding_window": 9)"),
+              ElementsAre(9, 0, 9));
+}
+
+TEST(ConfigTest, EverySpellingOfRopeMeansTheSame) {
+  for (const char* spelling : {
+           R"("rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2})",
+           R"("rope_theta": 500.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0})",
+           R"("rope_theta": 500, "rope_parameters": {"type": "linear", "factor": 2})",
+           R"("rope_scaling": {"rope_type": "linear", "factor": 2, "rope_theta": 500})",
+           R"("rope_theta": 7, "rope_scaling": {},
+              "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})",
+       }) {
+    EXPECT_EQ(Describe(*Read("llama", spelling).value().rope), "linear theta=500 factor=2");
+  }
+}
+
+TEST(ConfigTest, LinearAndYarnScalingStretchTheContext) {
+  const auto context = [](int max_positions, std::string_view scaling) {
+    const std::string members = Cat(R"("max_position_embeddings": )", max_positions,
+                                    R"(, "rope_scaling": {)", scaling, "}");
+    return Read("llama", members).value().max_context;
+  };
+  const std::string original = R"("original_max_position_embeddings": 8192, )";
+  EXPECT_EQ(context(4096, R"("type": "linear", "factor": 4)"), 16384);
+  EXPECT_EQ(context(10240, original + R"("type": "yarn", "factor": 4)"), 32768);
+  EXPECT_EQ(context(32768, original + R"("type": "yarn", "factor": 4)"), 32768);
+  EXPECT_EQ(context(131072, original + R"("type": "llama3", "factor": 32,
+                                          "low_freq_factor": 1, "high_freq_factor": 4)"),
+            131072);
+}
+
+TEST(ConfigTest, EosTokensAreTheUnionOfBothFiles) {
+  EXPECT_THAT(Read("llama", R"("eos_token_id": 9)", R"({"eos_token_id": [7, 9, 5]})")->eos_tokens,
+              ElementsAre(5, 7, 9));
+  EXPECT_THAT(Read("llama", R"("eos_token_id": [9, 8])", R"({"eos_token_id": 7})")->eos_tokens,
+              ElementsAre(7, 8, 9));
+  EXPECT_THAT(Read("llama", R"("eos_token_id": [-1, 9, 32000])")->eos_tokens, ElementsAre(9));
+}
+
+TEST(ConfigTest, TheDefaultEosTokenAppliesOnlyIfNeitherFileHasTheKey) {
+  EXPECT_THAT(Read("llama")->eos_tokens, ElementsAre(2));
+  EXPECT_THAT(Read("llama", "", R"({"eos_token_id": 7})")->eos_tokens, ElementsAre(7));
+  EXPECT_THAT(Read("llama", R"("eos_token_id": null)")->eos_tokens, IsEmpty());
+}
+
+TEST(ConfigTest, ABrokenGenerationConfigIsRefused) {
+  EXPECT_THAT(Read("llama", "", "{"), FailsWith("generation_config.json: not valid JSON"));
+  EXPECT_THAT(Read("llama", "", R"({"eos_token_id": ["</s>"]})"),
+              FailsWith("generation_config.json: eos_token_id is a list"));
+}
+
+TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
+  const std::array<const char*, 3> cases[] = {
+      {"mamba", "", R"(model_type is "mamba", but the supported types are gpt2, llama)"},
+      {"llama", R"("quantization_config": {"bits": 4})", "quantised checkpoints"},
+      {"llama", R"("is_causal": false)", "is_causal is false"},
+      {"llama", R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
+      {"llama", R"("hidden_act": 1)", "hidden_act is 1, but it must be a string"},
+      {"llama", R"("hidden_size": "64")", R"(hidden_size is "64", but it must be an integer)"},
+      {"llama", R"("hidden_size": 64.5)", "hidden_size is 64.5"},
+      {"llama", R"("hidden_size": 8)", "heads of an even size up to 4096, not 0"},
+      {"llama", R"("head_dim": 7)", "head_dim is 7"},
+      {"llama", R"("vocab_size": 4294967808)", "vocab_size is 4294967808"},
+      {"llama", R"("num_hidden_layers": -1)", "num_hidden_layers is -1"},
+      {"llama", R"("num_attention_heads": 0)", "num_attention_heads is 0"},
+      {"llama", R"("num_key_value_heads": 5)", "cannot share 5 KV heads"},
+      {"llama", R"("rms_norm_eps": -1e-5)", "rms_norm_eps is -1e-05"},
+      {"llama", R"("mlp_bias": "no")", R"(mlp_bias is "no")"},
+      {"llama", R"("rope_theta": 0)", "rope_theta is 0"},
+      {"llama", R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
+      {"llama", R"("rope_scaling": "yarn")", "it must be an object"},
+      {"llama", R"("rope_scaling": {"type": "dynamic"})", R"(rope_scaling.type is "dynamic")"},
+      {"llama", R"("rope_parameters": {"rope_type": "x"})", R"(rope_parameters.rope_type is "x")"},
+      {"llama", R"("rope_scaling": {"factor": 2})", "no rope_type"},
+      {"llama", R"("rope_scaling": {"type": "yarn"})", "rope_scaling.factor is not set"},
+      {"llama", R"("rope_scaling": {"type": "llama3", "factor": 8})", "low_freq_factor is not set"},
+      {"llama", R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},
+      {"llama",
+       R"("rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "yarn", "factor": 4})",
+       "rope_scaling overrides it"},
+      {"mistral", R"("sliding_window": 0)", "sliding_window is 0"},
+      {"qwen3", R"("layer_types": ["full_attention"])", "num_hidden_layers is 32"},
+      {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["mamba"])", R"("mamba" is neither)"},
+      {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
+       "needs a sliding_window"},
+      {"gpt2", R"("n_head": 7)", "n_head is 7"},
+      {"gpt2", R"("scale_attn_by_inverse_layer_idx": true)", "scale_attn_by_inverse_layer_idx"},
+      {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"}};
+  for (const auto& [model_type, members, fault] : cases) {
+    EXPECT_THAT(Read(model_type, members).status(), FailsWith(fault)) << members;
+  }
+}
+
+}  // namespace
+}  // namespace kvrelay::test

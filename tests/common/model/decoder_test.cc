@@ -1,0 +1,195 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/model/load.h"
+#include "tests/common/model/checkpoint_copy.h"
+#include "tests/common/model/expected_logits.h"
+#include "tests/common/model/faulty_backend.h"
+
+namespace kvrelay::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+constexpr float kGrossError = 20 * kLogitTolerance;
+
+ExpectedLogits Expected(std::string_view name) { return ExpectedLogits(DataPath("models") / name); }
+
+class TransformersTest : public ::testing::TestWithParam<const char*> {
+ protected:
+  const ExpectedLogits expected_ = Expected(GetParam());
+};
+
+INSTANTIATE_TEST_SUITE_P(Checkpoints, TransformersTest,
+                         ::testing::Values("llama", "llama_biased", "mistral", "qwen2", "qwen3",
+                                           "gpt2", "gpt2_unscaled", "rope_linear", "rope_llama3",
+                                           "rope_yarn", "rope_yarn_mscale",
+                                           "rope_yarn_attention_factor"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
+  const std::unique_ptr<Backend> backend = CreateReferenceBackend();
+  const std::vector<float> logits = expected_.Compute(*backend);
+  EXPECT_LT(expected_.ErrorOf(logits), kLogitTolerance);
+  EXPECT_EQ(expected_.Compute(*backend, /*chunk_size=*/7, /*page_size=*/5), logits);
+  EXPECT_EQ(expected_.Compute(*backend, /*chunk_size=*/1), logits);
+}
+
+// These show that the checkpoints are sensitive enough for the agreement above to mean something.
+
+TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
+  FaultyBackend backend;
+  backend.corrupt_spec = [](AttentionSpec& spec) {
+    for (float& frequency : spec.rope_frequencies) frequency *= 1.001f;
+  };
+  for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn"}) {
+    EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;
+  }
+}
+
+TEST(PlantedBugTest, AMissedRopeSettingIsCaught) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"llama", R"({"rope_theta": null})"},
+      {"mistral", R"({"rope_parameters": null})"},
+      {"rope_linear", R"({"rope_scaling": null})"},
+      {"rope_llama3", R"({"rope_scaling": null})"},
+      {"rope_yarn", R"({"rope_scaling": {"type": "yarn", "factor": 4, "attention_factor": 1}})"},
+      {"rope_yarn", R"({"rope_scaling": {"type": "yarn", "factor": 4, "truncate": false}})"}};
+  FaultyBackend backend;
+  for (const auto& [name, members] : cases) {
+    const CheckpointCopy copy(name);
+    copy.SetConfig(members);
+    EXPECT_GT(ExpectedLogits(copy.path()).ErrorOn(backend), kGrossError) << name << members;
+  }
+}
+
+TEST(PlantedBugTest, AWindowThatIsOffByOneIsCaught) {
+  for (const int excess : {-1, 1}) {
+    FaultyBackend backend;
+    backend.corrupt_attend = [&](int& window, Rows) { window += window == 0 ? 0 : excess; };
+    for (const char* name : {"mistral", "qwen2", "qwen3"}) {
+      EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name << " " << excess;
+    }
+  }
+}
+
+TEST(PlantedBugTest, AQueryHeadThatReadsAnotherKvHeadIsCaught) {
+  FaultyBackend backend;
+  int head_dim = 0;
+  backend.corrupt_spec = [&](AttentionSpec& spec) { head_dim = spec.head_dim; };
+  backend.corrupt_attend = [&](int&, Rows queries) {
+    for (int i = 0; i < queries.num_rows; ++i) {
+      float* first = queries.row(i);
+      std::swap_ranges(first, first + head_dim, first + queries.num_cols - head_dim);
+    }
+  };
+  for (const char* name : {"llama", "mistral", "qwen2", "qwen3", "gpt2"}) {
+    EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;
+  }
+}
+
+class ForwardTest : public ::testing::Test {
+ protected:
+  static constexpr int kPageSize = 4;
+
+  // A sequence of `length` tokens, in pages of its own.
+  void Add(int sequence, int length, bool wants_logits) {
+    std::vector<Token> tokens(length);
+    for (int i = 0; i < length; ++i) tokens[i] = 100 * sequence + i;
+    batch_.Add(tokens, 0, std::vector{2 * sequence, 2 * sequence + 1}, wants_logits);
+  }
+
+  std::vector<float> Forward(absl::FunctionRef<void(int)> on_layer_stored = [](int) {}) {
+    const std::span<const float> logits = model_->Forward(batch_, *store_, on_layer_stored);
+    batch_.Clear();
+    return {logits.begin(), logits.end()};
+  }
+
+  // The keys and values of the first token of sequence 0.
+  std::vector<float> Kv(int layer) const {
+    std::vector<float> kv(store_->geometry().SlotBytes(DType::kF32) / sizeof(float));
+    store_->Gather({std::vector{0}, layer, 0, 1}, DType::kF32, kv.data());
+    return kv;
+  }
+
+  FaultyBackend backend_;
+  std::unique_ptr<Model> model_ = LoadModel(DataPath("models/llama"), backend_).value();
+  std::unique_ptr<KvStore> store_ =
+      backend_.CreateKvStore(model_->info().Geometry(kPageSize, DType::kF32), 6);
+  Batch batch_{kPageSize};
+};
+
+TEST_F(ForwardTest, ABatchHasTheLogitsOfItsSequencesAlone) {
+  Add(0, 5, true);
+  std::vector<float> alone = Forward();
+  Add(2, 3, true);
+  for (const float logit : Forward()) alone.push_back(logit);
+  ASSERT_EQ(alone.size(), 2 * 512);
+
+  Add(0, 5, true);
+  Add(1, 8, false);
+  Add(2, 3, true);
+  EXPECT_EQ(Forward(), alone);
+}
+
+TEST_F(ForwardTest, WithoutLogitsTheLastLayerStopsAtItsKv) {
+  Add(0, 5, false);
+  EXPECT_THAT(Forward(), IsEmpty());
+  EXPECT_THAT(backend_.matmul_rows, ElementsAre(5, 5, 5, 5, /* last layer */ 5));
+}
+
+TEST_F(ForwardTest, AfterItsAttentionTheLastLayerComputesOnlyLogitRows) {
+  Add(0, 5, true);
+  Forward();
+  EXPECT_THAT(backend_.matmul_rows, ElementsAre(5, 5, 5, 5, /* last layer */ 5, 1, 1, 1, 1));
+}
+
+TEST_F(ForwardTest, ALayerIsAnnouncedAsSoonAsItsKvIsFinal) {
+  std::vector<std::vector<float>> announced;
+  std::vector<size_t> num_products;
+  Add(0, 5, true);
+  Forward([&](int layer) {
+    announced.push_back(Kv(layer));
+    num_products.push_back(backend_.matmul_rows.size());
+  });
+  EXPECT_THAT(announced, ElementsAre(Kv(0), Kv(1)));
+  EXPECT_THAT(num_products, ElementsAre(1, 5));
+}
+
+TEST_F(ForwardTest, OnlyALargerBatchAllocates) {
+  Add(0, 6, true);
+  Forward();
+  backend_.num_allocations = 0;
+  for (const int length : {1, 6, 3}) {
+    Add(0, length, true);
+    Forward();
+  }
+  EXPECT_EQ(backend_.num_allocations, 0);
+  Add(0, 7, true);
+  Forward();
+  EXPECT_GT(backend_.num_allocations, 0);
+}
+
+TEST_F(ForwardTest, AnEmptyBatchHasNoLogits) { EXPECT_THAT(Forward(), IsEmpty()); }
+
+TEST(BatchTest, PageTablesAreCutToTheTokensSoFar) {
+  Batch batch(4);
+  batch.Add(std::vector{7, 8, 9}, 5, std::vector{10, 11, 12}, false);
+  batch.Add(std::vector{6}, 0, std::vector{20, 21}, true);
+  const PagedBatch paged = batch.paged();
+  const auto list = [](std::span<const int32_t> x) { return std::vector(x.begin(), x.end()); };
+  EXPECT_THAT(list(batch.tokens()), ElementsAre(7, 8, 9, 6));
+  EXPECT_THAT(list(batch.logit_rows()), ElementsAre(3));
+  EXPECT_THAT(list(paged.positions), ElementsAre(5, 6, 7, 0));
+  EXPECT_THAT(list(paged.qo_indptr), ElementsAre(0, 3, 4));
+  EXPECT_THAT(list(paged.kv_indptr), ElementsAre(0, 2, 3));
+  EXPECT_THAT(list(paged.kv_indices), ElementsAre(10, 11, 20));
+  EXPECT_THAT(list(paged.kv_last_page_len), ElementsAre(4, 1));
+}
+
+}  // namespace
+}  // namespace kvrelay::test
