@@ -20,7 +20,7 @@ std::string Detokenizer::Push(Token token) {
   const AddedToken* added = parts_->added_tokens.Find(token);
   if (added != nullptr && added->special && skip_special_tokens_) return "";
   const std::optional<std::string_view> text =
-      added != nullptr ? std::string_view(added->content) : parts_->bpe.vocabulary().TextOf(token);
+      added != nullptr ? std::string_view{added->content} : parts_->bpe.vocabulary().TextOf(token);
   if (!text) return "";
   unfinished_ += parts_->decoder.BytesOf(*text, std::exchange(at_first_token_, false));
   return Release(unfinished_.size() - UnfinishedUtf8Suffix(unfinished_));
