@@ -1,0 +1,24 @@
+kvrelay_library(cpu
+  SOURCES block_table.cc ceilings.cc cpu_attention.cc cpu_backend.cc cpu_kv_store.cc matmul.cc
+          packed_matrix.cc strided_copy.cc targets.cc thread_pool.cc
+  DEPS kvrelay_kernels PkgConfig::hwy Threads::Threads)
+
+# Compiles the inner loops for one of Highway's targets, as the KernelTable `table`.
+function(kvrelay_cpu_target name table highway_target)
+  add_library(kvrelay_cpu_${name} OBJECT simd/kernels.cc)
+  target_link_libraries(kvrelay_cpu_${name} PRIVATE kvrelay_kernels PkgConfig::hwy)
+  target_compile_definitions(kvrelay_cpu_${name} PRIVATE
+    HWY_COMPILE_ONLY_STATIC HWY_BASELINE_TARGETS=${highway_target}
+    KVRELAY_KERNEL_NAME="${name}" KVRELAY_KERNEL_TABLE=${table})
+  target_sources(kvrelay_cpu PRIVATE $<TARGET_OBJECTS:kvrelay_cpu_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  kvrelay_cpu_target(avx512 kAvx512Kernels HWY_AVX3)
+  kvrelay_cpu_target(avx2 kAvx2Kernels HWY_AVX2)
+  kvrelay_cpu_target(ssse3 kSsse3Kernels HWY_SSSE3)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  kvrelay_cpu_target(neon kNeonKernels HWY_NEON)
+else()
+  message(FATAL_ERROR "The CPU kernels need x86-64 or 64-bit Arm, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()

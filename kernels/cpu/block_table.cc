@@ -1,0 +1,78 @@
+#include "kernels/cpu/block_table.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/kernel_table.h"
+
+namespace kvrelay {
+
+void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_slots) {
+  const KvGeometry& geometry = store.geometry();
+  store_ = &store;
+  padded_dim_ = padded_dim;
+  keys_in_place_ = geometry.page_size % kBlockSlots == 0;
+  values_in_place_ = keys_in_place_ && geometry.head_dim == padded_dim;
+
+  const int64_t num_blocks = DivideUp(max_slots, kChunkSlots) * kChunkBlocks;
+  const int64_t num_copies =
+      (keys_in_place_ ? 1 : num_blocks) + (values_in_place_ ? 0 : num_blocks);
+  blocks_.Reserve(2 * num_blocks + kChunkBlocks);
+  copies_.Reserve(num_copies * kBlockSlots * padded_dim * SizeOf(geometry.dtype));
+}
+
+const std::byte* const* BlockTable::List(const KvHead& head, Range slots) {
+  next_copy_ = copies_.data();
+  const std::byte** values = ListHalf(head, KvHalf::kKeys, slots, blocks_.data());
+  const std::byte** end = ListHalf(head, KvHalf::kValues, slots, values);
+  std::fill_n(end, kChunkBlocks, end[-1]);
+  return blocks_.data();
+}
+
+const std::byte** BlockTable::ListHalf(const KvHead& head, KvHalf half, Range slots,
+                                       const std::byte** next) {
+  const KvGeometry& geometry = store_->geometry();
+  const int64_t slot_bytes = int64_t{geometry.head_dim} * SizeOf(geometry.dtype);
+  const std::byte** end = next + DivideUp(slots.size(), kChunkSlots) * kChunkBlocks;
+  int page = slots.begin / geometry.page_size;
+  for (int slot = slots.begin; slot < slots.end; slot += kBlockSlots) {
+    // Keys are read a whole block at a time, values slot by slot.
+    const bool in_place = half == KvHalf::kValues
+                              ? values_in_place_
+                              : keys_in_place_ && slot + kBlockSlots <= head.num_slots;
+    if (in_place) {
+      if (slot == (page + 1) * geometry.page_size) ++page;
+      *next++ = store_->Sheet(head.pages[page], head.layer, head.head, half) +
+                (slot - page * geometry.page_size) * slot_bytes;
+    } else {
+      *next++ = CopyBlock(head, half, slot);
+    }
+  }
+  // No query sees the rest of the last chunk, so any readable block will do.
+  std::fill(next, end, next[-1]);
+  return end;
+}
+
+const std::byte* BlockTable::CopyBlock(const KvHead& head, KvHalf half, int first_slot) {
+  const KvGeometry& geometry = store_->geometry();
+  const size_t element_bytes = SizeOf(geometry.dtype);
+  const size_t block_bytes = element_bytes * kBlockSlots * padded_dim_;
+  std::byte* block = next_copy_;
+  next_copy_ += block_bytes;
+  std::memset(block, 0, block_bytes);
+
+  const int slot_stride = half == KvHalf::kKeys ? 1 : padded_dim_;
+  const int dim_stride = half == KvHalf::kKeys ? kBlockSlots : 1;
+  for (int i = 0; i < std::min(kBlockSlots, head.num_slots - first_slot); ++i) {
+    const int slot = first_slot + i;
+    const Strided<std::byte> source =
+        store_->Slot(head.pages[slot / geometry.page_size], slot % geometry.page_size, head.layer,
+                     head.head, half);
+    CopyStrided(source.AsConst(),
+                {block + element_bytes * i * slot_stride, geometry.dtype, dim_stride},
+                geometry.head_dim);
+  }
+  return block;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/thread_pool.h"
+
+namespace kvrelay {
+
+// Attention over a CpuKvStore. `kernels` and `pool` must outlive it.
+std::unique_ptr<Attention> CreateCpuAttention(const AttentionSpec& spec, const KernelTable& kernels,
+                                              ThreadPool& pool);
+
+}  // namespace kvrelay

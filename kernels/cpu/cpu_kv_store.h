@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cpu/strided_copy.h"
+#include "kernels/kv_store.h"
+#include "kernels/mapped_memory.h"
+
+namespace kvrelay {
+
+enum class KvHalf { kKeys, kValues };
+
+// Memory is [group of pages][layer][head][keys, values][page in group][sheet]. Low page ids thus
+// use low addresses, and pages with consecutive ids give attention long runs to read.
+//
+// A sheet of values is [slot][head_dim]. A sheet of keys is [strip][head_dim][slot in strip], so
+// that slots lie across vector lanes. A strip has kBlockSlots slots if that divides the page, and
+// is the whole page if not.
+class CpuKvStore final : public KvStore {
+ public:
+  CpuKvStore(const KvGeometry& geometry, int num_pages);
+
+  const KvGeometry& geometry() const override { return geometry_; }
+  int num_pages() const override { return num_pages_; }
+  void CopyPage(PageId from, PageId to) override;
+  void Gather(const KvSlots& slots, DType dtype, void* host) const override;
+  void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
+
+  std::byte* Sheet(PageId page, int layer, int head, KvHalf half) const {
+    const int64_t sheet_in_page =
+        (int64_t{layer} * geometry_.num_heads + head) * 2 + (half == KvHalf::kValues);
+    const int64_t group = page >> group_shift_;
+    const int64_t first_in_group = (group * sheets_per_page_ + sheet_in_page) << group_shift_;
+    return memory_.data() + (first_in_group + page - (group << group_shift_)) * sheet_bytes_;
+  }
+
+  // The head_dim elements of one slot of a page.
+  Strided<std::byte> Slot(PageId page, int slot, int layer, int head, KvHalf half) const;
+
+ private:
+  // Calls visit(elements, offset) for each head of each slot, with its offset on the host side.
+  template <class Visit>
+  void ForEachHead(const KvSlots& slots, const Visit& visit) const;
+
+  KvGeometry geometry_;
+  int num_pages_;
+  int group_shift_;  // a group has 2^group_shift_ pages
+  int64_t sheets_per_page_;
+  int64_t sheet_bytes_;
+  MappedMemory memory_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,86 @@
+// The inner loops of one instruction set. The code around them, which lays data out and shares
+// work among threads, is compiled once. Every kernel may run on many threads at a time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/arithmetic.h"
+
+namespace kvrelay {
+
+inline constexpr int kDepthStep = 4;        // inputs that one turn of the product's loop consumes
+inline constexpr int kMaxBlockRows = 192;   // rows of a MatMulTask
+inline constexpr int kMaxPanelStreams = 4;  // panels read side by side...
+inline constexpr int kMaxStreamedRows = 3;  // ...for up to this many rows
+
+// Some rows of a matrix product by some of its panels.
+struct MatMulTask {
+  // Every row of the product, in tiles: [tile][depth / kDepthStep][row in tile][kDepthStep].
+  const float* x;
+  EvenSplit tile_rows;
+  const std::byte* weights;  // every panel, as PackedMatrix describes
+  DType dtype;
+  int depth;  // inputs, padded with zeros to a multiple of kDepthStep
+  const float* bias;
+  WriteMode mode;
+  Rows out;  // every row and column
+
+  Range tiles;
+  Range panels;
+};
+
+inline constexpr int kBlockSlots = 16;  // slots that lie together in memory
+inline constexpr int kChunkBlocks = 4;  // blocks that all queries of a task visit before moving on
+inline constexpr int kChunkSlots = kChunkBlocks * kBlockSlots;
+inline constexpr int kMaxTaskQueries = 24;
+
+// One head of one row.
+struct Query {
+  const float* values;  // [head_dim]
+  float* out;           // [head_dim]
+  Range slots;          // those that it sees, counted from the start of the task's first block
+};
+
+// Queries that read the same KV head of the same sequence.
+struct AttentionTask {
+  std::span<const Query> queries;  // neither end of their slots ever decreases
+  int head_dim;
+  int padded_dim;  // head_dim, rounded up to whole vectors
+  float score_scale;
+  DType dtype;
+  int num_chunks;
+  // `num_chunks` chunks of key blocks [head_dim][kBlockSlots], as many of value blocks
+  // [kBlockSlots][padded_dim], and one more chunk that is only prefetched.
+  const std::byte* const* blocks;
+
+  float* packed_queries;  // scratch [queries][head_dim]
+  float* scores;          // scratch [num_chunks][queries][kChunkSlots]
+  float* sums;            // scratch [queries][padded_dim]
+};
+
+struct KernelTable {
+  const char* name;
+  int num_lanes;      // floats in a vector; a panel is two vectors wide
+  int max_tile_rows;  // of a matrix product
+
+  void (*multiply)(const MatMulTask& task);
+  void (*attend)(const AttentionTask& task);
+
+  // One group of norm.size elements.
+  void (*normalize)(const Norm& norm, const float* x, float* out);
+  // `multiplier` may be null.
+  void (*activate)(Activation activation, float* x, const float* multiplier, int count);
+  // Turns head[i] and head[i + half] by the cosine turns[i] and the sine turns[i + half].
+  void (*rotate)(const float* turns, int half, float* head);
+
+  // For the ceilings. Each returns a result that depends on all of its work.
+  int flops_per_round;
+  float (*spin_multiply_adds)(int64_t num_rounds, float factor);
+  // Reads equal parts of `data` side by side. Each part is a whole number of cache lines.
+  uint32_t (*read_streams)(std::span<const std::byte> data, int num_streams, int prefetch_bytes);
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/strided_copy.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/mapped_memory.h"
+
+namespace kvrelay {
+
+// Places matrices end to end, so that small ones share huge pages. A slab goes back to the system
+// with the last matrix in it.
+class WeightArena {
+ public:
+  // Zeroed, and aligned to a cache line.
+  std::shared_ptr<std::byte> Allocate(int64_t size_bytes);
+
+ private:
+  std::weak_ptr<MappedMemory> slab_;
+  int64_t used_bytes_ = 0;
+};
+
+// Weights as [panel][depth][2 * num_lanes], padded with zeros. A panel holds two vectors' worth of
+// outputs, so that each lane sums one output. In bf16 the two vectors are interleaved: a shift
+// widens the first and a mask the second.
+class PackedMatrix final : public Matrix {
+ public:
+  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightArena& arena,
+               ThreadPool& pool);
+
+  int num_rows() const override { return num_rows_; }
+  int num_cols() const override { return num_cols_; }
+  int64_t size_bytes() const override { return num_panels() * panel_bytes(); }
+
+  const std::byte* data() const { return data_.get(); }
+  DType dtype() const { return dtype_; }
+  int depth() const;
+  int num_panels() const { return DivideUp(num_rows_, panel_width_); }
+
+  // Writes or adds the weights of one output to out[0, num_cols()).
+  void ReadRow(int row, WriteMode mode, float* out) const;
+
+ private:
+  int64_t panel_bytes() const { return int64_t{depth()} * panel_width_ * SizeOf(dtype_); }
+  Strided<std::byte> Row(int row) const;
+  void PackPanel(std::span<const HostMatrix> parts, int panel);
+
+  int panel_width_;
+  int num_rows_ = 0;
+  int num_cols_;
+  DType dtype_;
+  std::shared_ptr<std::byte> data_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,229 @@
+// The matrix product. An output is the sum over its inputs in order, from zero, one multiply-add
+// each; then its bias; then its old value.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/simd/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvrelay::HWY_NAMESPACE {
+
+inline constexpr int kPanelWidth = 2 * kLanes;
+inline constexpr int kMaxTileRows = kNumRegisters == 32 ? 12 : 6;
+
+// How far each stream of weights is prefetched when a single tile holds all rows.
+inline constexpr int kStreamPrefetchBytes = 1024;
+// A slice is the part of a panel that stays in the first-level cache while every tile meets it.
+inline constexpr int kSliceBytes = 20 << 10;
+// From this many rows, widening a slice once costs less than widening it in every tile.
+inline constexpr int kMinRowsToWiden = 40;
+
+// The bytes of a panel that belong to one input.
+template <DType kType>
+inline constexpr int kInputBytes = kPanelWidth* SizeOf(kType);
+
+// The weights of one input in several panels, two vectors from each.
+template <DType kType>
+struct PanelVectors {
+  HWY_INLINE Vec Get(int v) const {
+    const std::byte* input = first + v / 2 * panel_stride;
+    if constexpr (kType == DType::kBF16) {
+      const auto pairs = hn::LoadU(kWords, reinterpret_cast<const uint32_t*>(input));
+      return hn::BitCast(kFloats, v % 2 == 0 ? hn::ShiftLeft<16>(pairs)
+                                             : hn::And(pairs, hn::Set(kWords, 0xFFFF0000)));
+    } else {
+      return LoadWidened<kType>(input + v % 2 * kLanes * SizeOf(kType));
+    }
+  }
+
+  const std::byte* first;
+  int64_t panel_stride;
+};
+
+// One tile of rows by a run of inputs.
+struct TileWork {
+  const float* x;
+  const std::byte* weights;
+  int64_t panel_stride;  // bytes from one of the tile's panels to the next
+  int num_steps;         // of kDepthStep inputs
+  uintptr_t prefetch;    // the weights to ask for in the first step
+  int prefetch_stride;   // bytes that they advance in each step
+  bool resume;           // whether `sums` holds the sums over earlier inputs
+  float* sums;           // [row][panel][kPanelWidth]
+};
+
+template <DType kType, int kRows, int kPanels, int kPrefetchBytes>
+HWY_NOINLINE void MultiplyTile(const TileWork& work) {
+  // Without spare registers, GCC spills sums from an unrolled step. Widening bf16 takes three.
+  constexpr bool kUnroll =
+      RegistersOfTile(kRows, 2 * kPanels) + (kType == DType::kBF16 ? 3 : 0) < kNumRegisters;
+  Tile<kRows, 2 * kPanels> tile;
+  if (work.resume) {
+    tile.LoadFrom(work.sums, kPanels * kPanelWidth);
+  } else {
+    tile.Clear();
+  }
+  const float* x = work.x;
+  PanelVectors<kType> weights = {work.weights, work.panel_stride};
+  uintptr_t prefetch = work.prefetch;
+  for (int step = work.num_steps; step > 0; --step) {
+    KVRELAY_UNROLL
+    for (int p = 0; p < kPanels; ++p) Prefetch<kPrefetchBytes>(prefetch + p * work.panel_stride);
+    if constexpr (kUnroll) {
+      KVRELAY_UNROLL
+      for (int k = 0; k < kDepthStep; ++k, weights.first += kInputBytes<kType>) {
+        tile.template Step<kDepthStep>(x + k, weights);
+      }
+    } else {
+#pragma GCC unroll 1
+      for (int k = 0; k < kDepthStep; ++k, weights.first += kInputBytes<kType>) {
+        tile.template Step<kDepthStep>(x + k, weights);
+      }
+    }
+    x += kRows * kDepthStep;
+    prefetch += work.prefetch_stride;
+  }
+  tile.StoreTo(work.sums, kPanels * kPanelWidth);
+}
+
+// MultiplyTile() on one panel, for a number of rows known only at run time.
+template <DType kType, int kPrefetchBytes, int kRows = kMaxTileRows>
+HWY_INLINE void MultiplyRows(int num_rows, const TileWork& work) {
+  if (num_rows == kRows) return MultiplyTile<kType, kRows, 1, kPrefetchBytes>(work);
+  if constexpr (kRows > 1) MultiplyRows<kType, kPrefetchBytes, kRows - 1>(num_rows, work);
+}
+
+inline void WriteOutputs(const MatMulTask& task, Range rows, int panel, const float* sums,
+                         int sums_stride) {
+  const int end_col = std::min(task.out.num_cols, (panel + 1) * kPanelWidth);
+  for (int col = panel * kPanelWidth; col < end_col; col += kLanes, sums += kLanes) {
+    const int count = end_col - col;
+    for (int r = 0; r < rows.size(); ++r) {
+      float* out = task.out.row(rows.begin + r) + col;
+      Vec result = Load(sums + r * sums_stride);
+      if (task.bias != nullptr) result = hn::Add(result, LoadUpTo(task.bias + col, count));
+      if (task.mode == WriteMode::kAdd) result = hn::Add(result, LoadUpTo(out, count));
+      StoreUpTo(result, out, count);
+    }
+  }
+}
+
+// A single tile reads each weight once, so memory sets the pace. The panels are cut into kStreams
+// runs that are read side by side; the few left over follow in fewer streams.
+template <DType kType, int kRows, int kStreams>
+void StreamPanels(const MatMulTask& task, Range panels) {
+  constexpr int kStepBytes = kDepthStep * kInputBytes<kType>;
+  const Range rows = task.tile_rows[task.tiles.begin];
+  const int64_t panel_bytes = int64_t{task.depth} * kInputBytes<kType>;
+  const int run_length = panels.size() / kStreams;
+  HWY_ALIGN float sums[kRows * kStreams * kPanelWidth];
+  for (int panel = panels.begin; panel < panels.begin + run_length; ++panel) {
+    const std::byte* weights = task.weights + panel * panel_bytes;
+    MultiplyTile<kType, kRows, kStreams, kStepBytes>({
+        .x = task.x + int64_t{rows.begin} * task.depth,
+        .weights = weights,
+        .panel_stride = run_length * panel_bytes,
+        .num_steps = task.depth / kDepthStep,
+        .prefetch = AddressOf(weights) + kStreamPrefetchBytes,
+        .prefetch_stride = kStepBytes,
+        .resume = false,
+        .sums = sums,
+    });
+    for (int s = 0; s < kStreams; ++s) {
+      WriteOutputs(task, rows, panel + s * run_length, sums + s * kPanelWidth,
+                   kStreams * kPanelWidth);
+    }
+  }
+  if constexpr (kStreams > 1) {
+    StreamPanels<kType, kRows, 1>(task, {panels.begin + run_length * kStreams, panels.end});
+  }
+}
+
+template <DType kType, int kRows = kMaxTileRows>
+HWY_INLINE void StreamRows(int num_rows, const MatMulTask& task) {
+  constexpr int kMaskRegisters = kType == DType::kBF16 ? 1 : 0;
+  constexpr int kStreams =
+      kRows <= kMaxStreamedRows ? WidestTile(kRows, 2 * kMaxPanelStreams, kMaskRegisters) / 2 : 1;
+  if (num_rows == kRows) return StreamPanels<kType, kRows, kStreams>(task, task.panels);
+  if constexpr (kRows > 1) StreamRows<kType, kRows - 1>(num_rows, task);
+}
+
+template <DType kType>
+void WidenSlice(const std::byte* slice, int num_inputs, float* wide) {
+  for (int k = 0; k < num_inputs; ++k, slice += kInputBytes<kType>, wide += kPanelWidth) {
+    const PanelVectors<kType> weights = {slice, 0};
+    const Vec low = weights.Get(0);
+    const Vec high = weights.Get(1);
+    Store(low, wide);
+    Store(high, wide + kLanes);
+  }
+}
+
+// Several tiles: arithmetic sets the pace. Each slice meets every tile, and each tile prefetches
+// its share of the slice that follows in memory. Sums wait in memory between slices, unrounded.
+template <DType kType, bool kWiden>
+void MultiplySlices(const MatMulTask& task) {
+  constexpr DType kTileType = kWiden ? DType::kF32 : kType;
+  constexpr int kStepBytes = kDepthStep * kInputBytes<kType>;
+  constexpr int kPrefetchBytes = kWiden ? kCacheLineBytes : kStepBytes / 2;
+  HWY_ALIGN float sums[kMaxBlockRows * kPanelWidth];
+  HWY_ALIGN float wide[kWiden ? kSliceBytes / sizeof(float) : 1];
+
+  const EvenSplit slices = EvenSplit::AtMost(task.depth / kDepthStep,
+                                             kSliceBytes / (kDepthStep * kInputBytes<kTileType>));
+  const int prefetch_stride = DivideUp(kStepBytes, task.tiles.size());
+  const std::byte* slice =
+      task.weights + int64_t{task.depth} * kInputBytes<kType> * task.panels.begin;
+  for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
+    for (int s = 0; s < slices.num_parts(); ++s) {
+      const Range steps = slices[s];
+      const bool is_last = s + 1 == slices.num_parts();
+      if constexpr (kWiden) WidenSlice<kType>(slice, steps.size() * kDepthStep, wide);
+      TileWork work = {.weights = kWiden ? reinterpret_cast<const std::byte*>(wide) : slice,
+                       .num_steps = steps.size(),
+                       .prefetch = AddressOf(slice) + steps.size() * kStepBytes,
+                       .prefetch_stride = prefetch_stride,
+                       .resume = s > 0,
+                       .sums = sums};
+      for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile) {
+        const Range rows = task.tile_rows[tile];
+        for (int row = rows.begin; is_last && row < rows.end; ++row) {
+          Prefetch<kPanelWidth * sizeof(float)>(AddressOf(task.out.row(row) + panel * kPanelWidth));
+        }
+        work.x = task.x + int64_t{rows.begin} * task.depth + steps.begin * kDepthStep * rows.size();
+        MultiplyRows<kTileType, kPrefetchBytes>(rows.size(), work);
+        if (is_last) WriteOutputs(task, rows, panel, work.sums, kPanelWidth);
+        work.prefetch += steps.size() * prefetch_stride;
+        work.sums += rows.size() * kPanelWidth;
+      }
+      slice += steps.size() * kStepBytes;
+    }
+  }
+}
+
+template <DType kType>
+void MultiplyAs(const MatMulTask& task) {
+  const int num_rows =
+      task.tile_rows.begin(task.tiles.end) - task.tile_rows.begin(task.tiles.begin);
+  if (task.tiles.size() == 1) return StreamRows<kType>(num_rows, task);
+  if constexpr (kType != DType::kF32) {
+    if (num_rows >= kMinRowsToWiden) return MultiplySlices<kType, true>(task);
+  }
+  MultiplySlices<kType, false>(task);
+}
+
+inline void Multiply(const MatMulTask& task) {
+  switch (task.dtype) {
+    case DType::kF32:
+      return MultiplyAs<DType::kF32>(task);
+    case DType::kF16:
+      return MultiplyAs<DType::kF16>(task);
+    case DType::kBF16:
+      return MultiplyAs<DType::kBF16>(task);
+  }
+}
+
+}  // namespace kvrelay::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/dtype.h"
+
+namespace kvrelay {
+
+// Evenly spaced elements, at any alignment.
+template <class Byte>
+struct Strided {
+  Byte* data;
+  DType dtype;
+  int64_t stride = 1;  // elements from one to the next
+
+  Strided Skip(int64_t count) const {
+    return {data + count * stride * SizeOf(dtype), dtype, stride};
+  }
+  Strided<const Byte> AsConst() const { return {data, dtype, stride}; }
+};
+
+// As Convert(). Touches nothing between the elements.
+void CopyStrided(Strided<const std::byte> source, Strided<std::byte> target, int count);
+
+}  // namespace kvrelay

@@ -1,0 +1,153 @@
+#include "kernels/reference/self_check.h"
+
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "kernels/reference/reference_backend.h"
+
+namespace kvrelay {
+namespace {
+
+// Far above the rounding of float sums this short, and far below any real fault.
+constexpr float kTolerance = 1e-4F;
+
+// Runs the ops on one back end and records what they give. The inputs are the same every time.
+class Probe {
+ public:
+  struct Result {
+    std::string op;
+    std::vector<float> values;
+  };
+
+  static std::vector<Result> Run(Backend& backend) {
+    Probe probe(backend);
+    for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+      probe.RunMatrixOps(dtype);
+      probe.RunAttention(dtype);
+    }
+    probe.RunRowOps();
+    return std::move(probe.results_);
+  }
+
+ private:
+  explicit Probe(Backend& backend) : backend_(backend) {}
+
+  // In [-1, 1).
+  std::vector<float> Noise(int count) {
+    std::vector<float> values(count);
+    for (float& value : values) {
+      state_ = state_ * 1664525 + 1013904223;
+      value = static_cast<float>(state_ >> 8) * 0x1p-23F - 1;
+    }
+    return values;
+  }
+
+  Rows NoiseRows(int num_rows, int num_cols) {
+    buffers_.push_back(backend_.Upload(Noise(num_rows * num_cols)));
+    return {buffers_.back()->data(), num_rows, num_cols, num_cols};
+  }
+
+  void Record(std::string op, Rows rows) {
+    const std::span<const float> values = backend_.Download(rows);
+    results_.push_back({std::move(op), {values.begin(), values.end()}});
+  }
+
+  void RunMatrixOps(DType dtype) {
+    constexpr int kOutputs = 147;
+    constexpr int kInputs = 10;
+    const std::string suffix = " in " + std::string(NameOf(dtype));
+    std::vector<std::byte> stored(SizeOf(dtype) * kOutputs * kInputs);
+    Convert(Noise(kOutputs * kInputs).data(), DType::kF32, stored.data(), dtype,
+            kOutputs * kInputs);
+    const HostMatrix parts[] = {{stored.data(), dtype, kOutputs, kInputs}};
+    const std::unique_ptr<Matrix> weights = backend_.PackMatrix(parts);
+
+    const float* bias = NoiseRows(1, kOutputs).data;
+    for (const int num_rows : {1, 2, 3, 5, 23, 47}) {
+      const Rows out = NoiseRows(num_rows, kOutputs);
+      backend_.MatMul(NoiseRows(num_rows, kInputs), *weights, bias, WriteMode::kAdd, out);
+      Record("MatMul of " + std::to_string(num_rows) + " rows" + suffix, out);
+    }
+
+    const int32_t ids[] = {kOutputs - 1, 0, 21};
+    const Rows embedded = NoiseRows(3, kInputs);
+    backend_.Embed(*weights, ids, WriteMode::kAdd, embedded);
+    Record("Embed" + suffix, embedded);
+  }
+
+  // A prompt's last chunk and a decode step, over KV that was scattered in.
+  void RunAttention(DType dtype) {
+    constexpr int kHeads = 3;
+    constexpr int kDim = 80;
+    constexpr int kRows = 5;
+    constexpr int kSlots = 70;
+    const int32_t positions[kRows] = {66, 67, 68, 69, 18};
+    const int32_t qo_indptr[] = {0, 4, kRows};
+    const int32_t kv_indptr[] = {0, 5, 7};
+    const PageId pages[] = {3, 0, 4, 1, 2, 3, 0};
+    const int32_t last_page_len[] = {6, 3};
+    const PagedBatch batch = {positions, qo_indptr, kv_indptr, pages, last_page_len};
+
+    const std::unique_ptr<KvStore> store = backend_.CreateKvStore({1, 1, kDim, 16, dtype}, 5);
+    const std::unique_ptr<Attention> attention =
+        backend_.CreateAttention({kHeads, 1, kDim, 0.5F, Noise(19), 1.25F});
+    attention->Plan(batch, *store);
+    const Rows qkv = NoiseRows(kRows, (kHeads + 2) * kDim);
+    attention->RotateAndStore(0, qkv);
+    Record("RotateAndStore", qkv);
+
+    // Keys that differ in their last bit may round apart, so these replace them.
+    store->Scatter({pages, 0, 0, kSlots}, DType::kF32, Noise(2 * kSlots * kDim).data());
+    for (const int window : {0, 9}) {
+      const Rows out = NoiseRows(kRows, kHeads * kDim);
+      attention->Attend(0, window, qkv.Columns(0, kHeads * kDim), out);
+      Record("Attend in " + std::string(NameOf(dtype)), out);
+    }
+  }
+
+  void RunRowOps() {
+    constexpr int kSize = 37;
+    for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
+      const Rows x = NoiseRows(2, 2 * kSize);
+      backend_.Normalize({kind, 1e-5F, kSize, NoiseRows(1, kSize).data, NoiseRows(1, kSize).data},
+                         x, x);
+      Record("Normalize", x);
+    }
+    for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+      const Rows x = NoiseRows(2, kSize);
+      backend_.Activate(activation, x, NoiseRows(2, kSize));
+      Record("Activate", x);
+    }
+    const int32_t indices[] = {2, 0};
+    const Rows selected = NoiseRows(2, kSize);
+    backend_.SelectRows(NoiseRows(3, kSize), indices, selected);
+    Record("SelectRows", selected);
+  }
+
+  Backend& backend_;
+  uint32_t state_ = 1;
+  std::vector<std::unique_ptr<Buffer>> buffers_;
+  std::vector<Result> results_;
+};
+
+}  // namespace
+
+std::optional<std::string> CheckAgainstReference(Backend& backend) {
+  static const std::vector<Probe::Result> expected = Probe::Run(*CreateReferenceBackend());
+  const std::vector<Probe::Result> actual = Probe::Run(backend);
+  for (size_t r = 0; r < expected.size(); ++r) {
+    for (size_t i = 0; i < expected[r].values.size(); ++i) {
+      const float wanted = expected[r].values[i];
+      const float got = actual[r].values[i];
+      if (std::abs(got - wanted) <= kTolerance) continue;  // false for NaN
+      return actual[r].op + " gave " + std::to_string(got) + " at element " + std::to_string(i) +
+             ", where the reference gives " + std::to_string(wanted);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,371 @@
+// The contract of KvStore and Attention.
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <thread>
+
+#include "tests/kernels/backend_fixture.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr int kLayer = 1;
+constexpr int kMaxSlots = 200;
+
+struct Shape {
+  int num_heads;
+  int num_kv_heads;
+  int head_dim;
+  DType dtype = DType::kF16;
+  int window = 0;
+
+  int query_cols() const { return num_heads * head_dim; }
+  int kv_cols() const { return num_kv_heads * head_dim; }
+  int qkv_cols() const { return query_cols() + 2 * kv_cols(); }
+  AttentionSpec Spec() const { return {num_heads, num_kv_heads, head_dim, 0.7F}; }
+};
+
+// Some new tokens of a sequence.
+struct Feed {
+  int sequence;
+  int count;
+};
+
+// Sequences that grow in a store whose pages are shuffled and start out full of NaN.
+class Cache {
+ public:
+  // `sequences` holds each one's queries, keys and values, token after token.
+  Cache(Backend& backend, const Shape& shape, const AttentionSpec& spec, int page_size,
+        const std::vector<std::vector<float>>& sequences)
+      : shape_(shape),
+        page_size_(page_size),
+        sequences_(sequences),
+        pages_each_((kMaxSlots + page_size - 1) / page_size),
+        pages_(sequences.size() * pages_each_),
+        lengths_(sequences.size()),
+        outputs_(sequences.size()),
+        store_(
+            backend.CreateKvStore({2, shape.num_kv_heads, shape.head_dim, page_size, shape.dtype},
+                                  static_cast<int>(pages_.size()))),
+        attention_(backend.CreateAttention(spec)) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+    std::shuffle(pages_.begin(), pages_.end(), std::mt19937(page_size));
+    const int num_slots = static_cast<int>(pages_.size()) * page_size;
+    for (int layer = 0; layer < 2; ++layer) Poison({pages_, layer, 0, num_slots});
+  }
+
+  // One forward pass. Afterwards, slots that have left the window hold NaN again.
+  void Step(const std::vector<Feed>& feeds) {
+    std::vector<float> rows;
+    std::vector<int32_t> positions, qo_indptr = {0}, kv_indptr = {0}, kv_indices, last_page_len;
+    for (const auto [sequence, count] : feeds) {
+      int& length = lengths_[sequence];
+      const float* first = &sequences_[sequence][length * shape_.qkv_cols()];
+      rows.insert(rows.end(), first, first + count * shape_.qkv_cols());
+      for (int i = 0; i < count; ++i) positions.push_back(length++);
+      const auto pages = PagesOf(sequence).first((length + page_size_ - 1) / page_size_);
+      kv_indices.insert(kv_indices.end(), pages.begin(), pages.end());
+      qo_indptr.push_back(static_cast<int>(positions.size()));
+      kv_indptr.push_back(static_cast<int>(kv_indices.size()));
+      last_page_len.push_back((length - 1) % page_size_ + 1);
+    }
+    Grid qkv(qo_indptr.back(), shape_.qkv_cols(), rows);
+    Grid out(qo_indptr.back(), shape_.query_cols());
+    const PagedBatch batch = {positions, qo_indptr, kv_indptr, kv_indices, last_page_len};
+    attention_->Plan(batch, *store_);
+    attention_->RotateAndStore(kLayer, qkv.rows());
+    attention_->Attend(kLayer, shape_.window, qkv.rows().Columns(0, shape_.query_cols()),
+                       out.rows());
+
+    const std::vector<float> results = out.Values();
+    auto next = results.begin();
+    for (const auto [sequence, count] : feeds) {
+      outputs_[sequence].insert(outputs_[sequence].end(), next, next + count * shape_.query_cols());
+      next += count * shape_.query_cols();
+      if (shape_.window == 0) continue;
+      Poison({PagesOf(sequence), kLayer, 0, std::max(0, lengths_[sequence] + 1 - shape_.window)});
+    }
+  }
+
+  // Of every token so far.
+  const std::vector<float>& outputs(int sequence) const { return outputs_[sequence]; }
+
+ private:
+  std::span<const PageId> PagesOf(int sequence) const {
+    return std::span(pages_).subspan(sequence * pages_each_, pages_each_);
+  }
+
+  void Poison(const KvSlots& slots) {
+    const std::vector<float> nans(2 * slots.count * shape_.kv_cols(), kNan);
+    store_->Scatter(slots, DType::kF32, nans.data());
+  }
+
+  Shape shape_;
+  int page_size_;
+  std::vector<std::vector<float>> sequences_;
+  int pages_each_;
+  std::vector<PageId> pages_;
+  std::vector<int> lengths_;
+  std::vector<std::vector<float>> outputs_;
+  std::unique_ptr<KvStore> store_;
+  std::unique_ptr<Attention> attention_;
+};
+
+// The outputs for every token of a sequence, without RoPE.
+std::vector<double> Attended(const Shape& shape, const std::vector<float>& qkv) {
+  const std::vector<float> cached = Rounded(qkv, shape.dtype);
+  const int cols = shape.qkv_cols();
+  const int dim = shape.head_dim;
+  const double scale = shape.Spec().score_scale;
+  std::vector<double> out;
+  for (int token = 0; token < std::ssize(qkv) / cols; ++token) {
+    const int first = shape.window > 0 ? std::max(0, token + 1 - shape.window) : 0;
+    for (int head = 0; head < shape.num_heads; ++head) {
+      const float* query = &qkv[token * cols + head * dim];
+      const int kv_head = head * shape.num_kv_heads / shape.num_heads;
+      out.resize(out.size() + dim);
+      double* sums = &out[out.size() - dim];
+      double total = 0;
+      for (int seen = first; seen <= token; ++seen) {
+        const float* key = &cached[seen * cols + shape.query_cols() + kv_head * dim];
+        const float* value = key + shape.kv_cols();
+        double score = 0;
+        for (int d = 0; d < dim; ++d) score += double{query[d]} * key[d];
+        const double weight = std::exp(score * scale);
+        total += weight;
+        for (int d = 0; d < dim; ++d) sums[d] += weight * value[d];
+      }
+      for (int d = 0; d < dim; ++d) sums[d] /= total;
+    }
+  }
+  return out;
+}
+
+using AttentionTest = BackendTest;
+
+TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
+  const Shape shapes[] = {{2, 2, 2},  {10, 2, 8},  {7, 1, 24},  {6, 2, 64},
+                          {2, 1, 80}, {1, 1, 128}, {1, 1, 256}, {26, 1, 6}};
+  const int page_sizes[] = {16, 1, 32, 7, 16, 48, 20};
+  const int windows[] = {0, 1, 0, 19, 66};
+  int turn = 0;
+  for (Shape shape : shapes) {
+    for (const DType dtype : kDTypes) {
+      shape.dtype = dtype;
+      shape.window = windows[turn % std::size(windows)];
+      const int page_size = page_sizes[turn++ % std::size(page_sizes)];
+      const std::vector<std::vector<float>> sequences = {Noise(85 * shape.qkv_cols()),
+                                                         Noise(18 * shape.qkv_cols())};
+      Cache cache(*backend_, shape, shape.Spec(), page_size, sequences);
+      cache.Step({{0, 1}, {1, 16}});
+      cache.Step({{1, 1}, {0, 83}});
+      cache.Step({{0, 1}, {1, 1}});
+      for (int s = 0; s < 2; ++s) {
+        EXPECT_TRUE(Near(cache.outputs(s), Attended(shape, sequences[s]), 1e-5))
+            << "head_dim " << shape.head_dim << ", " << NameOf(dtype) << ", page size " << page_size
+            << ", window " << shape.window;
+      }
+    }
+  }
+}
+
+TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
+  const Shape shape = {2, 1, 16, DType::kF32};
+  const std::vector<float> sequence = Noise(70 * shape.qkv_cols(), 9);
+  Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
+  cache.Step({{0, 70}});
+  EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), 3e-4));
+}
+
+TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
+  const std::unique_ptr<Backend> threaded = CreateBackend(3);
+  for (const Shape& shape : {Shape{6, 2, 32, DType::kF16}, Shape{2, 2, 64, DType::kBF16, 70},
+                             Shape{5, 1, 10, DType::kF32, 3}}) {
+    constexpr int kLength = 150;
+    AttentionSpec spec = shape.Spec();
+    spec.rope_frequencies = Noise(shape.head_dim / 2);
+    const std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+    const std::vector<float> other = Noise(kLength * shape.qkv_cols());
+    Cache decoded(*backend_, shape, spec, 16, {sequence});
+    for (int i = 0; i < kLength; ++i) decoded.Step({{0, 1}});
+
+    Cache whole(*backend_, shape, spec, 16, {sequence});
+    whole.Step({{0, kLength}});
+    EXPECT_TRUE(SameBits(whole.outputs(0), decoded.outputs(0)));
+
+    for (const int page_size : {1, 5, 64}) {
+      Cache mixed(*threaded, shape, spec, page_size, {other, sequence});
+      for (int done = 0, count = 0; done < kLength; done += count) {
+        count = std::min(kLength - done, 1 + Below(40));
+        mixed.Step({{0, 1 + Below(count)}, {1, count}});
+      }
+      EXPECT_TRUE(SameBits(mixed.outputs(1), decoded.outputs(0))) << page_size;
+    }
+  }
+}
+
+TEST_P(AttentionTest, ANanReachesExactlyTheRowsThatSeeIt) {
+  constexpr int kLength = 40;
+  constexpr int kBadToken = 21;
+  const Shape shape = {1, 1, 16, DType::kF16, 7};
+  for (const int bad_col : {shape.query_cols(), shape.query_cols() + shape.kv_cols()}) {
+    std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+    sequence[kBadToken * shape.qkv_cols() + bad_col] = kNan;
+    Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
+    cache.Step({{0, kLength}});
+    for (int token = 0; token < kLength; ++token) {
+      EXPECT_EQ(std::isnan(cache.outputs(0)[token * shape.query_cols()]),
+                token >= kBadToken && token < kBadToken + shape.window)
+          << token;
+    }
+  }
+}
+
+TEST_P(AttentionTest, RopeTurnsQueriesAndKeysByPositionAndStoresThemBySlot) {
+  const Shape shape = {2, 1, 46};
+  const int32_t positions[] = {0, 100'003};
+  const int32_t qo_indptr[] = {0, 2};
+  const PageId pages[] = {1, 0};
+  const int32_t last_page_len[] = {1};
+  const PagedBatch batch = {positions, qo_indptr, /*kv_indptr=*/qo_indptr, pages, last_page_len};
+  for (const int half : {0, 5, 16, 23}) {
+    AttentionSpec spec = shape.Spec();
+    spec.rope_frequencies = Noise(half);
+    spec.rope_magnitude = 1.5F;
+    const std::vector<float> before = Noise(2 * shape.qkv_cols());
+    std::vector<double> expected(before.begin(), before.end());
+    for (int row = 0; row < 2; ++row) {
+      for (int head = 0; head < 3; ++head) {
+        for (int i = 0; i < half; ++i) {
+          const int at = row * shape.qkv_cols() + head * shape.head_dim + i;
+          const double angle = static_cast<float>(positions[row]) * spec.rope_frequencies[i];
+          expected[at] = 1.5 * (before[at] * std::cos(angle) - before[at + half] * std::sin(angle));
+          expected[at + half] =
+              1.5 * (before[at] * std::sin(angle) + before[at + half] * std::cos(angle));
+        }
+      }
+    }
+    const auto store = backend_->CreateKvStore({2, 1, shape.head_dim, 16, DType::kF16}, 2);
+    const auto attention = backend_->CreateAttention(spec);
+    Grid qkv(2, shape.qkv_cols(), before);
+    attention->Plan(batch, *store);
+    attention->RotateAndStore(kLayer, qkv.rows());
+    EXPECT_TRUE(Near(qkv.Values(), expected, 3e-7)) << half;
+
+    for (int row = 0; row < 2; ++row) {
+      std::vector<float> stored(2 * shape.kv_cols());
+      store->Gather({pages, kLayer, 15 + row, 1}, DType::kF32, stored.data());
+      const std::span<const float> kv(qkv.row(row) + shape.query_cols(), stored.size());
+      EXPECT_TRUE(SameBits(stored, Rounded(kv, DType::kF16)));
+    }
+  }
+}
+
+KVRELAY_FOR_EACH_BACKEND(AttentionTest);
+
+using KvStoreTest = BackendTest;
+
+std::vector<float> Gathered(const KvStore& store, const KvSlots& slots) {
+  std::vector<float> values(store.geometry().SlotBytes(DType::kF32) / sizeof(float) * slots.count);
+  store.Gather(slots, DType::kF32, values.data());
+  return values;
+}
+
+TEST_P(KvStoreTest, GathersWhatWasScatteredThroughAnyTypesAtAnyAlignment) {
+  const PageId pages[] = {4, 0, 3, 1, 2};
+  for (const auto& [page_size, head_dim] : {std::pair{16, 6}, {5, 300}, {32, 24}}) {
+    const KvSlots slots = {pages, kLayer, page_size - 2, 2 * page_size + 3};
+    const std::vector<float> values = Noise(2 * slots.count * 2 * head_dim);
+    for (const DType held : kDTypes) {
+      const auto store = backend_->CreateKvStore({2, 2, head_dim, page_size, held}, 5);
+      for (const DType wire : kDTypes) {
+        std::vector<std::byte> bytes = Encode(values, wire);
+        bytes.insert(bytes.begin(), std::byte{0});
+        store->Scatter(slots, wire, &bytes[1]);
+        const std::vector<float> expected = Rounded(Rounded(values, wire), held);
+        EXPECT_TRUE(SameBits(Gathered(*store, slots), expected));
+
+        std::fill(bytes.begin(), bytes.end(), std::byte{0});
+        store->Gather(slots, wire, &bytes[1]);
+        bytes.erase(bytes.begin());
+        EXPECT_TRUE(bytes == Encode(expected, wire));
+      }
+    }
+  }
+}
+
+TEST_P(KvStoreTest, CopiesEveryLayerOfOnePageAndNothingElse) {
+  constexpr int kPages = 37;
+  const auto store = backend_->CreateKvStore({3, 2, 4, 16, DType::kF32}, kPages);
+  const auto slots = [](const PageId& page, int layer) {
+    return KvSlots{{&page, 1}, layer, 0, 16};
+  };
+  std::vector<std::vector<float>> contents;
+  for (int i = 0; i < kPages * 3; ++i) {
+    contents.push_back(Noise(2 * 16 * 2 * 4));
+    store->Scatter(slots(i / 3, i % 3), DType::kF32, contents[i].data());
+  }
+  store->CopyPage(35, 2);
+  for (int i = 0; i < kPages * 3; ++i) {
+    const int source = i / 3 == 2 ? 35 * 3 + i % 3 : i;
+    EXPECT_TRUE(SameBits(Gathered(*store, slots(i / 3, i % 3)), contents[source])) << i;
+  }
+}
+
+// Under ThreadSanitizer this also shows that neither side so much as reads the other's slots.
+TEST_P(KvStoreTest, ATransferAndTheEngineCanShareAPage) {
+  const Shape shape = {1, 1, 16};
+  const auto store = backend_->CreateKvStore({2, 1, 16, 16, DType::kF16}, 1);
+  const auto attention = backend_->CreateAttention(shape.Spec());
+  const int32_t zero[] = {0};
+  const int32_t indptr[] = {0, 1};
+  const int32_t one[] = {1};
+  const PagedBatch batch = {zero, indptr, indptr, zero, one};
+  const std::vector<float> shipped = Rounded(Noise(2 * 15 * 16), DType::kF16);
+  Grid qkv(1, shape.qkv_cols(), Rounded(Noise(shape.qkv_cols()), DType::kF16));
+  Grid out(1, 16);
+
+  std::jthread transfer([&] {
+    for (int i = 0; i < 100; ++i) {
+      store->Scatter({zero, kLayer, 1, 15}, DType::kF32, shipped.data());
+      ASSERT_TRUE(SameBits(Gathered(*store, {zero, kLayer, 1, 15}), shipped));
+    }
+  });
+  attention->Plan(batch, *store);
+  for (int i = 0; i < 100; ++i) {
+    attention->RotateAndStore(kLayer, qkv.rows());
+    attention->Attend(kLayer, 0, qkv.rows().Columns(0, 16), out.rows());
+    ASSERT_TRUE(SameBits(out.Values(), {qkv.row(0) + 32, 16}));
+  }
+}
+
+TEST_P(KvStoreTest, ReachesPagesBeyondFourBillionElements) {
+  const KvGeometry geometry = {2, 1, 64, 16, DType::kF16};
+  constexpr int kWrap = 1 << 20;  // pages in 2^32 elements
+  const auto store = backend_->CreateKvStore(geometry, kWrap + 2);
+  const PageId low[] = {0, 1};
+  const PageId high[] = {kWrap, kWrap + 1};
+  const std::vector<float> low_values = Rounded(Noise(2 * 32 * 64), DType::kF16);
+  const std::vector<float> high_values(low_values.size(), 0.25F);
+  store->Scatter({low, kLayer, 0, 32}, DType::kF32, low_values.data());
+  store->Scatter({high, kLayer, 0, 32}, DType::kF32, high_values.data());
+  store->CopyPage(kWrap + 1, kWrap);
+  EXPECT_TRUE(SameBits(Gathered(*store, {low, kLayer, 0, 32}), low_values));
+
+  const int32_t positions[] = {31};
+  const int32_t qo_indptr[] = {0, 1};
+  const int32_t kv_indptr[] = {0, 2};
+  const int32_t last_page_len[] = {16};
+  const PagedBatch batch = {positions, qo_indptr, kv_indptr, high, last_page_len};
+  const auto attention = backend_->CreateAttention({1, 1, 64, 1});
+  Grid out(1, 64);
+  attention->Plan(batch, *store);
+  attention->Attend(kLayer, 0, Grid(1, 64, Noise(64)).rows(), out.rows());
+  EXPECT_TRUE(Near(out.Values(), std::vector<double>(64, 0.25), 1e-6));
+}
+
+KVRELAY_FOR_EACH_BACKEND(KvStoreTest);
+
+}  // namespace
+}  // namespace kvrelay

@@ -1,0 +1,90 @@
+#include "tests/kernels/backend_fixture.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/cpu_backend.h"
+#include "kernels/reference/reference_backend.h"
+
+namespace kvrelay {
+
+Grid::Grid(int num_rows, int num_cols)
+    : num_rows_(num_rows),
+      num_cols_(num_cols),
+      storage_(num_rows * (num_cols + kGap) - kGap, kNan) {}
+
+Grid::Grid(int num_rows, int num_cols, std::span<const float> values) : Grid(num_rows, num_cols) {
+  for (int r = 0; r < num_rows; ++r) std::copy_n(&values[r * num_cols], num_cols, row(r));
+}
+
+std::vector<float> Grid::Values() const {
+  std::vector<float> values;
+  for (int r = 0; r < num_rows_; ++r) {
+    const float* row = &storage_[r * (num_cols_ + kGap)];
+    values.insert(values.end(), row, row + num_cols_);
+    for (int i = 1; r > 0 && i <= kGap; ++i) {
+      if (!std::isnan(row[-i])) ADD_FAILURE() << "the gap before row " << r << " was written";
+    }
+  }
+  return values;
+}
+
+std::vector<std::byte> Encode(std::span<const float> values, DType dtype) {
+  std::vector<std::byte> bytes(values.size() * SizeOf(dtype));
+  Convert(values.data(), DType::kF32, bytes.data(), dtype, values.size());
+  return bytes;
+}
+
+std::vector<float> Rounded(std::span<const float> values, DType dtype) {
+  std::vector<float> rounded(values.size());
+  Convert(Encode(values, dtype).data(), dtype, rounded.data(), DType::kF32, values.size());
+  return rounded;
+}
+
+testing::AssertionResult Near(std::span<const float> actual, std::span<const double> expected,
+                              double tolerance) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << "sizes differ";
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (std::abs(actual[i] - expected[i]) <= tolerance * (1 + std::abs(expected[i]))) continue;
+    return testing::AssertionFailure()
+           << "[" << i << "] is " << actual[i] << ", not " << expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult SameBits(std::span<const float> actual, std::span<const float> expected) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << "sizes differ";
+  for (size_t i = 0; i < actual.size(); ++i) {
+    if (actual[i] == expected[i] && std::signbit(actual[i]) == std::signbit(expected[i])) continue;
+    return testing::AssertionFailure()
+           << "[" << i << "] is " << actual[i] << ", not " << expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+void BackendTest::SetUp() {
+  backend_ = CreateBackend(1);
+  ASSERT_NE(backend_, nullptr);
+}
+
+std::unique_ptr<Backend> BackendTest::CreateBackend(int num_threads) const {
+  if (GetParam() == "reference") return CreateReferenceBackend();
+  CpuBackendResult result = CreateCpuBackend({num_threads, GetParam()});
+  for (const std::string& problem : result.problems) ADD_FAILURE() << problem;
+  return std::move(result.backend);
+}
+
+std::vector<float> BackendTest::Noise(int count, float magnitude) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (static_cast<float>(random_()) * 0x1p-31F - 1) * magnitude;
+  return values;
+}
+
+std::vector<std::string> BackendNames() {
+  std::vector<std::string> names = CpuTargets();
+  names.emplace_back("reference");
+  return names;
+}
+
+}  // namespace kvrelay

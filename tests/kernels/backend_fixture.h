@@ -1,0 +1,75 @@
+// What the contract tests share. They read and write device memory directly, as it is host memory
+// for every back end that they cover.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstddef>
+#include <limits>
+#include <memory>
+#include <random>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+inline constexpr DType kDTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
+inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+// Rows with a gap of NaN between them, so that a stray read or write shows, and none after the
+// last, so that a sanitizer sees an overrun.
+class Grid {
+ public:
+  // Full of NaN.
+  Grid(int num_rows, int num_cols);
+  Grid(int num_rows, int num_cols, std::span<const float> values);
+
+  Rows rows() { return {storage_.data(), num_rows_, num_cols_, num_cols_ + kGap}; }
+  Rows rows(int first, int count) { return {row(first), count, num_cols_, num_cols_ + kGap}; }
+  float* row(int index) { return rows().row(index); }
+
+  // Row after row. Fails the test if a gap was written.
+  std::vector<float> Values() const;
+
+ private:
+  static constexpr int kGap = 3;
+
+  int num_rows_;
+  int num_cols_;
+  std::vector<float> storage_;
+};
+
+std::vector<std::byte> Encode(std::span<const float> values, DType dtype);
+// The values that `dtype` can hold.
+std::vector<float> Rounded(std::span<const float> values, DType dtype);
+
+// Each element is within tolerance * (1 + |expected|).
+testing::AssertionResult Near(std::span<const float> actual, std::span<const double> expected,
+                              double tolerance);
+// Also fails on NaN, which two broken runs would agree on.
+testing::AssertionResult SameBits(std::span<const float> actual, std::span<const float> expected);
+
+// Runs for the reference and for each CPU target of this processor.
+class BackendTest : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+  std::unique_ptr<Backend> CreateBackend(int num_threads) const;
+
+  // Seeded, and uniform in [-magnitude, magnitude].
+  std::vector<float> Noise(int count, float magnitude = 1);
+  int Below(int limit) { return static_cast<int>(random_() % limit); }
+
+  std::mt19937 random_{1};
+  std::unique_ptr<Backend> backend_;  // on one thread
+};
+
+std::vector<std::string> BackendNames();
+
+#define KVRELAY_FOR_EACH_BACKEND(suite)                                \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(BackendNames()), \
+                           [](const auto& test) { return test.param; })
+
+}  // namespace kvrelay

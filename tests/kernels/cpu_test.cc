@@ -1,0 +1,145 @@
+// What only the CPU back end has: a choice of targets, threads, and the loops behind the ceilings.
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdint>
+#include <latch>
+#include <limits>
+#include <numeric>
+#include <thread>
+
+#include "kernels/cpu/targets.h"
+#include "kernels/cpu/thread_pool.h"
+
+namespace kvrelay {
+namespace {
+
+const KernelTable& Best() { return *SupportedKernels().front(); }
+
+TEST(TargetsTest, TheBestTargetIsTheDefault) {
+  const CpuBackendResult result = CreateCpuBackend({});
+  ASSERT_NE(result.backend, nullptr);
+  EXPECT_EQ(result.backend->name(), "cpu-" + CpuTargets().front());
+  EXPECT_TRUE(result.problems.empty());
+}
+
+TEST(TargetsTest, AnUnknownTargetIsRefusedWithTheChoices) {
+  const CpuBackendResult result = CreateCpuBackend({.target = "mmx"});
+  EXPECT_EQ(result.backend, nullptr);
+  ASSERT_EQ(result.problems.size(), 1);
+  EXPECT_NE(result.problems[0].find("\"mmx\"; choose from: " + CpuTargets()[0]), std::string::npos);
+}
+
+TEST(TargetsTest, ZeroThreadsAreRefused) {
+  const CpuBackendResult result = CreateCpuBackend({.num_threads = 0});
+  EXPECT_EQ(result.backend, nullptr);
+  EXPECT_EQ(result.problems, std::vector<std::string>{"the number of threads is 0; use 1 or more"});
+}
+
+void ExpectPassedOver(KernelTable broken, const std::string& op) {
+  broken.name = "broken";
+  const KernelTable* const candidates[] = {&broken, &Best()};
+  const CpuBackendResult result = CreateCpuBackendFrom(candidates, {});
+  ASSERT_NE(result.backend, nullptr);
+  EXPECT_EQ(result.backend->name(), std::string("cpu-") + Best().name);
+  ASSERT_EQ(result.problems.size(), 1) << op;
+  EXPECT_TRUE(result.problems[0].starts_with("broken failed its check: " + op))
+      << result.problems[0];
+  EXPECT_EQ(CreateCpuBackendFrom(candidates, {.target = "broken"}).backend, nullptr);
+}
+
+TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
+  KernelTable table = Best();
+  table.multiply = [](const MatMulTask& task) {
+    MatMulTask shorter = task;
+    --shorter.out.num_cols;
+    Best().multiply(shorter);
+  };
+  ExpectPassedOver(table, "MatMul");
+
+  table = Best();
+  table.attend = [](const AttentionTask& task) {
+    AttentionTask hotter = task;
+    hotter.score_scale *= 1.01F;
+    Best().attend(hotter);
+  };
+  ExpectPassedOver(table, "Attend");
+
+  table = Best();
+  table.rotate = [](const float*, int, float*) {};
+  ExpectPassedOver(table, "RotateAndStore");
+
+  table = Best();
+  table.normalize = [](const Norm& norm, const float* x, float* out) {
+    Best().normalize(norm, x, out);
+    out[0] = std::numeric_limits<float>::quiet_NaN();
+  };
+  ExpectPassedOver(table, "Normalize");
+
+  table = Best();
+  table.activate = [](Activation, float* x, const float* multiplier, int count) {
+    Best().activate(Activation::kSilu, x, multiplier, count);
+  };
+  ExpectPassedOver(table, "Activate");
+}
+
+TEST(CeilingsTest, TheLoopsDoAllTheWorkThatIsCounted) {
+  std::vector<uint32_t> words(8 * 3 * 16);
+  std::iota(words.begin(), words.end(), 1);
+  for (const KernelTable* kernels : SupportedKernels()) {
+    // With a factor of one, each multiply-add adds one to the result.
+    EXPECT_EQ(kernels->spin_multiply_adds(10, 1) - kernels->spin_multiply_adds(0, 1),
+              5 * kernels->flops_per_round);
+    for (const int num_streams : {1, 2, 4, 8}) {
+      EXPECT_EQ(kernels->read_streams(std::as_bytes(std::span(words)), num_streams, 1024),
+                words.size() * (words.size() + 1) / 2);
+    }
+  }
+}
+
+TEST(ThreadPoolTest, RunsEachTaskOnceAndNeverTwoAsOneThread) {
+  for (const int num_threads : {1, 2, 9}) {
+    ThreadPool pool(num_threads);
+    std::vector<std::atomic<bool>> busy(num_threads);
+    for (int job = 0; job < 2000; ++job) {
+      std::vector<int> runs(job % 23);
+      pool.Run(job % 23, [&](int task, int thread) {
+        EXPECT_FALSE(busy.at(thread).exchange(true));
+        ++runs.at(task);
+        busy.at(thread) = false;
+      });
+      ASSERT_EQ(runs, std::vector<int>(job % 23, 1));
+    }
+  }
+}
+
+TEST(ThreadPoolTest, SleepingWorkersAllWakeAndWakeASleepingCaller) {
+  constexpr std::chrono::milliseconds kPastSpinning{3};
+  ThreadPool pool(4);
+  for (int job = 0; job < 5; ++job) {
+    std::this_thread::sleep_for(kPastSpinning);
+    std::latch all_present(4);
+    std::atomic<int> num_finished = 0;
+    pool.Run(4, [&](int /*task*/, int thread) {
+      all_present.arrive_and_wait();
+      if (thread != 0) std::this_thread::sleep_for(kPastSpinning);
+      ++num_finished;
+    });
+    ASSERT_EQ(num_finished, 4);
+  }
+}
+
+TEST(ThreadPoolTest, SharesOnlyWorkThatIsWorthIt) {
+  ThreadPool pool(4);
+  EXPECT_EQ(pool.NumTasksFor(1000), 1);
+  EXPECT_GE(pool.NumTasksFor(1'000'000), 4);
+  for (const int64_t cycles_each : {1, 1'000'000}) {
+    std::vector<int> runs(101);
+    pool.ForEach(101, cycles_each, [&](int i) { ++runs.at(i); });
+    EXPECT_EQ(runs, std::vector<int>(101, 1));
+  }
+}
+
+}  // namespace
+}  // namespace kvrelay

@@ -1,0 +1,232 @@
+// The contract of the ops that involve no KV cache.
+
+#include <cmath>
+#include <numbers>
+
+#include "tests/kernels/backend_fixture.h"
+
+namespace kvrelay {
+namespace {
+
+class MatrixTest : public BackendTest {
+ protected:
+  static std::unique_ptr<Matrix> Pack(Backend& backend, std::span<const float> values, DType dtype,
+                                      int num_outputs) {
+    const std::vector<std::byte> stored = Encode(values, dtype);
+    const int num_inputs = static_cast<int>(values.size()) / num_outputs;
+    const HostMatrix parts[] = {{stored.data(), dtype, num_outputs, num_inputs}};
+    return backend.PackMatrix(parts);
+  }
+
+  void CheckProduct(DType dtype, int num_rows, int num_outputs, int num_inputs) {
+    const bool has_bias = Below(2) == 0;
+    const WriteMode mode = Below(2) == 0 ? WriteMode::kAdd : WriteMode::kOverwrite;
+    const std::vector<float> weights = Rounded(Noise(num_outputs * num_inputs), dtype);
+    const std::vector<float> bias = Noise(num_outputs);
+    Grid x(num_rows, num_inputs, Noise(num_rows * num_inputs));
+    Grid out(num_rows, num_outputs);
+    if (mode == WriteMode::kAdd) out = Grid(num_rows, num_outputs, Noise(num_rows * num_outputs));
+
+    std::vector<double> expected;
+    for (int r = 0; r < num_rows; ++r) {
+      const float* row = x.row(r);
+      const float* weight = weights.data();
+      for (int n = 0; n < num_outputs; ++n) {
+        double sum = has_bias ? bias[n] : 0;
+        for (int k = 0; k < num_inputs; ++k) sum += double{row[k]} * *weight++;
+        expected.push_back(mode == WriteMode::kAdd ? sum + out.row(r)[n] : sum);
+      }
+    }
+    backend_->MatMul(x.rows(), *Pack(*backend_, weights, dtype, num_outputs),
+                     has_bias ? bias.data() : nullptr, mode, out.rows());
+    EXPECT_TRUE(Near(out.Values(), expected, 1e-6 + 1e-7 * num_inputs))
+        << NameOf(dtype) << ", " << num_rows << " by " << num_inputs << " to " << num_outputs;
+  }
+};
+
+TEST_P(MatrixTest, ProductMatchesDoublesAtAwkwardSizes) {
+  for (const DType dtype : kDTypes) {
+    for (int num_rows = 1; num_rows <= 26; ++num_rows) {
+      CheckProduct(dtype, num_rows, 1 + Below(70), 1 + Below(20));
+    }
+    for (const int num_rows : {1, 2, 3, 4}) CheckProduct(dtype, num_rows, 333, 9);
+    for (const int num_rows : {1, 13, 41}) CheckProduct(dtype, num_rows, 35, 1301);
+    CheckProduct(dtype, 401, 33, 5);
+    CheckProduct(dtype, 1, 1, 1);
+  }
+}
+
+TEST_P(MatrixTest, ARowHasTheSameBitsInAnyBatchOnAnyNumberOfThreads) {
+  constexpr int kRows = 90;
+  constexpr int kOutputs = 139;
+  constexpr int kInputs = 1301;
+  const std::unique_ptr<Backend> threaded = CreateBackend(3);
+  const std::vector<float> weights = Noise(kOutputs * kInputs);
+  const std::vector<float> bias = Noise(kOutputs);
+  const std::vector<float> residual = Noise(kRows * kOutputs);
+  Grid x(kRows, kInputs, Noise(kRows * kInputs));
+
+  for (const DType dtype : kDTypes) {
+    const auto multiply = [&](Backend& backend, const std::vector<int>& batch_sizes) {
+      const std::unique_ptr<Matrix> matrix = Pack(backend, weights, dtype, kOutputs);
+      Grid out(kRows, kOutputs, residual);
+      int first = 0;
+      for (const int count : batch_sizes) {
+        backend.MatMul(x.rows(first, count), *matrix, bias.data(), WriteMode::kAdd,
+                       out.rows(first, count));
+        first += count;
+      }
+      return out.Values();
+    };
+    const std::vector<float> alone = multiply(*backend_, std::vector<int>(kRows, 1));
+    EXPECT_TRUE(SameBits(multiply(*backend_, {kRows}), alone));
+    EXPECT_TRUE(SameBits(multiply(*threaded, {1, 2, 3, 4, 5, 6, 0, 11, 17, 41}), alone));
+  }
+}
+
+TEST_P(MatrixTest, ANanStaysInItsOwnRowAndOutput) {
+  for (const DType dtype : kDTypes) {
+    const std::vector<float> weights = {1, 2, 3, kNan, 0, 0, 4, 5, 6};
+    Grid x(2, 3, std::vector<float>{kNan, 0, 0, 1, 1, 1});
+    Grid out(2, 3);
+    backend_->MatMul(x.rows(), *Pack(*backend_, weights, dtype, 3), nullptr, WriteMode::kOverwrite,
+                     out.rows());
+    EXPECT_TRUE(std::isnan(out.row(0)[0]));
+    EXPECT_EQ(out.row(1)[0], 6);
+    EXPECT_TRUE(std::isnan(out.row(1)[1]));
+    EXPECT_EQ(out.row(1)[2], 15);
+  }
+}
+
+TEST_P(MatrixTest, StacksUnalignedAndTransposedPartsOfAnyTypesWithoutLoss) {
+  constexpr int kTop = 21;
+  constexpr int kBottom = 19;
+  constexpr int kCols = 131;
+  for (const DType top_type : kDTypes) {
+    for (const DType bottom_type : kDTypes) {
+      std::vector<float> expected = Rounded(Noise(kTop * kCols), top_type);
+      std::vector<std::byte> top = Encode(expected, top_type);
+      top.insert(top.begin(), std::byte{0});
+      const std::vector<float> columns = Rounded(Noise(kCols * kBottom), bottom_type);
+      const std::vector<std::byte> bottom = Encode(columns, bottom_type);
+      for (int i = 0; i < kBottom * kCols; ++i) {
+        expected.push_back(columns[i % kCols * kBottom + i / kCols]);
+      }
+      const HostMatrix parts[] = {{&top[1], top_type, kTop, kCols},
+                                  {bottom.data(), bottom_type, kBottom, kCols, true}};
+      const std::unique_ptr<Matrix> matrix = backend_->PackMatrix(parts);
+      ASSERT_EQ(matrix->num_rows(), kTop + kBottom);
+      ASSERT_EQ(matrix->num_cols(), kCols);
+
+      std::vector<int32_t> ids(kTop + kBottom);
+      for (int i = 0; i < kTop + kBottom; ++i) ids[i] = i;
+      Grid out(kTop + kBottom, kCols);
+      backend_->Embed(*matrix, ids, WriteMode::kOverwrite, out.rows());
+      EXPECT_TRUE(SameBits(out.Values(), expected));
+    }
+  }
+}
+
+TEST_P(MatrixTest, EmbedCanAddToWhatIsThere) {
+  const std::vector<float> table = {1, 2, 3, 4, 5, 6};
+  const int32_t ids[] = {2, 0, 2};
+  Grid out(3, 2, std::vector<float>{10, 20, 30, 40, 50, 60});
+  backend_->Embed(*Pack(*backend_, table, DType::kBF16, 3), ids, WriteMode::kAdd, out.rows());
+  EXPECT_EQ(out.Values(), (std::vector<float>{15, 26, 31, 42, 55, 66}));
+}
+
+KVRELAY_FOR_EACH_BACKEND(MatrixTest);
+
+using RowOpsTest = BackendTest;
+
+std::vector<double> Normalized(const Norm& norm, const std::vector<float>& x) {
+  std::vector<double> out;
+  for (const float* group = x.data(); out.size() < x.size(); group += norm.size) {
+    double mean = 0;
+    double mean_square = 0;
+    for (int i = 0; i < norm.size; ++i) {
+      if (norm.kind == NormKind::kLayer) mean += double{group[i]} / norm.size;
+      mean_square += double{group[i]} * group[i] / norm.size;
+    }
+    const double deviation = std::sqrt(mean_square - mean * mean + norm.epsilon);
+    for (int i = 0; i < norm.size; ++i) {
+      out.push_back((group[i] - mean) / deviation * norm.weight[i] +
+                    (norm.bias != nullptr ? norm.bias[i] : 0));
+    }
+  }
+  return out;
+}
+
+TEST_P(RowOpsTest, NormsMatchDoublesInGroupsAndInPlace) {
+  for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
+    for (const int size : {1, 3, 8, 15, 16, 17, 33, 576}) {
+      const std::vector<float> weight = Noise(size);
+      const std::vector<float> bias = Noise(size);
+      const Norm norm = {kind, 0.01F, size, weight.data(), size % 2 == 1 ? bias.data() : nullptr};
+      std::vector<float> values = Noise(2 * 3 * size);
+      for (float& value : values) value += 2;
+      Grid x(2, 3 * size, values);
+      Grid out(2, 3 * size);
+      backend_->Normalize(norm, x.rows(), out.rows());
+      EXPECT_TRUE(Near(out.Values(), Normalized(norm, values), 2e-6)) << size;
+      backend_->Normalize(norm, x.rows(), x.rows());
+      EXPECT_TRUE(SameBits(x.Values(), out.Values())) << size;
+    }
+  }
+}
+
+double Activated(Activation activation, double x) {
+  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+TEST_P(RowOpsTest, ActivationsMatchDoublesFromTinyToHugeInputs) {
+  constexpr int kCols = 203;
+  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+    for (const float magnitude : {1e-3F, 3.0F, 20.0F, 200.0F, 1e30F}) {
+      const std::vector<float> values = Noise(2 * kCols, magnitude);
+      const std::vector<float> factors = Noise(2 * kCols);
+      std::vector<double> plain;
+      std::vector<double> gated;
+      for (int i = 0; i < 2 * kCols; ++i) {
+        plain.push_back(Activated(activation, values[i]));
+        gated.push_back(plain[i] * factors[i]);
+      }
+      Grid x(2, kCols, values);
+      backend_->Activate(activation, x.rows(), {});
+      EXPECT_TRUE(Near(x.Values(), plain, 3e-7)) << magnitude;
+      x = Grid(2, kCols, values);
+      backend_->Activate(activation, x.rows(), Grid(2, kCols, factors).rows());
+      EXPECT_TRUE(Near(x.Values(), gated, 3e-7)) << magnitude;
+    }
+  }
+}
+
+TEST_P(RowOpsTest, ARowHasTheSameBitsAloneAsAmongManyOnThreads) {
+  constexpr int kRows = 150;
+  constexpr int kCols = 203;
+  const std::vector<float> weight = Noise(kCols);
+  const auto apply = [&](Backend& backend, Rows rows) {
+    backend.Normalize({NormKind::kLayer, 1e-5F, kCols, weight.data()}, rows, rows);
+    backend.Activate(Activation::kGeluTanh, rows, {});
+  };
+  Grid together(kRows, kCols, Noise(kRows * kCols));
+  Grid alone = together;
+  apply(*CreateBackend(3), together.rows());
+  for (int r = 0; r < kRows; ++r) apply(*backend_, alone.rows(r, 1));
+  EXPECT_TRUE(SameBits(together.Values(), alone.Values()));
+}
+
+TEST_P(RowOpsTest, SelectedRowsCanOverwriteTheirSourceAndBeDownloaded) {
+  const std::unique_ptr<Buffer> buffer =
+      backend_->Upload(std::vector<float>{0, 1, 2, 3, 4, 5, 6, 7});
+  const int32_t indices[] = {0, 2, 3};
+  const Rows selected = {buffer->data(), 3, 2, 2};
+  backend_->SelectRows({buffer->data(), 4, 2, 2}, indices, selected);
+  EXPECT_TRUE(SameBits(backend_->Download(selected), std::vector<float>{0, 1, 4, 5, 6, 7}));
+}
+
+KVRELAY_FOR_EACH_BACKEND(RowOpsTest);
+
+}  // namespace
+}  // namespace kvrelay
