@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "common/model/load.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "tests/common/model/checkpoint_copy.h"
 #include "tests/common/model/expected_logits.h"
 #include "tests/common/model/faulty_backend.h"
@@ -14,6 +15,7 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
+using ::testing::Not;
 
 constexpr float kGrossError = 20 * kLogitTolerance;
 
@@ -37,6 +39,19 @@ TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
   EXPECT_LT(expected_.ErrorOf(logits), kLogitTolerance);
   EXPECT_EQ(expected_.Compute(*backend, /*chunk_size=*/7, /*page_size=*/5), logits);
   EXPECT_EQ(expected_.Compute(*backend, /*chunk_size=*/1), logits);
+}
+
+TEST_P(TransformersTest, EveryCpuTargetAgreesInChunksOfAnySize) {
+  ASSERT_THAT(CpuTargets(), Not(IsEmpty()));
+  for (const std::string& target : CpuTargets()) {
+    SCOPED_TRACE(target);
+    const CpuBackendResult cpu = CreateCpuBackend({.target = target});
+    ASSERT_THAT(cpu.problems, IsEmpty());
+    const std::vector<float> logits = expected_.Compute(*cpu.backend);
+    EXPECT_LT(expected_.ErrorOf(logits), kLogitTolerance);
+    EXPECT_EQ(expected_.Compute(*cpu.backend, /*chunk_size=*/7, /*page_size=*/5), logits);
+    EXPECT_EQ(expected_.Compute(*cpu.backend, /*chunk_size=*/1), logits);
+  }
 }
 
 // These show that the checkpoints are sensitive enough for the agreement above to mean something.
