@@ -1,0 +1,117 @@
+#include "common/text/template/template_files.h"
+
+#include <algorithm>
+
+#include "common/base/file.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+namespace fs = std::filesystem;
+
+using Templates = std::map<std::string, TemplateFiles::Source>;
+using Tokens = std::map<std::string, std::string>;
+
+// A broken link counts as present, so that reading it reports the fault.
+bool IsPresent(const fs::path& path) {
+  std::error_code error;
+  return fs::symlink_status(path, error).type() != fs::file_type::not_found;
+}
+
+absl::StatusOr<Json> ReadIfPresent(const fs::path& path) {
+  if (!IsPresent(path)) return Json::object();
+  return ReadJsonObject(path);
+}
+
+absl::StatusOr<Templates> ReadJinjaFiles(const fs::path& folder) {
+  const std::pair<const char*, fs::path> files[] = {
+      {"default", folder / "chat_template.jinja"},
+      {"tool_use", folder / "additional_chat_templates" / "tool_use.jinja"}};
+  Templates templates;
+  for (const auto& [name, path] : files) {
+    if (!IsPresent(path)) continue;
+    KVRELAY_ASSIGN_OR_RETURN(std::string text, ReadFile(path));
+    templates[name] = {path.string(), std::move(text)};
+  }
+  return templates;
+}
+
+absl::StatusOr<Templates> TemplatesInConfig(const Json& config, const fs::path& path) {
+  const std::string origin = Cat(path.string(), ": chat_template");
+  const Json* member = FindMember(config, "chat_template");
+  if (!member) return Templates();
+  if (member->is_string()) return Templates{{"default", {origin, member->get<std::string>()}}};
+  const absl::Status malformed = InvalidArgument(
+      origin, " must be a string, or a list of objects with the strings 'name' and 'template'");
+  if (!member->is_array()) return malformed;
+  Templates templates;
+  for (const Json& entry : *member) {
+    const Json* name = FindMember(entry, "name");
+    const Json* text = FindMember(entry, "template");
+    if (!name || !name->is_string() || !text || !text->is_string()) return malformed;
+    templates[name->get<std::string>()] = {Cat(origin, " ", name->dump()),
+                                           text->get<std::string>()};
+  }
+  return templates;
+}
+
+// A token is written as a string, or as an object with its `content`.
+const Json* TokenText(const Json& token) {
+  const Json* text = token.is_object() ? FindMember(token, "content") : &token;
+  return text && text->is_string() ? text : nullptr;
+}
+
+absl::Status AddTokens(const Json& config, const fs::path& path, Tokens& tokens) {
+  static constexpr std::string_view kStandard[] = {
+      "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
+  for (const auto& [name, value] : config.get_ref<const Json::object_t&>()) {
+    if (!name.ends_with("_token")) continue;
+    if (const Json* text = TokenText(value)) {
+      tokens[name] = text->get<std::string>();
+    } else if (value.is_null()) {
+      tokens.erase(name);
+    } else if (std::count(std::begin(kStandard), std::end(kStandard), name) > 0) {
+      return InvalidArgument(path.string(), ": ", name,
+                             " must be a string, or an object with the string 'content'");
+    }
+  }
+  if (const Json* extra = FindMember(config, "extra_special_tokens"); extra && extra->is_object()) {
+    for (const auto& [name, value] : extra->get_ref<const Json::object_t&>()) {
+      if (const Json* text = TokenText(value)) tokens[name] = text->get<std::string>();
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
+  if (std::error_code error; !fs::is_directory(folder, error)) {
+    return Error(absl::StatusCode::kNotFound, folder.string(), " is not a folder");
+  }
+  const fs::path config_path = folder / "tokenizer_config.json";
+  KVRELAY_ASSIGN_OR_RETURN(const Json config, ReadIfPresent(config_path));
+  TemplateFiles files;
+  KVRELAY_ASSIGN_OR_RETURN(files.templates, ReadJinjaFiles(folder));
+  if (files.templates.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(files.templates, TemplatesInConfig(config, config_path));
+  }
+  if (files.templates.empty()) return files;
+
+  if (const Json* flag = FindMember(config, "sanitize_control_tokens"); flag && *flag != false) {
+    return Unimplemented(config_path.string(),
+                         ": sanitize_control_tokens is not supported; remove it to accept that "
+                         "control-token text in a message becomes the control token");
+  }
+  KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, files.special_tokens));
+  if (!config.contains("added_tokens_decoder")) {  // The older layout, in which this file rules.
+    const fs::path map_path = folder / "special_tokens_map.json";
+    KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadIfPresent(map_path));
+    KVRELAY_RETURN_IF_ERROR(AddTokens(map, map_path, files.special_tokens));
+  }
+  return files;
+}
+
+}  // namespace kvrelay
