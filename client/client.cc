@@ -122,11 +122,9 @@ Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::
 
 absl::StatusOr<Client> Client::Connect(std::string_view targets, const ClientOptions& options) {
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<std::string> candidates, ParseTargets(targets));
-  const std::chrono::milliseconds limit =
-      std::min(options.connect_timeout, options.timeout.value_or(options.connect_timeout));
   for (const std::string& target : candidates) {
     const std::shared_ptr<grpc::Channel> channel = NewChannel(target);
-    if (Connects(*channel, limit)) {
+    if (Connects(*channel, options.connect_timeout)) {
       return Client(std::make_shared<Connection>(target, channel, options));
     }
   }

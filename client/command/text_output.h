@@ -1,0 +1,47 @@
+// What the command prints for people.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <string>
+#include <string_view>
+
+#include "kvrelay/v1/inference.pb.h"
+
+namespace kvrelay::command {
+
+// Writes to standard output and flushes. Fails if it is closed or full.
+absl::Status Print(std::string_view text);
+
+// One line on standard error.
+void PrintError(const absl::Status& status);
+
+// Lays out choices that grow side by side one below the other: each streams once those before it
+// have finished. Not thread-safe.
+class ChoicePrinter {
+ public:
+  // `labelled` puts its index before each choice.
+  explicit ChoicePrinter(bool labelled) : labelled_(labelled) {}
+
+  // The output that `so_far` adds to that of the last call.
+  std::string Advance(const v1::GenerateResponse& so_far);
+  // What ends the line of a choice that was cut off.
+  std::string EndLine() const { return line_is_open_ ? "\n" : ""; }
+
+ private:
+  bool labelled_;
+  int index_ = 0;
+  size_t printed_bytes_ = 0;
+  bool line_is_open_ = false;
+};
+
+// A table for each choice that has log-probabilities.
+std::string FormatLogprobs(const v1::GenerateResponse& response);
+
+// Where the time and the tokens went.
+std::string FormatStats(const v1::GenerateResponse& response);
+
+std::string FormatInfo(const std::string& target, const v1::GetModelInfoResponse& model,
+                       const v1::GetCacheStatsResponse& cache);
+
+}  // namespace kvrelay::command

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <map>
+#include <string>
+
+namespace kvrelay::command {
+
+// Values by flag, such as {"--threads", "4"}. The workers check them.
+using WorkerFlags = std::map<std::string, std::string>;
+
+struct UpOptions {
+  std::string model;
+  WorkerFlags shared;
+  WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
+};
+
+// Runs the two workers that lie beside this executable until SIGINT or SIGTERM, or fails when one
+// of them ends. It takes over those signals, so call it from a process with no other thread.
+absl::Status Up(const UpOptions& options);
+
+}  // namespace kvrelay::command

@@ -1,0 +1,96 @@
+#include "client/command/worker_process.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+
+#include "common/base/clock.h"
+#include "common/base/status.h"
+
+namespace kvrelay::command {
+namespace {
+
+constexpr Duration kStopTimeout = std::chrono::seconds(10);
+
+[[noreturn]] void BecomeWorker(pid_t parent, int output_fd, char* const* argv) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);  // It died before the call above.
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  dup2(output_fd, STDOUT_FILENO);
+  execv(argv[0], argv);
+  std::perror(argv[0]);
+  _exit(127);
+}
+
+}  // namespace
+
+WorkerProcess::~WorkerProcess() {
+  if (pid_ > 0) {
+    kill(pid_, SIGTERM);
+    const TimePoint deadline = Clock::now() + kStopTimeout;
+    while (CheckAlive().ok()) {
+      if (Clock::now() > deadline) kill(pid_, SIGKILL);
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  }
+  if (output_fd_ >= 0) close(output_fd_);
+}
+
+absl::Status WorkerProcess::CheckInstalled() const {
+  if (access(program_.c_str(), X_OK) == 0) return absl::OkStatus();
+  return Error(absl::StatusCode::kNotFound, "cannot run ", program_.string(),
+               "; the workers must lie beside kvrelay, where scripts/build puts them");
+}
+
+absl::Status WorkerProcess::Start(std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), program_.string());
+  std::vector<char*> argv;
+  for (std::string& argument : arguments) argv.push_back(argument.data());
+  argv.push_back(nullptr);
+
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
+  output_fd_ = ends[0];
+  const pid_t parent = getpid();
+  pid_ = fork();
+  if (pid_ == 0) BecomeWorker(parent, ends[1], argv.data());
+  const int cause = errno;
+  close(ends[1]);
+  return pid_ > 0 ? absl::OkStatus() : absl::ErrnoToStatus(cause, "cannot start a process");
+}
+
+absl::Status WorkerProcess::CheckAlive() {
+  int status = 0;
+  if (pid_ <= 0 || waitpid(pid_, &status, WNOHANG) == 0) return absl::OkStatus();
+  pid_ = -1;
+  const std::string how = WIFSIGNALED(status) ? Cat("was ended by signal ", WTERMSIG(status), " (",
+                                                    strsignal(WTERMSIG(status)), ")")
+                                              : Cat("exited with status ", WEXITSTATUS(status));
+  return Error(absl::StatusCode::kAborted, program_.filename().string(), " ", how);
+}
+
+void WorkerProcess::ReadOutput() {
+  char block[512];
+  const ssize_t size = read(output_fd_, block, sizeof block);
+  if (size <= 0) {
+    close(std::exchange(output_fd_, -1));
+  } else if (!ReadyLine()) {
+    output_.append(block, size);
+  }
+}
+
+std::optional<std::string> WorkerProcess::ReadyLine() const {
+  const size_t end = output_.find('\n');
+  return end == std::string::npos ? std::nullopt : std::optional(output_.substr(0, end));
+}
+
+}  // namespace kvrelay::command

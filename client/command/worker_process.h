@@ -1,0 +1,44 @@
+#pragma once
+
+#include <absl/status/status.h>
+#include <sys/types.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvrelay::command {
+
+// A worker run as a child that never outlives this object, nor the thread that started it.
+// It shares our standard error. Not thread-safe.
+class WorkerProcess {
+ public:
+  explicit WorkerProcess(std::filesystem::path program) : program_(std::move(program)) {}
+  WorkerProcess(const WorkerProcess&) = delete;
+  WorkerProcess& operator=(const WorkerProcess&) = delete;
+  // Sends SIGTERM and waits; SIGKILL follows if that takes too long.
+  ~WorkerProcess();
+
+  absl::Status CheckInstalled() const;
+  absl::Status Start(std::vector<std::string> arguments);
+
+  // Fails, saying how, once a worker that was started has ended.
+  absl::Status CheckAlive();
+
+  // Its standard output, to poll; -1 when there is nothing more to read.
+  int output_fd() const { return output_fd_; }
+  // Call when output_fd() is readable.
+  void ReadOutput();
+
+  // Its first line of output, once that is whole.
+  std::optional<std::string> ReadyLine() const;
+
+ private:
+  std::filesystem::path program_;
+  pid_t pid_ = -1;
+  int output_fd_ = -1;
+  std::string output_;
+};
+
+}  // namespace kvrelay::command
