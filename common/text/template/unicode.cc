@@ -23,9 +23,10 @@ bool InCategories(char32_t c, std::initializer_list<utf8proc_category_t> categor
   return std::find(categories.begin(), categories.end(), utf8proc_category(c)) != categories.end();
 }
 
+// This and the next approximate two Unicode properties that utf8proc does not have.
 bool IsCased(char32_t c) {
   return InCategories(c, {UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LL, UTF8PROC_CATEGORY_LT}) ||
-         utf8proc_toupper(c) != utf8proc_tolower(c);
+         utf8proc_toupper(c) != utf8proc_tolower(c) || c == U'ª' || c == U'º';
 }
 
 bool IsCaseIgnorable(char32_t c) {
