@@ -1,0 +1,76 @@
+#include "tests/client/child.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "common/base/check.h"
+
+namespace kvrelay::test {
+namespace {
+
+std::vector<char*> Pointers(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  for (std::string& string : strings) pointers.push_back(string.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+}  // namespace
+
+Child::Child(const std::filesystem::path& program, std::vector<std::string> arguments,
+             std::string_view input, std::vector<std::string> environment) {
+  arguments.insert(arguments.begin(), program.string());
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string variable = *entry;
+    if (variable.starts_with("PATH=") || variable.find("SAN_OPTIONS=") != std::string::npos) {
+      environment.push_back(variable);
+    }
+  }
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  int fd = STDIN_FILENO;
+  for (const char* name : {"in", "out", "err"}) {
+    WriteFile(streams_ / name, fd == STDIN_FILENO ? input : "");
+    posix_spawn_file_actions_addopen(&actions, fd++, (streams_ / name).c_str(), O_RDWR, 0);
+  }
+  // As from a terminal, whatever the test runner ignores.
+  sigset_t all;
+  sigfillset(&all);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigdefault(&attributes, &all);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
+  KVRELAY_CHECK(posix_spawn(&pid_, program.c_str(), &actions, &attributes,
+                            Pointers(arguments).data(), Pointers(environment).data()) == 0);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+}
+
+Child::~Child() {
+  kill(-pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+Outcome Child::Wait() {
+  // It stays unreaped, so that no other group can take its id before the destructor runs.
+  siginfo_t info{};
+  KVRELAY_CHECK(waitid(P_PID, pid_, &info, WEXITED | WNOWAIT) == 0);
+  return {info.si_status + (info.si_code == CLD_EXITED ? 0 : 128), OutputSoFar(),
+          Slurp(streams_ / "err")};
+}
+
+bool Eventually(const std::function<bool()>& condition) {
+  for (int i = 0; i < 6000; ++i) {
+    if (condition()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return false;
+}
+
+}  // namespace kvrelay::test
