@@ -19,6 +19,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   kvrelay_cpu_target(ssse3 kSsse3Kernels HWY_SSSE3)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   kvrelay_cpu_target(neon kNeonKernels HWY_NEON)
+  # Scheduling before register allocation makes GCC spill the tiles' sums.
+  target_compile_options(kvrelay_cpu_neon PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 else()
   message(FATAL_ERROR "The CPU kernels need x86-64 or 64-bit Arm, not ${CMAKE_SYSTEM_PROCESSOR}")
 endif()

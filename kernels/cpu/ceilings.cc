@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <fstream>
 
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/thread_pool.h"
@@ -18,11 +19,19 @@ constexpr std::chrono::milliseconds kTrialsTime{400};
 
 constexpr int64_t kRoundsPerTrial = 2'000'000;  // a few milliseconds
 
-constexpr int64_t kBufferBytes = int64_t{512} << 20;
+constexpr int64_t kMinBufferBytes = int64_t{256} << 20;
+constexpr int64_t kMaxBufferBytes = int64_t{1} << 30;
 constexpr int kStreamCounts[] = {1, 2, 4, 8};
 constexpr int kPrefetchBytes[] = {0, 1024};
 // A share holds an odd number of these. Its streams then start in different cache sets.
 constexpr int64_t kShareUnitBytes = int64_t{8} * 9 * kCacheLineBytes;
+
+// Each thread may have a last-level cache to itself. sysconf() would give the whole socket's.
+int64_t BufferBytes(int num_threads) {
+  int64_t cache_kib = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> cache_kib;
+  return std::clamp(4 * cache_kib * 1024 * num_threads, kMinBufferBytes, kMaxBufferBytes);
+}
 
 // The seconds that the threads take for one task each.
 template <class Body>
@@ -56,9 +65,10 @@ double MeasureReadBandwidth(int num_threads) {
   if (tables.empty()) return 0;
   const KernelTable& kernels = *tables.front();
   ThreadPool pool(num_threads);
-  const int64_t num_units = (kBufferBytes / pool.num_threads() / kShareUnitBytes - 1) | 1;
+  const int64_t buffer_bytes = BufferBytes(pool.num_threads());
+  const int64_t num_units = (buffer_bytes / pool.num_threads() / kShareUnitBytes - 1) | 1;
   const int64_t share_bytes = num_units * kShareUnitBytes;
-  const MappedMemory memory(kBufferBytes, MappedMemory::Use::kDense);
+  const MappedMemory memory(buffer_bytes, MappedMemory::Use::kDense);
   const auto share = [&](int task) {
     return std::span(memory.data() + task * share_bytes, share_bytes);
   };

@@ -8,7 +8,7 @@ namespace kvrelay {
 // In FLOP/s; a multiply-add counts as two.
 double MeasureFmaPeak(int num_threads);
 
-// In bytes/s, from main memory. Holds 512 MiB while it runs.
+// In bytes/s, from main memory. Reads four times the last-level cache, from 256 MiB to 1 GiB.
 double MeasureReadBandwidth(int num_threads);
 
 }  // namespace kvrelay

@@ -25,7 +25,8 @@ class Probe {
   static std::vector<Result> Run(Backend& backend) {
     Probe probe(backend);
     for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-      probe.RunMatrixOps(dtype);
+      probe.RunMatrixOps(dtype, /*num_outputs=*/147, /*num_inputs=*/10);
+      probe.RunMatrixOps(dtype, /*num_outputs=*/2, /*num_inputs=*/701);
       probe.RunAttention(dtype);
     }
     probe.RunRowOps();
@@ -55,25 +56,23 @@ class Probe {
     results_.push_back({std::move(op), {values.begin(), values.end()}});
   }
 
-  void RunMatrixOps(DType dtype) {
-    constexpr int kOutputs = 147;
-    constexpr int kInputs = 10;
+  void RunMatrixOps(DType dtype, int num_outputs, int num_inputs) {
     const std::string suffix = " in " + std::string(NameOf(dtype));
-    std::vector<std::byte> stored(SizeOf(dtype) * kOutputs * kInputs);
-    Convert(Noise(kOutputs * kInputs).data(), DType::kF32, stored.data(), dtype,
-            kOutputs * kInputs);
-    const HostMatrix parts[] = {{stored.data(), dtype, kOutputs, kInputs}};
+    std::vector<std::byte> stored(SizeOf(dtype) * num_outputs * num_inputs);
+    Convert(Noise(num_outputs * num_inputs).data(), DType::kF32, stored.data(), dtype,
+            num_outputs * num_inputs);
+    const HostMatrix parts[] = {{stored.data(), dtype, num_outputs, num_inputs}};
     const std::unique_ptr<Matrix> weights = backend_.PackMatrix(parts);
 
-    const float* bias = NoiseRows(1, kOutputs).data;
+    const float* bias = NoiseRows(1, num_outputs).data;
     for (const int num_rows : {1, 2, 3, 5, 23, 47}) {
-      const Rows out = NoiseRows(num_rows, kOutputs);
-      backend_.MatMul(NoiseRows(num_rows, kInputs), *weights, bias, WriteMode::kAdd, out);
+      const Rows out = NoiseRows(num_rows, num_outputs);
+      backend_.MatMul(NoiseRows(num_rows, num_inputs), *weights, bias, WriteMode::kAdd, out);
       Record("MatMul of " + std::to_string(num_rows) + " rows" + suffix, out);
     }
 
-    const int32_t ids[] = {kOutputs - 1, 0, 21};
-    const Rows embedded = NoiseRows(3, kInputs);
+    const int32_t ids[] = {num_outputs - 1, 0, num_outputs / 2};
+    const Rows embedded = NoiseRows(3, num_inputs);
     backend_.Embed(*weights, ids, WriteMode::kAdd, embedded);
     Record("Embed" + suffix, embedded);
   }

@@ -64,7 +64,6 @@ HWY_NOINLINE void ScoreTile(const ChunkWork& work, const float* queries, int hea
     keys.offset = 0;
 
     Tile<kRows, kVectors> tile;
-    tile.Clear();
     const float* end = queries + head_dim * kRows;
     for (const float* query = queries; query != end; query += kRows) {
       KVRELAY_UNROLL

@@ -56,15 +56,10 @@ struct TileWork {
 
 template <DType kType, int kRows, int kPanels, int kPrefetchBytes>
 HWY_NOINLINE void MultiplyTile(const TileWork& work) {
-  // Without spare registers, GCC spills sums from an unrolled step. Widening bf16 takes three.
-  constexpr bool kUnroll =
-      RegistersOfTile(kRows, 2 * kPanels) + (kType == DType::kBF16 ? 3 : 0) < kNumRegisters;
+  // GCC spills sums from the unrolled step of a large tile, which has little to gain from it.
+  constexpr bool kUnroll = RegistersOfTile(kRows, 2 * kPanels) <= (kType == DType::kBF16 ? 12 : 15);
   Tile<kRows, 2 * kPanels> tile;
-  if (work.resume) {
-    tile.LoadFrom(work.sums, kPanels * kPanelWidth);
-  } else {
-    tile.Clear();
-  }
+  if (work.resume) tile.LoadFrom(work.sums, kPanels * kPanelWidth);
   const float* x = work.x;
   PanelVectors<kType> weights = {work.weights, work.panel_stride};
   uintptr_t prefetch = work.prefetch;

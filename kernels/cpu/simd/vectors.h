@@ -104,7 +104,7 @@ HWY_INLINE Vec ExpOfNonPositive(Vec x) {
 // multiply-add for each step, so the shape of a tile cannot change a bit.
 template <int kRows, int kVectors>
 struct Tile {
-  HWY_INLINE void Clear() {
+  HWY_INLINE Tile() {
     KVRELAY_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) sums[i] = hn::Zero(kFloats);
   }
