@@ -12,7 +12,7 @@ namespace {
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 using Words = std::vector<std::string>;
-using std::string_literals::operator""s;
+using namespace std::string_literals;
 
 class CommandTest : public ::testing::Test {
  protected:

@@ -32,7 +32,7 @@ size_t OnHeader(char* data, size_t /*item_size*/, size_t size, void* context) {
     exchange.response = {.status = static_cast<int>(status)};
   } else if (const size_t colon = line.find(':'); colon != absl::string_view::npos) {
     exchange.response.headers[absl::AsciiStrToLower(line.substr(0, colon))] =
-        std::string(absl::StripAsciiWhitespace(line.substr(colon + 1)));
+        Cat(absl::StripAsciiWhitespace(line.substr(colon + 1)));
   }
   return size;
 }
