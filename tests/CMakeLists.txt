@@ -1,7 +1,11 @@
-kvrelay_library(test_support SOURCES support/files.cc DEPS kvrelay_base GTest::gmock)
+kvrelay_library(test_support SOURCES support/child.cc support/files.cc DEPS kvrelay_base GTest::gmock)
 target_compile_definitions(kvrelay_test_support PRIVATE
                            KVRELAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                            KVRELAY_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+kvrelay_library(test_checkpoints
+  SOURCES support/checkpoint_copy.cc support/expected_logits.cc
+  DEPS kvrelay_model kvrelay_test_support)
 
 add_subdirectory(kernels)
 add_subdirectory(common/base)
@@ -11,7 +15,6 @@ add_subdirectory(common/kv)
 add_subdirectory(common/engine)
 
 if(NOT KVRELAY_CORE_ONLY)
-  add_subdirectory(common/transfer)
   add_subdirectory(client)
   add_subdirectory(end_to_end)
 endif()

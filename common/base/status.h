@@ -42,7 +42,7 @@ absl::Status Unimplemented(const Pieces&... pieces) {
   return Error(absl::StatusCode::kUnimplemented, pieces...);
 }
 
-inline std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
+inline std::string MessageOf(const absl::Status& status) { return Cat(status.message()); }
 
 // Puts "context: " before the message of a failure.
 inline absl::Status Annotate(const absl::Status& status, std::string_view context) {

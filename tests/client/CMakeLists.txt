@@ -1,4 +1,4 @@
 kvrelay_test(client
-  SOURCES child.cc client_test.cc command_test.cc fake_worker.cc up_test.cc
+  SOURCES client_test.cc command_test.cc fake_worker.cc up_test.cc
   DEPS kvrelay_client)
 add_dependencies(client_test kvrelay)

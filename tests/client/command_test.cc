@@ -3,8 +3,9 @@
 #include <gtest/gtest.h>
 
 #include "common/base/version.h"
-#include "tests/client/child.h"
 #include "tests/client/fake_worker.h"
+#include "tests/support/child.h"
+#include "tests/support/threads.h"
 
 namespace kvrelay::test {
 namespace {

@@ -5,7 +5,8 @@
 
 #include "common/base/file.h"
 #include "common/base/status.h"
-#include "tests/client/child.h"
+#include "tests/support/child.h"
+#include "tests/support/threads.h"
 
 namespace kvrelay::test {
 namespace {

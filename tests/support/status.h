@@ -20,10 +20,10 @@ MATCHER(IsOk, "is OK") {
   return StatusOf(arg).ok();
 }
 
-MATCHER_P(FailsWith, text, "fails with a message that contains " + std::string(text)) {
+MATCHER_P(FailsWith, text, Cat("fails with a message that contains ", text)) {
   const absl::Status& status = StatusOf(arg);
   *result_listener << status;
-  return !status.ok() && std::string(status.message()).find(text) != std::string::npos;
+  return !status.ok() && MessageOf(status).find(text) != std::string::npos;
 }
 
 MATCHER_P2(StatusIs, code, text, "") {

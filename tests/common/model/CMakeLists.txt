@@ -1,6 +1,5 @@
 kvrelay_test(model
-  SOURCES checkpoint_copy.cc config_test.cc decoder_test.cc expected_logits.cc load_test.cc
-          safetensors_test.cc
-  DEPS kvrelay_cpu kvrelay_model)
+  SOURCES config_test.cc decoder_test.cc load_test.cc safetensors_test.cc
+  DEPS kvrelay_cpu kvrelay_test_checkpoints)
 
 add_subdirectory(hub)

@@ -6,9 +6,9 @@
 
 #include "common/model/load.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "tests/common/model/checkpoint_copy.h"
-#include "tests/common/model/expected_logits.h"
 #include "tests/common/model/faulty_backend.h"
+#include "tests/support/checkpoint_copy.h"
+#include "tests/support/expected_logits.h"
 
 namespace kvrelay::test {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/common/model/checkpoint_copy.h"
-#include "tests/common/model/expected_logits.h"
 #include "tests/common/model/faulty_backend.h"
+#include "tests/support/checkpoint_copy.h"
+#include "tests/support/expected_logits.h"
 #include "tests/support/status.h"
 
 namespace kvrelay::test {

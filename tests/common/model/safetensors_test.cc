@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "tests/common/model/checkpoint_copy.h"
+#include "tests/support/checkpoint_copy.h"
 #include "tests/support/status.h"
 
 namespace kvrelay::test {

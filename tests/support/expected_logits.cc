@@ -1,4 +1,4 @@
-#include "tests/common/model/expected_logits.h"
+#include "tests/support/expected_logits.h"
 
 #include <algorithm>
 #include <cmath>

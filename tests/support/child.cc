@@ -1,4 +1,4 @@
-#include "tests/client/child.h"
+#include "tests/support/child.h"
 
 #include <fcntl.h>
 #include <spawn.h>
@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <thread>
 
 #include "common/base/check.h"
 
@@ -63,14 +62,6 @@ Outcome Child::Wait() {
   KVRELAY_CHECK(waitid(P_PID, pid_, &info, WEXITED | WNOWAIT) == 0);
   return {info.si_status + (info.si_code == CLD_EXITED ? 0 : 128), OutputSoFar(),
           Slurp(streams_ / "err")};
-}
-
-bool Eventually(const std::function<bool()>& condition) {
-  for (int i = 0; i < 6000; ++i) {
-    if (condition()) return true;
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return false;
 }
 
 }  // namespace kvrelay::test

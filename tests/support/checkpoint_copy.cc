@@ -1,4 +1,4 @@
-#include "tests/common/model/checkpoint_copy.h"
+#include "tests/support/checkpoint_copy.h"
 
 #include "common/base/json.h"
 #include "common/base/status.h"

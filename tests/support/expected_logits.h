@@ -19,6 +19,9 @@ class ExpectedLogits {
   // Returns the logits of the positions that transformers' are known for.
   std::vector<float> Compute(Backend& backend, int chunk_size = 512, int page_size = 16) const;
 
+  const std::vector<Token>& tokens() const { return tokens_; }
+  const std::vector<int32_t>& positions() const { return positions_; }
+
   // The largest difference from transformers' logits; infinite for a NaN.
   float ErrorOf(const std::vector<float>& logits) const;
   float ErrorOn(Backend& backend) const { return ErrorOf(Compute(backend)); }

@@ -3,7 +3,6 @@
 #include <sys/types.h>
 
 #include <filesystem>
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,8 +35,5 @@ class Child {
   TempDir streams_;
   pid_t pid_ = 0;
 };
-
-// Whether `condition` comes true within a generous limit.
-bool Eventually(const std::function<bool()>& condition);
 
 }  // namespace kvrelay::test
