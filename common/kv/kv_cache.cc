@@ -1,0 +1,88 @@
+#include "common/kv/kv_cache.h"
+
+#include <utility>
+
+#include "common/base/check.h"
+#include "common/base/units.h"
+
+namespace kvrelay {
+
+Sequence::Sequence(Sequence&& other) noexcept { *this = std::move(other); }
+
+Sequence& Sequence::operator=(Sequence&& other) noexcept {
+  Clear();
+  cache_ = other.cache_;
+  pages_.swap(other.pages_);
+  num_tokens_ = std::exchange(other.num_tokens_, 0);
+  num_published_pages_ = std::exchange(other.num_published_pages_, 0);
+  published_prefix_ = std::exchange(other.published_prefix_, kEmptyPrefix);
+  return *this;
+}
+
+Sequence::~Sequence() { Clear(); }
+
+void Sequence::Clear() {
+  // Last page first, so that a prefix is evicted only after the pages that follow it.
+  for (; !pages_.empty(); pages_.pop_back()) cache_->pool_.Release(pages_.back());
+}
+
+Sequence Sequence::Fork() const {
+  Sequence fork(*cache_);
+  fork.pages_ = pages_;
+  fork.num_tokens_ = num_tokens_;
+  fork.num_published_pages_ = num_published_pages_;
+  fork.published_prefix_ = published_prefix_;
+  for (const PageId page : pages_) cache_->pool_.Retain(page);
+  return fork;
+}
+
+bool Sequence::MustCopyToAppend() const {
+  return num_tokens_ % cache_->page_size_ != 0 && cache_->pool_.IsShared(pages_.back());
+}
+
+int Sequence::PagesToReserve(int num_tokens) const {
+  if (num_tokens == 0) return 0;
+  return CeilDiv(num_tokens_ + num_tokens, cache_->page_size_) - std::ssize(pages_) +
+         MustCopyToAppend();
+}
+
+bool Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
+  PagePool& pool = cache_->pool_;
+  if (PagesToReserve(num_tokens) > pool.num_available()) return false;
+  if (num_tokens > 0 && MustCopyToAppend()) {
+    const PageId shared = std::exchange(pages_.back(), pool.Allocate());
+    copies.push_back({.from = shared, .to = pages_.back()});
+    pool.Release(shared);
+  }
+  num_tokens_ += num_tokens;
+  while (std::ssize(pages_) * cache_->page_size_ < num_tokens_) pages_.push_back(pool.Allocate());
+  return true;
+}
+
+void Sequence::Publish(std::span<const Token> written) {
+  KVRELAY_CHECK(std::ssize(written) <= num_tokens_);
+  const size_t page_size = cache_->page_size_;
+  for (int& page = num_published_pages_; (page + 1) * page_size <= written.size(); ++page) {
+    published_prefix_ = cache_->pool_.Publish(
+        published_prefix_, written.subspan(page * page_size, page_size), pages_[page]);
+  }
+}
+
+KvCache::~KvCache() { KVRELAY_CHECK(counts().num_in_use == 0); }
+
+Sequence KvCache::Match(std::span<const Token> tokens) {
+  Sequence sequence(*this);
+  for (; std::ssize(tokens) >= page_size_; tokens = tokens.subspan(page_size_)) {
+    const std::optional<PrefixIndex::Entry> hit =
+        pool_.index().Find(sequence.published_prefix_, tokens.first(page_size_));
+    if (!hit) break;
+    pool_.Retain(hit->page);
+    sequence.pages_.push_back(hit->page);
+    sequence.num_tokens_ += page_size_;
+    sequence.published_prefix_ = hit->prefix;
+    ++sequence.num_published_pages_;
+  }
+  return sequence;
+}
+
+}  // namespace kvrelay

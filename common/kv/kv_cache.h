@@ -1,0 +1,85 @@
+// Who owns which KV page. Integers only: the bytes live in a KvStore.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/base/token.h"
+#include "common/kv/page_pool.h"
+
+namespace kvrelay {
+
+class KvCache;
+
+struct PageCopy {
+  PageId from;
+  PageId to;
+};
+
+// The pages of one token sequence. Move-only; the pages return to the pool with it.
+// Not thread-safe: it belongs to the engine thread.
+class Sequence {
+ public:
+  Sequence(Sequence&& other) noexcept;
+  Sequence& operator=(Sequence&& other) noexcept;
+  ~Sequence();
+
+  // The slots that have been matched or reserved.
+  int num_tokens() const { return num_tokens_; }
+  std::span<const PageId> pages() const { return pages_; }
+
+  // Shares every page with the result, so every slot must have been written. Copies no KV.
+  Sequence Fork() const;
+
+  // The pages that Reserve(num_tokens) would take from the pool.
+  int PagesToReserve(int num_tokens) const;
+
+  // Makes room for `num_tokens` more, in pages that nobody shares. If the last page was shared,
+  // appends the copy to run first to `copies`. Returns false, changing nothing, if the pool is
+  // short.
+  [[nodiscard]] bool Reserve(int num_tokens, std::vector<PageCopy>& copies);
+
+  // Offers later sequences the pages that `written`, the tokens whose KV is in place, fill whole.
+  void Publish(std::span<const Token> written);
+
+ private:
+  friend class KvCache;
+  explicit Sequence(KvCache& cache) : cache_(&cache) {}
+
+  bool MustCopyToAppend() const;
+  void Clear();
+
+  KvCache* cache_;
+  std::vector<PageId> pages_;
+  int num_tokens_ = 0;
+  int num_published_pages_ = 0;
+  PrefixId published_prefix_ = kEmptyPrefix;
+};
+
+// A pool of pages with a prefix cache. It must outlive its sequences, and checks that it did.
+// Not thread-safe: it belongs to the engine thread.
+class KvCache {
+ public:
+  KvCache(int num_pages, int page_size, PoolKnobs knobs = {})
+      : page_size_(page_size), pool_(num_pages, knobs) {}
+  KvCache(const KvCache&) = delete;
+  KvCache& operator=(const KvCache&) = delete;
+  ~KvCache();
+
+  // A sequence that starts with as many whole pages of `tokens` as have been published.
+  Sequence Match(std::span<const Token> tokens);
+
+  int page_size() const { return page_size_; }
+  int num_available_pages() const { return pool_.num_available(); }
+  const PageCounts& counts() const { return pool_.counts(); }
+  void CheckInvariants() const { pool_.CheckInvariants(); }
+
+ private:
+  friend class Sequence;
+
+  const int page_size_;
+  PagePool pool_;
+};
+
+}  // namespace kvrelay

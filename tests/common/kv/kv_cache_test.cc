@@ -1,0 +1,118 @@
+#include "common/kv/kv_cache.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "tests/support/tokens.h"
+
+namespace kvrelay::test {
+namespace {
+
+using ::testing::ElementsAreArray;
+using ::testing::IsEmpty;
+
+constexpr int kPageSize = 16;
+
+class KvCacheTest : public ::testing::Test {
+ protected:
+  Sequence Computed(const std::vector<Token>& tokens) {
+    Sequence sequence = cache_.Match(tokens);
+    EXPECT_TRUE(sequence.Reserve(tokens.size() - sequence.num_tokens(), copies_));
+    sequence.Publish(tokens);
+    return sequence;
+  }
+
+  void TearDown() override { cache_.CheckInvariants(); }
+
+  KvCache cache_{/*num_pages=*/8, kPageSize};
+  std::vector<PageCopy> copies_;
+};
+
+TEST_F(KvCacheTest, AForkTakesNoPage) {
+  const Sequence parent = Computed(SomeTokens(40));
+  const Sequence fork = parent.Fork();
+  EXPECT_THAT(fork.pages(), ElementsAreArray(parent.pages()));
+  EXPECT_EQ(cache_.counts().num_in_use, 3);
+  EXPECT_EQ(cache_.counts().num_shared, 3);
+}
+
+TEST_F(KvCacheTest, AppendingToAForkCopiesOnlyTheSharedLastPage) {
+  const Sequence parent = Computed(SomeTokens(17));
+  Sequence fork = parent.Fork();
+  ASSERT_TRUE(fork.Reserve(1, copies_));
+  ASSERT_EQ(copies_.size(), 1);
+  EXPECT_EQ(copies_[0].from, parent.pages()[1]);
+  EXPECT_EQ(copies_[0].to, fork.pages()[1]);
+  EXPECT_NE(fork.pages()[1], parent.pages()[1]);
+  EXPECT_EQ(fork.pages()[0], parent.pages()[0]);
+}
+
+TEST_F(KvCacheTest, AppendingAtAPageBoundaryCopiesNothing) {
+  const Sequence parent = Computed(SomeTokens(16));
+  Sequence fork = parent.Fork();
+  ASSERT_TRUE(fork.Reserve(1, copies_));
+  EXPECT_THAT(copies_, IsEmpty());
+}
+
+TEST_F(KvCacheTest, ForksOfForksCanBeFreedInEveryOrder) {
+  for (const int length : {15, 16, 17}) {
+    std::vector<int> order = {0, 1, 2, 3};
+    do {
+      std::optional<Sequence> family[4] = {Computed(SomeTokens(length))};
+      family[1] = family[0]->Fork();
+      family[2] = family[1]->Fork();
+      family[3] = family[0]->Fork();
+      ASSERT_TRUE(family[2]->Reserve(2, copies_));
+      for (const int member : order) {
+        ASSERT_GT(cache_.counts().num_in_use, 0);
+        family[member].reset();
+        cache_.CheckInvariants();
+      }
+      ASSERT_EQ(cache_.num_available_pages(), 8);
+    } while (std::ranges::next_permutation(order).found);
+  }
+}
+
+TEST_F(KvCacheTest, AReservationThatDoesNotFitChangesNothing) {
+  Sequence sequence = Computed(SomeTokens(100));
+  EXPECT_FALSE(sequence.Reserve(29, copies_));
+  EXPECT_EQ(sequence.num_tokens(), 100);
+  EXPECT_TRUE(sequence.Reserve(28, copies_));
+}
+
+TEST_F(KvCacheTest, OnlyWholePublishedPagesMatch) {
+  const std::vector<Token> tokens = SomeTokens(48);
+  Sequence writer = cache_.Match(tokens);
+  ASSERT_TRUE(writer.Reserve(48, copies_));
+  EXPECT_EQ(cache_.Match(tokens).num_tokens(), 0);
+  writer.Publish(std::span(tokens).first(47));
+  EXPECT_EQ(cache_.Match(tokens).num_tokens(), 32);
+}
+
+TEST_F(KvCacheTest, TheLeastRecentlyUsedPrefixLosesItsLastPageFirst) {
+  const std::vector<Token> first = SomeTokens(64, 1), second = SomeTokens(64, 2);
+  Computed(first);
+  Computed(second);
+  cache_.Match(first);
+  Computed(SomeTokens(16, 3));
+  EXPECT_EQ(cache_.counts().num_evictions, 1);
+  EXPECT_EQ(cache_.Match(first).num_tokens(), 64);
+  EXPECT_EQ(cache_.Match(second).num_tokens(), 48);
+}
+
+TEST_F(KvCacheTest, APageThatWasComputedAgainIsKeptOnce) {
+  const std::vector<Token> tokens = SomeTokens(32);
+  Computed(SomeTokens(16));
+  {
+    Sequence again = cache_.Match({});
+    ASSERT_TRUE(again.Reserve(32, copies_));
+    again.Publish(tokens);
+  }
+  EXPECT_EQ(cache_.counts().num_cached, 2);
+  EXPECT_EQ(cache_.Match(tokens).num_tokens(), 32);
+}
+
+}  // namespace
+}  // namespace kvrelay::test

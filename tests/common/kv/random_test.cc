@@ -1,0 +1,123 @@
+// The cache against a trivial model, in which a sequence is simply its list of tokens.
+#include <gtest/gtest.h>
+#include <rapidcheck.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "common/kv/kv_cache.h"
+
+namespace kvrelay::test {
+namespace {
+
+constexpr int kNumPages = 12;
+constexpr int kPageSize = 3;
+
+using Tokens = std::vector<Token>;
+
+int Pick(int low, int high) { return *rc::gen::resize(100, rc::gen::inRange(low, high + 1)); }
+
+class World {
+ public:
+  int num_hits = 0;
+  int num_copies = 0;
+  int num_refusals = 0;
+
+  void Act() {
+    const int action = holders_.empty() ? 0 : Pick(0, 5);
+    if (action == 0) return Open();
+    const auto holder = holders_.begin() + Pick(0, holders_.size() - 1);
+    if (action == 1) holders_.push_back({holder->sequence.Fork(), holder->tokens});
+    if (action == 2) Append(*holder, RandomTokens(5));
+    if (action == 3) holder->sequence.Publish(holder->tokens);
+    if (action >= 4) holders_.erase(holder);
+  }
+
+  void Check() {
+    cache_.CheckInvariants();
+    std::map<PageId, int> num_holders;
+    for (const Holder& holder : holders_) {
+      RC_ASSERT(holder.sequence.num_tokens() == std::ssize(holder.tokens));
+      for (size_t i = 0; i < holder.tokens.size(); ++i) {
+        RC_ASSERT(Slot(holder, i) == Prefix(holder, i));
+      }
+      for (const PageId page : holder.sequence.pages()) ++num_holders[page];
+    }
+    const auto is_shared = [](const auto& entry) { return entry.second > 1; };
+    RC_ASSERT(cache_.counts().num_in_use == std::ssize(num_holders));
+    RC_ASSERT(cache_.counts().num_shared == std::ranges::count_if(num_holders, is_shared));
+  }
+
+ private:
+  struct Holder {
+    Sequence sequence;
+    Tokens tokens;
+  };
+
+  // Two letters make equal pages, after equal and after different prefixes, common.
+  static Tokens RandomTokens(int max_count) {
+    Tokens tokens(Pick(0, max_count));
+    for (Token& token : tokens) token = Pick(0, 3) == 0;
+    return tokens;
+  }
+
+  // Like real KV, a slot depends on every token up to its own.
+  static Tokens Prefix(const Holder& holder, size_t i) {
+    return {holder.tokens.begin(), holder.tokens.begin() + i + 1};
+  }
+  Tokens& Slot(const Holder& holder, size_t i) {
+    return memory_[holder.sequence.pages()[i / kPageSize]][i % kPageSize];
+  }
+
+  void Open() {
+    const Tokens prompt = RandomTokens(12);
+    Sequence sequence = cache_.Match(prompt);
+    const auto rest = prompt.begin() + sequence.num_tokens();
+    num_hits += rest != prompt.begin();
+    holders_.push_back({std::move(sequence), {prompt.begin(), rest}});
+    Append(holders_.back(), {rest, prompt.end()});
+    holders_.back().sequence.Publish(holders_.back().tokens);
+  }
+
+  void Append(Holder& holder, const Tokens& tokens) {
+    std::vector<PageCopy> copies;
+    const int num_available = cache_.num_available_pages();
+    const int num_needed = holder.sequence.PagesToReserve(tokens.size());
+    if (!holder.sequence.Reserve(tokens.size(), copies)) {
+      RC_ASSERT(num_needed > num_available);
+      ++num_refusals;
+      return;
+    }
+    RC_ASSERT(cache_.num_available_pages() == num_available - num_needed);
+    for (const PageCopy& copy : copies) memory_[copy.to] = memory_[copy.from];
+    num_copies += copies.size();
+    for (const Token token : tokens) {
+      holder.tokens.push_back(token);
+      Slot(holder, holder.tokens.size() - 1) = Prefix(holder, holder.tokens.size() - 1);
+    }
+  }
+
+  KvCache cache_{kNumPages, kPageSize, {.hash_mask = 0x3}};
+  std::array<Tokens, kPageSize> memory_[kNumPages];
+  std::vector<Holder> holders_;
+};
+
+TEST(RandomKvCacheTest, EverySequenceReadsBackItsOwnKv) {
+  setenv("RC_PARAMS", "seed=1 max_success=200", /*overwrite=*/0);
+  int num_hits = 0, num_copies = 0, num_refusals = 0;
+  EXPECT_TRUE(rc::check([&] {
+    World world;
+    for (int num_actions = Pick(1, 150); num_actions > 0; --num_actions) {
+      world.Act();
+      world.Check();
+    }
+    num_hits += world.num_hits;
+    num_copies += world.num_copies;
+    num_refusals += world.num_refusals;
+  }));
+  EXPECT_GT(std::min({num_hits, num_copies, num_refusals}), 10) << "the test is too tame";
+}
+
+}  // namespace
+}  // namespace kvrelay::test
