@@ -1,0 +1,60 @@
+#include "common/engine/choice_writer.h"
+
+#include <algorithm>
+
+namespace kvrelay {
+
+ChoiceWriter::ChoiceWriter(const Tokenizer& tokenizer, const StopParams& stop,
+                           bool skip_special_tokens)
+    : stop_(stop),
+      detokenizer_(tokenizer, skip_special_tokens, /*continues_text=*/true),
+      matcher_(stop.strings) {}
+
+FinishReason ChoiceWriter::Append(std::span<const Token> output, std::string& text) {
+  const bool may_stop = std::ssize(output) > stop_.min_tokens;
+  const bool is_end_token = may_stop && std::ranges::count(stop_.tokens, output.back()) > 0;
+  const SequenceMatch match = MatchSequences(output);
+  const size_t num_cut_tokens = may_stop ? match.num_whole : 0;
+
+  token_offsets_.push_back(num_fed_bytes_);
+  const bool stops = is_end_token || num_cut_tokens > 0;
+  bool hit_string = !is_end_token && Feed(detokenizer_.Push(output.back()), may_stop);
+  if (!stops && !hit_string && std::ssize(output) < stop_.max_tokens) {
+    ReleaseAllBut(match.num_partial, text);
+    return FinishReason::kNone;
+  }
+  hit_string = hit_string || Feed(detokenizer_.Flush(), may_stop);
+  if (!hit_string) held_ += matcher_.Flush();
+  ReleaseAllBut(num_cut_tokens, text);
+  return stops || hit_string ? FinishReason::kStop : FinishReason::kLength;
+}
+
+ChoiceWriter::SequenceMatch ChoiceWriter::MatchSequences(std::span<const Token> output) const {
+  SequenceMatch match;
+  for (const std::vector<Token>& sequence : stop_.sequences) {
+    for (size_t length = std::min(sequence.size(), output.size()); length > 0; --length) {
+      if (!std::ranges::equal(output.last(length), std::span(sequence).first(length))) continue;
+      size_t& longest = length == sequence.size() ? match.num_whole : match.num_partial;
+      longest = std::max(longest, length);
+    }
+  }
+  return match;
+}
+
+bool ChoiceWriter::Feed(std::string_view piece, bool may_stop) {
+  num_fed_bytes_ += piece.size();
+  const StopMatcher::Result result = matcher_.Push(piece, may_stop);
+  held_ += result.text;
+  return result.stopped;
+}
+
+void ChoiceWriter::ReleaseAllBut(size_t num_tokens, std::string& text) {
+  const size_t end =
+      num_tokens == 0 ? num_fed_bytes_ : token_offsets_[token_offsets_.size() - num_tokens];
+  const size_t size = std::min(held_.size(), end - num_released_bytes_);
+  text.append(held_, 0, size);
+  held_.erase(0, size);
+  num_released_bytes_ += size;
+}
+
+}  // namespace kvrelay

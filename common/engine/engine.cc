@@ -1,0 +1,165 @@
+#include "common/engine/engine.h"
+
+#include <algorithm>
+
+#include "common/base/check.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the worker is shutting down"); }
+
+}  // namespace
+
+Engine::Engine(Model& model, KvStore& store, const EngineOptions& options)
+    : model_(model),
+      store_(store),
+      limits_{
+          .vocab_size = model.info().vocab_size,
+          .max_context = options.max_context > 0 ? options.max_context : model.info().max_context,
+          .page_size = store.geometry().page_size,
+          .num_pages = store.num_pages()},
+      max_jobs_(options.max_jobs),
+      cache_(limits_.num_pages, limits_.page_size, options.pool_knobs),
+      scheduler_(cache_, options.budget),
+      batch_(limits_.page_size),
+      stats_{.pages = cache_.counts()} {}
+
+Engine::~Engine() {
+  Close();
+  while (Step()) {
+  }
+}
+
+absl::Status Engine::Submit(std::unique_ptr<Job> job, std::stop_token cancel) {
+  const std::lock_guard lock(mutex_);
+  if (is_closed_) return ShuttingDown();
+  if (num_jobs_ >= max_jobs_) {
+    return Error(absl::StatusCode::kResourceExhausted, "the worker already has ", max_jobs_,
+                 " requests (--max-requests); try again later");
+  }
+  ++num_jobs_;
+  mailbox_.Post([this, job = std::move(job), cancel = std::move(cancel)]() mutable {
+    Start(std::move(job), cancel);
+  });
+  return absl::OkStatus();
+}
+
+void Engine::Start(std::unique_ptr<Job> job, const std::stop_token& cancel) {
+  const JobId id = ++last_job_;
+  Job* const started = job.get();
+  started->Start(id, *this);
+  Entry& entry = jobs_[id];
+  entry.job = std::move(job);
+
+  const auto abort = [started] { started->Abort(absl::CancelledError("the caller cancelled")); };
+  if (cancel.stop_requested()) return abort();
+  entry.on_cancel.emplace(cancel, [this, id, abort] { PostTo(id, abort); });
+}
+
+void Engine::PostTo(JobId job, absl::AnyInvocable<void()> action) {
+  mailbox_.Post([this, job, action = std::move(action)]() mutable {
+    const auto entry = jobs_.find(job);
+    if (entry != jobs_.end() && !entry->second.job->has_ended()) action();
+  });
+}
+
+void Engine::Close() {
+  const std::lock_guard lock(mutex_);
+  is_closed_ = true;
+  mailbox_.Post([this] {
+    for (auto& [id, entry] : jobs_) entry.job->Abort(ShuttingDown());
+  });
+}
+
+absl::Status Engine::WarmUp() {
+  constexpr int kWarmUpTokens = 16;
+  const std::vector<Token> tokens(std::min(kWarmUpTokens, limits_.max_tokens()), 0);
+  Sequence sequence = cache_.Match({});
+  std::vector<PageCopy> no_copies;
+  for (const int num_tokens : {static_cast<int>(tokens.size()) - 1, 1}) {
+    if (num_tokens == 0) continue;
+    const int num_past = sequence.num_tokens();
+    KVRELAY_CHECK(sequence.Reserve(num_tokens, no_copies));
+    const auto known = std::span(tokens).first(sequence.num_tokens());
+    batch_.Clear();
+    batch_.Add(known.last(num_tokens), num_past, sequence.pages(), /*wants_logits=*/true);
+    const std::span<const float> logits = model_.Forward(batch_, store_, [](int) {});
+    KVRELAY_RETURN_IF_ERROR(sampler_.Sample(logits, {}, {.tokens = known}).status());
+  }
+  return absl::OkStatus();
+}
+
+bool Engine::Step() {
+  const bool had_mail = mailbox_.Deliver();
+  const StepPlan& plan = scheduler_.Schedule();
+  for (const PageCopy& copy : plan.copies) store_.CopyPage(copy.from, copy.to);
+  for (Track* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
+  Report();
+  if (plan.work.empty()) return had_mail || !plan.admitted.empty();
+  Compute(plan.work);
+  Report();
+  return true;
+}
+
+void Engine::Compute(std::span<const StepPlan::Work> work) {
+  batch_.Clear();
+  for (const auto& [track, num_tokens] : work) {
+    batch_.Add(std::span(track->tokens).subspan(track->num_computed, num_tokens),
+               track->num_computed, track->kv->pages(),
+               track->wants_logits && num_tokens == track->num_missing());
+  }
+  totals_.num_computed_tokens += std::ssize(batch_.tokens());
+
+  std::span<const float> logits = model_.Forward(batch_, store_, [&](int layer) {
+    for (const auto& [track, num_tokens] : work) {
+      if (track->state != TrackState::kExporting) continue;
+      JobOf(*track).OnLayerStored(layer, track->num_computed + num_tokens);
+    }
+  });
+
+  for (const auto& [track, num_tokens] : work) {
+    const bool catches_up = num_tokens == track->num_missing();
+    const size_t num_logits = catches_up && track->wants_logits ? limits_.vocab_size : 0;
+    // A job may have failed on an earlier track of this batch.
+    if (Job& job = JobOf(*track); !job.has_ended()) {
+      track->Advance(num_tokens);
+      if (catches_up) job.OnCaughtUp(*track, logits.first(num_logits));
+    }
+    logits = logits.subspan(num_logits);
+  }
+}
+
+void Engine::Report() {
+  EngineStats stats{
+      .pages = cache_.counts(), .totals = totals_, .num_preemptions = scheduler_.num_preemptions()};
+  int num_ended = 0;
+  for (const auto& [id, entry] : jobs_) {
+    const Job& job = *entry.job;
+    ++(job.has_ended() ? num_ended : job.is_queued() ? stats.num_queued : stats.num_running);
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    stats_ = stats;
+    num_jobs_ -= num_ended;
+  }
+  std::erase_if(jobs_, [](const auto& item) {
+    item.second.job->Report();
+    return item.second.job->has_ended();
+  });
+}
+
+void Engine::Run(const std::stop_token& stop) {
+  const std::stop_callback wake(stop, [this] { mailbox_.Post([] {}); });
+  while (!stop.stop_requested()) {
+    if (!Step()) mailbox_.Wait();
+  }
+}
+
+EngineStats Engine::stats() const {
+  const std::lock_guard lock(mutex_);
+  return stats_;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/status.h>
+
+#include <stop_token>
+
+#include "common/engine/engine.h"
+#include "common/engine/kv_source.h"
+#include "common/engine/request.h"
+#include "common/text/tokenizer.h"
+
+namespace kvrelay {
+
+// Called on the engine thread, so it must not block.
+using GenerationSink = absl::AnyInvocable<void(const GenerationUpdate&)>;
+
+// Starts generations on an engine. Thread-safe. What it is given must outlive the generations.
+class Generator {
+ public:
+  // Without a `source`, every prompt is computed here.
+  Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* source);
+
+  // Validates and queues the request. Unless that fails, `sink` hears of every token and then, in
+  // its last call, of the outcome.
+  absl::Status Start(GenerationRequest request, GenerationSink sink,
+                     std::stop_token cancel = {}) const;
+
+  // The model's and the tokenizer's together.
+  const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
+
+ private:
+  Engine& engine_;
+  const Tokenizer& tokenizer_;
+  KvSource* const source_;
+  std::vector<Token> eos_tokens_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/status.h>
+
+#include <cstdint>
+#include <span>
+
+#include "common/engine/limits.h"
+#include "common/engine/page_loan.h"
+#include "common/engine/sampler.h"
+#include "common/engine/scheduler.h"
+
+namespace kvrelay {
+
+// Counts since the engine started.
+struct EngineTotals {
+  int64_t num_prompt_tokens = 0;
+  int64_t num_cached_tokens = 0;
+  int64_t num_remote_tokens = 0;
+  int64_t num_computed_tokens = 0;  // run through the model here
+  int64_t num_generated_tokens = 0;
+  int64_t kv_bytes_received = 0;
+  int64_t num_handoffs = 0;
+  int64_t num_fallbacks = 0;
+};
+
+// What the engine offers its jobs. Engine thread only, except where it says otherwise.
+class JobHost {
+ public:
+  virtual const EngineLimits& limits() const = 0;
+  virtual Scheduler& scheduler() = 0;
+  virtual Sampler& sampler() = 0;
+  virtual EngineTotals& totals() = 0;
+  virtual PageLoan Lend(const Track& track) = 0;
+
+  // Any thread. Runs `action` on the engine thread, unless the job has ended by then.
+  virtual void PostTo(JobId job, absl::AnyInvocable<void()> action) = 0;
+
+ protected:
+  ~JobHost() = default;
+};
+
+// One request inside the engine. It owns its tracks and hears of their progress, always on the
+// engine thread.
+class Job {
+ public:
+  virtual ~Job() = default;
+
+  // Adds the first track to the scheduler.
+  virtual void Start(JobId id, JobHost& host) = 0;
+
+  // The track has pages, for the first time or after preemption.
+  virtual void OnAdmitted(Track& track) = 0;
+
+  // In mid-step: `layer` now holds the KV of the track's first `num_tokens` tokens.
+  virtual void OnLayerStored(int /*layer*/, int /*num_tokens*/) {}
+
+  // The KV has caught up with the tokens. `logits` is empty unless the track wants them.
+  virtual void OnCaughtUp(Track& track, std::span<const float> logits) = 0;
+
+  // Ends the job early, and takes its tracks from the scheduler. Does nothing once it has ended.
+  virtual void Abort(absl::Status status) = 0;
+
+  // After each step, once the engine's statistics show it: tells the caller what is new.
+  virtual void Report() = 0;
+
+  virtual bool has_ended() const = 0;
+  // Whether it has yet to be admitted for the first time.
+  virtual bool is_queued() const = 0;
+};
+
+}  // namespace kvrelay

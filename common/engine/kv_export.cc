@@ -1,0 +1,100 @@
+#include "common/engine/kv_export.h"
+
+#include "common/base/status.h"
+#include "common/engine/validate.h"
+
+namespace kvrelay {
+
+class KvExport::ExportJob final : public Job {
+ public:
+  ExportJob(std::vector<Token> tokens, std::shared_ptr<Shared> shared)
+      : shared_(std::move(shared)),
+        track_{.tokens = std::move(tokens), .wants_logits = false, .num_branches = 0} {}
+
+  void Start(JobId id, JobHost& host) override {
+    host_ = &host;
+    track_.job = id;
+    host.scheduler().Add(track_);
+  }
+
+  void OnAdmitted(Track& track) override {
+    track.state = TrackState::kExporting;
+    admission_ = Clock::now();
+    host_->totals().num_prompt_tokens += std::ssize(track.tokens);
+    host_->totals().num_cached_tokens += track.num_computed;
+    shared_->Update([&](ExportProgress& progress) {
+      const PageLoan& pages = shared_->pages.emplace(host_->Lend(track));
+      progress.num_ready.assign(pages.store().geometry().num_layers, track.num_computed);
+      progress.num_cached_tokens = track.num_computed;
+      progress.queue = *admission_ - arrival_;
+    });
+    if (track.num_missing() == 0) End(absl::OkStatus());
+  }
+
+  void OnLayerStored(int layer, int num_tokens) override {
+    shared_->Update([&](ExportProgress& progress) {
+      progress.num_ready[layer] = num_tokens;
+      progress.compute = Clock::now() - *admission_;
+    });
+  }
+
+  void OnCaughtUp(Track&, std::span<const float>) override { End(absl::OkStatus()); }
+
+  void Abort(absl::Status status) override {
+    if (!has_ended()) End(std::move(status));
+  }
+
+  void Report() override {
+    if (has_ended())
+      shared_->Update([&](ExportProgress& progress) { progress.outcome = outcome_; });
+  }
+
+  bool has_ended() const override { return outcome_.has_value(); }
+  bool is_queued() const override { return !admission_; }
+
+ private:
+  void End(absl::Status status) {
+    host_->scheduler().Remove(track_);
+    outcome_ = std::move(status);
+  }
+
+  const std::shared_ptr<Shared> shared_;
+  const TimePoint arrival_ = Clock::now();
+  Track track_;
+  JobHost* host_ = nullptr;
+  std::optional<TimePoint> admission_;
+  std::optional<absl::Status> outcome_;
+};
+
+absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine,
+                                                          std::vector<Token> tokens) {
+  KVRELAY_RETURN_IF_ERROR(ValidateTokens("tokens", tokens, engine.limits().vocab_size));
+  KVRELAY_RETURN_IF_ERROR(ValidateLength(std::ssize(tokens), engine.limits()));
+  auto started = std::make_unique<KvExport>();
+  KVRELAY_RETURN_IF_ERROR(
+      engine.Submit(std::make_unique<ExportJob>(std::move(tokens), started->shared_),
+                    started->cancel_.get_token()));
+  return started;
+}
+
+void KvExport::Shared::Update(absl::FunctionRef<void(ExportProgress&)> change) {
+  const std::lock_guard lock(mutex);
+  change(progress);
+  ++progress.revision;
+  changed.notify_all();
+}
+
+void KvExport::Cancel() {
+  cancel_.request_stop();
+  shared_->Update([](ExportProgress& progress) {
+    progress.outcome = absl::CancelledError("the caller cancelled");
+  });
+}
+
+ExportProgress KvExport::Await(int64_t seen, TimePoint deadline) const {
+  std::unique_lock lock(shared_->mutex);
+  shared_->changed.wait_until(lock, deadline, [&] { return shared_->progress.revision > seen; });
+  return shared_->progress;
+}
+
+}  // namespace kvrelay

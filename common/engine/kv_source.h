@@ -1,0 +1,51 @@
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/status.h>
+
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "common/base/clock.h"
+#include "common/engine/page_loan.h"
+
+namespace kvrelay {
+
+// A request for the KV of `tokens`, from `first_position` on, to be written to `pages`.
+struct KvImport {
+  std::string request_id;
+  std::vector<Token> tokens;
+  int first_position = 0;
+  PageLoan pages;
+  std::stop_token stop;  // fires when nobody wants the result any more
+};
+
+struct ImportResult {
+  absl::Status status;
+  // Positions from `first_position` on that are verified and in place in every layer.
+  // All that were asked for, unless `status` is a failure.
+  int num_tokens = 0;
+  int64_t size_bytes = 0;
+  // The KV was computed in another type than the pages hold.
+  bool is_converted = false;
+  Duration remote_queue{};
+  Duration remote_compute{};
+};
+
+// Somewhere else that computes prompts.
+class KvSource {
+ public:
+  using Done = absl::AnyInvocable<void(ImportResult)>;
+
+  virtual ~KvSource() = default;
+
+  // Uncached tokens from which a prompt is worth fetching.
+  virtual int min_tokens() const = 0;
+
+  // Called on the engine thread, so it must not block. Calls `done` exactly once, on any thread,
+  // within a bounded time, and writes nothing to the pages after that.
+  virtual void Fetch(KvImport import, Done done) = 0;
+};
+
+}  // namespace kvrelay

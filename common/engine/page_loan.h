@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "common/engine/mailbox.h"
+#include "common/kv/kv_cache.h"
+#include "kernels/kv_store.h"
+
+namespace kvrelay {
+
+// A transfer's own hold on a sequence's pages: whatever becomes of the request, they are not reused
+// until the loan has ended. Move-only, usable on any thread, and must not outlive the engine.
+// The sequence must not grow while it is lent.
+class PageLoan {
+ public:
+  PageLoan(std::shared_ptr<Sequence> sequence, KvStore& store, Mailbox& mailbox)
+      : sequence_(std::move(sequence)), store_(store), mailbox_(mailbox) {}
+  PageLoan(PageLoan&&) = default;
+
+  ~PageLoan() {
+    // Only the engine thread may touch the pool, so the reference goes there to be dropped.
+    if (sequence_) mailbox_.Post([sequence = std::move(sequence_)] {});
+  }
+
+  KvStore& store() const { return store_; }
+  KvSlots Slots(int layer, int first, int count) const {
+    return {sequence_->pages(), layer, first, count};
+  }
+
+ private:
+  std::shared_ptr<Sequence> sequence_;
+  KvStore& store_;
+  Mailbox& mailbox_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "common/engine/track.h"
+#include "common/kv/kv_cache.h"
+
+namespace kvrelay {
+
+struct StepBudget {
+  int max_batch = 64;       // tracks in a step
+  int prefill_chunk = 256;  // prompt tokens in a step; a track that lacks one token rides free
+};
+
+struct StepPlan {
+  struct Work {
+    Track* track;
+    int num_tokens;  // from track->num_computed on
+  };
+
+  std::vector<PageCopy> copies;  // to run in order, before anything else touches a page
+  std::vector<Track*> admitted;
+  std::vector<Work> work;
+};
+
+// Decides which tracks get pages and compute in each step: oldest first, and when pages run out
+// the newest give theirs up, so the oldest always advances. No threads, no I/O.
+class Scheduler {
+ public:
+  Scheduler(KvCache& cache, StepBudget budget) : cache_(cache), budget_(budget) {}
+
+  // The track must fit the empty pool, and must stay in place until it is removed.
+  void Add(Track& track);
+  // Also lets go of its pages.
+  void Remove(Track& track);
+
+  // Reserves pages for all that it plans. The result is valid until the next call.
+  const StepPlan& Schedule();
+
+  int64_t num_preemptions() const { return num_preemptions_; }
+
+ private:
+  bool Admit(size_t index, int num_spare_pages, bool has_budget);
+  bool Grow(size_t index);
+  bool PreemptNewerThan(size_t index);
+
+  KvCache& cache_;
+  const StepBudget budget_;
+  std::vector<Track*> tracks_;  // oldest first
+  StepPlan plan_;
+  int64_t num_preemptions_ = 0;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "common/model/model.h"
+
+namespace kvrelay::test {
+
+// A trivial model. A slot holds its token, and the likeliest next token is a hash of all the slots
+// that the page table leads to, in every layer: any wrong page changes the answer.
+class ChainModel final : public Model {
+ public:
+  static constexpr int kVocabSize = 300;
+  static constexpr int kNumLayers = 2;
+
+  // What it must generate, worked out from the tokens alone.
+  static std::vector<Token> Continue(std::vector<Token> tokens, int count) {
+    for (int i = 0; i < count; ++i) {
+      uint32_t hash = 0;
+      for (int layer = 0; layer < kNumLayers; ++layer) {
+        for (const Token token : tokens) hash = Fold(hash, token);
+      }
+      tokens.push_back(hash % kVocabSize);
+    }
+    return {tokens.end() - count, tokens.end()};
+  }
+
+  const ModelInfo& info() const override { return info_; }
+
+  std::span<const float> Forward(const Batch& batch, KvStore& store,
+                                 absl::FunctionRef<void(int)> on_layer_stored) override {
+    const PagedBatch paged = batch.paged();
+    std::vector<uint32_t> hashes(batch.tokens().size());
+    for (int layer = 0; layer < kNumLayers; ++layer) {
+      for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
+        const auto pages = paged.kv_indices.subspan(paged.kv_indptr[s]);
+        const int last_row = paged.qo_indptr[s + 1] - 1;
+        float slot[4];
+        for (int row = paged.qo_indptr[s]; row <= last_row; ++row) {
+          std::ranges::fill(slot, batch.tokens()[row]);
+          store.Scatter({pages, layer, paged.positions[row], 1}, DType::kF32, slot);
+        }
+        for (int position = 0; position <= paged.positions[last_row]; ++position) {
+          store.Gather({pages, layer, position, 1}, DType::kF32, slot);
+          hashes[last_row] = Fold(hashes[last_row], static_cast<Token>(slot[0]));
+        }
+      }
+      on_layer_stored(layer);
+    }
+    logits_.clear();
+    for (const int row : batch.logit_rows()) {
+      logits_.resize(logits_.size() + kVocabSize);
+      logits_[logits_.size() - kVocabSize + hashes[row] % kVocabSize] = 5;
+    }
+    return logits_;
+  }
+
+ private:
+  static uint32_t Fold(uint32_t hash, Token token) { return (hash * 8191 + token + 1) % 65521; }
+
+  const ModelInfo info_{.vocab_size = kVocabSize,
+                        .max_context = 1000,
+                        .num_layers = kNumLayers,
+                        .num_kv_heads = 1,
+                        .head_dim = 2};
+  std::vector<float> logits_;
+};
+
+}  // namespace kvrelay::test

@@ -1,0 +1,122 @@
+#include "common/engine/sampler.h"
+
+#include <cmath>
+#include <limits>
+
+#include "tests/support/status.h"
+
+namespace kvrelay::test {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::Pointwise;
+
+// Probabilities 0.1, 0.4, 0.05, 0.3 and 0.15.
+const std::vector<float> kLogits = {std::log(0.1f) + 9, std::log(0.4f) + 9, std::log(0.05f) + 9,
+                                    std::log(0.3f) + 9, std::log(0.15f) + 9};
+
+void ExpectShares(SamplingParams params, std::vector<double> weights) {
+  constexpr int kDraws = 20'000;
+  Sampler sampler;
+  std::vector<double> shares(kLogits.size());
+  for (params.seed = 0; params.seed < kDraws; ++params.seed) {
+    shares[*sampler.Sample(kLogits, params, {})] += 1.0 / kDraws;
+  }
+  double total = 0;
+  for (const double weight : weights) total += weight;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    weights[i] /= total;
+    EXPECT_EQ(shares[i] == 0, weights[i] == 0) << "token " << i;
+  }
+  EXPECT_THAT(shares, Pointwise(DoubleNear(0.012), weights));
+}
+
+TEST(SamplerTest, DrawsFollowTheSoftmax) { ExpectShares({}, {10, 40, 5, 30, 15}); }
+
+TEST(SamplerTest, HalfTheTemperatureSquaresTheOdds) {
+  ExpectShares({.temperature = 0.5}, {100, 1600, 25, 900, 225});
+}
+
+TEST(SamplerTest, TopKKeepsTheLikeliest) {
+  ExpectShares({.top_k = 2}, {0, 40, 0, 30, 0});
+  ExpectShares({.top_k = 99}, {10, 40, 5, 30, 15});
+}
+
+TEST(SamplerTest, TopPKeepsTheFewestThatReachIt) {
+  ExpectShares({.top_p = 0.69f}, {0, 40, 0, 30, 0});
+  ExpectShares({.top_p = 0.71f}, {0, 40, 0, 30, 15});
+  ExpectShares({.top_p = 1e-30f}, {0, 1, 0, 0, 0});
+}
+
+TEST(SamplerTest, TopPCountsWhatTopKLeft) {
+  ExpectShares({.top_p = 0.55f, .top_k = 2}, {0, 1, 0, 0, 0});
+}
+
+TEST(SamplerTest, MinPIsAShareOfTheLikeliest) { ExpectShares({.min_p = 0.3f}, {0, 40, 0, 30, 15}); }
+
+TEST(SamplerTest, BiasIsAddedToTheLogit) {
+  ExpectShares({.logit_bias = {{2, std::log(4.0f)}, {1, -100}}}, {10, 0, 20, 30, 15});
+}
+
+TEST(SamplerTest, ExtremeSettingsStillPickTheLikeliest) {
+  constexpr float kTiny = std::numeric_limits<float>::denorm_min();
+  ExpectShares({.temperature = 0}, {0, 1, 0, 0, 0});
+  ExpectShares({.temperature = kTiny}, {0, 1, 0, 0, 0});
+  const std::vector<Token> tokens = {4};
+  EXPECT_EQ(*Sampler().Sample(kLogits, {.repetition_penalty = kTiny}, {.tokens = tokens}), 4);
+}
+
+TEST(SamplerTest, RandomnessIsKeyedBySeedChoiceAndPosition) {
+  const std::vector<float> flat(100'000);
+  const std::vector<Token> tokens = {1, 2};
+  Sampler sampler;
+  const auto draw = [&](uint64_t seed, int choice, int position) {
+    return *sampler.Sample(flat, {.seed = seed}, {choice, std::span(tokens).first(position)});
+  };
+  const Token first = draw(1, 1, 1);
+  for (const Token other : {draw(2, 1, 1), draw(1, 2, 1), draw(1, 1, 2), draw(2, 0, 1)}) {
+    EXPECT_NE(other, first);
+  }
+  EXPECT_EQ(draw(1, 1, 1), first);
+}
+
+TEST(SamplerTest, PenaltiesHaveTheirDocumentedSize) {
+  const std::vector<Token> tokens = {1, 0, 0, 0};  // a prompt of one, then three of output
+  const auto winner = [&](std::vector<float> logits, SamplingParams params) {
+    params.temperature = 0;
+    return *Sampler().Sample(logits, params, {.tokens = tokens, .num_prompt_tokens = 1});
+  };
+  EXPECT_EQ(winner({4, 0, 1.9f}, {.repetition_penalty = 2}), 0);
+  EXPECT_EQ(winner({4, 0, 2.1f}, {.repetition_penalty = 2}), 2);
+  EXPECT_EQ(winner({-9, -1, -1.9f}, {.repetition_penalty = 2}), 2);
+  EXPECT_EQ(winner({4, 0, 2.9f}, {.presence_penalty = 1}), 0);
+  EXPECT_EQ(winner({4, 0, 3.1f}, {.presence_penalty = 1}), 2);
+  EXPECT_EQ(winner({4, 0, 0.9f}, {.frequency_penalty = 1}), 0);
+  EXPECT_EQ(winner({4, 0, 1.1f}, {.frequency_penalty = 1}), 2);
+}
+
+TEST(SamplerTest, ABannedTokenIsNeverDrawn) {
+  const std::vector<Token> banned = {0, 1, 3, 4};
+  const SamplingParams params{.temperature = 1e30f, .logit_bias = {{1, 100}}};
+  EXPECT_EQ(*Sampler().Sample(kLogits, params, {.banned = banned}), 2);
+}
+
+TEST(SamplerTest, LogitsThatAreNotFiniteAreAnError) {
+  for (const float bad : {NAN, INFINITY}) {
+    EXPECT_THAT(Sampler().Sample(std::vector{1.0f, bad}, {}, {}), FailsWith("not finite"));
+  }
+}
+
+TEST(SamplerTest, LogprobsAreTheLogSoftmaxWithTheLikeliestFirst) {
+  const Logprobs logprobs = ComputeLogprobs(kLogits, /*sampled=*/2, /*num_top=*/3);
+  EXPECT_NEAR(logprobs.sampled.logprob, std::log(0.05), 1e-5);
+  ASSERT_EQ(logprobs.top.size(), 3);
+  const std::pair<Token, double> expected[] = {{1, 0.4}, {3, 0.3}, {4, 0.15}};
+  for (int i = 0; i < 3; ++i) {
+    EXPECT_EQ(logprobs.top[i].token, expected[i].first);
+    EXPECT_NEAR(logprobs.top[i].logprob, std::log(expected[i].second), 1e-5);
+  }
+}
+
+}  // namespace
+}  // namespace kvrelay::test

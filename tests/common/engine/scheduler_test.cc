@@ -1,0 +1,106 @@
+#include "common/engine/scheduler.h"
+
+#include <gmock/gmock.h>
+
+#include <deque>
+
+#include "tests/support/tokens.h"
+
+namespace kvrelay::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+using ::testing::Pair;
+
+class SchedulerTest : public ::testing::Test {
+ protected:
+  Track& Add(int num_tokens, std::optional<int> import_min = std::nullopt) {
+    const JobId job = tracks_.size() + 1;
+    Track& track = tracks_.emplace_back(
+        Track{.job = job, .tokens = SomeTokens(num_tokens, job), .import_min = import_min});
+    scheduler_.Add(track);
+    return track;
+  }
+
+  // Plays the model's part. Returns each job that ran, with its number of tokens.
+  std::vector<std::pair<JobId, int>> Step() {
+    std::vector<std::pair<JobId, int>> ran;
+    for (const auto& [track, num_tokens] : scheduler_.Schedule().work) {
+      ran.emplace_back(track->job, num_tokens);
+      track->Advance(num_tokens);
+      if (track->num_missing() == 0) track->tokens.push_back(7);
+    }
+    return ran;
+  }
+
+  KvCache cache_{/*num_pages=*/20, /*page_size=*/4};
+  Scheduler scheduler_{cache_, {.max_batch = 3, .prefill_chunk = 16}};
+  std::deque<Track> tracks_;
+};
+
+TEST_F(SchedulerTest, ALongPromptGoesInChunksBesideOthersDecoding) {
+  Add(4);
+  Add(40);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 4), Pair(2, 12)));
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(2, 16)));
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(2, 12)));
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(2, 1)));
+}
+
+TEST_F(SchedulerTest, AWaitingTrackJoinsAsSoonAsASeatIsFree) {
+  for (int i = 0; i < 4; ++i) Add(2);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 2), Pair(2, 2), Pair(3, 2)));
+  scheduler_.Remove(tracks_[1]);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(3, 1), Pair(4, 2)));
+}
+
+TEST_F(SchedulerTest, ASmallNewcomerDoesNotOvertakeOneThatWaitsForPages) {
+  Add(16);
+  const Track& large = Add(70);
+  const Track& small = Add(2);
+  Step();
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1)));
+  EXPECT_EQ(large.state, TrackState::kWaiting);
+  EXPECT_EQ(small.state, TrackState::kWaiting);
+}
+
+TEST_F(SchedulerTest, AdmissionLeavesPagesForTheForksToCome) {
+  Add(40, /*import_min=*/0).num_branches = 8;
+  const Track& second = Add(8);
+  Step();
+  EXPECT_EQ(second.state, TrackState::kWaiting);
+}
+
+TEST_F(SchedulerTest, TheOldestAdvancesInEveryStepAndTheNewestGivesWayFirst) {
+  const Track& oldest = Add(4);
+  const Track& middle = Add(4);
+  const Track& newest = Add(4);
+  while (oldest.tokens.size() <= 80) {
+    ASSERT_EQ(Step().front().first, 1);
+    if (middle.state == TrackState::kWaiting) {
+      EXPECT_EQ(newest.state, TrackState::kWaiting);
+    }
+  }
+  EXPECT_EQ(scheduler_.num_preemptions(), 2);
+}
+
+TEST_F(SchedulerTest, ATrackThatIsImportingKeepsItsPagesAndDoesNotRun) {
+  Add(4);
+  Track& importing = Add(56, /*import_min=*/55);
+  for (int step = 0; step < 21; ++step) ASSERT_EQ(Step().size(), 1);
+  EXPECT_THAT(Step(), IsEmpty());
+  EXPECT_EQ(importing.state, TrackState::kImporting);
+
+  importing.state = TrackState::kRunning;
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1)));
+  EXPECT_EQ(importing.state, TrackState::kWaiting);
+}
+
+TEST_F(SchedulerTest, APromptWithTooLittleToImportRunsHere) {
+  Add(10, /*import_min=*/10);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 10)));
+}
+
+}  // namespace
+}  // namespace kvrelay::test
