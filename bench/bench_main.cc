@@ -1,0 +1,138 @@
+// kvrelay-bench: the engine's speed, beside the machine's ceilings as measured in the same run.
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <iostream>
+#include <set>
+
+#include "bench/engine_run.h"
+#include "bench/work.h"
+#include "common/base/json.h"
+#include "common/base/units.h"
+#include "common/model/hub/hub.h"
+#include "common/model/load.h"
+#include "common/worker/devices.h"
+#include "kernels/cpu/ceilings.h"
+
+namespace kvrelay {
+namespace {
+
+struct BenchOptions {
+  WorkerOptions worker;
+  Workload workload;
+  int num_repeats = 3;
+  bool json = false;
+};
+
+std::vector<Flag> BenchFlags(BenchOptions& o) {
+  const std::set<std::string> shared = {"model",      "device",   "weights",   "threads",
+                                        "cpu-target", "kv-dtype", "page-size", "prefill-chunk"};
+  std::vector<Flag> flags = WorkerFlags(o.worker);
+  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
+  flags.insert(
+      flags.end(),
+      {IntFlag("prompt", o.workload.num_prompt_tokens, 1, 1 << 24, "Tokens in each prompt"),
+       IntFlag("generate", o.workload.num_new_tokens, 0, 1 << 24, "Decode steps"),
+       IntFlag("batch", o.workload.batch_size, 1, 4096, "Sequences"),
+       IntFlag("repeat", o.num_repeats, 1, 1000, "Runs to take the median of"),
+       SwitchFlag("json", o.json, "Print one JSON object")});
+  return flags;
+}
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+// Rates are medians. Ceilings are the best seen, so that a noisy moment cannot flatter a share.
+absl::StatusOr<Json> Measure(const BenchOptions& options, Engine& engine,
+                             const DecoderConfig& config) {
+  const Workload& workload = options.workload;
+  std::vector<double> prefill_rates, decode_rates;
+  double fma_peak = 0, bandwidth = 0;
+  for (int i = 0; i < options.num_repeats; ++i) {
+    fma_peak = std::max(fma_peak, MeasureFmaPeak(options.worker.num_threads));
+    bandwidth = std::max(bandwidth, MeasureReadBandwidth(options.worker.num_threads));
+    KVRELAY_ASSIGN_OR_RETURN(const Rates rates, RunWorkload(engine, workload));
+    prefill_rates.push_back(rates.prefill_tokens_per_s);
+    decode_rates.push_back(rates.decode_tokens_per_s);
+  }
+  const double prefill = Median(prefill_rates), decode = Median(decode_rates);
+  const int num_past = workload.num_prompt_tokens + workload.num_new_tokens / 2;
+  const double step_bytes = DecodeBytes(config, engine.model_info(), options.worker.kv_dtype,
+                                        num_past, workload.batch_size);
+  const double prompt_flops = PrefillFlops(config, workload.num_prompt_tokens);
+  return Json{
+      {"prefill_tokens_per_s", prefill},
+      {"decode_tokens_per_s", decode},
+      {"fma_peak_flops", fma_peak},
+      {"read_bytes_per_s", bandwidth},
+      {"prefill_share_of_fma", prefill / workload.num_prompt_tokens * prompt_flops / fma_peak},
+      {"decode_share_of_fma", decode * DecodeFlops(config, num_past) / fma_peak},
+      {"decode_share_of_bandwidth", decode / workload.batch_size * step_bytes / bandwidth}};
+}
+
+void PrintTable(const BenchOptions& options, const Json& result) {
+  const auto get = [&](const char* key) { return result[key].get<double>(); };
+  const Workload& workload = options.workload;
+  absl::PrintF("%s on %s with --threads %d: %d x (%d + %d) tokens, median of %d\n",
+               options.worker.model, result["backend"].get<std::string>(),
+               options.worker.num_threads, workload.batch_size, workload.num_prompt_tokens,
+               workload.num_new_tokens, options.num_repeats);
+  absl::PrintF("  ceilings %8.1f GFLOP/s, %.1f GB/s of reads\n", get("fma_peak_flops") / 1e9,
+               get("read_bytes_per_s") / 1e9);
+  absl::PrintF("  prefill  %8.1f tokens/s, %.0f%% of the FMA peak\n", get("prefill_tokens_per_s"),
+               100 * get("prefill_share_of_fma"));
+  absl::PrintF("  decode   %8.1f tokens/s, %.0f%% of the FMA peak, %.0f%% of the read bandwidth\n",
+               get("decode_tokens_per_s"), 100 * get("decode_share_of_fma"),
+               100 * get("decode_share_of_bandwidth"));
+}
+
+absl::Status Bench(BenchOptions options) {
+  WorkerOptions& worker = options.worker;
+  const Workload& workload = options.workload;
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(worker.model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, LoadModel(path, *backend));
+  KVRELAY_ASSIGN_OR_RETURN(const DecoderConfig config, ReadDecoderConfig(*ModelFolder(path)));
+
+  const int num_tokens = workload.num_prompt_tokens + workload.num_new_tokens;
+  if (num_tokens > config.max_context) {
+    return InvalidArgument("--prompt and --generate add up to ", num_tokens,
+                           " tokens, and the model's limit is ", config.max_context);
+  }
+  const KvGeometry geometry = model->info().Geometry(worker.page_size, worker.kv_dtype);
+  const int64_t num_pages = workload.batch_size * CeilDiv(num_tokens, worker.page_size);
+  if (num_pages * geometry.PageBytes() > worker.resources.memory_bytes) {
+    return InvalidArgument("this workload's KV would take ",
+                           FormatBytes(num_pages * geometry.PageBytes()), "; lower --batch");
+  }
+  const std::unique_ptr<KvStore> store = backend->CreateKvStore(geometry, num_pages);
+  worker.engine.budget.max_batch = workload.batch_size;
+  Engine engine(*model, *store, worker.engine);
+  KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
+
+  KVRELAY_ASSIGN_OR_RETURN(Json result, Measure(options, engine, config));
+  result["backend"] = backend->name();
+  if (options.json) {
+    std::cout << result << '\n';
+  } else {
+    PrintTable(options, result);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace kvrelay
+
+int main(int argc, char** argv) {
+  kvrelay::BenchOptions options;
+  if (const std::optional<int> exit_code =
+          kvrelay::ParseFlags(argc, argv, "Measures kvrelay's engine, and this machine's ceilings.",
+                              BenchFlags(options))) {
+    return *exit_code;
+  }
+  const absl::Status status = kvrelay::Bench(options);
+  if (!status.ok()) std::cerr << "kvrelay-bench: " << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,86 @@
+#include "bench/engine_run.h"
+
+#include <random>
+
+#include "common/base/clock.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+// Advances its sequences in lockstep, so that prefill and decode never share a step.
+class Lockstep final : public Job {
+ public:
+  Lockstep(const Workload& workload, absl::StatusOr<Rates>& result)
+      : workload_(workload), result_(result), tracks_(workload.batch_size), next_(tracks_.size()) {}
+
+  void Start(JobId id, JobHost& host) override {
+    host_ = &host;
+    std::mt19937_64 random(RandomBits());
+    for (int i = 0; i < workload_.batch_size; ++i) {
+      Track& track = tracks_[i] = {.job = id, .choice = i, .num_branches = 0};
+      track.tokens.resize(workload_.num_prompt_tokens);
+      for (Token& token : track.tokens) token = random() % host.limits().vocab_size;
+      host.scheduler().Add(track);
+    }
+    start_ = Clock::now();
+  }
+
+  void OnAdmitted(Track&) override {}
+
+  void OnCaughtUp(Track& track, std::span<const float> logits) override {
+    const absl::StatusOr<Token> token =
+        host_->sampler().Sample(logits, {.temperature = 0}, {.tokens = track.tokens});
+    if (!token.ok()) return Abort(token.status());
+    next_[track.choice] = *token;
+    if (++num_sampled_ % workload_.batch_size != 0) return;
+
+    const int num_steps = num_sampled_ / workload_.batch_size - 1;
+    if (num_steps == 0) prefilled_ = Clock::now();
+    if (num_steps == workload_.num_new_tokens) return End(MeasuredRates());
+    for (Track& each : tracks_) each.tokens.push_back(next_[each.choice]);
+  }
+
+  void Abort(absl::Status status) override {
+    if (!has_ended_) End(std::move(status));
+  }
+  void Report() override {}
+  bool has_ended() const override { return has_ended_; }
+  bool is_queued() const override { return false; }
+
+ private:
+  Rates MeasuredRates() const {
+    const double batch_size = workload_.batch_size;
+    return {batch_size * workload_.num_prompt_tokens / ToSeconds(prefilled_ - start_),
+            batch_size * workload_.num_new_tokens / ToSeconds(Clock::now() - prefilled_)};
+  }
+
+  void End(absl::StatusOr<Rates> result) {
+    result_ = std::move(result);
+    for (Track& track : tracks_) host_->scheduler().Remove(track);
+    has_ended_ = true;
+  }
+
+  const Workload workload_;
+  absl::StatusOr<Rates>& result_;
+  std::vector<Track> tracks_;
+  std::vector<Token> next_;
+  JobHost* host_ = nullptr;
+  int64_t num_sampled_ = 0;
+  TimePoint start_;
+  TimePoint prefilled_;
+  bool has_ended_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<Rates> RunWorkload(Engine& engine, const Workload& workload) {
+  absl::StatusOr<Rates> result;
+  KVRELAY_RETURN_IF_ERROR(engine.Submit(std::make_unique<Lockstep>(workload, result)));
+  while (engine.Step()) {
+  }
+  return result;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "common/engine/engine.h"
+
+namespace kvrelay {
+
+struct Workload {
+  int num_prompt_tokens = 512;  // of each sequence
+  int num_new_tokens = 128;     // decode steps
+  int batch_size = 1;
+};
+
+struct Rates {
+  double prefill_tokens_per_s = 0;
+  double decode_tokens_per_s = 0;
+};
+
+// Steps `engine` on this thread through random prompts that no cache has seen, and then, once all
+// of them are computed, through greedy decoding. The pool must hold all the sequences at once.
+absl::StatusOr<Rates> RunWorkload(Engine& engine, const Workload& workload);
+
+}  // namespace kvrelay

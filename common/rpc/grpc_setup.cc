@@ -1,0 +1,76 @@
+#include "common/rpc/grpc_setup.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+#include <mutex>
+
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr int kMaxMessageBytes = 16 << 20;
+constexpr int kKeepaliveMillis = 10'000;
+constexpr std::chrono::seconds kShutdownGrace(1);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
+                                                              grpc::Service& service,
+                                                              const std::string& service_name) {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  });
+
+  Address bound = address;
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &bound.port);
+  builder.RegisterService(&service);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // By default a second server may bind the same port, and silently gets half of the traffic.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kKeepaliveMillis / 2);
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (!server) {
+    return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address.ToString(),
+                 ": the port is taken, or the address is not this machine's; change --listen");
+  }
+  server->GetHealthCheckService()->SetServingStatus(service_name, true);
+  return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(server), std::move(bound)));
+}
+
+GrpcServer::GrpcServer(std::unique_ptr<grpc::Server> server, Address address)
+    : server_(std::move(server)), address_(std::move(address)) {}
+
+GrpcServer::~GrpcServer() {
+  server_->GetHealthCheckService()->Shutdown();
+  server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+}
+
+std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 800);
+  // Pings find a connection whose peer has vanished, so that later calls get a new one.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMillis);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMillis);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A proxy in the environment is meant for the hub.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  auto channel = grpc::CreateCustomChannel("dns:///" + address.ToString(),
+                                           grpc::InsecureChannelCredentials(), arguments);
+  channel->GetState(/*try_to_connect=*/true);
+  return channel;
+}
+
+}  // namespace kvrelay

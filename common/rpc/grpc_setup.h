@@ -1,0 +1,42 @@
+// Servers and channels, with the settings that the two ends must agree on.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <string>
+
+#include "common/rpc/address.h"
+
+namespace grpc {
+class Channel;
+class Server;
+class Service;
+}  // namespace grpc
+
+namespace kvrelay {
+
+// Serves `service`, with health and reflection, until it is destroyed.
+class GrpcServer {
+ public:
+  // Fails if the address is taken. `service` must outlive the server.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
+                                                           grpc::Service& service,
+                                                           const std::string& service_name);
+  // Gives open calls a moment to end, cancels the rest, and waits for their handlers.
+  ~GrpcServer();
+
+  // With the port that was picked, if 0 was asked for.
+  const Address& address() const { return address_; }
+
+ private:
+  GrpcServer(std::unique_ptr<grpc::Server> server, Address address);
+
+  const std::unique_ptr<grpc::Server> server_;
+  const Address address_;
+};
+
+// A channel to a fellow worker. It starts to connect at once, and keeps trying when it has no link.
+std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address);
+
+}  // namespace kvrelay

@@ -1,0 +1,27 @@
+// The two sides of a hand-off over one gRPC stream.
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/status.h>
+
+#include <memory>
+#include <stop_token>
+
+#include "common/base/work_queue.h"
+#include "common/transfer/transport.h"
+#include "kvrelay/v1/prefill.grpc.pb.h"
+
+namespace kvrelay {
+
+// Starts a Prefill call.
+std::unique_ptr<ReceivingTransport> CallOverGrpc(v1::PrefillService::Stub& stub);
+
+// `hung_up` fires when the caller has gone. The result becomes the call's status.
+using HandoffHandler =
+    absl::AnyInvocable<absl::Status(SendingTransport& transport, std::stop_token hung_up)>;
+
+// Answers a Prefill call by running `handler` on `threads`. The reactor deletes itself.
+grpc::ServerBidiReactor<v1::PrefillRequest, v1::PrefillResponse>* AnswerOverGrpc(
+    grpc::CallbackServerContext& context, WorkQueue& threads, HandoffHandler handler);
+
+}  // namespace kvrelay

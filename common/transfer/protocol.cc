@@ -1,0 +1,129 @@
+#include "common/transfer/protocol.h"
+
+#include <absl/strings/str_join.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/rpc/convert.h"
+
+namespace kvrelay {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "payloads are copied as they are");
+
+constexpr char kFormat[] = "paged";
+constexpr int kFormatVersion = 1;
+constexpr char kLayout[] = "NHD";
+
+}  // namespace
+
+absl::Status CheckFingerprints(const Fingerprint& prefill, const Fingerprint& decode) {
+  std::vector<std::string> differences;
+  const auto compare = [&](const char* name, std::string Fingerprint::*field) {
+    if (prefill.*field == decode.*field) return;
+    differences.push_back(
+        Cat(name, " (prefill has ", prefill.*field, "; decode has ", decode.*field, ")"));
+  };
+  compare("architecture", &Fingerprint::architecture);
+  compare("shapes", &Fingerprint::shapes);
+  compare("rope", &Fingerprint::rope);
+  compare("weights", &Fingerprint::weights);
+  compare("quantization", &Fingerprint::quantization);
+  if (differences.empty()) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, "the workers' models differ in ",
+               absl::StrJoin(differences, " and "), "; start both with the same --model");
+}
+
+v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& geometry,
+                            DType wire_dtype, std::span<const Token> tokens) {
+  const int num_tokens = std::ssize(tokens);
+  v1::KvManifest manifest;
+  manifest.set_format(kFormat);
+  manifest.set_version(kFormatVersion);
+  *manifest.mutable_fingerprint() = ToProto(fingerprint);
+  manifest.set_batch_size(1);
+  manifest.set_num_layers(geometry.num_layers);
+  manifest.set_num_heads(geometry.num_heads);
+  manifest.set_head_dim(geometry.head_dim);
+  manifest.set_page_size(geometry.page_size);
+  manifest.set_kv_layout(kLayout);
+  manifest.set_dtype(ToProto(wire_dtype));
+
+  manifest.set_next_free_page(CeilDiv(num_tokens, geometry.page_size));
+  v1::PageTable& table = *manifest.add_page_indices_per_request();
+  for (int page = 0; page < manifest.next_free_page(); ++page) table.add_pages(page);
+  manifest.add_seq_lens(num_tokens);
+
+  manifest.mutable_tokens()->Add(tokens.begin(), tokens.end());
+  if (num_tokens > 0) manifest.add_positions()->set_count(num_tokens);
+  manifest.add_next_position(num_tokens);
+  manifest.set_derived_from_tokens(true);
+  return manifest;
+}
+
+absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Fingerprint& fingerprint,
+                                    const KvGeometry& geometry, std::span<const Token> tokens) {
+  KVRELAY_RETURN_IF_ERROR(CheckFingerprints(FromProto(manifest.fingerprint()), fingerprint));
+  absl::Status status;
+  const auto expect = [&](const char* field, const auto& value, const auto& expected) {
+    if (value == expected) return;
+    status.Update(Error(absl::StatusCode::kFailedPrecondition, "the manifest's ", field, " is ",
+                        value, ", not ", expected));
+  };
+  expect("format", manifest.format(), kFormat);
+  expect("version", manifest.version(), kFormatVersion);
+  expect("kv_layout", manifest.kv_layout(), kLayout);
+  expect("batch_size", manifest.batch_size(), 1);
+  expect("num_layers", manifest.num_layers(), geometry.num_layers);
+  expect("num_heads", manifest.num_heads(), geometry.num_heads);
+  expect("head_dim", manifest.head_dim(), geometry.head_dim);
+  expect("seq_lens", absl::StrJoin(manifest.seq_lens(), ","), Cat(tokens.size()));
+  KVRELAY_RETURN_IF_ERROR(status);
+  if (!manifest.derived_from_tokens() || !std::ranges::equal(manifest.tokens(), tokens)) {
+    return absl::FailedPreconditionError("the manifest describes other tokens than were asked for");
+  }
+  return FromProto(manifest.dtype());
+}
+
+uint64_t ChunkChecksum(const v1::KvChunk& chunk) {
+  const int32_t address[] = {chunk.layer(), chunk.first_head(), chunk.num_heads(),
+                             chunk.first_position(), chunk.num_tokens()};
+  return XXH3_64bits_withSeed(chunk.payload().data(), chunk.payload().size(),
+                              XXH3_64bits(address, sizeof address));
+}
+
+void GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype, v1::KvChunk& chunk) {
+  chunk.set_layer(slots.layer);
+  chunk.set_first_head(0);
+  chunk.set_num_heads(store.geometry().num_heads);
+  chunk.set_first_position(slots.first);
+  chunk.set_num_tokens(slots.count);
+  std::string& payload = *chunk.mutable_payload();
+  payload.resize(slots.count * store.geometry().SlotBytes(wire_dtype));
+  store.Gather(slots, wire_dtype, payload.data());
+  chunk.set_checksum(ChunkChecksum(chunk));
+}
+
+absl::Status ScatterChunk(const v1::KvChunk& chunk, DType wire_dtype, const PageLoan& pages) {
+  const KvGeometry& geometry = pages.store().geometry();
+  const auto damaged = [&](const char* how) {
+    return Error(absl::StatusCode::kDataLoss, "the chunk of layer ", chunk.layer(), " at position ",
+                 chunk.first_position(), " ", how);
+  };
+  if (chunk.first_head() != 0 || chunk.num_heads() != geometry.num_heads) {
+    return damaged("does not hold every head");
+  }
+  if (std::ssize(chunk.payload()) != chunk.num_tokens() * geometry.SlotBytes(wire_dtype)) {
+    return damaged("has the wrong size");
+  }
+  if (chunk.checksum() != ChunkChecksum(chunk)) return damaged("fails its checksum");
+  pages.store().Scatter(pages.Slots(chunk.layer(), chunk.first_position(), chunk.num_tokens()),
+                        wire_dtype, chunk.payload().data());
+  return absl::OkStatus();
+}
+
+}  // namespace kvrelay

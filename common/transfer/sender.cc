@@ -1,0 +1,158 @@
+#include "common/transfer/sender.h"
+
+#include <algorithm>
+
+#include "common/base/status.h"
+#include "common/engine/kv_export.h"
+#include "common/engine/validate.h"
+#include "common/rpc/convert.h"
+#include "common/transfer/protocol.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr int kDefaultHeartbeatMillis = 1000;
+constexpr int kMinHeartbeatMillis = 10;
+
+absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
+  if (open.protocol_version() < kProtocolVersion) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "a hand-off must start with `open` and a protocol_version of at least ",
+                 kProtocolVersion, ", not ", open.protocol_version());
+  }
+  KVRELAY_RETURN_IF_ERROR(ValidateRequestId(open.request_id()));
+  KVRELAY_RETURN_IF_ERROR(CheckFingerprints(ours, FromProto(open.fingerprint())));
+  if (open.first_position() < 0 || open.first_position() > open.tokens_size()) {
+    return InvalidArgument("first_position must be from 0 to ", open.tokens_size(), ", not ",
+                           open.first_position());
+  }
+  return absl::OkStatus();
+}
+
+class Sender {
+ public:
+  Sender(Engine& engine, SendingTransport& transport, const SenderOptions& options,
+         SendResult& result)
+      : engine_(engine), transport_(transport), options_(options), result_(result) {}
+
+  absl::Status Run(const std::stop_token& hung_up) {
+    v1::PrefillRequest request;
+    KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Clock::now() + options_.stall_timeout));
+    const v1::PrefillOpen& open = request.open();
+    KVRELAY_RETURN_IF_ERROR(CheckOpen(open, engine_.model_info().fingerprint));
+    result_.request_id = open.request_id();
+    KVRELAY_RETURN_IF_ERROR(Configure(open));
+
+    KVRELAY_ASSIGN_OR_RETURN(
+        const std::unique_ptr<KvExport> source,
+        KvExport::Start(engine_, {open.tokens().begin(), open.tokens().end()}));
+    const std::stop_callback cancel(hung_up, [&] { source->Cancel(); });
+    KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens())));
+    return SendChunks(*source);
+  }
+
+ private:
+  absl::Status Configure(const v1::PrefillOpen& open) {
+    const KvGeometry& geometry = engine_.geometry();
+    wire_dtype_ = geometry.dtype;
+    if (open.dtype() != v1::D_TYPE_UNSPECIFIED) {
+      // The caller would round to its type anyway; doing it here halves the bytes.
+      KVRELAY_ASSIGN_OR_RETURN(const DType theirs, FromProto(open.dtype()));
+      if (SizeOf(theirs) < SizeOf(wire_dtype_)) wire_dtype_ = theirs;
+    }
+    max_chunk_tokens_ =
+        std::max<int64_t>(1, options_.chunk_bytes / geometry.SlotBytes(wire_dtype_));
+    heartbeat_ = std::chrono::milliseconds(
+        open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
+                                 : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
+    cursors_.assign(geometry.num_layers, open.first_position());
+    return absl::OkStatus();
+  }
+
+  absl::Status SendPreamble(std::span<const Token> tokens) {
+    v1::PrefillHello& hello = *message_.mutable_hello();
+    hello.set_protocol_version(kProtocolVersion);
+    hello.set_boot_id(options_.boot_id);
+    hello.set_numerics_id(options_.numerics_id);
+    hello.set_cache_dtype(ToProto(engine_.geometry().dtype));
+    KVRELAY_RETURN_IF_ERROR(SendMessage());
+    *message_.mutable_manifest() =
+        MakeManifest(engine_.model_info().fingerprint, engine_.geometry(), wire_dtype_, tokens);
+    return SendMessage();
+  }
+
+  absl::Status SendChunks(const KvExport& source) {
+    ExportProgress progress;
+    while (true) {
+      if (progress.outcome) KVRELAY_RETURN_IF_ERROR(*progress.outcome);
+      if (const std::optional<int> layer = NextLayer(progress.num_ready)) {
+        KVRELAY_RETURN_IF_ERROR(SendChunk(source.pages(), *layer, progress.num_ready[*layer]));
+      } else if (progress.outcome) {
+        return SendEnd(progress);
+      } else if (Clock::now() >= next_heartbeat_) {
+        message_.mutable_heartbeat();
+        KVRELAY_RETURN_IF_ERROR(SendMessage());
+      } else {
+        progress = source.Await(progress.revision, next_heartbeat_);
+      }
+    }
+  }
+
+  // The layer that is furthest behind, of those with something to send. That way positions become
+  // whole early, and a hand-off that breaks leaves the caller with as many as it can.
+  std::optional<int> NextLayer(std::span<const int> num_ready) const {
+    std::optional<int> next;
+    for (int layer = 0; layer < std::ssize(num_ready); ++layer) {
+      if (cursors_[layer] >= num_ready[layer]) continue;
+      if (!next || cursors_[layer] < cursors_[*next]) next = layer;
+    }
+    return next;
+  }
+
+  absl::Status SendChunk(const PageLoan& pages, int layer, int num_ready) {
+    int& cursor = cursors_[layer];
+    const int count = std::min(num_ready - cursor, max_chunk_tokens_);
+    GatherChunk(pages.store(), pages.Slots(layer, cursor, count), wire_dtype_,
+                *message_.mutable_chunk());
+    KVRELAY_RETURN_IF_ERROR(SendMessage());
+    cursor += count;
+    result_.size_bytes += std::ssize(message_.chunk().payload());
+    return absl::OkStatus();
+  }
+
+  absl::Status SendEnd(const ExportProgress& progress) {
+    v1::PrefillEnd& end = *message_.mutable_end();
+    end.set_cached_tokens(progress.num_cached_tokens);
+    end.set_queue_ms(ToMillis(progress.queue));
+    end.set_compute_ms(ToMillis(progress.compute));
+    return SendMessage();
+  }
+
+  absl::Status SendMessage() {
+    next_heartbeat_ = Clock::now() + heartbeat_;
+    return transport_.Send(message_, Clock::now() + options_.stall_timeout);
+  }
+
+  Engine& engine_;
+  SendingTransport& transport_;
+  const SenderOptions& options_;
+  SendResult& result_;
+
+  DType wire_dtype_{};
+  int max_chunk_tokens_ = 0;
+  Duration heartbeat_{};
+  TimePoint next_heartbeat_;
+  std::vector<int> cursors_;     // [num_layers] the next position to send
+  v1::PrefillResponse message_;  // its payload is the staging buffer
+};
+
+}  // namespace
+
+SendResult SendKv(Engine& engine, SendingTransport& transport, const SenderOptions& options,
+                  const std::stop_token& hung_up) {
+  SendResult result;
+  result.status = Sender(engine, transport, options, result).Run(hung_up);
+  return result;
+}
+
+}  // namespace kvrelay

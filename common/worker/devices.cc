@@ -1,0 +1,20 @@
+#include "common/worker/devices.h"
+
+#include <absl/strings/str_join.h>
+
+#include "common/base/log.h"
+#include "kernels/cpu/cpu_backend.h"
+
+namespace kvrelay {
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options) {
+  CpuBackendResult result = CreateCpuBackend({options.num_threads, options.cpu_target});
+  if (!result.backend) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "no CPU target is usable: ", absl::StrJoin(result.problems, "; "));
+  }
+  for (const std::string& problem : result.problems) LogWarning(problem);
+  return std::move(result.backend);
+}
+
+}  // namespace kvrelay

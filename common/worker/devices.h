@@ -1,0 +1,15 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+
+#include "common/worker/options.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+// The back end that the options ask for. For main() only: all else works on any Backend.
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options);
+
+}  // namespace kvrelay

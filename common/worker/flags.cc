@@ -1,0 +1,96 @@
+#include "common/worker/flags.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <iostream>
+
+#include "common/base/status.h"
+#include "common/base/version.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr int kUsageExitCode = 2;
+
+std::string EnvironmentName(const Flag& flag) {
+  return "KVRELAY_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag.name, {{"-", "_"}}));
+}
+
+}  // namespace
+
+Flag IntFlag(std::string name, int& target, int min, int max, const std::string& help) {
+  const auto parse = [min, max](const std::string& text) -> absl::StatusOr<int> {
+    int value = 0;
+    if (absl::SimpleAtoi(text, &value) && value >= min && value <= max) return value;
+    return InvalidArgument("\"", text, "\" is not a whole number from ", min, " to ", max);
+  };
+  return ParsedFlag(std::move(name), "N", target, parse,
+                    target < min ? help : Cat(help, " (default ", target, ")"));
+}
+
+Flag SwitchFlag(std::string name, bool& target, std::string help) {
+  return {std::move(name), "", std::move(help), [&target](const std::string&) {
+            target = true;
+            return absl::OkStatus();
+          }};
+}
+
+Flag SecondsFlag(std::string name, Duration& target, const std::string& help) {
+  const auto parse = [](const std::string& text) -> absl::StatusOr<Duration> {
+    double value = 0;
+    if (absl::SimpleAtod(text, &value) && value >= 0.1 && value <= 86400) return FromSeconds(value);
+    return InvalidArgument("\"", text, "\" is not a number of seconds from 0.1 to 86400");
+  };
+  return ParsedFlag(std::move(name), "SECONDS", target, parse,
+                    Cat(help, " (default ", ToSeconds(target), ")"));
+}
+
+Flag ChoiceFlag(std::string name, std::vector<std::string> choices, const std::string& help,
+                std::function<void(int index)> choose) {
+  return {std::move(name), absl::StrJoin(choices, "|"), Cat(help, " (default ", choices[0], ")"),
+          [choices, choose = std::move(choose)](const std::string& text) {
+            const auto choice = std::ranges::find(choices, text);
+            if (choice == choices.end()) {
+              return InvalidArgument("\"", text, "\" is not one of ", absl::StrJoin(choices, ", "));
+            }
+            choose(choice - choices.begin());
+            return absl::OkStatus();
+          }};
+}
+
+std::optional<int> ParseFlags(int argc, char** argv, const std::string& description,
+                              const std::vector<Flag>& flags) {
+  CLI::App app(description);
+  app.set_version_flag("--version", Cat("kvrelay ", Version()));
+  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  for (const Flag& flag : flags) {
+    // Values are checked here and not by CLI11's validators, which in some releases silently drop
+    // a bad value from the environment.
+    const auto set = [&flag](const std::string& value) {
+      const absl::Status status = flag.set(value);
+      if (!status.ok()) throw CLI::ValidationError("--" + flag.name, MessageOf(status));
+    };
+    if (flag.value_name.empty()) {
+      app.add_flag_callback(
+          "--" + flag.name, [set] { set(""); }, flag.help);
+      continue;
+    }
+    app.add_option_function<std::string>("--" + flag.name, set, flag.help)
+        ->type_name(flag.value_name)
+        ->envname(EnvironmentName(flag))
+        ->required(flag.is_required);
+  }
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageExitCode;
+  }
+  return std::nullopt;
+}
+
+}  // namespace kvrelay

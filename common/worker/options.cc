@@ -1,0 +1,51 @@
+#include "common/worker/options.h"
+
+#include "common/base/units.h"
+
+namespace kvrelay {
+
+Address WorkerOptions::HttpAddress() const {
+  const int port = listen.port + 1000;
+  return http.value_or(Address{"127.0.0.1", listen.port == 0 || port > 65535 ? 0 : port});
+}
+
+std::vector<Flag> WorkerFlags(WorkerOptions& o) {
+  static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32};
+  static constexpr LogLevel kLevels[] = {LogLevel::kInfo, LogLevel::kDebug, LogLevel::kWarning,
+                                         LogLevel::kError};
+  const auto as_is = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
+  Flag model = ParsedFlag("model", "MODEL", o.model, as_is,
+                          "A hub id, a folder, or a weights file beside its config.json");
+  model.is_required = true;
+  return {
+      model,
+      ParsedFlag("listen", "HOST:PORT", o.listen, ParseAddress,
+                 Cat("gRPC; port 0 picks a free one (default ", o.listen.ToString(), ")")),
+      ParsedFlag("http", "HOST:PORT", o.http, ParseAddress,
+                 "/health and /metrics (default 127.0.0.1, at the gRPC port + 1000)"),
+      ParsedFlag("admin", "HOST:PORT", o.admin, ParseAddress,
+                 "A second listener for /health and /metrics"),
+      ChoiceFlag("device", {"auto", "cpu"}, "Where the model runs"),
+      ChoiceFlag("transport", {"auto", "grpc"}, "How KV moves"),
+      ChoiceFlag("weights", {"auto"}, "How weights are held; auto keeps them as stored"),
+      IntFlag("threads", o.num_threads, 1, 1024, "Compute threads, from the container's CPU limit"),
+      ParsedFlag("cpu-target", "NAME", o.cpu_target, as_is,
+                 "An instruction set, such as avx2 (default the best that works)"),
+      ChoiceFlag("kv-dtype", {"f16", "bf16", "f32"}, "The KV cache's element type",
+                 [&o](int index) { o.kv_dtype = kDTypes[index]; }),
+      ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
+                 "The KV pool, such as 512MiB (default a quarter of what the weights leave)"),
+      IntFlag("page-size", o.page_size, 1, 4096, "Tokens in a KV page"),
+      IntFlag("max-context", o.engine.max_context, 2, 1 << 30,
+              "Tokens in a prompt and its output (default the model's)"),
+      IntFlag("prefill-chunk", o.engine.budget.prefill_chunk, 1, 1 << 16,
+              "Prompt tokens in a step"),
+      IntFlag("max-batch", o.engine.budget.max_batch, 1, 4096, "Sequences in a step"),
+      IntFlag("max-requests", o.engine.max_jobs, 1, 1 << 16, "Requests queued or running"),
+      SecondsFlag("stall-timeout", o.stall_timeout, "Silence after which a hand-off is given up"),
+      ChoiceFlag("log-level", {"info", "debug", "warning", "error"}, "The least that is logged",
+                 [&o](int index) { o.log_level = kLevels[index]; }),
+  };
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/log.h"
+#include "common/base/resource_limits.h"
+#include "common/engine/engine.h"
+#include "common/rpc/address.h"
+#include "common/worker/flags.h"
+
+namespace kvrelay {
+
+// What both workers are configured with. WorkerFlags() describes each field.
+struct WorkerOptions {
+  std::string model;
+  Address listen{"127.0.0.1", 0};
+  std::optional<Address> http;
+  std::optional<Address> admin;
+  LogLevel log_level = LogLevel::kInfo;
+
+  ResourceLimits resources = DetectResourceLimits();
+  int num_threads = resources.num_cpus;
+  std::string cpu_target;
+
+  DType kv_dtype = DType::kF16;
+  std::optional<int64_t> kv_memory_bytes;
+  int page_size = 16;
+  EngineOptions engine;
+  Duration stall_timeout = std::chrono::seconds(10);
+
+  // Without --http: on loopback, 1000 above the gRPC port, so that workers differ in --listen
+  // alone.
+  Address HttpAddress() const;
+};
+
+// The flags keep references into `options`, whose present values are their defaults.
+std::vector<Flag> WorkerFlags(WorkerOptions& options);
+
+}  // namespace kvrelay

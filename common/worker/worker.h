@@ -1,0 +1,68 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "common/engine/engine.h"
+#include "common/rpc/grpc_setup.h"
+#include "common/worker/metrics.h"
+#include "common/worker/options.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+// What makes a worker a prefill or a decode worker. Its destructor waits for its transfers.
+class Role {
+ public:
+  virtual ~Role() = default;
+  virtual grpc::Service& service() = 0;
+  virtual std::string service_name() const = 0;
+  // Any thread.
+  virtual std::vector<Counter> Counters(const EngineStats& stats) const = 0;
+};
+
+// What a role is built on. All of it outlives the role.
+struct RoleContext {
+  Engine& engine;
+  const WorkerOptions& options;
+  const std::string& numerics_id;
+};
+
+using RoleFactory = std::function<std::unique_ptr<Role>(const RoleContext&)>;
+
+// The pages of a pool: as --kv-memory says or, without it, as the container's memory allows.
+absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model);
+
+// A KV pool, an engine on a thread of its own, and a role served over gRPC. Thread-safe.
+class Worker {
+ public:
+  // Returns once it is warm and listening. `backend` and `model` must outlive the worker.
+  static absl::StatusOr<std::unique_ptr<Worker>> Start(const WorkerOptions& options,
+                                                       Backend& backend, Model& model,
+                                                       const RoleFactory& make_role);
+  // Ends open requests with UNAVAILABLE.
+  ~Worker();
+
+  const Address& address() const { return server_->address(); }
+  EngineStats stats() const { return engine_.stats(); }
+  std::string Metrics() const;
+
+ private:
+  Worker(const WorkerOptions& options, Backend& backend, Model& model, int num_pages);
+
+  // In the order in which each needs those before it.
+  const WorkerOptions options_;
+  const std::string numerics_id_;
+  const std::unique_ptr<KvStore> store_;
+  Engine engine_;
+  std::jthread engine_thread_;
+  std::unique_ptr<Role> role_;
+  std::unique_ptr<GrpcServer> server_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "common/worker/worker.h"
+#include "decode_service/prompt_encoder.h"
+#include "decode_service/remote_prefill.h"
+
+namespace kvrelay {
+
+// Serves kvrelay.v1.InferenceService. Without prefill workers, it computes every prompt itself.
+RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
+                              RemotePrefillOptions remote);
+
+}  // namespace kvrelay

@@ -1,0 +1,144 @@
+#include "decode_service/generate_call.h"
+
+#include <mutex>
+
+#include "common/base/log.h"
+#include "common/rpc/convert.h"
+#include "decode_service/generation_proto.h"
+
+namespace kvrelay {
+namespace {
+
+// What the two kinds of call share. OnUpdate() hears of exactly one outcome, whatever goes wrong,
+// and only after that may the call finish and be deleted.
+template <typename Reactor>
+class GenerateCall : public Reactor {
+ public:
+  void Start(const GenerateContext& context, const v1::GenerateRequest& proto) {
+    GenerationRequest request = FromProto(proto);
+    id_ = request.id;
+    seed_ = request.sampling.seed;
+    const bool is_queued =
+        context.text_work.Submit([this, context, &proto, request = std::move(request)]() mutable {
+          const absl::Status status = Generate(context, proto, std::move(request));
+          if (!status.ok()) OnUpdate({.outcome = status});
+        });
+    if (!is_queued) OnUpdate({.outcome = TextQueueFull()});
+  }
+
+ protected:
+  virtual void OnUpdate(const GenerationUpdate& update) = 0;
+
+  template <typename Response>
+  void Merge(const GenerationUpdate& update, Response& response) const {
+    response.set_request_id(id_);
+    response.set_seed(seed_);
+    for (const ChoiceStep& step : update.steps) AppendStep(step, *response.mutable_choices());
+    *response.mutable_usage() = ToProto(update.usage);
+    *response.mutable_timing() = ToProto(update.timing);
+  }
+
+  void OnCancel() final { cancel_.request_stop(); }
+
+ private:
+  absl::Status Generate(const GenerateContext& context, const v1::GenerateRequest& proto,
+                        GenerationRequest request) {
+    KVRELAY_ASSIGN_OR_RETURN(request.prompt, context.encoder.EncodePrompt(proto));
+    const auto sink = [this](const GenerationUpdate& update) {
+      if (update.outcome) Log(update);
+      OnUpdate(update);
+    };
+    return context.generator.Start(std::move(request), sink, cancel_.get_token());
+  }
+
+  void Log(const GenerationUpdate& update) const {
+    LogLine(absl::IsInternal(*update.outcome) ? LogLevel::kError : LogLevel::kDebug,
+            Cat("request ", id_, ": ", update.usage.num_prompt_tokens, " tokens in, ",
+                update.usage.num_completion_tokens, " out: ", update.outcome->ToString()));
+  }
+
+  void OnDone() final { delete this; }
+
+  std::string id_;
+  uint64_t seed_ = 0;
+  std::stop_source cancel_;
+};
+
+class UnaryCall final : public GenerateCall<grpc::ServerUnaryReactor> {
+ public:
+  explicit UnaryCall(v1::GenerateResponse& response) : response_(response) {}
+
+ private:
+  void OnUpdate(const GenerationUpdate& update) override {
+    if (!update.steps.empty()) Merge(update, response_);
+    if (update.outcome) Finish(ToGrpc(*update.outcome));
+  }
+
+  v1::GenerateResponse& response_;
+};
+
+// While a write is in flight, updates gather in the next message, so a slow reader never holds up
+// the engine, and costs no more memory than the unary call would.
+class StreamingCall final
+    : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateStreamResponse>> {
+ private:
+  void OnUpdate(const GenerationUpdate& update) override {
+    std::unique_lock lock(mutex_);
+    if (!update.steps.empty()) Merge(update, next_);
+    outcome_ = update.outcome;
+    if (!is_writing_) Proceed(std::move(lock));
+  }
+
+  void OnWriteDone(bool ok) override {
+    if (!ok) OnCancel();
+    std::unique_lock lock(mutex_);
+    is_broken_ = !ok;
+    Proceed(std::move(lock));
+  }
+
+  // gRPC is called without the lock, as it may react, or delete this call, at once.
+  void Proceed(std::unique_lock<std::mutex> lock) {
+    is_writing_ = !is_broken_ && !next_.choices().empty();
+    if (is_writing_) {
+      in_flight_.Swap(&next_);
+      next_.Clear();
+      lock.unlock();
+      StartWrite(&in_flight_);
+    } else if (outcome_) {
+      const grpc::Status status = is_broken_ ? grpc::Status::CANCELLED : ToGrpc(*outcome_);
+      lock.unlock();
+      Finish(status);
+    }
+  }
+
+  std::mutex mutex_;
+  v1::GenerateStreamResponse in_flight_;
+  v1::GenerateStreamResponse next_;
+  std::optional<absl::Status> outcome_;
+  bool is_writing_ = false;
+  bool is_broken_ = false;
+};
+
+}  // namespace
+
+absl::Status TextQueueFull() {
+  return absl::ResourceExhaustedError(
+      "too many requests are waiting to be tokenised (--max-requests); try again later");
+}
+
+grpc::ServerUnaryReactor* StartUnaryGenerate(const GenerateContext& context,
+                                             const v1::GenerateRequest& request,
+                                             v1::GenerateResponse& response) {
+  auto* const call = new UnaryCall(response);
+  call->Start(context, request);
+  return call;
+}
+
+grpc::ServerWriteReactor<v1::GenerateStreamResponse>* StartStreamingGenerate(
+    const GenerateContext& context, const v1::GenerateRequest& request) {
+  auto* const call = new StreamingCall();
+  call->Start(context, request);
+  return call;
+}
+
+}  // namespace kvrelay

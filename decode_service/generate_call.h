@@ -1,0 +1,30 @@
+// One Generate or GenerateStream call, from its request to its status. The reactors delete
+// themselves, and cancel the generation when the caller goes away.
+#pragma once
+
+#include <grpcpp/support/server_callback.h>
+
+#include "common/base/work_queue.h"
+#include "common/engine/generator.h"
+#include "decode_service/prompt_encoder.h"
+#include "kvrelay/v1/inference.pb.h"
+
+namespace kvrelay {
+
+struct GenerateContext {
+  const PromptEncoder& encoder;
+  const Generator& generator;
+  WorkQueue& text_work;  // tokenising a long prompt must not hold up gRPC's own threads
+};
+
+// The status of a call for which `text_work` has no room.
+absl::Status TextQueueFull();
+
+grpc::ServerUnaryReactor* StartUnaryGenerate(const GenerateContext& context,
+                                             const v1::GenerateRequest& request,
+                                             v1::GenerateResponse& response);
+
+grpc::ServerWriteReactor<v1::GenerateStreamResponse>* StartStreamingGenerate(
+    const GenerateContext& context, const v1::GenerateRequest& request);
+
+}  // namespace kvrelay

@@ -1,0 +1,18 @@
+// Between the messages of Generate and the engine's types.
+#pragma once
+
+#include "common/engine/request.h"
+#include "kvrelay/v1/inference.pb.h"
+
+namespace kvrelay {
+
+// All but the prompt. What is absent keeps its default, or is made up: the id and the seed.
+GenerationRequest FromProto(const v1::GenerateRequest& proto);
+
+v1::Usage ToProto(const Usage& usage);
+v1::Timing ToProto(const Timing& timing);
+
+// Adds the step to its choice. `choices` stays ordered by index.
+void AppendStep(const ChoiceStep& step, google::protobuf::RepeatedPtrField<v1::Choice>& choices);
+
+}  // namespace kvrelay

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "common/text/template/chat_template.h"
+#include "common/text/tokenizer.h"
+#include "kvrelay/v1/inference.pb.h"
+
+namespace kvrelay {
+
+// The most text that is tokenised at once.
+inline constexpr int64_t kMaxTextBytes = 4 << 20;
+
+// Turns the text and the chats of requests into tokens. Immutable and thread-safe.
+class PromptEncoder {
+ public:
+  static absl::StatusOr<std::shared_ptr<const PromptEncoder>> Load(
+      const std::filesystem::path& folder);
+
+  absl::StatusOr<std::vector<Token>> EncodeText(std::string_view text,
+                                                bool add_special_tokens) const;
+  absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat) const;
+  absl::StatusOr<std::vector<Token>> EncodePrompt(const v1::GenerateRequest& request) const;
+
+  const Tokenizer& tokenizer() const { return *tokenizer_; }
+  bool has_chat_template() const { return chat_template_ != nullptr; }
+
+ private:
+  std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<ChatTemplate> chat_template_;
+};
+
+}  // namespace kvrelay

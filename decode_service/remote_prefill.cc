@@ -1,0 +1,105 @@
+#include "decode_service/remote_prefill.h"
+
+#include <grpcpp/channel.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "common/base/log.h"
+#include "common/transfer/grpc_transport.h"
+
+namespace kvrelay {
+
+namespace {
+
+// After a failed hand-off, a new connection is tried no sooner than this many times as long as the
+// hand-off took: at once after a refusal, and seldom after a long silence.
+constexpr int kRedialDelayFactor = 10;
+
+}  // namespace
+
+struct RemotePrefill::Peer {
+  Address address;
+  std::shared_ptr<grpc::Channel> channel = ConnectToWorker(address);
+  int64_t num_tokens_in_flight = 0;
+  TimePoint next_redial;
+  std::string boot_id;
+
+  std::string name() const { return Cat("prefill worker ", address.ToString()); }
+
+  // 0 if connected, 1 if it may yet be, 2 if the last attempt failed.
+  int Distance() const {
+    const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
+    return state == GRPC_CHANNEL_READY ? 0 : state == GRPC_CHANNEL_TRANSIENT_FAILURE ? 2 : 1;
+  }
+};
+
+RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleContext& context)
+    : options_(options),
+      timeouts_{.stall = context.options.stall_timeout, .queue = options.queue_timeout},
+      fingerprint_(context.engine.model_info().fingerprint),
+      numerics_id_(context.numerics_id),
+      transfers_(context.options.engine.budget.max_batch, context.options.engine.max_jobs) {
+  for (const Address& address : options.workers) peers_.push_back({address});
+}
+
+RemotePrefill::~RemotePrefill() = default;
+
+void RemotePrefill::Fetch(KvImport import, Done done) {
+  const auto finish = std::make_shared<Done>(std::move(done));
+  const bool is_running = transfers_.Submit(
+      [this, import = std::move(import), finish] { (*finish)(Transfer(import)); });
+  if (!is_running) (*finish)({absl::ResourceExhaustedError("no thread is free for a hand-off")});
+}
+
+ImportResult RemotePrefill::Transfer(const KvImport& import) {
+  const int num_wanted = std::ssize(import.tokens) - import.first_position;
+  const TimePoint start = Clock::now();
+  const auto [peer, channel] = Claim(num_wanted);
+  v1::PrefillService::Stub stub(channel);
+  std::unique_ptr<ReceivingTransport> transport = CallOverGrpc(stub);
+  if (options_.wrap) transport = options_.wrap(std::move(transport));
+  const ReceiveResult received = ReceiveKv(import, fingerprint_, *transport, timeouts_);
+  Release(*peer, num_wanted, received, Clock::now() - start);
+
+  ImportResult result = received.import;
+  result.status = Annotate(result.status, peer->name());
+  if (!result.status.ok() && !import.stop.stop_requested()) {
+    LogWarning("request ", import.request_id, ": computing ", num_wanted - result.num_tokens,
+               " of ", num_wanted,
+               " tokens here, as the hand-off failed: ", result.status.message());
+  }
+  return result;
+}
+
+RemotePrefill::Claimed RemotePrefill::Claim(int num_tokens) {
+  const std::lock_guard lock(mutex_);
+  Peer& peer = *std::ranges::min_element(peers_, {}, [](const Peer& p) {
+    return std::tuple(p.Distance(), p.num_tokens_in_flight, p.next_redial);
+  });
+  // A channel that has failed refuses calls until gRPC's next retry, although the peer may be back.
+  if (peer.Distance() == 2 && Clock::now() >= peer.next_redial) {
+    peer.channel = ConnectToWorker(peer.address);
+  }
+  peer.num_tokens_in_flight += num_tokens;
+  return {&peer, peer.channel};
+}
+
+void RemotePrefill::Release(Peer& peer, int num_tokens, const ReceiveResult& result,
+                            Duration elapsed) {
+  const std::lock_guard lock(mutex_);
+  peer.num_tokens_in_flight -= num_tokens;
+  if (!result.import.status.ok()) {
+    peer.next_redial = std::max(peer.next_redial, Clock::now() + kRedialDelayFactor * elapsed);
+  }
+  if (result.boot_id.empty() || result.boot_id == peer.boot_id) return;
+  LogInfo(peer.name(), peer.boot_id.empty() ? " is in use" : " has restarted", ", boot id ",
+          result.boot_id);
+  peer.boot_id = result.boot_id;
+  if (result.numerics_id != numerics_id_) {
+    LogWarning(peer.name(), " computes as ", result.numerics_id, " and this worker as ",
+               numerics_id_, ", so an answer may differ from the one that this worker gives alone");
+  }
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "common/base/work_queue.h"
+#include "common/engine/kv_source.h"
+#include "common/rpc/address.h"
+#include "common/transfer/receiver.h"
+#include "common/worker/worker.h"
+
+namespace kvrelay {
+
+struct RemotePrefillOptions {
+  std::vector<Address> workers;
+  int min_tokens = 32;
+  Duration queue_timeout = std::chrono::seconds(120);
+  // Every hand-off's transport passes through this, if it is set. Tests inject faults with it.
+  std::function<std::unique_ptr<ReceivingTransport>(std::unique_ptr<ReceivingTransport>)> wrap;
+};
+
+// Fetches prompts' KV from prefill workers: from the reachable one that has the fewest of our
+// tokens in flight. A hand-off is tried once; what it leaves undone, the engine computes.
+class RemotePrefill final : public KvSource {
+ public:
+  RemotePrefill(const RemotePrefillOptions& options, const RoleContext& context);
+  // Waits for the transfers in flight.
+  ~RemotePrefill() override;
+
+  int min_tokens() const override { return options_.min_tokens; }
+  void Fetch(KvImport import, Done done) override;
+
+ private:
+  struct Peer;
+  struct Claimed {
+    Peer* peer;
+    std::shared_ptr<grpc::Channel> channel;
+  };
+
+  ImportResult Transfer(const KvImport& import);
+  Claimed Claim(int num_tokens);
+  void Release(Peer& peer, int num_tokens, const ReceiveResult& result, Duration elapsed);
+
+  const RemotePrefillOptions options_;
+  const HandoffTimeouts timeouts_;
+  const Fingerprint& fingerprint_;
+  const std::string& numerics_id_;
+  std::mutex mutex_;  // guards the peers' mutable fields
+  std::vector<Peer> peers_;
+  WorkQueue transfers_;  // last, since its tasks use all of the above
+};
+
+}  // namespace kvrelay
