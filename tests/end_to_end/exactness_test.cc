@@ -1,0 +1,137 @@
+// Splitting the work changes no bit of any logit.
+#include <algorithm>
+#include <cstring>
+
+#include "tests/end_to_end/workers.h"
+#include "tests/support/status.h"
+#include "tests/support/threads.h"
+#include "tests/support/tokens.h"
+
+namespace kvrelay::test {
+namespace {
+
+constexpr int kLengths[] = {1, 2, 15, 16, 17, 31, 32, 33, 100, 1000};
+constexpr int kNumNew = 3;
+
+using Bits = std::vector<std::vector<uint32_t>>;
+
+Bits TakeBits(TestWorker& worker) {
+  Bits bits;
+  for (const LogitRow& row : worker.model().TakeLogits()) {
+    std::memcpy(bits.emplace_back(row.size()).data(), row.data(), row.size() * sizeof(float));
+  }
+  return bits;
+}
+
+// No two lengths share a prefix.
+v1::GenerateRequest RequestOf(int length) { return Request(SomeTokens(length, length), kNumNew); }
+
+// One worker, one thread, a cold cache, and the prompt in one piece.
+Bits Unsplit(int length, const Settings& like = {}) {
+  DecodeWorker alone({.model = like.model,
+                      .tokenizer = like.tokenizer,
+                      .kv_dtype = like.kv_dtype,
+                      .engine = {.budget = {.prefill_chunk = 1024}}});
+  ExpectRemote(alone.Generate(RequestOf(length)), 0);
+  Bits bits = TakeBits(alone);
+  EXPECT_EQ(bits.size(), kNumNew);
+  return bits;
+}
+
+class WarmAndColdTest : public ::testing::TestWithParam<int> {};
+
+TEST_P(WarmAndColdTest, SplitEqualsUnsplitWhicheverSideHasThePrefix) {
+  const int length = GetParam();
+  const Bits expected = Unsplit(length);
+  const int num_whole = (length - 1) / 16 * 16;
+  PrefillWorker prefill({.num_pages = 64});
+  DecodeWorker first({}, {prefill.address()}), second({}, {prefill.address()});
+
+  const auto check = [&](DecodeWorker& decode, bool prefill_is_warm, bool decode_is_warm) {
+    SCOPED_TRACE(Cat("prefill warm: ", prefill_is_warm, ", decode warm: ", decode_is_warm));
+    const int64_t num_hits = prefill.stats().totals.num_cached_tokens;
+    const v1::GenerateResponse response = decode.Generate(RequestOf(length));
+    EXPECT_TRUE(TakeBits(decode) == expected);
+    EXPECT_EQ(response.usage().cached_tokens(), decode_is_warm ? num_whole : 0);
+    ExpectRemote(response, length - 1 - response.usage().cached_tokens());
+    EXPECT_EQ(prefill.stats().totals.num_cached_tokens - num_hits, prefill_is_warm ? num_whole : 0);
+  };
+  check(first, false, false);
+  check(second, true, false);
+  check(first, true, true);
+  second.Generate(RequestOf(64 * 16 + 1));  // fills the prefill worker's pool
+  check(first, false, true);
+  EXPECT_EQ(first.stats().totals.num_handoffs, 3);
+  EXPECT_EQ(first.stats().totals.num_fallbacks, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Lengths, WarmAndColdTest, ::testing::ValuesIn(kLengths));
+
+void ExpectExactAloneAndInABatch(const Settings& prefill, const Settings& decode) {
+  Bits all_expected;
+  {
+    Pair pair(prefill, decode);
+    for (const int length : kLengths) {
+      const Bits expected = Unsplit(length, decode);
+      ExpectRemote(pair.decode.Generate(RequestOf(length)), length - 1);
+      EXPECT_TRUE(TakeBits(pair.decode) == expected) << length << " tokens";
+      all_expected.insert(all_expected.end(), expected.begin(), expected.end());
+    }
+  }
+
+  // Each side is held in its first step until the other requests have piled up behind it.
+  Gate prefill_gate, decode_gate;
+  Pair pair(prefill, decode);
+  pair.prefill.model().OnLayer([&](int) { prefill_gate.Pass(); });
+  std::vector<std::future<v1::GenerateResponse>> responses;
+  for (size_t i = 1; i < std::size(kLengths); ++i) {
+    responses.push_back(GenerateAsync(pair.decode.client(), RequestOf(kLengths[i])));
+  }
+  ASSERT_TRUE(Eventually([&] { return pair.decode.stats().num_running == std::ssize(responses); }));
+  pair.decode.model().OnLayer([&](int) { decode_gate.Pass(); });
+  responses.insert(responses.begin(), GenerateAsync(pair.decode.client(), RequestOf(kLengths[0])));
+  prefill_gate.Open();
+  ASSERT_TRUE(decode_gate.IsReached());
+  ASSERT_TRUE(pair.prefill.BecomesIdle());
+  decode_gate.Open();
+  for (size_t i = 0; i < responses.size(); ++i) ExpectRemote(responses[i].get(), kLengths[i] - 1);
+
+  Bits batched = TakeBits(pair.decode);
+  std::ranges::sort(batched);
+  std::ranges::sort(all_expected);
+  EXPECT_TRUE(batched == all_expected);
+  EXPECT_GT(pair.decode.model().largest_batch(), 1);
+}
+
+TEST(ExactnessTest, HoldsForAnyChunkSizeAndThreadCount) {
+  for (const auto [chunk, num_threads] : {std::array{1, 1}, {7, 3}, {16, 2}, {333, 5}}) {
+    SCOPED_TRACE(Cat("chunks of ", chunk, " on ", num_threads, " threads"));
+    const EngineOptions engine{.budget = {.prefill_chunk = chunk}};
+    ExpectExactAloneAndInABatch({.num_threads = num_threads, .engine = engine},
+                                {.num_threads = 6 - num_threads, .engine = engine});
+  }
+}
+
+TEST(ExactnessTest, HoldsWhenThePageSizesDiffer) {
+  for (const auto [prefill, decode] : {std::array{16, 32}, {32, 16}, {1, 24}, {128, 5}}) {
+    SCOPED_TRACE(Cat("pages of ", prefill, " and of ", decode));
+    ExpectExactAloneAndInABatch({.num_pages = 4096 / prefill, .page_size = prefill},
+                                {.num_pages = 4096 / decode, .page_size = decode});
+  }
+}
+
+TEST(ExactnessTest, HoldsForEveryKvType) {
+  for (const DType dtype : {DType::kBF16, DType::kF32}) {
+    ExpectExactAloneAndInABatch({.kv_dtype = dtype}, {.kv_dtype = dtype});
+  }
+}
+
+TEST(ExactnessTest, HoldsWithASlidingWindow) {
+  Settings prefill = TestModel("mistral");
+  prefill.page_size = 48;
+  prefill.engine.budget.prefill_chunk = 13;
+  ExpectExactAloneAndInABatch(prefill, TestModel("mistral"));
+}
+
+}  // namespace
+}  // namespace kvrelay::test

@@ -1,0 +1,91 @@
+#include "tests/end_to_end/workers.h"
+
+#include <gtest/gtest.h>
+
+#include "common/model/load.h"
+#include "common/worker/devices.h"
+#include "decode_service/decode_role.h"
+#include "prefill_service/prefill_role.h"
+#include "tests/support/threads.h"
+
+namespace kvrelay::test {
+namespace {
+
+class TamperedTransport final : public ReceivingTransport {
+ public:
+  TamperedTransport(std::unique_ptr<ReceivingTransport> inner, DecodeWorker::Tamper tamper)
+      : inner_(std::move(inner)), tamper_(std::move(tamper)) {}
+
+  absl::Status Send(const v1::PrefillRequest& message, TimePoint deadline) override {
+    return inner_->Send(message, deadline);
+  }
+  absl::Status Receive(v1::PrefillResponse& message, TimePoint deadline) override {
+    KVRELAY_RETURN_IF_ERROR(inner_->Receive(message, deadline));
+    return tamper_ ? tamper_(message) : absl::OkStatus();
+  }
+  void Cancel() override { inner_->Cancel(); }
+
+ private:
+  const std::unique_ptr<ReceivingTransport> inner_;
+  const DecodeWorker::Tamper tamper_;
+};
+
+}  // namespace
+
+Settings TestModel(std::string_view name) {
+  return {.model = DataPath("models") / name, .tokenizer = DataPath("tokenizers/sentencepiece")};
+}
+
+void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
+  ConfigureLog("test", LogLevel::kWarning);
+  WorkerOptions options{.model = settings.model,
+                        .listen = {"127.0.0.1", settings.port},
+                        .num_threads = settings.num_threads,
+                        .kv_dtype = settings.kv_dtype,
+                        .page_size = settings.page_size,
+                        .engine = settings.engine,
+                        .stall_timeout = FromSeconds(settings.stall_seconds)};
+  backend_ = CreateBackend(options).value();
+  model_ = std::make_unique<ProbedModel>(LoadModel(settings.model, *backend_).value());
+  options.kv_memory_bytes =
+      settings.num_pages *
+      model_->info().Geometry(settings.page_size, settings.kv_dtype).PageBytes();
+  worker_ = Worker::Start(options, *backend_, *model_, make_role).value();
+  model_->TakeLogits();  // the warm-up's
+}
+
+bool TestWorker::BecomesIdle() const {
+  return Eventually([this] {
+    const EngineStats now = stats();
+    return now.pages.num_in_use + now.num_running + now.num_queued == 0;
+  });
+}
+
+TestWorker::~TestWorker() { EXPECT_TRUE(BecomesIdle()); }
+
+PrefillWorker::PrefillWorker(const Settings& settings) { Start(settings, CreatePrefillRole); }
+
+DecodeWorker::DecodeWorker(const Settings& settings, std::vector<Address> prefill) {
+  const auto wrap = [hook = hook_](std::unique_ptr<ReceivingTransport> transport) {
+    const std::lock_guard lock(hook->mutex);
+    return std::make_unique<TamperedTransport>(std::move(transport), hook->tamper);
+  };
+  const auto& text_folder = settings.tokenizer.empty() ? settings.model : settings.tokenizer;
+  Start(settings, DecodeRoleFactory(PromptEncoder::Load(text_folder).value(),
+                                    {.workers = std::move(prefill),
+                                     .min_tokens = settings.remote_prefill_min,
+                                     .queue_timeout = FromSeconds(settings.queue_seconds),
+                                     .wrap = wrap}));
+  client_ = Connect(address().ToString());
+}
+
+void DecodeWorker::set_tamper(Tamper tamper) {
+  const std::lock_guard lock(hook_->mutex);
+  hook_->tamper = std::move(tamper);
+}
+
+std::vector<Tokens> Alone(const v1::GenerateRequest& request, const Settings& settings) {
+  return TokensOf(DecodeWorker(settings).Generate(request));
+}
+
+}  // namespace kvrelay::test

@@ -1,0 +1,102 @@
+"""Real checkpoints, served by two processes, against transformers in float32."""
+
+import functools
+import random
+
+import pytest
+import torch
+from programs import GPT2, ROOT, SMOLLM2, ask, pair, pull
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+NUM_NEW_TOKENS = 64
+
+PROMPTS = [
+    "A",
+    "The capital of Australia is",
+    "Once upon a time, in a village under a glacier,",
+    "def fibonacci(n):\n    ",
+    "SELECT name, count(*) FROM orders",
+    "1, 1, 2, 3, 5, 8, 13,",
+    "Dear committee,\n\nI am writing to",
+    "Q: Why is the sky blue?\nA:",
+    "La mer était calme ce matin-là, et",
+    "Der Zug nach Hamburg fährt um",
+    "東京は日本の",
+    "To bake bread you need flour, water, salt and",
+    "#include <stdio.h>\n\nint main(void) {",
+    "The three laws of thermodynamics are",
+    '{"name": "harbour", "depth_m": 12.5, "ships": [',
+    "Roses are red 🌹, violets are",
+    "In 1969, the crew of Apollo 11",
+    "The difference between a process and a thread is",
+    "The ferry leaves at noon. " * 30 + "The ferry",
+    " ".join(f"Item {i} costs {i * 7 % 23} coins." for i in range(70)) + " Item 70",
+]
+
+# The gap between transformers' two likeliest logits below which the cache's rounding may swap them.
+NEAR_TIE = {"f32": 2e-3, "f16": 5e-2}
+
+
+@functools.cache
+def reference(folder):
+    """For each prompt: its ids, transformers' greedy tokens, and the logits behind each."""
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    results = []
+    for prompt in PROMPTS:
+        ids = tokenizer(prompt).input_ids
+        tokens, logits, cache = [], [], None
+        while len(tokens) < NUM_NEW_TOKENS:
+            with torch.no_grad():
+                output = model(torch.tensor([tokens[-1:] or ids]), past_key_values=cache)
+            cache = output.past_key_values
+            logits.append(output.logits[0, -1].clone())
+            tokens.append(int(logits[-1].argmax()))
+        results.append((ids, tokens, logits))
+    return results
+
+
+@pytest.mark.parametrize("kv_dtype", NEAR_TIE)
+@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
+def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
+    expected = reference(pull(model))
+    flags = ["--prompt-file", "-", "--temperature", 0, "--max-tokens", NUM_NEW_TOKENS]
+    gaps = []
+    with pair(model, "--kv-dtype", kv_dtype, "--log-level", "warning") as target:
+        for prompt, (ids, tokens, logits) in zip(PROMPTS, expected, strict=True):
+            reply = ask(target, "generate", *flags, "--ignore-eos", stdin=prompt)
+            assert reply["usage"]["prompt_tokens"] == len(ids)
+            assert reply["usage"]["remote_tokens"] == len(ids) - 1
+            ours = reply["choices"][0]["token_ids"]
+            for theirs, token, row in zip(tokens, ours, logits, strict=True):
+                if token != theirs:
+                    gaps.append(float(row[theirs] - row[token]))
+                    break
+    print(f"{len(PROMPTS) - len(gaps)} of {len(PROMPTS)} equal; gaps at the exceptions: {gaps}")
+    assert all(gap < NEAR_TIE[kv_dtype] for gap in gaps)
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
+def test_token_ids_are_those_of_transformers(model):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(pull(model))
+    pieces = [*" \t\n\r'.,1９aZéñ海🌊\u0301\u00a0\u180e", "  ", "'ll", "<|endoftext|>", "123"]
+    noise = "".join(random.Random(1).choices(pieces, k=50_000))
+    documents = [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
+    with pair(model, "--log-level", "warning") as target:
+        for text in [*PROMPTS, *documents, noise]:
+            ids = ask(target, "tokenize", "--prompt-file", "-", stdin=text)["token_ids"]
+            assert ids == tokenizer(text).input_ids
+
+
+def test_a_chat_is_rendered_as_transformers_renders_it():
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(pull(SMOLLM2))
+    question = {"role": "user", "content": "Is 3 < 4?\n"}
+    system = {"role": "system", "content": " Be brief. "}
+    with pair(SMOLLM2, "--log-level", "warning") as target:
+        for messages, flags in [
+            ([question], ["--chat"]),
+            ([system, question], ["--system", system["content"]]),
+        ]:
+            expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+            reply = ask(target, "tokenize", "--prompt", question["content"], *flags)
+            assert reply["token_ids"] == expected["input_ids"]
