@@ -7,25 +7,34 @@
 
 namespace kvrelay {
 
-void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_slots) {
+void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_chunks,
+                         int max_segments) {
   const KvGeometry& geometry = store.geometry();
   store_ = &store;
   padded_dim_ = padded_dim;
   keys_in_place_ = geometry.page_size % kBlockSlots == 0;
   values_in_place_ = keys_in_place_ && geometry.head_dim == padded_dim;
 
-  const int64_t num_blocks = DivideUp(max_slots, kChunkSlots) * kChunkBlocks;
+  const int64_t num_blocks = int64_t{max_chunks} * kChunkBlocks;
   const int64_t num_copies =
-      (keys_in_place_ ? 1 : num_blocks) + (values_in_place_ ? 0 : num_blocks);
+      (keys_in_place_ ? max_segments : num_blocks) + (values_in_place_ ? 0 : num_blocks);
   blocks_.Reserve(2 * num_blocks + kChunkBlocks);
   copies_.Reserve(num_copies * kBlockSlots * padded_dim * SizeOf(geometry.dtype));
 }
 
-const std::byte* const* BlockTable::List(const KvHead& head, Range slots) {
+void BlockTable::Begin(int num_chunks) {
+  next_key_ = blocks_.data();
+  next_value_ = next_key_ + int64_t{num_chunks} * kChunkBlocks;
   next_copy_ = copies_.data();
-  const std::byte** values = ListHalf(head, KvHalf::kKeys, slots, blocks_.data());
-  const std::byte** end = ListHalf(head, KvHalf::kValues, slots, values);
-  std::fill_n(end, kChunkBlocks, end[-1]);
+}
+
+void BlockTable::Add(const KvHead& head, Range slots) {
+  next_key_ = ListHalf(head, KvHalf::kKeys, slots, next_key_);
+  next_value_ = ListHalf(head, KvHalf::kValues, slots, next_value_);
+}
+
+const std::byte* const* BlockTable::Finish() {
+  std::fill_n(next_value_, kChunkBlocks, next_value_[-1]);
   return blocks_.data();
 }
 

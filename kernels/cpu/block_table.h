@@ -22,12 +22,15 @@ struct KvHead {
 // Not thread-safe: each thread has its own.
 class BlockTable {
  public:
-  // Prepares for sequences of up to `max_slots` in `store`, which must outlive its use.
-  void Reserve(const CpuKvStore& store, int padded_dim, int max_slots);
+  // Prepares for tasks of up to these sizes in `store`, which must outlive its use.
+  void Reserve(const CpuKvStore& store, int padded_dim, int max_chunks, int max_segments);
 
-  // Lists the blocks that cover `slots`, whose begin is a multiple of kBlockSlots, as
-  // AttentionTask::blocks. Valid until the next call.
-  const std::byte* const* List(const KvHead& head, Range slots);
+  // Starts a list whose segments have `num_chunks` in all.
+  void Begin(int num_chunks);
+  // Appends the blocks of one segment.
+  void Add(const KvHead& head, Range slots);
+  // AttentionTask::blocks. Valid until the next Begin().
+  const std::byte* const* Finish();
 
  private:
   const std::byte** ListHalf(const KvHead& head, KvHalf half, Range slots, const std::byte** next);
@@ -39,6 +42,8 @@ class BlockTable {
   bool values_in_place_ = false;
   Scratch<const std::byte*> blocks_;
   Scratch<std::byte> copies_;
+  const std::byte** next_key_ = nullptr;
+  const std::byte** next_value_ = nullptr;
   std::byte* next_copy_ = nullptr;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cpu/attention_plan.h"
 #include "kernels/cpu/block_table.h"
 #include "kernels/cpu/cpu_kv_store.h"
 #include "kernels/cpu/scratch.h"
@@ -14,29 +15,22 @@ namespace {
 
 constexpr int kCyclesPerTurn = 100;  // a sine and a cosine
 constexpr int kCyclesPerStoredElement = 4;
+constexpr int kMaxTaskSegments = 2 * kMaxTaskQueries;  // a tree with a leaf for each query
 
 class CpuAttention final : public Attention {
  public:
   CpuAttention(AttentionSpec spec, const KernelTable& kernels, ThreadPool& pool)
       : spec_(std::move(spec)),
-        group_size_(spec_.num_heads / spec_.num_kv_heads),
         padded_dim_(RoundUp(spec_.head_dim, kernels.num_lanes)),
         num_frequencies_(static_cast<int>(spec_.rope_frequencies.size())),
         kernels_(kernels),
         pool_(pool),
-        workspaces_(pool.num_threads()) {}
+        workspaces_(pool.num_threads()),
+        plan_(spec_, padded_dim_ / kernels.num_lanes, pool) {}
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CpuKvStore&>(store);
-    tokens_.clear();
-    jobs_.clear();
-    for (int s = 0; s < std::ssize(batch.kv_last_page_len); ++s) {
-      const int num_pages = batch.kv_indptr[s + 1] - batch.kv_indptr[s];
-      const int num_slots =
-          (num_pages - 1) * store.geometry().page_size + batch.kv_last_page_len[s];
-      PlanSequence(batch.kv_indices.subspan(batch.kv_indptr[s], num_pages), num_slots,
-                   {batch.qo_indptr[s], batch.qo_indptr[s + 1]});
-    }
+    plan_.Build(batch, store.geometry().page_size);
     ReserveWorkspaces();
     PlanRope(batch.positions);
   }
@@ -47,32 +41,24 @@ class CpuAttention final : public Attention {
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
         kernels_.rotate(TurnsOf(row), num_frequencies_, qkv.row(row) + head * spec_.head_dim);
       }
-      store_->Scatter({tokens_[row].pages, layer, tokens_[row].slot, 1}, DType::kF32,
+      const Token& token = plan_.tokens()[row];
+      store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
                       qkv.row(row) + spec_.num_heads * spec_.head_dim);
     });
   }
 
   void Attend(int layer, int window, Rows queries, Rows out) override {
     const auto run = [&](int job, int thread) {
-      RunJob(jobs_[job], layer, window, queries, out, workspaces_[thread]);
+      RunJob(plan_.jobs()[job], layer, window, queries, out, workspaces_[thread]);
     };
-    const int num_jobs = static_cast<int>(jobs_.size());
-    if (pool_.NumTasksFor(cycles_) > 1) return pool_.Run(num_jobs, run);
+    const int num_jobs = static_cast<int>(plan_.jobs().size());
+    if (pool_.NumTasksFor(plan_.cycles()) > 1) return pool_.Run(num_jobs, run);
     for (int job = 0; job < num_jobs; ++job) run(job, 0);
   }
 
  private:
-  struct Token {
-    std::span<const PageId> pages;
-    int slot;
-  };
-
-  // Query q is head q % group_size_ of the KV head's group, in row q / group_size_ of the batch.
-  struct Job {
-    int kv_head;
-    int num_slots;  // of the sequence
-    Range queries;
-  };
+  using Token = AttentionPlan::Token;
+  using Job = AttentionPlan::Job;
 
   struct Workspace {
     BlockTable blocks;
@@ -81,31 +67,23 @@ class CpuAttention final : public Attention {
     Scratch<float> sums;
   };
 
-  void PlanSequence(std::span<const PageId> pages, int num_slots, Range rows) {
-    for (int row = rows.begin; row < rows.end; ++row) {
-      tokens_.push_back({pages, num_slots - (rows.end - row)});
-    }
-    const int first_query = rows.begin * group_size_;
-    for (int kv_head = 0; kv_head < spec_.num_kv_heads; ++kv_head) {
-      // The last queries see the most, and go first so that the threads finish together.
-      for (int end = rows.end * group_size_; end > first_query; end -= kMaxTaskQueries) {
-        jobs_.push_back({kv_head, num_slots, {std::max(first_query, end - kMaxTaskQueries), end}});
-      }
-    }
-  }
-
   void ReserveWorkspaces() {
-    int max_slots = 0;
+    int max_chunks = 0;
+    int max_segments = 0;
     int64_t max_scores = 0;
-    cycles_ = 0;
-    for (const Job& job : jobs_) {
-      const int64_t num_scores = int64_t{job.queries.size()} * RoundUp(job.num_slots, kChunkSlots);
-      max_slots = std::max(max_slots, job.num_slots);
+    for (const Job& job : plan_.jobs()) {
+      int num_chunks = 0;
+      int64_t num_scores = 0;
+      for (const Segment& segment : plan_.SegmentsOf(job)) {
+        num_chunks += segment.num_chunks();
+        num_scores += int64_t{segment.num_chunks()} * segment.queries.size() * kChunkSlots;
+      }
+      max_chunks = std::max(max_chunks, num_chunks);
+      max_segments = std::max(max_segments, job.segments.size());
       max_scores = std::max(max_scores, num_scores);
-      cycles_ += num_scores * padded_dim_ / kernels_.num_lanes;
     }
     for (Workspace& workspace : workspaces_) {
-      workspace.blocks.Reserve(*store_, padded_dim_, max_slots);
+      workspace.blocks.Reserve(*store_, padded_dim_, max_chunks, max_segments);
       workspace.packed_queries.Reserve(int64_t{kMaxTaskQueries} * spec_.head_dim);
       workspace.scores.Reserve(max_scores);
       workspace.sums.Reserve(int64_t{kMaxTaskQueries} * padded_dim_);
@@ -115,7 +93,7 @@ class CpuAttention final : public Attention {
   float* TurnsOf(int row) const { return turns_.data() + int64_t{2} * num_frequencies_ * row; }
 
   void PlanRope(std::span<const int32_t> positions) {
-    const int num_rows = static_cast<int>(tokens_.size());
+    const int num_rows = static_cast<int>(plan_.tokens().size());
     turns_.Reserve(int64_t{2} * num_frequencies_ * num_rows);
     pool_.ForEach(num_rows, int64_t{kCyclesPerTurn} * num_frequencies_, [&](int row) {
       float* turns = TurnsOf(row);
@@ -128,35 +106,53 @@ class CpuAttention final : public Attention {
   }
 
   Range SlotsSeenBy(int row, int window) const {
-    const int end = tokens_[row].slot + 1;
+    const int end = plan_.tokens()[row].slot + 1;
     return {window > 0 ? std::max(0, end - window) : 0, end};
+  }
+
+  // Cuts off the blocks that lie before the window of every query. Nothing may be left.
+  static Segment Trimmed(Segment segment, const Query* queries) {
+    int first_seen = segment.slots.end;
+    for (int q = segment.queries.begin; q < segment.queries.end; ++q) {
+      first_seen = std::min(first_seen, RoundDown(queries[q].slots.begin, kBlockSlots));
+    }
+    segment.slots.begin = std::max(segment.slots.begin, first_seen);
+    return segment;
   }
 
   void RunJob(const Job& job, int layer, int window, Rows queries, Rows out,
               Workspace& workspace) const {
-    const int first_row = job.queries.begin / group_size_;
-    const int last_row = (job.queries.end - 1) / group_size_;
-    const Range slots = {RoundDown(SlotsSeenBy(first_row, window).begin, kBlockSlots),
-                         SlotsSeenBy(last_row, window).end};
-
     Query list[kMaxTaskQueries];
     for (int q = job.queries.begin; q < job.queries.end; ++q) {
-      const int row = q / group_size_;
-      const int col = (job.kv_head * group_size_ + q % group_size_) * spec_.head_dim;
-      const Range seen = SlotsSeenBy(row, window);
-      list[q - job.queries.begin] = {queries.row(row) + col,
-                                     out.row(row) + col,
-                                     {seen.begin - slots.begin, seen.end - slots.begin}};
+      const int row = plan_.RowOf(q);
+      const int col = plan_.HeadOf(job, q) * spec_.head_dim;
+      list[q - job.queries.begin] = {queries.row(row) + col, out.row(row) + col,
+                                     SlotsSeenBy(row, window)};
     }
-    const KvHead head = {tokens_[first_row].pages, job.num_slots, layer, job.kv_head};
+
+    Segment segments[kMaxTaskSegments];
+    int num_segments = 0;
+    int num_chunks = 0;
+    for (const Segment& planned : plan_.SegmentsOf(job)) {
+      const Segment segment = Trimmed(planned, list);
+      if (segment.slots.empty()) continue;
+      segments[num_segments++] = segment;
+      num_chunks += segment.num_chunks();
+    }
+
+    workspace.blocks.Begin(num_chunks);
+    for (const Segment& segment : std::span(segments, num_segments)) {
+      const Token& token = plan_.tokens()[plan_.RowOf(job.queries.begin + segment.queries.begin)];
+      workspace.blocks.Add({token.pages, token.num_slots, layer, job.kv_head}, segment.slots);
+    }
     kernels_.attend({
         .queries = std::span(list, job.queries.size()),
+        .segments = std::span(segments, num_segments),
         .head_dim = spec_.head_dim,
         .padded_dim = padded_dim_,
         .score_scale = spec_.score_scale,
         .dtype = store_->geometry().dtype,
-        .num_chunks = DivideUp(slots.size(), kChunkSlots),
-        .blocks = workspace.blocks.List(head, slots),
+        .blocks = workspace.blocks.Finish(),
         .packed_queries = workspace.packed_queries.data(),
         .scores = workspace.scores.data(),
         .sums = workspace.sums.data(),
@@ -164,18 +160,14 @@ class CpuAttention final : public Attention {
   }
 
   const AttentionSpec spec_;
-  const int group_size_;
   const int padded_dim_;
   const int num_frequencies_;
   const KernelTable& kernels_;
   ThreadPool& pool_;
   std::vector<Workspace> workspaces_;  // one for each thread
 
-  // The plan.
+  AttentionPlan plan_;
   CpuKvStore* store_ = nullptr;
-  std::vector<Token> tokens_;  // one for each row
-  std::vector<Job> jobs_;
-  int64_t cycles_ = 0;    // a rough cost of one Attend()
   Scratch<float> turns_;  // [row][cosines, sines][num_frequencies_]
 };
 

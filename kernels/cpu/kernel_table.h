@@ -41,23 +41,31 @@ inline constexpr int kMaxTaskQueries = 24;
 struct Query {
   const float* values;  // [head_dim]
   float* out;           // [head_dim]
-  Range slots;          // those that it sees, counted from the start of the task's first block
+  Range slots;          // those that it sees
 };
 
-// Queries that read the same KV head of the same sequence.
+// Slots that lie in the same pages for some consecutive queries of a task.
+struct Segment {
+  Range queries;
+  Range slots;  // they begin with a block, and are cut into chunks from there
+
+  int num_chunks() const { return DivideUp(slots.size(), kChunkSlots); }
+};
+
+// Queries that read the same KV head, of one sequence or of several that begin with the same pages.
 struct AttentionTask {
-  std::span<const Query> queries;  // neither end of their slots ever decreases
+  std::span<const Query> queries;
+  std::span<const Segment> segments;  // those of any one query ascend, and cover all that it sees
   int head_dim;
   int padded_dim;  // head_dim, rounded up to whole vectors
   float score_scale;
   DType dtype;
-  int num_chunks;
-  // `num_chunks` chunks of key blocks [head_dim][kBlockSlots], as many of value blocks
-  // [kBlockSlots][padded_dim], and one more chunk that is only prefetched.
+  // The chunks of each segment in turn as key blocks [head_dim][kBlockSlots], then again as value
+  // blocks [kBlockSlots][padded_dim], and one more chunk that is only prefetched.
   const std::byte* const* blocks;
 
   float* packed_queries;  // scratch [queries][head_dim]
-  float* scores;          // scratch [num_chunks][queries][kChunkSlots]
+  float* scores;          // scratch [segment][its chunks][its queries][kChunkSlots]
   float* sums;            // scratch [queries][padded_dim]
 };
 

@@ -1,6 +1,6 @@
 // Attention in two passes over the slots, a chunk at a time: scores and their exact maximum, then
 // weights and the weighted values. Nothing is rescaled on the way, so no result depends on where
-// chunks begin or on which queries share a task.
+// chunks or segments begin or on which queries share a task.
 #pragma once
 
 #include <algorithm>
@@ -120,67 +120,95 @@ HWY_INLINE void WeighRows(int num_rows, const ChunkWork& work, float* sums, int 
   if constexpr (kRows > 1) WeighRows<kType, kRows - 1>(num_rows, work, sums, padded_dim);
 }
 
-// The state of one AttentionTask.
-class TaskRun {
- public:
-  explicit TaskRun(const AttentionTask& task)
-      : task_(task),
-        num_queries_(static_cast<int>(task.queries.size())),
-        tiles_(EvenSplit::AtMost(num_queries_, kMaxTileQueries)) {}
+// What a task keeps for each query from one segment to the next.
+struct QueryState {
+  Vec maximum;  // by lane until all scores are known
+  Vec total;    // lane i sums the weights of slots i, i + kLanes and so on
+};
 
-  template <DType kType>
-  void Run() {
-    Begin();
-    for (int chunk = 0; chunk < task_.num_chunks; ++chunk) {
-      for (int t = 0; t < tiles_.num_parts(); ++t) Score<kType>(chunk, tiles_[t]);
+// One pass over one segment. Queries are counted from the segment's first.
+template <DType kType>
+class SegmentPass {
+ public:
+  // `blocks` and `scores` are the segment's own; `states` are those of the whole task.
+  SegmentPass(const AttentionTask& task, const Segment& segment, const std::byte* const* blocks,
+              float* scores, QueryState* states)
+      : task_(task),
+        segment_(segment),
+        num_queries_(segment.queries.size()),
+        queries_(&task.queries[segment.queries.begin]),
+        states_(states + segment.queries.begin),
+        blocks_(blocks),
+        scores_(scores) {
+    const EvenSplit split = EvenSplit::AtMost(num_queries_, kMaxTileQueries);
+    for (; num_tiles_ < split.num_parts(); ++num_tiles_)
+      tiles_[num_tiles_] = TileOf(split[num_tiles_]);
+  }
+
+  void ScoreKeys() {
+    for (int t = 0; t < num_tiles_; ++t) Pack(tiles_[t].queries);
+    for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
+      for (int t = 0; t < num_tiles_; ++t) Score(chunk, tiles_[t]);
       for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q);
     }
-    for (int q = 0; q < num_queries_; ++q) maxima_[q] = hn::MaxOfLanes(kFloats, maxima_[q]);
-    for (int chunk = 0; chunk < task_.num_chunks; ++chunk) {
+  }
+
+  void WeighValues() {
+    for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q);
-      for (int t = 0; t < tiles_.num_parts(); ++t) Weigh<kType>(chunk, tiles_[t]);
+      for (int t = 0; t < num_tiles_; ++t) Weigh(chunk, tiles_[t]);
     }
-    for (int q = 0; q < num_queries_; ++q) Finish(q);
   }
 
  private:
-  // The slots of a chunk that a query sees.
-  Range Seen(int chunk, int q) const {
-    const Range slots = task_.queries[q].slots;
-    return {std::clamp(slots.begin - chunk * kChunkSlots, 0, kChunkSlots),
-            std::clamp(slots.end - chunk * kChunkSlots, 0, kChunkSlots)};
+  struct QueryTile {
+    Range queries;
+    Range seen_by_any;
+    Range seen_by_all;  // even if empty, no query's slots begin after it
+  };
+
+  QueryTile TileOf(Range queries) const {
+    Range any = queries_[queries.begin].slots;
+    Range all = any;
+    for (int q = queries.begin + 1; q < queries.end; ++q) {
+      const Range slots = queries_[q].slots;
+      any = {std::min(any.begin, slots.begin), std::max(any.end, slots.end)};
+      all = {std::max(all.begin, slots.begin), std::min(all.end, slots.end)};
+    }
+    return {queries, any, {all.begin, std::max(all.begin, all.end)}};
   }
+
+  // The part of `slots` that lies in a chunk, counted from the chunk's start.
+  Range Within(int chunk, Range slots) const {
+    const int first = segment_.slots.begin + chunk * kChunkSlots;
+    const int size = HWY_MIN(kChunkSlots, segment_.slots.end - first);
+    return {std::clamp(slots.begin - first, 0, size), std::clamp(slots.end - first, 0, size)};
+  }
+
+  Range Seen(int chunk, int q) const { return Within(chunk, queries_[q].slots); }
+
+  const std::byte* const* Blocks(int chunk) const { return blocks_ + chunk * kChunkBlocks; }
 
   float* Scores(int chunk, int q) const {
-    return task_.scores + (int64_t{chunk} * num_queries_ + q) * kChunkSlots;
+    return scores_ + (int64_t{chunk} * num_queries_ + q) * kChunkSlots;
   }
 
-  float* Sums(int q) const { return task_.sums + q * task_.padded_dim; }
+  float* Packed(Range tile) const { return task_.packed_queries + tile.begin * task_.head_dim; }
 
-  void Begin() {
+  void Pack(Range tile) const {
     const float scale = task_.score_scale;
-    for (int t = 0; t < tiles_.num_parts(); ++t) {
-      const Range tile = tiles_[t];
-      for (int r = 0; r < tile.size(); ++r) {
-        const float* query = task_.queries[tile.begin + r].values;
-        float* packed = task_.packed_queries + tile.begin * task_.head_dim + r;
-        for (int d = 0; d < task_.head_dim; ++d) packed[d * tile.size()] = query[d] * scale;
-      }
-    }
-    std::fill(Sums(0), Sums(num_queries_), 0.0F);
-    for (int q = 0; q < num_queries_; ++q) {
-      maxima_[q] = Splat(kMinusInfinity);
-      totals_[q] = hn::Zero(kFloats);
+    for (int r = 0; r < tile.size(); ++r) {
+      const float* query = queries_[tile.begin + r].values;
+      float* packed = Packed(tile) + r;
+      for (int d = 0; d < task_.head_dim; ++d) packed[d * tile.size()] = query[d] * scale;
     }
   }
 
-  template <DType kType>
-  void Score(int chunk, Range tile) {
-    const Range slots = {Seen(chunk, tile.begin).begin, Seen(chunk, tile.end - 1).end};
+  void Score(int chunk, const QueryTile& tile) const {
+    const Range slots = Within(chunk, tile.seen_by_any);
     if (slots.empty()) return;
-    ScoreRows<kType>(tile.size(),
-                     {task_.blocks + chunk * kChunkBlocks, slots, Scores(chunk, tile.begin)},
-                     task_.packed_queries + tile.begin * task_.head_dim, task_.head_dim);
+    ScoreRows<kType>(tile.queries.size(), {Blocks(chunk), slots, Scores(chunk, tile.queries.begin)},
+                     Packed(tile.queries), task_.head_dim);
   }
 
   // Also overwrites the scores of unseen slots that share a vector with seen ones.
@@ -189,76 +217,101 @@ class TaskRun {
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
     const int begin = RoundDown(seen.begin, kLanes);
-    std::fill(scores + begin, scores + seen.begin, kMinusInfinity);
-    std::fill(scores + seen.end, scores + RoundUp(seen.end, kLanes), kMinusInfinity);
-    Vec maximum = maxima_[q];
+    if (seen.size() < kChunkSlots) {
+      std::fill(scores + begin, scores + seen.begin, kMinusInfinity);
+      std::fill(scores + seen.end, scores + RoundUp(seen.end, kLanes), kMinusInfinity);
+    }
+    Vec maximum = states_[q].maximum;
     for (int slot = begin; slot < seen.end; slot += kLanes) {
       maximum = hn::Max(maximum, Load(scores + slot));
     }
-    maxima_[q] = maximum;
+    states_[q].maximum = maximum;
   }
 
   void Exponentiate(int chunk, int q) {
     const Range seen = Seen(chunk, q);
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
-    const Vec maximum = maxima_[q];
-    Vec total = totals_[q];
+    const Vec maximum = states_[q].maximum;
+    Vec total = states_[q].total;
     for (int slot = RoundDown(seen.begin, kLanes); slot < seen.end; slot += kLanes) {
       const Vec weight = ExpOfNonPositive(hn::Sub(Load(scores + slot), maximum));
       Store(weight, scores + slot);
       total = hn::Add(total, weight);
     }
-    totals_[q] = total;
+    states_[q].total = total;
   }
 
   // A weight of zero would not hide a NaN, so only the slots that all queries of the tile see are
   // weighed together. Each query takes those before and after them alone.
-  template <DType kType>
-  void Weigh(int chunk, Range tile) {
-    const Range first = Seen(chunk, tile.begin);
-    const Range last = Seen(chunk, tile.end - 1);
-    const Range shared = {last.begin, std::max(last.begin, first.end)};
-    for (int q = tile.begin; first.begin < shared.begin && q < tile.end; ++q) {
+  void Weigh(int chunk, const QueryTile& tile) const {
+    const Range any = Within(chunk, tile.seen_by_any);
+    const Range all = Within(chunk, tile.seen_by_all);
+    for (int q = tile.queries.begin; any.begin < all.begin && q < tile.queries.end; ++q) {
       const Range seen = Seen(chunk, q);
-      WeighSlots<kType>(chunk, {q, q + 1}, {seen.begin, std::min(seen.end, shared.begin)});
+      WeighSlots(chunk, {q, q + 1}, {seen.begin, std::min(seen.end, all.begin)});
     }
-    WeighSlots<kType>(chunk, tile, shared);
-    for (int q = tile.begin; shared.end < last.end && q < tile.end; ++q) {
-      WeighSlots<kType>(chunk, {q, q + 1}, {shared.end, Seen(chunk, q).end});
-    }
-  }
-
-  template <DType kType>
-  void WeighSlots(int chunk, Range queries, Range slots) {
-    const std::byte* const* blocks = task_.blocks + (task_.num_chunks + chunk) * kChunkBlocks;
-    WeighRows<kType>(queries.size(), {blocks, slots, Scores(chunk, queries.begin)},
-                     Sums(queries.begin), task_.padded_dim);
-  }
-
-  void Finish(int q) const {
-    const Vec total = Splat(SumOf(totals_[q]));
-    for (int d = 0; d < task_.head_dim; d += kLanes) {
-      StoreUpTo(hn::Div(Load(Sums(q) + d), total), task_.queries[q].out + d, task_.head_dim - d);
+    WeighSlots(chunk, tile.queries, all);
+    for (int q = tile.queries.begin; all.end < any.end && q < tile.queries.end; ++q) {
+      WeighSlots(chunk, {q, q + 1}, {all.end, Seen(chunk, q).end});
     }
   }
 
-  const AttentionTask task_;
+  void WeighSlots(int chunk, Range queries, Range slots) const {
+    WeighRows<kType>(queries.size(), {Blocks(chunk), slots, Scores(chunk, queries.begin)},
+                     task_.sums + (segment_.queries.begin + queries.begin) * task_.padded_dim,
+                     task_.padded_dim);
+  }
+
+  const AttentionTask& task_;
+  const Segment segment_;
   const int num_queries_;
-  const EvenSplit tiles_;
-  Vec maxima_[kMaxTaskQueries];  // by lane until all scores are known
-  Vec totals_[kMaxTaskQueries];  // lane i sums the weights of slots i, i + kLanes and so on
+  const Query* const queries_;
+  QueryState* const states_;
+  const std::byte* const* const blocks_;
+  float* const scores_;
+  int num_tiles_ = 0;
+  QueryTile tiles_[DivideUp(kMaxTaskQueries, kMaxTileQueries)];
 };
 
+template <DType kType>
+void AttendAs(const AttentionTask& task) {
+  const int num_queries = static_cast<int>(task.queries.size());
+  QueryState states[kMaxTaskQueries];
+  for (int q = 0; q < num_queries; ++q) states[q] = {Splat(kMinusInfinity), hn::Zero(kFloats)};
+  std::fill_n(task.sums, num_queries * task.padded_dim, 0.0F);
+
+  const std::byte* const* blocks = task.blocks;
+  for (const bool is_scoring : {true, false}) {
+    float* scores = task.scores;
+    for (const Segment& segment : task.segments) {
+      SegmentPass<kType> pass(task, segment, blocks, scores, states);
+      is_scoring ? pass.ScoreKeys() : pass.WeighValues();
+      blocks += segment.num_chunks() * kChunkBlocks;
+      scores += int64_t{segment.num_chunks()} * segment.queries.size() * kChunkSlots;
+    }
+    for (int q = 0; is_scoring && q < num_queries; ++q) {
+      states[q].maximum = hn::MaxOfLanes(kFloats, states[q].maximum);
+    }
+  }
+
+  for (int q = 0; q < num_queries; ++q) {
+    const Vec total = Splat(SumOf(states[q].total));
+    const float* sums = task.sums + q * task.padded_dim;
+    for (int d = 0; d < task.head_dim; d += kLanes) {
+      StoreUpTo(hn::Div(Load(sums + d), total), task.queries[q].out + d, task.head_dim - d);
+    }
+  }
+}
+
 inline void Attend(const AttentionTask& task) {
-  TaskRun run(task);
   switch (task.dtype) {
     case DType::kF32:
-      return run.Run<DType::kF32>();
+      return AttendAs<DType::kF32>(task);
     case DType::kF16:
-      return run.Run<DType::kF16>();
+      return AttendAs<DType::kF16>(task);
     case DType::kBF16:
-      return run.Run<DType::kBF16>();
+      return AttendAs<DType::kBF16>(task);
   }
 }
 
