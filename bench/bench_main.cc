@@ -34,6 +34,7 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
       {IntFlag("prompt", o.workload.num_prompt_tokens, 1, 1 << 24, "Tokens in each prompt"),
        IntFlag("generate", o.workload.num_new_tokens, 0, 1 << 24, "Decode steps"),
        IntFlag("batch", o.workload.batch_size, 1, 4096, "Sequences"),
+       SwitchFlag("forks", o.workload.is_forked, "Fork the batch from one prompt"),
        IntFlag("repeat", o.num_repeats, 1, 1000, "Runs to take the median of"),
        SwitchFlag("json", o.json, "Print one JSON object")});
   return flags;
@@ -59,8 +60,9 @@ absl::StatusOr<Json> Measure(const BenchOptions& options, Engine& engine,
   }
   const double prefill = Median(prefill_rates), decode = Median(decode_rates);
   const int num_past = workload.num_prompt_tokens + workload.num_new_tokens / 2;
+  const int num_shared = workload.is_forked ? workload.num_prompt_tokens : 0;
   const double step_bytes = DecodeBytes(config, engine.model_info(), options.worker.kv_dtype,
-                                        num_past, workload.batch_size);
+                                        num_past, workload.batch_size, num_shared);
   const double prompt_flops = PrefillFlops(config, workload.num_prompt_tokens);
   return Json{
       {"prefill_tokens_per_s", prefill},
@@ -75,10 +77,10 @@ absl::StatusOr<Json> Measure(const BenchOptions& options, Engine& engine,
 void PrintTable(const BenchOptions& options, const Json& result) {
   const auto get = [&](const char* key) { return result[key].get<double>(); };
   const Workload& workload = options.workload;
-  absl::PrintF("%s on %s with --threads %d: %d x (%d + %d) tokens, median of %d\n",
+  absl::PrintF("%s on %s with --threads %d: %d x (%d + %d) tokens%s, median of %d\n",
                options.worker.model, result["backend"].get<std::string>(),
                options.worker.num_threads, workload.batch_size, workload.num_prompt_tokens,
-               workload.num_new_tokens, options.num_repeats);
+               workload.num_new_tokens, workload.is_forked ? ", forked" : "", options.num_repeats);
   absl::PrintF("  ceilings %8.1f GFLOP/s, %.1f GB/s of reads\n", get("fma_peak_flops") / 1e9,
                get("read_bytes_per_s") / 1e9);
   absl::PrintF("  prefill  %8.1f tokens/s, %.0f%% of the FMA peak\n", get("prefill_tokens_per_s"),
@@ -102,7 +104,11 @@ absl::Status Bench(BenchOptions options) {
                            " tokens, and the model's limit is ", config.max_context);
   }
   const KvGeometry geometry = model->info().Geometry(worker.page_size, worker.kv_dtype);
-  const int64_t num_pages = workload.batch_size * CeilDiv(num_tokens, worker.page_size);
+  const int num_shared_pages =
+      workload.is_forked ? workload.num_prompt_tokens / worker.page_size : 0;
+  const int64_t num_pages =
+      num_shared_pages +
+      workload.batch_size * (CeilDiv(num_tokens, worker.page_size) - num_shared_pages);
   if (num_pages * geometry.PageBytes() > worker.resources.memory_bytes) {
     return InvalidArgument("this workload's KV would take ",
                            FormatBytes(num_pages * geometry.PageBytes()), "; lower --batch");

@@ -18,7 +18,7 @@ class Lockstep final : public Job {
   void Start(JobId id, JobHost& host) override {
     host_ = &host;
     std::mt19937_64 random(RandomBits());
-    for (int i = 0; i < workload_.batch_size; ++i) {
+    for (int i = 0; i < workload_.num_prompts(); ++i) {
       Track& track = tracks_[i] = {.job = id, .choice = i, .num_branches = 0};
       track.tokens.resize(workload_.num_prompt_tokens);
       for (Token& token : track.tokens) token = random() % host.limits().vocab_size;
@@ -30,16 +30,11 @@ class Lockstep final : public Job {
   void OnAdmitted(Track&) override {}
 
   void OnCaughtUp(Track& track, std::span<const float> logits) override {
-    const absl::StatusOr<Token> token =
-        host_->sampler().Sample(logits, {.temperature = 0}, {.tokens = track.tokens});
-    if (!token.ok()) return Abort(token.status());
-    next_[track.choice] = *token;
-    if (++num_sampled_ % workload_.batch_size != 0) return;
-
-    const int num_steps = num_sampled_ / workload_.batch_size - 1;
-    if (num_steps == 0) prefilled_ = Clock::now();
-    if (num_steps == workload_.num_new_tokens) return End(MeasuredRates());
-    for (Track& each : tracks_) each.tokens.push_back(next_[each.choice]);
+    if (!workload_.is_forked || num_sampled_ > 0) return Sample(track, logits);
+    Fork(track);
+    for (const Track& each : tracks_) {
+      if (!has_ended_) Sample(each, logits);
+    }
   }
 
   void Abort(absl::Status status) override {
@@ -50,9 +45,34 @@ class Lockstep final : public Job {
   bool is_queued() const override { return false; }
 
  private:
+  void Fork(const Track& prompt) {
+    for (int i = 1; i < workload_.batch_size; ++i) {
+      Track& fork = tracks_[i] = prompt;
+      fork.choice = i;
+      fork.kv = std::make_shared<Sequence>(prompt.kv->Fork());
+      host_->scheduler().Add(fork);
+    }
+  }
+
+  void Sample(const Track& track, std::span<const float> logits) {
+    const absl::StatusOr<Token> token =
+        host_->sampler().Sample(logits, {.temperature = 0}, {.tokens = track.tokens});
+    if (!token.ok()) return Abort(token.status());
+    // Greedy forks would all be the same sequence.
+    const int offset = workload_.is_forked ? track.choice : 0;
+    next_[track.choice] = (*token + offset) % host_->limits().vocab_size;
+    if (++num_sampled_ % workload_.batch_size != 0) return;
+
+    const int num_steps = num_sampled_ / workload_.batch_size - 1;
+    if (num_steps == 0) prefilled_ = Clock::now();
+    if (num_steps == workload_.num_new_tokens) return End(MeasuredRates());
+    for (Track& each : tracks_) each.tokens.push_back(next_[each.choice]);
+  }
+
   Rates MeasuredRates() const {
     const double batch_size = workload_.batch_size;
-    return {batch_size * workload_.num_prompt_tokens / ToSeconds(prefilled_ - start_),
+    const double num_prompts = workload_.num_prompts();
+    return {num_prompts * workload_.num_prompt_tokens / ToSeconds(prefilled_ - start_),
             batch_size * workload_.num_new_tokens / ToSeconds(Clock::now() - prefilled_)};
   }
 

@@ -10,6 +10,9 @@ struct Workload {
   int num_prompt_tokens = 512;  // of each sequence
   int num_new_tokens = 128;     // decode steps
   int batch_size = 1;
+  bool is_forked = false;  // the batch grows from one prompt, and shares its pages
+
+  int num_prompts() const { return is_forked ? 1 : batch_size; }
 };
 
 struct Rates {

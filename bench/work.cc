@@ -43,10 +43,12 @@ double DecodeFlops(const DecoderConfig& c, int num_past) {
 }
 
 double DecodeBytes(const DecoderConfig& c, const ModelInfo& model, DType kv_dtype, int num_past,
-                   int batch_size) {
+                   int batch_size, int num_shared) {
   const double slot_bytes = model.Geometry(/*page_size=*/1, kv_dtype).SlotBytes(kv_dtype);
+  const double num_visible = VisibleSlots(c, num_past, c.num_layers);
+  const double num_own = VisibleSlots(c, num_past - num_shared, c.num_layers);
   return MatrixWeights(c) * model.weight_bytes / model.num_parameters +
-         batch_size * VisibleSlots(c, num_past, c.num_layers) * slot_bytes;
+         (num_visible + (batch_size - 1) * num_own) * slot_bytes;
 }
 
 }  // namespace kvrelay
