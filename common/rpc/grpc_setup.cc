@@ -6,6 +6,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <malloc.h>
 
 #include <chrono>
 #include <mutex>
@@ -18,6 +19,15 @@ namespace {
 constexpr int kMaxMessageBytes = 16 << 20;
 constexpr int kKeepaliveMillis = 10'000;
 constexpr std::chrono::seconds kShutdownGrace(1);
+
+// gRPC reads from a socket into blocks that it allocates afresh. By default glibc hands them back
+// to the system a few chunks later, so that much of the KV that arrives pays for a page fault.
+void KeepFreedReadBuffers() {
+#ifdef __GLIBC__
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);  // setting the other stops this one from adapting
+#endif
+}
 
 }  // namespace
 
@@ -57,6 +67,10 @@ GrpcServer::~GrpcServer() {
 }
 
 std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address) {
+  static std::once_flag once;
+  std::call_once(once, KeepFreedReadBuffers);
+
+  // HTTP/2's frame size and windows are left to gRPC, which grows them to suit the link.
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);

@@ -37,6 +37,7 @@ class GrpcServer {
 };
 
 // A channel to a fellow worker. It starts to connect at once, and keeps trying when it has no link.
+// The first call also tunes the process's malloc for receiving KV.
 std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address);
 
 }  // namespace kvrelay
