@@ -29,6 +29,7 @@ int Main(int argc, char** argv) {
                           "Uncached tokens from which prefill goes remote; 0 means always"));
   flags.push_back(SecondsFlag("prefill-timeout", remote.queue_timeout,
                               "How long a live prefill worker may take to send the next KV"));
+  flags.push_back(WireDTypeFlag(remote.wire_dtype));
   if (const std::optional<int> exit_code =
           ParseFlags(argc, argv, "kvrelay's decode worker: generates text for clients.", flags)) {
     return *exit_code;

@@ -18,6 +18,16 @@ constexpr int kRedialDelayFactor = 10;
 
 }  // namespace
 
+Flag WireDTypeFlag(std::optional<DType>& target) {
+  const auto parse = [](const std::string& text) -> absl::StatusOr<std::optional<DType>> {
+    const std::optional<DType> dtype = ParseDType(text);
+    if (text == "auto" || (dtype && dtype != DType::kF32)) return dtype;
+    return InvalidArgument("\"", text, "\" is not one of auto, f16, bf16, int8");
+  };
+  return ParsedFlag("wire-dtype", "auto|f16|bf16|int8", target, parse,
+                    "A smaller, lossy type for KV in flight (default auto: the smaller cache's)");
+}
+
 struct RemotePrefill::Peer {
   Address address;
   std::shared_ptr<grpc::Channel> channel = ConnectToWorker(address);
@@ -36,7 +46,9 @@ struct RemotePrefill::Peer {
 
 RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleContext& context)
     : options_(options),
-      timeouts_{.stall = context.options.stall_timeout, .queue = options.queue_timeout},
+      receiver_options_{.stall_timeout = context.options.stall_timeout,
+                        .queue_timeout = options.queue_timeout,
+                        .wire_dtype = options.wire_dtype},
       fingerprint_(context.engine.model_info().fingerprint),
       numerics_id_(context.numerics_id),
       transfers_(context.options.engine.budget.max_batch, context.options.engine.max_jobs) {
@@ -56,10 +68,9 @@ ImportResult RemotePrefill::Transfer(const KvImport& import) {
   const int num_wanted = std::ssize(import.tokens) - import.first_position;
   const TimePoint start = Clock::now();
   const auto [peer, channel] = Claim(num_wanted);
-  v1::PrefillService::Stub stub(channel);
-  std::unique_ptr<ReceivingTransport> transport = CallOverGrpc(stub);
+  std::unique_ptr<ReceivingTransport> transport = CallOverGrpc(channel);
   if (options_.wrap) transport = options_.wrap(std::move(transport));
-  const ReceiveResult received = ReceiveKv(import, fingerprint_, *transport, timeouts_);
+  const ReceiveResult received = ReceiveKv(import, fingerprint_, *transport, receiver_options_);
   Release(*peer, num_wanted, received, Clock::now() - start);
 
   ImportResult result = received.import;

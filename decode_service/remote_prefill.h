@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,9 +19,13 @@ struct RemotePrefillOptions {
   std::vector<Address> workers;
   int min_tokens = 32;
   Duration queue_timeout = std::chrono::seconds(120);
+  std::optional<DType> wire_dtype;  // as in ReceiverOptions
   // Every hand-off's transport passes through this, if it is set. Tests inject faults with it.
   std::function<std::unique_ptr<ReceivingTransport>(std::unique_ptr<ReceivingTransport>)> wrap;
 };
+
+// --wire-dtype. It keeps a reference to `target`, which "auto" empties.
+Flag WireDTypeFlag(std::optional<DType>& target);
 
 // Fetches prompts' KV from prefill workers: from the reachable one that has the fewest of our
 // tokens in flight. A hand-off is tried once; what it leaves undone, the engine computes.
@@ -45,7 +50,7 @@ class RemotePrefill final : public KvSource {
   void Release(Peer& peer, int num_tokens, const ReceiveResult& result, Duration elapsed);
 
   const RemotePrefillOptions options_;
-  const HandoffTimeouts timeouts_;
+  const ReceiverOptions receiver_options_;
   const Fingerprint& fingerprint_;
   const std::string& numerics_id_;
   std::mutex mutex_;  // guards the peers' mutable fields

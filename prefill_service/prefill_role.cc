@@ -11,7 +11,7 @@
 namespace kvrelay {
 namespace {
 
-class PrefillRole final : public Role, private v1::PrefillService::CallbackService {
+class PrefillRole final : public Role, private RawPrefillService {
  public:
   explicit PrefillRole(const RoleContext& context)
       : engine_(context.engine),
@@ -32,8 +32,8 @@ class PrefillRole final : public Role, private v1::PrefillService::CallbackServi
   }
 
  private:
-  grpc::ServerBidiReactor<v1::PrefillRequest, v1::PrefillResponse>* Prefill(
-      grpc::CallbackServerContext* context) override {
+  using RawPrefillService::Prefill;
+  RawReactor* Prefill(grpc::CallbackServerContext* context) override {
     return AnswerOverGrpc(*context, transfers_,
                           [this](SendingTransport& transport, const std::stop_token& hung_up) {
                             return HandOff(transport, hung_up);

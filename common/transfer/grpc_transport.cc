@@ -1,10 +1,15 @@
 #include "common/transfer/grpc_transport.h"
 
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <optional>
 
+#include "common/base/status.h"
 #include "common/rpc/convert.h"
+#include "common/transfer/grpc_codec.h"
 
 namespace kvrelay {
 namespace {
@@ -36,24 +41,48 @@ class Slot {
   std::optional<T> value_;
 };
 
-// Blocking calls, with deadlines, on top of a client's or a server's reactor.
-template <typename Outgoing, typename Incoming, typename Reactor>
-class Stream : public KvTransport<Outgoing, Incoming>, public Reactor {
+// Blocking calls, with deadlines, on top of a client's or a server's reactor. One operation at a
+// time is in flight.
+template <typename Transport, typename Reactor>
+class Stream : public Transport, public Reactor {
  public:
-  absl::Status Send(const Outgoing& message, TimePoint deadline) final {
-    if (outcome_.ok()) {
-      this->StartWrite(&message);
-      Await(deadline);
+  absl::Status Send(const typename Transport::Outgoing& message, TimePoint deadline) final {
+    KVRELAY_RETURN_IF_ERROR(StartSending(Encode(message), deadline));
+    return Await();
+  }
+
+  absl::Status Receive(typename Transport::Incoming& message, TimePoint deadline) final {
+    KVRELAY_RETURN_IF_ERROR(Await());
+    due_ = deadline;
+    this->StartRead(&wire_);
+    KVRELAY_RETURN_IF_ERROR(Await());
+    if (!Decode(wire_, message)) outcome_ = absl::DataLossError("a message is not valid protobuf");
+    wire_.Clear();
+    return outcome_;
+  }
+
+  // Waits for the operation in flight, if there is one. Returns the stream's first failure.
+  absl::Status Await() {
+    if (!due_) return outcome_;
+    const TimePoint deadline = *std::exchange(due_, std::nullopt);
+    if (!completion_.IsFilledBy(deadline)) {
+      // gRPC holds the message until it completes the operation, which cancelling makes it do.
+      this->Cancel();
+      completion_.Take();
+      outcome_ = absl::DeadlineExceededError("the peer did not respond in time");
+    } else if (!completion_.Take()) {
+      outcome_ = CauseOfEnd(deadline);
     }
     return outcome_;
   }
 
-  absl::Status Receive(Incoming& message, TimePoint deadline) final {
-    if (outcome_.ok()) {
-      this->StartRead(&message);
-      Await(deadline);
-    }
-    return outcome_;
+ protected:
+  absl::Status StartSending(grpc::ByteBuffer message, TimePoint deadline) {
+    KVRELAY_RETURN_IF_ERROR(Await());
+    wire_.Swap(&message);
+    due_ = deadline;
+    this->StartWrite(&wire_);
+    return absl::OkStatus();
   }
 
  private:
@@ -63,27 +92,19 @@ class Stream : public KvTransport<Outgoing, Incoming>, public Reactor {
   void OnWriteDone(bool ok) final { completion_.Put(ok); }
   void OnReadDone(bool ok) final { completion_.Put(ok); }
 
-  void Await(TimePoint deadline) {
-    if (!completion_.IsFilledBy(deadline)) {
-      // gRPC holds the message until it completes the operation, which cancelling makes it do.
-      this->Cancel();
-      completion_.Take();
-      outcome_ = absl::DeadlineExceededError("the peer did not respond in time");
-    } else if (!completion_.Take()) {
-      outcome_ = CauseOfEnd(deadline);
-    }
-  }
-
+  grpc::ByteBuffer wire_;
+  std::optional<TimePoint> due_;  // set while an operation is in flight
   Slot<bool> completion_;
   absl::Status outcome_;
 };
 
 class ClientStream final
-    : public Stream<v1::PrefillRequest, v1::PrefillResponse,
-                    grpc::ClientBidiReactor<v1::PrefillRequest, v1::PrefillResponse>> {
+    : public Stream<ReceivingTransport,
+                    grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>> {
  public:
-  explicit ClientStream(v1::PrefillService::Stub& stub) {
-    stub.async()->Prefill(&context_, this);
+  explicit ClientStream(std::shared_ptr<grpc::Channel> channel) {
+    grpc::GenericStub(std::move(channel))
+        .PrepareBidiStreamingCall(&context_, method_, /*options=*/{}, this);
     AddHold();  // operations start outside reactions
     StartCall();
   }
@@ -105,16 +126,19 @@ class ClientStream final
 
   void OnDone(const grpc::Status& status) override { status_.Put(FromGrpc(status)); }
 
+  const std::string method_ = Cat("/", v1::PrefillService::service_full_name(), "/Prefill");
   grpc::ClientContext context_;
   Slot<absl::Status> status_;
   bool has_ended_ = false;
 };
 
-class ServerStream final
-    : public Stream<v1::PrefillResponse, v1::PrefillRequest,
-                    grpc::ServerBidiReactor<v1::PrefillRequest, v1::PrefillResponse>> {
+class ServerStream final : public Stream<SendingTransport, RawReactor> {
  public:
   explicit ServerStream(grpc::CallbackServerContext& context) : context_(context) {}
+
+  absl::Status SendChunk(const v1::KvChunk& header, Staged payload, TimePoint deadline) override {
+    return StartSending(EncodeChunk(header, std::move(payload)), deadline);
+  }
 
   void Cancel() override { context_.TryCancel(); }
   std::stop_token hung_up() const { return hung_up_.get_token(); }
@@ -133,15 +157,17 @@ class ServerStream final
 
 }  // namespace
 
-std::unique_ptr<ReceivingTransport> CallOverGrpc(v1::PrefillService::Stub& stub) {
-  return std::make_unique<ClientStream>(stub);
+std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel) {
+  return std::make_unique<ClientStream>(std::move(channel));
 }
 
-grpc::ServerBidiReactor<v1::PrefillRequest, v1::PrefillResponse>* AnswerOverGrpc(
-    grpc::CallbackServerContext& context, WorkQueue& threads, HandoffHandler handler) {
+RawReactor* AnswerOverGrpc(grpc::CallbackServerContext& context, WorkQueue& threads,
+                           HandoffHandler handler) {
   auto* const stream = new ServerStream(context);
   const bool is_running = threads.Submit([stream, handler = std::move(handler)]() mutable {
-    stream->Finish(ToGrpc(handler(*stream, stream->hung_up())));
+    absl::Status status = handler(*stream, stream->hung_up());
+    status.Update(stream->Await());  // a chunk may still be on its way
+    stream->Finish(ToGrpc(status));
   });
   if (!is_running) {
     stream->Finish({grpc::RESOURCE_EXHAUSTED, "too many hand-offs are open (--max-requests)"});

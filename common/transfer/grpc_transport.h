@@ -14,14 +14,19 @@
 namespace kvrelay {
 
 // Starts a Prefill call.
-std::unique_ptr<ReceivingTransport> CallOverGrpc(v1::PrefillService::Stub& stub);
+std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel);
+
+// The generated service, with a Prefill() that takes and gives serialised messages.
+using RawPrefillService =
+    v1::PrefillService::WithRawCallbackMethod_Prefill<v1::PrefillService::Service>;
+using RawReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
 // `hung_up` fires when the caller has gone. The result becomes the call's status.
 using HandoffHandler =
     absl::AnyInvocable<absl::Status(SendingTransport& transport, std::stop_token hung_up)>;
 
 // Answers a Prefill call by running `handler` on `threads`. The reactor deletes itself.
-grpc::ServerBidiReactor<v1::PrefillRequest, v1::PrefillResponse>* AnswerOverGrpc(
-    grpc::CallbackServerContext& context, WorkQueue& threads, HandoffHandler handler);
+RawReactor* AnswerOverGrpc(grpc::CallbackServerContext& context, WorkQueue& threads,
+                           HandoffHandler handler);
 
 }  // namespace kvrelay

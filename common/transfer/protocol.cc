@@ -2,6 +2,10 @@
 
 #include <absl/strings/str_join.h>
 #include <xxhash.h>
+// Where the library has it, this points XXH3's names at versions that pick the widest vectors.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
 
 #include <algorithm>
 #include <bit>
@@ -36,6 +40,10 @@ absl::Status CheckFingerprints(const Fingerprint& prefill, const Fingerprint& de
   if (differences.empty()) return absl::OkStatus();
   return Error(absl::StatusCode::kFailedPrecondition, "the workers' models differ in ",
                absl::StrJoin(differences, " and "), "; start both with the same --model");
+}
+
+DType Smaller(const KvGeometry& geometry, DType preferred, DType other) {
+  return geometry.SlotBytes(other) < geometry.SlotBytes(preferred) ? other : preferred;
 }
 
 v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& geometry,
@@ -89,23 +97,23 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
   return FromProto(manifest.dtype());
 }
 
-uint64_t ChunkChecksum(const v1::KvChunk& chunk) {
-  const int32_t address[] = {chunk.layer(), chunk.first_head(), chunk.num_heads(),
-                             chunk.first_position(), chunk.num_tokens()};
-  return XXH3_64bits_withSeed(chunk.payload().data(), chunk.payload().size(),
-                              XXH3_64bits(address, sizeof address));
+uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload) {
+  const int32_t address[] = {header.layer(), header.first_head(), header.num_heads(),
+                             header.first_position(), header.num_tokens()};
+  return XXH3_64bits_withSeed(payload.data(), payload.size(), XXH3_64bits(address, sizeof address));
 }
 
-void GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype, v1::KvChunk& chunk) {
-  chunk.set_layer(slots.layer);
-  chunk.set_first_head(0);
-  chunk.set_num_heads(store.geometry().num_heads);
-  chunk.set_first_position(slots.first);
-  chunk.set_num_tokens(slots.count);
-  std::string& payload = *chunk.mutable_payload();
-  payload.resize(slots.count * store.geometry().SlotBytes(wire_dtype));
-  store.Gather(slots, wire_dtype, payload.data());
-  chunk.set_checksum(ChunkChecksum(chunk));
+v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype,
+                        const Staged& payload) {
+  store.Gather(slots, wire_dtype, payload.data.get());
+  v1::KvChunk header;
+  header.set_layer(slots.layer);
+  header.set_first_head(0);
+  header.set_num_heads(store.geometry().num_heads);
+  header.set_first_position(slots.first);
+  header.set_num_tokens(slots.count);
+  header.set_checksum(ChunkChecksum(header, payload.bytes()));
+  return header;
 }
 
 absl::Status ScatterChunk(const v1::KvChunk& chunk, DType wire_dtype, const PageLoan& pages) {
@@ -120,7 +128,9 @@ absl::Status ScatterChunk(const v1::KvChunk& chunk, DType wire_dtype, const Page
   if (std::ssize(chunk.payload()) != chunk.num_tokens() * geometry.SlotBytes(wire_dtype)) {
     return damaged("has the wrong size");
   }
-  if (chunk.checksum() != ChunkChecksum(chunk)) return damaged("fails its checksum");
+  if (chunk.checksum() != ChunkChecksum(chunk, chunk.payload())) {
+    return damaged("fails its checksum");
+  }
   pages.store().Scatter(pages.Slots(chunk.layer(), chunk.first_position(), chunk.num_tokens()),
                         wire_dtype, chunk.payload().data());
   return absl::OkStatus();

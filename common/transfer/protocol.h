@@ -8,6 +8,7 @@
 
 #include "common/engine/page_loan.h"
 #include "common/model/model.h"
+#include "common/transfer/staging.h"
 #include "kvrelay/v1/kv_state.pb.h"
 
 namespace kvrelay {
@@ -16,6 +17,9 @@ inline constexpr int kProtocolVersion = 1;
 
 // FAILED_PRECONDITION, naming each field that differs.
 absl::Status CheckFingerprints(const Fingerprint& prefill, const Fingerprint& decode);
+
+// `other` if a token takes fewer bytes in it, and otherwise `preferred`.
+DType Smaller(const KvGeometry& geometry, DType preferred, DType other);
 
 // Describes the KV of `tokens`, a single sequence, whose chunks will come as `wire_dtype`.
 v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& geometry,
@@ -26,10 +30,11 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
                                     const KvGeometry& geometry, std::span<const Token> tokens);
 
 // Covers the chunk's address as well as its payload.
-uint64_t ChunkChecksum(const v1::KvChunk& chunk);
+uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload);
 
-// Fills `chunk`, reusing its memory.
-void GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype, v1::KvChunk& chunk);
+// Fills `payload`, which has the slots' size as `wire_dtype`. Returns the rest of the chunk.
+v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype,
+                        const Staged& payload);
 
 // Verifies the chunk's shape and checksum and only then writes it. The caller has checked that its
 // layer and positions lie within the loan.

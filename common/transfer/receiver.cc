@@ -16,12 +16,12 @@ constexpr int kHeartbeatsPerStall = 4;
 class Receiver {
  public:
   Receiver(const KvImport& import, const Fingerprint& fingerprint, ReceivingTransport& transport,
-           const HandoffTimeouts& timeouts)
+           const ReceiverOptions& options)
       : import_(import),
         fingerprint_(fingerprint),
         geometry_(import.pages.store().geometry()),
         transport_(transport),
-        timeouts_(timeouts),
+        options_(options),
         cursors_(geometry_.num_layers, import.first_position) {}
 
   ReceiveResult Run() {
@@ -42,6 +42,7 @@ class Receiver {
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kManifest));
     KVRELAY_ASSIGN_OR_RETURN(
         wire_dtype_, CheckManifest(message_.manifest(), fingerprint_, geometry_, import_.tokens));
+    result_.import.is_converted |= wire_dtype_ != geometry_.dtype;
     while (num_whole() < std::ssize(import_.tokens)) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       KVRELAY_RETURN_IF_ERROR(TakeChunk(message_.chunk()));
@@ -50,7 +51,7 @@ class Receiver {
     result_.import.remote_queue = FromSeconds(message_.end().queue_ms() / 1e3);
     result_.import.remote_compute = FromSeconds(message_.end().compute_ms() / 1e3);
     // Lets the peer close the call, so that it does not see a hand-off that worked as cancelled.
-    transport_.Receive(message_, Clock::now() + timeouts_.stall).IgnoreError();
+    transport_.Receive(message_, Clock::now() + options_.stall_timeout).IgnoreError();
     return absl::OkStatus();
   }
 
@@ -62,22 +63,23 @@ class Receiver {
     *open.mutable_fingerprint() = ToProto(fingerprint_);
     open.mutable_tokens()->Add(import_.tokens.begin(), import_.tokens.end());
     open.set_first_position(import_.first_position);
-    open.set_dtype(ToProto(geometry_.dtype));
-    open.set_heartbeat_ms(std::max(1.0, ToMillis(timeouts_.stall) / kHeartbeatsPerStall));
-    return Explain(transport_.Send(request, Clock::now() + timeouts_.stall));
+    open.set_dtype(ToProto(
+        Smaller(geometry_, geometry_.dtype, options_.wire_dtype.value_or(geometry_.dtype))));
+    open.set_heartbeat_ms(std::max(1.0, ToMillis(options_.stall_timeout) / kHeartbeatsPerStall));
+    return Explain(transport_.Send(request, Clock::now() + options_.stall_timeout));
   }
 
   // Receives the next message that is not a heartbeat, which must be of this kind.
   absl::Status Expect(Response::KindCase kind) {
-    const TimePoint give_up = Clock::now() + timeouts_.queue;
+    const TimePoint give_up = Clock::now() + options_.queue_timeout;
     while (true) {
       KVRELAY_RETURN_IF_ERROR(
-          Explain(transport_.Receive(message_, Clock::now() + timeouts_.stall)));
+          Explain(transport_.Receive(message_, Clock::now() + options_.stall_timeout)));
       if (message_.kind_case() == kind) return absl::OkStatus();
       if (!message_.has_heartbeat()) break;
       if (Clock::now() < give_up) continue;
       return Error(absl::StatusCode::kDeadlineExceeded, "it is alive but sent no KV for ",
-                   ToSeconds(timeouts_.queue), " s (--prefill-timeout)");
+                   ToSeconds(options_.queue_timeout), " s (--prefill-timeout)");
     }
     return Error(absl::StatusCode::kDataLoss, "it sent ", NameOf(message_.kind_case()),
                  " in place of ", NameOf(kind), ", with ", num_whole(), " of ",
@@ -91,7 +93,7 @@ class Receiver {
 
   absl::Status Explain(const absl::Status& status) const {
     if (!absl::IsDeadlineExceeded(status)) return status;
-    return Error(status.code(), "it was silent for ", ToSeconds(timeouts_.stall),
+    return Error(status.code(), "it was silent for ", ToSeconds(options_.stall_timeout),
                  " s (--stall-timeout)");
   }
 
@@ -124,7 +126,7 @@ class Receiver {
   const Fingerprint& fingerprint_;
   const KvGeometry& geometry_;
   ReceivingTransport& transport_;
-  const HandoffTimeouts& timeouts_;
+  const ReceiverOptions& options_;
 
   DType wire_dtype_{};
   std::vector<int> cursors_;  // [num_layers] the next position to arrive
@@ -135,8 +137,8 @@ class Receiver {
 }  // namespace
 
 ReceiveResult ReceiveKv(const KvImport& import, const Fingerprint& fingerprint,
-                        ReceivingTransport& transport, const HandoffTimeouts& timeouts) {
-  return Receiver(import, fingerprint, transport, timeouts).Run();
+                        ReceivingTransport& transport, const ReceiverOptions& options) {
+  return Receiver(import, fingerprint, transport, options).Run();
 }
 
 }  // namespace kvrelay

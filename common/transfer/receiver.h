@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "common/engine/kv_source.h"
@@ -8,12 +9,14 @@
 
 namespace kvrelay {
 
-// Two deadlines, since a busy peer is not a broken one.
-struct HandoffTimeouts {
-  // Without any message. A live peer sends heartbeats while it queues and computes.
-  Duration stall = std::chrono::seconds(10);
-  // With heartbeats, but no KV.
-  Duration queue = std::chrono::seconds(120);
+struct ReceiverOptions {
+  // Two deadlines, since a busy peer is not a broken one.
+  // The first: without any message. A live peer sends heartbeats while it queues and computes.
+  Duration stall_timeout = std::chrono::seconds(10);
+  // The second: with heartbeats, but no KV.
+  Duration queue_timeout = std::chrono::seconds(120);
+  // Chunks come in this type, at a loss of precision, if it is smaller than both workers' caches'.
+  std::optional<DType> wire_dtype;
 };
 
 struct ReceiveResult {
@@ -26,6 +29,6 @@ struct ReceiveResult {
 // The decode worker's half of a hand-off: asks for the KV, verifies each chunk and writes it to the
 // lent pages. Blocks until the hand-off is over or `import.stop` fires.
 ReceiveResult ReceiveKv(const KvImport& import, const Fingerprint& fingerprint,
-                        ReceivingTransport& transport, const HandoffTimeouts& timeouts);
+                        ReceivingTransport& transport, const ReceiverOptions& options);
 
 }  // namespace kvrelay

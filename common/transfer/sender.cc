@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kDefaultHeartbeatMillis = 1000;
 constexpr int kMinHeartbeatMillis = 10;
+// One being gathered, one on the wire, and one that the transport has yet to let go of.
+constexpr int kStagingBuffers = 3;
 
 absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
   if (open.protocol_version() < kProtocolVersion) {
@@ -32,12 +34,16 @@ absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
 class Sender {
  public:
   Sender(Engine& engine, SendingTransport& transport, const SenderOptions& options,
-         SendResult& result)
-      : engine_(engine), transport_(transport), options_(options), result_(result) {}
+         const std::stop_token& hung_up, SendResult& result)
+      : engine_(engine),
+        transport_(transport),
+        options_(options),
+        hung_up_(hung_up),
+        result_(result) {}
 
-  absl::Status Run(const std::stop_token& hung_up) {
+  absl::Status Run() {
     v1::PrefillRequest request;
-    KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Clock::now() + options_.stall_timeout));
+    KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
     const v1::PrefillOpen& open = request.open();
     KVRELAY_RETURN_IF_ERROR(CheckOpen(open, engine_.model_info().fingerprint));
     result_.request_id = open.request_id();
@@ -46,7 +52,7 @@ class Sender {
     KVRELAY_ASSIGN_OR_RETURN(
         const std::unique_ptr<KvExport> source,
         KvExport::Start(engine_, {open.tokens().begin(), open.tokens().end()}));
-    const std::stop_callback cancel(hung_up, [&] { source->Cancel(); });
+    const std::stop_callback cancel(hung_up_, [&] { source->Cancel(); });
     KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens())));
     return SendChunks(*source);
   }
@@ -56,12 +62,13 @@ class Sender {
     const KvGeometry& geometry = engine_.geometry();
     wire_dtype_ = geometry.dtype;
     if (open.dtype() != v1::D_TYPE_UNSPECIFIED) {
-      // The caller would round to its type anyway; doing it here halves the bytes.
+      // The caller has no use for more precision than this.
       KVRELAY_ASSIGN_OR_RETURN(const DType theirs, FromProto(open.dtype()));
-      if (SizeOf(theirs) < SizeOf(wire_dtype_)) wire_dtype_ = theirs;
+      wire_dtype_ = Smaller(geometry, wire_dtype_, theirs);
     }
-    max_chunk_tokens_ =
-        std::max<int64_t>(1, options_.chunk_bytes / geometry.SlotBytes(wire_dtype_));
+    slot_bytes_ = geometry.SlotBytes(wire_dtype_);
+    max_chunk_tokens_ = std::max<int64_t>(1, options_.chunk_bytes / slot_bytes_);
+    staging_.emplace(kStagingBuffers, max_chunk_tokens_ * slot_bytes_);
     heartbeat_ = std::chrono::milliseconds(
         open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
                                  : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
@@ -112,11 +119,14 @@ class Sender {
   absl::Status SendChunk(const PageLoan& pages, int layer, int num_ready) {
     int& cursor = cursors_[layer];
     const int count = std::min(num_ready - cursor, max_chunk_tokens_);
-    GatherChunk(pages.store(), pages.Slots(layer, cursor, count), wire_dtype_,
-                *message_.mutable_chunk());
-    KVRELAY_RETURN_IF_ERROR(SendMessage());
+    KVRELAY_ASSIGN_OR_RETURN(Staged payload,
+                             staging_->Take(count * slot_bytes_, Deadline(), hung_up_));
+    const v1::KvChunk header =
+        GatherChunk(pages.store(), pages.Slots(layer, cursor, count), wire_dtype_, payload);
+    next_heartbeat_ = Clock::now() + heartbeat_;
+    KVRELAY_RETURN_IF_ERROR(transport_.SendChunk(header, std::move(payload), Deadline()));
     cursor += count;
-    result_.size_bytes += std::ssize(message_.chunk().payload());
+    result_.size_bytes += count * slot_bytes_;
     return absl::OkStatus();
   }
 
@@ -130,20 +140,25 @@ class Sender {
 
   absl::Status SendMessage() {
     next_heartbeat_ = Clock::now() + heartbeat_;
-    return transport_.Send(message_, Clock::now() + options_.stall_timeout);
+    return transport_.Send(message_, Deadline());
   }
+
+  TimePoint Deadline() const { return Clock::now() + options_.stall_timeout; }
 
   Engine& engine_;
   SendingTransport& transport_;
   const SenderOptions& options_;
+  const std::stop_token& hung_up_;
   SendResult& result_;
 
   DType wire_dtype_{};
+  int64_t slot_bytes_ = 0;
   int max_chunk_tokens_ = 0;
+  std::optional<StagingRing> staging_;
   Duration heartbeat_{};
   TimePoint next_heartbeat_;
-  std::vector<int> cursors_;     // [num_layers] the next position to send
-  v1::PrefillResponse message_;  // its payload is the staging buffer
+  std::vector<int> cursors_;  // [num_layers] the next position to send
+  v1::PrefillResponse message_;
 };
 
 }  // namespace
@@ -151,7 +166,7 @@ class Sender {
 SendResult SendKv(Engine& engine, SendingTransport& transport, const SenderOptions& options,
                   const std::stop_token& hung_up) {
   SendResult result;
-  result.status = Sender(engine, transport, options, result).Run(hung_up);
+  result.status = Sender(engine, transport, options, hung_up, result).Run();
   return result;
 }
 

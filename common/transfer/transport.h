@@ -3,15 +3,19 @@
 #include <absl/status/status.h>
 
 #include "common/base/clock.h"
+#include "common/transfer/staging.h"
 #include "kvrelay/v1/prefill.pb.h"
 
 namespace kvrelay {
 
 // One side of one hand-off. It moves messages and knows nothing of their meaning. One thread sends
 // and receives; after the first failure, the hand-off is over. Destroying it ends the hand-off.
-template <typename Outgoing, typename Incoming>
+template <typename Sent, typename Received>
 class KvTransport {
  public:
+  using Outgoing = Sent;
+  using Incoming = Received;
+
   virtual ~KvTransport() = default;
 
   // Blocks while the peer is behind. Both fail with DEADLINE_EXCEEDED at `deadline`.
@@ -23,7 +27,15 @@ class KvTransport {
   virtual void Cancel() = 0;
 };
 
-using ReceivingTransport = KvTransport<v1::PrefillRequest, v1::PrefillResponse>;  // decode's side
-using SendingTransport = KvTransport<v1::PrefillResponse, v1::PrefillRequest>;    // prefill's side
+// The decode worker's side. Receiving into the same message each time reuses its payload's memory.
+using ReceivingTransport = KvTransport<v1::PrefillRequest, v1::PrefillResponse>;
+
+// The prefill worker's side.
+class SendingTransport : public KvTransport<v1::PrefillResponse, v1::PrefillRequest> {
+ public:
+  // Sends `header`, a chunk without a payload, with `payload`. Returns once the chunk is on its
+  // way, so that the next can be gathered meanwhile; if it then fails, so does the next call.
+  virtual absl::Status SendChunk(const v1::KvChunk& header, Staged payload, TimePoint deadline) = 0;
+};
 
 }  // namespace kvrelay

@@ -25,6 +25,10 @@ bool IsChunk(const Message& message, int layer) {
   return message.has_chunk() && message.chunk().layer() == layer;
 }
 
+float FirstLogprob(const v1::GenerateResponse& response) {
+  return response.choices(0).logprobs(0).sampled().logprob();
+}
+
 DecodeWorker::Tamper HoldAt(int layer, Gate& gate) {
   return [layer, &gate](Message& message) {
     if (IsChunk(message, layer)) gate.Pass();
@@ -287,10 +291,7 @@ TEST(HandoffTest, WhateverIsWrongWithAMessageEndsInAFallbackThatNamesIt) {
 
 TEST(HandoffTest, AnotherKvTypeIsConvertedAndKeptOutOfThePrefixCache) {
   const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
-  const auto logprob = [](const v1::GenerateResponse& response) {
-    return response.choices(0).logprobs(0).sampled().logprob();
-  };
-  const float expected = logprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
+  const float expected = FirstLogprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
   for (const DType from : {DType::kF16, DType::kBF16, DType::kF32}) {
     for (const DType to : {DType::kF16, DType::kBF16, DType::kF32}) {
       if (from == to) continue;
@@ -299,9 +300,35 @@ TEST(HandoffTest, AnotherKvTypeIsConvertedAndKeptOutOfThePrefixCache) {
         const v1::GenerateResponse response = pair.decode.Generate(request);
         ExpectRemote(response, 99);
         EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken);
-        EXPECT_NEAR(logprob(response), expected, 0.03);
+        EXPECT_NEAR(FirstLogprob(response), expected, 0.03);
       }
     }
+  }
+}
+
+TEST(HandoffTest, ASmallerWireTypeHalvesTheBytesAndIsKeptOutOfThePrefixCache) {
+  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
+  const float expected = FirstLogprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
+  for (const DType wire_dtype : {DType::kF16, DType::kBF16}) {
+    Pair pair({.kv_dtype = DType::kF32, .wire_dtype = wire_dtype});
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      const v1::GenerateResponse response = pair.decode.Generate(request);
+      ExpectRemote(response, 99);
+      EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken);
+      EXPECT_NEAR(FirstLogprob(response), expected, 0.03);
+    }
+  }
+}
+
+TEST(HandoffTest, NoPrecisionIsLostOnTheWireUnlessThatIsAskedForAndSavesBytes) {
+  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
+  for (const Settings& settings :
+       {Settings{.kv_dtype = DType::kF32}, Settings{.wire_dtype = DType::kBF16}}) {
+    Pair pair(settings);
+    const v1::GenerateResponse response = pair.decode.Generate(request);
+    ExpectRemote(response, 99);
+    EXPECT_EQ(FirstLogprob(response), FirstLogprob(DecodeWorker(settings).Generate(request)));
+    EXPECT_EQ(pair.decode.Generate(request).usage().cached_tokens(), 96);
   }
 }
 

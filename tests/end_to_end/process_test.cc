@@ -247,5 +247,20 @@ TEST(BenchTest, ReportsRatesAndTheirSharesOfTheCeilings) {
   EXPECT_GT(result.value("prefill_tokens_per_s", 0.0), 0);
 }
 
+TEST(BenchTest, TheTransferBenchReportsItsRatios) {
+  const Outcome outcome =
+      Spawn("transfer-bench", {"--prompt", "200", "--mebibytes", "1", "--repeat", "1", "--kv-dtype",
+                               "f32", "--wire-dtype", "f16", "--json"})
+          .Wait();
+  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+  const Json result = ParseJson(outcome.out).value();
+  const auto get = [&](const char* key) { return result.at(key).get<double>(); };
+  EXPECT_DOUBLE_EQ(get("pages_share_of_tcp"), get("pages_bytes_per_s") / get("tcp_bytes_per_s"));
+  EXPECT_DOUBLE_EQ(get("pair_over_alone"),
+                   get("pair_first_token_ms") / get("alone_first_token_ms"));
+  // In the time of the compute, the link carries 199 tokens of 768 bytes.
+  EXPECT_NEAR(get("link_bytes_per_s") * get("alone_first_token_ms") / 1e3, 199 * 768, 1);
+}
+
 }  // namespace
 }  // namespace kvrelay::test

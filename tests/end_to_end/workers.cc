@@ -75,6 +75,7 @@ DecodeWorker::DecodeWorker(const Settings& settings, std::vector<Address> prefil
                                     {.workers = std::move(prefill),
                                      .min_tokens = settings.remote_prefill_min,
                                      .queue_timeout = FromSeconds(settings.queue_seconds),
+                                     .wire_dtype = settings.wire_dtype,
                                      .wrap = wrap}));
   client_ = Connect(address().ToString());
 }

@@ -30,6 +30,7 @@ struct Settings {
   EngineOptions engine;
   int port = 0;
   int remote_prefill_min = 0;
+  std::optional<DType> wire_dtype;
   double stall_seconds = 60;
   double queue_seconds = 60;
 };

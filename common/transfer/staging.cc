@@ -1,0 +1,46 @@
+#include "common/transfer/staging.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+#include "common/base/check.h"
+
+namespace kvrelay {
+
+struct StagingRing::Shared {
+  std::mutex mutex;
+  std::condition_variable_any returned;
+  // Null until first used. The last to return is the next to go, while it is still in cache.
+  std::vector<std::unique_ptr<char[]>> free;
+
+  void Return(char* buffer) {
+    const std::lock_guard lock(mutex);
+    free.emplace_back(buffer);
+    returned.notify_one();
+  }
+};
+
+StagingRing::StagingRing(int num_buffers, int64_t buffer_bytes)
+    : buffer_bytes_(buffer_bytes), shared_(std::make_shared<Shared>()) {
+  shared_->free.resize(num_buffers);
+}
+
+absl::StatusOr<Staged> StagingRing::Take(int64_t size_bytes, TimePoint deadline,
+                                         const std::stop_token& stop) {
+  KVRELAY_CHECK(size_bytes <= buffer_bytes_);
+  std::unique_lock lock(shared_->mutex);
+  if (!shared_->returned.wait_until(lock, stop, deadline, [&] { return !shared_->free.empty(); })) {
+    return stop.stop_requested() ? absl::CancelledError("the caller cancelled")
+                                 : absl::DeadlineExceededError("the peer did not read in time");
+  }
+  std::unique_ptr<char[]> buffer = std::move(shared_->free.back());
+  shared_->free.pop_back();
+  lock.unlock();
+
+  if (!buffer) buffer = std::make_unique_for_overwrite<char[]>(buffer_bytes_);
+  return Staged{{buffer.release(), [shared = shared_](char* data) { shared->Return(data); }},
+                size_bytes};
+}
+
+}  // namespace kvrelay
