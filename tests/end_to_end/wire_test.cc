@@ -1,5 +1,7 @@
 // The bytes of a hand-off: staging, encoding, and what an ordinary generated client sees.
 #include <grpcpp/channel.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
 #include <xxhash.h>
 
 #include <cstring>
@@ -9,6 +11,7 @@
 #include "kvrelay/v1/prefill.grpc.pb.h"
 #include "tests/end_to_end/workers.h"
 #include "tests/support/status.h"
+#include "tests/support/threads.h"
 #include "tests/support/tokens.h"
 
 namespace kvrelay::test {
@@ -32,6 +35,15 @@ v1::PrefillResponse Chunk(int layer, const std::string& payload) {
   message.mutable_chunk()->set_layer(layer);
   message.mutable_chunk()->set_payload(payload);
   return message;
+}
+
+v1::PrefillRequest Open(const DecodeWorker& caller, const Tokens& tokens) {
+  v1::PrefillRequest request;
+  v1::PrefillOpen& open = *request.mutable_open();
+  open.set_protocol_version(1);
+  *open.mutable_fingerprint() = caller.client().GetModelInfo().value().fingerprint();
+  open.mutable_tokens()->Add(tokens.begin(), tokens.end());
+  return request;
 }
 
 TEST(WireTest, AStagingBufferIsReusedOnlyWhenGrpcHasLetGoOfAllOfIt) {
@@ -105,17 +117,10 @@ TEST(WireTest, ChunksAreDecodedIntoTheSameMemory) {
 
 TEST(WireTest, AGeneratedStubReceivesAWholeHandOff) {
   Pair pair;
-  const Tokens tokens = SomeTokens(600);
-  v1::PrefillRequest request;
-  v1::PrefillOpen& open = *request.mutable_open();
-  open.set_protocol_version(1);
-  *open.mutable_fingerprint() = pair.decode.client().GetModelInfo().value().fingerprint();
-  open.mutable_tokens()->Add(tokens.begin(), tokens.end());
-
   v1::PrefillService::Stub stub(ConnectToWorker(pair.prefill.address()));
   grpc::ClientContext context;
   const auto call = stub.Prefill(&context);
-  ASSERT_TRUE(call->Write(request));
+  ASSERT_TRUE(call->Write(Open(pair.decode, SomeTokens(600))));
   std::vector<int> cursors(3);
   bool has_ended = false;
   for (v1::PrefillResponse message; call->Read(&message);) {
@@ -131,6 +136,23 @@ TEST(WireTest, AGeneratedStubReceivesAWholeHandOff) {
   EXPECT_OK(FromGrpc(call->Finish()));
   EXPECT_TRUE(has_ended);
   EXPECT_THAT(cursors, ::testing::Each(600));
+}
+
+TEST(WireTest, ACallerThatStopsReadingIsGivenUpWithAChunkInFlight) {
+  Pair pair({.stall_seconds = 1}, {});
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);  // keeps the window far smaller than the KV
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  v1::PrefillService::Stub stub(grpc::CreateCustomChannel(
+      pair.prefill.address().ToString(), grpc::InsecureChannelCredentials(), arguments));
+  grpc::ClientContext context;
+  const auto call = stub.Prefill(&context);
+  ASSERT_TRUE(call->Write(Open(pair.decode, SomeTokens(1000))));
+  EXPECT_TRUE(Eventually([&] {
+    return pair.prefill.Metrics().find("\nkvrelay_handoff_failures_total 1") != std::string::npos;
+  }));
+  EXPECT_GT(pair.prefill.stats().totals.num_computed_tokens, 0);
+  EXPECT_TRUE(pair.prefill.BecomesIdle());
 }
 
 }  // namespace
