@@ -67,7 +67,7 @@ class Attention {
   virtual void Plan(const PagedBatch& batch, KvStore& store) = 0;
 
   // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. Applies RoPE to its queries
-  // and keys in place, and writes its keys and values to their slots, rounded as by Convert().
+  // and keys in place, and writes its keys and values to their slots, converted as by Scatter().
   virtual void RotateAndStore(int layer, Rows qkv) = 0;
 
   // `queries` and `out` are [num_rows, num_heads * head_dim]. A row sees the last `window` slots

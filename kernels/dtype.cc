@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
+#include <limits>
 
 namespace kvrelay {
 namespace {
@@ -84,6 +87,8 @@ void ConvertFrom(const char* source, char* target, DType to, size_t count) {
       return ConvertAll<From, F16>(source, target, count);
     case DType::kBF16:
       return ConvertAll<From, BF16>(source, target, count);
+    case DType::kInt8:
+      std::abort();
   }
 }
 
@@ -91,11 +96,12 @@ void ConvertFrom(const char* source, char* target, DType to, size_t count) {
 
 std::string_view NameOf(DType dtype) {
   if (dtype == DType::kF32) return "f32";
+  if (dtype == DType::kInt8) return "int8";
   return dtype == DType::kF16 ? "f16" : "bf16";
 }
 
 std::optional<DType> ParseDType(std::string_view name) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8}) {
     if (name == NameOf(dtype)) return dtype;
   }
   return std::nullopt;
@@ -116,7 +122,39 @@ void Convert(const void* source, DType from, void* target, DType to, size_t coun
       return ConvertFrom<F16>(in, out, to, count);
     case DType::kBF16:
       return ConvertFrom<BF16>(in, out, to, count);
+    case DType::kInt8:
+      std::abort();
   }
+}
+
+float KvScaleOf(std::span<const float> values, float so_far) {
+  // The largest float whose product with 127 is finite.
+  constexpr float kMaxScale = 0x1.020406p121F;
+  // Magnitudes order as their bits do, with NaN on top.
+  uint32_t largest = 0;
+  for (const float value : values)
+    largest = std::max(largest, std::bit_cast<uint32_t>(value) & ~kSign);
+  if (largest >= kInfinity || std::isnan(so_far)) return std::numeric_limits<float>::quiet_NaN();
+  return std::clamp(std::bit_cast<float>(largest) / 127, so_far, kMaxScale);
+}
+
+void QuantizeKv(std::span<const float> values, float scale, int8_t* integers) {
+  if (scale == 0 || std::isnan(scale)) {
+    std::fill_n(integers, values.size(), 0);
+    return;
+  }
+  // Adding this rounds to an integer, and leaves it in the lowest bits.
+  constexpr float kMagic = 0x1.8p23F;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const int32_t rounded =
+        std::bit_cast<int32_t>(values[i] / scale + kMagic) - std::bit_cast<int32_t>(kMagic);
+    // A subnormal scale is so coarse that the quotient can pass 127.
+    integers[i] = static_cast<int8_t>(std::clamp(rounded, -127, 127));
+  }
+}
+
+void DequantizeKv(std::span<const int8_t> integers, float scale, float* values) {
+  for (size_t i = 0; i < integers.size(); ++i) values[i] = static_cast<float>(integers[i]) * scale;
 }
 
 }  // namespace kvrelay

@@ -14,8 +14,10 @@ struct KvGeometry {
   int page_size = 0;  // tokens
   DType dtype = DType::kF16;
 
-  // Keys and values of one token in one layer, held as `as`.
-  int64_t SlotBytes(DType as) const { return int64_t{2} * num_heads * head_dim * SizeOf(as); }
+  // The key or the value of one head of one token, held as `as`, with its scale if it has one.
+  int64_t HeadBytes(DType as) const { return head_dim * SizeOf(as) + SizeOfScale(as); }
+  // Keys and values of one token in one layer.
+  int64_t SlotBytes(DType as) const { return int64_t{2} * num_heads * HeadBytes(as); }
   // A page spans every layer.
   int64_t PageBytes() const { return SlotBytes(dtype) * page_size * num_layers; }
 };
@@ -25,7 +27,12 @@ struct KvGeometry {
 //
 // Gather and Scatter may run on any thread, beside the engine's work, and touch only the slots
 // that they name. Their host side is keys [count, num_heads, head_dim] followed by values of the
-// same shape, held as `dtype`, at any alignment; they convert as Convert() does.
+// same shape, held as `dtype`, at any alignment. For kInt8 there follow the keys' scales
+// [count, num_heads] and then the values', as f32. That makes count * SlotBytes(dtype) bytes.
+//
+// Between equal types they keep every byte, and between float types they convert as Convert() does.
+// To and from kInt8 they go through f32, a head at a time, as QuantizeKv() and DequantizeKv() do,
+// so one NaN or infinity makes its whole head NaN.
 class KvStore {
  public:
   virtual ~KvStore() = default;

@@ -10,7 +10,7 @@ Address WorkerOptions::HttpAddress() const {
 }
 
 std::vector<Flag> WorkerFlags(WorkerOptions& o) {
-  static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32};
+  static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8};
   static constexpr LogLevel kLevels[] = {LogLevel::kInfo, LogLevel::kDebug, LogLevel::kWarning,
                                          LogLevel::kError};
   const auto as_is = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
@@ -31,7 +31,7 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       IntFlag("threads", o.num_threads, 1, 1024, "Compute threads, from the container's CPU limit"),
       ParsedFlag("cpu-target", "NAME", o.cpu_target, as_is,
                  "An instruction set, such as avx2 (default the best that works)"),
-      ChoiceFlag("kv-dtype", {"f16", "bf16", "f32"}, "The KV cache's element type",
+      ChoiceFlag("kv-dtype", {"f16", "bf16", "f32", "int8"}, "The KV cache's element type",
                  [&o](int index) { o.kv_dtype = kDTypes[index]; }),
       ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
                  "The KV pool, such as 512MiB (default a quarter of what the weights leave)"),

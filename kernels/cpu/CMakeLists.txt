@@ -1,5 +1,5 @@
 kvrelay_library(cpu
-  SOURCES attention_plan.cc
+  SOURCES attention_plan.cc head_copy.cc
           block_table.cc ceilings.cc cpu_attention.cc cpu_backend.cc cpu_kv_store.cc matmul.cc
           packed_matrix.cc strided_copy.cc targets.cc thread_pool.cc
   DEPS kvrelay_kernels PkgConfig::hwy Threads::Threads)

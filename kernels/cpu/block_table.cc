@@ -16,10 +16,12 @@ void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_chunks
   values_in_place_ = keys_in_place_ && geometry.head_dim == padded_dim;
 
   const int64_t num_blocks = int64_t{max_chunks} * kChunkBlocks;
+  // Even in place, a segment may end in a block that is not full.
   const int64_t num_copies =
-      (keys_in_place_ ? max_segments : num_blocks) + (values_in_place_ ? 0 : num_blocks);
+      (keys_in_place_ ? max_segments : num_blocks) + (values_in_place_ ? max_segments : num_blocks);
+  copy_bytes_ = kBlockSlots * (padded_dim * SizeOf(geometry.dtype) + SizeOfScale(geometry.dtype));
   blocks_.Reserve(2 * num_blocks + kChunkBlocks);
-  copies_.Reserve(num_copies * kBlockSlots * padded_dim * SizeOf(geometry.dtype));
+  copies_.Reserve(num_copies * copy_bytes_);
 }
 
 void BlockTable::Begin(int num_chunks) {
@@ -41,15 +43,14 @@ const std::byte* const* BlockTable::Finish() {
 const std::byte** BlockTable::ListHalf(const KvHead& head, KvHalf half, Range slots,
                                        const std::byte** next) {
   const KvGeometry& geometry = store_->geometry();
-  const int64_t slot_bytes = int64_t{geometry.head_dim} * SizeOf(geometry.dtype);
+  const int64_t slot_bytes = geometry.HeadBytes(geometry.dtype);
+  const bool fits = half == KvHalf::kKeys ? keys_in_place_ : values_in_place_;
+  // Keys and scales are read a whole block at a time, values slot by slot.
+  const bool is_read_whole = half == KvHalf::kKeys || geometry.dtype == DType::kInt8;
   const std::byte** end = next + DivideUp(slots.size(), kChunkSlots) * kChunkBlocks;
   int page = slots.begin / geometry.page_size;
   for (int slot = slots.begin; slot < slots.end; slot += kBlockSlots) {
-    // Keys are read a whole block at a time, values slot by slot.
-    const bool in_place = half == KvHalf::kValues
-                              ? values_in_place_
-                              : keys_in_place_ && slot + kBlockSlots <= head.num_slots;
-    if (in_place) {
+    if (fits && (!is_read_whole || slot + kBlockSlots <= head.num_slots)) {
       if (slot == (page + 1) * geometry.page_size) ++page;
       *next++ = store_->Sheet(head.pages[page], head.layer, head.head, half) +
                 (slot - page * geometry.page_size) * slot_bytes;
@@ -65,21 +66,24 @@ const std::byte** BlockTable::ListHalf(const KvHead& head, KvHalf half, Range sl
 const std::byte* BlockTable::CopyBlock(const KvHead& head, KvHalf half, int first_slot) {
   const KvGeometry& geometry = store_->geometry();
   const size_t element_bytes = SizeOf(geometry.dtype);
-  const size_t block_bytes = element_bytes * kBlockSlots * padded_dim_;
   std::byte* block = next_copy_;
-  next_copy_ += block_bytes;
-  std::memset(block, 0, block_bytes);
+  next_copy_ += copy_bytes_;
+  std::memset(block, 0, copy_bytes_);
 
-  const int slot_stride = half == KvHalf::kKeys ? 1 : padded_dim_;
-  const int dim_stride = half == KvHalf::kKeys ? kBlockSlots : 1;
+  const bool is_keys = half == KvHalf::kKeys;
+  const int slot_stride = is_keys ? 1 : padded_dim_;
+  const int dim_stride = is_keys ? kBlockSlots : 1;
+  std::byte* scales =
+      block + element_bytes * kBlockSlots * (is_keys ? geometry.head_dim : padded_dim_);
   for (int i = 0; i < std::min(kBlockSlots, head.num_slots - first_slot); ++i) {
     const int slot = first_slot + i;
-    const Strided<std::byte> source =
+    const HeadView<std::byte> source =
         store_->Slot(head.pages[slot / geometry.page_size], slot % geometry.page_size, head.layer,
                      head.head, half);
-    CopyStrided(source.AsConst(),
-                {block + element_bytes * i * slot_stride, geometry.dtype, dim_stride},
-                geometry.head_dim);
+    CopyHead(source.AsConst(),
+             {{block + element_bytes * i * slot_stride, geometry.dtype, dim_stride},
+              scales + i * SizeOfScale(geometry.dtype)},
+             geometry.head_dim);
   }
   return block;
 }

@@ -38,6 +38,7 @@ class BlockTable {
 
   const CpuKvStore* store_ = nullptr;
   int padded_dim_ = 0;
+  int64_t copy_bytes_ = 0;  // from one copied block to the next
   bool keys_in_place_ = false;
   bool values_in_place_ = false;
   Scratch<const std::byte*> blocks_;

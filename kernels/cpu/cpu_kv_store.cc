@@ -28,20 +28,21 @@ CpuKvStore::CpuKvStore(const KvGeometry& geometry, int num_pages)
       num_pages_(num_pages),
       group_shift_(GroupShift(geometry.page_size, num_pages)),
       sheets_per_page_(int64_t{2} * geometry.num_layers * geometry.num_heads),
-      sheet_bytes_(int64_t{geometry.page_size} * geometry.head_dim * SizeOf(geometry.dtype)),
+      sheet_bytes_(geometry.page_size * geometry.HeadBytes(geometry.dtype)),
       memory_(WholeGroups(num_pages, group_shift_) * geometry.PageBytes(),
               MappedMemory::Use::kSparse) {}
 
-Strided<std::byte> CpuKvStore::Slot(PageId page, int slot, int layer, int head, KvHalf half) const {
-  std::byte* sheet = Sheet(page, layer, head, half);
+HeadView<std::byte> CpuKvStore::Slot(PageId page, int slot, int layer, int head,
+                                     KvHalf half) const {
   const DType dtype = geometry_.dtype;
-  const int64_t head_dim = geometry_.head_dim;
-  if (half == KvHalf::kValues) return {sheet + slot * head_dim * SizeOf(dtype), dtype};
-  if (geometry_.page_size % kBlockSlots != 0) {
-    return {sheet + slot * SizeOf(dtype), dtype, geometry_.page_size};
-  }
-  const int64_t first = RoundDown(slot, kBlockSlots) * head_dim + slot % kBlockSlots;
-  return {sheet + first * SizeOf(dtype), dtype, kBlockSlots};
+  const bool is_blocked = geometry_.page_size % kBlockSlots == 0;
+  const int strip_slots = is_blocked ? kBlockSlots : geometry_.page_size;
+  const int index = is_blocked ? slot % kBlockSlots : slot;
+  const int64_t row_bytes = geometry_.head_dim * SizeOf(dtype);
+  std::byte* strip = Sheet(page, layer, head, half) + (slot - index) * geometry_.HeadBytes(dtype);
+  std::byte* scale = strip + strip_slots * row_bytes + index * SizeOfScale(dtype);
+  if (half == KvHalf::kValues) return {{strip + index * row_bytes, dtype}, scale};
+  return {{strip + index * SizeOf(dtype), dtype, strip_slots}, scale};
 }
 
 void CpuKvStore::CopyPage(PageId from, PageId to) {
@@ -54,32 +55,37 @@ void CpuKvStore::CopyPage(PageId from, PageId to) {
   }
 }
 
-template <class Visit>
-void CpuKvStore::ForEachHead(const KvSlots& slots, const Visit& visit) const {
-  int64_t offset = 0;
+template <class Byte, class Visit>
+void CpuKvStore::ForEachHead(const KvSlots& slots, DType dtype, Byte* host,
+                             const Visit& visit) const {
+  const int64_t row_bytes = geometry_.head_dim * SizeOf(dtype);
+  HeadView<Byte> on_host = {{host, dtype},
+                            host + row_bytes * 2 * slots.count * geometry_.num_heads};
   for (const KvHalf half : {KvHalf::kKeys, KvHalf::kValues}) {
     for (int slot = slots.first; slot < slots.first + slots.count; ++slot) {
       const PageId page = slots.pages[slot / geometry_.page_size];
       const int slot_in_page = slot % geometry_.page_size;
-      for (int head = 0; head < geometry_.num_heads; ++head, offset += geometry_.head_dim) {
-        visit(Slot(page, slot_in_page, slots.layer, head, half), offset);
+      for (int head = 0; head < geometry_.num_heads; ++head) {
+        visit(Slot(page, slot_in_page, slots.layer, head, half), on_host);
+        on_host.elements.data += row_bytes;
+        on_host.scale += SizeOfScale(dtype);
       }
     }
   }
 }
 
 void CpuKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
-  const Strided<std::byte> target = {static_cast<std::byte*>(host), dtype};
-  ForEachHead(slots, [&](Strided<std::byte> head, int64_t offset) {
-    CopyStrided(head.AsConst(), target.Skip(offset), geometry_.head_dim);
-  });
+  ForEachHead(slots, dtype, static_cast<std::byte*>(host),
+              [&](const auto& stored, const auto& on_host) {
+                CopyHead(stored.AsConst(), on_host, geometry_.head_dim);
+              });
 }
 
 void CpuKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
-  const Strided<const std::byte> source = {static_cast<const std::byte*>(host), dtype};
-  ForEachHead(slots, [&](Strided<std::byte> head, int64_t offset) {
-    CopyStrided(source.Skip(offset), head, geometry_.head_dim);
-  });
+  ForEachHead(slots, dtype, static_cast<const std::byte*>(host),
+              [&](const auto& stored, const auto& on_host) {
+                CopyHead(on_host, stored, geometry_.head_dim);
+              });
 }
 
 }  // namespace kvrelay

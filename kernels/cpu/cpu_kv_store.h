@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/cpu/strided_copy.h"
+#include "kernels/cpu/head_copy.h"
 #include "kernels/kv_store.h"
 #include "kernels/mapped_memory.h"
 
@@ -14,9 +14,9 @@ enum class KvHalf { kKeys, kValues };
 // Memory is [group of pages][layer][head][keys, values][page in group][sheet]. Low page ids thus
 // use low addresses, and pages with consecutive ids give attention long runs to read.
 //
-// A sheet of values is [slot][head_dim]. A sheet of keys is [strip][head_dim][slot in strip], so
-// that slots lie across vector lanes. A strip has kBlockSlots slots if that divides the page, and
-// is the whole page if not.
+// A sheet is a run of strips. A strip has kBlockSlots slots if that divides the page, and is the
+// whole page if not. Its values are [slot][head_dim], and its keys [head_dim][slot], so that slots
+// lie across vector lanes. An int8 strip ends with a scale for each slot.
 class CpuKvStore final : public KvStore {
  public:
   CpuKvStore(const KvGeometry& geometry, int num_pages);
@@ -35,13 +35,12 @@ class CpuKvStore final : public KvStore {
     return memory_.data() + (first_in_group + page - (group << group_shift_)) * sheet_bytes_;
   }
 
-  // The head_dim elements of one slot of a page.
-  Strided<std::byte> Slot(PageId page, int slot, int layer, int head, KvHalf half) const;
+  HeadView<std::byte> Slot(PageId page, int slot, int layer, int head, KvHalf half) const;
 
  private:
-  // Calls visit(elements, offset) for each head of each slot, with its offset on the host side.
-  template <class Visit>
-  void ForEachHead(const KvSlots& slots, const Visit& visit) const;
+  // Calls visit(stored, on_host) for each head of each slot.
+  template <class Byte, class Visit>
+  void ForEachHead(const KvSlots& slots, DType dtype, Byte* host, const Visit& visit) const;
 
   KvGeometry geometry_;
   int num_pages_;

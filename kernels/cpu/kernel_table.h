@@ -61,7 +61,8 @@ struct AttentionTask {
   float score_scale;
   DType dtype;
   // The chunks of each segment in turn as key blocks [head_dim][kBlockSlots], then again as value
-  // blocks [kBlockSlots][padded_dim], and one more chunk that is only prefetched.
+  // blocks [kBlockSlots][padded_dim], and one more chunk that is only prefetched. An int8 block
+  // is followed by its scales, [kBlockSlots] floats.
   const std::byte* const* blocks;
 
   float* packed_queries;  // scratch [queries][head_dim]

@@ -19,6 +19,7 @@ void MoveElements(Strided<const std::byte> source, Strided<std::byte> target, in
 
 // Both sides have the same type.
 void Move(Strided<const std::byte> source, Strided<std::byte> target, int count) {
+  if (SizeOf(source.dtype) == 1) return MoveElements<1>(source, target, count);
   if (SizeOf(source.dtype) == 2) return MoveElements<2>(source, target, count);
   MoveElements<4>(source, target, count);
 }

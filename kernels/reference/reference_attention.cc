@@ -11,13 +11,45 @@
 namespace kvrelay {
 namespace {
 
-// [page][layer][slot][keys, values][head][head_dim]
+// One head of one token. The scale is used only if the type is int8.
+template <class Byte>
+struct Head {
+  DType dtype;
+  Byte* elements;
+  Byte* scale;
+};
+
+template <class Byte>
+void ConvertHead(Head<Byte> from, Head<std::byte> to, int head_dim) {
+  if (from.dtype == to.dtype) {
+    std::memcpy(to.elements, from.elements, head_dim * SizeOf(to.dtype));
+    std::memcpy(to.scale, from.scale, SizeOfScale(to.dtype));
+    return;
+  }
+  std::vector<float> values(head_dim);
+  float scale = 0;
+  if (from.dtype == DType::kInt8) {
+    std::memcpy(&scale, from.scale, sizeof(scale));
+    DequantizeKv({reinterpret_cast<const int8_t*>(from.elements), values.size()}, scale,
+                 values.data());
+  } else {
+    Convert(from.elements, from.dtype, values.data(), DType::kF32, head_dim);
+  }
+  if (to.dtype == DType::kInt8) {
+    scale = KvScaleOf(values);
+    std::memcpy(to.scale, &scale, sizeof(scale));
+    QuantizeKv(values, scale, reinterpret_cast<int8_t*>(to.elements));
+  } else {
+    Convert(values.data(), DType::kF32, to.elements, to.dtype, head_dim);
+  }
+}
+
+// [page][layer][slot][keys, values][head][elements, scale]
 class ReferenceKvStore final : public KvStore {
  public:
   ReferenceKvStore(const KvGeometry& geometry, int num_pages)
       : geometry_(geometry),
         num_pages_(num_pages),
-        width_(int64_t{geometry.num_heads} * geometry.head_dim),
         memory_(geometry.PageBytes() * num_pages, MappedMemory::Use::kSparse) {}
 
   const KvGeometry& geometry() const override { return geometry_; }
@@ -28,37 +60,48 @@ class ReferenceKvStore final : public KvStore {
   }
 
   void Gather(const KvSlots& slots, DType dtype, void* host) const override {
-    auto* next = static_cast<std::byte*>(host);
-    for (int half = 0; half < 2; ++half) {
-      for (int i = 0; i < slots.count; ++i, next += width_ * SizeOf(dtype)) {
-        Convert(Slot(slots, i, half), geometry_.dtype, next, dtype, width_);
-      }
+    for (int64_t i = 0; i < NumHeads(slots); ++i) {
+      ConvertHead(Stored(slots, i), OnHost(slots, i, dtype, static_cast<std::byte*>(host)),
+                  geometry_.head_dim);
     }
   }
 
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
-    const auto* next = static_cast<const std::byte*>(host);
-    for (int half = 0; half < 2; ++half) {
-      for (int i = 0; i < slots.count; ++i, next += width_ * SizeOf(dtype)) {
-        Convert(next, dtype, Slot(slots, i, half), geometry_.dtype, width_);
-      }
+    for (int64_t i = 0; i < NumHeads(slots); ++i) {
+      ConvertHead(OnHost(slots, i, dtype, static_cast<const std::byte*>(host)), Stored(slots, i),
+                  geometry_.head_dim);
     }
   }
 
  private:
   std::byte* Page(PageId page) const { return memory_.data() + page * geometry_.PageBytes(); }
 
-  // The keys (`half` 0) or values (1) of the `index`th of `slots`.
-  std::byte* Slot(const KvSlots& slots, int index, int half) const {
-    const int slot = slots.first + index;
+  // They are indexed as on the host: [keys, values][slot][head].
+  int64_t NumHeads(const KvSlots& slots) const {
+    return int64_t{2} * slots.count * geometry_.num_heads;
+  }
+
+  template <class Byte>
+  Head<Byte> OnHost(const KvSlots& slots, int64_t index, DType dtype, Byte* host) const {
+    const int64_t row_bytes = geometry_.head_dim * SizeOf(dtype);
+    return {dtype, host + index * row_bytes,
+            host + NumHeads(slots) * row_bytes + index * SizeOfScale(dtype)};
+  }
+
+  Head<std::byte> Stored(const KvSlots& slots, int64_t index) const {
+    const DType dtype = geometry_.dtype;
+    const int64_t head = index % geometry_.num_heads;
+    const int64_t slot = slots.first + index / geometry_.num_heads % slots.count;
+    const int64_t half = index / geometry_.num_heads / slots.count;
     const int64_t row = int64_t{slots.layer} * geometry_.page_size + slot % geometry_.page_size;
-    return Page(slots.pages[slot / geometry_.page_size]) +
-           (2 * row + half) * width_ * SizeOf(geometry_.dtype);
+    std::byte* elements =
+        Page(slots.pages[slot / geometry_.page_size]) +
+        ((2 * row + half) * geometry_.num_heads + head) * geometry_.HeadBytes(dtype);
+    return {dtype, elements, elements + geometry_.head_dim * SizeOf(dtype)};
   }
 
   KvGeometry geometry_;
   int num_pages_;
-  int64_t width_;
   MappedMemory memory_;
 };
 

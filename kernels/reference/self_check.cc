@@ -29,6 +29,7 @@ class Probe {
       probe.RunMatrixOps(dtype, /*num_outputs=*/2, /*num_inputs=*/701);
       probe.RunAttention(dtype);
     }
+    probe.RunAttention(DType::kInt8);
     probe.RunRowOps();
     return std::move(probe.results_);
   }

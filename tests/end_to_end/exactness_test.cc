@@ -121,7 +121,7 @@ TEST(ExactnessTest, HoldsWhenThePageSizesDiffer) {
 }
 
 TEST(ExactnessTest, HoldsForEveryKvType) {
-  for (const DType dtype : {DType::kBF16, DType::kF32}) {
+  for (const DType dtype : {DType::kBF16, DType::kF32, DType::kInt8}) {
     ExpectExactAloneAndInABatch({.kv_dtype = dtype}, {.kv_dtype = dtype});
   }
 }

@@ -332,6 +332,25 @@ TEST(HandoffTest, NoPrecisionIsLostOnTheWireUnlessThatIsAskedForAndSavesBytes) {
   }
 }
 
+TEST(HandoffTest, KvTravelsAsInt8IfEitherWorkerHoldsIt) {
+  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
+  const auto logprob = [](const v1::GenerateResponse& response) {
+    return response.choices(0).logprobs(0).sampled().logprob();
+  };
+  const float expected = logprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
+  for (const auto& [from, to] :
+       {std::pair{DType::kF16, DType::kInt8}, {DType::kInt8, DType::kF16}}) {
+    Pair pair({.kv_dtype = from}, {.kv_dtype = to});
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      const v1::GenerateResponse response = pair.decode.Generate(request);
+      ExpectRemote(response, 99);
+      // A head of 32 takes 36 bytes in place of 64.
+      EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken / 64 * 36);
+      EXPECT_NEAR(logprob(response), expected, 0.1);
+    }
+  }
+}
+
 void ExpectRefusal(const CheckpointCopy& other, const std::string& field, const std::string& same) {
   Pair pair({.model = other.path()}, TestModel("llama"));
   const v1::GenerateRequest request = Request(SomeTokens(40));

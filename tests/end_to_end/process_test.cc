@@ -262,5 +262,19 @@ TEST(BenchTest, TheTransferBenchReportsItsRatios) {
   EXPECT_NEAR(get("link_bytes_per_s") * get("alone_first_token_ms") / 1e3, 199 * 768, 1);
 }
 
+TEST(BenchTest, CountsTheKvOfAForkedPromptOnce) {
+  const auto step_bytes = [](const std::string& batch) {
+    const Outcome outcome = Spawn("bench", {"--prompt", "40", "--generate", "8", "--batch", batch,
+                                            "--forks", "--repeat", "1", "--json"})
+                                .Wait();
+    EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+    const Json result = ParseJson(outcome.out).value();
+    return result.value("decode_share_of_bandwidth", 0.0) * result.value("read_bytes_per_s", 0.0) /
+           result.value("decode_tokens_per_s", 0.0) * std::stoi(batch);
+  };
+  // Halfway, each of two more forks has 5 slots of its own in 3 layers, at 256 bytes each.
+  EXPECT_NEAR(step_bytes("3") - step_bytes("1"), 2 * 5 * 3 * 256, 0.01);
+}
+
 }  // namespace
 }  // namespace kvrelay::test

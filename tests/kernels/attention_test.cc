@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <thread>
 
@@ -25,6 +26,35 @@ struct Shape {
   int qkv_cols() const { return query_cols() + 2 * kv_cols(); }
   AttentionSpec Spec() const { return {num_heads, num_kv_heads, head_dim, 0.7F}; }
 };
+
+// The host layout of kv_store.h, for consecutive heads.
+std::vector<std::byte> EncodeKv(std::span<const float> values, DType dtype, int head_dim) {
+  if (dtype != DType::kInt8) return Encode(values, dtype);
+  std::vector<std::byte> bytes;
+  std::vector<float> scales;
+  for (size_t first = 0; first < values.size(); first += head_dim) {
+    const std::span<const float> head = values.subspan(first, head_dim);
+    float largest = 0;
+    for (const float value : head) largest = std::max(largest, std::abs(value));
+    scales.push_back(largest / 127);
+    for (const float value : head)
+      bytes.push_back(static_cast<std::byte>(std::lrint(value / scales.back())));
+  }
+  for (const std::byte byte : std::as_bytes(std::span(scales))) bytes.push_back(byte);
+  return bytes;
+}
+
+std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int head_dim) {
+  if (dtype != DType::kInt8) return Rounded(values, dtype);
+  const std::vector<std::byte> bytes = EncodeKv(values, dtype, head_dim);
+  std::vector<float> rounded(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    float scale = 0;
+    std::memcpy(&scale, &bytes[values.size() + i / head_dim * sizeof(scale)], sizeof(scale));
+    rounded[i] = static_cast<float>(static_cast<int8_t>(bytes[i])) * scale;
+  }
+  return rounded;
+}
 
 // Some new tokens of a sequence.
 struct Feed {
@@ -114,7 +144,7 @@ class Cache {
 
 // The outputs for every token of a sequence, without RoPE.
 std::vector<double> Attended(const Shape& shape, const std::vector<float>& qkv) {
-  const std::vector<float> cached = Rounded(qkv, shape.dtype);
+  const std::vector<float> cached = RoundedKv(qkv, shape.dtype, shape.head_dim);
   const int cols = shape.qkv_cols();
   const int dim = shape.head_dim;
   const double scale = shape.Spec().score_scale;
@@ -151,7 +181,7 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
   const int windows[] = {0, 1, 0, 19, 66};
   int turn = 0;
   for (Shape shape : shapes) {
-    for (const DType dtype : kDTypes) {
+    for (const DType dtype : kKvDTypes) {
       shape.dtype = dtype;
       shape.window = windows[turn % std::size(windows)];
       const int page_size = page_sizes[turn++ % std::size(page_sizes)];
@@ -181,7 +211,8 @@ TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
 TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
   const std::unique_ptr<Backend> threaded = CreateBackend(3);
   for (const Shape& shape : {Shape{6, 2, 32, DType::kF16}, Shape{2, 2, 64, DType::kBF16, 70},
-                             Shape{5, 1, 10, DType::kF32, 3}}) {
+                             Shape{5, 1, 10, DType::kF32, 3}, Shape{3, 1, 32, DType::kInt8},
+                             Shape{4, 2, 10, DType::kInt8, 21}}) {
     constexpr int kLength = 150;
     AttentionSpec spec = shape.Spec();
     spec.rope_frequencies = Noise(shape.head_dim / 2);
@@ -208,16 +239,18 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
 TEST_P(AttentionTest, ANanReachesExactlyTheRowsThatSeeIt) {
   constexpr int kLength = 40;
   constexpr int kBadToken = 21;
-  const Shape shape = {1, 1, 16, DType::kF16, 7};
-  for (const int bad_col : {shape.query_cols(), shape.query_cols() + shape.kv_cols()}) {
-    std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
-    sequence[kBadToken * shape.qkv_cols() + bad_col] = kNan;
-    Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
-    cache.Step({{0, kLength}});
-    for (int token = 0; token < kLength; ++token) {
-      EXPECT_EQ(std::isnan(cache.outputs(0)[token * shape.query_cols()]),
-                token >= kBadToken && token < kBadToken + shape.window)
-          << token;
+  for (const DType dtype : {DType::kF16, DType::kInt8}) {
+    const Shape shape = {1, 1, 16, dtype, 7};
+    for (const int bad_col : {shape.query_cols(), shape.query_cols() + shape.kv_cols()}) {
+      std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+      sequence[kBadToken * shape.qkv_cols() + bad_col] = kNan;
+      Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
+      cache.Step({{0, kLength}});
+      for (int token = 0; token < kLength; ++token) {
+        EXPECT_EQ(std::isnan(cache.outputs(0)[token * shape.query_cols()]),
+                  token >= kBadToken && token < kBadToken + shape.window)
+            << NameOf(dtype) << ", token " << token;
+      }
     }
   }
 }
@@ -277,19 +310,56 @@ TEST_P(KvStoreTest, GathersWhatWasScatteredThroughAnyTypesAtAnyAlignment) {
   for (const auto& [page_size, head_dim] : {std::pair{16, 6}, {5, 300}, {32, 24}}) {
     const KvSlots slots = {pages, kLayer, page_size - 2, 2 * page_size + 3};
     const std::vector<float> values = Noise(2 * slots.count * 2 * head_dim);
-    for (const DType held : kDTypes) {
+    for (const DType held : kKvDTypes) {
       const auto store = backend_->CreateKvStore({2, 2, head_dim, page_size, held}, 5);
-      for (const DType wire : kDTypes) {
-        std::vector<std::byte> bytes = Encode(values, wire);
+      for (const DType wire : kKvDTypes) {
+        const std::vector<std::byte> sent = EncodeKv(values, wire, head_dim);
+        ASSERT_EQ(sent.size(), slots.count * store->geometry().SlotBytes(wire));
+        std::vector<std::byte> bytes = sent;
         bytes.insert(bytes.begin(), std::byte{0});
         store->Scatter(slots, wire, &bytes[1]);
-        const std::vector<float> expected = Rounded(Rounded(values, wire), held);
+        std::vector<float> expected = RoundedKv(values, wire, head_dim);
+        if (held != wire) expected = RoundedKv(expected, held, head_dim);
         EXPECT_TRUE(SameBits(Gathered(*store, slots), expected));
 
         std::fill(bytes.begin(), bytes.end(), std::byte{0});
         store->Gather(slots, wire, &bytes[1]);
         bytes.erase(bytes.begin());
-        EXPECT_TRUE(bytes == Encode(expected, wire));
+        EXPECT_TRUE(bytes == (held == wire ? sent : EncodeKv(expected, wire, head_dim)));
+      }
+    }
+  }
+}
+
+TEST_P(KvStoreTest, Int8KeepsEveryByteEvenOfHeadsThatItWouldNotHaveWritten) {
+  const auto store = backend_->CreateKvStore({2, 3, 6, 16, DType::kInt8}, 4);
+  const PageId pages[] = {1, 0};
+  const PageId copies[] = {2, 3};
+  std::vector<uint8_t> sent(20 * 2 * 3 * (6 + 4));
+  for (uint8_t& byte : sent) byte = Below(256);
+  store->Scatter({pages, kLayer, 9, 20}, DType::kInt8, sent.data());
+  for (int i = 0; i < 2; ++i) store->CopyPage(pages[i], copies[i]);
+  std::vector<uint8_t> received(sent.size());
+  store->Gather({copies, kLayer, 9, 20}, DType::kInt8, received.data());
+  EXPECT_EQ(received, sent);
+}
+
+TEST_P(KvStoreTest, Int8KeepsExtremesFiniteAndMakesAHeadWithANanOrAnInfinityNan) {
+  constexpr int kDim = 300;
+  constexpr float kMax = std::numeric_limits<float>::max();
+  const auto store = backend_->CreateKvStore({1, 1, kDim, 16, DType::kInt8}, 1);
+  const PageId page[] = {0};
+  for (const float odd :
+       {0.0F, 0x1p-149F * 190, 1e-30F, -kMax, kNan, std::numeric_limits<float>::infinity()}) {
+    std::vector<float> kv(2 * kDim);
+    kv[1] = kv.back() = odd;
+    store->Scatter({page, 0, 3, 1}, DType::kF32, kv.data());
+    const std::vector<float> stored = Gathered(*store, {page, 0, 3, 1});
+    for (int i = 0; i < 2 * kDim; ++i) {
+      if (std::isfinite(odd)) {
+        ASSERT_NEAR(stored[i], kv[i], std::abs(kv[i]) * 1e-6 + 0x1p-143) << odd;
+      } else {
+        ASSERT_TRUE(std::isnan(stored[i])) << odd;
       }
     }
   }

@@ -17,6 +17,7 @@
 namespace kvrelay {
 
 inline constexpr DType kDTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
+inline constexpr DType kKvDTypes[] = {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8};
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 // Rows with a gap of NaN between them, so that a stray read or write shows, and none after the

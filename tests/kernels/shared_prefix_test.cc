@@ -92,9 +92,9 @@ TEST_P(SharedPrefixTest, EachSequenceGetsTheBitsThatItGetsAlone) {
     Forest forest = {page_sizes[turn % std::size(page_sizes)]};
     const std::vector<Branch> branches = RandomTrees(forest);
     Backend& backend = turn % 3 == 0 ? *threaded : *backend_;
-    const auto store = backend.CreateKvStore(
-        {1, spec.num_kv_heads, spec.head_dim, forest.page_size, kDTypes[turn % std::size(kDTypes)]},
-        forest.num_pages);
+    const auto store = backend.CreateKvStore({1, spec.num_kv_heads, spec.head_dim, forest.page_size,
+                                              kKvDTypes[turn % std::size(kKvDTypes)]},
+                                             forest.num_pages);
     Fill(*store, branches);
 
     const auto attention = backend.CreateAttention(spec);

@@ -18,12 +18,25 @@ inline constexpr int kMaxTileQueries = 6;
 inline constexpr int kMaxTileVectors = HWY_MIN(8, kChunkSlots / kLanes);
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
+// Int8 elements come without their scale. That of a key multiplies its score, and that of a value
+// its weight.
+template <DType kType>
+HWY_INLINE Vec LoadKv(const std::byte* source) {
+  if constexpr (kType == DType::kInt8) {
+    const auto narrow =
+        hn::LoadU(hn::Rebind<int8_t, FloatTag>(), reinterpret_cast<const int8_t*>(source));
+    return hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<FloatTag>(), narrow));
+  } else {
+    return LoadWidened<kType>(source);
+  }
+}
+
 // One dimension of consecutive keys, which may span blocks.
 template <DType kType, int kNumBlocks>
 struct KeyVectors {
   HWY_INLINE Vec Get(int v) const {
-    return LoadWidened<kType>(blocks[v * kLanes / kBlockSlots] + offset +
-                              v * kLanes % kBlockSlots * SizeOf(kType));
+    return LoadKv<kType>(blocks[v * kLanes / kBlockSlots] + offset +
+                         v * kLanes % kBlockSlots * SizeOf(kType));
   }
 
   const std::byte* blocks[kNumBlocks];
@@ -33,7 +46,7 @@ struct KeyVectors {
 // Consecutive dimensions of one value.
 template <DType kType>
 struct ValueVectors {
-  HWY_INLINE Vec Get(int v) const { return LoadWidened<kType>(first + v * kLanes * SizeOf(kType)); }
+  HWY_INLINE Vec Get(int v) const { return LoadKv<kType>(first + v * kLanes * SizeOf(kType)); }
 
   const std::byte* first;
 };
@@ -148,6 +161,7 @@ class SegmentPass {
   void ScoreKeys() {
     for (int t = 0; t < num_tiles_; ++t) Pack(tiles_[t].queries);
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
+      PrefetchScales(chunk + 1, task_.head_dim);
       for (int t = 0; t < num_tiles_; ++t) Score(chunk, tiles_[t]);
       for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q);
     }
@@ -155,6 +169,7 @@ class SegmentPass {
 
   void WeighValues() {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
+      PrefetchScales(chunk + 1, task_.padded_dim);
       for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q);
       for (int t = 0; t < num_tiles_; ++t) Weigh(chunk, tiles_[t]);
     }
@@ -193,6 +208,19 @@ class SegmentPass {
     return scores_ + (int64_t{chunk} * num_queries_ + q) * kChunkSlots;
   }
 
+  // Of a vector of slots, in int8 blocks of `dim` dimensions.
+  Vec Scales(int chunk, unsigned slot, int dim) const {
+    const std::byte* scales = Blocks(chunk)[slot / kBlockSlots] + dim * kBlockSlots;
+    return Load(reinterpret_cast<const float*>(scales) + slot % kBlockSlots);
+  }
+
+  void PrefetchScales(int chunk, int dim) const {
+    if constexpr (kType != DType::kInt8) return;
+    for (int b = 0; b < kChunkBlocks; ++b) {
+      Prefetch<kBlockSlots * sizeof(float)>(AddressOf(Blocks(chunk)[b] + dim * kBlockSlots));
+    }
+  }
+
   float* Packed(Range tile) const { return task_.packed_queries + tile.begin * task_.head_dim; }
 
   void Pack(Range tile) const {
@@ -217,6 +245,11 @@ class SegmentPass {
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
     const int begin = RoundDown(seen.begin, kLanes);
+    if constexpr (kType == DType::kInt8) {
+      for (int slot = begin; slot < seen.end; slot += kLanes) {
+        Store(hn::Mul(Load(scores + slot), Scales(chunk, slot, task_.head_dim)), scores + slot);
+      }
+    }
     if (seen.size() < kChunkSlots) {
       std::fill(scores + begin, scores + seen.begin, kMinusInfinity);
       std::fill(scores + seen.end, scores + RoundUp(seen.end, kLanes), kMinusInfinity);
@@ -236,7 +269,11 @@ class SegmentPass {
     Vec total = states_[q].total;
     for (int slot = RoundDown(seen.begin, kLanes); slot < seen.end; slot += kLanes) {
       const Vec weight = ExpOfNonPositive(hn::Sub(Load(scores + slot), maximum));
-      Store(weight, scores + slot);
+      if constexpr (kType == DType::kInt8) {
+        Store(hn::Mul(weight, Scales(chunk, slot, task_.padded_dim)), scores + slot);
+      } else {
+        Store(weight, scores + slot);
+      }
       total = hn::Add(total, weight);
     }
     states_[q].total = total;
@@ -312,6 +349,8 @@ inline void Attend(const AttentionTask& task) {
       return AttendAs<DType::kF16>(task);
     case DType::kBF16:
       return AttendAs<DType::kBF16>(task);
+    case DType::kInt8:
+      return AttendAs<DType::kInt8>(task);
   }
 }
 

@@ -217,6 +217,8 @@ inline void Multiply(const MatMulTask& task) {
       return MultiplyAs<DType::kF16>(task);
     case DType::kBF16:
       return MultiplyAs<DType::kBF16>(task);
+    case DType::kInt8:  // a type of KV alone
+      __builtin_trap();
   }
 }
 
