@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "common/base/status.h"
+#include "grpc/health/v1/health.pb.h"
 
 namespace kvrelay {
 namespace {
@@ -37,6 +38,8 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& add
   static std::once_flag once;
   std::call_once(once, [] {
     grpc::EnableDefaultHealthCheckService(true);
+    // Reflection describes only what is linked in, and gRPC's health service brings no descriptor.
+    grpc::health::v1::HealthCheckRequest::descriptor();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 

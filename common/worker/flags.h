@@ -38,7 +38,7 @@ Flag ParsedFlag(std::string name, std::string value_name, T& target, Parse parse
   return {std::move(name), std::move(value_name), std::move(help),
           [&target, parse](const std::string& value) {
             auto parsed = parse(value);
-            if (parsed.ok()) target = *std::move(parsed);
+            if (parsed.ok()) target = *parsed;
             return parsed.status();
           }};
 }
