@@ -1,5 +1,6 @@
 #include "decode_service/generate_call.h"
 
+#include <deque>
 #include <mutex>
 
 #include "common/base/log.h"
@@ -8,6 +9,14 @@
 
 namespace kvrelay {
 namespace {
+
+// Well under the 4 MiB that gRPC clients accept by default.
+constexpr size_t kMaxPieceBytes = 1 << 20;
+
+size_t MaxWireBytes(const ChoiceStep& step) {
+  constexpr size_t kTokenBytes = 16;
+  return step.text.size() + kTokenBytes * (step.logprobs ? 2 + step.logprobs->top.size() : 1);
+}
 
 // What the two kinds of call share. OnUpdate() hears of exactly one outcome, whatever goes wrong,
 // and only after that may the call finish and be deleted.
@@ -43,6 +52,7 @@ class GenerateCall : public Reactor {
  private:
   absl::Status Generate(const GenerateContext& context, const v1::GenerateRequest& proto,
                         GenerationRequest request) {
+    if (cancel_.stop_requested()) return absl::CancelledError("the caller cancelled");
     KVRELAY_ASSIGN_OR_RETURN(request.prompt, context.encoder.EncodePrompt(proto));
     const auto sink = [this](const GenerationUpdate& update) {
       if (update.outcome) Log(update);
@@ -78,13 +88,20 @@ class UnaryCall final : public GenerateCall<grpc::ServerUnaryReactor> {
 };
 
 // While a write is in flight, updates gather in the next message, so a slow reader never holds up
-// the engine, and costs no more memory than the unary call would.
+// the engine, and costs no more memory than the unary call would. A long backlog becomes several.
 class StreamingCall final
     : public GenerateCall<grpc::ServerWriteReactor<v1::GenerateStreamResponse>> {
  private:
   void OnUpdate(const GenerationUpdate& update) override {
     std::unique_lock lock(mutex_);
-    if (!update.steps.empty()) Merge(update, next_);
+    if (!update.steps.empty()) {
+      if (backlog_.empty() || last_piece_bytes_ > kMaxPieceBytes) {
+        backlog_.emplace_back();
+        last_piece_bytes_ = 0;
+      }
+      Merge(update, backlog_.back());
+      for (const ChoiceStep& step : update.steps) last_piece_bytes_ += MaxWireBytes(step);
+    }
     outcome_ = update.outcome;
     if (!is_writing_) Proceed(std::move(lock));
   }
@@ -98,10 +115,10 @@ class StreamingCall final
 
   // gRPC is called without the lock, as it may react, or delete this call, at once.
   void Proceed(std::unique_lock<std::mutex> lock) {
-    is_writing_ = !is_broken_ && !next_.choices().empty();
+    is_writing_ = !is_broken_ && !backlog_.empty();
     if (is_writing_) {
-      in_flight_.Swap(&next_);
-      next_.Clear();
+      in_flight_ = std::move(backlog_.front());
+      backlog_.pop_front();
       lock.unlock();
       StartWrite(&in_flight_);
     } else if (outcome_) {
@@ -113,7 +130,8 @@ class StreamingCall final
 
   std::mutex mutex_;
   v1::GenerateStreamResponse in_flight_;
-  v1::GenerateStreamResponse next_;
+  std::deque<v1::GenerateStreamResponse> backlog_;
+  size_t last_piece_bytes_ = 0;
   std::optional<absl::Status> outcome_;
   bool is_writing_ = false;
   bool is_broken_ = false;

@@ -91,11 +91,15 @@ class WorkerPair {
 
 absl::Status Serve(WorkerPair& pair, const UpOptions& options) {
   KVRELAY_RETURN_IF_ERROR(pair.CatchSignals());
+  // The decode worker gets this one as a flag, or both would try to take the address.
+  WorkerFlags decode_flags = options.decode_only;
+  if (const char* admin = std::getenv("KVRELAY_ADMIN"); admin && *admin)
+    decode_flags["--admin"] = admin;
+  unsetenv("KVRELAY_ADMIN");
   // Both are given so that KVRELAY_LISTEN and KVRELAY_HTTP apply to the decode worker alone.
   KVRELAY_ASSIGN_OR_RETURN(
       const std::string prefill_address,
       pair.Launch(pair.prefill(), options, {{"--listen", kFreePort}, {"--http", kFreePort}}));
-  WorkerFlags decode_flags = options.decode_only;
   decode_flags["--prefill"] = prefill_address;
   KVRELAY_ASSIGN_OR_RETURN(const std::string address,
                            pair.Launch(pair.decode(), options, decode_flags));

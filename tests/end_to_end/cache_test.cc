@@ -1,6 +1,7 @@
 // Prefix hits, forks, preemption and small pools, through a pair of workers.
 #include <algorithm>
 #include <atomic>
+#include <optional>
 
 #include "tests/end_to_end/workers.h"
 #include "tests/support/status.h"
@@ -126,6 +127,26 @@ TEST(CacheTest, EachForkHasTheLogitsOfItsOwnTokensComputedAfresh) {
                 afresh.choices(0).logprobs(0).top(0).DebugString());
     }
   }
+}
+
+TEST(CacheTest, ForksOfAForkThatIsStillRunningShareItsPagesAndOutliveIt) {
+  Pair pair;
+  const v1::GenerateRequest parent = Request(SomeTokens(17), 2000, Cat(kSampled, "n: 2"));
+  Tokens history = SomeTokens(17);
+  const Tokens second = Alone(Request(history, 40, Cat(kSampled, "n: 2")))[1];
+  history.insert(history.end(), second.begin(), second.end());
+  const v1::GenerateRequest children = Request(history, 30, Cat(kSampled, "n: 3 logprobs: 1"));
+
+  std::optional<Abandonable> running(std::in_place, pair.decode.address().ToString(), parent);
+  ASSERT_TRUE(Eventually([&] { return pair.decode.stats().totals.num_generated_tokens > 80; }));
+  v1::GenerateResponse response;
+  EXPECT_OK(pair.decode.client().GenerateStream(children, [&](const auto& piece) {
+    running.reset();
+    MergePiece(piece, response);
+    return true;
+  }));
+  EXPECT_EQ(response.usage().cached_tokens(), 48);
+  EXPECT_EQ(ChoicesOf(response), ChoicesAlone(children));
 }
 
 TEST(CacheTest, ForksMayEndInEveryOrderAndLeaveTheirSiblingsUnchanged) {

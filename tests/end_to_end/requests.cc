@@ -1,9 +1,10 @@
 #include "tests/end_to_end/requests.h"
 
 #include <google/protobuf/text_format.h>
-#include <grpcpp/create_channel.h>
+#include <grpcpp/channel.h>
 
 #include "common/base/check.h"
+#include "common/rpc/grpc_setup.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 #include "tests/support/status.h"
 #include "tests/support/threads.h"
@@ -73,7 +74,7 @@ struct Abandonable::Call {
 
 Abandonable::Abandonable(const std::string& target, const v1::GenerateRequest& request)
     : call_(std::make_unique<Call>()) {
-  const auto channel = grpc::CreateChannel(target, grpc::InsecureChannelCredentials());
+  const auto channel = ConnectToWorker(ParseAddress(target).value());
   call_->reader = v1::InferenceService::NewStub(channel)->GenerateStream(&call_->context, request);
 }
 

@@ -170,6 +170,22 @@ TEST_F(SamplingTest, AReaderThatNeverReadsHoldsUpNobody) {
   EXPECT_EQ(Generate("")[0].size(), 16);
 }
 
+TEST_F(SamplingTest, ALongBacklogComesInPiecesThatAnyClientAccepts) {
+  constexpr int kNumTokens = 128 * 500;
+  size_t largest_bytes = 0;
+  v1::GenerateResponse response;
+  EXPECT_OK(pair_.decode.client().GenerateStream(
+      Request(prompt_, 500, "n: 128 logprobs: 20"), [&](const v1::GenerateStreamResponse& piece) {
+        largest_bytes = std::max(largest_bytes, piece.ByteSizeLong());
+        MergePiece(piece, response);
+        return pair_.decode.BecomesIdle();
+      }));
+  EXPECT_EQ(response.usage().completion_tokens(), kNumTokens);
+  EXPECT_EQ(response.choices(127).logprobs_size(), 500);
+  EXPECT_GT(largest_bytes, 512 << 10) << "no backlog formed";
+  EXPECT_LT(largest_bytes, 2 << 20);
+}
+
 TEST_F(SamplingTest, CancellingAStreamEndsItsWork) {
   pair_.decode.model().OnLayer(
       [](int) { std::this_thread::sleep_for(std::chrono::milliseconds(10)); });
