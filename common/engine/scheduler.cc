@@ -20,48 +20,44 @@ const StepPlan& Scheduler::Schedule() {
   plan_.admitted.clear();
   plan_.work.clear();
 
-  int num_seats = budget_.max_batch;
-  int num_prompt_tokens = budget_.prefill_chunk;
-  int num_spare_pages = 0;  // promised to the older tracks, to fork and grow into
-  bool is_admitting = true;
-  for (size_t i = 0; i < tracks_.size() && num_seats > 0; ++i) {
+  const int num_importing = std::ranges::count(tracks_, TrackState::kImporting, &Track::state);
+  Room room{budget_.max_batch, budget_.max_batch - num_importing, budget_.prefill_chunk};
+  for (size_t i = 0; i < tracks_.size() && room.num_seats > 0; ++i) {
     Track& track = *tracks_[i];
-    num_spare_pages += track.num_branches;
-    const bool has_room = track.state == TrackState::kWaiting
-                              ? is_admitting && Admit(i, num_spare_pages, num_prompt_tokens > 0)
-                              : Grow(i);
-    if (!has_room) {
-      is_admitting = false;  // or newcomers could take every page that it waits for
+    if (track.state == TrackState::kWaiting && !(room.is_admitting && Admit(i, room))) continue;
+    room.num_spare_pages += track.num_branches;
+    if (track.state == TrackState::kImporting) continue;
+    if (!Grow(i)) {
+      room.is_admitting = false;  // or newcomers could take every page that it waits for
       continue;
     }
-    --num_seats;
-    if (track.state == TrackState::kImporting) continue;
+    --room.num_seats;
 
     int num_tokens = track.num_missing();
     if (num_tokens > 1) {
-      num_tokens = std::min(num_tokens, num_prompt_tokens);
-      num_prompt_tokens -= num_tokens;
+      num_tokens = std::min(num_tokens, room.num_prompt_tokens);
+      room.num_prompt_tokens -= num_tokens;
     }
     if (num_tokens > 0) plan_.work.push_back({&track, num_tokens});
   }
   return plan_;
 }
 
-bool Scheduler::Admit(size_t index, int num_spare_pages, bool has_budget) {
+bool Scheduler::Admit(size_t index, Room& room) {
   Track& track = *tracks_[index];
-  // Pages are taken only when work can start: until then, older tracks may publish the prefix.
-  if (!has_budget && !track.import_min) return false;
   Sequence kv = cache_.Match(track.reusable_tokens());
   const int num_cached = kv.num_tokens();
   const int num_new = std::ssize(track.tokens) - num_cached;
   const bool imports =
       track.import_min && std::ssize(track.reusable_tokens()) - num_cached >= *track.import_min;
-  if (!has_budget && !imports) return false;
+  // It waits for a peer and not for this worker, so others may pass it.
+  if (imports && room.num_imports <= 0) return false;
 
-  const bool is_oldest = index == 0;
-  if (!is_oldest && kv.PagesToReserve(num_new) + num_spare_pages > cache_.num_available_pages()) {
-    return false;
-  }
+  room.is_admitting = false;  // unless it gets in
+  // Pages are taken only when work can start: until then, older tracks may publish the prefix.
+  if (!imports && room.num_prompt_tokens == 0) return false;
+  const int num_pages = kv.PagesToReserve(num_new) + room.num_spare_pages + track.num_branches;
+  if (index > 0 && num_pages > cache_.num_available_pages()) return false;
   while (!kv.Reserve(num_new, plan_.copies)) {
     if (!PreemptNewerThan(index)) return false;
   }
@@ -69,6 +65,8 @@ bool Scheduler::Admit(size_t index, int num_spare_pages, bool has_budget) {
   track.num_computed = num_cached;
   track.state = imports ? TrackState::kImporting : TrackState::kRunning;
   track.import_min.reset();
+  room.num_imports -= imports ? 1 : 0;
+  room.is_admitting = true;
   plan_.admitted.push_back(&track);
   return true;
 }

@@ -9,7 +9,7 @@
 namespace kvrelay {
 
 struct StepBudget {
-  int max_batch = 64;       // tracks in a step
+  int max_batch = 64;       // tracks in a step, and apart from those, tracks importing
   int prefill_chunk = 256;  // prompt tokens in a step; a track that lacks one token rides free
 };
 
@@ -41,7 +41,16 @@ class Scheduler {
   int64_t num_preemptions() const { return num_preemptions_; }
 
  private:
-  bool Admit(size_t index, int num_spare_pages, bool has_budget);
+  // What is left while a step is being planned.
+  struct Room {
+    int num_seats;
+    int num_imports;
+    int num_prompt_tokens;
+    int num_spare_pages = 0;  // promised to the older tracks, to fork and grow into
+    bool is_admitting = true;
+  };
+
+  bool Admit(size_t index, Room& room);
   bool Grow(size_t index);
   bool PreemptNewerThan(size_t index);
 

@@ -97,6 +97,17 @@ TEST_F(SchedulerTest, ATrackThatIsImportingKeepsItsPagesAndDoesNotRun) {
   EXPECT_EQ(importing.state, TrackState::kWaiting);
 }
 
+TEST_F(SchedulerTest, TracksThatWaitForAPeerHoldUpNoneThatRunsHere) {
+  for (int i = 0; i < 4; ++i) Add(4, /*import_min=*/0);
+  Add(2);
+  EXPECT_THAT(Step(), ElementsAre(Pair(5, 2)));
+  EXPECT_EQ(tracks_[2].state, TrackState::kImporting);
+  EXPECT_EQ(tracks_[3].state, TrackState::kWaiting);
+  scheduler_.Remove(tracks_[0]);
+  Step();
+  EXPECT_EQ(tracks_[3].state, TrackState::kImporting);
+}
+
 TEST_F(SchedulerTest, APromptWithTooLittleToImportRunsHere) {
   Add(10, /*import_min=*/10);
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 10)));
