@@ -8,7 +8,13 @@ ChoiceWriter::ChoiceWriter(const Tokenizer& tokenizer, const StopParams& stop,
                            bool skip_special_tokens)
     : stop_(stop),
       detokenizer_(tokenizer, skip_special_tokens, /*continues_text=*/true),
-      matcher_(stop.strings) {}
+      matcher_(stop.strings) {
+  size_t max_length = 1;
+  for (const std::vector<Token>& sequence : stop.sequences) {
+    max_length = std::max(max_length, sequence.size());
+  }
+  token_offsets_.resize(max_length);
+}
 
 FinishReason ChoiceWriter::Append(std::span<const Token> output, std::string& text) {
   const bool may_stop = std::ssize(output) > stop_.min_tokens;
@@ -16,7 +22,8 @@ FinishReason ChoiceWriter::Append(std::span<const Token> output, std::string& te
   const SequenceMatch match = MatchSequences(output);
   const size_t num_cut_tokens = may_stop ? match.num_whole : 0;
 
-  token_offsets_.push_back(num_fed_bytes_);
+  std::shift_left(token_offsets_.begin(), token_offsets_.end(), 1);
+  token_offsets_.back() = num_fed_bytes_;
   const bool stops = is_end_token || num_cut_tokens > 0;
   bool hit_string = !is_end_token && Feed(detokenizer_.Push(output.back()), may_stop);
   if (!stops && !hit_string && std::ssize(output) < stop_.max_tokens) {

@@ -40,7 +40,7 @@ class ChoiceWriter {
   // Offsets count the bytes that have left the detokenizer.
   size_t num_fed_bytes_ = 0;
   size_t num_released_bytes_ = 0;
-  std::vector<size_t> token_offsets_;
+  std::vector<size_t> token_offsets_;  // of the last tokens, as many as a stop sequence may have
 };
 
 }  // namespace kvrelay

@@ -133,6 +133,12 @@ class Generation final : public Job {
       AddChoice(std::move(fork));
       update_.usage.num_shared_pages = std::ssize(prompt.kv->pages());
     }
+    // From here on, a step allocates nothing. The memory is touched only as it is used.
+    const int max_tokens = std::ssize(prompt.tokens) + request_.stop.max_tokens;
+    for (Choice& choice : choices_) {
+      choice.track.tokens.reserve(max_tokens);
+      choice.track.kv->Expect(max_tokens);
+    }
   }
 
   // Samples, counts and stops: the one path that every token takes.

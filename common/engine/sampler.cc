@@ -1,8 +1,10 @@
 #include "common/engine/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "common/base/status.h"
 
@@ -25,22 +27,51 @@ double KeyedUniform(uint64_t seed, uint64_t choice, uint64_t position) {
   return static_cast<double>(Mix(Mix(Mix(seed) + choice) + position) >> 11) * 0x1p-53;
 }
 
+// The largest of `values`, or NaN if one of them is not finite. Lanes let the compiler vectorise
+// it.
+float FiniteMaximum(std::span<const float> values) {
+  constexpr size_t kLanes = 16;
+  std::array<float, kLanes> maxima, poison{};
+  maxima.fill(kBanned);
+  const auto add = [&](size_t lane, float value) {
+    maxima[lane] = value > maxima[lane] ? value : maxima[lane];
+    poison[lane] += value * 0;
+  };
+  for (; values.size() >= kLanes; values = values.subspan(kLanes)) {
+    for (size_t lane = 0; lane < kLanes; ++lane) add(lane, values[lane]);
+  }
+  for (const float value : values) add(0, value);
+  return std::ranges::max(maxima) + std::accumulate(poison.begin(), poison.end(), 0.0f);
+}
+
+bool Adjusts(const SamplingParams& params, const SamplingPoint& point) {
+  return !params.logit_bias.empty() || !point.banned.empty() || params.repetition_penalty != 1 ||
+         params.presence_penalty != 0 || params.frequency_penalty != 0;
+}
+
 }  // namespace
 
 absl::StatusOr<Token> Sampler::Sample(std::span<const float> logits, const SamplingParams& params,
                                       const SamplingPoint& point) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+  float best = FiniteMaximum(logits);
+  if (std::isnan(best)) {
     return Error(absl::StatusCode::kInternal, "the model's logits at position ",
                  point.tokens.size() - 1, " are not finite; its weights may be damaged");
   }
-  scores_.assign(logits.begin(), logits.end());
-  Adjust(params, point);
+  std::span<const float> scores = logits;
+  if (Adjusts(params, point)) {
+    scores_.assign(logits.begin(), logits.end());
+    Adjust(params, point);
+    scores = scores_;
+    best = std::ranges::max(scores);
+  }
+  if (params.temperature == 0 || best == kBanned) {
+    return std::find(scores.begin(), scores.end(), best) - scores.begin();
+  }
 
-  const auto best = std::ranges::max_element(scores_);
-  if (params.temperature == 0 || *best == kBanned) return best - scores_.begin();
-
-  Filter(params, *best);
-  double rest = TotalWeight() * KeyedUniform(params.seed, point.choice, point.tokens.size());
+  Filter(scores, best, params);
+  double rest =
+      WeightOf(candidates_) * KeyedUniform(params.seed, point.choice, point.tokens.size());
   for (const Candidate& candidate : candidates_) {
     if ((rest -= candidate.weight) < 0) return candidate.token;
   }
@@ -70,41 +101,59 @@ void Sampler::Adjust(const SamplingParams& params, const SamplingPoint& point) {
   for (const Token token : point.banned) scores_[token] = kBanned;
 }
 
-void Sampler::Filter(const SamplingParams& params, float max_score) {
-  const auto is_likelier = [](const Candidate& a, const Candidate& b) {
-    return a.score != b.score ? a.score > b.score : a.token < b.token;
-  };
-  const auto drop_below = [&](double weight) {
-    std::erase_if(candidates_, [=](const Candidate& c) { return c.weight < weight; });
-  };
-
+void Sampler::Filter(std::span<const float> scores, float max_score, const SamplingParams& params) {
   candidates_.clear();
-  for (Token token = 0; token < std::ssize(scores_); ++token) {
-    if (scores_[token] != kBanned) candidates_.push_back({token, scores_[token], 0});
+  ranked_.reserve(scores.size());
+  for (Token token = 0; token < std::ssize(scores); ++token) {
+    if (scores[token] != kBanned) candidates_.push_back({token, scores[token], 0});
   }
-  if (params.top_k > 0 && params.top_k < std::ssize(candidates_)) {
-    std::ranges::partial_sort(candidates_, candidates_.begin() + params.top_k, is_likelier);
-    candidates_.resize(params.top_k);
-  }
+  if (params.top_k > 0 && params.top_k < std::ssize(candidates_)) KeepTopK(params.top_k);
   for (Candidate& c : candidates_) c.weight = std::exp((c.score - max_score) / params.temperature);
-
-  if (params.top_p < 1) {
-    const double total = TotalWeight();
-    // Tokens this unlikely sum to less than the tail, so they need not be sorted.
-    drop_below(std::min(1.0, total * (1.0 - params.top_p) / std::ssize(candidates_)));
-    std::ranges::sort(candidates_, is_likelier);
-    size_t num_kept = 0;
-    for (double mass = 0; num_kept < candidates_.size() && mass < total * params.top_p;) {
-      mass += candidates_[num_kept++].weight;
-    }
-    candidates_.resize(num_kept);
+  if (params.top_p < 1) KeepTopP(params.top_p);
+  if (params.min_p > 0) {
+    std::erase_if(candidates_, [&](const Candidate& c) { return c.weight < params.min_p; });
   }
-  if (params.min_p > 0) drop_below(params.min_p);
 }
 
-double Sampler::TotalWeight() const {
+void Sampler::KeepTopK(int top_k) {
+  ranked_ = candidates_;
+  std::ranges::nth_element(ranked_, ranked_.begin() + (top_k - 1), IsLikelier);
+  KeepDownTo(ranked_[top_k - 1]);
+}
+
+void Sampler::KeepTopP(double top_p) {
+  const double total = WeightOf(candidates_);
+  // Tokens this unlikely sum to less than the tail, and are most of the vocabulary.
+  const double negligible = std::min(1.0, total * (1 - top_p) / std::ssize(candidates_));
+  std::erase_if(candidates_, [=](const Candidate& c) { return c.weight < negligible; });
+
+  // Halves the range in which the running total reaches top_p, until one token is left.
+  ranked_ = candidates_;
+  std::span<Candidate> range = ranked_;
+  for (double wanted = total * top_p; range.size() > 1;) {
+    const size_t half = range.size() / 2;
+    std::ranges::nth_element(range, range.begin() + half, IsLikelier);
+    if (const double weight = WeightOf(range.first(half)); weight >= wanted) {
+      range = range.first(half);
+    } else {
+      wanted -= weight;
+      range = range.subspan(half);
+    }
+  }
+  KeepDownTo(range.front());
+}
+
+void Sampler::KeepDownTo(const Candidate& last) {
+  std::erase_if(candidates_, [&](const Candidate& c) { return IsLikelier(last, c); });
+}
+
+bool Sampler::IsLikelier(const Candidate& a, const Candidate& b) {
+  return a.score != b.score ? a.score > b.score : a.token < b.token;
+}
+
+double Sampler::WeightOf(std::span<const Candidate> candidates) {
   double total = 0;
-  for (const Candidate& candidate : candidates_) total += candidate.weight;
+  for (const Candidate& candidate : candidates) total += candidate.weight;
   return total;
 }
 

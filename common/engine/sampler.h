@@ -17,8 +17,9 @@ struct SamplingPoint {
   std::span<const Token> banned;
 };
 
-// Turns logits into a token. The result depends on the arguments alone, as randomness is keyed by
-// (seed, choice, position); the members are scratch space. Not thread-safe.
+// Turns logits into a token, in time linear in the vocabulary. The result depends on the arguments
+// alone, as randomness is keyed by (seed, choice, position); the members are scratch space. Not
+// thread-safe.
 class Sampler {
  public:
   // Fails if a logit is not finite.
@@ -33,12 +34,17 @@ class Sampler {
   };
 
   void Adjust(const SamplingParams& params, const SamplingPoint& point);
-  void Filter(const SamplingParams& params, float max_score);
-  double TotalWeight() const;
+  void Filter(std::span<const float> scores, float max_score, const SamplingParams& params);
+  void KeepTopK(int top_k);
+  void KeepTopP(double top_p);
+  void KeepDownTo(const Candidate& last);
+  static bool IsLikelier(const Candidate& a, const Candidate& b);
+  static double WeightOf(std::span<const Candidate> candidates);
 
   std::vector<float> scores_;
-  std::vector<int> counts_;  // all zero between calls
-  std::vector<Candidate> candidates_;
+  std::vector<int> counts_;            // all zero between calls
+  std::vector<Candidate> candidates_;  // always in the order of their tokens
+  std::vector<Candidate> ranked_;
 };
 
 // The log-probabilities under `logits` of `sampled` and of the `num_top` likeliest tokens.

@@ -59,6 +59,8 @@ bool Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
   return true;
 }
 
+void Sequence::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, cache_->page_size_)); }
+
 void Sequence::Publish(std::span<const Token> written) {
   KVRELAY_CHECK(std::ssize(written) <= num_tokens_);
   const size_t page_size = cache_->page_size_;
@@ -73,13 +75,13 @@ KvCache::~KvCache() { KVRELAY_CHECK(counts().num_in_use == 0); }
 Sequence KvCache::Match(std::span<const Token> tokens) {
   Sequence sequence(*this);
   for (; std::ssize(tokens) >= page_size_; tokens = tokens.subspan(page_size_)) {
-    const std::optional<PrefixIndex::Entry> hit =
+    const std::optional<PageId> hit =
         pool_.index().Find(sequence.published_prefix_, tokens.first(page_size_));
     if (!hit) break;
-    pool_.Retain(hit->page);
-    sequence.pages_.push_back(hit->page);
+    pool_.Retain(*hit);
+    sequence.pages_.push_back(*hit);
     sequence.num_tokens_ += page_size_;
-    sequence.published_prefix_ = hit->prefix;
+    sequence.published_prefix_ = pool_.index().PrefixOf(*hit);
     ++sequence.num_published_pages_;
   }
   return sequence;

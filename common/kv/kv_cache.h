@@ -40,6 +40,9 @@ class Sequence {
   // short.
   [[nodiscard]] bool Reserve(int num_tokens, std::vector<PageCopy>& copies);
 
+  // Sizes the page table for `num_tokens` in all, so that growing to them allocates nothing.
+  void Expect(int num_tokens);
+
   // Offers later sequences the pages that `written`, the tokens whose KV is in place, fill whole.
   void Publish(std::span<const Token> written);
 
@@ -62,7 +65,7 @@ class Sequence {
 class KvCache {
  public:
   KvCache(int num_pages, int page_size, PoolKnobs knobs = {})
-      : page_size_(page_size), pool_(num_pages, knobs) {}
+      : page_size_(page_size), pool_(num_pages, page_size, knobs) {}
   KvCache(const KvCache&) = delete;
   KvCache& operator=(const KvCache&) = delete;
   ~KvCache();

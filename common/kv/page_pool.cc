@@ -4,8 +4,8 @@
 
 namespace kvrelay {
 
-PagePool::PagePool(int num_pages, PoolKnobs knobs)
-    : pages_(num_pages + 1), index_(num_pages, knobs.hash_mask) {
+PagePool::PagePool(int num_pages, int page_size, PoolKnobs knobs)
+    : pages_(num_pages + 1), index_(num_pages, page_size, knobs.hash_mask) {
   pages_[ring()] = {.older = ring(), .newer = ring()};
   free_.reserve(num_pages);
   for (int i = 0; i < num_pages; ++i) AddToFree(knobs.highest_pages_first ? i : num_pages - 1 - i);
@@ -52,15 +52,18 @@ void PagePool::Release(PageId page) {
 
 PrefixId PagePool::Publish(PrefixId parent, std::span<const Token> tokens, PageId page) {
   if (index_.Contains(page)) return index_.PrefixOf(page);  // a fork got there first
-  const std::optional<PrefixIndex::Entry> twin = index_.Find(parent, tokens);
-  if (!twin) return index_.Insert(parent, tokens, page);
-  if (pages_[twin->page].num_refs == 0) {
+  const std::optional<PageId> twin = index_.Find(parent, tokens);
+  if (!twin) {
+    index_.Insert(parent, tokens, page);
+  } else if (pages_[*twin].num_refs > 0) {
+    return index_.PrefixOf(*twin);
+  } else {
     // Left in place, the twin would be evicted before the pages that follow it, and strand them.
-    RemoveFromCached(twin->page);
-    index_.Move(twin->page, page);
-    AddToFree(twin->page);
+    RemoveFromCached(*twin);
+    index_.Move(*twin, page);
+    AddToFree(*twin);
   }
-  return twin->prefix;
+  return index_.PrefixOf(page);
 }
 
 void PagePool::AddToCached(PageId page) {

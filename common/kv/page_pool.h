@@ -27,7 +27,7 @@ struct PoolKnobs {
 // Not thread-safe.
 class PagePool {
  public:
-  PagePool(int num_pages, PoolKnobs knobs);
+  PagePool(int num_pages, int page_size, PoolKnobs knobs);
 
   // Free or cached.
   int num_available() const { return counts_.num_free + counts_.num_cached; }

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "common/base/token.h"
@@ -17,41 +17,44 @@ using PrefixId = uint64_t;
 inline constexpr PrefixId kEmptyPrefix = 0;
 
 // Finds the page that holds given tokens after a given prefix. A hit compares both, so the hash
-// affects speed alone. Not thread-safe.
+// affects speed alone. Each page has its place from the start, so nothing is allocated later.
+// Not thread-safe.
 class PrefixIndex {
  public:
-  struct Entry {
-    PrefixId prefix;  // up to the end of `page`
-    PageId page;
-  };
+  PrefixIndex(int num_pages, int page_size, uint64_t hash_mask);
 
-  PrefixIndex(int num_pages, uint64_t hash_mask);
-
-  std::optional<Entry> Find(PrefixId parent, std::span<const Token> tokens) const;
+  std::optional<PageId> Find(PrefixId parent, std::span<const Token> tokens) const;
 
   // Neither the key nor the page may be in the index yet.
-  PrefixId Insert(PrefixId parent, std::span<const Token> tokens, PageId page);
+  void Insert(PrefixId parent, std::span<const Token> tokens, PageId page);
 
   // Hands the entry of `from` to `to`, which holds the same KV.
   void Move(PageId from, PageId to);
 
   void Erase(PageId page);
-  bool Contains(PageId page) const { return node_of_page_[page] != nullptr; }
-  PrefixId PrefixOf(PageId page) const { return node_of_page_[page]->entry.prefix; }
+  bool Contains(PageId page) const { return PrefixOf(page) != kEmptyPrefix; }
+  // Up to the end of the page.
+  PrefixId PrefixOf(PageId page) const { return entries_[page].prefix; }
 
  private:
-  struct Node {
-    PrefixId parent;
-    std::vector<Token> tokens;
-    Entry entry;
+  static constexpr PageId kNoPage = -1;
+
+  struct Entry {
+    PrefixId parent = kEmptyPrefix;
+    PrefixId prefix = kEmptyPrefix;
+    PageId next = kNoPage;  // in the same bucket
   };
 
-  uint64_t Hash(PrefixId parent, std::span<const Token> tokens) const;
+  size_t BucketOf(PrefixId parent, std::span<const Token> tokens) const;
+  std::span<Token> TokensOf(PageId page) const { return {&tokens_[page * page_size_], page_size_}; }
+  void Link(PageId page, PrefixId parent, std::span<const Token> tokens, PrefixId prefix);
 
+  const size_t page_size_;
   const uint64_t hash_mask_;
   PrefixId last_prefix_ = kEmptyPrefix;
-  std::unordered_multimap<uint64_t, Node> nodes_;
-  std::vector<Node*> node_of_page_;
+  std::vector<PageId> buckets_;
+  std::vector<Entry> entries_;       // [num_pages]
+  std::unique_ptr<Token[]> tokens_;  // [num_pages][page_size], untouched until used
 };
 
 }  // namespace kvrelay

@@ -1,7 +1,5 @@
 #include "common/text/pipeline/token_decoder.h"
 
-#include <absl/strings/str_replace.h>
-
 #include <charconv>
 #include <cstdint>
 #include <optional>
@@ -23,7 +21,12 @@ std::optional<char> ParseByteToken(std::string_view text) {
 std::string TokenDecoder::BytesOf(std::string_view text, bool is_first_token) const {
   std::string bytes(text);
   for (const auto& [from, to, to_in_first_token] : replacements) {
-    bytes = absl::StrReplaceAll(bytes, {{from, is_first_token ? to_in_first_token : to}});
+    // In place, since absl::StrReplaceAll allocates and this runs in every decode step.
+    const std::string& with = is_first_token ? to_in_first_token : to;
+    for (size_t at = 0; !from.empty() && (at = bytes.find(from, at)) != std::string::npos;
+         at += with.size()) {
+      bytes.replace(at, from.size(), with);
+    }
   }
   // An added token need not be spelled in the alphabet.
   if (byte_level) return FromByteAlphabet(bytes).value_or(bytes);

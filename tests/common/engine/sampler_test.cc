@@ -52,6 +52,22 @@ TEST(SamplerTest, TopPCountsWhatTopKLeft) {
   ExpectShares({.top_p = 0.55f, .top_k = 2}, {0, 1, 0, 0, 0});
 }
 
+TEST(SamplerTest, TopKAndTopPCutALargeVocabularyWhereSortingWould) {
+  // Token t has the rank (t * 37) % 1000, and a weight of 0.99 to that power.
+  std::vector<float> logits(1000);
+  for (int token = 0; token < 1000; ++token) logits[token] = token * 37 % 1000 * std::log(0.99f);
+  const auto worst_rank = [&](SamplingParams params) {
+    Sampler sampler;
+    int worst = 0;
+    for (params.seed = 0; params.seed < 1000; ++params.seed) {
+      worst = std::max(worst, *sampler.Sample(logits, params, {}) * 37 % 1000);
+    }
+    return worst;
+  };
+  EXPECT_EQ(worst_rank({.top_k = 50}), 49);
+  EXPECT_EQ(worst_rank({.top_p = 0.5f}), 68);  // 0.99^68 > 0.5 > 0.99^69
+}
+
 TEST(SamplerTest, MinPIsAShareOfTheLikeliest) { ExpectShares({.min_p = 0.3f}, {0, 40, 0, 30, 15}); }
 
 TEST(SamplerTest, BiasIsAddedToTheLogit) {
@@ -102,8 +118,12 @@ TEST(SamplerTest, ABannedTokenIsNeverDrawn) {
 }
 
 TEST(SamplerTest, LogitsThatAreNotFiniteAreAnError) {
-  for (const float bad : {NAN, INFINITY}) {
-    EXPECT_THAT(Sampler().Sample(std::vector{1.0f, bad}, {}, {}), FailsWith("not finite"));
+  for (const float bad : {NAN, INFINITY, -INFINITY}) {
+    for (const int place : {0, 21, 39}) {
+      std::vector<float> logits(40);
+      logits[place] = bad;
+      EXPECT_THAT(Sampler().Sample(logits, {}, {}), FailsWith("not finite"));
+    }
   }
 }
 

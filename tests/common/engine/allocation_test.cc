@@ -1,0 +1,65 @@
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "common/engine/generator.h"
+#include "common/model/load.h"
+#include "kernels/cpu/cpu_backend.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+#include "tests/support/tokens.h"
+
+namespace {
+
+std::atomic<int> num_allocations = 0;
+
+}  // namespace
+
+void* operator new(size_t size, std::align_val_t alignment) {
+  ++num_allocations;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0) throw std::bad_alloc();
+  return memory;
+}
+void* operator new(size_t size) { return operator new (size, std::align_val_t{16}); }
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
+
+namespace kvrelay::test {
+namespace {
+
+TEST(AllocationTest, DecodeStepsAllocateNothingOnceTheBuffersHaveGrown) {
+  for (const WeightFormat format : {WeightFormat::kAsStored, WeightFormat::kInt4}) {
+    const std::unique_ptr<Backend> backend = CreateCpuBackend({.num_threads = 2}).backend;
+    const auto model = LoadModel(SourcePath("models/tiny"), *backend, {format}).value();
+    const auto tokenizer = Tokenizer::Load(DataPath("tokenizers/sentencepiece")).value();
+    const auto store = backend->CreateKvStore(model->info().Geometry(16, DType::kF16), 40);
+    Engine engine(*model, *store, {});
+    const Generator generator(engine, *tokenizer, nullptr);
+
+    // The second request, which also evicts the first one's pages, is the one that counts.
+    for (const int round : {0, 1}) {
+      ASSERT_OK(generator.Start(
+          {.prompt = SomeTokens(20, round),
+           .sampling = {.temperature = 2, .top_p = 0.9f, .top_k = 500, .frequency_penalty = 0.1f},
+           .stop = {.max_tokens = 150, .strings = {"never"}, .ignore_eos = true},
+           .num_choices = 3},
+          [](const GenerationUpdate&) {}));
+      const int at_start = num_allocations;
+      engine.Step();
+      const int after_admission = num_allocations;
+      while (engine.Step()) {
+      }
+      const int at_end = num_allocations;
+      EXPECT_GT(after_admission, at_start) << "allocations are not being counted";
+      if (round == 1) {
+        EXPECT_EQ(at_end, after_admission);
+      }
+    }
+    EXPECT_EQ(engine.stats().totals.num_generated_tokens, 2 * 3 * 150);
+  }
+}
+
+}  // namespace
+}  // namespace kvrelay::test
