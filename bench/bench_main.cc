@@ -25,8 +25,9 @@ struct BenchOptions {
 };
 
 std::vector<Flag> BenchFlags(BenchOptions& o) {
-  const std::set<std::string> shared = {"model",      "device",   "weights",   "threads",
-                                        "cpu-target", "kv-dtype", "page-size", "prefill-chunk"};
+  const std::set<std::string> shared = {"model",        "device",    "weights",
+                                        "weight-cache", "threads",   "cpu-target",
+                                        "kv-dtype",     "page-size", "prefill-chunk"};
   std::vector<Flag> flags = WorkerFlags(o.worker);
   std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
   flags.insert(
@@ -95,7 +96,8 @@ absl::Status Bench(BenchOptions options) {
   const Workload& workload = options.workload;
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(worker.model));
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, LoadModel(path, *backend));
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
+                           LoadModel(path, *backend, worker.load));
   KVRELAY_ASSIGN_OR_RETURN(const DecoderConfig config, ReadDecoderConfig(*ModelFolder(path)));
 
   const int num_tokens = workload.num_prompt_tokens + workload.num_new_tokens;

@@ -12,6 +12,7 @@
 
 #include "kernels/dtype.h"
 #include "kernels/kv_store.h"
+#include "kernels/quantized.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
@@ -94,6 +95,9 @@ class Backend {
 
   // Stacks the rows of `parts`, which agree in num_cols, and loses none of their precision.
   virtual std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) = 0;
+
+  // Copies `weights`. MatMul() with the result rounds its inputs, as quantized.h describes.
+  virtual std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) = 0;
 
   virtual std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) = 0;
   virtual std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) = 0;

@@ -215,6 +215,7 @@ void AddUpFlags(CLI::App* app, UpOptions& up) {
        "Uncached tokens from which prefill goes remote (0: always)");
   pass(up.shared, "--threads", "N", "Compute threads of each worker");
   pass(up.shared, "--device", "DEVICE", "Where to compute");
+  pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
   pass(up.shared, "--kv-dtype", "TYPE", "The element type of the KV cache");
   pass(up.shared, "--kv-memory", "SIZE", "The KV cache of each worker, such as 512MiB");
   pass(up.shared, "--page-size", "N", "Tokens in a KV page");

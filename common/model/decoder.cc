@@ -62,7 +62,7 @@ ModelInfo InfoOf(const DecoderConfig& config, const DecoderWeights& weights) {
           .num_parameters = weights.num_parameters,
           .weight_bytes = weights.size_bytes,
           .eos_tokens = config.eos_tokens,
-          .fingerprint = MakeFingerprint(config, weights.digest)};
+          .fingerprint = MakeFingerprint(config, weights.digest, weights.format)};
 }
 
 class Decoder final : public Model {

@@ -51,12 +51,15 @@ std::string WeightsDigest::Hex() const {
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest), sizeof digest});
 }
 
-Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights) {
+Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
+                            WeightFormat format) {
   return {.architecture = DescribeArchitecture(config),
           .shapes = DescribeShapes(config),
           .rope = config.rope ? Describe(*config.rope) : "none",
           .weights = weights.Hex(),
-          .quantization = "none"};
+          .quantization = format == WeightFormat::kAsStored
+                              ? "none"
+                              : Cat(NameOf(format), "-v", kQuantizerVersion)};
 }
 
 }  // namespace kvrelay

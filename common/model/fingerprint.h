@@ -14,6 +14,7 @@ class WeightsDigest {
  public:
   // Reads all of the tensor's bytes.
   void Add(const std::string& name, const Tensor& tensor);
+  void Merge(WeightsDigest other) { lines_.merge(other.lines_); }
 
   // SHA-256 over each tensor's name, type, shape and XXH3-128. The fast hash keeps up with the
   // disk. It tells checkpoints apart, but is no defence against a forged one.
@@ -23,6 +24,7 @@ class WeightsDigest {
   std::map<std::string, std::string> lines_;
 };
 
-Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights);
+Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
+                            WeightFormat format);
 
 }  // namespace kvrelay

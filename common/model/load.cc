@@ -19,13 +19,13 @@ absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& p
 }
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
-                                                 Backend& backend) {
+                                                 Backend& backend, const LoadOptions& options) {
   try {
     KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
     // Before the config: a folder in another format may have none, and its format is the news.
     KVRELAY_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
     KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder));
-    absl::StatusOr<DecoderWeights> weights = LoadWeights(config, checkpoint, backend);
+    absl::StatusOr<DecoderWeights> weights = LoadWeights(config, checkpoint, backend, options);
     if (!weights.ok()) return Annotate(weights.status(), path.string());
     return CreateDecoder(std::move(config), *std::move(weights), backend);
   } catch (const std::bad_alloc&) {

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "common/model/load_options.h"
 #include "common/model/model.h"
 #include "kernels/backend.h"
 
@@ -18,6 +19,6 @@ absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& p
 // `path` is a folder, or a weights file or index beside its config.json. The model keeps no file
 // open, and `backend` must outlive it.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
-                                                 Backend& backend);
+                                                 Backend& backend, const LoadOptions& options = {});
 
 }  // namespace kvrelay

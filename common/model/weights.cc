@@ -5,6 +5,7 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/model/weight_cache.h"
 
 namespace kvrelay {
 namespace {
@@ -22,6 +23,7 @@ struct Load {
   std::unique_ptr<Matrix>* matrix = nullptr;
   std::unique_ptr<Buffer>* vector = nullptr;
   bool transposed = false;
+  WeightFormat format = WeightFormat::kAsStored;
 };
 
 using TensorsByName = std::map<std::string, const Tensor*>;
@@ -29,14 +31,18 @@ using TensorsByName = std::map<std::string, const Tensor*>;
 // Lists the loads that fill a DecoderWeights.
 class Planner {
  public:
-  explicit Planner(const DecoderConfig& config) : config_(config), names_(config.names) {}
+  Planner(const DecoderConfig& config, WeightFormat format)
+      : config_(config), names_(config.names), format_(format) {}
 
   // The tables come first: they are the largest tensors, and each is in memory twice for a moment.
   std::vector<Load> Plan(bool separate_head, DecoderWeights& weights) && {
-    AddTable(names_.token_embedding, config_.vocab_size, weights.token_embedding);
-    if (separate_head) AddTable(names_.head, config_.vocab_size, weights.head);
+    const WeightFormat table_format =
+        format_ == WeightFormat::kInt4 ? WeightFormat::kInt8 : format_;
+    AddTable(names_.token_embedding, config_.vocab_size, table_format, weights.token_embedding);
+    if (separate_head) AddTable(names_.head, config_.vocab_size, table_format, weights.head);
     if (!config_.rope) {
-      AddTable(names_.position_embedding, config_.max_context, weights.position_embedding);
+      AddTable(names_.position_embedding, config_.max_context, WeightFormat::kAsStored,
+               weights.position_embedding);
     }
     AddNorm(names_.final_norm, config_.hidden_size, weights.final_norm);
     weights.layers.resize(config_.num_layers);
@@ -66,9 +72,11 @@ class Planner {
     AddLinear({names_.mlp_out}, {hidden}, config_.mlp_size, config_.mlp_bias, layer.mlp_out);
   }
 
-  void AddTable(const std::string& module, int num_rows, std::unique_ptr<Matrix>& table) {
-    loads_.push_back(
-        {.parts = {Weight(module, {num_rows, config_.hidden_size})}, .matrix = &table});
+  void AddTable(const std::string& module, int num_rows, WeightFormat format,
+                std::unique_ptr<Matrix>& table) {
+    loads_.push_back({.parts = {Weight(module, {num_rows, config_.hidden_size})},
+                      .matrix = &table,
+                      .format = format});
   }
 
   void AddNorm(const std::string& module, int size, NormWeights& norm) {
@@ -83,7 +91,7 @@ class Planner {
   void AddLinear(const std::vector<std::string>& modules, std::vector<int> outputs, int inputs,
                  bool has_bias, LinearWeights& linear) {
     if (modules.size() == 1) outputs = {std::accumulate(outputs.begin(), outputs.end(), 0)};
-    Load matrix{.matrix = &linear.matrix, .transposed = names_.transposed};
+    Load matrix{.matrix = &linear.matrix, .transposed = names_.transposed, .format = format_};
     Load bias{.vector = &linear.bias};
     for (size_t i = 0; i < modules.size(); ++i) {
       const Shape shape = names_.transposed ? Shape{inputs, outputs[i]} : Shape{outputs[i], inputs};
@@ -103,6 +111,7 @@ class Planner {
 
   const DecoderConfig& config_;
   const ModuleNames& names_;
+  const WeightFormat format_;
   std::string scope_;  // the name of the layer at hand
   std::vector<Load> loads_;
 };
@@ -165,7 +174,8 @@ absl::Status Match(TensorsByName tensors, std::vector<Load>& loads) {
                          " would be left unused; config.json does not describe these weights");
 }
 
-std::unique_ptr<Matrix> PackMatrix(const Load& load, Backend& backend) {
+std::unique_ptr<Matrix> PackMatrix(const Load& load, const WeightsDigest& digest,
+                                   WeightCache& cache, Backend& backend) {
   std::vector<HostMatrix> matrices;
   for (const Part& part : load.parts) {
     matrices.push_back({.data = part.tensor->bytes.data(),
@@ -174,7 +184,14 @@ std::unique_ptr<Matrix> PackMatrix(const Load& load, Backend& backend) {
                         .num_cols = static_cast<int>(part.shape[load.transposed ? 0 : 1]),
                         .transposed = load.transposed});
   }
-  return backend.PackMatrix(matrices);
+  if (load.format == WeightFormat::kAsStored) return backend.PackMatrix(matrices);
+
+  QuantizedMatrix quantized = QuantizedShape(matrices, load.format);
+  std::vector<std::byte> bytes(quantized.size_bytes());
+  cache.Get(Cat(digest.Hex(), ".", NameOf(load.format), "-v", kQuantizerVersion), bytes,
+            [&] { Quantize(matrices, load.format, bytes.data()); });
+  quantized.data = bytes.data();
+  return backend.PackQuantized(quantized);
 }
 
 std::vector<float> JoinVectors(const Load& load) {
@@ -188,32 +205,36 @@ std::vector<float> JoinVectors(const Load& load) {
   return values;
 }
 
-void Perform(const Load& load, Backend& backend, DecoderWeights& weights) {
+void Perform(const Load& load, WeightCache& cache, Backend& backend, DecoderWeights& weights) {
+  WeightsDigest digest;
   for (const Part& part : load.parts) {
-    weights.digest.Add(part.name, *part.tensor);
+    digest.Add(part.name, *part.tensor);
     weights.num_parameters += part.tensor->bytes.size() / SizeOf(*part.tensor->FloatType());
   }
   if (load.matrix) {
-    *load.matrix = PackMatrix(load, backend);
+    *load.matrix = PackMatrix(load, digest, cache, backend);
     weights.size_bytes += (*load.matrix)->size_bytes();
   } else {
     const std::vector<float> values = JoinVectors(load);
     *load.vector = backend.Upload(values);
     weights.size_bytes += values.size() * sizeof(float);
   }
+  weights.digest.Merge(std::move(digest));
 }
 
 }  // namespace
 
 absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
-                                           const Checkpoint& checkpoint, Backend& backend) {
+                                           const Checkpoint& checkpoint, Backend& backend,
+                                           const LoadOptions& options) {
   KVRELAY_ASSIGN_OR_RETURN(TensorsByName tensors, FindWeights(checkpoint, config.names));
   const bool tied = config.tied_head && TieHead(config.names, tensors);
-  DecoderWeights weights;
-  std::vector<Load> loads = Planner(config).Plan(/*separate_head=*/!tied, weights);
+  DecoderWeights weights{.format = options.weights};
+  std::vector<Load> loads = Planner(config, options.weights).Plan(/*separate_head=*/!tied, weights);
   KVRELAY_RETURN_IF_ERROR(Match(std::move(tensors), loads));
+  WeightCache cache(options.cache_folder);
   for (const Load& load : loads) {
-    Perform(load, backend, weights);
+    Perform(load, cache, backend, weights);
     checkpoint.ReleasePages();
   }
   return weights;

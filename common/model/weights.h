@@ -10,6 +10,7 @@
 #include "common/model/checkpoint.h"
 #include "common/model/config.h"
 #include "common/model/fingerprint.h"
+#include "common/model/load_options.h"
 #include "kernels/backend.h"
 
 namespace kvrelay {
@@ -47,12 +48,14 @@ struct DecoderWeights {
 
   int64_t num_parameters = 0;
   int64_t size_bytes = 0;
-  WeightsDigest digest;
+  WeightFormat format = WeightFormat::kAsStored;
+  WeightsDigest digest;  // of the weights as stored
 };
 
 // Checks that `checkpoint` has exactly the tensors that `config` calls for, and only then copies
 // them to `backend`. Throws std::bad_alloc as the back end does.
 absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
-                                           const Checkpoint& checkpoint, Backend& backend);
+                                           const Checkpoint& checkpoint, Backend& backend,
+                                           const LoadOptions& options);
 
 }  // namespace kvrelay

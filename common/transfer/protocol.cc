@@ -39,7 +39,8 @@ absl::Status CheckFingerprints(const Fingerprint& prefill, const Fingerprint& de
   compare("quantization", &Fingerprint::quantization);
   if (differences.empty()) return absl::OkStatus();
   return Error(absl::StatusCode::kFailedPrecondition, "the workers' models differ in ",
-               absl::StrJoin(differences, " and "), "; start both with the same --model");
+               absl::StrJoin(differences, " and "),
+               "; start both with the same --model and --weights");
 }
 
 DType Smaller(const KvGeometry& geometry, DType preferred, DType other) {

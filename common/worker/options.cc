@@ -14,6 +14,9 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
   static constexpr LogLevel kLevels[] = {LogLevel::kInfo, LogLevel::kDebug, LogLevel::kWarning,
                                          LogLevel::kError};
   const auto as_is = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
+  const auto folder_or_off = [as_is](const std::string& text) {
+    return as_is(text == "off" ? "" : text);
+  };
   Flag model = ParsedFlag("model", "MODEL", o.model, as_is,
                           "A hub id, a folder, or a weights file beside its config.json");
   model.is_required = true;
@@ -27,7 +30,10 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  "A second listener for /health and /metrics"),
       ChoiceFlag("device", {"auto", "cpu"}, "Where the model runs"),
       ChoiceFlag("transport", {"auto", "grpc"}, "How KV moves"),
-      ChoiceFlag("weights", {"auto"}, "How weights are held; auto keeps them as stored"),
+      ChoiceFlag("weights", {"auto", "int8", "int4"}, "How weights are held; auto is as stored",
+                 [&o](int index) { o.load.weights = static_cast<WeightFormat>(index); }),
+      ParsedFlag("weight-cache", "FOLDER|off", o.load.cache_folder, folder_or_off,
+                 "Where quantised weights are kept (default ~/.cache/kvrelay/weights)"),
       IntFlag("threads", o.num_threads, 1, 1024, "Compute threads, from the container's CPU limit"),
       ParsedFlag("cpu-target", "NAME", o.cpu_target, as_is,
                  "An instruction set, such as avx2 (default the best that works)"),

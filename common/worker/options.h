@@ -8,6 +8,8 @@
 #include "common/base/log.h"
 #include "common/base/resource_limits.h"
 #include "common/engine/engine.h"
+#include "common/model/load_options.h"
+#include "common/model/weight_cache.h"
 #include "common/rpc/address.h"
 #include "common/worker/flags.h"
 
@@ -16,6 +18,7 @@ namespace kvrelay {
 // What both workers are configured with. WorkerFlags() describes each field.
 struct WorkerOptions {
   std::string model;
+  LoadOptions load{.cache_folder = DefaultWeightCacheFolder()};
   Address listen{"127.0.0.1", 0};
   std::optional<Address> http;
   std::optional<Address> admin;

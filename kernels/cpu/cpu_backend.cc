@@ -52,6 +52,10 @@ class CpuBackend final : public Backend {
     return std::make_unique<PackedMatrix>(parts, kernels_.num_lanes, arena_, pool_);
   }
 
+  std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
+    return std::make_unique<PackedQuantized>(weights, arena_);
+  }
+
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
     return std::make_unique<CpuKvStore>(geometry, num_pages);
   }
@@ -61,9 +65,11 @@ class CpuBackend final : public Backend {
   }
 
   void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode, Rows out) override {
-    const auto& packed = static_cast<const PackedMatrix&>(table);
-    pool_.ForEach(static_cast<int>(ids.size()), packed.num_cols(),
-                  [&](int i) { packed.ReadRow(ids[i], mode, out.row(i)); });
+    const auto* quantized = dynamic_cast<const PackedQuantized*>(&table);
+    pool_.ForEach(static_cast<int>(ids.size()), table.num_cols(), [&](int i) {
+      if (quantized) return quantized->view().ReadRow(ids[i], mode == WriteMode::kAdd, out.row(i));
+      static_cast<const PackedMatrix&>(table).ReadRow(ids[i], mode, out.row(i));
+    });
   }
 
   void SelectRows(Rows x, std::span<const int32_t> indices, Rows out) override {
@@ -81,7 +87,12 @@ class CpuBackend final : public Backend {
   }
 
   void MatMul(Rows x, const Matrix& weights, const float* bias, WriteMode mode, Rows out) override {
-    matmul_.Run(x, static_cast<const PackedMatrix&>(weights), bias, mode, out);
+    if (x.num_rows == 0 || weights.num_rows() == 0) return;
+    const ProductOutput output{bias, mode, {out.data, x.num_rows, weights.num_rows(), out.stride}};
+    if (const auto* quantized = dynamic_cast<const PackedQuantized*>(&weights)) {
+      return matmul_.Run(x, quantized->view(), output);
+    }
+    matmul_.Run(x, static_cast<const PackedMatrix&>(weights), output);
   }
 
   void Activate(Activation activation, Rows x, Rows multiplier) override {

@@ -16,6 +16,13 @@ inline constexpr int kMaxBlockRows = 192;   // rows of a MatMulTask
 inline constexpr int kMaxPanelStreams = 4;  // panels read side by side...
 inline constexpr int kMaxStreamedRows = 3;  // ...for up to this many rows
 
+// Where the sums of a matrix product go.
+struct ProductOutput {
+  const float* bias;
+  WriteMode mode;
+  Rows out;  // every row and column
+};
+
 // Some rows of a matrix product by some of its panels.
 struct MatMulTask {
   // Every row of the product, in tiles: [tile][depth / kDepthStep][row in tile][kDepthStep].
@@ -24,11 +31,21 @@ struct MatMulTask {
   const std::byte* weights;  // every panel, as PackedMatrix describes
   DType dtype;
   int depth;  // inputs, padded with zeros to a multiple of kDepthStep
-  const float* bias;
-  WriteMode mode;
-  Rows out;  // every row and column
+  ProductOutput output;
 
   Range tiles;
+  Range panels;
+};
+
+inline constexpr int kMaxInputBlockBytes = 72;
+
+// The same with quantised weights.
+struct QuantizedTask {
+  const std::byte* inputs;  // [block][row], as round_rows leaves them
+  QuantizedMatrix weights;
+  ProductOutput output;
+
+  Range rows;
   Range panels;
 };
 
@@ -72,10 +89,15 @@ struct AttentionTask {
 
 struct KernelTable {
   const char* name;
+  // The same with the target's optional instruction for dot products of bytes, or null.
+  const KernelTable* with_dot;
   int num_lanes;      // floats in a vector; a panel is two vectors wide
   int max_tile_rows;  // of a matrix product
 
   void (*multiply)(const MatMulTask& task);
+  // Rounds some rows of `x` for weights of this format, into at most kMaxInputBlockBytes a block.
+  void (*round_rows)(WeightFormat format, Rows x, Range rows, std::byte* inputs);
+  void (*multiply_quantized)(const QuantizedTask& task);
   void (*attend)(const AttentionTask& task);
 
   // One group of norm.size elements.

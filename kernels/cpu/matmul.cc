@@ -14,6 +14,13 @@ constexpr int kMinBlockRows = 72;
 // Fewer rows take as long as this many, because memory sets the pace.
 constexpr int kMemoryBoundRows = 4;
 
+// Rows are shared out in groups that the quantised kernels' tiles divide.
+constexpr int kRowGroup = 8;
+
+int MaxBlockRows(int64_t row_bytes) {
+  return std::clamp<int>(kRowBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
+}
+
 void PackTile(Rows x, Range rows, float* tile) {
   const int whole_cols = RoundDown(x.num_cols, kDepthStep);
   const int64_t step = int64_t{rows.size()} * kDepthStep;
@@ -32,46 +39,63 @@ void PackTile(Rows x, Range rows, float* tile) {
 
 }  // namespace
 
-void MatMulRunner::Run(Rows x, const PackedMatrix& weights, const float* bias, WriteMode mode,
-                       Rows out) {
-  if (x.num_rows == 0 || weights.num_rows() == 0) return;
-  const int depth = weights.depth();
-  const int num_panels = weights.num_panels();
+template <class Task>
+void MatMulRunner::RunTasks(int num_rows, int num_blocks, int num_panels, int panel_cycles,
+                            const Task& task) {
+  // Panels go to tasks in bundles that can be streamed side by side.
+  const int bundle_size = num_rows <= kMaxStreamedRows ? kMaxPanelStreams : 1;
+  const int num_bundles = DivideUp(num_panels, bundle_size);
+  const int64_t cycles = int64_t{std::max(num_rows, kMemoryBoundRows)} * panel_cycles * num_panels;
+  const int num_strips = std::min(num_bundles, DivideUp(pool_.NumTasksFor(cycles), num_blocks));
+  const EvenSplit strip_bundles(num_bundles, num_strips);
 
+  pool_.Run(num_blocks * num_strips, [&](int index, int /*thread*/) {
+    const Range bundles = strip_bundles[index % num_strips];
+    task(index / num_strips,
+         Range{bundles.begin * bundle_size, std::min(num_panels, bundles.end * bundle_size)});
+  });
+}
+
+void MatMulRunner::Run(Rows x, const PackedMatrix& weights, const ProductOutput& output) {
+  const int depth = weights.depth();
   const EvenSplit tile_rows = EvenSplit::AtMost(x.num_rows, kernels_.max_tile_rows);
   packed_x_.Reserve(int64_t{x.num_rows} * depth);
   pool_.ForEach(tile_rows.num_parts(), int64_t{depth} * kernels_.max_tile_rows / 2, [&](int tile) {
     PackTile(x, tile_rows[tile], packed_x_.data() + int64_t{tile_rows.begin(tile)} * depth);
   });
 
-  const int max_block_rows =
-      std::clamp<int>(kRowBlockBytes / (depth * sizeof(float)), kMinBlockRows, kMaxBlockRows);
-  const EvenSplit block_tiles =
-      EvenSplit::AtMost(tile_rows.num_parts(), max_block_rows / kernels_.max_tile_rows);
+  const EvenSplit block_tiles = EvenSplit::AtMost(
+      tile_rows.num_parts(), MaxBlockRows(depth * sizeof(float)) / kernels_.max_tile_rows);
+  RunTasks(x.num_rows, block_tiles.num_parts(), weights.num_panels(), depth,
+           [&](int block, Range panels) {
+             kernels_.multiply({.x = packed_x_.data(),
+                                .tile_rows = tile_rows,
+                                .weights = weights.data(),
+                                .dtype = weights.dtype(),
+                                .depth = depth,
+                                .output = output,
+                                .tiles = block_tiles[block],
+                                .panels = panels});
+           });
+}
 
-  // Panels go to tasks in bundles that can be streamed side by side.
-  const int bundle_size = x.num_rows <= kMaxStreamedRows ? kMaxPanelStreams : 1;
-  const int num_bundles = DivideUp(num_panels, bundle_size);
-  const int64_t cycles = int64_t{std::max(x.num_rows, kMemoryBoundRows)} * depth * num_panels;
-  const int num_strips =
-      std::min(num_bundles, DivideUp(pool_.NumTasksFor(cycles), block_tiles.num_parts()));
-  const EvenSplit strip_bundles(num_bundles, num_strips);
-
-  pool_.Run(block_tiles.num_parts() * num_strips, [&](int task, int /*thread*/) {
-    const Range bundles = strip_bundles[task % num_strips];
-    kernels_.multiply({
-        .x = packed_x_.data(),
-        .tile_rows = tile_rows,
-        .weights = weights.data(),
-        .dtype = weights.dtype(),
-        .depth = depth,
-        .bias = bias,
-        .mode = mode,
-        .out = out.Columns(0, weights.num_rows()),
-        .tiles = block_tiles[task / num_strips],
-        .panels = {bundles.begin * bundle_size, std::min(num_panels, bundles.end * bundle_size)},
-    });
+void MatMulRunner::Run(Rows x, const QuantizedMatrix& weights, const ProductOutput& output) {
+  const int64_t row_bytes = int64_t{weights.num_blocks()} * kMaxInputBlockBytes;
+  rounded_x_.Reserve(x.num_rows * row_bytes);
+  const int num_groups = DivideUp(x.num_rows, kRowGroup);
+  const auto rows_of = [&](Range groups) {
+    return Range{groups.begin * kRowGroup, std::min(x.num_rows, groups.end * kRowGroup)};
+  };
+  pool_.ForEach(num_groups, int64_t{kRowGroup} * x.num_cols, [&](int group) {
+    kernels_.round_rows(weights.format, x, rows_of({group, group + 1}), rounded_x_.data());
   });
+
+  const EvenSplit block_groups = EvenSplit::AtMost(num_groups, MaxBlockRows(row_bytes) / kRowGroup);
+  RunTasks(x.num_rows, block_groups.num_parts(), weights.num_panels(), x.num_cols,
+           [&](int block, Range panels) {
+             kernels_.multiply_quantized(
+                 {rounded_x_.data(), weights, output, rows_of(block_groups[block]), panels});
+           });
 }
 
 }  // namespace kvrelay

@@ -79,4 +79,10 @@ void PackedMatrix::ReadRow(int row, WriteMode mode, float* out) const {
   }
 }
 
+PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightArena& arena)
+    : data_(arena.Allocate(weights.size_bytes())), view_(weights) {
+  std::copy_n(weights.data, weights.size_bytes(), data_.get());
+  view_.data = data_.get();
+}
+
 }  // namespace kvrelay

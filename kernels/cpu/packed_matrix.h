@@ -56,4 +56,19 @@ class PackedMatrix final : public Matrix {
   std::shared_ptr<std::byte> data_;
 };
 
+// Quantised weights need no other layout than their own; this keeps a copy in huge pages.
+class PackedQuantized final : public Matrix {
+ public:
+  PackedQuantized(const QuantizedMatrix& weights, WeightArena& arena);
+
+  int num_rows() const override { return view_.num_rows; }
+  int num_cols() const override { return view_.num_cols; }
+  int64_t size_bytes() const override { return view_.size_bytes(); }
+  const QuantizedMatrix& view() const { return view_; }
+
+ private:
+  std::shared_ptr<std::byte> data_;
+  QuantizedMatrix view_;
+};
+
 }  // namespace kvrelay

@@ -2,6 +2,12 @@
 
 #include <hwy/targets.h>
 
+#if HWY_ARCH_X86
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
+
 namespace kvrelay {
 
 // Each is simd/kernels.cc, compiled for that instruction set.
@@ -11,16 +17,23 @@ extern const KernelTable kSsse3Kernels;
 extern const KernelTable kNeonKernels;
 
 std::vector<const KernelTable*> SupportedKernels() {
-#if HWY_ARCH_X86
-  const int64_t supported = hwy::SupportedTargets();
   std::vector<const KernelTable*> tables;
-  if (supported & HWY_AVX3) tables.push_back(&kAvx512Kernels);
-  if (supported & HWY_AVX2) tables.push_back(&kAvx2Kernels);
-  if (supported & HWY_SSSE3) tables.push_back(&kSsse3Kernels);
-  return tables;
+  const auto add = [&](const KernelTable& table, bool has_dot) {
+    if (has_dot) tables.push_back(table.with_dot);
+    tables.push_back(&table);
+  };
+#if HWY_ARCH_X86
+  unsigned avx512_features = 0, avx_features = 0, other = 0;
+  __get_cpuid_count(7, 0, &other, &other, &avx512_features, &other);
+  __get_cpuid_count(7, 1, &avx_features, &other, &other, &other);
+  const int64_t supported = hwy::SupportedTargets();
+  if (supported & HWY_AVX3) add(kAvx512Kernels, avx512_features & bit_AVX512VNNI);
+  if (supported & HWY_AVX2) add(kAvx2Kernels, avx_features & bit_AVXVNNI);
+  if (supported & HWY_SSSE3) add(kSsse3Kernels, false);
 #else
-  return {&kNeonKernels};  // part of every 64-bit Arm processor
+  add(kNeonKernels, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);  // every 64-bit Arm processor has NEON
 #endif
+  return tables;
 }
 
 std::vector<std::string> CpuTargets() {

@@ -36,6 +36,15 @@ class ReferenceMatrix final : public Matrix {
     }
   }
 
+  explicit ReferenceMatrix(const QuantizedMatrix& weights)
+      : num_rows_(weights.num_rows),
+        num_cols_(weights.num_cols),
+        values_(int64_t{num_rows_} * num_cols_),
+        is_quantized_(true) {
+    for (int64_t r = 0; r < num_rows_; ++r) weights.ReadRow(r, false, &values_[r * num_cols_]);
+  }
+
+  bool is_quantized() const { return is_quantized_; }
   int num_rows() const override { return num_rows_; }
   int num_cols() const override { return num_cols_; }
   int64_t size_bytes() const override { return std::ssize(values_) * sizeof(float); }
@@ -45,7 +54,14 @@ class ReferenceMatrix final : public Matrix {
   int num_rows_ = 0;
   int num_cols_;
   std::vector<float> values_;
+  bool is_quantized_ = false;
 };
+
+void RoundInputs(std::span<float> block) {
+  float largest = 0;
+  for (const float input : block) largest = std::max(largest, std::abs(input));
+  for (float& input : block) input = std::nearbyint(input * InputFactor(largest)) * (largest / 127);
+}
 
 void Write(double value, WriteMode mode, float& out) {
   out = static_cast<float>(mode == WriteMode::kAdd ? out + value : value);
@@ -93,6 +109,10 @@ class ReferenceBackend final : public Backend {
     return std::make_unique<ReferenceMatrix>(parts);
   }
 
+  std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
+    return std::make_unique<ReferenceMatrix>(weights);
+  }
+
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
     return CreateReferenceKvStore(geometry, num_pages);
   }
@@ -125,9 +145,13 @@ class ReferenceBackend final : public Backend {
   void MatMul(Rows x, const Matrix& weights, const float* bias, WriteMode mode, Rows out) override {
     const auto& matrix = static_cast<const ReferenceMatrix&>(weights);
     for (int r = 0; r < x.num_rows; ++r) {
+      std::vector<float> inputs(x.row(r), x.row(r) + x.num_cols);
+      for (int k = 0; matrix.is_quantized() && k < x.num_cols; k += kBlockInputs) {
+        RoundInputs(std::span(inputs).subspan(k, std::min(kBlockInputs, x.num_cols - k)));
+      }
       for (int n = 0; n < matrix.num_rows(); ++n) {
         double sum = bias != nullptr ? bias[n] : 0;
-        for (int k = 0; k < matrix.num_cols(); ++k) sum += double{x.row(r)[k]} * matrix.row(n)[k];
+        for (int k = 0; k < matrix.num_cols(); ++k) sum += double{inputs[k]} * matrix.row(n)[k];
         Write(sum, mode, out.row(r)[n]);
       }
     }

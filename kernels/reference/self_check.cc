@@ -30,6 +30,8 @@ class Probe {
       probe.RunAttention(dtype);
     }
     probe.RunAttention(DType::kInt8);
+    probe.RunQuantizedOps(WeightFormat::kInt8);
+    probe.RunQuantizedOps(WeightFormat::kInt4);
     probe.RunRowOps();
     return std::move(probe.results_);
   }
@@ -58,23 +60,36 @@ class Probe {
   }
 
   void RunMatrixOps(DType dtype, int num_outputs, int num_inputs) {
-    const std::string suffix = " in " + std::string(NameOf(dtype));
     std::vector<std::byte> stored(SizeOf(dtype) * num_outputs * num_inputs);
     Convert(Noise(num_outputs * num_inputs).data(), DType::kF32, stored.data(), dtype,
             num_outputs * num_inputs);
     const HostMatrix parts[] = {{stored.data(), dtype, num_outputs, num_inputs}};
-    const std::unique_ptr<Matrix> weights = backend_.PackMatrix(parts);
+    RunProducts(*backend_.PackMatrix(parts), NameOf(dtype));
+  }
 
+  void RunQuantizedOps(WeightFormat format) {
+    const std::vector<float> values = Noise(83 * 41);
+    const HostMatrix parts[] = {{values.data(), DType::kF32, 83, 41}};
+    QuantizedMatrix weights = QuantizedShape(parts, format);
+    std::vector<std::byte> bytes(weights.size_bytes());
+    Quantize(parts, format, bytes.data());
+    weights.data = bytes.data();
+    RunProducts(*backend_.PackQuantized(weights), NameOf(format));
+  }
+
+  void RunProducts(const Matrix& weights, std::string_view type) {
+    const std::string suffix = " in " + std::string(type);
+    const int num_outputs = weights.num_rows(), num_inputs = weights.num_cols();
     const float* bias = NoiseRows(1, num_outputs).data;
     for (const int num_rows : {1, 2, 3, 5, 23, 47}) {
       const Rows out = NoiseRows(num_rows, num_outputs);
-      backend_.MatMul(NoiseRows(num_rows, num_inputs), *weights, bias, WriteMode::kAdd, out);
+      backend_.MatMul(NoiseRows(num_rows, num_inputs), weights, bias, WriteMode::kAdd, out);
       Record("MatMul of " + std::to_string(num_rows) + " rows" + suffix, out);
     }
 
     const int32_t ids[] = {num_outputs - 1, 0, num_outputs / 2};
     const Rows embedded = NoiseRows(3, num_inputs);
-    backend_.Embed(*weights, ids, WriteMode::kAdd, embedded);
+    backend_.Embed(weights, ids, WriteMode::kAdd, embedded);
     Record("Embed" + suffix, embedded);
   }
 

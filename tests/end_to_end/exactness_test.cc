@@ -30,6 +30,7 @@ v1::GenerateRequest RequestOf(int length) { return Request(SomeTokens(length, le
 Bits Unsplit(int length, const Settings& like = {}) {
   DecodeWorker alone({.model = like.model,
                       .tokenizer = like.tokenizer,
+                      .weights = like.weights,
                       .kv_dtype = like.kv_dtype,
                       .engine = {.budget = {.prefill_chunk = 1024}}});
   ExpectRemote(alone.Generate(RequestOf(length)), 0);
@@ -123,6 +124,14 @@ TEST(ExactnessTest, HoldsWhenThePageSizesDiffer) {
 TEST(ExactnessTest, HoldsForEveryKvType) {
   for (const DType dtype : {DType::kBF16, DType::kF32, DType::kInt8}) {
     ExpectExactAloneAndInABatch({.kv_dtype = dtype}, {.kv_dtype = dtype});
+  }
+}
+
+TEST(ExactnessTest, HoldsForQuantisedWeights) {
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
+    ExpectExactAloneAndInABatch(
+        {.weights = format, .num_threads = 3, .engine = {.budget = {.prefill_chunk = 37}}},
+        {.weights = format});
   }
 }
 

@@ -46,7 +46,8 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
                         .engine = settings.engine,
                         .stall_timeout = FromSeconds(settings.stall_seconds)};
   backend_ = CreateBackend(options).value();
-  model_ = std::make_unique<ProbedModel>(LoadModel(settings.model, *backend_).value());
+  model_ = std::make_unique<ProbedModel>(
+      LoadModel(settings.model, *backend_, {settings.weights}).value());
   options.kv_memory_bytes =
       settings.num_pages *
       model_->info().Geometry(settings.page_size, settings.kv_dtype).PageBytes();

@@ -23,6 +23,7 @@ namespace kvrelay::test {
 struct Settings {
   std::filesystem::path model = SourcePath("models/tiny");
   std::filesystem::path tokenizer;  // a folder; the model's if empty
+  WeightFormat weights = WeightFormat::kAsStored;
   int num_pages = 256;
   int page_size = 16;
   DType kv_dtype = DType::kF16;

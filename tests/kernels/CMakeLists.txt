@@ -2,4 +2,5 @@
 kvrelay_test(kernels
   SOURCES attention_test.cc backend_fixture.cc cpu_test.cc dense_ops_test.cc dtype_test.cc
           shared_prefix_test.cc
+          quantized_test.cc
   DEPS kvrelay_cpu)

@@ -53,7 +53,7 @@ TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
   KernelTable table = Best();
   table.multiply = [](const MatMulTask& task) {
     MatMulTask shorter = task;
-    --shorter.out.num_cols;
+    --shorter.output.out.num_cols;
     Best().multiply(shorter);
   };
   ExpectPassedOver(table, "MatMul");

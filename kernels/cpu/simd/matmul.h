@@ -90,20 +90,23 @@ HWY_INLINE void MultiplyRows(int num_rows, const TileWork& work) {
   if constexpr (kRows > 1) MultiplyRows<kType, kPrefetchBytes, kRows - 1>(num_rows, work);
 }
 
-inline void WriteOutputs(const MatMulTask& task, Range rows, int panel, const float* sums,
+// `cols` may reach past the last column.
+inline void WriteOutputs(const ProductOutput& output, Range rows, Range cols, const float* sums,
                          int sums_stride) {
-  const int end_col = std::min(task.out.num_cols, (panel + 1) * kPanelWidth);
-  for (int col = panel * kPanelWidth; col < end_col; col += kLanes, sums += kLanes) {
+  const int end_col = std::min(output.out.num_cols, cols.end);
+  for (int col = cols.begin; col < end_col; col += kLanes, sums += kLanes) {
     const int count = end_col - col;
     for (int r = 0; r < rows.size(); ++r) {
-      float* out = task.out.row(rows.begin + r) + col;
+      float* out = output.out.row(rows.begin + r) + col;
       Vec result = Load(sums + r * sums_stride);
-      if (task.bias != nullptr) result = hn::Add(result, LoadUpTo(task.bias + col, count));
-      if (task.mode == WriteMode::kAdd) result = hn::Add(result, LoadUpTo(out, count));
+      if (output.bias != nullptr) result = hn::Add(result, LoadUpTo(output.bias + col, count));
+      if (output.mode == WriteMode::kAdd) result = hn::Add(result, LoadUpTo(out, count));
       StoreUpTo(result, out, count);
     }
   }
 }
+
+constexpr Range ColumnsOf(int panel) { return {panel * kPanelWidth, (panel + 1) * kPanelWidth}; }
 
 // A single tile reads each weight once, so memory sets the pace. The panels are cut into kStreams
 // runs that are read side by side; the few left over follow in fewer streams.
@@ -127,7 +130,7 @@ void StreamPanels(const MatMulTask& task, Range panels) {
         .sums = sums,
     });
     for (int s = 0; s < kStreams; ++s) {
-      WriteOutputs(task, rows, panel + s * run_length, sums + s * kPanelWidth,
+      WriteOutputs(task.output, rows, ColumnsOf(panel + s * run_length), sums + s * kPanelWidth,
                    kStreams * kPanelWidth);
     }
   }
@@ -185,11 +188,12 @@ void MultiplySlices(const MatMulTask& task) {
       for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile) {
         const Range rows = task.tile_rows[tile];
         for (int row = rows.begin; is_last && row < rows.end; ++row) {
-          Prefetch<kPanelWidth * sizeof(float)>(AddressOf(task.out.row(row) + panel * kPanelWidth));
+          Prefetch<kPanelWidth * sizeof(float)>(
+              AddressOf(task.output.out.row(row) + panel * kPanelWidth));
         }
         work.x = task.x + int64_t{rows.begin} * task.depth + steps.begin * kDepthStep * rows.size();
         MultiplyRows<kTileType, kPrefetchBytes>(rows.size(), work);
-        if (is_last) WriteOutputs(task, rows, panel, work.sums, kPanelWidth);
+        if (is_last) WriteOutputs(task.output, rows, ColumnsOf(panel), work.sums, kPanelWidth);
         work.prefetch += steps.size() * prefetch_stride;
         work.sums += rows.size() * kPanelWidth;
       }

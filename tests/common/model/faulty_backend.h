@@ -39,6 +39,9 @@ class FaultyBackend final : public Backend {
     inner_->MatMul(x, weights, bias, mode, out);
   }
 
+  std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
+    return inner_->PackQuantized(weights);
+  }
   std::unique_ptr<Buffer> Upload(std::span<const float> values) override {
     return inner_->Upload(values);
   }

@@ -1,0 +1,199 @@
+// The product with quantised weights. An output is the sum over its blocks in order, from zero, of
+// an exact integer times the product of two scales, one multiply-add each; then its bias; then its
+// old value.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cpu/simd/integer_dots.h"
+#include "kernels/cpu/simd/matmul.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvrelay::HWY_NAMESPACE {
+
+// Half of the registers hold sums.
+inline constexpr int kQuantizedTileRows = HWY_MIN(8, kNumRegisters / 2 / kBlockVectors);
+inline constexpr int kQuantizedPrefetchBytes = 1024;
+
+template <class Dot>
+HWY_INLINE void RoundBlock(const float* x, int count, typename Dot::Input& input) {
+  constexpr int kVectors = kBlockInputs / kLanes;
+  float padded[kBlockInputs];
+  if (count < kBlockInputs) {
+    std::fill(std::copy_n(x, count, padded), padded + kBlockInputs, 0.0F);
+    x = padded;
+  }
+  // Compared as integers, NaN is the largest magnitude, and so reaches the scale and the result.
+  Ints magnitudes = hn::Zero(kInts);
+  KVRELAY_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    magnitudes = hn::Max(magnitudes, hn::BitCast(kInts, hn::Abs(Load(x + v * kLanes))));
+  }
+  const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kInts, magnitudes)));
+  const Vec factor = Splat(InputFactor(largest));
+  // Adding this rounds to nearest even, and leaves the integer in the lowest bits.
+  const Vec rounder = Splat(0x1.8p23F);
+  HWY_ALIGN int32_t integers[kBlockInputs];
+  KVRELAY_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    const Ints bits = hn::BitCast(kInts, hn::Add(hn::Mul(Load(x + v * kLanes), factor), rounder));
+    hn::Store(hn::ShiftRight<24>(hn::ShiftLeft<24>(bits)), kInts, integers + v * kLanes);
+  }
+  Dot::Prepare(integers, input);
+  input.scale = largest / 127;
+}
+
+template <class Dot>
+void RoundRowsAs(Rows x, Range rows, std::byte* inputs) {
+  auto* const blocks = reinterpret_cast<typename Dot::Input*>(inputs);
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int col = 0, block = 0; col < x.num_cols; col += kBlockInputs, ++block) {
+      RoundBlock<Dot>(x.row(row) + col, x.num_cols - col,
+                      blocks[int64_t{block} * x.num_rows + row]);
+    }
+  }
+}
+
+struct BlockScales {
+  HWY_INLINE explicit BlockScales(const std::byte* block) {
+    KVRELAY_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      vectors[v] = LoadWidened<DType::kF16>(block + v * kLanes * SizeOf(DType::kF16));
+    }
+  }
+
+  Vec vectors[kBlockVectors];
+};
+
+// Adds one block's part to `sums`, which is [kRows][kBlockOutputs].
+template <int kRows, class Dot>
+HWY_INLINE void AddBlock(const Dot& dot, const BlockScales& scales,
+                         const typename Dot::Input* inputs, float* sums) {
+  Ints totals[kRows][kBlockVectors];
+  KVRELAY_UNROLL
+  for (int i = 0; i < kRows * kBlockVectors; ++i) {
+    const int r = i / kBlockVectors, v = i % kBlockVectors;
+    totals[r][v] = dot.Start(v, inputs[r]);
+  }
+  KVRELAY_UNROLL
+  for (int quad = 0; quad < kBlockQuads; ++quad) {
+    decltype(dot.Weights(0, 0)) weights[kBlockVectors];
+    KVRELAY_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) weights[v] = dot.Weights(quad, v);
+    KVRELAY_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const auto x = Dot::Inputs(inputs[r], quad);
+      KVRELAY_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v) {
+        totals[r][v] = Pinned(Dot::Step(totals[r][v], weights[v], x));
+      }
+    }
+  }
+  KVRELAY_UNROLL
+  for (int i = 0; i < kRows * kBlockVectors; ++i) {
+    const int r = i / kBlockVectors, v = i % kBlockVectors;
+    const Vec total = hn::ConvertTo(kFloats, Dot::Finish(totals[r][v], inputs[r]));
+    const Vec scale = hn::Mul(scales.vectors[v], Splat(inputs[r].scale));
+    Store(hn::MulAdd(total, scale, Load(sums + i * kLanes)), sums + i * kLanes);
+  }
+}
+
+// Kept apart from its caller, so that the weights are read from memory and not hoarded in
+// registers.
+template <int kRows, class Dot>
+HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales& scales,
+                                 const typename Dot::Input* inputs, float* sums) {
+  AddBlock<kRows>(dot, scales, inputs, sums);
+}
+
+template <int kRows, class Dot>
+HWY_INLINE void AddBlockToRows(int num_rows, const Dot& dot, const BlockScales& scales,
+                               const typename Dot::Input* inputs, float* sums) {
+  for (; num_rows >= kRows; num_rows -= kRows, inputs += kRows, sums += kRows * kBlockOutputs) {
+    AddBlockToTile<kRows>(dot, scales, inputs, sums);
+  }
+  if constexpr (kRows > 1) AddBlockToRows<kRows / 2>(num_rows, dot, scales, inputs, sums);
+}
+
+inline void WriteBlockOutputs(const QuantizedTask& task, int panel, const float* sums) {
+  const int first = panel * kBlockOutputs;
+  WriteOutputs(task.output, task.rows, {first, first + kBlockOutputs}, sums, kBlockOutputs);
+}
+
+// Arithmetic sets the pace: each block of weights is made ready once, and meets every row.
+template <WeightFormat kFormat, class Dot>
+void MultiplyManyRows(const QuantizedTask& task) {
+  const int num_rows = task.rows.size();
+  HWY_ALIGN float sums[kMaxBlockRows * kBlockOutputs];
+  const std::byte* block = task.weights.data + task.panels.begin * task.weights.panel_bytes();
+  for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
+    std::fill_n(sums, num_rows * kBlockOutputs, 0.0F);
+    const auto* inputs =
+        reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
+    for (int b = task.weights.num_blocks(); b > 0; --b) {
+      Prefetch<BlockBytes(kFormat)>(AddressOf(block) + kQuantizedPrefetchBytes);
+      AddBlockToRows<kQuantizedTileRows>(num_rows, Dot(block), BlockScales(block), inputs, sums);
+      block += BlockBytes(kFormat);
+      inputs += task.output.out.num_rows;
+    }
+    WriteBlockOutputs(task, panel, sums);
+  }
+}
+
+// Memory sets the pace: the panels are cut into kStreams runs that are read side by side.
+template <WeightFormat kFormat, class Dot, int kRows, int kStreams = kMaxPanelStreams>
+void MultiplyFewRows(const QuantizedTask& task, Range panels) {
+  const int run_length = panels.size() / kStreams;
+  const int64_t run_bytes = run_length * task.weights.panel_bytes();
+  const std::byte* first = task.weights.data + panels.begin * task.weights.panel_bytes();
+  for (int panel = panels.begin; panel < panels.begin + run_length; ++panel) {
+    HWY_ALIGN float sums[kStreams][kRows * kBlockOutputs] = {};
+    const auto* inputs =
+        reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
+    for (int b = task.weights.num_blocks(); b > 0; --b) {
+#pragma GCC unroll 1
+      for (int s = 0; s < kStreams; ++s) {
+        const std::byte* block = first + s * run_bytes;
+        Prefetch<BlockBytes(kFormat)>(AddressOf(block) + kQuantizedPrefetchBytes);
+        AddBlock<kRows>(Dot(block), BlockScales(block), inputs, sums[s]);
+      }
+      first += BlockBytes(kFormat);
+      inputs += task.output.out.num_rows;
+    }
+    for (int s = 0; s < kStreams; ++s) WriteBlockOutputs(task, panel + s * run_length, sums[s]);
+  }
+  if constexpr (kStreams > 1) {
+    MultiplyFewRows<kFormat, Dot, kRows, 1>(task,
+                                            {panels.begin + run_length * kStreams, panels.end});
+  }
+}
+
+template <WeightFormat kFormat, bool kHasDot>
+void MultiplyQuantizedAs(const QuantizedTask& task) {
+  using Dots = DotsFor<kFormat, kHasDot>;
+  if (task.rows.size() == 1)
+    return MultiplyFewRows<kFormat, typename Dots::Few, 1>(task, task.panels);
+  if (task.rows.size() == 2)
+    return MultiplyFewRows<kFormat, typename Dots::Few, 2>(task, task.panels);
+  MultiplyManyRows<kFormat, typename Dots::Many>(task);
+}
+
+template <bool kHasDot>
+void RoundRows(WeightFormat format, Rows x, Range rows, std::byte* inputs) {
+  if (format == WeightFormat::kInt4) {
+    return RoundRowsAs<typename DotsFor<WeightFormat::kInt4, kHasDot>::Few>(x, rows, inputs);
+  }
+  RoundRowsAs<typename DotsFor<WeightFormat::kInt8, kHasDot>::Few>(x, rows, inputs);
+}
+
+template <bool kHasDot>
+void MultiplyQuantized(const QuantizedTask& task) {
+  if (task.weights.format == WeightFormat::kInt4) {
+    return MultiplyQuantizedAs<WeightFormat::kInt4, kHasDot>(task);
+  }
+  MultiplyQuantizedAs<WeightFormat::kInt8, kHasDot>(task);
+}
+
+}  // namespace kvrelay::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,181 @@
+#include "kernels/quantized.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <vector>
+
+namespace kvrelay {
+namespace {
+
+// Loops run across a block's outputs, which are independent, so the compiler can vectorise them.
+using Lanes = std::array<float, kBlockOutputs>;
+using Block = std::array<Lanes, kBlockInputs>;
+
+constexpr int kQuadBytes = kBlockOutputs * kQuadInputs;
+
+// Where an integer lies among those of its block.
+struct Place {
+  int byte;
+  int shift;
+};
+
+constexpr Place PlaceOf(WeightFormat format, int output, int input) {
+  const int quad = input / kQuadInputs;
+  const int within = output * kQuadInputs + input % kQuadInputs;
+  if (format == WeightFormat::kInt8) return {quad * kQuadBytes + within, 0};
+  return {quad / 2 * kQuadBytes + within, quad % 2 * 4};
+}
+
+// To nearest even, within [low, high]. NaN becomes `low`.
+float RoundWithin(float value, float low, float high) {
+  constexpr float kRounder = 0x1.8p23F;
+  value = value > low ? value : low;
+  value = value < high ? value : high;
+  return value + kRounder - kRounder;
+}
+
+float InverseOf(float value) { return std::abs(value) > 1e-30F ? 1 / value : 0; }
+
+// Each output's weight of the largest magnitude, with its sign, or NaN if any is not finite.
+Lanes ExtremesOf(const Block& block) {
+  Lanes low{}, high{}, poison{};
+  for (const Lanes& weights : block) {
+    for (int o = 0; o < kBlockOutputs; ++o) {
+      low[o] = std::min(low[o], weights[o]);
+      high[o] = std::max(high[o], weights[o]);
+      poison[o] += weights[o] * 0;
+    }
+  }
+  for (int o = 0; o < kBlockOutputs; ++o) {
+    high[o] = (-low[o] > high[o] ? low[o] : high[o]) + poison[o];
+  }
+  return high;
+}
+
+// Sixteen levels are so few that the choice of scale matters. This maps the extreme weight to each
+// of several places near -8, fits a scale to the resulting integers by least squares, and keeps the
+// best fit. Errors count in proportion to the weight's magnitude.
+Lanes Int4Scales(const Block& block, const Lanes& extremes) {
+  Lanes scales, best_fits{};
+  for (int o = 0; o < kBlockOutputs; ++o) scales[o] = extremes[o] / -kInt4Offset;
+  for (float level = 6.75F; level <= 8.75F; level += 0.25F) {
+    Lanes factors, cross{}, squares{};
+    for (int o = 0; o < kBlockOutputs; ++o) factors[o] = -level * InverseOf(extremes[o]);
+    for (const Lanes& weights : block) {
+      for (int o = 0; o < kBlockOutputs; ++o) {
+        const float integer = RoundWithin(weights[o] * factors[o], -kInt4Offset, kInt4Offset - 1);
+        const float weighed = integer * std::abs(weights[o]);
+        cross[o] += weighed * weights[o];
+        squares[o] += weighed * integer;
+      }
+    }
+    for (int o = 0; o < kBlockOutputs; ++o) {
+      const float scale = cross[o] * InverseOf(squares[o]);
+      if (factors[o] == 0 || !(scale * cross[o] > best_fits[o])) continue;
+      best_fits[o] = scale * cross[o];
+      scales[o] = scale;
+    }
+  }
+  return scales;
+}
+
+template <WeightFormat kFormat>
+void QuantizeBlock(const Block& block, std::byte* out) {
+  constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
+  Lanes scales = ExtremesOf(block);
+  if constexpr (kIsInt4) {
+    scales = Int4Scales(block, scales);
+  } else {
+    for (float& scale : scales) scale = std::abs(scale) / 127;
+  }
+  // The integers are chosen for the scales as they are stored.
+  Lanes factors;
+  Convert(scales.data(), DType::kF32, out, DType::kF16, kBlockOutputs);
+  Convert(out, DType::kF16, factors.data(), DType::kF32, kBlockOutputs);
+  for (float& factor : factors) factor = InverseOf(factor);
+
+  std::array<uint8_t, BlockBytes(kFormat) - kBlockScaleBytes> bytes{};
+  for (int input = 0; input < kBlockInputs; ++input) {
+    std::array<int, kBlockOutputs> integers;
+    for (int o = 0; o < kBlockOutputs; ++o) {
+      const float value = block[input][o] * factors[o];
+      integers[o] =
+          static_cast<int>(kIsInt4 ? RoundWithin(value, -kInt4Offset, kInt4Offset - 1) + kInt4Offset
+                                   : RoundWithin(value, -127, 127));
+    }
+    for (int o = 0; o < kBlockOutputs; ++o) {
+      const Place place = PlaceOf(kFormat, o, input);
+      bytes[place.byte] |= static_cast<uint8_t>(integers[o]) << place.shift;
+    }
+  }
+  std::ranges::copy(std::as_bytes(std::span(bytes)), out + kBlockScaleBytes);
+}
+
+// A row of the stack of `parts`.
+void ReadSourceRow(std::span<const HostMatrix> parts, int64_t row, float* out) {
+  const HostMatrix* part = parts.data();
+  for (; row >= part->num_rows; ++part) row -= part->num_rows;
+  const auto* data = static_cast<const std::byte*>(part->data);
+  const int64_t size = SizeOf(part->dtype);
+  if (!part->transposed) {
+    return Convert(data + row * part->num_cols * size, part->dtype, out, DType::kF32,
+                   part->num_cols);
+  }
+  for (int64_t col = 0; col < part->num_cols; ++col) {
+    Convert(data + (col * part->num_rows + row) * size, part->dtype, out + col, DType::kF32, 1);
+  }
+}
+
+}  // namespace
+
+std::string_view NameOf(WeightFormat format) {
+  constexpr std::string_view kNames[] = {"auto", "int8", "int4"};
+  return kNames[static_cast<int>(format)];
+}
+
+void QuantizedMatrix::ReadRow(int row, bool add, float* out) const {
+  const int output = row % kBlockOutputs;
+  const std::byte* block = data + row / kBlockOutputs * panel_bytes();
+  for (int first = 0; first < num_cols; first += kBlockInputs, block += BlockBytes(format)) {
+    float scale = 0;
+    Convert(block + output * SizeOf(DType::kF16), DType::kF16, &scale, DType::kF32, 1);
+    for (int col = first; col < std::min(num_cols, first + kBlockInputs); ++col) {
+      const Place place = PlaceOf(format, output, col - first);
+      const auto byte = std::to_integer<uint8_t>(block[kBlockScaleBytes + place.byte]);
+      const int integer = format == WeightFormat::kInt8 ? static_cast<int8_t>(byte)
+                                                        : (byte >> place.shift & 15) - kInt4Offset;
+      out[col] = (add ? out[col] : 0) + scale * static_cast<float>(integer);
+    }
+  }
+}
+
+QuantizedMatrix QuantizedShape(std::span<const HostMatrix> parts, WeightFormat format) {
+  QuantizedMatrix shape{.format = format, .num_cols = parts[0].num_cols};
+  for (const HostMatrix& part : parts) shape.num_rows += part.num_rows;
+  return shape;
+}
+
+void Quantize(std::span<const HostMatrix> parts, WeightFormat format, std::byte* out) {
+  const QuantizedMatrix shape = QuantizedShape(parts, format);
+  std::vector<float> row(shape.num_blocks() * kBlockInputs);
+  std::vector<Block> blocks(shape.num_blocks());
+  for (int panel = 0; panel < shape.num_panels(); ++panel) {
+    for (int o = 0; o < kBlockOutputs; ++o) {
+      if (const int index = panel * kBlockOutputs + o; index < shape.num_rows) {
+        ReadSourceRow(parts, index, row.data());
+      } else {
+        std::ranges::fill(row, 0);
+      }
+      for (size_t k = 0; k < row.size(); ++k)
+        blocks[k / kBlockInputs][k % kBlockInputs][o] = row[k];
+    }
+    for (const Block& block : blocks) {
+      (format == WeightFormat::kInt4 ? QuantizeBlock<WeightFormat::kInt4>
+                                     : QuantizeBlock<WeightFormat::kInt8>)(block, out);
+      out += BlockBytes(format);
+    }
+  }
+}
+
+}  // namespace kvrelay
