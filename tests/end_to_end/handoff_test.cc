@@ -320,6 +320,19 @@ TEST(HandoffTest, ASmallerWireTypeHalvesTheBytesAndIsKeptOutOfThePrefixCache) {
   }
 }
 
+TEST(HandoffTest, Int8OnTheWireBetweenTwoF16CachesIsKeptOutOfThePrefixCache) {
+  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
+  const float expected = FirstLogprob(DecodeWorker().Generate(request));
+  Pair pair({.wire_dtype = DType::kInt8});
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    const v1::GenerateResponse response = pair.decode.Generate(request);
+    ExpectRemote(response, 99);
+    // A head of 32 takes 36 bytes in place of 64.
+    EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken / 64 * 36);
+    EXPECT_NEAR(FirstLogprob(response), expected, 0.1);
+  }
+}
+
 TEST(HandoffTest, NoPrecisionIsLostOnTheWireUnlessThatIsAskedForAndSavesBytes) {
   const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
   for (const Settings& settings :
