@@ -5,3 +5,5 @@ kvrelay_program(kvrelay-transfer-bench
           ../client/command/worker_process.cc
   DEPS kvrelay_client kvrelay_decode_service)
 add_dependencies(kvrelay-transfer-bench kvrelay-decode kvrelay-prefill)
+
+kvrelay_program(kvrelay-quality SOURCES quality_main.cc quality.cc DEPS kvrelay_worker)

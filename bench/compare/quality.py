@@ -1,0 +1,52 @@
+"""What quantisation costs, with every engine held to one reference on the same tokens."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cases import PEER_TYPES
+from .engines import Peer
+from .models import Model, gguf_weight_bytes
+from .system import run, say
+
+
+@dataclass(frozen=True)
+class Score:
+    title: str
+    weight_bytes: int
+    perplexity: float
+    kl_divergence: float
+
+
+@dataclass(frozen=True)
+class Quality:
+    num_windows: int
+    window_size: int
+    num_scored_tokens: int
+    scores: list[Score]  # the first is the reference: kvrelay with the weights as stored
+
+
+def measure_quality(
+    programs: Path, model: Model, peers: Sequence[Peer], text: Path, windows: int, threads: int
+) -> Quality:
+    """A peer's F16 is scored too: a divergence near zero shows that it runs the same model."""
+    model.cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=model.cache) as folder:
+        reference = Path(folder) / "reference"
+        say("scoring kvrelay")
+        result = run(
+            *(programs / "kvrelay-quality", "--model", model.folder, "--threads", threads),
+            *("--text", text, "--windows", windows),
+            *(["--save-reference", reference] if peers else []),
+        )
+        ours = json.loads(result.stdout)
+        scores = [Score(f"kvrelay {each.pop('weights')}", **each) for each in ours.pop("scores")]
+        for peer in peers:
+            for weights, kind in PEER_TYPES.items():
+                say(f"scoring {peer.name} {kind}")
+                size = gguf_weight_bytes(peer.files.get(weights))
+                figures = peer.score(weights, reference, ours["window_size"])
+                scores.append(Score(f"{peer.name} {kind}", size, *figures))
+    return Quality(**ours, scores=scores)

@@ -1,0 +1,141 @@
+// kvrelay-quality: perplexity and KL divergence of each weight format, as one JSON object.
+#include <algorithm>
+#include <fstream>
+#include <iostream>
+#include <set>
+
+#include "bench/quality.h"
+#include "common/base/file.h"
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/model/hub/hub.h"
+#include "common/model/load.h"
+#include "common/text/tokenizer.h"
+#include "common/worker/devices.h"
+
+namespace kvrelay {
+namespace {
+
+struct QualityOptions {
+  WorkerOptions worker;
+  std::string text_path;
+  std::string reference_path;
+  int num_windows = 12;
+};
+
+struct Candidate {
+  std::string name;
+  std::unique_ptr<Model> model;
+  QualityScore score;
+};
+
+std::vector<Flag> QualityFlags(QualityOptions& o) {
+  const std::set<std::string> shared = {"model", "device", "threads", "cpu-target"};
+  std::vector<Flag> flags = WorkerFlags(o.worker);
+  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
+  const auto path = [](const std::string& value) { return absl::StatusOr<std::string>(value); };
+  flags.push_back(ParsedFlag("text", "FILE", o.text_path, path, "The text to score"));
+  flags.back().is_required = true;
+  flags.push_back(IntFlag("windows", o.num_windows, 1, 1 << 16, "Windows of 512 tokens"));
+  flags.push_back(ParsedFlag("save-reference", "FILE", o.reference_path, path,
+                             "Write the unquantised model's predictions, for llama-perplexity"));
+  return flags;
+}
+
+absl::StatusOr<std::vector<Token>> ReadTokens(const QualityOptions& options,
+                                              const std::filesystem::path& model_path) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(model_path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Load(folder));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(options.text_path));
+  KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens,
+                           tokenizer->Encode(text, /*add_special_tokens=*/true));
+  const int num_tokens = options.num_windows * kWindowSize;
+  if (std::ssize(tokens) < num_tokens) {
+    return InvalidArgument(options.text_path, " has ", tokens.size(), " tokens, and ", num_tokens,
+                           " are needed; lower --windows, or give a longer --text");
+  }
+  tokens.resize(num_tokens);
+  return tokens;
+}
+
+// The first is the reference.
+absl::StatusOr<std::vector<Candidate>> LoadCandidates(const std::filesystem::path& path,
+                                                      Backend& backend) {
+  std::vector<Candidate> candidates;
+  for (const auto& [name, format] :
+       {std::pair{"unquantised", WeightFormat::kAsStored}, std::pair{"int8", WeightFormat::kInt8},
+        std::pair{"int4", WeightFormat::kInt4}}) {
+    KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
+                             LoadModel(path, backend, LoadOptions{.weights = format}));
+    candidates.push_back({name, std::move(model), {}});
+  }
+  return candidates;
+}
+
+absl::Status Score(std::span<Candidate> candidates, std::span<const Token> tokens, KvStore& store,
+                   const std::string& reference_path) {
+  Model& unquantised = *candidates[0].model;
+  std::ofstream file;
+  if (!reference_path.empty()) {
+    file.open(reference_path, std::ios::binary);
+    WriteReferenceHeader(file, unquantised.info().vocab_size, tokens);
+  }
+  for (; !tokens.empty() && file.good(); tokens = tokens.subspan(kWindowSize)) {
+    const std::span<const Token> window = tokens.first(kWindowSize);
+    const std::vector<float> reference = PredictWindow(unquantised, store, window);
+    if (file.is_open()) WriteReferenceWindow(file, reference);
+    candidates[0].score.Add(window, reference, reference);
+    for (Candidate& candidate : candidates.subspan(1)) {
+      candidate.score.Add(window, PredictWindow(*candidate.model, store, window), reference);
+    }
+  }
+  if (file.is_open()) file.close();
+  return file.good() ? absl::OkStatus() : InvalidArgument("cannot write ", reference_path);
+}
+
+absl::Status Run(const QualityOptions& options) {
+  const WorkerOptions& worker = options.worker;
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(worker.model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, ReadTokens(options, path));
+  KVRELAY_ASSIGN_OR_RETURN(std::vector<Candidate> candidates, LoadCandidates(path, *backend));
+
+  const ModelInfo& info = candidates[0].model->info();
+  if (info.max_context < kWindowSize) {
+    return InvalidArgument("a window has ", kWindowSize, " tokens, and the model's limit is ",
+                           info.max_context);
+  }
+  if (const Token top = std::ranges::max(tokens); top >= info.vocab_size) {
+    return InvalidArgument("the text has token ", top, ", and the model only ", info.vocab_size);
+  }
+  const std::unique_ptr<KvStore> store = backend->CreateKvStore(
+      info.Geometry(worker.page_size, worker.kv_dtype), CeilDiv(kWindowSize, worker.page_size));
+  KVRELAY_RETURN_IF_ERROR(Score(candidates, tokens, *store, options.reference_path));
+
+  Json result = {{"num_windows", options.num_windows},
+                 {"window_size", kWindowSize},
+                 {"num_scored_tokens", options.num_windows * kNumScored}};
+  for (const Candidate& candidate : candidates) {
+    result["scores"].push_back({{"weights", candidate.name},
+                                {"weight_bytes", candidate.model->info().weight_bytes},
+                                {"perplexity", candidate.score.perplexity()},
+                                {"kl_divergence", candidate.score.kl_divergence()}});
+  }
+  std::cout << result << '\n';
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace kvrelay
+
+int main(int argc, char** argv) {
+  kvrelay::QualityOptions options;
+  if (const std::optional<int> exit_code = kvrelay::ParseFlags(
+          argc, argv, "Scores each weight format on a text.", QualityFlags(options))) {
+    return *exit_code;
+  }
+  const absl::Status status = kvrelay::Run(options);
+  if (!status.ok()) std::cerr << "kvrelay-quality: " << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}
