@@ -135,6 +135,9 @@ HWY_INLINE void WeighRows(int num_rows, const ChunkWork& work, float* sums, int 
 
 // What a task keeps for each query from one segment to the next.
 struct QueryState {
+  // An implicit constructor would lack the instruction set of the code around it.
+  HWY_INLINE QueryState() : maximum(Splat(kMinusInfinity)), total(hn::Zero(kFloats)) {}
+
   Vec maximum;  // by lane until all scores are known
   Vec total;    // lane i sums the weights of slots i, i + kLanes and so on
 };
@@ -315,7 +318,6 @@ template <DType kType>
 void AttendAs(const AttentionTask& task) {
   const int num_queries = static_cast<int>(task.queries.size());
   QueryState states[kMaxTaskQueries];
-  for (int q = 0; q < num_queries; ++q) states[q] = {Splat(kMinusInfinity), hn::Zero(kFloats)};
   std::fill_n(task.sums, num_queries * task.padded_dim, 0.0F);
 
   const std::byte* const* blocks = task.blocks;
