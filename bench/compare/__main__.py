@@ -115,13 +115,18 @@ def preamble(
     return f"```sh\n{shlex.join(words)}\n```\n\n{setting}\n\n{builds}"
 
 
-def compare_speed(arguments: argparse.Namespace, model: Model, engines: Sequence[Engine]) -> None:
+def compare_speed(
+    arguments: argparse.Namespace, model: Model, ours: Kvrelay, peers: Sequence[Peer]
+) -> None:
+    engines: list[Engine] = [ours, *peers]
     cases = [case for case in CASES if not arguments.cases or case.name in arguments.cases]
     threads = "1 thread" if arguments.threads == 1 else f"{arguments.threads} threads"
     name = f"{model.name}-{threads.replace(' ', '-')}"
     path = model.cache / f"{name}.json"
     samples = Samples(path, engines, resume=arguments.resume or arguments.report)
     if not arguments.report:
+        for case in cases if peers else []:  # so that no file is written between two timings
+            peers[0].files.get(case.workload.weights)
         say(f"saving samples to {path}; after an interruption, add --resume or --report")
         measure(samples, engines, cases, arguments.rounds)
     summary = summarize(samples, [engine.name for engine in engines], cases)
@@ -165,7 +170,7 @@ def main() -> None:
     if arguments.quality:
         compare_quality(arguments, model, ours, peers)
     else:
-        compare_speed(arguments, model, [ours, *peers])
+        compare_speed(arguments, model, ours, peers)
 
 
 if __name__ == "__main__":

@@ -83,19 +83,43 @@ class Peer:
         usage = output(run(self._bench, "--help", check=False))
         self._has_cache_per_sequence = "--kv-unified" in usage
         options = ["-fa", "on", "-ctk", "f16", "-ctv", "f16", "-ngl", "0"]
-        if "--run-time-repack" in usage:
-            options.append("-rtr")
         options += extra_flags
+        self._repack = ["-rtr"] if "--run-time-repack" in usage else []
         self._flags = ["-t", str(threads), "-tb", str(threads), *options]
 
         version = re.search(r"version: (.*)", output(run(self._bench, "--version", check=False)))
         self.description = (
             f"{version[1] if version else 'unknown version'}, {self._vector_instructions()}, "
-            f"`{' '.join(options)}`"
+            f"`{' '.join(options)}`{', and `-rtr` unless that is slower' if self._repack else ''}"
         )
         self.build = stamp([self._bench, *folder.glob("*.so")], *self._flags)
 
     def measure(self, workload: Workload) -> Figures:
+        runs = [self._time(workload, self._repack)]
+        # Repacking serves several rows at once, and can slow a single one: the better run counts.
+        if self._repack and workload.weights != "auto" and workload.batch == 1:
+            runs.append(self._time(workload, []))
+        return {key: max(figures[key] for figures in runs) for key in runs[0]}
+
+    def score(self, weights: str, reference: Path, window: int) -> tuple[float, float]:
+        """Perplexity on the tokens in `reference`, and KL divergence from its probabilities."""
+        pattern = r"(?s)Mean PPL\(Q\) +: +([\d.]+).*Mean +KLD: +(-?[\d.]+)"
+        for _attempt in range(5):
+            result = run(
+                *(self._perplexity, "-m", self.files.get(weights), "-c", window, "-b", window),
+                *(
+                    "--kl-divergence-base",
+                    reference,
+                    "--kl-divergence",
+                    *self._flags,
+                    *self._repack,
+                ),
+            )
+            if found := re.search(pattern, output(result)):
+                return float(found[1]), float(found[2])
+        raise BenchError(f"{self._perplexity} ended without a result:\n{tail(output(result))}")
+
+    def _time(self, workload: Workload, flags: list[str]) -> Figures:
         # Where each sequence has a cache of its own, -pps computes one prompt and copies its KV,
         # which leaves the same decode to time. Elsewhere it would share the KV, and save reads.
         copies_prompt = workload.batch > 1 and self._has_cache_per_sequence
@@ -109,20 +133,9 @@ class Peer:
             *("-npp", prompt, "-ntg", steps, "-npl", f"{batch},{batch}"),
             *(["-pps", "--no-kv-unified"] if copies_prompt else []),
             *self._flags,
+            *flags,
         )
         return {"prefill_tokens_per_s": float(found[1]), "decode_tokens_per_s": float(found[2])}
-
-    def score(self, weights: str, reference: Path, window: int) -> tuple[float, float]:
-        """Perplexity on the tokens in `reference`, and KL divergence from its probabilities."""
-        pattern = r"(?s)Mean PPL\(Q\) +: +([\d.]+).*Mean +KLD: +(-?[\d.]+)"
-        for _attempt in range(5):
-            result = run(
-                *(self._perplexity, "-m", self.files.get(weights), "-c", window, "-b", window),
-                *("--kl-divergence-base", reference, "--kl-divergence", *self._flags),
-            )
-            if found := re.search(pattern, output(result)):
-                return float(found[1]), float(found[2])
-        raise BenchError(f"{self._perplexity} ended without a result:\n{tail(output(result))}")
 
     def _vector_instructions(self) -> str:
         # Not every fork's benchmark reports them. This program does, before it starts on its text.

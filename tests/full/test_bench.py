@@ -23,8 +23,11 @@ name, rates, features, log = {settings!r}
 program, words = pathlib.Path(sys.argv[0]).name, sys.argv[1:]
 if program == "llama-perplexity":
     sys.exit(f"system_info: n_threads = 1 | {{features}} |")
+if program == "llama-quantize":
+    pathlib.Path(words[1]).touch()
+    sys.exit()
 if words in (["--help"], ["--version"]):
-    print("version: 7")
+    print("version: 7", features)
     sys.exit()
 log = pathlib.Path(log)
 rate = rates[log.read_text().split().count(name)]
@@ -52,7 +55,12 @@ class Bench:
     def stand_in(self, name, rates, features="AVX2 = 1"):
         (self.folder / name).mkdir(exist_ok=True)
         code = STAND_IN.format(settings=(name, rates, features, str(self.log)))
-        for program in ["kvrelay-bench", "llama-batched-bench", "llama-perplexity"]:
+        for program in [
+            "kvrelay-bench",
+            "llama-batched-bench",
+            "llama-perplexity",
+            "llama-quantize",
+        ]:
             path = self.folder / name / program
             path.write_text(f"#!{sys.executable}{code}")
             path.chmod(0o755)
@@ -97,6 +105,13 @@ def test_only_a_peer_far_behind_another_peer_is_spared_later_rounds(bench):
     bench.stand_in("slow", [10])
     (row,) = bench.table("--cases", "16bit-decode", "--rounds", 2).values()
     assert row[1:4] == ["50.0 (50.0–50.0)", "10.0 (1 round)", "10.00x"]
+
+
+def test_a_peer_that_can_repack_is_credited_with_its_better_way(bench):
+    bench.stand_in("kvrelay", [100, 100])
+    bench.stand_in("fork", [40, 50, 60, 30], features="AVX2 = 1 --run-time-repack")
+    (row,) = bench.table("--cases", "int8-decode", "--rounds", 2).values()
+    assert row[1] == "55.0 (50.0–60.0)"
 
 
 def test_a_peer_without_vector_instructions_is_refused_before_anything_is_timed(bench):
