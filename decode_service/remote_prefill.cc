@@ -16,6 +16,16 @@ namespace {
 // hand-off took: at once after a refusal, and seldom after a long silence.
 constexpr int kRedialDelayFactor = 10;
 
+// A peer that refuses quickly has the least in flight, and would otherwise draw the most prompts.
+constexpr std::chrono::seconds kSetAsideTime(5);
+
+absl::Status Explain(const absl::Status& status) {
+  if (absl::IsUnimplemented(status)) {
+    return Error(status.code(), "that address serves gRPC, but no prefill worker; check --prefill");
+  }
+  return status.message().empty() ? Error(status.code(), status.ToString()) : status;
+}
+
 }  // namespace
 
 Flag WireDTypeFlag(std::optional<DType>& target) {
@@ -33,6 +43,7 @@ struct RemotePrefill::Peer {
   std::shared_ptr<grpc::Channel> channel = ConnectToWorker(address);
   int64_t num_tokens_in_flight = 0;
   TimePoint next_redial;
+  TimePoint set_aside_until;
   std::string boot_id;
 
   std::string name() const { return Cat("prefill worker ", address.ToString()); }
@@ -71,11 +82,12 @@ ImportResult RemotePrefill::Transfer(const KvImport& import) {
   std::unique_ptr<ReceivingTransport> transport = CallOverGrpc(channel);
   if (options_.wrap) transport = options_.wrap(std::move(transport));
   const ReceiveResult received = ReceiveKv(import, fingerprint_, *transport, receiver_options_);
-  Release(*peer, num_wanted, received, Clock::now() - start);
+  Release(*peer, num_wanted, received);
 
   ImportResult result = received.import;
-  result.status = Annotate(result.status, peer->name());
   if (!result.status.ok() && !import.stop.stop_requested()) {
+    SetAside(*peer, Clock::now() - start);
+    result.status = Annotate(Explain(result.status), peer->name());
     LogWarning("request ", import.request_id, ": computing ", num_wanted - result.num_tokens,
                " of ", num_wanted,
                " tokens here, as the hand-off failed: ", result.status.message());
@@ -85,24 +97,29 @@ ImportResult RemotePrefill::Transfer(const KvImport& import) {
 
 RemotePrefill::Claimed RemotePrefill::Claim(int num_tokens) {
   const std::lock_guard lock(mutex_);
-  Peer& peer = *std::ranges::min_element(peers_, {}, [](const Peer& p) {
-    return std::tuple(p.Distance(), p.num_tokens_in_flight, p.next_redial);
+  const TimePoint now = Clock::now();
+  Peer& peer = *std::ranges::min_element(peers_, {}, [now](const Peer& p) {
+    const int distance = p.Distance();
+    return std::tuple(distance == 2, now < p.set_aside_until, distance, p.num_tokens_in_flight,
+                      p.set_aside_until);
   });
   // A channel that has failed refuses calls until gRPC's next retry, although the peer may be back.
-  if (peer.Distance() == 2 && Clock::now() >= peer.next_redial) {
+  if (peer.Distance() == 2 && now >= peer.next_redial) {
     peer.channel = ConnectToWorker(peer.address);
   }
   peer.num_tokens_in_flight += num_tokens;
   return {&peer, peer.channel};
 }
 
-void RemotePrefill::Release(Peer& peer, int num_tokens, const ReceiveResult& result,
-                            Duration elapsed) {
+void RemotePrefill::SetAside(Peer& peer, Duration wasted) {
+  const std::lock_guard lock(mutex_);
+  peer.set_aside_until = Clock::now() + kSetAsideTime;
+  peer.next_redial = std::max(peer.next_redial, Clock::now() + kRedialDelayFactor * wasted);
+}
+
+void RemotePrefill::Release(Peer& peer, int num_tokens, const ReceiveResult& result) {
   const std::lock_guard lock(mutex_);
   peer.num_tokens_in_flight -= num_tokens;
-  if (!result.import.status.ok()) {
-    peer.next_redial = std::max(peer.next_redial, Clock::now() + kRedialDelayFactor * elapsed);
-  }
   if (result.boot_id.empty() || result.boot_id == peer.boot_id) return;
   LogInfo(peer.name(), peer.boot_id.empty() ? " is in use" : " has restarted", ", boot id ",
           result.boot_id);

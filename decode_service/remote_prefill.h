@@ -47,7 +47,9 @@ class RemotePrefill final : public KvSource {
 
   ImportResult Transfer(const KvImport& import);
   Claimed Claim(int num_tokens);
-  void Release(Peer& peer, int num_tokens, const ReceiveResult& result, Duration elapsed);
+  void Release(Peer& peer, int num_tokens, const ReceiveResult& result);
+  // After a failure: for a while, the peer is chosen only if there is no other.
+  void SetAside(Peer& peer, Duration wasted);
 
   const RemotePrefillOptions options_;
   const ReceiverOptions receiver_options_;

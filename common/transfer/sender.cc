@@ -48,6 +48,10 @@ class Sender {
     KVRELAY_RETURN_IF_ERROR(CheckOpen(open, engine_.model_info().fingerprint));
     result_.request_id = open.request_id();
     KVRELAY_RETURN_IF_ERROR(Configure(open));
+    if (open.first_position() == open.tokens_size()) {  // nothing to send, so nothing to compute
+      KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens())));
+      return SendEnd({});
+    }
 
     KVRELAY_ASSIGN_OR_RETURN(
         const std::unique_ptr<KvExport> source,

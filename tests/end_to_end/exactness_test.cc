@@ -55,7 +55,8 @@ TEST_P(WarmAndColdTest, SplitEqualsUnsplitWhicheverSideHasThePrefix) {
     EXPECT_TRUE(TakeBits(decode) == expected);
     EXPECT_EQ(response.usage().cached_tokens(), decode_is_warm ? num_whole : 0);
     ExpectRemote(response, length - 1 - response.usage().cached_tokens());
-    EXPECT_EQ(prefill.stats().totals.num_cached_tokens - num_hits, prefill_is_warm ? num_whole : 0);
+    const bool prefill_looks = prefill_is_warm && response.usage().remote_tokens() > 0;
+    EXPECT_EQ(prefill.stats().totals.num_cached_tokens - num_hits, prefill_looks ? num_whole : 0);
   };
   check(first, false, false);
   check(second, true, false);

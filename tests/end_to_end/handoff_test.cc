@@ -122,22 +122,6 @@ TEST(HandoffTest, ALateChunkOfACancelledRequestCannotLandInTheNextOne) {
   EXPECT_EQ(TokensOf(response.get()), Alone(second));
 }
 
-TEST(HandoffTest, ASlowReaderGetsItsOwnKvWhileOtherPromptsChurnThePrefillPool) {
-  Gate busy;
-  PrefillWorker prefill({.num_pages = 80});
-  DecodeWorker slow({}, {prefill.address()}), other({}, {prefill.address()});
-  slow.set_tamper(HoldAt(0, busy));
-  const v1::GenerateRequest request = Request(SomeTokens(1000));
-  auto pending = GenerateAsync(slow.client(), request);
-  ASSERT_TRUE(busy.IsReached());
-  for (int i = 0; i < 12; ++i) ExpectRemote(other.Generate(Request(SomeTokens(200, 9 + i))), 199);
-  EXPECT_GT(prefill.stats().pages.num_evictions, 0);
-  busy.Open();
-  const v1::GenerateResponse response = pending.get();
-  ExpectRemote(response, 999);
-  EXPECT_EQ(TokensOf(response), Alone(request));
-}
-
 TEST(HandoffTest, ThePrefixThatDecodeHasStaysPinnedWhileTheRestArrives) {
   Gate arriving;
   Pair pair({}, {.num_pages = 16});
@@ -417,6 +401,19 @@ TEST(HandoffTest, APrefillWorkerThatStartsAfterDecodeServesTheFirstRequest) {
   DecodeWorker decode({}, {address});
   const PrefillWorker late({.port = address.port});
   ExpectRemote(decode.Generate(Request(SomeTokens(20))), 19);
+}
+
+TEST(HandoffTest, APrefillWorkerThatRefusesIsSetAsideWhileThereIsAnother) {
+  PrefillWorker refusing({.engine = {.max_context = 2}}), good;
+  DecodeWorker decode({}, {refusing.address(), good.address()});
+  for (int i = 0; i < 10; ++i) decode.Generate(Request(SomeTokens(20, i)));
+  EXPECT_LE(decode.stats().totals.num_fallbacks, 2);
+}
+
+TEST(HandoffTest, AnAddressThatIsNoPrefillWorkerIsNamedAsSuch) {
+  const DecodeWorker other;
+  DecodeWorker decode({}, {other.address()});
+  ExpectFallback(decode, Request(SomeTokens(20)), "no prefill worker; check --prefill");
 }
 
 TEST(HandoffTest, APrefillWorkerThatIsDownIsPassedOver) {

@@ -138,16 +138,55 @@ TEST(WireTest, AGeneratedStubReceivesAWholeHandOff) {
   EXPECT_THAT(cursors, ::testing::Each(600));
 }
 
+// A hand-off of 1,000 tokens whose window is far smaller than its KV, so the sender has to wait.
+class NarrowCall {
+ public:
+  explicit NarrowCall(const Pair& pair) {
+    grpc::ChannelArguments arguments;
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    call_ = v1::PrefillService::Stub(grpc::CreateCustomChannel(pair.prefill.address().ToString(),
+                                                               grpc::InsecureChannelCredentials(),
+                                                               arguments))
+                .Prefill(&context_);
+    EXPECT_TRUE(call_->Write(Open(pair.decode, SomeTokens(1000))));
+  }
+
+  // Each layer's keys, and its values.
+  std::vector<std::string> ReadAll() {
+    std::vector<std::string> tensors(3 * 2);
+    for (v1::PrefillResponse message; call_->Read(&message);) {
+      const std::string& payload = message.chunk().payload();
+      tensors.at(2 * message.chunk().layer()).append(payload, 0, payload.size() / 2);
+      tensors.at(2 * message.chunk().layer() + 1).append(payload, payload.size() / 2);
+    }
+    EXPECT_OK(FromGrpc(call_->Finish()));
+    return tensors;
+  }
+
+ private:
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::PrefillRequest, v1::PrefillResponse>> call_;
+};
+
+TEST(WireTest, ASlowReadersPagesStayPinnedWhileOtherPromptsChurnThePool) {
+  Pair pair({.num_pages = 80}, {});
+  NarrowCall slow(pair);
+  ASSERT_TRUE(Eventually([&] { return pair.prefill.stats().totals.num_computed_tokens == 1000; }));
+  for (int i = 0; i < 12; ++i) {
+    ExpectRemote(pair.decode.Generate(Request(SomeTokens(200, 9 + i))), 199);
+  }
+  EXPECT_GT(pair.prefill.stats().pages.num_evictions, 80);
+  EXPECT_GE(pair.prefill.stats().pages.num_in_use, 63);
+  const std::vector<std::string> received = slow.ReadAll();
+  EXPECT_EQ(received[5].size(), 1000 * 2 * 32 * 2);
+  const Pair fresh;
+  EXPECT_TRUE(received == NarrowCall(fresh).ReadAll());
+}
+
 TEST(WireTest, ACallerThatStopsReadingIsGivenUpWithAChunkInFlight) {
   Pair pair({.stall_seconds = 1}, {});
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);  // keeps the window far smaller than the KV
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  v1::PrefillService::Stub stub(grpc::CreateCustomChannel(
-      pair.prefill.address().ToString(), grpc::InsecureChannelCredentials(), arguments));
-  grpc::ClientContext context;
-  const auto call = stub.Prefill(&context);
-  ASSERT_TRUE(call->Write(Open(pair.decode, SomeTokens(1000))));
+  const NarrowCall unread(pair);
   EXPECT_TRUE(Eventually([&] {
     return pair.prefill.Metrics().find("\nkvrelay_handoff_failures_total 1") != std::string::npos;
   }));
