@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <type_traits>
 
 #include "kernels/cpu/kernel_table.h"
 
@@ -55,37 +56,65 @@ void CpuKvStore::CopyPage(PageId from, PageId to) {
   }
 }
 
-template <class Byte, class Visit>
-void CpuKvStore::ForEachHead(const KvSlots& slots, DType dtype, Byte* host,
-                             const Visit& visit) const {
+template <class Byte>
+void CpuKvStore::ExchangeStrip(std::byte* strip, KvHalf half, Byte* host) const {
+  constexpr int64_t kDimBytes = 2 * kBlockSlots;
+  const int dim = geometry_.head_dim;
+  const int64_t row_bytes = int64_t{2} * dim, token_bytes = row_bytes * geometry_.num_heads;
+  if (half == KvHalf::kKeys) {
+    if constexpr (std::is_const_v<Byte>) {
+      Transpose16Bit(host, token_bytes, kBlockSlots, dim, strip, kDimBytes);
+    } else {
+      Transpose16Bit(strip, kDimBytes, dim, kBlockSlots, host, token_bytes);
+    }
+    return;
+  }
+  for (int slot = 0; slot < kBlockSlots; ++slot, strip += row_bytes, host += token_bytes) {
+    if constexpr (std::is_const_v<Byte>) {
+      std::memcpy(strip, host, row_bytes);
+    } else {
+      std::memcpy(host, strip, row_bytes);
+    }
+  }
+}
+
+template <class Byte>
+void CpuKvStore::Exchange(const KvSlots& slots, DType dtype, Byte* host) const {
+  const int num_heads = geometry_.num_heads, end = slots.first + slots.count;
+  const bool moves_strips = dtype == geometry_.dtype && SizeOf(dtype) == 2 &&
+                            geometry_.page_size % kBlockSlots == 0 &&
+                            geometry_.head_dim % kTransposeTile == 0;
   const int64_t row_bytes = geometry_.head_dim * SizeOf(dtype);
-  HeadView<Byte> on_host = {{host, dtype},
-                            host + row_bytes * 2 * slots.count * geometry_.num_heads};
+  Byte* scales = host + row_bytes * 2 * slots.count * num_heads;
   for (const KvHalf half : {KvHalf::kKeys, KvHalf::kValues}) {
-    for (int slot = slots.first; slot < slots.first + slots.count; ++slot) {
+    for (int slot = slots.first; slot < end;) {
+      const bool is_strip = moves_strips && slot % kBlockSlots == 0 && slot + kBlockSlots <= end;
       const PageId page = slots.pages[slot / geometry_.page_size];
       const int slot_in_page = slot % geometry_.page_size;
-      for (int head = 0; head < geometry_.num_heads; ++head) {
-        visit(Slot(page, slot_in_page, slots.layer, head, half), on_host);
-        on_host.elements.data += row_bytes;
-        on_host.scale += SizeOfScale(dtype);
+      for (int head = 0; head < num_heads; ++head, scales += SizeOfScale(dtype)) {
+        const HeadView<std::byte> stored = Slot(page, slot_in_page, slots.layer, head, half);
+        const HeadView<Byte> on_host = {{host + head * row_bytes, dtype}, scales};
+        if (is_strip) {
+          ExchangeStrip(stored.elements.data, half, on_host.elements.data);
+        } else if constexpr (std::is_const_v<Byte>) {
+          CopyHead(on_host, stored, geometry_.head_dim);
+        } else {
+          CopyHead(stored.AsConst(), on_host, geometry_.head_dim);
+        }
       }
+      const int count = is_strip ? kBlockSlots : 1;
+      slot += count;
+      host += count * num_heads * row_bytes;
     }
   }
 }
 
 void CpuKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
-  ForEachHead(slots, dtype, static_cast<std::byte*>(host),
-              [&](const auto& stored, const auto& on_host) {
-                CopyHead(stored.AsConst(), on_host, geometry_.head_dim);
-              });
+  Exchange(slots, dtype, static_cast<std::byte*>(host));
 }
 
 void CpuKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
-  ForEachHead(slots, dtype, static_cast<const std::byte*>(host),
-              [&](const auto& stored, const auto& on_host) {
-                CopyHead(on_host, stored, geometry_.head_dim);
-              });
+  Exchange(slots, dtype, static_cast<const std::byte*>(host));
 }
 
 }  // namespace kvrelay

@@ -38,9 +38,12 @@ class CpuKvStore final : public KvStore {
   HeadView<std::byte> Slot(PageId page, int slot, int layer, int head, KvHalf half) const;
 
  private:
-  // Calls visit(stored, on_host) for each head of each slot.
-  template <class Byte, class Visit>
-  void ForEachHead(const KvSlots& slots, DType dtype, Byte* host, const Visit& visit) const;
+  // Scatters from `host` if Byte is const, and gathers to it if not.
+  template <class Byte>
+  void Exchange(const KvSlots& slots, DType dtype, Byte* host) const;
+  // The same for a whole strip of 16-bit elements that need no conversion.
+  template <class Byte>
+  void ExchangeStrip(std::byte* strip, KvHalf half, Byte* host) const;
 
   KvGeometry geometry_;
   int num_pages_;

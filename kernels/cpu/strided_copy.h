@@ -23,4 +23,11 @@ struct Strided {
 // As Convert(). Touches nothing between the elements.
 void CopyStrided(Strided<const std::byte> source, Strided<std::byte> target, int count);
 
+// The sides of a matrix for Transpose16Bit() are multiples of this.
+inline constexpr int kTransposeTile = 8;
+
+// Writes the transpose of a matrix of 16-bit elements. Rows lie the given numbers of bytes apart.
+void Transpose16Bit(const std::byte* source, int64_t source_row_bytes, int num_rows, int num_cols,
+                    std::byte* target, int64_t target_row_bytes);
+
 }  // namespace kvrelay
