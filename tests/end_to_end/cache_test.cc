@@ -201,7 +201,7 @@ TEST(CacheTest, APreemptedRequestGivesTheSameStreamAndUsage) {
       SomeTokens(20), 100, Cat(kSampled, "n: 2 logprobs: 1 sampling { frequency_penalty: 1 }"));
   const v1::GenerateResponse undisturbed = Stream(Pair().decode.client(), request);
 
-  // An older request is held in its first step until this one is in the engine beside it.
+  // An older request is slowed down until this one is in the engine beside it.
   Pair pair({}, {.num_pages = 12});
   std::atomic<bool> has_joined = false;
   pair.decode.model().OnLayer([&](int) {
@@ -209,7 +209,7 @@ TEST(CacheTest, APreemptedRequestGivesTheSameStreamAndUsage) {
     if (!has_joined) std::this_thread::sleep_for(std::chrono::milliseconds(50));
   });
   auto older = GenerateAsync(pair.decode.client(), Request(SomeTokens(5, 2), 180));
-  ASSERT_TRUE(Eventually([&] { return pair.decode.stats().num_running == 1; }));
+  ASSERT_TRUE(Eventually([&] { return pair.decode.stats().totals.num_generated_tokens > 0; }));
   const v1::GenerateResponse preempted = Stream(pair.decode.client(), request);
   older.get();
 

@@ -1,7 +1,9 @@
 // Splitting the work changes no bit of any logit.
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
+#include "kvrelay/v1/prefill.pb.h"
 #include "tests/end_to_end/workers.h"
 #include "tests/support/status.h"
 #include "tests/support/threads.h"
@@ -83,18 +85,24 @@ void ExpectExactAloneAndInABatch(const Settings& prefill, const Settings& decode
 
   // Each side is held in its first step until the other requests have piled up behind it.
   Gate prefill_gate, decode_gate;
+  std::atomic<int> num_queued = 0, num_delivered = 0;
   Pair pair(prefill, decode);
+  pair.decode.set_tamper([&](v1::PrefillResponse& message) {
+    num_queued += message.has_hello();
+    num_delivered += message.has_end();
+    return absl::OkStatus();
+  });
   pair.prefill.model().OnLayer([&](int) { prefill_gate.Pass(); });
   std::vector<std::future<v1::GenerateResponse>> responses;
   for (size_t i = 1; i < std::size(kLengths); ++i) {
     responses.push_back(GenerateAsync(pair.decode.client(), RequestOf(kLengths[i])));
   }
-  ASSERT_TRUE(Eventually([&] { return pair.decode.stats().num_running == std::ssize(responses); }));
+  ASSERT_TRUE(Eventually([&] { return num_queued == std::ssize(responses); }));
   pair.decode.model().OnLayer([&](int) { decode_gate.Pass(); });
   responses.insert(responses.begin(), GenerateAsync(pair.decode.client(), RequestOf(kLengths[0])));
-  prefill_gate.Open();
   ASSERT_TRUE(decode_gate.IsReached());
-  ASSERT_TRUE(pair.prefill.BecomesIdle());
+  prefill_gate.Open();
+  ASSERT_TRUE(Eventually([&] { return num_delivered == std::ssize(responses); }));
   decode_gate.Open();
   for (size_t i = 0; i < responses.size(); ++i) ExpectRemote(responses[i].get(), kLengths[i] - 1);
 

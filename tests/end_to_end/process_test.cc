@@ -120,7 +120,8 @@ TEST(ProcessTest, StoppingAWorkerEndsItsStreamsWithAnError) {
 
 // Sends `signal` to the prefill worker when a middle layer of the first of many chunks arrives.
 void ExpectSurvival(int signal, const char* cause) {
-  const WorkerProcess prefill("prefill", {"--prefill-chunk", "1"});
+  // Its slowest settings, so that it is far from done when the signal comes.
+  const WorkerProcess prefill("prefill", {"--prefill-chunk", "1", "--page-size", "1"});
   DecodeWorker decode({.stall_seconds = 2}, {prefill.grpc});
   decode.set_tamper([&](v1::PrefillResponse& message) {
     if (message.chunk().layer() == 1) kill(prefill.child.pid(), signal);
