@@ -26,7 +26,7 @@ def test_grpcurl_can_list_check_and_generate():
             assert json.loads(health) == {"status": "SERVING"}
         request = {"text": "A KV cache", "stopping": {"max_tokens": 3, "ignore_eos": True}}
         reply = json.loads(grpcurl("kvrelay.v1.InferenceService/Generate", request))
-        assert reply["usage"]["completionTokens"] == 3
+        assert reply["usage"]["completion_tokens"] == 3
         assert "FINISH_REASON_LENGTH" in grpcurl(
             "kvrelay.v1.InferenceService/GenerateStream", request
         )
