@@ -236,6 +236,8 @@ TEST_F(HubTest, ServerErrorsAreRetriedABoundedNumberOfTimes) {
 }
 
 TEST_F(HubTest, FetchersAtOnceDownloadTheWeightsOnce) {
+  // Builds Abseil's table of messages now: TSan cannot see the packaged library guard it.
+  absl::ErrnoToStatus(ENOENT, "").IgnoreError();
   std::vector<std::thread> fetchers;
   for (int i = 0; i < 4; ++i) fetchers.emplace_back([&] { ExpectPullGivesTheWeights(); });
   for (std::thread& fetcher : fetchers) fetcher.join();
