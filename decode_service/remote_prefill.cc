@@ -19,6 +19,9 @@ constexpr int kRedialDelayFactor = 10;
 // A peer that refuses quickly has the least in flight, and would otherwise draw the most prompts.
 constexpr std::chrono::seconds kSetAsideTime(5);
 
+// Best first.
+enum class Link { kConnected, kPending, kFailed };
+
 absl::Status Explain(const absl::Status& status) {
   if (absl::IsUnimplemented(status)) {
     return Error(status.code(), "that address serves gRPC, but no prefill worker; check --prefill");
@@ -48,10 +51,10 @@ struct RemotePrefill::Peer {
 
   std::string name() const { return Cat("prefill worker ", address.ToString()); }
 
-  // 0 if connected, 1 if it may yet be, 2 if the last attempt failed.
-  int Distance() const {
+  Link LinkState() const {
     const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
-    return state == GRPC_CHANNEL_READY ? 0 : state == GRPC_CHANNEL_TRANSIENT_FAILURE ? 2 : 1;
+    if (state == GRPC_CHANNEL_READY) return Link::kConnected;
+    return state == GRPC_CHANNEL_TRANSIENT_FAILURE ? Link::kFailed : Link::kPending;
   }
 };
 
@@ -99,12 +102,12 @@ RemotePrefill::Claimed RemotePrefill::Claim(int num_tokens) {
   const std::lock_guard lock(mutex_);
   const TimePoint now = Clock::now();
   Peer& peer = *std::ranges::min_element(peers_, {}, [now](const Peer& p) {
-    const int distance = p.Distance();
-    return std::tuple(distance == 2, now < p.set_aside_until, distance, p.num_tokens_in_flight,
+    const Link link = p.LinkState();
+    return std::tuple(link == Link::kFailed, now < p.set_aside_until, link, p.num_tokens_in_flight,
                       p.set_aside_until);
   });
   // A channel that has failed refuses calls until gRPC's next retry, although the peer may be back.
-  if (peer.Distance() == 2 && now >= peer.next_redial) {
+  if (peer.LinkState() == Link::kFailed && now >= peer.next_redial) {
     peer.channel = ConnectToWorker(peer.address);
   }
   peer.num_tokens_in_flight += num_tokens;
