@@ -7,3 +7,6 @@ kvrelay_program(kvrelay-transfer-bench
 add_dependencies(kvrelay-transfer-bench kvrelay-decode kvrelay-prefill)
 
 kvrelay_program(kvrelay-quality SOURCES quality_main.cc quality.cc DEPS kvrelay_worker)
+
+kvrelay_program(kvrelay-kernel-bench SOURCES kernels_main.cc
+  DEPS kvrelay_cpu kvrelay_engine benchmark::benchmark)

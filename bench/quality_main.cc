@@ -26,7 +26,8 @@ struct QualityOptions {
 
 struct Candidate {
   std::string name;
-  std::unique_ptr<Model> model;
+  std::shared_ptr<Model> model;
+  DType kv_dtype = DType::kF16;
   QualityScore score;
 };
 
@@ -68,26 +69,32 @@ absl::StatusOr<std::vector<Candidate>> LoadCandidates(const std::filesystem::pat
         std::pair{"int4", WeightFormat::kInt4}}) {
     KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
                              LoadModel(path, backend, LoadOptions{.weights = format}));
-    candidates.push_back({name, std::move(model), {}});
+    candidates.push_back({name, std::move(model)});
   }
+  candidates.push_back({"unquantised, int8 KV", candidates[0].model, DType::kInt8});
   return candidates;
 }
 
-absl::Status Score(std::span<Candidate> candidates, std::span<const Token> tokens, KvStore& store,
+absl::Status Score(std::span<Candidate> candidates, std::span<const Token> tokens, Backend& backend,
                    const std::string& reference_path) {
-  Model& unquantised = *candidates[0].model;
+  const auto predict = [&](const Candidate& candidate, std::span<const Token> window) {
+    constexpr int kPageSize = 16;
+    const KvGeometry geometry = candidate.model->info().Geometry(kPageSize, candidate.kv_dtype);
+    return PredictWindow(*candidate.model,
+                         *backend.CreateKvStore(geometry, CeilDiv(kWindowSize, kPageSize)), window);
+  };
   std::ofstream file;
   if (!reference_path.empty()) {
     file.open(reference_path, std::ios::binary);
-    WriteReferenceHeader(file, unquantised.info().vocab_size, tokens);
+    WriteReferenceHeader(file, candidates[0].model->info().vocab_size, tokens);
   }
   for (; !tokens.empty() && file.good(); tokens = tokens.subspan(kWindowSize)) {
     const std::span<const Token> window = tokens.first(kWindowSize);
-    const std::vector<float> reference = PredictWindow(unquantised, store, window);
+    const std::vector<float> reference = predict(candidates[0], window);
     if (file.is_open()) WriteReferenceWindow(file, reference);
     candidates[0].score.Add(window, reference, reference);
     for (Candidate& candidate : candidates.subspan(1)) {
-      candidate.score.Add(window, PredictWindow(*candidate.model, store, window), reference);
+      candidate.score.Add(window, predict(candidate, window), reference);
     }
   }
   if (file.is_open()) file.close();
@@ -109,9 +116,7 @@ absl::Status Run(const QualityOptions& options) {
   if (const Token top = std::ranges::max(tokens); top >= info.vocab_size) {
     return InvalidArgument("the text has token ", top, ", and the model only ", info.vocab_size);
   }
-  const std::unique_ptr<KvStore> store = backend->CreateKvStore(
-      info.Geometry(worker.page_size, worker.kv_dtype), CeilDiv(kWindowSize, worker.page_size));
-  KVRELAY_RETURN_IF_ERROR(Score(candidates, tokens, *store, options.reference_path));
+  KVRELAY_RETURN_IF_ERROR(Score(candidates, tokens, *backend, options.reference_path));
 
   Json result = {{"num_windows", options.num_windows},
                  {"window_size", kWindowSize},

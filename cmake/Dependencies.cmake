@@ -13,6 +13,7 @@ pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 if(NOT KVRELAY_CORE_ONLY)
+  find_package(benchmark REQUIRED)
   find_package(Boost REQUIRED CONFIG)
   find_package(CLI11 REQUIRED)
   find_package(Protobuf REQUIRED)

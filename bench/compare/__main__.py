@@ -111,7 +111,7 @@ def preamble(
     for name, extra in arguments.peer_flags:
         words += ["--peer-flags", f"{name}={extra}"]
     builds = "\n".join(f"- {engine.name}: {engine.description}" for engine in engines)
-    setting = paragraph(f"{model.title}, with an f16 KV cache, on {hardware()}.")
+    setting = paragraph(f"{model.title}, with an f16 KV cache unless noted, on {hardware()}.")
     return f"```sh\n{shlex.join(words)}\n```\n\n{setting}\n\n{builds}"
 
 

@@ -90,7 +90,7 @@ class Peer:
         version = re.search(r"version: (.*)", output(run(self._bench, "--version", check=False)))
         self.description = (
             f"{version[1] if version else 'unknown version'}, {self._vector_instructions()}, "
-            f"`{' '.join(options)}`{', and `-rtr` unless that is slower' if self._repack else ''}"
+            f"`{' '.join(options)}`{', and `-rtr`' if self._repack else ''}"
         )
         self.build = stamp([self._bench, *folder.glob("*.so")], *self._flags)
 

@@ -1,0 +1,291 @@
+// kvrelay-kernel-bench: each kernel alone, on one thread, under Google Benchmark. The shapes are
+// those of a 135M model. KVRELAY_CPU_TARGET picks the instruction set.
+#include <benchmark/benchmark.h>
+
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "common/base/check.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/engine/sampler.h"
+#include "common/model/batch.h"
+#include "kernels/cpu/cpu_backend.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr int kHidden = 576;
+constexpr int kMlp = 1536;
+constexpr int kVocab = 49152;
+constexpr int kHeads = 9;
+constexpr int kKvHeads = 3;
+constexpr int kHeadDim = 64;
+constexpr int kLayers = 30;
+constexpr int kPageSize = 16;
+constexpr int kChunk = 256;
+// Weights are cycled through this much memory, so that they come from beyond the caches.
+constexpr int64_t kColdBytes = 128 << 20;
+
+std::unique_ptr<Backend> MakeBackend() {
+  const char* target = std::getenv("KVRELAY_CPU_TARGET");
+  CpuBackendResult result = CreateCpuBackend({.target = target ? target : ""});
+  KVRELAY_CHECK(result.backend != nullptr);
+  return std::move(result.backend);
+}
+
+std::vector<float> RandomFloats(int64_t count) {
+  std::minstd_rand random(count);
+  std::uniform_real_distribution<float> values(-1, 1);
+  std::vector<float> result(count);
+  for (float& value : result) value = values(random);
+  return result;
+}
+
+struct RandomRows {
+  RandomRows(Backend& backend, int num_rows, int num_cols)
+      : buffer(backend.Upload(RandomFloats(int64_t{num_rows} * num_cols))),
+        rows{buffer->data(), num_rows, num_cols, num_cols} {}
+
+  std::unique_ptr<Buffer> buffer;
+  Rows rows;
+};
+
+void ReportRate(benchmark::State& state, const char* unit, double per_iteration) {
+  state.counters[unit] = {per_iteration, benchmark::Counter::kIsIterationInvariantRate};
+}
+
+struct WeightType {
+  DType dtype;
+  WeightFormat format = WeightFormat::kAsStored;
+};
+
+// Equal matrices that take at least `min_bytes` together.
+std::vector<std::unique_ptr<Matrix>> MakeMatrices(Backend& backend, WeightType type, int num_rows,
+                                                  int num_cols, int64_t min_bytes) {
+  const std::vector<float> floats = RandomFloats(int64_t{num_rows} * num_cols);
+  std::vector<std::byte> stored(floats.size() * SizeOf(type.dtype));
+  Convert(floats.data(), DType::kF32, stored.data(), type.dtype, floats.size());
+  const HostMatrix parts[] = {{stored.data(), type.dtype, num_rows, num_cols}};
+  const bool is_quantized = type.format != WeightFormat::kAsStored;
+  QuantizedMatrix quantized = QuantizedShape(parts, type.format);
+  std::vector<std::byte> blocks(quantized.size_bytes());
+  if (is_quantized) Quantize(parts, type.format, blocks.data());
+  quantized.data = blocks.data();
+
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  do {
+    matrices.push_back(is_quantized ? backend.PackQuantized(quantized) : backend.PackMatrix(parts));
+  } while (std::ssize(matrices) * matrices[0]->size_bytes() < min_bytes);
+  return matrices;
+}
+
+void MatMul(benchmark::State& state, WeightType type) {
+  const int num_rows = state.range(0), num_inputs = state.range(1), num_outputs = state.range(2);
+  const auto backend = MakeBackend();
+  const auto matrices = MakeMatrices(*backend, type, num_outputs, num_inputs, kColdBytes);
+  const RandomRows x(*backend, num_rows, num_inputs), out(*backend, num_rows, num_outputs);
+  size_t turn = 0;
+  while (state.KeepRunning()) {
+    const Matrix& weights = *matrices[turn++ % matrices.size()];
+    backend->MatMul(x.rows, weights, nullptr, WriteMode::kOverwrite, out.rows);
+  }
+  ReportRate(state, "flops", 2.0 * num_rows * num_inputs * num_outputs);
+  ReportRate(state, "bytes", matrices[0]->size_bytes());
+}
+
+void Embed(benchmark::State& state, WeightType type) {
+  constexpr int kTableRows = 4096;
+  const auto backend = MakeBackend();
+  const auto table = MakeMatrices(*backend, type, kTableRows, kHidden, /*min_bytes=*/0);
+  const RandomRows out(*backend, kChunk, kHidden);
+  std::vector<int32_t> ids(kChunk);
+  for (int i = 0; i < kChunk; ++i) ids[i] = i * 997 % kTableRows;
+  while (state.KeepRunning()) backend->Embed(*table[0], ids, WriteMode::kOverwrite, out.rows);
+  ReportRate(state, "rows", kChunk);
+}
+
+void QuantizeWeights(benchmark::State& state, WeightFormat format) {
+  const std::vector<float> floats = RandomFloats(int64_t{kHidden} * kMlp);
+  const HostMatrix parts[] = {{floats.data(), DType::kF32, kMlp, kHidden}};
+  std::vector<std::byte> blocks(QuantizedShape(parts, format).size_bytes());
+  while (state.KeepRunning()) Quantize(parts, format, blocks.data());
+  ReportRate(state, "weights", floats.size());
+}
+
+void Normalize(benchmark::State& state, NormKind kind) {
+  const auto backend = MakeBackend();
+  const RandomRows x(*backend, kChunk, kHidden), out(*backend, kChunk, kHidden);
+  const Norm norm{kind, 1e-5F, kHidden, x.rows.data};
+  while (state.KeepRunning()) backend->Normalize(norm, x.rows, out.rows);
+  ReportRate(state, "elements", kChunk * kHidden);
+}
+
+// It works in place, so each turn starts from a fresh copy, whose time is SelectRows'.
+void Activate(benchmark::State& state, std::optional<Activation> activation) {
+  const auto backend = MakeBackend();
+  const RandomRows fresh(*backend, kChunk, kMlp), x(*backend, kChunk, kMlp);
+  std::vector<int32_t> all(kChunk);
+  std::iota(all.begin(), all.end(), 0);
+  while (state.KeepRunning()) {
+    backend->SelectRows(fresh.rows, all, x.rows);
+    if (activation) backend->Activate(*activation, x.rows, fresh.rows);
+  }
+  ReportRate(state, "elements", kChunk * kMlp);
+}
+
+void SelectRows(benchmark::State& state) { Activate(state, std::nullopt); }
+
+// A pool whose every slot holds random KV.
+struct FilledPool {
+  FilledPool(DType dtype, int num_pages)
+      : store(backend->CreateKvStore({kLayers, kKvHeads, kHeadDim, kPageSize, dtype}, num_pages)),
+        pages(num_pages) {
+    std::iota(pages.begin(), pages.end(), 0);
+    const std::vector<float> kv = RandomFloats(int64_t{2} * kPageSize * kKvHeads * kHeadDim);
+    for (int layer = 0; layer < kLayers; ++layer) {
+      store->Scatter({pages, layer, 0, kPageSize}, DType::kF32, kv.data());
+    }
+    for (PageId page = 1; page < num_pages; ++page) store->CopyPage(0, page);
+  }
+
+  std::unique_ptr<Backend> backend = MakeBackend();
+  std::unique_ptr<KvStore> store;
+  std::vector<PageId> pages;
+};
+
+// Sequences of `context` tokens whose last `rows` are new. Forks share all pages but the last.
+struct PlannedAttention {
+  PlannedAttention(DType dtype, int num_sequences, int num_rows, int context, bool are_forks)
+      : pool(dtype, context / kPageSize * (are_forks ? 1 : num_sequences) + num_sequences),
+        qkv(*pool.backend, num_sequences * num_rows, (kHeads + 2 * kKvHeads) * kHeadDim) {
+    const int num_pages = context / kPageSize;
+    for (int s = 0; s < num_sequences; ++s) {
+      std::vector<PageId> table(num_pages);
+      std::iota(table.begin(), table.end(), are_forks ? 0 : s * num_pages);
+      if (are_forks) table.back() = num_pages + s;
+      batch.Add(std::vector<Token>(num_rows), context - num_rows, table, /*wants_logits=*/false);
+    }
+    attention->Plan(paged = batch.paged(), *pool.store);
+  }
+
+  FilledPool pool;
+  RandomRows qkv;
+  Batch batch{kPageSize};
+  PagedBatch paged;
+  std::unique_ptr<Attention> attention = pool.backend->CreateAttention(
+      {kHeads, kKvHeads, kHeadDim, 0.125F, std::vector<float>(kHeadDim / 2, 0.01F)});
+};
+
+void Attend(benchmark::State& state, DType dtype) {
+  const int num_sequences = state.range(0), num_rows = state.range(1), context = state.range(2);
+  const bool are_forks = state.range(3) != 0;
+  const PlannedAttention planned(dtype, num_sequences, num_rows, context, are_forks);
+  const RandomRows out(*planned.pool.backend, num_sequences * num_rows, kHeads * kHeadDim);
+  const Rows queries = planned.qkv.rows.Columns(0, kHeads * kHeadDim);
+  int turn = 0;
+  while (state.KeepRunning()) planned.attention->Attend(turn++ % kLayers, 0, queries, out.rows);
+  const double num_seen = context - (num_rows - 1) / 2.0;
+  ReportRate(state, "flops", 4.0 * out.rows.num_rows * out.rows.num_cols * num_seen);
+  ReportRate(
+      state, "bytes",
+      planned.pool.store->geometry().SlotBytes(dtype) * context * (are_forks ? 1 : num_sequences));
+}
+
+void RotateAndStore(benchmark::State& state, DType dtype) {
+  const PlannedAttention planned(dtype, 1, kChunk, kChunk, /*are_forks=*/false);
+  int turn = 0;
+  while (state.KeepRunning()) planned.attention->RotateAndStore(turn++ % kLayers, planned.qkv.rows);
+  ReportRate(state, "rows", kChunk);
+}
+
+constexpr int kMovedPages = 256;
+
+// Between pages of `dtype` and host memory of the same type, as a hand-off moves them.
+void MoveSlots(benchmark::State& state, DType dtype, bool gathers) {
+  constexpr int kSlots = 512;
+  const FilledPool pool(dtype, kMovedPages);
+  std::vector<std::byte> host(kSlots * pool.store->geometry().SlotBytes(dtype));
+  for (int turn = 0; state.KeepRunning(); ++turn) {
+    const int first = turn / kLayers * kSlots % (kMovedPages * kPageSize);
+    const KvSlots slots{pool.pages, turn % kLayers, first, kSlots};
+    gathers ? pool.store->Gather(slots, dtype, host.data())
+            : pool.store->Scatter(slots, dtype, host.data());
+  }
+  ReportRate(state, "bytes", host.size());
+}
+
+void CopyPage(benchmark::State& state) {
+  const FilledPool pool(DType::kF16, kMovedPages);
+  for (int turn = 0; state.KeepRunning(); ++turn) {
+    pool.store->CopyPage(turn % kMovedPages, (turn + kMovedPages / 2) % kMovedPages);
+  }
+  ReportRate(state, "bytes", pool.store->geometry().PageBytes());
+}
+
+void Sample(benchmark::State& state, const SamplingParams& params) {
+  std::vector<float> logits = RandomFloats(kVocab);
+  for (float& logit : logits) logit *= 8;
+  const std::vector<Token> tokens(kChunk);
+  Sampler sampler;
+  while (state.KeepRunning()) KVRELAY_CHECK(sampler.Sample(logits, params, {0, tokens}).ok());
+}
+
+template <typename Function, typename... Arguments>
+auto* Register(const std::string& name, Function function, Arguments... arguments) {
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the library's registry owns it.
+  return benchmark::RegisterBenchmark(name.c_str(), function, arguments...)
+      ->Unit(benchmark::kMicrosecond);
+}
+
+void RegisterAll() {
+  for (const WeightType type :
+       {WeightType{DType::kF32}, WeightType{DType::kF16}, WeightType{DType::kBF16},
+        WeightType{DType::kF32, WeightFormat::kInt8},
+        WeightType{DType::kF32, WeightFormat::kInt4}}) {
+    const bool is_quantized = type.format != WeightFormat::kAsStored;
+    const std::string_view name = is_quantized ? NameOf(type.format) : NameOf(type.dtype);
+    auto* products = Register(Cat("MatMul/", name), MatMul, type)->ArgNames({"rows", "in", "out"});
+    for (const int num_rows : {1, 4, 16, kChunk}) {
+      products->Args({num_rows, kHidden, 2 * int64_t{kMlp}})->Args({num_rows, kMlp, kHidden});
+    }
+    Register(Cat("Embed/", name), Embed, type);
+    if (is_quantized) Register(Cat("Quantize/", name), QuantizeWeights, type.format);
+  }
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8}) {
+    Register(Cat("Attend/", NameOf(dtype)), Attend, dtype)
+        ->ArgNames({"sequences", "rows", "context", "forks"})
+        ->Args({1, kChunk, 512, 0})
+        ->Args({1, kChunk, 4096, 0})
+        ->Args({1, 1, 4096, 0})
+        ->Args({16, 1, 512, 0})
+        ->Args({16, 1, 2048, 1});
+    Register(Cat("RotateAndStore/", NameOf(dtype)), RotateAndStore, dtype);
+    Register(Cat("Gather/", NameOf(dtype)), MoveSlots, dtype, true);
+    Register(Cat("Scatter/", NameOf(dtype)), MoveSlots, dtype, false);
+  }
+  Register("CopyPage", CopyPage);
+  Register("SelectRows", SelectRows);
+  Register("Normalize/rms", Normalize, NormKind::kRms);
+  Register("Normalize/layer", Normalize, NormKind::kLayer);
+  Register("Activate/silu", Activate, Activation::kSilu);
+  Register("Activate/gelu", Activate, Activation::kGeluTanh);
+  Register("Sample/greedy", Sample, SamplingParams{.temperature = 0});
+  Register("Sample/plain", Sample, SamplingParams{});
+  Register("Sample/top_k", Sample, SamplingParams{.top_k = 40});
+  Register("Sample/top_p", Sample, SamplingParams{.top_p = 0.9F});
+}
+
+}  // namespace
+}  // namespace kvrelay
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  kvrelay::RegisterAll();
+  benchmark::AddCustomContext("backend", kvrelay::MakeBackend()->name());
+  benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+  return 0;
+}
