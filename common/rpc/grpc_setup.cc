@@ -1,5 +1,6 @@
 #include "common/rpc/grpc_setup.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
@@ -18,6 +19,7 @@ namespace kvrelay {
 namespace {
 
 constexpr int kMaxMessageBytes = 16 << 20;
+constexpr int kReadBytes = 1 << 20;
 constexpr int kKeepaliveMillis = 10'000;
 constexpr std::chrono::seconds kShutdownGrace(1);
 
@@ -30,6 +32,11 @@ void KeepFreedReadBuffers() {
 #endif
 }
 
+// Debian's Abseil is built to record the order of all of gRPC's locks, behind one global lock.
+void SkipDeadlockDetection() {
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
@@ -37,6 +44,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& add
                                                               const std::string& service_name) {
   static std::once_flag once;
   std::call_once(once, [] {
+    SkipDeadlockDetection();
     grpc::EnableDefaultHealthCheckService(true);
     // Reflection describes only what is linked in, and gRPC's health service brings no descriptor.
     grpc::health::v1::HealthCheckRequest::descriptor();
@@ -71,11 +79,15 @@ GrpcServer::~GrpcServer() {
 
 std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address) {
   static std::once_flag once;
-  std::call_once(once, KeepFreedReadBuffers);
+  std::call_once(once, [] {
+    KeepFreedReadBuffers();
+    SkipDeadlockDetection();
+  });
 
   // HTTP/2's frame size and windows are left to gRPC, which grows them to suit the link.
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_TCP_MIN_READ_CHUNK_SIZE, kReadBytes);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 800);
   // Pings find a connection whose peer has vanished, so that later calls get a new one.

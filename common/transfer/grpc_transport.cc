@@ -41,47 +41,39 @@ class Slot {
   std::optional<T> value_;
 };
 
-// Blocking calls, with deadlines, on top of a client's or a server's reactor. One operation at a
-// time is in flight.
+// Blocking calls, with deadlines, on top of a client's or a server's reactor. One read and one
+// write may be in flight, so that gRPC moves a message while the transfer's thread works on
+// another.
 template <typename Transport, typename Reactor>
 class Stream : public Transport, public Reactor {
  public:
   absl::Status Send(const typename Transport::Outgoing& message, TimePoint deadline) final {
     KVRELAY_RETURN_IF_ERROR(StartSending(Encode(message), deadline));
-    return Await();
+    return Flush();
   }
 
   absl::Status Receive(typename Transport::Incoming& message, TimePoint deadline) final {
-    KVRELAY_RETURN_IF_ERROR(Await());
-    due_ = deadline;
-    this->StartRead(&wire_);
-    KVRELAY_RETURN_IF_ERROR(Await());
-    if (!Decode(wire_, message)) outcome_ = absl::DataLossError("a message is not valid protobuf");
-    wire_.Clear();
+    KVRELAY_RETURN_IF_ERROR(Flush());
+    if (!std::exchange(is_reading_, true)) this->StartRead(&incoming_);
+    KVRELAY_RETURN_IF_ERROR(Await(read_, deadline));
+    grpc::ByteBuffer wire;
+    wire.Swap(&incoming_);
+    this->StartRead(&incoming_);
+    if (!Decode(wire, message)) outcome_ = absl::DataLossError("a message is not valid protobuf");
     return outcome_;
   }
 
-  // Waits for the operation in flight, if there is one. Returns the stream's first failure.
-  absl::Status Await() {
-    if (!due_) return outcome_;
-    const TimePoint deadline = *std::exchange(due_, std::nullopt);
-    if (!completion_.IsFilledBy(deadline)) {
-      // gRPC holds the message until it completes the operation, which cancelling makes it do.
-      this->Cancel();
-      completion_.Take();
-      outcome_ = absl::DeadlineExceededError("the peer did not respond in time");
-    } else if (!completion_.Take()) {
-      outcome_ = CauseOfEnd(deadline);
-    }
-    return outcome_;
+  // Waits for the write in flight, if there is one. Returns the stream's first failure.
+  absl::Status Flush() {
+    return write_due_ ? Await(written_, *std::exchange(write_due_, std::nullopt)) : outcome_;
   }
 
  protected:
   absl::Status StartSending(grpc::ByteBuffer message, TimePoint deadline) {
-    KVRELAY_RETURN_IF_ERROR(Await());
-    wire_.Swap(&message);
-    due_ = deadline;
-    this->StartWrite(&wire_);
+    KVRELAY_RETURN_IF_ERROR(Flush());
+    outgoing_.Swap(&message);
+    write_due_ = deadline;
+    this->StartWrite(&outgoing_);
     return absl::OkStatus();
   }
 
@@ -89,12 +81,27 @@ class Stream : public Transport, public Reactor {
   // Why the stream takes no more operations. Called once at most.
   virtual absl::Status CauseOfEnd(TimePoint deadline) = 0;
 
-  void OnWriteDone(bool ok) final { completion_.Put(ok); }
-  void OnReadDone(bool ok) final { completion_.Put(ok); }
+  absl::Status Await(Slot<bool>& completion, TimePoint deadline) {
+    if (!completion.IsFilledBy(deadline)) {
+      // gRPC holds the message until it completes the operation, which cancelling makes it do.
+      this->Cancel();
+      completion.Take();
+      outcome_ = absl::DeadlineExceededError("the peer did not respond in time");
+    } else if (!completion.Take()) {
+      outcome_ = CauseOfEnd(deadline);
+    }
+    return outcome_;
+  }
 
-  grpc::ByteBuffer wire_;
-  std::optional<TimePoint> due_;  // set while an operation is in flight
-  Slot<bool> completion_;
+  void OnWriteDone(bool ok) final { written_.Put(ok); }
+  void OnReadDone(bool ok) final { read_.Put(ok); }
+
+  grpc::ByteBuffer incoming_;
+  grpc::ByteBuffer outgoing_;
+  bool is_reading_ = false;
+  std::optional<TimePoint> write_due_;  // set while a write is in flight
+  Slot<bool> read_;
+  Slot<bool> written_;
   absl::Status outcome_;
 };
 
@@ -166,7 +173,7 @@ RawReactor* AnswerOverGrpc(grpc::CallbackServerContext& context, WorkQueue& thre
   auto* const stream = new ServerStream(context);
   const bool is_running = threads.Submit([stream, handler = std::move(handler)]() mutable {
     absl::Status status = handler(*stream, stream->hung_up());
-    status.Update(stream->Await());  // a chunk may still be on its way
+    status.Update(stream->Flush());  // a chunk may still be on its way
     stream->Finish(ToGrpc(status));
   });
   if (!is_running) {

@@ -98,6 +98,13 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
   return FromProto(manifest.dtype());
 }
 
+int ChunkTokens(int first, int end, int max_tokens) {
+  constexpr int kStripTokens = 16;
+  if (end - first <= max_tokens) return end - first;
+  const int count = CeilDiv(end - first, CeilDiv(end - first, max_tokens));
+  return count > kStripTokens ? count - (first + count) % kStripTokens : count;
+}
+
 uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload) {
   const int32_t address[] = {header.layer(), header.first_head(), header.num_heads(),
                              header.first_position(), header.num_tokens()};

@@ -29,6 +29,10 @@ v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& ge
 absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Fingerprint& fingerprint,
                                     const KvGeometry& geometry, std::span<const Token> tokens);
 
+// The size of the next chunk when the positions [first, end) are to go. Chunks are about equal, and
+// are cut between the strips of 16 tokens that pages move fastest.
+int ChunkTokens(int first, int end, int max_tokens);
+
 // Covers the chunk's address as well as its payload.
 uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload);
 

@@ -122,7 +122,7 @@ class Sender {
 
   absl::Status SendChunk(const PageLoan& pages, int layer, int num_ready) {
     int& cursor = cursors_[layer];
-    const int count = std::min(num_ready - cursor, max_chunk_tokens_);
+    const int count = ChunkTokens(cursor, num_ready, max_chunk_tokens_);
     KVRELAY_ASSIGN_OR_RETURN(Staged payload,
                              staging_->Take(count * slot_bytes_, Deadline(), hung_up_));
     const v1::KvChunk header =

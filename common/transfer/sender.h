@@ -17,7 +17,7 @@ struct SenderOptions {
   // How long the caller may take to send its request or to make room for a message.
   Duration stall_timeout{};
   // The largest payload, unless one token of one layer is larger.
-  int64_t chunk_bytes = 512 << 10;
+  int64_t chunk_bytes = 1 << 20;
 };
 
 struct SendResult {
