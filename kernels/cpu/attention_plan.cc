@@ -8,6 +8,9 @@ namespace {
 
 using Token = AttentionPlan::Token;
 
+// A prompt's pages are in a cache anyway, and with fewer queries its scores stay in one too.
+constexpr int kPromptTaskQueries = kMaxTaskQueries / 2;
+
 // In whole blocks.
 int NumSharedSlots(const Token& a, const Token& b, int page_size) {
   const auto num_pages =
@@ -63,8 +66,8 @@ void AttentionPlan::AddSequence(Range places) {
   const int first_query = places.begin * group_size_;
   for (int kv_head = 0; kv_head < num_kv_heads_; ++kv_head) {
     // The last queries see the most, and go first so that the threads finish together.
-    for (int end = places.end * group_size_; end > first_query; end -= kMaxTaskQueries) {
-      const Range queries = {std::max(first_query, end - kMaxTaskQueries), end};
+    for (int end = places.end * group_size_; end > first_query; end -= kPromptTaskQueries) {
+      const Range queries = {std::max(first_query, end - kPromptTaskQueries), end};
       const int segment = static_cast<int>(segments_.size());
       segments_.push_back({{0, queries.size()}, {0, tokens_[RowOf(end - 1)].slot + 1}});
       jobs_.push_back({kv_head, queries, {segment, segment + 1}});

@@ -52,7 +52,7 @@ struct QuantizedTask {
 inline constexpr int kBlockSlots = 16;  // slots that lie together in memory
 inline constexpr int kChunkBlocks = 4;  // blocks that all queries of a task visit before moving on
 inline constexpr int kChunkSlots = kChunkBlocks * kBlockSlots;
-inline constexpr int kMaxTaskQueries = 24;
+inline constexpr int kMaxTaskQueries = 48;
 
 // One head of one row.
 struct Query {
