@@ -43,6 +43,9 @@ class KvStore {
   // Copies every layer of a page.
   virtual void CopyPage(PageId from, PageId to) = 0;
 
+  // Says that nobody needs the contents of these pages, so their memory may go back to the system.
+  virtual void Discard(std::span<const PageId> /*pages*/) {}
+
   virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;
   virtual void Scatter(const KvSlots& slots, DType dtype, const void* host) = 0;
 };

@@ -26,6 +26,12 @@ MappedMemory::MappedMemory(int64_t size_bytes, Use use)
   madvise(data_ + whole_bytes, mapping_bytes_ - skipped - whole_bytes, MADV_NOHUGEPAGE);
 }
 
+void MappedMemory::Discard(int64_t offset, int64_t size_bytes) const {
+  const size_t begin = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  const size_t end = (offset + size_bytes) / kHugePageBytes * kHugePageBytes;
+  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
 MappedMemory::~MappedMemory() { munmap(mapping_, mapping_bytes_); }
 
 }  // namespace kvrelay

@@ -24,6 +24,9 @@ class MappedMemory {
   std::byte* data() const { return data_; }
   int64_t size_bytes() const { return size_bytes_; }
 
+  // Gives the whole huge pages within a range back to the system. They read as zeros again.
+  void Discard(int64_t offset, int64_t size_bytes) const;
+
  private:
   int64_t size_bytes_;
   size_t mapping_bytes_;

@@ -8,6 +8,9 @@
 namespace kvrelay {
 namespace {
 
+// Free pages keep their memory for the next request until the engine has been idle this long.
+constexpr std::chrono::seconds kIdleTime(1);
+
 absl::Status ShuttingDown() { return absl::UnavailableError("the worker is shutting down"); }
 
 }  // namespace
@@ -153,7 +156,9 @@ void Engine::Report() {
 void Engine::Run(const std::stop_token& stop) {
   const std::stop_callback wake(stop, [this] { mailbox_.Post([] {}); });
   while (!stop.stop_requested()) {
-    if (!Step()) mailbox_.Wait();
+    if (Step() || mailbox_.WaitFor(kIdleTime)) continue;
+    store_.Discard(cache_.free_pages());
+    mailbox_.Wait();
   }
 }
 

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <vector>
 
+#include "common/base/clock.h"
+
 namespace kvrelay {
 
 // The way from other threads to the engine thread. A letter is run and destroyed there.
@@ -35,6 +37,12 @@ class Mailbox {
   void Wait() {
     std::unique_lock lock(mutex_);
     arrived_.wait(lock, [this] { return !letters_.empty(); });
+  }
+
+  // The same, for at most `patience`. Returns whether there is a letter.
+  bool WaitFor(Duration patience) {
+    std::unique_lock lock(mutex_);
+    return arrived_.wait_for(lock, patience, [this] { return !letters_.empty(); });
   }
 
  private:

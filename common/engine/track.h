@@ -37,7 +37,7 @@ struct Track {
   int num_branches = 1;
   // If its first admission finds at least this many tokens to import, it starts out importing.
   std::optional<int> import_min;
-  // Whether its KV is what this worker would compute, and so may enter the prefix cache.
+  // Whether its KV may enter the prefix cache: not if it was converted on its way here.
   bool is_publishable = true;
 
   int num_missing() const { return static_cast<int>(tokens.size()) - num_computed; }

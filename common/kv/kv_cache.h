@@ -76,6 +76,7 @@ class KvCache {
   int page_size() const { return page_size_; }
   int num_available_pages() const { return pool_.num_available(); }
   const PageCounts& counts() const { return pool_.counts(); }
+  std::span<const PageId> free_pages() const { return pool_.free_pages(); }
   void CheckInvariants() const { pool_.CheckInvariants(); }
 
  private:

@@ -32,6 +32,7 @@ class PagePool {
   // Free or cached.
   int num_available() const { return counts_.num_free + counts_.num_cached; }
   const PageCounts& counts() const { return counts_; }
+  std::span<const PageId> free_pages() const { return free_; }
   const PrefixIndex& index() const { return index_; }
   bool IsShared(PageId page) const { return pages_[page].num_refs > 1; }
 

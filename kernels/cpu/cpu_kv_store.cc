@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <type_traits>
+#include <vector>
 
 #include "kernels/cpu/kernel_table.h"
 
@@ -53,6 +54,19 @@ void CpuKvStore::CopyPage(PageId from, PageId to) {
         std::memmove(Sheet(to, layer, head, half), Sheet(from, layer, head, half), sheet_bytes_);
       }
     }
+  }
+}
+
+void CpuKvStore::Discard(std::span<const PageId> pages) {
+  std::vector<int> num_unused(WholeGroups(num_pages_, group_shift_) >> group_shift_);
+  for (const PageId page : pages) ++num_unused[page >> group_shift_];
+  num_unused.back() += WholeGroups(num_pages_, group_shift_) - num_pages_;
+  const auto is_unused = [this](int count) { return count == 1 << group_shift_; };
+  const int64_t group_bytes = geometry_.PageBytes() << group_shift_;
+  for (auto first = num_unused.begin(); first != num_unused.end();) {
+    const auto end = std::find_if_not(first, num_unused.end(), is_unused);
+    memory_.Discard((first - num_unused.begin()) * group_bytes, (end - first) * group_bytes);
+    first = std::find_if(end, num_unused.end(), is_unused);
   }
 }
 

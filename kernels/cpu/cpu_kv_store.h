@@ -24,6 +24,7 @@ class CpuKvStore final : public KvStore {
   const KvGeometry& geometry() const override { return geometry_; }
   int num_pages() const override { return num_pages_; }
   void CopyPage(PageId from, PageId to) override;
+  void Discard(std::span<const PageId> pages) override;
   void Gather(const KvSlots& slots, DType dtype, void* host) const override;
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
 

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <thread>
 
+#include "kernels/cpu/cpu_kv_store.h"
 #include "kernels/cpu/targets.h"
 #include "kernels/cpu/thread_pool.h"
 
@@ -127,6 +128,35 @@ TEST(ThreadPoolTest, SleepingWorkersAllWakeAndWakeASleepingCaller) {
       ++num_finished;
     });
     ASSERT_EQ(num_finished, 4);
+  }
+}
+
+TEST(ThreadPoolTest, IdleWorkersStopUsingTheProcessor) {
+  ThreadPool pool(4);
+  pool.Run(4, [](int /*task*/, int /*thread*/) {});
+  // Workers that kept spinning would use much of every one of these spells.
+  std::clock_t least = CLOCKS_PER_SEC;
+  for (int spell = 0; spell < 5; ++spell) {
+    const std::clock_t start = std::clock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    least = std::min(least, std::clock() - start);
+  }
+  EXPECT_LT(least, CLOCKS_PER_SEC / 200);
+}
+
+TEST(CpuKvStoreTest, DiscardingReleasesOnlyTheMemoryOfUnusedPages) {
+  // A group of 16 pages is one huge page. Pages 21 and 69 are in use.
+  constexpr int kNumPages = 70;
+  CpuKvStore store({.num_layers = 4, .num_heads = 4, .head_dim = 128, .page_size = 16}, kNumPages);
+  const auto first_byte = [&](PageId page) { return store.Sheet(page, 3, 3, KvHalf::kValues); };
+  std::vector<PageId> unused;
+  for (PageId page = 0; page < kNumPages; ++page) {
+    *first_byte(page) = std::byte{1};
+    if (page != 21 && page != 69) unused.push_back(page);
+  }
+  store.Discard(unused);
+  for (PageId page = 0; page < kNumPages; ++page) {
+    EXPECT_EQ(*first_byte(page) == std::byte{1}, page / 16 == 1 || page / 16 == 4) << page;
   }
 }
 
