@@ -69,7 +69,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
 
 Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, int num_pages)
     : options_(options),
-      numerics_id_(Cat(BuildId(), "/", backend.name(), "/kv-", NameOf(options.kv_dtype))),
+      numerics_id_(Cat(BuildId(), "/", backend.name(), "/weights-", NameOf(options.load.weights),
+                       "/kv-", NameOf(options.kv_dtype))),
       store_(backend.CreateKvStore(model.info().Geometry(options.page_size, options.kv_dtype),
                                    num_pages)),
       engine_(model, *store_, options.engine) {}

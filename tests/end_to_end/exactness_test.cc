@@ -130,17 +130,18 @@ TEST(ExactnessTest, HoldsWhenThePageSizesDiffer) {
   }
 }
 
-TEST(ExactnessTest, HoldsForEveryKvType) {
-  for (const DType dtype : {DType::kBF16, DType::kF32, DType::kInt8}) {
-    ExpectExactAloneAndInABatch({.kv_dtype = dtype}, {.kv_dtype = dtype});
-  }
-}
-
-TEST(ExactnessTest, HoldsForQuantisedWeights) {
-  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
-    ExpectExactAloneAndInABatch(
-        {.weights = format, .num_threads = 3, .engine = {.budget = {.prefill_chunk = 37}}},
-        {.weights = format});
+TEST(ExactnessTest, HoldsForEveryWeightAndKvType) {
+  for (const auto weights : {WeightFormat::kAsStored, WeightFormat::kInt8, WeightFormat::kInt4}) {
+    for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8}) {
+      SCOPED_TRACE(Cat(NameOf(weights), " weights and ", NameOf(dtype), " KV"));
+      ExpectExactAloneAndInABatch({.weights = weights,
+                                   .num_pages = 1024,
+                                   .page_size = 5,
+                                   .kv_dtype = dtype,
+                                   .num_threads = 3,
+                                   .engine = {.budget = {.prefill_chunk = 37}}},
+                                  {.weights = weights, .kv_dtype = dtype});
+    }
   }
 }
 

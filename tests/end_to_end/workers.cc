@@ -39,6 +39,7 @@ Settings TestModel(std::string_view name) {
 void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
   ConfigureLog("test", LogLevel::kWarning);
   WorkerOptions options{.model = settings.model,
+                        .load = {settings.weights},
                         .listen = {"127.0.0.1", settings.port},
                         .num_threads = settings.num_threads,
                         .kv_dtype = settings.kv_dtype,
@@ -46,8 +47,8 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
                         .engine = settings.engine,
                         .stall_timeout = FromSeconds(settings.stall_seconds)};
   backend_ = CreateBackend(options).value();
-  model_ = std::make_unique<ProbedModel>(
-      LoadModel(settings.model, *backend_, {settings.weights}).value());
+  model_ =
+      std::make_unique<ProbedModel>(LoadModel(settings.model, *backend_, options.load).value());
   options.kv_memory_bytes =
       settings.num_pages *
       model_->info().Geometry(settings.page_size, settings.kv_dtype).PageBytes();

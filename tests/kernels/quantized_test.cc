@@ -48,6 +48,23 @@ double SquaredError(std::span<const float> a, std::span<const float> b) {
   return sum;
 }
 
+// Cached weights and fingerprints trust the version: when these change, it must too.
+TEST(QuantizeTest, GivesTheBytesOfItsVersion) {
+  std::minstd_rand random(1);
+  std::vector<float> values(37 * 80);
+  for (float& value : values) value = (static_cast<int>(random() % 2001) - 1000) / 4096.0F;
+  const auto digest = [&](WeightFormat format) {
+    uint64_t hash = 0;
+    for (const std::byte byte : Quantized(values, 80, format).bytes) {
+      hash = hash * 1000003 + static_cast<uint8_t>(byte);
+    }
+    return hash;
+  };
+  EXPECT_EQ(kQuantizerVersion, 1);
+  EXPECT_EQ(digest(WeightFormat::kInt8), 17886060421617081787U);
+  EXPECT_EQ(digest(WeightFormat::kInt4), 3412699019501582328U);
+}
+
 TEST(QuantizeTest, Int8IsWithinHalfAStepOfEachWeight) {
   const std::vector<float> values = Gaussian(37 * 64);
   const std::vector<float> rounded = Quantized(values, 64, WeightFormat::kInt8).Values();
