@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -52,11 +53,18 @@ struct AttentionSpec {
   int num_kv_heads = 0;
   int head_dim = 0;
   float score_scale = 0;
-  // RoPE turns elements i and i + rope_frequencies.size() of each query and key head by the
-  // float product position * rope_frequencies[i], and multiplies both by `rope_magnitude`.
-  // No frequencies, no RoPE.
+  // RoPE turns elements i and i + rope_frequencies.size() of each query and key head by
+  // RopeAngle(position, i), and multiplies both by `rope_magnitude`. No frequencies, no RoPE.
   std::vector<float> rope_frequencies;
   float rope_magnitude = 1;
+  // Below this position an angle is a float product, as in transformers. From it on, which only a
+  // moving window reaches, the product is exact: a float's error would grow without end.
+  int rope_exact_from = std::numeric_limits<int>::max();
+
+  double RopeAngle(int position, int i) const {
+    if (position >= rope_exact_from) return position * double{rope_frequencies[i]};
+    return static_cast<float>(position) * rope_frequencies[i];
+  }
 };
 
 // Causal attention over a KvStore: planned once for a batch, then run for each layer.

@@ -18,8 +18,9 @@ struct KvGeometry {
   int64_t HeadBytes(DType as) const { return head_dim * SizeOf(as) + SizeOfScale(as); }
   // Keys and values of one token in one layer.
   int64_t SlotBytes(DType as) const { return int64_t{2} * num_heads * HeadBytes(as); }
-  // A page spans every layer.
-  int64_t PageBytes() const { return SlotBytes(dtype) * page_size * num_layers; }
+  // A token and a page span every layer.
+  int64_t TokenBytes() const { return SlotBytes(dtype) * num_layers; }
+  int64_t PageBytes() const { return TokenBytes() * page_size; }
 };
 
 // The memory behind a pool of KV pages, laid out as its back end likes. It does not know who owns

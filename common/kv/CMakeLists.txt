@@ -1,3 +1,3 @@
 kvrelay_library(kv
-  SOURCES kv_cache.cc page_pool.cc prefix_index.cc
+  SOURCES kv_block.cc kv_cache.cc page_pool.cc positions.cc prefix_index.cc
   DEPS kvrelay_base PkgConfig::xxhash)

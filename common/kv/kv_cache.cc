@@ -1,5 +1,6 @@
 #include "common/kv/kv_cache.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/check.h"
@@ -26,14 +27,59 @@ void Sequence::Clear() {
   for (; !pages_.empty(); pages_.pop_back()) cache_->pool_.Release(pages_.back());
 }
 
-Sequence Sequence::Fork() const {
+Sequence Sequence::Fork(int num_tokens) const {
+  KVRELAY_CHECK(num_tokens >= 0 && num_tokens <= num_tokens_);
   Sequence fork(*cache_);
-  fork.pages_ = pages_;
-  fork.num_tokens_ = num_tokens_;
-  fork.num_published_pages_ = num_published_pages_;
-  fork.published_prefix_ = published_prefix_;
-  for (const PageId page : pages_) cache_->pool_.Retain(page);
+  fork.pages_.assign(pages_.begin(), pages_.begin() + CeilDiv(num_tokens, cache_->page_size_));
+  fork.num_tokens_ = num_tokens;
+  // A shorter fork finds its place in the index again when it next publishes.
+  if (num_published_pages_ <= num_tokens / cache_->page_size_) {
+    fork.num_published_pages_ = num_published_pages_;
+    fork.published_prefix_ = published_prefix_;
+  }
+  for (const PageId page : fork.pages_) cache_->pool_.Retain(page);
   return fork;
+}
+
+Sequence Sequence::Select(std::span<const int> places, int num_tokens) const {
+  KVRELAY_CHECK(std::ssize(places) == CeilDiv(num_tokens, cache_->page_size_));
+  Sequence selection(*cache_);
+  selection.num_tokens_ = num_tokens;
+  for (const int place : places) cache_->pool_.Retain(selection.pages_.emplace_back(pages_[place]));
+  return selection;
+}
+
+std::vector<PageId> Sequence::SharedPages() const {
+  std::vector<PageId> shared = pages_;
+  std::erase_if(shared, [this](PageId page) { return !cache_->pool_.IsShared(page); });
+  return shared;
+}
+
+int Sequence::PagesToRearrange(std::span<const int> origins) const {
+  int num_pages = std::ssize(SharedPages()) - std::ssize(pages_);  // if it let go of all of them
+  for (const int origin : origins) {
+    num_pages += origin == kNewPage || !cache_->pool_.IsShared(pages_[origin]);
+  }
+  return std::max(num_pages, 0);
+}
+
+void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
+  KVRELAY_CHECK(std::ssize(origins) == CeilDiv(num_tokens, cache_->page_size_));
+  PagePool& pool = cache_->pool_;
+  std::vector<PageId> pages;
+  pages.reserve(pages_.capacity());
+  for (const int origin : origins) {
+    pages.push_back(origin == kNewPage ? kNewPage : pages_[origin]);
+    if (origin != kNewPage) pool.Retain(pages.back());
+  }
+  Clear();
+  for (PageId& page : pages) {
+    if (page == kNewPage) page = pool.Allocate();
+  }
+  pages_ = std::move(pages);
+  num_tokens_ = num_tokens;
+  num_published_pages_ = 0;
+  published_prefix_ = kEmptyPrefix;
 }
 
 bool Sequence::MustCopyToAppend() const {
@@ -53,6 +99,8 @@ bool Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
     const PageId shared = std::exchange(pages_.back(), pool.Allocate());
     copies.push_back({.from = shared, .to = pages_.back()});
     pool.Release(shared);
+  } else if (num_tokens > 0 && num_tokens_ % cache_->page_size_ != 0) {
+    pool.Withdraw(pages_.back());  // a longer sequence may have published it
   }
   num_tokens_ += num_tokens;
   while (std::ssize(pages_) * cache_->page_size_ < num_tokens_) pages_.push_back(pool.Allocate());

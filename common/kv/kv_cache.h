@@ -30,7 +30,14 @@ class Sequence {
   std::span<const PageId> pages() const { return pages_; }
 
   // Shares every page with the result, so every slot must have been written. Copies no KV.
-  Sequence Fork() const;
+  Sequence Fork() const { return Fork(num_tokens_); }
+  // The same for the first `num_tokens` slots.
+  Sequence Fork(int num_tokens) const;
+  // A sequence of `num_tokens` that shares the pages at these places of this one's table.
+  Sequence Select(std::span<const int> places, int num_tokens) const;
+
+  // The pages that another holds too.
+  std::vector<PageId> SharedPages() const;
 
   // The pages that Reserve(num_tokens) would take from the pool.
   int PagesToReserve(int num_tokens) const;
@@ -39,6 +46,13 @@ class Sequence {
   // appends the copy to run first to `copies`. Returns false, changing nothing, if the pool is
   // short.
   [[nodiscard]] bool Reserve(int num_tokens, std::vector<PageCopy>& copies);
+
+  // Makes it a sequence of `num_tokens` whose page i is its present page origins[i], or for
+  // kNewPage one that nobody shares. The pages that it lets go of may be those new ones, and keep
+  // their contents until something is written. PagesToRearrange() pages must be available.
+  static constexpr int kNewPage = -1;
+  void Rearrange(std::span<const int> origins, int num_tokens);
+  int PagesToRearrange(std::span<const int> origins) const;
 
   // Sizes the page table for `num_tokens` in all, so that growing to them allocates nothing.
   void Expect(int num_tokens);

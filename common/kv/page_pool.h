@@ -44,6 +44,11 @@ class PagePool {
   // Makes a held, complete page findable, unless an equal one that is held already is.
   PrefixId Publish(PrefixId parent, std::span<const Token> tokens, PageId page);
 
+  // Takes a held page out of the index, if it is there, so that it can be written.
+  void Withdraw(PageId page) {
+    if (index_.Contains(page)) index_.Erase(page);
+  }
+
   // Aborts unless the counts, the lists and the index agree.
   void CheckInvariants() const;
 

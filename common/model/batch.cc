@@ -7,6 +7,8 @@ namespace kvrelay {
 
 void Batch::Clear() {
   tokens_.clear();
+  embedded_rows_.clear();
+  embeddings_.clear();
   logit_rows_.clear();
   positions_.clear();
   qo_indptr_.resize(1);
@@ -32,6 +34,12 @@ void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const Pag
   kv_indices_.insert(kv_indices_.end(), pages.begin(), pages.begin() + num_pages);
   kv_indptr_.push_back(static_cast<int32_t>(kv_indices_.size()));
   kv_last_page_len_.push_back(length - (num_pages - 1) * page_size_);
+}
+
+void Batch::SetEmbedding(int row, std::span<const float> embedding) {
+  tokens_[row] = 0;  // any id that can be looked up
+  embedded_rows_.push_back(row);
+  embeddings_.insert(embeddings_.end(), embedding.begin(), embedding.end());
 }
 
 }  // namespace kvrelay

@@ -22,7 +22,14 @@ class Batch {
   void Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
            bool wants_logits);
 
+  // A row's position is its slot, and its input its token's embedding, unless these say otherwise.
+  void SetPosition(int row, int position) { positions_[row] = position; }
+  void SetEmbedding(int row, std::span<const float> embedding);
+
   std::span<const Token> tokens() const { return tokens_; }
+  std::span<const int32_t> embedded_rows() const { return embedded_rows_; }
+  // [embedded_rows().size(), hidden_size]
+  std::span<const float> embeddings() const { return embeddings_; }
   // Ascending indices into tokens().
   std::span<const int32_t> logit_rows() const { return logit_rows_; }
   PagedBatch paged() const {
@@ -32,6 +39,8 @@ class Batch {
  private:
   int page_size_;
   std::vector<Token> tokens_;
+  std::vector<int32_t> embedded_rows_;
+  std::vector<float> embeddings_;
   std::vector<int32_t> logit_rows_;
   std::vector<int32_t> positions_;
   std::vector<int32_t> qo_indptr_ = {0};

@@ -47,6 +47,7 @@ AttentionSpec AttentionOf(const DecoderConfig& config) {
   if (config.rope) {
     spec.rope_frequencies = RopeFrequencies(*config.rope, config.head_dim);
     spec.rope_magnitude = static_cast<float>(config.rope->magnitude);
+    spec.rope_exact_from = config.max_context;
   }
   return spec;
 }
@@ -59,6 +60,8 @@ ModelInfo InfoOf(const DecoderConfig& config, const DecoderWeights& weights) {
           .num_heads = config.num_heads,
           .num_kv_heads = config.num_kv_heads,
           .head_dim = config.head_dim,
+          .hidden_size = config.hidden_size,
+          .attention = AttentionOf(config),
           .num_parameters = weights.num_parameters,
           .weight_bytes = weights.size_bytes,
           .eos_tokens = config.eos_tokens,
@@ -77,7 +80,7 @@ class Decoder final : public Model {
     if (batch.tokens().empty()) return {};
     const PagedBatch paged = batch.paged();
     attention_->Plan(paged, store);
-    Rows hidden = Embed(batch.tokens(), paged.positions);
+    Rows hidden = Inputs(batch);
 
     for (int index = 0; index < config_.num_layers; ++index) {
       const LayerWeights& layer = weights_.layers[index];
@@ -100,12 +103,30 @@ class Decoder final : public Model {
     return Logits(hidden);
   }
 
+  std::span<const float> Embed(std::span<const Token> tokens) override {
+    return tokens.empty() ? std::span<const float>() : backend_.Download(LookUp(tokens));
+  }
+
  private:
-  Rows Embed(std::span<const Token> tokens, std::span<const int32_t> positions) {
+  Rows LookUp(std::span<const Token> tokens) {
     const Rows hidden = hidden_.Get(static_cast<int>(tokens.size()));
     KVRELAY_CHECK(AllBelow(tokens, config_.vocab_size));
     backend_.Embed(*weights_.token_embedding, tokens, WriteMode::kOverwrite, hidden);
+    return hidden;
+  }
+
+  Rows Inputs(const Batch& batch) {
+    const Rows hidden = LookUp(batch.tokens());
+    if (const std::span<const int32_t> rows = batch.embedded_rows(); !rows.empty()) {
+      const std::unique_ptr<Buffer> buffer = backend_.Upload(batch.embeddings());
+      const Rows given{buffer->data(), static_cast<int>(rows.size()), hidden.num_cols,
+                       hidden.num_cols};
+      for (int32_t i = 0; i < given.num_rows; ++i) {
+        backend_.SelectRows(given, {&i, 1}, {hidden.row(rows[i]), 1, hidden.num_cols});
+      }
+    }
     if (weights_.position_embedding) {
+      const std::span<const int32_t> positions = batch.paged().positions;
       KVRELAY_CHECK(AllBelow(positions, config_.max_context));
       backend_.Embed(*weights_.position_embedding, positions, WriteMode::kAdd, hidden);
     }
@@ -170,7 +191,7 @@ class Decoder final : public Model {
   const DecoderWeights weights_;
   Backend& backend_;
   const ModelInfo info_ = InfoOf(config_, weights_);
-  const std::unique_ptr<Attention> attention_ = backend_.CreateAttention(AttentionOf(config_));
+  const std::unique_ptr<Attention> attention_ = backend_.CreateAttention(info_.attention);
 
   Scratch hidden_{backend_, config_.hidden_size};
   Scratch normalized_{backend_, config_.hidden_size};

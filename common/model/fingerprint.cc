@@ -51,6 +51,17 @@ std::string WeightsDigest::Hex() const {
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest), sizeof digest});
 }
 
+std::string DescribeDifferences(const Fingerprint& a, std::string_view a_name, const Fingerprint& b,
+                                std::string_view b_name) {
+  std::vector<std::string> differences;
+  for (const auto& [name, field] : kFingerprintFields) {
+    if (a.*field == b.*field) continue;
+    differences.push_back(
+        Cat(name, " (", a_name, " has ", a.*field, "; ", b_name, " has ", b.*field, ")"));
+  }
+  return absl::StrJoin(differences, " and ");
+}
+
 Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
                             WeightFormat format) {
   return {.architecture = DescribeArchitecture(config),

@@ -5,11 +5,12 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/base/token.h"
 #include "common/model/batch.h"
-#include "kernels/kv_store.h"
+#include "kernels/backend.h"
 
 namespace kvrelay {
 
@@ -25,6 +26,17 @@ struct Fingerprint {
   bool operator==(const Fingerprint&) const = default;
 };
 
+inline constexpr std::pair<const char*, std::string Fingerprint::*> kFingerprintFields[] = {
+    {"architecture", &Fingerprint::architecture},
+    {"shapes", &Fingerprint::shapes},
+    {"rope", &Fingerprint::rope},
+    {"weights", &Fingerprint::weights},
+    {"quantization", &Fingerprint::quantization}};
+
+// Names each field that differs, with the value that each side has. Empty if none does.
+std::string DescribeDifferences(const Fingerprint& a, std::string_view a_name, const Fingerprint& b,
+                                std::string_view b_name);
+
 // What the rest of a worker needs to know of a model.
 struct ModelInfo {
   std::string architecture;  // config.json's model_type
@@ -34,10 +46,16 @@ struct ModelInfo {
   int num_heads = 0;
   int num_kv_heads = 0;
   int head_dim = 0;
+  int hidden_size = 0;
+  AttentionSpec attention;
   int64_t num_parameters = 0;
   int64_t weight_bytes = 0;       // as held by the back end
   std::vector<Token> eos_tokens;  // those of config.json and of generation_config.json
   Fingerprint fingerprint;
+
+  // If not, each of max_context positions has a learned embedding, which no edit can take out
+  // again.
+  bool has_rope() const { return !attention.rope_frequencies.empty(); }
 
   KvGeometry Geometry(int page_size, DType dtype) const {
     return {num_layers, num_kv_heads, head_dim, page_size, dtype};
@@ -56,6 +74,9 @@ class Model {
   // call. Work that only unwanted logits would need is skipped.
   virtual std::span<const float> Forward(const Batch& batch, KvStore& store,
                                          absl::FunctionRef<void(int layer)> on_layer_stored) = 0;
+
+  // The input embeddings [tokens.size(), hidden_size], valid until the next call of either method.
+  virtual std::span<const float> Embed(std::span<const Token> tokens) = 0;
 };
 
 }  // namespace kvrelay

@@ -24,18 +24,6 @@ absl::Status Truncated(const Pieces&... pieces) {
                "; fetch it again");
 }
 
-// The bytes of one element, or 0 for an unknown type.
-int ElementSize(std::string_view dtype) {
-  static constexpr std::pair<std::string_view, int> kSizes[] = {
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1},
-      {"U16", 2},  {"I16", 2}, {"F16", 2}, {"BF16", 2},    {"U32", 4},     {"I32", 4},
-      {"F32", 4},  {"U64", 8}, {"I64", 8}, {"F64", 8}};
-  for (const auto& [name, size] : kSizes) {
-    if (name == dtype) return size;
-  }
-  return 0;
-}
-
 absl::StatusOr<std::vector<int64_t>> ReadSizes(const Json& entry, std::string_view key) {
   const auto is_size = [](const Json& value) {
     return value.is_number_unsigned() &&
@@ -121,6 +109,17 @@ absl::StatusOr<std::string_view> FindHeader(std::string_view file) {
 }
 
 }  // namespace
+
+int ElementSize(std::string_view dtype) {
+  static constexpr std::pair<std::string_view, int> kSizes[] = {
+      {"BOOL", 1}, {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1},
+      {"U16", 2},  {"I16", 2}, {"F16", 2}, {"BF16", 2},    {"U32", 4},     {"I32", 4},
+      {"F32", 4},  {"U64", 8}, {"I64", 8}, {"F64", 8}};
+  for (const auto& [name, size] : kSizes) {
+    if (name == dtype) return size;
+  }
+  return 0;
+}
 
 std::string FormatShape(const Shape& shape) { return Cat("[", absl::StrJoin(shape, ", "), "]"); }
 

@@ -16,6 +16,9 @@ namespace kvrelay {
 
 using Shape = std::vector<int64_t>;
 
+// The bytes of one element, or 0 for an unknown type.
+int ElementSize(std::string_view dtype);
+
 // "[3, 4]".
 std::string FormatShape(const Shape& shape);
 

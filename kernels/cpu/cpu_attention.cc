@@ -98,7 +98,7 @@ class CpuAttention final : public Attention {
     pool_.ForEach(num_rows, int64_t{kCyclesPerTurn} * num_frequencies_, [&](int row) {
       float* turns = TurnsOf(row);
       for (int i = 0; i < num_frequencies_; ++i) {
-        const double angle = static_cast<float>(positions[row]) * spec_.rope_frequencies[i];
+        const double angle = spec_.RopeAngle(positions[row], i);
         turns[i] = static_cast<float>(std::cos(angle) * spec_.rope_magnitude);
         turns[i + num_frequencies_] = static_cast<float>(std::sin(angle) * spec_.rope_magnitude);
       }

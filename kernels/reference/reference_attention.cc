@@ -163,7 +163,7 @@ class ReferenceAttention final : public Attention {
   void Rotate(int position, float* head) const {
     const size_t half = spec_.rope_frequencies.size();
     for (size_t i = 0; i < half; ++i) {
-      const double angle = static_cast<float>(position) * spec_.rope_frequencies[i];
+      const double angle = spec_.RopeAngle(position, static_cast<int>(i));
       const double cosine = std::cos(angle) * spec_.rope_magnitude;
       const double sine = std::sin(angle) * spec_.rope_magnitude;
       const double x = head[i];

@@ -8,10 +8,10 @@
 #include <thread>
 
 #include "common/base/clock.h"
+#include "common/base/file_lock.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/hub/checksum.h"
-#include "common/model/hub/file_lock.h"
 #include "common/model/hub/progress.h"
 
 namespace kvrelay::hub {

@@ -1,4 +1,4 @@
-#include "common/model/hub/file_lock.h"
+#include "common/base/file_lock.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -9,7 +9,7 @@
 
 #include "common/base/status.h"
 
-namespace kvrelay::hub {
+namespace kvrelay {
 
 absl::StatusOr<bool> FileLock::TryAcquire() {
   Release();
@@ -29,4 +29,4 @@ void FileLock::Release() {
   fd_ = -1;
 }
 
-}  // namespace kvrelay::hub
+}  // namespace kvrelay

@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-namespace kvrelay::hub {
+namespace kvrelay {
 
 // An exclusive flock(2), the kind that huggingface_hub takes. It ends with this object or with
 // its process, so a crash leaves no stale lock. Not thread-safe; two objects exclude each other.
@@ -25,4 +25,4 @@ class FileLock {
   int fd_ = -1;
 };
 
-}  // namespace kvrelay::hub
+}  // namespace kvrelay

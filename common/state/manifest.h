@@ -1,0 +1,85 @@
+// A KV state dict without its tensors. docs/kv-state.md specifies its forms on the wire and on
+// disk.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/token.h"
+#include "common/kv/positions.h"
+#include "common/model/model.h"
+
+namespace kvrelay {
+
+inline constexpr int kStateVersion = 1;
+inline constexpr int kMaxStateSequences = 4096;
+inline constexpr int kMaxStateTokens = 1 << 26;  // over all sequences
+
+struct StateSequence {
+  std::vector<int> pages;
+  std::vector<Token> tokens;  // one for each slot
+  Positions positions;
+  std::string chat_json;  // may be empty
+
+  int size() const { return static_cast<int>(tokens.size()); }
+};
+
+// Its KV is addressed by slot: page * page_size + the slot in that page.
+struct StateManifest {
+  bool is_dense = false;  // sequence i has page i, unless it is empty
+  std::optional<Fingerprint> fingerprint;
+  KvGeometry geometry;
+  int num_pages = 0;
+  std::vector<StateSequence> sequences;
+  bool derived_from_tokens = false;
+
+  const char* format() const { return is_dense ? "dense" : "paged"; }
+};
+
+// The lists of a manifest as the wire and files hold them, sequence after sequence.
+struct StateLists {
+  std::vector<std::vector<int>> page_tables;
+  std::vector<int> seq_lens;
+  std::vector<Token> tokens;              // empty if they are not known
+  std::vector<Positions::Run> positions;  // empty if they count from 0
+  std::vector<int> next_position;         // may be empty too
+  std::vector<std::string> chats_json;    // likewise
+};
+
+StateLists ListsOf(const StateManifest& manifest);
+
+// Sets `is_dense`, or refuses a format or a version that is not ours.
+absl::Status SetFormat(std::string_view format, int version, StateManifest& manifest);
+
+// Fills the sequences of a manifest whose other fields are set, and validates the whole of it.
+absl::Status SetSequences(const StateLists& lists, StateManifest& manifest);
+
+// Checks that chunks come as kv_state.proto says, and that they leave nothing out.
+class Coverage {
+ public:
+  explicit Coverage(const StateManifest& manifest);
+
+  // Takes note of a chunk. Returns the parts of it that some sequence uses.
+  absl::StatusOr<std::vector<SlotRange>> Add(int layer, int first, int count, int64_t size_bytes);
+  absl::Status CheckComplete() const;
+
+  // Ascending.
+  const std::vector<SlotRange>& used() const { return used_; }
+
+ private:
+  struct Layer {
+    int next = 0;
+    int num_covered = 0;
+  };
+
+  const int num_slots_;
+  const int64_t slot_bytes_;
+  int num_used_ = 0;
+  std::vector<SlotRange> used_;
+  std::vector<Layer> layers_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,1 @@
+kvrelay_test(state SOURCES state_test.cc DEPS kvrelay_state)
