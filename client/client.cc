@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/base/status.h"
+#include "client/connection.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 
 namespace kvrelay {
@@ -57,66 +57,18 @@ bool Connects(grpc::Channel& channel, std::chrono::milliseconds timeout) {
   }
 }
 
+void MergeInjected(const v1::Injected& injected, bool has_logprobs, v1::Choice& output) {
+  const int num_kept = std::min(injected.token_position(), output.token_ids_size());
+  output.mutable_token_ids()->Truncate(num_kept);
+  output.mutable_token_ids()->MergeFrom(injected.token_ids());
+  output.set_text(output.text().substr(0, injected.text_offset()) + injected.text());
+  output.clear_finish_reason();
+  if (!has_logprobs) return;
+  while (output.logprobs_size() > num_kept) output.mutable_logprobs()->RemoveLast();
+  while (output.logprobs_size() < output.token_ids_size()) output.add_logprobs();
+}
+
 }  // namespace
-
-class Client::Connection {
- public:
-  Connection(std::string target, const std::shared_ptr<grpc::Channel>& channel,
-             const ClientOptions& options)
-      : target_(std::move(target)), stub_(std::make_unique<Stub>(channel)), options_(options) {}
-
-  const std::string& target() const { return target_; }
-
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
-                                const Request& request) const {
-    grpc::ClientContext context;
-    SetDeadline(context);
-    Response response;
-    KVRELAY_RETURN_IF_ERROR(Convert((*stub_.*method)(&context, request, &response)));
-    return response;
-  }
-
-  absl::Status Stream(const v1::GenerateRequest& request, const StreamCallback& on_piece) const {
-    grpc::ClientContext context;
-    SetDeadline(context);
-    const auto reader = stub_->GenerateStream(&context, request);
-    bool cancelled = false;
-    for (v1::GenerateStreamResponse piece; reader->Read(&piece);) {
-      if (cancelled || on_piece(piece)) continue;
-      cancelled = true;
-      context.TryCancel();
-    }
-    const grpc::Status status = reader->Finish();
-    return cancelled ? absl::CancelledError("cancelled by the caller") : Convert(status);
-  }
-
- private:
-  void SetDeadline(grpc::ClientContext& context) const {
-    if (!options_.timeout) return;
-    context.set_deadline(std::chrono::system_clock::now() + *options_.timeout);
-  }
-
-  absl::Status Convert(const grpc::Status& status) const {
-    // The two libraries number their codes alike.
-    const auto code = static_cast<absl::StatusCode>(status.error_code());
-    const std::string message = status.error_message();
-    if (code == absl::StatusCode::kUnavailable) return Error(code, target_, ": ", message);
-    if (code == absl::StatusCode::kUnimplemented && message.empty()) {
-      return Error(code, target_, " is not a decode worker; is it the prefill worker's port?");
-    }
-    if (code == absl::StatusCode::kDeadlineExceeded && options_.timeout) {
-      return Error(code, target_, " did not finish within the timeout of ",
-                   options_.timeout->count() / 1e3, " s: ", message);
-    }
-    return Error(code, message);
-  }
-
-  std::string target_;
-  std::unique_ptr<Stub> stub_;
-  ClientOptions options_;
-};
 
 Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::move(connection)) {}
 
@@ -141,7 +93,51 @@ absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest&
 
 absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
                                     const StreamCallback& on_piece) const {
-  return connection_->Stream(request, on_piece);
+  grpc::ClientContext context;
+  connection_->SetDeadline(context);
+  Stub stub(connection_->channel());
+  return connection_->ReadAll<v1::GenerateStreamResponse>(
+      context, *stub.GenerateStream(&context, request), [&](const auto& piece) {
+        return on_piece(piece) ? absl::OkStatus() : absl::CancelledError("cancelled by the caller");
+      });
+}
+
+absl::StatusOr<v1::GenerateResponse> Client::Interact(const v1::GenerateRequest& request,
+                                                      const Watcher& watch) const {
+  grpc::ClientContext context;
+  connection_->SetDeadline(context);
+  Stub stub(connection_->channel());
+  const auto stream = stub.Interact(&context);
+  v1::InteractRequest message;
+  *message.mutable_start() = request;
+  stream->Write(message);  // if a write fails, the next read says why
+
+  v1::GenerateResponse response;
+  v1::Choice& output = *response.add_choices();
+  bool awaits_answer = false;
+  const auto take = [&](const v1::InteractResponse& event) {
+    if (event.has_injected()) {
+      awaits_answer = false;
+      MergeInjected(event.injected(), request.has_logprobs(), output);
+      return absl::OkStatus();
+    }
+    MergePiece(event.piece(), response);
+    if (awaits_answer) return absl::OkStatus();
+    if (std::optional<v1::Injection> injection = watch(output)) {
+      *message.mutable_inject() = *std::move(injection);
+      stream->Write(message);
+      awaits_answer = true;
+    } else if (output.finish_reason() != v1::FINISH_REASON_UNSPECIFIED) {
+      stream->WritesDone();
+    }
+    return absl::OkStatus();
+  };
+  KVRELAY_RETURN_IF_ERROR(connection_->ReadAll<v1::InteractResponse>(context, *stream, take));
+  return response;
+}
+
+absl::StatusOr<v1::EmbedResponse> Client::Embed(const v1::EmbedRequest& request) const {
+  return connection_->Call(&Stub::Embed, request);
 }
 
 absl::StatusOr<v1::TokenizeResponse> Client::Tokenize(const v1::TokenizeRequest& request) const {

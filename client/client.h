@@ -4,13 +4,15 @@
 #include <absl/status/statusor.h>
 
 #include <chrono>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
-#include "kvrelay/v1/inference.pb.h"
+#include "kvrelay/v1/session.pb.h"
 
 namespace kvrelay {
 
@@ -21,12 +23,24 @@ struct ClientOptions {
   std::chrono::milliseconds connect_timeout{5'000};
 };
 
+// The form of a file that Client::SavePrefill() writes.
+struct PrefillFormat {
+  bool dense = false;
+  int page_size = 0;  // 0 for the worker's
+  // Takes effect only if it is smaller than the worker's.
+  v1::DType dtype = v1::D_TYPE_UNSPECIFIED;
+};
+
 // A connection to one decode worker. A call returns the worker's own status code and message.
 // Thread-safe, and cheap to copy: copies share the connection.
 class Client {
  public:
   // Runs on the calling thread for each piece of a stream. Returning false cancels the request.
   using StreamCallback = std::function<bool(const v1::GenerateStreamResponse&)>;
+
+  // Runs on the calling thread whenever the output has grown, and gets all of it. Injected tokens
+  // have empty logprobs.
+  using Watcher = std::function<std::optional<v1::Injection>(const v1::Choice& output)>;
 
   // `targets` is "HOST:PORT" or a comma list of them, tried in order until one connects.
   static absl::StatusOr<Client> Connect(std::string_view targets,
@@ -39,7 +53,33 @@ class Client {
   // Returns when the stream ends: with kCancelled if `on_piece` ended it.
   absl::Status GenerateStream(const v1::GenerateRequest& request,
                               const StreamCallback& on_piece) const;
+  // Returns when the output has finished and `watch` has nothing more to inject.
+  absl::StatusOr<v1::GenerateResponse> Interact(const v1::GenerateRequest& request,
+                                                const Watcher& watch) const;
 
+  absl::StatusOr<v1::CreateSessionResponse> CreateSession(
+      const v1::CreateSessionRequest& request) const;
+  absl::StatusOr<v1::GetSessionResponse> GetSession(const v1::GetSessionRequest& request) const;
+  absl::StatusOr<v1::ListSessionsResponse> ListSessions(
+      const v1::ListSessionsRequest& request) const;
+  absl::StatusOr<v1::AppendToSessionResponse> AppendToSession(
+      const v1::AppendToSessionRequest& request) const;
+  absl::StatusOr<v1::ForkSessionResponse> ForkSession(const v1::ForkSessionRequest& request) const;
+  absl::StatusOr<v1::EditSessionResponse> EditSession(const v1::EditSessionRequest& request) const;
+  absl::StatusOr<v1::DeleteSessionResponse> DeleteSession(
+      const v1::DeleteSessionRequest& request) const;
+
+  // These stream state-dict files, in bounded memory. A file appears whole or not at all.
+  absl::Status ExportSessions(const v1::ExportSessionsRequest& request,
+                              const std::filesystem::path& file) const;
+  // `open` needs no manifest.
+  absl::StatusOr<v1::ImportSessionsResponse> ImportSessions(const std::filesystem::path& file,
+                                                            const v1::ImportOpen& open) const;
+  // The one call for a connection to a prefill worker.
+  absl::Status SavePrefill(std::span<const int32_t> tokens, const PrefillFormat& format,
+                           const std::filesystem::path& file) const;
+
+  absl::StatusOr<v1::EmbedResponse> Embed(const v1::EmbedRequest& request) const;
   absl::StatusOr<v1::TokenizeResponse> Tokenize(const v1::TokenizeRequest& request) const;
   absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& request) const;
   absl::StatusOr<v1::GetModelInfoResponse> GetModelInfo() const;

@@ -1,4 +1,5 @@
 kvrelay_library(decode_service
-  SOURCES decode_role.cc generate_call.cc generation_proto.cc prompt_encoder.cc remote_prefill.cc
-  DEPS kvrelay_template kvrelay_transfer kvrelay_worker)
+  SOURCES decode_role.cc generate_call.cc generation_proto.cc interaction.cc interaction_output.cc
+          prompt_encoder.cc remote_prefill.cc session_service.cc turn.cc
+  DEPS kvrelay_sessions kvrelay_template kvrelay_transfer kvrelay_worker)
 kvrelay_program(kvrelay-decode SOURCES main.cc DEPS kvrelay_decode_service)

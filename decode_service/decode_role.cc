@@ -3,9 +3,11 @@
 #include "common/base/status.h"
 #include "common/base/version.h"
 #include "common/engine/validate.h"
-#include "common/rpc/convert.h"
+#include "common/rpc/blocking_call.h"
 #include "common/text/utf8.h"
 #include "decode_service/generate_call.h"
+#include "decode_service/interaction.h"
+#include "decode_service/session_service.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 
 namespace kvrelay {
@@ -32,10 +34,20 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
         remote_(remote, context),
         generator_(context.engine, encoder_->tokenizer(),
                    remote.workers.empty() ? nullptr : &remote_),
-        text_work_(kTextThreads, context.options.engine.max_jobs) {}
+        text_work_(kTextThreads, context.options.engine.max_jobs),
+        session_work_(context.options.engine.max_jobs, /*max_waiting=*/0) {}
 
-  grpc::Service& service() override { return *this; }
-  std::string service_name() const override { return v1::InferenceService::service_full_name(); }
+  absl::Status OpenSessions(SessionOptions options) {
+    options.patience = context_.options.stall_timeout;
+    KVRELAY_ASSIGN_OR_RETURN(sessions_, Sessions::Open(context_.engine, generator_, options));
+    session_service_ = CreateSessionService(call_context());
+    return absl::OkStatus();
+  }
+
+  std::vector<NamedService> services() override {
+    return {{*this, v1::InferenceService::service_full_name()},
+            {*session_service_, kSessionServiceName}};
+  }
 
   std::vector<Counter> Counters(const EngineStats& stats) const override {
     const EngineTotals& totals = stats.totals;
@@ -44,6 +56,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
         {"remote_tokens", "Prompt tokens whose KV a prefill worker sent.",
          totals.num_remote_tokens},
         {"kv_bytes_received", "KV payload received.", totals.kv_bytes_received},
+        {"kv_bytes_uploaded", "Sessions' KV sent to prefill workers.", totals.kv_bytes_uploaded},
         {"handoffs", "Hand-offs begun.", totals.num_handoffs},
         {"fallbacks", "Failed hand-offs whose rest was computed here.", totals.num_fallbacks},
         {"preemptions", "Choices that gave up their pages to older ones.", stats.num_preemptions},
@@ -51,19 +64,63 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   }
 
  private:
+  GenerateContext call_context() {
+    return {*encoder_,  generator_,    *sessions_,
+            text_work_, session_work_, context_.options.stall_timeout};
+  }
+
   grpc::ServerUnaryReactor* Generate(Context*, const v1::GenerateRequest* request,
                                      v1::GenerateResponse* response) override {
-    return StartUnaryGenerate({*encoder_, generator_, text_work_}, *request, *response);
+    return StartUnaryGenerate(call_context(), *request, *response);
   }
 
   grpc::ServerWriteReactor<v1::GenerateStreamResponse>* GenerateStream(
       Context*, const v1::GenerateRequest* request) override {
-    return StartStreamingGenerate({*encoder_, generator_, text_work_}, *request);
+    return StartStreamingGenerate(call_context(), *request);
   }
 
-  grpc::ServerUnaryReactor* Tokenize(Context* context, const v1::TokenizeRequest* request,
+  InteractReactor* Interact(Context* context) override {
+    return StartInteraction(call_context(), *context);
+  }
+
+  grpc::ServerUnaryReactor* Embed(Context*, const v1::EmbedRequest* request,
+                                  v1::EmbedResponse* response) override {
+    return ReplyAfter(session_work_,
+                      [this, request, response](auto&&) { return Embed(*request, *response); });
+  }
+
+  absl::Status Embed(const v1::EmbedRequest& request, v1::EmbedResponse& response) const {
+    std::vector<Token> tokens(request.token_ids().ids().begin(), request.token_ids().ids().end());
+    if (request.has_text()) {
+      KVRELAY_ASSIGN_OR_RETURN(tokens,
+                               encoder_->EncodeText(request.text(), /*add_special_tokens=*/true));
+    }
+    const ModelInfo& info = context_.engine.model_info();
+    KVRELAY_RETURN_IF_ERROR(ValidateTokens("token_ids", tokens, info.vocab_size));
+    if (const size_t limit = kMaxMessageBytes / sizeof(float) / info.hidden_size;
+        tokens.size() > limit) {
+      return InvalidArgument(tokens.size(), " tokens are too many for one reply; embed at most ",
+                             limit);
+    }
+    response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
+    v1::Embeddings& embeddings = *response.mutable_embeddings();
+    embeddings.set_hidden_size(info.hidden_size);
+    context_.engine.Call([&](Shelf&, Model& model) {
+      // In pieces, since the model keeps a buffer as large as the largest.
+      constexpr size_t kPieceTokens = 256;
+      for (std::span<const Token> rest = tokens; !rest.empty();) {
+        const size_t count = std::min(kPieceTokens, rest.size());
+        const std::span<const float> values = model.Embed(rest.first(count));
+        embeddings.mutable_values()->Add(values.begin(), values.end());
+        rest = rest.subspan(count);
+      }
+    });
+    return absl::OkStatus();
+  }
+
+  grpc::ServerUnaryReactor* Tokenize(Context*, const v1::TokenizeRequest* request,
                                      v1::TokenizeResponse* response) override {
-    return ReplyAfter(context, [this, request, response]() -> absl::Status {
+    return ReplyAfter(text_work_, [this, request, response](auto&&) -> absl::Status {
       const bool add_special = !request->has_add_special_tokens() || request->add_special_tokens();
       KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens,
                                request->has_chat()
@@ -74,9 +131,9 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     });
   }
 
-  grpc::ServerUnaryReactor* Detokenize(Context* context, const v1::DetokenizeRequest* request,
+  grpc::ServerUnaryReactor* Detokenize(Context*, const v1::DetokenizeRequest* request,
                                        v1::DetokenizeResponse* response) override {
-    return ReplyAfter(context, [this, request, response]() -> absl::Status {
+    return ReplyAfter(text_work_, [this, request, response](auto&&) -> absl::Status {
       const Tokenizer& tokenizer = encoder_->tokenizer();
       const std::span<const Token> tokens = AsSpan(request->token_ids());
       if (tokens.size() > kMaxDetokenizeTokens) {
@@ -102,6 +159,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     response->set_num_heads(model.num_heads);
     response->set_num_kv_heads(model.num_kv_heads);
     response->set_head_dim(model.head_dim);
+    response->set_hidden_size(model.hidden_size);
     for (const Token token : generator_.eos_tokens()) response->add_eos_token_ids(token);
     response->set_has_chat_template(encoder_->has_chat_template());
     *response->mutable_fingerprint() = ToProto(model.fingerprint);
@@ -138,30 +196,27 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     return Reply(context);
   }
 
-  // Replies with the result of `work`, which runs off gRPC's threads.
-  template <typename Work>
-  grpc::ServerUnaryReactor* ReplyAfter(Context* context, Work work) {
-    grpc::ServerUnaryReactor* const reactor = context->DefaultReactor();
-    if (!text_work_.Submit([reactor, work] { reactor->Finish(ToGrpc(work())); })) {
-      reactor->Finish(ToGrpc(TextQueueFull()));
-    }
-    return reactor;
-  }
-
   const RoleContext context_;
   const std::shared_ptr<const PromptEncoder> encoder_;
   const std::vector<Address> prefill_workers_;
   RemotePrefill remote_;
   const Generator generator_;
-  WorkQueue text_work_;  // last, since its tasks use all of the above
+  std::unique_ptr<Sessions> sessions_;
+  std::unique_ptr<grpc::Service> session_service_;
+  // Last, since their tasks use all of the above.
+  WorkQueue text_work_;
+  WorkQueue session_work_;
 };
 
 }  // namespace
 
 RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
-                              RemotePrefillOptions remote) {
-  return [encoder = std::move(encoder), remote = std::move(remote)](const RoleContext& context) {
-    return std::make_unique<DecodeRole>(context, encoder, remote);
+                              RemotePrefillOptions remote, SessionOptions sessions) {
+  return [encoder = std::move(encoder), remote = std::move(remote), sessions = std::move(sessions)](
+             const RoleContext& context) -> absl::StatusOr<std::unique_ptr<Role>> {
+    auto role = std::make_unique<DecodeRole>(context, encoder, remote);
+    KVRELAY_RETURN_IF_ERROR(role->OpenSessions(sessions));
+    return role;
   };
 }
 

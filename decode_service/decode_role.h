@@ -5,11 +5,13 @@
 #include "common/worker/worker.h"
 #include "decode_service/prompt_encoder.h"
 #include "decode_service/remote_prefill.h"
+#include "decode_service/sessions/session.h"
 
 namespace kvrelay {
 
-// Serves kvrelay.v1.InferenceService. Without prefill workers, it computes every prompt itself.
+// Serves InferenceService and SessionService. Without prefill workers, it computes every prompt
+// itself.
 RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
-                              RemotePrefillOptions remote);
+                              RemotePrefillOptions remote, SessionOptions sessions);
 
 }  // namespace kvrelay

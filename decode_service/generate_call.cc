@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/rpc/convert.h"
 #include "decode_service/generation_proto.h"
+#include "decode_service/turn.h"
 
 namespace kvrelay {
 namespace {
@@ -27,12 +28,15 @@ class GenerateCall : public Reactor {
     GenerationRequest request = FromProto(proto);
     id_ = request.id;
     seed_ = request.sampling.seed;
-    const bool is_queued =
-        context.text_work.Submit([this, context, &proto, request = std::move(request)]() mutable {
-          const absl::Status status = Generate(context, proto, std::move(request));
-          if (!status.ok()) OnUpdate({.outcome = status});
-        });
-    if (!is_queued) OnUpdate({.outcome = TextQueueFull()});
+    const bool is_turn = !proto.session_id().empty();
+    auto work = [this, context, &proto, is_turn, request = std::move(request)]() mutable {
+      const absl::Status status = is_turn ? TakeTurn(context, proto, std::move(request))
+                                          : Generate(context, proto, std::move(request));
+      if (is_turn || !status.ok()) OnUpdate({.outcome = status});
+    };
+    if (!(is_turn ? context.session_work : context.text_work).Submit(std::move(work))) {
+      OnUpdate({.outcome = TooManyCalls()});
+    }
   }
 
  protected:
@@ -53,12 +57,29 @@ class GenerateCall : public Reactor {
   absl::Status Generate(const GenerateContext& context, const v1::GenerateRequest& proto,
                         GenerationRequest request) {
     if (cancel_.stop_requested()) return absl::CancelledError("the caller cancelled");
-    KVRELAY_ASSIGN_OR_RETURN(request.prompt, context.encoder.EncodePrompt(proto));
+    KVRELAY_RETURN_IF_ERROR(context.encoder.SetPrompt(proto, request));
     const auto sink = [this](const GenerationUpdate& update) {
       if (update.outcome) Log(update);
       OnUpdate(update);
     };
     return context.generator.Start(std::move(request), sink, cancel_.get_token());
+  }
+
+  // Blocks until the session has the turn, so that a status of OK means that it does.
+  absl::Status TakeTurn(const GenerateContext& context, const v1::GenerateRequest& proto,
+                        GenerationRequest request) {
+    const std::stop_token cancel = cancel_.get_token();
+    KVRELAY_ASSIGN_OR_RETURN(
+        Turn turn, Turn::Begin(context.sessions, context.encoder, proto, request, cancel));
+    std::string answer;
+    const auto on_steps = [&](const GenerationUpdate& update) {
+      for (const ChoiceStep& step : update.steps) answer += step.text;
+      OnUpdate(update);
+    };
+    KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate last,
+                             context.generator.Run(std::move(request), cancel, on_steps));
+    Log(last);
+    return turn.Commit(*last.kept, answer, cancel).status();
   }
 
   void Log(const GenerationUpdate& update) const {
@@ -138,11 +159,6 @@ class StreamingCall final
 };
 
 }  // namespace
-
-absl::Status TextQueueFull() {
-  return absl::ResourceExhaustedError(
-      "too many requests are waiting to be tokenised (--max-requests); try again later");
-}
 
 grpc::ServerUnaryReactor* StartUnaryGenerate(const GenerateContext& context,
                                              const v1::GenerateRequest& request,

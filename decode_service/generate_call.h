@@ -7,6 +7,7 @@
 #include "common/base/work_queue.h"
 #include "common/engine/generator.h"
 #include "decode_service/prompt_encoder.h"
+#include "decode_service/sessions/sessions.h"
 #include "kvrelay/v1/inference.pb.h"
 
 namespace kvrelay {
@@ -14,11 +15,11 @@ namespace kvrelay {
 struct GenerateContext {
   const PromptEncoder& encoder;
   const Generator& generator;
-  WorkQueue& text_work;  // tokenising a long prompt must not hold up gRPC's own threads
+  Sessions& sessions;
+  WorkQueue& text_work;     // tokenising a long prompt must not hold up gRPC's own threads
+  WorkQueue& session_work;  // a thread for each call that waits on a session or on its caller
+  Duration stall_timeout;
 };
-
-// The status of a call for which `text_work` has no room.
-absl::Status TextQueueFull();
 
 grpc::ServerUnaryReactor* StartUnaryGenerate(const GenerateContext& context,
                                              const v1::GenerateRequest& request,

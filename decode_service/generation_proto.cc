@@ -49,7 +49,14 @@ GenerationRequest FromProto(const v1::GenerateRequest& proto) {
                             .skip_special_tokens = !proto.keep_special_tokens()};
   if (proto.has_n()) request.num_choices = proto.n();
   if (proto.has_logprobs()) request.num_logprobs = proto.logprobs();
+  if (proto.has_window()) request.window = FromProto(proto.window());
   return request;
+}
+
+Window FromProto(const v1::Window& proto) {
+  Window window{proto.sink(), proto.recent()};
+  if (proto.has_frame_tokens()) window.frame_tokens = proto.frame_tokens();
+  return window;
 }
 
 v1::Usage ToProto(const Usage& usage) {
@@ -60,6 +67,7 @@ v1::Usage ToProto(const Usage& usage) {
   proto.set_completion_tokens(usage.num_completion_tokens);
   proto.set_kv_bytes_received(usage.kv_bytes_received);
   proto.set_shared_pages(usage.num_shared_pages);
+  proto.set_kv_bytes_uploaded(usage.kv_bytes_uploaded);
   proto.set_fallback(usage.fallback);
   return proto;
 }

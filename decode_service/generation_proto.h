@@ -9,6 +9,8 @@ namespace kvrelay {
 // All but the prompt. What is absent keeps its default, or is made up: the id and the seed.
 GenerationRequest FromProto(const v1::GenerateRequest& proto);
 
+Window FromProto(const v1::Window& proto);
+
 v1::Usage ToProto(const Usage& usage);
 v1::Timing ToProto(const Timing& timing);
 

@@ -1,7 +1,9 @@
 #include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
 #include "common/base/status.h"
+#include "common/base/units.h"
 #include "common/worker/devices.h"
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
@@ -18,6 +20,25 @@ absl::StatusOr<std::vector<Address>> ParseAddressList(const std::string& text) {
   return addresses;
 }
 
+std::vector<Flag> SessionFlags(SessionOptions& sessions) {
+  const auto folder = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
+  const auto seconds = [](const std::string& text) -> absl::StatusOr<double> {
+    double value = 0;
+    if (absl::SimpleAtod(text, &value) && value >= 0 && value <= kMaxTtlSeconds) return value;
+    return InvalidArgument("\"", text, "\" is not a number of seconds");
+  };
+  return {ParsedFlag("state-dir", "FOLDER", sessions.state_dir, folder,
+                     "Where sessions are kept, so that they outlive the worker"),
+          IntFlag("max-sessions", sessions.max_sessions, 0, 1 << 20, "Sessions at one time"),
+          ParsedFlag("session-ttl", "SECONDS", sessions.ttl_seconds, seconds,
+                     "How long a session outlives its last change, unless it says otherwise "
+                     "(default 0: for ever)"),
+          ParsedFlag(
+              "session-memory", "SIZE", sessions.memory_bytes, ParseBytes,
+              "Without --state-dir, the KV that edited and imported sessions may hold (default a "
+              "quarter of the memory limit)")};
+}
+
 int Main(int argc, char** argv) {
   WorkerOptions options;
   options.listen.port = 7100;
@@ -30,6 +51,11 @@ int Main(int argc, char** argv) {
   flags.push_back(SecondsFlag("prefill-timeout", remote.queue_timeout,
                               "How long a live prefill worker may take to send the next KV"));
   flags.push_back(WireDTypeFlag(remote.wire_dtype));
+  flags.push_back(ChoiceFlag("history-upload", {"on", "off"},
+                             "Whether a prefill worker that lacks a session's KV is sent it",
+                             [&](int index) { remote.uploads_history = index == 0; }));
+  SessionOptions sessions{.memory_bytes = options.resources.memory_bytes / 4};
+  std::ranges::move(SessionFlags(sessions), std::back_inserter(flags));
   if (const std::optional<int> exit_code =
           ParseFlags(argc, argv, "kvrelay's decode worker: generates text for clients.", flags)) {
     return *exit_code;
@@ -37,7 +63,7 @@ int Main(int argc, char** argv) {
 
   const auto load_role = [&](const std::filesystem::path& folder) -> absl::StatusOr<RoleFactory> {
     KVRELAY_ASSIGN_OR_RETURN(auto encoder, PromptEncoder::Load(folder));
-    return DecodeRoleFactory(std::move(encoder), remote);
+    return DecodeRoleFactory(std::move(encoder), remote, sessions);
   };
   return RunWorker({"kvrelay-decode", CreateBackend, load_role}, options);
 }

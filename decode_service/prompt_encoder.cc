@@ -22,7 +22,7 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeText(std::string_view te
   return tokenizer_->Encode(text, add_special_tokens);
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat) const {
+absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
   if (!chat_template_) {
     return Error(absl::StatusCode::kFailedPrecondition,
                  "this model has no chat template; send the prompt as text or as token ids");
@@ -37,24 +37,78 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& cha
   }
   const ChatOptions options{!chat.has_add_generation_prompt() || chat.add_generation_prompt(),
                             chat.template_variables_json()};
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, chat_template_->Render(messages, options));
+  return chat_template_->Render(messages, options);
+}
+
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat) const {
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Render(chat));
   // A template writes its own BOS.
   return EncodeText(text, /*add_special_tokens=*/false);
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodePrompt(
-    const v1::GenerateRequest& request) const {
-  switch (request.prompt_case()) {
-    case v1::GenerateRequest::kText:
-      return EncodeText(request.text(), /*add_special_tokens=*/true);
-    case v1::GenerateRequest::kChat:
-      return EncodeChat(request.chat());
-    case v1::GenerateRequest::kTokenIds:
-      return std::vector<Token>(request.token_ids().ids().begin(), request.token_ids().ids().end());
-    case v1::GenerateRequest::PROMPT_NOT_SET:
-      break;
+absl::Status PromptEncoder::AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
+                                       Embeddings& embeddings) const {
+  if (part.has_text()) {
+    KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> encoded,
+                             EncodeText(part.text(), /*add_special_tokens=*/tokens.empty()));
+    tokens.insert(tokens.end(), encoded.begin(), encoded.end());
+  } else if (part.has_token_ids()) {
+    tokens.insert(tokens.end(), part.token_ids().ids().begin(), part.token_ids().ids().end());
+  } else if (part.has_embeddings()) {
+    const auto& values = part.embeddings().values();
+    const int hidden_size = part.embeddings().hidden_size();
+    const size_t num_before = embeddings.indices.size();
+    if (hidden_size < 1 || values.size() % hidden_size != 0 ||
+        embeddings.values.size() != num_before * hidden_size) {
+      return InvalidArgument(
+          "embeddings need a hidden_size that is the same in every part and divides "
+          "their number of values, not ",
+          hidden_size, " for ", values.size());
+    }
+    embeddings.values.insert(embeddings.values.end(), values.begin(), values.end());
+    for (int row = 0; row < values.size() / hidden_size; ++row) {
+      embeddings.indices.push_back(std::ssize(tokens));
+      tokens.push_back(kNoToken);
+    }
+  } else {
+    return InvalidArgument("a part of the prompt is empty; set text, token_ids or embeddings");
   }
-  return InvalidArgument("the request has no prompt; set text, token_ids or chat");
+  return absl::OkStatus();
+}
+
+absl::Status PromptEncoder::AppendPrompt(const v1::GenerateRequest& proto,
+                                         GenerationRequest& request) const {
+  v1::PromptParts single;
+  switch (proto.prompt_case()) {
+    case v1::GenerateRequest::kText:
+      single.add_parts()->set_text(proto.text());
+      break;
+    case v1::GenerateRequest::kTokenIds:
+      *single.add_parts()->mutable_token_ids() = proto.token_ids();
+      break;
+    case v1::GenerateRequest::kChat: {
+      KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, EncodeChat(proto.chat()));
+      single.add_parts()->mutable_token_ids()->mutable_ids()->Add(tokens.begin(), tokens.end());
+      break;
+    }
+    case v1::GenerateRequest::kParts:
+      break;
+    case v1::GenerateRequest::PROMPT_NOT_SET:
+      return InvalidArgument("the request has no prompt; set text, token_ids, chat or parts");
+  }
+  Embeddings embeddings;
+  for (const v1::PromptPart& part : (proto.has_parts() ? proto.parts() : single).parts()) {
+    KVRELAY_RETURN_IF_ERROR(AppendPart(part, request.prompt, embeddings));
+  }
+  if (!embeddings.indices.empty())
+    request.embeddings = std::make_shared<Embeddings>(std::move(embeddings));
+  return absl::OkStatus();
+}
+
+absl::Status PromptEncoder::SetPrompt(const v1::GenerateRequest& proto,
+                                      GenerationRequest& request) const {
+  if (proto.resend()) return InvalidArgument("resend needs a session_id");
+  return AppendPrompt(proto, request);
 }
 
 }  // namespace kvrelay

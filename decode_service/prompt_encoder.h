@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/engine/request.h"
 #include "common/text/template/chat_template.h"
 #include "common/text/tokenizer.h"
 #include "kvrelay/v1/inference.pb.h"
@@ -24,13 +25,21 @@ class PromptEncoder {
 
   absl::StatusOr<std::vector<Token>> EncodeText(std::string_view text,
                                                 bool add_special_tokens) const;
+  absl::StatusOr<std::string> Render(const v1::Chat& chat) const;
   absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat) const;
-  absl::StatusOr<std::vector<Token>> EncodePrompt(const v1::GenerateRequest& request) const;
+
+  // Adds the prompt of `proto` to the tokens of `request`, and its embeddings if it has any.
+  absl::Status AppendPrompt(const v1::GenerateRequest& proto, GenerationRequest& request) const;
+  // The same for a request that names no session.
+  absl::Status SetPrompt(const v1::GenerateRequest& proto, GenerationRequest& request) const;
 
   const Tokenizer& tokenizer() const { return *tokenizer_; }
   bool has_chat_template() const { return chat_template_ != nullptr; }
 
  private:
+  absl::Status AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
+                          Embeddings& embeddings) const;
+
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<ChatTemplate> chat_template_;
 };

@@ -20,6 +20,7 @@ struct RemotePrefillOptions {
   int min_tokens = 32;
   Duration queue_timeout = std::chrono::seconds(120);
   std::optional<DType> wire_dtype;  // as in ReceiverOptions
+  bool uploads_history = true;
   // Every hand-off's transport passes through this, if it is set. Tests inject faults with it.
   std::function<std::unique_ptr<ReceivingTransport>(std::unique_ptr<ReceivingTransport>)> wrap;
 };
@@ -36,6 +37,7 @@ class RemotePrefill final : public KvSource {
   ~RemotePrefill() override;
 
   int min_tokens() const override { return options_.min_tokens; }
+  bool takes_history() const override { return options_.uploads_history; }
   void Fetch(KvImport import, Done done) override;
 
  private:

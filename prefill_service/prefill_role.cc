@@ -20,8 +20,9 @@ class PrefillRole final : public Role, private RawPrefillService {
                  .stall_timeout = context.options.stall_timeout},
         transfers_(context.options.engine.max_jobs, /*max_waiting=*/0) {}
 
-  grpc::Service& service() override { return *this; }
-  std::string service_name() const override { return v1::PrefillService::service_full_name(); }
+  std::vector<NamedService> services() override {
+    return {{*this, v1::PrefillService::service_full_name()}};
+  }
 
   std::vector<Counter> Counters(const EngineStats&) const override {
     return {

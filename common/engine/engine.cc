@@ -1,9 +1,11 @@
 #include "common/engine/engine.h"
 
 #include <algorithm>
+#include <future>
 
 #include "common/base/check.h"
 #include "common/base/status.h"
+#include "common/engine/edit_plan.h"
 
 namespace kvrelay {
 namespace {
@@ -25,7 +27,8 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options)
           .num_pages = store.num_pages()},
       max_jobs_(options.max_jobs),
       cache_(limits_.num_pages, limits_.page_size, options.pool_knobs),
-      scheduler_(cache_, options.budget),
+      shelf_(store, mailbox_),
+      scheduler_(cache_, shelf_, options.budget),
       batch_(limits_.page_size),
       stats_{.pages = cache_.counts()} {}
 
@@ -68,6 +71,16 @@ void Engine::PostTo(JobId job, absl::AnyInvocable<void()> action) {
   });
 }
 
+void Engine::Call(absl::FunctionRef<void(Shelf&, Model&)> action) {
+  std::promise<void> promise;
+  const std::future<void> done = promise.get_future();
+  mailbox_.Post([this, action, promise = std::move(promise)]() mutable {
+    action(shelf_, model_);
+    promise.set_value();
+  });
+  done.wait();
+}
+
 void Engine::Close() {
   const std::lock_guard lock(mutex_);
   is_closed_ = true;
@@ -96,8 +109,12 @@ absl::Status Engine::WarmUp() {
 
 bool Engine::Step() {
   const bool had_mail = mailbox_.Deliver();
+  ApplyEdits();
   const StepPlan& plan = scheduler_.Schedule();
   for (const PageCopy& copy : plan.copies) store_.CopyPage(copy.from, copy.to);
+  for (const auto& [track, slots] : plan.restores) {
+    track->base->saved()->Restore(slots, track->kv->pages(), store_);
+  }
   for (Track* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
   Report();
   if (plan.work.empty()) return had_mail || !plan.admitted.empty();
@@ -106,13 +123,55 @@ bool Engine::Step() {
   return true;
 }
 
+void Engine::ApplyEdits() {
+  std::vector<Track*> awaiting;
+  for (Track* track : scheduler_.tracks()) {
+    if (track->awaits_edit()) awaiting.push_back(track);
+  }
+  for (Track* track : awaiting) {
+    if (track->awaits_edit()) Edit(*track);  // unless an older one has preempted it
+  }
+}
+
+// Applies the track's own edit, or moves its window. If pages are short, a later step tries again.
+void Engine::Edit(Track& track) {
+  const int num_slots = track.num_slots();
+  const bool moves_window = track.num_missing() > 0;
+  SlotRange dropped;
+  if (moves_window) {
+    dropped = track.window->Outside(num_slots + 1);
+    dropped.end = std::min(dropped.end, num_slots);
+  }
+  const EditPlan plan(moves_window ? Removal(dropped, num_slots, Gaps::kMoveSinks) : *track.edit,
+                      track.provenance, num_slots, limits_.page_size);
+  const auto num_pages = [&] { return track.kv->PagesToRearrange(plan.page_origins()); };
+  if (!scheduler_.MakeRoom(track, num_pages)) return;
+
+  track.provenance = plan.Apply(*track.kv, store_, model_.info().attention);
+  track.base.reset();
+  if (!moves_window) return JobOf(track).OnEdited(track);
+  track.num_dropped += dropped.size();
+  track.horizon = track.num_dropped + static_cast<int>(track.window->capacity());
+}
+
+void Engine::AddToBatch(const Track& track, int num_tokens) {
+  const int first_row = std::ssize(batch_.tokens());
+  const auto tokens = std::span(track.tokens).subspan(track.num_computed, num_tokens);
+  batch_.Add(tokens, track.num_slots(), track.kv->pages(),
+             track.wants_logits && num_tokens == track.num_missing());
+  for (int i = 0; !track.provenance.is_derived() && i < num_tokens; ++i) {
+    batch_.SetPosition(first_row + i, track.provenance.positions.At(track.num_slots() + i));
+    if (tokens[i] != kNoToken) continue;
+    const auto& [indices, values] = *track.embeddings;
+    const size_t row = std::ranges::lower_bound(indices, track.num_computed + i) - indices.begin();
+    const size_t size = model_.info().hidden_size;
+    batch_.SetEmbedding(first_row + i, std::span(values).subspan(row * size, size));
+  }
+}
+
 void Engine::Compute(std::span<const StepPlan::Work> work) {
   batch_.Clear();
-  for (const auto& [track, num_tokens] : work) {
-    batch_.Add(std::span(track->tokens).subspan(track->num_computed, num_tokens),
-               track->num_computed, track->kv->pages(),
-               track->wants_logits && num_tokens == track->num_missing());
-  }
+  for (const auto& [track, num_tokens] : work) AddToBatch(*track, num_tokens);
   totals_.num_computed_tokens += std::ssize(batch_.tokens());
 
   std::span<const float> logits = model_.Forward(batch_, store_, [&](int layer) {

@@ -35,12 +35,16 @@ struct EngineStats {
 class Engine final : private JobHost {
  public:
   Engine(Model& model, KvStore& store, const EngineOptions& options);
-  // Aborts the jobs that are left. Every PageLoan outside them must have ended.
+  // Aborts the jobs that are left. Every PageLoan and KvHandle outside them must have ended.
   ~Engine();
 
   // Queues a job, which `cancel` may abort at any time. Fails, and the job never reports, if the
   // queue is full or the engine is closed.
   absl::Status Submit(std::unique_ptr<Job> job, std::stop_token cancel = {});
+
+  // Runs `action` on the engine thread between two steps, and waits for it. Another thread must be
+  // in Run().
+  void Call(absl::FunctionRef<void(Shelf&, Model&)> action);
 
   // Aborts every job with UNAVAILABLE, and refuses new ones.
   void Close();
@@ -70,11 +74,17 @@ class Engine final : private JobHost {
   Scheduler& scheduler() override { return scheduler_; }
   Sampler& sampler() override { return sampler_; }
   EngineTotals& totals() override { return totals_; }
-  PageLoan Lend(const Track& track) override { return {track.kv, store_, mailbox_}; }
+  Shelf& shelf() override { return shelf_; }
+  PageLoan Lend(std::shared_ptr<Sequence> pages) override {
+    return {std::move(pages), store_, mailbox_};
+  }
   void PostTo(JobId job, absl::AnyInvocable<void()> action) override;
 
   Job& JobOf(const Track& track) { return *jobs_.at(track.job).job; }
   void Start(std::unique_ptr<Job> job, const std::stop_token& cancel);
+  void ApplyEdits();
+  void Edit(Track& track);
+  void AddToBatch(const Track& track, int num_tokens);
   void Compute(std::span<const StepPlan::Work> work);
   void Report();
 
@@ -85,6 +95,7 @@ class Engine final : private JobHost {
 
   KvCache cache_;
   Mailbox mailbox_;
+  Shelf shelf_;
   Scheduler scheduler_;
   Sampler sampler_;
   Batch batch_;

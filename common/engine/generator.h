@@ -1,19 +1,13 @@
 #pragma once
 
-#include <absl/functional/any_invocable.h>
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
 #include <stop_token>
 
 #include "common/engine/engine.h"
-#include "common/engine/kv_source.h"
-#include "common/engine/request.h"
-#include "common/text/tokenizer.h"
+#include "common/engine/generation.h"
 
 namespace kvrelay {
-
-// Called on the engine thread, so it must not block.
-using GenerationSink = absl::AnyInvocable<void(const GenerationUpdate&)>;
 
 // Starts generations on an engine. Thread-safe. What it is given must outlive the generations.
 class Generator {
@@ -25,6 +19,11 @@ class Generator {
   // its last call, of the outcome.
   absl::Status Start(GenerationRequest request, GenerationSink sink,
                      std::stop_token cancel = {}) const;
+
+  // The same, but waits for the end and returns the last update. Only `on_steps` gets any tokens,
+  // and it gets no outcome.
+  absl::StatusOr<GenerationUpdate> Run(GenerationRequest request, std::stop_token cancel,
+                                       GenerationSink on_steps = nullptr) const;
 
   // The model's and the tokenizer's together.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }

@@ -21,6 +21,7 @@ struct EngineTotals {
   int64_t num_computed_tokens = 0;  // run through the model here
   int64_t num_generated_tokens = 0;
   int64_t kv_bytes_received = 0;
+  int64_t kv_bytes_uploaded = 0;
   int64_t num_handoffs = 0;
   int64_t num_fallbacks = 0;
 };
@@ -32,7 +33,8 @@ class JobHost {
   virtual Scheduler& scheduler() = 0;
   virtual Sampler& sampler() = 0;
   virtual EngineTotals& totals() = 0;
-  virtual PageLoan Lend(const Track& track) = 0;
+  virtual Shelf& shelf() = 0;
+  virtual PageLoan Lend(std::shared_ptr<Sequence> pages) = 0;
 
   // Any thread. Runs `action` on the engine thread, unless the job has ended by then.
   virtual void PostTo(JobId job, absl::AnyInvocable<void()> action) = 0;
@@ -58,6 +60,9 @@ class Job {
 
   // The KV has caught up with the tokens. `logits` is empty unless the track wants them.
   virtual void OnCaughtUp(Track& track, std::span<const float> logits) = 0;
+
+  // The track's `edit` has been applied to its KV and its provenance. It must leave the scheduler.
+  virtual void OnEdited(Track& /*track*/) {}
 
   // Ends the job early, and takes its tracks from the scheduler. Does nothing once it has ended.
   virtual void Abort(absl::Status status) = 0;

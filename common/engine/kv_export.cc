@@ -7,9 +7,15 @@ namespace kvrelay {
 
 class KvExport::ExportJob final : public Job {
  public:
-  ExportJob(std::vector<Token> tokens, std::shared_ptr<Shared> shared)
+  ExportJob(ExportRequest request, std::shared_ptr<Shared> shared)
       : shared_(std::move(shared)),
-        track_{.tokens = std::move(tokens), .wants_logits = false, .num_branches = 0} {}
+        track_{.tokens = std::move(request.tokens),
+               .wants_logits = false,
+               .num_branches = 0,
+               .import_min = 1,
+               .import_end = request.num_offered_tokens,
+               .provenance = std::move(request.provenance),
+               .embeddings = std::move(request.embeddings)} {}
 
   void Start(JobId id, JobHost& host) override {
     host_ = &host;
@@ -18,14 +24,19 @@ class KvExport::ExportJob final : public Job {
   }
 
   void OnAdmitted(Track& track) override {
-    track.state = TrackState::kExporting;
+    const bool needs_history = track.state == TrackState::kImporting;
+    if (!needs_history) track.state = TrackState::kExporting;
     admission_ = Clock::now();
     host_->totals().num_prompt_tokens += std::ssize(track.tokens);
     host_->totals().num_cached_tokens += track.num_computed;
     shared_->Update([&](ExportProgress& progress) {
-      const PageLoan& pages = shared_->pages.emplace(host_->Lend(track));
+      const PageLoan& pages = shared_->pages.emplace(host_->Lend(track.kv));
       progress.num_ready.assign(pages.store().geometry().num_layers, track.num_computed);
       progress.num_cached_tokens = track.num_computed;
+      progress.needs_history = needs_history;
+      shared_->resume = [this, host = host_, id = track.job] {
+        host->PostTo(id, [this] { Resume(); });
+      };
       progress.queue = *admission_ - arrival_;
     });
     if (track.num_missing() == 0) End(absl::OkStatus());
@@ -53,6 +64,13 @@ class KvExport::ExportJob final : public Job {
   bool is_queued() const override { return !admission_; }
 
  private:
+  void Resume() {
+    track_.state = TrackState::kExporting;
+    track_.is_publishable = false;  // it rests on the reader's word
+    track_.Advance(track_.import_end - track_.num_computed);
+    if (track_.num_missing() == 0) End(absl::OkStatus());
+  }
+
   void End(absl::Status status) {
     host_->scheduler().Remove(track_);
     outcome_ = std::move(status);
@@ -66,13 +84,24 @@ class KvExport::ExportJob final : public Job {
   std::optional<absl::Status> outcome_;
 };
 
-absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine,
-                                                          std::vector<Token> tokens) {
-  KVRELAY_RETURN_IF_ERROR(ValidateTokens("tokens", tokens, engine.limits().vocab_size));
-  KVRELAY_RETURN_IF_ERROR(ValidateLength(std::ssize(tokens), engine.limits()));
+absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, ExportRequest request) {
+  const ModelInfo& model = engine.model_info();
+  const int num_tokens = std::ssize(request.tokens);
+  KVRELAY_RETURN_IF_ERROR(
+      ValidateInputs(request.tokens, request.num_offered_tokens, request.embeddings.get(), model));
+  KVRELAY_RETURN_IF_ERROR(ValidateLength(num_tokens, engine.limits()));
+  // Only what is truly derived may enter the prefix cache, whatever the reader says.
+  Provenance& provenance = request.provenance;
+  for (int i = 0; i < std::min(num_tokens, provenance.num_derived); ++i) {
+    if (request.tokens[i] == kNoToken || provenance.positions.At(i) != i)
+      provenance.num_derived = i;
+  }
+  if (!model.has_rope() && provenance.positions.At(num_tokens) > model.max_context) {
+    return InvalidArgument("the positions pass the model's limit of ", model.max_context);
+  }
   auto started = std::make_unique<KvExport>();
   KVRELAY_RETURN_IF_ERROR(
-      engine.Submit(std::make_unique<ExportJob>(std::move(tokens), started->shared_),
+      engine.Submit(std::make_unique<ExportJob>(std::move(request), started->shared_),
                     started->cancel_.get_token()));
   return started;
 }
@@ -82,6 +111,11 @@ void KvExport::Shared::Update(absl::FunctionRef<void(ExportProgress&)> change) {
   change(progress);
   ++progress.revision;
   changed.notify_all();
+}
+
+void KvExport::Resume() {
+  shared_->Update([](ExportProgress& progress) { progress.needs_history = false; });
+  shared_->resume();
 }
 
 void KvExport::Cancel() {

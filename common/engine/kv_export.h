@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,10 +15,20 @@
 
 namespace kvrelay {
 
+struct ExportRequest {
+  std::vector<Token> tokens;
+  // The reader can supply the KV of this many of them, and must for those that are not derived.
+  int num_offered_tokens = 0;
+  Provenance provenance;
+  std::shared_ptr<const Embeddings> embeddings;  // for the tokens after the offered ones
+};
+
 struct ExportProgress {
   // [num_layers] the tokens whose KV may be read. Empty until the prompt is admitted.
   std::vector<int> num_ready;
   int num_cached_tokens = 0;
+  // The offered tokens after the cached ones are wanted: nothing is computed until Resume().
+  bool needs_history = false;
   Duration queue{};
   Duration compute{};
   std::optional<absl::Status> outcome;
@@ -29,11 +40,14 @@ struct ExportProgress {
 class KvExport {
  public:
   // Validates and queues the prompt, which may be empty.
-  static absl::StatusOr<std::unique_ptr<KvExport>> Start(Engine& engine, std::vector<Token> tokens);
+  static absl::StatusOr<std::unique_ptr<KvExport>> Start(Engine& engine, ExportRequest request);
   ~KvExport() { Cancel(); }
 
   // Any thread. The outcome becomes CANCELLED at once, even in the middle of a step.
   void Cancel();
+
+  // Says that the history has been written to pages().
+  void Resume();
 
   // The progress so far. Waits, until `deadline` at most, for a revision later than `seen`.
   ExportProgress Await(int64_t seen, TimePoint deadline) const;
@@ -48,6 +62,7 @@ class KvExport {
     std::condition_variable changed;
     ExportProgress progress;
     std::optional<PageLoan> pages;
+    std::function<void()> resume;
 
     void Update(absl::FunctionRef<void(ExportProgress&)> change);
   };

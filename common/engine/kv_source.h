@@ -9,6 +9,7 @@
 
 #include "common/base/clock.h"
 #include "common/engine/page_loan.h"
+#include "common/engine/snapshot.h"
 
 namespace kvrelay {
 
@@ -19,6 +20,11 @@ struct KvImport {
   int first_position = 0;
   PageLoan pages;
   std::stop_token stop;  // fires when nobody wants the result any more
+
+  Provenance provenance;
+  std::shared_ptr<const Embeddings> embeddings;
+  // Whether the source may be sent the KV before `first_position`, which `pages` holds.
+  bool offers_history = false;
 };
 
 struct ImportResult {
@@ -27,6 +33,7 @@ struct ImportResult {
   // All that were asked for, unless `status` is a failure.
   int num_tokens = 0;
   int64_t size_bytes = 0;
+  int64_t uploaded_bytes = 0;
   // The KV was computed in another type than the pages hold.
   bool is_converted = false;
   Duration remote_queue{};
@@ -42,6 +49,10 @@ class KvSource {
 
   // Uncached tokens from which a prompt is worth fetching.
   virtual int min_tokens() const = 0;
+
+  // Whether an import may offer its history. If not, KV that tokens do not determine is never
+  // continued there.
+  virtual bool takes_history() const { return false; }
 
   // Called on the engine thread, so it must not block. Calls `done` exactly once, on any thread,
   // within a bounded time, and writes nothing to the pages after that.

@@ -4,6 +4,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "common/base/clock.h"
@@ -29,7 +30,7 @@ class Mailbox {
       const std::lock_guard lock(mutex_);
       letters.swap(letters_);
     }
-    for (Letter& letter : letters) letter();
+    for (Letter& letter : letters) std::exchange(letter, nullptr)();
     return !letters.empty();
   }
 

@@ -24,6 +24,12 @@ class PageLoan {
   }
 
   KvStore& store() const { return store_; }
+  // As Sequence's own, and so for the engine thread only.
+  Sequence Fork() const { return sequence_->Fork(); }
+  PageLoan Select(std::span<const int> places, int num_tokens) const {
+    return {std::make_shared<Sequence>(sequence_->Select(places, num_tokens)), store_, mailbox_};
+  }
+
   KvSlots Slots(int layer, int first, int count) const {
     return {sequence_->pages(), layer, first, count};
   }

@@ -5,13 +5,18 @@
 
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "common/base/clock.h"
 #include "common/base/token.h"
+#include "common/engine/kv_edit.h"
+#include "common/engine/page_loan.h"
+#include "common/engine/snapshot.h"
 
 namespace kvrelay {
 
@@ -45,6 +50,29 @@ struct GenerationRequest {
   int num_choices = 1;
   std::optional<int> num_logprobs;
   bool skip_special_tokens = true;
+  std::shared_ptr<const Embeddings> embeddings;
+  std::optional<Window> window;
+
+  // The prompt's first `num_history_tokens` are those of `history`, whose KV they use.
+  std::shared_ptr<const Snapshot> history;
+  int num_history_tokens = 0;
+  // The prompt's last tokens that the penalties count as output.
+  int num_earlier_output_tokens = 0;
+  // Whether to sample at all, or only to compute the prompt.
+  bool samples = true;
+  // Whether the last update carries the KV of the prompt and the output. Needs a single choice.
+  bool keeps_kv = false;
+  std::optional<KvEdit> edit;  // applied to the KV before it is kept
+  // Ends the choices after their next token, without a finish reason and without an error.
+  std::stop_token finish_early;
+
+  // That of the prompt.
+  Provenance provenance() const {
+    Provenance result = history ? history->provenance : Provenance();
+    if (history && num_history_tokens < history->size()) result.Truncate(num_history_tokens);
+    if (embeddings) result.num_derived = std::min(result.num_derived, embeddings->indices.front());
+    return result;
+  }
 };
 
 enum class FinishReason { kNone, kStop, kLength };
@@ -75,6 +103,7 @@ struct Usage {
   int num_completion_tokens = 0;
   int num_shared_pages = 0;
   int64_t kv_bytes_received = 0;
+  int64_t kv_bytes_uploaded = 0;
   std::string fallback;
 };
 
@@ -87,11 +116,20 @@ struct Timing {
   double decode_tokens_per_s = 0;
 };
 
+// What a request with `keeps_kv` leaves behind.
+struct KeptSequence {
+  Snapshot snapshot;
+  SlotRange dropped;  // the tokens that its window took out
+  // The same KV, held for reading. Until this goes, no request can have those pages.
+  std::optional<PageLoan> pages;
+};
+
 struct GenerationUpdate {
   std::vector<ChoiceStep> steps;  // since the last update
   Usage usage;                    // so far
   Timing timing;
   std::optional<absl::Status> outcome;  // set in the last update, and in no other
+  std::shared_ptr<KeptSequence> kept;   // with an outcome that is OK
 };
 
 }  // namespace kvrelay

@@ -83,8 +83,11 @@ void Sampler::Adjust(const SamplingParams& params, const SamplingPoint& point) {
 
   counts_.resize(scores_.size());
   const auto for_each_distinct = [&](std::span<const Token> tokens, auto penalize) {
-    for (const Token token : tokens) ++counts_[token];
     for (const Token token : tokens) {
+      if (token != kNoToken) ++counts_[token];
+    }
+    for (const Token token : tokens) {
+      if (token == kNoToken) continue;
       if (const int count = std::exchange(counts_[token], 0)) penalize(scores_[token], count);
     }
   };

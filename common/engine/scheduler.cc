@@ -17,6 +17,7 @@ void Scheduler::Remove(Track& track) {
 
 const StepPlan& Scheduler::Schedule() {
   plan_.copies.clear();
+  plan_.restores.clear();
   plan_.admitted.clear();
   plan_.work.clear();
 
@@ -27,13 +28,13 @@ const StepPlan& Scheduler::Schedule() {
     if (track.state == TrackState::kWaiting && !(room.is_admitting && Admit(i, room))) continue;
     room.num_spare_pages += track.num_branches;
     if (track.state == TrackState::kImporting) continue;
-    if (!Grow(i)) {
+    if (track.awaits_edit() || !Grow(i)) {
       room.is_admitting = false;  // or newcomers could take every page that it waits for
       continue;
     }
     --room.num_seats;
 
-    int num_tokens = track.num_missing();
+    int num_tokens = track.num_wanted_slots() - track.num_slots();
     if (num_tokens > 1) {
       num_tokens = std::min(num_tokens, room.num_prompt_tokens);
       room.num_prompt_tokens -= num_tokens;
@@ -43,52 +44,86 @@ const StepPlan& Scheduler::Schedule() {
   return plan_;
 }
 
+bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<int()> num_pages) {
+  const size_t index = std::ranges::find(tracks_, &track) - tracks_.begin();
+  while (num_pages() > cache_.num_available_pages()) {
+    if (!FreeSomeFor(index)) return false;
+  }
+  return true;
+}
+
+// The longest start of the track that is in the pool: in the prefix cache, or in its base.
+Sequence Scheduler::Resume(Track& track, int num_base_slots) {
+  const std::span<const Token> reusable = track.reusable_tokens();
+  Sequence matched =
+      cache_.Match(reusable.first(std::min<int>(reusable.size(), track.provenance.num_derived)));
+  track.is_publishable = true;
+  if (matched.num_tokens() >= num_base_slots) return matched;
+  KeptKv& base = *track.base;
+  if (base.pages() || base.saved()) track.is_publishable = base.pages() && base.is_publishable();
+  shelf_.Touch(base);
+  return base.pages() ? base.pages()->Fork(num_base_slots) : std::move(matched);
+}
+
 bool Scheduler::Admit(size_t index, Room& room) {
   Track& track = *tracks_[index];
-  Sequence kv = cache_.Match(track.reusable_tokens());
-  const int num_cached = kv.num_tokens();
-  const int num_new = std::ssize(track.tokens) - num_cached;
-  const bool imports =
-      track.import_min && std::ssize(track.reusable_tokens()) - num_cached >= *track.import_min;
+  const int num_reusable = std::ssize(track.reusable_tokens()) - track.num_dropped;
+  const int num_base_slots = track.base ? std::min(track.num_base_slots, num_reusable) : 0;
+  Sequence kv = Resume(track, num_base_slots);
+  const bool restores = kv.num_tokens() < num_base_slots && track.base->saved();
+  const SlotRange restored = {kv.num_tokens(), restores ? num_base_slots : kv.num_tokens()};
+  const int num_new = track.num_wanted_slots() - kv.num_tokens();
+  const bool imports = track.import_min &&
+                       std::min(num_reusable, track.import_end) - restored.end >= *track.import_min;
   // It waits for a peer and not for this worker, so others may pass it.
   if (imports && room.num_imports <= 0) return false;
 
   room.is_admitting = false;  // unless it gets in
   // Pages are taken only when work can start: until then, older tracks may publish the prefix.
-  if (!imports && room.num_prompt_tokens == 0) return false;
-  const int num_pages = kv.PagesToReserve(num_new) + room.num_spare_pages + track.num_branches;
-  if (index > 0 && num_pages > cache_.num_available_pages()) return false;
+  if (!imports && room.num_prompt_tokens == 0 && restored.end < track.num_wanted_slots()) {
+    return false;
+  }
+  const int num_spare_pages = room.num_spare_pages + track.num_branches;
+  while (index > 0 && kv.PagesToReserve(num_new) + num_spare_pages > cache_.num_available_pages()) {
+    if (!shelf_.Evict()) return false;
+  }
   while (!kv.Reserve(num_new, plan_.copies)) {
-    if (!PreemptNewerThan(index)) return false;
+    if (!FreeSomeFor(index)) return false;
   }
   track.kv = std::make_shared<Sequence>(std::move(kv));
-  track.num_computed = num_cached;
+  track.num_computed = restored.end + track.num_dropped;
   track.state = imports ? TrackState::kImporting : TrackState::kRunning;
   track.import_min.reset();
   room.num_imports -= imports ? 1 : 0;
   room.is_admitting = true;
+  if (restores) plan_.restores.push_back({&track, restored});
   plan_.admitted.push_back(&track);
   return true;
 }
 
 bool Scheduler::Grow(size_t index) {
   Track& track = *tracks_[index];
-  const int num_new = std::ssize(track.tokens) - track.kv->num_tokens();
+  const int num_new = track.num_wanted_slots() - track.kv->num_tokens();
   // A transfer may be reading the page table of a track that has nothing to grow by.
   while (num_new > 0 && !track.kv->Reserve(num_new, plan_.copies)) {
-    if (!PreemptNewerThan(index)) return false;
+    if (!FreeSomeFor(index)) return false;
   }
   return true;
 }
 
-bool Scheduler::PreemptNewerThan(size_t index) {
+// Takes the pages of one holder: of the shelf's oldest, or else of the newest track after `index`.
+bool Scheduler::FreeSomeFor(size_t index) {
+  if (shelf_.Evict()) return true;
   for (size_t i = tracks_.size() - 1; i > index; --i) {
     Track& victim = *tracks_[i];
     if (victim.state != TrackState::kRunning) continue;
+    if (victim.num_slots() > victim.provenance.num_derived) {
+      victim.base = shelf_.Spill(*victim.kv, victim.num_slots());
+      victim.num_base_slots = victim.num_slots();
+    }
     victim.state = TrackState::kWaiting;
     victim.kv.reset();
     victim.num_computed = 0;
-    victim.is_publishable = true;
     ++num_preemptions_;
     return true;
   }

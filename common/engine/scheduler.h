@@ -1,8 +1,11 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <cstdint>
 #include <vector>
 
+#include "common/engine/shelf.h"
 #include "common/engine/track.h"
 #include "common/kv/kv_cache.h"
 
@@ -19,16 +22,23 @@ struct StepPlan {
     int num_tokens;  // from track->num_computed on
   };
 
+  struct Restore {
+    Track* track;
+    SlotRange slots;  // from its base's saved copy
+  };
+
   std::vector<PageCopy> copies;  // to run in order, before anything else touches a page
+  std::vector<Restore> restores;
   std::vector<Track*> admitted;
   std::vector<Work> work;
 };
 
 // Decides which tracks get pages and compute in each step: oldest first, and when pages run out
-// the newest give theirs up, so the oldest always advances. No threads, no I/O.
+// the shelf gives its up and then the newest do, so the oldest always advances. No threads, no I/O.
 class Scheduler {
  public:
-  Scheduler(KvCache& cache, StepBudget budget) : cache_(cache), budget_(budget) {}
+  Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget)
+      : cache_(cache), shelf_(shelf), budget_(budget) {}
 
   // The track must fit the empty pool, and must stay in place until it is removed.
   void Add(Track& track);
@@ -38,6 +48,12 @@ class Scheduler {
   // Reserves pages for all that it plans. The result is valid until the next call.
   const StepPlan& Schedule();
 
+  // Between steps: makes `num_pages()` available for `track`, or as many as it can and returns
+  // false.
+  bool MakeRoom(const Track& track, absl::FunctionRef<int()> num_pages);
+
+  // Oldest first.
+  std::span<Track* const> tracks() const { return tracks_; }
   int64_t num_preemptions() const { return num_preemptions_; }
 
  private:
@@ -51,10 +67,12 @@ class Scheduler {
   };
 
   bool Admit(size_t index, Room& room);
+  Sequence Resume(Track& track, int num_base_slots);
   bool Grow(size_t index);
-  bool PreemptNewerThan(size_t index);
+  bool FreeSomeFor(size_t index);
 
   KvCache& cache_;
+  Shelf& shelf_;
   const StepBudget budget_;
   std::vector<Track*> tracks_;  // oldest first
   StepPlan plan_;

@@ -1,12 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "common/base/token.h"
+#include "common/engine/kv_edit.h"
+#include "common/engine/snapshot.h"
 #include "common/kv/kv_cache.h"
 
 namespace kvrelay {
@@ -24,10 +28,12 @@ enum class TrackState {
 // One sequence of tokens, whose KV is catching up with them. A prompt, a choice being generated
 // and a choice being recomputed after preemption differ only in how far behind they are.
 struct Track {
+  static constexpr int kNoLimit = std::numeric_limits<int>::max();
+
   JobId job = 0;
   int choice = 0;
   std::vector<Token> tokens;
-  int num_computed = 0;  // tokens whose KV is in place
+  int num_computed = 0;  // tokens that have had their KV computed
 
   TrackState state = TrackState::kWaiting;
   std::shared_ptr<Sequence> kv;  // null while waiting; shared with a PageLoan during a transfer
@@ -37,20 +43,43 @@ struct Track {
   int num_branches = 1;
   // If its first admission finds at least this many tokens to import, it starts out importing.
   std::optional<int> import_min;
-  // Whether its KV may enter the prefix cache: not if it was converted on its way here.
+  int import_end = kNoLimit;  // no later token can be imported
+  // Whether its KV may enter the prefix cache: not if it was converted or uploaded on its way here.
   bool is_publishable = true;
 
+  // Where admission finds its first `num_base_slots`: in a session, or where preemption put them.
+  KvHandle base;
+  int num_base_slots = 0;
+  Provenance provenance;
+  std::shared_ptr<const Embeddings> embeddings;
+
+  // With a window, it computes up to the token at `horizon`, and then drops a frame. `tokens` keeps
+  // the dropped ones, which follow the sinks.
+  std::optional<Window> window;
+  int horizon = kNoLimit;
+  int num_dropped = 0;
+  // Applied once it has caught up.
+  const KvEdit* edit = nullptr;
+
   int num_missing() const { return static_cast<int>(tokens.size()) - num_computed; }
+  // The slots that hold KV, and those that will before its next edit.
+  int num_slots() const { return num_computed - num_dropped; }
+  int num_wanted_slots() const { return std::min<int>(tokens.size(), horizon) - num_dropped; }
+
+  bool awaits_edit() const {
+    return state == TrackState::kRunning && (num_missing() > 0 ? num_computed == horizon : !!edit);
+  }
 
   // The tokens whose KV may come from elsewhere: logits need the last one to be run here.
   std::span<const Token> reusable_tokens() const {
-    return std::span(tokens).first(tokens.size() - (wants_logits ? 1 : 0));
+    return std::span(tokens).first(std::min<int>(tokens.size() - (wants_logits ? 1 : 0), horizon));
   }
 
   // Records that the KV of `count` more tokens is in place.
   void Advance(int count) {
     num_computed += count;
-    if (is_publishable) kv->Publish(std::span(tokens).first(num_computed));
+    if (!is_publishable) return;
+    kv->Publish(std::span(tokens).first(std::min(num_computed, provenance.num_derived)));
   }
 };
 

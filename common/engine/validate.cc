@@ -61,14 +61,61 @@ absl::Status ValidateStops(const StopParams& p, int vocab_size) {
   return status;
 }
 
-absl::Status ValidateFit(const GenerationRequest& request, const EngineLimits& limits) {
+// The positions that the prompt spans, its gaps included.
+int SpanOf(const GenerationRequest& request, const ModelInfo& model) {
+  const Positions positions = request.provenance().positions;
+  return positions.At(std::ssize(request.prompt)) - (model.has_rope() ? positions.At(0) : 0);
+}
+
+absl::Status ValidateWindowedFit(const GenerationRequest& request, const EngineLimits& limits,
+                                 const ModelInfo& model) {
+  const Window& window = *request.window;
+  KVRELAY_RETURN_IF_ERROR(RequireRope(model, "a window"));
+  KVRELAY_RETURN_IF_ERROR(ValidateWindow(window));
+  KVRELAY_RETURN_IF_ERROR(Require(window.num_recent_frames >= 1, "window.recent",
+                                  window.num_recent_frames, "at least 1"));
+  KVRELAY_RETURN_IF_ERROR(Annotate(ValidateLength(window.capacity(), limits), "the window"));
+  KVRELAY_RETURN_IF_ERROR(
+      Annotate(ValidateLength(request.num_history_tokens, limits), "the session"));
+  if (request.stop.max_tokens != StopParams().max_tokens) {
+    KVRELAY_RETURN_IF_ERROR(
+        RequireRange("with a window, max_tokens", request.stop.max_tokens, 1, kMaxWindowedOutput));
+  }
+  if (RoomForOutput(request, limits, model) >= std::max(1, request.stop.min_tokens)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("the output has no room for min_tokens, or its positions would pass ",
+                         kMaxPosition, "; raise max_tokens, or compact the session");
+}
+
+absl::Status ValidateWholeFit(const GenerationRequest& request, const EngineLimits& limits,
+                              const ModelInfo& model) {
   const int64_t num_tokens = std::ssize(request.prompt);
-  if (num_tokens == 0) return InvalidArgument("the prompt is empty; it needs at least one token");
-  const int num_new = std::max(1, request.stop.min_tokens);
+  const int num_new = request.samples ? std::max(1, request.stop.min_tokens) : 0;
   if (const absl::Status fit = ValidateLength(num_tokens + num_new, limits); !fit.ok()) {
+    if (num_new == 0) return fit;
     return Annotate(fit, Cat("the prompt has ", num_tokens, " tokens and needs room for ", num_new,
                              request.stop.min_tokens > 1 ? " more (min_tokens)" : " more"));
   }
+  const bool grows = num_new > 0 || num_tokens > request.num_history_tokens;
+  if (const int span = SpanOf(request, model) + num_new; grows && span > limits.max_context) {
+    return InvalidArgument("with the gaps that edits left, the tokens would span ", span,
+                           " positions, and the context limit is ", limits.max_context,
+                           "; compact or truncate the session");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateFit(const GenerationRequest& request, const EngineLimits& limits,
+                         const ModelInfo& model) {
+  int64_t num_tokens = std::ssize(request.prompt);
+  if (num_tokens == 0 && request.samples) {
+    return InvalidArgument("the prompt is empty; it needs at least one token");
+  }
+  KVRELAY_RETURN_IF_ERROR(request.window ? ValidateWindowedFit(request, limits, model)
+                                         : ValidateWholeFit(request, limits, model));
+  if (request.num_choices == 1) return absl::OkStatus();
+  if (request.window) num_tokens = std::min(num_tokens, request.window->capacity() - 1);
   const int64_t num_pages = num_tokens / limits.page_size + request.num_choices;
   if (num_pages > limits.num_pages) {
     return InvalidArgument("n = ", request.num_choices, " needs at least ", num_pages,
@@ -111,15 +158,77 @@ absl::Status ValidateRequestId(std::string_view id) {
                          " printable ASCII characters");
 }
 
-absl::Status ValidateRequest(const GenerationRequest& request, const EngineLimits& limits) {
+absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embeddings* embeddings,
+                            const ModelInfo& model) {
+  const Embeddings none;
+  const auto& [indices, values] = embeddings ? *embeddings : none;
+  auto embedded = indices.begin();
+  for (int i = 0; i < std::ssize(tokens); ++i) {
+    const bool has_embedding = embedded != indices.end() && *embedded == i;
+    embedded += has_embedding ? 1 : 0;
+    if (tokens[i] == kNoToken && (has_embedding || i < first)) continue;
+    KVRELAY_RETURN_IF_ERROR(ValidateTokens("the prompt", tokens.subspan(i, 1), model.vocab_size));
+  }
+  if (values.size() != indices.size() * model.hidden_size) {
+    return InvalidArgument("the embeddings hold ", values.size(), " values for ", indices.size(),
+                           " tokens, but the model's hidden_size is ", model.hidden_size);
+  }
+  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    return InvalidArgument("the embeddings hold a value that is not finite");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateWindow(const Window& window) {
+  absl::Status status = RequireRange("window.sink", window.num_sink_frames, 0, kMaxPosition);
+  status.Update(RequireRange("window.recent", window.num_recent_frames, 0, kMaxPosition));
+  status.Update(RequireRange("window.frame_tokens", window.frame_tokens, 1, kMaxPosition));
+  return status;
+}
+
+absl::Status RequireRope(const ModelInfo& model, std::string_view purpose) {
+  if (model.has_rope()) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, purpose,
+               " moves keys to other positions, and ", model.architecture,
+               " has learned positions, which are mixed into its KV for good; edit with "
+               "positions=keep, or resend the tokens that should stay");
+}
+
+int RoomForOutput(const GenerationRequest& request, const EngineLimits& limits,
+                  const ModelInfo& model) {
+  const int num_tokens = std::ssize(request.prompt);
+  const int num_positions = kMaxPosition - request.provenance().positions.At(num_tokens);
+  if (!request.window) {
+    return std::min({limits.max_tokens() - num_tokens, limits.max_context - SpanOf(request, model),
+                     num_positions});
+  }
+  // Nothing else would end a choice whose model never does.
+  const bool has_limit = request.stop.max_tokens != StopParams().max_tokens;
+  return std::min(has_limit ? kMaxWindowedOutput : limits.max_context, num_positions);
+}
+
+absl::Status ValidateRequest(const GenerationRequest& request, const EngineLimits& limits,
+                             const ModelInfo& model) {
   KVRELAY_RETURN_IF_ERROR(ValidateRequestId(request.id));
   KVRELAY_RETURN_IF_ERROR(RequireRange("n", request.num_choices, 1, kMaxChoices));
   KVRELAY_RETURN_IF_ERROR(
       RequireRange("logprobs", request.num_logprobs.value_or(0), 0, kMaxLogprobs));
   KVRELAY_RETURN_IF_ERROR(ValidateSampling(request.sampling, limits.vocab_size));
   KVRELAY_RETURN_IF_ERROR(ValidateStops(request.stop, limits.vocab_size));
-  KVRELAY_RETURN_IF_ERROR(ValidateTokens("the prompt", request.prompt, limits.vocab_size));
-  return ValidateFit(request, limits);
+  if (request.keeps_kv) {
+    KVRELAY_RETURN_IF_ERROR(Require(request.num_choices == 1, "n", request.num_choices,
+                                    "1 in a session or an interaction (fork a session for more)"));
+  }
+  KVRELAY_RETURN_IF_ERROR(
+      ValidateInputs(request.prompt, request.num_history_tokens, request.embeddings.get(), model));
+  const int last = std::ssize(request.prompt) - 1;
+  if (request.samples && last >= 0 && request.prompt[last] == kNoToken &&
+      !(request.embeddings && request.embeddings->indices.back() == last)) {
+    return InvalidArgument(
+        "the session ends in an embedding or an unknown token, which cannot be run again for its "
+        "logits; add at least one token");
+  }
+  return ValidateFit(request, limits, model);
 }
 
 }  // namespace kvrelay

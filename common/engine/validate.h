@@ -8,6 +8,7 @@
 
 #include "common/engine/limits.h"
 #include "common/engine/request.h"
+#include "common/model/model.h"
 
 namespace kvrelay {
 
@@ -17,6 +18,7 @@ inline constexpr int kMaxStops = 256;  // of each kind
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopSequenceTokens = 64;
 inline constexpr int kMaxRequestIdBytes = 128;
+inline constexpr int kMaxWindowedOutput = 1 << 24;  // tokens
 
 absl::Status ValidateTokens(std::string_view field, std::span<const Token> tokens, int vocab_size);
 
@@ -26,6 +28,20 @@ absl::Status ValidateLength(int64_t num_tokens, const EngineLimits& limits);
 // Ids are written to logs, so they must be short and printable.
 absl::Status ValidateRequestId(std::string_view id);
 
-absl::Status ValidateRequest(const GenerationRequest& request, const EngineLimits& limits);
+// Each kNoToken of `tokens` from `first` on must have a finite embedding, and nothing else may.
+absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embeddings* embeddings,
+                            const ModelInfo& model);
+
+absl::Status ValidateWindow(const Window& window);
+
+// Fails for a model whose keys cannot be turned. `purpose` says who asks.
+absl::Status RequireRope(const ModelInfo& model, std::string_view purpose);
+
+absl::Status ValidateRequest(const GenerationRequest& request, const EngineLimits& limits,
+                             const ModelInfo& model);
+
+// The most tokens that a choice of a valid request can get.
+int RoomForOutput(const GenerationRequest& request, const EngineLimits& limits,
+                  const ModelInfo& model);
 
 }  // namespace kvrelay

@@ -22,6 +22,11 @@ inline std::span<const Token> AsSpan(const google::protobuf::RepeatedField<Token
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 
+// The status of a call for which no thread is free.
+inline absl::Status TooManyCalls() {
+  return absl::ResourceExhaustedError("too many calls are open (--max-requests); try again later");
+}
+
 v1::DType ToProto(DType dtype);
 absl::StatusOr<DType> FromProto(v1::DType dtype);
 

@@ -18,7 +18,6 @@
 namespace kvrelay {
 namespace {
 
-constexpr int kMaxMessageBytes = 16 << 20;
 constexpr int kReadBytes = 1 << 20;
 constexpr int kKeepaliveMillis = 10'000;
 constexpr std::chrono::seconds kShutdownGrace(1);
@@ -39,9 +38,8 @@ void SkipDeadlockDetection() {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
-                                                              grpc::Service& service,
-                                                              const std::string& service_name) {
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
+    const Address& address, const std::vector<NamedService>& services) {
   static std::once_flag once;
   std::call_once(once, [] {
     SkipDeadlockDetection();
@@ -54,7 +52,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& add
   Address bound = address;
   grpc::ServerBuilder builder;
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &bound.port);
-  builder.RegisterService(&service);
+  for (const NamedService& each : services) builder.RegisterService(&each.service);
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   // By default a second server may bind the same port, and silently gets half of the traffic.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -65,7 +63,9 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& add
     return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address.ToString(),
                  ": the port is taken, or the address is not this machine's; change --listen");
   }
-  server->GetHealthCheckService()->SetServingStatus(service_name, true);
+  for (const NamedService& each : services) {
+    server->GetHealthCheckService()->SetServingStatus(each.name, true);
+  }
   return std::unique_ptr<GrpcServer>(new GrpcServer(std::move(server), std::move(bound)));
 }
 

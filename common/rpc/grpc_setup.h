@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/rpc/address.h"
 
@@ -16,13 +17,20 @@ class Service;
 
 namespace kvrelay {
 
-// Serves `service`, with health and reflection, until it is destroyed.
+// The largest message that a worker takes.
+inline constexpr int kMaxMessageBytes = 16 << 20;
+
+struct NamedService {
+  grpc::Service& service;
+  std::string name;  // for health checks
+};
+
+// Serves `services`, with health and reflection, until it is destroyed.
 class GrpcServer {
  public:
-  // Fails if the address is taken. `service` must outlive the server.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
-                                                           grpc::Service& service,
-                                                           const std::string& service_name);
+  // Fails if the address is taken. The services must outlive the server.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
+      const Address& address, const std::vector<NamedService>& services);
   // Gives open calls a moment to end, cancels the rest, and waits for their handlers.
   ~GrpcServer();
 

@@ -3,13 +3,15 @@
 
 #include <absl/status/statusor.h>
 
-#include <cstdint>
+#include <algorithm>
 #include <span>
+#include <vector>
 
 #include "common/engine/page_loan.h"
+#include "common/engine/snapshot.h"
 #include "common/model/model.h"
+#include "common/rpc/state_proto.h"
 #include "common/transfer/staging.h"
-#include "kvrelay/v1/kv_state.pb.h"
 
 namespace kvrelay {
 
@@ -23,25 +25,42 @@ DType Smaller(const KvGeometry& geometry, DType preferred, DType other);
 
 // Describes the KV of `tokens`, a single sequence, whose chunks will come as `wire_dtype`.
 v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& geometry,
-                            DType wire_dtype, std::span<const Token> tokens);
+                            DType wire_dtype, std::span<const Token> tokens,
+                            const Provenance& provenance);
 
 // Checks that a manifest describes exactly the KV that was asked for. Returns the chunks' type.
 absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Fingerprint& fingerprint,
-                                    const KvGeometry& geometry, std::span<const Token> tokens);
+                                    const KvGeometry& geometry, std::span<const Token> tokens,
+                                    const Provenance& provenance);
 
 // The size of the next chunk when the positions [first, end) are to go. Chunks are about equal, and
 // are cut between the strips of 16 tokens that pages move fastest.
 int ChunkTokens(int first, int end, int max_tokens);
 
-// Covers the chunk's address as well as its payload.
-uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload);
-
 // Fills `payload`, which has the slots' size as `wire_dtype`. Returns the rest of the chunk.
 v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype,
                         const Staged& payload);
 
-// Verifies the chunk's shape and checksum and only then writes it. The caller has checked that its
-// layer and positions lie within the loan.
-absl::Status ScatterChunk(const v1::KvChunk& chunk, DType wire_dtype, const PageLoan& pages);
+// Writes the chunks that are to fill the positions `expected` of every layer of `pages`, which must
+// outlive it.
+class ChunkSink {
+ public:
+  ChunkSink(const PageLoan& pages, SlotRange expected)
+      : pages_(pages),
+        end_(expected.end),
+        cursors_(pages.store().geometry().num_layers, expected.begin) {}
+
+  // Verifies the chunk's place, shape and checksum, and only then writes it.
+  absl::Status Take(const v1::KvChunk& chunk, DType wire_dtype);
+
+  // A position has arrived when every layer of it has.
+  int num_whole() const { return std::ranges::min(cursors_); }
+  bool is_complete() const { return num_whole() == end_; }
+
+ private:
+  const PageLoan& pages_;
+  const int end_;
+  std::vector<int> cursors_;  // [num_layers] the next position to arrive
+};
 
 }  // namespace kvrelay

@@ -1,8 +1,10 @@
 #include "common/transfer/receiver.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/base/status.h"
+#include "common/kv/kv_block.h"
 #include "common/rpc/convert.h"
 #include "common/transfer/protocol.h"
 
@@ -22,30 +24,31 @@ class Receiver {
         geometry_(import.pages.store().geometry()),
         transport_(transport),
         options_(options),
-        cursors_(geometry_.num_layers, import.first_position) {}
+        sink_(import.pages, {import.first_position, static_cast<int>(import.tokens.size())}) {}
 
   ReceiveResult Run() {
     const std::stop_callback cancel(import_.stop, [this] { transport_.Cancel(); });
     result_.import.status = Converse();
-    result_.import.num_tokens = num_whole() - import_.first_position;
+    result_.import.num_tokens = sink_.num_whole() - import_.first_position;
     return result_;
   }
 
  private:
-  // A position has arrived when every layer of it has.
-  int num_whole() const { return std::ranges::min(cursors_); }
-
   absl::Status Converse() {
     KVRELAY_RETURN_IF_ERROR(SendOpen());
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kHello));
     KVRELAY_RETURN_IF_ERROR(TakeHello(message_.hello()));
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kManifest));
     KVRELAY_ASSIGN_OR_RETURN(
-        wire_dtype_, CheckManifest(message_.manifest(), fingerprint_, geometry_, import_.tokens));
+        wire_dtype_, CheckManifest(message_.manifest(), fingerprint_, geometry_, import_.tokens,
+                                   import_.provenance));
     result_.import.is_converted |= wire_dtype_ != geometry_.dtype;
-    while (num_whole() < std::ssize(import_.tokens)) {
+    may_upload_ = import_.offers_history;
+    while (!sink_.is_complete()) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
-      KVRELAY_RETURN_IF_ERROR(TakeChunk(message_.chunk()));
+      may_upload_ = false;
+      KVRELAY_RETURN_IF_ERROR(sink_.Take(message_.chunk(), wire_dtype_));
+      result_.import.size_bytes += std::ssize(message_.chunk().payload());
     }
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kEnd));
     result_.import.remote_queue = FromSeconds(message_.end().queue_ms() / 1e3);
@@ -66,23 +69,76 @@ class Receiver {
     open.set_dtype(ToProto(
         Smaller(geometry_, geometry_.dtype, options_.wire_dtype.value_or(geometry_.dtype))));
     open.set_heartbeat_ms(std::max(1.0, ToMillis(options_.stall_timeout) / kHeartbeatsPerStall));
+    if (import_.offers_history) open.set_history_dtype(ToProto(geometry_.dtype));
+    if (const Provenance& provenance = import_.provenance; !provenance.is_derived()) {
+      v1::PrefillDeparture& departure = *open.mutable_departure();
+      departure.set_derived_tokens(std::min(provenance.num_derived, open.tokens_size()));
+      AddRuns(provenance.positions.Runs(open.tokens_size()), *departure.mutable_positions());
+      if (import_.embeddings) AddEmbeddings(*import_.embeddings, departure);
+    }
+    return Send(request);
+  }
+
+  // Only those of the positions that are asked for.
+  void AddEmbeddings(const Embeddings& embeddings, v1::PrefillDeparture& departure) const {
+    const auto values_from = [&](int position) {
+      const size_t row =
+          std::ranges::lower_bound(embeddings.indices, position) - embeddings.indices.begin();
+      return embeddings.values.begin() +
+             row * (embeddings.values.size() / embeddings.indices.size());
+    };
+    departure.mutable_embeddings()->Add(values_from(import_.first_position),
+                                        values_from(std::ssize(import_.tokens)));
+  }
+
+  absl::Status Send(const v1::PrefillRequest& request) {
     return Explain(transport_.Send(request, Clock::now() + options_.stall_timeout));
   }
 
-  // Receives the next message that is not a heartbeat, which must be of this kind.
+  absl::Status UploadHistory(int first) {
+    const int end = import_.first_position;
+    if (first < 0 || first >= end) {
+      return Error(absl::StatusCode::kDataLoss, "it asked for the history from position ", first,
+                   ", of ", end);
+    }
+    const int max_tokens = SlotsPerChunk(geometry_, geometry_.dtype);
+    v1::PrefillRequest request;
+    v1::KvChunk& chunk = *request.mutable_chunk();
+    std::string& payload = *chunk.mutable_payload();
+    for (int count = 0; first < end; first += count) {
+      count = ChunkTokens(first, end, max_tokens);
+      payload.resize(count * geometry_.SlotBytes(geometry_.dtype));
+      for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+        import_.pages.store().Gather(import_.pages.Slots(layer, first, count), geometry_.dtype,
+                                     payload.data());
+        SealChunk(layer, {first, first + count}, geometry_.num_heads, payload, chunk);
+        KVRELAY_RETURN_IF_ERROR(Send(request));
+        result_.import.uploaded_bytes += std::ssize(payload);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Receives the next message that is not a heartbeat or a call for the history. It must be of
+  // this kind.
   absl::Status Expect(Response::KindCase kind) {
-    const TimePoint give_up = Clock::now() + options_.queue_timeout;
+    TimePoint give_up = Clock::now() + options_.queue_timeout;
     while (true) {
       KVRELAY_RETURN_IF_ERROR(
           Explain(transport_.Receive(message_, Clock::now() + options_.stall_timeout)));
       if (message_.kind_case() == kind) return absl::OkStatus();
+      if (message_.has_need_history() && std::exchange(may_upload_, false)) {
+        KVRELAY_RETURN_IF_ERROR(UploadHistory(message_.need_history().first_position()));
+        give_up = Clock::now() + options_.queue_timeout;
+        continue;
+      }
       if (!message_.has_heartbeat()) break;
       if (Clock::now() < give_up) continue;
       return Error(absl::StatusCode::kDeadlineExceeded, "it is alive but sent no KV for ",
                    ToSeconds(options_.queue_timeout), " s (--prefill-timeout)");
     }
     return Error(absl::StatusCode::kDataLoss, "it sent ", NameOf(message_.kind_case()),
-                 " in place of ", NameOf(kind), ", with ", num_whole(), " of ",
+                 " in place of ", NameOf(kind), ", with ", sink_.num_whole(), " of ",
                  import_.tokens.size(), " positions whole");
   }
 
@@ -108,20 +164,6 @@ class Receiver {
     return absl::OkStatus();
   }
 
-  absl::Status TakeChunk(const v1::KvChunk& chunk) {
-    const int layer = chunk.layer();
-    if (layer < 0 || layer >= geometry_.num_layers || chunk.first_position() != cursors_[layer] ||
-        chunk.num_tokens() < 1 ||
-        chunk.num_tokens() > std::ssize(import_.tokens) - cursors_[layer]) {
-      return Error(absl::StatusCode::kDataLoss, "the chunk of layer ", layer, " at position ",
-                   chunk.first_position(), " with ", chunk.num_tokens(), " tokens is out of place");
-    }
-    KVRELAY_RETURN_IF_ERROR(ScatterChunk(chunk, wire_dtype_, import_.pages));
-    cursors_[layer] += chunk.num_tokens();
-    result_.import.size_bytes += std::ssize(chunk.payload());
-    return absl::OkStatus();
-  }
-
   const KvImport& import_;
   const Fingerprint& fingerprint_;
   const KvGeometry& geometry_;
@@ -129,8 +171,9 @@ class Receiver {
   const ReceiverOptions& options_;
 
   DType wire_dtype_{};
-  std::vector<int> cursors_;  // [num_layers] the next position to arrive
-  Response message_;          // its payload is the staging buffer
+  ChunkSink sink_;
+  bool may_upload_ = false;
+  Response message_;  // its payload is the staging buffer
   ReceiveResult result_;
 };
 

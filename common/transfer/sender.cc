@@ -1,6 +1,7 @@
 #include "common/transfer/sender.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/base/status.h"
 #include "common/engine/kv_export.h"
@@ -23,12 +24,43 @@ absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
                  kProtocolVersion, ", not ", open.protocol_version());
   }
   KVRELAY_RETURN_IF_ERROR(ValidateRequestId(open.request_id()));
-  KVRELAY_RETURN_IF_ERROR(CheckFingerprints(ours, FromProto(open.fingerprint())));
+  if (open.has_fingerprint()) {
+    KVRELAY_RETURN_IF_ERROR(CheckFingerprints(ours, FromProto(open.fingerprint())));
+  }
   if (open.first_position() < 0 || open.first_position() > open.tokens_size()) {
     return InvalidArgument("first_position must be from 0 to ", open.tokens_size(), ", not ",
                            open.first_position());
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<ExportRequest> RequestOf(const v1::PrefillOpen& open) {
+  const int num_tokens = open.tokens_size(), first = open.first_position();
+  ExportRequest request{{open.tokens().begin(), open.tokens().end()}};
+  if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) request.num_offered_tokens = first;
+  if (!open.has_departure()) return request;
+
+  const v1::PrefillDeparture& departure = open.departure();
+  const int num_derived = request.provenance.num_derived = departure.derived_tokens();
+  if (num_derived < first - request.num_offered_tokens || num_derived > num_tokens) {
+    return InvalidArgument("departure.derived_tokens is ", num_derived, " of ", num_tokens,
+                           "; the KV from there to first_position must be offered");
+  }
+  const std::vector<Positions::Run> runs = FromProto(departure.positions());
+  KVRELAY_ASSIGN_OR_RETURN(request.provenance.positions, Positions::FromRuns(runs, kMaxPosition));
+  request.provenance.positions.Truncate(num_tokens);
+  int num_placed = 0;
+  for (const Positions::Run& run : runs) num_placed += run.count;
+  if (num_placed != num_tokens) {
+    return InvalidArgument("departure.positions covers ", num_placed, " of ", num_tokens,
+                           " tokens");
+  }
+  Embeddings embeddings{.values = {departure.embeddings().begin(), departure.embeddings().end()}};
+  for (int i = first; i < num_tokens; ++i) {
+    if (open.tokens(i) == kNoToken) embeddings.indices.push_back(i);
+  }
+  request.embeddings = std::make_shared<Embeddings>(std::move(embeddings));
+  return request;
 }
 
 class Sender {
@@ -48,16 +80,17 @@ class Sender {
     KVRELAY_RETURN_IF_ERROR(CheckOpen(open, engine_.model_info().fingerprint));
     result_.request_id = open.request_id();
     KVRELAY_RETURN_IF_ERROR(Configure(open));
+    KVRELAY_ASSIGN_OR_RETURN(ExportRequest wanted, RequestOf(open));
+    const Provenance provenance = wanted.provenance;
     if (open.first_position() == open.tokens_size()) {  // nothing to send, so nothing to compute
-      KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens())));
+      KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens()), provenance));
       return SendEnd({});
     }
 
-    KVRELAY_ASSIGN_OR_RETURN(
-        const std::unique_ptr<KvExport> source,
-        KvExport::Start(engine_, {open.tokens().begin(), open.tokens().end()}));
+    KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<KvExport> source,
+                             KvExport::Start(engine_, std::move(wanted)));
     const std::stop_callback cancel(hung_up_, [&] { source->Cancel(); });
-    KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens())));
+    KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens()), provenance));
     return SendChunks(*source);
   }
 
@@ -70,6 +103,9 @@ class Sender {
       KVRELAY_ASSIGN_OR_RETURN(const DType theirs, FromProto(open.dtype()));
       wire_dtype_ = Smaller(geometry, wire_dtype_, theirs);
     }
+    if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) {
+      KVRELAY_ASSIGN_OR_RETURN(history_dtype_, FromProto(open.history_dtype()));
+    }
     slot_bytes_ = geometry.SlotBytes(wire_dtype_);
     max_chunk_tokens_ = std::max<int64_t>(1, options_.chunk_bytes / slot_bytes_);
     staging_.emplace(kStagingBuffers, max_chunk_tokens_ * slot_bytes_);
@@ -80,23 +116,26 @@ class Sender {
     return absl::OkStatus();
   }
 
-  absl::Status SendPreamble(std::span<const Token> tokens) {
+  absl::Status SendPreamble(std::span<const Token> tokens, const Provenance& provenance) {
     v1::PrefillHello& hello = *message_.mutable_hello();
     hello.set_protocol_version(kProtocolVersion);
     hello.set_boot_id(options_.boot_id);
     hello.set_numerics_id(options_.numerics_id);
     hello.set_cache_dtype(ToProto(engine_.geometry().dtype));
     KVRELAY_RETURN_IF_ERROR(SendMessage());
-    *message_.mutable_manifest() =
-        MakeManifest(engine_.model_info().fingerprint, engine_.geometry(), wire_dtype_, tokens);
+    *message_.mutable_manifest() = MakeManifest(
+        engine_.model_info().fingerprint, engine_.geometry(), wire_dtype_, tokens, provenance);
     return SendMessage();
   }
 
-  absl::Status SendChunks(const KvExport& source) {
+  absl::Status SendChunks(KvExport& source) {
     ExportProgress progress;
     while (true) {
       if (progress.outcome) KVRELAY_RETURN_IF_ERROR(*progress.outcome);
-      if (const std::optional<int> layer = NextLayer(progress.num_ready)) {
+      if (std::exchange(progress.needs_history, false)) {
+        KVRELAY_RETURN_IF_ERROR(ReceiveHistory(source.pages(), progress.num_cached_tokens));
+        source.Resume();
+      } else if (const std::optional<int> layer = NextLayer(progress.num_ready)) {
         KVRELAY_RETURN_IF_ERROR(SendChunk(source.pages(), *layer, progress.num_ready[*layer]));
       } else if (progress.outcome) {
         return SendEnd(progress);
@@ -107,6 +146,17 @@ class Sender {
         progress = source.Await(progress.revision, next_heartbeat_);
       }
     }
+  }
+
+  absl::Status ReceiveHistory(const PageLoan& pages, int first) {
+    message_.mutable_need_history()->set_first_position(first);
+    KVRELAY_RETURN_IF_ERROR(SendMessage());
+    ChunkSink sink(pages, {first, /*end=*/cursors_.front()});
+    for (v1::PrefillRequest request; !sink.is_complete();) {
+      KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
+      KVRELAY_RETURN_IF_ERROR(sink.Take(request.chunk(), history_dtype_));
+    }
+    return absl::OkStatus();
   }
 
   // The layer that is furthest behind, of those with something to send. That way positions become
@@ -156,6 +206,7 @@ class Sender {
   SendResult& result_;
 
   DType wire_dtype_{};
+  DType history_dtype_{};
   int64_t slot_bytes_ = 0;
   int max_chunk_tokens_ = 0;
   std::optional<StagingRing> staging_;

@@ -60,10 +60,10 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
-  worker->role_ = make_role({engine, worker->options_, worker->numerics_id_});
-  KVRELAY_ASSIGN_OR_RETURN(
-      worker->server_,
-      GrpcServer::Start(options.listen, worker->role_->service(), worker->role_->service_name()));
+  KVRELAY_ASSIGN_OR_RETURN(worker->role_,
+                           make_role({engine, worker->options_, worker->numerics_id_}));
+  KVRELAY_ASSIGN_OR_RETURN(worker->server_,
+                           GrpcServer::Start(options.listen, worker->role_->services()));
   return worker;
 }
 

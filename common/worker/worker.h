@@ -20,8 +20,7 @@ namespace kvrelay {
 class Role {
  public:
   virtual ~Role() = default;
-  virtual grpc::Service& service() = 0;
-  virtual std::string service_name() const = 0;
+  virtual std::vector<NamedService> services() = 0;
   // Any thread.
   virtual std::vector<Counter> Counters(const EngineStats& stats) const = 0;
 };
@@ -33,7 +32,7 @@ struct RoleContext {
   const std::string& numerics_id;
 };
 
-using RoleFactory = std::function<std::unique_ptr<Role>(const RoleContext&)>;
+using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
 
 // The pages of a pool: as --kv-memory says or, without it, as the container's memory allows.
 absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model);

@@ -37,6 +37,9 @@ class ProbedModel final : public Model {
   const ModelInfo& info() const override { return model_->info(); }
   std::span<const float> Forward(const Batch& batch, KvStore& store,
                                  absl::FunctionRef<void(int)> on_layer_stored) override;
+  std::span<const float> Embed(std::span<const Token> tokens) override {
+    return model_->Embed(tokens);
+  }
 
  private:
   const std::unique_ptr<Model> model_;

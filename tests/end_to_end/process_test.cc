@@ -1,6 +1,7 @@
 // The workers as processes: starting, refusing to start, dying and coming back.
 #include <absl/strings/str_replace.h>
 
+#include <atomic>
 #include <csignal>
 #include <optional>
 #include <set>
@@ -8,6 +9,7 @@
 #include "common/base/json.h"
 #include "kvrelay/v1/prefill.pb.h"
 #include "tests/end_to_end/loopback.h"
+#include "tests/end_to_end/sessions.h"
 #include "tests/end_to_end/workers.h"
 #include "tests/support/checkpoint_copy.h"
 #include "tests/support/child.h"
@@ -275,6 +277,45 @@ TEST(BenchTest, CountsTheKvOfAForkedPromptOnce) {
   };
   // Halfway, each of two more forks has 5 slots of its own in 3 layers, at 256 bytes each.
   EXPECT_NEAR(step_bytes("3") - step_bytes("1"), 2 * 5 * 3 * 256, 0.01);
+}
+
+TEST(ProcessTest, EveryAcknowledgedChangeSurvivesAKill) {
+  const TempDir folder;
+  const Words flags = {"--state-dir", folder / "state"};
+  const DecodeWorker steady;
+  const TestSession twin(steady.client());
+  // Each changes the session, or else nothing. Every other one leaves KV that must be saved.
+  const auto change = [](const TestSession& session, int step) {
+    if (step % 2 == 1) return session.Edit("remove { start: 1 stop: 6 }").status();
+    return session.client.Generate(session.Turn(Request(SomeTokens(3, step), 3))).status();
+  };
+  v1::Session stored;
+  std::atomic<int> num_acknowledged = 0;
+  for (int life = 0, num_applied = 0; life < 6; ++life) {
+    WorkerProcess worker("decode", flags);
+    const Client client = Connect(worker.grpc.ToString());
+    if (life == 0) {
+      stored.set_id(TestSession(client).id);
+      ExpectRefusal(flags, "another worker is using --state-dir");
+    }
+    const TestSession session(client, stored);
+    while (num_applied < num_acknowledged) ASSERT_OK(change(twin, num_applied++));
+    // The change in flight may have been made too.
+    if (session.tokens() != twin.tokens()) {
+      ASSERT_OK(change(twin, num_applied++));
+    }
+    ASSERT_EQ(session.tokens(), twin.tokens());
+    const v1::GenerateRequest probe = Request({9}, 3, "logprobs: 2");
+    EXPECT_EQ(session.Fork().Generate(probe).choices(0).DebugString(),
+              twin.Fork().Generate(probe).choices(0).DebugString());
+
+    num_acknowledged = num_applied;
+    const std::jthread user([&] {
+      while (change(session, num_acknowledged).ok()) ++num_acknowledged;
+    });
+    EXPECT_TRUE(Eventually([&] { return num_acknowledged > num_applied + life; }));
+    worker.Signal(SIGKILL);
+  }
 }
 
 }  // namespace

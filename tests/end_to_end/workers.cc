@@ -78,8 +78,19 @@ DecodeWorker::DecodeWorker(const Settings& settings, std::vector<Address> prefil
                                      .min_tokens = settings.remote_prefill_min,
                                      .queue_timeout = FromSeconds(settings.queue_seconds),
                                      .wire_dtype = settings.wire_dtype,
-                                     .wrap = wrap}));
+                                     .uploads_history = settings.uploads_history,
+                                     .wrap = wrap},
+                                    settings.sessions));
   client_ = Connect(address().ToString());
+}
+
+DecodeWorker::~DecodeWorker() {
+  const v1::ListSessionsResponse listed = client_->ListSessions({}).value();
+  for (const v1::Session& session : listed.sessions()) {
+    v1::DeleteSessionRequest request;
+    request.set_session_id(session.id());
+    EXPECT_EQ(client_->DeleteSession(request).status(), absl::OkStatus());
+  }
 }
 
 void DecodeWorker::set_tamper(Tamper tamper) {

@@ -10,6 +10,7 @@
 
 #include "client/client.h"
 #include "common/worker/worker.h"
+#include "decode_service/sessions/session.h"
 #include "tests/end_to_end/probed_model.h"
 #include "tests/end_to_end/requests.h"
 #include "tests/support/files.h"
@@ -34,6 +35,8 @@ struct Settings {
   std::optional<DType> wire_dtype;
   double stall_seconds = 60;
   double queue_seconds = 60;
+  bool uploads_history = true;
+  SessionOptions sessions;
 };
 
 // A tiny checkpoint of tests/data/models, with the Llama 2 style of tokenizer.
@@ -71,6 +74,8 @@ class DecodeWorker : public TestWorker {
   using Tamper = std::function<absl::Status(v1::PrefillResponse&)>;
 
   explicit DecodeWorker(const Settings& settings = {}, std::vector<Address> prefill = {});
+  // Deletes the sessions that are left.
+  ~DecodeWorker();
 
   const Client& client() const { return *client_; }
   // Applies to hand-offs that start from now on. Null ends it.

@@ -57,6 +57,8 @@ class ChainModel final : public Model {
     return logits_;
   }
 
+  std::span<const float> Embed(std::span<const Token>) override { return {}; }
+
  private:
   static uint32_t Fold(uint32_t hash, Token token) { return (hash * 8191 + token + 1) % 65521; }
 

@@ -108,7 +108,7 @@ struct EngineSource final : KvSource {
   }
 
   ImportResult Copy(const KvImport& import) {
-    const auto source = KvExport::Start(engine, import.tokens).value();
+    const auto source = KvExport::Start(engine, {import.tokens}).value();
     const std::stop_callback cancel(import.stop, [&] { source->Cancel(); });
     std::vector<int> cursors(ChainModel::kNumLayers, import.first_position);
     ExportProgress progress;
@@ -198,7 +198,7 @@ TEST(EngineTest, AFailedImportIsComputedHereAndCounted) {
 
 TEST(EngineTest, AnExportIsReadableChunkByChunkAndOutlastsItsJob) {
   Rig rig(/*num_pages=*/16, nullptr, {.budget = {.prefill_chunk = 8}});
-  auto exported = KvExport::Start(rig.engine, SomeTokens(20)).value();
+  auto exported = KvExport::Start(rig.engine, {SomeTokens(20)}).value();
   rig.engine.Step();
   EXPECT_THAT(exported->Await(0, Clock::now()).num_ready, Each(8));
   rig.Drain();

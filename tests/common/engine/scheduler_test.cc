@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "kernels/reference/reference_backend.h"
 #include "tests/support/tokens.h"
 
 namespace kvrelay::test {
@@ -35,7 +36,11 @@ class SchedulerTest : public ::testing::Test {
   }
 
   KvCache cache_{/*num_pages=*/20, /*page_size=*/4};
-  Scheduler scheduler_{cache_, {.max_batch = 3, .prefill_chunk = 16}};
+  const std::unique_ptr<Backend> backend_ = CreateReferenceBackend();
+  const std::unique_ptr<KvStore> store_ = backend_->CreateKvStore({1, 1, 2, 4}, 20);
+  Mailbox mailbox_;
+  Shelf shelf_{*store_, mailbox_};
+  Scheduler scheduler_{cache_, shelf_, {.max_batch = 3, .prefill_chunk = 16}};
   std::deque<Track> tracks_;
 };
 

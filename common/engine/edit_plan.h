@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/engine/kv_edit.h"
+#include "common/engine/snapshot.h"
+#include "common/kv/kv_cache.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+// One edit of one sequence, worked out before any page is touched. A page whose slots keep their
+// places within it and their positions is carried over as it is. The others are written anew, so no
+// page that is shared or published changes.
+class EditPlan {
+ public:
+  EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, int page_size);
+
+  // For Sequence::PagesToRearrange().
+  std::span<const int> page_origins() const { return page_origins_; }
+
+  // Edits `sequence`, and returns its new provenance. The pool must have the pages for it.
+  Provenance Apply(Sequence& sequence, KvStore& store, const AttentionSpec& attention) const;
+
+ private:
+  // Consecutive slots that are written to consecutive slots.
+  struct Move {
+    int from;
+    int to;
+    int count;
+    bool turns;  // whether their positions change
+  };
+
+  void PlacePositions(const KvEdit& edit, int num_slots);
+  void PlanPages(int page_size);
+  bool Turns(int slot) const;
+  std::shared_ptr<const Sinks> SinksOf(const Sequence& sequence, const KvStore& store) const;
+
+  const Provenance before_;
+  Provenance after_;
+  std::vector<int> sources_;  // [new slot] its old slot
+  int num_moved_sinks_ = 0;
+  std::vector<int> page_origins_;
+  std::vector<Move> moves_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,248 @@
+#include "common/engine/generation.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "common/base/status.h"
+#include "common/engine/choice_writer.h"
+
+namespace kvrelay {
+namespace {
+
+// One prompt, computed or imported once, and the choices that are forked from it.
+class Generation final : public Job {
+ public:
+  Generation(GenerationRequest request, const Tokenizer& tokenizer, KvSource* source,
+             GenerationSink sink)
+      : request_(std::move(request)),
+        tokenizer_(tokenizer),
+        source_(source),
+        sink_(std::move(sink)),
+        num_unfinished_(request_.num_choices) {
+    update_.usage.num_prompt_tokens = std::ssize(request_.prompt);
+  }
+
+  void Start(JobId id, JobHost& host) override {
+    host_ = &host;
+    Track track{.job = id,
+                .tokens = request_.prompt,
+                .wants_logits = request_.samples,
+                .num_branches = request_.samples ? request_.num_choices : 0,
+                .base = request_.history ? request_.history->kv : nullptr,
+                .num_base_slots = request_.num_history_tokens,
+                .provenance = request_.provenance(),
+                .embeddings = request_.embeddings,
+                .window = request_.window,
+                .edit = request_.edit ? &*request_.edit : nullptr};
+    const bool needs_upload = track.provenance.num_derived < request_.num_history_tokens;
+    if (source_ && (source_->takes_history() || !needs_upload)) {
+      track.import_min = std::max(source_->min_tokens(), request_.history ? 1 : 0);
+    }
+    if (track.window) {
+      // The history has been computed whole, and must be again if it is rebuilt.
+      track.horizon = std::max<int>(track.window->capacity(), request_.num_history_tokens);
+    }
+    AddChoice(std::move(track));
+  }
+
+  void OnAdmitted(Track& track) override {
+    if (std::exchange(is_queued_, false)) {
+      update_.timing.queue = Elapsed();
+      update_.usage.num_cached_tokens = track.num_computed;
+      host_->totals().num_prompt_tokens += update_.usage.num_prompt_tokens;
+      host_->totals().num_cached_tokens += track.num_computed;
+    }
+    if (track.state == TrackState::kImporting) return StartImport(track);
+    EndIfComplete(track);
+  }
+
+  void OnCaughtUp(Track& track, std::span<const float> logits) override {
+    if (!track.wants_logits) return EndIfComplete(track);
+    if (update_.usage.num_completion_tokens > 0) return Extend(choices_[track.choice], logits);
+    Fork(track);
+    for (Choice& choice : choices_) {
+      if (!has_ended()) Extend(choice, logits);
+    }
+    Timing& timing = update_.timing;
+    timing.first_token = Elapsed();
+    timing.prefill = timing.first_token - timing.queue - timing.transfer;
+  }
+
+  void OnEdited(Track& track) override { End(track, track.edit->Select(TokensInSlots(track))); }
+
+  void Abort(absl::Status status) override {
+    if (has_ended()) return;
+    stop_import_.request_stop();
+    for (Choice& choice : choices_) host_->scheduler().Remove(choice.track);
+    update_.outcome = std::move(status);
+  }
+
+  void Report() override {
+    if (update_.steps.empty() && !has_ended()) return;
+    Timing& timing = update_.timing;
+    timing.total = Elapsed();
+    const int num_decoded = update_.usage.num_completion_tokens - request_.num_choices;
+    if (num_decoded > 0) {
+      timing.decode_tokens_per_s = num_decoded / ToSeconds(timing.total - timing.first_token);
+    }
+    sink_(update_);
+    update_.steps.clear();
+    update_.kept.reset();
+  }
+
+  bool has_ended() const override { return update_.outcome.has_value(); }
+  bool is_queued() const override { return is_queued_; }
+
+ private:
+  struct Choice {
+    Track track;
+    ChoiceWriter writer;
+  };
+
+  Duration Elapsed() const { return Clock::now() - request_.arrival; }
+
+  void AddChoice(Track track) {
+    choices_.push_back(
+        {std::move(track), ChoiceWriter(tokenizer_, request_.stop, request_.skip_special_tokens)});
+    host_->scheduler().Add(choices_.back().track);
+  }
+
+  void StartImport(const Track& track) {
+    ++host_->totals().num_handoffs;
+    const std::span<const Token> tokens = track.reusable_tokens();
+    // By the time it is done, this job may be gone: `this` is touched only through PostTo.
+    auto done = [this, host = host_, id = track.job, start = Clock::now()](ImportResult result) {
+      host->PostTo(id, [this, result = std::move(result), elapsed = Clock::now() - start] {
+        FinishImport(result, elapsed);
+      });
+    };
+    source_->Fetch({.request_id = request_.id,
+                    .tokens = {tokens.begin(), tokens.end()},
+                    .first_position = track.num_computed,
+                    .pages = host_->Lend(track.kv),
+                    .stop = stop_import_.get_token(),
+                    .provenance = track.provenance,
+                    .embeddings = track.embeddings,
+                    .offers_history = request_.history && source_->takes_history()},
+                   std::move(done));
+  }
+
+  // Whatever did not arrive is simply still missing, and is computed here like any prompt.
+  void FinishImport(const ImportResult& result, Duration elapsed) {
+    Track& track = choices_.front().track;
+    track.state = TrackState::kRunning;
+    if (result.is_converted && result.num_tokens > 0) track.is_publishable = false;
+    track.Advance(result.num_tokens);
+
+    update_.usage.num_remote_tokens = result.num_tokens;
+    update_.usage.kv_bytes_received = result.size_bytes;
+    update_.usage.kv_bytes_uploaded = result.uploaded_bytes;
+    if (!result.status.ok()) update_.usage.fallback = MessageOf(result.status);
+    const Duration remote_queue = std::min(result.remote_queue, elapsed);
+    update_.timing.queue += remote_queue;
+    update_.timing.transfer = std::max(elapsed - remote_queue - result.remote_compute, Duration());
+
+    EngineTotals& totals = host_->totals();
+    totals.num_remote_tokens += result.num_tokens;
+    totals.kv_bytes_received += result.size_bytes;
+    totals.kv_bytes_uploaded += result.uploaded_bytes;
+    totals.num_fallbacks += result.status.ok() ? 0 : 1;
+    EndIfComplete(track);
+  }
+
+  void Fork(Track& prompt) {
+    prompt.num_branches = 1;
+    for (int choice = 1; choice < request_.num_choices; ++choice) {
+      Track fork = prompt;
+      fork.choice = choice;
+      fork.kv = std::make_shared<Sequence>(prompt.kv->Fork());
+      AddChoice(std::move(fork));
+      update_.usage.num_shared_pages = std::ssize(prompt.kv->pages());
+    }
+    // From here on, a step allocates nothing. The memory is touched only as it is used.
+    const int max_tokens = std::ssize(prompt.tokens) + request_.stop.max_tokens;
+    for (Choice& choice : choices_) {
+      choice.track.tokens.reserve(max_tokens);
+      choice.track.kv->Expect(std::min(max_tokens, host_->limits().max_tokens()));
+    }
+  }
+
+  // Samples, counts and stops: the one path that every token takes.
+  void Extend(Choice& choice, std::span<const float> logits) {
+    Track& track = choice.track;
+    const int num_prompt_tokens = update_.usage.num_prompt_tokens;
+    SamplingPoint point{track.choice, track.tokens,
+                        num_prompt_tokens - request_.num_earlier_output_tokens};
+    if (std::ssize(track.tokens) - num_prompt_tokens < request_.stop.min_tokens) {
+      point.banned = request_.stop.tokens;
+    }
+    const absl::StatusOr<Token> token = host_->sampler().Sample(logits, request_.sampling, point);
+    if (!token.ok()) return Abort(token.status());
+
+    track.tokens.push_back(*token);
+    ++update_.usage.num_completion_tokens;
+    ++host_->totals().num_generated_tokens;
+
+    ChoiceStep& step = update_.steps.emplace_back(ChoiceStep{track.choice, *token});
+    if (request_.num_logprobs) {
+      step.logprobs = ComputeLogprobs(logits, *token, *request_.num_logprobs);
+    }
+    step.finish_reason =
+        choice.writer.Append(std::span(track.tokens).subspan(num_prompt_tokens), step.text);
+    if (step.finish_reason == FinishReason::kNone && !request_.finish_early.stop_requested())
+      return;
+    if (!request_.keeps_kv) return End(track, {});
+    track.wants_logits = false;  // one more step gives the last token its KV
+  }
+
+  void EndIfComplete(Track& track) {
+    if (track.num_missing() == 0 && !track.edit) End(track, TokensInSlots(track));
+  }
+
+  static SlotRange Dropped(const Track& track) {
+    if (track.num_dropped == 0) return {};
+    const int first = static_cast<int>(track.window->num_sink_slots());
+    return {first, first + track.num_dropped};
+  }
+
+  static std::vector<Token> TokensInSlots(const Track& track) {
+    return Removal(Dropped(track), std::ssize(track.tokens), Gaps::kKeep).Select(track.tokens);
+  }
+
+  // `tokens` are those whose KV the track holds, if that is to be kept.
+  void End(Track& track, std::vector<Token> tokens) {
+    if (request_.keeps_kv) {
+      Snapshot snapshot{std::move(tokens), track.provenance};
+      snapshot.kv =
+          host_->shelf().Keep(track.kv->Fork(), snapshot.can_be_rebuilt(), track.is_publishable);
+      update_.kept = std::make_shared<KeptSequence>(
+          KeptSequence{std::move(snapshot), Dropped(track), host_->Lend(track.kv)});
+      // Whoever hears of the result finds its pages shared with no leftover of this job.
+      request_.history.reset();
+      track.base.reset();
+    }
+    host_->scheduler().Remove(track);
+    if (--num_unfinished_ == 0) update_.outcome = absl::OkStatus();
+  }
+
+  GenerationRequest request_;
+  const Tokenizer& tokenizer_;
+  KvSource* const source_;
+  GenerationSink sink_;
+
+  JobHost* host_ = nullptr;
+  std::deque<Choice> choices_;  // a deque, since the scheduler points at the tracks
+  int num_unfinished_;
+  bool is_queued_ = true;
+  std::stop_source stop_import_;
+  GenerationUpdate update_;
+};
+
+}  // namespace
+
+std::unique_ptr<Job> MakeGeneration(GenerationRequest request, const Tokenizer& tokenizer,
+                                    KvSource* source, GenerationSink sink) {
+  return std::make_unique<Generation>(std::move(request), tokenizer, source, std::move(sink));
+}
+
+}  // namespace kvrelay

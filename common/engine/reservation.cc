@@ -1,0 +1,59 @@
+#include "common/engine/reservation.h"
+
+#include <future>
+
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+class Reservation final : public Job {
+ public:
+  explicit Reservation(int num_slots)
+      : track_{.tokens = std::vector<Token>(num_slots, kNoToken),
+               .wants_logits = false,
+               .num_branches = 0,
+               .import_min = 0} {}
+
+  std::future<absl::StatusOr<PageLoan>> result() { return promise_.get_future(); }
+
+  void Start(JobId id, JobHost& host) override {
+    host_ = &host;
+    track_.job = id;
+    host.scheduler().Add(track_);
+  }
+
+  void OnAdmitted(Track& track) override { End(host_->Lend(track.kv)); }
+  void OnCaughtUp(Track&, std::span<const float>) override {}
+
+  void Abort(absl::Status status) override {
+    if (!has_ended_) End(std::move(status));
+  }
+
+  void Report() override {}
+  bool has_ended() const override { return has_ended_; }
+  bool is_queued() const override { return true; }
+
+ private:
+  void End(absl::StatusOr<PageLoan> result) {
+    host_->scheduler().Remove(track_);
+    has_ended_ = true;
+    promise_.set_value(std::move(result));
+  }
+
+  Track track_;
+  JobHost* host_ = nullptr;
+  bool has_ended_ = false;
+  std::promise<absl::StatusOr<PageLoan>> promise_;
+};
+
+}  // namespace
+
+absl::StatusOr<PageLoan> ReservePages(Engine& engine, int num_pages, std::stop_token cancel) {
+  auto job = std::make_unique<Reservation>(num_pages * engine.limits().page_size);
+  std::future<absl::StatusOr<PageLoan>> result = job->result();
+  KVRELAY_RETURN_IF_ERROR(engine.Submit(std::move(job), std::move(cancel)));
+  return result.get();
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "common/engine/mailbox.h"
+#include "common/engine/snapshot.h"
+#include "common/kv/kv_cache.h"
+#include "kernels/kv_store.h"
+
+namespace kvrelay {
+
+// A copy of a sequence's KV outside the pool. Immutable.
+class SavedKv {
+ public:
+  virtual ~SavedKv() = default;
+  // Writes `slots` of every layer to the same slots of `pages`.
+  virtual void Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const = 0;
+};
+
+// KV that no request is using: in pages, in a saved copy, in both or, if its tokens can rebuild it,
+// in neither. Engine thread only.
+class KeptKv {
+ public:
+  // Each is null if it is not there.
+  const Sequence* pages() const { return pages_ ? &*pages_ : nullptr; }
+  const std::shared_ptr<const SavedKv>& saved() const { return saved_; }
+
+  bool is_publishable() const { return is_publishable_; }
+
+  // Gives it a copy to fall back on, so that eviction need not make one.
+  void set_saved(std::shared_ptr<const SavedKv> saved) { saved_ = std::move(saved); }
+
+ private:
+  friend class Shelf;
+
+  std::optional<Sequence> pages_;
+  std::shared_ptr<const SavedKv> saved_;
+  bool is_publishable_ = false;
+  std::atomic<bool> can_be_dropped_ = false;
+  std::list<KeptKv*>::iterator place_;  // valid while it has pages
+};
+
+// Keeps KV between requests, and gives up its pages whenever a request needs them.
+// Not thread-safe: it belongs to the engine thread.
+class Shelf {
+ public:
+  Shelf(const KvStore& store, Mailbox& mailbox) : store_(store), mailbox_(mailbox) {}
+
+  KvHandle Keep(Sequence pages, bool can_be_rebuilt, bool is_publishable);
+  KvHandle Keep(std::shared_ptr<const SavedKv> saved);
+  // The first `num_slots` of `kept`, wherever they are. Copies no KV.
+  KvHandle Fork(const KeptKv& kept, int num_slots, bool can_be_rebuilt);
+  // Copies the first `num_slots` of `pages` to host memory.
+  KvHandle Spill(const Sequence& pages, int num_slots);
+
+  // Makes `kept` the last to be evicted.
+  void Touch(KeptKv& kept);
+  // Takes the pages from the least recently used that has any. Returns false if none has.
+  bool Evict();
+
+ private:
+  KvHandle MakeHandle();
+
+  const KvStore& store_;
+  Mailbox& mailbox_;
+  std::list<KeptKv*> in_pool_;  // least recently used first
+};
+
+}  // namespace kvrelay

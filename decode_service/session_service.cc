@@ -1,0 +1,312 @@
+#include "decode_service/session_service.h"
+
+#include <set>
+
+#include "common/rpc/blocking_call.h"
+#include "common/rpc/grpc_setup.h"
+#include "common/rpc/state_proto.h"
+#include "decode_service/generation_proto.h"
+#include "decode_service/sessions/session_export.h"
+#include "decode_service/sessions/session_import.h"
+#include "decode_service/turn.h"
+#include "kvrelay/v1/session.grpc.pb.h"
+
+namespace kvrelay {
+namespace {
+
+using Context = grpc::CallbackServerContext;
+using Cancel = std::stop_token;
+using ExportReactor = grpc::ServerWriteReactor<v1::ExportSessionsResponse>;
+using ExportCall =
+    BlockingCall<ExportReactor, v1::ExportSessionsRequest, v1::ExportSessionsResponse>;
+using ImportReactor = grpc::ServerReadReactor<v1::ImportSessionsRequest>;
+using ImportCall =
+    BlockingCall<ImportReactor, v1::ImportSessionsRequest, v1::ImportSessionsResponse>;
+
+template <typename Request>
+std::optional<double> TtlOf(const Request& request) {
+  return request.has_ttl_seconds() ? std::optional(request.ttl_seconds()) : std::nullopt;
+}
+
+v1::GenerateRequest AsGenerateRequest(const v1::AppendToSessionRequest& append) {
+  v1::GenerateRequest request;
+  request.set_session_id(append.session_id());
+  request.set_resend(append.resend());
+  if (append.has_window()) *request.mutable_window() = append.window();
+  if (append.has_text()) request.set_text(append.text());
+  if (append.has_token_ids()) *request.mutable_token_ids() = append.token_ids();
+  if (append.has_chat()) *request.mutable_chat() = append.chat();
+  if (append.has_parts()) *request.mutable_parts() = append.parts();
+  return request;
+}
+
+v1::Session ToProto(const Session& session, const Footprint& footprint,
+                    const KvGeometry& geometry) {
+  constexpr v1::Residence kResidences[] = {v1::RESIDENCE_POOL, v1::RESIDENCE_HOST,
+                                           v1::RESIDENCE_DISK, v1::RESIDENCE_TOKENS};
+  const Snapshot& snapshot = *session.snapshot;
+  const bool is_spilled =
+      footprint.residence == Residence::kHost || footprint.residence == Residence::kDisk;
+  v1::Session proto;
+  proto.set_id(session.id);
+  proto.set_name(session.name);
+  proto.set_tokens(snapshot.size());
+  proto.set_messages(std::ssize(session.transcript.messages));
+  proto.set_pages(std::ssize(footprint.pages));
+  proto.set_shared_pages(std::ssize(footprint.shared_pages));
+  proto.set_bytes(is_spilled ? snapshot.size() * geometry.TokenBytes()
+                             : proto.pages() * geometry.PageBytes());
+  proto.set_residence(kResidences[static_cast<int>(footprint.residence)]);
+  proto.set_next_position(snapshot.provenance.positions.At(snapshot.size()));
+  proto.set_derived_from_tokens(snapshot.provenance.is_derived());
+  proto.set_ttl_seconds(session.ttl_seconds);
+  proto.set_created_unix_ms(session.created_unix_ms);
+  proto.set_changed_unix_ms(session.changed_unix_ms);
+  return proto;
+}
+
+// Each handler runs on a thread of its own, and may block.
+class Handlers {
+ public:
+  explicit Handlers(const GenerateContext& context)
+      : context_(context), sessions_(context.sessions), table_(context.sessions.table()) {}
+
+  absl::Status Handle(const v1::CreateSessionRequest& request, v1::CreateSessionResponse& response,
+                      const Cancel&) const {
+    return Describe(table_.Add(sessions_.Blank(request.name(), TtlOf(request))), response);
+  }
+
+  absl::Status Handle(const v1::GetSessionRequest& request, v1::GetSessionResponse& response,
+                      const Cancel&) const {
+    KVRELAY_ASSIGN_OR_RETURN(const SessionPtr session, table_.Find(request.session_id()));
+    if (request.with_contents()) {
+      const Snapshot& snapshot = *session->snapshot;
+      response.mutable_token_ids()->Add(snapshot.tokens.begin(), snapshot.tokens.end());
+      AddRuns(snapshot.provenance.positions.Runs(snapshot.size()), *response.mutable_positions());
+      for (const Transcript::Message& message : session->transcript.messages) {
+        v1::ChatMessage& added = *response.add_messages();
+        added.set_role(message.role);
+        added.set_content(message.content);
+      }
+    }
+    return Describe(session, response);
+  }
+
+  absl::Status Handle(const v1::ListSessionsRequest& request, v1::ListSessionsResponse& response,
+                      const Cancel&) const {
+    std::vector<SessionPtr> listed = table_.List();
+    if (!request.name().empty()) {
+      std::erase_if(listed,
+                    [&](const SessionPtr& session) { return session->name != request.name(); });
+    }
+    const std::vector<Footprint> footprints = sessions_.Locate(listed);
+    std::set<PageId> pages, shared_pages;
+    v1::SessionTotals& totals = *response.mutable_totals();
+    for (size_t i = 0; i < listed.size(); ++i) {
+      const v1::Session& added = *response.add_sessions() =
+          ToProto(*listed[i], footprints[i], geometry());
+      pages.insert(footprints[i].pages.begin(), footprints[i].pages.end());
+      shared_pages.insert(footprints[i].shared_pages.begin(), footprints[i].shared_pages.end());
+      totals.set_tokens(totals.tokens() + added.tokens());
+      if (added.pages() == 0) totals.set_spilled_bytes(totals.spilled_bytes() + added.bytes());
+    }
+    totals.set_sessions(std::ssize(listed));
+    totals.set_pages(std::ssize(pages));
+    totals.set_shared_pages(std::ssize(shared_pages));
+    totals.set_pool_bytes(totals.pages() * geometry().PageBytes());
+    return absl::OkStatus();
+  }
+
+  absl::Status Handle(const v1::AppendToSessionRequest& append,
+                      v1::AppendToSessionResponse& response, const Cancel& cancel) const {
+    const v1::GenerateRequest proto = AsGenerateRequest(append);
+    GenerationRequest request = FromProto(proto);
+    request.samples = false;
+    KVRELAY_ASSIGN_OR_RETURN(Turn turn,
+                             Turn::Begin(sessions_, context_.encoder, proto, request, cancel));
+    KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate result,
+                             context_.generator.Run(std::move(request), cancel));
+    *response.mutable_usage() = kvrelay::ToProto(result.usage);
+    return Describe(turn.Commit(*result.kept, "", cancel), response);
+  }
+
+  absl::Status Handle(const v1::ForkSessionRequest& request, v1::ForkSessionResponse& response,
+                      const Cancel&) const {
+    KVRELAY_ASSIGN_OR_RETURN(const SessionPtr parent, table_.Find(request.session_id()));
+    Session fork = *parent;
+    fork.name = request.name();
+    fork.ttl_seconds = TtlOf(request).value_or(parent->ttl_seconds);
+    KVRELAY_RETURN_IF_ERROR(sessions_.Truncate(
+        fork, request.has_length() ? request.length() : parent->snapshot->size()));
+    return Describe(table_.Add(std::move(fork)), response);
+  }
+
+  absl::Status Handle(const v1::EditSessionRequest& request, v1::EditSessionResponse& response,
+                      const Cancel& cancel) const {
+    KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, table_.Acquire(request.session_id(), cancel));
+    Session next = claim.session();
+    KVRELAY_RETURN_IF_ERROR(Edit(request, next, cancel));
+    if (cancel.stop_requested()) return absl::CancelledError("the caller cancelled");
+    return Describe(claim.Commit(std::move(next)), response);
+  }
+
+  absl::Status Handle(const v1::DeleteSessionRequest& request, v1::DeleteSessionResponse&,
+                      const Cancel& cancel) const {
+    KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, table_.Acquire(request.session_id(), cancel));
+    return claim.Remove();
+  }
+
+  absl::Status Export(const v1::ExportSessionsRequest& request, ExportCall& call) const {
+    ExportFormat format{request.dense()};
+    if (request.page_size() != 0) format.page_size = request.page_size();
+    if (request.dtype() != v1::D_TYPE_UNSPECIFIED) {
+      KVRELAY_ASSIGN_OR_RETURN(format.dtype, FromProto(request.dtype()));
+    }
+    KVRELAY_ASSIGN_OR_RETURN(
+        const SessionExport source,
+        SessionExport::Begin(sessions_,
+                             {request.session_ids().begin(), request.session_ids().end()}, format));
+    v1::ExportSessionsResponse message;
+    *message.mutable_manifest() = kvrelay::ToProto(source.manifest());
+    // An import's first message must hold it too, beside the names.
+    if (message.ByteSizeLong() > kMaxMessageBytes - (1 << 20)) {
+      return InvalidArgument("these sessions' tokens and messages are too many for one export");
+    }
+    KVRELAY_RETURN_IF_ERROR(call.Write(message, context_.stall_timeout));
+    const auto send = [&](int layer, SlotRange slots, std::string& block) {
+      v1::KvChunk& chunk = *message.mutable_chunk();
+      chunk.mutable_payload()->swap(block);
+      SealChunk(layer, slots, geometry().num_heads, chunk.payload(), chunk);
+      return call.Write(message, context_.stall_timeout);
+    };
+    return source.Read(send, call.cancelled());
+  }
+
+  absl::Status Import(ImportCall& call, v1::ImportSessionsResponse& response) const {
+    v1::ImportSessionsRequest message;
+    KVRELAY_RETURN_IF_ERROR(call.Read(message, context_.stall_timeout).status());
+    if (!message.has_open()) return InvalidArgument("an import must begin with `open`");
+    const v1::ImportOpen& open = message.open();
+    KVRELAY_ASSIGN_OR_RETURN(StateManifest manifest, FromProto(open.manifest()));
+    const ImportTarget target{{open.names().begin(), open.names().end()},
+                              open.session_id(),
+                              open.trust_geometry(),
+                              TtlOf(open)};
+    KVRELAY_ASSIGN_OR_RETURN(
+        const std::unique_ptr<SessionImport> import,
+        SessionImport::Begin(sessions_, std::move(manifest), target, call.cancelled()));
+    while (true) {
+      KVRELAY_ASSIGN_OR_RETURN(const bool has_more, call.Read(message, context_.stall_timeout));
+      if (!has_more) break;
+      const v1::KvChunk& chunk = message.chunk();
+      KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry().num_heads));
+      KVRELAY_RETURN_IF_ERROR(import->Write(chunk.layer(), chunk.first_position(),
+                                            chunk.num_tokens(), chunk.payload()));
+    }
+    KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported, import->Finish());
+    const std::vector<Footprint> footprints = sessions_.Locate(imported);
+    for (size_t i = 0; i < imported.size(); ++i) {
+      *response.add_sessions() = ToProto(*imported[i], footprints[i], geometry());
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  using EditRequest = v1::EditSessionRequest;
+
+  const KvGeometry& geometry() const { return sessions_.engine().geometry(); }
+
+  template <typename Response>
+  absl::Status Describe(const absl::StatusOr<SessionPtr>& session, Response& response) const {
+    KVRELAY_RETURN_IF_ERROR(session.status());
+    *response.mutable_session() =
+        ToProto(**session, sessions_.Locate({&*session, 1})[0], geometry());
+    return absl::OkStatus();
+  }
+
+  absl::Status Edit(const EditRequest& request, Session& session, const Cancel& cancel) const {
+    if (!v1::PositionMode_IsValid(request.positions())) {
+      return InvalidArgument("positions must be KEEP or COMPACT, not ", request.positions());
+    }
+    const int size = session.snapshot->size();
+    const bool compacts = request.positions() == v1::POSITION_MODE_COMPACT;
+    const auto apply = [&](const absl::StatusOr<KvEdit>& edit) {
+      return edit.ok() ? sessions_.Edit(session, *edit, cancel) : edit.status();
+    };
+    if (request.has_remove()) {
+      return apply(RemoveEdit({request.remove().start(), request.remove().stop()}, size, compacts));
+    }
+    if (request.has_gather()) {
+      return apply(GatherEdit(AsSpan(request.gather().indices()), request.gather().offset(), size,
+                              compacts));
+    }
+    if (request.has_window()) return apply(WindowEdit(FromProto(request.window()), size, compacts));
+    if (compacts) return InvalidArgument("positions=compact goes with remove, gather or window");
+    if (request.has_truncate()) return sessions_.Truncate(session, request.truncate());
+    if (request.has_pop()) {
+      if (request.pop() >= 0 && request.pop() <= size)
+        return sessions_.Truncate(session, size - request.pop());
+      return InvalidArgument("pop must be from 0 to the session's ", size, " tokens, not ",
+                             request.pop());
+    }
+    if (request.has_clear()) {
+      session = {session.id, session.name, session.ttl_seconds, session.created_unix_ms};
+    } else if (request.has_ttl_seconds()) {
+      session.ttl_seconds = request.ttl_seconds();
+    } else {
+      return InvalidArgument("the request has no edit");
+    }
+    return absl::OkStatus();
+  }
+
+  const GenerateContext context_;
+  Sessions& sessions_;
+  SessionTable& table_;
+};
+
+class SessionService final : public v1::SessionService::CallbackService {
+ public:
+  explicit SessionService(const GenerateContext& context)
+      : handlers_(context), threads_(context.session_work) {}
+
+ private:
+#define KVRELAY_UNARY(name)                                                       \
+  grpc::ServerUnaryReactor* name(Context*, const v1::name##Request* request,      \
+                                 v1::name##Response* response) override {         \
+    return ReplyAfter(threads_, [this, request, response](const Cancel& cancel) { \
+      return handlers_.Handle(*request, *response, cancel);                       \
+    });                                                                           \
+  }
+  KVRELAY_UNARY(CreateSession)
+  KVRELAY_UNARY(GetSession)
+  KVRELAY_UNARY(ListSessions)
+  KVRELAY_UNARY(AppendToSession)
+  KVRELAY_UNARY(ForkSession)
+  KVRELAY_UNARY(EditSession)
+  KVRELAY_UNARY(DeleteSession)
+#undef KVRELAY_UNARY
+
+  ExportReactor* ExportSessions(Context* context,
+                                const v1::ExportSessionsRequest* request) override {
+    return ExportCall::Start(*context, threads_, [this, request](ExportCall& call) {
+      return handlers_.Export(*request, call);
+    });
+  }
+
+  ImportReactor* ImportSessions(Context* context, v1::ImportSessionsResponse* response) override {
+    return ImportCall::Start(*context, threads_, [this, response](ImportCall& call) {
+      return handlers_.Import(call, *response);
+    });
+  }
+
+  const Handlers handlers_;
+  WorkQueue& threads_;
+};
+
+}  // namespace
+
+std::unique_ptr<grpc::Service> CreateSessionService(const GenerateContext& context) {
+  return std::make_unique<SessionService>(context);
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+
+#include "decode_service/generate_call.h"
+
+namespace grpc {
+class Service;
+}
+
+namespace kvrelay {
+
+inline constexpr char kSessionServiceName[] = "kvrelay.v1.SessionService";
+
+// What `context` refers to must outlive the service's calls.
+std::unique_ptr<grpc::Service> CreateSessionService(const GenerateContext& context);
+
+}  // namespace kvrelay

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "common/state/manifest.h"
+#include "common/state/relayout.h"
+#include "decode_service/sessions/sessions.h"
+
+namespace kvrelay {
+
+struct ExportFormat {
+  bool is_dense = false;
+  std::optional<int> page_size;
+  std::optional<DType> dtype;
+};
+
+// Takes some slots of a state dict's layer. It may swap the block away.
+using BlockSink = absl::FunctionRef<absl::Status(int layer, SlotRange slots, std::string& block)>;
+
+// Passes on every layer of the piece's tokens, in blocks of bounded size.
+absl::Status ReadPiece(const PageLoan& pages, const Relayout::Piece& piece, DType dtype,
+                       BlockSink sink);
+
+// Sessions as one state dict, as they were when it began. It holds the pages of one at a time, so
+// they need not fit the pool together.
+class SessionExport {
+ public:
+  static absl::StatusOr<SessionExport> Begin(Sessions& sessions,
+                                             const std::vector<std::string>& ids,
+                                             const ExportFormat& format);
+
+  const StateManifest& manifest() const { return manifest_; }
+  absl::Status Read(BlockSink sink, const std::stop_token& cancel) const;
+
+ private:
+  explicit SessionExport(const Sessions& sessions) : sessions_(sessions) {}
+
+  Relayout LayOut() const;
+
+  const Sessions& sessions_;
+  std::vector<SessionPtr> members_;
+  StateManifest manifest_;
+  std::vector<Relayout::Piece> pieces_;
+};
+
+}  // namespace kvrelay

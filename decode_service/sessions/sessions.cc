@@ -1,0 +1,150 @@
+#include "decode_service/sessions/sessions.h"
+
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/engine/validate.h"
+#include "decode_service/sessions/state_dir.h"
+
+namespace kvrelay {
+
+absl::StatusOr<std::unique_ptr<Sessions>> Sessions::Open(Engine& engine, const Generator& generator,
+                                                         const SessionOptions& options) {
+  std::unique_ptr<StateDir> dir;
+  if (!options.state_dir.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(dir, StateDir::Open(options.state_dir, engine));
+  }
+  return std::unique_ptr<Sessions>(new Sessions(engine, generator, options, std::move(dir)));
+}
+
+Sessions::Sessions(Engine& engine, const Generator& generator, const SessionOptions& options,
+                   std::unique_ptr<StateDir> dir)
+    : engine_(engine),
+      generator_(generator),
+      default_ttl_seconds_(options.ttl_seconds),
+      dir_(std::move(dir)),
+      table_(options, dir_.get(), engine.geometry().TokenBytes()) {}
+
+Sessions::~Sessions() = default;
+
+Session Sessions::Blank(std::string name, std::optional<double> ttl_seconds) const {
+  return {.name = std::move(name), .ttl_seconds = ttl_seconds.value_or(default_ttl_seconds_)};
+}
+
+absl::Status Sessions::Truncate(Session& session, int num_tokens) const {
+  const Snapshot& whole = *session.snapshot;
+  if (num_tokens < 0 || num_tokens > whole.size()) {
+    return InvalidArgument("the length must be from 0 to the session's ", whole.size(),
+                           " tokens, not ", num_tokens);
+  }
+  Snapshot part{{whole.tokens.begin(), whole.tokens.begin() + num_tokens}, whole.provenance};
+  if (num_tokens < whole.size()) {
+    part.provenance.Truncate(num_tokens);
+    session.transcript.Truncate(num_tokens);
+  }
+  if (whole.kv) {
+    engine_.Call([&](Shelf& shelf, Model&) {
+      part.kv = shelf.Fork(*whole.kv, num_tokens, part.can_be_rebuilt());
+    });
+  }
+  if (part.can_be_rebuilt()) session.file.reset();
+  session.snapshot = std::make_shared<Snapshot>(std::move(part));
+  return absl::OkStatus();
+}
+
+absl::Status Sessions::Edit(Session& session, const KvEdit& edit,
+                            const std::stop_token& cancel) const {
+  if (edit.gaps != Gaps::kKeep) {
+    KVRELAY_RETURN_IF_ERROR(RequireRope(engine_.model_info(), "positions=compact"));
+  }
+  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept, Load(session, cancel, edit));
+  if (kept->snapshot.size() < session.snapshot->size()) session.transcript.Keep(edit.kept);
+  return Adopt(session, *kept);
+}
+
+absl::Status Sessions::Adopt(Session& session, KeptSequence& kept) const {
+  const PageLoan pages = *std::exchange(kept.pages, std::nullopt);
+  session.file.reset();
+  if (dir_ && !kept.snapshot.can_be_rebuilt()) {
+    KVRELAY_ASSIGN_OR_RETURN(session.file, dir_->SaveKv(kept.snapshot, pages));
+    engine_.Call([&](Shelf&, Model&) { kept.snapshot.kv->set_saved(session.file); });
+  }
+  session.snapshot = std::make_shared<Snapshot>(std::move(kept.snapshot));
+  return absl::OkStatus();
+}
+
+absl::Status Sessions::SetHistory(const Session& session, int num_tokens,
+                                  GenerationRequest& request) const {
+  request.history = session.snapshot;
+  request.num_history_tokens = num_tokens;
+  request.keeps_kv = true;
+  if (!session.file || num_tokens == 0) return absl::OkStatus();
+  return session.file->Open(engine_.model_info().fingerprint, num_tokens);
+}
+
+absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& session,
+                                                             const std::stop_token& cancel,
+                                                             std::optional<KvEdit> edit) const {
+  GenerationRequest request{.id = RandomId(),
+                            .prompt = session.snapshot->tokens,
+                            .samples = false,
+                            .edit = std::move(edit)};
+  KVRELAY_RETURN_IF_ERROR(SetHistory(session, session.snapshot->size(), request));
+  KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate result,
+                           generator_.Run(std::move(request), cancel));
+  return result.kept;
+}
+
+std::vector<Footprint> Sessions::Locate(std::span<const SessionPtr> sessions) const {
+  std::vector<Footprint> footprints;
+  engine_.Call([&](Shelf&, Model&) {
+    for (const SessionPtr& session : sessions) {
+      Footprint& footprint = footprints.emplace_back();
+      const KeptKv* const kept = session->snapshot->kv.get();
+      if (const Sequence* const sequence = kept ? kept->pages() : nullptr) {
+        footprint.pages.assign(sequence->pages().begin(), sequence->pages().end());
+        footprint.shared_pages = sequence->SharedPages();
+      } else if (kept && kept->saved()) {
+        footprint.residence = session->file ? Residence::kDisk : Residence::kHost;
+      } else if (session->snapshot->size() > 0) {
+        footprint.residence = Residence::kTokens;
+      }
+    }
+  });
+  return footprints;
+}
+
+absl::StatusOr<KvEdit> RemoveEdit(SlotRange removed, int num_tokens, bool compacts) {
+  if (removed.begin < 0 || removed.begin > removed.end || removed.end > num_tokens) {
+    return InvalidArgument("remove needs 0 <= start <= stop <= the session's ", num_tokens,
+                           " tokens, not [", removed.begin, ", ", removed.end, ")");
+  }
+  return Removal(removed, num_tokens, compacts ? Gaps::kCompact : Gaps::kKeep);
+}
+
+absl::StatusOr<KvEdit> GatherEdit(std::span<const int> indices, int offset, int num_tokens,
+                                  bool compacts) {
+  if (offset < 0 || offset > num_tokens) {
+    return InvalidArgument("offset must be from 0 to the session's ", num_tokens, " tokens, not ",
+                           offset);
+  }
+  KvEdit edit{{{0, offset}}, compacts ? Gaps::kCompact : Gaps::kKeep};
+  for (const int index : indices) {
+    const int lowest = edit.kept.back().end;
+    if (index < lowest || index >= num_tokens) {
+      return InvalidArgument("indices must ascend, from the offset on and below the session's ",
+                             num_tokens, " tokens, but ", index, " comes where ", lowest,
+                             " or more was due");
+    }
+    if (index > lowest) edit.kept.push_back({index, index});
+    ++edit.kept.back().end;
+  }
+  return edit;
+}
+
+absl::StatusOr<KvEdit> WindowEdit(const Window& window, int num_tokens, bool compacts) {
+  KVRELAY_RETURN_IF_ERROR(ValidateWindow(window));
+  if (window.capacity() == 0) return InvalidArgument("the window is empty; set sink or recent");
+  return Removal(window.Outside(num_tokens), num_tokens, compacts ? Gaps::kMoveSinks : Gaps::kKeep);
+}
+
+}  // namespace kvrelay

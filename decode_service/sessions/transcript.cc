@@ -1,0 +1,52 @@
+#include "decode_service/sessions/transcript.h"
+
+#include <algorithm>
+
+#include "common/base/json.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+
+void Transcript::Truncate(int num_tokens) {
+  std::erase_if(messages,
+                [&](const Message& message) { return message.first_token >= num_tokens; });
+  spells_tokens = false;
+}
+
+void Transcript::Keep(std::span<const SlotRange> kept) {
+  for (Message& message : messages) {
+    int num_before = 0;
+    for (const auto [begin, end] : kept)
+      num_before += std::clamp(message.first_token, begin, end) - begin;
+    message.first_token = num_before;
+  }
+  spells_tokens = false;
+}
+
+std::string Transcript::ToJson() const {
+  if (messages.empty()) return "";
+  Json object = {{"spells_tokens", spells_tokens}};
+  for (const auto& [role, content, first_token] : messages) {
+    object["messages"].push_back(
+        {{"role", role}, {"content", content}, {"first_token", first_token}});
+  }
+  return object.dump();
+}
+
+absl::StatusOr<Transcript> Transcript::FromJson(std::string_view text) {
+  Transcript transcript{.spells_tokens = false};
+  if (text.empty()) return transcript;
+  KVRELAY_ASSIGN_OR_RETURN(const Json object, ParseJson(text));
+  try {
+    transcript.spells_tokens = object.value("spells_tokens", false);
+    for (const Json& message : object.at("messages")) {
+      transcript.messages.push_back(
+          {message.at("role"), message.at("content"), message.value("first_token", 0)});
+    }
+  } catch (const Json::exception& error) {
+    return InvalidArgument("a chat needs messages, each with a role and a content: ", error.what());
+  }
+  return transcript;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,154 @@
+#include "decode_service/turn.h"
+
+#include <algorithm>
+
+#include "common/base/random.h"
+#include "common/base/status.h"
+
+namespace kvrelay {
+namespace {
+
+using Message = Transcript::Message;
+
+// `options` with these messages in place of its own.
+v1::Chat WithMessages(v1::Chat options, std::span<const Message> messages) {
+  options.clear_messages();
+  for (const Message& message : messages) {
+    v1::ChatMessage& added = *options.add_messages();
+    added.set_role(message.role);
+    added.set_content(message.content);
+  }
+  return options;
+}
+
+// The tokens that the template writes after the content of the message at `index`.
+absl::StatusOr<std::vector<Token>> EncodeAfter(const PromptEncoder& encoder, v1::Chat chat,
+                                               int index) {
+  const std::string marker = RandomId();
+  chat.mutable_messages(index)->set_content(marker);
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, encoder.Render(chat));
+  const size_t place = text.rfind(marker);
+  if (place == std::string::npos) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "the chat template leaves the session's last message out, so nothing can be "
+                 "appended after it; resend the chat");
+  }
+  return encoder.EncodeText(text.substr(place + marker.size()), /*add_special_tokens=*/false);
+}
+
+// What takes a session that ends in or after its message at `last` on to the end of `chat`.
+absl::StatusOr<std::vector<Token>> EncodeContinuation(const PromptEncoder& encoder,
+                                                      std::span<const Token> session,
+                                                      const v1::Chat& chat, int last) {
+  v1::Chat before = chat;
+  before.mutable_messages()->DeleteSubrange(last + 1, chat.messages_size() - last - 1);
+  before.set_add_generation_prompt(false);
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> closing, EncodeAfter(encoder, before, last));
+  KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens, EncodeAfter(encoder, chat, last));
+
+  // The session may have some of what closes that message: an answer ends with its end token.
+  const auto is_special = [&](Token token) {
+    return encoder.tokenizer().Decode({&token, 1}, /*skip_special_tokens=*/true).empty();
+  };
+  size_t count = std::min({closing.size(), tokens.size(), session.size()});
+  for (; count > 0; --count) {
+    if (tokens[count - 1] != session.back()) continue;
+    if (is_special(session.back()) ||
+        std::ranges::equal(session.last(count), std::span(tokens).first(count)))
+      break;
+  }
+  tokens.erase(tokens.begin(), tokens.begin() + count);
+  return tokens;
+}
+
+// Keeps a chat that has long outrun its window from growing for ever. Its first message may be the
+// system's, and templates expect the others in pairs.
+void ForgetOldest(std::vector<Message>& messages) {
+  int64_t size_bytes = 0;
+  for (const Message& message : messages) size_bytes += std::ssize(message.content);
+  auto end = messages.begin() + std::min<size_t>(1, messages.size());
+  const auto first = end;
+  for (; size_bytes > kMaxTextBytes / 2 && messages.end() - end > 2; end += 2) {
+    size_bytes -= std::ssize(end[0].content) + std::ssize(end[1].content);
+  }
+  messages.erase(first, end);
+}
+
+}  // namespace
+
+absl::StatusOr<Turn> Turn::Begin(Sessions& sessions, const PromptEncoder& encoder,
+                                 const v1::GenerateRequest& proto, GenerationRequest& request,
+                                 const std::stop_token& cancel) {
+  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
+                           sessions.table().Acquire(proto.session_id(), cancel));
+  Turn turn(sessions, std::move(claim));
+  const Session& session = turn.claim_.session();
+  if (proto.resend() || session.snapshot->size() == 0) turn.transcript_ = {};
+  KVRELAY_ASSIGN_OR_RETURN(const int num_kept, proto.has_chat()
+                                                   ? turn.AddChat(encoder, proto, request)
+                                                   : turn.AddPlain(encoder, proto, request));
+  KVRELAY_RETURN_IF_ERROR(sessions.SetHistory(session, num_kept, request));
+  return turn;
+}
+
+int Turn::CountCommonTokens(const std::vector<Token>& prompt) const {
+  const std::vector<Token>& tokens = claim_.session().snapshot->tokens;
+  const auto are_same = [](Token a, Token b) { return a == b && a != kNoToken; };
+  return std::ranges::mismatch(tokens, prompt, are_same).in1 - tokens.begin();
+}
+
+absl::StatusOr<int> Turn::AddChat(const PromptEncoder& encoder, const v1::GenerateRequest& proto,
+                                  GenerationRequest& request) {
+  const std::vector<Token>& tokens = claim_.session().snapshot->tokens;
+  std::vector<Message>& messages = transcript_.messages;
+  if (!transcript_.spells_tokens) ForgetOldest(messages);
+  const int num_old = std::ssize(messages);
+  for (const v1::ChatMessage& message : proto.chat().messages()) {
+    messages.push_back(
+        {message.role(), message.content(), proto.resend() ? 0 : static_cast<int>(tokens.size())});
+  }
+  v1::Chat chat = WithMessages(proto.chat(), messages);
+  if (!chat.has_add_generation_prompt()) chat.set_add_generation_prompt(request.samples);
+
+  int num_kept = std::ssize(tokens);
+  if (transcript_.spells_tokens) {
+    // Rendered whole, the chat gets the very tokens that it would without a session.
+    KVRELAY_ASSIGN_OR_RETURN(request.prompt, encoder.EncodeChat(chat));
+    num_kept = CountCommonTokens(request.prompt);
+  } else {
+    KVRELAY_ASSIGN_OR_RETURN(request.prompt,
+                             num_old == 0 ? encoder.EncodeChat(chat)
+                                          : EncodeContinuation(encoder, tokens, chat, num_old - 1));
+    request.prompt.insert(request.prompt.begin(), tokens.begin(), tokens.end());
+  }
+  if (request.samples) answer_start_ = std::ssize(request.prompt);
+  return num_kept;
+}
+
+absl::StatusOr<int> Turn::AddPlain(const PromptEncoder& encoder, const v1::GenerateRequest& proto,
+                                   GenerationRequest& request) {
+  transcript_.spells_tokens = false;
+  const std::vector<Token>& tokens = claim_.session().snapshot->tokens;
+  if (!proto.resend()) request.prompt = tokens;
+  const bool only_continues = proto.prompt_case() == v1::GenerateRequest::PROMPT_NOT_SET;
+  if (!only_continues || proto.resend() || !request.samples) {
+    KVRELAY_RETURN_IF_ERROR(encoder.AppendPrompt(proto, request));
+  }
+  return proto.resend() ? CountCommonTokens(request.prompt) : static_cast<int>(tokens.size());
+}
+
+absl::StatusOr<SessionPtr> Turn::Commit(KeptSequence& kept, const std::string& answer,
+                                        const std::stop_token& cancel) {
+  Session next = claim_.session();
+  next.transcript = std::move(transcript_);
+  if (answer_start_) next.transcript.messages.push_back({"assistant", answer, *answer_start_});
+  if (const int num_dropped = kept.dropped.size(); num_dropped > 0) {
+    next.transcript.Keep(
+        Removal(kept.dropped, kept.snapshot.size() + num_dropped, Gaps::kKeep).kept);
+  }
+  KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(next, kept));
+  if (cancel.stop_requested()) return absl::CancelledError("the caller cancelled");
+  return claim_.Commit(std::move(next));
+}
+
+}  // namespace kvrelay
