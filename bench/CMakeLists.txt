@@ -1,10 +1,14 @@
 kvrelay_program(kvrelay-bench SOURCES bench_main.cc engine_run.cc work.cc DEPS kvrelay_worker)
 
-kvrelay_program(kvrelay-transfer-bench
-  SOURCES transfer_main.cc transfer_sockets.cc transfer_workers.cc
-          ../client/command/worker_process.cc
+kvrelay_library(bench_workers
+  SOURCES transfer_workers.cc ../client/command/worker_process.cc
   DEPS kvrelay_client kvrelay_decode_service)
-add_dependencies(kvrelay-transfer-bench kvrelay-decode kvrelay-prefill)
+kvrelay_program(kvrelay-transfer-bench
+  SOURCES transfer_main.cc transfer_sockets.cc DEPS kvrelay_bench_workers)
+kvrelay_program(kvrelay-session-bench SOURCES sessions_main.cc DEPS kvrelay_bench_workers)
+foreach(program transfer session)
+  add_dependencies(kvrelay-${program}-bench kvrelay-decode kvrelay-prefill)
+endforeach()
 
 kvrelay_program(kvrelay-quality SOURCES quality_main.cc quality.cc DEPS kvrelay_worker)
 

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <iostream>
 #include <map>
-#include <set>
 
 #include "bench/transfer_sockets.h"
 #include "bench/transfer_workers.h"
@@ -50,17 +49,7 @@ constexpr Row kRows[] = {
 };
 
 std::vector<Flag> BenchFlags(BenchOptions& o) {
-  const std::set<std::string> shared = {"model",     "device",     "weights",
-                                        "threads",   "cpu-target", "kv-dtype",
-                                        "kv-memory", "page-size",  "prefill-chunk"};
-  std::vector<Flag> flags = WorkerFlags(o.worker);
-  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
-  for (Flag& flag : flags) {
-    flag.set = [&o, name = flag.name, set = flag.set](const std::string& value) {
-      o.worker_arguments.insert(o.worker_arguments.end(), {"--" + name, value});
-      return set(value);
-    };
-  }
+  std::vector<Flag> flags = PassedOnFlags(o.worker, o.worker_arguments);
   const auto choose_part = [&o](int index) {
     o.wants_pages = index != 2;
     o.wants_first_token = index != 1;

@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <random>
+#include <set>
 
 #include "common/base/check.h"
 #include "common/base/random.h"
@@ -18,6 +19,8 @@ namespace {
 // For a worker to start, and for a prompt to be computed.
 constexpr std::chrono::milliseconds kPatience = std::chrono::minutes(10);
 
+}  // namespace
+
 std::vector<Token> RandomTokens(int num_tokens, int vocab_size) {
   std::mt19937_64 random(RandomBits());
   std::vector<Token> tokens(num_tokens);
@@ -25,7 +28,20 @@ std::vector<Token> RandomTokens(int num_tokens, int vocab_size) {
   return tokens;
 }
 
-}  // namespace
+std::vector<Flag> PassedOnFlags(WorkerOptions& options, std::vector<std::string>& arguments) {
+  const std::set<std::string> shared = {"model",     "device",     "weights",
+                                        "threads",   "cpu-target", "kv-dtype",
+                                        "kv-memory", "page-size",  "prefill-chunk"};
+  std::vector<Flag> flags = WorkerFlags(options);
+  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
+  for (Flag& flag : flags) {
+    flag.set = [&arguments, name = flag.name, set = flag.set](const std::string& value) {
+      arguments.insert(arguments.end(), {"--" + name, value});
+      return set(value);
+    };
+  }
+  return flags;
+}
 
 absl::StatusOr<Address> Workers::Start(const std::string& program,
                                        std::vector<std::string> arguments) {

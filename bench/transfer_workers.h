@@ -23,6 +23,11 @@ class Channel;
 
 namespace kvrelay {
 
+std::vector<Token> RandomTokens(int num_tokens, int vocab_size);
+
+// The workers' flags for the model, threads and KV cache. Those that are given join `arguments`.
+std::vector<Flag> PassedOnFlags(WorkerOptions& options, std::vector<std::string>& arguments);
+
 // The worker programs beside ours, run as children on loopback. They end with this object.
 class Workers {
  public:
