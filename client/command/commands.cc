@@ -1,149 +1,45 @@
+// The subcommands that neither generate nor have a session.
 #include "client/command/commands.h"
 
 #include <absl/strings/str_join.h>
-#include <unistd.h>
 
-#include <iostream>
-
-#include "client/command/input.h"
 #include "client/command/json_output.h"
+#include "client/command/prompt.h"
 #include "client/command/text_output.h"
 #include "common/base/status.h"
 
 namespace kvrelay::command {
 namespace {
 
-absl::StatusOr<Client> Connect(const Options& options) {
-  return Client::Connect(options.target, options.client);
-}
-
-void AddMessage(v1::Chat& chat, const char* role, const std::string& content) {
-  v1::ChatMessage& message = *chat.add_messages();
-  message.set_role(role);
-  message.set_content(content);
-}
-
-bool WantsChat(const Options& options) {
-  return options.chat || options.system || options.template_variables ||
-         options.no_generation_prompt;
-}
-
-v1::Chat NewChat(const Options& options) {
-  v1::Chat chat;
-  if (options.system) AddMessage(chat, "system", *options.system);
-  if (options.template_variables) chat.set_template_variables_json(*options.template_variables);
-  if (options.no_generation_prompt) chat.set_add_generation_prompt(false);
-  return chat;
-}
-
-// For GenerateRequest and TokenizeRequest.
-template <typename Request>
-absl::Status SetTextOrChat(const Options& options, Request& request) {
-  std::string text = options.prompt.value_or("");
-  if (options.prompt_file) {
-    KVRELAY_ASSIGN_OR_RETURN(text, ReadPromptFile(*options.prompt_file));
+// Calls the decode worker only for text.
+absl::StatusOr<v1::TokenizeResponse> TokensOfPrompt(const Options& options) {
+  if (!HasPrompt(options)) return InvalidArgument("give a text with --prompt or --prompt-file");
+  KVRELAY_ASSIGN_OR_RETURN(const v1::GenerateRequest prompt, RequestWithPrompt(options));
+  if (prompt.has_token_ids()) {
+    v1::TokenizeResponse given;
+    *given.mutable_token_ids() = prompt.token_ids().ids();
+    return given;
   }
-  if (WantsChat(options)) {
-    *request.mutable_chat() = NewChat(options);
-    AddMessage(*request.mutable_chat(), "user", text);
-  } else {
-    request.set_text(std::move(text));
-  }
-  return absl::OkStatus();
+  v1::TokenizeRequest request;
+  if (prompt.has_chat()) *request.mutable_chat() = prompt.chat();
+  if (prompt.has_text()) request.set_text(prompt.text());
+  if (options.no_special_tokens) request.set_add_special_tokens(false);
+  KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
+  return client.Tokenize(request);
 }
 
-absl::StatusOr<v1::GenerateResponse> StreamText(const Client& client,
-                                                const v1::GenerateRequest& request) {
-  v1::GenerateResponse response;
-  ChoicePrinter printer(/*labelled=*/request.n() > 1);
-  absl::Status printed;
-  const absl::Status streamed = client.GenerateStream(request, [&](const auto& piece) {
-    MergePiece(piece, response);
-    printed = Print(printer.Advance(response));
-    return printed.ok();
-  });
-  KVRELAY_RETURN_IF_ERROR(printed);
-  KVRELAY_RETURN_IF_ERROR(Print(printer.EndLine()));
-  KVRELAY_RETURN_IF_ERROR(streamed);
-  return response;
-}
-
-// Sends the request and prints the answer in the form that the flags ask for.
-absl::StatusOr<v1::GenerateResponse> Answer(const Client& client,
-                                            const v1::GenerateRequest& request,
-                                            const Options& options) {
-  KVRELAY_ASSIGN_OR_RETURN(v1::GenerateResponse response,
-                           options.json ? client.Generate(request) : StreamText(client, request));
-  KVRELAY_RETURN_IF_ERROR(Print(options.json ? JsonLine(response) : FormatLogprobs(response)));
-  if (options.stats) std::cerr << FormatStats(response);
-  return response;
-}
-
-// Adds a question and its answer to the chat in `request`, or neither.
-absl::Status TakeTurn(const Client& client, const std::string& question, const Options& options,
-                      v1::GenerateRequest& request) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, DecodeText(question));
-  v1::GenerateRequest next = request;
-  AddMessage(*next.mutable_chat(), "user", text);
-  KVRELAY_ASSIGN_OR_RETURN(const v1::GenerateResponse response, Answer(client, next, options));
-  if (response.choices().empty()) return absl::InternalError("the worker sent no answer");
-  AddMessage(*next.mutable_chat(), "assistant", response.choices(0).text());
-  request = std::move(next);
-  return absl::OkStatus();
+absl::StatusOr<std::string> PrefillTargets(const Options& options) {
+  if (options.prefill_target) return *options.prefill_target;
+  KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
+  KVRELAY_ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
+  if (!model.prefill_workers().empty()) return absl::StrJoin(model.prefill_workers(), ",");
+  return InvalidArgument(client.target(), " has no prefill worker; name one with --prefill");
 }
 
 }  // namespace
 
-absl::Status Generate(const Options& options) {
-  if (!options.prompt && !options.prompt_file && !options.token_ids) {
-    return InvalidArgument("give a prompt with --prompt, --prompt-file or --token-ids");
-  }
-  v1::GenerateRequest request = options.request;
-  if (options.token_ids) {
-    if (WantsChat(options)) return InvalidArgument("a chat template takes text, not --token-ids");
-    request.mutable_token_ids()->mutable_ids()->Add(options.token_ids->begin(),
-                                                    options.token_ids->end());
-  } else {
-    KVRELAY_RETURN_IF_ERROR(SetTextOrChat(options, request));
-  }
-  KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
-  return Answer(client, request, options).status();
-}
-
-absl::Status Chat(const Options& options) {
-  KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
-  const bool interactive = isatty(STDIN_FILENO) == 1;
-  if (interactive) std::cerr << "/clear forgets the conversation; /exit or Ctrl-D leaves.\n";
-
-  v1::GenerateRequest request = options.request;
-  *request.mutable_chat() = NewChat(options);
-  while (true) {
-    if (interactive) std::cerr << "> ";
-    std::string line;
-    if (!std::getline(std::cin, line)) break;
-    if (line.ends_with('\r')) line.pop_back();
-    if (line == "/exit") return absl::OkStatus();
-    if (line == "/clear") {
-      *request.mutable_chat() = NewChat(options);
-    } else if (!line.empty()) {
-      const absl::Status status = TakeTurn(client, line, options, request);
-      if (!status.ok() && !interactive) return status;
-      if (!status.ok()) PrintError(status);
-    }
-  }
-  if (interactive) std::cerr << "\n";
-  return absl::OkStatus();
-}
-
 absl::Status Tokenize(const Options& options) {
-  if (!options.prompt && !options.prompt_file) {
-    return InvalidArgument("give the text as an argument, with --prompt or with --prompt-file");
-  }
-  v1::TokenizeRequest request;
-  KVRELAY_RETURN_IF_ERROR(SetTextOrChat(options, request));
-  if (options.no_special_tokens) request.set_add_special_tokens(false);
-  KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
-  KVRELAY_ASSIGN_OR_RETURN(const v1::TokenizeResponse response, client.Tokenize(request));
+  KVRELAY_ASSIGN_OR_RETURN(const v1::TokenizeResponse response, TokensOfPrompt(options));
   return Print(options.json ? JsonLine(response) : absl::StrJoin(response.token_ids(), " ") + "\n");
 }
 
@@ -155,6 +51,24 @@ absl::Status Detokenize(const Options& options) {
   KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
   KVRELAY_ASSIGN_OR_RETURN(const v1::DetokenizeResponse response, client.Detokenize(request));
   return Print(options.json ? JsonLine(response) : response.text() + "\n");
+}
+
+absl::Status Embed(const Options& options) {
+  KVRELAY_ASSIGN_OR_RETURN(const v1::TokenizeResponse tokens, TokensOfPrompt(options));
+  v1::EmbedRequest request;
+  *request.mutable_token_ids()->mutable_ids() = tokens.token_ids();
+  KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
+  KVRELAY_ASSIGN_OR_RETURN(const v1::EmbedResponse response, client.Embed(request));
+  return Print(JsonLine(response));
+}
+
+absl::Status Prefill(const Options& options) {
+  KVRELAY_ASSIGN_OR_RETURN(const v1::TokenizeResponse response, TokensOfPrompt(options));
+  const std::vector<Token> tokens(response.token_ids().begin(), response.token_ids().end());
+  KVRELAY_ASSIGN_OR_RETURN(const std::string targets, PrefillTargets(options));
+  KVRELAY_ASSIGN_OR_RETURN(const Client client, Client::Connect(targets, options.client));
+  KVRELAY_RETURN_IF_ERROR(client.SavePrefill(tokens, options.format, options.file));
+  return Print(options.json ? JsonLine("path", options.file) : FormatSavedFile(options.file));
 }
 
 absl::Status Info(const Options& options) {

@@ -74,13 +74,13 @@ absl::StatusOr<std::string> ReadPromptFile(const std::string& path) {
   return text;
 }
 
-absl::StatusOr<std::vector<Token>> ParseTokenIds(std::string_view text) {
+absl::StatusOr<std::vector<Token>> ParseTokenIds(std::string_view text, const char* what) {
   const std::vector<std::string> words =
       absl::StrSplit(std::string(text), absl::ByAnyChar(", \t\r\n[]"), absl::SkipEmpty());
   std::vector<Token> ids;
   for (const std::string& word : words) {
     const Token id = ParseNumber<Token>(word).value_or(-1);
-    if (id < 0) return InvalidArgument("\"", word, "\" is not a token id");
+    if (id < 0) return InvalidArgument("\"", word, "\" is not ", what);
     ids.push_back(id);
   }
   return ids;

@@ -25,8 +25,9 @@ absl::StatusOr<std::string> DecodeText(std::string_view bytes);
 // The decoded contents of a file, or of standard input for "-".
 absl::StatusOr<std::string> ReadPromptFile(const std::string& path);
 
-// Reads "1,2,3", "1 2 3" or "[1, 2, 3]".
-absl::StatusOr<std::vector<Token>> ParseTokenIds(std::string_view text);
+// Reads "1,2,3", "1 2 3" or "[1, 2, 3]". An error says that a word is not `what`.
+absl::StatusOr<std::vector<Token>> ParseTokenIds(std::string_view text,
+                                                 const char* what = "a token id");
 
 // Decimal, finite, and within the range of `Number`.
 template <typename Number>

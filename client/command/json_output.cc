@@ -88,6 +88,16 @@ std::string JsonLine(const std::vector<std::pair<const char*, const Message*>>& 
 
 std::string JsonLine(const char* key, const std::string& value) { return Line({{key, value}}); }
 
+std::string JsonLine(const char* key, const std::vector<std::string>& values) {
+  return Line({{key, values}});
+}
+
+std::string SessionJsonLine(const Message& session, const char* key, const Message& more) {
+  OrderedJson object = ToJson(session);
+  (object[key] = ToJson(more)).erase("session");
+  return Line(object);
+}
+
 std::string ShortEnumName(const std::string& name) {
   return absl::AsciiStrToLower(name.substr(name.rfind('_') + 1));
 }

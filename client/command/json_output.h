@@ -18,8 +18,13 @@ std::string JsonLine(const google::protobuf::Message& message);
 std::string JsonLine(
     const std::vector<std::pair<const char*, const google::protobuf::Message*>>& members);
 
-// One object with one string in it.
+// The fields of `session`, and those of `more` under `key`, less any that repeats the session.
+std::string SessionJsonLine(const google::protobuf::Message& session, const char* key,
+                            const google::protobuf::Message& more);
+
+// One object with one member.
 std::string JsonLine(const char* key, const std::string& value);
+std::string JsonLine(const char* key, const std::vector<std::string>& values);
 
 // "bf16" for D_TYPE_BF16.
 std::string ShortEnumName(const std::string& name);

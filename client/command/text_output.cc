@@ -2,9 +2,11 @@
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/time/time.h>
 
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 
 #include "client/command/json_output.h"
 #include "common/base/status.h"
@@ -30,6 +32,19 @@ std::string FormatCount(int64_t count) {
 template <typename List>
 std::string ListOrNone(const List& list) {
   return list.empty() ? "none" : absl::StrJoin(list, ", ");
+}
+
+std::string Counted(int64_t count, const char* noun) {
+  return Cat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string Timestamp(int64_t unix_ms) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S UTC", absl::FromUnixMillis(unix_ms),
+                          absl::UTCTimeZone());
+}
+
+std::string ResidenceOf(const v1::Session& session) {
+  return ShortEnumName(v1::Residence_Name(session.residence()));
 }
 
 }  // namespace
@@ -91,6 +106,8 @@ std::string FormatStats(const v1::GenerateResponse& response) {
       Row("prompt", usage.prompt_tokens(), " tokens: ", usage.cached_tokens(), " cached, ",
           usage.remote_tokens(), " remote"),
       Row("KV shipped", FormatBytes(usage.kv_bytes_received())),
+      usage.kv_bytes_uploaded() == 0 ? ""
+                                     : Row("KV uploaded", FormatBytes(usage.kv_bytes_uploaded())),
       Row("pages shared", usage.shared_pages()), Row("seed", response.seed()),
       usage.fallback().empty() ? "" : Row("fallback", usage.fallback()));
 }
@@ -128,6 +145,67 @@ std::string FormatInfo(const std::string& target, const v1::GetModelInfoResponse
       Row("KV shipped", FormatBytes(cache.kv_bytes_received())), Row("hand-offs", cache.handoffs()),
       Row("fallbacks", cache.fallbacks()), Row("preemptions", cache.preemptions()),
       Row("evictions", cache.evictions()));
+}
+
+std::string FormatSessionSummary(const v1::Session& session) {
+  return Cat(session.name().empty() ? session.id() : session.name(), ": ",
+             Counted(session.tokens(), "token"), ", ", Counted(session.messages(), "message"), ", ",
+             Counted(session.pages(), "page"), " (", session.shared_pages(), " shared), ",
+             FormatBytes(session.bytes()), "\n");
+}
+
+std::string FormatSession(const v1::Session& session) {
+  return Cat(
+      "Session\n", Row("id", session.id()),
+      session.name().empty() ? "" : Row("name", session.name()), Row("tokens", session.tokens()),
+      Row("next position", session.next_position()), Row("messages", session.messages()),
+      Row("pages", session.pages(), " (", session.shared_pages(), " shared)"),
+      Row("size", FormatBytes(session.bytes())), Row("residence", ResidenceOf(session)),
+      Row("KV", session.derived_from_tokens() ? "follows from the tokens"
+                                              : "edited, imported or from embeddings"),
+      Row("time to live",
+          session.ttl_seconds() > 0 ? StrFormat("%.10g s", session.ttl_seconds()) : "for ever"),
+      Row("created", Timestamp(session.created_unix_ms())),
+      Row("changed", Timestamp(session.changed_unix_ms())));
+}
+
+std::string FormatContents(const v1::GetSessionResponse& contents, const std::string& text) {
+  std::vector<std::string> runs;
+  for (const v1::PositionRun& run : contents.positions()) {
+    runs.push_back(Cat("[", run.first(), ", ", run.first() + run.count(), ")"));
+  }
+  std::string output = Cat("Contents\n", Row("positions", ListOrNone(runs)),
+                           Row("token ids", ListOrNone(contents.token_ids())));
+  if (!contents.messages().empty()) output += "Messages\n";
+  for (const v1::ChatMessage& message : contents.messages()) {
+    output += Row(message.role().c_str(), message.content());
+  }
+  return text.empty() ? output : Cat(output, "Text\n", text, "\n");
+}
+
+std::string FormatSessionTable(const v1::ListSessionsResponse& listed) {
+  static constexpr char kLine[] = "%-32s %8s %8s %6s %6s %10s  %-9s %s\n";
+  std::string output;
+  if (!listed.sessions().empty()) {
+    output = StrFormat(kLine, "ID", "TOKENS", "MESSAGES", "PAGES", "SHARED", "SIZE", "RESIDENCE",
+                       "NAME");
+  }
+  for (const v1::Session& session : listed.sessions()) {
+    output += StrFormat(kLine, session.id(), Cat(session.tokens()), Cat(session.messages()),
+                        Cat(session.pages()), Cat(session.shared_pages()),
+                        FormatBytes(session.bytes()), ResidenceOf(session), session.name());
+  }
+  const v1::SessionTotals& totals = listed.totals();
+  return Cat(output, Counted(totals.sessions(), "session"), ": ", Counted(totals.tokens(), "token"),
+             ", ", Counted(totals.pages(), "page"), " (", totals.shared_pages(), " shared), ",
+             FormatBytes(totals.pool_bytes()), " in the pool, ",
+             FormatBytes(totals.spilled_bytes()), " spilled\n");
+}
+
+std::string FormatSavedFile(const std::string& path) {
+  std::error_code error;
+  const auto size_bytes = static_cast<int64_t>(std::filesystem::file_size(path, error));
+  return error ? Cat(path, "\n") : Cat(path, ": ", FormatBytes(size_bytes), "\n");
 }
 
 }  // namespace kvrelay::command

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "kvrelay/v1/inference.pb.h"
+#include "kvrelay/v1/session.pb.h"
 
 namespace kvrelay::command {
 
@@ -43,5 +43,14 @@ std::string FormatStats(const v1::GenerateResponse& response);
 
 std::string FormatInfo(const std::string& target, const v1::GetModelInfoResponse& model,
                        const v1::GetCacheStatsResponse& cache);
+
+// One line.
+std::string FormatSessionSummary(const v1::Session& session);
+std::string FormatSession(const v1::Session& session);
+// `text` spells its tokens.
+std::string FormatContents(const v1::GetSessionResponse& contents, const std::string& text);
+std::string FormatSessionTable(const v1::ListSessionsResponse& listed);
+
+std::string FormatSavedFile(const std::string& path);
 
 }  // namespace kvrelay::command

@@ -1,4 +1,4 @@
 kvrelay_test(client
-  SOURCES client_test.cc command_test.cc fake_worker.cc up_test.cc
+  SOURCES client_test.cc command_test.cc fake_worker.cc session_command_test.cc up_test.cc
   DEPS kvrelay_client)
-add_dependencies(client_test kvrelay)
+add_dependencies(client_test kvrelay kvrelay-decode kvrelay-prefill)

@@ -106,7 +106,8 @@ TEST_F(CommandTest, JsonHasEveryFieldAndPlainNumbers) {
             R"("token_ids":[104,101,108,108,111,32,48],"logprobs":[],"finish_reason":"stop"}],)"
             R"("usage":{"prompt_tokens":40,"cached_tokens":0,"remote_tokens":39,)"
             R"("completion_tokens":0,"kv_bytes_received":5368709120,"shared_pages":0,)"
-            R"("fallback":"peer lost"},"timing":{"queue_ms":0.0,"prefill_ms":12.5,)"
+            R"("fallback":"peer lost","kv_bytes_uploaded":0},)"
+            R"("timing":{"queue_ms":0.0,"prefill_ms":12.5,)"
             R"("transfer_ms":0.0,"first_token_ms":0.0,"total_ms":0.0,"decode_tokens_per_s":0.0},)"
             R"("seed":18446744073709551615})"
             "\n");
@@ -154,6 +155,12 @@ TEST_F(CommandTest, MistakesAreNamedOnStandardError) {
   ExpectError({"generate", "--prompt", "hang", "--json", "--timeout", "0.1"}, "timeout");
   ExpectError({"detokenize", "1,x"}, "\"x\" is not a token id");
   ExpectError({"info", "--target", closed.address()}, closed.address());
+  ExpectError({"generate", "--prompt", "a", "--target", closed.address()}, closed.address());
+  ExpectError({"generate", "--prompt", "a", "--resend"}, "--session");
+  ExpectError({"generate", "--prompt", "a", "--window", "4"}, "SINK,RECENT");
+  ExpectError({"generate", "--prompt", "a", "--on", "="}, "--inject or --tool");
+  ExpectError({"session"}, "fork");
+  ExpectError({"session", "export", "a", "file", "--dtype", "f8"}, "--dtype");
   ExpectError({"pull", "org/absent"}, "HF_HUB_OFFLINE");
 }
 

@@ -53,7 +53,7 @@ class UpTest : public ::testing::Test {
 };
 
 TEST_F(UpTest, ConnectsDecodeToPrefillAndPassesTheFlagsOn) {
-  const Child up = Up({"--listen", "127.0.0.1:0", "--threads", "3"});
+  const Child up = Up({"--listen", "127.0.0.1:0", "--threads", "3", "--state-dir", "kept"});
   ASSERT_TRUE(BecomesReady(up));
   EXPECT_EQ(up.OutputSoFar(), "kvrelay-decode ready grpc=127.0.0.1:21 http=127.0.0.1:22\n");
   const std::string model = "--model " + bin.path().string();
@@ -61,7 +61,7 @@ TEST_F(UpTest, ConnectsDecodeToPrefillAndPassesTheFlagsOn) {
             model + " --http 127.0.0.1:0 --listen 127.0.0.1:0 --threads 3\n");
   EXPECT_EQ(Slurp(bin / "kvrelay-decode.arguments"),
             model + " --listen 127.0.0.1:0 --prefill 127.0.0.1:11 --remote-prefill-min 0" +
-                " --threads 3\n");
+                " --state-dir kept --threads 3\n");
 }
 
 TEST_F(UpTest, SigtermStopsBothWorkersFirst) {

@@ -1,0 +1,111 @@
+#include "client/command/inline_function.h"
+
+#include "client/command/input.h"
+#include "client/command/shell.h"
+#include "client/command/text_output.h"
+#include "common/base/status.h"
+
+namespace kvrelay::command {
+namespace {
+
+absl::Status CheckFunction(const InlineFunction& function, const v1::GenerateRequest& request) {
+  if (!function.text && !function.command) return InvalidArgument("--on needs --inject or --tool");
+  for (const std::string& stop : request.stopping().stop()) {
+    if (stop.empty() || function.marker.find(stop) == std::string::npos) continue;
+    return InvalidArgument("--stop \"", stop, "\" would keep --on's text from ever appearing");
+  }
+  return absl::OkStatus();
+}
+
+// Follows the output's text, and makes the injections.
+class MarkerWatch {
+ public:
+  MarkerWatch(const Client& client, const v1::GenerateRequest& request,
+              const InlineFunction& function, bool prints)
+      : client_(client), request_(request), function_(function), prints_(prints) {}
+
+  absl::StatusOr<std::optional<v1::Injection>> Advance(const std::string& text) {
+    if (injected_) {
+      // A tokenizer may put a space before it.
+      const size_t found = text.find(*injected_, start_);
+      start_ = (found == start_ + 1 ? found : start_) + injected_->size();
+      injected_.reset();
+    }
+    const size_t marker = text.find(function_.marker, start_);
+    const size_t end = marker == std::string::npos ? text.size() : marker + function_.marker.size();
+    if (prints_ && end > printed_bytes_) {
+      KVRELAY_RETURN_IF_ERROR(Print(text.substr(printed_bytes_, end - printed_bytes_)));
+      printed_bytes_ = end;
+    }
+    if (marker == std::string::npos) return std::nullopt;
+
+    std::string argument = text.substr(start_, marker - start_);
+    start_ = end;
+    if (!function_.opening.empty()) {
+      const size_t opening = argument.rfind(function_.opening);
+      if (opening == std::string::npos) return Advance(text);
+      argument.erase(0, opening + function_.opening.size());
+    }
+    v1::Injection injection;
+    injection.set_text_offset(static_cast<int>(end));
+    KVRELAY_ASSIGN_OR_RETURN(*injection.mutable_text(), Call(argument));
+    KVRELAY_ASSIGN_OR_RETURN(injected_, AsInOutput(injection.text()));
+    return injection;
+  }
+
+  bool has_printed() const { return printed_bytes_ > 0; }
+
+ private:
+  absl::StatusOr<std::string> Call(const std::string& argument) const {
+    if (function_.text) return *function_.text;
+    absl::StatusOr<std::string> result = RunShell(*function_.command, argument);
+    KVRELAY_RETURN_IF_ERROR(Annotate(result.status(), "--tool"));
+    KVRELAY_RETURN_IF_ERROR(Annotate(CheckUtf8(*result), "the output of --tool"));
+    if (result->ends_with('\n')) result->pop_back();
+    return result;
+  }
+
+  // Tokenising may normalise a text, and its special tokens are usually left out.
+  absl::StatusOr<std::string> AsInOutput(const std::string& text) const {
+    v1::TokenizeRequest tokenize;
+    tokenize.set_text(text);
+    tokenize.set_add_special_tokens(false);
+    KVRELAY_ASSIGN_OR_RETURN(const v1::TokenizeResponse tokens, client_.Tokenize(tokenize));
+    v1::DetokenizeRequest detokenize;
+    *detokenize.mutable_token_ids() = tokens.token_ids();
+    detokenize.set_skip_special_tokens(!request_.keep_special_tokens());
+    KVRELAY_ASSIGN_OR_RETURN(const auto spelled, client_.Detokenize(detokenize));
+    return spelled.text();
+  }
+
+  const Client& client_;
+  const v1::GenerateRequest& request_;
+  const InlineFunction& function_;
+  const bool prints_;
+  size_t printed_bytes_ = 0;
+  size_t start_ = 0;                     // of the text in which to look for the next marker
+  std::optional<std::string> injected_;  // on its way to `start_`, and not to be searched
+};
+
+}  // namespace
+
+absl::StatusOr<v1::GenerateResponse> GenerateWithFunction(const Client& client,
+                                                          const v1::GenerateRequest& request,
+                                                          const InlineFunction& function,
+                                                          bool prints) {
+  KVRELAY_RETURN_IF_ERROR(CheckFunction(function, request));
+  MarkerWatch watch(client, request, function, prints);
+  absl::Status watched;
+  absl::StatusOr<v1::GenerateResponse> response =
+      client.Interact(request, [&](const v1::Choice& output) {
+        const auto injection = watch.Advance(output.text());
+        watched.Update(injection.status());
+        // An injection without a place fails the call.
+        return injection.value_or(v1::Injection());
+      });
+  if (prints && (response.ok() || watch.has_printed())) watched.Update(Print("\n"));
+  KVRELAY_RETURN_IF_ERROR(watched);
+  return response;
+}
+
+}  // namespace kvrelay::command

@@ -1,0 +1,17 @@
+// Generation that injects text of the caller's after each marker in the output.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "client/command/options.h"
+
+namespace kvrelay::command {
+
+// With `prints`, streams the text to standard output, but none that an injection will replace.
+// If the function fails, so does the request, which then changes no session.
+absl::StatusOr<v1::GenerateResponse> GenerateWithFunction(const Client& client,
+                                                          const v1::GenerateRequest& request,
+                                                          const InlineFunction& function,
+                                                          bool prints);
+
+}  // namespace kvrelay::command

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/client.h"
+#include "common/base/token.h"
+
+namespace kvrelay::command {
+
+// What to inject into the output, and where.
+struct InlineFunction {
+  std::string marker;  // empty for no function
+  // One of these two gives the text.
+  std::optional<std::string> text;
+  std::optional<std::string> command;
+  std::string opening;
+};
+
+// What the flags say. Each subcommand reads the members that it has flags for.
+struct Options {
+  std::string target = "127.0.0.1:7100";
+  ClientOptions client;
+  bool json = false;
+  bool stats = false;
+
+  std::optional<std::string> prompt;
+  std::optional<std::string> prompt_file;
+  std::optional<std::vector<Token>> token_ids;
+  std::vector<std::string> embeddings_files;
+
+  bool chat = false;
+  std::optional<std::string> system;
+  std::optional<std::string> user;
+  std::optional<std::string> assistant;
+  std::optional<std::string> template_variables;
+  bool no_generation_prompt = false;
+
+  // All of a request but its prompt and its session.
+  v1::GenerateRequest request;
+  InlineFunction function;
+
+  bool no_special_tokens = false;
+  bool skip_special_tokens = false;
+
+  // A name or an id.
+  std::optional<std::string> session;
+  // Several of them; for an export or an import, followed by the file.
+  std::vector<std::string> words;
+  // Both without their session.
+  v1::ForkSessionRequest fork;
+  v1::EditSessionRequest edit;
+  std::optional<double> ttl_seconds;
+  bool with_contents = false;
+
+  std::string file;
+  PrefillFormat format;
+  bool trust_geometry = false;
+  std::optional<std::string> prefill_target;
+};
+
+inline absl::StatusOr<Client> Connect(const Options& options) {
+  return Client::Connect(options.target, options.client);
+}
+
+}  // namespace kvrelay::command

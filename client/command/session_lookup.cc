@@ -1,0 +1,89 @@
+#include "client/command/session_lookup.h"
+
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "client/command/input.h"
+#include "common/base/status.h"
+
+namespace kvrelay::command {
+namespace {
+
+// A name is taken a little before its session is listed: a state directory is synced in between.
+constexpr int kMaxAttempts = 50;
+constexpr std::chrono::milliseconds kRetryPause(100);
+
+bool LooksLikeId(const std::string& word) {
+  return word.size() == 32 && std::ranges::all_of(word, absl::ascii_isxdigit);
+}
+
+absl::Status CheckWord(const std::string& word) {
+  if (word.empty()) return InvalidArgument("a session's name or id cannot be empty");
+  return Annotate(CheckUtf8(word), "a session's name");
+}
+
+void DeleteIfEmpty(const Client& client, const std::string& id) {
+  // Unlike a read, an edit waits for a turn that another command has begun on it.
+  v1::EditSessionRequest nothing;
+  nothing.set_session_id(id);
+  nothing.set_pop(0);
+  const absl::StatusOr<v1::EditSessionResponse> settled = client.EditSession(nothing);
+  if (settled.ok() && settled->session().tokens() == 0) DeleteSession(client, id).IgnoreError();
+}
+
+}  // namespace
+
+absl::Status CheckNewName(const std::string& name) {
+  if (!LooksLikeId(name)) return CheckWord(name);
+  return InvalidArgument("\"", name, "\" cannot name a new session: 32 hex digits are an id");
+}
+
+absl::StatusOr<std::string> FindSession(const Client& client, const std::string& name_or_id) {
+  KVRELAY_RETURN_IF_ERROR(CheckWord(name_or_id));
+  if (LooksLikeId(name_or_id)) {
+    v1::GetSessionRequest request;
+    request.set_session_id(absl::AsciiStrToLower(name_or_id));
+    KVRELAY_RETURN_IF_ERROR(client.GetSession(request).status());
+    return request.session_id();
+  }
+  v1::ListSessionsRequest request;
+  request.set_name(name_or_id);
+  KVRELAY_ASSIGN_OR_RETURN(const v1::ListSessionsResponse listed, client.ListSessions(request));
+  if (!listed.sessions().empty()) return listed.sessions(0).id();
+  return Error(absl::StatusCode::kNotFound, "there is no session named \"", name_or_id, "\" on ",
+               client.target(), "; `kvrelay session list` shows those that there are");
+}
+
+absl::Status UseOrCreate(const Client& client, const std::string& name_or_id, const SessionUse& use,
+                         const std::function<absl::Status()>& create) {
+  for (int attempt = 1;; ++attempt) {
+    const absl::StatusOr<std::string> id = FindSession(client, name_or_id);
+    if (id.ok()) return use(*id);
+    if (!absl::IsNotFound(id.status()) || LooksLikeId(name_or_id)) return id.status();
+    absl::Status created = create();
+    if (!absl::IsAlreadyExists(created) || attempt == kMaxAttempts) return created;
+    std::this_thread::sleep_for(kRetryPause);
+  }
+}
+
+absl::Status WithSession(const Client& client, const std::string& name_or_id,
+                         const SessionUse& use) {
+  return UseOrCreate(client, name_or_id, use, [&]() -> absl::Status {
+    v1::CreateSessionRequest request;
+    request.set_name(name_or_id);
+    KVRELAY_ASSIGN_OR_RETURN(const auto created, client.CreateSession(request));
+    absl::Status used = use(created.session().id());
+    if (!used.ok()) DeleteIfEmpty(client, created.session().id());
+    return used;
+  });
+}
+
+absl::Status DeleteSession(const Client& client, const std::string& id) {
+  v1::DeleteSessionRequest request;
+  request.set_session_id(id);
+  return client.DeleteSession(request).status();
+}
+
+}  // namespace kvrelay::command
