@@ -1,0 +1,74 @@
+"""A client for kvrelay: generation, sessions and KV state dicts. See docs/python.md."""
+
+from kvrelay.client import Client
+from kvrelay.errors import (
+    AbortedError,
+    AlreadyExistsError,
+    DataLossError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    KvrelayError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from kvrelay.interaction import Interaction
+from kvrelay.options import ChatOptions, GenerateOptions, Message, Prompt, Window
+from kvrelay.prefill import save_prefill
+from kvrelay.results import (
+    CacheStats,
+    Choice,
+    Completion,
+    Logprobs,
+    ModelInfo,
+    SessionContents,
+    SessionInfo,
+    SessionList,
+    SessionTotals,
+    Timing,
+    Usage,
+)
+from kvrelay.session import Session
+from kvrelay.state.state_dict import StateDict, load_state_dict, save_state_dict, to_dense
+from kvrelay.state.transformers_cache import from_transformers, next_inputs, to_transformers
+
+__all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
+    "CacheStats",
+    "ChatOptions",
+    "Choice",
+    "Client",
+    "Completion",
+    "DataLossError",
+    "DeadlineExceededError",
+    "FailedPreconditionError",
+    "GenerateOptions",
+    "Interaction",
+    "InvalidArgumentError",
+    "KvrelayError",
+    "Logprobs",
+    "Message",
+    "ModelInfo",
+    "NotFoundError",
+    "Prompt",
+    "ResourceExhaustedError",
+    "Session",
+    "SessionContents",
+    "SessionInfo",
+    "SessionList",
+    "SessionTotals",
+    "StateDict",
+    "Timing",
+    "UnavailableError",
+    "Usage",
+    "Window",
+    "from_transformers",
+    "load_state_dict",
+    "next_inputs",
+    "save_prefill",
+    "save_state_dict",
+    "to_dense",
+    "to_transformers",
+]

@@ -1,0 +1,57 @@
+"""Turns the workers' messages into results."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+from kvrelay._proto import Proto, enum_word
+from kvrelay.results import Choice, Completion, Logprobs, Timing, Usage
+
+Result = TypeVar("Result")
+
+
+def convert(result_class: type[Result], message: Proto, **given: Any) -> Result:
+    """Fills a dataclass from the message's fields of the same names, except those `given`."""
+    fields: Any = dataclasses.fields(result_class)  # type: ignore[arg-type]
+    rest = {field.name: _plain(message, field.name) for field in fields if field.name not in given}
+    return result_class(**rest, **given)
+
+
+def as_dict(message: Proto) -> dict[str, Any]:
+    return {field.name: _plain(message, field.name) for field in message.DESCRIPTOR.fields}
+
+
+def completion(message: Proto) -> Completion:
+    return convert(
+        Completion,
+        message,
+        choices=[_choice(choice) for choice in message.choices],
+        usage=convert(Usage, message.usage),
+        timing=convert(Timing, message.timing),
+    )
+
+
+def completions(messages: Generator[Proto, None, None]) -> Generator[Completion, None, None]:
+    with contextlib.closing(messages):
+        for message in messages:
+            yield completion(message)
+
+
+def _choice(message: Proto) -> Choice:
+    logprobs = [
+        Logprobs(
+            row.sampled.token_id, row.sampled.logprob, {t.token_id: t.logprob for t in row.top}
+        )
+        for row in message.logprobs
+    ]
+    return convert(Choice, message, logprobs=logprobs)
+
+
+def _plain(message: Proto, name: str) -> Any:
+    if message.DESCRIPTOR.fields_by_name[name].enum_type:
+        return enum_word(message, name)
+    value = getattr(message, name)
+    if isinstance(value, str | int | float):
+        return value
+    return as_dict(value) if hasattr(value, "DESCRIPTOR") else list(value)

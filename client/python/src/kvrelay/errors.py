@@ -1,0 +1,41 @@
+"""What a call or a file can fail with. The classes follow gRPC's status codes."""
+
+
+class KvrelayError(Exception):
+    """The base of the others, and any status without a class. `str()` is the worker's message."""
+
+
+class InvalidArgumentError(KvrelayError, ValueError):
+    """A field is out of range, or a state dict is of another format or contradicts itself."""
+
+
+class NotFoundError(KvrelayError, LookupError):
+    """There is no such session."""
+
+
+class AlreadyExistsError(KvrelayError):
+    """The session's name is taken."""
+
+
+class FailedPreconditionError(KvrelayError):
+    """The model cannot do it, or a state dict belongs to another model or a later version."""
+
+
+class DataLossError(KvrelayError):
+    """A state dict is truncated or fails a checksum."""
+
+
+class ResourceExhaustedError(KvrelayError):
+    """The worker has no room, or a message is too large."""
+
+
+class AbortedError(KvrelayError):
+    """Another change kept the session busy for too long."""
+
+
+class UnavailableError(KvrelayError, ConnectionError):
+    """The worker cannot be reached, or is shutting down."""
+
+
+class DeadlineExceededError(KvrelayError, TimeoutError):
+    """The call took longer than the client's `timeout`."""

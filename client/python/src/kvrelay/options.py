@@ -1,0 +1,68 @@
+"""What a request is made of. proto/kvrelay/v1/inference.proto gives each field's range."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict
+
+
+class Array(Protocol):
+    """A NumPy array or a PyTorch tensor."""
+
+    @property
+    def ndim(self) -> int: ...
+
+    def tolist(self) -> Any: ...
+
+
+Message: TypeAlias = Mapping[str, str]
+"""{"role": ..., "content": ...}"""
+
+Part: TypeAlias = str | Sequence[int] | Array
+"""Text, token ids, or embeddings of shape [tokens, hidden_size]."""
+
+Prompt: TypeAlias = str | Array | Sequence[int | Message | Part]
+"""A part, a list of parts, or a list of messages."""
+
+DType: TypeAlias = Literal["f32", "f16", "bf16", "int8"]
+PositionMode: TypeAlias = Literal["keep", "compact"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """The first `sink` and the last `recent` frames of a sequence."""
+
+    sink: int
+    recent: int
+    frame_tokens: int = 16
+
+
+class ChatOptions(TypedDict, total=False):
+    """For a prompt of messages."""
+
+    add_generation_prompt: bool
+    template_variables: Mapping[str, Any]
+
+
+class GenerateOptions(ChatOptions, total=False):
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    seed: int | None
+
+    max_tokens: int | None
+    min_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    stop_token_sequences: Sequence[Sequence[int]]
+    ignore_eos: bool
+
+    n: int
+    logprobs: int | None
+    keep_special_tokens: bool
+    request_id: str
+    window: Window | None

@@ -1,0 +1,1 @@
+"""The KV state dict, as docs/kv-state.md specifies it."""

@@ -1,0 +1,230 @@
+"""The state dict in a file."""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvrelay.errors import DataLossError, InvalidArgumentError, KvrelayError
+from kvrelay.state import safetensors
+from kvrelay.state.manifest import (
+    FILE_TYPES,
+    VERSION,
+    Manifest,
+    check_format,
+    dense_pages,
+    require,
+)
+from kvrelay.state.safetensors import NDArray, StrPath, TensorFile
+
+
+class StateFile:
+    """A state dict's tensors, whole or by slot. Slots are always [tokens, heads, ...]."""
+
+    def __init__(self, manifest: Manifest, tensors: TensorFile) -> None:
+        self.manifest = manifest
+        self._tensors = tensors
+
+    def read(self, layer: int, kind: str) -> NDArray:
+        return self._tensors.read(_name(layer, kind))
+
+    def write(self, layer: int, kind: str, array: NDArray) -> None:
+        self._tensors.write(_name(layer, kind), array)
+
+    def read_slots(self, layer: int, kind: str, first: int, count: int) -> NDArray:
+        name, m = _name(layer, kind), self.manifest
+        shape = m.slot_shape(kind)
+        if not m.is_dense:
+            return self._tensors.read(name, first * math.prod(shape), (count, *shape))
+        slots = np.empty((count, *shape), safetensors.NUMPY_TYPES[m.file_type(kind)])
+        for rows, head, element in self._dense_strips(first, count):
+            slots[rows, head] = self._tensors.read(name, element, slots[rows, head].shape)
+        return slots
+
+    def write_slots(self, layer: int, kind: str, first: int, slots: NDArray) -> None:
+        name = _name(layer, kind)
+        if not self.manifest.is_dense:
+            self._tensors.write(name, slots, first * math.prod(slots.shape[1:]))
+            return
+        for rows, head, element in self._dense_strips(first, len(slots)):
+            self._tensors.write(name, slots[rows, head], element)
+
+    def _dense_strips(self, first: int, count: int) -> Iterator[tuple[slice, int, int]]:
+        """For each stretch that is contiguous in the file: its rows, head and first element."""
+        m, done = self.manifest, 0
+        while done < count:
+            sequence, token = divmod(first + done, m.page_size)
+            length = min(count - done, m.page_size - token)
+            for head in range(m.num_heads):
+                row = (sequence * m.num_heads + head) * m.page_size + token
+                yield slice(done, done + length), head, row * m.head_dim
+            done += length
+
+
+@contextlib.contextmanager
+def open_file(path: StrPath) -> Iterator[StateFile]:
+    """Checks all of the file first."""
+    with Path(path).open("rb") as file:
+        try:
+            tensors = safetensors.read_header(file)
+            manifest = _read_manifest(tensors)
+        except KvrelayError as error:
+            raise type(error)(f"{path}: {error}") from None
+        yield StateFile(manifest, tensors)
+
+
+@contextlib.contextmanager
+def create_file(path: StrPath, manifest: Manifest) -> Iterator[StateFile]:
+    """KV of zeros to write to. The file reaches `path` if the block ends well."""
+    indices = _index_tensors(manifest)
+    shapes = {name: ("I32", array.shape) for name, array in indices.items()}
+    with safetensors.create(
+        path, {**shapes, **_layer_shapes(manifest)}, _metadata(manifest)
+    ) as out:
+        for name, array in indices.items():
+            out.write(name, array)
+        yield StateFile(manifest, out)
+
+
+def _name(layer: int, kind: str) -> str:
+    return f"layers.{layer}.{kind}"
+
+
+def _layer_shapes(m: Manifest) -> safetensors.Shapes:
+    return {
+        _name(layer, kind): (m.file_type(kind), m.file_shape(kind))
+        for layer in range(m.num_layers)
+        for kind in m.tensor_kinds
+    }
+
+
+def _index_tensors(m: Manifest) -> dict[str, NDArray]:
+    values: dict[str, Any] = {"seq_lens": m.seq_lens, "tokens": list(itertools.chain(*m.tokens))}
+    if not m.is_dense:
+        values["kv_indptr"] = [0, *itertools.accumulate(map(len, m.page_tables))]
+        values["kv_indices"] = list(itertools.chain(*m.page_tables))
+    if m.next_position != m.seq_lens:  # positions ascend, so any gap shows here
+        values["positions"] = np.reshape(m.position_runs(), (-1, 2))
+        values["next_position"] = m.next_position
+    return {name: np.array(value, "<i4") for name, value in values.items()}
+
+
+def _geometry(m: Manifest) -> dict[str, str]:
+    values = {
+        "batch_size": len(m.seq_lens),
+        "num_layers": m.num_layers,
+        "num_heads": m.num_heads,
+        "head_dim": m.head_dim,
+        "dtype": m.dtype,
+        "kv_layout": "HND" if m.is_dense else "NHD",
+        **({} if m.is_dense else {"page_size": m.page_size, "next_free_page": m.num_pages}),
+    }
+    return {key: str(value) for key, value in values.items()}
+
+
+def _metadata(m: Manifest) -> dict[str, str]:
+    metadata = {"format": m.format, "version": str(VERSION), **_geometry(m)}
+    metadata["derived_from_tokens"] = json.dumps(m.derived_from_tokens)
+    if m.fingerprint is not None:
+        metadata["fingerprint"] = json.dumps(m.fingerprint)
+    if any(m.chats):
+        metadata["chats"] = json.dumps(m.chats, ensure_ascii=False)
+    return metadata
+
+
+def _read_manifest(file: TensorFile) -> Manifest:
+    metadata = file.metadata
+    check_format(metadata.get("format"), metadata.get("version"))
+    if "checksums" in metadata:
+        file.verify_checksums()
+    elif "fingerprint" in metadata:
+        raise DataLossError("it has a fingerprint but no checksums")
+
+    manifest = _read_geometry(file)
+    manifest.check_pages()
+    for name, expected in _layer_shapes(manifest).items():
+        tensor = _find(file, name)
+        found = (tensor.dtype, tensor.shape)
+        require(found == expected, f"{name} is {found}, not {expected}")
+    for key, value in _geometry(manifest).items():
+        stated = metadata.get(key, value)
+        require(stated == value, f"{key} is {stated}, but the tensors say {value}")
+
+    tokens = _integers(file, "tokens") if "tokens" in file.tensors else None
+    runs = _integers(file, "positions", width=2) if "positions" in file.tensors else None
+    manifest.set_flat(tokens, runs)
+    if "next_position" in file.tensors:
+        manifest.next_position = _integers(file, "next_position")
+    manifest.complete()
+    return manifest
+
+
+def _read_geometry(file: TensorFile) -> Manifest:
+    keys = _find(file, _name(0, "k_cache"))
+    dtypes = {file_type: dtype for dtype, file_type in FILE_TYPES.items()}
+    require(len(keys.shape) == 4, f"{_name(0, 'k_cache')} has the shape {list(keys.shape)}")
+    seq_lens = _integers(file, "seq_lens")
+    if file.metadata["format"] == "dense":
+        batch_size, num_heads, padded_length, head_dim = keys.shape
+        page_size, num_pages, tables = dense_pages(seq_lens, batch_size, padded_length)
+    else:
+        num_pages, page_size, num_heads, head_dim = keys.shape
+        tables = _read_page_tables(file)
+    layers = {match[1] for name in file.tensors if (match := re.match(r"layers\.(\d+)\.", name))}
+    return Manifest(
+        format=file.metadata["format"],
+        dtype=dtypes.get(keys.dtype, keys.dtype),
+        num_layers=len(layers),
+        num_heads=num_heads,
+        head_dim=head_dim,
+        page_size=page_size,
+        num_pages=num_pages,
+        page_tables=tables,
+        seq_lens=seq_lens,
+        tokens=[],
+        positions=[],
+        next_position=[],
+        chats=_json(file, "chats", list) or [],
+        fingerprint=_json(file, "fingerprint", dict),
+        derived_from_tokens=bool(_json(file, "derived_from_tokens", bool)),
+    )
+
+
+def _read_page_tables(file: TensorFile) -> list[list[int]]:
+    bounds, pages = _integers(file, "kv_indptr"), _integers(file, "kv_indices")
+    require(
+        bounds[:1] == [0] and bounds[-1] == len(pages) and bounds == sorted(bounds),
+        "kv_indptr must ascend from 0 to the length of kv_indices",
+    )
+    return [pages[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _find(file: TensorFile, name: str) -> safetensors.Tensor:
+    require(name in file.tensors, f"it has no tensor {name}")
+    return file.tensors[name]
+
+
+def _integers(file: TensorFile, name: str, width: int | None = None) -> list[Any]:
+    tensor = _find(file, name)
+    require(
+        tensor.dtype in ("I32", "I64")
+        and tensor.shape
+        and tensor.shape[1:] == ((width,) if width else ()),
+        f"{name} is {tensor.dtype} {list(tensor.shape)}",
+    )
+    return list(file.read(name).tolist())
+
+
+def _json(file: TensorFile, key: str, expected: type) -> Any:
+    if key not in file.metadata:
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(file.metadata[key]), expected):
+            return value
+    raise InvalidArgumentError(f"{key} is not a JSON {expected.__name__}")

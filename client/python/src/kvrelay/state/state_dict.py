@@ -1,0 +1,215 @@
+"""The state dict in memory: `{layer_index: layer}`."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from kvrelay._requests import as_list
+from kvrelay.state.arrays import has_torch, is_torch, to_numpy, to_torch
+from kvrelay.state.file import create_file, open_file
+from kvrelay.state.manifest import FILE_TYPES, Manifest, dense_pages, require
+from kvrelay.state.safetensors import NUMPY_TYPES, NDArray, StrPath
+
+_PAGED_KEYS = ("k_cache", "v_cache", "page_indices_per_request", "seq_lens")
+
+
+class StateDict(dict[int, Any]):
+    """`{layer_index: layer}`, with what belongs to no layer as attributes.
+
+    A dense layer is `(k, v)`, each [batch, heads, tokens, head_dim] and padded at the end. A paged
+    layer is a dict of `format`, `batch_size`, `num_heads`, `head_dim`, `page_size`, `kv_layout`,
+    `k_cache`, `v_cache`, `page_indices_per_request`, `seq_lens`, `next_free_page` and, with int8,
+    `k_scale` and `v_scale`.
+
+    Each list has an entry for each sequence, or is empty for the default.
+    """
+
+    def __init__(self, layers: Mapping[int, Any] | None = None) -> None:
+        super().__init__(layers or {})
+        self.seq_lens: list[int] = []
+        """By default nothing is padding. Paged layers have their own, which count instead."""
+        self.tokens: list[list[int]] = []
+        """By default all are -1, which stands for an embedding or an unknown id."""
+        self.positions: list[list[int]] = []
+        """Of each token. By default they count from 0."""
+        self.next_position: list[int] = []
+        """By default one past the last."""
+        self.chats: list[str] = []
+        """JSON, or empty."""
+        self.fingerprint: dict[str, str] | None = None
+        self.derived_from_tokens = False
+
+    def copy(self) -> "StateDict":
+        return copy.copy(self)
+
+
+def load_state_dict(
+    path: StrPath, *, tensors: Literal["auto", "torch", "numpy"] = "auto"
+) -> StateDict:
+    """Reads and checks a file. `auto` gives PyTorch tensors if PyTorch is installed."""
+    require(tensors in ("auto", "torch", "numpy"), f"tensors is {tensors!r}")
+    wants_torch = tensors == "torch" or (tensors == "auto" and has_torch())
+    with open_file(path) as file:
+        m = file.manifest
+        state = _without_layers(m)
+        for i in range(m.num_layers):
+            arrays = {kind: file.read(i, kind) for kind in m.tensor_kinds}
+            if wants_torch:
+                arrays = {kind: to_torch(array) for kind, array in arrays.items()}
+            state[i] = tuple(arrays.values()) if m.is_dense else _paged_layer(m, arrays)
+    return state
+
+
+def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
+    """Writes a StateDict, or a plain dict of its shape, of NumPy arrays or PyTorch tensors.
+
+    The file appears whole or not at all. Slots that no sequence uses are written as zeros.
+    """
+    m = describe(state)
+    if m.is_dense:
+        unused = np.arange(m.padded_length) >= np.array(m.seq_lens)[:, None]
+    else:
+        unused = np.arange(m.page_size) >= np.array(m.page_fills(), int)[:, None]
+    with create_file(path, m) as file:
+        for i in range(m.num_layers):
+            for kind, array in _layer_arrays(state, i, m).items():
+                array = array.copy()
+                (array.swapaxes(1, 2) if m.is_dense else array)[unused] = 0
+                file.write(i, kind, array)
+
+
+def to_dense(state: Mapping[int, Any]) -> StateDict:
+    """The same sequences as `(k, v)` pairs, in new tensors. int8 becomes float32."""
+    m = describe(state)
+    dense = _without_layers(m)
+    for i in range(m.num_layers):
+        arrays = _layer_arrays(state, i, m)
+        if m.is_dense:
+            pair = [array.copy() for array in arrays.values()]
+        else:
+            pair = [_unpage(m, arrays[f"{x}_cache"], arrays.get(f"{x}_scale")) for x in "kv"]
+        dense[i] = tuple(map(to_torch, pair) if is_torch(_keys(state[i])) else pair)
+    return dense
+
+
+def describe(state: Mapping[int, Any]) -> Manifest:
+    """The checked manifest of a state dict, going by its first layer."""
+    require(
+        state and set(state) == set(range(len(state))), "a state dict's keys are 0, 1, 2 and so on"
+    )
+    extras = state if isinstance(state, StateDict) else StateDict()
+    first = state[0]
+    shape = tuple(_keys(first).shape)
+    require(len(shape) == 4, f"layer 0's keys have the shape {list(shape)}, not four dimensions")
+    if isinstance(first, Mapping):
+        _, page_size, num_heads, head_dim = shape
+        seq_lens, tables = _page_tables(first)
+        num_pages = int(first.get("next_free_page", shape[0]))
+    else:
+        batch_size, num_heads, padded_length, head_dim = shape
+        seq_lens = as_list(extras.seq_lens) or [padded_length] * batch_size
+        page_size, num_pages, tables = dense_pages(seq_lens, batch_size, padded_length)
+    dtypes = {NUMPY_TYPES[file_type].name: dtype for dtype, file_type in FILE_TYPES.items()}
+    type_name = str(_keys(first).dtype).removeprefix("torch.")
+    manifest = Manifest(
+        format="paged" if isinstance(first, Mapping) else "dense",
+        dtype=dtypes.get(type_name, type_name),
+        num_layers=len(state),
+        num_heads=num_heads,
+        head_dim=head_dim,
+        page_size=page_size,
+        num_pages=num_pages,
+        page_tables=tables,
+        seq_lens=seq_lens,
+        tokens=[as_list(tokens) for tokens in extras.tokens],
+        positions=[as_list(positions) for positions in extras.positions],
+        next_position=as_list(extras.next_position),
+        chats=list(extras.chats),
+        fingerprint=copy.copy(extras.fingerprint),
+        derived_from_tokens=extras.derived_from_tokens,
+    )
+    manifest.check_pages()
+    manifest.complete()
+    return manifest
+
+
+def _without_layers(m: Manifest) -> StateDict:
+    state = StateDict()
+    state.seq_lens = m.seq_lens
+    state.tokens = m.tokens
+    state.positions = m.positions
+    state.next_position = m.next_position
+    state.chats = m.chats
+    state.fingerprint = m.fingerprint
+    state.derived_from_tokens = m.derived_from_tokens
+    return state
+
+
+def _paged_scalars(m: Manifest) -> dict[str, Any]:
+    return {
+        "format": "paged",
+        "batch_size": len(m.seq_lens),
+        "num_heads": m.num_heads,
+        "head_dim": m.head_dim,
+        "page_size": m.page_size,
+        "kv_layout": "NHD",
+        "next_free_page": m.num_pages,
+    }
+
+
+def _paged_layer(m: Manifest, arrays: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **_paged_scalars(m),
+        **arrays,
+        "page_indices_per_request": [list(table) for table in m.page_tables],
+        "seq_lens": list(m.seq_lens),
+    }
+
+
+def _keys(layer: Any) -> Any:
+    if isinstance(layer, Mapping):
+        missing = [key for key in _PAGED_KEYS if key not in layer]
+        require(not missing, f"a paged layer lacks {', '.join(missing)}")
+        return layer["k_cache"]
+    require(len(layer) == 2, "a dense layer is a pair (k, v)")
+    return layer[0]
+
+
+def _page_tables(layer: Mapping[str, Any]) -> tuple[list[int], list[list[int]]]:
+    return as_list(layer["seq_lens"]), [as_list(t) for t in layer["page_indices_per_request"]]
+
+
+def _layer_arrays(state: Mapping[int, Any], i: int, m: Manifest) -> dict[str, NDArray]:
+    """Layer i's tensors as a file holds them. Raises unless the layer agrees with `m`."""
+    layer = state[i]
+    _keys(layer)
+    require(isinstance(layer, Mapping) != m.is_dense, f"layer {i} is not {m.format} like layer 0")
+    if m.is_dense:
+        arrays = {kind: to_numpy(x) for kind, x in zip(m.tensor_kinds, layer, strict=True)}
+    else:
+        for key, value in _paged_scalars(m).items():
+            require(layer.get(key, value) == value, f"layer {i}'s {key} should be {value}")
+        require(
+            _page_tables(layer) == (m.seq_lens, m.page_tables),
+            f"layer {i}'s seq_lens or page tables differ from layer 0's",
+        )
+        require(all(kind in layer for kind in m.tensor_kinds), f"layer {i} lacks its int8 scales")
+        arrays = {kind: to_numpy(layer[kind][: m.num_pages]) for kind in m.tensor_kinds}
+    for kind, array in arrays.items():
+        dtype, shape = NUMPY_TYPES[m.file_type(kind)], m.file_shape(kind)
+        require(
+            (array.dtype, array.shape) == (dtype, shape),
+            f"layer {i}'s {kind} is {array.dtype} {list(array.shape)}, not {dtype} {list(shape)}",
+        )
+    return arrays
+
+
+def _unpage(m: Manifest, pages: NDArray, scales: NDArray | None) -> NDArray:
+    if scales is not None:
+        pages = pages.astype(np.float32) * scales[..., None]
+    dense = np.zeros((len(m.seq_lens), m.num_heads, max(m.seq_lens), m.head_dim), pages.dtype)
+    for row, table, length in zip(dense, m.page_tables, m.seq_lens, strict=True):
+        row[:, :length] = pages[table].reshape(-1, m.num_heads, m.head_dim)[:length].swapaxes(0, 1)
+    return dense

@@ -1,0 +1,346 @@
+"""Caches that cross between kvrelay and transformers, and edits against a dense reference.
+
+The reference is transformers in float32, with its own cache edited here by plain indexing.
+"""
+
+import contextlib
+import functools
+import random
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from programs import GPT2, ROOT, SMOLLM2, pair, pull
+from transformers import AutoModelForCausalLM, DynamicCache
+
+import kvrelay
+
+NUM_NEW_TOKENS = 16
+GREEDY = {"temperature": 0, "ignore_eos": True}
+PROMPT = "The ferry to the island leaves at noon, and the lighthouse keeper, who had waited, said"
+ROPE_MODELS = ["tiny", "rope_yarn", "rope_llama3"]
+TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    """From a model's name to a client of its workers, transformers' model, and the address."""
+
+    def find(name):
+        if name in (SMOLLM2, GPT2):
+            return pull(name)
+        if name == "tiny":
+            return ROOT / "models/tiny"
+        folder = tmp_path_factory.mktemp(name)
+        for part in (f"models/{name}", "tokenizers/sentencepiece"):
+            shutil.copytree(ROOT / "tests/data" / part, folder, dirs_exist_ok=True)
+        return folder
+
+    @functools.cache
+    def start(name):
+        folder = find(name)
+        flags = ["--kv-dtype", "f32", "--kv-memory", "64MiB", "--threads", "1"]
+        target = stack.enter_context(pair(folder, *flags, "--log-level", "warning"))
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        return stack.enter_context(kvrelay.Client(target, timeout=120)), model, target
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def random_ids(count, seed=1):
+    return random.Random(seed).choices(range(3, 60), k=count)
+
+
+class Dense:
+    """One sequence in transformers."""
+
+    def __init__(self, model, ids=()):
+        self.model = model
+        self.cache = DynamicCache()
+        self.positions = []
+        self.next_position = 0
+        if ids:
+            self.feed(ids)
+
+    def feed(self, ids=None, embeddings=None):
+        """Returns the log-probabilities of the next token."""
+        if embeddings is None:
+            embeddings = self.model.get_input_embeddings()(torch.tensor(ids))
+        positions = list(range(self.next_position, self.next_position + len(embeddings)))
+        output = self.model(
+            inputs_embeds=embeddings[None],
+            position_ids=torch.tensor([positions]),
+            # Without a mask, transformers may take positions for those of packed sequences.
+            attention_mask=torch.ones(1, len(self.positions) + len(positions)),
+            cache=self.cache,
+        )
+        self.positions += positions
+        self.next_position += len(positions)
+        return output.logits[0, -1].log_softmax(-1)
+
+    def greedy(self, ids):
+        tokens = []
+        while len(tokens) < NUM_NEW_TOKENS:
+            tokens.append(int(self.feed(tokens[-1:] or ids).argmax()))
+        return tokens
+
+    def keep(self, indices, next_position=None):
+        indices = list(indices)
+        for layer in self.cache.layers:
+            layer.keys, layer.values = layer.keys[:, :, indices], layer.values[:, :, indices]
+        self.positions = [self.positions[i] for i in indices]
+        if next_position is not None:
+            self.next_position = next_position
+
+    def renumber(self, first):
+        """Makes the positions consecutive, turning each pair of a key as a complex number."""
+        positions = list(range(first, first + len(self.positions)))
+        steps = (torch.tensor(positions) - torch.tensor(self.positions)).double()
+        angles = steps[:, None] * self.model.model.rotary_emb.inv_freq.double()
+        for layer in self.cache.layers:
+            turned = torch.complex(*layer.keys.double().chunk(2, -1)) * torch.exp(1j * angles)
+            layer.keys = torch.cat([turned.real, turned.imag], -1).float()
+        self.positions, self.next_position = positions, positions[-1] + 1
+
+
+def assert_logprobs(row, expected):
+    assert len(row.top) == 10
+    ours = torch.tensor(list(row.top.values()))
+    torch.testing.assert_close(ours, expected[list(row.top)], **TOLERANCE)
+    torch.testing.assert_close(ours, expected.topk(10).values, **TOLERANCE)
+
+
+def assert_agree(session, dense, path):
+    """In positions, in KV, and in what follows one more token."""
+    session.save(path, dense=True)
+    with safetensors.safe_open(path, "pt") as file:
+        for i, layer in enumerate(dense.cache.layers):
+            for kind, expected in (("k", layer.keys), ("v", layer.values)):
+                ours = file.get_tensor(f"layers.{i}.{kind}_cache")
+                torch.testing.assert_close(ours, expected, **TOLERANCE)
+    assert session.contents().positions == dense.positions
+    assert session.info().next_position == dense.next_position
+    (choice,) = session.generate([7], max_tokens=1, logprobs=10, **GREEDY).choices
+    assert_logprobs(choice.logprobs[0], dense.feed([7]))
+
+
+@pytest.mark.parametrize("form", [{"page_size": 5}, {"dense": True}], ids=str)
+@pytest.mark.parametrize("name", [SMOLLM2, GPT2])
+def test_a_cache_from_kvrelay_continues_in_transformers(serve, path, name, form):
+    client, model, _ = serve(name)
+    ids = client.tokenize(PROMPT)
+    session = client.create_session()
+    session.append(ids[:-1])
+    session.save(path, **form)
+    output = model.generate(
+        torch.tensor([ids]),
+        cache=kvrelay.to_transformers(kvrelay.load_state_dict(path)),
+        do_sample=False,
+        max_new_tokens=NUM_NEW_TOKENS,
+        eos_token_id=None,
+    )
+    ours = session.generate(ids[-1:], max_tokens=NUM_NEW_TOKENS, **GREEDY)
+    assert output[0, len(ids) :].tolist() == ours.token_ids
+
+
+@pytest.mark.parametrize("name", [SMOLLM2, GPT2])
+def test_a_cache_from_transformers_continues_in_kvrelay(serve, path, name, monkeypatch):
+    client, model, _ = serve(name)
+    ids = client.tokenize(PROMPT)
+    dense = Dense(model, ids[:-1])
+    # Without its ids, kvrelay cannot have computed this KV itself.
+    kvrelay.save_state_dict(kvrelay.from_transformers(dense.cache), path)
+    (anonymous,) = client.import_sessions(path, trust_geometry=True)
+
+    monkeypatch.chdir(path.parent)
+    snippet = re.search(r"```python\n(.*?)```", (ROOT / "docs/kv-state.md").read_text(), re.DOTALL)
+    names = {"torch": torch, "safetensors": safetensors, "cache": dense.cache, "ids": ids[:-1]}
+    exec(snippet[1], names)
+    (plain,) = client.import_sessions("cache.safetensors", trust_geometry=True)
+    assert plain.contents().token_ids == ids[:-1]
+
+    expected = dense.greedy(ids[-1:])
+    for session in (anonymous, plain):
+        reply = session.generate(ids[-1:], max_tokens=NUM_NEW_TOKENS, **GREEDY)
+        assert reply.token_ids == expected
+        assert reply.usage.cached_tokens == len(ids) - 1
+
+
+def test_the_example_of_a_tool_call_gets_its_product(serve):
+    example = ROOT / "client/python/examples/tool_call.py"
+    output = subprocess.check_output([sys.executable, example, serve(SMOLLM2)[2]], text=True)
+    assert f"[317*249={317 * 249}]" in output
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-3), ("bf16", 0.2), ("int8", 0.2)])
+def test_a_ragged_batch_with_gaps_continues_in_transformers(serve, path, dtype, tolerance):
+    client, model, _ = serve("tiny")
+    whole = client.create_session()
+    whole.append(random_ids(50))
+    sessions = [whole, whole.fork(length=21), whole.fork()]
+    sessions[2].remove(5, 40)
+    client.export_sessions(sessions, path, dtype=dtype)
+    state, written = kvrelay.load_state_dict(path), path.read_bytes()
+    assert isinstance(state[0]["k_cache"], torch.Tensor)
+    kvrelay.save_state_dict(state, path)
+    assert path.read_bytes() == written
+
+    cache = kvrelay.to_transformers(state, dtype=model.dtype)
+    logits = model(**kvrelay.next_inputs(state, [[7, 8]] * 3), cache=cache).logits
+    for session, expected in zip(sessions, logits[:, -1].log_softmax(-1), strict=True):
+        reply = session.generate([7, 8], max_tokens=1, logprobs=10, **GREEDY)
+        top = reply.choices[0].logprobs[0].top
+        assert list(top.values()) == pytest.approx(expected[list(top)].tolist(), abs=tolerance)
+
+
+def test_a_padded_batch_with_gaps_continues_in_kvrelay(serve, path):
+    client, model, _ = serve("tiny")
+    ids = torch.tensor([random_ids(6), [0, 0, *random_ids(4, seed=2)]])
+    inputs = {
+        "attention_mask": (ids > 0).long(),
+        "position_ids": torch.tensor([[0, 1, 2, 30, 31, 32], [0, 0, 0, 1, 2, 3]]),
+    }
+    cache = DynamicCache()
+    output = model(ids, **inputs, cache=cache)
+    kvrelay.save_state_dict(kvrelay.from_transformers(cache, ids, **inputs), path)
+    sessions = client.import_sessions(path, trust_geometry=True)
+    for session, expected in zip(sessions, output.logits[:, -1].log_softmax(-1), strict=True):
+        (choice,) = session.generate(max_tokens=1, logprobs=10, **GREEDY).choices
+        assert_logprobs(choice.logprobs[0], expected)
+
+
+def test_a_cache_that_a_sliding_window_has_cut_is_refused():
+    model = AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/models/mistral")
+    cache = DynamicCache(config=model.config)
+    model(torch.tensor([random_ids(model.config.sliding_window + 5)]), cache=cache)
+    with pytest.raises(kvrelay.InvalidArgumentError, match="sliding window"):
+        kvrelay.from_transformers(cache)
+
+
+def test_importing_kvrelay_does_not_import_pytorch():
+    code = "import kvrelay, sys; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", [*ROPE_MODELS, "gpt2"])
+def test_a_fork_a_pop_and_a_truncation_keep_a_prefix(serve, path, name):
+    client, model, _ = serve(name)
+    parent = client.create_session()
+    parent.append(random_ids(70))
+    popped, truncated = parent.fork(), parent.fork()
+    popped.pop(9)
+    truncated.truncate(32)
+    for session, length in [
+        (parent.fork(length=21), 21),
+        (popped, 61),
+        (truncated, 32),
+        (parent, 70),
+    ]:
+        dense = Dense(model, random_ids(70))
+        dense.keep(range(length), next_position=length)
+        assert_agree(session, dense, path)
+
+
+# An edit of 70 tokens, the indices that it keeps, and the first position if it compacts them.
+EDITS = {
+    "remove": (("remove", 5, 39), {}, [*range(5), *range(39, 70)], 0),
+    "remove pages": (("remove", 16, 48), {}, [*range(16), *range(48, 70)], 0),
+    "remove the start": (("remove", 0, 3), {}, range(3, 70), 0),
+    "gather": (("gather", [9, 10, 33, 50]), {"offset": 4}, [0, 1, 2, 3, 9, 10, 33, 50], 0),
+    "window": (("window", 1, 2), {}, [*range(16), *range(48, 70)], 32),
+    "odd window": (("window", 2, 3, 3), {}, [*range(6), *range(63, 70)], 57),
+}
+
+
+@pytest.mark.parametrize("positions", ["keep", "compact"])
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("name", [*ROPE_MODELS, "gpt2"])
+def test_an_edit_is_that_of_a_dense_cache(serve, path, name, edit, positions):
+    client, model, _ = serve(name)
+    (method, *arguments), options, kept, first = EDITS[edit]
+    parent = client.create_session()
+    parent.append(random_ids(70))
+    fork = parent.fork()
+    apply = functools.partial(getattr(fork, method), *arguments, **options, positions=positions)
+    dense = Dense(model, random_ids(70))
+    if (name, positions) == ("gpt2", "compact"):
+        with pytest.raises(kvrelay.FailedPreconditionError, match="learned"):
+            apply()
+    else:
+        apply()
+        dense.keep(kept)
+        if positions == "compact":
+            dense.renumber(first)
+    assert_agree(fork, dense, path)
+    assert_agree(parent, Dense(model, random_ids(70)), path)
+
+
+@pytest.mark.parametrize("name", ROPE_MODELS)
+def test_compacted_keys_of_layer_0_are_those_of_the_kept_tokens_alone(serve, path, name):
+    """They depend on token and position only, so this check needs no rotation of its own."""
+    client, model, _ = serve(name)
+    ids, session = random_ids(70), client.create_session()
+    session.append(ids)
+    session.remove(5, 39, positions="compact")
+    session.save(path, dense=True)
+    expected = Dense(model, ids[:5] + ids[39:]).cache.layers[0].keys
+    torch.testing.assert_close(kvrelay.load_state_dict(path)[0][0], expected, **TOLERANCE)
+
+
+@pytest.mark.parametrize("frame", [16, 5])
+@pytest.mark.parametrize("name", ROPE_MODELS)
+def test_the_window_policy_is_a_dense_window_over_many_shifts(serve, path, name, frame):
+    client, model, _ = serve(name)
+    window = kvrelay.Window(sink=1, recent=2, frame_tokens=frame)
+    prompt, session = random_ids(35 * frame + 2), client.create_session()
+    options = {"max_tokens": 4 * frame, "logprobs": 10, "seed": 1, "ignore_eos": True}
+    (choice,) = session.generate(prompt, window=window, **options).choices
+    assert len(choice.token_ids) == 4 * frame
+
+    dense = Dense(model)
+
+    def feed(ids):
+        if len(dense.positions) == 3 * frame:
+            dense.keep([*range(frame), *range(2 * frame, 3 * frame)])
+            dense.renumber(dense.next_position - 2 * frame)
+        return dense.feed(ids)
+
+    for start in range(0, len(prompt), frame):
+        expected = feed(prompt[start : start + frame])
+    for row in choice.logprobs:
+        assert_logprobs(row, expected)
+        expected = feed([row.token_id])
+    assert_agree(session, dense, path)
+
+
+@pytest.mark.parametrize("name", [*ROPE_MODELS, "gpt2"])
+def test_embeddings_are_the_inputs_embeds_of_transformers(serve, path, name):
+    client, model, _ = serve(name)
+    ids = random_ids(40)
+    table = model.get_input_embeddings()(torch.tensor(ids))
+    assert torch.equal(torch.from_numpy(client.embed(ids)), table)
+
+    blend = (table + table.roll(1, 0)) / 2  # of no token
+    session, dense = client.create_session(), Dense(model, ids[:5])
+    session.append([ids[:5], blend, ids[5:9]])
+    dense.feed(embeddings=blend)
+    dense.feed(ids[5:9])
+    assert_agree(session, dense, path)
+    (choice,) = client.generate(blend, max_tokens=1, logprobs=10).choices
+    assert_logprobs(choice.logprobs[0], Dense(model).feed(embeddings=blend))

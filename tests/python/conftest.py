@@ -1,0 +1,35 @@
+import pytest
+from workers import worker
+
+import kvrelay
+
+
+@pytest.fixture(scope="session")
+def prefill_target():
+    with worker("prefill") as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def target(prefill_target):
+    with worker("decode", "--prefill", prefill_target) as address:
+        yield address
+
+
+@pytest.fixture
+def client(target):
+    """Of a decode worker without sessions."""
+    with kvrelay.Client(target, timeout=60) as client:
+        yield client
+        for info in client.list_sessions().sessions:
+            client.session(info.id).delete()
+
+
+@pytest.fixture
+def session(client):
+    return client.create_session()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "state.safetensors"
