@@ -115,15 +115,18 @@ absl::StatusOr<v1::GenerateResponse> Client::Interact(const v1::GenerateRequest&
   v1::GenerateResponse response;
   v1::Choice& output = *response.add_choices();
   bool awaits_answer = false;
-  const auto take = [&](const v1::InteractResponse& event) {
+  size_t injected_end = 0;
+  const auto take = [&](const v1::InteractResponse& event) -> absl::Status {
     if (event.has_injected()) {
       awaits_answer = false;
       MergeInjected(event.injected(), request.has_logprobs(), output);
+      injected_end = output.text().size();
       return absl::OkStatus();
     }
     MergePiece(event.piece(), response);
     if (awaits_answer) return absl::OkStatus();
-    if (std::optional<v1::Injection> injection = watch(output)) {
+    KVRELAY_ASSIGN_OR_RETURN(std::optional<v1::Injection> injection, watch(output, injected_end));
+    if (injection) {
       *message.mutable_inject() = *std::move(injection);
       stream->Write(message);
       awaits_answer = true;

@@ -38,9 +38,11 @@ class Client {
   // Runs on the calling thread for each piece of a stream. Returning false cancels the request.
   using StreamCallback = std::function<bool(const v1::GenerateStreamResponse&)>;
 
-  // Runs on the calling thread whenever the output has grown, and gets all of it. Injected tokens
-  // have empty logprobs.
-  using Watcher = std::function<std::optional<v1::Injection>(const v1::Choice& output)>;
+  // Runs on the calling thread whenever the output has grown, and gets all of it. Its text up to
+  // `injected_end` was there after the last injection. Injected tokens have empty logprobs. A
+  // failure cancels the request.
+  using Watcher = std::function<absl::StatusOr<std::optional<v1::Injection>>(
+      const v1::Choice& output, size_t injected_end)>;
 
   // `targets` is "HOST:PORT" or a comma list of them, tried in order until one connects.
   static absl::StatusOr<Client> Connect(std::string_view targets,

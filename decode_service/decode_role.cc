@@ -16,6 +16,8 @@ namespace {
 using Context = grpc::CallbackServerContext;
 
 constexpr int kTextThreads = 4;
+// A thread outlives its reply for a moment, and short calls should pass when the engine is full.
+constexpr int kSpareThreads = 8;
 constexpr int kMaxDetokenizeTokens = 1 << 20;
 
 grpc::ServerUnaryReactor* Reply(Context* context, const absl::Status& status = absl::OkStatus()) {
@@ -35,7 +37,8 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
         generator_(context.engine, encoder_->tokenizer(),
                    remote.workers.empty() ? nullptr : &remote_),
         text_work_(kTextThreads, context.options.engine.max_jobs),
-        session_work_(context.options.engine.max_jobs, /*max_waiting=*/0) {}
+        session_work_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0),
+        interactions_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0) {}
 
   absl::Status OpenSessions(SessionOptions options) {
     options.patience = context_.options.stall_timeout;
@@ -65,8 +68,13 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
 
  private:
   GenerateContext call_context() {
-    return {*encoder_,  generator_,    *sessions_,
-            text_work_, session_work_, context_.options.stall_timeout};
+    return {*encoder_,
+            generator_,
+            *sessions_,
+            text_work_,
+            session_work_,
+            interactions_,
+            context_.options.stall_timeout};
   }
 
   grpc::ServerUnaryReactor* Generate(Context*, const v1::GenerateRequest* request,
@@ -206,6 +214,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   // Last, since their tasks use all of the above.
   WorkQueue text_work_;
   WorkQueue session_work_;
+  WorkQueue interactions_;
 };
 
 }  // namespace

@@ -17,7 +17,8 @@ struct GenerateContext {
   const Generator& generator;
   Sessions& sessions;
   WorkQueue& text_work;     // tokenising a long prompt must not hold up gRPC's own threads
-  WorkQueue& session_work;  // a thread for each call that waits on a session or on its caller
+  WorkQueue& session_work;  // a thread for each call on a session
+  WorkQueue& interactions;  // apart from those, since they may idle for long
   Duration stall_timeout;
 };
 

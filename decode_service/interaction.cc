@@ -229,7 +229,7 @@ class Interaction {
 
 InteractReactor* StartInteraction(const GenerateContext& context,
                                   grpc::CallbackServerContext& call) {
-  return Call::Start(call, context.session_work,
+  return Call::Start(call, context.interactions,
                      [context](Call& started) { return Interaction(context, started).Run(); });
 }
 

@@ -1,5 +1,6 @@
 #include "decode_service/session_service.h"
 
+#include <algorithm>
 #include <set>
 
 #include "common/rpc/blocking_call.h"
@@ -65,6 +66,28 @@ v1::Session ToProto(const Session& session, const Footprint& footprint,
   return proto;
 }
 
+// Pages are held while a state dict streams, so its caller must keep it moving: each message may
+// take the stall timeout, less what the earlier ones took beyond a slow link's time.
+class Pace {
+ public:
+  explicit Pace(Duration stall_timeout) : limit_(stall_timeout), patience_(stall_timeout) {}
+
+  // Runs `transfer` with the patience that is left. It moves `message`.
+  template <typename Transfer, typename Message>
+  auto Keep(const Message& message, Transfer transfer) {
+    constexpr double kMinBytesPerSecond = 64 << 10;
+    const TimePoint start = Clock::now();
+    auto result = transfer(patience_);
+    const Duration earned = FromSeconds(std::ssize(message.chunk().payload()) / kMinBytesPerSecond);
+    patience_ = std::clamp(patience_ + earned - (Clock::now() - start), Duration(), limit_);
+    return result;
+  }
+
+ private:
+  const Duration limit_;
+  Duration patience_;
+};
+
 // Each handler runs on a thread of its own, and may block.
 class Handlers {
  public:
@@ -85,8 +108,8 @@ class Handlers {
       AddRuns(snapshot.provenance.positions.Runs(snapshot.size()), *response.mutable_positions());
       for (const Transcript::Message& message : session->transcript.messages) {
         v1::ChatMessage& added = *response.add_messages();
-        added.set_role(message.role);
-        added.set_content(message.content);
+        added.set_role(message.text->role);
+        added.set_content(message.text->content);
       }
     }
     return Describe(session, response);
@@ -153,6 +176,9 @@ class Handlers {
   absl::Status Handle(const v1::DeleteSessionRequest& request, v1::DeleteSessionResponse&,
                       const Cancel& cancel) const {
     KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, table_.Acquire(request.session_id(), cancel));
+    if (request.only_if_empty() && claim.session().snapshot->size() > 0) {
+      return absl::FailedPreconditionError("the session is not empty");
+    }
     return claim.Remove();
   }
 
@@ -173,11 +199,12 @@ class Handlers {
       return InvalidArgument("these sessions' tokens and messages are too many for one export");
     }
     KVRELAY_RETURN_IF_ERROR(call.Write(message, context_.stall_timeout));
+    Pace pace(context_.stall_timeout);
     const auto send = [&](int layer, SlotRange slots, std::string& block) {
       v1::KvChunk& chunk = *message.mutable_chunk();
       chunk.mutable_payload()->swap(block);
       SealChunk(layer, slots, geometry().num_heads, chunk.payload(), chunk);
-      return call.Write(message, context_.stall_timeout);
+      return pace.Keep(message, [&](Duration patience) { return call.Write(message, patience); });
     };
     return source.Read(send, call.cancelled());
   }
@@ -195,15 +222,18 @@ class Handlers {
     KVRELAY_ASSIGN_OR_RETURN(
         const std::unique_ptr<SessionImport> import,
         SessionImport::Begin(sessions_, std::move(manifest), target, call.cancelled()));
+    Pace pace(context_.stall_timeout);
+    const auto read = [&](Duration patience) { return call.Read(message, patience); };
     while (true) {
-      KVRELAY_ASSIGN_OR_RETURN(const bool has_more, call.Read(message, context_.stall_timeout));
+      KVRELAY_ASSIGN_OR_RETURN(const bool has_more, pace.Keep(message, read));
       if (!has_more) break;
       const v1::KvChunk& chunk = message.chunk();
       KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry().num_heads));
       KVRELAY_RETURN_IF_ERROR(import->Write(chunk.layer(), chunk.first_position(),
                                             chunk.num_tokens(), chunk.payload()));
     }
-    KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported, import->Finish());
+    KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported,
+                             import->Finish(call.cancelled()));
     const std::vector<Footprint> footprints = sessions_.Locate(imported);
     for (size_t i = 0; i < imported.size(); ++i) {
       *response.add_sessions() = ToProto(*imported[i], footprints[i], geometry());

@@ -15,8 +15,8 @@ v1::Chat WithMessages(v1::Chat options, std::span<const Message> messages) {
   options.clear_messages();
   for (const Message& message : messages) {
     v1::ChatMessage& added = *options.add_messages();
-    added.set_role(message.role);
-    added.set_content(message.content);
+    added.set_role(message.text->role);
+    added.set_content(message.text->content);
   }
   return options;
 }
@@ -64,12 +64,17 @@ absl::StatusOr<std::vector<Token>> EncodeContinuation(const PromptEncoder& encod
 // Keeps a chat that has long outrun its window from growing for ever. Its first message may be the
 // system's, and templates expect the others in pairs.
 void ForgetOldest(std::vector<Message>& messages) {
-  int64_t size_bytes = 0;
-  for (const Message& message : messages) size_bytes += std::ssize(message.content);
+  const auto size_of = [](const Message& m) {
+    return m.text->role.size() + m.text->content.size();
+  };
+  size_t size_bytes = 0;
+  for (const Message& message : messages) size_bytes += size_of(message);
   auto end = messages.begin() + std::min<size_t>(1, messages.size());
   const auto first = end;
-  for (; size_bytes > kMaxTextBytes / 2 && messages.end() - end > 2; end += 2) {
-    size_bytes -= std::ssize(end[0].content) + std::ssize(end[1].content);
+  for (; messages.end() - end > 2; end += 2) {
+    if (size_bytes <= kMaxTextBytes / 2 && messages.end() - end < Transcript::kMaxMessages / 2)
+      break;
+    size_bytes -= size_of(end[0]) + size_of(end[1]);
   }
   messages.erase(first, end);
 }
@@ -84,9 +89,13 @@ absl::StatusOr<Turn> Turn::Begin(Sessions& sessions, const PromptEncoder& encode
   Turn turn(sessions, std::move(claim));
   const Session& session = turn.claim_.session();
   if (proto.resend() || session.snapshot->size() == 0) turn.transcript_ = {};
-  KVRELAY_ASSIGN_OR_RETURN(const int num_kept, proto.has_chat()
-                                                   ? turn.AddChat(encoder, proto, request)
-                                                   : turn.AddPlain(encoder, proto, request));
+  KVRELAY_ASSIGN_OR_RETURN(int num_kept, proto.has_chat() ? turn.AddChat(encoder, proto, request)
+                                                          : turn.AddPlain(encoder, proto, request));
+  if (proto.resend()) {
+    // The answer must be that of this prompt, which edited KV would not give.
+    num_kept = std::min(num_kept, session.snapshot->provenance.num_unedited);
+    request.closes_gap = true;
+  }
   KVRELAY_RETURN_IF_ERROR(sessions.SetHistory(session, num_kept, request));
   return turn;
 }
@@ -103,9 +112,11 @@ absl::StatusOr<int> Turn::AddChat(const PromptEncoder& encoder, const v1::Genera
   std::vector<Message>& messages = transcript_.messages;
   if (!transcript_.spells_tokens) ForgetOldest(messages);
   const int num_old = std::ssize(messages);
+  if (num_old + proto.chat().messages_size() >= Transcript::kMaxMessages) {
+    return InvalidArgument("a session holds fewer than ", Transcript::kMaxMessages, " messages");
+  }
   for (const v1::ChatMessage& message : proto.chat().messages()) {
-    messages.push_back(
-        {message.role(), message.content(), proto.resend() ? 0 : static_cast<int>(tokens.size())});
+    transcript_.Add(message.role(), message.content(), std::ssize(tokens));
   }
   v1::Chat chat = WithMessages(proto.chat(), messages);
   if (!chat.has_add_generation_prompt()) chat.set_add_generation_prompt(request.samples);
@@ -121,6 +132,13 @@ absl::StatusOr<int> Turn::AddChat(const PromptEncoder& encoder, const v1::Genera
                                           : EncodeContinuation(encoder, tokens, chat, num_old - 1));
     request.prompt.insert(request.prompt.begin(), tokens.begin(), tokens.end());
   }
+  // Messages that were resent as they were begin where they did.
+  const std::vector<Message>& earlier = claim_.session().transcript.messages;
+  for (size_t i = proto.resend() ? 0 : num_old; i < messages.size(); ++i) {
+    const bool is_same = proto.resend() && i < earlier.size() &&
+                         earlier[i].text->content == messages[i].text->content;
+    messages[i].first_token = std::min(is_same ? earlier[i].first_token : num_kept, num_kept);
+  }
   if (request.samples) answer_start_ = std::ssize(request.prompt);
   return num_kept;
 }
@@ -133,6 +151,11 @@ absl::StatusOr<int> Turn::AddPlain(const PromptEncoder& encoder, const v1::Gener
   const bool only_continues = proto.prompt_case() == v1::GenerateRequest::PROMPT_NOT_SET;
   if (!only_continues || proto.resend() || !request.samples) {
     KVRELAY_RETURN_IF_ERROR(encoder.AppendPrompt(proto, request));
+  } else if (!transcript_.messages.empty() &&
+             transcript_.messages.back().text->role == "assistant") {
+    answer_start_ = transcript_.messages.back().first_token;
+    answer_so_far_ = transcript_.messages.back().text->content;
+    transcript_.messages.pop_back();
   }
   return proto.resend() ? CountCommonTokens(request.prompt) : static_cast<int>(tokens.size());
 }
@@ -141,7 +164,7 @@ absl::StatusOr<SessionPtr> Turn::Commit(KeptSequence& kept, const std::string& a
                                         const std::stop_token& cancel) {
   Session next = claim_.session();
   next.transcript = std::move(transcript_);
-  if (answer_start_) next.transcript.messages.push_back({"assistant", answer, *answer_start_});
+  if (answer_start_) next.transcript.Add("assistant", answer_so_far_ + answer, *answer_start_);
   if (const int num_dropped = kept.dropped.size(); num_dropped > 0) {
     next.transcript.Keep(
         Removal(kept.dropped, kept.snapshot.size() + num_dropped, Gaps::kKeep).kept);

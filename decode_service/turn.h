@@ -38,6 +38,7 @@ class Turn {
   Sessions::Claim claim_;
   Transcript transcript_;
   std::optional<int> answer_start_;  // set if the output is a message
+  std::string answer_so_far_;        // of one that goes on
 };
 
 }  // namespace kvrelay

@@ -1,5 +1,7 @@
 #include "client/command/inline_function.h"
 
+#include <algorithm>
+
 #include "client/command/input.h"
 #include "client/command/shell.h"
 #include "client/command/text_output.h"
@@ -20,17 +22,11 @@ absl::Status CheckFunction(const InlineFunction& function, const v1::GenerateReq
 // Follows the output's text, and makes the injections.
 class MarkerWatch {
  public:
-  MarkerWatch(const Client& client, const v1::GenerateRequest& request,
-              const InlineFunction& function, bool prints)
-      : client_(client), request_(request), function_(function), prints_(prints) {}
+  MarkerWatch(const InlineFunction& function, bool prints) : function_(function), prints_(prints) {}
 
-  absl::StatusOr<std::optional<v1::Injection>> Advance(const std::string& text) {
-    if (injected_) {
-      // A tokenizer may put a space before it.
-      const size_t found = text.find(*injected_, start_);
-      start_ = (found == start_ + 1 ? found : start_) + injected_->size();
-      injected_.reset();
-    }
+  absl::StatusOr<std::optional<v1::Injection>> Advance(const std::string& text,
+                                                       size_t injected_end) {
+    start_ = std::max(start_, injected_end);
     const size_t marker = text.find(function_.marker, start_);
     const size_t end = marker == std::string::npos ? text.size() : marker + function_.marker.size();
     if (prints_ && end > printed_bytes_) {
@@ -43,13 +39,12 @@ class MarkerWatch {
     start_ = end;
     if (!function_.opening.empty()) {
       const size_t opening = argument.rfind(function_.opening);
-      if (opening == std::string::npos) return Advance(text);
+      if (opening == std::string::npos) return Advance(text, injected_end);
       argument.erase(0, opening + function_.opening.size());
     }
     v1::Injection injection;
     injection.set_text_offset(static_cast<int>(end));
     KVRELAY_ASSIGN_OR_RETURN(*injection.mutable_text(), Call(argument));
-    KVRELAY_ASSIGN_OR_RETURN(injected_, AsInOutput(injection.text()));
     return injection;
   }
 
@@ -65,26 +60,10 @@ class MarkerWatch {
     return result;
   }
 
-  // Tokenising may normalise a text, and its special tokens are usually left out.
-  absl::StatusOr<std::string> AsInOutput(const std::string& text) const {
-    v1::TokenizeRequest tokenize;
-    tokenize.set_text(text);
-    tokenize.set_add_special_tokens(false);
-    KVRELAY_ASSIGN_OR_RETURN(const v1::TokenizeResponse tokens, client_.Tokenize(tokenize));
-    v1::DetokenizeRequest detokenize;
-    *detokenize.mutable_token_ids() = tokens.token_ids();
-    detokenize.set_skip_special_tokens(!request_.keep_special_tokens());
-    KVRELAY_ASSIGN_OR_RETURN(const auto spelled, client_.Detokenize(detokenize));
-    return spelled.text();
-  }
-
-  const Client& client_;
-  const v1::GenerateRequest& request_;
   const InlineFunction& function_;
   const bool prints_;
   size_t printed_bytes_ = 0;
-  size_t start_ = 0;                     // of the text in which to look for the next marker
-  std::optional<std::string> injected_;  // on its way to `start_`, and not to be searched
+  size_t start_ = 0;  // of the text in which to look for the next marker
 };
 
 }  // namespace
@@ -94,17 +73,15 @@ absl::StatusOr<v1::GenerateResponse> GenerateWithFunction(const Client& client,
                                                           const InlineFunction& function,
                                                           bool prints) {
   KVRELAY_RETURN_IF_ERROR(CheckFunction(function, request));
-  MarkerWatch watch(client, request, function, prints);
-  absl::Status watched;
+  MarkerWatch watch(function, prints);
   absl::StatusOr<v1::GenerateResponse> response =
-      client.Interact(request, [&](const v1::Choice& output) {
-        const auto injection = watch.Advance(output.text());
-        watched.Update(injection.status());
-        // An injection without a place fails the call.
-        return injection.value_or(v1::Injection());
+      client.Interact(request, [&](const v1::Choice& output, size_t injected_end) {
+        return watch.Advance(output.text(), injected_end);
       });
-  if (prints && (response.ok() || watch.has_printed())) watched.Update(Print("\n"));
-  KVRELAY_RETURN_IF_ERROR(watched);
+  if (prints && (response.ok() || watch.has_printed())) {
+    const absl::Status printed = Print("\n");
+    if (response.ok()) KVRELAY_RETURN_IF_ERROR(printed);
+  }
   return response;
 }
 

@@ -25,12 +25,10 @@ absl::Status CheckWord(const std::string& word) {
 }
 
 void DeleteIfEmpty(const Client& client, const std::string& id) {
-  // Unlike a read, an edit waits for a turn that another command has begun on it.
-  v1::EditSessionRequest nothing;
-  nothing.set_session_id(id);
-  nothing.set_pop(0);
-  const absl::StatusOr<v1::EditSessionResponse> settled = client.EditSession(nothing);
-  if (settled.ok() && settled->session().tokens() == 0) DeleteSession(client, id).IgnoreError();
+  v1::DeleteSessionRequest request;
+  request.set_session_id(id);
+  request.set_only_if_empty(true);  // another command may have taken a turn meanwhile
+  client.DeleteSession(request).IgnoreError();
 }
 
 }  // namespace

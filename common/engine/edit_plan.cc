@@ -64,10 +64,12 @@ EditPlan::EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, 
          !Turns(num_unchanged)) {
     ++num_unchanged;
   }
-  after_.num_derived = std::min(before.num_derived, num_unchanged);
-  if (after_.num_derived == size && after_.positions.is_plain()) {
-    after_.num_derived = Provenance::kAll;
-  }
+  const auto what_is_left_of = [&](int num_leading) {
+    num_leading = std::min(num_leading, num_unchanged);
+    return num_leading == size && after_.positions.is_plain() ? Provenance::kAll : num_leading;
+  };
+  after_.num_derived = what_is_left_of(before.num_derived);
+  after_.num_unedited = what_is_left_of(before.num_unedited);
   if (before.sinks && before.sinks->num_slots <= num_unchanged) after_.sinks = before.sinks;
 }
 

@@ -56,6 +56,8 @@ struct GenerationRequest {
   // The prompt's first `num_history_tokens` are those of `history`, whose KV they use.
   std::shared_ptr<const Snapshot> history;
   int num_history_tokens = 0;
+  // Whether the other tokens follow those directly, even if the history ends in a gap.
+  bool closes_gap = false;
   // The prompt's last tokens that the penalties count as output.
   int num_earlier_output_tokens = 0;
   // Whether to sample at all, or only to compute the prompt.
@@ -69,7 +71,9 @@ struct GenerationRequest {
   // That of the prompt.
   Provenance provenance() const {
     Provenance result = history ? history->provenance : Provenance();
-    if (history && num_history_tokens < history->size()) result.Truncate(num_history_tokens);
+    if (history && (closes_gap || num_history_tokens < history->size())) {
+      result.Truncate(num_history_tokens);
+    }
     if (embeddings) result.num_derived = std::min(result.num_derived, embeddings->indices.front());
     return result;
   }

@@ -84,8 +84,12 @@ bool Scheduler::Admit(size_t index, Room& room) {
     return false;
   }
   const int num_spare_pages = room.num_spare_pages + track.num_branches;
-  while (index > 0 && kv.PagesToReserve(num_new) + num_spare_pages > cache_.num_available_pages()) {
-    if (!shelf_.Evict()) return false;
+  const auto num_lacking = [&] {
+    return index == 0 ? 0
+                      : kv.PagesToReserve(num_new) + num_spare_pages - cache_.num_available_pages();
+  };
+  if (num_lacking() > 0 && num_lacking() > shelf_.CountEvictablePages(cache_)) return false;
+  while (num_lacking() > 0 && shelf_.Evict()) {
   }
   while (!kv.Reserve(num_new, plan_.copies)) {
     if (!FreeSomeFor(index)) return false;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/base/units.h"
 #include "common/kv/kv_block.h"
 
 namespace kvrelay {
@@ -12,32 +13,47 @@ namespace {
 class HostKv final : public SavedKv {
  public:
   HostKv(const KvStore& store, std::span<const PageId> pages, int num_slots)
-      : geometry_(store.geometry()), block_slots_(SlotsPerChunk(geometry_, geometry_.dtype)) {
-    for (int first = 0; first < num_slots; first += block_slots_) {
-      const int count = std::min(block_slots_, num_slots - first);
+      : geometry_(store.geometry()) {
+    for (int first = 0; first < num_slots; first += kBlockSlots) {
+      const int count = std::min(kBlockSlots, num_slots - first);
       for (int layer = 0; layer < geometry_.num_layers; ++layer) {
-        std::string& block = blocks_.emplace_back(count * geometry_.SlotBytes(geometry_.dtype), 0);
-        store.Gather({pages, layer, first, count}, geometry_.dtype, block.data());
+        const auto block =
+            std::make_shared<std::string>(count * geometry_.SlotBytes(geometry_.dtype), 0);
+        store.Gather({pages, layer, first, count}, geometry_.dtype, block->data());
+        blocks_.push_back(block);
       }
     }
   }
 
   void Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const override {
     for (int first = slots.begin; first < slots.end;) {
-      const int index = first / block_slots_;
-      const int count = std::min(slots.end, (index + 1) * block_slots_) - first;
+      const int index = first / kBlockSlots;
+      const int count = std::min(slots.end, (index + 1) * kBlockSlots) - first;
       for (int layer = 0; layer < geometry_.num_layers; ++layer) {
-        ScatterPart(blocks_[index * geometry_.num_layers + layer], geometry_.dtype,
-                    first % block_slots_, {pages, layer, first, count}, store);
+        ScatterPart(*blocks_[index * geometry_.num_layers + layer], geometry_.dtype,
+                    first % kBlockSlots, {pages, layer, first, count}, store);
       }
       first += count;
     }
   }
 
+  std::shared_ptr<const SavedKv> Shrink(int num_slots) const override {
+    const auto prefix = std::make_shared<HostKv>(*this);
+    prefix->blocks_.resize(CeilDiv(num_slots, kBlockSlots) * geometry_.num_layers);
+    const int num_last = num_slots % kBlockSlots;
+    for (auto& block : std::span(prefix->blocks_).last(num_last > 0 ? geometry_.num_layers : 0)) {
+      if (std::ssize(*block) == num_last * geometry_.SlotBytes(geometry_.dtype)) break;
+      block = std::make_shared<std::string>(
+          SliceBlock(*block, geometry_, geometry_.dtype, 0, num_last));
+    }
+    return prefix;
+  }
+
  private:
+  static constexpr int kBlockSlots = 64;
+
   const KvGeometry geometry_;
-  const int block_slots_;
-  std::vector<std::string> blocks_;  // [first slot / block_slots_][layer]
+  std::vector<std::shared_ptr<const std::string>> blocks_;  // [first slot / kBlockSlots][layer]
 };
 
 }  // namespace
@@ -47,14 +63,14 @@ KvHandle Shelf::MakeHandle() {
             abandoned->can_be_dropped_ = true;
             // Only the engine thread may touch the pool.
             mailbox_.Post([this, kept = std::unique_ptr<KeptKv>(abandoned)] {
-              if (kept->pages_) in_pool_.erase(kept->place_);
-              kept->pages_.reset();
+              if (kept->pages_) TakePages(*kept);
             });
           }};
 }
 
 KvHandle Shelf::Keep(Sequence pages, bool can_be_rebuilt, bool is_publishable) {
   KvHandle kept = MakeHandle();
+  for (const PageId page : pages.pages()) ++num_holds_[page];
   kept->pages_ = std::move(pages);
   kept->can_be_dropped_ = can_be_rebuilt;
   kept->is_publishable_ = is_publishable;
@@ -72,7 +88,9 @@ KvHandle Shelf::Fork(const KeptKv& kept, int num_slots, bool can_be_rebuilt) {
   KvHandle fork = kept.pages_
                       ? Keep(kept.pages_->Fork(num_slots), can_be_rebuilt, kept.is_publishable_)
                       : MakeHandle();
-  if (!can_be_rebuilt) fork->saved_ = kept.saved_;
+  if (can_be_rebuilt || !kept.saved_) return fork;
+  fork->saved_ = kept.saved_->Shrink(num_slots);
+  if (!fork->saved_) fork->saved_ = kept.saved_;
   return fork;
 }
 
@@ -91,9 +109,21 @@ bool Shelf::Evict() {
     oldest.saved_ =
         std::make_shared<HostKv>(store_, oldest.pages_->pages(), oldest.pages_->num_tokens());
   }
-  oldest.pages_.reset();
-  in_pool_.pop_front();
+  TakePages(oldest);
   return true;
+}
+
+void Shelf::TakePages(KeptKv& kept) {
+  for (const PageId page : kept.pages_->pages()) {
+    if (--num_holds_[page] == 0) num_holds_.erase(page);
+  }
+  kept.pages_.reset();
+  in_pool_.erase(kept.place_);
+}
+
+int Shelf::CountEvictablePages(const KvCache& cache) const {
+  return std::ranges::count_if(
+      num_holds_, [&](const auto& holds) { return cache.NumHolders(holds.first) == holds.second; });
 }
 
 }  // namespace kvrelay

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <unordered_map>
 
 #include "common/engine/mailbox.h"
 #include "common/engine/snapshot.h"
@@ -19,6 +20,8 @@ class SavedKv {
   virtual ~SavedKv() = default;
   // Writes `slots` of every layer to the same slots of `pages`.
   virtual void Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const = 0;
+  // Its first `num_slots` in less memory, or null if it takes none.
+  virtual std::shared_ptr<const SavedKv> Shrink(int /*num_slots*/) const { return nullptr; }
 };
 
 // KV that no request is using: in pages, in a saved copy, in both or, if its tokens can rebuild it,
@@ -52,7 +55,7 @@ class Shelf {
 
   KvHandle Keep(Sequence pages, bool can_be_rebuilt, bool is_publishable);
   KvHandle Keep(std::shared_ptr<const SavedKv> saved);
-  // The first `num_slots` of `kept`, wherever they are. Copies no KV.
+  // The first `num_slots` of `kept`, wherever they are. Takes no page.
   KvHandle Fork(const KeptKv& kept, int num_slots, bool can_be_rebuilt);
   // Copies the first `num_slots` of `pages` to host memory.
   KvHandle Spill(const Sequence& pages, int num_slots);
@@ -61,13 +64,17 @@ class Shelf {
   void Touch(KeptKv& kept);
   // Takes the pages from the least recently used that has any. Returns false if none has.
   bool Evict();
+  // The pages that nobody else holds.
+  int CountEvictablePages(const KvCache& cache) const;
 
  private:
   KvHandle MakeHandle();
+  void TakePages(KeptKv& kept);
 
   const KvStore& store_;
   Mailbox& mailbox_;
   std::list<KeptKv*> in_pool_;  // least recently used first
+  std::unordered_map<PageId, int> num_holds_;
 };
 
 }  // namespace kvrelay

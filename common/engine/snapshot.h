@@ -24,6 +24,9 @@ struct Provenance {
 
   // The leading slots that can be recomputed from their tokens. With kAll, later ones can be too.
   int num_derived = kAll;
+  // The leading slots that no edit has touched, or kAll. Imported KV may be that, and is not
+  // derived.
+  int num_unedited = kAll;
   Positions positions;
   std::shared_ptr<const Sinks> sinks;
 
@@ -33,6 +36,7 @@ struct Provenance {
   void Truncate(int num_slots) {
     positions.Truncate(num_slots);
     if (num_slots <= num_derived) num_derived = kAll;
+    if (num_slots <= num_unedited) num_unedited = kAll;
     if (sinks && num_slots < sinks->num_slots) sinks.reset();
   }
 };

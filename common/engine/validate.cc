@@ -103,6 +103,9 @@ absl::Status ValidateWholeFit(const GenerationRequest& request, const EngineLimi
                            " positions, and the context limit is ", limits.max_context,
                            "; compact or truncate the session");
   }
+  if (request.provenance().positions.At(num_tokens) + num_new > kMaxPosition) {
+    return InvalidArgument("the positions would pass ", kMaxPosition, "; compact the session");
+  }
   return absl::OkStatus();
 }
 

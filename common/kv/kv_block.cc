@@ -1,7 +1,6 @@
 #include "common/kv/kv_block.h"
 
 #include <algorithm>
-#include <string>
 
 namespace kvrelay {
 
@@ -11,16 +10,25 @@ std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dty
   return {elements, elements, scales, scales};
 }
 
-void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& target,
-                 KvStore& store) {
-  const int64_t num_slots = std::ssize(block) / store.geometry().SlotBytes(dtype);
-  if (target.count == num_slots) return store.Scatter(target, dtype, block.data());
+std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype, int first,
+                       int count) {
+  const int64_t num_slots = std::ssize(block) / geometry.SlotBytes(dtype);
   std::string part;
-  for (const int64_t slot_bytes : PlaneBytes(store.geometry(), dtype)) {
-    part += block.substr(first * slot_bytes, target.count * slot_bytes);
+  part.reserve(count * geometry.SlotBytes(dtype));
+  for (const int64_t slot_bytes : PlaneBytes(geometry, dtype)) {
+    part += block.substr(first * slot_bytes, count * slot_bytes);
     block.remove_prefix(num_slots * slot_bytes);
   }
-  store.Scatter(target, dtype, part.data());
+  return part;
+}
+
+void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& target,
+                 KvStore& store) {
+  if (std::ssize(block) == target.count * store.geometry().SlotBytes(dtype)) {
+    return store.Scatter(target, dtype, block.data());
+  }
+  store.Scatter(target, dtype,
+                SliceBlock(block, store.geometry(), dtype, first, target.count).data());
 }
 
 int SlotsPerChunk(const KvGeometry& geometry, DType dtype) {

@@ -89,6 +89,7 @@ class KvCache {
 
   int page_size() const { return page_size_; }
   int num_available_pages() const { return pool_.num_available(); }
+  int NumHolders(PageId page) const { return pool_.NumHolders(page); }
   const PageCounts& counts() const { return pool_.counts(); }
   std::span<const PageId> free_pages() const { return pool_.free_pages(); }
   void CheckInvariants() const { pool_.CheckInvariants(); }

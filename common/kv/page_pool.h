@@ -34,6 +34,7 @@ class PagePool {
   const PageCounts& counts() const { return counts_; }
   std::span<const PageId> free_pages() const { return free_; }
   const PrefixIndex& index() const { return index_; }
+  int NumHolders(PageId page) const { return pages_[page].num_refs; }
   bool IsShared(PageId page) const { return pages_[page].num_refs > 1; }
 
   // A page with one reference. One must be available.

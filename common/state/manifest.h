@@ -16,7 +16,7 @@ namespace kvrelay {
 
 inline constexpr int kStateVersion = 1;
 inline constexpr int kMaxStateSequences = 4096;
-inline constexpr int kMaxStateTokens = 1 << 26;  // over all sequences
+inline constexpr int kMaxStateTokens = 1 << 23;  // over all sequences
 
 struct StateSequence {
   std::vector<int> pages;

@@ -76,6 +76,4 @@ int Tokenizer::vocab_size() const { return parts_->vocab_size; }
 
 std::span<const Token> Tokenizer::eos_tokens() const { return parts_->eos_tokens; }
 
-int Tokenizer::max_token_bytes() const { return parts_->max_token_bytes; }
-
 }  // namespace kvrelay

@@ -39,9 +39,6 @@ class Tokenizer {
   // The configured `eos_token`, or nothing. A model's own files may name more.
   std::span<const Token> eos_tokens() const;
 
-  // The length of the longest token's text, for cheap caps on the size of a prompt.
-  int max_token_bytes() const;
-
  private:
   friend class Detokenizer;
 

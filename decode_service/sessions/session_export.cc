@@ -1,6 +1,8 @@
 #include "decode_service/sessions/session_export.h"
 
 #include <algorithm>
+#include <map>
+#include <tuple>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -78,22 +80,50 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
   return result;
 }
 
-// Sessions that share a page now have the same KV there, wherever it is when it comes to be read.
-Relayout SessionExport::LayOut() const {
+// Numbers the sessions' pages so that equal numbers mean equal KV, wherever it is when it comes to
+// be read. Pages in the pool have their ids. Once a session is out of it, a page is known by the
+// tokens up to its end if they determine it, and otherwise by its place in a file.
+std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
   const EngineLimits& limits = sessions_.engine().limits();
-  std::vector<Footprint> footprints = sessions_.Locate(members_);
-  std::vector<PagedSequence> sequences;
-  int next_unused_page = limits.num_pages;
+  const std::vector<Footprint> footprints = sessions_.Locate(members_);
+  const bool are_all_in_pool = std::ranges::count(footprints, Residence::kPool,
+                                                  &Footprint::residence) == std::ssize(footprints);
+  std::map<std::tuple<const void*, int, std::vector<Token>>, int> numbers;
+  std::vector<std::vector<int>> tables;
   for (size_t i = 0; i < members_.size(); ++i) {
-    const int num_tokens = members_[i]->snapshot->size();
-    std::vector<PageId>& pages = footprints[i].pages;
-    while (std::ssize(pages) < CeilDiv(num_tokens, limits.page_size))
-      pages.push_back(next_unused_page++);
-    sequences.push_back({pages, num_tokens});
+    const Session& session = *members_[i];
+    const auto& [tokens, provenance, kv] = *session.snapshot;
+    std::vector<int>& table = tables.emplace_back(footprints[i].pages);
+    table.resize(CeilDiv(std::ssize(tokens), limits.page_size));
+    const auto number = [&](const void* home, int place, std::vector<Token> page_tokens) {
+      return numbers
+          .try_emplace({home, place, std::move(page_tokens)}, limits.num_pages + numbers.size())
+          .first->second;
+    };
+    for (int page = 0; !are_all_in_pool && page < std::ssize(table); ++page) {
+      const int first = page * limits.page_size,
+                end = std::min<int>(tokens.size(), first + limits.page_size);
+      if (end <= provenance.num_derived) {
+        table[page] = number(nullptr, page > 0 ? table[page - 1] : -1,
+                             {&tokens[first], &tokens[end - 1] + 1});
+      } else if (session.file || footprints[i].residence != Residence::kPool) {
+        table[page] = number(session.file ? static_cast<const void*>(session.file.get()) : &session,
+                             page, {});
+      }
+    }
   }
+  return tables;
+}
+
+Relayout SessionExport::LayOut() const {
+  const std::vector<std::vector<int>> tables = IdentifyPages();
+  std::vector<PagedSequence> sequences;
+  for (size_t i = 0; i < members_.size(); ++i)
+    sequences.push_back({tables[i], members_[i]->snapshot->size()});
   const int page_size = manifest_.geometry.page_size;
-  return manifest_.is_dense ? OnePageEach(sequences, page_size)
-                            : SharePages(sequences, limits.page_size, page_size);
+  return manifest_.is_dense
+             ? OnePageEach(sequences, page_size)
+             : SharePages(sequences, sessions_.engine().limits().page_size, page_size);
 }
 
 absl::Status SessionExport::Read(BlockSink sink, const std::stop_token& cancel) const {

@@ -41,6 +41,7 @@ class SessionExport {
  private:
   explicit SessionExport(const Sessions& sessions) : sessions_(sessions) {}
 
+  std::vector<std::vector<int>> IdentifyPages() const;
   Relayout LayOut() const;
 
   const Sessions& sessions_;

@@ -78,9 +78,10 @@ absl::Status SessionImport::PrepareSessions(const ImportTarget& target,
                                             const std::stop_token& cancel) {
   const size_t batch_size = manifest_.sequences.size();
   if (!target.session_id.empty()) {
-    if (batch_size != 1 || !target.names.empty()) {
-      return InvalidArgument("session_id takes one sequence and no names, but there are ",
-                             batch_size, " and ", target.names.size());
+    if (!target.names.empty()) return InvalidArgument("give session_id or names, not both");
+    if (batch_size != 1) {
+      return InvalidArgument("the state dict holds ", batch_size,
+                             " sequences, so it cannot replace one session; give each a new name");
     }
     KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
                              sessions_.table().Acquire(target.session_id, cancel));
@@ -90,6 +91,7 @@ absl::Status SessionImport::PrepareSessions(const ImportTarget& target,
     return InvalidArgument("the state dict holds ", batch_size, " sequences, but there are ",
                            target.names.size(), " names");
   }
+  int64_t num_tokens = 0;
   for (size_t i = 0; i < batch_size; ++i) {
     if (!claim_) {
       drafts_.push_back(
@@ -98,8 +100,9 @@ absl::Status SessionImport::PrepareSessions(const ImportTarget& target,
     }
     KVRELAY_ASSIGN_OR_RETURN(drafts_[i].transcript,
                              Transcript::FromJson(manifest_.sequences[i].chat_json));
+    num_tokens += manifest_.sequences[i].size();
   }
-  return absl::OkStatus();
+  return sessions_.table().CheckRoom(num_tokens, claim_ ? &claim_->session() : nullptr);
 }
 
 void SessionImport::PlanMoves() {
@@ -136,30 +139,34 @@ absl::Status SessionImport::Write(int layer, int first, int count, std::string_v
   return absl::OkStatus();
 }
 
+// One at a time: were they all on the shelf while their pages are held, a request that is short of
+// pages would have each copied to the host.
 absl::Status SessionImport::AdoptKv() {
-  std::vector<KeptSequence> sequences;
-  for (const StateSequence& sequence : manifest_.sequences) {
+  // Whoever made a cache elsewhere has said that it stands for its tokens.
+  const bool may_be_edited = manifest_.fingerprint && !manifest_.derived_from_tokens;
+  for (size_t i = 0; i < drafts_.size(); ++i) {
+    const StateSequence& sequence = manifest_.sequences[i];
+    const bool is_edited = may_be_edited || !sequence.positions.is_plain();
     // Nobody has checked that its tokens would give this KV.
-    sequences.push_back({{sequence.tokens, {.num_derived = 0, .positions = sequence.positions}}});
+    KeptSequence kept{{sequence.tokens,
+                       {.num_derived = 0,
+                        .num_unedited = is_edited ? 0 : Provenance::kAll,
+                        .positions = sequence.positions}}};
+    sessions_.engine().Call([&](Shelf& shelf, Model&) {
+      const PageLoan& loan = kept.pages.emplace(pages_->Select(layout_.tables[i], sequence.size()));
+      kept.snapshot.kv =
+          shelf.Keep(loan.Fork(), kept.snapshot.can_be_rebuilt(), /*is_publishable=*/false);
+    });
+    KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(drafts_[i], kept));
   }
-  sessions_.engine().Call([&](Shelf& shelf, Model&) {
-    for (size_t i = 0; i < sequences.size(); ++i) {
-      Snapshot& snapshot = sequences[i].snapshot;
-      const PageLoan& loan =
-          sequences[i].pages.emplace(pages_->Select(layout_.tables[i], snapshot.size()));
-      snapshot.kv = shelf.Keep(loan.Fork(), snapshot.can_be_rebuilt(), /*is_publishable=*/false);
-    }
-  });
   pages_.reset();
-  for (size_t i = 0; i < sequences.size(); ++i) {
-    KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(drafts_[i], sequences[i]));
-  }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<SessionPtr>> SessionImport::Finish() {
+absl::StatusOr<std::vector<SessionPtr>> SessionImport::Finish(const std::stop_token& cancel) {
   KVRELAY_RETURN_IF_ERROR(coverage_.CheckComplete());
   KVRELAY_RETURN_IF_ERROR(AdoptKv());
+  if (cancel.stop_requested()) return absl::CancelledError("the caller cancelled");
   SessionTable& table = sessions_.table();
   std::vector<SessionPtr> imported;
   for (Session& draft : drafts_) {

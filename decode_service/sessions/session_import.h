@@ -34,7 +34,7 @@ class SessionImport {
 
   // Blocks come as chunks do on the wire.
   absl::Status Write(int layer, int first, int count, std::string_view block);
-  absl::StatusOr<std::vector<SessionPtr>> Finish();
+  absl::StatusOr<std::vector<SessionPtr>> Finish(const std::stop_token& cancel);
 
  private:
   // Slots of the state dict, and the slots of the reserved pages that they go to.

@@ -80,14 +80,19 @@ int64_t SessionTable::MemoryOf(const Session& session) const {
   return dir_ || session.snapshot->can_be_rebuilt() ? 0 : session.snapshot->size() * token_bytes_;
 }
 
-absl::Status SessionTable::TakeMemory(int64_t size_bytes) {
+absl::Status SessionTable::CheckMemory(int64_t size_bytes) const {
   if (size_bytes > 0 && memory_bytes_ + size_bytes > options_.memory_bytes) {
     return Error(absl::StatusCode::kResourceExhausted, "edited and imported sessions would hold ",
                  FormatBytes(memory_bytes_ + size_bytes), " of KV, and --session-memory is ",
                  FormatBytes(options_.memory_bytes), "; delete some, raise it, or use --state-dir");
   }
-  memory_bytes_ += size_bytes;
   return absl::OkStatus();
+}
+
+absl::Status SessionTable::CheckRoom(int64_t num_tokens, const Session* replaced) const {
+  if (dir_) return absl::OkStatus();
+  const std::lock_guard lock(mutex_);
+  return CheckMemory(num_tokens * token_bytes_ - (replaced ? MemoryOf(*replaced) : 0));
 }
 
 absl::Status SessionTable::CheckName(const std::string& name) const {
@@ -118,10 +123,12 @@ absl::Status SessionTable::CheckNew(const std::string& name, double ttl_seconds)
 // Makes `next` the state of its entry, which the caller has claimed.
 absl::Status SessionTable::Store(const SessionPtr& next, const Session* previous) {
   KVRELAY_RETURN_IF_ERROR(CheckTtl(next->ttl_seconds));
-  // With a directory no memory is taken, so a failed save has none to give back.
+  // With a directory no memory is taken, so nothing fails after the save.
   if (dir_) KVRELAY_RETURN_IF_ERROR(dir_->Save(*next, previous));
   const std::lock_guard lock(mutex_);
-  KVRELAY_RETURN_IF_ERROR(TakeMemory(MemoryOf(*next) - (previous ? MemoryOf(*previous) : 0)));
+  const int64_t growth = MemoryOf(*next) - (previous ? MemoryOf(*previous) : 0);
+  KVRELAY_RETURN_IF_ERROR(CheckMemory(growth));
+  memory_bytes_ += growth;
   Entry& entry = entries_.at(next->id);
   entry.session = next;
   entry.is_hidden = false;

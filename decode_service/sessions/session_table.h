@@ -48,6 +48,9 @@ class SessionTable {
   absl::StatusOr<SessionPtr> Add(Session session);
   // Whether Add() would take this name and time-to-live now.
   absl::Status CheckNew(const std::string& name, double ttl_seconds) const;
+  // Whether there is memory now for this many more tokens that cannot be rebuilt, without
+  // `replaced`.
+  absl::Status CheckRoom(int64_t num_tokens, const Session* replaced) const;
 
   // As its last change left it.
   absl::StatusOr<SessionPtr> Find(const std::string& id) const;
@@ -69,7 +72,7 @@ class SessionTable {
   int64_t MemoryOf(const Session& session) const;
   // These need the lock.
   absl::Status CheckName(const std::string& name) const;
-  absl::Status TakeMemory(int64_t size_bytes);
+  absl::Status CheckMemory(int64_t size_bytes) const;
 
   absl::Status Store(const SessionPtr& next, const Session* previous);
   void RemoveExpired();

@@ -49,6 +49,7 @@ absl::StatusOr<Record> ParseRecord(const TensorFile& file, const Json& fields) {
   KVRELAY_ASSIGN_OR_RETURN(record.snapshot.tokens, file.ReadInts("tokens"));
   Provenance& provenance = record.snapshot.provenance;
   provenance.num_derived = fields.value("derived_tokens", Provenance::kAll);
+  provenance.num_unedited = fields.value("unedited_tokens", Provenance::kAll);
   KVRELAY_ASSIGN_OR_RETURN(provenance.positions, PositionsFrom(fields.at("positions")));
   if (const Tensor* tensor = file.FindTensor("sinks")) {
     Sinks sinks{static_cast<int>(tensor->shape.at(2))};
@@ -208,6 +209,8 @@ absl::Status StateDir::Save(const Session& session, const Session* previous) {
                  {"chat", session.transcript.ToJson()},
                  {"positions", PositionsJson(provenance.positions, snapshot.size())}};
   if (!provenance.is_derived()) fields["derived_tokens"] = provenance.num_derived;
+  if (provenance.num_unedited != Provenance::kAll)
+    fields["unedited_tokens"] = provenance.num_unedited;
   if (session.file) fields["kv_file"] = session.file->path_.filename();
   std::vector<TensorSpec> specs = {{"tokens", "I32", {snapshot.size()}}};
   const Sinks* const sinks = provenance.sinks.get();

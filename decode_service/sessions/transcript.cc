@@ -7,6 +7,12 @@
 
 namespace kvrelay {
 
+void Transcript::Add(std::string role, std::string content, int first_token) {
+  messages.push_back(
+      {std::make_shared<ChatMessage>(ChatMessage{std::move(role), std::move(content)}),
+       first_token});
+}
+
 void Transcript::Truncate(int num_tokens) {
   std::erase_if(messages,
                 [&](const Message& message) { return message.first_token >= num_tokens; });
@@ -26,9 +32,9 @@ void Transcript::Keep(std::span<const SlotRange> kept) {
 std::string Transcript::ToJson() const {
   if (messages.empty()) return "";
   Json object = {{"spells_tokens", spells_tokens}};
-  for (const auto& [role, content, first_token] : messages) {
+  for (const auto& [text, first_token] : messages) {
     object["messages"].push_back(
-        {{"role", role}, {"content", content}, {"first_token", first_token}});
+        {{"role", text->role}, {"content", text->content}, {"first_token", first_token}});
   }
   return object.dump();
 }
@@ -40,13 +46,14 @@ absl::StatusOr<Transcript> Transcript::FromJson(std::string_view text) {
   try {
     transcript.spells_tokens = object.value("spells_tokens", false);
     for (const Json& message : object.at("messages")) {
-      transcript.messages.push_back(
-          {message.at("role"), message.at("content"), message.value("first_token", 0)});
+      transcript.Add(message.at("role"), message.at("content"), message.value("first_token", 0));
     }
   } catch (const Json::exception& error) {
     return InvalidArgument("a chat needs messages, each with a role and a content: ", error.what());
   }
-  return transcript;
+  if (transcript.messages.size() <= kMaxMessages) return transcript;
+  return InvalidArgument("a chat has ", transcript.messages.size(), " messages, and the limit is ",
+                         kMaxMessages);
 }
 
 }  // namespace kvrelay

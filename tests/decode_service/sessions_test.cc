@@ -247,6 +247,40 @@ TEST(SessionExportTest, SessionsNeedNotFitThePoolTogether) {
   EXPECT_THAT(rig.Import(state), FailsWith("needs 16 KV pages"));
 }
 
+TEST(SessionExportTest, ForksThatHaveLeftThePoolStillShare) {
+  const TempDir folder;
+  for (const bool is_edited : {false, true}) {
+    SessionRig rig({.num_pages = 9, .sessions = {folder.path()}});
+    Twin parent(rig, 30);
+    if (is_edited) parent.Remove(9, 11);
+    const Twin fork(parent, 24);
+    rig.EvictAll();
+    const Exported state = rig.Export({fork.id, parent.id});
+    EXPECT_EQ(state.manifest.num_pages, is_edited ? 7 : 8);
+    rig.ExpectHolds(rig.Import(state).value()[1], parent.dense);
+  }
+}
+
+TEST(SessionTest, AForkOfASpilledSessionHasItsPart) {
+  SessionRig rig;
+  Twin parent(rig, 200);
+  parent.Remove(0, 1);
+  rig.EvictAll();
+  for (const int length : {1, 64, 100, 199}) Twin(parent, length).Check();
+}
+
+TEST(SessionImportTest, PositionsNeverPassTheirLimit) {
+  SessionRig rig;
+  Exported state = rig.Export({rig.Create()});
+  state.manifest.sequences[0].positions.Set(0, kMaxPosition - 10);
+  const std::string id = rig.Import(state).value()[0];
+  EXPECT_THAT(rig.Turn(id, SomeTokens(11), 0), FailsWith("would pass"));
+  EXPECT_THAT(rig.Turn(id, SomeTokens(4), 20).value(), SizeIs(6));
+  EXPECT_THAT(rig.Turn(id, {}, 1, Window{1, 1, 4}), FailsWith("would pass"));
+  ASSERT_OK(rig.Edit(id, RemoveEdit({0, 0}, 10, /*compacts=*/true)));
+  EXPECT_OK(rig.Turn(id, {5}, 3));
+}
+
 TEST(SessionImportTest, ARefusalChangesNothing) {
   SessionRig rig;
   const Twin twin(rig, 10), target(rig, 7, 2);

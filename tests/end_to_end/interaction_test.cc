@@ -10,7 +10,8 @@ using ::testing::StartsWith;
 
 // Injects each of `injections` in turn, once the output has `num_tokens` or has finished.
 Client::Watcher Script(std::vector<std::pair<int, std::string>> injections) {
-  return [injections = std::move(injections), next = size_t{0}](const v1::Choice& output) mutable {
+  return [injections = std::move(injections), next = size_t{0}](const v1::Choice& output,
+                                                                size_t) mutable {
     std::optional<v1::Injection> injection;
     if (next < injections.size() &&
         (output.token_ids_size() >= injections[next].first || output.finish_reason())) {
@@ -89,7 +90,15 @@ TEST(InteractionTest, ABadInjectionEndsTheCallAndLeavesTheSessionAsItWas) {
   EXPECT_THAT(result("token_position: 1 token_ids { ids: 99999 }"), FailsWith("99999"));
   EXPECT_THAT(result("", "window { recent: 2 }"), FailsWith("no window"));
   EXPECT_THAT(result("", "n: 2"), FailsWith("n must be 1"));
-  EXPECT_EQ(session.tokens(), Tokens());
+  const auto give_up_at_the_end = [](const v1::Choice& output,
+                                     size_t) -> absl::StatusOr<std::optional<v1::Injection>> {
+    if (output.finish_reason()) return absl::AbortedError("no tool");
+    return std::nullopt;
+  };
+  EXPECT_THAT(decode.client().Interact(session.Turn(Request({5, 6})), give_up_at_the_end),
+              FailsWith("no tool"));
+  // An edit waits for the turn.
+  EXPECT_EQ(session.Edit("pop: 0")->session().tokens(), 0);
 }
 
 TEST(InteractionTest, ACallerThatTakesItsTimeHoldsNoPageBack) {
@@ -97,9 +106,9 @@ TEST(InteractionTest, ACallerThatTakesItsTimeHoldsNoPageBack) {
   const Tokens prompt = SomeTokens(40);
   const Client::Watcher script = Script({{1000, "token_position: 2 token_ids { ids: 7 }"}});
   const v1::GenerateResponse response =
-      Succeed(decode.client().Interact(Request(prompt), [&](const v1::Choice& output) {
+      Succeed(decode.client().Interact(Request(prompt), [&](const v1::Choice& output, size_t end) {
         if (output.finish_reason()) decode.Generate(Request(SomeTokens(60, 2)));
-        return script(output);
+        return script(output, end);
       }));
   const Tokens start = Join(Alone(Request(prompt, 2))[0], {7});
   EXPECT_EQ(TokensOf(response)[0], Join(start, Alone(Request(Join(prompt, start), 2))[0]));

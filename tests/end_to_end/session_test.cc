@@ -109,6 +109,21 @@ TEST(SessionTurnTest, AResentPromptKeepsTheCommonPrefixAndDropsTheRest) {
   EXPECT_EQ(session.tokens(), Join(prompt, TokensOf(response)[0]));
 }
 
+TEST(SessionTurnTest, AResentPromptGetsItsOwnAnswerWhateverWasEdited) {
+  DecodeWorker decode, alone;
+  for (const char* edit : {"remove { start: 5 stop: 20 }", "remove { start: 20 stop: 40 }",
+                           "remove { start: 5 stop: 20 } positions: POSITION_MODE_COMPACT"}) {
+    const TestSession session(decode.client());
+    session.Append(SomeTokens(40));
+    ASSERT_OK(session.Edit(edit));
+    const Tokens prompt = Join(session.tokens(), {7, 8});
+    session.Generate(Request(prompt, 4, "resend: true"));
+    alone.Generate(Request(prompt));
+    EXPECT_TRUE(decode.model().TakeLogits() == alone.model().TakeLogits()) << edit;
+    EXPECT_TRUE(session.Get().session().derived_from_tokens());
+  }
+}
+
 TEST(SessionTurnTest, ATurnWithoutAPromptGoesOn) {
   const DecodeWorker decode;
   const TestSession session(decode.client());
@@ -179,6 +194,24 @@ TEST(SessionChatTest, AForkAtAnEarlierTurnForgetsTheLaterMessages) {
   EXPECT_EQ(fork.tokens(), session.tokens());
 }
 
+TEST(SessionChatTest, ResentAndContinuedAnswersKeepTheirPlaces) {
+  const DecodeWorker decode;
+  const TestSession session(decode.client());
+  v1::GenerateRequest whole = Ask("Who are you?", "resend: true");
+  std::string answer = session.Generate(whole).choices(0).text();
+  v1::GenerateRequest more = whole;
+  more.clear_chat();
+  more.clear_resend();
+  answer += session.Generate(more).choices(0).text();
+  EXPECT_EQ(session.Get().messages(1).content(), answer);
+
+  const int length = session.Get().session().tokens();
+  whole.mutable_chat()->mutable_messages()->CopyFrom(session.Get().messages());
+  whole.MergeFrom(Ask("What is a page?"));
+  session.Generate(whole);
+  EXPECT_EQ(session.Edit(Cat("truncate: ", length))->session().messages(), 2);
+}
+
 TEST(SessionApiTest, InfoAndTotalsCountSharedPagesOnce) {
   const DecodeWorker decode;
   const int64_t page_bytes = decode.client().GetCacheStats().value().page_bytes();
@@ -200,6 +233,9 @@ TEST(SessionApiTest, InfoAndTotalsCountSharedPagesOnce) {
             fork.id());
   EXPECT_EQ(parent.Edit("pop: 8")->session().pages(), 2);
   EXPECT_THAT(parent.Edit("pop: 33"), StatusIs(Code::kInvalidArgument, "32 tokens"));
+  EXPECT_THAT(
+      decode.client().DeleteSession(parent.With<v1::DeleteSessionRequest>("only_if_empty: true")),
+      FailsWith("not empty"));
   EXPECT_EQ(parent.Edit("clear {}")->session().pages(), 0);
   EXPECT_EQ(parent.Get().session().name(), "parent");
 }

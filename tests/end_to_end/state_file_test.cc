@@ -64,6 +64,8 @@ TEST(ExportTest, ThePrefillWorkersResultGoesStraightToAFile) {
     ASSERT_OK(client.SavePrefill(SomeTokens(300), format, folder / "f"));
     EXPECT_TRUE(NextLogits(decode, Import(decode.client(), folder / "f")) == expected);
   }
+  const v1::GenerateRequest resent = Request(SomeTokens(310), 1, "resend: true");
+  EXPECT_EQ(Import(decode.client(), folder / "f").Generate(resent).usage().cached_tokens(), 300);
   EXPECT_EQ(StateFile::Open(folder / "f")->manifest().geometry.page_size, 9);
   EXPECT_THAT(decode.client().SavePrefill(SomeTokens(3), {}, folder / "g"),
               FailsWith("not a prefill worker"));

@@ -105,15 +105,6 @@ absl::Status ReadStages(const Json& file, TokenizerParts& parts) {
 absl::Status Complete(std::span<const AddedToken> added_tokens, TokenizerParts& parts) {
   const Vocabulary& vocabulary = parts.bpe.vocabulary();
   parts.vocab_size = vocabulary.id_limit();
-  size_t longest = 0;
-  for (Token id = 0; id < vocabulary.id_limit(); ++id) {
-    const std::string_view text = vocabulary.TextOf(id).value_or("");
-    if (text.size() <= longest) continue;
-    // A "▁" is not counted as one space, because a text may spell it out.
-    longest = std::max(longest, parts.decoder.byte_level
-                                    ? parts.decoder.BytesOf(text, /*is_first_token=*/false).size()
-                                    : text.size());
-  }
   for (AddedToken token : added_tokens) {
     if (token.normalized) {
       KVRELAY_ASSIGN_OR_RETURN(token.content, Normalize(parts.normalizers, token.content));
@@ -122,10 +113,8 @@ absl::Status Complete(std::span<const AddedToken> added_tokens, TokenizerParts& 
       }
     }
     parts.vocab_size = std::max(parts.vocab_size, token.id + 1);
-    longest = std::max(longest, token.content.size());
     parts.added_tokens.Add(std::move(token));
   }
-  parts.max_token_bytes = static_cast<int>(longest);
 
   for (const std::vector<Token>* side : {&parts.frame.before, &parts.frame.after}) {
     for (const Token id : *side) {

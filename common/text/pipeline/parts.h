@@ -32,7 +32,6 @@ struct TokenizerParts {
 
   std::vector<Token> eos_tokens;
   int vocab_size = 0;
-  int max_token_bytes = 0;
 };
 
 absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(

@@ -44,6 +44,24 @@ class SchedulerTest : public ::testing::Test {
   std::deque<Track> tracks_;
 };
 
+TEST_F(SchedulerTest, TheShelfGivesUpPagesOnlyForANewcomerThatThenFits) {
+  Sequence idle = cache_.Match({});
+  std::vector<PageCopy> no_copies;
+  ASSERT_TRUE(idle.Reserve(20, no_copies));
+  KvHandle kept = shelf_.Keep(std::move(idle), /*can_be_rebuilt=*/true, /*is_publishable=*/true);
+  Add(4);
+  Track& too_long = Add(72);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 4)));
+  EXPECT_NE(kept->pages(), nullptr);
+
+  scheduler_.Remove(too_long);
+  Add(56);
+  EXPECT_THAT(Step(), ElementsAre(Pair(1, 1), Pair(3, 16)));
+  EXPECT_EQ(kept->pages(), nullptr);
+  kept.reset();
+  mailbox_.Deliver();
+}
+
 TEST_F(SchedulerTest, ALongPromptGoesInChunksBesideOthersDecoding) {
   Add(4);
   Add(40);

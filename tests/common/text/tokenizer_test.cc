@@ -138,16 +138,6 @@ TEST(TokenizerTest, IdsItLacksDecodeToNothing) {
   EXPECT_EQ(tokenizer->Decode(tokens, false), "Hello Hello");
 }
 
-TEST(TokenizerTest, MaxTokenBytesIsTheLongestTokensText) {
-  TokenizerFolder folder("byte_level");
-  folder.file["added_tokens"] = Json::array();
-  folder.config = nullptr;
-  folder.file["model"]["vocab"][Repeat("Ġ", 30)] = 480;
-  EXPECT_EQ(folder.Load().value()->max_token_bytes(), 30);
-  folder.config = {{"pad_token", Repeat("é", 20)}};
-  EXPECT_EQ(folder.Load().value()->max_token_bytes(), 40);
-}
-
 TEST(TokenizerTest, ThreadsShareOneTokenizer) {
   const auto tokenizer = LoadFixture("byte_level");
   const std::string text = Repeat("The ferry's 12 letters <|im_end|>\n", 200);
