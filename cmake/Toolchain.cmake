@@ -13,15 +13,16 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_FLAGS_SANITIZE "-O1 -g1 -fno-omit-frame-pointer")
 
 # A multiply-add that the compiler fuses in one loop and not in its twin would break bit-exactness.
-add_compile_options(-ffp-contract=off)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+set(cxx_flags -ffp-contract=off)
+list(APPEND cxx_flags -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports both falsely inside std::string and std::optional.
-  add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+  list(APPEND cxx_flags -Wno-restrict -Wno-maybe-uninitialized)
 endif()
 if(KVRELAY_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND cxx_flags -Werror)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 
 if(KVRELAY_SANITIZE)
   add_compile_options(-fsanitize=${KVRELAY_SANITIZE} -fno-sanitize-recover=all)
@@ -34,5 +35,6 @@ if(CCACHE)
   # With a base directory, two checkouts share their cache entries.
   set(CMAKE_CXX_COMPILER_LAUNCHER
       ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 add_link_options(-Wl,--as-needed)

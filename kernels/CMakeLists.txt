@@ -7,3 +7,4 @@ set_source_files_properties(quantized.cc PROPERTIES COMPILE_OPTIONS
                             "$<$<CONFIG:Release>:-O3>;-fno-trapping-math")
 
 add_subdirectory(cpu)
+add_subdirectory(cuda)

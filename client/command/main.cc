@@ -39,6 +39,7 @@ void AddUpFlags(const Flags& command, UpOptions& up) {
   pass(up.decode_only, "--session-memory", "SIZE", "The KV of edited and imported sessions");
   pass(up.shared, "--threads", "N", "Compute threads of each worker");
   pass(up.shared, "--device", "DEVICE", "Where to compute");
+  pass(up.shared, "--gpu-memory", "SIZE", "The most of a GPU's memory that each worker uses");
   pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
   pass(up.shared, "--kv-dtype", "TYPE", "The element type of the KV cache");
   pass(up.shared, "--kv-memory", "SIZE", "The KV cache of each worker, such as 512MiB");

@@ -32,6 +32,8 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& pa
     return Error(absl::StatusCode::kResourceExhausted, path.string(),
                  " does not fit in the memory of ", backend.name(),
                  "; free some, or choose a smaller model");
+  } catch (const std::runtime_error& refusal) {  // of the back end
+    return Error(absl::StatusCode::kFailedPrecondition, path.string(), ": ", refusal.what());
   }
 }
 

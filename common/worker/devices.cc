@@ -4,10 +4,21 @@
 
 #include "common/base/log.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cuda/cuda_backend.h"
 
 namespace kvrelay {
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options) {
+  const Device& device = options.device;
+  if (device.kind == Device::kCuda || (device.kind == Device::kAuto && HasCudaBackend())) {
+    CudaBackendResult gpu = CreateCudaBackend(device.index);
+    if (gpu.backend) return std::move(gpu.backend);
+    if (device.kind == Device::kCuda) {
+      return Error(absl::StatusCode::kFailedPrecondition, "--device cuda: ", gpu.problem);
+    }
+    LogInfo("using the CPU: ", gpu.problem);
+  }
+
   CpuBackendResult result = CreateCpuBackend({options.num_threads, options.cpu_target});
   if (!result.backend) {
     return Error(absl::StatusCode::kFailedPrecondition,

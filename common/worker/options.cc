@@ -1,8 +1,24 @@
 #include "common/worker/options.h"
 
+#include <absl/strings/numbers.h>
+
 #include "common/base/units.h"
 
 namespace kvrelay {
+namespace {
+
+absl::StatusOr<Device> ParseDevice(const std::string& text) {
+  if (text == "auto") return Device{Device::kAuto};
+  if (text == "cpu") return Device{Device::kCpu};
+  Device device{Device::kCuda};
+  if (text == "cuda" || (text.starts_with("cuda:") &&
+                         absl::SimpleAtoi(text.substr(5), &device.index) && device.index >= 0)) {
+    return device;
+  }
+  return InvalidArgument("\"", text, "\" is not one of auto, cpu, cuda, cuda:N");
+}
+
+}  // namespace
 
 Address WorkerOptions::HttpAddress() const {
   const int port = listen.port + 1000;
@@ -28,7 +44,10 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  "/health and /metrics (default 127.0.0.1, at the gRPC port + 1000)"),
       ParsedFlag("admin", "HOST:PORT", o.admin, ParseAddress,
                  "A second listener for /health and /metrics"),
-      ChoiceFlag("device", {"auto", "cpu"}, "Where the model runs"),
+      ParsedFlag("device", "auto|cpu|cuda[:N]", o.device, ParseDevice,
+                 "Where the model runs (default auto: GPU 0 if it works)"),
+      ParsedFlag("gpu-memory", "SIZE", o.gpu_memory_bytes, ParseBytes,
+                 "The most of a GPU's memory to use (default all that is free)"),
       ChoiceFlag("transport", {"auto", "grpc"}, "How KV moves"),
       ChoiceFlag("weights", {"auto", "int8", "int4"}, "How weights are held; auto is as stored",
                  [&o](int index) { o.load.weights = static_cast<WeightFormat>(index); }),

@@ -15,6 +15,13 @@
 
 namespace kvrelay {
 
+struct Device {
+  enum Kind { kAuto, kCpu, kCuda };
+
+  Kind kind = kAuto;
+  int index = 0;
+};
+
 // What both workers are configured with. WorkerFlags() describes each field.
 struct WorkerOptions {
   std::string model;
@@ -27,6 +34,8 @@ struct WorkerOptions {
   ResourceLimits resources = DetectResourceLimits();
   int num_threads = resources.num_cpus;
   std::string cpu_target;
+  Device device;
+  std::optional<int64_t> gpu_memory_bytes;
 
   DType kv_dtype = DType::kF16;
   std::optional<int64_t> kv_memory_bytes;

@@ -12,14 +12,31 @@ namespace {
 
 constexpr int64_t kMaxPages = 1 << 26;
 
+// On a GPU the pool takes all that is free and allowed, but for a tenth for activations.
+absl::StatusOr<int64_t> DevicePoolBytes(const WorkerOptions& options, const ModelInfo& model,
+                                        int64_t free_bytes) {
+  if (options.gpu_memory_bytes) {
+    free_bytes = std::clamp<int64_t>(*options.gpu_memory_bytes - model.weight_bytes, 0, free_bytes);
+  }
+  const int64_t size_bytes = options.kv_memory_bytes.value_or(free_bytes / 10 * 9);
+  if (size_bytes <= free_bytes && free_bytes > 0) return size_bytes;
+  return InvalidArgument(
+      "the weights leave ", FormatBytes(free_bytes),
+      " of the GPU's memory, or of --gpu-memory, for the KV pool; lower --kv-memory");
+}
+
 }  // namespace
 
-absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model) {
+absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
+                               const OwnMemory* device) {
   const int64_t page_bytes = model.Geometry(options.page_size, options.kv_dtype).PageBytes();
   // A quarter leaves room for a second worker on the same machine, and for all else that they need.
   const int64_t spare_bytes =
       std::max<int64_t>(0, options.resources.memory_bytes - model.weight_bytes);
-  const int64_t size_bytes = options.kv_memory_bytes.value_or(spare_bytes / 4);
+  int64_t size_bytes = options.kv_memory_bytes.value_or(spare_bytes / 4);
+  if (device) {
+    KVRELAY_ASSIGN_OR_RETURN(size_bytes, DevicePoolBytes(options, model, device->FreeBytes()));
+  }
   int64_t num_pages = std::min(size_bytes / page_bytes, kMaxPages);
   if (num_pages == 0) {
     return InvalidArgument("a KV pool of ", FormatBytes(size_bytes), " holds no page of ",
@@ -40,7 +57,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
     return InvalidArgument("--max-context ", options.engine.max_context,
                            " is beyond the model's own limit of ", model.info().max_context);
   }
-  KVRELAY_ASSIGN_OR_RETURN(const int num_pages, SizeKvPool(options, model.info()));
+  const auto* const device = dynamic_cast<const OwnMemory*>(&backend);
+  KVRELAY_ASSIGN_OR_RETURN(const int num_pages, SizeKvPool(options, model.info(), device));
   std::unique_ptr<Worker> worker;
   try {
     worker.reset(new Worker(options, backend, model, num_pages));
@@ -52,7 +70,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
   const int64_t pool_bytes = num_pages * engine.geometry().PageBytes();
   LogInfo("KV pool: ", FormatBytes(pool_bytes), " of ", NameOf(options.kv_dtype), " in ", num_pages,
           " pages of ", options.page_size, " tokens; context limit ", engine.limits().max_tokens());
-  if (pool_bytes + model.info().weight_bytes > options.resources.memory_bytes) {
+  if (!device && pool_bytes + model.info().weight_bytes > options.resources.memory_bytes) {
     LogWarning("the weights and a full KV pool exceed the memory limit of ",
                FormatBytes(options.resources.memory_bytes), "; lower --kv-memory");
   }

@@ -13,6 +13,7 @@
 #include "common/worker/metrics.h"
 #include "common/worker/options.h"
 #include "kernels/backend.h"
+#include "kernels/own_memory.h"
 
 namespace kvrelay {
 
@@ -34,8 +35,10 @@ struct RoleContext {
 
 using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
 
-// The pages of a pool: as --kv-memory says or, without it, as the container's memory allows.
-absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model);
+// The pages of a pool: as --kv-memory says or, without it, as the memory of `device` allows or, if
+// that is null, the container's.
+absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
+                               const OwnMemory* device = nullptr);
 
 // A KV pool, an engine on a thread of its own, and a role served over gRPC. Thread-safe.
 class Worker {

@@ -11,9 +11,6 @@
 namespace kvrelay {
 namespace {
 
-// Far above the rounding of float sums this short, and far below any real fault.
-constexpr float kTolerance = 1e-4F;
-
 // Runs the ops on one back end and records what they give. The inputs are the same every time.
 class Probe {
  public:
@@ -150,14 +147,14 @@ class Probe {
 
 }  // namespace
 
-std::optional<std::string> CheckAgainstReference(Backend& backend) {
+std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance) {
   static const std::vector<Probe::Result> expected = Probe::Run(*CreateReferenceBackend());
   const std::vector<Probe::Result> actual = Probe::Run(backend);
   for (size_t r = 0; r < expected.size(); ++r) {
     for (size_t i = 0; i < expected[r].values.size(); ++i) {
       const float wanted = expected[r].values[i];
       const float got = actual[r].values[i];
-      if (std::abs(got - wanted) <= kTolerance) continue;  // false for NaN
+      if (std::abs(got - wanted) <= tolerance) continue;  // false for NaN
       return actual[r].op + " gave " + std::to_string(got) + " at element " + std::to_string(i) +
              ", where the reference gives " + std::to_string(wanted);
     }

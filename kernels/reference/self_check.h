@@ -7,8 +7,11 @@
 
 namespace kvrelay {
 
+// Far above the rounding of float sums this short, and far below any real fault.
+inline constexpr float kCpuTolerance = 1e-4F;
+
 // Runs every op of `backend` and of the reference on a few small, awkward inputs. Describes the
 // first disagreement, if there is one.
-std::optional<std::string> CheckAgainstReference(Backend& backend);
+std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance = kCpuTolerance);
 
 }  // namespace kvrelay

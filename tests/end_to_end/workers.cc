@@ -42,6 +42,7 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
                         .load = {settings.weights},
                         .listen = {"127.0.0.1", settings.port},
                         .num_threads = settings.num_threads,
+                        .device = {Device::kCpu},
                         .kv_dtype = settings.kv_dtype,
                         .page_size = settings.page_size,
                         .engine = settings.engine,

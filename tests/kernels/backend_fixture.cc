@@ -4,9 +4,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/cpu/cpu_backend.h"
-#include "kernels/reference/reference_backend.h"
-
 namespace kvrelay {
 
 Grid::Grid(int num_rows, int num_cols)
@@ -64,27 +61,28 @@ testing::AssertionResult SameBits(std::span<const float> actual, std::span<const
 }
 
 void BackendTest::SetUp() {
-  backend_ = CreateBackend(1);
+  std::string absence;
+  backend_ = CreateNamedBackend(GetParam(), 1, absence);
+  if (!absence.empty()) GTEST_SKIP() << absence;
   ASSERT_NE(backend_, nullptr);
 }
 
 std::unique_ptr<Backend> BackendTest::CreateBackend(int num_threads) const {
-  if (GetParam() == "reference") return CreateReferenceBackend();
-  CpuBackendResult result = CreateCpuBackend({num_threads, GetParam()});
-  for (const std::string& problem : result.problems) ADD_FAILURE() << problem;
-  return std::move(result.backend);
+  std::string absence;
+  return CreateNamedBackend(GetParam(), num_threads, absence);
+}
+
+testing::AssertionResult BackendTest::Same(std::span<const float> actual,
+                                           std::span<const float> expected,
+                                           double gpu_tolerance) const {
+  if (!is_gpu()) return SameBits(actual, expected);
+  return Near(actual, std::vector<double>(expected.begin(), expected.end()), gpu_tolerance);
 }
 
 std::vector<float> BackendTest::Noise(int count, float magnitude) {
   std::vector<float> values(count);
   for (float& value : values) value = (static_cast<float>(random_()) * 0x1p-31F - 1) * magnitude;
   return values;
-}
-
-std::vector<std::string> BackendNames() {
-  std::vector<std::string> names = CpuTargets();
-  names.emplace_back("reference");
-  return names;
 }
 
 }  // namespace kvrelay

@@ -1,5 +1,5 @@
-// What the contract tests share. They read and write device memory directly, as it is host memory
-// for every back end that they cover.
+// What the contract tests share. They read and write rows directly, so a back end with memory of
+// its own comes wrapped in one that copies them there and back.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -53,11 +53,17 @@ testing::AssertionResult Near(std::span<const float> actual, std::span<const dou
 // Also fails on NaN, which two broken runs would agree on.
 testing::AssertionResult SameBits(std::span<const float> actual, std::span<const float> expected);
 
-// Runs for the reference and for each CPU target of this processor.
+// Runs for each of BackendNames().
 class BackendTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
   std::unique_ptr<Backend> CreateBackend(int num_threads) const;
+
+  // A GPU rounds the inputs of its products to 16 bits, and sums in an order that varies.
+  bool is_gpu() const { return GetParam() == "cuda"; }
+  // The same bits on a CPU, and within `gpu_tolerance` on a GPU.
+  testing::AssertionResult Same(std::span<const float> actual, std::span<const float> expected,
+                                double gpu_tolerance) const;
 
   // Seeded, and uniform in [-magnitude, magnitude].
   std::vector<float> Noise(int count, float magnitude = 1);
@@ -67,7 +73,11 @@ class BackendTest : public testing::TestWithParam<std::string> {
   std::unique_ptr<Backend> backend_;  // on one thread
 };
 
+// Each program of the suite defines these. The second sets `absence` if this machine lacks the
+// device.
 std::vector<std::string> BackendNames();
+std::unique_ptr<Backend> CreateNamedBackend(const std::string& name, int num_threads,
+                                            std::string& absence);
 
 #define KVRELAY_FOR_EACH_BACKEND(suite)                                \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(BackendNames()), \

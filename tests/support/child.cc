@@ -24,6 +24,7 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 Child::Child(const std::filesystem::path& program, std::vector<std::string> arguments,
              std::string_view input, std::vector<std::string> environment) {
   arguments.insert(arguments.begin(), program.string());
+  environment.emplace_back("CUDA_VISIBLE_DEVICES=");  // workers are held to the bits of the CPU
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string variable = *entry;
     if (variable.starts_with("PATH=") || variable.find("SAN_OPTIONS=") != std::string::npos) {

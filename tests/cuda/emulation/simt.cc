@@ -1,0 +1,142 @@
+#include "kernels/cuda/simt.h"
+
+#include <algorithm>
+#include <boost/context/fiber.hpp>
+#include <boost/context/pooled_fixedsize_stack.hpp>
+#include <numeric>
+#include <random>
+#include <vector>
+
+namespace kvrelay::emulation {
+namespace {
+
+namespace context = boost::context;
+using cuda::kWarpSize;
+
+constexpr int kMaxSharedBytes = 99 << 10;  // the least of any supported device
+constexpr unsigned kMaxGridSide = 65535;   // of y and z
+constexpr size_t kStackBytes = 32 << 10;
+constexpr int kGuardBytes = 1 << 10;
+constexpr unsigned char kPoison = 0xFF;
+
+// One block at a time, of one kernel.
+class Block {
+ public:
+  Block(const cuda::LaunchShape& shape, const std::function<void()>& kernel)
+      : kernel_(kernel),
+        shared_bytes_(shape.shared_bytes),
+        shared_(shared_bytes_ + kGuardBytes),
+        threads_(shape.num_threads),
+        warps_(shape.num_threads / kWarpSize) {
+    std::iota(warps_.begin(), warps_.end(), 0);
+  }
+
+  void Run() {
+    static context::pooled_fixedsize_stack stacks(kStackBytes);
+    std::ranges::fill(shared_, kPoison);
+    for (Thread& thread : threads_) {
+      thread.state = State::kAtBarrier;
+      thread.fiber =
+          context::fiber(std::allocator_arg, stacks, [this, &thread](context::fiber&& scheduler) {
+            scheduler_ = std::move(scheduler);
+            kernel_();
+            thread.state = State::kDone;
+            return std::move(scheduler_);
+          });
+    }
+    while (std::ranges::count(threads_, State::kDone, &Thread::state) < std::ssize(threads_)) {
+      std::shuffle(warps_.begin(), warps_.end(), Random());
+      for (const int warp : warps_) RunWarp(warp);
+    }
+    if (std::count(shared_.begin() + shared_bytes_, shared_.end(), kPoison) != kGuardBytes) {
+      Fail("a kernel wrote past its shared memory");
+    }
+  }
+
+  void* shared() { return shared_.data(); }
+  void SyncBlock() { Pause(State::kAtBarrier); }
+
+  const std::array<Offer, kWarpSize>& MeetWarp(const Offer& offer) {
+    // A lane may make its next offer before the others have read this one.
+    std::array<Offer, kWarpSize>& offers = offers_[round_ % 2];
+    offers[threadIdx.x % kWarpSize] = offer;
+    Pause(State::kAtMeeting);
+    return offers;
+  }
+
+ private:
+  enum class State { kAtBarrier, kAtMeeting, kDone };
+
+  struct Thread {
+    context::fiber fiber;
+    State state = State::kDone;
+  };
+
+  static std::minstd_rand& Random() {
+    static std::minstd_rand random;
+    return random;
+  }
+
+  void Pause(State state) {
+    threads_[threadIdx.x].state = state;
+    context::fiber scheduler = std::move(scheduler_).resume();
+    scheduler_ = std::move(scheduler);
+  }
+
+  // Until each of its lanes is at a barrier, or done.
+  void RunWarp(int warp) {
+    for (int num_meeting = kWarpSize; num_meeting > 0; ++round_) {
+      if (num_meeting < kWarpSize) Fail("only some lanes of a warp reached a shuffle");
+      num_meeting = 0;
+      const unsigned order = Random()() % kWarpSize;
+      for (unsigned turn = 0; turn < kWarpSize; ++turn) {
+        threadIdx = {warp * kWarpSize + (turn ^ order), 0, 0};
+        Thread& thread = threads_[threadIdx.x];
+        if (thread.state == State::kDone) continue;
+        thread.fiber = std::move(thread.fiber).resume();
+        num_meeting += thread.state == State::kAtMeeting ? 1 : 0;
+      }
+    }
+  }
+
+  const std::function<void()>& kernel_;
+  const int shared_bytes_;
+  std::vector<unsigned char> shared_;
+  std::vector<Thread> threads_;
+  std::vector<int> warps_;
+  context::fiber scheduler_;
+  std::array<Offer, kWarpSize> offers_[2] = {};
+  unsigned round_ = 0;
+};
+
+Block* running = nullptr;
+
+}  // namespace
+
+void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& kernel) {
+  if (shape.num_threads % kWarpSize != 0 || shape.num_threads > 1024 ||
+      shape.shared_bytes > kMaxSharedBytes || shape.grid.y > kMaxGridSide ||
+      shape.grid.z > kMaxGridSide) {
+    Fail("a launch is beyond the device's limits");
+  }
+  Block block(shape, kernel);
+  running = &block;
+  // Backwards, since no kernel may rely on an order.
+  for (unsigned z = shape.grid.z; z-- > 0;) {
+    for (unsigned y = shape.grid.y; y-- > 0;) {
+      for (unsigned x = shape.grid.x; x-- > 0;) {
+        blockIdx = {x, y, z};
+        block.Run();
+      }
+    }
+  }
+  running = nullptr;
+}
+
+void* SharedMemory() { return running->shared(); }
+void SyncBlock() { running->SyncBlock(); }
+const std::array<Offer, kWarpSize>& MeetWarp(const Offer& offer) {
+  return running->MeetWarp(offer);
+}
+
+}  // namespace kvrelay::emulation
