@@ -67,10 +67,7 @@ def main() -> int:
         return not is_generated and any(file.is_relative_to(p.resolve()) for p in args.paths)
 
     database = json.loads((args.build_dir / "compile_commands.json").read_text())
-    # What nvcc compiles, g++ compiles too, for the emulation.
-    entries = [
-        e for e in database if wanted(Path(e["file"]).resolve()) and " -x cu " not in e["command"]
-    ]
+    entries = [entry for entry in database if wanted(Path(entry["file"]).resolve())]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda e: check(e, args.build_dir, args.cache_dir), entries))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")

@@ -17,3 +17,5 @@ if(KVRELAY_WERROR)
 endif()
 target_compile_options(kvrelay_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 target_compile_definitions(kvrelay_cuda PRIVATE KVRELAY_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+# clang-tidy cannot follow nvcc's commands, and reads these sources as the emulation compiles them.
+set_target_properties(kvrelay_cuda PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
