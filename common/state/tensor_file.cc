@@ -77,6 +77,9 @@ absl::StatusOr<std::unique_ptr<TensorFileWriter>> TensorFileWriter::Create(
   if (writer->fd_ < 0 || ftruncate(writer->fd_, writer->data_offset_ + data_bytes) != 0) {
     return writer->Failure();
   }
+  // A private file stays private when it is replaced.
+  const fs::file_status replaced = fs::status(writer->path_, error);
+  if (!error) fs::permissions(writer->partial_, replaced.permissions(), error);
   return writer;
 }
 

@@ -283,3 +283,44 @@ def test_a_large_file_streams_in_little_memory(client, session, path):
     assert peak_bytes < path.stat().st_size / 4
     expected = forks[-1].generate([9], **GREEDY, logprobs=0).choices
     assert last.generate([9], **GREEDY, logprobs=0).choices == expected
+
+
+@pytest.mark.parametrize("change", [None, "keys", "tokens"])
+def test_a_changed_cache_no_longer_claims_to_follow_from_its_tokens(session, path, change):
+    session.append(ids(8))
+    session.save(path)
+    state = load(path)
+    if change == "keys":
+        state[1]["k_cache"][0, 0] += 1
+    if change == "tokens":
+        state.tokens[0][0] += 1
+    for saved in (state, kvrelay.to_dense(state)):
+        kvrelay.save_state_dict(saved, path)
+        assert load(path).derived_from_tokens == (change is None)
+
+
+def test_lengths_that_changed_must_be_said_again(session, path):
+    session.append(ids(8))
+    session.save(path, dense=True)
+    state = load(path)
+    for i, pair in state.items():
+        state[i] = tuple(np.concatenate([x, x], axis=2) for x in pair)
+    with pytest.raises(kvrelay.InvalidArgumentError, match="assign seq_lens"):
+        kvrelay.save_state_dict(state, path)
+    state.seq_lens, state.tokens, state.positions = [5], [], []
+    with pytest.raises(kvrelay.InvalidArgumentError, match="assign next_position"):
+        kvrelay.save_state_dict(state, path)
+    state.next_position = []
+    kvrelay.save_state_dict(state, path)
+    assert load(path).next_position == [5]
+
+
+def test_replacing_a_file_keeps_its_links_and_permissions(session, path):
+    session.append(ids(8))
+    path.write_text("old")
+    path.chmod(0o600)
+    link = path.with_name("link")
+    link.symlink_to(path)
+    session.save(link)
+    assert load(path).seq_lens == [8]
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -134,6 +134,17 @@ TEST(StateFileTest, AnUnfinishedWriteLeavesTheOldFileAndNothingElse) {
   EXPECT_THAT(StateFileWriter::Create(folder / "no/f", manifest), FailsWith("No such file"));
 }
 
+TEST(StateFileTest, ReplacingAFileKeepsItsLinksAndPermissions) {
+  const TempDir folder;
+  WriteFile(folder / "f", "old");
+  const fs::perms private_file = fs::perms::owner_read | fs::perms::owner_write;
+  fs::permissions(folder / "f", private_file);
+  fs::create_symlink("f", folder / "link");
+  WritePaged(folder / "link");
+  EXPECT_OK(StateFile::Open(folder / "f"));
+  EXPECT_EQ(fs::status(folder / "f").permissions(), private_file);
+}
+
 TEST(ManifestTest, ContradictionsAreRefusedByName) {
   const auto result = [](auto change) {
     StateLists lists = TwoForks();

@@ -165,9 +165,12 @@ def _header(tensors: dict[str, Tensor], metadata: dict[str, str], sums: dict[str
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not path.is_file():
         raise InvalidArgumentError(f"{path} exists and is not a regular file")
+    path = path.resolve()  # renaming would replace a link, and leave its file as it was
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with temporary.open("x+b") as file:
+            if path.exists():
+                temporary.chmod(path.stat().st_mode & 0o777)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import xxhash
 
 from kvrelay._requests import as_list
 from kvrelay.state.arrays import has_torch, is_torch, to_numpy, to_torch
@@ -13,6 +14,17 @@ from kvrelay.state.manifest import FILE_TYPES, Manifest, dense_pages, require
 from kvrelay.state.safetensors import NUMPY_TYPES, NDArray, StrPath
 
 _PAGED_KEYS = ("k_cache", "v_cache", "page_indices_per_request", "seq_lens")
+
+
+class _Origin(NamedTuple):
+    """A state dict as it was loaded, by which later changes are told."""
+
+    digest: int
+    page_size: int
+    lengths: tuple[int, ...]
+    # The very lists, so that one that has been assigned since counts as meant.
+    seq_lens: list[int]
+    next_position: list[int]
 
 
 class StateDict(dict[int, Any]):
@@ -40,6 +52,8 @@ class StateDict(dict[int, Any]):
         """JSON, or empty."""
         self.fingerprint: dict[str, str] | None = None
         self.derived_from_tokens = False
+        """Saved as false if the KV, the tokens or the positions have changed since loading."""
+        self._origin: _Origin | None = None
 
     def copy(self) -> "StateDict":
         return copy.copy(self)
@@ -59,7 +73,7 @@ def load_state_dict(
             if wants_torch:
                 arrays = {kind: to_torch(array) for kind, array in arrays.items()}
             state[i] = tuple(arrays.values()) if m.is_dense else _paged_layer(m, arrays)
-    return state
+    return _remembered(state)
 
 
 def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
@@ -67,7 +81,7 @@ def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
 
     The file appears whole or not at all. Slots that no sequence uses are written as zeros.
     """
-    m = describe(state)
+    m = _describe_for_copy(state)
     if m.is_dense:
         unused = np.arange(m.padded_length) >= np.array(m.seq_lens)[:, None]
     else:
@@ -82,7 +96,7 @@ def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
 
 def to_dense(state: Mapping[int, Any]) -> StateDict:
     """The same sequences as `(k, v)` pairs, in new tensors. int8 becomes float32."""
-    m = describe(state)
+    m = _describe_for_copy(state)
     dense = _without_layers(m)
     for i in range(m.num_layers):
         arrays = _layer_arrays(state, i, m)
@@ -91,7 +105,7 @@ def to_dense(state: Mapping[int, Any]) -> StateDict:
         else:
             pair = [_unpage(m, arrays[f"{x}_cache"], arrays.get(f"{x}_scale")) for x in "kv"]
         dense[i] = tuple(map(to_torch, pair) if is_torch(_keys(state[i])) else pair)
-    return dense
+    return _remembered(dense)
 
 
 def describe(state: Mapping[int, Any]) -> Manifest:
@@ -130,9 +144,50 @@ def describe(state: Mapping[int, Any]) -> Manifest:
         fingerprint=copy.copy(extras.fingerprint),
         derived_from_tokens=extras.derived_from_tokens,
     )
+    _refuse_stale_lengths(extras, manifest)
     manifest.check_pages()
     manifest.complete()
     return manifest
+
+
+def _refuse_stale_lengths(state: StateDict, m: Manifest) -> None:
+    origin = state._origin
+    if origin is None:
+        return
+    is_as_long = tuple(m.seq_lens) == origin.lengths
+    has_grown = m.is_dense and m.page_size > origin.page_size
+    require(
+        not (has_grown and is_as_long and state.seq_lens is origin.seq_lens),
+        "the tensors have grown since loading; assign seq_lens, or [] if nothing is padding",
+    )
+    require(
+        is_as_long or state.next_position is not origin.next_position,
+        "the lengths have changed since loading; assign next_position, or [] to follow the last",
+    )
+
+
+def _digest(state: Mapping[int, Any], m: Manifest) -> int:
+    hasher = xxhash.xxh3_64(repr((m.page_tables, m.tokens, m.positions, m.next_position)).encode())
+    for i in range(m.num_layers):
+        for array in _layer_arrays(state, i, m).values():
+            hasher.update(array.tobytes())
+    return hasher.intdigest()
+
+
+def _remembered(state: StateDict) -> StateDict:
+    m = describe(state)
+    digest = _digest(state, m) if m.derived_from_tokens else 0
+    lengths = tuple(m.seq_lens)
+    state._origin = _Origin(digest, m.page_size, lengths, state.seq_lens, state.next_position)
+    return state
+
+
+def _describe_for_copy(state: Mapping[int, Any]) -> Manifest:
+    """As describe(), but changed KV no longer claims to follow from its tokens."""
+    m = describe(state)
+    if m.derived_from_tokens and isinstance(state, StateDict) and state._origin:
+        m.derived_from_tokens = _digest(state, m) == state._origin.digest
+    return m
 
 
 def _without_layers(m: Manifest) -> StateDict:

@@ -77,6 +77,10 @@ def from_transformers(
 
     mask = torch.ones(shape) if attention_mask is None else attention_mask
     is_kept = per_token("attention_mask", mask).bool()
+    require(
+        position_ids is not None or not bool((is_kept[:, 1:] & ~is_kept[:, :-1]).any()),
+        "the mask hides tokens before others, so pass the position_ids that the model was given",
+    )
 
     def kept(name: str, values: Any) -> list[list[int]]:
         if values is None:
