@@ -6,6 +6,7 @@
 #include <set>
 
 #include "bench/engine_run.h"
+#include "bench/median.h"
 #include "bench/work.h"
 #include "common/base/json.h"
 #include "common/base/units.h"
@@ -39,11 +40,6 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
        IntFlag("repeat", o.num_repeats, 1, 1000, "Runs to take the median of"),
        SwitchFlag("json", o.json, "Print one JSON object")});
   return flags;
-}
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
 // Rates are medians. Ceilings are the best seen, so that a noisy moment cannot flatter a share.

@@ -5,6 +5,7 @@
 #include <iostream>
 #include <map>
 
+#include "bench/median.h"
 #include "bench/transfer_sockets.h"
 #include "bench/transfer_workers.h"
 #include "common/base/json.h"
@@ -127,14 +128,14 @@ void Print(const BenchOptions& options, Samples samples) {
       "%s with --threads %d: %d tokens, median (least to most) of %d\n", options.worker.model,
       options.worker.num_threads, options.num_prompt_tokens, options.num_repeats);
   for (const auto& [key, label, scale] : kRows) {
-    std::vector<double>& values = samples[key];
+    const std::vector<double>& values = samples[key];
     if (values.empty()) continue;
     result["rounds"][key] = values;
-    std::ranges::sort(values);
-    const double median = (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+    const double median = Median(values);
+    const auto [least, most] = std::ranges::minmax(values);
     result[key] = median;
     absl::StrAppendFormat(&table, "  %-24s %9.3f  (%.3f to %.3f)\n", label, scale * median,
-                          scale * values.front(), scale * values.back());
+                          scale * least, scale * most);
   }
   std::cout << (options.json ? result.dump() + "\n" : table);
 }

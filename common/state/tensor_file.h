@@ -76,7 +76,6 @@ class TensorFile {
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
 
   bool has_checksums() const { return has_checksums_; }
-  const Safetensors& contents() const { return contents_; }
   // Null if it is not there.
   const Tensor* FindTensor(const std::string& name) const;
   const std::string* FindMetadata(const std::string& key) const;
