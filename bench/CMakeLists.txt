@@ -1,4 +1,5 @@
-kvrelay_program(kvrelay-bench SOURCES bench_main.cc engine_run.cc work.cc DEPS kvrelay_worker)
+kvrelay_library(bench SOURCES engine_run.cc gpu_rates.cc random_model.cc work.cc DEPS kvrelay_engine)
+kvrelay_program(kvrelay-bench SOURCES bench_main.cc DEPS kvrelay_bench kvrelay_worker)
 
 kvrelay_library(bench_workers
   SOURCES transfer_workers.cc ../client/command/worker_process.cc
@@ -13,4 +14,4 @@ endforeach()
 kvrelay_program(kvrelay-quality SOURCES quality_main.cc quality.cc DEPS kvrelay_worker)
 
 kvrelay_program(kvrelay-kernel-bench SOURCES kernels_main.cc
-  DEPS kvrelay_cpu kvrelay_engine benchmark::benchmark)
+  DEPS kvrelay_cpu kvrelay_model benchmark::benchmark)

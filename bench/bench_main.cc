@@ -13,10 +13,13 @@
 #include "common/model/hub/hub.h"
 #include "common/model/load.h"
 #include "common/worker/devices.h"
+#include "kernels/accelerator.h"
 #include "kernels/cpu/ceilings.h"
 
 namespace kvrelay {
 namespace {
+
+constexpr int64_t kCeilingBytes = 512 << 20;
 
 struct BenchOptions {
   WorkerOptions worker;
@@ -44,13 +47,17 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
 
 // Rates are medians. Ceilings are the best seen, so that a noisy moment cannot flatter a share.
 absl::StatusOr<Json> Measure(const BenchOptions& options, Engine& engine,
-                             const DecoderConfig& config) {
+                             const DecoderConfig& config, Accelerator* device) {
   const Workload& workload = options.workload;
   std::vector<double> prefill_rates, decode_rates;
   double fma_peak = 0, bandwidth = 0;
   for (int i = 0; i < options.num_repeats; ++i) {
-    fma_peak = std::max(fma_peak, MeasureFmaPeak(options.worker.num_threads));
-    bandwidth = std::max(bandwidth, MeasureReadBandwidth(options.worker.num_threads));
+    const int num_threads = options.worker.num_threads;
+    const DeviceCeilings now =
+        device ? device->MeasureCeilings(kCeilingBytes)
+               : DeviceCeilings{MeasureFmaPeak(num_threads), MeasureReadBandwidth(num_threads)};
+    fma_peak = std::max(fma_peak, now.flops);
+    bandwidth = std::max(bandwidth, now.read_bytes_per_s);
     KVRELAY_ASSIGN_OR_RETURN(const Rates rates, RunWorkload(engine, workload));
     prefill_rates.push_back(rates.prefill_tokens_per_s);
     decode_rates.push_back(rates.decode_tokens_per_s);
@@ -107,16 +114,20 @@ absl::Status Bench(BenchOptions options) {
   const int64_t num_pages =
       num_shared_pages +
       workload.batch_size * (CeilDiv(num_tokens, worker.page_size) - num_shared_pages);
-  if (num_pages * geometry.PageBytes() > worker.resources.memory_bytes) {
+  worker.engine.budget.max_batch = workload.batch_size;
+  Accelerator* const device = backend->accelerator();
+  if (device) model->Reserve(worker.engine.LargestPass(model->info(), worker.page_size));
+  const int64_t room =
+      device ? device->memory().free - 2 * kCeilingBytes : worker.resources.memory_bytes;
+  if (num_pages * geometry.PageBytes() > room) {
     return InvalidArgument("this workload's KV would take ",
                            FormatBytes(num_pages * geometry.PageBytes()), "; lower --batch");
   }
   const std::unique_ptr<KvStore> store = backend->CreateKvStore(geometry, num_pages);
-  worker.engine.budget.max_batch = workload.batch_size;
   Engine engine(*model, *store, worker.engine);
   KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
 
-  KVRELAY_ASSIGN_OR_RETURN(Json result, Measure(options, engine, config));
+  KVRELAY_ASSIGN_OR_RETURN(Json result, Measure(options, engine, config, device));
   result["backend"] = backend->name();
   if (options.json) {
     std::cout << result << '\n';

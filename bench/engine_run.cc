@@ -29,12 +29,15 @@ class Lockstep final : public Job {
 
   void OnAdmitted(Track&) override {}
 
-  void OnCaughtUp(Track& track, std::span<const float> logits) override {
-    if (!workload_.is_forked || num_sampled_ > 0) return Sample(track, logits);
+  void AddDraws(const Track& track, int row, std::vector<Draw>& draws) const override {
+    draws.push_back({row, &greedy_, {.tokens = track.tokens}});
+  }
+
+  void OnCaughtUp(Track& track, std::span<Drawn> drawn) override {
+    const Token token = *drawn.front().token;
+    if (!workload_.is_forked || num_sampled_ > 0) return Extend(track, token);
     Fork(track);
-    for (const Track& each : tracks_) {
-      if (!has_ended_) Sample(each, logits);
-    }
+    for (const Track& each : tracks_) Extend(each, token);
   }
 
   void Abort(absl::Status status) override {
@@ -54,13 +57,10 @@ class Lockstep final : public Job {
     }
   }
 
-  void Sample(const Track& track, std::span<const float> logits) {
-    const absl::StatusOr<Token> token =
-        host_->sampler().Sample(logits, {.temperature = 0}, {.tokens = track.tokens});
-    if (!token.ok()) return Abort(token.status());
+  void Extend(const Track& track, Token token) {
     // Greedy forks would all be the same sequence.
     const int offset = workload_.is_forked ? track.choice : 0;
-    next_[track.choice] = (*token + offset) % host_->limits().vocab_size;
+    next_[track.choice] = (token + offset) % host_->limits().vocab_size;
     if (++num_sampled_ % workload_.batch_size != 0) return;
 
     const int num_steps = num_sampled_ / workload_.batch_size - 1;
@@ -83,6 +83,7 @@ class Lockstep final : public Job {
   }
 
   const Workload workload_;
+  const SamplingParams greedy_{.temperature = 0};
   absl::StatusOr<Rates>& result_;
   std::vector<Track> tracks_;
   std::vector<Token> next_;

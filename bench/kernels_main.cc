@@ -9,9 +9,9 @@
 #include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/engine/sampler.h"
 #include "common/model/batch.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/host_sampler.h"
 
 namespace kvrelay {
 namespace {
@@ -227,9 +227,9 @@ void CopyPage(benchmark::State& state) {
 void Sample(benchmark::State& state, const SamplingParams& params) {
   std::vector<float> logits = RandomFloats(kVocab);
   for (float& logit : logits) logit *= 8;
-  const std::vector<Token> tokens(kChunk);
-  Sampler sampler;
-  while (state.KeepRunning()) KVRELAY_CHECK(sampler.Sample(logits, params, {0, tokens}).ok());
+  const std::vector<int32_t> tokens(kChunk);
+  HostSampler sampler;
+  while (state.KeepRunning()) KVRELAY_CHECK(sampler.Pick(logits, params, {0, tokens}));
 }
 
 template <typename Function, typename... Arguments>

@@ -36,7 +36,7 @@ std::vector<float> PredictWindow(Model& model, KvStore& store, std::span<const T
   for (int position = kNumUnscored; position < kWindowSize - 1; ++position) {
     batch.Add(window.subspan(position, 1), position, pages, /*wants_logits=*/true);
   }
-  const std::span<const float> logits = model.Forward(batch, store, [](int) {});
+  const std::span<const float> logits = model.Download(model.Forward(batch, store, [](int) {}));
 
   std::vector<float> table(logits.begin(), logits.end());
   const size_t vocab_size = model.info().vocab_size;

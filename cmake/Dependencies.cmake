@@ -26,7 +26,7 @@ endif()
 
 set(KVRELAY_HAS_CUDA OFF)
 if(KVRELAY_CUDA AND NOT KVRELAY_CORE_ONLY)
-  # One architecture, whose PTX serves the later ones. A release names them all: "80;89;90".
+  # One architecture, whose PTX serves the later ones. The preset `dist` names them all.
   set(CMAKE_CUDA_ARCHITECTURES 80 CACHE STRING "GPU architectures")
   include(CheckLanguage)
   check_language(CUDA)
@@ -40,6 +40,7 @@ if(KVRELAY_CUDA AND NOT KVRELAY_CORE_ONLY)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA_STANDARD 20)
     set(KVRELAY_HAS_CUDA ON)
+    find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   endif()
 endif()
 

@@ -62,7 +62,8 @@ RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleCont
     : options_(options),
       receiver_options_{.stall_timeout = context.options.stall_timeout,
                         .queue_timeout = options.queue_timeout,
-                        .wire_dtype = options.wire_dtype},
+                        .wire_dtype = options.wire_dtype,
+                        .links = context.links},
       fingerprint_(context.engine.model_info().fingerprint),
       numerics_id_(context.numerics_id),
       transfers_(context.options.engine.budget.max_batch, context.options.engine.max_jobs) {

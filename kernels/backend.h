@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <span>
@@ -14,9 +15,12 @@
 #include "kernels/dtype.h"
 #include "kernels/kv_store.h"
 #include "kernels/quantized.h"
+#include "kernels/sampler.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
+
+class Accelerator;
 
 // Floats in device memory.
 class Buffer {
@@ -67,12 +71,23 @@ struct AttentionSpec {
   }
 };
 
+// The largest forward pass that is to come.
+struct PassLimits {
+  int num_rows = 0;
+  int num_sequences = 0;
+  int64_t num_pages = 0;  // in all its page tables
+};
+
 // Causal attention over a KvStore: planned once for a batch, then run for each layer.
 class Attention {
  public:
   virtual ~Attention() = default;
 
-  // `batch` and `store` must stay valid until the last call for this plan.
+  // As Backend::Reserve().
+  virtual void Reserve(const PassLimits& /*limits*/) {}
+
+  // `batch` and `store` must stay valid until the last call for this plan, which sees all that was
+  // scattered before it was made. The ops of the plan before must have finished.
   virtual void Plan(const PagedBatch& batch, KvStore& store) = 0;
 
   // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. Applies RoPE to its queries
@@ -85,8 +100,22 @@ class Attention {
   virtual void Attend(int layer, int window, Rows queries, Rows out) = 0;
 };
 
+// Ops that can be run again, on the same memory, for the cost of one.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual void Replay() = 0;
+};
+
+// The weights of a product, and a bias [weights.num_rows()] in device memory or null.
+struct Linear {
+  const Matrix& weights;
+  const float* bias = nullptr;
+};
+
 // Not thread-safe: it belongs to the engine thread, and outlives all that it creates.
-// Creating something throws std::bad_alloc if the device lacks the memory.
+// Creating something throws std::bad_alloc if the device lacks the memory. Ops run in order, and
+// may still be running when their calls return. The defaults suit a back end on the host.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -94,9 +123,15 @@ class Backend {
   // The device and instruction set, such as "cpu-avx2". Equal names compute equal bits.
   virtual std::string name() const = 0;
 
+  // Null if its memory is the host's.
+  virtual Accelerator* accelerator() { return nullptr; }
+
   // The contents are unspecified.
   virtual std::unique_ptr<Buffer> Allocate(int64_t num_floats) = 0;
   virtual std::unique_ptr<Buffer> Upload(std::span<const float> values) = 0;
+
+  // Copies `values` to device memory.
+  virtual void Write(std::span<const float> values, float* target);
 
   // Host-readable values of `rows`, which must be dense. Valid until the next op.
   virtual std::span<const float> Download(Rows rows) = 0;
@@ -109,6 +144,22 @@ class Backend {
 
   virtual std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) = 0;
   virtual std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) = 0;
+  virtual std::unique_ptr<Sampler> CreateSampler(int vocab_size);
+
+  // Takes the scratch memory for passes within `limits` over the matrices packed so far, so that
+  // none of them allocates. No pass may then be larger.
+  virtual void Reserve(const PassLimits& /*limits*/) {}
+
+  // After Reserve(): notes the ops that `issue` calls, without running them. Null if that would
+  // gain nothing. They may take no list from the host. Attention, in a replay, follows its latest
+  // plan, which must have as many sequences as the recorded one, each of one row, in the same
+  // store.
+  virtual std::unique_ptr<Recording> Record(const std::function<void()>& /*issue*/) {
+    return nullptr;
+  }
+
+  // Waits for the ops so far. Their pages may go to another owner only after this.
+  virtual void Finish() {}
 
   // out[i] = table[ids[i]]
   virtual void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode,
@@ -126,6 +177,13 @@ class Backend {
 
   // x = activation(x), times `multiplier` element by element unless its data is null.
   virtual void Activate(Activation activation, Rows x, Rows multiplier) = 0;
+
+  // MatMul() of what Normalize() or Activate() gives, which a device need never store as floats.
+  // `scratch`, of the shape of `x`, and the activation's `x` are left unspecified.
+  virtual void NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,
+                                  Rows out);
+  virtual void ActivateAndMatMul(Activation activation, Rows x, Rows multiplier,
+                                 const Linear& linear, WriteMode mode, Rows out);
 };
 
 }  // namespace kvrelay

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "kernels/dtype.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
+
+struct KvRewrite;
 
 struct KvGeometry {
   int num_layers = 0;
@@ -49,6 +52,13 @@ class KvStore {
 
   virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;
   virtual void Scatter(const KvSlots& slots, DType dtype, const void* host) = 0;
+
+  // Host memory that Gather() fills fastest, until the last copy of the result has gone. Null if
+  // any memory will do, or none is left. Any thread.
+  virtual std::shared_ptr<char> LendStaging(int64_t /*size_bytes*/) const { return nullptr; }
+
+  // Moves slots and turns keys, in every layer. By default, through Gather() and Scatter().
+  virtual void Rewrite(const KvRewrite& rewrite);
 };
 
 }  // namespace kvrelay

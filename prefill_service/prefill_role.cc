@@ -17,7 +17,8 @@ class PrefillRole final : public Role, private RawPrefillService {
       : engine_(context.engine),
         options_{.boot_id = RandomId(),
                  .numerics_id = context.numerics_id,
-                 .stall_timeout = context.options.stall_timeout},
+                 .stall_timeout = context.options.stall_timeout,
+                 .links = context.links},
         transfers_(context.options.engine.max_jobs, /*max_waiting=*/0) {}
 
   std::vector<NamedService> services() override {

@@ -3,6 +3,7 @@
 #include <absl/strings/str_replace.h>
 
 #include "client/command/commands.h"
+#include "client/command/doctor.h"
 #include "client/command/json_output.h"
 #include "client/command/request_flags.h"
 #include "client/command/session_flags.h"
@@ -39,7 +40,8 @@ void AddUpFlags(const Flags& command, UpOptions& up) {
   pass(up.decode_only, "--session-memory", "SIZE", "The KV of edited and imported sessions");
   pass(up.shared, "--threads", "N", "Compute threads of each worker");
   pass(up.shared, "--device", "DEVICE", "Where to compute");
-  pass(up.shared, "--gpu-memory", "SIZE", "The most of a GPU's memory that each worker uses");
+  pass(up.shared, "--gpu-memory", "SIZE|N%",
+       "The most of a GPU's memory that each worker uses (45%)");
   pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
   pass(up.shared, "--kv-dtype", "TYPE", "The element type of the KV cache");
   pass(up.shared, "--kv-memory", "SIZE", "The KV cache of each worker, such as 512MiB");
@@ -65,6 +67,11 @@ void AddModelCommands(const Flags& program, Options& options, UpOptions& up) {
       .Env("KVRELAY_MODEL")
       .Required();
   pull.Switch("--json", "Print one line of JSON", options.json);
+
+  program
+      .Subcommand("doctor", "Show this machine's devices, libraries and transports",
+                  [&] { return Doctor(options.json); })
+      .Switch("--json", "Print one line of JSON", options.json);
 }
 
 void AddGeneratingCommands(const Flags& program, Options& options) {

@@ -67,6 +67,8 @@ class WorkerPair {
   absl::StatusOr<std::string> Launch(WorkerProcess& worker, const UpOptions& options,
                                      WorkerFlags flags) {
     flags.insert(options.shared.begin(), options.shared.end());
+    // The two share a device, on which NCCL would refuse them.
+    flags.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
     std::vector<std::string> arguments = {"--model", options.model};
     for (const auto& [flag, value] : flags) arguments.insert(arguments.end(), {flag, value});
     KVRELAY_RETURN_IF_ERROR(worker.Start(std::move(arguments)));

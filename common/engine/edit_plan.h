@@ -6,7 +6,7 @@
 #include "common/engine/kv_edit.h"
 #include "common/engine/snapshot.h"
 #include "common/kv/kv_cache.h"
-#include "kernels/backend.h"
+#include "kernels/kv_rewrite.h"
 
 namespace kvrelay {
 
@@ -24,14 +24,6 @@ class EditPlan {
   Provenance Apply(Sequence& sequence, KvStore& store, const AttentionSpec& attention) const;
 
  private:
-  // Consecutive slots that are written to consecutive slots.
-  struct Move {
-    int from;
-    int to;
-    int count;
-    bool turns;  // whether their positions change
-  };
-
   void PlacePositions(const KvEdit& edit, int num_slots);
   void PlanPages(int page_size);
   bool Turns(int slot) const;
@@ -42,7 +34,7 @@ class EditPlan {
   std::vector<int> sources_;  // [new slot] its old slot
   int num_moved_sinks_ = 0;
   std::vector<int> page_origins_;
-  std::vector<Move> moves_;
+  std::vector<SlotMove> moves_;
 };
 
 }  // namespace kvrelay

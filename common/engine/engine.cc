@@ -5,6 +5,7 @@
 
 #include "common/base/check.h"
 #include "common/base/status.h"
+#include "common/base/units.h"
 #include "common/engine/edit_plan.h"
 
 namespace kvrelay {
@@ -13,9 +14,18 @@ namespace {
 // Free pages keep their memory for the next request until the engine has been idle this long.
 constexpr std::chrono::seconds kIdleTime(1);
 
+constexpr int kWarmUpTokens = 16;
+
 absl::Status ShuttingDown() { return absl::UnavailableError("the worker is shutting down"); }
 
 }  // namespace
+
+PassLimits EngineOptions::LargestPass(const ModelInfo& model, int page_size) const {
+  const int max_tokens = max_context > 0 ? max_context : model.max_context;
+  return {.num_rows = std::max(kWarmUpTokens, budget.prefill_chunk + budget.max_batch),
+          .num_sequences = budget.max_batch,
+          .num_pages = budget.max_batch * CeilDiv(max_tokens, page_size)};
+}
 
 Engine::Engine(Model& model, KvStore& store, const EngineOptions& options)
     : model_(model),
@@ -29,6 +39,7 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options)
       cache_(limits_.num_pages, limits_.page_size, options.pool_knobs),
       shelf_(store, mailbox_),
       scheduler_(cache_, shelf_, options.budget),
+      sampler_(model.CreateSampler()),
       batch_(limits_.page_size),
       stats_{.pages = cache_.counts()} {}
 
@@ -90,7 +101,7 @@ void Engine::Close() {
 }
 
 absl::Status Engine::WarmUp() {
-  constexpr int kWarmUpTokens = 16;
+  model_.Record(store_);
   const std::vector<Token> tokens(std::min(kWarmUpTokens, limits_.max_tokens()), 0);
   Sequence sequence = cache_.Match({});
   std::vector<PageCopy> no_copies;
@@ -101,8 +112,11 @@ absl::Status Engine::WarmUp() {
     const auto known = std::span(tokens).first(sequence.num_tokens());
     batch_.Clear();
     batch_.Add(known.last(num_tokens), num_past, sequence.pages(), /*wants_logits=*/true);
-    const std::span<const float> logits = model_.Forward(batch_, store_, [](int) {});
-    KVRELAY_RETURN_IF_ERROR(sampler_.Sample(logits, {}, {.tokens = known}).status());
+    const SamplingParams params;
+    draws_ = {{.params = &params, .point = {.tokens = known}}};
+    drawn_.resize(1);
+    sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), draws_, drawn_);
+    KVRELAY_RETURN_IF_ERROR(CheckDrawn(0));
   }
   return absl::OkStatus();
 }
@@ -174,23 +188,46 @@ void Engine::Compute(std::span<const StepPlan::Work> work) {
   for (const auto& [track, num_tokens] : work) AddToBatch(*track, num_tokens);
   totals_.num_computed_tokens += std::ssize(batch_.tokens());
 
-  std::span<const float> logits = model_.Forward(batch_, store_, [&](int layer) {
+  const Rows logits = model_.Forward(batch_, store_, [&](int layer) {
     for (const auto& [track, num_tokens] : work) {
       if (track->state != TrackState::kExporting) continue;
       JobOf(*track).OnLayerStored(layer, track->num_computed + num_tokens);
     }
   });
 
-  for (const auto& [track, num_tokens] : work) {
-    const bool catches_up = num_tokens == track->num_missing();
-    const size_t num_logits = catches_up && track->wants_logits ? limits_.vocab_size : 0;
-    // A job may have failed on an earlier track of this batch.
-    if (Job& job = JobOf(*track); !job.has_ended()) {
-      track->Advance(num_tokens);
-      if (catches_up) job.OnCaughtUp(*track, logits.first(num_logits));
-    }
-    logits = logits.subspan(num_logits);
+  const auto has_logits = [](const StepPlan::Work& each) {
+    return each.track->wants_logits && each.num_tokens == each.track->num_missing();
+  };
+  draws_.clear();
+  for (int row = 0; const StepPlan::Work& each : work) {
+    if (has_logits(each)) JobOf(*each.track).AddDraws(*each.track, row++, draws_);
   }
+  drawn_.resize(draws_.size());
+  sampler_->Sample(logits, draws_, drawn_);
+
+  size_t end = 0;
+  for (int row = 0; const StepPlan::Work& each : work) {
+    Job& job = JobOf(*each.track);
+    const size_t first = end;
+    if (has_logits(each)) {
+      while (end < draws_.size() && draws_[end].row == row) ++end;
+      ++row;
+    }
+    if (absl::Status status = first < end ? CheckDrawn(first) : absl::OkStatus(); !status.ok()) {
+      job.Abort(std::move(status));
+    }
+    if (job.has_ended()) continue;  // perhaps on an earlier track of this batch
+    each.track->Advance(each.num_tokens);
+    if (each.track->num_missing() > 0) continue;
+    job.OnCaughtUp(*each.track, std::span(drawn_).subspan(first, end - first));
+  }
+}
+
+absl::Status Engine::CheckDrawn(size_t index) const {
+  if (drawn_[index].token) return absl::OkStatus();
+  return Error(absl::StatusCode::kInternal, "the model's logits at position ",
+               draws_[index].point.tokens.size() - 1,
+               " are not finite; its weights may be damaged");
 }
 
 void Engine::Report() {

@@ -20,6 +20,9 @@ struct EngineOptions {
   int max_jobs = 1024;  // queued or running
   StepBudget budget;
   PoolKnobs pool_knobs;
+
+  // The largest pass that an engine with these options asks of `model`.
+  PassLimits LargestPass(const ModelInfo& model, int page_size) const;
 };
 
 struct EngineStats {
@@ -72,7 +75,6 @@ class Engine final : private JobHost {
   };
 
   Scheduler& scheduler() override { return scheduler_; }
-  Sampler& sampler() override { return sampler_; }
   EngineTotals& totals() override { return totals_; }
   Shelf& shelf() override { return shelf_; }
   PageLoan Lend(std::shared_ptr<Sequence> pages) override {
@@ -86,6 +88,7 @@ class Engine final : private JobHost {
   void Edit(Track& track);
   void AddToBatch(const Track& track, int num_tokens);
   void Compute(std::span<const StepPlan::Work> work);
+  absl::Status CheckDrawn(size_t index) const;
   void Report();
 
   Model& model_;
@@ -97,8 +100,10 @@ class Engine final : private JobHost {
   Mailbox mailbox_;
   Shelf shelf_;
   Scheduler scheduler_;
-  Sampler sampler_;
+  const std::unique_ptr<Sampler> sampler_;
   Batch batch_;
+  std::vector<Draw> draws_;
+  std::vector<Drawn> drawn_;
   EngineTotals totals_;
   JobId last_job_ = 0;
   std::map<JobId, Entry> jobs_;

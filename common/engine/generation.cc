@@ -56,13 +56,25 @@ class Generation final : public Job {
     EndIfComplete(track);
   }
 
-  void OnCaughtUp(Track& track, std::span<const float> logits) override {
-    if (!track.wants_logits) return EndIfComplete(track);
-    if (update_.usage.num_completion_tokens > 0) return Extend(choices_[track.choice], logits);
-    Fork(track);
-    for (Choice& choice : choices_) {
-      if (!has_ended()) Extend(choice, logits);
+  // The first token of every choice comes from the prompt's logits.
+  void AddDraws(const Track& track, int row, std::vector<Draw>& draws) const override {
+    const int num_prompt_tokens = update_.usage.num_prompt_tokens;
+    SamplingPoint point{track.choice, track.tokens,
+                        num_prompt_tokens - request_.num_earlier_output_tokens};
+    if (std::ssize(track.tokens) - num_prompt_tokens < request_.stop.min_tokens) {
+      point.banned = request_.stop.tokens;
     }
+    const int end = is_forked() ? track.choice + 1 : request_.num_choices;
+    for (; point.choice < end; ++point.choice) {
+      draws.push_back({row, &request_.sampling, point, request_.num_logprobs});
+    }
+  }
+
+  void OnCaughtUp(Track& track, std::span<Drawn> drawn) override {
+    if (!track.wants_logits) return EndIfComplete(track);
+    if (is_forked()) return Extend(choices_[track.choice], drawn.front());
+    Fork(track);
+    for (Choice& choice : choices_) Extend(choice, drawn[choice.track.choice]);
     Timing& timing = update_.timing;
     timing.first_token = Elapsed();
     timing.prefill = timing.first_token - timing.queue - timing.transfer;
@@ -99,6 +111,7 @@ class Generation final : public Job {
     ChoiceWriter writer;
   };
 
+  bool is_forked() const { return update_.usage.num_completion_tokens > 0; }
   Duration Elapsed() const { return Clock::now() - request_.arrival; }
 
   void AddChoice(Track track) {
@@ -167,26 +180,16 @@ class Generation final : public Job {
     }
   }
 
-  // Samples, counts and stops: the one path that every token takes.
-  void Extend(Choice& choice, std::span<const float> logits) {
+  // Counts and stops: the one path that every token takes.
+  void Extend(Choice& choice, Drawn& drawn) {
     Track& track = choice.track;
     const int num_prompt_tokens = update_.usage.num_prompt_tokens;
-    SamplingPoint point{track.choice, track.tokens,
-                        num_prompt_tokens - request_.num_earlier_output_tokens};
-    if (std::ssize(track.tokens) - num_prompt_tokens < request_.stop.min_tokens) {
-      point.banned = request_.stop.tokens;
-    }
-    const absl::StatusOr<Token> token = host_->sampler().Sample(logits, request_.sampling, point);
-    if (!token.ok()) return Abort(token.status());
-
-    track.tokens.push_back(*token);
+    track.tokens.push_back(*drawn.token);
     ++update_.usage.num_completion_tokens;
     ++host_->totals().num_generated_tokens;
 
-    ChoiceStep& step = update_.steps.emplace_back(ChoiceStep{track.choice, *token});
-    if (request_.num_logprobs) {
-      step.logprobs = ComputeLogprobs(logits, *token, *request_.num_logprobs);
-    }
+    ChoiceStep& step = update_.steps.emplace_back(ChoiceStep{track.choice, *drawn.token});
+    step.logprobs = std::move(drawn.logprobs);
     step.finish_reason =
         choice.writer.Append(std::span(track.tokens).subspan(num_prompt_tokens), step.text);
     if (step.finish_reason == FinishReason::kNone && !request_.finish_early.stop_requested())

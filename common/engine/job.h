@@ -8,8 +8,8 @@
 
 #include "common/engine/limits.h"
 #include "common/engine/page_loan.h"
-#include "common/engine/sampler.h"
 #include "common/engine/scheduler.h"
+#include "kernels/sampler.h"
 
 namespace kvrelay {
 
@@ -31,7 +31,6 @@ class JobHost {
  public:
   virtual const EngineLimits& limits() const = 0;
   virtual Scheduler& scheduler() = 0;
-  virtual Sampler& sampler() = 0;
   virtual EngineTotals& totals() = 0;
   virtual Shelf& shelf() = 0;
   virtual PageLoan Lend(std::shared_ptr<Sequence> pages) = 0;
@@ -58,8 +57,11 @@ class Job {
   // In mid-step: `layer` now holds the KV of the track's first `num_tokens` tokens.
   virtual void OnLayerStored(int /*layer*/, int /*num_tokens*/) {}
 
-  // The KV has caught up with the tokens. `logits` is empty unless the track wants them.
-  virtual void OnCaughtUp(Track& track, std::span<const float> logits) = 0;
+  // A track that wants logits has them in `row`. Adds the draws to be made from them.
+  virtual void AddDraws(const Track& /*track*/, int /*row*/, std::vector<Draw>& /*draws*/) const {}
+
+  // The KV has caught up with the tokens. `drawn` has a token for each of the track's draws.
+  virtual void OnCaughtUp(Track& track, std::span<Drawn> drawn) = 0;
 
   // The track's `edit` has been applied to its KV and its provenance. It must leave the scheduler.
   virtual void OnEdited(Track& /*track*/) {}

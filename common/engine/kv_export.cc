@@ -49,7 +49,7 @@ class KvExport::ExportJob final : public Job {
     });
   }
 
-  void OnCaughtUp(Track&, std::span<const float>) override { End(absl::OkStatus()); }
+  void OnCaughtUp(Track&, std::span<Drawn>) override { End(absl::OkStatus()); }
 
   void Abort(absl::Status status) override {
     if (!has_ended()) End(std::move(status));

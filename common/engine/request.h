@@ -17,20 +17,9 @@
 #include "common/engine/kv_edit.h"
 #include "common/engine/page_loan.h"
 #include "common/engine/snapshot.h"
+#include "kernels/sampler.h"
 
 namespace kvrelay {
-
-struct SamplingParams {
-  float temperature = 1;
-  float top_p = 1;
-  int top_k = 0;
-  float min_p = 0;
-  float repetition_penalty = 1;
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  std::vector<std::pair<Token, float>> logit_bias;
-  uint64_t seed = 0;
-};
 
 struct StopParams {
   int max_tokens = std::numeric_limits<int>::max();
@@ -80,16 +69,6 @@ struct GenerationRequest {
 };
 
 enum class FinishReason { kNone, kStop, kLength };
-
-struct TokenLogprob {
-  Token token;
-  float logprob;
-};
-
-struct Logprobs {
-  TokenLogprob sampled;
-  std::vector<TokenLogprob> top;
-};
 
 // What one more token added to a choice.
 struct ChoiceStep {

@@ -24,7 +24,7 @@ class Reservation final : public Job {
   }
 
   void OnAdmitted(Track& track) override { End(host_->Lend(track.kv)); }
-  void OnCaughtUp(Track&, std::span<const float>) override {}
+  void OnCaughtUp(Track&, std::span<Drawn>) override {}
 
   void Abort(absl::Status status) override {
     if (!has_ended_) End(std::move(status));

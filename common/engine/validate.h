@@ -13,7 +13,6 @@
 namespace kvrelay {
 
 inline constexpr int kMaxChoices = 128;
-inline constexpr int kMaxLogprobs = 20;
 inline constexpr int kMaxStops = 256;  // of each kind
 inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopSequenceTokens = 64;

@@ -1,6 +1,6 @@
 kvrelay_library(model
   SOURCES architectures.cc batch.cc checkpoint.cc config.cc decoder.cc fingerprint.cc load.cc
-          mapped_file.cc rope.cc safetensors.cc settings.cc weight_cache.cc weights.cc
+          mapped_file.cc model.cc rope.cc safetensors.cc settings.cc weight_cache.cc weights.cc
   DEPS kvrelay_base kvrelay_kernels absl::function_ref)
 target_link_libraries(kvrelay_model PRIVATE absl::cleanup OpenSSL::Crypto PkgConfig::xxhash)
 

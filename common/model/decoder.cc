@@ -9,6 +9,9 @@
 namespace kvrelay {
 namespace {
 
+// A larger step takes so long that launching its ops one by one costs nothing.
+constexpr int kMaxRecordedRows = 128;
+
 // Device memory for activations of one width, which grows on demand and is then reused.
 class Scratch {
  public:
@@ -75,13 +78,67 @@ class Decoder final : public Model {
 
   const ModelInfo& info() const override { return info_; }
 
-  std::span<const float> Forward(const Batch& batch, KvStore& store,
-                                 absl::FunctionRef<void(int layer)> on_layer_stored) override {
-    if (batch.tokens().empty()) return {};
+  void Reserve(const PassLimits& limits) override {
+    for (Scratch* scratch : {&hidden_, &normalized_, &qkv_, &attended_, &mlp_}) {
+      scratch->Get(limits.num_rows);
+    }
+    logits_.Get(limits.num_sequences);
+    attention_->Reserve(limits);
+    backend_.Reserve(limits);
+    limits_ = limits;
+  }
+
+  void Record(KvStore& store) override {
+    recordings_.clear();
+    recorded_store_ = &store;
+    Batch batch(store.geometry().page_size);
+    const int32_t zero[] = {0};
+    while (limits_ &&
+           std::ssize(recordings_) < std::min(limits_->num_sequences, kMaxRecordedRows)) {
+      batch.Add(/*tokens=*/zero, /*num_past=*/0, /*pages=*/zero, /*wants_logits=*/true);
+      const PagedBatch paged = batch.paged();
+      attention_->Plan(paged, store);
+      const Rows hidden = hidden_.Get(std::ssize(batch.tokens()));
+      recordings_.push_back(
+          backend_.Record([&] { RunLayers(hidden, batch.logit_rows(), [](int) {}); }));
+      backend_.Finish();
+    }
+  }
+
+  Rows Forward(const Batch& batch, KvStore& store,
+               absl::FunctionRef<void(int layer)> on_layer_stored) override {
+    const int num_rows = std::ssize(batch.tokens()), num_logits = std::ssize(batch.logit_rows());
+    if (num_rows == 0) return {};
+    KVRELAY_CHECK(!limits_ ||
+                  (num_rows <= limits_->num_rows && num_logits <= limits_->num_sequences));
     const PagedBatch paged = batch.paged();
     attention_->Plan(paged, store);
-    Rows hidden = Inputs(batch);
+    const Rows hidden = Inputs(batch);
 
+    // If every row has logits, each is a sequence of its own.
+    const bool replays = num_logits == num_rows && &store == recorded_store_ &&
+                         num_rows <= std::ssize(recordings_) && recordings_[num_rows - 1];
+    replays ? recordings_[num_rows - 1]->Replay()
+            : RunLayers(hidden, batch.logit_rows(), on_layer_stored);
+    backend_.Finish();
+    for (int layer = 0; replays && layer < config_.num_layers; ++layer) on_layer_stored(layer);
+    return num_logits > 0 ? logits_.Get(num_logits) : Rows{};
+  }
+
+  std::unique_ptr<Sampler> CreateSampler() override {
+    return backend_.CreateSampler(config_.vocab_size);
+  }
+
+  std::span<const float> Download(Rows logits) override { return backend_.Download(logits); }
+
+  std::span<const float> Embed(std::span<const Token> tokens) override {
+    return tokens.empty() ? std::span<const float>() : Download(LookUp(tokens, embedded_));
+  }
+
+ private:
+  // Leaves the logits in `logits_`.
+  void RunLayers(Rows hidden, std::span<const int32_t> logit_rows,
+                 absl::FunctionRef<void(int layer)> on_layer_stored) {
     for (int index = 0; index < config_.num_layers; ++index) {
       const LayerWeights& layer = weights_.layers[index];
       const Rows qkv = ProjectQkv(layer, hidden);
@@ -90,40 +147,34 @@ class Decoder final : public Model {
 
       // From here on, the last layer feeds nothing but the logits.
       const bool is_last = index == config_.num_layers - 1;
-      if (is_last && batch.logit_rows().empty()) return {};
+      if (is_last && logit_rows.empty()) return;
       Rows attended = attended_.Get(hidden.num_rows);
       attention_->Attend(index, config_.windows[index], Queries(qkv), attended);
       if (is_last) {
-        hidden = KeepRows(hidden, batch.logit_rows());
-        attended = KeepRows(attended, batch.logit_rows());
+        hidden = KeepRows(hidden, logit_rows);
+        attended = KeepRows(attended, logit_rows);
       }
-      Apply(layer.attention_out, attended, WriteMode::kAdd, hidden);
+      const Linear out = LinearOf(layer.attention_out);
+      backend_.MatMul(attended, out.weights, out.bias, WriteMode::kAdd, hidden);
       AddMlp(layer, hidden);
     }
-    return Logits(hidden);
+    const Matrix& head = weights_.head ? *weights_.head : *weights_.token_embedding;
+    Project(weights_.final_norm, hidden, {head}, logits_);
   }
 
-  std::span<const float> Embed(std::span<const Token> tokens) override {
-    return tokens.empty() ? std::span<const float>() : backend_.Download(LookUp(tokens));
-  }
-
- private:
-  Rows LookUp(std::span<const Token> tokens) {
-    const Rows hidden = hidden_.Get(static_cast<int>(tokens.size()));
+  Rows LookUp(std::span<const Token> tokens, Scratch& scratch) {
+    const Rows rows = scratch.Get(static_cast<int>(tokens.size()));
     KVRELAY_CHECK(AllBelow(tokens, config_.vocab_size));
-    backend_.Embed(*weights_.token_embedding, tokens, WriteMode::kOverwrite, hidden);
-    return hidden;
+    backend_.Embed(*weights_.token_embedding, tokens, WriteMode::kOverwrite, rows);
+    return rows;
   }
 
   Rows Inputs(const Batch& batch) {
-    const Rows hidden = LookUp(batch.tokens());
-    if (const std::span<const int32_t> rows = batch.embedded_rows(); !rows.empty()) {
-      const std::unique_ptr<Buffer> buffer = backend_.Upload(batch.embeddings());
-      const Rows given{buffer->data(), static_cast<int>(rows.size()), hidden.num_cols,
-                       hidden.num_cols};
-      for (int32_t i = 0; i < given.num_rows; ++i) {
-        backend_.SelectRows(given, {&i, 1}, {hidden.row(rows[i]), 1, hidden.num_cols});
-      }
+    const Rows hidden = LookUp(batch.tokens(), hidden_);
+    std::span<const float> given = batch.embeddings();
+    for (const int32_t row : batch.embedded_rows()) {
+      backend_.Write(given.first(hidden.num_cols), hidden.row(row));
+      given = given.subspan(hidden.num_cols);
     }
     if (weights_.position_embedding) {
       const std::span<const int32_t> positions = batch.paged().positions;
@@ -134,8 +185,7 @@ class Decoder final : public Model {
   }
 
   Rows ProjectQkv(const LayerWeights& layer, Rows hidden) {
-    const Rows qkv = qkv_.Get(hidden.num_rows);
-    Apply(layer.qkv, Normalized(layer.attention_norm, hidden), WriteMode::kOverwrite, qkv);
+    const Rows qkv = Project(layer.attention_norm, hidden, LinearOf(layer.qkv), qkv_);
     if (config_.qk_norm) {
       backend_.Normalize(NormOf(layer.query_norm), Queries(qkv), Queries(qkv));
       backend_.Normalize(NormOf(layer.key_norm), Keys(qkv), Keys(qkv));
@@ -144,21 +194,11 @@ class Decoder final : public Model {
   }
 
   void AddMlp(const LayerWeights& layer, Rows hidden) {
-    const Rows wide = mlp_.Get(hidden.num_rows);
-    Apply(layer.mlp_in, Normalized(layer.mlp_norm, hidden), WriteMode::kOverwrite, wide);
+    const Rows wide = Project(layer.mlp_norm, hidden, LinearOf(layer.mlp_in), mlp_);
     const int size = config_.mlp_size;
-    const Rows activated = wide.Columns(0, size);
-    backend_.Activate(config_.activation, activated,
-                      config_.gated_mlp ? wide.Columns(size, size) : Rows{});
-    Apply(layer.mlp_out, activated, WriteMode::kAdd, hidden);
-  }
-
-  std::span<const float> Logits(Rows hidden) {
-    const Matrix& head = weights_.head ? *weights_.head : *weights_.token_embedding;
-    const Rows logits = logits_.Get(hidden.num_rows);
-    backend_.MatMul(Normalized(weights_.final_norm, hidden), head, nullptr, WriteMode::kOverwrite,
-                    logits);
-    return backend_.Download(logits);
+    backend_.ActivateAndMatMul(config_.activation, wide.Columns(0, size),
+                               config_.gated_mlp ? wide.Columns(size, size) : Rows{},
+                               LinearOf(layer.mlp_out), WriteMode::kAdd, hidden);
   }
 
   // Moves the rows at the ascending `indices` to the front.
@@ -168,15 +208,15 @@ class Decoder final : public Model {
     return kept;
   }
 
-  // Valid until the next call.
-  Rows Normalized(const NormWeights& norm, Rows hidden) {
-    const Rows out = normalized_.Get(hidden.num_rows);
-    backend_.Normalize(NormOf(norm), hidden, out);
+  Rows Project(const NormWeights& norm, Rows hidden, const Linear& linear, Scratch& scratch) {
+    const Rows out = scratch.Get(hidden.num_rows);
+    backend_.NormalizeAndMatMul(NormOf(norm), hidden, normalized_.Get(hidden.num_rows), linear,
+                                out);
     return out;
   }
 
-  void Apply(const LinearWeights& linear, Rows x, WriteMode mode, Rows out) {
-    backend_.MatMul(x, *linear.matrix, DataOrNull(linear.bias), mode, out);
+  static Linear LinearOf(const LinearWeights& linear) {
+    return {*linear.matrix, DataOrNull(linear.bias)};
   }
 
   Norm NormOf(const NormWeights& norm) const {
@@ -199,6 +239,11 @@ class Decoder final : public Model {
   Scratch attended_{backend_, config_.query_size()};
   Scratch mlp_{backend_, weights_.layers[0].mlp_in.matrix->num_rows()};
   Scratch logits_{backend_, config_.vocab_size};
+  Scratch embedded_{backend_, config_.hidden_size};  // for Embed(), as the others must stay put
+
+  std::optional<PassLimits> limits_;
+  const KvStore* recorded_store_ = nullptr;
+  std::vector<std::unique_ptr<Recording>> recordings_;  // [sequences - 1] of decode steps
 };
 
 }  // namespace

@@ -69,13 +69,25 @@ class Model {
 
   virtual const ModelInfo& info() const = 0;
 
-  // Writes the KV of the batch's tokens to `store`, calling `on_layer_stored` as soon as each
-  // layer's is there. Returns logits [batch.logit_rows().size(), vocab_size], valid until the next
-  // call. Work that only unwanted logits would need is skipped.
-  virtual std::span<const float> Forward(const Batch& batch, KvStore& store,
-                                         absl::FunctionRef<void(int layer)> on_layer_stored) = 0;
+  // For a device on which a pass should neither allocate nor launch op by op. Reserve() takes all
+  // the memory for passes within `limits`; no batch may then be larger. After it, Record() makes
+  // decode steps over `store` quicker. Both throw as a Backend does.
+  virtual void Reserve(const PassLimits& /*limits*/) {}
+  virtual void Record(KvStore& /*store*/) {}
 
-  // The input embeddings [tokens.size(), hidden_size], valid until the next call of either method.
+  // Writes the KV of the batch's tokens to `store`, calling `on_layer_stored` as soon as each
+  // layer's can be gathered, and returns when the device is done. The result is the logits
+  // [batch.logit_rows().size(), vocab_size] in device memory, valid until the next call. Work that
+  // only unwanted logits would need is skipped.
+  virtual Rows Forward(const Batch& batch, KvStore& store,
+                       absl::FunctionRef<void(int layer)> on_layer_stored) = 0;
+
+  // Two ways to use those logits. The defaults suit a model on the host.
+  virtual std::unique_ptr<Sampler> CreateSampler();
+  // Valid until the next call of any method.
+  virtual std::span<const float> Download(Rows logits);
+
+  // The input embeddings [tokens.size(), hidden_size], valid until the next call of any method.
   virtual std::span<const float> Embed(std::span<const Token> tokens) = 0;
 };
 

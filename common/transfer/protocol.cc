@@ -10,6 +10,14 @@
 #include "common/rpc/convert.h"
 
 namespace kvrelay {
+namespace {
+
+absl::Status Damaged(const v1::KvChunk& chunk, const std::string& how) {
+  return Error(absl::StatusCode::kDataLoss, "the chunk of layer ", chunk.layer(), " at position ",
+               chunk.first_position(), how);
+}
+
+}  // namespace
 
 absl::Status CheckFingerprints(const Fingerprint& prefill, const Fingerprint& decode) {
   const std::string differences = DescribeDifferences(prefill, "prefill", decode, "decode");
@@ -80,24 +88,44 @@ v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_d
   return header;
 }
 
-absl::Status ChunkSink::Take(const v1::KvChunk& chunk, DType wire_dtype) {
-  const KvGeometry& geometry = pages_.store().geometry();
+absl::StatusOr<KvSlots> ChunkSink::PlaceOf(const v1::KvChunk& chunk,
+                                           std::span<const int> cursors) const {
   const int layer = chunk.layer(), first = chunk.first_position(), count = chunk.num_tokens();
-  const auto damaged = [&](const std::string& how) {
-    return Error(absl::StatusCode::kDataLoss, "the chunk of layer ", layer, " at position ", first,
-                 how);
-  };
-  if (layer < 0 || layer >= geometry.num_layers || first != cursors_[layer] || count < 1 ||
+  if (layer < 0 || layer >= std::ssize(cursors) || first != cursors[layer] || count < 1 ||
       count > end_ - first) {
-    return damaged(Cat(" with ", count, " tokens is out of place"));
+    return Damaged(chunk, Cat(" with ", count, " tokens is out of place"));
   }
-  if (std::ssize(chunk.payload()) != count * geometry.SlotBytes(wire_dtype)) {
-    return damaged(" has the wrong size");
+  return pages_.Slots(layer, first, count);
+}
+
+absl::Status ChunkSink::Take(const v1::KvChunk& chunk, DType wire_dtype) {
+  const KvGeometry& geometry = store().geometry();
+  KVRELAY_ASSIGN_OR_RETURN(const KvSlots slots, PlaceOf(chunk, cursors_));
+  if (std::ssize(chunk.payload()) != slots.count * geometry.SlotBytes(wire_dtype)) {
+    return Damaged(chunk, " has the wrong size");
   }
   KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry.num_heads));
-  pages_.store().Scatter(pages_.Slots(layer, first, count), wire_dtype, chunk.payload().data());
-  cursors_[layer] += count;
+  store().Scatter(slots, wire_dtype, chunk.payload().data());
+  NoteWritten({&slots, 1});
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<KvSlots>> ChunkSink::Place(
+    const google::protobuf::RepeatedPtrField<v1::KvChunk>& headers) const {
+  std::vector<int> cursors = cursors_;
+  std::vector<KvSlots> chunks;
+  for (const v1::KvChunk& header : headers) {
+    if (header.first_head() != 0 || header.num_heads() != store().geometry().num_heads) {
+      return Damaged(header, " has other heads than the model");
+    }
+    KVRELAY_ASSIGN_OR_RETURN(chunks.emplace_back(), PlaceOf(header, cursors));
+    cursors[header.layer()] += header.num_tokens();
+  }
+  return chunks;
+}
+
+void ChunkSink::NoteWritten(std::span<const KvSlots> chunks) {
+  for (const KvSlots& chunk : chunks) cursors_[chunk.layer] += chunk.count;
 }
 
 }  // namespace kvrelay

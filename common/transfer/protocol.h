@@ -53,11 +53,20 @@ class ChunkSink {
   // Verifies the chunk's place, shape and checksum, and only then writes it.
   absl::Status Take(const v1::KvChunk& chunk, DType wire_dtype);
 
+  // For chunks whose payloads come another way: where they go if each is in its place, and that
+  // they have been written there.
+  absl::StatusOr<std::vector<KvSlots>> Place(
+      const google::protobuf::RepeatedPtrField<v1::KvChunk>& headers) const;
+  void NoteWritten(std::span<const KvSlots> chunks);
+  KvStore& store() const { return pages_.store(); }
+
   // A position has arrived when every layer of it has.
   int num_whole() const { return std::ranges::min(cursors_); }
   bool is_complete() const { return num_whole() == end_; }
 
  private:
+  absl::StatusOr<KvSlots> PlaceOf(const v1::KvChunk& chunk, std::span<const int> cursors) const;
+
   const PageLoan& pages_;
   const int end_;
   std::vector<int> cursors_;  // [num_layers] the next position to arrive

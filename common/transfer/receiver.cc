@@ -6,6 +6,7 @@
 #include "common/base/status.h"
 #include "common/kv/kv_block.h"
 #include "common/rpc/convert.h"
+#include "common/transfer/link_receiver.h"
 #include "common/transfer/protocol.h"
 
 namespace kvrelay {
@@ -27,7 +28,7 @@ class Receiver {
         sink_(import.pages, {import.first_position, static_cast<int>(import.tokens.size())}) {}
 
   ReceiveResult Run() {
-    const std::stop_callback cancel(import_.stop, [this] { transport_.Cancel(); });
+    HeedStop();
     result_.import.status = Converse();
     result_.import.num_tokens = sink_.num_whole() - import_.first_position;
     return result_;
@@ -47,6 +48,10 @@ class Receiver {
     while (!sink_.is_complete()) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       may_upload_ = false;
+      if (message_.has_link_offer()) {
+        KVRELAY_RETURN_IF_ERROR(TakeOffer());
+        continue;
+      }
       KVRELAY_RETURN_IF_ERROR(sink_.Take(message_.chunk(), wire_dtype_));
       result_.import.size_bytes += std::ssize(message_.chunk().payload());
     }
@@ -56,6 +61,19 @@ class Receiver {
     // Lets the peer close the call, so that it does not see a hand-off that worked as cancelled.
     transport_.Receive(message_, Clock::now() + options_.stall_timeout).IgnoreError();
     return absl::OkStatus();
+  }
+
+  void HeedStop() {
+    on_stop_.emplace(import_.stop, [this] { transport_.Cancel(); });
+  }
+
+  // A posted transfer cannot be cancelled, so a stop has to wait: it would cost the link.
+  absl::Status TakeOffer() {
+    on_stop_.reset();
+    const absl::Status status =
+        links_->Take(message_.link_offer(), wire_dtype_, sink_, result_.import.size_bytes);
+    HeedStop();
+    return Explain(status);
   }
 
   absl::Status SendOpen() {
@@ -70,6 +88,7 @@ class Receiver {
         Smaller(geometry_, geometry_.dtype, options_.wire_dtype.value_or(geometry_.dtype))));
     open.set_heartbeat_ms(std::max(1.0, ToMillis(options_.stall_timeout) / kHeartbeatsPerStall));
     if (import_.offers_history) open.set_history_dtype(ToProto(geometry_.dtype));
+    if (options_.links) *open.mutable_link_end() = options_.links->end();
     if (const Provenance& provenance = import_.provenance; !provenance.is_derived()) {
       v1::PrefillDeparture& departure = *open.mutable_departure();
       departure.set_derived_tokens(std::min(provenance.num_derived, open.tokens_size()));
@@ -120,13 +139,14 @@ class Receiver {
   }
 
   // Receives the next message that is not a heartbeat or a call for the history. It must be of
-  // this kind.
+  // this kind, or an offer in place of a chunk.
   absl::Status Expect(Response::KindCase kind) {
     TimePoint give_up = Clock::now() + options_.queue_timeout;
     while (true) {
       KVRELAY_RETURN_IF_ERROR(
           Explain(transport_.Receive(message_, Clock::now() + options_.stall_timeout)));
       if (message_.kind_case() == kind) return absl::OkStatus();
+      if (message_.has_link_offer() && links_ && kind == Response::kChunk) return absl::OkStatus();
       if (message_.has_need_history() && std::exchange(may_upload_, false)) {
         KVRELAY_RETURN_IF_ERROR(UploadHistory(message_.need_history().first_position()));
         give_up = Clock::now() + options_.queue_timeout;
@@ -161,6 +181,10 @@ class Receiver {
     result_.boot_id = hello.boot_id();
     result_.numerics_id = hello.numerics_id();
     result_.import.is_converted = hello.cache_dtype() != ToProto(geometry_.dtype);
+    if (options_.links && options_.links->Suits(hello.link_end())) {
+      links_.emplace(*options_.links, transport_, hello.link_end().worker_id(),
+                     options_.stall_timeout);
+    }
     return absl::OkStatus();
   }
 
@@ -175,6 +199,8 @@ class Receiver {
   bool may_upload_ = false;
   Response message_;  // its payload is the staging buffer
   ReceiveResult result_;
+  std::optional<LinkReceiver> links_;
+  std::optional<std::stop_callback<std::function<void()>>> on_stop_;
 };
 
 }  // namespace

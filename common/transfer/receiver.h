@@ -9,6 +9,8 @@
 
 namespace kvrelay {
 
+class LinkHub;
+
 struct ReceiverOptions {
   // Two deadlines, since a busy peer is not a broken one.
   // The first: without any message. A live peer sends heartbeats while it queues and computes.
@@ -17,6 +19,7 @@ struct ReceiverOptions {
   Duration queue_timeout = std::chrono::seconds(120);
   // Chunks come in this type, at a loss of precision, if it is smaller than both workers' caches'.
   std::optional<DType> wire_dtype;
+  LinkHub* links = nullptr;
 };
 
 struct ReceiveResult {

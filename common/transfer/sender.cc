@@ -7,6 +7,7 @@
 #include "common/engine/kv_export.h"
 #include "common/engine/validate.h"
 #include "common/rpc/convert.h"
+#include "common/transfer/link_sender.h"
 #include "common/transfer/protocol.h"
 
 namespace kvrelay {
@@ -16,6 +17,7 @@ constexpr int kDefaultHeartbeatMillis = 1000;
 constexpr int kMinHeartbeatMillis = 10;
 // One being gathered, one on the wire, and one that the transport has yet to let go of.
 constexpr int kStagingBuffers = 3;
+constexpr size_t kMaxParcelChunks = 256;
 
 absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
   if (open.protocol_version() < kProtocolVersion) {
@@ -108,11 +110,16 @@ class Sender {
     }
     slot_bytes_ = geometry.SlotBytes(wire_dtype_);
     max_chunk_tokens_ = std::max<int64_t>(1, options_.chunk_bytes / slot_bytes_);
-    staging_.emplace(kStagingBuffers, max_chunk_tokens_ * slot_bytes_);
     heartbeat_ = std::chrono::milliseconds(
         open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
                                  : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
     cursors_.assign(geometry.num_layers, open.first_position());
+    if (options_.links && options_.links->Suits(open.link_end())) {
+      // This side is silent meanwhile, and the caller bears that for a few heartbeats.
+      const Duration timeout = std::min(options_.stall_timeout, 2 * heartbeat_);
+      links_.emplace(*options_.links, transport_, open.link_end().worker_id(), timeout,
+                     options_.stall_timeout);
+    }
     return absl::OkStatus();
   }
 
@@ -122,6 +129,7 @@ class Sender {
     hello.set_boot_id(options_.boot_id);
     hello.set_numerics_id(options_.numerics_id);
     hello.set_cache_dtype(ToProto(engine_.geometry().dtype));
+    if (options_.links) *hello.mutable_link_end() = options_.links->end();
     KVRELAY_RETURN_IF_ERROR(SendMessage());
     *message_.mutable_manifest() = MakeManifest(
         engine_.model_info().fingerprint, engine_.geometry(), wire_dtype_, tokens, provenance);
@@ -135,8 +143,8 @@ class Sender {
       if (std::exchange(progress.needs_history, false)) {
         KVRELAY_RETURN_IF_ERROR(ReceiveHistory(source.pages(), progress.num_cached_tokens));
         source.Resume();
-      } else if (const std::optional<int> layer = NextLayer(progress.num_ready)) {
-        KVRELAY_RETURN_IF_ERROR(SendChunk(source.pages(), *layer, progress.num_ready[*layer]));
+      } else if (NextLayer(progress.num_ready)) {
+        KVRELAY_RETURN_IF_ERROR(SendNext(source.pages(), progress.num_ready));
       } else if (progress.outcome) {
         return SendEnd(progress);
       } else if (Clock::now() >= next_heartbeat_) {
@@ -170,18 +178,48 @@ class Sender {
     return next;
   }
 
-  absl::Status SendChunk(const PageLoan& pages, int layer, int num_ready) {
-    int& cursor = cursors_[layer];
-    const int count = ChunkTokens(cursor, num_ready, max_chunk_tokens_);
-    KVRELAY_ASSIGN_OR_RETURN(Staged payload,
-                             staging_->Take(count * slot_bytes_, Deadline(), hung_up_));
-    const v1::KvChunk header =
-        GatherChunk(pages.store(), pages.Slots(layer, cursor, count), wire_dtype_, payload);
+  // Advances the cursors over as many chunks as can go at once.
+  std::vector<KvSlots> NextChunks(const PageLoan& pages, std::span<const int> num_ready) {
+    std::vector<KvSlots> chunks;
+    int64_t room = 0;
+    while (const std::optional<int> layer = NextLayer(num_ready)) {
+      int& cursor = cursors_[*layer];
+      const int count = ChunkTokens(cursor, num_ready[*layer], max_chunk_tokens_);
+      room += Parcel::RoomFor(count * slot_bytes_);
+      if (!chunks.empty() &&
+          (!links_ || room > Parcel::kCapacityBytes || chunks.size() == kMaxParcelChunks))
+        break;
+      chunks.push_back(pages.Slots(*layer, cursor, count));
+      cursor += count;
+    }
+    return chunks;
+  }
+
+  absl::Status SendNext(const PageLoan& pages, std::span<const int> num_ready) {
+    const std::vector<KvSlots> chunks = NextChunks(pages, num_ready);
+    bool has_arrived = false;
+    if (links_) {
+      KVRELAY_ASSIGN_OR_RETURN(has_arrived, links_->Send(pages.store(), chunks, wire_dtype_));
+    }
+    for (const KvSlots& chunk : chunks) {
+      const int64_t size_bytes = chunk.count * slot_bytes_;
+      if (has_arrived) {
+        options_.links->totals().size_bytes += size_bytes;
+      } else {
+        KVRELAY_RETURN_IF_ERROR(SendChunk(pages.store(), chunk));
+      }
+      result_.size_bytes += size_bytes;
+    }
     next_heartbeat_ = Clock::now() + heartbeat_;
-    KVRELAY_RETURN_IF_ERROR(transport_.SendChunk(header, std::move(payload), Deadline()));
-    cursor += count;
-    result_.size_bytes += count * slot_bytes_;
     return absl::OkStatus();
+  }
+
+  absl::Status SendChunk(const KvStore& store, const KvSlots& chunk) {
+    if (!staging_) staging_.emplace(kStagingBuffers, max_chunk_tokens_ * slot_bytes_, &store);
+    KVRELAY_ASSIGN_OR_RETURN(Staged payload,
+                             staging_->Take(chunk.count * slot_bytes_, Deadline(), hung_up_));
+    const v1::KvChunk header = GatherChunk(store, chunk, wire_dtype_, payload);
+    return transport_.SendChunk(header, std::move(payload), Deadline());
   }
 
   absl::Status SendEnd(const ExportProgress& progress) {
@@ -210,6 +248,7 @@ class Sender {
   int64_t slot_bytes_ = 0;
   int max_chunk_tokens_ = 0;
   std::optional<StagingRing> staging_;
+  std::optional<LinkSender> links_;
   Duration heartbeat_{};
   TimePoint next_heartbeat_;
   std::vector<int> cursors_;  // [num_layers] the next position to send

@@ -11,6 +11,8 @@
 
 namespace kvrelay {
 
+class LinkHub;
+
 struct SenderOptions {
   std::string boot_id;
   std::string numerics_id;
@@ -18,6 +20,7 @@ struct SenderOptions {
   Duration stall_timeout{};
   // The largest payload, unless one token of one layer is larger.
   int64_t chunk_bytes = 1 << 20;
+  LinkHub* links = nullptr;
 };
 
 struct SendResult {

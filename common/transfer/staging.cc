@@ -12,17 +12,17 @@ struct StagingRing::Shared {
   std::mutex mutex;
   std::condition_variable_any returned;
   // Null until first used. The last to return is the next to go, while it is still in cache.
-  std::vector<std::unique_ptr<char[]>> free;
+  std::vector<std::shared_ptr<char>> free;
 
-  void Return(char* buffer) {
+  void Return(std::shared_ptr<char> buffer) {
     const std::lock_guard lock(mutex);
-    free.emplace_back(buffer);
+    free.push_back(std::move(buffer));
     returned.notify_one();
   }
 };
 
-StagingRing::StagingRing(int num_buffers, int64_t buffer_bytes)
-    : buffer_bytes_(buffer_bytes), shared_(std::make_shared<Shared>()) {
+StagingRing::StagingRing(int num_buffers, int64_t buffer_bytes, const KvStore* store)
+    : buffer_bytes_(buffer_bytes), store_(store), shared_(std::make_shared<Shared>()) {
   shared_->free.resize(num_buffers);
 }
 
@@ -34,12 +34,14 @@ absl::StatusOr<Staged> StagingRing::Take(int64_t size_bytes, TimePoint deadline,
     return stop.stop_requested() ? absl::CancelledError("the caller cancelled")
                                  : absl::DeadlineExceededError("the peer did not read in time");
   }
-  std::unique_ptr<char[]> buffer = std::move(shared_->free.back());
+  std::shared_ptr<char> buffer = std::move(shared_->free.back());
   shared_->free.pop_back();
   lock.unlock();
 
-  if (!buffer) buffer = std::make_unique_for_overwrite<char[]>(buffer_bytes_);
-  return Staged{{buffer.release(), [shared = shared_](char* data) { shared->Return(data); }},
+  if (!buffer && store_) buffer = store_->LendStaging(buffer_bytes_);
+  if (!buffer) buffer = {new char[buffer_bytes_], std::default_delete<char[]>()};
+  return Staged{{buffer.get(),
+                 [shared = shared_, buffer](char*) mutable { shared->Return(std::move(buffer)); }},
                 size_bytes};
 }
 

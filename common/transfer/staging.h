@@ -8,6 +8,7 @@
 #include <stop_token>
 
 #include "common/base/clock.h"
+#include "kernels/kv_store.h"
 
 namespace kvrelay {
 
@@ -23,7 +24,8 @@ struct Staged {
 // A fixed number of equal buffers, each allocated when it is first needed. Thread-safe.
 class StagingRing {
  public:
-  StagingRing(int num_buffers, int64_t buffer_bytes);
+  // The buffers are those that `store` lends, for as long as it has any.
+  StagingRing(int num_buffers, int64_t buffer_bytes, const KvStore* store = nullptr);
 
   // The first `size_bytes` of a buffer that nobody holds, with unspecified contents. Waits for one
   // until `deadline`, or until `stop` fires.
@@ -33,6 +35,7 @@ class StagingRing {
   struct Shared;
 
   const int64_t buffer_bytes_;
+  const KvStore* const store_;
   const std::shared_ptr<Shared> shared_;
 };
 

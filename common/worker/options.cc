@@ -18,6 +18,19 @@ absl::StatusOr<Device> ParseDevice(const std::string& text) {
   return InvalidArgument("\"", text, "\" is not one of auto, cpu, cuda, cuda:N");
 }
 
+absl::StatusOr<MemoryLimit> ParseMemoryLimit(const std::string& text) {
+  if (!text.ends_with('%')) {
+    KVRELAY_ASSIGN_OR_RETURN(const int64_t size_bytes, ParseBytes(text));
+    return MemoryLimit{size_bytes};
+  }
+  double percent = 0;
+  if (absl::SimpleAtod(text.substr(0, text.size() - 1), &percent) && percent > 0 &&
+      percent <= 100) {
+    return MemoryLimit{.share = percent / 100};
+  }
+  return InvalidArgument("\"", text, "\" is not a share above 0% and up to 100%");
+}
+
 }  // namespace
 
 Address WorkerOptions::HttpAddress() const {
@@ -46,9 +59,12 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  "A second listener for /health and /metrics"),
       ParsedFlag("device", "auto|cpu|cuda[:N]", o.device, ParseDevice,
                  "Where the model runs (default auto: GPU 0 if it works)"),
-      ParsedFlag("gpu-memory", "SIZE", o.gpu_memory_bytes, ParseBytes,
+      ParsedFlag("gpu-memory", "SIZE|N%", o.gpu_memory, ParseMemoryLimit,
                  "The most of a GPU's memory to use (default all that is free)"),
-      ChoiceFlag("transport", {"auto", "grpc"}, "How KV moves"),
+      ChoiceFlag("transport", {"auto", "grpc", "nccl"},
+                 "How KV moves; auto is NCCL between GPUs that pass a probe",
+                 [&o](int index) { o.transport = static_cast<Transport>(index); }),
+      IntFlag("max-links", o.max_links, 1, 1024, "Peers with an NCCL communicator at one time"),
       ChoiceFlag("weights", {"auto", "int8", "int4"}, "How weights are held; auto is as stored",
                  [&o](int index) { o.load.weights = static_cast<WeightFormat>(index); }),
       ParsedFlag("weight-cache", "FOLDER|off", o.load.cache_folder, folder_or_off,

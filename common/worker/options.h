@@ -22,6 +22,14 @@ struct Device {
   int index = 0;
 };
 
+enum class Transport { kAuto, kGrpc, kNccl };
+
+// A number of bytes, or a share of the device's.
+struct MemoryLimit {
+  std::optional<int64_t> size_bytes;
+  double share = 1;
+};
+
 // What both workers are configured with. WorkerFlags() describes each field.
 struct WorkerOptions {
   std::string model;
@@ -35,7 +43,9 @@ struct WorkerOptions {
   int num_threads = resources.num_cpus;
   std::string cpu_target;
   Device device;
-  std::optional<int64_t> gpu_memory_bytes;
+  MemoryLimit gpu_memory;
+  Transport transport = Transport::kAuto;
+  int max_links = 8;
 
   DType kv_dtype = DType::kF16;
   std::optional<int64_t> kv_memory_bytes;

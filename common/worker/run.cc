@@ -46,7 +46,11 @@ class StatusRoutes {
     if (path != "/health" && path != "/metrics") return {404, "try /health or /metrics\n"};
     const std::lock_guard lock(mutex_);
     if (!worker_) return {503, "not serving\n"};
-    if (path == "/health") return {200, "ok\n"};
+    if (path == "/health") {
+      const absl::Status health = worker_->Health();
+      return health.ok() ? HttpResponse{200, "ok\n"}
+                         : HttpResponse{503, Cat(health.message(), "\n")};
+    }
     return {200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"};
   }
 
@@ -90,6 +94,10 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   }
   LogInfo("shutting down");
   routes.set_worker(nullptr);
+  if (const absl::Status health = worker->Health(); !health.ok()) {
+    LogError(health.message());
+    _exit(1);
+  }
   return absl::OkStatus();
 }
 

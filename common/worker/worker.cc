@@ -1,54 +1,15 @@
 #include "common/worker/worker.h"
 
-#include <algorithm>
 #include <new>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/base/version.h"
+#include "common/transfer/link_hub.h"
+#include "common/worker/links.h"
+#include "common/worker/memory.h"
 
 namespace kvrelay {
-namespace {
-
-constexpr int64_t kMaxPages = 1 << 26;
-
-// On a GPU the pool takes all that is free and allowed, but for a tenth for activations.
-absl::StatusOr<int64_t> DevicePoolBytes(const WorkerOptions& options, const ModelInfo& model,
-                                        int64_t free_bytes) {
-  if (options.gpu_memory_bytes) {
-    free_bytes = std::clamp<int64_t>(*options.gpu_memory_bytes - model.weight_bytes, 0, free_bytes);
-  }
-  const int64_t size_bytes = options.kv_memory_bytes.value_or(free_bytes / 10 * 9);
-  if (size_bytes <= free_bytes && free_bytes > 0) return size_bytes;
-  return InvalidArgument(
-      "the weights leave ", FormatBytes(free_bytes),
-      " of the GPU's memory, or of --gpu-memory, for the KV pool; lower --kv-memory");
-}
-
-}  // namespace
-
-absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
-                               const OwnMemory* device) {
-  const int64_t page_bytes = model.Geometry(options.page_size, options.kv_dtype).PageBytes();
-  // A quarter leaves room for a second worker on the same machine, and for all else that they need.
-  const int64_t spare_bytes =
-      std::max<int64_t>(0, options.resources.memory_bytes - model.weight_bytes);
-  int64_t size_bytes = options.kv_memory_bytes.value_or(spare_bytes / 4);
-  if (device) {
-    KVRELAY_ASSIGN_OR_RETURN(size_bytes, DevicePoolBytes(options, model, device->FreeBytes()));
-  }
-  int64_t num_pages = std::min(size_bytes / page_bytes, kMaxPages);
-  if (num_pages == 0) {
-    return InvalidArgument("a KV pool of ", FormatBytes(size_bytes), " holds no page of ",
-                           FormatBytes(page_bytes), "; raise --kv-memory or the memory limit");
-  }
-  if (!options.kv_memory_bytes) {
-    const int64_t num_full_batch_pages =
-        options.engine.budget.max_batch * CeilDiv(model.max_context, options.page_size);
-    num_pages = std::min(num_pages, num_full_batch_pages);
-  }
-  return num_pages;
-}
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
@@ -57,15 +18,24 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
     return InvalidArgument("--max-context ", options.engine.max_context,
                            " is beyond the model's own limit of ", model.info().max_context);
   }
-  const auto* const device = dynamic_cast<const OwnMemory*>(&backend);
-  KVRELAY_ASSIGN_OR_RETURN(const int num_pages, SizeKvPool(options, model.info(), device));
-  std::unique_ptr<Worker> worker;
   try {
-    worker.reset(new Worker(options, backend, model, num_pages));
+    return Build(options, backend, model, make_role);
   } catch (const std::bad_alloc&) {
-    return Error(absl::StatusCode::kResourceExhausted, "cannot reserve a KV pool of ", num_pages,
-                 " pages; lower --kv-memory");
+    return absl::ResourceExhaustedError(
+        "cannot reserve the KV pool and the activations; lower --kv-memory, --max-batch or "
+        "--prefill-chunk");
   }
+}
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& options,
+                                                      Backend& backend, Model& model,
+                                                      const RoleFactory& make_role) {
+  Accelerator* const device = backend.accelerator();
+  if (device) model.Reserve(options.engine.LargestPass(model.info(), options.page_size));
+  KVRELAY_ASSIGN_OR_RETURN(
+      const int num_pages,
+      SizeKvPool(options, model.info(), device ? std::optional(device->memory()) : std::nullopt));
+  std::unique_ptr<Worker> worker(new Worker(options, backend, model, num_pages));
   Engine& engine = worker->engine_;
   const int64_t pool_bytes = num_pages * engine.geometry().PageBytes();
   LogInfo("KV pool: ", FormatBytes(pool_bytes), " of ", NameOf(options.kv_dtype), " in ", num_pages,
@@ -76,10 +46,11 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
   }
 
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
+  KVRELAY_ASSIGN_OR_RETURN(worker->links_, OpenLinks(options, device));
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
-  KVRELAY_ASSIGN_OR_RETURN(worker->role_,
-                           make_role({engine, worker->options_, worker->numerics_id_}));
+  KVRELAY_ASSIGN_OR_RETURN(worker->role_, make_role({engine, worker->options_, worker->numerics_id_,
+                                                     worker->links_.get()}));
   KVRELAY_ASSIGN_OR_RETURN(worker->server_,
                            GrpcServer::Start(options.listen, worker->role_->services()));
   return worker;
@@ -95,9 +66,23 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, int
 
 Worker::~Worker() { engine_.Close(); }
 
+absl::Status Worker::Health() const {
+  if (!links_ || !links_->is_stuck()) return absl::OkStatus();
+  return absl::InternalError("a call of NCCL has not returned; restart the worker");
+}
+
 std::string Worker::Metrics() const {
   const EngineStats now = stats();
-  return RenderMetrics(now, role_->Counters(now));
+  std::vector<Counter> counters = role_->Counters(now);
+  if (links_) {
+    const LinkTotals& totals = links_->totals();
+    counters.push_back(
+        {"nccl_links", "NCCL communicators that passed their probe.", totals.num_made});
+    counters.push_back(
+        {"nccl_failures", "NCCL communicators aborted after a failure.", totals.num_failed});
+    counters.push_back({"nccl_bytes", "KV payload that arrived over NCCL.", totals.size_bytes});
+  }
+  return RenderMetrics(now, counters);
 }
 
 }  // namespace kvrelay

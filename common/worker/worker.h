@@ -13,9 +13,10 @@
 #include "common/worker/metrics.h"
 #include "common/worker/options.h"
 #include "kernels/backend.h"
-#include "kernels/own_memory.h"
 
 namespace kvrelay {
+
+class LinkHub;
 
 // What makes a worker a prefill or a decode worker. Its destructor waits for its transfers.
 class Role {
@@ -31,14 +32,10 @@ struct RoleContext {
   Engine& engine;
   const WorkerOptions& options;
   const std::string& numerics_id;
+  LinkHub* links = nullptr;  // null if KV moves over gRPC alone
 };
 
 using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
-
-// The pages of a pool: as --kv-memory says or, without it, as the memory of `device` allows or, if
-// that is null, the container's.
-absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
-                               const OwnMemory* device = nullptr);
 
 // A KV pool, an engine on a thread of its own, and a role served over gRPC. Thread-safe.
 class Worker {
@@ -52,9 +49,14 @@ class Worker {
 
   const Address& address() const { return server_->address(); }
   EngineStats stats() const { return engine_.stats(); }
+  // Fails if only a restart will help. The destructor would then never return.
+  absl::Status Health() const;
   std::string Metrics() const;
 
  private:
+  static absl::StatusOr<std::unique_ptr<Worker>> Build(const WorkerOptions& options,
+                                                       Backend& backend, Model& model,
+                                                       const RoleFactory& make_role);
   Worker(const WorkerOptions& options, Backend& backend, Model& model, int num_pages);
 
   // In the order in which each needs those before it.
@@ -62,6 +64,7 @@ class Worker {
   const std::string numerics_id_;
   const std::unique_ptr<KvStore> store_;
   Engine engine_;
+  std::unique_ptr<LinkHub> links_;
   std::jthread engine_thread_;
   std::unique_ptr<Role> role_;
   std::unique_ptr<GrpcServer> server_;

@@ -4,16 +4,27 @@ if(NOT KVRELAY_HAS_CUDA)
 endif()
 
 # tests/cuda compiles the same sources with g++.
-set(sources cuda_attention.cc cuda_backend.cc cuda_kv_store.cc cuda_matmul.cc cublas.cc runtime.cc
-            attention_split.cu attention_tiles.cu kv_kernels.cu matrix_kernels.cu row_kernels.cu)
+set(sources
+  ceilings.cc cublas.cc cuda_attention.cc cuda_backend.cc cuda_kv_store.cc cuda_matmul.cc
+  cuda_parcel.cc cuda_sampler.cc devices.cc graph.cc pinned_pool.cc runtime.cc shared_library.cc
+  survey.cc attention_plain.cu attention_split.cu attention_tiles.cu byte_kernels.cu kv_kernels.cu
+  matrix_kernels.cu row_kernels.cu sampling_kernel.cu)
+if(NCCL_INCLUDE_DIR)
+  list(APPEND sources nccl_links.cc)
+else()
+  list(APPEND sources nccl_absent.cc)
+endif()
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY KVRELAY_CUDA_SOURCES ${sources})
 
 kvrelay_library(cuda SOURCES ${sources} DEPS kvrelay_kernels)
 target_link_libraries(kvrelay_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+if(NCCL_INCLUDE_DIR)
+  target_include_directories(kvrelay_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+endif()
 set(nvcc_flags --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
 if(KVRELAY_WERROR)
-  list(APPEND nvcc_flags -Werror=all-warnings)
+  list(APPEND nvcc_flags -Werror=all-warnings -Xptxas=--warning-as-error)
 endif()
 target_compile_options(kvrelay_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
 target_compile_definitions(kvrelay_cuda PRIVATE KVRELAY_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")

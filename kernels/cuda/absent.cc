@@ -2,11 +2,14 @@
 #include "kernels/cuda/cuda_backend.h"
 
 namespace kvrelay {
+namespace {
 
-CudaBackendResult CreateCudaBackend(int /*device*/) {
-  return {.problem = "this build has no CUDA back end; build it where nvcc is on the path"};
-}
+constexpr char kAbsence[] = "this build has no CUDA back end; build it where nvcc is on the path";
 
+}  // namespace
+
+CudaBackendResult CreateCudaBackend(int /*device*/) { return {.problem = kAbsence}; }
 bool HasCudaBackend() { return false; }
+CudaSurvey SurveyCuda() { return {.runtime = {kAbsence}}; }
 
 }  // namespace kvrelay

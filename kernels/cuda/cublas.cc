@@ -1,10 +1,11 @@
 #include "kernels/cuda/cublas.h"
 
 #include <cublas_v2.h>
-#include <dlfcn.h>
 
+#include <algorithm>
 #include <stdexcept>
-#include <string>
+
+#include "kernels/cuda/shared_library.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -17,40 +18,20 @@ using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation
                               cudaDataType, int, const void*, void*, cudaDataType, int,
                               cublasComputeType_t, cublasGemmAlgo_t);
 
-class Library {
- public:
+struct Library {
   static const Library& Get() {
     static const Library library;
     return library;
   }
 
- private:
-  static void* Open() {
-    if (dlsym(RTLD_DEFAULT, "cublasCreate_v2") != nullptr) return RTLD_DEFAULT;
-    const std::string name = "libcublas.so." + std::to_string(CUBLAS_VER_MAJOR);
-    for (const std::string& path : {name, KVRELAY_CUDA_LIBRARY_DIR "/" + name}) {
-      if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
-    }
-    throw std::runtime_error("cannot load " + name + "; add its folder to LD_LIBRARY_PATH");
-  }
-
-  template <typename Function>
-  Function* Find(const char* name) const {
-    if (void* symbol = dlsym(library_, name)) return reinterpret_cast<Function*>(symbol);
-    throw std::runtime_error(std::string("cuBLAS lacks ") + name);
-  }
-
-  void* const library_ = Open();
-
- public:
-#define KVRELAY_FUNCTION(member, name) decltype(name)* const member = Find<decltype(name)>(#name)
-  KVRELAY_FUNCTION(create, cublasCreate_v2);
-  KVRELAY_FUNCTION(destroy, cublasDestroy_v2);
-  KVRELAY_FUNCTION(set_stream, cublasSetStream_v2);
-  KVRELAY_FUNCTION(set_workspace, cublasSetWorkspace_v2);
-  KVRELAY_FUNCTION(set_math_mode, cublasSetMathMode);
-#undef KVRELAY_FUNCTION
-  GemmEx* const gemm = Find<GemmEx>("cublasGemmEx");
+  const SharedLibrary file{"libcublas.so." + std::to_string(CUBLAS_VER_MAJOR), "cublasCreate_v2"};
+  KVRELAY_IMPORT(get_property, cublasGetProperty);
+  KVRELAY_IMPORT(create, cublasCreate_v2);
+  KVRELAY_IMPORT(destroy, cublasDestroy_v2);
+  KVRELAY_IMPORT(set_stream, cublasSetStream_v2);
+  KVRELAY_IMPORT(set_workspace, cublasSetWorkspace_v2);
+  KVRELAY_IMPORT(set_math_mode, cublasSetMathMode);
+  GemmEx* const gemm = file.Find<GemmEx>("cublasGemmEx");
 };
 
 void Check(cublasStatus_t status, const char* what) {
@@ -61,7 +42,18 @@ void Check(cublasStatus_t status, const char* what) {
 
 }  // namespace
 
-Cublas::Cublas(const Stream& stream) : stream_(stream), workspace_(kWorkspaceBytes) {
+std::string Cublas::Version() {
+  std::string version;
+  for (const libraryPropertyType part : {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL}) {
+    int number = 0;
+    Check(Library::Get().get_property(part, &number), "tell its version");
+    version += (version.empty() ? "" : ".") + std::to_string(number);
+  }
+  return version;
+}
+
+Cublas::Cublas(const Stream& stream)
+    : stream_(stream), workspace_(Memory::OnDevice(kWorkspaceBytes, stream)) {
   const Library& library = Library::Get();
   Check(library.create(&handle_), "start");
   // In this order, since setting the stream discards the workspace.
@@ -73,8 +65,9 @@ Cublas::Cublas(const Stream& stream) : stream_(stream), workspace_(kWorkspaceByt
 
 Cublas::~Cublas() { Library::Get().destroy(handle_); }
 
-void Cublas::Multiply(const void* x, const void* weights, DType dtype, int depth, bool adds,
+void Cublas::Multiply(const TypedRows& x, const TypedRows& weights, int depth, bool adds,
                       Rows out) const {
+  const DType dtype = x.dtype;
   const cudaDataType type = dtype == DType::kF32   ? CUDA_R_32F
                             : dtype == DType::kF16 ? CUDA_R_16F
                                                    : CUDA_R_16BF;
@@ -82,7 +75,8 @@ void Cublas::Multiply(const void* x, const void* weights, DType dtype, int depth
   stream_.Bind();
   // cuBLAS is column-major, so it is asked for the transpose: weights · xᵀ.
   Check(Library::Get().gemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, out.num_cols, out.num_rows, depth,
-                            &one, weights, type, depth, x, type, depth, &kept, out.data, CUDA_R_32F,
+                            &one, weights.data, type, static_cast<int>(weights.stride), x.data,
+                            type, static_cast<int>(x.stride), &kept, out.data, CUDA_R_32F,
                             static_cast<int>(std::max<int64_t>(out.stride, out.num_cols)),
                             CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
         "multiply");

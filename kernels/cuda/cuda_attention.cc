@@ -1,5 +1,6 @@
 #include "kernels/cuda/cuda_attention.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -9,45 +10,54 @@
 namespace kvrelay::cuda {
 namespace {
 
-constexpr int kMinStretchSlots = 64;
 constexpr int kBlocksPerProcessor = 4;
+constexpr int kMaxSplits = 32;
 
+// What the kernels are given depends on the numbers of rows alone. All else is in lists on the
+// device, so a recorded step follows whatever plan came last.
 class CudaAttention final : public Attention {
  public:
-  CudaAttention(AttentionSpec spec, const Stream& stream, int num_processors)
+  CudaAttention(AttentionSpec spec, const Stream& stream, Uploader& uploader, int num_processors)
       : spec_(std::move(spec)),
         stream_(stream),
-        num_processors_(num_processors),
-        rope_{frequencies_.Send<float>(spec_.rope_frequencies, stream),
-              static_cast<int>(spec_.rope_frequencies.size()), spec_.rope_magnitude,
-              spec_.rope_exact_from} {}
+        uploader_(uploader),
+        num_wanted_blocks_(kBlocksPerProcessor * num_processors) {}
+
+  void Reserve(const PassLimits& limits) override {
+    const int64_t num_rows = limits.num_rows;
+    device_pages_.Fix<PageId>(limits.num_pages);
+    device_rows_.Fix<RowPlace>(num_rows);
+    device_singles_.Fix<int32_t>(num_rows);
+    device_tiles_.Fix<QueryTile>(limits.num_sequences + num_rows * group_size() / kTileQueries);
+    partials_.Fix<float>(
+        PartialsFor(std::max<int64_t>(num_rows, num_wanted_blocks_ / spec_.num_kv_heads)));
+    turns_.Fix<float>(2 * num_rows * rope_.num_frequencies);
+  }
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CudaKvStore&>(store);
-    const int longest = Divide(batch);
-    view_ = {.pages = sent_pages_.Send(batch.kv_indices, stream_),
-             .rows = sent_rows_.Send<RowPlace>(rows_, stream_),
+    Divide(batch);
+    store_->BeginPass(written_pages_);
+    view_ = {.pages = uploader_.Send(batch.kv_indices, device_pages_),
+             .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
              .num_heads = spec_.num_heads,
              .score_scale = spec_.score_scale};
-    device_singles_ = sent_singles_.Send<int32_t>(singles_, stream_);
-    device_tiles_ = sent_tiles_.Send<QueryTile>(tiles_, stream_);
+    planned_tiles_ = uploader_.Send<QueryTile>(tiles_, device_tiles_);
 
     // Sequences are cut only as far as it takes to fill the device.
     const int num_singles = std::ssize(singles_), num_rows = std::ssize(rows_);
-    const int wanted =
-        kBlocksPerProcessor * num_processors_ / std::max(1, num_singles * spec_.num_kv_heads);
-    num_splits_ =
-        std::max(1, std::min(wanted, (longest + kMinStretchSlots - 1) / kMinStretchSlots));
-    partials_.Reserve(sizeof(float) * SplitScratchFloats(num_singles, spec_.num_heads,
-                                                         spec_.head_dim, num_splits_));
-    turns_.Reserve(sizeof(float) * 2 * rope_.num_frequencies * num_rows);
-    LaunchRopeTurns(rope_, view_.rows, num_rows, turns_.data<float>(), stream_);
+    const int num_splits = std::clamp(
+        num_wanted_blocks_ / std::max(1, num_singles * spec_.num_kv_heads), 1, kMaxSplits);
+    planned_singles_ = {uploader_.Send<int32_t>(singles_, device_singles_), num_singles, num_splits,
+                        partials_.Get<float>(PartialsFor(int64_t{num_singles} * num_splits))};
+    planned_turns_ = turns_.Get<float>(int64_t{2} * num_rows * rope_.num_frequencies);
+    LaunchRopeTurns(rope_, view_.rows, num_rows, planned_turns_, stream_);
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
     view_.kv = store_->Layer(layer);
     view_.queries = qkv;
-    LaunchRotateAndStore(view_, turns_.data<float>(), rope_.num_frequencies, stream_);
+    LaunchRotateAndStore(view_, planned_turns_, rope_.num_frequencies, stream_);
     store_->MarkWritten(layer);
   }
 
@@ -56,68 +66,80 @@ class CudaAttention final : public Attention {
     view_.window = window;
     view_.queries = queries;
     view_.out = out;
-    LaunchTiledAttention(view_, device_tiles_, std::ssize(tiles_), stream_);
-    LaunchSplitAttention(view_, device_singles_, std::ssize(singles_), num_splits_,
-                         partials_.data<float>(), stream_);
+    LaunchTiledAttention(view_, planned_tiles_, std::ssize(tiles_), stream_);
+    LaunchSplitAttention(view_, planned_singles_, stream_);
   }
 
  private:
-  // Gives each row to a tile or to the list of single rows. Returns the longest sequence in that
-  // list.
-  int Divide(const PagedBatch& batch) {
-    const KvGeometry& geometry = store_->geometry();
-    const int group_size = spec_.num_heads / spec_.num_kv_heads;
+  int group_size() const { return spec_.num_heads / spec_.num_kv_heads; }
+
+  int64_t PartialsFor(int64_t num_stretches) const {
+    return num_stretches * spec_.num_heads * PartialFloats(spec_.head_dim);
+  }
+
+  // Gives each row to a tile or to the list of single rows.
+  void Divide(const PagedBatch& batch) {
+    const int page_size = store_->geometry().page_size;
+    const bool may_tile = FitsTensorCores(spec_.head_dim, store_->geometry().dtype);
     rows_.clear();
     singles_.clear();
     tiles_.clear();
-    int longest = 0;
+    written_pages_.clear();
     for (size_t s = 0; s < batch.kv_last_page_len.size(); ++s) {
-      const int first = batch.qo_indptr[s], end = batch.qo_indptr[s + 1];
-      const int length = (batch.kv_indptr[s + 1] - batch.kv_indptr[s] - 1) * geometry.page_size +
-                         batch.kv_last_page_len[s];
-      const bool is_tiled = end - first > 1 && HasTiledAttention(spec_.head_dim, geometry.dtype);
-      for (int row = first; row < end; ++row) {
-        rows_.push_back({batch.kv_indptr[s], length - (end - row), batch.positions[row]});
-        if (!is_tiled) singles_.push_back(row);
+      const int first = batch.qo_indptr[s], count = batch.qo_indptr[s + 1] - first;
+      const int first_page = batch.kv_indptr[s], end_page = batch.kv_indptr[s + 1];
+      const int num_past =
+          (end_page - first_page - 1) * page_size + batch.kv_last_page_len[s] - count;
+      for (int page = first_page + num_past / page_size; page < end_page; ++page) {
+        written_pages_.push_back(batch.kv_indices[page]);
       }
-      const int num_tiled = is_tiled ? (end - first) * group_size : 0;
+      const bool is_tiled = may_tile && count > 1;
+      for (int i = 0; i < count; ++i) {
+        rows_.push_back({first_page, num_past + i, batch.positions[first + i]});
+        if (!is_tiled) singles_.push_back(first + i);
+      }
+      const int num_tiled = is_tiled ? count * group_size() : 0;
       for (int query = 0; query < num_tiled; query += kTileQueries) {
         tiles_.push_back({first, query, std::min(kTileQueries, num_tiled - query)});
       }
-      if (!is_tiled) longest = std::max(longest, length);
     }
-    return longest;
   }
 
   const AttentionSpec spec_;
   const Stream& stream_;
-  const int num_processors_;
-  DeviceList frequencies_;
-  const RopeView rope_;
+  Uploader& uploader_;
+  const int num_wanted_blocks_;
+  Scratch frequencies_{stream_};
+  const RopeView rope_ =
+      RopeView::Of(spec_, uploader_.Send<float>(spec_.rope_frequencies, frequencies_));
 
-  CudaKvStore* store_ = nullptr;
   std::vector<RowPlace> rows_;
   std::vector<int32_t> singles_;
   std::vector<QueryTile> tiles_;
-  DeviceList sent_pages_, sent_rows_, sent_singles_, sent_tiles_;
-  const int32_t* device_singles_ = nullptr;
-  const QueryTile* device_tiles_ = nullptr;
+  std::vector<PageId> written_pages_;
+  Scratch device_pages_{stream_};
+  Scratch device_rows_{stream_};
+  Scratch device_singles_{stream_};
+  Scratch device_tiles_{stream_};
+  Scratch partials_{stream_};
+  Scratch turns_{stream_};
+
+  CudaKvStore* store_ = nullptr;
   AttentionView view_;
-  int num_splits_ = 1;
-  DeviceMemory partials_;
-  DeviceMemory turns_;
+  const QueryTile* planned_tiles_ = nullptr;
+  SingleRows planned_singles_;
+  float* planned_turns_ = nullptr;
 };
 
 }  // namespace
 
 std::unique_ptr<Attention> CreateCudaAttention(const AttentionSpec& spec, const Stream& stream,
-                                               int num_processors) {
+                                               Uploader& uploader, int num_processors) {
   if (spec.head_dim > kMaxHeadDim) {
     throw std::runtime_error("heads of " + std::to_string(spec.head_dim) +
                              " are too large for the CUDA back end; use --device cpu");
   }
-  stream.Bind();
-  return std::make_unique<CudaAttention>(spec, stream, num_processors);
+  return std::make_unique<CudaAttention>(spec, stream, uploader, num_processors);
 }
 
 }  // namespace kvrelay::cuda

@@ -7,8 +7,8 @@
 
 namespace kvrelay::cuda {
 
-// For a CudaKvStore on `stream`, which must outlive it. `num_processors` is the device's.
+// For a CudaKvStore on `stream`. `uploader` is of that stream, and `num_processors` the device's.
 std::unique_ptr<Attention> CreateCudaAttention(const AttentionSpec& spec, const Stream& stream,
-                                               int num_processors);
+                                               Uploader& uploader, int num_processors);
 
 }  // namespace kvrelay::cuda

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "kernels/backend.h"
 
@@ -13,11 +14,27 @@ struct CudaBackendResult {
   std::string problem;               // why not
 };
 
-// The device is used only after a check of every op against the reference. Ops are queued, and
-// Download() waits for them. A failure of the device later on throws std::runtime_error.
+// The device is used only after a check of every op against the reference. A failure of the device
+// later on throws std::runtime_error.
 CudaBackendResult CreateCudaBackend(int device);
 
 // Whether this build has the back end at all.
 bool HasCudaBackend();
+
+// A fact about this machine, or why it could not be had.
+struct Finding {
+  std::string text;
+  bool is_usable = false;
+};
+
+struct CudaSurvey {
+  Finding runtime;
+  Finding driver;
+  Finding cublas;
+  Finding nccl;
+  std::vector<Finding> devices;  // each has had the check
+};
+
+CudaSurvey SurveyCuda();
 
 }  // namespace kvrelay

@@ -1,33 +1,91 @@
 #include "kernels/cuda/cuda_kv_store.h"
 
+#include <algorithm>
 #include <cstring>
-#include <type_traits>
+#include <utility>
+
+#include "kernels/kv_rewrite.h"
 
 namespace kvrelay::cuda {
 namespace {
 
-constexpr int64_t kPieceBytes = 2 << 20;
-constexpr int64_t kScaleAlignment = 16;
+constexpr int64_t kChunkBytes = 1 << 20;  // of a hand-off
+constexpr int64_t kMinStagingBuffers = 3;
+constexpr int64_t kMaxStagingBuffers = 48;
+constexpr int64_t kMaxEditBytes = 64 << 20;
 
-int64_t LargestSlotBytes(const KvGeometry& geometry) {
-  return std::max(geometry.SlotBytes(DType::kF32), geometry.SlotBytes(DType::kInt8));
+// A stretch of bytes that is whole both in a block and on the host.
+struct Part {
+  std::byte* device;
+  int64_t host_offset;
+  int64_t size_bytes;
+};
+
+// Some slots of a gather or a scatter.
+struct Piece {
+  KvSlots slots;
+  SlotBlock block;
+  std::array<Part, 4> parts;  // keys, values, and the scales of each
+};
+
+// As many slots of `all`, from its slot `done` on, as fit `memory`.
+Piece NextPiece(const KvGeometry& geometry, const KvSlots& all, int done, DType dtype,
+                const Memory& memory) {
+  const int64_t capacity = (memory.size_bytes() - kAccessBytes) / geometry.SlotBytes(dtype);
+  const int count = static_cast<int>(std::min<int64_t>(capacity, all.count - done));
+  Piece piece{{all.pages, all.layer, all.first + done, count},
+              SlotBlock::At(memory.data(), geometry, dtype, count)};
+  const int64_t row_bytes = int64_t{geometry.num_heads} * geometry.head_dim * SizeOf(dtype);
+  const int64_t scale_bytes = geometry.num_heads * SizeOfScale(dtype);
+  auto* const scales = reinterpret_cast<std::byte*>(piece.block.heads.scales);
+  for (int64_t half = 0; half < 2; ++half) {
+    const int64_t row = half * all.count + done;
+    piece.parts[half] = {memory.data() + half * count * row_bytes, row * row_bytes,
+                         count * row_bytes};
+    piece.parts[2 + half] = {scales + half * count * scale_bytes,
+                             2 * row_bytes * all.count + row * scale_bytes, count * scale_bytes};
+  }
+  return piece;
+}
+
+std::vector<SlotEdit> SlotEditsOf(const KvRewrite& rewrite) {
+  std::vector<SlotEdit> slots;
+  auto turn = rewrite.turns.begin() + rewrite.num_given;
+  for (const SlotMove& move : rewrite.moves) {
+    for (int i = 0; i < move.count; ++i) {
+      const KeyTurn own = move.turns ? *turn++ : KeyTurn{};
+      slots.push_back({move.from + i, move.to + i, own.from_position, own.to_position});
+    }
+  }
+  return slots;
 }
 
 }  // namespace
 
-CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream& compute)
+CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream& compute,
+                         Uploader& uploader)
     : geometry_(geometry),
       num_pages_(num_pages),
       layer_heads_(int64_t{2} * num_pages * geometry.page_size * geometry.num_heads),
       compute_(compute),
-      transfer_(compute.device()),
-      elements_(geometry.num_layers * layer_heads_ * geometry.head_dim * SizeOf(geometry.dtype)),
-      scales_(geometry.num_layers * layer_heads_ * SizeOfScale(geometry.dtype)),
+      uploader_(uploader),
+      elements_(Memory::OnDevice(
+          geometry.num_layers * layer_heads_ * geometry.head_dim * SizeOf(geometry.dtype),
+          compute)),
+      scales_(Memory::OnDevice(geometry.num_layers * layer_heads_ * SizeOfScale(geometry.dtype),
+                               compute)),
+      edit_scratch_(Memory::OnDevice(
+          std::clamp(elements_.size_bytes() / 32, kChunkBytes, kMaxEditBytes), compute)),
+      staging_(static_cast<int>(std::clamp(elements_.size_bytes() / kChunkBytes, kMinStagingBuffers,
+                                           kMaxStagingBuffers)),
+               kChunkBytes, compute),
       written_(geometry.num_layers),
-      piece_slots_(
-          static_cast<int>(std::max<int64_t>(1, kPieceBytes / LargestSlotBytes(geometry)))),
-      host_block_(piece_slots_ * LargestSlotBytes(geometry) + kScaleAlignment),
-      device_block_(host_block_.size_bytes()) {}
+      block_(Memory::OnDevice(std::max({kChunkBytes, geometry.SlotBytes(DType::kF32),
+                                        geometry.SlotBytes(DType::kInt8)}) +
+                                  kAccessBytes,
+                              compute)),
+      bounce_(Memory::Pinned(block_.size_bytes(), compute)),
+      side_(compute.device(), kChunkBytes) {}
 
 KvLayer CudaKvStore::Layer(int layer) const {
   const int64_t first = layer * layer_heads_;
@@ -39,71 +97,123 @@ KvLayer CudaKvStore::Layer(int layer) const {
       geometry_.page_size};
 }
 
-void CudaKvStore::CopyPage(PageId from, PageId to) {
-  LaunchCopyPage(Layer(0), geometry_.num_layers, num_pages_, from, to, compute_);
-  copied_.Record(compute_);
+void CudaKvStore::BeginPass(std::span<const PageId> written_pages) {
+  scattered_.HoldUp(compute_);
+  const std::lock_guard lock(pass_mutex_);
+  pass_pages_.assign(written_pages.begin(), written_pages.end());
+  std::ranges::sort(pass_pages_);
 }
 
-template <class Byte>
-void CudaKvStore::Exchange(const KvSlots& slots, DType dtype, Byte* host) const {
-  constexpr bool kGathers = !std::is_const_v<Byte>;
-  const int64_t row_bytes = int64_t{geometry_.num_heads} * geometry_.head_dim * SizeOf(dtype);
-  const int64_t scale_bytes = geometry_.num_heads * SizeOfScale(dtype);
-  for (int done = 0; done < slots.count; done += piece_slots_) {
-    const int count = std::min(piece_slots_, slots.count - done), first = slots.first + done;
-    const int64_t scales_offset =
-        (2 * count * row_bytes + kScaleAlignment - 1) / kScaleAlignment * kScaleAlignment;
-    const int64_t size_bytes = scales_offset + 2 * count * scale_bytes;
-    const auto move = [&](Byte* outside, int64_t offset, int64_t slot_bytes) {
-      for (int half = 0; half < 2; ++half) {
-        Byte* const theirs = outside + (int64_t{half} * slots.count + done) * slot_bytes;
-        std::byte* const ours = host_block_.data() + offset + half * count * slot_bytes;
-        if constexpr (kGathers) {
-          std::memcpy(theirs, ours, count * slot_bytes);
-        } else {
-          std::memcpy(ours, theirs, count * slot_bytes);
-        }
-      }
-    };
-    const auto move_block = [&] {
-      move(host, 0, row_bytes);
-      move(host + 2 * slots.count * row_bytes, scales_offset, scale_bytes);
-    };
+void CudaKvStore::MarkWritten(int layer) {
+  // Nobody hears of a replay's layers before it has finished.
+  if (!compute_.is_recording()) written_[layer].Record(compute_);
+}
 
-    const int first_page = first / geometry_.page_size,
-              last_page = (first + count - 1) / geometry_.page_size;
-    const PageId* pages =
-        pages_.Send(slots.pages.subspan(first_page, last_page + 1 - first_page), transfer_);
-    const Heads block{device_block_.data(),
-                      reinterpret_cast<float*>(device_block_.data() + scales_offset), dtype,
-                      geometry_.head_dim};
-    if (!kGathers) {
-      move_block();
-      transfer_.Copy(device_block_.data(), host_block_.data(), size_bytes, cudaMemcpyHostToDevice);
-    }
-    LaunchExchange(Layer(slots.layer), pages, first % geometry_.page_size, count, block, kGathers,
-                   transfer_);
-    if (kGathers)
-      transfer_.Copy(host_block_.data(), device_block_.data(), size_bytes, cudaMemcpyDeviceToHost);
-    transfer_.Wait();
-    if (kGathers) move_block();
+std::span<const PageId> CudaKvStore::PagesOf(const KvSlots& slots) const {
+  const int first = slots.first / geometry_.page_size;
+  return slots.pages.subspan(first,
+                             DivideUp(slots.first + slots.count, geometry_.page_size) - first);
+}
+
+void CudaKvStore::AwaitWritten(const KvSlots& slots) const {
+  std::unique_lock lock(pass_mutex_);
+  const bool is_in_pass = std::ranges::any_of(
+      PagesOf(slots), [&](PageId page) { return std::ranges::binary_search(pass_pages_, page); });
+  lock.unlock();
+  compute_.Bind();
+  if (is_in_pass) written_[slots.layer].Wait();
+}
+
+void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers,
+                           SideStream& side) const {
+  edited_.HoldUp(side.stream);
+  scattered_.HoldUp(side.stream);
+  const int max_count = (SideStream::kMaxPages - 1) * geometry_.page_size;
+  for (int done = 0; done < slots.count; done += max_count) {
+    const KvSlots some{slots.pages, slots.layer, slots.first + done,
+                       std::min(max_count, slots.count - done)};
+    LaunchExchange(
+        {Layer(slots.layer), side.uploader.Send(PagesOf(some), side.pages.data<PageId>()),
+         some.first % geometry_.page_size, some.count, block, done, gathers},
+        side.stream);
   }
 }
 
 void CudaKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
-  const std::lock_guard lock(mutex_);
-  // Not for the whole compute stream, so that a layer can leave while the next is computed.
-  written_[slots.layer].HoldUp(transfer_);
-  copied_.HoldUp(transfer_);
-  Exchange(slots, dtype, static_cast<std::byte*>(host));
+  AwaitWritten(slots);
+  auto* const target = static_cast<std::byte*>(host);
+  const bool is_pinned = staging_.Holds(host);
+  const auto bounced = [&](const Part& part) {
+    return bounce_.data() + (part.device - block_.data());
+  };
+  for (int done = 0; done < slots.count;) {
+    const std::lock_guard lock(side_mutex_);
+    const Piece piece = NextPiece(geometry_, slots, done, dtype, block_);
+    Exchange(piece.slots, piece.block, /*gathers=*/true, side_);
+    for (const Part& part : piece.parts) {
+      side_.stream.Copy(is_pinned ? target + part.host_offset : bounced(part), part.device,
+                        part.size_bytes, cudaMemcpyDeviceToHost);
+    }
+    side_.stream.Wait();
+    for (const Part& part : piece.parts) {
+      if (!is_pinned) std::memcpy(target + part.host_offset, bounced(part), part.size_bytes);
+    }
+    done += piece.slots.count;
+  }
 }
 
 void CudaKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
-  const std::lock_guard lock(mutex_);
-  // Queued work may still use these pages for whoever had them before.
-  computed_.Record(compute_);
-  computed_.HoldUp(transfer_);
-  Exchange(slots, dtype, static_cast<const std::byte*>(host));
+  for (int done = 0; done < slots.count;) {
+    const std::lock_guard lock(side_mutex_);
+    const Piece piece = NextPiece(geometry_, slots, done, dtype, block_);
+    for (const Part& part : piece.parts) {
+      side_.uploader.Send<std::byte>(
+          std::span(static_cast<const std::byte*>(host) + part.host_offset, part.size_bytes),
+          part.device);
+    }
+    Exchange(piece.slots, piece.block, /*gathers=*/false, side_);
+    scattered_.Record(side_.stream);
+    done += piece.slots.count;
+  }
+}
+
+void CudaKvStore::CopyPage(PageId from, PageId to) {
+  scattered_.HoldUp(compute_);
+  LaunchCopyPage(Layer(0), geometry_.num_layers, num_pages_, from, to, compute_);
+  edited_.Record(compute_);
+}
+
+void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
+  const std::vector<SlotEdit> slots = SlotEditsOf(rewrite);
+  const std::span<const float> frequencies = rewrite.attention.rope_frequencies;
+  const int count = std::ssize(slots);
+  const int64_t block_bytes = SlotBlock::Room(geometry_, geometry_.dtype, count);
+  const auto list_bytes = std::span(slots).size_bytes() + frequencies.size_bytes() +
+                          rewrite.old_pages.size_bytes() + rewrite.new_pages.size_bytes();
+  if (block_bytes + static_cast<int64_t>(list_bytes) > edit_scratch_.size_bytes())
+    return KvStore::Rewrite(rewrite);
+
+  std::byte* next = edit_scratch_.data() + block_bytes;
+  const auto send = [&]<typename T>(std::span<const T> list) {
+    return uploader_.Send(list,
+                          reinterpret_cast<T*>(std::exchange(next, next + list.size_bytes())));
+  };
+  EditView edit{.old_pages = send(rewrite.old_pages),
+                .new_pages = send(rewrite.new_pages),
+                .slots = send(std::span(slots)),
+                .block = SlotBlock::At(edit_scratch_.data(), geometry_, geometry_.dtype, count),
+                .rope = RopeView::Of(rewrite.attention, send(frequencies))};
+  scattered_.HoldUp(compute_);
+  for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+    edit.layer = Layer(layer);
+    LaunchEdit(edit, compute_);
+  }
+  edited_.Record(compute_);
+
+  KvRewrite given = rewrite;  // which is on the host anyway
+  given.moves = {};
+  given.turns = rewrite.turns.first(rewrite.num_given);
+  KvStore::Rewrite(given);
 }
 
 }  // namespace kvrelay::cuda

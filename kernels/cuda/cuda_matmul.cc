@@ -1,13 +1,33 @@
 #include "kernels/cuda/cuda_matmul.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace kvrelay::cuda {
 namespace {
 
-// Beyond this many rows, quantised weights are widened a slab at a time, for the tensor cores.
-constexpr int kMaxWeightOnlyRows = 16;
-constexpr int kSlabRows = 4096;
+// For many rows, quantised weights are widened a slab at a time, which a large L2 cache can hold.
+constexpr int64_t kSlabBytes = 32 << 20;
+
+bool IsQuantized(const MatrixView& weights) { return weights.format != WeightFormat::kAsStored; }
+
+// Without the data.
+TypedRows InputsFor(const MatrixView& weights) {
+  const int64_t stride = RoundUp(weights.num_cols, kBlockInputs);
+  return {nullptr, IsQuantized(weights) ? DType::kBF16 : weights.dtype, stride,
+          static_cast<int>(stride - weights.num_cols)};
+}
+
+int64_t RowBytes(const MatrixView& weights) {
+  const TypedRows inputs = InputsFor(weights);
+  return inputs.stride * SizeOf(inputs.dtype);
+}
+
+int SlabRows(const MatrixView& weights) {
+  if (!IsQuantized(weights)) return 0;
+  return static_cast<int>(std::min<int64_t>(
+      weights.num_rows, RoundUp(DivideUp(kSlabBytes, RowBytes(weights)), 8 * kPairOutputs)));
+}
 
 }  // namespace
 
@@ -35,31 +55,43 @@ std::vector<std::byte> StackRows(std::span<const HostMatrix> parts, MatrixView& 
   return bytes;
 }
 
-void MatMulRunner::Run(Rows x, const MatrixView& weights, const float* bias, WriteMode mode,
-                       Rows out) {
-  out = {out.data, x.num_rows, weights.num_rows, out.stride};
+void MatMulRunner::Note(const MatrixView& weights) {
+  max_input_bytes_ = std::max(max_input_bytes_, RowBytes(weights));
+  max_slab_bytes_ = std::max(max_slab_bytes_, SlabRows(weights) * RowBytes(weights));
+}
+
+void MatMulRunner::Reserve(int num_rows) {
+  inputs_.Fix(num_rows * max_input_bytes_);
+  slab_.Fix(max_slab_bytes_);
+}
+
+TypedRows MatMulRunner::Inputs(int num_rows, const MatrixView& weights) {
+  TypedRows inputs = InputsFor(weights);
+  inputs.data = inputs_.Get(num_rows * RowBytes(weights));
+  return inputs;
+}
+
+void MatMulRunner::Multiply(int num_rows, const Linear& linear, WriteMode mode, Rows out) {
+  const MatrixView& weights = ViewOf(linear.weights);
+  out = {out.data, num_rows, weights.num_rows, out.stride};
   if (out.num_rows == 0 || out.num_cols == 0) return;
-  const bool is_quantized = weights.format != WeightFormat::kAsStored;
-  if (is_quantized && x.num_rows <= kMaxWeightOnlyRows) {
-    return LaunchQuantizedProduct(x, weights, bias, mode, out, stream_);
+  const TypedRows x = Inputs(num_rows, weights);
+  if (IsQuantized(weights) && num_rows <= kMaxQuantizedRows) {
+    return LaunchQuantizedProduct(x, weights, linear.bias, mode, out, stream_);
   }
 
-  const DType dtype = is_quantized ? DType::kBF16 : weights.dtype;
-  const int64_t row_bytes = x.num_cols * SizeOf(dtype);
-  stream_.Bind();
-  narrow_x_.Reserve(x.num_rows * row_bytes);
-  LaunchNarrow(x, dtype, narrow_x_.data(), stream_);
-  if (bias != nullptr) LaunchBias(bias, mode, out, stream_);
-  const bool adds = bias != nullptr || mode == WriteMode::kAdd;
-  if (!is_quantized)
-    return cublas_.Multiply(narrow_x_.data(), weights.data, dtype, x.num_cols, adds, out);
-
-  slab_.Reserve(std::min(kSlabRows, weights.num_rows) * row_bytes);
-  for (int first = 0; first < weights.num_rows; first += kSlabRows) {
-    const int count = std::min(kSlabRows, weights.num_rows - first);
-    LaunchDequantize(weights, first, count, slab_.data(), stream_);
-    cublas_.Multiply(narrow_x_.data(), slab_.data(), dtype, x.num_cols, adds,
-                     out.Columns(first, count));
+  if (linear.bias != nullptr) LaunchBias(linear.bias, mode, out, stream_);
+  const bool adds = linear.bias != nullptr || mode == WriteMode::kAdd;
+  if (!IsQuantized(weights)) {
+    const TypedRows rows{const_cast<std::byte*>(weights.data), x.dtype, weights.num_cols};
+    return cublas_.Multiply(x, rows, weights.num_cols, adds, out);
+  }
+  const int slab_rows = SlabRows(weights);
+  const TypedRows slab{slab_.Get(slab_rows * RowBytes(weights)), x.dtype, x.stride};
+  for (int first = 0; first < weights.num_rows; first += slab_rows) {
+    const int count = std::min(slab_rows, weights.num_rows - first);
+    LaunchDequantize(weights, first, count, slab, stream_);
+    cublas_.Multiply(x, slab, weights.num_cols, adds, out.Columns(first, count));
   }
 }
 

@@ -10,7 +10,7 @@ namespace kvrelay::cuda {
 
 class CudaMatrix final : public Matrix {
  public:
-  CudaMatrix(MatrixView shape, DeviceMemory memory) : memory_(std::move(memory)), view_(shape) {
+  CudaMatrix(MatrixView shape, Memory memory) : memory_(std::move(memory)), view_(shape) {
     view_.data = memory_.data();
   }
 
@@ -20,25 +20,37 @@ class CudaMatrix final : public Matrix {
   const MatrixView& view() const { return view_; }
 
  private:
-  DeviceMemory memory_;
+  Memory memory_;
   MatrixView view_;
 };
+
+inline const MatrixView& ViewOf(const Matrix& matrix) {
+  return static_cast<const CudaMatrix&>(matrix).view();
+}
 
 // The rows of `parts`, one after another, in their type or in f32 if they differ. Sets `shape`.
 std::vector<std::byte> StackRows(std::span<const HostMatrix> parts, MatrixView& shape);
 
-// Backend::MatMul(), with its scratch memory.
+// Products, with their scratch memory. One takes two steps: a kernel writes the inputs, in the type
+// that the weights need, and Multiply() reads them.
 class MatMulRunner {
  public:
   explicit MatMulRunner(const Stream& stream) : stream_(stream), cublas_(stream) {}
 
-  void Run(Rows x, const MatrixView& weights, const float* bias, WriteMode mode, Rows out);
+  // Reserve() covers the weights that were noted.
+  void Note(const MatrixView& weights);
+  void Reserve(int num_rows);
+
+  TypedRows Inputs(int num_rows, const MatrixView& weights);
+  void Multiply(int num_rows, const Linear& linear, WriteMode mode, Rows out);
 
  private:
   const Stream& stream_;
   Cublas cublas_;
-  DeviceMemory narrow_x_;
-  DeviceMemory slab_;
+  int64_t max_input_bytes_ = 0;  // of a row
+  int64_t max_slab_bytes_ = 0;
+  Scratch inputs_{stream_};
+  Scratch slab_{stream_};
 };
 
 }  // namespace kvrelay::cuda

@@ -1,6 +1,7 @@
 // Writing KV to pages and reading it out, in any type.
-#include "kernels/cuda/device_math.h"
-#include "kernels/cuda/launches.h"
+#include <numbers>
+
+#include "kernels/cuda/heads.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -8,72 +9,71 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// By `num_threads` threads, of which this is number `thread`.
-__device__ void CopyBytes(const std::byte* from, std::byte* to, int64_t size, int thread,
-                          int num_threads) {
-  if ((reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to) | size) %
-          sizeof(uint4) !=
-      0) {
-    for (int64_t i = thread; i < size; i += num_threads) to[i] = from[i];
-    return;
-  }
-  for (int64_t i = thread; i * sizeof(uint4) < size; i += num_threads) {
-    reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(from)[i];
-  }
+// Whole turns come off in double precision, since a float's angle would be far too coarse.
+__device__ void SetTurn(double angle, float magnitude, float* cosine, int half) {
+  constexpr double kFullTurn = 2 * std::numbers::pi;
+  const auto rest = static_cast<float>(angle - kFullTurn * rint(angle / kFullTurn));
+  cosine[0] = cosf(rest) * magnitude;
+  cosine[half] = sinf(rest) * magnitude;
 }
-
-// By one warp, as KvStore describes. The bits are those of Convert(), KvScaleOf() and QuantizeKv().
-__device__ void CopyHead(const Heads& from, int64_t from_index, const Heads& to, int64_t to_index) {
-  const int dim = from.head_dim;
-  if (from.dtype == to.dtype) {
-    const int64_t size = dim * SizeOf(from.dtype);
-    CopyBytes(from.elements + from_index * size, to.elements + to_index * size, size, Lane(),
-              kWarpSize);
-    if (from.dtype == DType::kInt8 && Lane() == 0) to.scales[to_index] = from.scales[from_index];
-    return;
-  }
-  const float from_scale = from.dtype == DType::kInt8 ? from.scales[from_index] : 1;
-  const auto load = [&](int d) {
-    return LoadElement(from.elements, from.dtype, from_index * dim + d) * from_scale;
-  };
-  if (to.dtype != DType::kInt8) {
-    for (int d = Lane(); d < dim; d += kWarpSize)
-      StoreElement(load(d), to.elements, to.dtype, to_index * dim + d);
-    return;
-  }
-  float largest = 0;
-  for (int d = Lane(); d < dim; d += kWarpSize) {
-    largest = fmaxf(largest, IsFinite(load(d)) ? fabsf(load(d)) : INFINITY);
-  }
-  largest = WarpMax(largest);
-  const float scale = IsFinite(largest) ? fminf(largest / 127, 0x1.020406p121F) : NAN;
-  if (Lane() == 0) to.scales[to_index] = scale;
-  for (int d = Lane(); d < dim; d += kWarpSize) {
-    const float integer = scale > 0 ? fminf(fmaxf(rintf(load(d) / scale), -127), 127) : 0;
-    reinterpret_cast<int8_t*>(to.elements)[to_index * dim + d] = static_cast<int8_t>(integer);
-  }
-}
-
-struct ExchangeWork {
-  KvLayer layer;
-  const PageId* pages;
-  int first;
-  int count;
-  Heads block;
-  bool gathers;
-};
 
 // A warp for each head.
-__global__ void Exchange(ExchangeWork work) {
-  const int index = static_cast<int>(blockIdx.x) * kWarps + Warp();
-  const int row = index / work.layer.num_heads;
-  if (row >= 2 * work.count) return;
-  const int64_t stored = work.layer.HeadIndex(work.pages, work.first + row % work.count,
-                                              row >= work.count, index % work.layer.num_heads);
+__global__ void Exchange(KvExchange work) {
+  const int num_heads = work.layer.num_heads,
+            index = static_cast<int>(blockIdx.x) * kWarps + Warp();
+  const int slot = index / num_heads, head = index % num_heads;
+  const bool is_value = blockIdx.y == 1;
+  if (slot >= work.count) return;
+  const int64_t inside = work.layer.HeadIndex(work.pages, work.first + slot, is_value, head);
+  const int64_t outside = work.block.HeadIndex(work.block_first + slot, is_value, head);
   if (work.gathers) {
-    CopyHead(work.layer.heads, stored, work.block, index);
+    CopyHead(work.layer.heads, inside, work.block.heads, outside);
   } else {
-    CopyHead(work.block, index, work.layer.heads, stored);
+    CopyHead(work.block.heads, outside, work.layer.heads, inside);
+  }
+}
+
+// The first half of an edit, with a block for each slot.
+__global__ void LiftSlots(EditView edit) {
+  const KvLayer& layer = edit.layer;
+  const int index = static_cast<int>(blockIdx.x), half = edit.rope.num_frequencies;
+  const SlotEdit slot = edit.slots[index];
+  const bool is_turned = slot.from_position != slot.to_position;
+  float* const turns = SharedMemory<float[kMaxHeadDim]>()[kWarps];
+  float* const key = SharedMemory<float[kMaxHeadDim]>()[Warp()];
+  for (int i = Thread(); is_turned && i < half; i += kThreads) {
+    const double angle =
+        edit.rope.Angle(slot.to_position, i) - edit.rope.Angle(slot.from_position, i);
+    SetTurn(angle, 1, turns + i, half);
+  }
+  SyncBlock();
+  for (int i = Warp(); i < 2 * layer.num_heads; i += kWarps) {
+    const bool is_value = i >= layer.num_heads;
+    Heads from = layer.heads;
+    int64_t from_index = layer.HeadIndex(edit.old_pages, slot.from, is_value, i % layer.num_heads);
+    if (is_turned && !is_value) {
+      const Heads wide = HeadAt(key, from.head_dim);
+      CopyHead(from, from_index, wide, 0);
+      SyncWarp();
+      TurnHead(key, turns, half);
+      from = wide;
+      from_index = 0;
+    }
+    CopyHead(from, from_index, edit.block.heads,
+             edit.block.HeadIndex(index, is_value, i % layer.num_heads));
+    SyncWarp();
+  }
+}
+
+// The second half.
+__global__ void PlaceSlots(EditView edit) {
+  const KvLayer& layer = edit.layer;
+  const int index = static_cast<int>(blockIdx.x);
+  for (int i = Warp(); i < 2 * layer.num_heads; i += kWarps) {
+    const bool is_value = i >= layer.num_heads;
+    CopyHead(edit.block.heads, edit.block.HeadIndex(index, is_value, i % layer.num_heads),
+             layer.heads,
+             layer.HeadIndex(edit.new_pages, edit.slots[index].to, is_value, i % layer.num_heads));
   }
 }
 
@@ -104,17 +104,12 @@ struct TurnsWork {
   float* turns;
 };
 
-// The angles are those of AttentionSpec::RopeAngle().
 __global__ void RopeTurns(TurnsWork work) {
   const RopeView& rope = work.rope;
   const int position = work.rows[blockIdx.x].position, half = rope.num_frequencies;
   float* turns = work.turns + int64_t{2} * half * blockIdx.x;
   for (int i = Thread(); i < half; i += kWarpSize) {
-    const double angle = position >= rope.exact_from
-                             ? position * double{rope.frequencies[i]}
-                             : static_cast<float>(position) * rope.frequencies[i];
-    turns[i] = static_cast<float>(cos(angle) * rope.magnitude);
-    turns[i + half] = static_cast<float>(sin(angle) * rope.magnitude);
+    SetTurn(rope.Angle(position, i), rope.magnitude, turns + i, half);
   }
 }
 
@@ -133,26 +128,25 @@ __global__ void RotateAndStore(StoringWork work) {
   if (kv_head >= 2 * num_kv_heads) return;
   const int dim = view.kv.heads.head_dim, half = work.half;
   float* values = RowOf(view.queries, row) + int64_t{head} * dim;
-  const float* turns = work.turns + int64_t{2} * half * row;
-  for (int i = Lane(); kv_head < num_kv_heads && i < half; i += kWarpSize) {
-    const float x = values[i], y = values[i + half];
-    values[i] = x * turns[i] - y * turns[i + half];
-    values[i + half] = y * turns[i] + x * turns[i + half];
-  }
+  if (kv_head < num_kv_heads) TurnHead(values, work.turns + int64_t{2} * half * row, half);
   if (kv_head < 0) return;
-  SyncWarp();
   const RowPlace place = view.rows[row];
-  CopyHead({reinterpret_cast<std::byte*>(values), nullptr, DType::kF32, dim}, 0, view.kv.heads,
+  CopyHead(HeadAt(values, dim), 0, view.kv.heads,
            view.kv.HeadIndex(view.pages + place.first_page, place.slot, kv_head >= num_kv_heads,
                              kv_head % num_kv_heads));
 }
 
 }  // namespace
 
-void LaunchExchange(const KvLayer& layer, const PageId* pages, int first, int count,
-                    const Heads& block, bool gathers, const Stream& stream) {
-  Launch(Exchange, {BlocksFor(int64_t{2} * count * layer.num_heads, kWarps), kThreads}, stream,
-         {layer, pages, first, count, block, gathers});
+void LaunchExchange(const KvExchange& exchange, const Stream& stream) {
+  const dim3 grid(BlocksFor(int64_t{exchange.count} * exchange.layer.num_heads, kWarps), 2);
+  Launch(Exchange, {grid, kThreads}, stream, exchange);
+}
+
+void LaunchEdit(const EditView& edit, const Stream& stream) {
+  const dim3 grid(edit.block.num_slots);
+  Launch(LiftSlots, {grid, kThreads, sizeof(float[kWarps + 1][kMaxHeadDim])}, stream, edit);
+  Launch(PlaceSlots, {grid, kThreads}, stream, edit);
 }
 
 void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int num_pages, PageId from,

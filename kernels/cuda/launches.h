@@ -6,16 +6,28 @@
 
 #include "kernels/backend.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/sampling_rules.h"
 
 namespace kvrelay::cuda {
 
-void LaunchNormalize(const Norm& norm, Rows x, Rows out, const Stream& stream);
-void LaunchActivate(Activation activation, Rows x, Rows multiplier, const Stream& stream);
+// Rows of any float type.
+struct TypedRows {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t stride = 0;   // elements
+  int num_padding = 0;  // zeros that are written after each row
+
+  static TypedRows Of(Rows rows) { return {rows.data, DType::kF32, rows.stride}; }
+};
+
+// Padding needs a norm of the whole row.
+void LaunchNormalize(const Norm& norm, Rows x, const TypedRows& out, const Stream& stream);
+void LaunchActivate(Activation activation, Rows x, Rows multiplier, const TypedRows& out,
+                    const Stream& stream);
+void LaunchNarrow(Rows x, const TypedRows& out, const Stream& stream);
 void LaunchSelectRows(Rows x, const int32_t* indices, Rows out, const Stream& stream);
 // Adds `bias` to each row, or overwrites it with that.
 void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream);
-// To dense rows of a float type.
-void LaunchNarrow(Rows x, DType dtype, void* out, const Stream& stream);
 
 // Weights [num_rows, num_cols]: row after row in `dtype`, or in the blocks of quantized.h.
 struct MatrixView {
@@ -28,12 +40,14 @@ struct MatrixView {
 
 void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Rows out,
                  const Stream& stream);
-// Some rows of quantised weights, as dense bf16.
-void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, void* out,
+// Some rows of quantised weights, from a multiple of kPairOutputs on, as bf16 in whole blocks.
+inline constexpr int kPairOutputs = 2 * kBlockOutputs;
+void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, const TypedRows& out,
                       const Stream& stream);
-// For a few rows of `x`. Nothing rounds them.
-void LaunchQuantizedProduct(Rows x, const MatrixView& weights, const float* bias, WriteMode mode,
-                            Rows out, const Stream& stream);
+// `x` is bf16, padded to whole blocks.
+inline constexpr int kMaxQuantizedRows = 64;
+void LaunchQuantizedProduct(const TypedRows& x, const MatrixView& weights, const float* bias,
+                            WriteMode mode, Rows out, const Stream& stream);
 
 // Heads of one type, one after another. Int8 ones have a scale each.
 struct Heads {
@@ -55,9 +69,41 @@ struct KvLayer {
   }
 };
 
-// Between the slots [first, first + count) and `block`, which is [keys, values][count][head].
-void LaunchExchange(const KvLayer& layer, const PageId* pages, int first, int count,
-                    const Heads& block, bool gathers, const Stream& stream);
+// Slots outside a pool: [keys, values][slot][head].
+struct SlotBlock {
+  Heads heads;
+  int num_slots = 0;
+  int num_heads = 0;
+
+  // Int8's scales follow the elements, at the next multiple of kAccessBytes.
+  static SlotBlock At(std::byte* data, const KvGeometry& geometry, DType dtype, int num_slots) {
+    const int64_t element_bytes =
+        int64_t{2} * num_slots * geometry.num_heads * geometry.head_dim * SizeOf(dtype);
+    auto* const scales = reinterpret_cast<float*>(data + RoundUp(element_bytes, kAccessBytes));
+    return {{data, scales, dtype, geometry.head_dim}, num_slots, geometry.num_heads};
+  }
+  // The most that it takes, which is a multiple of kAccessBytes.
+  static int64_t Room(const KvGeometry& geometry, DType dtype, int num_slots) {
+    return RoundUp(num_slots * geometry.SlotBytes(dtype), kAccessBytes) + kAccessBytes;
+  }
+
+  constexpr int64_t HeadIndex(int slot, bool is_value, int head) const {
+    return (int64_t{is_value ? num_slots : 0} + slot) * num_heads + head;
+  }
+};
+
+// Between the slots [first, first + count) and those of `block` from `block_first` on.
+struct KvExchange {
+  KvLayer layer;
+  const PageId* pages = nullptr;
+  int first = 0;
+  int count = 0;
+  SlotBlock block;
+  int block_first = 0;
+  bool gathers = false;
+};
+
+void LaunchExchange(const KvExchange& exchange, const Stream& stream);
 // `first_layer` is followed by the others, each of `num_pages`.
 void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int num_pages, PageId from,
                     PageId to, const Stream& stream);
@@ -100,7 +146,37 @@ struct RopeView {
   int num_frequencies = 0;
   float magnitude = 1;
   int exact_from = 0;
+
+  static RopeView Of(const AttentionSpec& spec, const float* frequencies) {
+    return {frequencies, static_cast<int>(spec.rope_frequencies.size()), spec.rope_magnitude,
+            spec.rope_exact_from};
+  }
+
+  // As AttentionSpec::RopeAngle().
+  constexpr double Angle(int position, int i) const {
+    if (position >= exact_from) return position * double{frequencies[i]};
+    return static_cast<float>(position) * frequencies[i];
+  }
 };
+
+// One slot of an edit. Its keys turn if its positions differ.
+struct SlotEdit {
+  int32_t from;
+  int32_t to;
+  int32_t from_position;
+  int32_t to_position;
+};
+
+struct EditView {
+  KvLayer layer;
+  const PageId* old_pages = nullptr;
+  const PageId* new_pages = nullptr;
+  const SlotEdit* slots = nullptr;
+  SlotBlock block;  // scratch for all of them, in the layer's type
+  RopeView rope;
+};
+
+void LaunchEdit(const EditView& edit, const Stream& stream);
 
 // Fills `turns`, [num_rows][cosines, sines][num_frequencies].
 void LaunchRopeTurns(const RopeView& rope, const RowPlace* rows, int num_rows, float* turns,
@@ -109,14 +185,59 @@ void LaunchRopeTurns(const RopeView& rope, const RowPlace* rows, int num_rows, f
 void LaunchRotateAndStore(const AttentionView& view, const float* turns, int num_frequencies,
                           const Stream& stream);
 
-// Attention in f32 for the rows in `list`, each cut into `num_splits` along its sequence.
-int64_t SplitScratchFloats(int num_rows, int num_heads, int head_dim, int num_splits);
-void LaunchSplitAttention(const AttentionView& view, const int32_t* list, int num_rows,
-                          int num_splits, float* scratch, const Stream& stream);
+// Whether the tensor cores serve such a cache. If not, every row is a single one, attended in f32.
+bool FitsTensorCores(int head_dim, DType dtype);
 
-// Attention on the tensor cores.
-bool HasTiledAttention(int head_dim, DType dtype);
 void LaunchTiledAttention(const AttentionView& view, const QueryTile* tiles, int num_tiles,
                           const Stream& stream);
+
+// Rows whose sequences are each cut into at most `num_splits` stretches.
+struct SingleRows {
+  const int32_t* list = nullptr;
+  int num_rows = 0;
+  int num_splits = 0;
+  float* partials = nullptr;  // [num_rows, num_heads, num_splits, PartialFloats(head_dim)]
+};
+
+constexpr int PartialFloats(int head_dim) { return head_dim + 2; }
+
+void LaunchSplitAttention(const AttentionView& view, const SingleRows& singles,
+                          const Stream& stream);
+
+// A Draw, with what the host has worked out.
+struct DrawOrder {
+  int32_t row;
+  int32_t first_adjustment;
+  int32_t num_adjustments;
+  int32_t num_logprobs;  // negative if not even the drawn token's is wanted
+  int32_t top_k;
+  float top_p;
+  float min_p;
+  float temperature;
+  double uniform;
+};
+
+struct DrawResult {
+  TokenLogprob drawn;  // its token is negative if a logit is not finite
+  TokenLogprob top[kMaxLogprobs];
+};
+
+struct SamplingView {
+  Rows logits;
+  const DrawOrder* orders = nullptr;
+  const Adjustment* adjustments = nullptr;
+  Rows scores;  // scratch, with a row for each order
+  DrawResult* results = nullptr;
+};
+
+void LaunchSampling(const SamplingView& view, const Stream& stream);
+
+// Returns how many of `sums`, [kNumSums], it fills. Their total tells two byte strings apart, but
+// for chance; without `mixes`, it merely reads them. Sizes are multiples of kAccessBytes.
+inline constexpr int kNumSums = 1024;
+int LaunchChecksum(const void* data, int64_t size_bytes, bool mixes, uint64_t* sums,
+                   const Stream& stream);
+// As bf16, the values are of either sign and of about 0.01.
+void LaunchFillWithNoise(void* data, int64_t size_bytes, uint64_t seed, const Stream& stream);
 
 }  // namespace kvrelay::cuda

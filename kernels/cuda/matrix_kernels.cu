@@ -1,39 +1,68 @@
 // Reading rows of weights, and the product with quantised ones.
-#include "kernels/cuda/device_math.h"
+#include "kernels/cuda/elements.h"
 #include "kernels/cuda/launches.h"
 
 namespace kvrelay::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kQuadBytes = kBlockOutputs * kQuadInputs;
+constexpr int kPatchOutputs = 4;
 
-__device__ const std::byte* BlockOf(const MatrixView& weights, int panel, int block) {
-  const int64_t index = panel * DivideUp(weights.num_cols, kBlockInputs) + block;
-  return weights.data + index * BlockBytes(weights.format);
-}
-
-// The bytes that hold a quad of all 16 outputs.
-__device__ const std::byte* QuadOf(const std::byte* block, WeightFormat format, int quad) {
-  return block + kBlockScaleBytes + (format == WeightFormat::kInt4 ? quad / 2 : quad) * kQuadBytes;
-}
-
-__device__ float IntegerOf(std::byte byte, WeightFormat format, int quad) {
-  if (format == WeightFormat::kInt8) return static_cast<int8_t>(byte);
-  return static_cast<float>((static_cast<int>(byte) >> quad % 2 * 4 & 15) - kInt4Offset);
-}
-
-__device__ float WeightAt(const MatrixView& weights, int row, int col) {
-  if (weights.format == WeightFormat::kAsStored) {
-    return LoadElement(weights.data, weights.dtype, int64_t{row} * weights.num_cols + col);
+// Quantised weights of four outputs and eight inputs, which take one or two accesses.
+class Patch {
+ public:
+  // `output` and `input` are multiples of those sizes. Past the last panel, the weights are zero.
+  __device__ Patch(const MatrixView& weights, int output, int input)
+      : offset_(weights.format == WeightFormat::kInt4 ? kInt4Offset : 128) {
+    if (output >= RoundUp(weights.num_rows, kBlockOutputs)) return;
+    const int64_t index =
+        output / kBlockOutputs * DivideUp(weights.num_cols, kBlockInputs) + input / kBlockInputs;
+    const std::byte* block = weights.data + index * BlockBytes(weights.format);
+    const int within = output % kBlockOutputs, quad = input % kBlockInputs / kQuadInputs;
+    scales_ = Load<Scales>(block + within * sizeof(__half));
+    const std::byte* first = block + kBlockScaleBytes + within * kQuadInputs;
+    const bool is_int4 = weights.format == WeightFormat::kInt4;
+    const auto low = Load<Quads>(first + (is_int4 ? quad / 2 : quad) * kQuadBytes);
+    const auto high = is_int4 ? low : Load<Quads>(first + (quad + 1) * kQuadBytes);
+    KVRELAY_UNROLL
+    for (int o = 0; o < kPatchOutputs; ++o) {
+      quads_[0].at[o] = is_int4 ? low.at[o] & 0x0F0F0F0F : low.at[o] ^ 0x80808080;
+      quads_[1].at[o] = is_int4 ? high.at[o] >> 4 & 0x0F0F0F0F : high.at[o] ^ 0x80808080;
+    }
   }
-  const std::byte* block = BlockOf(weights, row / kBlockOutputs, col / kBlockInputs);
-  const int output = row % kBlockOutputs, quad = col % kBlockInputs / kQuadInputs;
-  const std::byte byte =
-      QuadOf(block, weights.format, quad)[output * kQuadInputs + col % kQuadInputs];
-  return LoadElement(block, DType::kF16, output) * IntegerOf(byte, weights.format, quad);
-}
+
+  __device__ float Scale(int output) const { return static_cast<float>(scales_.at[output]); }
+
+  // A byte in the low bits of 2^23 is added to it, which is quicker than a conversion.
+  __device__ float Integer(int output, int input) const {
+    const uint32_t byte = quads_[input / kQuadInputs].at[output] >> input % kQuadInputs * 8 & 0xFF;
+    return BitCast<float>(0x4B000000 | byte) - (0x1p23F + offset_);
+  }
+
+  // Two neighbouring integers as bf16, which holds them exactly.
+  __device__ uint32_t Pair(int output, int input) const {
+    return BitCast<uint32_t>(Integer(output, input)) >> 16 |
+           (BitCast<uint32_t>(Integer(output, input + 1)) & 0xFFFF0000);
+  }
+
+  __device__ Eight Weights(int output) const {
+    return EightOf([&](int i) { return Scale(output) * Integer(output, i); });
+  }
+
+ private:
+  using Scales = Pack<__half, kPatchOutputs>;
+  using Quads = Pack<uint32_t, kPatchOutputs>;
+
+  float offset_;
+  Scales scales_ = {};
+  Quads quads_[2] = {};  // a byte for each integer, plus the offset
+};
+
+// The patches of a warp make up one block of two panels.
+__device__ int LaneOutput() { return Lane() / 4 * kPatchOutputs; }
+__device__ int LaneInput() { return Lane() % 4 * kEight; }
 
 struct EmbeddingWork {
   MatrixView table;
@@ -43,95 +72,123 @@ struct EmbeddingWork {
 };
 
 __global__ void Embed(EmbeddingWork work) {
-  const int row = static_cast<int>(blockIdx.x);
-  float* out = RowOf(work.out, row);
-  for (int col = Thread(); col < work.table.num_cols; col += kThreads) {
-    const float weight = WeightAt(work.table, work.ids[row], col);
-    out[col] = work.mode == WriteMode::kAdd ? out[col] + weight : weight;
+  const MatrixView& table = work.table;
+  const int row = static_cast<int>(blockIdx.x), id = work.ids[row];
+  for (int col = Thread() * kEight; col < table.num_cols; col += kThreads * kEight) {
+    const int count = table.num_cols - col;
+    Eight weights = {};
+    if (table.format == WeightFormat::kAsStored) {
+      weights = LoadEight(table.data, table.dtype, int64_t{id} * table.num_cols + col, count);
+    } else {
+      const Patch patch(table, id - id % kPatchOutputs, col);
+      KVRELAY_UNROLL
+      for (int o = 0; o < kPatchOutputs; ++o) {
+        if (o == id % kPatchOutputs) weights = patch.Weights(o);
+      }
+    }
+    float* const out = RowOf(work.out, row) + col;
+    StoreEight(work.mode == WriteMode::kAdd ? weights + LoadEight(out, count) : weights, out,
+               count);
   }
 }
 
 struct DequantizingWork {
   MatrixView weights;
   int first_row;
-  void* out;
+  int num_rows;
+  TypedRows out;
 };
 
 __global__ void Dequantize(DequantizingWork work) {
-  const int row = static_cast<int>(blockIdx.x), num_cols = work.weights.num_cols;
-  for (int col = Thread(); col < num_cols; col += kThreads) {
-    StoreElement(WeightAt(work.weights, work.first_row + row, col), work.out, DType::kBF16,
-                 int64_t{row} * num_cols + col);
+  const int row = static_cast<int>(blockIdx.x) * kPairOutputs + LaneOutput();
+  const int block = static_cast<int>(blockIdx.y) * kWarps + Warp();
+  if (block * kBlockInputs >= work.weights.num_cols) return;
+  const int col = block * kBlockInputs + LaneInput();
+  const Patch patch(work.weights, work.first_row + row, col);
+  auto* const out = static_cast<__nv_bfloat16*>(work.out.data) + col;
+  KVRELAY_UNROLL
+  for (int o = 0; o < kPatchOutputs; ++o) {
+    if (row + o < work.num_rows) StoreEight(patch.Weights(o), out + (row + o) * work.out.stride);
   }
 }
 
-constexpr int kProductRows = 4;
-constexpr int kLaneOutputs = 4;
+constexpr int kGroupRows = 8;
+static_assert(kGroupRows * kPairOutputs == kThreads, "a thread finishes one element of a group");
 
 struct ProductWork {
-  Rows x;
+  TypedRows x;
   MatrixView weights;
   const float* bias;
   WriteMode mode;
   Rows out;
 };
 
-struct LaneBytes {
-  std::byte bytes[kLaneOutputs][kQuadInputs];
-};
-
-struct LaneScales {
-  __half scales[kLaneOutputs];
-};
-
-// A block of threads takes a panel and up to four rows. Its warps take turns at the panel's blocks,
-// and each lane reads 16 bytes of one: a quad of four outputs.
-__global__ void MultiplyQuantized(ProductWork work) {
-  const MatrixView& weights = work.weights;
-  const int panel = static_cast<int>(blockIdx.x),
-            first_row = static_cast<int>(blockIdx.y) * kProductRows;
-  const int num_rows = Min(kProductRows, work.x.num_rows - first_row);
-  const int quad = Lane() / 4, first_output = Lane() % 4 * kLaneOutputs;
-
-  float sums[kProductRows][kLaneOutputs] = {};
-  for (int b = Warp(); b * kBlockInputs < weights.num_cols; b += kWarps) {
-    const std::byte* block = BlockOf(weights, panel, b);
-    const auto own =
-        LoadAs<LaneBytes>(QuadOf(block, weights.format, quad) + first_output * kQuadInputs);
-    const auto scales = LoadAs<LaneScales, uint2>(block + first_output * sizeof(__half));
-    KVRELAY_UNROLL
-    for (int k = 0; k < kQuadInputs; ++k) {
-      const int col = b * kBlockInputs + quad * kQuadInputs + k;
-      KVRELAY_UNROLL
-      for (int r = 0; r < kProductRows; ++r) {
-        const float x =
-            r < num_rows && col < weights.num_cols ? RowOf(work.x, first_row + r)[col] : 0;
-        KVRELAY_UNROLL
-        for (int o = 0; o < kLaneOutputs; ++o) {
-          sums[r][o] +=
-              x * (Widen(scales.scales[o]) * IntegerOf(own.bytes[o][k], weights.format, quad));
-        }
-      }
-    }
-  }
-
-  float* partial = SharedMemory<float>();  // [kWarps][kProductRows][kBlockOutputs]
+// Adds one block's share to a lane's sums: of its patch's outputs, for two rows of each group.
+// The integers are the left operand and the rows the right. A product does not care in which order
+// its terms come, so a lane's quad of inputs stands wherever its fragments have their four.
+template <int kGroups>
+__device__ void AddBlock(const ProductWork& work, const Patch& patch, int input,
+                         float (&sums)[kGroups][kPatchOutputs][2]) {
+  Pack<uint32_t, 4> x[kGroups] = {};
   KVRELAY_UNROLL
-  for (int r = 0; r < kProductRows; ++r) {
+  for (int group = 0; group < kGroups; ++group) {
+    const int row = group * kGroupRows + Lane() / 4;
+    if (row >= work.out.num_rows) continue;
+    x[group] = Load<Pack<uint32_t, 4>>(static_cast<const __nv_bfloat16*>(work.x.data) +
+                                       row * work.x.stride + input);
+  }
+  KVRELAY_UNROLL
+  for (int o = 0; o < kPatchOutputs; o += 2) {
+    const uint32_t low[4] = {patch.Pair(o, 0), patch.Pair(o + 1, 0), patch.Pair(o, 2),
+                             patch.Pair(o + 1, 2)};
+    const uint32_t high[4] = {patch.Pair(o, 4), patch.Pair(o + 1, 4), patch.Pair(o, 6),
+                              patch.Pair(o + 1, 6)};
     KVRELAY_UNROLL
-    for (int o = 0; o < kLaneOutputs; ++o) {
-      const float sum = WarpSum(sums[r][o], /*lowest=*/4);
-      if (quad == 0) partial[(Warp() * kProductRows + r) * kBlockOutputs + first_output + o] = sum;
+    for (int group = 0; group < kGroups; ++group) {
+      float dots[4] = {};
+      MultiplyAdd<__nv_bfloat16>(low, {x[group].at[0], x[group].at[1]}, dots);
+      MultiplyAdd<__nv_bfloat16>(high, {x[group].at[2], x[group].at[3]}, dots);
+      KVRELAY_UNROLL
+      for (int i = 0; i < 4; ++i) sums[group][o + i / 2][i % 2] += patch.Scale(o + i / 2) * dots[i];
     }
   }
-  SyncBlock();
-  const int row = Thread() / kBlockOutputs, col = panel * kBlockOutputs + Thread() % kBlockOutputs;
-  if (row >= num_rows || col >= weights.num_rows) return;
-  float sum = work.bias != nullptr ? work.bias[col] : 0;
-  for (int warp = 0; warp < kWarps; ++warp)
-    sum += partial[warp * kProductRows * kBlockOutputs + Thread()];
-  float& out = RowOf(work.out, first_row + row)[col];
-  out = work.mode == WriteMode::kAdd ? out + sum : sum;
+}
+
+// A block of threads takes two panels, and its warps take turns at their blocks of weights.
+template <int kGroups>
+__global__ void __launch_bounds__(kThreads) MultiplyQuantized(ProductWork work) {
+  constexpr int kStep = kWarps * kBlockInputs;
+  const MatrixView& weights = work.weights;
+  const int first_output = static_cast<int>(blockIdx.x) * kPairOutputs;
+  const auto fetch = [&](int block_input) {
+    const int output = block_input < weights.num_cols ? first_output + LaneOutput() : INT32_MAX;
+    return Patch(weights, output, block_input + LaneInput());
+  };
+  float sums[kGroups][kPatchOutputs][2] = {};
+  Patch next = fetch(Warp() * kBlockInputs);
+  for (int input = Warp() * kBlockInputs; input < weights.num_cols; input += kStep) {
+    const Patch patch = next;
+    next = fetch(input + kStep);
+    AddBlock(work, patch, input + LaneInput(), sums);
+  }
+
+  auto* const partials = SharedMemory<float[kGroupRows][kPairOutputs]>();  // [kWarps]
+  KVRELAY_UNROLL
+  for (int group = 0; group < kGroups; ++group) {
+    KVRELAY_UNROLL
+    for (int i = 0; i < 2 * kPatchOutputs; ++i) {
+      partials[Warp()][Lane() % 4 * 2 + i % 2][LaneOutput() + i / 2] = sums[group][i / 2][i % 2];
+    }
+    SyncBlock();
+    const int row = group * kGroupRows + Warp(), col = first_output + Lane();
+    if (row < work.out.num_rows && col < weights.num_rows) {
+      float sum = work.bias != nullptr ? work.bias[col] : 0;
+      for (int warp = 0; warp < kWarps; ++warp) sum += partials[warp][Warp()][Lane()];
+      float& out = RowOf(work.out, row)[col];
+      out = work.mode == WriteMode::kAdd ? out + sum : sum;
+    }
+    SyncBlock();
+  }
 }
 
 }  // namespace
@@ -141,15 +198,21 @@ void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Ro
   Launch(Embed, {dim3(out.num_rows), kThreads}, stream, {table, ids, mode, out});
 }
 
-void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, void* out,
+void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, const TypedRows& out,
                       const Stream& stream) {
-  Launch(Dequantize, {dim3(num_rows), kThreads}, stream, {weights, first_row, out});
+  const dim3 grid(BlocksFor(num_rows, kPairOutputs),
+                  BlocksFor(weights.num_cols, kWarps * kBlockInputs));
+  Launch(Dequantize, {grid, kThreads}, stream, {weights, first_row, num_rows, out});
 }
 
-void LaunchQuantizedProduct(Rows x, const MatrixView& weights, const float* bias, WriteMode mode,
-                            Rows out, const Stream& stream) {
-  const dim3 grid(BlocksFor(weights.num_rows, kBlockOutputs), BlocksFor(x.num_rows, kProductRows));
-  Launch(MultiplyQuantized, {grid, kThreads, kWarps * kProductRows * kBlockOutputs * sizeof(float)},
+void LaunchQuantizedProduct(const TypedRows& x, const MatrixView& weights, const float* bias,
+                            WriteMode mode, Rows out, const Stream& stream) {
+  const auto kernel = out.num_rows <= kGroupRows ? MultiplyQuantized<1>
+                      : out.num_rows <= 3 * kGroupRows
+                          ? MultiplyQuantized<3>
+                          : MultiplyQuantized<kMaxQuantizedRows / kGroupRows>;
+  Launch(kernel,
+         {BlocksFor(weights.num_rows, kPairOutputs), kThreads, kWarps * kThreads * sizeof(float)},
          stream, {x, weights, bias, mode, out});
 }
 

@@ -1,54 +1,71 @@
 // The ops that work within one row.
-#include "kernels/cuda/device_math.h"
+#include "kernels/cuda/elements.h"
 #include "kernels/cuda/launches.h"
 
 namespace kvrelay::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// A thread for each element: rows along x, and columns along y.
-LaunchShape OverElements(Rows rows) {
-  return {{static_cast<unsigned>(rows.num_rows), BlocksFor(rows.num_cols, kThreads)}, kThreads};
+// A thread for eight elements: rows along x, and columns along y.
+LaunchShape OverElements(int num_rows, int num_cols) {
+  return {{static_cast<unsigned>(num_rows), BlocksFor(num_cols, kThreads * kEight)}, kThreads};
 }
 
 __device__ int Row() { return static_cast<int>(blockIdx.x); }
-__device__ int Column() { return static_cast<int>(blockIdx.y) * kThreads + Thread(); }
+__device__ int Column() { return (static_cast<int>(blockIdx.y) * kThreads + Thread()) * kEight; }
 
-// Each call needs `partial`, [kWarps], of its own.
-__device__ float BlockSum(float value, float* partial) {
-  value = WarpSum(value);
-  if (Lane() == 0) partial[Warp()] = value;
-  SyncBlock();
-  float sum = 0;
-  for (int warp = 0; warp < kWarps; ++warp) sum += partial[warp];
-  return sum;
+__device__ Eight LoadOwn(const Rows& rows, int row) {
+  return LoadEight(RowOf(rows, row) + Column(), rows.num_cols - Column());
+}
+
+__device__ void StoreOwn(const Eight& eight, const Rows& rows, int row) {
+  StoreEight(eight, RowOf(rows, row) + Column(), rows.num_cols - Column());
+}
+
+__device__ void StoreOwn(const Eight& eight, const TypedRows& out, int num_cols) {
+  StoreEight(eight, out.data, out.dtype, Row() * out.stride + Column(),
+             num_cols + out.num_padding - Column());
 }
 
 struct NormWork {
   Norm norm;
   Rows x;
-  Rows out;
+  TypedRows out;
 };
 
 // A block for each group. A thread writes only what it has read, so it may work in place.
 __global__ void Normalize(NormWork work) {
+  constexpr int kStep = kThreads * kEight;
   const Norm& norm = work.norm;
-  const float* x = RowOf(work.x, Row()) + int64_t{norm.size} * blockIdx.y;
-  float* out = RowOf(work.out, Row()) + int64_t{norm.size} * blockIdx.y;
-  const auto size = static_cast<float>(norm.size);
+  const int size = norm.size, first = size * static_cast<int>(blockIdx.y), own = Thread() * kEight;
+  const float* x = RowOf(work.x, Row()) + first;
   float mean = 0;
+  const auto centred = [&](int col) {
+    const Eight eight = LoadEight(x + col, size - col);
+    return EightOf([&](int i) { return col + i < size ? eight.at[i] - mean : 0; });
+  };
   if (norm.kind == NormKind::kLayer) {
-    for (int i = Thread(); i < norm.size; i += kThreads) mean += x[i];
-    mean = BlockSum(mean, SharedMemory<float>()) / size;
+    float sum = 0;
+    for (int col = own; col < size; col += kStep) sum += Sum(centred(col));
+    mean = BlockSum<kWarps>(sum) / static_cast<float>(size);
   }
   float squares = 0;
-  for (int i = Thread(); i < norm.size; i += kThreads) squares += (x[i] - mean) * (x[i] - mean);
+  for (int col = own; col < size; col += kStep) {
+    const Eight eight = centred(col);
+    squares += Sum(EightOf([&](int i) { return eight.at[i] * eight.at[i]; }));
+  }
   const float scale =
-      1 / sqrtf(BlockSum(squares, SharedMemory<float>() + kWarps) / size + norm.epsilon);
-  for (int i = Thread(); i < norm.size; i += kThreads) {
-    out[i] = (x[i] - mean) * scale * norm.weight[i] + (norm.bias != nullptr ? norm.bias[i] : 0);
+      1 / sqrtf(BlockSum<kWarps>(squares) / static_cast<float>(size) + norm.epsilon);
+
+  const TypedRows& out = work.out;
+  for (int col = own; col < size + out.num_padding; col += kStep) {
+    const Eight eight = centred(col), weight = LoadEight(norm.weight + col, size - col);
+    Eight result = EightOf([&](int i) { return eight.at[i] * scale * weight.at[i]; });
+    if (norm.bias != nullptr) result = result + LoadEight(norm.bias + col, size - col);
+    StoreEight(result, out.data, out.dtype, Row() * out.stride + first + col,
+               size + out.num_padding - col);
   }
 }
 
@@ -56,17 +73,30 @@ struct ActivationWork {
   Activation activation;
   Rows x;
   Rows multiplier;
+  TypedRows out;
 };
 
 // Both activations are x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
 __global__ void Activate(ActivationWork work) {
-  if (Column() >= work.x.num_cols) return;
-  float& x = RowOf(work.x, Row())[Column()];
-  const float gate =
-      work.activation == Activation::kSilu ? x : 1.59576912F * x * (1 + 0.044715F * x * x);
-  const float factor =
-      work.multiplier.data != nullptr ? RowOf(work.multiplier, Row())[Column()] : 1;
-  x = x / (1 + expf(-gate)) * factor;
+  const Eight inputs = LoadOwn(work.x, Row());
+  const Eight factors = work.multiplier.data != nullptr ? LoadOwn(work.multiplier, Row())
+                                                        : EightOf([](int) { return 1.0F; });
+  const Eight result = EightOf([&](int i) {
+    const float x = inputs.at[i];
+    const float gate =
+        work.activation == Activation::kSilu ? x : 1.59576912F * x * (1 + 0.044715F * x * x);
+    return x / (1 + expf(-gate)) * factors.at[i];
+  });
+  StoreOwn(result, work.out, work.x.num_cols);
+}
+
+struct NarrowingWork {
+  Rows x;
+  TypedRows out;
+};
+
+__global__ void NarrowRows(NarrowingWork work) {
+  StoreOwn(LoadOwn(work.x, Row()), work.out, work.x.num_cols);
 }
 
 struct SelectionWork {
@@ -75,11 +105,10 @@ struct SelectionWork {
   Rows out;
 };
 
-// A thread goes down a column, so that a row is read before it is overwritten.
+// A thread goes down its columns, so that a row is read before it is overwritten.
 __global__ void SelectRows(SelectionWork work) {
-  if (Column() >= work.x.num_cols) return;
   for (int i = 0; i < work.out.num_rows; ++i)
-    RowOf(work.out, i)[Column()] = RowOf(work.x, work.indices[i])[Column()];
+    StoreOwn(LoadOwn(work.x, work.indices[i]), work.out, i);
 }
 
 struct BiasWork {
@@ -89,44 +118,33 @@ struct BiasWork {
 };
 
 __global__ void Bias(BiasWork work) {
-  if (Column() >= work.out.num_cols) return;
-  float& out = RowOf(work.out, Row())[Column()];
-  out = work.bias[Column()] + (work.mode == WriteMode::kAdd ? out : 0);
-}
-
-struct NarrowingWork {
-  Rows x;
-  DType dtype;
-  void* out;
-};
-
-__global__ void NarrowRows(NarrowingWork work) {
-  if (Column() >= work.x.num_cols) return;
-  StoreElement(RowOf(work.x, Row())[Column()], work.out, work.dtype,
-               int64_t{Row()} * work.x.num_cols + Column());
+  const Eight bias = LoadEight(work.bias + Column(), work.out.num_cols - Column());
+  StoreOwn(work.mode == WriteMode::kAdd ? bias + LoadOwn(work.out, Row()) : bias, work.out, Row());
 }
 
 }  // namespace
 
-void LaunchNormalize(const Norm& norm, Rows x, Rows out, const Stream& stream) {
+void LaunchNormalize(const Norm& norm, Rows x, const TypedRows& out, const Stream& stream) {
   const dim3 grid(x.num_rows, x.num_cols / norm.size);
-  Launch(Normalize, {grid, kThreads, 2 * kWarps * sizeof(float)}, stream, {norm, x, out});
+  Launch(Normalize, {grid, kThreads, kWarps * sizeof(float)}, stream, {norm, x, out});
 }
 
-void LaunchActivate(Activation activation, Rows x, Rows multiplier, const Stream& stream) {
-  Launch(Activate, OverElements(x), stream, {activation, x, multiplier});
+void LaunchActivate(Activation activation, Rows x, Rows multiplier, const TypedRows& out,
+                    const Stream& stream) {
+  Launch(Activate, OverElements(x.num_rows, x.num_cols + out.num_padding), stream,
+         {activation, x, multiplier, out});
+}
+
+void LaunchNarrow(Rows x, const TypedRows& out, const Stream& stream) {
+  Launch(NarrowRows, OverElements(x.num_rows, x.num_cols + out.num_padding), stream, {x, out});
 }
 
 void LaunchSelectRows(Rows x, const int32_t* indices, Rows out, const Stream& stream) {
-  Launch(SelectRows, OverElements({nullptr, 1, x.num_cols}), stream, {x, indices, out});
+  Launch(SelectRows, OverElements(1, x.num_cols), stream, {x, indices, out});
 }
 
 void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream) {
-  Launch(Bias, OverElements(out), stream, {bias, mode, out});
-}
-
-void LaunchNarrow(Rows x, DType dtype, void* out, const Stream& stream) {
-  Launch(NarrowRows, OverElements(x), stream, {x, dtype, out});
+  Launch(Bias, OverElements(out.num_rows, out.num_cols), stream, {bias, mode, out});
 }
 
 }  // namespace kvrelay::cuda

@@ -1,10 +1,17 @@
 #include "kernels/cuda/runtime.h"
 
+#include <algorithm>
+#include <atomic>
 #include <new>
 #include <stdexcept>
 #include <string>
 
 namespace kvrelay::cuda {
+namespace {
+
+std::atomic<int64_t> total_on_devices = 0;
+
+}  // namespace
 
 void Check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return;
@@ -14,11 +21,15 @@ void Check(cudaError_t error, const char* call) {
 }
 
 Stream::Stream(int device) : device_(device) {
-  KVRELAY_CUDA(cudaSetDevice(device));
+  Bind();
   KVRELAY_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
 }
 
-Stream::~Stream() { cudaStreamDestroy(stream_); }
+Stream::~Stream() {
+  cudaSetDevice(device_);
+  cudaStreamSynchronize(stream_);
+  cudaStreamDestroy(stream_);
+}
 
 void Stream::Bind() const { KVRELAY_CUDA(cudaSetDevice(device_)); }
 
@@ -27,47 +38,92 @@ cudaStream_t Stream::get() const {
   return stream_;
 }
 
+bool Stream::is_recording() const {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  KVRELAY_CUDA(cudaStreamIsCapturing(get(), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void Stream::Copy(void* to, const void* from, int64_t size_bytes, cudaMemcpyKind kind) const {
   if (size_bytes > 0) KVRELAY_CUDA(cudaMemcpyAsync(to, from, size_bytes, kind, get()));
 }
 
 void Stream::Wait() const { KVRELAY_CUDA(cudaStreamSynchronize(get())); }
 
-Event::Event() { KVRELAY_CUDA(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming)); }
+Memory Memory::OnDevice(int64_t size_bytes, const Stream& stream) {
+  void* data = nullptr;
+  stream.Bind();
+  KVRELAY_CUDA(cudaMalloc(&data, std::max<int64_t>(size_bytes, 1)));
+  total_on_devices += size_bytes;
+  return {data, {stream.device(), /*is_pinned=*/false, size_bytes}};
+}
+
+Memory Memory::Pinned(int64_t size_bytes, const Stream& stream) {
+  void* data = nullptr;
+  stream.Bind();
+  KVRELAY_CUDA(cudaMallocHost(&data, std::max<int64_t>(size_bytes, 1)));
+  return {data, {stream.device(), /*is_pinned=*/true, size_bytes}};
+}
+
+int64_t Memory::TotalOnDevices() { return total_on_devices; }
+
+void Memory::Free::operator()(void* data) const {
+  cudaSetDevice(device);  // or this thread would open a context on device 0
+  is_pinned ? cudaFreeHost(data) : cudaFree(data);
+  if (!is_pinned) total_on_devices -= size_bytes;
+}
+
+void Scratch::Grow(int64_t size_bytes) {
+  const int64_t held = memory_.size_bytes();
+  if (size_bytes <= held) return;
+  if (is_fixed_) throw std::logic_error("a pass is larger than those that were reserved for");
+  memory_ = {};
+  memory_ = Memory::OnDevice(std::max(size_bytes, held + held / 2), stream_);
+}
+
+Event::Event() {
+  KVRELAY_CUDA(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync));
+}
+
 Event::~Event() { cudaEventDestroy(event_); }
 
 void Event::Record(const Stream& stream) const {
   KVRELAY_CUDA(cudaEventRecord(event_, stream.get()));
 }
+
+bool Event::IsReached() const {
+  const cudaError_t state = cudaEventQuery(event_);
+  if (state != cudaErrorNotReady) Check(state, "cudaEventQuery");
+  return state == cudaSuccess;
+}
+
 void Event::HoldUp(const Stream& stream) const {
   KVRELAY_CUDA(cudaStreamWaitEvent(stream.get(), event_, 0));
 }
+
 void Event::Wait() const { KVRELAY_CUDA(cudaEventSynchronize(event_)); }
 
-const void* DeviceList::SendBytes(std::span<const std::byte> bytes, const Stream& stream) {
-  stream.Bind();
-  sent_.Wait();
-  host_.Reserve(std::ssize(bytes));
-  device_.Reserve(std::ssize(bytes));
-  std::ranges::copy(bytes, host_.data());
-  stream.Copy(device_.data(), host_.data(), std::ssize(bytes), cudaMemcpyHostToDevice);
-  sent_.Record(stream);
-  return device_.data();
-}
+Uploader::Uploader(const Stream& stream, int64_t buffer_bytes)
+    : stream_(stream),
+      buffer_bytes_(buffer_bytes),
+      ring_(Memory::Pinned(kNumBuffers * buffer_bytes, stream)) {}
 
-DeviceMemory CopyToDevice(std::span<const std::byte> bytes, PinnedMemory& bounce,
-                          const Stream& stream) {
-  constexpr int64_t kPieceBytes = 16 << 20;
-  stream.Bind();
-  DeviceMemory memory(std::ssize(bytes));
-  bounce.Reserve(std::min(kPieceBytes, std::ssize(bytes)));
-  for (int64_t done = 0; done < std::ssize(bytes); done += kPieceBytes) {
-    const int64_t size = std::min(kPieceBytes, std::ssize(bytes) - done);
-    std::ranges::copy(bytes.subspan(done, size), bounce.data());
-    stream.Copy(memory.data() + done, bounce.data(), size, cudaMemcpyHostToDevice);
-    stream.Wait();
+void Uploader::SendBytes(std::span<const std::byte> bytes, std::byte* target) {
+  while (!bytes.empty()) {
+    if (used_bytes_ >= buffer_bytes_) {
+      emptied_[buffer_].Record(stream_);
+      buffer_ = (buffer_ + 1) % kNumBuffers;
+      emptied_[buffer_].Wait();
+      used_bytes_ = 0;
+    }
+    const int64_t size = std::min<int64_t>(std::ssize(bytes), buffer_bytes_ - used_bytes_);
+    std::byte* const staged = ring_.data() + buffer_ * buffer_bytes_ + used_bytes_;
+    std::ranges::copy(bytes.first(size), staged);
+    stream_.Copy(target, staged, size, cudaMemcpyHostToDevice);
+    used_bytes_ += RoundUp(size, kAccessBytes);
+    bytes = bytes.subspan(size);
+    target += size;
   }
-  return memory;
 }
 
 }  // namespace kvrelay::cuda

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,41 +16,11 @@ void Check(cudaError_t error, const char* call);
 
 #define KVRELAY_CUDA(call) ::kvrelay::cuda::Check(call, #call)
 
-// Bytes on the device, or page-locked on the host.
-template <bool kOnDevice>
-class Memory {
- public:
-  Memory() = default;
-  explicit Memory(int64_t size_bytes) { Reserve(size_bytes); }
+// Of the widest access that a kernel makes.
+inline constexpr int kAccessBytes = 16;
 
-  // Growing loses the contents, and waits for the whole device.
-  void Reserve(int64_t size_bytes) {
-    if (size_bytes <= size_bytes_ && data_) return;
-    const int64_t wanted = std::max({size_bytes, size_bytes_ + size_bytes_ / 2, int64_t{1}});
-    data_.reset();
-    void* data = nullptr;
-    KVRELAY_CUDA(kOnDevice ? cudaMalloc(&data, wanted) : cudaMallocHost(&data, wanted));
-    data_.reset(data);
-    size_bytes_ = wanted;
-  }
-
-  template <typename T = std::byte>
-  T* data() const {
-    return static_cast<T*>(data_.get());
-  }
-  int64_t size_bytes() const { return size_bytes_; }
-
- private:
-  struct Free {
-    void operator()(void* data) const { kOnDevice ? cudaFree(data) : cudaFreeHost(data); }
-  };
-
-  std::unique_ptr<void, Free> data_;
-  int64_t size_bytes_ = 0;
-};
-
-using DeviceMemory = Memory<true>;
-using PinnedMemory = Memory<false>;
+constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t a, int64_t b) { return DivideUp(a, b) * b; }
 
 // A queue of work on one device, which no other stream waits for unless it is told to.
 class Stream {
@@ -58,13 +28,16 @@ class Stream {
   explicit Stream(int device);
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
+  // Waits for its work.
   ~Stream();
 
   int device() const { return device_; }
-  // Makes its device that of the calling thread, where memory and events are then made.
+  // Makes its device that of the calling thread.
   void Bind() const;
   // Binds too.
   cudaStream_t get() const;
+  // Whether what it is given goes into a graph instead.
+  bool is_recording() const;
 
   // One side must be pinned. It is read or written when the stream gets there.
   void Copy(void* to, const void* from, int64_t size_bytes, cudaMemcpyKind kind) const;
@@ -75,16 +48,75 @@ class Stream {
   cudaStream_t stream_ = nullptr;
 };
 
+// Bytes on a stream's device, or page-locked on the host. Freeing them waits for the whole device.
+class Memory {
+ public:
+  Memory() = default;
+  static Memory OnDevice(int64_t size_bytes, const Stream& stream);
+  static Memory Pinned(int64_t size_bytes, const Stream& stream);
+
+  // What the process holds on devices.
+  static int64_t TotalOnDevices();
+
+  template <typename T = std::byte>
+  T* data() const {
+    return static_cast<T*>(data_.get());
+  }
+  int64_t size_bytes() const { return data_ ? data_.get_deleter().size_bytes : 0; }
+
+ private:
+  struct Free {
+    int device;
+    bool is_pinned;
+    int64_t size_bytes;
+
+    void operator()(void* data) const;
+  };
+
+  Memory(void* data, Free free) : data_(data, free) {}
+
+  std::unique_ptr<void, Free> data_{nullptr, Free{}};
+};
+
+// Device memory that grows on demand, losing its contents, until it is fixed. After that its
+// address is safe to record in a graph.
+class Scratch {
+ public:
+  explicit Scratch(const Stream& stream) : stream_(stream) {}
+
+  template <typename T = std::byte>
+  T* Get(int64_t count) {
+    Grow(count * static_cast<int64_t>(sizeof(T)));
+    return memory_.data<T>();
+  }
+
+  template <typename T = std::byte>
+  void Fix(int64_t count) {
+    is_fixed_ = false;
+    Get<T>(count);
+    is_fixed_ = true;
+  }
+
+ private:
+  void Grow(int64_t size_bytes);
+
+  const Stream& stream_;
+  Memory memory_;
+  bool is_fixed_ = false;
+};
+
 // A point in a stream. One that was never recorded has been reached.
 class Event {
  public:
+  // On the calling thread's device.
   Event();
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
   ~Event();
 
   void Record(const Stream& stream) const;
-  // Holds up the later work of `stream`, or the calling thread.
+  bool IsReached() const;
+  // Holds up the later work of `stream`, or puts the calling thread to sleep.
   void HoldUp(const Stream& stream) const;
   void Wait() const;
 
@@ -92,25 +124,34 @@ class Event {
   cudaEvent_t event_ = nullptr;
 };
 
-// A list that the host sends again and again. Work that was queued before a Send() sees the old
-// one.
-class DeviceList {
+// Copies ordinary host memory to the device through a ring of pinned buffers. It waits only when it
+// has come round to a buffer that the stream has yet to read.
+class Uploader {
  public:
+  Uploader(const Stream& stream, int64_t buffer_bytes);
+
+  // `values` may change as soon as this returns. Returns `target`.
   template <typename T>
-  const T* Send(std::span<const T> values, const Stream& stream) {
-    return static_cast<const T*>(SendBytes(std::as_bytes(values), stream));
+  T* Send(std::span<const T> values, T* target) {
+    SendBytes(std::as_bytes(values), reinterpret_cast<std::byte*>(target));
+    return target;
+  }
+  template <typename T>
+  T* Send(std::span<const T> values, Scratch& target) {
+    return Send(values, target.Get<T>(std::ssize(values)));
   }
 
  private:
-  const void* SendBytes(std::span<const std::byte> bytes, const Stream& stream);
+  static constexpr int kNumBuffers = 4;
 
-  PinnedMemory host_;
-  DeviceMemory device_;
-  Event sent_;
+  void SendBytes(std::span<const std::byte> bytes, std::byte* target);
+
+  const Stream& stream_;
+  const int64_t buffer_bytes_;
+  const Memory ring_;
+  const std::array<Event, kNumBuffers> emptied_;
+  int buffer_ = 0;
+  int64_t used_bytes_ = 0;  // of that buffer
 };
-
-// A copy of ordinary host memory, which is complete on return.
-DeviceMemory CopyToDevice(std::span<const std::byte> bytes, PinnedMemory& bounce,
-                          const Stream& stream);
 
 }  // namespace kvrelay::cuda

@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "kernels/cuda/runtime.h"
@@ -54,10 +55,43 @@ __device__ T* SharedMemory() {
 
 __device__ inline void SyncBlock() { __syncthreads(); }
 
-// Every lane of the warp must take part in these.
+// Starts to copy 16 aligned bytes. They have arrived once this thread has called AwaitCopies().
+__device__ inline void CopyAsync(void* shared, const void* global) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+}
+__device__ inline void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Every lane of the warp must take part in all that follows.
 __device__ inline void SyncWarp() { __syncwarp(); }
-__device__ inline float ShuffleXor(float value, int mask) {
-  return __shfl_xor_sync(~0U, value, mask);
+
+template <typename T>
+__device__ T ShuffleXor(T value, int mask) {
+  uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  memcpy(words, &value, sizeof value);
+  KVRELAY_UNROLL
+  for (uint32_t& word : words) word = __shfl_xor_sync(~0U, word, mask);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+// Reads four 8 x 8 matrices of 16-bit elements from shared memory, as PTX's ldmatrix does. Lane
+// 8 * m + r names row r of matrix m. Of each, transposed or not, a lane gets the pair at
+// (lane / 4, lane % 4 * 2).
+template <bool kTransposes>
+__device__ void LoadMatrices(const void* row, uint32_t (&pairs)[4]) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+#define KVRELAY_LDMATRIX(how)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])          \
+               : "r"(address)                                                            \
+               : "memory")
+  if constexpr (kTransposes) {
+    KVRELAY_LDMATRIX(".trans");
+  } else {
+    KVRELAY_LDMATRIX("");
+  }
+#undef KVRELAY_LDMATRIX
 }
 
 // c[16, 8] += a[16, 16] * b[16, 8], in the fragments of PTX's mma.m16n8k16. With g = lane / 4 and

@@ -63,7 +63,7 @@ void RoundInputs(std::span<float> block) {
   for (float& input : block) input = std::nearbyint(input * InputFactor(largest)) * (largest / 127);
 }
 
-void Write(double value, WriteMode mode, float& out) {
+void Put(double value, WriteMode mode, float& out) {
   out = static_cast<float>(mode == WriteMode::kAdd ? out + value : value);
 }
 
@@ -124,7 +124,7 @@ class ReferenceBackend final : public Backend {
   void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode, Rows out) override {
     for (int i = 0; i < std::ssize(ids); ++i) {
       const float* row = static_cast<const ReferenceMatrix&>(table).row(ids[i]);
-      for (int c = 0; c < table.num_cols(); ++c) Write(row[c], mode, out.row(i)[c]);
+      for (int c = 0; c < table.num_cols(); ++c) Put(row[c], mode, out.row(i)[c]);
     }
   }
 
@@ -152,7 +152,7 @@ class ReferenceBackend final : public Backend {
       for (int n = 0; n < matrix.num_rows(); ++n) {
         double sum = bias != nullptr ? bias[n] : 0;
         for (int k = 0; k < matrix.num_cols(); ++k) sum += double{inputs[k]} * matrix.row(n)[k];
-        Write(sum, mode, out.row(r)[n]);
+        Put(sum, mode, out.row(r)[n]);
       }
     }
   }

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/kv_rewrite.h"
 #include "kernels/reference/reference_backend.h"
 
 namespace kvrelay {
@@ -30,6 +31,7 @@ class Probe {
     probe.RunQuantizedOps(WeightFormat::kInt8);
     probe.RunQuantizedOps(WeightFormat::kInt4);
     probe.RunRowOps();
+    probe.RunSampler();
     return std::move(probe.results_);
   }
 
@@ -78,7 +80,7 @@ class Probe {
     const std::string suffix = " in " + std::string(type);
     const int num_outputs = weights.num_rows(), num_inputs = weights.num_cols();
     const float* bias = NoiseRows(1, num_outputs).data;
-    for (const int num_rows : {1, 2, 3, 5, 23, 47}) {
+    for (const int num_rows : {1, 2, 3, 5, 23, 47, 65}) {
       const Rows out = NoiseRows(num_rows, num_outputs);
       backend_.MatMul(NoiseRows(num_rows, num_inputs), weights, bias, WriteMode::kAdd, out);
       Record("MatMul of " + std::to_string(num_rows) + " rows" + suffix, out);
@@ -104,8 +106,8 @@ class Probe {
     const PagedBatch batch = {positions, qo_indptr, kv_indptr, pages, last_page_len};
 
     const std::unique_ptr<KvStore> store = backend_.CreateKvStore({1, 1, kDim, 16, dtype}, 5);
-    const std::unique_ptr<Attention> attention =
-        backend_.CreateAttention({kHeads, 1, kDim, 0.5F, Noise(19), 1.25F});
+    const AttentionSpec spec{kHeads, 1, kDim, 0.5F, Noise(19), 1.25F};
+    const std::unique_ptr<Attention> attention = backend_.CreateAttention(spec);
     attention->Plan(batch, *store);
     const Rows qkv = NoiseRows(kRows, (kHeads + 2) * kDim);
     attention->RotateAndStore(0, qkv);
@@ -113,11 +115,22 @@ class Probe {
 
     // Keys that differ in their last bit may round apart, so these replace them.
     store->Scatter({pages, 0, 0, kSlots}, DType::kF32, Noise(2 * kSlots * kDim).data());
+    attention->Plan(batch, *store);
     for (const int window : {0, 9}) {
       const Rows out = NoiseRows(kRows, kHeads * kDim);
       attention->Attend(0, window, qkv.Columns(0, kHeads * kDim), out);
       Record("Attend in " + std::string(NameOf(dtype)), out);
     }
+
+    const SlotMove move{.from = 5, .to = 4, .count = 2, .turns = true};
+    const KeyTurn turns[] = {{5, 4}, {900, 5}};
+    store->Rewrite({.old_pages = pages,
+                    .new_pages = pages,
+                    .moves = {&move, 1},
+                    .turns = turns,
+                    .attention = spec});
+    results_.push_back({"Rewrite", std::vector<float>(size_t{2} * move.count * kDim)});
+    store->Gather({pages, 0, move.to, move.count}, DType::kF32, results_.back().values.data());
   }
 
   void RunRowOps() {
@@ -137,6 +150,19 @@ class Probe {
     const Rows selected = NoiseRows(2, kSize);
     backend_.SelectRows(NoiseRows(3, kSize), indices, selected);
     Record("SelectRows", selected);
+  }
+
+  void RunSampler() {
+    constexpr int kVocab = 301;
+    const SamplingParams params[] = {{.temperature = 0},
+                                     {.top_p = 0.6F, .top_k = 99, .logit_bias = {{7, 2}}}};
+    const Draw draws[] = {{0, &params[0], {}, /*num_logprobs=*/0}, {1, &params[1], {}, 0}};
+    Drawn drawn[2];
+    backend_.CreateSampler(kVocab)->Sample(NoiseRows(2, kVocab), draws, drawn);
+    for (const Drawn& each : drawn) {
+      const TokenLogprob token = each.logprobs ? each.logprobs->sampled : TokenLogprob{-1, 0};
+      results_.push_back({"Sample", {static_cast<float>(token.token), token.logprob}});
+    }
   }
 
   Backend& backend_;

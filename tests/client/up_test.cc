@@ -56,12 +56,12 @@ TEST_F(UpTest, ConnectsDecodeToPrefillAndPassesTheFlagsOn) {
   const Child up = Up({"--listen", "127.0.0.1:0", "--threads", "3", "--state-dir", "kept"});
   ASSERT_TRUE(BecomesReady(up));
   EXPECT_EQ(up.OutputSoFar(), "kvrelay-decode ready grpc=127.0.0.1:21 http=127.0.0.1:22\n");
-  const std::string model = "--model " + bin.path().string();
+  const std::string model = "--model " + bin.path().string() + " --gpu-memory 45%";
   EXPECT_EQ(Slurp(bin / "kvrelay-prefill.arguments"),
-            model + " --http 127.0.0.1:0 --listen 127.0.0.1:0 --threads 3\n");
+            model + " --http 127.0.0.1:0 --listen 127.0.0.1:0 --threads 3 --transport grpc\n");
   EXPECT_EQ(Slurp(bin / "kvrelay-decode.arguments"),
             model + " --listen 127.0.0.1:0 --prefill 127.0.0.1:11 --remote-prefill-min 0" +
-                " --state-dir kept --threads 3\n");
+                " --state-dir kept --threads 3 --transport grpc\n");
 }
 
 TEST_F(UpTest, SigtermStopsBothWorkersFirst) {

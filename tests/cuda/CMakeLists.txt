@@ -3,28 +3,56 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 # The back end's own sources, compiled by g++ for the emulation. As objects they come before any
 # library, so a program that has them takes nothing from the real back end or from NVIDIA.
 get_property(sources GLOBAL PROPERTY KVRELAY_CUDA_SOURCES)
-add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/cudart.cc emulation/simt.cc)
+add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/device.cc
+                                 emulation/memory.cc emulation/simt.cc emulation/streams.cc)
+if(NCCL_INCLUDE_DIR)
+  target_sources(cuda_emulated PRIVATE emulation/nccl.cc)
+  target_include_directories(cuda_emulated SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+endif()
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 target_include_directories(cuda_emulated SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(cuda_emulated PUBLIC
   KVRELAY_SIMT_EMULATION="tests/cuda/emulation/simt.h" KVRELAY_CUDA_LIBRARY_DIR="")
-# Kernels read memory through wider types, as nvcc allows.
-target_compile_options(cuda_emulated PRIVATE -fno-strict-aliasing)
+# Kernels read memory through wider types, as nvcc allows. A GPU traps if that is misaligned.
+target_compile_options(cuda_emulated PRIVATE
+                       -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 target_link_libraries(cuda_emulated PUBLIC kvrelay_kernels Boost::context ${CMAKE_DL_LIBS})
-# The back end looks cuBLAS up by name.
+# The back end looks cuBLAS and NCCL up by name.
 target_link_options(cuda_emulated INTERFACE -rdynamic)
 
-# The contract suite of tests/kernels, under emulation and on a real GPU if there is one.
-kvrelay_test(cuda_emulated PREFIX Emulated. FILTER "*/cuda:EmulationTest.*:FenceTest.*"
-  SOURCES backends.cc emulation_test.cc DEPS cuda_emulated kernel_contract)
-kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda" SOURCES backends.cc DEPS kvrelay_cuda kernel_contract)
+# The contract suite of tests/kernels and what only a device has, under emulation and on a real GPU
+# if there is one.
+add_library(device_contract OBJECT backends.cc device_test.cc)
+target_link_libraries(device_contract PUBLIC kvrelay_bench GTest::gtest)
+target_compile_options(device_contract PRIVATE -O0)
+set(contracts kernel_contract device_contract)
+kvrelay_test(cuda_emulated PREFIX Emulated. FILTER "*/cuda:EmulationTest.*:FenceTest.*:StepTest.*"
+  SOURCES emulation_test.cc fence_test.cc DEPS cuda_emulated ${contracts})
+kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda" DEPS kvrelay_cuda ${contracts})
 
-foreach(role decode prefill)
-  add_executable(kvrelay-${role}-emulated ${PROJECT_SOURCE_DIR}/${role}_service/main.cc)
-  target_link_libraries(kvrelay-${role}-emulated PRIVATE cuda_emulated kvrelay_${role}_service)
-  set_target_properties(kvrelay-${role}-emulated PROPERTIES
-                        RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
-endforeach()
-kvrelay_test(cuda_workers SOURCES workers_test.cc DEPS kvrelay_client)
-add_dependencies(cuda_workers_test kvrelay-decode kvrelay-prefill kvrelay-decode-emulated kvrelay-prefill-emulated)
+# The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
+# archives, and not targets, which would bring their shared libraries.
+set(archives bench engine kv model cpu cuda kernels base)
+list(TRANSFORM archives REPLACE ".+" "$<TARGET_FILE:kvrelay_\\0>")
+file(GLOB absl_archives "${absl_DIR}/../../libabsl_*.a")
+kvrelay_program(kvrelay-gpu-check
+  SOURCES check_main.cc $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
+  DEPS -Wl,--start-group ${archives} ${absl_archives} -l:libcrypto.a -l:libxxhash.a -Wl,--end-group
+       GTest::gtest CUDA::cudart_static -static-libstdc++ -static-libgcc -s)
+target_include_directories(kvrelay-gpu-check PRIVATE ${PROJECT_SOURCE_DIR})
+
+function(emulated_program name main)
+  add_executable(${name}-emulated ${main})
+  target_link_libraries(${name}-emulated PRIVATE cuda_emulated ${ARGN})
+  set_target_properties(${name}-emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+  add_dependencies(cuda_workers_test ${name} ${name}-emulated)
+endfunction()
+
+kvrelay_test(cuda_workers SOURCES nccl_test.cc processes.cc workers_test.cc ../end_to_end/loopback.cc
+  DEPS kvrelay_client kvrelay_transfer)
+add_dependencies(cuda_workers_test kvrelay)
+target_compile_definitions(cuda_workers_test PRIVATE KVRELAY_HAS_NCCL=$<BOOL:${NCCL_INCLUDE_DIR}>)
+emulated_program(kvrelay-decode ${PROJECT_SOURCE_DIR}/decode_service/main.cc kvrelay_decode_service)
+emulated_program(kvrelay-prefill ${PROJECT_SOURCE_DIR}/prefill_service/main.cc kvrelay_prefill_service)
+emulated_program(kvrelay-gpu-check check_main.cc ${contracts})

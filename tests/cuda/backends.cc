@@ -112,6 +112,26 @@ class VisitingBackend final : public Backend {
         [&](Rows factors, Rows result) { device_->Activate(activation, result, factors); });
   }
 
+  void NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,
+                          Rows out) override {
+    const Visit weight(*device_, norm.weight, norm.size), bias(*device_, norm.bias, norm.size);
+    const Visit offsets(*device_, linear.bias, out.num_cols), middle(*device_, scratch);
+    Run(x, out, [&](Rows input, Rows result) {
+      device_->NormalizeAndMatMul(
+          {norm.kind, norm.epsilon, norm.size, weight.rows().data, bias.rows().data}, input,
+          middle.rows(), {linear.weights, offsets.rows().data}, result);
+    });
+  }
+
+  void ActivateAndMatMul(Activation activation, Rows x, Rows multiplier, const Linear& linear,
+                         WriteMode mode, Rows out) override {
+    const Visit offsets(*device_, linear.bias, out.num_cols), factors(*device_, multiplier);
+    Run(x, out, [&](Rows input, Rows result) {
+      device_->ActivateAndMatMul(activation, input, factors.rows(),
+                                 {linear.weights, offsets.rows().data}, mode, result);
+    });
+  }
+
  private:
   // An op in place stays in place.
   template <typename Op>

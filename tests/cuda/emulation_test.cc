@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/device_math.h"
+#include "kernels/cuda/nccl_links.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -32,6 +33,14 @@ __global__ void ReadAnotherLanesValue(Work work) {
   work.out[Thread()] = SharedMemory<float>()[Thread() ^ 1];
 }
 
+__global__ void ReadWhatIsBeingCopied(Work work) {
+  alignas(16) static constexpr float kSevens[] = {7, 7, 7, 7};
+  if (Thread() % 4 == 0) CopyAsync(SharedMemory<float>() + Thread(), kSevens);
+  if (!work.is_faulty) AwaitCopies();
+  SyncBlock();
+  work.out[Thread()] = SharedMemory<float>()[Thread()];
+}
+
 __global__ void ShuffleInABranch(Work /*work*/) {
   if (Lane() < 5) WarpSum(1);
 }
@@ -51,12 +60,12 @@ class EmulationTest : public ::testing::Test {
   }
 
   const Stream stream_{0};
-  DeviceMemory device_{kBytes};
-  const PinnedMemory host_{kBytes};
+  Memory device_ = Memory::OnDevice(kBytes, stream_);
+  const Memory host_ = Memory::Pinned(kBytes, stream_);
 };
 
 TEST_F(EmulationTest, AMissingBarrierGivesWrongData) {
-  for (const auto kernel : {ReadAnotherWarpsValue, ReadAnotherLanesValue}) {
+  for (const auto kernel : {ReadAnotherWarpsValue, ReadAnotherLanesValue, ReadWhatIsBeingCopied}) {
     Start(kernel, /*is_faulty=*/true);
     EXPECT_THAT(Result(stream_), Not(Each(7)));
     Start(kernel, /*is_faulty=*/false);
@@ -87,35 +96,47 @@ TEST_F(EmulationTest, MisusesEndTheProcess) {
   EXPECT_DEATH(stream_.Copy(&pageable, device_.data(), 4, cudaMemcpyDeviceToHost), "pinned");
   EXPECT_DEATH(stream_.Copy(host_.data(), device_.data() + 4, kBytes, cudaMemcpyDeviceToHost),
                "device memory");
+  EXPECT_DEATH(Stream(1).Copy(host_.data(), device_.data(), 4, cudaMemcpyDeviceToHost),
+               "device memory");
   EXPECT_DEATH((Start(ShuffleInABranch, true), stream_.Wait()), "some lanes");
   EXPECT_DEATH((Start(WriteOneTooFar, true), device_ = {}), "past the end");
 }
 
-// Under emulation the compute stream has run nothing until it is made to.
-TEST(FenceTest, A17_AGatherWaitsForTheLayersWriteAndAScatterForEarlierWork) {
-  const std::unique_ptr<Backend> backend = CreateCudaBackend(0).backend;
-  const auto store = backend->CreateKvStore({1, 1, 2, 1, DType::kF32}, 2);
-  const auto attention = backend->CreateAttention({1, 1, 2, 1});
-  const auto qkv = backend->Upload(std::vector<float>{0, 0, 1, 2, 3, 4});
-  const int32_t zero[] = {0}, one[] = {1}, indptr[] = {0, 1};
-  const PagedBatch batch{zero, indptr, indptr, zero, one};
-  const auto write = [&] {
-    attention->Plan(batch, *store);
-    attention->RotateAndStore(0, {qkv->data(), 1, 6, 6});
+TEST_F(EmulationTest, AnNcclSizeMismatchFails) {
+  std::unique_ptr<LinkFactory> near, far;
+  try {
+    near = CreateNcclLinks(0);
+    far = CreateNcclLinks(1);
+  } catch (const std::runtime_error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  const auto backend = CreateCudaBackend(1).backend;
+  const auto store = backend->CreateKvStore({1, 1, 8, 4}, 1);
+  const auto sent = near->CreateParcel(), received = far->CreateParcel();
+  const std::string invitation = near->Invite();
+  const auto sender = near->Connect(invitation, true), receiver = far->Connect(invitation, false);
+  const auto await = [&] {
+    for (bool has_sent = false; has_sent = sender->IsIdle(), !receiver->IsIdle() || !has_sent;) {
+    }
   };
-  const auto gather = [&](std::span<const PageId> page) {
-    std::vector<float> kv(4);
-    store->Gather({page, 0, 0, 1}, DType::kF32, kv.data());
-    return kv;
+  const auto move = [&] {
+    sender->Post(*sent);
+    receiver->Post(*received);
+    await();
   };
-  const std::vector<float> computed = {1, 2, 3, 4}, received = {5, 6, 7, 8};
-  write();
-  EXPECT_EQ(gather(zero), computed);
-  store->CopyPage(0, 1);
-  EXPECT_EQ(gather(one), computed);
-  write();
-  store->Scatter({zero, 0, 0, 1}, DType::kF32, received.data());
-  EXPECT_EQ(gather(zero), received);
+  await();
+  sent->PlanProbe();
+  sent->Gather();
+  received->PlanProbe();
+  ASSERT_NE(received->Checksum(), sent->Checksum());
+  move();
+  EXPECT_EQ(received->Checksum(), sent->Checksum());
+
+  const PageId page[] = {0};
+  const KvSlots chunk[] = {{page, 0, 0, 4}};
+  received->Plan(*store, chunk, DType::kF16);
+  EXPECT_THAT(move,
+              ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("invalid usage")));
 }
 
 }  // namespace

@@ -49,8 +49,8 @@ class SlotModel final : public Model {
   const ModelInfo& info() const override { return info_; }
   std::span<const float> Embed(std::span<const Token>) override { return {}; }
 
-  std::span<const float> Forward(const Batch& batch, KvStore& store,
-                                 absl::FunctionRef<void(int)> on_layer_stored) override {
+  Rows Forward(const Batch& batch, KvStore& store,
+               absl::FunctionRef<void(int)> on_layer_stored) override {
     const PagedBatch paged = batch.paged();
     std::vector<float> digests(batch.tokens().size());
     for (int layer = kSlotLayers - 1; layer >= 0; --layer) {
@@ -80,7 +80,8 @@ class SlotModel final : public Model {
         logits_.push_back(-std::abs(std::fmod(digests[row], 1.0F * kSlotVocabSize) - 1.0F * token));
       }
     }
-    return logits_;
+    return {logits_.data(), static_cast<int>(batch.logit_rows().size()), kSlotVocabSize,
+            kSlotVocabSize};
   }
 
  private:

@@ -44,15 +44,16 @@ void ProbedModel::FillPoolWithNan() {
   }
 }
 
-std::span<const float> ProbedModel::Forward(const Batch& batch, KvStore& store,
-                                            absl::FunctionRef<void(int)> on_layer_stored) {
+Rows ProbedModel::Forward(const Batch& batch, KvStore& store,
+                          absl::FunctionRef<void(int)> on_layer_stored) {
   std::unique_lock lock(mutex_);
   const std::function<void(int)> on_layer = on_layer_;
   lock.unlock();
-  const std::span<const float> logits = model_->Forward(batch, store, [&](int layer) {
-    on_layer_stored(layer);
-    on_layer(layer);
-  });
+  const std::span<const float> logits =
+      model_->Download(model_->Forward(batch, store, [&](int layer) {
+        on_layer_stored(layer);
+        on_layer(layer);
+      }));
 
   lock.lock();
   store_ = &store;
@@ -65,7 +66,8 @@ std::span<const float> ProbedModel::Forward(const Batch& batch, KvStore& store,
     rows_.emplace_back(values.begin(), values.end());
     rest = rest.subspan(values.size());
   }
-  return logits_;
+  return {logits_.data(), static_cast<int>(batch.logit_rows().size()), info().vocab_size,
+          info().vocab_size};
 }
 
 }  // namespace kvrelay::test

@@ -35,8 +35,8 @@ class ProbedModel final : public Model {
   void FillPoolWithNan();
 
   const ModelInfo& info() const override { return model_->info(); }
-  std::span<const float> Forward(const Batch& batch, KvStore& store,
-                                 absl::FunctionRef<void(int)> on_layer_stored) override;
+  Rows Forward(const Batch& batch, KvStore& store,
+               absl::FunctionRef<void(int)> on_layer_stored) override;
   std::span<const float> Embed(std::span<const Token> tokens) override {
     return model_->Embed(tokens);
   }

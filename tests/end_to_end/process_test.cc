@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/base/json.h"
+#include "common/worker/memory.h"
 #include "kvrelay/v1/prefill.pb.h"
 #include "tests/end_to_end/loopback.h"
 #include "tests/end_to_end/sessions.h"

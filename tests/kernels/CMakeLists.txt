@@ -5,4 +5,4 @@ add_library(kernel_contract OBJECT attention_test.cc backend_fixture.cc dense_op
 target_link_libraries(kernel_contract PUBLIC kvrelay_cpu GTest::gtest)
 target_compile_options(kernel_contract PRIVATE -O0)
 
-kvrelay_test(kernels SOURCES cpu_test.cc dtype_test.cc host_backends.cc DEPS kernel_contract)
+kvrelay_test(kernels SOURCES cpu_test.cc dtype_test.cc host_backends.cc host_sampler_test.cc DEPS kernel_contract)

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <thread>
 
+#include "kernels/kv_rewrite.h"
 #include "tests/kernels/backend_fixture.h"
 
 namespace kvrelay {
@@ -176,7 +177,7 @@ using AttentionTest = BackendTest;
 
 TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
   const Shape shapes[] = {{2, 2, 2},   {10, 2, 8},  {7, 1, 24}, {6, 2, 64}, {2, 1, 80},
-                          {1, 1, 128}, {1, 1, 256}, {26, 1, 6}, {3, 1, 96}};
+                          {1, 1, 128}, {1, 1, 256}, {26, 1, 6}, {3, 1, 96}, {18, 1, 64}};
   const int page_sizes[] = {16, 1, 32, 7, 16, 48, 20};
   const int windows[] = {0, 1, 0, 19, 66};
   int turn = 0;
@@ -364,6 +365,58 @@ TEST_P(KvStoreTest, Int8KeepsExtremesFiniteAndMakesAHeadWithANanOrAnInfinityNan)
         ASSERT_TRUE(std::isnan(stored[i])) << odd;
       }
     }
+  }
+}
+
+TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
+  constexpr int kHeads = 5, kDim = 22, kHalf = 9, kCols = kHeads * kDim, kSlots = 12;
+  const PageId pages[] = {2, 0, 1};
+  const AttentionSpec spec{kHeads, kHeads, kDim, 1, Noise(kHalf), 1, /*rope_exact_from=*/1000};
+  // Slot 0 is given. Slots 1 to 6 come from 3 to 8, and 7 and 8 from 1 and 2, unturned.
+  const SlotMove moves[] = {{3, 1, 6, true}, {1, 7, 2, false}};
+  const KeyTurn turns[] = {{0, 5}, {3, 1}, {4, 2}, {5, 3}, {6, 2'000'000'000}, {7, 999}, {8, 1000}};
+  const int sources[kSlots] = {0, 3, 4, 5, 6, 7, 8, 1, 2, 9, 10, 11};
+  for (const DType dtype : kKvDTypes) {
+    const auto store = backend_->CreateKvStore({2, kHeads, kDim, 4, dtype}, 3);
+    for (const int layer : {0, 1})
+      store->Scatter({pages, layer, 0, kSlots}, DType::kF32, Noise(2 * kSlots * kCols).data());
+    std::vector<float> before = Gathered(*store, {pages, kLayer, 0, kSlots});
+    const std::vector<float> given = Noise(2 * 2 * kCols);
+    for (const int half : {0, 1})
+      std::copy_n(&given[(2 * kLayer + half) * kCols], kCols, &before[half * kSlots * kCols]);
+
+    std::vector<double> expected;
+    for (int i = 0; i < 2 * kSlots * kCols; ++i) {
+      const int slot = i / kCols % kSlots, d = i % kDim;
+      const float* source = &before[i + (sources[slot] - slot) * kCols];
+      expected.push_back(*source);
+      if (i / kCols >= std::ssize(turns) || d >= 2 * kHalf) continue;
+      const double angle = spec.RopeAngle(turns[slot].to_position, d % kHalf) -
+                           spec.RopeAngle(turns[slot].from_position, d % kHalf);
+      expected.back() = *source * std::cos(angle) +
+                        (d < kHalf ? -source[kHalf] : source[-kHalf]) * std::sin(angle);
+    }
+    store->Rewrite({pages, pages, moves, /*num_given=*/1, given, turns, spec});
+    const std::vector<float> after = Gathered(*store, {pages, kLayer, 0, kSlots});
+    EXPECT_TRUE(Near(after, expected, dtype == DType::kF32 ? 1e-6 : 0.006)) << NameOf(dtype);
+    EXPECT_TRUE(SameBits(std::span(after).subspan(7 * kCols, 2 * kCols),
+                         std::span(before).subspan(kCols, 2 * kCols)));
+  }
+}
+
+TEST_P(KvStoreTest, MovesMoreSlotsThanAnyBufferHolds) {
+  for (const auto& [head_dim, num_slots] : {std::pair{1, 9000}, {255, 5000}}) {
+    std::vector<PageId> pages(num_slots);
+    std::iota(pages.rbegin(), pages.rend(), 0);
+    const auto store = backend_->CreateKvStore({1, 1, head_dim, 1, DType::kInt8}, num_slots);
+    const std::vector<std::byte> sent =
+        EncodeKv(Noise(2 * (num_slots - 1) * head_dim), DType::kInt8, head_dim);
+    store->Scatter({pages, 0, 1, num_slots - 1}, DType::kInt8, sent.data());
+    const SlotMove move{1, 0, num_slots - 1, false};
+    store->Rewrite({.old_pages = pages, .new_pages = pages, .moves = {&move, 1}, .attention = {}});
+    std::vector<std::byte> bytes(sent.size());
+    store->Gather({pages, 0, 0, num_slots - 1}, DType::kInt8, bytes.data());
+    EXPECT_TRUE(bytes == sent) << head_dim;
   }
 }
 

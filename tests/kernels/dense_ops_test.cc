@@ -128,6 +128,30 @@ TEST_P(MatrixTest, StacksUnalignedAndTransposedPartsOfAnyTypesWithoutLoss) {
   }
 }
 
+TEST_P(MatrixTest, AFusedProductHasTheBitsOfItsTwoSteps) {
+  constexpr int kRows = 3, kOutputs = 21;
+  for (const DType dtype : kDTypes) {
+    for (const int size : {5, 64, 2059}) {
+      const auto matrix = Pack(*backend_, Noise(kOutputs * size), dtype, kOutputs);
+      const std::vector<float> weight = Noise(size), bias = Noise(std::max(size, kOutputs));
+      const Norm norm = {NormKind::kLayer, 0.01F, size, weight.data(), bias.data()};
+      Grid x(kRows, size, Noise(kRows * size)), gate(kRows, size, Noise(kRows * size));
+      Grid middle(kRows, size), fused(kRows, kOutputs), apart(kRows, kOutputs);
+      backend_->NormalizeAndMatMul(norm, x.rows(), middle.rows(), {*matrix, bias.data()},
+                                   fused.rows());
+      backend_->Normalize(norm, x.rows(), middle.rows());
+      backend_->MatMul(middle.rows(), *matrix, bias.data(), WriteMode::kOverwrite, apart.rows());
+      EXPECT_TRUE(SameBits(fused.Values(), apart.Values())) << size;
+
+      backend_->ActivateAndMatMul(Activation::kSilu, Grid(x).rows(), gate.rows(), {*matrix},
+                                  WriteMode::kAdd, fused.rows());
+      backend_->Activate(Activation::kSilu, x.rows(), gate.rows());
+      backend_->MatMul(x.rows(), *matrix, nullptr, WriteMode::kAdd, apart.rows());
+      EXPECT_TRUE(SameBits(fused.Values(), apart.Values())) << size;
+    }
+  }
+}
+
 TEST_P(MatrixTest, EmbedCanAddToWhatIsThere) {
   const std::vector<float> table = {1, 2, 3, 4, 5, 6};
   const int32_t ids[] = {2, 0, 2};
@@ -160,7 +184,7 @@ std::vector<double> Normalized(const Norm& norm, const std::vector<float>& x) {
 
 TEST_P(RowOpsTest, NormsMatchDoublesInGroupsAndInPlace) {
   for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
-    for (const int size : {1, 3, 8, 15, 16, 17, 33, 576}) {
+    for (const int size : {1, 3, 8, 15, 16, 17, 33, 576, 4100}) {
       const std::vector<float> weight = Noise(size);
       const std::vector<float> bias = Noise(size);
       const Norm norm = {kind, 0.01F, size, weight.data(), size % 2 == 1 ? bias.data() : nullptr};

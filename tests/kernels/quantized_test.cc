@@ -127,6 +127,7 @@ TEST_P(QuantizedProductTest, EqualsAFloat64LoopAtAwkwardSizes) {
                                  {2, 70, 33},
                                  {3, 16, 31},
                                  {15, 17, 100},
+                                 {64, 49, 300},
                                  {203, 5, 40}}) {
       const Quantized weights(Noise(n * k), k, format);
       const std::vector<float> w = weights.Values(), bias = Noise(n), old = Noise(m * n);
@@ -142,7 +143,7 @@ TEST_P(QuantizedProductTest, EqualsAFloat64LoopAtAwkwardSizes) {
       Grid inputs(m, k, x), out(m, n, old);
       backend_->MatMul(inputs.rows(), *backend_->PackQuantized(weights.view), bias.data(),
                        WriteMode::kAdd, out.rows());
-      EXPECT_TRUE(Near(out.Values(), expected, is_gpu() && m > 16 ? 0.03 : 1e-5))
+      EXPECT_TRUE(Near(out.Values(), expected, is_gpu() && m > 64 ? 0.03 : 1e-5))
           << m << " x " << n << " x " << k;
     }
   }

@@ -47,7 +47,7 @@ std::vector<float> ExpectedLogits::Compute(Backend& backend, int chunk_size, int
       batch.Clear();
       batch.Add(std::span(tokens_).subspan(num_past, count), num_past, pages,
                 /*wants_logits=*/num_past + count > position);
-      const std::span<const float> row = model->Forward(batch, *store, [](int) {});
+      const std::span<const float> row = model->Download(model->Forward(batch, *store, [](int) {}));
       logits.insert(logits.end(), row.begin(), row.end());
       num_past += count;
     }

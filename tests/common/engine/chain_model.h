@@ -29,8 +29,8 @@ class ChainModel final : public Model {
 
   const ModelInfo& info() const override { return info_; }
 
-  std::span<const float> Forward(const Batch& batch, KvStore& store,
-                                 absl::FunctionRef<void(int)> on_layer_stored) override {
+  Rows Forward(const Batch& batch, KvStore& store,
+               absl::FunctionRef<void(int)> on_layer_stored) override {
     const PagedBatch paged = batch.paged();
     std::vector<uint32_t> hashes(batch.tokens().size());
     for (int layer = 0; layer < kNumLayers; ++layer) {
@@ -54,7 +54,7 @@ class ChainModel final : public Model {
       logits_.resize(logits_.size() + kVocabSize);
       logits_[logits_.size() - kVocabSize + hashes[row] % kVocabSize] = 5;
     }
-    return logits_;
+    return {logits_.data(), static_cast<int>(batch.logit_rows().size()), kVocabSize, kVocabSize};
   }
 
   std::span<const float> Embed(std::span<const Token>) override { return {}; }

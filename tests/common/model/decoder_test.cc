@@ -119,7 +119,8 @@ class ForwardTest : public ::testing::Test {
   }
 
   std::vector<float> Forward(absl::FunctionRef<void(int)> on_layer_stored = [](int) {}) {
-    const std::span<const float> logits = model_->Forward(batch_, *store_, on_layer_stored);
+    const std::span<const float> logits =
+        model_->Download(model_->Forward(batch_, *store_, on_layer_stored));
     batch_.Clear();
     return {logits.begin(), logits.end()};
   }

@@ -22,7 +22,8 @@ class QuantizedLoadTest : public ::testing::Test {
     const auto store = backend_->CreateKvStore(model->info().Geometry(16, DType::kF32), 1);
     Batch batch(16);
     batch.Add(std::vector<Token>{5, 9, 4, 20, 7}, 0, std::vector<PageId>{0}, true);
-    const std::span<const float> logits = model->Forward(batch, *store, [](int) {});
+    const std::span<const float> logits =
+        model->Download(model->Forward(batch, *store, [](int) {}));
     return {logits.begin(), logits.end()};
   }
 

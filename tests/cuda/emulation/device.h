@@ -1,21 +1,55 @@
-// The emulated GPU behind the stand-ins for the CUDA runtime and cuBLAS. It is harsher than a real
-// one: work runs as late as its streams allow, fresh memory is NaN, the host cannot touch device
-// memory, and a misuse ends the process with a message.
+// The emulated GPUs behind the stand-ins for the CUDA runtime, cuBLAS and NCCL. They are harsher
+// than real ones: work runs as late as its streams allow, fresh memory is NaN, the host cannot
+// touch device memory, and a misuse ends the process with a message.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <functional>
+#include <mutex>
 #include <string>
 
 namespace kvrelay::emulation {
 
+inline constexpr int kNumDevices = 4;
+
 [[noreturn]] void Fail(const std::string& what);
+
+// One lock covers all of the emulation, and is held while work runs.
+std::unique_lock<std::recursive_mutex> Lock();
+
+// That of the calling thread.
+int CurrentDevice();
 
 // Queues `work`, which may touch device memory.
 void Enqueue(cudaStream_t stream, std::function<void()> work);
+// The same for work that waits on something outside: it is tried until it returns true.
+void EnqueueAttempts(cudaStream_t stream, std::function<bool()> attempt);
 
-// Fails unless these bytes lie within one live allocation on the device.
+// Waits for every stream, as freeing memory does. The caller must not hold the lock.
+void SynchronizeAll();
+
+// Fails unless these bytes lie within one live allocation on the current device.
 void RequireDeviceMemory(const void* data, size_t size_bytes, const char* what);
+
+// While one of these lives, device memory can be touched. It needs the lock.
+class MemoryAccess {
+ public:
+  MemoryAccess();
+  MemoryAccess(const MemoryAccess&) = delete;
+  MemoryAccess& operator=(const MemoryAccess&) = delete;
+  ~MemoryAccess();
+};
+
+// Since the process began.
+struct Counts {
+  int64_t num_allocations = 0;  // and frees
+  int64_t num_kernels_run = 0;  // and products, outside graphs
+  int64_t num_graph_launches = 0;
+  int64_t downloaded_bytes = 0;
+};
+
+inline Counts counts;
 
 }  // namespace kvrelay::emulation

@@ -5,6 +5,7 @@
 #include <boost/context/pooled_fixedsize_stack.hpp>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 namespace kvrelay::emulation {
@@ -18,6 +19,26 @@ constexpr unsigned kMaxGridSide = 65535;   // of y and z
 constexpr size_t kStackBytes = 32 << 10;
 constexpr int kGuardBytes = 1 << 10;
 constexpr unsigned char kPoison = 0xFF;
+
+using Product = std::array<std::array<float, 8>, 16>;
+
+Product ProductOf(const std::array<Offer, kWarpSize>& offers, DType dtype) {
+  float elements[kWarpSize][12], left[16][16], right[16][8];
+  Convert(offers.data(), dtype, elements, DType::kF32, sizeof elements / sizeof(float));
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int i = 0; i < 8; ++i)
+      left[LeftElement(lane, i).row][LeftElement(lane, i).col] = elements[lane][i];
+    for (int i = 0; i < 4; ++i)
+      right[RightElement(lane, i).row][RightElement(lane, i).col] = elements[lane][8 + i];
+  }
+  Product product{};
+  for (int row = 0; row < 16; ++row) {
+    for (int k = 0; k < 16; ++k) {
+      for (int col = 0; col < 8; ++col) product[row][col] += left[row][k] * right[k][col];
+    }
+  }
+  return product;
+}
 
 // One block at a time, of one kernel.
 class Block {
@@ -36,6 +57,7 @@ class Block {
     std::ranges::fill(shared_, kPoison);
     for (Thread& thread : threads_) {
       thread.state = State::kAtBarrier;
+      thread.copies.clear();
       thread.fiber =
           context::fiber(std::allocator_arg, stacks, [this, &thread](context::fiber&& scheduler) {
             scheduler_ = std::move(scheduler);
@@ -56,6 +78,29 @@ class Block {
   void* shared() { return shared_.data(); }
   void SyncBlock() { Pause(State::kAtBarrier); }
 
+  // The target is garbage from now until the wait.
+  void CopyAsync(void* shared, const void* global) {
+    threads_[threadIdx.x].copies.emplace_back(static_cast<uint4*>(shared),
+                                              *static_cast<const uint4*>(global));
+    *static_cast<uint4*>(shared) = {~0U, ~0U, ~0U, ~0U};
+  }
+
+  void AwaitCopies() {
+    auto& copies = threads_[threadIdx.x].copies;
+    for (const auto& [target, bytes] : copies) *target = bytes;
+    copies.clear();
+  }
+
+  // The first lane to go on does the work of all.
+  void MultiplyAdd(const Offer& operands, DType dtype, float (&sums)[4]) {
+    const std::array<Offer, kWarpSize>& offers = MeetWarp(operands);
+    if (std::exchange(product_round_, round_) != round_) product_ = ProductOf(offers, dtype);
+    for (int i = 0; i < 4; ++i) {
+      const auto [row, col] = SumElement(static_cast<int>(threadIdx.x) % kWarpSize, i);
+      sums[i] += product_[row][col];
+    }
+  }
+
   const std::array<Offer, kWarpSize>& MeetWarp(const Offer& offer) {
     // A lane may make its next offer before the others have read this one.
     std::array<Offer, kWarpSize>& offers = offers_[round_ % 2];
@@ -70,6 +115,7 @@ class Block {
   struct Thread {
     context::fiber fiber;
     State state = State::kDone;
+    std::vector<std::pair<uint4*, uint4>> copies;
   };
 
   static std::minstd_rand& Random() {
@@ -107,6 +153,8 @@ class Block {
   context::fiber scheduler_;
   std::array<Offer, kWarpSize> offers_[2] = {};
   unsigned round_ = 0;
+  Product product_{};
+  unsigned product_round_ = 0;
 };
 
 Block* running = nullptr;
@@ -135,6 +183,11 @@ void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& kernel
 
 void* SharedMemory() { return running->shared(); }
 void SyncBlock() { running->SyncBlock(); }
+void CopyAsync(void* shared, const void* global) { running->CopyAsync(shared, global); }
+void AwaitCopies() { running->AwaitCopies(); }
+void MultiplyAdd(const Offer& operands, DType dtype, float (&sums)[4]) {
+  running->MultiplyAdd(operands, dtype, sums);
+}
 const std::array<Offer, kWarpSize>& MeetWarp(const Offer& offer) {
   return running->MeetWarp(offer);
 }

@@ -7,7 +7,9 @@
 #include <cstring>
 #include <functional>
 
+#include "kernels/dtype.h"
 #include "tests/cuda/emulation/device.h"
+#include "tests/cuda/emulation/fragments.h"
 
 #define KVRELAY_UNROLL
 #ifndef __launch_bounds__
@@ -26,8 +28,12 @@ using Offer = std::array<uint32_t, 6>;
 void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& kernel);
 void* SharedMemory();
 void SyncBlock();
+void CopyAsync(void* shared, const void* global);
+void AwaitCopies();
 // Waits for the warp's other lanes, and returns the offers of all.
 const std::array<Offer, cuda::kWarpSize>& MeetWarp(const Offer& offer);
+// `operands` are a lane's fragments of the left one and then of the right.
+void MultiplyAdd(const Offer& operands, DType dtype, float (&sums)[4]);
 
 }  // namespace kvrelay::emulation
 
@@ -36,6 +42,7 @@ namespace kvrelay::cuda {
 template <typename Arguments>
 void Launch(void (*kernel)(Arguments), const LaunchShape& shape, const Stream& stream,
             const Arguments& arguments) {
+  if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   emulation::Enqueue(stream.get(), [=] { emulation::RunGrid(shape, [&] { kernel(arguments); }); });
 }
 
@@ -45,32 +52,37 @@ T* SharedMemory() {
 }
 
 inline void SyncBlock() { emulation::SyncBlock(); }
+using emulation::AwaitCopies;
+using emulation::CopyAsync;
 inline void SyncWarp() { emulation::MeetWarp({}); }
 
-inline float ShuffleXor(float value, int mask) {
+template <typename T>
+T ShuffleXor(T value, int mask) {
   emulation::Offer offer{};
+  static_assert(sizeof value <= sizeof offer);
   std::memcpy(offer.data(), &value, sizeof value);
   const auto& offers = emulation::MeetWarp(offer);
   std::memcpy(&value, offers[threadIdx.x % kWarpSize ^ mask].data(), sizeof value);
   return value;
 }
 
-// From the tables of PTX's mma.m16n8k16: which lane and register hold an element of each operand.
+template <bool kTransposes>
+void LoadMatrices(const void* row, uint32_t (&pairs)[4]) {
+  const uint4 own = *static_cast<const uint4*>(row);
+  const auto& rows = emulation::MeetWarp({own.x, own.y, own.z, own.w});
+  for (int m = 0; m < 4; ++m) {
+    pairs[m] = 0;
+    for (int i = 0; i < 2; ++i) {
+      const auto [r, c] = emulation::MatrixElement(threadIdx.x % kWarpSize, i, kTransposes);
+      pairs[m] |= (rows[8 * m + r][c / 2] >> c % 2 * 16 & 0xFFFF) << i * 16;
+    }
+  }
+}
+
 template <typename T>
 void MultiplyAdd(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&c)[4]) {
-  const auto& offers = emulation::MeetWarp({a[0], a[1], a[2], a[3], b[0], b[1]});
-  const auto element = [&](int line, int k, int index) {
-    const uint16_t bits = offers[line * 4 + k % 8 / 2][index] >> k % 2 * 16;
-    T value;
-    std::memcpy(static_cast<void*>(&value), &bits, sizeof bits);
-    return static_cast<float>(value);
-  };
-  const int lane = threadIdx.x % kWarpSize;
-  for (int i = 0; i < 4; ++i) {
-    const int row = lane / 4 + i / 2 * 8, col = lane % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; ++k)
-      c[i] += element(row % 8, k, row / 8 + k / 8 * 2) * element(col, k, 4 + k / 8);
-  }
+  emulation::MultiplyAdd({a[0], a[1], a[2], a[3], b[0], b[1]},
+                         std::is_same_v<T, __half> ? DType::kF16 : DType::kBF16, c);
 }
 
 }  // namespace kvrelay::cuda

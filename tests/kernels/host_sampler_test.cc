@@ -1,15 +1,12 @@
-#include "common/engine/sampler.h"
+#include "kernels/host_sampler.h"
+
+#include <gtest/gtest.h>
 
 #include <cmath>
 #include <limits>
 
-#include "tests/support/status.h"
-
-namespace kvrelay::test {
+namespace kvrelay {
 namespace {
-
-using ::testing::DoubleNear;
-using ::testing::Pointwise;
 
 // Probabilities 0.1, 0.4, 0.05, 0.3 and 0.15.
 const std::vector<float> kLogits = {std::log(0.1f) + 9, std::log(0.4f) + 9, std::log(0.05f) + 9,
@@ -17,50 +14,50 @@ const std::vector<float> kLogits = {std::log(0.1f) + 9, std::log(0.4f) + 9, std:
 
 void ExpectShares(SamplingParams params, std::vector<double> weights) {
   constexpr int kDraws = 20'000;
-  Sampler sampler;
+  HostSampler sampler;
   std::vector<double> shares(kLogits.size());
   for (params.seed = 0; params.seed < kDraws; ++params.seed) {
-    shares[*sampler.Sample(kLogits, params, {})] += 1.0 / kDraws;
+    shares[*sampler.Pick(kLogits, params, {})] += 1.0 / kDraws;
   }
   double total = 0;
   for (const double weight : weights) total += weight;
   for (size_t i = 0; i < weights.size(); ++i) {
     weights[i] /= total;
     EXPECT_EQ(shares[i] == 0, weights[i] == 0) << "token " << i;
+    EXPECT_NEAR(shares[i], weights[i], 0.012) << "token " << i;
   }
-  EXPECT_THAT(shares, Pointwise(DoubleNear(0.012), weights));
 }
 
-TEST(SamplerTest, DrawsFollowTheSoftmax) { ExpectShares({}, {10, 40, 5, 30, 15}); }
+TEST(HostSamplerTest, DrawsFollowTheSoftmax) { ExpectShares({}, {10, 40, 5, 30, 15}); }
 
-TEST(SamplerTest, HalfTheTemperatureSquaresTheOdds) {
+TEST(HostSamplerTest, HalfTheTemperatureSquaresTheOdds) {
   ExpectShares({.temperature = 0.5}, {100, 1600, 25, 900, 225});
 }
 
-TEST(SamplerTest, TopKKeepsTheLikeliest) {
+TEST(HostSamplerTest, TopKKeepsTheLikeliest) {
   ExpectShares({.top_k = 2}, {0, 40, 0, 30, 0});
   ExpectShares({.top_k = 99}, {10, 40, 5, 30, 15});
 }
 
-TEST(SamplerTest, TopPKeepsTheFewestThatReachIt) {
+TEST(HostSamplerTest, TopPKeepsTheFewestThatReachIt) {
   ExpectShares({.top_p = 0.69f}, {0, 40, 0, 30, 0});
   ExpectShares({.top_p = 0.71f}, {0, 40, 0, 30, 15});
   ExpectShares({.top_p = 1e-30f}, {0, 1, 0, 0, 0});
 }
 
-TEST(SamplerTest, TopPCountsWhatTopKLeft) {
+TEST(HostSamplerTest, TopPCountsWhatTopKLeft) {
   ExpectShares({.top_p = 0.55f, .top_k = 2}, {0, 1, 0, 0, 0});
 }
 
-TEST(SamplerTest, TopKAndTopPCutALargeVocabularyWhereSortingWould) {
+TEST(HostSamplerTest, TopKAndTopPCutALargeVocabularyWhereSortingWould) {
   // Token t has the rank (t * 37) % 1000, and a weight of 0.99 to that power.
   std::vector<float> logits(1000);
   for (int token = 0; token < 1000; ++token) logits[token] = token * 37 % 1000 * std::log(0.99f);
   const auto worst_rank = [&](SamplingParams params) {
-    Sampler sampler;
+    HostSampler sampler;
     int worst = 0;
     for (params.seed = 0; params.seed < 1000; ++params.seed) {
-      worst = std::max(worst, *sampler.Sample(logits, params, {}) * 37 % 1000);
+      worst = std::max(worst, *sampler.Pick(logits, params, {}) * 37 % 1000);
     }
     return worst;
   };
@@ -68,39 +65,41 @@ TEST(SamplerTest, TopKAndTopPCutALargeVocabularyWhereSortingWould) {
   EXPECT_EQ(worst_rank({.top_p = 0.5f}), 68);  // 0.99^68 > 0.5 > 0.99^69
 }
 
-TEST(SamplerTest, MinPIsAShareOfTheLikeliest) { ExpectShares({.min_p = 0.3f}, {0, 40, 0, 30, 15}); }
+TEST(HostSamplerTest, MinPIsAShareOfTheLikeliest) {
+  ExpectShares({.min_p = 0.3f}, {0, 40, 0, 30, 15});
+}
 
-TEST(SamplerTest, BiasIsAddedToTheLogit) {
+TEST(HostSamplerTest, BiasIsAddedToTheLogit) {
   ExpectShares({.logit_bias = {{2, std::log(4.0f)}, {1, -100}}}, {10, 0, 20, 30, 15});
 }
 
-TEST(SamplerTest, ExtremeSettingsStillPickTheLikeliest) {
+TEST(HostSamplerTest, ExtremeSettingsStillPickTheLikeliest) {
   constexpr float kTiny = std::numeric_limits<float>::denorm_min();
   ExpectShares({.temperature = 0}, {0, 1, 0, 0, 0});
   ExpectShares({.temperature = kTiny}, {0, 1, 0, 0, 0});
-  const std::vector<Token> tokens = {4};
-  EXPECT_EQ(*Sampler().Sample(kLogits, {.repetition_penalty = kTiny}, {.tokens = tokens}), 4);
+  const std::vector<int32_t> tokens = {4};
+  EXPECT_EQ(*HostSampler().Pick(kLogits, {.repetition_penalty = kTiny}, {.tokens = tokens}), 4);
 }
 
-TEST(SamplerTest, RandomnessIsKeyedBySeedChoiceAndPosition) {
+TEST(HostSamplerTest, RandomnessIsKeyedBySeedChoiceAndPosition) {
   const std::vector<float> flat(100'000);
-  const std::vector<Token> tokens = {1, 2};
-  Sampler sampler;
+  const std::vector<int32_t> tokens = {1, 2};
+  HostSampler sampler;
   const auto draw = [&](uint64_t seed, int choice, int position) {
-    return *sampler.Sample(flat, {.seed = seed}, {choice, std::span(tokens).first(position)});
+    return *sampler.Pick(flat, {.seed = seed}, {choice, std::span(tokens).first(position)});
   };
-  const Token first = draw(1, 1, 1);
-  for (const Token other : {draw(2, 1, 1), draw(1, 2, 1), draw(1, 1, 2), draw(2, 0, 1)}) {
+  const int32_t first = draw(1, 1, 1);
+  for (const int32_t other : {draw(2, 1, 1), draw(1, 2, 1), draw(1, 1, 2), draw(2, 0, 1)}) {
     EXPECT_NE(other, first);
   }
   EXPECT_EQ(draw(1, 1, 1), first);
 }
 
-TEST(SamplerTest, PenaltiesHaveTheirDocumentedSize) {
-  const std::vector<Token> tokens = {1, 0, 0, 0};  // a prompt of one, then three of output
+TEST(HostSamplerTest, PenaltiesHaveTheirDocumentedSize) {
+  const std::vector<int32_t> tokens = {1, 0, 0, 0};  // a prompt of one, then three of output
   const auto winner = [&](std::vector<float> logits, SamplingParams params) {
     params.temperature = 0;
-    return *Sampler().Sample(logits, params, {.tokens = tokens, .num_prompt_tokens = 1});
+    return *HostSampler().Pick(logits, params, {.tokens = tokens, .num_prompt_tokens = 1});
   };
   EXPECT_EQ(winner({4, 0, 1.9f}, {.repetition_penalty = 2}), 0);
   EXPECT_EQ(winner({4, 0, 2.1f}, {.repetition_penalty = 2}), 2);
@@ -111,27 +110,27 @@ TEST(SamplerTest, PenaltiesHaveTheirDocumentedSize) {
   EXPECT_EQ(winner({4, 0, 1.1f}, {.frequency_penalty = 1}), 2);
 }
 
-TEST(SamplerTest, ABannedTokenIsNeverDrawn) {
-  const std::vector<Token> banned = {0, 1, 3, 4};
+TEST(HostSamplerTest, ABannedTokenIsNeverDrawn) {
+  const std::vector<int32_t> banned = {0, 1, 3, 4};
   const SamplingParams params{.temperature = 1e30f, .logit_bias = {{1, 100}}};
-  EXPECT_EQ(*Sampler().Sample(kLogits, params, {.banned = banned}), 2);
+  EXPECT_EQ(*HostSampler().Pick(kLogits, params, {.banned = banned}), 2);
 }
 
-TEST(SamplerTest, LogitsThatAreNotFiniteAreAnError) {
+TEST(HostSamplerTest, LogitsThatAreNotFiniteGiveNoToken) {
   for (const float bad : {NAN, INFINITY, -INFINITY}) {
     for (const int place : {0, 21, 39}) {
       std::vector<float> logits(40);
       logits[place] = bad;
-      EXPECT_THAT(Sampler().Sample(logits, {}, {}), FailsWith("not finite"));
+      EXPECT_EQ(HostSampler().Pick(logits, {}, {}), std::nullopt);
     }
   }
 }
 
-TEST(SamplerTest, LogprobsAreTheLogSoftmaxWithTheLikeliestFirst) {
+TEST(HostSamplerTest, LogprobsAreTheLogSoftmaxWithTheLikeliestFirst) {
   const Logprobs logprobs = ComputeLogprobs(kLogits, /*sampled=*/2, /*num_top=*/3);
   EXPECT_NEAR(logprobs.sampled.logprob, std::log(0.05), 1e-5);
   ASSERT_EQ(logprobs.top.size(), 3);
-  const std::pair<Token, double> expected[] = {{1, 0.4}, {3, 0.3}, {4, 0.15}};
+  const std::pair<int32_t, double> expected[] = {{1, 0.4}, {3, 0.3}, {4, 0.15}};
   for (int i = 0; i < 3; ++i) {
     EXPECT_EQ(logprobs.top[i].token, expected[i].first);
     EXPECT_NEAR(logprobs.top[i].logprob, std::log(expected[i].second), 1e-5);
@@ -139,4 +138,4 @@ TEST(SamplerTest, LogprobsAreTheLogSoftmaxWithTheLikeliestFirst) {
 }
 
 }  // namespace
-}  // namespace kvrelay::test
+}  // namespace kvrelay

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "common/base/clock.h"
+
+namespace kvrelay {
+
+// The one thread that calls a device's link library, where any call may fail to return.
+// Thread-safe. Its destructor waits for the tasks that are left.
+class LinkThread {
+ public:
+  // `task` is destroyed on the thread too. It should be over by `due`.
+  void Post(TimePoint due, absl::AnyInvocable<void()> task);
+
+  // Whether a task has been running for `grace` beyond its time.
+  bool IsStuck(Duration grace) const;
+
+ private:
+  struct Task {
+    TimePoint due;
+    absl::AnyInvocable<void()> run;
+  };
+
+  void Work(const std::stop_token& stop);
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any posted_;
+  std::deque<Task> tasks_;
+  std::optional<TimePoint> due_;
+  std::jthread thread_{[this](const std::stop_token& stop) { Work(stop); }};
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,53 @@
+#include "common/worker/links.h"
+
+#include <algorithm>
+
+#include "common/base/units.h"
+#include "common/transfer/link_hub.h"
+#include "common/worker/memory.h"
+
+namespace kvrelay {
+namespace {
+
+// The most that a communicator of two ranks has been reported to take.
+constexpr int64_t kLinkBytes = 100 << 20;
+
+absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options,
+                                                 Accelerator* device) {
+  if (!device)
+    return absl::FailedPreconditionError("NCCL needs a GPU, and the model is on the CPU");
+  constexpr int64_t kParcelBytes = LinkHub::kNumParcels * Parcel::kCapacityBytes;
+  const int64_t num_fitting =
+      (SpareBytes(options.gpu_memory, device->memory()) - kParcelBytes) / kLinkBytes;
+  if (num_fitting < 1) {
+    return Error(absl::StatusCode::kResourceExhausted, "NCCL needs ",
+                 FormatBytes(kParcelBytes + kLinkBytes),
+                 " of the GPU's memory beside the KV pool; lower --kv-memory");
+  }
+  const int max_links = static_cast<int>(std::min<int64_t>(options.max_links, num_fitting));
+  try {
+    auto hub = std::make_unique<LinkHub>(
+        device->LoadLinks(),
+        LinkOptions{max_links, options.stall_timeout, options.transport == Transport::kNccl});
+    LogInfo("transport: ", hub->end().library(), " with up to ", max_links,
+            " peers that pass a probe, and otherwise gRPC; this is worker ",
+            hub->end().worker_id());
+    return hub;
+  } catch (const std::exception& error) {
+    return absl::FailedPreconditionError(error.what());
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
+                                                   Accelerator* device) {
+  if (options.transport == Transport::kGrpc) return nullptr;
+  absl::StatusOr<std::unique_ptr<LinkHub>> hub = OpenHub(options, device);
+  if (hub.ok()) return hub;
+  if (options.transport == Transport::kNccl) return Annotate(hub.status(), "--transport nccl");
+  LogInfo("transport: gRPC, as ", hub.status().message());
+  return nullptr;
+}
+
+}  // namespace kvrelay

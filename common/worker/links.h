@@ -1,0 +1,19 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+
+#include "common/worker/options.h"
+#include "kernels/accelerator.h"
+
+namespace kvrelay {
+
+class LinkHub;
+
+// What --transport asks for, within the memory that `device` has left. Null if KV is to move over
+// gRPC alone. Logs the choice and its reason.
+absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
+                                                   Accelerator* device);
+
+}  // namespace kvrelay

@@ -1,0 +1,75 @@
+// What the attention kernels share. Scores are kept in powers of two, which the GPU raises fastest.
+#pragma once
+
+#include <numbers>
+
+#include "kernels/cuda/heads.h"
+
+namespace kvrelay::cuda {
+
+inline constexpr int kAttentionThreads = 128;
+inline constexpr int kAttentionWarps = kAttentionThreads / kWarpSize;
+inline constexpr int kStretchStep = 64;  // slots
+
+__device__ inline float ScoreScale(const AttentionView& view) {
+  return view.score_scale * std::numbers::log2e_v<float>;
+}
+
+// What weights are taken relative to, when the largest score so far is `largest`.
+__device__ inline float BaseOf(float largest) { return largest == -INFINITY ? 0 : largest; }
+
+// The slots [first, end) of one KV head. Those past the end may hold NaN, and are never read.
+struct Stretch {
+  const PageId* pages;
+  int head;
+  int first;
+  int end;
+};
+
+// The attention of single rows. Blocks go by row, by KV head and then group of its queries, and by
+// stretch. Each leaves a partial result for each of its queries.
+struct SplitWork {
+  AttentionView view;
+  SingleRows singles;
+
+  // The queries of a block.
+  struct Queries {
+    int first_head;
+    int count;
+  };
+
+  dim3 Grid(int block_queries) const {
+    return dim3(singles.num_rows, view.kv.num_heads * BlocksFor(view.group_size(), block_queries),
+                singles.num_splits);
+  }
+
+  __device__ int row() const { return singles.list[blockIdx.x]; }
+  __device__ int kv_head() const { return static_cast<int>(blockIdx.y) % view.kv.num_heads; }
+
+  __device__ Queries OwnQueries(int block_queries) const {
+    const int first = static_cast<int>(blockIdx.y) / view.kv.num_heads * block_queries;
+    return {kv_head() * view.group_size() + first, Min(block_queries, view.group_size() - first)};
+  }
+
+  // Those of a short sequence are empty from some split on.
+  __device__ Stretch StretchOf(int split) const {
+    const RowPlace place = view.rows[row()];
+    const int begin = view.FirstSeenBy(place.slot), end = place.slot + 1;
+    const auto size =
+        static_cast<int>(RoundUp(DivideUp(end - begin, singles.num_splits), kStretchStep));
+    return {view.pages + place.first_page, kv_head(), begin + split * size,
+            Min(end, begin + (split + 1) * size)};
+  }
+
+  // [head_dim] weighted values, then the largest score and the total weight.
+  __device__ float* Partial(int head, int split) const {
+    return singles.partials +
+           ((int64_t{blockIdx.x} * view.num_heads + head) * singles.num_splits + split) *
+               PartialFloats(view.kv.heads.head_dim);
+  }
+};
+
+// For any cache, in f32.
+void LaunchPlainStretches(const SplitWork& work, const Stream& stream);
+
+}  // namespace kvrelay::cuda

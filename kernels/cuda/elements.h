@@ -1,0 +1,127 @@
+// Reading and writing elements of each type, in accesses of 16 bytes wherever they are aligned.
+#pragma once
+
+#include "kernels/cuda/device_math.h"
+
+namespace kvrelay::cuda {
+
+template <typename T, int kSize>
+struct Pack {
+  T at[kSize];
+};
+
+// What a thread takes of a row at a time.
+inline constexpr int kEight = 8;
+using Eight = Pack<float, kEight>;
+
+// The widest accesses that make up a T.
+template <typename T>
+using WordOf = std::conditional_t<sizeof(T) % sizeof(uint4) == 0, uint4,
+                                  std::conditional_t<sizeof(T) == sizeof(uint2), uint2, uint32_t>>;
+template <typename T>
+using WordsOf = Pack<WordOf<T>, sizeof(T) / sizeof(WordOf<T>)>;
+
+template <typename T>
+__device__ bool IsAlignedFor(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % sizeof(WordOf<T>) == 0;
+}
+
+template <typename To, typename From>
+__device__ To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+// Both need an address that IsAlignedFor<T>().
+template <typename T>
+__device__ T Load(const void* address) {
+  const WordsOf<T> words = *static_cast<const WordsOf<T>*>(address);
+  return BitCast<T>(words);
+}
+template <typename T>
+__device__ void Store(const T& value, void* address) {
+  *static_cast<WordsOf<T>*>(address) = BitCast<WordsOf<T>>(value);
+}
+
+// As Convert() does it: a finite value stays finite. For int8, `value` must be one.
+template <typename T>
+__device__ T Narrow(float value) {
+  if constexpr (sizeof(T) == 2) {
+    constexpr float kLargest = std::is_same_v<T, __half> ? 65504.0F : 0x1.fep127F;
+    if (IsFinite(value)) value = fminf(fmaxf(value, -kLargest), kLargest);
+  }
+  return static_cast<T>(value);
+}
+
+// Reads no more than `count` elements, and gives zeros for the rest.
+template <typename T>
+__device__ Eight LoadEight(const T* from, int count = kEight) {
+  Eight eight;
+  if (count >= kEight && IsAlignedFor<Pack<T, kEight>>(from)) {
+    const auto held = Load<Pack<T, kEight>>(from);
+    KVRELAY_UNROLL
+    for (int i = 0; i < kEight; ++i) eight.at[i] = static_cast<float>(held.at[i]);
+  } else {
+    KVRELAY_UNROLL
+    for (int i = 0; i < kEight; ++i) eight.at[i] = i < count ? static_cast<float>(from[i]) : 0;
+  }
+  return eight;
+}
+
+// Writes no more than `count` elements.
+template <typename T>
+__device__ void StoreEight(const Eight& eight, T* to, int count = kEight) {
+  Pack<T, kEight> held;
+  KVRELAY_UNROLL
+  for (int i = 0; i < kEight; ++i) held.at[i] = Narrow<T>(eight.at[i]);
+  if (count >= kEight && IsAlignedFor<decltype(held)>(to)) return Store(held, to);
+  KVRELAY_UNROLL
+  for (int i = 0; i < kEight; ++i) {
+    if (i < count) to[i] = held.at[i];
+  }
+}
+
+// The same two, from element `index` on, for a type that is known only at run time. Int8 comes and
+// goes without its scale.
+__device__ inline Eight LoadEight(const void* data, DType dtype, int64_t index, int count) {
+  if (dtype == DType::kF16) return LoadEight(static_cast<const __half*>(data) + index, count);
+  if (dtype == DType::kBF16)
+    return LoadEight(static_cast<const __nv_bfloat16*>(data) + index, count);
+  if (dtype == DType::kInt8) return LoadEight(static_cast<const int8_t*>(data) + index, count);
+  return LoadEight(static_cast<const float*>(data) + index, count);
+}
+__device__ inline void StoreEight(const Eight& eight, void* data, DType dtype, int64_t index,
+                                  int count) {
+  if (dtype == DType::kF16) return StoreEight(eight, static_cast<__half*>(data) + index, count);
+  if (dtype == DType::kBF16)
+    return StoreEight(eight, static_cast<__nv_bfloat16*>(data) + index, count);
+  if (dtype == DType::kInt8) return StoreEight(eight, static_cast<int8_t*>(data) + index, count);
+  StoreEight(eight, static_cast<float*>(data) + index, count);
+}
+
+// The eight values of element(i).
+template <typename Element>
+__device__ Eight EightOf(Element element) {
+  Eight eight;
+  KVRELAY_UNROLL
+  for (int i = 0; i < kEight; ++i) eight.at[i] = element(i);
+  return eight;
+}
+
+__device__ inline Eight operator+(const Eight& a, const Eight& b) {
+  return EightOf([&](int i) { return a.at[i] + b.at[i]; });
+}
+__device__ inline Eight operator*(const Eight& a, float factor) {
+  return EightOf([&](int i) { return a.at[i] * factor; });
+}
+
+__device__ inline float Sum(const Eight& eight) {
+  float sum = 0;
+  KVRELAY_UNROLL
+  for (const float value : eight.at) sum += value;
+  return sum;
+}
+
+}  // namespace kvrelay::cuda

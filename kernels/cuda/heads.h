@@ -1,0 +1,85 @@
+// Moving and turning single heads. Each function is for one whole warp.
+#pragma once
+
+#include "kernels/cuda/elements.h"
+#include "kernels/cuda/launches.h"
+
+namespace kvrelay::cuda {
+
+inline constexpr int kWarpElements = kWarpSize * kEight;
+
+// By `num_threads` threads, of which this is number `thread`.
+__device__ inline void CopyBytes(const std::byte* from, std::byte* to, int64_t size, int thread,
+                                 int num_threads) {
+  if (size % kAccessBytes != 0 || !IsAlignedFor<uint4>(from) || !IsAlignedFor<uint4>(to)) {
+    for (int64_t i = thread; i < size; i += num_threads) to[i] = from[i];
+    return;
+  }
+  for (int64_t i = thread; i < size / kAccessBytes; i += num_threads) {
+    reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(from)[i];
+  }
+}
+
+__device__ inline Heads HeadAt(float* values, int head_dim) {
+  return {reinterpret_cast<std::byte*>(values), nullptr, DType::kF32, head_dim};
+}
+
+// From dimension `d` on. This one is for a single thread.
+__device__ inline Eight LoadFromHead(const Heads& heads, int64_t index, int d) {
+  const Eight held =
+      LoadEight(heads.elements, heads.dtype, index * heads.head_dim + d, heads.head_dim - d);
+  return heads.dtype == DType::kInt8 ? held * heads.scales[index] : held;
+}
+
+// That of KvScaleOf().
+__device__ inline float Int8ScaleOf(const Heads& heads, int64_t index) {
+  float largest = 0;
+  for (int d = Lane() * kEight; d < heads.head_dim; d += kWarpElements) {
+    const Eight eight = LoadFromHead(heads, index, d);
+    KVRELAY_UNROLL
+    for (const float value : eight.at)
+      largest = fmaxf(largest, IsFinite(value) ? fabsf(value) : INFINITY);
+  }
+  largest = WarpMax(largest);
+  return IsFinite(largest) ? fminf(largest / 127, 0x1.020406p121F) : NAN;
+}
+
+// As KvStore describes. The bits are those of Convert() and QuantizeKv().
+__device__ inline void CopyHead(const Heads& from, int64_t from_index, const Heads& to,
+                                int64_t to_index) {
+  const int dim = from.head_dim;
+  const bool has_scale = to.dtype == DType::kInt8;
+  if (from.dtype == to.dtype) {
+    const int64_t size = dim * SizeOf(from.dtype);
+    CopyBytes(from.elements + from_index * size, to.elements + to_index * size, size, Lane(),
+              kWarpSize);
+    if (has_scale && Lane() == 0) to.scales[to_index] = from.scales[from_index];
+    return;
+  }
+  const float scale = has_scale ? Int8ScaleOf(from, from_index) : 1;
+  if (has_scale && Lane() == 0) to.scales[to_index] = scale;
+  for (int d = Lane() * kEight; d < dim; d += kWarpElements) {
+    const Eight eight = LoadFromHead(from, from_index, d);
+    const auto integer = [&](int i) {
+      return scale > 0 ? fminf(fmaxf(rintf(eight.at[i] / scale), -127), 127) : 0;
+    };
+    StoreEight(has_scale ? EightOf(integer) : eight, to.elements, to.dtype, to_index * dim + d,
+               dim - d);
+  }
+}
+
+// `turns` is [cosines, sines][half].
+__device__ inline void TurnHead(float* values, const float* turns, int half) {
+  for (int first = Lane() * kEight; first < half; first += kWarpElements) {
+    const int count = half - first;
+    const Eight x = LoadEight(values + first, count), y = LoadEight(values + half + first, count);
+    const Eight c = LoadEight(turns + first, count), s = LoadEight(turns + half + first, count);
+    StoreEight(EightOf([&](int i) { return x.at[i] * c.at[i] - y.at[i] * s.at[i]; }),
+               values + first, count);
+    StoreEight(EightOf([&](int i) { return y.at[i] * c.at[i] + x.at[i] * s.at[i]; }),
+               values + half + first, count);
+  }
+  SyncWarp();
+}
+
+}  // namespace kvrelay::cuda

@@ -1,0 +1,18 @@
+// For builds without NCCL's header.
+#include <stdexcept>
+
+#include "kernels/cuda/nccl_links.h"
+
+namespace kvrelay::cuda {
+namespace {
+
+[[noreturn]] void Refuse() {
+  throw std::runtime_error("this build has no NCCL transport; build it where nccl.h is installed");
+}
+
+}  // namespace
+
+std::string NcclVersion() { Refuse(); }
+std::unique_ptr<LinkFactory> CreateNcclLinks(int /*device*/) { Refuse(); }
+
+}  // namespace kvrelay::cuda

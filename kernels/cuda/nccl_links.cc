@@ -1,0 +1,134 @@
+#include "kernels/cuda/nccl_links.h"
+
+#include <nccl.h>
+
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/cuda/cuda_parcel.h"
+#include "kernels/cuda/devices.h"
+#include "kernels/cuda/shared_library.h"
+
+namespace kvrelay::cuda {
+namespace {
+
+constexpr int kSender = 0;
+constexpr int kReceiver = 1;
+
+struct Library {
+  static const Library& Get() {
+    static const Library library;
+    return library;
+  }
+
+  const SharedLibrary file{"libnccl.so." + std::to_string(NCCL_MAJOR), "ncclGetVersion"};
+  KVRELAY_IMPORT(get_version, ncclGetVersion);
+  KVRELAY_IMPORT(get_error_string, ncclGetErrorString);
+  KVRELAY_IMPORT(get_last_error, ncclGetLastError);
+  KVRELAY_IMPORT(get_unique_id, ncclGetUniqueId);
+  KVRELAY_IMPORT(init, ncclCommInitRankConfig);
+  KVRELAY_IMPORT(get_state, ncclCommGetAsyncError);
+  KVRELAY_IMPORT(send, ncclSend);
+  KVRELAY_IMPORT(receive, ncclRecv);
+  KVRELAY_IMPORT(abort, ncclCommAbort);
+};
+
+// Returns whether the call is done, as opposed to in progress.
+bool Check(ncclResult_t result) {
+  if (result == ncclSuccess || result == ncclInProgress) return result == ncclSuccess;
+  const Library& nccl = Library::Get();
+  const std::string detail = nccl.get_last_error(nullptr);
+  throw std::runtime_error(std::string("NCCL: ") + nccl.get_error_string(result) +
+                           (detail.empty() ? "" : ": " + detail));
+}
+
+// A non-blocking communicator of two ranks, with a stream of its own: a peer that dies leaves that
+// stream stuck, so nothing else may ever wait for it.
+class NcclLink final : public DeviceLink {
+ public:
+  NcclLink(int device, const ncclUniqueId& id, bool sends) : stream_(device), sends_(sends) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t made = nullptr;
+    const ncclResult_t result = nccl_.init(&made, 2, id, sends ? kSender : kReceiver, &config);
+    communicator_.reset(made);
+    Check(result);
+  }
+
+  bool IsIdle() override {
+    stream_.Bind();
+    ncclResult_t state = ncclSuccess;
+    Check(nccl_.get_state(communicator_.get(), &state));
+    if (!Check(state)) return false;
+    // Only now has NCCL's own thread put the operation on the stream.
+    if (std::exchange(is_being_posted_, false)) moved_.Record(stream_);
+    return moved_.IsReached();
+  }
+
+  void Post(Parcel& parcel) override {
+    const auto& own = static_cast<const CudaParcel&>(parcel);
+    is_being_posted_ = true;
+    Check(sends_ ? nccl_.send(own.data(), own.size_bytes(), ncclUint8, kReceiver,
+                              communicator_.get(), stream_.get())
+                 : nccl_.receive(own.data(), own.size_bytes(), ncclUint8, kSender,
+                                 communicator_.get(), stream_.get()));
+  }
+
+ private:
+  // Destroying one in good order would wait for the peer.
+  struct Abort {
+    void operator()(ncclComm_t communicator) const { Library::Get().abort(communicator); }
+  };
+
+  const Library& nccl_ = Library::Get();
+  const Stream stream_;
+  const Event moved_;
+  const bool sends_;
+  bool is_being_posted_ = false;
+  std::unique_ptr<ncclComm, Abort> communicator_;  // last, since the stream drains only after it
+};
+
+class NcclLinks final : public LinkFactory {
+ public:
+  explicit NcclLinks(int device) : device_(device) {}
+
+  std::string library() const override { return library_; }
+  std::string device_id() const override { return device_id_; }
+  std::unique_ptr<Parcel> CreateParcel() override { return std::make_unique<CudaParcel>(device_); }
+
+  std::string Invite() override {
+    KVRELAY_CUDA(cudaSetDevice(device_));
+    ncclUniqueId id;
+    Check(Library::Get().get_unique_id(&id));
+    return {id.internal, sizeof id.internal};
+  }
+
+  std::unique_ptr<DeviceLink> Connect(const std::string& invitation, bool sends) override {
+    ncclUniqueId id;
+    if (invitation.size() != sizeof id.internal)
+      throw std::runtime_error("the invitation is not NCCL's");
+    std::memcpy(id.internal, invitation.data(), sizeof id.internal);
+    return std::make_unique<NcclLink>(device_, id, sends);
+  }
+
+ private:
+  const int device_;
+  const std::string library_ = "NCCL " + NcclVersion();
+  const std::string device_id_ = DescribeDevice(device_).uuid;
+};
+
+}  // namespace
+
+std::string NcclVersion() {
+  int code = 0;
+  Check(Library::Get().get_version(&code));
+  return std::to_string(code / 10000) + "." + std::to_string(code / 100 % 100) + "." +
+         std::to_string(code % 100);
+}
+
+std::unique_ptr<LinkFactory> CreateNcclLinks(int device) {
+  return std::make_unique<NcclLinks>(device);
+}
+
+}  // namespace kvrelay::cuda

@@ -1,0 +1,188 @@
+// Drawing tokens, as HostSampler does, with a block for each draw. Nothing is sorted: a filter is a
+// lowest rank, which bisection finds.
+#include <cfloat>
+
+#include "kernels/cuda/elements.h"
+#include "kernels/cuda/launches.h"
+
+namespace kvrelay::cuda {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarpSize;
+
+// Higher for a higher score and then for a lower token, so no two are equal.
+using Rank = uint64_t;
+constexpr Rank kAboveAll = ~Rank{0};
+
+__device__ Rank RankOf(float score, int token) {
+  const auto bits = BitCast<uint32_t>(score + 0.0F);  // no -0
+  return Rank{bits >> 31 != 0 ? ~bits : bits | 1U << 31} << 32 | ~static_cast<uint32_t>(token);
+}
+
+__device__ int TokenOf(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
+
+// How some tokens lie about a rank.
+struct Census {
+  double measure;  // of those at or above it
+  Rank lowest_above;
+  Rank highest_below;
+};
+
+// One row of scores. The whole block calls each method, and each thread gets the result.
+struct Scores {
+  const float* values;
+  int size;
+
+  // Sums term(score, rank) over [begin, end), as thread `thread` of `num_threads`.
+  template <typename Term>
+  __device__ double OwnSum(int begin, int end, int thread, int num_threads, Term term) const {
+    double sum = 0;
+    for (int first = begin + thread * kEight; first < end; first += num_threads * kEight) {
+      const Eight eight = LoadEight(values + first, end - first);
+      sum += Sum(EightOf([&](int i) {
+        return first + i < end ? term(eight.at[i], RankOf(eight.at[i], first + i)) : 0.0F;
+      }));
+    }
+    return sum;
+  }
+
+  template <typename Measure>
+  __device__ Census Count(Rank pivot, Measure measure) const {
+    Census own{0, kAboveAll, 0};
+    own.measure = OwnSum(0, size, Thread(), kThreads, [&](float score, Rank rank) {
+      own.lowest_above = rank >= pivot ? Min(own.lowest_above, rank) : own.lowest_above;
+      own.highest_below = rank < pivot ? Max(own.highest_below, rank) : own.highest_below;
+      return rank >= pivot ? measure(score) : 0.0F;
+    });
+    return BlockReduce<kWarps>(own, [](const Census& a, const Census& b) {
+      return Census{a.measure + b.measure, Min(a.lowest_above, b.lowest_above),
+                    Max(a.highest_below, b.highest_below)};
+    });
+  }
+
+  __device__ Rank BestBelow(Rank limit) const {
+    return Count(limit, [](float) { return 0.0F; }).highest_below;
+  }
+
+  // The highest rank in [low, best] from which on the measure reaches `wanted`, or else `low`.
+  template <typename Measure>
+  __device__ Rank Cutoff(Rank low, Rank best, double wanted, Measure measure) const {
+    for (Rank high = best; low < high;) {
+      const Census census = Count(high - (high - low) / 2, measure);
+      if (census.measure >= wanted) {
+        low = census.lowest_above;
+      } else {
+        high = Max(low, census.highest_below);
+      }
+    }
+    return low;
+  }
+
+  // The token at which the running total of weight(score, rank) passes `fraction` of the whole.
+  // Each warp weighs a segment of the range that holds it, until that is one token.
+  template <typename Weight>
+  __device__ int Find(double fraction, Weight weight) const {
+    double* const weights = SharedMemory<double>();
+    double rest = 0;
+    int begin = 0;
+    for (int end = size; end - begin > 1;) {
+      const int even = static_cast<int>(DivideUp(end - begin, kWarps));
+      const int step = even > kEight ? static_cast<int>(RoundUp(even, kEight)) : even;
+      const int first = begin + Warp() * step;
+      const double own = WarpSum(OwnSum(first, Min(end, first + step), Lane(), kWarpSize, weight));
+      if (Lane() == 0) weights[Warp()] = own;
+      SyncBlock();
+      if (end - begin == size) {
+        for (int warp = 0; warp < kWarps; ++warp) rest += weights[warp] * fraction;
+      }
+      int chosen = -1;
+      for (int warp = 0; warp < kWarps; ++warp) {
+        if (weights[warp] == 0) continue;
+        if (chosen >= 0 && rest < weights[chosen]) break;
+        if (chosen >= 0) rest -= weights[chosen];
+        chosen = warp;
+      }
+      SyncBlock();
+      begin += chosen * step;
+      end = Min(end, begin + step);
+    }
+    return begin;
+  }
+};
+
+__device__ Scores Adjust(const SamplingView& view, const DrawOrder& order, const Scores& logits) {
+  float* const scores = RowOf(view.scores, static_cast<int>(blockIdx.x));
+  for (int first = Thread() * kEight; first < logits.size; first += kThreads * kEight) {
+    StoreEight(LoadEight(logits.values + first, logits.size - first), scores + first,
+               logits.size - first);
+  }
+  SyncBlock();
+  for (int i = Thread(); i < order.num_adjustments; i += kThreads) {
+    const Adjustment each = view.adjustments[order.first_adjustment + i];
+    scores[each.token] = each.Apply(logits.values[each.token]);
+  }
+  SyncBlock();
+  return {scores, logits.size};
+}
+
+__device__ int Pick(const Scores& scores, Rank best, const DrawOrder& order) {
+  const float best_score = scores.values[TokenOf(best)];
+  if (order.temperature == 0 || best_score == -INFINITY) return TokenOf(best);
+  const auto weight_of = [&](float score) {
+    return expf((score - best_score) / order.temperature);
+  };
+  Rank lowest = 0;
+  if (order.top_k > 0)
+    lowest = scores.Cutoff(lowest, best, order.top_k, [](float) { return 1.0F; });
+  if (order.top_p < 1) {
+    lowest = scores.Cutoff(lowest, best, scores.Count(lowest, weight_of).measure * order.top_p,
+                           weight_of);
+  }
+  return scores.Find(order.uniform, [&](float score, Rank rank) {
+    const float weight = weight_of(score);
+    return rank >= lowest && weight >= order.min_p ? weight : 0.0F;
+  });
+}
+
+__device__ void ReportLogprobs(const Scores& logits, Rank best, int drawn, int num_top,
+                               DrawResult& result) {
+  const float largest = logits.values[TokenOf(best)];
+  const double total = logits.Count(0, [&](float logit) { return expf(logit - largest); }).measure;
+  const double log_total = double{largest} + logf(static_cast<float>(total));
+  const auto report = [&](int token, TokenLogprob& out) {
+    if (Thread() == 0)
+      out = {token, fmaxf(static_cast<float>(logits.values[token] - log_total), -FLT_MAX)};
+  };
+  report(drawn, result.drawn);
+  for (int i = 0; i < num_top; ++i) {
+    if (i > 0) best = logits.BestBelow(best);
+    report(TokenOf(best), result.top[i]);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) Sample(SamplingView view) {
+  const DrawOrder order = view.orders[blockIdx.x];
+  DrawResult& result = view.results[blockIdx.x];
+  const Scores logits{RowOf(view.logits, order.row), view.logits.num_cols};
+  const Rank best = logits.BestBelow(kAboveAll);
+  const double poison =
+      logits.Count(0, [](float logit) { return IsFinite(logit) ? 0.0F : 1.0F; }).measure;
+  int token = -1;
+  if (poison == 0) {
+    const bool adjusts = order.num_adjustments > 0;
+    const Scores scores = adjusts ? Adjust(view, order, logits) : logits;
+    token = Pick(scores, adjusts ? scores.BestBelow(kAboveAll) : best, order);
+  }
+  if (Thread() == 0) result.drawn.token = token;
+  if (token >= 0 && order.num_logprobs >= 0)
+    ReportLogprobs(logits, best, token, order.num_logprobs, result);
+}
+
+}  // namespace
+
+void LaunchSampling(const SamplingView& view, const Stream& stream) {
+  Launch(Sample, {dim3(view.scores.num_rows), kThreads, kWarps * sizeof(Census)}, stream, view);
+}
+
+}  // namespace kvrelay::cuda

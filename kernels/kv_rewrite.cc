@@ -1,0 +1,84 @@
+#include "kernels/kv_rewrite.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace kvrelay {
+namespace {
+
+class KeyTurner {
+ public:
+  explicit KeyTurner(const AttentionSpec& attention)
+      : attention_(attention), half_(static_cast<int>(attention.rope_frequencies.size())) {}
+
+  void AddSlot(KeyTurn turn) {
+    for (int i = 0; i < half_; ++i) {
+      const double angle =
+          attention_.RopeAngle(turn.to_position, i) - attention_.RopeAngle(turn.from_position, i);
+      cosines_.push_back(static_cast<float>(std::cos(angle)));
+      sines_.push_back(static_cast<float>(std::sin(angle)));
+    }
+  }
+
+  // `keys` is [count, num_kv_heads, head_dim], for the slots that were added from `first` on.
+  void Turn(int64_t first, int count, float* keys) const {
+    for (int64_t slot = first; slot < first + count; ++slot) {
+      const float* cosines = &cosines_[slot * half_];
+      const float* sines = &sines_[slot * half_];
+      for (int head = 0; head < attention_.num_kv_heads; ++head, keys += attention_.head_dim) {
+        for (int i = 0; i < half_; ++i) {
+          const float x = keys[i], y = keys[i + half_];
+          keys[i] = x * cosines[i] - y * sines[i];
+          keys[i + half_] = y * cosines[i] + x * sines[i];
+        }
+      }
+    }
+  }
+
+ private:
+  const AttentionSpec& attention_;
+  const int half_;
+  std::vector<float> cosines_;
+  std::vector<float> sines_;
+};
+
+}  // namespace
+
+void KvStore::Rewrite(const KvRewrite& rewrite) {
+  KeyTurner turner(rewrite.attention);
+  for (const KeyTurn turn : rewrite.turns) turner.AddSlot(turn);
+  int num_written = rewrite.num_given;
+  for (const SlotMove& move : rewrite.moves) num_written += move.count;
+
+  const DType held = geometry().dtype;
+  const auto type_of = [held](const SlotMove& move) { return move.turns ? DType::kF32 : held; };
+  const int64_t wide_floats = geometry().SlotBytes(DType::kF32) / sizeof(float);
+  const int64_t slot_floats =
+      std::max<int64_t>(wide_floats, geometry().SlotBytes(held) / sizeof(float) + 1);
+  const int64_t given_floats = rewrite.num_given * wide_floats;
+  std::vector<float> buffer(num_written * slot_floats);
+  for (int layer = 0; layer < geometry().num_layers; ++layer) {
+    float* block = buffer.data() + given_floats;
+    int num_turned = rewrite.num_given;
+    for (const SlotMove& move : rewrite.moves) {
+      Gather({rewrite.old_pages, layer, move.from, move.count}, type_of(move), block);
+      if (move.turns) {
+        turner.Turn(std::exchange(num_turned, num_turned + move.count), move.count, block);
+      }
+      block += move.count * slot_floats;
+    }
+    if (rewrite.num_given > 0) {
+      std::copy_n(&rewrite.given[layer * given_floats], given_floats, buffer.data());
+      turner.Turn(0, rewrite.num_given, buffer.data());
+      Scatter({rewrite.new_pages, layer, 0, rewrite.num_given}, DType::kF32, buffer.data());
+    }
+    block = buffer.data() + given_floats;
+    for (const SlotMove& move : rewrite.moves) {
+      Scatter({rewrite.new_pages, layer, move.to, move.count}, type_of(move), block);
+      block += move.count * slot_floats;
+    }
+  }
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,44 @@
+// The parts of a draw that every back end works out on the host.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/sampler.h"
+
+namespace kvrelay {
+
+inline constexpr float kBannedScore = -std::numeric_limits<float>::infinity();
+
+// Uniform in [0, 1).
+double KeyedUniform(const SamplingParams& params, const SamplingPoint& point);
+
+// What the bias, the penalties and the bans do to one token's logit.
+struct Adjustment {
+  int32_t token = 0;
+  float bias = 0;
+  float repetition_penalty = 1;
+  float deduction = 0;  // infinite for a ban
+
+  constexpr float Apply(float logit) const {
+    constexpr float kLargest = std::numeric_limits<float>::max();
+    const float score = logit + bias;
+    const float penalized = score > 0 ? score / repetition_penalty : score * repetition_penalty;
+    return std::clamp(penalized, -kLargest, +kLargest) - deduction;
+  }
+};
+
+class Adjustments {
+ public:
+  // One for each token that has any. Valid until the next call.
+  std::span<const Adjustment> Of(const SamplingParams& params, const SamplingPoint& point,
+                                 int vocab_size);
+
+ private:
+  Adjustment& For(int32_t token);
+
+  std::vector<Adjustment> list_;
+  std::vector<int> places_;  // [vocab_size] one past the token's index in the list, or 0
+};
+
+}  // namespace kvrelay

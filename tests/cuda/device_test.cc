@@ -1,0 +1,159 @@
+// The contract of what only a device has: its sampler, recorded steps and parcels.
+#include <cmath>
+
+#include "bench/random_model.h"
+#include "kernels/accelerator.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "kernels/device_link.h"
+#include "kernels/host_sampler.h"
+#include "kernels/reference/reference_backend.h"
+#include "tests/kernels/backend_fixture.h"
+
+namespace kvrelay {
+namespace {
+
+class DeviceTest : public BackendTest {
+ protected:
+  void SetUp() override {
+    BackendTest::SetUp();
+    backend_ = CreateCudaBackend(0).backend;  // without the wrapping
+  }
+
+  // host_sampler_test.cc holds the host's sampler to known distributions.
+  void ExpectTheHostsDraws(std::vector<float> logits, int vocab_size,
+                           const std::vector<Draw>& draws) {
+    const int num_rows = static_cast<int>(logits.size()) / vocab_size;
+    std::vector<Drawn> expected(draws.size()), actual(draws.size());
+    HostSampler().Sample({logits.data(), num_rows, vocab_size, vocab_size}, draws, expected);
+    const auto buffer = backend_->Upload(logits);
+    backend_->CreateSampler(vocab_size)
+        ->Sample({buffer->data(), num_rows, vocab_size, vocab_size}, draws, actual);
+    for (size_t i = 0; i < draws.size(); ++i) {
+      SCOPED_TRACE(testing::Message() << "draw " << i << " among " << vocab_size);
+      ASSERT_EQ(actual[i].token, expected[i].token);
+      ASSERT_EQ(actual[i].logprobs.has_value(), expected[i].logprobs.has_value());
+      if (!expected[i].logprobs) continue;
+      std::vector<TokenLogprob>&ours = actual[i].logprobs->top, &theirs = expected[i].logprobs->top;
+      ours.push_back(actual[i].logprobs->sampled);
+      theirs.push_back(expected[i].logprobs->sampled);
+      ASSERT_EQ(ours.size(), theirs.size());
+      for (size_t k = 0; k < ours.size(); ++k) {
+        EXPECT_EQ(ours[k].token, theirs[k].token);
+        EXPECT_NEAR(ours[k].logprob, theirs[k].logprob, 1e-4);
+      }
+    }
+  }
+};
+
+TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterAndPenalty) {
+  for (const auto& [vocab_size, num_draws] : {std::pair{1, 2}, {7, 20}, {1000, 140}, {50257, 12}}) {
+    std::vector<float> logits = Noise(3 * vocab_size, 6);
+    for (int i = 0; i < vocab_size; ++i) logits[i] = std::round(logits[i]);  // ties, and both zeros
+    std::vector<int32_t> tokens(40);
+    for (int32_t& token : tokens) token = Below(vocab_size);
+    const auto one_of = [&](std::vector<float> values) {
+      return values[Below(std::ssize(values))];
+    };
+    std::vector<SamplingParams> params(num_draws);
+    std::vector<Draw> draws;
+    for (SamplingParams& each : params) {
+      each = {.temperature = one_of({0, 0.3F, 1, 5}),
+              .top_p = one_of({1, 1, 0.93F, 0.41F, 1e-30F}),
+              .top_k = static_cast<int>(one_of({0, 0, 1, 5, 500})),
+              .min_p = one_of({0, 0, 0.2F}),
+              .repetition_penalty = one_of({1, 1, 1.7F}),
+              .presence_penalty = one_of({0, 0, 2}),
+              .frequency_penalty = one_of({0, 0, -1}),
+              .seed = random_()};
+      if (Below(3) == 0) each.logit_bias = {{Below(vocab_size), 9}};
+      const SamplingPoint point{Below(3), tokens, 10,
+                                std::span(tokens).first(Below(2) * Below(20))};
+      draws.push_back({Below(3), &each, point,
+                       Below(4) == 0 ? std::optional(Below(kMaxLogprobs + 1)) : std::nullopt});
+    }
+    ExpectTheHostsDraws(logits, vocab_size, draws);
+  }
+}
+
+TEST_P(DeviceTest, DrawsNothingFromLogitsThatAreNotFinite) {
+  constexpr int kVocab = 5000;
+  std::vector<float> logits = Noise(4 * kVocab);
+  logits[17] = kNan;
+  logits[2 * kVocab - 1] = INFINITY;
+  logits[2 * kVocab] = -INFINITY;
+  const SamplingParams params;
+  ExpectTheHostsDraws(logits, kVocab,
+                      {{0, &params, {}, 1}, {1, &params}, {2, &params}, {3, &params}});
+}
+
+// Three sequences of different lengths, prefilled and then decoded in batches of each size.
+std::vector<float> Logits(Backend& backend, bool records) {
+  constexpr int kPageSize = 16, kSequences = 3;
+  const auto model = CreateRandomModel(TinyShape(), WeightFormat::kAsStored, backend);
+  const auto store = backend.CreateKvStore(model->info().Geometry(kPageSize, DType::kF16), 18);
+  if (records) {
+    model->Reserve({.num_rows = 128, .num_sequences = kSequences, .num_pages = 18});
+    model->Record(*store);
+  }
+  int lengths[kSequences] = {};
+  std::vector<float> all;
+  for (const std::vector<int>& counts :
+       {std::vector{62, 15, 2}, {1, 1, 1}, {1}, {1, 1}, {1, 1, 1}}) {
+    Batch batch(kPageSize);
+    for (int s = 0; s < std::ssize(counts); ++s) {
+      std::vector<Token> tokens(counts[s]);
+      for (Token& token : tokens) token = (lengths[s]++ * 37 + s) % 1000;
+      std::vector<PageId> pages;
+      while (std::ssize(pages) * kPageSize < lengths[s])
+        pages.push_back(kSequences * std::ssize(pages) + s);
+      batch.Add(tokens, lengths[s] - counts[s], pages, /*wants_logits=*/true);
+    }
+    const std::span<const float> logits =
+        model->Download(model->Forward(batch, *store, [](int) {}));
+    all.insert(all.end(), logits.begin(), logits.end());
+  }
+  return all;
+}
+
+TEST_P(DeviceTest, RecordedStepsFollowTheirBatchAndGiveTheReferencesLogits) {
+  EXPECT_TRUE(
+      Same(Logits(*backend_, /*records=*/true), Logits(*CreateReferenceBackend(), false), 0.003));
+}
+
+TEST_P(DeviceTest, AParcelCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {
+  std::unique_ptr<Parcel> parcel;
+  try {
+    parcel = backend_->accelerator()->LoadLinks()->CreateParcel();
+  } catch (const std::runtime_error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  const PageId from[] = {2, 0, 1}, to[] = {4, 3};
+  for (const DType dtype : kKvDTypes) {
+    const auto source = backend_->CreateKvStore({2, 3, 7, 4, dtype}, 3);
+    const auto target = backend_->CreateKvStore({2, 3, 7, 9, dtype}, 5);
+    const KvSlots sent[] = {{from, 1, 1, 11}, {from, 0, 3, 1}},
+                  received[] = {{to, 1, 1, 11}, {to, 0, 3, 1}};
+    parcel->Plan(*source, sent, dtype);
+    uint64_t checksum = 0;
+    for (const KvSlots& chunk : {sent[0], sent[1], sent[0]}) {
+      source->Scatter(chunk, DType::kF32, Noise(2 * chunk.count * 3 * 7).data());
+      parcel->Gather();
+      EXPECT_NE(std::exchange(checksum, parcel->Checksum()), parcel->Checksum());
+    }
+    parcel->Plan(*target, received, dtype);
+    EXPECT_EQ(parcel->Checksum(), checksum);
+    parcel->Scatter();
+    for (const int i : {0, 1}) {
+      std::vector<std::byte> expected(sent[i].count * source->geometry().SlotBytes(dtype)),
+          actual = expected;
+      source->Gather(sent[i], dtype, expected.data());
+      target->Gather(received[i], dtype, actual.data());
+      EXPECT_TRUE(actual == expected) << NameOf(dtype);
+    }
+  }
+}
+
+KVRELAY_FOR_EACH_BACKEND(DeviceTest);
+
+}  // namespace
+}  // namespace kvrelay

@@ -1,0 +1,129 @@
+// What only the emulation can show of the back end. There a stream has run nothing until it is made
+// to, which is the longest delay that a kernel could have.
+#include <gmock/gmock.h>
+
+#include "bench/engine_run.h"
+#include "bench/random_model.h"
+#include "kernels/accelerator.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "kernels/device_link.h"
+#include "kernels/kv_rewrite.h"
+#include "tests/cuda/emulation/device.h"
+
+namespace kvrelay {
+namespace {
+
+using Floats = std::vector<float>;
+
+constexpr int32_t kZero[] = {0}, kOne[] = {1}, kIndptr[] = {0, 1};
+const Floats kComputed = {1, 2, 3, 4}, kReceived = {5, 6, 7, 8};
+
+// Two pages of one slot each.
+class FenceTest : public testing::Test {
+ protected:
+  void Compute(std::span<const PageId> page) {
+    attention_->Plan({kZero, kIndptr, kIndptr, page, kOne}, *store_);
+    attention_->RotateAndStore(0, {qkv_->data(), 1, 6, 6});
+  }
+
+  void Receive(std::span<const PageId> page) {
+    store_->Scatter({page, 0, 0, 1}, DType::kF32, kReceived.data());
+  }
+
+  Floats Gathered(std::span<const PageId> page) const {
+    Floats kv(4);
+    store_->Gather({page, 0, 0, 1}, DType::kF32, kv.data());
+    return kv;
+  }
+
+  const std::unique_ptr<Backend> backend_ = CreateCudaBackend(0).backend;
+  const std::unique_ptr<KvStore> store_ = backend_->CreateKvStore({1, 1, 2, 1, DType::kF32}, 2);
+  const AttentionSpec spec_{1, 1, 2, 1};
+  const std::unique_ptr<Attention> attention_ = backend_->CreateAttention(spec_);
+  const std::unique_ptr<Buffer> qkv_ = backend_->Upload(Floats{0, 0, 1, 2, 3, 4});
+};
+
+TEST_F(FenceTest, A17_ASendWaitsForItsLayersWrite) {
+  Compute(kZero);
+  EXPECT_EQ(Gathered(kZero), kComputed);
+}
+
+TEST_F(FenceTest, A17_AParcelWaitsForItsLayersWriteAndForEarlierScatters) {
+  std::unique_ptr<Parcel> parcel;
+  try {
+    parcel = backend_->accelerator()->LoadLinks()->CreateParcel();
+  } catch (const std::runtime_error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  const KvSlots from[] = {{kZero, 0, 0, 1}}, to[] = {{kOne, 0, 0, 1}};
+  Compute(kZero);
+  parcel->Plan(*store_, from, DType::kF32);
+  parcel->Gather();
+  Receive(kOne);  // for the page's last owner
+  parcel->Plan(*store_, to, DType::kF32);
+  parcel->Scatter();
+  EXPECT_EQ(Gathered(kOne), kComputed);
+}
+
+TEST_F(FenceTest, A17_APassWaitsForWhatWasReceived) {
+  const auto out = backend_->Allocate(2);
+  Receive(kZero);
+  attention_->Plan({kZero, kIndptr, kIndptr, kZero, kOne}, *store_);
+  attention_->Attend(0, 0, {qkv_->data(), 1, 2, 2}, {out->data(), 1, 2, 2});
+  EXPECT_THAT(backend_->Download({out->data(), 1, 2, 2}), testing::ElementsAre(7, 8));
+}
+
+TEST_F(FenceTest, A17_ACopyAndAnEditComeBetweenTheTransfersAroundThem) {
+  const SlotMove move{0, 0, 1, false};
+  const auto copy = [&] { store_->CopyPage(0, 1); };
+  const auto edit = [&] {
+    store_->Rewrite(
+        {.old_pages = kZero, .new_pages = kOne, .moves = {&move, 1}, .attention = spec_});
+  };
+  for (const auto& change : std::vector<std::function<void()>>{copy, edit}) {
+    for (const auto& page : {kZero, kOne})
+      store_->Scatter({{page, 1}, 0, 0, 1}, DType::kF32, kComputed.data());
+    Receive(kZero);
+    change();
+    backend_->Finish();
+    EXPECT_EQ(Gathered(kOne), kReceived);
+    change();
+    store_->Scatter({kZero, 0, 0, 1}, DType::kF32, kComputed.data());
+    EXPECT_EQ(Gathered(kOne), kReceived);
+  }
+}
+
+TEST_F(FenceTest, ASendOfOtherPagesDoesNotWaitForThePass) {
+  Receive(kOne);
+  Compute(kZero);
+  const int64_t num_run = emulation::counts.num_kernels_run;
+  EXPECT_EQ(Gathered(kOne), kReceived);
+  EXPECT_EQ(emulation::counts.num_kernels_run - num_run, 2);  // the scatter and the gather
+}
+
+TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDevice) {
+  const auto backend = CreateCudaBackend(0).backend;
+  const auto model = CreateRandomModel(TinyShape(), WeightFormat::kInt4, *backend);
+  const EngineOptions options{.budget = {.max_batch = 3, .prefill_chunk = 70}};
+  model->Reserve(options.LargestPass(model->info(), 16));
+  const auto store = backend->CreateKvStore(model->info().Geometry(16, DType::kF16), 24);
+  Engine engine(*model, *store, options);
+  ASSERT_TRUE(engine.WarmUp().ok());
+
+  const auto run = [&](int num_steps) {
+    const emulation::Counts before = emulation::counts;
+    EXPECT_TRUE(
+        RunWorkload(engine, {.num_prompt_tokens = 50, .num_new_tokens = num_steps, .batch_size = 3})
+            .ok());
+    EXPECT_EQ(emulation::counts.num_allocations, before.num_allocations);
+    EXPECT_EQ(emulation::counts.num_graph_launches - before.num_graph_launches, num_steps);
+    EXPECT_LT(emulation::counts.downloaded_bytes - before.downloaded_bytes,
+              (num_steps + 1) * 3 * 200);
+    return emulation::counts.num_kernels_run - before.num_kernels_run;
+  };
+  // Beside the graph: RoPE's table, the embeddings and the sampler.
+  EXPECT_EQ(run(10) - run(0), 10 * 3);
+}
+
+}  // namespace
+}  // namespace kvrelay
