@@ -15,3 +15,5 @@ kvrelay_program(kvrelay-quality SOURCES quality_main.cc quality.cc DEPS kvrelay_
 
 kvrelay_program(kvrelay-kernel-bench SOURCES kernels_main.cc
   DEPS kvrelay_cpu kvrelay_model benchmark::benchmark)
+
+add_subdirectory(load)

@@ -29,7 +29,8 @@ class Lockstep final : public Job {
 
   void OnAdmitted(Track&) override {}
 
-  void AddDraws(const Track& track, int row, std::vector<Draw>& draws) const override {
+  void AddDraws(const Track& track, int /*index*/, int row,
+                std::vector<Draw>& draws) const override {
     draws.push_back({row, &greedy_, {.tokens = track.tokens}});
   }
 

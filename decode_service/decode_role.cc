@@ -7,6 +7,7 @@
 #include "common/text/utf8.h"
 #include "decode_service/generate_call.h"
 #include "decode_service/interaction.h"
+#include "decode_service/openai/api.h"
 #include "decode_service/session_service.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 
@@ -18,12 +19,24 @@ using Context = grpc::CallbackServerContext;
 constexpr int kTextThreads = 4;
 // A thread outlives its reply for a moment, and short calls should pass when the engine is full.
 constexpr int kSpareThreads = 8;
-constexpr int kMaxDetokenizeTokens = 1 << 20;
 
 grpc::ServerUnaryReactor* Reply(Context* context, const absl::Status& status = absl::OkStatus()) {
   grpc::ServerUnaryReactor* const reactor = context->DefaultReactor();
   reactor->Finish(ToGrpc(status));
   return reactor;
+}
+
+MetricsPage::Values ByCause(const StatusCounts& fallbacks) {
+  using Code = absl::StatusCode;
+  MetricsPage::Values values = {{"unreachable", fallbacks.Of(Code::kUnavailable)},
+                                {"timeout", fallbacks.Of(Code::kDeadlineExceeded)},
+                                {"damaged", fallbacks.Of(Code::kDataLoss)},
+                                {"mismatch", fallbacks.Of(Code::kFailedPrecondition)},
+                                {"overloaded", fallbacks.Of(Code::kResourceExhausted)}};
+  int64_t num_others = fallbacks.total();
+  for (const auto& [cause, count] : values) num_others -= count;
+  values.emplace_back("other", num_others);
+  return values;
 }
 
 class DecodeRole final : public Role, private v1::InferenceService::CallbackService {
@@ -36,6 +49,14 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
         remote_(remote, context),
         generator_(context.engine, encoder_->tokenizer(),
                    remote.workers.empty() ? nullptr : &remote_),
+        api_{encoder_,
+             generator_,
+             text_work_,
+             context.engine.limits(),
+             ToValidUtf8(context.options.served_model_name.empty()
+                             ? context.options.model
+                             : context.options.served_model_name),
+             ToValidUtf8(context.options.model)},
         text_work_(kTextThreads, context.options.engine.max_jobs),
         session_work_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0),
         interactions_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0) {}
@@ -52,43 +73,57 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
             {*session_service_, kSessionServiceName}};
   }
 
-  std::vector<Counter> Counters(const EngineStats& stats) const override {
+  void AddMetrics(const EngineStats& stats, MetricsPage& page) const override {
     const EngineTotals& totals = stats.totals;
-    return {
-        {"generated_tokens", "Tokens sampled.", totals.num_generated_tokens},
-        {"remote_tokens", "Prompt tokens whose KV a prefill worker sent.",
-         totals.num_remote_tokens},
-        {"kv_bytes_received", "KV payload received.", totals.kv_bytes_received},
-        {"kv_bytes_uploaded", "Sessions' KV sent to prefill workers.", totals.kv_bytes_uploaded},
-        {"handoffs", "Hand-offs begun.", totals.num_handoffs},
-        {"fallbacks", "Failed hand-offs whose rest was computed here.", totals.num_fallbacks},
-        {"preemptions", "Choices that gave up their pages to older ones.", stats.num_preemptions},
-    };
+    page.Counter("generated_tokens", "Tokens sampled.", totals.num_generated_tokens);
+    page.Counter("remote_tokens", "Prompt tokens whose KV a prefill worker sent.",
+                 totals.num_remote_tokens);
+    page.Counter("kv_bytes_received", "KV payload received.", totals.kv_bytes_received);
+    page.Counter("kv_bytes_uploaded", "Sessions' KV sent to prefill workers.",
+                 totals.kv_bytes_uploaded);
+    page.Counter("handoffs", "Hand-offs begun.", totals.num_handoffs);
+    page.Counter("fallbacks", "Failed hand-offs whose rest was computed here.",
+                 totals.fallbacks.total());
+    page.Counter("fallback_causes", "The same, by cause.", "cause", ByCause(totals.fallbacks));
+    page.Counter("preemptions", "Choices that gave up their pages to older ones.",
+                 stats.num_preemptions);
+    page.Distribution("first_token_seconds", "From a request's arrival to its first token.",
+                      totals.first_token);
+    page.Distribution("token_gap_seconds", "Between two tokens of a choice.", totals.token_gap);
+    page.Distribution("handoff_seconds", "From a hand-off's start to its end.", totals.handoff);
+    page.Distribution("transfer_seconds",
+                      "The part of a hand-off that queueing and computing did not hide.",
+                      totals.transfer);
+  }
+
+  bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) override {
+    return openai::Serve(api_, exchange);
   }
 
  private:
-  GenerateContext call_context() {
+  GenerateContext call_context(const Context* call = nullptr) {
     return {*encoder_,
             generator_,
             *sessions_,
             text_work_,
             session_work_,
             interactions_,
-            context_.options.stall_timeout};
+            context_.options.stall_timeout,
+            call ? TraceparentOf(*call) : ""};
   }
 
-  grpc::ServerUnaryReactor* Generate(Context*, const v1::GenerateRequest* request,
+  grpc::ServerUnaryReactor* Generate(Context* context, const v1::GenerateRequest* request,
                                      v1::GenerateResponse* response) override {
-    return StartUnaryGenerate(call_context(), *request, *response);
+    return StartUnaryGenerate(call_context(context), *request, *response);
   }
 
   grpc::ServerWriteReactor<v1::GenerateStreamResponse>* GenerateStream(
-      Context*, const v1::GenerateRequest* request) override {
-    return StartStreamingGenerate(call_context(), *request);
+      Context* context, const v1::GenerateRequest* request) override {
+    return StartStreamingGenerate(call_context(context), *request);
   }
 
   InteractReactor* Interact(Context* context) override {
-    return StartInteraction(call_context(), *context);
+    return StartInteraction(call_context(context), *context);
   }
 
   grpc::ServerUnaryReactor* Embed(Context*, const v1::EmbedRequest* request,
@@ -114,10 +149,8 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     v1::Embeddings& embeddings = *response.mutable_embeddings();
     embeddings.set_hidden_size(info.hidden_size);
     context_.engine.Call([&](Shelf&, Model& model) {
-      // In pieces, since the model keeps a buffer as large as the largest.
-      constexpr size_t kPieceTokens = 256;
       for (std::span<const Token> rest = tokens; !rest.empty();) {
-        const size_t count = std::min(kPieceTokens, rest.size());
+        const size_t count = std::min(Model::kMaxEmbeddedTokens, rest.size());
         const std::span<const float> values = model.Embed(rest.first(count));
         embeddings.mutable_values()->Add(values.begin(), values.end());
         rest = rest.subspan(count);
@@ -142,15 +175,10 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   grpc::ServerUnaryReactor* Detokenize(Context*, const v1::DetokenizeRequest* request,
                                        v1::DetokenizeResponse* response) override {
     return ReplyAfter(text_work_, [this, request, response](auto&&) -> absl::Status {
-      const Tokenizer& tokenizer = encoder_->tokenizer();
-      const std::span<const Token> tokens = AsSpan(request->token_ids());
-      if (tokens.size() > kMaxDetokenizeTokens) {
-        return InvalidArgument("token_ids holds ", tokens.size(), " ids, and the limit is ",
-                               kMaxDetokenizeTokens);
-      }
-      const int vocab_size = std::max(context_.engine.limits().vocab_size, tokenizer.vocab_size());
-      KVRELAY_RETURN_IF_ERROR(ValidateTokens("token_ids", tokens, vocab_size));
-      response->set_text(tokenizer.Decode(tokens, request->skip_special_tokens()));
+      KVRELAY_ASSIGN_OR_RETURN(
+          *response->mutable_text(),
+          encoder_->Decode("token_ids", AsSpan(request->token_ids()),
+                           context_.engine.limits().vocab_size, request->skip_special_tokens()));
       return absl::OkStatus();
     });
   }
@@ -198,7 +226,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     response->set_generated_tokens(stats.totals.num_generated_tokens);
     response->set_kv_bytes_received(stats.totals.kv_bytes_received);
     response->set_handoffs(stats.totals.num_handoffs);
-    response->set_fallbacks(stats.totals.num_fallbacks);
+    response->set_fallbacks(stats.totals.fallbacks.total());
     response->set_preemptions(stats.num_preemptions);
     response->set_evictions(stats.pages.num_evictions);
     return Reply(context);
@@ -209,6 +237,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   const std::vector<Address> prefill_workers_;
   RemotePrefill remote_;
   const Generator generator_;
+  const openai::Api api_;
   std::unique_ptr<Sessions> sessions_;
   std::unique_ptr<grpc::Service> session_service_;
   // Last, since their tasks use all of the above.

@@ -3,7 +3,7 @@
 #include <deque>
 #include <mutex>
 
-#include "common/base/log.h"
+#include "common/base/status.h"
 #include "common/rpc/convert.h"
 #include "decode_service/generation_proto.h"
 #include "decode_service/turn.h"
@@ -26,6 +26,7 @@ class GenerateCall : public Reactor {
  public:
   void Start(const GenerateContext& context, const v1::GenerateRequest& proto) {
     GenerationRequest request = FromProto(proto);
+    request.traceparent = context.traceparent;
     id_ = request.id;
     seed_ = request.sampling.seed;
     const bool is_turn = !proto.session_id().empty();
@@ -58,10 +59,7 @@ class GenerateCall : public Reactor {
                         GenerationRequest request) {
     if (cancel_.stop_requested()) return absl::CancelledError("the caller cancelled");
     KVRELAY_RETURN_IF_ERROR(context.encoder.SetPrompt(proto, request));
-    const auto sink = [this](const GenerationUpdate& update) {
-      if (update.outcome) Log(update);
-      OnUpdate(update);
-    };
+    const auto sink = [this](const GenerationUpdate& update) { OnUpdate(update); };
     return context.generator.Start(std::move(request), sink, cancel_.get_token());
   }
 
@@ -78,14 +76,7 @@ class GenerateCall : public Reactor {
     };
     KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate last,
                              context.generator.Run(std::move(request), cancel, on_steps));
-    Log(last);
     return turn.Commit(*last.kept, answer, cancel).status();
-  }
-
-  void Log(const GenerationUpdate& update) const {
-    LogLine(absl::IsInternal(*update.outcome) ? LogLevel::kError : LogLevel::kDebug,
-            Cat("request ", id_, ": ", update.usage.num_prompt_tokens, " tokens in, ",
-                update.usage.num_completion_tokens, " out: ", update.outcome->ToString()));
   }
 
   void OnDone() final { delete this; }

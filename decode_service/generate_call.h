@@ -20,6 +20,7 @@ struct GenerateContext {
   WorkQueue& session_work;  // a thread for each call on a session
   WorkQueue& interactions;  // apart from those, since they may idle for long
   Duration stall_timeout;
+  std::string traceparent;  // of the call
 };
 
 grpc::ServerUnaryReactor* StartUnaryGenerate(const GenerateContext& context,

@@ -7,9 +7,6 @@
 namespace kvrelay {
 namespace {
 
-// 53 bits, so that it survives JSON readers that hold numbers as doubles.
-uint64_t RandomSeed() { return RandomBits() >> 11; }
-
 SamplingParams FromProto(const v1::Sampling& proto) {
   SamplingParams params{.top_k = proto.top_k(),
                         .min_p = proto.min_p(),
@@ -41,6 +38,8 @@ void Fill(const TokenLogprob& logprob, v1::TokenLogprob& proto) {
 }
 
 }  // namespace
+
+uint64_t RandomSeed() { return RandomBits() >> 11; }
 
 GenerationRequest FromProto(const v1::GenerateRequest& proto) {
   GenerationRequest request{.id = proto.request_id().empty() ? RandomId() : proto.request_id(),

@@ -6,6 +6,9 @@
 
 namespace kvrelay {
 
+// 53 bits, so that it survives JSON readers that hold numbers as doubles.
+uint64_t RandomSeed();
+
 // All but the prompt. What is absent keeps its default, or is made up: the id and the seed.
 GenerationRequest FromProto(const v1::GenerateRequest& proto);
 

@@ -113,6 +113,7 @@ class Interaction {
           "an interaction takes no window: what that drops, an injection may need");
     }
     request_ = FromProto(proto);
+    request_.traceparent = context_.traceparent;
     request_.keeps_kv = true;
     if (proto.session_id().empty()) {
       KVRELAY_RETURN_IF_ERROR(context_.encoder.SetPrompt(proto, request_));

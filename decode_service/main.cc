@@ -50,6 +50,8 @@ int Main(int argc, char** argv) {
                           "Uncached tokens from which prefill goes remote; 0 means always"));
   flags.push_back(SecondsFlag("prefill-timeout", remote.queue_timeout,
                               "How long a live prefill worker may take to send the next KV"));
+  flags.push_back(TextFlag("served-model-name", "NAME", options.served_model_name,
+                           "The model's name in the OpenAI API (default --model)"));
   flags.push_back(WireDTypeFlag(remote.wire_dtype));
   flags.push_back(ChoiceFlag("history-upload", {"on", "off"},
                              "Whether a prefill worker that lacks a session's KV is sent it",

@@ -2,6 +2,7 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/engine/validate.h"
 
 namespace kvrelay {
 
@@ -22,11 +23,14 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeText(std::string_view te
   return tokenizer_->Encode(text, add_special_tokens);
 }
 
+absl::Status PromptEncoder::RequireTemplate() const {
+  if (chat_template_) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "this model has no chat template; send the prompt as text or as token ids");
+}
+
 absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
-  if (!chat_template_) {
-    return Error(absl::StatusCode::kFailedPrecondition,
-                 "this model has no chat template; send the prompt as text or as token ids");
-  }
+  KVRELAY_RETURN_IF_ERROR(RequireTemplate());
   if (chat.messages().empty()) return InvalidArgument("chat.messages is empty");
   std::vector<ChatMessage> messages;
   for (const v1::ChatMessage& message : chat.messages()) {
@@ -44,6 +48,25 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& cha
   KVRELAY_ASSIGN_OR_RETURN(const std::string text, Render(chat));
   // A template writes its own BOS.
   return EncodeText(text, /*add_special_tokens=*/false);
+}
+
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(std::span<const ChatMessage> messages,
+                                                             const ChatOptions& options) const {
+  KVRELAY_RETURN_IF_ERROR(RequireTemplate());
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, chat_template_->Render(messages, options));
+  return EncodeText(text, /*add_special_tokens=*/false);
+}
+
+absl::StatusOr<std::string> PromptEncoder::Decode(std::string_view field,
+                                                  std::span<const Token> tokens,
+                                                  int model_vocab_size,
+                                                  bool skip_special_tokens) const {
+  constexpr size_t kMaxTokens = 1 << 20;
+  if (tokens.size() > kMaxTokens)
+    return InvalidArgument(field, " holds ", tokens.size(), " ids, and the limit is ", kMaxTokens);
+  KVRELAY_RETURN_IF_ERROR(
+      ValidateTokens(field, tokens, std::max(model_vocab_size, tokenizer_->vocab_size())));
+  return tokenizer_->Decode(tokens, skip_special_tokens);
 }
 
 absl::Status PromptEncoder::AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,

@@ -27,6 +27,12 @@ class PromptEncoder {
                                                 bool add_special_tokens) const;
   absl::StatusOr<std::string> Render(const v1::Chat& chat) const;
   absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat) const;
+  absl::StatusOr<std::vector<Token>> EncodeChat(std::span<const ChatMessage> messages,
+                                                const ChatOptions& options) const;
+
+  // `field` names the ids in an error. They may be the model's or the tokenizer's.
+  absl::StatusOr<std::string> Decode(std::string_view field, std::span<const Token> tokens,
+                                     int model_vocab_size, bool skip_special_tokens) const;
 
   // Adds the prompt of `proto` to the tokens of `request`, and its embeddings if it has any.
   absl::Status AppendPrompt(const v1::GenerateRequest& proto, GenerationRequest& request) const;
@@ -37,6 +43,7 @@ class PromptEncoder {
   bool has_chat_template() const { return chat_template_ != nullptr; }
 
  private:
+  absl::Status RequireTemplate() const;
   absl::Status AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
                           Embeddings& embeddings) const;
 

@@ -83,7 +83,7 @@ ImportResult RemotePrefill::Transfer(const KvImport& import) {
   const int num_wanted = std::ssize(import.tokens) - import.first_position;
   const TimePoint start = Clock::now();
   const auto [peer, channel] = Claim(num_wanted);
-  std::unique_ptr<ReceivingTransport> transport = CallOverGrpc(channel);
+  std::unique_ptr<ReceivingTransport> transport = CallOverGrpc(channel, import.traceparent);
   if (options_.wrap) transport = options_.wrap(std::move(transport));
   const ReceiveResult received = ReceiveKv(import, fingerprint_, *transport, receiver_options_);
   Release(*peer, num_wanted, received);
@@ -92,9 +92,9 @@ ImportResult RemotePrefill::Transfer(const KvImport& import) {
   if (!result.status.ok() && !import.stop.stop_requested()) {
     SetAside(*peer, Clock::now() - start);
     result.status = Annotate(Explain(result.status), peer->name());
-    LogWarning("request ", import.request_id, ": computing ", num_wanted - result.num_tokens,
-               " of ", num_wanted,
-               " tokens here, as the hand-off failed: ", result.status.message());
+    LogRequest(LogLevel::kWarning, {import.request_id, import.traceparent},
+               Cat("computing ", num_wanted - result.num_tokens, " of ", num_wanted,
+                   " tokens here, as the hand-off failed: ", result.status.message()));
   }
   return result;
 }

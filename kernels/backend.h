@@ -74,7 +74,7 @@ struct AttentionSpec {
 // The largest forward pass that is to come.
 struct PassLimits {
   int num_rows = 0;
-  int num_sequences = 0;
+  int num_sequences = 0;  // and rows of logits
   int64_t num_pages = 0;  // in all its page tables
 };
 
@@ -93,6 +93,8 @@ class Attention {
   // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. Applies RoPE to its queries
   // and keys in place, and writes its keys and values to their slots, converted as by Scatter().
   virtual void RotateAndStore(int layer, Rows qkv) = 0;
+  // Waits until that has been done, and not for later ops. Only then may its slots be gathered.
+  virtual void AwaitStored(int /*layer*/) {}
 
   // `queries` and `out` are [num_rows, num_heads * head_dim]. A row sees the last `window` slots
   // up to and including its own, or all of them if `window` is 0. Slots past the end of a

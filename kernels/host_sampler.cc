@@ -35,6 +35,7 @@ void HostSampler::Sample(Rows logits, std::span<const Draw> draws, std::span<Dra
     const Draw& draw = draws[i];
     const std::span<const float> row(logits.row(draw.row), logits.num_cols);
     Drawn& result = results[i] = {Pick(row, *draw.params, draw.point)};
+    if (result.token && draw.given) result.token = draw.given;
     if (result.token && draw.num_logprobs) {
       result.logprobs = ComputeLogprobs(row, *result.token, *draw.num_logprobs);
     }

@@ -38,6 +38,7 @@ struct Draw {
   const SamplingParams* params = nullptr;
   SamplingPoint point;
   std::optional<int> num_logprobs;  // likeliest tokens to report, beside the one drawn
+  std::optional<int32_t> given;     // the result, if only its logprobs are wanted
 };
 
 struct TokenLogprob {

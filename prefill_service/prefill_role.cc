@@ -1,10 +1,12 @@
 #include "prefill_service/prefill_role.h"
 
 #include <atomic>
+#include <mutex>
 
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/units.h"
+#include "common/rpc/convert.h"
 #include "common/transfer/grpc_transport.h"
 #include "common/transfer/sender.h"
 
@@ -25,34 +27,40 @@ class PrefillRole final : public Role, private RawPrefillService {
     return {{*this, v1::PrefillService::service_full_name()}};
   }
 
-  std::vector<Counter> Counters(const EngineStats&) const override {
-    return {
-        {"handoffs", "Hand-offs begun.", num_handoffs_},
-        {"handoff_failures", "Hand-offs refused, cancelled or broken.", num_failures_},
-        {"kv_bytes_sent", "KV payload sent.", num_bytes_sent_},
-    };
+  void AddMetrics(const EngineStats&, MetricsPage& page) const override {
+    page.Counter("handoffs", "Hand-offs begun.", num_handoffs_);
+    page.Counter("handoff_failures", "Hand-offs refused, cancelled or broken.", num_failures_);
+    page.Counter("kv_bytes_sent", "KV payload sent.", num_bytes_sent_);
+    const std::lock_guard lock(mutex_);
+    page.Distribution("handoff_seconds", "From a hand-off's start to its end.", durations_);
   }
 
  private:
   using RawPrefillService::Prefill;
   RawReactor* Prefill(grpc::CallbackServerContext* context) override {
     return AnswerOverGrpc(*context, transfers_,
-                          [this](SendingTransport& transport, const std::stop_token& hung_up) {
-                            return HandOff(transport, hung_up);
+                          [this, traceparent = TraceparentOf(*context)](
+                              SendingTransport& transport, const std::stop_token& hung_up) {
+                            return HandOff(transport, hung_up, traceparent);
                           });
   }
 
-  absl::Status HandOff(SendingTransport& transport, const std::stop_token& hung_up) {
+  absl::Status HandOff(SendingTransport& transport, const std::stop_token& hung_up,
+                       const std::string& traceparent) {
     ++num_handoffs_;
+    const TimePoint start = Clock::now();
     const SendResult result = SendKv(engine_, transport, options_, hung_up);
     num_bytes_sent_ += result.size_bytes;
+    const RequestLabel label{result.request_id, traceparent};
     if (result.status.ok()) {
-      LogDebug("request ", result.request_id, ": sent ", FormatBytes(result.size_bytes));
+      LogRequest(LogLevel::kDebug, label, Cat("sent ", FormatBytes(result.size_bytes)));
     } else {
       ++num_failures_;
-      LogLine(absl::IsCancelled(result.status) ? LogLevel::kDebug : LogLevel::kWarning,
-              Cat("request ", result.request_id, ": hand-off failed: ", result.status.message()));
+      LogRequest(absl::IsCancelled(result.status) ? LogLevel::kDebug : LogLevel::kWarning, label,
+                 Cat("hand-off failed: ", result.status.message()));
     }
+    const std::lock_guard lock(mutex_);
+    durations_.Add(Clock::now() - start);
     return result.status;
   }
 
@@ -61,6 +69,8 @@ class PrefillRole final : public Role, private RawPrefillService {
   std::atomic<int64_t> num_handoffs_ = 0;
   std::atomic<int64_t> num_failures_ = 0;
   std::atomic<int64_t> num_bytes_sent_ = 0;
+  mutable std::mutex mutex_;
+  Histogram durations_;
   WorkQueue transfers_;  // last, since its tasks use all of the above
 };
 

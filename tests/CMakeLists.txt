@@ -17,6 +17,7 @@ add_subdirectory(common/engine)
 add_subdirectory(decode_service)
 
 if(NOT KVRELAY_CORE_ONLY)
+  add_subdirectory(bench)
   add_subdirectory(client)
   add_subdirectory(end_to_end)
 endif()

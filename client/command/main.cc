@@ -38,6 +38,7 @@ void AddUpFlags(const Flags& command, UpOptions& up) {
   pass(up.decode_only, "--max-sessions", "N", "Sessions at one time");
   pass(up.decode_only, "--session-ttl", "SECONDS", "How long a session outlives its last change");
   pass(up.decode_only, "--session-memory", "SIZE", "The KV of edited and imported sessions");
+  pass(up.decode_only, "--served-model-name", "NAME", "The model's name in the OpenAI API");
   pass(up.shared, "--threads", "N", "Compute threads of each worker");
   pass(up.shared, "--device", "DEVICE", "Where to compute");
   pass(up.shared, "--gpu-memory", "SIZE|N%",
@@ -49,6 +50,7 @@ void AddUpFlags(const Flags& command, UpOptions& up) {
   pass(up.shared, "--max-context", "N", "The most tokens, prompt and output, in a choice");
   pass(up.shared, "--prefill-chunk", "N", "Prompt tokens computed in one step");
   pass(up.shared, "--log-level", "LEVEL", "debug, info, warning or error");
+  pass(up.shared, "--log-format", "FORMAT", "text or json");
 }
 
 absl::Status Pull(const std::string& model, bool json) {

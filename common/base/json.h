@@ -10,9 +10,13 @@
 namespace kvrelay {
 
 using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;  // keeps keys as written, and finds them by search
 
 // An error says where the syntax breaks.
 absl::StatusOr<Json> ParseJson(std::string_view text);
+
+// For text from the network. Refuses objects and nesting so large that they would take long.
+absl::StatusOr<OrderedJson> ParseOrderedJson(std::string_view text);
 
 // A file that holds one JSON object. An error names the file.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);

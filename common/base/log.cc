@@ -3,8 +3,13 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
+#include "common/base/json.h"
+#include "common/base/traceparent.h"
+
 namespace kvrelay {
 namespace {
+
+LogFormat log_format = LogFormat::kText;
 
 spdlog::logger& Logger() {
   // Never destroyed, since gRPC's threads may outlive main().
@@ -19,15 +24,39 @@ spdlog::level::level_enum ToSpdlog(LogLevel level) {
   return kLevels[static_cast<int>(level)];
 }
 
+void Write(LogLevel level, std::string_view text) {
+  Logger().log(ToSpdlog(level), spdlog::string_view_t(text.data(), text.size()));
+}
+
+std::string Member(std::string_view name, std::string_view value) {
+  return Cat(",\"", name, "\":", Json(value).dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
 }  // namespace
 
-void ConfigureLog(std::string_view program, LogLevel level) {
-  Logger().set_pattern(Cat("%Y-%m-%d %H:%M:%S.%e ", program, " %^%l%$: %v"));
+void ConfigureLog(std::string_view program, LogLevel level, LogFormat format) {
+  log_format = format;
+  Logger().set_pattern(format == LogFormat::kJson
+                           ? Cat(R"({"time":"%Y-%m-%dT%H:%M:%S.%e%z","level":"%l")",
+                                 Member("program", program), "%v}")
+                           : Cat("%Y-%m-%d %H:%M:%S.%e ", program, " %^%l%$: %v"));
   Logger().set_level(ToSpdlog(level));
 }
 
+bool IsLogged(LogLevel level) { return Logger().should_log(ToSpdlog(level)); }
+
 void LogLine(LogLevel level, std::string_view line) {
-  Logger().log(ToSpdlog(level), spdlog::string_view_t(line.data(), line.size()));
+  log_format == LogFormat::kJson ? Write(level, Member("message", line)) : Write(level, line);
+}
+
+void LogRequest(LogLevel level, const RequestLabel& request, std::string_view line) {
+  const std::string_view trace = TraceIdOf(request.traceparent);
+  if (log_format == LogFormat::kText) {
+    return Write(level,
+                 Cat("request ", request.id, trace.empty() ? "" : ", trace ", trace, ": ", line));
+  }
+  Write(level, Cat(Member("request_id", request.id), trace.empty() ? "" : Member("trace_id", trace),
+                   Member("message", line)));
 }
 
 }  // namespace kvrelay

@@ -8,11 +8,20 @@
 namespace kvrelay {
 
 enum class LogLevel { kDebug, kInfo, kWarning, kError };
+enum class LogFormat { kText, kJson };
 
 // Labels later lines with `program` and drops those below `level`. Call before starting threads.
-void ConfigureLog(std::string_view program, LogLevel level);
+void ConfigureLog(std::string_view program, LogLevel level, LogFormat format = LogFormat::kText);
 
+bool IsLogged(LogLevel level);
 void LogLine(LogLevel level, std::string_view line);
+
+struct RequestLabel {
+  std::string_view id;
+  std::string_view traceparent;  // empty, or valid
+};
+
+void LogRequest(LogLevel level, const RequestLabel& request, std::string_view line);
 
 template <typename... Pieces>
 void LogDebug(const Pieces&... pieces) {

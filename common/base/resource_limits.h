@@ -17,4 +17,7 @@ ResourceLimits DetectResourceLimits();
 // A fractional CPU quota rounds down, since a throttled thread holds up all the others.
 ResourceLimits ApplyCgroupLimits(ResourceLimits machine, const std::filesystem::path& root);
 
+// Lets the process open as many files and sockets as its hard limit allows.
+void RaiseDescriptorLimit();
+
 }  // namespace kvrelay

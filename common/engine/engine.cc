@@ -171,8 +171,8 @@ void Engine::Edit(Track& track) {
 void Engine::AddToBatch(const Track& track, int num_tokens) {
   const int first_row = std::ssize(batch_.tokens());
   const auto tokens = std::span(track.tokens).subspan(track.num_computed, num_tokens);
-  batch_.Add(tokens, track.num_slots(), track.kv->pages(),
-             track.wants_logits && num_tokens == track.num_missing());
+  batch_.Add(tokens, track.num_slots(), track.kv->pages(), /*wants_logits=*/false);
+  batch_.WantLogits(track.NumLogitRows(num_tokens));
   for (int i = 0; !track.provenance.is_derived() && i < num_tokens; ++i) {
     batch_.SetPosition(first_row + i, track.provenance.positions.At(track.num_slots() + i));
     if (tokens[i] != kNoToken) continue;
@@ -184,6 +184,7 @@ void Engine::AddToBatch(const Track& track, int num_tokens) {
 }
 
 void Engine::Compute(std::span<const StepPlan::Work> work) {
+  const TimePoint start = Clock::now();
   batch_.Clear();
   for (const auto& [track, num_tokens] : work) AddToBatch(*track, num_tokens);
   totals_.num_computed_tokens += std::ssize(batch_.tokens());
@@ -195,32 +196,41 @@ void Engine::Compute(std::span<const StepPlan::Work> work) {
     }
   });
 
-  const auto has_logits = [](const StepPlan::Work& each) {
-    return each.track->wants_logits && each.num_tokens == each.track->num_missing();
-  };
   draws_.clear();
-  for (int row = 0; const StepPlan::Work& each : work) {
-    if (has_logits(each)) JobOf(*each.track).AddDraws(*each.track, row++, draws_);
+  for (int row = 0; const auto& [track, num_tokens] : work) {
+    const int end = track->num_computed + num_tokens;
+    for (int index = end - track->NumLogitRows(num_tokens); index < end; ++index) {
+      JobOf(*track).AddDraws(*track, index, row++, draws_);
+    }
   }
   drawn_.resize(draws_.size());
   sampler_->Sample(logits, draws_, drawn_);
 
   size_t end = 0;
-  for (int row = 0; const StepPlan::Work& each : work) {
-    Job& job = JobOf(*each.track);
+  for (int end_row = 0; const StepPlan::Work& each : work) {
     const size_t first = end;
-    if (has_logits(each)) {
-      while (end < draws_.size() && draws_[end].row == row) ++end;
-      ++row;
-    }
-    if (absl::Status status = first < end ? CheckDrawn(first) : absl::OkStatus(); !status.ok()) {
-      job.Abort(std::move(status));
-    }
-    if (job.has_ended()) continue;  // perhaps on an earlier track of this batch
-    each.track->Advance(each.num_tokens);
-    if (each.track->num_missing() > 0) continue;
-    job.OnCaughtUp(*each.track, std::span(drawn_).subspan(first, end - first));
+    end_row += each.track->NumLogitRows(each.num_tokens);
+    while (end < draws_.size() && draws_[end].row < end_row) ++end;
+    Conclude(each, first, end);
   }
+  totals_.step.Add(Clock::now() - start);
+  totals_.step_sequences.Add(static_cast<double>(work.size()));
+  totals_.step_tokens.Add(static_cast<double>(batch_.tokens().size()));
+}
+
+void Engine::Conclude(const StepPlan::Work& work, size_t first_draw, size_t end_draw) {
+  Track& track = *work.track;
+  Job& job = JobOf(track);
+  size_t num_scores = 0;
+  for (size_t i = first_draw; i < end_draw; ++i) {
+    if (absl::Status status = CheckDrawn(i); !status.ok()) job.Abort(std::move(status));
+    num_scores += draws_[i].given ? 1 : 0;
+  }
+  if (job.has_ended()) return;  // perhaps on an earlier track of this batch
+  const std::span<Drawn> drawn = std::span(drawn_).subspan(first_draw, end_draw - first_draw);
+  track.Advance(work.num_tokens);
+  if (num_scores > 0) job.OnScored(track, drawn.first(num_scores));
+  if (track.num_missing() == 0) job.OnCaughtUp(track, drawn.subspan(num_scores));
 }
 
 absl::Status Engine::CheckDrawn(size_t index) const {
@@ -233,6 +243,9 @@ absl::Status Engine::CheckDrawn(size_t index) const {
 void Engine::Report() {
   EngineStats stats{
       .pages = cache_.counts(), .totals = totals_, .num_preemptions = scheduler_.num_preemptions()};
+  for (const Track* track : scheduler_.tracks()) {
+    if (track->num_missing() > 1) stats.num_queued_tokens += track->num_missing();
+  }
   int num_ended = 0;
   for (const auto& [id, entry] : jobs_) {
     const Job& job = *entry.job;

@@ -30,6 +30,7 @@ struct EngineStats {
   EngineTotals totals;
   int num_running = 0;  // jobs
   int num_queued = 0;
+  int64_t num_queued_tokens = 0;  // of prompts, whose KV is still to come
   int64_t num_preemptions = 0;
 };
 
@@ -88,6 +89,7 @@ class Engine final : private JobHost {
   void Edit(Track& track);
   void AddToBatch(const Track& track, int num_tokens);
   void Compute(std::span<const StepPlan::Work> work);
+  void Conclude(const StepPlan::Work& work, size_t first_draw, size_t end_draw);
   absl::Status CheckDrawn(size_t index) const;
   void Report();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/engine/choice_writer.h"
 
@@ -35,7 +36,9 @@ class Generation final : public Job {
                 .window = request_.window,
                 .edit = request_.edit ? &*request_.edit : nullptr};
     const bool needs_upload = track.provenance.num_derived < request_.num_history_tokens;
-    if (source_ && (source_->takes_history() || !needs_upload)) {
+    if (request_.scores_prompt && request_.prompt.size() > 1) {
+      track.first_unscored = 0;
+    } else if (source_ && (source_->takes_history() || !needs_upload)) {
       track.import_min = std::max(source_->min_tokens(), request_.history ? 1 : 0);
     }
     if (track.window) {
@@ -48,6 +51,7 @@ class Generation final : public Job {
   void OnAdmitted(Track& track) override {
     if (std::exchange(is_queued_, false)) {
       update_.timing.queue = Elapsed();
+      host_->totals().queue.Add(update_.timing.queue);
       update_.usage.num_cached_tokens = track.num_computed;
       host_->totals().num_prompt_tokens += update_.usage.num_prompt_tokens;
       host_->totals().num_cached_tokens += track.num_computed;
@@ -57,7 +61,14 @@ class Generation final : public Job {
   }
 
   // The first token of every choice comes from the prompt's logits.
-  void AddDraws(const Track& track, int row, std::vector<Draw>& draws) const override {
+  void AddDraws(const Track& track, int index, int row, std::vector<Draw>& draws) const override {
+    if (index + 1 < std::ssize(track.tokens)) {
+      const SamplingPoint point{.tokens = std::span(track.tokens).first(index + 1)};
+      draws.push_back(
+          {row, &greedy_, point, request_.num_logprobs.value_or(0), track.tokens[index + 1]});
+      return;
+    }
+    if (!track.wants_logits) return;
     const int num_prompt_tokens = update_.usage.num_prompt_tokens;
     SamplingPoint point{track.choice, track.tokens,
                         num_prompt_tokens - request_.num_earlier_output_tokens};
@@ -70,6 +81,13 @@ class Generation final : public Job {
     }
   }
 
+  void OnScored(Track& track, std::span<Drawn> scores) override {
+    for (Drawn& score : scores) update_.prompt_logprobs.push_back(*std::move(score.logprobs));
+    track.first_unscored += std::ssize(scores);
+    if (track.first_unscored + 1 == std::ssize(track.tokens))
+      track.first_unscored = Track::kNoLimit;
+  }
+
   void OnCaughtUp(Track& track, std::span<Drawn> drawn) override {
     if (!track.wants_logits) return EndIfComplete(track);
     if (is_forked()) return Extend(choices_[track.choice], drawn.front());
@@ -78,6 +96,7 @@ class Generation final : public Job {
     Timing& timing = update_.timing;
     timing.first_token = Elapsed();
     timing.prefill = timing.first_token - timing.queue - timing.transfer;
+    host_->totals().first_token.Add(timing.first_token);
   }
 
   void OnEdited(Track& track) override { End(track, track.edit->Select(TokensInSlots(track))); }
@@ -86,7 +105,7 @@ class Generation final : public Job {
     if (has_ended()) return;
     stop_import_.request_stop();
     for (Choice& choice : choices_) host_->scheduler().Remove(choice.track);
-    update_.outcome = std::move(status);
+    Finish(std::move(status));
   }
 
   void Report() override {
@@ -100,6 +119,7 @@ class Generation final : public Job {
     sink_(update_);
     update_.steps.clear();
     update_.kept.reset();
+    update_.prompt_logprobs = {};
   }
 
   bool has_ended() const override { return update_.outcome.has_value(); }
@@ -109,6 +129,7 @@ class Generation final : public Job {
   struct Choice {
     Track track;
     ChoiceWriter writer;
+    std::optional<TimePoint> last_token;
   };
 
   bool is_forked() const { return update_.usage.num_completion_tokens > 0; }
@@ -136,7 +157,8 @@ class Generation final : public Job {
                     .stop = stop_import_.get_token(),
                     .provenance = track.provenance,
                     .embeddings = track.embeddings,
-                    .offers_history = request_.history && source_->takes_history()},
+                    .offers_history = request_.history && source_->takes_history(),
+                    .traceparent = request_.traceparent},
                    std::move(done));
   }
 
@@ -159,7 +181,9 @@ class Generation final : public Job {
     totals.num_remote_tokens += result.num_tokens;
     totals.kv_bytes_received += result.size_bytes;
     totals.kv_bytes_uploaded += result.uploaded_bytes;
-    totals.num_fallbacks += result.status.ok() ? 0 : 1;
+    totals.handoff.Add(elapsed);
+    totals.transfer.Add(update_.timing.transfer);
+    if (!result.status.ok()) totals.fallbacks.Add(result.status);
     EndIfComplete(track);
   }
 
@@ -187,6 +211,9 @@ class Generation final : public Job {
     track.tokens.push_back(*drawn.token);
     ++update_.usage.num_completion_tokens;
     ++host_->totals().num_generated_tokens;
+    const TimePoint now = Clock::now();
+    if (const auto last = std::exchange(choice.last_token, now))
+      host_->totals().token_gap.Add(now - *last);
 
     ChoiceStep& step = update_.steps.emplace_back(ChoiceStep{track.choice, *drawn.token});
     step.logprobs = std::move(drawn.logprobs);
@@ -225,13 +252,26 @@ class Generation final : public Job {
       track.base.reset();
     }
     host_->scheduler().Remove(track);
-    if (--num_unfinished_ == 0) update_.outcome = absl::OkStatus();
+    if (--num_unfinished_ == 0) Finish(absl::OkStatus());
+  }
+
+  void Finish(absl::Status outcome) {
+    host_->totals().outcomes.Add(outcome);
+    if (outcome.ok()) host_->totals().request.Add(Elapsed());
+    const LogLevel level = absl::IsInternal(outcome) ? LogLevel::kError : LogLevel::kDebug;
+    if (IsLogged(level)) {
+      LogRequest(level, {request_.id, request_.traceparent},
+                 Cat(update_.usage.num_prompt_tokens, " tokens in, ",
+                     update_.usage.num_completion_tokens, " out: ", outcome.ToString()));
+    }
+    update_.outcome = std::move(outcome);
   }
 
   GenerationRequest request_;
   const Tokenizer& tokenizer_;
   KvSource* const source_;
   GenerationSink sink_;
+  const SamplingParams greedy_{.temperature = 0};
 
   JobHost* host_ = nullptr;
   std::deque<Choice> choices_;  // a deque, since the scheduler points at the tracks

@@ -22,10 +22,14 @@ Generator::Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* sourc
   add(tokenizer.eos_tokens());
 }
 
+absl::Status Generator::Validate(const GenerationRequest& request) const {
+  return ValidateRequest(request, engine_.limits(), engine_.model_info());
+}
+
 absl::Status Generator::Start(GenerationRequest request, GenerationSink sink,
                               std::stop_token cancel) const {
   const EngineLimits& limits = engine_.limits();
-  KVRELAY_RETURN_IF_ERROR(ValidateRequest(request, limits, engine_.model_info()));
+  KVRELAY_RETURN_IF_ERROR(Validate(request));
 
   StopParams& stop = request.stop;
   stop.max_tokens = std::min(stop.max_tokens, RoomForOutput(request, limits, engine_.model_info()));

@@ -15,6 +15,8 @@ class Generator {
   // Without a `source`, every prompt is computed here.
   Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* source);
 
+  absl::Status Validate(const GenerationRequest& request) const;
+
   // Validates and queues the request. Unless that fails, `sink` hears of every token and then, in
   // its last call, of the outcome.
   absl::Status Start(GenerationRequest request, GenerationSink sink,

@@ -9,22 +9,10 @@
 #include "common/engine/limits.h"
 #include "common/engine/page_loan.h"
 #include "common/engine/scheduler.h"
+#include "common/engine/totals.h"
 #include "kernels/sampler.h"
 
 namespace kvrelay {
-
-// Counts since the engine started.
-struct EngineTotals {
-  int64_t num_prompt_tokens = 0;
-  int64_t num_cached_tokens = 0;
-  int64_t num_remote_tokens = 0;
-  int64_t num_computed_tokens = 0;  // run through the model here
-  int64_t num_generated_tokens = 0;
-  int64_t kv_bytes_received = 0;
-  int64_t kv_bytes_uploaded = 0;
-  int64_t num_handoffs = 0;
-  int64_t num_fallbacks = 0;
-};
 
 // What the engine offers its jobs. Engine thread only, except where it says otherwise.
 class JobHost {
@@ -57,10 +45,14 @@ class Job {
   // In mid-step: `layer` now holds the KV of the track's first `num_tokens` tokens.
   virtual void OnLayerStored(int /*layer*/, int /*num_tokens*/) {}
 
-  // A track that wants logits has them in `row`. Adds the draws to be made from them.
-  virtual void AddDraws(const Track& /*track*/, int /*row*/, std::vector<Draw>& /*draws*/) const {}
+  // The logits of the track's token at `index` are in `row`. Adds the draws to be made from them.
+  virtual void AddDraws(const Track& /*track*/, int /*index*/, int /*row*/,
+                        std::vector<Draw>& /*draws*/) const {}
 
-  // The KV has caught up with the tokens. `drawn` has a token for each of the track's draws.
+  // The results of the draws whose token was given.
+  virtual void OnScored(Track& /*track*/, std::span<Drawn> /*scores*/) {}
+
+  // The KV has caught up with the tokens. `drawn` has a token for each of the track's other draws.
   virtual void OnCaughtUp(Track& track, std::span<Drawn> drawn) = 0;
 
   // The track's `edit` has been applied to its KV and its provenance. It must leave the scheduler.

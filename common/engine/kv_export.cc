@@ -27,6 +27,7 @@ class KvExport::ExportJob final : public Job {
     const bool needs_history = track.state == TrackState::kImporting;
     if (!needs_history) track.state = TrackState::kExporting;
     admission_ = Clock::now();
+    host_->totals().queue.Add(*admission_ - arrival_);
     host_->totals().num_prompt_tokens += std::ssize(track.tokens);
     host_->totals().num_cached_tokens += track.num_computed;
     shared_->Update([&](ExportProgress& progress) {
@@ -73,6 +74,8 @@ class KvExport::ExportJob final : public Job {
 
   void End(absl::Status status) {
     host_->scheduler().Remove(track_);
+    host_->totals().outcomes.Add(status);
+    if (status.ok()) host_->totals().request.Add(Clock::now() - arrival_);
     outcome_ = std::move(status);
   }
 

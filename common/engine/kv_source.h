@@ -25,6 +25,7 @@ struct KvImport {
   std::shared_ptr<const Embeddings> embeddings;
   // Whether the source may be sent the KV before `first_position`, which `pages` holds.
   bool offers_history = false;
+  std::string traceparent;
 };
 
 struct ImportResult {

@@ -32,12 +32,15 @@ struct StopParams {
 
 struct GenerationRequest {
   std::string id;
+  std::string traceparent;  // empty, or valid
   TimePoint arrival = Clock::now();
   std::vector<Token> prompt;
   SamplingParams sampling;
   StopParams stop;
   int num_choices = 1;
   std::optional<int> num_logprobs;
+  // Reports those of the prompt's tokens too. All of it is then computed here, cached or not.
+  bool scores_prompt = false;
   bool skip_special_tokens = true;
   std::shared_ptr<const Embeddings> embeddings;
   std::optional<Window> window;
@@ -113,6 +116,8 @@ struct GenerationUpdate {
   Timing timing;
   std::optional<absl::Status> outcome;  // set in the last update, and in no other
   std::shared_ptr<KeptSequence> kept;   // with an outcome that is OK
+  // From the prompt's second token on. Only the first update has them.
+  std::vector<Logprobs> prompt_logprobs;
 };
 
 }  // namespace kvrelay

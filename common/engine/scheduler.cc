@@ -37,6 +37,11 @@ const StepPlan& Scheduler::Schedule() {
     int num_tokens = track.num_wanted_slots() - track.num_slots();
     if (num_tokens > 1) {
       num_tokens = std::min(num_tokens, room.num_prompt_tokens);
+      if (track.first_unscored != Track::kNoLimit) {
+        // Each further row of logits takes a seat, and half of those are left for newer tracks.
+        num_tokens = std::min(num_tokens, 1 + room.num_seats / 2);
+        room.num_seats -= std::max(0, num_tokens - 1);
+      }
       room.num_prompt_tokens -= num_tokens;
     }
     if (num_tokens > 0) plan_.work.push_back({&track, num_tokens});

@@ -39,6 +39,8 @@ struct Track {
   std::shared_ptr<Sequence> kv;  // null while waiting; shared with a PageLoan during a transfer
 
   bool wants_logits = true;  // of its last token
+  // Until its prompt has been scored, every token from this one on needs logits.
+  int first_unscored = kNoLimit;
   // Choices that will grow from it. Admission leaves a spare page for each.
   int num_branches = 1;
   // If its first admission finds at least this many tokens to import, it starts out importing.
@@ -70,9 +72,17 @@ struct Track {
     return state == TrackState::kRunning && (num_missing() > 0 ? num_computed == horizon : !!edit);
   }
 
-  // The tokens whose KV may come from elsewhere: logits need the last one to be run here.
+  // How many of the next `count` tokens need logits. They are the last ones.
+  int NumLogitRows(int count) const {
+    if (first_unscored != kNoLimit)
+      return std::clamp(num_computed + count - first_unscored, 0, count);
+    return wants_logits && count == num_missing() ? 1 : 0;
+  }
+
+  // The tokens whose KV may come from elsewhere: one that needs logits must be run here.
   std::span<const Token> reusable_tokens() const {
-    return std::span(tokens).first(std::min<int>(tokens.size() - (wants_logits ? 1 : 0), horizon));
+    const int size = static_cast<int>(tokens.size()) - (wants_logits ? 1 : 0);
+    return std::span(tokens).first(std::min({size, horizon, first_unscored}));
   }
 
   // Records that the KV of `count` more tokens is in place.

@@ -36,6 +36,11 @@ void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const Pag
   kv_last_page_len_.push_back(length - (num_pages - 1) * page_size_);
 }
 
+void Batch::WantLogits(int count) {
+  for (int row = qo_indptr_.back() - count; row < qo_indptr_.back(); ++row)
+    logit_rows_.push_back(row);
+}
+
 void Batch::SetEmbedding(int row, std::span<const float> embedding) {
   tokens_[row] = 0;  // any id that can be looked up
   embedded_rows_.push_back(row);

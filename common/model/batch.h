@@ -22,6 +22,9 @@ class Batch {
   void Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
            bool wants_logits);
 
+  // Gives the last `count` rows logits, none of which may have any yet.
+  void WantLogits(int count);
+
   // A row's position is its slot, and its input its token's embedding, unless these say otherwise.
   void SetPosition(int row, int position) { positions_[row] = position; }
   void SetEmbedding(int row, std::span<const float> embedding);

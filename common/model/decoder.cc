@@ -83,6 +83,7 @@ class Decoder final : public Model {
       scratch->Get(limits.num_rows);
     }
     logits_.Get(limits.num_sequences);
+    Embed(std::vector<Token>(kMaxEmbeddedTokens));
     attention_->Reserve(limits);
     backend_.Reserve(limits);
     limits_ = limits;
@@ -115,13 +116,24 @@ class Decoder final : public Model {
     attention_->Plan(paged, store);
     const Rows hidden = Inputs(batch);
 
-    // If every row has logits, each is a sequence of its own.
-    const bool replays = num_logits == num_rows && &store == recorded_store_ &&
+    const bool is_decode = num_logits == num_rows && std::ssize(paged.kv_last_page_len) == num_rows;
+    const bool replays = is_decode && &store == recorded_store_ &&
                          num_rows <= std::ssize(recordings_) && recordings_[num_rows - 1];
-    replays ? recordings_[num_rows - 1]->Replay()
-            : RunLayers(hidden, batch.logit_rows(), on_layer_stored);
-    backend_.Finish();
-    for (int layer = 0; replays && layer < config_.num_layers; ++layer) on_layer_stored(layer);
+    if (!backend_.accelerator()) {
+      RunLayers(hidden, batch.logit_rows(), on_layer_stored);
+    } else if (replays) {
+      recordings_[num_rows - 1]->Replay();
+      backend_.Finish();
+      for (int layer = 0; layer < config_.num_layers; ++layer) on_layer_stored(layer);
+    } else {
+      // The host runs far ahead of the device, so it queues the whole pass and then follows it.
+      RunLayers(hidden, batch.logit_rows(), [](int) {});
+      for (int layer = 0; layer < config_.num_layers; ++layer) {
+        attention_->AwaitStored(layer);
+        on_layer_stored(layer);
+      }
+      backend_.Finish();
+    }
     return num_logits > 0 ? logits_.Get(num_logits) : Rows{};
   }
 

@@ -88,6 +88,8 @@ class Model {
   virtual std::span<const float> Download(Rows logits);
 
   // The input embeddings [tokens.size(), hidden_size], valid until the next call of any method.
+  // For more tokens than this, it may allocate even after Reserve().
+  static constexpr size_t kMaxEmbeddedTokens = 256;
   virtual std::span<const float> Embed(std::span<const Token> tokens) = 0;
 };
 

@@ -10,8 +10,9 @@
 #include "kvrelay/v1/kv_state.pb.h"
 
 namespace grpc {
+class CallbackServerContext;
 class Status;
-}
+}  // namespace grpc
 
 namespace kvrelay {
 
@@ -21,6 +22,9 @@ inline std::span<const Token> AsSpan(const google::protobuf::RepeatedField<Token
 
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
+
+// That of the call's metadata, if it has a valid one.
+std::string TraceparentOf(const grpc::CallbackServerContext& context);
 
 // The status of a call for which no thread is free.
 inline absl::Status TooManyCalls() {

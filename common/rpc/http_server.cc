@@ -3,18 +3,27 @@
 // Boost 1.74's Asio uses std::exchange without including its header.
 #include <utility>
 
+#include <absl/strings/ascii.h>
+
+#include <atomic>
+#include <boost/asio/dispatch.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/core/tcp_stream.hpp>
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <boost/beast/http/write.hpp>
 #include <chrono>
+#include <optional>
 #include <thread>
 
+#include "common/base/clock.h"
 #include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/rpc/http_errors.h"
 
 namespace kvrelay {
 namespace {
@@ -26,45 +35,232 @@ using boost::system::error_code;
 
 // Longer than the pools of common proxies keep a connection, so that they close it first.
 constexpr std::chrono::seconds kIdleTimeout(120);
+constexpr std::chrono::seconds kLingerTime(2);
+constexpr std::chrono::seconds kShutdownGrace(1);
 constexpr std::chrono::milliseconds kAcceptRetryDelay(100);
+constexpr size_t kMaxHeaderBytes = 64 << 10;
+constexpr size_t kMaxBacklogBytes = 64 << 20;
 
-// Lives for as long as it has an operation pending.
+// Takes one request at a time. It lives for as long as it has an operation pending or an exchange
+// open, and only the server's thread touches it.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, const HttpServer::Handler& handler)
-      : stream_(std::move(socket)), handler_(handler) {}
+  Connection(tcp::socket socket, asio::io_context& io, const HttpServer::Handler& handler,
+             std::atomic<int>& num_answering)
+      : stream_(std::move(socket)),
+        executor_(io.get_executor()),
+        handler_(handler),
+        num_answering_(num_answering) {
+    error_code ignored;
+    stream_.socket().set_option(tcp::no_delay(true), ignored);
+    stream_.socket().non_blocking(true, ignored);
+  }
 
   void Read() {
-    request_ = {};
+    parser_.emplace();
+    parser_->header_limit(kMaxHeaderBytes);
+    parser_->body_limit(HttpServer::kMaxBodyBytes);
     stream_.expires_after(kIdleTimeout);
-    http::async_read(stream_, buffer_, request_, [self = shared_from_this()](error_code e, size_t) {
-      if (!e) self->Reply();
-    });
+    http::async_read_header(stream_, buffer_, *parser_,
+                            [self = shared_from_this()](error_code error, size_t) {
+                              error ? self->Refuse(error) : self->ReadBody();
+                            });
+  }
+
+  void Reply(HttpResponse response) {
+    response.headers["Content-Length"] = Cat(response.body.size());
+    is_chunked_ = false;
+    SendHead(response);
+    if (!is_head_) backlog_ += response.body;
+    End();
+  }
+
+  void Begin(HttpResponse response) {
+    if (is_chunked_) response.headers["Transfer-Encoding"] = "chunked";
+    keeps_alive_ &= is_chunked_;
+    SendHead(response);
+    Write(response.body);
+  }
+
+  void Write(const std::string& bytes) {
+    if (backlog_.size() > kMaxBacklogBytes) Break();
+    if (!bytes.empty())
+      backlog_ += is_chunked_ ? Cat(absl::Hex(bytes.size()), "\r\n", bytes, "\r\n") : bytes;
+    Flush();
+  }
+
+  void End() {
+    if (is_chunked_) backlog_ += "0\r\n\r\n";
+    has_ended_ = true;
+    Flush();
   }
 
  private:
-  void Reply() {
-    const bool is_head = request_.method() == http::verb::head;
-    const std::string_view target(request_.target().data(), request_.target().size());
-    HttpResponse reply = is_head || request_.method() == http::verb::get
-                             ? handler_(target.substr(0, target.find('?')))
-                             : HttpResponse{405, "only GET and HEAD are served\n"};
-    response_ = {static_cast<http::status>(reply.status), request_.version()};
-    response_.set(http::field::content_type, reply.content_type);
-    response_.content_length(reply.body.size());
-    response_.keep_alive(request_.keep_alive());
-    if (!is_head) response_.body() = std::move(reply.body);
-    http::async_write(stream_, response_, [self = shared_from_this()](error_code e, size_t) {
-      if (!e && self->response_.keep_alive()) self->Read();
-    });
+  void ReadBody() {
+    if (boost::beast::iequals(parser_->get()[http::field::expect], "100-continue")) {
+      error_code ignored;
+      stream_.socket().write_some(asio::buffer(std::string_view("HTTP/1.1 100 Continue\r\n\r\n")),
+                                  ignored);
+    }
+    http::async_read(stream_, buffer_, *parser_,
+                     [self = shared_from_this()](error_code error, size_t) {
+                       error ? self->Refuse(error) : self->Dispatch();
+                     });
+  }
+
+  void Refuse(error_code error) {
+    if (error.category() != error_code(http::error::bad_method).category() ||
+        error == http::error::end_of_stream)
+      return;
+    Open(/*keeps_alive=*/false);
+    Reply(error == http::error::body_limit
+              ? HttpError(413,
+                          Cat("a body may have at most ", FormatBytes(HttpServer::kMaxBodyBytes)))
+              : HttpError(400, Cat("not valid HTTP: ", error.message())));
+  }
+
+  void Open(bool keeps_alive) {
+    ++num_answering_;
+    is_open_ = true;
+    has_ended_ = is_head_ = false;
+    keeps_alive_ = keeps_alive;
+    hung_up_ = {};
+  }
+
+  void Dispatch();
+
+  // The only way to learn that a client has left, while there is nothing to write to it.
+  void Watch() {
+    stream_.socket().async_wait(
+        tcp::socket::wait_read, [self = shared_from_this()](error_code error) {
+          if (error || !self->is_open_) return;
+          self->buffer_.commit(
+              self->stream_.socket().read_some(self->buffer_.prepare(kMaxHeaderBytes), error));
+          if (error && error != asio::error::would_block) {
+            self->hung_up_.request_stop();
+          } else if (self->buffer_.size() < kMaxHeaderBytes) {  // of requests that are to follow
+            self->Watch();
+          }
+        });
+  }
+
+  void SendHead(const HttpResponse& response) {
+    const auto reason = http::obsolete_reason(http::int_to_status(response.status));
+    backlog_ += Cat("HTTP/1.1 ", response.status, " ", std::string(reason),
+                    "\r\nContent-Type: ", response.content_type,
+                    "\r\nConnection: ", keeps_alive_ ? "keep-alive" : "close", "\r\n");
+    for (const auto& [name, value] : response.headers) backlog_ += Cat(name, ": ", value, "\r\n");
+    backlog_ += "\r\n";
+  }
+
+  void Flush() {
+    if (!stream_.socket().is_open()) backlog_.clear();
+    if (!writing_.empty()) return;
+    if (backlog_.empty()) return has_ended_ ? Close() : void();
+    writing_.swap(backlog_);
+    stream_.expires_after(kIdleTimeout);
+    asio::async_write(stream_, asio::buffer(writing_),
+                      [self = shared_from_this()](error_code error, size_t) {
+                        self->writing_ = {};
+                        if (error) self->Break();
+                        self->Flush();
+                      });
+  }
+
+  void Break() {
+    stream_.close();
+    hung_up_.request_stop();
+  }
+
+  // Ends the exchange.
+  void Close() {
+    if (!std::exchange(is_open_, false)) return;
+    --num_answering_;
+    error_code ignored;
+    stream_.socket().cancel(ignored);
+    if (keeps_alive_) return Read();
+    stream_.socket().shutdown(tcp::socket::shutdown_send, ignored);
+    stream_.expires_after(kLingerTime);
+    Linger();
+  }
+
+  // Closing with bytes unread would reset the connection, and the client could lose the answer.
+  void Linger() {
+    buffer_.clear();
+    stream_.async_read_some(buffer_.prepare(kMaxHeaderBytes),
+                            [self = shared_from_this()](error_code error, size_t) {
+                              if (!error) self->Linger();
+                            });
   }
 
   boost::beast::tcp_stream stream_;
+  const asio::io_context::executor_type executor_;
   const HttpServer::Handler& handler_;
+  std::atomic<int>& num_answering_;
   boost::beast::flat_buffer buffer_;
-  http::request<http::string_body> request_;
-  http::response<http::string_body> response_;
+  std::optional<http::request_parser<http::string_body>> parser_;
+
+  bool is_open_ = false;
+  bool has_ended_ = false;
+  bool is_head_ = false;
+  bool is_chunked_ = false;
+  bool keeps_alive_ = false;
+  std::stop_source hung_up_;
+  std::string backlog_;
+  std::string writing_;
 };
+
+class Exchange final : public HttpExchange {
+ public:
+  Exchange(std::shared_ptr<Connection> connection, asio::io_context::executor_type executor,
+           HttpRequest request, std::stop_token hung_up)
+      : connection_(std::move(connection)),
+        executor_(std::move(executor)),
+        request_(std::move(request)),
+        hung_up_(std::move(hung_up)) {}
+  // The connection must end on its own thread.
+  ~Exchange() override {
+    asio::dispatch(executor_, [connection = std::move(connection_)] {});
+  }
+
+  const HttpRequest& request() const override { return request_; }
+  std::stop_token hung_up() const override { return hung_up_; }
+
+  void Reply(HttpResponse response) override { Call(&Connection::Reply, std::move(response)); }
+  void Begin(HttpResponse response) override { Call(&Connection::Begin, std::move(response)); }
+  void Write(std::string bytes) override { Call(&Connection::Write, std::move(bytes)); }
+  void End() override { Call(&Connection::End); }
+  void Post(absl::AnyInvocable<void()> task) override { asio::post(executor_, std::move(task)); }
+
+ private:
+  template <typename Method, typename... Arguments>
+  void Call(Method method, Arguments... arguments) {
+    Post(std::bind_front(method, connection_, std::move(arguments)...));
+  }
+
+  std::shared_ptr<Connection> connection_;
+  const asio::io_context::executor_type executor_;
+  const HttpRequest request_;
+  const std::stop_token hung_up_;
+};
+
+void Connection::Dispatch() {
+  http::request<http::string_body> message = parser_->release();
+  Open(message.keep_alive());
+  is_head_ = message.method() == http::verb::head;
+  is_chunked_ = message.version() >= 11;
+  const std::string target(message.target());
+  HttpRequest request{is_head_ ? "GET" : std::string(message.method_string()),
+                      target.substr(0, target.find('?'))};
+  for (const auto& field : message) {
+    request.headers[absl::AsciiStrToLower(std::string(field.name_string()))] =
+        std::string(field.value());
+  }
+  request.body = std::move(message.body());
+  Watch();
+  handler_(std::make_shared<Exchange>(shared_from_this(), executor_, std::move(request),
+                                      hung_up_.get_token()));
+}
 
 class BeastServer final : public HttpServer {
  public:
@@ -77,7 +273,13 @@ class BeastServer final : public HttpServer {
     thread_ = std::jthread([this] { io_.run(); });
   }
 
-  ~BeastServer() override { io_.stop(); }
+  ~BeastServer() override {
+    for (const TimePoint end = Clock::now() + kShutdownGrace;
+         num_answering_ > 0 && Clock::now() < end;) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    io_.stop();
+  }
 
   const Address& address() const override { return address_; }
 
@@ -88,12 +290,13 @@ class BeastServer final : public HttpServer {
         retry_timer_.expires_after(kAcceptRetryDelay);
         return retry_timer_.async_wait([this](error_code) { Accept(); });
       }
-      std::make_shared<Connection>(std::move(socket), handler_)->Read();
+      std::make_shared<Connection>(std::move(socket), io_, handler_, num_answering_)->Read();
       Accept();
     });
   }
 
   const Handler handler_;
+  std::atomic<int> num_answering_ = 0;
   asio::io_context io_{1};
   tcp::acceptor acceptor_;
   asio::steady_timer retry_timer_{io_};

@@ -1,31 +1,67 @@
 #pragma once
 
+#include <absl/functional/any_invocable.h>
 #include <absl/status/statusor.h>
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <stop_token>
 #include <string>
-#include <string_view>
 
 #include "common/rpc/address.h"
 
 namespace kvrelay {
 
+struct HttpRequest {
+  std::string method;                          // HEAD comes as GET
+  std::string path;                            // without its query
+  std::map<std::string, std::string> headers;  // names are in lower case
+  std::string body;
+
+  std::string Header(const std::string& name) const {
+    const auto found = headers.find(name);
+    return found == headers.end() ? "" : found->second;
+  }
+};
+
 struct HttpResponse {
   int status = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
+  std::map<std::string, std::string> headers;
 };
 
-// An asynchronous HTTP/1.1 server for GET and HEAD, on one thread of its own.
+// One request and its answer. Thread-safe, and no call blocks. It must not outlive its server.
+class HttpExchange {
+ public:
+  virtual ~HttpExchange() = default;
+
+  virtual const HttpRequest& request() const = 0;
+  // Fires when the client has closed its side, or has fallen too far behind.
+  virtual std::stop_token hung_up() const = 0;
+
+  // An answer is one Reply(), or a Begin() with the start of its body, any Write()s and an End().
+  virtual void Reply(HttpResponse response) = 0;
+  virtual void Begin(HttpResponse response) = 0;
+  virtual void Write(std::string bytes) = 0;
+  virtual void End() = 0;
+
+  // Runs `task` on the server's thread, after those that were posted before.
+  virtual void Post(absl::AnyInvocable<void()> task) = 0;
+};
+
+// An asynchronous HTTP/1.1 server, on one thread of its own.
 class HttpServer {
  public:
-  // Gets the path without its query. Runs on the server's thread, so it must not block.
-  using Handler = std::function<HttpResponse(std::string_view path)>;
+  static constexpr int kMaxBodyBytes = 16 << 20;
+
+  // Runs on the server's thread, so it must not block.
+  using Handler = std::function<void(const std::shared_ptr<HttpExchange>&)>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Handler handler);
 
-  // Closes every connection.
+  // Gives the answers that are on their way a moment, and closes every connection.
   virtual ~HttpServer() = default;
 
   // With the port that was picked, if 0 was asked for.

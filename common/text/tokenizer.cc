@@ -72,6 +72,13 @@ std::string Tokenizer::Decode(std::span<const Token> tokens, bool skip_special_t
   return text;
 }
 
+std::string Tokenizer::BytesOf(Token token) const {
+  const AddedToken* added = parts_->added_tokens.Find(token);
+  const std::optional<std::string_view> text =
+      added != nullptr ? std::string_view{added->content} : parts_->bpe.vocabulary().TextOf(token);
+  return text ? parts_->decoder.BytesOf(*text, false) : "";
+}
+
 int Tokenizer::vocab_size() const { return parts_->vocab_size; }
 
 std::span<const Token> Tokenizer::eos_tokens() const { return parts_->eos_tokens; }

@@ -33,6 +33,9 @@ class Tokenizer {
   // Always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
   std::string Decode(std::span<const Token> tokens, bool skip_special_tokens) const;
 
+  // What a token adds to a text that it continues, which may be part of a character.
+  std::string BytesOf(Token token) const;
+
   // One more than the highest id, added tokens included.
   int vocab_size() const;
 

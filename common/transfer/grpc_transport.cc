@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "common/base/status.h"
+#include "common/base/traceparent.h"
 #include "common/rpc/convert.h"
 #include "common/transfer/grpc_codec.h"
 
@@ -109,7 +110,8 @@ class ClientStream final
     : public Stream<ReceivingTransport,
                     grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>> {
  public:
-  explicit ClientStream(std::shared_ptr<grpc::Channel> channel) {
+  ClientStream(std::shared_ptr<grpc::Channel> channel, const std::string& traceparent) {
+    if (!traceparent.empty()) context_.AddMetadata(kTraceparent, traceparent);
     grpc::GenericStub(std::move(channel))
         .PrepareBidiStreamingCall(&context_, method_, /*options=*/{}, this);
     AddHold();  // operations start outside reactions
@@ -164,8 +166,9 @@ class ServerStream final : public Stream<SendingTransport, RawReactor> {
 
 }  // namespace
 
-std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel) {
-  return std::make_unique<ClientStream>(std::move(channel));
+std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel,
+                                                 const std::string& traceparent) {
+  return std::make_unique<ClientStream>(std::move(channel), traceparent);
 }
 
 RawReactor* AnswerOverGrpc(grpc::CallbackServerContext& context, WorkQueue& threads,

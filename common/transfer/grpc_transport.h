@@ -14,7 +14,8 @@
 namespace kvrelay {
 
 // Starts a Prefill call.
-std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel);
+std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel,
+                                                 const std::string& traceparent = "");
 
 // The generated service, with a Prefill() that takes and gives serialised messages.
 using RawPrefillService =

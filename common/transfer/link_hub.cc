@@ -158,8 +158,7 @@ absl::StatusOr<std::string> LinkHub::Invitation(TimePoint deadline) {
   return invitation_;
 }
 
-void LinkHub::NoteConnected(const Link& link, bool has_invited) {
-  if (has_invited) --num_open_invitations_;
+void LinkHub::NoteConnected(const Link& link) {
   ++totals_.num_made;
   LogInfo("using ", end_.library(), " with worker ", link.peer, ": the probe arrived whole");
 }
@@ -172,6 +171,7 @@ absl::Status LinkHub::Move(const Transfer& transfer, const std::string& invitati
     if (!invitation.empty()) device = factory_->Connect(invitation, sends);
     if (!device) return absl::AbortedError("it was aborted after another transfer");
     KVRELAY_RETURN_IF_ERROR(AwaitIdle(*device, deadline));
+    if (sends && !invitation.empty()) --num_open_invitations_;
     device->Post(*transfer.parcel);
     return AwaitIdle(*device, deadline);
   };

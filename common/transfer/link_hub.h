@@ -70,7 +70,7 @@ class LinkHub {
   // For whoever has the turn: the same invitation until it is used up.
   absl::StatusOr<std::string> Invitation(TimePoint deadline);
   void UseUpInvitation() { invitation_.clear(); }
-  void NoteConnected(const Link& link, bool has_invited);
+  void NoteConnected(const Link& link);
 
   // Connects first if there is an invitation. After a failure the link is aborted, and holds on to
   // the turn and the parcel until that is done.

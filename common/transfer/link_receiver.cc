@@ -50,7 +50,7 @@ absl::Status LinkReceiver::Take(const v1::LinkOffer& offer, DType dtype, ChunkSi
     return Answer(v1::LinkAnswer::KIND_FAILED, status);
   }
   transfer.turn.reset();
-  if (is_probe) hub_.NoteConnected(*link, /*has_invited=*/false);
+  if (is_probe) hub_.NoteConnected(*link);
   parcel.Scatter();
   sink.NoteWritten(chunks);
   size_bytes += payload_bytes;

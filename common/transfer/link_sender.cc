@@ -67,7 +67,7 @@ absl::StatusOr<std::shared_ptr<Link>> LinkSender::Connect() {
   if (!has_arrived.ok()) hub_.UseUpInvitation();  // the peer may have dialled
   KVRELAY_RETURN_IF_ERROR(has_arrived.status());
   if (!*has_arrived) return nullptr;
-  hub_.NoteConnected(*probe.link, /*has_invited=*/true);
+  hub_.NoteConnected(*probe.link);
   return probe.link;
 }
 

@@ -2,15 +2,29 @@
 
 #include <absl/strings/str_join.h>
 
+#include <cstdlib>
+
 #include "common/base/log.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
 
 namespace kvrelay {
+namespace {
+
+// A transfer with a dead peer occupies the device until it is aborted. Loading a kernel on its
+// first use would wait for that, as would a stream that shares its hardware queue. The driver reads
+// these when it starts.
+void ShieldFromStuckTransfers() {
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options) {
   const Device& device = options.device;
   if (device.kind == Device::kCuda || (device.kind == Device::kAuto && HasCudaBackend())) {
+    if (options.transport != Transport::kGrpc) ShieldFromStuckTransfers();
     CudaBackendResult gpu = CreateCudaBackend(device.index);
     if (gpu.backend) return std::move(gpu.backend);
     if (device.kind == Device::kCuda) {

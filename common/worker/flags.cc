@@ -33,6 +33,11 @@ Flag IntFlag(std::string name, int& target, int min, int max, const std::string&
                     target < min ? help : Cat(help, " (default ", target, ")"));
 }
 
+Flag TextFlag(std::string name, std::string value_name, std::string& target, std::string help) {
+  const auto as_is = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
+  return ParsedFlag(std::move(name), std::move(value_name), target, as_is, std::move(help));
+}
+
 Flag SwitchFlag(std::string name, bool& target, std::string help) {
   return {std::move(name), "", std::move(help), [&target](const std::string&) {
             target = true;
@@ -77,7 +82,8 @@ std::optional<int> ParseFlags(int argc, char** argv, const std::string& descript
     };
     if (flag.value_name.empty()) {
       app.add_flag_callback(
-          "--" + flag.name, [set] { set(""); }, flag.help);
+             "--" + flag.name, [set] { set(""); }, flag.help)
+          ->envname(EnvironmentName(flag));
       continue;
     }
     app.add_option_function<std::string>("--" + flag.name, set, flag.help)

@@ -24,6 +24,7 @@ struct Flag {
 // These keep a reference to `target`. The help shows its present value as the default, if the flag
 // would accept that value.
 Flag IntFlag(std::string name, int& target, int min, int max, const std::string& help);
+Flag TextFlag(std::string name, std::string value_name, std::string& target, std::string help);
 Flag SwitchFlag(std::string name, bool& target, std::string help);
 Flag SecondsFlag(std::string name, Duration& target, const std::string& help);
 // The first choice is the default. `choose` gets the index of the one that was given.

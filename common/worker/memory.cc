@@ -11,11 +11,18 @@ namespace {
 constexpr int64_t kMaxPages = 1 << 26;
 // For what the driver takes later on: graphs, and kernels as they are first run.
 constexpr int64_t kDriverBytes = 512 << 20;
-// A tenth is left for sampling, edits and links, up to this.
+// By default a tenth is left for links, up to this.
 constexpr int64_t kMaxMarginBytes = int64_t{2} << 30;
 
-absl::StatusOr<int64_t> DevicePoolBytes(const WorkerOptions& options, const DeviceMemoryUse& use) {
-  const int64_t spare_bytes = SpareBytes(options.gpu_memory, use);
+// What comes with a pool, at most: the scratch memory of sampling, edits and transfers.
+int64_t OverheadBytes(const ModelInfo& model, int64_t pool_bytes) {
+  return int64_t{512} * model.vocab_size + std::min<int64_t>(pool_bytes / 32, 64 << 20) + (8 << 20);
+}
+
+absl::StatusOr<int64_t> DevicePoolBytes(const WorkerOptions& options, const ModelInfo& model,
+                                        const DeviceMemoryUse& use) {
+  int64_t spare_bytes = SpareBytes(options.gpu_memory, use);
+  spare_bytes = std::max<int64_t>(0, spare_bytes - OverheadBytes(model, spare_bytes));
   const int64_t size_bytes =
       options.kv_memory_bytes.value_or(spare_bytes - std::min(spare_bytes / 10, kMaxMarginBytes));
   if (size_bytes <= spare_bytes && spare_bytes > 0) return size_bytes;
@@ -40,7 +47,7 @@ absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& mo
       std::max<int64_t>(0, options.resources.memory_bytes - model.weight_bytes);
   int64_t size_bytes = options.kv_memory_bytes.value_or(spare_bytes / 4);
   if (device) {
-    KVRELAY_ASSIGN_OR_RETURN(size_bytes, DevicePoolBytes(options, *device));
+    KVRELAY_ASSIGN_OR_RETURN(size_bytes, DevicePoolBytes(options, model, *device));
   }
   int64_t num_pages = std::min(size_bytes / page_bytes, kMaxPages);
   if (num_pages == 0) {

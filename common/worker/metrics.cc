@@ -3,52 +3,112 @@
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>
 
+#include <cmath>
+
 #include "common/base/status.h"
 
 namespace kvrelay {
 namespace {
 
+using prometheus::ClientMetric;
 using prometheus::MetricFamily;
 using prometheus::MetricType;
 
-MetricFamily GaugeByState(const char* name, const char* help,
-                          std::initializer_list<std::pair<const char*, int>> values) {
-  MetricFamily family{Cat("kvrelay_", name), help, MetricType::Gauge};
-  for (const auto& [state, value] : values) {
-    prometheus::ClientMetric& metric = family.metric.emplace_back();
-    metric.label = {{"state", state}};
-    metric.gauge.value = value;
-  }
-  return family;
+ClientMetric Sample(double value, std::vector<ClientMetric::Label> labels = {}) {
+  ClientMetric metric;
+  metric.label = std::move(labels);
+  metric.counter.value = metric.gauge.value = value;
+  return metric;
 }
 
-MetricFamily FamilyOf(const Counter& counter) {
-  MetricFamily family{Cat("kvrelay_", counter.name, "_total"), counter.help, MetricType::Counter};
-  family.metric.emplace_back().counter.value = static_cast<double>(counter.value);
-  return family;
+std::vector<ClientMetric> Samples(const char* label, const MetricsPage::Values& values) {
+  std::vector<ClientMetric> samples;
+  for (const auto& [name, value] : values)
+    samples.push_back(Sample(static_cast<double>(value), {{label, name}}));
+  return samples;
 }
 
 }  // namespace
 
-std::string RenderMetrics(const EngineStats& stats, const std::vector<Counter>& role_counters) {
-  std::vector<MetricFamily> families = {
-      GaugeByState("kv_pages", "Pages of the KV pool.",
-                   {{"free", stats.pages.num_free},
-                    {"cached", stats.pages.num_cached},
-                    {"in_use", stats.pages.num_in_use}}),
-      GaugeByState("requests", "Requests in the engine.",
-                   {{"waiting", stats.num_queued}, {"running", stats.num_running}}),
-  };
+MetricsPage::MetricsPage() = default;
+MetricsPage::~MetricsPage() = default;
+
+void MetricsPage::Counter(const char* name, const char* help, int64_t value) {
+  families_.push_back({Cat("kvrelay_", name, "_total"),
+                       help,
+                       MetricType::Counter,
+                       {Sample(static_cast<double>(value))}});
+}
+
+void MetricsPage::Counter(const char* name, const char* help, const char* label,
+                          const Values& values) {
+  families_.push_back(
+      {Cat("kvrelay_", name, "_total"), help, MetricType::Counter, Samples(label, values)});
+}
+
+void MetricsPage::Gauge(const char* name, const char* help, int64_t value) {
+  families_.push_back(
+      {Cat("kvrelay_", name), help, MetricType::Gauge, {Sample(static_cast<double>(value))}});
+}
+
+void MetricsPage::Gauge(const char* name, const char* help, const char* label,
+                        const Values& values) {
+  families_.push_back({Cat("kvrelay_", name), help, MetricType::Gauge, Samples(label, values)});
+}
+
+void MetricsPage::Distribution(const char* name, const char* help, const Histogram& histogram) {
+  ClientMetric metric;
+  metric.histogram.sample_sum = histogram.sum;
+  for (size_t i = 0; i < histogram.counts.size(); ++i) {
+    metric.histogram.sample_count += histogram.counts[i];
+    metric.histogram.bucket.push_back({metric.histogram.sample_count, i < histogram.bounds->size()
+                                                                          ? (*histogram.bounds)[i]
+                                                                          : INFINITY});
+  }
+  families_.push_back({Cat("kvrelay_", name), help, MetricType::Histogram, {metric}});
+}
+
+void MetricsPage::AddEngine(const EngineStats& stats) {
   const EngineTotals& totals = stats.totals;
-  const Counter counters[] = {
-      {"prompt_tokens", "Tokens of admitted prompts.", totals.num_prompt_tokens},
-      {"cached_tokens", "Prompt tokens found in the prefix cache.", totals.num_cached_tokens},
-      {"computed_tokens", "Tokens run through the model here.", totals.num_computed_tokens},
-      {"evictions", "Cached pages given up for their room.", stats.pages.num_evictions},
+  const int64_t num_ok = totals.outcomes.Of(absl::StatusCode::kOk);
+  const int64_t num_cancelled = totals.outcomes.Of(absl::StatusCode::kCancelled);
+  Gauge("kv_pages", "Pages of the KV pool.", "state",
+        {{"free", stats.pages.num_free},
+         {"cached", stats.pages.num_cached},
+         {"in_use", stats.pages.num_in_use}});
+  Gauge("requests", "Requests in the engine.", "state",
+        {{"waiting", stats.num_queued}, {"running", stats.num_running}});
+  Gauge("queued_tokens", "Prompt tokens whose KV is still to come.", stats.num_queued_tokens);
+  Counter("requests_ended", "Requests that have left the engine.", "outcome",
+          {{"ok", num_ok},
+           {"cancelled", num_cancelled},
+           {"failed", totals.outcomes.total() - num_ok - num_cancelled}});
+  Counter("prompt_tokens", "Tokens of admitted prompts.", totals.num_prompt_tokens);
+  Counter("cached_tokens", "Prompt tokens found in the prefix cache.", totals.num_cached_tokens);
+  Counter("computed_tokens", "Tokens run through the model here.", totals.num_computed_tokens);
+  Counter("evictions", "Cached pages given up for their room.", stats.pages.num_evictions);
+  Distribution("queue_seconds", "From a request's arrival until it had pages.", totals.queue);
+  Distribution("request_seconds", "From a request's arrival to its success.", totals.request);
+  Distribution("step_seconds", "A forward pass with its sampling.", totals.step);
+  Distribution("batch_sequences", "Sequences in a step.", totals.step_sequences);
+  Distribution("batch_tokens", "Tokens in a step.", totals.step_tokens);
+}
+
+void MetricsPage::AddGatewayGauges(const EngineStats& stats, const EngineLimits& limits) {
+  const auto add = [this](const char* name, const char* help, const ClientMetric& sample) {
+    families_.push_back({Cat("vllm:", name), help, MetricType::Gauge, {sample}});
   };
-  for (const Counter& counter : counters) families.push_back(FamilyOf(counter));
-  for (const Counter& counter : role_counters) families.push_back(FamilyOf(counter));
-  return prometheus::TextSerializer().Serialize(families);
+  add("num_requests_waiting", "Requests that wait for pages.", Sample(stats.num_queued));
+  add("num_requests_running", "Requests that have pages.", Sample(stats.num_running));
+  add("kv_cache_usage_perc", "The share of pages in use, from 0 to 1.",
+      Sample(1.0 * stats.pages.num_in_use / limits.num_pages));
+  add("cache_config_info", "The KV pool's shape.",
+      Sample(1,
+             {{"block_size", Cat(limits.page_size)}, {"num_gpu_blocks", Cat(limits.num_pages)}}));
+}
+
+std::string MetricsPage::Render() const {
+  return prometheus::TextSerializer().Serialize(families_);
 }
 
 }  // namespace kvrelay

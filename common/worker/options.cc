@@ -42,19 +42,19 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
   static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8};
   static constexpr LogLevel kLevels[] = {LogLevel::kInfo, LogLevel::kDebug, LogLevel::kWarning,
                                          LogLevel::kError};
-  const auto as_is = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
-  const auto folder_or_off = [as_is](const std::string& text) {
-    return as_is(text == "off" ? "" : text);
+  const auto folder_or_off = [](const std::string& text) {
+    return absl::StatusOr<std::string>(text == "off" ? "" : text);
   };
-  Flag model = ParsedFlag("model", "MODEL", o.model, as_is,
-                          "A hub id, a folder, or a weights file beside its config.json");
+  Flag model = TextFlag("model", "MODEL", o.model,
+                        "A hub id, a folder, or a weights file beside its config.json");
   model.is_required = true;
   return {
       model,
       ParsedFlag("listen", "HOST:PORT", o.listen, ParseAddress,
                  Cat("gRPC; port 0 picks a free one (default ", o.listen.ToString(), ")")),
-      ParsedFlag("http", "HOST:PORT", o.http, ParseAddress,
-                 "/health and /metrics (default 127.0.0.1, at the gRPC port + 1000)"),
+      ParsedFlag(
+          "http", "HOST:PORT", o.http, ParseAddress,
+          "/health, /metrics and the OpenAI API (default 127.0.0.1, at the gRPC port + 1000)"),
       ParsedFlag("admin", "HOST:PORT", o.admin, ParseAddress,
                  "A second listener for /health and /metrics"),
       ParsedFlag("device", "auto|cpu|cuda[:N]", o.device, ParseDevice,
@@ -70,8 +70,8 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       ParsedFlag("weight-cache", "FOLDER|off", o.load.cache_folder, folder_or_off,
                  "Where quantised weights are kept (default ~/.cache/kvrelay/weights)"),
       IntFlag("threads", o.num_threads, 1, 1024, "Compute threads, from the container's CPU limit"),
-      ParsedFlag("cpu-target", "NAME", o.cpu_target, as_is,
-                 "An instruction set, such as avx2 (default the best that works)"),
+      TextFlag("cpu-target", "NAME", o.cpu_target,
+               "An instruction set, such as avx2 (default the best that works)"),
       ChoiceFlag("kv-dtype", {"f16", "bf16", "f32", "int8"}, "The KV cache's element type",
                  [&o](int index) { o.kv_dtype = kDTypes[index]; }),
       ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
@@ -86,6 +86,10 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       SecondsFlag("stall-timeout", o.stall_timeout, "Silence after which a hand-off is given up"),
       ChoiceFlag("log-level", {"info", "debug", "warning", "error"}, "The least that is logged",
                  [&o](int index) { o.log_level = kLevels[index]; }),
+      ChoiceFlag("log-format", {"text", "json"}, "The form of a log line",
+                 [&o](int index) { o.log_format = static_cast<LogFormat>(index); }),
+      SwitchFlag("gateway-metrics", o.has_gateway_metrics,
+                 "Also export the gauges that the Gateway API Inference Extension reads"),
   };
 }
 

@@ -38,6 +38,9 @@ struct WorkerOptions {
   std::optional<Address> http;
   std::optional<Address> admin;
   LogLevel log_level = LogLevel::kInfo;
+  LogFormat log_format = LogFormat::kText;
+  bool has_gateway_metrics = false;
+  std::string served_model_name;  // for a decode worker; `model` if empty
 
   ResourceLimits resources = DetectResourceLimits();
   int num_threads = resources.num_cpus;

@@ -12,7 +12,7 @@
 #include "common/base/units.h"
 #include "common/model/hub/hub.h"
 #include "common/model/load.h"
-#include "common/rpc/http_server.h"
+#include "common/rpc/http_errors.h"
 
 namespace kvrelay {
 namespace {
@@ -27,31 +27,37 @@ void HandleStopSignal(int) {
 }
 
 // The HTTP routes. They are up before the model is, so that probes can tell slow from dead.
-class StatusRoutes {
+class Routes {
  public:
   void set_worker(const Worker* worker) {
     const std::lock_guard lock(mutex_);
     worker_ = worker;
   }
 
-  absl::StatusOr<Address> Listen(const Address& address, std::string_view flag) {
-    auto server = HttpServer::Start(address, [this](std::string_view path) { return Get(path); });
+  absl::StatusOr<Address> Listen(const Address& address, std::string_view flag, bool serves_role) {
+    auto server = HttpServer::Start(
+        address, [this, serves_role](const auto& exchange) { Route(exchange, serves_role); });
     if (!server.ok())
       return Error(server.status().code(), server.status().message(), "; change ", flag);
     return servers_.emplace_back(*std::move(server))->address();
   }
 
  private:
-  HttpResponse Get(std::string_view path) {
-    if (path != "/health" && path != "/metrics") return {404, "try /health or /metrics\n"};
+  void Route(const std::shared_ptr<HttpExchange>& exchange, bool serves_role) {
+    const HttpRequest& request = exchange->request();
     const std::lock_guard lock(mutex_);
-    if (!worker_) return {503, "not serving\n"};
-    if (path == "/health") {
-      const absl::Status health = worker_->Health();
-      return health.ok() ? HttpResponse{200, "ok\n"}
-                         : HttpResponse{503, Cat(health.message(), "\n")};
+    if (!worker_) return exchange->Reply(HttpError(503, "the worker is starting or stopping"));
+    if (request.path != "/health" && request.path != "/metrics") {
+      if (serves_role && worker_->ServeHttp(exchange)) return;
+      return exchange->Reply(
+          HttpError(404, Cat("nothing is served at ", request.path, " on this port")));
     }
-    return {200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"};
+    if (request.method != "GET") return exchange->Reply(WrongMethod("GET"));
+    if (request.path == "/metrics") {
+      return exchange->Reply({200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"});
+    }
+    const absl::Status health = worker_->Health();
+    exchange->Reply(health.ok() ? HttpResponse{200, "ok\n"} : HttpError(503, MessageOf(health)));
   }
 
   std::mutex mutex_;
@@ -60,12 +66,14 @@ class StatusRoutes {
 };
 
 absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
-  StatusRoutes routes;
+  Routes routes;
   KVRELAY_ASSIGN_OR_RETURN(
       const Address http,
-      routes.Listen(options.HttpAddress(), options.http ? "--http" : "--listen, or set --http"));
+      routes.Listen(options.HttpAddress(), options.http ? "--http" : "--listen, or set --http",
+                    /*serves_role=*/true));
   if (options.admin) {
-    KVRELAY_ASSIGN_OR_RETURN(const Address admin, routes.Listen(*options.admin, "--admin"));
+    KVRELAY_ASSIGN_OR_RETURN(const Address admin,
+                             routes.Listen(*options.admin, "--admin", /*serves_role=*/false));
     LogInfo("health and metrics are also on ", admin.ToString());
   }
 
@@ -104,7 +112,8 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
 }  // namespace
 
 int RunWorker(const WorkerProgram& program, const WorkerOptions& options) {
-  ConfigureLog(program.name, options.log_level);
+  ConfigureLog(program.name, options.log_level, options.log_format);
+  RaiseDescriptorLimit();
   sem_init(&stop_requested, 0, 0);
   std::signal(SIGINT, HandleStopSignal);
   std::signal(SIGTERM, HandleStopSignal);

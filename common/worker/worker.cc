@@ -73,16 +73,17 @@ absl::Status Worker::Health() const {
 
 std::string Worker::Metrics() const {
   const EngineStats now = stats();
-  std::vector<Counter> counters = role_->Counters(now);
+  MetricsPage page;
+  page.AddEngine(now);
+  role_->AddMetrics(now, page);
   if (links_) {
     const LinkTotals& totals = links_->totals();
-    counters.push_back(
-        {"nccl_links", "NCCL communicators that passed their probe.", totals.num_made});
-    counters.push_back(
-        {"nccl_failures", "NCCL communicators aborted after a failure.", totals.num_failed});
-    counters.push_back({"nccl_bytes", "KV payload that arrived over NCCL.", totals.size_bytes});
+    page.Counter("nccl_links", "NCCL communicators that passed their probe.", totals.num_made);
+    page.Counter("nccl_failures", "NCCL communicators aborted after a failure.", totals.num_failed);
+    page.Counter("nccl_bytes", "KV payload that arrived over NCCL.", totals.size_bytes);
   }
-  return RenderMetrics(now, counters);
+  if (options_.has_gateway_metrics) page.AddGatewayGauges(now, engine_.limits());
+  return page.Render();
 }
 
 }  // namespace kvrelay

@@ -10,6 +10,7 @@
 
 #include "common/engine/engine.h"
 #include "common/rpc/grpc_setup.h"
+#include "common/rpc/http_server.h"
 #include "common/worker/metrics.h"
 #include "common/worker/options.h"
 #include "kernels/backend.h"
@@ -24,7 +25,9 @@ class Role {
   virtual ~Role() = default;
   virtual std::vector<NamedService> services() = 0;
   // Any thread.
-  virtual std::vector<Counter> Counters(const EngineStats& stats) const = 0;
+  virtual void AddMetrics(const EngineStats& stats, MetricsPage& page) const = 0;
+  // Returns false if the path is none of the role's. It must not block.
+  virtual bool ServeHttp(const std::shared_ptr<HttpExchange>& /*exchange*/) { return false; }
 };
 
 // What a role is built on. All of it outlives the role.
@@ -52,6 +55,9 @@ class Worker {
   // Fails if only a restart will help. The destructor would then never return.
   absl::Status Health() const;
   std::string Metrics() const;
+  bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) const {
+    return role_->ServeHttp(exchange);
+  }
 
  private:
   static absl::StatusOr<std::unique_ptr<Worker>> Build(const WorkerOptions& options,

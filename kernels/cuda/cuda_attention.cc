@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_attention.h"
 
 #include <algorithm>
+#include <deque>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -37,7 +38,8 @@ class CudaAttention final : public Attention {
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CudaKvStore&>(store);
     Divide(batch);
-    store_->BeginPass(written_pages_);
+    store_->HoldUp(stream_);
+    while (std::ssize(stored_) < store.geometry().num_layers) stored_.emplace_back();
     view_ = {.pages = uploader_.Send(batch.kv_indices, device_pages_),
              .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
              .num_heads = spec_.num_heads,
@@ -58,8 +60,10 @@ class CudaAttention final : public Attention {
     view_.kv = store_->Layer(layer);
     view_.queries = qkv;
     LaunchRotateAndStore(view_, planned_turns_, rope_.num_frequencies, stream_);
-    store_->MarkWritten(layer);
+    if (!stream_.is_recording()) stored_[layer].Record(stream_);
   }
+
+  void AwaitStored(int layer) override { stored_[layer].Wait(); }
 
   void Attend(int layer, int window, Rows queries, Rows out) override {
     view_.kv = store_->Layer(layer);
@@ -84,15 +88,11 @@ class CudaAttention final : public Attention {
     rows_.clear();
     singles_.clear();
     tiles_.clear();
-    written_pages_.clear();
     for (size_t s = 0; s < batch.kv_last_page_len.size(); ++s) {
       const int first = batch.qo_indptr[s], count = batch.qo_indptr[s + 1] - first;
       const int first_page = batch.kv_indptr[s], end_page = batch.kv_indptr[s + 1];
       const int num_past =
           (end_page - first_page - 1) * page_size + batch.kv_last_page_len[s] - count;
-      for (int page = first_page + num_past / page_size; page < end_page; ++page) {
-        written_pages_.push_back(batch.kv_indices[page]);
-      }
       const bool is_tiled = may_tile && count > 1;
       for (int i = 0; i < count; ++i) {
         rows_.push_back({first_page, num_past + i, batch.positions[first + i]});
@@ -116,7 +116,7 @@ class CudaAttention final : public Attention {
   std::vector<RowPlace> rows_;
   std::vector<int32_t> singles_;
   std::vector<QueryTile> tiles_;
-  std::vector<PageId> written_pages_;
+  std::deque<Event> stored_;  // [num_layers]
   Scratch device_pages_{stream_};
   Scratch device_rows_{stream_};
   Scratch device_singles_{stream_};

@@ -79,7 +79,6 @@ CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream
       staging_(static_cast<int>(std::clamp(elements_.size_bytes() / kChunkBytes, kMinStagingBuffers,
                                            kMaxStagingBuffers)),
                kChunkBytes, compute),
-      written_(geometry.num_layers),
       block_(Memory::OnDevice(std::max({kChunkBytes, geometry.SlotBytes(DType::kF32),
                                         geometry.SlotBytes(DType::kInt8)}) +
                                   kAccessBytes,
@@ -97,16 +96,9 @@ KvLayer CudaKvStore::Layer(int layer) const {
       geometry_.page_size};
 }
 
-void CudaKvStore::BeginPass(std::span<const PageId> written_pages) {
-  scattered_.HoldUp(compute_);
-  const std::lock_guard lock(pass_mutex_);
-  pass_pages_.assign(written_pages.begin(), written_pages.end());
-  std::ranges::sort(pass_pages_);
-}
-
-void CudaKvStore::MarkWritten(int layer) {
-  // Nobody hears of a replay's layers before it has finished.
-  if (!compute_.is_recording()) written_[layer].Record(compute_);
+void CudaKvStore::HoldUp(const Stream& stream) const {
+  edited_.HoldUp(stream);
+  scattered_.HoldUp(stream);
 }
 
 std::span<const PageId> CudaKvStore::PagesOf(const KvSlots& slots) const {
@@ -115,19 +107,9 @@ std::span<const PageId> CudaKvStore::PagesOf(const KvSlots& slots) const {
                              DivideUp(slots.first + slots.count, geometry_.page_size) - first);
 }
 
-void CudaKvStore::AwaitWritten(const KvSlots& slots) const {
-  std::unique_lock lock(pass_mutex_);
-  const bool is_in_pass = std::ranges::any_of(
-      PagesOf(slots), [&](PageId page) { return std::ranges::binary_search(pass_pages_, page); });
-  lock.unlock();
-  compute_.Bind();
-  if (is_in_pass) written_[slots.layer].Wait();
-}
-
 void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers,
                            SideStream& side) const {
-  edited_.HoldUp(side.stream);
-  scattered_.HoldUp(side.stream);
+  HoldUp(side.stream);
   const int max_count = (SideStream::kMaxPages - 1) * geometry_.page_size;
   for (int done = 0; done < slots.count; done += max_count) {
     const KvSlots some{slots.pages, slots.layer, slots.first + done,
@@ -140,7 +122,6 @@ void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool ga
 }
 
 void CudaKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
-  AwaitWritten(slots);
   auto* const target = static_cast<std::byte*>(host);
   const bool is_pinned = staging_.Holds(host);
   const auto bounced = [&](const Part& part) {
@@ -178,7 +159,7 @@ void CudaKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
 }
 
 void CudaKvStore::CopyPage(PageId from, PageId to) {
-  scattered_.HoldUp(compute_);
+  HoldUp(compute_);
   LaunchCopyPage(Layer(0), geometry_.num_layers, num_pages_, from, to, compute_);
   edited_.Record(compute_);
 }
@@ -203,7 +184,7 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
                 .slots = send(std::span(slots)),
                 .block = SlotBlock::At(edit_scratch_.data(), geometry_, geometry_.dtype, count),
                 .rope = RopeView::Of(rewrite.attention, send(frequencies))};
-  scattered_.HoldUp(compute_);
+  HoldUp(compute_);
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
     edit.layer = Layer(layer);
     LaunchEdit(edit, compute_);

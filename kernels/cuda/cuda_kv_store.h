@@ -1,7 +1,6 @@
 #pragma once
 
 #include <mutex>
-#include <vector>
 
 #include "kernels/cuda/launches.h"
 #include "kernels/cuda/pinned_pool.h"
@@ -23,10 +22,9 @@ struct SideStream {
 // The pool is [layer][page][keys, values][slot][head][head_dim], with int8's scales apart in the
 // same order.
 //
-// Three fences order the streams. A gather waits for the pass in flight, if that writes its pages,
-// and then only for its layer. Side streams wait for page copies and edits. Everything waits for
-// Scatter(), which returns early. Nothing else needs one, since a pass has finished before its
-// pages change hands.
+// Scatters, page copies and edits return before they are done, so each leaves an event, and
+// whatever touches the pool next waits for those. A pass leaves none: Attention::AwaitStored()
+// comes before its slots are gathered, and Backend::Finish() before its pages change hands.
 class CudaKvStore final : public KvStore {
  public:
   // `uploader` is of `compute`.
@@ -42,13 +40,9 @@ class CudaKvStore final : public KvStore {
   }
   void Rewrite(const KvRewrite& rewrite) override;
 
-  // For attention.
   KvLayer Layer(int layer) const;
-  void BeginPass(std::span<const PageId> written_pages);
-  void MarkWritten(int layer);
-
-  // Any thread. Sleeps until these slots are written.
-  void AwaitWritten(const KvSlots& slots) const;
+  // Has the later work of `stream` wait for those events. Any thread.
+  void HoldUp(const Stream& stream) const;
   // Queues a gather to `block`, or a scatter from it.
   void Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers, SideStream& side) const;
 
@@ -65,11 +59,8 @@ class CudaKvStore final : public KvStore {
   const Memory edit_scratch_;
   const PinnedPool staging_;
 
-  const std::vector<Event> written_;  // [num_layers]
   const Event edited_;
   const Event scattered_;
-  mutable std::mutex pass_mutex_;
-  std::vector<PageId> pass_pages_;  // sorted
 
   const Memory block_;
   const Memory bounce_;

@@ -31,7 +31,6 @@ void CudaParcel::PlanProbe() {
 void CudaParcel::Gather() {
   if (store_ == nullptr)
     LaunchFillWithNoise(data(), size_bytes_, std::random_device()(), side_.stream);
-  for (const KvSlots& chunk : chunks_) store_->AwaitWritten(chunk);
   Exchange(/*gathers=*/true);
 }
 

@@ -31,6 +31,7 @@ class CudaSampler final : public Sampler {
                          .first_adjustment = static_cast<int32_t>(adjustments_.size()),
                          .num_adjustments = static_cast<int32_t>(changes.size()),
                          .num_logprobs = std::min(draw.num_logprobs.value_or(-1), vocab_size_),
+                         .given = draw.given.value_or(-1),
                          .top_k = params.top_k,
                          .top_p = params.top_p,
                          .min_p = params.min_p,

@@ -210,6 +210,7 @@ struct DrawOrder {
   int32_t first_adjustment;
   int32_t num_adjustments;
   int32_t num_logprobs;  // negative if not even the drawn token's is wanted
+  int32_t given;         // negative if there is none
   int32_t top_k;
   float top_p;
   float min_p;

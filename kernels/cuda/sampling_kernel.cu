@@ -127,6 +127,7 @@ __device__ Scores Adjust(const SamplingView& view, const DrawOrder& order, const
 }
 
 __device__ int Pick(const Scores& scores, Rank best, const DrawOrder& order) {
+  if (order.given >= 0) return order.given;
   const float best_score = scores.values[TokenOf(best)];
   if (order.temperature == 0 || best_score == -INFINITY) return TokenOf(best);
   const auto weight_of = [&](float score) {

@@ -70,6 +70,7 @@ TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterAndPenalty) {
                                 std::span(tokens).first(Below(2) * Below(20))};
       draws.push_back({Below(3), &each, point,
                        Below(4) == 0 ? std::optional(Below(kMaxLogprobs + 1)) : std::nullopt});
+      if (Below(9) == 0) draws.back().given = Below(vocab_size);
     }
     ExpectTheHostsDraws(logits, vocab_size, draws);
   }

@@ -2,6 +2,8 @@
 // to, which is the longest delay that a kernel could have.
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "bench/engine_run.h"
 #include "bench/random_model.h"
 #include "kernels/accelerator.h"
@@ -24,6 +26,7 @@ class FenceTest : public testing::Test {
   void Compute(std::span<const PageId> page) {
     attention_->Plan({kZero, kIndptr, kIndptr, page, kOne}, *store_);
     attention_->RotateAndStore(0, {qkv_->data(), 1, 6, 6});
+    attention_->AwaitStored(0);
   }
 
   void Receive(std::span<const PageId> page) {
@@ -43,12 +46,24 @@ class FenceTest : public testing::Test {
   const std::unique_ptr<Buffer> qkv_ = backend_->Upload(Floats{0, 0, 1, 2, 3, 4});
 };
 
-TEST_F(FenceTest, A17_ASendWaitsForItsLayersWrite) {
-  Compute(kZero);
-  EXPECT_EQ(Gathered(kZero), kComputed);
+TEST_F(FenceTest, A17_ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
+  const auto model = CreateRandomModel(TinyShape(), WeightFormat::kAsStored, *backend_);
+  const auto store = backend_->CreateKvStore(model->info().Geometry(2, DType::kF32), 1);
+  const auto is_written = [&](int layer) {
+    Floats kv(store->geometry().SlotBytes(DType::kF32) / sizeof(float));
+    store->Gather({kZero, layer, 1, 1}, DType::kF32, kv.data());
+    return !std::isnan(kv.front());
+  };
+  Batch batch(2);
+  batch.Add(kIndptr, 0, kZero, /*wants_logits=*/true);
+  std::vector<bool> seen;
+  model->Forward(batch, *store, [&](int) {
+    seen.insert(seen.end(), {is_written(0), is_written(1)});
+  });
+  EXPECT_THAT(seen, testing::ElementsAre(true, false, true, true));
 }
 
-TEST_F(FenceTest, A17_AParcelWaitsForItsLayersWriteAndForEarlierScatters) {
+TEST_F(FenceTest, A17_AParcelWaitsForEarlierScatters) {
   std::unique_ptr<Parcel> parcel;
   try {
     parcel = backend_->accelerator()->LoadLinks()->CreateParcel();
@@ -93,14 +108,6 @@ TEST_F(FenceTest, A17_ACopyAndAnEditComeBetweenTheTransfersAroundThem) {
   }
 }
 
-TEST_F(FenceTest, ASendOfOtherPagesDoesNotWaitForThePass) {
-  Receive(kOne);
-  Compute(kZero);
-  const int64_t num_run = emulation::counts.num_kernels_run;
-  EXPECT_EQ(Gathered(kOne), kReceived);
-  EXPECT_EQ(emulation::counts.num_kernels_run - num_run, 2);  // the scatter and the gather
-}
-
 TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDevice) {
   const auto backend = CreateCudaBackend(0).backend;
   const auto model = CreateRandomModel(TinyShape(), WeightFormat::kInt4, *backend);
@@ -123,6 +130,9 @@ TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDev
   };
   // Beside the graph: RoPE's table, the embeddings and the sampler.
   EXPECT_EQ(run(10) - run(0), 10 * 3);
+  const int64_t num_allocations = emulation::counts.num_allocations;
+  model->Embed(std::vector<Token>(Model::kMaxEmbeddedTokens));
+  EXPECT_EQ(emulation::counts.num_allocations, num_allocations);
 }
 
 }  // namespace

@@ -30,6 +30,12 @@ v1::GenerateRequest Numbered(int number, int num_tokens = 20) {
   return request;
 }
 
+// Until a fault has killed or frozen it.
+void AwaitStop(const Process& process) {
+  siginfo_t info{};
+  ASSERT_EQ(waitid(P_PID, process.child.pid(), &info, WEXITED | WSTOPPED | WNOWAIT), 0);
+}
+
 class NcclTest : public testing::Test {
  protected:
   void SetUp() override {
@@ -84,7 +90,7 @@ TEST_F(NcclTest, A15_ManyByManyEqualTransfersAtOnceAreNeitherSwappedNorStuck) {
   EXPECT_EQ(count("nccl_failures"), 0);
 }
 
-TEST_F(NcclTest, A15_ASendThatOnlyTheSenderPostedCostsItsLinkAndNoOther) {
+TEST_F(NcclTest, APeerThatAgreesAndNeverConnectsCostsItsLinkAndNoOther) {
   const Process prefill("prefill", 0, kImpatient);
   const Process decode("decode", 1, Behind({&prefill}));
   ASSERT_TRUE(Serves(decode, 1));
@@ -116,20 +122,35 @@ TEST_F(NcclTest, A15_ASendThatOnlyTheSenderPostedCostsItsLinkAndNoOther) {
   EXPECT_EQ(decode.Counter("nccl_links"), 1);
 }
 
-TEST_F(NcclTest, A15_RequestsThatEndAtAnyMomentLeaveLaterOnesRight) {
+TEST_F(NcclTest, A15_AParcelThatOnlyTheSenderPostedMeetsNoLaterReceive) {
   const Process prefill("prefill", 0, kImpatient);
-  const Process decode("decode", 1, Behind({&prefill}, kImpatient));
-  ASSERT_TRUE(Serves(decode, 1));
+  const Process decode("decode", 1, Behind({&prefill}, kImpatient), "deaf");
+  int number = 0;
+  EXPECT_TRUE(Eventually([&] {
+    EXPECT_TRUE(Serves(decode, ++number));
+    return decode.Counter("nccl_bytes") > 0;
+  }));
+  EXPECT_EQ(decode.Counter("nccl_links"), 2);
+  EXPECT_EQ(decode.Counter("nccl_failures"), 1);
+}
+
+TEST_F(NcclTest, A15_ACancelInMidTransferLetsTheParcelEndAndKeepsTheLink) {
+  const Process prefill("prefill", 0, {}, "freeze");
+  const Process decode("decode", 1, Behind({&prefill}));
   const auto stub =
       v1::InferenceService::NewStub(ConnectToWorker(*ParseAddress(decode.client.target())));
-  for (int millis = 1; millis <= 40; millis += 3) {
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() + std::chrono::milliseconds(millis));
-    v1::GenerateResponse ignored;
-    stub->Generate(&context, Numbered(100 + millis), &ignored);
-    EXPECT_TRUE(Serves(decode, 1 + millis));
-  }
+  grpc::ClientContext context;
+  const auto stream = stub->GenerateStream(&context, Numbered(1));
+  AwaitStop(prefill);
+  context.TryCancel();
+  ASSERT_TRUE(Eventually([&] { return decode.client.GetCacheStats()->running_requests() == 0; }));
+  kill(prefill.child.pid(), SIGCONT);
+
   EXPECT_TRUE(Eventually([&] { return decode.client.GetCacheStats()->in_use_pages() == 0; }));
+  EXPECT_GT(decode.Counter("nccl_bytes"), 0);
+  EXPECT_TRUE(Serves(decode, 2));
+  EXPECT_EQ(decode.Counter("nccl_links"), 1);
+  EXPECT_EQ(decode.Counter("nccl_failures") + prefill.Counter("nccl_failures"), 0);
 }
 
 TEST_F(NcclTest, OnDoubtTheHandOffEndsOverGrpcAndTheLinkIsMadeAgainLater) {
@@ -155,8 +176,7 @@ TEST_F(NcclTest, A16_APeerThatDiesOrFreezesInMidTransferHoldsUpNoOtherRequest) {
                          {"--prefill", prefill.client.target(), "--remote-prefill-min", "10",
                           "--stall-timeout", "4"});
     std::future<bool> struck = std::async(std::launch::async, [&] { return Serves(decode, 1); });
-    siginfo_t info{};
-    ASSERT_EQ(waitid(P_PID, prefill.child.pid(), &info, WEXITED | WSTOPPED | WNOWAIT), 0);
+    AwaitStop(prefill);
 
     ASSERT_OK(decode.client.Generate(Numbered(2, /*num_tokens=*/3)));
     EXPECT_EQ(decode.Counter("nccl_failures"), 0) << "the receive should still be waiting";

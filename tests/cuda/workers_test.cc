@@ -44,7 +44,7 @@ TEST(GpuWorkersTest, ThePoolTakesWhatTheGpuMemoryLimitLeaves) {
     const v1::GetCacheStatsResponse stats =
         Client::Connect(AwaitAddress(child))->GetCacheStats().value();
     EXPECT_THAT(stats.total_pages() * stats.page_bytes(),
-                ::testing::AllOf(::testing::Gt(48 << 20), ::testing::Lt(58 << 20)));
+                ::testing::AllOf(::testing::Gt(40 << 20), ::testing::Lt(50 << 20)));
   }
   EXPECT_THAT(Spawn(program, {"--gpu-memory", "100MiB", "--kv-memory", "100MiB"}).Wait().err,
               HasSubstr("--gpu-memory"));
@@ -92,7 +92,8 @@ TEST(GpuCheckTest, RunsTheSuiteAndThenPrintsEveryRate) {
       Child(EmulatedPath("kvrelay-gpu-check"), {"--tiny", "--gtest_filter=*EmbedCanAdd*"}).Wait();
   EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
   for (const char* text :
-       {"PASSED  ] 1 test", "ceilings:", "bf16 prefill", "int4 decode", "pinned memory", "NCCL"}) {
+       {"PASSED  ] 1 test", "ceilings:", "bf16 prefill", "int4 decode", "pinned memory",
+        KVRELAY_HAS_NCCL ? "GPU 1's, over NCCL" : "NCCL was not measured"}) {
     EXPECT_THAT(outcome.out, HasSubstr(text));
   }
 }

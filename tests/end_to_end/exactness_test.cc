@@ -66,7 +66,7 @@ TEST_P(WarmAndColdTest, SplitEqualsUnsplitWhicheverSideHasThePrefix) {
   second.Generate(RequestOf(64 * 16 + 1));  // fills the prefill worker's pool
   check(first, false, true);
   EXPECT_EQ(first.stats().totals.num_handoffs, 3);
-  EXPECT_EQ(first.stats().totals.num_fallbacks, 0);
+  EXPECT_EQ(first.stats().totals.fallbacks.total(), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Lengths, WarmAndColdTest, ::testing::ValuesIn(kLengths));

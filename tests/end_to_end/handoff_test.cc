@@ -38,7 +38,7 @@ DecodeWorker::Tamper HoldAt(int layer, Gate& gate) {
 
 void ExpectFallback(DecodeWorker& decode, const v1::GenerateRequest& request, const char* cause,
                     int num_remote_tokens = 0) {
-  const int64_t num_fallbacks = decode.stats().totals.num_fallbacks;
+  const int64_t num_fallbacks = decode.stats().totals.fallbacks.total();
   const v1::GenerateResponse response = decode.Generate(request);
   EXPECT_EQ(TokensOf(response), Alone(request));
   EXPECT_THAT(response.usage().fallback(), HasSubstr(cause));
@@ -79,7 +79,7 @@ TEST(HandoffTest, CancellingAtRandomStagesStrandsNoPage) {
   EXPECT_TRUE(pair.decode.BecomesIdle());
   EXPECT_TRUE(pair.prefill.BecomesIdle());
   EXPECT_GT(num_chunks, 0);
-  EXPECT_EQ(pair.decode.stats().totals.num_fallbacks, 0);
+  EXPECT_EQ(pair.decode.stats().totals.fallbacks.total(), 0);
 
   const v1::GenerateRequest whole_pool = Request(SomeTokens(1020, 999));
   const v1::GenerateResponse response = pair.decode.Generate(whole_pool);
@@ -407,7 +407,7 @@ TEST(HandoffTest, APrefillWorkerThatRefusesIsSetAsideWhileThereIsAnother) {
   PrefillWorker refusing({.engine = {.max_context = 2}}), good;
   DecodeWorker decode({}, {refusing.address(), good.address()});
   for (int i = 0; i < 10; ++i) decode.Generate(Request(SomeTokens(20, i)));
-  EXPECT_LE(decode.stats().totals.num_fallbacks, 2);
+  EXPECT_LE(decode.stats().totals.fallbacks.total(), 2);
 }
 
 TEST(HandoffTest, AnAddressThatIsNoPrefillWorkerIsNamedAsSuch) {

@@ -43,6 +43,16 @@ std::string HttpGet(const Address& address, const std::string& path) {
   return response;
 }
 
+OpenPost::OpenPost(const Address& address, const std::string& path, const std::string& body)
+    : socket_(Dial(address)) {
+  const std::string request = "POST " + path +
+                              " HTTP/1.1\r\nContent-Length: " + std::to_string(body.size()) +
+                              "\r\n\r\n" + body;
+  send(socket_, request.data(), request.size(), MSG_NOSIGNAL);
+}
+
+OpenPost::~OpenPost() { close(socket_); }
+
 Link::Link(const Address& target) : target_(target), listener_(NewSocket()) {
   sockaddr_in bound = Loopback(0);
   socklen_t size = sizeof bound;

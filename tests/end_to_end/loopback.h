@@ -12,6 +12,18 @@ namespace kvrelay::test {
 // The whole response, status line and all.
 std::string HttpGet(const Address& address, const std::string& path);
 
+// A POST whose answer nobody reads. The connection is closed when this goes.
+class OpenPost {
+ public:
+  OpenPost(const Address& address, const std::string& path, const std::string& body);
+  OpenPost(const OpenPost&) = delete;
+  OpenPost& operator=(const OpenPost&) = delete;
+  ~OpenPost();
+
+ private:
+  const int socket_;
+};
+
 // Forwards connections to `target`, like a network link that a test can cut.
 class Link {
  public:

@@ -51,6 +51,9 @@ class TestWorker {
   ProbedModel& model() { return *model_; }
   EngineStats stats() const { return worker_->stats(); }
   std::string Metrics() const { return worker_->Metrics(); }
+  bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) const {
+    return worker_->ServeHttp(exchange);
+  }
   // Waits until no page is held and no request is left.
   bool BecomesIdle() const;
 

@@ -23,14 +23,21 @@ def pull(model):
 
 
 @contextlib.contextmanager
-def pair(model, *flags):
-    """Runs a prefill and a decode worker, and gives the decode worker's address."""
+def up(model, *flags):
+    """Runs a prefill and a decode worker, and gives the decode worker's address and URL."""
     command = [BIN / "kvrelay", "up", "--model", model, "--listen", "127.0.0.1:0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as up:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield re.search(r"grpc=(\S+)", up.stdout.readline())[1]
+            grpc, http = re.search(r"grpc=(\S+) http=(\S+)", process.stdout.readline()).groups()
+            yield grpc, f"http://{http}"
         finally:
-            up.terminate()
+            process.terminate()
+
+
+@contextlib.contextmanager
+def pair(model, *flags):
+    with up(model, *flags) as (target, _):
+        yield target
 
 
 def ask(target, command, *arguments, stdin=""):

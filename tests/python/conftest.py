@@ -1,5 +1,5 @@
 import pytest
-from workers import worker
+from workers import started, worker
 
 import kvrelay
 
@@ -14,6 +14,14 @@ def prefill_target():
 def target(prefill_target):
     with worker("decode", "--prefill", prefill_target) as address:
         yield address
+
+
+@pytest.fixture(scope="session")
+def served(prefill_target):
+    """A decode worker that has every prompt prefilled remotely, and calls its model "tiny"."""
+    flags = ["--prefill", prefill_target, "--remote-prefill-min", "0"]
+    with started("decode", *flags, "--served-model-name", "tiny") as running:
+        yield running
 
 
 @pytest.fixture

@@ -34,6 +34,14 @@ absl::StatusOr<jinja::Sequence> ToValue(Runtime& runtime, std::span<const ChatMe
       Dict fields;
       fields.Set("role", jinja::String{message.role});
       fields.Set("content", jinja::String{message.content});
+      if (!message.fields_json.empty()) {
+        const absl::StatusOr<Value> more = jinja::ReadJson(runtime, message.fields_json);
+        const Dict* object = more.ok() ? more->Object<const Dict>() : nullptr;
+        if (!object)
+          jinja::Fail("the fields of message ", items.size(),
+                      " are no JSON object: ", more.status().message());
+        for (const auto& [name, value] : object->entries()) fields.Set(name, value);
+      }
       runtime.Append(items, runtime.NewDict(std::move(fields)));
     }
     return runtime.NewSequence(items);

@@ -12,6 +12,8 @@ namespace kvrelay {
 struct ChatMessage {
   std::string role;
   std::string content;
+  // Empty, or a JSON object of more fields, such as tool_calls.
+  std::string fields_json;
 };
 
 struct ChatOptions {

@@ -193,7 +193,7 @@ TEST(EngineTest, AFailedImportIsComputedHereAndCounted) {
   ExpectRight(answer);
   EXPECT_EQ(answer.last.usage.num_completion_tokens, 4);
   EXPECT_EQ(answer.last.usage.fallback, "gone");
-  EXPECT_EQ(rig.engine.stats().totals.num_fallbacks, 1);
+  EXPECT_EQ(rig.engine.stats().totals.fallbacks.total(), 1);
 }
 
 TEST(EngineTest, AnExportIsReadableChunkByChunkAndOutlastsItsJob) {
@@ -251,7 +251,7 @@ TEST(EngineTest, TwoEnginesOnThreadsHandOffWhileRequestsAreCancelled) {
   source.threads.reset();
   EXPECT_TRUE(Eventually([&] { return prefill.num_held_pages() + decode.num_held_pages() == 0; }));
   EXPECT_GT(decode.engine.stats().totals.num_remote_tokens, 1000);
-  EXPECT_EQ(decode.engine.stats().totals.num_fallbacks, 0);
+  EXPECT_EQ(decode.engine.stats().totals.fallbacks.total(), 0);
 }
 
 }  // namespace

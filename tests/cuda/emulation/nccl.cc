@@ -4,8 +4,8 @@
 //
 // KVRELAY_EMULATED_NCCL names a fault. "no-shm" fails every probe, as a small /dev/shm does. The
 // others strike once, half way through the process's first send after a probe: "corrupt", "die",
-// "freeze", and "stall", which sends no more. With "stuck-abort", an abort never returns, and
-// "other-version" is what it says.
+// "freeze", and "stall", which sends no more. With "deaf", the first such receive is never posted.
+// With "stuck-abort", an abort never returns, and "other-version" is what it says.
 #include <arpa/inet.h>
 #include <nccl.h>
 #include <sys/socket.h>
@@ -68,6 +68,7 @@ struct Rank {
   std::function<void()> enqueue;  // what has been posted, and is not on its stream yet
   ncclResult_t error = ncclSuccess;
   bool is_aborted = false;
+  bool is_deaf = false;
 
   ncclResult_t Poll() {
     if (!std::exchange(was_polled, true)) return ncclInProgress;
@@ -77,6 +78,7 @@ struct Rank {
       send(socket, &own, 1, MSG_NOSIGNAL);
     if (!greeting.Advance(socket, /*sends=*/false)) return ncclInProgress;
     if (peer_device == device) return ncclInvalidUsage;
+    if (is_deaf) return ncclInProgress;
     if (enqueue) std::exchange(enqueue, nullptr)();
     return error;
   }
@@ -134,6 +136,8 @@ ncclResult_t Post(const std::shared_ptr<Rank>& rank, bool sends, Flow payload,
   rank->was_polled = false;
   ++rank->num_posted;
   if (IsFault("no-shm")) rank->error = ncclSystemError;
+  static bool was_deaf = false;
+  rank->is_deaf = IsFault("deaf") && rank->num_posted > 1 && !std::exchange(was_deaf, true);
   rank->enqueue = [=] {
     const auto lock = Lock();
     EnqueueAttempts(stream, [transfer = std::make_shared<Transfer>(rank, sends, payload)] {

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bench/load/record.h"
+#include "common/worker/flags.h"
+
+namespace kvrelay::load {
+
+enum class Command { kRun, kSweep, kCompare };
+enum class Workload { kChat, kDocuments, kMixed, kMultiTurn, kForks };
+enum class Arrivals { kPoisson, kBursty, kConstant };
+
+inline constexpr const char* kWorkloadNames[] = {"chat", "documents", "mixed", "multi-turn",
+                                                 "forks"};
+inline constexpr const char* kArrivalNames[] = {"poisson", "bursty", "constant"};
+
+// LoadFlags() describes each field. Zero stands for a number that was not given.
+struct Options {
+  std::string target = "127.0.0.1:7100";
+  std::string model;
+  std::string api_key_file;
+  bool is_chat = false;
+  bool respects_eos = false;
+  Duration timeout = std::chrono::seconds(300);
+
+  std::optional<Workload> workload;
+  std::string trace;
+  std::string prompts;
+  int num_requests = 0;
+  int num_prompt_tokens = 0;
+  int num_output_tokens = 0;
+  double spread = 0.5;
+  double length_scale = 1;
+  int max_prompt_tokens = 0;
+  int seed = 0;
+  int num_warm_ups = 1;
+
+  std::optional<Arrivals> arrivals;
+  double rate = 0;
+  double time_scale = 0;
+  int concurrency = 0;
+
+  std::vector<double> rates;
+  double precision = 0.1;
+  int max_runs = 16;
+
+  std::vector<Limits> limits;
+  std::string label;
+  std::string verify;
+  std::string json;
+  std::string csv;
+  std::string html;
+  std::string svg;
+};
+
+inline bool IsUrl(const std::string& target) { return target.find("://") != std::string::npos; }
+
+// The flags keep references into `options`.
+std::vector<Flag> LoadFlags(Command command, Options& options);
+
+// Refuses flags that contradict each other, or that would have no effect.
+absl::Status CheckOptions(const Options& options);
+
+}  // namespace kvrelay::load

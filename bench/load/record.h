@@ -1,0 +1,66 @@
+// What runs have measured. docs/load-testing.md defines the terms.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvrelay::load {
+
+// The server's own account of the time to first token.
+struct ServerSplit {
+  double queue_ms = 0;
+  double prefill_ms = 0;
+  double transfer_ms = 0;
+};
+
+struct Record {
+  std::string name;
+  std::string prompt_digest;
+  double start_s = 0;  // as scheduled, from the run's start; the times below count from it
+  double lag_ms = 0;   // until it was sent
+  std::optional<double> first_token_ms;
+  std::optional<double> per_token_ms;
+  double total_ms = 0;
+  std::vector<float> gaps_ms;
+
+  int num_prompt_tokens = 0;
+  int num_output_tokens = 0;
+  int num_cached_tokens = 0;
+  int num_remote_tokens = 0;
+  int64_t kv_bytes = 0;
+  bool fell_back = false;
+  std::optional<ServerSplit> split;
+
+  std::vector<std::string> answers;  // one for each choice
+  std::string error_kind;            // empty if it succeeded
+  std::string error;
+};
+
+struct Run {
+  double rate = 0;
+  int concurrency = 0;
+  double cpu_s = 0;  // that the harness itself used
+  std::vector<Record> records;
+};
+
+struct Limits {
+  std::string name;
+  double first_token_ms = 0;
+  double per_token_ms = 0;
+
+  bool operator==(const Limits&) const = default;
+};
+
+// One server under one workload: a single run, or those of a sweep by ascending rate.
+struct Series {
+  std::string label;
+  std::string target;
+  std::string workload;
+  bool is_sweep = false;
+  std::vector<Limits> limits;
+  std::vector<Run> runs;
+};
+
+}  // namespace kvrelay::load

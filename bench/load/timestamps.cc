@@ -1,0 +1,103 @@
+#include "bench/load/timestamps.h"
+
+#include <absl/strings/str_replace.h>
+#include <absl/time/time.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "client/command/input.h"
+
+namespace kvrelay::load {
+namespace {
+
+constexpr const char* kAdvice = "; write it as 2023-11-16 18:15:46.68";
+
+// After a comma, a slash or a dash has become a space. Only the first two can be taken for each
+// other.
+constexpr const char* kDayFirst = "%d %m %Y";
+constexpr const char* kMonthFirst = "%m %d %Y";
+constexpr const char* kClearDates[] = {"%Y %m %d", "%d %b %Y", "%b %d %Y", "%a %d %b %Y",
+                                       "%a %b %d %Y"};
+constexpr const char* kTimes[] = {"%H:%M:%E*S", "%H:%M:%E*S %Ez", "%I:%M:%E*S %p", "%H:%M:%E*S UTC",
+                                  "%H:%M:%E*S GMT"};
+
+// Splits at the hours. A time without seconds has lost what a trace is about, and is refused.
+std::optional<absl::Time> ParseTime(const std::string& text, const char* unclear_date) {
+  const size_t colon = text.find(':');
+  const size_t cut = colon == std::string::npos ? colon : text.find_last_of(" T", colon);
+  if (cut == std::string::npos) return std::nullopt;
+  const std::string plain = Cat(
+      absl::StrReplaceAll(text.substr(0, cut), {{"/", " "}, {"-", " "}, {".", " "}, {",", " "}}),
+      "|", absl::StrReplaceAll(text.substr(cut + 1), {{",", "."}}));
+  const auto parse = [&](const char* date) -> std::optional<absl::Time> {
+    for (const char* time : kTimes) {
+      absl::Time result;
+      // Two digits would be read as a year of the first century.
+      if (absl::ParseTime(Cat(date, " |", time), plain, &result, nullptr) &&
+          result >= absl::UnixEpoch())
+        return result;
+    }
+    return std::nullopt;
+  };
+  for (const char* date : kClearDates) {
+    if (const auto time = parse(date)) return time;
+  }
+  return parse(unclear_date);
+}
+
+// As far as the cells can be read.
+std::vector<double> Offsets(std::span<const Cell> cells, const char* unclear_date) {
+  std::vector<double> offsets;
+  const std::optional<absl::Time> first = ParseTime(cells.front().text, unclear_date);
+  for (const Cell& cell : cells) {
+    const std::optional<absl::Time> time = ParseTime(cell.text, unclear_date);
+    if (!time) break;
+    offsets.push_back(absl::ToDoubleSeconds(*time - *first));
+  }
+  return offsets;
+}
+
+absl::StatusOr<double> ParseSeconds(const Cell& cell) {
+  const auto number = command::ParseNumber<double>(absl::StrReplaceAll(cell.text, {{",", "."}}));
+  if (number.ok()) return number;
+  return InvalidArgument("line ", cell.line, ": the timestamp \"", cell.text,
+                         "\" is not a number, as the first one is");
+}
+
+absl::StatusOr<std::vector<double>> NumericOffsets(std::span<const Cell> cells, double first) {
+  constexpr double kFirstSheetDay = 30'000, kLastSheetDay = 80'000, kFirstEpochMillis = 1e11,
+                   kLastEpochMillis = 1e14;
+  if ((first > kFirstSheetDay && first < kLastSheetDay) || first > kLastEpochMillis) {
+    return InvalidArgument("line ", cells.front().line, ": the unit of the timestamp ",
+                           cells.front().text,
+                           " is unclear, as spreadsheets count days so; count seconds from 0, or",
+                           std::string_view(kAdvice).substr(1));
+  }
+  std::vector<double> offsets;
+  for (const Cell& cell : cells) {
+    KVRELAY_ASSIGN_OR_RETURN(const double number, ParseSeconds(cell));
+    offsets.push_back((number - first) / (first > kFirstEpochMillis ? 1000 : 1));
+  }
+  return offsets;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<double>> ParseTimestamps(std::span<const Cell> cells) {
+  if (const absl::StatusOr<double> first = ParseSeconds(cells.front()); first.ok())
+    return NumericOffsets(cells, *first);
+  std::vector<double> one = Offsets(cells, kDayFirst), other = Offsets(cells, kMonthFirst);
+  if (one.size() < other.size()) one.swap(other);
+  if (one.size() < cells.size()) {
+    const Cell& bad = cells[one.size()];
+    return InvalidArgument("line ", bad.line, ": \"", bad.text,
+                           "\" is not a date with a time to the second", kAdvice);
+  }
+  if (other.size() < one.size() || one == other) return one;
+  const Cell& unclear = cells[std::ranges::mismatch(one, other).in1 - one.begin()];
+  return InvalidArgument("line ", unclear.line, ": in \"", unclear.text,
+                         "\" the day could be the month", kAdvice);
+}
+
+}  // namespace kvrelay::load

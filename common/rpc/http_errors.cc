@@ -1,0 +1,59 @@
+#include "common/rpc/http_errors.h"
+
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/text/utf8.h"
+
+namespace kvrelay {
+namespace {
+
+int HttpStatusOf(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kOutOfRange:
+    case absl::StatusCode::kUnimplemented:
+      return 400;
+    case absl::StatusCode::kNotFound:
+      return 404;
+    case absl::StatusCode::kResourceExhausted:
+      return 429;
+    case absl::StatusCode::kCancelled:
+      return 499;
+    case absl::StatusCode::kUnavailable:
+      return 503;
+    default:
+      return 500;
+  }
+}
+
+Json TextOrNull(std::string_view text) { return text.empty() ? Json() : Json(ToValidUtf8(text)); }
+
+}  // namespace
+
+HttpResponse HttpError(int status, std::string_view message, std::string_view param,
+                       std::string_view code) {
+  const char* type = status >= 500   ? "server_error"
+                     : status == 429 ? "rate_limit_error"
+                                     : "invalid_request_error";
+  const Json error = {{"message", ToValidUtf8(message)},
+                      {"type", type},
+                      {"param", TextOrNull(param)},
+                      {"code", TextOrNull(code)}};
+  HttpResponse response{status, Json{{"error", error}}.dump(), kJsonType};
+  if (status == 429) response.headers["Retry-After"] = "1";
+  return response;
+}
+
+HttpResponse HttpError(const absl::Status& status, std::string_view param) {
+  return HttpError(HttpStatusOf(status.code()), MessageOf(status), param,
+                   absl::IsNotFound(status) && param == "model" ? "model_not_found" : "");
+}
+
+HttpResponse WrongMethod(const std::string& allowed) {
+  HttpResponse response = HttpError(405, Cat("this path takes ", allowed));
+  response.headers["Allow"] = allowed;
+  return response;
+}
+
+}  // namespace kvrelay

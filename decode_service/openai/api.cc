@@ -1,0 +1,151 @@
+#include "decode_service/openai/api.h"
+
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/base/traceparent.h"
+#include "common/engine/validate.h"
+#include "common/rpc/convert.h"
+#include "common/rpc/http_errors.h"
+#include "decode_service/openai/call.h"
+#include "decode_service/openai/messages.h"
+
+namespace kvrelay::openai {
+namespace {
+
+constexpr std::string_view kModels = "/v1/models";
+
+// A POST whose body has been parsed. A route that succeeds has answered, or will.
+struct Post {
+  const Api& api;
+  const std::shared_ptr<HttpExchange>& exchange;
+  TimePoint arrival;
+  Fields& fields;
+
+  absl::Status Reply(const OrderedJson& answer) const {
+    exchange->Reply({200, answer.dump(), kJsonType});
+    return absl::OkStatus();
+  }
+};
+
+using Route = absl::Status (*)(const Post&);
+
+absl::Status CheckModel(const Api& api, const std::string& model) {
+  if (model.empty() || model == api.model) return absl::OkStatus();
+  return Error(absl::StatusCode::kNotFound, "model \"", model,
+               "\" is not served here; this worker has \"", api.model, "\" (--served-model-name)");
+}
+
+template <auto kRead>
+absl::Status Complete(const Post& post) {
+  const HttpRequest& request = post.exchange->request();
+  const std::string id = request.Header("x-request-id");
+  Completion completion = kRead(post.fields, *post.api.encoder,
+                                {.id = id.empty() ? RandomId() : id,
+                                 .traceparent = ValidTraceparent(request.Header(kTraceparent)),
+                                 .arrival = post.arrival});
+  KVRELAY_RETURN_IF_ERROR(post.fields.Finish());
+  for (const GenerationRequest& prompt : completion.prompts)
+    KVRELAY_RETURN_IF_ERROR(post.api.generator.Validate(prompt));
+  StartCall(post.exchange, std::move(completion), post.api.generator, post.api.encoder,
+            post.api.model);
+  return absl::OkStatus();
+}
+
+absl::Status Tokenize(const Post& post) {
+  Fields& fields = post.fields;
+  const PromptEncoder& encoder = *post.api.encoder;
+  std::vector<Token> tokens;
+  if (fields.Take("messages")) {
+    const Conversation conversation = ReadConversation(fields);
+    KVRELAY_RETURN_IF_ERROR(fields.Finish());
+    KVRELAY_ASSIGN_OR_RETURN(tokens,
+                             encoder.EncodeChat(conversation.messages, conversation.options));
+  } else {
+    const std::optional<std::string> text = fields.Text("prompt");
+    const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
+    if (!text) fields.Fail("prompt", "or messages must be given");
+    KVRELAY_RETURN_IF_ERROR(fields.Finish());
+    KVRELAY_ASSIGN_OR_RETURN(tokens, encoder.EncodeText(*text, add_special_tokens));
+  }
+  return post.Reply({{"count", tokens.size()},
+                     {"max_model_len", post.api.limits.max_tokens()},
+                     {"tokens", tokens}});
+}
+
+absl::Status Detokenize(const Post& post) {
+  Fields& fields = post.fields;
+  if (!fields.Take("tokens")) fields.Fail("tokens", "is missing");
+  const std::vector<Token> tokens = fields.Tokens("tokens");
+  const bool skip_special_tokens = fields.Bool("skip_special_tokens").value_or(false);
+  KVRELAY_RETURN_IF_ERROR(fields.Finish());
+  KVRELAY_ASSIGN_OR_RETURN(
+      const std::string text,
+      post.api.encoder->Decode("tokens", tokens, post.api.limits.vocab_size, skip_special_tokens));
+  return post.Reply({{"prompt", text}});
+}
+
+Route RouteOf(const std::string& path) {
+  if (path == "/v1/completions") return Complete<ReadCompletion>;
+  if (path == "/v1/chat/completions") return Complete<ReadChatCompletion>;
+  if (path == "/tokenize") return Tokenize;
+  return path == "/detokenize" ? Detokenize : nullptr;
+}
+
+// The first of the body's fields that the message names.
+std::string ParamOf(const absl::Status& status, const OrderedJson& body) {
+  for (const absl::string_view word : absl::StrSplit(status.message(), absl::ByAnyChar(" .[:"))) {
+    if (body.contains(std::string(word))) return std::string(word);
+    if (word == "prompt" && body.contains("messages")) return "messages";
+  }
+  return "";
+}
+
+void Handle(const Api& api, Route route, const std::shared_ptr<HttpExchange>& exchange,
+            TimePoint arrival) {
+  if (exchange->hung_up().stop_requested())
+    return exchange->Reply(HttpError(absl::CancelledError("the client closed its side")));
+  const absl::StatusOr<OrderedJson> body = ParseOrderedJson(exchange->request().body);
+  if (!body.ok()) return exchange->Reply(HttpError(body.status()));
+  Fields fields(*body);
+  absl::Status status = CheckModel(api, fields.Text("model").value_or(""));
+  if (status.ok()) status = route({api, exchange, arrival, fields});
+  if (!status.ok()) exchange->Reply(HttpError(status, ParamOf(status, *body)));
+}
+
+HttpResponse DescribeModels(const Api& api, const std::string& path) {
+  const OrderedJson model = {{"id", api.model},        {"object", "model"},
+                             {"created", api.created}, {"owned_by", "kvrelay"},
+                             {"root", api.root},       {"max_model_len", api.limits.max_tokens()}};
+  if (path == kModels)
+    return {200, OrderedJson{{"object", "list"}, {"data", OrderedJson::array({model})}}.dump(),
+            kJsonType};
+  const absl::Status status = CheckModel(
+      api, absl::StrReplaceAll(path.substr(kModels.size() + 1), {{"%2F", "/"}, {"%2f", "/"}}));
+  return status.ok() ? HttpResponse{200, model.dump(), kJsonType} : HttpError(status, "model");
+}
+
+}  // namespace
+
+bool Serve(const Api& api, const std::shared_ptr<HttpExchange>& exchange) {
+  const HttpRequest& request = exchange->request();
+  if (request.path == kModels || request.path.starts_with(Cat(kModels, "/"))) {
+    exchange->Reply(request.method == "GET" ? DescribeModels(api, request.path)
+                                            : WrongMethod("GET"));
+    return true;
+  }
+  const Route route = RouteOf(request.path);
+  if (!route) return false;
+  if (request.method != "POST") {
+    exchange->Reply(WrongMethod("POST"));
+  } else if (!api.text_work.Submit([&api, route, exchange, arrival = Clock::now()] {
+               Handle(api, route, exchange, arrival);
+             })) {
+    exchange->Reply(HttpError(TooManyCalls()));
+  }
+  return true;
+}
+
+}  // namespace kvrelay::openai

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <ctime>
+#include <memory>
+#include <string>
+
+#include "common/base/work_queue.h"
+#include "common/engine/generator.h"
+#include "common/rpc/http_server.h"
+#include "decode_service/prompt_encoder.h"
+
+namespace kvrelay::openai {
+
+// What the routes work with. It must outlive the tasks of `text_work`.
+struct Api {
+  std::shared_ptr<const PromptEncoder> encoder;
+  const Generator& generator;
+  WorkQueue& text_work;
+  EngineLimits limits;
+  std::string model;  // the name that it is served under
+  std::string root;   // where it came from
+  std::time_t created = std::time(nullptr);
+};
+
+// The OpenAI-compatible routes, as Role::ServeHttp(). docs/openai.md describes them.
+bool Serve(const Api& api, const std::shared_ptr<HttpExchange>& exchange);
+
+}  // namespace kvrelay::openai

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "common/engine/generator.h"
+#include "common/rpc/http_server.h"
+#include "decode_service/openai/requests.h"
+
+namespace kvrelay::openai {
+
+// Starts the generations of a valid completion, and answers as they go. They end if the client
+// leaves.
+void StartCall(std::shared_ptr<HttpExchange> exchange, Completion completion,
+               const Generator& generator, std::shared_ptr<const PromptEncoder> encoder,
+               const std::string& model);
+
+}  // namespace kvrelay::openai

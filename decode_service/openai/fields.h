@@ -1,0 +1,50 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "common/base/json.h"
+#include "common/base/token.h"
+
+namespace kvrelay::openai {
+
+// Reads the members of one JSON object, where null means absent. It keeps the first fault, and
+// whatever nobody has asked for is one: no field is ignored unless Ignore() says so.
+class Fields {
+ public:
+  // `prefix` comes before the members' names in messages, as in "messages[2].".
+  explicit Fields(const OrderedJson& object, std::string prefix = "");
+
+  const OrderedJson* Take(const char* name);
+  void Ignore(std::initializer_list<const char*> names);
+
+  std::optional<bool> Bool(const char* name);
+  std::optional<float> Number(const char* name);
+  std::optional<int> Integer(const char* name);
+  std::optional<std::string> Text(const char* name);
+  std::vector<Token> Tokens(const char* name);
+
+  // Refuses the field unless it is absent or has the one value that changes nothing.
+  void Only(const char* name, const OrderedJson& neutral, std::string_view why);
+
+  // "<name> <complaint>"
+  void Fail(std::string_view name, std::string_view complaint);
+  void Update(const absl::Status& status) { status_.Update(status); }
+  absl::Status Finish();
+
+ private:
+  const OrderedJson& object_;
+  const std::string prefix_;
+  std::set<std::string> taken_;
+  absl::Status status_;
+};
+
+// A whole number that fits, even if it is written as 5.0.
+std::optional<int> AsInteger(const OrderedJson& value);
+std::optional<std::vector<Token>> AsTokens(const OrderedJson& value);
+
+}  // namespace kvrelay::openai

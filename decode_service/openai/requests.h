@@ -1,0 +1,24 @@
+// The bodies of completions, as generations. Values are checked later, by the engine's validator.
+#pragma once
+
+#include "common/engine/request.h"
+#include "decode_service/openai/fields.h"
+#include "decode_service/prompt_encoder.h"
+
+namespace kvrelay::openai {
+
+struct Completion {
+  bool is_chat = false;
+  bool streams = false;
+  bool streams_usage = false;         // in a chunk of its own, at the end
+  bool streams_usage_always = false;  // in every chunk too
+  int num_choices = 1;                // of each prompt
+  std::vector<GenerationRequest> prompts;
+  std::vector<std::string> echoes;  // the text of each prompt, if it is to be echoed
+};
+
+// `base` is what each generation starts out as. Faults go to `fields`.
+Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base);
+Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base);
+
+}  // namespace kvrelay::openai
