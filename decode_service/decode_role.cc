@@ -53,6 +53,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
              generator_,
              text_work_,
              context.engine.limits(),
+             context.options.engine.max_jobs,
              ToValidUtf8(context.options.served_model_name.empty()
                              ? context.options.model
                              : context.options.served_model_name),

@@ -58,9 +58,10 @@ class Driver {
     const auto [when, index] = due;
     const PlannedRequest& request = plan_.requests[index];
     Call& call = open_[index];
-    const std::string text = request.text + Spell(request.passages, plan_.seed);
+    const std::string text = Spell(request.passages, plan_.seed) + request.text;
     if (!request.messages.empty()) {
       call.messages = request.messages;
+      call.messages.front().content.insert(0, text);
     } else if (options_.is_chat) {
       call.messages.push_back({"user", text});
     } else {

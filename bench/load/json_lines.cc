@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "bench/load/csv.h"
-#include "common/base/status.h"
+#include "client/command/input.h"
 
 namespace kvrelay::load {
 namespace {
@@ -38,13 +38,16 @@ absl::Status ForEachJsonLine(std::string_view text,
   return absl::OkStatus();
 }
 
+double NumberOf(const Json& value) {
+  if (value.is_string())
+    return command::ParseNumber<double>(value.get<std::string>()).value_or(NAN);
+  return value.is_number() ? value.get<double>() : NAN;
+}
+
 absl::StatusOr<int> WholeMember(const Json& object, std::string_view name, int min, int max) {
   const Json* member = FindMember(object, PlainName(name));
   if (!member) return InvalidArgument(name, " is missing");
-  const Json value = member->is_string() ? Json::parse(member->get<std::string>(), nullptr,
-                                                       /*allow_exceptions=*/false)
-                                         : *member;
-  const double number = value.is_number() ? value.get<double>() : NAN;
+  const double number = NumberOf(*member);
   if (number >= min && number <= max && number == std::trunc(number))
     return static_cast<int>(number);
   return InvalidArgument(name, " must be a whole number from ", min, " to ", max,

@@ -14,7 +14,10 @@ namespace kvrelay::load {
 absl::Status ForEachJsonLine(std::string_view text,
                              absl::FunctionRef<absl::Status(const Json&)> take);
 
-// A member that is a whole number from `min` to `max`, as a number or a string.
+// A number, or a string that holds one. NaN for all else.
+double NumberOf(const Json& value);
+
+// A member that is a whole number from `min` to `max`.
 absl::StatusOr<int> WholeMember(const Json& object, std::string_view name, int min, int max);
 
 }  // namespace kvrelay::load

@@ -27,6 +27,9 @@ constexpr char kDescription[] =
     "  kvrelay-load sweep ...           finds the highest rate that meets the limits\n"
     "  kvrelay-load compare FILE... ... sets the --json of earlier ones side by side";
 
+// Come before each of a user's own prompts in a sweep.
+constexpr int kFreshWords = 3;
+
 std::atomic<bool> is_interrupted = false;
 
 void Interrupt(int number) {
@@ -110,6 +113,9 @@ void Sweep(const Options& options, const Plan& plan, Target& target, const Drive
   while (const std::optional<double> rate = NextRate(series, options, plan.rate)) {
     Plan next = AtRate(plan, *rate);
     next.seed = RandomBits();  // or it would find earlier runs' prompts in the cache
+    for (PlannedRequest& request : next.requests) {
+      if (request.passages.empty()) request.passages = {{0, kFreshWords}};
+    }
     Run run = Drive(next, target, driving);
     if (is_interrupted) return;
     std::cerr << Figure(*rate) << " requests a second:";

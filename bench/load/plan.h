@@ -22,7 +22,7 @@ struct PlannedRequest {
   std::string name;  // the user's, if any
   double at_s = 0;   // from the run's start, or for a later turn, from the end of the one before
   bool follows = false;  // it is a later turn of the request before it
-  // One of the three. Passages are spelled out only when they are sent.
+  // Passages are spelled out only when they are sent, before the text or the first message.
   std::vector<Passage> passages;
   std::string text;
   std::vector<Message> messages;

@@ -16,6 +16,8 @@ namespace {
 using Row = std::vector<std::string>;
 
 constexpr double kNoticeableLagMillis = 10;
+// In a run this many times as long as the limit on the first token, a fifth too high a rate shows.
+constexpr double kMinRunInLimits = 5;
 
 std::string Percent(double share) {
   return std::isfinite(share) ? absl::StrFormat("%.1f%%", 100 * share) : "-";
@@ -183,6 +185,14 @@ std::vector<std::string> NotesOf(std::span<const Series> report) {
       notes.push_back(Cat("At ", DescribeLoad(run), " the harness did not keep up: it used ",
                           Percent(cpu_share), " of a core, and one request in 100 was ",
                           Figure(lag), " ms late. The times include that."));
+    }
+    for (const Limits& limits : series.limits) {
+      const double rate = series.is_sweep ? GoodputOf(series.runs, limits).rate : 0;
+      const double seconds = static_cast<double>(series.runs.front().records.size()) / rate;
+      if (rate == 0 || 1e3 * seconds >= kMinRunInLimits * limits.first_token_ms) continue;
+      notes.push_back(Cat(series.label, " may not keep up its goodput within ", Describe(limits),
+                          ": that run's requests came within ", Figure(seconds),
+                          " s, so a growing queue could hide in the limit. Raise --requests."));
     }
     for (const auto& [kind, error] : errors) notes.push_back(Cat(kind, ": ", error.example));
   }

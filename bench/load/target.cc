@@ -16,8 +16,9 @@ void Call::NoteTokens(int choice, int count, std::string_view piece, bool is_fin
   record.answers.resize(num_choices);
   record.answers[choice] += piece;
   Choice& own = choices_[choice];
-  own.is_finished |= is_finished;
   const TimePoint now = Clock::now();
+  own.is_finished |= is_finished;
+  if (is_finished && count == 0 && own.first_token) own.bare_finish = now;
   // An answer that ends at once has its first token then.
   for (int i = 0; i < count || (is_finished && !own.first_token); ++i) {
     if (own.first_token)
@@ -39,6 +40,13 @@ void Call::End() {
   record.total_ms = ToMillis(Clock::now() - scheduled);
   if (std::ranges::count(choices_, true, &Choice::is_finished) < num_choices) {
     Fail("broken stream", "it ended before every choice had a finish reason");
+  }
+  // If the server counts more tokens than were seen, an empty last chunk was one: the end token.
+  for (Choice& choice : choices_) {
+    if (!choice.bare_finish || num_seen_tokens_ >= record.num_output_tokens) continue;
+    ++num_seen_tokens_;
+    record.gaps_ms.push_back(static_cast<float>(ToMillis(*choice.bare_finish - choice.last_token)));
+    choice.last_token = *choice.bare_finish;
   }
   if (record.num_output_tokens == 0) record.num_output_tokens = num_seen_tokens_;
   Duration decoding{};

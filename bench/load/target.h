@@ -43,6 +43,7 @@ class Call {
     std::optional<TimePoint> first_token;
     TimePoint last_token;
     bool is_finished = false;
+    std::optional<TimePoint> bare_finish;  // when it finished, if no token came with that
   };
 
   std::vector<Choice> choices_;

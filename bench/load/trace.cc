@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <optional>
 
 #include "bench/load/csv.h"
@@ -23,6 +24,12 @@ constexpr std::array kAzureColumns = {"TIMESTAMP", "ContextTokens", "GeneratedTo
 
 // An id that no block of a trace has.
 uint64_t OwnId(size_t index) { return Mix(~index); }
+
+absl::Status CheckTime(const PlannedRequest& first, const PlannedRequest& request) {
+  constexpr double kYearSeconds = 366 * 86400;
+  if (std::abs(request.at_s - first.at_s) <= kYearSeconds) return absl::OkStatus();
+  return InvalidArgument("its timestamp is more than a year from the first");
+}
 
 struct Header {
   char delimiter;
@@ -51,8 +58,10 @@ absl::StatusOr<int> ParseCount(const std::string& text, const char* column) {
   if (ends_in_zeros && groups.back().size() != 3) groups.pop_back();
   std::string digits = groups.front();
   for (size_t i = 1; i < groups.size(); ++i) digits += groups[i].size() == 3 ? groups[i] : "?";
-  const absl::StatusOr<int> count = command::ParseNumber<int>(digits);
-  if (count.ok() && *count >= 0 && *count <= kMaxTokens) return count;
+  const bool has_exponent = text.find_first_of("eE") != std::string::npos;
+  const double count = command::ParseNumber<double>(has_exponent ? text : digits).value_or(-1);
+  if (count >= 0 && count <= kMaxTokens && count == std::trunc(count))
+    return static_cast<int>(count);
   return InvalidArgument(column, " must be a whole number from 0 to ", kMaxTokens, ", not \"", text,
                          "\"");
 }
@@ -76,7 +85,7 @@ absl::StatusOr<Requests> ParseAzure(std::string_view text) {
   Requests requests;
   std::vector<Cell> times;
   std::optional<Header> header;
-  bool has_only_three_zeros = true;
+  std::array has_only_three_zeros = {false, true, true};  // in each column
   int number = 0;
   for (const std::string& line : SplitLines(text)) {
     ++number;
@@ -89,8 +98,10 @@ absl::StatusOr<Requests> ParseAzure(std::string_view text) {
     if (std::ranges::all_of(cells, &std::string::empty)) continue;
     KVRELAY_RETURN_IF_ERROR(Annotate(AddAzureRow(cells, *header, requests), Cat("line ", number)));
     times.push_back({number, cells[header->columns[0]]});
-    const std::string& count = cells[header->columns[2]];
-    has_only_three_zeros &= count.ends_with(".000") || count.ends_with(",000");
+    for (const int column : {1, 2}) {
+      const std::string& count = cells[header->columns[column]];
+      has_only_three_zeros[column] &= count.ends_with(".000") || count.ends_with(",000");
+    }
   }
   if (!header) {
     return InvalidArgument(
@@ -98,33 +109,40 @@ absl::StatusOr<Requests> ParseAzure(std::string_view text) {
         "or the timestamp, input_length and output_length of a Mooncake trace");
   }
   if (requests.empty()) return requests;
-  if (has_only_three_zeros)
+  if (std::ranges::count(has_only_three_zeros, true) > 0)
     return InvalidArgument(
         "line ", times.front().line,
         ": the counts' three zeros could be thousands or decimals; write them as plain digits");
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<double> offsets, ParseTimestamps(times));
-  for (size_t i = 0; i < requests.size(); ++i) requests[i].at_s = offsets[i];
+  for (size_t i = 0; i < requests.size(); ++i) {
+    requests[i].at_s = offsets[i];
+    KVRELAY_RETURN_IF_ERROR(
+        Annotate(CheckTime(requests.front(), requests[i]), Cat("line ", times[i].line)));
+  }
   return requests;
 }
 
 absl::Status AddMooncakeLine(const Json& line, Requests& requests) {
   const Json* time = FindMember(line, "timestamp");
-  if (!time || !time->is_number())
+  if (!time || std::isnan(NumberOf(*time)))
     return InvalidArgument("timestamp must be a number of milliseconds");
-  PlannedRequest request{.at_s = time->get<double>() / 1000};
+  PlannedRequest request{.at_s = NumberOf(*time) / 1000};
   KVRELAY_ASSIGN_OR_RETURN(int num_left, WholeMember(line, "input_length", 0, kMaxTokens));
   KVRELAY_ASSIGN_OR_RETURN(request.max_tokens, WholeMember(line, "output_length", 0, kMaxTokens));
   static const Json kNone = Json::array();
   const Json* ids = FindMember(line, "hashids");
   for (const Json& id : ids ? *ids : kNone) {
-    if (!ids->is_array() || !id.is_number_integer())
+    const double number = NumberOf(id);
+    if (!ids->is_array() || number != std::trunc(number))
       return InvalidArgument("hash_ids must be a list of whole numbers");
-    request.passages.push_back({Mix(id.get<uint64_t>()), std::min(num_left, kMooncakeBlockTokens)});
+    // A large hash would lose digits as a double.
+    const uint64_t key = id.is_number_integer() ? id.get<uint64_t>() : std::llrint(number);
+    request.passages.push_back({Mix(key), std::min(num_left, kMooncakeBlockTokens)});
     num_left -= request.passages.back().num_words;
   }
   request.passages.push_back({0, num_left});
   requests.push_back(std::move(request));
-  return absl::OkStatus();
+  return CheckTime(requests.front(), requests.back());
 }
 
 absl::StatusOr<std::vector<Message>> ParseMessages(const Json& list) {

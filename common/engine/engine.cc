@@ -53,6 +53,7 @@ absl::Status Engine::Submit(std::unique_ptr<Job> job, std::stop_token cancel) {
   const std::lock_guard lock(mutex_);
   if (is_closed_) return ShuttingDown();
   if (num_jobs_ >= max_jobs_) {
+    ++num_refused_;
     return Error(absl::StatusCode::kResourceExhausted, "the worker already has ", max_jobs_,
                  " requests (--max-requests); try again later");
   }
@@ -273,7 +274,9 @@ void Engine::Run(const std::stop_token& stop) {
 
 EngineStats Engine::stats() const {
   const std::lock_guard lock(mutex_);
-  return stats_;
+  EngineStats stats = stats_;
+  stats.num_refused = num_refused_;
+  return stats;
 }
 
 }  // namespace kvrelay

@@ -32,6 +32,7 @@ struct EngineStats {
   int num_queued = 0;
   int64_t num_queued_tokens = 0;  // of prompts, whose KV is still to come
   int64_t num_preemptions = 0;
+  int64_t num_refused = 0;  // for want of room in the queue
 };
 
 // The step loop, for both roles. One thread at a time calls WarmUp, Step and Run, and owns all
@@ -113,6 +114,7 @@ class Engine final : private JobHost {
   mutable std::mutex mutex_;  // guards what follows
   EngineStats stats_;
   int num_jobs_ = 0;  // those in the mail too
+  int64_t num_refused_ = 0;
   bool is_closed_ = false;
 };
 

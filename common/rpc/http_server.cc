@@ -41,6 +41,8 @@ constexpr std::chrono::milliseconds kAcceptRetryDelay(100);
 constexpr size_t kMaxHeaderBytes = 64 << 10;
 constexpr size_t kMaxBacklogBytes = 64 << 20;
 
+std::string TextOf(boost::beast::string_view view) { return {view.data(), view.size()}; }
+
 // Takes one request at a time. It lives for as long as it has an operation pending or an exchange
 // open, and only the server's thread touches it.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -137,6 +139,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
           self->buffer_.commit(
               self->stream_.socket().read_some(self->buffer_.prepare(kMaxHeaderBytes), error));
           if (error && error != asio::error::would_block) {
+            self->keeps_alive_ = false;
             self->hung_up_.request_stop();
           } else if (self->buffer_.size() < kMaxHeaderBytes) {  // of requests that are to follow
             self->Watch();
@@ -146,7 +149,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void SendHead(const HttpResponse& response) {
     const auto reason = http::obsolete_reason(http::int_to_status(response.status));
-    backlog_ += Cat("HTTP/1.1 ", response.status, " ", std::string(reason),
+    backlog_ += Cat("HTTP/1.1 ", response.status, " ", TextOf(reason),
                     "\r\nContent-Type: ", response.content_type,
                     "\r\nConnection: ", keeps_alive_ ? "keep-alive" : "close", "\r\n");
     for (const auto& [name, value] : response.headers) backlog_ += Cat(name, ": ", value, "\r\n");
@@ -168,6 +171,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void Break() {
+    keeps_alive_ = false;
     stream_.close();
     hung_up_.request_stop();
   }
@@ -249,12 +253,11 @@ void Connection::Dispatch() {
   Open(message.keep_alive());
   is_head_ = message.method() == http::verb::head;
   is_chunked_ = message.version() >= 11;
-  const std::string target(message.target());
-  HttpRequest request{is_head_ ? "GET" : std::string(message.method_string()),
+  const std::string target = TextOf(message.target());
+  HttpRequest request{is_head_ ? "GET" : TextOf(message.method_string()),
                       target.substr(0, target.find('?'))};
   for (const auto& field : message) {
-    request.headers[absl::AsciiStrToLower(std::string(field.name_string()))] =
-        std::string(field.value());
+    request.headers[absl::AsciiStrToLower(TextOf(field.name_string()))] = TextOf(field.value());
   }
   request.body = std::move(message.body());
   Watch();

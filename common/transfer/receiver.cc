@@ -70,6 +70,7 @@ class Receiver {
   // A posted transfer cannot be cancelled, so a stop has to wait: it would cost the link.
   absl::Status TakeOffer() {
     on_stop_.reset();
+    if (import_.stop.stop_requested()) return absl::CancelledError("the caller cancelled");
     const absl::Status status =
         links_->Take(message_.link_offer(), wire_dtype_, sink_, result_.import.size_bytes);
     HeedStop();

@@ -47,6 +47,10 @@ absl::Status Complete(const Post& post) {
                                  .traceparent = ValidTraceparent(request.Header(kTraceparent)),
                                  .arrival = post.arrival});
   KVRELAY_RETURN_IF_ERROR(post.fields.Finish());
+  if (std::ssize(completion.prompts) > post.api.max_requests) {
+    return InvalidArgument("prompt has more entries than the worker takes requests: ",
+                           post.api.max_requests, " (--max-requests)");
+  }
   for (const GenerationRequest& prompt : completion.prompts)
     KVRELAY_RETURN_IF_ERROR(post.api.generator.Validate(prompt));
   StartCall(post.exchange, std::move(completion), post.api.generator, post.api.encoder,

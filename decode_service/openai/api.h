@@ -17,6 +17,7 @@ struct Api {
   const Generator& generator;
   WorkQueue& text_work;
   EngineLimits limits;
+  int max_requests;
   std::string model;  // the name that it is served under
   std::string root;   // where it came from
   std::time_t created = std::time(nullptr);

@@ -47,6 +47,8 @@ absl::StatusOr<ChatMessage> ReadMessage(const OrderedJson& object, size_t index)
   Fields fields(object, Cat("messages[", index, "]."));
   ChatMessage message{fields.Text("role").value_or(""), ReadContent(fields)};
   if (message.role.empty()) fields.Fail("role", "is missing");
+  if (message.role != "assistant" && !fields.Take("content")) fields.Fail("content", "is missing");
+  message.content += fields.Text("refusal").value_or("");    // what it said instead
   if (message.role == "developer") message.role = "system";  // its newer name
   OrderedJson more;
   for (const char* name : {"name", "tool_call_id", "reasoning_content"}) {

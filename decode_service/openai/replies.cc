@@ -59,7 +59,8 @@ std::vector<OrderedJson> Replies::Add(int prompt, const GenerationUpdate& update
     Choice& choice = choices_.at(first + step.choice);
     choice.text += step.text;
     choice.finish_reason = step.finish_reason;
-    if (step.logprobs) AddLogprobs(choice, step.token, &*step.logprobs);
+    if (step.logprobs)
+      AddLogprobs(choice, step.token, choice.detokenizer.Push(step.token), &*step.logprobs);
     send(first + step.choice);
   }
   for (int i = 0; !completion_.prompts[prompt].samples && i < completion_.num_choices; ++i) {
@@ -74,15 +75,24 @@ void Replies::Start(int prompt, const GenerationUpdate& update) {
   const bool echoes = !completion_.echoes.empty();
   Choice choice{Detokenizer(tokenizer_, request.skip_special_tokens, /*continues_text=*/!echoes)};
   if (echoes) choice.text = completion_.echoes[prompt];
+  std::string_view rest = choice.text;
   for (size_t i = 0; request.scores_prompt && i < request.prompt.size(); ++i) {
-    AddLogprobs(choice, request.prompt[i], i == 0 ? nullptr : &update.prompt_logprobs.at(i - 1));
+    const Token token = request.prompt[i];
+    std::string piece = choice.detokenizer.Push(token);
+    // The text has the special tokens that it spelled out, and not those that were added to it.
+    if (const std::string own = tokenizer_.BytesOf(token);
+        piece.empty() && !FindInvalidUtf8(own) && rest.starts_with(own))
+      piece = own;
+    rest.remove_prefix(std::min(rest.size(), piece.size()));
+    AddLogprobs(choice, token, piece, i == 0 ? nullptr : &update.prompt_logprobs.at(i - 1));
   }
   for (int i = 0; i < completion_.num_choices; ++i)
     choices_.emplace(prompt * completion_.num_choices + i, choice);
 }
 
-// `logprobs` is null for a prompt's first token.
-void Replies::AddLogprobs(Choice& choice, Token token, const Logprobs* logprobs) const {
+// `piece` is the text that the token completes. `logprobs` is null for a prompt's first token.
+void Replies::AddLogprobs(Choice& choice, Token token, std::string_view piece,
+                          const Logprobs* logprobs) const {
   if (completion_.is_chat) {
     OrderedJson entry = ChatEntry(logprobs->sampled, tokenizer_);
     OrderedJson& top = entry["top_logprobs"] = OrderedJson::array();
@@ -103,8 +113,8 @@ void Replies::AddLogprobs(Choice& choice, Token token, const Logprobs* logprobs)
                                                        : OrderedJson());
   choice.logprobs["top_logprobs"].push_back(std::move(top));
   choice.logprobs["text_offset"].push_back(choice.num_characters);
-  choice.num_characters += std::ranges::count_if(choice.detokenizer.Push(token),
-                                                 [](char byte) { return (byte & 0xC0) != 0x80; });
+  choice.num_characters +=
+      std::ranges::count_if(piece, [](char byte) { return (byte & 0xC0) != 0x80; });
 }
 
 OrderedJson Replies::Take(int index, Choice& choice) const {

@@ -32,7 +32,8 @@ class Replies {
   };
 
   void Start(int prompt, const GenerationUpdate& update);
-  void AddLogprobs(Choice& choice, Token token, const Logprobs* logprobs) const;
+  void AddLogprobs(Choice& choice, Token token, std::string_view piece,
+                   const Logprobs* logprobs) const;
   OrderedJson Take(int index, Choice& choice) const;
   OrderedJson Envelope(OrderedJson choices) const;
   OrderedJson TotalUsage() const;

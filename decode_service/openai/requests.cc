@@ -2,6 +2,8 @@
 
 #include <absl/strings/numbers.h>
 
+#include <algorithm>
+
 #include "common/base/status.h"
 #include "common/engine/validate.h"
 #include "decode_service/generation_proto.h"
@@ -12,6 +14,7 @@ namespace {
 
 constexpr int kDefaultCompletionTokens = 16;
 constexpr int kMaxChoicesInAll = 1024;
+constexpr double kMaxEchoedEntries = 2 << 20;
 
 void ReadSampling(Fields& fields, SamplingParams& params) {
   for (const auto& [name, target] : {std::pair{"temperature", &params.temperature},
@@ -117,16 +120,25 @@ Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, Generati
                 Cat("has too many entries: times n, they may come to ", kMaxChoicesInAll));
   }
   if (!fields.Finish().ok()) return completion;
+  double num_echoed = 0;
   for (const OrderedJson* prompt : prompts) {
     absl::StatusOr<std::vector<Token>> tokens = TokensOf(*prompt, encoder, add_special_tokens);
     fields.Update(tokens.status());
     if (!tokens.ok()) break;
+    if (!fields.Take("seed")) base.sampling.seed = RandomSeed();
     if (echoes) {
+      num_echoed += static_cast<double>(tokens->size()) * completion.num_choices *
+                    (1 + std::clamp(base.num_logprobs.value_or(0), 0, kMaxLogprobs));
       completion.echoes.push_back(
           prompt->is_string() ? prompt->get<std::string>()
                               : encoder.tokenizer().Decode(*tokens, base.skip_special_tokens));
     }
     completion.prompts.emplace_back(base).prompt = *std::move(tokens);
+  }
+  if (num_echoed > kMaxEchoedEntries) {
+    fields.Fail("echo",
+                Cat("would be too large: prompt tokens times n times (logprobs + 1) may come to ",
+                    static_cast<int>(kMaxEchoedEntries)));
   }
   return completion;
 }
@@ -143,6 +155,8 @@ Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder,
   if (fields.Bool("logprobs").value_or(false)) base.num_logprobs = num_top.value_or(0);
   if (num_top.value_or(0) != 0 && !base.num_logprobs)
     fields.Fail("top_logprobs", "needs \"logprobs\": true");
+  if (num_top > kMaxLogprobs || num_top.value_or(0) < 0)
+    fields.Fail("top_logprobs", Cat("must be from 0 to ", kMaxLogprobs));
   fields.Only("store", false, "nothing is stored");
   fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
   const Conversation conversation = ReadConversation(fields);

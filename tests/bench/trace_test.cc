@@ -37,7 +37,7 @@ TEST(TraceTest, AnAzureTraceIsTheSameHoweverItWasSaved) {
                            "11-16T19:15:50.75+01:00\t1 396\r44\ta\t2023-11-16T18:15:46.25Z\t374",
                            "TIMESTAMP,ContextTokens,GeneratedTokens,\n\"11/16/2023 6:15:46.25 "
                            "PM\", 374 ,44,\n\"Nov 16, 2023 6:15:50.75 PM\",\"1,396\",109,\n",
-                           "TIMESTAMP,ContextTokens,GeneratedTokens\n1700158546250,374,"
+                           "TIMESTAMP,ContextTokens,GeneratedTokens\n1700158546250,3.74E+02,"
                            "44\nTIMESTAMP,ContextTokens,GeneratedTokens\n1700158550750,1396,109",
                            "TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2023 "
                            "23:59:55.25,374,44\n01/02/2023 23:59:59.75,1396,109"}) {
@@ -49,7 +49,7 @@ TEST(TraceTest, AMooncakeTraceIsTheSameAsLinesOrAsAList) {
   const std::string first =
       R"({"timestamp": 1000, "input_length": 374, "output_length": 44, "hash_ids": [0]})";
   const std::string second =
-      R"({"Timestamp": 5500, "InputLength": "1396", "output_length": 109.0})";
+      R"({"Timestamp": "5500", "hash_ids": [0.0], "InputLength": "1396", "output_length": 109.0})";
   EXPECT_EQ(Read(Cat("\r\n", first, "\r\n\r\n", second)), kExpected);
   EXPECT_EQ(Read(Cat("[\n", second, ",\n", first, "\n]")), kExpected);
   EXPECT_THAT(ParseTrace(Cat(first, "\n\n{\"timestamp\": 1}")),
@@ -68,7 +68,8 @@ TEST(TraceTest, WhatIsUnclearOrWrongNamesItsLineAndItsCause) {
       {"0,1,1\n\n1,12.5,1", "line 4: ContextTokens must be a whole number"},
       {"0,1,-1", "line 2: GeneratedTokens must be"},
       {"0,1,", "line 2: GeneratedTokens must be"},
-      {"0,374.000,44.000", "line 2: the counts' three zeros"},
+      {"0,1,1\n1e300,1,1", "line 3: its timestamp"},
+      {"0,374.000,44", "line 2: the counts' three zeros"},
       {"0,1,396,109", "line 2: it has 4 cells"},
       {"", "no request"}};
   for (const auto& [rows, cause] : cases)

@@ -61,3 +61,15 @@ def test_lm_eval_gets_the_log_likelihoods_of_its_transformers_back_end(tmp_path)
     assert len(ours[0]) == 9
     assert ours[0] == pytest.approx(theirs[0], abs=1e-3)
     assert ours[1] == theirs[1]
+
+
+def test_guidellm_gets_every_token_that_it_asks_for(tmp_path):
+    pull(SMOLLM2)
+    with up(SMOLLM2, "--threads", "1") as (_, url):
+        command = [TOOLS / "guidellm", "run", "--backend", f"kind=openai_http,target={url}"]
+        command += ["--profile", "kind=concurrent,streams=2", "--disable-console"]
+        command += ["--constraint", "kind=max_requests,count=6"]
+        command += ["--data", "kind=synthetic_text,prompt_tokens=40,output_tokens=8"]
+        subprocess.run([*command, "--output", f"kind=json,path={tmp_path / 'r.json'}"], check=True)
+    requests = json.loads((tmp_path / "r.json").read_text())["benchmarks"][0]["requests"]
+    assert [each["output_tokens"] for each in requests["successful"]] == [8] * 6

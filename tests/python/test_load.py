@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from known_server import KnownServer
-from workers import BIN, started
+from workers import BIN, http, started
 
 SHORT = ["--prompt-tokens", 16, "--output-tokens", 5, "--spread", 0, "--warm-up", 0]
 
@@ -174,6 +174,30 @@ def test_a_sweep_finds_the_rate_that_the_server_can_take():
     assert rates[rates.index(found["goodput"]["a"]) + 1] <= 1.1 * found["goodput"]["a"]
     prompts = [body["prompt"] for body in server.bodies]
     assert len(set(prompts)) == len(prompts)
+
+
+def test_a_sweep_of_own_prompts_repeats_none_and_warns_of_runs_too_short(tmp_path):
+    (tmp_path / "p").write_text('"a"\n{"messages": [{"role": "user", "content": "b"}]}')
+    with KnownServer().running() as server:
+        flags = ["--prompts", tmp_path / "p", "--rates", "50,60", "--warm-up", 0]
+        assert "Raise --requests" in call("sweep", "--target", server.url, *flags).stdout
+    texts = {body.get("prompt") or body["messages"][0]["content"] for body in server.bodies}
+    assert sorted(text[-1] for text in texts) == ["a", "a", "b", "b"]
+
+
+def test_an_end_token_without_text_is_timed_over_either_protocol(served):
+    for target in [served.grpc, served.url]:
+        flags = ["--chat", "--respect-eos", "--requests", 3, "--concurrency", 1, "--seed", 9]
+        for each in run("--target", target, *flags, *SHORT, "--output-tokens", 900)["requests"]:
+            assert len(each["gaps_ms"]) + 1 == each["output_tokens"] < 900
+
+
+def test_overload_is_a_429_that_the_worker_counts():
+    with started("decode", "--max-requests", "2") as worker:
+        flags = ["--requests", 20, "--concurrency", 20, *SHORT, "--output-tokens", 1000]
+        errors = run("--target", worker.url, *flags, exit_code=1)["summary"]["errors"]
+        assert list(errors) == ["http 429"]
+        assert "\nkvrelay_requests_refused_total 0" not in http(f"{worker.url}/metrics")[1]
 
 
 def test_a_mooncake_trace_keeps_its_prefixes_when_it_is_scaled(tmp_path):

@@ -119,8 +119,23 @@ def test_echo_scores_every_prompt_token_as_generating_it_would_even_after_a_cach
         assert (choice["text"].startswith(each["text"]), each["finish_reason"]) == (True, "length")
 
 
+def test_scores_do_not_depend_on_the_batch_or_on_preemption(post):
+    body = {"prompt": [ids(60, 50 * i) for i in range(1, 7)], "echo": True, "logprobs": 1}
+    body |= {"temperature": 0, "max_tokens": 60, "ignore_eos": True}
+    flags = ["--max-batch", "5", "--max-requests", "6", "--page-size", "4", "--kv-memory", "200KiB"]
+    with started("decode", *flags) as worker:
+        assert (
+            json.loads(http(worker.url + TEXT, body)[1])["choices"] == post(TEXT, **body)["choices"]
+        )
+        assert "\nkvrelay_preemptions_total 0" not in http(f"{worker.url}/metrics")[1]
+        status, text = http(worker.url + TEXT, {"prompt": ["a"] * 7})
+    assert (status, "--max-requests" in text) == (400, True)
+
+
 def test_offsets_count_characters_and_parts_of_one_are_spelled_as_bytes(post):
-    choice = post(TEXT, prompt="a 🌹 page", max_tokens=0, echo=True, logprobs=0)["choices"][0]
+    choice = post(TEXT, prompt="a<|im_end|> 🌹 page", max_tokens=0, echo=True, logprobs=0)[
+        "choices"
+    ][0]
     tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
     assert r"bytes:\x8c" in tokens
     assert choice["text"][offsets[-1] :] == tokens[-1]
@@ -171,6 +186,9 @@ REFUSED = [
     (TEXT, {"prompt": ""}, "prompt"),
     (TEXT, {"prompt": []}, "prompt"),
     (TEXT, {"prompt": ["a"] * 600, "n": 2}, "prompt"),
+    (TEXT, {"prompt": ids(2000), "echo": True, "logprobs": 20, "n": 64}, "echo"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    (CHAT, {"messages": [{"role": "user"}]}, "messages"),
     (TEXT, {"max_tokens": 0}, "max_tokens"),
     (TEXT, {"max_tokens": 2**40}, "max_tokens"),
     (TEXT, {"temperature": "1"}, "temperature"),
@@ -221,6 +239,8 @@ def test_d3_choices_differ_a_seed_repeats_them_and_no_seed_does_not(post):
     assert len(set(texts(seed=7))) == 4
     assert texts(seed=7) == texts(seed=7) != texts(seed=-7)
     assert texts() != texts()
+    batch = post(TEXT, prompt=["A"] * 4, temperature=5, ignore_eos=True)["choices"]
+    assert len({choice["text"] for choice in batch}) == 4
 
 
 def test_d4_zero_is_a_value(post):
@@ -345,7 +365,8 @@ def raw(url, data):
 
 def test_pipelining_old_clients_and_garbage(served):
     body = json.dumps({"prompt": "a", "max_tokens": 2, "stream": True})
-    request = f"POST {TEXT} HTTP/1.%d\r\nExpect: 100-continue\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    headers = f"Expect: 100-continue\r\nContent-Length: {len(body)}"
+    request = f"POST {TEXT} HTTP/1.%d\r\n{headers}\r\n\r\n{body}"
     answers = raw(
         served.url, (request % 1 + "HEAD /health HTTP/1.1\r\n\r\n" + request % 0).encode()
     )
