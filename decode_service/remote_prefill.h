@@ -17,7 +17,7 @@ namespace kvrelay {
 
 struct RemotePrefillOptions {
   std::vector<Address> workers;
-  int min_tokens = 32;
+  int min_tokens = 8;
   Duration queue_timeout = std::chrono::seconds(120);
   std::optional<DType> wire_dtype;  // as in ReceiverOptions
   bool uploads_history = true;

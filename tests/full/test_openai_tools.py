@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import SMOLLM2, pull, up
+from programs import BIN, ROOT, SMOLLM2, pull, up
 
 TOOLS = Path(sys.executable).parent
 
@@ -63,13 +63,46 @@ def test_lm_eval_gets_the_log_likelihoods_of_its_transformers_back_end(tmp_path)
     assert ours[1] == theirs[1]
 
 
+def guidellm(url, count, report):
+    """Two users, with prompts of 40 tokens and answers of 8."""
+    command = [
+        TOOLS / "guidellm",
+        "run",
+        "--disable-console",
+        "--output",
+        f"kind=json,path={report}",
+    ]
+    command += ["--backend", f"kind=openai_http,target={url},request_format=/v1/completions"]
+    command += ["--tokenizer", f"kind=hf_auto,model={pull(SMOLLM2)}"]
+    command += ["--profile", "kind=concurrent,streams=2"]
+    command += ["--constraint", f"kind=max_requests,count={count}"]
+    command += ["--data", "kind=synthetic_text,prompt_tokens=40,output_tokens=8"]
+    subprocess.run(command, check=True)
+    return json.loads(report.read_text())["benchmarks"][0]
+
+
 def test_guidellm_gets_every_token_that_it_asks_for(tmp_path):
     pull(SMOLLM2)
     with up(SMOLLM2, "--threads", "1") as (_, url):
-        command = [TOOLS / "guidellm", "run", "--backend", f"kind=openai_http,target={url}"]
-        command += ["--profile", "kind=concurrent,streams=2", "--disable-console"]
-        command += ["--constraint", "kind=max_requests,count=6"]
-        command += ["--data", "kind=synthetic_text,prompt_tokens=40,output_tokens=8"]
-        subprocess.run([*command, "--output", f"kind=json,path={tmp_path / 'r.json'}"], check=True)
-    requests = json.loads((tmp_path / "r.json").read_text())["benchmarks"][0]["requests"]
-    assert [each["output_tokens"] for each in requests["successful"]] == [8] * 6
+        requests = guidellm(url, 6, tmp_path / "report.json")["requests"]["successful"]
+    assert [each["output_tokens"] for each in requests] == [8] * 6
+
+
+def test_guidellm_and_the_harness_agree_on_a_server_whose_speed_is_steady(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tests/python")
+    from known_server import KnownServer
+
+    with KnownServer(first_token_s=0.4, gap_s=0.05).running() as server:
+        theirs = guidellm(server.url, 12, tmp_path / "report.json")["metrics"]
+        command = [BIN / "kvrelay-load", "--target", server.url, "--json", "-", "--spread", "0"]
+        command += ["--concurrency", "2", "--requests", "12"]
+        command += ["--prompt-tokens", "40", "--output-tokens", "8"]
+        ours = json.loads(subprocess.check_output(command))["series"][0]["runs"][0]["summary"]
+    for own, other, factor in [
+        ("first_token_ms", "time_to_first_token_ms", 1),
+        ("per_token_ms", "inter_token_latency_ms", 1),
+        ("total_ms", "request_latency", 1000),
+    ]:
+        figures = ours[own]["p50"], factor * theirs[other]["successful"]["median"]
+        print(own, figures)
+        assert figures[0] == pytest.approx(figures[1], rel=0.1)
