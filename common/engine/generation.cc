@@ -35,6 +35,11 @@ class Generation final : public Job {
                 .embeddings = request_.embeddings,
                 .window = request_.window,
                 .edit = request_.edit ? &*request_.edit : nullptr};
+    // The last token is run again for its logits. If it is a sink, their saved copy is then stale.
+    if (auto& sinks = track.provenance.sinks;
+        sinks && sinks->num_slots > std::ssize(track.tokens) - (request_.samples ? 1 : 0)) {
+      sinks.reset();
+    }
     const bool needs_upload = track.provenance.num_derived < request_.num_history_tokens;
     if (request_.scores_prompt && request_.prompt.size() > 1) {
       track.first_unscored = 0;

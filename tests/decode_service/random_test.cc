@@ -18,8 +18,9 @@ class Player {
   explicit Player(int seed) : random_(seed) {}
 
   void Play(SessionRig& rig) {
-    if (expected_.empty()) expected_[rig.Create()];
-    auto& [id, dense] = *std::next(expected_.begin(), Upto(std::ssize(expected_) - 1));
+    if (expected_.empty()) Add(rig.Create());
+    const std::string id = ids_[Upto(std::ssize(ids_) - 1)];
+    DenseSession& dense = expected_[id];
     const int choice = Upto(11);
     if (choice < 4) return Turn(rig, id, dense);
     if (choice == 4) return Remove(rig, id, dense);
@@ -31,9 +32,10 @@ class Player {
       dense.Truncate(length);
     } else if (std::ssize(expected_) >= kMaxSessions) {
       rig.Delete(id);
-      expected_.erase(std::string(id));
+      expected_.erase(id);
+      std::erase(ids_, id);
     } else if (choice < 11) {
-      (expected_[rig.Fork(id, length)] = dense).Truncate(length);
+      (Add(rig.Fork(id, length)) = dense).Truncate(length);
     } else {
       Copy(rig, id);
     }
@@ -46,6 +48,8 @@ class Player {
 
  private:
   int Upto(int last) { return std::uniform_int_distribution(0, last)(random_); }
+
+  DenseSession& Add(const std::string& id) { return expected_[ids_.emplace_back(id)]; }
 
   void Turn(SessionRig& rig, const std::string& id, DenseSession& dense) {
     std::optional<kvrelay::Window> window;
@@ -100,12 +104,13 @@ class Player {
     if (!format.is_dense) format.page_size = 1 + Upto(8);
     const std::vector<std::string> ids = rig.Import(rig.Export({fork, id}, format)).value();
     rig.Delete(fork);
-    (expected_[ids[0]] = expected_[id]).Truncate(length);
-    expected_[ids[1]] = expected_[id];
+    (Add(ids[0]) = expected_[id]).Truncate(length);
+    Add(ids[1]) = expected_[id];
   }
 
   std::mt19937 random_;
   std::map<std::string, DenseSession> expected_;
+  std::vector<std::string> ids_;  // oldest first, since the ids themselves are not seeded
 };
 
 TEST(RandomSessionTest, OperationsMatchPlainLists) {
@@ -120,6 +125,21 @@ TEST(RandomSessionTest, OperationsMatchPlainLists) {
       player.Check(rig);
     }
   }
+}
+
+TEST(RandomSessionTest, ASinkThatIsRunAgainKeepsItsNewKvWhenTheWindowMoves) {
+  SessionRig rig({.num_pages = 16});
+  const std::string id = rig.Create();
+  DenseSession dense;
+  const auto turn = [&](const std::vector<Token>& prompt, int count, std::optional<Window> window) {
+    EXPECT_EQ(rig.Turn(id, prompt, count, window).value(), dense.Generate(prompt, count, window));
+  };
+  const Window window{1, 1, 2};
+  turn({5, 6, 7}, 6, window);
+  rig.Truncate(id, 2);
+  dense.Truncate(2);
+  turn({}, 6, window);
+  rig.ExpectHolds(id, dense);
 }
 
 TEST(RandomSessionTest, SessionsComeThroughRestartsWithOtherPageSizes) {
