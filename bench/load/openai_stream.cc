@@ -65,7 +65,7 @@ std::string OpenAiError(const std::string& body) {
 void OpenAiStream::Feed(std::string_view bytes) {
   for (size_t end = 0; (end = bytes.find('\n')) != bytes.npos; bytes.remove_prefix(end + 1)) {
     line_ += bytes.substr(0, end);
-    if (line_.starts_with("data:")) TakeEvent(std::string_view(line_).substr(5));
+    if (line_.starts_with("data:")) TakeEvent(std::string_view{line_}.substr(5));
     line_.clear();
   }
   line_ += bytes;

@@ -163,7 +163,7 @@ absl::Status AddPrompt(const Json& line, Requests& requests) {
   const Json* messages = FindMember(line, "messages");
   if (messages && !text) {
     KVRELAY_ASSIGN_OR_RETURN(request.messages, ParseMessages(*messages));
-  } else if (text && !messages && text->is_string() && *text != "") {
+  } else if (text && !messages && text->is_string() && !text->get<std::string>().empty()) {
     request.text = *text;
   } else {
     return InvalidArgument("it needs either a \"prompt\", which is a text, or \"messages\"");

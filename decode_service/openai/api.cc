@@ -101,7 +101,7 @@ Route RouteOf(const std::string& path) {
 // The first of the body's fields that the message names.
 std::string ParamOf(const absl::Status& status, const OrderedJson& body) {
   for (const absl::string_view word : absl::StrSplit(status.message(), absl::ByAnyChar(" .[:"))) {
-    if (body.contains(std::string(word))) return std::string(word);
+    if (body.contains(Cat(word))) return Cat(word);
     if (word == "prompt" && body.contains("messages")) return "messages";
   }
   return "";

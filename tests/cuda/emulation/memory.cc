@@ -91,7 +91,7 @@ void RequireDeviceMemory(const void* data, size_t size_bytes, const char* what) 
 
 }  // namespace kvrelay::emulation
 
-using namespace kvrelay::emulation;
+using namespace kvrelay::emulation;  // NOLINT(google-build-using-namespace)
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 

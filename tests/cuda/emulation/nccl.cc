@@ -150,7 +150,7 @@ ncclResult_t Post(const std::shared_ptr<Rank>& rank, bool sends, Flow payload,
 }  // namespace
 }  // namespace kvrelay::emulation
 
-using namespace kvrelay::emulation;
+using namespace kvrelay::emulation;  // NOLINT(google-build-using-namespace)
 
 struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<Rank> rank = std::make_shared<Rank>();

@@ -58,7 +58,7 @@ void ForbidInCapture(const char* what) {
 }  // namespace
 }  // namespace kvrelay::emulation
 
-using namespace kvrelay::emulation;
+using namespace kvrelay::emulation;  // NOLINT(google-build-using-namespace)
 
 // NOLINTBEGIN(readability-identifier-naming)
 
