@@ -44,7 +44,7 @@ __device__ void FetchTile(const KvLayer& kv, const Stretch& stretch, bool is_val
   SyncBlock();
 }
 
-__global__ void __launch_bounds__(kAttentionThreads) AttendPlainly(SplitWork work) {
+__global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork work) {
   const AttentionView& view = work.view;
   const int dim = view.kv.heads.head_dim, split = static_cast<int>(blockIdx.z);
   const auto [first_head, num_queries] = work.OwnQueries(kBlockQueries);
