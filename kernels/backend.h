@@ -50,6 +50,30 @@ struct Norm {
   int size = 0;                   // a row is normalised in groups of this many columns
   const float* weight = nullptr;  // [size] device memory
   const float* bias = nullptr;    // [size] device memory, or null
+  bool per_group = false;         // weight and bias are [groups, size] instead
+
+  // For the group that begins at column `col`.
+  constexpr Norm At(int col) const {
+    const int offset = per_group ? col : 0;
+    return {kind, epsilon, size, weight + offset, bias != nullptr ? bias + offset : nullptr};
+  }
+};
+
+// RoPE turns elements i and i + frequencies.size() of each query and key head by
+// Angle(position, i), and multiplies both by `magnitude`. The rest of the head stays as it is.
+struct RopeSpec {
+  std::vector<float> frequencies;  // none for no RoPE
+  float magnitude = 1;
+  // Below this position an angle is a float product, as in transformers. From it on, which only a
+  // moving window reaches, the product is exact: a float's error would grow without end.
+  int exact_from = std::numeric_limits<int>::max();
+
+  int size() const { return static_cast<int>(frequencies.size()); }
+
+  double Angle(int position, int i) const {
+    if (position >= exact_from) return position * double{frequencies[i]};
+    return static_cast<float>(position) * frequencies[i];
+  }
 };
 
 struct AttentionSpec {
@@ -57,18 +81,11 @@ struct AttentionSpec {
   int num_kv_heads = 0;
   int head_dim = 0;
   float score_scale = 0;
-  // RoPE turns elements i and i + rope_frequencies.size() of each query and key head by
-  // RopeAngle(position, i), and multiplies both by `rope_magnitude`. No frequencies, no RoPE.
-  std::vector<float> rope_frequencies;
-  float rope_magnitude = 1;
-  // Below this position an angle is a float product, as in transformers. From it on, which only a
-  // moving window reaches, the product is exact: a float's error would grow without end.
-  int rope_exact_from = std::numeric_limits<int>::max();
+  std::vector<RopeSpec> ropes = std::vector<RopeSpec>(1);  // at least one
+  std::vector<int> layer_ropes;  // [layer] into `ropes`; if empty, every layer takes the first
+  float score_cap = 0;           // unless 0, scaled scores are bent as by Backend::SoftCap()
 
-  double RopeAngle(int position, int i) const {
-    if (position >= rope_exact_from) return position * double{rope_frequencies[i]};
-    return static_cast<float>(position) * rope_frequencies[i];
-  }
+  int RopeIndexOf(int layer) const { return layer_ropes.empty() ? 0 : layer_ropes[layer]; }
 };
 
 // The largest forward pass that is to come.
@@ -179,6 +196,12 @@ class Backend {
 
   // x = activation(x), times `multiplier` element by element unless its data is null.
   virtual void Activate(Activation activation, Rows x, Rows multiplier) = 0;
+
+  // out = factor * x. `out` may be `x`.
+  virtual void Scale(float factor, Rows x, WriteMode mode, Rows out) = 0;
+
+  // x = cap * tanh(x / cap)
+  virtual void SoftCap(float cap, Rows x) = 0;
 
   // MatMul() of what Normalize() or Activate() gives, which a device need never store as floats.
   // `scratch`, of the shape of `x`, and the activation's `x` are left unspecified.

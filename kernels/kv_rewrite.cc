@@ -7,21 +7,21 @@
 namespace kvrelay {
 namespace {
 
+// The turns of a rewrite, for the layers that have one RoPE.
 class KeyTurner {
  public:
-  explicit KeyTurner(const AttentionSpec& attention)
-      : attention_(attention), half_(static_cast<int>(attention.rope_frequencies.size())) {}
-
-  void AddSlot(KeyTurn turn) {
-    for (int i = 0; i < half_; ++i) {
-      const double angle =
-          attention_.RopeAngle(turn.to_position, i) - attention_.RopeAngle(turn.from_position, i);
-      cosines_.push_back(static_cast<float>(std::cos(angle)));
-      sines_.push_back(static_cast<float>(std::sin(angle)));
+  KeyTurner(const KvRewrite& rewrite, const RopeSpec& rope)
+      : attention_(rewrite.attention), half_(rope.size()) {
+    for (const KeyTurn turn : rewrite.turns) {
+      for (int i = 0; i < half_; ++i) {
+        const double angle = rope.Angle(turn.to_position, i) - rope.Angle(turn.from_position, i);
+        cosines_.push_back(static_cast<float>(std::cos(angle)));
+        sines_.push_back(static_cast<float>(std::sin(angle)));
+      }
     }
   }
 
-  // `keys` is [count, num_kv_heads, head_dim], for the slots that were added from `first` on.
+  // `keys` is [count, num_kv_heads, head_dim], for the turns from `first` on.
   void Turn(int64_t first, int count, float* keys) const {
     for (int64_t slot = first; slot < first + count; ++slot) {
       const float* cosines = &cosines_[slot * half_];
@@ -46,8 +46,9 @@ class KeyTurner {
 }  // namespace
 
 void KvStore::Rewrite(const KvRewrite& rewrite) {
-  KeyTurner turner(rewrite.attention);
-  for (const KeyTurn turn : rewrite.turns) turner.AddSlot(turn);
+  std::vector<KeyTurner> turners;
+  turners.reserve(rewrite.attention.ropes.size());
+  for (const RopeSpec& rope : rewrite.attention.ropes) turners.emplace_back(rewrite, rope);
   int num_written = rewrite.num_given;
   for (const SlotMove& move : rewrite.moves) num_written += move.count;
 
@@ -59,6 +60,7 @@ void KvStore::Rewrite(const KvRewrite& rewrite) {
   const int64_t given_floats = rewrite.num_given * wide_floats;
   std::vector<float> buffer(num_written * slot_floats);
   for (int layer = 0; layer < geometry().num_layers; ++layer) {
+    const KeyTurner& turner = turners[rewrite.attention.RopeIndexOf(layer)];
     float* block = buffer.data() + given_floats;
     int num_turned = rewrite.num_given;
     for (const SlotMove& move : rewrite.moves) {

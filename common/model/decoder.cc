@@ -48,9 +48,8 @@ AttentionSpec AttentionOf(const DecoderConfig& config) {
   AttentionSpec spec{config.num_heads, config.num_kv_heads, config.head_dim};
   spec.score_scale = config.scale_scores ? static_cast<float>(1 / std::sqrt(config.head_dim)) : 1;
   if (config.rope) {
-    spec.rope_frequencies = RopeFrequencies(*config.rope, config.head_dim);
-    spec.rope_magnitude = static_cast<float>(config.rope->magnitude);
-    spec.rope_exact_from = config.max_context;
+    spec.ropes = {{RopeFrequencies(*config.rope, config.head_dim),
+                   static_cast<float>(config.rope->magnitude), config.max_context}};
   }
   return spec;
 }

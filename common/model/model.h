@@ -55,7 +55,7 @@ struct ModelInfo {
 
   // If not, each of max_context positions has a learned embedding, which no edit can take out
   // again.
-  bool has_rope() const { return !attention.rope_frequencies.empty(); }
+  bool has_rope() const { return attention.ropes[0].size() > 0; }
 
   KvGeometry Geometry(int page_size, DType dtype) const {
     return {num_layers, num_kv_heads, head_dim, page_size, dtype};
@@ -87,8 +87,9 @@ class Model {
   // Valid until the next call of any method.
   virtual std::span<const float> Download(Rows logits);
 
-  // The input embeddings [tokens.size(), hidden_size], valid until the next call of any method.
-  // For more tokens than this, it may allocate even after Reserve().
+  // The input embeddings [tokens.size(), hidden_size], as Batch::SetEmbedding() takes them: scaled,
+  // if the model scales them. Valid until the next call of any method. For more tokens than this,
+  // it may allocate even after Reserve().
   static constexpr size_t kMaxEmbeddedTokens = 256;
   virtual std::span<const float> Embed(std::span<const Token> tokens) = 0;
 };

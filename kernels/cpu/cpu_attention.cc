@@ -22,24 +22,26 @@ class CpuAttention final : public Attention {
   CpuAttention(AttentionSpec spec, const KernelTable& kernels, ThreadPool& pool)
       : spec_(std::move(spec)),
         padded_dim_(RoundUp(spec_.head_dim, kernels.num_lanes)),
-        num_frequencies_(static_cast<int>(spec_.rope_frequencies.size())),
         kernels_(kernels),
         pool_(pool),
         workspaces_(pool.num_threads()),
-        plan_(spec_, padded_dim_ / kernels.num_lanes, pool) {}
+        plan_(spec_, padded_dim_ / kernels.num_lanes, pool),
+        turns_(spec_.ropes.size()) {}
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CpuKvStore&>(store);
     plan_.Build(batch, store.geometry().page_size);
     ReserveWorkspaces();
-    PlanRope(batch.positions);
+    for (int rope = 0; rope < std::ssize(spec_.ropes); ++rope) PlanRope(rope, batch.positions);
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
+    const int rope = spec_.RopeIndexOf(layer), half = spec_.ropes[rope].size();
     const int64_t cycles = int64_t{kCyclesPerStoredElement} * qkv.num_cols;
     pool_.ForEach(qkv.num_rows, cycles, [&](int row) {
+      const float* turns = TurnsOf(rope, row);
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        kernels_.rotate(TurnsOf(row), num_frequencies_, qkv.row(row) + head * spec_.head_dim);
+        kernels_.rotate(turns, half, qkv.row(row) + head * spec_.head_dim);
       }
       const Token& token = plan_.tokens()[row];
       store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
@@ -90,17 +92,20 @@ class CpuAttention final : public Attention {
     }
   }
 
-  float* TurnsOf(int row) const { return turns_.data() + int64_t{2} * num_frequencies_ * row; }
+  float* TurnsOf(int rope, int row) const {
+    return turns_[rope].data() + int64_t{2} * spec_.ropes[rope].size() * row;
+  }
 
-  void PlanRope(std::span<const int32_t> positions) {
-    const int num_rows = static_cast<int>(plan_.tokens().size());
-    turns_.Reserve(int64_t{2} * num_frequencies_ * num_rows);
-    pool_.ForEach(num_rows, int64_t{kCyclesPerTurn} * num_frequencies_, [&](int row) {
-      float* turns = TurnsOf(row);
-      for (int i = 0; i < num_frequencies_; ++i) {
-        const double angle = spec_.RopeAngle(positions[row], i);
-        turns[i] = static_cast<float>(std::cos(angle) * spec_.rope_magnitude);
-        turns[i + num_frequencies_] = static_cast<float>(std::sin(angle) * spec_.rope_magnitude);
+  void PlanRope(int index, std::span<const int32_t> positions) {
+    const RopeSpec& rope = spec_.ropes[index];
+    const int num_rows = static_cast<int>(plan_.tokens().size()), half = rope.size();
+    turns_[index].Reserve(int64_t{2} * half * num_rows);
+    pool_.ForEach(num_rows, int64_t{kCyclesPerTurn} * half, [&](int row) {
+      float* turns = TurnsOf(index, row);
+      for (int i = 0; i < half; ++i) {
+        const double angle = rope.Angle(positions[row], i);
+        turns[i] = static_cast<float>(std::cos(angle) * rope.magnitude);
+        turns[i + half] = static_cast<float>(std::sin(angle) * rope.magnitude);
       }
     });
   }
@@ -151,6 +156,7 @@ class CpuAttention final : public Attention {
         .head_dim = spec_.head_dim,
         .padded_dim = padded_dim_,
         .score_scale = spec_.score_scale,
+        .score_cap = spec_.score_cap,
         .dtype = store_->geometry().dtype,
         .blocks = workspace.blocks.Finish(),
         .packed_queries = workspace.packed_queries.data(),
@@ -161,14 +167,13 @@ class CpuAttention final : public Attention {
 
   const AttentionSpec spec_;
   const int padded_dim_;
-  const int num_frequencies_;
   const KernelTable& kernels_;
   ThreadPool& pool_;
   std::vector<Workspace> workspaces_;  // one for each thread
 
   AttentionPlan plan_;
   CpuKvStore* store_ = nullptr;
-  Scratch<float> turns_;  // [row][cosines, sines][num_frequencies_]
+  std::vector<Scratch<float>> turns_;  // [rope][row][cosines, sines][frequency]
 };
 
 }  // namespace

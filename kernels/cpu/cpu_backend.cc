@@ -81,7 +81,7 @@ class CpuBackend final : public Backend {
   void Normalize(const Norm& norm, Rows x, Rows out) override {
     pool_.ForEach(x.num_rows, x.num_cols, [&](int row) {
       for (int col = 0; col < x.num_cols; col += norm.size) {
-        kernels_.normalize(norm, x.row(row) + col, out.row(row) + col);
+        kernels_.normalize(norm.At(col), x.row(row) + col, out.row(row) + col);
       }
     });
   }
@@ -100,6 +100,17 @@ class CpuBackend final : public Backend {
       const float* factors = multiplier.data != nullptr ? multiplier.row(row) : nullptr;
       kernels_.activate(activation, x.row(row), factors, x.num_cols);
     });
+  }
+
+  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
+    pool_.ForEach(x.num_rows, x.num_cols, [&](int row) {
+      kernels_.scale(factor, x.row(row), mode, out.row(row), x.num_cols);
+    });
+  }
+
+  void SoftCap(float cap, Rows x) override {
+    pool_.ForEach(x.num_rows, x.num_cols,
+                  [&](int row) { kernels_.soft_cap(cap, x.row(row), x.num_cols); });
   }
 
  private:

@@ -76,6 +76,7 @@ struct AttentionTask {
   int head_dim;
   int padded_dim;  // head_dim, rounded up to whole vectors
   float score_scale;
+  float score_cap;  // or 0
   DType dtype;
   // The chunks of each segment in turn as key blocks [head_dim][kBlockSlots], then again as value
   // blocks [kBlockSlots][padded_dim], and one more chunk that is only prefetched. An int8 block
@@ -104,6 +105,8 @@ struct KernelTable {
   void (*normalize)(const Norm& norm, const float* x, float* out);
   // `multiplier` may be null.
   void (*activate)(Activation activation, float* x, const float* multiplier, int count);
+  void (*scale)(float factor, const float* x, WriteMode mode, float* out, int count);
+  void (*soft_cap)(float cap, float* x, int count);
   // Turns head[i] and head[i + half] by the cosine turns[i] and the sine turns[i + half].
   void (*rotate)(const float* turns, int half, float* head);
 

@@ -67,6 +67,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
       if (q >= num_queries) continue;
       float score = 0;
       for (int d = 0; d < dim; ++d) score += queries[q * dim + d] * slots[Lane() * (dim + 1) + d];
+      if (view.score_cap > 0)
+        score = SoftCapped(score, view.score_cap * std::numbers::log2e_v<float>);
       weights[q * kTileSlots + Lane()] =
           running[i].Add(stretch.first + Lane() < stretch.end ? score : -INFINITY);
     }

@@ -14,6 +14,32 @@ namespace {
 constexpr int kBlocksPerProcessor = 4;
 constexpr int kMaxSplits = 32;
 
+// One RoPE on the device, with its turns for the rows of the latest plan.
+class DeviceRope {
+ public:
+  DeviceRope(const RopeSpec& rope, const Stream& stream, Uploader& uploader)
+      : frequencies_(stream),
+        turns_(stream),
+        view_(RopeView::Of(rope, uploader.Send<float>(rope.frequencies, frequencies_))) {}
+
+  void Reserve(int64_t num_rows) { turns_.Fix<float>(2 * num_rows * view_.num_frequencies); }
+
+  void Plan(const RowPlace* rows, int num_rows, const Stream& stream) {
+    planned_turns_ = turns_.Get<float>(int64_t{2} * num_rows * view_.num_frequencies);
+    LaunchRopeTurns(view_, rows, num_rows, planned_turns_, stream);
+  }
+
+  void RotateAndStore(const AttentionView& view, const Stream& stream) const {
+    LaunchRotateAndStore(view, planned_turns_, view_.num_frequencies, stream);
+  }
+
+ private:
+  Scratch frequencies_;
+  Scratch turns_;
+  const RopeView view_;
+  float* planned_turns_ = nullptr;
+};
+
 // What the kernels are given depends on the numbers of rows alone. All else is in lists on the
 // device, so a recorded step follows whatever plan came last.
 class CudaAttention final : public Attention {
@@ -22,7 +48,9 @@ class CudaAttention final : public Attention {
       : spec_(std::move(spec)),
         stream_(stream),
         uploader_(uploader),
-        num_wanted_blocks_(kBlocksPerProcessor * num_processors) {}
+        num_wanted_blocks_(kBlocksPerProcessor * num_processors) {
+    for (const RopeSpec& rope : spec_.ropes) ropes_.emplace_back(rope, stream, uploader);
+  }
 
   void Reserve(const PassLimits& limits) override {
     const int64_t num_rows = limits.num_rows;
@@ -32,7 +60,7 @@ class CudaAttention final : public Attention {
     device_tiles_.Fix<QueryTile>(limits.num_sequences + num_rows * group_size() / kTileQueries);
     partials_.Fix<float>(
         PartialsFor(std::max<int64_t>(num_rows, num_wanted_blocks_ / spec_.num_kv_heads)));
-    turns_.Fix<float>(2 * num_rows * rope_.num_frequencies);
+    for (DeviceRope& rope : ropes_) rope.Reserve(num_rows);
   }
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
@@ -43,7 +71,8 @@ class CudaAttention final : public Attention {
     view_ = {.pages = uploader_.Send(batch.kv_indices, device_pages_),
              .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
              .num_heads = spec_.num_heads,
-             .score_scale = spec_.score_scale};
+             .score_scale = spec_.score_scale,
+             .score_cap = spec_.score_cap};
     planned_tiles_ = uploader_.Send<QueryTile>(tiles_, device_tiles_);
 
     // Sequences are cut only as far as it takes to fill the device.
@@ -52,14 +81,13 @@ class CudaAttention final : public Attention {
         num_wanted_blocks_ / std::max(1, num_singles * spec_.num_kv_heads), 1, kMaxSplits);
     planned_singles_ = {uploader_.Send<int32_t>(singles_, device_singles_), num_singles, num_splits,
                         partials_.Get<float>(PartialsFor(int64_t{num_singles} * num_splits))};
-    planned_turns_ = turns_.Get<float>(int64_t{2} * num_rows * rope_.num_frequencies);
-    LaunchRopeTurns(rope_, view_.rows, num_rows, planned_turns_, stream_);
+    for (DeviceRope& rope : ropes_) rope.Plan(view_.rows, num_rows, stream_);
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
     view_.kv = store_->Layer(layer);
     view_.queries = qkv;
-    LaunchRotateAndStore(view_, planned_turns_, rope_.num_frequencies, stream_);
+    ropes_[spec_.RopeIndexOf(layer)].RotateAndStore(view_, stream_);
     if (!stream_.is_recording()) stored_[layer].Record(stream_);
   }
 
@@ -109,9 +137,7 @@ class CudaAttention final : public Attention {
   const Stream& stream_;
   Uploader& uploader_;
   const int num_wanted_blocks_;
-  Scratch frequencies_{stream_};
-  const RopeView rope_ =
-      RopeView::Of(spec_, uploader_.Send<float>(spec_.rope_frequencies, frequencies_));
+  std::deque<DeviceRope> ropes_;
 
   std::vector<RowPlace> rows_;
   std::vector<int32_t> singles_;
@@ -122,13 +148,11 @@ class CudaAttention final : public Attention {
   Scratch device_singles_{stream_};
   Scratch device_tiles_{stream_};
   Scratch partials_{stream_};
-  Scratch turns_{stream_};
 
   CudaKvStore* store_ = nullptr;
   AttentionView view_;
   const QueryTile* planned_tiles_ = nullptr;
   SingleRows planned_singles_;
-  float* planned_turns_ = nullptr;
 };
 
 }  // namespace

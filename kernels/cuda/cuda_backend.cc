@@ -117,6 +117,12 @@ class CudaBackend final : public Backend, private Accelerator {
     LaunchActivate(activation, x, multiplier, TypedRows::Of(x), stream_);
   }
 
+  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
+    LaunchScale(factor, x, mode, out, stream_);
+  }
+
+  void SoftCap(float cap, Rows x) override { LaunchSoftCap(cap, x, stream_); }
+
   void NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,
                           Rows out) override {
     if (norm.size != x.num_cols) return Backend::NormalizeAndMatMul(norm, x, scratch, linear, out);

@@ -166,11 +166,12 @@ void CudaKvStore::CopyPage(PageId from, PageId to) {
 
 void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   const std::vector<SlotEdit> slots = SlotEditsOf(rewrite);
-  const std::span<const float> frequencies = rewrite.attention.rope_frequencies;
+  const AttentionSpec& attention = rewrite.attention;
   const int count = std::ssize(slots);
   const int64_t block_bytes = SlotBlock::Room(geometry_, geometry_.dtype, count);
-  const auto list_bytes = std::span(slots).size_bytes() + frequencies.size_bytes() +
-                          rewrite.old_pages.size_bytes() + rewrite.new_pages.size_bytes();
+  size_t list_bytes = std::span(slots).size_bytes() + rewrite.old_pages.size_bytes() +
+                      rewrite.new_pages.size_bytes();
+  for (const RopeSpec& rope : attention.ropes) list_bytes += rope.size() * sizeof(float);
   if (block_bytes + static_cast<int64_t>(list_bytes) > edit_scratch_.size_bytes())
     return KvStore::Rewrite(rewrite);
 
@@ -182,11 +183,16 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   EditView edit{.old_pages = send(rewrite.old_pages),
                 .new_pages = send(rewrite.new_pages),
                 .slots = send(std::span(slots)),
-                .block = SlotBlock::At(edit_scratch_.data(), geometry_, geometry_.dtype, count),
-                .rope = RopeView::Of(rewrite.attention, send(frequencies))};
+                .block = SlotBlock::At(edit_scratch_.data(), geometry_, geometry_.dtype, count)};
+  std::vector<RopeView> ropes;
+  ropes.reserve(attention.ropes.size());
+  for (const RopeSpec& rope : attention.ropes) {
+    ropes.push_back(RopeView::Of(rope, send(std::span(rope.frequencies))));
+  }
   HoldUp(compute_);
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
     edit.layer = Layer(layer);
+    edit.rope = ropes[attention.RopeIndexOf(layer)];
     LaunchEdit(edit, compute_);
   }
   edited_.Record(compute_);

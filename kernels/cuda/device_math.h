@@ -33,6 +33,10 @@ __device__ inline int Warp() { return Thread() / kWarpSize; }
 
 __device__ inline bool IsFinite(float value) { return fabsf(value) < INFINITY; }
 
+__device__ inline float SoftCapped(float value, float cap) {
+  return cap * tanhf(value * (1 / cap));
+}
+
 // Over each `num_lanes` neighbouring lanes; each gets the result.
 template <typename T, typename Combine>
 __device__ T WarpReduce(T value, Combine combine, int num_lanes = kWarpSize) {

@@ -24,6 +24,8 @@ struct TypedRows {
 void LaunchNormalize(const Norm& norm, Rows x, const TypedRows& out, const Stream& stream);
 void LaunchActivate(Activation activation, Rows x, Rows multiplier, const TypedRows& out,
                     const Stream& stream);
+void LaunchScale(float factor, Rows x, WriteMode mode, Rows out, const Stream& stream);
+void LaunchSoftCap(float cap, Rows x, const Stream& stream);
 void LaunchNarrow(Rows x, const TypedRows& out, const Stream& stream);
 void LaunchSelectRows(Rows x, const int32_t* indices, Rows out, const Stream& stream);
 // Adds `bias` to each row, or overwrites it with that.
@@ -131,6 +133,7 @@ struct AttentionView {
   const RowPlace* rows = nullptr;
   int num_heads = 0;  // of queries
   float score_scale = 0;
+  float score_cap = 0;
   int window = 0;
   Rows queries;
   Rows out;
@@ -147,12 +150,11 @@ struct RopeView {
   float magnitude = 1;
   int exact_from = 0;
 
-  static RopeView Of(const AttentionSpec& spec, const float* frequencies) {
-    return {frequencies, static_cast<int>(spec.rope_frequencies.size()), spec.rope_magnitude,
-            spec.rope_exact_from};
+  static RopeView Of(const RopeSpec& rope, const float* frequencies) {
+    return {frequencies, rope.size(), rope.magnitude, rope.exact_from};
   }
 
-  // As AttentionSpec::RopeAngle().
+  // As RopeSpec::Angle().
   constexpr double Angle(int position, int i) const {
     if (position >= exact_from) return position * double{frequencies[i]};
     return static_cast<float>(position) * frequencies[i];

@@ -38,8 +38,9 @@ struct NormWork {
 // A block for each group. A thread writes only what it has read, so it may work in place.
 __global__ void Normalize(NormWork work) {
   constexpr int kStep = kThreads * kEight;
-  const Norm& norm = work.norm;
-  const int size = norm.size, first = size * static_cast<int>(blockIdx.y), own = Thread() * kEight;
+  const int size = work.norm.size, first = size * static_cast<int>(blockIdx.y),
+            own = Thread() * kEight;
+  const Norm norm = work.norm.At(first);
   const float* x = RowOf(work.x, Row()) + first;
   float mean = 0;
   const auto centred = [&](int col) {
@@ -90,6 +91,30 @@ __global__ void Activate(ActivationWork work) {
   StoreOwn(result, work.out, work.x.num_cols);
 }
 
+struct ScalingWork {
+  float factor;
+  Rows x;
+  WriteMode mode;
+  Rows out;
+};
+
+__global__ void Scale(ScalingWork work) {
+  const Eight inputs = LoadOwn(work.x, Row());
+  const Eight scaled = EightOf([&](int i) { return work.factor * inputs.at[i]; });
+  StoreOwn(work.mode == WriteMode::kAdd ? scaled + LoadOwn(work.out, Row()) : scaled, work.out,
+           Row());
+}
+
+struct CappingWork {
+  float cap;
+  Rows x;
+};
+
+__global__ void SoftCap(CappingWork work) {
+  const Eight inputs = LoadOwn(work.x, Row());
+  StoreOwn(EightOf([&](int i) { return SoftCapped(inputs.at[i], work.cap); }), work.x, Row());
+}
+
 struct NarrowingWork {
   Rows x;
   TypedRows out;
@@ -133,6 +158,14 @@ void LaunchActivate(Activation activation, Rows x, Rows multiplier, const TypedR
                     const Stream& stream) {
   Launch(Activate, OverElements(x.num_rows, x.num_cols + out.num_padding), stream,
          {activation, x, multiplier, out});
+}
+
+void LaunchScale(float factor, Rows x, WriteMode mode, Rows out, const Stream& stream) {
+  Launch(Scale, OverElements(x.num_rows, x.num_cols), stream, {factor, x, mode, out});
+}
+
+void LaunchSoftCap(float cap, Rows x, const Stream& stream) {
+  Launch(SoftCap, OverElements(x.num_rows, x.num_cols), stream, {cap, x});
 }
 
 void LaunchNarrow(Rows x, const TypedRows& out, const Stream& stream) {

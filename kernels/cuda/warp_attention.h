@@ -79,6 +79,7 @@ struct WarpAttention {
       shared.Fetch(view.kv, stretch, /*is_value=*/true);
       float scores[kSlots / 8][4] = {};
       Score(shared.queries + first_query, shared.keys + offset, scores);
+      if (view.score_cap > 0) Cap(view.score_cap / view.score_scale, scores);
       uint32_t weights[kSlots / 16][4];
       Weigh<0>(view, stretch.first + offset, scores, weights);
       Weigh<1>(view, stretch.first + offset, scores, weights);
@@ -115,6 +116,13 @@ struct WarpAttention {
         MultiplyAdd<T>(left, {right[2], right[3]}, scores[slot / 8 + 1]);
       }
     }
+  }
+
+  // The scores are not yet scaled, and neither is `cap`.
+  __device__ static void Cap(float cap, float (&scores)[kSlots / 8][4]) {
+    KVRELAY_UNROLL
+    for (int i = 0; i < kSlots / 2; ++i)
+      scores[i / 4][i % 4] = SoftCapped(scores[i / 4][i % 4], cap);
   }
 
   // Turns one query's scores of the slots from `first` on into weights. Two fragments of those are

@@ -125,10 +125,11 @@ class ReferenceAttention final : public Attention {
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
+    const RopeSpec& rope = spec_.ropes[spec_.RopeIndexOf(layer)];
     for (int row = 0; row < qkv.num_rows; ++row) {
       const Token& token = tokens_[row];
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        Rotate(token.position, qkv.row(row) + head * spec_.head_dim);
+        Rotate(rope, token.position, qkv.row(row) + head * spec_.head_dim);
       }
       store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
                       qkv.row(row) + spec_.num_heads * spec_.head_dim);
@@ -160,12 +161,12 @@ class ReferenceAttention final : public Attention {
     int position;
   };
 
-  void Rotate(int position, float* head) const {
-    const size_t half = spec_.rope_frequencies.size();
-    for (size_t i = 0; i < half; ++i) {
-      const double angle = spec_.RopeAngle(position, static_cast<int>(i));
-      const double cosine = std::cos(angle) * spec_.rope_magnitude;
-      const double sine = std::sin(angle) * spec_.rope_magnitude;
+  static void Rotate(const RopeSpec& rope, int position, float* head) {
+    const int half = rope.size();
+    for (int i = 0; i < half; ++i) {
+      const double angle = rope.Angle(position, i);
+      const double cosine = std::cos(angle) * rope.magnitude;
+      const double sine = std::sin(angle) * rope.magnitude;
       const double x = head[i];
       const double y = head[i + half];
       head[i] = static_cast<float>(x * cosine - y * sine);
@@ -179,6 +180,8 @@ class ReferenceAttention final : public Attention {
       double dot = 0;
       for (int d = 0; d < keys.num_cols; ++d) dot += double{query[d]} * keys.row(t)[d];
       weights[t] = dot * spec_.score_scale;
+      if (const double cap = spec_.score_cap; cap > 0)
+        weights[t] = cap * std::tanh(weights[t] / cap);
     }
     const double largest = *std::max_element(weights.begin(), weights.end());
     double total = 0;

@@ -137,7 +137,7 @@ class ReferenceBackend final : public Backend {
   void Normalize(const Norm& norm, Rows x, Rows out) override {
     for (int r = 0; r < x.num_rows; ++r) {
       for (int c = 0; c < x.num_cols; c += norm.size) {
-        NormalizeGroup(norm, x.row(r) + c, out.row(r) + c);
+        NormalizeGroup(norm.At(c), x.row(r) + c, out.row(r) + c);
       }
     }
   }
@@ -162,6 +162,20 @@ class ReferenceBackend final : public Backend {
       for (int c = 0; c < x.num_cols; ++c) {
         const double factor = multiplier.data != nullptr ? multiplier.row(r)[c] : 1;
         x.row(r)[c] = static_cast<float>(Activated(activation, x.row(r)[c]) * factor);
+      }
+    }
+  }
+
+  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
+    for (int r = 0; r < x.num_rows; ++r) {
+      for (int c = 0; c < x.num_cols; ++c) Put(double{factor} * x.row(r)[c], mode, out.row(r)[c]);
+    }
+  }
+
+  void SoftCap(float cap, Rows x) override {
+    for (int r = 0; r < x.num_rows; ++r) {
+      for (float& value : std::span(x.row(r), x.num_cols)) {
+        value = static_cast<float>(cap * std::tanh(double{value} / cap));
       }
     }
   }

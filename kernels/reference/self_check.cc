@@ -32,6 +32,7 @@ class Probe {
     probe.RunQuantizedOps(WeightFormat::kInt4);
     probe.RunRowOps();
     probe.RunSampler();
+    probe.RunScalings();
     return std::move(probe.results_);
   }
 
@@ -106,7 +107,8 @@ class Probe {
     const PagedBatch batch = {positions, qo_indptr, kv_indptr, pages, last_page_len};
 
     const std::unique_ptr<KvStore> store = backend_.CreateKvStore({1, 1, kDim, 16, dtype}, 5);
-    const AttentionSpec spec{kHeads, 1, kDim, 0.5F, Noise(19), 1.25F};
+    AttentionSpec spec{kHeads, 1, kDim, 0.5F, {{Noise(19), 1.25F}}};
+    if (dtype == DType::kBF16) spec.score_cap = 2;
     const std::unique_ptr<Attention> attention = backend_.CreateAttention(spec);
     attention->Plan(batch, *store);
     const Rows qkv = NoiseRows(kRows, (kHeads + 2) * kDim);
@@ -150,6 +152,15 @@ class Probe {
     const Rows selected = NoiseRows(2, kSize);
     backend_.SelectRows(NoiseRows(3, kSize), indices, selected);
     Record("SelectRows", selected);
+  }
+
+  void RunScalings() {
+    constexpr int kSize = 37;
+    const Rows x = NoiseRows(2, kSize);
+    backend_.Scale(3, NoiseRows(2, kSize), WriteMode::kAdd, x);
+    Record("Scale", x);
+    backend_.SoftCap(2, x);
+    Record("SoftCap", x);
   }
 
   void RunSampler() {

@@ -93,9 +93,11 @@ class VisitingBackend final : public Backend {
   }
 
   void Normalize(const Norm& norm, Rows x, Rows out) override {
-    const Visit weight(*device_, norm.weight, norm.size), bias(*device_, norm.bias, norm.size);
+    const int size = norm.per_group ? x.num_cols : norm.size;
+    const Visit weight(*device_, norm.weight, size), bias(*device_, norm.bias, size);
     Run(x, out, [&](Rows input, Rows result) {
-      device_->Normalize({norm.kind, norm.epsilon, norm.size, weight.rows().data, bias.rows().data},
+      device_->Normalize({norm.kind, norm.epsilon, norm.size, weight.rows().data, bias.rows().data,
+                          norm.per_group},
                          input, result);
     });
   }
@@ -110,6 +112,14 @@ class VisitingBackend final : public Backend {
   void Activate(Activation activation, Rows x, Rows multiplier) override {
     Run(multiplier, x,
         [&](Rows factors, Rows result) { device_->Activate(activation, result, factors); });
+  }
+
+  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
+    Run(x, out, [&](Rows input, Rows result) { device_->Scale(factor, input, mode, result); });
+  }
+
+  void SoftCap(float cap, Rows x) override {
+    Run(x, x, [&](Rows, Rows result) { device_->SoftCap(cap, result); });
   }
 
   void NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,

@@ -91,8 +91,7 @@ class SlotModel final : public Model {
       .num_layers = kSlotLayers,
       .num_kv_heads = 1,
       .head_dim = 4,
-      .attention =
-          {1, 1, 4, 1, {kSlotFrequencies[0], kSlotFrequencies[1]}, /*rope_magnitude=*/1.5F},
+      .attention = {1, 1, 4, 1, {{{kSlotFrequencies[0], kSlotFrequencies[1]}, /*magnitude=*/1.5F}}},
       .fingerprint = {.architecture = "slots"}};
   std::vector<float> logits_;
 };

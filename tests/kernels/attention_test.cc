@@ -21,11 +21,18 @@ struct Shape {
   int head_dim;
   DType dtype = DType::kF16;
   int window = 0;
+  float score_cap = 0;
 
   int query_cols() const { return num_heads * head_dim; }
   int kv_cols() const { return num_kv_heads * head_dim; }
   int qkv_cols() const { return query_cols() + 2 * kv_cols(); }
-  AttentionSpec Spec() const { return {num_heads, num_kv_heads, head_dim, 0.7F}; }
+  AttentionSpec Spec() const {
+    return {.num_heads = num_heads,
+            .num_kv_heads = num_kv_heads,
+            .head_dim = head_dim,
+            .score_scale = 0.7F,
+            .score_cap = score_cap};
+  }
 };
 
 // The host layout of kv_store.h, for consecutive heads.
@@ -148,7 +155,7 @@ std::vector<double> Attended(const Shape& shape, const std::vector<float>& qkv) 
   const std::vector<float> cached = RoundedKv(qkv, shape.dtype, shape.head_dim);
   const int cols = shape.qkv_cols();
   const int dim = shape.head_dim;
-  const double scale = shape.Spec().score_scale;
+  const double scale = shape.Spec().score_scale, cap = shape.score_cap;
   std::vector<double> out;
   for (int token = 0; token < std::ssize(qkv) / cols; ++token) {
     const int first = shape.window > 0 ? std::max(0, token + 1 - shape.window) : 0;
@@ -163,7 +170,8 @@ std::vector<double> Attended(const Shape& shape, const std::vector<float>& qkv) 
         const float* value = key + shape.kv_cols();
         double score = 0;
         for (int d = 0; d < dim; ++d) score += double{query[d]} * key[d];
-        const double weight = std::exp(score * scale);
+        const double weight =
+            std::exp(cap > 0 ? cap * std::tanh(score * scale / cap) : score * scale);
         total += weight;
         for (int d = 0; d < dim; ++d) sums[d] += weight * value[d];
       }
@@ -203,6 +211,20 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
   }
 }
 
+TEST_P(AttentionTest, ScoresAreCappedAfterScalingAndBeforeMasking) {
+  for (const DType dtype : kKvDTypes) {
+    for (const Shape& shape : {Shape{4, 2, 64, dtype, 0, 1.5F}, Shape{2, 1, 10, dtype, 19, 0.5F}}) {
+      const std::vector<float> sequence = Noise(71 * shape.qkv_cols());
+      Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
+      cache.Step({{0, 70}});
+      cache.Step({{0, 1}});
+      const double tolerance = is_gpu() && dtype != DType::kF32 ? 0.01 : 1e-5;
+      EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), tolerance))
+          << "head_dim " << shape.head_dim << ", " << NameOf(dtype);
+    }
+  }
+}
+
 TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
   const Shape shape = {2, 1, 16, DType::kF32};
   const std::vector<float> sequence = Noise(70 * shape.qkv_cols(), 9);
@@ -213,12 +235,13 @@ TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
 
 TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
   const std::unique_ptr<Backend> threaded = CreateBackend(3);
-  for (const Shape& shape : {Shape{6, 2, 32, DType::kF16}, Shape{2, 2, 64, DType::kBF16, 70},
-                             Shape{5, 1, 10, DType::kF32, 3}, Shape{3, 1, 32, DType::kInt8},
-                             Shape{4, 2, 10, DType::kInt8, 21}}) {
+  for (const Shape& shape :
+       {Shape{6, 2, 32, DType::kF16}, Shape{2, 2, 64, DType::kBF16, 70},
+        Shape{5, 1, 10, DType::kF32, 3}, Shape{3, 1, 32, DType::kInt8},
+        Shape{4, 2, 10, DType::kInt8, 21}, Shape{2, 1, 16, DType::kF16, 37, 2}}) {
     constexpr int kLength = 150;
     AttentionSpec spec = shape.Spec();
-    spec.rope_frequencies = Noise(shape.head_dim / 2);
+    spec.ropes = {{Noise(shape.head_dim / 2)}};
     const std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
     const std::vector<float> other = Noise(kLength * shape.qkv_cols());
     Cache decoded(*backend_, shape, spec, 16, {sequence});
@@ -258,7 +281,7 @@ TEST_P(AttentionTest, ANanReachesExactlyTheRowsThatSeeIt) {
   }
 }
 
-TEST_P(AttentionTest, RopeTurnsQueriesAndKeysByPositionAndStoresThemBySlot) {
+TEST_P(AttentionTest, TheLayersRopeTurnsQueriesAndKeysByPositionAndStoresThemBySlot) {
   const Shape shape = {2, 1, 46};
   const int32_t positions[] = {0, 100'003};
   const int32_t qo_indptr[] = {0, 2};
@@ -267,15 +290,16 @@ TEST_P(AttentionTest, RopeTurnsQueriesAndKeysByPositionAndStoresThemBySlot) {
   const PagedBatch batch = {positions, qo_indptr, /*kv_indptr=*/qo_indptr, pages, last_page_len};
   for (const int half : {0, 5, 16, 23}) {
     AttentionSpec spec = shape.Spec();
-    spec.rope_frequencies = Noise(half);
-    spec.rope_magnitude = 1.5F;
+    const std::vector<float> frequencies = Noise(half);
+    spec.ropes = {{Noise(7), 3}, {frequencies, 1.5F}};
+    spec.layer_ropes = {0, 1};
     const std::vector<float> before = Noise(2 * shape.qkv_cols());
     std::vector<double> expected(before.begin(), before.end());
     for (int row = 0; row < 2; ++row) {
       for (int head = 0; head < 3; ++head) {
         for (int i = 0; i < half; ++i) {
           const int at = row * shape.qkv_cols() + head * shape.head_dim + i;
-          const double angle = static_cast<float>(positions[row]) * spec.rope_frequencies[i];
+          const double angle = static_cast<float>(positions[row]) * frequencies[i];
           expected[at] = 1.5 * (before[at] * std::cos(angle) - before[at + half] * std::sin(angle));
           expected[at + half] =
               1.5 * (before[at] * std::sin(angle) + before[at + half] * std::cos(angle));
@@ -371,7 +395,8 @@ TEST_P(KvStoreTest, Int8KeepsExtremesFiniteAndMakesAHeadWithANanOrAnInfinityNan)
 TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
   constexpr int kHeads = 5, kDim = 22, kHalf = 9, kCols = kHeads * kDim, kSlots = 12;
   const PageId pages[] = {2, 0, 1};
-  const AttentionSpec spec{kHeads, kHeads, kDim, 1, Noise(kHalf), 1, /*rope_exact_from=*/1000};
+  const RopeSpec rope{Noise(kHalf), 1, /*exact_from=*/1000};
+  const AttentionSpec spec{kHeads, kHeads, kDim, 1, {{Noise(4)}, rope}, /*layer_ropes=*/{0, 1}};
   // Slot 0 is given. Slots 1 to 6 come from 3 to 8, and 7 and 8 from 1 and 2, unturned.
   const SlotMove moves[] = {{3, 1, 6, true}, {1, 7, 2, false}};
   const KeyTurn turns[] = {{0, 5}, {3, 1}, {4, 2}, {5, 3}, {6, 2'000'000'000}, {7, 999}, {8, 1000}};
@@ -391,8 +416,8 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
       const float* source = &before[i + (sources[slot] - slot) * kCols];
       expected.push_back(*source);
       if (i / kCols >= std::ssize(turns) || d >= 2 * kHalf) continue;
-      const double angle = spec.RopeAngle(turns[slot].to_position, d % kHalf) -
-                           spec.RopeAngle(turns[slot].from_position, d % kHalf);
+      const double angle = rope.Angle(turns[slot].to_position, d % kHalf) -
+                           rope.Angle(turns[slot].from_position, d % kHalf);
       expected.back() = *source * std::cos(angle) +
                         (d < kHalf ? -source[kHalf] : source[-kHalf]) * std::sin(angle);
     }

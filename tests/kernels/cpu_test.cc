@@ -83,6 +83,16 @@ TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
     Best().activate(Activation::kSilu, x, multiplier, count);
   };
   ExpectPassedOver(table, "Activate");
+
+  table = Best();
+  table.scale = [](float factor, const float* x, WriteMode, float* out, int count) {
+    Best().scale(factor, x, WriteMode::kOverwrite, out, count);
+  };
+  ExpectPassedOver(table, "Scale");
+
+  table = Best();
+  table.soft_cap = [](float, float*, int) {};
+  ExpectPassedOver(table, "SoftCap");
 }
 
 TEST(CeilingsTest, TheLoopsDoAllTheWorkThatIsCounted) {

@@ -200,6 +200,58 @@ TEST_P(RowOpsTest, NormsMatchDoublesInGroupsAndInPlace) {
   }
 }
 
+TEST_P(RowOpsTest, EachGroupCanHaveANormOfItsOwn) {
+  constexpr int kGroups = 3, kSize = 11;
+  const std::vector<float> weight = Noise(kGroups * kSize), bias = Noise(kGroups * kSize);
+  const std::vector<float> values = Noise(2 * kGroups * kSize);
+  std::vector<double> expected;
+  for (int first = 0; first < std::ssize(values); first += kSize) {
+    const int col = first % (kGroups * kSize);
+    const std::vector<float> group(values.begin() + first, values.begin() + first + kSize);
+    for (const double value :
+         Normalized({NormKind::kLayer, 0.01F, kSize, &weight[col], &bias[col]}, group)) {
+      expected.push_back(value);
+    }
+  }
+  Grid x(2, kGroups * kSize, values);
+  backend_->Normalize(
+      {NormKind::kLayer, 0.01F, kSize, weight.data(), bias.data(), /*per_group=*/true}, x.rows(),
+      x.rows());
+  EXPECT_TRUE(Near(x.Values(), expected, 2e-6));
+}
+
+TEST_P(RowOpsTest, ScaledRowsReplaceThemselvesOrAddToOthers) {
+  for (const int size : {1, 7, 16, 37, 2051}) {
+    const std::vector<float> values = Noise(2 * size), old = Noise(2 * size);
+    std::vector<double> scaled, added;
+    for (int i = 0; i < 2 * size; ++i) {
+      scaled.push_back(-1.75 * values[i]);
+      added.push_back(scaled[i] + old[i]);
+    }
+    Grid x(2, size, values), out(2, size, old);
+    backend_->Scale(-1.75F, x.rows(), WriteMode::kAdd, out.rows());
+    EXPECT_TRUE(Near(out.Values(), added, 2e-7)) << size;
+    backend_->Scale(-1.75F, x.rows(), WriteMode::kOverwrite, x.rows());
+    EXPECT_TRUE(Near(x.Values(), scaled, 2e-7)) << size;
+  }
+}
+
+TEST_P(RowOpsTest, SoftCapsMatchDoublesFromTinyToHugeInputsAndKeepANan) {
+  constexpr int kCols = 2051;
+  for (const float magnitude : {1e-3F, 3.0F, 20.0F, 200.0F, 1e30F}) {
+    const std::vector<float> values = Noise(2 * kCols, magnitude);
+    std::vector<double> expected(values.begin(), values.end());
+    for (double& value : expected) value = 30 * std::tanh(value / 30);
+    Grid x(2, kCols, values);
+    backend_->SoftCap(30, x.rows());
+    EXPECT_TRUE(Near(x.Values(), expected, 1e-6)) << magnitude;
+  }
+  Grid odd(1, 2, std::vector<float>{kNan, -INFINITY});
+  backend_->SoftCap(30, odd.rows());
+  EXPECT_TRUE(std::isnan(odd.Values()[0]));
+  EXPECT_EQ(odd.Values()[1], -30);
+}
+
 double Activated(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));

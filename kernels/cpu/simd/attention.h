@@ -242,7 +242,15 @@ class SegmentPass {
                      Packed(tile.queries), task_.head_dim);
   }
 
-  // Also overwrites the scores of unseen slots that share a vector with seen ones.
+  // Out of line, so that models without a cap pay nothing for it.
+  HWY_NOINLINE static void CapScores(float cap, float* scores, Range slots) {
+    for (int slot = slots.begin; slot < slots.end; slot += kLanes) {
+      Store(SoftCapped(Load(scores + slot), cap), scores + slot);
+    }
+  }
+
+  // Finishes the scores first, and overwrites those of unseen slots that share a vector with seen
+  // ones.
   void TrackMaximum(int chunk, int q) {
     const Range seen = Seen(chunk, q);
     if (seen.empty()) return;
@@ -253,6 +261,7 @@ class SegmentPass {
         Store(hn::Mul(Load(scores + slot), Scales(chunk, slot, task_.head_dim)), scores + slot);
       }
     }
+    if (HWY_UNLIKELY(task_.score_cap > 0)) CapScores(task_.score_cap, scores, {begin, seen.end});
     if (seen.size() < kChunkSlots) {
       std::fill(scores + begin, scores + seen.begin, kMinusInfinity);
       std::fill(scores + seen.end, scores + RoundUp(seen.end, kLanes), kMinusInfinity);

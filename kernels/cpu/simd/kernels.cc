@@ -29,6 +29,8 @@ constexpr KernelTable MakeTable(const char* name, const KernelTable* with_dot) {
       .attend = simd::Attend,
       .normalize = simd::Normalize,
       .activate = simd::Activate,
+      .scale = simd::Scale,
+      .soft_cap = simd::SoftCap,
       .rotate = simd::Rotate,
       .flops_per_round = 2 * simd::kLanes * simd::kNumChains,
       .spin_multiply_adds = simd::SpinMultiplyAdds,

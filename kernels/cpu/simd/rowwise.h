@@ -1,4 +1,4 @@
-// The ops that work within one row: norms, activations and RoPE.
+// The ops that work within one row: norms, activations, scalings and RoPE.
 #pragma once
 
 #include <cmath>
@@ -52,6 +52,22 @@ inline void Activate(Activation activation, float* x, const float* multiplier, i
     Vec result = hn::Mul(input, Sigmoid(GateOf(activation, input)));
     if (multiplier != nullptr) result = hn::Mul(result, LoadUpTo(multiplier + i, count - i));
     StoreUpTo(result, x + i, count - i);
+  }
+}
+
+inline void Scale(float factor, const float* x, WriteMode mode, float* out, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec input = LoadUpTo(x + i, count - i);
+    const Vec result = mode == WriteMode::kAdd
+                           ? hn::MulAdd(input, Splat(factor), LoadUpTo(out + i, count - i))
+                           : hn::Mul(input, Splat(factor));
+    StoreUpTo(result, out + i, count - i);
+  }
+}
+
+inline void SoftCap(float cap, float* x, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    StoreUpTo(SoftCapped(LoadUpTo(x + i, count - i), cap), x + i, count - i);
   }
 }
 

@@ -100,6 +100,20 @@ HWY_INLINE Vec ExpOfNonPositive(Vec x) {
   return hn::IfThenZeroElse(hn::Lt(x, Splat(-64)), hn::Mul(series, two_to_n));
 }
 
+// cap * tanh(x / cap), within 1e-6 of its value. NaN stays NaN.
+HWY_INLINE Vec SoftCapped(Vec x, float cap) {
+  const Vec u = hn::Mul(hn::Abs(x), Splat(1 / cap));
+  const Vec one = Splat(1);
+  const Vec e = ExpOfNonPositive(hn::Mul(u, Splat(-2)));
+  const Vec far = hn::Div(hn::Mul(hn::Sub(one, e), Splat(cap)), hn::Add(one, e));
+  // Near zero, 1 - e cancels. There it takes Taylor's series of tanh(u) / u, to u^8.
+  const Vec u2 = hn::Mul(u, u);
+  Vec series = hn::MulAdd(u2, Splat(62.0F / 2835), Splat(-17.0F / 315));
+  series = hn::MulAdd(u2, hn::MulAdd(u2, series, Splat(2.0F / 15)), Splat(-1.0F / 3));
+  const Vec near = hn::Mul(x, hn::MulAdd(u2, series, one));
+  return hn::IfThenElse(hn::Lt(u, Splat(0.3F)), near, hn::CopySign(far, x));
+}
+
 // kRows by kVectors running sums, held in registers. Each lane is one output and takes one
 // multiply-add for each step, so the shape of a tile cannot change a bit.
 template <int kRows, int kVectors>

@@ -59,7 +59,7 @@ TEST_P(TransformersTest, EveryCpuTargetAgreesInChunksOfAnySize) {
 TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
   FaultyBackend backend;
   backend.corrupt_spec = [](AttentionSpec& spec) {
-    for (float& frequency : spec.rope_frequencies) frequency *= 1.001f;
+    for (float& frequency : spec.ropes[0].frequencies) frequency *= 1.001f;
   };
   for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn"}) {
     EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;

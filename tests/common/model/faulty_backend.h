@@ -59,6 +59,10 @@ class FaultyBackend final : public Backend {
   void Activate(Activation activation, Rows x, Rows multiplier) override {
     inner_->Activate(activation, x, multiplier);
   }
+  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
+    inner_->Scale(factor, x, mode, out);
+  }
+  void SoftCap(float cap, Rows x) override { inner_->SoftCap(cap, x); }
 
  private:
   class FaultyAttention final : public Attention {
