@@ -9,6 +9,7 @@ import itertools
 import json
 import random
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -364,6 +365,43 @@ def load_reference(variant: Variant, file: Json, config: Json) -> Any:
         return AutoTokenizer.from_pretrained(folder)
 
 
+def vocab_and_merges_variants(file: Json) -> Iterator[tuple[str, Json]]:
+    """The files that go beside vocab.json and merges.txt."""
+    size = len(file["model"]["vocab"])
+    gpt2 = {"tokenizer_class": "GPT2Tokenizer"}
+    yield "gpt2", {"config.json": {"model_type": "gpt2"}}
+    yield "phi", {"config.json": {"model_type": "phi"}}
+    yield "class_in_config", {"config.json": {"model_type": "llama", **gpt2}}
+    configs: dict[str, Json] = {
+        "prefix_space": {"add_prefix_space": True},
+        "framed": {"add_bos_token": True, "add_eos_token": True, "bos_token": "<s>"},
+        "no_roles": {"add_bos_token": True, "bos_token": None, "eos_token": None},
+        "codegen": {"tokenizer_class": "CodeGenTokenizer", "add_bos_token": True},
+    }
+    for name, config in configs.items():
+        yield name, {"tokenizer_config.json": gpt2 | config}
+    added = {"added_tokens.json": {"<pad>": size + 1, "  ": size, "<L>": size + 2, "<R>": size + 3}}
+    roles = {"pad_token": "<pad>", "eos_token": {"content": "<L>"}}
+    yield "added", added | {"tokenizer_config.json": gpt2, "special_tokens_map.json": roles}
+    extras = {"additional_special_tokens": ["<R>"]}
+    yield "extras", added | {"tokenizer_config.json": gpt2 | extras}
+    table = {"added_tokens_decoder": {str(size): {"content": "cat", "single_word": True}}}
+    yield "table", added | {"tokenizer_config.json": gpt2 | table}
+
+
+def write_vocab_and_merges(folder: Path, file: Json, texts: list[str]) -> None:
+    folder.mkdir(exist_ok=True)
+    Tokenizer.from_str(to_json(file)).model.save(str(folder))
+    with (folder / "variants.jsonl").open("w", encoding="utf-8") as lines:
+        for name, files in vocab_and_merges_variants(file):
+            with tempfile.TemporaryDirectory() as scratch:
+                shutil.copytree(folder, scratch, dirs_exist_ok=True)
+                for file_name, contents in files.items():
+                    Path(scratch, file_name).write_text(to_json(contents), "utf-8")
+                reference = AutoTokenizer.from_pretrained(scratch)
+            lines.write(to_json({"name": name, "files": files} | expectations(reference, texts, 2)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default_out = Path(__file__).resolve().parent.parent / "tests/data/tokenizers"
@@ -388,6 +426,7 @@ def main() -> None:
         for variant in variants:
             reference = load_reference(variant, *bases[variant.base])
             lines.write(to_json(asdict(variant) | expectations(reference, texts, args.random)))
+    write_vocab_and_merges(args.out / "vocab_and_merges", bases["byte_level"][0], texts)
 
 
 if __name__ == "__main__":

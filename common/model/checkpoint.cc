@@ -3,14 +3,13 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/model/torch/torch_file.h"
+#include "common/model/weights_files.h"
 
 namespace kvrelay {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr char kWeightsName[] = "model.safetensors";
-constexpr char kIndexName[] = "model.safetensors.index.json";
 
 // The names of each shard's tensors, by the shard's file name.
 using Index = std::map<std::string, std::vector<std::string>>;
@@ -21,9 +20,14 @@ bool IsPresent(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, error));
 }
 
+bool IsTorchFile(const fs::path& file) {
+  const fs::path extension = file.extension();
+  return extension == ".bin" || extension == ".pt" || extension == ".pth";
+}
+
 absl::Status CheckFormat(const fs::path& file) {
   const fs::path extension = file.extension();
-  for (const char* other : {".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx"}) {
+  for (const char* other : {".gguf", ".h5", ".msgpack", ".onnx"}) {
     if (extension != other) continue;
     return Unimplemented(file.string(), ": weights in ", other,
                          " files are not supported; use the model's safetensors release, or save "
@@ -33,15 +37,20 @@ absl::Status CheckFormat(const fs::path& file) {
 }
 
 absl::Status ExplainMissingWeights(const fs::path& folder) {
-  const std::string missing = Cat(folder.string(), " has no ", kWeightsName, " or ", kIndexName);
+  const std::string missing = Cat(folder.string(), " has no ", kAnyWeightsFile);
   absl::Status other_format;
+  fs::path candidate;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    if (it->path().extension() == ".safetensors") {
-      return Error(absl::StatusCode::kNotFound, missing, "; if ", it->path().filename().string(),
-                   " holds the whole model, name that file instead of the folder");
+    if (it->path().extension() == ".safetensors" ||
+        (candidate.empty() && IsTorchFile(it->path()))) {
+      candidate = it->path().filename();
     }
     other_format.Update(CheckFormat(it->path()));
+  }
+  if (!candidate.empty()) {
+    return Error(absl::StatusCode::kNotFound, missing, "; if ", candidate.string(),
+                 " holds the whole model, name that file instead of the folder");
   }
   return other_format.ok() ? absl::NotFoundError(missing) : other_format;
 }
@@ -68,12 +77,17 @@ absl::StatusOr<Index> ReadIndex(const fs::path& path) {
 absl::StatusOr<fs::path> FindEntryFile(const fs::path& path) {
   std::error_code error;
   if (!fs::is_directory(path, error)) {
-    const fs::path index_path = path.parent_path() / kIndexName;
-    const absl::StatusOr<Index> index = ReadIndex(index_path);
-    return index.ok() && index->contains(path.filename().string()) ? index_path : path;
+    for (const WeightsFiles& names : kWeightsFiles) {
+      const fs::path index_path = path.parent_path() / names.index;
+      const absl::StatusOr<Index> index = ReadIndex(index_path);
+      if (index.ok() && index->contains(path.filename().string())) return index_path;
+    }
+    return path;
   }
-  if (IsPresent(path / kIndexName)) return path / kIndexName;
-  if (IsPresent(path / kWeightsName)) return path / kWeightsName;
+  for (const WeightsFiles& names : kWeightsFiles) {
+    if (IsPresent(path / names.index)) return path / names.index;
+    if (IsPresent(path / names.single)) return path / names.single;
+  }
   return ExplainMissingWeights(path);
 }
 
@@ -91,20 +105,31 @@ void Checkpoint::ReleasePages() const {
   for (const MappedFile& file : files_) file.ReleasePages();
 }
 
+absl::StatusOr<std::map<std::string, Tensor>> Checkpoint::Parse(const fs::path& path,
+                                                                std::string_view contents) {
+  if (IsTorchFile(path)) {
+    KVRELAY_ASSIGN_OR_RETURN(TorchFile parsed, ParseTorchFile(contents));
+    copies_.splice(copies_.end(), parsed.copies);
+    return std::move(parsed.tensors);
+  }
+  KVRELAY_ASSIGN_OR_RETURN(Safetensors parsed, ParseSafetensors(contents));
+  return std::move(parsed.tensors);
+}
+
 absl::Status Checkpoint::AddFile(const fs::path& path, const std::vector<std::string>& listed) {
   KVRELAY_RETURN_IF_ERROR(CheckFormat(path));
   KVRELAY_ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
-  absl::StatusOr<Safetensors> parsed = ParseSafetensors(file.contents());
+  absl::StatusOr<std::map<std::string, Tensor>> parsed = Parse(path, file.contents());
   if (!parsed.ok()) return Annotate(parsed.status(), path.string());
   for (const std::string& name : listed) {
-    if (!parsed->tensors.contains(name)) {
+    if (!parsed->contains(name)) {
       return InvalidArgument(path.string(), " lacks tensor ", name, ", which the index puts there");
     }
   }
   files_.push_back(std::move(file));
-  tensors_.merge(parsed->tensors);  // leaves behind the names that are taken
-  if (!parsed->tensors.empty()) {
-    return InvalidArgument("tensor ", parsed->tensors.begin()->first, " is in ", path.string(),
+  tensors_.merge(*parsed);  // leaves behind the names that are taken
+  if (!parsed->empty()) {
+    return InvalidArgument("tensor ", parsed->begin()->first, " is in ", path.string(),
                            " and in another shard; the files come from different checkpoints");
   }
   return absl::OkStatus();
@@ -113,8 +138,11 @@ absl::Status Checkpoint::AddFile(const fs::path& path, const std::vector<std::st
 absl::Status Checkpoint::AddShards(const fs::path& index_path) {
   KVRELAY_ASSIGN_OR_RETURN(const Index index, ReadIndex(index_path));
   const fs::path folder = index_path.parent_path();
-  if (!index.contains(kWeightsName) && IsPresent(folder / kWeightsName)) {
-    LogWarning("ignoring ", kWeightsName, ", which ", index_path.string(), " does not list");
+  for (const WeightsFiles& names : kWeightsFiles) {
+    if (index_path.filename() == names.index && !index.contains(names.single) &&
+        IsPresent(folder / names.single)) {
+      LogWarning("ignoring ", names.single, ", which ", index_path.string(), " does not list");
+    }
   }
   for (const auto& [shard, listed] : index) {
     if (!IsPresent(folder / shard)) {

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <list>
 #include <map>
 #include <string>
 #include <vector>
@@ -12,8 +13,8 @@
 
 namespace kvrelay {
 
-// The tensors of a checkpoint, in one safetensors file or in the shards that an index lists.
-// Owns the mappings that they point into.
+// The tensors of a checkpoint, in one file or in the shards that an index lists, as safetensors or
+// as PyTorch saves them. Owns the memory that they point into.
 class Checkpoint {
  public:
   // `path` is a folder, a weights file or an index. A shard stands for the index that lists it.
@@ -28,8 +29,11 @@ class Checkpoint {
   // The file must hold at least the tensors `listed`.
   absl::Status AddFile(const std::filesystem::path& path, const std::vector<std::string>& listed);
   absl::Status AddShards(const std::filesystem::path& index_path);
+  absl::StatusOr<std::map<std::string, Tensor>> Parse(const std::filesystem::path& path,
+                                                      std::string_view contents);
 
   std::vector<MappedFile> files_;
+  std::list<std::string> copies_;  // of tensors that no file has row by row
   std::map<std::string, Tensor> tensors_;
 };
 

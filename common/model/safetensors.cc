@@ -93,9 +93,7 @@ absl::Status CheckCoverage(const std::map<std::string, Tensor>& tensors, std::st
 }
 
 absl::StatusOr<std::string_view> FindHeader(std::string_view file) {
-  if (file.starts_with("version https://git-lfs")) {
-    return InvalidArgument("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
-  }
+  KVRELAY_RETURN_IF_ERROR(CheckNotLfsPointer(file));
   uint64_t size = 0;
   if (file.size() < sizeof size) return Truncated("it has only ", file.size(), " bytes");
   std::memcpy(&size, file.data(), sizeof size);
@@ -128,6 +126,11 @@ std::optional<DType> Tensor::FloatType() const {
   if (dtype == "F16") return DType::kF16;
   if (dtype == "BF16") return DType::kBF16;
   return std::nullopt;
+}
+
+absl::Status CheckNotLfsPointer(std::string_view file) {
+  if (!file.starts_with("version https://git-lfs")) return absl::OkStatus();
+  return InvalidArgument("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
 }
 
 absl::StatusOr<Safetensors> ParseSafetensors(std::string_view file) {

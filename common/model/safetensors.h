@@ -39,6 +39,9 @@ struct Safetensors {
   std::map<std::string, std::string> metadata;
 };
 
+// A clone without Git LFS has a few lines of text in place of each weights file.
+absl::Status CheckNotLfsPointer(std::string_view file);
+
 // Reads and validates the header of `file`, into which the tensors point. Each tensor has as many
 // bytes as its type and shape need, and together they cover the rest of the file exactly once.
 absl::StatusOr<Safetensors> ParseSafetensors(std::string_view file);

@@ -19,8 +19,8 @@ struct TokenizerParts;
 // it reads. Immutable and thread-safe.
 class Tokenizer {
  public:
-  // Reads tokenizer.json, and tokenizer_config.json and special_tokens_map.json if they are there.
-  // Whatever is malformed or unsupported is refused by name.
+  // Reads tokenizer.json, or else vocab.json and merges.txt, and the configuration files that are
+  // there. Whatever is malformed or unsupported is refused by name.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
 
   ~Tokenizer();

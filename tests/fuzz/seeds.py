@@ -108,6 +108,11 @@ def bodies():
         yield parts({"messages": chat["messages"], "chat_template_kwargs": chat["variables"]})
 
 
+def torch_files():
+    for folder in ("views", "refused"):
+        yield from (path.read_bytes() for path in sorted(DATA.glob(f"torch/{folder}/*.bin")))
+
+
 def traces():
     header = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     for time in ("2023-11-16 18:15:46.25", "01/02/2023 6:15:46 PM", "1700158546250", "0.5"):
@@ -129,6 +134,7 @@ TARGETS = {
     "template": (templates, "common/text/template/*.cc"),
     "text": (lambda: map(parts, TEXTS), "common/text/pipeline/*.cc"),
     "tokenizer": (tokenizers, "common/text/pipeline/*.cc"),
+    "torch_file": (torch_files, "common/model/torch/*.cc"),
     "trace": (traces, "bench/load/t[ri]*.cc"),
 }
 EXTREMES = [2**30, 2**31 - 1, -(2**31), 2**63 - 1, -(2**63), 2**64, 1e308, "null", "[" * 60]

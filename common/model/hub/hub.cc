@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <vector>
 
 #include "common/base/json.h"
 #include "common/base/log.h"
@@ -10,6 +11,7 @@
 #include "common/model/hub/download.h"
 #include "common/model/hub/model_id.h"
 #include "common/model/hub/remote.h"
+#include "common/model/weights_files.h"
 
 namespace kvrelay {
 namespace hub {
@@ -18,26 +20,30 @@ namespace {
 namespace fs = std::filesystem;
 using absl::StatusCode;
 
-constexpr const char* kRequiredFiles[] = {"config.json", "tokenizer.json"};
+constexpr const char* kConfig = "config.json";
+constexpr const char* kTokenizer = "tokenizer.json";
+// What stands in for kTokenizer.
+constexpr const char* kVocab = "vocab.json";
+constexpr const char* kMerges = "merges.txt";
+constexpr const char* kAddedTokens = "added_tokens.json";  // optional
 constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
                                           "special_tokens_map.json", "chat_template.jinja"};
-constexpr const char* kWeights = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
 
 // How long a start waits for the hub when the cache would do.
 constexpr std::chrono::milliseconds kWarmTimeout{5'000};
 
 absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
   KVRELAY_ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
+  const std::string index_name = index_path.filename();
   const Json* weight_map = FindMember(index, "weight_map");
   if (weight_map == nullptr || !weight_map->is_object() || weight_map->empty()) {
-    return InvalidArgument(kIndex, " has no weight_map");
+    return InvalidArgument(index_name, " has no weight_map");
   }
   std::set<std::string> names;
   for (const Json& shard : *weight_map) {
     const auto* name = shard.get_ptr<const std::string*>();
     if (name == nullptr || !IsPlainName(*name)) {
-      return InvalidArgument(kIndex, " names the shard ",
+      return InvalidArgument(index_name, " names the shard ",
                              name != nullptr ? *name : shard.type_name(),
                              ", which is not a plain file name");
     }
@@ -46,13 +52,21 @@ absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path)
   return names;
 }
 
+// The weights files that a model would be loaded from.
+absl::StatusOr<std::set<std::string>> NeededWeights(const RepoCache& cache,
+                                                    const std::string& commit) {
+  for (const WeightsFiles& names : kWeightsFiles) {
+    if (cache.Has(commit, names.single)) return std::set<std::string>{names.single};
+    if (cache.Has(commit, names.index)) return ReadShardNames(cache.Snapshot(commit) / names.index);
+  }
+  return std::set<std::string>{kWeightsFiles[0].single};
+}
+
 // Fails with the name of a file that the snapshot lacks and a model cannot do without.
 absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
-  std::set<std::string> names = {kWeights};
-  if (!cache.Has(commit, kWeights) && cache.Has(commit, kIndex)) {
-    KVRELAY_ASSIGN_OR_RETURN(names, ReadShardNames(cache.Snapshot(commit) / kIndex));
-  }
-  names.insert(std::begin(kRequiredFiles), std::end(kRequiredFiles));
+  KVRELAY_ASSIGN_OR_RETURN(std::set<std::string> names, NeededWeights(cache, commit));
+  const bool has_vocab = !cache.Has(commit, kTokenizer) && cache.Has(commit, kVocab);
+  names.insert({kConfig, has_vocab ? kMerges : kTokenizer});
   for (const std::string& name : names) {
     if (!cache.Has(commit, name)) return absl::NotFoundError(Cat("the cache lacks its ", name));
   }
@@ -68,36 +82,66 @@ class SnapshotFetcher {
 
   // The weights come last, so that a snapshot which has them has its optional files too.
   absl::Status FetchAll() {
-    for (const char* name : kRequiredFiles) KVRELAY_RETURN_IF_ERROR(Require(name));
-    for (const char* name : kOptionalFiles) {
-      if (cache_.IsKnownAbsent(commit_, name)) continue;
-      KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
-      if (!found) cache_.NoteAbsent(commit_, name);
-    }
-    return FetchWeights();
+    KVRELAY_RETURN_IF_ERROR(Require(kConfig));
+    KVRELAY_RETURN_IF_ERROR(FetchTokenizer());
+    for (const char* name : kOptionalFiles) KVRELAY_RETURN_IF_ERROR(FetchOptional(name));
+    KVRELAY_RETURN_IF_ERROR(FetchWeights());
+    // Only now, so that a model that was refused is asked about afresh.
+    for (const char* name : passed_over_) cache_.NoteAbsent(commit_, name);
+    return absl::OkStatus();
   }
 
  private:
+  absl::Status FetchTokenizer() {
+    KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, FetchChoice(kTokenizer));
+    if (is_one_file) return absl::OkStatus();
+    KVRELAY_ASSIGN_OR_RETURN(const bool has_vocab, Fetch(kVocab));
+    if (!has_vocab) return Lacks(Cat(kTokenizer, ", nor ", kVocab, " with ", kMerges));
+    KVRELAY_RETURN_IF_ERROR(FetchOptional(kAddedTokens));
+    return Require(kMerges);
+  }
+
   absl::Status FetchWeights() {
-    if (cache_.Has(commit_, kWeights) || !cache_.Has(commit_, kIndex)) {
-      KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, Fetch(kWeights));
-      if (is_one_file) return absl::OkStatus();
+    for (const WeightsFiles& names : kWeightsFiles) {
+      if (cache_.Has(commit_, names.single) || !cache_.Has(commit_, names.index)) {
+        KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, FetchChoice(names.single));
+        if (is_one_file) return absl::OkStatus();
+      }
+      KVRELAY_ASSIGN_OR_RETURN(const bool is_sharded, FetchChoice(names.index));
+      if (is_sharded) return FetchShards(names.index);
     }
-    KVRELAY_ASSIGN_OR_RETURN(const bool is_sharded, Fetch(kIndex));
-    if (!is_sharded) {
-      return Error(StatusCode::kNotFound, "it has no safetensors weights (", kWeights, " or ",
-                   kIndex, "); choose a copy of the model that has them");
-    }
-    KVRELAY_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(cache_.Snapshot(commit_) / kIndex));
+    return Lacks(kAnyWeightsFile);
+  }
+
+  absl::Status FetchShards(const char* index) {
+    KVRELAY_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(cache_.Snapshot(commit_) / index));
     for (const std::string& name : shards) KVRELAY_RETURN_IF_ERROR(Require(name));
     return absl::OkStatus();
   }
 
+  absl::Status FetchOptional(const char* name) {
+    if (cache_.IsKnownAbsent(commit_, name)) return absl::OkStatus();
+    KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
+    if (!found) cache_.NoteAbsent(commit_, name);
+    return absl::OkStatus();
+  }
+
+  // For a file that another can stand in for.
+  absl::StatusOr<bool> FetchChoice(const char* name) {
+    if (!cache_.Has(commit_, name) && cache_.IsKnownAbsent(commit_, name)) return false;
+    KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
+    if (!found) passed_over_.push_back(name);
+    return found;
+  }
+
+  static absl::Status Lacks(std::string_view what) {
+    return Error(StatusCode::kNotFound, "it has no ", what,
+                 "; choose a copy of the model in the format of transformers");
+  }
+
   absl::Status Require(const std::string& name) {
     KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
-    if (found) return absl::OkStatus();
-    return Error(StatusCode::kNotFound, "it has no ", name,
-                 "; choose a copy of the model in the format of transformers");
+    return found ? absl::OkStatus() : Lacks(name);
   }
 
   // False if the commit has no such file.
@@ -112,6 +156,7 @@ class SnapshotFetcher {
   RemoteRepo remote_;
   const RepoCache& cache_;
   std::string commit_;
+  std::vector<const char*> passed_over_;
   const HubOptions& options_;
 };
 
@@ -151,7 +196,8 @@ absl::StatusOr<fs::path> Resolve(const ModelId& id, const HubOptions& options) {
                  "), and HF_HUB_OFFLINE is set; unset it to download");
   }
   absl::StatusOr<fs::path> latest = FetchLatest(id, cache, cached.ok(), options);
-  if (latest.ok() || !cached.ok()) return latest;
+  // Checked again, as the update may have begun to add weights that are preferred to those there.
+  if (latest.ok() || !cached.ok() || !CheckComplete(cache, *known).ok()) return latest;
   LogWarning("using the cached ", id.repo, " without updating it: ", latest.status().message());
   return cache.Snapshot(*known);
 }

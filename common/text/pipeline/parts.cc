@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <string>
-#include <system_error>
 #include <utility>
 
 #include "common/text/pipeline/json_fields.h"
 #include "common/text/pipeline/read_added_tokens.h"
 #include "common/text/pipeline/read_steps.h"
+#include "common/text/pipeline/vocab_and_merges.h"
 
 namespace kvrelay {
 namespace {
@@ -126,26 +126,27 @@ absl::Status Complete(std::span<const AddedToken> added_tokens, TokenizerParts& 
   return absl::OkStatus();
 }
 
-// An empty object if there is no such file.
-absl::StatusOr<Json> ReadOptionalObject(const std::filesystem::path& path) {
-  std::error_code error;
-  if (std::filesystem::symlink_status(path, error).type() ==
-      std::filesystem::file_type::not_found) {
-    return Json::object();
-  }
-  return ReadJsonObject(path);
+// Without a post-processor, the configuration says what goes around a text.
+absl::Status ReadFrame(const Json& config, const AddedTokenReader& added, Frame& frame) {
+  KVRELAY_ASSIGN_OR_RETURN(const bool add_bos, BoolField(config, "add_bos_token", false));
+  KVRELAY_ASSIGN_OR_RETURN(const bool add_eos, BoolField(config, "add_eos_token", false));
+  if (add_bos && added.bos_token()) frame.before = {*added.bos_token()};
+  if (add_eos && added.eos_token()) frame.after = {*added.eos_token()};
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
     const std::filesystem::path& folder) {
-  const std::string path = folder / "tokenizer.json";
+  const bool has_vocab = IsAbsent(folder / "tokenizer.json") && !IsAbsent(folder / "vocab.json");
+  const std::string path = folder / (has_vocab ? "vocab.json with merges.txt" : "tokenizer.json");
   const std::string config_path = folder / "tokenizer_config.json";
   const std::string map_path = folder / "special_tokens_map.json";
-  KVRELAY_ASSIGN_OR_RETURN(const Json file, ReadJsonObject(path));
-  KVRELAY_ASSIGN_OR_RETURN(const Json config, ReadOptionalObject(config_path));
+  KVRELAY_ASSIGN_OR_RETURN(Json config, ReadOptionalObject(config_path));
   KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(map_path));
+  KVRELAY_ASSIGN_OR_RETURN(
+      const Json file, has_vocab ? ReadVocabAndMerges(folder, map, config) : ReadJsonObject(path));
 
   auto parts = std::make_unique<TokenizerParts>();
   KVRELAY_RETURN_IF_ERROR(Annotate(ReadStages(file, *parts), path));
@@ -153,6 +154,9 @@ absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
   KVRELAY_RETURN_IF_ERROR(Annotate(added.ReadTokenizerJson(file), path));
   KVRELAY_RETURN_IF_ERROR(Annotate(added.ReadConfig(config, map),
                                    map.empty() ? config_path : Cat(config_path, " or ", map_path)));
+  if (has_vocab) {
+    KVRELAY_RETURN_IF_ERROR(Annotate(ReadFrame(config, added, parts->frame), config_path));
+  }
   KVRELAY_RETURN_IF_ERROR(Annotate(Complete(added.tokens(), *parts), path));
   if (added.eos_token()) parts->eos_tokens = {*added.eos_token()};
   return parts;

@@ -73,6 +73,7 @@ absl::Status AddedTokenReader::ReadConfig(const Json& config, const Json& specia
     if (entry == nullptr) continue;
     const absl::StatusOr<Token> id = AddSpecial(*entry, /*has_role=*/true);
     if (!id.ok()) return Annotate(id.status(), role);
+    if (role == "bos_token") bos_token_ = *id;
     if (role == "eos_token") eos_token_ = *id;
   }
   for (const auto& [key, entry] : config.get_ref<const Json::object_t&>()) {

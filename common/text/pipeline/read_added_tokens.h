@@ -27,6 +27,7 @@ class AddedTokenReader {
   absl::Status ReadConfig(const Json& config, const Json& special_tokens_map);
 
   std::span<const AddedToken> tokens() const { return tokens_; }
+  std::optional<Token> bos_token() const { return bos_token_; }
   std::optional<Token> eos_token() const { return eos_token_; }
 
  private:
@@ -48,6 +49,7 @@ class AddedTokenReader {
   Token next_id_;
   std::vector<AddedToken> tokens_;
   absl::flat_hash_map<std::string, size_t> index_of_content_;
+  std::optional<Token> bos_token_;
   std::optional<Token> eos_token_;
 };
 

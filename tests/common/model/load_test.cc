@@ -127,7 +127,7 @@ TEST_F(LoadTest, AGitLfsPointerIsRecognised) {
 }
 
 TEST_F(LoadTest, OtherFormatsAreRefusedByName) {
-  for (const char* file : {"pytorch_model.bin", "model.gguf"}) {
+  for (const char* file : {"tf_model.h5", "model.gguf"}) {
     const TempDir folder;
     WriteFile(folder / file, "weights");
     EXPECT_THAT(Load(folder.path()), StatusIs(absl::StatusCode::kUnimplemented, file));
@@ -192,6 +192,35 @@ TEST_F(LoadTest, RunningOutOfMemoryIsAStatus) {
   backend.num_matrices_that_fit = 3;
   EXPECT_THAT(LoadModel(llama_.path(), backend).status(),
               StatusIs(absl::StatusCode::kResourceExhausted, "does not fit"));
+}
+
+// Puts the files of tests/data/torch/<name> beside the safetensors that have the same weights.
+void AddTorchFiles(const CheckpointCopy& copy, std::string_view name) {
+  fs::copy(DataPath("torch") / name, copy.path());
+}
+
+TEST(TorchLoadTest, GivesTheLogitsAndTheFingerprintOfTheSameWeightsInSafetensors) {
+  for (const char* name : {"gpt2", "qwen2"}) {
+    const CheckpointCopy copy(name);
+    const Fingerprint original = FingerprintOf(copy.path());
+    for (const auto& entry : fs::directory_iterator(copy.path())) {
+      if (entry.path().filename().string().starts_with("model")) fs::remove(entry);
+    }
+    AddTorchFiles(copy, name);
+    EXPECT_EQ(FingerprintOf(copy.path()), original) << name;
+    EXPECT_LT(LogitError(copy), kLogitTolerance) << name;
+  }
+}
+
+TEST(TorchLoadTest, SafetensorsArePreferredUnlessAFileIsNamed) {
+  constexpr char kShard[] = "pytorch_model-00002-of-00002.bin";
+  const CheckpointCopy copy("qwen2");
+  const Fingerprint original = FingerprintOf(copy.path());
+  AddTorchFiles(copy, "qwen2");
+  EXPECT_EQ(FingerprintOf(copy / kShard), original);
+  fs::resize_file(copy / kShard, 1000);
+  EXPECT_THAT(Load(copy / kShard), AllOf(FailsWith(kShard), FailsWith("truncated")));
+  EXPECT_EQ(FingerprintOf(copy.path()), original);
 }
 
 using FingerprintTest = LoadTest;

@@ -1,5 +1,6 @@
 #include "common/text/tokenizer.h"
 
+#include <absl/strings/str_replace.h>
 #include <gmock/gmock.h>
 
 #include <sstream>
@@ -42,14 +43,16 @@ struct TokenizerFolder {
   Json tokens_map;
 };
 
+std::vector<Json> ReadJsonLines(std::string_view name) {
+  std::vector<Json> all;
+  std::istringstream lines(Slurp(DataPath("tokenizers") / name));
+  for (std::string line; std::getline(lines, line);) all.push_back(Json::parse(line));
+  return all;
+}
+
 // What tools/make_tokenizer_fixtures.py recorded of each variant of the two tokenizers.
 const std::vector<Json>& Variants() {
-  static const std::vector<Json> variants = [] {
-    std::vector<Json> all;
-    std::istringstream lines(Slurp(DataPath("tokenizers/variants.jsonl")));
-    for (std::string line; std::getline(lines, line);) all.push_back(Json::parse(line));
-    return all;
-  }();
+  static const std::vector<Json> variants = ReadJsonLines("variants.jsonl");
   return variants;
 }
 
@@ -71,26 +74,80 @@ void ExpectDecoding(const Tokenizer& tokenizer, const Json& expected, const std:
       << expected;
 }
 
-TEST(TokenizerTest, EveryVariantEncodesAndDecodesAsTransformersDoes) {
+void ExpectAsRecorded(const absl::StatusOr<std::unique_ptr<Tokenizer>>& loaded,
+                      const Json& variant) {
+  SCOPED_TRACE(variant["name"].get<std::string>());
   const std::vector<std::string> texts = Json::parse(Slurp(DataPath("tokenizers/texts.json")));
-  ASSERT_FALSE(Variants().empty());
-  for (const Json& variant : Variants()) {
-    SCOPED_TRACE(variant["name"].get<std::string>());
-    const auto loaded = FolderOf(variant).Load();
-    ASSERT_OK(loaded);
-    const Tokenizer& tokenizer = **loaded;
-    EXPECT_EQ(tokenizer.vocab_size(), variant["vocab_size"].get<int>());
-    EXPECT_THAT(variant["eos_tokens"].get<Tokens>(),
-                ElementsAreArray(tokenizer.eos_tokens().data(), tokenizer.eos_tokens().size()));
-    EXPECT_EQ(tokenizer.Encode("Hello", true).value(), variant["framed_hello"].get<Tokens>());
-    for (size_t i = 0; i < texts.size(); ++i) {
-      const Json& expected = variant["encodings"].at(i);
-      EXPECT_EQ(tokenizer.Encode(texts[i], false).value(), expected["ids"].get<Tokens>())
-          << Json(texts[i]).dump(-1, ' ', /*ensure_ascii=*/true);
-      ExpectDecoding(tokenizer, expected, texts[i]);
-    }
-    for (const Json& expected : variant["decodings"]) ExpectDecoding(tokenizer, expected, "");
+  ASSERT_OK(loaded);
+  const Tokenizer& tokenizer = **loaded;
+  EXPECT_EQ(tokenizer.vocab_size(), variant["vocab_size"].get<int>());
+  EXPECT_THAT(variant["eos_tokens"].get<Tokens>(),
+              ElementsAreArray(tokenizer.eos_tokens().data(), tokenizer.eos_tokens().size()));
+  EXPECT_EQ(tokenizer.Encode("Hello", true).value(), variant["framed_hello"].get<Tokens>());
+  for (size_t i = 0; i < texts.size(); ++i) {
+    const Json& expected = variant["encodings"].at(i);
+    EXPECT_EQ(tokenizer.Encode(texts[i], false).value(), expected["ids"].get<Tokens>())
+        << Json(texts[i]).dump(-1, ' ', /*ensure_ascii=*/true);
+    ExpectDecoding(tokenizer, expected, texts[i]);
   }
+  for (const Json& expected : variant["decodings"]) ExpectDecoding(tokenizer, expected, "");
+}
+
+TEST(TokenizerTest, EveryVariantEncodesAndDecodesAsTransformersDoes) {
+  ASSERT_FALSE(Variants().empty());
+  for (const Json& variant : Variants()) ExpectAsRecorded(FolderOf(variant).Load(), variant);
+}
+
+class VocabAndMergesTest : public ::testing::Test {
+ protected:
+  // Loads the two files beside those that `files` gives the JSON of.
+  absl::StatusOr<std::unique_ptr<Tokenizer>> LoadWith(const Json& files) const {
+    const TempDir copy(folder_.path());
+    for (const auto& [name, contents] : files.items()) WriteFile(copy / name, contents.dump());
+    return Tokenizer::Load(copy.path());
+  }
+
+  const TempDir folder_{DataPath("tokenizers/vocab_and_merges")};
+  const std::vector<Json> variants_ = ReadJsonLines("vocab_and_merges/variants.jsonl");
+};
+
+TEST_F(VocabAndMergesTest, EveryVariantEncodesAndDecodesAsTransformersDoes) {
+  ASSERT_FALSE(variants_.empty());
+  for (const Json& variant : variants_) ExpectAsRecorded(LoadWith(variant["files"]), variant);
+}
+
+TEST_F(VocabAndMergesTest, MergesMayBeSavedAsWindowsDoes) {
+  const std::string merges = absl::StrReplaceAll(Slurp(folder_ / "merges.txt"), {{"\n", "\r\n"}});
+  WriteFile(folder_ / "merges.txt", "\xEF\xBB\xBF" + merges);
+  ExpectAsRecorded(LoadWith(variants_.at(0)["files"]), variants_.at(0));
+}
+
+TEST_F(VocabAndMergesTest, ATokenizerThatMaySplitTextOtherwiseIsRefusedByName) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer"}})", "is Qwen2Tokenizer"},
+      {R"({"config.json": {"model_type": "gpt2", "tokenizer_class": "RobertaTokenizer"}})",
+       "is RobertaTokenizer"},
+      {R"({"config.json": {"model_type": "qwen2", "tokenizer_class": "GPT2Tokenizer"}})",
+       "of type qwen2"},
+      {R"({"config.json": {"model_type": "llama"}})", "names no tokenizer_class"},
+      {"{}", "names no tokenizer_class"}};
+  for (const auto& [files, message] : cases) {
+    EXPECT_THAT(LoadWith(Json::parse(files)), StatusIs(absl::StatusCode::kUnimplemented, message));
+  }
+}
+
+TEST_F(VocabAndMergesTest, MissingOrForeignMergesAreNamed) {
+  const Json& files = variants_.at(0)["files"];
+  WriteFile(folder_ / "merges.txt", "qq zz\n");
+  EXPECT_THAT(LoadWith(files), AllOf(FailsWith("merges.txt"), FailsWith("qq")));
+  std::filesystem::remove(folder_ / "merges.txt");
+  EXPECT_THAT(LoadWith(files), StatusIs(absl::StatusCode::kNotFound, "merges.txt"));
+}
+
+TEST_F(VocabAndMergesTest, TokenizerJsonIsPreferred) {
+  const Json file = TokenizerFolder("sentencepiece").file;
+  EXPECT_EQ(LoadWith({{"tokenizer.json", file}}).value()->Encode("Hello", true).value(),
+            LoadFixture("sentencepiece")->Encode("Hello", true).value());
 }
 
 std::unique_ptr<Tokenizer> LoadVariant(const std::string& name) {

@@ -148,6 +148,40 @@ TEST_F(HubTest, FetchesEachShardOnce) {
   EXPECT_THAT(Pull(), FailsWith("lacks its 2.safetensors"));
 }
 
+TEST_F(HubTest, PyTorchWeightsAreFetchedOnlyWhereThereAreNoSafetensors) {
+  mock.files.erase(kWeights);
+  mock.files[kIndex] = R"({"weight_map":{"x":"1.safetensors"}})";
+  mock.files["1.safetensors"] = "one";
+  ASSERT_OK(Pull());
+  EXPECT_FALSE(fs::exists(Snapshot() / "pytorch_model.bin"));
+
+  mock.commit = std::string(40, 'b');
+  mock.files.erase(kIndex);
+  EXPECT_EQ(Pull().value_or(""), Snapshot());
+  EXPECT_EQ(Slurp(Snapshot() / "pytorch_model.bin"), mock.files["pytorch_model.bin"]);
+}
+
+TEST_F(HubTest, AModelInTheOlderFormatsIsFetchedAndThenStartsWarm) {
+  mock.files = {{"config.json", "{}"},
+                {"vocab.json", "vocab"},
+                {"merges.txt", "merges"},
+                {"added_tokens.json", "added"},
+                {"pytorch_model.bin.index.json", R"({"weight_map":{"x":"1.bin"}})"},
+                {"1.bin", "one"}};
+  ASSERT_OK(Pull());
+  for (const auto& [name, contents] : mock.files) EXPECT_EQ(Slurp(Snapshot() / name), contents);
+  mock.hub.TakeRequests();
+  ASSERT_OK(Pull());
+  EXPECT_EQ(mock.hub.TakeRequests().size(), 1);
+
+  options.offline = true;
+  EXPECT_OK(Pull());
+  for (const char* name : {"merges.txt", "1.bin"}) {
+    fs::remove(Snapshot() / name);
+    EXPECT_THAT(Pull(), FailsWith(Cat("lacks its ", name)));
+  }
+}
+
 TEST_F(HubTest, NamesFromTheServerStayInsideTheCache) {
   mock.tamper_hub = [](auto&, MockResponse& reply) { reply.headers["X-Repo-Commit"] = "../x"; };
   EXPECT_THAT(Pull(), FailsWith("no valid commit"));
@@ -276,7 +310,8 @@ TEST_F(HubTest, ErrorsNameTheCause) {
   EXPECT_THAT(Pull("org/typo"), StatusIs(StatusCode::kNotFound, "org/typo: not found"));
   EXPECT_THAT(Pull("org/model@v9"), FailsWith("no branch, tag or commit \"v9\""));
   mock.files.erase(kWeights);
-  EXPECT_THAT(Pull(), FailsWith("no safetensors weights"));
+  mock.files.erase("pytorch_model.bin");
+  EXPECT_THAT(Pull(), FailsWith("has no model.safetensors, pytorch_model.bin or index"));
   mock.tamper_hub = [](auto&, MockResponse& reply) {
     reply = {401, {{"X-Error-Code", "GatedRepo"}}};
   };

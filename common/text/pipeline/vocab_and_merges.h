@@ -1,0 +1,18 @@
+// Tokenizers saved as vocab.json and merges.txt. Those files do not say how text is split into
+// words; the tokenizer's class does, and only GPT-2's way is known here.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+
+#include "common/base/json.h"
+
+namespace kvrelay {
+
+// The tokenizer.json that the files in `folder` stand for, less its post-processor. `config` is
+// tokenizer_config.json, and gains the special tokens that the class has by default.
+absl::StatusOr<Json> ReadVocabAndMerges(const std::filesystem::path& folder,
+                                        const Json& special_tokens_map, Json& config);
+
+}  // namespace kvrelay
