@@ -44,17 +44,21 @@ absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
   return chat_template_->Render(messages, options);
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat) const {
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Render(chat));
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(
+    const absl::StatusOr<std::string>& text) const {
+  KVRELAY_RETURN_IF_ERROR(text.status());
   // A template writes its own BOS.
-  return EncodeText(text, /*add_special_tokens=*/false);
+  return EncodeText(*text, /*add_special_tokens=*/false);
+}
+
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat) const {
+  return EncodeRendered(Render(chat));
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(std::span<const ChatMessage> messages,
                                                              const ChatOptions& options) const {
   KVRELAY_RETURN_IF_ERROR(RequireTemplate());
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, chat_template_->Render(messages, options));
-  return EncodeText(text, /*add_special_tokens=*/false);
+  return EncodeRendered(chat_template_->Render(messages, options));
 }
 
 absl::StatusOr<std::string> PromptEncoder::Decode(std::string_view field,

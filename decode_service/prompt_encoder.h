@@ -44,6 +44,7 @@ class PromptEncoder {
 
  private:
   absl::Status RequireTemplate() const;
+  absl::StatusOr<std::vector<Token>> EncodeRendered(const absl::StatusOr<std::string>& text) const;
   absl::Status AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
                           Embeddings& embeddings) const;
 

@@ -44,18 +44,10 @@ absl::Status ValidateStops(const StopParams& p, int vocab_size) {
   status.Update(Require(p.max_tokens >= 1, "max_tokens", p.max_tokens, "at least 1"));
   status.Update(Require(p.min_tokens >= 0 && p.min_tokens <= p.max_tokens, "min_tokens",
                         p.min_tokens, "from 0 to max_tokens"));
-  status.Update(RequireRange("the number of stop strings", p.strings.size(), 0, kMaxStops));
-  status.Update(RequireRange("the number of stop_token_ids", p.tokens.size(), 0, kMaxStops));
-  status.Update(
-      RequireRange("the number of stop_token_sequences", p.sequences.size(), 0, kMaxStops));
-  status.Update(ValidateTokens("stop_token_ids", p.tokens, vocab_size));
+  status.Update(ValidateStopSizes(p));
   KVRELAY_RETURN_IF_ERROR(status);
-  for (const std::string& text : p.strings) {
-    status.Update(RequireRange("the bytes in a stop string", text.size(), 1, kMaxStopStringBytes));
-  }
+  status.Update(ValidateTokens("stop_token_ids", p.tokens, vocab_size));
   for (const std::vector<Token>& sequence : p.sequences) {
-    status.Update(RequireRange("the length of each of stop_token_sequences", sequence.size(), 1,
-                               kMaxStopSequenceTokens));
     status.Update(ValidateTokens("stop_token_sequences", sequence, vocab_size));
   }
   return status;
@@ -195,6 +187,23 @@ absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embe
     return InvalidArgument("the embeddings hold a value that is not finite");
   }
   return absl::OkStatus();
+}
+
+absl::Status ValidateStopSizes(const StopParams& stop) {
+  absl::Status status;
+  status.Update(RequireRange("the number of stop strings", stop.strings.size(), 0, kMaxStops));
+  status.Update(RequireRange("the number of stop_token_ids", stop.tokens.size(), 0, kMaxStops));
+  status.Update(
+      RequireRange("the number of stop_token_sequences", stop.sequences.size(), 0, kMaxStops));
+  KVRELAY_RETURN_IF_ERROR(status);
+  for (const std::string& text : stop.strings) {
+    status.Update(RequireRange("the bytes in a stop string", text.size(), 1, kMaxStopStringBytes));
+  }
+  for (const std::vector<Token>& sequence : stop.sequences) {
+    status.Update(RequireRange("the length of each of stop_token_sequences", sequence.size(), 1,
+                               kMaxStopSequenceTokens));
+  }
+  return status;
 }
 
 absl::Status ValidatePriority(int priority) {

@@ -31,6 +31,9 @@ absl::Status ValidateRequestId(std::string_view id);
 absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embeddings* embeddings,
                             const ModelInfo& model);
 
+// The part of ValidateRequest() that bounds how many stops there are, and how long each is.
+absl::Status ValidateStopSizes(const StopParams& stop);
+
 absl::Status ValidatePriority(int priority);
 absl::Status ValidateWindow(const Window& window);
 

@@ -3,15 +3,13 @@
 #include <grpcpp/support/status.h>
 
 #include "common/base/status.h"
+#include "common/rpc/error_text.h"
 #include "common/text/utf8.h"
 
 namespace kvrelay {
 
 grpc::Status ToGrpc(const absl::Status& status) {
-  // A message may quote the caller's input, and clients refuse trailers over 8 KiB once escaped.
-  constexpr size_t kMaxMessageBytes = 2000;
-  return {static_cast<grpc::StatusCode>(status.code()),
-          ToValidUtf8(MessageOf(status).substr(0, kMaxMessageBytes))};
+  return {static_cast<grpc::StatusCode>(status.code()), ErrorText(MessageOf(status))};
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {

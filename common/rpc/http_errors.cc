@@ -3,6 +3,7 @@
 #include "common/base/json.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
+#include "common/rpc/error_text.h"
 #include "common/text/utf8.h"
 
 namespace kvrelay {
@@ -39,7 +40,7 @@ HttpResponse HttpError(int status, std::string_view message, std::string_view pa
   const char* type = status >= 500   ? "server_error"
                      : status == 429 ? "rate_limit_error"
                                      : "invalid_request_error";
-  const Json error = {{"message", ToValidUtf8(message.substr(0, kMaxErrorBytes))},
+  const Json error = {{"message", ErrorText(message)},
                       {"type", type},
                       {"param", TextOrNull(param)},
                       {"code", TextOrNull(code)}};

@@ -7,8 +7,6 @@
 
 namespace kvrelay {
 
-// Of an error's message, which may quote the request.
-inline constexpr size_t kMaxErrorBytes = 2000;
 inline constexpr char kJsonType[] = "application/json";
 
 // `param` names the field at fault, and `code` the kind of fault. Either may be empty.

@@ -7,6 +7,7 @@
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/engine/validate.h"
+#include "common/rpc/error_text.h"
 #include "common/rpc/http_errors.h"
 #include "decode_service/openai/call.h"
 #include "decode_service/openai/messages.h"
@@ -102,8 +103,8 @@ Route RouteOf(const std::string& path) {
 
 // The first of the body's fields that the message names.
 std::string ParamOf(const absl::Status& status, const OrderedJson& body) {
-  for (const absl::string_view word :
-       absl::StrSplit(status.message().substr(0, kMaxErrorBytes), absl::ByAnyChar(" .[:"))) {
+  const std::string message = ErrorText(MessageOf(status));
+  for (const absl::string_view word : absl::StrSplit(message, absl::ByAnyChar(" .[:"))) {
     if (body.contains(Cat(word))) return Cat(word);
     if (word == "prompt" && body.contains("messages")) return "messages";
   }

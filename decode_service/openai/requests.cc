@@ -112,20 +112,15 @@ Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, Generati
 
   const OrderedJson* given = fields.Take("prompt");
   if (!given) fields.Fail("prompt", "is missing");
-  std::vector<const OrderedJson*> prompts =
+  const std::vector<const OrderedJson*> prompts =
       given ? PromptsOf(*given) : std::vector<const OrderedJson*>();
   if (prompts.size() > 1 &&
       std::ssize(prompts) * std::max(1, completion.num_choices) > kMaxChoicesInAll) {
     fields.Fail("prompt",
                 Cat("has too many entries: times n, they may come to ", kMaxChoicesInAll));
   }
-  // Each prompt gets a copy of the stops, and one is enough for the validator to refuse.
-  if (base.stop.strings.size() > kMaxStops || base.stop.tokens.size() > kMaxStops ||
-      std::ranges::any_of(base.stop.strings, [](const std::string& text) {
-        return text.size() > kMaxStopStringBytes;
-      })) {
-    prompts.resize(std::min<size_t>(1, prompts.size()));
-  }
+  // Now, since each prompt gets a copy of them.
+  fields.Update(ValidateStopSizes(base.stop));
   if (!fields.Finish().ok()) return completion;
   double num_echoed = 0;
   for (const OrderedJson* prompt : prompts) {

@@ -198,6 +198,8 @@ REFUSED = [
     (TEXT, {"n": 0}, "n"),
     (TEXT, {"logprobs": 21}, "logprobs"),
     (TEXT, {"stop": [1]}, "stop"),
+    (TEXT, {"prompt": ["a", "b"], "stop": ["x"] * 257}, "stop"),
+    (TEXT, {"prompt": ["a", "b"], "stop": "x" * 1025}, "stop"),
     (TEXT, {"seed": 0.5}, "seed"),
 ]
 
