@@ -41,12 +41,6 @@ inline v1::LocateSessionResponse WhereaboutsOf(const Session& session) {
   return whereabouts;
 }
 
-inline void Pause(Duration time, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
-}
-
 template <typename Response>
 struct Answer {
   std::string address;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/base/log.h"
+#include "common/base/pause.h"
 #include "common/base/random.h"
 #include "common/transfer/grpc_stream.h"
 #include "decode_service/fleet/ask_peers.h"

@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "common/base/log.h"
+#include "common/base/pause.h"
 #include "common/base/work_queue.h"
 #include "decode_service/fleet/ask_peers.h"
 #include "decode_service/fleet/session_fleet.h"

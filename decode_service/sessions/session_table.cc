@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "common/base/log.h"
+#include "common/base/pause.h"
 #include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/base/units.h"
@@ -59,11 +60,7 @@ SessionTable::SessionTable(const SessionOptions& options, StateDir* dir, int64_t
   }
   if (dir) LogInfo("sessions in ", options.state_dir.string(), ": ", names_.size());
   sweeper_ = std::jthread([this](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      RemoveExpired();
-      std::unique_lock lock(mutex_);
-      released_.wait_for(lock, stop, kSweepPeriod, [] { return false; });
-    }
+    for (; !stop.stop_requested(); Pause(kSweepPeriod, stop)) RemoveExpired();
   });
 }
 
@@ -82,7 +79,26 @@ void SessionTable::RemoveExpired() {
       if (!IsLive(entry)) expired.push_back(key);
     }
   }
-  for (const SessionKey& key : expired) AcquireHere(key, {}).IgnoreError();
+  for (const SessionKey& key : expired) {
+    std::unique_lock lock(mutex_);
+    if (!IsOverdue(key)) continue;  // a call has come first
+    const absl::Status status = Expire(lock, key).status();
+    if (!status.ok()) LogWarning("session ", key.id, " has expired: ", status.message());
+  }
+}
+
+bool SessionTable::IsOverdue(const SessionKey& key) const {
+  const auto found = entries_.find(key);
+  return found != entries_.end() && found->second.is_stored && !IsLive(found->second);
+}
+
+absl::StatusOr<SessionTable::Claim> SessionTable::Expire(std::unique_lock<std::mutex>& lock,
+                                                         const SessionKey& key) {
+  entries_.at(key).is_stored = false;  // so that nobody finds it meanwhile
+  Claim claim = ClaimNow(key);
+  lock.unlock();
+  KVRELAY_RETURN_IF_ERROR(claim.Remove());
+  return claim;
 }
 
 void SessionTable::Unindex(const Entry& entry) {
@@ -209,12 +225,8 @@ absl::StatusOr<SessionTable::Claim> SessionTable::AcquireHere(const SessionKey& 
                                                               const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
   KVRELAY_RETURN_IF_ERROR(Await(lock, key, /*is_enough=*/false, cancel));
-  Claim claim = ClaimNow(key);
-  const bool has_expired = entries_.at(key).is_stored && HasExpired(claim.session());
-  if (has_expired) entries_.at(key).is_stored = false;  // so that nobody finds it meanwhile
-  lock.unlock();
-  if (has_expired) KVRELAY_RETURN_IF_ERROR(claim.Remove());
-  return claim;
+  if (IsOverdue(key)) return Expire(lock, key);
+  return ClaimNow(key);
 }
 
 absl::StatusOr<SessionTable::Claim> SessionTable::Acquire(const SessionKey& key,

@@ -101,6 +101,10 @@ class SessionTable {
   absl::Status Await(std::unique_lock<std::mutex>& lock, const SessionKey& key, bool is_enough,
                      const std::stop_token& cancel);
   Claim ClaimNow(const SessionKey& key);
+  // Whether the session has expired, is not claimed, and is still to be removed.
+  bool IsOverdue(const SessionKey& key) const;
+  // Unlocks, and removes a session that is overdue. Returns the claim on its place.
+  absl::StatusOr<Claim> Expire(std::unique_lock<std::mutex>& lock, const SessionKey& key);
 
   absl::Status Store(const SessionPtr& next, const Session* previous);
   void RemoveExpired();

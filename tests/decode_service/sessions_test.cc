@@ -341,6 +341,28 @@ TEST(StateDirTest, AChangeThatCannotBeSavedIsNotMade) {
   twin.Check();
 }
 
+TEST(StateDirTest, AnExpiredSessionThatCannotBeRemovedIsLogged) {
+  const TempDir folder;
+  std::string id;
+  testing::internal::CaptureStderr();
+  {
+    SessionRig rig({.sessions = {folder.path()}});
+    SessionTable& table = rig.sessions().table();
+    id = rig.Create();
+    {
+      Sessions::Claim claim = table.Acquire({id}, {}).value();
+      Session brief = claim.session();
+      brief.ttl_seconds = 0.001;
+      EXPECT_OK(claim.Commit(brief));
+      fs::remove(folder / (id + ".session"));
+      fs::create_directories(folder / (id + ".session") / "in the way");
+    }
+    EXPECT_TRUE(Eventually([&] { return !table.Inspect({id}); }));
+  }
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::HasSubstr(Cat("session ", id, " has expired: cannot remove")));
+}
+
 TEST(StateDirTest, DamageCostsOnlyItsOwnSessionAndNothingUnreadIsDeleted) {
   const TempDir folder;
   std::string broken_kv, broken_record, sound;
