@@ -1,18 +1,31 @@
-// Sessions as the messages that describe them. Both wait for the engine.
+// Sessions and their KV as messages.
 #pragma once
 
 #include <span>
 #include <string>
 
+#include "common/rpc/state_proto.h"
 #include "decode_service/sessions/sessions.h"
 #include "kvrelay/v1/session.pb.h"
 
 namespace kvrelay {
 
+// Both wait for the engine.
 v1::ListSessionsResponse Describe(const Sessions& sessions, std::span<const SessionPtr> listed);
 
 inline v1::Session Describe(const Sessions& sessions, const SessionPtr& session) {
   return Describe(sessions, {&session, 1}).sessions(0);
+}
+
+// A BlockSink that makes each block the chunk of `message`, and then calls `send`.
+template <typename Message, typename Send>
+auto AsChunks(Message& message, int num_heads, Send send) {
+  return [&message, num_heads, send](int layer, SlotRange slots, std::string& block) {
+    v1::KvChunk& chunk = *message.mutable_chunk();
+    chunk.mutable_payload()->swap(block);
+    SealChunk(layer, slots, num_heads, chunk.payload(), chunk);
+    return send();
+  };
 }
 
 }  // namespace kvrelay

@@ -181,13 +181,10 @@ class Handlers {
     }
     KVRELAY_RETURN_IF_ERROR(call.Write(message, context_.stall_timeout));
     Pace pace(context_.stall_timeout);
-    const auto send = [&](int layer, SlotRange slots, std::string& block) {
-      v1::KvChunk& chunk = *message.mutable_chunk();
-      chunk.mutable_payload()->swap(block);
-      SealChunk(layer, slots, geometry().num_heads, chunk.payload(), chunk);
+    const auto send = [&] {
       return pace.Keep(message, [&](Duration patience) { return call.Write(message, patience); });
     };
-    return source.Read(send, call.cancelled());
+    return source.Read(AsChunks(message, geometry().num_heads, send), call.cancelled());
   }
 
   absl::Status Import(ImportCall& call, v1::ImportSessionsResponse& response) const {

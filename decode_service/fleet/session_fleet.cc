@@ -260,7 +260,9 @@ absl::StatusOr<v1::ListSessionsResponse> SessionFleet::List(Tenant tenant, const
                                                             const std::stop_token& cancel) {
   v1::ListSessionsResponse listing = ListOnce(tenant, name, cancel);
   if (name.empty() || !listing.sessions().empty() || !has_peers_) return listing;
-  // The caller may be about to make a new session of that name, so a miss must be certain.
+  // The caller may be about to make a new session of that name, so a miss must be certain. The
+  // first round can miss a peer that has just joined, and a session that moved while it was asked
+  // for.
   peers_.Refresh();
   listing = ListOnce(tenant, name, cancel);
   if (cancel.stop_requested()) return CallerCancelled();
@@ -281,9 +283,9 @@ absl::StatusOr<std::optional<v1::Session>> SessionFleet::FindByName(Tenant tenan
 void SessionFleet::AddMetrics(MetricsPage& page) const {
   const SessionTable& table = sessions_.table();
   page.Gauge("sessions", "Sessions on this worker.", "standing",
-             {{"owned", table.InspectAll(Standing::kOwned).size()},
-              {"arriving", table.InspectAll(Standing::kArriving).size()},
-              {"fenced", table.InspectAll(Standing::kFenced).size()}});
+             {{"owned", table.Count(Standing::kOwned)},
+              {"arriving", table.Count(Standing::kArriving)},
+              {"fenced", table.Count(Standing::kFenced)}});
   page.Counter("takeovers", "Sessions called for from a peer.", "outcome",
                {{"ok", num_taken_}, {"failed", num_failed_}});
 }

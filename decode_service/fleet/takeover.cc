@@ -12,6 +12,7 @@
 #include "common/state/tensor_file.h"
 #include "common/transfer/protocol.h"
 #include "decode_service/fleet/ask_peers.h"
+#include "decode_service/session_proto.h"
 #include "decode_service/sessions/session_export.h"
 #include "decode_service/sessions/session_record.h"
 
@@ -178,22 +179,17 @@ absl::Status SendSession(const Session& session, const PageLoan* pages, GivingCa
   }
   if (!pages) return absl::OkStatus();
   const KvGeometry& geometry = pages->store().geometry();
+  const auto write = [&] { return call.Write(message, patience); };
   return ReadPiece(*pages, {0, 0, snapshot.size(), 0}, geometry.dtype,
-                   [&](int layer, SlotRange slots, std::string& block) {
-                     v1::KvChunk& chunk = *message.mutable_chunk();
-                     chunk.mutable_payload()->swap(block);
-                     SealChunk(layer, slots, geometry.num_heads, chunk.payload(), chunk);
-                     return call.Write(message, patience);
-                   });
+                   AsChunks(message, geometry.num_heads, write));
 }
 
 // Null if the taker had better rebuild the KV, or if there is none.
 absl::StatusOr<std::shared_ptr<KeptSequence>> HoldKv(Sessions& sessions, const Session& session,
                                                      v1::DType their_dtype,
                                                      const std::stop_token& cancel) {
-  const SessionPtr located = std::make_shared<Session>(session);
   const bool is_worth_sending = their_dtype == ToProto(sessions.engine().geometry().dtype) &&
-                                !sessions.Locate({&located, 1})[0].pages.empty();
+                                !sessions.Locate(session).pages.empty();
   if (session.snapshot->can_be_rebuilt() && !is_worth_sending) return nullptr;
   return sessions.Load(session, cancel, std::nullopt, kMovePriority);
 }

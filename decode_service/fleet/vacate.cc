@@ -58,7 +58,7 @@ void SessionFleet::Vacate(const std::stop_token& stop) {
   if (!has_peers_) return;
   const SessionTable& table = sessions_.table();
   const auto count_left = [&] {
-    return table.InspectAll(Standing::kOwned).size() + table.InspectAll(Standing::kArriving).size();
+    return table.Count(Standing::kOwned) + table.Count(Standing::kArriving);
   };
   std::string last_problem = "no peer takes any, or time ran out";
   int num_moved = 0;
@@ -87,7 +87,7 @@ void SessionFleet::Vacate(const std::stop_token& stop) {
     if (count == 0) Pause(std::chrono::milliseconds(is_idle ? 400 : 50), stop);
   }
   if (num_moved > 0) LogInfo("peers have taken over ", num_moved, " sessions");
-  if (const size_t num_left = count_left(); num_left > 0) {
+  if (const int64_t num_left = count_left(); num_left > 0) {
     return LogWarning(
         num_left, " sessions found no new owner, and ",
         sessions_.is_durable() ? "stay in --state-dir: " : "are lost: ", last_problem);

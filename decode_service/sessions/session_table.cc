@@ -282,6 +282,13 @@ std::vector<SessionTable::Entry> SessionTable::InspectAll(Standing standing) con
   return found;
 }
 
+int64_t SessionTable::Count(Standing standing) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::count_if(entries_, [standing](const auto& item) {
+    return item.second.is_stored && item.second.session->standing == standing;
+  });
+}
+
 SessionTable::Claim::~Claim() {
   if (table_ == nullptr) return;
   const std::lock_guard lock(table_->mutex_);

@@ -88,6 +88,7 @@ class SessionTable {
   std::optional<Entry> Inspect(const SessionKey& key) const;
   // Those that are stored with this standing.
   std::vector<Entry> InspectAll(Standing standing) const;
+  int64_t Count(Standing standing) const;
 
  private:
   int64_t MemoryOf(const Session& session) const;

@@ -6,6 +6,24 @@
 #include "decode_service/sessions/state_dir.h"
 
 namespace kvrelay {
+namespace {
+
+// For the engine thread.
+Footprint FootprintOf(const Session& session) {
+  Footprint footprint;
+  const KeptKv* const kept = session.snapshot->kv.get();
+  if (const Sequence* const sequence = kept ? kept->pages() : nullptr) {
+    footprint.pages.assign(sequence->pages().begin(), sequence->pages().end());
+    footprint.shared_pages = sequence->SharedPages();
+  } else if (kept && kept->saved()) {
+    footprint.residence = session.file ? Residence::kDisk : Residence::kHost;
+  } else if (session.snapshot->size() > 0) {
+    footprint.residence = Residence::kTokens;
+  }
+  return footprint;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Sessions>> Sessions::Open(Engine& engine, const Generator& generator,
                                                          const SessionOptions& options) {
@@ -110,21 +128,16 @@ absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& sess
   return result.kept;
 }
 
+Footprint Sessions::Locate(const Session& session) const {
+  Footprint footprint;
+  engine_.Call([&](Shelf&, Model&) { footprint = FootprintOf(session); });
+  return footprint;
+}
+
 std::vector<Footprint> Sessions::Locate(std::span<const SessionPtr> sessions) const {
   std::vector<Footprint> footprints;
   engine_.Call([&](Shelf&, Model&) {
-    for (const SessionPtr& session : sessions) {
-      Footprint& footprint = footprints.emplace_back();
-      const KeptKv* const kept = session->snapshot->kv.get();
-      if (const Sequence* const sequence = kept ? kept->pages() : nullptr) {
-        footprint.pages.assign(sequence->pages().begin(), sequence->pages().end());
-        footprint.shared_pages = sequence->SharedPages();
-      } else if (kept && kept->saved()) {
-        footprint.residence = session->file ? Residence::kDisk : Residence::kHost;
-      } else if (session->snapshot->size() > 0) {
-        footprint.residence = Residence::kTokens;
-      }
-    }
+    for (const SessionPtr& session : sessions) footprints.push_back(FootprintOf(*session));
   });
   return footprints;
 }

@@ -59,6 +59,8 @@ class Sessions {
                                                      std::optional<KvEdit> edit = {},
                                                      int priority = 0) const;
 
+  Footprint Locate(const Session& session) const;
+  // All at one moment.
   std::vector<Footprint> Locate(std::span<const SessionPtr> sessions) const;
 
  private:

@@ -112,8 +112,7 @@ absl::StatusOr<std::vector<std::string>> SessionRig::Import(const Exported& stat
 }
 
 Footprint SessionRig::Locate(const std::string& id) {
-  const SessionPtr session = sessions_->table().Find({id}).value();
-  return sessions_->Locate({&session, 1})[0];
+  return sessions_->Locate(*sessions_->table().Find({id}).value());
 }
 
 void SessionRig::FillWithNan(int num_pages) {
