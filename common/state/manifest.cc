@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 
 #include "common/base/status.h"
@@ -90,6 +91,16 @@ absl::StatusOr<Positions> TakePositions(std::span<const Positions::Run>& runs, i
 }
 
 }  // namespace
+
+StateManifest OneSequence(const Fingerprint& fingerprint, const KvGeometry& geometry,
+                          std::span<const Token> tokens, const Positions& positions) {
+  std::vector<int> pages(CeilDiv(std::ssize(tokens), geometry.page_size));
+  std::iota(pages.begin(), pages.end(), 0);
+  return {.fingerprint = fingerprint,
+          .geometry = geometry,
+          .num_pages = static_cast<int>(pages.size()),
+          .sequences = {{pages, {tokens.begin(), tokens.end()}, positions}}};
+}
 
 StateLists ListsOf(const StateManifest& manifest) {
   StateLists lists;

@@ -39,6 +39,10 @@ struct StateManifest {
   const char* format() const { return is_dense ? "dense" : "paged"; }
 };
 
+// A paged state dict of one sequence, in the pages from 0 on.
+StateManifest OneSequence(const Fingerprint& fingerprint, const KvGeometry& geometry,
+                          std::span<const Token> tokens, const Positions& positions);
+
 // The lists of a manifest as the wire and files hold them, sequence after sequence.
 struct StateLists {
   std::vector<std::vector<int>> page_tables;

@@ -67,6 +67,8 @@ std::string PlaneName(int layer, int plane);
 // Those of one layer.
 std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer);
 
+// The entries that repeat what the tensors show.
+Metadata GeometryMetadata(const StateManifest& manifest);
 std::string FingerprintJson(const Fingerprint& fingerprint);
 
 }  // namespace kvrelay

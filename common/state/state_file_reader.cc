@@ -95,21 +95,12 @@ absl::Status ReadFingerprint(const TensorFile& file, StateManifest& manifest) {
 }
 
 absl::Status CheckAgreement(const TensorFile& file, const StateManifest& manifest) {
-  const KvGeometry& geometry = manifest.geometry;
-  Metadata expected = {
-      {"batch_size", Cat(manifest.sequences.size())},   {"num_layers", Cat(geometry.num_layers)},
-      {"num_heads", Cat(geometry.num_heads)},           {"head_dim", Cat(geometry.head_dim)},
-      {"kv_layout", manifest.is_dense ? "HND" : "NHD"}, {"dtype", Cat(NameOf(geometry.dtype))}};
-  if (!manifest.is_dense) {
-    expected.insert(
-        {{"page_size", Cat(geometry.page_size)}, {"next_free_page", Cat(manifest.num_pages)}});
-  }
-  for (const auto& [key, value] : expected) {
+  for (const auto& [key, value] : GeometryMetadata(manifest)) {
     if (const std::string* stated = file.FindMetadata(key); stated && *stated != value) {
       return InvalidArgument("its ", key, " is ", *stated, ", but its tensors call for ", value);
     }
   }
-  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+  for (int layer = 0; layer < manifest.geometry.num_layers; ++layer) {
     for (const auto& [name, dtype, shape] : LayerTensors(manifest, layer)) {
       const Tensor* tensor = file.FindTensor(name);
       if (tensor == nullptr) return InvalidArgument("it has no tensor ", name);

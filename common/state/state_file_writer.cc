@@ -35,20 +35,10 @@ std::vector<IntTensor> IntTensors(const StateManifest& manifest, const StateList
 }
 
 Metadata MetadataOf(const StateManifest& manifest, const StateLists& lists) {
-  const KvGeometry& geometry = manifest.geometry;
-  Metadata metadata = {{"format", manifest.format()},
-                       {"version", Cat(kStateVersion)},
-                       {"batch_size", Cat(manifest.sequences.size())},
-                       {"num_layers", Cat(geometry.num_layers)},
-                       {"num_heads", Cat(geometry.num_heads)},
-                       {"head_dim", Cat(geometry.head_dim)},
-                       {"kv_layout", manifest.is_dense ? "HND" : "NHD"},
-                       {"dtype", Cat(NameOf(geometry.dtype))},
-                       {"derived_from_tokens", manifest.derived_from_tokens ? "true" : "false"}};
-  if (!manifest.is_dense) {
-    metadata["page_size"] = Cat(geometry.page_size);
-    metadata["next_free_page"] = Cat(manifest.num_pages);
-  }
+  Metadata metadata = GeometryMetadata(manifest);
+  metadata["format"] = manifest.format();
+  metadata["version"] = Cat(kStateVersion);
+  metadata["derived_from_tokens"] = manifest.derived_from_tokens ? "true" : "false";
   if (manifest.fingerprint) metadata["fingerprint"] = FingerprintJson(*manifest.fingerprint);
   if (!lists.chats_json.empty()) metadata["chats"] = Json(lists.chats_json).dump();
   return metadata;
@@ -77,6 +67,19 @@ std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer) {
     tensors.push_back({PlaneName(layer, plane), "F32", shape});
   }
   return tensors;
+}
+
+Metadata GeometryMetadata(const StateManifest& manifest) {
+  const KvGeometry& geometry = manifest.geometry;
+  Metadata metadata = {
+      {"batch_size", Cat(manifest.sequences.size())},   {"num_layers", Cat(geometry.num_layers)},
+      {"num_heads", Cat(geometry.num_heads)},           {"head_dim", Cat(geometry.head_dim)},
+      {"kv_layout", manifest.is_dense ? "HND" : "NHD"}, {"dtype", Cat(NameOf(geometry.dtype))}};
+  if (!manifest.is_dense) {
+    metadata["page_size"] = Cat(geometry.page_size);
+    metadata["next_free_page"] = Cat(manifest.num_pages);
+  }
+  return metadata;
 }
 
 std::string FingerprintJson(const Fingerprint& fingerprint) {

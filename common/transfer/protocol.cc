@@ -3,7 +3,6 @@
 #include <absl/strings/str_join.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -34,15 +33,9 @@ DType Smaller(const KvGeometry& geometry, DType preferred, DType other) {
 v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& geometry,
                             DType wire_dtype, std::span<const Token> tokens,
                             const Provenance& provenance) {
-  StateManifest manifest{
-      .fingerprint = fingerprint,
-      .geometry = geometry,
-      .num_pages = static_cast<int>(CeilDiv(std::ssize(tokens), geometry.page_size)),
-      .derived_from_tokens = provenance.is_derived()};
+  StateManifest manifest = OneSequence(fingerprint, geometry, tokens, provenance.positions);
   manifest.geometry.dtype = wire_dtype;
-  std::vector<int> pages(manifest.num_pages);
-  std::iota(pages.begin(), pages.end(), 0);
-  manifest.sequences.push_back({pages, {tokens.begin(), tokens.end()}, provenance.positions});
+  manifest.derived_from_tokens = provenance.is_derived();
   return ToProto(manifest);
 }
 

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "common/base/log.h"
 #include "common/base/random.h"
-#include "common/base/units.h"
 #include "common/kv/kv_block.h"
 #include "decode_service/sessions/session_export.h"
 #include "decode_service/sessions/session_record.h"
@@ -139,13 +137,8 @@ std::vector<Session> StateDir::Load() {
 absl::StatusOr<std::shared_ptr<KvFile>> StateDir::SaveKv(const Snapshot& snapshot,
                                                          const PageLoan& pages) {
   const KvGeometry& geometry = engine_.geometry();
-  std::vector<int> table(CeilDiv(snapshot.size(), geometry.page_size));
-  std::iota(table.begin(), table.end(), 0);
-  const StateManifest manifest{
-      .fingerprint = engine_.model_info().fingerprint,
-      .geometry = geometry,
-      .num_pages = static_cast<int>(table.size()),
-      .sequences = {{table, snapshot.tokens, snapshot.provenance.positions}}};
+  const StateManifest manifest = OneSequence(engine_.model_info().fingerprint, geometry,
+                                             snapshot.tokens, snapshot.provenance.positions);
   auto file = std::make_shared<KvFile>(folder_ / Cat(RandomId(), kKvSuffix));
   KVRELAY_ASSIGN_OR_RETURN(StateFileWriter writer, StateFileWriter::Create(file->path_, manifest));
   KVRELAY_RETURN_IF_ERROR(ReadPiece(pages, {0, 0, snapshot.size(), 0}, geometry.dtype,
