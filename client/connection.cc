@@ -1,7 +1,6 @@
 #include "client/connection.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <thread>
@@ -14,22 +13,16 @@ namespace {
 
 using WallClock = std::chrono::system_clock;
 
-constexpr std::chrono::milliseconds kMaxPause(400);
 // A try that ran this long was probably under way, even if it had nothing to show yet.
 constexpr std::chrono::seconds kLongTry(1);
 constexpr int kMaxLongTries = 3;
 
 absl::StatusOr<std::vector<Address>> ParseTargets(std::string_view list) {
-  std::vector<Address> targets;
-  for (const absl::string_view item :
-       absl::StrSplit(absl::string_view(list.data(), list.size()), ',')) {
-    const std::string text = Cat(absl::StripAsciiWhitespace(item));
-    const absl::StatusOr<Address> target = ParseAddress(text);
-    if (!target.ok() || target->port == 0)
-      return InvalidArgument("the target \"", text, "\" is not HOST:PORT, such as 127.0.0.1:7100");
-    targets.push_back(*target);
-  }
-  return targets;
+  absl::StatusOr<std::vector<Address>> targets = ParseAddressList(std::string(list));
+  if (targets.ok() && !targets->empty() && std::ranges::count(*targets, 0, &Address::port) == 0)
+    return targets;
+  return InvalidArgument("the target \"", list,
+                         "\" is not HOST:PORT, such as 127.0.0.1:7100, or a comma list of them");
 }
 
 // Unlike Channel::WaitForConnected(), gives up at the first refusal.
@@ -109,8 +102,7 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
   const WallClock::time_point deadline =
       options_.timeout ? WallClock::now() + *options_.timeout : WallClock::time_point::max();
   const std::string idempotency_key = RandomId();
-  WallClock::time_point give_up;
-  std::chrono::milliseconds pause(0);
+  RetrySchedule retries(options_.retry_timeout, deadline);
   int num_long_tries = 0;
   for (bool is_retry = false;; is_retry = true) {
     const std::shared_ptr<const Link> used = link();
@@ -125,15 +117,14 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
     if (attempt.is_final || !IsWorthRetrying(status, attempt.context, is_retry))
       return Explain(status, *used);
 
-    if (!is_retry || attempt.has_progressed ||
-        (WallClock::now() - start > kLongTry && ++num_long_tries <= kMaxLongTries)) {
-      give_up = std::min(deadline, WallClock::now() + options_.retry_timeout);
-      pause = {};
+    if (attempt.has_progressed ||
+        (is_retry && WallClock::now() - start > kLongTry && ++num_long_tries <= kMaxLongTries)) {
+      retries.NoteProgress();
     }
     do {
-      if (WallClock::now() + pause >= give_up) return Explain(status, *used);
-      std::this_thread::sleep_for(pause);
-      pause = std::min(2 * pause + std::chrono::milliseconds(10), kMaxPause);
+      const std::optional<WallClock::time_point> next = retries.NextTry(WallClock::now());
+      if (!next) return Explain(status, *used);
+      std::this_thread::sleep_until(*next);
     } while (!MoveOn(used.get(), deadline));
   }
 }

@@ -20,6 +20,17 @@ bool IsWorthRetrying(const grpc::Status& status, const grpc::ClientContext& cont
   }
 }
 
+std::optional<RetrySchedule::WallTime> RetrySchedule::NextTry(WallTime now) {
+  constexpr std::chrono::milliseconds kStep(10), kMaxPause(400);
+  if (!give_up_) {
+    give_up_ = std::min(deadline_, now + timeout_);
+    pause_ = {};
+  }
+  const WallTime next = now + pause_;
+  pause_ = std::min(2 * pause_ + kStep, kMaxPause);
+  return next < *give_up_ ? std::optional(next) : std::nullopt;
+}
+
 void Resumption::Add(const v1::GenerateStreamResponse& piece) {
   request_.set_request_id(piece.request_id());
   request_.mutable_sampling()->set_seed(piece.seed());

@@ -19,7 +19,6 @@ namespace {
 using WallClock = std::chrono::system_clock;
 
 constexpr std::chrono::seconds kResolvePeriod(1);
-constexpr std::chrono::milliseconds kRetryPause(100);
 
 v1::GenerateRequest RequestOf(const Call& call) {
   v1::GenerateRequest request;
@@ -58,8 +57,7 @@ void NotePiece(const v1::GenerateStreamResponse& piece, Call& call) {
 struct Request {
   Call& call;
   Resumption resumption;
-  WallClock::time_point deadline;
-  std::optional<WallClock::time_point> give_up;  // set from a failure until the next piece
+  RetrySchedule retries;
   std::unique_ptr<grpc::Alarm> pause;
 };
 
@@ -73,7 +71,8 @@ class GrpcTarget final : public Target {
   void Start(Call& call) override {
     call.NoteSent();
     Send(std::make_unique<Request>(
-        Request{call, Resumption(RequestOf(call)), WallClock::now() + timeout_}));
+        Request{call, Resumption(RequestOf(call)),
+                RetrySchedule(ClientOptions().retry_timeout, WallClock::now() + timeout_)}));
   }
   void CancelAll() override { cancel_.request_stop(); }
 
@@ -103,7 +102,7 @@ class GrpcTarget::Stream final : public grpc::ClientReadReactor<v1::GenerateStre
         worker_(std::move(worker)),
         request_(std::move(request)),
         on_cancel_(target.cancel_.get_token(), [this] { context_.TryCancel(); }) {
-    context_.set_deadline(request_->deadline);
+    context_.set_deadline(request_->retries.deadline());
     target.workers_.credentials().Present(context_);
     v1::InferenceService::Stub(channel).async()->GenerateStream(
         &context_, &request_->resumption.request(), this);
@@ -115,7 +114,7 @@ class GrpcTarget::Stream final : public grpc::ClientReadReactor<v1::GenerateStre
     if (!ok) return;
     NotePiece(piece_, request_->call);
     request_->resumption.Add(piece_);
-    request_->give_up.reset();
+    request_->retries.NoteProgress();
     StartRead(&piece_);
   }
 
@@ -156,13 +155,10 @@ void GrpcTarget::Send(std::unique_ptr<Request> request) {
 
 void GrpcTarget::Conclude(std::unique_ptr<Request> request, const grpc::Status& status,
                           bool is_worth_retrying) {
-  const WallClock::time_point now = WallClock::now();
-  if (is_worth_retrying && !cancel_.stop_requested() &&
-      now < request->give_up.value_or(request->deadline)) {
-    const WallClock::time_point next = request->give_up ? now + kRetryPause : now;
-    request->give_up = request->give_up.value_or(now + ClientOptions().retry_timeout);
+  const std::optional<WallClock::time_point> next = request->retries.NextTry(WallClock::now());
+  if (is_worth_retrying && !cancel_.stop_requested() && next) {
     grpc::Alarm& pause = *(request->pause = std::make_unique<grpc::Alarm>());
-    return pause.Set(next, [this, waiting = request.release()](bool) {
+    return pause.Set(*next, [this, waiting = request.release()](bool) {
       Send(std::unique_ptr<Request>(waiting));
     });
   }

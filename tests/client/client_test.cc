@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "client/resumption.h"
 #include "tests/client/fake_worker.h"
 #include "tests/support/status.h"
 
@@ -74,6 +75,24 @@ TEST_F(ClientTest, ATimeoutEndsACallThatHangs) {
   EXPECT_THAT(hasty->Generate(Prompt("hang")), StatusIs(StatusCode::kDeadlineExceeded, "0.2 s"));
 }
 
+TEST(RetryScheduleTest, PausesGrowUntilItGivesUpAndProgressStartsItAfresh) {
+  using std::chrono::milliseconds;
+  const RetrySchedule::WallTime start;
+  RetrySchedule retries(milliseconds(1500), /*deadline=*/start + milliseconds(1600));
+  RetrySchedule::WallTime now = start;
+  const auto times_of_tries = [&] {
+    std::vector<int64_t> times;
+    while (const auto next = retries.NextTry(now)) {
+      now = *next;
+      times.push_back((now - start) / milliseconds(1));
+    }
+    return times;
+  };
+  EXPECT_THAT(times_of_tries(), testing::ElementsAre(0, 10, 40, 110, 260, 570, 970, 1370));
+  retries.NoteProgress();
+  EXPECT_THAT(times_of_tries(), testing::ElementsAre(1370, 1380, 1410, 1480));
+}
+
 TEST(ConnectTest, ARefusalIsReportedWithoutWaitingForTheTimeout) {
   const ClosedPort closed;
   EXPECT_THAT(Client::Connect(closed.address(), {.connect_timeout = std::chrono::hours(24)}),
@@ -81,7 +100,8 @@ TEST(ConnectTest, ARefusalIsReportedWithoutWaitingForTheTimeout) {
 }
 
 TEST(ConnectTest, RefusesMalformedTargets) {
-  for (const char* target : {"", "127.0.0.1", ":1", "127.0.0.1:70000", "http://127.0.0.1:1"}) {
+  for (const char* target :
+       {"", "127.0.0.1", ":1", "127.0.0.1:0", "127.0.0.1:70000", "http://127.0.0.1:1"}) {
     EXPECT_THAT(Client::Connect(target), FailsWith("is not HOST:PORT")) << target;
   }
 }
