@@ -2,10 +2,11 @@ kvrelay_library(bench SOURCES engine_run.cc gpu_rates.cc random_model.cc work.cc
 kvrelay_program(kvrelay-bench SOURCES bench_main.cc DEPS kvrelay_bench kvrelay_worker)
 
 kvrelay_library(bench_workers
-  SOURCES transfer_workers.cc ../client/command/worker_process.cc
-  DEPS kvrelay_client kvrelay_decode_service)
+  SOURCES workers.cc ../client/command/worker_process.cc
+  DEPS kvrelay_client kvrelay_worker)
 kvrelay_program(kvrelay-transfer-bench
-  SOURCES transfer_main.cc transfer_sockets.cc DEPS kvrelay_bench_workers)
+  SOURCES page_fetcher.cc transfer_main.cc transfer_sockets.cc
+  DEPS kvrelay_bench_workers kvrelay_decode_service)
 kvrelay_program(kvrelay-session-bench SOURCES sessions_main.cc DEPS kvrelay_bench_workers)
 foreach(program transfer session)
   add_dependencies(kvrelay-${program}-bench kvrelay-decode kvrelay-prefill)

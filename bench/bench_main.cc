@@ -3,10 +3,10 @@
 
 #include <algorithm>
 #include <iostream>
-#include <set>
 
 #include "bench/engine_run.h"
 #include "bench/median.h"
+#include "bench/program.h"
 #include "bench/work.h"
 #include "common/base/json.h"
 #include "common/base/units.h"
@@ -29,11 +29,9 @@ struct BenchOptions {
 };
 
 std::vector<Flag> BenchFlags(BenchOptions& o) {
-  const std::set<std::string> shared = {"model",        "device",    "weights",
-                                        "weight-cache", "threads",   "cpu-target",
-                                        "kv-dtype",     "page-size", "prefill-chunk"};
-  std::vector<Flag> flags = WorkerFlags(o.worker);
-  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
+  std::vector<Flag> flags =
+      SomeWorkerFlags(o.worker, {"model", "device", "weights", "weight-cache", "threads",
+                                 "cpu-target", "kv-dtype", "page-size", "prefill-chunk"});
   flags.insert(
       flags.end(),
       {IntFlag("prompt", o.workload.num_prompt_tokens, 1, 1 << 24, "Tokens in each prompt"),
@@ -142,12 +140,7 @@ absl::Status Bench(BenchOptions options) {
 
 int main(int argc, char** argv) {
   kvrelay::BenchOptions options;
-  if (const std::optional<int> exit_code =
-          kvrelay::ParseFlags(argc, argv, "Measures kvrelay's engine, and this machine's ceilings.",
-                              BenchFlags(options))) {
-    return *exit_code;
-  }
-  const absl::Status status = kvrelay::Bench(options);
-  if (!status.ok()) std::cerr << "kvrelay-bench: " << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+  return kvrelay::RunProgram(argc, argv, "kvrelay-bench",
+                             "Measures kvrelay's engine, and this machine's ceilings.",
+                             BenchFlags(options), [&] { return kvrelay::Bench(options); });
 }

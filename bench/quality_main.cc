@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <fstream>
 #include <iostream>
-#include <set>
 
+#include "bench/program.h"
 #include "bench/quality.h"
 #include "common/base/file.h"
 #include "common/base/json.h"
@@ -32,15 +32,12 @@ struct Candidate {
 };
 
 std::vector<Flag> QualityFlags(QualityOptions& o) {
-  const std::set<std::string> shared = {"model", "device", "threads", "cpu-target"};
-  std::vector<Flag> flags = WorkerFlags(o.worker);
-  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
-  const auto path = [](const std::string& value) { return absl::StatusOr<std::string>(value); };
-  flags.push_back(ParsedFlag("text", "FILE", o.text_path, path, "The text to score"));
+  std::vector<Flag> flags = SomeWorkerFlags(o.worker, {"model", "device", "threads", "cpu-target"});
+  flags.push_back(TextFlag("text", "FILE", o.text_path, "The text to score"));
   flags.back().is_required = true;
   flags.push_back(IntFlag("windows", o.num_windows, 1, 1 << 16, "Windows of 512 tokens"));
-  flags.push_back(ParsedFlag("save-reference", "FILE", o.reference_path, path,
-                             "Write the unquantised model's predictions, for llama-perplexity"));
+  flags.push_back(TextFlag("save-reference", "FILE", o.reference_path,
+                           "Write the unquantised model's predictions, for llama-perplexity"));
   return flags;
 }
 
@@ -136,11 +133,6 @@ absl::Status Run(const QualityOptions& options) {
 
 int main(int argc, char** argv) {
   kvrelay::QualityOptions options;
-  if (const std::optional<int> exit_code = kvrelay::ParseFlags(
-          argc, argv, "Scores each weight format on a text.", QualityFlags(options))) {
-    return *exit_code;
-  }
-  const absl::Status status = kvrelay::Run(options);
-  if (!status.ok()) std::cerr << "kvrelay-quality: " << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+  return kvrelay::RunProgram(argc, argv, "kvrelay-quality", "Scores each weight format on a text.",
+                             QualityFlags(options), [&] { return kvrelay::Run(options); });
 }

@@ -1,11 +1,11 @@
-// kvrelay-session-bench: what forking, importing and continuing a session cost, beside computing
-// it.
+// kvrelay-session-bench: what forks, imports and turns of a session cost, beside computing it.
 #include <absl/strings/str_format.h>
 
-#include <algorithm>
 #include <iostream>
 
-#include "bench/transfer_workers.h"
+#include "bench/median.h"
+#include "bench/program.h"
+#include "bench/workers.h"
 #include "common/base/json.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
@@ -24,6 +24,15 @@ struct BenchOptions {
 
 constexpr int kChatTurns = 10;
 
+std::vector<Flag> BenchFlags(BenchOptions& o) {
+  std::vector<Flag> flags = PassedOnFlags(o.worker, o.worker_arguments);
+  flags.insert(flags.end(),
+               {IntFlag("prompt", o.num_tokens, 1, 1 << 24, "Tokens in the session"),
+                IntFlag("repeat", o.num_repeats, 1, 1000, "Runs to take the median of"),
+                SwitchFlag("json", o.json, "Print one JSON object")});
+  return flags;
+}
+
 // The median, in seconds.
 absl::StatusOr<double> Time(int num_repeats, absl::FunctionRef<absl::Status()> work) {
   std::vector<double> seconds;
@@ -32,8 +41,7 @@ absl::StatusOr<double> Time(int num_repeats, absl::FunctionRef<absl::Status()> w
     KVRELAY_RETURN_IF_ERROR(work());
     seconds.push_back(ToSeconds(Clock::now() - start));
   }
-  std::ranges::sort(seconds);
-  return seconds[seconds.size() / 2];
+  return Median(std::move(seconds));
 }
 
 template <typename Request>
@@ -136,17 +144,8 @@ absl::Status Bench(const BenchOptions& options) {
 }  // namespace kvrelay
 
 int main(int argc, char** argv) {
-  kvrelay::BenchOptions o;
-  std::vector<kvrelay::Flag> flags = kvrelay::PassedOnFlags(o.worker, o.worker_arguments);
-  flags.insert(flags.end(),
-               {kvrelay::IntFlag("prompt", o.num_tokens, 1, 1 << 24, "Tokens in the session"),
-                kvrelay::IntFlag("repeat", o.num_repeats, 1, 1000, "Runs to take the median of"),
-                kvrelay::SwitchFlag("json", o.json, "Print one JSON object")});
-  if (const std::optional<int> exit_code = kvrelay::ParseFlags(
-          argc, argv, "Measures sessions on a pair of workers that it runs on loopback.", flags)) {
-    return *exit_code;
-  }
-  const absl::Status status = kvrelay::Bench(o);
-  if (!status.ok()) std::cerr << "kvrelay-session-bench: " << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+  kvrelay::BenchOptions options;
+  return kvrelay::RunProgram(argc, argv, "kvrelay-session-bench",
+                             "Measures sessions on a pair of workers that it runs on loopback.",
+                             BenchFlags(options), [&] { return kvrelay::Bench(options); });
 }

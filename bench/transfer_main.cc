@@ -6,8 +6,10 @@
 #include <map>
 
 #include "bench/median.h"
+#include "bench/page_fetcher.h"
+#include "bench/program.h"
 #include "bench/transfer_sockets.h"
-#include "bench/transfer_workers.h"
+#include "bench/workers.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/model/hub/hub.h"
@@ -170,12 +172,8 @@ absl::Status Bench(const BenchOptions& options) {
 
 int main(int argc, char** argv) {
   kvrelay::BenchOptions options;
-  if (const std::optional<int> exit_code = kvrelay::ParseFlags(
-          argc, argv, "Measures the hand-off between worker processes that it runs on loopback.",
-          BenchFlags(options))) {
-    return *exit_code;
-  }
-  const absl::Status status = kvrelay::Bench(options);
-  if (!status.ok()) std::cerr << "kvrelay-transfer-bench: " << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+  return kvrelay::RunProgram(
+      argc, argv, "kvrelay-transfer-bench",
+      "Measures the hand-off between worker processes that it runs on loopback.",
+      BenchFlags(options), [&] { return kvrelay::Bench(options); });
 }

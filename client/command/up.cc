@@ -73,15 +73,7 @@ class WorkerPair {
     for (const auto& [flag, value] : flags) arguments.insert(arguments.end(), {flag, value});
     KVRELAY_RETURN_IF_ERROR(worker.Start(std::move(arguments)));
     while (!worker.ReadyLine()) KVRELAY_RETURN_IF_ERROR(HandleNextEvent());
-
-    constexpr std::string_view kMarker = " ready grpc=";
-    const std::string line = *worker.ReadyLine();
-    const size_t marker = line.find(kMarker);
-    if (marker == std::string::npos) {
-      return absl::InternalError(Cat("a worker printed \"", line, "\" instead of its ready line"));
-    }
-    const size_t start = marker + kMarker.size();
-    return line.substr(start, line.find(' ', start) - start);
+    return worker.GrpcAddress();
   }
 
  private:

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <sys/types.h>
 
 #include <filesystem>
@@ -17,7 +17,7 @@ class WorkerProcess {
   explicit WorkerProcess(std::filesystem::path program) : program_(std::move(program)) {}
   WorkerProcess(const WorkerProcess&) = delete;
   WorkerProcess& operator=(const WorkerProcess&) = delete;
-  // Sends SIGTERM and waits; SIGKILL follows if that takes too long.
+  // Sends SIGINT and waits; SIGKILL follows if that takes too long.
   ~WorkerProcess();
 
   absl::Status CheckInstalled() const;
@@ -33,6 +33,8 @@ class WorkerProcess {
 
   // Its first line of output, once that is whole.
   std::optional<std::string> ReadyLine() const;
+  // The address that this line gives for gRPC.
+  absl::StatusOr<std::string> GrpcAddress() const;
 
  private:
   std::filesystem::path program_;

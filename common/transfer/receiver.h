@@ -14,9 +14,9 @@ class LinkHub;
 struct ReceiverOptions {
   // Two deadlines, since a busy peer is not a broken one.
   // The first: without any message. A live peer sends heartbeats while it queues and computes.
-  Duration stall_timeout = std::chrono::seconds(10);
+  Duration stall_timeout{};
   // The second: with heartbeats, but no KV.
-  Duration queue_timeout = std::chrono::seconds(120);
+  Duration queue_timeout{};
   // Chunks come in this type, at a loss of precision, if it is smaller than both workers' caches'.
   std::optional<DType> wire_dtype;
   LinkHub* links = nullptr;

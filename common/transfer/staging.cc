@@ -1,11 +1,11 @@
 #include "common/transfer/staging.h"
-#include "common/base/refusals.h"
 
 #include <condition_variable>
 #include <mutex>
 #include <vector>
 
 #include "common/base/check.h"
+#include "common/base/refusals.h"
 
 namespace kvrelay {
 

@@ -90,8 +90,8 @@ class WiredSource final : public KvSource {
       wire.Close(SendKv(prefill_, end, options, wire.hung_up()).status);
     });
     Wire::DecodeEnd end(wire);
-    return ReceiveKv(import, prefill_.model_info().fingerprint, end, {.stall_timeout = kPatience})
-        .import;
+    const ReceiverOptions options{.stall_timeout = kPatience, .queue_timeout = kPatience};
+    return ReceiveKv(import, prefill_.model_info().fingerprint, end, options).import;
   }
 
   Engine& prefill_;

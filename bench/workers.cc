@@ -1,25 +1,14 @@
-#include "bench/transfer_workers.h"
+#include "bench/workers.h"
 
 #include <poll.h>
 
 #include <random>
-#include <set>
 
-#include "common/base/check.h"
+#include "bench/program.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/rpc/convert.h"
-#include "common/rpc/grpc_setup.h"
-#include "common/transfer/grpc_transport.h"
-#include "common/worker/devices.h"
 
 namespace kvrelay {
-namespace {
-
-// For a worker to start, and for a prompt to be computed.
-constexpr std::chrono::milliseconds kPatience = std::chrono::minutes(10);
-
-}  // namespace
 
 std::vector<Token> RandomTokens(int num_tokens, int vocab_size) {
   std::mt19937_64 random(RandomBits());
@@ -29,11 +18,9 @@ std::vector<Token> RandomTokens(int num_tokens, int vocab_size) {
 }
 
 std::vector<Flag> PassedOnFlags(WorkerOptions& options, std::vector<std::string>& arguments) {
-  const std::set<std::string> shared = {"model",     "device",     "weights",
-                                        "threads",   "cpu-target", "kv-dtype",
-                                        "kv-memory", "page-size",  "prefill-chunk"};
-  std::vector<Flag> flags = WorkerFlags(options);
-  std::erase_if(flags, [&](const Flag& flag) { return !shared.contains(flag.name); });
+  std::vector<Flag> flags =
+      SomeWorkerFlags(options, {"model", "device", "weights", "threads", "cpu-target", "kv-dtype",
+                                "kv-memory", "page-size", "prefill-chunk"});
   for (Flag& flag : flags) {
     flag.set = [&arguments, name = flag.name, set = flag.set](const std::string& value) {
       arguments.insert(arguments.end(), {"--" + name, value});
@@ -55,14 +42,13 @@ absl::StatusOr<Address> Workers::Start(const std::string& program,
   KVRELAY_RETURN_IF_ERROR(worker.Start(std::move(arguments)));
   while (!worker.ReadyLine()) {
     pollfd output{worker.output_fd(), POLLIN};
-    if (output.fd < 0 || poll(&output, 1, kPatience.count()) <= 0) {
+    if (output.fd < 0 || poll(&output, 1, kWorkerPatience.count()) <= 0) {
       return Error(absl::StatusCode::kUnavailable, program, " did not start");
     }
     worker.ReadOutput();
   }
-  const std::string line = *worker.ReadyLine();
-  const size_t start = line.find('=') + 1;
-  return ParseAddress(line.substr(start, line.find(' ', start) - start));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string address, worker.GrpcAddress());
+  return ParseAddress(address);
 }
 
 absl::StatusOr<Client> Workers::StartDecode(const std::optional<Address>& prefill,
@@ -73,7 +59,7 @@ absl::StatusOr<Client> Workers::StartDecode(const std::optional<Address>& prefil
       Start("kvrelay-decode",
             {"--prefill", prefill ? prefill->ToString() : ",", "--remote-prefill-min", "0",
              "--wire-dtype", std::string(wire_dtype ? NameOf(*wire_dtype) : "auto")}));
-  return Client::Connect(address.ToString(), {.timeout = kPatience});
+  return Client::Connect(address.ToString(), {.timeout = kWorkerPatience});
 }
 
 absl::StatusOr<v1::GenerateResponse> FirstToken(const Client& client, int num_tokens,
@@ -90,44 +76,6 @@ absl::StatusOr<v1::GenerateResponse> FirstToken(const Client& client, int num_to
                  "a prompt was not computed where it should be: ", usage.ShortDebugString());
   }
   return response;
-}
-
-absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
-    const Address& prefill, const v1::GetModelInfoResponse& model, const WorkerOptions& options,
-    std::optional<DType> wire_dtype, int num_tokens) {
-  const int num_pages = num_tokens / options.page_size;
-  num_tokens = num_pages * options.page_size;
-  std::unique_ptr<PageFetcher> fetcher(new PageFetcher);
-  fetcher->fingerprint_ = FromProto(model.fingerprint());
-  fetcher->options_.wire_dtype = wire_dtype;
-  KeepFreedReadBuffers();
-  fetcher->channel_ = ConnectToWorker(prefill);
-  KVRELAY_ASSIGN_OR_RETURN(fetcher->backend_, CreateBackend(options));
-  fetcher->store_ =
-      fetcher->backend_->CreateKvStore({model.num_layers(), model.num_kv_heads(), model.head_dim(),
-                                        options.page_size, options.kv_dtype},
-                                       num_pages);
-  const auto sequence =
-      std::make_shared<Sequence>(fetcher->cache_.emplace(num_pages, options.page_size).Match({}));
-  std::vector<PageCopy> no_copies;
-  KVRELAY_CHECK(sequence->Reserve(num_tokens, no_copies));
-  fetcher->import_.emplace(KvImport{.request_id = "transfer-bench",
-                                    .tokens = RandomTokens(num_tokens, model.vocab_size()),
-                                    .pages = {sequence, *fetcher->store_, fetcher->mailbox_}});
-  KVRELAY_RETURN_IF_ERROR(fetcher->Measure(1).status());
-  return fetcher;
-}
-
-absl::StatusOr<double> PageFetcher::Measure(int64_t size_bytes) {
-  const TimePoint start = Clock::now();
-  int64_t num_moved = 0;
-  while (num_moved < size_bytes) {
-    const ImportResult result =
-        ReceiveKv(*import_, fingerprint_, *CallOverGrpc(channel_), options_).import;
-    KVRELAY_RETURN_IF_ERROR(result.status);
-    num_moved += result.size_bytes;
-  }
-  return num_moved / ToSeconds(Clock::now() - start);
 }
 
 }  // namespace kvrelay

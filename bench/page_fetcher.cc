@@ -1,0 +1,53 @@
+#include "bench/page_fetcher.h"
+
+#include "bench/workers.h"
+#include "common/base/check.h"
+#include "common/base/status.h"
+#include "common/rpc/convert.h"
+#include "common/rpc/grpc_setup.h"
+#include "common/transfer/grpc_transport.h"
+#include "common/worker/devices.h"
+
+namespace kvrelay {
+
+absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
+    const Address& prefill, const v1::GetModelInfoResponse& model, const WorkerOptions& options,
+    std::optional<DType> wire_dtype, int num_tokens) {
+  const int num_pages = num_tokens / options.page_size;
+  num_tokens = num_pages * options.page_size;
+  std::unique_ptr<PageFetcher> fetcher(new PageFetcher);
+  fetcher->fingerprint_ = FromProto(model.fingerprint());
+  fetcher->options_ = {.stall_timeout = options.stall_timeout,
+                       .queue_timeout = kWorkerPatience,
+                       .wire_dtype = wire_dtype};
+  KeepFreedReadBuffers();
+  fetcher->channel_ = ConnectToWorker(prefill);
+  KVRELAY_ASSIGN_OR_RETURN(fetcher->backend_, CreateBackend(options));
+  fetcher->store_ =
+      fetcher->backend_->CreateKvStore({model.num_layers(), model.num_kv_heads(), model.head_dim(),
+                                        options.page_size, options.kv_dtype},
+                                       num_pages);
+  const auto sequence =
+      std::make_shared<Sequence>(fetcher->cache_.emplace(num_pages, options.page_size).Match({}));
+  std::vector<PageCopy> no_copies;
+  KVRELAY_CHECK(sequence->Reserve(num_tokens, no_copies));
+  fetcher->import_.emplace(KvImport{.request_id = "transfer-bench",
+                                    .tokens = RandomTokens(num_tokens, model.vocab_size()),
+                                    .pages = {sequence, *fetcher->store_, fetcher->mailbox_}});
+  KVRELAY_RETURN_IF_ERROR(fetcher->Measure(1).status());
+  return fetcher;
+}
+
+absl::StatusOr<double> PageFetcher::Measure(int64_t size_bytes) {
+  const TimePoint start = Clock::now();
+  int64_t num_moved = 0;
+  while (num_moved < size_bytes) {
+    const ImportResult result =
+        ReceiveKv(*import_, fingerprint_, *CallOverGrpc(channel_), options_).import;
+    KVRELAY_RETURN_IF_ERROR(result.status);
+    num_moved += result.size_bytes;
+  }
+  return num_moved / ToSeconds(Clock::now() - start);
+}
+
+}  // namespace kvrelay
