@@ -20,6 +20,8 @@ using Message = v1::PrefillResponse;
 constexpr int kLastLayer = 2;
 // 3 layers of 2 heads of 32, keys and values, in 16 bits.
 constexpr int kBytesPerToken = 3 * 2 * 32 * 2 * 2;
+// A head of 32 takes 36 bytes in place of 64.
+constexpr int kInt8BytesPerToken = kBytesPerToken / 64 * 36;
 
 bool IsChunk(const Message& message, int layer) {
   return message.has_chunk() && message.chunk().layer() == layer;
@@ -273,48 +275,43 @@ TEST(HandoffTest, WhateverIsWrongWithAMessageEndsInAFallbackThatNamesIt) {
   }
 }
 
-TEST(HandoffTest, AnotherKvTypeIsConvertedAndKeptOutOfThePrefixCache) {
+// Asks twice: KV that was converted must be fetched again, and not found in the prefix cache.
+void ExpectConverted(Pair&& pair, int bytes_per_token, double tolerance) {
   const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
   const float expected = FirstLogprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    const v1::GenerateResponse response = pair.decode.Generate(request);
+    ExpectRemote(response, 99);
+    EXPECT_EQ(response.usage().kv_bytes_received(), 99 * bytes_per_token);
+    EXPECT_NEAR(FirstLogprob(response), expected, tolerance);
+  }
+}
+
+TEST(HandoffTest, AnotherKvTypeIsConvertedAndKeptOutOfThePrefixCache) {
   for (const DType from : {DType::kF16, DType::kBF16, DType::kF32}) {
     for (const DType to : {DType::kF16, DType::kBF16, DType::kF32}) {
       if (from == to) continue;
-      Pair pair({.page_size = 32, .kv_dtype = from}, {.kv_dtype = to});
-      for (int repeat = 0; repeat < 2; ++repeat) {
-        const v1::GenerateResponse response = pair.decode.Generate(request);
-        ExpectRemote(response, 99);
-        EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken);
-        EXPECT_NEAR(FirstLogprob(response), expected, 0.03);
-      }
+      ExpectConverted(Pair({.page_size = 32, .kv_dtype = from}, {.kv_dtype = to}), kBytesPerToken,
+                      0.03);
     }
   }
 }
 
 TEST(HandoffTest, ASmallerWireTypeHalvesTheBytesAndIsKeptOutOfThePrefixCache) {
-  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
-  const float expected = FirstLogprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
   for (const DType wire_dtype : {DType::kF16, DType::kBF16}) {
-    Pair pair({.kv_dtype = DType::kF32, .wire_dtype = wire_dtype});
-    for (int repeat = 0; repeat < 2; ++repeat) {
-      const v1::GenerateResponse response = pair.decode.Generate(request);
-      ExpectRemote(response, 99);
-      EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken);
-      EXPECT_NEAR(FirstLogprob(response), expected, 0.03);
-    }
+    ExpectConverted(Pair({.kv_dtype = DType::kF32, .wire_dtype = wire_dtype}), kBytesPerToken,
+                    0.03);
   }
 }
 
 TEST(HandoffTest, Int8OnTheWireBetweenTwoF16CachesIsKeptOutOfThePrefixCache) {
-  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
-  const float expected = FirstLogprob(DecodeWorker().Generate(request));
-  Pair pair({.wire_dtype = DType::kInt8});
-  for (int repeat = 0; repeat < 2; ++repeat) {
-    const v1::GenerateResponse response = pair.decode.Generate(request);
-    ExpectRemote(response, 99);
-    // A head of 32 takes 36 bytes in place of 64.
-    EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken / 64 * 36);
-    EXPECT_NEAR(FirstLogprob(response), expected, 0.1);
-  }
+  ExpectConverted(Pair({.wire_dtype = DType::kInt8}), kInt8BytesPerToken, 0.1);
+}
+
+TEST(HandoffTest, KvTravelsAsInt8IfEitherWorkerHoldsIt) {
+  const Settings f16{.kv_dtype = DType::kF16}, int8{.kv_dtype = DType::kInt8};
+  ExpectConverted(Pair(f16, int8), kInt8BytesPerToken, 0.1);
+  ExpectConverted(Pair(int8, f16), kInt8BytesPerToken, 0.1);
 }
 
 TEST(HandoffTest, NoPrecisionIsLostOnTheWireUnlessThatIsAskedForAndSavesBytes) {
@@ -326,25 +323,6 @@ TEST(HandoffTest, NoPrecisionIsLostOnTheWireUnlessThatIsAskedForAndSavesBytes) {
     ExpectRemote(response, 99);
     EXPECT_EQ(FirstLogprob(response), FirstLogprob(DecodeWorker(settings).Generate(request)));
     EXPECT_EQ(pair.decode.Generate(request).usage().cached_tokens(), 96);
-  }
-}
-
-TEST(HandoffTest, KvTravelsAsInt8IfEitherWorkerHoldsIt) {
-  const v1::GenerateRequest request = Request(SomeTokens(100), 1, "logprobs: 0");
-  const auto logprob = [](const v1::GenerateResponse& response) {
-    return response.choices(0).logprobs(0).sampled().logprob();
-  };
-  const float expected = logprob(DecodeWorker({.kv_dtype = DType::kF32}).Generate(request));
-  for (const auto& [from, to] :
-       {std::pair{DType::kF16, DType::kInt8}, {DType::kInt8, DType::kF16}}) {
-    Pair pair({.kv_dtype = from}, {.kv_dtype = to});
-    for (int repeat = 0; repeat < 2; ++repeat) {
-      const v1::GenerateResponse response = pair.decode.Generate(request);
-      ExpectRemote(response, 99);
-      // A head of 32 takes 36 bytes in place of 64.
-      EXPECT_EQ(response.usage().kv_bytes_received(), 99 * kBytesPerToken / 64 * 36);
-      EXPECT_NEAR(logprob(response), expected, 0.1);
-    }
   }
 }
 
