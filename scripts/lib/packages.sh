@@ -58,3 +58,9 @@ configure() {
   [[ ${CI:-} == true ]] && werror=ON
   cmake --preset "$1" -DKVRELAY_WERROR=$werror --log-level=WARNING >/dev/null
 }
+
+# with_fixed_addresses COMMAND...: the sanitizers of GCC 12 and 13 and of Clang 14 crash at random
+# where addresses are randomised by 32 bits.
+with_fixed_addresses() {
+  if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
+}
