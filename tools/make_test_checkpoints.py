@@ -2,14 +2,16 @@
 
 Each config.json is written as it stands below, so that the set covers old and new spellings and
 transformers' defaults. `expected.safetensors` holds `tokens`, some `positions`, and the float32
-`logits` at those positions. Needs tools/requirements-reference.txt.
+`logits` at those positions, and the first token's input `embedding`. A LongRoPE case also has
+`expected_short.safetensors`, from a run within its original context. Needs
+tools/requirements-reference.txt.
 """
 
 import argparse
 import json
 import shutil
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,16 @@ ROOT = Path(__file__).resolve().parent.parent
 
 # Around the edges of pages and windows, then far enough for scaled RoPE to differ.
 POSITIONS = [0, 1, 15, 16, 17, 33, 64, 130, 299, 1099]
-QUERY_AND_KEY = ("q_proj", "k_proj", "q_norm", "k_norm", "c_attn")
+QUERY_AND_KEY = (
+    "q_proj",
+    "k_proj",
+    "q_norm",
+    "k_norm",
+    "q_layernorm",
+    "k_layernorm",
+    "c_attn",
+    "qkv_proj",
+)
 
 
 @dataclass
@@ -30,7 +41,8 @@ class Case:
     config: dict[str, Any]
     num_tokens: int = 300
     num_shards: int = 1
-    strip_prefix: str = ""
+    prefixes: dict[str, str] = field(default_factory=dict)  # from the module's to the file's
+    num_short_tokens: int = 0
 
 
 def small(model_type: str, **options: Any) -> dict[str, Any]:
@@ -56,6 +68,25 @@ def small_gpt2(**options: Any) -> dict[str, Any]:
     return {"model_type": "gpt2", "vocab_size": 67, "n_layer": 2, "eos_token_id": 2, **options}
 
 
+def small_gemma(model_type: str, **options: Any) -> dict[str, Any]:
+    """Its heads are not hidden_size / num_attention_heads wide, as in the real ones."""
+    return small(model_type, num_attention_heads=2, num_key_value_heads=1, head_dim=12, **options)
+
+
+def small_phi3(**options: Any) -> dict[str, Any]:
+    return small("phi3", pad_token_id=0, eos_token_id=2, **options)
+
+
+TINY_VISION = {
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+    "vision_use_head": False,
+}
+
 CASES = {
     "llama": Case(
         torch.bfloat16,
@@ -68,7 +99,7 @@ CASES = {
         torch.float16,
         small("llama", attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
         | {"num_key_value_heads": None, "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 0.01},
-        strip_prefix="model.",
+        prefixes={"model.": ""},
     ),
     "mistral": Case(
         torch.float16,
@@ -91,12 +122,72 @@ CASES = {
     "gpt2": Case(
         torch.float32,
         small_gpt2(n_embd=24, n_head=3, n_positions=320),
-        strip_prefix="transformer.",
+        prefixes={"transformer.": ""},
     ),
     "gpt2_unscaled": Case(
         torch.float16,
         small_gpt2(n_embd=16, n_head=4, n_positions=320, n_inner=40, scale_attn_weights=False)
         | {"reorder_and_upcast_attn": True, "tie_word_embeddings": False},
+    ),
+    "gemma": Case(torch.bfloat16, small_gemma("gemma", hidden_act="gelu"), num_tokens=1100),
+    "gemma2": Case(
+        torch.bfloat16,
+        small_gemma("gemma2", num_hidden_layers=3, sliding_window=12, query_pre_attn_scalar=7)
+        | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 2.0},
+        num_tokens=1100,
+    ),
+    "gemma3_text": Case(
+        torch.bfloat16,
+        small_gemma("gemma3_text", num_hidden_layers=3, sliding_window=20, sliding_window_pattern=2)
+        | {"query_pre_attn_scalar": 9, "final_logit_softcapping": 3.0, "rope_local_base_freq": 100}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        num_tokens=1100,
+    ),
+    "gemma3": Case(
+        torch.bfloat16,
+        {
+            "model_type": "gemma3",
+            "mm_tokens_per_image": 4,
+            "vision_config": TINY_VISION,
+            "text_config": small_gemma("gemma3_text", sliding_window=20, query_pre_attn_scalar=12)
+            | {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": True}
+            | {
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 5000.0}
+                    | {"original_max_position_embeddings": 512},
+                    "sliding_attention": {"rope_type": "default"},
+                }
+            },
+        },
+        prefixes={"model.language_model.": "language_model.model.", "model.": ""},
+    ),
+    "phi": Case(torch.float16, small("phi", num_key_value_heads=None), num_tokens=1100),
+    "phi_normed": Case(
+        torch.float16,
+        small("phi", num_attention_heads=2, qk_layernorm=True, tie_word_embeddings=True)
+        | {"partial_rotary_factor": 0.4, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ),
+    "phi3": Case(torch.bfloat16, small_phi3(sliding_window=23), num_tokens=1100),
+    "stablelm": Case(
+        torch.float16, small("stablelm", num_attention_heads=2, use_qkv_bias=True), num_tokens=1100
+    ),
+    "stablelm_parallel": Case(
+        torch.bfloat16,
+        small("stablelm", use_parallel_residual=True, qk_layernorm=True, layer_norm_eps=0.01)
+        | {"rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5}},
+    ),
+    "rope_longrope": Case(
+        torch.bfloat16,
+        small_phi3(
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            partial_rotary_factor=0.75,
+            original_max_position_embeddings=131,
+            rope_scaling={"type": "longrope", "short_factor": [1.0, 1.05, 1.1, 1.3, 1.6, 2.0]}
+            | {"long_factor": [1.1, 1.5, 3.0, 7.0, 12.0, 16.0]},
+        ),
+        num_tokens=1100,
+        num_short_tokens=131,
     ),
     "rope_linear": Case(
         torch.bfloat16, small_rope("llama", rope_scaling={"type": "linear", "factor": 3.0})
@@ -144,14 +235,14 @@ CASES = {
 }
 
 
-def random_weight(name: str, shape: torch.Size) -> torch.Tensor:
+def random_weight(name: str, shape: torch.Size, norm_offset: int) -> torch.Tensor:
     """Far larger than a fresh model's, whose attention is too flat to show a wrong position."""
     noise = torch.randn(shape)
     if name.endswith("bias"):
         return 0.3 * noise
     gain = 1.4 if any(part in name for part in QUERY_AND_KEY) else 1.0
     if len(shape) == 1:
-        return gain * (1 + 0.2 * noise)
+        return gain * (1 + 0.2 * noise) - norm_offset
     num_inputs = shape[0] if ".c_" in name else shape[1]  # GPT-2 stores its layers transposed
     return gain * noise / num_inputs**0.5
 
@@ -175,17 +266,25 @@ def write_weights(folder: Path, weights: dict[str, torch.Tensor], num_shards: in
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": weight_map})
 
 
-def write_expected(folder: Path, num_tokens: int) -> None:
+def write_expected(folder: Path, stem: str, num_tokens: int) -> None:
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
-    tokens = torch.randint(model.config.vocab_size, (num_tokens,))
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (num_tokens,))
     positions = torch.tensor([position for position in POSITIONS if position < num_tokens])
     with torch.no_grad():
         logits = model(tokens[None]).logits[0, positions]
+        embedding = model.get_input_embeddings()(tokens[:1])[0]
     expected = {"tokens": tokens.int(), "positions": positions.int(), "logits": logits}
-    save_file(expected, folder / "expected.safetensors")
+    save_file(expected | {"embedding": embedding}, folder / f"{stem}.safetensors")
+
+
+def stored_name(name: str, prefixes: dict[str, str]) -> str:
+    for old, new in prefixes.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
 
 
 def write_case(folder: Path, case: Case) -> None:
@@ -194,12 +293,15 @@ def write_case(folder: Path, case: Case) -> None:
     write_json(folder / "config.json", case.config)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     torch.manual_seed(zlib.crc32(folder.name.encode()))
+    norm_offset = int(case.config["model_type"].startswith("gemma"))
     weights = {
-        name.removeprefix(case.strip_prefix): random_weight(name, parameter.shape).to(case.dtype)
-        for name, parameter in model.named_parameters()
+        stored_name(name, case.prefixes): random_weight(name, p.shape, norm_offset).to(case.dtype)
+        for name, p in model.named_parameters()
     }
     write_weights(folder, weights, case.num_shards)
-    write_expected(folder, case.num_tokens)
+    write_expected(folder, "expected", case.num_tokens)
+    if case.num_short_tokens:
+        write_expected(folder, "expected_short", case.num_short_tokens)
 
 
 def main() -> None:

@@ -5,6 +5,8 @@
 
 #include "common/base/check.h"
 #include "common/model/fingerprint.h"
+#include "common/model/layer_runner.h"
+#include "common/model/scratch_rows.h"
 
 namespace kvrelay {
 namespace {
@@ -12,46 +14,8 @@ namespace {
 // A larger step takes so long that launching its ops one by one costs nothing.
 constexpr int kMaxRecordedRows = 128;
 
-// Device memory for activations of one width, which grows on demand and is then reused.
-class Scratch {
- public:
-  Scratch(Backend& backend, int num_cols) : backend_(backend), num_cols_(num_cols) {}
-
-  // The contents are unspecified.
-  Rows Get(int num_rows) {
-    if (num_rows > capacity_) {
-      const int capacity = std::max(num_rows, capacity_ + capacity_ / 2);
-      capacity_ = 0;
-      buffer_.reset();  // first, so that the device never holds both
-      buffer_ = backend_.Allocate(int64_t{capacity} * num_cols_);
-      capacity_ = capacity;
-    }
-    return {buffer_->data(), num_rows, num_cols_, num_cols_};
-  }
-
- private:
-  Backend& backend_;
-  int num_cols_;
-  int capacity_ = 0;  // rows
-  std::unique_ptr<Buffer> buffer_;
-};
-
-const float* DataOrNull(const std::unique_ptr<Buffer>& buffer) {
-  return buffer ? buffer->data() : nullptr;
-}
-
 bool AllBelow(std::span<const int32_t> ids, int limit) {
   return std::ranges::all_of(ids, [limit](int32_t id) { return id >= 0 && id < limit; });
-}
-
-AttentionSpec AttentionOf(const DecoderConfig& config) {
-  AttentionSpec spec{config.num_heads, config.num_kv_heads, config.head_dim};
-  spec.score_scale = config.scale_scores ? static_cast<float>(1 / std::sqrt(config.head_dim)) : 1;
-  if (config.rope) {
-    spec.ropes = {{RopeFrequencies(*config.rope, config.head_dim),
-                   static_cast<float>(config.rope->magnitude), config.max_context}};
-  }
-  return spec;
 }
 
 ModelInfo InfoOf(const DecoderConfig& config, const DecoderWeights& weights) {
@@ -78,12 +42,11 @@ class Decoder final : public Model {
   const ModelInfo& info() const override { return info_; }
 
   void Reserve(const PassLimits& limits) override {
-    for (Scratch* scratch : {&hidden_, &normalized_, &qkv_, &attended_, &mlp_}) {
-      scratch->Get(limits.num_rows);
-    }
+    hidden_.Get(limits.num_rows);
+    normalized_.Get(limits.num_sequences);
     logits_.Get(limits.num_sequences);
     Embed(std::vector<Token>(kMaxEmbeddedTokens));
-    attention_->Reserve(limits);
+    layers_.Reserve(limits);
     backend_.Reserve(limits);
     limits_ = limits;
   }
@@ -97,7 +60,7 @@ class Decoder final : public Model {
            std::ssize(recordings_) < std::min(limits_->num_sequences, kMaxRecordedRows)) {
       batch.Add(/*tokens=*/zero, /*num_past=*/0, /*pages=*/zero, /*wants_logits=*/true);
       const PagedBatch paged = batch.paged();
-      attention_->Plan(paged, store);
+      layers_.attention().Plan(paged, store);
       const Rows hidden = hidden_.Get(std::ssize(batch.tokens()));
       recordings_.push_back(
           backend_.Record([&] { RunLayers(hidden, batch.logit_rows(), [](int) {}); }));
@@ -112,7 +75,7 @@ class Decoder final : public Model {
     KVRELAY_CHECK(!limits_ ||
                   (num_rows <= limits_->num_rows && num_logits <= limits_->num_sequences));
     const PagedBatch paged = batch.paged();
-    attention_->Plan(paged, store);
+    layers_.attention().Plan(paged, store);
     const Rows hidden = Inputs(batch);
 
     const bool is_decode = num_logits == num_rows && std::ssize(paged.kv_last_page_len) == num_rows;
@@ -128,7 +91,7 @@ class Decoder final : public Model {
       // The host runs far ahead of the device, so it queues the whole pass and then follows it.
       RunLayers(hidden, batch.logit_rows(), [](int) {});
       for (int layer = 0; layer < config_.num_layers; ++layer) {
-        attention_->AwaitStored(layer);
+        layers_.attention().AwaitStored(layer);
         on_layer_stored(layer);
       }
       backend_.Finish();
@@ -152,31 +115,33 @@ class Decoder final : public Model {
                  absl::FunctionRef<void(int layer)> on_layer_stored) {
     for (int index = 0; index < config_.num_layers; ++index) {
       const LayerWeights& layer = weights_.layers[index];
-      const Rows qkv = ProjectQkv(layer, hidden);
-      attention_->RotateAndStore(index, qkv);
+      layers_.StoreKv(index, layer, hidden);
       on_layer_stored(index);
-
-      // From here on, the last layer feeds nothing but the logits.
-      const bool is_last = index == config_.num_layers - 1;
-      if (is_last && logit_rows.empty()) return;
-      Rows attended = attended_.Get(hidden.num_rows);
-      attention_->Attend(index, config_.windows[index], Queries(qkv), attended);
-      if (is_last) {
-        hidden = KeepRows(hidden, logit_rows);
-        attended = KeepRows(attended, logit_rows);
+      if (index < config_.num_layers - 1) {
+        layers_.Finish(index, layer, hidden);
+      } else if (!logit_rows.empty()) {  // the rest of the last layer feeds nothing but the logits
+        RunHead(layers_.Finish(index, layer, hidden, logit_rows));
       }
-      const Linear out = LinearOf(layer.attention_out);
-      backend_.MatMul(attended, out.weights, out.bias, WriteMode::kAdd, hidden);
-      AddMlp(layer, hidden);
     }
-    const Matrix& head = weights_.head ? *weights_.head : *weights_.token_embedding;
-    Project(weights_.final_norm, hidden, {head}, logits_);
   }
 
-  Rows LookUp(std::span<const Token> tokens, Scratch& scratch) {
+  void RunHead(Rows hidden) {
+    const Linear head{weights_.head ? *weights_.head : *weights_.token_embedding,
+                      DataOrNull(weights_.head_bias)};
+    const Rows logits = logits_.Get(hidden.num_rows);
+    backend_.NormalizeAndMatMul(weights_.final_norm.View(config_), hidden,
+                                normalized_.Get(hidden.num_rows), head, logits);
+    if (config_.logit_cap > 0) backend_.SoftCap(static_cast<float>(config_.logit_cap), logits);
+  }
+
+  Rows LookUp(std::span<const Token> tokens, ScratchRows& scratch) {
     const Rows rows = scratch.Get(static_cast<int>(tokens.size()));
     KVRELAY_CHECK(AllBelow(tokens, config_.vocab_size));
     backend_.Embed(*weights_.token_embedding, tokens, WriteMode::kOverwrite, rows);
+    if (config_.scale_embeddings) {
+      backend_.Scale(static_cast<float>(std::sqrt(config_.hidden_size)), rows,
+                     WriteMode::kOverwrite, rows);
+    }
     return rows;
   }
 
@@ -195,62 +160,16 @@ class Decoder final : public Model {
     return hidden;
   }
 
-  Rows ProjectQkv(const LayerWeights& layer, Rows hidden) {
-    const Rows qkv = Project(layer.attention_norm, hidden, LinearOf(layer.qkv), qkv_);
-    if (config_.qk_norm) {
-      backend_.Normalize(NormOf(layer.query_norm), Queries(qkv), Queries(qkv));
-      backend_.Normalize(NormOf(layer.key_norm), Keys(qkv), Keys(qkv));
-    }
-    return qkv;
-  }
-
-  void AddMlp(const LayerWeights& layer, Rows hidden) {
-    const Rows wide = Project(layer.mlp_norm, hidden, LinearOf(layer.mlp_in), mlp_);
-    const int size = config_.mlp_size;
-    backend_.ActivateAndMatMul(config_.activation, wide.Columns(0, size),
-                               config_.gated_mlp ? wide.Columns(size, size) : Rows{},
-                               LinearOf(layer.mlp_out), WriteMode::kAdd, hidden);
-  }
-
-  // Moves the rows at the ascending `indices` to the front.
-  Rows KeepRows(Rows x, std::span<const int32_t> indices) {
-    const Rows kept{x.data, static_cast<int>(indices.size()), x.num_cols, x.stride};
-    if (kept.num_rows < x.num_rows) backend_.SelectRows(x, indices, kept);
-    return kept;
-  }
-
-  Rows Project(const NormWeights& norm, Rows hidden, const Linear& linear, Scratch& scratch) {
-    const Rows out = scratch.Get(hidden.num_rows);
-    backend_.NormalizeAndMatMul(NormOf(norm), hidden, normalized_.Get(hidden.num_rows), linear,
-                                out);
-    return out;
-  }
-
-  static Linear LinearOf(const LinearWeights& linear) {
-    return {*linear.matrix, DataOrNull(linear.bias)};
-  }
-
-  Norm NormOf(const NormWeights& norm) const {
-    return {config_.norm, static_cast<float>(config_.norm_epsilon), norm.size, norm.weight->data(),
-            DataOrNull(norm.bias)};
-  }
-
-  Rows Queries(Rows qkv) const { return qkv.Columns(0, config_.query_size()); }
-  Rows Keys(Rows qkv) const { return qkv.Columns(config_.query_size(), config_.key_size()); }
-
   const DecoderConfig config_;
   const DecoderWeights weights_;
   Backend& backend_;
   const ModelInfo info_ = InfoOf(config_, weights_);
-  const std::unique_ptr<Attention> attention_ = backend_.CreateAttention(info_.attention);
+  LayerRunner layers_{config_, backend_};
 
-  Scratch hidden_{backend_, config_.hidden_size};
-  Scratch normalized_{backend_, config_.hidden_size};
-  Scratch qkv_{backend_, weights_.layers[0].qkv.matrix->num_rows()};
-  Scratch attended_{backend_, config_.query_size()};
-  Scratch mlp_{backend_, weights_.layers[0].mlp_in.matrix->num_rows()};
-  Scratch logits_{backend_, config_.vocab_size};
-  Scratch embedded_{backend_, config_.hidden_size};  // for Embed(), as the others must stay put
+  ScratchRows hidden_{backend_, config_.hidden_size};
+  ScratchRows normalized_{backend_, config_.hidden_size};  // the head's input
+  ScratchRows logits_{backend_, config_.vocab_size};
+  ScratchRows embedded_{backend_, config_.hidden_size};  // for Embed(), as the others must stay put
 
   std::optional<PassLimits> limits_;
   const KvStore* recorded_store_ = nullptr;

@@ -21,12 +21,22 @@ std::string DescribeWindows(const std::vector<int>& windows) {
   return windows.front() == 0 ? "none" : Cat(windows.front());
 }
 
-// Options that add or remove tensors show in the digest of the weights.
+// Options that add or remove tensors show in the digest of the weights. Stored KV carries this
+// text, so an option appears only for the models that use it.
 std::string DescribeArchitecture(const DecoderConfig& config) {
-  return absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
-                         config.model_type, config.norm_epsilon,
-                         config.activation == Activation::kSilu ? "silu" : "gelu_tanh",
-                         config.scale_scores, DescribeWindows(config.windows));
+  std::string text = absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
+                                     config.model_type, config.norm_epsilon,
+                                     config.activation == Activation::kSilu ? "silu" : "gelu_tanh",
+                                     config.scale_scores, DescribeWindows(config.windows));
+  if (config.score_dim > 0) absl::StrAppendFormat(&text, " score_dim=%.9g", config.score_dim);
+  if (config.score_cap > 0) absl::StrAppendFormat(&text, " score_cap=%.9g", config.score_cap);
+  return text;
+}
+
+std::string DescribeRopes(const DecoderConfig& config) {
+  if (!config.rope) return "none";
+  if (!config.window_rope) return Describe(*config.rope);
+  return Cat(Describe(*config.rope), ", in windows ", Describe(*config.window_rope));
 }
 
 std::string DescribeShapes(const DecoderConfig& config) {
@@ -66,7 +76,7 @@ Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& we
                             WeightFormat format) {
   return {.architecture = DescribeArchitecture(config),
           .shapes = DescribeShapes(config),
-          .rope = config.rope ? Describe(*config.rope) : "none",
+          .rope = DescribeRopes(config),
           .weights = weights.Hex(),
           .quantization = format == WeightFormat::kAsStored
                               ? "none"

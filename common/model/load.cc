@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& pa
     KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
     // Before the config: a folder in another format may have none, and its format is the news.
     KVRELAY_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
-    KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder));
+    KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder, options.max_context));
     absl::StatusOr<DecoderWeights> weights = LoadWeights(config, checkpoint, backend, options);
     if (!weights.ok()) return Annotate(weights.status(), path.string());
     return CreateDecoder(std::move(config), *std::move(weights), backend);

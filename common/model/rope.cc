@@ -1,6 +1,8 @@
 #include "common/model/rope.h"
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +16,8 @@ namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr double kMaxFactor = 1e6;
+constexpr std::string_view kOriginalKey = "original_max_position_embeddings";
+constexpr std::string_view kPartialKey = "partial_rotary_factor";
 
 double ReadTheta(Settings& settings, double fallback) {
   return settings.Number("rope_theta", fallback, 2, 1e30);
@@ -24,10 +28,24 @@ double RequiredNumber(Settings& scaling, std::string_view key, double min) {
   return scaling.Number(key, 1, min, kMaxFactor);
 }
 
-void RefusePartialRotation(Settings& settings) {
-  if (settings.Number("partial_rotary_factor", 1, 0, 1) != 1) {
-    settings.RefuseUnsupported("partial_rotary_factor", "only whole heads can be rotated");
+int TurnedDim(const Rope& rope, int head_dim) {
+  return rope.partial_dim > 0 ? rope.partial_dim : head_dim;
+}
+
+int ReadPartialDim(Settings& config, Settings& scaling, const RopeDialect& dialect) {
+  const bool may_be_partial = dialect.partial_rotary_factor > 0;
+  Settings& source = scaling.Has(kPartialKey) ? scaling : config;
+  const double share =
+      source.Number(kPartialKey, may_be_partial ? dialect.partial_rotary_factor : 1, 0, 1);
+  if (share == 1) return 0;
+  const int dim = static_cast<int>(dialect.head_dim * share);
+  if (!may_be_partial) {
+    source.RefuseUnsupported(kPartialKey, "this model type rotates only whole heads");
+  } else if (dim == 0 || dim % 2 != 0) {
+    source.Refuse(kPartialKey, Cat("RoPE turns pairs, and that leaves it ", dim, " of a head's ",
+                                   dialect.head_dim, " elements"));
   }
+  return dim;
 }
 
 // The object that holds the type and its options. As in transformers, rope_scaling comes first.
@@ -79,6 +97,69 @@ void ReadYarn(Settings& scaling, int max_position_embeddings, Rope& rope) {
   rope.magnitude = scaling.Number("attention_factor", implied, 1e-3, 1e3);
 }
 
+std::vector<double> ReadFactors(Settings& scaling, std::string_view key, int num_frequencies) {
+  std::vector<double> factors = scaling.Numbers(key, 1 / kMaxFactor, kMaxFactor);
+  if (std::ssize(factors) != num_frequencies) {
+    scaling.Refuse(key, Cat("it needs a factor for each of ", num_frequencies, " frequencies"));
+  }
+  return factors;
+}
+
+void ReadLongRope(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
+  rope.type = Rope::Type::kLongRope;
+  const int num_frequencies = TurnedDim(rope, dialect.head_dim) / 2;
+  rope.short_factors = ReadFactors(scaling, "short_factor", num_frequencies);
+  rope.long_factors = ReadFactors(scaling, "long_factor", num_frequencies);
+  for (const std::string_view key : {"short_mscale", "long_mscale"}) {
+    if (scaling.Has(key)) scaling.RefuseUnsupported(key, "only attention_factor is supported");
+  }
+  const double original = std::max(rope.original_context, 2);
+  const double stretch =
+      scaling.Number("factor", dialect.max_position_embeddings / original, 0, kMaxFactor);
+  const double implied = std::sqrt(1 + std::log(std::max(stretch, 1.0)) / std::log(original));
+  rope.magnitude = scaling.Number("attention_factor", implied, 1e-3, 1e3);
+}
+
+// Completes `rope`, which has all that does not depend on the type.
+void ReadScaling(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
+  const std::string_view type_key = scaling.Has("rope_type") ? "rope_type" : "type";
+  const std::string type = scaling.Text(type_key, "default");
+  if (type == "default") {
+    if (!scaling.Has(type_key) && scaling.Has("factor")) {
+      scaling.Refuse("factor", "no rope_type says how to apply it");
+    }
+  } else if (type == "longrope" || (dialect.is_phi3 && (type == "su" || type == "yarn"))) {
+    ReadLongRope(scaling, dialect, rope);
+  } else if (dialect.is_phi3) {
+    scaling.RefuseUnsupported(type_key, "the RoPE types of phi3 are default and longrope");
+  } else if (type == "linear") {
+    rope.type = Rope::Type::kLinear;
+    rope.factor = RequiredNumber(scaling, "factor", 1);
+  } else if (type == "llama3") {
+    ReadLlama3(scaling, rope);
+  } else if (type == "yarn") {
+    ReadYarn(scaling, dialect.max_position_embeddings, rope);
+  } else {
+    scaling.RefuseUnsupported(type_key,
+                              "the RoPE types are default, linear, llama3, yarn and longrope");
+  }
+}
+
+Rope ReadLayerRope(Settings& config, Settings scaling, double theta, const RopeDialect& dialect) {
+  Rope rope{.theta = ReadTheta(scaling, theta),
+            .partial_dim = ReadPartialDim(config, scaling, dialect),
+            .original_context = scaling.Int(kOriginalKey, dialect.max_position_embeddings)};
+  ReadScaling(scaling, dialect, rope);
+  if (rope.type == Rope::Type::kLongRope) {
+    scaling.RefuseUnsupported("rope_type", "longrope must serve all layers");
+  }
+  return rope;
+}
+
+const std::vector<double>& ChosenFactors(const Rope& rope) {
+  return rope.is_long ? rope.long_factors : rope.short_factors;
+}
+
 float Llama3Frequency(const Rope& rope, float frequency) {
   const auto factor = static_cast<float>(rope.factor);
   const float wavelength = 1 / frequency * static_cast<float>(kTurn);
@@ -93,66 +174,87 @@ float Llama3Frequency(const Rope& rope, float frequency) {
 }
 
 // The share of frequency `index` that YaRN leaves unscaled. It falls linearly with the index.
-float YarnKeptShare(const Rope& rope, int head_dim, int index) {
+float YarnKeptShare(const Rope& rope, int dim, int index) {
   const auto index_making = [&](double turns) {
-    return head_dim * std::log(rope.original_context / (turns * kTurn)) /
-           (2 * std::log(rope.theta));
+    return dim * std::log(rope.original_context / (turns * kTurn)) / (2 * std::log(rope.theta));
   };
   double first = index_making(rope.many_turns);
   double last = index_making(rope.few_turns);
   first = std::max(rope.truncate ? std::floor(first) : first, 0.0);
-  last = std::min(rope.truncate ? std::ceil(last) : last, head_dim - 1.0);
+  last = std::min(rope.truncate ? std::ceil(last) : last, dim - 1.0);
   const auto width = static_cast<float>(last == first ? 0.001 : last - first);
   return 1 - std::clamp((static_cast<float>(index) - static_cast<float>(first)) / width, 0.f, 1.f);
 }
 
-float Frequency(const Rope& rope, int head_dim, int index) {
+float Frequency(const Rope& rope, int dim, int index) {
   // Rounding a double power gives the same float with every C library; powf would not.
   const double base = static_cast<float>(rope.theta);
-  const double exponent = static_cast<float>(2 * index) / static_cast<float>(head_dim);
+  const double exponent = static_cast<float>(2 * index) / static_cast<float>(dim);
   const auto period = static_cast<float>(std::pow(base, exponent));
   const auto factor = static_cast<float>(rope.factor);
   if (rope.type == Rope::Type::kLlama3) return Llama3Frequency(rope, 1 / period);
   if (rope.type == Rope::Type::kYarn) {
-    const float kept = YarnKeptShare(rope, head_dim, index);
+    const float kept = YarnKeptShare(rope, dim, index);
     return 1 / (factor * period) * (1 - kept) + 1 / period * kept;
+  }
+  if (rope.type == Rope::Type::kLongRope) {
+    return 1 / (static_cast<float>(ChosenFactors(rope)[index]) * period);
   }
   return 1 / period / factor;
 }
 
+// It names the flag, since that is the usual reason for two workers to differ here.
+std::string DescribeFactors(const Rope& rope) {
+  const std::string text = absl::StrJoin(
+      ChosenFactors(rope), ",",
+      [](std::string* out, double factor) { absl::StrAppendFormat(out, "%.9g", factor); });
+  return absl::StrFormat("factors=%016x (for --max-context %s %d)",
+                         XXH3_64bits(text.data(), text.size()), rope.is_long ? "above" : "up to",
+                         rope.original_context);
+}
+
 }  // namespace
 
-Rope ReadRope(Settings& config, int max_position_embeddings) {
+Rope ReadRope(Settings& config, const RopeDialect& dialect) {
   Settings scaling = ChooseSection(config);
-  RefusePartialRotation(config);
-  RefusePartialRotation(scaling);
-
-  Rope rope;
+  Rope rope{.partial_dim = ReadPartialDim(config, scaling, dialect)};
   rope.theta = ReadTheta(scaling, ReadTheta(config, rope.theta));
-  // Adding rope_scaling to a new-style config makes transformers drop its theta without a word.
-  if (Settings parameters = config.Section("rope_parameters");
-      ReadTheta(parameters, rope.theta) != rope.theta) {
+  // Adding rope_scaling to a new-style config makes transformers drop these without a word.
+  Settings parameters = config.Section("rope_parameters");
+  if (ReadTheta(parameters, rope.theta) != rope.theta) {
     parameters.Refuse("rope_theta", Cat("rope_scaling overrides it with ", rope.theta,
                                         "; keep all RoPE settings in rope_parameters"));
   }
-  constexpr std::string_view kOriginal = "original_max_position_embeddings";
-  rope.original_context = config.Int(kOriginal, scaling.Int(kOriginal, max_position_embeddings));
-
-  const std::string_view type_key = scaling.Has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.Text(type_key, "default");
-  if (type == "linear") {
-    rope.type = Rope::Type::kLinear;
-    rope.factor = RequiredNumber(scaling, "factor", 1);
-  } else if (type == "llama3") {
-    ReadLlama3(scaling, rope);
-  } else if (type == "yarn") {
-    ReadYarn(scaling, max_position_embeddings, rope);
-  } else if (type != "default") {
-    scaling.RefuseUnsupported(type_key, "the RoPE types are default, linear, llama3 and yarn");
-  } else if (!scaling.Has(type_key) && scaling.Has("factor")) {
-    scaling.Refuse("factor", "no rope_type says how to apply it");
+  if (parameters.Has(kPartialKey) &&
+      ReadPartialDim(config, parameters, dialect) != rope.partial_dim) {
+    parameters.Refuse(kPartialKey,
+                      "rope_scaling overrides it; keep all RoPE settings in rope_parameters");
   }
+  rope.original_context = config.Int(
+      kOriginalKey,
+      dialect.is_phi3 ? 4096 : scaling.Int(kOriginalKey, dialect.max_position_embeddings));
+  ReadScaling(scaling, dialect, rope);
   return rope;
+}
+
+LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect) {
+  Settings parameters = config.Section("rope_parameters");
+  for (const std::string& key : parameters.Keys()) {
+    if (key != "full_attention" && key != "sliding_attention") {
+      parameters.Refuse(key, "this model type keeps it under full_attention or sliding_attention");
+    }
+  }
+  Settings full = config.Section("rope_scaling");
+  if (full.Keys().empty()) {
+    full = parameters.Section("full_attention");
+  } else if (parameters.Has("full_attention")) {
+    config.Refuse("rope_scaling", "rope_parameters has full_attention too; keep only that");
+  } else if (!full.Has("rope_type")) {
+    full.Refuse("rope_type", "transformers ignores this model type's rope_scaling without it");
+  }
+  return {.full = ReadLayerRope(config, full, ReadTheta(config, 1e6), dialect),
+          .sliding = ReadLayerRope(config, parameters.Section("sliding_attention"),
+                                   config.Number("rope_local_base_freq", 1e4, 2, 1e30), dialect)};
 }
 
 int ScaledContext(const Rope& rope, int max_position_embeddings) {
@@ -165,13 +267,15 @@ int ScaledContext(const Rope& rope, int max_position_embeddings) {
 }
 
 std::vector<float> RopeFrequencies(const Rope& rope, int head_dim) {
-  std::vector<float> frequencies(head_dim / 2);
-  for (int i = 0; i < head_dim / 2; ++i) frequencies[i] = Frequency(rope, head_dim, i);
+  const int dim = TurnedDim(rope, head_dim);
+  std::vector<float> frequencies(dim / 2);
+  for (int i = 0; i < dim / 2; ++i) frequencies[i] = Frequency(rope, dim, i);
   return frequencies;
 }
 
 std::string Describe(const Rope& rope) {
-  const std::string theta = absl::StrFormat("theta=%.9g", rope.theta);
+  std::string theta = absl::StrFormat("theta=%.9g", rope.theta);
+  if (rope.partial_dim > 0) theta += Cat(" dim=", rope.partial_dim);
   const std::string scaled = absl::StrFormat("%s factor=%.9g", theta, rope.factor);
   const std::string blended =
       absl::StrFormat("%s original_context=%d turns=%.9g..%.9g", scaled, rope.original_context,
@@ -184,6 +288,9 @@ std::string Describe(const Rope& rope) {
     case Rope::Type::kYarn:
       return absl::StrFormat("yarn %s truncate=%d magnitude=%.9g", blended, rope.truncate,
                              rope.magnitude);
+    case Rope::Type::kLongRope:
+      return absl::StrFormat("longrope %s magnitude=%.9g %s", theta, rope.magnitude,
+                             DescribeFactors(rope));
     case Rope::Type::kDefault:
       break;
   }

@@ -10,10 +10,11 @@ class Settings;
 
 // Settings that a type does not use keep their defaults.
 struct Rope {
-  enum class Type { kDefault, kLinear, kLlama3, kYarn };
+  enum class Type { kDefault, kLinear, kLlama3, kYarn, kLongRope };
 
   Type type = Type::kDefault;
   double theta = 10000;
+  int partial_dim = 0;       // the leading elements of a head that turn, or 0 if all do
   double factor = 1;         // how much slower the scaled frequencies turn
   int original_context = 0;  // the context before scaling
 
@@ -22,17 +23,38 @@ struct Rope {
   double few_turns = 0;
   double many_turns = 0;
   bool truncate = true;  // YaRN widens the blend to whole frequency indices
-  double magnitude = 1;  // YaRN multiplies queries and keys by this
+  double magnitude = 1;  // YaRN and LongRoPE multiply what they turn by this
+
+  // LongRoPE has a factor for each frequency, in one set for the original context and one for more.
+  std::vector<double> short_factors;
+  std::vector<double> long_factors;
+  bool is_long = false;
+};
+
+// What a family of models adds to the settings.
+struct RopeDialect {
+  int head_dim = 0;
+  int max_position_embeddings = 0;
+  double partial_rotary_factor = 0;  // its default, or 0 if the family turns only whole heads
+  // Phi-3 has no scaling but LongRoPE, also under two older names, and a default original context.
+  bool is_phi3 = false;
 };
 
 // Reads any spelling from `config`, where refusals are recorded.
-Rope ReadRope(Settings& config, int max_position_embeddings);
+Rope ReadRope(Settings& config, const RopeDialect& dialect);
+
+// The same for Gemma 3, which has one RoPE for layers with a window and one for the others.
+struct LayerRopes {
+  Rope full;
+  Rope sliding;
+};
+LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect);
 
 // The number of positions that the scaled model is meant for.
 int ScaledContext(const Rope& rope, int max_position_embeddings);
 
-// [head_dim / 2] radians per position. Each step is rounded to float as in transformers, since an
-// error in a frequency grows with the position.
+// Radians per position, for each pair of elements that turns. Each step is rounded to float as in
+// transformers, since an error in a frequency grows with the position.
 std::vector<float> RopeFrequencies(const Rope& rope, int head_dim);
 
 // Equal for equal settings, however they were spelled.

@@ -98,6 +98,15 @@ std::vector<int> Settings::Ints(std::string_view key) {
   return {};
 }
 
+std::vector<double> Settings::Numbers(std::string_view key, double min, double max) {
+  const Json* value = FindMember(*object_, key);
+  if (value && IsListOf(*value, [&](const Json& item) { return IsWithin(item, min, max); })) {
+    return value->get<std::vector<double>>();
+  }
+  if (value) Refuse(key, Cat("it must be a list of numbers from ", min, " to ", max));
+  return {};
+}
+
 std::vector<std::string> Settings::Texts(std::string_view key) {
   const Json* value = FindMember(*object_, key);
   if (value && IsListOf(*value, [](const Json& item) { return item.is_string(); })) {
@@ -126,7 +135,8 @@ absl::Status Settings::status() const { return file_->status; }
 
 void Settings::Record(absl::StatusCode code, std::string_view key, std::string_view reason) {
   file_->status.Update(Error(code, file_->path, ": ", prefix_, key, " is ",
-                             Describe(FindMember(*object_, key)), ", but ", reason));
+                             IsNull(key) ? "null" : Describe(FindMember(*object_, key)), ", but ",
+                             reason));
 }
 
 }  // namespace kvrelay

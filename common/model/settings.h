@@ -35,6 +35,7 @@ class Settings {
 
   // These fall back on nothing. A lone integer counts as a list of one.
   std::vector<int> Ints(std::string_view key);
+  std::vector<double> Numbers(std::string_view key, double min, double max);
   std::vector<std::string> Texts(std::string_view key);
   Settings Section(std::string_view key);
 

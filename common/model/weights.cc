@@ -22,6 +22,7 @@ struct Load {
   std::vector<Part> parts;
   std::unique_ptr<Matrix>* matrix = nullptr;
   std::unique_ptr<Buffer>* vector = nullptr;
+  float offset = 0;  // added to a vector
   bool transposed = false;
   WeightFormat format = WeightFormat::kAsStored;
 };
@@ -40,6 +41,10 @@ class Planner {
         format_ == WeightFormat::kInt4 ? WeightFormat::kInt8 : format_;
     AddTable(names_.token_embedding, config_.vocab_size, table_format, weights.token_embedding);
     if (separate_head) AddTable(names_.head, config_.vocab_size, table_format, weights.head);
+    if (config_.head_bias) {
+      loads_.push_back(
+          {.parts = {Bias(names_.head, config_.vocab_size)}, .vector = &weights.head_bias});
+    }
     if (!config_.rope) {
       AddTable(names_.position_embedding, config_.max_context, WeightFormat::kAsStored,
                weights.position_embedding);
@@ -60,16 +65,18 @@ class Planner {
     const int keys = config_.key_size();
     AddNorm(names_.attention_norm, hidden, layer.attention_norm);
     AddLinear(names_.qkv, {queries, keys, keys}, hidden, config_.qkv_bias, layer.qkv);
-    if (config_.qk_norm) {
-      AddNorm(names_.query_norm, config_.head_dim, layer.query_norm);
-      AddNorm(names_.key_norm, config_.head_dim, layer.key_norm);
-    }
+    AddHeadNorm(names_.query_norm, config_.num_heads, layer.query_norm);
+    AddHeadNorm(names_.key_norm, config_.num_kv_heads, layer.key_norm);
     AddLinear({names_.attention_out}, {hidden}, queries, config_.attention_out_bias,
               layer.attention_out);
-    AddNorm(names_.mlp_norm, hidden, layer.mlp_norm);
+    if (config_.block != Block::kParallel) AddNorm(names_.mlp_norm, hidden, layer.mlp_norm);
     AddLinear(names_.mlp_in, std::vector<int>(config_.gated_mlp ? 2 : 1, config_.mlp_size), hidden,
               config_.mlp_bias, layer.mlp_in);
     AddLinear({names_.mlp_out}, {hidden}, config_.mlp_size, config_.mlp_bias, layer.mlp_out);
+    if (config_.block == Block::kSandwich) {
+      AddNorm(names_.attention_out_norm, hidden, layer.attention_out_norm);
+      AddNorm(names_.mlp_out_norm, hidden, layer.mlp_out_norm);
+    }
   }
 
   void AddTable(const std::string& module, int num_rows, WeightFormat format,
@@ -81,10 +88,23 @@ class Planner {
 
   void AddNorm(const std::string& module, int size, NormWeights& norm) {
     norm.size = size;
-    loads_.push_back({.parts = {Weight(module, {size})}, .vector = &norm.weight});
+    loads_.push_back(
+        {.parts = {Weight(module, {size})}, .vector = &norm.weight, .offset = config_.norm_offset});
     if (config_.norm == NormKind::kLayer) {
       loads_.push_back({.parts = {Bias(module, size)}, .vector = &norm.bias});
     }
+  }
+
+  void AddHeadNorm(const std::string& module, int num_heads, NormWeights& norm) {
+    if (config_.qk_norm == HeadNorm::kShared) AddNorm(module, config_.head_dim, norm);
+    if (config_.qk_norm != HeadNorm::kPerHead) return;
+    norm.size = config_.head_dim;
+    norm.per_group = true;
+    Load load{.vector = &norm.weight, .offset = config_.norm_offset};
+    for (int head = 0; head < num_heads; ++head) {
+      load.parts.push_back(Weight(Cat(module, ".", head), {norm.size}));
+    }
+    loads_.push_back(std::move(load));
   }
 
   // There is a module for each group of `outputs`, or one for all of them.
@@ -116,17 +136,32 @@ class Planner {
   std::vector<Load> loads_;
 };
 
-// The checkpoint's tensors, less its buffers, by their names without the optional prefix.
+std::string WithoutPrefix(const std::string& name, const ModuleNames& names) {
+  for (const std::string& prefix : names.optional_prefixes) {
+    if (name.starts_with(prefix)) return name.substr(prefix.size());
+  }
+  return name;
+}
+
+bool IsDecoderWeight(const std::string& name, const ModuleNames& names) {
+  const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
+  const auto begins_name = [&](const std::string& start) { return name.starts_with(start); };
+  return std::ranges::none_of(names.buffers, ends_name) &&
+         std::ranges::none_of(names.other_towers, begins_name);
+}
+
+// The decoder's tensors in a checkpoint, by their names without the optional prefix.
 absl::StatusOr<TensorsByName> FindWeights(const Checkpoint& checkpoint, const ModuleNames& names) {
   TensorsByName tensors;
+  std::map<std::string, std::string> full_names;
   for (const auto& [full_name, tensor] : checkpoint.tensors()) {
-    const std::string& prefix = names.optional_prefix;
-    const std::string name = full_name.substr(full_name.starts_with(prefix) ? prefix.size() : 0);
-    const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
-    if (std::ranges::any_of(names.buffers, ends_name)) continue;
-    if (!tensors.emplace(name, &tensor).second) {
-      return InvalidArgument("there are two tensors for one weight: ", name, " and ", prefix, name);
+    const std::string name = WithoutPrefix(full_name, names);
+    if (!IsDecoderWeight(name, names)) continue;
+    if (const auto [first, is_new] = full_names.emplace(name, full_name); !is_new) {
+      return InvalidArgument("there are two tensors for one weight: ", full_name, " and ",
+                             first->second);
     }
+    tensors.emplace(name, &tensor);
   }
   return tensors;
 }
@@ -201,6 +236,9 @@ std::vector<float> JoinVectors(const Load& load) {
     values.resize(first + part.shape[0]);
     Convert(part.tensor->bytes.data(), *part.tensor->FloatType(), &values[first], DType::kF32,
             part.shape[0]);
+  }
+  if (load.offset != 0) {
+    for (float& value : values) value += load.offset;
   }
   return values;
 }

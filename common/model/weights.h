@@ -17,15 +17,31 @@ namespace kvrelay {
 
 // In all of these, what an architecture lacks is null.
 
+inline const float* DataOrNull(const std::unique_ptr<Buffer>& buffer) {
+  return buffer ? buffer->data() : nullptr;
+}
+
 struct LinearWeights {
   std::unique_ptr<Matrix> matrix;
   std::unique_ptr<Buffer> bias;
+
+  Linear View() const { return {*matrix, DataOrNull(bias)}; }
 };
 
 struct NormWeights {
   int size = 0;
   std::unique_ptr<Buffer> weight;
   std::unique_ptr<Buffer> bias;
+  bool per_group = false;  // as in Norm
+
+  Norm View(const DecoderConfig& config) const {
+    return {config.norm,
+            static_cast<float>(config.norm_epsilon),
+            size,
+            weight->data(),
+            DataOrNull(bias),
+            per_group};
+  }
 };
 
 struct LayerWeights {
@@ -34,9 +50,11 @@ struct LayerWeights {
   NormWeights query_norm;
   NormWeights key_norm;
   LinearWeights attention_out;
+  NormWeights attention_out_norm;
   NormWeights mlp_norm;
   LinearWeights mlp_in;  // gate, up
   LinearWeights mlp_out;
+  NormWeights mlp_out_norm;
 };
 
 struct DecoderWeights {
@@ -45,6 +63,7 @@ struct DecoderWeights {
   std::vector<LayerWeights> layers;
   NormWeights final_norm;
   std::unique_ptr<Matrix> head;  // null if the token embedding serves
+  std::unique_ptr<Buffer> head_bias;
 
   int64_t num_parameters = 0;
   int64_t size_bytes = 0;

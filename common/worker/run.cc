@@ -73,8 +73,9 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.model));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
   KVRELAY_ASSIGN_OR_RETURN(const RoleFactory make_role, program.load_role(folder));
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
-                           LoadModel(path, *backend, options.load));
+  LoadOptions load = options.load;
+  load.max_context = options.engine.max_context;
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, LoadModel(path, *backend, load));
   LogInfo("loaded ", options.model, ": ", model->info().architecture, ", ",
           FormatBytes(model->info().weight_bytes), " of weights");
 

@@ -6,9 +6,11 @@
 #include <numeric>
 
 #include "common/base/check.h"
+#include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/model/load.h"
 #include "common/model/safetensors.h"
+#include "kernels/kv_rewrite.h"
 #include "tests/support/files.h"
 
 namespace kvrelay::test {
@@ -21,36 +23,76 @@ std::vector<T> ValuesOf(const Tensor& tensor) {
   return values;
 }
 
+void MoveKeys(KvStore& store, std::span<const PageId> pages, const AttentionSpec& attention,
+              int num_slots, KeyTurn first) {
+  std::vector<KeyTurn> turns(num_slots);
+  for (int slot = 0; slot < num_slots; ++slot)
+    turns[slot] = {first.from_position + slot, first.to_position + slot};
+  const SlotMove move{.from = 0, .to = 0, .count = num_slots, .turns = true};
+  store.Rewrite({.old_pages = pages,
+                 .new_pages = pages,
+                 .moves = {&move, 1},
+                 .turns = turns,
+                 .attention = attention});
+}
+
+void ReplaceTokensByEmbeddings(Model& model, Batch& batch) {
+  for (int row = 0; row < std::ssize(batch.tokens()); ++row) {
+    batch.SetEmbedding(row, model.Embed(batch.tokens().subspan(row, 1)));
+  }
+}
+
 }  // namespace
 
-ExpectedLogits::ExpectedLogits(std::filesystem::path folder) : folder_(std::move(folder)) {
-  const std::string file = Slurp(folder_ / "expected.safetensors");
+ExpectedLogits::ExpectedLogits(std::filesystem::path folder, std::string_view stem)
+    : folder_(std::move(folder)) {
+  const std::string file = Slurp(folder_ / Cat(stem, ".safetensors"));
   const Safetensors expected = ParseSafetensors(file).value();
   tokens_ = ValuesOf<Token>(expected.tensors.at("tokens"));
   positions_ = ValuesOf<int32_t>(expected.tensors.at("positions"));
   logits_ = ValuesOf<float>(expected.tensors.at("logits"));
+  embedding_ = ValuesOf<float>(expected.tensors.at("embedding"));
 }
 
-std::vector<float> ExpectedLogits::Compute(Backend& backend, int chunk_size, int page_size) const {
-  const std::unique_ptr<Model> model = LoadModel(folder_, backend).value();
-  std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), page_size));
+void ExpectedLogits::Truncate(int num_tokens) {
+  const size_t vocab_size = logits_.size() / positions_.size();
+  std::erase_if(positions_, [num_tokens](int position) { return position >= num_tokens; });
+  logits_.resize(positions_.size() * vocab_size);
+  tokens_.resize(positions_.back() + 1);
+}
+
+std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding) const {
+  const std::unique_ptr<Model> model =
+      LoadModel(folder_, backend, {.max_context = feeding.max_context}).value();
+  std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), feeding.page_size));
   std::iota(pages.rbegin(), pages.rend(), 0);
   const std::unique_ptr<KvStore> store = backend.CreateKvStore(
-      model->info().Geometry(page_size, DType::kF32), static_cast<int>(pages.size()));
+      model->info().Geometry(feeding.page_size, DType::kF32), static_cast<int>(pages.size()));
+  if (feeding.records) {
+    model->Reserve(
+        {.num_rows = feeding.chunk_size, .num_sequences = 1, .num_pages = std::ssize(pages)});
+    model->Record(*store);
+  }
 
   std::vector<float> logits;
-  Batch batch(page_size);
-  int num_past = 0;
+  Batch batch(feeding.page_size);
+  int num_past = 0, first_position = 0;
   for (const int position : positions_) {
     while (num_past <= position) {
-      const int count = std::min(chunk_size, position + 1 - num_past);
+      const int count = std::min(feeding.chunk_size, position + 1 - num_past);
       batch.Clear();
       batch.Add(std::span(tokens_).subspan(num_past, count), num_past, pages,
                 /*wants_logits=*/num_past + count > position);
+      for (int i = 0; i < count; ++i) batch.SetPosition(i, first_position + num_past + i);
+      if (feeding.as_embeddings) ReplaceTokensByEmbeddings(*model, batch);
       const std::span<const float> row = model->Download(model->Forward(batch, *store, [](int) {}));
       logits.insert(logits.end(), row.begin(), row.end());
       num_past += count;
     }
+    if (feeding.move_by == 0) continue;
+    MoveKeys(*store, pages, model->info().attention, num_past,
+             {first_position, first_position + feeding.move_by});
+    first_position += feeding.move_by;
   }
   return logits;
 }

@@ -31,6 +31,13 @@ TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
   EXPECT_THAT(sizes("mistral"), ElementsAre(32000, 4096, 14336, 32, 32, 8, 128, 131072, 4096));
   EXPECT_THAT(sizes("qwen2"), ElementsAre(151936, 4096, 22016, 32, 32, 32, 128, 32768, 0));
   EXPECT_THAT(sizes("gpt2"), ElementsAre(50257, 768, 3072, 12, 12, 12, 64, 1024, 0));
+  EXPECT_THAT(sizes("gemma"), ElementsAre(256000, 3072, 24576, 28, 16, 16, 256, 8192, 0));
+  EXPECT_THAT(sizes("gemma2"), ElementsAre(256000, 2304, 9216, 26, 8, 4, 256, 8192, 0));
+  EXPECT_THAT(sizes("gemma3_text"), ElementsAre(262208, 2304, 9216, 26, 8, 4, 256, 131072, 4096));
+  EXPECT_EQ(sizes("gemma3"), sizes("gemma3_text"));
+  EXPECT_THAT(sizes("phi"), ElementsAre(51200, 2048, 8192, 24, 32, 32, 64, 2048, 0));
+  EXPECT_THAT(sizes("phi3"), ElementsAre(32064, 3072, 8192, 32, 32, 32, 96, 4096, 0));
+  EXPECT_THAT(sizes("stablelm"), ElementsAre(50304, 2560, 6912, 32, 32, 32, 80, 4096, 0));
   EXPECT_EQ(Read("qwen3", R"("hidden_size": 1024)")->head_dim, 128);
 }
 
@@ -54,6 +61,39 @@ TEST(ConfigTest, WindowsGoToTheLayersThatAskForThem) {
               ElementsAre(0, 4096, 4096));
   EXPECT_THAT(windows("qwen3", types + R"(, "use_sliding_window": true, "sliding_window": 9)"),
               ElementsAre(9, 0, 9));
+  EXPECT_THAT(windows("gemma2", R"("sliding_window": 9)"), ElementsAre(9, 0, 9));
+  EXPECT_THAT(windows("gemma3_text", R"("sliding_window_pattern": 3)"), ElementsAre(4096, 4096, 0));
+  EXPECT_THAT(Read("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)")->windows,
+              ElementsAre(9, 9, 9, 9, 9, 0, 9));
+}
+
+TEST(ConfigTest, Gemma2HasCapsUnlessTheyAreNull) {
+  const DecoderConfig config = Read("gemma2").value();
+  EXPECT_THAT((std::vector{config.score_cap, config.logit_cap, config.score_dim}),
+              ElementsAre(50, 30, 256));
+  EXPECT_EQ(Read("gemma2", R"("attn_logit_softcapping": null)")->score_cap, 0);
+}
+
+TEST(ConfigTest, Gemma3ScalesOnlyItsFullLayersAndNotItsContext) {
+  for (const char* spelling :
+       {R"("rope_scaling": {"rope_type": "linear", "factor": 8})",
+        R"("rope_parameters": {"full_attention": {"rope_type": "linear", "factor": 8}})"}) {
+    const DecoderConfig config = Read("gemma3_text", spelling).value();
+    EXPECT_EQ(Describe(*config.rope), "linear theta=1000000 factor=8");
+    EXPECT_EQ(Describe(*config.window_rope), "default theta=10000");
+    EXPECT_EQ(config.max_context, 131072);
+  }
+}
+
+TEST(ConfigTest, Phi3TakesTwoOlderNamesForLongRope) {
+  const auto frequencies = [](std::string_view type) {
+    const std::string members =
+        Cat(R"("head_dim": 2, "max_position_embeddings": 4097, "rope_scaling": {"type": ")", type,
+            R"(", "short_factor": [2], "long_factor": [4]})");
+    return RopeFrequencies(*Read("phi3", members).value().rope, 2);
+  };
+  for (const char* type : {"longrope", "su", "yarn"})
+    EXPECT_THAT(frequencies(type), ElementsAre(0.25));
 }
 
 TEST(ConfigTest, EverySpellingOfRopeMeansTheSame) {
@@ -106,7 +146,7 @@ TEST(ConfigTest, ABrokenGenerationConfigIsRefused) {
 
 TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
   const std::array<const char*, 3> cases[] = {
-      {"mamba", "", R"(model_type is "mamba", but the supported types are gpt2, llama)"},
+      {"mamba", "", R"(model_type is "mamba", but the supported types are gemma, gemma2)"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantised checkpoints"},
       {"llama", R"("is_causal": false)", "is_causal is false"},
       {"llama", R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
@@ -138,6 +178,34 @@ TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["mamba"])", R"("mamba" is neither)"},
       {"qwen3", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
        "needs a sliding_window"},
+      {"gemma", R"("use_bidirectional_attention": true)", "use_bidirectional_attention is true"},
+      {"gemma", R"("partial_rotary_factor": 0.5)", "rotates only whole heads"},
+      {"gemma2", R"("hidden_activation": "gelu")", R"(hidden_activation is "gelu")"},
+      {"gemma2", R"("attn_logit_softcapping": 0)", "attn_logit_softcapping is 0"},
+      {"gemma2", R"("sliding_window": null)", "sliding_window is null"},
+      {"gemma3_text", R"("attn_logit_softcapping": 50)", "attn_logit_softcapping is 50"},
+      {"gemma3_text", R"("sliding_window_pattern": 0)", "sliding_window_pattern is 0"},
+      {"gemma3_text", R"("rope_parameters": {"rope_theta": 9})", "rope_parameters.rope_theta is 9"},
+      {"gemma3_text", R"("rope_scaling": {"type": "linear", "factor": 8})", "rope_type is not set"},
+      {"gemma3_text", R"("rope_scaling": {"factor": 8}, "rope_parameters": {"full_attention": {}})",
+       "rope_parameters has full_attention too"},
+      {"gemma3_text", R"("head_dim": 2, "rope_scaling": {"rope_type": "longrope",
+                         "short_factor": [1], "long_factor": [2]})",
+       "longrope must serve all layers"},
+      {"gemma3", R"("text_config": {"model_type": "llama"})", "text_config.model_type"},
+      {"gemma3", R"("text_config": {"final_logit_softcapping": 30})", "text_config.final_logit"},
+      {"phi", R"("partial_rotary_factor": 0.3)", "leaves it 19 of a head's 64 elements"},
+      {"phi", R"("partial_rotary_factor": 0)", "leaves it 0 of"},
+      {"phi", R"("rope_parameters": {"partial_rotary_factor": 0.25},
+                 "rope_scaling": {"type": "linear", "factor": 2})",
+       "rope_scaling overrides it"},
+      {"phi3", R"("rope_scaling": {"type": "linear", "factor": 2})", "default and longrope"},
+      {"phi3", R"("rope_scaling": {"type": "longrope", "short_factor": [1]})",
+       "short_factor is a list of 1, but it needs a factor for each of 48 frequencies"},
+      {"phi3", R"("rope_scaling": {"type": "longrope", "short_factor": [0]})", "a list of numbers"},
+      {"phi3", R"("head_dim": 2, "rope_scaling": {"type": "longrope", "short_factor": [1],
+                  "long_factor": [2], "long_mscale": 1.2})",
+       "long_mscale is 1.2"},
       {"gpt2", R"("n_head": 7)", "n_head is 7"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx": true)", "scale_attn_by_inverse_layer_idx"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"}};

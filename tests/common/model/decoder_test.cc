@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+#include <utility>
 
+#include "common/base/status.h"
 #include "common/model/load.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/common/model/faulty_backend.h"
@@ -14,8 +17,11 @@ namespace kvrelay::test {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::FloatEq;
+using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Not;
+using ::testing::Pointwise;
 
 constexpr float kGrossError = 20 * kLogitTolerance;
 
@@ -28,9 +34,11 @@ class TransformersTest : public ::testing::TestWithParam<const char*> {
 
 INSTANTIATE_TEST_SUITE_P(Checkpoints, TransformersTest,
                          ::testing::Values("llama", "llama_biased", "mistral", "qwen2", "qwen3",
-                                           "gpt2", "gpt2_unscaled", "rope_linear", "rope_llama3",
-                                           "rope_yarn", "rope_yarn_mscale",
-                                           "rope_yarn_attention_factor"),
+                                           "gpt2", "gpt2_unscaled", "gemma", "gemma2",
+                                           "gemma3_text", "gemma3", "phi", "phi_normed", "phi3",
+                                           "stablelm", "stablelm_parallel", "rope_longrope",
+                                           "rope_linear", "rope_llama3", "rope_yarn",
+                                           "rope_yarn_mscale", "rope_yarn_attention_factor"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
@@ -54,14 +62,78 @@ TEST_P(TransformersTest, EveryCpuTargetAgreesInChunksOfAnySize) {
   }
 }
 
+TEST_P(TransformersTest, InputEmbeddingsAreThoseOfTransformersAndStandForTheirTokens) {
+  const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
+  const auto model = LoadModel(DataPath("models") / GetParam(), *backend).value();
+  const std::span<const float> ours = model->Embed(std::span(expected_.tokens()).first(1));
+  EXPECT_THAT(std::vector(ours.begin(), ours.end()), Pointwise(FloatEq(), expected_.embedding()));
+  EXPECT_EQ(expected_.Feed(*backend, {.as_embeddings = true}), expected_.Compute(*backend));
+}
+
+TEST(EditTest, KeysThatAreMovedOnGiveTheSameLogitsWithEveryKindOfRope) {
+  const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
+  for (const char* name : {"llama", "gemma3_text", "gemma3", "phi", "stablelm", "rope_longrope"}) {
+    const ExpectedLogits expected = Expected(name);
+    EXPECT_LT(expected.ErrorOf(expected.Feed(*backend, {.move_by = 37})), kLogitTolerance) << name;
+  }
+}
+
+// The checkpoint's original context is 131 tokens.
+TEST(LongRopeTest, TheLongestContextToServePicksTheFactors) {
+  const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
+  const ExpectedLogits within(DataPath("models/rope_longrope"), "expected_short");
+  EXPECT_LT(within.ErrorOf(within.Feed(*backend, {.max_context = 131})), kLogitTolerance);
+  EXPECT_GT(within.ErrorOf(within.Feed(*backend, {.max_context = 132})), kGrossError);
+
+  ExpectedLogits beyond = Expected("rope_longrope");
+  beyond.Truncate(131);
+  EXPECT_LT(beyond.ErrorOf(beyond.Feed(*backend, {.max_context = 132})), kLogitTolerance);
+}
+
+Fingerprint FingerprintOf(const std::filesystem::path& folder, int max_context = 0) {
+  const std::unique_ptr<Backend> backend = CreateReferenceBackend();
+  return LoadModel(folder, *backend, {.max_context = max_context}).value()->info().fingerprint;
+}
+
+TEST(LongRopeTest, WorkersAgreeOnlyIfTheyPickTheSameFactors) {
+  const std::filesystem::path folder = DataPath("models/rope_longrope");
+  EXPECT_EQ(FingerprintOf(folder, 132), FingerprintOf(folder));
+  EXPECT_EQ(FingerprintOf(folder, 64), FingerprintOf(folder, 131));
+  EXPECT_THAT(DescribeDifferences(FingerprintOf(folder, 131), "a", FingerprintOf(folder), "b"),
+              HasSubstr("for --max-context up to 131"));
+}
+
+// Stored KV opens only under the very same text.
+TEST(FingerprintTextTest, AModelShowsNoOptionThatItDoesNotUse) {
+  const Fingerprint llama = FingerprintOf(DataPath("models/llama"));
+  EXPECT_EQ(llama.architecture,
+            "llama norm_epsilon=1e-05 activation=silu scale_scores=1 window=none");
+  EXPECT_EQ(llama.rope, "default theta=50000");
+}
+
+TEST(PrefixTest, ATextTowerIsFoundUnderEveryNameThatTransformersHasGivenIt) {
+  constexpr std::string_view kStored = "language_model.model.";
+  for (const char* prefix : {"model.language_model.", "language_model."}) {
+    const CheckpointCopy copy("gemma3");
+    copy.EditTensors([&](Tensors& tensors) {
+      for (const auto& [name, tensor] : std::exchange(tensors, {})) {
+        tensors[name.starts_with(kStored) ? Cat(prefix, name.substr(kStored.size()))
+                                          : "model." + name] = tensor;
+      }
+    });
+    EXPECT_EQ(FingerprintOf(copy.path()), FingerprintOf(DataPath("models/gemma3"))) << prefix;
+  }
+}
+
 // These show that the checkpoints are sensitive enough for the agreement above to mean something.
 
 TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
   FaultyBackend backend;
   backend.corrupt_spec = [](AttentionSpec& spec) {
-    for (float& frequency : spec.ropes[0].frequencies) frequency *= 1.001f;
+    for (float& frequency : spec.ropes.back().frequencies) frequency *= 1.001f;
   };
-  for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn"}) {
+  for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn",
+                           "gemma", "phi", "stablelm", "rope_longrope"}) {
     EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;
   }
 }
@@ -82,11 +154,36 @@ TEST(PlantedBugTest, AMissedRopeSettingIsCaught) {
   }
 }
 
+TEST(PlantedBugTest, AMissedOptionIsCaughtAndChangesTheFingerprintIfItChangesTheKv) {
+  const std::tuple<const char*, const char*, bool> cases[] = {
+      {"gemma2", R"({"attn_logit_softcapping": null})", true},
+      {"gemma2", R"({"final_logit_softcapping": null})", false},
+      {"gemma2", R"({"query_pre_attn_scalar": 12})", true},
+      {"gemma3_text", R"({"rope_local_base_freq": null})", true},
+      {"gemma3_text", R"({"rope_scaling": null})", true},
+      {"gemma3_text", R"({"sliding_window_pattern": 3})", true},
+      {"phi", R"({"partial_rotary_factor": 1})", true},
+      {"stablelm", R"({"partial_rotary_factor": 0.5})", true},
+      {"rope_longrope", R"({"max_position_embeddings": 4096})", true},
+      {"rope_longrope", R"({"rope_scaling": {"type": "longrope", "short_factor": [1, 1, 1, 1, 1, 1],
+                                             "long_factor": [1.1, 1.5, 3, 7, 12, 8]}})",
+       true}};
+  FaultyBackend backend;
+  for (const auto& [name, members, changes_kv] : cases) {
+    SCOPED_TRACE(Cat(name, members));
+    const CheckpointCopy copy(name);
+    const Fingerprint before = FingerprintOf(copy.path());
+    copy.SetConfig(members);
+    EXPECT_GT(ExpectedLogits(copy.path()).ErrorOn(backend), kGrossError);
+    EXPECT_EQ(FingerprintOf(copy.path()) != before, changes_kv);
+  }
+}
+
 TEST(PlantedBugTest, AWindowThatIsOffByOneIsCaught) {
   for (const int excess : {-1, 1}) {
     FaultyBackend backend;
     backend.corrupt_attend = [&](int& window, Rows) { window += window == 0 ? 0 : excess; };
-    for (const char* name : {"mistral", "qwen2", "qwen3"}) {
+    for (const char* name : {"mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"}) {
       EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name << " " << excess;
     }
   }
