@@ -31,7 +31,7 @@ TEST(CheckpointTest, EveryArchitectureAndRopeTypeMatchesTransformers) {
     EXPECT_LT(ErrorThroughAPair(entry.path()), kLogitTolerance) << entry.path();
     ++num_checkpoints;
   }
-  EXPECT_GE(num_checkpoints, 5);
+  EXPECT_GE(num_checkpoints, 22);
 }
 
 TEST(CheckpointTest, RopeSettingsCountWhereverTheyAreSpelled) {

@@ -2,12 +2,17 @@
 
 import functools
 import random
+import shutil
 
 import pytest
 import torch
 from programs import GPT2, ROOT, SMOLLM2, ask, pair, pull
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import kvrelay
+
+PHI = "microsoft/phi-1_5"
 NUM_NEW_TOKENS = 64
 
 PROMPTS = [
@@ -38,12 +43,12 @@ NEAR_TIE = {"f32": 2e-3, "f16": 5e-2}
 
 
 @functools.cache
-def reference(folder):
+def reference(folder, prompts):
     """For each prompt: its ids, transformers' greedy tokens, and the logits behind each."""
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     results = []
-    for prompt in PROMPTS:
+    for prompt in prompts:
         ids = tokenizer(prompt).input_ids
         tokens, logits, cache = [], [], None
         while len(tokens) < NUM_NEW_TOKENS:
@@ -57,13 +62,14 @@ def reference(folder):
 
 
 @pytest.mark.parametrize("kv_dtype", NEAR_TIE)
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
+@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])
 def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
-    expected = reference(pull(model))
+    prompts = tuple(PROMPTS[3::15] if model == PHI else PROMPTS)  # Phi is ten times the size
+    expected = reference(pull(model), prompts)
     flags = ["--prompt-file", "-", "--temperature", 0, "--max-tokens", NUM_NEW_TOKENS]
     gaps = []
     with pair(model, "--kv-dtype", kv_dtype, "--log-level", "warning") as target:
-        for prompt, (ids, tokens, logits) in zip(PROMPTS, expected, strict=True):
+        for prompt, (ids, tokens, logits) in zip(prompts, expected, strict=True):
             reply = ask(target, "generate", *flags, "--ignore-eos", stdin=prompt)
             assert reply["usage"]["prompt_tokens"] == len(ids)
             assert reply["usage"]["remote_tokens"] == len(ids) - 1
@@ -72,11 +78,26 @@ def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
                 if token != theirs:
                     gaps.append(float(row[theirs] - row[token]))
                     break
-    print(f"{len(PROMPTS) - len(gaps)} of {len(PROMPTS)} equal; gaps at the exceptions: {gaps}")
+    print(f"{len(prompts) - len(gaps)} of {len(prompts)} equal; gaps at the exceptions: {gaps}")
     assert all(gap < NEAR_TIE[kv_dtype] for gap in gaps)
 
 
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2])
+def test_max_context_picks_the_factors_of_longrope(tmp_path):
+    for part in ("models/rope_longrope", "tokenizers/sentencepiece"):
+        shutil.copytree(ROOT / "tests/data" / part, tmp_path, dirs_exist_ok=True)
+    for stem, flags in [("expected", []), ("expected_short", ["--max-context", "131"])]:
+        expected = load_file(tmp_path / f"{stem}.safetensors")
+        row = expected["logits"][expected["positions"].tolist().index(64)].log_softmax(-1)
+        with (
+            pair(tmp_path, "--kv-dtype", "f32", *flags) as target,
+            kvrelay.Client(target) as client,
+        ):
+            reply = client.generate(expected["tokens"][:65].tolist(), max_tokens=1, logprobs=10)
+        top = reply.choices[0].logprobs[0].top
+        assert list(top.values()) == pytest.approx(row[list(top)].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])
 def test_token_ids_are_those_of_transformers(model):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(pull(model))
     pieces = [*" \t\n\r'.,1９aZéñ海🌊\u0301\u00a0\u180e", "  ", "'ll", "<|endoftext|>", "123"]
