@@ -95,6 +95,10 @@ struct PassLimits {
   int64_t num_pages = 0;  // in all its page tables
 };
 
+// Throws std::logic_error if `layout` calls for consecutive pages, and a sequence of `batch` lacks
+// them.
+void CheckContiguity(const PagedBatch& batch, const PoolLayout& layout);
+
 // Causal attention over a KvStore: planned once for a batch, then run for each layer.
 class Attention {
  public:
@@ -114,7 +118,7 @@ class Attention {
   virtual void AwaitStored(int /*layer*/) {}
 
   // `queries` and `out` are [num_rows, num_heads * head_dim]. A row sees the last `window` slots
-  // up to and including its own, or all of them if `window` is 0. Slots past the end of a
+  // of its Lineage, or all of them if `window` is 0. Slots past the end of a
   // sequence may hold anything, NaN included.
   virtual void Attend(int layer, int window, Rows queries, Rows out) = 0;
 };

@@ -16,6 +16,7 @@ struct KvGeometry {
   int head_dim = 0;
   int page_size = 0;  // tokens
   DType dtype = DType::kF16;
+  PoolLayout layout;
 
   // The key or the value of one head of one token, held as `as`, with its scale if it has one.
   int64_t HeadBytes(DType as) const { return head_dim * SizeOf(as) + SizeOfScale(as); }
@@ -27,7 +28,7 @@ struct KvGeometry {
 };
 
 // The memory behind a pool of KV pages, laid out as its back end likes. It does not know who owns
-// a page. Host memory becomes resident only as pages are first written.
+// a page. It reserves addresses for all of them, and takes memory only for those in use.
 //
 // Gather and Scatter may run on any thread, beside the engine's work, and touch only the slots
 // that they name. Their host side is keys [count, num_heads, head_dim] followed by values of the
@@ -47,8 +48,15 @@ class KvStore {
   // Copies every layer of a page.
   virtual void CopyPage(PageId from, PageId to) = 0;
 
+  // Gives a page its memory, or returns false if the device has none. Whatever touches a page that
+  // lacks memory does so too, and throws std::bad_alloc if it cannot. These three are for one
+  // thread.
+  virtual bool Commit(PageId /*page*/) { return true; }
+  // Starts on that in the background, for a page that may soon be needed.
+  virtual void Prepare(PageId /*page*/) {}
   // Says that nobody needs the contents of these pages, so their memory may go back to the system.
   virtual void Discard(std::span<const PageId> /*pages*/) {}
+  virtual int64_t committed_bytes() const { return 0; }
 
   virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;
   virtual void Scatter(const KvSlots& slots, DType dtype, const void* host) = 0;

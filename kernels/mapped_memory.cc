@@ -5,11 +5,6 @@
 #include <new>
 
 namespace kvrelay {
-namespace {
-
-constexpr size_t kHugePageBytes = size_t{2} << 20;
-
-}  // namespace
 
 MappedMemory::MappedMemory(int64_t size_bytes, Use use)
     : size_bytes_(size_bytes), mapping_bytes_(size_bytes + kHugePageBytes) {
@@ -24,12 +19,6 @@ MappedMemory::MappedMemory(int64_t size_bytes, Use use)
   const size_t whole_bytes = size_bytes / kHugePageBytes * kHugePageBytes;
   madvise(data_, whole_bytes, MADV_HUGEPAGE);
   madvise(data_ + whole_bytes, mapping_bytes_ - skipped - whole_bytes, MADV_NOHUGEPAGE);
-}
-
-void MappedMemory::Discard(int64_t offset, int64_t size_bytes) const {
-  const size_t begin = (offset + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
-  const size_t end = (offset + size_bytes) / kHugePageBytes * kHugePageBytes;
-  if (begin < end) madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
 MappedMemory::~MappedMemory() { munmap(mapping_, mapping_bytes_); }

@@ -5,6 +5,8 @@
 
 namespace kvrelay {
 
+inline constexpr int64_t kHugePageBytes = 2 << 20;
+
 // Zeroed host memory that becomes resident only as it is written, in huge pages where the system
 // grants them.
 class MappedMemory {
@@ -23,9 +25,6 @@ class MappedMemory {
 
   std::byte* data() const { return data_; }
   int64_t size_bytes() const { return size_bytes_; }
-
-  // Gives the whole huge pages within a range back to the system. They read as zeros again.
-  void Discard(int64_t offset, int64_t size_bytes) const;
 
  private:
   int64_t size_bytes_;

@@ -15,7 +15,9 @@ constexpr int kPromptTaskQueries = kMaxTaskQueries / 2;
 int NumSharedSlots(const Token& a, const Token& b, int page_size) {
   const auto num_pages =
       static_cast<int>(std::ranges::mismatch(a.pages, b.pages).in1 - a.pages.begin());
-  return RoundDown(std::min({num_pages * page_size, a.num_slots, b.num_slots}), kBlockSlots);
+  return RoundDown(
+      std::min({num_pages * page_size, a.lineage.num_in_place(), b.lineage.num_in_place()}),
+      kBlockSlots);
 }
 
 }  // namespace
@@ -30,6 +32,7 @@ AttentionPlan::AttentionPlan(const AttentionSpec& spec, int cycles_per_score,
 void AttentionPlan::Build(const PagedBatch& batch, int page_size) {
   tokens_.clear();
   order_.clear();
+  singles_.clear();
   jobs_.clear();
   segments_.clear();
   const int num_sequences = static_cast<int>(batch.kv_last_page_len.size());
@@ -37,19 +40,22 @@ void AttentionPlan::Build(const PagedBatch& batch, int page_size) {
     const int num_pages = batch.kv_indptr[s + 1] - batch.kv_indptr[s];
     const int num_slots = (num_pages - 1) * page_size + batch.kv_last_page_len[s];
     const Range rows = {batch.qo_indptr[s], batch.qo_indptr[s + 1]};
+    const auto pages = batch.kv_indices.subspan(batch.kv_indptr[s], num_pages);
+    Range path = {rows.begin, rows.begin};
+    while (path.end < rows.end && batch.HiddenFrom(path.end) == 0) ++path.end;
     for (int row = rows.begin; row < rows.end; ++row) {
-      tokens_.push_back({batch.kv_indices.subspan(batch.kv_indptr[s], num_pages),
-                         num_slots - (rows.end - row), num_slots});
-      if (rows.size() > 1) order_.push_back(row);
+      const Lineage lineage{num_slots - (rows.end - row), batch.HiddenFrom(row)};
+      const bool is_on_path = row < path.end;
+      tokens_.push_back({pages, lineage, is_on_path ? num_slots : lineage.size(),
+                         is_on_path ? num_slots : lineage.num_in_place()});
+      (is_on_path && path.size() > 1 ? order_ : singles_).push_back(row);
     }
     const int end = static_cast<int>(order_.size());
-    if (rows.size() > 1) AddSequence({end - rows.size(), end});
+    if (path.size() > 1) AddSequence({end - path.size(), end});
   }
 
   const Range singles = {static_cast<int>(order_.size()), static_cast<int>(tokens_.size())};
-  for (int s = 0; s < num_sequences; ++s) {
-    if (batch.qo_indptr[s + 1] - batch.qo_indptr[s] == 1) order_.push_back(batch.qo_indptr[s]);
-  }
+  order_.insert(order_.end(), singles_.begin(), singles_.end());
   cycles_ = CyclesOf({0, singles.end});
   AddSingleRows(singles, page_size);
 }
@@ -57,7 +63,7 @@ void AttentionPlan::Build(const PagedBatch& batch, int page_size) {
 int64_t AttentionPlan::CyclesOf(Range places) const {
   int64_t num_slots = 0;
   for (int place = places.begin; place < places.end; ++place) {
-    num_slots += RoundUp(TokenAt(place).slot + 1, kChunkSlots);
+    num_slots += RoundUp(TokenAt(place).num_seen(), kChunkSlots);
   }
   return num_slots * num_kv_heads_ * group_size_ * cycles_per_score_;
 }
@@ -69,7 +75,7 @@ void AttentionPlan::AddSequence(Range places) {
     for (int end = places.end * group_size_; end > first_query; end -= kPromptTaskQueries) {
       const Range queries = {std::max(first_query, end - kPromptTaskQueries), end};
       const int segment = static_cast<int>(segments_.size());
-      segments_.push_back({{0, queries.size()}, {0, tokens_[RowOf(end - 1)].slot + 1}});
+      segments_.push_back({{0, queries.size()}, {0, tokens_[RowOf(end - 1)].num_seen()}});
       jobs_.push_back({kv_head, queries, {segment, segment + 1}});
     }
   }
@@ -126,7 +132,7 @@ int AttentionPlan::NumPartsFor(Range family) const {
 
 // Walks the tree of prefixes, from `first_slot` on: what all of `places` share, then each branch.
 void AttentionPlan::AddSegments(Range places, int first_slot, int job_place) {
-  int end_slot = TokenAt(places.begin).num_slots;
+  int end_slot = TokenAt(places.begin).num_seen();
   for (int place = places.begin + 1; place < places.end; ++place) {
     end_slot = std::min(end_slot, num_shared_[place]);
   }

@@ -12,14 +12,20 @@ namespace kvrelay {
 
 // Cuts the attention of a batch into jobs. Sequences of one row whose page tables begin alike, a
 // family, go into the same jobs, so that the pages they share are read once for several of them.
+// So do the rows of a tree that are off its first path.
 // It keeps its memory from one batch to the next.
 class AttentionPlan {
  public:
   // One row of the batch.
   struct Token {
     std::span<const PageId> pages;
-    int slot;
-    int num_slots;  // of its sequence
+    Lineage lineage;
+    // Both count as the lineage does. The first are those that may be read, and the second those of
+    // them that lie where they count.
+    int num_slots;
+    int num_in_place;
+
+    int num_seen() const { return lineage.size(); }
   };
 
   // The plan numbers queries in an order of its own: see RowOf() and HeadOf().
@@ -65,7 +71,8 @@ class AttentionPlan {
   const ThreadPool& pool_;
 
   std::vector<Token> tokens_;
-  std::vector<int> order_;       // rows: those of longer runs, then single ones by page table
+  std::vector<int> order_;  // rows: those of longer runs, then single ones by page table
+  std::vector<int> singles_;
   std::vector<int> num_shared_;  // [place] leading slots in common with the place before
   std::vector<Job> jobs_;
   std::vector<Segment> segments_;

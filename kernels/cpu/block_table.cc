@@ -12,13 +12,15 @@ void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_chunks
   const KvGeometry& geometry = store.geometry();
   store_ = &store;
   padded_dim_ = padded_dim;
+  is_contiguous_ = geometry.layout.has_extents();
   keys_in_place_ = geometry.page_size % kBlockSlots == 0;
   values_in_place_ = keys_in_place_ && geometry.head_dim == padded_dim;
 
   const int64_t num_blocks = int64_t{max_chunks} * kChunkBlocks;
-  // Even in place, a segment may end in a block that is not full.
+  // Even in place, a segment may end in a block that is not full, or in those of a tree.
+  const int64_t num_ends = int64_t{max_segments} * (kMaxTreeRows / kBlockSlots + 1);
   const int64_t num_copies =
-      (keys_in_place_ ? max_segments : num_blocks) + (values_in_place_ ? max_segments : num_blocks);
+      (keys_in_place_ ? num_ends : num_blocks) + (values_in_place_ ? num_ends : num_blocks);
   copy_bytes_ = kBlockSlots * (padded_dim * SizeOf(geometry.dtype) + SizeOfScale(geometry.dtype));
   blocks_.Reserve(2 * num_blocks + kChunkBlocks);
   copies_.Reserve(num_copies * copy_bytes_);
@@ -47,12 +49,13 @@ const std::byte** BlockTable::ListHalf(const KvHead& head, KvHalf half, Range sl
   const bool fits = half == KvHalf::kKeys ? keys_in_place_ : values_in_place_;
   // Keys and scales are read a whole block at a time, values slot by slot.
   const bool is_read_whole = half == KvHalf::kKeys || geometry.dtype == DType::kInt8;
+  const bool may_be_partial = !is_read_whole && head.num_in_place == head.num_slots;
   const std::byte** end = next + DivideUp(slots.size(), kChunkSlots) * kChunkBlocks;
   int page = slots.begin / geometry.page_size;
   for (int slot = slots.begin; slot < slots.end; slot += kBlockSlots) {
-    if (fits && (!is_read_whole || slot + kBlockSlots <= head.num_slots)) {
+    if (fits && (may_be_partial || slot + kBlockSlots <= head.num_in_place)) {
       if (slot == (page + 1) * geometry.page_size) ++page;
-      *next++ = store_->Sheet(head.pages[page], head.layer, head.head, half) +
+      *next++ = store_->Sheet(PageAt(head, page), head.layer, head.head, half) +
                 (slot - page * geometry.page_size) * slot_bytes;
     } else {
       *next++ = CopyBlock(head, half, slot);
@@ -76,9 +79,9 @@ const std::byte* BlockTable::CopyBlock(const KvHead& head, KvHalf half, int firs
   std::byte* scales =
       block + element_bytes * kBlockSlots * (is_keys ? geometry.head_dim : padded_dim_);
   for (int i = 0; i < std::min(kBlockSlots, head.num_slots - first_slot); ++i) {
-    const int slot = first_slot + i;
+    const int slot = head.lineage.SlotAt(first_slot + i);
     const HeadView<std::byte> source =
-        store_->Slot(head.pages[slot / geometry.page_size], slot % geometry.page_size, head.layer,
+        store_->Slot(PageAt(head, slot / geometry.page_size), slot % geometry.page_size, head.layer,
                      head.head, half);
     CopyHead(source.AsConst(),
              {{block + element_bytes * i * slot_stride, geometry.dtype, dim_stride},

@@ -12,13 +12,16 @@ namespace kvrelay {
 // One KV head of one layer of a sequence.
 struct KvHead {
   std::span<const PageId> pages;
-  int num_slots = 0;  // the sequence's length
+  Lineage lineage;
+  int num_slots = 0;  // these two as AttentionPlan::Token's
+  int num_in_place = 0;
   int layer = 0;
   int head = 0;
 };
 
 // Presents pages of any size as the blocks that an AttentionTask reads. A block is read in place
 // where it can be, and otherwise from a copy, so that no slot past the sequence's end is touched.
+// The ancestors of a tree's row are copied too, to where they would lie if they were its past.
 // Not thread-safe: each thread has its own.
 class BlockTable {
  public:
@@ -33,12 +36,16 @@ class BlockTable {
   const std::byte* const* Finish();
 
  private:
+  PageId PageAt(const KvHead& head, int index) const {
+    return is_contiguous_ ? head.pages[0] + index : head.pages[index];
+  }
   const std::byte** ListHalf(const KvHead& head, KvHalf half, Range slots, const std::byte** next);
   const std::byte* CopyBlock(const KvHead& head, KvHalf half, int first_slot);
 
   const CpuKvStore* store_ = nullptr;
   int padded_dim_ = 0;
   int64_t copy_bytes_ = 0;  // from one copied block to the next
+  bool is_contiguous_ = false;
   bool keys_in_place_ = false;
   bool values_in_place_ = false;
   Scratch<const std::byte*> blocks_;

@@ -30,6 +30,7 @@ class CpuAttention final : public Attention {
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CpuKvStore&>(store);
+    CheckContiguity(batch, store.geometry().layout);
     plan_.Build(batch, store.geometry().page_size);
     ReserveWorkspaces();
     for (int rope = 0; rope < std::ssize(spec_.ropes); ++rope) PlanRope(rope, batch.positions);
@@ -44,7 +45,7 @@ class CpuAttention final : public Attention {
         kernels_.rotate(turns, half, qkv.row(row) + head * spec_.head_dim);
       }
       const Token& token = plan_.tokens()[row];
-      store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
+      store_->Scatter({token.pages, layer, token.lineage.slot, 1}, DType::kF32,
                       qkv.row(row) + spec_.num_heads * spec_.head_dim);
     });
   }
@@ -111,7 +112,7 @@ class CpuAttention final : public Attention {
   }
 
   Range SlotsSeenBy(int row, int window) const {
-    const int end = plan_.tokens()[row].slot + 1;
+    const int end = plan_.tokens()[row].num_seen();
     return {window > 0 ? std::max(0, end - window) : 0, end};
   }
 
@@ -148,7 +149,9 @@ class CpuAttention final : public Attention {
     workspace.blocks.Begin(num_chunks);
     for (const Segment& segment : std::span(segments, num_segments)) {
       const Token& token = plan_.tokens()[plan_.RowOf(job.queries.begin + segment.queries.begin)];
-      workspace.blocks.Add({token.pages, token.num_slots, layer, job.kv_head}, segment.slots);
+      workspace.blocks.Add(
+          {token.pages, token.lineage, token.num_slots, token.num_in_place, layer, job.kv_head},
+          segment.slots);
     }
     kernels_.attend({
         .queries = std::span(list, job.queries.size()),

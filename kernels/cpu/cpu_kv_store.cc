@@ -4,9 +4,9 @@
 #include <bit>
 #include <cstring>
 #include <type_traits>
-#include <vector>
 
 #include "kernels/cpu/kernel_table.h"
+#include "kernels/host_address_space.h"
 
 namespace kvrelay {
 namespace {
@@ -14,13 +14,17 @@ namespace {
 // Memory becomes resident about this many tokens at a time.
 constexpr int kGroupSlots = 256;
 
-int GroupShift(int page_size, int num_pages) {
-  const unsigned num_group_pages = std::max(1, std::min(kGroupSlots / page_size, num_pages));
+int GroupShift(const KvGeometry& geometry, int num_pages) {
+  const PoolLayout& layout = geometry.layout;
+  const int most = layout.has_extents() ? layout.extent_pages : num_pages;
+  const unsigned num_group_pages =
+      layout.is_by_layer ? most : std::max(1, std::min(kGroupSlots / geometry.page_size, most));
   return std::countr_zero(std::bit_floor(num_group_pages));
 }
 
-int64_t WholeGroups(int64_t num_pages, int group_shift) {
-  return ((num_pages + (1 << group_shift) - 1) >> group_shift) << group_shift;
+PageMemory ReservePages(const SheetArray& sheets, const PoolLayout& layout, int num_pages) {
+  const int num_ids = layout.NumIds(num_pages);
+  return {ReserveOnHost(sheets.End(num_ids), layout.is_by_layer), {sheets}, num_ids};
 }
 
 }  // namespace
@@ -28,11 +32,11 @@ int64_t WholeGroups(int64_t num_pages, int group_shift) {
 CpuKvStore::CpuKvStore(const KvGeometry& geometry, int num_pages)
     : geometry_(geometry),
       num_pages_(num_pages),
-      group_shift_(GroupShift(geometry.page_size, num_pages)),
+      group_shift_(GroupShift(geometry, num_pages)),
       sheets_per_page_(int64_t{2} * geometry.num_layers * geometry.num_heads),
       sheet_bytes_(geometry.page_size * geometry.HeadBytes(geometry.dtype)),
-      memory_(WholeGroups(num_pages, group_shift_) * geometry.PageBytes(),
-              MappedMemory::Use::kSparse) {}
+      memory_(ReservePages({0, int64_t{1} << group_shift_, sheets_per_page_, sheet_bytes_},
+                           geometry.layout, num_pages)) {}
 
 HeadView<std::byte> CpuKvStore::Slot(PageId page, int slot, int layer, int head,
                                      KvHalf half) const {
@@ -48,6 +52,7 @@ HeadView<std::byte> CpuKvStore::Slot(PageId page, int slot, int layer, int head,
 }
 
 void CpuKvStore::CopyPage(PageId from, PageId to) {
+  memory_.Require({&to, 1});
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
     for (int head = 0; head < geometry_.num_heads; ++head) {
       for (const KvHalf half : {KvHalf::kKeys, KvHalf::kValues}) {
@@ -57,17 +62,10 @@ void CpuKvStore::CopyPage(PageId from, PageId to) {
   }
 }
 
-void CpuKvStore::Discard(std::span<const PageId> pages) {
-  std::vector<int> num_unused(WholeGroups(num_pages_, group_shift_) >> group_shift_);
-  for (const PageId page : pages) ++num_unused[page >> group_shift_];
-  num_unused.back() += WholeGroups(num_pages_, group_shift_) - num_pages_;
-  const auto is_unused = [this](int count) { return count == 1 << group_shift_; };
-  const int64_t group_bytes = geometry_.PageBytes() << group_shift_;
-  for (auto first = num_unused.begin(); first != num_unused.end();) {
-    const auto end = std::find_if_not(first, num_unused.end(), is_unused);
-    memory_.Discard((first - num_unused.begin()) * group_bytes, (end - first) * group_bytes);
-    first = std::find_if(end, num_unused.end(), is_unused);
-  }
+// A long prompt's pages are all committed at once, and warmed while the first are computed.
+bool CpuKvStore::Commit(PageId page) {
+  memory_.Prepare(page);
+  return memory_.Commit(page);
 }
 
 template <class Byte>
@@ -128,6 +126,7 @@ void CpuKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
 }
 
 void CpuKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
+  memory_.Require(slots.TouchedPages(geometry_.page_size));
   Exchange(slots, dtype, static_cast<const std::byte*>(host));
 }
 

@@ -5,14 +5,15 @@
 
 #include "kernels/cpu/head_copy.h"
 #include "kernels/kv_store.h"
-#include "kernels/mapped_memory.h"
+#include "kernels/page_memory.h"
 
 namespace kvrelay {
 
 enum class KvHalf { kKeys, kValues };
 
 // Memory is [group of pages][layer][head][keys, values][page in group][sheet]. Low page ids thus
-// use low addresses, and pages with consecutive ids give attention long runs to read.
+// use low addresses, and pages with consecutive ids give attention long runs to read. A group
+// is a whole extent if those are laid out by layer.
 //
 // A sheet is a run of strips. A strip has kBlockSlots slots if that divides the page, and is the
 // whole page if not. Its values are [slot][head_dim], and its keys [head_dim][slot], so that slots
@@ -24,7 +25,10 @@ class CpuKvStore final : public KvStore {
   const KvGeometry& geometry() const override { return geometry_; }
   int num_pages() const override { return num_pages_; }
   void CopyPage(PageId from, PageId to) override;
-  void Discard(std::span<const PageId> pages) override;
+  bool Commit(PageId page) override;
+  void Prepare(PageId page) override { memory_.Prepare(page); }
+  void Discard(std::span<const PageId> pages) override { memory_.Discard(pages); }
+  int64_t committed_bytes() const override { return memory_.committed_bytes(); }
   void Gather(const KvSlots& slots, DType dtype, void* host) const override;
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
 
@@ -51,7 +55,7 @@ class CpuKvStore final : public KvStore {
   int group_shift_;  // a group has 2^group_shift_ pages
   int64_t sheets_per_page_;
   int64_t sheet_bytes_;
-  MappedMemory memory_;
+  PageMemory memory_;
 };
 
 }  // namespace kvrelay

@@ -18,12 +18,18 @@ __device__ inline float ScoreScale(const AttentionView& view) {
 // What weights are taken relative to, when the largest score so far is `largest`.
 __device__ inline float BaseOf(float largest) { return largest == -INFINITY ? 0 : largest; }
 
-// The slots [first, end) of one KV head. Those past the end may hold NaN, and are never read.
+// The slots [first, end) of one KV head, as `lineage` counts them. Those past the end may hold NaN,
+// and are never read.
 struct Stretch {
-  const PageId* pages;
+  PageTable pages;
   int head;
   int first;
   int end;
+  Lineage lineage;
+
+  __device__ int64_t HeadIndex(const KvLayer& kv, int offset, bool is_value) const {
+    return kv.HeadIndex(pages, lineage.SlotAt(first + offset), is_value, head);
+  }
 };
 
 // The attention of single rows. Blocks go by row, by KV head and then group of its queries, and by
@@ -54,11 +60,14 @@ struct SplitWork {
   // Those of a short sequence are empty from some split on.
   __device__ Stretch StretchOf(int split) const {
     const RowPlace place = view.rows[row()];
-    const int begin = view.FirstSeenBy(place.slot), end = place.slot + 1;
+    const int end = place.lineage.size(), begin = view.FirstSeenBy(end - 1);
     const auto size =
         static_cast<int>(RoundUp(DivideUp(end - begin, singles.num_splits), kStretchStep));
-    return {view.pages + place.first_page, kv_head(), begin + split * size,
-            Min(end, begin + (split + 1) * size)};
+    return {{view.pages, place.first_page},
+            kv_head(),
+            begin + split * size,
+            Min(end, begin + (split + 1) * size),
+            place.lineage};
   }
 
   // [head_dim] weighted values, then the largest score and the total weight.

@@ -36,8 +36,7 @@ __device__ void FetchTile(const KvLayer& kv, const Stretch& stretch, bool is_val
     const int slot = i / num_pieces, d = i % num_pieces * kEight;
     Eight eight = {};
     if (stretch.first + slot < stretch.end) {
-      eight = LoadFromHead(
-          kv.heads, kv.HeadIndex(stretch.pages, stretch.first + slot, is_value, stretch.head), d);
+      eight = LoadFromHead(kv.heads, stretch.HeadIndex(kv, slot, is_value), d);
     }
     StoreEight(eight, slots + slot * (dim + 1) + d, dim - d);
   }

@@ -40,11 +40,14 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendTile(TileWork work
   KVRELAY_UNROLL
   for (int half = 0; half < 2; ++half) {
     const int query = Warp() * kWarpQueries + warp.Query(half);
-    warp.own_slots[half] = query < own.num_queries ? view.rows[row_of(query)].slot : -1;
+    warp.own_slots[half] = query < own.num_queries ? view.rows[row_of(query)].lineage.slot : -1;
   }
   const RowPlace first = view.rows[row_of(0)], last = view.rows[row_of(own.num_queries - 1)];
   warp.Sweep(view,
-             {view.pages + first.first_page, kv_head, view.FirstSeenBy(first.slot), last.slot + 1},
+             {{view.pages, first.first_page},
+              kv_head,
+              view.FirstSeenBy(first.lineage.slot),
+              last.lineage.slot + 1},
              shared);
 
   KVRELAY_UNROLL

@@ -65,14 +65,18 @@ class CudaAttention final : public Attention {
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CudaKvStore&>(store);
+    const PoolLayout& layout = store.geometry().layout;
+    CheckContiguity(batch, layout);
+    store_->Require(batch.kv_indices);
     Divide(batch);
     store_->HoldUp(stream_);
     while (std::ssize(stored_) < store.geometry().num_layers) stored_.emplace_back();
-    view_ = {.pages = uploader_.Send(batch.kv_indices, device_pages_),
-             .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
-             .num_heads = spec_.num_heads,
-             .score_scale = spec_.score_scale,
-             .score_cap = spec_.score_cap};
+    view_ = {
+        .pages = layout.has_extents() ? nullptr : uploader_.Send(batch.kv_indices, device_pages_),
+        .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
+        .num_heads = spec_.num_heads,
+        .score_scale = spec_.score_scale,
+        .score_cap = spec_.score_cap};
     planned_tiles_ = uploader_.Send<QueryTile>(tiles_, device_tiles_);
 
     // Sequences are cut only as far as it takes to fill the device.
@@ -113,6 +117,7 @@ class CudaAttention final : public Attention {
   void Divide(const PagedBatch& batch) {
     const int page_size = store_->geometry().page_size;
     const bool may_tile = FitsTensorCores(spec_.head_dim, store_->geometry().dtype);
+    const bool is_contiguous = store_->geometry().layout.has_extents();
     rows_.clear();
     singles_.clear();
     tiles_.clear();
@@ -121,9 +126,15 @@ class CudaAttention final : public Attention {
       const int first_page = batch.kv_indptr[s], end_page = batch.kv_indptr[s + 1];
       const int num_past =
           (end_page - first_page - 1) * page_size + batch.kv_last_page_len[s] - count;
-      const bool is_tiled = may_tile && count > 1;
+      // A tile has one lineage. And it is not cut into stretches, so drafts would leave the device
+      // idle in one even if they had no branches.
+      const bool has_drafts = count <= kMaxTreeRows && first + count <= std::ssize(batch.hidden);
+      const bool is_tiled =
+          may_tile && count > 1 && !has_drafts && batch.HiddenFrom(first + count - 1) == 0;
+      const int table = is_contiguous ? batch.kv_indices[first_page] : first_page;
       for (int i = 0; i < count; ++i) {
-        rows_.push_back({first_page, num_past + i, batch.positions[first + i]});
+        rows_.push_back(
+            {table, {num_past + i, batch.HiddenFrom(first + i)}, batch.positions[first + i]});
         if (!is_tiled) singles_.push_back(first + i);
       }
       const int num_tiled = is_tiled ? count * group_size() : 0;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/cuda/device_address_space.h"
 #include "kernels/kv_rewrite.h"
 
 namespace kvrelay::cuda {
@@ -60,24 +61,35 @@ std::vector<SlotEdit> SlotEditsOf(const KvRewrite& rewrite) {
   return slots;
 }
 
+int64_t HeadsInSheet(const KvGeometry& geometry) {
+  return int64_t{2} * geometry.page_size * geometry.num_heads;
+}
+
+// A sheet is one layer of a page, and has `head_bytes` for each of its heads.
+SheetArray SheetsOf(const KvGeometry& geometry, int num_pages, int64_t head_bytes, int64_t offset) {
+  const PoolLayout& layout = geometry.layout;
+  const bool page_is_outer = layout.has_extents() && !layout.is_by_layer;
+  return {RoundUp(offset, kAccessBytes), page_is_outer ? 1 : layout.NumIds(num_pages),
+          geometry.num_layers, HeadsInSheet(geometry) * head_bytes};
+}
+
 }  // namespace
 
 CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream& compute,
                          Uploader& uploader)
     : geometry_(geometry),
       num_pages_(num_pages),
-      layer_heads_(int64_t{2} * num_pages * geometry.page_size * geometry.num_heads),
+      elements_(SheetsOf(geometry, num_pages, geometry.head_dim * SizeOf(geometry.dtype), 0)),
+      scales_(SheetsOf(geometry, num_pages, SizeOfScale(geometry.dtype),
+                       elements_.End(geometry.layout.NumIds(num_pages)))),
       compute_(compute),
       uploader_(uploader),
-      elements_(Memory::OnDevice(
-          geometry.num_layers * layer_heads_ * geometry.head_dim * SizeOf(geometry.dtype),
-          compute)),
-      scales_(Memory::OnDevice(geometry.num_layers * layer_heads_ * SizeOfScale(geometry.dtype),
-                               compute)),
+      memory_(ReserveOnDevice(scales_.End(geometry.layout.NumIds(num_pages)), compute),
+              {elements_, scales_}, geometry.layout.NumIds(num_pages)),
       edit_scratch_(Memory::OnDevice(
-          std::clamp(elements_.size_bytes() / 32, kChunkBytes, kMaxEditBytes), compute)),
-      staging_(static_cast<int>(std::clamp(elements_.size_bytes() / kChunkBytes, kMinStagingBuffers,
-                                           kMaxStagingBuffers)),
+          std::clamp(num_pages * geometry.PageBytes() / 32, kChunkBytes, kMaxEditBytes), compute)),
+      staging_(static_cast<int>(std::clamp(num_pages * geometry.PageBytes() / kChunkBytes,
+                                           kMinStagingBuffers, kMaxStagingBuffers)),
                kChunkBytes, compute),
       block_(Memory::OnDevice(std::max({kChunkBytes, geometry.SlotBytes(DType::kF32),
                                         geometry.SlotBytes(DType::kInt8)}) +
@@ -87,13 +99,19 @@ CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream
       side_(compute.device(), kChunkBytes) {}
 
 KvLayer CudaKvStore::Layer(int layer) const {
-  const int64_t first = layer * layer_heads_;
-  const DType dtype = geometry_.dtype;
-  return {
-      {elements_.data() + first * geometry_.head_dim * SizeOf(dtype),
-       dtype == DType::kInt8 ? scales_.data<float>() + first : nullptr, dtype, geometry_.head_dim},
-      geometry_.num_heads,
-      geometry_.page_size};
+  auto* const scales = reinterpret_cast<float*>(memory_.data() + scales_.OffsetOf(0, layer));
+  return {{memory_.data() + elements_.OffsetOf(0, layer),
+           geometry_.dtype == DType::kInt8 ? scales : nullptr, geometry_.dtype, geometry_.head_dim},
+          geometry_.num_heads,
+          geometry_.page_size,
+          elements_.group_pages == 1 ? geometry_.num_layers : 1};
+}
+
+void CudaKvStore::Discard(std::span<const PageId> pages) {
+  // Unmapping does not wait for the work that is queued.
+  compute_.Wait();
+  scattered_.Wait();
+  memory_.Discard(pages);
 }
 
 void CudaKvStore::HoldUp(const Stream& stream) const {
@@ -101,21 +119,17 @@ void CudaKvStore::HoldUp(const Stream& stream) const {
   scattered_.HoldUp(stream);
 }
 
-std::span<const PageId> CudaKvStore::PagesOf(const KvSlots& slots) const {
-  const int first = slots.first / geometry_.page_size;
-  return slots.pages.subspan(first,
-                             DivideUp(slots.first + slots.count, geometry_.page_size) - first);
-}
-
 void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers,
                            SideStream& side) const {
+  Require(slots.TouchedPages(geometry_.page_size));
   HoldUp(side.stream);
   const int max_count = (SideStream::kMaxPages - 1) * geometry_.page_size;
   for (int done = 0; done < slots.count; done += max_count) {
     const KvSlots some{slots.pages, slots.layer, slots.first + done,
                        std::min(max_count, slots.count - done)};
     LaunchExchange(
-        {Layer(slots.layer), side.uploader.Send(PagesOf(some), side.pages.data<PageId>()),
+        {Layer(slots.layer),
+         side.uploader.Send(some.TouchedPages(geometry_.page_size), side.pages.data<PageId>()),
          some.first % geometry_.page_size, some.count, block, done, gathers},
         side.stream);
   }
@@ -159,8 +173,10 @@ void CudaKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
 }
 
 void CudaKvStore::CopyPage(PageId from, PageId to) {
+  Require(std::array{from, to});
   HoldUp(compute_);
-  LaunchCopyPage(Layer(0), geometry_.num_layers, num_pages_, from, to, compute_);
+  LaunchCopyPage(Layer(0), geometry_.num_layers, elements_.group_pages * HeadsInSheet(geometry_),
+                 from, to, compute_);
   edited_.Record(compute_);
 }
 
@@ -175,6 +191,8 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   if (block_bytes + static_cast<int64_t>(list_bytes) > edit_scratch_.size_bytes())
     return KvStore::Rewrite(rewrite);
 
+  Require(rewrite.old_pages);
+  Require(rewrite.new_pages);
   std::byte* next = edit_scratch_.data() + block_bytes;
   const auto send = [&]<typename T>(std::span<const T> list) {
     return uploader_.Send(list,

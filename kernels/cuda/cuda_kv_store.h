@@ -5,6 +5,7 @@
 #include "kernels/cuda/launches.h"
 #include "kernels/cuda/pinned_pool.h"
 #include "kernels/kv_store.h"
+#include "kernels/page_memory.h"
 
 namespace kvrelay::cuda {
 
@@ -20,7 +21,7 @@ struct SideStream {
 };
 
 // The pool is [layer][page][keys, values][slot][head][head_dim], with int8's scales apart in the
-// same order.
+// same order. Among extents whose layers grow together, the page comes before the layer.
 //
 // Scatters, page copies and edits return before they are done, so each leaves an event, and
 // whatever touches the pool next waits for those. A pass leaves none: Attention::AwaitStored()
@@ -33,6 +34,10 @@ class CudaKvStore final : public KvStore {
   const KvGeometry& geometry() const override { return geometry_; }
   int num_pages() const override { return num_pages_; }
   void CopyPage(PageId from, PageId to) override;
+  bool Commit(PageId page) override { return memory_.Commit(page); }
+  void Prepare(PageId page) override { memory_.Prepare(page); }
+  void Discard(std::span<const PageId> pages) override;
+  int64_t committed_bytes() const override { return memory_.committed_bytes(); }
   void Gather(const KvSlots& slots, DType dtype, void* host) const override;
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
   std::shared_ptr<char> LendStaging(int64_t size_bytes) const override {
@@ -41,21 +46,21 @@ class CudaKvStore final : public KvStore {
   void Rewrite(const KvRewrite& rewrite) override;
 
   KvLayer Layer(int layer) const;
+  // As PageMemory's.
+  void Require(std::span<const PageId> pages) const { memory_.Require(pages); }
   // Has the later work of `stream` wait for those events. Any thread.
   void HoldUp(const Stream& stream) const;
   // Queues a gather to `block`, or a scatter from it.
   void Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers, SideStream& side) const;
 
  private:
-  std::span<const PageId> PagesOf(const KvSlots& slots) const;
-
   const KvGeometry geometry_;
   const int num_pages_;
-  const int64_t layer_heads_;
+  const SheetArray elements_;  // a sheet is one layer of a page
+  const SheetArray scales_;
   const Stream& compute_;
   Uploader& uploader_;
-  const Memory elements_;
-  const Memory scales_;
+  mutable PageMemory memory_;  // before any Memory, whose end waits for the work that uses this
   const Memory edit_scratch_;
   const PinnedPool staging_;
 

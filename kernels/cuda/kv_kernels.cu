@@ -24,7 +24,7 @@ __global__ void Exchange(KvExchange work) {
   const int slot = index / num_heads, head = index % num_heads;
   const bool is_value = blockIdx.y == 1;
   if (slot >= work.count) return;
-  const int64_t inside = work.layer.HeadIndex(work.pages, work.first + slot, is_value, head);
+  const int64_t inside = work.layer.HeadIndex({work.pages}, work.first + slot, is_value, head);
   const int64_t outside = work.block.HeadIndex(work.block_first + slot, is_value, head);
   if (work.gathers) {
     CopyHead(work.layer.heads, inside, work.block.heads, outside);
@@ -50,7 +50,8 @@ __global__ void LiftSlots(EditView edit) {
   for (int i = Warp(); i < 2 * layer.num_heads; i += kWarps) {
     const bool is_value = i >= layer.num_heads;
     Heads from = layer.heads;
-    int64_t from_index = layer.HeadIndex(edit.old_pages, slot.from, is_value, i % layer.num_heads);
+    int64_t from_index =
+        layer.HeadIndex({edit.old_pages}, slot.from, is_value, i % layer.num_heads);
     if (is_turned && !is_value) {
       const Heads wide = HeadAt(key, from.head_dim);
       CopyHead(from, from_index, wide, 0);
@@ -71,24 +72,24 @@ __global__ void PlaceSlots(EditView edit) {
   const int index = static_cast<int>(blockIdx.x);
   for (int i = Warp(); i < 2 * layer.num_heads; i += kWarps) {
     const bool is_value = i >= layer.num_heads;
-    CopyHead(edit.block.heads, edit.block.HeadIndex(index, is_value, i % layer.num_heads),
-             layer.heads,
-             layer.HeadIndex(edit.new_pages, edit.slots[index].to, is_value, i % layer.num_heads));
+    CopyHead(
+        edit.block.heads, edit.block.HeadIndex(index, is_value, i % layer.num_heads), layer.heads,
+        layer.HeadIndex({edit.new_pages}, edit.slots[index].to, is_value, i % layer.num_heads));
   }
 }
 
 struct PageCopyWork {
   Heads heads;
   int64_t page_heads;
-  int64_t num_pages;
-  PageId from;
-  PageId to;
+  int64_t layer_heads;
+  int64_t from;  // the first head of each page
+  int64_t to;
 };
 
 // A block for each layer.
 __global__ void CopyPage(PageCopyWork work) {
-  const int64_t from = (blockIdx.x * work.num_pages + work.from) * work.page_heads;
-  const int64_t to = (blockIdx.x * work.num_pages + work.to) * work.page_heads;
+  const int64_t from = blockIdx.x * work.layer_heads + work.from;
+  const int64_t to = blockIdx.x * work.layer_heads + work.to;
   const Heads& heads = work.heads;
   const int64_t size = heads.head_dim * SizeOf(heads.dtype);
   CopyBytes(heads.elements + from * size, heads.elements + to * size, work.page_heads * size,
@@ -132,8 +133,8 @@ __global__ void RotateAndStore(StoringWork work) {
   if (kv_head < 0) return;
   const RowPlace place = view.rows[row];
   CopyHead(HeadAt(values, dim), 0, view.kv.heads,
-           view.kv.HeadIndex(view.pages + place.first_page, place.slot, kv_head >= num_kv_heads,
-                             kv_head % num_kv_heads));
+           view.kv.HeadIndex({view.pages, place.first_page}, place.lineage.slot,
+                             kv_head >= num_kv_heads, kv_head % num_kv_heads));
 }
 
 }  // namespace
@@ -149,11 +150,11 @@ void LaunchEdit(const EditView& edit, const Stream& stream) {
   Launch(PlaceSlots, {grid, kThreads}, stream, edit);
 }
 
-void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int num_pages, PageId from,
+void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int64_t layer_heads, PageId from,
                     PageId to, const Stream& stream) {
-  const int64_t page_heads = int64_t{2} * first_layer.page_size * first_layer.num_heads;
+  const int64_t page_heads = first_layer.page_heads(), step = page_heads * first_layer.page_stride;
   Launch(CopyPage, {dim3(num_layers), kThreads}, stream,
-         {first_layer.heads, page_heads, num_pages, from, to});
+         {first_layer.heads, page_heads, layer_heads, from * step, to * step});
 }
 
 void LaunchRopeTurns(const RopeView& rope, const RowPlace* rows, int num_rows, float* turns,

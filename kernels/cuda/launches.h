@@ -59,14 +59,27 @@ struct Heads {
   int head_dim = 0;
 };
 
-// One layer of a pool: [page][keys, values][slot][head].
+// The pages of a sequence: those of a list or, without one, consecutive ones.
+struct PageTable {
+  const PageId* list = nullptr;
+  int first = 0;  // an index into the list, or else a page
+
+  constexpr PageId operator[](int index) const {
+    return list ? list[first + index] : first + index;
+  }
+};
+
+// One layer of a pool. Each page of it is [keys, values][slot][head].
 struct KvLayer {
   Heads heads;
   int num_heads = 0;
   int page_size = 0;
+  int page_stride = 1;  // in such pages, from one to the next
 
-  constexpr int64_t HeadIndex(const PageId* pages, int slot, bool is_value, int head) const {
-    const int64_t sheet = int64_t{pages[slot / page_size]} * 2 + is_value;
+  constexpr int64_t page_heads() const { return int64_t{2} * page_size * num_heads; }
+
+  constexpr int64_t HeadIndex(const PageTable& pages, int slot, bool is_value, int head) const {
+    const int64_t sheet = int64_t{pages[slot / page_size]} * page_stride * 2 + is_value;
     return (sheet * page_size + slot % page_size) * num_heads + head;
   }
 };
@@ -106,14 +119,14 @@ struct KvExchange {
 };
 
 void LaunchExchange(const KvExchange& exchange, const Stream& stream);
-// `first_layer` is followed by the others, each of `num_pages`.
-void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int num_pages, PageId from,
+// `first_layer` is followed by the others, at intervals of `layer_heads`.
+void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int64_t layer_heads, PageId from,
                     PageId to, const Stream& stream);
 
 // One row of a batch.
 struct RowPlace {
-  int32_t first_page;  // where its sequence's table begins
-  int32_t slot;
+  int32_t first_page;  // PageTable::first of its sequence
+  Lineage lineage;
   int32_t position;
 };
 
@@ -129,7 +142,7 @@ inline constexpr int kMaxHeadDim = 256;
 
 struct AttentionView {
   KvLayer kv;
-  const PageId* pages = nullptr;
+  const PageId* pages = nullptr;  // null if they are consecutive
   const RowPlace* rows = nullptr;
   int num_heads = 0;  // of queries
   float score_scale = 0;

@@ -65,7 +65,7 @@ Memory Memory::Pinned(int64_t size_bytes, const Stream& stream) {
   return {data, {stream.device(), /*is_pinned=*/true, size_bytes}};
 }
 
-int64_t Memory::TotalOnDevices() { return total_on_devices; }
+std::atomic<int64_t>& Memory::TotalOnDevices() { return total_on_devices; }
 
 void Memory::Free::operator()(void* data) const {
   cudaSetDevice(device);  // or this thread would open a context on device 0

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -55,8 +56,8 @@ class Memory {
   static Memory OnDevice(int64_t size_bytes, const Stream& stream);
   static Memory Pinned(int64_t size_bytes, const Stream& stream);
 
-  // What the process holds on devices.
-  static int64_t TotalOnDevices();
+  // What the process holds on devices, these and other ways.
+  static std::atomic<int64_t>& TotalOnDevices();
 
   template <typename T = std::byte>
   T* data() const {

@@ -37,8 +37,7 @@ struct SharedTiles {
         for (int d = own; d < kDim; d += kTeam * kEight) Store(uint4{}, to + d);
         continue;
       }
-      const int64_t head =
-          kv.HeadIndex(stretch.pages, stretch.first + slot, is_value, stretch.head);
+      const int64_t head = stretch.HeadIndex(kv, slot, is_value);
       if (kv.heads.dtype != DType::kInt8) {
         const T* const from = reinterpret_cast<const T*>(kv.heads.elements) + head * kDim;
         for (int d = own; d < kDim; d += kTeam * kEight) CopyAsync(to + d, from + d);

@@ -50,7 +50,8 @@ class ReferenceKvStore final : public KvStore {
   ReferenceKvStore(const KvGeometry& geometry, int num_pages)
       : geometry_(geometry),
         num_pages_(num_pages),
-        memory_(geometry.PageBytes() * num_pages, MappedMemory::Use::kSparse) {}
+        memory_(geometry.PageBytes() * geometry.layout.NumIds(num_pages),
+                MappedMemory::Use::kSparse) {}
 
   const KvGeometry& geometry() const override { return geometry_; }
   int num_pages() const override { return num_pages_; }
@@ -111,6 +112,7 @@ class ReferenceAttention final : public Attention {
       : spec_(std::move(spec)), kv_width_(spec_.num_kv_heads * spec_.head_dim) {}
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
+    CheckContiguity(batch, store.geometry().layout);
     store_ = &store;
     tokens_.clear();
     for (size_t s = 0; s < batch.kv_last_page_len.size(); ++s) {
@@ -119,7 +121,7 @@ class ReferenceAttention final : public Attention {
       const int end_row = batch.qo_indptr[s + 1];
       for (int row = batch.qo_indptr[s]; row < end_row; ++row) {
         tokens_.push_back({batch.kv_indices.subspan(batch.kv_indptr[s], num_pages),
-                           length - (end_row - row), batch.positions[row]});
+                           length - (end_row - row), batch.positions[row], batch.HiddenFrom(row)});
       }
     }
   }
@@ -140,10 +142,7 @@ class ReferenceAttention final : public Attention {
     const int group_size = spec_.num_heads / spec_.num_kv_heads;
     std::vector<float> kv;
     for (int row = 0; row < queries.num_rows; ++row) {
-      const Token& token = tokens_[row];
-      const int count = window > 0 ? std::min(window, token.slot + 1) : token.slot + 1;
-      kv.resize(size_t{2} * count * kv_width_);
-      store_->Gather({token.pages, layer, token.slot + 1 - count, count}, DType::kF32, kv.data());
+      const int count = GatherSeen(tokens_[row], layer, window, kv);
       for (int head = 0; head < spec_.num_heads; ++head) {
         const Rows keys = {&kv[head / group_size * spec_.head_dim], count, spec_.head_dim,
                            kv_width_};
@@ -159,7 +158,28 @@ class ReferenceAttention final : public Attention {
     std::span<const PageId> pages;
     int slot;
     int position;
+    uint32_t hidden;
   };
+
+  // Returns how many slots the token sees, and leaves their keys and then their values in `kv`.
+  int GatherSeen(const Token& token, int layer, int window, std::vector<float>& kv) const {
+    std::vector<int> slots;
+    for (int slot = token.slot; slot >= 0 && (window == 0 || std::ssize(slots) < window); --slot) {
+      const int bit = token.slot - 1 - slot;
+      if (bit < 0 || bit >= kMaxTreeRows || (token.hidden >> bit & 1) == 0) slots.push_back(slot);
+    }
+    const int count = std::ssize(slots), span = token.slot + 1 - slots.back();
+    std::vector<float> all(size_t{2} * span * kv_width_);
+    store_->Gather({token.pages, layer, slots.back(), span}, DType::kF32, all.data());
+    kv.clear();
+    for (const int half : {0, span}) {
+      for (auto slot = slots.rbegin(); slot != slots.rend(); ++slot) {
+        const float* row = &all[int64_t{half + *slot - slots.back()} * kv_width_];
+        kv.insert(kv.end(), row, row + kv_width_);
+      }
+    }
+    return count;
+  }
 
   static void Rotate(const RopeSpec& rope, int position, float* head) {
     const int half = rope.size();

@@ -4,7 +4,8 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 # library, so a program that has them takes nothing from the real back end or from NVIDIA.
 get_property(sources GLOBAL PROPERTY KVRELAY_CUDA_SOURCES)
 add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/device.cc
-                                 emulation/memory.cc emulation/simt.cc emulation/streams.cc)
+                                 emulation/memory.cc emulation/simt.cc emulation/streams.cc
+                                 emulation/virtual_memory.cc)
 if(NCCL_INCLUDE_DIR)
   target_sources(cuda_emulated PRIVATE emulation/nccl.cc)
   target_include_directories(cuda_emulated SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})

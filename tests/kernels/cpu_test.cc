@@ -161,6 +161,7 @@ TEST(CpuKvStoreTest, DiscardingReleasesOnlyTheMemoryOfUnusedPages) {
   const auto first_byte = [&](PageId page) { return store.Sheet(page, 3, 3, KvHalf::kValues); };
   std::vector<PageId> unused;
   for (PageId page = 0; page < kNumPages; ++page) {
+    ASSERT_TRUE(store.Commit(page));
     *first_byte(page) = std::byte{1};
     if (page != 21 && page != 69) unused.push_back(page);
   }

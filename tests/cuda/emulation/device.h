@@ -42,6 +42,14 @@ class MemoryAccess {
   ~MemoryAccess();
 };
 
+// Both need the lock. The first is what the devices have left between them.
+size_t& FreeBytes();
+// As mprotect(), for all that the virtual memory API has made accessible.
+void ProtectVirtualMemory(int protection);
+
+// What cuDeviceGetAttribute() says of that API.
+inline bool has_virtual_memory = true;
+
 // Since the process began.
 struct Counts {
   int64_t num_allocations = 0;  // and frees

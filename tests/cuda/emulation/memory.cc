@@ -77,12 +77,18 @@ size_t Forget(void* data, int place) {
 }  // namespace
 
 MemoryAccess::MemoryAccess() {
-  if (TheArena().num_accesses++ == 0) TheArena().Protect(PROT_READ | PROT_WRITE);
+  if (TheArena().num_accesses++ > 0) return;
+  TheArena().Protect(PROT_READ | PROT_WRITE);
+  ProtectVirtualMemory(PROT_READ | PROT_WRITE);
 }
 
 MemoryAccess::~MemoryAccess() {
-  if (--TheArena().num_accesses == 0) TheArena().Protect(PROT_NONE);
+  if (--TheArena().num_accesses > 0) return;
+  TheArena().Protect(PROT_NONE);
+  ProtectVirtualMemory(PROT_NONE);
 }
+
+size_t& FreeBytes() { return TheArena().free_bytes; }
 
 void RequireDeviceMemory(const void* data, size_t size_bytes, const char* what) {
   if (!LiesIn(CurrentDevice(), data, size_bytes))

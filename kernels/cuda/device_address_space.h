@@ -1,0 +1,12 @@
+#pragma once
+
+#include "kernels/cuda/runtime.h"
+#include "kernels/page_memory.h"
+
+namespace kvrelay::cuda {
+
+// Addresses on a stream's device, through the driver's virtual memory API. A device that lacks that
+// API gets all the memory at once. Failures throw, as those of runtime.h do.
+std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, const Stream& stream);
+
+}  // namespace kvrelay::cuda
