@@ -1,14 +1,17 @@
 #include "common/engine/engine.h"
 
 #include <algorithm>
-#include <cmath>
 #include <future>
 
 #include "common/base/check.h"
+#include "common/base/log.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/engine/edit_plan.h"
+#include "common/engine/pass_runner.h"
+#include "common/engine/speculation/model_drafter.h"
+#include "common/engine/speculation/ngram_drafter.h"
 
 namespace kvrelay {
 namespace {
@@ -19,10 +22,19 @@ constexpr std::chrono::seconds kIdleTime(1);
 // Counting the shelf's pages takes too long for every step.
 constexpr std::chrono::milliseconds kShelfCountPeriod(250);
 
-constexpr int kWarmUpTokens = 16;
+constexpr std::chrono::minutes kMemoryWarningPeriod(1);
 
-// A step of fewer tokens says more about the memory's speed than about a prompt's cost.
-constexpr size_t kMinTimedTokens = 8;
+std::unique_ptr<Speculator> MakeSpeculator(const EngineOptions& options,
+                                           std::optional<DraftModel> draft) {
+  if (options.max_drafts == 0) return nullptr;
+  std::unique_ptr<Drafter> drafter = std::make_unique<NgramDrafter>();
+  if (draft) {
+    drafter = std::make_unique<ModelDrafter>(draft->model, draft->store,
+                                             options.budget.prefill_chunk, options.kv_idle_time);
+  }
+  return std::make_unique<Speculator>(std::move(drafter), options.budget.max_batch,
+                                      options.ignores_draft_costs);
+}
 
 absl::Status QueueFull(int max_jobs, Duration backlog) {
   return Overloaded(Cat("the worker already has ", max_jobs, " requests (--max-requests)"),
@@ -33,12 +45,15 @@ absl::Status QueueFull(int max_jobs, Duration backlog) {
 
 PassLimits EngineOptions::LargestPass(const ModelInfo& model, int page_size) const {
   const int max_tokens = max_context > 0 ? max_context : model.max_context;
-  return {.num_rows = std::max(kWarmUpTokens, budget.prefill_chunk + budget.max_batch),
-          .num_sequences = budget.max_batch,
+  const int num_drafts = std::min(kMaxStepDrafts, max_drafts * budget.max_batch);
+  return {.num_rows = std::max(PassRunner::kWarmUpTokens,
+                               std::max(budget.prefill_chunk, num_drafts) + budget.max_batch),
+          .num_sequences = budget.max_batch + num_drafts,
           .num_pages = budget.max_batch * CeilDiv(max_tokens, page_size)};
 }
 
-Engine::Engine(Model& model, KvStore& store, const EngineOptions& options)
+Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
+               std::optional<DraftModel> draft)
     : model_(model),
       store_(store),
       limits_{
@@ -48,11 +63,16 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options)
           .num_pages = store.num_pages()},
       max_jobs_(options.max_jobs),
       max_queue_time_(options.max_queue_time),
-      cache_(limits_.num_pages, limits_.page_size, options.pool_knobs),
+      prefill_chunk_(options.budget.prefill_chunk),
+      pool_(store, options.kv_idle_time, options.pool_knobs),
+      speculator_(MakeSpeculator(options, draft)),
       shelf_(store, mailbox_),
-      scheduler_(cache_, shelf_, options.budget),
-      sampler_(model.CreateSampler()),
-      batch_(limits_.page_size),
+      scheduler_(cache_, shelf_, options.budget,
+                 [this](std::span<const PageCopy> copies) { FindMemory(copies); }),
+      passes_(std::make_unique<PassRunner>(
+          model, store, static_cast<JobHost&>(*this),
+          [this](const Track& track) -> Job& { return JobOf(track); }, speculator_.get(),
+          options.max_drafts)),
       stats_{.pages = cache_.counts()} {}
 
 Engine::~Engine() {
@@ -159,33 +179,20 @@ void Engine::Close(int priority) {
   });
 }
 
-absl::Status Engine::WarmUp() {
-  model_.Record(store_);
-  const std::vector<Token> tokens(std::min(kWarmUpTokens, limits_.max_tokens()), 0);
-  Sequence sequence = cache_.Match({});
-  std::vector<PageCopy> no_copies;
-  for (const int num_tokens : {static_cast<int>(tokens.size()) - 1, 1}) {
-    if (num_tokens == 0) continue;
-    const int num_past = sequence.num_tokens();
-    KVRELAY_CHECK(sequence.Reserve(num_tokens, no_copies));
-    const auto known = std::span(tokens).first(sequence.num_tokens());
-    batch_.Clear();
-    batch_.Add(known.last(num_tokens), num_past, sequence.pages(), /*wants_logits=*/true);
-    const SamplingParams params;
-    draws_ = {{.params = &params, .point = {.tokens = known}}};
-    drawn_.resize(1);
-    const TimePoint start = Clock::now();
-    sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), draws_, drawn_);
-    NoteStep(Clock::now() - start);
-    KVRELAY_RETURN_IF_ERROR(CheckDrawn(0));
-  }
-  return absl::OkStatus();
+void Engine::ReleaseMemory() {
+  mailbox_.Post([this] {
+    pool_.ReleaseAll();
+    if (speculator_) speculator_->drafter().ReleaseAll();
+  });
 }
+
+absl::Status Engine::WarmUp() { return passes_->WarmUp(cache_); }
 
 bool Engine::Step() {
   const bool had_mail = mailbox_.Deliver();
   if (had_mail) ShedExcess();
   ShedOverdue();
+  TendPools();
   ApplyEdits();
   const StepPlan& plan = scheduler_.Schedule();
   for (const PageCopy& copy : plan.copies) store_.CopyPage(copy.from, copy.to);
@@ -195,9 +202,31 @@ bool Engine::Step() {
   for (Track* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
   Report();
   if (plan.work.empty()) return had_mail || !plan.admitted.empty();
-  Compute(plan.work);
+  LookAhead(plan.work);
+  passes_->Run(plan.work);
   Report();
   return true;
+}
+
+void Engine::TendPools() {
+  const TimePoint now = Clock::now();
+  pool_.Tend(now);
+  if (speculator_) speculator_->drafter().Tend(now);
+}
+
+// While this step runs, the pages that the next ones are likely to take get their memory.
+void Engine::LookAhead(std::span<const StepPlan::Work> work) {
+  pool_.LookAhead(static_cast<int>(work.size() + CeilDiv(prefill_chunk_, limits_.page_size)));
+  for (const StepPlan::Work& each : work) pool_.LookAhead(*each.track->kv);
+}
+
+void Engine::FindMemory(std::span<const PageCopy> copies) {
+  for (const PageCopy& copy : copies) store_.CopyPage(copy.from, copy.to);
+  pool_.ReleaseAll();
+  if (Clock::now() < next_memory_warning_) return;
+  next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;
+  LogWarning("the device has no memory for more than ", FormatBytes(store_.committed_bytes()),
+             " of the KV pool, so requests may wait; if it is shared, set --gpu-memory");
 }
 
 void Engine::ApplyEdits() {
@@ -231,97 +260,16 @@ void Engine::Edit(Track& track) {
   track.horizon = track.num_dropped + static_cast<int>(track.window->capacity());
 }
 
-void Engine::AddToBatch(const Track& track, int num_tokens) {
-  const int first_row = std::ssize(batch_.tokens());
-  const auto tokens = std::span(track.tokens).subspan(track.num_computed, num_tokens);
-  batch_.Add(tokens, track.num_slots(), track.kv->pages(), /*wants_logits=*/false);
-  batch_.WantLogits(track.NumLogitRows(num_tokens));
-  for (int i = 0; !track.provenance.is_derived() && i < num_tokens; ++i) {
-    batch_.SetPosition(first_row + i, track.provenance.positions.At(track.num_slots() + i));
-    if (tokens[i] != kNoToken) continue;
-    const auto& [indices, values] = *track.embeddings;
-    const size_t row = std::ranges::lower_bound(indices, track.num_computed + i) - indices.begin();
-    const size_t size = model_.info().hidden_size;
-    batch_.SetEmbedding(first_row + i, std::span(values).subspan(row * size, size));
-  }
-}
-
-void Engine::Compute(std::span<const StepPlan::Work> work) {
-  const TimePoint start = Clock::now();
-  batch_.Clear();
-  for (const auto& [track, num_tokens] : work) AddToBatch(*track, num_tokens);
-  totals_.num_computed_tokens += std::ssize(batch_.tokens());
-
-  const Rows logits = model_.Forward(batch_, store_, [&](int layer) {
-    for (const auto& [track, num_tokens] : work) {
-      if (track->state != TrackState::kExporting) continue;
-      JobOf(*track).OnLayerStored(layer, track->num_computed + num_tokens);
-    }
-  });
-
-  draws_.clear();
-  for (int row = 0; const auto& [track, num_tokens] : work) {
-    const int end = track->num_computed + num_tokens;
-    for (int index = end - track->NumLogitRows(num_tokens); index < end; ++index) {
-      JobOf(*track).AddDraws(*track, index, row++, draws_);
-    }
-  }
-  drawn_.resize(draws_.size());
-  sampler_->Sample(logits, draws_, drawn_);
-
-  size_t end = 0;
-  for (int end_row = 0; const StepPlan::Work& each : work) {
-    const size_t first = end;
-    end_row += each.track->NumLogitRows(each.num_tokens);
-    while (end < draws_.size() && draws_[end].row < end_row) ++end;
-    Conclude(each, first, end);
-  }
-  const Duration elapsed = Clock::now() - start;
-  NoteStep(elapsed);
-  totals_.step.Add(elapsed);
-  totals_.step_sequences.Add(static_cast<double>(work.size()));
-  totals_.step_tokens.Add(static_cast<double>(batch_.tokens().size()));
-}
-
-void Engine::NoteStep(Duration elapsed) {
-  const size_t num_tokens = batch_.tokens().size();
-  if (num_tokens < kMinTimedTokens) return;
-  const double latest = ToSeconds(elapsed) / static_cast<double>(num_tokens);
-  seconds_per_token_ =
-      seconds_per_token_ == 0 ? latest : std::lerp(seconds_per_token_, latest, 0.25);
-}
-
-void Engine::Conclude(const StepPlan::Work& work, size_t first_draw, size_t end_draw) {
-  Track& track = *work.track;
-  Job& job = JobOf(track);
-  size_t num_scores = 0;
-  for (size_t i = first_draw; i < end_draw; ++i) {
-    if (absl::Status status = CheckDrawn(i); !status.ok()) job.Abort(std::move(status));
-    num_scores += draws_[i].given ? 1 : 0;
-  }
-  if (job.has_ended()) return;  // perhaps on an earlier track of this batch
-  const std::span<Drawn> drawn = std::span(drawn_).subspan(first_draw, end_draw - first_draw);
-  track.Advance(work.num_tokens);
-  if (num_scores > 0) job.OnScored(track, drawn.first(num_scores));
-  if (track.num_missing() == 0) job.OnCaughtUp(track, drawn.subspan(num_scores));
-}
-
-absl::Status Engine::CheckDrawn(size_t index) const {
-  if (drawn_[index].token) return absl::OkStatus();
-  return Error(absl::StatusCode::kInternal, "the model's logits at position ",
-               draws_[index].point.tokens.size() - 1,
-               " are not finite; its weights may be damaged");
-}
-
 void Engine::Report() {
   if (const TimePoint now = Clock::now(); now >= next_shelf_count_) {
     num_shelved_pages_ = shelf_.CountEvictablePages(cache_);
     next_shelf_count_ = now + kShelfCountPeriod;
   }
   EngineStats stats{.pages = cache_.counts(),
+                    .committed_bytes = store_.committed_bytes(),
                     .num_shelved_pages = std::min(num_shelved_pages_, cache_.counts().num_in_use),
                     .totals = totals_,
-                    .seconds_per_token = seconds_per_token_,
+                    .seconds_per_token = passes_->seconds_per_token(),
                     .num_preemptions = scheduler_.num_preemptions()};
   for (const Track* track : scheduler_.tracks()) {
     if (track->num_missing() == 1) ++stats.num_decoding;
@@ -358,11 +306,15 @@ void Engine::Run(const std::stop_token& stop) {
     step_start_ = Clock::now();
     const bool had_work = Step();
     step_start_ = TimePoint::max();
-    if (had_work || mailbox_.WaitFor(kIdleTime)) continue;
-    Report();
-    store_.Discard(cache_.free_pages());
-    if (jobs_.empty()) mailbox_.Wait();
+    if (!had_work && !mailbox_.WaitFor(kIdleTime)) Rest();
   }
+}
+
+void Engine::Rest() {
+  TendPools();
+  pool_.ReleaseFree();
+  Report();
+  if (jobs_.empty()) mailbox_.WaitFor(pool_.next_expiry() - Clock::now());
 }
 
 bool Engine::is_full() const {

@@ -12,9 +12,13 @@
 
 #include "common/engine/job.h"
 #include "common/engine/mailbox.h"
+#include "common/engine/pool_keeper.h"
 #include "common/model/model.h"
 
 namespace kvrelay {
+
+class PassRunner;
+class Speculator;
 
 struct EngineOptions {
   int max_context = 0;  // 0 means the model's
@@ -23,13 +27,25 @@ struct EngineOptions {
   Duration max_queue_time = Duration::max();
   StepBudget budget;
   PoolKnobs pool_knobs;
+  // Cached pages that are unused for this long give their memory back.
+  Duration kv_idle_time = std::chrono::minutes(10);
+  int max_drafts = 0;  // tokens of one sequence in a step; with 0 it does not speculate
+  // For tests: verifies every draft, whether or not that pays.
+  bool ignores_draft_costs = false;
 
   // The largest pass that an engine with these options asks of `model`.
   PassLimits LargestPass(const ModelInfo& model, int page_size) const;
 };
 
+// A small model to draft with, and a paged store for its KV.
+struct DraftModel {
+  Model& model;
+  KvStore& store;
+};
+
 struct EngineStats {
   PageCounts pages;
+  int64_t committed_bytes = 0;  // of the store
   // Those in use that only idle sessions hold, and would give up. Up to a second old.
   int num_shelved_pages = 0;
   EngineTotals totals;
@@ -44,10 +60,12 @@ struct EngineStats {
 };
 
 // The step loop, for both roles. One thread at a time calls WarmUp, Step and Run, and owns all
-// mutable state; the other methods are thread-safe. `model` and `store` must outlive it.
+// mutable state; the other methods are thread-safe. The models and stores must outlive it.
 class Engine final : private JobHost {
  public:
-  Engine(Model& model, KvStore& store, const EngineOptions& options);
+  // Without `draft`, drafts are looked up in the sequence itself.
+  Engine(Model& model, KvStore& store, const EngineOptions& options,
+         std::optional<DraftModel> draft = std::nullopt);
   // Aborts the jobs that are left. Every PageLoan and KvHandle outside them must have ended.
   ~Engine();
 
@@ -62,6 +80,9 @@ class Engine final : private JobHost {
 
   // Aborts every job of this priority or a later one with UNAVAILABLE, and refuses new ones.
   void Close(int priority = kMovePriority);
+
+  // Empties the prefix cache, and gives back the memory of all pages that nobody holds.
+  void ReleaseMemory();
 
   // Runs a prompt and a decode step, so that the first request pays for no page fault or lazy
   // set-up. Fails if the model computes nonsense.
@@ -110,13 +131,12 @@ class Engine final : private JobHost {
   void ShedExcess();
   void ShedOverdue();
   void Shed(Job& job, absl::Status why);
-  void NoteStep(Duration elapsed);
   void ApplyEdits();
   void Edit(Track& track);
-  void AddToBatch(const Track& track, int num_tokens);
-  void Compute(std::span<const StepPlan::Work> work);
-  void Conclude(const StepPlan::Work& work, size_t first_draw, size_t end_draw);
-  absl::Status CheckDrawn(size_t index) const;
+  void FindMemory(std::span<const PageCopy> copies);
+  void TendPools();
+  void LookAhead(std::span<const StepPlan::Work> work);
+  void Rest();
   void Report();
 
   Model& model_;
@@ -124,17 +144,17 @@ class Engine final : private JobHost {
   const EngineLimits limits_;
   const int max_jobs_;
   const Duration max_queue_time_;
+  const int prefill_chunk_;
 
-  KvCache cache_;
+  PoolKeeper pool_;
+  KvCache& cache_ = pool_.cache();
+  const std::unique_ptr<Speculator> speculator_;  // may be null
   Mailbox mailbox_;
   Shelf shelf_;
   Scheduler scheduler_;
-  const std::unique_ptr<Sampler> sampler_;
-  Batch batch_;
-  std::vector<Draw> draws_;
-  std::vector<Drawn> drawn_;
+  const std::unique_ptr<PassRunner> passes_;
   EngineTotals totals_;
-  double seconds_per_token_ = 0;
+  TimePoint next_memory_warning_;
   int num_shelved_pages_ = 0;
   TimePoint next_shelf_count_;
   JobId last_job_ = 0;

@@ -111,6 +111,12 @@ class Generation final : public Job {
     }
   }
 
+  int NumTokensToCome(const Track& track) const override {
+    if (!is_forked_ || !track.wants_logits) return 1;
+    return request_.stop.max_tokens -
+           (static_cast<int>(track.tokens.size()) - update_.usage.num_prompt_tokens);
+  }
+
   void OnScored(Track& track, std::span<Drawn> scores) override {
     for (Drawn& score : scores) update_.prompt_logprobs.push_back(*std::move(score.logprobs));
     track.first_unscored += std::ssize(scores);

@@ -53,6 +53,10 @@ class Job {
   virtual void AddDraws(const Track& /*track*/, int /*index*/, int /*row*/,
                         std::vector<Draw>& /*draws*/) const {}
 
+  // The most tokens that will be drawn for a track that lacks one. If that is over 1, several may
+  // be in one step, each by a single draw and with a call of OnCaughtUp().
+  virtual int NumTokensToCome(const Track& /*track*/) const { return 1; }
+
   // The results of the draws whose token was given.
   virtual void OnScored(Track& /*track*/, std::span<Drawn> /*scores*/) {}
 

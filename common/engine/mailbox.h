@@ -34,13 +34,8 @@ class Mailbox {
     return !letters.empty();
   }
 
-  // Engine thread: sleeps until there is a letter.
-  void Wait() {
-    std::unique_lock lock(mutex_);
-    arrived_.wait(lock, [this] { return !letters_.empty(); });
-  }
-
-  // The same, for at most `patience`. Returns whether there is a letter.
+  // Engine thread: sleeps until there is a letter, for at most `patience`. Returns whether there
+  // is.
   bool WaitFor(Duration patience) {
     std::unique_lock lock(mutex_);
     return arrived_.wait_for(lock, patience, [this] { return !letters_.empty(); });

@@ -14,6 +14,7 @@ void Scheduler::Add(Track& track) {
 void Scheduler::Remove(Track& track) {
   std::erase(tracks_, &track);
   track.kv.reset();
+  track.drafts.reset();
 }
 
 const StepPlan& Scheduler::Schedule() {
@@ -52,10 +53,13 @@ const StepPlan& Scheduler::Schedule() {
 
 bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<int()> num_pages) {
   const size_t index = std::ranges::find(tracks_, &track) - tracks_.begin();
-  while (num_pages() > cache_.num_available_pages()) {
-    if (!FreeSomeFor(index)) return false;
-  }
-  return true;
+  plan_.copies.clear();  // they have been run
+  return Insist(index, [&] {
+    const int count = num_pages();
+    return count <= cache_.num_available_pages() &&
+           std::ranges::all_of(cache_.pool().Upcoming(count),
+                               [this](PageId page) { return cache_.pool().Commit(page); });
+  });
 }
 
 // The longest start of the track that is in the pool: in the prefix cache, or in its base.
@@ -97,9 +101,7 @@ bool Scheduler::Admit(size_t index, Room& room) {
   if (num_lacking() > 0 && num_lacking() > shelf_.CountEvictablePages(cache_)) return false;
   while (num_lacking() > 0 && shelf_.Evict()) {
   }
-  while (!kv.Reserve(num_new, plan_.copies)) {
-    if (!FreeSomeFor(index)) return false;
-  }
+  if (!Insist(index, [&] { return kv.Reserve(num_new, plan_.copies); })) return false;
   track.kv = std::make_shared<Sequence>(std::move(kv));
   track.num_computed = restored.end + track.num_dropped;
   track.state = imports ? TrackState::kImporting : TrackState::kRunning;
@@ -115,7 +117,17 @@ bool Scheduler::Grow(size_t index) {
   Track& track = *tracks_[index];
   const int num_new = track.num_wanted_slots() - track.kv->num_tokens();
   // A transfer may be reading the page table of a track that has nothing to grow by.
-  while (num_new > 0 && !track.kv->Reserve(num_new, plan_.copies)) {
+  return num_new <= 0 || Insist(index, [&] { return track.kv->Reserve(num_new, plan_.copies); });
+}
+
+// Repeats an attempt to get pages for the track at `index`, at the cost of others.
+bool Scheduler::Insist(size_t index, absl::FunctionRef<bool()> attempt) {
+  while (!attempt()) {
+    if (cache_.pool().TakeRefusal()) {
+      find_memory_(plan_.copies);
+      plan_.copies.clear();
+      if (attempt()) break;
+    }
     if (!FreeSomeFor(index)) return false;
   }
   return true;
@@ -133,6 +145,7 @@ bool Scheduler::FreeSomeFor(size_t index) {
     }
     victim.state = TrackState::kWaiting;
     victim.kv.reset();
+    victim.drafts.reset();
     victim.num_computed = 0;
     ++num_preemptions_;
     return true;

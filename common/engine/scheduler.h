@@ -3,6 +3,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "common/engine/shelf.h"
@@ -38,8 +39,11 @@ struct StepPlan {
 // priority number counts as older. No threads, no I/O.
 class Scheduler {
  public:
-  Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget)
-      : cache_(cache), shelf_(shelf), budget_(budget) {}
+  // When a page is refused memory, `find_memory` runs the copies planned so far and frees what it
+  // can.
+  using FindMemory = std::function<void(std::span<const PageCopy>)>;
+  Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget, FindMemory find_memory = nullptr)
+      : cache_(cache), shelf_(shelf), budget_(budget), find_memory_(std::move(find_memory)) {}
 
   // The track must fit the empty pool, and must stay in place until it is removed.
   void Add(Track& track);
@@ -70,11 +74,13 @@ class Scheduler {
   bool Admit(size_t index, Room& room);
   Sequence Resume(Track& track, int num_base_slots);
   bool Grow(size_t index);
+  bool Insist(size_t index, absl::FunctionRef<bool()> attempt);
   bool FreeSomeFor(size_t index);
 
   KvCache& cache_;
   Shelf& shelf_;
   const StepBudget budget_;
+  const FindMemory find_memory_;
   std::vector<Track*> tracks_;  // oldest first
   StepPlan plan_;
   int64_t num_preemptions_ = 0;

@@ -27,6 +27,8 @@ struct EngineTotals {
   int64_t num_remote_tokens = 0;
   int64_t num_computed_tokens = 0;  // run through the model here
   int64_t num_generated_tokens = 0;
+  int64_t num_draft_tokens = 0;  // of the computed ones
+  int64_t num_accepted_tokens = 0;
   int64_t kv_bytes_received = 0;
   int64_t kv_bytes_uploaded = 0;
   int64_t num_handoffs = 0;

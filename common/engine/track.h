@@ -18,6 +18,8 @@ namespace kvrelay {
 // Counts up in order of arrival.
 using JobId = uint64_t;
 
+struct DraftState;
+
 enum class TrackState {
   kWaiting,    // holds no pages
   kImporting,  // a transfer is filling its pages
@@ -39,6 +41,7 @@ struct Track {
 
   TrackState state = TrackState::kWaiting;
   std::shared_ptr<Sequence> kv;  // null while waiting; shared with a PageLoan during a transfer
+  std::shared_ptr<DraftState> drafts;  // from its first draft until it loses its pages
 
   bool wants_logits = true;  // of its last token
   // Until its prompt has been scored, every token from this one on needs logits.

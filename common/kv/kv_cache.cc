@@ -72,9 +72,10 @@ void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
     pages.push_back(origin == kNewPage ? kNewPage : pages_[origin]);
     if (origin != kNewPage) pool.Retain(pages.back());
   }
+  PageId next = pages_.empty() ? 0 : pages_.front();
   Clear();
   for (PageId& page : pages) {
-    if (page == kNewPage) page = pool.Allocate();
+    if (page == kNewPage) next = page = pool.Allocate(next);
   }
   pages_ = std::move(pages);
   num_tokens_ = num_tokens;
@@ -86,25 +87,82 @@ bool Sequence::MustCopyToAppend() const {
   return num_tokens_ % cache_->page_size_ != 0 && cache_->pool_.IsShared(pages_.back());
 }
 
+bool Sequence::MustMoveToAppend() const {
+  const PagePool& pool = cache_->pool_;
+  if (!pool.layout().has_extents()) return false;
+  if (pages_.empty() || MustCopyToAppend()) return true;
+  const auto has_gap = [](PageId a, PageId b) { return b != a + 1; };
+  return pages_.front() % pool.layout().extent_pages != 0 ||
+         pool.NumNeighbours(pages_.front()) != std::ssize(pages_) ||
+         std::ranges::adjacent_find(pages_, has_gap) != pages_.end();
+}
+
 int Sequence::PagesToReserve(int num_tokens) const {
   if (num_tokens == 0) return 0;
-  return CeilDiv(num_tokens_ + num_tokens, cache_->page_size_) - std::ssize(pages_) +
-         MustCopyToAppend();
+  const auto is_shared = [this](PageId page) { return cache_->pool_.IsShared(page); };
+  const int64_t num_copied =
+      MustMoveToAppend() ? std::ranges::count_if(pages_, is_shared) : MustCopyToAppend();
+  return CeilDiv(num_tokens_ + num_tokens, cache_->page_size_) - std::ssize(pages_) + num_copied;
+}
+
+// Each page is let go before its successor is taken, so one that nobody shares costs none.
+bool Sequence::MoveTo(PageId first, std::vector<PageCopy>& copies) {
+  PagePool& pool = cache_->pool_;
+  // Publishing them anew hands the old pages' places in the index to these.
+  num_published_pages_ = 0;
+  for (PageId next = first; PageId & page : pages_) {
+    if (!pool.Commit(next)) return false;
+    pool.Release(page);
+    copies.push_back({.from = page, .to = pool.Allocate(next++)});
+    page = copies.back().to;
+  }
+  return true;
+}
+
+bool Sequence::OwnLastPage(std::vector<PageCopy>& copies) {
+  PagePool& pool = cache_->pool_;
+  if (!MustCopyToAppend()) {
+    // A longer sequence may have published it.
+    if (num_tokens_ % cache_->page_size_ != 0) pool.Withdraw(pages_.back());
+    return true;
+  }
+  PageId page = pool.Allocate(pages_.back());
+  const bool has_memory = pool.Commit(page);
+  if (has_memory) {
+    copies.push_back({.from = pages_.back(), .to = page});
+    std::swap(page, pages_.back());
+  }
+  pool.Release(page);
+  return has_memory;
 }
 
 bool Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
+  if (num_tokens == 0) return true;
   PagePool& pool = cache_->pool_;
   if (PagesToReserve(num_tokens) > pool.num_available()) return false;
-  if (num_tokens > 0 && MustCopyToAppend()) {
-    const PageId shared = std::exchange(pages_.back(), pool.Allocate());
-    copies.push_back({.from = shared, .to = pages_.back()});
-    pool.Release(shared);
-  } else if (num_tokens > 0 && num_tokens_ % cache_->page_size_ != 0) {
-    pool.Withdraw(pages_.back());  // a longer sequence may have published it
+  std::optional<PageId> first;
+  if (MustMoveToAppend()) {
+    first = pool.VacateExtent();
+    if (!first || !MoveTo(*first, copies)) return false;
+  }
+  if (!OwnLastPage(copies)) return false;
+  while (std::ssize(pages_) * cache_->page_size_ < num_tokens_ + num_tokens) {
+    pages_.push_back(pool.Allocate(pages_.empty() ? first.value_or(0) : pages_.back() + 1));
+    if (pool.Commit(pages_.back())) continue;
+    Truncate(num_tokens_);
+    return false;
   }
   num_tokens_ += num_tokens;
-  while (std::ssize(pages_) * cache_->page_size_ < num_tokens_) pages_.push_back(pool.Allocate());
   return true;
+}
+
+void Sequence::Truncate(int num_tokens) {
+  KVRELAY_CHECK(num_tokens <= num_tokens_ &&
+                num_tokens >= num_published_pages_ * cache_->page_size_);
+  num_tokens_ = num_tokens;
+  for (; std::ssize(pages_) > CeilDiv(num_tokens, cache_->page_size_); pages_.pop_back()) {
+    cache_->pool_.Release(pages_.back());
+  }
 }
 
 void Sequence::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, cache_->page_size_)); }
@@ -124,10 +182,15 @@ KvCache::~KvCache() { KVRELAY_CHECK(counts().num_in_use == 0); }
 Sequence KvCache::Match(std::span<const Token> tokens, Tenant tenant) {
   Sequence sequence(*this);
   sequence.published_prefix_ = RootOf(tenant);
+  int num_extents = 1;
   for (; std::ssize(tokens) >= page_size_; tokens = tokens.subspan(page_size_)) {
     const std::optional<PageId> hit =
         pool_.index().Find(sequence.published_prefix_, tokens.first(page_size_));
     if (!hit) break;
+    if (pool_.layout().has_extents() && !sequence.pages_.empty()) {
+      num_extents += *hit != sequence.pages_.back() + 1;
+      if (num_extents > kMaxMatchedExtents) break;
+    }
     pool_.Retain(*hit);
     sequence.pages_.push_back(*hit);
     sequence.num_tokens_ += page_size_;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "common/base/tenant.h"
@@ -45,8 +46,15 @@ class Sequence {
 
   // Makes room for `num_tokens` more, in pages that nobody shares. If the last page was shared,
   // appends the copy to run first to `copies`. Returns false, changing nothing, if the pool is
-  // short.
+  // short of pages or extents. If memory is refused it returns false too, but may have asked for
+  // copies.
+  //
+  // Among extents it also leaves the pages consecutive, from the start of one, and if they cannot
+  // grow where they are, it copies them all. Only a sequence that outgrows an extent may have gaps.
   [[nodiscard]] bool Reserve(int num_tokens, std::vector<PageCopy>& copies);
+
+  // Keeps the first `num_tokens` slots, which must include all that it has published.
+  void Truncate(int num_tokens);
 
   // Makes it a sequence of `num_tokens` whose page i is its present page origins[i], or for
   // kNewPage one that nobody shares. The pages that it lets go of may be those new ones, and keep
@@ -67,6 +75,9 @@ class Sequence {
   explicit Sequence(KvCache& cache) : cache_(&cache) {}
 
   bool MustCopyToAppend() const;
+  bool MustMoveToAppend() const;
+  bool MoveTo(PageId first, std::vector<PageCopy>& copies);
+  bool OwnLastPage(std::vector<PageCopy>& copies);
   void Clear();
 
   KvCache* cache_;
@@ -76,12 +87,15 @@ class Sequence {
   PrefixId published_prefix_ = kEmptyPrefix;
 };
 
+// The most extents that a prefix hit may lie in, so that it leaves others to move to.
+inline constexpr int kMaxMatchedExtents = 3;
+
 // A pool of pages with a prefix cache. It must outlive its sequences, and checks that it did.
 // Not thread-safe: it belongs to the engine thread.
 class KvCache {
  public:
-  KvCache(int num_pages, int page_size, PoolKnobs knobs = {})
-      : page_size_(page_size), pool_(num_pages, page_size, knobs) {}
+  KvCache(int num_pages, int page_size, PoolKnobs knobs = {}, PoolBacking backing = {})
+      : page_size_(page_size), pool_(num_pages, page_size, knobs, std::move(backing)) {}
   KvCache(const KvCache&) = delete;
   KvCache& operator=(const KvCache&) = delete;
   ~KvCache();
@@ -93,8 +107,10 @@ class KvCache {
   int num_available_pages() const { return pool_.num_available(); }
   int NumHolders(PageId page) const { return pool_.NumHolders(page); }
   const PageCounts& counts() const { return pool_.counts(); }
-  std::span<const PageId> free_pages() const { return pool_.free_pages(); }
   void CheckInvariants() const { pool_.CheckInvariants(); }
+
+  // For whoever looks after its memory.
+  PagePool& pool() { return pool_; }
 
  private:
   friend class Sequence;

@@ -1,29 +1,41 @@
 #include "common/kv/page_pool.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "common/base/check.h"
 
 namespace kvrelay {
 
-PagePool::PagePool(int num_pages, int page_size, PoolKnobs knobs)
-    : pages_(num_pages + 1), index_(num_pages, page_size, knobs.hash_mask) {
+PagePool::PagePool(int num_pages, int page_size, PoolKnobs knobs, PoolBacking backing)
+    : knobs_(knobs),
+      backing_(std::move(backing)),
+      pages_(layout().NumIds(num_pages) + 1),
+      extent_pages_(layout().has_extents() ? layout().extent_pages : num_pages),
+      extents_(std::max(1, layout().num_extents)),
+      index_(ring(), page_size, knobs.hash_mask),
+      counts_{.num_free = num_pages} {
+  KVRELAY_CHECK(ring() >= num_pages);
   pages_[ring()] = {.older = ring(), .newer = ring()};
+  if (layout().has_extents()) return;
   free_.reserve(num_pages);
-  for (int i = 0; i < num_pages; ++i) AddToFree(knobs.highest_pages_first ? i : num_pages - 1 - i);
+  SortFree();
 }
 
-PageId PagePool::Allocate() {
+PageId PagePool::Allocate(PageId wanted) {
   KVRELAY_CHECK(num_available() > 0);
-  if (free_.empty()) {
-    const PageId oldest = pages_[ring()].newer;
-    RemoveFromCached(oldest);
-    index_.Erase(oldest);
-    AddToFree(oldest);
-    ++counts_.num_evictions;
+  if (counts_.num_free == 0) Evict(1);
+  PageId page = wanted % ring();
+  if (layout().has_extents()) {
+    while (!IsFree(page)) page = (page + 1) % ring();
+  } else {
+    page = free_.back();
+    free_.pop_back();
   }
-  const PageId page = free_.back();
-  free_.pop_back();
   --counts_.num_free;
   ++counts_.num_in_use;
+  ++ExtentOf(page).num_held;
+  ++ExtentOf(page).num_occupied;
   pages_[page].num_refs = 1;
   return page;
 }
@@ -35,6 +47,7 @@ void PagePool::Retain(PageId page) {
   KVRELAY_CHECK(index_.Contains(page));
   RemoveFromCached(page);
   ++counts_.num_in_use;
+  ++ExtentOf(page).num_held;
 }
 
 void PagePool::Release(PageId page) {
@@ -43,11 +56,36 @@ void PagePool::Release(PageId page) {
   if (num_refs == 1) --counts_.num_shared;
   if (num_refs > 0) return;
   --counts_.num_in_use;
+  --ExtentOf(page).num_held;
+  ExtentOf(page).last_release = ++num_releases_;
   if (index_.Contains(page)) {
     AddToCached(page);
   } else {
     AddToFree(page);
   }
+}
+
+bool PagePool::Commit(PageId page) {
+  if (backing_.commit(page)) return true;
+  was_refused_ = true;
+  return false;
+}
+
+bool PagePool::TakeRefusal() { return std::exchange(was_refused_, false); }
+
+std::optional<PageId> PagePool::VacateExtent() {
+  // An empty one that was used last may still have its memory. Of the others, the oldest goes.
+  const auto cost = [](const Extent& extent) {
+    return std::pair(extent.num_held > 0,
+                     extent.num_occupied == 0 ? -extent.last_release : extent.last_release);
+  };
+  const auto best = std::ranges::min_element(extents_, {}, cost);
+  if (best->num_held > 0) return std::nullopt;
+  const PageId first = static_cast<PageId>(best - extents_.begin()) * extent_pages_;
+  for (PageId page = first; best->num_occupied > 0; ++page) {
+    if (index_.Contains(page)) EvictPage(page);
+  }
+  return first;
 }
 
 PrefixId PagePool::Publish(PrefixId parent, std::span<const Token> tokens, PageId page) {
@@ -70,6 +108,7 @@ void PagePool::AddToCached(PageId page) {
   const PageId newest = pages_[ring()].older;
   pages_[page].older = newest;
   pages_[page].newer = ring();
+  pages_[page].period = period_;
   pages_[newest].newer = page;
   pages_[ring()].older = page;
   ++counts_.num_cached;
@@ -83,8 +122,42 @@ void PagePool::RemoveFromCached(PageId page) {
 }
 
 void PagePool::AddToFree(PageId page) {
-  free_.push_back(page);
+  if (!layout().has_extents()) free_.push_back(page);
+  --ExtentOf(page).num_occupied;
   ++counts_.num_free;
+}
+
+void PagePool::EvictPage(PageId page) {
+  RemoveFromCached(page);
+  index_.Erase(page);
+  AddToFree(page);
+  ++counts_.num_evictions;
+}
+
+void PagePool::Evict(int count) {
+  for (; count > 0 && counts_.num_cached > 0; --count) EvictPage(pages_[ring()].newer);
+}
+
+void PagePool::Expire(int num_periods) {
+  ++period_;
+  while (counts_.num_cached > 0 && period_ - pages_[pages_[ring()].newer].period > num_periods) {
+    Evict(1);
+  }
+}
+
+std::span<const PageId> PagePool::Upcoming(int count) const {
+  return std::span(free_).last(std::min<size_t>(count, free_.size()));
+}
+
+std::vector<PageId> PagePool::SortFree() {
+  std::vector<PageId> ids;
+  for (PageId page = 0; page < ring(); ++page) {
+    if (IsFree(page)) ids.push_back(page);
+  }
+  if (layout().has_extents()) return ids;
+  free_.assign(ids.begin(), ids.end());
+  if (!knobs_.highest_pages_first) std::ranges::reverse(free_);
+  return ids;
 }
 
 void PagePool::CheckInvariants() const {
@@ -99,14 +172,24 @@ void PagePool::CheckInvariants() const {
     ++num_listings[page];
     ++num_cached;
   }
-  int num_shared = 0;
+  int num_shared = 0, num_in_use = 0;
+  std::vector<Extent> extents(extents_.size());
   for (PageId page = 0; page < ring(); ++page) {
-    KVRELAY_CHECK(num_listings[page] == (pages_[page].num_refs == 0 ? 1 : 0));
+    const bool is_held = pages_[page].num_refs > 0;
+    const bool is_listed = layout().has_extents() ? !is_held && !IsFree(page) : !is_held;
+    KVRELAY_CHECK(num_listings[page] == (is_listed ? 1 : 0));
     num_shared += IsShared(page);
+    num_in_use += is_held;
+    extents[page / extent_pages_].num_held += is_held;
+    extents[page / extent_pages_].num_occupied += !IsFree(page);
   }
-  KVRELAY_CHECK(counts_.num_free == std::ssize(free_));
+  for (size_t i = 0; i < extents.size(); ++i) {
+    KVRELAY_CHECK(extents[i].num_held == extents_[i].num_held);
+    KVRELAY_CHECK(extents[i].num_occupied == extents_[i].num_occupied);
+  }
+  KVRELAY_CHECK(layout().has_extents() || counts_.num_free == std::ssize(free_));
   KVRELAY_CHECK(counts_.num_cached == num_cached);
-  KVRELAY_CHECK(counts_.num_in_use == ring() - num_available());
+  KVRELAY_CHECK(counts_.num_in_use == num_in_use);
   KVRELAY_CHECK(counts_.num_shared == num_shared);
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,25 +24,43 @@ struct PoolKnobs {
   bool highest_pages_first = false;
 };
 
+// What lies behind a pool's ids.
+struct PoolBacking {
+  PoolLayout layout;
+  // Gives a page memory, or returns false.
+  std::function<bool(PageId)> commit = [](PageId) { return true; };
+};
+
 // Counts the references to each page. A page without any is free or, if it has been published,
-// cached until its room is needed, least recently used first. Sequence is the only intended caller.
-// Not thread-safe.
+// cached until its room is needed, least recently used first. Sequence is the only intended caller
+// of the methods that name a page. Not thread-safe.
 class PagePool {
  public:
-  PagePool(int num_pages, int page_size, PoolKnobs knobs);
+  PagePool(int num_pages, int page_size, PoolKnobs knobs, PoolBacking backing);
 
   // Free or cached.
   int num_available() const { return counts_.num_free + counts_.num_cached; }
   const PageCounts& counts() const { return counts_; }
-  std::span<const PageId> free_pages() const { return free_; }
+  const PoolLayout& layout() const { return backing_.layout; }
   const PrefixIndex& index() const { return index_; }
   int NumHolders(PageId page) const { return pages_[page].num_refs; }
   bool IsShared(PageId page) const { return pages_[page].num_refs > 1; }
+  bool IsFree(PageId page) const { return pages_[page].num_refs == 0 && !index_.Contains(page); }
 
-  // A page with one reference. One must be available.
-  PageId Allocate();
+  // A page with one reference. One must be available. Among extents it is the first free one from
+  // `wanted` on.
+  PageId Allocate(PageId wanted);
   void Retain(PageId page);
   void Release(PageId page);
+
+  // A page needs memory before it is written. A refusal is remembered until it is taken.
+  bool Commit(PageId page);
+  bool TakeRefusal();
+
+  // The pages that are held or cached in the extent of `page`.
+  int NumNeighbours(PageId page) const { return ExtentOf(page).num_occupied; }
+  // The first page of an extent that is all free, if need be after evicting what it caches.
+  std::optional<PageId> VacateExtent();
 
   // Makes a held, complete page findable, unless an equal one that is held already is.
   PrefixId Publish(PrefixId parent, std::span<const Token> tokens, PageId page);
@@ -50,27 +70,56 @@ class PagePool {
     if (index_.Contains(page)) index_.Erase(page);
   }
 
+  // Frees the oldest `count` cached pages, or all that there are.
+  void Evict(int count);
+  // Ends a period, and frees the pages that have been cached for more than `num_periods`.
+  void Expire(int num_periods);
+
+  // Without extents, the pages that Allocate() will give next, the first of them last.
+  std::span<const PageId> Upcoming(int count) const;
+  // Lists the free ids, and has the lowest used first, which keeps those in use together.
+  std::vector<PageId> SortFree();
+
   // Aborts unless the counts, the lists and the index agree.
   void CheckInvariants() const;
 
  private:
   struct Page {
     int num_refs = 0;
-    // Neighbours in the ring of cached pages.
+    // While it is cached: its neighbours in the ring of cached pages, and when it came.
     PageId older = 0;
     PageId newer = 0;
+    int period = 0;
+  };
+
+  struct Extent {
+    int num_held = 0;
+    int num_occupied = 0;  // held or cached
+    int64_t last_release = 0;
   };
 
   // The entry past the real pages closes the ring: its `newer` is the oldest cached page.
   PageId ring() const { return static_cast<PageId>(pages_.size()) - 1; }
+  Extent& ExtentOf(PageId page) { return extents_[page / extent_pages_]; }
+  const Extent& ExtentOf(PageId page) const { return extents_[page / extent_pages_]; }
   void AddToCached(PageId page);
   void RemoveFromCached(PageId page);
   void AddToFree(PageId page);
+  void EvictPage(PageId page);
 
-  std::vector<Page> pages_;
-  std::vector<PageId> free_;  // a stack, so that memory already touched is used again first
+  const PoolKnobs knobs_;
+  const PoolBacking backing_;
+  std::vector<Page> pages_;  // [ids + 1]
+  // Without extents, all pages count as one, and the free ones are on a stack, so that memory
+  // already touched is used again first.
+  const int extent_pages_;
+  std::vector<Extent> extents_;
+  std::vector<PageId> free_;
   PrefixIndex index_;
   PageCounts counts_;
+  int period_ = 0;
+  int64_t num_releases_ = 0;
+  bool was_refused_ = false;
 };
 
 }  // namespace kvrelay

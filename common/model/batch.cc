@@ -1,5 +1,7 @@
 #include "common/model/batch.h"
 
+#include <bit>
+
 #include "common/base/check.h"
 #include "common/base/units.h"
 
@@ -15,6 +17,7 @@ void Batch::Clear() {
   kv_indptr_.resize(1);
   kv_indices_.clear();
   kv_last_page_len_.clear();
+  hidden_.clear();
 }
 
 void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
@@ -39,6 +42,14 @@ void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const Pag
 void Batch::WantLogits(int count) {
   for (int row = qo_indptr_.back() - count; row < qo_indptr_.back(); ++row)
     logit_rows_.push_back(row);
+}
+
+void Batch::SetParent(int row, int parent) {
+  hidden_.resize(row + 1);
+  const int distance = row - parent;
+  KVRELAY_CHECK(distance > 0 && distance + std::bit_width(hidden_[parent]) < kMaxTreeRows);
+  hidden_[row] = hidden_[parent] << distance | ((1U << (distance - 1)) - 1);
+  positions_[row] = positions_[parent] + 1;
 }
 
 void Batch::SetEmbedding(int row, std::span<const float> embedding) {

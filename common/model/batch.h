@@ -25,6 +25,10 @@ class Batch {
   // Gives the last `count` rows logits, none of which may have any yet.
   void WantLogits(int count);
 
+  // Makes `row` follow `parent`, an earlier row of its sequence, and not the row before it. It then
+  // has the next position, and sees only its ancestors. Parents go first.
+  void SetParent(int row, int parent);
+
   // A row's position is its slot, and its input its token's embedding, unless these say otherwise.
   void SetPosition(int row, int position) { positions_[row] = position; }
   void SetEmbedding(int row, std::span<const float> embedding);
@@ -36,7 +40,7 @@ class Batch {
   // Ascending indices into tokens().
   std::span<const int32_t> logit_rows() const { return logit_rows_; }
   PagedBatch paged() const {
-    return {positions_, qo_indptr_, kv_indptr_, kv_indices_, kv_last_page_len_};
+    return {positions_, qo_indptr_, kv_indptr_, kv_indices_, kv_last_page_len_, hidden_};
   }
 
  private:
@@ -50,6 +54,7 @@ class Batch {
   std::vector<int32_t> kv_indptr_ = {0};
   std::vector<PageId> kv_indices_;
   std::vector<int32_t> kv_last_page_len_;
+  std::vector<uint32_t> hidden_;  // as far as the last row that was given a parent
 };
 
 }  // namespace kvrelay

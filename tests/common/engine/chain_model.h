@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <vector>
@@ -12,6 +14,9 @@ namespace kvrelay::test {
 // that the page table leads to, in every layer: any wrong page changes the answer.
 class ChainModel final : public Model {
  public:
+  // In one case out of `error_period`, unless that is 0, the right token is only its second choice.
+  explicit ChainModel(int error_period = 0) : error_period_(error_period) {}
+
   static constexpr int kVocabSize = 300;
   static constexpr int kNumLayers = 2;
 
@@ -32,19 +37,27 @@ class ChainModel final : public Model {
   Rows Forward(const Batch& batch, KvStore& store,
                absl::FunctionRef<void(int)> on_layer_stored) override {
     const PagedBatch paged = batch.paged();
+    CheckContiguity(paged, store.geometry().layout);
+    ++num_passes_;
     std::vector<uint32_t> hashes(batch.tokens().size());
     for (int layer = 0; layer < kNumLayers; ++layer) {
       for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
         const auto pages = paged.kv_indices.subspan(paged.kv_indptr[s]);
         const int last_row = paged.qo_indptr[s + 1] - 1;
-        float slot[4];
+        const int num_slots =
+            (paged.kv_indptr[s + 1] - paged.kv_indptr[s] - 1) * store.geometry().page_size +
+            paged.kv_last_page_len[s];
         for (int row = paged.qo_indptr[s]; row <= last_row; ++row) {
+          const Lineage lineage{num_slots - 1 - (last_row - row), paged.HiddenFrom(row)};
+          EXPECT_EQ(paged.positions[row], lineage.size() - 1);
+          float slot[4];
           std::ranges::fill(slot, batch.tokens()[row]);
-          store.Scatter({pages, layer, paged.positions[row], 1}, DType::kF32, slot);
-        }
-        for (int position = 0; position <= paged.positions[last_row]; ++position) {
-          store.Gather({pages, layer, position, 1}, DType::kF32, slot);
-          hashes[last_row] = Fold(hashes[last_row], static_cast<Token>(slot[0]));
+          store.Scatter({pages, layer, lineage.slot, 1}, DType::kF32, slot);
+          if (!std::ranges::binary_search(batch.logit_rows(), row)) continue;
+          for (int i = 0; i < lineage.size(); ++i) {
+            store.Gather({pages, layer, lineage.SlotAt(i), 1}, DType::kF32, slot);
+            hashes[row] = Fold(hashes[row], static_cast<Token>(slot[0]));
+          }
         }
       }
       on_layer_stored(layer);
@@ -53,11 +66,15 @@ class ChainModel final : public Model {
     for (const int row : batch.logit_rows()) {
       logits_.resize(logits_.size() + kVocabSize);
       logits_[logits_.size() - kVocabSize + hashes[row] % kVocabSize] = 5;
+      if (error_period_ == 0 || hashes[row] / kVocabSize % error_period_ != 0) continue;
+      logits_[logits_.size() - kVocabSize + (hashes[row] + 1) % kVocabSize] = 5.1F;
     }
     return {logits_.data(), static_cast<int>(batch.logit_rows().size()), kVocabSize, kVocabSize};
   }
 
   std::span<const float> Embed(std::span<const Token>) override { return {}; }
+
+  int num_passes() const { return num_passes_; }
 
  private:
   static uint32_t Fold(uint32_t hash, Token token) { return (hash * 8191 + token + 1) % 65521; }
@@ -67,6 +84,8 @@ class ChainModel final : public Model {
                         .num_layers = kNumLayers,
                         .num_kv_heads = 1,
                         .head_dim = 2};
+  const int error_period_;
+  int num_passes_ = 0;
   std::vector<float> logits_;
 };
 

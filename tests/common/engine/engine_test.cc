@@ -1,15 +1,10 @@
 #include "common/engine/engine.h"
 
-#include <atomic>
-#include <deque>
 #include <set>
 
 #include "common/base/work_queue.h"
-#include "common/engine/generator.h"
 #include "common/engine/kv_export.h"
-#include "kernels/reference/reference_backend.h"
-#include "tests/common/engine/chain_model.h"
-#include "tests/support/files.h"
+#include "tests/common/engine/rig.h"
 #include "tests/support/status.h"
 #include "tests/support/threads.h"
 #include "tests/support/tokens.h"
@@ -18,73 +13,6 @@ namespace kvrelay::test {
 namespace {
 
 using ::testing::Each;
-
-constexpr int kPageSize = 4;
-
-const Tokenizer& TestTokenizer() {
-  static const auto tokenizer = Tokenizer::Load(DataPath("tokenizers/byte_level")).value();
-  return *tokenizer;
-}
-
-struct Answer {
-  std::vector<Token> prompt;
-  std::vector<std::vector<Token>> choices;
-  GenerationUpdate last;
-  std::atomic<bool> has_ended = false;
-  std::stop_source cancel;
-};
-
-// An engine over a ChainModel. Its cache checks at the end that no page is held.
-struct Rig {
-  explicit Rig(int num_pages, KvSource* source = nullptr, EngineOptions options = {})
-      : store(backend->CreateKvStore(model.info().Geometry(kPageSize, DType::kF32), num_pages)),
-        engine(model, *store, options),
-        generator(engine, TestTokenizer(), source) {}
-
-  absl::StatusOr<Answer*> TryStart(std::vector<Token> prompt, int max_tokens, int n = 1,
-                                   float temperature = 0) {
-    Answer& answer = answers.emplace_back();
-    answer.prompt = prompt;
-    answer.choices.resize(n);
-    const auto sink = [&answer](const GenerationUpdate& update) {
-      EXPECT_FALSE(answer.has_ended);
-      for (const ChoiceStep& step : update.steps) answer.choices[step.choice].push_back(step.token);
-      answer.last = update;
-      answer.has_ended = update.outcome.has_value();
-    };
-    KVRELAY_RETURN_IF_ERROR(generator.Start({.prompt = std::move(prompt),
-                                             .sampling = {.temperature = temperature},
-                                             .stop = {.max_tokens = max_tokens, .ignore_eos = true},
-                                             .num_choices = n},
-                                            sink, answer.cancel.get_token()));
-    return &answer;
-  }
-
-  template <typename... Arguments>
-  Answer& Start(Arguments... arguments) {
-    return *TryStart(arguments...).value();
-  }
-
-  void Drain() {
-    while (engine.Step()) {
-    }
-  }
-  int num_held_pages() const { return engine.stats().pages.num_in_use; }
-
-  std::deque<Answer> answers;
-  ChainModel model;
-  std::unique_ptr<Backend> backend = CreateReferenceBackend();
-  std::unique_ptr<KvStore> store;
-  Engine engine;
-  Generator generator;
-};
-
-void ExpectRight(const Answer& answer) {
-  ASSERT_TRUE(answer.has_ended);
-  for (const std::vector<Token>& choice : answer.choices) {
-    EXPECT_EQ(choice, ChainModel::Continue(answer.prompt, choice.size()));
-  }
-}
 
 // Keeps each import for the test to finish.
 struct HeldSource final : KvSource {
@@ -132,22 +60,8 @@ struct EngineSource final : KvSource {
 
 TEST(EngineTest, RequestsThatComeAndGoInATightPoolAllGetTheRightTokens) {
   Rig rig(/*num_pages=*/16, nullptr, {.budget = {.max_batch = 6, .prefill_chunk = 7}});
-  std::mt19937 random(1);
-  for (int i = 0; i < 300; ++i) {
-    const std::vector<Token> prompt = SomeTokens(1 + random() % 30, random() % 3);
-    const int max_tokens = 1 + random() % 30;
-    rig.Start(prompt, max_tokens, 1 + random() % 4);
-    for (int steps = random() % 40; steps > 0; --steps) rig.engine.Step();
-    if (random() % 4 == 0) rig.answers[i - random() % std::min(i + 1, 3)].cancel.request_stop();
-  }
-  rig.Drain();
-
-  for (const Answer& answer : rig.answers) {
-    ExpectRight(answer);
-    EXPECT_TRUE(answer.last.outcome->ok() || answer.cancel.stop_requested());
-  }
+  ExpectRightAsRequestsComeAndGo(rig);
   const EngineStats stats = rig.engine.stats();
-  EXPECT_EQ(stats.pages.num_in_use, 0);
   EXPECT_GT(stats.num_preemptions, 20);
   EXPECT_GT(stats.pages.num_evictions, 20);
   EXPECT_GT(stats.totals.num_cached_tokens, 20);

@@ -20,18 +20,27 @@ int Pick(int low, int high) { return *rc::gen::resize(100, rc::gen::inRange(low,
 
 class World {
  public:
+  explicit World(PoolLayout layout)
+      : layout_(layout),
+        cache_(kNumPages, kPageSize, {.hash_mask = 0x3},
+               {layout, [this](PageId page) { return page != refused_; }}),
+        memory_(layout.NumIds(kNumPages)) {}
+
   int num_hits = 0;
   int num_copies = 0;
   int num_refusals = 0;
 
   void Act() {
-    const int action = holders_.empty() ? 0 : Pick(0, 5);
+    refused_ = Pick(0, 4 * std::ssize(memory_));
+    if (Pick(0, 20) == 0) DiscardFreePages();
+    const int action = holders_.empty() ? 0 : Pick(0, 6);
     if (action == 0) return Open();
     const auto holder = holders_.begin() + Pick(0, holders_.size() - 1);
     if (action == 1) holders_.push_back({holder->sequence.Fork(), holder->tokens});
     if (action == 2) Append(*holder, RandomTokens(5));
     if (action == 3) holder->sequence.Publish(holder->tokens);
-    if (action >= 4) holders_.erase(holder);
+    if (action == 4) AppendAndTakeBack(*holder);
+    if (action >= 5) holders_.erase(holder);
   }
 
   void Check() {
@@ -80,17 +89,35 @@ class World {
     holders_.back().sequence.Publish(holders_.back().tokens);
   }
 
+  void DiscardFreePages() {
+    cache_.pool().Expire(1);
+    for (const PageId page : cache_.pool().SortFree()) memory_[page] = {};
+  }
+
+  void AppendAndTakeBack(Holder& holder) {
+    const size_t size = holder.tokens.size();
+    Append(holder, RandomTokens(7));
+    holder.tokens.resize(Pick(size, holder.tokens.size()));
+    holder.sequence.Truncate(holder.tokens.size());
+  }
+
   void Append(Holder& holder, const Tokens& tokens) {
     std::vector<PageCopy> copies;
     const int num_available = cache_.num_available_pages();
     const int num_needed = holder.sequence.PagesToReserve(tokens.size());
-    if (!holder.sequence.Reserve(tokens.size(), copies)) {
-      RC_ASSERT(num_needed > num_available);
+    const bool has_room = holder.sequence.Reserve(tokens.size(), copies);
+    for (const PageCopy& copy : copies) memory_[copy.to] = memory_[copy.from];
+    if (!has_room) {
+      RC_ASSERT(num_needed > num_available || cache_.pool().TakeRefusal() ||
+                (layout_.has_extents() && !cache_.pool().VacateExtent()));
       ++num_refusals;
       return;
     }
     RC_ASSERT(cache_.num_available_pages() == num_available - num_needed);
-    for (const PageCopy& copy : copies) memory_[copy.to] = memory_[copy.from];
+    const std::span<const PageId> pages = holder.sequence.pages();
+    for (size_t i = 0; layout_.has_extents() && !tokens.empty() && i < pages.size(); ++i) {
+      RC_ASSERT(pages[i] == pages[0] - pages[0] % layout_.extent_pages + static_cast<int>(i));
+    }
     num_copies += copies.size();
     for (const Token token : tokens) {
       holder.tokens.push_back(token);
@@ -98,16 +125,18 @@ class World {
     }
   }
 
-  KvCache cache_{kNumPages, kPageSize, {.hash_mask = 0x3}};
-  std::array<Tokens, kPageSize> memory_[kNumPages];
+  const PoolLayout layout_;
+  PageId refused_ = -1;  // gets no memory
+  KvCache cache_;
+  std::vector<std::array<Tokens, kPageSize>> memory_;
   std::vector<Holder> holders_;
 };
 
-TEST(RandomKvCacheTest, EverySequenceReadsBackItsOwnKv) {
+void ExpectEverySequenceToReadBackItsOwnKv(PoolLayout layout) {
   setenv("RC_PARAMS", "seed=1 max_success=200", /*overwrite=*/0);
   int num_hits = 0, num_copies = 0, num_refusals = 0;
   EXPECT_TRUE(rc::check([&] {
-    World world;
+    World world(layout);
     for (int num_actions = Pick(1, 150); num_actions > 0; --num_actions) {
       world.Act();
       world.Check();
@@ -117,6 +146,14 @@ TEST(RandomKvCacheTest, EverySequenceReadsBackItsOwnKv) {
     num_refusals += world.num_refusals;
   }));
   EXPECT_GT(std::min({num_hits, num_copies, num_refusals}), 10) << "the test is too tame";
+}
+
+TEST(RandomKvCacheTest, EverySequenceReadsBackItsOwnKv) {
+  ExpectEverySequenceToReadBackItsOwnKv({});
+}
+
+TEST(RandomKvCacheTest, AmongExtentsItAlsoHasConsecutivePagesOnceItHasGrown) {
+  ExpectEverySequenceToReadBackItsOwnKv({.num_extents = 5, .extent_pages = 16});
 }
 
 }  // namespace

@@ -1,0 +1,81 @@
+#include "common/engine/pool_keeper.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "common/base/units.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr int kPeriodsPerIdleTime = 4;
+
+// For each place in the batch: a running sequence, one that is importing, and two at rest.
+constexpr int kExtentsPerSeat = 4;
+
+int64_t PoolBytes(const KvStore& store) { return store.num_pages() * store.geometry().PageBytes(); }
+
+}  // namespace
+
+PoolKeeper::PoolKeeper(KvStore& store, Duration idle_time, PoolKnobs knobs)
+    : store_(store),
+      period_(idle_time / kPeriodsPerIdleTime),
+      cache_(store.num_pages(), store.geometry().page_size, knobs,
+             {store.geometry().layout, [&store](PageId page) { return store.Commit(page); }}),
+      next_expiry_(Clock::now() + period_),
+      max_bytes_(PoolBytes(store)) {}
+
+void PoolKeeper::LookAhead(int num_pages) {
+  const std::span<const PageId> pages = cache_.pool().Upcoming(num_pages);
+  for (auto page = pages.rbegin(); page != pages.rend(); ++page) store_.Prepare(*page);
+}
+
+void PoolKeeper::LookAhead(const Sequence& sequence) {
+  const PoolLayout& layout = store_.geometry().layout;
+  if (!layout.has_extents() || sequence.pages().empty()) return;
+  const PageId next = sequence.pages().back() + 1;
+  if (next % layout.extent_pages != 0) store_.Prepare(next);
+}
+
+void PoolKeeper::Tend(TimePoint now) {
+  if (store_.geometry().layout.has_extents()) KeepWithinSize();
+  if (now < next_expiry_) return;
+  next_expiry_ = now + period_;
+  cache_.pool().Expire(kPeriodsPerIdleTime);
+  ReleaseFree();
+}
+
+// Extents have far more ids than the pool has pages, so freed ones could hold any amount of memory.
+void PoolKeeper::KeepWithinSize() {
+  if (store_.committed_bytes() <= max_bytes_) return;
+  const int64_t pool_bytes = PoolBytes(store_), headroom = pool_bytes / 16;
+  ReleaseFree();
+  while (store_.committed_bytes() > pool_bytes - headroom && cache_.counts().num_cached > 0) {
+    cache_.pool().Evict(static_cast<int>(CeilDiv(store_.num_pages(), 32)));
+    ReleaseFree();
+  }
+  // Held pages, rounded up to granules, may take more than the pool's size.
+  max_bytes_ = std::max(pool_bytes, store_.committed_bytes() + headroom);
+}
+
+void PoolKeeper::ReleaseFree() {
+  store_.Discard(cache_.pool().SortFree());
+  max_bytes_ = PoolBytes(store_);
+}
+
+void PoolKeeper::ReleaseAll() {
+  cache_.pool().Evict(cache_.counts().num_cached);
+  ReleaseFree();
+}
+
+PoolLayout ContiguousLayout(int num_pages, int page_size, int max_context, int max_batch,
+                            bool is_by_layer) {
+  const auto longest = std::min<uint32_t>(num_pages, CeilDiv(max_context, page_size));
+  const auto extent_pages = static_cast<int>(std::bit_ceil(longest));
+  // An import may fill the pool, and a prefix hit needs one extent more than it lies in.
+  const auto num_spare =
+      static_cast<int>(CeilDiv(num_pages, extent_pages)) + kMaxMatchedExtents + 1;
+  return {kExtentsPerSeat * max_batch + num_spare, extent_pages, is_by_layer};
+}
+
+}  // namespace kvrelay

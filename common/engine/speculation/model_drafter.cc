@@ -1,0 +1,221 @@
+#include "common/engine/speculation/model_drafter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace kvrelay {
+namespace {
+
+// A draft's kind is how many of these its probability under the small model reaches, and
+// kFirstRival more if it is not that model's own sample.
+constexpr std::array kProbabilitySteps = {0.15F, 0.5F, 0.9F};
+constexpr int kFirstRival = 4;
+constexpr Acceptance::Rates kExpectedRates = {0.25F, 0.45F, 0.7F, 0.92F, 0.15F, 0.35F, 0.5F, 0.5F};
+constexpr int kMemory = 200;
+constexpr int kNumLikeliest = 3;
+
+constexpr double kExpectedAgreement = 0.7;
+constexpr double kAgreementRate = 0.03;
+constexpr double kProbeShare = 0.01;
+// Few answers use all the tokens that they may, so catching up must pay within this many.
+constexpr int kPaybackTokens = 256;
+constexpr int kTimedTokens = 16;
+
+int KindOf(float logprob, bool is_rival) {
+  const auto is_reached = [&](float step) { return std::exp(logprob) >= step; };
+  return static_cast<int>(std::ranges::count_if(kProbabilitySteps, is_reached)) +
+         (is_rival ? kFirstRival : 0);
+}
+
+void Smooth(double& mean, double latest) {
+  mean = mean == 0 ? latest : std::lerp(mean, std::min(latest, 2 * mean), 0.1);
+}
+
+}  // namespace
+
+ModelDrafter::ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Duration idle_time)
+    : model_(model),
+      store_(store),
+      prefill_chunk_(prefill_chunk),
+      pool_(store, idle_time),
+      sampler_(model.CreateSampler()),
+      acceptance_(kExpectedRates, kMemory),
+      agreement_(kExpectedAgreement),
+      batch_(store.geometry().page_size) {
+  WarmUp();
+}
+
+// The second round's times are the ones that stay.
+void ModelDrafter::WarmUp() {
+  model_.Record(store_);
+  const std::vector<Token> tokens(std::min(kTimedTokens, model_.info().max_context), 0);
+  Sequence sequence = pool_.cache().Match({});
+  std::vector<PageCopy> no_copies;
+  if (!sequence.Reserve(std::ssize(tokens), no_copies)) return;
+  const auto time_of = [&](std::span<const Token> some) {
+    const TimePoint start = Clock::now();
+    batch_.Clear();
+    batch_.Add(some, /*num_past=*/0, sequence.pages(), /*wants_logits=*/true);
+    model_.Forward(batch_, store_, [](int) {});
+    return ToSeconds(Clock::now() - start) / static_cast<double>(some.size());
+  };
+  for (int round = 0; round < 2; ++round) {
+    token_seconds_ = time_of(tokens);
+    pass_seconds_ = time_of(std::span(tokens).first(1));
+  }
+}
+
+void ModelDrafter::Learn(const Track& track) {
+  DraftState& state = *track.drafts;
+  const std::span<const Token> followed = state.TokensSinceProposal(track);
+  if (state.proposal.size() > 0 && !followed.empty()) {
+    const bool agrees = state.proposal.nodes().front().token == followed.front();
+    agreement_ = std::lerp(agreement_, agrees ? 1.0 : 0.0, kAgreementRate);
+  }
+  state.proposal.Judge(followed, acceptance_);
+  state.proposal.Clear();
+}
+
+// Leaves the track's state with the KV that is right, of all tokens but the last at most. Returns
+// false if the small model cannot read the track.
+bool ModelDrafter::Resume(const Track& track) {
+  DraftState& state = *track.drafts;
+  const std::span<const Token> past = std::span(track.tokens).first(track.tokens.size() - 1);
+  if (std::ssize(track.tokens) >= model_.info().max_context || track.window) {
+    state.kv.reset();
+    return false;
+  }
+  if (!state.kv) {
+    if (!track.provenance.is_derived() && std::ranges::count(past, kNoToken) > 0) return false;
+    state.kv = pool_.cache().Match(past, track.tenant);
+    state.tokens.assign(past.begin(), past.begin() + state.kv->num_tokens());
+    state.num_certain = state.tokens.size();
+  }
+  const size_t num_held = std::min<size_t>(state.kv->num_tokens(), past.size());
+  size_t& num_right = state.num_certain;
+  while (num_right < num_held && state.tokens[num_right] == past[num_right]) ++num_right;
+  state.tokens.resize(num_right);
+  state.kv->Truncate(static_cast<int>(num_right));
+  state.kv->Publish(state.tokens, track.tenant);
+  return true;
+}
+
+// Gives a track its place in the first pass, unless catching up would take over `max_seconds`.
+void ModelDrafter::Enlist(const DraftRequest& request, double max_seconds, int& num_spare_rows) {
+  const Track& track = *request.track;
+  if (!Resume(track)) return;
+  std::vector<Token>& tokens = track.drafts->tokens;
+  const std::span<const Token> missing = std::span(track.tokens).subspan(tokens.size());
+  if (static_cast<double>(missing.size() - 1) * token_seconds_ > max_seconds) return;
+  const int count = std::min<int>(missing.size(), 1 + num_spare_rows);
+  num_spare_rows -= count - 1;
+  tokens.insert(tokens.end(), missing.begin(), missing.begin() + count);
+  chains_.push_back({.request = &request, .num_pending = count});
+}
+
+// With the drafts at `depth`, whose parents are right with a mean chance of `reach`.
+ModelDrafter::Balance ModelDrafter::After(Balance before, const StepCosts& costs, int num_sequences,
+                                          int depth, double reach) const {
+  const double rows = costs.Ratio(num_sequences + (depth + 1) * num_sequences, num_sequences) -
+                      costs.Ratio(num_sequences + depth * num_sequences, num_sequences);
+  const double pass = std::max(pass_seconds_, token_seconds_ * num_sequences);
+  return {before.num_tokens + reach * agreement_,
+          before.time + rows + pass / costs.plain_seconds()};
+}
+
+void ModelDrafter::Propose(std::span<const DraftRequest> requests, const StepCosts* costs) {
+  for (const DraftRequest& request : requests) Learn(*request.track);
+  const int num_sequences = std::ssize(requests);
+  if (costs && costs->plain_seconds() == 0) return;
+
+  // The share of its time that a step saves with one draft for each sequence.
+  Balance balance = costs ? After({}, *costs, num_sequences, 0, 1) : Balance{2, 1};
+  const double saving = 1 - balance.time / balance.num_tokens;
+  const bool is_probe = saving <= 0;
+  if (is_probe) {
+    probe_seconds_ += kProbeShare * costs->plain_seconds();
+    if (probe_seconds_ < pass_seconds_ + kTimedTokens * token_seconds_) return;
+  }
+
+  const TimePoint start = Clock::now();
+  chains_.clear();
+  int num_spare_rows = prefill_chunk_;
+  for (const DraftRequest& request : requests) {
+    double max_seconds = std::numeric_limits<double>::infinity();
+    if (is_probe) {
+      max_seconds = probe_seconds_;
+    } else if (costs) {
+      max_seconds = std::min(request.num_to_come, kPaybackTokens) * saving *
+                    costs->plain_seconds() / num_sequences;
+    }
+    if (request.max_nodes > 0) Enlist(request, max_seconds, num_spare_rows);
+    if (is_probe && !chains_.empty()) break;
+  }
+  for (int depth = 1; !chains_.empty(); ++depth) {
+    RunPass();
+    std::erase_if(chains_, [&](const Chain& chain) { return depth >= chain.request->max_nodes; });
+    if (!costs) continue;
+    double reach = 0;
+    for (const Chain& chain : chains_) {
+      reach += chain.request->track->drafts->proposal.nodes()[chain.tip].chance / num_sequences;
+    }
+    const Balance next = After(balance, *costs, num_sequences, depth, reach);
+    if (next.num_tokens / next.time <= balance.num_tokens / balance.time) break;
+    balance = next;
+  }
+  if (is_probe) probe_seconds_ -= ToSeconds(Clock::now() - start);
+}
+
+// Computes what is pending, and leaves only the chains that have grown by a node.
+void ModelDrafter::RunPass() {
+  const TimePoint start = Clock::now();
+  std::vector<PageCopy> no_copies;  // only whole pages are shared
+  std::erase_if(chains_, [&](const Chain& chain) {
+    return !chain.request->track->drafts->kv->Reserve(chain.num_pending, no_copies);
+  });
+  batch_.Clear();
+  draws_.clear();
+  for (Chain& chain : chains_) {
+    const Track& track = *chain.request->track;
+    const DraftState& state = *track.drafts;
+    const bool has_caught_up = state.tokens.size() >= track.tokens.size();
+    batch_.Add(std::span(state.tokens).last(chain.num_pending),
+               state.kv->num_tokens() - chain.num_pending, state.kv->pages(), has_caught_up);
+    chain.num_pending = has_caught_up ? 1 : 0;
+    if (!has_caught_up) continue;
+    Draw& draw = draws_.emplace_back(chain.request->draw);
+    draw.row = std::ssize(draws_) - 1;
+    draw.point.tokens = state.tokens;
+    draw.num_logprobs = kNumLikeliest;
+  }
+  drawn_.resize(draws_.size());
+  sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), draws_, drawn_);
+
+  size_t num_left = 0;
+  for (size_t next = 0; Chain & chain : chains_) {
+    if (chain.num_pending > 0 && Extend(chain, drawn_[next++])) chains_[num_left++] = chain;
+  }
+  chains_.resize(num_left);
+
+  const double seconds = ToSeconds(Clock::now() - start);
+  const auto num_rows = static_cast<double>(batch_.tokens().size());
+  if (num_rows == 1) Smooth(pass_seconds_, seconds);
+  if (num_rows >= kTimedTokens) Smooth(token_seconds_, seconds / num_rows);
+}
+
+bool ModelDrafter::Extend(Chain& chain, const Drawn& drawn) {
+  if (!drawn.token) return false;
+  DraftState& state = *chain.request->track->drafts;
+  const std::optional<int> node = state.proposal.Grow(
+      chain.tip, *drawn.token, KindOf(drawn.logprobs->sampled.logprob, false), acceptance_);
+  for (const auto [token, logprob] : drawn.logprobs->top) {
+    state.proposal.Grow(chain.tip, token, KindOf(logprob, true), acceptance_);
+  }
+  if (!node) return false;
+  chain.tip = *node;
+  state.tokens.push_back(*drawn.token);
+  return std::ssize(state.tokens) < model_.info().max_context;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "common/engine/pool_keeper.h"
+#include "common/engine/speculation/drafter.h"
+#include "common/model/model.h"
+
+namespace kvrelay {
+
+// Drafts with a small model of the same vocabulary: a chain of its samples, each with the next
+// likeliest tokens beside it. It samples with the request's own parameters and keys, so the more
+// alike the two models are, the more often they agree, at any temperature.
+//
+// It runs only as deep as has been paying. While it does not pay at all, it spends a hundredth of
+// the time on finding out whether that has changed.
+class ModelDrafter final : public Drafter {
+ public:
+  // `model` and `store`, which is paged, must outlive it.
+  ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Duration idle_time);
+
+  void Propose(std::span<const DraftRequest> requests, const StepCosts* costs) override;
+  void Tend(TimePoint now) override { pool_.Tend(now); }
+  void ReleaseAll() override { pool_.ReleaseAll(); }
+
+ private:
+  // A track that is being drafted for.
+  struct Chain {
+    const DraftRequest* request;
+    int tip = DraftTree::kRoot;
+    int num_pending = 0;  // the last of its state's tokens, which the next pass computes
+  };
+
+  // What drafting has yielded and cost so far in this step, with a plain step as the unit.
+  struct Balance {
+    double num_tokens = 1;
+    double time = 1;
+  };
+
+  void WarmUp();
+  void Learn(const Track& track);
+  bool Resume(const Track& track);
+  void Enlist(const DraftRequest& request, double max_seconds, int& num_spare_rows);
+  Balance After(Balance before, const StepCosts& costs, int num_sequences, int depth,
+                double reach) const;
+  void RunPass();
+  bool Extend(Chain& chain, const Drawn& drawn);
+
+  Model& model_;
+  KvStore& store_;
+  const int prefill_chunk_;
+  PoolKeeper pool_;
+  const std::unique_ptr<Sampler> sampler_;
+
+  Acceptance acceptance_;
+  double agreement_;  // how often its first draft has lately been right
+  double pass_seconds_ = 0;
+  double token_seconds_ = 0;  // in a pass of many
+  double probe_seconds_ = 0;  // that it may spend while it does not pay
+
+  std::vector<Chain> chains_;
+  Batch batch_;
+  std::vector<Draw> draws_;
+  std::vector<Drawn> drawn_;
+};
+
+}  // namespace kvrelay

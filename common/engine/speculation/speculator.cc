@@ -1,0 +1,56 @@
+#include "common/engine/speculation/speculator.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace kvrelay {
+namespace {
+
+// Both the chances and the costs are estimates, so a smaller gain is as likely a loss.
+constexpr double kMinSpeedUp = 1.03;
+
+}  // namespace
+
+Speculator::Speculator(std::unique_ptr<Drafter> drafter, int max_batch, bool ignores_costs)
+    : drafter_(std::move(drafter)),
+      ignores_costs_(ignores_costs),
+      costs_(max_batch + kMaxStepDrafts) {}
+
+std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> requests, int num_rows) {
+  for (const DraftRequest& request : requests) {
+    if (!request.track->drafts) request.track->drafts = std::make_shared<DraftState>();
+  }
+  drafter_->Propose(requests, ignores_costs_ ? nullptr : &costs_);
+
+  trees_.resize(requests.size());
+  offers_.clear();
+  for (int i = 0; i < std::ssize(requests); ++i) {
+    DraftState& state = *requests[i].track->drafts;
+    state.num_known = requests[i].track->tokens.size();
+    trees_[i] = state.proposal.Likeliest(requests[i].max_nodes);
+    for (const DraftTree::Node& node : trees_[i].nodes()) offers_.emplace_back(node.chance, i);
+  }
+  std::ranges::sort(offers_, std::greater());
+  offers_.resize(std::min<size_t>(offers_.size(), kMaxStepDrafts));
+  if (!ignores_costs_) offers_.resize(CountWorthwhile(num_rows));
+
+  counts_.assign(requests.size(), 0);
+  for (const auto& [chance, request] : offers_) ++counts_[request];
+  for (size_t i = 0; i < trees_.size(); ++i) trees_[i] = trees_[i].Likeliest(counts_[i]);
+  return trees_;
+}
+
+int Speculator::CountWorthwhile(int num_rows) const {
+  int best_count = 0;
+  double best_rate = num_rows * kMinSpeedUp, num_tokens = num_rows, time = 1;
+  for (int count = 1; count <= std::ssize(offers_); ++count) {
+    num_tokens += offers_[count - 1].first;
+    time *= costs_.Growth(num_rows + count);
+    if (num_tokens / time <= best_rate) continue;
+    best_rate = num_tokens / time;
+    best_count = count;
+  }
+  return best_count;
+}
+
+}  // namespace kvrelay

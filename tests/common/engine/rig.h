@@ -1,0 +1,170 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <random>
+#include <set>
+
+#include "common/engine/engine.h"
+#include "common/engine/generator.h"
+#include "kernels/reference/reference_backend.h"
+#include "tests/common/engine/chain_model.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+#include "tests/support/tokens.h"
+
+namespace kvrelay::test {
+
+inline constexpr int kPageSize = 4;
+
+inline const Tokenizer& TestTokenizer() {
+  static const auto tokenizer = Tokenizer::Load(DataPath("tokenizers/byte_level")).value();
+  return *tokenizer;
+}
+
+struct Answer {
+  std::vector<Token> prompt;
+  std::vector<std::vector<Token>> choices;
+  GenerationUpdate last;
+  std::atomic<bool> has_ended = false;
+  std::stop_source cancel;
+};
+
+// A store that counts a page's memory as a unit, and may run short of it. A page that loses its
+// memory loses its contents.
+class MeteredStore final : public KvStore {
+ public:
+  explicit MeteredStore(std::unique_ptr<KvStore> inner) : inner_(std::move(inner)) {}
+
+  const KvGeometry& geometry() const override { return inner_->geometry(); }
+  int num_pages() const override { return inner_->num_pages(); }
+  void CopyPage(PageId from, PageId to) override { inner_->CopyPage(from, to); }
+  void Gather(const KvSlots& slots, DType dtype, void* host) const override {
+    inner_->Gather(slots, dtype, host);
+  }
+  void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
+    inner_->Scatter(slots, dtype, host);
+  }
+
+  bool Commit(PageId page) override {
+    if (committed.size() < capacity) committed.insert(page);
+    num_refusals += !committed.contains(page);
+    return committed.contains(page);
+  }
+  void Prepare(PageId page) override { prepared.insert(page); }
+  void Discard(std::span<const PageId> pages) override {
+    const std::vector<float> junk(4 * kPageSize, 299);
+    for (const PageId page : pages) {
+      if (committed.erase(page) == 0) continue;
+      for (int layer = 0; layer < ChainModel::kNumLayers; ++layer) {
+        Scatter({{&page, 1}, layer, 0, kPageSize}, DType::kF32, junk.data());
+      }
+    }
+  }
+  int64_t committed_bytes() const override {
+    return std::ssize(committed) * geometry().PageBytes();
+  }
+
+  size_t capacity = SIZE_MAX;
+  int num_refusals = 0;
+  std::set<PageId> committed;
+  std::set<PageId> prepared;
+
+ private:
+  const std::unique_ptr<KvStore> inner_;
+};
+
+struct RigExtras {
+  bool is_contiguous = false;
+  std::optional<int> draft_error_period;  // that of a draft model, if there is to be one
+};
+
+// An engine over a ChainModel. Its cache checks at the end that no page is held.
+struct Rig {
+  explicit Rig(int num_pages, KvSource* source = nullptr, EngineOptions options = {},
+               RigExtras extras = {})
+      : draft_model(extras.draft_error_period.value_or(0)),
+        store(MakeStore(num_pages, extras.is_contiguous ? options.budget.max_batch : 0)),
+        draft_store(MakeStore(num_pages, 0)),
+        engine(model, store, options,
+               extras.draft_error_period ? std::optional(DraftModel{draft_model, draft_store})
+                                         : std::nullopt),
+        generator(engine, TestTokenizer(), source) {}
+
+  // With extents for `num_seats`, unless that is 0.
+  std::unique_ptr<KvStore> MakeStore(int num_pages, int num_seats) const {
+    KvGeometry geometry = model.info().Geometry(kPageSize, DType::kF32);
+    if (num_seats > 0) {
+      geometry.layout =
+          ContiguousLayout(num_pages, kPageSize, model.info().max_context, num_seats, false);
+    }
+    return backend->CreateKvStore(geometry, num_pages);
+  }
+
+  absl::StatusOr<Answer*> TryStart(std::vector<Token> prompt, int max_tokens, int n = 1,
+                                   float temperature = 0) {
+    Answer& answer = answers.emplace_back();
+    answer.prompt = prompt;
+    answer.choices.resize(n);
+    const auto sink = [&answer](const GenerationUpdate& update) {
+      EXPECT_FALSE(answer.has_ended);
+      for (const ChoiceStep& step : update.steps) answer.choices[step.choice].push_back(step.token);
+      answer.last = update;
+      answer.has_ended = update.outcome.has_value();
+    };
+    KVRELAY_RETURN_IF_ERROR(generator.Start({.prompt = std::move(prompt),
+                                             .sampling = {.temperature = temperature},
+                                             .stop = {.max_tokens = max_tokens, .ignore_eos = true},
+                                             .num_choices = n},
+                                            sink, answer.cancel.get_token()));
+    return &answer;
+  }
+
+  template <typename... Arguments>
+  Answer& Start(Arguments... arguments) {
+    return *TryStart(arguments...).value();
+  }
+
+  void Drain() {
+    while (engine.Step()) {
+    }
+  }
+  int num_held_pages() const { return engine.stats().pages.num_in_use; }
+
+  std::deque<Answer> answers;
+  ChainModel model;
+  ChainModel draft_model;
+  std::unique_ptr<Backend> backend = CreateReferenceBackend();
+  MeteredStore store;
+  MeteredStore draft_store;
+  Engine engine;
+  Generator generator;
+};
+
+inline void ExpectRight(const Answer& answer) {
+  ASSERT_TRUE(answer.has_ended);
+  for (const std::vector<Token>& choice : answer.choices) {
+    EXPECT_EQ(choice, ChainModel::Continue(answer.prompt, choice.size()));
+  }
+}
+
+// Of up to 60 tokens and 4 choices each, with common prefixes; a quarter are cancelled.
+inline void ExpectRightAsRequestsComeAndGo(Rig& rig) {
+  std::mt19937 random(1);
+  for (int i = 0; i < 300; ++i) {
+    const std::vector<Token> prompt = SomeTokens(1 + random() % 30, random() % 3);
+    const int max_tokens = 1 + random() % 30;
+    rig.Start(prompt, max_tokens, 1 + random() % 4);
+    for (int steps = random() % 40; steps > 0; --steps) rig.engine.Step();
+    if (random() % 4 == 0) rig.answers[i - random() % std::min(i + 1, 3)].cancel.request_stop();
+  }
+  rig.Drain();
+
+  for (const Answer& answer : rig.answers) {
+    ExpectRight(answer);
+    EXPECT_TRUE(answer.last.outcome->ok() || answer.cancel.stop_requested());
+  }
+  EXPECT_EQ(rig.num_held_pages(), 0);
+}
+
+}  // namespace kvrelay::test
