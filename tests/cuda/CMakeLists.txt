@@ -28,8 +28,10 @@ add_library(device_contract OBJECT backends.cc device_test.cc)
 target_link_libraries(device_contract PUBLIC kvrelay_bench GTest::gtest)
 target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
-kvrelay_test(cuda_emulated PREFIX Emulated. FILTER "*/cuda:EmulationTest.*:FenceTest.*:StepTest.*"
-  SOURCES emulation_test.cc fence_test.cc DEPS cuda_emulated ${contracts})
+kvrelay_test(cuda_emulated PREFIX Emulated.
+  FILTER "*/cuda:CheckpointTest.*:EmulationTest.*:FenceTest.*:StepTest.*"
+  SOURCES checkpoint_test.cc emulation_test.cc fence_test.cc
+  DEPS cuda_emulated kvrelay_test_checkpoints ${contracts})
 kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda" DEPS kvrelay_cuda ${contracts})
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
