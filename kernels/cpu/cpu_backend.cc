@@ -29,8 +29,11 @@ class CpuBuffer final : public Buffer {
 // The row-wise ops take about a cycle for each element.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const KernelTable& kernels, int num_threads)
-      : kernels_(kernels), pool_(num_threads), matmul_(kernels, pool_) {}
+  CpuBackend(const KernelTable& kernels, int num_threads, std::shared_ptr<WeightKeeper> keeper)
+      : kernels_(kernels),
+        pool_(num_threads),
+        matmul_(kernels, pool_),
+        keeper_(std::move(keeper)) {}
 
   std::string name() const override { return std::string("cpu-") + kernels_.name; }
 
@@ -49,10 +52,12 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) override {
+    if (keeper_) return std::make_unique<PackedMatrix>(parts, kernels_.num_lanes, *keeper_, pool_);
     return std::make_unique<PackedMatrix>(parts, kernels_.num_lanes, arena_, pool_);
   }
 
   std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
+    if (keeper_) return std::make_unique<PackedQuantized>(weights, *keeper_);
     return std::make_unique<PackedQuantized>(weights, arena_);
   }
 
@@ -118,6 +123,7 @@ class CpuBackend final : public Backend {
   ThreadPool pool_;
   MatMulRunner matmul_;
   WeightArena arena_;
+  const std::shared_ptr<WeightKeeper> keeper_;
 };
 
 std::string NoSuchTarget(std::span<const KernelTable* const> candidates,
@@ -139,13 +145,13 @@ CpuBackendResult CreateCpuBackendFrom(std::span<const KernelTable* const> candid
   CpuBackendResult result;
   for (const KernelTable* kernels : candidates) {
     if (!options.target.empty() && options.target != kernels->name) continue;
-    CpuBackend trial(*kernels, 1);
+    CpuBackend trial(*kernels, 1, nullptr);
     if (const std::optional<std::string> fault = CheckAgainstReference(trial)) {
       result.problems.push_back(std::string(kernels->name) + " failed its check: " + *fault);
       continue;
     }
     try {
-      result.backend = std::make_unique<CpuBackend>(*kernels, options.num_threads);
+      result.backend = std::make_unique<CpuBackend>(*kernels, options.num_threads, options.keeper);
     } catch (const std::system_error& error) {
       result.problems.push_back("cannot start " + num_threads + " threads (" + error.what() +
                                 "); use fewer");

@@ -1,6 +1,8 @@
 #include "kernels/cpu/packed_matrix.h"
 
 #include <algorithm>
+#include <string>
+#include <vector>
 
 #include "kernels/cpu/kernel_table.h"
 
@@ -8,6 +10,8 @@ namespace kvrelay {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{64} << 20;
+// What is packed for a keeper at a time.
+constexpr int64_t kBatchBytes = int64_t{4} << 20;
 
 // Columns moved at a time: few enough that their part of a panel stays in the first-level cache.
 constexpr int kPieceCols = 128;
@@ -19,6 +23,21 @@ Strided<const std::byte> SourceRow(std::span<const HostMatrix> parts, int64_t ro
   const int64_t first = part->transposed ? row : row * part->num_cols;
   return {static_cast<const std::byte*>(part->data) + first * SizeOf(part->dtype), part->dtype,
           part->transposed ? part->num_rows : 1};
+}
+
+std::string DescribeShape(int num_rows, int num_cols) {
+  return " " + std::to_string(num_rows) + "x" + std::to_string(num_cols);
+}
+
+PackingRecipe RecipeOf(std::span<const HostMatrix> parts, int64_t size_bytes) {
+  PackingRecipe recipe{.layout = "panels", .size_bytes = size_bytes};
+  for (const HostMatrix& part : parts) {
+    recipe.layout += DescribeShape(part.num_rows, part.num_cols);
+    recipe.layout.append(part.transposed ? " transposed " : " ").append(NameOf(part.dtype));
+    recipe.sources.emplace_back(static_cast<const std::byte*>(part.data),
+                                SizeOf(part.dtype) * part.num_rows * part.num_cols);
+  }
+  return recipe;
 }
 
 }  // namespace
@@ -36,39 +55,72 @@ std::shared_ptr<std::byte> WeightArena::Allocate(int64_t size_bytes) {
   return {slab, data};
 }
 
-PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightArena& arena,
-                           ThreadPool& pool)
+PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes)
     : panel_width_(2 * num_lanes), num_cols_(parts[0].num_cols), dtype_(parts[0].dtype) {
   for (const HostMatrix& part : parts) {
     num_rows_ += part.num_rows;
     if (part.dtype != dtype_) dtype_ = DType::kF32;
   }
-  data_ = arena.Allocate(size_bytes());
-  pool.ForEach(num_panels(), panel_bytes(), [&](int panel) { PackPanel(parts, panel); });
+}
+
+PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightArena& arena,
+                           ThreadPool& pool)
+    : PackedMatrix(parts, num_lanes) {
+  const std::shared_ptr<std::byte> memory = arena.Allocate(size_bytes());
+  Pack(parts, {0, num_panels()}, memory.get(), pool);
+  data_ = memory;
+}
+
+PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightKeeper& keeper,
+                           ThreadPool& pool)
+    : PackedMatrix(parts, num_lanes) {
+  // A packed panel is part of the recipe, so that no other layout, past or future, passes for this.
+  std::vector<std::byte> sample(panel_bytes());
+  PackPanel(parts, 0, sample.data());
+  PackingRecipe recipe = RecipeOf(parts, size_bytes());
+  recipe.sources.emplace_back(sample);
+
+  data_ = keeper.Keep(recipe, [&](const WeightKeeper::Sink& sink) {
+    const int step = static_cast<int>(kBatchBytes / panel_bytes()) + 1;
+    std::vector<std::byte> batch;
+    for (int first = 0; first < num_panels(); first += step) {
+      const Range panels{first, std::min(first + step, num_panels())};
+      batch.assign(panels.size() * panel_bytes(), std::byte{0});
+      Pack(parts, panels, batch.data(), pool);
+      sink(batch);
+    }
+  });
 }
 
 int PackedMatrix::depth() const { return RoundUp(num_cols_, kDepthStep); }
 
-Strided<std::byte> PackedMatrix::Row(int row) const {
+int64_t PackedMatrix::OffsetInPanel(int row) const {
   const int num_lanes = panel_width_ / 2;
   int place = row % panel_width_;
   if (dtype_ == DType::kBF16) place = place % num_lanes * 2 + place / num_lanes;
-  return {data_.get() + row / panel_width_ * panel_bytes() + place * SizeOf(dtype_), dtype_,
-          panel_width_};
+  return place * SizeOf(dtype_);
 }
 
-void PackedMatrix::PackPanel(std::span<const HostMatrix> parts, int panel) {
+void PackedMatrix::Pack(std::span<const HostMatrix> parts, Range panels, std::byte* out,
+                        ThreadPool& pool) const {
+  pool.ForEach(panels.size(), panel_bytes(),
+               [&](int i) { PackPanel(parts, panels.begin + i, out + i * panel_bytes()); });
+}
+
+void PackedMatrix::PackPanel(std::span<const HostMatrix> parts, int panel, std::byte* out) const {
   const int end_row = std::min(num_rows_, (panel + 1) * panel_width_);
   for (int col = 0; col < num_cols_; col += kPieceCols) {
     const int count = std::min(kPieceCols, num_cols_ - col);
     for (int row = panel * panel_width_; row < end_row; ++row) {
-      CopyStrided(SourceRow(parts, row).Skip(col), Row(row).Skip(col), count);
+      const Strided<std::byte> target{out + OffsetInPanel(row), dtype_, panel_width_};
+      CopyStrided(SourceRow(parts, row).Skip(col), target.Skip(col), count);
     }
   }
 }
 
 void PackedMatrix::ReadRow(int row, WriteMode mode, float* out) const {
-  const Strided<const std::byte> source = Row(row).AsConst();
+  const std::byte* const panel = data_.get() + row / panel_width_ * panel_bytes();
+  const Strided<const std::byte> source{panel + OffsetInPanel(row), dtype_, panel_width_};
   float piece[kPieceCols];
   for (int col = 0; col < num_cols_; col += kPieceCols) {
     const int count = std::min(kPieceCols, num_cols_ - col);
@@ -80,8 +132,18 @@ void PackedMatrix::ReadRow(int row, WriteMode mode, float* out) const {
 }
 
 PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightArena& arena)
-    : data_(arena.Allocate(weights.size_bytes())), view_(weights) {
-  std::copy_n(weights.data, weights.size_bytes(), data_.get());
+    : view_(weights) {
+  const std::shared_ptr<std::byte> memory = arena.Allocate(weights.size_bytes());
+  std::copy_n(weights.data, weights.size_bytes(), memory.get());
+  data_ = memory;
+  view_.data = data_.get();
+}
+
+PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightKeeper& keeper)
+    : view_(weights) {
+  const std::span<const std::byte> bytes(weights.data, weights.size_bytes());
+  data_ = keeper.Keep({"as given", {bytes}, weights.size_bytes()},
+                      [&](const WeightKeeper::Sink& sink) { sink(bytes); });
   view_.data = data_.get();
 }
 

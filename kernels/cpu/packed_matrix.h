@@ -9,6 +9,7 @@
 #include "kernels/cpu/strided_copy.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/mapped_memory.h"
+#include "kernels/weight_keeper.h"
 
 namespace kvrelay {
 
@@ -31,6 +32,9 @@ class PackedMatrix final : public Matrix {
  public:
   PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightArena& arena,
                ThreadPool& pool);
+  // The same bytes, held by `keeper`. Only a few panels are in memory at a time.
+  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightKeeper& keeper,
+               ThreadPool& pool);
 
   int num_rows() const override { return num_rows_; }
   int num_cols() const override { return num_cols_; }
@@ -45,21 +49,29 @@ class PackedMatrix final : public Matrix {
   void ReadRow(int row, WriteMode mode, float* out) const;
 
  private:
+  // Without data.
+  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes);
+
   int64_t panel_bytes() const { return int64_t{depth()} * panel_width_ * SizeOf(dtype_); }
-  Strided<std::byte> Row(int row) const;
-  void PackPanel(std::span<const HostMatrix> parts, int panel);
+  // Where a row starts within its panel, in bytes.
+  int64_t OffsetInPanel(int row) const;
+  // `out` has zeroed room for the panels.
+  void Pack(std::span<const HostMatrix> parts, Range panels, std::byte* out,
+            ThreadPool& pool) const;
+  void PackPanel(std::span<const HostMatrix> parts, int panel, std::byte* out) const;
 
   int panel_width_;
   int num_rows_ = 0;
   int num_cols_;
   DType dtype_;
-  std::shared_ptr<std::byte> data_;
+  std::shared_ptr<const std::byte> data_;
 };
 
-// Quantised weights need no other layout than their own; this keeps a copy in huge pages.
+// Quantised weights need no other layout than their own; this keeps a copy.
 class PackedQuantized final : public Matrix {
  public:
   PackedQuantized(const QuantizedMatrix& weights, WeightArena& arena);
+  PackedQuantized(const QuantizedMatrix& weights, WeightKeeper& keeper);
 
   int num_rows() const override { return view_.num_rows; }
   int num_cols() const override { return view_.num_cols; }
@@ -67,7 +79,7 @@ class PackedQuantized final : public Matrix {
   const QuantizedMatrix& view() const { return view_; }
 
  private:
-  std::shared_ptr<std::byte> data_;
+  std::shared_ptr<const std::byte> data_;
   QuantizedMatrix view_;
 };
 

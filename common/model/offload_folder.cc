@@ -1,0 +1,182 @@
+#include "common/model/offload_folder.h"
+
+#include <absl/strings/str_format.h>
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+#include <thread>
+
+#include "common/base/file_lock.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/model/mapped_file.h"
+
+namespace kvrelay {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Only the holder of the lock writes, always to the one draft, so a killed writer leaves nothing
+// that the next does not replace.
+constexpr char kLockName[] = "kvrelay.lock";
+constexpr char kDraftName[] = "kvrelay.partial";
+
+// Pages that are not yet on the disk cannot be dropped, so they must stay few.
+constexpr size_t kMaxUnsyncedBytes = 8 << 20;
+
+std::string HexDigest(const void* data, size_t size) {
+  const XXH128_hash_t hash = XXH3_128bits(data, size);
+  return absl::StrFormat("%016x%016x", hash.high64, hash.low64);
+}
+
+std::string FileNameOf(const PackingRecipe& recipe) {
+  std::string text = recipe.layout;
+  for (const std::span<const std::byte> source : recipe.sources) {
+    text += HexDigest(source.data(), source.size());
+  }
+  return HexDigest(text.data(), text.size()) + ".packed";
+}
+
+// A file ends in a checksum. Its name is the seed, so that a file in the wrong place does not pass.
+uint64_t SeedOf(const fs::path& path) {
+  const std::string name = path.filename();
+  return XXH3_64bits(name.data(), name.size());
+}
+
+// NOT_FOUND if there is no such file, and DATA_LOSS if it is damaged.
+absl::StatusOr<MappedFile> MapChecked(const fs::path& path, size_t size_bytes) {
+  KVRELAY_ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
+  const std::string_view contents = file.contents();
+  if (contents.size() == size_bytes + sizeof(uint64_t)) {
+    const uint64_t checksum = XXH3_64bits_withSeed(contents.data(), size_bytes, SeedOf(path));
+    if (std::memcmp(&contents[size_bytes], &checksum, sizeof checksum) == 0) return file;
+  }
+  return Error(absl::StatusCode::kDataLoss, path.string(), " is damaged");
+}
+
+bool NeedsWriting(const absl::Status& status) {
+  return absl::IsNotFound(status) || absl::IsDataLoss(status);
+}
+
+// Written with write(2): through a mapping, a full disk would be a signal and not an error.
+class Draft {
+ public:
+  Draft(fs::path path, fs::path target) : path_(std::move(path)), target_(std::move(target)) {
+    if (!hash_) throw std::bad_alloc();
+    XXH3_64bits_reset_withSeed(hash_.get(), SeedOf(target_));
+    unlink(path_.c_str());
+    descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+    Check(descriptor_ >= 0);
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() {
+    if (descriptor_ >= 0) close(descriptor_);
+    unlink(path_.c_str());
+  }
+
+  // Publish() reports a failure.
+  void Append(std::span<const std::byte> bytes) {
+    XXH3_64bits_update(hash_.get(), bytes.data(), bytes.size());
+    while (error_ == 0 && !bytes.empty()) {
+      const size_t size = std::min(bytes.size(), kMaxUnsyncedBytes - unsynced_bytes_);
+      const ssize_t written = write(descriptor_, bytes.data(), size);
+      if (written < 0) {
+        Check(errno == EINTR);
+        continue;
+      }
+      bytes = bytes.subspan(written);
+      unsynced_bytes_ = (unsynced_bytes_ + written) % kMaxUnsyncedBytes;
+      if (unsynced_bytes_ == 0) Check(fdatasync(descriptor_) == 0);
+    }
+  }
+
+  absl::Status Publish() {
+    const uint64_t checksum[] = {XXH3_64bits_digest(hash_.get())};
+    Append(std::as_bytes(std::span(checksum)));
+    if (error_ == 0) Check(fdatasync(descriptor_) == 0);
+    if (error_ == 0) Check(std::rename(path_.c_str(), target_.c_str()) == 0);
+    if (error_ == 0) return absl::OkStatus();
+    return absl::ErrnoToStatus(error_, Cat("cannot write to ", path_.parent_path().string()));
+  }
+
+ private:
+  void Check(bool succeeded) {
+    if (!succeeded) error_ = errno;
+  }
+
+  const fs::path path_;
+  const fs::path target_;
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash_{XXH3_createState(),
+                                                                       XXH3_freeState};
+  int descriptor_ = -1;
+  int error_ = 0;
+  size_t unsynced_bytes_ = 0;
+};
+
+class OffloadFolder final : public WeightKeeper {
+ public:
+  OffloadFolder(fs::path folder, Duration patience)
+      : folder_(std::move(folder)), patience_(patience) {}
+
+  std::shared_ptr<const std::byte> Keep(const PackingRecipe& recipe, const Packer& pack) override {
+    const fs::path path = folder_ / FileNameOf(recipe);
+    absl::StatusOr<MappedFile> file = MapChecked(path, recipe.size_bytes);
+    if (absl::IsDataLoss(file.status())) LogWarning(file.status().message(), "; writing it again");
+    if (NeedsWriting(file.status())) file = Write(path, recipe.size_bytes, pack);
+    if (!file.ok()) throw std::runtime_error(Cat("--offload-dir: ", file.status().message()));
+    const auto owner = std::make_shared<MappedFile>(*std::move(file));
+    return {owner, reinterpret_cast<const std::byte*>(owner->contents().data())};
+  }
+
+ private:
+  absl::StatusOr<MappedFile> Write(const fs::path& path, size_t size_bytes, const Packer& pack) {
+    FileLock lock(folder_ / kLockName);
+    const TimePoint deadline = Clock::now() + patience_;
+    for (;;) {
+      KVRELAY_ASSIGN_OR_RETURN(const bool is_ours, lock.TryAcquire());
+      // Another worker that starts beside this one is likely to be writing the same matrix.
+      absl::StatusOr<MappedFile> file = MapChecked(path, size_bytes);
+      if (!NeedsWriting(file.status())) return file;
+      if (is_ours) break;
+      if (Clock::now() > deadline) {
+        return Error(absl::StatusCode::kDeadlineExceeded, "another process has held ",
+                     (folder_ / kLockName).string(), " for ", ToSeconds(patience_),
+                     " s; end it, or choose another folder");
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    Draft draft(folder_ / kDraftName, path);
+    pack([&draft](std::span<const std::byte> piece) { draft.Append(piece); });
+    KVRELAY_RETURN_IF_ERROR(draft.Publish());
+    return MapChecked(path, size_bytes);
+  }
+
+  const fs::path folder_;
+  const Duration patience_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<WeightKeeper>> OpenOffloadFolder(const fs::path& folder,
+                                                                Duration patience) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) {
+    return absl::ErrnoToStatus(error.value(),
+                               Cat("--offload-dir: cannot create ", folder.string()));
+  }
+  if (struct statfs system{};
+      statfs(folder.c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC) {
+    LogWarning("--offload-dir ", folder.string(), " is in memory (tmpfs), so it saves none");
+  }
+  return std::make_unique<OffloadFolder>(folder, patience);
+}
+
+}  // namespace kvrelay

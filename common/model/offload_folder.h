@@ -1,0 +1,21 @@
+// Packed weights as files that are mapped read-only, so that the system can drop their pages and
+// read them again. docs/offload.md describes the folder.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <chrono>
+#include <filesystem>
+#include <memory>
+
+#include "common/base/clock.h"
+#include "kernels/weight_keeper.h"
+
+namespace kvrelay {
+
+// Creates the folder. Any number of processes may share it; each waits at most `patience` for
+// another to write one matrix.
+absl::StatusOr<std::unique_ptr<WeightKeeper>> OpenOffloadFolder(
+    const std::filesystem::path& folder, Duration patience = std::chrono::minutes(10));
+
+}  // namespace kvrelay
