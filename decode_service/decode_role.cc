@@ -233,6 +233,16 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     response->set_version(Version());
     response->set_num_threads(context_.options.num_threads);
     for (const Address& worker : prefill_workers_) response->add_prefill_workers(worker.ToString());
+    response->set_weight_bytes(model.weight_bytes);
+    response->set_load_seconds(model.load_seconds);
+    for (const Placement& part : model.placement) {
+      v1::Placement& placement = *response->add_placement();
+      placement.set_device(part.device);
+      placement.set_first_layer(part.first_layer);
+      placement.set_num_layers(part.num_layers);
+      placement.set_weight_bytes(part.weight_bytes);
+      placement.set_offloaded(!part.is_accelerator && !context_.options.offload_dir.empty());
+    }
   }
 
   grpc::ServerUnaryReactor* GetCacheStats(Context* context, const v1::GetCacheStatsRequest*,

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <filesystem>
+#include <utility>
 
 #include "client/command/json_output.h"
 #include "common/base/status.h"
@@ -20,6 +21,20 @@ using absl::StrFormat;
 template <typename... Pieces>
 std::string Row(const char* label, const Pieces&... pieces) {
   return StrFormat("  %-14s%s\n", label, Cat(pieces...));
+}
+
+// Nothing for a worker of a release that does not report it.
+std::string FormatPlacement(const v1::GetModelInfoResponse& model) {
+  if (model.placement().empty()) return "";
+  std::string rows = Row("size", FormatBytes(model.weight_bytes()),
+                         StrFormat(", loaded in %.2f s", model.load_seconds()));
+  const char* label = "placement";
+  for (const v1::Placement& part : model.placement()) {
+    rows += Row(std::exchange(label, ""), "layers ", part.first_layer(), "-",
+                part.first_layer() + part.num_layers() - 1, " on ", part.device(), ", ",
+                FormatBytes(part.weight_bytes()), part.offloaded() ? ", mapped from disk" : "");
+  }
+  return rows;
 }
 
 std::string Millis(double millis) { return StrFormat("%.1f ms", millis); }
@@ -124,7 +139,7 @@ std::string FormatInfo(const std::string& target, const v1::GetModelInfoResponse
       Row("vocabulary", model.vocab_size(), " tokens"),
       Row("end tokens", ListOrNone(model.eos_token_ids())),
       Row("chat template", model.has_chat_template() ? "yes" : "no"),
-      Row("weights", model.fingerprint().weights()),
+      Row("weights", model.fingerprint().weights()), FormatPlacement(model),
 
       "Worker\n", Row("address", target), Row("version", model.version()),
       Row("numerics", model.numerics_id()), Row("threads", model.num_threads()),

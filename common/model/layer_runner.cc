@@ -21,10 +21,11 @@ AttentionSpec AttentionOf(const DecoderConfig& config) {
   return spec;
 }
 
-LayerRunner::LayerRunner(const DecoderConfig& config, Backend& backend)
+LayerRunner::LayerRunner(const DecoderConfig& config, Backend& backend, int first_layer)
     : config_(config),
       backend_(backend),
-      attention_(backend.CreateAttention(AttentionOf(config))) {}
+      first_layer_(first_layer),
+      attention_(backend.CreateAttention(FromLayer(AttentionOf(config), first_layer))) {}
 
 void LayerRunner::Reserve(const PassLimits& limits) {
   for (ScratchRows* scratch : {&normalized_, &qkv_, &attended_, &mlp_})
@@ -40,14 +41,14 @@ void LayerRunner::StoreKv(int index, const LayerWeights& layer, Rows hidden) {
     backend_.Normalize(layer.query_norm.View(config_), queries, queries);
     backend_.Normalize(layer.key_norm.View(config_), keys, keys);
   }
-  attention_->RotateAndStore(index, qkv);
+  attention_->RotateAndStore(index - first_layer_, qkv);
 }
 
 Rows LayerRunner::Finish(int index, const LayerWeights& layer, Rows hidden,
                          std::span<const int32_t> kept_rows) {
   const Rows queries = qkv_.Get(hidden.num_rows).Columns(0, config_.query_size());
   Rows attended = attended_.Get(hidden.num_rows);
-  attention_->Attend(index, config_.windows[index], queries, attended);
+  attention_->Attend(index - first_layer_, config_.windows[index], queries, attended);
   if (!kept_rows.empty()) {
     hidden = KeepRows(hidden, kept_rows);
     attended = KeepRows(attended, kept_rows);

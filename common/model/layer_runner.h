@@ -17,14 +17,16 @@ AttentionSpec AttentionOf(const DecoderConfig& config);
 // StoreKv() and then Finish(), which may be left out if only its KV is wanted.
 class LayerRunner {
  public:
-  // `config` and `backend` must outlive it.
-  LayerRunner(const DecoderConfig& config, Backend& backend);
+  // `config` and `backend` must outlive it. Its KvStore begins with the layer `first_layer`.
+  LayerRunner(const DecoderConfig& config, Backend& backend, int first_layer);
 
   // Takes all the memory for passes within `limits`.
   void Reserve(const PassLimits& limits);
 
   // It must be planned for a batch before the batch's first layer.
   Attention& attention() { return *attention_; }
+  // Waits until the KV of a layer can be gathered.
+  void AwaitStored(int index) { attention_->AwaitStored(index - first_layer_); }
 
   // `hidden` is the residual stream [rows of the batch, hidden_size].
   void StoreKv(int index, const LayerWeights& layer, Rows hidden);
@@ -45,6 +47,7 @@ class LayerRunner {
 
   const DecoderConfig& config_;
   Backend& backend_;
+  const int first_layer_;
   const std::unique_ptr<Attention> attention_;
 
   ScratchRows normalized_{backend_, config_.hidden_size};

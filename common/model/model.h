@@ -10,6 +10,7 @@
 
 #include "common/base/token.h"
 #include "common/model/batch.h"
+#include "common/model/split.h"
 #include "kernels/backend.h"
 
 namespace kvrelay {
@@ -37,6 +38,15 @@ inline constexpr std::pair<const char*, std::string Fingerprint::*> kFingerprint
 std::string DescribeDifferences(const Fingerprint& a, std::string_view a_name, const Fingerprint& b,
                                 std::string_view b_name);
 
+// Consecutive layers on one back end.
+struct Placement {
+  std::string device;
+  bool is_accelerator = false;
+  int first_layer = 0;
+  int num_layers = 0;
+  int64_t weight_bytes = 0;  // with the tables, where it has them
+};
+
 // What the rest of a worker needs to know of a model.
 struct ModelInfo {
   std::string architecture;  // config.json's model_type
@@ -52,6 +62,9 @@ struct ModelInfo {
   int64_t weight_bytes = 0;       // as held by the back end
   std::vector<Token> eos_tokens;  // those of config.json and of generation_config.json
   Fingerprint fingerprint;
+  double load_seconds = 0;
+  std::vector<Placement> placement;  // in the order of the layers
+  LayerSplit split;                  // its KvStore must be made for this
 
   // If not, each of max_context positions has a learned embedding, which no edit can take out
   // again.

@@ -1,8 +1,10 @@
 #include "common/model/weights.h"
 
 #include <algorithm>
+#include <new>
 #include <numeric>
 
+#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/weight_cache.h"
@@ -17,6 +19,10 @@ struct Part {
   const Tensor* tensor = nullptr;  // once it is found
 };
 
+// What a load belongs to, where that is not a layer.
+constexpr int kInputs = -1;
+constexpr int kOutputs = -2;
+
 // Parts to stack into either a matrix or a vector.
 struct Load {
   std::vector<Part> parts;
@@ -25,6 +31,7 @@ struct Load {
   float offset = 0;  // added to a vector
   bool transposed = false;
   WeightFormat format = WeightFormat::kAsStored;
+  int owner = kOutputs;
 };
 
 using TensorsByName = std::map<std::string, const Tensor*>;
@@ -40,25 +47,33 @@ class Planner {
     const WeightFormat table_format =
         format_ == WeightFormat::kInt4 ? WeightFormat::kInt8 : format_;
     AddTable(names_.token_embedding, config_.vocab_size, table_format, weights.token_embedding);
+    if (!config_.rope) {
+      AddTable(names_.position_embedding, config_.max_context, WeightFormat::kAsStored,
+               weights.position_embedding);
+    }
+    Assign(separate_head ? kInputs : kOutputs);
     if (separate_head) AddTable(names_.head, config_.vocab_size, table_format, weights.head);
     if (config_.head_bias) {
       loads_.push_back(
           {.parts = {Bias(names_.head, config_.vocab_size)}, .vector = &weights.head_bias});
     }
-    if (!config_.rope) {
-      AddTable(names_.position_embedding, config_.max_context, WeightFormat::kAsStored,
-               weights.position_embedding);
-    }
     AddNorm(names_.final_norm, config_.hidden_size, weights.final_norm);
+    Assign(kOutputs);
     weights.layers.resize(config_.num_layers);
     for (int i = 0; i < config_.num_layers; ++i) {
       scope_ = Cat(names_.layers, ".", i, ".");
       AddLayer(weights.layers[i]);
+      Assign(i);
     }
     return std::move(loads_);
   }
 
  private:
+  // Gives the loads since the last call their owner.
+  void Assign(int owner) {
+    while (num_assigned_ < loads_.size()) loads_[num_assigned_++].owner = owner;
+  }
+
   void AddLayer(LayerWeights& layer) {
     const int hidden = config_.hidden_size;
     const int queries = config_.query_size();
@@ -134,6 +149,7 @@ class Planner {
   const WeightFormat format_;
   std::string scope_;  // the name of the layer at hand
   std::vector<Load> loads_;
+  size_t num_assigned_ = 0;
 };
 
 std::string WithoutPrefix(const std::string& name, const ModuleNames& names) {
@@ -172,11 +188,7 @@ bool TieHead(const ModuleNames& names, TensorsByName& tensors) {
   const auto head = tensors.find(names.head + ".weight");
   if (head == tensors.end()) return true;
   const auto embedding = tensors.emplace(names.token_embedding + ".weight", head->second).first;
-  if (*embedding->second != *head->second) {
-    LogWarning("tie_word_embeddings is set, but ", head->first, " differs from ", embedding->first,
-               "; using both");
-    return false;
-  }
+  if (*embedding->second != *head->second) return false;
   tensors.erase(head);
   return true;
 }
@@ -209,8 +221,17 @@ absl::Status Match(TensorsByName tensors, std::vector<Load>& loads) {
                          " would be left unused; config.json does not describe these weights");
 }
 
-std::unique_ptr<Matrix> PackMatrix(const Load& load, const WeightsDigest& digest,
-                                   WeightCache& cache, Backend& backend) {
+// The loads that fill `weights`, each with its tensors.
+absl::StatusOr<std::vector<Load>> PlanLoads(const DecoderConfig& config,
+                                            const Checkpoint& checkpoint, DecoderWeights& weights) {
+  KVRELAY_ASSIGN_OR_RETURN(TensorsByName tensors, FindWeights(checkpoint, config.names));
+  const bool tied = config.tied_head && TieHead(config.names, tensors);
+  std::vector<Load> loads = Planner(config, weights.format).Plan(/*separate_head=*/!tied, weights);
+  KVRELAY_RETURN_IF_ERROR(Match(std::move(tensors), loads));
+  return loads;
+}
+
+std::vector<HostMatrix> MatricesOf(const Load& load) {
   std::vector<HostMatrix> matrices;
   for (const Part& part : load.parts) {
     matrices.push_back({.data = part.tensor->bytes.data(),
@@ -219,6 +240,26 @@ std::unique_ptr<Matrix> PackMatrix(const Load& load, const WeightsDigest& digest
                         .num_cols = static_cast<int>(part.shape[load.transposed ? 0 : 1]),
                         .transposed = load.transposed});
   }
+  return matrices;
+}
+
+int64_t SizeBytesOf(const Load& load) {
+  if (load.format != WeightFormat::kAsStored) {
+    return QuantizedShape(MatricesOf(load), load.format).size_bytes();
+  }
+  const DType first = *load.parts[0].tensor->FloatType();
+  int64_t num_elements = 0;
+  bool is_widened = load.vector != nullptr;
+  for (const Part& part : load.parts) {
+    num_elements += part.tensor->bytes.size() / SizeOf(*part.tensor->FloatType());
+    is_widened |= part.tensor->FloatType() != first;
+  }
+  return num_elements * SizeOf(is_widened ? DType::kF32 : first);
+}
+
+std::unique_ptr<Matrix> PackMatrix(const Load& load, const WeightsDigest& digest,
+                                   WeightCache& cache, Backend& backend) {
+  const std::vector<HostMatrix> matrices = MatricesOf(load);
   if (load.format == WeightFormat::kAsStored) return backend.PackMatrix(matrices);
 
   QuantizedMatrix quantized = QuantizedShape(matrices, load.format);
@@ -264,18 +305,49 @@ void Perform(const Load& load, WeightCache& cache, Backend& backend, DecoderWeig
 
 absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
                                            const Checkpoint& checkpoint, Backend& backend,
-                                           const LoadOptions& options) {
-  KVRELAY_ASSIGN_OR_RETURN(TensorsByName tensors, FindWeights(checkpoint, config.names));
-  const bool tied = config.tied_head && TieHead(config.names, tensors);
-  DecoderWeights weights{.format = options.weights};
-  std::vector<Load> loads = Planner(config, options.weights).Plan(/*separate_head=*/!tied, weights);
-  KVRELAY_RETURN_IF_ERROR(Match(std::move(tensors), loads));
+                                           const LoadOptions& options, const LayerSplit& split) {
+  const TimePoint start = Clock::now();
+  DecoderWeights weights{.split = split, .format = options.weights};
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Load> loads, PlanLoads(config, checkpoint, weights));
   WeightCache cache(options.cache_folder);
   for (const Load& load : loads) {
-    Perform(load, cache, backend, weights);
+    const bool is_on_host =
+        load.owner != kOutputs && std::max(load.owner, 0) < split.num_host_layers;
+    Backend& target = is_on_host ? *split.host : backend;
+    const int64_t bytes_before = weights.size_bytes;
+    try {
+      Perform(load, cache, target, weights);
+    } catch (const std::bad_alloc&) {
+      return DoesNotFit(target);
+    }
+    if (is_on_host) weights.host_bytes += weights.size_bytes - bytes_before;
+    weights.has_inputs_on_host |= is_on_host && load.owner == kInputs;
     checkpoint.ReleasePages();
   }
+  if (config.tied_head && weights.head) {
+    LogWarning("tie_word_embeddings is set, but ", config.names.head, " differs from ",
+               config.names.token_embedding, "; using both");
+  }
+  weights.load_seconds = ToSeconds(Clock::now() - start);
   return weights;
+}
+
+absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const Checkpoint& checkpoint,
+                                          WeightFormat format) {
+  DecoderWeights unfilled{.format = format};
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Load> loads, PlanLoads(config, checkpoint, unfilled));
+  ModelSizes sizes{.layer_bytes = std::vector<int64_t>(config.num_layers)};
+  for (const Load& load : loads) {
+    int64_t& tables = load.owner == kInputs ? sizes.input_bytes : sizes.output_bytes;
+    (load.owner < 0 ? tables : sizes.layer_bytes[load.owner]) += SizeBytesOf(load);
+  }
+  return sizes;
+}
+
+absl::Status DoesNotFit(Backend& backend) {
+  return Error(absl::StatusCode::kResourceExhausted, "the model does not fit in the memory of ",
+               backend.name(), "; free some, or use --weights or ",
+               backend.accelerator() ? "--gpu-memory" : "--offload-dir");
 }
 
 }  // namespace kvrelay

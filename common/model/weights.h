@@ -11,6 +11,7 @@
 #include "common/model/config.h"
 #include "common/model/fingerprint.h"
 #include "common/model/load_options.h"
+#include "common/model/split.h"
 #include "kernels/backend.h"
 
 namespace kvrelay {
@@ -65,16 +66,28 @@ struct DecoderWeights {
   std::unique_ptr<Matrix> head;  // null if the token embedding serves
   std::unique_ptr<Buffer> head_bias;
 
+  LayerSplit split;
+  bool has_inputs_on_host = false;  // the two embeddings
+
+  double load_seconds = 0;
   int64_t num_parameters = 0;
+  int64_t host_bytes = 0;  // the part of the next that `split` put on the host
   int64_t size_bytes = 0;
   WeightFormat format = WeightFormat::kAsStored;
   WeightsDigest digest;  // of the weights as stored
 };
 
 // Checks that `checkpoint` has exactly the tensors that `config` calls for, and only then copies
-// them to `backend`. Throws std::bad_alloc as the back end does.
+// them to `backend` and the host of `split`.
 absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
                                            const Checkpoint& checkpoint, Backend& backend,
-                                           const LoadOptions& options);
+                                           const LoadOptions& options, const LayerSplit& split);
+
+// Makes the same check, and copies nothing.
+absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const Checkpoint& checkpoint,
+                                          WeightFormat format);
+
+// What to report if `backend` throws std::bad_alloc.
+absl::Status DoesNotFit(Backend& backend);
 
 }  // namespace kvrelay

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "common/base/log.h"
+#include "common/model/offload_folder.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
 
@@ -33,7 +34,11 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& opti
     LogInfo("using the CPU: ", gpu.problem);
   }
 
-  CpuBackendResult result = CreateCpuBackend({options.num_threads, options.cpu_target});
+  CpuOptions cpu{options.num_threads, options.cpu_target};
+  if (!options.offload_dir.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(cpu.keeper, OpenOffloadFolder(options.offload_dir));
+  }
+  CpuBackendResult result = CreateCpuBackend(cpu);
   if (!result.backend) {
     return Error(absl::StatusCode::kFailedPrecondition,
                  "no CPU target is usable: ", absl::StrJoin(result.problems, "; "));

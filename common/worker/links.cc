@@ -12,10 +12,11 @@ namespace {
 // The most that a communicator of two ranks has been reported to take.
 constexpr int64_t kLinkBytes = 100 << 20;
 
-absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options,
-                                                 Accelerator* device) {
+absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, Accelerator* device,
+                                                 bool is_split) {
   if (!device)
     return absl::FailedPreconditionError("NCCL needs a GPU, and the model is on the CPU");
+  if (is_split) return absl::FailedPreconditionError("NCCL needs every layer on the GPU");
   if (!options.tls.cert.empty()) {
     if (options.transport == Transport::kAuto)
       return absl::FailedPreconditionError("TLS is on, and NCCL is not encrypted");
@@ -46,9 +47,9 @@ absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options,
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
-                                                   Accelerator* device) {
+                                                   Accelerator* device, bool is_split) {
   if (options.transport == Transport::kGrpc) return nullptr;
-  absl::StatusOr<std::unique_ptr<LinkHub>> hub = OpenHub(options, device);
+  absl::StatusOr<std::unique_ptr<LinkHub>> hub = OpenHub(options, device, is_split);
   if (hub.ok()) return hub;
   if (options.transport == Transport::kNccl) return Annotate(hub.status(), "--transport nccl");
   LogInfo("transport: gRPC, as ", hub.status().message());

@@ -14,6 +14,6 @@ class LinkHub;
 // What --transport asks for, within the memory that `device` has left. Null if KV is to move over
 // gRPC alone. Logs the choice and its reason.
 absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
-                                                   Accelerator* device);
+                                                   Accelerator* device, bool is_split);
 
 }  // namespace kvrelay

@@ -56,6 +56,9 @@ absl::Status CheckOptions(const WorkerOptions& o) {
   if (o.tls.cert.empty() && !(o.tls.key + o.tls.ca + o.tls_ca + o.tls_peer_name).empty()) {
     return InvalidArgument("the other --tls flags need --tls-cert");
   }
+  if (o.gpu_layers > 0 && o.device.kind == Device::kCpu) {
+    return InvalidArgument("--gpu-layers needs a GPU, but --device is cpu");
+  }
   if (o.drain_delay >= o.drain_timeout)
     return InvalidArgument("--drain-delay must be less than --drain-timeout");
   return absl::OkStatus();
@@ -88,7 +91,11 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       ParsedFlag("device", "auto|cpu|cuda[:N]", o.device, ParseDevice,
                  "Where the model runs (default auto: GPU 0 if it works)"),
       ParsedFlag("gpu-memory", "SIZE|N%", o.gpu_memory, ParseMemoryLimit,
-                 "The most of a GPU's memory to use (default all that is free)"),
+                 "The most of a GPU's memory to use; layers that do not fit it run on the CPU"),
+      IntFlag("gpu-layers", o.gpu_layers, 0, 1 << 16,
+              "Layers on the GPU; those before them run on the CPU (default all that fit)"),
+      TextFlag("offload-dir", "FOLDER", o.offload_dir,
+               "Maps the CPU's weights from files here, so that they need not fit in memory"),
       ChoiceFlag("transport", {"auto", "grpc", "nccl"},
                  "How KV moves; auto is NCCL between GPUs that pass a probe",
                  [&o](int index) { o.transport = static_cast<Transport>(index); }),

@@ -29,7 +29,9 @@ enum class Transport { kAuto, kGrpc, kNccl };
 // A number of bytes, or a share of the device's.
 struct MemoryLimit {
   std::optional<int64_t> size_bytes;
-  double share = 1;
+  std::optional<double> share;
+
+  bool is_set() const { return size_bytes || share; }
 };
 
 // What both workers are configured with. WorkerFlags() describes each field.
@@ -49,6 +51,8 @@ struct WorkerOptions {
   std::string cpu_target;
   Device device;
   MemoryLimit gpu_memory;
+  int gpu_layers = -1;  // as many as fit
+  std::string offload_dir;
   Transport transport = Transport::kAuto;
   int max_links = 8;
 

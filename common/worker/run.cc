@@ -13,6 +13,7 @@
 #include "common/base/units.h"
 #include "common/model/hub/hub.h"
 #include "common/model/load.h"
+#include "common/worker/placement.h"
 #include "common/worker/routes.h"
 
 namespace kvrelay {
@@ -65,7 +66,7 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   Routes routes;
   KVRELAY_ASSIGN_OR_RETURN(const Address http, ListenForHttp(options, security, routes));
 
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, program.create_backend(options));
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, program.create_backend(options));
   LogInfo("limits: ", options.resources.num_cpus, " CPUs and ",
           FormatBytes(options.resources.memory_bytes), "; using ", backend->name(),
           " with --threads ", options.num_threads);
@@ -73,14 +74,15 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.model));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
   KVRELAY_ASSIGN_OR_RETURN(const RoleFactory make_role, program.load_role(folder));
-  LoadOptions load = options.load;
-  load.max_context = options.engine.max_context;
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model, LoadModel(path, *backend, load));
-  LogInfo("loaded ", options.model, ": ", model->info().architecture, ", ",
-          FormatBytes(model->info().weight_bytes), " of weights");
+  KVRELAY_ASSIGN_OR_RETURN(const PlacedModel placed,
+                           PlaceModel(path, options, std::move(backend), program.create_backend));
+  const ModelInfo& info = placed.model->info();
+  LogInfo("loaded ", options.model, ": ", info.architecture, ", ", FormatBytes(info.weight_bytes),
+          " of weights on ", DescribeDevices(*placed.backend, info.split));
 
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker,
-                           Worker::Start(options, *backend, *model, make_role, security));
+  KVRELAY_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Worker> worker,
+      Worker::Start(options, *placed.backend, *placed.model, make_role, security));
   routes.set_worker(worker.get());
   is_serving = true;
   std::printf("%s ready grpc=%s http=%s\n", program.name.c_str(),

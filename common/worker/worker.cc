@@ -7,9 +7,11 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/base/version.h"
+#include "common/model/split_kv_store.h"
 #include "common/transfer/link_hub.h"
 #include "common/worker/links.h"
 #include "common/worker/memory.h"
+#include "common/worker/placement.h"
 
 namespace kvrelay {
 
@@ -44,13 +46,15 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   const int64_t pool_bytes = num_pages * engine.geometry().PageBytes();
   LogInfo("KV pool: ", FormatBytes(pool_bytes), " of ", NameOf(options.kv_dtype), " in ", num_pages,
           " pages of ", options.page_size, " tokens; context limit ", engine.limits().max_tokens());
-  if (!device && pool_bytes + model.info().weight_bytes > options.resources.memory_bytes) {
+  if (!device &&
+      pool_bytes + ResidentWeightBytes(options, model.info()) > options.resources.memory_bytes) {
     LogWarning("the weights and a full KV pool exceed the memory limit of ",
                FormatBytes(options.resources.memory_bytes), "; lower --kv-memory");
   }
 
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
-  KVRELAY_ASSIGN_OR_RETURN(worker->links_, OpenLinks(options, device));
+  KVRELAY_ASSIGN_OR_RETURN(
+      worker->links_, OpenLinks(options, device, /*is_split=*/model.info().placement.size() > 1));
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
   KVRELAY_ASSIGN_OR_RETURN(worker->role_,
@@ -64,10 +68,10 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
 Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, int num_pages,
                Security security)
     : options_(options),
-      numerics_id_(Cat(BuildId(), "/", backend.name(), "/weights-", NameOf(options.load.weights),
-                       "/kv-", NameOf(options.kv_dtype))),
-      store_(backend.CreateKvStore(model.info().Geometry(options.page_size, options.kv_dtype),
-                                   num_pages)),
+      numerics_id_(Cat(BuildId(), "/", DescribeDevices(backend, model.info().split), "/weights-",
+                       NameOf(options.load.weights), "/kv-", NameOf(options.kv_dtype))),
+      store_(CreateKvStore(backend, model.info().split,
+                           model.info().Geometry(options.page_size, options.kv_dtype), num_pages)),
       engine_(model, *store_, options.engine),
       security_(std::move(security)),
       gate_(security_.api_keys.get(), security_.worker_keys.get(), [this] { return Progress(); }) {}

@@ -30,8 +30,8 @@ target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
 kvrelay_test(cuda_emulated PREFIX Emulated.
   FILTER "*/cuda:CheckpointTest.*:EmulationTest.*:FenceTest.*:StepTest.*"
-  SOURCES checkpoint_test.cc emulation_test.cc fence_test.cc
-  DEPS cuda_emulated kvrelay_test_checkpoints ${contracts})
+  SOURCES checkpoint_test.cc emulation_test.cc fence_test.cc split_test.cc
+  DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
 kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda" DEPS kvrelay_cuda ${contracts})
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
@@ -52,7 +52,8 @@ function(emulated_program name main)
   add_dependencies(cuda_workers_test ${name} ${name}-emulated)
 endfunction()
 
-kvrelay_test(cuda_workers SOURCES nccl_test.cc processes.cc workers_test.cc ../end_to_end/loopback.cc
+kvrelay_test(cuda_workers
+  SOURCES nccl_test.cc processes.cc split_workers_test.cc workers_test.cc ../end_to_end/loopback.cc
   DEPS kvrelay_client kvrelay_transfer)
 add_dependencies(cuda_workers_test kvrelay)
 target_compile_definitions(cuda_workers_test PRIVATE KVRELAY_HAS_NCCL=$<BOOL:${NCCL_INCLUDE_DIR}>)

@@ -77,6 +77,7 @@ def test_every_field_of_a_request_has_an_option():
         (kvrelay.Usage, "Usage"),
         (kvrelay.Timing, "Timing"),
         (kvrelay.ModelInfo, "GetModelInfoResponse"),
+        (kvrelay.Placement, "Placement"),
         (kvrelay.CacheStats, "GetCacheStatsResponse"),
         (kvrelay.SessionInfo, "Session"),
         (kvrelay.SessionTotals, "SessionTotals"),
@@ -121,6 +122,9 @@ def test_model_info_is_in_plain_values(client, prefill_target):
     info = client.model_info()
     assert (info.num_layers, info.num_kv_heads, info.kv_dtype) == (3, 2, "f16")
     assert info.prefill_workers == [prefill_target]
+    assert info.weight_bytes >= 2 * info.num_parameters and info.load_seconds > 0
+    [part] = info.placement
+    assert part == kvrelay.Placement(part.device, 0, 3, info.weight_bytes, offloaded=False)
     assert info.fingerprint["architecture"].startswith("llama")
 
 

@@ -261,7 +261,7 @@ TEST_F(MemoryCapTest, AModelLargerThanTheDataLimitRunsOnlyIfOffloaded) {
     setrlimit(RLIMIT_DATA, &limit);
     RunAndExit(*backend);
   };
-  EXPECT_EXIT(run(""), ExitedWithCode(1), "does not fit in the memory");
+  EXPECT_EXIT(run(""), ExitedWithCode(1), "does not fit in the memory.*--offload-dir");
   EXPECT_EXIT(run(folder_), ExitedWithCode(0), "");
 }
 

@@ -18,6 +18,7 @@ from kvrelay.results import (
     CacheStats,
     Completion,
     ModelInfo,
+    Placement,
     SessionInfo,
     SessionList,
     SessionTotals,
@@ -99,7 +100,8 @@ class Client:
         return values.reshape(-1, embeddings.hidden_size)
 
     def model_info(self) -> ModelInfo:
-        return convert(ModelInfo, self._inference.call("GetModelInfo"))
+        info = self._inference.call("GetModelInfo")
+        return convert(ModelInfo, info, placement=[convert(Placement, p) for p in info.placement])
 
     def cache_stats(self) -> CacheStats:
         return convert(CacheStats, self._inference.call("GetCacheStats"))

@@ -69,6 +69,15 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Placement:
+    device: str
+    first_layer: int
+    num_layers: int
+    weight_bytes: int
+    offloaded: bool
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     model: str
     architecture: str
@@ -88,6 +97,9 @@ class ModelInfo:
     version: str
     num_threads: int
     prefill_workers: list[str]
+    weight_bytes: int
+    load_seconds: float
+    placement: list[Placement]
 
 
 @dataclass(frozen=True)

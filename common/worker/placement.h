@@ -1,0 +1,36 @@
+// Loading a worker's model onto its devices. docs/offload.md gives the rules.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "common/model/model.h"
+#include "common/worker/options.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+struct PlacedModel {
+  std::unique_ptr<Backend> backend;  // has the last layer
+  std::unique_ptr<Backend> host;     // null unless the model is split
+  std::unique_ptr<Model> model;
+};
+
+using BackendFactory =
+    absl::FunctionRef<absl::StatusOr<std::unique_ptr<Backend>>(const WorkerOptions&)>;
+
+// Loads onto `backend`. If that is a GPU, the layers that --gpu-layers or --gpu-memory leave over
+// go to a CPU back end from `create_backend`; if that is all of them, the GPU is let go.
+absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
+                                       const WorkerOptions& options,
+                                       std::unique_ptr<Backend> backend,
+                                       BackendFactory create_backend);
+
+// "cuda-sm90" or, with 12 layers on the host, "cpu-avx2:12+cuda-sm90".
+std::string DescribeDevices(const Backend& backend, const LayerSplit& split);
+
+}  // namespace kvrelay
