@@ -3,11 +3,11 @@
 #include <xxhash.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <fstream>
 
 #include "common/base/log.h"
 #include "common/base/random.h"
+#include "common/model/user_folders.h"
 
 namespace kvrelay {
 namespace {
@@ -59,11 +59,6 @@ void WeightCache::Write(const std::string& name, std::span<const std::byte> byte
   fs::remove(partial, error);
 }
 
-fs::path DefaultWeightCacheFolder() {
-  const char* const cache = std::getenv("XDG_CACHE_HOME");
-  if (cache && *cache) return fs::path(cache) / "kvrelay/weights";
-  const char* const home = std::getenv("HOME");
-  return home && *home ? fs::path(home) / ".cache/kvrelay/weights" : fs::path();
-}
+fs::path DefaultWeightCacheFolder() { return UserCacheFolder() / "kvrelay/weights"; }
 
 }  // namespace kvrelay

@@ -29,7 +29,7 @@ class WeightCache {
   bool is_writable_ = true;
 };
 
-// $XDG_CACHE_HOME/kvrelay/weights, or the same under ~/.cache. Empty if there is no home either.
+// $XDG_CACHE_HOME/kvrelay/weights, or the same under ~/.cache.
 std::filesystem::path DefaultWeightCacheFolder();
 
 }  // namespace kvrelay

@@ -17,10 +17,9 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens, b
       num_to_strip_(continues_text ? 0 : parts_->decoder.max_stripped) {}
 
 std::string Detokenizer::Push(Token token) {
-  const AddedToken* added = parts_->added_tokens.Find(token);
-  if (added != nullptr && added->special && skip_special_tokens_) return "";
-  const std::optional<std::string_view> text =
-      added != nullptr ? std::string_view{added->content} : parts_->bpe.vocabulary().TextOf(token);
+  const AddedToken* added = skip_special_tokens_ ? parts_->added_tokens.Find(token) : nullptr;
+  if (added != nullptr && added->special) return "";
+  const std::optional<std::string_view> text = parts_->TextOf(token);
   if (!text) return "";
   unfinished_ += parts_->decoder.BytesOf(*text, std::exchange(at_first_token_, false));
   return Release(unfinished_.size() - UnfinishedUtf8Suffix(unfinished_));

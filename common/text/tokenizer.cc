@@ -73,9 +73,7 @@ std::string Tokenizer::Decode(std::span<const Token> tokens, bool skip_special_t
 }
 
 std::string Tokenizer::BytesOf(Token token) const {
-  const AddedToken* added = parts_->added_tokens.Find(token);
-  const std::optional<std::string_view> text =
-      added != nullptr ? std::string_view{added->content} : parts_->bpe.vocabulary().TextOf(token);
+  const std::optional<std::string_view> text = parts_->TextOf(token);
   return text ? parts_->decoder.BytesOf(*text, false) : "";
 }
 

@@ -1,46 +1,18 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
-#include <pwd.h>
-#include <unistd.h>
-
-#include <cstdlib>
-#include <initializer_list>
 
 #include "common/base/file.h"
 #include "common/model/hub/hub.h"
+#include "common/model/user_folders.h"
 
 namespace kvrelay {
 namespace {
 
 namespace fs = std::filesystem;
 
-// The first of these variables that is set and not empty.
-std::string Variable(std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
-  }
-  return "";
-}
-
 bool IsTrue(const std::string& value) {
   const std::string word = absl::AsciiStrToLower(value);
   return word == "1" || word == "on" || word == "yes" || word == "true";
-}
-
-fs::path HomeDir() {
-  if (const std::string home = Variable({"HOME"}); !home.empty()) return home;
-  passwd entry{};
-  passwd* found = nullptr;
-  char strings[4096];
-  getpwuid_r(getuid(), &entry, strings, sizeof strings, &found);
-  return found != nullptr ? found->pw_dir : "/";
-}
-
-fs::path PathVariable(std::initializer_list<const char*> names, const fs::path& fallback) {
-  const std::string value = Variable(names);
-  if (value.empty()) return fallback;
-  return value.starts_with("~/") ? HomeDir() / value.substr(2) : fs::path(value);
 }
 
 std::string Token(const fs::path& hf_home) {
@@ -55,8 +27,7 @@ std::string Token(const fs::path& hf_home) {
 }  // namespace
 
 HubOptions HubOptions::FromEnvironment() {
-  const fs::path user_cache = PathVariable({"XDG_CACHE_HOME"}, HomeDir() / ".cache");
-  const fs::path hf_home = PathVariable({"HF_HOME"}, user_cache / "huggingface");
+  const fs::path hf_home = PathVariable({"HF_HOME"}, UserCacheFolder() / "huggingface");
 
   HubOptions options;
   options.cache_dir = PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub");

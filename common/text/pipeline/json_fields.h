@@ -1,8 +1,7 @@
-// A tokenizer's JSON files and their typed members. Every error names the file or the member.
+// The typed members of a tokenizer's JSON files. Every error names the member.
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <limits>
 #include <optional>
 #include <span>
@@ -13,19 +12,6 @@
 #include "common/base/status.h"
 
 namespace kvrelay {
-
-// False for a broken link, so that reading it reports the cause.
-inline bool IsAbsent(const std::filesystem::path& path) {
-  std::error_code error;
-  return std::filesystem::symlink_status(path, error).type() ==
-         std::filesystem::file_type::not_found;
-}
-
-// An empty object if there is no such file.
-inline absl::StatusOr<Json> ReadOptionalObject(const std::filesystem::path& path) {
-  if (IsAbsent(path)) return Json::object();
-  return ReadJsonObject(path);
-}
 
 // An id or a count: an integer from 0 that fits an int.
 inline std::optional<int> AsIndex(const Json& value) {

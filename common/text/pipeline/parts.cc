@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "common/text/optional_files.h"
 #include "common/text/pipeline/json_fields.h"
 #include "common/text/pipeline/read_added_tokens.h"
 #include "common/text/pipeline/read_steps.h"

@@ -4,6 +4,8 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "common/base/token.h"
@@ -32,6 +34,12 @@ struct TokenizerParts {
 
   std::vector<Token> eos_tokens;
   int vocab_size = 0;
+
+  // How the vocabulary or the added tokens spell `token`, if they have it.
+  std::optional<std::string_view> TextOf(Token token) const {
+    if (const AddedToken* added = added_tokens.Find(token)) return added->content;
+    return bpe.vocabulary().TextOf(token);
+  }
 };
 
 absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "common/base/file.h"
+#include "common/text/optional_files.h"
 #include "common/text/pipeline/json_fields.h"
 
 namespace kvrelay {

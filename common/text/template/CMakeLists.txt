@@ -3,4 +3,4 @@ kvrelay_library(template
           format.cc functions.cc json_reader.cc lexer.cc list_filters.cc loop.cc methods.cc
           operators.cc parser.cc predicates.cc runtime.cc strings.cc template.cc template_files.cc
           unicode.cc value.cc value_filters.cc
-  DEPS kvrelay_base PkgConfig::utf8proc)
+  DEPS kvrelay_base kvrelay_text PkgConfig::utf8proc)

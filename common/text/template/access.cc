@@ -42,11 +42,11 @@ size_t SearchCost(const Dict& dict, const Value& key) {
 // Walks from the end that the index counts from, so that text[-1] is cheap.
 Value CharAt(Runtime& runtime, const String& string, int64_t index) {
   std::string_view text = string.text;
-  for (; index > 0 && !text.empty(); --index) text.remove_prefix(FirstChar(text).size());
-  for (; index < -1 && !text.empty(); ++index) text.remove_suffix(LastChar(text).size());
+  for (; index > 0 && !text.empty(); --index) text.remove_prefix(FirstCharacter(text).size());
+  for (; index < -1 && !text.empty(); ++index) text.remove_suffix(LastCharacter(text).size());
   runtime.Scan(string.text.size() - text.size());
   if (text.empty()) return Undefined{};
-  return String{index < 0 ? LastChar(text) : FirstChar(text), string.markup};
+  return String{index < 0 ? LastCharacter(text) : FirstCharacter(text), string.markup};
 }
 
 const Sequence* IfIndexable(const Value& value) {
@@ -177,8 +177,8 @@ Items Iterate(Runtime& runtime, const Value& value) {
   if (const Dict* dict = value.Object<const Dict>()) {
     for (const Dict::Entry& entry : dict->entries()) runtime.Append(items, entry.key);
   } else if (const String* string = value.If<String>()) {
-    for (auto text = string->text; !text.empty(); text.remove_prefix(FirstChar(text).size())) {
-      runtime.Append(items, String{FirstChar(text)});
+    for (auto text = string->text; !text.empty(); text.remove_prefix(FirstCharacter(text).size())) {
+      runtime.Append(items, String{FirstCharacter(text)});
     }
   }
   return ItemsOf(runtime.NewSequence(items));

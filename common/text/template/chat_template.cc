@@ -28,7 +28,7 @@ absl::StatusOr<jinja::Sequence> ToValue(Runtime& runtime, std::span<const ChatMe
     if (messages.empty()) jinja::Fail("a conversation needs at least one message");
     std::vector<Value> items;
     for (const ChatMessage& message : messages) {
-      if (!jinja::IsValidUtf8(message.role) || !jinja::IsValidUtf8(message.content)) {
+      if (FindInvalidUtf8(message.role) || FindInvalidUtf8(message.content)) {
         jinja::Fail("message ", items.size(), " is not valid UTF-8");
       }
       Dict fields;

@@ -29,7 +29,7 @@ std::string ReprChar(char32_t c, char quote) {
   if (c == '\n') return "\\n";
   if (c == '\r') return "\\r";
   if (c == '\t') return "\\t";
-  if (IsPrintable(c)) return EncodeChar(c);
+  if (IsPrintable(c)) return ToUtf8(c);
   if (c <= 0xFF) return Cat("\\x", absl::Hex(c, absl::kZeroPad2));
   if (c <= 0xFFFF) return Cat("\\u", absl::Hex(c, absl::kZeroPad4));
   return Cat("\\U", absl::Hex(c, absl::kZeroPad8));
@@ -38,7 +38,7 @@ std::string ReprChar(char32_t c, char quote) {
 std::string JsonChar(char32_t c, bool ensure_ascii) {
   constexpr std::u32string_view kShortened = U"\"\\\n\r\t\b\f";
   if (const size_t i = kShortened.find(c); i != kShortened.npos) return {'\\', "\"\\nrtbf"[i]};
-  if (c >= ' ' && (c <= '~' || !ensure_ascii)) return EncodeChar(c);
+  if (c >= ' ' && (c <= '~' || !ensure_ascii)) return ToUtf8(c);
   if (c <= 0xFFFF) return Cat("\\u", absl::Hex(c, absl::kZeroPad4));
   c -= 0x10000;
   return Cat("\\u", absl::Hex(0xD800 + (c >> 10)), "\\u", absl::Hex(0xDC00 + (c & 0x3FF)));

@@ -62,7 +62,7 @@ Value StrftimeNow(const Call& call) {
       " " + ResolvePythonDirectives(format, now / std::chrono::microseconds(1) % 1'000'000);
   char buffer[1024];
   const size_t size = std::strftime(buffer, sizeof buffer, resolved.c_str(), &local);
-  if (size == 0 || !IsValidUtf8({buffer, size})) {
+  if (size == 0 || FindInvalidUtf8({buffer, size})) {
     Fail("'strftime_now' must give valid text of under ", sizeof buffer, " bytes");
   }
   return call.runtime.NewString({buffer + 1, size - 1});

@@ -198,7 +198,7 @@ class Lexer {
   std::string TakeEscape() {
     constexpr std::string_view kLetters = "\\'\"abfnrtv";
     const char c = Peek(0);
-    if (c == 'N' || (c & 0x80) != 0) Unsupported(line_, "the escape \\", FirstChar(rest_));
+    if (c == 'N' || (c & 0x80) != 0) Unsupported(line_, "the escape \\", FirstCharacter(rest_));
     if (c >= '0' && c <= '7') {
       return TakeCharCode(std::min<size_t>(rest_.find_first_not_of("01234567"), 3), 8);
     }
@@ -215,7 +215,7 @@ class Lexer {
     if (end - digits.data() != num_digits || code > 0x10FFFF || (code >> 11) == (0xD800 >> 11)) {
       FailAt(line_, "an escape in this string names no character");
     }
-    return EncodeChar(code);
+    return ToUtf8(code);
   }
 
   void LexOperator() {
@@ -223,7 +223,7 @@ class Lexer {
       if (rest_.starts_with(op)) return Emit(Lexeme::kOperator, Take(2));
     }
     if (std::string_view("+-*/%~[](){}<>=.:|,").find(Peek(0)) == kNowhere) {
-      FailAt(line_, "unexpected character '", FirstChar(rest_), "'");
+      FailAt(line_, "unexpected character '", FirstCharacter(rest_), "'");
     }
     Emit(Lexeme::kOperator, Take(1));
   }
@@ -237,7 +237,7 @@ class Lexer {
 }  // namespace
 
 std::vector<Lexeme> Lex(std::string_view source) {
-  if (!IsValidUtf8(source)) Fail("the template is not valid UTF-8");
+  if (FindInvalidUtf8(source)) Fail("the template is not valid UTF-8");
   const std::string text = NormalizeNewlines(source);
   return Lexer(text).Run();
 }

@@ -36,11 +36,11 @@ String Strip(Runtime& runtime, const String& string, const Value& chars, Ends en
     return FindText(runtime, ExpectString(chars), c) != c.npos;
   };
   std::string_view text = string.text;
-  while (ends != Ends::kRight && !text.empty() && is_stripped(FirstChar(text))) {
-    text.remove_prefix(FirstChar(text).size());
+  while (ends != Ends::kRight && !text.empty() && is_stripped(FirstCharacter(text))) {
+    text.remove_prefix(FirstCharacter(text).size());
   }
-  while (ends != Ends::kLeft && !text.empty() && is_stripped(LastChar(text))) {
-    text.remove_suffix(LastChar(text).size());
+  while (ends != Ends::kLeft && !text.empty() && is_stripped(LastCharacter(text))) {
+    text.remove_suffix(LastCharacter(text).size());
   }
   return {text, string.markup};
 }
@@ -57,7 +57,7 @@ String Replace(Runtime& runtime, std::string_view text, std::string_view from, s
   for (int64_t count = 0; count != max_count; ++count) {
     size_t offset = FindText(runtime, text, from);
     if (from.empty() && count > 0) {  // It matches once before each character, and at the end.
-      offset = text.empty() ? text.npos : FirstChar(text).size();
+      offset = text.empty() ? text.npos : FirstCharacter(text).size();
     }
     if (offset == text.npos) break;
     runtime.Spend(1);
@@ -92,7 +92,7 @@ std::vector<Value> SplitLines(Runtime& runtime, const String& string, bool keep_
     const std::string_view rest = text.substr(size);
     const size_t end = size + (rest.empty()               ? 0
                                : rest.starts_with("\r\n") ? 2
-                                                          : FirstChar(rest).size());
+                                                          : FirstCharacter(rest).size());
     runtime.Append(lines, String{text.substr(0, keep_ends ? end : size), string.markup});
     text.remove_prefix(end);
   }

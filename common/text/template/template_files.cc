@@ -5,6 +5,7 @@
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/text/optional_files.h"
 
 namespace kvrelay {
 namespace {
@@ -14,24 +15,13 @@ namespace fs = std::filesystem;
 using Templates = std::map<std::string, TemplateFiles::Source>;
 using Tokens = std::map<std::string, std::string>;
 
-// A broken link counts as present, so that reading it reports the fault.
-bool IsPresent(const fs::path& path) {
-  std::error_code error;
-  return fs::symlink_status(path, error).type() != fs::file_type::not_found;
-}
-
-absl::StatusOr<Json> ReadIfPresent(const fs::path& path) {
-  if (!IsPresent(path)) return Json::object();
-  return ReadJsonObject(path);
-}
-
 absl::StatusOr<Templates> ReadJinjaFiles(const fs::path& folder) {
   const std::pair<const char*, fs::path> files[] = {
       {"default", folder / "chat_template.jinja"},
       {"tool_use", folder / "additional_chat_templates" / "tool_use.jinja"}};
   Templates templates;
   for (const auto& [name, path] : files) {
-    if (!IsPresent(path)) continue;
+    if (IsAbsent(path)) continue;
     KVRELAY_ASSIGN_OR_RETURN(std::string text, ReadFile(path));
     templates[name] = {path.string(), std::move(text)};
   }
@@ -92,7 +82,7 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
     return Error(absl::StatusCode::kNotFound, folder.string(), " is not a folder");
   }
   const fs::path config_path = folder / "tokenizer_config.json";
-  KVRELAY_ASSIGN_OR_RETURN(const Json config, ReadIfPresent(config_path));
+  KVRELAY_ASSIGN_OR_RETURN(const Json config, ReadOptionalObject(config_path));
   TemplateFiles files;
   KVRELAY_ASSIGN_OR_RETURN(files.templates, ReadJinjaFiles(folder));
   if (files.templates.empty()) {
@@ -108,7 +98,7 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
   KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, files.special_tokens));
   if (!config.contains("added_tokens_decoder")) {  // The older layout, in which this file rules.
     const fs::path map_path = folder / "special_tokens_map.json";
-    KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadIfPresent(map_path));
+    KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(map_path));
     KVRELAY_RETURN_IF_ERROR(AddTokens(map, map_path, files.special_tokens));
   }
   return files;

@@ -9,12 +9,8 @@ namespace {
 
 bool IsContinuation(char byte) { return (byte & 0xC0) == 0x80; }
 
-utf8proc_ssize_t Decode(std::string_view text, utf8proc_int32_t& c) {
-  return utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), text.size(), &c);
-}
-
 char32_t PopLastChar(std::string_view& text) {
-  std::string_view last = LastChar(text);
+  std::string_view last = LastCharacter(text);
   text.remove_suffix(last.size());
   return PopChar(last);
 }
@@ -55,13 +51,13 @@ std::u32string Expand(char32_t c) {
 std::string TitleChar(char32_t c) {
   const char32_t simple = utf8proc_totitle(c);
   if (c != U'ß' && (simple != c || InCategories(c, {UTF8PROC_CATEGORY_LT}))) {
-    return EncodeChar(simple);
+    return ToUtf8(simple);
   }
   std::string out;
   bool seen_letter = false;
   for (const char32_t part : Expand(c)) {
     // The only iota that follows a letter here is a subscript, which folding spelled out.
-    out += EncodeChar(!seen_letter ? utf8proc_totitle(part) : part == U'ι' ? U'\u0345' : part);
+    out += ToUtf8(!seen_letter ? utf8proc_totitle(part) : part == U'ι' ? U'\u0345' : part);
     seen_letter |= IsCased(part);
   }
   return out;
@@ -70,7 +66,7 @@ std::string TitleChar(char32_t c) {
 std::string LowerChar(std::string_view before, char32_t c, std::string_view after) {
   if (c == U'İ') return "i\u0307";
   if (c == U'Σ' && LetterAdjoins(before, PopLastChar) && !LetterAdjoins(after, PopChar)) return "ς";
-  return EncodeChar(utf8proc_tolower(c));
+  return ToUtf8(utf8proc_tolower(c));
 }
 
 enum class Capitals { kNone, kFirst, kEachWord };
@@ -89,37 +85,10 @@ std::string LowerExcept(Capitals capitals, std::string_view text) {
 
 }  // namespace
 
-bool IsValidUtf8(std::string_view text) {
-  while (!text.empty()) {
-    utf8proc_int32_t c;
-    const utf8proc_ssize_t size = (text[0] & 0x80) == 0 ? 1 : Decode(text, c);
-    if (size < 0) return false;
-    text.remove_prefix(size);
-  }
-  return true;
-}
-
-std::string_view FirstChar(std::string_view text) {
-  size_t size = 1;
-  while (size < text.size() && IsContinuation(text[size])) ++size;
-  return text.substr(0, size);
-}
-
-std::string_view LastChar(std::string_view text) {
-  size_t begin = text.size() - 1;
-  while (begin > 0 && IsContinuation(text[begin])) --begin;
-  return text.substr(begin);
-}
-
 char32_t PopChar(std::string_view& text) {
-  utf8proc_int32_t c;
-  text.remove_prefix(std::max<utf8proc_ssize_t>(Decode(text, c), 1));
-  return c;
-}
-
-std::string EncodeChar(char32_t c) {
-  utf8proc_uint8_t bytes[4];
-  return {bytes, bytes + utf8proc_encode_char(c, bytes)};
+  const std::string_view first = FirstCharacter(text);
+  text.remove_prefix(first.size());
+  return CodePointOf(first);
 }
 
 size_t CountChars(std::string_view text) {
@@ -157,7 +126,7 @@ std::string_view StripRight(std::string_view text) {
 std::string Upper(std::string_view text) {
   std::string out;
   while (!text.empty()) {
-    for (const char32_t part : Expand(PopChar(text))) out += EncodeChar(utf8proc_toupper(part));
+    for (const char32_t part : Expand(PopChar(text))) out += ToUtf8(utf8proc_toupper(part));
   }
   return out;
 }

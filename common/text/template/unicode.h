@@ -4,18 +4,13 @@
 #include <string>
 #include <string_view>
 
+#include "common/text/utf8.h"
+
 namespace kvrelay::jinja {
-
-bool IsValidUtf8(std::string_view text);
-
-// The first or last character of a text that is not empty.
-std::string_view FirstChar(std::string_view text);
-std::string_view LastChar(std::string_view text);
 
 // Removes the first character and returns it.
 char32_t PopChar(std::string_view& text);
 
-std::string EncodeChar(char32_t c);
 size_t CountChars(std::string_view text);
 
 bool IsSpace(char32_t c);

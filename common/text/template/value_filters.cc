@@ -31,10 +31,10 @@ std::string TitleWords(std::string_view text) {
   };
   std::string out;
   while (!text.empty()) {
-    const std::string_view first = FirstChar(text);
+    const std::string_view first = FirstCharacter(text);
     size_t end = first.size();
     while (end < text.size() && is_separator(text.substr(end)) == is_separator(first)) {
-      end += FirstChar(text.substr(end)).size();
+      end += FirstCharacter(text.substr(end)).size();
     }
     out += Upper(first) + Lower(text.substr(first.size(), end - first.size()));
     text.remove_prefix(end);
@@ -99,7 +99,7 @@ Value ReadNumber(Runtime& runtime, std::string_view text) {
   std::string digits;
   for (text = StripLeft(StripRight(text)); !text.empty();) {
     const char32_t c = PopChar(text);
-    if (c > 0x7F && IsDigit(c)) Unsupported(0, "reading the digit ", EncodeChar(c));
+    if (c > 0x7F && IsDigit(c)) Unsupported(0, "reading the digit ", ToUtf8(c));
     if (c > 0x7F || c == 'x' || c == 'X' || c == '(') return None{};  // Abseil would read more.
     const bool groups_digits = c == '_' && !digits.empty() && absl::ascii_isdigit(digits.back()) &&
                                !text.empty() && absl::ascii_isdigit(text[0]);

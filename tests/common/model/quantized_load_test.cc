@@ -2,6 +2,7 @@
 #include <map>
 
 #include "common/model/load.h"
+#include "common/model/weight_cache.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/support/checkpoint_copy.h"
 #include "tests/support/status.h"
@@ -120,6 +121,17 @@ TEST_F(QuantizedLoadTest, ACacheThatCannotBeWrittenIsDoneWithout) {
   WriteFile(cache_ / "file", "");
   EXPECT_EQ(Logits(tiny_, {WeightFormat::kInt4, cache_ / "file/weights"}),
             Logits(tiny_, {WeightFormat::kInt4}));
+}
+
+TEST(WeightCacheDeathTest, ItsFolderIsInTheUsersCacheAsTheHubsIs) {
+  const auto print_folder = [](const char* cache_home) {
+    setenv("HOME", "/home/user", 1);
+    setenv("XDG_CACHE_HOME", cache_home, 1);
+    std::cerr << DefaultWeightCacheFolder().string();
+    _exit(0);
+  };
+  EXPECT_EXIT(print_folder(""), ::testing::ExitedWithCode(0), "/home/user/.cache/kvrelay/weights");
+  EXPECT_EXIT(print_folder("~/c"), ::testing::ExitedWithCode(0), "/home/user/c/kvrelay/weights");
 }
 
 }  // namespace

@@ -136,10 +136,11 @@ TEST(TemplateTest, ADamagedTemplateGivesValidTextOrAnErrorWithALine) {
     const size_t position = random() % (source.size() + 1);
     const std::string splice = corpus.substr(random() % corpus.size(), round % 4);
     source.replace(position, random() % 4, splice);
-    if (!IsValidUtf8(source)) continue;
+    if (FindInvalidUtf8(source)) continue;
     const absl::StatusOr<std::string> result = Render(source);
     num_rendered += result.ok();
-    ASSERT_TRUE(result.ok() ? IsValidUtf8(*result) : MessageOf(result.status()).starts_with("line"))
+    ASSERT_TRUE(result.ok() ? !FindInvalidUtf8(*result)
+                            : MessageOf(result.status()).starts_with("line"))
         << source;
   }
   EXPECT_GT(num_rendered, 300);
