@@ -87,9 +87,10 @@ absl::Status RepoCache::Link(const std::string& commit, const std::string& name,
                              const std::string& etag) const {
   if (Has(commit, name)) return absl::OkStatus();
   const fs::path link = Snapshot(commit) / name;
+  KVRELAY_RETURN_IF_ERROR(CreateFolder(link.parent_path()));
   std::error_code error;
   fs::remove(link, error);  // One that dangles.
-  fs::create_symlink(fs::path("../../blobs") / etag, link, error);
+  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), link, error);
   return WriteFailure(link, error.value());
 }
 

@@ -26,8 +26,10 @@ constexpr const char* kTokenizer = "tokenizer.json";
 constexpr const char* kVocab = "vocab.json";
 constexpr const char* kMerges = "merges.txt";
 constexpr const char* kAddedTokens = "added_tokens.json";  // optional
+constexpr const char* kTemplate = "chat_template.jinja";
+constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // optional
 constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
-                                          "special_tokens_map.json", "chat_template.jinja"};
+                                          "special_tokens_map.json", kTemplate};
 
 // How long a start waits for the hub when the cache would do.
 constexpr std::chrono::milliseconds kWarmTimeout{5'000};
@@ -85,6 +87,7 @@ class SnapshotFetcher {
     KVRELAY_RETURN_IF_ERROR(Require(kConfig));
     KVRELAY_RETURN_IF_ERROR(FetchTokenizer());
     for (const char* name : kOptionalFiles) KVRELAY_RETURN_IF_ERROR(FetchOptional(name));
+    if (cache_.Has(commit_, kTemplate)) KVRELAY_RETURN_IF_ERROR(FetchOptional(kToolTemplate));
     KVRELAY_RETURN_IF_ERROR(FetchWeights());
     // Only now, so that a model that was refused is asked about afresh.
     for (const char* name : passed_over_) cache_.NoteAbsent(commit_, name);

@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <thread>
 
 #include "common/base/status.h"
@@ -92,7 +93,9 @@ absl::Status RemoteRepo::Read(const RemoteFile& file, int64_t offset, const Sink
 }
 
 std::string RemoteRepo::UrlOf(const std::string& revision, const std::string& name) const {
-  return Cat(options_.endpoint, "/", repo_, "/resolve/", EscapeUrl(revision), "/", EscapeUrl(name));
+  std::string url = Cat(options_.endpoint, "/", repo_, "/resolve/", EscapeUrl(revision));
+  for (const auto& part : std::filesystem::path(name)) url += "/" + EscapeUrl(part.string());
+  return url;
 }
 
 absl::StatusOr<HttpResponse> RemoteRepo::Head(std::string url, const std::string& enough) {

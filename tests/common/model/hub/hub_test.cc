@@ -90,6 +90,14 @@ TEST_F(HubTest, FetchesTheNeededFilesIntoTheStandardLayout) {
   EXPECT_TRUE(fs::exists(Repo() / ".no_exist" / mock.commit / "generation_config.json"));
 }
 
+TEST_F(HubTest, FetchesTheTemplateForToolsIntoItsFolder) {
+  constexpr const char* kName = "additional_chat_templates/tool_use.jinja";
+  mock.files[kName] = "{{ tools }}";
+  ASSERT_OK(Pull());
+  EXPECT_EQ(fs::read_symlink(Snapshot() / kName), "../../../blobs/" + mock.EtagOf(kName));
+  EXPECT_EQ(Slurp(Snapshot() / kName), mock.files[kName]);
+}
+
 TEST_F(HubTest, AllFilesComeFromTheCommitOfTheFirstAnswer) {
   ASSERT_OK(Pull("org/model@refs/pr/1"));
   EXPECT_EQ(Slurp(Repo() / "refs/refs/pr/1"), mock.commit);

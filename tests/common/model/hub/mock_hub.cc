@@ -23,8 +23,13 @@ std::string Between(const std::string& text, const std::string& start, char end)
   return text.substr(first, text.find(end, first) - first);
 }
 
+// What follows the revision, or a redirect's own prefix.
 std::string NameIn(const MockRequest& request) {
-  return request.path.substr(request.path.rfind('/') + 1);
+  const std::string& path = request.path;
+  for (const std::string_view prefix : {"/org/model/resolve/", "/api/"}) {
+    if (path.starts_with(prefix)) return path.substr(path.find('/', prefix.size()) + 1);
+  }
+  return path.substr(1);
 }
 
 }  // namespace
