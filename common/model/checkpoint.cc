@@ -1,5 +1,7 @@
 #include "common/model/checkpoint.h"
 
+#include <algorithm>
+
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -42,6 +44,7 @@ absl::Status ExplainMissingWeights(const fs::path& folder) {
   fs::path candidate;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+    if (it->path().filename() == "training_args.bin") continue;  // the trainer's settings
     if (it->path().extension() == ".safetensors" ||
         (candidate.empty() && IsTorchFile(it->path()))) {
       candidate = it->path().filename();
@@ -73,6 +76,15 @@ absl::StatusOr<Index> ReadIndex(const fs::path& path) {
   return index;
 }
 
+// Saving a sharded model again as one file may remove the shards and leave their index.
+bool HasLeftoverIndex(const fs::path& folder, const WeightsFiles& names) {
+  if (!IsPresent(folder / names.single)) return false;
+  const absl::StatusOr<Index> index = ReadIndex(folder / names.index);
+  return index.ok() && std::ranges::none_of(*index, [&](const auto& shard) {
+           return IsPresent(folder / shard.first);
+         });
+}
+
 // The index, or the single weights file, that `path` stands for.
 absl::StatusOr<fs::path> FindEntryFile(const fs::path& path) {
   std::error_code error;
@@ -85,7 +97,7 @@ absl::StatusOr<fs::path> FindEntryFile(const fs::path& path) {
     return path;
   }
   for (const WeightsFiles& names : kWeightsFiles) {
-    if (IsPresent(path / names.index)) return path / names.index;
+    if (IsPresent(path / names.index) && !HasLeftoverIndex(path, names)) return path / names.index;
     if (IsPresent(path / names.single)) return path / names.single;
   }
   return ExplainMissingWeights(path);

@@ -65,8 +65,8 @@ absl::Status Malformed(std::string_view what) {
 class Machine {
  public:
   Machine(std::string_view& input, absl::FunctionRef<bool(std::string_view)> is_allowed,
-          std::deque<Value>& values)
-      : input_(input), is_allowed_(is_allowed), values_(values) {}
+          std::deque<Value>& values, int64_t& num_steps)
+      : input_(input), is_allowed_(is_allowed), values_(values), num_steps_(num_steps) {}
 
   absl::StatusOr<const Value*> Run() {
     while (++num_steps_ <= kMaxSteps) {
@@ -271,17 +271,17 @@ class Machine {
   std::string_view& input_;
   const absl::FunctionRef<bool(std::string_view)> is_allowed_;
   std::deque<Value>& values_;
+  int64_t& num_steps_;
   std::vector<Value*> stack_;
   std::vector<size_t> marks_;  // heights of the stack
   std::map<uint64_t, Value*> memo_;
-  int64_t num_steps_ = 0;
 };
 
 }  // namespace
 
 absl::StatusOr<const Value*> PickleReader::Read(
     std::string_view& input, absl::FunctionRef<bool(std::string_view)> is_allowed) {
-  return Machine(input, is_allowed, values_).Run();
+  return Machine(input, is_allowed, values_, num_steps_).Run();
 }
 
 }  // namespace kvrelay::torch

@@ -34,7 +34,7 @@ struct Value {
   std::vector<const Value*> items;
 };
 
-// Owns the values of the pickles that it has read.
+// Owns the values of the pickles that it has read, so the bounds hold for all of them together.
 class PickleReader {
  public:
   // Removes one pickle of protocol 2 to 5 from the front of `input`. It is refused if it names
@@ -44,6 +44,7 @@ class PickleReader {
 
  private:
   std::deque<Value> values_;
+  int64_t num_steps_ = 0;
 };
 
 }  // namespace kvrelay::torch

@@ -111,6 +111,15 @@ TEST_F(LoadTest, FilesThatTheIndexDoesNotListAreIgnored) {
   EXPECT_EQ(FingerprintOf(llama_.path()), original_);
 }
 
+TEST_F(LoadTest, AnIndexWhoseShardsAreAllGoneYieldsToTheSingleFile) {
+  const CheckpointCopy whole("llama");
+  whole.EditTensors([](Tensors&) {});
+  fs::copy_file(llama_ / kIndex, whole / kIndex);
+  EXPECT_EQ(FingerprintOf(whole.path()), original_);
+  fs::copy_file(llama_ / kShard1, whole / kShard1);
+  EXPECT_THAT(Load(whole.path()), FailsWith(Cat(kShard2, ", which is missing")));
+}
+
 TEST_F(LoadTest, AMalformedIndexIsRefused) {
   WriteFile(llama_ / kIndex, "{}");
   EXPECT_THAT(LoadLlama(), FailsWith("no weight_map"));
@@ -130,6 +139,7 @@ TEST_F(LoadTest, OtherFormatsAreRefusedByName) {
   for (const char* file : {"tf_model.h5", "model.gguf"}) {
     const TempDir folder;
     WriteFile(folder / file, "weights");
+    WriteFile(folder / "training_args.bin", "no weights");
     EXPECT_THAT(Load(folder.path()), StatusIs(absl::StatusCode::kUnimplemented, file));
     EXPECT_THAT(Load(folder / file), StatusIs(absl::StatusCode::kUnimplemented, file));
   }

@@ -104,5 +104,13 @@ TEST(PickleTest, WorkIsBoundedEvenWhereAShortPickleCopiesMuch) {
   EXPECT_THAT(ReadPickle(pickle + "."), FailsWith("steps"));
 }
 
+TEST(PickleTest, ThePicklesOfALegacyFileShareOneBound) {
+  // The magic number and the version each get a pile of values beneath them.
+  const std::string file = Fixture("views/legacy.bin"), pile(1'100'000, 'N');
+  const std::string one_pile = pile + file;
+  EXPECT_OK(ParseTorchFile(one_pile));
+  EXPECT_THAT(ParseTorchFile(Replaced(one_pile, ".\x80", "." + pile + "\x80")), FailsWith("steps"));
+}
+
 }  // namespace
 }  // namespace kvrelay::test
