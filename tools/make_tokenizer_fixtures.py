@@ -79,6 +79,9 @@ NEMO_WORDS = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+PHI4_WORDS = NEMO_WORDS.replace(f"{LOWER}+|", f"{LOWER}+{CONTRACTIONS}?|").replace(
+    rf"{LOWER}*|\p{{N}}", rf"{LOWER}*{CONTRACTIONS}?|\p{{N}}{{1,3}}"
+)
 
 
 @dataclass
@@ -194,14 +197,16 @@ def byte_level_variants(file: Json) -> Iterator[Variant]:
     def variant(name: str, pre_tokenizer: Json, **sections: Any) -> Variant:
         return Variant(name, "byte_level", {"pre_tokenizer": pre_tokenizer, **sections})
 
-    def words(regex: str) -> Json:
-        return marked(split({"Regex": regex}), byte_level(regex=False))
+    def words(regex: str, behavior: str = "Isolated", invert: bool = False) -> Json:
+        return marked(split({"Regex": regex}, behavior, invert), byte_level(regex=False))
 
     yield Variant("byte_level", "byte_level")
     yield variant("gpt2", marked(byte_level()), post_processor=byte_level())
     yield variant("prefix_space", byte_level(prefix=True))
     yield variant("qwen", words(QWEN_WORDS), normalizer=step("NFC"))
     yield variant("nemo", words(NEMO_WORDS))
+    yield variant("stablelm2", words(QWEN_WORDS, "Removed", invert=True))
+    yield variant("phi4", words(PHI4_WORDS, "Removed", invert=True))
     bos = template("bos A", {"bos": [0]})
     processors = step("Sequence", processors=[byte_level(), bos])
     yield variant("llama3", words(LLAMA3_WORDS), post_processor=processors)

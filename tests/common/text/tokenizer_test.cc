@@ -98,6 +98,14 @@ TEST(TokenizerTest, EveryVariantEncodesAndDecodesAsTransformersDoes) {
   for (const Json& variant : Variants()) ExpectAsRecorded(FolderOf(variant).Load(), variant);
 }
 
+TEST(TokenizerTest, AddedTokensBeyondAGapKeepTheIdsThatTheFileStates) {
+  TokenizerFolder folder("byte_level");
+  folder.file["model"]["vocab"]["<L>"] = 600;
+  folder.file["added_tokens"].push_back({{"id", 600}, {"content", "<L>"}});
+  folder.file["added_tokens"].push_back({{"id", 601}, {"content", "<R>"}});
+  EXPECT_EQ(folder.Load().value()->Encode("<L><R>", false).value(), (Tokens{600, 601}));
+}
+
 class VocabAndMergesTest : public ::testing::Test {
  protected:
   // Loads the two files beside those that `files` gives the JSON of.
