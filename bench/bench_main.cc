@@ -13,6 +13,7 @@
 #include "common/model/hub/hub.h"
 #include "common/model/load.h"
 #include "common/worker/devices.h"
+#include "common/worker/placement.h"
 #include "kernels/accelerator.h"
 #include "kernels/cpu/ceilings.h"
 
@@ -29,9 +30,9 @@ struct BenchOptions {
 };
 
 std::vector<Flag> BenchFlags(BenchOptions& o) {
-  std::vector<Flag> flags =
-      SomeWorkerFlags(o.worker, {"model", "device", "weights", "weight-cache", "threads",
-                                 "cpu-target", "kv-dtype", "page-size", "prefill-chunk"});
+  std::vector<Flag> flags = SomeWorkerFlags(
+      o.worker, {"model", "device", "weights", "weight-cache", "threads", "cpu-target", "kv-dtype",
+                 "kv-layout", "page-size", "prefill-chunk"});
   flags.insert(
       flags.end(),
       {IntFlag("prompt", o.workload.num_prompt_tokens, 1, 1 << 24, "Tokens in each prompt"),
@@ -107,8 +108,8 @@ absl::Status Bench(BenchOptions options) {
                            " tokens, and the model's limit is ", config.max_context);
   }
   const KvGeometry geometry = model->info().Geometry(worker.page_size, worker.kv_dtype);
-  const int num_shared_pages =
-      workload.is_forked ? workload.num_prompt_tokens / worker.page_size : 0;
+  const bool shares = workload.is_forked && worker.kv_layout == KvLayout::kPaged;
+  const int num_shared_pages = shares ? workload.num_prompt_tokens / worker.page_size : 0;
   const int64_t num_pages =
       num_shared_pages +
       workload.batch_size * (CeilDiv(num_tokens, worker.page_size) - num_shared_pages);
@@ -121,7 +122,8 @@ absl::Status Bench(BenchOptions options) {
     return InvalidArgument("this workload's KV would take ",
                            FormatBytes(num_pages * geometry.PageBytes()), "; lower --batch");
   }
-  const std::unique_ptr<KvStore> store = backend->CreateKvStore(geometry, num_pages);
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<KvStore> store,
+                           CreatePool(worker, *backend, model->info(), num_pages));
   Engine engine(*model, *store, worker.engine);
   KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
 

@@ -175,7 +175,7 @@ struct PlannedAttention {
   Batch batch{kPageSize};
   PagedBatch paged;
   std::unique_ptr<Attention> attention = pool.backend->CreateAttention(
-      {kHeads, kKvHeads, kHeadDim, 0.125F, std::vector<float>(kHeadDim / 2, 0.01F)});
+      {kHeads, kKvHeads, kHeadDim, 0.125F, {{std::vector<float>(kHeadDim / 2, 0.01F)}}});
 };
 
 void Attend(benchmark::State& state, DType dtype) {

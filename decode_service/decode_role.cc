@@ -85,6 +85,8 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   void AddMetrics(const EngineStats& stats, MetricsPage& page) const override {
     const EngineTotals& totals = stats.totals;
     page.Counter("generated_tokens", "Tokens sampled.", totals.num_generated_tokens);
+    page.Counter("draft_tokens", "Drafts verified.", totals.num_draft_tokens);
+    page.Counter("accepted_draft_tokens", "Drafts that were right.", totals.num_accepted_tokens);
     page.Counter("remote_tokens", "Prompt tokens whose KV a prefill worker sent.",
                  totals.num_remote_tokens);
     page.Counter("kv_bytes_received", "KV payload received.", totals.kv_bytes_received);

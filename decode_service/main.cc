@@ -4,12 +4,15 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/engine/speculation/draft_tree.h"
 #include "common/worker/devices.h"
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
 
 namespace kvrelay {
 namespace {
+
+constexpr int kDefaultDraftTokens = 15;
 
 std::vector<Flag> SessionFlags(SessionOptions& sessions) {
   const auto folder = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
@@ -33,6 +36,7 @@ std::vector<Flag> SessionFlags(SessionOptions& sessions) {
 int Main(int argc, char** argv) {
   WorkerOptions options;
   options.listen.port = 7100;
+  options.engine.max_drafts = kDefaultDraftTokens;
   RemotePrefillOptions remote;
   std::vector<Flag> flags = WorkerFlags(options);
   flags.push_back(
@@ -52,6 +56,11 @@ int Main(int argc, char** argv) {
                               "How long a live prefill worker may take to send the next KV"));
   flags.push_back(TextFlag("served-model-name", "NAME", options.served_model_name,
                            "The model's name in the OpenAI API (default --model)"));
+  flags.push_back(IntFlag("draft-tokens", options.engine.max_drafts, 0, kMaxDraftTokens,
+                          "The most drafts of a sequence in a step; 0 turns speculation off"));
+  flags.push_back(
+      TextFlag("draft-model", "MODEL", options.draft_model,
+               "A small model to draft with (default: look drafts up in the sequence)"));
   flags.push_back(WireDTypeFlag(remote.wire_dtype));
   flags.push_back(ChoiceFlag("history-upload", {"on", "off"},
                              "Whether a prefill worker that lacks a session's KV is sent it",

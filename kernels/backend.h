@@ -175,8 +175,8 @@ class Backend {
 
   // After Reserve(): notes the ops that `issue` calls, without running them. Null if that would
   // gain nothing. They may take no list from the host. Attention, in a replay, follows its latest
-  // plan, which must have as many sequences as the recorded one, each of one row, in the same
-  // store.
+  // plan, which must have as many rows as the recorded one, in the same store. Each must be a
+  // sequence of its own, unless the batch has trees.
   virtual std::unique_ptr<Recording> Record(const std::function<void()>& /*issue*/) {
     return nullptr;
   }

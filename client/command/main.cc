@@ -41,6 +41,8 @@ void AddUpFlags(const Flags& command, UpOptions& up) {
   pass(up.decode_only, "--max-sessions", "N", "Sessions at one time");
   pass(up.decode_only, "--session-ttl", "SECONDS", "How long a session outlives its last change");
   pass(up.decode_only, "--session-memory", "SIZE", "The KV of edited and imported sessions");
+  pass(up.decode_only, "--draft-tokens", "N", "The most drafts of a sequence in a step (0: none)");
+  pass(up.decode_only, "--draft-model", "MODEL", "A small model to draft with");
   pass(up.decode_only, "--served-model-name", "NAME", "The model's name in the OpenAI API");
   pass(up.decode_only, "--api-keys-file", "FILE", "Keys of which a client must have one");
   pass(up.shared, "--worker-key-file", "FILE", "The key with which decode calls prefill");
@@ -54,9 +56,13 @@ void AddUpFlags(const Flags& command, UpOptions& up) {
   pass(up.shared, "--device", "DEVICE", "Where to compute");
   pass(up.shared, "--gpu-memory", "SIZE|N%",
        "The most of a GPU's memory that each worker uses (45%)");
+  pass(up.shared, "--gpu-layers", "N", "The layers on the GPU; the rest run on the CPU");
+  pass(up.shared, "--offload-dir", "FOLDER", "Maps the CPU's weights from files in this folder");
   pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
   pass(up.shared, "--kv-dtype", "TYPE", "The element type of the KV cache");
   pass(up.shared, "--kv-memory", "SIZE", "The KV cache of each worker, such as 512MiB");
+  pass(up.shared, "--kv-layout", "LAYOUT", "paged, contiguous or contiguous-by-layer");
+  pass(up.shared, "--kv-idle-time", "SECONDS", "How long unused cached pages keep their memory");
   pass(up.shared, "--page-size", "N", "Tokens in a KV page");
   pass(up.shared, "--max-context", "N", "The most tokens, prompt and output, in a choice");
   pass(up.shared, "--prefill-chunk", "N", "Prompt tokens computed in one step");

@@ -17,7 +17,7 @@ class EditPlan {
  public:
   EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, int page_size);
 
-  // For Sequence::PagesToRearrange().
+  // For Sequence::PrepareToRearrange().
   std::span<const int> page_origins() const { return page_origins_; }
 
   // Edits `sequence`, and returns its new provenance. The pool must have the pages for it.

@@ -4,7 +4,6 @@
 #include <future>
 
 #include "common/base/check.h"
-#include "common/base/log.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -44,26 +43,25 @@ absl::Status QueueFull(int max_jobs, Duration backlog) {
 }  // namespace
 
 PassLimits EngineOptions::LargestPass(const ModelInfo& model, int page_size) const {
-  const int max_tokens = max_context > 0 ? max_context : model.max_context;
   const int num_drafts = std::min(kMaxStepDrafts, max_drafts * budget.max_batch);
   return {.num_rows = std::max(PassRunner::kWarmUpTokens,
                                std::max(budget.prefill_chunk, num_drafts) + budget.max_batch),
           .num_sequences = budget.max_batch + num_drafts,
-          .num_pages = budget.max_batch * CeilDiv(max_tokens, page_size)};
+          .num_pages = budget.max_batch * CeilDiv(ContextOf(model), page_size) + num_drafts};
 }
 
 Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
                std::optional<DraftModel> draft)
     : model_(model),
       store_(store),
-      limits_{
-          .vocab_size = model.info().vocab_size,
-          .max_context = options.max_context > 0 ? options.max_context : model.info().max_context,
-          .page_size = store.geometry().page_size,
-          .num_pages = store.num_pages()},
+      limits_{.vocab_size = model.info().vocab_size,
+              .max_context = options.ContextOf(model.info()),
+              .page_size = store.geometry().page_size,
+              .num_pages = store.num_pages()},
       max_jobs_(options.max_jobs),
       max_queue_time_(options.max_queue_time),
       prefill_chunk_(options.budget.prefill_chunk),
+      warn_(options.warn),
       pool_(store, options.kv_idle_time, options.pool_knobs),
       speculator_(MakeSpeculator(options, draft)),
       shelf_(store, mailbox_),
@@ -73,7 +71,9 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
           model, store, static_cast<JobHost&>(*this),
           [this](const Track& track) -> Job& { return JobOf(track); }, speculator_.get(),
           options.max_drafts)),
-      stats_{.pages = cache_.counts()} {}
+      stats_{.pages = cache_.counts()} {
+  if (draft && speculator_) pools_.push_back(speculator_->drafter().pool());
+}
 
 Engine::~Engine() {
   Close();
@@ -181,8 +181,7 @@ void Engine::Close(int priority) {
 
 void Engine::ReleaseMemory() {
   mailbox_.Post([this] {
-    pool_.ReleaseAll();
-    if (speculator_) speculator_->drafter().ReleaseAll();
+    for (PoolKeeper* pool : pools_) pool->ReleaseAll();
   });
 }
 
@@ -209,24 +208,23 @@ bool Engine::Step() {
 }
 
 void Engine::TendPools() {
-  const TimePoint now = Clock::now();
-  pool_.Tend(now);
-  if (speculator_) speculator_->drafter().Tend(now);
+  for (PoolKeeper* pool : pools_) pool->Tend(Clock::now(), [this] { return shelf_.Evict(); });
 }
 
 // While this step runs, the pages that the next ones are likely to take get their memory.
 void Engine::LookAhead(std::span<const StepPlan::Work> work) {
-  pool_.LookAhead(static_cast<int>(work.size() + CeilDiv(prefill_chunk_, limits_.page_size)));
+  const auto num_pages = static_cast<int>(work.size() + CeilDiv(prefill_chunk_, limits_.page_size));
+  for (PoolKeeper* pool : pools_) pool->LookAhead(num_pages);
   for (const StepPlan::Work& each : work) pool_.LookAhead(*each.track->kv);
 }
 
 void Engine::FindMemory(std::span<const PageCopy> copies) {
   for (const PageCopy& copy : copies) store_.CopyPage(copy.from, copy.to);
-  pool_.ReleaseAll();
+  for (PoolKeeper* pool : pools_) pool->ReleaseAll();
   if (Clock::now() < next_memory_warning_) return;
   next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;
-  LogWarning("the device has no memory for more than ", FormatBytes(store_.committed_bytes()),
-             " of the KV pool, so requests may wait; if it is shared, set --gpu-memory");
+  warn_(Cat("the device has no memory for more than ", FormatBytes(store_.committed_bytes()),
+            " of the KV pool, so requests may wait; if it is shared, set --gpu-memory"));
 }
 
 void Engine::ApplyEdits() {
@@ -250,8 +248,8 @@ void Engine::Edit(Track& track) {
   }
   const EditPlan plan(moves_window ? Removal(dropped, num_slots, Gaps::kMoveSinks) : *track.edit,
                       track.provenance, num_slots, limits_.page_size);
-  const auto num_pages = [&] { return track.kv->PagesToRearrange(plan.page_origins()); };
-  if (!scheduler_.MakeRoom(track, num_pages)) return;
+  const auto has_room = [&] { return track.kv->PrepareToRearrange(plan.page_origins()); };
+  if (!scheduler_.MakeRoom(track, has_room)) return;
 
   track.provenance = plan.Apply(*track.kv, store_, model_.info().attention);
   track.base.reset();
@@ -266,11 +264,11 @@ void Engine::Report() {
     next_shelf_count_ = now + kShelfCountPeriod;
   }
   EngineStats stats{.pages = cache_.counts(),
-                    .committed_bytes = store_.committed_bytes(),
                     .num_shelved_pages = std::min(num_shelved_pages_, cache_.counts().num_in_use),
                     .totals = totals_,
                     .seconds_per_token = passes_->seconds_per_token(),
                     .num_preemptions = scheduler_.num_preemptions()};
+  for (const PoolKeeper* pool : pools_) stats.committed_bytes += pool->committed_bytes();
   for (const Track* track : scheduler_.tracks()) {
     if (track->num_missing() == 1) ++stats.num_decoding;
     if (track->num_missing() <= 1) continue;
@@ -312,7 +310,7 @@ void Engine::Run(const std::stop_token& stop) {
 
 void Engine::Rest() {
   TendPools();
-  pool_.ReleaseFree();
+  for (PoolKeeper* pool : pools_) pool->ReleaseFree();
   Report();
   if (jobs_.empty()) mailbox_.WaitFor(pool_.next_expiry() - Clock::now());
 }

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <stop_token>
+#include <string>
 
 #include "common/engine/job.h"
 #include "common/engine/mailbox.h"
@@ -30,8 +31,14 @@ struct EngineOptions {
   // Cached pages that are unused for this long give their memory back.
   Duration kv_idle_time = std::chrono::minutes(10);
   int max_drafts = 0;  // tokens of one sequence in a step; with 0 it does not speculate
+  // Hears of trouble that no request does, on the engine thread.
+  void (*warn)(const std::string& message) = [](const std::string&) {};
   // For tests: verifies every draft, whether or not that pays.
   bool ignores_draft_costs = false;
+
+  int ContextOf(const ModelInfo& model) const {
+    return max_context > 0 ? max_context : model.max_context;
+  }
 
   // The largest pass that an engine with these options asks of `model`.
   PassLimits LargestPass(const ModelInfo& model, int page_size) const;
@@ -45,7 +52,7 @@ struct DraftModel {
 
 struct EngineStats {
   PageCounts pages;
-  int64_t committed_bytes = 0;  // of the store
+  int64_t committed_bytes = 0;  // of the stores
   // Those in use that only idle sessions hold, and would give up. Up to a second old.
   int num_shelved_pages = 0;
   EngineTotals totals;
@@ -145,10 +152,12 @@ class Engine final : private JobHost {
   const int max_jobs_;
   const Duration max_queue_time_;
   const int prefill_chunk_;
+  void (*const warn_)(const std::string& message);
 
   PoolKeeper pool_;
   KvCache& cache_ = pool_.cache();
   const std::unique_ptr<Speculator> speculator_;  // may be null
+  std::vector<PoolKeeper*> pools_ = {&pool_};     // with that of a draft model
   Mailbox mailbox_;
   Shelf shelf_;
   Scheduler scheduler_;

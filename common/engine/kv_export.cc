@@ -1,6 +1,6 @@
 #include "common/engine/kv_export.h"
-#include "common/base/refusals.h"
 
+#include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/engine/validate.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/base/status.h"
 #include "common/base/units.h"
 
 namespace kvrelay {
@@ -12,6 +13,9 @@ constexpr int kPeriodsPerIdleTime = 4;
 
 // For each place in the batch: a running sequence, one that is importing, and two at rest.
 constexpr int kExtentsPerSeat = 4;
+
+// Each costs about 50 bytes of records, whether or not it is used.
+constexpr int64_t kMaxIds = 1 << 23;
 
 int64_t PoolBytes(const KvStore& store) { return store.num_pages() * store.geometry().PageBytes(); }
 
@@ -37,8 +41,8 @@ void PoolKeeper::LookAhead(const Sequence& sequence) {
   if (next % layout.extent_pages != 0) store_.Prepare(next);
 }
 
-void PoolKeeper::Tend(TimePoint now) {
-  if (store_.geometry().layout.has_extents()) KeepWithinSize();
+void PoolKeeper::Tend(TimePoint now, absl::FunctionRef<bool()> give_up_some) {
+  if (store_.geometry().layout.has_extents()) KeepWithinSize(give_up_some);
   if (now < next_expiry_) return;
   next_expiry_ = now + period_;
   cache_.pool().Expire(kPeriodsPerIdleTime);
@@ -46,15 +50,16 @@ void PoolKeeper::Tend(TimePoint now) {
 }
 
 // Extents have far more ids than the pool has pages, so freed ones could hold any amount of memory.
-void PoolKeeper::KeepWithinSize() {
+void PoolKeeper::KeepWithinSize(absl::FunctionRef<bool()> give_up_some) {
   if (store_.committed_bytes() <= max_bytes_) return;
   const int64_t pool_bytes = PoolBytes(store_), headroom = pool_bytes / 16;
   ReleaseFree();
-  while (store_.committed_bytes() > pool_bytes - headroom && cache_.counts().num_cached > 0) {
+  while (store_.committed_bytes() > pool_bytes - headroom) {
+    if (cache_.counts().num_cached == 0 && !give_up_some()) break;
     cache_.pool().Evict(static_cast<int>(CeilDiv(store_.num_pages(), 32)));
     ReleaseFree();
   }
-  // Held pages, rounded up to granules, may take more than the pool's size.
+  // The pages of requests, rounded up to granules, may take more than the pool's size.
   max_bytes_ = std::max(pool_bytes, store_.committed_bytes() + headroom);
 }
 
@@ -68,14 +73,20 @@ void PoolKeeper::ReleaseAll() {
   ReleaseFree();
 }
 
-PoolLayout ContiguousLayout(int num_pages, int page_size, int max_context, int max_batch,
-                            bool is_by_layer) {
+absl::StatusOr<PoolLayout> ContiguousLayout(int num_pages, int page_size, int max_context,
+                                            int max_batch, bool is_by_layer) {
   const auto longest = std::min<uint32_t>(num_pages, CeilDiv(max_context, page_size));
   const auto extent_pages = static_cast<int>(std::bit_ceil(longest));
   // An import may fill the pool, and a prefix hit needs one extent more than it lies in.
   const auto num_spare =
       static_cast<int>(CeilDiv(num_pages, extent_pages)) + kMaxMatchedExtents + 1;
-  return {kExtentsPerSeat * max_batch + num_spare, extent_pages, is_by_layer};
+  const int num_extents = kExtentsPerSeat * max_batch + num_spare;
+  const int64_t num_ids = int64_t{num_extents} * extent_pages;
+  if (num_ids <= kMaxIds) return PoolLayout{num_extents, extent_pages, is_by_layer};
+  return InvalidArgument("--kv-layout: ", num_extents, " slots of ", extent_pages,
+                         " pages are more than the ", kMaxIds,
+                         " pages that can have addresses; lower --max-context or --max-batch, or "
+                         "raise --page-size");
 }
 
 }  // namespace kvrelay

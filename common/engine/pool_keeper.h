@@ -1,6 +1,7 @@
 #pragma once
 
-#include <span>
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
 
 #include "common/base/clock.h"
 #include "common/kv/kv_cache.h"
@@ -24,7 +25,9 @@ class PoolKeeper {
   void LookAhead(const Sequence& sequence);
 
   // Between steps: expires cached pages when it is time, and keeps extents within the pool's size.
-  void Tend(TimePoint now);
+  // If need be, `give_up_some` is asked to let go of held pages, until it returns false.
+  void Tend(TimePoint now, absl::FunctionRef<bool()> give_up_some);
+  int64_t committed_bytes() const { return store_.committed_bytes(); }
   // When Tend() may next have something to do for an idle pool.
   TimePoint next_expiry() const { return next_expiry_; }
 
@@ -33,7 +36,7 @@ class PoolKeeper {
   void ReleaseAll();
 
  private:
-  void KeepWithinSize();
+  void KeepWithinSize(absl::FunctionRef<bool()> give_up_some);
 
   KvStore& store_;
   const Duration period_;
@@ -43,7 +46,7 @@ class PoolKeeper {
 };
 
 // The extents with which a pool of `num_pages` serves `max_batch` sequences of `max_context`.
-PoolLayout ContiguousLayout(int num_pages, int page_size, int max_context, int max_batch,
-                            bool is_by_layer);
+absl::StatusOr<PoolLayout> ContiguousLayout(int num_pages, int page_size, int max_context,
+                                            int max_batch, bool is_by_layer);
 
 }  // namespace kvrelay

@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "common/base/units.h"
+
 namespace kvrelay {
 
 void Scheduler::Add(Track& track) {
@@ -28,7 +30,7 @@ const StepPlan& Scheduler::Schedule() {
   for (size_t i = 0; i < tracks_.size() && room.num_seats > 0; ++i) {
     Track& track = *tracks_[i];
     if (track.state == TrackState::kWaiting && !(room.is_admitting && Admit(i, room))) continue;
-    room.num_spare_pages += track.num_branches;
+    room.num_spare_pages += SparePagesFor(track);
     if (track.state == TrackState::kImporting) continue;
     if (track.awaits_edit() || !Grow(i)) {
       room.is_admitting = false;  // or newcomers could take every page that it waits for
@@ -51,15 +53,17 @@ const StepPlan& Scheduler::Schedule() {
   return plan_;
 }
 
-bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<int()> num_pages) {
+bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<bool()> has_room) {
   const size_t index = std::ranges::find(tracks_, &track) - tracks_.begin();
   plan_.copies.clear();  // they have been run
-  return Insist(index, [&] {
-    const int count = num_pages();
-    return count <= cache_.num_available_pages() &&
-           std::ranges::all_of(cache_.pool().Upcoming(count),
-                               [this](PageId page) { return cache_.pool().Commit(page); });
-  });
+  return Insist(index, has_room);
+}
+
+// Each choice needs a page to grow into and, among extents, all but one a copy of the prompt.
+int64_t Scheduler::SparePagesFor(const Track& track) const {
+  const int num_copies = cache_.pool().layout().has_extents() ? track.num_branches - 1 : 0;
+  return track.num_branches +
+         std::max(0, num_copies) * CeilDiv(track.num_wanted_slots(), cache_.page_size());
 }
 
 // The longest start of the track that is in the pool: in the prefix cache, or in its base.
@@ -93,7 +97,7 @@ bool Scheduler::Admit(size_t index, Room& room) {
   if (!imports && room.num_prompt_tokens == 0 && restored.end < track.num_wanted_slots()) {
     return false;
   }
-  const int num_spare_pages = room.num_spare_pages + track.num_branches;
+  const int64_t num_spare_pages = room.num_spare_pages + SparePagesFor(track);
   const auto num_lacking = [&] {
     return index == 0 ? 0
                       : kv.PagesToReserve(num_new) + num_spare_pages - cache_.num_available_pages();
@@ -122,11 +126,13 @@ bool Scheduler::Grow(size_t index) {
 
 // Repeats an attempt to get pages for the track at `index`, at the cost of others.
 bool Scheduler::Insist(size_t index, absl::FunctionRef<bool()> attempt) {
+  cache_.pool().TakeRefusal();
   while (!attempt()) {
     if (cache_.pool().TakeRefusal()) {
       find_memory_(plan_.copies);
       plan_.copies.clear();
       if (attempt()) break;
+      if (!plan_.copies.empty()) continue;  // a move has got further, which frees more
     }
     if (!FreeSomeFor(index)) return false;
   }

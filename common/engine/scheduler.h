@@ -53,9 +53,9 @@ class Scheduler {
   // Reserves pages for all that it plans. The result is valid until the next call.
   const StepPlan& Schedule();
 
-  // Between steps: makes `num_pages()` available for `track`, or as many as it can and returns
-  // false.
-  bool MakeRoom(const Track& track, absl::FunctionRef<int()> num_pages);
+  // Between steps: takes pages from others until `has_room()` for `track`, or as many as it can and
+  // returns false.
+  bool MakeRoom(const Track& track, absl::FunctionRef<bool()> has_room);
 
   // Oldest first.
   std::span<Track* const> tracks() const { return tracks_; }
@@ -67,10 +67,11 @@ class Scheduler {
     int num_seats;
     int num_imports;
     int num_prompt_tokens;
-    int num_spare_pages = 0;  // promised to the older tracks, to fork and grow into
+    int64_t num_spare_pages = 0;  // promised to the older tracks, to fork and grow into
     bool is_admitting = true;
   };
 
+  int64_t SparePagesFor(const Track& track) const;
   bool Admit(size_t index, Room& room);
   Sequence Resume(Track& track, int num_base_slots);
   bool Grow(size_t index);

@@ -55,12 +55,16 @@ std::vector<PageId> Sequence::SharedPages() const {
   return shared;
 }
 
-int Sequence::PagesToRearrange(std::span<const int> origins) const {
+bool Sequence::PrepareToRearrange(std::span<const int> origins) const {
   int num_pages = std::ssize(SharedPages()) - std::ssize(pages_);  // if it let go of all of them
   for (const int origin : origins) {
     num_pages += origin == kNewPage || !cache_->pool_.IsShared(pages_[origin]);
   }
-  return std::max(num_pages, 0);
+  PagePool& pool = cache_->pool_;
+  if (num_pages > pool.num_available()) return false;
+  // Free pages may be taken before those that it lets go of, which may stay cached.
+  return pool.CommitUpcoming(static_cast<int>(std::ranges::count(origins, kNewPage)),
+                             pages_.empty() ? 0 : pages_.front());
 }
 
 void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
@@ -87,34 +91,41 @@ bool Sequence::MustCopyToAppend() const {
   return num_tokens_ % cache_->page_size_ != 0 && cache_->pool_.IsShared(pages_.back());
 }
 
-bool Sequence::MustMoveToAppend() const {
+// Nothing if it can grow where it lies. Its leading pages stay if they have an extent to
+// themselves, so a move that was cut short goes on from there.
+std::optional<int> Sequence::FirstPageToMove() const {
   const PagePool& pool = cache_->pool_;
-  if (!pool.layout().has_extents()) return false;
-  if (pages_.empty() || MustCopyToAppend()) return true;
-  const auto has_gap = [](PageId a, PageId b) { return b != a + 1; };
-  return pages_.front() % pool.layout().extent_pages != 0 ||
-         pool.NumNeighbours(pages_.front()) != std::ssize(pages_) ||
-         std::ranges::adjacent_find(pages_, has_gap) != pages_.end();
+  if (!pool.layout().has_extents()) return std::nullopt;
+  if (pages_.empty() || pages_.front() % pool.layout().extent_pages != 0) return 0;
+  int num_leading = 1;
+  while (num_leading < std::ssize(pages_) && pages_[num_leading] == pages_.front() + num_leading) {
+    ++num_leading;
+  }
+  if (pool.NumNeighbours(pages_.front()) != num_leading) return 0;
+  if (num_leading < std::ssize(pages_)) return num_leading;
+  return MustCopyToAppend() ? std::optional(0) : std::nullopt;
 }
 
 int Sequence::PagesToReserve(int num_tokens) const {
   if (num_tokens == 0) return 0;
   const auto is_shared = [this](PageId page) { return cache_->pool_.IsShared(page); };
+  const std::optional<int> first_moved = FirstPageToMove();
   const int64_t num_copied =
-      MustMoveToAppend() ? std::ranges::count_if(pages_, is_shared) : MustCopyToAppend();
+      first_moved ? std::count_if(pages_.begin() + *first_moved, pages_.end(), is_shared)
+                  : MustCopyToAppend();
   return CeilDiv(num_tokens_ + num_tokens, cache_->page_size_) - std::ssize(pages_) + num_copied;
 }
 
 // Each page is let go before its successor is taken, so one that nobody shares costs none.
-bool Sequence::MoveTo(PageId first, std::vector<PageCopy>& copies) {
+bool Sequence::MoveTo(PageId extent, int first_moved, std::vector<PageCopy>& copies) {
   PagePool& pool = cache_->pool_;
   // Publishing them anew hands the old pages' places in the index to these.
   num_published_pages_ = 0;
-  for (PageId next = first; PageId & page : pages_) {
-    if (!pool.Commit(next)) return false;
-    pool.Release(page);
-    copies.push_back({.from = page, .to = pool.Allocate(next++)});
-    page = copies.back().to;
+  for (int i = first_moved; i < std::ssize(pages_); ++i) {
+    if (!pool.Commit(extent + i)) return false;
+    pool.Release(pages_[i]);
+    copies.push_back({.from = pages_[i], .to = pool.Allocate(extent + i)});
+    pages_[i] = copies.back().to;
   }
   return true;
 }
@@ -141,9 +152,9 @@ bool Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
   PagePool& pool = cache_->pool_;
   if (PagesToReserve(num_tokens) > pool.num_available()) return false;
   std::optional<PageId> first;
-  if (MustMoveToAppend()) {
-    first = pool.VacateExtent();
-    if (!first || !MoveTo(*first, copies)) return false;
+  if (const std::optional<int> first_moved = FirstPageToMove()) {
+    first = *first_moved > 0 ? pages_.front() : pool.VacateExtent();
+    if (!first || !MoveTo(*first, *first_moved, copies)) return false;
   }
   if (!OwnLastPage(copies)) return false;
   while (std::ssize(pages_) * cache_->page_size_ < num_tokens_ + num_tokens) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -50,7 +51,7 @@ class Sequence {
   // copies.
   //
   // Among extents it also leaves the pages consecutive, from the start of one, and if they cannot
-  // grow where they are, it copies them all. Only a sequence that outgrows an extent may have gaps.
+  // grow where they are, it copies them. Only a sequence that outgrows an extent may have gaps.
   [[nodiscard]] bool Reserve(int num_tokens, std::vector<PageCopy>& copies);
 
   // Keeps the first `num_tokens` slots, which must include all that it has published.
@@ -58,10 +59,11 @@ class Sequence {
 
   // Makes it a sequence of `num_tokens` whose page i is its present page origins[i], or for
   // kNewPage one that nobody shares. The pages that it lets go of may be those new ones, and keep
-  // their contents until something is written. PagesToRearrange() pages must be available.
+  // their contents until something is written. PrepareToRearrange() must have succeeded.
   static constexpr int kNewPage = -1;
   void Rearrange(std::span<const int> origins, int num_tokens);
-  int PagesToRearrange(std::span<const int> origins) const;
+  // Gives the pages that this would take their memory. Returns false if the pool is short.
+  [[nodiscard]] bool PrepareToRearrange(std::span<const int> origins) const;
 
   // Sizes the page table for `num_tokens` in all, so that growing to them allocates nothing.
   void Expect(int num_tokens);
@@ -75,8 +77,8 @@ class Sequence {
   explicit Sequence(KvCache& cache) : cache_(&cache) {}
 
   bool MustCopyToAppend() const;
-  bool MustMoveToAppend() const;
-  bool MoveTo(PageId first, std::vector<PageCopy>& copies);
+  std::optional<int> FirstPageToMove() const;
+  bool MoveTo(PageId extent, int first_moved, std::vector<PageCopy>& copies);
   bool OwnLastPage(std::vector<PageCopy>& copies);
   void Clear();
 

@@ -36,6 +36,7 @@ PageId PagePool::Allocate(PageId wanted) {
   ++counts_.num_in_use;
   ++ExtentOf(page).num_held;
   ++ExtentOf(page).num_occupied;
+  Reach(page);
   pages_[page].num_refs = 1;
   return page;
 }
@@ -65,13 +66,33 @@ void PagePool::Release(PageId page) {
   }
 }
 
+// The page after it may be prepared.
+void PagePool::Reach(PageId page) {
+  int& num_reached = ExtentOf(page).num_reached;
+  num_reached = std::clamp(page % extent_pages_ + 2, num_reached, extent_pages_);
+}
+
 bool PagePool::Commit(PageId page) {
+  Reach(page);
   if (backing_.commit(page)) return true;
   was_refused_ = true;
   return false;
 }
 
 bool PagePool::TakeRefusal() { return std::exchange(was_refused_, false); }
+
+bool PagePool::CommitUpcoming(int count, PageId wanted) {
+  if (!layout().has_extents()) {
+    return std::ranges::all_of(Upcoming(count), [this](PageId page) { return Commit(page); });
+  }
+  for (int i = 0; count > 0 && i < ring(); ++i) {
+    const PageId page = (wanted + i) % ring();
+    if (!IsFree(page)) continue;
+    if (!Commit(page)) return false;
+    --count;
+  }
+  return true;
+}
 
 std::optional<PageId> PagePool::VacateExtent() {
   // An empty one that was used last may still have its memory. Of the others, the oldest goes.
@@ -151,8 +172,13 @@ std::span<const PageId> PagePool::Upcoming(int count) const {
 
 std::vector<PageId> PagePool::SortFree() {
   std::vector<PageId> ids;
-  for (PageId page = 0; page < ring(); ++page) {
-    if (IsFree(page)) ids.push_back(page);
+  for (PageId first = 0; first < ring(); first += extent_pages_) {
+    Extent& extent = ExtentOf(first);
+    const int count = layout().has_extents() ? extent.num_reached : extent_pages_;
+    for (PageId page = first; page < first + count; ++page) {
+      if (IsFree(page)) ids.push_back(page);
+    }
+    if (extent.num_occupied == 0) extent.num_reached = 0;
   }
   if (layout().has_extents()) return ids;
   free_.assign(ids.begin(), ids.end());

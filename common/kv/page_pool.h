@@ -56,6 +56,8 @@ class PagePool {
   // A page needs memory before it is written. A refusal is remembered until it is taken.
   bool Commit(PageId page);
   bool TakeRefusal();
+  // The same for the free pages that `count` calls of Allocate(wanted) would give.
+  bool CommitUpcoming(int count, PageId wanted);
 
   // The pages that are held or cached in the extent of `page`.
   int NumNeighbours(PageId page) const { return ExtentOf(page).num_occupied; }
@@ -77,7 +79,8 @@ class PagePool {
 
   // Without extents, the pages that Allocate() will give next, the first of them last.
   std::span<const PageId> Upcoming(int count) const;
-  // Lists the free ids, and has the lowest used first, which keeps those in use together.
+  // Lists the free ids that may have memory, for it to be given back. The lowest are then used
+  // first, which keeps those in use together.
   std::vector<PageId> SortFree();
 
   // Aborts unless the counts, the lists and the index agree.
@@ -95,6 +98,7 @@ class PagePool {
   struct Extent {
     int num_held = 0;
     int num_occupied = 0;  // held or cached
+    int num_reached = 0;   // of its first pages; no later one has memory
     int64_t last_release = 0;
   };
 
@@ -102,6 +106,7 @@ class PagePool {
   PageId ring() const { return static_cast<PageId>(pages_.size()) - 1; }
   Extent& ExtentOf(PageId page) { return extents_[page / extent_pages_]; }
   const Extent& ExtentOf(PageId page) const { return extents_[page / extent_pages_]; }
+  void Reach(PageId page);
   void AddToCached(PageId page);
   void RemoveFromCached(PageId page);
   void AddToFree(PageId page);

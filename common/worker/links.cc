@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kLinkBytes = 100 << 20;
 
 absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, Accelerator* device,
-                                                 bool is_split) {
+                                                 bool is_split, int64_t promised_bytes) {
   if (!device)
     return absl::FailedPreconditionError("NCCL needs a GPU, and the model is on the CPU");
   if (is_split) return absl::FailedPreconditionError("NCCL needs every layer on the GPU");
@@ -24,7 +24,8 @@ absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, A
   }
   constexpr int64_t kParcelBytes = LinkHub::kNumParcels * Parcel::kCapacityBytes;
   const int64_t num_fitting =
-      (SpareBytes(options.gpu_memory, device->memory()) - kParcelBytes) / kLinkBytes;
+      (SpareBytes(options.gpu_memory, device->memory()) - promised_bytes - kParcelBytes) /
+      kLinkBytes;
   if (num_fitting < 1) {
     return Error(absl::StatusCode::kResourceExhausted, "NCCL needs ",
                  FormatBytes(kParcelBytes + kLinkBytes),
@@ -47,9 +48,10 @@ absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, A
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
-                                                   Accelerator* device, bool is_split) {
+                                                   Accelerator* device, bool is_split,
+                                                   int64_t promised_bytes) {
   if (options.transport == Transport::kGrpc) return nullptr;
-  absl::StatusOr<std::unique_ptr<LinkHub>> hub = OpenHub(options, device, is_split);
+  absl::StatusOr<std::unique_ptr<LinkHub>> hub = OpenHub(options, device, is_split, promised_bytes);
   if (hub.ok()) return hub;
   if (options.transport == Transport::kNccl) return Annotate(hub.status(), "--transport nccl");
   LogInfo("transport: gRPC, as ", hub.status().message());

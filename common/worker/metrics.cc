@@ -75,6 +75,7 @@ void MetricsPage::AddEngine(const EngineStats& stats) {
         {{"free", stats.pages.num_free},
          {"cached", stats.pages.num_cached},
          {"in_use", stats.pages.num_in_use}});
+  Gauge("kv_committed_bytes", "The memory behind the pages.", stats.committed_bytes);
   Gauge("kv_idle_session_pages", "Pages in use that only idle sessions hold.",
         stats.num_shelved_pages);
   Gauge("requests", "Requests in the engine.", "state",

@@ -31,6 +31,24 @@ absl::StatusOr<MemoryLimit> ParseMemoryLimit(const std::string& text) {
   return InvalidArgument("\"", text, "\" is not a share above 0% and up to 100%");
 }
 
+void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
+  static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8};
+  flags.insert(
+      flags.end(),
+      {
+          ChoiceFlag("kv-dtype", {"f16", "bf16", "f32", "int8"}, "The KV cache's element type",
+                     [&o](int index) { o.kv_dtype = kDTypes[index]; }),
+          ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
+                     "The KV pool, such as 512MiB (default a quarter of what the weights leave)"),
+          ChoiceFlag("kv-layout", {"paged", "contiguous", "contiguous-by-layer"},
+                     "Whether a sequence has a page table, or a range of addresses",
+                     [&o](int index) { o.kv_layout = static_cast<KvLayout>(index); }),
+          SecondsFlag("kv-idle-time", o.engine.kv_idle_time,
+                      "How long unused pages of the prefix cache keep their memory"),
+          IntFlag("page-size", o.page_size, 1, 4096, "Tokens in a KV page"),
+      });
+}
+
 void AddSecurityFlags(WorkerOptions& o, std::vector<Flag>& flags) {
   flags.insert(
       flags.end(),
@@ -59,6 +77,9 @@ absl::Status CheckOptions(const WorkerOptions& o) {
   if (o.gpu_layers > 0 && o.device.kind == Device::kCpu) {
     return InvalidArgument("--gpu-layers needs a GPU, but --device is cpu");
   }
+  if (!o.draft_model.empty() && o.engine.max_drafts == 0) {
+    return InvalidArgument("--draft-model is of no use with --draft-tokens 0");
+  }
   if (o.drain_delay >= o.drain_timeout)
     return InvalidArgument("--drain-delay must be less than --drain-timeout");
   return absl::OkStatus();
@@ -70,7 +91,6 @@ Address WorkerOptions::HttpAddress() const {
 }
 
 std::vector<Flag> WorkerFlags(WorkerOptions& o) {
-  static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8};
   static constexpr LogLevel kLevels[] = {LogLevel::kInfo, LogLevel::kDebug, LogLevel::kWarning,
                                          LogLevel::kError};
   const auto folder_or_off = [](const std::string& text) {
@@ -107,11 +127,6 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       IntFlag("threads", o.num_threads, 1, 1024, "Compute threads, from the container's CPU limit"),
       TextFlag("cpu-target", "NAME", o.cpu_target,
                "An instruction set, such as avx2 (default the best that works)"),
-      ChoiceFlag("kv-dtype", {"f16", "bf16", "f32", "int8"}, "The KV cache's element type",
-                 [&o](int index) { o.kv_dtype = kDTypes[index]; }),
-      ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
-                 "The KV pool, such as 512MiB (default a quarter of what the weights leave)"),
-      IntFlag("page-size", o.page_size, 1, 4096, "Tokens in a KV page"),
       IntFlag("max-context", o.engine.max_context, 2, 1 << 30,
               "Tokens in a prompt and its output (default the model's)"),
       IntFlag("prefill-chunk", o.engine.budget.prefill_chunk, 1, 1 << 16,
@@ -135,6 +150,7 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       SwitchFlag("gateway-metrics", o.has_gateway_metrics,
                  "Also export the gauges that the Gateway API Inference Extension reads"),
   };
+  AddPoolFlags(o, flags);
   AddSecurityFlags(o, flags);
   return flags;
 }

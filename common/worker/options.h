@@ -24,6 +24,8 @@ struct Device {
   int index = 0;
 };
 
+enum class KvLayout { kPaged, kContiguous, kContiguousByLayer };
+
 enum class Transport { kAuto, kGrpc, kNccl };
 
 // A number of bytes, or a share of the device's.
@@ -57,9 +59,11 @@ struct WorkerOptions {
   int max_links = 8;
 
   DType kv_dtype = DType::kF16;
+  KvLayout kv_layout = KvLayout::kPaged;
   std::optional<int64_t> kv_memory_bytes;
   int page_size = 16;
-  EngineOptions engine;
+  EngineOptions engine{.warn = [](const std::string& message) { LogWarning(message); }};
+  std::string draft_model;  // for a decode worker
   Duration stall_timeout = std::chrono::seconds(10);
   Duration liveness_timeout = std::chrono::seconds(60);
   Duration http_idle_timeout = HttpOptions().idle_timeout;

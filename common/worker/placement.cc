@@ -6,6 +6,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/model/load.h"
+#include "common/model/split_kv_store.h"
 #include "common/worker/memory.h"
 
 namespace kvrelay {
@@ -55,6 +56,19 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   KVRELAY_ASSIGN_OR_RETURN(placed.model, LoadModel(path, *placed.backend, load, choose));
   if (is_all_on_host && placed.host) placed.backend = std::move(placed.host);
   return placed;
+}
+
+absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options, Backend& backend,
+                                                    const ModelInfo& model, int num_pages) {
+  KvGeometry geometry = model.Geometry(options.page_size, options.kv_dtype);
+  if (options.kv_layout != KvLayout::kPaged) {
+    KVRELAY_ASSIGN_OR_RETURN(
+        geometry.layout,
+        ContiguousLayout(num_pages, options.page_size, options.engine.ContextOf(model),
+                         options.engine.budget.max_batch,
+                         options.kv_layout == KvLayout::kContiguousByLayer));
+  }
+  return CreateKvStore(backend, model.split, geometry, num_pages);
 }
 
 std::string DescribeDevices(const Backend& backend, const LayerSplit& split) {

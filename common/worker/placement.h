@@ -30,6 +30,10 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        std::unique_ptr<Backend> backend,
                                        BackendFactory create_backend);
 
+// The pool that `options` describe, for a model whose last layer is on `backend`.
+absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options, Backend& backend,
+                                                    const ModelInfo& model, int num_pages);
+
 // "cuda-sm90" or, with 12 layers on the host, "cpu-avx2:12+cuda-sm90".
 std::string DescribeDevices(const Backend& backend, const LayerSplit& split);
 

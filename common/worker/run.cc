@@ -13,6 +13,7 @@
 #include "common/base/units.h"
 #include "common/model/hub/hub.h"
 #include "common/model/load.h"
+#include "common/worker/draft_model.h"
 #include "common/worker/placement.h"
 #include "common/worker/routes.h"
 
@@ -21,20 +22,29 @@ namespace {
 
 std::atomic<bool> is_serving = false;
 std::atomic<int> stop_signal = 0;
-sem_t stop_requested;
+std::atomic<bool> is_release_wanted = false;
+sem_t signalled;
 
 // Before the worker serves there is nothing to wind down, and a second signal means "now".
 void HandleStopSignal(int number) {
   if (!is_serving.exchange(false)) _exit(0);
   stop_signal = number;
-  sem_post(&stop_requested);
+  sem_post(&signalled);
 }
 
-void AwaitStopSignal(const Worker& worker) {
-  for (timespec next{};; worker.PublishHealth()) {
+void HandleReleaseSignal(int /*number*/) {
+  is_release_wanted = true;
+  sem_post(&signalled);
+}
+
+void AwaitStopSignal(Worker& worker) {
+  for (timespec next{}; stop_signal == 0; worker.PublishHealth()) {
     clock_gettime(CLOCK_MONOTONIC, &next);
     ++next.tv_sec;
-    if (sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &next) == 0) return;
+    sem_clockwait(&signalled, CLOCK_MONOTONIC, &next);
+    if (!is_release_wanted.exchange(false)) continue;
+    LogInfo("releasing the KV memory that no request or session holds");
+    worker.ReleaseMemory();
   }
 }
 
@@ -79,10 +89,12 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   const ModelInfo& info = placed.model->info();
   LogInfo("loaded ", options.model, ": ", info.architecture, ", ", FormatBytes(info.weight_bytes),
           " of weights on ", DescribeDevices(*placed.backend, info.split));
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> draft,
+                           LoadDraftModel(options, folder, info.vocab_size, *placed.backend));
 
   KVRELAY_ASSIGN_OR_RETURN(
       const std::unique_ptr<Worker> worker,
-      Worker::Start(options, *placed.backend, *placed.model, make_role, security));
+      Worker::Start(options, *placed.backend, *placed.model, make_role, security, draft.get()));
   routes.set_worker(worker.get());
   is_serving = true;
   std::printf("%s ready grpc=%s http=%s\n", program.name.c_str(),
@@ -112,9 +124,10 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
 int RunWorker(const WorkerProgram& program, const WorkerOptions& options) {
   ConfigureLog(program.name, options.log_level, options.log_format);
   RaiseDescriptorLimit();
-  sem_init(&stop_requested, 0, 0);
+  sem_init(&signalled, 0, 0);
   std::signal(SIGINT, HandleStopSignal);
   std::signal(SIGTERM, HandleStopSignal);
+  std::signal(SIGUSR1, HandleReleaseSignal);
   std::signal(SIGPIPE, SIG_IGN);
 
   const absl::Status status = Serve(program, options);

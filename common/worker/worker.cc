@@ -7,7 +7,6 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/base/version.h"
-#include "common/model/split_kv_store.h"
 #include "common/transfer/link_hub.h"
 #include "common/worker/links.h"
 #include "common/worker/memory.h"
@@ -18,32 +17,42 @@ namespace kvrelay {
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
                                                       const RoleFactory& make_role,
-                                                      const Security& security) {
+                                                      const Security& security, Model* draft) {
   if (options.engine.max_context > model.info().max_context) {
     return InvalidArgument("--max-context ", options.engine.max_context,
                            " is beyond the model's own limit of ", model.info().max_context);
   }
   try {
-    return Build(options, backend, model, make_role, security);
+    return Build(options, backend, model, make_role, security, draft);
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError(
         "cannot reserve the KV pool and the activations; lower --kv-memory, --max-batch or "
-        "--prefill-chunk");
+        "--prefill-chunk, or use --kv-layout paged");
   }
 }
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
                                                       const RoleFactory& make_role,
-                                                      const Security& security) {
+                                                      const Security& security, Model* draft) {
   Accelerator* const device = backend.accelerator();
-  if (device) model.Reserve(options.engine.LargestPass(model.info(), options.page_size));
+  const PassLimits pass = options.engine.LargestPass(model.info(), options.page_size);
+  if (device) model.Reserve(pass);
+  if (device && draft) draft->Reserve(pass);
   KVRELAY_ASSIGN_OR_RETURN(
-      const int num_pages,
+      int num_pages,
       SizeKvPool(options, model.info(), device ? std::optional(device->memory()) : std::nullopt));
-  std::unique_ptr<Worker> worker(new Worker(options, backend, model, num_pages, security));
+  const auto bytes_in_page = [&](const Model* each) {
+    return each ? each->info().Geometry(options.page_size, options.kv_dtype).PageBytes() : 0;
+  };
+  const int64_t page_bytes = bytes_in_page(&model) + bytes_in_page(draft);
+  num_pages = std::max<int64_t>(1, num_pages * bytes_in_page(&model) / page_bytes);
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<KvStore> store,
+                           CreatePool(options, backend, model.info(), num_pages));
+  std::unique_ptr<Worker> worker(
+      new Worker(options, backend, model, draft, std::move(store), security));
   Engine& engine = worker->engine_;
-  const int64_t pool_bytes = num_pages * engine.geometry().PageBytes();
+  const int64_t pool_bytes = num_pages * page_bytes;
   LogInfo("KV pool: ", FormatBytes(pool_bytes), " of ", NameOf(options.kv_dtype), " in ", num_pages,
           " pages of ", options.page_size, " tokens; context limit ", engine.limits().max_tokens());
   if (!device &&
@@ -54,7 +63,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
 
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
   KVRELAY_ASSIGN_OR_RETURN(
-      worker->links_, OpenLinks(options, device, /*is_split=*/model.info().placement.size() > 1));
+      worker->links_, OpenLinks(options, device, /*is_split=*/model.info().placement.size() > 1,
+                                pool_bytes - worker->store_->committed_bytes()));
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
   KVRELAY_ASSIGN_OR_RETURN(worker->role_,
@@ -65,14 +75,18 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   return worker;
 }
 
-Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, int num_pages,
-               Security security)
+Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Model* draft,
+               std::unique_ptr<KvStore> store, Security security)
     : options_(options),
       numerics_id_(Cat(BuildId(), "/", DescribeDevices(backend, model.info().split), "/weights-",
                        NameOf(options.load.weights), "/kv-", NameOf(options.kv_dtype))),
-      store_(CreateKvStore(backend, model.info().split,
-                           model.info().Geometry(options.page_size, options.kv_dtype), num_pages)),
-      engine_(model, *store_, options.engine),
+      store_(std::move(store)),
+      draft_store_(
+          draft ? backend.CreateKvStore(draft->info().Geometry(options.page_size, options.kv_dtype),
+                                        store_->num_pages())
+                : nullptr),
+      engine_(model, *store_, options.engine,
+              draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
       gate_(security_.api_keys.get(), security_.worker_keys.get(), [this] { return Progress(); }) {}
 

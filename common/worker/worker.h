@@ -50,11 +50,12 @@ using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const Ro
 // A KV pool, an engine on a thread of its own, and a role served over gRPC. Thread-safe.
 class Worker {
  public:
-  // Returns once it is warm and listening. `backend` and `model` must outlive the worker.
+  // Returns once it is warm and listening. `backend` and the models must outlive the worker.
   static absl::StatusOr<std::unique_ptr<Worker>> Start(const WorkerOptions& options,
                                                        Backend& backend, Model& model,
                                                        const RoleFactory& make_role,
-                                                       const Security& security = {});
+                                                       const Security& security = {},
+                                                       Model* draft = nullptr);
   // Ends open requests with UNAVAILABLE.
   ~Worker();
 
@@ -77,6 +78,8 @@ class Worker {
   // role has vacated, or shortly before --drain-timeout.
   void Drain();
 
+  void ReleaseMemory() { engine_.ReleaseMemory(); }
+
   std::string Metrics() const;
   bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) const {
     return role_->ServeHttp(exchange);
@@ -86,9 +89,9 @@ class Worker {
   static absl::StatusOr<std::unique_ptr<Worker>> Build(const WorkerOptions& options,
                                                        Backend& backend, Model& model,
                                                        const RoleFactory& make_role,
-                                                       const Security& security);
-  Worker(const WorkerOptions& options, Backend& backend, Model& model, int num_pages,
-         Security security);
+                                                       const Security& security, Model* draft);
+  Worker(const WorkerOptions& options, Backend& backend, Model& model, Model* draft,
+         std::unique_ptr<KvStore> store, Security security);
 
   absl::Status Progress() const;
 
@@ -96,6 +99,7 @@ class Worker {
   const WorkerOptions options_;
   const std::string numerics_id_;
   const std::unique_ptr<KvStore> store_;
+  const std::unique_ptr<KvStore> draft_store_;  // null without a draft model
   Engine engine_;
   std::unique_ptr<LinkHub> links_;
   const Security security_;

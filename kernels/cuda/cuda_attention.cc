@@ -116,7 +116,9 @@ class CudaAttention final : public Attention {
   // Gives each row to a tile or to the list of single rows.
   void Divide(const PagedBatch& batch) {
     const int page_size = store_->geometry().page_size;
-    const bool may_tile = FitsTensorCores(spec_.head_dim, store_->geometry().dtype);
+    // A tile has one lineage, and is not cut into stretches. So drafts are single rows.
+    const bool may_tile =
+        FitsTensorCores(spec_.head_dim, store_->geometry().dtype) && batch.hidden.empty();
     const bool is_contiguous = store_->geometry().layout.has_extents();
     rows_.clear();
     singles_.clear();
@@ -126,11 +128,7 @@ class CudaAttention final : public Attention {
       const int first_page = batch.kv_indptr[s], end_page = batch.kv_indptr[s + 1];
       const int num_past =
           (end_page - first_page - 1) * page_size + batch.kv_last_page_len[s] - count;
-      // A tile has one lineage. And it is not cut into stretches, so drafts would leave the device
-      // idle in one even if they had no branches.
-      const bool has_drafts = count <= kMaxTreeRows && first + count <= std::ssize(batch.hidden);
-      const bool is_tiled =
-          may_tile && count > 1 && !has_drafts && batch.HiddenFrom(first + count - 1) == 0;
+      const bool is_tiled = may_tile && count > 1;
       const int table = is_contiguous ? batch.kv_indices[first_page] : first_page;
       for (int i = 0; i < count; ++i) {
         rows_.push_back(

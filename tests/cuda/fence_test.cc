@@ -46,7 +46,7 @@ class FenceTest : public testing::Test {
   const std::unique_ptr<Buffer> qkv_ = backend_->Upload(Floats{0, 0, 1, 2, 3, 4});
 };
 
-TEST_F(FenceTest, A17_ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
+TEST_F(FenceTest, ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
   const auto model = CreateRandomModel(TinyShape(), WeightFormat::kAsStored, *backend_);
   const auto store = backend_->CreateKvStore(model->info().Geometry(2, DType::kF32), 1);
   const auto is_written = [&](int layer) {
@@ -63,7 +63,7 @@ TEST_F(FenceTest, A17_ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
   EXPECT_THAT(seen, testing::ElementsAre(true, false, true, true));
 }
 
-TEST_F(FenceTest, A17_AParcelWaitsForEarlierScatters) {
+TEST_F(FenceTest, AParcelWaitsForEarlierScatters) {
   std::unique_ptr<Parcel> parcel;
   try {
     parcel = backend_->accelerator()->LoadLinks()->CreateParcel();
@@ -80,7 +80,7 @@ TEST_F(FenceTest, A17_AParcelWaitsForEarlierScatters) {
   EXPECT_EQ(Gathered(kOne), kComputed);
 }
 
-TEST_F(FenceTest, A17_APassWaitsForWhatWasReceived) {
+TEST_F(FenceTest, APassWaitsForWhatWasReceived) {
   const auto out = backend_->Allocate(2);
   Receive(kZero);
   attention_->Plan({kZero, kIndptr, kIndptr, kZero, kOne}, *store_);
@@ -88,7 +88,7 @@ TEST_F(FenceTest, A17_APassWaitsForWhatWasReceived) {
   EXPECT_THAT(backend_->Download({out->data(), 1, 2, 2}), testing::ElementsAre(7, 8));
 }
 
-TEST_F(FenceTest, A17_ACopyAndAnEditComeBetweenTheTransfersAroundThem) {
+TEST_F(FenceTest, ACopyAndAnEditComeBetweenTheTransfersAroundThem) {
   const SlotMove move{0, 0, 1, false};
   const auto copy = [&] { store_->CopyPage(0, 1); };
   const auto edit = [&] {

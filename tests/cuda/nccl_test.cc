@@ -71,7 +71,7 @@ TEST_F(NcclTest, CarriesAllTheKvExactlyOverOneLinkAndSaysSo) {
   }
 }
 
-TEST_F(NcclTest, A15_ManyByManyEqualTransfersAtOnceAreNeitherSwappedNorStuck) {
+TEST_F(NcclTest, ManyByManyEqualTransfersAtOnceAreNeitherSwappedNorStuck) {
   const Process first("prefill", 0), second("prefill", 1);
   const Process left("decode", 2, Behind({&first, &second})),
       right("decode", 3, Behind({&second, &first}));
@@ -122,7 +122,7 @@ TEST_F(NcclTest, APeerThatAgreesAndNeverConnectsCostsItsLinkAndNoOther) {
   EXPECT_EQ(decode.Counter("nccl_links"), 1);
 }
 
-TEST_F(NcclTest, A15_AParcelThatOnlyTheSenderPostedMeetsNoLaterReceive) {
+TEST_F(NcclTest, AParcelThatOnlyTheSenderPostedMeetsNoLaterReceive) {
   const Process prefill("prefill", 0, kImpatient);
   const Process decode("decode", 1, Behind({&prefill}, kImpatient), "deaf");
   int number = 0;
@@ -134,7 +134,7 @@ TEST_F(NcclTest, A15_AParcelThatOnlyTheSenderPostedMeetsNoLaterReceive) {
   EXPECT_EQ(decode.Counter("nccl_failures"), 1);
 }
 
-TEST_F(NcclTest, A15_ACancelInMidTransferLetsTheParcelEndAndKeepsTheLink) {
+TEST_F(NcclTest, ACancelInMidTransferLetsTheParcelEndAndKeepsTheLink) {
   const Process prefill("prefill", 0, {}, "freeze");
   const Process decode("decode", 1, Behind({&prefill}));
   const auto stub =
@@ -169,7 +169,7 @@ TEST_F(NcclTest, OnDoubtTheHandOffEndsOverGrpcAndTheLinkIsMadeAgainLater) {
   }
 }
 
-TEST_F(NcclTest, A16_APeerThatDiesOrFreezesInMidTransferHoldsUpNoOtherRequest) {
+TEST_F(NcclTest, APeerThatDiesOrFreezesInMidTransferHoldsUpNoOtherRequest) {
   for (const char* fault : {"die", "freeze"}) {
     const Process prefill("prefill", 0, {}, fault);
     const Process decode("decode", 1,
@@ -186,7 +186,7 @@ TEST_F(NcclTest, A16_APeerThatDiesOrFreezesInMidTransferHoldsUpNoOtherRequest) {
   }
 }
 
-TEST_F(NcclTest, A16_AnAbortThatSticksFailsTheHealthCheckAndNoRequest) {
+TEST_F(NcclTest, AnAbortThatSticksFailsTheHealthCheckAndNoRequest) {
   const Process prefill("prefill", 0, kImpatient, "stall");
   Process decode("decode", 1, Behind({&prefill}, kImpatient), "stuck-abort");
   EXPECT_TRUE(Serves(decode, 1));
@@ -195,7 +195,7 @@ TEST_F(NcclTest, A16_AnAbortThatSticksFailsTheHealthCheckAndNoRequest) {
   EXPECT_THAT(decode.Stop(), HasSubstr("has not returned"));
 }
 
-TEST_F(NcclTest, F10_WhereNcclCannotWorkGrpcIsUsedAndTheLogSaysWhy) {
+TEST_F(NcclTest, WhereNcclCannotWorkGrpcIsUsedAndTheLogSaysWhy) {
   struct Case {
     int gpu;
     const char* fault;

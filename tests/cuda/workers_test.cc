@@ -3,6 +3,7 @@
 
 #include "common/base/json.h"
 #include "tests/cuda/processes.h"
+#include "tests/support/files.h"
 #include "tests/support/tokens.h"
 
 namespace kvrelay::test {
@@ -34,6 +35,24 @@ TEST(GpuWorkersTest, QuantisedWeightsAndWindowsGiveTheCpusAnswer) {
   const v1::GenerateRequest request = Question("window { sink: 1 recent: 3 frame_tokens: 8 }");
   ExpectClose(Process("decode", 0, flags).client.Generate(request).value().choices(0),
               Process("decode", kOnCpu, flags).client.Generate(request).value().choices(0));
+}
+
+TEST(GpuWorkersTest, DraftsAndEveryLayoutGiveTheCpusAnswerAlsoOnASplitModel) {
+  v1::GenerateRequest request = Question("n: 2");
+  request.mutable_stopping()->set_max_tokens(12);
+  const v1::Choice expected =
+      Process("decode", kOnCpu, {"--draft-tokens", "0"}).client.Generate(request)->choices(0);
+  for (const Words& flags :
+       {Words{"--kv-layout", "contiguous"}, Words{"--kv-layout", "contiguous-by-layer"},
+        Words{"--kv-layout", "contiguous", "--gpu-layers", "1"}}) {
+    const Process prefill("prefill", 0, flags);
+    Words more = flags;
+    more.insert(more.end(), {"--draft-model", SourcePath("models/tiny"), "--max-batch", "2"});
+    const Process decode("decode", 1, Behind({&prefill}, more));
+    const v1::GenerateResponse response = decode.client.Generate(request).value();
+    EXPECT_EQ(response.usage().remote_tokens(), response.usage().prompt_tokens() - 1);
+    for (const v1::Choice& choice : response.choices()) ExpectClose(choice, expected);
+  }
 }
 
 TEST(GpuWorkersTest, ThePoolTakesWhatTheGpuMemoryLimitLeaves) {

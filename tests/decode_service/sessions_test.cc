@@ -54,7 +54,7 @@ void FlipLastByte(const fs::path& path) {
   WriteFile(path, contents);
 }
 
-TEST(SessionTest, B4_ForksAroundAPageBoundaryAndTheirForksOutliveEachOtherInEveryOrder) {
+TEST(SessionTest, ForksAroundAPageBoundaryAndTheirForksOutliveEachOtherInEveryOrder) {
   SessionRig rig({.page_size = 16});
   std::array order = {1, 2, 3, 4};
   do {
@@ -137,7 +137,7 @@ TEST(SessionTest, TheSinksOriginalsSurviveARestart) {
   EXPECT_EQ(run(4), run(1));
 }
 
-TEST(SessionTest, B8_IdleSessionsGiveWayAndComeBack) {
+TEST(SessionTest, IdleSessionsGiveWayAndComeBack) {
   SessionRig rig({.num_pages = 10});
   std::vector<Twin> twins;
   twins.reserve(8);

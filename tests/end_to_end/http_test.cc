@@ -38,7 +38,7 @@ class LeavingTest : public testing::TestWithParam<bool> {
       Settings{.engine = {.budget = {.prefill_chunk = 16}}}, Settings{.num_pages = 64});
 };
 
-TEST_P(LeavingTest, E5_AClientThatLeavesWhileQueuedOrInPrefillStopsBothWorkers) {
+TEST_P(LeavingTest, AClientThatLeavesWhileQueuedOrInPrefillStopsBothWorkers) {
   pair_->prefill.model().OnLayer([&](int) { gate_.Pass(); });
   std::unique_ptr<OpenPost> in_prefill = Post(1000);
   ASSERT_TRUE(gate_.IsReached());
@@ -58,7 +58,7 @@ TEST_P(LeavingTest, E5_AClientThatLeavesWhileQueuedOrInPrefillStopsBothWorkers) 
   EXPECT_EQ(pair_->decode.stats().totals.num_computed_tokens, 0);
 }
 
-TEST_P(LeavingTest, E5_AClientThatLeavesInDecodeStopsIt) {
+TEST_P(LeavingTest, AClientThatLeavesInDecodeStopsIt) {
   pair_->decode.model().OnLayer([&](int) { gate_.Pass(); });
   std::unique_ptr<OpenPost> call = Post(5);
   ASSERT_TRUE(gate_.IsReached());

@@ -264,7 +264,7 @@ TEST(SessionApiTest, LearnedPositionsAllowKeepAndRefuseToMove) {
               FailsWith("span 322 positions"));
 }
 
-TEST(SessionFaultTest, B8_SessionsThatAreNeverClosedWedgeNothing) {
+TEST(SessionFaultTest, SessionsThatAreNeverClosedWedgeNothing) {
   const Pair pair({.num_pages = 8});
   std::vector<TestSession> sessions;
   for (int i = 0; i < 10; ++i)
@@ -278,7 +278,7 @@ TEST(SessionFaultTest, B8_SessionsThatAreNeverClosedWedgeNothing) {
   }
 }
 
-TEST(SessionFaultTest, B8_AFailedOrCancelledTurnChangesNothing) {
+TEST(SessionFaultTest, AFailedOrCancelledTurnChangesNothing) {
   DecodeWorker decode({.engine = {.max_context = 200}});
   const TestSession session(decode.client());
   session.Append(SomeTokens(21));
@@ -308,7 +308,7 @@ TEST(SessionFaultTest, B8_AFailedOrCancelledTurnChangesNothing) {
   EXPECT_EQ(TokensOf(session.Generate(Request({9}))), expected);
 }
 
-TEST(SessionFaultTest, B8_TurnsAtOnceAreOrdered) {
+TEST(SessionFaultTest, TurnsAtOnceAreOrdered) {
   const DecodeWorker decode;
   const TestSession session(decode.client());
   std::vector<std::future<v1::GenerateResponse>> turns;
@@ -329,7 +329,7 @@ TEST(SessionFaultTest, B8_TurnsAtOnceAreOrdered) {
   EXPECT_EQ(session.tokens(), all);
 }
 
-TEST(WindowTest, B9_NothingShiftsUnlessAskedAndAWindowStillEnds) {
+TEST(WindowTest, NothingShiftsUnlessAskedAndAWindowStillEnds) {
   const DecodeWorker decode({.engine = {.max_context = 64}});
   v1::GenerateRequest request = Request(SomeTokens(60));
   request.mutable_stopping()->clear_max_tokens();

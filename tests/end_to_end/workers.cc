@@ -44,16 +44,20 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
                         .num_threads = settings.num_threads,
                         .device = {Device::kCpu},
                         .kv_dtype = settings.kv_dtype,
+                        .kv_layout = settings.kv_layout,
                         .page_size = settings.page_size,
                         .engine = settings.engine,
                         .stall_timeout = FromSeconds(settings.stall_seconds)};
   backend_ = CreateBackend(options).value();
   model_ =
       std::make_unique<ProbedModel>(LoadModel(settings.model, *backend_, options.load).value());
+  if (settings.has_draft_model) {
+    draft_ = LoadModel(settings.model, *backend_, {WeightFormat::kInt4}).value();
+  }
   options.kv_memory_bytes =
-      settings.num_pages *
+      (draft_ ? 2 : 1) * settings.num_pages *
       model_->info().Geometry(settings.page_size, settings.kv_dtype).PageBytes();
-  worker_ = Worker::Start(options, *backend_, *model_, make_role).value();
+  worker_ = Worker::Start(options, *backend_, *model_, make_role, {}, draft_.get()).value();
   model_->TakeLogits();  // the warm-up's
 }
 

@@ -37,6 +37,8 @@ struct Settings {
   double queue_seconds = 60;
   bool uploads_history = true;
   SessionOptions sessions;
+  KvLayout kv_layout = KvLayout::kPaged;
+  bool has_draft_model = false;  // the same model in int4, which is often right
 };
 
 // A tiny checkpoint of tests/data/models, with the Llama 2 style of tokenizer.
@@ -63,6 +65,7 @@ class TestWorker {
  private:
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<ProbedModel> model_;
+  std::unique_ptr<Model> draft_;
   std::unique_ptr<Worker> worker_;
 };
 

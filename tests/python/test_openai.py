@@ -205,9 +205,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("path", "fields", "param"), REFUSED)
-def test_d2_e1_e2_e3_what_cannot_be_honoured_is_a_400_that_names_the_field(
-    served, path, fields, param
-):
+def test_what_cannot_be_honoured_is_a_400_that_names_the_field(served, path, fields, param):
     base = {TEXT: {"prompt": "a"}, CHAT: {"messages": user("a")}}.get(path, {})
     status, text = http(served.url + path, base | fields)
     error = json.loads(text)["error"]
@@ -228,13 +226,13 @@ def test_d2_e1_e2_e3_what_cannot_be_honoured_is_a_400_that_names_the_field(
     ],
     ids=range(8),
 )
-def test_e3_a_bad_request_has_its_own_status(served, path, body, status, cause):
+def test_a_bad_request_has_its_own_status(served, path, body, status, cause):
     actual, text = http(served.url + path, body)
     assert actual == status
     assert cause in json.loads(text)["error"]["message"]
 
 
-def test_d3_choices_differ_a_seed_repeats_them_and_no_seed_does_not(post):
+def test_choices_differ_a_seed_repeats_them_and_no_seed_does_not(post):
     def texts(**seed):
         answer = post(TEXT, prompt="A", n=4, temperature=5, ignore_eos=True, **seed)
         return [choice["text"] for choice in answer["choices"]]
@@ -246,7 +244,7 @@ def test_d3_choices_differ_a_seed_repeats_them_and_no_seed_does_not(post):
     assert len({choice["text"] for choice in batch}) == 4
 
 
-def test_d4_zero_is_a_value(post):
+def test_zero_is_a_value(post):
     def count(**options):
         return len(
             {
@@ -259,14 +257,14 @@ def test_d4_zero_is_a_value(post):
     assert count() > 1
 
 
-def test_d5_logprobs_are_finite_whatever_the_filters(post):
+def test_logprobs_are_finite_whatever_the_filters(post):
     scores = post(TEXT, prompt="A", top_k=1, logprobs=5, max_tokens=3)["choices"][0]["logprobs"]
     assert all(
         len(top) == 5 and all(map(math.isfinite, top.values())) for top in scores["top_logprobs"]
     )
 
 
-def test_d6_only_the_repetition_penalty_counts_the_prompt(post):
+def test_only_the_repetition_penalty_counts_the_prompt(post):
     def first(prompt, **options):
         return post(TEXT, prompt=prompt, temperature=0, max_tokens=1, **options)["choices"][0][
             "text"
@@ -279,7 +277,7 @@ def test_d6_only_the_repetition_penalty_counts_the_prompt(post):
     assert first(prompt, repetition_penalty=100) != first(prompt)
 
 
-def test_e1_parts_nulls_and_a_replayed_tool_call_reach_the_template(tmp_path):
+def test_parts_nulls_and_a_replayed_tool_call_reach_the_template(tmp_path):
     shutil.copytree(TINY, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ messages | tojson }}{{ tools | tojson }}")
     call = {
@@ -311,7 +309,7 @@ def test_e1_parts_nulls_and_a_replayed_tool_call_reach_the_template(tmp_path):
     assert prompt == json.dumps(expected) + json.dumps(tools)
 
 
-def test_e2_limits_on_the_output_hold(post):
+def test_limits_on_the_output_hold(post):
     def count(path, **body):
         return post(path, ignore_eos=True, **body)["usage"]["completion_tokens"]
 
@@ -320,7 +318,7 @@ def test_e2_limits_on_the_output_hold(post):
     assert count(TEXT, prompt="a") == 16
 
 
-def test_e4_a_stream_ends_each_choice_once_and_gives_usage_only_if_asked(served):
+def test_a_stream_ends_each_choice_once_and_gives_usage_only_if_asked(served):
     body = {"n": 2, "max_tokens": 3, "ignore_eos": True}
     plain = events(served.url + TEXT, prompt=ids(50, 700), **body)
     assert all(len(chunk["choices"]) == 1 and "usage" not in chunk for chunk in plain)
@@ -348,7 +346,7 @@ def test_e4_a_stream_ends_each_choice_once_and_gives_usage_only_if_asked(served)
 @pytest.mark.parametrize(
     ("stop", "error"), [(signal.SIGINT, "shutting down"), (signal.SIGKILL, "")]
 )
-def test_e3_a_worker_that_stops_in_mid_stream_is_an_error_and_no_finish(stop, error):
+def test_a_worker_that_stops_in_mid_stream_is_an_error_and_no_finish(stop, error):
     with started("decode") as worker:
         client = openai.OpenAI(base_url=f"{worker.url}/v1", api_key="none")
         options = {"model": "", "n": 64, "max_tokens": 2000, "extra_body": {"ignore_eos": True}}

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "common/base/clock.h"
+#include "common/engine/pool_keeper.h"
 #include "common/engine/speculation/draft_tree.h"
 #include "common/engine/speculation/step_costs.h"
 #include "common/engine/track.h"
@@ -47,9 +47,8 @@ class Drafter {
   // if they are not to count.
   virtual void Propose(std::span<const DraftRequest> requests, const StepCosts* costs) = 0;
 
-  // For a drafter with a pool: as PoolKeeper's.
-  virtual void Tend(TimePoint /*now*/) {}
-  virtual void ReleaseAll() {}
+  // Null if it has no KV of its own.
+  virtual PoolKeeper* pool() { return nullptr; }
 };
 
 }  // namespace kvrelay

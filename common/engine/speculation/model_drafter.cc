@@ -18,8 +18,9 @@ constexpr int kNumLikeliest = 3;
 constexpr double kExpectedAgreement = 0.7;
 constexpr double kAgreementRate = 0.03;
 constexpr double kProbeShare = 0.01;
-// Few answers use all the tokens that they may, so catching up must pay within this many.
-constexpr int kPaybackTokens = 256;
+// Few answers use all the tokens that they may. One is taken to go on for as long as it has, and
+// this many more, and catching up with it must pay by then.
+constexpr int kExpectedTokens = 16;
 constexpr int kTimedTokens = 16;
 
 int KindOf(float logprob, bool is_rival) {
@@ -146,7 +147,9 @@ void ModelDrafter::Propose(std::span<const DraftRequest> requests, const StepCos
     if (is_probe) {
       max_seconds = probe_seconds_;
     } else if (costs) {
-      max_seconds = std::min(request.num_to_come, kPaybackTokens) * saving *
+      const SamplingPoint& point = request.draw.point;
+      const int num_generated = std::ssize(point.tokens) - point.num_prompt_tokens;
+      max_seconds = std::min(request.num_to_come, num_generated + kExpectedTokens) * saving *
                     costs->plain_seconds() / num_sequences;
     }
     if (request.max_nodes > 0) Enlist(request, max_seconds, num_spare_rows);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "common/engine/pool_keeper.h"
 #include "common/engine/speculation/drafter.h"
 #include "common/model/model.h"
 
@@ -18,8 +17,7 @@ class ModelDrafter final : public Drafter {
   ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Duration idle_time);
 
   void Propose(std::span<const DraftRequest> requests, const StepCosts* costs) override;
-  void Tend(TimePoint now) override { pool_.Tend(now); }
-  void ReleaseAll() override { pool_.ReleaseAll(); }
+  PoolKeeper* pool() override { return &pool_; }
 
  private:
   // A track that is being drafted for.

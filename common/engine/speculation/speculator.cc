@@ -9,6 +9,11 @@ namespace {
 // Both the chances and the costs are estimates, so a smaller gain is as likely a loss.
 constexpr double kMinSpeedUp = 1.03;
 
+// Only rows that are tried show their cost. So once in this many steps it takes more drafts than
+// seem to pay, as many as a quarter of its rows, if they have some chance.
+constexpr int kTrialPeriod = 50;
+constexpr float kMinTrialChance = 0.15F;
+
 }  // namespace
 
 Speculator::Speculator(std::unique_ptr<Drafter> drafter, int max_batch, bool ignores_costs)
@@ -32,12 +37,21 @@ std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> reques
   }
   std::ranges::sort(offers_, std::greater());
   offers_.resize(std::min<size_t>(offers_.size(), kMaxStepDrafts));
-  if (!ignores_costs_) offers_.resize(CountWorthwhile(num_rows));
+  if (!ignores_costs_) offers_.resize(WithTrial(CountWorthwhile(num_rows), num_rows));
 
   counts_.assign(requests.size(), 0);
   for (const auto& [chance, request] : offers_) ++counts_[request];
   for (size_t i = 0; i < trees_.size(); ++i) trees_[i] = trees_[i].Likeliest(counts_[i]);
   return trees_;
+}
+
+int Speculator::WithTrial(int count, int num_rows) {
+  if (++num_steps_since_trial_ < kTrialPeriod) return count;
+  const int end = std::min<int>(offers_.size(), count + std::max(1, (num_rows + count) / 4));
+  for (; count < end && offers_[count].first >= kMinTrialChance; ++count)
+    num_steps_since_trial_ = 0;
+  num_steps_since_trial_ = std::min(num_steps_since_trial_, kTrialPeriod);
+  return count;
 }
 
 int Speculator::CountWorthwhile(int num_rows) const {

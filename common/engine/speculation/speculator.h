@@ -29,10 +29,12 @@ class Speculator {
 
  private:
   int CountWorthwhile(int num_rows) const;
+  int WithTrial(int count, int num_rows);
 
   const std::unique_ptr<Drafter> drafter_;
   const bool ignores_costs_;
   StepCosts costs_;
+  int num_steps_since_trial_ = 0;
 
   std::vector<DraftTree> trees_;
   std::vector<std::pair<float, int>> offers_;  // a node's chance, and its request

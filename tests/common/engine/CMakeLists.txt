@@ -1,5 +1,5 @@
 kvrelay_test(engine SOURCES engine_test.cc pool_keeper_test.cc scheduler_test.cc speculation_test.cc
-             DEPS kvrelay_engine)
+             DEPS kvrelay_cpu kvrelay_engine)
 # It replaces operator new, as the sanitizers do.
 if(NOT KVRELAY_SANITIZE)
   kvrelay_test(allocation SOURCES allocation_test.cc DEPS kvrelay_cpu kvrelay_engine)

@@ -49,7 +49,9 @@ class ChainModel final : public Model {
             paged.kv_last_page_len[s];
         for (int row = paged.qo_indptr[s]; row <= last_row; ++row) {
           const Lineage lineage{num_slots - 1 - (last_row - row), paged.HiddenFrom(row)};
-          EXPECT_EQ(paged.positions[row], lineage.size() - 1);
+          const int first_row = paged.qo_indptr[s];
+          EXPECT_EQ(paged.positions[row] - paged.positions[first_row],
+                    lineage.size() - 1 - (num_slots - 1 - (last_row - first_row)));
           float slot[4];
           std::ranges::fill(slot, batch.tokens()[row]);
           store.Scatter({pages, layer, lineage.slot, 1}, DType::kF32, slot);
@@ -83,7 +85,9 @@ class ChainModel final : public Model {
                         .max_context = 1000,
                         .num_layers = kNumLayers,
                         .num_kv_heads = 1,
-                        .head_dim = 2};
+                        .head_dim = 2,
+                        // Any RoPE allows a window, and this one turns nothing.
+                        .attention = {.num_kv_heads = 1, .head_dim = 2, .ropes = {{{0}}}}};
   const int error_period_;
   int num_passes_ = 0;
   std::vector<float> logits_;

@@ -1,5 +1,6 @@
 #include "common/engine/pool_keeper.h"
 
+#include "kernels/cpu/cpu_backend.h"
 #include "tests/common/engine/rig.h"
 
 namespace kvrelay::test {
@@ -12,7 +13,7 @@ TEST(PoolKeeperTest, ContiguousSequencesAreForkedPreemptedAndCachedLikeAnyOthers
   ExpectRightAsRequestsComeAndGo(rig);
   EXPECT_GT(rig.engine.stats().num_preemptions, 20);
   EXPECT_GT(rig.engine.stats().totals.num_cached_tokens, 20);
-  EXPECT_LE(rig.store.committed.size(), 17);
+  EXPECT_LE(rig.store.most_committed, 3 * 16);  // of 29 extents of 16
 }
 
 TEST(PoolKeeperTest, RequestsGetByWhenTheDeviceHasLessMemoryThanThePoolWasPromised) {
@@ -25,6 +26,55 @@ TEST(PoolKeeperTest, RequestsGetByWhenTheDeviceHasLessMemoryThanThePoolWasPromis
     ExpectRightAsRequestsComeAndGo(rig);
     EXPECT_GT(rig.store.num_refusals, 20);
   }
+}
+
+TEST(PoolKeeperTest, AWindowMovesOnWhereTheDeviceHasNoRoomForTwoOfIt) {
+  const auto generate = [](bool is_contiguous, size_t capacity) {
+    Rig rig(/*num_pages=*/64, nullptr, {}, {is_contiguous});
+    rig.store.capacity = capacity;
+    std::vector<Token> tokens;
+    EXPECT_OK(rig.generator.Start({.prompt = SomeTokens(10),
+                                   .sampling = {.temperature = 0},
+                                   .stop = {.max_tokens = 100, .ignore_eos = true},
+                                   .window = Window{1, 9, kPageSize}},
+                                  [&](const GenerationUpdate& update) {
+                                    for (const auto& step : update.steps)
+                                      tokens.push_back(step.token);
+                                  }));
+    rig.Drain();
+    EXPECT_EQ(tokens.size(), 100);
+    return std::vector(tokens);
+  };
+  EXPECT_EQ(generate(/*is_contiguous=*/true, 13), generate(/*is_contiguous=*/false, SIZE_MAX));
+}
+
+TEST(PoolKeeperTest, ChoicesAreAdmittedOnlyWithRoomForTheirCopiesOfThePrompt) {
+  Rig rig(/*num_pages=*/60, nullptr, {}, {.is_contiguous = true});
+  for (const int seed : {1, 2}) rig.Start(SomeTokens(41, seed), 3, 4);
+  rig.Drain();
+  for (const Answer& answer : rig.answers) ExpectRight(answer);
+  EXPECT_EQ(rig.engine.stats().num_preemptions, 0);
+}
+
+TEST(PoolKeeperTest, SequencesAtRestGiveWayWhenTheirExtentsTakeMoreMemoryThanThePool) {
+  // Each extent takes a granule of 2 MiB, and the pool has 8.
+  KvGeometry geometry{4, 4, 128, 16, DType::kF16};
+  geometry.layout = ContiguousLayout(128, 16, 256, 8, false).value();
+  const auto store = CreateCpuBackend({}).backend->CreateKvStore(geometry, 128);
+  PoolKeeper keeper(*store, std::chrono::hours(1));
+  std::deque<Sequence> resting;
+  for (int i = 0; i < 30; ++i) {
+    std::vector<PageCopy> copies;
+    ASSERT_TRUE(resting.emplace_back(keeper.cache().Match({})).Reserve(1, copies));
+    keeper.Tend(Clock::now(), [&] { return resting.pop_front(), true; });
+    EXPECT_LE(store->committed_bytes(), 16 << 20);
+  }
+  EXPECT_GE(resting.size(), 7);
+}
+
+TEST(PoolKeeperTest, ALayoutWithTooManyIdsIsRefused) {
+  EXPECT_OK(ContiguousLayout(1 << 20, 16, 1 << 17, 64, false));
+  EXPECT_THAT(ContiguousLayout(1 << 20, 1, 1 << 18, 4096, false), FailsWith("--max-context"));
 }
 
 TEST(PoolKeeperTest, ARequestWaitsForMemoryThatAnotherProcessHas) {
@@ -79,7 +129,7 @@ TEST(PoolKeeperTest, ACachedPageKeepsItsMemoryForTheIdleTimeAfterItsLastUse) {
   }
   const size_t expected[] = {4, 3, 3, 3, 3, 1, 1, 1, 0};
   for (int hour = 0; hour < std::ssize(expected); ++hour) {
-    keeper.Tend(start + hour * std::chrono::minutes(61));
+    keeper.Tend(start + hour * std::chrono::minutes(61), [] { return false; });
     EXPECT_EQ(rig.draft_store.committed.size(), expected[hour]) << hour;
     if (hour == 3) keeper.cache().Match(std::span(tokens).first(kPageSize));
   }

@@ -38,16 +38,21 @@ class MeteredStore final : public KvStore {
 
   const KvGeometry& geometry() const override { return inner_->geometry(); }
   int num_pages() const override { return inner_->num_pages(); }
-  void CopyPage(PageId from, PageId to) override { inner_->CopyPage(from, to); }
+  void CopyPage(PageId from, PageId to) override {
+    EXPECT_TRUE(committed.contains(from) && committed.contains(to));
+    inner_->CopyPage(from, to);
+  }
   void Gather(const KvSlots& slots, DType dtype, void* host) const override {
     inner_->Gather(slots, dtype, host);
   }
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
+    for (const PageId page : slots.TouchedPages(kPageSize)) EXPECT_TRUE(committed.contains(page));
     inner_->Scatter(slots, dtype, host);
   }
 
   bool Commit(PageId page) override {
     if (committed.size() < capacity) committed.insert(page);
+    most_committed = std::max(most_committed, committed.size());
     num_refusals += !committed.contains(page);
     return committed.contains(page);
   }
@@ -57,7 +62,7 @@ class MeteredStore final : public KvStore {
     for (const PageId page : pages) {
       if (committed.erase(page) == 0) continue;
       for (int layer = 0; layer < ChainModel::kNumLayers; ++layer) {
-        Scatter({{&page, 1}, layer, 0, kPageSize}, DType::kF32, junk.data());
+        inner_->Scatter({{&page, 1}, layer, 0, kPageSize}, DType::kF32, junk.data());
       }
     }
   }
@@ -66,6 +71,7 @@ class MeteredStore final : public KvStore {
   }
 
   size_t capacity = SIZE_MAX;
+  size_t most_committed = 0;
   int num_refusals = 0;
   std::set<PageId> committed;
   std::set<PageId> prepared;
@@ -96,7 +102,8 @@ struct Rig {
     KvGeometry geometry = model.info().Geometry(kPageSize, DType::kF32);
     if (num_seats > 0) {
       geometry.layout =
-          ContiguousLayout(num_pages, kPageSize, model.info().max_context, num_seats, false);
+          ContiguousLayout(num_pages, kPageSize, model.info().max_context, num_seats, false)
+              .value();
     }
     return backend->CreateKvStore(geometry, num_pages);
   }

@@ -1,3 +1,4 @@
+#include "common/engine/speculation/model_drafter.h"
 #include "common/engine/speculation/ngram_drafter.h"
 #include "common/engine/speculation/speculator.h"
 #include "tests/common/engine/rig.h"
@@ -117,6 +118,36 @@ TEST(SpeculatorTest, ABatchThatFillsTheDeviceGetsNoDraftsAndOneThatDoesNotGetsMa
   EXPECT_GT(Bench(1, {0}).Run(mostly_cycle, CpuLike), 2);
   EXPECT_LT(Bench(16, {0}).Run(mostly_cycle, CpuLike), 0.2);
   EXPECT_GT(Bench(16, {0}).Run(mostly_cycle, GpuLike), 2);
+}
+
+TEST(SpeculatorTest, ItFindsOutThatRowsAreFreeEvenIfItsDraftsAreOftenWrong) {
+  const auto half_right = [](size_t index) { return Dice(index) < 4 ? 100 + Dice(index) : 0; };
+  EXPECT_GT(Bench(32, {0}).Run(half_right, GpuLike), 0.5);
+}
+
+// The passes of a draft model in 300 steps of one track, if a step of the model takes this long.
+int DraftPasses(double step_seconds, int error_period) {
+  Rig rig(/*num_pages=*/256, nullptr, {}, {.draft_error_period = error_period});
+  Speculator speculator(
+      std::make_unique<ModelDrafter>(rig.draft_model, rig.draft_store, 64, std::chrono::hours(1)),
+      1,
+      /*ignores_costs=*/false);
+  const SamplingParams greedy{.temperature = 0};
+  Track track{.tokens = {1}};
+  const int num_warming = rig.draft_model.num_passes();
+  for (const Token token : ChainModel::Continue({1}, 300)) {
+    speculator.costs().Observe(1, 1, step_seconds);
+    const DraftRequest request{&track, {0, &greedy, {.tokens = track.tokens}}, 1000, 4};
+    speculator.Plan({&request, 1}, 1);
+    track.tokens.push_back(token);
+  }
+  return rig.draft_model.num_passes() - num_warming;
+}
+
+TEST(ModelDrafterTest, ItRunsDeepWhenItPaysAndNotAtAllBesideAModelThatIsQuicker) {
+  EXPECT_GT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/0), 3 * 300);
+  EXPECT_LT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/1), 400);
+  EXPECT_EQ(DraftPasses(/*step_seconds=*/1e-9, /*error_period=*/0), 0);
 }
 
 TEST(NgramDrafterTest, MatchesThatGoOnDifferentlyBecomeBranchesWithTheLongestFirst) {

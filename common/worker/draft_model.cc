@@ -1,0 +1,56 @@
+#include "common/worker/draft_model.h"
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/base/units.h"
+#include "common/model/hub/hub.h"
+#include "common/model/load.h"
+#include "common/text/tokenizer.h"
+
+namespace kvrelay {
+namespace {
+
+// Relatives often differ in what they call a few special tokens, which costs next to nothing.
+constexpr int kTokensPerMismatch = 100;
+
+absl::Status CompareTokenizers(const std::filesystem::path& folder,
+                               const std::filesystem::path& draft_folder) {
+  KVRELAY_ASSIGN_OR_RETURN(const auto ours, Tokenizer::Load(folder));
+  KVRELAY_ASSIGN_OR_RETURN(const auto theirs, Tokenizer::Load(draft_folder));
+  int num_different = 0;
+  for (Token token = 0; token < ours->vocab_size(); ++token) {
+    num_different += ours->BytesOf(token) != theirs->BytesOf(token);
+  }
+  if (num_different * kTokensPerMismatch <= ours->vocab_size()) return absl::OkStatus();
+  return InvalidArgument("its tokenizer gives ", num_different, " of ", ours->vocab_size(),
+                         " ids another text than --model's; use a model of the same family");
+}
+
+absl::StatusOr<std::unique_ptr<Model>> Load(const WorkerOptions& options,
+                                            const std::filesystem::path& folder, int vocab_size,
+                                            Backend& backend) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.draft_model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(path));
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> draft, LoadModel(path, backend, options.load));
+  if (draft->info().vocab_size != vocab_size) {
+    return InvalidArgument("it has ", draft->info().vocab_size, " tokens and --model has ",
+                           vocab_size, "; use a model with the same vocabulary");
+  }
+  KVRELAY_RETURN_IF_ERROR(CompareTokenizers(folder, draft_folder));
+  LogInfo("drafting with ", options.draft_model, ": ", FormatBytes(draft->info().weight_bytes),
+          " of weights");
+  return draft;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Model>> LoadDraftModel(const WorkerOptions& options,
+                                                      const std::filesystem::path& folder,
+                                                      int vocab_size, Backend& backend) {
+  if (options.draft_model.empty()) return nullptr;
+  absl::StatusOr<std::unique_ptr<Model>> draft = Load(options, folder, vocab_size, backend);
+  if (!draft.ok()) return Annotate(draft.status(), "--draft-model");
+  return draft;
+}
+
+}  // namespace kvrelay

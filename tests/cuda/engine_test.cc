@@ -1,0 +1,115 @@
+// The engine on the emulated GPU, against the same engine without drafts and with all its memory.
+#include "common/engine/generator.h"
+#include "common/model/load.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "tests/cuda/emulation/device.h"
+#include "tests/support/files.h"
+#include "tests/support/status.h"
+#include "tests/support/tokens.h"
+
+namespace kvrelay::test {
+namespace {
+
+class GpuEngine {
+ public:
+  // Its draft model is the model in int4, whose runners-up are often what is accepted.
+  GpuEngine(int max_drafts, int num_pages, PoolLayout layout = {}) {
+    const EngineOptions options{.max_context = 32,
+                                .budget = {.max_batch = 1},
+                                .max_drafts = max_drafts,
+                                .ignores_draft_costs = true};
+    for (Model* model : {model_.get(), draft_.get()}) {
+      model->Reserve(options.LargestPass(model->info(), 16));
+    }
+    KvGeometry geometry = model_->info().Geometry(16, DType::kF16);
+    draft_store_ = backend_->CreateKvStore(geometry, 8);
+    geometry.layout = layout;
+    store_ = backend_->CreateKvStore(geometry, num_pages);
+    engine_.emplace(*model_, *store_, options, DraftModel{*draft_, *draft_store_});
+    EXPECT_OK(engine_->WarmUp());
+    engine_->ReleaseMemory();
+    Drain();
+  }
+
+  Engine* operator->() { return &*engine_; }
+
+  void Start() {
+    const auto sink = [this](const GenerationUpdate& update) {
+      for (const ChoiceStep& step : update.steps) tokens.push_back(step.token);
+    };
+    EXPECT_OK(Generator(*engine_, *tokenizer_, nullptr)
+                  .Start({.prompt = SomeTokens(12),
+                          .sampling = {.temperature = 0},
+                          .stop = {.max_tokens = 14, .ignore_eos = true}},
+                         sink));
+  }
+
+  const std::vector<Token>& Drain() {
+    while (engine_->Step()) {
+    }
+    return tokens;
+  }
+
+  std::vector<Token> tokens;
+
+ private:
+  const std::filesystem::path folder_ = SourcePath("models/tiny");
+  const std::unique_ptr<Tokenizer> tokenizer_ = Tokenizer::Load(folder_).value();
+  const std::unique_ptr<Backend> backend_ = CreateCudaBackend(0).backend;
+  const std::unique_ptr<Model> model_ = LoadModel(folder_, *backend_).value();
+  const std::unique_ptr<Model> draft_ =
+      LoadModel(folder_, *backend_, {WeightFormat::kInt4}).value();
+  std::unique_ptr<KvStore> store_;
+  std::unique_ptr<KvStore> draft_store_;
+  std::optional<Engine> engine_;
+};
+
+std::vector<Token> PlainTokens() {
+  GpuEngine plain(0, 8);
+  plain.Start();
+  EXPECT_EQ(plain.Drain().size(), 14);
+  return plain.tokens;
+}
+
+size_t SwapFreeBytes(size_t size_bytes) {
+  const auto lock = emulation::Lock();
+  return std::exchange(emulation::FreeBytes(), size_bytes);
+}
+
+TEST(GpuEngineTest, TreesOfDraftsChangeNoTokenAndAllocateNothing) {
+  const std::vector<Token> expected = PlainTokens();
+  for (const PoolLayout layout : {PoolLayout{}, {4, 8, false}}) {
+    GpuEngine engine(6, 8, layout);
+    const int64_t num_allocations = emulation::counts.num_allocations;
+    engine.Start();
+    EXPECT_EQ(engine.Drain(), expected);
+    EXPECT_EQ(emulation::counts.num_allocations, num_allocations);
+    EXPECT_GT(engine->stats().totals.num_accepted_tokens, 4);
+  }
+}
+
+TEST(GpuEngineTest, APoolLargerThanTheDeviceWaitsForMemoryUsesItAndGivesItBack) {
+  GpuEngine engine(0, /*num_pages=*/1 << 21);  // 24 GiB
+  const size_t free_bytes = SwapFreeBytes(0);
+  engine.Start();
+  EXPECT_THAT(engine.Drain(), ::testing::IsEmpty());
+  SwapFreeBytes(free_bytes);
+  EXPECT_EQ(engine.Drain(), PlainTokens());
+  EXPECT_GT(engine->stats().committed_bytes, 0);
+  engine->ReleaseMemory();
+  engine.Drain();
+  EXPECT_EQ(SwapFreeBytes(free_bytes), free_bytes);
+}
+
+TEST(GpuEngineTest, ADeviceWithoutVirtualMemoryGetsItsWholePoolAtOnce) {
+  const std::vector<Token> expected = PlainTokens();
+  emulation::has_virtual_memory = false;
+  EXPECT_THROW(GpuEngine(0, /*num_pages=*/1 << 21), std::bad_alloc);
+  GpuEngine engine(0, 8);
+  emulation::has_virtual_memory = true;
+  engine.Start();
+  EXPECT_EQ(engine.Drain(), expected);
+}
+
+}  // namespace
+}  // namespace kvrelay::test
