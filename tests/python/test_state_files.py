@@ -39,6 +39,19 @@ def assert_same(path, other):
     np.testing.assert_equal(dict(a), dict(b))
 
 
+def save_forks(path, lengths, **metadata):
+    """A file without checksums, whose sequences all lie in one page."""
+    kv = np.ones((1, max(lengths), 1, 1), np.float16)
+    tensors = {
+        "seq_lens": np.array(lengths),
+        "kv_indptr": np.arange(len(lengths) + 1),
+        "kv_indices": np.zeros(len(lengths), int),
+        "layers.0.k_cache": kv,
+        "layers.0.v_cache": kv,
+    }
+    safetensors.numpy.save_file(tensors, path, {"format": "paged", "version": "1", **metadata})
+
+
 @pytest.fixture
 def family(client, session):
     """A chat, a shorter fork, a fork with a gap, and an empty session."""
@@ -242,6 +255,29 @@ def test_no_change_to_a_header_raises_a_foreign_exception(path):
             except kvrelay.KvrelayError:
                 refused += 1
     assert refused > len(intact)
+
+
+@pytest.mark.parametrize(
+    ("key", "error"),
+    [("checksums", kvrelay.DataLossError), ("chats", kvrelay.InvalidArgumentError)],
+)
+def test_metadata_that_nests_too_deeply_is_refused_by_name(path, key, error):
+    save_forks(path, [1], **{key: "[" * 200_000})
+    with pytest.raises(error, match=f"{path.name}: {key} is not a JSON"):
+        load(path)
+
+
+def test_a_small_file_cannot_claim_more_tokens_than_a_worker_reads(path):
+    save_forks(path, [2**12] * 2**11 + [1])
+    assert path.stat().st_size < 100_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(kvrelay.InvalidArgumentError, match="8388609 tokens.* 8388608"):
+            load(path)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 10e6
 
 
 def test_a_stream_that_is_damaged_or_short_writes_no_file(session, path):

@@ -11,6 +11,7 @@ FILE_TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "I8"}
 
 _FINGERPRINT_KEYS = {"architecture", "shapes", "rope", "weights", "quantization"}
 _MAX_BATCH_SIZE = 4096
+_MAX_TOKENS = 2**23  # over all sequences
 _MAX_POSITION = 2**30
 _MAX_INT32 = 2**31 - 1
 
@@ -109,6 +110,12 @@ class Manifest:
                 all(0 <= page < self.num_pages for page in table),
                 f"a page table names a page outside the {self.num_pages} that there are",
             )
+        # Sequences may share pages, so the size of the tensors does not bound their sum.
+        total = sum(self.seq_lens)
+        require(
+            total <= _MAX_TOKENS,
+            f"seq_lens adds up to {total} tokens, and a state dict holds at most {_MAX_TOKENS}",
+        )
 
     def set_flat(self, tokens: Sequence[int] | None, runs: Sequence[Sequence[int]] | None) -> None:
         """Takes tokens and position runs that come sequence after sequence."""

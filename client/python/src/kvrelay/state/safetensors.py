@@ -84,7 +84,7 @@ class TensorFile:
     def verify_checksums(self) -> None:
         try:
             stored = json.loads(self.metadata["checksums"])
-        except ValueError:
+        except (ValueError, RecursionError):
             stored = None
         if not isinstance(stored, dict):
             raise DataLossError("checksums is not a JSON object")
