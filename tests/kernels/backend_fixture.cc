@@ -39,6 +39,34 @@ std::vector<float> Rounded(std::span<const float> values, DType dtype) {
   return rounded;
 }
 
+std::vector<std::byte> EncodeKv(std::span<const float> values, DType dtype, int head_dim) {
+  if (dtype != DType::kInt8) return Encode(values, dtype);
+  std::vector<std::byte> bytes;
+  std::vector<float> scales;
+  for (size_t first = 0; first < values.size(); first += head_dim) {
+    const std::span<const float> head = values.subspan(first, head_dim);
+    float largest = 0;
+    for (const float value : head) largest = std::max(largest, std::abs(value));
+    scales.push_back(largest / 127);
+    for (const float value : head)
+      bytes.push_back(static_cast<std::byte>(std::lrint(value / scales.back())));
+  }
+  for (const std::byte byte : std::as_bytes(std::span(scales))) bytes.push_back(byte);
+  return bytes;
+}
+
+std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int head_dim) {
+  if (dtype != DType::kInt8) return Rounded(values, dtype);
+  const std::vector<std::byte> bytes = EncodeKv(values, dtype, head_dim);
+  std::vector<float> rounded(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    float scale = 0;
+    std::memcpy(&scale, &bytes[values.size() + i / head_dim * sizeof(scale)], sizeof(scale));
+    rounded[i] = static_cast<float>(static_cast<int8_t>(bytes[i])) * scale;
+  }
+  return rounded;
+}
+
 testing::AssertionResult Near(std::span<const float> actual, std::span<const double> expected,
                               double tolerance) {
   if (actual.size() != expected.size()) return testing::AssertionFailure() << "sizes differ";

@@ -46,6 +46,9 @@ class Grid {
 std::vector<std::byte> Encode(std::span<const float> values, DType dtype);
 // The values that `dtype` can hold.
 std::vector<float> Rounded(std::span<const float> values, DType dtype);
+// The same for consecutive heads of KV, in the host layout of kv_store.h, which may be int8.
+std::vector<std::byte> EncodeKv(std::span<const float> values, DType dtype, int head_dim);
+std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int head_dim);
 
 // Each element is within tolerance * (1 + |expected|).
 testing::AssertionResult Near(std::span<const float> actual, std::span<const double> expected,
