@@ -1,6 +1,7 @@
 """What the chart renders, and what a real API server makes of it. No pod runs here."""
 
 import json
+import re
 import urllib.error
 
 import pytest
@@ -74,7 +75,7 @@ def test_that_namespace_refuses_a_pod_that_could_be_root(namespace):
     [
         ("prefil.replicas=2", "prefil"),
         ("decode.replicas=two", "replicas"),
-        ("model.id=", "id"),
+        ("model.id=", "model[./]id"),
         ("flags.listen=:1", "listen"),
         ("decode.flags.drain-timeout=600", "drain-timeout"),
         ("decode.autoscaling.target=70", "target"),
@@ -87,7 +88,7 @@ def test_that_namespace_refuses_a_pod_that_could_be_root(namespace):
 def test_bad_values_are_refused_by_name(setting, complaint):
     with pytest.raises(AssertionError) as refusal:
         render(f"--set={setting}")
-    assert complaint in str(refusal.value).partition("Error:")[2]
+    assert re.search(complaint, str(refusal.value).partition("Error:")[2])
 
 
 def test_a_roles_flags_override_the_common_ones(tmp_path):

@@ -32,6 +32,18 @@ def eventually(condition, seconds=30):
     return result
 
 
+def samples_at(url):
+    families = text_string_to_metric_families(http(url + "/metrics")[1])
+    return [sample for family in families for sample in family.samples]
+
+
+def metric(url, name, **labels):
+    """The sum of the samples of kvrelay_<name> that have these labels. It must exist."""
+    samples = [sample for sample in samples_at(url) if sample.name == f"kvrelay_{name}"]
+    assert samples, f"no metric {name}"
+    return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
 class Worker:
     def __init__(self, role, flags, host, env):
         self.host = host
@@ -77,10 +89,7 @@ class Worker:
         return http(self.admin + path)[0]
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(http(self.admin + "/metrics")[1])
-        samples = [s for family in families for s in family.samples if s.name == f"kvrelay_{name}"]
-        assert samples, f"no metric {name}"
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+        return metric(self.admin, name, **labels)
 
     def is_idle(self):
         return self.metric("kv_pages", state="in_use") + self.metric("requests") == 0

@@ -4,10 +4,10 @@ import dataclasses
 import socket
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
+from fleet import eventually
 from workers import GREEDY, ids, user
 
 import kvrelay
@@ -113,8 +113,7 @@ def test_dropping_a_stream_ends_its_work(client):
     before = client.cache_stats().generated_tokens
     for _ in client.stream("A", n=32, max_tokens=2000, ignore_eos=True):
         break
-    while client.cache_stats().running_requests:
-        time.sleep(0.01)
+    eventually(lambda: client.cache_stats().running_requests == 0)
     assert client.cache_stats().generated_tokens - before < 32 * 2000
 
 

@@ -35,7 +35,8 @@ def test_best_of_n(client, target):
 
 def test_tool_call_with_a_model_that_calls_no_tool(client, target):
     prompt, marker, answer = run("tool_call.py", target).partition("pears hold?\nA:")
-    assert answer.startswith(client.generate(prompt + marker, temperature=0, max_tokens=1).text)
+    first = client.generate(prompt + marker, temperature=0, max_tokens=1).text
+    assert marker and first and answer.startswith(first)
 
 
 def test_save_document(client, target, tmp_path):

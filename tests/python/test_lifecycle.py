@@ -16,6 +16,10 @@ from workers import GREEDY, http, ids
 import kvrelay
 
 
+def connect(worker, timeout=60):
+    return contextlib.closing(http_client.HTTPConnection(worker.host, 8100, timeout=timeout))
+
+
 def queue_up(pool, decode, client, **options):
     """A request that has got as far as the queue."""
     before = decode.metric("requests", state="waiting")
@@ -42,7 +46,7 @@ def test_a_second_worker_on_one_port_exits(fleet):
 
 def test_an_http_connection_stays_open_for_its_idle_timeout(fleet):
     def is_reused(worker, gap):
-        with contextlib.closing(http_client.HTTPConnection(worker.host, 8100)) as connection:
+        with connect(worker) as connection:
             try:
                 for pause in (gap, 0):
                     connection.request("GET", "/v1/models")
@@ -83,7 +87,7 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_stays_alive(fleet, pool):
     with pytest.raises(kvrelay.ResourceExhaustedError, match="--max-requests") as refusal:
         client.generate(ids(5))
     assert refusal.value.retry_after >= 1
-    with contextlib.closing(http_client.HTTPConnection(decode.host, 8100)) as connection:
+    with connect(decode) as connection:
         connection.request("POST", "/v1/completions", json.dumps({"prompt": "a"}))
         answer = connection.getresponse()
         assert (answer.status, int(answer.headers["Retry-After"]) >= 1) == (429, True)
@@ -164,7 +168,7 @@ def test_after_sigterm_it_is_unready_but_serves_for_the_delay(fleet):
     eventually(lambda: decode.probe("/health") == 503)
     assert (decode.probe("/ready"), decode.probe("/live")) == (503, 200)
     assert fleet.client(decode).generate(ids(5), **GREEDY).choices
-    with contextlib.closing(http_client.HTTPConnection(decode.host, 8100)) as connection:
+    with connect(decode) as connection:
         connection.request("GET", "/v1/models")
         answer = connection.getresponse()
         assert (answer.status, answer.headers["Connection"]) == (200, "close")
@@ -189,9 +193,7 @@ def test_sigterm_lets_a_transfer_and_a_stream_finish_and_refuses_new_calls(fleet
 def test_an_idle_http_connection_is_closed_rather_than_left_to_be_refused(fleet):
     decode = fleet.decode()
     endless = occupy(fleet.client(decode))
-    with contextlib.closing(
-        http_client.HTTPConnection(decode.host, 8100, timeout=10)
-    ) as connection:
+    with connect(decode, timeout=10) as connection:
         connection.request("GET", "/v1/models")
         connection.getresponse().read()
         decode.send(signal.SIGTERM)

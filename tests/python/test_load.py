@@ -15,8 +15,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from fleet import eventually, metric
 from known_server import KnownServer
-from workers import BIN, http, started
+from workers import BIN, started
 
 SHORT = ["--prompt-tokens", 16, "--output-tokens", 5, "--spread", 0, "--warm-up", 0]
 
@@ -103,8 +104,7 @@ def test_its_own_lag_is_reported_and_counted():
         with subprocess.Popen(
             command(*flags, "--json", "-"), stdout=-1, stderr=-1, text=True
         ) as process:
-            while not server.bodies:
-                time.sleep(0.01)
+            eventually(lambda: server.bodies)
             process.send_signal(signal.SIGSTOP)
             time.sleep(0.6)
             process.send_signal(signal.SIGCONT)
@@ -197,7 +197,7 @@ def test_overload_is_a_429_that_the_worker_counts():
         flags = ["--requests", 20, "--concurrency", 20, *SHORT, "--output-tokens", 1000]
         errors = run("--target", worker.url, *flags, exit_code=1)["summary"]["errors"]
         assert list(errors) == ["http 429"]
-        assert "\nkvrelay_requests_refused_total 0" not in http(f"{worker.url}/metrics")[1]
+        assert 0 < metric(worker.url, "requests_refused_total") <= errors["http 429"]
 
 
 def test_a_mooncake_trace_keeps_its_prefixes_when_it_is_scaled(tmp_path):
@@ -342,8 +342,7 @@ def test_an_interrupted_run_reports_what_had_ended():
     with KnownServer(faults=[None, None, "hang"]).running() as server:
         flags = ["--target", server.url, "--concurrency", 1, *SHORT, "--json", "-"]
         with subprocess.Popen(command(*flags), stdout=-1, stderr=-1, text=True) as process:
-            while len(server.bodies) < 3:
-                time.sleep(0.01)
+            eventually(lambda: len(server.bodies) >= 3)
             process.send_signal(signal.SIGINT)
             out, err = process.communicate(timeout=30)
     assert (process.returncode, "interrupted" in err) == (1, True)

@@ -4,7 +4,7 @@ import json
 
 import grpc
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from fleet import eventually, metric, samples_at
 from workers import ROOT, http, ids, started
 
 from kvrelay import _proto
@@ -14,11 +14,9 @@ TRACEPARENT = f"00-{TRACE}-b7ad6b7169203331-01"
 
 
 def scrape(worker):
-    families = text_string_to_metric_families(http(f"{worker.url}/metrics")[1])
     return {
         " ".join([sample.name.removeprefix("kvrelay_"), *sample.labels.values()]): sample.value
-        for family in families
-        for sample in family.samples
+        for sample in samples_at(worker.url)
     }
 
 
@@ -32,6 +30,7 @@ def complete(worker, prompt, headers=None):
 def test_the_metrics_count_what_happened_and_are_all_documented():
     with started("prefill") as prefill, started("decode", "--prefill", prefill.grpc) as decode:
         split = complete(decode, ids(100))["kvrelay"]
+        eventually(lambda: metric(prefill.url, "kv_bytes_sent_total"))  # once the call is over
         there = scrape(prefill)
         prefill.process.kill()
         prefill.process.wait()
@@ -39,7 +38,7 @@ def test_the_metrics_count_what_happened_and_are_all_documented():
         here = scrape(decode)
 
     assert there["batch_tokens_sum"] == there["computed_tokens_total"] == 99
-    assert there["kv_bytes_sent_total"] in (0, split["kv_bytes_received"])  # once the call is over
+    assert there["kv_bytes_sent_total"] == split["kv_bytes_received"]
     expected = {
         "requests_ended_total ok": 2,
         "first_token_seconds_count": 2,

@@ -121,6 +121,7 @@ def test_a_change_whose_reply_is_lost_is_made_once(fleet):
     assert session.info().tokens == 17 + 1 + 12
     lose_next_reply()
     session.delete()
+    assert client.list_sessions().sessions == []
 
 
 def test_with_no_worker_left_a_stream_fails_after_the_retry_timeout(fleet):
