@@ -30,7 +30,7 @@ target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
 kvrelay_test(cuda_emulated PREFIX Emulated.
   FILTER "*/cuda:CheckpointTest.*:EmulationTest.*:FenceTest.*:StepTest.*:GpuEngineTest.*"
-  SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc split_test.cc
+  SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc step_test.cc
   DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
 kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda" DEPS kvrelay_cuda ${contracts})
 

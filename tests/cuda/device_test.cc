@@ -2,11 +2,10 @@
 #include <cmath>
 
 #include "bench/random_model.h"
-#include "kernels/accelerator.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/device_link.h"
 #include "kernels/host_sampler.h"
 #include "kernels/reference/reference_backend.h"
+#include "tests/cuda/links.h"
 #include "tests/kernels/backend_fixture.h"
 
 namespace kvrelay {
@@ -122,12 +121,9 @@ TEST_P(DeviceTest, RecordedStepsFollowTheirBatchAndGiveTheReferencesLogits) {
 }
 
 TEST_P(DeviceTest, AParcelCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {
-  std::unique_ptr<Parcel> parcel;
-  try {
-    parcel = backend_->accelerator()->LoadLinks()->CreateParcel();
-  } catch (const std::runtime_error& error) {
-    GTEST_SKIP() << error.what();
-  }
+  const std::unique_ptr<LinkFactory> links = LoadLinksOrSkip(*backend_);
+  if (!links) return;
+  const std::unique_ptr<Parcel> parcel = links->CreateParcel();
   const PageId from[] = {2, 0, 1}, to[] = {4, 3};
   for (const DType dtype : kKvDTypes) {
     const auto source = backend_->CreateKvStore({2, 3, 7, 4, dtype}, 3);

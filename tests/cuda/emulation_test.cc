@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/device_math.h"
-#include "kernels/cuda/nccl_links.h"
+#include "tests/cuda/links.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -103,15 +103,10 @@ TEST_F(EmulationTest, MisusesEndTheProcess) {
 }
 
 TEST_F(EmulationTest, AnNcclSizeMismatchFails) {
-  std::unique_ptr<LinkFactory> near, far;
-  try {
-    near = CreateNcclLinks(0);
-    far = CreateNcclLinks(1);
-  } catch (const std::runtime_error& error) {
-    GTEST_SKIP() << error.what();
-  }
-  const auto backend = CreateCudaBackend(1).backend;
-  const auto store = backend->CreateKvStore({1, 1, 8, 4}, 1);
+  const auto first = CreateCudaBackend(0).backend, second = CreateCudaBackend(1).backend;
+  const auto near = LoadLinksOrSkip(*first), far = LoadLinksOrSkip(*second);
+  if (!near || !far) return;
+  const auto store = second->CreateKvStore({1, 1, 8, 4}, 1);
   const auto sent = near->CreateParcel(), received = far->CreateParcel();
   const std::string invitation = near->Invite();
   const auto sender = near->Connect(invitation, true), receiver = far->Connect(invitation, false);

@@ -4,13 +4,10 @@
 
 #include <cmath>
 
-#include "bench/engine_run.h"
 #include "bench/random_model.h"
-#include "kernels/accelerator.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/device_link.h"
 #include "kernels/kv_rewrite.h"
-#include "tests/cuda/emulation/device.h"
+#include "tests/cuda/links.h"
 
 namespace kvrelay {
 namespace {
@@ -64,12 +61,9 @@ TEST_F(FenceTest, ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
 }
 
 TEST_F(FenceTest, AParcelWaitsForEarlierScatters) {
-  std::unique_ptr<Parcel> parcel;
-  try {
-    parcel = backend_->accelerator()->LoadLinks()->CreateParcel();
-  } catch (const std::runtime_error& error) {
-    GTEST_SKIP() << error.what();
-  }
+  const std::unique_ptr<LinkFactory> links = LoadLinksOrSkip(*backend_);
+  if (!links) return;
+  const std::unique_ptr<Parcel> parcel = links->CreateParcel();
   const KvSlots from[] = {{kZero, 0, 0, 1}}, to[] = {{kOne, 0, 0, 1}};
   Compute(kZero);
   parcel->Plan(*store_, from, DType::kF32);
@@ -106,33 +100,6 @@ TEST_F(FenceTest, ACopyAndAnEditComeBetweenTheTransfersAroundThem) {
     store_->Scatter({kZero, 0, 0, 1}, DType::kF32, kComputed.data());
     EXPECT_EQ(Gathered(kOne), kReceived);
   }
-}
-
-TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDevice) {
-  const auto backend = CreateCudaBackend(0).backend;
-  const auto model = CreateRandomModel(TinyShape(), WeightFormat::kInt4, *backend);
-  const EngineOptions options{.budget = {.max_batch = 3, .prefill_chunk = 70}};
-  model->Reserve(options.LargestPass(model->info(), 16));
-  const auto store = backend->CreateKvStore(model->info().Geometry(16, DType::kF16), 24);
-  Engine engine(*model, *store, options);
-  ASSERT_TRUE(engine.WarmUp().ok());
-
-  const auto run = [&](int num_steps) {
-    const emulation::Counts before = emulation::counts;
-    EXPECT_TRUE(
-        RunWorkload(engine, {.num_prompt_tokens = 50, .num_new_tokens = num_steps, .batch_size = 3})
-            .ok());
-    EXPECT_EQ(emulation::counts.num_allocations, before.num_allocations);
-    EXPECT_EQ(emulation::counts.num_graph_launches - before.num_graph_launches, num_steps);
-    EXPECT_LT(emulation::counts.downloaded_bytes - before.downloaded_bytes,
-              (num_steps + 1) * 3 * 200);
-    return emulation::counts.num_kernels_run - before.num_kernels_run;
-  };
-  // Beside the graph: RoPE's table, the embeddings and the sampler.
-  EXPECT_EQ(run(10) - run(0), 10 * 3);
-  const int64_t num_allocations = emulation::counts.num_allocations;
-  model->Embed(std::vector<Token>(Model::kMaxEmbeddedTokens));
-  EXPECT_EQ(emulation::counts.num_allocations, num_allocations);
 }
 
 }  // namespace

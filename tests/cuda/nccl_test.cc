@@ -7,7 +7,6 @@
 
 #include "common/rpc/grpc_setup.h"
 #include "common/transfer/grpc_transport.h"
-#include "common/transfer/link_table.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 #include "tests/cuda/processes.h"
 #include "tests/support/threads.h"
@@ -221,35 +220,6 @@ TEST_F(NcclTest, APeerBeyondTheCapOnLinksIsServedOverGrpc) {
   EXPECT_GT(first.Counter("nccl_bytes"), 0);
   EXPECT_EQ(second.Counter("nccl_bytes"), 0);
   EXPECT_THAT(prefill.Stop(), HasSubstr("--max-links"));
-}
-
-TEST(LinkTableTest, OnlyALinkThatHasLongBeenIdleMakesWay) {
-  LinkTable table(2, std::chrono::seconds(1));
-  const auto add = [&](const char* peer, int second) {
-    return table.Add(std::make_shared<kvrelay::Link>(kvrelay::Link{peer}),
-                     TimePoint(std::chrono::seconds(second)));
-  };
-  EXPECT_EQ(*add("a", 0), nullptr);
-  EXPECT_EQ(*add("b", 1), nullptr);
-  EXPECT_THAT(add("c", 59), FailsWith("--max-links"));
-  table.Find("a", TimePoint(std::chrono::seconds(60)));
-  EXPECT_EQ((*add("c", 61))->peer, "b");
-  EXPECT_EQ((*add("c", 62))->peer, "c");
-}
-
-TEST(LinkTableTest, ThePauseDoublesUntilATransferWorks) {
-  LinkTable table(1, std::chrono::seconds(3));
-  const auto pause = [&] {
-    table.NoteFailure("a", {});
-    int seconds = 0;
-    while (!table.MayTry("a", TimePoint(std::chrono::seconds(seconds)))) ++seconds;
-    return seconds;
-  };
-  for (const int expected : {3, 6, 12, 24, 48, 96, 192, 384, 600, 600})
-    EXPECT_EQ(pause(), expected);
-  EXPECT_TRUE(table.MayTry("b", {}));
-  table.NoteSuccess("a");
-  EXPECT_EQ(pause(), 3);
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <csignal>
 
 #include "tests/end_to_end/loopback.h"
-#include "tests/support/threads.h"
 #include "tests/support/tokens.h"
 
 namespace kvrelay::test {
@@ -27,13 +26,6 @@ Child Spawn(const std::filesystem::path& program, Words arguments, Words environ
   arguments.insert(arguments.end(), {"--model", SourcePath("models/tiny"), "--listen",
                                      "127.0.0.1:0", "--threads", "1"});
   return {program, std::move(arguments), "", std::move(environment)};
-}
-
-std::string AwaitAddress(const Child& child, const std::string& kind) {
-  EXPECT_TRUE(Eventually([&] { return child.OutputSoFar().ends_with('\n'); }));
-  const std::string line = child.OutputSoFar();
-  const size_t start = line.find(kind + "=") + kind.size() + 1;
-  return line.substr(start, line.find_first_of(" \n", start) - start);
 }
 
 Process::Process(const std::string& role, int gpu, Words arguments, const std::string& fault)
@@ -72,10 +64,19 @@ v1::GenerateRequest Question(const std::string& more) {
 
 void ExpectClose(const v1::Choice& actual, const v1::Choice& expected) {
   ASSERT_EQ(actual.text(), expected.text());
+  ASSERT_GT(expected.logprobs_size(), 0);
+  ASSERT_EQ(actual.logprobs_size(), expected.logprobs_size());
   for (int i = 0; i < expected.logprobs_size(); ++i) {
     EXPECT_NEAR(actual.logprobs(i).sampled().logprob(), expected.logprobs(i).sampled().logprob(),
                 0.05);
   }
+}
+
+void ExpectRemoteAndClose(const v1::GenerateResponse& response, const v1::Choice& expected) {
+  EXPECT_EQ(response.usage().remote_tokens(), response.usage().prompt_tokens() - 1)
+      << response.usage().fallback();
+  EXPECT_EQ(response.choices_size(), 2);
+  for (const v1::Choice& choice : response.choices()) ExpectClose(choice, expected);
 }
 
 void ExpectExactKv(const Process& prefill, const Process& decode) {

@@ -14,8 +14,6 @@ std::filesystem::path EmulatedPath(const std::string& program);
 
 // With the tiny model, on a free port.
 Child Spawn(const std::filesystem::path& program, Words arguments, Words environment = {});
-// That of "grpc" or "http" in its ready line.
-std::string AwaitAddress(const Child& child, const std::string& kind = "grpc");
 
 struct Process {
   // `fault` is one of those of the stand-in for NCCL.
@@ -38,6 +36,8 @@ v1::GenerateRequest Question(const std::string& more = "");
 // The answer of a worker on the CPU.
 v1::Choice ExpectedAnswer();
 void ExpectClose(const v1::Choice& actual, const v1::Choice& expected);
+// Both choices of a question with "n: 2" are close, and a prefill worker supplied all it could.
+void ExpectRemoteAndClose(const v1::GenerateResponse& response, const v1::Choice& expected);
 // Has a prompt handed off, and compares the two workers' bytes.
 void ExpectExactKv(const Process& prefill, const Process& decode);
 

@@ -17,11 +17,7 @@ int CountGpuLayers(const v1::GetModelInfoResponse& info) {
 TEST(SplitWorkersTest, APairWithDifferentSplitsGivesTheCpusAnswerOverGrpc) {
   const Process prefill("prefill", 0, {"--gpu-layers", "1"});
   Process decode("decode", 1, Behind({&prefill}, {"--gpu-layers", "2"}));
-  const v1::GenerateResponse response = decode.client.Generate(Question("n: 2")).value();
-  EXPECT_EQ(response.usage().remote_tokens(), response.usage().prompt_tokens() - 1)
-      << response.usage().fallback();
-  const v1::Choice expected = ExpectedAnswer();
-  for (const v1::Choice& choice : response.choices()) ExpectClose(choice, expected);
+  ExpectRemoteAndClose(decode.client.Generate(Question("n: 2")).value(), ExpectedAnswer());
   ExpectExactKv(prefill, decode);
   EXPECT_THAT(decode.Stop(), HasSubstr("transport: gRPC, as NCCL needs every layer on the GPU"));
 }

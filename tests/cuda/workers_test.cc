@@ -16,11 +16,8 @@ TEST(GpuWorkersTest, EitherWorkerOnTheGpuGivesTheCpusAnswerOverGrpc) {
   for (const auto [prefill_gpu, decode_gpu] : {std::array{0, 1}, {0, kOnCpu}, {kOnCpu, 0}}) {
     const Process prefill("prefill", prefill_gpu);
     const Process decode("decode", decode_gpu, Behind({&prefill}, {"--transport", "grpc"}));
-    const v1::GenerateResponse response = decode.client.Generate(Question("n: 2")).value();
-    EXPECT_EQ(response.usage().remote_tokens(), response.usage().prompt_tokens() - 1)
-        << response.usage().fallback();
+    ExpectRemoteAndClose(decode.client.Generate(Question("n: 2")).value(), expected);
     EXPECT_EQ(prefill.Counter("nccl_bytes"), 0);
-    for (const v1::Choice& choice : response.choices()) ExpectClose(choice, expected);
   }
 }
 
@@ -49,9 +46,7 @@ TEST(GpuWorkersTest, DraftsAndEveryLayoutGiveTheCpusAnswerAlsoOnASplitModel) {
     Words more = flags;
     more.insert(more.end(), {"--draft-model", SourcePath("models/tiny"), "--max-batch", "2"});
     const Process decode("decode", 1, Behind({&prefill}, more));
-    const v1::GenerateResponse response = decode.client.Generate(request).value();
-    EXPECT_EQ(response.usage().remote_tokens(), response.usage().prompt_tokens() - 1);
-    for (const v1::Choice& choice : response.choices()) ExpectClose(choice, expected);
+    ExpectRemoteAndClose(decode.client.Generate(request).value(), expected);
   }
 }
 
@@ -121,6 +116,7 @@ TEST(GpuCheckTest, IsSmallAndNeedsOnlyTheCLibrary) {
   const std::filesystem::path program = ProgramPath("kvrelay-gpu-check");
   EXPECT_LT(std::filesystem::file_size(program), 50'000'000);
   std::istringstream libraries(Child(program, {}, "", {"LD_TRACE_LOADED_OBJECTS=1"}).Wait().out);
+  EXPECT_THAT(libraries.str(), HasSubstr("libc.so"));
   for (std::string line; std::getline(libraries, line);) {
     EXPECT_THAT(line, ::testing::ContainsRegex("linux-vdso|ld-linux|lib(c|m|dl|rt|pthread)\\.so"));
   }

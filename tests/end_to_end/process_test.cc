@@ -6,7 +6,6 @@
 #include <optional>
 #include <set>
 
-#include "common/base/json.h"
 #include "common/worker/memory.h"
 #include "kvrelay/v1/prefill.pb.h"
 #include "tests/end_to_end/loopback.h"
@@ -37,15 +36,10 @@ Child Spawn(const std::string& role, const Words& arguments, Words environment =
 
 struct WorkerProcess {
   explicit WorkerProcess(const std::string& role, const Words& arguments = {})
-      : child(Spawn(role, arguments)) {
-    EXPECT_TRUE(Eventually([&] { return child.OutputSoFar().ends_with('\n'); }));
-    const std::string line = child.OutputSoFar();
-    const auto address_after = [&](const std::string& key) {
-      const size_t start = line.find(key) + key.size();
-      return ParseAddress(line.substr(start, line.find_first_of(" \n", start) - start)).value();
-    };
-    grpc = address_after("kvrelay-" + role + " ready grpc=");
-    http = address_after(" http=");
+      : child(Spawn(role, arguments)),
+        grpc(ParseAddress(AwaitAddress(child)).value()),
+        http(ParseAddress(AwaitAddress(child, "http")).value()) {
+    EXPECT_THAT(child.OutputSoFar(), HasSubstr("kvrelay-" + role + " ready grpc="));
   }
 
   Outcome Signal(int number) {
@@ -184,6 +178,45 @@ TEST(ProcessTest, ALinkThatWasCutHealsWithoutARestart) {
   EXPECT_TRUE(Heals(decode));
 }
 
+TEST(ProcessTest, EveryAcknowledgedChangeSurvivesAKill) {
+  const TempDir folder;
+  const Words flags = {"--state-dir", folder / "state"};
+  const DecodeWorker steady;
+  const TestSession twin(steady.client());
+  // Each changes the session, or else nothing. Every other one leaves KV that must be saved.
+  const auto change = [](const TestSession& session, int step) {
+    if (step % 2 == 1) return session.Edit("remove { start: 1 stop: 6 }").status();
+    return session.client.Generate(session.Turn(Request(SomeTokens(3, step), 3))).status();
+  };
+  v1::Session stored;
+  std::atomic<int> num_acknowledged = 0;
+  for (int life = 0, num_applied = 0; life < 6; ++life) {
+    WorkerProcess worker("decode", flags);
+    const Client client = Connect(worker.grpc.ToString());
+    if (life == 0) {
+      stored.set_id(TestSession(client).id);
+      ExpectRefusal(flags, "another worker is using --state-dir");
+    }
+    const TestSession session(client, stored);
+    while (num_applied < num_acknowledged) ASSERT_OK(change(twin, num_applied++));
+    // The change in flight may have been made too.
+    if (session.tokens() != twin.tokens()) {
+      ASSERT_OK(change(twin, num_applied++));
+    }
+    ASSERT_EQ(session.tokens(), twin.tokens());
+    const v1::GenerateRequest probe = Request({9}, 3, "logprobs: 2");
+    EXPECT_EQ(session.Fork().Generate(probe).choices(0).DebugString(),
+              twin.Fork().Generate(probe).choices(0).DebugString());
+
+    num_acknowledged = num_applied;
+    const std::jthread user([&] {
+      while (change(session, num_acknowledged).ok()) ++num_acknowledged;
+    });
+    EXPECT_TRUE(Eventually([&] { return num_acknowledged > num_applied + life; }));
+    worker.Signal(SIGKILL);
+  }
+}
+
 TEST(StartUpTest, ASecondWorkerOnOnePortExits) {
   const WorkerProcess first("decode");
   ExpectRefusal({"--listen", first.grpc.ToString(), "--http", "127.0.0.1:0"}, "cannot listen");
@@ -235,88 +268,6 @@ TEST(StartUpTest, ThePoolIsSizedFromTheContainersMemory) {
   EXPECT_THAT(SizeKvPool(options, model), FailsWith("memory limit"));
   options.kv_memory_bytes = 1 << 20;
   EXPECT_EQ(*SizeKvPool(options, model), 16);
-}
-
-TEST(BenchTest, ReportsRatesAndTheirSharesOfTheCeilings) {
-  const Outcome outcome = Spawn("bench", {"--prompt", "40", "--generate", "8", "--batch", "3",
-                                          "--repeat", "1", "--json"})
-                              .Wait();
-  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
-  const Json result = ParseJson(outcome.out).value();
-  // 3 layers of 147,456 weights and a head of 131,072; 45 slots in 3 layers for 128 query columns.
-  const double flops = 2 * (3 * 147'456 + 131'072) + 4 * 45 * 3 * 128;
-  EXPECT_DOUBLE_EQ(
-      result.value("decode_share_of_fma", 0.0),
-      result.value("decode_tokens_per_s", 0.0) * flops / result.value("fma_peak_flops", 0.0));
-  EXPECT_GT(result.value("prefill_tokens_per_s", 0.0), 0);
-}
-
-TEST(BenchTest, TheTransferBenchReportsItsRatios) {
-  const Outcome outcome =
-      Spawn("transfer-bench", {"--prompt", "200", "--mebibytes", "1", "--repeat", "1", "--kv-dtype",
-                               "f32", "--wire-dtype", "f16", "--json"})
-          .Wait();
-  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
-  const Json result = ParseJson(outcome.out).value();
-  const auto get = [&](const char* key) { return result.at(key).get<double>(); };
-  EXPECT_DOUBLE_EQ(get("pages_share_of_tcp"), get("pages_bytes_per_s") / get("tcp_bytes_per_s"));
-  EXPECT_DOUBLE_EQ(get("pair_over_alone"),
-                   get("pair_first_token_ms") / get("alone_first_token_ms"));
-  // In the time of the compute, the link carries 199 tokens of 768 bytes.
-  EXPECT_NEAR(get("link_bytes_per_s") * get("alone_first_token_ms") / 1e3, 199 * 768, 1);
-}
-
-TEST(BenchTest, CountsTheKvOfAForkedPromptOnce) {
-  const auto step_bytes = [](const std::string& batch) {
-    const Outcome outcome = Spawn("bench", {"--prompt", "40", "--generate", "8", "--batch", batch,
-                                            "--forks", "--repeat", "1", "--json"})
-                                .Wait();
-    EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
-    const Json result = ParseJson(outcome.out).value();
-    return result.value("decode_share_of_bandwidth", 0.0) * result.value("read_bytes_per_s", 0.0) /
-           result.value("decode_tokens_per_s", 0.0) * std::stoi(batch);
-  };
-  // Halfway, each of two more forks has 5 slots of its own in 3 layers, at 256 bytes each.
-  EXPECT_NEAR(step_bytes("3") - step_bytes("1"), 2 * 5 * 3 * 256, 0.01);
-}
-
-TEST(ProcessTest, EveryAcknowledgedChangeSurvivesAKill) {
-  const TempDir folder;
-  const Words flags = {"--state-dir", folder / "state"};
-  const DecodeWorker steady;
-  const TestSession twin(steady.client());
-  // Each changes the session, or else nothing. Every other one leaves KV that must be saved.
-  const auto change = [](const TestSession& session, int step) {
-    if (step % 2 == 1) return session.Edit("remove { start: 1 stop: 6 }").status();
-    return session.client.Generate(session.Turn(Request(SomeTokens(3, step), 3))).status();
-  };
-  v1::Session stored;
-  std::atomic<int> num_acknowledged = 0;
-  for (int life = 0, num_applied = 0; life < 6; ++life) {
-    WorkerProcess worker("decode", flags);
-    const Client client = Connect(worker.grpc.ToString());
-    if (life == 0) {
-      stored.set_id(TestSession(client).id);
-      ExpectRefusal(flags, "another worker is using --state-dir");
-    }
-    const TestSession session(client, stored);
-    while (num_applied < num_acknowledged) ASSERT_OK(change(twin, num_applied++));
-    // The change in flight may have been made too.
-    if (session.tokens() != twin.tokens()) {
-      ASSERT_OK(change(twin, num_applied++));
-    }
-    ASSERT_EQ(session.tokens(), twin.tokens());
-    const v1::GenerateRequest probe = Request({9}, 3, "logprobs: 2");
-    EXPECT_EQ(session.Fork().Generate(probe).choices(0).DebugString(),
-              twin.Fork().Generate(probe).choices(0).DebugString());
-
-    num_acknowledged = num_applied;
-    const std::jthread user([&] {
-      while (change(session, num_acknowledged).ok()) ++num_acknowledged;
-    });
-    EXPECT_TRUE(Eventually([&] { return num_acknowledged > num_applied + life; }));
-    worker.Signal(SIGKILL);
-  }
 }
 
 }  // namespace

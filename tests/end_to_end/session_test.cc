@@ -14,11 +14,6 @@ namespace {
 using ::testing::HasSubstr;
 using Code = absl::StatusCode;
 
-v1::GenerateRequest Ask(const std::string& question, const std::string& more = "") {
-  return ParseRequest(Cat("sampling { temperature: 0 } stopping { max_tokens: 12 } ", more,
-                          " chat { messages { role: 'user' content: '", question, "' } }"));
-}
-
 // The logits of a turn that follows an edit.
 std::vector<LogitRow> LogitsAfter(const std::string& edit, DecodeWorker& decode, v1::Usage& usage) {
   const TestSession session(decode.client());
@@ -327,102 +322,6 @@ TEST(SessionFaultTest, TurnsAtOnceAreOrdered) {
   }
   EXPECT_EQ(by_start.size(), 4);
   EXPECT_EQ(session.tokens(), all);
-}
-
-TEST(WindowTest, NothingShiftsUnlessAskedAndAWindowStillEnds) {
-  const DecodeWorker decode({.engine = {.max_context = 64}});
-  v1::GenerateRequest request = Request(SomeTokens(60));
-  request.mutable_stopping()->clear_max_tokens();
-  const TestSession session(decode.client());
-  const v1::GenerateResponse plain = session.Generate(request);
-  EXPECT_EQ(plain.choices(0).finish_reason(), v1::FINISH_REASON_LENGTH);
-  EXPECT_EQ(plain.usage().completion_tokens(), 4);
-  EXPECT_THAT(decode.client().Generate(session.Turn(Request({9}))), FailsWith("context limit"));
-
-  request.MergeFrom(ParseRequest("window { sink: 1 recent: 3 }"));
-  const v1::GenerateResponse windowed = session.Generate(request);
-  EXPECT_EQ(windowed.choices(0).finish_reason(), v1::FINISH_REASON_LENGTH);
-  EXPECT_EQ(windowed.usage().completion_tokens(), 64);
-  EXPECT_EQ(session.Get().session().next_position(), 64 + 60 + 64);
-}
-
-TEST(WindowTest, AnswersDependOnNoPageSizeChunkCacheOrPreemption) {
-  const v1::GenerateRequest request =
-      Request(SomeTokens(150), 200,
-              "window { sink: 1 recent: 3 } n: 3 sampling { temperature: 1.5 seed: 4 }");
-  const std::vector<Tokens> expected = Alone(request);
-  EXPECT_NE(expected[0], expected[1]);
-  const Pair tight({},
-                   {.num_pages = 20, .page_size = 5, .engine = {.budget = {.prefill_chunk = 7}}});
-  tight.decode.Generate(Request(SomeTokens(90)));
-  EXPECT_EQ(TokensOf(tight.decode.Generate(request)), expected);
-  EXPECT_GT(tight.decode.stats().num_preemptions, 0);
-}
-
-TEST(WindowTest, AChatRunsFarPastTheContextLimitInTheWindowsPages) {
-  const DecodeWorker decode({.num_pages = 5, .engine = {.max_context = 80}});
-  const TestSession session(decode.client());
-  for (int turn = 0; turn < 30; ++turn) {
-    const std::string answer =
-        session.Generate(Ask("Who are you?", "window { sink: 1 recent: 4 }")).choices(0).text();
-    EXPECT_THAT(session.text(),
-                HasSubstr("Who are you?<|im_end|>\n<|im_start|>assistant\n" + answer));
-  }
-  EXPECT_GT(session.Get().session().next_position(), 500);
-  EXPECT_THAT(decode.client().Generate(Request({5}, 1, "window { sink: 1 recent: 5 }")),
-              FailsWith("the window"));
-  EXPECT_THAT(decode.client().Generate(Request({5}, 1, "window { sink: 1 }")),
-              FailsWith("window.recent"));
-}
-
-v1::Embeddings Embed(const Client& client, const Tokens& tokens) {
-  v1::EmbedRequest request;
-  request.mutable_token_ids()->mutable_ids()->Add(tokens.begin(), tokens.end());
-  return client.Embed(request).value().embeddings();
-}
-
-TEST(EmbeddingsTest, GiveTheBitsOfTheirTokensThroughThePairAndStayOutOfTheCaches) {
-  for (const Settings& settings : {Settings(), TestModel("gpt2")}) {
-    Pair pair(settings);
-    Tokens tokens = SomeTokens(70);
-    for (Token& token : tokens) token %= 60;
-    v1::GenerateRequest request = Request({});
-    v1::PromptParts& parts = *request.mutable_parts();
-    parts.add_parts()->mutable_token_ids()->mutable_ids()->Add(tokens.begin(), tokens.begin() + 20);
-    *parts.add_parts()->mutable_embeddings() =
-        Embed(pair.decode.client(), {tokens.begin() + 20, tokens.end()});
-    DecodeWorker alone(settings);
-    alone.Generate(Request(tokens));
-    const std::vector<LogitRow> expected = alone.model().TakeLogits();
-    for (const int num_cached : {0, 16}) {
-      ExpectRemote(pair.decode.Generate(request), 69 - num_cached);
-      EXPECT_TRUE(pair.decode.model().TakeLogits() == expected);
-    }
-    ASSERT_TRUE(pair.prefill.BecomesIdle());
-    EXPECT_EQ(pair.prefill.stats().pages.num_cached, 1);
-  }
-}
-
-TEST(EmbeddingsTest, ASessionKeepsThemAndBadOnesAreRefused) {
-  const DecodeWorker decode({.num_pages = 4});
-  const TestSession session(decode.client());
-  auto append = session.With<v1::AppendToSessionRequest>("");
-  v1::Embeddings& embeddings = *append.mutable_parts()->add_parts()->mutable_embeddings();
-  embeddings = Embed(decode.client(), SomeTokens(20));
-  ASSERT_OK(decode.client().AppendToSession(append));
-  decode.Generate(Request(SomeTokens(60, 2)));
-  EXPECT_EQ(session.Get().session().residence(), v1::RESIDENCE_HOST);
-  EXPECT_THAT(decode.client().Generate(session.Turn({})), FailsWith("add at least one token"));
-  EXPECT_EQ(TokensOf(session.Generate(Request({9}, 4, "sampling { repetition_penalty: 1.0001 }"))),
-            Alone(Request(Join(SomeTokens(20), {9}))));
-
-  embeddings.set_hidden_size(160);
-  EXPECT_THAT(decode.client().AppendToSession(append), FailsWith("hidden_size is 128"));
-  embeddings.set_hidden_size(128);
-  embeddings.set_values(3, NAN);
-  EXPECT_THAT(decode.client().AppendToSession(append), FailsWith("not finite"));
-  EXPECT_THAT(decode.client().Generate(session.Turn(Request({kNoToken, 5}))),
-              FailsWith("token id -1"));
 }
 
 }  // namespace

@@ -16,6 +16,13 @@ Message Parse(const std::string& text) {
   return message;
 }
 
+// A chat of one question, for at most 12 greedy tokens.
+inline v1::GenerateRequest Ask(const std::string& question, const std::string& more = "") {
+  return Parse<v1::GenerateRequest>(Cat("sampling { temperature: 0 } stopping { max_tokens: 12 } ",
+                                        more, " chat { messages { role: 'user' content: '",
+                                        question, "' } }"));
+}
+
 inline Tokens Join(Tokens first, const Tokens& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;

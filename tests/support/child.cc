@@ -1,6 +1,7 @@
 #include "tests/support/child.h"
 
 #include <fcntl.h>
+#include <gtest/gtest.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -8,6 +9,7 @@
 #include <csignal>
 
 #include "common/base/check.h"
+#include "tests/support/threads.h"
 
 namespace kvrelay::test {
 namespace {
@@ -63,6 +65,13 @@ Outcome Child::Wait() {
   KVRELAY_CHECK(waitid(P_PID, pid_, &info, WEXITED | WNOWAIT) == 0);
   return {info.si_status + (info.si_code == CLD_EXITED ? 0 : 128), OutputSoFar(),
           Slurp(streams_ / "err")};
+}
+
+std::string AwaitAddress(const Child& child, const std::string& kind) {
+  EXPECT_TRUE(Eventually([&] { return child.OutputSoFar().ends_with('\n'); }));
+  const std::string line = child.OutputSoFar();
+  const size_t start = line.find(kind + "=") + kind.size() + 1;
+  return line.substr(start, line.find_first_of(" \n", start) - start);
 }
 
 }  // namespace kvrelay::test

@@ -36,4 +36,7 @@ class Child {
   pid_t pid_ = 0;
 };
 
+// Waits for a worker's ready line, and returns the address of "grpc" or "http" in it.
+std::string AwaitAddress(const Child& child, const std::string& kind = "grpc");
+
 }  // namespace kvrelay::test

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <stdexcept>
+
+#include "kernels/accelerator.h"
+#include "kernels/backend.h"
+#include "kernels/device_link.h"
+
+namespace kvrelay {
+
+// Null if the machine or the build lacks NCCL. The test is then marked as skipped, and must return.
+inline std::unique_ptr<LinkFactory> LoadLinksOrSkip(Backend& backend) {
+  try {
+    return backend.accelerator()->LoadLinks();
+  } catch (const std::runtime_error& error) {
+    [&] { GTEST_SKIP() << error.what(); }();  // the macro returns void
+    return nullptr;
+  }
+}
+
+}  // namespace kvrelay
