@@ -8,6 +8,7 @@ import socket
 
 import openai
 import pytest
+from fleet import metric
 from workers import TINY, http, ids, started, user
 
 import kvrelay
@@ -128,7 +129,7 @@ def test_scores_do_not_depend_on_the_batch_or_on_preemption(post):
         assert (
             json.loads(http(worker.url + TEXT, body)[1])["choices"] == post(TEXT, **body)["choices"]
         )
-        assert "\nkvrelay_preemptions_total 0" not in http(f"{worker.url}/metrics")[1]
+        assert metric(worker.url, "preemptions_total") > 0
         status, text = http(worker.url + TEXT, {"prompt": ["a"] * 7})
     assert (status, "--max-requests" in text) == (400, True)
 
@@ -161,18 +162,18 @@ def test_chat_logprobs(api):
 
 
 REFUSED = [
-    # D2
+    # Ids outside the vocabulary
     (TEXT, {"prompt": [-1]}, "prompt"),
     (TEXT, {"prompt": [[5], [1024]]}, "prompt"),
     (TEXT, {"logit_bias": {"1024": 1}}, "logit_bias"),
     (TEXT, {"logit_bias": {"-1": 1}}, "logit_bias"),
     (TEXT, {"stop_token_ids": [1024]}, "stop_token_ids"),
     ("/detokenize", {"tokens": [-1]}, "tokens"),
-    # E1
+    # Messages that cannot be rendered
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "messages"),
     (CHAT, {"messages": [{"content": "x"}]}, "messages"),
     (CHAT, {"messages": []}, "messages"),
-    # E2
+    # Options that would otherwise be ignored
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -181,7 +182,7 @@ REFUSED = [
     (TEXT, {"suffix": "end"}, "suffix"),
     (TEXT, {"best_of": 3}, "best_of"),
     (TEXT, {"guided_regex": "a+"}, "guided_regex"),
-    # E3
+    # Values of the wrong size or type
     (TEXT, {"prompt": ids(2048), "stream": True}, "prompt"),
     (CHAT, {"messages": user("page " * 3000), "stream": True}, "messages"),
     (TEXT, {"prompt": ""}, "prompt"),
@@ -259,9 +260,8 @@ def test_zero_is_a_value(post):
 
 def test_logprobs_are_finite_whatever_the_filters(post):
     scores = post(TEXT, prompt="A", top_k=1, logprobs=5, max_tokens=3)["choices"][0]["logprobs"]
-    assert all(
-        len(top) == 5 and all(map(math.isfinite, top.values())) for top in scores["top_logprobs"]
-    )
+    assert {len(top) for top in scores["top_logprobs"]} == {5}
+    assert all(math.isfinite(value) for top in scores["top_logprobs"] for value in top.values())
 
 
 def test_only_the_repetition_penalty_counts_the_prompt(post):
