@@ -83,8 +83,9 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
 }
 
 // Numbers the sessions' pages so that equal numbers mean equal KV, wherever it is when it comes to
-// be read. Pages in the pool have their ids. Once a session is out of it, a page is known by the
-// tokens up to its end if they determine it, and otherwise by its place in a file.
+// be read. Pages in the pool have their ids, which are never negative. Once a session is out of it,
+// a page is known by the tokens up to its end if they determine it, and otherwise by its place in a
+// file.
 std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
   const EngineLimits& limits = sessions_.engine().limits();
   const std::vector<Footprint> footprints = sessions_.Locate(members_);
@@ -98,16 +99,15 @@ std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
     std::vector<int>& table = tables.emplace_back(footprints[i].pages);
     table.resize(CeilDiv(std::ssize(tokens), limits.page_size));
     const auto number = [&](const void* home, int place, std::vector<Token> page_tokens) {
-      return numbers
-          .try_emplace({home, place, std::move(page_tokens)}, limits.num_pages + numbers.size())
+      return numbers.try_emplace({home, place, std::move(page_tokens)}, -1 - std::ssize(numbers))
           .first->second;
     };
     for (int page = 0; !are_all_in_pool && page < std::ssize(table); ++page) {
       const int first = page * limits.page_size,
                 end = std::min<int>(tokens.size(), first + limits.page_size);
       if (end <= provenance.num_derived) {
-        table[page] = number(nullptr, page > 0 ? table[page - 1] : -1,
-                             {&tokens[first], &tokens[end - 1] + 1});
+        table[page] =
+            number(nullptr, page > 0 ? table[page - 1] : 0, {&tokens[first], &tokens[end - 1] + 1});
       } else if (session.file || footprints[i].residence != Residence::kPool) {
         table[page] = number(session.file ? static_cast<const void*>(session.file.get()) : &session,
                              page, {});

@@ -114,9 +114,11 @@ class Player {
 };
 
 TEST(RandomSessionTest, OperationsMatchPlainLists) {
-  for (int seed = 0; seed < 12; ++seed) {
+  for (int seed = 0; seed < 20; ++seed) {
     const int page_size = seed % 3 == 0 ? 3 : 4;
-    SessionRig rig({.num_pages = (seed % 2 == 0 ? 56 : 200) / page_size, .page_size = page_size});
+    SessionRig rig({.num_pages = (seed % 2 == 0 ? 56 : 200) / page_size,
+                    .page_size = page_size,
+                    .is_contiguous = seed >= 12});
     Player player(seed);
     for (int step = 0; step < 150 && !HasFailure(); ++step) {
       SCOPED_TRACE(Cat("seed ", seed, ", step ", step));
@@ -157,18 +159,24 @@ TEST(RandomSessionTest, SessionsComeThroughRestartsWithOtherPageSizes) {
   }
 }
 
-TEST(RandomSessionTest, ManyAtOncePreemptAndSpillEachOther) {
-  SessionRig rig({.num_pages = 16});
+void PlayManyAtOnce(const RigOptions& options) {
+  SessionRig rig(options);
   std::vector<std::jthread> threads;
   threads.reserve(6);
   for (int seed = 0; seed < 6; ++seed) {
     threads.emplace_back([&rig, seed] {
       Player player(100 + seed);
-      for (int step = 1; step <= 300 && !HasFailure(); ++step) {
+      for (int step = 1; step <= 300 && !::testing::Test::HasFailure(); ++step) {
         player.Play(rig);
         if (step % 20 == 0) player.Check(rig);
       }
     });
+  }
+}
+
+TEST(RandomSessionTest, ManyAtOncePreemptAndSpillEachOther) {
+  for (const bool is_contiguous : {false, true}) {
+    PlayManyAtOnce({.num_pages = 16, .is_contiguous = is_contiguous});
   }
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "common/engine/reservation.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -16,12 +17,20 @@ const Tokenizer& TestTokenizer() {
   return *tokenizer;
 }
 
+KvGeometry GeometryOf(const ModelInfo& model, const RigOptions& options) {
+  KvGeometry geometry = model.Geometry(options.page_size, options.dtype);
+  if (!options.is_contiguous) return geometry;
+  geometry.layout = ContiguousLayout(options.num_pages, options.page_size, model.max_context,
+                                     /*max_batch=*/1, /*is_by_layer=*/true)
+                        .value();
+  return geometry;
+}
+
 }  // namespace
 
 SessionRig::SessionRig(const RigOptions& options)
-    : backend_(CreateReferenceBackend()),
-      store_(backend_->CreateKvStore(model_.info().Geometry(options.page_size, options.dtype),
-                                     options.num_pages)),
+    : backend_(options.is_contiguous ? CreateCpuBackend({}).backend : CreateReferenceBackend()),
+      store_(backend_->CreateKvStore(GeometryOf(model_.info(), options), options.num_pages)),
       engine_(model_, *store_, {.budget = {.prefill_chunk = 7}}),
       thread_([this](const std::stop_token& stop) { engine_.Run(stop); }),
       generator_(engine_, TestTokenizer(), nullptr),

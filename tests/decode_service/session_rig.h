@@ -13,6 +13,8 @@ struct RigOptions {
   int page_size = 4;
   DType dtype = DType::kF32;
   SessionOptions sessions;
+  // With few extents, in memory that loses its contents when it is given back.
+  bool is_contiguous = false;
 };
 
 // A state dict in memory.

@@ -52,6 +52,7 @@ class SlotModel final : public Model {
   Rows Forward(const Batch& batch, KvStore& store,
                absl::FunctionRef<void(int)> on_layer_stored) override {
     const PagedBatch paged = batch.paged();
+    CheckContiguity(paged, store.geometry().layout);
     std::vector<float> digests(batch.tokens().size());
     for (int layer = kSlotLayers - 1; layer >= 0; --layer) {
       for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
