@@ -119,7 +119,9 @@ class Decoder final : public Model {
     const Rows hidden = host_ ? RunHostLayers(batch, AsSplit(store).front(), on_layer_stored)
                               : Inputs(batch, hidden_);
 
-    const bool is_decode = num_logits == num_rows && std::ssize(paged.kv_last_page_len) == num_rows;
+    const bool is_decode =
+        num_logits == num_rows &&
+        (std::ssize(paged.kv_last_page_len) == num_rows || !paged.hidden.empty());
     const bool replays = is_decode && &store == recorded_store_ &&
                          num_rows <= std::ssize(recordings_) && recordings_[num_rows - 1];
     if (!backend_.accelerator()) {

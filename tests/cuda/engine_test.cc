@@ -81,8 +81,10 @@ TEST(GpuEngineTest, TreesOfDraftsChangeNoTokenAndAllocateNothing) {
   for (const PoolLayout layout : {PoolLayout{}, {4, 8, false}}) {
     GpuEngine engine(6, 8, layout);
     const int64_t num_allocations = emulation::counts.num_allocations;
+    const int64_t num_replays = emulation::counts.num_graph_launches;
     engine.Start();
     EXPECT_EQ(engine.Drain(), expected);
+    EXPECT_GT(emulation::counts.num_graph_launches, num_replays);
     EXPECT_EQ(emulation::counts.num_allocations, num_allocations);
     EXPECT_GT(engine->stats().totals.num_accepted_tokens, 4);
   }
