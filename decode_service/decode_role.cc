@@ -82,6 +82,10 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     return services;
   }
 
+  int64_t CountRefusedCalls() const override {
+    return text_work_.num_refused() + session_work_.num_refused() + interactions_.num_refused();
+  }
+
   void AddMetrics(const EngineStats& stats, MetricsPage& page) const override {
     const EngineTotals& totals = stats.totals;
     page.Counter("generated_tokens", "Tokens sampled.", totals.num_generated_tokens);

@@ -31,6 +31,8 @@ class PrefillRole final : public Role, private RawPrefillService {
     return {{*this, v1::PrefillService::service_full_name()}};
   }
 
+  int64_t CountRefusedCalls() const override { return transfers_.num_refused(); }
+
   void AddMetrics(const EngineStats&, MetricsPage& page) const override {
     page.Counter("handoffs", "Hand-offs begun.", num_handoffs_);
     page.Counter("handoff_failures", "Hand-offs refused, cancelled or broken.", num_failures_);

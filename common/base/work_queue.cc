@@ -13,14 +13,18 @@ WorkQueue::~WorkQueue() {
 bool WorkQueue::Submit(Task task) {
   const std::lock_guard lock(mutex_);
   if (num_threads_ == max_threads_) {
-    if (std::ssize(waiting_) == max_waiting_) return false;
+    if (std::ssize(waiting_) == max_waiting_) {
+      ++num_refused_;
+      return false;
+    }
     waiting_.push_back(std::move(task));
     return true;
   }
   try {
     std::thread(&WorkQueue::Work, this, std::move(task)).detach();
   } catch (const std::system_error&) {
-    return false;  // the process may have no more threads
+    ++num_refused_;  // the process may have no more threads
+    return false;
   }
   ++num_threads_;
   return true;

@@ -2,7 +2,9 @@
 
 #include <absl/functional/any_invocable.h>
 
+#include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <mutex>
 
@@ -22,6 +24,7 @@ class WorkQueue {
 
   // Returns false, and drops the task, if there is no room for it.
   [[nodiscard]] bool Submit(Task task);
+  int64_t num_refused() const { return num_refused_; }
 
  private:
   void Work(Task task);
@@ -32,6 +35,7 @@ class WorkQueue {
   std::condition_variable idle_;
   std::deque<Task> waiting_;
   int num_threads_ = 0;
+  std::atomic<int64_t> num_refused_ = 0;
 };
 
 }  // namespace kvrelay

@@ -85,7 +85,7 @@ void MetricsPage::AddEngine(const EngineStats& stats) {
           {{"ok", num_ok},
            {"cancelled", num_cancelled},
            {"failed", totals.outcomes.total() - num_ok - num_cancelled}});
-  Counter("requests_refused", "Requests that found the engine's queue full.", stats.num_refused);
+  Counter("requests_refused", "Requests that found the worker full.", stats.num_refused);
   Counter("prompt_tokens", "Tokens of admitted prompts.", totals.num_prompt_tokens);
   Counter("cached_tokens", "Prompt tokens found in the prefix cache.", totals.num_cached_tokens);
   Counter("computed_tokens", "Tokens run through the model here.", totals.num_computed_tokens);

@@ -150,7 +150,8 @@ void Worker::Drain() {
 }
 
 std::string Worker::Metrics() const {
-  const EngineStats now = stats();
+  EngineStats now = stats();
+  now.num_refused += role_->CountRefusedCalls();
   MetricsPage page;
   page.AddEngine(now);
   role_->AddMetrics(now, page);

@@ -29,6 +29,8 @@ class Role {
   virtual std::vector<NamedService> services() = 0;
   // Any thread.
   virtual void AddMetrics(const EngineStats& stats, MetricsPage& page) const = 0;
+  // Any thread. The calls that found no room before they reached the engine.
+  virtual int64_t CountRefusedCalls() const = 0;
   // Returns false if the path is none of the role's. It must not block.
   virtual bool ServeHttp(const std::shared_ptr<HttpExchange>& /*exchange*/) { return false; }
   // Once the gate has closed: gives its peers what must outlive it, until `stop` fires.

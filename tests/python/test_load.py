@@ -197,7 +197,7 @@ def test_overload_is_a_429_that_the_worker_counts():
         flags = ["--requests", 20, "--concurrency", 20, *SHORT, "--output-tokens", 1000]
         errors = run("--target", worker.url, *flags, exit_code=1)["summary"]["errors"]
         assert list(errors) == ["http 429"]
-        assert 0 < metric(worker.url, "requests_refused_total") <= errors["http 429"]
+        assert metric(worker.url, "requests_refused_total") == errors["http 429"]
 
 
 def test_a_mooncake_trace_keeps_its_prefixes_when_it_is_scaled(tmp_path):

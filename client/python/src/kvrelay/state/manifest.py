@@ -23,7 +23,7 @@ def require(condition: object, problem: str) -> None:
 
 def check_format(format: str | None, version: str | None) -> None:
     require(format in ("paged", "dense"), f"format is {format!r}, not 'paged' or 'dense'")
-    if version is None or not version.isdecimal() or int(version) < 1:
+    if version is None or not version.isdecimal() or len(version) > 9 or int(version) < 1:
         raise InvalidArgumentError(f"version is {version!r}")
     if int(version) > VERSION:
         raise FailedPreconditionError(f"version is {version}; this package reads {VERSION}")
