@@ -130,7 +130,7 @@ def compare(task: Task, plain: Worker, drafting: Worker, num_rounds: int) -> str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--draft-model", help="without it, drafts are looked up")
+    parser.add_argument("--draft-model", help="for the worker that speculates")
     parser.add_argument("--rounds", type=int, default=7, help="runs to take the median of")
     options, flags = parser.parse_known_args()
     draft_flags = ["--draft-model", options.draft_model] if options.draft_model else []

@@ -58,9 +58,8 @@ int Main(int argc, char** argv) {
                            "The model's name in the OpenAI API (default --model)"));
   flags.push_back(IntFlag("draft-tokens", options.engine.max_drafts, 0, kMaxDraftTokens,
                           "The most drafts of a sequence in a step; 0 turns speculation off"));
-  flags.push_back(
-      TextFlag("draft-model", "MODEL", options.draft_model,
-               "A small model to draft with (default: look drafts up in the sequence)"));
+  flags.push_back(TextFlag("draft-model", "MODEL", options.draft_model,
+                           "A small model to draft with, where look-up has little to offer"));
   flags.push_back(WireDTypeFlag(remote.wire_dtype));
   flags.push_back(ChoiceFlag("history-upload", {"on", "off"},
                              "Whether a prefill worker that lacks a session's KV is sent it",

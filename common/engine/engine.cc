@@ -9,8 +9,6 @@
 #include "common/base/units.h"
 #include "common/engine/edit_plan.h"
 #include "common/engine/pass_runner.h"
-#include "common/engine/speculation/model_drafter.h"
-#include "common/engine/speculation/ngram_drafter.h"
 
 namespace kvrelay {
 namespace {
@@ -26,7 +24,7 @@ constexpr std::chrono::minutes kMemoryWarningPeriod(1);
 std::unique_ptr<Speculator> MakeSpeculator(const EngineOptions& options,
                                            std::optional<DraftModel> draft) {
   if (options.max_drafts == 0) return nullptr;
-  std::unique_ptr<Drafter> drafter = std::make_unique<NgramDrafter>();
+  std::unique_ptr<ModelDrafter> drafter;
   if (draft) {
     drafter = std::make_unique<ModelDrafter>(draft->model, draft->store,
                                              options.budget.prefill_chunk, options.kv_idle_time);
@@ -72,7 +70,7 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
           [this](const Track& track) -> Job& { return JobOf(track); }, speculator_.get(),
           options.max_drafts)),
       stats_{.pages = cache_.counts()} {
-  if (draft && speculator_) pools_.push_back(speculator_->drafter().pool());
+  if (draft && speculator_) pools_.push_back(&speculator_->drafter()->pool());
 }
 
 Engine::~Engine() {

@@ -70,7 +70,7 @@ struct EngineStats {
 // mutable state; the other methods are thread-safe. The models and stores must outlive it.
 class Engine final : private JobHost {
  public:
-  // Without `draft`, drafts are looked up in the sequence itself.
+  // Without `draft`, drafts come from look-up alone.
   Engine(Model& model, KvStore& store, const EngineOptions& options,
          std::optional<DraftModel> draft = std::nullopt);
   // Aborts the jobs that are left. Every PageLoan and KvHandle outside them must have ended.

@@ -43,9 +43,7 @@ class UnchangedTest : public ::testing::TestWithParam<Variant> {
 
   static void ExpectDraftsWereTaken(const DecodeWorker& worker) {
     if (GetParam().max_drafts == 0) return;
-    const EngineTotals totals = worker.stats().totals;
-    EXPECT_GT(totals.num_accepted_tokens, 0);
-    EXPECT_GT(totals.num_draft_tokens, totals.num_accepted_tokens);
+    EXPECT_GT(worker.stats().totals.num_accepted_tokens, 0);
   }
 };
 

@@ -68,14 +68,13 @@ void ModelDrafter::WarmUp() {
 }
 
 void ModelDrafter::Learn(const Track& track) {
-  DraftState& state = *track.drafts;
-  const std::span<const Token> followed = state.TokensSinceProposal(track);
-  if (state.proposal.size() > 0 && !followed.empty()) {
-    const bool agrees = state.proposal.nodes().front().token == followed.front();
+  Proposal& proposal = track.drafts->modelled;
+  const std::span<const Token> followed = proposal.TokensSince(track);
+  if (proposal.tree.size() > 0 && !followed.empty()) {
+    const bool agrees = proposal.tree.nodes().front().token == followed.front();
     agreement_ = std::lerp(agreement_, agrees ? 1.0 : 0.0, kAgreementRate);
   }
-  state.proposal.Judge(followed, acceptance_);
-  state.proposal.Clear();
+  proposal.Renew(track, acceptance_);
 }
 
 // Leaves the track's state with the KV that is right, of all tokens but the last at most. Returns
@@ -115,24 +114,37 @@ void ModelDrafter::Enlist(const DraftRequest& request, double max_seconds, int& 
   chains_.push_back({.request = &request, .num_pending = count});
 }
 
-// With the drafts at `depth`, whose parents are right with a mean chance of `reach`.
-ModelDrafter::Balance ModelDrafter::After(Balance before, const StepCosts& costs, int num_sequences,
-                                          int depth, double reach) const {
-  const double rows = costs.Ratio(num_sequences + (depth + 1) * num_sequences, num_sequences) -
-                      costs.Ratio(num_sequences + depth * num_sequences, num_sequences);
-  const double pass = std::max(pass_seconds_, token_seconds_ * num_sequences);
-  return {before.num_tokens + reach * agreement_,
-          before.time + rows + pass / costs.plain_seconds()};
+// With one more draft in each chain. `reach` is the sum of the chances of their parents.
+ModelDrafter::Balance ModelDrafter::Deeper(Balance before, const StepCosts& costs, int num_chains,
+                                           double reach) const {
+  Balance after = before;
+  after.num_rows += num_chains;
+  after.num_tokens += reach * agreement_ / before.num_plain_rows;
+  after.time += costs.Ratio(after.num_rows, before.num_plain_rows) -
+                costs.Ratio(before.num_rows, before.num_plain_rows) +
+                std::max(pass_seconds_, token_seconds_ * num_chains) / costs.plain_seconds();
+  return after;
 }
 
-void ModelDrafter::Propose(std::span<const DraftRequest> requests, const StepCosts* costs) {
+// The share of the time that is saved at the best depth.
+double ModelDrafter::ExpectedSaving(const StepCosts& costs, int num_chains, int num_rows) const {
+  Balance best{num_rows, num_rows};
+  double reach = num_chains;
+  for (int depth = 0; depth < kMaxDraftTokens; ++depth, reach *= agreement_) {
+    const Balance next = Deeper(best, costs, num_chains, reach);
+    if (next.rate() <= best.rate()) break;
+    best = next;
+  }
+  return 1 - 1 / best.rate();
+}
+
+void ModelDrafter::Propose(std::span<const DraftRequest> requests, int num_rows,
+                           const StepCosts* costs) {
   for (const DraftRequest& request : requests) Learn(*request.track);
   const int num_sequences = std::ssize(requests);
-  if (costs && costs->plain_seconds() == 0) return;
+  if (requests.empty() || (costs && costs->plain_seconds() == 0)) return;
 
-  // The share of its time that a step saves with one draft for each sequence.
-  Balance balance = costs ? After({}, *costs, num_sequences, 0, 1) : Balance{2, 1};
-  const double saving = 1 - balance.time / balance.num_tokens;
+  const double saving = costs ? ExpectedSaving(*costs, num_sequences, num_rows) : 1;
   const bool is_probe = saving <= 0;
   if (is_probe) {
     probe_seconds_ += kProbeShare * costs->plain_seconds();
@@ -155,16 +167,18 @@ void ModelDrafter::Propose(std::span<const DraftRequest> requests, const StepCos
     if (request.max_nodes > 0) Enlist(request, max_seconds, num_spare_rows);
     if (is_probe && !chains_.empty()) break;
   }
+  Balance balance{num_rows, num_rows};
+  if (costs) balance = Deeper(balance, *costs, std::ssize(chains_), std::ssize(chains_));
   for (int depth = 1; !chains_.empty(); ++depth) {
     RunPass();
     std::erase_if(chains_, [&](const Chain& chain) { return depth >= chain.request->max_nodes; });
     if (!costs) continue;
     double reach = 0;
     for (const Chain& chain : chains_) {
-      reach += chain.request->track->drafts->proposal.nodes()[chain.tip].chance / num_sequences;
+      reach += chain.request->track->drafts->modelled.tree.nodes()[chain.tip].chance;
     }
-    const Balance next = After(balance, *costs, num_sequences, depth, reach);
-    if (next.num_tokens / next.time <= balance.num_tokens / balance.time) break;
+    const Balance next = Deeper(balance, *costs, std::ssize(chains_), reach);
+    if (is_probe || next.rate() <= balance.rate()) break;
     balance = next;
   }
   if (is_probe) probe_seconds_ -= ToSeconds(Clock::now() - start);
@@ -210,10 +224,10 @@ void ModelDrafter::RunPass() {
 bool ModelDrafter::Extend(Chain& chain, const Drawn& drawn) {
   if (!drawn.token) return false;
   DraftState& state = *chain.request->track->drafts;
-  const std::optional<int> node = state.proposal.Grow(
+  const std::optional<int> node = state.modelled.tree.Grow(
       chain.tip, *drawn.token, KindOf(drawn.logprobs->sampled.logprob, false), acceptance_);
   for (const auto [token, logprob] : drawn.logprobs->top) {
-    state.proposal.Grow(chain.tip, token, KindOf(logprob, true), acceptance_);
+    state.modelled.tree.Grow(chain.tip, token, KindOf(logprob, true), acceptance_);
   }
   if (!node) return false;
   chain.tip = *node;

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "common/engine/speculation/drafter.h"
+#include "common/engine/pool_keeper.h"
+#include "common/engine/speculation/draft_state.h"
+#include "common/engine/speculation/step_costs.h"
 #include "common/model/model.h"
 
 namespace kvrelay {
@@ -11,13 +13,17 @@ namespace kvrelay {
 //
 // It runs only as deep as has been paying. While it does not pay at all, it spends a hundredth of
 // the time on finding out whether that has changed.
-class ModelDrafter final : public Drafter {
+// Not thread-safe: it belongs to the engine thread.
+class ModelDrafter {
  public:
   // `model` and `store`, which is paged, must outlive it.
   ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Duration idle_time);
 
-  void Propose(std::span<const DraftRequest> requests, const StepCosts* costs) override;
-  PoolKeeper* pool() override { return &pool_; }
+  // Renews the `modelled` of each request's track. The step has `num_rows` without drafts. `costs`
+  // is null if they are not to count.
+  void Propose(std::span<const DraftRequest> requests, int num_rows, const StepCosts* costs);
+
+  PoolKeeper& pool() { return pool_; }
 
  private:
   // A track that is being drafted for.
@@ -27,18 +33,22 @@ class ModelDrafter final : public Drafter {
     int num_pending = 0;  // the last of its state's tokens, which the next pass computes
   };
 
-  // What drafting has yielded and cost so far in this step, with a plain step as the unit.
+  // What a step yields and costs with some levels of drafts, with a plain one as the unit.
   struct Balance {
+    int num_plain_rows;
+    int num_rows;
     double num_tokens = 1;
     double time = 1;
+
+    double rate() const { return num_tokens / time; }
   };
 
   void WarmUp();
   void Learn(const Track& track);
   bool Resume(const Track& track);
   void Enlist(const DraftRequest& request, double max_seconds, int& num_spare_rows);
-  Balance After(Balance before, const StepCosts& costs, int num_sequences, int depth,
-                double reach) const;
+  Balance Deeper(Balance before, const StepCosts& costs, int num_chains, double reach) const;
+  double ExpectedSaving(const StepCosts& costs, int num_chains, int num_rows) const;
   void RunPass();
   bool Extend(Chain& chain, const Drawn& drawn);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "common/engine/speculation/look_up.h"
+
 namespace kvrelay {
 namespace {
 
@@ -14,25 +16,45 @@ constexpr double kMinSpeedUp = 1.03;
 constexpr int kTrialPeriod = 50;
 constexpr float kMinTrialChance = 0.15F;
 
+// If look-up expects this many tokens, a draft model would have to be free to do better.
+constexpr float kGoodYield = 1.5F;
+
+float YieldOf(const Proposal& proposal) {
+  float num_tokens = 0;
+  for (const DraftTree::Node& node : proposal.tree.nodes()) num_tokens += node.chance;
+  return num_tokens;
+}
+
+const DraftTree& BetterTree(const DraftState& state) {
+  const bool is_modelled = state.modelled.num_known == state.looked_up.num_known &&
+                           YieldOf(state.modelled) > YieldOf(state.looked_up);
+  return (is_modelled ? state.modelled : state.looked_up).tree;
+}
+
 }  // namespace
 
-Speculator::Speculator(std::unique_ptr<Drafter> drafter, int max_batch, bool ignores_costs)
+Speculator::Speculator(std::unique_ptr<ModelDrafter> drafter, int max_batch, bool ignores_costs)
     : drafter_(std::move(drafter)),
       ignores_costs_(ignores_costs),
       costs_(max_batch + kMaxStepDrafts) {}
 
-std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> requests, int num_rows) {
+void Speculator::Propose(std::span<const DraftRequest> requests, int num_rows) {
+  for_model_.clear();
   for (const DraftRequest& request : requests) {
-    if (!request.track->drafts) request.track->drafts = std::make_shared<DraftState>();
+    std::shared_ptr<DraftState>& state = request.track->drafts;
+    if (!state) state = std::make_shared<DraftState>();
+    LookUpDrafts(request);
+    if (drafter_ && YieldOf(state->looked_up) < kGoodYield) for_model_.push_back(request);
   }
-  drafter_->Propose(requests, ignores_costs_ ? nullptr : &costs_);
+  if (drafter_) drafter_->Propose(for_model_, num_rows, ignores_costs_ ? nullptr : &costs_);
+}
 
+std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> requests, int num_rows) {
+  Propose(requests, num_rows);
   trees_.resize(requests.size());
   offers_.clear();
   for (int i = 0; i < std::ssize(requests); ++i) {
-    DraftState& state = *requests[i].track->drafts;
-    state.num_known = requests[i].track->tokens.size();
-    trees_[i] = state.proposal.Likeliest(requests[i].max_nodes);
+    trees_[i] = BetterTree(*requests[i].track->drafts).Likeliest(requests[i].max_nodes);
     for (const DraftTree::Node& node : trees_[i].nodes()) offers_.emplace_back(node.chance, i);
   }
   std::ranges::sort(offers_, std::greater());

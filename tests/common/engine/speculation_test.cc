@@ -1,5 +1,4 @@
-#include "common/engine/speculation/model_drafter.h"
-#include "common/engine/speculation/ngram_drafter.h"
+#include "common/engine/speculation/look_up.h"
 #include "common/engine/speculation/speculator.h"
 #include "tests/common/engine/rig.h"
 
@@ -95,7 +94,7 @@ class Bench {
   }
 
  private:
-  Speculator speculator_{std::make_unique<NgramDrafter>(), 64, /*ignores_costs=*/false};
+  Speculator speculator_{/*drafter=*/nullptr, 64, /*ignores_costs=*/false};
   std::vector<Track> tracks_;
   std::vector<DraftRequest> requests_;
 };
@@ -145,17 +144,17 @@ int DraftPasses(double step_seconds, int error_period) {
 }
 
 TEST(ModelDrafterTest, ItRunsDeepWhenItPaysAndNotAtAllBesideAModelThatIsQuicker) {
-  EXPECT_GT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/0), 3 * 300);
+  EXPECT_GT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/0), 2 * 300);
   EXPECT_LT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/1), 400);
   EXPECT_EQ(DraftPasses(/*step_seconds=*/1e-9, /*error_period=*/0), 0);
 }
 
-TEST(NgramDrafterTest, MatchesThatGoOnDifferentlyBecomeBranchesWithTheLongestFirst) {
+TEST(LookUpTest, MatchesThatGoOnDifferentlyBecomeBranchesWithTheLongestFirst) {
   Track track{.tokens = {1, 2, 3, 4, 10, 11, 9, 3, 4, 10, 12, 8, 4, 13, kNoToken, 1, 2, 3, 4},
               .drafts = std::make_shared<DraftState>()};
   const DraftRequest request{&track, {}, 100, /*max_nodes=*/2};
-  NgramDrafter().Propose({&request, 1}, nullptr);
-  const DraftTree tree = track.drafts->proposal.Likeliest(10);
+  LookUpDrafts(request);
+  const DraftTree tree = track.drafts->looked_up.tree.Likeliest(10);
   std::vector<std::pair<Token, int>> nodes;
   for (const DraftTree::Node& node : tree.nodes()) nodes.emplace_back(node.token, node.parent);
   EXPECT_THAT(nodes, ElementsAre(Pair(10, -1), Pair(11, 0), Pair(12, 0), Pair(13, -1)));

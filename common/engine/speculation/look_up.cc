@@ -1,4 +1,4 @@
-#include "common/engine/speculation/ngram_drafter.h"
+#include "common/engine/speculation/look_up.h"
 
 #include <algorithm>
 #include <array>
@@ -66,21 +66,19 @@ int KindOf(int length) {
 
 }  // namespace
 
-void NgramDrafter::Propose(std::span<const DraftRequest> requests, const StepCosts* /*costs*/) {
-  for (const DraftRequest& request : requests) {
-    const std::span<const Token> tokens = request.track->tokens;
-    DraftState& state = *request.track->drafts;
-    if (!state.acceptance) state.acceptance.emplace(kExpectedRates, kMemory);
-    state.proposal.Judge(state.TokensSinceProposal(*request.track), *state.acceptance);
-    state.proposal.Clear();
+void LookUpDrafts(const DraftRequest& request) {
+  const std::span<const Token> tokens = request.track->tokens;
+  DraftState& state = *request.track->drafts;
+  if (!state.look_up_acceptance) state.look_up_acceptance.emplace(kExpectedRates, kMemory);
+  Acceptance& acceptance = *state.look_up_acceptance;
+  state.looked_up.Renew(*request.track, acceptance);
 
-    for (const Match match : FindMatches(tokens)) {
-      std::optional<int> node = DraftTree::kRoot;
-      for (int depth = 0; match.length > 0 && node && depth < request.max_nodes; ++depth) {
-        const Token token = Following(tokens, match, depth);
-        if (token == kNoToken) break;
-        node = state.proposal.Grow(*node, token, KindOf(match.length + depth), *state.acceptance);
-      }
+  for (const Match match : FindMatches(tokens)) {
+    std::optional<int> node = DraftTree::kRoot;
+    for (int depth = 0; match.length > 0 && node && depth < request.max_nodes; ++depth) {
+      const Token token = Following(tokens, match, depth);
+      if (token == kNoToken) break;
+      node = state.looked_up.tree.Grow(*node, token, KindOf(match.length + depth), acceptance);
     }
   }
 }
