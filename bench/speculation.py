@@ -69,7 +69,7 @@ class Worker:
 
     def generate(self, task: Task, seed: int) -> tuple[list[int], float]:
         """Returns the tokens, and how many came in a second after the first."""
-        command = [PROGRAMS / "kvrelay", "generate", "--json", "--ignore-eos"]
+        command = [str(PROGRAMS / "kvrelay"), "generate", "--json", "--ignore-eos"]
         flags = {
             "target": self.grpc,
             "prompt": task.prompt,

@@ -31,4 +31,10 @@ absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
   return text;
 }
 
+bool IsPresent(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::symlink_status(path, error).type() !=
+         std::filesystem::file_type::not_found;
+}
+
 }  // namespace kvrelay

@@ -13,4 +13,7 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 // The same, less a leading UTF-8 byte order mark.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
 
+// True for a broken link too, so that opening it reports the cause.
+bool IsPresent(const std::filesystem::path& path);
+
 }  // namespace kvrelay

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
@@ -15,12 +16,6 @@ namespace fs = std::filesystem;
 
 // The names of each shard's tensors, by the shard's file name.
 using Index = std::map<std::string, std::vector<std::string>>;
-
-// True for a broken link too, so that opening it reports the cause.
-bool IsPresent(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
 
 bool IsTorchFile(const fs::path& file) {
   const fs::path extension = file.extension();

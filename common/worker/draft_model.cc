@@ -31,9 +31,8 @@ absl::StatusOr<std::unique_ptr<Model>> Load(const WorkerOptions& options,
                                             Backend& backend) {
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.draft_model));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(path));
-  LoadOptions load = options.load;
-  load.max_context = options.engine.max_context;
-  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> draft, LoadModel(path, backend, load));
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> draft,
+                           LoadModel(path, backend, options.Loading()));
   if (draft->info().vocab_size != vocab_size) {
     return InvalidArgument("it has ", draft->info().vocab_size, " tokens and --model has ",
                            vocab_size, "; use a model with the same vocabulary");

@@ -85,6 +85,12 @@ absl::Status CheckOptions(const WorkerOptions& o) {
   return absl::OkStatus();
 }
 
+LoadOptions WorkerOptions::Loading() const {
+  LoadOptions loading = load;
+  loading.max_context = engine.max_context;
+  return loading;
+}
+
 Address WorkerOptions::HttpAddress() const {
   const int port = listen.port + 1000;
   return http.value_or(Address{"127.0.0.1", listen.port == 0 || port > 65535 ? 0 : port});
@@ -113,7 +119,8 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       ParsedFlag("gpu-memory", "SIZE|N%", o.gpu_memory, ParseMemoryLimit,
                  "The most of a GPU's memory to use; layers that do not fit it run on the CPU"),
       IntFlag("gpu-layers", o.gpu_layers, 0, 1 << 16,
-              "Layers on the GPU; those before them run on the CPU (default all that fit)"),
+              "Layers on the GPU; those before them run on the CPU (default all that fit "
+              "--gpu-memory)"),
       TextFlag("offload-dir", "FOLDER", o.offload_dir,
                "Maps the CPU's weights from files here, so that they need not fit in memory"),
       ChoiceFlag("transport", {"auto", "grpc", "nccl"},

@@ -77,6 +77,9 @@ struct WorkerOptions {
   std::string worker_key_file;
   std::string api_keys_file;  // for a decode worker
 
+  // `load`, for the context that is served.
+  LoadOptions Loading() const;
+
   // Without --http: on loopback, 1000 above the gRPC port, so that workers differ in --listen
   // alone.
   Address HttpAddress() const;

@@ -51,9 +51,8 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
     KVRELAY_ASSIGN_OR_RETURN(placed.host, create_backend(on_cpu));
     return LayerSplit{placed.host.get(), count};
   };
-  LoadOptions load = options.load;
-  load.max_context = options.engine.max_context;
-  KVRELAY_ASSIGN_OR_RETURN(placed.model, LoadModel(path, *placed.backend, load, choose));
+  KVRELAY_ASSIGN_OR_RETURN(placed.model,
+                           LoadModel(path, *placed.backend, options.Loading(), choose));
   if (is_all_on_host && placed.host) placed.backend = std::move(placed.host);
   return placed;
 }

@@ -34,7 +34,7 @@ TEST(GpuWorkersTest, QuantisedWeightsAndWindowsGiveTheCpusAnswer) {
               Process("decode", kOnCpu, flags).client.Generate(request).value().choices(0));
 }
 
-TEST(GpuWorkersTest, DraftsAndEveryLayoutGiveTheCpusAnswerAlsoOnASplitModel) {
+TEST(GpuWorkersTest, EveryLayoutGivesTheCpusAnswerBesideADraftModelAndOnASplitModel) {
   v1::GenerateRequest request = Question("n: 2");
   request.mutable_stopping()->set_max_tokens(12);
   const v1::Choice expected =

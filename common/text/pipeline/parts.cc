@@ -140,7 +140,7 @@ absl::Status ReadFrame(const Json& config, const AddedTokenReader& added, Frame&
 
 absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
     const std::filesystem::path& folder) {
-  const bool has_vocab = IsAbsent(folder / "tokenizer.json") && !IsAbsent(folder / "vocab.json");
+  const bool has_vocab = !IsPresent(folder / "tokenizer.json") && IsPresent(folder / "vocab.json");
   const std::string path = folder / (has_vocab ? "vocab.json with merges.txt" : "tokenizer.json");
   const std::string config_path = folder / "tokenizer_config.json";
   const std::string map_path = folder / "special_tokens_map.json";

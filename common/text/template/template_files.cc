@@ -21,7 +21,7 @@ absl::StatusOr<Templates> ReadJinjaFiles(const fs::path& folder) {
       {"tool_use", folder / "additional_chat_templates" / "tool_use.jinja"}};
   Templates templates;
   for (const auto& [name, path] : files) {
-    if (IsAbsent(path)) continue;
+    if (!IsPresent(path)) continue;
     KVRELAY_ASSIGN_OR_RETURN(std::string text, ReadFile(path));
     templates[name] = {path.string(), std::move(text)};
   }
