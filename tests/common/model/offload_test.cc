@@ -231,7 +231,7 @@ class MemoryCapTest : public ::testing::Test {
       for (auto& [name, tensor] : tensors) {
         if (name.find(".mlp.") == std::string::npos) continue;
         std::ranges::replace(tensor.shape, 40, kMlpSize);
-        tensor.bytes = std::string_view(noise).substr(start += 2, 2 * 32 * kMlpSize);
+        tensor.bytes = std::string_view{noise}.substr(start += 2, 2 * 32 * kMlpSize);
       }
     });
     expected_ = SomeLogits(model_.path(), *CpuBackend("")).value();
