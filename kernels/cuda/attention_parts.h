@@ -18,17 +18,18 @@ __device__ inline float ScoreScale(const AttentionView& view) {
 // What weights are taken relative to, when the largest score so far is `largest`.
 __device__ inline float BaseOf(float largest) { return largest == -INFINITY ? 0 : largest; }
 
-// The slots [first, end) of one KV head, as `lineage` counts them. Those past the end may hold NaN,
-// and are never read.
+// The slots [first, end) of one KV head, as the lineage of a row counts them. Those past the end
+// may hold NaN, and are never read.
 struct Stretch {
-  PageTable pages;
+  int row;  // its place is read again for each slot, as the largest heads leave no register for it
   int head;
   int first;
   int end;
-  Lineage lineage;
 
-  __device__ int64_t HeadIndex(const KvLayer& kv, int offset, bool is_value) const {
-    return kv.HeadIndex(pages, lineage.SlotAt(first + offset), is_value, head);
+  __device__ int64_t HeadIndex(const AttentionView& view, int offset, bool is_value) const {
+    const RowPlace place = view.rows[row];
+    return view.kv.HeadIndex({view.pages, place.first_page}, place.lineage.SlotAt(first + offset),
+                             is_value, head);
   }
 };
 
@@ -50,6 +51,7 @@ struct SplitWork {
   }
 
   __device__ int row() const { return singles.list[blockIdx.x]; }
+  __device__ int num_seen() const { return view.rows[row()].lineage.size(); }
   __device__ int kv_head() const { return static_cast<int>(blockIdx.y) % view.kv.num_heads; }
 
   __device__ Queries OwnQueries(int block_queries) const {
@@ -59,15 +61,10 @@ struct SplitWork {
 
   // Those of a short sequence are empty from some split on.
   __device__ Stretch StretchOf(int split) const {
-    const RowPlace place = view.rows[row()];
-    const int end = place.lineage.size(), begin = view.FirstSeenBy(end - 1);
+    const int end = num_seen(), begin = view.FirstSeenBy(end - 1);
     const auto size =
         static_cast<int>(RoundUp(DivideUp(end - begin, singles.num_splits), kStretchStep));
-    return {{view.pages, place.first_page},
-            kv_head(),
-            begin + split * size,
-            Min(end, begin + (split + 1) * size),
-            place.lineage};
+    return {row(), kv_head(), begin + split * size, Min(end, begin + (split + 1) * size)};
   }
 
   // [head_dim] weighted values, then the largest score and the total weight.

@@ -30,13 +30,15 @@ struct Running {
 
 // Fills `slots`, [kTileSlots][head_dim + 1], from the start of `stretch`. The odd stride keeps the
 // lanes' slots in different banks.
-__device__ void FetchTile(const KvLayer& kv, const Stretch& stretch, bool is_value, float* slots) {
+__device__ void FetchTile(const AttentionView& view, const Stretch& stretch, bool is_value,
+                          float* slots) {
+  const KvLayer& kv = view.kv;
   const int dim = kv.heads.head_dim, num_pieces = static_cast<int>(DivideUp(dim, kEight));
   for (int i = Thread(); i < kTileSlots * num_pieces; i += kAttentionThreads) {
     const int slot = i / num_pieces, d = i % num_pieces * kEight;
     Eight eight = {};
     if (stretch.first + slot < stretch.end) {
-      eight = LoadFromHead(kv.heads, stretch.HeadIndex(kv, slot, is_value), d);
+      eight = LoadFromHead(kv.heads, stretch.HeadIndex(view, slot, is_value), d);
     }
     StoreEight(eight, slots + slot * (dim + 1) + d, dim - d);
   }
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
 
   Running running[kWarpQueries];
   for (; stretch.first < stretch.end; stretch.first += kTileSlots) {
-    FetchTile(view.kv, stretch, /*is_value=*/false, slots);
+    FetchTile(view, stretch, /*is_value=*/false, slots);
     KVRELAY_UNROLL
     for (int i = 0; i < kWarpQueries; ++i) {
       const int q = Warp() + i * kAttentionWarps;
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
           running[i].Add(stretch.first + Lane() < stretch.end ? score : -INFINITY);
     }
     SyncBlock();
-    FetchTile(view.kv, stretch, /*is_value=*/true, slots);
+    FetchTile(view, stretch, /*is_value=*/true, slots);
     KVRELAY_UNROLL
     for (int i = 0; i < kWarpQueries * kLaneDims; ++i) {
       const int q = Warp() + i / kLaneDims * kAttentionWarps,

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kDim > 128 ? 2 : 4)
   auto& shared = *SharedMemory<Shared<T, kDim>>();
   shared.tiles.FetchQueries(queries.count, [&](int query) { return first_query + query * kDim; });
   WarpAttention<T, kDim, kStretchStep / kAttentionWarps> warp;
-  warp.own_slots[0] = warp.own_slots[1] = stretch.lineage.size() - 1;
+  warp.own_slots[0] = warp.own_slots[1] = work.num_seen() - 1;
   warp.Sweep(work.view, stretch, shared.tiles);
 
   SyncBlock();
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kAttentionThreads, kDim > 128 ? 2 : 4)
 __global__ void MergeStretches(SplitWork work) {
   const int dim = work.view.kv.heads.head_dim, head = static_cast<int>(blockIdx.y);
   const Stretch first = work.StretchOf(0);
-  const int num_seen = first.lineage.size() - first.first;
+  const int num_seen = work.num_seen() - first.first;
   const Merger merged(work.Partial(head, 0),
                       static_cast<int>(DivideUp(num_seen, first.end - first.first)), dim);
   const float total = merged[dim + 1];

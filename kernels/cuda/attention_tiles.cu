@@ -44,10 +44,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendTile(TileWork work
   }
   const RowPlace first = view.rows[row_of(0)], last = view.rows[row_of(own.num_queries - 1)];
   warp.Sweep(view,
-             {{view.pages, first.first_page},
-              kv_head,
-              view.FirstSeenBy(first.lineage.slot),
-              last.lineage.slot + 1},
+             {row_of(0), kv_head, view.FirstSeenBy(first.lineage.slot), last.lineage.slot + 1},
              shared);
 
   KVRELAY_UNROLL

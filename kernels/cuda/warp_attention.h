@@ -28,7 +28,8 @@ struct SharedTiles {
   }
 
   // Starts on the first slots of `stretch`, with eight threads to a slot.
-  __device__ void Fetch(const KvLayer& kv, const Stretch& stretch, bool is_value) {
+  __device__ void Fetch(const AttentionView& view, const Stretch& stretch, bool is_value) {
+    const KvLayer& kv = view.kv;
     constexpr int kTeam = 8;
     for (int slot = Thread() / kTeam; slot < kSlots; slot += kAttentionThreads / kTeam) {
       T* const to = is_value ? values[slot] : keys[slot];
@@ -37,7 +38,7 @@ struct SharedTiles {
         for (int d = own; d < kDim; d += kTeam * kEight) Store(uint4{}, to + d);
         continue;
       }
-      const int64_t head = stretch.HeadIndex(kv, slot, is_value);
+      const int64_t head = stretch.HeadIndex(view, slot, is_value);
       if (kv.heads.dtype != DType::kInt8) {
         const T* const from = reinterpret_cast<const T*>(kv.heads.elements) + head * kDim;
         for (int d = own; d < kDim; d += kTeam * kEight) CopyAsync(to + d, from + d);
@@ -71,11 +72,11 @@ struct WarpAttention {
   __device__ void Sweep(const AttentionView& view, Stretch stretch,
                         SharedTiles<T, kDim, kQueries, kTileSlots>& shared) {
     const int first_query = Warp() * kWarpQueries % kQueries, offset = Warp() * kSlots % kTileSlots;
-    shared.Fetch(view.kv, stretch, /*is_value=*/false);
+    shared.Fetch(view, stretch, /*is_value=*/false);
     while (stretch.first < stretch.end) {
       AwaitCopies();
       SyncBlock();
-      shared.Fetch(view.kv, stretch, /*is_value=*/true);
+      shared.Fetch(view, stretch, /*is_value=*/true);
       float scores[kSlots / 8][4] = {};
       Score(shared.queries + first_query, shared.keys + offset, scores);
       if (view.score_cap > 0) Cap(view.score_cap / view.score_scale, scores);
@@ -86,7 +87,7 @@ struct WarpAttention {
       AwaitCopies();
       SyncBlock();
       stretch.first += kTileSlots;
-      if (stretch.first < stretch.end) shared.Fetch(view.kv, stretch, /*is_value=*/false);
+      if (stretch.first < stretch.end) shared.Fetch(view, stretch, /*is_value=*/false);
       AddValues(shared.values + offset, weights);
     }
     KVRELAY_UNROLL
