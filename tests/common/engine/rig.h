@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <mutex>
 #include <random>
 #include <set>
 
@@ -46,11 +47,13 @@ class MeteredStore final : public KvStore {
     inner_->Gather(slots, dtype, host);
   }
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
+    const std::lock_guard lock(mutex_);
     for (const PageId page : slots.TouchedPages(kPageSize)) EXPECT_TRUE(committed.contains(page));
     inner_->Scatter(slots, dtype, host);
   }
 
   bool Commit(PageId page) override {
+    const std::lock_guard lock(mutex_);
     if (committed.size() < capacity) committed.insert(page);
     most_committed = std::max(most_committed, committed.size());
     num_refusals += !committed.contains(page);
@@ -58,6 +61,7 @@ class MeteredStore final : public KvStore {
   }
   void Prepare(PageId page) override { prepared.insert(page); }
   void Discard(std::span<const PageId> pages) override {
+    const std::lock_guard lock(mutex_);
     const std::vector<float> junk(4 * kPageSize, 299);
     for (const PageId page : pages) {
       if (committed.erase(page) == 0) continue;
@@ -78,6 +82,7 @@ class MeteredStore final : public KvStore {
 
  private:
   const std::unique_ptr<KvStore> inner_;
+  std::mutex mutex_;  // a transfer scatters while the engine changes `committed`
 };
 
 struct RigExtras {

@@ -141,6 +141,8 @@ class OffloadFolderTest : public ::testing::Test {
 };
 
 TEST_F(OffloadFolderTest, WorkersThatStartTogetherWriteEachMatrixOnce) {
+  // Abseil fills a table on first use, under a guard that ThreadSanitizer cannot see.
+  absl::ErrnoToStatus(ENOENT, "").IgnoreError();
   std::atomic<int> num_written = 0;
   const auto dawdle = [&] {
     ++num_written;
