@@ -69,6 +69,16 @@ std::string UrlPart(CURLU* url, CURLUPart part) {
   return result;
 }
 
+// "scheme://host:port", or empty if `url` is not an HTTP or HTTPS URL.
+std::string OriginOf(const std::string& url) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return "";
+  const std::string scheme = UrlPart(parsed.get(), CURLUPART_SCHEME);
+  if (scheme != "http" && scheme != "https") return "";
+  return Cat(scheme, "://", UrlPart(parsed.get(), CURLUPART_HOST), ":",
+             UrlPart(parsed.get(), CURLUPART_PORT));
+}
+
 }  // namespace
 
 std::string HttpResponse::Header(const std::string& name) const {
@@ -134,15 +144,6 @@ absl::StatusOr<HttpResponse> HttpClient::Send(const std::string& url, int64_t of
     return absl::UnavailableError(*cause != '\0' ? cause : curl_easy_strerror(code));
   }
   return std::move(exchange.response);
-}
-
-std::string OriginOf(const std::string& url) {
-  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
-  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return "";
-  const std::string scheme = UrlPart(parsed.get(), CURLUPART_SCHEME);
-  if (scheme != "http" && scheme != "https") return "";
-  return Cat(scheme, "://", UrlPart(parsed.get(), CURLUPART_HOST), ":",
-             UrlPart(parsed.get(), CURLUPART_PORT));
 }
 
 std::string EscapeUrl(std::string_view text) {
