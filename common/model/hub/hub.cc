@@ -1,6 +1,5 @@
 #include "common/model/hub/hub.h"
 
-#include <algorithm>
 #include <set>
 #include <vector>
 
@@ -30,9 +29,6 @@ constexpr const char* kTemplate = "chat_template.jinja";
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // optional
 constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
                                           "special_tokens_map.json", kTemplate};
-
-// How long a start waits for the hub when the cache would do.
-constexpr std::chrono::milliseconds kWarmTimeout{5'000};
 
 absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
   KVRELAY_ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
@@ -78,9 +74,9 @@ absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
 // Fills in one snapshot. Files that it has, or is known to lack, cost no request.
 class SnapshotFetcher {
  public:
-  SnapshotFetcher(const std::string& repo, const RepoCache& cache, std::string commit,
+  SnapshotFetcher(RemoteRepo& remote, const RepoCache& cache, std::string commit,
                   const HubOptions& options)
-      : remote_(repo, options), cache_(cache), commit_(std::move(commit)), options_(options) {}
+      : remote_(remote), cache_(cache), commit_(std::move(commit)), options_(options) {}
 
   // The weights come last, so that a snapshot which has them has its optional files too.
   absl::Status FetchAll() {
@@ -156,31 +152,24 @@ class SnapshotFetcher {
     return true;
   }
 
-  RemoteRepo remote_;
+  RemoteRepo& remote_;
   const RepoCache& cache_;
   std::string commit_;
   std::vector<const char*> passed_over_;
   const HubOptions& options_;
 };
 
-HubOptions Impatient(HubOptions options) {
-  options.max_attempts = 1;
-  options.connect_timeout = std::min(options.connect_timeout, kWarmTimeout);
-  options.stall_timeout = std::min(options.stall_timeout, kWarmTimeout);
-  return options;
-}
-
 absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_warm,
                                      const HubOptions& options) {
+  RemoteRepo remote(id.repo, options, is_warm);
   std::string commit = id.revision;
   if (!(is_warm && IsCommit(commit))) {
-    RemoteRepo remote(id.repo, is_warm ? Impatient(options) : options);
     KVRELAY_ASSIGN_OR_RETURN(commit, remote.ResolveRevision(id.revision));
   }
   if (IsCommit(id.revision) && commit != id.revision) {
     return Error(StatusCode::kNotFound, options.endpoint, " serves commit ", commit, " instead");
   }
-  KVRELAY_RETURN_IF_ERROR(SnapshotFetcher(id.repo, cache, commit, options).FetchAll());
+  KVRELAY_RETURN_IF_ERROR(SnapshotFetcher(remote, cache, commit, options).FetchAll());
   // Only now, so that an interrupted update leaves the ref on a snapshot that works.
   KVRELAY_RETURN_IF_ERROR(cache.WriteRef(id.revision, commit));
   return cache.Snapshot(commit);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <thread>
+#include <utility>
 
 #include "common/base/status.h"
 #include "common/model/hub/model_id.h"
@@ -15,6 +16,14 @@ namespace {
 using absl::StatusCode;
 
 constexpr int kMaxRedirects = 10;
+// How long a start waits for the hub when the cache would do.
+constexpr std::chrono::milliseconds kWarmTimeout{5'000};
+
+HubOptions Impatient(HubOptions options) {
+  options.connect_timeout = std::min(options.connect_timeout, kWarmTimeout);
+  options.stall_timeout = std::min(options.stall_timeout, kWarmTimeout);
+  return options;
+}
 
 absl::Status TooManyRedirects() {
   return Error(StatusCode::kFailedPrecondition, "more than ", kMaxRedirects, " redirects");
@@ -30,8 +39,8 @@ std::string BareEtag(std::string etag) {
 
 }  // namespace
 
-RemoteRepo::RemoteRepo(std::string repo, const HubOptions& options)
-    : repo_(std::move(repo)), options_(options), http_(options) {
+RemoteRepo::RemoteRepo(std::string repo, const HubOptions& options, bool is_warm)
+    : repo_(std::move(repo)), options_(options), http_(options), is_impatient_(is_warm) {
   while (options_.endpoint.ends_with('/')) options_.endpoint.pop_back();
 }
 
@@ -98,10 +107,11 @@ std::string RemoteRepo::UrlOf(const std::string& revision, const std::string& na
   return url;
 }
 
-absl::StatusOr<HttpResponse> RemoteRepo::Head(std::string url, const std::string& enough) {
+absl::StatusOr<HttpResponse> RemoteRepo::Head(HttpClient& http, std::string url,
+                                              const std::string& enough) {
   HttpResponse previous;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-    absl::StatusOr<HttpResponse> response = http_.Head(url);
+    absl::StatusOr<HttpResponse> response = http.Head(url);
     if (!response.ok()) return Annotate(response.status(), Cat("cannot reach ", options_.endpoint));
     if (IsTransient(response->status)) return Refusal(*response);
     for (const auto& [name, value] : previous.headers) {
@@ -116,8 +126,12 @@ absl::StatusOr<HttpResponse> RemoteRepo::Head(std::string url, const std::string
 
 absl::StatusOr<HttpResponse> RemoteRepo::HeadWithRetries(const std::string& url,
                                                          const std::string& enough) {
+  if (std::exchange(is_impatient_, false)) {
+    HttpClient impatient(Impatient(options_));
+    return Head(impatient, url, enough);
+  }
   for (int num_failures = 1;; ++num_failures) {
-    absl::StatusOr<HttpResponse> response = Head(url, enough);
+    absl::StatusOr<HttpResponse> response = Head(http_, url, enough);
     if (!WaitToRetry(response.status(), num_failures, options_)) return response;
   }
 }

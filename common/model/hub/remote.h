@@ -27,7 +27,8 @@ class RemoteRepo {
   // Takes bytes of a file that belong at `offset`.
   using Sink = std::function<absl::Status(int64_t offset, std::string_view bytes)>;
 
-  RemoteRepo(std::string repo, const HubOptions& options);
+  // `is_warm` says that the cache would do, so the first question to the hub gets one short try.
+  RemoteRepo(std::string repo, const HubOptions& options, bool is_warm);
 
   // The commit that `revision` names now. Retries.
   absl::StatusOr<std::string> ResolveRevision(const std::string& revision);
@@ -43,13 +44,14 @@ class RemoteRepo {
   std::string UrlOf(const std::string& revision, const std::string& name) const;
   // Follows redirects until one carries the header `enough`. The hub's own "x-" headers are kept
   // from hop to hop.
-  absl::StatusOr<HttpResponse> Head(std::string url, const std::string& enough);
+  absl::StatusOr<HttpResponse> Head(HttpClient& http, std::string url, const std::string& enough);
   absl::StatusOr<HttpResponse> HeadWithRetries(const std::string& url, const std::string& enough);
   absl::Status Refusal(const HttpResponse& response) const;
 
   std::string repo_;
   HubOptions options_;
   HttpClient http_;
+  bool is_impatient_;
 };
 
 // Sleeps before the next try and returns true, unless `status` is final or the tries are used up.

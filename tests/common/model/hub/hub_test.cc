@@ -305,6 +305,28 @@ TEST_F(HubTest, ACompleteSnapshotServesWhenTheHubIsUnreachable) {
   EXPECT_THAT(Pull(), StatusIs(StatusCode::kUnavailable, "cannot reach"));
 }
 
+TEST_F(HubTest, AFailingHubIsAskedOnlyOnceWhenTheCacheWouldDo) {
+  ASSERT_OK(Pull());
+  // As after a download of the whole repository, which notes no file as absent.
+  fs::remove_all(Repo() / ".no_exist");
+  mock.tamper_hub = [](auto&, MockResponse& reply) { reply = {503}; };
+  for (const std::string& revision : {std::string("main"), mock.commit}) {
+    mock.hub.TakeRequests();
+    EXPECT_EQ(Pull("org/model@" + revision).value_or(""), Snapshot());
+    EXPECT_EQ(mock.hub.TakeRequests().size(), 1) << revision;
+  }
+}
+
+TEST_F(HubTest, AnUpdateIsRetriedOnceTheHubHasAnswered) {
+  ASSERT_OK(Pull());
+  mock.commit = std::string(40, 'b');
+  int num_requests = 0;
+  mock.tamper_hub = [&](auto&, MockResponse& reply) {
+    if (++num_requests == 2) reply = {503};
+  };
+  EXPECT_EQ(Pull().value_or(""), Snapshot());
+}
+
 TEST_F(HubTest, OfflineUsesTheCacheAlone) {
   ASSERT_OK(Pull());
   mock.hub.TakeRequests();
