@@ -32,6 +32,7 @@ class CpuKvStore final : public KvStore {
   void Gather(const KvSlots& slots, DType dtype, void* host) const override;
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
 
+  // SheetArray::OffsetOf() with shifts in place of its division: attention asks for every block.
   std::byte* Sheet(PageId page, int layer, int head, KvHalf half) const {
     const int64_t sheet_in_page =
         (int64_t{layer} * geometry_.num_heads + head) * 2 + (half == KvHalf::kValues);

@@ -105,6 +105,30 @@ TEST(CeilingsTest, TheLoopsDoAllTheWorkThatIsCounted) {
   }
 }
 
+TEST(CpuKvStoreTest, ASheetLiesWherePageMemoryAccountsForItInEveryLayout) {
+  struct Case {
+    int page_size;
+    PoolLayout layout;
+    int group_pages;
+  };
+  constexpr int kNumPages = 70;
+  for (const auto& [page_size, layout, group_pages] :
+       {Case{16, {}, 16}, {48, {}, 4}, {512, {}, 1}, {16, {9, 8}, 8}, {16, {2, 64, true}, 64}}) {
+    // Two layers of three heads, each of 8 elements in f16.
+    const CpuKvStore store({2, 3, 8, page_size, DType::kF16, layout}, kNumPages);
+    const SheetArray sheets{0, group_pages, 12, int64_t{16} * page_size};
+    const std::byte* const start = store.Sheet(0, 0, 0, KvHalf::kKeys);
+    for (PageId page = 0; page < layout.NumIds(kNumPages); ++page) {
+      for (int sheet = 0; sheet < sheets.sheets_per_page; ++sheet) {
+        const KvHalf half = sheet % 2 == 0 ? KvHalf::kKeys : KvHalf::kValues;
+        ASSERT_EQ(store.Sheet(page, sheet / 6, sheet / 2 % 3, half) - start,
+                  sheets.OffsetOf(page, sheet))
+            << "page " << page << " in groups of " << group_pages;
+      }
+    }
+  }
+}
+
 TEST(CpuKvStoreTest, DiscardingReleasesOnlyTheMemoryOfUnusedPages) {
   // A group of 16 pages is one huge page. Pages 21 and 69 are in use.
   constexpr int kNumPages = 70;
