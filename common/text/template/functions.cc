@@ -3,6 +3,7 @@
 #include <chrono>
 #include <ctime>
 
+#include "common/text/template/access.h"
 #include "common/text/template/builtins.h"
 #include "common/text/template/error.h"
 #include "common/text/template/format.h"
@@ -11,10 +12,24 @@
 namespace kvrelay::jinja {
 namespace {
 
+// `source` is a dict, or yields pairs of key and value.
+Dict ToDict(Runtime& runtime, const Value& source) {
+  ExpectDefined(source);
+  if (const Dict* dict = source.Object<const Dict>()) return *dict;
+  Dict dict;
+  for (const Value& item : Iterate(runtime, source)) {
+    runtime.Spend(1);
+    const Items pair = Iterate(runtime, item);
+    if (pair.size() != 2) Fail("expected a key and a value, found ", pair.size(), " items");
+    SetKey(runtime, dict, pair[0], pair[1]);
+  }
+  return dict;
+}
+
 Dict GatherDict(const Call& call) {
   const std::vector<Value>& positional = call.arguments.positional;
   if (positional.size() > 1) Fail("'", call.builtin.name, "' takes one dict, and keywords");
-  Dict dict = positional.empty() ? Dict() : ExpectDict(positional[0]);
+  Dict dict = positional.empty() ? Dict() : ToDict(call.runtime, positional[0]);
   for (const auto& [key, value] : call.arguments.keywords.entries()) dict.Set(key, value);
   return dict;
 }

@@ -105,10 +105,10 @@ double ComputeFloats(double a, std::string_view op, double b) {
     if (!std::isfinite(power)) Fail(a, " ** ", b, " is not a finite real number");
     return power;
   }
-  double remainder = std::fmod(a, b);
-  if (remainder != 0 && (remainder < 0) != (b < 0)) remainder += b;
-  if (op == "%") return std::copysign(remainder, b);
-  return std::copysign(std::round((a - remainder) / b), a / b);
+  const double remainder = std::fmod(a, b);
+  const bool rounded_up = remainder != 0 && (remainder < 0) != (b < 0);
+  if (op == "%") return std::copysign(remainder + (rounded_up ? b : 0), b);
+  return std::copysign(std::round((a - remainder) / b) - (rounded_up ? 1 : 0), a / b);
 }
 
 Value ComputeNumbers(const Value& a, std::string_view op, const Value& b) {

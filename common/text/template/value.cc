@@ -14,7 +14,7 @@ bool SameKey(const Value& a, const Value& b) {
   if (a.Is<String>() && b.Is<String>()) return a.If<String>()->text == b.If<String>()->text;
   if (AsInteger(a) && AsInteger(b)) return AsInteger(a) == AsInteger(b);
   if (AsNumber(a)) return AsNumber(a) == AsNumber(b);
-  return a.Is<None>() && b.Is<None>();
+  return (a.Is<None>() || a.Is<Undefined>()) && a.index() == b.index();
 }
 
 }  // namespace
@@ -38,7 +38,9 @@ const Value* Dict::Find(const Value& key) const {
 
 void Dict::Set(const Value& key, const Value& value) {
   const String* name = key.If<String>();
-  if (!name && !AsNumber(key) && !key.Is<None>()) FailExpected("a string or number as key", key);
+  if (!name && !AsNumber(key) && !key.Is<None>() && !key.Is<Undefined>()) {
+    FailExpected("a string or number as key", key);
+  }
   const size_t position = Position(key);
   if (position < size()) {
     entries_[position].value = value;

@@ -70,7 +70,8 @@ using Items = std::span<const Value>;
 
 inline Items ItemsOf(const Sequence& sequence) { return {sequence.data, sequence.size}; }
 
-// A mapping that keeps its keys in order of insertion. Keys are strings, numbers or None.
+// A mapping that keeps its keys in order of insertion. Keys are strings, numbers, None or
+// Undefined.
 class Dict {
  public:
   struct Entry {

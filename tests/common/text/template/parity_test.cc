@@ -22,7 +22,10 @@ absl::StatusOr<std::string> LoadAndRender(const std::filesystem::path& folder,
   if (!chat_template) return absl::NotFoundError("no template");
   std::vector<ChatMessage> messages;
   for (const OrderedJson& message : conversation) {
-    messages.push_back({message.at("role"), message.at("content")});
+    OrderedJson more = message;
+    more.erase("role");
+    more.erase("content");
+    messages.push_back({message.at("role"), message.at("content"), more.dump()});
   }
   return chat_template->Render(messages, options);
 }
