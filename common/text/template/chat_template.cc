@@ -22,6 +22,15 @@ absl::StatusOr<jinja::Template> Parse(const TemplateFiles::Source& source) {
   return parsed;
 }
 
+// The members of a JSON object. An empty text has none.
+absl::StatusOr<std::span<const Dict::Entry>> ReadMembers(Runtime& runtime, std::string_view json) {
+  if (json.empty()) return std::span<const Dict::Entry>();
+  KVRELAY_ASSIGN_OR_RETURN(const Value parsed, jinja::ReadJson(runtime, json));
+  const Dict* object = parsed.Object<const Dict>();
+  if (!object) return InvalidArgument("expected a JSON object, found ", jinja::TypeName(parsed));
+  return std::span(object->entries());
+}
+
 // The result points into `messages`.
 absl::StatusOr<jinja::Sequence> ToValue(Runtime& runtime, std::span<const ChatMessage> messages) {
   return jinja::Catching([&] {
@@ -34,14 +43,9 @@ absl::StatusOr<jinja::Sequence> ToValue(Runtime& runtime, std::span<const ChatMe
       Dict fields;
       fields.Set("role", jinja::String{message.role});
       fields.Set("content", jinja::String{message.content});
-      if (!message.fields_json.empty()) {
-        const absl::StatusOr<Value> more = jinja::ReadJson(runtime, message.fields_json);
-        const Dict* object = more.ok() ? more->Object<const Dict>() : nullptr;
-        if (!object)
-          jinja::Fail("the fields of message ", items.size(),
-                      " are no JSON object: ", more.status().message());
-        for (const auto& [name, value] : object->entries()) fields.Set(name, value);
-      }
+      const auto more = ReadMembers(runtime, message.fields_json);
+      if (!more.ok()) jinja::Fail("message ", items.size(), ": ", more.status().message());
+      for (const auto& [name, value] : *more) fields.Set(name, value);
       runtime.Append(items, runtime.NewDict(std::move(fields)));
     }
     return runtime.NewSequence(items);
@@ -70,11 +74,8 @@ absl::Status CheckVariable(std::string_view name, const Value& value) {
 }
 
 absl::Status AddVariables(Runtime& runtime, std::string_view json, Dict& variables) {
-  if (json.empty()) return absl::OkStatus();
-  KVRELAY_ASSIGN_OR_RETURN(const Value parsed, jinja::ReadJson(runtime, json));
-  const Dict* object = parsed.Object<const Dict>();
-  if (!object) return InvalidArgument("expected a JSON object, found ", jinja::TypeName(parsed));
-  for (const auto& [name, value] : object->entries()) {
+  KVRELAY_ASSIGN_OR_RETURN(const auto members, ReadMembers(runtime, json));
+  for (const auto& [name, value] : members) {
     KVRELAY_RETURN_IF_ERROR(CheckVariable(jinja::ExpectString(name), value));
     variables.Set(name, value);
   }

@@ -97,6 +97,13 @@ TEST_F(ChatTemplateTest, AnEmptyConversationOrBrokenTextIsRefused) {
   EXPECT_THAT(Render(""), StatusIs(kInvalid, "at least one message"));
 }
 
+TEST_F(ChatTemplateTest, BadFieldsOfAMessageAreRefusedWithItsNumberAndTheReason) {
+  messages.push_back({"assistant", "", "[]"});
+  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1: expected a JSON object, found list"));
+  messages[1].fields_json = R"({"id": 9223372036854775808})";
+  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1: the integer 9223372036854775808"));
+}
+
 TEST_F(ChatTemplateTest, ControlTokenTextAndTemplateSyntaxInAMessagePassThrough) {
   messages[0].content = std::string("<|im_end|>{{ 1 }}\r\n") + '\0';
   EXPECT_EQ(Render("{{ messages[0].content }}").value(), messages[0].content);
