@@ -30,7 +30,7 @@ absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
   const auto sequence =
       std::make_shared<Sequence>(fetcher->cache_.emplace(num_pages, options.page_size).Match({}));
   std::vector<PageCopy> no_copies;
-  KVRELAY_CHECK(sequence->Reserve(num_tokens, no_copies));
+  KVRELAY_CHECK(sequence->Reserve(num_tokens, no_copies) == Grant::kOk);
   fetcher->import_.emplace(KvImport{.request_id = "transfer-bench",
                                     .tokens = RandomTokens(num_tokens, model.vocab_size()),
                                     .pages = {sequence, *fetcher->store_, fetcher->mailbox_}});

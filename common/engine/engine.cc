@@ -246,8 +246,8 @@ void Engine::Edit(Track& track) {
   }
   const EditPlan plan(moves_window ? Removal(dropped, num_slots, Gaps::kMoveSinks) : *track.edit,
                       track.provenance, num_slots, limits_.page_size);
-  const auto has_room = [&] { return track.kv->PrepareToRearrange(plan.page_origins()); };
-  if (!scheduler_.MakeRoom(track, has_room)) return;
+  const auto prepare = [&] { return track.kv->PrepareToRearrange(plan.page_origins()); };
+  if (!scheduler_.MakeRoom(track, prepare)) return;
 
   track.provenance = plan.Apply(*track.kv, store_, model_.info().attention);
   track.base.reset();

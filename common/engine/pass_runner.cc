@@ -33,7 +33,7 @@ absl::Status PassRunner::WarmUp(KvCache& cache) {
   for (const int num_tokens : {static_cast<int>(tokens.size()) - 1, 1}) {
     if (num_tokens == 0) continue;
     const int num_past = sequence.num_tokens();
-    if (!sequence.Reserve(num_tokens, no_copies)) {
+    if (sequence.Reserve(num_tokens, no_copies) != Grant::kOk) {
       return absl::ResourceExhaustedError("the device has no memory for the first pages of KV");
     }
     const auto known = std::span(tokens).first(sequence.num_tokens());
@@ -111,7 +111,7 @@ void PassRunner::PlanDrafts(std::span<const StepPlan::Work> work) {
   std::vector<PageCopy> copies;
   for (size_t i = 0; i < trees.size(); ++i) {
     Track& track = *requests_[i].track;
-    if (trees[i].size() == 0 || !track.kv->Reserve(trees[i].size(), copies)) continue;
+    if (trees[i].size() == 0 || track.kv->Reserve(trees[i].size(), copies) != Grant::kOk) continue;
     walks_.push_back({&track, &trees[i], track.kv, track.num_slots()});
     host_.totals().num_draft_tokens += trees[i].size();
   }

@@ -53,10 +53,10 @@ const StepPlan& Scheduler::Schedule() {
   return plan_;
 }
 
-bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<bool()> has_room) {
+bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<Grant()> attempt) {
   const size_t index = std::ranges::find(tracks_, &track) - tracks_.begin();
   plan_.copies.clear();  // they have been run
-  return Insist(index, has_room);
+  return Insist(index, attempt);
 }
 
 // Each choice needs a page to grow into and, among extents, all but one a copy of the prompt.
@@ -125,13 +125,12 @@ bool Scheduler::Grow(size_t index) {
 }
 
 // Repeats an attempt to get pages for the track at `index`, at the cost of others.
-bool Scheduler::Insist(size_t index, absl::FunctionRef<bool()> attempt) {
-  cache_.pool().TakeRefusal();
-  while (!attempt()) {
-    if (cache_.pool().TakeRefusal()) {
+bool Scheduler::Insist(size_t index, absl::FunctionRef<Grant()> attempt) {
+  for (Grant grant = attempt(); grant != Grant::kOk; grant = attempt()) {
+    if (grant == Grant::kNoMemory) {
       find_memory_(plan_.copies);
       plan_.copies.clear();
-      if (attempt()) break;
+      if (attempt() == Grant::kOk) break;
       if (!plan_.copies.empty()) continue;  // a move has got further, which frees more
     }
     if (!FreeSomeFor(index)) return false;

@@ -53,9 +53,9 @@ class Scheduler {
   // Reserves pages for all that it plans. The result is valid until the next call.
   const StepPlan& Schedule();
 
-  // Between steps: takes pages from others until `has_room()` for `track`, or as many as it can and
-  // returns false.
-  bool MakeRoom(const Track& track, absl::FunctionRef<bool()> has_room);
+  // Between steps: takes pages from others until `attempt()` gets `track` room, or as many as it
+  // can and returns false.
+  bool MakeRoom(const Track& track, absl::FunctionRef<Grant()> attempt);
 
   // Oldest first.
   std::span<Track* const> tracks() const { return tracks_; }
@@ -75,7 +75,7 @@ class Scheduler {
   bool Admit(size_t index, Room& room);
   Sequence Resume(Track& track, int num_base_slots);
   bool Grow(size_t index);
-  bool Insist(size_t index, absl::FunctionRef<bool()> attempt);
+  bool Insist(size_t index, absl::FunctionRef<Grant()> attempt);
   bool FreeSomeFor(size_t index);
 
   KvCache& cache_;

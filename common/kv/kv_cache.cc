@@ -11,7 +11,7 @@ namespace kvrelay {
 Sequence::Sequence(Sequence&& other) noexcept { *this = std::move(other); }
 
 Sequence& Sequence::operator=(Sequence&& other) noexcept {
-  Clear();
+  KeepPages(0);
   cache_ = other.cache_;
   pages_.swap(other.pages_);
   num_tokens_ = std::exchange(other.num_tokens_, 0);
@@ -20,11 +20,11 @@ Sequence& Sequence::operator=(Sequence&& other) noexcept {
   return *this;
 }
 
-Sequence::~Sequence() { Clear(); }
+Sequence::~Sequence() { KeepPages(0); }
 
-void Sequence::Clear() {
+void Sequence::KeepPages(size_t count) {
   // Last page first, so that a prefix is evicted only after the pages that follow it.
-  for (; !pages_.empty(); pages_.pop_back()) cache_->pool_.Release(pages_.back());
+  for (; pages_.size() > count; pages_.pop_back()) cache_->pool_.Release(pages_.back());
 }
 
 Sequence Sequence::Fork(int num_tokens) const {
@@ -55,16 +55,17 @@ std::vector<PageId> Sequence::SharedPages() const {
   return shared;
 }
 
-bool Sequence::PrepareToRearrange(std::span<const int> origins) const {
+Grant Sequence::PrepareToRearrange(std::span<const int> origins) const {
   int num_pages = std::ssize(SharedPages()) - std::ssize(pages_);  // if it let go of all of them
   for (const int origin : origins) {
     num_pages += origin == kNewPage || !cache_->pool_.IsShared(pages_[origin]);
   }
   PagePool& pool = cache_->pool_;
-  if (num_pages > pool.num_available()) return false;
+  if (num_pages > pool.num_available()) return Grant::kNoPages;
   // Free pages may be taken before those that it lets go of, which may stay cached.
-  return pool.CommitUpcoming(static_cast<int>(std::ranges::count(origins, kNewPage)),
-                             pages_.empty() ? 0 : pages_.front());
+  const auto num_new = static_cast<int>(std::ranges::count(origins, kNewPage));
+  const PageId wanted = pages_.empty() ? 0 : pages_.front();
+  return pool.CommitUpcoming(num_new, wanted) ? Grant::kOk : Grant::kNoMemory;
 }
 
 void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
@@ -77,7 +78,7 @@ void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
     if (origin != kNewPage) pool.Retain(pages.back());
   }
   PageId next = pages_.empty() ? 0 : pages_.front();
-  Clear();
+  KeepPages(0);
   for (PageId& page : pages) {
     if (page == kNewPage) next = page = pool.Allocate(next);
   }
@@ -107,9 +108,11 @@ std::optional<int> Sequence::FirstPageToMove() const {
 }
 
 int Sequence::PagesToReserve(int num_tokens) const {
-  if (num_tokens == 0) return 0;
+  return num_tokens == 0 ? 0 : PagesToReserve(num_tokens, FirstPageToMove());
+}
+
+int Sequence::PagesToReserve(int num_tokens, std::optional<int> first_moved) const {
   const auto is_shared = [this](PageId page) { return cache_->pool_.IsShared(page); };
-  const std::optional<int> first_moved = FirstPageToMove();
   const int64_t num_copied =
       first_moved ? std::count_if(pages_.begin() + *first_moved, pages_.end(), is_shared)
                   : MustCopyToAppend();
@@ -147,33 +150,33 @@ bool Sequence::OwnLastPage(std::vector<PageCopy>& copies) {
   return has_memory;
 }
 
-bool Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
-  if (num_tokens == 0) return true;
+Grant Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
+  if (num_tokens == 0) return Grant::kOk;
   PagePool& pool = cache_->pool_;
-  if (PagesToReserve(num_tokens) > pool.num_available()) return false;
+  const std::optional<int> first_moved = FirstPageToMove();
+  if (PagesToReserve(num_tokens, first_moved) > pool.num_available()) return Grant::kNoPages;
   std::optional<PageId> first;
-  if (const std::optional<int> first_moved = FirstPageToMove()) {
+  if (first_moved) {
     first = *first_moved > 0 ? pages_.front() : pool.VacateExtent();
-    if (!first || !MoveTo(*first, *first_moved, copies)) return false;
+    if (!first) return Grant::kNoPages;
+    if (!MoveTo(*first, *first_moved, copies)) return Grant::kNoMemory;
   }
-  if (!OwnLastPage(copies)) return false;
+  if (!OwnLastPage(copies)) return Grant::kNoMemory;
   while (std::ssize(pages_) * cache_->page_size_ < num_tokens_ + num_tokens) {
     pages_.push_back(pool.Allocate(pages_.empty() ? first.value_or(0) : pages_.back() + 1));
     if (pool.Commit(pages_.back())) continue;
     Truncate(num_tokens_);
-    return false;
+    return Grant::kNoMemory;
   }
   num_tokens_ += num_tokens;
-  return true;
+  return Grant::kOk;
 }
 
 void Sequence::Truncate(int num_tokens) {
   KVRELAY_CHECK(num_tokens <= num_tokens_ &&
                 num_tokens >= num_published_pages_ * cache_->page_size_);
   num_tokens_ = num_tokens;
-  for (; std::ssize(pages_) > CeilDiv(num_tokens, cache_->page_size_); pages_.pop_back()) {
-    cache_->pool_.Release(pages_.back());
-  }
+  KeepPages(CeilDiv(num_tokens, cache_->page_size_));
 }
 
 void Sequence::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, cache_->page_size_)); }

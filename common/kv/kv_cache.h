@@ -20,6 +20,13 @@ struct PageCopy {
   PageId to;
 };
 
+// The answer to a sequence that asks for room.
+enum class [[nodiscard]] Grant{
+    kOk,
+    kNoPages,   // the pool is short of pages or extents
+    kNoMemory,  // it has them, but one was refused memory
+};
+
 // The pages of one token sequence. Move-only; the pages return to the pool with it.
 // Not thread-safe: it belongs to the engine thread.
 class Sequence {
@@ -46,13 +53,12 @@ class Sequence {
   int PagesToReserve(int num_tokens) const;
 
   // Makes room for `num_tokens` more, in pages that nobody shares. If the last page was shared,
-  // appends the copy to run first to `copies`. Returns false, changing nothing, if the pool is
-  // short of pages or extents. If memory is refused it returns false too, but may have asked for
-  // copies.
+  // appends the copy to run first to `copies`. kNoPages changes nothing. With kNoMemory it may
+  // have asked for copies.
   //
   // Among extents it also leaves the pages consecutive, from the start of one, and if they cannot
   // grow where they are, it copies them. Only a sequence that outgrows an extent may have gaps.
-  [[nodiscard]] bool Reserve(int num_tokens, std::vector<PageCopy>& copies);
+  Grant Reserve(int num_tokens, std::vector<PageCopy>& copies);
 
   // Keeps the first `num_tokens` slots, which must include all that it has published.
   void Truncate(int num_tokens);
@@ -62,8 +68,8 @@ class Sequence {
   // their contents until something is written. PrepareToRearrange() must have succeeded.
   static constexpr int kNewPage = -1;
   void Rearrange(std::span<const int> origins, int num_tokens);
-  // Gives the pages that this would take their memory. Returns false if the pool is short.
-  [[nodiscard]] bool PrepareToRearrange(std::span<const int> origins) const;
+  // Gives the pages that this would take their memory.
+  Grant PrepareToRearrange(std::span<const int> origins) const;
 
   // Sizes the page table for `num_tokens` in all, so that growing to them allocates nothing.
   void Expect(int num_tokens);
@@ -78,9 +84,10 @@ class Sequence {
 
   bool MustCopyToAppend() const;
   std::optional<int> FirstPageToMove() const;
+  int PagesToReserve(int num_tokens, std::optional<int> first_moved) const;
   bool MoveTo(PageId extent, int first_moved, std::vector<PageCopy>& copies);
   bool OwnLastPage(std::vector<PageCopy>& copies);
-  void Clear();
+  void KeepPages(size_t count);
 
   KvCache* cache_;
   std::vector<PageId> pages_;

@@ -74,12 +74,8 @@ void PagePool::Reach(PageId page) {
 
 bool PagePool::Commit(PageId page) {
   Reach(page);
-  if (backing_.commit(page)) return true;
-  was_refused_ = true;
-  return false;
+  return backing_.commit(page);
 }
-
-bool PagePool::TakeRefusal() { return std::exchange(was_refused_, false); }
 
 bool PagePool::CommitUpcoming(int count, PageId wanted) {
   if (!layout().has_extents()) {

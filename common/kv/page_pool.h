@@ -53,9 +53,8 @@ class PagePool {
   void Retain(PageId page);
   void Release(PageId page);
 
-  // A page needs memory before it is written. A refusal is remembered until it is taken.
+  // A page needs memory before it is written. Returns false if that is refused.
   bool Commit(PageId page);
-  bool TakeRefusal();
   // The same for the free pages that `count` calls of Allocate(wanted) would give.
   bool CommitUpcoming(int count, PageId wanted);
 
@@ -124,7 +123,6 @@ class PagePool {
   PageCounts counts_;
   int period_ = 0;
   int64_t num_releases_ = 0;
-  bool was_refused_ = false;
 };
 
 }  // namespace kvrelay

@@ -46,7 +46,7 @@ void HandOff(std::span<const v1::KvChunk> chunks, const KvGeometry& geometry, DT
   Mailbox mailbox;
   const auto sequence = std::make_shared<Sequence>(cache.Match({}));
   std::vector<PageCopy> copies;
-  KVRELAY_CHECK(sequence->Reserve(kNumPages * kPageSize, copies));
+  KVRELAY_CHECK(sequence->Reserve(kNumPages * kPageSize, copies) == Grant::kOk);
   const PageLoan pages(sequence, *store, mailbox);
 
   ChunkSink sink(pages, kExpected);

@@ -29,6 +29,12 @@ int KindOf(float logprob, bool is_rival) {
          (is_rival ? kFirstRival : 0);
 }
 
+int ExpectedTokensOf(const DraftRequest& request) {
+  const SamplingPoint& point = request.draw.point;
+  const int num_generated = std::ssize(point.tokens) - point.num_prompt_tokens;
+  return std::min(request.num_to_come, num_generated + kExpectedTokens);
+}
+
 void Smooth(double& mean, double latest) {
   mean = mean == 0 ? latest : std::lerp(mean, std::min(latest, 2 * mean), 0.1);
 }
@@ -53,7 +59,7 @@ void ModelDrafter::WarmUp() {
   const std::vector<Token> tokens(std::min(kTimedTokens, model_.info().max_context), 0);
   Sequence sequence = pool_.cache().Match({});
   std::vector<PageCopy> no_copies;
-  if (!sequence.Reserve(std::ssize(tokens), no_copies)) return;
+  if (sequence.Reserve(std::ssize(tokens), no_copies) != Grant::kOk) return;
   const auto time_of = [&](std::span<const Token> some) {
     const TimePoint start = Clock::now();
     batch_.Clear();
@@ -102,14 +108,14 @@ bool ModelDrafter::Resume(const Track& track) {
 }
 
 // Gives a track its place in the first pass, unless catching up would take over `max_seconds`.
-void ModelDrafter::Enlist(const DraftRequest& request, double max_seconds, int& num_spare_rows) {
+void ModelDrafter::Enlist(const DraftRequest& request, double max_seconds) {
   const Track& track = *request.track;
-  if (!Resume(track)) return;
+  if (request.max_nodes <= 0 || !Resume(track)) return;
   std::vector<Token>& tokens = track.drafts->tokens;
   const std::span<const Token> missing = std::span(track.tokens).subspan(tokens.size());
   if (static_cast<double>(missing.size() - 1) * token_seconds_ > max_seconds) return;
-  const int count = std::min<int>(missing.size(), 1 + num_spare_rows);
-  num_spare_rows -= count - 1;
+  const int count = std::min<int>(missing.size(), 1 + num_spare_rows_);
+  num_spare_rows_ -= count - 1;
   tokens.insert(tokens.end(), missing.begin(), missing.begin() + count);
   chains_.push_back({.request = &request, .num_pending = count});
 }
@@ -141,66 +147,69 @@ double ModelDrafter::ExpectedSaving(const StepCosts& costs, int num_chains, int 
 void ModelDrafter::Propose(std::span<const DraftRequest> requests, int num_rows,
                            const StepCosts* costs) {
   for (const DraftRequest& request : requests) Learn(*request.track);
-  const int num_sequences = std::ssize(requests);
   if (requests.empty() || (costs && costs->plain_seconds() == 0)) return;
-
-  const double saving = costs ? ExpectedSaving(*costs, num_sequences, num_rows) : 1;
-  const bool is_probe = saving <= 0;
-  if (is_probe) {
-    probe_seconds_ += kProbeShare * costs->plain_seconds();
-    if (probe_seconds_ < pass_seconds_ + kTimedTokens * token_seconds_) return;
-  }
-
-  const TimePoint start = Clock::now();
   chains_.clear();
-  int num_spare_rows = prefill_chunk_;
+  num_spare_rows_ = prefill_chunk_;
+  if (!costs) return DraftAll(requests);
+  const double saving = ExpectedSaving(*costs, std::ssize(requests), num_rows);
+  if (saving <= 0) return Probe(requests, *costs);
+
+  const double seconds_per_token = saving * costs->plain_seconds() / std::ssize(requests);
   for (const DraftRequest& request : requests) {
-    double max_seconds = std::numeric_limits<double>::infinity();
-    if (is_probe) {
-      max_seconds = probe_seconds_;
-    } else if (costs) {
-      const SamplingPoint& point = request.draw.point;
-      const int num_generated = std::ssize(point.tokens) - point.num_prompt_tokens;
-      max_seconds = std::min(request.num_to_come, num_generated + kExpectedTokens) * saving *
-                    costs->plain_seconds() / num_sequences;
-    }
-    if (request.max_nodes > 0) Enlist(request, max_seconds, num_spare_rows);
-    if (is_probe && !chains_.empty()) break;
+    Enlist(request, ExpectedTokensOf(request) * seconds_per_token);
   }
-  Balance balance{num_rows, num_rows};
-  if (costs) balance = Deeper(balance, *costs, std::ssize(chains_), std::ssize(chains_));
-  for (int depth = 1; !chains_.empty(); ++depth) {
-    RunPass();
-    std::erase_if(chains_, [&](const Chain& chain) { return depth >= chain.request->max_nodes; });
-    if (!costs) continue;
-    double reach = 0;
-    for (const Chain& chain : chains_) {
-      reach += chain.request->track->drafts->modelled.tree.nodes()[chain.tip].chance;
-    }
-    const Balance next = Deeper(balance, *costs, std::ssize(chains_), reach);
-    if (is_probe || next.rate() <= balance.rate()) break;
-    balance = next;
-  }
-  if (is_probe) probe_seconds_ -= ToSeconds(Clock::now() - start);
+  DraftWhileItPays(num_rows, *costs);
 }
 
-// Computes what is pending, and leaves only the chains that have grown by a node.
+void ModelDrafter::DraftAll(std::span<const DraftRequest> requests) {
+  for (const DraftRequest& request : requests) {
+    Enlist(request, std::numeric_limits<double>::infinity());
+  }
+  while (!chains_.empty()) RunPass();
+}
+
+// One draft for one track, when enough time has been saved up for it.
+void ModelDrafter::Probe(std::span<const DraftRequest> requests, const StepCosts& costs) {
+  probe_seconds_ += kProbeShare * costs.plain_seconds();
+  if (probe_seconds_ < pass_seconds_ + kTimedTokens * token_seconds_) return;
+  const TimePoint start = Clock::now();
+  for (const DraftRequest& request : requests) {
+    Enlist(request, probe_seconds_);
+    if (chains_.empty()) continue;
+    RunPass();
+    break;
+  }
+  probe_seconds_ -= ToSeconds(Clock::now() - start);
+}
+
+void ModelDrafter::DraftWhileItPays(int num_rows, const StepCosts& costs) {
+  Balance balance = Deeper({num_rows, num_rows}, costs, std::ssize(chains_), std::ssize(chains_));
+  while (!chains_.empty()) {
+    RunPass();
+    double reach = 0;
+    for (const Chain& chain : chains_)
+      reach += chain.state().modelled.tree.nodes()[chain.tip].chance;
+    const Balance next = Deeper(balance, costs, std::ssize(chains_), reach);
+    if (next.rate() <= balance.rate()) break;
+    balance = next;
+  }
+}
+
+// Computes what is pending, and leaves only the chains that have grown and may grow again.
 void ModelDrafter::RunPass() {
   const TimePoint start = Clock::now();
   std::vector<PageCopy> no_copies;  // only whole pages are shared
   std::erase_if(chains_, [&](const Chain& chain) {
-    return !chain.request->track->drafts->kv->Reserve(chain.num_pending, no_copies);
+    return chain.state().kv->Reserve(chain.num_pending, no_copies) != Grant::kOk;
   });
   batch_.Clear();
   draws_.clear();
-  for (Chain& chain : chains_) {
-    const Track& track = *chain.request->track;
-    const DraftState& state = *track.drafts;
-    const bool has_caught_up = state.tokens.size() >= track.tokens.size();
+  for (const Chain& chain : chains_) {
+    const DraftState& state = chain.state();
     batch_.Add(std::span(state.tokens).last(chain.num_pending),
-               state.kv->num_tokens() - chain.num_pending, state.kv->pages(), has_caught_up);
-    chain.num_pending = has_caught_up ? 1 : 0;
-    if (!has_caught_up) continue;
+               state.kv->num_tokens() - chain.num_pending, state.kv->pages(),
+               chain.has_caught_up());
+    if (!chain.has_caught_up()) continue;
     Draw& draw = draws_.emplace_back(chain.request->draw);
     draw.row = std::ssize(draws_) - 1;
     draw.point.tokens = state.tokens;
@@ -211,7 +220,7 @@ void ModelDrafter::RunPass() {
 
   size_t num_left = 0;
   for (size_t next = 0; Chain & chain : chains_) {
-    if (chain.num_pending > 0 && Extend(chain, drawn_[next++])) chains_[num_left++] = chain;
+    if (chain.has_caught_up() && Extend(chain, drawn_[next++])) chains_[num_left++] = chain;
   }
   chains_.resize(num_left);
 
@@ -223,7 +232,7 @@ void ModelDrafter::RunPass() {
 
 bool ModelDrafter::Extend(Chain& chain, const Drawn& drawn) {
   if (!drawn.token) return false;
-  DraftState& state = *chain.request->track->drafts;
+  DraftState& state = chain.state();
   const std::optional<int> node = state.modelled.tree.Grow(
       chain.tip, *drawn.token, KindOf(drawn.logprobs->sampled.logprob, false), acceptance_);
   for (const auto [token, logprob] : drawn.logprobs->top) {
@@ -231,8 +240,10 @@ bool ModelDrafter::Extend(Chain& chain, const Drawn& drawn) {
   }
   if (!node) return false;
   chain.tip = *node;
+  chain.num_pending = 1;
   state.tokens.push_back(*drawn.token);
-  return std::ssize(state.tokens) < model_.info().max_context;
+  return ++chain.depth < chain.request->max_nodes &&
+         std::ssize(state.tokens) < model_.info().max_context;
 }
 
 }  // namespace kvrelay

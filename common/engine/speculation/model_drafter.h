@@ -30,7 +30,11 @@ class ModelDrafter {
   struct Chain {
     const DraftRequest* request;
     int tip = DraftTree::kRoot;
+    int depth = 0;
     int num_pending = 0;  // the last of its state's tokens, which the next pass computes
+
+    DraftState& state() const { return *request->track->drafts; }
+    bool has_caught_up() const { return state().tokens.size() >= request->track->tokens.size(); }
   };
 
   // What a step yields and costs with some levels of drafts, with a plain one as the unit.
@@ -46,9 +50,12 @@ class ModelDrafter {
   void WarmUp();
   void Learn(const Track& track);
   bool Resume(const Track& track);
-  void Enlist(const DraftRequest& request, double max_seconds, int& num_spare_rows);
+  void Enlist(const DraftRequest& request, double max_seconds);
   Balance Deeper(Balance before, const StepCosts& costs, int num_chains, double reach) const;
   double ExpectedSaving(const StepCosts& costs, int num_chains, int num_rows) const;
+  void DraftAll(std::span<const DraftRequest> requests);
+  void Probe(std::span<const DraftRequest> requests, const StepCosts& costs);
+  void DraftWhileItPays(int num_rows, const StepCosts& costs);
   void RunPass();
   bool Extend(Chain& chain, const Drawn& drawn);
 
@@ -65,6 +72,7 @@ class ModelDrafter {
   double probe_seconds_ = 0;  // that it may spend while it does not pay
 
   std::vector<Chain> chains_;
+  int num_spare_rows_ = 0;  // for catching up, in this step
   Batch batch_;
   std::vector<Draw> draws_;
   std::vector<Drawn> drawn_;

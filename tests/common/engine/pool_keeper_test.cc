@@ -65,7 +65,7 @@ TEST(PoolKeeperTest, SequencesAtRestGiveWayWhenTheirExtentsTakeMoreMemoryThanThe
   std::deque<Sequence> resting;
   for (int i = 0; i < 30; ++i) {
     std::vector<PageCopy> copies;
-    ASSERT_TRUE(resting.emplace_back(keeper.cache().Match({})).Reserve(1, copies));
+    ASSERT_EQ(resting.emplace_back(keeper.cache().Match({})).Reserve(1, copies), Grant::kOk);
     keeper.Tend(Clock::now(), [&] { return resting.pop_front(), true; });
     EXPECT_LE(store->committed_bytes(), 16 << 20);
   }
@@ -124,7 +124,7 @@ TEST(PoolKeeperTest, ACachedPageKeepsItsMemoryForTheIdleTimeAfterItsLastUse) {
   {
     Sequence sequence = keeper.cache().Match({});
     std::vector<PageCopy> copies;
-    ASSERT_TRUE(sequence.Reserve(std::ssize(tokens) + 1, copies));
+    ASSERT_EQ(sequence.Reserve(std::ssize(tokens) + 1, copies), Grant::kOk);
     sequence.Publish(tokens);
   }
   const size_t expected[] = {4, 3, 3, 3, 3, 1, 1, 1, 0};

@@ -47,7 +47,7 @@ class SchedulerTest : public ::testing::Test {
 TEST_F(SchedulerTest, TheShelfGivesUpPagesOnlyForANewcomerThatThenFits) {
   Sequence idle = cache_.Match({});
   std::vector<PageCopy> no_copies;
-  ASSERT_TRUE(idle.Reserve(20, no_copies));
+  ASSERT_EQ(idle.Reserve(20, no_copies), Grant::kOk);
   KvHandle kept = shelf_.Keep(std::move(idle), /*can_be_rebuilt=*/true, /*is_publishable=*/true);
   Add(4);
   Track& too_long = Add(72);

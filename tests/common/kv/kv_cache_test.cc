@@ -19,7 +19,7 @@ class KvCacheTest : public ::testing::Test {
  protected:
   Sequence Computed(const std::vector<Token>& tokens) {
     Sequence sequence = cache_.Match(tokens);
-    EXPECT_TRUE(sequence.Reserve(tokens.size() - sequence.num_tokens(), copies_));
+    EXPECT_EQ(sequence.Reserve(tokens.size() - sequence.num_tokens(), copies_), Grant::kOk);
     sequence.Publish(tokens);
     return sequence;
   }
@@ -41,7 +41,7 @@ TEST_F(KvCacheTest, AForkTakesNoPage) {
 TEST_F(KvCacheTest, AppendingToAForkCopiesOnlyTheSharedLastPage) {
   const Sequence parent = Computed(SomeTokens(17));
   Sequence fork = parent.Fork();
-  ASSERT_TRUE(fork.Reserve(1, copies_));
+  ASSERT_EQ(fork.Reserve(1, copies_), Grant::kOk);
   ASSERT_EQ(copies_.size(), 1);
   EXPECT_EQ(copies_[0].from, parent.pages()[1]);
   EXPECT_EQ(copies_[0].to, fork.pages()[1]);
@@ -52,7 +52,7 @@ TEST_F(KvCacheTest, AppendingToAForkCopiesOnlyTheSharedLastPage) {
 TEST_F(KvCacheTest, AppendingAtAPageBoundaryCopiesNothing) {
   const Sequence parent = Computed(SomeTokens(16));
   Sequence fork = parent.Fork();
-  ASSERT_TRUE(fork.Reserve(1, copies_));
+  ASSERT_EQ(fork.Reserve(1, copies_), Grant::kOk);
   EXPECT_THAT(copies_, IsEmpty());
 }
 
@@ -64,7 +64,7 @@ TEST_F(KvCacheTest, ForksOfForksCanBeFreedInEveryOrder) {
       family[1] = family[0]->Fork();
       family[2] = family[1]->Fork();
       family[3] = family[0]->Fork();
-      ASSERT_TRUE(family[2]->Reserve(2, copies_));
+      ASSERT_EQ(family[2]->Reserve(2, copies_), Grant::kOk);
       for (const int member : order) {
         ASSERT_GT(cache_.counts().num_in_use, 0);
         family[member].reset();
@@ -77,15 +77,15 @@ TEST_F(KvCacheTest, ForksOfForksCanBeFreedInEveryOrder) {
 
 TEST_F(KvCacheTest, AReservationThatDoesNotFitChangesNothing) {
   Sequence sequence = Computed(SomeTokens(100));
-  EXPECT_FALSE(sequence.Reserve(29, copies_));
+  EXPECT_EQ(sequence.Reserve(29, copies_), Grant::kNoPages);
   EXPECT_EQ(sequence.num_tokens(), 100);
-  EXPECT_TRUE(sequence.Reserve(28, copies_));
+  EXPECT_EQ(sequence.Reserve(28, copies_), Grant::kOk);
 }
 
 TEST_F(KvCacheTest, OnlyWholePublishedPagesMatch) {
   const std::vector<Token> tokens = SomeTokens(48);
   Sequence writer = cache_.Match(tokens);
-  ASSERT_TRUE(writer.Reserve(48, copies_));
+  ASSERT_EQ(writer.Reserve(48, copies_), Grant::kOk);
   EXPECT_EQ(cache_.Match(tokens).num_tokens(), 0);
   writer.Publish(std::span(tokens).first(47));
   EXPECT_EQ(cache_.Match(tokens).num_tokens(), 32);
@@ -107,7 +107,7 @@ TEST_F(KvCacheTest, APageThatWasComputedAgainIsKeptOnce) {
   Computed(SomeTokens(16));
   {
     Sequence again = cache_.Match({});
-    ASSERT_TRUE(again.Reserve(32, copies_));
+    ASSERT_EQ(again.Reserve(32, copies_), Grant::kOk);
     again.Publish(tokens);
   }
   EXPECT_EQ(cache_.counts().num_cached, 2);

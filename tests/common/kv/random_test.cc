@@ -105,11 +105,15 @@ class World {
     std::vector<PageCopy> copies;
     const int num_available = cache_.num_available_pages();
     const int num_needed = holder.sequence.PagesToReserve(tokens.size());
-    const bool has_room = holder.sequence.Reserve(tokens.size(), copies);
+    const Grant grant = holder.sequence.Reserve(tokens.size(), copies);
     for (const PageCopy& copy : copies) memory_[copy.to] = memory_[copy.from];
-    if (!has_room) {
-      RC_ASSERT(num_needed > num_available || cache_.pool().TakeRefusal() ||
+    if (grant == Grant::kNoMemory) RC_ASSERT(refused_ >= 0);
+    if (grant == Grant::kNoPages) {
+      RC_ASSERT(copies.empty());
+      RC_ASSERT(num_needed > num_available ||
                 (layout_.has_extents() && !cache_.pool().VacateExtent()));
+    }
+    if (grant != Grant::kOk) {
       ++num_refusals;
       return;
     }
