@@ -38,6 +38,16 @@ absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& p
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
+absl::StatusOr<ModelOutline> MeasureModel(const std::filesystem::path& path,
+                                          const LoadOptions& options) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
+  KVRELAY_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
+  KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder, options.max_context));
+  absl::StatusOr<ModelSizes> sizes = MeasureWeights(config, checkpoint, options.weights);
+  if (!sizes.ok()) return Annotate(sizes.status(), path.string());
+  return ModelOutline{std::move(config), *std::move(sizes)};
+}
+
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
                                                  Backend& backend, const LoadOptions& options,
                                                  const SplitChooser& choose_split) {

@@ -18,6 +18,16 @@ namespace kvrelay {
 // is a file of. Symbolic links are not resolved, because a hub snapshot's files are links to blobs.
 absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& path);
 
+// What is known of a model before it is loaded.
+struct ModelOutline {
+  DecoderConfig config;
+  ModelSizes sizes;
+};
+
+// Checks what LoadModel() does, and loads no weight.
+absl::StatusOr<ModelOutline> MeasureModel(const std::filesystem::path& path,
+                                          const LoadOptions& options);
+
 // Decides on a split before any weight is loaded. If it gives the host every layer, the model is
 // not split: all of it is on the host.
 using SplitChooser =

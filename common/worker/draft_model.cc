@@ -1,10 +1,7 @@
 #include "common/worker/draft_model.h"
 
-#include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/base/units.h"
 #include "common/model/hub/hub.h"
-#include "common/model/load.h"
 #include "common/text/tokenizer.h"
 
 namespace kvrelay {
@@ -26,32 +23,30 @@ absl::Status CompareTokenizers(const std::filesystem::path& folder,
                          " ids another text than --model's; use a model of the same family");
 }
 
-absl::StatusOr<std::unique_ptr<Model>> Load(const WorkerOptions& options,
-                                            const std::filesystem::path& folder, int vocab_size,
-                                            Backend& backend) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.draft_model));
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(path));
-  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> draft,
-                           LoadModel(path, backend, options.Loading()));
-  if (draft->info().vocab_size != vocab_size) {
-    return InvalidArgument("it has ", draft->info().vocab_size, " tokens and --model has ",
+absl::StatusOr<DraftCheckpoint> Find(const WorkerOptions& options,
+                                     const std::filesystem::path& folder, int vocab_size) {
+  DraftCheckpoint draft;
+  KVRELAY_ASSIGN_OR_RETURN(draft.path, ResolveModel(options.draft_model));
+  KVRELAY_ASSIGN_OR_RETURN(draft.outline, MeasureModel(draft.path, options.Loading()));
+  if (draft.outline.config.vocab_size != vocab_size) {
+    return InvalidArgument("it has ", draft.outline.config.vocab_size, " tokens and --model has ",
                            vocab_size, "; use a model with the same vocabulary");
   }
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(draft.path));
   KVRELAY_RETURN_IF_ERROR(CompareTokenizers(folder, draft_folder));
-  LogInfo("drafting with ", options.draft_model, ": ", FormatBytes(draft->info().weight_bytes),
-          " of weights");
   return draft;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Model>> LoadDraftModel(const WorkerOptions& options,
-                                                      const std::filesystem::path& folder,
-                                                      int vocab_size, Backend& backend) {
-  if (options.draft_model.empty()) return nullptr;
-  absl::StatusOr<std::unique_ptr<Model>> draft = Load(options, folder, vocab_size, backend);
+absl::StatusOr<std::optional<DraftCheckpoint>> FindDraftModel(const WorkerOptions& options,
+                                                              const std::filesystem::path& path) {
+  if (options.draft_model.empty()) return std::nullopt;
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
+  KVRELAY_ASSIGN_OR_RETURN(const ModelOutline model, MeasureModel(path, options.Loading()));
+  absl::StatusOr<DraftCheckpoint> draft = Find(options, folder, model.config.vocab_size);
   if (!draft.ok()) return Annotate(draft.status(), "--draft-model");
-  return draft;
+  return *std::move(draft);
 }
 
 }  // namespace kvrelay

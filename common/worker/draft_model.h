@@ -3,17 +3,21 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
-#include <memory>
+#include <optional>
 
-#include "common/model/model.h"
+#include "common/model/load.h"
 #include "common/worker/options.h"
 
 namespace kvrelay {
 
-// Loads --draft-model onto `backend`, or returns null if there is none. Refuses one whose
-// vocabulary is not that of the model in `folder`, which has `vocab_size` logits.
-absl::StatusOr<std::unique_ptr<Model>> LoadDraftModel(const WorkerOptions& options,
-                                                      const std::filesystem::path& folder,
-                                                      int vocab_size, Backend& backend);
+struct DraftCheckpoint {
+  std::filesystem::path path;
+  ModelOutline outline;
+};
+
+// Finds --draft-model, if there is one. Refuses one whose vocabulary is not that of the model at
+// `path`. Loads no weight of either.
+absl::StatusOr<std::optional<DraftCheckpoint>> FindDraftModel(const WorkerOptions& options,
+                                                              const std::filesystem::path& path);
 
 }  // namespace kvrelay

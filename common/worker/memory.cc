@@ -20,41 +20,43 @@ constexpr int kDefaultSplitTokens = 4096;
 constexpr int64_t kRoundingBytesPerLayer = 8 << 20;
 
 // What comes with a pool, at most: the scratch memory of sampling, edits and transfers.
-int64_t OverheadBytes(int vocab_size, int64_t pool_bytes) {
-  return int64_t{512} * vocab_size + std::min<int64_t>(pool_bytes / 32, 64 << 20) + (8 << 20);
+int64_t OverheadBytes(int vocab_size, bool has_draft, int64_t pool_bytes) {
+  return int64_t{512} * vocab_size * (has_draft ? 2 : 1) +
+         std::min<int64_t>(pool_bytes / 32, 64 << 20) + (8 << 20);
 }
 
 // The most that a device's part of the pool may take, and what it takes by default.
 struct PoolRoom {
-  PoolRoom(int vocab_size, int64_t spare_bytes)
-      : max_bytes(std::max<int64_t>(0, spare_bytes - OverheadBytes(vocab_size, spare_bytes))),
+  PoolRoom(int vocab_size, bool has_draft, int64_t spare_bytes)
+      : max_bytes(
+            std::max<int64_t>(0, spare_bytes - OverheadBytes(vocab_size, has_draft, spare_bytes))),
         default_bytes(max_bytes - std::min(max_bytes / 10, kMaxMarginBytes)) {}
 
   int64_t max_bytes;
   int64_t default_bytes;
 };
 
-// The part of `size_bytes` that falls to `part` layers, if `whole` layers take all of it.
-int64_t ShareOf(int64_t size_bytes, int part, int whole) {
-  if (part == whole) return size_bytes;
-  return static_cast<int64_t>(std::min(0x1p62, static_cast<double>(size_bytes) * part / whole));
-}
-
-// The size of the whole pool, given that of the device's part.
-absl::StatusOr<int64_t> DevicePoolBytes(const WorkerOptions& options, const ModelInfo& model,
-                                        const DeviceMemoryUse& use) {
-  const PoolRoom room(model.vocab_size, SpareBytes(options.gpu_memory, use));
-  const int num_own = model.num_layers - model.split.num_host_layers;
-  const std::optional<int64_t> given = options.kv_memory_bytes;
-  if (room.max_bytes > 0 &&
-      ShareOf(given.value_or(0), num_own, model.num_layers) <= room.max_bytes) {
-    return given.value_or(ShareOf(room.default_bytes, model.num_layers, num_own));
+// What a page of the pool takes, with its twin in a draft model's. `Shape` is a DecoderConfig or a
+// ModelInfo.
+struct PageSize {
+  template <typename Shape>
+  PageSize(const WorkerOptions& options, const Shape& model, const Shape* draft,
+           int num_device_layers) {
+    const auto bytes_in = [&](const Shape& shape, int num_layers) {
+      return KvGeometry{num_layers, shape.num_kv_heads, shape.head_dim, options.page_size,
+                        options.kv_dtype}
+          .PageBytes();
+    };
+    const int64_t draft_bytes = draft ? bytes_in(*draft, draft->num_layers) : 0;
+    size_bytes = bytes_in(model, model.num_layers) + draft_bytes;
+    if (num_device_layers > 0) device_bytes = bytes_in(model, num_device_layers) + draft_bytes;
   }
-  return InvalidArgument("the weights and activations take ", FormatBytes(use.ours),
-                         ", which leaves ", FormatBytes(room.max_bytes),
-                         " of the GPU's memory, or of --gpu-memory, for the KV pool; lower "
-                         "--kv-memory, --max-batch, --weights or --gpu-layers");
-}
+
+  int64_t host_bytes() const { return size_bytes - device_bytes; }
+
+  int64_t size_bytes = 0;
+  int64_t device_bytes = 0;
+};
 
 // An upper bound on what Model::Reserve() takes on a device.
 int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& config) {
@@ -88,64 +90,76 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use) {
 }
 
 int CountFittingLayers(const WorkerOptions& options, const DecoderConfig& config,
-                       const ModelSizes& sizes, DeviceMemoryUse use) {
+                       const ModelSizes& sizes, const ModelOutline* draft, DeviceMemoryUse use) {
   const int num_layers = config.num_layers;
-  use.free -= num_layers * kRoundingBytesPerLayer;
-  const int64_t spare_bytes =
-      SpareBytes(options.gpu_memory, use) - ActivationBytes(options, config);
-  const auto room = [&](int count) {
-    return PoolRoom(config.vocab_size, spare_bytes - sizes.BytesBeyond(num_layers - count));
-  };
+  const DecoderConfig* const draft_config = draft ? &draft->config : nullptr;
+  use.free -= (num_layers + (draft ? draft->config.num_layers : 0)) * kRoundingBytesPerLayer;
+  int64_t spare_bytes = SpareBytes(options.gpu_memory, use) - ActivationBytes(options, config);
+  if (draft) spare_bytes -= draft->sizes.BytesBeyond(0) + ActivationBytes(options, draft->config);
 
   const int num_tokens = options.engine.max_context > 0
                              ? options.engine.max_context
                              : std::min(config.max_context, kDefaultSplitTokens);
-  const KvGeometry geometry{num_layers, config.num_kv_heads, config.head_dim, options.page_size,
-                            options.kv_dtype};
-  const int64_t least_bytes = CeilDiv(num_tokens, options.page_size) * geometry.PageBytes();
+  const int64_t num_least_pages = CeilDiv(num_tokens, options.page_size);
   const std::optional<int64_t> given = options.kv_memory_bytes;
-  // A large --kv-memory alone splits no model: it is refused instead.
-  if (given && room(num_layers).max_bytes >= std::min(*given, least_bytes)) return num_layers;
   for (int count = num_layers; count > 0; --count) {
-    const int64_t room_bytes = given ? room(count).max_bytes : room(count).default_bytes;
-    if (ShareOf(given.value_or(least_bytes), count, num_layers) <= room_bytes) return count;
+    const PageSize page(options, config, draft_config, count);
+    const PoolRoom room(config.vocab_size, draft != nullptr,
+                        spare_bytes - sizes.BytesBeyond(num_layers - count));
+    int64_t num_pages = given ? std::max<int64_t>(1, *given / page.size_bytes) : num_least_pages;
+    // A large --kv-memory alone splits no model: it is refused instead.
+    if (count == num_layers) num_pages = std::min(num_pages, num_least_pages);
+    if (num_pages * page.device_bytes <= (given ? room.max_bytes : room.default_bytes))
+      return count;
   }
   return 0;
 }
 
-int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model) {
+int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model,
+                            const ModelInfo* draft) {
   if (!options.offload_dir.empty()) return 0;
-  int64_t size_bytes = model.weight_bytes;
-  for (const Placement& part : model.placement) {
-    if (part.is_accelerator) size_bytes -= part.weight_bytes;
+  int64_t size_bytes = 0;
+  for (const ModelInfo* each : {&model, draft}) {
+    if (!each) continue;
+    size_bytes += each->weight_bytes;
+    for (const Placement& part : each->placement) {
+      if (part.is_accelerator) size_bytes -= part.weight_bytes;
+    }
   }
   return size_bytes;
 }
 
-absl::StatusOr<int> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
-                               const std::optional<DeviceMemoryUse>& device) {
-  const int64_t page_bytes = model.Geometry(options.page_size, options.kv_dtype).PageBytes();
-  // A quarter leaves room for a second worker on the same machine, and for all else that they need.
-  const int64_t spare_bytes =
-      std::max<int64_t>(0, options.resources.memory_bytes - ResidentWeightBytes(options, model));
-  int64_t size_bytes = options.kv_memory_bytes.value_or(spare_bytes / 4);
+absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
+                                    const ModelInfo* draft,
+                                    const std::optional<DeviceMemoryUse>& device) {
+  const PageSize page(options, model, draft,
+                      device ? model.num_layers - model.split.num_host_layers : 0);
+  const std::optional<int64_t> given = options.kv_memory_bytes;
+  const int64_t num_full_batch_pages =
+      options.engine.budget.max_batch * CeilDiv(model.max_context, options.page_size);
+  int64_t num_pages = std::min(given ? *given / page.size_bytes : num_full_batch_pages, kMaxPages);
+  if (!given && page.host_bytes() > 0) {
+    // A quarter leaves room for a second worker on the machine, and for all else that they need.
+    const int64_t spare_bytes =
+        options.resources.memory_bytes - ResidentWeightBytes(options, model, draft);
+    num_pages = std::min(num_pages, spare_bytes / 4 / page.host_bytes());
+  }
+  if (num_pages <= 0) {
+    return InvalidArgument("the KV pool holds no page of ", FormatBytes(page.size_bytes),
+                           "; raise --kv-memory or the memory limit");
+  }
   if (device) {
-    KVRELAY_ASSIGN_OR_RETURN(size_bytes, DevicePoolBytes(options, model, *device));
-    if (const int count = model.split.num_host_layers; count > 0 && !options.kv_memory_bytes) {
-      size_bytes = std::min(size_bytes, ShareOf(spare_bytes / 4, model.num_layers, count));
+    const PoolRoom room(model.vocab_size, draft != nullptr,
+                        SpareBytes(options.gpu_memory, *device));
+    if (!given) num_pages = std::min(num_pages, room.default_bytes / page.device_bytes);
+    if (num_pages == 0 || num_pages * page.device_bytes > room.max_bytes) {
+      return InvalidArgument("the weights and activations take ", FormatBytes(device->ours),
+                             ", which leaves ", FormatBytes(room.max_bytes),
+                             " of the GPU's memory, or of --gpu-memory, for the KV pool; lower "
+                             "--kv-memory, --max-batch, --weights or --gpu-layers");
     }
   }
-  int64_t num_pages = std::min(size_bytes / page_bytes, kMaxPages);
-  if (num_pages == 0) {
-    return InvalidArgument("a KV pool of ", FormatBytes(size_bytes), " holds no page of ",
-                           FormatBytes(page_bytes), "; raise --kv-memory or the memory limit");
-  }
-  if (!options.kv_memory_bytes) {
-    const int64_t num_full_batch_pages =
-        options.engine.budget.max_batch * CeilDiv(model.max_context, options.page_size);
-    num_pages = std::min(num_pages, num_full_batch_pages);
-  }
-  return num_pages;
+  return PoolSize{static_cast<int>(num_pages), num_pages * page.size_bytes};
 }
 
 }  // namespace kvrelay

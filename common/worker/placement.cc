@@ -7,16 +7,17 @@
 #include "common/base/units.h"
 #include "common/model/load.h"
 #include "common/model/split_kv_store.h"
+#include "common/worker/draft_model.h"
 #include "common/worker/memory.h"
 
 namespace kvrelay {
 namespace {
 
 int CountHostLayers(const WorkerOptions& options, const DecoderConfig& config,
-                    const ModelSizes& sizes, const Accelerator& gpu) {
+                    const ModelSizes& sizes, const ModelOutline* draft, const Accelerator& gpu) {
   if (options.gpu_layers >= 0) return std::max(0, config.num_layers - options.gpu_layers);
   if (!options.gpu_memory.is_set()) return 0;
-  const int num_fitting = CountFittingLayers(options, config, sizes, gpu.memory());
+  const int num_fitting = CountFittingLayers(options, config, sizes, draft, gpu.memory());
   if (num_fitting < config.num_layers) {
     LogWarning(num_fitting, " of ", config.num_layers,
                " layers fit --gpu-memory; the rest run on the CPU, which is far slower");
@@ -37,12 +38,16 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        const WorkerOptions& options,
                                        std::unique_ptr<Backend> backend,
                                        BackendFactory create_backend) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::optional<DraftCheckpoint> draft,
+                           FindDraftModel(options, path));
   PlacedModel placed{.backend = std::move(backend)};
   bool is_all_on_host = false;
   const auto choose = [&](const DecoderConfig& config,
                           const ModelSizes& sizes) -> absl::StatusOr<LayerSplit> {
     const Accelerator* const gpu = placed.backend->accelerator();
-    const int count = gpu ? CountHostLayers(options, config, sizes, *gpu) : config.num_layers;
+    const int count =
+        gpu ? CountHostLayers(options, config, sizes, draft ? &draft->outline : nullptr, *gpu)
+            : config.num_layers;
     is_all_on_host = count == config.num_layers;
     WarnIfTooLarge(options, sizes.BytesBeyond(0) - (is_all_on_host ? 0 : sizes.BytesBeyond(count)));
     if (!gpu || count == 0) return LayerSplit{};
@@ -54,6 +59,10 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   KVRELAY_ASSIGN_OR_RETURN(placed.model,
                            LoadModel(path, *placed.backend, options.Loading(), choose));
   if (is_all_on_host && placed.host) placed.backend = std::move(placed.host);
+  if (!draft) return placed;
+  auto loaded = LoadModel(draft->path, *placed.backend, options.Loading());
+  if (!loaded.ok()) return Annotate(loaded.status(), "--draft-model");
+  placed.draft = *std::move(loaded);
   return placed;
 }
 

@@ -1,4 +1,4 @@
-// Loading a worker's model onto its devices. docs/offload.md gives the rules.
+// Loading a worker's models onto its devices. docs/offload.md gives the rules.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -18,6 +18,7 @@ struct PlacedModel {
   std::unique_ptr<Backend> backend;  // has the last layer
   std::unique_ptr<Backend> host;     // null unless the model is split
   std::unique_ptr<Model> model;
+  std::unique_ptr<Model> draft;  // wholly on `backend`; null without --draft-model
 };
 
 using BackendFactory =

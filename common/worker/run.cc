@@ -13,7 +13,6 @@
 #include "common/base/units.h"
 #include "common/model/hub/hub.h"
 #include "common/model/load.h"
-#include "common/worker/draft_model.h"
 #include "common/worker/placement.h"
 #include "common/worker/routes.h"
 
@@ -89,12 +88,14 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   const ModelInfo& info = placed.model->info();
   LogInfo("loaded ", options.model, ": ", info.architecture, ", ", FormatBytes(info.weight_bytes),
           " of weights on ", DescribeDevices(*placed.backend, info.split));
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> draft,
-                           LoadDraftModel(options, folder, info.vocab_size, *placed.backend));
+  if (placed.draft) {
+    LogInfo("drafting with ", options.draft_model, ": ",
+            FormatBytes(placed.draft->info().weight_bytes), " of weights");
+  }
 
-  KVRELAY_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Worker> worker,
-      Worker::Start(options, *placed.backend, *placed.model, make_role, security, draft.get()));
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker,
+                           Worker::Start(options, *placed.backend, *placed.model, make_role,
+                                         security, placed.draft.get()));
   routes.set_worker(worker.get());
   is_serving = true;
   std::printf("%s ready grpc=%s http=%s\n", program.name.c_str(),

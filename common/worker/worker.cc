@@ -39,24 +39,20 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   const PassLimits pass = options.engine.LargestPass(model.info(), options.page_size);
   if (device) model.Reserve(pass);
   if (device && draft) draft->Reserve(pass);
-  KVRELAY_ASSIGN_OR_RETURN(
-      int num_pages,
-      SizeKvPool(options, model.info(), device ? std::optional(device->memory()) : std::nullopt));
-  const auto bytes_in_page = [&](const Model* each) {
-    return each ? each->info().Geometry(options.page_size, options.kv_dtype).PageBytes() : 0;
-  };
-  const int64_t page_bytes = bytes_in_page(&model) + bytes_in_page(draft);
-  num_pages = std::max<int64_t>(1, num_pages * bytes_in_page(&model) / page_bytes);
+  const ModelInfo* const draft_info = draft ? &draft->info() : nullptr;
+  KVRELAY_ASSIGN_OR_RETURN(const PoolSize pool,
+                           SizeKvPool(options, model.info(), draft_info,
+                                      device ? std::optional(device->memory()) : std::nullopt));
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<KvStore> store,
-                           CreatePool(options, backend, model.info(), num_pages));
+                           CreatePool(options, backend, model.info(), pool.num_pages));
   std::unique_ptr<Worker> worker(
       new Worker(options, backend, model, draft, std::move(store), security));
   Engine& engine = worker->engine_;
-  const int64_t pool_bytes = num_pages * page_bytes;
-  LogInfo("KV pool: ", FormatBytes(pool_bytes), " of ", NameOf(options.kv_dtype), " in ", num_pages,
-          " pages of ", options.page_size, " tokens; context limit ", engine.limits().max_tokens());
-  if (!device &&
-      pool_bytes + ResidentWeightBytes(options, model.info()) > options.resources.memory_bytes) {
+  LogInfo("KV pool: ", FormatBytes(pool.size_bytes), " of ", NameOf(options.kv_dtype), " in ",
+          pool.num_pages, " pages of ", options.page_size, " tokens; context limit ",
+          engine.limits().max_tokens());
+  if (!device && pool.size_bytes + ResidentWeightBytes(options, model.info(), draft_info) >
+                     options.resources.memory_bytes) {
     LogWarning("the weights and a full KV pool exceed the memory limit of ",
                FormatBytes(options.resources.memory_bytes), "; lower --kv-memory");
   }
@@ -64,7 +60,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
   KVRELAY_ASSIGN_OR_RETURN(
       worker->links_, OpenLinks(options, device, /*is_split=*/model.info().placement.size() > 1,
-                                pool_bytes - worker->store_->committed_bytes()));
+                                pool.size_bytes - worker->store_->committed_bytes()));
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
   KVRELAY_ASSIGN_OR_RETURN(worker->role_,

@@ -55,20 +55,30 @@ TEST(SplitWorkersTest, EachSplitHasANumericsIdOfItsOwn) {
   }
 }
 
-TEST(SplitWorkersTest, EachGpuMemoryLimitGetsTheLayersThatLeaveRoomForAWholeContext) {
-  // cuBLAS's workspace takes 32 MiB. A layer takes 0.3 MiB, and its KV 1 MiB for 2,048 tokens.
+// The numbers of layers on the GPU as --gpu-memory rises, until it has them all.
+std::vector<int> SplitsUnderRisingLimits(int first_mib, const Words& more) {
   std::vector<int> counts;
-  for (int mib = 40; mib <= 52 && (counts.empty() || counts.back() < 3); ++mib) {
-    const Child child =
-        Spawn(EmulatedPath("kvrelay-decode"),
-              {"--gpu-memory", Cat(mib, "MiB"), "--kv-dtype", "f32", "--max-batch", "2"});
+  for (int mib = first_mib; mib <= 60 && (counts.empty() || counts.back() < 3); ++mib) {
+    Words flags = {"--gpu-memory", Cat(mib, "MiB"), "--kv-dtype", "f32", "--max-batch", "2"};
+    flags.insert(flags.end(), more.begin(), more.end());
+    const Child child = Spawn(EmulatedPath("kvrelay-decode"), flags);
     const auto info = Client::Connect(AwaitAddress(child))->GetModelInfo().value();
     EXPECT_EQ(info.max_context(), 2048) << mib;
     if (counts.empty() || counts.back() != CountGpuLayers(info)) {
       counts.push_back(CountGpuLayers(info));
     }
   }
-  EXPECT_THAT(counts, ElementsAre(0, 1, 2, 3));
+  return counts;
+}
+
+TEST(SplitWorkersTest, EachGpuMemoryLimitGetsTheLayersThatLeaveRoomForAWholeContext) {
+  // cuBLAS's workspace takes 32 MiB. A layer takes 0.3 MiB, and its KV 1 MiB for 2,048 tokens.
+  EXPECT_THAT(SplitsUnderRisingLimits(40, {}), ElementsAre(0, 1, 2, 3));
+}
+
+TEST(SplitWorkersTest, ASplitLeavesRoomForADraftModelAndItsKv) {
+  EXPECT_THAT(SplitsUnderRisingLimits(45, {"--draft-model", SourcePath("models/tiny")}),
+              ElementsAre(0, 1, 2, 3));
 }
 
 TEST(SplitWorkersTest, FlagsThatContradictASplitAreRefused) {
