@@ -10,6 +10,7 @@
 #include "client/connection.h"
 #include "client/resumption.h"
 #include "common/base/status.h"
+#include "common/rpc/client_reactor.h"
 #include "common/rpc/peer_set.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 
@@ -94,7 +95,8 @@ class GrpcTarget final : public Target {
 };
 
 // Deletes itself.
-class GrpcTarget::Stream final : public grpc::ClientReadReactor<v1::GenerateStreamResponse> {
+class GrpcTarget::Stream final
+    : public ClientReactor<grpc::ClientReadReactor<v1::GenerateStreamResponse>> {
  public:
   Stream(GrpcTarget& target, std::string worker, const std::shared_ptr<grpc::Channel>& channel,
          std::unique_ptr<Request> request)

@@ -10,6 +10,7 @@
 
 #include "common/base/status.h"
 #include "common/base/traceparent.h"
+#include "common/rpc/client_reactor.h"
 #include "common/rpc/convert.h"
 #include "common/rpc/grpc_setup.h"
 #include "common/transfer/grpc_codec.h"
@@ -110,7 +111,8 @@ class GrpcStream : public Transport, public Reactor {
 // Starts a call of `method`, which streams both ways.
 template <typename Transport>
 class ClientStream final
-    : public GrpcStream<Transport, grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>> {
+    : public GrpcStream<
+          Transport, ClientReactor<grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>>> {
  public:
   ClientStream(std::shared_ptr<grpc::Channel> channel, std::string method,
                const Credentials& credentials, const std::string& traceparent = "")

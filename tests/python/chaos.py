@@ -84,7 +84,7 @@ class Chaos:
                 list(pool.map(lambda i: self._request(clients[i % 2]), range(num_requests)))
             finally:
                 done.set()
-            harm.result()
+                harm.result()  # a worker's death explains more than a request that it failed
             chat.result()
         for link in self.links:
             link.release()
@@ -96,6 +96,8 @@ class Chaos:
         for fault in itertools.chain.from_iterable(
             rng.sample(faults, len(faults)) for _ in itertools.count()
         ):
+            for worker in self.workers:
+                assert worker.process.poll() is None, (worker.process.returncode, worker.log())
             if done.wait(rng.uniform(0.02, 0.2)):
                 return
             self.counts[fault] += 1

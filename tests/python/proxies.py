@@ -1,6 +1,7 @@
 """Links that misbehave on request."""
 
 import contextlib
+import itertools
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,18 @@ class ByteProxy:
         with self._lock:
             self.has_struck.clear()
             self._fault, self._bytes_to_fault = fault, after_bytes
+
+    def spoil_headers(self, number):
+        """Damages the headers of the first answer on connection `number`, counted from 0."""
+        numbers = itertools.count()
+
+        def rewrite(block):
+            if b"content-type" not in block or next(numbers) != number:
+                return block
+            self.has_struck.set()
+            return block.replace(b"@\x0ccontent-type", b"P\x0ccontent-type")  # HPACK: one bit off
+
+        self.rewrite = rewrite
 
     def release(self):
         self._fault = None

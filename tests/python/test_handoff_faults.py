@@ -89,6 +89,13 @@ def test_other_prompts_through_the_prefill_worker_spoil_no_transfer_that_waits(f
     assert waiting.result().remote_tokens == 799
 
 
+def test_an_answer_with_damaged_headers_ends_no_worker(fleet, check):
+    pair = Pair(fleet)
+    pair.link.spoil_headers(0)
+    assert check(pair.client, LONG).fallback
+    assert pair.link.has_struck.is_set()
+
+
 @pytest.mark.parametrize("fault", ["cut", "corrupt", "hold"])
 def test_the_rest_of_a_broken_hand_off_comes_from_another_worker(fleet, check, fault):
     links = [fleet.enter_context(ByteProxy(fleet.prefill())) for _ in range(2)]

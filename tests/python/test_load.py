@@ -17,6 +17,8 @@ import numpy as np
 import pytest
 from fleet import eventually, metric
 from known_server import KnownServer
+from proxies import ByteProxy
+from proxies import ByteProxy
 from workers import BIN, started
 
 SHORT = ["--prompt-tokens", 16, "--output-tokens", 5, "--spread", 0, "--warm-up", 0]
@@ -364,3 +366,11 @@ def test_a_mistake_is_named_before_anything_is_sent(flags, cause):
     with KnownServer().running() as server:
         result = call(*flags, *([] if "compare" in flags else ["--target", server.url]))
     assert (result.returncode > 0, cause in result.stderr, server.bodies) == (True, True, [])
+
+
+def test_an_answer_with_damaged_headers_does_not_end_the_run(fleet):
+    link = fleet.enter_context(ByteProxy(fleet.decode()))
+    link.spoil_headers(1)  # the first connection only asks for the model's info
+    result = call("--target", link.grpc, "--requests", 3, "--concurrency", 1, *SHORT, "--json", "-")
+    assert link.has_struck.is_set()
+    assert len(json.loads(result.stdout)["series"][0]["runs"][0]["requests"]) == 3
