@@ -6,6 +6,7 @@ expected_chats.json. An output of null means that transformers raised an error.
 Needs the packages of tools/requirements-reference.txt.
 """
 
+import argparse
 import json
 import shutil
 import tempfile
@@ -70,6 +71,7 @@ def write_cases(name: str, cases: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     inputs = json.loads((DATA / "inputs.json").read_text(encoding="utf-8"))
     write_cases("expected_features.json", render_features(inputs["features"]))
     write_cases("expected_chats.json", render_chats(inputs["chats"]))

@@ -410,7 +410,7 @@ def write_vocab_and_merges(folder: Path, file: Json, texts: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default_out = Path(__file__).resolve().parent.parent / "tests/data/tokenizers"
-    parser.add_argument("--out", type=Path, default=default_out)
+    parser.add_argument("--output", type=Path, default=default_out)
     parser.add_argument("--random", type=int, default=12, help="random cases for each variant")
     args = parser.parse_args()
 
@@ -421,17 +421,17 @@ def main() -> None:
         *config_variants(bases["sentencepiece"][0]),
     ]
     for name, (file, config) in bases.items():
-        write_folder(args.out / name, file, config)
+        write_folder(args.output / name, file, config)
         variants += added_token_variants(name, file)
 
     rng = random.Random(1)
     texts = TEXTS + [random_text(rng) for _ in range(args.random)]
-    (args.out / "texts.json").write_text(json.dumps(texts, indent=0) + "\n")
-    with (args.out / "variants.jsonl").open("w", encoding="utf-8") as lines:
+    (args.output / "texts.json").write_text(json.dumps(texts, indent=0) + "\n")
+    with (args.output / "variants.jsonl").open("w", encoding="utf-8") as lines:
         for variant in variants:
             reference = load_reference(variant, *bases[variant.base])
             lines.write(to_json(asdict(variant) | expectations(reference, texts, args.random)))
-    write_vocab_and_merges(args.out / "vocab_and_merges", bases["byte_level"][0], texts)
+    write_vocab_and_merges(args.output / "vocab_and_merges", bases["byte_level"][0], texts)
 
 
 if __name__ == "__main__":

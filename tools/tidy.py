@@ -68,6 +68,8 @@ def main() -> int:
 
     database = json.loads((args.build_dir / "compile_commands.json").read_text())
     entries = [entry for entry in database if wanted(Path(entry["file"]).resolve())]
+    if not entries:
+        parser.error("the build compiles no file under these paths")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda e: check(e, args.build_dir, args.cache_dir), entries))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")

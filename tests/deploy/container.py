@@ -4,6 +4,7 @@ As in the image, the program is process 1 of a user who is not root, has no vari
 given, and can write only to its volumes.
 """
 
+import contextlib
 import json
 import os
 import shlex
@@ -72,7 +73,8 @@ class Container:
 
     def send(self, number):
         if self.process.poll() is None:
-            os.kill(self._pid, number)
+            with contextlib.suppress(ProcessLookupError):  # it ends just before bwrap does
+                os.kill(self._pid, number)
 
     def stop(self, grace_seconds):
         """Its exit status."""
