@@ -9,6 +9,7 @@ from proxies import ByteProxy, MessageProxy
 from workers import BIN, GREEDY, ids, user
 
 import kvrelay
+from kvrelay._channels import Channels
 
 SAMPLED = {"temperature": 1.2, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "top_k": 200}
 LONG = {"max_tokens": 1500, "ignore_eos": True}
@@ -131,3 +132,20 @@ def test_with_no_worker_left_a_stream_fails_after_the_retry_timeout(fleet):
     decode.stop()
     with pytest.raises(kvrelay.UnavailableError):
         list(stream)
+
+
+def test_a_retry_leaves_its_target_although_other_calls_have_come_round_to_it_again():
+    channels = Channels("127.0.0.1:1,127.0.0.1:2", tls=None)  # never dialled
+
+    def current():
+        with channels.use() as link:
+            return link
+
+    failed = current()
+    channels.move_on(current())
+    channels.move_on(current())
+    channels.move_on(failed)
+    moved = current()
+    assert moved.index == 1
+    channels.move_on(failed)
+    assert current() is moved

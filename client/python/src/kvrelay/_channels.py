@@ -67,7 +67,10 @@ class Channels:
     def move_on(self, failed: Link) -> None:
         """Always to a new connection: behind a balancer, that may reach another worker."""
         with self._lock:
-            if self.is_closed or failed is not self._links[-1]:
+            current = self._links[-1]
+            # Other calls may have moved on meanwhile, and even all the way round.
+            is_back = len(self.targets) > 1 and current.index == failed.index
+            if self.is_closed or not (current is failed or is_back):
                 return
             unused = [link for link in self._links if link.num_calls == 0]
             used = [link for link in self._links if link not in unused]
