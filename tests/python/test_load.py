@@ -18,7 +18,6 @@ import pytest
 from fleet import eventually, metric
 from known_server import KnownServer
 from proxies import ByteProxy
-from proxies import ByteProxy
 from workers import BIN, started
 
 SHORT = ["--prompt-tokens", 16, "--output-tokens", 5, "--spread", 0, "--warm-up", 0]
