@@ -94,7 +94,12 @@ absl::Status RemoteRepo::Read(const RemoteFile& file, int64_t offset, const Sink
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     KVRELAY_ASSIGN_OR_RETURN(const HttpResponse response, http_.Get(url, offset, forward));
     if (response.redirect.empty()) {
-      return response.IsSuccess() ? absl::OkStatus() : Refusal(response);
+      if (response.IsSuccess()) return absl::OkStatus();
+      if (hop == 0 || IsTransient(response.status)) return Refusal(response);
+      // The query is a signature.
+      return Error(StatusCode::kFailedPrecondition, "the hub redirects to ",
+                   url.substr(0, url.find('?')), ", which answered HTTP ", response.status,
+                   "; check that no proxy or firewall blocks it");
     }
     url = response.redirect;
   }

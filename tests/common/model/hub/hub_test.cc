@@ -201,6 +201,11 @@ TEST_F(HubTest, NamesFromTheServerStayInsideTheCache) {
   EXPECT_THAT(Pull(), FailsWith("../1.safetensors, which is not a plain file name"));
 }
 
+TEST_F(HubTest, ARefusalFromWhereTheHubRedirectsNamesThatServer) {
+  mock.tamper_cdn = [](auto&, MockResponse& reply) { reply = {403, {}, ""}; };
+  EXPECT_THAT(Pull(), FailsWith("which answered HTTP 403; check that no proxy"));
+}
+
 TEST_F(HubTest, TheTokenGoesToTheHubButNotToWhereItRedirects) {
   options.token = "sesame";
   ASSERT_OK(Pull());
