@@ -18,9 +18,12 @@ std::string FieldPrefix(int field_number, size_t size_bytes) {
   return {prefix, end};
 }
 
+// Not MergeFromBoundedZeroCopyStream(): when a damaged message ends early, that backs up beyond the
+// reader's last slice, and the reader aborts.
 bool Merge(grpc::ByteBuffer& wire, google::protobuf::MessageLite& message) {
   grpc::ProtoBufferReader reader(&wire);
-  return reader.status().ok() && message.MergeFromBoundedZeroCopyStream(&reader, wire.Length());
+  google::protobuf::io::ZeroCopyInputStream* const stream = &reader;
+  return reader.status().ok() && message.ParseFrom<google::protobuf::MessageLite::kMerge>(stream);
 }
 
 }  // namespace

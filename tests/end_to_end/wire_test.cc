@@ -106,6 +106,19 @@ TEST(WireTest, AfterAChunkEveryEncodingDecodesAsItDoesAfresh) {
   }
 }
 
+TEST(WireTest, ADamagedChunkIsJudgedAsProtobufJudgesItHoweverItIsSliced) {
+  const std::string whole = Chunk(3, std::string(24, '\0')).SerializeAsString();
+  for (size_t bit = 0; bit < 8 * whole.size(); ++bit) {
+    std::string bytes = whole;
+    bytes[bit / 8] = static_cast<char>(bytes[bit / 8] ^ 1 << bit % 8);
+    for (size_t slice_bytes = 1; slice_bytes <= bytes.size(); ++slice_bytes) {
+      v1::PrefillResponse message;
+      grpc::ByteBuffer wire = InSlices(bytes, slice_bytes);
+      ASSERT_EQ(Decode(wire, message), v1::PrefillResponse().ParseFromString(bytes)) << bit;
+    }
+  }
+}
+
 TEST(WireTest, ChunksAreDecodedIntoTheSameMemory) {
   v1::PrefillResponse message = Chunk(1, std::string(100'000, 'a'));
   const void* const memory = message.chunk().payload().data();
