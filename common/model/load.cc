@@ -11,21 +11,14 @@
 namespace kvrelay {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Model>> Load(DecoderConfig config, const Checkpoint& checkpoint,
-                                            Backend& backend, const LoadOptions& options,
-                                            const SplitChooser& choose_split) {
-  LayerSplit split;
-  if (choose_split) {
-    KVRELAY_ASSIGN_OR_RETURN(const ModelSizes sizes,
-                             MeasureWeights(config, checkpoint, options.weights));
-    KVRELAY_ASSIGN_OR_RETURN(split, choose_split(config, sizes));
-  }
-  const bool is_all_on_host = split.num_host_layers >= config.num_layers;
+absl::StatusOr<std::unique_ptr<Model>> Load(StoredModel& stored, Backend& backend,
+                                            const LoadOptions& options, const LayerSplit& split) {
+  const bool is_all_on_host = split.num_host_layers >= stored.config.num_layers;
   Backend& last = is_all_on_host ? *split.host : backend;
-  KVRELAY_ASSIGN_OR_RETURN(
-      DecoderWeights weights,
-      LoadWeights(config, checkpoint, last, options, is_all_on_host ? LayerSplit{} : split));
-  return CreateDecoder(std::move(config), std::move(weights), last);
+  KVRELAY_ASSIGN_OR_RETURN(DecoderWeights weights,
+                           LoadWeights(stored.config, stored.checkpoint, last, options,
+                                       is_all_on_host ? LayerSplit{} : split));
+  return CreateDecoder(std::move(stored.config), std::move(weights), last);
 }
 
 }  // namespace
@@ -38,32 +31,39 @@ absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& p
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-absl::StatusOr<ModelOutline> MeasureModel(const std::filesystem::path& path,
-                                          const LoadOptions& options) {
+absl::StatusOr<StoredModel> OpenModel(const std::filesystem::path& path,
+                                      const LoadOptions& options) try {
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
-  KVRELAY_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
+  // Before the config: a folder in another format may have none, and its format is the news.
+  KVRELAY_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(path));
   KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder, options.max_context));
   absl::StatusOr<ModelSizes> sizes = MeasureWeights(config, checkpoint, options.weights);
   if (!sizes.ok()) return Annotate(sizes.status(), path.string());
-  return ModelOutline{std::move(config), *std::move(sizes)};
+  return StoredModel{path, std::move(checkpoint), std::move(config), *std::move(sizes)};
+} catch (const std::bad_alloc&) {
+  return Error(absl::StatusCode::kResourceExhausted, path.string(), ": no memory to read it");
+}
+
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& backend,
+                                                 const LoadOptions& options,
+                                                 const LayerSplit& split) {
+  const std::string name = stored.path.string();
+  try {
+    auto model = Load(stored, backend, options, split);
+    if (!model.ok()) return Annotate(model.status(), name);
+    return model;
+  } catch (const std::bad_alloc&) {
+    return Annotate(DoesNotFit(backend), name);
+  } catch (const std::runtime_error& refusal) {  // of the back end
+    return Error(absl::StatusCode::kFailedPrecondition, name, ": ", refusal.what());
+  }
 }
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
                                                  Backend& backend, const LoadOptions& options,
-                                                 const SplitChooser& choose_split) {
-  try {
-    KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
-    // Before the config: a folder in another format may have none, and its format is the news.
-    KVRELAY_ASSIGN_OR_RETURN(const Checkpoint checkpoint, Checkpoint::Open(path));
-    KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder, options.max_context));
-    auto model = Load(std::move(config), checkpoint, backend, options, choose_split);
-    if (!model.ok()) return Annotate(model.status(), path.string());
-    return model;
-  } catch (const std::bad_alloc&) {
-    return Annotate(DoesNotFit(backend), path.string());
-  } catch (const std::runtime_error& refusal) {  // of the back end
-    return Error(absl::StatusCode::kFailedPrecondition, path.string(), ": ", refusal.what());
-  }
+                                                 const LayerSplit& split) {
+  KVRELAY_ASSIGN_OR_RETURN(StoredModel stored, OpenModel(path, options));
+  return LoadModel(std::move(stored), backend, options, split);
 }
 
 }  // namespace kvrelay

@@ -4,9 +4,9 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 
+#include "common/model/checkpoint.h"
 #include "common/model/config.h"
 #include "common/model/load_options.h"
 #include "common/model/model.h"
@@ -18,25 +18,27 @@ namespace kvrelay {
 // is a file of. Symbolic links are not resolved, because a hub snapshot's files are links to blobs.
 absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& path);
 
-// What is known of a model before it is loaded.
-struct ModelOutline {
+// A model's files, opened and measured, with no weight loaded.
+struct StoredModel {
+  std::filesystem::path path;
+  Checkpoint checkpoint;
   DecoderConfig config;
   ModelSizes sizes;
 };
 
-// Checks what LoadModel() does, and loads no weight.
-absl::StatusOr<ModelOutline> MeasureModel(const std::filesystem::path& path,
-                                          const LoadOptions& options);
+// `path` is a folder, or a weights file or index beside its config.json.
+absl::StatusOr<StoredModel> OpenModel(const std::filesystem::path& path,
+                                      const LoadOptions& options);
 
-// Decides on a split before any weight is loaded. If it gives the host every layer, the model is
-// not split: all of it is on the host.
-using SplitChooser =
-    std::function<absl::StatusOr<LayerSplit>(const DecoderConfig&, const ModelSizes&)>;
+// The model keeps no file open, and `backend` must outlive it. If `split` gives the host every
+// layer, the model is not split: all of it is on the host.
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& backend,
+                                                 const LoadOptions& options,
+                                                 const LayerSplit& split = {});
 
-// `path` is a folder, or a weights file or index beside its config.json. The model keeps no file
-// open, and `backend` must outlive it.
+// Opens and loads.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
                                                  Backend& backend, const LoadOptions& options = {},
-                                                 const SplitChooser& choose_split = {});
+                                                 const LayerSplit& split = {});
 
 }  // namespace kvrelay

@@ -23,28 +23,25 @@ absl::Status CompareTokenizers(const std::filesystem::path& folder,
                          " ids another text than --model's; use a model of the same family");
 }
 
-absl::StatusOr<DraftCheckpoint> Find(const WorkerOptions& options,
-                                     const std::filesystem::path& folder, int vocab_size) {
-  DraftCheckpoint draft;
-  KVRELAY_ASSIGN_OR_RETURN(draft.path, ResolveModel(options.draft_model));
-  KVRELAY_ASSIGN_OR_RETURN(draft.outline, MeasureModel(draft.path, options.Loading()));
-  if (draft.outline.config.vocab_size != vocab_size) {
-    return InvalidArgument("it has ", draft.outline.config.vocab_size, " tokens and --model has ",
-                           vocab_size, "; use a model with the same vocabulary");
+absl::StatusOr<StoredModel> Open(const WorkerOptions& options, const StoredModel& model) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.draft_model));
+  KVRELAY_ASSIGN_OR_RETURN(StoredModel draft, OpenModel(path, options.Loading()));
+  if (draft.config.vocab_size != model.config.vocab_size) {
+    return InvalidArgument("it has ", draft.config.vocab_size, " tokens and --model has ",
+                           model.config.vocab_size, "; use a model with the same vocabulary");
   }
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(draft.path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(model.path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(path));
   KVRELAY_RETURN_IF_ERROR(CompareTokenizers(folder, draft_folder));
   return draft;
 }
 
 }  // namespace
 
-absl::StatusOr<std::optional<DraftCheckpoint>> FindDraftModel(const WorkerOptions& options,
-                                                              const std::filesystem::path& path) {
+absl::StatusOr<std::optional<StoredModel>> OpenDraftModel(const WorkerOptions& options,
+                                                          const StoredModel& model) {
   if (options.draft_model.empty()) return std::nullopt;
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
-  KVRELAY_ASSIGN_OR_RETURN(const ModelOutline model, MeasureModel(path, options.Loading()));
-  absl::StatusOr<DraftCheckpoint> draft = Find(options, folder, model.config.vocab_size);
+  absl::StatusOr<StoredModel> draft = Open(options, model);
   if (!draft.ok()) return Annotate(draft.status(), "--draft-model");
   return *std::move(draft);
 }

@@ -2,7 +2,6 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <optional>
 
 #include "common/model/load.h"
@@ -10,14 +9,8 @@
 
 namespace kvrelay {
 
-struct DraftCheckpoint {
-  std::filesystem::path path;
-  ModelOutline outline;
-};
-
-// Finds --draft-model, if there is one. Refuses one whose vocabulary is not that of the model at
-// `path`. Loads no weight of either.
-absl::StatusOr<std::optional<DraftCheckpoint>> FindDraftModel(const WorkerOptions& options,
-                                                              const std::filesystem::path& path);
+// Opens --draft-model, if there is one. Refuses one whose vocabulary is not that of `model`.
+absl::StatusOr<std::optional<StoredModel>> OpenDraftModel(const WorkerOptions& options,
+                                                          const StoredModel& model);
 
 }  // namespace kvrelay

@@ -21,8 +21,9 @@ constexpr int64_t kRoundingBytesPerLayer = 8 << 20;
 
 // What comes with a pool, at most: the scratch memory of sampling, edits and transfers.
 int64_t OverheadBytes(int vocab_size, bool has_draft, int64_t pool_bytes) {
-  return int64_t{512} * vocab_size * (has_draft ? 2 : 1) +
-         std::min<int64_t>(pool_bytes / 32, 64 << 20) + (8 << 20);
+  const int num_models = has_draft ? 2 : 1;
+  return num_models * (int64_t{512} * vocab_size + std::min<int64_t>(pool_bytes / 32, 64 << 20)) +
+         (8 << 20);
 }
 
 // The most that a device's part of the pool may take, and what it takes by default.
@@ -89,8 +90,9 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use) {
   return std::max<int64_t>(0, std::min(allowed - use.ours, use.free - kDriverBytes));
 }
 
-int CountFittingLayers(const WorkerOptions& options, const DecoderConfig& config,
-                       const ModelSizes& sizes, const ModelOutline* draft, DeviceMemoryUse use) {
+int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
+                       const StoredModel* draft, DeviceMemoryUse use) {
+  const DecoderConfig& config = model.config;
   const int num_layers = config.num_layers;
   const DecoderConfig* const draft_config = draft ? &draft->config : nullptr;
   use.free -= (num_layers + (draft ? draft->config.num_layers : 0)) * kRoundingBytesPerLayer;
@@ -105,7 +107,7 @@ int CountFittingLayers(const WorkerOptions& options, const DecoderConfig& config
   for (int count = num_layers; count > 0; --count) {
     const PageSize page(options, config, draft_config, count);
     const PoolRoom room(config.vocab_size, draft != nullptr,
-                        spare_bytes - sizes.BytesBeyond(num_layers - count));
+                        spare_bytes - model.sizes.BytesBeyond(num_layers - count));
     int64_t num_pages = given ? std::max<int64_t>(1, *given / page.size_bytes) : num_least_pages;
     // A large --kv-memory alone splits no model: it is refused instead.
     if (count == num_layers) num_pages = std::min(num_pages, num_least_pages);

@@ -14,8 +14,8 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use);
 
 // How many of a model's last layers a device has room for, with their KV, all of `draft` unless
 // that is null, and all else that it needs.
-int CountFittingLayers(const WorkerOptions& options, const DecoderConfig& config,
-                       const ModelSizes& sizes, const ModelOutline* draft, DeviceMemoryUse use);
+int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
+                       const StoredModel* draft, DeviceMemoryUse use);
 
 // The weights that the host's memory must hold, and cannot drop. `draft` may be null.
 int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model,

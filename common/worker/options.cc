@@ -39,7 +39,8 @@ void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
           ChoiceFlag("kv-dtype", {"f16", "bf16", "f32", "int8"}, "The KV cache's element type",
                      [&o](int index) { o.kv_dtype = kDTypes[index]; }),
           ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
-                     "The KV pool, such as 512MiB (default a quarter of what the weights leave)"),
+                     "The KV pool, such as 512MiB (default on a CPU: a quarter of what the weights "
+                     "leave)"),
           ChoiceFlag("kv-layout", {"paged", "contiguous", "contiguous-by-layer"},
                      "Whether a sequence has a page table, or a range of addresses",
                      [&o](int index) { o.kv_layout = static_cast<KvLayout>(index); }),

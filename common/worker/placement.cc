@@ -13,16 +13,18 @@
 namespace kvrelay {
 namespace {
 
-int CountHostLayers(const WorkerOptions& options, const DecoderConfig& config,
-                    const ModelSizes& sizes, const ModelOutline* draft, const Accelerator& gpu) {
-  if (options.gpu_layers >= 0) return std::max(0, config.num_layers - options.gpu_layers);
+int CountHostLayers(const WorkerOptions& options, const StoredModel& model,
+                    const StoredModel* draft, const Accelerator* gpu) {
+  const int num_layers = model.config.num_layers;
+  if (!gpu) return num_layers;
+  if (options.gpu_layers >= 0) return std::max(0, num_layers - options.gpu_layers);
   if (!options.gpu_memory.is_set()) return 0;
-  const int num_fitting = CountFittingLayers(options, config, sizes, draft, gpu.memory());
-  if (num_fitting < config.num_layers) {
-    LogWarning(num_fitting, " of ", config.num_layers,
+  const int num_fitting = CountFittingLayers(options, model, draft, gpu->memory());
+  if (num_fitting < num_layers) {
+    LogWarning(num_fitting, " of ", num_layers,
                " layers fit --gpu-memory; the rest run on the CPU, which is far slower");
   }
-  return config.num_layers - num_fitting;
+  return num_layers - num_fitting;
 }
 
 // The system would end the process without a word, unless it can swap.
@@ -38,29 +40,28 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        const WorkerOptions& options,
                                        std::unique_ptr<Backend> backend,
                                        BackendFactory create_backend) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::optional<DraftCheckpoint> draft,
-                           FindDraftModel(options, path));
+  KVRELAY_ASSIGN_OR_RETURN(StoredModel model, OpenModel(path, options.Loading()));
+  KVRELAY_ASSIGN_OR_RETURN(std::optional<StoredModel> draft, OpenDraftModel(options, model));
+  const Accelerator* const gpu = backend->accelerator();
+  const int num_host_layers = CountHostLayers(options, model, draft ? &*draft : nullptr, gpu);
+  const bool is_all_on_host = num_host_layers == model.config.num_layers;
+  const int64_t model_bytes = model.sizes.BytesBeyond(0);
+  WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.BytesBeyond(0) : 0)
+                                         : model_bytes - model.sizes.BytesBeyond(num_host_layers));
+
   PlacedModel placed{.backend = std::move(backend)};
-  bool is_all_on_host = false;
-  const auto choose = [&](const DecoderConfig& config,
-                          const ModelSizes& sizes) -> absl::StatusOr<LayerSplit> {
-    const Accelerator* const gpu = placed.backend->accelerator();
-    const int count =
-        gpu ? CountHostLayers(options, config, sizes, draft ? &draft->outline : nullptr, *gpu)
-            : config.num_layers;
-    is_all_on_host = count == config.num_layers;
-    WarnIfTooLarge(options, sizes.BytesBeyond(0) - (is_all_on_host ? 0 : sizes.BytesBeyond(count)));
-    if (!gpu || count == 0) return LayerSplit{};
+  LayerSplit split;
+  if (gpu && num_host_layers > 0) {
     WorkerOptions on_cpu = options;
     on_cpu.device = {Device::kCpu};
     KVRELAY_ASSIGN_OR_RETURN(placed.host, create_backend(on_cpu));
-    return LayerSplit{placed.host.get(), count};
-  };
+    split = {placed.host.get(), num_host_layers};
+  }
   KVRELAY_ASSIGN_OR_RETURN(placed.model,
-                           LoadModel(path, *placed.backend, options.Loading(), choose));
+                           LoadModel(std::move(model), *placed.backend, options.Loading(), split));
   if (is_all_on_host && placed.host) placed.backend = std::move(placed.host);
   if (!draft) return placed;
-  auto loaded = LoadModel(draft->path, *placed.backend, options.Loading());
+  auto loaded = LoadModel(*std::move(draft), *placed.backend, options.Loading());
   if (!loaded.ok()) return Annotate(loaded.status(), "--draft-model");
   placed.draft = *std::move(loaded);
   return placed;

@@ -16,8 +16,7 @@ namespace kvrelay::test {
 // A checkpoint of tests/data/models.
 inline std::unique_ptr<Model> LoadSplit(std::string_view name, Backend& backend, LayerSplit split,
                                         const LoadOptions& options = {}) {
-  const auto choose = [&](const DecoderConfig&, const ModelSizes&) { return split; };
-  return LoadModel(DataPath("models") / name, backend, options, choose).value();
+  return LoadModel(DataPath("models") / name, backend, options, split).value();
 }
 
 class SplitStory {

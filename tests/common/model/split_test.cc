@@ -77,16 +77,7 @@ TEST(SplitTest, InfoSaysWhereTheWeightsAre) {
 }
 
 ModelSizes SizesOf(std::string_view name, WeightFormat format) {
-  ModelSizes sizes;
-  const auto look = [&](const DecoderConfig&, const ModelSizes& given) {
-    sizes = given;
-    return absl::StatusOr<LayerSplit>(absl::CancelledError("seen enough"));
-  };
-  FaultyBackend backend;
-  backend.num_matrices_that_fit = 0;
-  EXPECT_THAT(LoadModel(DataPath("models") / name, backend, {format}, look).status(),
-              FailsWith("seen enough"));
-  return sizes;
+  return OpenModel(DataPath("models") / name, {format}).value().sizes;
 }
 
 TEST(SplitTest, SizesAreKnownBeforeAnyWeightIsLoaded) {
@@ -102,9 +93,9 @@ TEST(SplitTest, SizesAreKnownBeforeAnyWeightIsLoaded) {
 TEST(SplitTest, TheBackEndThatRanOutOfMemoryIsNamed) {
   FaultyBackend host;
   host.num_matrices_that_fit = 2;
-  const auto choose = [&](const DecoderConfig&, const ModelSizes&) { return LayerSplit{&host, 1}; };
-  EXPECT_THAT(LoadModel(DataPath("models/llama"), *CreateReferenceBackend(), {}, choose).status(),
-              StatusIs(absl::StatusCode::kResourceExhausted, "memory of faulty"));
+  EXPECT_THAT(
+      LoadModel(DataPath("models/llama"), *CreateReferenceBackend(), {}, {&host, 1}).status(),
+      StatusIs(absl::StatusCode::kResourceExhausted, "memory of faulty"));
 }
 
 }  // namespace
