@@ -55,7 +55,7 @@ class Worker:
         self.command += [str(flag) for flag in flags]
         self.env = {**os.environ, **env}
         self.process = None
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
 
     def start(self):
         self.process = subprocess.Popen(
