@@ -35,6 +35,12 @@ bool Connects(grpc::Channel& channel, WallClock::time_point deadline) {
   }
 }
 
+// For the last of a call's tries.
+grpc::Status AsUnavailable(const grpc::Status& status) {
+  if (status.error_code() != grpc::CANCELLED && status.error_code() != grpc::UNKNOWN) return status;
+  return {grpc::UNAVAILABLE, "the worker broke the call off: " + status.error_message()};
+}
+
 }  // namespace
 
 absl::StatusOr<Credentials> CredentialsOf(const ClientOptions& options) {
@@ -123,7 +129,7 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
     }
     do {
       const std::optional<WallClock::time_point> next = retries.NextTry(WallClock::now());
-      if (!next) return Explain(status, *used);
+      if (!next) return Explain(AsUnavailable(status), *used);
       std::this_thread::sleep_until(*next);
     } while (!MoveOn(used.get(), deadline));
   }

@@ -2,7 +2,9 @@
 
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from fleet import answer_of, occupy, targets
 from proxies import ByteProxy, MessageProxy
@@ -149,3 +151,24 @@ def test_a_retry_leaves_its_target_although_other_calls_have_come_round_to_it_ag
     assert moved.index == 1
     channels.move_on(failed)
     assert current() is moved
+
+
+def test_a_call_that_its_worker_keeps_breaking_off_ends_as_unavailable():
+    code = grpc.StatusCode.CANCELLED
+
+    class Breaker(grpc.GenericRpcHandler):
+        def service(self, details):
+            return grpc.unary_unary_rpc_method_handler(lambda _, context: context.abort(code, ""))
+
+    server = grpc.server(ThreadPoolExecutor(1), handlers=[Breaker()])
+    target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    with (
+        kvrelay.Client(target, retry_timeout=0.05) as client,
+        pytest.raises(kvrelay.UnavailableError, match=code.name),
+    ):
+        client.generate([1])
+    command = [BIN / "kvrelay", "info", "--target", target]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert f"{target}: the worker broke the call off" in result.stderr
+    server.stop(0).wait()

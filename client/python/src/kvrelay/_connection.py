@@ -121,7 +121,11 @@ class _Tries:
                 if time.monotonic() - start > _LONG_TRY and self._num_long_tries < _MAX_LONG_TRIES:
                     self._num_long_tries += 1
                     self.note_progress()
-            if not is_passing or self.is_final or channels.is_closed or not self._wait():
+            if not is_passing or self.is_final or channels.is_closed:
+                raise failure from None
+            if not self._wait():
+                if error.code().name not in _ERRORS:
+                    failure = errors.UnavailableError(f"the worker broke the call off: {failure}")
                 raise failure from None
             channels.move_on(link)
         else:
