@@ -143,7 +143,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The device and instruction set, such as "cpu-avx2". Equal names compute equal bits.
+  // The device and instruction set, such as "cpu-avx2". CPUs of one name compute equal bits.
   virtual std::string name() const = 0;
 
   // Null if its memory is the host's.
