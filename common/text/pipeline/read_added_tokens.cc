@@ -7,13 +7,10 @@
 #include <utility>
 
 #include "common/text/pipeline/json_fields.h"
+#include "common/text/token_roles.h"
 
 namespace kvrelay {
 namespace {
-
-// In the order in which transformers gives ids to those that have none.
-constexpr std::string_view kRoles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
-                                       "pad_token", "cls_token", "mask_token"};
 
 // An entry is the token's text, or an object that has it and the flags.
 absl::StatusOr<AddedToken> ParseToken(const Json& entry, bool always_special) {
@@ -68,7 +65,7 @@ absl::Status AddedTokenReader::ReadConfig(const Json& config, const Json& specia
     return table == nullptr ? FindMember(special_tokens_map, key) : nullptr;
   };
 
-  for (const std::string_view role : kRoles) {
+  for (const std::string_view role : kTokenRoles) {
     const Json* entry = FirstSet({in_map(role), FindMember(config, role)});
     if (entry == nullptr) continue;
     const absl::StatusOr<Token> id = AddSpecial(*entry, /*has_role=*/true);
@@ -78,7 +75,7 @@ absl::Status AddedTokenReader::ReadConfig(const Json& config, const Json& specia
   }
   for (const auto& [key, entry] : config.get_ref<const Json::object_t&>()) {
     if (key.ends_with("_token") && entry.is_string() && FirstSet({&entry}) != nullptr &&
-        std::find(std::begin(kRoles), std::end(kRoles), key) == std::end(kRoles)) {
+        !IsTokenRole(key)) {
       KVRELAY_RETURN_IF_ERROR(AddModelSpecific(key, entry));
     }
   }

@@ -1,11 +1,10 @@
 #include "common/text/template/template_files.h"
 
-#include <algorithm>
-
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/text/optional_files.h"
+#include "common/text/token_roles.h"
 
 namespace kvrelay {
 namespace {
@@ -54,15 +53,13 @@ const Json* TokenText(const Json& token) {
 }
 
 absl::Status AddTokens(const Json& config, const fs::path& path, Tokens& tokens) {
-  static constexpr std::string_view kStandard[] = {
-      "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
   for (const auto& [name, value] : config.get_ref<const Json::object_t&>()) {
     if (!name.ends_with("_token")) continue;
     if (const Json* text = TokenText(value)) {
       tokens[name] = text->get<std::string>();
     } else if (value.is_null()) {
       tokens.erase(name);
-    } else if (std::count(std::begin(kStandard), std::end(kStandard), name) > 0) {
+    } else if (IsTokenRole(name)) {
       return InvalidArgument(path.string(), ": ", name,
                              " must be a string, or an object with the string 'content'");
     }
