@@ -128,5 +128,20 @@ INSTANTIATE_TEST_SUITE_P(, UnchangedTest,
                                                    KvLayout::kContiguousByLayer, 7, true}),
                          [](const auto& test) { return test.param.name; });
 
+TEST(DraftModelTest, GuessesMostOfASampledAnswerThatLookUpCannot) {
+  constexpr int kAnswer = 100;
+  const auto num_accepted = [](bool has_draft_model) {
+    Settings settings;
+    settings.engine.max_drafts = 15;
+    settings.engine.ignores_draft_costs = true;
+    settings.has_draft_model = has_draft_model;
+    const Pair pair(settings);
+    pair.decode.Generate(Request(SomeTokens(30), kAnswer, "sampling { temperature: 2 seed: 5 }"));
+    return pair.decode.stats().totals.num_accepted_tokens;
+  };
+  EXPECT_LT(num_accepted(false), kAnswer / 4);
+  EXPECT_GT(num_accepted(true), kAnswer / 2);
+}
+
 }  // namespace
 }  // namespace kvrelay::test
