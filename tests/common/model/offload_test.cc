@@ -216,10 +216,13 @@ class Cgroup {
   bool is_capped_ = false;
 };
 
-// The llama checkpoint with MLPs so wide that the weights take three times the cap.
+// The llama checkpoint, so deep and wide that the weights take three times the cap. Packing holds
+// whole panels, so the depth keeps one to 4 MiB on the widest target, as in the largest real
+// models.
 class MemoryCapTest : public ::testing::Test {
  protected:
-  static constexpr int64_t kMlpSize = 3 * kCapBytes / (2 * 3 * 32 * 2);
+  static constexpr int64_t kNumLayers = 8;
+  static constexpr int64_t kMlpSize = 3 * kCapBytes / (kNumLayers * 3 * 32 * 2);
 
   MemoryCapTest() {
     // Bytes of bf16 values near 0.01, of either sign. Each tensor starts at its own place.
@@ -228,7 +231,15 @@ class MemoryCapTest : public ::testing::Test {
       noise[i] = static_cast<char>(i % 2 == 0 ? Mix(i) & 0x7F : (Mix(i) & 0x80) | 0x3C);
     }
     model_.SetConfig(Cat(R"({"intermediate_size": )", kMlpSize, "}"));
+    model_.SetConfig(Cat(R"({"num_hidden_layers": )", kNumLayers, "}"));
     model_.EditTensors([&](Tensors& tensors) {
+      constexpr std::string_view kFirstLayer = "model.layers.0.";
+      for (const auto& [name, tensor] : Tensors(tensors)) {
+        if (!name.starts_with(kFirstLayer)) continue;
+        for (int layer = 1; layer < kNumLayers; ++layer) {
+          tensors[Cat("model.layers.", layer, ".", name.substr(kFirstLayer.size()))] = tensor;
+        }
+      }
       size_t start = 0;
       for (auto& [name, tensor] : tensors) {
         if (name.find(".mlp.") == std::string::npos) continue;
