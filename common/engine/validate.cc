@@ -8,6 +8,8 @@
 namespace kvrelay {
 namespace {
 
+constexpr std::string_view kPromptTooLong = "prompt is too long: ";
+
 // NaN fails every comparison, so a condition that states what is allowed refuses it too.
 template <typename T>
 absl::Status Require(bool is_allowed, std::string_view field, T value, std::string_view allowed) {
@@ -67,8 +69,9 @@ absl::Status ValidateWindowedFit(const GenerationRequest& request, const EngineL
   KVRELAY_RETURN_IF_ERROR(Require(window.num_recent_frames >= 1, "window.recent",
                                   window.num_recent_frames, "at least 1"));
   KVRELAY_RETURN_IF_ERROR(Annotate(ValidateLength(window.capacity(), limits), "the window"));
-  KVRELAY_RETURN_IF_ERROR(
-      Annotate(ValidateLength(request.num_history_tokens, limits), "the session"));
+  if (const absl::Status fit = ValidateLength(request.num_history_tokens, limits); !fit.ok()) {
+    return PromptTooLong(Cat("the session's ", fit.message()));
+  }
   if (request.stop.max_tokens != StopParams().max_tokens) {
     KVRELAY_RETURN_IF_ERROR(
         RequireRange("with a window, max_tokens", request.stop.max_tokens, 1, kMaxWindowedOutput));
@@ -85,15 +88,16 @@ absl::Status ValidateWholeFit(const GenerationRequest& request, const EngineLimi
   const int64_t num_tokens = std::ssize(request.prompt);
   const int num_new = request.samples ? std::max(1, request.stop.min_tokens) : 0;
   if (const absl::Status fit = ValidateLength(num_tokens + num_new, limits); !fit.ok()) {
-    if (num_new == 0) return fit;
-    return Annotate(fit, Cat("the prompt has ", num_tokens, " tokens and needs room for ", num_new,
-                             request.stop.min_tokens > 1 ? " more (min_tokens)" : " more"));
+    if (num_new == 0) return PromptTooLong(MessageOf(fit));
+    return PromptTooLong(Cat("it has ", num_tokens, " tokens and needs room for ", num_new,
+                             request.stop.min_tokens > 1 ? " more (min_tokens)" : " more", ", and ",
+                             fit.message()));
   }
   const bool grows = num_new > 0 || num_tokens > request.num_history_tokens;
   if (const int span = SpanOf(request, model) + num_new; grows && span > limits.max_context) {
-    return InvalidArgument("with the gaps that edits left, the tokens would span ", span,
-                           " positions, and the context limit is ", limits.max_context,
-                           "; compact or truncate the session");
+    return PromptTooLong(Cat("with the gaps that edits left, the tokens would span ", span,
+                             " positions, and the context limit is ", limits.max_context,
+                             "; compact or truncate the session"));
   }
   if (request.provenance().positions.At(num_tokens) + num_new > kMaxPosition) {
     return InvalidArgument("the positions would pass ", kMaxPosition, "; compact the session");
@@ -157,6 +161,13 @@ absl::Status ValidateLength(int64_t num_tokens, const EngineLimits& limits) {
                            limits.max_tokens(), "; raise --kv-memory");
   }
   return absl::OkStatus();
+}
+
+absl::Status PromptTooLong(std::string_view why) { return InvalidArgument(kPromptTooLong, why); }
+
+bool IsPromptTooLong(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) &&
+         MessageOf(status).find(kPromptTooLong) != std::string::npos;
 }
 
 absl::Status ValidateRequestId(std::string_view id) {

@@ -24,6 +24,12 @@ absl::Status ValidateTokens(std::string_view field, std::span<const Token> token
 // Whether a sequence of `num_tokens` is within the context and the pool.
 absl::Status ValidateLength(int64_t num_tokens, const EngineLimits& limits);
 
+// The error for any prompt that does not fit: INVALID_ARGUMENT, "prompt is too long: <why>".
+// LangChain and LiteLLM look for these words, to shorten the conversation or try another model.
+absl::Status PromptTooLong(std::string_view why);
+// Still true after Annotate(), or after the status has crossed gRPC.
+bool IsPromptTooLong(const absl::Status& status);
+
 // Ids are written to logs, so they must be short and printable.
 absl::Status ValidateRequestId(std::string_view id);
 

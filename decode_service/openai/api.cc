@@ -120,7 +120,11 @@ void Handle(const Api& api, Route route, const std::shared_ptr<HttpExchange>& ex
   Fields fields(*body);
   absl::Status status = CheckModel(api, fields.Text("model").value_or(""));
   if (status.ok()) status = route({api, exchange, caller, arrival, fields});
-  if (!status.ok()) exchange->Reply(HttpError(status, ParamOf(status, *body)));
+  if (status.ok()) return;
+  const std::string param = ParamOf(status, *body);
+  exchange->Reply(IsPromptTooLong(status)
+                      ? HttpError(400, MessageOf(status), param, "context_length_exceeded")
+                      : HttpError(status, param));
 }
 
 HttpResponse DescribeModels(const Api& api, const std::string& path) {
