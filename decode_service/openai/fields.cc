@@ -7,8 +7,8 @@
 
 namespace kvrelay::openai {
 
-Fields::Fields(const OrderedJson& object, std::string prefix)
-    : object_(object), prefix_(std::move(prefix)) {
+Fields::Fields(const OrderedJson& object, std::string prefix, Fields* parent)
+    : object_(object), prefix_(std::move(prefix)), parent_(parent) {
   if (object.is_object()) return;
   status_ = InvalidArgument(prefix_.empty() ? "the body" : prefix_.substr(0, prefix_.size() - 1),
                             " must be a JSON object");
@@ -72,7 +72,8 @@ void Fields::Fail(std::string_view name, std::string_view complaint) {
 absl::Status Fields::Finish() {
   if (!status_.ok()) return status_;
   for (const auto& [name, value] : object_.items()) {
-    if (!value.is_null() && !taken_.contains(name)) Fail(name, "is not supported");
+    if (value.is_null() || !taken_.insert(name).second) continue;
+    for (Fields* reader = this; reader; reader = reader->parent_) ++reader->num_unknown_;
   }
   return status_;
 }

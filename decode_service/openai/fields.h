@@ -12,14 +12,16 @@
 
 namespace kvrelay::openai {
 
-// Reads the members of one JSON object, where null means absent. It keeps the first fault, and
-// whatever nobody has asked for is one: no field is ignored unless Ignore() says so.
+// Reads the members of one JSON object, where null means absent. It keeps the first fault.
+// Members that nobody asks for are ignored and counted, since clients and gateways add their own.
 class Fields {
  public:
-  // `prefix` comes before the members' names in messages, as in "messages[2].".
-  explicit Fields(const OrderedJson& object, std::string prefix = "");
+  // `prefix` comes before the members' names in messages, as in "messages[2].". The reader of
+  // a nested object adds its unknown members to the count of `parent`, which must outlive it.
+  explicit Fields(const OrderedJson& object, std::string prefix = "", Fields* parent = nullptr);
 
   const OrderedJson* Take(const char* name);
+  // For known fields that change no answer. They are not counted.
   void Ignore(std::initializer_list<const char*> names);
 
   std::optional<bool> Bool(const char* name);
@@ -34,12 +36,19 @@ class Fields {
   // "<name> <complaint>"
   void Fail(std::string_view name, std::string_view complaint);
   void Update(const absl::Status& status) { status_.Update(status); }
+  absl::Status status() const { return status_; }
+
+  // Counts the members that nobody has asked for, and returns the first fault.
   absl::Status Finish();
+  // As of Finish(), with those of nested objects.
+  int num_unknown() const { return num_unknown_; }
 
  private:
   const OrderedJson& object_;
   const std::string prefix_;
+  Fields* const parent_;
   std::set<std::string> taken_;
+  int num_unknown_ = 0;
   absl::Status status_;
 };
 
