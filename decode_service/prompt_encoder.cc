@@ -1,5 +1,6 @@
 #include "decode_service/prompt_encoder.h"
 
+#include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/engine/validate.h"
@@ -15,12 +16,19 @@ absl::StatusOr<std::shared_ptr<const PromptEncoder>> PromptEncoder::Load(
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeText(std::string_view text,
-                                                             bool add_special_tokens) const {
+                                                             bool add_special_tokens,
+                                                             PromptLength) const {
   if (std::ssize(text) > kMaxTextBytes) {
     return InvalidArgument("the text has ", text.size(), " bytes, and the limit is ",
                            FormatBytes(kMaxTextBytes));
   }
   return tokenizer_->Encode(text, add_special_tokens);
+}
+
+std::shared_ptr<const PromptEncoder> PromptEncoder::WithLimits(const EngineLimits& limits) const {
+  auto encoder = std::make_shared<PromptEncoder>(*this);
+  encoder->limits_ = limits;
+  return encoder;
 }
 
 absl::Status PromptEncoder::RequireTemplate() const {
@@ -51,14 +59,31 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(
   return EncodeText(*text, /*add_special_tokens=*/false);
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat) const {
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat,
+                                                             PromptLength) const {
   return EncodeRendered(Render(chat));
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(std::span<const ChatMessage> messages,
-                                                             const ChatOptions& options) const {
+                                                             const ChatOptions& options,
+                                                             PromptLength) const {
   KVRELAY_RETURN_IF_ERROR(RequireTemplate());
   return EncodeRendered(chat_template_->Render(messages, options));
+}
+
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeAfter(const v1::Chat& chat, int index,
+                                                              PromptLength length) const {
+  const std::string marker = RandomId();
+  v1::Chat marked = chat;
+  marked.mutable_messages(index)->set_content(marker);
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Render(marked));
+  const size_t place = text.rfind(marker);
+  if (place == std::string::npos) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "the chat template leaves the session's last message out, so nothing can be "
+                 "appended after it; resend the chat");
+  }
+  return EncodeText(text.substr(place + marker.size()), /*add_special_tokens=*/false, length);
 }
 
 absl::StatusOr<std::string> PromptEncoder::Decode(std::string_view field,

@@ -4,9 +4,13 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "common/engine/limits.h"
 #include "common/engine/request.h"
 #include "common/text/template/chat_template.h"
 #include "common/text/tokenizer.h"
@@ -17,18 +21,44 @@ namespace kvrelay {
 // The most text that is tokenised at once.
 inline constexpr int64_t kMaxTextBytes = 4 << 20;
 
+// How many tokens a text or a chat may come to.
+enum class PromptLength {
+  kAny,
+  // Tokenising stops, with PromptTooLong(), as soon as the tokens cannot fit one sequence.
+  kWithinContext,
+};
+
+// A window lets a prompt be longer than the context.
+inline PromptLength AllowedLength(const GenerationRequest& request) {
+  return request.window ? PromptLength::kAny : PromptLength::kWithinContext;
+}
+
 // Turns the text and the chats of requests into tokens. Immutable and thread-safe.
 class PromptEncoder {
  public:
   static absl::StatusOr<std::shared_ptr<const PromptEncoder>> Load(
       const std::filesystem::path& folder);
 
-  absl::StatusOr<std::vector<Token>> EncodeText(std::string_view text,
-                                                bool add_special_tokens) const;
+  // An encoder that shares this one's tokenizer and template, and knows what fits a sequence.
+  // These load before the engine does, so a new encoder has no such limit yet.
+  std::shared_ptr<const PromptEncoder> WithLimits(const EngineLimits& limits) const;
+
+  // The text of a control token becomes that token: the caller lays out the whole prompt.
+  absl::StatusOr<std::vector<Token>> EncodeText(std::string_view text, bool add_special_tokens,
+                                                PromptLength length = PromptLength::kAny) const;
   absl::StatusOr<std::string> Render(const v1::Chat& chat) const;
-  absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat) const;
+
+  // The text of a control token in the chat stays text, unless it sets parse_control_tokens.
+  absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat,
+                                                PromptLength length = PromptLength::kAny) const;
   absl::StatusOr<std::vector<Token>> EncodeChat(std::span<const ChatMessage> messages,
-                                                const ChatOptions& options) const;
+                                                const ChatOptions& options,
+                                                PromptLength length = PromptLength::kAny) const;
+
+  // The tokens that the template writes after the content of the message at `index`.
+  // FAILED_PRECONDITION if the template leaves that message out.
+  absl::StatusOr<std::vector<Token>> EncodeAfter(const v1::Chat& chat, int index,
+                                                 PromptLength length = PromptLength::kAny) const;
 
   // `field` names the ids in an error. They may be the model's or the tokenizer's.
   absl::StatusOr<std::string> Decode(std::string_view field, std::span<const Token> tokens,
@@ -48,8 +78,9 @@ class PromptEncoder {
   absl::Status AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
                           Embeddings& embeddings) const;
 
-  std::unique_ptr<Tokenizer> tokenizer_;
-  std::unique_ptr<ChatTemplate> chat_template_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
+  std::shared_ptr<const ChatTemplate> chat_template_;
+  std::optional<EngineLimits> limits_;
 };
 
 }  // namespace kvrelay
