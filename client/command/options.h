@@ -36,6 +36,7 @@ struct Options {
   std::optional<std::string> assistant;
   std::optional<std::string> template_variables;
   bool no_generation_prompt = false;
+  bool parse_control_tokens = false;
 
   // All of a request but its prompt and its session.
   v1::GenerateRequest request;

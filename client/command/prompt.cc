@@ -66,6 +66,7 @@ v1::Chat NewChat(const Options& options) {
   if (options.system) AddMessage(chat, "system", *options.system);
   if (options.template_variables) chat.set_template_variables_json(*options.template_variables);
   if (options.no_generation_prompt) chat.set_add_generation_prompt(false);
+  chat.set_parse_control_tokens(options.parse_control_tokens);
   return chat;
 }
 

@@ -57,13 +57,15 @@ Parser StoreMarker(std::string& target) {
 void AddSamplingFlags(const Flags& command, v1::Sampling& sampling) {
   using v1::Sampling;
   const Flags flags = command.Under("Sampling");
-  flags.Field("--temperature", "0 is greedy (1)", sampling, &Sampling::set_temperature);
-  flags.Field("--top-p", "Keep the likeliest tokens up to this mass (1)", sampling,
+  flags.Field("--temperature", "0 is greedy (the model's, or 1)", sampling,
+              &Sampling::set_temperature);
+  flags.Field("--top-p", "Keep the likeliest tokens up to this mass (the model's, or 1)", sampling,
               &Sampling::set_top_p);
-  flags.Field("--top-k", "Keep this many tokens (all)", sampling, &Sampling::set_top_k);
-  flags.Field("--min-p", "Drop tokens below this share of the likeliest (0)", sampling,
-              &Sampling::set_min_p);
-  flags.Field("--repetition-penalty", "Counts prompt and output (1)", sampling,
+  flags.Field("--top-k", "Keep this many tokens; 0 is all (the model's, or all)", sampling,
+              &Sampling::set_top_k);
+  flags.Field("--min-p", "Drop tokens below this share of the likeliest (the model's, or 0)",
+              sampling, &Sampling::set_min_p);
+  flags.Field("--repetition-penalty", "Counts prompt and output (the model's, or 1)", sampling,
               &Sampling::set_repetition_penalty);
   flags.Field("--presence-penalty", "From -2 to 2 (0)", sampling, &Sampling::set_presence_penalty);
   flags.Field("--frequency-penalty", "From -2 to 2 (0)", sampling,
@@ -75,10 +77,10 @@ void AddSamplingFlags(const Flags& command, v1::Sampling& sampling) {
 
 void AddStoppingFlags(const Flags& command, v1::Stopping& stopping) {
   const Flags flags = command.Under("Stopping");
-  flags.Field("--max-tokens", "The most tokens in a choice (the context limit)", stopping,
-              &v1::Stopping::set_max_tokens);
-  flags.Field("--min-tokens", "Hold off every stop for this many tokens (0)", stopping,
-              &v1::Stopping::set_min_tokens);
+  flags.Field("--max-tokens", "The most tokens in a choice (the model's, or the context limit)",
+              stopping, &v1::Stopping::set_max_tokens);
+  flags.Field("--min-tokens", "Hold off every stop for this many tokens (the model's, or 0)",
+              stopping, &v1::Stopping::set_min_tokens);
   flags.Value("--stop", "TEXT", "Stop at this text; repeatable",
               [&](const std::string& value) { return StoreText(*stopping.add_stop())(value); });
   flags.Value("--stop-token-ids", "IDS", "Stop at any of these tokens",
@@ -185,6 +187,9 @@ void AddTemplateFlags(const Flags& command, Options& options) {
               StoreText(options.system));
   flags.Value("--template-variables", "JSON", "More variables for the chat template",
               StoreText(options.template_variables));
+  flags.Switch("--parse-control-tokens",
+               "Turn text such as <|im_end|> in a message into that token; for trusted text only",
+               options.parse_control_tokens);
 }
 
 void AddEmbeddingsFlag(const Flags& command, Options& options) {

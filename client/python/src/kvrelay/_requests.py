@@ -87,5 +87,6 @@ def _chat(messages: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "messages": [dict(message) for message in messages],
         "add_generation_prompt": options.get("add_generation_prompt"),
+        "parse_control_tokens": options.get("parse_control_tokens"),
         "template_variables_json": json.dumps(dict(variables)) if variables else "",
     }

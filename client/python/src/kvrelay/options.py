@@ -54,9 +54,13 @@ class ChatOptions(TypedDict, total=False):
 
     add_generation_prompt: bool
     template_variables: Mapping[str, Any]
+    parse_control_tokens: bool
+    """Turns text such as "<|im_end|>" in a message into that token. Only for trusted messages."""
 
 
 class GenerateOptions(ChatOptions, total=False):
+    """What is left out takes the model's own default, from its generation_config.json."""
+
     temperature: float
     top_p: float
     top_k: int

@@ -35,6 +35,7 @@ class Usage:
     kv_bytes_uploaded: int
     shared_pages: int
     fallback: str
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True)
