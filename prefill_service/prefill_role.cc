@@ -22,10 +22,7 @@ class PrefillRole final : public Role, private RawPrefillService {
                  .numerics_id = context.numerics_id,
                  .stall_timeout = context.options.stall_timeout,
                  .links = context.links},
-        transfers_(context.options.engine.max_jobs, /*max_waiting=*/0) {
-    WarnIfOpen(context.options, context.options.listen, context.options.worker_key_file,
-               "--worker-key-file");
-  }
+        transfers_(context.options.engine.max_jobs, /*max_waiting=*/0) {}
 
   std::vector<NamedService> services() override {
     return {{*this, v1::PrefillService::service_full_name()}};

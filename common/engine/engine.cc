@@ -191,18 +191,30 @@ bool Engine::Step() {
   ShedOverdue();
   TendPools();
   ApplyEdits();
-  const StepPlan& plan = scheduler_.Schedule();
+  StepPlan& plan = scheduler_.Schedule();
   for (const PageCopy& copy : plan.copies) store_.CopyPage(copy.from, copy.to);
-  for (const auto& [track, slots] : plan.restores) {
-    track->base->saved()->Restore(slots, track->kv->pages(), store_);
-  }
+  const bool has_admitted = !plan.admitted.empty();
+  Restore(plan);
   for (Track* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
   Report();
-  if (plan.work.empty()) return had_mail || !plan.admitted.empty();
+  if (plan.work.empty()) return had_mail || has_admitted;
   LookAhead(plan.work);
   passes_->Run(plan.work);
   Report();
   return true;
+}
+
+// A job whose saved KV turns out to be damaged ends, and its tracks leave the plan.
+void Engine::Restore(StepPlan& plan) {
+  if (plan.restores.empty()) return;
+  for (const auto& [track, slots] : plan.restores) {
+    Job& job = JobOf(*track);
+    if (job.has_ended()) continue;
+    absl::Status status = track->base->saved()->Restore(slots, track->kv->pages(), store_);
+    if (!status.ok()) job.Abort(std::move(status));
+  }
+  std::erase_if(plan.admitted, [this](const Track* track) { return JobOf(*track).has_ended(); });
+  std::erase_if(plan.work, [this](const auto& work) { return JobOf(*work.track).has_ended(); });
 }
 
 void Engine::TendPools() {

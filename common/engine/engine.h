@@ -138,6 +138,7 @@ class Engine final : private JobHost {
   void ShedExcess();
   void ShedOverdue();
   void Shed(Job& job, absl::Status why);
+  void Restore(StepPlan& plan);
   void ApplyEdits();
   void Edit(Track& track);
   void FindMemory(std::span<const PageCopy> copies);

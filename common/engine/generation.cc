@@ -117,6 +117,8 @@ class Generation final : public Job {
            (static_cast<int>(track.tokens.size()) - update_.usage.num_prompt_tokens);
   }
 
+  void OnDraftAccepted() override { ++update_.usage.num_accepted_draft_tokens; }
+
   void OnScored(Track& track, std::span<Drawn> scores) override {
     for (Drawn& score : scores) update_.prompt_logprobs.push_back(*std::move(score.logprobs));
     track.first_unscored += std::ssize(scores);

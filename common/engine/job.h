@@ -37,8 +37,9 @@ class Job {
  public:
   virtual ~Job() = default;
 
-  // Its tracks have this priority.
+  // Its tracks have the same.
   virtual Urgency urgency() const { return {}; }
+  virtual JobOwner owner() const { return {}; }
 
   // Adds the first track to the scheduler.
   virtual void Start(JobId id, JobHost& host) = 0;
@@ -56,6 +57,9 @@ class Job {
   // The most tokens that will be drawn for a track that lacks one. If that is over 1, several may
   // be in one step, each by a single draw and with a call of OnCaughtUp().
   virtual int NumTokensToCome(const Track& /*track*/) const { return 1; }
+
+  // The token that was last drawn for one of its tracks had been drafted.
+  virtual void OnDraftAccepted() {}
 
   // The results of the draws whose token was given.
   virtual void OnScored(Track& /*track*/, std::span<Drawn> /*scores*/) {}

@@ -186,7 +186,9 @@ bool PassRunner::StepDown(Walk& walk) {
   const std::optional<int> child = walk.tree->Child(walk.node, track.tokens.back());
   if (!child) return false;
   walk.path[walk.depth++] = walk.node = *child;
-  job_of_(track).AddDraws(track, track.num_computed, walk.root_row + 1 + *child, draws_);
+  Job& job = job_of_(track);
+  job.OnDraftAccepted();
+  job.AddDraws(track, track.num_computed, walk.root_row + 1 + *child, draws_);
   return true;
 }
 

@@ -101,6 +101,7 @@ struct Usage {
   int64_t kv_bytes_received = 0;
   int64_t kv_bytes_uploaded = 0;
   std::string fallback;
+  int num_accepted_draft_tokens = 0;  // of the completion tokens
 };
 
 struct Timing {

@@ -9,8 +9,9 @@ namespace {
 
 class Reservation final : public Job {
  public:
-  Reservation(int num_slots, int priority)
+  Reservation(int num_slots, int priority, Tenant tenant)
       : track_{.priority = priority,
+               .tenant = tenant,
                .tokens = std::vector<Token>(num_slots, kNoToken),
                .wants_logits = false,
                .num_branches = 0,
@@ -19,6 +20,7 @@ class Reservation final : public Job {
   std::future<absl::StatusOr<PageLoan>> result() { return promise_.get_future(); }
 
   Urgency urgency() const override { return {track_.priority}; }
+  JobOwner owner() const override { return {track_.tenant}; }
 
   void Start(JobId id, JobHost& host) override {
     host_ = &host;
@@ -53,8 +55,8 @@ class Reservation final : public Job {
 }  // namespace
 
 absl::StatusOr<PageLoan> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
-                                      int priority) {
-  auto job = std::make_unique<Reservation>(num_pages * engine.limits().page_size, priority);
+                                      int priority, Tenant tenant) {
+  auto job = std::make_unique<Reservation>(num_pages * engine.limits().page_size, priority, tenant);
   std::future<absl::StatusOr<PageLoan>> result = job->result();
   KVRELAY_RETURN_IF_ERROR(engine.Submit(std::move(job), std::move(cancel)));
   return result.get();

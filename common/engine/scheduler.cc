@@ -19,7 +19,7 @@ void Scheduler::Remove(Track& track) {
   track.drafts.reset();
 }
 
-const StepPlan& Scheduler::Schedule() {
+StepPlan& Scheduler::Schedule() {
   plan_.copies.clear();
   plan_.restores.clear();
   plan_.admitted.clear();

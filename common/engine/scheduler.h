@@ -51,7 +51,7 @@ class Scheduler {
   void Remove(Track& track);
 
   // Reserves pages for all that it plans. The result is valid until the next call.
-  const StepPlan& Schedule();
+  StepPlan& Schedule();
 
   // Between steps: takes pages from others until `attempt()` gets `track` room, or as many as it
   // can and returns false.

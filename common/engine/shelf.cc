@@ -25,7 +25,8 @@ class HostKv final : public SavedKv {
     }
   }
 
-  void Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const override {
+  absl::Status Restore(SlotRange slots, std::span<const PageId> pages,
+                       KvStore& store) const override {
     for (int first = slots.begin; first < slots.end;) {
       const int index = first / kBlockSlots;
       const int count = std::min(slots.end, (index + 1) * kBlockSlots) - first;
@@ -35,6 +36,7 @@ class HostKv final : public SavedKv {
       }
       first += count;
     }
+    return absl::OkStatus();
   }
 
   std::shared_ptr<const SavedKv> Shrink(int num_slots) const override {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/status/status.h>
+
 #include <atomic>
 #include <list>
 #include <memory>
@@ -18,8 +20,9 @@ namespace kvrelay {
 class SavedKv {
  public:
   virtual ~SavedKv() = default;
-  // Writes `slots` of every layer to the same slots of `pages`.
-  virtual void Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const = 0;
+  // Writes `slots` of every layer to the same slots of `pages`. Fails if the copy is damaged.
+  virtual absl::Status Restore(SlotRange slots, std::span<const PageId> pages,
+                               KvStore& store) const = 0;
   // Its first `num_slots` in less memory, or null if it takes none.
   virtual std::shared_ptr<const SavedKv> Shrink(int /*num_slots*/) const { return nullptr; }
 };
