@@ -11,6 +11,36 @@
 #include "common/base/status.h"
 
 namespace kvrelay {
+namespace {
+
+// The numeric addresses of one name.
+struct Hosts {
+  std::set<std::string> v4;
+  std::set<std::string> v6;
+};
+
+absl::StatusOr<Hosts> LookUp(const std::string& name) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(name.c_str(), nullptr, &hints, &found);
+  if (error == EAI_NONAME || error == EAI_NODATA) return Hosts();
+  if (error != 0) {
+    return Error(absl::StatusCode::kUnavailable, "cannot resolve ", name, ": ",
+                 gai_strerror(error));
+  }
+  Hosts hosts;
+  for (const addrinfo* each = found; each; each = each->ai_next) {
+    char host[NI_MAXHOST];
+    if (getnameinfo(each->ai_addr, each->ai_addrlen, host, sizeof host, nullptr, 0,
+                    NI_NUMERICHOST) == 0) {
+      (each->ai_family == AF_INET ? hosts.v4 : hosts.v6).insert(host);
+    }
+  }
+  freeaddrinfo(found);
+  return hosts;
+}
+
+}  // namespace
 
 std::string Address::ToString() const {
   return host.find(':') == std::string::npos ? Cat(host, ":", port) : Cat("[", host, "]:", port);
@@ -40,32 +70,19 @@ absl::StatusOr<std::vector<Address>> ParseAddressList(const std::string& text) {
 }
 
 absl::StatusOr<std::vector<Address>> Resolve(const Address& name) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int error = getaddrinfo(name.host.c_str(), nullptr, &hints, &found);
-  if (error == EAI_NONAME || error == EAI_NODATA) return std::vector<Address>();
-  if (error != 0) {
-    return Error(absl::StatusCode::kUnavailable, "cannot resolve ", name.host, ": ",
-                 gai_strerror(error));
-  }
-  std::set<std::string> v4, v6;
-  for (const addrinfo* each = found; each; each = each->ai_next) {
-    char host[NI_MAXHOST];
-    if (getnameinfo(each->ai_addr, each->ai_addrlen, host, sizeof host, nullptr, 0,
-                    NI_NUMERICHOST) == 0) {
-      (each->ai_family == AF_INET ? v4 : v6).insert(host);
-    }
-  }
-  freeaddrinfo(found);
+  KVRELAY_ASSIGN_OR_RETURN(const Hosts hosts, LookUp(name.host));
   std::vector<Address> addresses;
-  for (const std::string& host : v4.empty() ? v6 : v4) addresses.push_back({host, name.port});
+  for (const std::string& host : hosts.v4.empty() ? hosts.v6 : hosts.v4)
+    addresses.push_back({host, name.port});
   return addresses;
 }
 
 bool IsLoopback(const Address& address) {
-  const std::vector<Address> resolved = Resolve(address).value_or(std::vector<Address>());
-  return !resolved.empty() && std::ranges::all_of(resolved, [](const Address& each) {
-    return each.host.starts_with("127.") || each.host == "::1";
+  const Hosts hosts = LookUp(address.host).value_or(Hosts());
+  std::set<std::string> all = hosts.v4;
+  all.insert(hosts.v6.begin(), hosts.v6.end());
+  return !all.empty() && std::ranges::all_of(all, [](const std::string& host) {
+    return host.starts_with("127.") || host.starts_with("::ffff:127.") || host == "::1";
   });
 }
 

@@ -1,20 +1,28 @@
 #include "common/rpc/grpc_setup.h"
 
 #include <absl/synchronization/mutex.h>
+#include <grpc/grpc.h>
 #include <grpc/grpc_security.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/version_info.h>
 #include <malloc.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
 
 #include <chrono>
 #include <mutex>
+#include <utility>
 
 #include "common/base/status.h"
+#include "common/rpc/listener.h"
 #include "grpc/health/v1/health.pb.h"
 
 namespace kvrelay {
@@ -23,6 +31,9 @@ namespace {
 constexpr int kMaxReplyBytes = 64 << 20;
 constexpr int kReadBytes = 1 << 20;
 constexpr int kKeepaliveMillis = 10'000;
+// A client's process may be stopped for a while, in a debugger or by Ctrl-Z, so a server is slower
+// to give up.
+constexpr int kServerKeepaliveMillis = 6 * kKeepaliveMillis;
 constexpr std::chrono::seconds kShutdownGrace(1);
 
 // Debian's Abseil is built to record the order of all of gRPC's locks, behind one global lock.
@@ -33,7 +44,13 @@ void SkipDeadlockDetection() {
 // Gives each handshake the latest certificates. Only gRPC's C API has a hook for that.
 class ReloadingCredentials final : public grpc::ServerCredentials {
  public:
+#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR < 63
   explicit ReloadingCredentials(std::shared_ptr<Tls> tls) : tls_(std::move(tls)) {}
+#else
+  // The base's own credentials serve only its AddPortToServer(), which this class replaces.
+  explicit ReloadingCredentials(std::shared_ptr<Tls> tls)
+      : grpc::ServerCredentials(nullptr), tls_(std::move(tls)) {}
+#endif
 
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
 
@@ -68,6 +85,34 @@ class ReloadingCredentials final : public grpc::ServerCredentials {
   std::shared_ptr<const TlsMaterial> in_use_;
 };
 
+// Ends every call of a service that the server lacks with one status.
+class Refuser final : public grpc::CallbackGenericService {
+ public:
+  explicit Refuser(const absl::Status& refusal)
+      : refusal_(static_cast<grpc::StatusCode>(refusal.code()), MessageOf(refusal)) {}
+
+ private:
+  grpc::ServerGenericBidiReactor* CreateReactor(grpc::GenericCallbackServerContext*) override {
+    struct Call final : grpc::ServerGenericBidiReactor {
+      void OnDone() override { delete this; }
+    };
+    auto* const call = new Call;
+    call->Finish(refusal_);
+    return call;
+  }
+
+  const grpc::Status refusal_;
+};
+
+void GiveConnection(grpc::experimental::ExternalConnectionAcceptor& acceptor, int descriptor) {
+  // gRPC sets this on the sockets that it accepts itself: a ping cannot pass data that is stuck.
+  setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &kServerKeepaliveMillis,
+             sizeof kServerKeepaliveMillis);
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+  connection.fd = descriptor;
+  acceptor.HandleNewConnection(&connection);
+}
+
 std::shared_ptr<grpc::ChannelCredentials> ChannelCredentials(Tls* tls) {
   if (!tls) return grpc::InsecureChannelCredentials();
   const std::shared_ptr<const TlsMaterial> material = tls->Get();
@@ -85,8 +130,14 @@ void KeepFreedReadBuffers() {
 #endif
 }
 
+absl::StatusOr<std::shared_ptr<Listener>> BindGrpcPort(const Address& address) {
+  return Listener::Bind(address,
+                        {.takes_every_address = address.host == "0.0.0.0" || address.host == "::"});
+}
+
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
-    const Address& address, const std::vector<NamedService>& services, std::shared_ptr<Tls> tls) {
+    std::shared_ptr<Listener> listener, const std::vector<NamedService>& services,
+    std::shared_ptr<Tls> tls, const absl::Status& refusal) {
   static std::once_flag once;
   std::call_once(once, [] {
     SkipDeadlockDetection();
@@ -96,44 +147,45 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 
-  Address bound = address;
+  std::unique_ptr<GrpcServer> self(new GrpcServer);
+  self->credentials_ = tls ? std::make_shared<ReloadingCredentials>(std::move(tls))
+                           : grpc::InsecureServerCredentials();
   grpc::ServerBuilder builder;
-  std::shared_ptr<grpc::ServerCredentials> credentials =
-      tls ? std::make_shared<ReloadingCredentials>(std::move(tls))
-          : grpc::InsecureServerCredentials();
-  builder.AddListeningPort(address.ToString(), credentials, &bound.port);
+  const std::shared_ptr acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, self->credentials_);
   for (const NamedService& each : services) builder.RegisterService(&each.service);
+  if (!refusal.ok()) {
+    self->refuser_ = std::make_unique<Refuser>(refusal);
+    builder.RegisterCallbackGenericService(self->refuser_.get());
+  }
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // By default a second server may bind the same port, and silently gets half of the traffic.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kKeepaliveMillis / 2);
-  // A client's process may be stopped for a while, in a debugger or by Ctrl-Z, so a server is
-  // slower to give up.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 6 * kKeepaliveMillis);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 6 * kKeepaliveMillis);
-  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (!server) {
-    return Error(absl::StatusCode::kUnavailable, "cannot listen on ", address.ToString(),
-                 ": the port is taken, or the address is not this machine's; change --listen");
-  }
-  for (const NamedService& each : services) {
-    server->GetHealthCheckService()->SetServingStatus(each.name, true);
-  }
-  return std::unique_ptr<GrpcServer>(
-      new GrpcServer(std::move(credentials), std::move(server), std::move(bound)));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kServerKeepaliveMillis);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kServerKeepaliveMillis);
+  self->server_ = builder.BuildAndStart();
+  if (!self->server_) return absl::InternalError("cannot start the gRPC server");
+  for (const NamedService& each : services)
+    self->server_->GetHealthCheckService()->SetServingStatus(each.name, true);
+  self->SetServing(refusal.ok());
+  self->listener_ = std::move(listener);
+  KVRELAY_RETURN_IF_ERROR(self->listener_->Accept(
+      [acceptor](int descriptor) { GiveConnection(*acceptor, descriptor); }));
+  return self;
 }
 
-GrpcServer::GrpcServer(std::shared_ptr<grpc::ServerCredentials> credentials,
-                       std::unique_ptr<grpc::Server> server, Address address)
-    : credentials_(std::move(credentials)),
-      server_(std::move(server)),
-      address_(std::move(address)) {}
+GrpcServer::GrpcServer() = default;
 
 GrpcServer::~GrpcServer() {
+  listener_.reset();  // which closes the port, unless a later server has taken it over
+  if (!server_) return;
   server_->GetHealthCheckService()->Shutdown();
   server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
 }
+
+const Address& GrpcServer::address() const { return listener_->address(); }
+
+bool GrpcServer::IsFull() const { return listener_->IsFull(); }
 
 void GrpcServer::SetServing(bool is_serving) const {
   server_->GetHealthCheckService()->SetServingStatus(is_serving);

@@ -12,6 +12,7 @@
 #include "common/rpc/tls.h"
 
 namespace grpc {
+class CallbackGenericService;
 class Channel;
 class ClientContext;
 class Server;
@@ -20,6 +21,8 @@ class Service;
 }  // namespace grpc
 
 namespace kvrelay {
+
+class Listener;
 
 // The largest message that a worker takes.
 inline constexpr int kMaxMessageBytes = 16 << 20;
@@ -34,29 +37,36 @@ struct NamedService {
   std::string name;  // for health checks
 };
 
+// Reserves the port of a gRPC server. As in gRPC, 0.0.0.0 and [::] both mean every address.
+absl::StatusOr<std::shared_ptr<Listener>> BindGrpcPort(const Address& address);
+
 // Serves `services`, with health and reflection, until it is destroyed.
 class GrpcServer {
  public:
-  // Fails if the address is taken. The services must outlive the server. `tls` may be null.
+  // Takes the listener's new connections, also from a server that was started on it earlier. The
+  // services must outlive the server. `tls` may be null. With a `refusal`, health checks fail, and
+  // calls of any other service get that status.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
-      const Address& address, const std::vector<NamedService>& services,
-      std::shared_ptr<Tls> tls = nullptr);
+      std::shared_ptr<Listener> listener, const std::vector<NamedService>& services,
+      std::shared_ptr<Tls> tls = nullptr, const absl::Status& refusal = absl::OkStatus());
   // Gives open calls a moment to end, cancels the rest, and waits for their handlers.
   ~GrpcServer();
 
   // With the port that was picked, if 0 was asked for.
-  const Address& address() const { return address_; }
+  const Address& address() const;
+  // Whether a new connection would be turned away.
+  bool IsFull() const;
 
   // What health checks answer, for every service.
   void SetServing(bool is_serving) const;
 
  private:
-  GrpcServer(std::shared_ptr<grpc::ServerCredentials> credentials,
-             std::unique_ptr<grpc::Server> server, Address address);
+  GrpcServer();
 
-  const std::shared_ptr<grpc::ServerCredentials> credentials_;
-  const std::unique_ptr<grpc::Server> server_;
-  const Address address_;
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
+  std::unique_ptr<grpc::CallbackGenericService> refuser_;
+  std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<Listener> listener_;
 };
 
 // How a caller proves who it is, and checks whom it has reached. By default it does neither.

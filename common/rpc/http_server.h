@@ -16,10 +16,13 @@ struct ssl_ctx_st;
 
 namespace kvrelay {
 
+using HttpHeaders = std::map<std::string, std::string>;
+
 struct HttpRequest {
-  std::string method;                          // HEAD comes as GET
-  std::string path;                            // without its query
-  std::map<std::string, std::string> headers;  // names are in lower case
+  std::string method;  // HEAD comes as GET
+  std::string path;    // in the normal form that ParseRequestTarget() gives
+  // Names are in lower case. "host" is that of the target, if the target has one.
+  HttpHeaders headers;
   std::string body;
 
   std::string Header(const std::string& name) const {
@@ -32,7 +35,7 @@ struct HttpResponse {
   int status = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
-  std::map<std::string, std::string> headers;
+  HttpHeaders headers;
 };
 
 // One request and its answer. Thread-safe, and no call blocks. It must not outlive its server.
@@ -52,13 +55,25 @@ class HttpExchange {
 
   // Runs `task` on the server's thread, after those that were posted before.
   virtual void Post(absl::AnyInvocable<void()> task) = 0;
+  // Runs `task` there after `delay`, unless the answer has ended by then or a later call has
+  // replaced it. A task that will not run is destroyed at once.
+  virtual void PostAfter(Duration delay, absl::AnyInvocable<void()> task) = 0;
+  // Runs `task` there once all that was written before has gone to the socket, or the connection
+  // has broken. With it, a large answer can be made as fast as the client reads it.
+  virtual void WhenSent(absl::AnyInvocable<void()> task) = 0;
 };
 
 struct HttpOptions {
-  // Longer than the pools of common proxies keep a connection, so that they close it first.
-  Duration idle_timeout = std::chrono::seconds(120);
+  // How long a connection may stay without a request. A proxy must be the one to close it, or a
+  // request that it sends at that moment fails; Envoy, the slowest, does so after an hour.
+  Duration idle_timeout = std::chrono::minutes(65);
   // If it is set, each connection speaks TLS with OpenSSL's context that this gives it.
   std::function<std::shared_ptr<ssl_ctx_st>()> tls;
+  // If it is set, it gives headers for whatever answers a request, the server's own errors too.
+  std::function<HttpHeaders(const HttpRequest&)> common_headers;
+  // The part of the process's limit on open files that connections may take. Near it, each new
+  // connection displaces the one that has waited longest for a request.
+  double descriptor_share = 1.0 / 3;
 };
 
 // An asynchronous HTTP/1.1 server, on one thread of its own.
@@ -79,6 +94,9 @@ class HttpServer {
   virtual void StopKeepingAlive() = 0;
   // Also closes the connections that were promised otherwise, as soon as each is idle.
   virtual void CloseKeptConnections() = 0;
+
+  // Whether a new connection would be turned away.
+  virtual bool IsFull() const = 0;
 
   // With the port that was picked, if 0 was asked for.
   virtual const Address& address() const = 0;

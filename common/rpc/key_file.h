@@ -13,25 +13,36 @@
 
 namespace kvrelay {
 
-// The keys in a file, whose changes it follows. A line is a key, then optionally the name of its
-// owner, or a comment after #. Thread-safe.
+// What the holder of a key gets.
+struct KeyGrant {
+  Tenant owner = kNoTenant;
+  int priority = 0;
+
+  bool operator==(const KeyGrant&) const = default;
+};
+
+// The key in the value of an Authorization header, or nullopt if that is not "Bearer KEY".
+std::optional<std::string> BearerKey(const std::string& authorization);
+
+// The keys in a file, whose changes it follows. A line is KEY [OWNER] [priority=N], and # starts a
+// comment. Thread-safe.
 class KeyFile {
  public:
   // Null for an empty path.
   static absl::StatusOr<std::unique_ptr<KeyFile>> Open(const std::string& path);
 
-  std::optional<Tenant> OwnerOf(std::string_view key) const;
+  std::optional<KeyGrant> Find(std::string_view key) const;
   std::string first_key() const { return keys_->Get()->first; }
 
  private:
   struct Keys {
     std::string first;
     // By the key's SHA-256, so that the time of a search says nothing about any key.
-    std::map<std::string, Tenant> owners;
+    std::map<std::string, KeyGrant> grants;
   };
 
   static absl::StatusOr<std::shared_ptr<Keys>> Parse(const std::string& path,
-                                                     const std::string& text);
+                                                     const std::string& bytes);
 
   std::unique_ptr<Reloading<Keys>> keys_;
 };

@@ -87,6 +87,16 @@ std::optional<int> ParseFlags(int argc, char** argv, const std::string& descript
           ->envname(EnvironmentName(flag));
       continue;
     }
+    if (flag.is_repeatable) {
+      const auto set_each = [set](const std::vector<std::string>& values) {
+        for (const std::string& value : values) set(value);
+      };
+      app.add_option_function<std::vector<std::string>>("--" + flag.name, set_each, flag.help)
+          ->type_name(flag.value_name)
+          ->envname(EnvironmentName(flag))
+          ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+      continue;
+    }
     app.add_option_function<std::string>("--" + flag.name, set, flag.help)
         ->type_name(flag.value_name)
         ->envname(EnvironmentName(flag))

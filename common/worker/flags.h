@@ -19,6 +19,7 @@ struct Flag {
   std::string help;
   std::function<absl::Status(const std::string& value)> set;
   bool is_required = false;
+  bool is_repeatable = false;  // if so `set` gets every value, and otherwise only the last
 };
 
 // These keep a reference to `target`. The help shows its present value as the default, if the flag

@@ -66,6 +66,14 @@ void AddSecurityFlags(WorkerOptions& o, std::vector<Flag>& flags) {
                    "The name in their certificates (default their host)"),
           TextFlag("worker-key-file", "FILE", o.worker_key_file,
                    "Keys for calls between workers: any is accepted, the first is sent"),
+          SwitchFlag("allow-anonymous", o.allows_anonymous,
+                     "Listen beyond loopback with neither keys nor client certificates"),
+          Flag{.name = "allow-origin",
+               .value_name = "ORIGIN",
+               .help = "Web pages that may call the HTTP API, such as http://localhost:3000; "
+                       "repeat it for more, or give * for all",
+               .set = [&o](const std::string& list) { return o.allowed_origins.Add(list); },
+               .is_repeatable = true},
       });
 }
 
@@ -157,6 +165,8 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  [&o](int index) { o.log_format = static_cast<LogFormat>(index); }),
       SwitchFlag("gateway-metrics", o.has_gateway_metrics,
                  "Also export the gauges that the Gateway API Inference Extension reads"),
+      SwitchFlag("check", o.only_checks,
+                 "Check the flags, the key and certificate files and the ports, and exit"),
   };
   AddPoolFlags(o, flags);
   AddSecurityFlags(o, flags);

@@ -12,6 +12,7 @@
 #include "common/model/weight_cache.h"
 #include "common/rpc/address.h"
 #include "common/rpc/http_server.h"
+#include "common/rpc/origins.h"
 #include "common/rpc/tls.h"
 #include "common/worker/flags.h"
 
@@ -46,6 +47,7 @@ struct WorkerOptions {
   LogLevel log_level = LogLevel::kInfo;
   LogFormat log_format = LogFormat::kText;
   bool has_gateway_metrics = false;
+  bool only_checks = false;
   std::string served_model_name;  // for a decode worker; `model` if empty
 
   ResourceLimits resources = DetectResourceLimits();
@@ -76,6 +78,8 @@ struct WorkerOptions {
   std::string tls_peer_name;
   std::string worker_key_file;
   std::string api_keys_file;  // for a decode worker
+  bool allows_anonymous = false;
+  AllowedOrigins allowed_origins;
 
   // `load`, for the context that is served.
   LoadOptions Loading() const;

@@ -1,32 +1,51 @@
 #include "common/worker/routes.h"
 
+#include <utility>
+
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/rpc/http_errors.h"
+#include "common/rpc/origins.h"
 
 namespace kvrelay {
 namespace {
 
-using Probe = absl::Status (Worker::*)() const;
+// With the gRPC port's third, these leave a quarter of the descriptors for files and for calls to
+// other workers.
+constexpr double kHttpDescriptorShare = 1.0 / 3;
+constexpr double kAdminDescriptorShare = 1.0 / 12;
 
-Probe ProbeAt(const std::string& path) {
-  if (path == "/live") return &Worker::Liveness;
-  if (path == "/health") return &Worker::Health;
-  return path == "/ready" ? &Worker::Readiness : nullptr;
-}
-
-HttpResponse Verdict(const absl::Status& status) {
-  return status.ok() ? HttpResponse{200, "ok\n"} : HttpError(status);
-}
+absl::Status NoWorker() { return absl::UnavailableError("the worker is starting or stopping"); }
 
 }  // namespace
 
-absl::StatusOr<Address> Routes::Listen(const Address& address, HttpOptions options,
-                                       std::string_view flag, bool serves_role) {
+absl::StatusOr<Address> Routes::Listen() {
+  if (options_.admin) {
+    KVRELAY_ASSIGN_OR_RETURN(const Address admin,
+                             Open({*options_.admin, "--admin"}, kAdminDescriptorShare));
+    LogInfo("health and metrics are also on ", admin.ToString());
+  }
+  return Open({.address = options_.HttpAddress(),
+               .flag = options_.http ? "--http" : "--listen, or set --http",
+               .serves_role = true,
+               .has_tls = security_.tls != nullptr},
+              kHttpDescriptorShare);
+}
+
+absl::StatusOr<Address> Routes::Open(Port port, double descriptor_share) {
+  // Beyond loopback a worker goes by names that it cannot know. With TLS, a browser has already
+  // checked the name against the certificate.
+  port.checks_host = !port.has_tls && IsLoopback(port.address);
+  HttpOptions http{.idle_timeout = options_.http_idle_timeout,
+                   .descriptor_share = descriptor_share};
+  http.common_headers = [this](const HttpRequest& request) {
+    return options_.allowed_origins.CorsHeaders(request);
+  };
+  if (port.has_tls) http.tls = [tls = security_.tls] { return tls->Get()->context; };
   auto server = HttpServer::Start(
-      address, [this, serves_role](const auto& exchange) { Route(exchange, serves_role); },
-      std::move(options));
+      port.address, [this, port](const auto& exchange) { Route(exchange, port); }, std::move(http));
   if (!server.ok())
-    return Error(server.status().code(), server.status().message(), "; change ", flag);
+    return Error(server.status().code(), server.status().message(), "; change ", port.flag);
   return servers_.emplace_back(*std::move(server))->address();
 }
 
@@ -39,24 +58,45 @@ void Routes::ForEachServer(void (HttpServer::*method)()) {
   for (const std::unique_ptr<HttpServer>& server : servers_) (*server.*method)();
 }
 
-void Routes::Route(const std::shared_ptr<HttpExchange>& exchange, bool serves_role) {
+std::optional<HttpResponse> Routes::Screen(const HttpRequest& request, const Port& port) const {
+  const AllowedOrigins& origins = options_.allowed_origins;
+  absl::Status status = origins.CheckOrigin(request, port.has_tls);
+  // A page that rebinds its name has no API key, so whoever has one may use any name.
+  const std::optional<std::string> key = BearerKey(request.Header("authorization"));
+  if (port.checks_host && !(key && security_.api_keys && security_.api_keys->Find(*key)))
+    status.Update(origins.CheckHost(request, port.address.host));
+  if (!status.ok()) return HttpError(403, MessageOf(status));
+  if (request.method == "OPTIONS" && request.path == "*") return HttpResponse{};
+  return AnswerPreflight(request);
+}
+
+std::optional<absl::Status> Routes::Probe(const std::string& path) const {
+  if (path == "/live") return worker_ ? worker_->Liveness() : absl::OkStatus();
+  // Cloud load balancers check "/" unless they are told otherwise.
+  if (path == "/health" || path == "/") return worker_ ? worker_->Health() : NoWorker();
+  if (path != "/ready") return std::nullopt;
+  if (!worker_) return NoWorker();
+  if (servers_.back()->IsFull())
+    return absl::UnavailableError("--http has its most connections (ulimit -n)");
+  return worker_->Readiness();
+}
+
+void Routes::Route(const std::shared_ptr<HttpExchange>& exchange, const Port& port) {
   const HttpRequest& request = exchange->request();
-  const Probe probe = ProbeAt(request.path);
+  if (std::optional<HttpResponse> answer = Screen(request, port))
+    return exchange->Reply(*std::move(answer));
   const std::lock_guard lock(mutex_);
-  if (!worker_) {
-    return exchange->Reply(Verdict(
-        probe == &Worker::Liveness ? absl::OkStatus()
-                                   : absl::UnavailableError("the worker is starting or stopping")));
-  }
-  if (!probe && request.path != "/metrics") {
-    if (serves_role && worker_->ServeHttp(exchange)) return;
+  const std::optional<absl::Status> verdict = Probe(request.path);
+  if (!verdict && !worker_) return exchange->Reply(HttpError(NoWorker()));
+  if (!verdict && request.path != "/metrics") {
+    if (port.serves_role && worker_->ServeHttp(exchange)) return;
     return exchange->Reply(
         HttpError(404, Cat("nothing is served at ", request.path, " on this port")));
   }
   if (request.method != "GET") return exchange->Reply(WrongMethod("GET"));
-  exchange->Reply(
-      probe ? Verdict((worker_->*probe)())
-            : HttpResponse{200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"});
+  if (!verdict)
+    return exchange->Reply({200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"});
+  exchange->Reply(verdict->ok() ? HttpResponse{200, "ok\n"} : HttpError(*verdict));
 }
 
 }  // namespace kvrelay

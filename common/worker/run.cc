@@ -7,7 +7,9 @@
 #include <csignal>
 #include <cstdio>
 #include <ctime>
+#include <memory>
 #include <thread>
+#include <utility>
 
 #include "common/base/log.h"
 #include "common/base/units.h"
@@ -19,14 +21,18 @@
 namespace kvrelay {
 namespace {
 
-std::atomic<bool> is_serving = false;
+enum class Phase { kStarting, kServing, kStopping };
+
+std::atomic<Phase> phase = Phase::kStarting;
 std::atomic<int> stop_signal = 0;
 std::atomic<bool> is_release_wanted = false;
 sem_t signalled;
 
-// Before the worker serves there is nothing to wind down, and a second signal means "now".
+// Before the worker serves there is nothing to wind down. A second signal means "now", which may
+// lose what the worker had yet to hand over.
 void HandleStopSignal(int number) {
-  if (!is_serving.exchange(false)) _exit(0);
+  const Phase before = phase.exchange(Phase::kStopping);
+  if (before != Phase::kServing) _exit(before == Phase::kStarting ? 0 : 1);
   stop_signal = number;
   sem_post(&signalled);
 }
@@ -56,24 +62,64 @@ void ExitWithin(Duration timeout) {
   }).detach();
 }
 
-absl::StatusOr<Address> ListenForHttp(const WorkerOptions& options, const Security& security,
-                                      Routes& routes) {
-  HttpOptions http{options.http_idle_timeout};
-  if (options.admin) {
-    KVRELAY_ASSIGN_OR_RETURN(const Address admin,
-                             routes.Listen(*options.admin, http, "--admin", /*serves_role=*/false));
-    LogInfo("health and metrics are also on ", admin.ToString());
+absl::Status StillLoading() {
+  return absl::UnavailableError("the worker is still loading its model");
+}
+
+// A program's stand-in, served until this is destroyed.
+struct StandInServer {
+  CallGate gate;
+  std::unique_ptr<StandIn> stand_in;
+  std::unique_ptr<GrpcServer> server;
+};
+
+// Null if the program has no stand-in.
+absl::StatusOr<std::unique_ptr<StandInServer>> StartStandIn(const WorkerProgram& program,
+                                                            const WorkerOptions& options,
+                                                            const Security& security,
+                                                            const std::shared_ptr<Listener>& port) {
+  if (!program.stand_in) return nullptr;
+  std::unique_ptr<StandInServer> started(
+      new StandInServer{{security.api_keys.get(), security.worker_keys.get(), StillLoading,
+                         &options.allowed_origins}});
+  KVRELAY_ASSIGN_OR_RETURN(started->stand_in, program.stand_in(started->gate));
+  if (!started->stand_in) return nullptr;
+  KVRELAY_ASSIGN_OR_RETURN(started->server, GrpcServer::Start(port, started->stand_in->services(),
+                                                              security.tls, StillLoading()));
+  return started;
+}
+
+// Returns when the worker may be destroyed.
+absl::Status WindDown(const WorkerOptions& options, Worker& worker, Routes& routes) {
+  LogInfo("shutting down");
+  ExitWithin(options.drain_timeout);
+  if (stop_signal == SIGTERM && worker.Liveness().ok()) {
+    worker.GoUnhealthy();
+    routes.ForEachServer(&HttpServer::StopKeepingAlive);
+    std::this_thread::sleep_for(options.drain_delay);
+    routes.ForEachServer(&HttpServer::CloseKeptConnections);
+    worker.Drain();
   }
-  if (security.tls) http.tls = [tls = security.tls] { return tls->Get()->context; };
-  return routes.Listen(options.HttpAddress(), http,
-                       options.http ? "--http" : "--listen, or set --http", /*serves_role=*/true);
+  routes.set_worker(nullptr);
+  if (const absl::Status liveness = worker.Liveness(); !liveness.ok()) {
+    LogError(liveness.message());
+    _exit(1);
+  }
+  return worker.CheckNothingIsLost();
 }
 
 absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
+  // Whatever can be refused without the model comes before its download.
   KVRELAY_RETURN_IF_ERROR(CheckOptions(options));
   KVRELAY_ASSIGN_OR_RETURN(const Security security, Security::Open(options));
-  Routes routes;
-  KVRELAY_ASSIGN_OR_RETURN(const Address http, ListenForHttp(options, security, routes));
+  absl::StatusOr<std::shared_ptr<Listener>> port = BindGrpcPort(options.listen);
+  if (!port.ok()) return Error(port.status().code(), port.status().message(), "; change --listen");
+  KVRELAY_RETURN_IF_ERROR(CheckExposure(options, program.serves_clients, program.serves_workers));
+  Routes routes(options, security);
+  KVRELAY_ASSIGN_OR_RETURN(const Address http, routes.Listen());
+  if (options.only_checks) return absl::OkStatus();
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<StandInServer> stand_in,
+                           StartStandIn(program, options, security, *port));
 
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, program.create_backend(options));
   LogInfo("limits: ", options.resources.num_cpus, " CPUs and ",
@@ -95,29 +141,16 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
 
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker,
                            Worker::Start(options, *placed.backend, *placed.model, make_role,
-                                         security, placed.draft.get()));
+                                         security, placed.draft.get(), *std::move(port)));
   routes.set_worker(worker.get());
-  is_serving = true;
+  phase = Phase::kServing;
+  stand_in.reset();
   std::printf("%s ready grpc=%s http=%s\n", program.name.c_str(),
               worker->address().ToString().c_str(), http.ToString().c_str());
   std::fflush(stdout);
 
   AwaitStopSignal(*worker);
-  LogInfo("shutting down");
-  ExitWithin(options.drain_timeout);
-  if (stop_signal == SIGTERM && worker->Liveness().ok()) {
-    worker->GoUnhealthy();
-    routes.ForEachServer(&HttpServer::StopKeepingAlive);
-    std::this_thread::sleep_for(options.drain_delay);
-    routes.ForEachServer(&HttpServer::CloseKeptConnections);
-    worker->Drain();
-  }
-  routes.set_worker(nullptr);
-  if (const absl::Status liveness = worker->Liveness(); !liveness.ok()) {
-    LogError(liveness.message());
-    _exit(1);
-  }
-  return absl::OkStatus();
+  return WindDown(options, *worker, routes);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/worker/options.h"
 #include "common/worker/worker.h"
@@ -13,11 +14,28 @@
 
 namespace kvrelay {
 
+// Answers on the gRPC port while the model loads, for callers that cannot wait for that.
+class StandIn {
+ public:
+  virtual ~StandIn() = default;
+  // Calls of any other service get UNAVAILABLE, and health checks fail.
+  virtual std::vector<NamedService> services() = 0;
+};
+
 struct WorkerProgram {
   std::string name;
   std::function<absl::StatusOr<std::unique_ptr<Backend>>(const WorkerOptions&)> create_backend;
   // Loads what the role needs from the model's folder, before the slower weights.
   std::function<absl::StatusOr<RoleFactory>(const std::filesystem::path& folder)> load_role;
+
+  // Who calls the role. That decides which keys it needs to listen beyond loopback.
+  bool serves_clients = false;
+  bool serves_workers = true;
+
+  // Optional. It is called before anything is downloaded, and its result is destroyed once the role
+  // serves. Without a stand-in, the gRPC port refuses connections until then. The gate lets in only
+  // CallGate::kPeer, and outlives the result.
+  std::function<absl::StatusOr<std::unique_ptr<StandIn>>(const CallGate&)> stand_in;
 };
 
 // The life of a worker process: fetches and loads the model, prints the ready line to standard

@@ -21,9 +21,12 @@ struct Security {
   static absl::StatusOr<Security> Open(const WorkerOptions& options);
 };
 
-// Logs a warning if others than this machine can reach `address`, and need nothing to get in.
-// `key_file` is the value of `key_flag`.
-void WarnIfOpen(const WorkerOptions& options, const Address& address, const std::string& key_file,
-                std::string_view key_flag);
+// Refuses a listener that other machines can reach, if its callers need neither a key nor a client
+// certificate and --allow-anonymous was not given. `serves_workers` is about hand-offs and
+// takeovers.
+absl::Status CheckExposure(const WorkerOptions& options, bool serves_clients, bool serves_workers);
+
+inline void WarnIfOpen(const WorkerOptions&, const Address&, const std::string&, std::string_view) {
+}
 
 }  // namespace kvrelay

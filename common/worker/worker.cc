@@ -17,13 +17,17 @@ namespace kvrelay {
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
                                                       const RoleFactory& make_role,
-                                                      const Security& security, Model* draft) {
+                                                      const Security& security, Model* draft,
+                                                      std::shared_ptr<Listener> port) {
   if (options.engine.max_context > model.info().max_context) {
     return InvalidArgument("--max-context ", options.engine.max_context,
                            " is beyond the model's own limit of ", model.info().max_context);
   }
+  if (!port) {
+    KVRELAY_ASSIGN_OR_RETURN(port, BindGrpcPort(options.listen));
+  }
   try {
-    return Build(options, backend, model, make_role, security, draft);
+    return Build(options, backend, model, make_role, security, draft, std::move(port));
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError(
         "cannot reserve the KV pool and the activations; lower --kv-memory, --max-batch or "
@@ -34,7 +38,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
                                                       const RoleFactory& make_role,
-                                                      const Security& security, Model* draft) {
+                                                      const Security& security, Model* draft,
+                                                      std::shared_ptr<Listener> port) {
   Accelerator* const device = backend.accelerator();
   const PassLimits pass = options.engine.LargestPass(model.info(), options.page_size);
   if (device) model.Reserve(pass);
@@ -67,7 +72,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
                            make_role({engine, worker->options_, worker->numerics_id_, worker->gate_,
                                       worker->security_.credentials, worker->links_.get()}));
   KVRELAY_ASSIGN_OR_RETURN(
-      worker->server_, GrpcServer::Start(options.listen, worker->role_->services(), security.tls));
+      worker->server_, GrpcServer::Start(std::move(port), worker->role_->services(), security.tls));
   return worker;
 }
 
@@ -84,7 +89,9 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Mod
       engine_(model, *store_, options.engine,
               draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
-      gate_(security_.api_keys.get(), security_.worker_keys.get(), [this] { return Progress(); }) {}
+      gate_(
+          security_.api_keys.get(), security_.worker_keys.get(), [this] { return Progress(); },
+          &options_.allowed_origins) {}
 
 Worker::~Worker() {
   engine_.Close();
@@ -111,6 +118,8 @@ absl::Status Worker::Health() const {
 
 absl::Status Worker::Readiness() const {
   KVRELAY_RETURN_IF_ERROR(Health());
+  if (server_->IsFull())
+    return absl::UnavailableError("--listen has its most connections (ulimit -n)");
   return engine_.is_full() ? absl::UnavailableError("the queue is full (--max-requests)")
                            : absl::OkStatus();
 }

@@ -35,6 +35,8 @@ class Role {
   virtual bool ServeHttp(const std::shared_ptr<HttpExchange>& /*exchange*/) { return false; }
   // Once the gate has closed: gives its peers what must outlive it, until `stop` fires.
   virtual void Vacate(const std::stop_token& /*stop*/) {}
+  // Just before the process ends. An error says what is lost with it, and makes it exit with 1.
+  virtual absl::Status CheckNothingIsLost() const { return absl::OkStatus(); }
 };
 
 // What a role is built on. All of it outlives the role.
@@ -53,11 +55,13 @@ using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const Ro
 class Worker {
  public:
   // Returns once it is warm and listening. `backend` and the models must outlive the worker.
+  // `port` is that of --listen, if it has been bound already.
   static absl::StatusOr<std::unique_ptr<Worker>> Start(const WorkerOptions& options,
                                                        Backend& backend, Model& model,
                                                        const RoleFactory& make_role,
                                                        const Security& security = {},
-                                                       Model* draft = nullptr);
+                                                       Model* draft = nullptr,
+                                                       std::shared_ptr<Listener> port = nullptr);
   // Ends open requests with UNAVAILABLE.
   ~Worker();
 
@@ -69,7 +73,7 @@ class Worker {
   absl::Status Liveness() const;
   // If it is draining.
   absl::Status Health() const;
-  // If its queue is full.
+  // If its queue is full, or its gRPC port has no room for a connection.
   absl::Status Readiness() const;
   // Makes gRPC's health service agree with Health().
   void PublishHealth() const { server_->SetServing(Health().ok()); }
@@ -79,6 +83,7 @@ class Worker {
   // --drain-delay later: takes no more calls. Returns when those that are open have ended and the
   // role has vacated, or shortly before --drain-timeout.
   void Drain();
+  absl::Status CheckNothingIsLost() const { return role_->CheckNothingIsLost(); }
 
   void ReleaseMemory() { engine_.ReleaseMemory(); }
 
@@ -91,7 +96,8 @@ class Worker {
   static absl::StatusOr<std::unique_ptr<Worker>> Build(const WorkerOptions& options,
                                                        Backend& backend, Model& model,
                                                        const RoleFactory& make_role,
-                                                       const Security& security, Model* draft);
+                                                       const Security& security, Model* draft,
+                                                       std::shared_ptr<Listener> port);
   Worker(const WorkerOptions& options, Backend& backend, Model& model, Model* draft,
          std::unique_ptr<KvStore> store, Security security);
 

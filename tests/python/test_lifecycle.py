@@ -174,6 +174,13 @@ def test_after_sigterm_it_is_unready_but_serves_for_the_delay(fleet):
         assert (answer.status, answer.headers["Connection"]) == (200, "close")
 
 
+def test_a_second_signal_cuts_a_drain_short_and_is_no_success(fleet):
+    decode = fleet.decode("--drain-delay", 20)
+    decode.send(signal.SIGTERM)
+    eventually(lambda: decode.probe("/health") == 503)
+    assert decode.stop(signal.SIGTERM) == 1
+
+
 def test_sigterm_lets_a_transfer_and_a_stream_finish_and_refuses_new_calls(fleet, alone, pool):
     prefill = fleet.prefill("--prefill-chunk", 1)
     link = fleet.enter_context(ByteProxy(prefill))

@@ -302,13 +302,3 @@ def test_bad_security_flags_are_refused_by_name(keys, new_authority, tmp_path):
         assert result.returncode in (1, 2)
         assert cause in result.stderr
         assert "secret" not in result.stderr
-
-
-@pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_listening_beyond_loopback_without_a_credential_logs_a_warning(fleet, keys, role):
-    def warns(*flags):
-        return "anyone who can reach" in fleet.worker(role, *flags).log()
-
-    assert warns("--listen", "0.0.0.0:0")
-    assert not warns("--listen", "0.0.0.0:0", *(keys if role == "decode" else keys[:2]))
-    assert not warns()

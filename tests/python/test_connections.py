@@ -1,0 +1,117 @@
+"""Ports: how many connections each takes, and when a worker finds that it cannot have one."""
+
+import contextlib
+import http.client as http_client
+import os
+import re
+import socket
+import subprocess
+
+import pytest
+from fleet import PORT, eventually, new_host
+from workers import BIN, GREEDY, http, ids
+
+MAX_FILES = 240
+PORTS = {"grpc": PORT, "http": 8100, "admin": 9100}
+# The start of an HTTP/2 connection: its preface, and a SETTINGS frame that sets nothing.
+HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+
+def with_few_files(worker):
+    worker.stop()
+    worker.command[:0] = ["prlimit", f"--nofile={MAX_FILES}"]
+    return worker.start()
+
+
+@contextlib.contextmanager
+def flood(worker, port, greeting=b""):
+    """More connections than the worker may have files. Each has been answered, if it greets."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(MAX_FILES + 20):
+            connection = socket.create_connection((worker.host, PORTS[port]), timeout=10)
+            stack.enter_context(connection)
+            if greeting:
+                with contextlib.suppress(ConnectionError):
+                    connection.sendall(greeting)
+                    connection.recv(4096)
+        yield
+
+
+def assert_serves(fleet, decode):
+    assert fleet.client(decode, timeout=20).generate(ids(5), **GREEDY).choices
+    assert http(decode.url + "/v1/completions", {"prompt": "a"})[0] == 200
+    assert [decode.probe(path) for path in ("/live", "/health", "/ready")] == [200, 200, 200]
+
+
+def test_connections_that_send_nothing_keep_nobody_out(fleet, tmp_path):
+    decode = with_few_files(fleet.decode("--state-dir", tmp_path))
+    with flood(decode, "grpc"), flood(decode, "http"), flood(decode, "admin"):
+        assert_serves(fleet, decode)
+        assert fleet.client(decode).create_session().append(ids(20))  # which opens files
+    assert_serves(fleet, decode)
+
+
+def test_unused_http_connections_make_room_for_new_ones(fleet):
+    decode = with_few_files(fleet.decode())
+    with flood(decode, "http", b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n"):
+        assert_serves(fleet, decode)
+
+
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+def test_a_full_grpc_port_fails_readiness_and_recovers(fleet, role):
+    worker = with_few_files(fleet.worker(role))
+    with flood(worker, "grpc", HTTP2_GREETING):
+        assert worker.count("fd") < MAX_FILES / 2
+        status, text = http(worker.url + "/ready")
+        assert (status, "ulimit -n" in text) == (503, True)
+        assert worker.probe("/live") == 200
+    eventually(lambda: worker.probe("/ready") == 200)
+    assert "ulimit -n" in worker.log()
+    client = fleet.client(worker if role == "decode" else fleet.decode(prefill=[worker]))
+    assert not client.generate(ids(30), **GREEDY).usage.fallback
+
+
+def test_a_stream_is_never_closed_to_make_room(fleet):
+    decode = with_few_files(fleet.decode())
+    with contextlib.closing(http_client.HTTPConnection(decode.host, 8100, timeout=60)) as streaming:
+        body = '{"prompt": "a", "stream": true, "ignore_eos": true, "max_tokens": 1000}'
+        streaming.request("POST", "/v1/completions", body)
+        answer = streaming.getresponse()
+        with flood(decode, "http", b"GET /live HTTP/1.1\r\n\r\n"):
+            assert answer.read().endswith(b"data: [DONE]\n\n")
+
+
+@pytest.mark.parametrize("role", ["decode", "prefill"])
+@pytest.mark.parametrize("flag", ["--listen", "--http", "--admin"])
+def test_a_port_in_use_is_refused_before_the_model_is_looked_for(role, flag, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        taken = f"127.0.0.1:{holder.getsockname()[1]}"
+        command = [BIN / f"kvrelay-{role}", "--model", tmp_path / "absent"]
+        command += ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", flag, taken]
+        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=30)
+    assert result.returncode == 1
+    assert f"cannot listen on {taken}: the port is taken; change {flag}" in result.stderr
+
+
+def test_a_worker_that_is_still_fetching_its_model_holds_its_port(tmp_path):
+    listen = f"{new_host()}:{PORT}"
+    command = [BIN / "kvrelay-prefill", "--model", "org/name", "--listen", listen]
+    command += ["--http", "127.0.0.1:0"]
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(30)
+        endpoint = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+        with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as first:
+            try:
+                with hub.accept()[0]:
+                    second = subprocess.run(
+                        command, env=env, capture_output=True, text=True, check=False, timeout=20
+                    )
+            finally:
+                first.kill()
+    assert (second.returncode, "the port is taken" in second.stderr) == (1, True)
+
+
+def test_an_unused_http_connection_outlasts_a_proxys_hour_by_default():
+    usage = subprocess.check_output([BIN / "kvrelay-decode", "--help"], text=True)
+    assert int(re.search(r"--http-idle-timeout.*?default\s+(\d+)", usage, re.DOTALL)[1]) > 3600
