@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -14,6 +15,8 @@
 namespace kvrelay {
 
 struct TokenizerParts;
+
+inline constexpr int kNoTokenLimit = std::numeric_limits<int>::max();
 
 // A BPE tokenizer that gives the same ids as Hugging Face's; docs/tokenizers.md says which kinds
 // it reads. Immutable and thread-safe.
@@ -27,14 +30,18 @@ class Tokenizer {
 
   // Special tokens that are spelled out in `text` always become their ids; `add_special_tokens`
   // puts the tokenizer's own, such as BOS, around them. Invalid UTF-8 is an error that names the
-  // offset.
-  absl::StatusOr<std::vector<Token>> Encode(std::string_view text, bool add_special_tokens) const;
+  // offset. The work ends with OUT_OF_RANGE as soon as the text is known to exceed `max_tokens`.
+  absl::StatusOr<std::vector<Token>> Encode(std::string_view text, bool add_special_tokens,
+                                            int max_tokens = kNoTokenLimit) const;
 
   // Always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
   std::string Decode(std::span<const Token> tokens, bool skip_special_tokens) const;
 
   // What a token adds to a text that it continues, which may be part of a character.
   std::string BytesOf(Token token) const;
+
+  // Whether `skip_special_tokens` skips it.
+  bool IsSpecial(Token token) const;
 
   // One more than the highest id, added tokens included.
   int vocab_size() const;
@@ -43,6 +50,7 @@ class Tokenizer {
   std::span<const Token> eos_tokens() const;
 
  private:
+  friend class ChatTokenizer;
   friend class Detokenizer;
 
   explicit Tokenizer(std::unique_ptr<const TokenizerParts> parts);

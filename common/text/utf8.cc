@@ -81,6 +81,10 @@ std::string_view LastCharacter(std::string_view text) {
   return text.substr(begin);
 }
 
+size_t CountCharacters(std::string_view text) {
+  return text.size() - std::ranges::count_if(text, IsContinuation);
+}
+
 char32_t CodePointOf(std::string_view character) {
   utf8proc_int32_t code_point = 0;
   utf8proc_iterate(reinterpret_cast<const uint8_t*>(character.data()), character.size(),

@@ -24,6 +24,8 @@ size_t UnfinishedUtf8Suffix(std::string_view bytes);
 std::string_view FirstCharacter(std::string_view text);
 std::string_view LastCharacter(std::string_view text);
 
+size_t CountCharacters(std::string_view text);
+
 // Between one valid character and its number.
 char32_t CodePointOf(std::string_view character);
 std::string ToUtf8(char32_t code_point);

@@ -1,7 +1,9 @@
 #include "common/text/pipeline/added_tokens.h"
 
 #include <algorithm>
+#include <cstdint>
 
+#include "common/base/status.h"
 #include "common/text/pipeline/unicode.h"
 #include "common/text/utf8.h"
 
@@ -34,7 +36,8 @@ size_t SkipWhitespace(std::string_view text, size_t offset) {
 
 }  // namespace
 
-void AddedTokens::Trie::Insert(std::string_view text, Token id) {
+void TokenTrie::Insert(std::string_view text, Token id) {
+  is_first_byte_[static_cast<uint8_t>(text[0])] = true;
   int node = 0;
   for (const char byte : text) {
     const auto [child, is_new] = children_.try_emplace({node, byte}, ids_.size());
@@ -44,7 +47,17 @@ void AddedTokens::Trie::Insert(std::string_view text, Token id) {
   ids_[node] = id;
 }
 
-std::optional<Token> AddedTokens::Trie::LongestPrefix(std::string_view text) const {
+std::optional<TokenTrie::Match> TokenTrie::Find(std::string_view text, size_t from) const {
+  if (children_.empty()) return std::nullopt;
+  for (size_t offset = from; offset < text.size(); ++offset) {
+    if (!is_first_byte_[static_cast<uint8_t>(text[offset])]) continue;
+    if (const std::optional<Token> id = LongestPrefix(text.substr(offset)))
+      return Match{offset, *id};
+  }
+  return std::nullopt;
+}
+
+std::optional<Token> TokenTrie::LongestPrefix(std::string_view text) const {
   std::optional<Token> longest;
   int node = 0;
   for (const char byte : text) {
@@ -67,33 +80,28 @@ const AddedToken* AddedTokens::Find(Token id) const {
   return token == tokens_.end() ? nullptr : &token->second;
 }
 
-std::vector<Segment> AddedTokens::Split(const Trie& trie, std::string_view text) const {
-  std::vector<Segment> segments;
+absl::Status AddedTokens::Split(const TokenTrie& trie, std::string_view text, Sink sink) const {
   const auto emit = [&](size_t begin, size_t end, std::optional<Token> token) {
-    if (begin < end) segments.push_back({text.substr(begin, end - begin), token, begin == 0});
+    return begin < end ? sink({text.substr(begin, end - begin), token, begin == 0})
+                       : absl::OkStatus();
   };
   size_t covered = 0;
   size_t whitespace_end = 0;  // Kept so that no run of whitespace is walked twice.
-  for (size_t offset = 0; offset < text.size();) {
-    const std::optional<Token> id = trie.LongestPrefix(text.substr(offset));
-    if (!id) {
-      ++offset;
-      continue;
-    }
-    const AddedToken& token = *Find(*id);
-    size_t begin = offset;
-    size_t end = offset + token.content.size();
+  size_t offset = 0;
+  while (const std::optional<TokenTrie::Match> match = trie.Find(text, offset)) {
+    const AddedToken& token = *Find(match->id);
+    size_t begin = match->offset;
+    size_t end = begin + token.content.size();
     // As in Hugging Face, the search goes on from here even if the match is dropped or widened.
     offset = end;
     if (token.single_word && TouchesWord(text.substr(0, begin), text.substr(end))) continue;
     if (token.lstrip) begin = SkipWhitespaceBack(text, begin, covered);
     if (token.rstrip) end = whitespace_end = SkipWhitespace(text, std::max(end, whitespace_end));
-    emit(covered, begin, std::nullopt);
-    emit(begin, end, id);
+    KVRELAY_RETURN_IF_ERROR(emit(covered, begin, std::nullopt));
+    KVRELAY_RETURN_IF_ERROR(emit(begin, end, token.id));
     covered = end;
   }
-  emit(covered, text.size(), std::nullopt);
-  return segments;
+  return emit(covered, text.size(), std::nullopt);
 }
 
 }  // namespace kvrelay

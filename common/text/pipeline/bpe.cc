@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <queue>
@@ -35,6 +36,10 @@ struct Candidate {
   }
 };
 
+std::pair<char32_t, char32_t> SeamOf(std::string_view left, std::string_view right) {
+  return {CodePointOf(LastCharacter(left)), CodePointOf(FirstCharacter(right))};
+}
+
 }  // namespace
 
 Bpe::Bpe(Vocabulary vocabulary, const Options& options)
@@ -59,14 +64,40 @@ absl::Status Bpe::AddMerge(std::string_view left, std::string_view right) {
     ids[i] = *id;
   }
   merges_[{ids[0], ids[1]}] = {num_merges_++, ids[2]};
+  if (!left.empty() && !right.empty()) seams_.insert(SeamOf(left, right));
+  max_merged_characters_ = std::max(max_merged_characters_, CountCharacters(joined));
   return absl::OkStatus();
 }
 
-void Bpe::Encode(std::string_view word, std::vector<Token>& tokens) const {
-  if (options_.ignore_merges) {
-    if (const std::optional<Token> whole = vocabulary_.Find(word)) return tokens.push_back(*whole);
+bool Bpe::Encode(std::string_view word, size_t max_tokens, std::vector<Token>& tokens) const {
+  if (const auto whole = options_.ignore_merges ? vocabulary_.Find(word) : std::nullopt) {
+    tokens.push_back(*whole);
+    return tokens.size() <= max_tokens;
   }
-  const std::vector<Token> spelling = Spell(word);
+  // Many tokenizers take a whole text for one word. A long word is merged piece by piece, cut where
+  // no merge could reach across, which gives the same tokens and shows early if they are too many.
+  constexpr size_t kMinPieceTokens = 64;
+  Spelling spelling;
+  std::vector<Token>& pending = spelling.tokens;
+  pending.reserve(std::min(word.size(), 2 * kMinPieceTokens));
+  while (!word.empty()) {
+    const std::string_view character = FirstCharacter(word);
+    word.remove_prefix(character.size());
+    const size_t cut = pending.size();
+    Spell(character, spelling);
+    if (cut < kMinPieceTokens || cut == pending.size()) continue;
+    if (!MayJoin(pending[cut - 1], pending[cut])) {
+      AppendMerged(std::span(pending).first(cut), tokens);
+      pending.erase(pending.begin(), pending.begin() + cut);
+    }
+    if (tokens.size() + pending.size() / max_merged_characters_ > max_tokens) return false;
+  }
+  SettleUnknown(spelling);
+  AppendMerged(pending, tokens);
+  return tokens.size() <= max_tokens;
+}
+
+void Bpe::AppendMerged(std::span<const Token> spelling, std::vector<Token>& tokens) const {
   const ptrdiff_t end = std::ssize(spelling);
   std::vector<Symbol> symbols(end);
   for (ptrdiff_t i = 0; i < end; ++i) symbols[i] = {spelling[i], i - 1, i + 1};
@@ -98,27 +129,18 @@ void Bpe::Encode(std::string_view word, std::vector<Token>& tokens) const {
   for (ptrdiff_t i = 0; i != end; i = symbols[i].next) tokens.push_back(symbols[i].token);
 }
 
-std::vector<Token> Bpe::Spell(std::string_view word) const {
-  std::vector<Token> tokens;
-  tokens.reserve(word.size());
-  // As in Hugging Face, an unknown token is written late: after any byte tokens that follow it.
-  bool owes_unknown = false;
-  const auto settle_unknown = [&] {
-    if (std::exchange(owes_unknown, false)) tokens.push_back(*options_.unknown);
-  };
-  while (!word.empty()) {
-    const std::string_view character = FirstCharacter(word);
-    word.remove_prefix(character.size());
-    if (const std::optional<Token> id = vocabulary_.Find(character)) {
-      settle_unknown();
-      tokens.push_back(*id);
-    } else if (!SpellAsBytes(character, tokens) && options_.unknown) {
-      if (!options_.fuse_unknown) settle_unknown();
-      owes_unknown = true;
-    }
+void Bpe::Spell(std::string_view character, Spelling& spelling) const {
+  if (const std::optional<Token> id = vocabulary_.Find(character)) {
+    SettleUnknown(spelling);
+    spelling.tokens.push_back(*id);
+  } else if (!SpellAsBytes(character, spelling.tokens) && options_.unknown) {
+    if (!options_.fuse_unknown) SettleUnknown(spelling);
+    spelling.owes_unknown = true;
   }
-  settle_unknown();
-  return tokens;
+}
+
+void Bpe::SettleUnknown(Spelling& spelling) const {
+  if (std::exchange(spelling.owes_unknown, false)) spelling.tokens.push_back(*options_.unknown);
 }
 
 bool Bpe::SpellAsBytes(std::string_view character, std::vector<Token>& tokens) const {
@@ -132,6 +154,10 @@ bool Bpe::SpellAsBytes(std::string_view character, std::vector<Token>& tokens) c
 const Bpe::Merge* Bpe::FindMerge(Token left, Token right) const {
   const auto merge = merges_.find({left, right});
   return merge == merges_.end() ? nullptr : &merge->second;
+}
+
+bool Bpe::MayJoin(Token left, Token right) const {
+  return seams_.contains(SeamOf(*vocabulary_.TextOf(left), *vocabulary_.TextOf(right)));
 }
 
 }  // namespace kvrelay

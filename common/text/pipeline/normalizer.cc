@@ -18,9 +18,11 @@ Normalizer PrependNormalizer(std::string prefix) {
 Normalizer ReplaceNormalizer(Pattern pattern, std::string replacement) {
   return [pattern = std::move(pattern), replacement = std::move(replacement)](
              std::string_view text) -> absl::StatusOr<std::string> {
-    KVRELAY_ASSIGN_OR_RETURN(const auto parts, pattern.Partition(text));
     std::string replaced;
-    for (const Pattern::Part& part : parts) replaced += part.is_match ? replacement : part.text;
+    KVRELAY_RETURN_IF_ERROR(pattern.Partition(text, [&](Pattern::Part part) {
+      replaced += part.is_match ? replacement : part.text;
+      return absl::OkStatus();
+    }));
     return replaced;
   };
 }

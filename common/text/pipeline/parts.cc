@@ -107,6 +107,7 @@ absl::Status Complete(std::span<const AddedToken> added_tokens, TokenizerParts& 
   const Vocabulary& vocabulary = parts.bpe.vocabulary();
   parts.vocab_size = vocabulary.id_limit();
   for (AddedToken token : added_tokens) {
+    token.spelling = token.content;
     if (token.normalized) {
       KVRELAY_ASSIGN_OR_RETURN(token.content, Normalize(parts.normalizers, token.content));
       if (token.content.empty()) {

@@ -58,7 +58,8 @@ absl::StatusOr<Pattern> Pattern::Compile(std::string_view source, uint32_t optio
   return Pattern(Own(code, pcre2_code_free));
 }
 
-absl::StatusOr<std::vector<Pattern::Part>> Pattern::Partition(std::string_view text) const {
+absl::Status Pattern::Partition(std::string_view text,
+                                absl::FunctionRef<absl::Status(Part)> sink) const {
   const auto match = Own(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   const auto context = Own(pcre2_match_context_create(nullptr), pcre2_match_context_free);
   pcre2_set_match_limit(context.get(), BacktrackingLimit(text));
@@ -66,7 +67,6 @@ absl::StatusOr<std::vector<Pattern::Part>> Pattern::Partition(std::string_view t
   // Checking the rest of the text's UTF-8 at every match would take quadratic time.
   uint32_t options = PCRE2_NO_UTF_CHECK;
 
-  std::vector<Part> parts;
   size_t covered = 0;
   for (size_t from = 0; !text.empty();) {
     const int result = pcre2_match(code_.get(), Bytes(text), text.size(), from, options,
@@ -81,15 +81,16 @@ absl::StatusOr<std::vector<Pattern::Part>> Pattern::Partition(std::string_view t
     }
     const size_t begin = bounds[0];
     const size_t end = bounds[1];
-    if (begin > covered) parts.push_back({text.substr(covered, begin - covered), false});
+    if (begin > covered)
+      KVRELAY_RETURN_IF_ERROR(sink({text.substr(covered, begin - covered), false}));
     // An empty match does not count where the last match ended.
-    if (end > covered || parts.empty()) parts.push_back({text.substr(begin, end - begin), true});
+    if (end > covered || from == 0)
+      KVRELAY_RETURN_IF_ERROR(sink({text.substr(begin, end - begin), true}));
     covered = end;
     if (end == text.size()) break;
     from = begin < end ? end : end + FirstCharacter(text.substr(end)).size();
   }
-  if (covered < text.size()) parts.push_back({text.substr(covered), false});
-  return parts;
+  return covered < text.size() ? sink({text.substr(covered), false}) : absl::OkStatus();
 }
 
 }  // namespace kvrelay

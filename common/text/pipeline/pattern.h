@@ -1,12 +1,12 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <cstdint>
 #include <memory>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 struct pcre2_real_code_8;
 
@@ -26,8 +26,8 @@ class Pattern {
   static absl::StatusOr<Pattern> FromLiteral(std::string_view literal);
 
   // Divides `text`, which must be valid UTF-8, into matches and the gaps between them. Fails only
-  // if the pattern backtracks without bound.
-  absl::StatusOr<std::vector<Part>> Partition(std::string_view text) const;
+  // if `sink` does, or if the pattern backtracks without bound.
+  absl::Status Partition(std::string_view text, absl::FunctionRef<absl::Status(Part)> sink) const;
 
  private:
   explicit Pattern(std::shared_ptr<const pcre2_real_code_8> code) : code_(std::move(code)) {}

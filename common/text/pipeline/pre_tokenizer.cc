@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_replace.h>
 
+#include <optional>
 #include <utility>
 
 #include "common/base/status.h"
@@ -27,30 +28,33 @@ bool Joins(SplitBehavior behavior, bool left_is_match, bool right_is_match) {
 // A step that changes each word in place.
 template <typename Edit>
 PreTokenizer Editing(Edit edit) {
-  return [edit = std::move(edit)](Word word, std::vector<Word>& words) {
+  return [edit = std::move(edit)](Word word, WordSink sink) {
     edit(word);
-    words.push_back(std::move(word));
-    return absl::OkStatus();
+    return sink(std::move(word));
   };
 }
 
 }  // namespace
 
 PreTokenizer SplitPreTokenizer(Pattern pattern, SplitBehavior behavior, bool invert) {
-  return [pattern = std::move(pattern), behavior, invert](
-             const Word& word, std::vector<Word>& words) -> absl::Status {
-    KVRELAY_ASSIGN_OR_RETURN(const auto parts, pattern.Partition(word.text));
-    const auto is_match = [&](size_t i) { return parts[i].is_match != invert; };
-    for (size_t i = 0; i < parts.size(); ++i) {
-      if (behavior == SplitBehavior::kRemoved && is_match(i)) continue;
-      Word piece{std::string(parts[i].text),
-                 word.starts_text && parts[i].text.data() == word.text.data()};
-      while (i + 1 < parts.size() && Joins(behavior, is_match(i), is_match(i + 1))) {
-        piece.text += parts[++i].text;
+  return [pattern = std::move(pattern), behavior, invert](const Word& word,
+                                                          WordSink sink) -> absl::Status {
+    Word piece;
+    const auto end_piece = [&] {
+      return piece.text.empty() ? absl::OkStatus() : sink(std::exchange(piece, {}));
+    };
+    std::optional<bool> last_is_match;
+    KVRELAY_RETURN_IF_ERROR(pattern.Partition(word.text, [&](Pattern::Part part) {
+      const bool is_match = part.is_match != invert;
+      if (!last_is_match || !Joins(behavior, *last_is_match, is_match)) {
+        KVRELAY_RETURN_IF_ERROR(end_piece());
+        piece.starts_text = word.starts_text && part.text.data() == word.text.data();
       }
-      if (!piece.text.empty()) words.push_back(std::move(piece));
-    }
-    return absl::OkStatus();
+      last_is_match = is_match;
+      if (behavior != SplitBehavior::kRemoved || !is_match) piece.text += part.text;
+      return absl::OkStatus();
+    }));
+    return end_piece();
   };
 }
 
@@ -71,16 +75,11 @@ PreTokenizer ByteAlphabetPreTokenizer() {
   return Editing([](Word& word) { word.text = ToByteAlphabet(word.text); });
 }
 
-absl::StatusOr<std::vector<Word>> PreTokenize(std::span<const PreTokenizer> steps, Word text) {
-  std::vector<Word> words;
-  words.push_back(std::move(text));
-  for (const PreTokenizer& step : steps) {
-    std::vector<Word> next;
-    next.reserve(words.size());
-    for (Word& word : words) KVRELAY_RETURN_IF_ERROR(step(std::move(word), next));
-    words = std::move(next);
-  }
-  return words;
+absl::Status PreTokenize(std::span<const PreTokenizer> steps, Word text, WordSink sink) {
+  if (steps.empty()) return sink(std::move(text));
+  return steps.front()(std::move(text), [&](Word word) {
+    return PreTokenize(steps.subspan(1), std::move(word), sink);
+  });
 }
 
 }  // namespace kvrelay

@@ -1,12 +1,12 @@
 // The steps that cut text into words, across which BPE never merges.
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
 
 #include <functional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "common/text/pipeline/pattern.h"
 
@@ -17,8 +17,10 @@ struct Word {
   bool starts_text = false;  // Nothing comes before it, not even an added token.
 };
 
-// Appends what becomes of one word. Thread-safe.
-using PreTokenizer = std::function<absl::Status(Word, std::vector<Word>&)>;
+using WordSink = absl::FunctionRef<absl::Status(Word)>;
+
+// Passes on what becomes of one word, up to the first failure of the sink. Thread-safe.
+using PreTokenizer = std::function<absl::Status(Word, WordSink)>;
 
 // What becomes of a match.
 enum class SplitBehavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
@@ -35,6 +37,6 @@ PreTokenizer SpacePreTokenizer(std::string replacement);
 // Spells each byte in the alphabet of byte-level BPE.
 PreTokenizer ByteAlphabetPreTokenizer();
 
-absl::StatusOr<std::vector<Word>> PreTokenize(std::span<const PreTokenizer> steps, Word text);
+absl::Status PreTokenize(std::span<const PreTokenizer> steps, Word text, WordSink sink);
 
 }  // namespace kvrelay

@@ -183,6 +183,20 @@ TEST(TokenizerTest, LongRunsOfOneCharacterSurviveARoundTrip) {
   }
 }
 
+TEST(TokenizerTest, ATextFitsALimitOfExactlyItsTokens) {
+  const Json texts = Json::parse(Slurp(DataPath("tokenizers/texts.json")));
+  std::string text = Repeat("a", 300) + Repeat(" ", 300);
+  for (const Json& each : texts) text += each.get<std::string>();
+  for (const char* name : {"byte_level", "llama3", "qwen", "sentencepiece"}) {
+    SCOPED_TRACE(name);
+    const auto tokenizer = LoadVariant(name);
+    const Tokens tokens = tokenizer->Encode(text, true).value();
+    EXPECT_EQ(tokenizer->Encode(text, true, std::ssize(tokens)).value(), tokens);
+    EXPECT_THAT(tokenizer->Encode(text, true, std::ssize(tokens) - 1),
+                StatusIs(absl::StatusCode::kOutOfRange, "more than"));
+  }
+}
+
 TEST(TokenizerTest, NfcSortsALongRunOfMarks) {
   const auto tokenizer = LoadVariant("qwen");
   const Tokens tokens = tokenizer->Encode(Repeat("\u0301\u0323", 100'000), false).value();
@@ -232,6 +246,14 @@ TEST(TokenizerTest, APatternThatOutgrowsTheJitStackStillMatches) {
 TEST(TokenizerTest, APatternThatBacktracksWithoutBoundIsAnError) {
   EXPECT_THAT(LoadWithRegex("(a|aa)+$").value()->Encode(Repeat("a", 100) + "b", false),
               FailsWith("cannot split this text"));
+}
+
+// The end of this text makes the pattern fail, so the other error shows that it was never reached.
+TEST(TokenizerTest, TheTextBeyondTheLimitIsNotSplit) {
+  const auto tokenizer = LoadWithRegex(R"(\d|(a|aa)+$)").value();
+  const std::string text = Repeat("1", 200) + Repeat("a", 100) + "b";
+  EXPECT_THAT(tokenizer->Encode(text, false), FailsWith("cannot split this text"));
+  EXPECT_THAT(tokenizer->Encode(text, false, 100), FailsWith("more than 100 tokens"));
 }
 
 TEST(TokenizerLoadTest, RegexSyntaxThatPcre2ReadsDifferentlyIsRefused) {

@@ -1,0 +1,51 @@
+#include "common/text/pipeline/encoding.h"
+
+#include <string>
+
+#include "common/base/status.h"
+
+namespace kvrelay {
+
+absl::Status Encoding::AppendText(std::string_view text) {
+  return parts_.added_tokens.SplitRaw(text, [&](const Segment& segment) {
+    return segment.token ? AppendMatch(*segment.token) : AppendStretch(segment);
+  });
+}
+
+absl::Status Encoding::AppendTextWithoutAddedTokens(std::string_view text) {
+  KVRELAY_ASSIGN_OR_RETURN(std::string normalized, Normalize(parts_.normalizers, text));
+  if (normalized.empty()) return absl::OkStatus();
+  return AppendNormalized({std::move(normalized), /*starts_text=*/true});
+}
+
+absl::Status Encoding::AppendTokens(std::span<const Token> tokens) {
+  if (tokens.size() > num_tokens_left()) return TooManyTokens();
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  return absl::OkStatus();
+}
+
+absl::Status Encoding::AppendMatch(Token token) {
+  matches_.push_back(token);
+  return AppendTokens({&token, 1});
+}
+
+absl::Status Encoding::AppendStretch(const Segment& stretch) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Normalize(parts_.normalizers, stretch.text));
+  return parts_.added_tokens.SplitNormalized(text, [&](const Segment& segment) {
+    if (segment.token) return AppendMatch(*segment.token);
+    return AppendNormalized(
+        {std::string(segment.text), stretch.starts_text && segment.starts_text});
+  });
+}
+
+absl::Status Encoding::AppendNormalized(Word text) {
+  return PreTokenize(parts_.pre_tokenizers, std::move(text), [&](const Word& word) {
+    return parts_.bpe.Encode(word.text, max_tokens_, tokens_) ? absl::OkStatus() : TooManyTokens();
+  });
+}
+
+absl::Status Encoding::TooManyTokens() const {
+  return Error(absl::StatusCode::kOutOfRange, "the text has more than ", max_tokens_, " tokens");
+}
+
+}  // namespace kvrelay
