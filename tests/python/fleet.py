@@ -108,7 +108,9 @@ class Fleet(contextlib.ExitStack):
     """Ends all that it has started."""
 
     def worker(self, role, *flags, host=None, env=None):
-        worker = Worker(role, flags, host or new_host(), env or {})
+        """The worker has a state folder of its own, unless `env` names another."""
+        env = {"XDG_STATE_HOME": self.enter_context(tempfile.TemporaryDirectory()), **(env or {})}
+        worker = Worker(role, flags, host or new_host(), env)
         self.callback(lambda: worker.process and worker.stop())
         return worker.start()
 
@@ -122,12 +124,13 @@ class Fleet(contextlib.ExitStack):
         return self.worker("decode", *flags, **options)
 
     def peers(self, count, *flags, state=None, **options):
-        """Decode workers that share their sessions. Each keeps its own in a folder of `state`."""
+        """Decode workers that share their sessions. Each keeps its own in a folder of `state`, or
+        without that in memory."""
         hosts = [new_host() for _ in range(count)]
         flags = ("--peers", ",".join(f"{host}:{PORT}" for host in hosts), *flags)
         return [
             self.decode(
-                *flags, *(["--state-dir", state / host] if state else []), host=host, **options
+                *flags, "--state-dir", state / host if state else "off", host=host, **options
             )
             for host in hosts
         ]

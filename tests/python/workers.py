@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
+import tempfile
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
@@ -27,7 +29,16 @@ class Started:
 def started(role, *flags, model=TINY, log=None):
     command = [BIN / f"kvrelay-{role}", "--model", model, "--listen", "127.0.0.1:0"]
     command += ["--threads", "1", "--log-level", "warning", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
+    with (
+        tempfile.TemporaryDirectory() as state_home,
+        subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env={**os.environ, "XDG_STATE_HOME": state_home},
+        ) as process,
+    ):
         try:
             grpc, http = re.search(r"grpc=(\S+) http=(\S+)", process.stdout.readline()).groups()
             yield Started(process, grpc, f"http://{http}")

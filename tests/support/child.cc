@@ -27,6 +27,8 @@ Child::Child(const std::filesystem::path& program, std::vector<std::string> argu
              std::string_view input, std::vector<std::string> environment) {
   arguments.insert(arguments.begin(), program.string());
   environment.emplace_back("CUDA_VISIBLE_DEVICES=");  // workers are held to the bits of the CPU
+  // The first entry of a name counts, so a caller's own state folder wins over this one.
+  environment.push_back("XDG_STATE_HOME=" + (folder_ / "state").string());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string variable = *entry;
     if (variable.starts_with("PATH=") || variable.find("SAN_OPTIONS=") != std::string::npos) {
@@ -38,8 +40,8 @@ Child::Child(const std::filesystem::path& program, std::vector<std::string> argu
   posix_spawn_file_actions_init(&actions);
   int fd = STDIN_FILENO;
   for (const char* name : {"in", "out", "err"}) {
-    WriteFile(streams_ / name, fd == STDIN_FILENO ? input : "");
-    posix_spawn_file_actions_addopen(&actions, fd++, (streams_ / name).c_str(), O_RDWR, 0);
+    WriteFile(folder_ / name, fd == STDIN_FILENO ? input : "");
+    posix_spawn_file_actions_addopen(&actions, fd++, (folder_ / name).c_str(), O_RDWR, 0);
   }
   // As from a terminal, whatever the test runner ignores.
   sigset_t all;
@@ -64,7 +66,7 @@ Outcome Child::Wait() {
   siginfo_t info{};
   KVRELAY_CHECK(waitid(P_PID, pid_, &info, WEXITED | WNOWAIT) == 0);
   return {info.si_status + (info.si_code == CLD_EXITED ? 0 : 128), OutputSoFar(),
-          Slurp(streams_ / "err")};
+          Slurp(folder_ / "err")};
 }
 
 std::string AwaitAddress(const Child& child, const std::string& kind) {

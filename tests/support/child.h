@@ -28,11 +28,11 @@ class Child {
   ~Child();
 
   pid_t pid() const { return pid_; }
-  std::string OutputSoFar() const { return Slurp(streams_ / "out"); }
+  std::string OutputSoFar() const { return Slurp(folder_ / "out"); }
   Outcome Wait();
 
  private:
-  TempDir streams_;
+  TempDir folder_;
   pid_t pid_ = 0;
 };
 
