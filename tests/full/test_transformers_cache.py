@@ -225,6 +225,23 @@ def test_a_padded_batch_with_gaps_continues_in_kvrelay(serve, path):
         assert_logprobs(choice.logprobs[0], expected)
 
 
+def test_a_cache_with_a_gap_comes_back_from_transformers_only_with_its_positions(serve, path):
+    client, _, _ = serve("tiny")
+    session = client.create_session()
+    session.append(random_ids(30))
+    session.remove(4, 20)
+    session.save(path, dtype="bf16")
+    original = kvrelay.load_state_dict(path)
+    bare = kvrelay.from_transformers(kvrelay.to_transformers(original, dtype=torch.float32))
+    with pytest.raises(kvrelay.InvalidArgumentError, match="position_ids"):
+        kvrelay.save_state_dict(bare, path)
+    with pytest.raises(kvrelay.InvalidArgumentError, match="carry_positions"):
+        kvrelay.next_inputs(bare, [[5]])
+    carried = kvrelay.carry_positions(original, bare)
+    assert carried.positions == [[*range(4), *range(20, 30)]]
+    assert kvrelay.next_inputs(carried, [[5]])["position_ids"].tolist() == [[30]]
+
+
 def test_a_cache_that_a_sliding_window_has_cut_is_refused():
     model = AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/models/mistral")
     cache = DynamicCache(config=model.config)

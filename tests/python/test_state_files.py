@@ -35,7 +35,7 @@ def stacked(state):
 
 def assert_same(path, other):
     a, b = load(path), load(other)
-    assert vars(a) == vars(b)
+    assert vars(a) | {"_origin": None} == vars(b) | {"_origin": None}
     np.testing.assert_equal(dict(a), dict(b))
 
 

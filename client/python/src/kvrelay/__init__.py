@@ -32,6 +32,7 @@ from kvrelay.results import (
     Usage,
 )
 from kvrelay.session import Session
+from kvrelay.state.carry import carry_positions
 from kvrelay.state.state_dict import StateDict, load_state_dict, save_state_dict, to_dense
 from kvrelay.state.transformers_cache import from_transformers, next_inputs, to_transformers
 
@@ -69,6 +70,7 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "Window",
+    "carry_positions",
     "from_transformers",
     "load_state_dict",
     "next_inputs",

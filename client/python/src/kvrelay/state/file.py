@@ -31,6 +31,10 @@ class StateFile:
         self.manifest = manifest
         self._tensors = tensors
 
+    def check_unchanged(self) -> None:
+        """Call it after reading and before using what was read."""
+        self._tensors.check_unchanged()
+
     def read(self, layer: int, kind: str) -> NDArray:
         return self._tensors.read(_name(layer, kind))
 

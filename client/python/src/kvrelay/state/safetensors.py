@@ -1,6 +1,7 @@
 """Safetensors files with kvrelay's checksums, read and written a piece at a time."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -55,6 +56,16 @@ class TensorFile:
         self._data_start = data_start
         self.tensors = tensors
         self.metadata = metadata
+        self._opened_as = self._stamp()
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        """Raises if the file was written to after it was opened, and so after it was checked."""
+        if self._stamp() != self._opened_as:
+            raise DataLossError(f"{self._file.name} changed while it was being read")
 
     def read(self, name: str, first: int = 0, shape: tuple[int, ...] | None = None) -> NDArray:
         """An array of `shape` from element `first` on; by default the whole tensor."""
@@ -178,8 +189,17 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
+        _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    try:
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+    except OSError as error:
+        # Some folders cannot be synced at all, by their file system or their permissions.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+            raise

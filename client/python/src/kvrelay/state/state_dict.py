@@ -1,7 +1,7 @@
 """The state dict in memory: `{layer_index: layer}`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,10 +10,12 @@ import xxhash
 from kvrelay._requests import as_list
 from kvrelay.state.arrays import has_torch, is_torch, to_numpy, to_torch
 from kvrelay.state.file import create_file, open_file
+from kvrelay.state.key_positions import KeyPositions, hash_tokens, remember, remembered
 from kvrelay.state.manifest import FILE_TYPES, Manifest, dense_pages, require
 from kvrelay.state.safetensors import NUMPY_TYPES, NDArray, StrPath
 
 _PAGED_KEYS = ("k_cache", "v_cache", "page_indices_per_request", "seq_lens")
+_AFTER_A_CUT = "if tokens were cut out, use kvrelay.carry_positions(original, edited)"
 
 
 class _Origin(NamedTuple):
@@ -25,6 +27,7 @@ class _Origin(NamedTuple):
     # The very lists, so that one that has been assigned since counts as meant.
     seq_lens: list[int]
     next_position: list[int]
+    keys: KeyPositions | None
 
 
 class StateDict(dict[int, Any]):
@@ -45,7 +48,7 @@ class StateDict(dict[int, Any]):
         self.tokens: list[list[int]] = []
         """By default all are -1, which stands for an embedding or an unknown id."""
         self.positions: list[list[int]] = []
-        """Of each token. By default they count from 0."""
+        """Of each token. By default they count from 0, which is refused for keys that moved."""
         self.next_position: list[int] = []
         """By default one past the last."""
         self.chats: list[str] = []
@@ -73,7 +76,10 @@ def load_state_dict(
             if wants_torch:
                 arrays = {kind: to_torch(array) for kind, array in arrays.items()}
             state[i] = tuple(arrays.values()) if m.is_dense else _paged_layer(m, arrays)
-    return _remembered(state)
+        file.check_unchanged()
+    keys = KeyPositions(_key_hashes(state, m), m.positions)
+    remember(keys)
+    return _with_origin(state, keys)
 
 
 def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
@@ -82,6 +88,7 @@ def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
     The file appears whole or not at all. Slots that no sequence uses are written as zeros.
     """
     m = _describe_for_copy(state)
+    check_default_positions(state, m)
     if m.is_dense:
         unused = np.arange(m.padded_length) >= np.array(m.seq_lens)[:, None]
     else:
@@ -105,7 +112,10 @@ def to_dense(state: Mapping[int, Any]) -> StateDict:
         else:
             pair = [_unpage(m, arrays[f"{x}_cache"], arrays.get(f"{x}_scale")) for x in "kv"]
         dense[i] = tuple(map(to_torch, pair) if is_torch(_keys(state[i])) else pair)
-    return _remembered(dense)
+    if _default_positions_problem(state, m):  # They stay unstated, and so cannot be saved.
+        dense.positions, dense.next_position = [], []
+    origin = state._origin if isinstance(state, StateDict) else None
+    return _with_origin(dense, origin.keys if origin else None)
 
 
 def describe(state: Mapping[int, Any]) -> Manifest:
@@ -124,6 +134,10 @@ def describe(state: Mapping[int, Any]) -> Manifest:
     else:
         batch_size, num_heads, padded_length, head_dim = shape
         seq_lens = as_list(extras.seq_lens) or [padded_length] * batch_size
+        require(
+            not extras._origin or max(seq_lens, default=0) <= padded_length,
+            f"seq_lens is {seq_lens}, but the tensors hold {padded_length} tokens; {_AFTER_A_CUT}",
+        )
         page_size, num_pages, tables = dense_pages(seq_lens, batch_size, padded_length)
     dtypes = {NUMPY_TYPES[file_type].name: dtype for dtype, file_type in FILE_TYPES.items()}
     type_name = str(_keys(first).dtype).removeprefix("torch.")
@@ -158,12 +172,60 @@ def _refuse_stale_lengths(state: StateDict, m: Manifest) -> None:
     has_grown = m.is_dense and m.page_size > origin.page_size
     require(
         not (has_grown and is_as_long and state.seq_lens is origin.seq_lens),
-        "the tensors have grown since loading; assign seq_lens, or [] if nothing is padding",
+        "the tensors have grown since loading; assign seq_lens",
     )
     require(
         is_as_long or state.next_position is not origin.next_position,
-        "the lengths have changed since loading; assign next_position, or [] to follow the last",
+        f"the lengths have changed since loading; {_AFTER_A_CUT}, "
+        "or else assign next_position, positions and tokens",
     )
+
+
+def check_default_positions(state: Mapping[int, Any], m: Manifest) -> None:
+    """Raises if `state` gives no positions, and its keys show that they do not count from 0."""
+    problem = _default_positions_problem(state, m)
+    require(
+        not problem,
+        f"no positions are given, but {problem}; {_AFTER_A_CUT}. Or else give the position of "
+        "each key, as a StateDict's positions or from_transformers' position_ids",
+    )
+
+
+def _default_positions_problem(state: Mapping[int, Any], m: Manifest) -> str | None:
+    extras = state if isinstance(state, StateDict) else StateDict()
+    if extras.positions:
+        return None
+    origin = extras._origin
+    for sequence, hashes in enumerate(_key_hashes(state, m)):
+        is_suspect = np.zeros(len(hashes), bool)
+        for keys in remembered():
+            is_suspect |= keys.moved(hashes)
+        if origin and origin.keys:
+            # Here even keys that are no longer recognised are known to have come from a file.
+            num_old = min(origin.lengths)
+            is_suspect[:num_old] |= ~origin.keys.in_place(hashes[:num_old])
+        if is_suspect.any():
+            index = is_suspect.argmax()
+            return f"key {index} of sequence {sequence} was not loaded at position {index}"
+    return None
+
+
+def keys_by_sequence(state: Mapping[int, Any], layer: int, m: Manifest) -> Iterator[NDArray]:
+    """A layer's keys for each sequence, as [tokens, heads, head_dim]. int8 becomes float32."""
+    arrays = _layer_arrays(state, layer, m)
+    keys, scales = arrays["k_cache"], arrays.get("k_scale")
+    for i, length in enumerate(m.seq_lens):
+        if m.is_dense:
+            yield keys[i, :, :length].swapaxes(0, 1)
+            continue
+        table = m.page_tables[i]
+        pages = keys[table] if scales is None else keys[table] * scales[table][..., None]
+        yield pages.reshape(-1, m.num_heads, m.head_dim)[:length]
+
+
+def _key_hashes(state: Mapping[int, Any], m: Manifest) -> list[NDArray]:
+    """Of one head in the last layer, where a key depends on all the tokens before it too."""
+    return [hash_tokens(keys[:, 0]) for keys in keys_by_sequence(state, m.num_layers - 1, m)]
 
 
 def _digest(state: Mapping[int, Any], m: Manifest) -> int:
@@ -174,11 +236,11 @@ def _digest(state: Mapping[int, Any], m: Manifest) -> int:
     return hasher.intdigest()
 
 
-def _remembered(state: StateDict) -> StateDict:
+def _with_origin(state: StateDict, keys: KeyPositions | None) -> StateDict:
     m = describe(state)
     digest = _digest(state, m) if m.derived_from_tokens else 0
     lengths = tuple(m.seq_lens)
-    state._origin = _Origin(digest, m.page_size, lengths, state.seq_lens, state.next_position)
+    state._origin = _Origin(digest, m.page_size, lengths, state.seq_lens, state.next_position, keys)
     return state
 
 

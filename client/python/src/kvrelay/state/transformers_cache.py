@@ -5,7 +5,7 @@ from typing import Any
 
 from kvrelay.state.arrays import to_torch
 from kvrelay.state.manifest import require
-from kvrelay.state.state_dict import StateDict, describe, to_dense
+from kvrelay.state.state_dict import StateDict, check_default_positions, describe, to_dense
 
 
 def to_transformers(state: Mapping[int, Any], *, dtype: Any = None, device: Any = None) -> Any:
@@ -41,6 +41,7 @@ def next_inputs(state: Mapping[int, Any], input_ids: Any) -> dict[str, Any]:
     import torch
 
     manifest = describe(state)
+    check_default_positions(state, manifest)
     input_ids = torch.as_tensor(input_ids)
     require(
         input_ids.ndim == 2 and len(input_ids) == len(manifest.seq_lens),

@@ -78,6 +78,8 @@ def read_chunks(file: StateFile) -> Iterator[dict[str, Any]]:
         for first in range(start, stop, step):
             count = min(step, stop - first)
             arrays = [file.read_slots(layer, kind, first, count) for kind in m.tensor_kinds]
+            # A chunk gets a new checksum, and a worker accepts the import once it has every chunk.
+            file.check_unchanged()
             payload = b"".join(array.tobytes() for array in arrays)
             address = (layer, 0, m.num_heads, first, count)
             fields = dict(zip(_ADDRESS, address, strict=True))
