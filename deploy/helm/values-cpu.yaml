@@ -16,5 +16,3 @@ prefill:
 decode:
   replicas: 2
   resources: *resources
-  state:
-    enabled: true

@@ -14,7 +14,7 @@ flags:
 sharedMemory: 1Gi
 
 lifecycle:
-  startupTimeout: 1200
+  startupTimeout: 3600
   drainTimeout: 115
 
 prefill:
@@ -47,6 +47,7 @@ decode:
     max-batch: 128
     remote-prefill-min: 256
   resources: *resources
+  # It counts only without `state`.
   maxSurge: 0
   nodeSelector: *nodes
   tolerations: *tolerations

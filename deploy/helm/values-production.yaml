@@ -1,4 +1,4 @@
-# Goes on top of values-cpu.yaml or values-gpu.yaml: TLS, keys, autoscaling and monitoring.
+# Goes on top of values-cpu.yaml or values-gpu.yaml: TLS, your own keys, autoscaling and monitoring.
 # It needs the two Secrets, the Prometheus Operator, and deploy/prometheus-adapter.yaml.
 
 tls:

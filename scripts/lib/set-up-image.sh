@@ -11,4 +11,4 @@ rm -rf /var/lib/apt/lists/*
 groupadd --gid 10001 kvrelay
 useradd --uid 10001 --gid kvrelay --home-dir /var/cache/kvrelay --shell /usr/sbin/nologin kvrelay
 # A new volume takes its owner from the folder that it covers.
-install -d -o kvrelay -g kvrelay /var/cache/kvrelay /var/lib/kvrelay
+install -d -o kvrelay -g kvrelay /var/cache/kvrelay /var/lib/kvrelay /etc/kvrelay/keys

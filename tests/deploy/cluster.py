@@ -1,5 +1,6 @@
 """A real Kubernetes control plane on loopback: etcd, the API server and the controllers."""
 
+import base64
 import contextlib
 import json
 import os
@@ -15,12 +16,14 @@ CUSTOM_KINDS = [
     ("monitoring.coreos.com", "PrometheusRule"),
     ("gateway.networking.k8s.io", "HTTPRoute"),
     ("inference.networking.k8s.io", "InferencePool"),
+    ("networking.gke.io", "HealthCheckPolicy"),
+    ("networking.gke.io", "GCPBackendPolicy"),
 ]
 
 
 def definition(group, kind):
     """A CustomResourceDefinition that accepts any fields."""
-    plural = f"{kind.lower()}s"
+    plural = f"{kind.lower()}s".replace("policys", "policies")
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     version = {"name": "v1", "served": True, "storage": True}
     return {
@@ -98,8 +101,12 @@ class Namespace:
     def add_secret(self, name, files):
         self.call("POST", "secrets", {"metadata": {"name": name}, "stringData": files})
 
-    def kubectl(self, *arguments):
-        return self.cluster.kubectl(f"--namespace={self.name}", *arguments)
+    def secret(self, name):
+        data = self.call("GET", f"secrets/{name}")["data"]
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+    def kubectl(self, *arguments, **options):
+        return self.cluster.kubectl(f"--namespace={self.name}", *arguments, **options)
 
     def helm(self, verb, *flags):
         chart = [CHART] if verb in ("install", "upgrade") else []

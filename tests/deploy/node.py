@@ -4,7 +4,6 @@ It plays the scheduler, the kubelet, DNS and kube-proxy. Each pod and each Servi
 on loopback. It enforces neither resource limits nor network policies.
 """
 
-import base64
 import contextlib
 import random
 import select
@@ -64,9 +63,6 @@ class Pod(threading.Thread):
             self._call(
                 "POST", "/binding", {"metadata": {"name": self.name}, "target": {"name": "a"}}
             )
-            for spec in self.spec.get("initContainers", []):
-                self._start(spec)
-                assert self.container.process.wait(60) == 0, f"{spec['name']} failed"
             self._start(self.main)
             self._watch()
             self.deleted.wait()
@@ -132,21 +128,17 @@ class Pod(threading.Thread):
         if "value" in variable:
             return variable["value"]
         source = variable["valueFrom"]["secretKeyRef"]
-        return self._secret(source["name"])[source["key"]]
+        return self.node.namespace.secret(source["name"])[source["key"]]
 
     def _volume(self, volume):
         claim = volume.get("persistentVolumeClaim")
         folder = self.node.folder / claim["claimName"] if claim else self.folder / volume["name"]
         folder.mkdir(exist_ok=True)
         if source := volume.get("secret"):
-            files = self._secret(source["secretName"])
+            files = self.node.namespace.secret(source["secretName"])
             for item in source.get("items") or [{"key": key, "path": key} for key in files]:
                 (folder / item["path"]).write_text(files[item["key"]])
         return folder
-
-    def _secret(self, name):
-        data = self.node.namespace.call("GET", f"secrets/{name}")["data"]
-        return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
     def _report(self, phase):
         now = datetime.now(UTC).isoformat()

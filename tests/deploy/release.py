@@ -52,10 +52,14 @@ class Release:
         """That of the clients' Service."""
         return self.node.service_addresses["kvrelay"]
 
-    def ask(self, *arguments):
-        return json.loads(
-            run(BIN / "kvrelay", *arguments, f"--target={self.address}:7100", "--json")
-        )
+    @property
+    def key(self):
+        """The API key that the chart has made."""
+        return self.namespace.secret("kvrelay-auth")["client-key"]
+
+    def ask(self, *arguments, key=None):
+        flags = [f"--target={self.address}:7100", "--api-key", self.key if key is None else key]
+        return json.loads(run(BIN / "kvrelay", *arguments, *flags, "--json"))
 
 
 def metric(pod, name):

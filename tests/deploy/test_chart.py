@@ -21,6 +21,7 @@ EVERYTHING_ELSE = [
 # The flags, and how many workers they ask for.
 INSTALLS = {
     "defaults": ([], 2),
+    "anonymous-in-memory": (["--set=auth.allowAnonymous=true,decode.state.enabled=false"], 2),
     "cpu": (values_files("cpu"), 4),
     "gpu": (values_files("gpu"), 4),
     "gpu-production": (values_files("gpu", "production"), 2),  # until the autoscalers act
@@ -34,7 +35,8 @@ def pod_labels(component, release="kvrelay"):
 
 
 def worker(objects, role):
-    return objects["Deployment", f"kvrelay-{role}"]["spec"]["template"]["spec"]
+    kind = "StatefulSet" if role == "decode" else "Deployment"
+    return objects[kind, f"kvrelay-{role}"]["spec"]["template"]["spec"]
 
 
 def test_every_values_file_is_installed_here():
@@ -80,6 +82,8 @@ def test_that_namespace_refuses_a_pod_that_could_be_root(namespace):
         ("decode.flags.drain-timeout=600", "drain-timeout"),
         ("decode.autoscaling.target=70", "target"),
         ("lifecycle.drainDelay=60", "drainTimeout"),
+        ("flags.allow-anonymous=true", "allow-anonymous"),
+        ("auth.allowAnonymous=true,auth.secret=mine", "only one"),
         ("tls.mutual=true", "secret"),
         ("monitoring.alerts=true", "podMonitor"),
         ("gateway.enabled=true", "endpointPicker"),
@@ -110,6 +114,68 @@ def test_a_release_without_prefill_workers_or_a_route_gets_no_alert_or_route_for
     assert 'state=\\"up\\"}) < 0' in json.dumps(objects["PrometheusRule", "kvrelay"])
     assert ("InferencePool", "kvrelay") in objects
     assert ("HTTPRoute", "kvrelay") not in objects
+
+
+GATEWAY = "--set=gateway.enabled=true,gateway.parentRefs[0].name=a,gateway.endpointPicker.name=b"
+
+
+@pytest.mark.parametrize("provider", ["", "other"])
+def test_gkes_gateway_gets_policies_in_place_of_the_timeout_that_it_rejects(namespace, provider):
+    namespace.helm("install", GATEWAY, f"--set=gateway.provider={provider}")
+    kinds = "httproute,healthcheckpolicy,gcpbackendpolicy"
+    items = json.loads(namespace.kubectl("get", kinds, "--output=json"))["items"]
+    specs = {item["kind"]: item["spec"] for item in items}
+    [rule] = specs.pop("HTTPRoute")["rules"]
+    if provider == "other":
+        assert (rule["timeouts"], specs) == ({"request": "0s"}, {})
+        return
+    assert "timeouts" not in rule
+    assert all(
+        spec["targetRef"].items() <= rule["backendRefs"][0].items() for spec in specs.values()
+    )
+    check = specs["HealthCheckPolicy"]["default"]["config"]["httpHealthCheck"]
+    assert (check["requestPath"], check["port"]) == ("/health", 8100)
+    assert specs["GCPBackendPolicy"]["default"]["timeoutSec"] >= 3600
+
+
+def test_a_cluster_without_gkes_policies_gets_none():
+    assert ("HealthCheckPolicy", "kvrelay") not in render(GATEWAY)
+
+
+def test_applying_a_second_rendering_does_not_replace_the_keys(namespace):
+    def apply():
+        secret = render(f"--namespace={namespace.name}")["Secret", "kvrelay-auth"]
+        namespace.kubectl("apply", "-f-", input=json.dumps(secret))
+
+    apply()
+    keys = namespace.secret("kvrelay-auth")
+    with pytest.raises(AssertionError, match="immutable"):
+        apply()
+    assert namespace.secret("kvrelay-auth") == keys
+    assert render("--set=auth.secret=mine") == render("--set=auth.secret=mine")
+
+
+def test_an_upgrade_and_a_reinstall_keep_a_key_that_was_added_to_the_charts_secret(namespace):
+    namespace.helm("install")
+    keys = namespace.secret("kvrelay-auth")
+    keys["api-keys"] += "another-key-of-enough-length team-b\n"
+    namespace.call("PATCH", "secrets/kvrelay-auth", {"stringData": keys})
+    namespace.helm("upgrade", "--set=image.tag=next")
+    assert namespace.secret("kvrelay-auth") == keys
+    namespace.helm("uninstall")
+    namespace.helm("install")
+    assert namespace.secret("kvrelay-auth") == keys
+
+
+@pytest.mark.parametrize("kept", ["auth.allowAnonymous=true", "decode.state.enabled=false"])
+def test_an_upgrade_that_would_lose_the_sessions_in_memory_is_refused(namespace, kept):
+    as_before = "decode.state.enabled=false,auth.allowAnonymous=true"
+    namespace.helm("install", f"--set={as_before}")
+    with pytest.raises(AssertionError, match=f"would lose them.*{as_before}"):
+        namespace.helm("upgrade", f"--set={kept}")
+    namespace.helm("upgrade", f"--set={as_before}")
+    namespace.kubectl("delete", "deployment", "kvrelay-decode")
+    namespace.helm("upgrade", f"--set={kept}")
 
 
 def test_gpu_workers_have_a_device_and_shared_memory():

@@ -97,7 +97,10 @@ def test_the_images_commands_install_the_deb_alone_and_its_user_serves(bare, pac
         image.shell(command, "--ro-bind", packages.parents[1], "/src")
     [user] = stage("cpu")["USER"]
     assert image.shell("id -un && ls -A /src && ! command -v g++", user=user) == "kvrelay\n"
-    assert json.loads(image.shell(SERVE + ASK, user=user))["usage"]["remote_tokens"] > 0
+    [variable], [volume] = stage("cpu")["ENV"], stage("cpu")["VOLUME"]
+    script = f"export {variable}\n{SERVE}{ASK} --session ada"
+    assert json.loads(image.shell(script, user=user))["usage"]["remote_tokens"] > 0
+    assert image.shell(f"find {volume} -name '*.session'")
 
 
 def test_the_dev_deb_brings_what_an_outside_project_needs(bare, packages, tmp_path):

@@ -5,11 +5,12 @@ import os
 import random
 
 import hub as hub_module
+import pytest
 from container import Container, Names, need_sandbox
 from support import BIN, DEPLOY, need, run, wait_for
 
 
-def test_the_services_pull_a_model_and_serve_it_as_a_pair(hub, tmp_path):
+def test_the_services_pull_a_model_and_serve_it_as_a_pair_to_the_holder_of_their_key(hub, tmp_path):
     need("docker-compose")
     need_sandbox()
     variables = {"MODEL": hub_module.MODEL, "HF_TOKEN": hub_module.TOKEN, "HF_ENDPOINT": hub}
@@ -20,24 +21,28 @@ def test_the_services_pull_a_model_and_serve_it_as_a_pair(hub, tmp_path):
     names = Names(tmp_path)
     names.publish(addresses.items())
 
-    def start(name):
+    def start(name, command=None):
         service = services[name]
-        mounts = [(tmp_path / v["source"], v["target"], False) for v in service["volumes"]]
+        volumes = service["volumes"]
+        mounts = [(tmp_path / v["source"], v["target"], v.get("read_only")) for v in volumes]
         for folder, *_ in mounts:
             folder.mkdir(exist_ok=True)
         return Container(
-            service["command"],
+            [word.replace("$$", "$") for word in command or service["command"]],
             address=addresses[name],
             variables={
                 "HOME": "/var/cache/kvrelay",
-                **service["environment"],
+                **service.get("environment", {}),
             },  # the image's user's
             mounts=mounts,
             names=names,
-            log=tmp_path / name,
+            log=tmp_path / (command[0] if command else name),
         )
 
     assert start("pull").process.wait(60) == 0
+    assert start("keys").process.wait(60) == 0
+    key = (tmp_path / "keys/client-key").read_text()
+    assert start("keys").process.wait(60) == 0  # as at every later `up`, which keeps the key
     workers = [start("prefill"), start("decode")]
     try:
         wait_for("the workers", lambda: all("ready" in w.output.read_text() for w in workers))
@@ -45,10 +50,15 @@ def test_the_services_pull_a_model_and_serve_it_as_a_pair(hub, tmp_path):
 
         def remote_tokens():
             ids = ",".join(map(str, random.sample(range(10, 900), 100)))
-            flags = [target, f"--token-ids={ids}", "--max-tokens=3", "--json"]
+            flags = [target, f"--api-key={key}", f"--token-ids={ids}", "--max-tokens=3", "--json"]
             return json.loads(run(BIN / "kvrelay", "generate", *flags))["usage"]["remote_tokens"]
 
         wait_for("a hand-off", remote_tokens, seconds=20)
+        with pytest.raises(AssertionError, match="API key|api-key"):
+            run(BIN / "kvrelay", "session", "list", target)
+        _, *check = services["decode"]["healthcheck"]["test"]
+        check[-1] += f" {target}"
+        assert start("decode", check).process.wait(60) == 0
     finally:
         statuses = [worker.stop(30) for worker in workers]
     assert statuses == [0, 0]

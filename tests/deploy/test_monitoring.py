@@ -99,7 +99,12 @@ def test_every_query_finds_its_series_in_a_scrape_of_the_pods(release, tmp_path)
     ):
         wait_for("a scrape of both workers", lambda: values("up") == [1, 1])
         load = ["--concurrency=24", "--requests=200", "--prompt-tokens=400", "--spread=0"]
-        run(BIN / "kvrelay-load", f"--target={release.address}:7100", *load)
+        run(
+            BIN / "kvrelay-load",
+            f"--target={release.address}:7100",
+            f"--api-key={release.key}",
+            *load,
+        )
 
         panels = dashboard_queries(objects, job["job_name"])
         selectors = set(re.findall(r"\w+\{.*?\}", " ".join(alerts + panels)))

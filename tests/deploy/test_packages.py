@@ -35,6 +35,7 @@ def target(prefix):
         model,
         "--listen=127.0.0.1:0",
         "--threads=1",
+        "--state-dir=off",
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=prefix) as process:
         try:

@@ -34,6 +34,7 @@ def under_load(release, tmp_path):
     )[0]
     report = tmp_path / "http.json"
     flags = [f"--target=http://{release.address}:8100", "--requests=5000", "--seed=1"]
+    flags += [f"--api-key={release.key}"]
     with running(
         BIN / "kvrelay-load", *LOAD, *flags, f"--json={report}", log=tmp_path / "http.log"
     ) as http:
@@ -67,7 +68,11 @@ def test_helm_test_passes_only_while_a_prefill_worker_takes_part(release):
         release.namespace.helm("test")
 
 
-@pytest.mark.parametrize("values", [[], values_files("cpu")], ids=["deployment", "stateful-set"])
+@pytest.mark.parametrize(
+    "values",
+    [["--set=decode.state.enabled=false"], values_files("cpu")],
+    ids=["deployment", "stateful-set"],
+)
 def test_scaling_and_replacing_every_worker_fails_no_request(release, tmp_path, values):
     release.install(*values, "--set=prefill.replicas=1,model.cacheClaim=models")
     num_decode = len(release.node.pods("decode"))
@@ -88,12 +93,38 @@ def test_scaling_and_replacing_every_worker_fails_no_request(release, tmp_path, 
     assert release.ask("session", "info", "ada", "--contents")["contents"] == session
 
 
-def test_the_state_volume_keeps_a_session_when_no_peer_can(release):
-    release.install("--set=decode.state.enabled=true")
+def replace_the_decode_pod(release, *flags):
+    old = release.node.pods("decode")
+    release.upgrade("--set=image.tag=next", *flags)
+    release.settle()
+    assert not any(pod.is_alive() for pod in old)
+
+
+def assert_needs_a_key(release):
+    with pytest.raises(AssertionError, match="API key|api-key"):
+        release.ask("session", "list", key="")
+
+
+def test_the_defaults_have_keys_and_a_state_volume_and_an_upgrade_keeps_both(release):
+    def claims():
+        return [c["metadata"]["uid"] for c in release.namespace.list("persistentvolumeclaims")]
+
+    release.install()
+    keys, [claim] = release.namespace.secret("kvrelay-auth"), claims()
+    assert_needs_a_key(release)
     before = release.ask("session", "append", "ada", "Once upon a time")
-    for count in 0, 1:
-        release.upgrade(f"--set=decode.replicas={count}")
-        release.settle()
+
+    replace_the_decode_pod(release)
+    assert (release.namespace.secret("kvrelay-auth"), claims()) == (keys, [claim])
+    assert_needs_a_key(release)
+    assert release.ask("session", "info", "ada")["tokens"] == before["tokens"] > 0
+
+
+def test_the_charts_key_reaches_the_sessions_that_were_made_without_keys(release):
+    release.install("--set=auth.allowAnonymous=true")
+    before = release.ask("session", "append", "ada", "Once upon a time", key="")
+    replace_the_decode_pod(release, "--set=auth.allowAnonymous=false")
+    assert_needs_a_key(release)
     assert release.ask("session", "info", "ada")["tokens"] == before["tokens"] > 0
 
 

@@ -32,8 +32,8 @@ sharedMemory: ""
 
 # In seconds. The grace period is drainTimeout + 5.
 lifecycle:
-  # To load the model, once it is downloaded.
-  startupTimeout: 600
+  # To download and load the model. A container that is restarted resumes its download.
+  startupTimeout: 1800
   # Cover your DNS records' TTL. A decode pod gets no traffic before it has run for this long, and a
   # rollout goes on once a new pod has been ready for this long.
   minReady: 30
@@ -72,7 +72,7 @@ decode:
   resources:
     requests: {cpu: 1, memory: 2Gi}
     limits: {cpu: 1, memory: 2Gi}
-  # A StatefulSet never surges.
+  # Only without `state`: a StatefulSet never surges.
   maxSurge: 1
   maxDisrupted: 1
   autoscaling:
@@ -87,10 +87,11 @@ decode:
   affinity: {}
   runtimeClassName: ""
   priorityClassName: ""
-  # Keeps sessions on a volume for each pod, in a StatefulSet.
+  # Keeps sessions on a volume for each pod, in a StatefulSet. Without it they are in memory only.
   state:
-    enabled: false
+    enabled: true
     size: 10Gi
+    # The cluster's default if empty.
     storageClass: ""
 
 # Null them where the platform assigns ids.
@@ -111,7 +112,11 @@ tls:
 
 auth:
   # A Secret with the files api-keys and worker-keys, and client-key for the test and the load test.
+  # Without one the chart makes random keys, and keeps them across upgrades. Set it if you use
+  # `helm template` or Argo CD, which cannot read the keys of the last release.
   secret: ""
+  # No keys: whoever can reach a worker can use every session.
+  allowAnonymous: false
 
 networkPolicy:
   enabled: true
@@ -135,6 +140,8 @@ monitoring:
 # An HTTPRoute to an InferencePool of the decode workers.
 gateway:
   enabled: false
+  # "gke" for GKE's own gateway classes, or "other". If empty, "gke" on a cluster with its policies.
+  provider: ""
   # Without any, there is the pool alone, for a route of your own.
   parentRefs: []
   hostnames: []

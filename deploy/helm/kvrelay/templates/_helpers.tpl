@@ -23,6 +23,20 @@
 {{ and (eq (last .) "decode") $.Values.decode.state.enabled | ternary "StatefulSet" "Deployment" }}
 {{- end }}
 
+{{/* The name of the Secret with the keys: yours, or the one of keys.yaml. Empty without keys. */}}
+{{- define "kvrelay.keysSecret" -}}
+{{- if not .Values.auth.allowAnonymous -}}
+{{ .Values.auth.secret | default (print (include "kvrelay.name" .) "-auth") }}
+{{- end }}
+{{- end }}
+
+{{/* Not empty if the gateway is GKE's own, which takes its settings from policies. */}}
+{{- define "kvrelay.hasGkeGateway" -}}
+{{- $isOnGke := .Capabilities.APIVersions.Has "networking.gke.io/v1/HealthCheckPolicy" }}
+{{- $provider := .Values.gateway.provider | default (ternary "gke" "other" $isOnGke) }}
+{{- if and .Values.gateway.enabled (eq $provider "gke") }}true{{ end }}
+{{- end }}
+
 {{/* Without a component, it selects all of the release's pods. */}}
 {{- define "kvrelay.selector" -}}
 app.kubernetes.io/name: kvrelay
@@ -103,7 +117,7 @@ containers:
   - {{ include "kvrelay.container" $ | indent 4 | trim }}
     {{- toYaml (last .) | nindent 4 }}
     env:
-      {{- with $.Values.auth.secret }}
+      {{- with include "kvrelay.keysSecret" $ }}
       - name: KVRELAY_API_KEY
         valueFrom:
           secretKeyRef: {name: {{ quote . }}, key: client-key}

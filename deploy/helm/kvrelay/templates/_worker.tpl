@@ -13,17 +13,17 @@
 - --http={{ $v.listenHost }}:8100
 - --prefill={{ include "kvrelay.workers" (list $ "prefill") }}
 - --peers={{ include "kvrelay.workers" (list $ "decode") }}
-{{- if $v.decode.state.enabled }}
-- --state-dir=/var/lib/kvrelay/sessions
-{{- end }}
-{{- if $v.auth.secret }}
+- --state-dir={{ ternary "/var/lib/kvrelay/sessions" "off" $v.decode.state.enabled }}
+{{- if not $v.auth.allowAnonymous }}
 - --api-keys-file=/etc/kvrelay/keys/api-keys
 {{- end }}
 {{- if $v.gateway.enabled }}
 - --gateway-metrics
 {{- end }}
 {{- end }}
-{{- if $v.auth.secret }}
+{{- if $v.auth.allowAnonymous }}
+- --allow-anonymous
+{{- else }}
 - --worker-key-file=/etc/kvrelay/keys/worker-keys
 {{- end }}
 {{- if $v.tls.secret }}
@@ -54,11 +54,13 @@ topologySpreadConstraints:
     whenUnsatisfiable: ScheduleAnyway
     labelSelector:
       matchLabels: {{- include "kvrelay.selector" . | nindent 8 }}
-# Only this container has the token or talks to the hub.
-initContainers:
-  - name: pull
+# The worker downloads the model itself. A pod that waited for an init container would be in its
+# peers' DNS without answering them, and none of them could give a session a name meanwhile.
+containers:
+  - name: {{ $role }}
     {{- include "kvrelay.container" $ | nindent 4 }}
-    command: [kvrelay, pull, {{ quote $v.model.id }}]
+    command: [kvrelay-{{ $role }}]
+    args: {{- include "kvrelay.workerArgs" . | nindent 6 }}
     resources: {{ toJson $own.resources }}
     env:
       - {name: XDG_CACHE_HOME, value: /var/cache/kvrelay}
@@ -70,23 +72,6 @@ initContainers:
         valueFrom:
           secretKeyRef: {name: {{ quote . }}, key: token}
       {{- end }}
-      {{- range $v.env }}
-      - {{ toJson . }}
-      {{- end }}
-    volumeMounts:
-      - {name: models, mountPath: /var/cache/kvrelay}
-      {{- range $v.volumeMounts }}
-      - {{ toJson . }}
-      {{- end }}
-containers:
-  - name: {{ $role }}
-    {{- include "kvrelay.container" $ | nindent 4 }}
-    command: [kvrelay-{{ $role }}]
-    args: {{- include "kvrelay.workerArgs" . | nindent 6 }}
-    resources: {{ toJson $own.resources }}
-    env:
-      - {name: XDG_CACHE_HOME, value: /var/cache/kvrelay}
-      - {name: HF_HUB_OFFLINE, value: "1"}
       {{- range $v.env }}
       - {{ toJson . }}
       {{- end }}
@@ -127,7 +112,7 @@ containers:
       {{- if $v.tls.secret }}
       - {name: tls, mountPath: /etc/kvrelay/tls, readOnly: true}
       {{- end }}
-      {{- if $v.auth.secret }}
+      {{- if not $v.auth.allowAnonymous }}
       - {name: keys, mountPath: /etc/kvrelay/keys, readOnly: true}
       {{- end }}
       {{- range $v.volumeMounts }}
@@ -149,7 +134,7 @@ volumes:
   - name: tls
     secret: {secretName: {{ quote . }}}
   {{- end }}
-  {{- with $v.auth.secret }}
+  {{- with include "kvrelay.keysSecret" $ }}
   - name: keys
     secret:
       secretName: {{ quote . }}

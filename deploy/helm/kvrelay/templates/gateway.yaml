@@ -27,8 +27,10 @@ spec:
     - matches: [{path: {type: PathPrefix, value: /v1}}]
       backendRefs:
         - {group: inference.networking.k8s.io, kind: InferencePool, name: {{ include "kvrelay.name" $ }}}
-      # An answer may outlast a gateway's default limit.
+      {{- if not (include "kvrelay.hasGkeGateway" $) }}
+      # An answer may outlast a gateway's default limit. GKE rejects a route that has this field.
       timeouts: {request: 0s}
+      {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

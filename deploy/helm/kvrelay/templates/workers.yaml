@@ -1,6 +1,10 @@
 {{- if ge (int .Values.lifecycle.drainDelay) (int .Values.lifecycle.drainTimeout) }}
 {{- fail "lifecycle.drainTimeout includes lifecycle.drainDelay, so it must be the longer" }}
 {{- end }}
+{{- if and .Values.auth.secret .Values.auth.allowAnonymous }}
+{{- fail "auth.allowAnonymous turns the keys of auth.secret off; set only one of them" }}
+{{- end }}
+{{- include "kvrelay.refuseLosingSessions" . }}
 {{- range $role := list "prefill" "decode" }}
 {{- $it := list $ $role }}
 {{- $own := get $.Values $role }}
