@@ -58,6 +58,7 @@ struct Options {
   std::string file;
   PrefillFormat format;
   bool trust_geometry = false;
+  bool replace = false;
   std::optional<std::string> prefill_target;
 };
 
