@@ -58,8 +58,9 @@ void Repaginate(const PrefillFormat& format, int num_tokens, v1::KvManifest& man
   for (int page = 0; page < manifest.next_free_page(); ++page) table.add_pages(page);
 }
 
-// Stops at the first write that fails; the call's status says why.
-void SendChunks(const StateFile& file, grpc::ClientWriter<v1::ImportSessionsRequest>& writer) {
+// Fails if the file does. It stops at the first write that fails, and the call's status says why.
+absl::Status SendChunks(const StateFile& file,
+                        grpc::ClientWriter<v1::ImportSessionsRequest>& writer) {
   const KvGeometry& geometry = file.manifest().geometry;
   const int chunk_slots = SlotsPerChunk(geometry, geometry.dtype);
   const Coverage coverage(file.manifest());
@@ -69,12 +70,13 @@ void SendChunks(const StateFile& file, grpc::ClientWriter<v1::ImportSessionsRequ
     for (const auto [begin, end] : coverage.used()) {
       for (int first = begin; first < end; first += chunk_slots) {
         const SlotRange slots = {first, std::min(end, first + chunk_slots)};
-        file.Read(layer, slots, *chunk.mutable_payload());
+        KVRELAY_RETURN_IF_ERROR(file.Read(layer, slots, *chunk.mutable_payload()));
         SealChunk(layer, slots, geometry.num_heads, chunk.payload(), chunk);
-        if (!writer.Write(message)) return;
+        if (!writer.Write(message)) return absl::OkStatus();
       }
     }
   }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -144,7 +146,8 @@ absl::StatusOr<v1::ImportSessionsResponse> Client::ImportSessions(
   const absl::Status status = connection_->Persist([&](Attempt& attempt) {
     Stub stub(attempt.channel);
     const auto writer = stub.ImportSessions(&attempt.context, &response);
-    if (writer->Write(message)) SendChunks(state, *writer);
+    if (writer->Write(message)) attempt.abandoned = SendChunks(state, *writer);
+    if (!attempt.abandoned.ok()) attempt.context.TryCancel();
     writer->WritesDone();
     return writer->Finish();
   });

@@ -19,9 +19,11 @@ namespace kvrelay {
 // The file appears at Commit(), or not at all. Not thread-safe.
 class StateFileWriter {
  public:
-  // The manifest must be valid.
+  // The manifest must be valid. `extra` is metadata beyond the format's own.
   static absl::StatusOr<StateFileWriter> Create(const std::filesystem::path& path,
-                                                const StateManifest& manifest);
+                                                const StateManifest& manifest,
+                                                FileAccess access = FileAccess::kUsual,
+                                                Metadata extra = {});
 
   // Blocks come as chunks do on the wire. Slots that no sequence uses stay zero.
   absl::Status Write(int layer, int first, int count, std::string_view block);
@@ -50,13 +52,19 @@ class StateFile {
   static absl::StatusOr<StateFile> Open(const std::filesystem::path& path);
 
   const StateManifest& manifest() const { return manifest_; }
+  // Null if it is not there.
+  const std::string* FindMetadata(const std::string& key) const { return file_.FindMetadata(key); }
 
-  // Makes `block` that of these slots, which must lie within the file's pages.
-  void Read(int layer, SlotRange slots, std::string& block) const;
+  // Makes `block` that of these slots, which must lie within the file's pages. DATA_LOSS if that
+  // part of the file has changed since Open().
+  absl::Status Read(int layer, SlotRange slots, std::string& block) const;
 
  private:
   StateFile(TensorFile file, StateManifest manifest)
       : file_(std::move(file)), manifest_(std::move(manifest)) {}
+
+  absl::Status ReadByHead(const TensorFile::Entry& tensor, SlotRange slots,
+                          std::string& block) const;
 
   TensorFile file_;
   StateManifest manifest_;

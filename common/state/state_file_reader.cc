@@ -18,11 +18,11 @@ std::string TextOf(const TensorFile& file, const std::string& key) {
 
 // From the first layer's keys, to which the other tensors and the metadata are then held.
 absl::Status ReadGeometry(const TensorFile& file, StateManifest& manifest) {
-  const Tensor* keys = file.FindTensor(PlaneName(0, 0));
+  const TensorFile::Entry* keys = file.FindTensor(PlaneName(0, 0));
   if (keys == nullptr) return InvalidArgument("it has no tensor ", PlaneName(0, 0));
   const Shape& shape = keys->shape;
   if (shape.size() != 4 || std::ranges::max(shape) > std::numeric_limits<int>::max() ||
-      (!keys->FloatType() && keys->dtype != "I8")) {
+      (!keys->float_type && keys->dtype != "I8")) {
     return InvalidArgument(PlaneName(0, 0), " is ", keys->dtype, " ", FormatShape(shape),
                            "; it needs four dimensions of F32, F16, BF16 or I8");
   }
@@ -32,7 +32,7 @@ absl::Status ReadGeometry(const TensorFile& file, StateManifest& manifest) {
   geometry.head_dim = static_cast<int>(shape[3]);
   geometry.page_size =
       static_cast<int>(manifest.is_dense ? std::max<int64_t>(shape[2], 1) : shape[1]);
-  geometry.dtype = keys->FloatType().value_or(DType::kInt8);
+  geometry.dtype = keys->float_type.value_or(DType::kInt8);
   manifest.num_pages = manifest.is_dense && shape[2] == 0 ? 0 : static_cast<int>(shape[0]);
   return absl::OkStatus();
 }
@@ -102,7 +102,7 @@ absl::Status CheckAgreement(const TensorFile& file, const StateManifest& manifes
   }
   for (int layer = 0; layer < manifest.geometry.num_layers; ++layer) {
     for (const auto& [name, dtype, shape] : LayerTensors(manifest, layer)) {
-      const Tensor* tensor = file.FindTensor(name);
+      const TensorFile::Entry* tensor = file.FindTensor(name);
       if (tensor == nullptr) return InvalidArgument("it has no tensor ", name);
       if (tensor->dtype == dtype && tensor->shape == shape) continue;
       return InvalidArgument(name, " is ", tensor->dtype, " ", FormatShape(tensor->shape), ", not ",
@@ -135,25 +135,40 @@ absl::StatusOr<StateFile> StateFile::Open(const std::filesystem::path& path) {
   return StateFile(std::move(file), *std::move(manifest));
 }
 
-void StateFile::Read(int layer, SlotRange slots, std::string& block) const {
-  const KvGeometry& geometry = manifest_.geometry;
-  const auto plane_bytes = PlaneBytes(geometry, geometry.dtype);
-  const int64_t head_bytes = geometry.HeadBytes(geometry.dtype), num_tokens = geometry.page_size;
+absl::Status StateFile::Read(int layer, SlotRange slots, std::string& block) const {
+  const auto plane_bytes = PlaneBytes(manifest_.geometry, manifest_.geometry.dtype);
   block.clear();
   for (int plane = 0; plane < kNumPlanes && plane_bytes[plane] > 0; ++plane) {
-    const std::string_view bytes = file_.FindTensor(PlaneName(layer, plane))->bytes;
-    if (!manifest_.is_dense) {
-      block += bytes.substr(slots.begin * plane_bytes[plane], slots.size() * plane_bytes[plane]);
-      continue;
+    const TensorFile::Entry& tensor = *file_.FindTensor(PlaneName(layer, plane));
+    KVRELAY_RETURN_IF_ERROR(manifest_.is_dense
+                                ? ReadByHead(tensor, slots, block)
+                                : file_.Read(tensor, slots.begin * plane_bytes[plane],
+                                             slots.size() * plane_bytes[plane], block));
+  }
+  return absl::OkStatus();
+}
+
+// Appends a plane of a dense file, which has heads before tokens, with its tokens before heads.
+absl::Status StateFile::ReadByHead(const TensorFile::Entry& tensor, SlotRange slots,
+                                   std::string& block) const {
+  const KvGeometry& geometry = manifest_.geometry;
+  const int64_t head_bytes = geometry.HeadBytes(geometry.dtype);
+  const int64_t num_heads = geometry.num_heads, num_tokens = geometry.page_size;
+  std::string runs;  // [num_heads, count] heads of one sequence
+  for (int64_t first = slots.begin, count = 0; first < slots.end; first += count) {
+    const int64_t sequence = first / num_tokens;
+    count = std::min<int64_t>(slots.end, (sequence + 1) * num_tokens) - first;
+    runs.clear();
+    for (int64_t head = 0; head < num_heads; ++head) {
+      const int64_t row = (sequence * num_heads + head) * num_tokens + first % num_tokens;
+      KVRELAY_RETURN_IF_ERROR(file_.Read(tensor, row * head_bytes, count * head_bytes, runs));
     }
-    for (int slot = slots.begin; slot < slots.end; ++slot) {
-      for (int head = 0; head < geometry.num_heads; ++head) {
-        const int64_t row = (slot / num_tokens * geometry.num_heads + head) * num_tokens;
-        block += bytes.substr((row + slot % num_tokens) * head_bytes, head_bytes);
-      }
+    for (int64_t token = 0; token < count; ++token) {
+      for (int64_t head = 0; head < num_heads; ++head)
+        block.append(runs, (head * count + token) * head_bytes, head_bytes);
     }
   }
-  file_.ReleasePages();
+  return absl::OkStatus();
 }
 
 }  // namespace kvrelay

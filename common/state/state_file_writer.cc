@@ -89,7 +89,8 @@ std::string FingerprintJson(const Fingerprint& fingerprint) {
 }
 
 absl::StatusOr<StateFileWriter> StateFileWriter::Create(const std::filesystem::path& path,
-                                                        const StateManifest& manifest) {
+                                                        const StateManifest& manifest,
+                                                        FileAccess access, Metadata extra) {
   const StateLists lists = ListsOf(manifest);
   const std::vector<IntTensor> integers = IntTensors(manifest, lists);
   std::vector<TensorSpec> specs;
@@ -100,8 +101,10 @@ absl::StatusOr<StateFileWriter> StateFileWriter::Create(const std::filesystem::p
   for (int layer = 0; layer < manifest.geometry.num_layers; ++layer) {
     std::ranges::copy(LayerTensors(manifest, layer), std::back_inserter(specs));
   }
+  Metadata metadata = MetadataOf(manifest, lists);
+  metadata.merge(extra);
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<TensorFileWriter> file,
-                           TensorFileWriter::Create(path, specs, MetadataOf(manifest, lists)));
+                           TensorFileWriter::Create(path, specs, std::move(metadata), access));
   for (const IntTensor& tensor : integers) {
     KVRELAY_RETURN_IF_ERROR(file->Write(tensor.name, 0, BytesOf(tensor.values)));
   }

@@ -1,18 +1,24 @@
 #include "common/state/tensor_file.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <span>
+#include <system_error>
 #include <utility>
 
 #include "common/base/json.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/base/units.h"
 
 namespace kvrelay {
 namespace {
@@ -21,7 +27,10 @@ namespace fs = std::filesystem;
 
 constexpr char kChecksumsKey[] = "checksums";
 constexpr char kMetadataName[] = "__metadata__";
-constexpr int64_t kPieceBytes = 4 << 20;
+constexpr int64_t kBufferBytes = 1 << 20;
+// A reader keeps a hash of each piece of this size, and reads whole pieces.
+constexpr int64_t kPieceBytes = 32 << 10;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 
 class Hasher {
  public:
@@ -45,10 +54,31 @@ uint64_t MetadataChecksum(const Metadata& metadata) {
   return hasher.digest();
 }
 
+// Fills `bytes`. The error does not name the file.
+absl::Status ReadAt(int fd, int64_t offset, std::span<char> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t size = pread(fd, bytes.data(), bytes.size(), offset);
+    if (size < 0 && errno == EINTR) continue;
+    if (size < 0) return absl::DataLossError(std::generic_category().message(errno));
+    if (size == 0) return absl::DataLossError("the file has been truncated");
+    bytes = bytes.subspan(size);
+    offset += size;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> OpenToRead(const fs::path& path) {
+  // Without O_NONBLOCK, opening a pipe would wait for its writer.
+  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (fd >= 0) return fd;
+  const int cause = errno;
+  return absl::ErrnoToStatus(cause, Cat("cannot read ", path.string()));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<TensorFileWriter>> TensorFileWriter::Create(
-    fs::path path, std::vector<TensorSpec> tensors, Metadata metadata) {
+    fs::path path, std::vector<TensorSpec> tensors, Metadata metadata, FileAccess access) {
   std::error_code error;
   if (fs::exists(path, error)) {
     if (!fs::is_regular_file(path, error)) {
@@ -73,13 +103,15 @@ absl::StatusOr<std::unique_ptr<TensorFileWriter>> TensorFileWriter::Create(
     data_bytes += size_bytes;
   }
   writer->data_offset_ = std::ssize(writer->Header());
-  writer->fd_ = open(writer->partial_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  const bool is_private = access == FileAccess::kOwnerOnly;
+  writer->fd_ = open(writer->partial_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC,
+                     is_private ? 0600 : 0666);
   if (writer->fd_ < 0 || ftruncate(writer->fd_, writer->data_offset_ + data_bytes) != 0) {
     return writer->Failure();
   }
   // A private file stays private when it is replaced.
   const fs::file_status replaced = fs::status(writer->path_, error);
-  if (!error) fs::permissions(writer->partial_, replaced.permissions(), error);
+  if (!error && !is_private) fs::permissions(writer->partial_, replaced.permissions(), error);
   return writer;
 }
 
@@ -123,9 +155,9 @@ absl::Status TensorFileWriter::WriteAt(int64_t offset, std::string_view bytes) {
 
 absl::Status TensorFileWriter::Hash(Entry& entry) const {
   Hasher hasher;
-  std::string piece(std::min(kPieceBytes, entry.size_bytes), 0);
+  std::string piece(std::min(kBufferBytes, entry.size_bytes), 0);
   for (int64_t done = 0; done < entry.size_bytes;) {
-    const ssize_t size = pread(fd_, piece.data(), std::min(kPieceBytes, entry.size_bytes - done),
+    const ssize_t size = pread(fd_, piece.data(), std::min(kBufferBytes, entry.size_bytes - done),
                                data_offset_ + entry.offset + done);
     if (size <= 0) return Failure();
     hasher.Add({piece.data(), static_cast<size_t>(size)});
@@ -140,80 +172,154 @@ absl::Status TensorFileWriter::Commit() {
   KVRELAY_RETURN_IF_ERROR(WriteAt(0, Header()));
   if (fsync(fd_) != 0 || rename(partial_.c_str(), path_.c_str()) != 0) return Failure();
   close(std::exchange(fd_, -1));
-  SyncFolder(path_.parent_path());
-  return absl::OkStatus();
+  return SyncFolder(path_.parent_path());
 }
 
 absl::Status TensorFileWriter::Failure() const {
-  const int cause = errno != 0 ? errno : EIO;
+  return WriteFailure(path_, errno != 0 ? errno : EIO);
+}
+
+absl::Status WriteFailure(const fs::path& path, int cause) {
   // To a caller, NOT_FOUND would mean its session.
   return Error(cause == ENOSPC || cause == EDQUOT ? absl::StatusCode::kResourceExhausted
                                                   : absl::StatusCode::kFailedPrecondition,
-               "cannot write ", path_.string(), ": ", std::generic_category().message(cause));
+               "cannot write ", path.string(), ": ", std::generic_category().message(cause));
 }
 
-void SyncFolder(const fs::path& folder) {
-  const int fd = open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (fd < 0) return;
-  fsync(fd);
-  close(fd);
+absl::Status SyncFolder(const fs::path& folder) {
+  const fs::path path = folder.empty() ? "." : folder;
+  const int fd = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  const int cause = fd >= 0 && fsync(fd) == 0 ? 0 : errno;
+  if (fd >= 0) close(fd);
+  // Some file systems cannot sync a folder, and nobody can sync one that is only writable.
+  const bool is_impossible = fd >= 0 ? cause == EINVAL || cause == ENOTSUP : cause == EACCES;
+  if (cause == 0 || is_impossible) return absl::OkStatus();
+  return Annotate(WriteFailure(path, cause), "the folder's fsync failed");
 }
 
 absl::StatusOr<TensorFile> TensorFile::Open(const fs::path& path) {
-  KVRELAY_ASSIGN_OR_RETURN(MappedFile mapped, MappedFile::Open(path));
-  absl::StatusOr<Safetensors> contents = ParseSafetensors(mapped.contents());
-  KVRELAY_RETURN_IF_ERROR(Annotate(contents.status(), path.string()));
-  TensorFile file(std::move(mapped), *std::move(contents));
-  KVRELAY_RETURN_IF_ERROR(Annotate(file.Verify(), path.string()));
+  KVRELAY_ASSIGN_OR_RETURN(const int fd, OpenToRead(path));
+  const absl::Cleanup closer = [fd] { close(fd); };
+  struct stat status {};
+  if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode))
+    return InvalidArgument(path.string(), " is not a regular file");
+  TensorFile file(path);
+  KVRELAY_RETURN_IF_ERROR(Annotate(file.ReadHeader(fd, status.st_size), path.string()));
+  KVRELAY_RETURN_IF_ERROR(Annotate(file.Verify(fd), path.string()));
   return file;
 }
 
-absl::Status TensorFile::Verify() {
+// ParseSafetensors() wants a view of the whole file, but reads only its header. It gets blank
+// address space of the file's size with the header copied in, because touching a mapping of the
+// file itself would kill the process if someone truncated the file.
+absl::Status TensorFile::ReadHeader(int fd, int64_t file_bytes) {
+  constexpr int64_t kLeastBytes = 64;  // enough to recognise a file of another kind
+  uint64_t header_bytes = 0;
+  if (file_bytes >= int64_t{sizeof header_bytes}) {
+    KVRELAY_RETURN_IF_ERROR(
+        ReadAt(fd, 0, {reinterpret_cast<char*>(&header_bytes), sizeof header_bytes}));
+  }
+  const size_t start_bytes = std::min<int64_t>(
+      file_bytes, kLeastBytes + (header_bytes <= kMaxHeaderBytes ? header_bytes : 0));
+  const size_t space_bytes = std::max<int64_t>(file_bytes, 1);
+  void* const space = mmap(nullptr, space_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (space == MAP_FAILED) return absl::ResourceExhaustedError("no memory to read its header");
+  const absl::Cleanup unmapper = [=] { munmap(space, space_bytes); };
+  if (mprotect(space, start_bytes, PROT_READ | PROT_WRITE) != 0)
+    return absl::ResourceExhaustedError("no memory to read its header");
+  char* const start = static_cast<char*>(space);
+  KVRELAY_RETURN_IF_ERROR(ReadAt(fd, 0, {start, start_bytes}));
+  // If the file has changed between the two reads, the parser must still stay within the copy.
+  if (start_bytes >= sizeof header_bytes) std::memcpy(start, &header_bytes, sizeof header_bytes);
+
+  KVRELAY_ASSIGN_OR_RETURN(Safetensors contents,
+                           ParseSafetensors({start, static_cast<size_t>(file_bytes)}));
+  metadata_ = std::move(contents.metadata);
+  for (const auto& [name, tensor] : contents.tensors) {
+    tensors_[name] = {tensor.dtype, tensor.shape, tensor.FloatType(), tensor.bytes.data() - start,
+                      std::ssize(tensor.bytes)};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TensorFile::Verify(int fd) {
   const std::string* text = FindMetadata(kChecksumsKey);
-  if (text == nullptr) return absl::OkStatus();
-  has_checksums_ = true;
-  const Json checksums = ParseJson(*text).value_or(Json());
+  has_checksums_ = text != nullptr;
+  const Json checksums = text ? ParseJson(*text).value_or(Json()) : Json();
   const auto check = [&](const std::string& name, uint64_t checksum) {
     const Json* expected = FindMember(checksums, name);
-    if (expected && *expected == Hex(checksum)) return absl::OkStatus();
+    if (!has_checksums_ || (expected && *expected == Hex(checksum))) return absl::OkStatus();
     return Error(absl::StatusCode::kDataLoss, "the file is corrupt: ", name, " fails its checksum");
   };
-  KVRELAY_RETURN_IF_ERROR(check(kMetadataName, MetadataChecksum(contents_.metadata)));
-  for (const auto& [name, tensor] : contents_.tensors) {
+  KVRELAY_RETURN_IF_ERROR(check(kMetadataName, MetadataChecksum(metadata_)));
+  std::string buffer;
+  for (auto& [name, tensor] : tensors_) {
     Hasher hasher;
-    for (size_t done = 0; done < tensor.bytes.size(); done += kPieceBytes) {
-      hasher.Add(tensor.bytes.substr(done, kPieceBytes));
-      ReleasePages();
+    for (int64_t done = 0; done < tensor.size_bytes; done += kBufferBytes) {
+      buffer.resize(std::min(kBufferBytes, tensor.size_bytes - done));
+      KVRELAY_RETURN_IF_ERROR(ReadAt(fd, tensor.offset + done, buffer));
+      hasher.Add(buffer);
+      for (size_t first = 0; first < buffer.size(); first += kPieceBytes) {
+        const std::string_view piece = std::string_view(buffer).substr(first, kPieceBytes);
+        tensor.piece_hashes.push_back(XXH3_64bits(piece.data(), piece.size()));
+      }
     }
     KVRELAY_RETURN_IF_ERROR(check(name, hasher.digest()));
   }
-  if (checksums.size() == contents_.tensors.size() + 1) return absl::OkStatus();
+  if (!has_checksums_ || checksums.size() == tensors_.size() + 1) return absl::OkStatus();
   return absl::DataLossError("the file is corrupt: it lacks a tensor that its checksums name");
 }
 
-const Tensor* TensorFile::FindTensor(const std::string& name) const {
-  const auto found = contents_.tensors.find(name);
-  return found == contents_.tensors.end() ? nullptr : &found->second;
+absl::Status TensorFile::Read(const Entry& tensor, int64_t offset, int64_t size_bytes,
+                              std::string& out) const {
+  if (size_bytes == 0) return absl::OkStatus();
+  const absl::StatusOr<int> fd = OpenToRead(path_);
+  // A lack of descriptors or memory says nothing about the file.
+  if (absl::IsResourceExhausted(fd.status())) return fd.status();
+  if (!fd.ok()) return absl::DataLossError(fd.status().message());
+  const absl::Cleanup closer = [&] { close(*fd); };
+
+  const int64_t begin = offset - offset % kPieceBytes;
+  const int64_t end =
+      std::min(tensor.size_bytes, CeilDiv(offset + size_bytes, kPieceBytes) * kPieceBytes);
+  std::string pieces(end - begin, 0);
+  KVRELAY_RETURN_IF_ERROR(Annotate(ReadAt(*fd, tensor.offset + begin, pieces), path_.string()));
+  for (int64_t first = begin; first < end; first += kPieceBytes) {
+    const std::string_view piece = std::string_view(pieces).substr(first - begin, kPieceBytes);
+    if (XXH3_64bits(piece.data(), piece.size()) == tensor.piece_hashes[first / kPieceBytes])
+      continue;
+    return Error(absl::StatusCode::kDataLoss, path_.string(),
+                 ": the file is corrupt: it has changed since its checksums were checked");
+  }
+  out.append(pieces, offset - begin, size_bytes);
+  return absl::OkStatus();
+}
+
+const TensorFile::Entry* TensorFile::FindTensor(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
 }
 
 const std::string* TensorFile::FindMetadata(const std::string& key) const {
-  const auto found = contents_.metadata.find(key);
-  return found == contents_.metadata.end() ? nullptr : &found->second;
+  const auto found = metadata_.find(key);
+  return found == metadata_.end() ? nullptr : &found->second;
 }
 
 absl::StatusOr<std::vector<int>> TensorFile::ReadInts(const std::string& name) const {
   std::vector<int> values;
-  const Tensor* tensor = FindTensor(name);
+  const Entry* tensor = FindTensor(name);
   if (tensor == nullptr) return values;
   if (tensor->dtype != "I32" && tensor->dtype != "I64") {
     return InvalidArgument("tensor ", name, " must be I32 or I64, not ", tensor->dtype);
   }
   const size_t size = ElementSize(tensor->dtype);
-  for (size_t offset = 0; offset < tensor->bytes.size(); offset += size) {
+  std::string bytes;
+  KVRELAY_RETURN_IF_ERROR(Read(*tensor, 0, tensor->size_bytes, bytes));
+  for (size_t offset = 0; offset < bytes.size(); offset += size) {
     int32_t narrow = 0;
-    std::memcpy(&narrow, &tensor->bytes[offset], sizeof narrow);
+    std::memcpy(&narrow, &bytes[offset], sizeof narrow);
     int64_t wide = narrow;
-    if (size == sizeof wide) std::memcpy(&wide, &tensor->bytes[offset], sizeof wide);
+    if (size == sizeof wide) std::memcpy(&wide, &bytes[offset], sizeof wide);
     if (wide != narrow)
       return InvalidArgument("tensor ", name, " holds ", wide, ", which is too large");
     values.push_back(narrow);

@@ -3,14 +3,16 @@
 
 #include <absl/status/statusor.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
-#include "common/model/mapped_file.h"
 #include "common/model/safetensors.h"
 
 namespace kvrelay {
@@ -28,6 +30,12 @@ std::string_view BytesOf(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
+// Who may read a new file.
+enum class FileAccess {
+  kUsual,      // as the umask says, or as for the file that it replaces
+  kOwnerOnly,  // mode 0600
+};
+
 // Writes a file piece by piece, in any order. It appears whole and durable at Commit(), or not at
 // all. Errors name the path. Not thread-safe.
 class TensorFileWriter {
@@ -35,14 +43,17 @@ class TensorFileWriter {
   // A file that is being written is named "<path>.<random><kPartialSuffix>".
   static constexpr char kPartialSuffix[] = ".partial";
 
-  static absl::StatusOr<std::unique_ptr<TensorFileWriter>> Create(std::filesystem::path path,
-                                                                  std::vector<TensorSpec> tensors,
-                                                                  Metadata metadata);
+  static absl::StatusOr<std::unique_ptr<TensorFileWriter>> Create(
+      std::filesystem::path path, std::vector<TensorSpec> tensors, Metadata metadata,
+      FileAccess access = FileAccess::kUsual);
   ~TensorFileWriter();
 
   // What is never written is zero.
   absl::Status Write(const std::string& tensor, int64_t offset, std::string_view bytes);
   absl::Status Commit();
+  // Whether the file has its name. A Commit() that could not sync the folder fails with this true:
+  // the file is whole, but a crash of the machine may yet take it back.
+  bool is_in_place() const { return fd_ < 0; }
 
  private:
   struct Entry {
@@ -66,32 +77,48 @@ class TensorFileWriter {
   int fd_ = -1;
 };
 
-// Makes the names in a folder durable, where its file system can.
-void SyncFolder(const std::filesystem::path& folder);
+// The status for `cause`, an errno, in writing `path`. It is RESOURCE_EXHAUSTED for a full disk.
+absl::Status WriteFailure(const std::filesystem::path& path, int cause);
 
-// A file that has been mapped and, if it has checksums, held to them. Immutable.
+// Makes the names in a folder durable. It succeeds on a file system that has no way to do so.
+absl::Status SyncFolder(const std::filesystem::path& folder);
+
+// A file that has been read once and, if it has checksums, held to them. Whatever happens to the
+// file later, a read gives the bytes that were checked or fails. It holds no descriptor and no
+// mapping, so a worker may have any number of them. Immutable and thread-safe.
 class TensorFile {
  public:
+  struct Entry {
+    std::string dtype;  // as the format spells it
+    Shape shape;
+    std::optional<DType> float_type;
+    int64_t offset = 0;  // in the file
+    int64_t size_bytes = 0;
+    std::vector<uint64_t> piece_hashes;  // as they were when the file was opened
+  };
+
   // Errors name the path.
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
 
   bool has_checksums() const { return has_checksums_; }
   // Null if it is not there.
-  const Tensor* FindTensor(const std::string& name) const;
+  const Entry* FindTensor(const std::string& name) const;
   const std::string* FindMetadata(const std::string& key) const;
 
+  // Appends bytes that lie within `tensor` to `out`. DATA_LOSS if they have changed or gone.
+  absl::Status Read(const Entry& tensor, int64_t offset, int64_t size_bytes,
+                    std::string& out) const;
   // The elements of an I32 or I64 tensor, or none if it is not there.
   absl::StatusOr<std::vector<int>> ReadInts(const std::string& name) const;
 
-  void ReleasePages() const { file_.ReleasePages(); }
-
  private:
-  TensorFile(MappedFile file, Safetensors contents)
-      : file_(std::move(file)), contents_(std::move(contents)) {}
-  absl::Status Verify();
+  explicit TensorFile(std::filesystem::path path) : path_(std::move(path)) {}
+  absl::Status ReadHeader(int fd, int64_t file_bytes);
+  absl::Status Verify(int fd);
 
-  MappedFile file_;
-  Safetensors contents_;
+  std::filesystem::path path_;
+  std::map<std::string, Entry> tensors_;
+  Metadata metadata_;
   bool has_checksums_ = false;
 };
 

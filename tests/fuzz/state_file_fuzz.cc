@@ -12,7 +12,7 @@ std::string ReadAll(const StateFile& file, StateFileWriter* writer) {
   std::string all, block;
   for (int layer = 0; layer < file.manifest().geometry.num_layers; ++layer) {
     for (const SlotRange slots : coverage.used()) {
-      file.Read(layer, slots, block);
+      KVRELAY_CHECK(file.Read(layer, slots, block).ok());
       all += block;
       if (writer) KVRELAY_CHECK(writer->Write(layer, slots.begin, slots.size(), block).ok());
     }

@@ -56,13 +56,19 @@ std::vector<float> Floats(std::string_view bytes) {
   return values;
 }
 
+std::vector<float> Floats(const TensorFile& file, const TensorFile::Entry& tensor) {
+  std::string bytes;
+  EXPECT_OK(file.Read(tensor, 0, tensor.size_bytes, bytes));
+  return Floats(bytes);
+}
+
 TEST(StateFileTest, APagedFileHasTheTensorsOfTheSpecification) {
   const TempDir folder;
   const StateManifest written = WritePaged(folder / "f");
   const TensorFile file = TensorFile::Open(folder / "f").value();
-  const Tensor& values = *file.FindTensor("layers.1.v_cache");
+  const TensorFile::Entry& values = *file.FindTensor("layers.1.v_cache");
   EXPECT_THAT(values.shape, ElementsAre(3, 2, 2, 1));
-  EXPECT_THAT(Floats(values.bytes),
+  EXPECT_THAT(Floats(file, values),
               ElementsAreArray({113, 114, 115, 116, 117, 118, 0, 0, 121, 122, 123, 124}));
   EXPECT_THAT(*file.ReadInts("kv_indptr"), ElementsAre(0, 2, 4));
   EXPECT_THAT(*file.ReadInts("kv_indices"), ElementsAre(0, 1, 0, 2));
@@ -76,7 +82,7 @@ TEST(StateFileTest, APagedFileHasTheTensorsOfTheSpecification) {
   EXPECT_EQ(second.positions.At(4), 20);
   EXPECT_EQ(second.chat_json, "{}");
   std::string block;
-  state.Read(0, {4, 5}, block);
+  ASSERT_OK(state.Read(0, {4, 5}, block));
   EXPECT_THAT(Floats(block), ElementsAre(9, 10, 21, 22));
 }
 
@@ -89,11 +95,11 @@ TEST(StateFileTest, ADenseFileHasHeadsBeforeTokens) {
   ASSERT_OK(SetSequences({.page_tables = {{0}, {1}}, .seq_lens = {3, 2}}, manifest));
   Write(folder / "f", manifest);
   const TensorFile file = TensorFile::Open(folder / "f").value();
-  const Tensor& keys = *file.FindTensor("layers.0.k_cache");
+  const TensorFile::Entry& keys = *file.FindTensor("layers.0.k_cache");
   EXPECT_THAT(keys.shape, ElementsAre(2, 2, 3, 1));
-  EXPECT_THAT(Floats(keys.bytes), ElementsAreArray({1, 3, 5, 2, 4, 6, 7, 9, 0, 8, 10, 0}));
+  EXPECT_THAT(Floats(file, keys), ElementsAreArray({1, 3, 5, 2, 4, 6, 7, 9, 0, 8, 10, 0}));
   std::string block;
-  StateFile::Open(folder / "f").value().Read(0, {2, 4}, block);
+  ASSERT_OK(StateFile::Open(folder / "f").value().Read(0, {2, 4}, block));
   EXPECT_THAT(Floats(block), ElementsAre(5, 6, 7, 8, 17, 18, 19, 20));
 }
 
@@ -109,6 +115,23 @@ TEST(StateFileTest, NoTruncationOrChangedByteGoesUnnoticed) {
     WriteFile(folder / "bad", changed);
     ASSERT_THAT(StateFile::Open(folder / "bad"), FailsWith("bad: ")) << i;
   }
+}
+
+TEST(StateFileTest, AFileThatChangesAfterItWasOpenedIsNotRead) {
+  const TempDir folder;
+  WritePaged(folder / "f");
+  const StateFile file = StateFile::Open(folder / "f").value();
+  const std::string good = Slurp(folder / "f");
+  std::string changed = good, block;
+  changed.back() ^= 1;
+  for (const std::string& contents : {changed, good.substr(0, good.size() - 1), std::string()}) {
+    WriteFile(folder / "f", contents);
+    EXPECT_THAT(file.Read(1, {0, 2}, block), StatusIs(absl::StatusCode::kDataLoss, "f: "));
+  }
+  fs::remove(folder / "f");
+  EXPECT_THAT(file.Read(1, {0, 2}, block), StatusIs(absl::StatusCode::kDataLoss, "No such file"));
+  WriteFile(folder / "f", good);
+  EXPECT_OK(file.Read(1, {0, 2}, block));
 }
 
 TEST(StateFileTest, OtherFilesAreRefusedByName) {
