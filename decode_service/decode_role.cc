@@ -37,10 +37,10 @@ MetricsPage::Values ByCause(const StatusCounts& fallbacks) {
 
 class DecodeRole final : public Role, private v1::InferenceService::CallbackService {
  public:
-  DecodeRole(const RoleContext& context, std::shared_ptr<const PromptEncoder> encoder,
+  DecodeRole(const RoleContext& context, const PromptEncoder& encoder,
              const RemotePrefillOptions& remote)
       : context_(context),
-        encoder_(std::move(encoder)),
+        encoder_(encoder.WithLimits(context.engine.limits())),
         prefill_workers_(remote.workers),
         remote_(remote, context),
         generator_(context.engine, encoder_->tokenizer(),
@@ -57,18 +57,11 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
              ToValidUtf8(context.options.model)},
         text_work_(kTextThreads, context.options.engine.max_jobs),
         session_work_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0),
-        interactions_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0) {
-    const WorkerOptions& options = context.options;
-    for (const Address& address : {options.listen, options.HttpAddress()})
-      WarnIfOpen(options, address, options.api_keys_file, "--api-keys-file");
-  }
+        interactions_(context.options.engine.max_jobs + kSpareThreads, /*max_waiting=*/0) {}
 
   absl::Status OpenSessions(SessionOptions options, std::vector<Address> peers) {
     options.patience = context_.options.stall_timeout;
     KVRELAY_ASSIGN_OR_RETURN(sessions_, Sessions::Open(context_.engine, generator_, options));
-    if (!peers.empty())
-      WarnIfOpen(context_.options, context_.options.listen, context_.options.worker_key_file,
-                 "--worker-key-file");
     fleet_.emplace(*sessions_, context_, std::move(peers));
     session_service_ = CreateSessionService(call_context(), *fleet_);
     if (fleet_->has_peers()) peer_service_ = CreatePeerService(*sessions_, *fleet_, context_);
@@ -114,6 +107,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   }
 
   void Vacate(const std::stop_token& stop) override { fleet_->Vacate(stop); }
+  absl::Status CheckNothingIsLost() const override { return fleet_->CheckNothingIsLost(); }
 
   bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) override {
     return openai::Serve(api_, exchange);
@@ -303,7 +297,7 @@ RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
   return [encoder = std::move(encoder), remote = std::move(remote), sessions = std::move(sessions),
           peers = std::move(peers)](
              const RoleContext& context) -> absl::StatusOr<std::unique_ptr<Role>> {
-    auto role = std::make_unique<DecodeRole>(context, encoder, remote);
+    auto role = std::make_unique<DecodeRole>(context, *encoder, remote);
     KVRELAY_RETURN_IF_ERROR(role->OpenSessions(sessions, peers));
     return role;
   };

@@ -1,6 +1,10 @@
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
 
+#include <csignal>
 #include <iostream>
+#include <memory>
+#include <string>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -8,29 +12,43 @@
 #include "common/worker/devices.h"
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
+#include "decode_service/fleet/loading_peer.h"
+#include "decode_service/sessions/state_folder.h"
 
 namespace kvrelay {
 namespace {
 
 constexpr int kDefaultDraftTokens = 15;
 
-std::vector<Flag> SessionFlags(SessionOptions& sessions) {
-  const auto folder = [](const std::string& text) { return absl::StatusOr<std::string>(text); };
+std::vector<Flag> SessionFlags(SessionOptions& sessions, std::string& state_dir) {
   const auto seconds = [](const std::string& text) -> absl::StatusOr<double> {
     double value = 0;
     if (absl::SimpleAtod(text, &value) && value >= 0 && value <= kMaxTtlSeconds) return value;
     return InvalidArgument("\"", text, "\" is not a number of seconds");
   };
-  return {ParsedFlag("state-dir", "FOLDER", sessions.state_dir, folder,
-                     "Where sessions are kept, so that they outlive the worker"),
+  return {TextFlag("state-dir", "FOLDER|off", state_dir,
+                   "Where sessions are kept (default a folder in $XDG_STATE_HOME/kvrelay or "
+                   "~/.local/state/kvrelay); off keeps them in memory only"),
           IntFlag("max-sessions", sessions.max_sessions, 0, 1 << 20, "Sessions at one time"),
           ParsedFlag("session-ttl", "SECONDS", sessions.ttl_seconds, seconds,
                      "How long a session outlives its last change, unless it says otherwise "
                      "(default 0: for ever)"),
           ParsedFlag(
               "session-memory", "SIZE", sessions.memory_bytes, ParseBytes,
-              "Without --state-dir, the KV that edited and imported sessions may hold (default a "
+              "With --state-dir off, the KV that edited and imported sessions may hold (default a "
               "quarter of the memory limit)")};
+}
+
+// `state_dir` is the flag's value, and `command` the whole command line.
+absl::Status PlaceSessions(const std::string& state_dir, const Address& listen,
+                           const std::string& command, SessionOptions& sessions) {
+  if (state_dir.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(sessions.default_dir,
+                             FindDefaultStateDir(listen.host, listen.port, command));
+  } else if (state_dir != "off") {
+    sessions.state_dir = state_dir;
+  }
+  return absl::OkStatus();
 }
 
 int Main(int argc, char** argv) {
@@ -65,7 +83,8 @@ int Main(int argc, char** argv) {
                              "Whether a prefill worker that lacks a session's KV is sent it",
                              [&](int index) { remote.uploads_history = index == 0; }));
   SessionOptions sessions{.memory_bytes = options.resources.memory_bytes / 4};
-  std::ranges::move(SessionFlags(sessions), std::back_inserter(flags));
+  std::string state_dir;
+  std::ranges::move(SessionFlags(sessions, state_dir), std::back_inserter(flags));
   if (const std::optional<int> exit_code =
           ParseFlags(argc, argv, "kvrelay's decode worker: generates text for clients.", flags)) {
     return *exit_code;
@@ -78,11 +97,30 @@ int Main(int argc, char** argv) {
     return 2;
   }
 
+  const std::string command = absl::StrJoin(argv + 1, argv + argc, "\n");
+  if (const absl::Status placed = PlaceSessions(state_dir, options.listen, command, sessions);
+      !placed.ok()) {
+    std::cerr << placed.message() << "\n";
+    return 1;
+  }
+
+  // A limit on the size of files then fails one call, as a full disk does, and not the worker.
+  std::signal(SIGXFSZ, SIG_IGN);
+
+  const auto stand_in = [&](const CallGate& gate) -> absl::StatusOr<std::unique_ptr<StandIn>> {
+    return peers.empty() ? nullptr : CreateLoadingPeer(sessions, gate);
+  };
   const auto load_role = [&](const std::filesystem::path& folder) -> absl::StatusOr<RoleFactory> {
     KVRELAY_ASSIGN_OR_RETURN(auto encoder, PromptEncoder::Load(folder));
     return DecodeRoleFactory(std::move(encoder), remote, sessions, peers);
   };
-  return RunWorker({"kvrelay-decode", CreateBackend, load_role}, options);
+  return RunWorker({.name = "kvrelay-decode",
+                    .create_backend = CreateBackend,
+                    .load_role = load_role,
+                    .serves_clients = true,
+                    .serves_workers = !peers.empty(),
+                    .stand_in = stand_in},
+                   options);
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ v1::Session ToProto(const Session& session, const Footprint& footprint,
   proto.set_created_unix_ms(session.created_unix_ms);
   proto.set_changed_unix_ms(session.changed_unix_ms);
   proto.set_epoch(session.epoch);
+  proto.set_problem(MessageOf(session.problem));
   return proto;
 }
 

@@ -1,9 +1,12 @@
 // Sessions and their KV as messages.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
+#include "common/base/status.h"
+#include "common/rpc/call_gate.h"
 #include "common/rpc/state_proto.h"
 #include "decode_service/sessions/sessions.h"
 #include "kvrelay/v1/session.pb.h"
@@ -15,6 +18,17 @@ v1::ListSessionsResponse Describe(const Sessions& sessions, std::span<const Sess
 
 inline v1::Session Describe(const Sessions& sessions, const SessionPtr& session) {
   return Describe(sessions, {&session, 1}).sessions(0);
+}
+
+template <typename Request>
+std::optional<double> TtlOf(const Request& request) {
+  return request.has_ttl_seconds() ? std::optional(request.ttl_seconds()) : std::nullopt;
+}
+
+// For Session::creation_key. `call` keeps a caller that uses one idempotency key for different
+// calls from getting the session of another.
+inline std::string CreationKey(const Caller& caller, const std::string& call) {
+  return caller.idempotency_key.empty() ? "" : Cat(caller.idempotency_key, "\n", call);
 }
 
 // A BlockSink that makes each block the chunk of `message`, and then calls `send`.

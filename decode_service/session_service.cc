@@ -1,17 +1,18 @@
 #include "decode_service/session_service.h"
 
-#include <algorithm>
+#include <absl/functional/function_ref.h>
+
+#include <string>
+#include <vector>
 
 #include "common/base/refusals.h"
 #include "common/rpc/blocking_call.h"
 #include "common/rpc/convert.h"
-#include "common/rpc/grpc_setup.h"
 #include "common/rpc/state_proto.h"
 #include "decode_service/fleet/session_fleet.h"
 #include "decode_service/generation_proto.h"
 #include "decode_service/session_proto.h"
-#include "decode_service/sessions/session_export.h"
-#include "decode_service/sessions/session_import.h"
+#include "decode_service/session_transfer.h"
 #include "decode_service/turn.h"
 #include "kvrelay/v1/session.grpc.pb.h"
 
@@ -20,17 +21,6 @@ namespace {
 
 using Context = grpc::CallbackServerContext;
 using Cancel = std::stop_token;
-using ExportReactor = grpc::ServerWriteReactor<v1::ExportSessionsResponse>;
-using ExportCall =
-    BlockingCall<ExportReactor, v1::ExportSessionsRequest, v1::ExportSessionsResponse>;
-using ImportReactor = grpc::ServerReadReactor<v1::ImportSessionsRequest>;
-using ImportCall =
-    BlockingCall<ImportReactor, v1::ImportSessionsRequest, v1::ImportSessionsResponse>;
-
-template <typename Request>
-std::optional<double> TtlOf(const Request& request) {
-  return request.has_ttl_seconds() ? std::optional(request.ttl_seconds()) : std::nullopt;
-}
 
 v1::GenerateRequest AsGenerateRequest(const v1::AppendToSessionRequest& append) {
   v1::GenerateRequest request;
@@ -44,28 +34,6 @@ v1::GenerateRequest AsGenerateRequest(const v1::AppendToSessionRequest& append) 
   return request;
 }
 
-// Pages are held while a state dict streams, so its caller must keep it moving: each message may
-// take the stall timeout, less what the earlier ones took beyond a slow link's time.
-class Pace {
- public:
-  explicit Pace(Duration stall_timeout) : limit_(stall_timeout), patience_(stall_timeout) {}
-
-  // Runs `transfer` with the patience that is left. It moves `message`.
-  template <typename Transfer, typename Message>
-  auto Keep(const Message& message, Transfer transfer) {
-    constexpr double kMinBytesPerSecond = 64 << 10;
-    const TimePoint start = Clock::now();
-    auto result = transfer(patience_);
-    const Duration earned = FromSeconds(std::ssize(message.chunk().payload()) / kMinBytesPerSecond);
-    patience_ = std::clamp(patience_ + earned - (Clock::now() - start), Duration(), limit_);
-    return result;
-  }
-
- private:
-  const Duration limit_;
-  Duration patience_;
-};
-
 // Each handler runs on a thread of its own, and may block.
 class Handlers {
  public:
@@ -77,9 +45,10 @@ class Handlers {
 
   absl::Status Handle(const v1::CreateSessionRequest& request, v1::CreateSessionResponse& response,
                       const Caller& caller, const Cancel& cancel) const {
-    return Describe(
-        Add(sessions_.Blank(request.name(), TtlOf(request), caller.tenant), caller, cancel),
-        response);
+    const auto draft = [&] {
+      return sessions_.Blank(request.name(), TtlOf(request), caller.tenant);
+    };
+    return Describe(Add(request.name(), /*parent_id=*/"", draft, caller, cancel), response);
   }
 
   absl::Status Handle(const v1::GetSessionRequest& request, v1::GetSessionResponse& response,
@@ -124,15 +93,17 @@ class Handlers {
 
   absl::Status Handle(const v1::ForkSessionRequest& request, v1::ForkSessionResponse& response,
                       const Caller& caller, const Cancel& cancel) const {
-    KVRELAY_ASSIGN_OR_RETURN(const SessionPtr parent,
-                             table_.Find({request.session_id(), caller.tenant}, cancel));
-
-    Session fork = *parent;
-    fork.name = request.name();
-    fork.ttl_seconds = TtlOf(request).value_or(parent->ttl_seconds);
-    KVRELAY_RETURN_IF_ERROR(sessions_.Truncate(
-        fork, request.has_length() ? request.length() : parent->snapshot->size()));
-    return Describe(Add(std::move(fork), caller, cancel), response);
+    const auto draft = [&]() -> absl::StatusOr<Session> {
+      KVRELAY_ASSIGN_OR_RETURN(const SessionPtr parent,
+                               table_.Find({request.session_id(), caller.tenant}, cancel));
+      Session fork = *parent;
+      fork.name = request.name();
+      fork.ttl_seconds = TtlOf(request).value_or(parent->ttl_seconds);
+      KVRELAY_RETURN_IF_ERROR(sessions_.Truncate(
+          fork, request.has_length() ? request.length() : parent->snapshot->size()));
+      return fork;
+    };
+    return Describe(Add(request.name(), request.session_id(), draft, caller, cancel), response);
   }
 
   absl::Status Handle(const v1::EditSessionRequest& request, v1::EditSessionResponse& response,
@@ -152,9 +123,8 @@ class Handlers {
     const SessionKey key{request.session_id(), caller.tenant};
     absl::StatusOr<Sessions::Claim> claim = table_.Acquire(key, cancel);
     if (!claim.ok()) {
-      const bool is_stranded = absl::IsUnavailable(claim.status()) && !request.only_if_empty() &&
-                               fleet_.DropStranded(key, cancel);
-      return is_stranded ? absl::OkStatus() : claim.status();
+      if (request.only_if_empty() || absl::IsAborted(claim.status())) return claim.status();
+      return fleet_.DropUnusable(key, cancel).value_or(claim.status());
     }
     if (request.only_if_empty() && claim->session().snapshot->size() > 0) {
       return absl::FailedPreconditionError("the session is not empty");
@@ -163,85 +133,38 @@ class Handlers {
   }
 
   absl::Status Export(const v1::ExportSessionsRequest& request, ExportCall& call) const {
-    ExportFormat format{request.dense()};
-    if (request.page_size() != 0) format.page_size = request.page_size();
-    if (request.dtype() != v1::D_TYPE_UNSPECIFIED) {
-      KVRELAY_ASSIGN_OR_RETURN(format.dtype, FromProto(request.dtype()));
-    }
-    KVRELAY_ASSIGN_OR_RETURN(
-        const SessionExport source,
-        SessionExport::Begin(sessions_,
-                             {request.session_ids().begin(), request.session_ids().end()}, format,
-                             call.caller().tenant, call.cancelled()));
-    v1::ExportSessionsResponse message;
-    *message.mutable_manifest() = kvrelay::ToProto(source.manifest());
-    // An import's first message must hold it too, beside the names.
-    if (message.ByteSizeLong() > kMaxMessageBytes - (1 << 20)) {
-      return InvalidArgument("these sessions' tokens and messages are too many for one export");
-    }
-    KVRELAY_RETURN_IF_ERROR(call.Write(message, context_.stall_timeout));
-    Pace pace(context_.stall_timeout);
-    const auto send = [&] {
-      return pace.Keep(message, [&](Duration patience) { return call.Write(message, patience); });
-    };
-    return source.Read(AsChunks(message, geometry().num_heads, send), call.cancelled());
+    return ServeExport(sessions_, request, call, context_.stall_timeout);
   }
 
   absl::Status Import(ImportCall& call, v1::ImportSessionsResponse& response) const {
-    v1::ImportSessionsRequest message;
-    KVRELAY_RETURN_IF_ERROR(call.Read(message, context_.stall_timeout).status());
-    if (!message.has_open()) return InvalidArgument("an import must begin with `open`");
-    const v1::ImportOpen& open = message.open();
-    KVRELAY_ASSIGN_OR_RETURN(StateManifest manifest, FromProto(open.manifest()));
-    const ImportTarget target{{open.names().begin(), open.names().end()},
-                              open.session_id(),
-                              open.trust_geometry(),
-                              TtlOf(open),
-                              call.caller().tenant};
-    for (const std::string& name : target.names) {
-      KVRELAY_ASSIGN_OR_RETURN(const auto namesake,
-                               fleet_.FindByName(target.tenant, name, call.cancelled()));
-      if (namesake) return NameTaken(name);
-    }
-    KVRELAY_ASSIGN_OR_RETURN(
-        const std::unique_ptr<SessionImport> import,
-        SessionImport::Begin(sessions_, std::move(manifest), target, call.cancelled()));
-    Pace pace(context_.stall_timeout);
-    const auto read = [&](Duration patience) { return call.Read(message, patience); };
-    while (true) {
-      KVRELAY_ASSIGN_OR_RETURN(const bool has_more, pace.Keep(message, read));
-      if (!has_more) break;
-      const v1::KvChunk& chunk = message.chunk();
-      KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry().num_heads));
-      KVRELAY_RETURN_IF_ERROR(import->Write(chunk.layer(), chunk.first_position(),
-                                            chunk.num_tokens(), chunk.payload()));
-    }
-    KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported,
-                             import->Finish(call.cancelled()));
-    *response.mutable_sessions() = kvrelay::Describe(sessions_, imported).sessions();
-    return absl::OkStatus();
+    return ServeImport(sessions_, fleet_, call, response, context_.stall_timeout);
   }
 
  private:
   using EditRequest = v1::EditSessionRequest;
 
-  const KvGeometry& geometry() const { return sessions_.engine().geometry(); }
-
-  // A retry of a call that gave a name gets the session that its first try made.
-  absl::StatusOr<SessionPtr> Add(Session session, const Caller& caller,
-                                 const Cancel& cancel) const {
-    KVRELAY_ASSIGN_OR_RETURN(const auto namesake,
-                             fleet_.FindByName(caller.tenant, session.name, cancel));
-    if (!namesake) {
+  // Adds the session that `draft` returns, unless an earlier try of the call has made it.
+  absl::StatusOr<SessionPtr> Add(const std::string& name, const std::string& parent_id,
+                                 absl::FunctionRef<absl::StatusOr<Session>()> draft,
+                                 const Caller& caller, const Cancel& cancel) const {
+    const Creation creation{caller.tenant, {name}, CreationKey(caller, Cat(parent_id, "\n", name))};
+    const auto make = [&]() -> absl::StatusOr<std::vector<SessionPtr>> {
+      KVRELAY_ASSIGN_OR_RETURN(Session session, draft());
       session.change_keys.clear();
-      session.NoteChange(caller.idempotency_key);
-      return table_.Add(std::move(session));
-    }
-    // Looking into one that has been in use would take it over for nothing.
-    if (namesake->changed_unix_ms() != namesake->created_unix_ms()) return NameTaken(session.name);
-    KVRELAY_ASSIGN_OR_RETURN(SessionPtr made, table_.Find({namesake->id(), caller.tenant}, cancel));
-    if (made->HasChange(caller.idempotency_key)) return made;
-    return NameTaken(session.name);
+      session.creation_key = creation.key;
+      session.creation_index = 0;
+      KVRELAY_ASSIGN_OR_RETURN(SessionPtr added, table_.Add(std::move(session)));
+      return std::vector{std::move(added)};
+    };
+    KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> made,
+                             fleet_.Create(creation, make, cancel));
+    return made[0];
+  }
+
+  absl::Status Shorten(Session& session, int num_tokens, const Cancel& cancel) const {
+    const bool cuts = num_tokens < session.snapshot->size();
+    KVRELAY_RETURN_IF_ERROR(sessions_.Truncate(session, num_tokens));
+    return cuts ? sessions_.RewriteKvFile(session, cancel) : absl::OkStatus();
   }
 
   template <typename Response>
@@ -269,10 +192,10 @@ class Handlers {
     }
     if (request.has_window()) return apply(WindowEdit(FromProto(request.window()), size, compacts));
     if (compacts) return InvalidArgument("positions=compact goes with remove, gather or window");
-    if (request.has_truncate()) return sessions_.Truncate(session, request.truncate());
+    if (request.has_truncate()) return Shorten(session, request.truncate(), cancel);
     if (request.has_pop()) {
       if (request.pop() >= 0 && request.pop() <= size)
-        return sessions_.Truncate(session, size - request.pop());
+        return Shorten(session, size - request.pop(), cancel);
       return InvalidArgument("pop must be from 0 to the session's ", size, " tokens, not ",
                              request.pop());
     }

@@ -165,9 +165,10 @@ absl::Status ImportSessions(const Options& options) {
     for (const v1::Session& session : imported.sessions()) lines += FormatSessionSummary(session);
     return Print(options.json ? JsonLine(imported) : lines);
   };
-  const auto replace = [&](const std::string& id) {
+  const auto fill = [&](const std::string& id) {
     v1::ImportOpen open;
     open.set_session_id(id);
+    open.set_replace(options.replace);
     return import(open);
   };
   const auto create = [&]() -> absl::Status {
@@ -178,7 +179,8 @@ absl::Status ImportSessions(const Options& options) {
     }
     return import(open);
   };
-  return names.size() == 1 ? UseOrCreate(client, names[0], replace, create) : create();
+  return names.size() == 1 ? UseOrCreate(client, names[0], fill, create, Contents::kGiven)
+                           : create();
 }
 
 }  // namespace kvrelay::command

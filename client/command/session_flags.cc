@@ -130,6 +130,8 @@ void AddFileCommands(const Flags& family, Options& options) {
       add("import", "Load a state dict; a new name creates a session", ImportSessions);
   import.Switch("--trust-geometry", "Accept a file without a fingerprint if its shapes fit",
                 options.trust_geometry);
+  import.Switch("--replace", "Allow it to replace the tokens and messages that NAME has",
+                options.replace);
   AddTtlFlag(import, options);
 }
 

@@ -3,7 +3,6 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "client/command/input.h"
 #include "common/base/status.h"
@@ -11,12 +10,17 @@
 namespace kvrelay::command {
 namespace {
 
-// A name is taken a little before its session is listed: a state directory is synced in between.
+// The command that won a name may delete its session again before this one has found it.
 constexpr int kMaxAttempts = 50;
-constexpr std::chrono::milliseconds kRetryPause(100);
 
 bool LooksLikeId(const std::string& word) {
   return word.size() == 32 && std::ranges::all_of(word, absl::ascii_isxdigit);
+}
+
+// Whether the id is that of a session which the worker cannot open. It can still be deleted, and
+// any other use fails with this same status.
+bool IsUnopened(const absl::Status& status) {
+  return absl::IsDataLoss(status) || absl::IsFailedPrecondition(status);
 }
 
 absl::Status CheckWord(const std::string& word) {
@@ -33,36 +37,43 @@ void DeleteIfEmpty(const Client& client, const std::string& id) {
 
 }  // namespace
 
-absl::Status CheckNewName(const std::string& name) {
-  if (!LooksLikeId(name)) return CheckWord(name);
-  return InvalidArgument("\"", name, "\" cannot name a new session: 32 hex digits are an id");
-}
+absl::Status CheckNewName(const std::string& name) { return CheckWord(name); }
 
 absl::StatusOr<std::string> FindSession(const Client& client, const std::string& name_or_id) {
   KVRELAY_RETURN_IF_ERROR(CheckWord(name_or_id));
+  absl::Status as_id;
   if (LooksLikeId(name_or_id)) {
     v1::GetSessionRequest request;
     request.set_session_id(absl::AsciiStrToLower(name_or_id));
-    KVRELAY_RETURN_IF_ERROR(client.GetSession(request).status());
-    return request.session_id();
+    as_id = client.GetSession(request).status();
+    if (as_id.ok() || IsUnopened(as_id)) return request.session_id();
   }
   v1::ListSessionsRequest request;
   request.set_name(name_or_id);
   KVRELAY_ASSIGN_OR_RETURN(const v1::ListSessionsResponse listed, client.ListSessions(request));
   if (!listed.sessions().empty()) return listed.sessions(0).id();
+  if (!as_id.ok() && !absl::IsNotFound(as_id)) return as_id;
+  if (!as_id.ok()) {
+    return Error(
+        absl::StatusCode::kNotFound, "there is no session with the id or the name ", name_or_id,
+        " on ", client.target(),
+        "; a name that looks like an id is made only by `kvrelay session create` or `fork`");
+  }
   return Error(absl::StatusCode::kNotFound, "there is no session named \"", name_or_id, "\" on ",
                client.target(), "; `kvrelay session list` shows those that there are");
 }
 
 absl::Status UseOrCreate(const Client& client, const std::string& name_or_id, const SessionUse& use,
-                         const std::function<absl::Status()>& create) {
+                         const std::function<absl::Status()>& create, Contents contents) {
   for (int attempt = 1;; ++attempt) {
     const absl::StatusOr<std::string> id = FindSession(client, name_or_id);
     if (id.ok()) return use(*id);
-    if (!absl::IsNotFound(id.status()) || LooksLikeId(name_or_id)) return id.status();
+    // The second is the worker's word that a stopped worker's folder has the name.
+    const bool is_new = absl::IsNotFound(id.status()) ||
+                        (contents == Contents::kGiven && absl::IsFailedPrecondition(id.status()));
+    if (!is_new || LooksLikeId(name_or_id)) return id.status();
     absl::Status created = create();
     if (!absl::IsAlreadyExists(created) || attempt == kMaxAttempts) return created;
-    std::this_thread::sleep_for(kRetryPause);
   }
 }
 

@@ -210,6 +210,9 @@ std::string FormatSessionTable(const v1::ListSessionsResponse& listed) {
                         Cat(session.pages()), Cat(session.shared_pages()),
                         FormatBytes(session.bytes()), ResidenceOf(session), session.name());
   }
+  for (const v1::Session& session : listed.sessions()) {
+    if (!session.problem().empty()) output += session.problem() + "\n";
+  }
   for (const std::string& problem : listed.unreachable_workers())
     output += Cat("not listed: ", problem, "\n");
   const v1::SessionTotals& totals = listed.totals();

@@ -1,2 +1,4 @@
 target_sources(kvrelay_decode_service PRIVATE
-               peer_service.cc prefill_estimate.cc roster.cc session_fleet.cc takeover.cc vacate.cc)
+               bulk_takeover.cc creation.cc loading_peer.cc peer_service.cc prefill_estimate.cc
+               reservations.cc roster.cc session_fleet.cc takeover.cc vacate.cc
+               ../session_transfer.cc)

@@ -1,6 +1,7 @@
 // What the parts of the fleet share: the messages of PeerService, and blocking calls of it.
 #pragma once
 
+#include <absl/strings/str_join.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
@@ -38,7 +39,16 @@ inline v1::LocateSessionResponse WhereaboutsOf(const Session& session) {
   whereabouts.set_standing(static_cast<v1::Standing>(session.standing));
   whereabouts.set_epoch(session.epoch);
   whereabouts.set_ticket(session.ticket);
+  whereabouts.set_problem_code(static_cast<int>(session.problem.code()));
+  whereabouts.set_problem(MessageOf(session.problem));
   return whereabouts;
+}
+
+// `problems` are those of the peers that did not answer.
+inline absl::Status OwnerUnreachable(const std::string& session,
+                                     const std::vector<std::string>& problems) {
+  return Error(absl::StatusCode::kUnavailable, "the owner of session ", session,
+               " cannot be reached, if it has one: ", absl::StrJoin(problems, "; "));
 }
 
 template <typename Response>

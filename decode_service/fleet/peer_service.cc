@@ -1,6 +1,7 @@
 #include "decode_service/fleet/peer_service.h"
 
 #include "decode_service/fleet/ask_peers.h"
+#include "decode_service/fleet/bulk_takeover.h"
 #include "decode_service/fleet/takeover.h"
 #include "kvrelay/v1/peer.grpc.pb.h"
 
@@ -39,7 +40,26 @@ class PeerService final : public v1::PeerService::CallbackService {
                                          v1::AdoptSessionResponse*) override {
     return ReplyAfter(gate_, CallGate::kWorker, *context, threads_,
                       [this, request](const Caller&, const std::stop_token& cancel) {
-                        return sessions_.table().Find(FromProto(request->key()), cancel).status();
+                        return fleet_.Adopt(FromProto(request->key()), cancel);
+                      });
+  }
+
+  grpc::ServerUnaryReactor* StoreSessions(Context* context, const v1::StoreSessionsRequest* request,
+                                          v1::StoreSessionsResponse* response) override {
+    return ReplyAfter(gate_, CallGate::kWorker, *context, threads_,
+                      [this, request, response](const Caller&, const std::stop_token& cancel) {
+                        return kvrelay::StoreSessions(sessions_, *request, *response, cancel);
+                      });
+  }
+
+  grpc::ServerUnaryReactor* ActivateSessions(Context* context,
+                                             const v1::ActivateSessionsRequest* request,
+                                             v1::ActivateSessionsResponse* response) override {
+    return ReplyAfter(gate_, CallGate::kPeer, *context, threads_,
+                      [this, request, response](auto&&...) {
+                        kvrelay::ActivateSessions(sessions_, *request, *response);
+                        fleet_.CountAdopted(response->active_size());
+                        return absl::OkStatus();
                       });
   }
 
@@ -66,7 +86,7 @@ class PeerService final : public v1::PeerService::CallbackService {
                                             v1::ListOwnSessionsResponse* response) override {
     return ReplyAfter(gate_, CallGate::kPeer, *context, threads_,
                       [this, request, response](auto&&...) {
-                        *response = fleet_.ListOwn(request->tenant(), request->name());
+                        *response = fleet_.ListOwn(*request);
                         return absl::OkStatus();
                       });
   }

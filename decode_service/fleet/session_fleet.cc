@@ -1,9 +1,10 @@
 #include "decode_service/fleet/session_fleet.h"
 
-#include <absl/strings/str_join.h>
+#include <absl/strings/match.h>
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "common/base/log.h"
@@ -13,6 +14,7 @@
 #include "decode_service/fleet/ask_peers.h"
 #include "decode_service/fleet/takeover.h"
 #include "decode_service/session_proto.h"
+#include "decode_service/sessions/state_dir.h"
 
 namespace kvrelay {
 namespace {
@@ -54,10 +56,13 @@ struct SessionFleet::Survey {
 
   // Why there is no holder.
   absl::Status Absence(const std::string& id) const {
-    if (!problems.empty()) {
-      return Unavailable("the owner of session ", id,
-                         " cannot be reached, if it has one: ", absl::StrJoin(problems, "; "));
+    for (const Whereabouts& each : known) {
+      if (each.standing() == v1::STANDING_UNREADABLE)
+        return Error(each.problem_code() == grpc::DATA_LOSS ? absl::StatusCode::kDataLoss
+                                                            : absl::StatusCode::kFailedPrecondition,
+                     each.problem());
     }
+    if (!problems.empty()) return OwnerUnreachable(id, problems);
     if (known.empty()) return NoSuchSession(id);
     return Unavailable("the owner of session ", id,
                        " cannot be reached: it was being taken over, and one of the two workers is "
@@ -70,12 +75,13 @@ SessionFleet::SessionFleet(Sessions& sessions, const RoleContext& context,
     : sessions_(sessions),
       gate_(context.gate),
       stall_timeout_(context.options.stall_timeout),
+      drain_time_(context.options.drain_timeout - context.options.drain_delay),
       has_peers_(!peers.empty()),
       boot_id_(RandomId()),
       peers_("decode worker", std::move(peers), context.credentials,
              context.options.resolve_period) {
   if (!has_peers_) return;
-  sessions.table().set_fetch(std::bind_front(&SessionFleet::Fetch, this));
+  sessions.table().set_fetch(std::bind_front(&SessionFleet::Fetch, this, Arrival::kOnRequest));
   settler_ = std::jthread([this](const std::stop_token& stop) {
     for (; !stop.stop_requested(); Pause(kSettlePeriod, stop)) {
       Absentees();
@@ -112,7 +118,9 @@ SessionFleet::Survey SessionFleet::Locate(const Session& ours, const std::stop_t
   answers.push_back({.response = WhereaboutsOf(ours)});
 
   Survey survey{.problems = Absentees()};
-  for (const Answer<Whereabouts>& answer : answers) {
+  for (Answer<Whereabouts>& answer : answers) {
+    if (!answer.address.empty() && !answer.response.problem().empty())
+      answer.response.set_problem(Cat(answer.response.problem(), " on worker ", answer.address));
     const v1::Standing standing = answer.response.standing();
     if (!answer.status.ok()) survey.problems.push_back(answer.Problem());
     if (standing != v1::STANDING_UNSPECIFIED) survey.known.push_back(answer.response);
@@ -126,10 +134,16 @@ SessionFleet::Survey SessionFleet::Locate(const Session& ours, const std::stop_t
   return survey;
 }
 
-absl::Status SessionFleet::Fetch(Sessions::Claim& claim, const std::stop_token& cancel) {
+absl::Status SessionFleet::Adopt(const SessionKey& key, const std::stop_token& cancel) {
+  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, sessions_.table().AcquireHere(key, cancel));
+  if (claim.session().standing == Standing::kOwned) return absl::OkStatus();
+  return Fetch(Arrival::kFromDrain, claim, cancel);
+}
+
+absl::Status SessionFleet::Fetch(Arrival arrival, Sessions::Claim& claim,
+                                 const std::stop_token& cancel) {
   const std::string id = claim.session().id;
-  if (id.size() != 32 || id.find_first_not_of("0123456789abcdef") != std::string::npos)
-    return NoSuchSession(id);
+  if (!IsSessionId(id)) return NoSuchSession(id);
   std::optional<int64_t> last_epoch;
   for (int round = 0; round < kMaxRounds; ++round) {
     const Session& ours = claim.session();
@@ -138,7 +152,7 @@ absl::Status SessionFleet::Fetch(Sessions::Claim& claim, const std::stop_token& 
     if (ours.standing == Standing::kArriving && survey.IsFenced(ours.ticket))
       return Activate(claim);
     if (!survey.holder.empty()) {
-      absl::Status status = Take(claim, survey, cancel);
+      absl::Status status = Take(arrival, claim, survey, cancel);
       if (absl::IsNotFound(status)) continue;
       ++(status.ok() ? num_taken_ : num_failed_);
       return status;
@@ -153,18 +167,20 @@ absl::Status SessionFleet::Fetch(Sessions::Claim& claim, const std::stop_token& 
                " keeps moving between other workers; try again");
 }
 
-absl::Status SessionFleet::Take(Sessions::Claim& claim, const Survey& survey,
+absl::Status SessionFleet::Take(Arrival arrival, Sessions::Claim& claim, const Survey& survey,
                                 const std::stop_token& cancel) {
   std::shared_ptr<grpc::Channel> channel = peers_.ChannelTo(survey.holder);
   if (!channel) return absl::NotFoundError("it has left");
   ClientStream<TakingTransport> transport(std::move(channel), PeerMethod("TakeSession"),
                                           peers_.credentials());
-  const absl::Status status =
-      TakeSession(sessions_, claim, survey.fenced_tickets, transport, stall_timeout_, cancel);
+  const absl::Status status = TakeSession(sessions_, claim, arrival, survey.fenced_tickets,
+                                          transport, stall_timeout_, cancel);
   if (status.ok()) LogDebug("took session ", claim.session().id, " over from ", survey.holder);
   if (status.ok() || absl::IsNotFound(status) || absl::IsAborted(status) || RetryHintOf(status))
     return status;
   if (cancel.stop_requested()) return CallerCancelled();
+  if (absl::IsDataLoss(status) && absl::StartsWith(status.message(), kKvFileIsDamaged))
+    return Annotate(status, Cat("decode worker ", survey.holder));
   // Through another worker, or through this one later, the caller may have more luck.
   const absl::Status failure =
       Unavailable("cannot take session ", claim.session().id,
@@ -195,22 +211,33 @@ void SessionFleet::Settle(const SessionPtr& ours, const std::stop_token& stop) {
 void SessionFleet::SettleAll(const std::stop_token& stop) {
   for (const Standing standing : {Standing::kArriving, Standing::kFenced}) {
     for (const SessionTable::Entry& entry : sessions_.table().InspectAll(standing)) {
-      if (!entry.is_claimed) Settle(entry.session, stop);
+      if (!entry.is_claimed && !stop.stop_requested()) Settle(entry.session, stop);
     }
   }
 }
 
-bool SessionFleet::DropStranded(const SessionKey& key, const std::stop_token& cancel) {
+std::optional<absl::Status> SessionFleet::DropUnusable(const SessionKey& key,
+                                                       const std::stop_token& cancel) {
   absl::StatusOr<Sessions::Claim> claim = sessions_.table().AcquireHere(key, cancel);
-  if (!claim.ok() || claim->session().standing != Standing::kArriving) return false;
+  if (!claim.ok()) return std::nullopt;
+  if (claim->session().standing == Standing::kUnreadable) return claim->Remove();
+  if (claim->session().standing != Standing::kArriving) return std::nullopt;
   const Survey survey = Locate(claim->session(), cancel);
-  return survey.problems.empty() && survey.holder.empty() && claim->Remove().ok();
+  if (!survey.problems.empty() || !survey.holder.empty()) return std::nullopt;
+  return claim->Remove();
 }
 
-v1::ListOwnSessionsResponse SessionFleet::ListOwn(Tenant tenant, const std::string& name) const {
+v1::ListOwnSessionsResponse SessionFleet::ListOwn(const v1::ListOwnSessionsRequest& request) const {
+  const SessionTable& table = sessions_.table();
+  const Tenant tenant = request.tenant();
   v1::ListOwnSessionsResponse response;
-  *response.mutable_listing() = Describe(sessions_, sessions_.table().List(tenant, name));
   response.set_boot_id(boot_id_);
+  // First, since a reservation ends only once its session is in the table.
+  response.set_reserved(reservations_.Has(tenant, request.name(), request.creation_key()));
+  if (!request.name().empty() || request.creation_key().empty())
+    *response.mutable_listing() = Describe(sessions_, table.List(tenant, request.name()));
+  for (const auto& [index, id] : table.ListMade(tenant, request.creation_key()))
+    (*response.mutable_made())[index] = id;
   return response;
 }
 
@@ -220,7 +247,7 @@ v1::ListSessionsResponse SessionFleet::ListOnce(Tenant tenant, const std::string
   v1::ListOwnSessionsRequest request;
   request.set_tenant(tenant);
   request.set_name(name);
-  std::vector<Answer<Listing>> answers = {{.response = ListOwn(tenant, name)}};
+  std::vector<Answer<Listing>> answers = {{.response = ListOwn(request)}};
   const auto has_any = [](const Listing& listing) { return !listing.listing().sessions().empty(); };
   if (name.empty() || !has_any(answers[0].response)) {
     std::ranges::move(
@@ -259,7 +286,12 @@ v1::ListSessionsResponse SessionFleet::ListOnce(Tenant tenant, const std::string
 absl::StatusOr<v1::ListSessionsResponse> SessionFleet::List(Tenant tenant, const std::string& name,
                                                             const std::stop_token& cancel) {
   v1::ListSessionsResponse listing = ListOnce(tenant, name, cancel);
-  if (name.empty() || !listing.sessions().empty() || !has_peers_) return listing;
+  if (name.empty() || !listing.sessions().empty()) return listing;
+  if (!has_peers_) {
+    if (const StateDir* dir = sessions_.dir())
+      KVRELAY_RETURN_IF_ERROR(dir->folder().CheckNotLeftBehind({.tenant = tenant}, name));
+    return listing;
+  }
   // The caller may be about to make a new session of that name, so a miss must be certain. The
   // first round can miss a peer that has just joined, and a session that moved while it was asked
   // for.
@@ -267,17 +299,8 @@ absl::StatusOr<v1::ListSessionsResponse> SessionFleet::List(Tenant tenant, const
   listing = ListOnce(tenant, name, cancel);
   if (cancel.stop_requested()) return CallerCancelled();
   if (!listing.sessions().empty() || listing.unreachable_workers().empty()) return listing;
-  return Unavailable("the owner of session \"", name, "\" cannot be reached, if it has one: ",
-                     absl::StrJoin(listing.unreachable_workers(), "; "));
-}
-
-absl::StatusOr<std::optional<v1::Session>> SessionFleet::FindByName(Tenant tenant,
-                                                                    const std::string& name,
-                                                                    const std::stop_token& cancel) {
-  if (name.empty()) return std::nullopt;
-  KVRELAY_ASSIGN_OR_RETURN(const v1::ListSessionsResponse listing, List(tenant, name, cancel));
-  if (listing.sessions().empty()) return std::nullopt;
-  return listing.sessions(0);
+  return OwnerUnreachable(Cat("\"", name, "\""), {listing.unreachable_workers().begin(),
+                                                  listing.unreachable_workers().end()});
 }
 
 void SessionFleet::AddMetrics(MetricsPage& page) const {
@@ -285,7 +308,13 @@ void SessionFleet::AddMetrics(MetricsPage& page) const {
   page.Gauge("sessions", "Sessions on this worker.", "standing",
              {{"owned", table.Count(Standing::kOwned)},
               {"arriving", table.Count(Standing::kArriving)},
-              {"fenced", table.Count(Standing::kFenced)}});
+              {"fenced", table.Count(Standing::kFenced)},
+              {"unreadable", table.Count(Standing::kUnreadable)}});
+  StateDir* const dir = sessions_.dir();
+  page.Counter("state_dir_errors", "Reads and writes of the state directory that failed.",
+               "operation",
+               {{"read", dir ? dir->read_errors().count() : 0},
+                {"write", dir ? dir->write_errors().count() : 0}});
   page.Counter("takeovers", "Sessions called for from a peer.", "outcome",
                {{"ok", num_taken_}, {"failed", num_failed_}});
 }

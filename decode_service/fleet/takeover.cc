@@ -33,10 +33,11 @@ uint64_t ChecksumOf(const v1::TakeHeader& header, std::string_view record) {
 
 class Taker {
  public:
-  Taker(Sessions& sessions, TakingTransport& transport, Duration stall_timeout,
+  Taker(Sessions& sessions, Arrival arrival, TakingTransport& transport, Duration stall_timeout,
         const std::stop_token& cancel)
       : sessions_(sessions),
         engine_(sessions.engine()),
+        arrival_(arrival),
         transport_(transport),
         stall_timeout_(stall_timeout),
         cancel_(cancel) {}
@@ -89,9 +90,10 @@ class Taker {
     if (const absl::Status fit = ValidateLength(snapshot.size(), engine_.limits()); !fit.ok()) {
       return absl::FailedPreconditionError(fit.message());
     }
-    if (!ours.has_contents()) KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckNew({}));
-    KVRELAY_RETURN_IF_ERROR(
-        sessions_.table().CheckRoom(snapshot.can_be_rebuilt() ? 0 : snapshot.size(), &ours));
+    if (!ours.has_name() && arrival_ == Arrival::kOnRequest)
+      KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckNew({}));
+    KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckRoom(
+        snapshot.can_be_rebuilt() ? 0 : snapshot.size(), &ours, arrival_));
     if (has_kv) {
       KVRELAY_ASSIGN_OR_RETURN(const DType dtype, FromProto(header.dtype()));
       KVRELAY_RETURN_IF_ERROR(ReceiveKv(dtype, std::move(snapshot), session));
@@ -150,6 +152,7 @@ class Taker {
 
   Sessions& sessions_;
   Engine& engine_;
+  const Arrival arrival_;
   TakingTransport& transport_;
   const Duration stall_timeout_;
   const std::stop_token& cancel_;
@@ -196,10 +199,10 @@ absl::StatusOr<std::shared_ptr<KeptSequence>> HoldKv(Sessions& sessions, const S
 
 }  // namespace
 
-absl::Status TakeSession(Sessions& sessions, Sessions::Claim& claim,
+absl::Status TakeSession(Sessions& sessions, Sessions::Claim& claim, Arrival arrival,
                          const std::vector<std::string>& fenced_tickets, TakingTransport& transport,
                          Duration stall_timeout, const std::stop_token& cancel) {
-  return Taker(sessions, transport, stall_timeout, cancel).Run(claim, fenced_tickets);
+  return Taker(sessions, arrival, transport, stall_timeout, cancel).Run(claim, fenced_tickets);
 }
 
 absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_timeout) {
@@ -233,19 +236,24 @@ absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_ti
           .status());
   if (request.stored() != open.ticket()) return InvalidArgument("the session was not stored");
 
-  KVRELAY_RETURN_IF_ERROR(claim
-                              .Commit({.id = session.id,
-                                       .ttl_seconds = kFenceSeconds,
-                                       .tenant = session.tenant,
-                                       .standing = Standing::kFenced,
-                                       .epoch = session.epoch + 1,
-                                       .ticket = open.ticket()})
-                              .status());
+  KVRELAY_RETURN_IF_ERROR(Fence(claim, open.ticket()));
   Response fenced;
   fenced.set_fenced(open.ticket());
   KVRELAY_RETURN_IF_ERROR(call.Write(fenced, stall_timeout));
   KVRELAY_RETURN_IF_ERROR(call.Read(request, stall_timeout).status());
   return request.active() ? claim.Remove() : InvalidArgument("the session was not made active");
+}
+
+absl::Status Fence(Sessions::Claim& claim, const std::string& ticket) {
+  const Session& session = claim.session();
+  return claim
+      .Commit({.id = session.id,
+               .ttl_seconds = kFenceSeconds,
+               .tenant = session.tenant,
+               .standing = Standing::kFenced,
+               .epoch = session.epoch + 1,
+               .ticket = ticket})
+      .status();
 }
 
 absl::Status Activate(Sessions::Claim& claim) {

@@ -20,12 +20,15 @@ using GivingReactor = grpc::ServerBidiReactor<v1::TakeSessionRequest, v1::TakeSe
 using GivingCall = BlockingCall<GivingReactor, v1::TakeSessionRequest, v1::TakeSessionResponse>;
 
 // Makes the claimed session ours. After a failure it is as it was, or arriving.
-absl::Status TakeSession(Sessions& sessions, Sessions::Claim& claim,
+absl::Status TakeSession(Sessions& sessions, Sessions::Claim& claim, Arrival arrival,
                          const std::vector<std::string>& fenced_tickets, TakingTransport& transport,
                          Duration stall_timeout, const std::stop_token& cancel);
 
 // After a failure the session is still ours, or we are fenced.
 absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_timeout);
+
+// Replaces a session of ours by a fence. The takeover `ticket` must have stored it as arriving.
+absl::Status Fence(Sessions::Claim& claim, const std::string& ticket);
 
 // Makes an arriving session ours. Its old owner must be known to be fenced to its ticket.
 absl::Status Activate(Sessions::Claim& claim);

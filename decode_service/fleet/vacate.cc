@@ -1,10 +1,17 @@
 // The part of SessionFleet that empties a worker before it exits.
-#include <functional>
+#include <absl/functional/function_ref.h>
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <span>
 
 #include "common/base/log.h"
 #include "common/base/pause.h"
+#include "common/base/units.h"
 #include "common/base/work_queue.h"
 #include "decode_service/fleet/ask_peers.h"
+#include "decode_service/fleet/bulk_takeover.h"
 #include "decode_service/fleet/session_fleet.h"
 
 namespace kvrelay {
@@ -13,6 +20,9 @@ namespace {
 using DrainState = Answer<v1::GetDrainStateResponse>;
 
 constexpr int kMoverThreads = 8;
+constexpr int kBulkSessions = 64;
+// The sessions that were changed last take their KV along even if their tokens could rebuild it.
+constexpr int kWarmSessions = 32;
 constexpr std::chrono::seconds kAnswerTimeout(1);
 // For a move, `stop` is the deadline: the takeover itself notices a stall.
 constexpr std::chrono::hours kMoveTimeout(24);
@@ -24,47 +34,108 @@ std::vector<DrainState> AskDrainStates(PeerSet& peers, const std::vector<std::st
                                         v1::GetDrainStateRequest());
 }
 
-// Offers each session that no call holds to one of `takers` after another. Returns how many moved.
-int OfferAll(const std::vector<SessionTable::Entry>& owned, PeerSet& peers,
-             const std::vector<std::string>& takers, std::string& last_problem,
-             const std::stop_token& stop) {
-  std::mutex mutex;
-  int num_moved = 0;
-  const auto offer = [&](size_t index) {
-    v1::AdoptSessionRequest request;
-    *request.mutable_key() = ToProto(owned[index].session->key());
-    for (size_t i = 0; i < takers.size() && !stop.stop_requested(); ++i) {
-      const auto answer =
-          Ask<v1::AdoptSessionResponse>(peers, {takers[(index + i) % takers.size()]},
-                                        {"AdoptSession", kMoveTimeout, stop}, request)
-              .front();
-      const std::lock_guard lock(mutex);
-      if (answer.status.ok()) return void(++num_moved);
-      last_problem = answer.Problem();
+void ForEachInParallel(int count, absl::FunctionRef<void(int)> task) {
+  WorkQueue movers(kMoverThreads, count);
+  for (int i = 0; i < count; ++i) {
+    if (!movers.Submit([task, i] { task(i); })) task(i);
+  }
+}
+
+// Offers each session that no call holds to one taker after another.
+class Offers {
+ public:
+  Offers(Sessions& sessions, PeerSet& peers, std::vector<std::string> takers,
+         Duration stall_timeout, const std::stop_token& stop)
+      : sessions_(sessions),
+        peers_(peers),
+        takers_(std::move(takers)),
+        stall_timeout_(stall_timeout),
+        stop_(stop) {}
+
+  // KV that only saves the taker some work goes last, and not after `warm_until`, so that it never
+  // costs a session. Returns how many moved.
+  int MakeAll(TimePoint warm_until) {
+    std::vector<SessionTable::Entry> owned = sessions_.table().InspectAll(Standing::kOwned);
+    std::ranges::sort(owned, std::greater(),
+                      [](const auto& entry) { return entry.session->changed_unix_ms; });
+    const size_t max_warm = Clock::now() < warm_until ? kWarmSessions : 0;
+    std::vector<SessionKey> warm, bulk, others;
+    for (const auto& [session, is_claimed, is_stored] : owned) {
+      if (is_claimed) continue;
+      std::vector<SessionKey>& light = warm.size() < max_warm ? warm : bulk;
+      (CanMoveWithoutKv(*session) ? light : others).push_back(session->key());
     }
-  };
-  {
-    WorkQueue movers(kMoverThreads, std::ssize(owned));
-    for (size_t i = 0; i < owned.size(); ++i) {
-      if (!owned[i].is_claimed && !movers.Submit(std::bind_front(offer, i))) offer(i);
+    ForEachInParallel(CeilDiv(std::ssize(bulk), kBulkSessions), [&](int index) {
+      const auto rest = std::span(bulk).subspan(int64_t{index} * kBulkSessions);
+      OfferMany(rest.first(std::min<size_t>(kBulkSessions, rest.size())), index);
+    });
+    // Any that did not go in bulk get a takeover of their own.
+    others.insert(others.end(), bulk.begin(), bulk.end());
+    ForEachInParallel(std::ssize(others),
+                      [&](int index) { OfferOne(others[index], index, kMoveTimeout); });
+    ForEachInParallel(std::ssize(warm),
+                      [&](int index) { OfferOne(warm[index], index, warm_until - Clock::now()); });
+    return num_moved_;
+  }
+
+  // Empty if no offer has failed.
+  const std::string& last_problem() const { return last_problem_; }
+
+ private:
+  const std::string& Taker(size_t index) const { return takers_[index % takers_.size()]; }
+
+  void OfferMany(std::span<const SessionKey> keys, int index) {
+    for (size_t i = 0; i < takers_.size() && !stop_.stop_requested(); ++i) {
+      const absl::StatusOr<int> count =
+          GiveSessions(sessions_, keys, peers_, Taker(index + i), stall_timeout_, stop_);
+      const std::lock_guard lock(mutex_);
+      if (count.ok()) return void(num_moved_ += *count);
+      last_problem_ = MessageOf(count.status());
     }
   }
-  return num_moved;
-}
+
+  void OfferOne(const SessionKey& key, int index, Duration timeout) {
+    const auto entry = sessions_.table().Inspect(key);
+    if (!entry || entry->session->standing != Standing::kOwned || timeout <= Duration()) return;
+    v1::AdoptSessionRequest request;
+    *request.mutable_key() = ToProto(key);
+    for (size_t i = 0; i < takers_.size() && !stop_.stop_requested(); ++i) {
+      const auto answer = Ask<v1::AdoptSessionResponse>(
+          peers_, {Taker(index + i)}, {"AdoptSession", timeout, stop_}, request)[0];
+      const std::lock_guard lock(mutex_);
+      if (answer.status.ok()) return void(++num_moved_);
+      last_problem_ = answer.Problem();
+      if (absl::IsDeadlineExceeded(answer.status)) return;
+    }
+  }
+
+  Sessions& sessions_;
+  PeerSet& peers_;
+  const std::vector<std::string> takers_;
+  const Duration stall_timeout_;
+  const std::stop_token& stop_;
+  std::mutex mutex_;  // guards what follows
+  int num_moved_ = 0;
+  std::string last_problem_;
+};
 
 }  // namespace
 
+int64_t SessionFleet::CountSessionsLeft() const {
+  const SessionTable& table = sessions_.table();
+  // A fence that goes with the process would leave its taker unable to use the session.
+  return table.Count(Standing::kOwned) + table.Count(Standing::kArriving) +
+         (sessions_.is_durable() ? 0 : table.Count(Standing::kFenced));
+}
+
 void SessionFleet::Vacate(const std::stop_token& stop) {
   if (!has_peers_) return;
-  const SessionTable& table = sessions_.table();
-  const auto count_left = [&] {
-    return table.Count(Standing::kOwned) + table.Count(Standing::kArriving);
-  };
+  const TimePoint warm_until = Clock::now() + drain_time_ / 4;
   std::string last_problem = "no peer takes any, or time ran out";
   int num_moved = 0;
   for (int num_hopeless = 0; !stop.stop_requested() && num_hopeless < kMaxHopelessPasses;) {
     const bool is_idle = gate_.is_idle();  // an open call may yet make a session
-    if (count_left() == 0) {
+    if (CountSessionsLeft() == 0) {
       if (is_idle) break;
       Pause(std::chrono::milliseconds(10), stop);
       continue;
@@ -77,8 +148,9 @@ void SessionFleet::Vacate(const std::stop_token& stop) {
       are_all_draining &= state.draining();
       if (status.ok() && !state.draining()) takers.push_back(address);
     }
-    const int count =
-        OfferAll(table.InspectAll(Standing::kOwned), peers_, takers, last_problem, stop);
+    Offers offers(sessions_, peers_, takers, stall_timeout_, stop);
+    const int count = takers.empty() ? 0 : offers.MakeAll(warm_until);
+    if (!offers.last_problem().empty()) last_problem = offers.last_problem();
     num_moved += count;
     // Sessions that would be lost are worth waiting for a peer that is down or busy.
     num_hopeless = count == 0 && is_idle && (are_all_draining || sessions_.is_durable())
@@ -87,15 +159,22 @@ void SessionFleet::Vacate(const std::stop_token& stop) {
     if (count == 0) Pause(std::chrono::milliseconds(is_idle ? 400 : 50), stop);
   }
   if (num_moved > 0) LogInfo("peers have taken over ", num_moved, " sessions");
-  if (const int64_t num_left = count_left(); num_left > 0) {
-    return LogWarning(
-        num_left, " sessions found no new owner, and ",
-        sessions_.is_durable() ? "stay in --state-dir: " : "are lost: ", last_problem);
+  if (const int64_t num_left = CountSessionsLeft(); num_left > 0) {
+    return LogWarning(num_left, " sessions found no new owner",
+                      sessions_.is_durable() ? ", and stay in --state-dir: " : ": ", last_problem);
   }
   has_vacated_ = true;
   if (!sessions_.is_durable()) return;
   Ask<v1::AnnounceExitResponse>(peers_, Addresses(), {"AnnounceExit", 2 * kAnswerTimeout, stop},
                                 v1::AnnounceExitRequest());
+}
+
+absl::Status SessionFleet::CheckNothingIsLost() const {
+  const int64_t num_lost = sessions_.is_durable() ? 0 : CountSessionsLeft();
+  if (num_lost == 0) return absl::OkStatus();
+  return Error(absl::StatusCode::kDataLoss, num_lost,
+               num_lost == 1 ? " session is lost" : " sessions are lost",
+               ": --state-dir is off, and no peer has taken over");
 }
 
 void SessionFleet::NoteExit(const std::stop_token& cancel) {

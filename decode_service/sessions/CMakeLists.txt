@@ -1,4 +1,4 @@
 kvrelay_library(sessions
-  SOURCES session_export.cc session_import.cc session_record.cc session_table.cc sessions.cc
-          state_dir.cc transcript.cc
+  SOURCES kv_file.cc record_label.cc session_export.cc session_import.cc session_record.cc
+          session_table.cc sessions.cc spool.cc state_dir.cc state_folder.cc transcript.cc
   DEPS kvrelay_engine kvrelay_state)

@@ -129,14 +129,40 @@ Relayout SessionExport::LayOut() const {
 }
 
 absl::Status SessionExport::Read(BlockSink sink, const std::stop_token& cancel) const {
-  std::shared_ptr<KeptSequence> held;
-  int held_index = -1;
-  for (const Relayout::Piece& piece : pieces_) {
-    if (std::exchange(held_index, piece.sequence) != piece.sequence) {
-      if (held) held->pages.reset();
-      KVRELAY_ASSIGN_OR_RETURN(held, sessions_.Load(*members_[piece.sequence], cancel));
-    }
-    KVRELAY_RETURN_IF_ERROR(ReadPiece(*held->pages, piece, manifest_.geometry.dtype, sink));
+  for (auto first = pieces_.begin(); first != pieces_.end();) {
+    const auto end = std::find_if(first, pieces_.end(), [&](const Relayout::Piece& piece) {
+      return piece.sequence != first->sequence;
+    });
+    KVRELAY_RETURN_IF_ERROR(ReadPieces({first, end}, sink, cancel));
+    first = end;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SessionExport::ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
+                                       const std::stop_token& cancel) const {
+  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<KeptSequence> held,
+                           sessions_.Load(*members_[pieces[0].sequence], cancel));
+  const auto read_pages = [&](BlockSink target) -> absl::Status {
+    for (const Relayout::Piece& piece : pieces)
+      KVRELAY_RETURN_IF_ERROR(ReadPiece(*held->pages, piece, manifest_.geometry.dtype, target));
+    return absl::OkStatus();
+  };
+  std::optional<Spool> spool(std::in_place, sessions_.spool_space());
+  const absl::Status spooled = read_pages([&](int layer, SlotRange slots, std::string& block) {
+    return spool->Add(layer, slots, block);
+  });
+  if (!spooled.ok()) {
+    // A worker that is out of disk or memory must still let its sessions be saved elsewhere.
+    spool.reset();
+    return read_pages(sink);
+  }
+  held->pages.reset();
+  held.reset();
+  std::string bytes;
+  for (const Spool::Block& block : spool->blocks()) {
+    KVRELAY_RETURN_IF_ERROR(spool->Read(block, bytes));
+    KVRELAY_RETURN_IF_ERROR(sink(block.layer, block.slots, bytes));
   }
   return absl::OkStatus();
 }

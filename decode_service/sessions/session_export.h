@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <optional>
+#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -28,7 +29,7 @@ absl::Status ReadPiece(const PageLoan& pages, const Relayout::Piece& piece, DTyp
                        BlockSink sink);
 
 // Sessions as one state dict, as they were when it began. It holds the pages of one at a time, so
-// they need not fit the pool together.
+// they need not fit the pool together, and only while it copies them to a spool.
 class SessionExport {
  public:
   static absl::StatusOr<SessionExport> Begin(Sessions& sessions,
@@ -44,6 +45,9 @@ class SessionExport {
 
   std::vector<std::vector<int>> IdentifyPages() const;
   Relayout LayOut() const;
+  // All of `pieces` are of one session.
+  absl::Status ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
+                          const std::stop_token& cancel) const;
 
   const Sessions& sessions_;
   std::vector<SessionPtr> members_;

@@ -1,9 +1,11 @@
 #include "decode_service/sessions/session_import.h"
 
 #include <algorithm>
+#include <span>
 
 #include "common/base/refusals.h"
 #include "common/base/status.h"
+#include "common/base/units.h"
 #include "common/engine/reservation.h"
 #include "common/engine/validate.h"
 #include "common/kv/kv_block.h"
@@ -33,7 +35,8 @@ absl::Status CheckOrigin(const StateManifest& manifest, bool trusts_geometry,
   if (manifest.fingerprint || trusts_geometry) return absl::OkStatus();
   return Foreign(
       "the state dict has no fingerprint, so nothing shows that this model made it; if it did, say "
-      "so with trust_geometry (--trust-geometry)");
+      "so with trust_geometry (--trust-geometry). If it was cut from an export, make it with "
+      "kvrelay.carry_positions instead, which keeps the fingerprint and the positions");
 }
 
 absl::Status CheckSequence(const StateSequence& sequence, const Engine& engine) {
@@ -49,6 +52,74 @@ absl::Status CheckSequence(const StateSequence& sequence, const Engine& engine) 
   return absl::OkStatus();
 }
 
+// Slots of the state dict, and the slots of the reserved pages that they go to.
+struct Move {
+  int from;
+  int to;
+  int count;
+};
+
+// Ascending by `from`. The sequences have pages of `page_size`.
+std::vector<Move> PlanMoves(std::span<const PagedSequence> sequences, int page_size,
+                            const Relayout& layout) {
+  std::vector<Move> moves;
+  for (const Relayout::Piece& piece : layout.pieces) {
+    for (int done = 0, count = 0; done < piece.count; done += count) {
+      const int token = piece.first_token + done;
+      count = std::min(piece.count - done, page_size - token % page_size);
+      const int page = sequences[piece.sequence].pages[token / page_size];
+      const Move move{page * page_size + token % page_size, piece.first_slot + done, count};
+      Move* const last = moves.empty() ? nullptr : &moves.back();
+      if (last && last->from + last->count == move.from && last->to + last->count == move.to) {
+        last->count += count;
+      } else {
+        moves.push_back(move);
+      }
+    }
+  }
+  std::ranges::sort(moves, {}, &Move::from);
+  return moves;
+}
+
+absl::Status ApplyMoves(std::span<const Move> moves, const Spool& spool, const KvGeometry& geometry,
+                        const PageLoan& pages) {
+  // One layer's way through the moves, which its blocks meet in order.
+  struct Sweep {
+    size_t next = 0;
+    std::vector<Move> unfinished;  // of those before `next`
+  };
+  std::vector<Sweep> sweeps(geometry.num_layers);
+  std::string bytes;
+  for (const Spool::Block& block : spool.blocks()) {
+    const SlotRange slots = block.slots;
+    auto& [next, unfinished] = sweeps[block.layer];
+    while (next < moves.size() && moves[next].from < slots.end) unfinished.push_back(moves[next++]);
+    if (!unfinished.empty()) KVRELAY_RETURN_IF_ERROR(spool.Read(block, bytes));
+    for (const Move& move : unfinished) {
+      const int begin = std::max(slots.begin, move.from),
+                end = std::min(slots.end, move.from + move.count);
+      if (begin >= end) continue;
+      ScatterPart(bytes, geometry.dtype, begin - slots.begin,
+                  pages.Slots(block.layer, move.to + (begin - move.from), end - begin),
+                  pages.store());
+    }
+    std::erase_if(unfinished,
+                  [&](const Move& move) { return move.from + move.count <= slots.end; });
+  }
+  return absl::OkStatus();
+}
+
+Snapshot SnapshotOf(const StateSequence& sequence, const StateManifest& manifest) {
+  // Whoever made a cache elsewhere has said that it stands for its tokens.
+  const bool may_be_edited = manifest.fingerprint && !manifest.derived_from_tokens;
+  const bool is_edited = may_be_edited || !sequence.positions.is_plain();
+  // Nobody has checked that its tokens would give this KV.
+  return {sequence.tokens,
+          {.num_derived = 0,
+           .num_unedited = is_edited ? 0 : Provenance::kAll,
+           .positions = sequence.positions}};
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<SessionImport>> SessionImport::Begin(Sessions& sessions,
@@ -61,119 +132,127 @@ absl::StatusOr<std::unique_ptr<SessionImport>> SessionImport::Begin(Sessions& se
     KVRELAY_RETURN_IF_ERROR(
         Annotate(CheckSequence(manifest.sequences[i], engine), Cat("sequence ", i)));
   }
-  std::unique_ptr<SessionImport> import(new SessionImport(sessions, std::move(manifest)));
-  KVRELAY_RETURN_IF_ERROR(import->PrepareSessions(target, cancel));
-  import->PlanMoves();
-  const int num_pages = import->layout_.num_pages;
-  if (num_pages > engine.limits().num_pages) {
-    return InvalidArgument("the state dict needs ", num_pages, " KV pages, and the pool has ",
-                           engine.limits().num_pages,
-                           "; import fewer sequences, or raise --kv-memory");
-  }
-  KVRELAY_ASSIGN_OR_RETURN(PageLoan pages, ReservePages(engine, num_pages, cancel));
-  import->pages_.emplace(std::move(pages));
+  std::unique_ptr<SessionImport> import(new SessionImport(sessions, std::move(manifest), target));
+  KVRELAY_RETURN_IF_ERROR(import->PrepareSessions(cancel));
   return import;
 }
 
-absl::Status SessionImport::PrepareSessions(const ImportTarget& target,
-                                            const std::stop_token& cancel) {
+absl::Status SessionImport::PrepareSessions(const std::stop_token& cancel) {
   const size_t batch_size = manifest_.sequences.size();
-  if (!target.session_id.empty()) {
-    if (!target.names.empty()) return InvalidArgument("give session_id or names, not both");
+  SessionPtr filled;
+  if (!target_.session_id.empty()) {
+    if (!target_.names.empty()) return InvalidArgument("give session_id or names, not both");
     if (batch_size != 1) {
       return InvalidArgument("the state dict holds ", batch_size,
                              " sequences, so it cannot replace one session; give each a new name");
     }
-    KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
-                             sessions_.table().Acquire({target.session_id, target.tenant}, cancel));
-    Session& draft = drafts_.emplace_back(claim_.emplace(std::move(claim)).session());
-    draft.ttl_seconds = target.ttl_seconds.value_or(draft.ttl_seconds);
-  } else if (!target.names.empty() && target.names.size() != batch_size) {
+    KVRELAY_ASSIGN_OR_RETURN(filled,
+                             sessions_.table().Find({target_.session_id, target_.tenant}, cancel));
+    KVRELAY_RETURN_IF_ERROR(CheckMayFill(*filled));
+  } else if (!target_.names.empty() && target_.names.size() != batch_size) {
     return InvalidArgument("the state dict holds ", batch_size, " sequences, but there are ",
-                           target.names.size(), " names");
+                           target_.names.size(), " names");
   }
   int64_t num_tokens = 0;
   for (size_t i = 0; i < batch_size; ++i) {
-    if (!claim_) {
-      drafts_.push_back(sessions_.Blank(target.names.empty() ? "" : target.names[i],
-                                        target.ttl_seconds, target.tenant));
-      KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckNew(drafts_[i]));
-    }
-    KVRELAY_ASSIGN_OR_RETURN(drafts_[i].transcript,
+    Session& draft = drafts_.emplace_back(sessions_.Blank(
+        target_.names.empty() ? "" : target_.names[i], target_.ttl_seconds, target_.tenant));
+    draft.creation_key = target_.retry_key;
+    draft.creation_index = static_cast<int>(i);
+    if (!filled) KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckNew(draft));
+    KVRELAY_ASSIGN_OR_RETURN(draft.transcript,
                              Transcript::FromJson(manifest_.sequences[i].chat_json));
     num_tokens += manifest_.sequences[i].size();
   }
-  return sessions_.table().CheckRoom(num_tokens, claim_ ? &claim_->session() : nullptr);
+  return sessions_.table().CheckRoom(num_tokens, filled.get());
 }
 
-void SessionImport::PlanMoves() {
-  const int page_size = manifest_.geometry.page_size;
-  std::vector<PagedSequence> sequences;
-  for (const StateSequence& each : manifest_.sequences)
-    sequences.push_back({each.pages, each.size()});
-  layout_ = SharePages(sequences, page_size, sessions_.engine().limits().page_size);
-  for (const Relayout::Piece& piece : layout_.pieces) {
-    for (int done = 0, count = 0; done < piece.count; done += count) {
-      const int token = piece.first_token + done;
-      count = std::min(piece.count - done, page_size - token % page_size);
-      const int page = sequences[piece.sequence].pages[token / page_size];
-      const Move move{page * page_size + token % page_size, piece.first_slot + done, count};
-      Move* const last = moves_.empty() ? nullptr : &moves_.back();
-      if (last && last->from + last->count == move.from && last->to + last->count == move.to) {
-        last->count += count;
-      } else {
-        moves_.push_back(move);
-      }
-    }
-  }
-  std::ranges::sort(moves_, {}, &Move::from);
-  sweeps_.resize(manifest_.geometry.num_layers);
+absl::Status SessionImport::CheckMayFill(const Session& session) const {
+  const bool is_empty = session.snapshot->size() == 0 && session.transcript.messages.empty();
+  if (is_empty || target_.replaces || session.HasChange(target_.retry_key)) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, "session \"",
+               session.name.empty() ? session.id : session.name, "\" has ",
+               session.snapshot->size(), " tokens and ", session.transcript.messages.size(),
+               " messages, which the import would destroy; import under a new name, or allow it "
+               "with replace (--replace)");
 }
 
 absl::Status SessionImport::Write(int layer, int first, int count, std::string_view block) {
-  KVRELAY_RETURN_IF_ERROR(coverage_.Add(layer, first, count, std::ssize(block)).status());
-  auto& [next, moves] = sweeps_[layer];
-  while (next < moves_.size() && moves_[next].from < first + count) moves.push_back(moves_[next++]);
-  for (const Move& move : moves) {
-    const int begin = std::max(first, move.from),
-              end = std::min(first + count, move.from + move.count);
-    if (begin >= end) continue;
-    ScatterPart(block, manifest_.geometry.dtype, begin - first,
-                pages_->Slots(layer, move.to + (begin - move.from), end - begin), pages_->store());
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<SlotRange> parts,
+                           coverage_.Add(layer, first, count, std::ssize(block)));
+  const KvGeometry& geometry = manifest_.geometry;
+  for (const SlotRange part : parts) {
+    if (part.size() == count) return spool_->Add(layer, part, block);
+    KVRELAY_RETURN_IF_ERROR(spool_->Add(
+        layer, part, SliceBlock(block, geometry, geometry.dtype, part.begin - first, part.size())));
   }
-  std::erase_if(moves, [&](const Move& move) { return move.from + move.count <= first + count; });
   return absl::OkStatus();
 }
 
-// One at a time: were they all on the shelf while their pages are held, a request that is short of
-// pages would have each copied to the host.
-absl::Status SessionImport::AdoptKv() {
-  // Whoever made a cache elsewhere has said that it stands for its tokens.
-  const bool may_be_edited = manifest_.fingerprint && !manifest_.derived_from_tokens;
-  for (size_t i = 0; i < drafts_.size(); ++i) {
-    const StateSequence& sequence = manifest_.sequences[i];
-    const bool is_edited = may_be_edited || !sequence.positions.is_plain();
-    // Nobody has checked that its tokens would give this KV.
-    Snapshot snapshot{sequence.tokens,
-                      {.num_derived = 0,
-                       .num_unedited = is_edited ? 0 : Provenance::kAll,
-                       .positions = sequence.positions}};
-    KVRELAY_RETURN_IF_ERROR(
-        sessions_.Adopt(drafts_[i], std::move(snapshot), *pages_, layout_.tables[i]));
-  }
-  pages_.reset();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<std::vector<SessionPtr>> SessionImport::Finish(const std::stop_token& cancel) {
+absl::Status SessionImport::LoadKv(const std::stop_token& cancel) {
   KVRELAY_RETURN_IF_ERROR(coverage_.CheckComplete());
-  KVRELAY_RETURN_IF_ERROR(AdoptKv());
+  // Half of the pool is left to other requests, unless the sequences are so long that their forks
+  // would then have no room to share their pages.
+  const EngineLimits& limits = sessions_.engine().limits();
+  int longest = 0;
+  for (const StateSequence& each : manifest_.sequences) longest = std::max(longest, each.size());
+  const int max_pages = std::clamp<int64_t>(2 * CeilDiv(longest, limits.page_size),
+                                            limits.num_pages / 2, limits.num_pages);
+  KVRELAY_RETURN_IF_ERROR(LoadSequences(0, std::ssize(drafts_), max_pages, cancel));
+  spool_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
+                                          const std::stop_token& cancel) {
+  Engine& engine = sessions_.engine();
+  const int page_size = manifest_.geometry.page_size;
+  std::vector<PagedSequence> sequences;
+  for (int i = first; i < end; ++i)
+    sequences.push_back({manifest_.sequences[i].pages, manifest_.sequences[i].size()});
+  const Relayout layout = SharePages(sequences, page_size, engine.limits().page_size);
+  if (layout.num_pages > max_pages && end - first > 1) {
+    const int middle = first + (end - first) / 2;
+    KVRELAY_RETURN_IF_ERROR(LoadSequences(first, middle, max_pages, cancel));
+    return LoadSequences(middle, end, max_pages, cancel);
+  }
+  const std::vector<Move> moves = PlanMoves(sequences, page_size, layout);
+  KVRELAY_ASSIGN_OR_RETURN(const PageLoan pages, ReservePages(engine, layout.num_pages, cancel,
+                                                              /*priority=*/0, target_.tenant));
+  KVRELAY_RETURN_IF_ERROR(ApplyMoves(moves, *spool_, manifest_.geometry, pages));
+  // One at a time: were they all on the shelf while their pages are held, a request that is short
+  // of pages would have each copied to the host.
+  for (int i = first; i < end; ++i) {
+    KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(drafts_[i],
+                                            SnapshotOf(manifest_.sequences[i], manifest_), pages,
+                                            layout.tables[i - first]));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SessionPtr> SessionImport::Fill(const std::stop_token& cancel) {
+  SessionTable& table = sessions_.table();
+  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
+                           table.Acquire({target_.session_id, target_.tenant}, cancel));
+  Session next = claim.session();
+  if (next.HasChange(target_.retry_key)) return table.Find(next.key());
+  // A turn may have come while the state dict was on its way.
+  KVRELAY_RETURN_IF_ERROR(CheckMayFill(next));
+  next.NoteChange(target_.retry_key);
+  next.ttl_seconds = target_.ttl_seconds.value_or(next.ttl_seconds);
+  next.snapshot = std::move(drafts_[0].snapshot);
+  next.transcript = std::move(drafts_[0].transcript);
+  next.file = std::move(drafts_[0].file);
+  return claim.Commit(std::move(next));
+}
+
+absl::StatusOr<std::vector<SessionPtr>> SessionImport::Commit(const std::stop_token& cancel) {
   if (cancel.stop_requested()) return CallerCancelled();
   SessionTable& table = sessions_.table();
   std::vector<SessionPtr> imported;
   for (Session& draft : drafts_) {
     const absl::StatusOr<SessionPtr> session =
-        claim_ ? claim_->Commit(std::move(draft)) : table.Add(std::move(draft));
+        target_.session_id.empty() ? table.Add(std::move(draft)) : Fill(cancel);
     if (session.ok()) {
       imported.push_back(*session);
       continue;

@@ -7,6 +7,7 @@
 #include <stop_token>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "common/state/manifest.h"
@@ -22,12 +23,17 @@ struct ImportTarget {
   bool trusts_geometry = false;
   std::optional<double> ttl_seconds;
   Tenant tenant = kNoTenant;
+  bool replaces = false;
+  // The call's idempotency key if it fills `session_id`, and otherwise its creation key.
+  std::string retry_key;
 };
 
-// A state dict on its way into the pool. Nothing changes unless Finish() succeeds.
+// A state dict on its way to being sessions. It waits in a spool until all of it has arrived, and
+// then goes through the pool a few sequences at a time, so it may be larger than the pool. Nothing
+// changes unless Commit() succeeds.
 class SessionImport {
  public:
-  // Checks all that can be checked without the KV, and waits for pages.
+  // Checks all that can be checked without the KV.
   static absl::StatusOr<std::unique_ptr<SessionImport>> Begin(Sessions& sessions,
                                                               StateManifest manifest,
                                                               const ImportTarget& target,
@@ -35,38 +41,31 @@ class SessionImport {
 
   // Blocks come as chunks do on the wire.
   absl::Status Write(int layer, int first, int count, std::string_view block);
-  absl::StatusOr<std::vector<SessionPtr>> Finish(const std::stop_token& cancel);
+  // After the last block. Waits for pages.
+  absl::Status LoadKv(const std::stop_token& cancel);
+  // After LoadKv().
+  absl::StatusOr<std::vector<SessionPtr>> Commit(const std::stop_token& cancel);
 
  private:
-  // Slots of the state dict, and the slots of the reserved pages that they go to.
-  struct Move {
-    int from;
-    int to;
-    int count;
-  };
+  SessionImport(Sessions& sessions, StateManifest manifest, ImportTarget target)
+      : sessions_(sessions),
+        manifest_(std::move(manifest)),
+        target_(std::move(target)),
+        coverage_(manifest_),
+        spool_(std::in_place, sessions.spool_space()) {}
 
-  // One layer's way through the moves, which its chunks meet in order.
-  struct Sweep {
-    size_t next = 0;
-    std::vector<Move> unfinished;  // of those before `next`
-  };
-
-  SessionImport(Sessions& sessions, StateManifest manifest)
-      : sessions_(sessions), manifest_(std::move(manifest)), coverage_(manifest_) {}
-
-  absl::Status PrepareSessions(const ImportTarget& target, const std::stop_token& cancel);
-  void PlanMoves();
-  absl::Status AdoptKv();
+  absl::Status PrepareSessions(const std::stop_token& cancel);
+  absl::Status CheckMayFill(const Session& session) const;
+  // Loads the sequences [first, end), at most `max_pages` at a time.
+  absl::Status LoadSequences(int first, int end, int max_pages, const std::stop_token& cancel);
+  absl::StatusOr<SessionPtr> Fill(const std::stop_token& cancel);
 
   Sessions& sessions_;
   const StateManifest manifest_;
+  const ImportTarget target_;
   Coverage coverage_;
-  std::optional<Sessions::Claim> claim_;  // of the session to be replaced
-  std::vector<Session> drafts_;
-  Relayout layout_;
-  std::vector<Move> moves_;    // ascending by `from`
-  std::vector<Sweep> sweeps_;  // [num_layers]
-  std::optional<PageLoan> pages_;
+  std::optional<Spool> spool_;   // until the KV is loaded
+  std::vector<Session> drafts_;  // one for each sequence
 };
 
 }  // namespace kvrelay

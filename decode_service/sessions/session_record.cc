@@ -45,6 +45,8 @@ absl::StatusOr<SessionRecord> RecordFrom(const Json& fields, std::string_view si
   session.epoch = fields.value("epoch", int64_t{0});
   session.ticket = fields.value("ticket", "");
   session.change_keys = fields.value("change_keys", std::vector<std::string>());
+  session.creation_key = fields.value("creation_key", "");
+  session.creation_index = fields.value("creation_index", 0);
   if (fields.value("arriving", false)) session.standing = Standing::kArriving;
   if (fields.value("fenced", false)) session.standing = Standing::kFenced;
 
@@ -75,6 +77,8 @@ std::string EncodeFields(const Session& session, const std::string& kv_file) {
                  {"epoch", session.epoch},
                  {"ticket", session.ticket},
                  {"change_keys", session.change_keys}};
+  if (!session.creation_key.empty()) fields["creation_key"] = session.creation_key;
+  if (session.creation_index > 0) fields["creation_index"] = session.creation_index;
   if (session.standing == Standing::kArriving) fields["arriving"] = true;
   if (session.standing == Standing::kFenced) fields["fenced"] = true;
   if (!provenance.is_derived()) fields["derived_tokens"] = provenance.num_derived;

@@ -53,12 +53,13 @@ absl::Status NameTaken(const std::string& name) {
   return Error(absl::StatusCode::kAlreadyExists, "there is a session named \"", name, "\" already");
 }
 
-SessionTable::SessionTable(const SessionOptions& options, StateDir* dir, int64_t token_bytes)
+SessionTable::SessionTable(const SessionOptions& options, StateDir* dir,
+                           std::vector<Session> stored, int64_t token_bytes)
     : options_(options), dir_(dir), token_bytes_(token_bytes) {
-  for (Session& session : dir ? dir->Load() : std::vector<Session>()) {
+  for (Session& session : stored) {
     Put(std::make_shared<Session>(std::move(session)), /*is_stored=*/true);
   }
-  if (dir) LogInfo("sessions in ", options.state_dir.string(), ": ", names_.size());
+  if (dir) LogInfo("sessions in ", dir->folder().path().string(), ": ", names_.size());
   sweeper_ = std::jthread([this](const std::stop_token& stop) {
     for (; !stop.stop_requested(); Pause(kSweepPeriod, stop)) RemoveExpired();
   });
@@ -102,13 +103,18 @@ absl::StatusOr<SessionTable::Claim> SessionTable::Expire(std::unique_lock<std::m
 }
 
 void SessionTable::Unindex(const Entry& entry) {
-  if (entry.session) names_.erase({entry.session->tenant, entry.session->name, entry.session->id});
+  if (!entry.session) return;
+  const Session& session = *entry.session;
+  names_.erase({session.tenant, session.name, session.id});
+  creation_keys_.erase({session.tenant, session.creation_key, session.id});
 }
 
 void SessionTable::Put(SessionPtr session, bool is_stored) {
   Entry& entry = entries_[session->key()];
   Unindex(entry);
-  if (session->has_contents()) names_.emplace(session->tenant, session->name, session->id);
+  if (session->has_name()) names_.emplace(session->tenant, session->name, session->id);
+  if (session->has_name() && !session->creation_key.empty())
+    creation_keys_.emplace(session->tenant, session->creation_key, session->id);
   entry.session = std::move(session);
   entry.is_stored = is_stored;
 }
@@ -117,19 +123,22 @@ int64_t SessionTable::MemoryOf(const Session& session) const {
   return dir_ || session.snapshot->can_be_rebuilt() ? 0 : session.snapshot->size() * token_bytes_;
 }
 
-absl::Status SessionTable::CheckMemory(int64_t size_bytes) const {
-  if (size_bytes > 0 && memory_bytes_ + size_bytes > options_.memory_bytes) {
+absl::Status SessionTable::CheckMemory(int64_t size_bytes, Arrival arrival) const {
+  const int64_t allowance = arrival == Arrival::kFromDrain ? options_.memory_bytes : 0;
+  if (size_bytes > 0 && memory_bytes_ + size_bytes - allowance > options_.memory_bytes) {
     return Error(absl::StatusCode::kResourceExhausted, "edited and imported sessions would hold ",
                  FormatBytes(memory_bytes_ + size_bytes), " of KV, and --session-memory is ",
-                 FormatBytes(options_.memory_bytes), "; delete some, raise it, or use --state-dir");
+                 FormatBytes(options_.memory_bytes),
+                 "; delete some, raise it, or give the worker a --state-dir");
   }
   return absl::OkStatus();
 }
 
-absl::Status SessionTable::CheckRoom(int64_t num_tokens, const Session* replaced) const {
+absl::Status SessionTable::CheckRoom(int64_t num_tokens, const Session* replaced,
+                                     Arrival arrival) const {
   if (dir_) return absl::OkStatus();
   const std::lock_guard lock(mutex_);
-  return CheckMemory(num_tokens * token_bytes_ - (replaced ? MemoryOf(*replaced) : 0));
+  return CheckMemory(num_tokens * token_bytes_ - (replaced ? MemoryOf(*replaced) : 0), arrival);
 }
 
 absl::Status SessionTable::CheckName(const Session& session) const {
@@ -162,13 +171,13 @@ absl::Status SessionTable::CheckNew(const Session& session) const {
 }
 
 // Makes `next` the state of its entry, which the caller has claimed.
-absl::Status SessionTable::Store(const SessionPtr& next, const Session* previous) {
+absl::Status SessionTable::Store(const SessionPtr& next, const Session* previous, Arrival arrival) {
   KVRELAY_RETURN_IF_ERROR(CheckTtl(next->ttl_seconds));
   // With a directory no memory is taken, so nothing fails after the save.
   if (dir_) KVRELAY_RETURN_IF_ERROR(dir_->Save(*next, previous));
   const std::lock_guard lock(mutex_);
   const int64_t growth = MemoryOf(*next) - (previous ? MemoryOf(*previous) : 0);
-  KVRELAY_RETURN_IF_ERROR(CheckMemory(growth));
+  KVRELAY_RETURN_IF_ERROR(CheckMemory(growth, arrival));
   memory_bytes_ += growth;
   Put(next, /*is_stored=*/true);
   released_.notify_all();
@@ -186,7 +195,7 @@ absl::StatusOr<SessionPtr> SessionTable::Add(Session session) {
   Put(added, /*is_stored=*/false);  // which takes its name
   const Claim claim = ClaimNow(added->key());
   lock.unlock();
-  KVRELAY_RETURN_IF_ERROR(Store(added, nullptr));
+  KVRELAY_RETURN_IF_ERROR(Store(added, nullptr, Arrival::kOnRequest));
   return added;
 }
 
@@ -229,6 +238,13 @@ absl::StatusOr<SessionTable::Claim> SessionTable::AcquireHere(const SessionKey& 
   return ClaimNow(key);
 }
 
+std::optional<SessionTable::Claim> SessionTable::TryAcquireHere(const SessionKey& key) {
+  const std::lock_guard lock(mutex_);
+  const auto found = entries_.find(key);
+  if ((found != entries_.end() && found->second.is_claimed) || IsOverdue(key)) return std::nullopt;
+  return ClaimNow(key);
+}
+
 absl::StatusOr<SessionTable::Claim> SessionTable::Acquire(const SessionKey& key,
                                                           const std::stop_token& cancel) {
   KVRELAY_ASSIGN_OR_RETURN(Claim claim, AcquireHere(key, cancel));
@@ -237,6 +253,8 @@ absl::StatusOr<SessionTable::Claim> SessionTable::Acquire(const SessionKey& key,
   std::unique_lock lock(mutex_);
   const Fetch fetch = fetch_;
   lock.unlock();
+  if (!fetch) KVRELAY_RETURN_IF_ERROR(claim.session().problem);
+  if (!fetch && dir_) KVRELAY_RETURN_IF_ERROR(dir_->folder().CheckNotLeftBehind(key, ""));
   if (!fetch || standing == Standing::kDeleted) return NoSuchSession(key.id);
   KVRELAY_RETURN_IF_ERROR(fetch(claim, cancel));
   return claim;
@@ -264,6 +282,18 @@ std::vector<SessionPtr> SessionTable::List(Tenant tenant, const std::string& nam
   }
   std::ranges::stable_sort(sessions, {}, [](const SessionPtr& s) { return s->created_unix_ms; });
   return sessions;
+}
+
+std::map<int, std::string> SessionTable::ListMade(Tenant tenant,
+                                                  const std::string& creation_key) const {
+  std::map<int, std::string> made;
+  const std::lock_guard lock(mutex_);
+  const auto end = creation_keys_.lower_bound({tenant, creation_key + '\0', ""});
+  for (auto item = creation_keys_.lower_bound({tenant, creation_key, ""}); item != end; ++item) {
+    const Entry& entry = entries_.at({std::get<2>(*item), tenant});
+    if (entry.is_stored && IsLive(entry)) made[entry.session->creation_index] = entry.session->id;
+  }
+  return made;
 }
 
 std::optional<SessionTable::Entry> SessionTable::Inspect(const SessionKey& key) const {
@@ -307,12 +337,16 @@ SessionTable::Claim::~Claim() {
 absl::StatusOr<SessionPtr> SessionTable::Claim::Commit(Session next) {
   next.changed_unix_ms = NowUnixMillis();
   ++next.revision;
-  return Replace(std::move(next));
+  return Store(std::move(next), Arrival::kOnRequest);
 }
 
 absl::StatusOr<SessionPtr> SessionTable::Claim::Replace(Session next) {
+  return Store(std::move(next), Arrival::kFromDrain);
+}
+
+absl::StatusOr<SessionPtr> SessionTable::Claim::Store(Session next, Arrival arrival) {
   const SessionPtr committed = std::make_shared<Session>(std::move(next));
-  KVRELAY_RETURN_IF_ERROR(table_->Store(committed, session_.get()));
+  KVRELAY_RETURN_IF_ERROR(table_->Store(committed, session_.get(), arrival));
   return session_ = committed;
 }
 

@@ -1,5 +1,8 @@
 #include "decode_service/sessions/sessions.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/engine/validate.h"
@@ -8,6 +11,9 @@
 namespace kvrelay {
 namespace {
 
+// A small --session-memory must leave room to import what it can hold from a file of a wider type.
+constexpr int64_t kMinSpoolBytes = 64 << 20;
+
 // For the engine thread.
 Footprint FootprintOf(const Session& session) {
   Footprint footprint;
@@ -15,6 +21,8 @@ Footprint FootprintOf(const Session& session) {
   if (const Sequence* const sequence = kept ? kept->pages() : nullptr) {
     footprint.pages.assign(sequence->pages().begin(), sequence->pages().end());
     footprint.shared_pages = sequence->SharedPages();
+  } else if (session.standing == Standing::kUnreadable) {
+    footprint.residence = Residence::kDisk;
   } else if (kept && kept->saved()) {
     footprint.residence = session.file ? Residence::kDisk : Residence::kHost;
   } else if (session.snapshot->size() > 0) {
@@ -28,19 +36,23 @@ Footprint FootprintOf(const Session& session) {
 absl::StatusOr<std::unique_ptr<Sessions>> Sessions::Open(Engine& engine, const Generator& generator,
                                                          const SessionOptions& options) {
   std::unique_ptr<StateDir> dir;
-  if (!options.state_dir.empty()) {
-    KVRELAY_ASSIGN_OR_RETURN(dir, StateDir::Open(options.state_dir, engine));
+  std::vector<Session> stored;
+  if (!options.state_dir.empty() || options.default_dir) {
+    KVRELAY_ASSIGN_OR_RETURN(dir, StateDir::Open(options, engine));
+    KVRELAY_ASSIGN_OR_RETURN(stored, dir->Load());
   }
-  return std::unique_ptr<Sessions>(new Sessions(engine, generator, options, std::move(dir)));
+  return std::unique_ptr<Sessions>(
+      new Sessions(engine, generator, options, std::move(dir), std::move(stored)));
 }
 
 Sessions::Sessions(Engine& engine, const Generator& generator, const SessionOptions& options,
-                   std::unique_ptr<StateDir> dir)
+                   std::unique_ptr<StateDir> dir, std::vector<Session> stored)
     : engine_(engine),
       generator_(generator),
       default_ttl_seconds_(options.ttl_seconds),
       dir_(std::move(dir)),
-      table_(options, dir_.get(), engine.geometry().TokenBytes()) {}
+      spool_space_{dir_.get(), std::max(options.memory_bytes, kMinSpoolBytes)},
+      table_(options, dir_.get(), std::move(stored), engine.geometry().TokenBytes()) {}
 
 Sessions::~Sessions() = default;
 
@@ -81,6 +93,12 @@ absl::Status Sessions::Edit(Session& session, const KvEdit& edit,
   return Adopt(session, *kept);
 }
 
+absl::Status Sessions::RewriteKvFile(Session& session, const std::stop_token& cancel) const {
+  if (!session.file) return absl::OkStatus();
+  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept, Load(session, cancel));
+  return Adopt(session, *kept);
+}
+
 absl::Status Sessions::Adopt(Session& session, KeptSequence& kept) const {
   const PageLoan pages = *std::exchange(kept.pages, std::nullopt);
   session.file.reset();
@@ -110,7 +128,7 @@ absl::Status Sessions::SetHistory(const Session& session, int num_tokens,
   request.num_history_tokens = num_tokens;
   request.keeps_kv = true;
   if (!session.file || num_tokens == 0) return absl::OkStatus();
-  return session.file->Open(engine_.model_info().fingerprint, num_tokens);
+  return session.file->Open(engine_.model_info().fingerprint, session.snapshot->tokens);
 }
 
 absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& session,
@@ -136,6 +154,7 @@ Footprint Sessions::Locate(const Session& session) const {
 
 std::vector<Footprint> Sessions::Locate(std::span<const SessionPtr> sessions) const {
   std::vector<Footprint> footprints;
+  if (sessions.empty()) return footprints;  // without waiting for the engine's step
   engine_.Call([&](Shelf&, Model&) {
     for (const SessionPtr& session : sessions) footprints.push_back(FootprintOf(*session));
   });

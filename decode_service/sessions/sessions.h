@@ -11,6 +11,7 @@
 
 #include "common/engine/generator.h"
 #include "decode_service/sessions/session_table.h"
+#include "decode_service/sessions/spool.h"
 
 namespace kvrelay {
 
@@ -36,6 +37,9 @@ class Sessions {
 
   SessionTable& table() { return table_; }
   bool is_durable() const { return dir_ != nullptr; }
+  // Null if sessions are in memory only.
+  StateDir* dir() const { return dir_.get(); }
+  SpoolSpace& spool_space() const { return spool_space_; }
   Engine& engine() const { return engine_; }
 
   // An empty session that is not in the table yet.
@@ -45,6 +49,8 @@ class Sessions {
   // Cuts a copy of a session to its first `num_tokens`, in pages that it shares with the original.
   absl::Status Truncate(Session& session, int num_tokens) const;
   absl::Status Edit(Session& session, const KvEdit& edit, const std::stop_token& cancel) const;
+  // Gives a copy of a session that was truncated a file without the KV of what was cut.
+  absl::Status RewriteKvFile(Session& session, const std::stop_token& cancel) const;
   // Makes `kept` the KV of a copy of a session, and ends its loan.
   absl::Status Adopt(Session& session, KeptSequence& kept) const;
   // The same for KV that came from outside: that of `snapshot`, at these places of `pages`.
@@ -65,12 +71,13 @@ class Sessions {
 
  private:
   Sessions(Engine& engine, const Generator& generator, const SessionOptions& options,
-           std::unique_ptr<StateDir> dir);
+           std::unique_ptr<StateDir> dir, std::vector<Session> stored);
 
   Engine& engine_;
   const Generator& generator_;
   const double default_ttl_seconds_;
   const std::unique_ptr<StateDir> dir_;
+  mutable SpoolSpace spool_space_;
   SessionTable table_;
 };
 

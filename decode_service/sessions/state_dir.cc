@@ -1,12 +1,19 @@
 #include "decode_service/sessions/state_dir.h"
 
-#include <algorithm>
-#include <map>
+#include <fcntl.h>
+#include <unistd.h>
 
+#include <cerrno>
+#include <map>
+#include <set>
+#include <string>
+#include <system_error>
+
+#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
-#include "common/kv/kv_block.h"
-#include "decode_service/sessions/session_export.h"
+#include "common/text/utf8.h"
+#include "decode_service/sessions/record_label.h"
 #include "decode_service/sessions/session_record.h"
 
 namespace kvrelay {
@@ -14,10 +21,23 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kRecordSuffix[] = ".session";
-constexpr char kKvSuffix[] = ".kv";
 constexpr int kRecordVersion = 1;
 
+absl::Status CheckModel(const std::string& fingerprint_json, const Fingerprint& ours) {
+  if (fingerprint_json == FingerprintJson(ours)) return absl::OkStatus();
+  const Json object = ParseJson(fingerprint_json).value_or(Json());
+  Fingerprint theirs;
+  for (const auto& [name, field] : kFingerprintFields) {
+    if (const Json* value = FindMember(object, name); value && value->is_string())
+      theirs.*field = value->get<std::string>();
+  }
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "it belongs to another model: they differ in ",
+               DescribeDifferences(theirs, "it", ours, "the worker"),
+               "; start the worker with that --model and --weights");
+}
+
+// FAILED_PRECONDITION for a record that is sound, but not for this worker.
 absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& engine) {
   KVRELAY_ASSIGN_OR_RETURN(const TensorFile file, TensorFile::Open(path));
   const auto refusal = [&](const auto&... why) {
@@ -27,13 +47,15 @@ absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& eng
   const std::string* model = file.FindMetadata("fingerprint");
   const std::string* text = file.FindMetadata("session");
   if (!file.has_checksums() || !version || !model || !text) return refusal("it is no session");
-  if (*version != Cat(kRecordVersion)) return refusal("it has version ", *version);
-  if (*model != FingerprintJson(engine.model_info().fingerprint))
-    return refusal("it belongs to another model");
+  if (*version != Cat(kRecordVersion)) {
+    return Error(absl::StatusCode::kFailedPrecondition, "its record has version ", *version,
+                 ", and this release reads version ", kRecordVersion, "; use a newer release");
+  }
+  KVRELAY_RETURN_IF_ERROR(CheckModel(*model, engine.model_info().fingerprint));
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens, file.ReadInts("tokens"));
-  std::string_view sinks;
-  if (const Tensor* tensor = file.FindTensor("sinks"))
-    sinks = {reinterpret_cast<const char*>(tensor->bytes.data()), tensor->bytes.size()};
+  std::string sinks;
+  if (const TensorFile::Entry* tensor = file.FindTensor("sinks"))
+    KVRELAY_RETURN_IF_ERROR(file.Read(*tensor, 0, tensor->size_bytes, sinks));
   absl::StatusOr<SessionRecord> record =
       DecodeRecord(*text, std::move(tokens), sinks, engine.geometry());
   if (!record.ok()) return refusal(record.status().message());
@@ -41,119 +63,106 @@ absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& eng
   return record;
 }
 
-// The folder may hold other things than ours.
-bool IsOurs(const fs::path& path) {
-  const std::string name = path.filename();
-  const size_t dot = name.find_first_not_of("0123456789abcdef");
-  return dot >= 16 && dot != std::string::npos &&
-         (name.substr(dot).starts_with(kRecordSuffix) || name.substr(dot).starts_with(kKvSuffix));
+Session UnreadableSession(const RecordLabel& label, const absl::Status& cause) {
+  const bool is_sound = absl::IsFailedPrecondition(cause);
+  const std::string message =
+      Cat("session ", label.name.empty() ? label.key.id : Cat("\"", label.name, "\""),
+          " cannot be opened: ", is_sound ? "" : "its record is damaged: ", cause.message(),
+          is_sound ? "" : "; put the file back and restart the worker", ", or delete the session");
+  return {.id = label.key.id,
+          .name = ToValidUtf8(label.name),
+          .tenant = label.key.tenant,
+          .standing = Standing::kUnreadable,
+          .problem =
+              Error(is_sound ? cause.code() : absl::StatusCode::kDataLoss, ToValidUtf8(message))};
 }
 
 }  // namespace
 
-KvFile::~KvFile() {
-  std::error_code ignored;  // the next start clears it away
-  if (num_records_ == 0) fs::remove(path_, ignored);
+absl::StatusOr<std::unique_ptr<StateDir>> StateDir::Open(const SessionOptions& options,
+                                                         Engine& engine) {
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<StateFolder> folder,
+                           StateFolder::Open(options, engine.model_info().fingerprint));
+  return std::unique_ptr<StateDir>(new StateDir(std::move(folder), engine));
 }
 
-absl::Status KvFile::Open(const Fingerprint& fingerprint, int num_slots) {
-  const std::lock_guard lock(mutex_);
-  if (!file_) {
-    absl::StatusOr<StateFile> file = StateFile::Open(path_);
-    if (!file.ok()) return absl::DataLossError(file.status().message());
-    file_ = *std::move(file);
+absl::StatusOr<std::vector<Session>> StateDir::Load() {
+  const fs::path& folder = folder_->path();
+  const FolderContents contents = ScanStateDir(folder);
+  if (contents.error) {
+    return Error(absl::StatusCode::kFailedPrecondition, "cannot list the sessions in ",
+                 folder.string(), ": ", contents.error.message());
   }
-  const StateManifest& manifest = file_->manifest();
-  if (manifest.fingerprint == fingerprint && manifest.sequences[0].size() >= num_slots) {
-    return absl::OkStatus();
-  }
-  return Error(absl::StatusCode::kDataLoss, path_.string(), " holds other KV than this session's");
-}
-
-void KvFile::Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const {
-  const KvGeometry& geometry = file_->manifest().geometry;
-  const int chunk_slots = SlotsPerChunk(geometry, geometry.dtype);
-  std::string block;
-  for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    for (int first = slots.begin; first < slots.end; first += chunk_slots) {
-      const int count = std::min(chunk_slots, slots.end - first);
-      file_->Read(layer, {first, first + count}, block);
-      store.Scatter({pages, layer, first, count}, geometry.dtype, block.data());
-    }
-  }
-}
-
-absl::StatusOr<std::unique_ptr<StateDir>> StateDir::Open(const fs::path& folder, Engine& engine) {
-  std::error_code error;
-  if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
-  if (error)
-    return InvalidArgument("cannot make --state-dir ", folder.string(), ": ", error.message());
-  std::unique_ptr<StateDir> dir(new StateDir(folder, engine));
-  KVRELAY_ASSIGN_OR_RETURN(const bool is_ours, dir->lock_.TryAcquire());
-  if (is_ours) return dir;
-  return Error(absl::StatusCode::kFailedPrecondition, "another worker is using --state-dir ",
-               folder.string(), "; give each its own");
-}
-
-std::vector<Session> StateDir::Load() {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator it(folder_, error), end; !error && it != end; it.increment(error)) {
-    if (IsOurs(it->path())) paths.push_back(it->path());
-  }
-  bool has_read_all = !error;
   std::vector<Session> sessions;
   std::map<std::string, std::shared_ptr<KvFile>> files;
-  for (const fs::path& path : paths) {
-    if (path.extension() != kRecordSuffix) continue;
+  std::set<fs::path> labels;
+  bool knows_every_kv_file = true;
+  for (const RecordLabel& label : contents.labels) {
+    const fs::path path = folder / (label.key.id + kRecordSuffix);
     absl::StatusOr<SessionRecord> record = ReadRecord(path, engine_);
     if (!record.ok()) {
-      LogWarning("leaving a session on disk unopened: ", record.status().message());
-      has_read_all = false;
-      continue;
+      const SalvagedRecord salvaged = SalvageRecord(path);
+      // Another model's fence is only a note that its session has moved.
+      if (salvaged.is_fence && absl::IsFailedPrecondition(record.status())) continue;
+      knows_every_kv_file &= absl::IsFailedPrecondition(record.status());
+      record = SessionRecord{UnreadableSession(label, record.status()), {}, salvaged.kv_file};
+      LogError(record->session.problem.message());
     }
     Session& session = sessions.emplace_back(std::move(record->session));
     if (!record->kv_file.empty()) {
       std::shared_ptr<KvFile>& file = files[record->kv_file];
-      if (!file) file = std::make_shared<KvFile>(folder_ / fs::path(record->kv_file).filename());
+      if (!file)
+        file =
+            std::make_shared<KvFile>(folder / fs::path(record->kv_file).filename(), read_errors_);
       ++file->num_records_;
       session.file = file;
       engine_.Call([&](Shelf& shelf, Model&) { record->snapshot.kv = shelf.Keep(file); });
     }
     session.snapshot = std::make_shared<Snapshot>(std::move(record->snapshot));
+    if (session.has_name()) labels.insert(LabelPath(session));
+    // A full disk must not keep the worker from starting, and the record has the name too.
+    if (session.has_contents()) write_errors_.Note(WriteLabel(session)).IgnoreError();
   }
   for (const auto& [name, file] : files) {
-    // A record that could not be read may name it too.
-    if (!has_read_all) ++file->num_records_;
+    // A damaged record may name it too.
+    if (!knows_every_kv_file) ++file->num_records_;
   }
-  for (const fs::path& path : paths) {
-    const bool is_orphan =
-        has_read_all && path.extension() == kKvSuffix && !files.contains(path.filename());
-    if (is_orphan || path.extension() == TensorFileWriter::kPartialSuffix) fs::remove(path, error);
+  for (const fs::path& path : contents.files) {
+    const fs::path kind = path.extension();
+    if ((kind == kKvSuffix && knows_every_kv_file && !files.contains(path.filename())) ||
+        (kind == kLabelSuffix && !labels.contains(path)) ||
+        kind == TensorFileWriter::kPartialSuffix)
+      unlink(path.c_str());
   }
   return sessions;
 }
 
 absl::StatusOr<std::shared_ptr<KvFile>> StateDir::SaveKv(const Snapshot& snapshot,
                                                          const PageLoan& pages) {
-  const KvGeometry& geometry = engine_.geometry();
-  const StateManifest manifest = OneSequence(engine_.model_info().fingerprint, geometry,
-                                             snapshot.tokens, snapshot.provenance.positions);
-  auto file = std::make_shared<KvFile>(folder_ / Cat(RandomId(), kKvSuffix));
-  KVRELAY_ASSIGN_OR_RETURN(StateFileWriter writer, StateFileWriter::Create(file->path_, manifest));
-  KVRELAY_RETURN_IF_ERROR(ReadPiece(pages, {0, 0, snapshot.size(), 0}, geometry.dtype,
-                                    [&](int layer, SlotRange slots, std::string& block) {
-                                      return writer.Write(layer, slots.begin, slots.size(), block);
-                                    }));
-  KVRELAY_RETURN_IF_ERROR(writer.Commit());
+  auto file = std::make_shared<KvFile>(folder_->path() / Cat(RandomId(), kKvSuffix), read_errors_);
+  KVRELAY_RETURN_IF_ERROR(
+      write_errors_.Note(file->Write(engine_.model_info().fingerprint, snapshot, pages)));
   return file;
 }
 
 fs::path StateDir::RecordPath(const Session& session) const {
-  return folder_ / Cat(session.id, kRecordSuffix);
+  return folder_->path() / Cat(session.id, kRecordSuffix);
 }
 
-absl::Status StateDir::Save(const Session& session, const Session* previous) {
+fs::path StateDir::LabelPath(const Session& session) const {
+  return folder_->path() / RecordLabel{session.key(), session.name}.FileName();
+}
+
+absl::Status StateDir::WriteLabel(const Session& session) const {
+  const fs::path path = LabelPath(session);
+  const int fd = open(path.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0600);
+  // A few file systems allow only short names. The session then does without its label.
+  if (fd < 0) return errno == ENAMETOOLONG ? absl::OkStatus() : WriteFailure(path, errno);
+  close(fd);
+  return absl::OkStatus();
+}
+
+absl::Status StateDir::WriteRecord(const Session& session, bool& is_in_place) const {
   const Snapshot& snapshot = *session.snapshot;
   std::vector<TensorSpec> specs = {{"tokens", "I32", {snapshot.size()}}};
   const Sinks* const sinks = snapshot.provenance.sinks.get();
@@ -166,13 +175,44 @@ absl::Status StateDir::Save(const Session& session, const Session* previous) {
       {"version", Cat(kRecordVersion)},
       {"fingerprint", FingerprintJson(engine_.model_info().fingerprint)},
       {"session", EncodeFields(session, session.file ? session.file->path_.filename() : "")}};
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<TensorFileWriter> writer,
-                           TensorFileWriter::Create(RecordPath(session), specs, metadata));
+  KVRELAY_ASSIGN_OR_RETURN(
+      const std::unique_ptr<TensorFileWriter> writer,
+      TensorFileWriter::Create(RecordPath(session), specs, metadata, FileAccess::kOwnerOnly));
   KVRELAY_RETURN_IF_ERROR(writer->Write("tokens", 0, BytesOf(snapshot.tokens)));
   if (sinks) KVRELAY_RETURN_IF_ERROR(writer->Write("sinks", 0, BytesOf(sinks->kv)));
-  KVRELAY_RETURN_IF_ERROR(writer->Commit());
+  absl::Status status = writer->Commit();
+  is_in_place = writer->is_in_place();
+  return status;
+}
 
-  if (session.file) ++session.file->num_records_;
+// Undoes a change that reached the folder, whose sync then failed. The caller is told that nothing
+// has changed, so a restart must not bring the change to light.
+void StateDir::PutBack(const Session& session, const Session* previous) const {
+  if (!previous || !(previous->has_contents() || previous->standing == Standing::kFenced)) {
+    unlink(RecordPath(session).c_str());
+    return;
+  }
+  bool is_in_place = false;
+  const absl::Status status = WriteRecord(*previous, is_in_place);
+  if (is_in_place) return;
+  LogError("session ", session.id,
+           " may show a refused change after a restart: ", status.message());
+}
+
+absl::Status StateDir::Save(const Session& session, const Session* previous) {
+  const bool had_label = previous && previous->has_name();
+  // The record's sync of the folder makes the label durable too.
+  absl::Status status = session.has_name() ? WriteLabel(session) : absl::OkStatus();
+  bool is_in_place = false;
+  if (status.ok()) status = WriteRecord(session, is_in_place);
+  // Even after a failure, a crash of the machine could leave this record, which needs its KV.
+  if (is_in_place && session.file) ++session.file->num_records_;
+  if (!status.ok()) {
+    if (is_in_place) PutBack(session, previous);
+    if (!had_label) unlink(LabelPath(session).c_str());
+    return write_errors_.Note(status);
+  }
+  if (had_label && !session.has_name()) unlink(LabelPath(*previous).c_str());
   if (previous && previous->file) --previous->file->num_records_;
   return absl::OkStatus();
 }
@@ -181,10 +221,14 @@ absl::Status StateDir::Remove(const Session& session) {
   std::error_code error;
   fs::remove(RecordPath(session), error);
   if (error) {
-    return Error(absl::StatusCode::kFailedPrecondition, "cannot remove ",
-                 RecordPath(session).string(), ": ", error.message());
+    return write_errors_.Note(Error(absl::StatusCode::kFailedPrecondition, "cannot remove ",
+                                    RecordPath(session).string(), ": ", error.message()));
   }
-  SyncFolder(folder_);
+  if (absl::Status synced = SyncFolder(folder_->path()); !synced.ok()) {
+    PutBack(session, &session);
+    return write_errors_.Note(std::move(synced));
+  }
+  unlink(LabelPath(session).c_str());
   if (session.file) --session.file->num_records_;
   return absl::OkStatus();
 }

@@ -80,7 +80,8 @@ TEST_F(SessionCommandTest, ForksFilesAndEmbeddingsAllContinueAsThePromptWould) {
   EXPECT_EQ(Session({"import", "a", "b", folder / "both"})["sessions"].size(), 2);
   Text({"prefill", "--prompt", kSentence, "--format", "dense", folder / "dense"});
   Session({"append", "replaced", "Something else"});
-  Session({"import", "replaced", folder / "dense"});
+  ExpectError({"session", "import", "replaced", folder / "dense"}, "--replace");
+  Session({"import", "replaced", folder / "dense", "--replace"});
   for (const char* name : {"chat", "list", "b", "replaced"}) {
     EXPECT_EQ(Generate({"--session", name}), expected) << name;
   }
@@ -120,7 +121,6 @@ TEST_F(SessionCommandTest, MistakesCreateAndDeleteNothing) {
   ExpectError({"session", "pop", "typo", "1"}, "no session named \"typo\"");
   ExpectError({"session", "delete", "kept", "typo"}, "no session named \"typo\"");
   ExpectError({"session", "delete", ""}, "cannot be empty");
-  ExpectError({"session", "fork", "kept", id}, "are an id");
   ExpectError({"generate", "--session", id, "--prompt", "a"}, "no session");
   ExpectError({"generate", "--session", "new"}, "no session named \"new\"");
   ExpectError({"generate", "--session", "new", "--token-ids", "99999"}, "99999");

@@ -113,7 +113,8 @@ absl::StatusOr<std::vector<std::string>> SessionRig::Import(const Exported& stat
   for (const auto& [layer, slots, bytes] : state.blocks) {
     KVRELAY_RETURN_IF_ERROR(import->Write(layer, slots.begin, slots.size(), bytes));
   }
-  KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported, import->Finish({}));
+  KVRELAY_RETURN_IF_ERROR(import->LoadKv({}));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported, import->Commit({}));
   std::vector<std::string> ids;
   ids.reserve(imported.size());
   for (const SessionPtr& session : imported) ids.push_back(session->id);

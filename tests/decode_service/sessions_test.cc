@@ -244,7 +244,9 @@ TEST(SessionExportTest, SessionsNeedNotFitThePoolTogether) {
   const Twin first(rig, 30, 1), second(rig, 31, 2);
   const Exported state = rig.Export({first.id, second.id});
   large.ExpectHolds(large.Import(state).value()[1], second.dense);
-  EXPECT_THAT(rig.Import(state), FailsWith("needs 16 KV pages"));
+  const std::vector<std::string> ids = rig.Import(state).value();
+  rig.ExpectHolds(ids[0], first.dense);
+  rig.ExpectHolds(ids[1], second.dense);
 }
 
 TEST(SessionExportTest, ForksThatHaveLeftThePoolStillShare) {
@@ -290,7 +292,9 @@ TEST(SessionImportTest, ARefusalChangesNothing) {
     damage(state);
     return rig.Import(state, where);
   };
-  const ImportTarget replacing{.session_id = target.id};
+  const ImportTarget replacing{.session_id = target.id, .replaces = true};
+  EXPECT_THAT(rig.Import(good, {.session_id = target.id}),
+              StatusIs(Code::kFailedPrecondition, "--replace"));
   EXPECT_THAT(refusal([](Exported& s) { s.blocks.pop_back(); }, replacing),
               StatusIs(Code::kDataLoss, "layer 1 has 0 of its 10"));
   EXPECT_THAT(refusal([](Exported& s) { s.blocks[1].layer = 0; }, replacing),
@@ -311,7 +315,8 @@ TEST(SessionImportTest, ARefusalChangesNothing) {
   EXPECT_EQ(rig.stats().pages.num_in_use, 5);
   target.Check();
 
-  ASSERT_OK(refusal([](Exported& s) { s.manifest.fingerprint.reset(); }, {{}, target.id, true}));
+  ASSERT_OK(refusal([](Exported& s) { s.manifest.fingerprint.reset(); },
+                    {.session_id = target.id, .trusts_geometry = true, .replaces = true}));
   rig.ExpectHolds(target.id, twin.dense);
 }
 
@@ -383,7 +388,7 @@ TEST(StateDirTest, DamageCostsOnlyItsOwnSessionAndNothingUnreadIsDeleted) {
   SessionRig rig({.sessions = {folder.path()}});
   rig.ExpectHolds(sound, expected);
   EXPECT_THAT(rig.Turn(broken_kv, {7}, 1), StatusIs(Code::kDataLoss, "fails its checksum"));
-  EXPECT_THAT(rig.Turn(broken_record, {7}, 1), StatusIs(Code::kNotFound, broken_record));
+  EXPECT_THAT(rig.Turn(broken_record, {7}, 1), StatusIs(Code::kDataLoss, broken_record));
   EXPECT_THAT(FilesIn(folder, ".session"), SizeIs(3));
   EXPECT_THAT(FilesIn(folder, ".kv"), SizeIs(2));
   EXPECT_THAT(FilesIn(folder, ".partial"), ElementsAre(folder / "notes.partial"));

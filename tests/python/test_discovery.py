@@ -74,7 +74,7 @@ def test_workers_that_join_a_name_get_work_and_those_that_leave_get_none(fleet, 
 
 
 def test_a_session_is_found_on_a_peer_that_joined_since_the_last_look(fleet, dns):
-    flags = ("--peers", dns.address, "--resolve-period", 3600)
+    flags = ("--peers", dns.address, "--resolve-period", 3600, "--state-dir", "off")
     early = fleet.decode(*flags, env=dns.env)
     late = fleet.decode(*flags, env=dns.env)
     session = fleet.client(late).create_session()

@@ -121,7 +121,8 @@ class Takeover:
                 "--peers",
                 peer,
                 *flags,
-                *(["--state-dir", state / host] if state else []),
+                "--state-dir",
+                state / host if state else "off",
                 host=host,
             )
             for host, peer in zip(hosts, [f"{hosts[1]}:{PORT}", self.link.grpc], strict=True)

@@ -61,7 +61,7 @@ class Session:
         resend: bool = False,
         **options: Unpack[GenerateOptions],
     ) -> Generator[Completion, None, None]:
-        """Read it to its end: closing or dropping the generator cancels the turn."""
+        """Closing or dropping the generator cancels the turn, unless the worker has finished it."""
         return stream(self._connection.inference, self._turn(prompt, resend, options))
 
     def interact(
@@ -153,10 +153,16 @@ class Session:
         """Exports it to a file, which appears whole or not at all."""
         transfer.export_file(self._connection.sessions, [self.id], path, dense, page_size, dtype)
 
-    def load(self, path: StrPath, *, trust_geometry: bool = False) -> SessionInfo:
-        """Replaces its contents with those of a file of one sequence."""
+    def load(
+        self, path: StrPath, *, replace: bool = False, trust_geometry: bool = False
+    ) -> SessionInfo:
+        """Fills it from a file of one sequence. Unless it is empty, that needs `replace`."""
         (session,) = transfer.import_file(
-            self._connection.sessions, path, session_id=self.id, trust_geometry=trust_geometry
+            self._connection.sessions,
+            path,
+            session_id=self.id,
+            replace=replace,
+            trust_geometry=trust_geometry,
         )
         return convert(SessionInfo, session)
 

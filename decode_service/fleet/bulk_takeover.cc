@@ -1,0 +1,131 @@
+#include "decode_service/fleet/bulk_takeover.h"
+
+#include <xxhash.h>
+
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "common/base/random.h"
+#include "common/base/refusals.h"
+#include "common/rpc/grpc_setup.h"
+#include "common/transfer/protocol.h"
+#include "decode_service/fleet/ask_peers.h"
+#include "decode_service/fleet/takeover.h"
+#include "decode_service/sessions/session_record.h"
+
+namespace kvrelay {
+namespace {
+
+constexpr size_t kMaxRequestBytes = kMaxMessageBytes / 2;
+
+uint64_t ChecksumOf(const v1::SessionWithoutKv& session) {
+  return XXH3_64bits_withSeed(session.tokens().data(), session.tokens().size() * sizeof(Token),
+                              XXH3_64bits(session.fields().data(), session.fields().size()));
+}
+
+v1::SessionWithoutKv Encode(const Session& session) {
+  v1::SessionWithoutKv proto;
+  proto.set_fields(EncodeFields(session, /*kv_file=*/""));
+  proto.mutable_tokens()->Add(session.snapshot->tokens.begin(), session.snapshot->tokens.end());
+  proto.set_checksum(ChecksumOf(proto));
+  return proto;
+}
+
+absl::StatusOr<Session> Decode(const v1::SessionWithoutKv& proto, const KvGeometry& geometry) {
+  const absl::Status damaged = absl::DataLossError("a session's record came damaged");
+  if (ChecksumOf(proto) != proto.checksum()) return damaged;
+  KVRELAY_ASSIGN_OR_RETURN(
+      SessionRecord record,
+      DecodeRecord(proto.fields(), {proto.tokens().begin(), proto.tokens().end()}, "", geometry));
+  record.session.snapshot = std::make_shared<Snapshot>(std::move(record.snapshot));
+  if (!IsSessionId(record.session.id) || !CanMoveWithoutKv(record.session)) return damaged;
+  return std::move(record.session);
+}
+
+}  // namespace
+
+bool CanMoveWithoutKv(const Session& session) {
+  return session.snapshot->can_be_rebuilt() && !session.snapshot->provenance.sinks;
+}
+
+absl::StatusOr<int> GiveSessions(Sessions& sessions, std::span<const SessionKey> keys,
+                                 PeerSet& peers, const std::string& address, Duration stall_timeout,
+                                 const std::stop_token& stop) {
+  v1::StoreSessionsRequest store;
+  store.set_ticket(RandomId() + RandomId());
+  *store.mutable_fingerprint() = ToProto(sessions.engine().model_info().fingerprint);
+  // The claims last to the end, which tells the taker that the takeover is still under way.
+  std::map<SessionKey, Sessions::Claim> claims;
+  size_t size_bytes = 0;
+  for (const SessionKey& key : keys) {
+    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(key);
+    if (!claim || claim->session().standing != Standing::kOwned ||
+        !CanMoveWithoutKv(claim->session()))
+      continue;
+    v1::SessionWithoutKv record = Encode(claim->session());
+    if (size_bytes + record.ByteSizeLong() > kMaxRequestBytes) continue;
+    size_bytes += record.ByteSizeLong();
+    *store.add_sessions() = std::move(record);
+    claims.emplace(key, *std::move(claim));
+  }
+  if (claims.empty()) return 0;
+  const auto stored = Ask<v1::StoreSessionsResponse>(
+      peers, {address}, {"StoreSessions", stall_timeout, stop}, store)[0];
+  if (!stored.status.ok()) return Error(stored.status.code(), stored.Problem());
+
+  v1::ActivateSessionsRequest activate;
+  activate.set_ticket(store.ticket());
+  for (const v1::SessionKey& key : stored.response.stored()) {
+    const auto claim = claims.find(FromProto(key));
+    if (claim != claims.end() && claim->second.session().standing == Standing::kOwned &&
+        Fence(claim->second, store.ticket()).ok())
+      *activate.add_keys() = key;
+  }
+  // If this fails, the fences stay until the taker has learnt of them by itself.
+  const auto activated = Ask<v1::ActivateSessionsResponse>(
+      peers, {address}, {"ActivateSessions", stall_timeout, stop}, activate)[0];
+  for (const v1::SessionKey& key : activated.response.active()) {
+    const auto claim = claims.find(FromProto(key));
+    if (claim != claims.end() && claim->second.session().standing == Standing::kFenced)
+      claim->second.Remove().IgnoreError();
+  }
+  return activate.keys_size();
+}
+
+absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& request,
+                           v1::StoreSessionsResponse& response, const std::stop_token& cancel) {
+  const Engine& engine = sessions.engine();
+  if (request.ticket().empty()) return InvalidArgument("a takeover needs a ticket");
+  KVRELAY_RETURN_IF_ERROR(CheckFingerprints(
+      FromProto(request.fingerprint()), engine.model_info().fingerprint, "the owner", "the taker"));
+  for (const v1::SessionWithoutKv& record : request.sessions()) {
+    if (cancel.stop_requested()) return CallerCancelled();
+    KVRELAY_ASSIGN_OR_RETURN(Session session, Decode(record, engine.geometry()));
+    // Waiting could deadlock, as the call that has the claim may be waiting for the owner's.
+    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(session.key());
+    // A request that was long delayed must not replace what a later takeover has stored.
+    if (!claim || claim->session().standing == Standing::kOwned ||
+        claim->session().epoch > session.epoch)
+      continue;
+    ++session.epoch;
+    session.standing = Standing::kArriving;
+    session.ticket = request.ticket();
+    KVRELAY_ASSIGN_OR_RETURN(const SessionPtr arriving, claim->Replace(std::move(session)));
+    *response.add_stored() = ToProto(arriving->key());
+  }
+  return absl::OkStatus();
+}
+
+void ActivateSessions(Sessions& sessions, const v1::ActivateSessionsRequest& request,
+                      v1::ActivateSessionsResponse& response) {
+  for (const v1::SessionKey& key : request.keys()) {
+    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(FromProto(key));
+    if (!claim || !claim->session().has_contents() || claim->session().ticket != request.ticket())
+      continue;
+    if (claim->session().standing == Standing::kOwned || Activate(*claim).ok())
+      *response.add_active() = key;
+  }
+}
+
+}  // namespace kvrelay

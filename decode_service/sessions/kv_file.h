@@ -1,0 +1,55 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <atomic>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "common/engine/engine.h"
+#include "common/state/state_file.h"
+#include "decode_service/sessions/disk_errors.h"
+
+namespace kvrelay {
+
+// How the message of a DATA_LOSS from a KvFile begins. It tells a peer that no retry will help.
+inline constexpr char kKvFileIsDamaged[] = "the session's KV file is damaged";
+
+// A state dict of one sequence, which a session and its forks may share. It holds no token ids,
+// since a fork may have cut some of them. The file goes with this object unless a record on disk
+// names it. Thread-safe.
+class KvFile final : public SavedKv {
+ public:
+  // `read_errors` must outlive every call.
+  KvFile(std::filesystem::path path, DiskErrors& read_errors)
+      : path_(std::move(path)), read_errors_(read_errors) {}
+  ~KvFile() override;
+
+  // Makes the file. For use once, before the object is shared.
+  absl::Status Write(const Fingerprint& fingerprint, const Snapshot& snapshot,
+                     const PageLoan& pages);
+
+  // Checks that the file is whole and has the KV of `tokens`. It reads the file only the first
+  // time, and must have succeeded before anything is restored.
+  absl::Status Open(const Fingerprint& fingerprint, std::span<const Token> tokens);
+  // DATA_LOSS if the file has changed since.
+  absl::Status Restore(SlotRange slots, std::span<const PageId> pages,
+                       KvStore& store) const override;
+
+ private:
+  friend class StateDir;
+
+  absl::Status Report(const absl::Status& cause) const;
+
+  const std::filesystem::path path_;
+  DiskErrors& read_errors_;
+  std::atomic<int> num_records_ = 0;
+  std::mutex mutex_;
+  std::optional<StateFile> file_;
+};
+
+}  // namespace kvrelay
