@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "common/text/tokenizer.h"
+
 namespace kvrelay {
 
 ChoiceWriter::ChoiceWriter(const Tokenizer& tokenizer, const StopParams& stop,
                            bool skip_special_tokens)
-    : stop_(stop),
+    : tokenizer_(tokenizer),
+      stop_(stop),
       detokenizer_(tokenizer, skip_special_tokens, /*continues_text=*/true),
       matcher_(stop.strings) {
   size_t max_length = 1;
@@ -25,12 +28,13 @@ FinishReason ChoiceWriter::Append(std::span<const Token> output, std::string& te
   std::shift_left(token_offsets_.begin(), token_offsets_.end(), 1);
   token_offsets_.back() = num_fed_bytes_;
   const bool stops = is_end_token || num_cut_tokens > 0;
-  bool hit_string = !is_end_token && Feed(detokenizer_.Push(output.back()), may_stop);
+  bool hit_string = !is_end_token && FeedToken(output.back(), may_stop);
   if (!stops && !hit_string && std::ssize(output) < stop_.max_tokens) {
     ReleaseAllBut(match.num_partial, text);
     return FinishReason::kNone;
   }
-  hit_string = hit_string || Feed(detokenizer_.Flush(), may_stop);
+  hit_string = hit_string || Feed(detokenizer_.Flush(), may_stop) ||
+               (is_end_token && FeedHiddenIfSpecial(output.back(), may_stop));
   if (!hit_string) held_ += matcher_.Flush();
   ReleaseAllBut(num_cut_tokens, text);
   return stops || hit_string ? FinishReason::kStop : FinishReason::kLength;
@@ -46,6 +50,19 @@ ChoiceWriter::SequenceMatch ChoiceWriter::MatchSequences(std::span<const Token> 
     }
   }
   return match;
+}
+
+bool ChoiceWriter::FeedToken(Token token, bool may_stop) {
+  const std::string piece = detokenizer_.Push(token);
+  return piece.empty() ? FeedHiddenIfSpecial(token, may_stop) : Feed(piece, may_stop);
+}
+
+bool ChoiceWriter::FeedHiddenIfSpecial(Token token, bool may_stop) {
+  if (stop_.strings.empty()) return false;
+  if (!tokenizer_.Decode({&token, 1}, /*skip_special_tokens=*/true).empty()) return false;
+  const StopMatcher::Result result = matcher_.PushHidden(tokenizer_.BytesOf(token), may_stop);
+  held_ += result.text;
+  return result.stopped;
 }
 
 bool ChoiceWriter::Feed(std::string_view piece, bool may_stop) {

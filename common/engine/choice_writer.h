@@ -11,7 +11,8 @@
 namespace kvrelay {
 
 // Turns one choice's tokens into text, and decides where it ends. Text is held back only while it
-// could still turn out to be the start of a stop string or a stop sequence.
+// could still turn out to be the start of a stop string or a stop sequence. Stop strings also
+// match the special tokens that the text leaves out.
 class ChoiceWriter {
  public:
   // `stop` must outlive the writer. Its `tokens` are all that end a choice, EOS included, and its
@@ -29,10 +30,14 @@ class ChoiceWriter {
   };
 
   SequenceMatch MatchSequences(std::span<const Token> output) const;
+  // Each of these three returns whether it completed a stop string.
+  bool FeedToken(Token token, bool may_stop);
+  bool FeedHiddenIfSpecial(Token token, bool may_stop);
   bool Feed(std::string_view piece, bool may_stop);
   // Passes on the held text that precedes the last `num_tokens` tokens.
   void ReleaseAllBut(size_t num_tokens, std::string& text);
 
+  const Tokenizer& tokenizer_;
   const StopParams& stop_;
   Detokenizer detokenizer_;
   StopMatcher matcher_;

@@ -18,6 +18,7 @@
 #include "common/engine/page_loan.h"
 #include "common/engine/snapshot.h"
 #include "common/engine/urgency.h"
+#include "common/text/stop_matcher.h"
 #include "kernels/sampler.h"
 
 namespace kvrelay {
@@ -25,7 +26,7 @@ namespace kvrelay {
 struct StopParams {
   int max_tokens = std::numeric_limits<int>::max();
   int min_tokens = 0;
-  std::vector<std::string> strings;
+  StopStrings strings;
   std::vector<Token> tokens;
   std::vector<std::vector<Token>> sequences;
   bool ignore_eos = false;

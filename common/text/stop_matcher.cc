@@ -4,54 +4,95 @@
 #include <utility>
 
 namespace kvrelay {
+namespace {
 
-StopMatcher::StopMatcher(std::span<const std::string> stops) {
+// How much of `stop` is matched when `byte` follows a match of `size` bytes.
+uint32_t Follow(const std::string& stop, const uint32_t* borders, uint32_t size, char byte) {
+  while (size > 0 && stop[size] != byte) size = borders[size - 1];
+  return stop[size] == byte ? size + 1 : 0;
+}
+
+size_t Longest(const std::vector<uint32_t>& num_matched) {
+  return num_matched.empty() ? 0 : std::ranges::max(num_matched);
+}
+
+}  // namespace
+
+StopStrings::StopStrings(std::vector<std::string> texts) {
+  if (texts.empty()) return;
+  std::vector<uint32_t> borders;
+  for (const std::string& stop : texts) {
+    const size_t first = borders.size();
+    for (size_t i = 0; i < stop.size(); ++i) {
+      borders.push_back(i == 0 ? 0 : Follow(stop, &borders[first], borders.back(), stop[i]));
+    }
+  }
+  shared_ = std::make_shared<Shared>(Shared{std::move(texts), std::move(borders)});
+}
+
+size_t StopStrings::Advance(std::span<uint32_t> num_matched, char byte) const {
+  if (!shared_) return 0;
   size_t longest = 0;
-  for (const std::string& stop : stops) {
-    if (!stop.empty()) stops_.push_back({stop, stops_.size()});
-    longest = std::max(longest, stop.size());
+  const uint32_t* borders = shared_->borders.data();
+  uint32_t* size = num_matched.data();
+  for (const std::string& stop : shared_->texts) {
+    if (!stop.empty() && (*size = Follow(stop, borders, *size, byte)) == stop.size()) {
+      longest = std::max(longest, stop.size());
+      *size = borders[*size - 1];
+    }
+    borders += stop.size();
+    ++size;
   }
-  borders_.reserve(longest * stops_.size());
+  return longest;
 }
 
-size_t StopMatcher::Follow(const Stop& stop, size_t size, char byte) {
-  while (size > 0 && stop.text[size] != byte) size = Border(stop, size);
-  return stop.text[size] == byte ? size + 1 : 0;
-}
-
-bool StopMatcher::Advance(Stop& stop, char byte) {
-  const size_t size = stop.num_matched = Follow(stop, stop.num_matched, byte);
-  if (size > stop.num_borders) {
-    stop.num_borders = size;
-    borders_.resize(std::max(borders_.size(), size * stops_.size()));
-    Border(stop, size) = size == 1 ? 0 : Follow(stop, Border(stop, size - 1), byte);
-  }
-  if (size < stop.text.size()) return false;
-  stop.num_matched = Border(stop, size);
-  return true;
+StopMatcher::StopMatcher(StopStrings stops)
+    : stops_(std::move(stops)), visible_matches_(stops_.size()) {
+  // The engine's steps should allocate nothing.
+  whole_matches_.reserve(stops_.size());
+  if (!stops_.empty()) hidden_.reserve(1);
 }
 
 StopMatcher::Result StopMatcher::Push(std::string_view piece, bool may_stop) {
+  return Scan(piece, may_stop, /*is_hidden=*/false);
+}
+
+StopMatcher::Result StopMatcher::PushHidden(std::string_view piece, bool may_stop) {
+  if (whole_matches_.empty()) whole_matches_ = visible_matches_;
+  if (!piece.empty()) hidden_.push_back({num_scanned_, num_scanned_ + piece.size()});
+  return Scan(piece, may_stop, /*is_hidden=*/true);
+}
+
+StopMatcher::Result StopMatcher::Scan(std::string_view piece, bool may_stop, bool is_hidden) {
   if (stopped_) return {"", true};
   for (const char byte : piece) {
-    buffer_ += byte;
-    size_t match_size = 0;
-    for (Stop& stop : stops_) {
-      if (Advance(stop, byte)) match_size = std::max(match_size, stop.text.size());
-    }
-    if (match_size > 0 && may_stop) {
+    ++num_scanned_;
+    if (!is_hidden) buffer_ += byte;
+    const size_t visible = is_hidden ? 0 : stops_.Advance(visible_matches_, byte);
+    const size_t whole = whole_matches_.empty() ? 0 : stops_.Advance(whole_matches_, byte);
+    if (may_stop && (visible > 0 || whole > 0)) {
       stopped_ = true;
-      buffer_.resize(buffer_.size() - match_size);
+      buffer_.resize(buffer_.size() - std::max(visible, NumVisibleInLast(whole)));
       return {Release(0), true};
     }
   }
-  size_t num_kept = 0;
-  for (const Stop& stop : stops_) num_kept = std::max(num_kept, stop.num_matched);
-  return {Release(num_kept), false};
+  const size_t whole = Longest(whole_matches_);
+  std::erase_if(hidden_, [&](const HiddenPiece& each) { return each.end + whole <= num_scanned_; });
+  return {Release(std::max(Longest(visible_matches_), NumVisibleInLast(whole))), false};
+}
+
+size_t StopMatcher::NumVisibleInLast(size_t num_bytes) const {
+  const size_t begin = num_scanned_ - num_bytes;
+  for (const HiddenPiece& each : hidden_) {
+    num_bytes -=
+        std::clamp(each.end, begin, num_scanned_) - std::clamp(each.begin, begin, num_scanned_);
+  }
+  return num_bytes;
 }
 
 std::string StopMatcher::Flush() {
-  for (Stop& stop : stops_) stop.num_matched = 0;
+  std::ranges::fill(visible_matches_, 0);
+  whole_matches_.clear();
   return Release(0);
 }
 

@@ -172,5 +172,23 @@ TEST(StopMatcherTest, AgreesWithBruteForceHoweverTheTextIsCut) {
   }
 }
 
+TEST(StopMatcherTest, AStopStringMatchesWithAndWithoutHiddenText) {
+  const auto visible_text = [](const std::string& stop) {
+    StopMatcher matcher({stop});
+    std::string text = matcher.Push("one", true).text;
+    text += matcher.PushHidden("<x>", true).text;
+    text += matcher.PushHidden("<y>", true).text;
+    text += matcher.Push("two", true).text;
+    return text + matcher.Flush();
+  };
+  EXPECT_EQ(visible_text("never"), "onetwo");
+  EXPECT_EQ(visible_text("<y>"), "one");
+  EXPECT_EQ(visible_text("ne<x"), "o");
+  EXPECT_EQ(visible_text("e<x><y>tw"), "on");
+  EXPECT_EQ(visible_text(">t"), "one");
+  EXPECT_EQ(visible_text("etw"), "on");
+  EXPECT_EQ(visible_text("e<x>t"), "onetwo");
+}
+
 }  // namespace
 }  // namespace kvrelay::test
