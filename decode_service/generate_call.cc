@@ -8,6 +8,7 @@
 
 #include "common/base/refusals.h"
 #include "common/base/status.h"
+#include "common/engine/validate.h"
 #include "common/rpc/server_call.h"
 #include "decode_service/generation_proto.h"
 #include "decode_service/turn.h"
@@ -21,8 +22,8 @@ constexpr size_t kMaxPieceBytes = 1 << 20;
 constexpr std::chrono::seconds kReaderPatience(120);
 
 size_t MaxWireBytes(const ChoiceStep& step) {
-  constexpr size_t kTokenBytes = 16;
-  return step.text.size() + kTokenBytes * (step.logprobs ? 2 + step.logprobs->top.size() : 1);
+  constexpr size_t kEntryBytes = 16;
+  return step.text.size() + kEntryBytes * EntriesOf(step);
 }
 
 // What the two kinds of call share. OnUpdate() hears of exactly one outcome, whatever goes wrong,
@@ -38,7 +39,7 @@ class GenerateCall : public Reactor {
       return OnUpdate(
           {.outcome = InvalidArgument("resume needs the seed that the stream reported")});
     }
-    GenerationRequest request = FromProto(proto, caller_);
+    GenerationRequest request = FromProto(proto, caller_, context.generator.defaults());
     id_ = request.id;
     seed_ = request.sampling.seed;
     const bool is_turn = !proto.session_id().empty();
@@ -47,19 +48,24 @@ class GenerateCall : public Reactor {
                                           : Generate(context, proto, std::move(request));
       if (is_turn || !status.ok()) OnUpdate({.outcome = status});
     };
-    if (!(is_turn ? context.session_work : context.text_work).Submit(std::move(work))) {
+    if (!(is_turn ? context.session_work : context.text_work)
+             .Submit(std::move(work), caller_.tenant)) {
       OnUpdate({.outcome = TooManyCalls()});
     }
   }
 
  protected:
+  // Checks a request that has its prompt, before it starts.
+  virtual absl::Status Validate(const Generator&, const GenerationRequest&) const {
+    return absl::OkStatus();
+  }
   virtual void OnUpdate(const GenerationUpdate& update) = 0;
 
+  // Sets all that both kinds of response have, but the choices.
   template <typename Response>
-  void Merge(const GenerationUpdate& update, Response& response) const {
+  void Describe(const GenerationUpdate& update, Response& response) const {
     response.set_request_id(id_);
     response.set_seed(seed_);
-    for (const ChoiceStep& step : update.steps) AppendStep(step, *response.mutable_choices());
     *response.mutable_usage() = ToProto(update.usage);
     *response.mutable_timing() = ToProto(update.timing);
   }
@@ -73,6 +79,7 @@ class GenerateCall : public Reactor {
                         GenerationRequest request) {
     if (cancel_.stop_requested()) return CallerCancelled();
     KVRELAY_RETURN_IF_ERROR(context.encoder.SetPrompt(proto, request));
+    KVRELAY_RETURN_IF_ERROR(Validate(context.generator, request));
     const auto sink = [this](const GenerationUpdate& update) { OnUpdate(update); };
     return context.generator.Start(std::move(request), sink, cancel_.get_token());
   }
@@ -88,6 +95,7 @@ class GenerateCall : public Reactor {
                            std::ranges::all_of(proto.resume(), &v1::ResumedChoice::finished);
       return absl::IsAlreadyExists(turn.status()) && has_all ? absl::OkStatus() : turn.status();
     }
+    KVRELAY_RETURN_IF_ERROR(Validate(context.generator, request));
     session_revision_ = turn->revision();
     std::string answer;
     const auto on_steps = [&](const GenerationUpdate& update) {
@@ -115,12 +123,34 @@ class UnaryCall final : public GenerateCall<grpc::ServerUnaryReactor> {
       : GenerateCall(call, std::move(caller)), response_(response) {}
 
  private:
+  absl::Status Validate(const Generator& generator,
+                        const GenerationRequest& request) const override {
+    KVRELAY_RETURN_IF_ERROR(generator.Validate(request));
+    return generator.ValidateWholeReply({&request, 1});
+  }
+
   void OnUpdate(const GenerationUpdate& update) override {
-    if (!update.steps.empty()) Merge(update, response_);
-    if (update.outcome) Finish(Conclude(call(), *update.outcome));
+    if (!update.steps.empty() && fit_.ok()) Add(update);
+    if (!update.outcome) return;
+    const absl::Status outcome = fit_.ok() ? *update.outcome : fit_;
+    if (outcome.ok()) choices_.MoveTo(response_);
+    Finish(Conclude(call(), outcome));
+  }
+
+  void Add(const GenerationUpdate& update) {
+    Describe(update, response_);
+    for (const ChoiceStep& step : update.steps) {
+      choices_.Add(step);
+      num_entries_ += EntriesOf(step);
+    }
+    fit_ = ValidateReplySize(num_entries_);
+    if (!fit_.ok()) OnCancel();
   }
 
   v1::GenerateResponse& response_;
+  EncodedChoices choices_;
+  int64_t num_entries_ = 0;
+  absl::Status fit_;
 };
 
 // Cancels a call after a while, unless this has gone by then.
@@ -151,26 +181,40 @@ class Fuse {
 };
 
 // While a write is in flight, updates gather in the next message, so a slow reader never holds up
-// the engine, and costs no more memory than the unary call would. A long backlog becomes several.
+// the engine. A long backlog becomes several messages, and past kMaxUnreadBytes it ends the call.
 class StreamingCall final : public GenerateCall<StreamReactor> {
  public:
   using GenerateCall::GenerateCall;
 
  private:
+  struct Piece {
+    v1::GenerateStreamResponse response;
+    EncodedChoices choices;
+    size_t size_bytes = 0;
+  };
+
   void OnUpdate(const GenerationUpdate& update) override {
     std::unique_lock lock(mutex_);
-    if (!update.steps.empty()) {
-      if (backlog_.empty() || last_piece_bytes_ > kMaxPieceBytes) {
-        backlog_.emplace_back();
-        last_piece_bytes_ = 0;
-      }
-      Merge(update, backlog_.back());
-      backlog_.back().set_session_revision(session_revision());
-      for (const ChoiceStep& step : update.steps) last_piece_bytes_ += MaxWireBytes(step);
-    }
-    outcome_ = update.outcome;
+    if (!update.steps.empty() && !is_too_slow_) Add(update);
+    if (update.outcome) outcome_ = is_too_slow_ ? ReaderTooSlow() : *update.outcome;
     if (!is_writing_) return Proceed(std::move(lock));
     if (outcome_) fuse_.emplace(call(), kReaderPatience);
+  }
+
+  void Add(const GenerationUpdate& update) {
+    if (backlog_bytes_ > kMaxUnreadBytes) {
+      is_too_slow_ = true;
+      return OnCancel();
+    }
+    if (backlog_.empty() || backlog_.back().size_bytes > kMaxPieceBytes) backlog_.emplace_back();
+    Piece& piece = backlog_.back();
+    Describe(update, piece.response);
+    piece.response.set_session_revision(session_revision());
+    for (const ChoiceStep& step : update.steps) {
+      piece.choices.Add(step);
+      piece.size_bytes += MaxWireBytes(step);
+      backlog_bytes_ += MaxWireBytes(step);
+    }
   }
 
   void OnWriteDone(bool ok) override {
@@ -184,7 +228,10 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
   void Proceed(std::unique_lock<std::mutex> lock) {
     is_writing_ = !is_broken_ && !backlog_.empty();
     if (is_writing_) {
-      in_flight_ = std::move(backlog_.front());
+      Piece& piece = backlog_.front();
+      in_flight_ = std::move(piece.response);
+      piece.choices.MoveTo(in_flight_);
+      backlog_bytes_ -= piece.size_bytes;
       backlog_.pop_front();
       if (outcome_) fuse_.emplace(call(), kReaderPatience);
       lock.unlock();
@@ -199,12 +246,13 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
 
   std::mutex mutex_;
   v1::GenerateStreamResponse in_flight_;
-  std::deque<v1::GenerateStreamResponse> backlog_;
-  size_t last_piece_bytes_ = 0;
+  std::deque<Piece> backlog_;
+  size_t backlog_bytes_ = 0;
   std::optional<absl::Status> outcome_;
   std::optional<Fuse> fuse_;
   bool is_writing_ = false;
   bool is_broken_ = false;
+  bool is_too_slow_ = false;
 };
 
 }  // namespace

@@ -1,6 +1,10 @@
 #include "decode_service/generation_proto.h"
 
+#include <google/protobuf/unknown_field_set.h>
+
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "common/base/random.h"
 
@@ -8,28 +12,33 @@ namespace kvrelay {
 namespace {
 
 SamplingParams FromProto(const v1::Sampling& proto) {
-  SamplingParams params{.top_k = proto.top_k(),
-                        .min_p = proto.min_p(),
-                        .presence_penalty = proto.presence_penalty(),
+  SamplingParams params{.presence_penalty = proto.presence_penalty(),
                         .frequency_penalty = proto.frequency_penalty(),
                         .seed = proto.has_seed() ? proto.seed() : RandomSeed()};
-  if (proto.has_temperature()) params.temperature = proto.temperature();
-  if (proto.has_top_p()) params.top_p = proto.top_p();
-  if (proto.has_repetition_penalty()) params.repetition_penalty = proto.repetition_penalty();
   for (const auto& [token, bias] : proto.logit_bias()) params.logit_bias.emplace_back(token, bias);
   return params;
 }
 
 StopParams FromProto(const v1::Stopping& proto) {
-  StopParams params{.min_tokens = proto.min_tokens(),
-                    .strings = {proto.stop().begin(), proto.stop().end()},
+  StopParams params{.strings = std::vector<std::string>(proto.stop().begin(), proto.stop().end()),
                     .tokens = {proto.stop_token_ids().begin(), proto.stop_token_ids().end()},
                     .ignore_eos = proto.ignore_eos()};
-  if (proto.has_max_tokens()) params.max_tokens = proto.max_tokens();
   for (const v1::TokenIds& sequence : proto.stop_token_sequences()) {
     params.sequences.emplace_back(sequence.ids().begin(), sequence.ids().end());
   }
   return params;
+}
+
+GivenSettings GivenIn(const v1::Sampling& sampling, const v1::Stopping& stopping) {
+  GivenSettings given;
+  if (sampling.has_temperature()) given.temperature = sampling.temperature();
+  if (sampling.has_top_p()) given.top_p = sampling.top_p();
+  if (sampling.has_top_k()) given.top_k = sampling.top_k();
+  if (sampling.has_min_p()) given.min_p = sampling.min_p();
+  if (sampling.has_repetition_penalty()) given.repetition_penalty = sampling.repetition_penalty();
+  if (stopping.has_min_tokens()) given.min_tokens = stopping.min_tokens();
+  if (stopping.has_max_tokens()) given.max_tokens = stopping.max_tokens();
+  return given;
 }
 
 void Fill(const TokenLogprob& logprob, v1::TokenLogprob& proto) {
@@ -37,18 +46,34 @@ void Fill(const TokenLogprob& logprob, v1::TokenLogprob& proto) {
   proto.set_logprob(logprob.logprob);
 }
 
+void AppendLogprobs(const Logprobs& logprobs, v1::Choice& choice) {
+  v1::Logprobs& proto = *choice.add_logprobs();
+  Fill(logprobs.sampled, *proto.mutable_sampled());
+  for (const TokenLogprob& top : logprobs.top) Fill(top, *proto.add_top());
+}
+
+void AppendAllButLogprobs(const ChoiceStep& step, v1::Choice& choice) {
+  choice.mutable_text()->append(step.text);
+  choice.add_token_ids(step.token);
+  if (step.finish_reason == FinishReason::kStop) choice.set_finish_reason(v1::FINISH_REASON_STOP);
+  if (step.finish_reason == FinishReason::kLength)
+    choice.set_finish_reason(v1::FINISH_REASON_LENGTH);
+}
+
 }  // namespace
 
 uint64_t RandomSeed() { return RandomBits() >> 11; }
 
-GenerationRequest FromProto(const v1::GenerateRequest& proto, const Caller& caller) {
+GenerationRequest FromProto(const v1::GenerateRequest& proto, const Caller& caller,
+                            const GenerationDefaults& defaults) {
   GenerationRequest request{.id = proto.request_id().empty() ? RandomId() : proto.request_id(),
                             .traceparent = caller.traceparent,
                             .tenant = caller.tenant,
-                            .urgency = {proto.priority(), caller.deadline},
+                            .urgency = {proto.priority(), caller.deadline, caller.granted_priority},
                             .sampling = FromProto(proto.sampling()),
                             .stop = FromProto(proto.stopping()),
                             .skip_special_tokens = !proto.keep_special_tokens()};
+  defaults.Apply(GivenIn(proto.sampling(), proto.stopping()), request);
   if (proto.has_n()) request.num_choices = proto.n();
   if (proto.has_logprobs()) request.num_logprobs = proto.logprobs();
   if (proto.has_window()) request.window = FromProto(proto.window());
@@ -75,6 +100,7 @@ v1::Usage ToProto(const Usage& usage) {
   proto.set_shared_pages(usage.num_shared_pages);
   proto.set_kv_bytes_uploaded(usage.kv_bytes_uploaded);
   proto.set_fallback(usage.fallback);
+  proto.set_accepted_draft_tokens(usage.num_accepted_draft_tokens);
   return proto;
 }
 
@@ -98,17 +124,29 @@ void AppendStep(const ChoiceStep& step, google::protobuf::RepeatedPtrField<v1::C
     std::rotate(choices.pointer_begin() + place, choices.pointer_end() - 1, choices.pointer_end());
   }
 
-  v1::Choice& choice = choices[place];
-  choice.mutable_text()->append(step.text);
-  choice.add_token_ids(step.token);
-  if (step.logprobs) {
-    v1::Logprobs& logprobs = *choice.add_logprobs();
-    Fill(step.logprobs->sampled, *logprobs.mutable_sampled());
-    for (const TokenLogprob& top : step.logprobs->top) Fill(top, *logprobs.add_top());
+  AppendAllButLogprobs(step, choices[place]);
+  if (step.logprobs) AppendLogprobs(*step.logprobs, choices[place]);
+}
+
+void EncodedChoices::Add(const ChoiceStep& step) {
+  Choice& choice = choices_[step.choice];
+  AppendAllButLogprobs(step, choice.head);
+  if (!step.logprobs) return;
+  // Serialised messages that follow each other are read as one, with their lists joined.
+  v1::Choice more;
+  AppendLogprobs(*step.logprobs, more);
+  more.AppendToString(&choice.logprobs);
+}
+
+void EncodedChoices::MoveTo(google::protobuf::Message& response, int field_number) {
+  google::protobuf::UnknownFieldSet& fields =
+      *response.GetReflection()->MutableUnknownFields(&response);
+  for (auto& [index, choice] : choices_) {
+    choice.head.set_index(index);
+    choice.head.AppendToString(&choice.logprobs);
+    *fields.AddLengthDelimited(field_number) = std::move(choice.logprobs);
   }
-  if (step.finish_reason == FinishReason::kStop) choice.set_finish_reason(v1::FINISH_REASON_STOP);
-  if (step.finish_reason == FinishReason::kLength)
-    choice.set_finish_reason(v1::FINISH_REASON_LENGTH);
+  choices_.clear();
 }
 
 }  // namespace kvrelay

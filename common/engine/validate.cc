@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/base/status.h"
+#include "common/base/units.h"
 
 namespace kvrelay {
 namespace {
@@ -36,7 +37,8 @@ absl::Status ValidateSampling(const SamplingParams& p, int vocab_size) {
   status.Update(RequireRange("frequency_penalty", p.frequency_penalty, -2, 2));
   for (const auto& [token, bias] : p.logit_bias) {
     KVRELAY_RETURN_IF_ERROR(ValidateTokens("logit_bias", {&token, 1}, vocab_size));
-    KVRELAY_RETURN_IF_ERROR(RequireRange("a logit_bias value", bias, -100, 100));
+    KVRELAY_RETURN_IF_ERROR(
+        RequireRange("a logit_bias value", bias, -kMaxLogitBias, kMaxLogitBias));
   }
   return status;
 }
@@ -215,6 +217,31 @@ absl::Status ValidateStopSizes(const StopParams& stop) {
                                kMaxStopSequenceTokens));
   }
   return status;
+}
+
+int EntriesPerToken(std::optional<int> num_logprobs) {
+  return num_logprobs ? 2 + *num_logprobs : 1;
+}
+
+int64_t EntriesOf(const ChoiceStep& step) {
+  constexpr int kTextBytesPerEntry = 16;
+  std::optional<int> num_logprobs;
+  if (step.logprobs) num_logprobs = static_cast<int>(step.logprobs->top.size());
+  return std::max<int64_t>(EntriesPerToken(num_logprobs),
+                           std::ssize(step.text) / kTextBytesPerEntry);
+}
+
+absl::Status ValidateReplySize(int64_t num_entries) {
+  if (num_entries <= kMaxReplyEntries) return absl::OkStatus();
+  return InvalidArgument("the reply would be too large: max_tokens times n times the prompts, and ",
+                         "with logprobs times (logprobs + 2), comes to ", num_entries,
+                         ", and the limit is ", kMaxReplyEntries,
+                         "; lower one of them, or stream the reply");
+}
+
+absl::Status ReaderTooSlow() {
+  return Error(absl::StatusCode::kResourceExhausted, "the reader fell more than ",
+               FormatBytes(kMaxUnreadBytes), " behind the stream; read faster, or ask for less");
 }
 
 absl::Status ValidatePriority(int priority) {

@@ -3,6 +3,8 @@
 
 #include <absl/status/status.h>
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -18,6 +20,11 @@ inline constexpr int kMaxStopStringBytes = 1024;
 inline constexpr int kMaxStopSequenceTokens = 64;
 inline constexpr int kMaxRequestIdBytes = 128;
 inline constexpr int kMaxWindowedOutput = 1 << 24;  // tokens
+inline constexpr int kMaxLogitBias = 100;
+// In a reply that is not streamed, over all prompts and choices. Holding one takes about 10 bytes.
+inline constexpr int kMaxReplyEntries = 1 << 24;
+// Of output that a stream's reader has not taken yet.
+inline constexpr int kMaxUnreadBytes = 64 << 20;
 
 absl::Status ValidateTokens(std::string_view field, std::span<const Token> tokens, int vocab_size);
 
@@ -39,6 +46,14 @@ absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embe
 
 // The part of ValidateRequest() that bounds how many stops there are, and how long each is.
 absl::Status ValidateStopSizes(const StopParams& stop);
+
+// A reply's entries are its tokens, the logprob of each, and the likeliest tokens listed for each.
+int EntriesPerToken(std::optional<int> num_logprobs);
+// A token whose text is unusually long counts as several.
+int64_t EntriesOf(const ChoiceStep& step);
+absl::Status ValidateReplySize(int64_t num_entries);
+// The end of a stream that is past kMaxUnreadBytes.
+absl::Status ReaderTooSlow();
 
 absl::Status ValidatePriority(int priority);
 absl::Status ValidateWindow(const Window& window);

@@ -60,7 +60,7 @@ HttpResponse HttpError(const absl::Status& status, std::string_view param) {
 
 HttpResponse WrongMethod(const std::string& allowed) {
   HttpResponse response = HttpError(405, Cat("this path takes ", allowed));
-  response.headers["Allow"] = allowed;
+  response.headers["Allow"] = allowed == "GET" ? "GET, HEAD" : allowed;
   return response;
 }
 

@@ -1,6 +1,6 @@
 #include "decode_service/openai/api.h"
 
-#include <absl/strings/str_replace.h>
+#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
 #include "common/base/random.h"
@@ -9,6 +9,7 @@
 #include "common/engine/validate.h"
 #include "common/rpc/error_text.h"
 #include "common/rpc/http_errors.h"
+#include "common/rpc/url.h"
 #include "decode_service/openai/call.h"
 #include "decode_service/openai/messages.h"
 
@@ -25,16 +26,28 @@ struct Post {
   TimePoint arrival;
   Fields& fields;
 
-  absl::Status Reply(const OrderedJson& answer) const {
-    exchange->Reply({200, answer.dump(), kJsonType});
+  absl::Status Reply(std::string json) const {
+    exchange->Reply({200, std::move(json), kJsonType});
     return absl::OkStatus();
   }
 };
 
 using Route = absl::Status (*)(const Post&);
 
+// A folder is the same with a slash at its end, and a hub id with its default revision.
+std::string_view PlainName(std::string_view model) {
+  constexpr std::string_view kDefaultRevision = "@main";
+  if (model.ends_with(kDefaultRevision)) model.remove_suffix(kDefaultRevision.size());
+  while (model.ends_with('/')) model.remove_suffix(1);
+  return model;
+}
+
+// A request for "org/name" takes any revision, and one for "org/name@REVISION" only that one.
 absl::Status CheckModel(const Api& api, const std::string& model) {
-  if (model.empty() || model == api.model) return absl::OkStatus();
+  const std::string_view served = PlainName(api.model);
+  if (model.empty() || PlainName(model) == served || model == served.substr(0, served.find('@'))) {
+    return absl::OkStatus();
+  }
   return Error(absl::StatusCode::kNotFound, "model \"", model,
                "\" is not served here; this worker has \"", api.model, "\" (--served-model-name)");
 }
@@ -43,12 +56,15 @@ template <auto kRead>
 absl::Status Complete(const Post& post) {
   const HttpRequest& request = post.exchange->request();
   const std::string id = request.Header("x-request-id");
-  Completion completion = kRead(post.fields, *post.api.encoder,
-                                {.id = id.empty() ? RandomId() : id,
-                                 .traceparent = post.caller.traceparent,
-                                 .arrival = post.arrival,
-                                 .tenant = post.caller.tenant,
-                                 .urgency = {post.fields.Integer("priority").value_or(0)}});
+  Completion completion =
+      kRead(post.fields, *post.api.encoder,
+            {.id = id.empty() ? RandomId() : id,
+             .traceparent = post.caller.traceparent,
+             .arrival = post.arrival,
+             .tenant = post.caller.tenant,
+             .urgency = {.priority = post.fields.Integer("priority").value_or(0),
+                         .granted_priority = post.caller.granted_priority}},
+            post.api.generator.defaults());
   KVRELAY_RETURN_IF_ERROR(post.fields.Finish());
   if (std::ssize(completion.prompts) > post.api.max_requests) {
     return InvalidArgument("prompt has more entries than the worker takes requests: ",
@@ -56,6 +72,9 @@ absl::Status Complete(const Post& post) {
   }
   for (const GenerationRequest& prompt : completion.prompts)
     KVRELAY_RETURN_IF_ERROR(post.api.generator.Validate(prompt));
+  if (!completion.streams) {
+    KVRELAY_RETURN_IF_ERROR(post.api.generator.ValidateWholeReply(completion.prompts));
+  }
   StartCall(post.exchange, post.caller, std::move(completion), post.api.generator, post.api.encoder,
             post.api.model);
   return absl::OkStatus();
@@ -66,6 +85,8 @@ absl::Status Tokenize(const Post& post) {
   const PromptEncoder& encoder = *post.api.encoder;
   std::vector<Token> tokens;
   if (fields.Take("messages")) {
+    RefuseUnsupported(fields);
+    fields.Only("add_special_tokens", false, "a chat template writes its own");
     const Conversation conversation = ReadConversation(fields);
     KVRELAY_RETURN_IF_ERROR(fields.Finish());
     KVRELAY_ASSIGN_OR_RETURN(tokens,
@@ -77,9 +98,10 @@ absl::Status Tokenize(const Post& post) {
     KVRELAY_RETURN_IF_ERROR(fields.Finish());
     KVRELAY_ASSIGN_OR_RETURN(tokens, encoder.EncodeText(*text, add_special_tokens));
   }
-  return post.Reply({{"count", tokens.size()},
-                     {"max_model_len", post.api.limits.max_tokens()},
-                     {"tokens", tokens}});
+  // As JSON values, millions of tokens would take four times the memory of their text.
+  return post.Reply(Cat(R"({"count":)", tokens.size(), R"(,"max_model_len":)",
+                        post.api.limits.max_tokens(), R"(,"tokens":[)", absl::StrJoin(tokens, ","),
+                        "]}"));
 }
 
 absl::Status Detokenize(const Post& post) {
@@ -91,7 +113,7 @@ absl::Status Detokenize(const Post& post) {
   KVRELAY_ASSIGN_OR_RETURN(
       const std::string text,
       post.api.encoder->Decode("tokens", tokens, post.api.limits.vocab_size, skip_special_tokens));
-  return post.Reply({{"prompt", text}});
+  return post.Reply(OrderedJson{{"prompt", text}}.dump());
 }
 
 Route RouteOf(const std::string& path) {
@@ -120,6 +142,7 @@ void Handle(const Api& api, Route route, const std::shared_ptr<HttpExchange>& ex
   Fields fields(*body);
   absl::Status status = CheckModel(api, fields.Text("model").value_or(""));
   if (status.ok()) status = route({api, exchange, caller, arrival, fields});
+  api.num_unknown_fields += fields.num_unknown();
   if (status.ok()) return;
   const std::string param = ParamOf(status, *body);
   exchange->Reply(IsPromptTooLong(status)
@@ -134,8 +157,7 @@ HttpResponse DescribeModels(const Api& api, const std::string& path) {
   if (path == kModels)
     return {200, OrderedJson{{"object", "list"}, {"data", OrderedJson::array({model})}}.dump(),
             kJsonType};
-  const absl::Status status = CheckModel(
-      api, absl::StrReplaceAll(path.substr(kModels.size() + 1), {{"%2F", "/"}, {"%2f", "/"}}));
+  const absl::Status status = CheckModel(api, PercentDecode(path.substr(kModels.size() + 1)));
   return status.ok() ? HttpResponse{200, model.dump(), kJsonType} : HttpError(status, "model");
 }
 
@@ -158,7 +180,8 @@ bool Serve(const Api& api, const std::shared_ptr<HttpExchange>& exchange) {
   } else if (!api.text_work.Submit(
                  [&api, route, exchange, caller = *caller, arrival = Clock::now()] {
                    Handle(api, route, exchange, caller, arrival);
-                 })) {
+                 },
+                 caller->tenant)) {
     exchange->Reply(HttpError(TooManyCalls()));
   }
   return true;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <ctime>
 #include <memory>
 #include <string>
@@ -23,6 +25,8 @@ struct Api {
   std::string model;  // the name that it is served under
   std::string root;   // where it came from
   std::time_t created = std::time(nullptr);
+  // Members of request bodies that no route knows, and that were ignored.
+  mutable std::atomic<int64_t> num_unknown_fields = 0;
 };
 
 // The OpenAI-compatible routes, as Role::ServeHttp(). docs/openai.md describes them.

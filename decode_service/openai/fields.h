@@ -36,7 +36,6 @@ class Fields {
   // "<name> <complaint>"
   void Fail(std::string_view name, std::string_view complaint);
   void Update(const absl::Status& status) { status_.Update(status); }
-  absl::Status status() const { return status_; }
 
   // Counts the members that nobody has asked for, and returns the first fault.
   absl::Status Finish();

@@ -1,49 +1,34 @@
 #pragma once
 
-#include <map>
+#include <absl/status/status.h>
 
-#include "common/text/detokenizer.h"
+#include <memory>
+#include <string>
+
 #include "decode_service/openai/requests.h"
 
 namespace kvrelay::openai {
 
-// Turns the updates of a completion's generations into its answer. Not thread-safe.
+// Turns the updates of a completion's generations into the body of its answer. Output is held in
+// the engine's compact form, and becomes JSON only as it is read. Not thread-safe.
 class Replies {
  public:
-  // `completion` and `tokenizer` must outlive it.
-  Replies(const Completion& completion, const Tokenizer& tokenizer, const std::string& model);
+  // Makes server-sent events if the completion streams, and one JSON object if not. `completion`
+  // and `tokenizer` must outlive the result.
+  static std::unique_ptr<Replies> Create(const Completion& completion, const Tokenizer& tokenizer,
+                                         const std::string& model);
 
-  // Returns the chunks for an update of the prompt with this index. A completion that does not
-  // stream gets none.
-  std::vector<OrderedJson> Add(int prompt, const GenerationUpdate& update);
+  virtual ~Replies() = default;
 
-  // When every generation has ended well: the whole answer, or a stream's chunk of usage.
-  OrderedJson Finish();
+  // Takes an update, which is no failure, of the prompt with this index. Fails if more is then held
+  // than the limits allow.
+  virtual absl::Status Add(int prompt, GenerationUpdate update) = 0;
 
- private:
-  // What a choice has that has not been sent.
-  struct Choice {
-    Detokenizer detokenizer;
-    int64_t num_characters = 0;  // of its tokens so far
-    bool is_new = true;
-    std::string text;
-    OrderedJson logprobs;
-    FinishReason finish_reason = FinishReason::kNone;
-  };
+  // The next `size_bytes` or so of the body. Empty if that has to wait for an update.
+  virtual std::string Read(size_t size_bytes) = 0;
 
-  void Start(int prompt, const GenerationUpdate& update);
-  void AddLogprobs(Choice& choice, Token token, std::string_view piece,
-                   const Logprobs* logprobs) const;
-  OrderedJson Take(int index, Choice& choice) const;
-  OrderedJson Envelope(OrderedJson choices) const;
-  OrderedJson TotalUsage() const;
-
-  const Completion& completion_;
-  const Tokenizer& tokenizer_;
-  const OrderedJson head_;
-  std::map<int, Choice> choices_;
-  std::vector<Usage> usages_;  // of each prompt
-  Timing timing_;              // of the last update
+  // Whether every generation has ended, and the whole body has been read.
+  virtual bool is_complete() const = 0;
 };
 
 }  // namespace kvrelay::openai

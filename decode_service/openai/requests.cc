@@ -3,6 +3,8 @@
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "common/base/status.h"
 #include "common/engine/validate.h"
@@ -16,16 +18,67 @@ constexpr int kDefaultCompletionTokens = 16;
 constexpr int kMaxChoicesInAll = 1024;
 constexpr double kMaxEchoedEntries = 2 << 20;
 
-void ReadSampling(Fields& fields, SamplingParams& params) {
-  for (const auto& [name, target] : {std::pair{"temperature", &params.temperature},
-                                     {"top_p", &params.top_p},
-                                     {"min_p", &params.min_p},
-                                     {"repetition_penalty", &params.repetition_penalty},
-                                     {"presence_penalty", &params.presence_penalty},
-                                     {"frequency_penalty", &params.frequency_penalty}}) {
-    *target = fields.Number(name).value_or(*target);
+constexpr char kUnconstrained[] = "the output cannot be constrained";
+
+// A field of OpenAI's, vLLM's, SGLang's or llama.cpp's API that asks for what we cannot do.
+struct Unsupported {
+  const char* name;
+  const char* why;
+};
+
+// These ask for nothing when they are false, "" or [].
+constexpr Unsupported kUnsupported[] = {
+    {"functions", "no function calls are parsed from the output"},
+    {"audio", "only text is generated"},
+    {"web_search_options", "the worker searches nothing"},
+    {"moderation", "the worker has no moderation model"},
+    {"suffix", "text can only be continued"},
+    {"guided_json", kUnconstrained},
+    {"guided_regex", kUnconstrained},
+    {"guided_choice", kUnconstrained},
+    {"guided_grammar", kUnconstrained},
+    {"structured_outputs", kUnconstrained},
+    {"structural_tag", kUnconstrained},
+    {"json_schema", kUnconstrained},
+    {"grammar", kUnconstrained},
+    {"regex", kUnconstrained},
+    {"ebnf", kUnconstrained},
+    {"allowed_token_ids", "use logit_bias"},
+    {"bad_words", "use logit_bias"},
+    {"logits_processors", "use logit_bias"},
+    {"use_beam_search", "choices are sampled"},
+    {"truncate_prompt_tokens", "shorten the prompt before you send it"},
+    {"prompt_embeds", "send embeddings over gRPC"},
+    {"prompt_logprobs", "use echo and logprobs on /v1/completions"},
+    {"include_stop_str_in_output", "a stop string is always cut from the text"},
+    {"return_token_ids", "the gRPC API returns token ids"},
+    {"return_tokens_as_token_ids", "the gRPC API returns token ids"},
+    {"chat_template", "the model's own template is used"},
+    {"continue_final_message", "render the chat with /tokenize, and continue those tokens"}};
+
+bool AsksForNothing(const OrderedJson& value) {
+  return value == false || value == "" || (value.is_array() && value.empty());
+}
+
+GivenSettings ReadGivenSettings(Fields& fields) {
+  GivenSettings given{.temperature = fields.Number("temperature"),
+                      .top_p = fields.Number("top_p"),
+                      .top_k = fields.Integer("top_k"),
+                      .min_p = fields.Number("min_p"),
+                      .repetition_penalty = fields.Number("repetition_penalty"),
+                      .min_tokens = fields.Integer("min_tokens"),
+                      .max_tokens = fields.Integer("max_tokens")};
+  if (given.top_p == 0.0f) given.top_p = kLeastTopP;
+  if (const std::optional<int> limit = fields.Integer("max_completion_tokens")) {
+    if (*limit < 1) fields.Fail("max_completion_tokens", "must be at least 1");
+    given.max_tokens = limit;
   }
-  params.top_k = fields.Integer("top_k").value_or(params.top_k);
+  return given;
+}
+
+void ReadSampling(Fields& fields, SamplingParams& params) {
+  params.presence_penalty = fields.Number("presence_penalty").value_or(0);
+  params.frequency_penalty = fields.Number("frequency_penalty").value_or(0);
   const OrderedJson* seed = fields.Take("seed");
   if (seed && !seed->is_number_integer())
     fields.Fail("seed", "must be a whole number of at most 64 bits");
@@ -43,35 +96,43 @@ void ReadSampling(Fields& fields, SamplingParams& params) {
 }
 
 void ReadStops(Fields& fields, StopParams& params) {
-  params.min_tokens = fields.Integer("min_tokens").value_or(0);
   params.ignore_eos = fields.Bool("ignore_eos").value_or(false);
   params.tokens = fields.Tokens("stop_token_ids");
   const OrderedJson* stop = fields.Take("stop");
   if (!stop) return;
+  std::vector<std::string> strings;
   // A single value iterates over itself.
   for (const OrderedJson& text : *stop) {
     if (stop->is_object() || !text.is_string())
       return fields.Fail("stop", "must be a string or a list of strings");
-    params.strings.push_back(text.get<std::string>());
+    if (text != "") strings.push_back(text.get<std::string>());
   }
+  params.strings = std::move(strings);
 }
 
-Completion ReadShared(Fields& fields, GenerationRequest& request) {
+Completion ReadShared(Fields& fields, const GenerationDefaults& defaults,
+                      GenerationRequest& request) {
+  RefuseUnsupported(fields);
   ReadSampling(fields, request.sampling);
   ReadStops(fields, request.stop);
+  defaults.Apply(ReadGivenSettings(fields), request);
   request.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
   Completion completion{.streams = fields.Bool("stream").value_or(false),
                         .num_choices = request.num_choices = fields.Integer("n").value_or(1)};
   if (const OrderedJson* object = fields.Take("stream_options")) {
-    Fields options(*object, "stream_options.");
+    Fields options(*object, "stream_options.", &fields);
     completion.streams_usage = options.Bool("include_usage").value_or(false);
     completion.streams_usage_always =
         options.Bool("continuous_usage_stats").value_or(false) && completion.streams_usage;
     options.Ignore({"include_obfuscation"});
     fields.Update(options.Finish());
   }
-  fields.Only("response_format", {{"type", "text"}}, "the output cannot be constrained");
-  fields.Ignore({"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"});
+  if (fields.Integer("best_of") > completion.num_choices) {
+    fields.Fail("best_of", "is not supported above n: every choice is returned");
+  }
+  // None of these changes the answer.
+  fields.Ignore({"user", "metadata", "safety_identifier", "service_tier", "store", "prediction",
+                 "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"});
   return completion;
 }
 
@@ -85,21 +146,48 @@ std::vector<const OrderedJson*> PromptsOf(const OrderedJson& prompt) {
 
 absl::StatusOr<std::vector<Token>> TokensOf(const OrderedJson& prompt, const PromptEncoder& encoder,
                                             bool add_special_tokens) {
-  if (prompt.is_string())
-    return encoder.EncodeText(prompt.get_ref<const std::string&>(), add_special_tokens);
+  if (prompt.is_string()) {
+    return encoder.EncodeText(prompt.get_ref<const std::string&>(), add_special_tokens,
+                              PromptLength::kWithinContext);
+  }
   if (std::optional<std::vector<Token>> tokens = AsTokens(prompt)) return *std::move(tokens);
   return InvalidArgument("prompt must be a string or a list of token ids, or a list of either");
 }
 
 }  // namespace
 
-Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base) {
-  Completion completion = ReadShared(fields, base);
+void RefuseUnsupported(Fields& fields) {
+  for (const auto& [name, why] : kUnsupported) {
+    const OrderedJson* value = fields.Take(name);
+    if (value && !AsksForNothing(*value)) fields.Fail(name, Cat("is not supported: ", why));
+  }
+  if (const OrderedJson* call = fields.Take("function_call");
+      call && *call != "none" && *call != "auto") {
+    fields.Fail("function_call", "is not supported: no function calls are parsed from the output");
+  }
+  if (const OrderedJson* format = fields.Take("response_format")) {
+    Fields members(*format, "response_format.", &fields);
+    members.Only("type", "text", kUnconstrained);
+    fields.Update(members.Finish());
+  }
+  fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
+  fields.Only("verbosity", "medium", "ask for the length that you want in the prompt");
+  fields.Only("typical_p", 1, "use top_p or min_p");
+  fields.Only("mirostat", 0, "use top_p or min_p");
+  fields.Only("repeat_penalty", 1, "use repetition_penalty");
+}
+
+Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base,
+                          const GenerationDefaults& defaults) {
+  GenerationDefaults short_defaults = defaults;
+  short_defaults.stop.max_tokens = std::min(defaults.stop.max_tokens, kDefaultCompletionTokens);
+  Completion completion = ReadShared(fields, short_defaults, base);
   const bool echoes = fields.Bool("echo").value_or(false);
   const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
-  base.stop.max_tokens = fields.Integer("max_tokens")
-                             .value_or(std::max(kDefaultCompletionTokens, base.stop.min_tokens));
-  base.num_logprobs = fields.Integer("logprobs");
+  if (const OrderedJson* logprobs = fields.Take("logprobs"); logprobs && *logprobs != false) {
+    base.num_logprobs = fields.Integer("logprobs");
+  }
+  fields.Only("top_logprobs", 0, "on this route, logprobs gives that number");
   base.scores_prompt = echoes && base.num_logprobs;
   if (echoes && base.stop.max_tokens == 0 && base.stop.min_tokens == 0 && base.num_choices >= 1 &&
       base.num_choices <= kMaxChoices) {
@@ -107,8 +195,6 @@ Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, Generati
     base.samples = false;
     base.stop.max_tokens = base.num_choices = 1;
   }
-  fields.Only("best_of", completion.num_choices, "every choice is returned");
-  fields.Only("suffix", "", "text can only be continued");
 
   const OrderedJson* given = fields.Take("prompt");
   if (!given) fields.Fail("prompt", "is missing");
@@ -119,7 +205,7 @@ Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, Generati
     fields.Fail("prompt",
                 Cat("has too many entries: times n, they may come to ", kMaxChoicesInAll));
   }
-  // Now, since each prompt gets a copy of them.
+  // Now, since each prompt gets a copy of the stop tokens.
   fields.Update(ValidateStopSizes(base.stop));
   if (!fields.Finish().ok()) return completion;
   double num_echoed = 0;
@@ -145,26 +231,22 @@ Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, Generati
   return completion;
 }
 
-Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder,
-                              GenerationRequest base) {
-  Completion completion = ReadShared(fields, base);
+Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base,
+                              const GenerationDefaults& defaults) {
+  Completion completion = ReadShared(fields, defaults, base);
   completion.is_chat = true;
-  const std::optional<int> older_limit = fields.Integer("max_tokens");
-  const std::optional<int> limit = fields.Integer("max_completion_tokens");
-  if (limit && *limit < 1) fields.Fail("max_completion_tokens", "must be at least 1");
-  base.stop.max_tokens = limit.value_or(older_limit.value_or(base.stop.max_tokens));
   const std::optional<int> num_top = fields.Integer("top_logprobs");
   if (fields.Bool("logprobs").value_or(false)) base.num_logprobs = num_top.value_or(0);
   if (num_top.value_or(0) != 0 && !base.num_logprobs)
     fields.Fail("top_logprobs", "needs \"logprobs\": true");
   if (num_top > kMaxLogprobs || num_top.value_or(0) < 0)
     fields.Fail("top_logprobs", Cat("must be from 0 to ", kMaxLogprobs));
-  fields.Only("store", false, "nothing is stored");
-  fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
+  fields.Only("echo", false, "only /v1/completions repeats its prompt");
+  fields.Only("add_special_tokens", false, "a chat template writes its own");
   const Conversation conversation = ReadConversation(fields);
   if (!fields.Finish().ok()) return completion;
   absl::StatusOr<std::vector<Token>> tokens =
-      encoder.EncodeChat(conversation.messages, conversation.options);
+      encoder.EncodeChat(conversation.messages, conversation.options, PromptLength::kWithinContext);
   fields.Update(Annotate(tokens.status(), "messages"));
   if (tokens.ok()) completion.prompts.emplace_back(std::move(base)).prompt = *std::move(tokens);
   return completion;

@@ -1,6 +1,10 @@
 // The bodies of completions, as generations. Values are checked later, by the engine's validator.
 #pragma once
 
+#include <string>
+#include <vector>
+
+#include "common/engine/generator.h"
 #include "common/engine/request.h"
 #include "decode_service/openai/fields.h"
 #include "decode_service/prompt_encoder.h"
@@ -18,7 +22,12 @@ struct Completion {
 };
 
 // `base` is what each generation starts out as. Faults go to `fields`.
-Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base);
-Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base);
+Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base,
+                          const GenerationDefaults& defaults = {});
+Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base,
+                              const GenerationDefaults& defaults = {});
+
+// Fails `fields` for each known field that would change the answer and cannot be honoured.
+void RefuseUnsupported(Fields& fields);
 
 }  // namespace kvrelay::openai

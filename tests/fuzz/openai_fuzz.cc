@@ -29,7 +29,7 @@ void Fuzz(std::string_view input) {
   openai::Fields fields(*body);
   const auto read =
       body->contains("messages") ? openai::ReadChatCompletion : openai::ReadCompletion;
-  const openai::Completion completion = read(fields, *encoder, {});
+  const openai::Completion completion = read(fields, *encoder, {}, {});
   if (!fields.Finish().ok()) return;
   KVRELAY_CHECK(!completion.prompts.empty());
   const ModelInfo model{.vocab_size = kLimits.vocab_size, .max_context = kLimits.max_context};

@@ -1,0 +1,102 @@
+"""Requests whose n, prompts, max_tokens and logprobs multiply into a large reply."""
+
+import json
+import urllib.request
+from pathlib import Path
+
+import pytest
+from fleet import eventually
+from workers import http, ids, user
+
+import kvrelay
+
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+MIB = 1 << 20
+
+LARGE = {"n": 64, "max_tokens": 100, "ignore_eos": True, "temperature": 0}
+
+
+def peak_growth(worker, call):
+    """The result of `call`, and how far the worker's resident memory rose during it."""
+    Path(f"/proc/{worker.process.pid}/clear_refs").write_text("5")  # Resets the peak.
+    before = worker.memory_bytes("VmRSS")
+    result = call()
+    return result, worker.memory_bytes("VmHWM") - before
+
+
+@pytest.fixture
+def worker(fleet):
+    """Its KV pool is small, so that the replies account for what memory it takes."""
+    return fleet.decode("--kv-memory", "2MiB", "--draft-tokens", 0)
+
+
+def test_a_chat_with_many_logprobs_takes_less_memory_than_its_reply(worker):
+    body = {"messages": user("Hi"), "logprobs": True, "top_logprobs": 20, **LARGE}
+    (status, text), growth = peak_growth(worker, lambda: http(worker.url + CHAT, body))
+    assert status == 200, text
+    rows = [choice["logprobs"]["content"] for choice in json.loads(text)["choices"]]
+    assert rows == [rows[0]] * 64
+    assert [len(row["top_logprobs"]) for row in rows[0]] == [20] * 100
+    assert growth < len(text)
+
+
+def test_an_echo_for_many_choices_takes_less_memory_than_its_reply(worker):
+    body = {"prompt": ids(200), "echo": True, "logprobs": 20, "max_tokens": 0}
+    one = json.loads(http(worker.url + TEXT, body)[1])["choices"][0]
+    (_, text), growth = peak_growth(worker, lambda: http(worker.url + TEXT, body | {"n": 32}))
+    assert json.loads(text)["choices"] == [one | {"index": index} for index in range(32)]
+    assert growth < len(text)
+
+
+def test_logprobs_over_grpc_take_a_few_times_their_size_on_the_wire(fleet, worker):
+    client = fleet.client(worker)
+    client.generate("Hi", **LARGE)
+    reply, growth = peak_growth(worker, lambda: client.generate("Hi", logprobs=20, **LARGE))
+    assert [len(row.top) for choice in reply.choices for row in choice.logprobs] == [20] * 6400
+    wire_bytes = 6400 * 21 * 10
+    assert growth < 4 * wire_bytes
+
+
+def test_a_stream_that_nobody_reads_takes_less_memory_than_its_events(worker):
+    body = {"messages": user("Hi"), "logprobs": True, "top_logprobs": 20, "stream": True}
+    request = urllib.request.Request(
+        worker.url + CHAT,
+        json.dumps(body | LARGE | {"max_tokens": 200}).encode(),
+        {"Content-Type": "application/json"},
+    )
+
+    def read_when_generated():
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=120) as stream:
+            eventually(worker.is_idle, 120)
+            return stream.read()
+
+    events, growth = peak_growth(worker, read_when_generated)
+    assert events.count(b'"top_logprobs"') == 64 * 200
+    assert events.endswith(b"data: [DONE]\n\n")
+    assert growth < len(events) / 2
+
+
+def test_a_reply_past_the_limit_is_refused_before_any_work_and_may_be_streamed(fleet, worker):
+    body = {"prompt": ["a"] * 8, "n": 128, "max_tokens": 2000, "logprobs": 20}
+    status, text = http(worker.url + TEXT, body)
+    error = json.loads(text)["error"]
+    assert (status, error["param"], "16777216" in error["message"]) == (400, "max_tokens", True)
+
+    client = fleet.client(worker)
+    endless = {"max_tokens": 1 << 20, "logprobs": 20, "window": kvrelay.Window(1, 2)}
+    for target in [client, client.create_session()]:
+        with pytest.raises(kvrelay.InvalidArgumentError, match="reply would be too large"):
+            target.generate("a", **endless)
+    assert worker.metric("prompt_tokens_total") == 0
+    assert next(client.stream("a", **endless)).choices[0].logprobs
+
+
+def test_the_prompts_of_a_request_share_its_stop_strings(worker):
+    body = {"prompt": ["a"] * 1000, "max_tokens": 1}
+    assert http(worker.url + TEXT, body)[0] == 200
+    body["stop"] = [f"{index:03}" * 341 for index in range(256)]
+    (status, text), growth = peak_growth(worker, lambda: http(worker.url + TEXT, body))
+    assert (status, len(json.loads(text)["choices"])) == (200, 1000)
+    assert growth < 16 * MIB  # A copy for each prompt would be 250 MiB.
