@@ -141,6 +141,8 @@ class SessionInfo:
     created_unix_ms: int
     changed_unix_ms: int
     epoch: int
+    problem: str
+    """Why the worker cannot open it, or empty. Such a session can only be deleted."""
 
 
 @dataclass(frozen=True)
