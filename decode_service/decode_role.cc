@@ -38,13 +38,13 @@ MetricsPage::Values ByCause(const StatusCounts& fallbacks) {
 class DecodeRole final : public Role, private v1::InferenceService::CallbackService {
  public:
   DecodeRole(const RoleContext& context, const PromptEncoder& encoder,
-             const RemotePrefillOptions& remote)
+             const RemotePrefillOptions& remote, const GenerationDefaults& defaults)
       : context_(context),
         encoder_(encoder.WithLimits(context.engine.limits())),
         prefill_workers_(remote.workers),
         remote_(remote, context),
         generator_(context.engine, encoder_->tokenizer(),
-                   remote.workers.empty() ? nullptr : &remote_),
+                   remote.workers.empty() ? nullptr : &remote_, defaults),
         api_{encoder_,
              generator_,
              text_work_,
@@ -95,6 +95,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     page.Counter("fallback_causes", "The same, by cause.", "cause", ByCause(totals.fallbacks));
     page.Counter("preemptions", "Choices that gave up their pages to older ones.",
                  stats.num_preemptions);
+    page.Counter("ignored_fields", "Unknown fields in HTTP requests.", api_.num_unknown_fields);
     page.Distribution("first_token_seconds", "From a request's arrival to its first token.",
                       totals.first_token);
     page.Distribution("token_gap_seconds", "Between two tokens of a choice.", totals.token_gap);
@@ -293,11 +294,11 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
 
 RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
                               RemotePrefillOptions remote, SessionOptions sessions,
-                              std::vector<Address> peers) {
+                              std::vector<Address> peers, GenerationDefaults defaults) {
   return [encoder = std::move(encoder), remote = std::move(remote), sessions = std::move(sessions),
-          peers = std::move(peers)](
+          peers = std::move(peers), defaults = std::move(defaults)](
              const RoleContext& context) -> absl::StatusOr<std::unique_ptr<Role>> {
-    auto role = std::make_unique<DecodeRole>(context, *encoder, remote);
+    auto role = std::make_unique<DecodeRole>(context, *encoder, remote, defaults);
     KVRELAY_RETURN_IF_ERROR(role->OpenSessions(sessions, peers));
     return role;
   };

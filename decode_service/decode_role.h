@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "common/engine/generator.h"
 #include "common/worker/worker.h"
 #include "decode_service/prompt_encoder.h"
 #include "decode_service/remote_prefill.h"
@@ -13,6 +14,6 @@ namespace kvrelay {
 // workers, it computes every prompt itself.
 RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
                               RemotePrefillOptions remote, SessionOptions sessions,
-                              std::vector<Address> peers = {});
+                              std::vector<Address> peers = {}, GenerationDefaults defaults = {});
 
 }  // namespace kvrelay

@@ -13,6 +13,7 @@
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
 #include "decode_service/fleet/loading_peer.h"
+#include "decode_service/generation_config.h"
 #include "decode_service/sessions/state_folder.h"
 
 namespace kvrelay {
@@ -112,7 +113,8 @@ int Main(int argc, char** argv) {
   };
   const auto load_role = [&](const std::filesystem::path& folder) -> absl::StatusOr<RoleFactory> {
     KVRELAY_ASSIGN_OR_RETURN(auto encoder, PromptEncoder::Load(folder));
-    return DecodeRoleFactory(std::move(encoder), remote, sessions, peers);
+    KVRELAY_ASSIGN_OR_RETURN(const GenerationDefaults defaults, ReadGenerationDefaults(folder));
+    return DecodeRoleFactory(std::move(encoder), remote, sessions, peers, defaults);
   };
   return RunWorker({.name = "kvrelay-decode",
                     .create_backend = CreateBackend,
