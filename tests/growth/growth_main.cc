@@ -197,7 +197,8 @@ Cost ReadStateFile(int size_mib) {
   KVRELAY_CHECK(writer.Commit().ok());
   return Measure([&] {
     const StateFile file = StateFile::Open(folder / "kv").value();
-    each_chunk([&](int layer, SlotRange slots) { file.Read(layer, slots, block); });
+    each_chunk(
+        [&](int layer, SlotRange slots) { KVRELAY_CHECK(file.Read(layer, slots, block).ok()); });
     return true;
   });
 }
