@@ -67,12 +67,15 @@ struct RopeSpec {
   // Below this position an angle is a float product, as in transformers. From it on, which only a
   // moving window reaches, the product is exact: a float's error would grow without end.
   int exact_from = std::numeric_limits<int>::max();
+  // LongRoPE's second set, of the same size, for the rows that PagedBatch::long_rows marks.
+  std::vector<float> long_frequencies = {};
 
   int size() const { return static_cast<int>(frequencies.size()); }
 
-  double Angle(int position, int i) const {
-    if (position >= exact_from) return position * double{frequencies[i]};
-    return static_cast<float>(position) * frequencies[i];
+  double Angle(int position, int i, bool is_long = false) const {
+    const float frequency = is_long ? long_frequencies[i] : frequencies[i];
+    if (position >= exact_from) return position * double{frequency};
+    return static_cast<float>(position) * frequency;
   }
 };
 

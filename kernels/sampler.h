@@ -25,12 +25,21 @@ struct SamplingParams {
   uint64_t seed = 0;
 };
 
+// A token that has occurred in a choice's prompt or output, and how often in its output.
+struct TokenCount {
+  int32_t token;
+  int num_in_output;
+};
+
 // The place in a choice for which a token is drawn.
 struct SamplingPoint {
   int choice = 0;
   std::span<const int32_t> tokens;  // prompt and output so far; negative ones are passed over
   int num_prompt_tokens = 0;
   std::span<const int32_t> banned;
+  // The distinct ones among the first `num_counted` tokens, which penalties then need not read.
+  std::span<const TokenCount> counts = {};
+  int num_counted = 0;
 };
 
 struct Draw {

@@ -17,7 +17,11 @@ std::span<const Adjustment> Adjustments::Of(const SamplingParams& params,
   places_.resize(vocab_size);
 
   if (params.presence_penalty != 0 || params.frequency_penalty != 0) {
-    for (const int32_t token : point.tokens.subspan(point.num_prompt_tokens)) {
+    for (const auto [token, count] : point.counts) {
+      if (count > 0) For(token).deduction = static_cast<float>(count);
+    }
+    const int first_uncounted = std::max(point.num_prompt_tokens, point.num_counted);
+    for (const int32_t token : point.tokens.subspan(first_uncounted)) {
       if (token >= 0) ++For(token).deduction;  // a count, for now
     }
     for (Adjustment& each : list_) {
@@ -25,7 +29,10 @@ std::span<const Adjustment> Adjustments::Of(const SamplingParams& params,
     }
   }
   if (params.repetition_penalty != 1) {
-    for (const int32_t token : point.tokens) {
+    for (const TokenCount& count : point.counts) {
+      For(count.token).repetition_penalty = params.repetition_penalty;
+    }
+    for (const int32_t token : point.tokens.subspan(point.num_counted)) {
       if (token >= 0) For(token).repetition_penalty = params.repetition_penalty;
     }
   }

@@ -87,8 +87,11 @@ struct PagedBatch {
   // Lineage::hidden, of some leading rows or none. Rows that hide nothing come first in their
   // sequence.
   std::span<const uint32_t> hidden;
+  // Of some leading rows or none: 1 if the row turns by RopeSpec::long_frequencies.
+  std::span<const uint8_t> long_rows = {};
 
   uint32_t HiddenFrom(int row) const { return row < std::ssize(hidden) ? hidden[row] : 0; }
+  bool IsLong(int row) const { return row < std::ssize(long_rows) && long_rows[row] != 0; }
 };
 
 // The token slots [first, first + count) of one layer of a sequence.

@@ -33,7 +33,7 @@ class CpuAttention final : public Attention {
     CheckContiguity(batch, store.geometry().layout);
     plan_.Build(batch, store.geometry().page_size);
     ReserveWorkspaces();
-    for (int rope = 0; rope < std::ssize(spec_.ropes); ++rope) PlanRope(rope, batch.positions);
+    for (int rope = 0; rope < std::ssize(spec_.ropes); ++rope) PlanRope(rope, batch);
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
@@ -97,14 +97,14 @@ class CpuAttention final : public Attention {
     return turns_[rope].data() + int64_t{2} * spec_.ropes[rope].size() * row;
   }
 
-  void PlanRope(int index, std::span<const int32_t> positions) {
+  void PlanRope(int index, const PagedBatch& batch) {
     const RopeSpec& rope = spec_.ropes[index];
     const int num_rows = static_cast<int>(plan_.tokens().size()), half = rope.size();
     turns_[index].Reserve(int64_t{2} * half * num_rows);
     pool_.ForEach(num_rows, int64_t{kCyclesPerTurn} * half, [&](int row) {
       float* turns = TurnsOf(index, row);
       for (int i = 0; i < half; ++i) {
-        const double angle = rope.Angle(positions[row], i);
+        const double angle = rope.Angle(batch.positions[row], i, batch.IsLong(row));
         turns[i] = static_cast<float>(std::cos(angle) * rope.magnitude);
         turns[i + half] = static_cast<float>(std::sin(angle) * rope.magnitude);
       }

@@ -14,13 +14,19 @@ namespace {
 constexpr int kBlocksPerProcessor = 4;
 constexpr int kMaxSplits = 32;
 
+std::vector<float> AllFrequencies(const RopeSpec& rope) {
+  std::vector<float> all = rope.frequencies;
+  all.insert(all.end(), rope.long_frequencies.begin(), rope.long_frequencies.end());
+  return all;
+}
+
 // One RoPE on the device, with its turns for the rows of the latest plan.
 class DeviceRope {
  public:
   DeviceRope(const RopeSpec& rope, const Stream& stream, Uploader& uploader)
       : frequencies_(stream),
         turns_(stream),
-        view_(RopeView::Of(rope, uploader.Send<float>(rope.frequencies, frequencies_))) {}
+        view_(RopeView::Of(rope, uploader.Send<float>(AllFrequencies(rope), frequencies_))) {}
 
   void Reserve(int64_t num_rows) { turns_.Fix<float>(2 * num_rows * view_.num_frequencies); }
 
@@ -131,8 +137,10 @@ class CudaAttention final : public Attention {
       const bool is_tiled = may_tile && count > 1;
       const int table = is_contiguous ? batch.kv_indices[first_page] : first_page;
       for (int i = 0; i < count; ++i) {
-        rows_.push_back(
-            {table, {num_past + i, batch.HiddenFrom(first + i)}, batch.positions[first + i]});
+        rows_.push_back({table,
+                         {num_past + i, batch.HiddenFrom(first + i)},
+                         batch.positions[first + i],
+                         batch.IsLong(first + i)});
         if (!is_tiled) singles_.push_back(first + i);
       }
       const int num_tiled = is_tiled ? count * group_size() : 0;

@@ -106,8 +106,9 @@ struct TurnsWork {
 };
 
 __global__ void RopeTurns(TurnsWork work) {
-  const RopeView& rope = work.rope;
+  RopeView rope = work.rope;
   const int position = work.rows[blockIdx.x].position, half = rope.num_frequencies;
+  if (work.rows[blockIdx.x].is_long != 0) rope.frequencies += half;
   float* turns = work.turns + int64_t{2} * half * blockIdx.x;
   for (int i = Thread(); i < half; i += kWarpSize) {
     SetTurn(rope.Angle(position, i), rope.magnitude, turns + i, half);

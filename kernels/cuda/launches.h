@@ -128,6 +128,7 @@ struct RowPlace {
   int32_t first_page;  // PageTable::first of its sequence
   Lineage lineage;
   int32_t position;
+  int32_t is_long = 0;  // as PagedBatch::IsLong()
 };
 
 // Consecutive rows of one sequence, and some of their queries for one KV head, counted row by row.
@@ -158,7 +159,7 @@ struct AttentionView {
 };
 
 struct RopeView {
-  const float* frequencies = nullptr;
+  const float* frequencies = nullptr;  // followed by the long ones, if a row may ask for those
   int num_frequencies = 0;
   float magnitude = 1;
   int exact_from = 0;

@@ -121,7 +121,8 @@ class ReferenceAttention final : public Attention {
       const int end_row = batch.qo_indptr[s + 1];
       for (int row = batch.qo_indptr[s]; row < end_row; ++row) {
         tokens_.push_back({batch.kv_indices.subspan(batch.kv_indptr[s], num_pages),
-                           length - (end_row - row), batch.positions[row], batch.HiddenFrom(row)});
+                           length - (end_row - row), batch.positions[row], batch.HiddenFrom(row),
+                           batch.IsLong(row)});
       }
     }
   }
@@ -131,7 +132,7 @@ class ReferenceAttention final : public Attention {
     for (int row = 0; row < qkv.num_rows; ++row) {
       const Token& token = tokens_[row];
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        Rotate(rope, token.position, qkv.row(row) + head * spec_.head_dim);
+        Rotate(rope, token, qkv.row(row) + head * spec_.head_dim);
       }
       store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
                       qkv.row(row) + spec_.num_heads * spec_.head_dim);
@@ -159,6 +160,7 @@ class ReferenceAttention final : public Attention {
     int slot;
     int position;
     uint32_t hidden;
+    bool is_long;
   };
 
   // Returns how many slots the token sees, and leaves their keys and then their values in `kv`.
@@ -181,10 +183,10 @@ class ReferenceAttention final : public Attention {
     return count;
   }
 
-  static void Rotate(const RopeSpec& rope, int position, float* head) {
+  static void Rotate(const RopeSpec& rope, const Token& token, float* head) {
     const int half = rope.size();
     for (int i = 0; i < half; ++i) {
-      const double angle = rope.Angle(position, i);
+      const double angle = rope.Angle(token.position, i, token.is_long);
       const double cosine = std::cos(angle) * rope.magnitude;
       const double sine = std::sin(angle) * rope.magnitude;
       const double x = head[i];
