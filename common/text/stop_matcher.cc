@@ -59,12 +59,14 @@ StopMatcher::Result StopMatcher::Push(std::string_view piece, bool may_stop) {
 
 StopMatcher::Result StopMatcher::PushHidden(std::string_view piece, bool may_stop) {
   if (whole_matches_.empty()) whole_matches_ = visible_matches_;
-  if (!piece.empty()) hidden_.push_back({num_scanned_, num_scanned_ + piece.size()});
+  if (!piece.empty() && !stops_.empty())
+    hidden_.push_back({num_scanned_, num_scanned_ + piece.size()});
   return Scan(piece, may_stop, /*is_hidden=*/true);
 }
 
 StopMatcher::Result StopMatcher::Scan(std::string_view piece, bool may_stop, bool is_hidden) {
   if (stopped_) return {"", true};
+  if (stops_.empty()) return {std::string(is_hidden ? "" : piece), false};
   for (const char byte : piece) {
     ++num_scanned_;
     if (!is_hidden) buffer_ += byte;

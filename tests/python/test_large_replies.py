@@ -5,7 +5,7 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from fleet import eventually
+from fleet import eventually, metric
 from workers import http, ids, user
 
 import kvrelay
@@ -23,6 +23,20 @@ def peak_growth(worker, call):
     before = worker.memory_bytes("VmRSS")
     result = call()
     return result, worker.memory_bytes("VmHWM") - before
+
+
+def await_idle(url):
+    eventually(lambda: metric(url, "requests") == 0, 120)
+
+
+def read_when_generated(url, path, body):
+    """The bytes of a stream, none of which are read while the worker still generates."""
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(url + path, json.dumps(body).encode(), headers)
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(request, timeout=120) as stream:
+        await_idle(url)
+        return stream.read()
 
 
 @pytest.fixture
@@ -60,19 +74,8 @@ def test_logprobs_over_grpc_take_a_few_times_their_size_on_the_wire(fleet, worke
 
 def test_a_stream_that_nobody_reads_takes_less_memory_than_its_events(worker):
     body = {"messages": user("Hi"), "logprobs": True, "top_logprobs": 20, "stream": True}
-    request = urllib.request.Request(
-        worker.url + CHAT,
-        json.dumps(body | LARGE | {"max_tokens": 200}).encode(),
-        {"Content-Type": "application/json"},
-    )
-
-    def read_when_generated():
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=120) as stream:
-            eventually(worker.is_idle, 120)
-            return stream.read()
-
-    events, growth = peak_growth(worker, read_when_generated)
+    body |= LARGE | {"max_tokens": 200}
+    events, growth = peak_growth(worker, lambda: read_when_generated(worker.url, CHAT, body))
     assert events.count(b'"top_logprobs"') == 64 * 200
     assert events.endswith(b"data: [DONE]\n\n")
     assert growth < len(events) / 2
