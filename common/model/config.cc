@@ -1,6 +1,5 @@
 #include "common/model/config.h"
 
-#include <algorithm>
 #include <set>
 
 #include "common/base/log.h"
@@ -19,6 +18,14 @@ void RefuseOtherKindsOfModel(Settings& settings) {
       settings.RefuseUnsupported(
           key, "quantised checkpoints are not supported; use the bf16, f16 or f32 original");
     }
+  }
+  for (const std::string& name : settings.Texts("configuration_files")) {
+    if (name == "config.json" || !name.starts_with("config.") || !name.ends_with(".json")) continue;
+    settings.RefuseUnsupported(
+        "configuration_files",
+        Cat("a config that depends on the version of transformers is not supported; replace "
+            "config.json with the one to use, such as ",
+            name, ", less this key"));
   }
   if (!settings.Flag("is_causal", true)) {
     settings.RefuseUnsupported("is_causal", "only causal attention is supported");
@@ -47,19 +54,16 @@ std::vector<Token> WithinVocabulary(const std::vector<Token>& eos_tokens, int vo
   return kept;
 }
 
-// transformers switches to the long factors when a sequence outgrows the original context, which
-// makes all its KV stale. Here they are chosen once, so that KV depends on its tokens alone.
-void ChooseLongRopeFactors(int max_context, DecoderConfig& config) {
-  if (!config.rope || config.rope->type != Rope::Type::kLongRope) return;
-  Rope& rope = *config.rope;
-  rope.is_long = (max_context > 0 ? max_context : config.max_context) > rope.original_context;
-  if (!rope.is_long) config.max_context = std::min(config.max_context, rope.original_context);
-}
-
 }  // namespace
 
-absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder,
-                                                int max_context) {
+absl::Status CheckArchitecture(const std::filesystem::path& folder) {
+  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(folder / "config.json"));
+  RefuseOtherKindsOfModel(settings);
+  ReadArchitecture(settings);
+  return settings.status();
+}
+
+absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder) {
   KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(folder / "config.json"));
   RefuseOtherKindsOfModel(settings);
   DecoderConfig config = ReadArchitecture(settings);
@@ -70,7 +74,6 @@ absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& fol
   // The architecture's default is for checkpoints that say nothing at all.
   if (eos_tokens.empty() && !settings.IsNull(kEosKey)) eos_tokens = config.eos_tokens;
   config.eos_tokens = WithinVocabulary(eos_tokens, config.vocab_size);
-  ChooseLongRopeFactors(max_context, config);
   return config;
 }
 

@@ -96,9 +96,10 @@ struct DecoderConfig {
   int key_size() const { return num_kv_heads * head_dim; }
 };
 
-// Reads a folder's config.json, and its generation_config.json if it has one. `max_context` is as
-// in LoadOptions.
-absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder,
-                                                int max_context = 0);
+// Refuses a config.json that ReadDecoderConfig() would refuse, and logs nothing.
+absl::Status CheckArchitecture(const std::filesystem::path& folder);
+
+// Reads a folder's config.json, and its generation_config.json if it has one.
+absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder);
 
 }  // namespace kvrelay

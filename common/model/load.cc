@@ -36,7 +36,7 @@ absl::StatusOr<StoredModel> OpenModel(const std::filesystem::path& path,
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
   // Before the config: a folder in another format may have none, and its format is the news.
   KVRELAY_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(path));
-  KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder, options.max_context));
+  KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(folder));
   absl::StatusOr<ModelSizes> sizes = MeasureWeights(config, checkpoint, options.weights);
   if (!sizes.ok()) return Annotate(sizes.status(), path.string());
   return StoredModel{path, std::move(checkpoint), std::move(config), *std::move(sizes)};

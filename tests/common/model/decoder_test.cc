@@ -79,28 +79,9 @@ TEST(EditTest, KeysThatAreMovedOnGiveTheSameLogitsWithEveryKindOfRope) {
 }
 
 // The checkpoint's original context is 131 tokens.
-TEST(LongRopeTest, TheLongestContextToServePicksTheFactors) {
-  const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
-  const ExpectedLogits within(DataPath("models/rope_longrope"), "expected_short");
-  EXPECT_LT(within.ErrorOf(within.Feed(*backend, {.max_context = 131})), kLogitTolerance);
-  EXPECT_GT(within.ErrorOf(within.Feed(*backend, {.max_context = 132})), kGrossError);
-
-  ExpectedLogits beyond = Expected("rope_longrope");
-  beyond.Truncate(131);
-  EXPECT_LT(beyond.ErrorOf(beyond.Feed(*backend, {.max_context = 132})), kLogitTolerance);
-}
-
-Fingerprint FingerprintOf(const std::filesystem::path& folder, int max_context = 0) {
+Fingerprint FingerprintOf(const std::filesystem::path& folder) {
   const std::unique_ptr<Backend> backend = CreateReferenceBackend();
-  return LoadModel(folder, *backend, {.max_context = max_context}).value()->info().fingerprint;
-}
-
-TEST(LongRopeTest, WorkersAgreeOnlyIfTheyPickTheSameFactors) {
-  const std::filesystem::path folder = DataPath("models/rope_longrope");
-  EXPECT_EQ(FingerprintOf(folder, 132), FingerprintOf(folder));
-  EXPECT_EQ(FingerprintOf(folder, 64), FingerprintOf(folder, 131));
-  EXPECT_THAT(DescribeDifferences(FingerprintOf(folder, 131), "a", FingerprintOf(folder), "b"),
-              HasSubstr("for --max-context up to 131"));
+  return LoadModel(folder, *backend).value()->info().fingerprint;
 }
 
 // Stored KV opens only under the very same text.
