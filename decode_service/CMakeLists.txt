@@ -1,6 +1,7 @@
 kvrelay_library(decode_service
-  SOURCES decode_role.cc generate_call.cc generation_proto.cc interaction.cc interaction_output.cc
-          prompt_encoder.cc remote_prefill.cc session_proto.cc session_service.cc turn.cc
+  SOURCES chat_layout.cc decode_role.cc generate_call.cc generation_config.cc generation_proto.cc
+          interaction.cc interaction_output.cc prompt_encoder.cc remote_prefill.cc session_chat.cc
+          session_proto.cc session_service.cc session_transfer.cc turn.cc
   DEPS kvrelay_sessions kvrelay_template kvrelay_transfer kvrelay_worker)
 add_subdirectory(fleet)
 add_subdirectory(openai)

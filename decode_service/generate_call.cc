@@ -97,14 +97,19 @@ class GenerateCall : public Reactor {
     }
     KVRELAY_RETURN_IF_ERROR(Validate(context.generator, request));
     session_revision_ = turn->revision();
-    std::string answer;
+    TurnOutput output;
+    if (!request.resumed.empty()) output.tokens = request.resumed.front().tokens;
     const auto on_steps = [&](const GenerationUpdate& update) {
-      for (const ChoiceStep& step : update.steps) answer += step.text;
+      for (const ChoiceStep& step : update.steps) {
+        output.tokens.push_back(step.token);
+        output.text += step.text;
+      }
       OnUpdate(update);
     };
     KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate last,
                              context.generator.Run(std::move(request), cancel, on_steps));
-    return turn->Commit(*last.kept, last.resumed_text + answer, cancel).status();
+    output.text.insert(0, last.resumed_text);
+    return turn->Commit(*last.kept, output, cancel).status();
   }
 
   void OnDone() final { delete this; }

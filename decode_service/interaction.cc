@@ -113,7 +113,7 @@ class Interaction {
           "an interaction takes no window: what that drops, an injection may need");
     }
     if (!proto.resume().empty()) return InvalidArgument("an interaction cannot resume");
-    request_ = FromProto(proto, call_.caller());
+    request_ = FromProto(proto, call_.caller(), context_.generator.defaults());
     request_.keeps_kv = true;
     if (proto.session_id().empty()) {
       KVRELAY_RETURN_IF_ERROR(context_.encoder.SetPrompt(proto, request_));
@@ -217,7 +217,7 @@ class Interaction {
                         .tenant = request_.tenant};
     KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
                              context_.sessions.Load(draft, call_.cancelled()));
-    return turn_->Commit(*kept, output_->text(), call_.cancelled()).status();
+    return turn_->Commit(*kept, {output_->tokens(), output_->text()}, call_.cancelled()).status();
   }
 
   const GenerateContext context_;

@@ -88,7 +88,7 @@ class Handlers {
     KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate result,
                              context_.generator.Run(std::move(request), cancel));
     *response.mutable_usage() = kvrelay::ToProto(result.usage);
-    return Describe(turn->Commit(*result.kept, "", cancel), response);
+    return Describe(turn->Commit(*result.kept, {}, cancel), response);
   }
 
   absl::Status Handle(const v1::ForkSessionRequest& request, v1::ForkSessionResponse& response,

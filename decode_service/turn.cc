@@ -1,83 +1,22 @@
 #include "decode_service/turn.h"
 
 #include <algorithm>
+#include <span>
 
-#include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 
 namespace kvrelay {
 namespace {
 
-using Message = Transcript::Message;
-
-// `options` with these messages in place of its own.
-v1::Chat WithMessages(v1::Chat options, std::span<const Message> messages) {
-  options.clear_messages();
-  for (const Message& message : messages) {
-    v1::ChatMessage& added = *options.add_messages();
-    added.set_role(message.text->role);
-    added.set_content(message.text->content);
-  }
-  return options;
-}
-
-// The tokens that the template writes after the content of the message at `index`.
-absl::StatusOr<std::vector<Token>> EncodeAfter(const PromptEncoder& encoder, v1::Chat chat,
-                                               int index) {
-  const std::string marker = RandomId();
-  chat.mutable_messages(index)->set_content(marker);
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, encoder.Render(chat));
-  const size_t place = text.rfind(marker);
-  if (place == std::string::npos) {
-    return Error(absl::StatusCode::kFailedPrecondition,
-                 "the chat template leaves the session's last message out, so nothing can be "
-                 "appended after it; resend the chat");
-  }
-  return encoder.EncodeText(text.substr(place + marker.size()), /*add_special_tokens=*/false);
-}
-
-// What takes a session that ends in or after its message at `last` on to the end of `chat`.
-absl::StatusOr<std::vector<Token>> EncodeContinuation(const PromptEncoder& encoder,
-                                                      std::span<const Token> session,
-                                                      const v1::Chat& chat, int last) {
-  v1::Chat before = chat;
-  before.mutable_messages()->DeleteSubrange(last + 1, chat.messages_size() - last - 1);
-  before.set_add_generation_prompt(false);
-  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> closing, EncodeAfter(encoder, before, last));
-  KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens, EncodeAfter(encoder, chat, last));
-
-  // The session may have some of what closes that message: an answer ends with its end token.
-  const auto is_special = [&](Token token) {
-    return encoder.tokenizer().Decode({&token, 1}, /*skip_special_tokens=*/true).empty();
-  };
-  size_t count = std::min({closing.size(), tokens.size(), session.size()});
-  for (; count > 0; --count) {
-    if (tokens[count - 1] != session.back()) continue;
-    if (is_special(session.back()) ||
-        std::ranges::equal(session.last(count), std::span(tokens).first(count)))
-      break;
-  }
-  tokens.erase(tokens.begin(), tokens.begin() + count);
-  return tokens;
-}
-
-// Keeps a chat that has long outrun its window from growing for ever. Its first message may be the
-// system's, and templates expect the others in pairs.
-void ForgetOldest(std::vector<Message>& messages) {
-  const auto size_of = [](const Message& m) {
-    return m.text->role.size() + m.text->content.size();
-  };
-  size_t size_bytes = 0;
-  for (const Message& message : messages) size_bytes += size_of(message);
-  auto end = messages.begin() + std::min<size_t>(1, messages.size());
-  const auto first = end;
-  for (; messages.end() - end > 2; end += 2) {
-    if (size_bytes <= kMaxTextBytes / 2 && messages.end() - end < Transcript::kMaxMessages / 2)
-      break;
-    size_bytes -= size_of(end[0]) + size_of(end[1]);
-  }
-  messages.erase(first, end);
+// How far the two agree, given that their first `num_shared` are the same. An embedding has no id
+// to compare, so it agrees with nothing.
+int CountCommonTokens(std::span<const Token> session, std::span<const Token> prompt,
+                      int num_shared) {
+  const auto are_same = [](Token a, Token b) { return a == b && a != kNoToken; };
+  return std::ranges::mismatch(session.subspan(num_shared), prompt.subspan(num_shared), are_same)
+             .in1 -
+         session.begin();
 }
 
 }  // namespace
@@ -87,7 +26,10 @@ absl::StatusOr<Turn> Turn::Begin(Sessions& sessions, const PromptEncoder& encode
                                  GenerationRequest& request, const std::stop_token& cancel) {
   KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
                            sessions.table().Acquire({proto.session_id(), caller.tenant}, cancel));
-  Turn turn(sessions, std::move(claim));
+  const bool starts_anew = proto.resend() || claim.session().snapshot->size() == 0;
+  Transcript transcript = starts_anew ? Transcript() : claim.session().transcript;
+  transcript.FindContents(claim.session().snapshot->tokens, encoder.tokenizer());
+  Turn turn(sessions, encoder, std::move(claim), std::move(transcript));
   const Session& session = turn.claim_.session();
   if (session.HasChange(caller.idempotency_key)) {
     return absl::AlreadyExistsError(
@@ -102,9 +44,9 @@ absl::StatusOr<Turn> Turn::Begin(Sessions& sessions, const PromptEncoder& encode
                  proto.session_revision(), " to ", session.revision, ", so this turn was not made");
   }
   turn.change_key_ = caller.idempotency_key;
-  if (proto.resend() || session.snapshot->size() == 0) turn.transcript_ = {};
-  KVRELAY_ASSIGN_OR_RETURN(int num_kept, proto.has_chat() ? turn.AddChat(encoder, proto, request)
-                                                          : turn.AddPlain(encoder, proto, request));
+  KVRELAY_ASSIGN_OR_RETURN(int num_kept, turn.SetPrompt(proto, request));
+  turn.prompt_ = request.prompt;
+  turn.skip_special_tokens_ = request.skip_special_tokens;
   if (proto.resend()) {
     // The answer must be that of this prompt, which edited KV would not give.
     num_kept = std::min(num_kept, session.snapshot->provenance.num_unedited);
@@ -114,75 +56,39 @@ absl::StatusOr<Turn> Turn::Begin(Sessions& sessions, const PromptEncoder& encode
   return turn;
 }
 
-int Turn::CountCommonTokens(const std::vector<Token>& prompt) const {
-  const std::vector<Token>& tokens = claim_.session().snapshot->tokens;
-  const auto are_same = [](Token a, Token b) { return a == b && a != kNoToken; };
-  return std::ranges::mismatch(tokens, prompt, are_same).in1 - tokens.begin();
-}
-
-absl::StatusOr<int> Turn::AddChat(const PromptEncoder& encoder, const v1::GenerateRequest& proto,
-                                  GenerationRequest& request) {
-  const std::vector<Token>& tokens = claim_.session().snapshot->tokens;
-  std::vector<Message>& messages = transcript_.messages;
-  if (!transcript_.spells_tokens) ForgetOldest(messages);
-  const int num_old = std::ssize(messages);
-  if (num_old + proto.chat().messages_size() >= Transcript::kMaxMessages) {
-    return InvalidArgument("a session holds fewer than ", Transcript::kMaxMessages, " messages");
-  }
-  for (const v1::ChatMessage& message : proto.chat().messages()) {
-    transcript_.Add(message.role(), message.content(), std::ssize(tokens));
-  }
-  v1::Chat chat = WithMessages(proto.chat(), messages);
-  if (!chat.has_add_generation_prompt()) chat.set_add_generation_prompt(request.samples);
-
-  int num_kept = std::ssize(tokens);
-  if (transcript_.spells_tokens) {
-    // Rendered whole, the chat gets the very tokens that it would without a session.
-    KVRELAY_ASSIGN_OR_RETURN(request.prompt, encoder.EncodeChat(chat));
-    num_kept = CountCommonTokens(request.prompt);
-  } else {
-    KVRELAY_ASSIGN_OR_RETURN(request.prompt,
-                             num_old == 0 ? encoder.EncodeChat(chat)
-                                          : EncodeContinuation(encoder, tokens, chat, num_old - 1));
-    request.prompt.insert(request.prompt.begin(), tokens.begin(), tokens.end());
-  }
-  // Messages that were resent as they were begin where they did.
-  const std::vector<Message>& earlier = claim_.session().transcript.messages;
-  for (size_t i = proto.resend() ? 0 : num_old; i < messages.size(); ++i) {
-    const bool is_same = proto.resend() && i < earlier.size() &&
-                         earlier[i].text->content == messages[i].text->content;
-    messages[i].first_token = std::min(is_same ? earlier[i].first_token : num_kept, num_kept);
-  }
-  if (request.samples) answer_start_ = std::ssize(request.prompt);
-  return num_kept;
-}
-
-absl::StatusOr<int> Turn::AddPlain(const PromptEncoder& encoder, const v1::GenerateRequest& proto,
-                                   GenerationRequest& request) {
-  transcript_.spells_tokens = false;
+absl::StatusOr<int> Turn::SetPrompt(const v1::GenerateRequest& proto, GenerationRequest& request) {
   const std::vector<Token>& tokens = claim_.session().snapshot->tokens;
   if (!proto.resend()) request.prompt = tokens;
-  const bool only_continues = proto.prompt_case() == v1::GenerateRequest::PROMPT_NOT_SET;
-  if (!only_continues || proto.resend() || !request.samples) {
-    KVRELAY_RETURN_IF_ERROR(encoder.AppendPrompt(proto, request));
-  } else if (!transcript_.messages.empty() &&
-             transcript_.messages.back().text->role == "assistant") {
-    answer_start_ = transcript_.messages.back().first_token;
-    answer_so_far_ = transcript_.messages.back().text->content;
-    transcript_.messages.pop_back();
+  int num_shared = std::ssize(request.prompt);
+  if (proto.has_chat()) {
+    v1::Chat chat = proto.chat();
+    if (!chat.has_add_generation_prompt()) chat.set_add_generation_prompt(request.samples);
+    KVRELAY_ASSIGN_OR_RETURN(num_shared, chat_.AddMessages(std::move(chat), request.samples,
+                                                           AllowedLength(request), request.prompt));
+    return CountCommonTokens(tokens, request.prompt, num_shared);
   }
-  return proto.resend() ? CountCommonTokens(request.prompt) : static_cast<int>(tokens.size());
+  const bool may_lack_prompt = request.samples && !proto.resend();
+  if (proto.prompt_case() != v1::GenerateRequest::PROMPT_NOT_SET || !may_lack_prompt) {
+    KVRELAY_RETURN_IF_ERROR(encoder_.AppendPrompt(proto, request));
+  }
+  if (std::ssize(request.prompt) > num_shared) {
+    chat_.AddPlain(num_shared);
+  } else if (request.samples) {
+    chat_.Continue(request.prompt);
+  }
+  return CountCommonTokens(tokens, request.prompt, num_shared);
 }
 
-absl::StatusOr<SessionPtr> Turn::Commit(KeptSequence& kept, const std::string& answer,
+absl::StatusOr<SessionPtr> Turn::Commit(KeptSequence& kept, const TurnOutput& output,
                                         const std::stop_token& cancel) {
+  std::vector<Token> tokens = std::move(prompt_);
+  tokens.insert(tokens.end(), output.tokens.begin(), output.tokens.end());
   Session next = claim_.session();
   next.NoteChange(change_key_);
-  next.transcript = std::move(transcript_);
-  if (answer_start_) next.transcript.Add("assistant", answer_so_far_ + answer, *answer_start_);
-  if (const int num_dropped = kept.dropped.size(); num_dropped > 0) {
-    next.transcript.Keep(
-        Removal(kept.dropped, kept.snapshot.size() + num_dropped, Gaps::kKeep).kept);
+  next.transcript = std::move(chat_).Finish(tokens, output, skip_special_tokens_);
+  if (kept.dropped.size() > 0) {
+    next.transcript.Keep(Removal(kept.dropped, std::ssize(tokens), Gaps::kKeep).kept, tokens,
+                         encoder_.tokenizer());
   }
   KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(next, kept));
   if (cancel.stop_requested()) return CallerCancelled();

@@ -2,12 +2,13 @@
 
 #include <absl/status/statusor.h>
 
-#include <optional>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "common/rpc/call_gate.h"
 #include "decode_service/prompt_encoder.h"
+#include "decode_service/session_chat.h"
 #include "decode_service/sessions/sessions.h"
 
 namespace kvrelay {
@@ -24,27 +25,27 @@ class Turn {
   // That of the session before this turn.
   int64_t revision() const { return claim_.session().revision; }
 
-  // `answer` is the text that was generated, if any was to be.
-  absl::StatusOr<SessionPtr> Commit(KeptSequence& kept, const std::string& answer,
+  absl::StatusOr<SessionPtr> Commit(KeptSequence& kept, const TurnOutput& output,
                                     const std::stop_token& cancel);
 
  private:
-  Turn(Sessions& sessions, Sessions::Claim claim)
-      : sessions_(sessions), claim_(std::move(claim)), transcript_(claim_.session().transcript) {}
+  Turn(Sessions& sessions, const PromptEncoder& encoder, Sessions::Claim claim,
+       Transcript transcript)
+      : sessions_(sessions),
+        encoder_(encoder),
+        claim_(std::move(claim)),
+        chat_(encoder, std::move(transcript)) {}
 
-  // Each sets the whole prompt, and returns how many of its tokens the session has.
-  absl::StatusOr<int> AddChat(const PromptEncoder& encoder, const v1::GenerateRequest& proto,
-                              GenerationRequest& request);
-  absl::StatusOr<int> AddPlain(const PromptEncoder& encoder, const v1::GenerateRequest& proto,
-                               GenerationRequest& request);
-  int CountCommonTokens(const std::vector<Token>& prompt) const;
+  // Sets the whole prompt, and returns how many of its first tokens are the session's.
+  absl::StatusOr<int> SetPrompt(const v1::GenerateRequest& proto, GenerationRequest& request);
 
   Sessions& sessions_;
+  const PromptEncoder& encoder_;
   Sessions::Claim claim_;
   std::string change_key_;
-  Transcript transcript_;
-  std::optional<int> answer_start_;  // set if the output is a message
-  std::string answer_so_far_;        // of one that goes on
+  SessionChat chat_;
+  std::vector<Token> prompt_;
+  bool skip_special_tokens_ = true;
 };
 
 }  // namespace kvrelay

@@ -58,6 +58,7 @@ class Generator {
   absl::StatusOr<GenerationUpdate> Run(GenerationRequest request, std::stop_token cancel,
                                        GenerationSink on_steps = nullptr) const;
 
+  const Tokenizer& tokenizer() const { return tokenizer_; }
   // The model's and the tokenizer's together.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
   // Whoever builds a request from a caller's fields applies these.

@@ -1,3 +1,3 @@
 target_sources(kvrelay_decode_service PRIVATE
                api.cc call.cc choice_json.cc fields.cc lazy_text.cc messages.cc replies.cc
-               requests.cc ../generation_config.cc)
+               requests.cc)

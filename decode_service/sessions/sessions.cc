@@ -71,7 +71,7 @@ absl::Status Sessions::Truncate(Session& session, int num_tokens) const {
   Snapshot part{{whole.tokens.begin(), whole.tokens.begin() + num_tokens}, whole.provenance};
   if (num_tokens < whole.size()) {
     part.provenance.Truncate(num_tokens);
-    session.transcript.Truncate(num_tokens);
+    session.transcript.Truncate(num_tokens, whole.tokens, generator_.tokenizer());
   }
   if (whole.kv) {
     engine_.Call([&](Shelf& shelf, Model&) {
@@ -89,7 +89,9 @@ absl::Status Sessions::Edit(Session& session, const KvEdit& edit,
     KVRELAY_RETURN_IF_ERROR(RequireRope(engine_.model_info(), "positions=compact"));
   }
   KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept, Load(session, cancel, edit));
-  if (kept->snapshot.size() < session.snapshot->size()) session.transcript.Keep(edit.kept);
+  if (kept->snapshot.size() < session.snapshot->size()) {
+    session.transcript.Keep(edit.kept, session.snapshot->tokens, generator_.tokenizer());
+  }
   return Adopt(session, *kept);
 }
 

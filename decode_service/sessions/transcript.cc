@@ -6,58 +6,92 @@
 #include "common/base/status.h"
 
 namespace kvrelay {
+namespace {
 
-void Transcript::Add(std::string role, std::string content, int first_token) {
-  messages.push_back(
-      {std::make_shared<ChatMessage>(ChatMessage{std::move(role), std::move(content)}),
-       first_token});
+// The functions that read JSON throw if a member is missing or of the wrong type.
+
+absl::StatusOr<int> ReadTokenIndex(const Json& value, const char* name) {
+  const double index = value.get<double>();
+  if (index >= 0 && index <= kMaxPosition) return static_cast<int>(index);
+  return InvalidArgument("a chat's ", name, " must be from 0 to ", kMaxPosition);
 }
 
-void Transcript::Truncate(int num_tokens) {
-  std::erase_if(messages,
-                [&](const Message& message) { return message.first_token >= num_tokens; });
-  spells_tokens = false;
-}
-
-void Transcript::Keep(std::span<const SlotRange> kept) {
-  std::vector<int> num_before = {0};  // [range] the tokens that are kept before it
-  for (const SlotRange range : kept) num_before.push_back(num_before.back() + range.size());
-  for (Message& message : messages) {
-    int& token = message.first_token;
-    const size_t i = std::ranges::upper_bound(kept, token, {}, &SlotRange::end) - kept.begin();
-    token = num_before[i] + (i < kept.size() ? std::max(0, token - kept[i].begin) : 0);
+absl::Status ReadMessage(const Json& message, Transcript& transcript) {
+  KVRELAY_ASSIGN_OR_RETURN(const int first_token,
+                           ReadTokenIndex(message.value("first_token", 0.0), "first_token"));
+  std::optional<SlotRange> content;
+  if (const Json* range = FindMember(message, "content_tokens")) {
+    KVRELAY_ASSIGN_OR_RETURN(const int begin, ReadTokenIndex(range->at(0), "content_tokens"));
+    KVRELAY_ASSIGN_OR_RETURN(const int end, ReadTokenIndex(range->at(1), "content_tokens"));
+    if (begin > end) return InvalidArgument("a chat's content_tokens must be [begin, end]");
+    content = {begin, end};
   }
-  spells_tokens = false;
+  transcript.Add(message.at("role"), message.at("content"), first_token, content);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Transcript> ReadTranscript(const Json& object) {
+  Transcript transcript{.spells_tokens = object.value("spells_tokens", false),
+                        .awaits_answer = object.value("awaits_answer", false),
+                        .parse_control_tokens = object.value("parse_control_tokens", false)};
+  if (const Json* start = FindMember(object, "framing_start")) {
+    KVRELAY_ASSIGN_OR_RETURN(transcript.framing_start, ReadTokenIndex(*start, "framing_start"));
+  }
+  for (const Json& message : object.at("messages")) {
+    KVRELAY_RETURN_IF_ERROR(ReadMessage(message, transcript));
+  }
+  return transcript;
+}
+
+// Two contents may share the token on their border, and no more. Otherwise a cut, which reads the
+// tokens of each message, could cost far more than the session is long.
+absl::Status CheckContentsAreApart(const Transcript& transcript) {
+  std::vector<SlotRange> ranges;
+  for (const Transcript::Message& message : transcript.messages) {
+    if (message.content && message.content->size() > 1) ranges.push_back(*message.content);
+  }
+  std::ranges::sort(ranges, {}, &SlotRange::begin);
+  const auto overlap = [](SlotRange first, SlotRange next) { return next.begin < first.end - 1; };
+  if (std::ranges::adjacent_find(ranges, overlap) == ranges.end()) return absl::OkStatus();
+  return InvalidArgument("the content_tokens of two messages of a chat overlap");
+}
+
+}  // namespace
+
+void Transcript::Add(std::string role, std::string content, int first_token,
+                     std::optional<SlotRange> content_tokens) {
+  messages.push_back({std::make_shared<Text>(Text{std::move(role), std::move(content)}),
+                      first_token, content_tokens});
 }
 
 std::string Transcript::ToJson() const {
-  if (messages.empty()) return "";
-  Json object = {{"spells_tokens", spells_tokens}};
-  for (const auto& [text, first_token] : messages) {
-    object["messages"].push_back(
-        {{"role", text->role}, {"content", text->content}, {"first_token", first_token}});
+  if (messages.empty() && !framing_start) return "";
+  Json object = {{"spells_tokens", spells_tokens}, {"messages", Json::array()}};
+  for (const auto& [text, first_token, content] : messages) {
+    Json message = {{"role", text->role}, {"content", text->content}, {"first_token", first_token}};
+    if (content) message["content_tokens"] = {content->begin, content->end};
+    object["messages"].push_back(std::move(message));
   }
+  if (framing_start) object["framing_start"] = *framing_start;
+  if (awaits_answer) object["awaits_answer"] = true;
+  if (parse_control_tokens) object["parse_control_tokens"] = true;
   return object.dump();
 }
 
 absl::StatusOr<Transcript> Transcript::FromJson(std::string_view text) {
-  Transcript transcript{.spells_tokens = false};
-  if (text.empty()) return transcript;
+  if (text.empty()) return Transcript{.spells_tokens = false};
   KVRELAY_ASSIGN_OR_RETURN(const Json object, ParseJson(text));
   try {
-    transcript.spells_tokens = object.value("spells_tokens", false);
-    for (const Json& message : object.at("messages")) {
-      const double first_token = message.value("first_token", 0.0);
-      if (first_token < 0 || first_token > kMaxPosition)
-        return InvalidArgument("a message's first_token must be from 0 to ", kMaxPosition);
-      transcript.Add(message.at("role"), message.at("content"), static_cast<int>(first_token));
+    KVRELAY_ASSIGN_OR_RETURN(Transcript transcript, ReadTranscript(object));
+    if (transcript.messages.size() > kMaxMessages) {
+      return InvalidArgument("a chat has ", transcript.messages.size(),
+                             " messages, and the limit is ", kMaxMessages);
     }
+    KVRELAY_RETURN_IF_ERROR(CheckContentsAreApart(transcript));
+    return transcript;
   } catch (const Json::exception& error) {
     return InvalidArgument("a chat needs messages, each with a role and a content: ", error.what());
   }
-  if (transcript.messages.size() <= kMaxMessages) return transcript;
-  return InvalidArgument("a chat has ", transcript.messages.size(), " messages, and the limit is ",
-                         kMaxMessages);
 }
 
 }  // namespace kvrelay

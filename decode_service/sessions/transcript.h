@@ -3,37 +3,60 @@
 #include <absl/status/statusor.h>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/kv/positions.h"
-#include "common/text/template/chat_template.h"
+#include "common/text/tokenizer.h"
 
 namespace kvrelay {
 
-// The messages of a session.
+// The messages of a session, and where each lies in the session's tokens. "Framing" is what the
+// chat template writes between two contents: the end of one message and the header of the next.
+//
+// The tokens are the truth. Whatever is cut out of them is cut out of the messages too.
 struct Transcript {
+  struct Text {
+    std::string role;
+    std::string content;
+  };
+
   struct Message {
-    std::shared_ptr<const ChatMessage> text;  // forks share it
-    int first_token = 0;  // where the turn that brought it began, or for an answer, the answer
+    std::shared_ptr<const Text> text;  // Forks share it.
+    int first_token = 0;               // Where the framing before its content begins.
+    // The tokens that hold its content. A chat from a file may not say; see FindContents().
+    std::optional<SlotRange> content;
   };
 
   static constexpr int kMaxMessages = 1 << 14;
 
   std::vector<Message> messages;
-  // Whether the session's tokens came from rendering these messages and from nothing else.
+  // Whether the tokens came from rendering these messages and from nothing else. They may stop
+  // short of the end of that rendering.
   bool spells_tokens = true;
+  // From this token on there is only framing, which the next chat turn may write anew.
+  std::optional<int> framing_start;
+  // Whether the tokens end with the header of an answer, so that what follows is that answer.
+  bool awaits_answer = false;
+  // The option with which the messages were encoded.
+  bool parse_control_tokens = false;
 
-  void Add(std::string role, std::string content, int first_token);
+  void Add(std::string role, std::string content, int first_token,
+           std::optional<SlotRange> content_tokens);
 
-  // Forgets the messages that begin at or after this token.
-  void Truncate(int num_tokens);
-  // Follows an edit that keeps only these tokens. No message is forgotten.
-  void Keep(std::span<const SlotRange> kept);
+  // Searches `tokens` for each message whose place is not known. One that is not there stays so.
+  void FindContents(std::span<const Token> tokens, const Tokenizer& tokenizer);
 
-  // Empty if there are no messages.
+  // Both follow an edit of the session, whose `tokens` are those before the edit. A message keeps
+  // the text of the tokens that stay, and goes if none does.
+  void Truncate(int num_kept, std::span<const Token> tokens, const Tokenizer& tokenizer);
+  void Keep(std::span<const SlotRange> kept_ranges, std::span<const Token> tokens,
+            const Tokenizer& tokenizer);
+
+  // Empty for a session that holds no part of a chat.
   std::string ToJson() const;
   static absl::StatusOr<Transcript> FromJson(std::string_view text);
 };

@@ -40,16 +40,6 @@ TEST(SessionImportTest, ChunksOfAnySizeFillEveryPageThatCopiesTheirSlots) {
   }
 }
 
-TEST(TranscriptTest, AnEditMovesEachMessageToTheTokensKeptBeforeIt) {
-  Transcript transcript;
-  for (const int token : {0, 2, 3, 5, 9, 10, 12, 20}) transcript.Add("user", "", token);
-  transcript.Keep(std::vector<SlotRange>{{0, 0}, {2, 5}, {5, 5}, {9, 12}});
-  std::vector<int> tokens;
-  for (const Transcript::Message& message : transcript.messages)
-    tokens.push_back(message.first_token);
-  EXPECT_THAT(tokens, testing::ElementsAre(0, 0, 1, 3, 3, 4, 6, 6));
-}
-
 TEST(TranscriptTest, AnImportedChatMustBeShallowAndPointAtPossibleTokens) {
   const auto read = [](const std::string& first_token) {
     return Transcript::FromJson(Cat(
@@ -59,6 +49,10 @@ TEST(TranscriptTest, AnImportedChatMustBeShallowAndPointAtPossibleTokens) {
   for (const char* number : {"-1", "4294967296", "1e300"})
     EXPECT_THAT(read(number), FailsWith("first_token must be from 0")) << number;
   EXPECT_THAT(read(std::string(100, '[')), FailsWith("64 levels"));
+  EXPECT_THAT(read(R"(0, "content_tokens": [5, 4])"), FailsWith("[begin, end]"));
+  EXPECT_THAT(read(R"(0, "content_tokens": [0, 9]},
+                      {"role": "user", "content": "", "content_tokens": [3, 12])"),
+              FailsWith("overlap"));
 }
 
 }  // namespace

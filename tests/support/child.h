@@ -22,7 +22,8 @@ struct Outcome {
 // object.
 class Child {
  public:
-  // `environment` is all that it gets, apart from PATH and the sanitizers' options.
+  // `environment` is all that it gets, apart from PATH, the sanitizers' options and a
+  // temporary state folder.
   Child(const std::filesystem::path& program, std::vector<std::string> arguments,
         std::string_view input = "", std::vector<std::string> environment = {});
   ~Child();

@@ -19,7 +19,9 @@ def prompt_fields(prompt: Prompt | None, options: Mapping[str, Any]) -> dict[str
     if isinstance(prompt, Mapping | bytes):
         raise TypeError(f"a prompt cannot be {type(prompt).__name__}: pass text or a list")
     items: Any = [] if prompt is None or _is_one_part(prompt) else prompt
-    if items and all(isinstance(item, Mapping) for item in items):
+    # An empty list is a chat only if it has a chat's options.
+    is_empty_chat = isinstance(prompt, list) and not prompt and bool(options)
+    if is_empty_chat or (items and all(isinstance(item, Mapping) for item in items)):
         return {"chat": _chat(items, options)}
     if options:
         raise InvalidArgumentError(f"{', '.join(options)}: only for a prompt of messages")
