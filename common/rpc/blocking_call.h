@@ -34,10 +34,11 @@ class BlockingCall final : public Reactor {
       auto* const call =
           new BlockingCall(context, std::move(caller),
                            audience == CallGate::kClient ? gate.cut_off() : std::stop_token());
-      const bool is_running = threads.Submit([call, handler = std::move(handler)]() mutable {
+      auto task = [call, handler = std::move(handler)]() mutable {
         call->Finish(Conclude(call->context_, handler(*call)));
-      });
-      if (!is_running) call->Finish(Conclude(context, TooManyCalls()));
+      };
+      if (!threads.Submit(std::move(task), call->caller_.tenant))
+        call->Finish(Conclude(context, TooManyCalls()));
       return call;
     });
   }

@@ -52,10 +52,11 @@ grpc::ServerUnaryReactor* ReplyAfter(const CallGate& gate, CallGate::Audience au
   return IfAdmitted(gate, audience, context, [&](Caller caller) -> grpc::ServerUnaryReactor* {
     auto* const call = new Call;
     call->caller = std::move(caller);
-    const bool is_running = threads.Submit([call, &context, work = std::move(work)]() mutable {
+    auto task = [call, &context, work = std::move(work)]() mutable {
       call->Finish(Conclude(context, work(call->caller, call->cancelled.get_token())));
-    });
-    if (!is_running) call->Finish(Conclude(context, TooManyCalls()));
+    };
+    if (!threads.Submit(std::move(task), call->caller.tenant))
+      call->Finish(Conclude(context, TooManyCalls()));
     return call;
   });
 }
