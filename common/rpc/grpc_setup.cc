@@ -197,7 +197,7 @@ void Credentials::Present(grpc::ClientContext& context) const {
 
 std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address,
                                                const Credentials& credentials,
-                                               const std::string& host) {
+                                               const std::string& host, Traffic traffic) {
   static std::once_flag once;
   std::call_once(once, SkipDeadlockDetection);
 
@@ -209,7 +209,9 @@ std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address,
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 800);
   // Pings find a connection whose peer has vanished, even in a call that has long been silent.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMillis);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMillis);
+  const int ping_timeout_millis = kKeepaliveMillis * (traffic == Traffic::kFiles ? 30 : 1);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_millis);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", ping_timeout_millis);  // for later gRPC releases
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Otherwise a new channel inherits the back-off of an earlier one that was refused.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);

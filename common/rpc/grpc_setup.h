@@ -79,11 +79,16 @@ struct Credentials {
   void Present(grpc::ClientContext& context) const;
 };
 
+// What a channel carries. On a slow link, the answer to a ping waits behind megabytes of a file, so
+// a channel for files is much slower to give its worker up.
+enum class Traffic { kCalls, kFiles };
+
 // A channel to `address`, which is one of those of `host`. It starts to connect at once, and keeps
 // trying when it has no link, with the certificates that it started with.
 std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address,
                                                const Credentials& credentials = {},
-                                               const std::string& host = "");
+                                               const std::string& host = "",
+                                               Traffic traffic = Traffic::kCalls);
 
 // Tunes the process's malloc for receiving KV.
 void KeepFreedReadBuffers();
