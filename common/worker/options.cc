@@ -32,12 +32,17 @@ absl::StatusOr<MemoryLimit> ParseMemoryLimit(const std::string& text) {
 }
 
 void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
-  static constexpr DType kDTypes[] = {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8};
+  static constexpr DType kDTypes[] = {DType::kF16, DType::kF16, DType::kBF16, DType::kF32,
+                                      DType::kInt8};
   flags.insert(
       flags.end(),
       {
-          ChoiceFlag("kv-dtype", {"f16", "bf16", "f32", "int8"}, "The KV cache's element type",
-                     [&o](int index) { o.kv_dtype = kDTypes[index]; }),
+          ChoiceFlag("kv-dtype", {"auto", "f16", "bf16", "f32", "int8"},
+                     "The KV cache's element type; auto is f16, or bf16 for a BF16 model on a GPU",
+                     [&o](int index) {
+                       o.kv_dtype = kDTypes[index];
+                       o.is_kv_dtype_auto = index == 0;
+                     }),
           ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
                      "The KV pool, such as 512MiB (default on a CPU: a quarter of what the weights "
                      "leave)"),

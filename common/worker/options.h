@@ -61,6 +61,7 @@ struct WorkerOptions {
   int max_links = 8;
 
   DType kv_dtype = DType::kF16;
+  bool is_kv_dtype_auto = true;  // PlaceModel() may then choose bf16, which is as large
   KvLayout kv_layout = KvLayout::kPaged;
   std::optional<int64_t> kv_memory_bytes;
   int page_size = 16;
