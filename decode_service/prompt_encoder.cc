@@ -1,5 +1,8 @@
 #include "decode_service/prompt_encoder.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -12,17 +15,11 @@ absl::StatusOr<std::shared_ptr<const PromptEncoder>> PromptEncoder::Load(
   auto encoder = std::make_shared<PromptEncoder>();
   KVRELAY_ASSIGN_OR_RETURN(encoder->tokenizer_, Tokenizer::Load(folder));
   KVRELAY_ASSIGN_OR_RETURN(encoder->chat_template_, ChatTemplate::Load(folder));
-  return encoder;
-}
-
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeText(std::string_view text,
-                                                             bool add_special_tokens,
-                                                             PromptLength) const {
-  if (std::ssize(text) > kMaxTextBytes) {
-    return InvalidArgument("the text has ", text.size(), " bytes, and the limit is ",
-                           FormatBytes(kMaxTextBytes));
+  if (encoder->chat_template_) {
+    encoder->chat_tokenizer_ =
+        std::make_shared<ChatTokenizer>(*encoder->tokenizer_, encoder->chat_template_->markup());
   }
-  return tokenizer_->Encode(text, add_special_tokens);
+  return encoder;
 }
 
 std::shared_ptr<const PromptEncoder> PromptEncoder::WithLimits(const EngineLimits& limits) const {
@@ -31,14 +28,38 @@ std::shared_ptr<const PromptEncoder> PromptEncoder::WithLimits(const EngineLimit
   return encoder;
 }
 
-absl::Status PromptEncoder::RequireTemplate() const {
-  if (chat_template_) return absl::OkStatus();
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeWithin(
+    PromptLength length, int64_t size_bytes, int64_t num_before,
+    absl::FunctionRef<absl::StatusOr<std::vector<Token>>(int max_tokens)> encode) const {
+  if (size_bytes > kMaxTextBytes) {
+    return PromptTooLong(
+        Cat("the text has ", size_bytes, " bytes, and the limit is ", FormatBytes(kMaxTextBytes)));
+  }
+  if (length == PromptLength::kAny || !limits_) return encode(kNoTokenLimit);
+  const int max_tokens = limits_->max_tokens();
+  absl::StatusOr<std::vector<Token>> tokens =
+      encode(static_cast<int>(std::max<int64_t>(0, max_tokens - num_before)));
+  if (!absl::IsOutOfRange(tokens.status())) return tokens;
+  return PromptTooLong(
+      Cat("its first ", ValidateLength(int64_t{max_tokens} + 1, *limits_).message()));
+}
+
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeText(std::string_view text,
+                                                             bool add_special_tokens,
+                                                             PromptLength length) const {
+  return EncodeWithin(length, std::ssize(text), /*num_before=*/0, [&](int max_tokens) {
+    return tokenizer_->Encode(text, add_special_tokens, max_tokens);
+  });
+}
+
+absl::StatusOr<SourcedText> PromptEncoder::RenderChat(std::span<const ChatMessage> messages,
+                                                      const ChatOptions& options) const {
+  if (chat_template_) return chat_template_->Render(messages, options);
   return Error(absl::StatusCode::kFailedPrecondition,
                "this model has no chat template; send the prompt as text or as token ids");
 }
 
-absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
-  KVRELAY_RETURN_IF_ERROR(RequireTemplate());
+absl::StatusOr<SourcedText> PromptEncoder::RenderChat(const v1::Chat& chat) const {
   if (chat.messages().empty()) return InvalidArgument("chat.messages is empty");
   std::vector<ChatMessage> messages;
   for (const v1::ChatMessage& message : chat.messages()) {
@@ -47,28 +68,34 @@ absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
     }
     messages.push_back({message.role(), message.content()});
   }
-  const ChatOptions options{!chat.has_add_generation_prompt() || chat.add_generation_prompt(),
-                            chat.template_variables_json()};
-  return chat_template_->Render(messages, options);
+  return RenderChat(messages, {!chat.has_add_generation_prompt() || chat.add_generation_prompt(),
+                               chat.template_variables_json(), chat.parse_control_tokens()});
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(
-    const absl::StatusOr<std::string>& text) const {
-  KVRELAY_RETURN_IF_ERROR(text.status());
-  // A template writes its own BOS.
-  return EncodeText(*text, /*add_special_tokens=*/false);
+absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(chat));
+  return prompt.text();
+}
+
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(const SourcedText& chat,
+                                                                 Position position,
+                                                                 PromptLength length) const {
+  return EncodeWithin(length, std::ssize(chat.text()), /*num_before=*/0, [&](int max_tokens) {
+    return chat_tokenizer_->Encode(chat, position, max_tokens);
+  });
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat,
-                                                             PromptLength) const {
-  return EncodeRendered(Render(chat));
+                                                             PromptLength length) const {
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(chat));
+  return EncodeRendered(prompt, Position::kStartsText, length);
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(std::span<const ChatMessage> messages,
                                                              const ChatOptions& options,
-                                                             PromptLength) const {
-  KVRELAY_RETURN_IF_ERROR(RequireTemplate());
-  return EncodeRendered(chat_template_->Render(messages, options));
+                                                             PromptLength length) const {
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(messages, options));
+  return EncodeRendered(prompt, Position::kStartsText, length);
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeAfter(const v1::Chat& chat, int index,
@@ -76,14 +103,14 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeAfter(const v1::Chat& ch
   const std::string marker = RandomId();
   v1::Chat marked = chat;
   marked.mutable_messages(index)->set_content(marker);
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Render(marked));
-  const size_t place = text.rfind(marker);
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(marked));
+  const size_t place = prompt.text().rfind(marker);
   if (place == std::string::npos) {
     return Error(absl::StatusCode::kFailedPrecondition,
                  "the chat template leaves the session's last message out, so nothing can be "
                  "appended after it; resend the chat");
   }
-  return EncodeText(text.substr(place + marker.size()), /*add_special_tokens=*/false, length);
+  return EncodeRendered(prompt.From(place + marker.size()), Position::kContinuesText, length);
 }
 
 absl::StatusOr<std::string> PromptEncoder::Decode(std::string_view field,
@@ -98,11 +125,15 @@ absl::StatusOr<std::string> PromptEncoder::Decode(std::string_view field,
   return tokenizer_->Decode(tokens, skip_special_tokens);
 }
 
-absl::Status PromptEncoder::AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
-                                       Embeddings& embeddings) const {
+absl::Status PromptEncoder::AppendPart(const v1::PromptPart& part, PromptLength length,
+                                       std::vector<Token>& tokens, Embeddings& embeddings) const {
   if (part.has_text()) {
-    KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> encoded,
-                             EncodeText(part.text(), /*add_special_tokens=*/tokens.empty()));
+    const auto encode = [&](int max_tokens) {
+      return tokenizer_->Encode(part.text(), /*add_special_tokens=*/tokens.empty(), max_tokens);
+    };
+    KVRELAY_ASSIGN_OR_RETURN(
+        const std::vector<Token> encoded,
+        EncodeWithin(length, std::ssize(part.text()), std::ssize(tokens), encode));
     tokens.insert(tokens.end(), encoded.begin(), encoded.end());
   } else if (part.has_token_ids()) {
     tokens.insert(tokens.end(), part.token_ids().ids().begin(), part.token_ids().ids().end());
@@ -130,6 +161,7 @@ absl::Status PromptEncoder::AppendPart(const v1::PromptPart& part, std::vector<T
 
 absl::Status PromptEncoder::AppendPrompt(const v1::GenerateRequest& proto,
                                          GenerationRequest& request) const {
+  const PromptLength length = AllowedLength(request);
   v1::PromptParts single;
   switch (proto.prompt_case()) {
     case v1::GenerateRequest::kText:
@@ -139,7 +171,7 @@ absl::Status PromptEncoder::AppendPrompt(const v1::GenerateRequest& proto,
       *single.add_parts()->mutable_token_ids() = proto.token_ids();
       break;
     case v1::GenerateRequest::kChat: {
-      KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, EncodeChat(proto.chat()));
+      KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, EncodeChat(proto.chat(), length));
       single.add_parts()->mutable_token_ids()->mutable_ids()->Add(tokens.begin(), tokens.end());
       break;
     }
@@ -150,7 +182,7 @@ absl::Status PromptEncoder::AppendPrompt(const v1::GenerateRequest& proto,
   }
   Embeddings embeddings;
   for (const v1::PromptPart& part : (proto.has_parts() ? proto.parts() : single).parts()) {
-    KVRELAY_RETURN_IF_ERROR(AppendPart(part, request.prompt, embeddings));
+    KVRELAY_RETURN_IF_ERROR(AppendPart(part, length, request.prompt, embeddings));
   }
   if (!embeddings.indices.empty())
     request.embeddings = std::make_shared<Embeddings>(std::move(embeddings));

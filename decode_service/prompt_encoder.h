@@ -1,5 +1,6 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <filesystem>
@@ -12,6 +13,7 @@
 
 #include "common/engine/limits.h"
 #include "common/engine/request.h"
+#include "common/text/chat_tokenizer.h"
 #include "common/text/template/chat_template.h"
 #include "common/text/tokenizer.h"
 #include "kvrelay/v1/inference.pb.h"
@@ -73,13 +75,26 @@ class PromptEncoder {
   bool has_chat_template() const { return chat_template_ != nullptr; }
 
  private:
-  absl::Status RequireTemplate() const;
-  absl::StatusOr<std::vector<Token>> EncodeRendered(const absl::StatusOr<std::string>& text) const;
-  absl::Status AppendPart(const v1::PromptPart& part, std::vector<Token>& tokens,
-                          Embeddings& embeddings) const;
+  using Position = ChatTokenizer::Position;
+
+  absl::StatusOr<SourcedText> RenderChat(const v1::Chat& chat) const;
+  absl::StatusOr<SourcedText> RenderChat(std::span<const ChatMessage> messages,
+                                         const ChatOptions& options) const;
+  absl::StatusOr<std::vector<Token>> EncodeRendered(const SourcedText& chat, Position position,
+                                                    PromptLength length) const;
+  absl::Status AppendPart(const v1::PromptPart& part, PromptLength length,
+                          std::vector<Token>& tokens, Embeddings& embeddings) const;
+
+  // Calls `encode` with the number of tokens that may follow `num_before` others, and puts the
+  // failure of a text that is too long into a client's words.
+  absl::StatusOr<std::vector<Token>> EncodeWithin(
+      PromptLength length, int64_t size_bytes, int64_t num_before,
+      absl::FunctionRef<absl::StatusOr<std::vector<Token>>(int max_tokens)> encode) const;
 
   std::shared_ptr<const Tokenizer> tokenizer_;
+  // Both are null if the model has no template.
   std::shared_ptr<const ChatTemplate> chat_template_;
+  std::shared_ptr<const ChatTokenizer> chat_tokenizer_;
   std::optional<EngineLimits> limits_;
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "common/text/template/chat_template.h"
 #include "decode_service/openai/fields.h"
 
@@ -10,8 +12,8 @@ struct Conversation {
   ChatOptions options;
 };
 
-// Reads `messages` and the fields that shape their template, in the forms that templates expect:
-// content as one string, and a tool call's arguments as an object.
+// Reads `messages` and the fields that shape their template. Content and the arguments of tool
+// calls stay as they were sent: the template decides which form they take.
 Conversation ReadConversation(Fields& fields);
 
 }  // namespace kvrelay::openai

@@ -31,8 +31,8 @@ void Fuzz(std::string_view input) {
   const absl::StatusOr<jinja::Value> variables =
       input.empty() ? UsualVariables() : jinja::ReadJson(runtime, input);
   if (!variables.ok() || !variables->Is<const jinja::Dict*>()) return;
-  const absl::StatusOr<std::string> text = parsed->Render(runtime, jinja::ExpectDict(*variables));
-  KVRELAY_CHECK(!text.ok() || !FindInvalidUtf8(*text));
+  const absl::StatusOr<SourcedText> text = parsed->Render(runtime, jinja::ExpectDict(*variables));
+  KVRELAY_CHECK(!text.ok() || !FindInvalidUtf8(text->text()));
 }
 
 }  // namespace kvrelay::test

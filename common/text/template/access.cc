@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/text/template/builtins.h"
 #include "common/text/template/error.h"
 #include "common/text/template/loop.h"
 #include "common/text/template/unicode.h"
@@ -13,14 +14,19 @@ namespace {
 // Python's methods that change nothing. They hide items of the same name, so `schema.items` is a
 // method whether or not it can be called here.
 constexpr std::string_view kStringMethods[] = {
-    "capitalize",   "casefold", "center", "count",     "encode",  "endswith",  "expandtabs",
-    "find",         "format",   "index",  "isalnum",   "isalpha", "isdigit",   "islower",
-    "isspace",      "isupper",  "join",   "lower",     "lstrip",  "partition", "removeprefix",
-    "removesuffix", "replace",  "rfind",  "rsplit",    "rstrip",  "split",     "splitlines",
-    "startswith",   "strip",    "title",  "translate", "upper"};
+    "capitalize",   "casefold",    "center",    "count",      "encode",       "endswith",
+    "expandtabs",   "find",        "format",    "format_map", "index",        "isalnum",
+    "isalpha",      "isascii",     "isdecimal", "isdigit",    "isidentifier", "islower",
+    "isnumeric",    "isprintable", "isspace",   "istitle",    "isupper",      "join",
+    "ljust",        "lower",       "lstrip",    "maketrans",  "partition",    "removeprefix",
+    "removesuffix", "replace",     "rfind",     "rindex",     "rjust",        "rpartition",
+    "rsplit",       "rstrip",      "split",     "splitlines", "startswith",   "strip",
+    "swapcase",     "title",       "translate", "upper",      "zfill"};
 constexpr std::string_view kSequenceMethods[] = {"count", "index"};
 constexpr std::string_view kDictMethods[] = {"copy", "fromkeys", "get", "items", "keys", "values"};
 // transformers' sandbox makes these Undefined.
+constexpr std::string_view kListMutators[] = {"append", "clear",  "extend",  "insert",
+                                              "pop",    "remove", "reverse", "sort"};
 constexpr std::string_view kDictMutators[] = {"clear", "pop", "popitem", "setdefault", "update"};
 
 bool IsAmong(std::string_view name, std::span<const std::string_view> names) {
@@ -29,7 +35,13 @@ bool IsAmong(std::string_view name, std::span<const std::string_view> names) {
 
 bool HasMethod(const Value& value, std::string_view name) {
   if (value.Is<String>()) return IsAmong(name, kStringMethods);
-  if (value.Is<Sequence>()) return IsAmong(name, kSequenceMethods);
+  if (const Sequence* sequence = value.If<Sequence>()) {
+    if (name == "copy") return sequence->kind == Sequence::kList;
+    return sequence->kind != Sequence::kDictView && IsAmong(name, kSequenceMethods);
+  }
+  if (const Builtin* function = value.Object<const Builtin>()) {
+    return function->name == "dict" && name == "fromkeys";
+  }
   if (value.Is<const Dict*>()) return IsAmong(name, kDictMethods);
   return value.Is<Loop*>() && name == "cycle";
 }
@@ -94,10 +106,10 @@ String SliceString(Runtime& runtime, const String& string, const Value& start, c
     return {string.text.substr(begin, std::max(end, begin) - begin), string.markup};
   }
   const Items all = Iterate(runtime, string);
-  std::string out;
+  SourcedText out;
   for (const Value& c :
        ItemsOf(SliceSequence(runtime, {all.data(), all.size()}, start, stop, step))) {
-    out += ExpectString(c);
+    runtime.Append(out, ExpectString(c));
   }
   return {runtime.NewString(out).text, string.markup};
 }
@@ -115,6 +127,10 @@ Value GetAttribute(Runtime& runtime, const Value& value, std::string_view name) 
     found = FindKey(runtime, ExpectDict(value), String{name});
   }
   return found ? *found : Undefined{name};
+}
+
+bool IsMutator(std::string_view name) {
+  return IsAmong(name, kListMutators) || IsAmong(name, kDictMutators);
 }
 
 Value GetItem(Runtime& runtime, const Value& value, const Value& key) {
@@ -156,7 +172,7 @@ Value Slice(Runtime& runtime, const Value& value, const Value& start, const Valu
 int64_t Length(Runtime& runtime, const Value& value) {
   if (const String* string = value.If<String>()) {
     runtime.Scan(string->text.size());
-    return CountChars(string->text);
+    return CountCharacters(string->text);
   }
   if (const Sequence* sequence = value.If<Sequence>()) return sequence->size;
   if (const Dict* dict = value.Object<const Dict>()) return dict->size();

@@ -9,6 +9,10 @@ namespace kvrelay::jinja {
 // `value.name`: a method or attribute, else the item of that name.
 Value GetAttribute(Runtime& runtime, const Value& value, std::string_view name);
 
+// Whether `name` is a method that changes a list or a dict. As in transformers, those are
+// Undefined.
+bool IsMutator(std::string_view name);
+
 // `value[key]`: an item, else the method or attribute of that name.
 Value GetItem(Runtime& runtime, const Value& value, const Value& key);
 

@@ -23,6 +23,23 @@ const Builtin* FindIn(std::span<const Builtin> table, std::string_view name) {
   return nullptr;
 }
 
+void CheckArguments(const Builtin& builtin, const Arguments& arguments) {
+  if (builtin.parameters == "*") return;
+  size_t num_matched = 0;
+  std::string_view parameters = builtin.parameters;
+  for (size_t i = 0; !parameters.empty(); ++i) {
+    const Parameter parameter = PopParameter(parameters);
+    if (i < arguments.positional.size() || arguments.keywords.Find(parameter.name)) {
+      ++num_matched;
+    } else if (!parameter.optional) {
+      Fail("'", builtin.name, "' needs the argument '", parameter.name, "'");
+    }
+  }
+  if (num_matched != arguments.positional.size() + arguments.keywords.size()) {
+    Fail("'", builtin.name, "' takes no arguments other than (", builtin.parameters, ")");
+  }
+}
+
 }  // namespace
 
 Value Call::Get(size_t i, const Value& fallback) const {
@@ -41,28 +58,11 @@ const Builtin* FindBuiltin(BuiltinKind kind, std::string_view name) {
   return filter ? filter : FindIn(ListFilters(), name);
 }
 
-const Builtin& ExpectBuiltin(BuiltinKind kind, std::string_view name, int line) {
+const Builtin& ExpectBuiltin(BuiltinKind kind, std::string_view name) {
   static constexpr std::string_view kKinds[] = {"filter", "test", "function", "method"};
   const Builtin* builtin = FindBuiltin(kind, name);
-  if (!builtin) Unsupported(line, "the ", kKinds[static_cast<int>(kind)], " '", name, "'");
+  if (!builtin) Unsupported(0, "the ", kKinds[static_cast<int>(kind)], " '", name, "'");
   return *builtin;
-}
-
-void CheckArguments(const Builtin& builtin, const Arguments& arguments, int line) {
-  if (builtin.parameters == "*") return;
-  size_t num_matched = 0;
-  std::string_view parameters = builtin.parameters;
-  for (size_t i = 0; !parameters.empty(); ++i) {
-    const Parameter parameter = PopParameter(parameters);
-    if (i < arguments.positional.size() || arguments.keywords.Find(parameter.name)) {
-      ++num_matched;
-    } else if (!parameter.optional) {
-      FailAt(line, "'", builtin.name, "' needs the argument '", parameter.name, "'");
-    }
-  }
-  if (num_matched != arguments.positional.size() + arguments.keywords.size()) {
-    FailAt(line, "'", builtin.name, "' takes no arguments other than (", builtin.parameters, ")");
-  }
 }
 
 Value Invoke(Runtime& runtime, const Builtin& builtin, const Value& self,

@@ -36,11 +36,8 @@ enum class BuiltinKind { kFilter, kTest, kFunction, kMethod };
 // nullptr if there is none.
 const Builtin* FindBuiltin(BuiltinKind kind, std::string_view name);
 
-// The rest throw TemplateError. `line` may be 0.
-const Builtin& ExpectBuiltin(BuiltinKind kind, std::string_view name, int line = 0);
-
-// Looks only at the number of arguments and their keywords, so it also serves before rendering.
-void CheckArguments(const Builtin& builtin, const Arguments& arguments, int line = 0);
+// The rest throw TemplateError.
+const Builtin& ExpectBuiltin(BuiltinKind kind, std::string_view name);
 
 Value Invoke(Runtime& runtime, const Builtin& builtin, const Value& self,
              const Arguments& arguments);

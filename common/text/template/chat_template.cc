@@ -1,93 +1,112 @@
 #include "common/text/template/chat_template.h"
 
-#include <algorithm>
+#include <map>
 #include <optional>
+#include <utility>
 
-#include "common/text/template/error.h"
-#include "common/text/template/json_reader.h"
+#include "common/base/status.h"
+#include "common/text/template/conversation.h"
+#include "common/text/template/probes.h"
 #include "common/text/template/template.h"
 #include "common/text/template/template_files.h"
-#include "common/text/template/unicode.h"
 
 namespace kvrelay {
 namespace {
 
 using jinja::Dict;
 using jinja::Runtime;
-using jinja::Value;
 
-absl::StatusOr<jinja::Template> Parse(const TemplateFiles::Source& source) {
-  absl::StatusOr<jinja::Template> parsed = jinja::Template::Parse(source.text);
-  if (!parsed.ok()) return Annotate(parsed.status(), source.origin);
-  return parsed;
+using SpecialTokens = std::map<std::string, std::string>;
+
+// The variables with which a template for tools is probed.
+constexpr char kOneTool[] =
+    R"({"tools": [{"type": "function", "function": {"name": "f", "description": "",)"
+    R"( "parameters": {"type": "object", "properties": {}, "required": []}}}]})";
+
+// All but the messages. The result points into `special_tokens`.
+absl::StatusOr<Dict> ReadVariables(Runtime& runtime, const SpecialTokens& special_tokens,
+                                   const ChatOptions& options) {
+  Dict variables;
+  for (const auto& [name, text] : special_tokens) variables.Set(name, jinja::String{text});
+  variables.Set("add_generation_prompt", options.add_generation_prompt);
+  variables.Set("tools", jinja::None{});
+  variables.Set("documents", jinja::None{});
+  KVRELAY_RETURN_IF_ERROR(Annotate(jinja::AddVariables(runtime, options.variables_json, variables),
+                                   "chat template variables"));
+  return variables;
 }
 
-// The members of a JSON object. An empty text has none.
-absl::StatusOr<std::span<const Dict::Entry>> ReadMembers(Runtime& runtime, std::string_view json) {
-  if (json.empty()) return std::span<const Dict::Entry>();
-  KVRELAY_ASSIGN_OR_RETURN(const Value parsed, jinja::ReadJson(runtime, json));
-  const Dict* object = parsed.Object<const Dict>();
-  if (!object) return InvalidArgument("expected a JSON object, found ", jinja::TypeName(parsed));
-  return std::span(object->entries());
+// One of a model's templates, and what the probes have found out about it.
+struct ProbedTemplate {
+  jinja::Template program;
+  jinja::ContentSupportByRole support;
+};
+
+// Also adds what the template writes to `markup`.
+absl::StatusOr<ProbedTemplate> LoadTemplate(const TemplateFiles::Source& source,
+                                            const SpecialTokens& special_tokens,
+                                            const ChatOptions& options, ChatMarkup& markup) {
+  const absl::StatusOr<jinja::Template> program = jinja::Template::Parse(source.text);
+  if (!program.ok()) return Annotate(program.status(), source.origin);
+  const auto render =
+      [&](std::span<const ChatMessage> messages,
+          const jinja::ContentSupportByRole& support) -> absl::StatusOr<SourcedText> {
+    Runtime runtime;
+    KVRELAY_ASSIGN_OR_RETURN(Dict variables, ReadVariables(runtime, special_tokens, options));
+    KVRELAY_ASSIGN_OR_RETURN(const jinja::Sequence conversation,
+                             ToValue(runtime, messages, support, {}));
+    variables.Set("messages", conversation);
+    return program->Render(runtime, variables);
+  };
+  const auto probe = [&](std::span<const ChatMessage> messages,
+                         const jinja::ContentSupportByRole& support) {
+    return std::string(render(messages, support).value_or(SourcedText()).text());
+  };
+  ProbedTemplate loaded{*program, jinja::ProbeContentSupport(probe)};
+
+  // It is better to learn at start-up that not even the simplest chat can be served.
+  const ChatMessage question{"user", "a"};
+  const absl::Status status = render({&question, 1}, loaded.support).status();
+  if (absl::IsUnimplemented(status)) return Annotate(status, source.origin);
+
+  markup.literals.insert(markup.literals.end(), program->literals().begin(),
+                         program->literals().end());
+  for (std::string& text : jinja::ProbeTurnBreaks(probe, loaded.support)) {
+    markup.turn_breaks.push_back(std::move(text));
+  }
+  return loaded;
 }
 
-// The result points into `messages`.
-absl::StatusOr<jinja::Sequence> ToValue(Runtime& runtime, std::span<const ChatMessage> messages) {
-  return jinja::Catching([&] {
-    if (messages.empty()) jinja::Fail("a conversation needs at least one message");
-    std::vector<Value> items;
-    for (const ChatMessage& message : messages) {
-      if (FindInvalidUtf8(message.role) || FindInvalidUtf8(message.content)) {
-        jinja::Fail("message ", items.size(), " is not valid UTF-8");
-      }
-      Dict fields;
-      fields.Set("role", jinja::String{message.role});
-      fields.Set("content", jinja::String{message.content});
-      const auto more = ReadMembers(runtime, message.fields_json);
-      if (!more.ok()) jinja::Fail("message ", items.size(), ": ", more.status().message());
-      for (const auto& [name, value] : *more) fields.Set(name, value);
-      runtime.Append(items, runtime.NewDict(std::move(fields)));
+// Tries the forms of the messages until the template takes one. They share the limits of `runtime`.
+absl::StatusOr<SourcedText> RenderInAnyForm(Runtime& runtime, const ProbedTemplate& chosen,
+                                            std::span<const ChatMessage> messages, Dict variables) {
+  // The attempt that got furthest has most likely failed for a reason other than its form.
+  absl::Status failure;
+  size_t most_steps = 0;
+  for (const jinja::MessageForm& form : jinja::FormsFor(messages)) {
+    const absl::StatusOr<jinja::Sequence> conversation =
+        ToValue(runtime, messages, chosen.support, form);
+    if (!conversation.ok()) return failure.ok() ? conversation.status() : failure;
+    variables.Set("messages", *conversation);
+    const size_t steps_before = runtime.num_steps();
+    absl::StatusOr<SourcedText> prompt = chosen.program.Render(runtime, variables);
+    if (prompt.ok()) return prompt;
+    if (const size_t num_steps = runtime.num_steps() - steps_before;
+        failure.ok() || num_steps > most_steps) {
+      failure = InvalidArgument("chat template: ", prompt.status().message());
+      most_steps = num_steps;
     }
-    return runtime.NewSequence(items);
-  });
-}
-
-bool IsListOfObjects(const Value& value) {
-  const jinja::Sequence* list = value.If<jinja::Sequence>();
-  return list && std::all_of(list->data, list->data + list->size,
-                             [](const Value& item) { return item.Is<const Dict*>(); });
-}
-
-absl::Status CheckVariable(std::string_view name, const Value& value) {
-  if (name == "messages" || name == "add_generation_prompt") {
-    return InvalidArgument("'", name, "' is a field of the request; set it there");
   }
-  // transformers acts on these itself, so passing them on would ignore them.
-  if ((name == "continue_final_message" || name == "chat_template") && jinja::IsTrue(value)) {
-    return InvalidArgument("'", name, "' is not supported; send the prompt as text instead");
-  }
-  if ((name == "tools" || name == "documents") && !value.Is<jinja::None>() &&
-      !IsListOfObjects(value)) {
-    return InvalidArgument("'", name, "' must be a list of objects");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status AddVariables(Runtime& runtime, std::string_view json, Dict& variables) {
-  KVRELAY_ASSIGN_OR_RETURN(const auto members, ReadMembers(runtime, json));
-  for (const auto& [name, value] : members) {
-    KVRELAY_RETURN_IF_ERROR(CheckVariable(jinja::ExpectString(name), value));
-    variables.Set(name, value);
-  }
-  return absl::OkStatus();
+  return failure;
 }
 
 }  // namespace
 
 struct ChatTemplate::Parts {
-  jinja::Template standard;
-  std::optional<jinja::Template> tool_use;  // takes over when tools are given
-  std::map<std::string, std::string> special_tokens;
+  ProbedTemplate standard;
+  std::optional<ProbedTemplate> tool_use;  // takes over when tools are given
+  SpecialTokens special_tokens;
+  ChatMarkup markup;
 };
 
 ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
@@ -102,32 +121,35 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
                            files.templates.begin()->first,
                            "' but none named 'default'; put one in chat_template.jinja");
   }
-  KVRELAY_ASSIGN_OR_RETURN(jinja::Template standard, Parse(files.templates["default"]));
-  Parts parts{std::move(standard), std::nullopt, std::move(files.special_tokens)};
+  ChatMarkup markup{.listed_tokens = std::move(files.control_tokens)};
+  KVRELAY_ASSIGN_OR_RETURN(ProbedTemplate standard, LoadTemplate(files.templates["default"],
+                                                                 files.special_tokens, {}, markup));
+  std::optional<ProbedTemplate> tool_use;
   if (files.templates.contains("tool_use")) {
-    KVRELAY_ASSIGN_OR_RETURN(parts.tool_use, Parse(files.templates["tool_use"]));
+    KVRELAY_ASSIGN_OR_RETURN(tool_use,
+                             LoadTemplate(files.templates["tool_use"], files.special_tokens,
+                                          {.variables_json = kOneTool}, markup));
   }
+  Parts parts{std::move(standard), std::move(tool_use), std::move(files.special_tokens),
+              std::move(markup)};
   return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::make_unique<Parts>(std::move(parts))));
 }
 
-absl::StatusOr<std::string> ChatTemplate::Render(std::span<const ChatMessage> messages,
+absl::StatusOr<SourcedText> ChatTemplate::Render(std::span<const ChatMessage> messages,
                                                  const ChatOptions& options) const {
   Runtime runtime;
-  KVRELAY_ASSIGN_OR_RETURN(const jinja::Sequence conversation, ToValue(runtime, messages));
-  Dict variables;
-  for (const auto& [name, text] : parts_->special_tokens) variables.Set(name, jinja::String{text});
-  variables.Set("messages", conversation);
-  variables.Set("add_generation_prompt", options.add_generation_prompt);
-  variables.Set("tools", jinja::None{});
-  variables.Set("documents", jinja::None{});
-  KVRELAY_RETURN_IF_ERROR(Annotate(AddVariables(runtime, options.variables_json, variables),
-                                   "chat template variables"));
-
+  KVRELAY_ASSIGN_OR_RETURN(const Dict variables,
+                           ReadVariables(runtime, parts_->special_tokens, options));
   const bool use_tools = parts_->tool_use && !variables.Find("tools")->Is<jinja::None>();
-  absl::StatusOr<std::string> prompt =
-      (use_tools ? *parts_->tool_use : parts_->standard).Render(runtime, variables);
-  if (!prompt.ok()) return Annotate(prompt.status(), "chat template");
-  return prompt;
+  KVRELAY_ASSIGN_OR_RETURN(
+      SourcedText prompt, RenderInAnyForm(runtime, use_tools ? *parts_->tool_use : parts_->standard,
+                                          messages, variables));
+  if (!options.parse_control_tokens) return prompt;
+  SourcedText trusted;
+  trusted.Append(prompt.text(), Source::kTemplate);
+  return trusted;
 }
+
+const ChatMarkup& ChatTemplate::markup() const { return parts_->markup; }
 
 }  // namespace kvrelay

@@ -17,7 +17,7 @@ class Evaluator {
 
   int line() const { return line_; }
 
-  Flow Run(const Block& block, Scope& scope, std::string& out) {
+  Flow Run(const Block& block, Scope& scope, SourcedText& out) {
     const Runtime::Level level(runtime_);
     for (const Statement& statement : block) {
       const Flow flow =
@@ -28,21 +28,21 @@ class Evaluator {
   }
 
  private:
-  Flow Run(Flow flow, Scope&, std::string&) { return flow; }
+  Flow Run(Flow flow, Scope&, SourcedText&) { return flow; }
 
-  Flow Run(const Print& node, Scope& scope, std::string& out) {
+  Flow Run(const Print& node, Scope& scope, SourcedText& out) {
     runtime_.Append(out, ToString(runtime_, Evaluate(node.value, scope)).text);
     return Flow::kNext;
   }
 
-  Flow Run(const If& node, Scope& scope, std::string& out) {
+  Flow Run(const If& node, Scope& scope, SourcedText& out) {
     for (const If::Branch& branch : node.branches) {
       if (IsTrue(Evaluate(branch.condition, scope))) return Run(branch.body, scope, out);
     }
     return Run(node.otherwise, scope, out);
   }
 
-  Flow Run(const For& node, Scope& scope, std::string& out) {
+  Flow Run(const For& node, Scope& scope, SourcedText& out) {
     Loop::Condition condition;
     if (node.condition) {
       condition = [&](const Value& item) {
@@ -68,14 +68,14 @@ class Evaluator {
     return Run(node.otherwise, inner, out);
   }
 
-  Flow Run(const Set& node, Scope& scope, std::string&) {
+  Flow Run(const Set& node, Scope& scope, SourcedText&) {
     Assign(node.target, Evaluate(node.value, scope), scope);
     return Flow::kNext;
   }
 
-  Flow Run(const Capture& node, Scope& scope, std::string& out) {
+  Flow Run(const Capture& node, Scope& scope, SourcedText& out) {
     Scope inner(&scope);
-    std::string body;
+    SourcedText body;
     if (const Flow flow = Run(node.body, inner, body); flow != Flow::kNext) return flow;
     inner.Set(Capture::kCaptured, runtime_.NewString(body));
     const Value value = Evaluate(node.value, inner);
@@ -87,7 +87,7 @@ class Evaluator {
     return Flow::kNext;
   }
 
-  Flow Run(const MacroDefinition& node, Scope& scope, std::string&) {
+  Flow Run(const MacroDefinition& node, Scope& scope, SourcedText&) {
     scope.Define(node.name, runtime_.New(Macro{&node}));
     return Flow::kNext;
   }
@@ -124,14 +124,19 @@ class Evaluator {
         return EvaluateConditional(node, scope);
       case Expression::kComparison:
         return EvaluateComparison(node, scope);
+      case Expression::kUnsupported:
+        Unsupported(0, node.text);
       default:
         return EvaluateStrict(node, scope);
     }
   }
 
-  static Value LookUp(std::string_view name, const Scope& scope) {
+  Value LookUp(std::string_view name, const Scope& scope) const {
     if (const Value* found = scope.Find(name)) return *found;
     if (const Builtin* function = FindBuiltin(BuiltinKind::kFunction, name)) return function;
+    if (num_open_macros_ > 0 && (name == "varargs" || name == "kwargs" || name == "caller")) {
+      Unsupported(0, "'", name, "' in a macro");
+    }
     return Undefined{name};
   }
 
@@ -221,6 +226,10 @@ class Evaluator {
     if (const Method* method = callee.If<Method>()) {
       return Apply(BuiltinKind::kMethod, method->name, *method->self, arguments);
     }
+    if (const Undefined* missing = callee.If<Undefined>(); missing && IsMutator(missing->name)) {
+      Fail("'", missing->name,
+           "' cannot be called: as in transformers, a template may not change a list or a dict");
+    }
     const Builtin* function = callee.Object<const Builtin>();
     if (!function) FailExpected("something to call", callee);
     return Invoke(runtime_, *function, None{}, arguments);
@@ -232,8 +241,10 @@ class Evaluator {
     const int line = line_;
     Scope scope(macro.scope);
     BindParameters(definition, arguments, scope);
-    std::string out;
+    SourcedText out;
+    ++num_open_macros_;
     Run(definition.body, scope, out);
+    --num_open_macros_;
     line_ = line;
     return runtime_.NewString(out);
   }
@@ -259,19 +270,20 @@ class Evaluator {
 
   Runtime& runtime_;
   int line_ = 1;
+  int num_open_macros_ = 0;
 };
 
 }  // namespace
 
-std::string Execute(Runtime& runtime, const Program& program, const Dict& variables) {
+SourcedText Execute(Runtime& runtime, const Program& program, const Dict& variables) {
   Scope scope(nullptr, variables);
   for (const std::string& name : program.hidden_names) scope.Set(name, Undefined{name});
   Evaluator evaluator(runtime);
-  std::string out;
+  SourcedText out;
   try {
     evaluator.Run(program.body, scope, out);
   } catch (const TemplateError& error) {
-    FailAt(evaluator.line(), error.message);
+    throw TemplateError{error.message, evaluator.line(), error.code};
   }
   return out;
 }

@@ -242,7 +242,12 @@ Expression ExpressionParser::ParseTest(Expression subject) {
 
 Expression ExpressionParser::ParseArguments(Expression call) {
   while (HasNextItem(call.operands.size() - 1, ")")) {
-    if (At("*") || At("**")) Unsupported(Peek().line, "unpacking arguments with ", Peek().text);
+    if (At("*") || At("**")) {
+      const std::string feature = "unpacking arguments with " + Take().text;
+      ParseExpression();
+      AddOperand(call, Node(Expression::kUnsupported, feature));
+      continue;
+    }
     if (Peek().kind == Lexeme::kName && At("=", 1)) {
       call.labels.push_back(Take().text);
       Take();

@@ -53,9 +53,18 @@ class Writer {
   void Put(std::string_view text) { runtime_.Append(out_, text); }
   Runtime& runtime() { return runtime_; }
 
+  // Puts what `escape` makes of each character, with that character's source.
+  template <typename Function>
+  void PutEscaped(std::string_view text, const Function& escape) {
+    while (!text.empty()) {
+      SourceMap::Run run = runtime_.TakeRun(text);
+      while (!run.text.empty()) runtime_.Append(out_, escape(PopChar(run.text)), run.source);
+    }
+  }
+
  private:
   Runtime& runtime_;
-  std::string out_;
+  SourcedText out_;
 };
 
 class ReprWriter : public Writer {
@@ -77,13 +86,13 @@ class ReprWriter : public Writer {
 
  private:
   void WriteString(const String& string) {
-    std::string_view text = string.text;
+    const std::string_view text = string.text;
     runtime().Spend(text.size() / 4);
     const bool prefer_double = text.find('\'') != text.npos && text.find('"') == text.npos;
     const std::string_view quote = prefer_double ? "\"" : "'";
     if (string.markup) Put("Markup(");
     Put(quote);
-    while (!text.empty()) Put(ReprChar(PopChar(text), quote[0]));
+    PutEscaped(text, [&](char32_t c) { return ReprChar(c, quote[0]); });
     Put(quote);
     if (string.markup) Put(")");
   }
@@ -136,7 +145,7 @@ class JsonWriter : public Writer {
   void WriteString(std::string_view text) {
     runtime().Spend(text.size() / 4);
     Put("\"");
-    while (!text.empty()) Put(JsonChar(PopChar(text), style_.ensure_ascii));
+    PutEscaped(text, [&](char32_t c) { return JsonChar(c, style_.ensure_ascii); });
     Put("\"");
   }
 
@@ -191,7 +200,7 @@ class JsonWriter : public Writer {
 
 String ToString(Runtime& runtime, const Value& value) {
   if (const String* string = value.If<String>()) return *string;
-  if (value.Is<Undefined>()) return {};
+  if (value.Is<Undefined>() || (value.Is<None>() && value.If<None>()->prints_as_nothing)) return {};
   ReprWriter writer(runtime);
   writer.Write(value);
   return writer.Finish();
@@ -202,10 +211,13 @@ String Escape(Runtime& runtime, const String& string) {
   static constexpr std::string_view kEntities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
   if (string.markup) return string;
   runtime.Spend(string.text.size() / 4);
-  std::string out;
-  for (const char& c : string.text) {
-    const size_t i = kSpecial.find(c);
-    runtime.Append(out, i == kSpecial.npos ? std::string_view(&c, 1) : kEntities[i]);
+  SourcedText out;
+  for (std::string_view rest = string.text; !rest.empty();) {
+    const SourceMap::Run run = runtime.TakeRun(rest);
+    for (const char& c : run.text) {
+      const size_t i = kSpecial.find(c);
+      runtime.Append(out, i == kSpecial.npos ? std::string_view(&c, 1) : kEntities[i], run.source);
+    }
   }
   return {runtime.NewString(out).text, /*markup=*/true};
 }

@@ -80,7 +80,7 @@ Value StrftimeNow(const Call& call) {
   if (size == 0 || FindInvalidUtf8({buffer, size})) {
     Fail("'strftime_now' must give valid text of under ", sizeof buffer, " bytes");
   }
-  return call.runtime.NewString({buffer + 1, size - 1});
+  return call.runtime.NewString({buffer + 1, size - 1}, call.runtime.SourceOf(format));
 }
 
 constexpr Builtin kFunctions[] = {

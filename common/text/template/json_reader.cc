@@ -26,7 +26,7 @@ class Builder final : public Json::json_sax_t {
     if (text.find_first_not_of("-0123456789") == text.npos) FailTooBig(text);
     return Add(number);
   }
-  bool string(std::string& text) override { return Add(runtime_.NewString(text)); }
+  bool string(std::string& text) override { return Add(runtime_.NewString(text, Source::kClient)); }
   bool key(std::string& text) override { return string(text); }
   bool binary(Json::binary_t&) override { Fail("JSON text holds no binary values"); }
 

@@ -166,7 +166,23 @@ class Lexer {
     return i;
   }
 
+  // As in 0x1F, 0o17 and 0b11.
+  void LexPrefixedInteger(int base) {
+    std::string digits(Take(EndOfWord(0)).substr(2));
+    std::erase(digits, '_');
+    int64_t number = 0;
+    const char* end = digits.data() + digits.size();
+    const std::from_chars_result result = std::from_chars(digits.data(), end, number, base);
+    if (result.ec != std::errc() || result.ptr != end) {
+      FailAt(line_, "'", digits, "' is not a 64-bit number in base ", base);
+    }
+    Emit(Lexeme::kInteger, Cat(number));
+  }
+
   void LexNumber() {
+    for (const auto& [letter, base] : {std::pair{'x', 16}, {'o', 8}, {'b', 2}}) {
+      if (Peek(0) == '0' && absl::ascii_tolower(Peek(1)) == letter) return LexPrefixedInteger(base);
+    }
     const size_t integer_end = EndOfDigits(0);
     size_t end = integer_end;
     if (previous_ != '.') {  // rows.0.1 is two lookups

@@ -61,10 +61,12 @@ Value Select(const Call& call) {
   const size_t num_arguments = call.arguments.positional.size();
   if (kByAttribute && num_arguments == 0) Fail("'", call.builtin.name, "' needs an attribute");
   const size_t test_position = kByAttribute ? 1 : 0;
+  const Items items = LenientSource(call);
   std::optional<Delegate> test;
-  if (num_arguments > test_position) test.emplace(call, BuiltinKind::kTest, test_position);
+  if (num_arguments > test_position && !items.empty())
+    test.emplace(call, BuiltinKind::kTest, test_position);
   std::vector<Value> kept;
-  for (const Value& item : LenientSource(call)) {
+  for (const Value& item : items) {
     call.runtime.Spend(1);
     Value verdict = kByAttribute ? Follow(call.runtime, item, call.Get(0)) : item;
     if (test) verdict = Invoke(call.runtime, test->builtin, verdict, test->arguments);
@@ -77,8 +79,10 @@ Value Map(const Call& call) {
   Runtime& runtime = call.runtime;
   std::vector<Value> results;
   if (!call.arguments.positional.empty()) {
+    const Items items = LenientSource(call);
+    if (items.empty()) return runtime.NewIterator({});
     const Delegate filter(call, BuiltinKind::kFilter, 0);
-    for (const Value& item : LenientSource(call)) {
+    for (const Value& item : items) {
       runtime.Append(results, Invoke(runtime, filter.builtin, item, filter.arguments));
     }
     return runtime.NewIterator(results);

@@ -1,4 +1,6 @@
-// The methods of strings, dicts and `loop`. GetAttribute() knows which type has which.
+// The methods of strings, lists, dicts and `loop`. GetAttribute() knows which type has which.
+
+#include <algorithm>
 
 #include "common/text/template/access.h"
 #include "common/text/template/builtins.h"
@@ -60,7 +62,7 @@ Value RemoveAffix(const Call& call) {
 Value Find(const Call& call) {
   const std::string_view text = Self(call).text;
   const size_t offset = FindText(call.runtime, text, ExpectString(call.Get(0)));
-  return offset == text.npos ? -1 : static_cast<int64_t>(CountChars(text.substr(0, offset)));
+  return offset == text.npos ? -1 : static_cast<int64_t>(CountCharacters(text.substr(0, offset)));
 }
 
 Value SplitMethod(const Call& call) {
@@ -79,6 +81,49 @@ Value ReplaceMethod(const Call& call) {
 
 Value JoinMethod(const Call& call) {
   return Join(call.runtime, PlainSelf(call), Iterate(call.runtime, call.Get(0)));
+}
+
+Value Count(const Call& call) {
+  Runtime& runtime = call.runtime;
+  const Value wanted = call.Get(0);
+  if (const String* string = call.self.If<String>()) {
+    if (ExpectString(wanted).empty()) return Length(runtime, *string) + 1;
+    return std::ssize(Split(runtime, *string, wanted, -1)) - 1;
+  }
+  return std::ranges::count_if(Iterate(runtime, call.self),
+                               [&](const Value& item) { return Equal(runtime, item, wanted); });
+}
+
+// The position of the argument in a string or a sequence, or -1.
+int64_t PositionIn(const Call& call, const Value& whole) {
+  if (whole.Is<String>())
+    return ExpectInteger(Find({call.runtime, whole, call.arguments, call.builtin}));
+  const Items items = Iterate(call.runtime, whole);
+  const auto found = std::ranges::find_if(
+      items, [&](const Value& item) { return Equal(call.runtime, item, call.Get(0)); });
+  return found == items.end() ? -1 : found - items.begin();
+}
+
+Value Index(const Call& call) {
+  Runtime& runtime = call.runtime;
+  const Value start = call.Get(1, 0);
+  const int64_t position = PositionIn(call, Slice(runtime, call.self, start, call.Get(2), None{}));
+  if (position < 0) Fail("'index' does not find its argument in the ", TypeName(call.self));
+  return Length(runtime, Slice(runtime, call.self, 0, start, None{})) + position;
+}
+
+Value Copy(const Call& call) {
+  if (const Dict* dict = call.self.Object<const Dict>()) return call.runtime.NewDict(*dict);
+  return call.self;
+}
+
+Value FromKeys(const Call& call) {
+  Dict dict;
+  for (const Value& key : Iterate(call.runtime, call.Get(0))) {
+    call.runtime.Spend(1);
+    SetKey(call.runtime, dict, key, call.Get(1));
+  }
+  return call.runtime.NewDict(std::move(dict));
 }
 
 Value Get(const Call& call) {
@@ -122,6 +167,10 @@ constexpr Builtin kMethods[] = {
     {"splitlines", "keepends?", SplitLinesMethod},
     {"replace", "old new count?", ReplaceMethod},
     {"join", "iterable", JoinMethod},
+    {"count", "value", Count},
+    {"index", "value start? stop?", Index},
+    {"copy", "", Copy},
+    {"fromkeys", "iterable value?", FromKeys},
     {"get", "key default?", Get},
     {"items", "", DictItems},
     {"keys", "", DictColumn<&Dict::Entry::key>},

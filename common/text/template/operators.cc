@@ -198,6 +198,7 @@ Value Compute(Runtime& runtime, const Value& a, std::string_view op, const Value
   if (op == "+") return Add(runtime, a, b);
   if (op == "*" && AsInteger(b)) return Repeat(runtime, a, *AsInteger(b));
   if (op == "*" && AsInteger(a)) return Repeat(runtime, b, *AsInteger(a));
+  if (op == "%" && a.Is<String>()) Unsupported(0, "formatting a string with %");
   FailOperands(a, op, b);
 }
 

@@ -95,7 +95,27 @@ class Parser {
     if (name.starts_with("end") || name == "else" || name == "elif") {
       FailAt(tag.line, "'", name, "' does not belong to the block that is open here");
     }
-    Unsupported(tag.line, "the tag '", name, "'");
+    return ParseUnsupportedTag(tag);
+  }
+
+  // Reads past one of Jinja's other tags, which fail only if they are reached.
+  Statement ParseUnsupportedTag(const Lexeme& tag) {
+    constexpr std::string_view kBlocks[] = {"autoescape", "block", "call", "with"};
+    constexpr std::string_view kSingles[] = {"extends", "from", "import", "include", "print"};
+    const bool is_block = std::ranges::count(kBlocks, tag.text) > 0;
+    if (!is_block && std::ranges::count(kSingles, tag.text) == 0) {
+      FailAt(tag.line, "there is no tag '", tag.text, "'");
+    }
+    SkipToTagEnd();
+    if (is_block) {
+      ParseLastBody("end" + tag.text);
+      SkipToTagEnd();
+    }
+    return {Print{{Expression::kUnsupported, tag.line, Cat("the tag '", tag.text, "'")}}};
+  }
+
+  void SkipToTagEnd() {
+    while (in_.Peek().kind != Lexeme::kTagEnd && in_.Peek().kind != Lexeme::kEnd) in_.Take();
   }
 
   If ParseIf() {
@@ -114,7 +134,9 @@ class Parser {
     in_.Expect("in");
     node.source = in_.ParseTuple(&ExpressionParser::ParseOr);
     if (in_.Accept("if")) node.condition = in_.ParseExpression();
-    if (in_.At("recursive")) Unsupported(in_.Peek().line, "a 'recursive' loop");
+    if (in_.At("recursive")) {
+      node.source = {Expression::kUnsupported, in_.Take().line, "a 'recursive' loop"};
+    }
     const bool was_in_loop = std::exchange(in_loop_, true);
     node.body = ParseBody({"else", "endfor"});
     in_loop_ = was_in_loop;

@@ -1,5 +1,6 @@
 #include "common/text/template/runtime.h"
 
+#include <algorithm>
 #include <type_traits>
 
 #include "common/base/units.h"
@@ -38,11 +39,19 @@ std::span<const T> Runtime::Extend(std::span<const T> left, std::span<const T> r
   return {end - size, size};
 }
 
-String Runtime::NewString(std::string_view text) {
+String Runtime::NewString(std::string_view text, Source source) {
   CheckTextSize(text.size());
   char* copy = Allocate<char>(text.size());
   std::uninitialized_copy(text.begin(), text.end(), copy);
+  Mark({copy, text.size()}, source);
   return {{copy, text.size()}};
+}
+
+String Runtime::NewString(const SourcedText& text) {
+  const String copy = NewString(text.text(), Source::kTemplate);
+  for (const auto& [begin, end, source] : text.spans())
+    Mark(copy.text.substr(begin, end - begin), source);
+  return copy;
 }
 
 Sequence Runtime::NewSequence(Items items, Sequence::Kind kind) {
@@ -66,7 +75,10 @@ Iterator* Runtime::NewIterator(Items items) { return New(Iterator{ItemsOf(NewSeq
 
 std::string_view Runtime::Concat(std::string_view left, std::string_view right) {
   CheckTextSize(left.size() + right.size());
+  if (left.empty() || right.empty()) return left.empty() ? right : left;
   const std::span<const char> joined = Extend<char>(left, right);
+  if (joined.data() != left.data()) CopySources(left, joined.data());
+  CopySources(right, joined.data() + left.size());
   return {joined.data(), joined.size()};
 }
 
@@ -75,10 +87,31 @@ Items Runtime::Concat(Items left, Items right) {
   return Extend(left, right);
 }
 
-void Runtime::Append(std::string& out, std::string_view text) {
-  CheckTextSize(out.size() + text.size());
-  Charge(text.size());
-  out += text;
+SourceMap::Run Runtime::TakeRun(std::string_view& text) {
+  const SourceMap::Run run = sources_.FirstRun(text);
+  text.remove_prefix(run.text.size());
+  if (!text.empty()) Spend(1);
+  return run;
+}
+
+Source Runtime::SourceOf(std::string_view text) {
+  Source source = Source::kTemplate;
+  while (!text.empty()) source = std::max(source, TakeRun(text).source);
+  return source;
+}
+
+void Runtime::Append(SourcedText& out, std::string_view text) {
+  while (!text.empty()) {
+    const SourceMap::Run run = TakeRun(text);
+    Append(out, run.text, run.source);
+  }
+}
+
+void Runtime::Append(SourcedText& out, std::string_view text, Source source) {
+  CheckTextSize(out.text().size() + text.size());
+  const size_t num_spans = out.spans().size();
+  out.Append(text, source);
+  Charge(text.size() + (out.spans().size() - num_spans) * sizeof(SourcedText::Span));
 }
 
 void Runtime::Append(std::vector<Value>& out, const Value& item) {
@@ -92,6 +125,19 @@ void Runtime::Spend(size_t num_steps) {
     Fail("rendering takes more than ", limits_.max_steps, " steps; send a shorter conversation");
   }
   num_steps_ += num_steps;
+}
+
+void Runtime::Mark(std::string_view text, Source source) {
+  if (source != Source::kTemplate) Charge(kOverheadBytes);
+  sources_.Mark(text, source);
+}
+
+void Runtime::CopySources(std::string_view from, const char* to) {
+  while (!from.empty()) {
+    const SourceMap::Run run = TakeRun(from);
+    Mark({to, run.text.size()}, run.source);
+    to += run.text.size();
+  }
 }
 
 void Runtime::Charge(size_t size_bytes) {

@@ -4,6 +4,8 @@
 #include <memory_resource>
 #include <string>
 
+#include "common/text/sourced_text.h"
+#include "common/text/template/source_map.h"
 #include "common/text/template/value.h"
 
 namespace kvrelay::jinja {
@@ -19,13 +21,14 @@ struct Limits {
 
 // The memory and the budget of one rendering. It owns every value made through it until it is
 // destroyed, so cycles and long chains need no care. Going over a limit throws TemplateError.
-// Not thread-safe.
+// It also knows who wrote each byte of its strings. Not thread-safe.
 class Runtime {
  public:
   explicit Runtime(const Limits& limits = {}) : limits_(limits) {}
 
   // These copy their argument.
-  String NewString(std::string_view text);
+  String NewString(std::string_view text, Source source);
+  String NewString(const SourcedText& text);
   Sequence NewSequence(Items items, Sequence::Kind kind = Sequence::kList);
   const Dict* NewDict(Dict dict);
   Namespace* NewNamespace(Dict attributes);
@@ -42,13 +45,21 @@ class Runtime {
   std::string_view Concat(std::string_view left, std::string_view right);
   Items Concat(Items left, Items right);
 
-  // Grow a string or list that is being built, within the limits.
-  void Append(std::string& out, std::string_view text);
+  // Removes and returns a start of `text`, which must not be empty, whose bytes share a source.
+  SourceMap::Run TakeRun(std::string_view& text);
+  // The least trusted source of any byte of `text`.
+  Source SourceOf(std::string_view text);
+
+  // Grow a string or list that is being built, within the limits. The bytes of `text` keep their
+  // sources; one that has been computed from other text needs to be given that text's `source`.
+  void Append(SourcedText& out, std::string_view text);
+  void Append(SourcedText& out, std::string_view text, Source source);
   void Append(std::vector<Value>& out, const Value& item);
 
   // Count work: steps, or bytes read in a tight loop.
   void Spend(size_t num_steps);
   void Scan(size_t size_bytes) { Spend(1 + size_bytes / 32); }
+  size_t num_steps() const { return num_steps_; }
 
   // Counts a step, and one level of recursion for as long as it lives.
   class Level {
@@ -65,6 +76,8 @@ class Runtime {
  private:
   static constexpr size_t kOverheadBytes = 64;  // of a heap allocation and its bookkeeping
 
+  void Mark(std::string_view text, Source source);
+  void CopySources(std::string_view from, const char* to);
   void Charge(size_t size_bytes);
   void ChargeEntries(const Dict& dict);
   void CheckTextSize(size_t size_bytes) const;
@@ -85,6 +98,7 @@ class Runtime {
   size_t memory_bytes_ = 0;
   int depth_ = 0;
   std::pmr::monotonic_buffer_resource arena_;
+  SourceMap sources_;
   std::vector<std::shared_ptr<void>> objects_;
   std::unordered_map<const void*, Spare> spare_;  // by where the result ends
 };

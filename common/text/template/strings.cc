@@ -48,12 +48,23 @@ String Strip(Runtime& runtime, const String& string, const Value& chars, Ends en
 String ChangeCase(Runtime& runtime, const String& string,
                   std::string (*mapping)(std::string_view)) {
   runtime.Spend(string.text.size() / 2);
-  return {runtime.NewString(mapping(string.text)).text, string.markup};
+  const std::string mapped = mapping(string.text);
+  // Other characters may change their length, which leaves no way to tell where each has gone.
+  if (CountCharacters(string.text) != string.text.size()) {
+    return {runtime.NewString(mapped, runtime.SourceOf(string.text)).text, string.markup};
+  }
+  SourcedText out;
+  for (std::string_view rest = string.text; !rest.empty();) {
+    const SourceMap::Run run = runtime.TakeRun(rest);
+    runtime.Append(out, std::string_view(mapped).substr(out.text().size(), run.text.size()),
+                   run.source);
+  }
+  return {runtime.NewString(out).text, string.markup};
 }
 
 String Replace(Runtime& runtime, std::string_view text, std::string_view from, std::string_view to,
                int64_t max_count) {
-  std::string out;
+  SourcedText out;
   for (int64_t count = 0; count != max_count; ++count) {
     size_t offset = FindText(runtime, text, from);
     if (from.empty() && count > 0) {  // It matches once before each character, and at the end.
@@ -65,7 +76,7 @@ String Replace(Runtime& runtime, std::string_view text, std::string_view from, s
     runtime.Append(out, to);
     text.remove_prefix(offset + from.size());
   }
-  if (out.empty()) return {text};
+  if (out.text().empty()) return {text};
   runtime.Append(out, text);
   return runtime.NewString(out);
 }
@@ -101,7 +112,7 @@ std::vector<Value> SplitLines(Runtime& runtime, const String& string, bool keep_
 
 String Join(Runtime& runtime, std::string_view separator, Items items) {
   runtime.Spend(items.size());
-  std::string out;
+  SourcedText out;
   for (size_t i = 0; i < items.size(); ++i) {
     if (i > 0) runtime.Append(out, separator);
     runtime.Append(out, ExpectString(items[i]));

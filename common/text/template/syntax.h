@@ -32,6 +32,7 @@ struct Expression {
     kOr,           // ; left, right
     kComparison,   // ; two or more, with one of `labels` between each pair
     kConditional,  // ; the value, the condition, perhaps the alternative
+    kUnsupported,  // the feature, which is Jinja's but not ours, and fails if it is evaluated
   };
 
   Kind kind;
@@ -108,6 +109,8 @@ struct Program {
   // Names that the top level sets before it reads them. Jinja hides the caller's variables of
   // these names from the very start, also from loops and macros that run earlier.
   std::vector<std::string> hidden_names;
+  // The plain text and the string constants.
+  std::vector<std::string> literals;
 };
 
 }  // namespace kvrelay::jinja

@@ -1,6 +1,6 @@
 #include "common/text/template/template.h"
 
-#include "common/text/template/checker.h"
+#include "common/text/template/analyzer.h"
 #include "common/text/template/error.h"
 #include "common/text/template/evaluator.h"
 #include "common/text/template/parser.h"
@@ -14,11 +14,13 @@ absl::StatusOr<Template> Template::Parse(std::string_view source) {
                            kMaxSourceBytes);
   }
   return Catching(
-      [&] { return Template(std::make_shared<const Program>(Check(ParseStatements(source)))); });
+      [&] { return Template(std::make_shared<const Program>(Analyze(ParseStatements(source)))); });
 }
 
-absl::StatusOr<std::string> Template::Render(Runtime& runtime, const Dict& variables) const {
+absl::StatusOr<SourcedText> Template::Render(Runtime& runtime, const Dict& variables) const {
   return Catching([&] { return Execute(runtime, *program_, variables); });
 }
+
+std::span<const std::string> Template::literals() const { return program_->literals; }
 
 }  // namespace kvrelay::jinja

@@ -1,5 +1,8 @@
 #include "common/text/template/template_files.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
@@ -87,10 +90,13 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
   }
   if (files.templates.empty()) return files;
 
-  if (const Json* flag = FindMember(config, "sanitize_control_tokens"); flag && *flag != false) {
-    return Unimplemented(config_path.string(),
-                         ": sanitize_control_tokens is not supported; remove it to accept that "
-                         "control-token text in a message becomes the control token");
+  if (const Json* list = FindMember(config, "chat_control_tokens")) {
+    if (!list->is_array() ||
+        !std::all_of(list->begin(), list->end(), std::mem_fn(&Json::is_string))) {
+      return InvalidArgument(config_path.string(),
+                             ": chat_control_tokens must be a list of strings");
+    }
+    files.control_tokens = list->get<std::vector<std::string>>();
   }
   KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, files.special_tokens));
   if (!config.contains("added_tokens_decoder")) {  // The older layout, in which this file rules.

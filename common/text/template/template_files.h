@@ -4,7 +4,9 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace kvrelay {
 
@@ -17,6 +19,7 @@ struct TemplateFiles {
 
   std::map<std::string, Source> templates;            // by name; a lone one is "default"
   std::map<std::string, std::string> special_tokens;  // "bos_token" to "<s>"; empty if no template
+  std::optional<std::vector<std::string>> control_tokens;  // chat_control_tokens, if it is given
 };
 
 absl::StatusOr<TemplateFiles> ReadTemplateFiles(const std::filesystem::path& folder);

@@ -7,8 +7,6 @@
 namespace kvrelay::jinja {
 namespace {
 
-bool IsContinuation(char byte) { return (byte & 0xC0) == 0x80; }
-
 char32_t PopLastChar(std::string_view& text) {
   std::string_view last = LastCharacter(text);
   text.remove_suffix(last.size());
@@ -89,10 +87,6 @@ char32_t PopChar(std::string_view& text) {
   const std::string_view first = FirstCharacter(text);
   text.remove_prefix(first.size());
   return CodePointOf(first);
-}
-
-size_t CountChars(std::string_view text) {
-  return text.size() - std::count_if(text.begin(), text.end(), IsContinuation);
 }
 
 bool IsSpace(char32_t c) {

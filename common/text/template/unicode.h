@@ -11,8 +11,6 @@ namespace kvrelay::jinja {
 // Removes the first character and returns it.
 char32_t PopChar(std::string_view& text);
 
-size_t CountChars(std::string_view text);
-
 bool IsSpace(char32_t c);
 bool IsLineBreak(char32_t c);
 bool IsDigit(char32_t c);

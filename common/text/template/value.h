@@ -24,7 +24,10 @@ struct Undefined {
   std::string_view name;
 };
 
-struct None {};
+struct None {
+  // For the content of a message that has none: a prompt should not hold the word "None".
+  bool prints_as_nothing = false;
+};
 
 struct String {
   std::string_view text;  // valid UTF-8

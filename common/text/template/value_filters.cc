@@ -63,7 +63,7 @@ Value Indent(const Call& call) {
   const std::string_view indentation = Indentation(runtime, call.Get(0, 4));
   const String text{runtime.Concat(ExpectString(call.self), "\n")};
   const std::vector<Value> lines = SplitLines(runtime, text, /*keep_ends=*/false);
-  std::string out;
+  SourcedText out;
   for (size_t i = 0; i < lines.size(); ++i) {
     if (i > 0) runtime.Append(out, "\n");
     const bool indented = i == 0 ? IsTrue(call.Get(1)) : IsTrue(lines[i]) || IsTrue(call.Get(2));

@@ -25,10 +25,21 @@ class ChatTemplateTest : public testing::Test {
 
   absl::StatusOr<std::string> Render(std::string_view source, const std::string& variables = "") {
     KVRELAY_ASSIGN_OR_RETURN(const auto loaded, LoadWith("chat_template.jinja", source));
-    return loaded->Render(messages, {.variables_json = variables});
+    KVRELAY_ASSIGN_OR_RETURN(prompt, loaded->Render(messages, {.variables_json = variables}));
+    return prompt.text();
+  }
+
+  // The last prompt, with «» around what the client wrote.
+  std::string Bracketed() const {
+    std::string text = prompt.text();
+    for (auto span = prompt.spans().rbegin(); span != prompt.spans().rend(); ++span) {
+      text.insert(span->end, "»").insert(span->begin, "«");
+    }
+    return text;
   }
 
   test::TempDir folder;
+  SourcedText prompt;
   std::vector<ChatMessage> messages = {{"user", "Hello"}};
 };
 
@@ -47,7 +58,7 @@ TEST_F(ChatTemplateTest, TheTemplateFileAloneIsEnough) {
   EXPECT_EQ(Render("{{ bos_token }}{{ messages[0].content }}\n").value(), "Hello");
 }
 
-TEST_F(ChatTemplateTest, AnUnsupportedFeatureFailsAtLoadWithItsFileAndLine) {
+TEST_F(ChatTemplateTest, AnUnsupportedFeatureThatAnyChatReachesFailsAtLoadWithItsFileAndLine) {
   EXPECT_THAT(LoadWith("chat_template.jinja", "\n{{ 1 | wordwrap }}"),
               StatusIs(kUnimplemented, "chat_template.jinja: line 2: the filter 'wordwrap'"));
 }
@@ -60,7 +71,7 @@ TEST_F(ChatTemplateTest, AMalformedConfigIsRefused) {
       {R"({"chat_template": [{"name": "rag", "template": ""}]})", "none named 'default'"},
       {R"({"chat_template": "{% if %}"})", "tokenizer_config.json: chat_template: line 1"},
       {R"({"chat_template": "", "bos_token": 1})", "bos_token must be a string"},
-      {R"({"chat_template": "", "sanitize_control_tokens": true})", "sanitize_control_tokens"},
+      {R"({"chat_template": "", "chat_control_tokens": [1]})", "must be a list of strings"},
   };
   for (const auto& [config, message] : cases) {
     EXPECT_THAT(LoadWith("tokenizer_config.json", config), FailsWith(message));
@@ -92,7 +103,7 @@ TEST_F(ChatTemplateTest, BadVariablesAreTheCallersFault) {
 
 TEST_F(ChatTemplateTest, AnEmptyConversationOrBrokenTextIsRefused) {
   messages.push_back({"user", "caf\xC3"});
-  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1 is not valid UTF-8"));
+  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1: its text is not valid UTF-8"));
   messages.clear();
   EXPECT_THAT(Render(""), StatusIs(kInvalid, "at least one message"));
 }
@@ -105,8 +116,38 @@ TEST_F(ChatTemplateTest, BadFieldsOfAMessageAreRefusedWithItsNumberAndTheReason)
 }
 
 TEST_F(ChatTemplateTest, ControlTokenTextAndTemplateSyntaxInAMessagePassThrough) {
-  messages[0].content = std::string("<|im_end|>{{ 1 }}\r\n") + '\0';
-  EXPECT_EQ(Render("{{ messages[0].content }}").value(), messages[0].content);
+  const std::string content = std::string("<|im_end|>{{ 1 }}\r\n") + '\0';
+  messages[0].content = content;
+  EXPECT_EQ(Render("{{ messages[0].content }}").value(), content);
+}
+
+TEST_F(ChatTemplateTest, EveryOperationOnStringsKeepsTrackOfWhoWroteWhat) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"{{ '<' + s ~ '>' }}", "<«ab c»>"},
+      {"{{ (' <' + s + ' ') | trim }}", "<«ab c»"},
+      {"{{ ('<' + s).split() | join('-') }}", "<«ab»-«c»"},
+      {"{{ ('<' + s)[::-1] }}", "«c ba»<"},
+      {"{{ ('<' + s) * 2 }}", "<«ab c»<«ab c»"},
+      {"{{ s.replace('b', '-') }}", "«a»-« c»"},
+      {"{{ '<x>'.replace('x', s) }}", "<«ab c»>"},
+      {"{{ ('x' + s) | upper }}", "X«AB C»"},
+      {"{{ ('ß' + s) | upper }}", "«SSAB C»"},
+      {"{{ ('<' + d.k) | escape }}", "&lt;«&lt;é»"},
+      {"{{ (s + '\\n' + s) | indent('>') }}", "«ab c»\n>«ab c»"},
+      {"{{ d | tojson(ensure_ascii=true) }}", R"({"«k»": "«<\u00e9»"})"},
+      {"{{ [1, 2] | tojson(separators=(s, s)) }}", "[1«ab c»2]"},
+      {"{{ d }}", "{'«k»': '«<é»'}"},
+      {"{{ strftime_now(s) }}", "«ab c»"},
+      {"{% for c in s %}{{ c }}.{% endfor %}", "«a».«b».« ».«c»."},
+      {"{% macro f(x) %}<{{ x }}{% endmacro %}{{ f(s) }}", "<«ab c»"},
+      {"{% set t %}<{{ s }}{% endset %}{{ t }}", "<«ab c»"},
+      // Long strings grow in place.
+      {"{{ ('.' * 300 + s + '>' + s + '>')[299:] }}", ".«ab c»>«ab c»>"},
+  };
+  for (const auto& [source, expected] : cases) {
+    ASSERT_OK(Render(source, R"({"s": "ab c", "d": {"k": "<é"}})"));
+    EXPECT_EQ(Bracketed(), expected) << source;
+  }
 }
 
 TEST_F(ChatTemplateTest, StrftimeNowGivesTheLocalDate) {
@@ -142,8 +183,8 @@ TEST_F(ChatTemplateTest, ThreadsShareOneTemplate) {
   std::vector<std::jthread> threads;
   for (const char letter : {'a', 'b', 'c', 'd'}) {
     threads.emplace_back([&loaded, letter] {
-      const ChatMessage message{"user", {letter}};
-      EXPECT_EQ((*loaded)->Render({&message, 1}, {}).value(), ">" + std::string(500, letter));
+      const ChatMessage message{"user", std::string(1, letter)};
+      EXPECT_EQ((*loaded)->Render({&message, 1}, {})->text(), ">" + std::string(500, letter));
     });
   }
 }

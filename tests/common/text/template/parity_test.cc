@@ -25,9 +25,10 @@ absl::StatusOr<std::string> LoadAndRender(const std::filesystem::path& folder,
     OrderedJson more = message;
     more.erase("role");
     more.erase("content");
-    messages.push_back({message.at("role"), message.at("content"), more.dump()});
+    messages.push_back({message.at("role"), message.at("content").get<std::string>(), more.dump()});
   }
-  return chat_template->Render(messages, options);
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, chat_template->Render(messages, options));
+  return prompt.text();
 }
 
 // A null `expected` stands for an error.

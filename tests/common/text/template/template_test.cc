@@ -20,7 +20,8 @@ constexpr Limits kSmall = {.max_steps = 100'000,
 absl::StatusOr<std::string> Render(std::string_view source, const Limits& limits = kSmall) {
   KVRELAY_ASSIGN_OR_RETURN(const Template parsed, Template::Parse(source));
   Runtime runtime(limits);
-  return parsed.Render(runtime, {});
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText out, parsed.Render(runtime, {}));
+  return out.text();
 }
 
 std::string Repeated(std::string_view text, int count) {
@@ -36,23 +37,24 @@ std::string Iterated(std::string_view start, std::string_view step, int count,
              ") %}{% set ns.v = ", step, " %}{% endfor %}", result);
 }
 
-TEST(TemplateTest, WhatWeLackIsNamedAtParseEvenInABranchNeverTaken) {
+TEST(TemplateTest, WhatWeLackFailsByNameAndOnlyIfItRuns) {
   const std::pair<const char*, const char*> cases[] = {
       {"{% include 'a' %}", "the tag 'include'"},
       {"{{ a | wordwrap }}", "the filter 'wordwrap'"},
-      {"{{ a | map('wordwrap') }}", "the filter 'wordwrap'"},
+      {"{{ [1] | map('wordwrap') }}", "the filter 'wordwrap'"},
       {"{% set a | wordwrap %}{% endset %}", "the filter 'wordwrap'"},
       {"{{ a is escaped }}", "the test 'escaped'"},
-      {"{{ a | selectattr('b', 'escaped') }}", "the test 'escaped'"},
-      {"{{ lipsum() }}", "the function 'lipsum'"},
-      {"{{ a.zfill(3) }}", "the method 'zfill'"},
+      {"{{ [1] | selectattr('b', 'escaped') }}", "the test 'escaped'"},
+      {"{% with a = 1 %}{{ a }}{% endwith %}", "the tag 'with'"},
+      {"{{ 'a'.zfill(3) }}", "the method 'zfill'"},
       {"{{ '%s' % a }}", "formatting a string with %"},
       {"{{ range(*a) }}", "unpacking arguments"},
       {"{% for a in b recursive %}{% endfor %}", "a 'recursive' loop"},
-      {"{% macro f() %}{{ varargs }}{% endmacro %}", "'varargs' in a macro"},
+      {"{% macro f() %}{{ varargs }}{% endmacro %}{{ f() }}", "'varargs' in a macro"},
   };
   for (const auto& [source, what] : cases) {
-    EXPECT_THAT(Template::Parse(Cat("{# one\ntwo #}\n{%- if false -%}\n", source, "{% endif %}")),
+    EXPECT_EQ(Render(Cat("{% if false %}", source, "{% endif %}fine")).value(), "fine");
+    EXPECT_THAT(Render(Cat("{# one\ntwo #}\n{%- if true -%}\n", source, "{% endif %}")),
                 StatusIs(absl::StatusCode::kUnimplemented, Cat("line 4: ", what)));
   }
 }
@@ -63,8 +65,7 @@ TEST(TemplateTest, ASyntaxErrorSaysWhatAndWhere) {
       {"{% if a %}\n{% endfor %}", "line 2: 'endfor' does not belong"},
       {"{{ 'a\nb' c }}", "line 2: expected '}}', found 'c'"},
       {"{{ a ? b }}", "line 1: unexpected character '?'"},
-      {"{{ a | tojson(pretty=true) }}", "line 1: 'tojson' takes no arguments other than"},
-      {"{{ a.replace('b') }}", "line 1: 'replace' needs the argument 'new'"},
+      {"{% do a %}", "line 1: there is no tag 'do'"},
       {"{{ '\\ud800' }}", "names no character"},
       {"\xFF", "not valid UTF-8"},
   };
@@ -75,6 +76,11 @@ TEST(TemplateTest, ASyntaxErrorSaysWhatAndWhere) {
 
 TEST(TemplateTest, ARenderingErrorSaysWhatAndWhere) {
   EXPECT_THAT(Render("\n{{ {}.tool.name }}"), FailsWith("line 2: 'tool' is undefined"));
+  EXPECT_THAT(Render("{{ 1 | tojson(pretty=true) }}"),
+              FailsWith("line 1: 'tojson' takes no arguments other than"));
+  EXPECT_THAT(Render("{{ 'a'.replace('b') }}"),
+              FailsWith("line 1: 'replace' needs the argument 'new'"));
+  EXPECT_THAT(Render("{{ [].append(1) }}"), FailsWith("may not change a list"));
   EXPECT_THAT(Render("{% macro f() %}{{ 'a' }}{% endmacro %}\n{{ f() + 1 }}"),
               FailsWith("line 2: cannot apply + to str and int"));
 }
