@@ -26,7 +26,4 @@ struct Security {
 // takeovers.
 absl::Status CheckExposure(const WorkerOptions& options, bool serves_clients, bool serves_workers);
 
-inline void WarnIfOpen(const WorkerOptions&, const Address&, const std::string&, std::string_view) {
-}
-
 }  // namespace kvrelay
