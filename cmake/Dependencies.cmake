@@ -7,7 +7,12 @@ find_package(Boost REQUIRED CONFIG)
 find_package(CURL REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
-find_package(Protobuf REQUIRED)
+# From release 22 protobuf needs Abseil's libraries, which only its own package file knows. Debian's
+# older one has no such file.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED)
+endif()
 find_package(spdlog REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)

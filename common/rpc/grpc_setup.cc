@@ -19,6 +19,7 @@
 
 #include <chrono>
 #include <mutex>
+#include <tuple>
 #include <utility>
 
 #include "common/base/status.h"
@@ -143,7 +144,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
     SkipDeadlockDetection();
     grpc::EnableDefaultHealthCheckService(true);
     // Reflection describes only what is linked in, and gRPC's health service brings no descriptor.
-    grpc::health::v1::HealthCheckRequest::descriptor();
+    std::ignore = grpc::health::v1::HealthCheckRequest::descriptor();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
 
