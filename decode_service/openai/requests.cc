@@ -167,6 +167,7 @@ void RefuseUnsupported(Fields& fields) {
   }
   if (const OrderedJson* format = fields.Take("response_format")) {
     Fields members(*format, "response_format.", &fields);
+    if (!members.Take("type") && !format->empty()) members.Fail("type", "is missing");
     members.Only("type", "text", kUnconstrained);
     fields.Update(members.Finish());
   }

@@ -182,6 +182,7 @@ REFUSED = [
     (TEXT, {"suffix": "end"}, "suffix"),
     (TEXT, {"best_of": 3}, "best_of"),
     (TEXT, {"guided_regex": "a+"}, "guided_regex"),
+    (CHAT, {"response_format": {"json_schema": {"name": "a"}}}, "response_format"),
     (CHAT, {"guided_json": {}}, "guided_json"),
     (CHAT, {"functions": [{"name": "f"}]}, "functions"),
     (CHAT, {"function_call": {"name": "f"}}, "function_call"),
@@ -312,7 +313,7 @@ def test_parts_nulls_and_a_replayed_tool_call_reach_the_template(tmp_path):
     call["function"]["arguments"] = {"z": 1, "a": 2}
     expected = [
         {"role": "system", "content": "a\nb"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "3", "tool_call_id": "c"},
     ]
     assert prompt == json.dumps(expected) + json.dumps(tools)
