@@ -1,15 +1,17 @@
 """Ports: how many connections each takes, and when a worker finds that it cannot have one."""
 
 import contextlib
-import http.client as http_client
 import os
 import re
+import resource
 import socket
 import subprocess
 
 import pytest
 from fleet import PORT, eventually, new_host
-from workers import BIN, GREEDY, http, ids
+from workers import BIN, GREEDY, http, ids, started
+
+import kvrelay
 
 MAX_FILES = 240
 PORTS = {"grpc": PORT, "http": 8100, "admin": 9100}
@@ -71,14 +73,37 @@ def test_a_full_grpc_port_fails_readiness_and_recovers(fleet, role):
     assert not client.generate(ids(30), **GREEDY).usage.fallback
 
 
-def test_a_stream_is_never_closed_to_make_room(fleet):
-    decode = with_few_files(fleet.decode())
-    with contextlib.closing(http_client.HTTPConnection(decode.host, 8100, timeout=60)) as streaming:
-        body = '{"prompt": "a", "stream": true, "ignore_eos": true, "max_tokens": 1000}'
-        streaming.request("POST", "/v1/completions", body)
-        answer = streaming.getresponse()
+def test_a_request_that_awaits_its_answer_is_not_closed_to_make_room(fleet, pool):
+    prefill = fleet.prefill()
+    decode = with_few_files(fleet.decode("--stall-timeout", 60, prefill=[prefill]))
+    with prefill.frozen():
+        answer = pool.submit(http, decode.url + "/v1/completions", {"prompt": ids(30)})
+        eventually(lambda: decode.metric("requests") == 1)
         with flood(decode, "http", b"GET /live HTTP/1.1\r\n\r\n"):
-            assert answer.read().endswith(b"data: [DONE]\n\n")
+            assert not answer.done()
+    assert answer.result()[0] == 200
+
+
+def test_a_worker_that_ran_out_of_descriptors_accepts_again(fleet):
+    decode = fleet.decode()
+    limits = resource.prlimit(decode.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(decode.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    with socket.create_connection((decode.host, PORT), timeout=0.5) as waiting:
+        waiting.sendall(HTTP2_GREETING)
+        with pytest.raises(TimeoutError):
+            waiting.recv(1)
+        resource.prlimit(decode.process.pid, resource.RLIMIT_NOFILE, limits)
+        waiting.settimeout(10)
+        assert waiting.recv(1)
+    assert_serves(fleet, decode)
+
+
+@pytest.mark.parametrize("host", ["localhost", "0.0.0.0"])
+def test_a_name_or_a_wildcard_is_served_at_its_addresses(host):
+    with started("decode", "--listen", f"{host}:0", "--allow-anonymous") as decode:
+        assert decode.grpc.startswith(f"{host}:")
+        with kvrelay.Client(decode.grpc.replace(host, "127.0.0.1"), timeout=30) as client:
+            assert client.model_info()
 
 
 @pytest.mark.parametrize("role", ["decode", "prefill"])
@@ -88,6 +113,7 @@ def test_a_port_in_use_is_refused_before_the_model_is_looked_for(role, flag, tmp
         taken = f"127.0.0.1:{holder.getsockname()[1]}"
         command = [BIN / f"kvrelay-{role}", "--model", tmp_path / "absent"]
         command += ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", flag, taken]
+        command += ["--state-dir", "off"] if role == "decode" else []
         result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=30)
     assert result.returncode == 1
     assert f"cannot listen on {taken}: the port is taken; change {flag}" in result.stderr

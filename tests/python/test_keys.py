@@ -22,7 +22,7 @@ def check(role, *flags, model=TINY, env=None):
         text=True,
         check=False,
         timeout=20,
-        env=os.environ | (env or {}),
+        env=os.environ | {"KVRELAY_STATE_DIR": "off"} | (env or {}),
     )
 
 

@@ -298,6 +298,7 @@ def test_bad_security_flags_are_refused_by_name(keys, new_authority, tmp_path):
         (["--tls-cert", one.key, "--tls-key", one.key], "not a PEM certificate"),
     ]:
         command = [BIN / "kvrelay-decode", "--model", TINY, "--listen", "127.0.0.1:0", *flags]
+        command += ["--state-dir", "off"]
         result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=30)
         assert result.returncode in (1, 2)
         assert cause in result.stderr

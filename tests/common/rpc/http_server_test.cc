@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <memory>
 
 #include "common/base/check.h"
 #include "common/base/work_queue.h"
@@ -110,6 +111,44 @@ TEST_F(HttpServerTest, BrokenAndOversizedRequestsAreRefusedWhileOthersAreServed)
     EXPECT_THAT(large.ReadThrough("\n"), StartsWith("HTTP/1.1 413"));
     EXPECT_THAT(Client(*server_, Post("/whole", name)).ReadThrough(name), HasSubstr(name));
   });
+}
+
+TEST(HttpExchangeTest, ADelayedTaskRunsUnlessItIsReplacedOrTheAnswerEnds) {
+  const auto held = std::make_shared<int>();
+  const auto server = HttpServer::Start({"127.0.0.1", 0}, [&](const auto& exchange) {
+                        exchange->Begin({200, "start"});
+                        exchange->PostAfter(std::chrono::hours(1), [held] {});
+                        exchange->PostAfter(Duration::zero(), [exchange, &held] {
+                          exchange->PostAfter(std::chrono::hours(1), [held] {});
+                          exchange->Write("late");
+                          exchange->End();
+                        });
+                      }).value();
+  const Client client(*server, Post("/", ""));
+  EXPECT_THAT(client.ReadThrough("\r\n0\r\n\r\n"), HasSubstr("late"));
+  EXPECT_TRUE(Eventually([&] { return held.use_count() == 1; }));
+}
+
+TEST(HttpExchangeTest, WhenSentWaitsForAReaderUntilItLeaves) {
+  std::atomic<int> num_sent = 0;
+  const auto server = HttpServer::Start({"127.0.0.1", 0}, [&](const auto& exchange) {
+                        exchange->Begin({200, "start"});
+                        exchange->WhenSent([exchange, &num_sent] {
+                          ++num_sent;
+                          // Far more than the buffers of two sockets hold.
+                          exchange->Write("large" + std::string(48 << 20, '.'));
+                          exchange->WhenSent([exchange, &num_sent] {
+                            ++num_sent;
+                            exchange->End();
+                          });
+                        });
+                      }).value();
+  {
+    const Client client(*server, Post("/", ""));
+    EXPECT_THAT(client.ReadThrough("large"), HasSubstr("start"));
+    EXPECT_EQ(num_sent, 1);
+  }
+  EXPECT_TRUE(Eventually([&] { return num_sent == 2; }));
 }
 
 }  // namespace
