@@ -160,14 +160,16 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
 
   absl::Status Embed(const v1::EmbedRequest& request, v1::EmbedResponse& response) const {
     std::vector<Token> tokens(request.token_ids().ids().begin(), request.token_ids().ids().end());
-    if (request.has_text()) {
-      KVRELAY_ASSIGN_OR_RETURN(tokens,
-                               encoder_->EncodeText(request.text(), /*add_special_tokens=*/true));
-    }
     const ModelInfo& info = context_.engine.model_info();
+    const int limit = static_cast<int>(kMaxMessageBytes / sizeof(float) / info.hidden_size);
+    if (request.has_text()) {
+      auto encoded =
+          encoder_->tokenizer().Encode(request.text(), /*add_special_tokens=*/true, limit);
+      if (!encoded.ok()) return InvalidArgument("cannot embed: ", encoded.status().message());
+      tokens = *std::move(encoded);
+    }
     KVRELAY_RETURN_IF_ERROR(ValidateTokens("token_ids", tokens, info.vocab_size));
-    if (const size_t limit = kMaxMessageBytes / sizeof(float) / info.hidden_size;
-        tokens.size() > limit) {
+    if (std::ssize(tokens) > limit) {
       return InvalidArgument(tokens.size(), " tokens are too many for one reply; embed at most ",
                              limit);
     }
