@@ -72,11 +72,6 @@ absl::StatusOr<SourcedText> PromptEncoder::RenderChat(const v1::Chat& chat) cons
                                chat.template_variables_json(), chat.parse_control_tokens()});
 }
 
-absl::StatusOr<std::string> PromptEncoder::Render(const v1::Chat& chat) const {
-  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(chat));
-  return prompt.text();
-}
-
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(const SourcedText& chat,
                                                                  Position position,
                                                                  PromptLength length) const {

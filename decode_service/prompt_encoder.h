@@ -48,7 +48,6 @@ class PromptEncoder {
   // The text of a control token becomes that token: the caller lays out the whole prompt.
   absl::StatusOr<std::vector<Token>> EncodeText(std::string_view text, bool add_special_tokens,
                                                 PromptLength length = PromptLength::kAny) const;
-  absl::StatusOr<std::string> Render(const v1::Chat& chat) const;
 
   // The text of a control token in the chat stays text, unless it sets parse_control_tokens.
   absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat,
