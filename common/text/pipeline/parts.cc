@@ -137,6 +137,19 @@ absl::Status ReadFrame(const Json& config, const AddedTokenReader& added, Frame&
   return absl::OkStatus();
 }
 
+// With this key, which file transformers reads depends on its own version.
+absl::Status CheckNoVersionedFiles(const Json& config) {
+  const Json* names = FindMember(config, "fast_tokenizer_files");
+  if (names == nullptr) return absl::OkStatus();
+  for (const Json& name : *names) {
+    if (name == "tokenizer.json") continue;
+    return Unimplemented("fast_tokenizer_files names ", name.dump(),
+                         ", but only tokenizer.json is read; copy that file over tokenizer.json "
+                         "and remove the key");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
@@ -146,6 +159,7 @@ absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
   const std::string config_path = folder / "tokenizer_config.json";
   const std::string map_path = folder / "special_tokens_map.json";
   KVRELAY_ASSIGN_OR_RETURN(Json config, ReadOptionalObject(config_path));
+  KVRELAY_RETURN_IF_ERROR(Annotate(CheckNoVersionedFiles(config), config_path));
   KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(map_path));
   KVRELAY_ASSIGN_OR_RETURN(
       const Json file, has_vocab ? ReadVocabAndMerges(folder, map, config) : ReadJsonObject(path));

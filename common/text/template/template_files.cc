@@ -55,6 +55,29 @@ const Json* TokenText(const Json& token) {
   return text && text->is_string() ? text : nullptr;
 }
 
+// What transformers' tokenizer classes take for the special tokens that no file names.
+Tokens DefaultTokens(const Json& config) {
+  const Json* member = FindMember(config, "tokenizer_class");
+  std::string name = member && member->is_string() ? member->get<std::string>() : "";
+  if (name.ends_with("Fast")) name.erase(name.rfind("Fast"));
+  if (name == "LlamaTokenizer")
+    return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+  if (name == "GemmaTokenizer") {
+    return {{"bos_token", "<bos>"},
+            {"eos_token", "<eos>"},
+            {"unk_token", "<unk>"},
+            {"pad_token", "<pad>"},
+            {"mask_token", "<mask>"}};
+  }
+  const std::string end = "<|endoftext|>";
+  if (name == "Qwen2Tokenizer") return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+  Tokens gpt2 = {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
+  if (name == "GPT2Tokenizer" || name == "CodeGenTokenizer") return gpt2;
+  if (name != "GPTNeoXTokenizer") return {};
+  gpt2["pad_token"] = "<|padding|>";
+  return gpt2;
+}
+
 absl::Status AddTokens(const Json& config, const fs::path& path, Tokens& tokens) {
   for (const auto& [name, value] : config.get_ref<const Json::object_t&>()) {
     if (!name.ends_with("_token")) continue;
@@ -98,6 +121,7 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
     }
     files.control_tokens = list->get<std::vector<std::string>>();
   }
+  files.special_tokens = DefaultTokens(config);
   KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, files.special_tokens));
   if (!config.contains("added_tokens_decoder")) {  // The older layout, in which this file rules.
     const fs::path map_path = folder / "special_tokens_map.json";

@@ -307,6 +307,7 @@ TEST(TokenizerLoadTest, ABadConfigIsRefusedByName) {
         {R"({"split_special_tokens": true})", "split_special_tokens"},
         {R"({"added_tokens_decoder": {"x": {}}})", "\"x\" is not an id"},
         {R"({"added_tokens_decoder": {"900": {"content": "<new>"}}})", "the id 900"},
+        {R"({"fast_tokenizer_files": ["tokenizer.4.0.json"]})", "tokenizer.4.0.json"},
         {R"({"image_token": "<new>"})", "image_token"},
         {"[]", "JSON object"}}) {
     TokenizerFolder folder("sentencepiece");
