@@ -1,15 +1,16 @@
 #include "client/command/up.h"
 
-#include <poll.h>
-#include <sys/signalfd.h>
+#include <absl/strings/escaping.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 #include <iostream>
 
-#include "client/command/worker_process.h"
+#include "client/command/worker_pair.h"
 #include "common/base/status.h"
 #include "common/model/hub/hub.h"
 
@@ -18,93 +19,80 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kFreePort = "127.0.0.1:0";
+constexpr size_t kWorkerKeyBytes = 24;
 
-// Owns both workers, and turns signals and their output into one stream of events.
-class WorkerPair {
- public:
-  explicit WorkerPair(const fs::path& folder)
-      : prefill_(folder / "kvrelay-prefill"), decode_(folder / "kvrelay-decode") {}
-  ~WorkerPair() {
-    if (signal_fd_ >= 0) close(signal_fd_);
+// Empty if the flag was not given.
+std::string ValueOf(const WorkerFlags& flags, const std::string& name) {
+  const auto found = flags.find(name);
+  return found == flags.end() ? "" : found->second;
+}
+
+// Returns the path of a file with a random key. The file is in memory, and the workers inherit its
+// descriptor, so no other user can read it and nothing is left behind however `up` ends.
+absl::StatusOr<std::string> MakeWorkerKeyFile() {
+  std::string bytes(kWorkerKeyBytes, '\0');
+  if (getentropy(bytes.data(), bytes.size()) != 0)
+    return absl::ErrnoToStatus(errno, "cannot make a key for the workers");
+  const std::string key = absl::BytesToHexString(bytes);
+  const int fd = memfd_create("worker-key", /*flags=*/0);
+  if (fd < 0 || write(fd, key.data(), key.size()) != std::ssize(key))
+    return absl::ErrnoToStatus(errno, "cannot store a key for the workers");
+  return Cat("/proc/self/fd/", fd);
+}
+
+// Adds what the two workers need from each other, where the user has not chosen otherwise.
+absl::StatusOr<UpOptions> WithDefaults(UpOptions options) {
+  // The two share a device, on which NCCL would refuse them.
+  options.shared.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
+  // Without a key of its own, the prefill worker would be a way around the API keys.
+  if (!ValueOf(options.decode_only, "--api-keys-file").empty() &&
+      ValueOf(options.shared, "--worker-key-file").empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(options.shared["--worker-key-file"], MakeWorkerKeyFile());
   }
+  return options;
+}
 
-  WorkerProcess& prefill() { return prefill_; }
-  WorkerProcess& decode() { return decode_; }
+WorkerPair::Arguments ArgumentsOf(const UpOptions& options, WorkerFlags flags) {
+  flags.insert(options.shared.begin(), options.shared.end());
+  WorkerPair::Arguments arguments = {"--model", options.model};
+  for (const auto& [flag, value] : flags) arguments.insert(arguments.end(), {flag, value});
+  return arguments;
+}
 
-  absl::Status CatchSignals() {
-    sigset_t signals;
-    sigemptyset(&signals);
-    for (const int number : {SIGINT, SIGTERM, SIGCHLD}) sigaddset(&signals, number);
-    std::signal(SIGCHLD, SIG_DFL);  // If it came to us ignored, exits would go unreported.
-    sigprocmask(SIG_BLOCK, &signals, nullptr);
-    signal_fd_ = signalfd(-1, &signals, SFD_CLOEXEC);
-    return signal_fd_ >= 0 ? absl::OkStatus() : absl::ErrnoToStatus(errno, "signalfd");
-  }
+WorkerPair::Arguments DecodeArguments(const UpOptions& options) {
+  WorkerPair::Arguments arguments = ArgumentsOf(options, options.decode_only);
+  arguments.insert(arguments.end(), options.decode_arguments.begin(),
+                   options.decode_arguments.end());
+  return arguments;
+}
 
-  // Fails if a worker has ended, and with kCancelled on SIGINT or SIGTERM.
-  absl::Status HandleNextEvent() {
-    pollfd sources[] = {
-        {signal_fd_, POLLIN}, {prefill_.output_fd(), POLLIN}, {decode_.output_fd(), POLLIN}};
-    if (poll(sources, std::size(sources), -1) < 0 && errno != EINTR) {
-      return absl::ErrnoToStatus(errno, "poll");
-    }
-    if (sources[1].revents != 0) prefill_.ReadOutput();
-    if (sources[2].revents != 0) decode_.ReadOutput();
+// The workers get the names that the user gave, to report them, and find the models in the cache.
+absl::Status FetchModels(const UpOptions& options) {
+  KVRELAY_RETURN_IF_ERROR(ResolveModel(options.model).status());
+  if (const std::string draft = ValueOf(options.decode_only, "--draft-model"); !draft.empty())
+    KVRELAY_RETURN_IF_ERROR(ResolveModel(draft).status());
+  setenv("HF_HUB_OFFLINE", "1", /*overwrite=*/1);
+  return absl::OkStatus();
+}
 
-    // Ctrl-C reaches the workers too. Lower numbers are read first, so it is seen before their
-    // exit.
-    signalfd_siginfo signal{};
-    if (sources[0].revents == 0 || read(signal_fd_, &signal, sizeof signal) <= 0) {
-      return absl::OkStatus();
-    }
-    if (signal.ssi_signo != SIGCHLD) return absl::CancelledError();
-    KVRELAY_RETURN_IF_ERROR(prefill_.CheckAlive());
-    return decode_.CheckAlive();
-  }
-
-  // Returns the worker's gRPC address once it can serve.
-  absl::StatusOr<std::string> Launch(WorkerProcess& worker, const UpOptions& options,
-                                     WorkerFlags flags) {
-    flags.insert(options.shared.begin(), options.shared.end());
-    // The two share a device, on which NCCL would refuse them.
-    flags.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
-    std::vector<std::string> arguments = {"--model", options.model};
-    for (const auto& [flag, value] : flags) arguments.insert(arguments.end(), {flag, value});
-    KVRELAY_RETURN_IF_ERROR(worker.Start(std::move(arguments)));
-    while (!worker.ReadyLine()) KVRELAY_RETURN_IF_ERROR(HandleNextEvent());
-    return worker.GrpcAddress();
-  }
-
- private:
-  // Destroyed in reverse: decode stops first, so it never sees its prefill worker vanish.
-  WorkerProcess prefill_;
-  WorkerProcess decode_;
-  int signal_fd_ = -1;
-};
-
-absl::Status Serve(WorkerPair& pair, const UpOptions& options) {
-  KVRELAY_RETURN_IF_ERROR(pair.CatchSignals());
-  // The decode worker gets this one as a flag, or both would try to take the address.
-  WorkerFlags decode_flags = options.decode_only;
-  if (const char* admin = std::getenv("KVRELAY_ADMIN"); admin && *admin)
-    decode_flags["--admin"] = admin;
-  unsetenv("KVRELAY_ADMIN");
-  // Both are given so that KVRELAY_LISTEN and KVRELAY_HTTP apply to the decode worker alone.
-  KVRELAY_ASSIGN_OR_RETURN(
-      const std::string prefill_address,
-      pair.Launch(pair.prefill(), options, {{"--listen", kFreePort}, {"--http", kFreePort}}));
-  decode_flags["--prefill"] = prefill_address;
-  KVRELAY_ASSIGN_OR_RETURN(const std::string address,
-                           pair.Launch(pair.decode(), options, decode_flags));
-
-  std::cout << *pair.decode().ReadyLine() << std::endl;
+void PrintHint(const UpOptions& options, const std::string& address) {
+  std::string target = Cat(" --target ", address);
+  if (!ValueOf(options.decode_only, "--api-keys-file").empty()) target += " --api-key KEY";
+  if (!ValueOf(options.shared, "--tls-cert").empty()) target += " --tls-ca CA_FILE";
   const std::string self = program_invocation_name;
-  std::cerr << Cat("Ctrl-C stops both workers. In another terminal, try:\n  ", self,
-                   " generate --target ", address,
-                   " --prompt 'Once upon a time' --max-tokens 64 --stats\n  ", self,
-                   " chat --target ", address, "\n");
-  while (true) KVRELAY_RETURN_IF_ERROR(pair.HandleNextEvent());
+  std::cerr << Cat("Ctrl-C stops both workers. In another terminal, try:\n  ", self, " generate",
+                   target, " --prompt 'Once upon a time' --max-tokens 64 --stats\n  ", self,
+                   " chat", target, "\n");
+}
+
+absl::Status Serve(WorkerPair& pair, UpOptions options) {
+  KVRELAY_RETURN_IF_ERROR(pair.CatchSignals());
+  KVRELAY_ASSIGN_OR_RETURN(options.decode_only["--prefill"],
+                           pair.LaunchPrefill(ArgumentsOf(options, {})));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string address, pair.LaunchDecode(DecodeArguments(options)));
+  std::cout << *pair.decode().ReadyLine() << std::endl;
+  PrintHint(options, address);
+  return pair.Supervise();
 }
 
 }  // namespace
@@ -114,14 +102,19 @@ absl::Status Up(const UpOptions& options) {
   const fs::path self = fs::read_symlink("/proc/self/exe", error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot read /proc/self/exe");
   WorkerPair pair(self.parent_path());
-  KVRELAY_RETURN_IF_ERROR(pair.prefill().CheckInstalled());
-  KVRELAY_RETURN_IF_ERROR(pair.decode().CheckInstalled());
+  KVRELAY_RETURN_IF_ERROR(pair.CheckInstalled());
+  KVRELAY_ASSIGN_OR_RETURN(const UpOptions complete, WithDefaults(options));
 
-  // The workers get the name that the user gave, to report it, and find it in the cache.
-  KVRELAY_RETURN_IF_ERROR(ResolveModel(options.model).status());
-  setenv("HF_HUB_OFFLINE", "1", /*overwrite=*/1);
+  std::signal(SIGCHLD, SIG_DFL);  // If it came to us ignored, exits would go unreported.
+  // The decode worker gets this one as a flag, or both would try to take the address.
+  unsetenv("KVRELAY_ADMIN");
 
-  const absl::Status status = Serve(pair, options);
+  // A download and two loads may take minutes, so whatever can be refused is refused before them.
+  // The prefill worker has no flag of the user's that the decode worker lacks.
+  KVRELAY_RETURN_IF_ERROR(pair.CheckDecode(DecodeArguments(complete)));
+  KVRELAY_RETURN_IF_ERROR(FetchModels(complete));
+
+  const absl::Status status = Serve(pair, complete);
   return absl::IsCancelled(status) ? absl::OkStatus() : status;
 }
 

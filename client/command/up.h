@@ -4,6 +4,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 namespace kvrelay::command {
 
@@ -14,10 +15,13 @@ struct UpOptions {
   std::string model;
   WorkerFlags shared;
   WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
+  // The decode worker's switches and repeatable flags, word by word.
+  std::vector<std::string> decode_arguments;
 };
 
-// Runs the two workers that lie beside this executable until SIGINT or SIGTERM, or fails when one
-// of them ends. It takes over those signals, so call it from a process with no other thread.
+// Runs the two workers that lie beside this executable until SIGINT or SIGTERM. A prefill worker
+// that ends is started again; if the decode worker ends, this fails. It takes over those signals,
+// so call it from a process with no other thread.
 absl::Status Up(const UpOptions& options);
 
 }  // namespace kvrelay::command

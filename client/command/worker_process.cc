@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "common/base/clock.h"
 #include "common/base/status.h"
@@ -57,6 +58,8 @@ absl::Status WorkerProcess::Start(std::vector<std::string> arguments) {
   for (std::string& argument : arguments) argv.push_back(argument.data());
   argv.push_back(nullptr);
 
+  if (output_fd_ >= 0) close(std::exchange(output_fd_, -1));
+  output_.clear();
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
   output_fd_ = ends[0];
@@ -72,9 +75,22 @@ absl::Status WorkerProcess::CheckAlive() {
   int status = 0;
   if (pid_ <= 0 || waitpid(pid_, &status, WNOHANG) == 0) return absl::OkStatus();
   pid_ = -1;
-  const std::string how = WIFSIGNALED(status) ? Cat("was ended by signal ", WTERMSIG(status), " (",
-                                                    strsignal(WTERMSIG(status)), ")")
-                                              : Cat("exited with status ", WEXITSTATUS(status));
+  return DescribeEnd(status);
+}
+
+absl::Status WorkerProcess::AwaitSuccess() {
+  int status = 0;
+  if (TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0)) < 0)
+    return absl::ErrnoToStatus(errno, "waitpid");
+  pid_ = -1;
+  return status == 0 ? absl::OkStatus() : DescribeEnd(status);
+}
+
+absl::Status WorkerProcess::DescribeEnd(int wait_status) const {
+  const int number = WTERMSIG(wait_status);
+  const std::string how = WIFSIGNALED(wait_status)
+                              ? Cat("was ended by signal ", number, " (", strsignal(number), ")")
+                              : Cat("exited with status ", WEXITSTATUS(wait_status));
   return Error(absl::StatusCode::kAborted, program_.filename().string(), " ", how);
 }
 

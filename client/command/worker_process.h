@@ -21,10 +21,13 @@ class WorkerProcess {
   ~WorkerProcess();
 
   absl::Status CheckInstalled() const;
+  // May be called again once CheckAlive or AwaitSuccess has seen the worker end.
   absl::Status Start(std::vector<std::string> arguments);
 
   // Fails, saying how, once a worker that was started has ended.
   absl::Status CheckAlive();
+  // Waits for a run that ends by itself. Fails, saying how, unless it exits with 0.
+  absl::Status AwaitSuccess();
 
   // Its standard output, to poll; -1 when there is nothing more to read.
   int output_fd() const { return output_fd_; }
@@ -37,6 +40,8 @@ class WorkerProcess {
   absl::StatusOr<std::string> GrpcAddress() const;
 
  private:
+  absl::Status DescribeEnd(int wait_status) const;
+
   std::filesystem::path program_;
   pid_t pid_ = -1;
   int output_fd_ = -1;

@@ -13,6 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using ::testing::HasSubstr;
+using ::testing::Not;
 
 // `kvrelay up` beside two scripts that stand in for the workers.
 class UpTest : public ::testing::Test {
@@ -25,7 +26,8 @@ class UpTest : public ::testing::Test {
 
   void WriteWorker(const std::string& role, const std::string& action) {
     const fs::path path = bin / ("kvrelay-" + role);
-    WriteFile(path, Cat("#!/bin/sh\necho \"$*\" >\"$0.arguments\"\necho $$ >\"$0.pid\"\n", action,
+    WriteFile(path, Cat("#!/bin/sh\n[ \"$1\" = --check ] && exit\n",
+                        "echo \"$*\" >\"$0.arguments\"\necho $$ >\"$0.pid\"\n", action,
                         "\nexec sleep 600\n"));
     fs::permissions(path, fs::perms::owner_all);
   }
@@ -58,7 +60,7 @@ TEST_F(UpTest, ConnectsDecodeToPrefillAndPassesTheFlagsOn) {
   EXPECT_EQ(up.OutputSoFar(), "kvrelay-decode ready grpc=127.0.0.1:21 http=127.0.0.1:22\n");
   const std::string model = "--model " + bin.path().string() + " --gpu-memory 45%";
   EXPECT_EQ(Slurp(bin / "kvrelay-prefill.arguments"),
-            model + " --http 127.0.0.1:0 --listen 127.0.0.1:0 --threads 3 --transport grpc\n");
+            model + " --threads 3 --transport grpc --http 127.0.0.1:0 --listen 127.0.0.1:0\n");
   EXPECT_EQ(Slurp(bin / "kvrelay-decode.arguments"),
             model + " --listen 127.0.0.1:0 --prefill 127.0.0.1:11 --remote-prefill-min 0" +
                 " --state-dir kept --threads 3 --transport grpc\n");
@@ -93,14 +95,46 @@ TEST_F(UpTest, TheWorkersDoNotSurviveItsSigkill) {
   EXPECT_TRUE(Eventually([&] { return IsGone("prefill") && IsGone("decode"); }));
 }
 
-TEST_F(UpTest, FailsAndStopsDecodeWhenPrefillDies) {
+TEST_F(UpTest, FailsAndStopsPrefillWhenDecodeDies) {
   Child up = Up();
   ASSERT_TRUE(BecomesReady(up));
-  kill(PidOf("prefill"), SIGKILL);
+  kill(PidOf("decode"), SIGKILL);
   const Outcome outcome = up.Wait();
   EXPECT_EQ(outcome.exit_code, 1);
-  EXPECT_THAT(outcome.err, HasSubstr("kvrelay-prefill was ended by signal 9"));
-  EXPECT_TRUE(IsGone("decode"));
+  EXPECT_THAT(outcome.err, HasSubstr("kvrelay-decode was ended by signal 9"));
+  EXPECT_TRUE(IsGone("prefill"));
+}
+
+TEST_F(UpTest, FailsWhenPrefillCannotStartTheFirstTime) {
+  WriteWorker("prefill", "exit 3");
+  const Outcome outcome = Up().Wait();
+  EXPECT_EQ(outcome.exit_code, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("kvrelay-prefill exited with status 3"));
+  EXPECT_FALSE(fs::exists(bin / "kvrelay-decode.pid"));
+}
+
+TEST_F(UpTest, WaitsLongerEachTimeToRestartAPrefillWorkerThatKeepsFailing) {
+  Child up = Up();
+  ASSERT_TRUE(BecomesReady(up));
+  WriteWorker("prefill", "echo >>\"$0.tries\"; exit 3");
+  kill(PidOf("prefill"), SIGKILL);
+  const auto num_tries = [&] {
+    return ReadFile(bin / "kvrelay-prefill.tries").value_or("").size();
+  };
+  ASSERT_TRUE(Eventually([&] { return num_tries() >= 2; }));
+  EXPECT_FALSE(IsGone("decode"));
+  kill(up.pid(), SIGTERM);
+  const Outcome outcome = up.Wait();
+  EXPECT_EQ(outcome.exit_code, 0);
+  EXPECT_THAT(outcome.err, HasSubstr("signal 9 (Killed); starting it again in 0 s"));
+  EXPECT_THAT(outcome.err, HasSubstr("status 3; starting it again in 1 s"));
+}
+
+TEST_F(UpTest, PassesAllowAnonymousToTheDecodeWorkerAlone) {
+  const Child up = Up({"--allow-anonymous"});
+  ASSERT_TRUE(BecomesReady(up));
+  EXPECT_THAT(Slurp(bin / "kvrelay-decode.arguments"), HasSubstr(" --allow-anonymous"));
+  EXPECT_THAT(Slurp(bin / "kvrelay-prefill.arguments"), Not(HasSubstr("--allow-anonymous")));
 }
 
 TEST_F(UpTest, FailsAndStopsPrefillWhenDecodeCannotStart) {

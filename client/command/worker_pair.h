@@ -1,0 +1,60 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/command/worker_process.h"
+#include "common/base/clock.h"
+
+namespace kvrelay::command {
+
+// Supervises the two workers of `kvrelay up`, and stops them when it is destroyed. Once
+// CatchSignals has been called, the methods that wait fail with kCancelled on SIGINT or SIGTERM.
+// Not thread-safe.
+class WorkerPair {
+ public:
+  using Arguments = std::vector<std::string>;
+
+  // `folder` holds both programs.
+  explicit WorkerPair(const std::filesystem::path& folder)
+      : prefill_(folder / "kvrelay-prefill"), decode_(folder / "kvrelay-decode") {}
+  ~WorkerPair();
+
+  absl::Status CheckInstalled() const;
+  // Has the decode program check its flags, key files and ports, which loads nothing. The program
+  // itself reports what is wrong.
+  absl::Status CheckDecode(Arguments arguments);
+
+  absl::Status CatchSignals();
+  // Each waits until its worker can serve, and returns its gRPC address. The prefill worker takes
+  // free loopback ports.
+  absl::StatusOr<std::string> LaunchPrefill(Arguments arguments);
+  absl::StatusOr<std::string> LaunchDecode(Arguments arguments);
+  // Returns only for a signal, or when the decode worker has ended.
+  absl::Status Supervise();
+
+  const WorkerProcess& decode() const { return decode_; }
+
+ private:
+  absl::Status HandleNextEvent();
+  absl::Status StartPrefill();
+  void SchedulePrefillRestart(const absl::Status& cause);
+
+  // Destroyed in reverse: decode stops first, so it never sees its prefill worker vanish.
+  WorkerProcess prefill_;
+  WorkerProcess decode_;
+  int signal_fd_ = -1;
+
+  Arguments prefill_arguments_;
+  // Set once the prefill worker has been ready. It restarts here, where the decode worker calls it.
+  std::optional<std::string> prefill_address_;
+  TimePoint prefill_started_;
+  std::optional<TimePoint> restart_due_;
+  Duration restart_delay_{};  // before the next restart
+};
+
+}  // namespace kvrelay::command
