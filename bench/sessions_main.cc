@@ -124,6 +124,16 @@ void PrintTable(const BenchOptions& options, const Json& result) {
                count("last_turn_computed_tokens"));
 }
 
+// A worker that stops with sessions in memory reports them as lost.
+absl::Status DeleteSessions(const Client& client) {
+  KVRELAY_ASSIGN_OR_RETURN(const v1::ListSessionsResponse list, client.ListSessions({}));
+  for (const v1::Session& session : list.sessions()) {
+    KVRELAY_RETURN_IF_ERROR(
+        client.DeleteSession(RequestFor<v1::DeleteSessionRequest>(session)).status());
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Bench(const BenchOptions& options) {
   KVRELAY_RETURN_IF_ERROR(ResolveModel(options.worker.model).status());
   Workers workers(options.worker_arguments);
@@ -132,6 +142,7 @@ absl::Status Bench(const BenchOptions& options) {
   Json result;
   KVRELAY_RETURN_IF_ERROR(MeasureChat(client, result));
   KVRELAY_RETURN_IF_ERROR(MeasureLongSession(options, client, result));
+  KVRELAY_RETURN_IF_ERROR(DeleteSessions(client));
   if (options.json) {
     std::cout << result << '\n';
   } else {

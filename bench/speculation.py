@@ -39,6 +39,10 @@ CODE = """def summarise(orders):
 """
 
 
+# Left unset, these would come from each model's generation_config.json.
+PLAIN_SAMPLING = {"top-p": 1, "top-k": 0, "min-p": 0, "repetition-penalty": 1}
+
+
 @dataclass(frozen=True)
 class Task:
     name: str
@@ -74,6 +78,7 @@ class Worker:
             "target": self.grpc,
             "prompt": task.prompt,
             "temperature": task.temperature,
+            **PLAIN_SAMPLING,
             "max-tokens": task.max_tokens,
             "seed": seed,
         }
@@ -91,6 +96,7 @@ class Worker:
 @contextmanager
 def start(flags: list[str]) -> Iterator[Worker]:
     command = [str(PROGRAMS / "kvrelay-decode"), "--listen", "127.0.0.1:0", "--log-level", "error"]
+    command += ["--state-dir", "off"]
     with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as process:
         try:
             ready = re.search(r"grpc=(\S+) http=(\S+)", next(process.stdout or iter([]), ""))

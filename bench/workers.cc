@@ -58,7 +58,8 @@ absl::StatusOr<Client> Workers::StartDecode(const std::optional<Address>& prefil
       const Address address,
       Start("kvrelay-decode",
             {"--prefill", prefill ? prefill->ToString() : ",", "--remote-prefill-min", "0",
-             "--wire-dtype", std::string(wire_dtype ? NameOf(*wire_dtype) : "auto")}));
+             "--wire-dtype", std::string(wire_dtype ? NameOf(*wire_dtype) : "auto"), "--state-dir",
+             "off"}));
   return Client::Connect(address.ToString(), {.timeout = kWorkerPatience});
 }
 
