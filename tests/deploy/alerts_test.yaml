@@ -22,6 +22,9 @@ tests:
       - {series: 'kvrelay_token_gap_seconds_bucket{job="llm/kvrelay",le="0.05"}', values: 0+95x30}
       - {series: 'kvrelay_token_gap_seconds_bucket{job="llm/kvrelay",le="1"}', values: 0+100x30}
       - {series: 'kvrelay_token_gap_seconds_bucket{job="llm/kvrelay",le="+Inf"}', values: 0+100x30}
+      - {series: 'kvrelay_state_dir_errors_total{job="llm/kvrelay",pod="d",operation="write"}', values: 3x30}
+      - {series: 'kvrelay_sessions{job="llm/kvrelay",pod="d",standing="owned"}', values: 9x30}
+      - {series: 'kvrelay_sessions{job="llm/kvrelay",pod="d",standing="unreadable"}', values: 0x30}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
 
@@ -45,7 +48,10 @@ tests:
       - {series: 'kvrelay_token_gap_seconds_bucket{job="llm/kvrelay",le="0.05"}', values: 0+50x30}
       - {series: 'kvrelay_token_gap_seconds_bucket{job="llm/kvrelay",le="1"}', values: 0+100x30}
       - {series: 'kvrelay_token_gap_seconds_bucket{job="llm/kvrelay",le="+Inf"}', values: 0+100x30}
+      - {series: 'kvrelay_state_dir_errors_total{job="llm/kvrelay",pod="d",operation="write"}', values: 0+1x30}
+      - {series: 'kvrelay_sessions{job="llm/kvrelay",pod="d",standing="owned"}', values: 9x30}
+      - {series: 'kvrelay_sessions{job="llm/kvrelay",pod="d",standing="unreadable"}', values: 1x30}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 20m
-        exp_samples: [{labels: "{}", value: 8}]
+        exp_samples: [{labels: "{}", value: 10}]

@@ -45,6 +45,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.pod }} is out of KV pages. Add decode workers or memory."
+      - alert: KvrelayStateVolumeFailing
+        expr: sum by (job, pod, operation) (rate(kvrelay_state_dir_errors_total{job="$job"}[15m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.pod }} has failed to {{ $labels.operation }} its state volume, which may be full."
+      - alert: KvrelaySessionsUnreadable
+        expr: sum by (job, pod) (kvrelay_sessions{job="$job",standing="unreadable"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} has {{ $value }} sessions that are damaged or of another model."
       - alert: KvrelayFirstTokenSlow
         expr: >-
           histogram_quantile(0.9, sum by (job, le) (rate(kvrelay_first_token_seconds_bucket{job="$job"}[5m])))
