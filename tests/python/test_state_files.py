@@ -109,7 +109,7 @@ def test_an_empty_session_and_a_gap_at_the_end_survive(session, path, dense):
     session.save(path, dense=dense)
     kvrelay.save_state_dict(load(path), path)
     session.append(ids(20))
-    assert session.load(path).tokens == 0
+    assert session.load(path, replace=True).tokens == 0
     session.append(ids(20))
     session.gather([0, 1, 2])
     session.save(path, dense=dense)
@@ -164,8 +164,8 @@ def test_a_plain_dict_is_imported_on_trust(session, path, dense):
     expected = session.generate([9], **GREEDY, logprobs=0).choices
     kvrelay.save_state_dict(dict(load(path)), path)
     with pytest.raises(kvrelay.FailedPreconditionError, match="fingerprint"):
-        session.load(path)
-    session.load(path, trust_geometry=True)
+        session.load(path, replace=True)
+    session.load(path, trust_geometry=True, replace=True)
     assert session.contents().token_ids == [-1] * 20
     assert session.generate([9], **GREEDY, logprobs=0).choices == expected
 
