@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include <bit>
 #include <condition_variable>
 #include <ctime>
 #include <map>
@@ -70,6 +71,7 @@ class Driver {
     call.max_tokens = request.max_tokens;
     call.num_choices = request.num_choices;
     call.ignores_eos = plan_.ignores_eos;
+    call.temperature = plan_.temperature;
     call.seed = Mix(Mix(plan_.seed) + index) >> 33;  // every server takes 31 bits
     call.scheduled = when;
     call.record = {request.name, DigestOf(plan_, index, options_.is_chat),
@@ -150,7 +152,7 @@ class Driver {
 
 std::string DigestOf(const Plan& plan, size_t index, bool is_chat) {
   const PlannedRequest& request = plan.requests[index];
-  uint64_t digest = 0;
+  uint64_t digest = std::bit_cast<uint32_t>(plan.temperature);
   for (const uint64_t setting : std::initializer_list<uint64_t>{
            plan.seed, plan.ignores_eos, is_chat, static_cast<uint64_t>(request.max_tokens),
            static_cast<uint64_t>(request.num_choices)})

@@ -30,8 +30,15 @@ v1::GenerateRequest RequestOf(const Call& call) {
     added.set_content(message.content);
   }
   request.set_n(call.num_choices);
-  request.mutable_sampling()->set_temperature(call.temperature());
-  request.mutable_sampling()->set_seed(call.seed);
+  v1::Sampling& sampling = *request.mutable_sampling();
+  sampling.set_temperature(call.temperature);
+  sampling.set_seed(call.seed);
+  if (call.ignores_eos) {
+    sampling.set_top_p(1);
+    sampling.set_top_k(0);
+    sampling.set_min_p(0);
+    sampling.set_repetition_penalty(1);
+  }
   request.mutable_stopping()->set_max_tokens(call.max_tokens);
   request.mutable_stopping()->set_ignore_eos(call.ignores_eos);
   return request;
@@ -48,6 +55,7 @@ void NotePiece(const v1::GenerateStreamResponse& piece, Call& call) {
   record.num_output_tokens = usage.completion_tokens();
   record.num_cached_tokens = usage.cached_tokens();
   record.num_remote_tokens = usage.remote_tokens();
+  record.num_accepted_drafts = usage.accepted_draft_tokens();
   record.kv_bytes = usage.kv_bytes_received();
   record.fell_back = !usage.fallback().empty();
   record.split = {piece.timing().queue_ms(), piece.timing().prefill_ms(),

@@ -88,9 +88,9 @@ absl::StatusOr<std::optional<Run>> ReadReference(const Options& options, const P
   for (size_t i = 0; i < plan.requests.size(); ++i) {
     if (report.front().is_sweep || i >= run.records.size() ||
         run.records[i].prompt_digest != DigestOf(plan, i, options.is_chat)) {
-      return InvalidArgument("request ", i, " is not that of ", options.verify, " (",
-                             report.front().workload,
-                             "); --verify needs a run with the same workload, lengths and seed");
+      return InvalidArgument(
+          "request ", i, " is not that of ", options.verify, " (", report.front().workload,
+          "); --verify needs a run with the same workload, lengths, temperature and seed");
     }
     if (!run.records[i].error_kind.empty())
       return InvalidArgument("request ", i, " failed in ", options.verify,

@@ -29,7 +29,13 @@ void TakeUsage(const Json& event, Record& record) {
     record.num_cached_tokens =
         Get<int>(Get<Json>(*usage, "prompt_tokens_details"), "cached_tokens");
   }
+  // llama.cpp's server reports its drafts here.
+  if (const Json* timings = FindMember(event, "timings")) {
+    if (const Json* accepted = FindMember(*timings, "draft_n_accepted"))
+      record.num_accepted_drafts = accepted->get<int>();
+  }
   if (const Json* ours = FindMember(event, "kvrelay")) {
+    record.num_accepted_drafts = Get<int>(*ours, "accepted_draft_tokens");
     record.num_remote_tokens = Get<int>(*ours, "remote_tokens");
     record.kv_bytes = Get<int64_t>(*ours, "kv_bytes_received");
     record.fell_back = !Get<std::string>(*ours, "fallback").empty();
@@ -43,12 +49,18 @@ void TakeUsage(const Json& event, Record& record) {
 std::string OpenAiBody(const Call& call, const std::string& model) {
   Json body = {{"model", model},
                {"max_tokens", call.max_tokens},
-               {"temperature", call.temperature()},
+               {"temperature", call.temperature},
                {"seed", call.seed},
                {"stream", true},
                {"stream_options", {{"include_usage", true}}}};
   if (call.num_choices > 1) body["n"] = call.num_choices;
-  if (call.ignores_eos) body["ignore_eos"] = true;
+  if (call.ignores_eos) {
+    body.update({{"ignore_eos", true},
+                 {"top_p", 1},
+                 {"top_k", -1},
+                 {"min_p", 0},
+                 {"repetition_penalty", 1}});
+  }
   if (call.messages.empty()) body["prompt"] = call.text;
   for (const Message& message : call.messages)
     body["messages"].push_back({{"role", message.role}, {"content", message.content}});

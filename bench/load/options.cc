@@ -17,7 +17,7 @@ absl::StatusOr<double> ParsePositive(const std::string& text) {
   return InvalidArgument("\"", text, "\" is not from 0.000001 to a billion");
 }
 
-absl::StatusOr<double> ParseSpread(const std::string& text) {
+absl::StatusOr<double> ParseZeroToTwo(const std::string& text) {
   KVRELAY_ASSIGN_OR_RETURN(const double value, command::ParseNumber<double>(text));
   if (value >= 0 && value <= 2) return value;
   return InvalidArgument("\"", text, "\" is not from 0 to 2");
@@ -72,6 +72,8 @@ std::vector<Flag> TrafficFlags(Options& o) {
                "Over gRPC, the name in the workers' certificates (default their host)"),
       SwitchFlag("chat", o.is_chat, "Send each prompt as a user message"),
       SwitchFlag("respect-eos", o.respects_eos, "Let made-up prompts' answers end early"),
+      ParsedFlag("temperature", "X", o.temperature, ParseZeroToTwo,
+                 "0 is greedy (default 1, or 0 for your own prompts)"),
       SecondsFlag("timeout", o.timeout, "The limit on each request"),
       ChoiceFlag("workload", {std::begin(kWorkloadNames), std::end(kWorkloadNames)},
                  "Made-up traffic", [&o](int index) { o.workload = static_cast<Workload>(index); }),
@@ -83,7 +85,7 @@ std::vector<Flag> TrafficFlags(Options& o) {
               "The mean of a workload's prompts"),
       IntFlag("output-tokens", o.num_output_tokens, 1, kMaxTokens,
               "The mean of a workload's answers, or the limit for your prompts"),
-      ParsedFlag("spread", "X", o.spread, ParseSpread,
+      ParsedFlag("spread", "X", o.spread, ParseZeroToTwo,
                  "The deviation of the lengths' logarithms; 0 makes them equal (default 0.5)"),
       ParsedFlag("length-scale", "X", o.length_scale, ParsePositive,
                  "Multiplies made-up prompts' and answers' lengths"),

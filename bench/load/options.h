@@ -26,6 +26,7 @@ struct Options {
   ClientOptions client;  // its key and its TLS
   bool is_chat = false;
   bool respects_eos = false;
+  std::optional<double> temperature;
   Duration timeout = std::chrono::seconds(300);
 
   std::optional<Workload> workload;

@@ -36,6 +36,7 @@ struct Plan {
   double rate = 0;      // requests a second, in an open loop
   bool ignores_eos = true;
   uint64_t seed = 0;  // of the words and of sampling
+  float temperature = 0;
 };
 
 }  // namespace kvrelay::load

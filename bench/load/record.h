@@ -29,6 +29,7 @@ struct Record {
   int num_output_tokens = 0;
   int num_cached_tokens = 0;
   int num_remote_tokens = 0;
+  std::optional<int> num_accepted_drafts;  // of the output tokens, if the server says
   int64_t kv_bytes = 0;
   bool fell_back = false;
   std::optional<ServerSplit> split;

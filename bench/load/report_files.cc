@@ -43,7 +43,8 @@ template <typename T>
 OrderedJson ToJson(const T& value) {
   return value;
 }
-OrderedJson ToJson(const std::optional<double>& value) {
+template <typename T>
+OrderedJson ToJson(const std::optional<T>& value) {
   return value ? OrderedJson(*value) : OrderedJson();
 }
 
@@ -51,8 +52,9 @@ template <typename T>
 void Read(const Json& json, T& value) {
   json.get_to(value);
 }
-void Read(const Json& json, std::optional<double>& value) {
-  if (!json.is_null()) value = json.get<double>();
+template <typename T>
+void Read(const Json& json, std::optional<T>& value) {
+  if (!json.is_null()) value = json.get<T>();
 }
 
 OrderedJson PlainMembers(const Record& record) {
@@ -60,12 +62,15 @@ OrderedJson PlainMembers(const Record& record) {
   VisitPlain(record, [&](const char* name, const auto& value) { json[name] = ToJson(value); });
   for (const auto& [name, part] : kSplitParts)
     json[name] = record.split ? OrderedJson(*record.split.*part) : OrderedJson();
+  json["accepted_draft_tokens"] = ToJson(record.num_accepted_drafts);
   return json;
 }
 
 Record ReadRecord(const Json& json) {
   Record record{.gaps_ms = json.at("gaps_ms"), .answers = json.at("answers")};
   VisitPlain(record, [&](const char* name, auto& value) { Read(json.at(name), value); });
+  if (const Json* accepted = FindMember(json, "accepted_draft_tokens"))
+    Read(*accepted, record.num_accepted_drafts);
   if (!json.at("queue_ms").is_null()) record.split.emplace();
   for (const auto& [name, part] : kSplitParts) {
     if (record.split) Read(json.at(name), *record.split.*part);
@@ -88,6 +93,8 @@ OrderedJson SummaryJson(const Run& run, std::span<const Limits> all_limits) {
       {"output_tokens", summary.num_output_tokens},
       {"cached_tokens", summary.num_cached_tokens},
       {"remote_tokens", summary.num_remote_tokens},
+      {"accepted_draft_tokens", ToJson(summary.num_accepted_drafts)},
+      {"accepted_draft_share", summary.AcceptedDraftShare()},
       {"kv_bytes", summary.kv_bytes},
       {"fallbacks", summary.num_fallbacks}};
   for (const auto& [kind, error] : summary.errors) json["errors"][kind] = error.count;

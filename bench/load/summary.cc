@@ -82,9 +82,16 @@ Summary::Summary(const Run& run)
     num_remote_tokens += record.num_remote_tokens;
     kv_bytes += record.kv_bytes;
     num_fallbacks += record.fell_back ? 1 : 0;
+    if (record.num_accepted_drafts)
+      num_accepted_drafts = num_accepted_drafts.value_or(0) + *record.num_accepted_drafts;
   }
   gap_ms = Distribution(std::move(gaps));
   lag_ms = Distribution(std::move(lags));
+}
+
+double Summary::AcceptedDraftShare() const {
+  if (!num_accepted_drafts || num_output_tokens == 0) return NAN;
+  return static_cast<double>(*num_accepted_drafts) / static_cast<double>(num_output_tokens);
 }
 
 int CountWithin(const Run& run, const Limits& limits) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 
 #include "bench/load/record.h"
@@ -47,7 +48,10 @@ struct Summary {
   int64_t num_remote_tokens = 0;
   int64_t kv_bytes = 0;
   int num_fallbacks = 0;
+  std::optional<int64_t> num_accepted_drafts;  // if the server says
 
+  // The share of the output tokens that were accepted drafts. NaN if it is not known.
+  double AcceptedDraftShare() const;
   double PerSecond(double count) const { return duration_s > 0 ? count / duration_s : 0; }
 };
 

@@ -62,6 +62,7 @@ Table Overview(std::span<const Series> report) {
     set("Requests/s", per_second(summary.num_succeeded));
     set("Prompt tokens/s", per_second(summary.num_prompt_tokens));
     set("Output tokens/s", per_second(summary.num_output_tokens));
+    set("Output from accepted drafts", Percent(summary.AcceptedDraftShare()));
     set("Prompt tokens cached", of_prompts(summary.num_cached_tokens));
     if (!summary.queue_ms.sorted().empty()) {
       set("Prompt tokens remote", of_prompts(summary.num_remote_tokens));
@@ -98,16 +99,17 @@ Table Times(std::span<const Series> report) {
 }
 
 Table Rates(const Series& series) {
-  Table table{Cat("Sweep of ", series.label),
-              {{"Rate", "done/s", "failed", "first token p90", "per token p90", "gap p99"}}};
+  Table table{
+      Cat("Sweep of ", series.label),
+      {{"Rate", "done/s", "failed", "first token p90", "per token p90", "gap p99", "from drafts"}}};
   for (const Limits& limits : series.limits) table.rows.front().push_back(limits.name);
   for (const Run& run : series.runs) {
     const Summary summary(run);
-    Row& row = table.rows.emplace_back(
-        Row{DescribeLoad(run), Figure(summary.PerSecond(summary.num_succeeded)),
-            Cat(std::ssize(run.records) - summary.num_succeeded),
-            Figure(summary.first_token_ms.Percentile(90)),
-            Figure(summary.per_token_ms.Percentile(90)), Figure(summary.gap_ms.Percentile(99))});
+    Row& row = table.rows.emplace_back(Row{
+        DescribeLoad(run), Figure(summary.PerSecond(summary.num_succeeded)),
+        Cat(std::ssize(run.records) - summary.num_succeeded),
+        Figure(summary.first_token_ms.Percentile(90)), Figure(summary.per_token_ms.Percentile(90)),
+        Figure(summary.gap_ms.Percentile(99)), Percent(summary.AcceptedDraftShare())});
     for (const Limits& limits : series.limits) row.push_back(Percent(Attainment(run, limits)));
   }
   return table;

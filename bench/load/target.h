@@ -20,15 +20,15 @@ class Call {
   std::vector<Message> messages;
   int max_tokens = 0;
   int num_choices = 1;
+  // Such a call is a fixed amount of work. It also turns off the sampling settings that a server
+  // may take from the model, as a top_k of 1 would make it greedy whatever its temperature.
   bool ignores_eos = false;
+  float temperature = 0;
   uint64_t seed = 0;
   TimePoint scheduled;
   absl::AnyInvocable<void()> done;
 
   Record record;
-
-  // Several choices would be equal if they were greedy.
-  float temperature() const { return num_choices > 1 ? 1 : 0; }
 
   void NoteSent() { record.lag_ms = ToMillis(Clock::now() - scheduled); }
   // Tokens that come together have no gaps between them. With none, it only adds the text.

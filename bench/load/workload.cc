@@ -24,6 +24,10 @@ constexpr int kForks = 4;
 constexpr int kMixedPeriod = 10;  // one request in so many is long
 constexpr int kMixedFactor = 16;
 constexpr double kMeanBurst = 4;
+// A greedy answer to random words soon repeats itself. A server that drafts by look-up then guesses
+// most tokens, and seems several times as fast as it is on real traffic. Sampled answers do not
+// loop.
+constexpr double kMadeUpTemperature = 1;
 
 // Each is one token in the usual vocabularies.
 constexpr char kWords[] =
@@ -131,6 +135,10 @@ void DrawArrivals(Arrivals arrivals, int seed, Requests& requests) {
   }
 }
 
+double TemperatureOf(const Options& options) {
+  return options.temperature.value_or(options.prompts.empty() ? kMadeUpTemperature : 0);
+}
+
 // As the times stand. Zero if all come at once.
 double MeanRate(const Requests& requests) {
   double last = 0, num_before = 0;
@@ -146,7 +154,8 @@ double MeanRate(const Requests& requests) {
 absl::StatusOr<Plan> MakePlan(const Options& options) {
   Plan plan{.concurrency = options.concurrency,
             .ignores_eos = options.prompts.empty() && !options.respects_eos,
-            .seed = static_cast<uint64_t>(options.seed)};
+            .seed = static_cast<uint64_t>(options.seed),
+            .temperature = static_cast<float>(TemperatureOf(options))};
   if (options.trace.empty() && options.prompts.empty()) {
     plan.requests =
         MakeUp(options, options.num_requests > 0 ? options.num_requests : kDefaultRequests);
@@ -197,7 +206,7 @@ std::string DescribeWorkload(const Options& options) {
   if (options.length_scale != 1) text += Cat(", lengths x ", options.length_scale);
   if (options.max_prompt_tokens > 0) text += Cat(", cut at ", options.max_prompt_tokens);
   if (options.arrivals) text += Cat(", ", kArrivalNames[static_cast<int>(*options.arrivals)]);
-  return Cat(text, ", seed ", options.seed);
+  return Cat(text, ", temperature ", TemperatureOf(options), ", seed ", options.seed);
 }
 
 }  // namespace kvrelay::load
