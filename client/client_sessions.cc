@@ -126,12 +126,14 @@ absl::StatusOr<v1::DeleteSessionResponse> Client::DeleteSession(
 absl::Status Client::ExportSessions(const v1::ExportSessionsRequest& request,
                                     const std::filesystem::path& file) const {
   FileSink sink(file);
-  KVRELAY_RETURN_IF_ERROR(connection_->Persist([&](Attempt& attempt) {
-    Stub stub(attempt.channel);
-    return attempt.ReadAll<v1::ExportSessionsResponse>(
-        *stub.ExportSessions(&attempt.context, request),
-        [&](const auto& message) { return sink.Take(message); });
-  }));
+  KVRELAY_RETURN_IF_ERROR(connection_->Persist(
+      [&](Attempt& attempt) {
+        Stub stub(attempt.channel);
+        return attempt.ReadAll<v1::ExportSessionsResponse>(
+            *stub.ExportSessions(&attempt.context, request),
+            [&](const auto& message) { return sink.Take(message); });
+      },
+      Traffic::kFiles));
   return sink.Commit();
 }
 
@@ -143,14 +145,16 @@ absl::StatusOr<v1::ImportSessionsResponse> Client::ImportSessions(
   *message.mutable_open()->mutable_manifest() = ToProto(state.manifest());
 
   v1::ImportSessionsResponse response;
-  const absl::Status status = connection_->Persist([&](Attempt& attempt) {
-    Stub stub(attempt.channel);
-    const auto writer = stub.ImportSessions(&attempt.context, &response);
-    if (writer->Write(message)) attempt.abandoned = SendChunks(state, *writer);
-    if (!attempt.abandoned.ok()) attempt.context.TryCancel();
-    writer->WritesDone();
-    return writer->Finish();
-  });
+  const absl::Status status = connection_->Persist(
+      [&](Attempt& attempt) {
+        Stub stub(attempt.channel);
+        const auto writer = stub.ImportSessions(&attempt.context, &response);
+        if (writer->Write(message)) attempt.abandoned = SendChunks(state, *writer);
+        if (!attempt.abandoned.ok()) attempt.context.TryCancel();
+        writer->WritesDone();
+        return writer->Finish();
+      },
+      Traffic::kFiles);
   KVRELAY_RETURN_IF_ERROR(Annotate(status, file.string()));
   return response;
 }

@@ -88,7 +88,7 @@ bool Client::Connection::MoveOn(const Link* failed, WallClock::time_point deadli
       candidates.emplace_back(target, address);
   }
   const auto last = std::ranges::find_if(candidates, [&](const auto& each) {
-    return failed && each.second.ToString() == failed->address;
+    return failed && each.second.ToString() == failed->address.ToString();
   });
   if (last != candidates.end()) std::rotate(candidates.begin(), last + 1, candidates.end());
   for (const auto& [target, address] : candidates) {
@@ -98,13 +98,14 @@ bool Client::Connection::MoveOn(const Link* failed, WallClock::time_point deadli
     if (!Connects(*channel, std::min(deadline, WallClock::now() + options_.connect_timeout)))
       continue;
     const std::lock_guard lock(mutex_);
-    link_ = std::make_shared<Link>(Link{target, address.ToString(), channel});
+    link_ = std::make_shared<Link>(Link{target, address, channel});
     return true;
   }
   return false;
 }
 
-absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&)> call) {
+absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
+                                         Traffic traffic) {
   const WallClock::time_point deadline =
       options_.timeout ? WallClock::now() + *options_.timeout : WallClock::time_point::max();
   const std::string idempotency_key = RandomId();
@@ -112,7 +113,9 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
   int num_long_tries = 0;
   for (bool is_retry = false;; is_retry = true) {
     const std::shared_ptr<const Link> used = link();
-    Attempt attempt{used->channel};
+    Attempt attempt{traffic == Traffic::kCalls
+                        ? used->channel
+                        : ConnectToWorker(used->address, credentials_, used->name.host, traffic)};
     attempt.is_retry = is_retry;
     attempt.context.set_deadline(deadline);
     attempt.context.AddMetadata(kIdempotencyKey, idempotency_key);

@@ -49,8 +49,10 @@ class Client::Connection {
   std::string target() const { return link()->name.ToString(); }
 
   // Tries a call until it has an outcome that is the request's own, or until it has made no
-  // progress for the retry timeout.
-  absl::Status Persist(absl::FunctionRef<grpc::Status(Attempt&)> call);
+  // progress for the retry timeout. Each try of a file's transfer gets a connection of its own, so
+  // that other calls do not wait behind it.
+  absl::Status Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
+                       Traffic traffic = Traffic::kCalls);
 
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -66,7 +68,7 @@ class Client::Connection {
  private:
   struct Link {
     Address name;  // as it was given
-    std::string address;
+    Address address;
     std::shared_ptr<grpc::Channel> channel;
   };
 

@@ -26,10 +26,11 @@ _OPTIONS = [
     ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time to connect
     # Pings end the calls of a worker that has vanished.
     ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+_PING_TIMEOUT_MS = 10_000
+# On a slow link, the answer to a ping waits behind megabytes of a file.
+_FILE_PING_TIMEOUT_MS = 300_000
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Channels:
         self._tls = tls
         self._lock = threading.RLock()  # the garbage collector may end a call anywhere
         self._links = [self._open(0)]  # the last is in use
+        self._file_links: list[Link] = []
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Link]:
@@ -63,6 +65,19 @@ class Channels:
         finally:
             with self._lock:
                 link.num_calls -= 1
+
+    @contextlib.contextmanager
+    def use_for_file(self) -> Iterator[Link]:
+        """A connection of its own to the target in use, so that no call waits behind the file."""
+        with self.use() as shared, self._lock:
+            link = self._open(shared.index, _FILE_PING_TIMEOUT_MS)
+            self._file_links.append(link)
+        try:
+            yield link
+        finally:
+            with self._lock:
+                self._file_links.remove(link)
+            link.channel.close()
 
     def move_on(self, failed: Link) -> None:
         """Always to a new connection: behind a balancer, that may reach another worker."""
@@ -81,14 +96,19 @@ class Channels:
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
-        for link in self._links:
+        for link in [*self._links, *self._file_links]:
             link.channel.close()
 
-    def _open(self, index: int) -> Link:
+    def _open(self, index: int, ping_timeout_ms: int = _PING_TIMEOUT_MS) -> Link:
+        options: list[tuple[str, object]] = [
+            *_OPTIONS,
+            ("grpc.keepalive_timeout_ms", ping_timeout_ms),
+            ("grpc.http2.ping_timeout_ms", ping_timeout_ms),
+        ]
         tls = self._tls
         if tls is None:
-            return Link(index, grpc.insecure_channel(self.targets[index], _OPTIONS))
+            return Link(index, grpc.insecure_channel(self.targets[index], options))
         files = [Path(path).read_bytes() if path else None for path in (tls.ca, tls.key, tls.cert)]
         name = [("grpc.ssl_target_name_override", tls.peer_name)] if tls.peer_name else []
         credentials = grpc.ssl_channel_credentials(*files)
-        return Link(index, grpc.secure_channel(self.targets[index], credentials, _OPTIONS + name))
+        return Link(index, grpc.secure_channel(self.targets[index], credentials, [*options, *name]))

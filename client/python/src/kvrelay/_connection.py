@@ -78,6 +78,7 @@ class _Tries:
         self._connection = connection
         self._path = f"/kvrelay.v1.{service}/{method}"
         self._method = find_method(service, method)
+        self._moves_file = method in ("ExportSessions", "ImportSessions")
         self.request_class = message_class(self._method.input_type.name)
         self._metadata = [*connection.metadata, ("idempotency-key", secrets.token_hex(8))]
         timeout = connection.timeout
@@ -107,7 +108,7 @@ class _Tries:
         channels = self._connection.channels
         start = time.monotonic()
         try:
-            with channels.use() as link:
+            with channels.use_for_file() if self._moves_file else channels.use() as link:
                 yield link
         except grpc.RpcError as error:
             failure = _translate(error)
