@@ -1,5 +1,8 @@
 #include "decode_service/decode_role.h"
 
+#include <algorithm>
+
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/version.h"
 #include "common/engine/validate.h"
@@ -35,6 +38,17 @@ MetricsPage::Values ByCause(const StatusCounts& fallbacks) {
   return values;
 }
 
+// A session shows only to its owner, so after keys are turned on or off it would seem to be gone.
+void WarnOfHiddenSessions(const SessionTable& table, bool has_keys) {
+  const auto num_hidden = std::ranges::count_if(
+      table.InspectAll(Standing::kOwned),
+      [&](const auto& entry) { return (entry.session->tenant == kNoTenant) == has_keys; });
+  if (num_hidden == 0) return;
+  LogWarning(num_hidden,
+             has_keys ? " sessions were made without a key, and show only to a key whose owner is -"
+                      : " sessions were made with keys, and show only with --api-keys-file");
+}
+
 class DecodeRole final : public Role, private v1::InferenceService::CallbackService {
  public:
   DecodeRole(const RoleContext& context, const PromptEncoder& encoder,
@@ -62,6 +76,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
   absl::Status OpenSessions(SessionOptions options, std::vector<Address> peers) {
     options.patience = context_.options.stall_timeout;
     KVRELAY_ASSIGN_OR_RETURN(sessions_, Sessions::Open(context_.engine, generator_, options));
+    WarnOfHiddenSessions(sessions_->table(), !context_.options.api_keys_file.empty());
     fleet_.emplace(*sessions_, context_, std::move(peers));
     session_service_ = CreateSessionService(call_context(), *fleet_);
     if (fleet_->has_peers()) peer_service_ = CreatePeerService(*sessions_, *fleet_, context_);

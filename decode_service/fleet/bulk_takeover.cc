@@ -94,13 +94,17 @@ absl::StatusOr<int> GiveSessions(Sessions& sessions, std::span<const SessionKey>
 }
 
 absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& request,
-                           v1::StoreSessionsResponse& response, const std::stop_token& cancel) {
+                           v1::StoreSessionsResponse& response, Duration stall_timeout,
+                           const std::stop_token& cancel) {
+  // On a slow disk it stores fewer, rather than have the caller give all of them up.
+  const TimePoint end = Clock::now() + stall_timeout / 4;
   const Engine& engine = sessions.engine();
   if (request.ticket().empty()) return InvalidArgument("a takeover needs a ticket");
   KVRELAY_RETURN_IF_ERROR(CheckFingerprints(
       FromProto(request.fingerprint()), engine.model_info().fingerprint, "the owner", "the taker"));
   for (const v1::SessionWithoutKv& record : request.sessions()) {
     if (cancel.stop_requested()) return CallerCancelled();
+    if (Clock::now() > end) break;
     KVRELAY_ASSIGN_OR_RETURN(Session session, Decode(record, engine.geometry()));
     // Waiting could deadlock, as the call that has the claim may be waiting for the owner's.
     std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(session.key());

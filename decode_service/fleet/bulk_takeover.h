@@ -25,7 +25,8 @@ absl::StatusOr<int> GiveSessions(Sessions& sessions, std::span<const SessionKey>
                                  const std::stop_token& stop);
 
 absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& request,
-                           v1::StoreSessionsResponse& response, const std::stop_token& cancel);
+                           v1::StoreSessionsResponse& response, Duration stall_timeout,
+                           const std::stop_token& cancel);
 void ActivateSessions(Sessions& sessions, const v1::ActivateSessionsRequest& request,
                       v1::ActivateSessionsResponse& response);
 

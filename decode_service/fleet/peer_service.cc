@@ -48,7 +48,8 @@ class PeerService final : public v1::PeerService::CallbackService {
                                           v1::StoreSessionsResponse* response) override {
     return ReplyAfter(gate_, CallGate::kWorker, *context, threads_,
                       [this, request, response](const Caller&, const std::stop_token& cancel) {
-                        return kvrelay::StoreSessions(sessions_, *request, *response, cancel);
+                        return kvrelay::StoreSessions(sessions_, *request, *response,
+                                                      stall_timeout_, cancel);
                       });
   }
 
