@@ -24,6 +24,11 @@ absl::Status Explain(const absl::Status& status) {
   return status.message().empty() ? Error(status.code(), status.ToString()) : status;
 }
 
+// A prefix with other LongRoPE factors is another prefix.
+PrefixHashes HashesOf(const KvImport& import) {
+  return {import.tokens, import.provenance.has_long_factors ? ~import.tenant : import.tenant};
+}
+
 }  // namespace
 
 Flag WireDTypeFlag(std::optional<DType>& target) {
@@ -41,12 +46,13 @@ RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleCont
       receiver_options_{.stall_timeout = context.options.stall_timeout,
                         .queue_timeout = options.queue_timeout,
                         .wire_dtype = options.wire_dtype,
-                        .links = context.links},
+                        .links = context.links,
+                        .numerics_id = context.numerics_id},
       engine_(context.engine),
-      numerics_id_(context.numerics_id),
       workers_("prefill worker", options.workers, context.credentials,
                context.options.resolve_period),
-      transfers_(context.options.engine.budget.max_batch, context.options.engine.max_jobs) {
+      // The scheduler keeps as many hand-offs again in reserve for tenants that have none.
+      transfers_(2 * context.options.engine.budget.max_batch, context.options.engine.max_jobs) {
   if (!options.workers.empty()) KeepFreedReadBuffers();
 }
 
@@ -60,7 +66,7 @@ bool RemotePrefill::IsWorthFetching(const KvImport& import) {
   const double local =
       static_cast<double>(here.num_local_tokens + int64_t{num_wanted} * (1 + here.num_decoding)) *
       here.seconds_per_token;
-  const PrefixHashes prompt(import.tokens, import.tenant);
+  const PrefixHashes prompt = HashesOf(import);
   const std::lock_guard lock(mutex_);
   const std::optional<Choice> choice = Choose(prompt, num_tokens, {});
   const double remote =
@@ -96,7 +102,7 @@ ImportResult RemotePrefill::Transfer(KvImport& import) {
              total.num_tokens + part->num_tokens,
              total.size_bytes + part->size_bytes,
              total.uploaded_bytes + part->uploaded_bytes,
-             total.is_converted || (part->is_converted && part->num_tokens > 0),
+             total.has_other_numerics || (part->has_other_numerics && part->num_tokens > 0),
              part->remote_queue,
              part->remote_compute};
     if (total.status.ok() || import.stop.stop_requested()) return total;
@@ -123,7 +129,7 @@ ImportResult RemotePrefill::Transfer(KvImport& import) {
 
 std::optional<ImportResult> RemotePrefill::HandOff(const KvImport& import,
                                                    std::vector<std::string>& tried) {
-  const PrefixHashes prompt(import.tokens, import.tenant);
+  const PrefixHashes prompt = HashesOf(import);
   std::unique_lock lock(mutex_);
   const std::optional<Choice> choice = Choose(prompt, std::ssize(import.tokens), tried);
   const std::shared_ptr<grpc::Channel> channel =
@@ -137,8 +143,9 @@ std::optional<ImportResult> RemotePrefill::HandOff(const KvImport& import,
   std::unique_ptr<ReceivingTransport> transport =
       CallOverGrpc(channel, workers_.credentials(), import.traceparent);
   if (options_.wrap) transport = options_.wrap(std::move(transport));
-  ReceiveResult received =
-      ReceiveKv(import, engine_.model_info().fingerprint, *transport, receiver_options_);
+  const Fingerprint fingerprint =
+      FingerprintOfKv(engine_.model_info(), {import.provenance.has_long_factors});
+  ReceiveResult received = ReceiveKv(import, fingerprint, *transport, receiver_options_);
   const Duration elapsed = Clock::now() - start;
 
   absl::Status& status = received.import.status;
@@ -199,9 +206,11 @@ void RemotePrefill::Learn(const Choice& choice, const ReceiveResult& result, Dur
   LogInfo(name, peer.boot_id.empty() ? " is in use" : " has restarted", ", boot id ",
           result.boot_id);
   if (!std::exchange(peer.boot_id, result.boot_id).empty()) peer.estimate.ForgetPrefixes();
-  if (result.numerics_id != numerics_id_) {
-    LogWarning(name, " computes as ", result.numerics_id, " and this worker as ", numerics_id_,
-               ", so an answer may differ from the one that this worker gives alone");
+  if (result.numerics_id != receiver_options_.numerics_id) {
+    LogWarning(name, " computes as ", result.numerics_id, " and this worker as ",
+               receiver_options_.numerics_id,
+               ", so an answer may differ from the one that this worker gives alone, and its KV is "
+               "not cached here");
   }
 }
 

@@ -68,7 +68,6 @@ class RemotePrefill final : public KvSource {
   const RemotePrefillOptions options_;
   const ReceiverOptions receiver_options_;
   const Engine& engine_;
-  const std::string& numerics_id_;
   PeerSet workers_;
   std::atomic<int64_t> num_retries_ = 0;
   std::atomic<int64_t> num_kept_here_ = 0;

@@ -22,7 +22,8 @@ class PrefillRole final : public Role, private RawPrefillService {
                  .numerics_id = context.numerics_id,
                  .stall_timeout = context.options.stall_timeout,
                  .links = context.links},
-        transfers_(context.options.engine.max_jobs, /*max_waiting=*/0) {}
+        // Threads for all that the engine may take, as only it knows whose hand-off to refuse.
+        transfers_(4 * context.options.engine.max_jobs, /*max_waiting=*/0) {}
 
   std::vector<NamedService> services() override {
     return {{*this, v1::PrefillService::service_full_name()}};

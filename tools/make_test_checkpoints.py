@@ -3,7 +3,8 @@
 Each config.json is written as it stands below, so that the set covers old and new spellings and
 transformers' defaults. `expected.safetensors` holds `tokens`, some `positions`, and the float32
 `logits` at those positions, and the first token's input `embedding`. A LongRoPE case also has
-`expected_short.safetensors`, from a run within its original context. Needs
+`expected_short.safetensors`, from a run within its original context, and
+`expected_generation.json`, from a generation that crosses it. Needs
 tools/requirements-reference.txt.
 """
 
@@ -280,6 +281,41 @@ def write_expected(folder: Path, stem: str, num_tokens: int) -> None:
     save_file(expected | {"embedding": embedding}, folder / f"{stem}.safetensors")
 
 
+def write_generation(folder: Path) -> None:
+    """`next` has the likeliest tokens after that many of `tokens`, with their logprobs."""
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    prompt = torch.randint(3, model.config.vocab_size, (1, 120))
+    output = model.generate(
+        prompt,
+        max_new_tokens=24,
+        do_sample=False,
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences
+
+    def likeliest(logits: torch.Tensor) -> dict[int, float]:
+        values, ids = logits.log_softmax(-1).topk(3)
+        return {int(token): round(float(x), 5) for token, x in zip(ids, values, strict=True)}
+
+    with torch.no_grad():
+        rows = {40: likeliest(model(tokens[:, :40]).logits[0, -1])}
+        kept = torch.tensor([[*range(10), *range(20, 140)]])
+        gapped = model(
+            tokens[:, kept[0]], position_ids=kept, attention_mask=torch.ones_like(kept)
+        ).logits[0, -1]
+    rows |= {120 + i: likeliest(logits[0]) for i, logits in enumerate(output.logits)}
+    expected = {
+        "tokens": tokens[0].tolist(),
+        "next": rows,
+        "next_without_10_to_20": likeliest(gapped),
+    }
+    (folder / "expected_generation.json").write_text(json.dumps(expected) + "\n")
+
+
 def stored_name(name: str, prefixes: dict[str, str]) -> str:
     for old, new in prefixes.items():
         if name.startswith(old):
@@ -302,6 +338,7 @@ def write_case(folder: Path, case: Case) -> None:
     write_expected(folder, "expected", case.num_tokens)
     if case.num_short_tokens:
         write_expected(folder, "expected_short", case.num_short_tokens)
+        write_generation(folder)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ EditPlan::EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, 
   for (const auto [begin, end] : edit.kept) {
     for (int slot = begin; slot < end; ++slot) sources_.push_back(slot);
   }
+  after_.has_long_factors = before.has_long_factors;
   PlacePositions(edit, num_slots);
   PlanPages(page_size);
 

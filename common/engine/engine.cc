@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <future>
 
-#include "common/base/check.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -33,11 +32,6 @@ std::unique_ptr<Speculator> MakeSpeculator(const EngineOptions& options,
                                       options.ignores_draft_costs);
 }
 
-absl::Status QueueFull(int max_jobs, Duration backlog) {
-  return Overloaded(Cat("the worker already has ", max_jobs, " requests (--max-requests)"),
-                    backlog);
-}
-
 }  // namespace
 
 PassLimits EngineOptions::LargestPass(const ModelInfo& model, int page_size) const {
@@ -55,8 +49,8 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
       limits_{.vocab_size = model.info().vocab_size,
               .max_context = options.ContextOf(model.info()),
               .page_size = store.geometry().page_size,
-              .num_pages = store.num_pages()},
-      max_jobs_(options.max_jobs),
+              .num_pages = store.num_pages(),
+              .original_context = model.info().original_context()},
       max_queue_time_(options.max_queue_time),
       prefill_chunk_(options.budget.prefill_chunk),
       warn_(options.warn),
@@ -69,7 +63,8 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
           model, store, static_cast<JobHost&>(*this),
           [this](const Track& track) -> Job& { return JobOf(track); }, speculator_.get(),
           options.max_drafts)),
-      stats_{.pages = cache_.counts()} {
+      stats_{.pages = cache_.counts()},
+      quota_(options.max_jobs) {
   if (draft && speculator_) pools_.push_back(&speculator_->drafter()->pool());
 }
 
@@ -82,31 +77,17 @@ Engine::~Engine() {
 absl::Status Engine::Submit(std::unique_ptr<Job> job, std::stop_token cancel) {
   const std::lock_guard lock(mutex_);
   if (job->urgency().priority >= closed_priority_) return ShuttingDown();
-  if (absl::Status room = CheckRoom(job->urgency()); !room.ok()) {
+  const absl::StatusOr<bool> displaces = quota_.Add(job->owner(), job->urgency());
+  if (!displaces.ok()) {
     ++num_refused_;
-    return room;
+    return displaces.status();
   }
-  ++num_jobs_;
-  mailbox_.Post([this, job = std::move(job), cancel = std::move(cancel)]() mutable {
-    Start(std::move(job), cancel);
-  });
+  mailbox_.Post([this, job = std::move(job), cancel = std::move(cancel),
+                 displaces = *displaces]() mutable { Start(std::move(job), cancel, displaces); });
   return absl::OkStatus();
 }
 
-absl::Status Engine::CheckRoom(const Urgency& urgency) const {
-  const TimePoint now = Clock::now();
-  const Duration backlog = queue_ ? now - queue_->first_arrival : Duration();
-  // Until the engine has read its mail, both the job and the one that it displaces are here.
-  const bool displaces = queue_ && urgency.priority < queue_->last_priority;
-  if (num_jobs_ >= max_jobs_ * (displaces ? 2 : 1)) return QueueFull(max_jobs_, backlog);
-  if (!queue_ || urgency.priority < queue_->first_priority) return absl::OkStatus();
-  if (now + backlog <= urgency.deadline) return absl::OkStatus();
-  return Overloaded(Cat("requests are queueing for ", ToSeconds(backlog),
-                        " s, which is past this one's deadline"),
-                    backlog);
-}
-
-void Engine::Start(std::unique_ptr<Job> job, const std::stop_token& cancel) {
+void Engine::Start(std::unique_ptr<Job> job, const std::stop_token& cancel, bool displaces) {
   const JobId id = ++last_job_;
   Job* const started = job.get();
   started->Start(id, *this);
@@ -117,20 +98,24 @@ void Engine::Start(std::unique_ptr<Job> job, const std::stop_token& cancel) {
   const auto abort = [started] { started->Abort(CallerCancelled()); };
   if (cancel.stop_requested()) return abort();
   entry.on_cancel.emplace(cancel, [this, id, abort] { PostTo(id, abort); });
+  if (displaces) DisplaceFor(entry);
 }
 
-// Aborts the least urgent of the queued jobs, newest first, until the others are few enough.
-void Engine::ShedExcess() {
-  const auto is_live = [](const auto& item) { return !item.second.job->has_ended(); };
-  for (auto count = std::ranges::count_if(jobs_, is_live); count > max_jobs_; --count) {
-    const Entry* last = nullptr;
-    for (const auto& [id, entry] : jobs_) {
-      if (entry.job->has_ended() || !entry.job->is_queued()) continue;
-      if (!last || entry.job->urgency().priority >= last->job->urgency().priority) last = &entry;
+// Aborts the least urgent and newest of the queued jobs that the newcomer outranks. If all of those
+// have left the queue since it was submitted, the newcomer itself has to go.
+void Engine::DisplaceFor(const Entry& newcomer) {
+  const Tenant tenant = newcomer.job->owner().tenant;
+  const Urgency urgency = newcomer.job->urgency();
+  const Entry* last = &newcomer;
+  for (const auto& [id, entry] : jobs_) {
+    const Job& job = *entry.job;
+    if (!job.has_ended() && job.is_queued() &&
+        JobQuota::Outranks(tenant, urgency, job.owner().tenant, job.urgency()) &&
+        JobQuota::RankOf(job.urgency()) >= JobQuota::RankOf(last->job->urgency())) {
+      last = &entry;
     }
-    KVRELAY_CHECK(last);  // the newcomers at least are queued
-    Shed(*last->job, QueueFull(max_jobs_, Clock::now() - last->arrival));
   }
+  Shed(*last->job, quota_.QueueFull(Clock::now() - last->arrival));
 }
 
 void Engine::ShedOverdue() {
@@ -187,7 +172,6 @@ absl::Status Engine::WarmUp() { return passes_->WarmUp(cache_); }
 
 bool Engine::Step() {
   const bool had_mail = mailbox_.Deliver();
-  if (had_mail) ShedExcess();
   ShedOverdue();
   TendPools();
   ApplyEdits();
@@ -243,7 +227,7 @@ void Engine::ApplyEdits() {
     if (track->awaits_edit()) awaiting.push_back(track);
   }
   for (Track* track : awaiting) {
-    if (track->awaits_edit()) Edit(*track);  // unless an older one has preempted it
+    if (track->awaits_edit()) Edit(*track);  // unless an earlier one has preempted it
   }
 }
 
@@ -261,7 +245,8 @@ void Engine::Edit(Track& track) {
   const auto prepare = [&] { return track.kv->PrepareToRearrange(plan.page_origins()); };
   if (!scheduler_.MakeRoom(track, prepare)) return;
 
-  track.provenance = plan.Apply(*track.kv, store_, model_.info().attention);
+  track.provenance =
+      plan.Apply(*track.kv, store_, model_.info().AttentionWith(track.provenance.has_long_factors));
   track.base.reset();
   if (!moves_window) return JobOf(track).OnEdited(track);
   track.num_dropped += dropped.size();
@@ -285,27 +270,32 @@ void Engine::Report() {
     stats.num_queued_tokens += track->num_missing();
     if (track->state == TrackState::kRunning) stats.num_local_tokens += track->num_missing();
   }
-  int num_ended = 0;
-  std::optional<QueueEnds> queue;
   for (const auto& [id, entry] : jobs_) {
-    const Job& job = *entry.job;
-    ++(job.has_ended() ? num_ended : job.is_queued() ? stats.num_queued : stats.num_running);
-    if (job.has_ended() || !job.is_queued()) continue;
-    const int priority = job.urgency().priority;
-    const int last_priority = queue ? std::max(queue->last_priority, priority) : priority;
-    if (!queue || priority < queue->first_priority) queue = {priority, entry.arrival};
-    queue->last_priority = last_priority;
+    if (!entry.job->has_ended()) ++(entry.job->is_queued() ? stats.num_queued : stats.num_running);
   }
   {
     const std::lock_guard lock(mutex_);
     stats_ = stats;
-    queue_ = queue;
-    num_jobs_ -= num_ended;
+    UpdateQuota();
   }
   std::erase_if(jobs_, [](const auto& item) {
     item.second.job->Report();
     return item.second.job->has_ended();
   });
+}
+
+void Engine::UpdateQuota() {
+  quota_.ClearQueued();
+  for (const Track* track : scheduler_.tracks()) {
+    if (track->state != TrackState::kWaiting) continue;
+    const Entry& entry = jobs_.at(track->job);
+    if (!entry.job->is_queued()) continue;
+    quota_.NoteQueued(track->tenant, entry.job->urgency(), entry.arrival,
+                      /*is_foremost=*/track->place.in_request == 0);
+  }
+  for (const auto& [id, entry] : jobs_) {
+    if (entry.job->has_ended()) quota_.Remove(entry.job->owner());
+  }
 }
 
 void Engine::Run(const std::stop_token& stop) {
@@ -327,7 +317,7 @@ void Engine::Rest() {
 
 bool Engine::is_full() const {
   const std::lock_guard lock(mutex_);
-  return num_jobs_ >= max_jobs_;
+  return !quota_.HasRoom({});
 }
 
 Duration Engine::time_in_step() const {

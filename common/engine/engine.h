@@ -12,6 +12,7 @@
 #include <string>
 
 #include "common/engine/job.h"
+#include "common/engine/job_quota.h"
 #include "common/engine/mailbox.h"
 #include "common/engine/pool_keeper.h"
 #include "common/model/model.h"
@@ -23,7 +24,7 @@ class Speculator;
 
 struct EngineOptions {
   int max_context = 0;  // 0 means the model's
-  int max_jobs = 1024;  // queued or running
+  int max_jobs = 1024;  // requests of one tenant, queued or running; see JobQuota
   // A job that has been queued for longer is refused.
   Duration max_queue_time = Duration::max();
   StepBudget budget;
@@ -76,9 +77,9 @@ class Engine final : private JobHost {
   // Aborts the jobs that are left. Every PageLoan and KvHandle outside them must have ended.
   ~Engine();
 
-  // Queues a job, which `cancel` may abort at any time. Fails, and the job never reports, if the
-  // queue is full or too slow for it, or the engine is closed. A full queue takes a job that is
-  // more urgent than one in it, which it then aborts.
+  // Queues a job, which `cancel` may abort at any time. Fails, and the job never reports, if its
+  // owner has no room in the queue, the queue is too slow for it, or the engine is closed. A job
+  // without room gets in if it outranks a queued one, which is then aborted.
   absl::Status Submit(std::unique_ptr<Job> job, std::stop_token cancel = {});
 
   // Runs `action` on the engine thread between two steps, and waits for it. Another thread must be
@@ -103,6 +104,7 @@ class Engine final : private JobHost {
 
   // As of the last step.
   EngineStats stats() const;
+  // Whether a request without a key would be refused. A key is refused only for its own load.
   bool is_full() const;
   // How long Run() has been in its present step.
   Duration time_in_step() const;
@@ -117,13 +119,6 @@ class Engine final : private JobHost {
     std::optional<std::stop_callback<std::function<void()>>> on_cancel;
   };
 
-  // The two ends of a queue that is not empty.
-  struct QueueEnds {
-    int first_priority;
-    TimePoint first_arrival;
-    int last_priority;
-  };
-
   Scheduler& scheduler() override { return scheduler_; }
   EngineTotals& totals() override { return totals_; }
   Shelf& shelf() override { return shelf_; }
@@ -133,9 +128,8 @@ class Engine final : private JobHost {
   void PostTo(JobId job, absl::AnyInvocable<void()> action) override;
 
   Job& JobOf(const Track& track) { return *jobs_.at(track.job).job; }
-  absl::Status CheckRoom(const Urgency& urgency) const;  // needs the lock
-  void Start(std::unique_ptr<Job> job, const std::stop_token& cancel);
-  void ShedExcess();
+  void Start(std::unique_ptr<Job> job, const std::stop_token& cancel, bool displaces);
+  void DisplaceFor(const Entry& newcomer);
   void ShedOverdue();
   void Shed(Job& job, absl::Status why);
   void Restore(StepPlan& plan);
@@ -146,11 +140,11 @@ class Engine final : private JobHost {
   void LookAhead(std::span<const StepPlan::Work> work);
   void Rest();
   void Report();
+  void UpdateQuota();  // needs the lock
 
   Model& model_;
   KvStore& store_;
   const EngineLimits limits_;
-  const int max_jobs_;
   const Duration max_queue_time_;
   const int prefill_chunk_;
   void (*const warn_)(const std::string& message);
@@ -169,13 +163,12 @@ class Engine final : private JobHost {
   TimePoint next_shelf_count_;
   JobId last_job_ = 0;
   std::map<JobId, Entry> jobs_;
-  std::atomic<TimePoint> step_start_ = TimePoint::max();  // that, between steps
+  std::atomic<TimePoint> step_start_ = TimePoint::max();  // max() between steps
 
   mutable std::mutex mutex_;  // guards what follows
   EngineStats stats_;
-  int num_jobs_ = 0;  // those in the mail too
+  JobQuota quota_;  // counts the jobs in the mail too
   int64_t num_refused_ = 0;
-  std::optional<QueueEnds> queue_;
   int closed_priority_ = kMaxPriority + 1;
 };
 

@@ -6,6 +6,8 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/engine/choice_writer.h"
+#include "common/engine/rope_factors.h"
+#include "common/engine/token_counter.h"
 
 namespace kvrelay {
 namespace {
@@ -44,12 +46,15 @@ class Generation final : public Job {
   }
 
   Urgency urgency() const override { return request_.urgency; }
+  JobOwner owner() const override { return {request_.tenant, KeyOfRequest(request_.id)}; }
 
   void Start(JobId id, JobHost& host) override {
     host_ = &host;
     Track track{.job = id,
                 .priority = request_.urgency.priority,
+                .level = request_.urgency.level(),
                 .tenant = request_.tenant,
+                .request = owner().request,
                 .tokens = request_.prompt,
                 .wants_logits = request_.samples,
                 .num_branches = request_.samples ? request_.num_choices : 0,
@@ -64,15 +69,16 @@ class Generation final : public Job {
         sinks && sinks->num_slots > std::ssize(track.tokens) - (request_.samples ? 1 : 0)) {
       sinks.reset();
     }
-    const bool needs_upload = track.provenance.num_derived < request_.num_history_tokens;
+    if (track.window) {
+      // The history has been computed whole, and must be again if it is rebuilt.
+      track.horizon = std::max<int>(track.window->capacity(), request_.num_history_tokens);
+    }
+    FitFactors(track);
+    const bool needs_upload = track.provenance.num_derived < track.num_base_slots;
     if (request_.scores_prompt && request_.prompt.size() > 1) {
       track.first_unscored = 0;
     } else if (source_ && (source_->takes_history() || !needs_upload)) {
       track.import_min = std::max(source_->min_tokens(), request_.history ? 1 : 0);
-    }
-    if (track.window) {
-      // The history has been computed whole, and must be again if it is rebuilt.
-      track.horizon = std::max<int>(track.window->capacity(), request_.num_history_tokens);
     }
     AddChoice(std::move(track));
   }
@@ -100,8 +106,12 @@ class Generation final : public Job {
     }
     if (!track.wants_logits) return;
     const int num_prompt_tokens = update_.usage.num_prompt_tokens;
-    SamplingPoint point{track.choice, track.tokens,
-                        num_prompt_tokens - request_.num_earlier_output_tokens};
+    const TokenCounter& counter = choices_[track.choice].counter;
+    SamplingPoint point{.choice = track.choice,
+                        .tokens = track.tokens,
+                        .num_prompt_tokens = FirstOutputToken(),
+                        .counts = counter.counts(),
+                        .num_counted = counter.num_counted()};
     if (std::ssize(track.tokens) - num_prompt_tokens < request_.stop.min_tokens) {
       point.banned = request_.stop.tokens;
     }
@@ -170,9 +180,25 @@ class Generation final : public Job {
   struct Choice {
     Track track;
     std::optional<TimePoint> last_token;
+    TokenCounter counter;  // used only with a window, as nothing else outgrows the context
   };
 
   Duration Elapsed() const { return Clock::now() - request_.arrival; }
+
+  // Where the output begins, for the penalties.
+  int FirstOutputToken() const {
+    return update_.usage.num_prompt_tokens - request_.num_earlier_output_tokens;
+  }
+
+  // If the track's KV has the wrong LongRoPE factors for its length, starts it again without any.
+  void FitFactors(Track& track) const {
+    std::optional<Provenance> provenance = SwitchFactors(track, host_->limits().original_context);
+    if (!provenance) return;
+    track.DropPages();
+    track.base.reset();
+    track.num_base_slots = 0;
+    track.provenance = *std::move(provenance);
+  }
 
   void AddChoice(Track track) {
     choices_.push_back({std::move(track)});
@@ -192,7 +218,8 @@ class Generation final : public Job {
                     .offers_history = request_.history && source_->takes_history(),
                     .traceparent = request_.traceparent,
                     .tenant = track.tenant,
-                    .priority = std::max(track.priority, kMinPriority)};
+                    .priority = std::max(track.priority, kMinPriority),
+                    .granted_priority = std::max(track.level, kMinPriority)};
     if (!source_->IsWorthFetching(import)) return false;
     ++host_->totals().num_handoffs;
     // By the time it is done, this job may be gone: `this` is touched only through PostTo.
@@ -209,7 +236,7 @@ class Generation final : public Job {
   void FinishImport(const ImportResult& result, Duration elapsed) {
     Track& track = choices_.front().track;
     track.state = TrackState::kRunning;
-    if (result.is_converted && result.num_tokens > 0) track.is_publishable = false;
+    if (result.has_other_numerics && result.num_tokens > 0) track.is_publishable = false;
     track.Advance(result.num_tokens);
 
     update_.usage.num_remote_tokens = result.num_tokens;
@@ -257,6 +284,7 @@ class Generation final : public Job {
     update_.usage.num_completion_tokens += std::ssize(tokens);
     num_resumed_tokens_ += std::ssize(tokens);
     if (has_finished) EndOutput(track);
+    NoteGrowth(track);
     return !tokens.empty();
   }
 
@@ -277,6 +305,14 @@ class Generation final : public Job {
         std::span(track.tokens).subspan(num_prompt_tokens), step.text);
     if (step.finish_reason != FinishReason::kNone || request_.finish_early.stop_requested())
       EndOutput(track);
+    NoteGrowth(track);
+  }
+
+  // After tokens were appended to the track, which may have ended since.
+  void NoteGrowth(Track& track) {
+    if (!track.kv) return;
+    if (track.window) choices_[track.choice].counter.CatchUp(track.tokens, FirstOutputToken());
+    if (!track.provenance.has_long_factors) FitFactors(track);
   }
 
   void EndOutput(Track& track) {

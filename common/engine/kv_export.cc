@@ -10,8 +10,11 @@ class KvExport::ExportJob final : public Job {
  public:
   ExportJob(ExportRequest request, std::shared_ptr<Shared> shared)
       : shared_(std::move(shared)),
-        track_{.priority = request.priority,
-               .tenant = request.tenant,
+        urgency_(request.urgency),
+        track_{.priority = urgency_.priority,
+               .level = urgency_.level(),
+               .tenant = request.owner.tenant,
+               .request = request.owner.request,
                .tokens = std::move(request.tokens),
                .wants_logits = false,
                .num_branches = 0,
@@ -20,7 +23,8 @@ class KvExport::ExportJob final : public Job {
                .provenance = std::move(request.provenance),
                .embeddings = std::move(request.embeddings)} {}
 
-  Urgency urgency() const override { return {track_.priority}; }
+  Urgency urgency() const override { return urgency_; }
+  JobOwner owner() const override { return {track_.tenant, track_.request}; }
 
   void Start(JobId id, JobHost& host) override {
     host_ = &host;
@@ -86,6 +90,7 @@ class KvExport::ExportJob final : public Job {
 
   const std::shared_ptr<Shared> shared_;
   const TimePoint arrival_ = Clock::now();
+  const Urgency urgency_;
   Track track_;
   JobHost* host_ = nullptr;
   std::optional<TimePoint> admission_;
@@ -97,7 +102,8 @@ absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, Export
   const int num_tokens = std::ssize(request.tokens);
   KVRELAY_RETURN_IF_ERROR(
       ValidateInputs(request.tokens, request.num_offered_tokens, request.embeddings.get(), model));
-  KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.priority));
+  KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.priority));
+  KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.granted_priority));
   KVRELAY_RETURN_IF_ERROR(ValidateLength(num_tokens, engine.limits()));
   // Only what is truly derived may enter the prefix cache, whatever the reader says.
   Provenance& provenance = request.provenance;

@@ -21,8 +21,8 @@ struct ExportRequest {
   int num_offered_tokens = 0;
   Provenance provenance;
   std::shared_ptr<const Embeddings> embeddings;  // for the tokens after the offered ones
-  Tenant tenant = kNoTenant;
-  int priority = 0;
+  JobOwner owner;
+  Urgency urgency;
 };
 
 struct ExportProgress {

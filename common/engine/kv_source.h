@@ -28,6 +28,7 @@ struct KvImport {
   std::string traceparent;
   Tenant tenant = kNoTenant;
   int priority = 0;
+  int granted_priority = 0;
 };
 
 struct ImportResult {
@@ -37,8 +38,9 @@ struct ImportResult {
   int num_tokens = 0;
   int64_t size_bytes = 0;
   int64_t uploaded_bytes = 0;
-  // The KV was computed in another type than the pages hold.
-  bool is_converted = false;
+  // This worker might have computed other bits: the source has other numerics, or the KV was
+  // converted on its way. Such KV stays out of the prefix cache.
+  bool has_other_numerics = false;
   Duration remote_queue{};
   Duration remote_compute{};
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 namespace kvrelay {
 
@@ -11,6 +12,7 @@ struct EngineLimits {
   int max_context = 0;
   int page_size = 0;
   int num_pages = 0;
+  int original_context = std::numeric_limits<int>::max();  // as ModelInfo's
 
   // The longest sequence, prompt and output together.
   int max_tokens() const {

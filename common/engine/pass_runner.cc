@@ -125,6 +125,7 @@ void PassRunner::AddToBatch(const Track& track, int num_tokens,
   tokens_.assign(tokens.begin(), tokens.end());
   for (const DraftTree::Node& node : drafts) tokens_.push_back(node.token);
   batch_.Add(tokens_, track.num_slots(), track.kv->pages(), /*wants_logits=*/false);
+  if (track.provenance.has_long_factors) batch_.UseLongFactors();
   batch_.WantLogits(track.NumLogitRows(num_tokens) + static_cast<int>(drafts.size()));
   for (int i = 0; !track.provenance.is_derived() && i < num_tokens; ++i) {
     batch_.SetPosition(first_row + i, track.provenance.positions.At(track.num_slots() + i));
@@ -228,7 +229,9 @@ absl::Status PassRunner::CheckDrawn(size_t index) const {
   if (drawn_[index].token) return absl::OkStatus();
   return Error(absl::StatusCode::kInternal, "the model's logits at position ",
                draws_[index].point.tokens.size() - 1,
-               " are not finite; its weights may be damaged");
+               " are not finite; if a key or value was beyond f16's range, use --kv-dtype bf16 on "
+               "every worker and no --wire-dtype f16; otherwise the weights may be damaged or, on "
+               "a GPU, need a BF16 checkpoint");
 }
 
 void PassRunner::NotePrompt(Duration elapsed) {

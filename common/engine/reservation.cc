@@ -11,6 +11,7 @@ class Reservation final : public Job {
  public:
   Reservation(int num_slots, int priority, Tenant tenant)
       : track_{.priority = priority,
+               .level = Urgency{priority}.level(),
                .tenant = tenant,
                .tokens = std::vector<Token>(num_slots, kNoToken),
                .wants_logits = false,

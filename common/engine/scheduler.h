@@ -4,8 +4,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <span>
 #include <vector>
 
+#include "common/engine/fair_order.h"
 #include "common/engine/shelf.h"
 #include "common/engine/track.h"
 #include "common/kv/kv_cache.h"
@@ -34,19 +37,18 @@ struct StepPlan {
   std::vector<Work> work;
 };
 
-// Decides which tracks get pages and compute in each step: oldest first, and when pages run out
-// the shelf gives its up and then the newest do, so the oldest always advances. A track of a lower
-// priority number counts as older. No threads, no I/O.
+// Decides which tracks get pages and compute in each step: they go in FairOrder, and tenants
+// share a step's prompt tokens equally. When pages run out, the shelf gives its up and then the
+// last tracks do, so the first always advances. No threads, no I/O.
 class Scheduler {
  public:
   // When a page is refused memory, `find_memory` runs the copies planned so far and frees what it
   // can.
   using FindMemory = std::function<void(std::span<const PageCopy>)>;
-  Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget, FindMemory find_memory = nullptr)
-      : cache_(cache), shelf_(shelf), budget_(budget), find_memory_(std::move(find_memory)) {}
+  Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget, FindMemory find_memory = nullptr);
 
   // The track must fit the empty pool, and must stay in place until it is removed.
-  void Add(Track& track);
+  void Add(Track& track) { order_.Add(track); }
   // Also lets go of its pages.
   void Remove(Track& track);
 
@@ -57,8 +59,8 @@ class Scheduler {
   // can and returns false.
   bool MakeRoom(const Track& track, absl::FunctionRef<Grant()> attempt);
 
-  // Oldest first.
-  std::span<Track* const> tracks() const { return tracks_; }
+  // In order, unless some have come or gone since the last plan.
+  std::span<Track* const> tracks() const { return order_.tracks(); }
   int64_t num_preemptions() const { return num_preemptions_; }
 
  private:
@@ -66,25 +68,42 @@ class Scheduler {
   struct Room {
     int num_seats;
     int num_imports;
-    int num_prompt_tokens;
-    int64_t num_spare_pages = 0;  // promised to the older tracks, to fork and grow into
-    bool is_admitting = true;
+    int last_seated_level = 0;
+    // Of the tracks so far: their pages, with shared ones counted for each, and one each to grow.
+    int64_t num_held_pages = 0;
+    int64_t num_growth_pages = 0;
+    // Once a track waits for pages that later ones could take, only heads on its level may pass it,
+    // and only until it is overdue.
+    std::optional<int> blocked_level;
+    bool lets_heads_pass = true;
   };
 
   int64_t SparePagesFor(const Track& track) const;
   bool Admit(size_t index, Room& room);
+  bool MayPassPrompts(const Track& track) const;
   Sequence Resume(Track& track, int num_base_slots);
+  int64_t PagesToAdmit(size_t index, const Sequence& kv, const Room& room) const;
+  bool CanFree(size_t index, int64_t num_pages) const;
+  static void Block(const Track& track, bool holds_up_others, Room& room);
+  void Seat(Track& track, Room& room);
+  void TrimToBatch();
+  void GrantPromptTokens();
+  void SpendPromptTokens();
   bool Grow(size_t index);
   bool Insist(size_t index, absl::FunctionRef<Grant()> attempt);
-  bool FreeSomeFor(size_t index);
+  bool FreeSomeFor(size_t index, bool is_newcomer);
 
   KvCache& cache_;
   Shelf& shelf_;
   const StepBudget budget_;
   const FindMemory find_memory_;
-  std::vector<Track*> tracks_;  // oldest first
+  const int num_pages_;
+  FairOrder order_;
+  std::vector<TenantQueue*> prompt_queues_;  // those with prompts in the step being planned
+  std::vector<int> short_tokens_;            // [work] those that it gets for being a short prompt
   StepPlan plan_;
   int64_t num_preemptions_ = 0;
+  int64_t num_turns_ = 0;  // counts the times that a tenant was served
 };
 
 }  // namespace kvrelay

@@ -123,6 +123,11 @@ void Shelf::TakePages(KeptKv& kept) {
   in_pool_.erase(kept.place_);
 }
 
+int Shelf::NumHolds(PageId page) const {
+  const auto holds = num_holds_.find(page);
+  return holds == num_holds_.end() ? 0 : holds->second;
+}
+
 int Shelf::CountEvictablePages(const KvCache& cache) const {
   return std::ranges::count_if(
       num_holds_, [&](const auto& holds) { return cache.NumHolders(holds.first) == holds.second; });

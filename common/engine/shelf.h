@@ -69,6 +69,8 @@ class Shelf {
   bool Evict();
   // The pages that nobody else holds.
   int CountEvictablePages(const KvCache& cache) const;
+  // How many of a page's holders are on the shelf.
+  int NumHolds(PageId page) const;
 
  private:
   KvHandle MakeHandle();

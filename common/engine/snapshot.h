@@ -29,6 +29,8 @@ struct Provenance {
   int num_unedited = kAll;
   Positions positions;
   std::shared_ptr<const Sinks> sinks;
+  // Whether all its KV was computed with LongRoPE's long factors. See rope_factors.h.
+  bool has_long_factors = false;
 
   bool is_derived() const { return num_derived == kAll; }
 

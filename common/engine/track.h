@@ -11,6 +11,7 @@
 #include "common/base/token.h"
 #include "common/engine/kv_edit.h"
 #include "common/engine/snapshot.h"
+#include "common/engine/urgency.h"
 #include "common/kv/kv_cache.h"
 
 namespace kvrelay {
@@ -19,6 +20,16 @@ namespace kvrelay {
 using JobId = uint64_t;
 
 struct DraftState;
+struct TenantQueue;
+
+// Where a track stands, as FairOrder last worked it out. Both places count from 0.
+struct QueuePlace {
+  TenantQueue* queue = nullptr;
+  int in_tenant = 0;
+  int in_request = 0;
+
+  bool is_head() const { return in_tenant == 0; }
+};
 
 enum class TrackState {
   kWaiting,    // holds no pages
@@ -34,8 +45,12 @@ struct Track {
 
   JobId job = 0;
   int choice = 0;
+  // As its job's Urgency and JobOwner say.
   int priority = 0;
+  int level = 0;
   Tenant tenant = kNoTenant;
+  RequestKey request = kSoleJob;
+  QueuePlace place;
   std::vector<Token> tokens;
   int num_computed = 0;  // tokens that have had their KV computed
 
@@ -51,7 +66,7 @@ struct Track {
   // If its first admission finds at least this many tokens to import, it starts out importing.
   std::optional<int> import_min;
   int import_end = kNoLimit;  // no later token can be imported
-  // Whether its KV may enter the prefix cache: not if it was converted or uploaded on its way here.
+  // Whether its KV may enter the prefix cache: only if this worker would compute the same bits.
   bool is_publishable = true;
 
   // Where admission finds its first `num_base_slots`: in a session, or where preemption put them.
@@ -73,6 +88,8 @@ struct Track {
   int num_slots() const { return num_computed - num_dropped; }
   int num_wanted_slots() const { return std::min<int>(tokens.size(), horizon) - num_dropped; }
 
+  CacheScope cache_scope() const { return {tenant, provenance.has_long_factors}; }
+
   bool awaits_edit() const {
     return state == TrackState::kRunning && (num_missing() > 0 ? num_computed == horizon : !!edit);
   }
@@ -90,11 +107,20 @@ struct Track {
     return std::span(tokens).first(std::min({size, horizon, first_unscored}));
   }
 
+  // Lets go of its pages, so that it waits to be admitted again.
+  void DropPages() {
+    state = TrackState::kWaiting;
+    kv.reset();
+    drafts.reset();
+    num_computed = 0;
+  }
+
   // Records that the KV of `count` more tokens is in place.
   void Advance(int count) {
     num_computed += count;
     if (!is_publishable) return;
-    kv->Publish(std::span(tokens).first(std::min(num_computed, provenance.num_derived)), tenant);
+    kv->Publish(std::span(tokens).first(std::min(num_computed, provenance.num_derived)),
+                cache_scope());
   }
 };
 

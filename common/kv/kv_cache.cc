@@ -181,10 +181,10 @@ void Sequence::Truncate(int num_tokens) {
 
 void Sequence::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, cache_->page_size_)); }
 
-void Sequence::Publish(std::span<const Token> written, Tenant tenant) {
+void Sequence::Publish(std::span<const Token> written, CacheScope scope) {
   KVRELAY_CHECK(std::ssize(written) <= num_tokens_);
   const size_t page_size = cache_->page_size_;
-  if (num_published_pages_ == 0) published_prefix_ = RootOf(tenant);
+  if (num_published_pages_ == 0) published_prefix_ = RootOf(scope);
   for (int& page = num_published_pages_; (page + 1) * page_size <= written.size(); ++page) {
     published_prefix_ = cache_->pool_.Publish(
         published_prefix_, written.subspan(page * page_size, page_size), pages_[page]);
@@ -193,9 +193,9 @@ void Sequence::Publish(std::span<const Token> written, Tenant tenant) {
 
 KvCache::~KvCache() { KVRELAY_CHECK(counts().num_in_use == 0); }
 
-Sequence KvCache::Match(std::span<const Token> tokens, Tenant tenant) {
+Sequence KvCache::Match(std::span<const Token> tokens, CacheScope scope) {
   Sequence sequence(*this);
-  sequence.published_prefix_ = RootOf(tenant);
+  sequence.published_prefix_ = RootOf(scope);
   int num_extents = 1;
   for (; std::ssize(tokens) >= page_size_; tokens = tokens.subspan(page_size_)) {
     const std::optional<PageId> hit =

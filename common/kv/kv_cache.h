@@ -74,9 +74,9 @@ class Sequence {
   // Sizes the page table for `num_tokens` in all, so that growing to them allocates nothing.
   void Expect(int num_tokens);
 
-  // Offers the tenant's later sequences the pages that `written`, the tokens whose KV is in place,
-  // fill whole. A sequence and its forks have one tenant.
-  void Publish(std::span<const Token> written, Tenant tenant = kNoTenant);
+  // Offers the scope's later sequences the pages that `written`, the tokens whose KV is in place,
+  // fill whole. A sequence and its forks have one scope.
+  void Publish(std::span<const Token> written, CacheScope scope = {});
 
  private:
   friend class KvCache;
@@ -109,8 +109,8 @@ class KvCache {
   KvCache& operator=(const KvCache&) = delete;
   ~KvCache();
 
-  // A sequence that starts with as many whole pages of `tokens` as the tenant has published.
-  Sequence Match(std::span<const Token> tokens, Tenant tenant = kNoTenant);
+  // A sequence that starts with as many whole pages of `tokens` as the scope has published.
+  Sequence Match(std::span<const Token> tokens, CacheScope scope = {});
 
   int page_size() const { return page_size_; }
   int num_available_pages() const { return pool_.num_available(); }

@@ -17,8 +17,21 @@ namespace kvrelay {
 using PrefixId = uint64_t;
 inline constexpr PrefixId kEmptyPrefix = 0;
 
-// Where the tenant's sequences start. The ids of pages count up from 1, and never get that high.
-constexpr PrefixId RootOf(Tenant tenant) { return tenant | uint64_t{1} << 63; }
+// Sequences share cached pages only within one scope: that of their tenant and of the LongRoPE
+// factors that their KV is computed with.
+struct CacheScope {
+  // NOLINTNEXTLINE(google-explicit-constructor): for most models, the tenant is the whole scope.
+  constexpr CacheScope(Tenant owner = kNoTenant, bool is_long = false)
+      : tenant(owner), has_long_factors(is_long) {}
+
+  Tenant tenant;
+  bool has_long_factors;
+};
+
+// Where the scope's sequences start. The ids of pages count up from 1, and never get that high.
+constexpr PrefixId RootOf(CacheScope scope) {
+  return uint64_t{1} << 63 | scope.tenant << 1 | (scope.has_long_factors ? 1 : 0);
+}
 
 // Finds the page that holds given tokens after a given prefix. A hit compares both, so the hash
 // affects speed alone. Each page has its place from the start, so nothing is allocated later.

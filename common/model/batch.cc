@@ -18,6 +18,7 @@ void Batch::Clear() {
   kv_indices_.clear();
   kv_last_page_len_.clear();
   hidden_.clear();
+  long_rows_.clear();
 }
 
 void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
@@ -42,6 +43,11 @@ void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const Pag
 void Batch::WantLogits(int count) {
   for (int row = qo_indptr_.back() - count; row < qo_indptr_.back(); ++row)
     logit_rows_.push_back(row);
+}
+
+void Batch::UseLongFactors() {
+  long_rows_.resize(qo_indptr_.end()[-2], 0);
+  long_rows_.resize(qo_indptr_.back(), 1);
 }
 
 void Batch::SetParent(int row, int parent) {

@@ -25,6 +25,9 @@ class Batch {
   // Gives the last `count` rows logits, none of which may have any yet.
   void WantLogits(int count);
 
+  // Turns the rows of the last sequence by LongRoPE's long factors.
+  void UseLongFactors();
+
   // Makes `row` follow `parent`, an earlier row of its sequence, and not the row before it. It then
   // has the next position, and sees only its ancestors. Parents go first.
   void SetParent(int row, int parent);
@@ -40,7 +43,8 @@ class Batch {
   // Ascending indices into tokens().
   std::span<const int32_t> logit_rows() const { return logit_rows_; }
   PagedBatch paged() const {
-    return {positions_, qo_indptr_, kv_indptr_, kv_indices_, kv_last_page_len_, hidden_};
+    return {positions_,        qo_indptr_, kv_indptr_, kv_indices_,
+            kv_last_page_len_, hidden_,    long_rows_};
   }
 
  private:
@@ -54,7 +58,8 @@ class Batch {
   std::vector<int32_t> kv_indptr_ = {0};
   std::vector<PageId> kv_indices_;
   std::vector<int32_t> kv_last_page_len_;
-  std::vector<uint32_t> hidden_;  // as far as the last row that was given a parent
+  std::vector<uint32_t> hidden_;    // as far as the last row that was given a parent
+  std::vector<uint8_t> long_rows_;  // as far as the last row with long factors
 };
 
 }  // namespace kvrelay

@@ -36,6 +36,17 @@ std::vector<Placement> PlacementOf(const DecoderWeights& weights, Backend& backe
   return placement;
 }
 
+std::optional<LongRopeInfo> LongRopeOf(const DecoderConfig& config) {
+  if (!config.rope || config.rope->type != Rope::Type::kLongRope) return std::nullopt;
+  LongRopeInfo info{.original_context = config.rope->original_context,
+                    .attention = AttentionOf(config),
+                    .short_rope = DescribeLongRope(*config.rope, /*is_long=*/false),
+                    .long_rope = DescribeLongRope(*config.rope, /*is_long=*/true)};
+  RopeSpec& rope = info.attention.ropes.front();
+  rope.frequencies = rope.long_frequencies;
+  return info;
+}
+
 ModelInfo InfoOf(const DecoderConfig& config, const DecoderWeights& weights, Backend& backend) {
   return {.architecture = config.model_type,
           .vocab_size = config.vocab_size,
@@ -52,7 +63,8 @@ ModelInfo InfoOf(const DecoderConfig& config, const DecoderWeights& weights, Bac
           .fingerprint = MakeFingerprint(config, weights.digest, weights.format),
           .load_seconds = weights.load_seconds,
           .placement = PlacementOf(weights, backend),
-          .split = weights.split};
+          .split = weights.split,
+          .long_rope = LongRopeOf(config)};
 }
 
 // What runs the first layers of a split model.

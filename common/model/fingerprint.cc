@@ -14,6 +14,9 @@
 namespace kvrelay {
 namespace {
 
+// In the fingerprint of sequences with unlike LongRoPE factors, an S or an L for each follows this.
+constexpr std::string_view kMixedFactors = " sequences=";
+
 std::string DescribeWindows(const std::vector<int>& windows) {
   if (std::ranges::count(windows, windows.front()) != std::ssize(windows)) {
     return absl::StrJoin(windows, ",");
@@ -70,6 +73,41 @@ std::string DescribeDifferences(const Fingerprint& a, std::string_view a_name, c
         Cat(name, " (", a_name, " has ", a.*field, "; ", b_name, " has ", b.*field, ")"));
   }
   return absl::StrJoin(differences, " and ");
+}
+
+Fingerprint FingerprintOfKv(const ModelInfo& model, const std::vector<bool>& has_long_factors) {
+  Fingerprint fingerprint = model.fingerprint;
+  if (!model.long_rope) return fingerprint;
+  const auto num_long = std::count(has_long_factors.begin(), has_long_factors.end(), true);
+  if (num_long == 0) {
+    fingerprint.rope = model.long_rope->short_rope;
+  } else if (num_long == std::ssize(has_long_factors)) {
+    fingerprint.rope = model.long_rope->long_rope;
+  } else {
+    fingerprint.rope += kMixedFactors;
+    for (const bool is_long : has_long_factors) fingerprint.rope += is_long ? 'L' : 'S';
+  }
+  return fingerprint;
+}
+
+std::optional<std::vector<bool>> FactorsOfKv(const ModelInfo& model,
+                                             const std::optional<Fingerprint>& fingerprint,
+                                             std::span<const int> ends) {
+  std::vector<bool> factors;
+  if (!fingerprint || *fingerprint == model.fingerprint) {
+    for (const int end : ends) factors.push_back(end > model.original_context());
+    return factors;
+  }
+  if (!model.long_rope) return std::nullopt;
+  const std::string& rope = fingerprint->rope;
+  if (const size_t place = rope.find(kMixedFactors); place != std::string::npos) {
+    for (const char set : rope.substr(place + kMixedFactors.size())) factors.push_back(set == 'L');
+  } else {
+    factors.assign(ends.size(), rope == model.long_rope->long_rope);
+  }
+  const bool fits =
+      factors.size() == ends.size() && *fingerprint == FingerprintOfKv(model, factors);
+  return fits ? std::optional(factors) : std::nullopt;
 }
 
 Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,

@@ -10,8 +10,12 @@ AttentionSpec AttentionOf(const DecoderConfig& config) {
   spec.score_scale = config.scale_scores ? static_cast<float>(1 / std::sqrt(score_dim)) : 1;
   spec.score_cap = static_cast<float>(config.score_cap);
   const auto spec_of = [&](const Rope& rope) {
-    return RopeSpec{RopeFrequencies(rope, config.head_dim), static_cast<float>(rope.magnitude),
+    RopeSpec result{RopeFrequencies(rope, config.head_dim), static_cast<float>(rope.magnitude),
                     config.max_context};
+    if (rope.type == Rope::Type::kLongRope) {
+      result.long_frequencies = RopeFrequencies(rope, config.head_dim, /*is_long=*/true);
+    }
+    return result;
   };
   if (config.rope) spec.ropes = {spec_of(*config.rope)};
   if (config.window_rope) {

@@ -3,6 +3,8 @@
 #include <absl/functional/function_ref.h>
 
 #include <cstdint>
+#include <limits>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -47,8 +49,19 @@ struct Placement {
   int64_t weight_bytes = 0;  // with the tables, where it has them
 };
 
+// What a model with LongRoPE has besides its short factors, which are in ModelInfo::attention.
+struct LongRopeInfo {
+  int original_context = 0;  // a longer sequence takes the long factors
+  AttentionSpec attention;   // with the long factors as its frequencies
+  // Fingerprint::rope, for KV that was computed with each set.
+  std::string short_rope;
+  std::string long_rope;
+};
+
 // What the rest of a worker needs to know of a model.
 struct ModelInfo {
+  static constexpr int kNoOriginalContext = std::numeric_limits<int>::max();
+
   std::string architecture;  // config.json's model_type
   int vocab_size = 0;        // logits in a row; the tokenizer may know fewer ids
   int max_context = 0;
@@ -65,6 +78,15 @@ struct ModelInfo {
   double load_seconds = 0;
   std::vector<Placement> placement;  // in the order of the layers
   LayerSplit split;                  // its KvStore must be made for this
+  std::optional<LongRopeInfo> long_rope;
+
+  int original_context() const {
+    return long_rope ? long_rope->original_context : kNoOriginalContext;
+  }
+  // For turning the keys of a sequence.
+  const AttentionSpec& AttentionWith(bool has_long_factors) const {
+    return has_long_factors ? long_rope->attention : attention;
+  }
 
   // If not, each of max_context positions has a learned embedding, which no edit can take out
   // again.
@@ -74,6 +96,17 @@ struct ModelInfo {
     return {num_layers, num_kv_heads, head_dim, page_size, dtype};
   }
 };
+
+// The fingerprint that KV carries when it is stored or sent. With LongRoPE it says which factors
+// each sequence was computed with; otherwise it is the model's own.
+Fingerprint FingerprintOfKv(const ModelInfo& model, const std::vector<bool>& has_long_factors);
+
+// The reverse: whether each sequence has long factors, or nothing if the KV is another model's.
+// `ends` has one past each sequence's last position. Where the fingerprint is absent or the model's
+// own, those decide, as they do in transformers.
+std::optional<std::vector<bool>> FactorsOfKv(const ModelInfo& model,
+                                             const std::optional<Fingerprint>& fingerprint,
+                                             std::span<const int> ends);
 
 // A causal language model. Not thread-safe, except for info().
 class Model {

@@ -156,8 +156,8 @@ Rope ReadLayerRope(Settings& config, Settings scaling, double theta, const RopeD
   return rope;
 }
 
-const std::vector<double>& ChosenFactors(const Rope& rope) {
-  return rope.is_long ? rope.long_factors : rope.short_factors;
+const std::vector<double>& ChosenFactors(const Rope& rope, bool is_long) {
+  return is_long ? rope.long_factors : rope.short_factors;
 }
 
 float Llama3Frequency(const Rope& rope, float frequency) {
@@ -186,7 +186,7 @@ float YarnKeptShare(const Rope& rope, int dim, int index) {
   return 1 - std::clamp((static_cast<float>(index) - static_cast<float>(first)) / width, 0.f, 1.f);
 }
 
-float Frequency(const Rope& rope, int dim, int index) {
+float Frequency(const Rope& rope, int dim, int index, bool is_long) {
   // Rounding a double power gives the same float with every C library; powf would not.
   const double base = static_cast<float>(rope.theta);
   const double exponent = static_cast<float>(2 * index) / static_cast<float>(dim);
@@ -198,19 +198,21 @@ float Frequency(const Rope& rope, int dim, int index) {
     return 1 / (factor * period) * (1 - kept) + 1 / period * kept;
   }
   if (rope.type == Rope::Type::kLongRope) {
-    return 1 / (static_cast<float>(ChosenFactors(rope)[index]) * period);
+    return 1 / (static_cast<float>(ChosenFactors(rope, is_long)[index]) * period);
   }
   return 1 / period / factor;
 }
 
-// It names the flag, since that is the usual reason for two workers to differ here.
-std::string DescribeFactors(const Rope& rope) {
-  const std::string text = absl::StrJoin(
-      ChosenFactors(rope), ",",
-      [](std::string* out, double factor) { absl::StrAppendFormat(out, "%.9g", factor); });
-  return absl::StrFormat("factors=%016x (for --max-context %s %d)",
-                         XXH3_64bits(text.data(), text.size()), rope.is_long ? "above" : "up to",
-                         rope.original_context);
+uint64_t HashOf(const std::vector<double>& factors) {
+  const std::string text = absl::StrJoin(factors, ",", [](std::string* out, double factor) {
+    absl::StrAppendFormat(out, "%.9g", factor);
+  });
+  return XXH3_64bits(text.data(), text.size());
+}
+
+std::string DescribeTheta(const Rope& rope) {
+  const std::string theta = absl::StrFormat("theta=%.9g", rope.theta);
+  return rope.partial_dim > 0 ? Cat(theta, " dim=", rope.partial_dim) : theta;
 }
 
 }  // namespace
@@ -266,16 +268,15 @@ int ScaledContext(const Rope& rope, int max_position_embeddings) {
                                              max_position_embeddings, Settings::kMaxInt));
 }
 
-std::vector<float> RopeFrequencies(const Rope& rope, int head_dim) {
+std::vector<float> RopeFrequencies(const Rope& rope, int head_dim, bool is_long) {
   const int dim = TurnedDim(rope, head_dim);
   std::vector<float> frequencies(dim / 2);
-  for (int i = 0; i < dim / 2; ++i) frequencies[i] = Frequency(rope, dim, i);
+  for (int i = 0; i < dim / 2; ++i) frequencies[i] = Frequency(rope, dim, i, is_long);
   return frequencies;
 }
 
 std::string Describe(const Rope& rope) {
-  std::string theta = absl::StrFormat("theta=%.9g", rope.theta);
-  if (rope.partial_dim > 0) theta += Cat(" dim=", rope.partial_dim);
+  const std::string theta = DescribeTheta(rope);
   const std::string scaled = absl::StrFormat("%s factor=%.9g", theta, rope.factor);
   const std::string blended =
       absl::StrFormat("%s original_context=%d turns=%.9g..%.9g", scaled, rope.original_context,
@@ -289,12 +290,21 @@ std::string Describe(const Rope& rope) {
       return absl::StrFormat("yarn %s truncate=%d magnitude=%.9g", blended, rope.truncate,
                              rope.magnitude);
     case Rope::Type::kLongRope:
-      return absl::StrFormat("longrope %s magnitude=%.9g %s", theta, rope.magnitude,
-                             DescribeFactors(rope));
+      return absl::StrFormat(
+          "longrope %s magnitude=%.9g original_context=%d short=%016x long=%016x", theta,
+          rope.magnitude, rope.original_context, HashOf(rope.short_factors),
+          HashOf(rope.long_factors));
     case Rope::Type::kDefault:
       break;
   }
   return Cat("default ", theta);
+}
+
+// Stored KV opens only under the very same text, so its wording is part of the file format.
+std::string DescribeLongRope(const Rope& rope, bool is_long) {
+  return absl::StrFormat("longrope %s magnitude=%.9g factors=%016x (for --max-context %s %d)",
+                         DescribeTheta(rope), rope.magnitude, HashOf(ChosenFactors(rope, is_long)),
+                         is_long ? "above" : "up to", rope.original_context);
 }
 
 }  // namespace kvrelay

@@ -28,7 +28,6 @@ struct Rope {
   // LongRoPE has a factor for each frequency, in one set for the original context and one for more.
   std::vector<double> short_factors;
   std::vector<double> long_factors;
-  bool is_long = false;
 };
 
 // What a family of models adds to the settings.
@@ -54,10 +53,13 @@ LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect);
 int ScaledContext(const Rope& rope, int max_position_embeddings);
 
 // Radians per position, for each pair of elements that turns. Each step is rounded to float as in
-// transformers, since an error in a frequency grows with the position.
-std::vector<float> RopeFrequencies(const Rope& rope, int head_dim);
+// transformers, since an error in a frequency grows with the position. `is_long` picks LongRoPE's
+// long factors.
+std::vector<float> RopeFrequencies(const Rope& rope, int head_dim, bool is_long = false);
 
 // Equal for equal settings, however they were spelled.
 std::string Describe(const Rope& rope);
+// The same for what determines KV that was computed with one of LongRoPE's two sets of factors.
+std::string DescribeLongRope(const Rope& rope, bool is_long);
 
 }  // namespace kvrelay

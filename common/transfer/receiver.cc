@@ -52,7 +52,7 @@ class Receiver {
       return Error(absl::StatusCode::kDataLoss, "the manifest's dtype is ",
                    kvrelay::NameOf(wire_dtype_), ", which is not the one agreed");
     }
-    result_.import.is_converted |= wire_dtype_ != geometry_.dtype;
+    result_.import.has_other_numerics |= wire_dtype_ != geometry_.dtype;
     may_upload_ = import_.offers_history;
     while (!sink_.is_complete()) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
@@ -100,6 +100,7 @@ class Receiver {
     open.set_dtype(ToProto(asked_dtype_));
     open.set_tenant(import_.tenant);
     open.set_priority(import_.priority);
+    open.set_granted_priority(import_.granted_priority);
     open.set_heartbeat_ms(std::max(1.0, ToMillis(options_.stall_timeout) / kHeartbeatsPerStall));
     if (import_.offers_history) open.set_history_dtype(ToProto(geometry_.dtype));
     if (options_.links) *open.mutable_link_end() = options_.links->end();
@@ -195,7 +196,8 @@ class Receiver {
     result_.boot_id = hello.boot_id();
     result_.numerics_id = hello.numerics_id();
     KVRELAY_ASSIGN_OR_RETURN(peer_dtype_, FromProto(hello.cache_dtype()));
-    result_.import.is_converted = peer_dtype_ != geometry_.dtype;
+    result_.import.has_other_numerics =
+        hello.numerics_id() != options_.numerics_id || peer_dtype_ != geometry_.dtype;
     if (options_.links && options_.links->Suits(hello.link_end())) {
       links_.emplace(*options_.links, transport_, hello.link_end().worker_id(),
                      options_.stall_timeout);

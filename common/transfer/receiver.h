@@ -20,6 +20,7 @@ struct ReceiverOptions {
   // Chunks come in this type, at a loss of precision, if it is smaller than both workers' caches'.
   std::optional<DType> wire_dtype;
   LinkHub* links = nullptr;
+  std::string numerics_id;  // this worker's
 };
 
 struct ReceiveResult {
@@ -33,7 +34,8 @@ struct ReceiveResult {
 };
 
 // The decode worker's half of a hand-off: asks for the KV, verifies each chunk and writes it to the
-// lent pages. Blocks until the hand-off is over or `import.stop` fires.
+// lent pages. Blocks until the hand-off is over or `import.stop` fires. `fingerprint` is that of
+// the KV that is wanted.
 ReceiveResult ReceiveKv(const KvImport& import, const Fingerprint& fingerprint,
                         ReceivingTransport& transport, const ReceiverOptions& options);
 

@@ -19,16 +19,13 @@ constexpr int kMinHeartbeatMillis = 10;
 constexpr int kStagingBuffers = 3;
 constexpr size_t kMaxParcelChunks = 256;
 
-absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
+absl::Status CheckOpen(const v1::PrefillOpen& open) {
   if (open.protocol_version() < kProtocolVersion) {
     return Error(absl::StatusCode::kFailedPrecondition,
                  "a hand-off must start with `open` and a protocol_version of at least ",
                  kProtocolVersion, ", not ", open.protocol_version());
   }
   KVRELAY_RETURN_IF_ERROR(ValidateRequestId(open.request_id()));
-  if (open.has_fingerprint()) {
-    KVRELAY_RETURN_IF_ERROR(CheckFingerprints(ours, FromProto(open.fingerprint())));
-  }
   if (open.first_position() < 0 || open.first_position() > open.tokens_size()) {
     return InvalidArgument("first_position must be from 0 to ", open.tokens_size(), ", not ",
                            open.first_position());
@@ -39,8 +36,8 @@ absl::Status CheckOpen(const v1::PrefillOpen& open, const Fingerprint& ours) {
 absl::StatusOr<ExportRequest> RequestOf(const v1::PrefillOpen& open) {
   const int num_tokens = open.tokens_size(), first = open.first_position();
   ExportRequest request{{open.tokens().begin(), open.tokens().end()}};
-  request.tenant = open.tenant();
-  request.priority = open.priority();
+  request.owner = {open.tenant(), KeyOfRequest(open.request_id())};
+  request.urgency = {.priority = open.priority(), .granted_priority = open.granted_priority()};
   if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) request.num_offered_tokens = first;
   if (!open.has_departure()) return request;
 
@@ -81,10 +78,11 @@ class Sender {
     v1::PrefillRequest request;
     KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
     const v1::PrefillOpen& open = request.open();
-    KVRELAY_RETURN_IF_ERROR(CheckOpen(open, engine_.model_info().fingerprint));
+    KVRELAY_RETURN_IF_ERROR(CheckOpen(open));
     result_.request_id = open.request_id();
     KVRELAY_RETURN_IF_ERROR(Configure(open));
     KVRELAY_ASSIGN_OR_RETURN(ExportRequest wanted, RequestOf(open));
+    KVRELAY_RETURN_IF_ERROR(AgreeOnModel(open, wanted.provenance));
     const Provenance provenance = wanted.provenance;
     if (open.first_position() == open.tokens_size()) {  // nothing to send, so nothing to compute
       KVRELAY_RETURN_IF_ERROR(SendPreamble(AsSpan(open.tokens()), provenance));
@@ -99,6 +97,20 @@ class Sender {
   }
 
  private:
+  // Checks the caller's fingerprint, which also says which LongRoPE factors it wants.
+  absl::Status AgreeOnModel(const v1::PrefillOpen& open, Provenance& provenance) {
+    const ModelInfo& model = engine_.model_info();
+    std::optional<Fingerprint> theirs;
+    if (open.has_fingerprint()) theirs = FromProto(open.fingerprint());
+    const int end = provenance.positions.At(open.tokens_size());
+    const std::optional<std::vector<bool>> factors = FactorsOfKv(model, theirs, {&end, 1});
+    provenance.has_long_factors = factors ? factors->front() : end > model.original_context();
+    const Fingerprint ours = FingerprintOfKv(model, {provenance.has_long_factors});
+    if (!factors) return CheckFingerprints(ours, *theirs);
+    fingerprint_ = theirs.value_or(ours);
+    return absl::OkStatus();
+  }
+
   absl::Status Configure(const v1::PrefillOpen& open) {
     const KvGeometry& geometry = engine_.geometry();
     wire_dtype_ = geometry.dtype;
@@ -133,8 +145,8 @@ class Sender {
     hello.set_cache_dtype(ToProto(engine_.geometry().dtype));
     if (options_.links) *hello.mutable_link_end() = options_.links->end();
     KVRELAY_RETURN_IF_ERROR(SendMessage());
-    *message_.mutable_manifest() = MakeManifest(
-        engine_.model_info().fingerprint, engine_.geometry(), wire_dtype_, tokens, provenance);
+    *message_.mutable_manifest() =
+        MakeManifest(fingerprint_, engine_.geometry(), wire_dtype_, tokens, provenance);
     return SendMessage();
   }
 
@@ -248,6 +260,7 @@ class Sender {
   const std::stop_token& hung_up_;
   SendResult& result_;
 
+  Fingerprint fingerprint_;
   DType wire_dtype_{};
   DType history_dtype_{};
   int64_t slot_bytes_ = 0;

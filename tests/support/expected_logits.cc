@@ -62,8 +62,8 @@ void ExpectedLogits::Truncate(int num_tokens) {
 }
 
 std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding) const {
-  const std::unique_ptr<Model> model =
-      LoadModel(folder_, backend, {.max_context = feeding.max_context}).value();
+  const std::unique_ptr<Model> model = LoadModel(folder_, backend).value();
+  const bool is_long = std::ssize(tokens_) > model->info().original_context();
   std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), feeding.page_size));
   std::iota(pages.rbegin(), pages.rend(), 0);
   const std::unique_ptr<KvStore> store = backend.CreateKvStore(
@@ -83,6 +83,7 @@ std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding
       batch.Clear();
       batch.Add(std::span(tokens_).subspan(num_past, count), num_past, pages,
                 /*wants_logits=*/num_past + count > position);
+      if (is_long) batch.UseLongFactors();
       for (int i = 0; i < count; ++i) batch.SetPosition(i, first_position + num_past + i);
       if (feeding.as_embeddings) ReplaceTokensByEmbeddings(*model, batch);
       const std::span<const float> row = model->Download(model->Forward(batch, *store, [](int) {}));
@@ -90,7 +91,7 @@ std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding
       num_past += count;
     }
     if (feeding.move_by == 0) continue;
-    MoveKeys(*store, pages, model->info().attention, num_past,
+    MoveKeys(*store, pages, model->info().AttentionWith(is_long), num_past,
              {first_position, first_position + feeding.move_by});
     first_position += feeding.move_by;
   }

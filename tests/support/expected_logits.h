@@ -17,7 +17,6 @@ constexpr float kLogitTolerance = 1e-3f;
 struct Feeding {
   int chunk_size = 512;  // at most
   int page_size = 16;
-  int max_context = 0;         // as in LoadOptions
   bool as_embeddings = false;  // those that the model gives for the tokens
   bool records = false;        // so that a device replays the steps of one token
   // After each row of logits, an edit moves all tokens on by this many positions. RoPE sees only

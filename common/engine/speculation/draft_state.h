@@ -37,6 +37,7 @@ struct DraftState {
   std::optional<Sequence> kv;
   std::vector<Token> tokens;
   size_t num_certain = 0;
+  bool has_long_factors = false;  // if the draft model has LongRoPE
 };
 
 // A track whose next token is about to be drawn.

@@ -16,6 +16,9 @@ constexpr int kMaxMatches = 4;
 constexpr int kDistinctWithin = 4;
 // The search is a scan, so this bounds its time.
 constexpr int kMaxLookBack = 1 << 15;
+// With a window it goes back as far as the model sees, or this far, so that a step's cost levels
+// off as early as attention's does.
+constexpr int64_t kMinWindowLookBack = 1 << 10;
 
 // The `length` tokens before `next` are also the sequence's last.
 struct Match {
@@ -67,7 +70,11 @@ int KindOf(int length) {
 }  // namespace
 
 void LookUpDrafts(const DraftRequest& request) {
-  const std::span<const Token> tokens = request.track->tokens;
+  std::span<const Token> tokens = request.track->tokens;
+  if (const std::optional<Window>& window = request.track->window) {
+    const int64_t look_back = std::max(window->capacity(), kMinWindowLookBack);
+    tokens = tokens.last(std::min<int64_t>(std::ssize(tokens), look_back));
+  }
   DraftState& state = *request.track->drafts;
   if (!state.look_up_acceptance) state.look_up_acceptance.emplace(kExpectedRates, kMemory);
   Acceptance& acceptance = *state.look_up_acceptance;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 namespace kvrelay {
 namespace {
@@ -92,9 +93,12 @@ bool ModelDrafter::Resume(const Track& track) {
     state.kv.reset();
     return false;
   }
+  const bool is_long = std::ssize(track.tokens) > model_.info().original_context();
+  if (std::exchange(state.has_long_factors, is_long) != is_long) state.kv.reset();
+  const CacheScope scope(track.tenant, is_long);
   if (!state.kv) {
     if (!track.provenance.is_derived() && std::ranges::count(past, kNoToken) > 0) return false;
-    state.kv = pool_.cache().Match(past, track.tenant);
+    state.kv = pool_.cache().Match(past, scope);
     state.tokens.assign(past.begin(), past.begin() + state.kv->num_tokens());
     state.num_certain = state.tokens.size();
   }
@@ -103,7 +107,7 @@ bool ModelDrafter::Resume(const Track& track) {
   while (num_right < num_held && state.tokens[num_right] == past[num_right]) ++num_right;
   state.tokens.resize(num_right);
   state.kv->Truncate(static_cast<int>(num_right));
-  state.kv->Publish(state.tokens, track.tenant);
+  state.kv->Publish(state.tokens, scope);
   return true;
 }
 
@@ -209,6 +213,7 @@ void ModelDrafter::RunPass() {
     batch_.Add(std::span(state.tokens).last(chain.num_pending),
                state.kv->num_tokens() - chain.num_pending, state.kv->pages(),
                chain.has_caught_up());
+    if (state.has_long_factors) batch_.UseLongFactors();
     if (!chain.has_caught_up()) continue;
     Draw& draw = draws_.emplace_back(chain.request->draw);
     draw.row = std::ssize(draws_) - 1;

@@ -115,20 +115,23 @@ struct Rig {
 
   absl::StatusOr<Answer*> TryStart(std::vector<Token> prompt, int max_tokens, int n = 1,
                                    float temperature = 0) {
+    return TryStart({.prompt = std::move(prompt),
+                     .sampling = {.temperature = temperature},
+                     .stop = {.max_tokens = max_tokens, .ignore_eos = true},
+                     .num_choices = n});
+  }
+
+  absl::StatusOr<Answer*> TryStart(GenerationRequest request) {
     Answer& answer = answers.emplace_back();
-    answer.prompt = prompt;
-    answer.choices.resize(n);
+    answer.prompt = request.prompt;
+    answer.choices.resize(request.num_choices);
     const auto sink = [&answer](const GenerationUpdate& update) {
       EXPECT_FALSE(answer.has_ended);
       for (const ChoiceStep& step : update.steps) answer.choices[step.choice].push_back(step.token);
       answer.last = update;
       answer.has_ended = update.outcome.has_value();
     };
-    KVRELAY_RETURN_IF_ERROR(generator.Start({.prompt = std::move(prompt),
-                                             .sampling = {.temperature = temperature},
-                                             .stop = {.max_tokens = max_tokens, .ignore_eos = true},
-                                             .num_choices = n},
-                                            sink, answer.cancel.get_token()));
+    KVRELAY_RETURN_IF_ERROR(generator.Start(std::move(request), sink, answer.cancel.get_token()));
     return &answer;
   }
 

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "common/base/token.h"
+#include "kernels/sampler.h"
+
+namespace kvrelay {
+
+// Counts a choice's tokens as they come. Penalties then cost no more than the vocabulary is large,
+// however long the choice runs.
+class TokenCounter {
+ public:
+  // Takes in those of `tokens` that are new. The ones from `first_output` on count as output.
+  void CatchUp(std::span<const Token> tokens, int first_output) {
+    for (; num_counted_ < std::ssize(tokens); ++num_counted_) {
+      const Token token = tokens[num_counted_];
+      if (token == kNoToken) continue;
+      const auto [place, is_new] = places_.try_emplace(token, counts_.size());
+      if (is_new) counts_.push_back({token, 0});
+      if (num_counted_ >= first_output) ++counts_[place->second].num_in_output;
+    }
+  }
+
+  std::span<const TokenCount> counts() const { return counts_; }
+  int num_counted() const { return num_counted_; }
+
+ private:
+  std::vector<TokenCount> counts_;
+  std::unordered_map<Token, size_t> places_;  // in `counts_`
+  int num_counted_ = 0;
+};
+
+}  // namespace kvrelay

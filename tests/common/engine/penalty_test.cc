@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/host_sampler.h"
+#include "tests/common/engine/rig.h"
+
+namespace kvrelay::test {
+namespace {
+
+// Makes each draw twice: from every token, and with the tokens that were counted wiped out.
+class CheckingSampler final : public Sampler {
+ public:
+  void Sample(Rows logits, std::span<const Draw> draws, std::span<Drawn> results) override {
+    for (size_t i = 0; i < draws.size(); ++i) {
+      const SamplingPoint& point = draws[i].point;
+      const int num_read = std::ssize(point.counts) + std::ssize(point.tokens) - point.num_counted;
+      most_read = std::max(most_read, num_read);
+
+      Draw plain = draws[i], wiped = draws[i];
+      plain.point.counts = {};
+      plain.point.num_counted = 0;
+      std::vector<Token> tokens(point.tokens.begin(), point.tokens.end());
+      std::fill_n(tokens.begin(), point.num_counted, 0);
+      wiped.point.tokens = tokens;
+      Drawn expected;
+      sampler_.Sample(logits, {&plain, 1}, {&expected, 1});
+      sampler_.Sample(logits, {&wiped, 1}, results.subspan(i, 1));
+      EXPECT_EQ(results[i].token, expected.token);
+    }
+  }
+
+  static inline int most_read = 0;  // tokens and counts, by one draw
+
+ private:
+  HostSampler sampler_;
+};
+
+class CheckedModel final : public Model {
+ public:
+  const ModelInfo& info() const override { return model_.info(); }
+  Rows Forward(const Batch& batch, KvStore& store, absl::FunctionRef<void(int)> stored) override {
+    return model_.Forward(batch, store, stored);
+  }
+  std::span<const float> Embed(std::span<const Token>) override { return {}; }
+  std::unique_ptr<Sampler> CreateSampler() override { return std::make_unique<CheckingSampler>(); }
+
+ private:
+  ChainModel model_;
+};
+
+TEST(PenaltyTest, AWindowedChoiceIsPenalisedForAllItsTokensAtACostThatDoesNotGrow) {
+  CheckedModel model;
+  const auto backend = CreateReferenceBackend();
+  const auto store = backend->CreateKvStore(model.info().Geometry(kPageSize, DType::kF32), 16);
+  Engine engine(model, *store, {.max_drafts = 3, .ignores_draft_costs = true});
+  const Generator generator(engine, TestTokenizer(), nullptr);
+  ASSERT_OK(generator.Start(
+      {.prompt = SomeTokens(30),
+       .sampling = {.repetition_penalty = 1.5F, .presence_penalty = 1, .frequency_penalty = 0.3F},
+       .stop = {.max_tokens = 1500, .ignore_eos = true},
+       .num_choices = 2,
+       .window = Window{1, 2, kPageSize}},
+      [](const GenerationUpdate&) {}));
+  while (engine.Step()) {
+  }
+  EXPECT_EQ(engine.stats().totals.num_generated_tokens, 2 * 1500);
+  EXPECT_LE(CheckingSampler::most_read, ChainModel::kVocabSize);
+}
+
+}  // namespace
+}  // namespace kvrelay::test
