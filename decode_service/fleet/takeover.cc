@@ -51,7 +51,9 @@ class Taker {
     v1::TakeOpen& open = *request.mutable_open();
     *open.mutable_key() = ToProto(claim.session().key());
     open.set_ticket(ticket);
-    *open.mutable_fingerprint() = ToProto(engine_.model_info().fingerprint);
+    const ModelInfo& model = engine_.model_info();
+    *open.mutable_fingerprint() = ToProto(FingerprintOfKv(model, {assumes_long_factors_}));
+    open.set_model_rope(model.fingerprint.rope);
     open.set_dtype(ToProto(engine_.geometry().dtype));
     open.mutable_fenced_tickets()->Add(fenced_tickets.begin(), fenced_tickets.end());
     KVRELAY_RETURN_IF_ERROR(Send(request));
@@ -83,6 +85,7 @@ class Taker {
     KVRELAY_ASSIGN_OR_RETURN(SessionRecord record, ReceiveRecord(header));
     Session& session = record.session;
     Snapshot& snapshot = record.snapshot;
+    if (!record.names_factors) snapshot.provenance.has_long_factors = assumes_long_factors_;
     const bool has_kv = header.dtype() != v1::D_TYPE_UNSPECIFIED;
     if (session.key() != ours.key() || !(has_kv || snapshot.can_be_rebuilt())) {
       return absl::DataLossError("it sent another session, or one without the KV that it needs");
@@ -152,6 +155,9 @@ class Taker {
 
   Sessions& sessions_;
   Engine& engine_;
+  // An owner whose records name no LongRoPE factors has one set, which its context limit picks.
+  const bool assumes_long_factors_ = engine_.limits().max_context >
+                                     engine_.limits().original_context;
   const Arrival arrival_;
   TakingTransport& transport_;
   const Duration stall_timeout_;
@@ -211,9 +217,10 @@ absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_ti
   const v1::TakeOpen open = request.open();
   if (open.ticket().empty())
     return InvalidArgument("a takeover must begin with `open` and a ticket");
-  KVRELAY_RETURN_IF_ERROR(CheckFingerprints(sessions.engine().model_info().fingerprint,
-                                            FromProto(open.fingerprint()), "the owner",
-                                            "the taker"));
+  Fingerprint theirs = FromProto(open.fingerprint());
+  if (!open.model_rope().empty()) theirs.rope = open.model_rope();
+  KVRELAY_RETURN_IF_ERROR(CheckFingerprints(sessions.engine().model_info().fingerprint, theirs,
+                                            "the owner", "the taker"));
   KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
                            sessions.table().AcquireHere(FromProto(open.key()), call.cancelled()));
   if (claim.session().standing == Standing::kArriving &&
@@ -225,8 +232,11 @@ absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_ti
   {
     KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
                              HoldKv(sessions, session, open.dtype(), call.cancelled()));
+    // Loading may have computed the KV again, with other LongRoPE factors.
+    Session loaded = session;
+    if (kept) loaded.snapshot = {kept, &kept->snapshot};
     KVRELAY_RETURN_IF_ERROR(
-        SendSession(session, kept ? &*kept->pages : nullptr, call, stall_timeout));
+        SendSession(loaded, kept ? &*kept->pages : nullptr, call, stall_timeout));
   }
   // Much of the KV may still be on its way, and then all of it may have to go to a disk.
   const double size_bytes =

@@ -6,6 +6,7 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/engine/rope_factors.h"
 #include "common/kv/kv_block.h"
 
 namespace kvrelay {
@@ -60,8 +61,7 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
   }
 
   StateManifest& manifest = result.manifest_;
-  manifest = {format.is_dense, sessions.engine().model_info().fingerprint,
-              sessions.engine().geometry()};
+  manifest = {.is_dense = format.is_dense, .geometry = sessions.engine().geometry()};
   KvGeometry& geometry = manifest.geometry;
   const bool must_widen = format.is_dense && geometry.dtype == DType::kInt8;
   geometry.dtype = format.dtype.value_or(must_widen ? DType::kF32 : geometry.dtype);
@@ -71,13 +71,18 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
   Relayout layout = result.LayOut();
   manifest.num_pages = longest > 0 ? layout.num_pages : 0;
   manifest.derived_from_tokens = true;
+  const ModelInfo& model = sessions.engine().model_info();
+  std::vector<bool> has_long_factors;
   for (size_t i = 0; i < ids.size(); ++i) {
     const Session& session = *result.members_[i];
     const Snapshot& snapshot = *session.snapshot;
     manifest.sequences.push_back({std::move(layout.tables[i]), snapshot.tokens,
                                   snapshot.provenance.positions, session.transcript.ToJson()});
-    manifest.derived_from_tokens &= snapshot.provenance.is_derived();
+    const Provenance loaded = ProvenanceWhenLoaded(snapshot, model);
+    manifest.derived_from_tokens &= loaded.is_derived();
+    has_long_factors.push_back(loaded.has_long_factors);
   }
+  manifest.fingerprint = FingerprintOfKv(model, has_long_factors);
   result.pieces_ = std::move(layout.pieces);
   return result;
 }
@@ -88,14 +93,25 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
 // file.
 std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
   const EngineLimits& limits = sessions_.engine().limits();
-  const std::vector<Footprint> footprints = sessions_.Locate(members_);
+  std::vector<Footprint> footprints = sessions_.Locate(members_);
+  std::vector<Provenance> provenances;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    const Snapshot& snapshot = *members_[i]->snapshot;
+    provenances.push_back(ProvenanceWhenLoaded(snapshot, sessions_.engine().model_info()));
+    // KV with the wrong LongRoPE factors is computed again when it is read.
+    if (provenances[i].has_long_factors != snapshot.provenance.has_long_factors)
+      footprints[i] = {Residence::kTokens};
+  }
   const bool are_all_in_pool = std::ranges::count(footprints, Residence::kPool,
                                                   &Footprint::residence) == std::ssize(footprints);
   std::map<std::tuple<const void*, int, std::vector<Token>>, int> numbers;
   std::vector<std::vector<int>> tables;
   for (size_t i = 0; i < members_.size(); ++i) {
     const Session& session = *members_[i];
-    const auto& [tokens, provenance, kv] = *session.snapshot;
+    const std::vector<Token>& tokens = session.snapshot->tokens;
+    const Provenance& provenance = provenances[i];
+    const KvFile* const file =
+        footprints[i].residence == Residence::kTokens ? nullptr : session.file.get();
     std::vector<int>& table = tables.emplace_back(footprints[i].pages);
     table.resize(CeilDiv(std::ssize(tokens), limits.page_size));
     const auto number = [&](const void* home, int place, std::vector<Token> page_tokens) {
@@ -105,12 +121,12 @@ std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
     for (int page = 0; !are_all_in_pool && page < std::ssize(table); ++page) {
       const int first = page * limits.page_size,
                 end = std::min<int>(tokens.size(), first + limits.page_size);
-      if (end <= provenance.num_derived) {
-        table[page] =
-            number(nullptr, page > 0 ? table[page - 1] : 0, {&tokens[first], &tokens[end - 1] + 1});
-      } else if (session.file || footprints[i].residence != Residence::kPool) {
-        table[page] = number(session.file ? static_cast<const void*>(session.file.get()) : &session,
-                             page, {});
+      if (end <= provenance.num_derived && !footprints[i].has_other_numerics) {
+        const int root = provenance.has_long_factors ? 1 : 0;
+        table[page] = number(nullptr, page > 0 ? table[page - 1] : root,
+                             {&tokens[first], &tokens[end - 1] + 1});
+      } else if (file || footprints[i].residence != Residence::kPool) {
+        table[page] = number(file ? static_cast<const void*>(file) : &session, page, {});
       }
     }
   }

@@ -18,9 +18,17 @@ absl::Status Foreign(const Pieces&... pieces) {
   return Error(absl::StatusCode::kFailedPrecondition, pieces...);
 }
 
+// Whether each sequence has LongRoPE's long factors. Nothing if they are another model's.
+std::optional<std::vector<bool>> FactorsOf(const StateManifest& manifest, const ModelInfo& model) {
+  std::vector<int> ends;
+  for (const StateSequence& each : manifest.sequences)
+    ends.push_back(each.size() > 0 ? each.positions.At(each.size() - 1) + 1 : 0);
+  return FactorsOfKv(model, manifest.fingerprint, ends);
+}
+
 absl::Status CheckOrigin(const StateManifest& manifest, bool trusts_geometry,
                          const ModelInfo& model) {
-  if (manifest.fingerprint && *manifest.fingerprint != model.fingerprint) {
+  if (!FactorsOf(manifest, model)) {
     return Foreign(
         "the state dict is from another model; they differ in ",
         DescribeDifferences(*manifest.fingerprint, "it", model.fingerprint, "the worker"));
@@ -109,7 +117,8 @@ absl::Status ApplyMoves(std::span<const Move> moves, const Spool& spool, const K
   return absl::OkStatus();
 }
 
-Snapshot SnapshotOf(const StateSequence& sequence, const StateManifest& manifest) {
+Snapshot SnapshotOf(const StateSequence& sequence, const StateManifest& manifest,
+                    bool has_long_factors) {
   // Whoever made a cache elsewhere has said that it stands for its tokens.
   const bool may_be_edited = manifest.fingerprint && !manifest.derived_from_tokens;
   const bool is_edited = may_be_edited || !sequence.positions.is_plain();
@@ -117,7 +126,8 @@ Snapshot SnapshotOf(const StateSequence& sequence, const StateManifest& manifest
   return {sequence.tokens,
           {.num_derived = 0,
            .num_unedited = is_edited ? 0 : Provenance::kAll,
-           .positions = sequence.positions}};
+           .positions = sequence.positions,
+           .has_long_factors = has_long_factors}};
 }
 
 }  // namespace
@@ -133,6 +143,7 @@ absl::StatusOr<std::unique_ptr<SessionImport>> SessionImport::Begin(Sessions& se
         Annotate(CheckSequence(manifest.sequences[i], engine), Cat("sequence ", i)));
   }
   std::unique_ptr<SessionImport> import(new SessionImport(sessions, std::move(manifest), target));
+  import->has_long_factors_ = *FactorsOf(import->manifest_, engine.model_info());
   KVRELAY_RETURN_IF_ERROR(import->PrepareSessions(cancel));
   return import;
 }
@@ -223,9 +234,9 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
   // One at a time: were they all on the shelf while their pages are held, a request that is short
   // of pages would have each copied to the host.
   for (int i = first; i < end; ++i) {
-    KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(drafts_[i],
-                                            SnapshotOf(manifest_.sequences[i], manifest_), pages,
-                                            layout.tables[i - first]));
+    KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(
+        drafts_[i], SnapshotOf(manifest_.sequences[i], manifest_, has_long_factors_[i]), pages,
+        layout.tables[i - first]));
   }
   return absl::OkStatus();
 }

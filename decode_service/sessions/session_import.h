@@ -64,8 +64,9 @@ class SessionImport {
   const StateManifest manifest_;
   const ImportTarget target_;
   Coverage coverage_;
-  std::optional<Spool> spool_;   // until the KV is loaded
-  std::vector<Session> drafts_;  // one for each sequence
+  std::optional<Spool> spool_;          // until the KV is loaded
+  std::vector<Session> drafts_;         // one for each sequence
+  std::vector<bool> has_long_factors_;  // likewise
 };
 
 }  // namespace kvrelay

@@ -51,6 +51,8 @@ absl::StatusOr<SessionRecord> RecordFrom(const Json& fields, std::string_view si
   if (fields.value("fenced", false)) session.standing = Standing::kFenced;
 
   Provenance& provenance = record.snapshot.provenance;
+  record.names_factors = fields.contains("long_factors");
+  provenance.has_long_factors = fields.value("long_factors", false);
   provenance.num_derived = fields.value("derived_tokens", Provenance::kAll);
   provenance.num_unedited = fields.value("unedited_tokens", Provenance::kAll);
   KVRELAY_ASSIGN_OR_RETURN(provenance.positions, PositionsFrom(fields.at("positions")));
@@ -76,7 +78,8 @@ std::string EncodeFields(const Session& session, const std::string& kv_file) {
                  {"revision", session.revision},
                  {"epoch", session.epoch},
                  {"ticket", session.ticket},
-                 {"change_keys", session.change_keys}};
+                 {"change_keys", session.change_keys},
+                 {"long_factors", provenance.has_long_factors}};
   if (!session.creation_key.empty()) fields["creation_key"] = session.creation_key;
   if (session.creation_index > 0) fields["creation_index"] = session.creation_index;
   if (session.standing == Standing::kArriving) fields["arriving"] = true;

@@ -17,6 +17,7 @@ struct SessionRecord {
   Session session;    // without its snapshot
   Snapshot snapshot;  // without its KV
   std::string kv_file;
+  bool names_factors = false;  // whether its fields say which LongRoPE factors the KV has
 };
 
 // A JSON object of all but its tokens and the KV of its sinks.

@@ -21,6 +21,7 @@ Footprint FootprintOf(const Session& session) {
   if (const Sequence* const sequence = kept ? kept->pages() : nullptr) {
     footprint.pages.assign(sequence->pages().begin(), sequence->pages().end());
     footprint.shared_pages = sequence->SharedPages();
+    footprint.has_other_numerics = !kept->is_publishable() && !kept->saved();
   } else if (session.standing == Standing::kUnreadable) {
     footprint.residence = Residence::kDisk;
   } else if (kept && kept->saved()) {
@@ -130,7 +131,10 @@ absl::Status Sessions::SetHistory(const Session& session, int num_tokens,
   request.num_history_tokens = num_tokens;
   request.keeps_kv = true;
   if (!session.file || num_tokens == 0) return absl::OkStatus();
-  return session.file->Open(engine_.model_info().fingerprint, session.snapshot->tokens);
+  const Snapshot& snapshot = *session.snapshot;
+  return session.file->Open(
+      FingerprintOfKv(engine_.model_info(), {snapshot.provenance.has_long_factors}),
+      snapshot.tokens);
 }
 
 absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& session,

@@ -22,6 +22,8 @@ struct Footprint {
   Residence residence = Residence::kPool;
   std::vector<PageId> pages;
   std::vector<PageId> shared_pages;
+  // Whether the pages came from elsewhere, so that their tokens might give other bits here.
+  bool has_other_numerics = false;
 };
 
 // A decode worker's sessions, and all that can be done to their KV. A call that fails changes

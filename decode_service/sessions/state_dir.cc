@@ -23,8 +23,15 @@ namespace fs = std::filesystem;
 
 constexpr int kRecordVersion = 1;
 
-absl::Status CheckModel(const std::string& fingerprint_json, const Fingerprint& ours) {
-  if (fingerprint_json == FingerprintJson(ours)) return absl::OkStatus();
+Fingerprint FingerprintOf(const Snapshot& snapshot, const Engine& engine) {
+  return FingerprintOfKv(engine.model_info(), {snapshot.provenance.has_long_factors});
+}
+
+// Returns whether the record's KV has LongRoPE's long factors.
+absl::StatusOr<bool> CheckModel(const std::string& fingerprint_json, const ModelInfo& model) {
+  for (const bool is_long : {false, true}) {
+    if (fingerprint_json == FingerprintJson(FingerprintOfKv(model, {is_long}))) return is_long;
+  }
   const Json object = ParseJson(fingerprint_json).value_or(Json());
   Fingerprint theirs;
   for (const auto& [name, field] : kFingerprintFields) {
@@ -33,7 +40,7 @@ absl::Status CheckModel(const std::string& fingerprint_json, const Fingerprint& 
   }
   return Error(absl::StatusCode::kFailedPrecondition,
                "it belongs to another model: they differ in ",
-               DescribeDifferences(theirs, "it", ours, "the worker"),
+               DescribeDifferences(theirs, "it", model.fingerprint, "the worker"),
                "; start the worker with that --model and --weights");
 }
 
@@ -51,7 +58,7 @@ absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& eng
     return Error(absl::StatusCode::kFailedPrecondition, "its record has version ", *version,
                  ", and this release reads version ", kRecordVersion, "; use a newer release");
   }
-  KVRELAY_RETURN_IF_ERROR(CheckModel(*model, engine.model_info().fingerprint));
+  KVRELAY_ASSIGN_OR_RETURN(const bool has_long_factors, CheckModel(*model, engine.model_info()));
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens, file.ReadInts("tokens"));
   std::string sinks;
   if (const TensorFile::Entry* tensor = file.FindTensor("sinks"))
@@ -60,6 +67,7 @@ absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& eng
       DecodeRecord(*text, std::move(tokens), sinks, engine.geometry());
   if (!record.ok()) return refusal(record.status().message());
   if (record->session.id != path.stem()) return refusal("it holds session ", record->session.id);
+  record->snapshot.provenance.has_long_factors = has_long_factors;
   return record;
 }
 
@@ -141,7 +149,7 @@ absl::StatusOr<std::shared_ptr<KvFile>> StateDir::SaveKv(const Snapshot& snapsho
                                                          const PageLoan& pages) {
   auto file = std::make_shared<KvFile>(folder_->path() / Cat(RandomId(), kKvSuffix), read_errors_);
   KVRELAY_RETURN_IF_ERROR(
-      write_errors_.Note(file->Write(engine_.model_info().fingerprint, snapshot, pages)));
+      write_errors_.Note(file->Write(FingerprintOf(snapshot, engine_), snapshot, pages)));
   return file;
 }
 
@@ -173,7 +181,7 @@ absl::Status StateDir::WriteRecord(const Session& session, bool& is_in_place) co
   const Metadata metadata = {
       {"format", "session"},
       {"version", Cat(kRecordVersion)},
-      {"fingerprint", FingerprintJson(engine_.model_info().fingerprint)},
+      {"fingerprint", FingerprintJson(FingerprintOf(snapshot, engine_))},
       {"session", EncodeFields(session, session.file ? session.file->path_.filename() : "")}};
   KVRELAY_ASSIGN_OR_RETURN(
       const std::unique_ptr<TensorFileWriter> writer,
