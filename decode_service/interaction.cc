@@ -163,7 +163,8 @@ class Interaction {
     KVRELAY_ASSIGN_OR_RETURN(const InteractionOutput::Cut cut, CutOf(injection));
     const std::string text = cut.loose_text + injection.text();
     KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens,
-                             context_.encoder.EncodeText(text, /*add_special_tokens=*/false));
+                             context_.encoder.EncodeText(text, /*add_special_tokens=*/false,
+                                                         PromptLength::kWithinContext));
     tokens.insert(tokens.end(), injection.token_ids().ids().begin(),
                   injection.token_ids().ids().end());
     KVRELAY_RETURN_IF_ERROR(
