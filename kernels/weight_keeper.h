@@ -30,6 +30,10 @@ class WeightKeeper {
   // them already. Throws std::runtime_error, whose text names the cause.
   virtual std::shared_ptr<const std::byte> Keep(const PackingRecipe& recipe,
                                                 const Packer& pack) = 0;
+
+  // To be called after reading `bytes`, which Keep() returned, and before using what came of them.
+  // Does not return if they have changed.
+  virtual void CheckUnchanged(const std::byte* /*bytes*/) {}
 };
 
 }  // namespace kvrelay

@@ -1,10 +1,7 @@
 #include "common/model/checkpoint.h"
 
-#include <algorithm>
-
 #include "common/base/file.h"
 #include "common/base/json.h"
-#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/torch/torch_file.h"
 #include "common/model/weights_files.h"
@@ -71,41 +68,50 @@ absl::StatusOr<Index> ReadIndex(const fs::path& path) {
   return index;
 }
 
-// Saving a sharded model again as one file may remove the shards and leave their index.
-bool HasLeftoverIndex(const fs::path& folder, const WeightsFiles& names) {
-  if (!IsPresent(folder / names.single)) return false;
-  const absl::StatusOr<Index> index = ReadIndex(folder / names.index);
-  return index.ok() && std::ranges::none_of(*index, [&](const auto& shard) {
-           return IsPresent(folder / shard.first);
-         });
+// The index, or the single weights file, that transformers would load from `folder`.
+absl::StatusOr<fs::path> ChooseInFolder(const fs::path& folder) {
+  KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(folder));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListWeightsCandidates(folder));
+  for (const std::string& name : names) {
+    if (IsPresent(folder / name)) return folder / name;
+  }
+  if (names.size() > 1) return ExplainMissingWeights(folder);
+  return Error(absl::StatusCode::kNotFound, folder.string(), " has no ", names[0],
+               ", which its config.json names in transformers_weights; fetch it again");
 }
 
-// The index, or the single weights file, that `path` stands for.
-absl::StatusOr<fs::path> FindEntryFile(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_directory(path, error)) {
-    for (const WeightsFiles& names : kWeightsFiles) {
-      const fs::path index_path = path.parent_path() / names.index;
-      const absl::StatusOr<Index> index = ReadIndex(index_path);
-      if (index.ok() && index->contains(path.filename().string())) return index_path;
-    }
-    return path;
+// The index that lists `file` as a shard, or else the file itself.
+fs::path FindIndexOf(const fs::path& file) {
+  for (const char* name : kWeightsFiles) {
+    if (!IsIndex(name)) continue;
+    const fs::path index_path = file.parent_path() / name;
+    const absl::StatusOr<Index> index = ReadIndex(index_path);
+    if (index.ok() && index->contains(file.filename().string())) return index_path;
   }
-  for (const WeightsFiles& names : kWeightsFiles) {
-    if (IsPresent(path / names.index) && !HasLeftoverIndex(path, names)) return path / names.index;
-    if (IsPresent(path / names.single)) return path / names.single;
-  }
-  return ExplainMissingWeights(path);
+  return file;
 }
 
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path) {
-  KVRELAY_ASSIGN_OR_RETURN(const fs::path entry, FindEntryFile(path));
+  std::error_code error;
+  const bool is_folder = fs::is_directory(path, error);
+  KVRELAY_ASSIGN_OR_RETURN(const fs::path entry,
+                           is_folder ? ChooseInFolder(path) : FindIndexOf(path));
   Checkpoint checkpoint;
-  KVRELAY_RETURN_IF_ERROR(entry.extension() == ".json" ? checkpoint.AddShards(entry)
-                                                       : checkpoint.AddFile(entry, {}));
+  KVRELAY_RETURN_IF_ERROR(IsIndex(entry.string())
+                              ? checkpoint.AddShards(entry, is_folder ? path : path.parent_path())
+                              : checkpoint.AddFile(entry, {}));
   return checkpoint;
+}
+
+absl::Status Checkpoint::CheckUnchanged() const {
+  for (const MappedFile& file : files_) {
+    if (!file.WasWritten()) continue;
+    return Error(absl::StatusCode::kDataLoss, file.path(),
+                 " was written to while it was being loaded; start again once it is complete");
+  }
+  return absl::OkStatus();
 }
 
 void Checkpoint::ReleasePages() const {
@@ -142,15 +148,8 @@ absl::Status Checkpoint::AddFile(const fs::path& path, const std::vector<std::st
   return absl::OkStatus();
 }
 
-absl::Status Checkpoint::AddShards(const fs::path& index_path) {
+absl::Status Checkpoint::AddShards(const fs::path& index_path, const fs::path& folder) {
   KVRELAY_ASSIGN_OR_RETURN(const Index index, ReadIndex(index_path));
-  const fs::path folder = index_path.parent_path();
-  for (const WeightsFiles& names : kWeightsFiles) {
-    if (index_path.filename() == names.index && !index.contains(names.single) &&
-        IsPresent(folder / names.single)) {
-      LogWarning("ignoring ", names.single, ", which ", index_path.string(), " does not list");
-    }
-  }
   for (const auto& [shard, listed] : index) {
     if (!IsPresent(folder / shard)) {
       return Error(absl::StatusCode::kNotFound, index_path.string(), " lists the shard ", shard,

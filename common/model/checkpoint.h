@@ -22,13 +22,18 @@ class Checkpoint {
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
 
+  // DATA_LOSS if a file has been written to since Open(). Ask after reading tensors, and before
+  // trusting what was read.
+  absl::Status CheckUnchanged() const;
+
   // Stops what has been read so far from counting as resident memory.
   void ReleasePages() const;
 
  private:
   // The file must hold at least the tensors `listed`.
   absl::Status AddFile(const std::filesystem::path& path, const std::vector<std::string>& listed);
-  absl::Status AddShards(const std::filesystem::path& index_path);
+  absl::Status AddShards(const std::filesystem::path& index_path,
+                         const std::filesystem::path& folder);
   absl::StatusOr<std::map<std::string, Tensor>> Parse(const std::filesystem::path& path,
                                                       std::string_view contents);
 

@@ -7,10 +7,42 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <optional>
+#include <tuple>
+#include <utility>
 
 #include "common/base/status.h"
+#include "common/model/bus_errors.h"
 
 namespace kvrelay {
+namespace {
+
+bool operator==(const timespec& a, const timespec& b) {
+  return std::tie(a.tv_sec, a.tv_nsec) == std::tie(b.tv_sec, b.tv_nsec);
+}
+
+}  // namespace
+
+struct MappedFile::Mapping {
+  ~Mapping() {
+    explanation.reset();
+    if (data != nullptr) munmap(data, opened.st_size);
+  }
+
+  // Nullopt if the path no longer leads to the file that is mapped.
+  std::optional<struct stat> Stat() const {
+    struct stat now {};
+    const bool is_same =
+        stat(path.c_str(), &now) == 0 && now.st_dev == opened.st_dev && now.st_ino == opened.st_ino;
+    return is_same ? std::optional(now) : std::nullopt;
+  }
+
+  std::string path;
+  struct stat opened {};
+  timespec last_change{};
+  char* data = nullptr;  // null for an empty file
+  std::optional<BusErrorMessage> explanation;
+};
 
 absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
   const auto failure = [&] {
@@ -25,16 +57,45 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::filesystem::path& path) {
   struct stat file;
   if (fstat(descriptor, &file) != 0) return failure();
   if (!S_ISREG(file.st_mode)) return InvalidArgument(path.string(), " is not a regular file");
-  if (file.st_size == 0) return MappedFile(nullptr, 0);
+  auto mapping = std::make_unique<Mapping>();
+  mapping->path = path.string();
+  mapping->opened = file;
+  mapping->last_change = file.st_ctim;
+  if (file.st_size == 0) return MappedFile(std::move(mapping));
   void* data = mmap(nullptr, file.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
   if (data == MAP_FAILED) return failure();
-  return MappedFile(static_cast<char*>(data), file.st_size);
+  mapping->data = static_cast<char*>(data);
+  mapping->explanation.emplace(
+      std::string_view(mapping->data, file.st_size),
+      Cat("error: cannot read ", path.string(),
+          ": it was truncated while in use, or its disk has failed; start again\n"));
+  return MappedFile(std::move(mapping));
+}
+
+MappedFile::MappedFile(std::unique_ptr<Mapping> mapping) : mapping_(std::move(mapping)) {}
+MappedFile::MappedFile(MappedFile&&) noexcept = default;
+MappedFile& MappedFile::operator=(MappedFile&&) noexcept = default;
+MappedFile::~MappedFile() = default;
+
+const std::string& MappedFile::path() const { return mapping_->path; }
+
+std::string_view MappedFile::contents() const {
+  return {mapping_->data, static_cast<size_t>(mapping_->opened.st_size)};
+}
+
+bool MappedFile::WasWritten() const {
+  const std::optional<struct stat> now = mapping_->Stat();
+  return now &&
+         (now->st_size != mapping_->opened.st_size || now->st_mtim != mapping_->opened.st_mtim);
+}
+
+bool MappedFile::PollForChange() {
+  const std::optional<struct stat> now = mapping_->Stat();
+  return now && std::exchange(mapping_->last_change, now->st_ctim) != now->st_ctim;
 }
 
 void MappedFile::ReleasePages() const {
-  if (data_) madvise(data_.get(), contents().size(), MADV_DONTNEED);
+  if (mapping_->data != nullptr) madvise(mapping_->data, contents().size(), MADV_DONTNEED);
 }
-
-void MappedFile::Unmap::operator()(char* data) const { munmap(data, size); }
 
 }  // namespace kvrelay

@@ -9,11 +9,13 @@
 
 #include <cerrno>
 #include <cstring>
+#include <map>
 #include <stdexcept>
 #include <thread>
 
 #include "common/base/file_lock.h"
 #include "common/base/log.h"
+#include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/model/mapped_file.h"
 
@@ -22,10 +24,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Only the holder of the lock writes, always to the one draft, so a killed writer leaves nothing
-// that the next does not replace.
+// The lock only saves work. Each writer has a draft of its own, because on some shared file systems
+// flock(2) succeeds for everyone.
 constexpr char kLockName[] = "kvrelay.lock";
-constexpr char kDraftName[] = "kvrelay.partial";
+constexpr char kDraftSuffix[] = ".partial";
 
 // Pages that are not yet on the disk cannot be dropped, so they must stay few.
 constexpr size_t kMaxUnsyncedBytes = 8 << 20;
@@ -49,15 +51,31 @@ uint64_t SeedOf(const fs::path& path) {
   return XXH3_64bits(name.data(), name.size());
 }
 
+bool IsIntact(const MappedFile& file, size_t size_bytes) {
+  const std::string_view contents = file.contents();
+  if (contents.size() != size_bytes + sizeof(uint64_t)) return false;
+  const uint64_t checksum = XXH3_64bits_withSeed(contents.data(), size_bytes, SeedOf(file.path()));
+  return std::memcmp(&contents[size_bytes], &checksum, sizeof checksum) == 0;
+}
+
 // NOT_FOUND if there is no such file, and DATA_LOSS if it is damaged.
 absl::StatusOr<MappedFile> MapChecked(const fs::path& path, size_t size_bytes) {
   KVRELAY_ASSIGN_OR_RETURN(MappedFile file, MappedFile::Open(path));
-  const std::string_view contents = file.contents();
-  if (contents.size() == size_bytes + sizeof(uint64_t)) {
-    const uint64_t checksum = XXH3_64bits_withSeed(contents.data(), size_bytes, SeedOf(path));
-    if (std::memcmp(&contents[size_bytes], &checksum, sizeof checksum) == 0) return file;
-  }
+  if (IsIntact(file, size_bytes)) return file;
   return Error(absl::StatusCode::kDataLoss, path.string(), " is damaged");
+}
+
+// Deletes what killed writers left: the drafts that nobody has written to for `age`.
+void RemoveAbandonedDrafts(const fs::path& folder, Duration age) {
+  std::error_code error, ignored;
+  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+    const fs::path& path = it->path();
+    if (!path.filename().string().starts_with("kvrelay.") || path.extension() != kDraftSuffix) {
+      continue;
+    }
+    const fs::file_time_type written = fs::last_write_time(path, ignored);
+    if (!ignored && fs::file_time_type::clock::now() - written >= age) unlink(path.c_str());
+  }
 }
 
 bool NeedsWriting(const absl::Status& status) {
@@ -70,7 +88,6 @@ class Draft {
   Draft(fs::path path, fs::path target) : path_(std::move(path)), target_(std::move(target)) {
     if (!hash_) throw std::bad_alloc();
     XXH3_64bits_reset_withSeed(hash_.get(), SeedOf(target_));
-    unlink(path_.c_str());
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
     Check(descriptor_ >= 0);
   }
@@ -129,14 +146,30 @@ class OffloadFolder final : public WeightKeeper {
     const fs::path path = folder_ / FileNameOf(recipe);
     absl::StatusOr<MappedFile> file = MapChecked(path, recipe.size_bytes);
     if (absl::IsDataLoss(file.status())) LogWarning(file.status().message(), "; writing it again");
-    if (NeedsWriting(file.status())) file = Write(path, recipe.size_bytes, pack);
+    if (NeedsWriting(file.status())) file = Write(path, recipe, pack);
     if (!file.ok()) throw std::runtime_error(Cat("--offload-dir: ", file.status().message()));
     const auto owner = std::make_shared<MappedFile>(*std::move(file));
-    return {owner, reinterpret_cast<const std::byte*>(owner->contents().data())};
+    const auto* bytes = reinterpret_cast<const std::byte*>(owner->contents().data());
+    kept_[bytes] = owner;
+    return {owner, bytes};
+  }
+
+  // One stat(2) as long as nothing has touched the file. A write moves the file's time of change
+  // before it alters a byte, so a check after the reading misses none that the reader saw.
+  void CheckUnchanged(const std::byte* bytes) override {
+    const std::shared_ptr<MappedFile> file = kept_.at(bytes).lock();
+    if (!file->PollForChange() || IsIntact(*file, file->contents().size() - sizeof(uint64_t)))
+      return;
+    // The checkpoint is closed by now, so there is nothing to pack the matrix from again.
+    LogError("--offload-dir: ", file->path(),
+             " was overwritten while in use; exiting, and the next start will write it again");
+    _exit(1);
   }
 
  private:
-  absl::StatusOr<MappedFile> Write(const fs::path& path, size_t size_bytes, const Packer& pack) {
+  absl::StatusOr<MappedFile> Write(const fs::path& path, const PackingRecipe& recipe,
+                                   const Packer& pack) {
+    const size_t size_bytes = recipe.size_bytes;
     FileLock lock(folder_ / kLockName);
     const TimePoint deadline = Clock::now() + patience_;
     for (;;) {
@@ -152,14 +185,22 @@ class OffloadFolder final : public WeightKeeper {
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
-    Draft draft(folder_ / kDraftName, path);
+    RemoveAbandonedDrafts(folder_, patience_);
+    Draft draft(folder_ / Cat("kvrelay.", RandomId(), kDraftSuffix), path);
     pack([&draft](std::span<const std::byte> piece) { draft.Append(piece); });
+    // Otherwise the folder could keep new weights under the name of the old, for every later start.
+    if (FileNameOf(recipe) != path.filename()) {
+      return absl::DataLossError(
+          "the checkpoint was written to while it was being loaded; start again once it is "
+          "complete");
+    }
     KVRELAY_RETURN_IF_ERROR(draft.Publish());
     return MapChecked(path, size_bytes);
   }
 
   const fs::path folder_;
   const Duration patience_;
+  std::map<const std::byte*, std::weak_ptr<MappedFile>> kept_;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "common/base/log.h"
 #include "common/base/random.h"
+#include "common/base/status.h"
 #include "common/model/user_folders.h"
 
 namespace kvrelay {
@@ -21,11 +22,12 @@ uint64_t Checksum(const std::string& name, std::span<const std::byte> bytes) {
 
 }  // namespace
 
-void WeightCache::Get(const std::string& name, std::span<std::byte> bytes,
-                      absl::FunctionRef<void()> make) {
-  if (!folder_.empty() && Read(name, bytes)) return;
-  make();
+absl::Status WeightCache::Get(const std::string& name, std::span<std::byte> bytes,
+                              absl::FunctionRef<absl::Status()> make) {
+  if (!folder_.empty() && Read(name, bytes)) return absl::OkStatus();
+  KVRELAY_RETURN_IF_ERROR(make());
   if (!folder_.empty() && is_writable_) Write(name, bytes);
+  return absl::OkStatus();
 }
 
 bool WeightCache::Read(const std::string& name, std::span<std::byte> bytes) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
 
 #include <cstddef>
 #include <filesystem>
@@ -18,8 +19,9 @@ class WeightCache {
   explicit WeightCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   // Fills `bytes` from the file `name` or, if that is missing or damaged, by calling `make`.
-  // The name must cover all that the bytes depend on.
-  void Get(const std::string& name, std::span<std::byte> bytes, absl::FunctionRef<void()> make);
+  // The name must cover all that the bytes depend on. If `make` fails, nothing is kept.
+  absl::Status Get(const std::string& name, std::span<std::byte> bytes,
+                   absl::FunctionRef<absl::Status()> make);
 
  private:
   bool Read(const std::string& name, std::span<std::byte> bytes) const;

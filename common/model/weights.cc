@@ -1,6 +1,7 @@
 #include "common/model/weights.h"
 
 #include <algorithm>
+#include <cmath>
 #include <new>
 #include <numeric>
 
@@ -8,6 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/weight_cache.h"
+#include "kernels/f16_range.h"
 
 namespace kvrelay {
 namespace {
@@ -257,16 +259,40 @@ int64_t SizeBytesOf(const Load& load) {
   return num_elements * SizeOf(is_widened ? DType::kF32 : first);
 }
 
-std::unique_ptr<Matrix> PackMatrix(const Load& load, const WeightsDigest& digest,
-                                   WeightCache& cache, Backend& backend) {
+// Whether f16 held the scale of every block. A scale at its very limit counts as beyond it.
+bool AreScalesInRange(const QuantizedMatrix& matrix) {
+  for (int64_t offset = 0; offset < matrix.size_bytes(); offset += BlockBytes(matrix.format)) {
+    float scales[kBlockOutputs];
+    Convert(matrix.data + offset, DType::kF16, scales, DType::kF32, kBlockOutputs);
+    if (!std::ranges::all_of(scales, [](float scale) { return std::abs(scale) < kLargestF16; })) {
+      return false;
+    }
+  }
+  return true;
+}
+
+absl::StatusOr<std::unique_ptr<Matrix>> PackMatrix(const Load& load, const WeightsDigest& digest,
+                                                   const Checkpoint& checkpoint, WeightCache& cache,
+                                                   Backend& backend) {
   const std::vector<HostMatrix> matrices = MatricesOf(load);
   if (load.format == WeightFormat::kAsStored) return backend.PackMatrix(matrices);
 
   QuantizedMatrix quantized = QuantizedShape(matrices, load.format);
   std::vector<std::byte> bytes(quantized.size_bytes());
-  cache.Get(Cat(digest.Hex(), ".", NameOf(load.format), "-v", kQuantizerVersion), bytes,
-            [&] { Quantize(matrices, load.format, bytes.data()); });
+  const std::string name = Cat(digest.Hex(), ".", NameOf(load.format), "-v", kQuantizerVersion);
+  KVRELAY_RETURN_IF_ERROR(cache.Get(name, bytes, [&] {
+    Quantize(matrices, load.format, bytes.data());
+    // Otherwise the cache could keep new weights under the digest of the old, for every later
+    // start.
+    return checkpoint.CheckUnchanged();
+  }));
   quantized.data = bytes.data();
+  if (!AreScalesInRange(quantized)) {
+    return Error(absl::StatusCode::kOutOfRange, "cannot quantise ", load.parts[0].name,
+                 load.parts.size() > 1 ? " and the tensors stacked with it" : "",
+                 ": a weight is not finite, or too large for the f16 scales of ",
+                 NameOf(load.format), "; leave out --weights");
+  }
   return backend.PackQuantized(quantized);
 }
 
@@ -284,14 +310,15 @@ std::vector<float> JoinVectors(const Load& load) {
   return values;
 }
 
-void Perform(const Load& load, WeightCache& cache, Backend& backend, DecoderWeights& weights) {
+absl::Status Perform(const Load& load, const Checkpoint& checkpoint, WeightCache& cache,
+                     Backend& backend, DecoderWeights& weights) {
   WeightsDigest digest;
   for (const Part& part : load.parts) {
     digest.Add(part.name, *part.tensor);
     weights.num_parameters += part.tensor->bytes.size() / SizeOf(*part.tensor->FloatType());
   }
   if (load.matrix) {
-    *load.matrix = PackMatrix(load, digest, cache, backend);
+    KVRELAY_ASSIGN_OR_RETURN(*load.matrix, PackMatrix(load, digest, checkpoint, cache, backend));
     weights.size_bytes += (*load.matrix)->size_bytes();
   } else {
     const std::vector<float> values = JoinVectors(load);
@@ -299,6 +326,7 @@ void Perform(const Load& load, WeightCache& cache, Backend& backend, DecoderWeig
     weights.size_bytes += values.size() * sizeof(float);
   }
   weights.digest.Merge(std::move(digest));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -316,7 +344,7 @@ absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
     Backend& target = is_on_host ? *split.host : backend;
     const int64_t bytes_before = weights.size_bytes;
     try {
-      Perform(load, cache, target, weights);
+      KVRELAY_RETURN_IF_ERROR(Perform(load, checkpoint, cache, target, weights));
     } catch (const std::bad_alloc&) {
       return DoesNotFit(target);
     }
@@ -324,6 +352,7 @@ absl::StatusOr<DecoderWeights> LoadWeights(const DecoderConfig& config,
     weights.has_inputs_on_host |= is_on_host && load.owner == kInputs;
     checkpoint.ReleasePages();
   }
+  KVRELAY_RETURN_IF_ERROR(checkpoint.CheckUnchanged());
   if (config.tied_head && weights.head) {
     LogWarning("tie_word_embeddings is set, but ", config.names.head, " differs from ",
                config.names.token_embedding, "; using both");

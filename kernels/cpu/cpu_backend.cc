@@ -75,6 +75,7 @@ class CpuBackend final : public Backend {
       if (quantized) return quantized->view().ReadRow(ids[i], mode == WriteMode::kAdd, out.row(i));
       static_cast<const PackedMatrix&>(table).ReadRow(ids[i], mode, out.row(i));
     });
+    CheckUnchanged(table);
   }
 
   void SelectRows(Rows x, std::span<const int32_t> indices, Rows out) override {
@@ -95,9 +96,11 @@ class CpuBackend final : public Backend {
     if (x.num_rows == 0 || weights.num_rows() == 0) return;
     const ProductOutput output{bias, mode, {out.data, x.num_rows, weights.num_rows(), out.stride}};
     if (const auto* quantized = dynamic_cast<const PackedQuantized*>(&weights)) {
-      return matmul_.Run(x, quantized->view(), output);
+      matmul_.Run(x, quantized->view(), output);
+    } else {
+      matmul_.Run(x, static_cast<const PackedMatrix&>(weights), output);
     }
-    matmul_.Run(x, static_cast<const PackedMatrix&>(weights), output);
+    CheckUnchanged(weights);
   }
 
   void Activate(Activation activation, Rows x, Rows multiplier) override {
@@ -119,6 +122,13 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  void CheckUnchanged(const Matrix& weights) const {
+    if (!keeper_) return;
+    const auto* quantized = dynamic_cast<const PackedQuantized*>(&weights);
+    keeper_->CheckUnchanged(quantized ? quantized->view().data
+                                      : static_cast<const PackedMatrix&>(weights).data());
+  }
+
   const KernelTable& kernels_;
   ThreadPool pool_;
   MatMulRunner matmul_;

@@ -1,13 +1,14 @@
 #include "common/model/hub/cache.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 
 #include <cerrno>
 #include <fstream>
-#include <random>
 
 #include "common/base/file.h"
+#include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/model/hub/model_id.h"
 
@@ -15,6 +16,8 @@ namespace kvrelay::hub {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr char kAbsent[] = "absent";
 
 absl::Status WriteFailure(const fs::path& path, int cause) {
   if (cause == 0) return absl::OkStatus();
@@ -28,10 +31,12 @@ absl::Status CreateFolder(const fs::path& path) {
   return WriteFailure(path, error.value());
 }
 
+fs::path DraftOf(const fs::path& path) { return Cat(path.string(), ".", RandomId(), ".tmp"); }
+
 // Readers see the old contents or the new, never a part.
 absl::Status ReplaceFile(const fs::path& path, const std::string& contents) {
   KVRELAY_RETURN_IF_ERROR(CreateFolder(path.parent_path()));
-  const fs::path draft = Cat(path.string(), ".", std::random_device()(), ".tmp");
+  const fs::path draft = DraftOf(path);
   std::ofstream file(draft);
   file << contents;
   file.close();
@@ -85,21 +90,51 @@ bool RepoCache::Has(const std::string& commit, const std::string& name) const {
 
 absl::Status RepoCache::Link(const std::string& commit, const std::string& name,
                              const std::string& etag) const {
-  if (Has(commit, name)) return absl::OkStatus();
-  const fs::path link = Snapshot(commit) / name;
+  const fs::path link = Snapshot(commit) / name, draft = DraftOf(link);
   KVRELAY_RETURN_IF_ERROR(CreateFolder(link.parent_path()));
   std::error_code error;
-  fs::remove(link, error);  // One that dangles.
-  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), link, error);
+  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), draft, error);
+  if (!error) fs::rename(draft, link, error);
+  if (error) std::remove(draft.c_str());
   return WriteFailure(link, error.value());
 }
 
+std::optional<int64_t> RepoCache::SizeOf(const std::string& commit, const std::string& name) const {
+  std::error_code error;
+  const auto size_bytes = static_cast<int64_t>(fs::file_size(Snapshot(commit) / name, error));
+  return error ? std::nullopt : std::optional(size_bytes);
+}
+
+std::optional<int64_t> RepoCache::NotedSize(const std::string& commit,
+                                            const std::string& name) const {
+  int64_t size_bytes = 0;
+  const bool is_noted = absl::SimpleAtoi(ReadFile(Note(commit, name)).value_or(""), &size_bytes);
+  return is_noted ? std::optional(size_bytes) : std::nullopt;
+}
+
+void RepoCache::NoteSize(const std::string& commit, const std::string& name,
+                         int64_t size_bytes) const {
+  ReplaceFile(Note(commit, name), Cat(size_bytes)).IgnoreError();
+  // A wrong mark would go on hiding the file from huggingface_hub.
+  std::remove(AbsenceMark(commit, name).c_str());
+}
+
+// The shared mark is not enough, because any program may have made it, for any 404.
 bool RepoCache::IsKnownAbsent(const std::string& commit, const std::string& name) const {
-  return IsFile(root_ / ".no_exist" / commit / name);
+  return IsFile(AbsenceMark(commit, name)) && ReadFile(Note(commit, name)).value_or("") == kAbsent;
 }
 
 void RepoCache::NoteAbsent(const std::string& commit, const std::string& name) const {
-  ReplaceFile(root_ / ".no_exist" / commit / name, "").IgnoreError();
+  ReplaceFile(AbsenceMark(commit, name), "").IgnoreError();
+  ReplaceFile(Note(commit, name), kAbsent).IgnoreError();
+}
+
+fs::path RepoCache::Note(const std::string& commit, const std::string& name) const {
+  return root_ / ".kvrelay" / commit / name;
+}
+
+fs::path RepoCache::AbsenceMark(const std::string& commit, const std::string& name) const {
+  return root_ / ".no_exist" / commit / name;
 }
 
 int64_t RepoCache::BytesOnDisk(const std::string& etag) const {

@@ -15,7 +15,10 @@ namespace kvrelay::hub {
 //                     refs/<revision>             a commit
 //                     snapshots/<commit>/<name>   a relative link to a blob
 //                     .no_exist/<commit>/<name>   empty: the commit has no such file
+//                     .kvrelay/<commit>/<name>    what the hub told us: a size, or "absent"
 //   .locks/models--org--name/<etag>.lock
+//
+// Only kvrelay uses .kvrelay. It lets a start check the snapshot without asking the hub again.
 //
 // Callers check the names they pass (model_id.h). Thread-safe.
 class RepoCache {
@@ -34,18 +37,26 @@ class RepoCache {
   absl::Status WriteRef(const std::string& revision, const std::string& commit) const;
 
   bool Has(const std::string& commit, const std::string& name) const;
-  // Needs the blob's lock.
+  // Points the name at a blob, in place of whatever it was.
   absl::Status Link(const std::string& commit, const std::string& name,
                     const std::string& etag) const;
 
+  // The size that the file has now, or nullopt if the snapshot lacks it.
+  std::optional<int64_t> SizeOf(const std::string& commit, const std::string& name) const;
+
+  // The two kinds of note only save requests next time, so writing them cannot fail.
+  std::optional<int64_t> NotedSize(const std::string& commit, const std::string& name) const;
+  void NoteSize(const std::string& commit, const std::string& name, int64_t size_bytes) const;
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
-  // Only saves a request next time, so it cannot fail.
   void NoteAbsent(const std::string& commit, const std::string& name) const;
 
   // The bytes of a blob that are on disk, in anyone's unfinished download.
   int64_t BytesOnDisk(const std::string& etag) const;
 
  private:
+  std::filesystem::path Note(const std::string& commit, const std::string& name) const;
+  std::filesystem::path AbsenceMark(const std::string& commit, const std::string& name) const;
+
   std::filesystem::path root_;
   std::filesystem::path locks_;
 };

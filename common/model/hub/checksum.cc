@@ -34,9 +34,9 @@ absl::StatusOr<std::string> Digest(const EVP_MD* kind, std::string_view prefix,
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest), size});
 }
 
-absl::StatusOr<std::string> GitObjectId(const std::filesystem::path& path) {
+absl::StatusOr<std::string> GitObjectId(const EVP_MD* kind, const std::filesystem::path& path) {
   std::error_code ignored;  // Digest() reports an unreadable file.
-  return Digest(EVP_sha1(), Cat("blob ", std::filesystem::file_size(path, ignored)) + '\0', path);
+  return Digest(kind, Cat("blob ", std::filesystem::file_size(path, ignored)) + '\0', path);
 }
 
 }  // namespace
@@ -44,9 +44,11 @@ absl::StatusOr<std::string> GitObjectId(const std::filesystem::path& path) {
 absl::Status VerifyChecksum(const std::filesystem::path& path, std::string_view etag) {
   const bool is_sha256 = IsLowerHex(etag, 64);
   if (!is_sha256 && !IsLowerHex(etag, 40)) return absl::OkStatus();
-  KVRELAY_ASSIGN_OR_RETURN(const std::string actual,
-                           is_sha256 ? Digest(EVP_sha256(), "", path) : GitObjectId(path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string actual, is_sha256 ? Digest(EVP_sha256(), "", path)
+                                                               : GitObjectId(EVP_sha1(), path));
   if (actual == etag) return absl::OkStatus();
+  // In a repository whose commits have 64 digits, so have the object ids of its small files.
+  if (is_sha256 && GitObjectId(EVP_sha256(), path).value_or("") == etag) return absl::OkStatus();
   return Error(absl::StatusCode::kDataLoss, "its checksum is ", actual, ", not ", etag);
 }
 

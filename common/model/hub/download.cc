@@ -1,17 +1,17 @@
 #include "common/model/hub/download.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
+#include <optional>
 #include <thread>
+#include <utility>
 
 #include "common/base/clock.h"
+#include "common/base/file.h"
 #include "common/base/file_lock.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/hub/checksum.h"
+#include "common/model/hub/partial_blob.h"
 #include "common/model/hub/progress.h"
 
 namespace kvrelay::hub {
@@ -22,57 +22,13 @@ using absl::StatusCode;
 
 constexpr Duration kLockPollInterval = std::chrono::milliseconds(50);
 
-// The start of a blob, kept beside it until it is whole.
-class PartialBlob {
- public:
-  explicit PartialBlob(const fs::path& blob) : blob_(blob), path_(blob.string() + ".incomplete") {}
-  PartialBlob(const PartialBlob&) = delete;
-  PartialBlob& operator=(const PartialBlob&) = delete;
-  ~PartialBlob() {
-    if (fd_ >= 0) close(fd_);
-  }
-
-  const fs::path& path() const { return path_; }
-  int64_t size_bytes() const { return size_bytes_; }
-
-  absl::Status Open() {
-    fd_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    if (fd_ < 0) return Failure();
-    size_bytes_ = lseek(fd_, 0, SEEK_END);
-    return absl::OkStatus();
-  }
-
-  absl::Status Clear() {
-    size_bytes_ = 0;
-    return ftruncate(fd_, 0) == 0 ? absl::OkStatus() : Failure();
-  }
-
-  absl::Status Append(std::string_view bytes) {
-    while (!bytes.empty()) {
-      const ssize_t num_written = write(fd_, bytes.data(), bytes.size());
-      if (num_written < 0) return Failure();
-      bytes.remove_prefix(num_written);
-      size_bytes_ += num_written;
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Publish() {
-    const bool done = fsync(fd_) == 0 && std::rename(path_.c_str(), blob_.c_str()) == 0;
-    return done ? absl::OkStatus() : Failure();
-  }
-
- private:
-  absl::Status Failure() const {
-    const int cause = errno;
-    return absl::ErrnoToStatus(cause, Cat("cannot write ", path_.string()));
-  }
-
-  fs::path blob_;
-  fs::path path_;
-  int fd_ = -1;
-  int64_t size_bytes_ = 0;
-};
+// Judged by its size, or by its checksum if the server gave no size.
+bool HasContentsOf(const fs::path& path, const RemoteFile& file) {
+  std::error_code error;
+  const auto size_bytes = static_cast<int64_t>(fs::file_size(path, error));
+  if (error) return false;
+  return file.size_bytes ? size_bytes == *file.size_bytes : VerifyChecksum(path, file.etag).ok();
+}
 
 // Waits for as long as the holder's download keeps growing.
 absl::Status WaitForLock(FileLock& lock, const RemoteFile& file, const RepoCache& cache,
@@ -102,10 +58,10 @@ absl::Status ReceiveRest(RemoteRepo& remote, const RemoteFile& file, PartialBlob
                          const HubOptions& options) {
   Progress progress(options.progress, file.name, partial.size_bytes(), file.size_bytes);
   const RemoteRepo::Sink store = [&](int64_t offset, std::string_view bytes) {
-    if (offset + std::ssize(bytes) > file.size_bytes) {
-      return Error(StatusCode::kDataLoss, "it is longer than its ", file.size_bytes, " bytes");
+    if (file.size_bytes && offset + std::ssize(bytes) > *file.size_bytes) {
+      return Error(StatusCode::kDataLoss, "it is longer than its ", *file.size_bytes, " bytes");
     }
-    if (offset == 0) KVRELAY_RETURN_IF_ERROR(partial.Clear());
+    if (offset == 0 && partial.size_bytes() > 0) KVRELAY_RETURN_IF_ERROR(partial.Clear());
     KVRELAY_RETURN_IF_ERROR(partial.Append(bytes));
     progress.Update(partial.size_bytes());
     return absl::OkStatus();
@@ -113,15 +69,16 @@ absl::Status ReceiveRest(RemoteRepo& remote, const RemoteFile& file, PartialBlob
 
   int64_t furthest_bytes = partial.size_bytes();
   int num_failures = 0;
-  while (partial.size_bytes() < file.size_bytes) {
+  // Without a size, the file ends where a response ends in good order.
+  while (partial.size_bytes() != file.size_bytes) {
     absl::Status status = remote.Read(file, partial.size_bytes(), store);
-    if (status.ok() && partial.size_bytes() < file.size_bytes) {
+    if (status.ok() && file.size_bytes && partial.size_bytes() < *file.size_bytes) {
       status = Error(StatusCode::kUnavailable, "it ended after ", partial.size_bytes(), " of ",
-                     file.size_bytes, " bytes");
+                     *file.size_bytes, " bytes");
     }
     num_failures = partial.size_bytes() > furthest_bytes ? 0 : num_failures + 1;
     furthest_bytes = std::max(furthest_bytes, partial.size_bytes());
-    if (!WaitToRetry(status, num_failures, options)) return status;
+    if (!remote.WaitToRetry(status, num_failures)) return status;
   }
   return absl::OkStatus();
 }
@@ -129,31 +86,38 @@ absl::Status ReceiveRest(RemoteRepo& remote, const RemoteFile& file, PartialBlob
 absl::Status FetchBlob(RemoteRepo& remote, const RemoteFile& file, const fs::path& blob,
                        const HubOptions& options) {
   PartialBlob partial(blob);
-  KVRELAY_RETURN_IF_ERROR(partial.Open());
-  if (partial.size_bytes() > file.size_bytes) KVRELAY_RETURN_IF_ERROR(partial.Clear());
+  KVRELAY_RETURN_IF_ERROR(partial.Open(file.size_bytes.value_or(0)));
 
-  // The part that was resumed may be the damaged one, so damage earns one try from the start.
+  // The part that was resumed may be the damaged one, so damage earns one try from the start. So
+  // does losing the file to another process that took it for abandoned.
   absl::Status status;
   for (int round = 0; round < 2; ++round) {
     status = ReceiveRest(remote, file, partial, options);
     if (status.ok()) status = VerifyChecksum(partial.path(), file.etag);
-    if (!absl::IsDataLoss(status)) break;
+    if (status.ok()) status = partial.Publish();
+    // Where locks exclude nobody, another process may have finished first and deleted our file.
+    if (status.ok() || HasContentsOf(blob, file)) return absl::OkStatus();
+    if (!absl::IsDataLoss(status) && IsPresent(partial.path())) break;
     KVRELAY_RETURN_IF_ERROR(partial.Clear());
   }
-  return status.ok() ? partial.Publish() : status;
+  return status;
 }
 
 }  // namespace
 
 absl::Status Download(RemoteRepo& remote, const RemoteFile& file, const RepoCache& cache,
                       const std::string& commit, const HubOptions& options) {
+  // This needs no lock, so it works in a cache that is mounted read-only.
+  if (HasContentsOf(cache.Snapshot(commit) / file.name, file)) return absl::OkStatus();
+  if (cache.Has(commit, file.name)) {
+    LogWarning("the cached ", file.name, " is damaged; fetching it again");
+  }
   KVRELAY_RETURN_IF_ERROR(cache.Prepare(commit));
   FileLock lock(cache.Lock(file.etag));
   KVRELAY_RETURN_IF_ERROR(WaitForLock(lock, file, cache, options));
 
   const fs::path blob = cache.Blob(file.etag);
-  std::error_code missing;
-  if (fs::file_size(blob, missing) != static_cast<uintmax_t>(file.size_bytes)) {
+  if (!HasContentsOf(blob, file)) {
     KVRELAY_RETURN_IF_ERROR(
         Annotate(FetchBlob(remote, file, blob, options), Cat("cannot download ", file.name)));
   }

@@ -10,8 +10,9 @@
 
 namespace kvrelay::hub {
 
-// Puts `file` into the snapshot of `commit`. Waits for anyone who is fetching the same contents,
-// resumes what an earlier try left, and publishes only what has the right size and checksum.
+// Puts `file` into the snapshot of `commit`, unless it is there with the right size. Waits for
+// anyone who is fetching the same contents, resumes what an earlier try left, and publishes only
+// what has the right size and checksum.
 absl::Status Download(RemoteRepo& remote, const RemoteFile& file, const RepoCache& cache,
                       const std::string& commit, const HubOptions& options);
 

@@ -69,7 +69,8 @@ std::string UrlPart(CURLU* url, CURLUPart part) {
   return result;
 }
 
-// "scheme://host:port", or empty if `url` is not an HTTP or HTTPS URL.
+}  // namespace
+
 std::string OriginOf(const std::string& url) {
   const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
   if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return "";
@@ -78,8 +79,6 @@ std::string OriginOf(const std::string& url) {
   return Cat(scheme, "://", UrlPart(parsed.get(), CURLUPART_HOST), ":",
              UrlPart(parsed.get(), CURLUPART_PORT));
 }
-
-}  // namespace
 
 std::string HttpResponse::Header(const std::string& name) const {
   const auto header = headers.find(name);

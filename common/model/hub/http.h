@@ -44,6 +44,9 @@ class HttpClient {
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 
+// "scheme://host:port", or empty if `url` is not an HTTP or HTTPS URL.
+std::string OriginOf(const std::string& url);
+
 // Percent-encodes one component of a path.
 std::string EscapeUrl(std::string_view text);
 

@@ -1,5 +1,8 @@
 #include "common/model/hub/hub.h"
 
+#include <absl/strings/str_join.h>
+
+#include <iterator>
 #include <set>
 #include <vector>
 
@@ -50,28 +53,43 @@ absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path)
   return names;
 }
 
-// The weights files that a model would be loaded from.
+// The files that a model would be loaded from, whether or not the snapshot has them.
 absl::StatusOr<std::set<std::string>> NeededWeights(const RepoCache& cache,
                                                     const std::string& commit) {
-  for (const WeightsFiles& names : kWeightsFiles) {
-    if (cache.Has(commit, names.single)) return std::set<std::string>{names.single};
-    if (cache.Has(commit, names.index)) return ReadShardNames(cache.Snapshot(commit) / names.index);
+  const fs::path folder = cache.Snapshot(commit);
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListWeightsCandidates(folder));
+  for (const std::string& name : names) {
+    if (!cache.Has(commit, name)) continue;
+    if (IsIndex(name)) return ReadShardNames(folder / name);
+    return std::set<std::string>{name};
   }
-  return std::set<std::string>{kWeightsFiles[0].single};
+  return std::set<std::string>{names[0]};
 }
 
-// Fails with the name of a file that the snapshot lacks and a model cannot do without.
+// NOT_FOUND names a file that a model cannot do without and the snapshot lacks, or a file that has
+// lost the size which the hub gave it.
 absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
+  KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(cache.Snapshot(commit)));
   KVRELAY_ASSIGN_OR_RETURN(std::set<std::string> names, NeededWeights(cache, commit));
   const bool has_vocab = !cache.Has(commit, kTokenizer) && cache.Has(commit, kVocab);
   names.insert({kConfig, has_vocab ? kMerges : kTokenizer});
   for (const std::string& name : names) {
     if (!cache.Has(commit, name)) return absl::NotFoundError(Cat("the cache lacks its ", name));
   }
+  names.insert(std::begin(kOptionalFiles), std::end(kOptionalFiles));
+  names.insert({kVocab, kAddedTokens, kToolTemplate});
+  for (const std::string& name : names) {
+    const std::optional<int64_t> noted = cache.NotedSize(commit, name);
+    const std::optional<int64_t> actual = cache.SizeOf(commit, name);
+    if (!noted || !actual || noted == actual) continue;
+    return Error(StatusCode::kNotFound, "the cached ", name, " has ", *actual, " bytes and not ",
+                 *noted);
+  }
   return absl::OkStatus();
 }
 
-// Fills in one snapshot. Files that it has, or is known to lack, cost no request.
+// Fills in one snapshot. A file that is known to be absent, or that still has the size which the
+// hub gave it, costs no request.
 class SnapshotFetcher {
  public:
   SnapshotFetcher(RemoteRepo& remote, const RepoCache& cache, std::string commit,
@@ -80,57 +98,55 @@ class SnapshotFetcher {
 
   // The weights come last, so that a snapshot which has them has its optional files too.
   absl::Status FetchAll() {
+    // First, because an adapter's repository usually has none of the other files.
+    KVRELAY_RETURN_IF_ERROR(Fetch(kAdapterConfig).status());
+    KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(folder_));
     KVRELAY_RETURN_IF_ERROR(Require(kConfig));
     KVRELAY_RETURN_IF_ERROR(FetchTokenizer());
-    for (const char* name : kOptionalFiles) KVRELAY_RETURN_IF_ERROR(FetchOptional(name));
-    if (cache_.Has(commit_, kTemplate)) KVRELAY_RETURN_IF_ERROR(FetchOptional(kToolTemplate));
+    for (const char* name : kOptionalFiles) KVRELAY_RETURN_IF_ERROR(Fetch(name).status());
+    if (cache_.Has(commit_, kTemplate)) KVRELAY_RETURN_IF_ERROR(Fetch(kToolTemplate).status());
+    if (options_.check_before_weights && !CheckComplete(cache_, commit_).ok()) {
+      KVRELAY_RETURN_IF_ERROR(options_.check_before_weights(folder_));
+    }
     KVRELAY_RETURN_IF_ERROR(FetchWeights());
     // Only now, so that a model that was refused is asked about afresh.
-    for (const char* name : passed_over_) cache_.NoteAbsent(commit_, name);
+    for (const std::string& name : absent_) cache_.NoteAbsent(commit_, name);
+    if (!unanswered_.empty()) {
+      LogWarning("going without ", absl::StrJoin(unanswered_, ", "), ", for which ",
+                 options_.endpoint, " gave a 404 with no reason; the next start will ask again");
+    }
     return absl::OkStatus();
   }
 
  private:
   absl::Status FetchTokenizer() {
-    KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, FetchChoice(kTokenizer));
+    KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, Fetch(kTokenizer));
     if (is_one_file) return absl::OkStatus();
     KVRELAY_ASSIGN_OR_RETURN(const bool has_vocab, Fetch(kVocab));
     if (!has_vocab) return Lacks(Cat(kTokenizer, ", nor ", kVocab, " with ", kMerges));
-    KVRELAY_RETURN_IF_ERROR(FetchOptional(kAddedTokens));
+    KVRELAY_RETURN_IF_ERROR(Fetch(kAddedTokens).status());
     return Require(kMerges);
   }
 
   absl::Status FetchWeights() {
-    for (const WeightsFiles& names : kWeightsFiles) {
-      if (cache_.Has(commit_, names.single) || !cache_.Has(commit_, names.index)) {
-        KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, FetchChoice(names.single));
-        if (is_one_file) return absl::OkStatus();
+    KVRELAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListWeightsCandidates(folder_));
+    for (const std::string& name : names) {
+      if (!IsPlainPath(name)) {
+        return InvalidArgument("config.json names the weights ", name,
+                               ", which is not a plain path");
       }
-      KVRELAY_ASSIGN_OR_RETURN(const bool is_sharded, FetchChoice(names.index));
-      if (is_sharded) return FetchShards(names.index);
+      KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
+      if (found) return IsIndex(name) ? FetchShards(name) : absl::OkStatus();
     }
-    return Lacks(kAnyWeightsFile);
+    return Lacks(names.size() > 1
+                     ? kAnyWeightsFile
+                     : Cat(names[0], ", which config.json names in transformers_weights"));
   }
 
-  absl::Status FetchShards(const char* index) {
-    KVRELAY_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(cache_.Snapshot(commit_) / index));
+  absl::Status FetchShards(const std::string& index) {
+    KVRELAY_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(folder_ / index));
     for (const std::string& name : shards) KVRELAY_RETURN_IF_ERROR(Require(name));
     return absl::OkStatus();
-  }
-
-  absl::Status FetchOptional(const char* name) {
-    if (cache_.IsKnownAbsent(commit_, name)) return absl::OkStatus();
-    KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
-    if (!found) cache_.NoteAbsent(commit_, name);
-    return absl::OkStatus();
-  }
-
-  // For a file that another can stand in for.
-  absl::StatusOr<bool> FetchChoice(const char* name) {
-    if (!cache_.Has(commit_, name) && cache_.IsKnownAbsent(commit_, name)) return false;
-    KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
-    if (!found) passed_over_.push_back(name);
-    return found;
   }
 
   static absl::Status Lacks(std::string_view what) {
@@ -145,18 +161,32 @@ class SnapshotFetcher {
 
   // False if the commit has no such file.
   absl::StatusOr<bool> Fetch(const std::string& name) {
-    if (cache_.Has(commit_, name)) return true;
-    KVRELAY_ASSIGN_OR_RETURN(const std::optional<RemoteFile> file, remote_.Find(commit_, name));
-    if (!file) return false;
-    KVRELAY_RETURN_IF_ERROR(Download(remote_, *file, cache_, commit_, options_));
-    return true;
+    const std::optional<int64_t> size_bytes = cache_.SizeOf(commit_, name);
+    if (size_bytes && size_bytes == cache_.NotedSize(commit_, name)) return true;
+    if (cache_.IsKnownAbsent(commit_, name)) return size_bytes.has_value();
+    KVRELAY_ASSIGN_OR_RETURN(const Lookup lookup, remote_.Find(commit_, name));
+    if (lookup.file) {
+      const absl::Status status = Download(remote_, *lookup.file, cache_, commit_, options_);
+      // Noted after a failure too, so that a cached file of the wrong size is not fallen back on.
+      const std::optional<int64_t> right_size =
+          status.ok() ? cache_.SizeOf(commit_, name) : lookup.file->size_bytes;
+      if (right_size) cache_.NoteSize(commit_, name, *right_size);
+      KVRELAY_RETURN_IF_ERROR(status);
+      return true;
+    }
+    // The loader will use a file that is in the snapshot, whatever the server says of it.
+    if (size_bytes) return true;
+    (lookup.is_surely_absent ? absent_ : unanswered_).push_back(name);
+    return false;
   }
 
   RemoteRepo& remote_;
   const RepoCache& cache_;
-  std::string commit_;
-  std::vector<const char*> passed_over_;
+  const std::string commit_;
+  const fs::path folder_ = cache_.Snapshot(commit_);
   const HubOptions& options_;
+  std::vector<std::string> absent_;
+  std::vector<std::string> unanswered_;  // with a 404 that is not the hub's EntryNotFound
 };
 
 absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_warm,
@@ -184,6 +214,7 @@ absl::StatusOr<fs::path> Resolve(const ModelId& id, const HubOptions& options) {
 
   if (options.offline) {
     if (cached.ok()) return cache.Snapshot(*known);
+    if (!absl::IsNotFound(cached)) return cached;
     return Error(cached.code(), cached.message(), " (", options.cache_dir.string(),
                  "), and HF_HUB_OFFLINE is set; unset it to download");
   }

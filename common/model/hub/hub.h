@@ -6,14 +6,15 @@
 #include <chrono>
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 
 namespace kvrelay {
 
 struct HubOptions {
-  // Reads HF_HUB_CACHE, HF_HOME, XDG_CACHE_HOME, HF_ENDPOINT, HF_HUB_OFFLINE, HF_TOKEN and the
-  // token file as huggingface_hub does, and reports progress on standard error.
+  // Reads the HF_ variables and the token file as huggingface_hub does, reports progress on
+  // standard error, and refuses a model that no worker could serve before fetching its weights.
   static HubOptions FromEnvironment();
 
   // The folder that holds models--org--name.
@@ -21,6 +22,8 @@ struct HubOptions {
   std::string endpoint = "https://huggingface.co";
   // Sent to the endpoint's scheme, host and port only.
   std::string token;
+  // Set if HF_HUB_DISABLE_IMPLICIT_TOKEN is why there is no token, so that errors can say so.
+  bool is_token_withheld = false;
   // Uses the cache alone.
   bool offline = false;
   // A PEM file of certificate authorities to trust. Empty for the system's.
@@ -32,8 +35,15 @@ struct HubOptions {
   // Tries of one request in a row that bring nothing new. The delay between them doubles.
   int max_attempts = 4;
   std::chrono::milliseconds retry_delay{500};
+  // The same for a server that answers 408, 429 or 5xx. The delays start at twice `retry_delay`,
+  // unless the server says how long to wait.
+  int max_busy_attempts = 6;
   // How long to wait for another process that is fetching the same file but not advancing.
   std::chrono::milliseconds lock_timeout{600'000};
+
+  // Unless it is null, this is given the snapshot once that has all but its weights. A failure
+  // ends the download.
+  std::function<absl::Status(const std::filesystem::path& folder)> check_before_weights;
 
   // Gets a bar if it is a terminal, and occasional lines if not. Null for silence. Not owned.
   std::FILE* progress = nullptr;

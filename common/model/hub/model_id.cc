@@ -9,12 +9,6 @@
 namespace kvrelay::hub {
 namespace {
 
-bool IsPlainPath(std::string_view path) {
-  const size_t slash = path.find('/');
-  return IsPlainName(path.substr(0, slash)) &&
-         (slash == std::string_view::npos || IsPlainPath(path.substr(slash + 1)));
-}
-
 bool IsRepo(std::string_view repo) {
   // "--" stands for the slash in the cache's folder names.
   return repo.size() <= 200 && std::count(repo.begin(), repo.end(), '/') <= 1 &&
@@ -43,6 +37,12 @@ bool IsPlainName(std::string_view name) {
   return !name.empty() && name[0] != '.' && std::all_of(name.begin(), name.end(), [](char c) {
     return absl::ascii_isalnum(c) || std::string_view("-_.+=").find(c) != std::string_view::npos;
   });
+}
+
+bool IsPlainPath(std::string_view path) {
+  const size_t slash = path.find('/');
+  return IsPlainName(path.substr(0, slash)) &&
+         (slash == std::string_view::npos || IsPlainPath(path.substr(slash + 1)));
 }
 
 bool IsLowerHex(std::string_view text, size_t num_digits) {

@@ -18,8 +18,11 @@ absl::StatusOr<ModelId> ParseModelId(std::string_view text);
 
 // One path component made of letters, digits and "-_.+=", not starting with a dot.
 bool IsPlainName(std::string_view name);
+// Such components, joined by slashes.
+bool IsPlainPath(std::string_view path);
 
 bool IsLowerHex(std::string_view text, size_t num_digits);
-inline bool IsCommit(std::string_view text) { return IsLowerHex(text, 40); }
+// Git names a commit by its SHA-1 or, in a newer repository, by its SHA-256.
+inline bool IsCommit(std::string_view text) { return IsLowerHex(text, 40) || IsLowerHex(text, 64); }
 
 }  // namespace kvrelay::hub

@@ -2,8 +2,11 @@
 #include <absl/strings/numbers.h>
 
 #include "common/base/file.h"
+#include "common/base/status.h"
+#include "common/model/config.h"
 #include "common/model/hub/hub.h"
 #include "common/model/user_folders.h"
+#include "common/text/tokenizer.h"
 
 namespace kvrelay {
 namespace {
@@ -24,6 +27,12 @@ std::string Token(const fs::path& hf_home) {
   return token;
 }
 
+// The chat template is left out, since --chat-template can replace it.
+absl::Status CheckServable(const fs::path& folder) {
+  KVRELAY_RETURN_IF_ERROR(CheckArchitecture(folder));
+  return Tokenizer::Load(folder).status();
+}
+
 }  // namespace
 
 HubOptions HubOptions::FromEnvironment() {
@@ -32,7 +41,10 @@ HubOptions HubOptions::FromEnvironment() {
   HubOptions options;
   options.cache_dir = PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub");
   if (const std::string url = Variable({"HF_ENDPOINT"}); !url.empty()) options.endpoint = url;
-  options.token = Token(hf_home);
+  // As in huggingface_hub, this holds back HF_TOKEN as well as the token file.
+  options.is_token_withheld = IsTrue(Variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
+  if (!options.is_token_withheld) options.token = Token(hf_home);
+  options.check_before_weights = CheckServable;
   options.offline = IsTrue(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   options.ca_bundle = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   if (int seconds = 0;

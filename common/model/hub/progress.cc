@@ -23,7 +23,8 @@ int TerminalWidth(std::FILE* terminal) {
 
 }  // namespace
 
-Progress::Progress(std::FILE* out, std::string name, int64_t done_bytes, int64_t total_bytes)
+Progress::Progress(std::FILE* out, std::string name, int64_t done_bytes,
+                   std::optional<int64_t> total_bytes)
     : out_(out),
       is_terminal_(out != nullptr && isatty(fileno(out)) == 1),
       name_(std::move(name)),
@@ -45,11 +46,17 @@ void Progress::Update(int64_t done_bytes) {
 void Progress::Print() {
   last_print_ = Clock::now();
   if (out_ == nullptr) return;
-  const double share = total_bytes_ > 0 ? static_cast<double>(done_bytes_) / total_bytes_ : 1;
+  double share = 0;
+  if (total_bytes_)
+    share = *total_bytes_ > 0 ? static_cast<double>(done_bytes_) / *total_bytes_ : 1;
+  const std::string amount = total_bytes_
+                                 ? absl::StrFormat("%3d%% of %s", static_cast<int>(100 * share),
+                                                   FormatBytes(*total_bytes_))
+                                 : FormatBytes(done_bytes_);
   const double seconds = std::max(ToSeconds(last_print_ - start_), 1e-3);
   const std::string figures =
-      absl::StrFormat("%3d%% of %s, %s/s", static_cast<int>(100 * share), FormatBytes(total_bytes_),
-                      FormatBytes(static_cast<int64_t>((done_bytes_ - first_bytes_) / seconds)));
+      Cat(amount, ", ", FormatBytes(static_cast<int64_t>((done_bytes_ - first_bytes_) / seconds)),
+          "/s");
   if (is_terminal_) {
     const std::string bar(static_cast<int>(share * kBarWidth), '#');
     const std::string line = absl::StrFormat("%-24s [%-*s] %s", name_, kBarWidth, bar, figures);

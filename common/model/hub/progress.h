@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <optional>
 #include <string>
 
 #include "common/base/clock.h"
@@ -12,7 +13,8 @@ namespace kvrelay::hub {
 class Progress {
  public:
   // `out` may be null. `done_bytes` were there before.
-  Progress(std::FILE* out, std::string name, int64_t done_bytes, int64_t total_bytes);
+  Progress(std::FILE* out, std::string name, int64_t done_bytes,
+           std::optional<int64_t> total_bytes);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   // Prints where the download ended.
@@ -28,7 +30,7 @@ class Progress {
   std::string name_;
   int64_t first_bytes_;
   int64_t done_bytes_;
-  int64_t total_bytes_;
+  std::optional<int64_t> total_bytes_;  // a mirror may not say
   TimePoint start_ = Clock::now();
   TimePoint last_print_ = start_;
 };

@@ -105,19 +105,17 @@ TEST_F(LoadTest, ATensorInTwoShardsIsRefused) {
 }
 
 TEST_F(LoadTest, FilesThatTheIndexDoesNotListAreIgnored) {
-  for (const char* stray : {"extra.safetensors", "model.safetensors"}) {
-    fs::copy_file(DataPath("models/mistral/model.safetensors"), llama_ / stray);
-  }
+  fs::copy_file(DataPath("models/mistral/model.safetensors"), llama_ / "extra.safetensors");
   EXPECT_EQ(FingerprintOf(llama_.path()), original_);
 }
 
-TEST_F(LoadTest, AnIndexWhoseShardsAreAllGoneYieldsToTheSingleFile) {
+TEST_F(LoadTest, AnIndexYieldsToTheSingleFileUnlessItIsNamed) {
   const CheckpointCopy whole("llama");
   whole.EditTensors([](Tensors&) {});
   fs::copy_file(llama_ / kIndex, whole / kIndex);
-  EXPECT_EQ(FingerprintOf(whole.path()), original_);
   fs::copy_file(llama_ / kShard1, whole / kShard1);
-  EXPECT_THAT(Load(whole.path()), FailsWith(Cat(kShard2, ", which is missing")));
+  EXPECT_EQ(FingerprintOf(whole.path()), original_);
+  EXPECT_THAT(Load(whole / kIndex), FailsWith(Cat(kShard2, ", which is missing")));
 }
 
 TEST_F(LoadTest, AMalformedIndexIsRefused) {

@@ -156,11 +156,28 @@ TEST_F(OffloadFolderTest, WorkersThatStartTogetherWriteEachMatrixOnce) {
   EXPECT_EQ(num_written, 3);
 }
 
-TEST_F(OffloadFolderTest, WhatAKilledWriterLeavesIsReplaced) {
+TEST_F(OffloadFolderTest, WhatAKilledWriterLeavesIsDeletedOnceItIsOld) {
   EXPECT_EXIT(Keep("a longer text", [] { raise(SIGKILL); }), KilledBySignal(SIGKILL), "");
-  EXPECT_EQ(Slurp(folder_ / "kvrelay.partial"), "a long");
+  const fs::path draft = PackedFiles(folder_.path()).begin()->first;
+  EXPECT_EQ(Slurp(draft), "a long");
+  fs::last_write_time(draft, fs::last_write_time(draft) - std::chrono::hours(1));
   EXPECT_EQ(Keep("text", [] {}), "text");
   EXPECT_EQ(PackedFiles(folder_.path()).size(), 1);
+}
+
+TEST_F(OffloadFolderTest, WritersWhoseLocksExcludeNobodyKeepOutOfEachOthersFiles) {
+  const auto intrude = [&] {
+    fs::remove(folder_ / "kvrelay.lock");  // so that the second writer locks another file
+    EXPECT_EQ(Keep("second", [] {}), "second");
+  };
+  EXPECT_EQ(Keep("first", intrude), "first");
+}
+
+TEST_F(OffloadFolderTest, NothingIsKeptOfASourceThatChangesWhileItIsPacked) {
+  std::string text = "before";
+  EXPECT_THAT([&] { Keep(text, [&] { text[5] = '!'; }); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("was written to")));
+  EXPECT_THAT(PackedFiles(folder_.path()), ::testing::IsEmpty());
 }
 
 TEST_F(OffloadFolderTest, AStuckWriterHoldsUpOnlyThoseWhoMustWriteAndNotForEver) {

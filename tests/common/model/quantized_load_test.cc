@@ -1,4 +1,5 @@
 #include <cmath>
+#include <fstream>
 #include <map>
 
 #include "common/model/load.h"
@@ -47,6 +48,27 @@ double RelativeError(const std::vector<float>& actual, const std::vector<float>&
     size += std::pow(expected[i], 2);
   }
   return std::sqrt(error / size);
+}
+
+TEST_F(QuantizedLoadTest, ACheckpointThatIsOverwrittenWhileItLoadsIsRefusedAndLeavesNoCacheFile) {
+  for (const LoadOptions& options : {LoadOptions{}, cached_}) {
+    const CheckpointCopy copy("mistral");
+    const fs::path file = copy / "model.safetensors";
+    fs::last_write_time(file, fs::last_write_time(file) - std::chrono::hours(1));
+    StoredModel stored = OpenModel(copy.path(), options).value();
+    std::fstream(file, std::ios::in | std::ios::out).seekp(-4, std::ios::end) << "0000";
+    EXPECT_THAT(LoadModel(std::move(stored), *backend_, options),
+                StatusIs(absl::StatusCode::kDataLoss, "model.safetensors was written to"));
+    EXPECT_TRUE(CacheFiles().empty());
+  }
+}
+
+TEST_F(QuantizedLoadTest, ACheckpointThatIsTruncatedWhileItLoadsIsNamed) {
+  const CheckpointCopy copy("mistral");
+  StoredModel stored = OpenModel(copy.path(), {}).value();
+  fs::resize_file(copy / "model.safetensors", 0);
+  EXPECT_EXIT(LoadModel(std::move(stored), *backend_, {}).IgnoreError(),
+              ::testing::ExitedWithCode(1), "model.safetensors: it was truncated while in use");
 }
 
 TEST_F(QuantizedLoadTest, EveryArchitectureStaysNearItsUnquantisedLogits) {

@@ -273,12 +273,12 @@ TEST_F(HubTest, ADeletedBlobIsFetchedAgain) {
 }
 
 TEST_F(HubTest, ServerErrorsAreRetriedABoundedNumberOfTimes) {
-  int num_errors_left = 6;
+  int num_errors_left = options.max_busy_attempts + 2;
   mock.tamper_hub = [&](auto&, MockResponse& reply) {
     if (num_errors_left-- > 0) reply = {503};
   };
   EXPECT_THAT(Pull(), FailsWith("HTTP 503"));
-  EXPECT_EQ(mock.hub.TakeRequests().size(), options.max_attempts);
+  EXPECT_EQ(mock.hub.TakeRequests().size(), options.max_busy_attempts);
   ExpectPullGivesTheWeights();
 }
 
