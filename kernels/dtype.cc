@@ -8,6 +8,8 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/f16_range.h"
+
 namespace kvrelay {
 namespace {
 
@@ -58,13 +60,13 @@ struct F16 {
   }
   static uint32_t Narrow(uint32_t bits) {
     const uint32_t magnitude = bits & ~kSign;
-    const uint32_t clamped = std::min(magnitude, std::bit_cast<uint32_t>(65504.0F));
     const uint32_t subnormal =
-        std::bit_cast<uint32_t>(std::bit_cast<float>(clamped) + 0.5F) - kHalf;
-    const uint32_t finite = Select(clamped < std::bit_cast<uint32_t>(0x1p-14F), subnormal,
-                                   RoundOff<13>(clamped - kBiasGap));
-    const uint32_t special = ((magnitude >> 13) & 0x7FFF) | Select(magnitude > kInfinity, 0x200, 0);
-    return ((bits & kSign) >> 16) | Select(magnitude < kInfinity, finite, special);
+        std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - kHalf;
+    const uint32_t finite = Select(magnitude < std::bit_cast<uint32_t>(0x1p-14F), subnormal,
+                                   RoundOff<13>(magnitude - kBiasGap));
+    const uint32_t special = Select(magnitude == kInfinity, 0x7C00, 0x7E00);
+    const bool fits = magnitude < std::bit_cast<uint32_t>(kF16Overflow);
+    return ((bits & kSign) >> 16) | Select(fits, finite, special);
   }
 };
 

@@ -26,7 +26,7 @@ std::string_view NameOf(DType dtype);
 std::optional<DType> ParseDType(std::string_view name);
 
 // Converts `count` elements in host memory, at any alignment. Rounds to nearest even. A finite
-// value beyond the range of `to` becomes its largest finite value, not an infinity.
+// value never becomes an infinity: beyond f16's range it becomes NaN (see f16_range.h).
 // Either both types are kInt8 or neither is.
 void Convert(const void* source, DType from, void* target, DType to, size_t count);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/device_math.h"
+#include "kernels/f16_range.h"
 
 namespace kvrelay::cuda {
 
@@ -45,11 +46,14 @@ __device__ void Store(const T& value, void* address) {
   *static_cast<WordsOf<T>*>(address) = BitCast<WordsOf<T>>(value);
 }
 
-// As Convert() does it: a finite value stays finite. For int8, `value` must be one.
+// As Convert() does it: a finite value never becomes an infinity. For int8, `value` must be one.
 template <typename T>
 __device__ T Narrow(float value) {
-  if constexpr (sizeof(T) == 2) {
-    constexpr float kLargest = std::is_same_v<T, __half> ? 65504.0F : 0x1.fep127F;
+  if constexpr (std::is_same_v<T, __half>) {
+    if (IsFinite(value) && fabsf(value) >= kF16Overflow) value = NAN;
+  } else if constexpr (sizeof(T) == 2) {
+    // The last few floats would round up to infinity. This moves them by less than a step of bf16.
+    constexpr float kLargest = 0x1.fep127F;
     if (IsFinite(value)) value = fminf(fmaxf(value, -kLargest), kLargest);
   }
   return static_cast<T>(value);

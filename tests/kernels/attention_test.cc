@@ -290,6 +290,23 @@ TEST_P(AttentionTest, TheLayersRopeTurnsQueriesAndKeysByPositionAndStoresThemByS
   }
 }
 
+TEST_P(AttentionTest, AKeyOrAValueBeyondF16SpoilsTheRowsThatSeeItWhateverItsSignOrTheCap) {
+  for (const Shape& shape : {Shape{1, 1, 8}, Shape{1, 1, 64}, Shape{1, 1, 64, DType::kF16, 0, 5}}) {
+    for (const int col : {shape.query_cols(), shape.query_cols() + shape.kv_cols()}) {
+      for (const float value : {7e4F, -7e4F}) {
+        std::vector<std::vector<float>> sequences = {Noise(3 * shape.qkv_cols())};
+        sequences[0][col] = value;
+        Cache cache(*backend_, shape, shape.Spec(), /*page_size=*/16, sequences);
+        cache.Step({{0, 2}});
+        cache.Step({{0, 1}});
+        for (int row = 0; row < 3; ++row) {
+          EXPECT_TRUE(std::isnan(cache.outputs(0)[row * shape.head_dim])) << col << " " << value;
+        }
+      }
+    }
+  }
+}
+
 KVRELAY_FOR_EACH_BACKEND(AttentionTest);
 
 }  // namespace

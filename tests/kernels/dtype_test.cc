@@ -82,11 +82,19 @@ TEST(ConvertTest, NarrowsToTheNearestValueAndTiesToEven) {
   }
 }
 
-TEST(ConvertTest, SaturatesFiniteValuesAndKeepsInfinityAndNan) {
-  EXPECT_EQ(kFormats[0].ValueOf(kFormats[0].Narrow(65520)), 65504);
+TEST(ConvertTest, WhatF16CannotHoldBecomesNanAndNeverItsLargestValue) {
+  const Format& f16 = kFormats[0];
+  EXPECT_EQ(f16.ValueOf(f16.Narrow(std::nextafter(65520.0F, 0.0F))), 65504);
+  for (const float value : {65520.0F, -65520.0F, 1e6F, std::numeric_limits<float>::max()}) {
+    EXPECT_TRUE(std::isnan(f16.ValueOf(f16.Narrow(value)))) << value;
+  }
+}
+
+TEST(ConvertTest, Bf16HoldsEveryFiniteFloatAndBothTypesKeepInfinityAndNan) {
+  const Format& bf16 = kFormats[1];
+  EXPECT_EQ(bf16.Narrow(std::numeric_limits<float>::max()), bf16.infinity() - 1);
+  EXPECT_EQ(bf16.Narrow(std::numeric_limits<float>::lowest()), 0x8000 + bf16.infinity() - 1);
   for (const Format& format : kFormats) {
-    EXPECT_EQ(format.Narrow(std::numeric_limits<float>::max()), format.infinity() - 1);
-    EXPECT_EQ(format.Narrow(std::numeric_limits<float>::lowest()), 0x8000 + format.infinity() - 1);
     EXPECT_EQ(format.Narrow(kInfinity), format.infinity());
     EXPECT_EQ(format.Narrow(-kInfinity), 0x8000 + format.infinity());
     for (const uint32_t nan : {0x7F800001U, 0x7FC00000U, 0xFFFFFFFFU}) {
