@@ -31,6 +31,12 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& opti
     if (device.kind == Device::kCuda) {
       return Error(absl::StatusCode::kFailedPrecondition, "--device cuda: ", gpu.problem);
     }
+    // A worker that was meant for this GPU would look healthy on the CPU, and be far too slow.
+    if (gpu.is_gpu_present && options.gpu_layers != 0) {
+      return Error(absl::StatusCode::kFailedPrecondition,
+                   "this machine's GPU cannot be used: ", gpu.problem,
+                   "; to serve from the CPU, give --device cpu");
+    }
     LogInfo("using the CPU: ", gpu.problem);
   }
 

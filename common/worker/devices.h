@@ -9,7 +9,8 @@
 
 namespace kvrelay {
 
-// The back end that the options ask for. For main() only: all else works on any Backend.
+// The back end that the options ask for. Under --device auto, a GPU that is present but unusable is
+// an error. For main() only: all else works on any Backend.
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options);
 
 }  // namespace kvrelay

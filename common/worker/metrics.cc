@@ -97,6 +97,14 @@ void MetricsPage::AddEngine(const EngineStats& stats) {
   Distribution("batch_tokens", "Tokens in a step.", totals.step_tokens);
 }
 
+void MetricsPage::AddDevices(const ModelInfo& model) {
+  Values layers;
+  for (const Placement& part : model.placement) {
+    layers.emplace_back(part.device.c_str(), part.num_layers);
+  }
+  Gauge("device_layers", "The model's layers on each device.", "device", layers);
+}
+
 void MetricsPage::AddGatewayGauges(const EngineStats& stats, const EngineLimits& limits) {
   const auto add = [this](const char* name, const char* help, const ClientMetric& sample) {
     families_.push_back({Cat("vllm:", name), help, MetricType::Gauge, {sample}});

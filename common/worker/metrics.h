@@ -29,6 +29,7 @@ class MetricsPage {
 
   // What both workers export.
   void AddEngine(const EngineStats& stats);
+  void AddDevices(const ModelInfo& model);
   // What the Gateway API Inference Extension reads, under vLLM's names.
   void AddGatewayGauges(const EngineStats& stats, const EngineLimits& limits);
 

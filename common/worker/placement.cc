@@ -27,6 +27,17 @@ int CountHostLayers(const WorkerOptions& options, const StoredModel& model,
   return num_layers - num_fitting;
 }
 
+// On a GPU a BF16 model's activations are rounded to bf16 anyway, so a bf16 cache costs little
+// precision, and holds whatever the model was trained to produce. The CPU computes in f32, and
+// keeps the three bits more that f16 has.
+DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool is_on_gpu) {
+  if (!options.is_kv_dtype_auto) return options.kv_dtype;
+  const bool has_bf16 = std::ranges::any_of(model.checkpoint.tensors(), [](const auto& entry) {
+    return entry.second.FloatType() == DType::kBF16;
+  });
+  return is_on_gpu && has_bf16 ? DType::kBF16 : DType::kF16;
+}
+
 // The system would end the process without a word, unless it can swap.
 void WarnIfTooLarge(const WorkerOptions& options, int64_t host_bytes) {
   if (!options.offload_dir.empty() || host_bytes < options.resources.memory_bytes) return;
@@ -40,7 +51,7 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        const WorkerOptions& options,
                                        std::unique_ptr<Backend> backend,
                                        BackendFactory create_backend) {
-  KVRELAY_ASSIGN_OR_RETURN(StoredModel model, OpenModel(path, options.Loading()));
+  KVRELAY_ASSIGN_OR_RETURN(StoredModel model, OpenModel(path, options.load));
   KVRELAY_ASSIGN_OR_RETURN(std::optional<StoredModel> draft, OpenDraftModel(options, model));
   const Accelerator* const gpu = backend->accelerator();
   const int num_host_layers = CountHostLayers(options, model, draft ? &*draft : nullptr, gpu);
@@ -49,7 +60,8 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.BytesBeyond(0) : 0)
                                          : model_bytes - model.sizes.BytesBeyond(num_host_layers));
 
-  PlacedModel placed{.backend = std::move(backend)};
+  PlacedModel placed{.backend = std::move(backend),
+                     .kv_dtype = ChooseKvDType(options, model, /*is_on_gpu=*/!is_all_on_host)};
   LayerSplit split;
   if (gpu && num_host_layers > 0) {
     WorkerOptions on_cpu = options;
@@ -58,10 +70,10 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
     split = {placed.host.get(), num_host_layers};
   }
   KVRELAY_ASSIGN_OR_RETURN(placed.model,
-                           LoadModel(std::move(model), *placed.backend, options.Loading(), split));
+                           LoadModel(std::move(model), *placed.backend, options.load, split));
   if (is_all_on_host && placed.host) placed.backend = std::move(placed.host);
   if (!draft) return placed;
-  auto loaded = LoadModel(*std::move(draft), *placed.backend, options.Loading());
+  auto loaded = LoadModel(*std::move(draft), *placed.backend, options.load);
   if (!loaded.ok()) return Annotate(loaded.status(), "--draft-model");
   placed.draft = *std::move(loaded);
   return placed;

@@ -19,6 +19,7 @@ struct PlacedModel {
   std::unique_ptr<Backend> host;     // null unless the model is split
   std::unique_ptr<Model> model;
   std::unique_ptr<Model> draft;  // wholly on `backend`; null without --draft-model
+  DType kv_dtype = DType::kF16;  // what --kv-dtype comes to for this model on this device
 };
 
 using BackendFactory =

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "common/base/log.h"
 #include "kernels/accelerator.h"
 #include "kernels/cuda/ceilings.h"
 #include "kernels/cuda/cuda_attention.h"
@@ -89,7 +90,20 @@ class CudaBackend final : public Backend, private Accelerator {
   }
 
   std::unique_ptr<Recording> Record(const std::function<void()>& issue) override {
-    return RecordGraph(stream_, issue);
+    // Graphs only save time. If the device itself has failed, the next op reports it.
+    const auto give_up = [this](const std::string& cause) {
+      LogWarning("cannot record a CUDA graph (", cause,
+                 "); decode steps that have none launch their kernels one by one, which is slower");
+      can_record_ = false;
+    };
+    try {
+      if (can_record_) return RecordGraph(stream_, issue);
+    } catch (const std::bad_alloc&) {
+      give_up("the GPU is out of memory");
+    } catch (const std::runtime_error& error) {
+      give_up(error.what());
+    }
+    return nullptr;
   }
 
   void Finish() override { stream_.Wait(); }
@@ -168,6 +182,7 @@ class CudaBackend final : public Backend, private Accelerator {
   MatMulRunner matmul_{stream_};
   Scratch list_{stream_};
   Memory downloaded_;
+  bool can_record_ = true;
 };
 
 std::unique_ptr<Backend> Open(int device) {
@@ -189,11 +204,12 @@ std::unique_ptr<Backend> Open(int device) {
 
 CudaBackendResult CreateCudaBackend(int device) {
   try {
-    return {cuda::Open(device)};
+    return {.backend = cuda::Open(device), .is_gpu_present = true};
   } catch (const std::bad_alloc&) {
-    return {.problem = "GPU " + std::to_string(device) + " has no free memory"};
+    return {.problem = "GPU " + std::to_string(device) + " has no free memory",
+            .is_gpu_present = true};
   } catch (const std::runtime_error& error) {
-    return {.problem = error.what()};
+    return {.problem = error.what(), .is_gpu_present = cuda::IsGpuPresent()};
   }
 }
 

@@ -12,6 +12,7 @@ namespace kvrelay {
 struct CudaBackendResult {
   std::unique_ptr<Backend> backend;  // null if the device cannot be used
   std::string problem;               // why not
+  bool is_gpu_present = false;       // whether the machine has any GPU, usable or not
 };
 
 // The device is used only after a check of every op against the reference. A failure of the device

@@ -1,8 +1,12 @@
 #include "kernels/cuda/devices.h"
 
+#include <cuda.h>
+
+#include <cstdlib>
 #include <stdexcept>
 
 #include "kernels/cuda/runtime.h"
+#include "kernels/cuda/shared_library.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -13,12 +17,31 @@ std::string SpellVersion(int version) {
 
 }  // namespace
 
+// The runtime cannot tell: it gives one error both for an old driver and for none.
+bool IsGpuPresent() {
+  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && (*visible == '\0' || *visible == '-')) return false;
+  try {
+    const CUresult result =
+        SharedLibrary("libcuda.so.1", "cuInit").Find<decltype(cuInit)>("cuInit")(0);
+    return result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
 int CountDevices() {
   int count = 0;  // a failure leaves it unwritten
-  if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess) {
-    throw std::runtime_error(std::string("no GPU was found (") + cudaGetErrorString(error) + ")");
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess) return count;
+  const std::string cause = cudaGetErrorString(error);
+  if (!IsGpuPresent()) throw std::runtime_error("no GPU was found (" + cause + ")");
+  if (error == cudaErrorInsufficientDriver) {
+    throw std::runtime_error("NVIDIA's driver is for CUDA " + DriverVersion() +
+                             ", and this build needs one for CUDA " + RuntimeVersion() +
+                             "; update the driver");
   }
-  return count;
+  throw std::runtime_error("CUDA does not start (" + cause + ")");
 }
 
 DeviceInfo DescribeDevice(int device) {

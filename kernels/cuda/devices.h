@@ -14,6 +14,9 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
 };
 
+// Whether NVIDIA's driver is installed and sees a GPU, usable or not. Never throws.
+bool IsGpuPresent();
+
 int CountDevices();
 DeviceInfo DescribeDevice(int device);
 

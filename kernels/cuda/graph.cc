@@ -33,7 +33,10 @@ std::unique_ptr<Recording> RecordGraph(const Stream& stream, const std::function
   cudaGraph_t graph = nullptr;
   const cudaError_t ended = cudaStreamEndCapture(stream.get(), &graph);
   const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
-  if (failure) std::rethrow_exception(failure);
+  if (failure) {
+    cudaGetLastError();  // or the first launch after this would report the failed capture
+    std::rethrow_exception(failure);
+  }
   Check(ended, "cudaStreamEndCapture");
   return std::make_unique<Graph>(stream, graph);
 }

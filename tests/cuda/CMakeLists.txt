@@ -18,7 +18,7 @@ target_compile_definitions(cuda_emulated PUBLIC
 # Kernels read memory through wider types, as nvcc allows. A GPU traps if that is misaligned.
 target_compile_options(cuda_emulated PRIVATE
                        -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error)
-target_link_libraries(cuda_emulated PUBLIC kvrelay_kernels Boost::context ${CMAKE_DL_LIBS})
+target_link_libraries(cuda_emulated PUBLIC kvrelay_base kvrelay_kernels Boost::context ${CMAKE_DL_LIBS})
 # The back end looks cuBLAS and NCCL up by name.
 target_link_options(cuda_emulated INTERFACE -rdynamic)
 
@@ -53,7 +53,8 @@ function(emulated_program name main)
 endfunction()
 
 kvrelay_test(cuda_workers
-  SOURCES nccl_test.cc processes.cc split_workers_test.cc workers_test.cc ../end_to_end/loopback.cc
+  SOURCES faults_test.cc nccl_test.cc processes.cc split_workers_test.cc workers_test.cc
+          ../end_to_end/loopback.cc
   DEPS kvrelay_client kvrelay_transfer)
 add_dependencies(cuda_workers_test kvrelay)
 target_compile_definitions(cuda_workers_test PRIVATE KVRELAY_HAS_NCCL=$<BOOL:${NCCL_INCLUDE_DIR}>)

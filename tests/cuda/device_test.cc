@@ -120,6 +120,14 @@ TEST_P(DeviceTest, RecordedStepsFollowTheirBatchAndGiveTheReferencesLogits) {
       Same(Logits(*backend_, /*records=*/true), Logits(*CreateReferenceBackend(), false), 0.003));
 }
 
+// A worker does without graphs if it must, so the test above would pass without any.
+TEST_P(DeviceTest, RecordsAGraph) {
+  const auto buffer = backend_->Upload(Noise(4));
+  const Rows rows{buffer->data(), 1, 4, 4};
+  EXPECT_NE(backend_->Record([&] { backend_->Scale(2, rows, WriteMode::kOverwrite, rows); }),
+            nullptr);
+}
+
 TEST_P(DeviceTest, AParcelCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {
   const std::unique_ptr<LinkFactory> links = LoadLinksOrSkip(*backend_);
   if (!links) return;

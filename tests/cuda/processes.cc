@@ -11,6 +11,10 @@ namespace {
 Child SpawnWorker(const std::string& role, int gpu, Words arguments, const std::string& fault) {
   arguments.insert(arguments.end(),
                    {"--device", gpu == kOnCpu ? "cpu" : Cat("cuda:", gpu), "--kv-memory", "1MiB"});
+  // These workers are compared with each other, so the type must not follow the device. A test's
+  // own
+  // --kv-dtype comes later, and wins.
+  arguments.insert(arguments.begin(), {"--kv-dtype", "f16"});
   const std::string name = "kvrelay-" + role;
   return Spawn(gpu == kOnCpu ? ProgramPath(name) : EmulatedPath(name), std::move(arguments),
                {"KVRELAY_EMULATED_NCCL=" + fault});

@@ -93,7 +93,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
   b.Check("B");
   Operand{c_data, c_type, ldc, m, n}.Check("C");
 
-  const float scale = *static_cast<const float*>(alpha), kept = *static_cast<const float*>(beta);
+  const float sign = kvrelay::emulation::HasFault("wrong_products") ? -1 : 1;
+  const float scale = sign * *static_cast<const float*>(alpha);
+  const float kept = *static_cast<const float*>(beta);
   kvrelay::emulation::Enqueue(handle->stream, [=] {
     const std::vector<float> left = a.Values(), right = b.Values();
     for (int64_t j = 0; j < n; ++j) {

@@ -1,8 +1,11 @@
 // The CUDA runtime's devices, against NVIDIA's own header.
 #include "tests/cuda/emulation/device.h"
 
+#include <cuda.h>
+
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 namespace kvrelay::emulation {
 namespace {
@@ -16,6 +19,11 @@ void Fail(const std::string& what) {
   std::abort();
 }
 
+bool HasFault(std::string_view fault) {
+  const char* const asked = std::getenv("KVRELAY_EMULATED_GPU");
+  return asked != nullptr && asked == fault;
+}
+
 std::unique_lock<std::recursive_mutex> Lock() {
   static auto* const mutex = new std::recursive_mutex;
   return std::unique_lock(*mutex);
@@ -27,15 +35,25 @@ int CurrentDevice() { return current_device; }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
+using kvrelay::emulation::HasFault;
+
+CUresult cuInit(unsigned /*flags*/) {
+  return HasFault("absent") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
+
+cudaError_t cudaGetLastError() {
+  return std::exchange(kvrelay::emulation::last_error, cudaSuccess);
+}
 const char* cudaGetErrorString(cudaError_t) { return "refused by the emulation"; }
 
 cudaError_t cudaDriverGetVersion(int* version) {
-  *version = CUDART_VERSION;
+  *version = HasFault("old_driver") ? 11040 : CUDART_VERSION;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
+  if (HasFault("absent")) return cudaErrorNoDevice;
+  if (HasFault("old_driver")) return cudaErrorInsufficientDriver;
   *count = kvrelay::emulation::kNumDevices;
   return cudaSuccess;
 }

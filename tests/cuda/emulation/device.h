@@ -9,12 +9,20 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <string_view>
 
 namespace kvrelay::emulation {
 
 inline constexpr int kNumDevices = 4;
 
 [[noreturn]] void Fail(const std::string& what);
+
+// Whether KVRELAY_EMULATED_GPU asks for this fault: "absent", "old_driver", "wrong_products", or a
+// capture that fails at its "launch", "end" or "instantiation".
+bool HasFault(std::string_view fault);
+
+// What cudaGetLastError() returns next on this thread.
+inline thread_local cudaError_t last_error = cudaSuccess;
 
 // One lock covers all of the emulation, and is held while work runs.
 std::unique_lock<std::recursive_mutex> Lock();

@@ -88,7 +88,10 @@ namespace kvrelay::emulation {
 
 void Enqueue(cudaStream_t stream, std::function<void()> work) {
   const auto lock = Lock();
-  if (stream != nullptr && stream->captured) return stream->captured->push_back(std::move(work));
+  if (stream != nullptr && stream->captured) {
+    if (HasFault("launch")) last_error = cudaErrorStreamCaptureUnsupported;
+    return stream->captured->push_back(std::move(work));
+  }
   EnqueueAttempts(stream, [work = std::move(work)] {
     work();
     ++counts.num_kernels_run;
@@ -199,13 +202,17 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const auto lock = Lock();
-  *graph = new CUgraph_st{std::exchange(stream->captured, std::nullopt).value()};
+  Work work = std::exchange(stream->captured, std::nullopt).value();
   is_capturing = false;
+  *graph = nullptr;
+  if (HasFault("launch") || HasFault("end")) return last_error = cudaErrorStreamCaptureInvalidated;
+  *graph = new CUgraph_st{std::move(work)};
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
+  if (HasFault("instantiation")) return last_error = cudaErrorMemoryAllocation;
   *ready = new CUgraphExec_st{std::make_shared<Work>(graph->work)};
   return cudaSuccess;
 }
