@@ -164,8 +164,9 @@ class SnapshotFetcher {
     const std::optional<int64_t> size_bytes = cache_.SizeOf(commit_, name);
     if (size_bytes && size_bytes == cache_.NotedSize(commit_, name)) return true;
     if (cache_.IsKnownAbsent(commit_, name)) return size_bytes.has_value();
-    KVRELAY_ASSIGN_OR_RETURN(const Lookup lookup, remote_.Find(commit_, name));
+    KVRELAY_ASSIGN_OR_RETURN(Lookup lookup, remote_.Find(commit_, name));
     if (lookup.file) {
+      if (!lookup.file->size_bytes) lookup.file->size_bytes = cache_.NotedSize(commit_, name);
       const absl::Status status = Download(remote_, *lookup.file, cache_, commit_, options_);
       // Noted after a failure too, so that a cached file of the wrong size is not fallen back on.
       const std::optional<int64_t> right_size =

@@ -18,7 +18,7 @@ bool IsTrue(const std::string& value) {
   return word == "1" || word == "on" || word == "yes" || word == "true";
 }
 
-std::string Token(const fs::path& hf_home) {
+std::string ReadToken(const fs::path& hf_home) {
   std::string token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   if (token.empty()) {
     token = ReadTextFile(PathVariable({"HF_TOKEN_PATH"}, hf_home / "token")).value_or("");
@@ -43,7 +43,7 @@ HubOptions HubOptions::FromEnvironment() {
   if (const std::string url = Variable({"HF_ENDPOINT"}); !url.empty()) options.endpoint = url;
   // As in huggingface_hub, this holds back HF_TOKEN as well as the token file.
   options.is_token_withheld = IsTrue(Variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
-  if (!options.is_token_withheld) options.token = Token(hf_home);
+  if (!options.is_token_withheld) options.token = ReadToken(hf_home);
   options.check_before_weights = CheckServable;
   options.offline = IsTrue(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   options.ca_bundle = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});

@@ -1,0 +1,29 @@
+"""Edited copies of the tiny model."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+from workers import TINY
+
+
+def scaled_weights(factors):
+    """The tiny model's weights file, with some tensors multiplied by their factors."""
+    data = bytearray((TINY / "model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    for name, factor in factors.items():
+        first, end = (start + offset for offset in header[name]["data_offsets"])
+        values = np.frombuffer(data[first:end], ml_dtypes.bfloat16).astype(np.float32)
+        data[first:end] = (values * factor).astype(ml_dtypes.bfloat16).tobytes()
+    return bytes(data)
+
+
+def tiny_copy(folder, factors=None, **config):
+    """Copies the tiny model to `folder`, with scaled tensors and more keys in its config."""
+    shutil.copytree(TINY, folder)
+    (folder / "model.safetensors").write_bytes(scaled_weights(factors or {}))
+    settings = json.loads((TINY / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
