@@ -99,12 +99,6 @@ absl::Status CheckOptions(const WorkerOptions& o) {
   return absl::OkStatus();
 }
 
-LoadOptions WorkerOptions::Loading() const {
-  LoadOptions loading = load;
-  loading.max_context = engine.max_context;
-  return loading;
-}
-
 Address WorkerOptions::HttpAddress() const {
   const int port = listen.port + 1000;
   return http.value_or(Address{"127.0.0.1", listen.port == 0 || port > 65535 ? 0 : port});

@@ -82,9 +82,6 @@ struct WorkerOptions {
   bool allows_anonymous = false;
   AllowedOrigins allowed_origins;
 
-  // `load`, for the context that is served.
-  LoadOptions Loading() const;
-
   // Without --http: on loopback, 1000 above the gRPC port, so that workers differ in --listen
   // alone.
   Address HttpAddress() const;

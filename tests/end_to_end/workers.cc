@@ -49,8 +49,8 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
                         .engine = settings.engine,
                         .stall_timeout = FromSeconds(settings.stall_seconds)};
   backend_ = CreateBackend(options).value();
-  model_ = std::make_unique<ProbedModel>(
-      LoadModel(settings.model, *backend_, options.Loading()).value());
+  model_ =
+      std::make_unique<ProbedModel>(LoadModel(settings.model, *backend_, options.load).value());
   if (settings.has_draft_model) {
     draft_ = LoadModel(settings.model, *backend_, {WeightFormat::kInt4}).value();
   }
