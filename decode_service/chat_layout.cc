@@ -92,33 +92,37 @@ size_t FindContentEnd(const SpelledTokens& real, size_t begin, const std::string
          std::min(rest.size(), closing.text.empty() ? rest.size() : rest.find(closing.text));
 }
 
-std::vector<std::optional<SlotRange>> MatchContents(std::span<const std::string> contents,
-                                                    const SpelledTokens& real,
-                                                    const SpelledTokens& marked,
-                                                    std::string_view prefix,
-                                                    const Tokenizer& tokenizer) {
+struct Match {
+  std::vector<std::optional<SlotRange>> ranges;
+  bool has_same_framing = true;
+};
+
+Match MatchContents(std::span<const std::string> contents, const SpelledTokens& real,
+                    const SpelledTokens& marked, std::string_view prefix,
+                    const Tokenizer& tokenizer) {
   const std::string_view marked_text = marked.text.bytes();
   const std::vector<Marker> markers = FindMarkers(marked_text, prefix, std::ssize(contents));
-  std::vector<std::optional<SlotRange>> ranges(contents.size());
+  Match match{std::vector<std::optional<SlotRange>>(contents.size())};
   size_t marked_end = 0, real_end = 0;  // Of the content before.
   for (size_t i = 0; i < markers.size(); ++i) {
     const auto [message, place] = markers[i];
     const std::string_view framing = marked_text.substr(marked_end, place.begin - marked_end);
     const std::string_view rest = real.text.bytes().substr(real_end);
     const size_t begin = real_end + (std::ranges::mismatch(rest, framing).in1 - rest.begin());
+    match.has_same_framing &= begin - real_end == framing.size();
     const size_t next = i + 1 < markers.size() ? markers[i + 1].place.begin : marked_text.size();
     real_end = FindContentEnd(real, begin, contents[message],
                               ClosingIn({place.end, next}, marked, tokenizer));
     marked_end = place.end;
-    ranges[message] = real.text.TokensOf({begin, real_end});
+    match.ranges[message] = real.text.TokensOf({begin, real_end});
   }
   // A content that is left out stands, empty, at the end of the one before it.
   int end = 0;
-  for (std::optional<SlotRange>& range : ranges) {
+  for (std::optional<SlotRange>& range : match.ranges) {
     if (!range) range = {end, end};
     end = range->end;
   }
-  return ranges;
+  return match;
 }
 
 }  // namespace
@@ -132,21 +136,29 @@ absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const v1::Ch
   ChatLayout layout;
   KVRELAY_ASSIGN_OR_RETURN(layout.tokens, encode(chat, length));
 
-  const std::string prefix = RandomId();
-  v1::Chat marked_chat = chat;
   std::vector<std::string> contents;
-  for (int i = num_old; i < chat.messages_size(); ++i) {
-    std::string marker = Cat(prefix, kIndexBase + i - num_old);
-    contents.push_back(
-        std::exchange(*marked_chat.mutable_messages(i)->mutable_content(), std::move(marker)));
+  for (int i = num_old; i < chat.messages_size(); ++i)
+    contents.push_back(chat.messages(i).content());
+  const auto match_markers = [&](bool marks_empty_contents) -> Match {
+    const std::string prefix = RandomId();
+    v1::Chat marked_chat = chat;
+    for (int i = 0; i < std::ssize(contents); ++i) {
+      if (contents[i].empty() && !marks_empty_contents) continue;
+      marked_chat.mutable_messages(num_old + i)->set_content(Cat(prefix, kIndexBase + i));
+    }
+    // A template that reads the contents may refuse the markers, and the chat is no worse for that.
+    const absl::StatusOr<std::vector<Token>> marked = encode(marked_chat, PromptLength::kAny);
+    if (!marked.ok()) return {};
+    const Tokenizer& tokenizer = encoder.tokenizer();
+    return MatchContents(contents, {tokenizer, layout.tokens}, {tokenizer, *marked}, prefix,
+                         tokenizer);
+  };
+  Match match = match_markers(/*marks_empty_contents=*/true);
+  // Some templates leave an empty message out, so that a marker in it adds a turn.
+  if (!match.has_same_framing && std::ranges::any_of(contents, &std::string::empty)) {
+    match = match_markers(/*marks_empty_contents=*/false);
   }
-  // A template that reads the contents may refuse the markers, and the chat is no worse for that.
-  const absl::StatusOr<std::vector<Token>> marked = encode(marked_chat, PromptLength::kAny);
-  const Tokenizer& tokenizer = encoder.tokenizer();
-  if (marked.ok()) {
-    layout.contents = MatchContents(contents, {tokenizer, layout.tokens}, {tokenizer, *marked},
-                                    prefix, tokenizer);
-  }
+  layout.contents = std::move(match.ranges);
   layout.contents.resize(contents.size());
   return layout;
 }

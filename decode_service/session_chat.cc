@@ -63,6 +63,11 @@ absl::StatusOr<int> SessionChat::AddMessages(v1::Chat chat, bool generates, Prom
     transcript_.spells_tokens = false;
   }
   transcript_.parse_control_tokens = chat.parse_control_tokens();
+  // A chat from a file may end in an answer's header and not say so.
+  if (!transcript_.spells_tokens && !transcript_.framing_start && num_old > 0 &&
+      messages.back().text->role != "assistant" && !FramingUnderWay(tokens).empty()) {
+    transcript_.framing_start = messages.back().content->end;
+  }
   for (const v1::ChatMessage& message : chat.messages()) {
     transcript_.Add(message.role(), message.content(), 0, std::nullopt);
   }
@@ -113,39 +118,45 @@ int SessionChat::Place(size_t first, std::span<const std::optional<SlotRange>> c
   return framing_start;
 }
 
-void SessionChat::AddPlain(int num_tokens) {
+bool SessionChat::TakeOpenMessage(int num_tokens, bool of_any_role) {
   if (transcript_.awaits_answer) {
     answer_ = {transcript_.framing_start.value_or(num_tokens), num_tokens};
+    return true;
   }
+  if (transcript_.messages.empty()) return false;
+  const auto& [text, first_token, content] = transcript_.messages.back();
+  if (!content || content->end != num_tokens || !(of_any_role || text->role == "assistant"))
+    return false;
+  answer_ = {first_token, content->begin, *text};
+  transcript_.messages.pop_back();
+  return true;
+}
+
+std::vector<Token> SessionChat::FramingUnderWay(std::span<const Token> tokens) const {
+  const std::vector<Message>& messages = transcript_.messages;
+  if (messages.empty() || !messages.back().content) return {};
+  v1::Chat chat;
+  AddStandInHistory(chat, messages);
+  std::vector<Token> framing =
+      encoder_.EncodeAfter(chat, chat.messages_size() - 1).value_or(std::vector<Token>());
+  const std::span<const Token> written = tokens.subspan(messages.back().content->end);
+  if (std::ranges::mismatch(written, framing).in1 != written.end()) return {};
+  return framing;
+}
+
+void SessionChat::AddPlain(int num_tokens) {
+  TakeOpenMessage(num_tokens, /*of_any_role=*/false);
   transcript_.spells_tokens = false;
   transcript_.framing_start.reset();
   transcript_.awaits_answer = false;
 }
 
 void SessionChat::Continue(std::span<const Token> tokens) {
-  const int size = std::ssize(tokens);
-  std::vector<Message>& messages = transcript_.messages;
-  if (transcript_.awaits_answer) {
-    answer_ = {transcript_.framing_start.value_or(size), size};
-    return;
-  }
-  if (messages.empty() || !messages.back().content) return AddPlain(size);
-  const Message last = messages.back();
-  if (last.content->end == size) {
-    answer_ = {last.first_token, last.content->begin, *last.text};
-    messages.pop_back();
-    return;
-  }
-  // If the tokens end partway to an answer's header, the model may write the rest of it or not.
-  v1::Chat chat;
-  AddStandInHistory(chat, messages);
-  absl::StatusOr<std::vector<Token>> framing = encoder_.EncodeAfter(chat, chat.messages_size() - 1);
-  const std::span<const Token> written = tokens.subspan(last.content->end);
-  if (!framing.ok() || std::ranges::mismatch(written, *framing).in1 != written.end()) {
-    return AddPlain(size);
-  }
-  expected_framing_ = *std::move(framing);
-  answer_ = {last.content->end};
+  if (TakeOpenMessage(std::ssize(tokens), /*of_any_role=*/true)) return;
+  // The model may write the rest of an answer's header, or answer without it.
+  expected_framing_ = FramingUnderWay(tokens);
+  if (expected_framing_.empty()) return AddPlain(std::ssize(tokens));
+  answer_ = {transcript_.messages.back().content->end};
 }
 
 Transcript SessionChat::Finish(std::span<const Token> tokens, const TurnOutput& output,

@@ -30,7 +30,8 @@ class SessionChat {
   // Returns how many of them, from the first on, it has left alone.
   absl::StatusOr<int> AddMessages(v1::Chat chat, bool generates, PromptLength length,
                                   std::vector<Token>& tokens);
-  // For a turn that puts text, token ids or embeddings after the session's `num_tokens`.
+  // For a turn that puts text, token ids or embeddings after the session's `num_tokens`. They
+  // join an answer that is still open, and are otherwise in no message.
   void AddPlain(int num_tokens);
   // For a turn without a prompt, whose output ends the last message if that is open, and is
   // otherwise an answer to it. After plain tokens, it is plain too.
@@ -52,6 +53,10 @@ class SessionChat {
   // count from `origin`. Returns where the framing after them begins.
   int Place(size_t first, std::span<const std::optional<SlotRange>> contents, int origin,
             int framing_start);
+  // Makes `answer_` the message in which the session's `num_tokens` end, if they end in one.
+  bool TakeOpenMessage(int num_tokens, bool of_any_role);
+  // All the framing from the last content to an answer's, if `tokens` end in it. Otherwise empty.
+  std::vector<Token> FramingUnderWay(std::span<const Token> tokens) const;
   void AddAnswer(const Answer& answer, std::span<const Token> tokens, const TurnOutput& output,
                  bool skip_special_tokens);
 

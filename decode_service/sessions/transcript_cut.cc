@@ -118,7 +118,7 @@ void JoinFraming(Transcript& transcript, const std::vector<bool>& survives,
   }
 }
 
-// A chat from a file may point beyond the tokens that came with it.
+// A chat from a file may point beyond the tokens that came with it, or call a content framing.
 void ClampPlaces(Transcript& transcript, int num_tokens) {
   const auto clamp = [num_tokens](int& index) { index = std::min(index, num_tokens); };
   if (transcript.framing_start) clamp(*transcript.framing_start);
@@ -127,7 +127,30 @@ void ClampPlaces(Transcript& transcript, int num_tokens) {
     if (!message.content) continue;
     clamp(message.content->begin);
     clamp(message.content->end);
+    if (transcript.framing_start) {
+      transcript.framing_start = std::max(*transcript.framing_start, message.content->end);
+    }
   }
+}
+
+// A short content may also be a part of the framing before it. So if it occurs again close by, with
+// a special token after it as most templates close a message, that place is taken instead.
+std::optional<ByteRange> FindClosedContent(std::string_view content, size_t offset,
+                                           const TokenText& text, std::span<const Token> tokens,
+                                           const Tokenizer& tokenizer) {
+  constexpr size_t kMaxFramingBytes = 4096;
+  const std::optional<ByteRange> first = text.FindContent(content, offset);
+  if (!first || first->begin == first->end) return first;
+  const std::string_view near = text.bytes().substr(0, first->end + kMaxFramingBytes);
+  const std::string_view wanted = near.substr(first->begin, first->end - first->begin);
+  for (size_t begin = first->begin; begin != std::string_view::npos;
+       begin = near.find(wanted, begin + wanted.size())) {
+    const ByteRange place{begin, begin + wanted.size()};
+    const int next = text.TokensOf(place).end;
+    const bool is_closed = next == std::ssize(tokens) || tokenizer.IsSpecial(tokens[next]);
+    if (is_closed && text.OffsetOf(next) == place.end) return place;
+  }
+  return first;
 }
 
 // Finds the contents of messages that share a turn, in their order. If one is not there as it was
@@ -138,7 +161,8 @@ void FindContentsInTurn(std::span<Message> messages, SlotRange turn, std::span<c
   size_t offset = 0;
   int framing_start = turn.begin;
   for (Message& message : messages) {
-    const std::optional<ByteRange> found = text.FindContent(message.text->content, offset);
+    const std::optional<ByteRange> found =
+        FindClosedContent(message.text->content, offset, text, Slice(tokens, turn), tokenizer);
     if (!found) {
       if (framing_start < turn.end) messages.back().content = {framing_start, turn.end};
       return;
@@ -173,6 +197,13 @@ void Transcript::FindContents(std::span<const Token> tokens, const Tokenizer& to
 
 void Transcript::Truncate(int num_kept, std::span<const Token> tokens, const Tokenizer& tokenizer) {
   const bool spelled_tokens = spells_tokens;
+  // Some templates print the system message in the latest turn. It still comes first in the chat,
+  // so it stays with the message after it, and the next turn prints it again.
+  if (spells_tokens && messages.size() > 1 && messages[0].content && messages[1].content &&
+      messages[1].content->begin < std::min(num_kept, messages[0].content->begin) &&
+      num_kept < messages[0].content->end) {
+    messages[0].content = SlotRange{0, 0};
+  }
   Keep(std::vector<SlotRange>{{0, num_kept}}, tokens, tokenizer);
   spells_tokens = spelled_tokens;
 }

@@ -1,5 +1,6 @@
 """After any cut, a chat session's tokens and messages tell one story."""
 
+import contextlib
 import json
 import shutil
 
@@ -33,6 +34,23 @@ def model_with(folder, layout, tokenizer):
         parts["added_tokens"].append({**parts["added_tokens"][0], "id": number, "content": text})
     (model / "tokenizer.json").write_text(json.dumps(parts))
     return model
+
+
+@contextlib.contextmanager
+def client_with_template(folder, template):
+    model = shutil.copytree(TINY, folder / "model")
+    (model / "chat_template.jinja").write_text(template)
+    with worker("decode", model=model) as target, kvrelay.Client(target) as client:
+        yield client
+
+
+def imported_with_chat(client, session, path, chat):
+    """A copy of the session, by way of a file whose chat is written by hand."""
+    session.save(path)
+    state = kvrelay.load_state_dict(path)
+    state.chats = [json.dumps(chat)]
+    kvrelay.save_state_dict(state, path)
+    return client.import_sessions(path)[0]
 
 
 def edit(session):
@@ -101,6 +119,13 @@ def test_text_after_the_generation_prompt_begins_the_answer(session):
     assert session.contents().messages == QUESTION + assistant("I am" + rest)
 
 
+def test_text_after_an_unfinished_answer_joins_it(session):
+    start = session.generate(QUESTION, **GREEDY).text
+    session.append(" and more")
+    rest = session.generate(**GREEDY).text
+    assert session.contents().messages == QUESTION + assistant(f"{start} and more{rest}")
+
+
 def test_going_on_after_a_stop_string_puts_it_into_the_answer(client, session):
     whole = client.generate(QUESTION, **GREEDY)
     stop = client.detokenize(whole.token_ids[3:5])
@@ -154,18 +179,67 @@ def test_a_chat_from_a_file_is_cut_though_it_gives_no_places(client, session, pa
     session.append([SYSTEM])
     length = session.info().tokens
     answer = session.generate(user("secret"), **GREEDY)
-    session.save(path)
-    state = kvrelay.load_state_dict(path)
     messages = session.contents().messages
     if as_turns:
         messages[2]["first_token"] = session.info().tokens - answer.usage.completion_tokens
-    state.chats = [json.dumps({"messages": messages})]
-    kvrelay.save_state_dict(state, path)
-
-    (imported,) = client.import_sessions(path)
+    imported = imported_with_chat(client, session, path, {"messages": messages})
     assert imported.fork(length=length).contents().messages == [SYSTEM]
     imported.pop(answer.usage.completion_tokens)
     assert imported.generate(**EMPTY_CHAT, **GREEDY).text == answer.text
+
+
+@pytest.mark.parametrize("content", ["Who are you?", "a", "user"])
+@pytest.mark.parametrize("hint", [{}, {"framing_start": 0}])
+def test_a_chat_from_a_file_that_ends_in_a_header_gets_no_hidden_turn(
+    client, session, path, content, hint
+):
+    session.append(user(content), add_generation_prompt=True)
+    message = {"role": "user", "content": content}
+    if hint:
+        start = len(client.tokenize("<|im_start|>user\n"))
+        message["content_tokens"] = [start, start + len(client.tokenize(content))]
+    imported = imported_with_chat(client, session, path, {"messages": [message], **hint})
+    imported.append(user("Well?"))
+    expected = client.tokenize([*user(content), *user("Well?")], add_generation_prompt=False)
+    assert imported.contents().token_ids == expected
+
+
+def test_a_fork_keeps_its_messages_if_the_template_leaves_an_empty_one_out(tmp_path):
+    template = (
+        "{% for m in messages if m.content %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+        "{% endfor %}"
+    )
+    chat = [
+        {"role": "system", "content": ""},
+        *user("one"),
+        *assistant(""),
+        *user("two"),
+        *assistant("three"),
+    ]
+    with client_with_template(tmp_path, template) as client:
+        session = client.create_session()
+        session.append(chat)
+        length = session.info().tokens
+        session.append(user("secret"))
+        assert session.fork(length=length).contents().messages == chat
+
+
+def test_undoing_an_exchange_keeps_a_system_message_that_is_printed_in_the_latest_turn(tmp_path):
+    template = (
+        "{% for m in messages[1:] %}<|im_start|>"
+        "{% if loop.last and m.role == 'user' %}{{ messages[0].content }} {% endif %}"
+        "{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    chat = [SYSTEM, *user("one"), *assistant("two")]
+    with client_with_template(tmp_path, template) as client:
+        session = client.create_session()
+        session.append(chat)
+        length = session.info().tokens
+        session.append(user("secret"))
+        session.truncate(length)
+        session.append(user("three"))
+        assert session.contents().messages == chat + user("three")
+        assert text_of(client, session).endswith("<|im_start|>Be brief. three<|im_end|>")
 
 
 @pytest.mark.parametrize("tokenizer", ["byte_level", "sentencepiece"])
