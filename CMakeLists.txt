@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvrelay VERSION 0.1.0 LANGUAGES C CXX)
+project(kvrelay VERSION 0.2.0 LANGUAGES C CXX)
 
 option(KVRELAY_TESTS "Build the tests" ON)
 option(KVRELAY_CORE_ONLY "Leave out everything that makes gRPC calls" OFF)

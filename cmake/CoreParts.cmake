@@ -32,7 +32,7 @@ kvrelay_part(rpc common/rpc
   SOURCES convert.cc state_proto.cc
   DEPS kvrelay_kv_state_messages kvrelay_state kvrelay_text PkgConfig::grpc)
 kvrelay_part(http common/rpc
-  SOURCES address.cc http_errors.cc http_server.cc
+  SOURCES address.cc http_connection.cc http_errors.cc http_server.cc listener.cc url.cc
   DEPS kvrelay_text Boost::headers OpenSSL::SSL)
 if(KVRELAY_SANITIZE STREQUAL "thread")
   # GCC warns of every fence in Asio.

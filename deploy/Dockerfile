@@ -1,6 +1,6 @@
 # From the repository's root, with the target `cpu` or `cuda`:
 #
-#   docker build -f deploy/Dockerfile --target cpu -t kvrelay:0.1.0 \
+#   docker build -f deploy/Dockerfile --target cpu -t kvrelay:0.2.0 \
 #     --build-arg KVRELAY_COMMIT="$(git rev-parse --short=12 HEAD)" .
 #
 # Sessions are kept in the volume /var/lib/kvrelay, apart from the model cache in the user's home.

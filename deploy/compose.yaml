@@ -10,7 +10,7 @@ name: kvrelay
 x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 
 x-container: &container
-  image: kvrelay:0.1.0
+  image: kvrelay:0.2.0
   pull_policy: never
   read_only: true
   tmpfs: [/tmp]

@@ -1,7 +1,7 @@
 # One NVIDIA GPU of 40 GB or more for each worker, with KV over NCCL. It has never run on one.
 
 image:
-  tag: 0.1.0-cuda
+  tag: 0.2.0-cuda
 
 model:
   id: Qwen/Qwen3-8B
