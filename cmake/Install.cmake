@@ -54,7 +54,7 @@ endfunction()
 kvrelay_install_header(client/client.h)
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kvrelay)
-write_basic_package_version_file(kvrelay-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(kvrelay-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT kvrelay-targets NAMESPACE kvrelay:: DESTINATION ${config_dir} COMPONENT dev)
 install(FILES cmake/kvrelay-config.cmake ${PROJECT_BINARY_DIR}/kvrelay-config-version.cmake
         DESTINATION ${config_dir} COMPONENT dev)

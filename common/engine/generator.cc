@@ -61,7 +61,7 @@ absl::Status Generator::ValidateWholeReply(std::span<const GenerationRequest> re
     // An open-ended choice usually ends long before the context limit. If it does not, the limit on
     // the reply is met as it grows.
     const StopParams& stop = request.stop;
-    const bool is_open_ended = stop.max_tokens == StopParams().max_tokens && !stop.ignore_eos;
+    const bool is_open_ended = stop.max_tokens == defaults_.stop.max_tokens && !stop.ignore_eos;
     const int64_t num_tokens =
         std::min(is_open_ended ? stop.min_tokens : stop.max_tokens,
                  RoomForOutput(request, engine_.limits(), engine_.model_info()));

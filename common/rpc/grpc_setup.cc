@@ -164,6 +164,9 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
                              kKeepaliveMillis / 2);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kServerKeepaliveMillis);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kServerKeepaliveMillis);
+  // A connection without calls must not keep its place for ever. Envoy's own last an hour.
+  constexpr int kMaxIdleMillis = 65 * 60 * 1000;
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kMaxIdleMillis);
   self->server_ = builder.BuildAndStart();
   if (!self->server_) return absl::InternalError("cannot start the gRPC server");
   for (const NamedService& each : services)

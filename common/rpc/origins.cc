@@ -26,7 +26,7 @@ absl::Status AllowedOrigins::Add(const std::string& list) {
     const std::string text(absl::StripAsciiWhitespace(item));
     if (text == "*") {
       allows_all_ = true;
-    } else if (text == "null") {
+    } else if (text == "null" || text == "file://" || text == "app://.") {
       origins_.insert(text);
     } else if (const std::optional<std::string> origin = NormalOrigin(text)) {
       origins_.insert(*origin);
@@ -75,8 +75,10 @@ std::map<std::string, std::string> AllowedOrigins::CorsHeaders(const HttpRequest
   if (origin.empty() || !CheckOrigin(origin).ok()) return headers;
   headers["Access-Control-Allow-Origin"] = origin;
   headers["Access-Control-Expose-Headers"] = "Retry-After, WWW-Authenticate, X-Request-Id";
-  // Only a page that was named may use the browser's client certificate.
-  if (origins_.contains(origin)) headers["Access-Control-Allow-Credentials"] = "true";
+  // Only a page that was named may use the browser's client certificate. Any page can be "null".
+  if (origin != "null" && origins_.contains(origin)) {
+    headers["Access-Control-Allow-Credentials"] = "true";
+  }
   return headers;
 }
 

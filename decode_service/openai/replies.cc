@@ -137,7 +137,8 @@ class WholeReply final : public JsonReplies {
 
  private:
   bool WriteMore() override {
-    if (!have_all_ended()) return false;
+    // The update that passes the limit may be the last one. The answer is then only the error.
+    if (!have_all_ended() || num_entries_ > kMaxReplyEntries) return false;
     json().Append(num_written_ == 0 ? opening() : ",");
     choices()[num_written_].Write(std::move(outputs_[num_written_]), json());
     if (++num_written_ == outputs_.size()) {

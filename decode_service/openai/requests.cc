@@ -37,12 +37,16 @@ constexpr Unsupported kUnsupported[] = {
     {"guided_regex", kUnconstrained},
     {"guided_choice", kUnconstrained},
     {"guided_grammar", kUnconstrained},
-    {"structured_outputs", kUnconstrained},
     {"structural_tag", kUnconstrained},
     {"json_schema", kUnconstrained},
     {"grammar", kUnconstrained},
     {"regex", kUnconstrained},
     {"ebnf", kUnconstrained},
+    {"n_predict", "use max_tokens"},
+    {"max_new_tokens", "use max_tokens"},
+    {"stop_regex", "use stop"},
+    {"no_stop_trim", "a stop string is always cut from the text"},
+    {"lora_path", "no adapters are loaded"},
     {"allowed_token_ids", "use logit_bias"},
     {"bad_words", "use logit_bias"},
     {"logits_processors", "use logit_bias"},
@@ -115,7 +119,9 @@ Completion ReadShared(Fields& fields, const GenerationDefaults& defaults,
   RefuseUnsupported(fields);
   ReadSampling(fields, request.sampling);
   ReadStops(fields, request.stop);
+  const auto own_stops = request.stop.strings;
   defaults.Apply(ReadGivenSettings(fields), request);
+  if (fields.Take("stop")) request.stop.strings = own_stops;  // Even an empty list wins.
   request.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
   Completion completion{.streams = fields.Bool("stream").value_or(false),
                         .num_choices = request.num_choices = fields.Integer("n").value_or(1)};
@@ -171,7 +177,11 @@ void RefuseUnsupported(Fields& fields) {
     members.Only("type", "text", kUnconstrained);
     fields.Update(members.Finish());
   }
-  fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
+  if (const OrderedJson* kinds = fields.Take("modalities"); kinds && !kinds->empty()) {
+    fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
+  }
+  fields.Only("structured_outputs", OrderedJson::object(), kUnconstrained);
+  fields.Only("dry_multiplier", 0, "use repetition_penalty");
   fields.Only("verbosity", "medium", "ask for the length that you want in the prompt");
   fields.Only("typical_p", 1, "use top_p or min_p");
   fields.Only("mirostat", 0, "use top_p or min_p");

@@ -36,6 +36,12 @@ def test_an_open_ended_reply_fails_when_it_reaches_the_limit(wordy):
         assert session.contents().token_ids == []
 
 
+def test_a_reply_that_passes_the_limit_with_its_last_tokens_is_only_an_error(wordy):
+    body = {"prompt": "Hi", "logit_bias": {0: 100}, "skip_special_tokens": False}
+    status, text = http(wordy.url + TEXT, {**body, "max_tokens": 41, "n": 25})
+    assert (status, "reply would be too large" in text[:200]) == (400, True)
+
+
 def test_a_reader_that_falls_too_far_behind_gets_what_was_held_and_then_an_error(wordy):
     forced = {"logit_bias": {0: 100}, "max_tokens": 1000}
     body = {"prompt": "Hi", "skip_special_tokens": False, "stream": True, **forced}

@@ -119,7 +119,10 @@ def test_the_models_lengths_hold_unless_the_request_has_its_own(tmp_path):
 def test_the_models_suppressed_tokens_and_stop_strings_hold(tmp_path, alone):
     likeliest = alone.generate(PROMPT, temperature=0, **SHORT).choices[0].token_ids[0]
     settings = {"do_sample": False, "suppress_tokens": [likeliest, 5000]}
-    with serving(tmp_path, settings | {"stop_strings": alone.detokenize([300])}) as (_, client):
+    with serving(tmp_path, settings | {"stop_strings": alone.detokenize([300])}) as (
+        worker,
+        client,
+    ):
 
         def tokens(**options):
             return client.generate(PROMPT, max_tokens=3, **options).choices[0].token_ids
@@ -128,6 +131,9 @@ def test_the_models_suppressed_tokens_and_stop_strings_hold(tmp_path, alone):
         assert tokens(logit_bias={likeliest: 0})[0] == likeliest
         assert tokens(logit_bias={300: 100}) == [300]
         assert tokens(logit_bias={300: 100}, stop="never") == [300] * 3
+        body = {"prompt": PROMPT, "max_tokens": 3, "logit_bias": {300: 100}, "stop": []}
+        answer = json.loads(http(worker.url + "/v1/completions", body)[1])
+        assert answer["usage"]["completion_tokens"] == 3
 
 
 def test_a_bad_setting_stops_the_start_and_an_unsupported_one_is_named(tmp_path):

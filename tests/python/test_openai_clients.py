@@ -97,12 +97,22 @@ def test_fields_that_change_nothing_are_served_and_unknown_ones_are_counted(serv
     num_before = metric(served.url, "ignored_fields_total")
     harmless = {"prompt_cache_retention": "24h", "functions": [], "function_call": "none"}
     harmless |= {"echo": False, "store": True, "stop": "", "best_of": 1, "use_beam_search": False}
+    harmless |= {"modalities": [], "structured_outputs": {}, "dry_multiplier": 0}
     assert answer(**harmless, response_format={"type": "text"}) == plain
     assert answer(temperature=5, top_p=0) == plain
     assert metric(served.url, "ignored_fields_total") == num_before
 
     assert answer(litellm_trace_id="7", stream_options={"chunk_size": 1}, unset=None) == plain
     assert metric(served.url, "ignored_fields_total") == num_before + 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("n_predict", 2), ("dry_multiplier", 2), ("structured_outputs", {"regex": "a"})],
+)
+def test_another_servers_field_that_would_change_the_answer_is_refused(served, name, value):
+    status, text = http(served.url + CHAT, {"messages": user("Hi"), name: value})
+    assert (status, name in text) == (400, True)
 
 
 def test_a_stream_that_waits_for_its_first_token_gets_its_headers_and_comments(fleet):
