@@ -12,8 +12,6 @@ struct LoadOptions {
   WeightFormat weights = WeightFormat::kAsStored;
   // Where quantised matrices are kept between starts. Empty for nowhere.
   std::filesystem::path cache_folder;
-  // The longest context that will be served, or 0 for the model's. It picks LongRoPE's factors.
-  int max_context = 0;
 };
 
 }  // namespace kvrelay

@@ -60,13 +60,13 @@ CASES += [([*STANDARD, *NAMED], {"transformers_weights": name}) for name in [*NA
 CASES += [(["pytorch_model.bin", "model.fp16.safetensors"], {})]
 
 
-@pytest.mark.parametrize(("names", "config"), CASES, ids=str)
+@pytest.mark.parametrize(("names", "config"), CASES)
 def test_the_weights_are_those_that_transformers_chooses(tmp_path, names, config):
     folder = make_folder(tmp_path / "model", names, **config)
     with pair(folder, "--kv-dtype", "f32") as target, kvrelay.Client(target) as client:
         choice = client.generate(PROMPT, temperature=0, max_tokens=1, logprobs=1).choices[0]
     expected = best_logprob_in_transformers(folder)
-    assert choice.logprobs[0].top[0].logprob == pytest.approx(expected, abs=1e-3)
+    assert choice.logprobs[0].logprob == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_config_that_transformers_would_replace_is_refused(tmp_path):

@@ -93,7 +93,7 @@ TEST(ConfigTest, Phi3TakesTwoOlderNamesForLongRope) {
     return RopeFrequencies(*Read("phi3", members).value().rope, 2);
   };
   for (const char* type : {"longrope", "su", "yarn"})
-    EXPECT_THAT(frequencies(type), ElementsAre(0.25));
+    EXPECT_THAT(frequencies(type), ElementsAre(0.5));
 }
 
 TEST(ConfigTest, EverySpellingOfRopeMeansTheSame) {
