@@ -8,6 +8,7 @@
 #include "common/base/units.h"
 #include "common/engine/rope_factors.h"
 #include "common/kv/kv_block.h"
+#include "kernels/f16_range.h"
 
 namespace kvrelay {
 namespace {
@@ -27,6 +28,10 @@ absl::Status ReadPiece(const PageLoan& pages, const Relayout::Piece& piece, DTyp
       block.resize(count * geometry.SlotBytes(dtype));
       pages.store().Gather(pages.Slots(layer, piece.first_token + done, count), dtype,
                            block.data());
+      if (dtype == DType::kF16 && geometry.dtype != dtype && HasF16Nan(block)) {
+        return Error(absl::StatusCode::kOutOfRange, "layer ", layer,
+                     " has a key or a value that f16 cannot hold; export it as bf16 or f32");
+      }
       KVRELAY_RETURN_IF_ERROR(sink(layer, {first, first + count}, block));
     }
   }
