@@ -2,6 +2,7 @@
 
 #include <future>
 #include <new>
+#include <stdexcept>
 
 #include "common/base/refusals.h"
 #include "common/base/status.h"
@@ -32,6 +33,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
     return absl::ResourceExhaustedError(
         "cannot reserve the KV pool and the activations; lower --kv-memory, --max-batch or "
         "--prefill-chunk, or use --kv-layout paged");
+  } catch (const std::runtime_error& failure) {  // of the device
+    return Error(absl::StatusCode::kFailedPrecondition, backend.name(),
+                 " failed while the worker started: ", failure.what());
   }
 }
 
@@ -159,6 +163,7 @@ std::string Worker::Metrics() const {
   now.num_refused += role_->CountRefusedCalls();
   MetricsPage page;
   page.AddEngine(now);
+  page.AddDevices(engine_.model_info());
   role_->AddMetrics(now, page);
   if (links_) {
     const LinkTotals& totals = links_->totals();
