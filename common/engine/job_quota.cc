@@ -27,9 +27,12 @@ bool JobQuota::HasRoom(const JobOwner& owner, int64_t num_extra) const {
     num_requests += account.num_requests;
     const auto request = account.num_request_jobs.find(owner.request);
     is_new_request = request == account.num_request_jobs.end();
-    if (!is_new_request) num_jobs += request->second;
+    if (!is_new_request) {
+      if (request->second >= max_requests_ + num_extra) return false;
+      num_jobs += request->second;
+    }
   }
-  return num_jobs < 3 * max_requests_ + num_extra &&
+  return num_jobs < 4 * max_requests_ + num_extra &&
          (!is_new_request || num_requests < 2 * max_requests_ + num_extra);
 }
 

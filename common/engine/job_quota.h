@@ -17,7 +17,7 @@ namespace kvrelay {
 //
 // Nobody may hold more places than would remain free, so some always remain for a newcomer. A
 // tenant by itself gets `max_requests` requests, and a request by itself as many jobs. All tenants
-// together stay below twice as many requests and three times as many jobs.
+// together stay below twice as many requests and four times as many jobs.
 class JobQuota {
  public:
   explicit JobQuota(int max_requests) : max_requests_(max_requests) {}

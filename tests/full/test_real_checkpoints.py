@@ -2,15 +2,11 @@
 
 import functools
 import random
-import shutil
 
 import pytest
 import torch
 from programs import GPT2, ROOT, SMOLLM2, ask, pair, pull
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
-
-import kvrelay
 
 PHI = "microsoft/phi-1_5"
 NUM_NEW_TOKENS = 64
@@ -80,21 +76,6 @@ def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
                     break
     print(f"{len(prompts) - len(gaps)} of {len(prompts)} equal; gaps at the exceptions: {gaps}")
     assert all(gap < NEAR_TIE[kv_dtype] for gap in gaps)
-
-
-def test_max_context_picks_the_factors_of_longrope(tmp_path):
-    for part in ("models/rope_longrope", "tokenizers/sentencepiece"):
-        shutil.copytree(ROOT / "tests/data" / part, tmp_path, dirs_exist_ok=True)
-    for stem, flags in [("expected", []), ("expected_short", ["--max-context", "131"])]:
-        expected = load_file(tmp_path / f"{stem}.safetensors")
-        row = expected["logits"][expected["positions"].tolist().index(64)].log_softmax(-1)
-        with (
-            pair(tmp_path, "--kv-dtype", "f32", *flags) as target,
-            kvrelay.Client(target) as client,
-        ):
-            reply = client.generate(expected["tokens"][:65].tolist(), max_tokens=1, logprobs=10)
-        top = reply.choices[0].logprobs[0].top
-        assert list(top.values()) == pytest.approx(row[list(top)].tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])

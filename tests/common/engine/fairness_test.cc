@@ -159,6 +159,14 @@ TEST(FairnessTest, AFullQueueRefusesOnlyTheTenantsThatFilledIt) {
   for (const Answer& answer : rig.answers) EXPECT_OK(*answer.last.outcome);
 }
 
+TEST(FairnessTest, ARequestOfAsManyPromptsAsTheLimitGetsInBesideAnotherTenantsFullQueue) {
+  Rig rig(/*num_pages=*/100, nullptr, {.max_jobs = 8});
+  for (int i = 0; i < 8; ++i) Start(rig, {});
+  const Ask prompt{.tenant = kModest, .id = "many"};
+  for (int i = 0; i < 8; ++i) EXPECT_OK(Try(rig, prompt));
+  EXPECT_THAT(Try(rig, prompt), FailsWith("--max-requests"));
+}
+
 TEST(FairnessTest, AnotherTenantsBacklogDoesNotCountAgainstADeadline) {
   Rig rig(/*num_pages=*/100, nullptr, {.budget = {.max_batch = 1}});
   for (int i = 0; i < 2; ++i) Start(rig, {});
