@@ -5,6 +5,7 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/engine/rope_factors.h"
 
 namespace kvrelay {
 namespace {
@@ -115,6 +116,13 @@ absl::Status ValidateFit(const GenerationRequest& request, const EngineLimits& l
   }
   KVRELAY_RETURN_IF_ERROR(request.window ? ValidateWindowedFit(request, limits, model)
                                          : ValidateWholeFit(request, limits, model));
+  const int num_new = request.samples ? std::max(1, request.stop.min_tokens) : 0;
+  if (RoomWithItsFactors(request, model) < num_new) {
+    return PromptTooLong(
+        Cat("past the model's original context of ", model.original_context(),
+            " tokens, LongRoPE needs all KV computed again, and the session holds embeddings or "
+            "tokens without ids; resend the whole prompt, or shorten the session"));
+  }
   if (request.num_choices == 1) return absl::OkStatus();
   if (request.window) num_tokens = std::min(num_tokens, request.window->capacity() - 1);
   const int64_t num_pages = num_tokens / limits.page_size + request.num_choices;
@@ -266,7 +274,8 @@ absl::Status RequireRope(const ModelInfo& model, std::string_view purpose) {
 int RoomForOutput(const GenerationRequest& request, const EngineLimits& limits,
                   const ModelInfo& model) {
   const int num_tokens = std::ssize(request.prompt);
-  const int num_positions = kMaxPosition - request.provenance().positions.At(num_tokens);
+  const int num_positions = std::min(kMaxPosition - request.provenance().positions.At(num_tokens),
+                                     RoomWithItsFactors(request, model));
   if (!request.window) {
     return std::min({limits.max_tokens() - num_tokens, limits.max_context - SpanOf(request, model),
                      num_positions});
