@@ -26,7 +26,8 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& opti
   const Device& device = options.device;
   if (device.kind == Device::kCuda || (device.kind == Device::kAuto && HasCudaBackend())) {
     if (options.transport != Transport::kGrpc) ShieldFromStuckTransfers();
-    CudaBackendResult gpu = CreateCudaBackend(device.index);
+    CudaBackendResult gpu =
+        CreateCudaBackend(device.index, [](const std::string& message) { LogWarning(message); });
     if (gpu.backend) return std::move(gpu.backend);
     if (device.kind == Device::kCuda) {
       return Error(absl::StatusCode::kFailedPrecondition, "--device cuda: ", gpu.problem);

@@ -19,7 +19,7 @@ list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY KVRELAY_CUDA_SOURCES ${sources})
 
 kvrelay_library(cuda SOURCES ${sources} DEPS kvrelay_kernels)
-target_link_libraries(kvrelay_cuda PRIVATE kvrelay_base CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(kvrelay_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 if(NCCL_INCLUDE_DIR)
   target_include_directories(kvrelay_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
 endif()

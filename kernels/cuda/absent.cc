@@ -8,7 +8,9 @@ constexpr char kAbsence[] = "this build has no CUDA back end; build it where nvc
 
 }  // namespace
 
-CudaBackendResult CreateCudaBackend(int /*device*/) { return {.problem = kAbsence}; }
+CudaBackendResult CreateCudaBackend(int /*device*/, CudaWarner /*warn*/) {
+  return {.problem = kAbsence};
+}
 bool HasCudaBackend() { return false; }
 CudaSurvey SurveyCuda() { return {.runtime = {kAbsence}}; }
 

@@ -2,7 +2,6 @@
 
 #include <stdexcept>
 
-#include "common/base/log.h"
 #include "kernels/accelerator.h"
 #include "kernels/cuda/ceilings.h"
 #include "kernels/cuda/cuda_attention.h"
@@ -34,7 +33,8 @@ class CudaBuffer final : public Buffer {
 
 class CudaBackend final : public Backend, private Accelerator {
  public:
-  CudaBackend(int device, DeviceInfo info) : info_(std::move(info)), stream_(device) {}
+  CudaBackend(int device, DeviceInfo info, CudaWarner warn)
+      : info_(std::move(info)), warn_(warn), stream_(device) {}
 
   std::string name() const override { return "cuda-sm" + std::to_string(info_.compute_capability); }
   Accelerator* accelerator() override { return this; }
@@ -92,9 +92,10 @@ class CudaBackend final : public Backend, private Accelerator {
   std::unique_ptr<Recording> Record(const std::function<void()>& issue) override {
     // Graphs only save time. If the device itself has failed, the next op reports it.
     const auto give_up = [this](const std::string& cause) {
-      LogWarning("cannot record a CUDA graph (", cause,
-                 "); decode steps that have none launch their kernels one by one, which is slower");
       can_record_ = false;
+      if (warn_ == nullptr) return;
+      warn_("cannot record a CUDA graph (" + cause +
+            "); decode steps that have none launch their kernels one by one, which is slower");
     };
     try {
       if (can_record_) return RecordGraph(stream_, issue);
@@ -177,6 +178,7 @@ class CudaBackend final : public Backend, private Accelerator {
   }
 
   const DeviceInfo info_;
+  const CudaWarner warn_;  // may be null
   const Stream stream_;
   Uploader uploader_{stream_, kUploadBytes};
   MatMulRunner matmul_{stream_};
@@ -185,14 +187,14 @@ class CudaBackend final : public Backend, private Accelerator {
   bool can_record_ = true;
 };
 
-std::unique_ptr<Backend> Open(int device) {
+std::unique_ptr<Backend> Open(int device, CudaWarner warn) {
   const DeviceInfo info = DescribeDevice(device);
   const std::string name = "GPU " + std::to_string(device);
   if (info.compute_capability < kMinComputeCapability) {
     throw std::runtime_error(name + " is sm_" + std::to_string(info.compute_capability) +
                              ", and sm_80 is the least");
   }
-  auto backend = std::make_unique<CudaBackend>(device, info);
+  auto backend = std::make_unique<CudaBackend>(device, info, warn);
   if (const std::optional<std::string> fault = CheckAgainstReference(*backend, kCheckTolerance)) {
     throw std::runtime_error(name + " failed its check: " + *fault);
   }
@@ -202,9 +204,9 @@ std::unique_ptr<Backend> Open(int device) {
 }  // namespace
 }  // namespace cuda
 
-CudaBackendResult CreateCudaBackend(int device) {
+CudaBackendResult CreateCudaBackend(int device, CudaWarner warn) {
   try {
-    return {.backend = cuda::Open(device), .is_gpu_present = true};
+    return {.backend = cuda::Open(device, warn), .is_gpu_present = true};
   } catch (const std::bad_alloc&) {
     return {.problem = "GPU " + std::to_string(device) + " has no free memory",
             .is_gpu_present = true};

@@ -15,9 +15,12 @@ struct CudaBackendResult {
   bool is_gpu_present = false;       // whether the machine has any GPU, usable or not
 };
 
+// Is told of a failure that the back end works around, at a cost in speed.
+using CudaWarner = void (*)(const std::string& message);
+
 // The device is used only after a check of every op against the reference. A failure of the device
 // later on throws std::runtime_error.
-CudaBackendResult CreateCudaBackend(int device);
+CudaBackendResult CreateCudaBackend(int device, CudaWarner warn = nullptr);
 
 // Whether this build has the back end at all.
 bool HasCudaBackend();

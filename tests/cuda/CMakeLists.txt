@@ -18,7 +18,7 @@ target_compile_definitions(cuda_emulated PUBLIC
 # Kernels read memory through wider types, as nvcc allows. A GPU traps if that is misaligned.
 target_compile_options(cuda_emulated PRIVATE
                        -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error)
-target_link_libraries(cuda_emulated PUBLIC kvrelay_base kvrelay_kernels Boost::context ${CMAKE_DL_LIBS})
+target_link_libraries(cuda_emulated PUBLIC kvrelay_kernels Boost::context ${CMAKE_DL_LIBS})
 # The back end looks cuBLAS and NCCL up by name.
 target_link_options(cuda_emulated INTERFACE -rdynamic)
 
