@@ -216,8 +216,9 @@ class Interaction {
     if (!turn_) return absl::OkStatus();
     const Session draft{.snapshot = std::make_shared<Snapshot>(stretch_->snapshot()),
                         .tenant = request_.tenant};
-    KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
-                             context_.sessions.Load(draft, call_.cancelled()));
+    KVRELAY_ASSIGN_OR_RETURN(
+        const std::shared_ptr<KeptSequence> kept,
+        context_.sessions.Load(draft, call_.cancelled(), std::nullopt, request_.urgency));
     return turn_->Commit(*kept, {output_->tokens(), output_->text()}, call_.cancelled()).status();
   }
 

@@ -113,7 +113,8 @@ class Handlers {
     Session next = claim.session();
     if (next.HasChange(caller.idempotency_key)) return Describe(table_.Find(next.key()), response);
     next.NoteChange(caller.idempotency_key);
-    KVRELAY_RETURN_IF_ERROR(Edit(request, next, cancel));
+    KVRELAY_RETURN_IF_ERROR(
+        Edit(request, next, cancel, {.granted_priority = caller.granted_priority}));
     if (cancel.stop_requested()) return CallerCancelled();
     return Describe(claim.Commit(std::move(next)), response);
   }
@@ -161,10 +162,11 @@ class Handlers {
     return made[0];
   }
 
-  absl::Status Shorten(Session& session, int num_tokens, const Cancel& cancel) const {
+  absl::Status Shorten(Session& session, int num_tokens, const Cancel& cancel,
+                       Urgency urgency) const {
     const bool cuts = num_tokens < session.snapshot->size();
     KVRELAY_RETURN_IF_ERROR(sessions_.Truncate(session, num_tokens));
-    return cuts ? sessions_.RewriteKvFile(session, cancel) : absl::OkStatus();
+    return cuts ? sessions_.RewriteKvFile(session, cancel, urgency) : absl::OkStatus();
   }
 
   template <typename Response>
@@ -174,14 +176,15 @@ class Handlers {
     return absl::OkStatus();
   }
 
-  absl::Status Edit(const EditRequest& request, Session& session, const Cancel& cancel) const {
+  absl::Status Edit(const EditRequest& request, Session& session, const Cancel& cancel,
+                    Urgency urgency) const {
     if (!v1::PositionMode_IsValid(request.positions())) {
       return InvalidArgument("positions must be KEEP or COMPACT, not ", request.positions());
     }
     const int size = session.snapshot->size();
     const bool compacts = request.positions() == v1::POSITION_MODE_COMPACT;
     const auto apply = [&](const absl::StatusOr<KvEdit>& edit) {
-      return edit.ok() ? sessions_.Edit(session, *edit, cancel) : edit.status();
+      return edit.ok() ? sessions_.Edit(session, *edit, cancel, urgency) : edit.status();
     };
     if (request.has_remove()) {
       return apply(RemoveEdit({request.remove().start(), request.remove().stop()}, size, compacts));
@@ -192,10 +195,10 @@ class Handlers {
     }
     if (request.has_window()) return apply(WindowEdit(FromProto(request.window()), size, compacts));
     if (compacts) return InvalidArgument("positions=compact goes with remove, gather or window");
-    if (request.has_truncate()) return Shorten(session, request.truncate(), cancel);
+    if (request.has_truncate()) return Shorten(session, request.truncate(), cancel, urgency);
     if (request.has_pop()) {
       if (request.pop() >= 0 && request.pop() <= size)
-        return Shorten(session, size - request.pop(), cancel);
+        return Shorten(session, size - request.pop(), cancel, urgency);
       return InvalidArgument("pop must be from 0 to the session's ", size, " tokens, not ",
                              request.pop());
     }

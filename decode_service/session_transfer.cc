@@ -81,7 +81,8 @@ absl::StatusOr<std::vector<SessionPtr>> Import(Sessions& sessions, SessionFleet&
                       TtlOf(open),
                       caller.tenant,
                       open.replace(),
-                      caller.idempotency_key};
+                      caller.idempotency_key,
+                      {.granted_priority = caller.granted_priority}};
   const bool creates = target.session_id.empty();
   Creation creation{caller.tenant, target.names};
   if (creates) {
@@ -133,7 +134,7 @@ absl::Status ServeExport(Sessions& sessions, const v1::ExportSessionsRequest& re
   const auto send = [&] { return pace.Write(call, message); };
   KVRELAY_RETURN_IF_ERROR(send());
   return source.Read(AsChunks(message, sessions.engine().geometry().num_heads, send),
-                     call.cancelled());
+                     call.cancelled(), {.granted_priority = call.caller().granted_priority});
 }
 
 absl::Status ServeImport(Sessions& sessions, SessionFleet& fleet, ImportCall& call,

@@ -9,9 +9,10 @@ namespace {
 
 class Reservation final : public Job {
  public:
-  Reservation(int num_slots, int priority, Tenant tenant)
-      : track_{.priority = priority,
-               .level = Urgency{priority}.level(),
+  Reservation(int num_slots, Urgency urgency, Tenant tenant)
+      : urgency_(urgency),
+        track_{.priority = urgency.priority,
+               .level = urgency.level(),
                .tenant = tenant,
                .tokens = std::vector<Token>(num_slots, kNoToken),
                .wants_logits = false,
@@ -20,7 +21,7 @@ class Reservation final : public Job {
 
   std::future<absl::StatusOr<PageLoan>> result() { return promise_.get_future(); }
 
-  Urgency urgency() const override { return {track_.priority}; }
+  Urgency urgency() const override { return urgency_; }
   JobOwner owner() const override { return {track_.tenant}; }
 
   void Start(JobId id, JobHost& host) override {
@@ -47,6 +48,7 @@ class Reservation final : public Job {
     promise_.set_value(std::move(result));
   }
 
+  const Urgency urgency_;
   Track track_;
   JobHost* host_ = nullptr;
   bool has_ended_ = false;
@@ -56,8 +58,8 @@ class Reservation final : public Job {
 }  // namespace
 
 absl::StatusOr<PageLoan> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
-                                      int priority, Tenant tenant) {
-  auto job = std::make_unique<Reservation>(num_pages * engine.limits().page_size, priority, tenant);
+                                      Urgency urgency, Tenant tenant) {
+  auto job = std::make_unique<Reservation>(num_pages * engine.limits().page_size, urgency, tenant);
   std::future<absl::StatusOr<PageLoan>> result = job->result();
   KVRELAY_RETURN_IF_ERROR(engine.Submit(std::move(job), std::move(cancel)));
   return result.get();

@@ -11,6 +11,6 @@ namespace kvrelay {
 // Waits its turn among the requests for `num_pages` unwritten pages, which the pool must have.
 // Blocks, so it is not for the engine thread.
 absl::StatusOr<PageLoan> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
-                                      int priority = 0, Tenant tenant = kNoTenant);
+                                      Urgency urgency = {}, Tenant tenant = kNoTenant);
 
 }  // namespace kvrelay

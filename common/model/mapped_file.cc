@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
+#include <ctime>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -91,7 +93,11 @@ bool MappedFile::WasWritten() const {
 
 bool MappedFile::PollForChange() {
   const std::optional<struct stat> now = mapping_->Stat();
-  return now && std::exchange(mapping_->last_change, now->st_ctim) != now->st_ctim;
+  if (!now || now->st_ctim == mapping_->last_change) return false;
+  // A write that has just begun can go on without moving the time again, so a change keeps being
+  // reported until it is more than a second old.
+  if (std::abs(std::time(nullptr) - now->st_ctim.tv_sec) > 1) mapping_->last_change = now->st_ctim;
+  return true;
 }
 
 void MappedFile::ReleasePages() const {

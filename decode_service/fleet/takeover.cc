@@ -134,7 +134,7 @@ class Taker {
     std::vector<int> places(CeilDiv(snapshot.size(), engine_.limits().page_size));
     std::iota(places.begin(), places.end(), 0);
     KVRELAY_ASSIGN_OR_RETURN(const PageLoan pages,
-                             ReservePages(engine_, std::ssize(places), cancel_, kMovePriority));
+                             ReservePages(engine_, std::ssize(places), cancel_, {kMovePriority}));
     for (ChunkSink sink(pages, {0, snapshot.size()}); !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       KVRELAY_RETURN_IF_ERROR(sink.Take(message_.chunk(), dtype));
@@ -200,7 +200,7 @@ absl::StatusOr<std::shared_ptr<KeptSequence>> HoldKv(Sessions& sessions, const S
   const bool is_worth_sending = their_dtype == ToProto(sessions.engine().geometry().dtype) &&
                                 !sessions.Locate(session).pages.empty();
   if (session.snapshot->can_be_rebuilt() && !is_worth_sending) return nullptr;
-  return sessions.Load(session, cancel, std::nullopt, kMovePriority);
+  return sessions.Load(session, cancel, std::nullopt, {kMovePriority});
 }
 
 }  // namespace

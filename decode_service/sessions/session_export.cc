@@ -149,21 +149,23 @@ Relayout SessionExport::LayOut() const {
              : SharePages(sequences, sessions_.engine().limits().page_size, page_size);
 }
 
-absl::Status SessionExport::Read(BlockSink sink, const std::stop_token& cancel) const {
+absl::Status SessionExport::Read(BlockSink sink, const std::stop_token& cancel,
+                                 Urgency urgency) const {
   for (auto first = pieces_.begin(); first != pieces_.end();) {
     const auto end = std::find_if(first, pieces_.end(), [&](const Relayout::Piece& piece) {
       return piece.sequence != first->sequence;
     });
-    KVRELAY_RETURN_IF_ERROR(ReadPieces({first, end}, sink, cancel));
+    KVRELAY_RETURN_IF_ERROR(ReadPieces({first, end}, sink, cancel, urgency));
     first = end;
   }
   return absl::OkStatus();
 }
 
 absl::Status SessionExport::ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
-                                       const std::stop_token& cancel) const {
-  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<KeptSequence> held,
-                           sessions_.Load(*members_[pieces[0].sequence], cancel));
+                                       const std::stop_token& cancel, Urgency urgency) const {
+  KVRELAY_ASSIGN_OR_RETURN(
+      std::shared_ptr<KeptSequence> held,
+      sessions_.Load(*members_[pieces[0].sequence], cancel, std::nullopt, urgency));
   const auto read_pages = [&](BlockSink target) -> absl::Status {
     for (const Relayout::Piece& piece : pieces)
       KVRELAY_RETURN_IF_ERROR(ReadPiece(*held->pages, piece, manifest_.geometry.dtype, target));

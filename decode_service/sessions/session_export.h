@@ -38,7 +38,7 @@ class SessionExport {
                                              const std::stop_token& cancel = {});
 
   const StateManifest& manifest() const { return manifest_; }
-  absl::Status Read(BlockSink sink, const std::stop_token& cancel) const;
+  absl::Status Read(BlockSink sink, const std::stop_token& cancel, Urgency urgency = {}) const;
 
  private:
   explicit SessionExport(const Sessions& sessions) : sessions_(sessions) {}
@@ -47,7 +47,7 @@ class SessionExport {
   Relayout LayOut() const;
   // All of `pieces` are of one session.
   absl::Status ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
-                          const std::stop_token& cancel) const;
+                          const std::stop_token& cancel, Urgency urgency) const;
 
   const Sessions& sessions_;
   std::vector<SessionPtr> members_;

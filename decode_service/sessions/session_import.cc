@@ -229,7 +229,7 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
   }
   const std::vector<Move> moves = PlanMoves(sequences, page_size, layout);
   KVRELAY_ASSIGN_OR_RETURN(const PageLoan pages, ReservePages(engine, layout.num_pages, cancel,
-                                                              /*priority=*/0, target_.tenant));
+                                                              target_.urgency, target_.tenant));
   KVRELAY_RETURN_IF_ERROR(ApplyMoves(moves, *spool_, manifest_.geometry, pages));
   // One at a time: were they all on the shelf while their pages are held, a request that is short
   // of pages would have each copied to the host.

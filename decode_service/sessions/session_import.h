@@ -26,6 +26,7 @@ struct ImportTarget {
   bool replaces = false;
   // The call's idempotency key if it fills `session_id`, and otherwise its creation key.
   std::string retry_key;
+  Urgency urgency;
 };
 
 // A state dict on its way to being sessions. It waits in a spool until all of it has arrived, and

@@ -84,21 +84,24 @@ absl::Status Sessions::Truncate(Session& session, int num_tokens) const {
   return absl::OkStatus();
 }
 
-absl::Status Sessions::Edit(Session& session, const KvEdit& edit,
-                            const std::stop_token& cancel) const {
+absl::Status Sessions::Edit(Session& session, const KvEdit& edit, const std::stop_token& cancel,
+                            Urgency urgency) const {
   if (edit.gaps != Gaps::kKeep) {
     KVRELAY_RETURN_IF_ERROR(RequireRope(engine_.model_info(), "positions=compact"));
   }
-  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept, Load(session, cancel, edit));
+  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
+                           Load(session, cancel, edit, urgency));
   if (kept->snapshot.size() < session.snapshot->size()) {
     session.transcript.Keep(edit.kept, session.snapshot->tokens, generator_.tokenizer());
   }
   return Adopt(session, *kept);
 }
 
-absl::Status Sessions::RewriteKvFile(Session& session, const std::stop_token& cancel) const {
+absl::Status Sessions::RewriteKvFile(Session& session, const std::stop_token& cancel,
+                                     Urgency urgency) const {
   if (!session.file) return absl::OkStatus();
-  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept, Load(session, cancel));
+  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
+                           Load(session, cancel, std::nullopt, urgency));
   return Adopt(session, *kept);
 }
 
@@ -140,9 +143,9 @@ absl::Status Sessions::SetHistory(const Session& session, int num_tokens,
 absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& session,
                                                              const std::stop_token& cancel,
                                                              std::optional<KvEdit> edit,
-                                                             int priority) const {
+                                                             Urgency urgency) const {
   GenerationRequest request{.id = RandomId(),
-                            .urgency = {priority},
+                            .urgency = urgency,
                             .prompt = session.snapshot->tokens,
                             .samples = false,
                             .edit = std::move(edit)};

@@ -50,9 +50,11 @@ class Sessions {
 
   // Cuts a copy of a session to its first `num_tokens`, in pages that it shares with the original.
   absl::Status Truncate(Session& session, int num_tokens) const;
-  absl::Status Edit(Session& session, const KvEdit& edit, const std::stop_token& cancel) const;
+  absl::Status Edit(Session& session, const KvEdit& edit, const std::stop_token& cancel,
+                    Urgency urgency = {}) const;
   // Gives a copy of a session that was truncated a file without the KV of what was cut.
-  absl::Status RewriteKvFile(Session& session, const std::stop_token& cancel) const;
+  absl::Status RewriteKvFile(Session& session, const std::stop_token& cancel,
+                             Urgency urgency) const;
   // Makes `kept` the KV of a copy of a session, and ends its loan.
   absl::Status Adopt(Session& session, KeptSequence& kept) const;
   // The same for KV that came from outside: that of `snapshot`, at these places of `pages`.
@@ -65,7 +67,7 @@ class Sessions {
   absl::StatusOr<std::shared_ptr<KeptSequence>> Load(const Session& session,
                                                      const std::stop_token& cancel,
                                                      std::optional<KvEdit> edit = {},
-                                                     int priority = 0) const;
+                                                     Urgency urgency = {}) const;
 
   Footprint Locate(const Session& session) const;
   // All at one moment.

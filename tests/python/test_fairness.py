@@ -67,3 +67,16 @@ def test_only_a_key_with_a_grant_goes_before_other_keys(fleet, keys):
             pytest.raises(kvrelay.ResourceExhaustedError, match="--max-queue-time"),
         ):
             modest.generate(ids(5), **GREEDY)
+
+
+def test_a_keys_grant_holds_for_its_edits_exports_and_imports(fleet, keys, path):
+    keys[1].write_text(f"{GREEDY_KEY} priority=-1\n{GRANTED_KEY} priority=-1\n")
+    decode = fleet.decode(*keys, "--max-batch", 2, "--max-queue-time", 5)
+    granted = fleet.client(decode, api_key=GRANTED_KEY, retry_timeout=0)
+    session = granted.create_session()
+    session.append(ids(40))
+    with contextlib.closing(occupy(fleet.client(decode, api_key=GREEDY_KEY), n=8)):
+        session.remove(3, 9)
+        session.pop(4)
+        session.save(path)
+        assert granted.import_sessions(path)[0].info().tokens == 30
