@@ -16,7 +16,7 @@ using ::testing::HasSubstr;
 Child SpawnWithFault(const std::string& fault, Words arguments = {}) {
   arguments.insert(arguments.end(), {"--kv-memory", "1MiB", "--state-dir", "off"});
   return Spawn(EmulatedPath("kvrelay-decode"), std::move(arguments),
-               {"KVRELAY_EMULATED_GPU=" + fault});
+               {"CUDA_VISIBLE_DEVICES=0", "KVRELAY_EMULATED_GPU=" + fault});
 }
 
 std::string MetricsOf(const Child& worker) {
