@@ -105,12 +105,14 @@ class Refuser final : public grpc::CallbackGenericService {
   const grpc::Status refusal_;
 };
 
-void GiveConnection(grpc::experimental::ExternalConnectionAcceptor& acceptor, int descriptor) {
+void GiveConnection(grpc::experimental::ExternalConnectionAcceptor& acceptor, int descriptor,
+                    int listening_socket) {
   // gRPC sets this on the sockets that it accepts itself: a ping cannot pass data that is stuck.
   setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &kServerKeepaliveMillis,
              sizeof kServerKeepaliveMillis);
   grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
   connection.fd = descriptor;
+  connection.listener_fd = listening_socket;  // without it, current releases ignore the connection
   acceptor.HandleNewConnection(&connection);
 }
 
@@ -174,7 +176,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
   self->SetServing(refusal.ok());
   self->listener_ = std::move(listener);
   KVRELAY_RETURN_IF_ERROR(self->listener_->Accept(
-      [acceptor](int descriptor) { GiveConnection(*acceptor, descriptor); }));
+      [acceptor](int descriptor, int socket) { GiveConnection(*acceptor, descriptor, socket); }));
   return self;
 }
 

@@ -48,7 +48,7 @@ class AsioServer final : public HttpServer {
   const Address& address() const override { return listener_->address(); }
 
   absl::Status Accept() {
-    return listener_->Accept([this](int descriptor) {
+    return listener_->Accept([this](int descriptor, int /*listening_socket*/) {
       tcp::socket socket(io_);
       boost::system::error_code error;
       socket.assign(tcp::v6(), descriptor, error);  // the family matters only for its address

@@ -213,7 +213,7 @@ bool Listener::AcceptFrom(int socket) {
     Drop(silent_.begin());
   }
   if (Watch(epoll_, connection, ++num_accepted_)) {
-    silent_[num_accepted_] = {connection, Clock::now() + options_.silence_timeout};
+    silent_[num_accepted_] = {connection, socket, Clock::now() + options_.silence_timeout};
   } else {
     close(connection);
   }
@@ -221,7 +221,7 @@ bool Listener::AcceptFrom(int socket) {
 }
 
 void Listener::HandOver(SilentConnections::iterator connection) {
-  const int descriptor = connection->second.descriptor;
+  const auto [descriptor, listening_socket, deadline] = connection->second;
   if (char first = 0; recv(descriptor, &first, 1, MSG_PEEK) != 1) return Drop(connection);
   epoll_ctl(epoll_, EPOLL_CTL_DEL, descriptor, nullptr);
   silent_.erase(connection);
@@ -229,7 +229,7 @@ void Listener::HandOver(SilentConnections::iterator connection) {
   // A client that has vanished while idle must not keep its place for ever.
   SetOption(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
   handed_over_[descriptor] = InodeOf(descriptor);
-  sink_(descriptor);
+  sink_(descriptor, listening_socket);
 }
 
 void Listener::Drop(SilentConnections::iterator connection) {

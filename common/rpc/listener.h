@@ -34,8 +34,9 @@ struct ListenerOptions {
 // process has run out of descriptors.
 class Listener {
  public:
-  // Takes over a non-blocking socket. It runs on the listener's thread.
-  using Sink = std::function<void(int descriptor)>;
+  // Takes over `descriptor`, a non-blocking socket that was accepted from `listening_socket`. It
+  // runs on the listener's thread.
+  using Sink = std::function<void(int descriptor, int listening_socket)>;
 
   // Reserves the port on every address of the host. Connections are refused until Accept().
   static absl::StatusOr<std::unique_ptr<Listener>> Bind(const Address& address,
@@ -54,6 +55,7 @@ class Listener {
  private:
   struct SilentConnection {
     int descriptor;
+    int listening_socket;
     TimePoint deadline;
   };
   using SilentConnections = std::map<uint64_t, SilentConnection>;  // in order of arrival
