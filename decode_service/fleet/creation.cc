@@ -55,9 +55,15 @@ SessionFleet::Inquiry SessionFleet::InquireOnce(const Creation& creation,
       if (response.reserved() && response.boot_id() != boot_id_)
         inquiry.rivals.insert(response.boot_id());
       for (const auto& made : response.made()) inquiry.made[made.first] = made.second;
-      if (name.empty() || response.listing().sessions().empty()) continue;
-      const std::string& problem = response.listing().sessions(0).problem();
-      inquiry.name_taken = problem.empty() ? NameTaken(name) : absl::AlreadyExistsError(problem);
+      if (name.empty()) continue;
+      // An unreadable session's problem is the answer only if no readable one has the name.
+      for (const v1::Session& session : response.listing().sessions()) {
+        if (session.problem().empty()) {
+          inquiry.name_taken = NameTaken(name);
+        } else {
+          inquiry.name_taken.Update(absl::AlreadyExistsError(session.problem()));
+        }
+      }
     }
     if (!name.empty() && !problems.empty())
       inquiry.unanswered = OwnerUnreachable(Cat("\"", name, "\""), problems);

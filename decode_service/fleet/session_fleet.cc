@@ -37,6 +37,12 @@ void AddTotals(const v1::SessionTotals& more, v1::SessionTotals& sum) {
   sum.set_spilled_bytes(sum.spilled_bytes() + more.spilled_bytes());
 }
 
+bool IsReadable(const v1::Session& session) { return session.problem().empty(); }
+
+bool HasReadable(const v1::ListSessionsResponse& listing) {
+  return std::ranges::any_of(listing.sessions(), IsReadable);
+}
+
 }  // namespace
 
 // What this worker and its peers know of one session.
@@ -248,11 +254,11 @@ v1::ListSessionsResponse SessionFleet::ListOnce(Tenant tenant, const std::string
   request.set_tenant(tenant);
   request.set_name(name);
   std::vector<Answer<Listing>> answers = {{.response = ListOwn(request)}};
-  const auto has_any = [](const Listing& listing) { return !listing.listing().sessions().empty(); };
-  if (name.empty() || !has_any(answers[0].response)) {
+  const auto has_readable = [](const Listing& own) { return HasReadable(own.listing()); };
+  if (name.empty() || !has_readable(answers[0].response)) {
     std::ranges::move(
         Ask<Listing>(peers_, Addresses(), {"ListOwnSessions", stall_timeout_ / 2, cancel}, request,
-                     name.empty() ? nullptr : +has_any),
+                     name.empty() ? nullptr : +has_readable),
         std::back_inserter(answers));
   }
 
@@ -280,25 +286,31 @@ v1::ListSessionsResponse SessionFleet::ListOnce(Tenant tenant, const std::string
                    [](const v1::Session* a, const v1::Session* b) {
                      return a->created_unix_ms() < b->created_unix_ms();
                    });
+  // An unreadable session may share its name with a readable one, and clients take the first.
+  if (!name.empty()) {
+    std::stable_partition(merged.mutable_sessions()->pointer_begin(),
+                          merged.mutable_sessions()->pointer_end(),
+                          [](const v1::Session* session) { return IsReadable(*session); });
+  }
   return merged;
 }
 
 absl::StatusOr<v1::ListSessionsResponse> SessionFleet::List(Tenant tenant, const std::string& name,
                                                             const std::stop_token& cancel) {
   v1::ListSessionsResponse listing = ListOnce(tenant, name, cancel);
-  if (name.empty() || !listing.sessions().empty()) return listing;
+  if (name.empty() || HasReadable(listing)) return listing;
   if (!has_peers_) {
-    if (const StateDir* dir = sessions_.dir())
+    if (const StateDir* dir = sessions_.dir(); dir && listing.sessions().empty())
       KVRELAY_RETURN_IF_ERROR(dir->folder().CheckNotLeftBehind({.tenant = tenant}, name));
     return listing;
   }
-  // The caller may be about to make a new session of that name, so a miss must be certain. The
-  // first round can miss a peer that has just joined, and a session that moved while it was asked
-  // for.
+  // The caller may be about to make a new session of that name, or to delete an unreadable one in
+  // place of the one it means, so a miss must be certain. The first round can miss a peer that has
+  // just joined, and a session that moved while it was asked for.
   peers_.Refresh();
   listing = ListOnce(tenant, name, cancel);
   if (cancel.stop_requested()) return CallerCancelled();
-  if (!listing.sessions().empty() || listing.unreachable_workers().empty()) return listing;
+  if (HasReadable(listing) || listing.unreachable_workers().empty()) return listing;
   return OwnerUnreachable(Cat("\"", name, "\""), {listing.unreachable_workers().begin(),
                                                   listing.unreachable_workers().end()});
 }

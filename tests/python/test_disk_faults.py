@@ -149,6 +149,34 @@ def test_a_record_of_other_weights_says_so_and_is_left_whole(fleet, state, tmp_p
     assert next_tokens(fleet.client(worker.start()).find_session("ada")) == expected
 
 
+@pytest.mark.parametrize("is_on_peer", [False, True])
+def test_a_name_means_the_readable_one_of_two_sessions(fleet, tmp_path, is_on_peer):
+    asked, peer = fleet.peers(2, state=tmp_path)
+    damaged = fleet.client(asked).create_session("ada")
+    asked.stop()
+    # While its files are away, the name can be given again.
+    (tmp_path / asked.host).rename(tmp_path / "away")
+    asked.start()
+    readable = fleet.client(peer if is_on_peer else asked).create_session("ada")
+    asked.stop()
+    for path in (tmp_path / "away").glob(f"{damaged.id}.*"):
+        shutil.copy(path, tmp_path / asked.host)
+    os.truncate(tmp_path / asked.host / f"{damaged.id}.session", 0)
+    asked.start()
+
+    client = fleet.client(asked, retry_timeout=0)
+    assert client.find_session("ada").id == readable.id
+    assert fleet.client(peer).find_session("ada").id == readable.id
+    with pytest.raises(kvrelay.AlreadyExistsError) as refusal:
+        client.create_session("ada")
+    assert "damaged" not in str(refusal.value)
+    assert command(asked.grpc, "session", "delete", "ada").returncode == 0
+    assert [info.id for info in client.list_sessions().sessions] == [damaged.id]
+    peer.stop()
+    with pytest.raises(kvrelay.UnavailableError, match=peer.grpc):
+        client.find_session("ada")
+
+
 def test_a_peer_hears_that_a_record_is_damaged(fleet, tmp_path):
     owner, other = fleet.peers(2, state=tmp_path)
     session = fleet.client(owner).create_session("ada")
