@@ -16,6 +16,9 @@ using WallClock = std::chrono::system_clock;
 // A try that ran this long was probably under way, even if it had nothing to show yet.
 constexpr std::chrono::seconds kLongTry(1);
 constexpr int kMaxLongTries = 3;
+// On a slow link the answer to a ping waits behind a file, and gRPC drops the connection after ten
+// seconds. A transfer that broke sooner than this had another cause.
+constexpr std::chrono::seconds kSlowTransfer(9);
 
 absl::StatusOr<std::vector<Address>> ParseTargets(std::string_view list) {
   absl::StatusOr<std::vector<Address>> targets = ParseAddressList(std::string(list));
@@ -111,11 +114,13 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
   const std::string idempotency_key = RandomId();
   RetrySchedule retries(options_.retry_timeout, deadline);
   int num_long_tries = 0;
+  std::shared_ptr<const Link> used = link();
+  // Behind a balancer, only the shared connection is sure to reach the worker of the other calls.
+  bool has_own_connection = false;
   for (bool is_retry = false;; is_retry = true) {
-    const std::shared_ptr<const Link> used = link();
-    Attempt attempt{traffic == Traffic::kCalls
-                        ? used->channel
-                        : ConnectToWorker(used->address, credentials_, used->name.host, traffic)};
+    Attempt attempt{has_own_connection
+                        ? ConnectToWorker(used->address, credentials_, used->name.host, traffic)
+                        : used->channel};
     attempt.is_retry = is_retry;
     attempt.context.set_deadline(deadline);
     attempt.context.AddMetadata(kIdempotencyKey, idempotency_key);
@@ -126,6 +131,12 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
     if (attempt.is_final || !IsWorthRetrying(status, attempt.context, is_retry))
       return Explain(status, *used);
 
+    if (traffic == Traffic::kFiles && !has_own_connection &&
+        WallClock::now() - start > kSlowTransfer) {
+      // The worker may be well, so this try goes to the same address, whatever the retry timeout.
+      has_own_connection = true;
+      continue;
+    }
     if (attempt.has_progressed ||
         (is_retry && WallClock::now() - start > kLongTry && ++num_long_tries <= kMaxLongTries)) {
       retries.NoteProgress();
@@ -135,6 +146,7 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
       if (!next) return Explain(AsUnavailable(status), *used);
       std::this_thread::sleep_until(*next);
     } while (!MoveOn(used.get(), deadline));
+    used = link();
   }
 }
 

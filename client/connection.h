@@ -49,8 +49,8 @@ class Client::Connection {
   std::string target() const { return link()->name.ToString(); }
 
   // Tries a call until it has an outcome that is the request's own, or until it has made no
-  // progress for the retry timeout. Each try of a file's transfer gets a connection of its own, so
-  // that other calls do not wait behind it.
+  // progress for the retry timeout. A file's transfer that may have broken for a slow link starts
+  // again on a connection of its own, which waits longer for pings.
   absl::Status Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
                        Traffic traffic = Traffic::kCalls);
 

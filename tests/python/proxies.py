@@ -11,10 +11,13 @@ from fleet import PORT, new_host
 
 
 class ByteProxy:
-    """Forwards TCP to a worker. Its faults are in what the worker sends back, counted from now."""
+    """Forwards TCP to a worker, or each connection to the next of several, as a balancer does.
 
-    def __init__(self, worker):
-        self._target = (worker.host, PORT)
+    Its faults are in what the worker sends back, counted from now.
+    """
+
+    def __init__(self, *workers):
+        self._targets = itertools.cycle([(worker.host, PORT) for worker in workers])
         self._listener = socket.create_server((new_host(), PORT))
         self.grpc = f"{self._listener.getsockname()[0]}:{PORT}"
         self._sockets = set()
@@ -70,7 +73,8 @@ class ByteProxy:
                 threading.Thread(target=self._serve, args=[near], daemon=True).start()
 
     def _serve(self, near):
-        with contextlib.suppress(OSError), near, socket.create_connection(self._target) as far:
+        target = next(self._targets)
+        with contextlib.suppress(OSError), near, socket.create_connection(target) as far:
             self._sockets |= {near, far}
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

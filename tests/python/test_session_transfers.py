@@ -132,3 +132,21 @@ def test_the_command_finds_a_session_whose_name_looks_like_an_id(client, target)
     refused = command(target, "session", "append", name, "--token-ids", "5")
     assert "kvrelay session create" in refused.stderr
     assert client.list_sessions().sessions == []
+
+
+def test_transfers_through_a_balancer_reach_the_worker_of_the_other_calls(fleet, path):
+    workers = [fleet.decode(), fleet.decode()]
+
+    def balancer():
+        return fleet.enter_context(ByteProxy(*workers))
+
+    client = fleet.client(balancer())
+    session = client.create_session("ada")
+    session.append(ids(40))
+    for _ in range(3):
+        session.save(path)
+    for _ in range(2):
+        assert client.import_sessions(path)[0].contents().token_ids == ids(40)
+    assert command(balancer().grpc, "session", "export", "ada", path).stderr == ""
+    assert command(balancer().grpc, "session", "import", "copy", path).stderr == ""
+    assert client.find_session("copy").contents().token_ids == ids(40)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,15 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_PING_TIMEOUT_MS = 10_000
-# On a slow link, the answer to a ping waits behind megabytes of a file.
-_FILE_PING_TIMEOUT_MS = 300_000
+_CALL_OPTIONS = [("grpc.keepalive_timeout_ms", 10_000), ("grpc.http2.ping_timeout_ms", 10_000)]
+_SLOW_FILE_OPTIONS = [
+    # On a slow link, the answer to a ping waits behind megabytes of a file.
+    ("grpc.keepalive_timeout_ms", 300_000),
+    ("grpc.http2.ping_timeout_ms", 300_000),
+    # A large flow-control window reopens so seldom there that the worker takes it for a stall.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 << 10),
+]
 
 
 @dataclass
@@ -67,10 +73,10 @@ class Channels:
                 link.num_calls -= 1
 
     @contextlib.contextmanager
-    def use_for_file(self) -> Iterator[Link]:
-        """A connection of its own to the target in use, so that no call waits behind the file."""
-        with self.use() as shared, self._lock:
-            link = self._open(shared.index, _FILE_PING_TIMEOUT_MS)
+    def use_for_file(self, index: int) -> Iterator[Link]:
+        """A connection of its own to that target, which waits longer for pings."""
+        with self.use(), self._lock:
+            link = self._open(index, _SLOW_FILE_OPTIONS)
             self._file_links.append(link)
         try:
             yield link
@@ -99,12 +105,8 @@ class Channels:
         for link in [*self._links, *self._file_links]:
             link.channel.close()
 
-    def _open(self, index: int, ping_timeout_ms: int = _PING_TIMEOUT_MS) -> Link:
-        options: list[tuple[str, object]] = [
-            *_OPTIONS,
-            ("grpc.keepalive_timeout_ms", ping_timeout_ms),
-            ("grpc.http2.ping_timeout_ms", ping_timeout_ms),
-        ]
+    def _open(self, index: int, extra: Sequence[tuple[str, object]] = _CALL_OPTIONS) -> Link:
+        options: list[tuple[str, object]] = [*_OPTIONS, *extra]
         tls = self._tls
         if tls is None:
             return Link(index, grpc.insecure_channel(self.targets[index], options))

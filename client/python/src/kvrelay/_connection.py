@@ -35,6 +35,9 @@ _MAX_PAUSE = 0.4
 # A try that ran for this many seconds was probably under way, even if it had nothing to show yet.
 _LONG_TRY = 1
 _MAX_LONG_TRIES = 3
+# On a slow link the answer to a ping waits behind a file, and gRPC drops the connection after ten
+# seconds. A transfer that broke in fewer seconds than this had another cause.
+_SLOW_TRANSFER = 9
 
 
 def _translate(error: Any) -> errors.KvrelayError:
@@ -79,6 +82,9 @@ class _Tries:
         self._path = f"/kvrelay.v1.{service}/{method}"
         self._method = find_method(service, method)
         self._moves_file = method in ("ExportSessions", "ImportSessions")
+        # The target of a slow transfer's own connection. Until it needs one it uses the shared one,
+        # since behind a balancer only that is sure to reach the worker of the other calls.
+        self._own_target: int | None = None
         self.request_class = message_class(self._method.input_type.name)
         self._metadata = [*connection.metadata, ("idempotency-key", secrets.token_hex(8))]
         timeout = connection.timeout
@@ -107,8 +113,11 @@ class _Tries:
         """Swallows a failure that is worth another try."""
         channels = self._connection.channels
         start = time.monotonic()
+        own_target = self._own_target
         try:
-            with channels.use_for_file() if self._moves_file else channels.use() as link:
+            with (
+                channels.use() if own_target is None else channels.use_for_file(own_target) as link
+            ):
                 yield link
         except grpc.RpcError as error:
             failure = _translate(error)
@@ -124,6 +133,12 @@ class _Tries:
                     self.note_progress()
             if not is_passing or self.is_final or channels.is_closed:
                 raise failure from None
+            if own_target is not None:
+                self._own_target = (own_target + 1) % len(channels.targets)
+            elif self._moves_file and time.monotonic() - start > _SLOW_TRANSFER:
+                # The worker may be well, so it gets another try, whatever the retry timeout.
+                self._own_target = link.index
+                return
             if not self._wait():
                 if error.code().name not in _ERRORS:
                     failure = errors.UnavailableError(f"the worker broke the call off: {failure}")
@@ -236,6 +251,20 @@ class Service:
                 finally:
                     call.cancel()
                 return
+
+    def download_whole(
+        self, method: str, receive: Callable[[Iterator[Proto]], None], /, **fields: Any
+    ) -> None:
+        """Each try calls `receive` anew, with the messages from the first on."""
+        tries = self._tries(method)
+        request = tries.request_class(**fields)
+        while True:
+            with tries.next() as link:
+                call = tries.start(link, "unary_stream", request)
+                try:
+                    return receive(call)
+                finally:
+                    call.cancel()
 
     def upload(self, method: str, requests: Callable[[], Iterable[dict[str, Any]]]) -> Proto:
         """If `requests` raises, the stream ends early and that exception is raised here."""

@@ -1,6 +1,5 @@
 """Streams state dicts between workers and files, a chunk at a time."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,15 +29,14 @@ def export_file(
     page_size: int | None,
     dtype: DType | None,
 ) -> None:
-    messages = sessions.download(
+    sessions.download_whole(
         "ExportSessions",
+        lambda messages: receive_file(messages, path),
         session_ids=ids,
         dense=dense,
         page_size=page_size,
         dtype=None if dtype is None else enum_value("DType", dtype),
     )
-    with contextlib.closing(messages):
-        receive_file(messages, path)
 
 
 def import_file(sessions: Service, path: StrPath, **open_fields: Any) -> list[Proto]:
