@@ -8,6 +8,7 @@
 
 #include "common/base/random.h"
 #include "common/base/refusals.h"
+#include "common/engine/validate.h"
 #include "common/rpc/grpc_setup.h"
 #include "common/transfer/protocol.h"
 #include "decode_service/fleet/ask_peers.h"
@@ -43,15 +44,19 @@ absl::StatusOr<Session> Decode(const v1::SessionWithoutKv& proto, const KvGeomet
   return std::move(record.session);
 }
 
+bool IsFenceOf(const Handover& handover, const Session& session) {
+  return session.standing == Standing::kFenced && session.ticket == handover.request.ticket();
+}
+
 }  // namespace
 
 bool CanMoveWithoutKv(const Session& session) {
   return session.snapshot->can_be_rebuilt() && !session.snapshot->provenance.sinks;
 }
 
-absl::StatusOr<int> GiveSessions(Sessions& sessions, std::span<const SessionKey> keys,
-                                 PeerSet& peers, const std::string& address, Duration stall_timeout,
-                                 const std::stop_token& stop) {
+absl::StatusOr<Handover> HandOver(Sessions& sessions, std::span<const SessionKey> keys,
+                                  PeerSet& peers, const std::string& address,
+                                  Duration stall_timeout, const std::stop_token& stop) {
   v1::StoreSessionsRequest store;
   store.set_ticket(RandomId() + RandomId());
   *store.mutable_fingerprint() = ToProto(sessions.engine().model_info().fingerprint);
@@ -69,28 +74,47 @@ absl::StatusOr<int> GiveSessions(Sessions& sessions, std::span<const SessionKey>
     *store.add_sessions() = std::move(record);
     claims.emplace(key, *std::move(claim));
   }
-  if (claims.empty()) return 0;
+  Handover handover{.taker = address};
+  if (claims.empty()) return handover;
   const auto stored = Ask<v1::StoreSessionsResponse>(
       peers, {address}, {"StoreSessions", stall_timeout, stop}, store)[0];
   if (!stored.status.ok()) return Error(stored.status.code(), stored.Problem());
 
-  v1::ActivateSessionsRequest activate;
-  activate.set_ticket(store.ticket());
+  handover.request.set_ticket(store.ticket());
   for (const v1::SessionKey& key : stored.response.stored()) {
+    if (stop.stop_requested()) break;
     const auto claim = claims.find(FromProto(key));
     if (claim != claims.end() && claim->second.session().standing == Standing::kOwned &&
         Fence(claim->second, store.ticket()).ok())
-      *activate.add_keys() = key;
+      *handover.request.add_keys() = key;
   }
-  // If this fails, the fences stay until the taker has learnt of them by itself.
+  return handover;
+}
+
+absl::Status FinishHandover(Sessions& sessions, const Handover& handover, PeerSet& peers,
+                            TimePoint deadline) {
+  if (CountUnfinished(sessions, handover) == 0) return absl::OkStatus();
+  // Nothing cancels this call: without it, the sessions are stranded once this worker has gone.
   const auto activated = Ask<v1::ActivateSessionsResponse>(
-      peers, {address}, {"ActivateSessions", stall_timeout, stop}, activate)[0];
+      peers, {handover.taker}, {"ActivateSessions", deadline - Clock::now(), std::stop_token()},
+      handover.request)[0];
+  if (!activated.status.ok()) return Error(activated.status.code(), activated.Problem());
   for (const v1::SessionKey& key : activated.response.active()) {
-    const auto claim = claims.find(FromProto(key));
-    if (claim != claims.end() && claim->second.session().standing == Standing::kFenced)
-      claim->second.Remove().IgnoreError();
+    if (Clock::now() > deadline) break;
+    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(FromProto(key));
+    if (claim && IsFenceOf(handover, claim->session())) claim->Remove().IgnoreError();
   }
-  return activate.keys_size();
+  return absl::OkStatus();
+}
+
+int CountUnfinished(Sessions& sessions, const Handover& handover) {
+  int count = 0;
+  for (const v1::SessionKey& key : handover.request.keys()) {
+    const auto entry = sessions.table().Inspect(FromProto(key));
+    // A fence that has been dropped lingers as a note, which is not stored.
+    if (entry && entry->is_stored && IsFenceOf(handover, *entry->session)) ++count;
+  }
+  return count;
 }
 
 absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& request,
@@ -106,6 +130,8 @@ absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& r
     if (cancel.stop_requested()) return CallerCancelled();
     if (Clock::now() > end) break;
     KVRELAY_ASSIGN_OR_RETURN(Session session, Decode(record, engine.geometry()));
+    // The owner then offers it alone, and so hears why it is refused.
+    if (!ValidateLength(session.snapshot->size(), engine.limits()).ok()) continue;
     // Waiting could deadlock, as the call that has the claim may be waiting for the owner's.
     std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(session.key());
     // A request that was long delayed must not replace what a later takeover has stored.

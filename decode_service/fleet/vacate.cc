@@ -5,6 +5,9 @@
 #include <chrono>
 #include <mutex>
 #include <span>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "common/base/log.h"
 #include "common/base/pause.h"
@@ -41,20 +44,23 @@ void ForEachInParallel(int count, absl::FunctionRef<void(int)> task) {
   }
 }
 
-// Offers each session that no call holds to one taker after another.
+// The moves of one drain.
 class Offers {
  public:
-  Offers(Sessions& sessions, PeerSet& peers, std::vector<std::string> takers,
-         Duration stall_timeout, const std::stop_token& stop)
+  // No offer is made after `stop`, but sessions that are fenced by then are activated until
+  // `activate_until`.
+  Offers(Sessions& sessions, PeerSet& peers, Duration stall_timeout, const std::stop_token& stop,
+         TimePoint activate_until)
       : sessions_(sessions),
         peers_(peers),
-        takers_(std::move(takers)),
         stall_timeout_(stall_timeout),
-        stop_(stop) {}
+        stop_(stop),
+        activate_until_(activate_until) {}
 
-  // KV that only saves the taker some work goes last, and not after `warm_until`, so that it never
-  // costs a session. Returns how many moved.
-  int MakeAll(TimePoint warm_until) {
+  // Offers each session that no call holds to one taker after another. KV that only saves the taker
+  // some work goes last, and not after `warm_until`, so that it never costs a session.
+  void MakeAll(std::vector<std::string> takers, TimePoint warm_until) {
+    takers_ = std::move(takers);
     std::vector<SessionTable::Entry> owned = sessions_.table().InspectAll(Standing::kOwned);
     std::ranges::sort(owned, std::greater(),
                       [](const auto& entry) { return entry.session->changed_unix_ms; });
@@ -75,10 +81,26 @@ class Offers {
                       [&](int index) { OfferOne(others[index], index, kMoveTimeout); });
     ForEachInParallel(std::ssize(warm),
                       [&](int index) { OfferOne(warm[index], index, warm_until - Clock::now()); });
-    return num_moved_;
   }
 
-  // Empty if no offer has failed.
+  // Asks again for the activation of the sessions that are still fenced.
+  void FinishAll() {
+    std::erase_if(handovers_, [&](const Handover& handover) {
+      return kvrelay::CountUnfinished(sessions_, handover) == 0;
+    });
+    if (handovers_.empty()) return;
+    ForEachInParallel(std::ssize(handovers_), [&](int index) { Finish(handovers_[index]); });
+  }
+
+  int CountUnfinished() const {
+    int count = 0;
+    for (const Handover& handover : handovers_)
+      count += kvrelay::CountUnfinished(sessions_, handover);
+    return count;
+  }
+
+  // The sessions that are known to be active on a peer.
+  int CountMoved() const { return num_given_ - CountUnfinished(); }
   const std::string& last_problem() const { return last_problem_; }
 
  private:
@@ -86,12 +108,23 @@ class Offers {
 
   void OfferMany(std::span<const SessionKey> keys, int index) {
     for (size_t i = 0; i < takers_.size() && !stop_.stop_requested(); ++i) {
-      const absl::StatusOr<int> count =
-          GiveSessions(sessions_, keys, peers_, Taker(index + i), stall_timeout_, stop_);
+      absl::StatusOr<Handover> handover =
+          HandOver(sessions_, keys, peers_, Taker(index + i), stall_timeout_, stop_);
+      if (handover.ok()) Finish(*handover);
       const std::lock_guard lock(mutex_);
-      if (count.ok()) return void(num_moved_ += *count);
-      last_problem_ = MessageOf(count.status());
+      if (handover.ok()) {
+        num_given_ += handover->request.keys_size();
+        return handovers_.push_back(*std::move(handover));
+      }
+      last_problem_ = MessageOf(handover.status());
     }
+  }
+
+  void Finish(const Handover& handover) {
+    const absl::Status status = FinishHandover(
+        sessions_, handover, peers_, std::min(Clock::now() + stall_timeout_, activate_until_));
+    const std::lock_guard lock(mutex_);
+    if (!status.ok()) last_problem_ = MessageOf(status);
   }
 
   void OfferOne(const SessionKey& key, int index, Duration timeout) {
@@ -103,7 +136,7 @@ class Offers {
       const auto answer = Ask<v1::AdoptSessionResponse>(
           peers_, {Taker(index + i)}, {"AdoptSession", timeout, stop_}, request)[0];
       const std::lock_guard lock(mutex_);
-      if (answer.status.ok()) return void(++num_moved_);
+      if (answer.status.ok()) return void(++num_given_);
       last_problem_ = answer.Problem();
       if (absl::IsDeadlineExceeded(answer.status)) return;
     }
@@ -111,28 +144,44 @@ class Offers {
 
   Sessions& sessions_;
   PeerSet& peers_;
-  const std::vector<std::string> takers_;
   const Duration stall_timeout_;
   const std::stop_token& stop_;
-  std::mutex mutex_;  // guards what follows
-  int num_moved_ = 0;
-  std::string last_problem_;
+  const TimePoint activate_until_;
+  std::vector<std::string> takers_;
+  std::mutex mutex_;  // guards what follows while the movers run
+  int num_given_ = 0;
+  std::vector<Handover> handovers_;
+  std::string last_problem_ = "no peer takes any, or time ran out";
 };
+
+void WarnOfSessionsLeft(Sessions& sessions, const std::string& cause) {
+  const SessionTable& table = sessions.table();
+  if (const int64_t count = table.Count(Standing::kOwned) + table.Count(Standing::kArriving);
+      count > 0) {
+    LogWarning(count, " sessions found no new owner",
+               sessions.is_durable() ? ", and stay in --state-dir: " : ": ", cause);
+  }
+  if (const int64_t count = table.Count(Standing::kFenced); count > 0) {
+    LogWarning(count, " sessions are in a takeover that did not finish, and may be unavailable",
+               sessions.is_durable() ? " until a worker is started on this --state-dir: " : ": ",
+               cause);
+  }
+}
 
 }  // namespace
 
 int64_t SessionFleet::CountSessionsLeft() const {
   const SessionTable& table = sessions_.table();
-  // A fence that goes with the process would leave its taker unable to use the session.
+  // Until its taker has heard of a fence, it cannot use the session without this worker.
   return table.Count(Standing::kOwned) + table.Count(Standing::kArriving) +
-         (sessions_.is_durable() ? 0 : table.Count(Standing::kFenced));
+         table.Count(Standing::kFenced);
 }
 
 void SessionFleet::Vacate(const std::stop_token& stop) {
   if (!has_peers_) return;
   const TimePoint warm_until = Clock::now() + drain_time_ / 4;
-  std::string last_problem = "no peer takes any, or time ran out";
-  int num_moved = 0;
+  // `stop` comes at 85% of the drain's time. The last activations get half of what is then left.
+  Offers offers(sessions_, peers_, stall_timeout_, stop, Clock::now() + drain_time_ * 37 / 40);
   for (int num_hopeless = 0; !stop.stop_requested() && num_hopeless < kMaxHopelessPasses;) {
     const bool is_idle = gate_.is_idle();  // an open call may yet make a session
     if (CountSessionsLeft() == 0) {
@@ -140,7 +189,9 @@ void SessionFleet::Vacate(const std::stop_token& stop) {
       Pause(std::chrono::milliseconds(10), stop);
       continue;
     }
+    const int num_moved_before = offers.CountMoved();
     peers_.Refresh();
+    offers.FinishAll();
     SettleAll(stop);
     std::vector<std::string> takers;
     bool are_all_draining = true;  // this worker may be among them
@@ -148,21 +199,18 @@ void SessionFleet::Vacate(const std::stop_token& stop) {
       are_all_draining &= state.draining();
       if (status.ok() && !state.draining()) takers.push_back(address);
     }
-    Offers offers(sessions_, peers_, takers, stall_timeout_, stop);
-    const int count = takers.empty() ? 0 : offers.MakeAll(warm_until);
-    if (!offers.last_problem().empty()) last_problem = offers.last_problem();
-    num_moved += count;
-    // Sessions that would be lost are worth waiting for a peer that is down or busy.
-    num_hopeless = count == 0 && is_idle && (are_all_draining || sessions_.is_durable())
-                       ? num_hopeless + 1
-                       : 0;
-    if (count == 0) Pause(std::chrono::milliseconds(is_idle ? 400 : 50), stop);
+    if (!takers.empty()) offers.MakeAll(std::move(takers), warm_until);
+    const bool is_stuck = offers.CountMoved() == num_moved_before;
+    // Sessions that would be lost or stranded are worth waiting for a peer that is down or busy.
+    const bool may_leave =
+        (are_all_draining || sessions_.is_durable()) && offers.CountUnfinished() == 0;
+    num_hopeless = is_stuck && is_idle && may_leave ? num_hopeless + 1 : 0;
+    if (is_stuck) Pause(std::chrono::milliseconds(is_idle ? 400 : 50), stop);
   }
-  if (num_moved > 0) LogInfo("peers have taken over ", num_moved, " sessions");
-  if (const int64_t num_left = CountSessionsLeft(); num_left > 0) {
-    return LogWarning(num_left, " sessions found no new owner",
-                      sessions_.is_durable() ? ", and stay in --state-dir: " : ": ", last_problem);
-  }
+  offers.FinishAll();
+  if (const int num_moved = offers.CountMoved(); num_moved > 0)
+    LogInfo("peers have taken over ", num_moved, " sessions");
+  if (CountSessionsLeft() > 0) return WarnOfSessionsLeft(sessions_, offers.last_problem());
   has_vacated_ = true;
   if (!sessions_.is_durable()) return;
   Ask<v1::AnnounceExitResponse>(peers_, Addresses(), {"AnnounceExit", 2 * kAnswerTimeout, stop},

@@ -1,11 +1,14 @@
 """Making sessions among peers, and keeping all of them through a drain."""
 
+import itertools
 import os
+import re
 import signal
 import threading
 
 import pytest
-from fleet import eventually
+from fleet import PORT, eventually, new_host
+from proxies import MessageProxy
 from session_calls import edited, import_requests, next_tokens, session_call
 from workers import GREEDY, TINY, ids
 
@@ -45,6 +48,53 @@ def test_a_drain_moves_many_sessions_in_few_calls(fleet, tmp_path, on_disk):
     assert {info.id for info in fleet.client(staying).list_sessions().sessions} == made
     assert staying.metric("sessions", standing="owned") == 200
     assert staying.log().count("took session") < 50  # each of these was a takeover of its own
+
+
+def behind_a_link(fleet, *flags):
+    """A worker with 40 sessions, its link to a peer, and that peer.
+
+    The peer cannot ask the worker for its fences, so the only sessions that become active there are
+    those that move in bulk and are then activated.
+    """
+    staying = fleet.decode("--peers", f"{new_host()}:{PORT}")
+    link = fleet.enter_context(MessageProxy(staying.grpc))
+    leaving = fleet.decode("--peers", link.grpc, *flags)
+    client = fleet.client(leaving)
+    for _ in range(40):
+        client.create_session()
+    return leaving, link, staying
+
+
+def test_a_drain_asks_again_for_an_activation_that_failed(fleet):
+    leaving, link, staying = behind_a_link(fleet, "--drain-timeout", 8)
+    tries = itertools.count()
+    link.passes = lambda method, *_: method != "ActivateSessions" or next(tries) >= 2
+    assert leaving.stop(signal.SIGTERM) == 0, leaving.log()
+    assert staying.metric("sessions", standing="owned") == 40
+    assert "taken over 40 sessions" in leaving.log()
+
+
+def test_a_drain_reports_sessions_that_were_not_activated_and_does_not_count_them(fleet):
+    leaving, link, staying = behind_a_link(fleet, "--drain-timeout", 2)
+    link.passes = lambda method, *_: method != "ActivateSessions"
+    leaving.stop(signal.SIGTERM)
+    assert staying.metric("sessions", standing="owned") == 0
+    warning = r"(\d+) sessions (?:are in a takeover that did not finish|found no new owner)"
+    assert sum(map(int, re.findall(warning, leaving.log()))) == 40
+    assert "taken over" not in leaving.log()
+
+
+def test_a_drain_leaves_the_sessions_that_are_too_long_for_the_peer(fleet):
+    host = new_host()
+    staying = fleet.decode("--peers", f"{host}:{PORT}", "--max-context", 32)
+    leaving = fleet.decode("--peers", staying.grpc, host=host)
+    client = fleet.client(leaving)
+    client.create_session().append(ids(40))  # the oldest, so that it is offered in bulk
+    for _ in range(40):
+        client.create_session()
+    assert leaving.stop(signal.SIGTERM) == 0, leaving.log()
+    assert staying.metric("sessions") == 40
+    assert "1 sessions found no new owner" in leaving.log()
 
 
 def test_a_drain_that_loses_a_session_does_not_exit_with_0(fleet):
