@@ -115,7 +115,7 @@ absl::Status Up(const UpOptions& options) {
   KVRELAY_RETURN_IF_ERROR(FetchModels(complete));
 
   const absl::Status status = Serve(pair, complete);
-  return absl::IsCancelled(status) ? absl::OkStatus() : status;
+  return absl::IsCancelled(status) ? pair.StopDecode() : status;
 }
 
 }  // namespace kvrelay::command

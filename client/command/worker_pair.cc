@@ -83,7 +83,7 @@ absl::Status WorkerPair::HandleNextEvent() {
   if (sources[1].revents != 0) prefill_.ReadOutput();
   if (sources[2].revents != 0) decode_.ReadOutput();
 
-  // Ctrl-C reaches the workers too. Lower numbers are read first, so it is seen before their exit.
+  // Only one signal is read, so a second Ctrl-C stays pending for WorkerProcess::Stop to see.
   signalfd_siginfo signal{};
   if (sources[0].revents != 0 && read(signal_fd_, &signal, sizeof signal) > 0) {
     if (signal.ssi_signo != SIGCHLD) return absl::CancelledError();

@@ -36,6 +36,8 @@ class WorkerPair {
   absl::StatusOr<std::string> LaunchDecode(Arguments arguments);
   // Returns only for a signal, or when the decode worker has ended.
   absl::Status Supervise();
+  // Fails if the decode worker's stop does, as when it loses sessions.
+  absl::Status StopDecode() { return decode_.Stop(); }
 
   const WorkerProcess& decode() const { return decode_; }
 

@@ -23,6 +23,10 @@ constexpr Duration kStopTimeout = std::chrono::seconds(10);
 [[noreturn]] void BecomeWorker(pid_t parent, int output_fd, char* const* argv) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);  // It died before the call above.
+  // In a group of its own, the worker hears of Ctrl-C only from its parent: a second signal would
+  // cut its stop short. It must still be able to log to a terminal that has `tostop` set.
+  setpgid(0, 0);
+  std::signal(SIGTTOU, SIG_IGN);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -32,18 +36,32 @@ constexpr Duration kStopTimeout = std::chrono::seconds(10);
   _exit(127);
 }
 
+bool IsStopSignalPending() {
+  sigset_t pending;
+  sigpending(&pending);
+  return sigismember(&pending, SIGINT) == 1 || sigismember(&pending, SIGTERM) == 1;
+}
+
 }  // namespace
 
 WorkerProcess::~WorkerProcess() {
-  if (pid_ > 0) {
-    kill(pid_, SIGINT);
-    const TimePoint deadline = Clock::now() + kStopTimeout;
-    while (CheckAlive().ok()) {
-      if (Clock::now() > deadline) kill(pid_, SIGKILL);
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-  }
+  Stop().IgnoreError();
   if (output_fd_ >= 0) close(output_fd_);
+}
+
+absl::Status WorkerProcess::Stop() {
+  if (pid_ <= 0) return absl::OkStatus();
+  kill(pid_, SIGINT);
+  const TimePoint deadline = Clock::now() + kStopTimeout;
+  int status = 0;
+  while (waitpid(pid_, &status, WNOHANG) == 0) {
+    if (Clock::now() > deadline || IsStopSignalPending()) kill(pid_, SIGKILL);
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  pid_ = -1;
+  // A worker that SIGINT itself ends has not begun to handle signals, and so has nothing to lose.
+  const bool is_clean = status == 0 || (WIFSIGNALED(status) && WTERMSIG(status) == SIGINT);
+  return is_clean ? absl::OkStatus() : DescribeEnd(status);
 }
 
 absl::Status WorkerProcess::CheckInstalled() const {

@@ -11,13 +11,13 @@
 namespace kvrelay::command {
 
 // A worker run as a child that never outlives this object, nor the thread that started it.
-// It shares our standard error. Not thread-safe.
+// It shares our standard error, but not our process group. Not thread-safe.
 class WorkerProcess {
  public:
   explicit WorkerProcess(std::filesystem::path program) : program_(std::move(program)) {}
   WorkerProcess(const WorkerProcess&) = delete;
   WorkerProcess& operator=(const WorkerProcess&) = delete;
-  // Sends SIGINT and waits; SIGKILL follows if that takes too long.
+  // Calls Stop.
   ~WorkerProcess();
 
   absl::Status CheckInstalled() const;
@@ -28,6 +28,9 @@ class WorkerProcess {
   absl::Status CheckAlive();
   // Waits for a run that ends by itself. Fails, saying how, unless it exits with 0.
   absl::Status AwaitSuccess();
+  // Sends SIGINT and waits. SIGKILL follows if that takes too long, or if this process has a
+  // blocked SIGINT or SIGTERM pending. Fails, saying how, unless the worker stops cleanly.
+  absl::Status Stop();
 
   // Its standard output, to poll; -1 when there is nothing more to read.
   int output_fd() const { return output_fd_; }

@@ -41,11 +41,12 @@ class Up:
 @pytest.fixture
 def up(tmp_path):
     @contextlib.contextmanager
-    def run(*flags):
+    def run(*flags, stderr=None):
         environment = {**os.environ, "XDG_STATE_HOME": str(tmp_path / "state")}
         with subprocess.Popen(
             command(*flags),
             stdout=subprocess.PIPE,
+            stderr=stderr,
             text=True,
             env=environment,
             start_new_session=True,
@@ -69,6 +70,32 @@ def test_a_session_is_there_after_ctrl_c_and_a_new_up(up):
         session = client.find_session("ada")
         assert session.contents() == contents
         assert session.generate([9], **GREEDY).token_ids == expected
+
+
+@pytest.mark.parametrize("num_sessions", [0, 1])
+def test_ctrl_c_fails_only_if_it_loses_a_session_and_says_so(up, num_sessions):
+    with up("--state-dir", "off", stderr=subprocess.PIPE) as pair:
+        with kvrelay.Client(pair.grpc) as client:
+            for _ in range(num_sessions):
+                client.create_session()
+        assert os.getpgid(pair.pid("decode")) != pair.process.pid  # or it would get two signals
+        os.killpg(pair.process.pid, signal.SIGINT)
+        errors = pair.process.communicate(timeout=60)[1]
+    assert (pair.process.returncode, errors.count("1 session is lost")) == (num_sessions,) * 2
+
+
+def test_a_second_ctrl_c_kills_a_worker_that_does_not_stop(up):
+    with up(stderr=subprocess.PIPE) as pair:
+        decode = pair.pid("decode")
+        status = Path(f"/proc/{decode}/status")
+        os.kill(decode, signal.SIGSTOP)
+        eventually(lambda: "(stopped)" in status.read_text())
+        os.killpg(pair.process.pid, signal.SIGINT)
+        eventually(lambda: re.search(r"ShdPnd:\s*0*2\n", status.read_text()))  # SIGINT is pending
+        os.killpg(pair.process.pid, signal.SIGINT)
+        errors = pair.process.communicate(timeout=8)[1]  # it would wait 10 s by itself
+    assert pair.process.returncode == 1
+    assert "kvrelay-decode was ended by signal 9" in errors
 
 
 def test_decode_serves_on_while_a_killed_prefill_worker_is_started_again(up):
