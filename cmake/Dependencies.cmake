@@ -7,18 +7,23 @@ find_package(Boost REQUIRED CONFIG)
 find_package(CURL REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED)
-# From release 22 protobuf needs Abseil's libraries, which only its own package file knows. Debian's
-# older one has no such file.
-find_package(Protobuf CONFIG QUIET)
-if(NOT Protobuf_FOUND)
-  find_package(Protobuf REQUIRED)
-endif()
 find_package(spdlog REQUIRED)
-pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+# Current releases of protobuf and gRPC are found by their own package files: CMake's module misses
+# the Abseil libraries that protobuf needs, and pkg-config takes minutes to walk them. Debian's older
+# protobuf has no such file.
+find_package(Protobuf CONFIG QUIET)
+if(Protobuf_FOUND)
+  find_package(gRPC CONFIG REQUIRED)
+  add_library(PkgConfig::grpc ALIAS gRPC::grpc++)
+else()
+  find_package(Protobuf REQUIRED)
+  pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
+endif()
 
 if(NOT KVRELAY_CORE_ONLY)
   find_package(benchmark REQUIRED)

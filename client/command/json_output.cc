@@ -45,7 +45,7 @@ OrderedJson ValueOf(const Message& message, const Field* field, int index) {
     case Field::CPPTYPE_BOOL:
       return KVRELAY_GET(Bool);
     case Field::CPPTYPE_ENUM:
-      return ShortEnumName(KVRELAY_GET(Enum)->name());
+      return ShortEnumName(std::string(KVRELAY_GET(Enum)->name()));
     case Field::CPPTYPE_STRING:
       return KVRELAY_GET(String);
     case Field::CPPTYPE_MESSAGE:

@@ -12,13 +12,15 @@ from pathlib import Path
 import pytest
 from programs import ROOT
 
-# These subclass gRPC's types, or reach below its generated stubs.
+# These subclass gRPC's types, reach below its generated stubs, or use protobuf's reflection.
 SOURCES = [
     "bench/load/grpc_target.cc",
+    "client/command/json_output.cc",
     "common/rpc/grpc_setup.cc",
     "common/rpc/peer_set.cc",
     "common/rpc/server_call.cc",
     "common/transfer/grpc_transport.cc",
+    "common/transfer/receiver.cc",
     "decode_service/session_service.cc",
 ]
 
