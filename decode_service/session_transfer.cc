@@ -22,11 +22,17 @@ namespace {
 // A call holds a thread and a spool, so its caller must keep it moving: at this rate, or no more
 // than the stall timeout behind it.
 constexpr double kMinBytesPerSecond = 64 << 10;
+// The buffers on the way to a slow reader take megabytes at once, and then nothing for a long time.
+// So an export keeps the time that it has gained on up to this many bytes.
+constexpr int64_t kMaxBufferedBytes = 4 << 20;
 
 // Progress shows only in whole messages, so each gets the time that it takes at the lowest rate.
 class Pace {
  public:
-  explicit Pace(Duration stall_timeout) : max_slack_(stall_timeout), slack_(stall_timeout) {}
+  explicit Pace(Duration stall_timeout, int64_t max_buffered_bytes = 0)
+      : stall_timeout_(stall_timeout),
+        max_slack_(stall_timeout + TimeFor(max_buffered_bytes)),
+        slack_(stall_timeout) {}
 
   absl::Status Write(ExportCall& call, const v1::ExportSessionsResponse& message) {
     const TimePoint start = Clock::now();
@@ -57,9 +63,10 @@ class Pace {
     slack_ = std::min(max_slack_, slack_ + TimeFor(size_bytes) - (Clock::now() - start));
     if (slack_ >= Duration()) return absl::OkStatus();
     return Error(absl::StatusCode::kDeadlineExceeded, "the call has fallen more than ",
-                 ToSeconds(max_slack_), " s (--stall-timeout) behind 64 KiB a second");
+                 ToSeconds(stall_timeout_), " s (--stall-timeout) behind 64 KiB a second");
   }
 
+  const Duration stall_timeout_;
   const Duration max_slack_;
   Duration slack_;
   int64_t last_written_bytes_ = 0;
@@ -130,7 +137,7 @@ absl::Status ServeExport(Sessions& sessions, const v1::ExportSessionsRequest& re
   if (message.ByteSizeLong() > kMaxMessageBytes - (1 << 20)) {
     return InvalidArgument("these sessions' tokens and messages are too many for one export");
   }
-  Pace pace(stall_timeout);
+  Pace pace(stall_timeout, kMaxBufferedBytes);
   const auto send = [&] { return pace.Write(call, message); };
   KVRELAY_RETURN_IF_ERROR(send());
   return source.Read(AsChunks(message, sessions.engine().geometry().num_heads, send),
