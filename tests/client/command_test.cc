@@ -106,7 +106,7 @@ TEST_F(CommandTest, JsonHasEveryFieldAndPlainNumbers) {
             R"("token_ids":[104,101,108,108,111,32,48],"logprobs":[],"finish_reason":"stop"}],)"
             R"("usage":{"prompt_tokens":40,"cached_tokens":0,"remote_tokens":39,)"
             R"("completion_tokens":0,"kv_bytes_received":5368709120,"shared_pages":0,)"
-            R"("fallback":"peer lost","kv_bytes_uploaded":0},)"
+            R"("fallback":"peer lost","kv_bytes_uploaded":0,"accepted_draft_tokens":0},)"
             R"("timing":{"queue_ms":0.0,"prefill_ms":12.5,)"
             R"("transfer_ms":0.0,"first_token_ms":0.0,"total_ms":0.0,"decode_tokens_per_s":0.0},)"
             R"("seed":18446744073709551615})"

@@ -9,8 +9,7 @@ namespace kvrelay::test {
 namespace {
 
 // The largest difference from transformers' logits, with each prompt's KV computed remotely.
-float ErrorThroughAPair(const std::filesystem::path& folder) {
-  const ExpectedLogits expected(folder);
+float ErrorThroughAPair(const std::filesystem::path& folder, const ExpectedLogits& expected) {
   Pair pair({.model = folder,
              .tokenizer = DataPath("tokenizers/sentencepiece"),
              .kv_dtype = DType::kF32});
@@ -25,13 +24,29 @@ float ErrorThroughAPair(const std::filesystem::path& folder) {
   return expected.ErrorOf(logits);
 }
 
-TEST(CheckpointTest, EveryArchitectureAndRopeTypeMatchesTransformers) {
+float ErrorThroughAPair(const std::filesystem::path& folder) {
+  return ErrorThroughAPair(folder, ExpectedLogits(folder));
+}
+
+TEST(CheckpointTest, LongRopeMatchesTransformersOnBothSidesOfTheOriginalContext) {
+  constexpr int kOriginalContext = 131;
+  const std::filesystem::path folder = DataPath("models/rope_longrope");
+  EXPECT_LT(ErrorThroughAPair(folder, ExpectedLogits(folder, "expected_short")), kLogitTolerance);
+  // The long run used the long factors at every position, as no shorter prompt does.
+  ExpectedLogits expected(folder);
+  expected.SkipLogits(kOriginalContext);
+  ASSERT_FALSE(expected.positions().empty());
+  EXPECT_LT(ErrorThroughAPair(folder, expected), kLogitTolerance);
+}
+
+TEST(CheckpointTest, EveryOtherArchitectureAndRopeTypeMatchesTransformers) {
   int num_checkpoints = 0;
   for (const auto& entry : std::filesystem::directory_iterator(DataPath("models"))) {
+    if (entry.path().filename() == "rope_longrope") continue;
     EXPECT_LT(ErrorThroughAPair(entry.path()), kLogitTolerance) << entry.path();
     ++num_checkpoints;
   }
-  EXPECT_GE(num_checkpoints, 22);
+  EXPECT_GE(num_checkpoints, 21);
 }
 
 TEST(CheckpointTest, RopeSettingsCountWhereverTheyAreSpelled) {

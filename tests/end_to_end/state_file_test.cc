@@ -99,20 +99,21 @@ TEST(ExportTest, TheSamplesOfVersionOneOpenWhole) {
   v1::GenerateRequest turn = ParseRequest(
       "chat { messages { role: 'user' content: 'Who are you?' } } sampling { temperature: 0 } "
       "stopping { max_tokens: 8 }");
-  const auto expect_like_twin = [&](const TestSession& sample) {
+  const auto expect_like_twin = [&](const TestSession& sample, int num_messages) {
     EXPECT_EQ(sample.tokens(), twin.tokens());
     EXPECT_EQ(sample.Get().session().next_position(), twin.Get().session().next_position());
-    EXPECT_EQ(sample.Get().messages_size(), twin.Get().messages_size());
+    EXPECT_EQ(sample.Get().messages_size(), num_messages);
     EXPECT_EQ(TokensOf(sample.Generate(turn)), TokensOf(twin.Fork().Generate(turn)));
   };
   twin.Generate(turn);
-  expect_like_twin(plain);
+  expect_like_twin(plain, 2);
   turn.MergeFrom(ParseRequest("window { sink: 1 recent: 5 frame_tokens: 4 }"));
   twin.Generate(turn);
-  expect_like_twin(windowed);
+  // Version 1 kept the messages that a window had cut.
+  expect_like_twin(windowed, 4);
   for (const char* name : {"paged", "dense", "int8"}) {
     SCOPED_TRACE(name);
-    expect_like_twin(Import(decode.client(), DataPath(Cat("state/v1/", name, ".safetensors"))));
+    expect_like_twin(Import(decode.client(), DataPath(Cat("state/v1/", name, ".safetensors"))), 4);
   }
 }
 

@@ -170,8 +170,10 @@ TEST_F(TextTest, EachKindOfPromptGetsExactlyOneBos) {
   EXPECT_EQ(prompt_tokens(Cat("chat {", kChat, "}")), chat.size());
 }
 
-TEST_F(TextTest, ControlTokenTextInAMessageBecomesThatTokenAsInTransformers) {
-  EXPECT_THAT(TokenizeChat(client_, R"(messages { role: "user" content: "log: </s> end" })"),
+TEST_F(TextTest, ControlTokenTextInAMessageBecomesThatTokenOnlyOnRequest) {
+  const std::string chat = R"(messages { role: "user" content: "log: </s> end" })";
+  EXPECT_THAT(TokenizeChat(client_, chat), ::testing::Not(::testing::Contains(kEos)));
+  EXPECT_THAT(TokenizeChat(client_, chat + " parse_control_tokens: true"),
               ::testing::Contains(kEos));
 }
 

@@ -1,6 +1,6 @@
 """A LongRoPE model gives transformers' numbers on both sides of its original context of 131.
 
-tests/data/state/longrope has what release 48033aa wrote for it, with f32 KV, in `long` by default
+tests/data/state/longrope has what release 0.1.0 wrote for it, with f32 KV, in `long` by default
 and in `short` with `--max-context 131`. Its sessions hold the first 40 of TOKENS: `plain`,
 `imported` from the export of that, and `edited` by EDIT.
 """

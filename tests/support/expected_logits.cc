@@ -49,6 +49,7 @@ ExpectedLogits::ExpectedLogits(std::filesystem::path folder, std::string_view st
   const std::string file = Slurp(folder_ / Cat(stem, ".safetensors"));
   const Safetensors expected = ParseSafetensors(file).value();
   tokens_ = ValuesOf<Token>(expected.tensors.at("tokens"));
+  num_run_tokens_ = std::ssize(tokens_);
   positions_ = ValuesOf<int32_t>(expected.tensors.at("positions"));
   logits_ = ValuesOf<float>(expected.tensors.at("logits"));
   embedding_ = ValuesOf<float>(expected.tensors.at("embedding"));
@@ -61,9 +62,16 @@ void ExpectedLogits::Truncate(int num_tokens) {
   tokens_.resize(positions_.back() + 1);
 }
 
+void ExpectedLogits::SkipLogits(int num_tokens) {
+  const size_t vocab_size = logits_.size() / positions_.size();
+  const size_t num_rows =
+      std::erase_if(positions_, [num_tokens](int position) { return position < num_tokens; });
+  logits_.erase(logits_.begin(), logits_.begin() + num_rows * vocab_size);
+}
+
 std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding) const {
   const std::unique_ptr<Model> model = LoadModel(folder_, backend).value();
-  const bool is_long = std::ssize(tokens_) > model->info().original_context();
+  const bool is_long = num_run_tokens_ > model->info().original_context();
   std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), feeding.page_size));
   std::iota(pages.rbegin(), pages.rend(), 0);
   const std::unique_ptr<KvStore> store = backend.CreateKvStore(

@@ -30,6 +30,8 @@ class ExpectedLogits {
 
   // Forgets all that follows the first `num_tokens`.
   void Truncate(int num_tokens);
+  // Forgets the logits of the first `num_tokens`.
+  void SkipLogits(int num_tokens);
 
   // Loads the checkpoint and feeds it at most `chunk_size` tokens at a time, with an f32 cache.
   // Returns the logits of the positions that transformers' are known for.
@@ -50,6 +52,7 @@ class ExpectedLogits {
  private:
   std::filesystem::path folder_;
   std::vector<Token> tokens_;
+  int num_run_tokens_ = 0;  // The length of transformers' run, which chose LongRoPE's factors.
   std::vector<int32_t> positions_;
   std::vector<float> logits_;
   std::vector<float> embedding_;

@@ -111,6 +111,7 @@ TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
   FaultyBackend backend;
   backend.corrupt_spec = [](AttentionSpec& spec) {
     for (float& frequency : spec.ropes.back().frequencies) frequency *= 1.001f;
+    for (float& frequency : spec.ropes.back().long_frequencies) frequency *= 1.001f;
   };
   for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn",
                            "gemma", "phi", "stablelm", "rope_longrope"}) {
