@@ -29,7 +29,7 @@ class HttpOutput {
       waiting_.pop_front();
       num_waiting_bytes_ -= sending_.size();
     }
-    return std::string_view(sending_).substr(num_sent_bytes_);
+    return std::string_view{sending_}.substr(num_sent_bytes_);
   }
 
   // Notes that the first `num_bytes` of Next() have been written.

@@ -260,7 +260,7 @@ absl::Status TensorFile::Verify(int fd) {
       KVRELAY_RETURN_IF_ERROR(ReadAt(fd, tensor.offset + done, buffer));
       hasher.Add(buffer);
       for (size_t first = 0; first < buffer.size(); first += kPieceBytes) {
-        const std::string_view piece = std::string_view(buffer).substr(first, kPieceBytes);
+        const std::string_view piece = std::string_view{buffer}.substr(first, kPieceBytes);
         tensor.piece_hashes.push_back(XXH3_64bits(piece.data(), piece.size()));
       }
     }
@@ -285,7 +285,7 @@ absl::Status TensorFile::Read(const Entry& tensor, int64_t offset, int64_t size_
   std::string pieces(end - begin, 0);
   KVRELAY_RETURN_IF_ERROR(Annotate(ReadAt(*fd, tensor.offset + begin, pieces), path_.string()));
   for (int64_t first = begin; first < end; first += kPieceBytes) {
-    const std::string_view piece = std::string_view(pieces).substr(first - begin, kPieceBytes);
+    const std::string_view piece = std::string_view{pieces}.substr(first - begin, kPieceBytes);
     if (XXH3_64bits(piece.data(), piece.size()) == tensor.piece_hashes[first / kPieceBytes])
       continue;
     return Error(absl::StatusCode::kDataLoss, path_.string(),

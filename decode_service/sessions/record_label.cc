@@ -21,7 +21,7 @@ bool IsOurs(const fs::path& path) {
   const std::string name = path.filename();
   const size_t dot = name.find_first_not_of("0123456789abcdef");
   if (dot < 16 || dot == std::string::npos) return false;
-  const std::string_view rest = std::string_view(name).substr(dot);
+  const std::string_view rest = std::string_view{name}.substr(dot);
   return rest.starts_with(kRecordSuffix) || rest.starts_with(kKvSuffix) ||
          rest.ends_with(kLabelSuffix);
 }

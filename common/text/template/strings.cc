@@ -56,7 +56,7 @@ String ChangeCase(Runtime& runtime, const String& string,
   SourcedText out;
   for (std::string_view rest = string.text; !rest.empty();) {
     const SourceMap::Run run = runtime.TakeRun(rest);
-    runtime.Append(out, std::string_view(mapped).substr(out.text().size(), run.text.size()),
+    runtime.Append(out, std::string_view{mapped}.substr(out.text().size(), run.text.size()),
                    run.source);
   }
   return {runtime.NewString(out).text, string.markup};
