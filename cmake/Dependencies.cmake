@@ -2,6 +2,11 @@
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+
+# CMake would also look beside the folders of PATH, where a conda environment has its own protobuf
+# and Abseil, which do not mix with the distribution's. To use another set, name it in
+# CMAKE_PREFIX_PATH.
+set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
 find_package(absl REQUIRED)
 find_package(Boost REQUIRED CONFIG)
 find_package(CURL REQUIRED)
@@ -33,6 +38,7 @@ if(NOT KVRELAY_CORE_ONLY)
   find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
   pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 endif()
+unset(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH)
 
 set(KVRELAY_HAS_CUDA OFF)
 if(KVRELAY_CUDA AND NOT KVRELAY_CORE_ONLY)
