@@ -45,6 +45,7 @@ class Driver {
     if (options_.shows_progress) absl::FPrintF(stderr, "\r\033[K");
     Run run{plan_.rate, plan_.concurrency,
             static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC};
+    run.word_seed = plan_.seed;
     for (auto& [index, record] : records_) run.records.push_back(std::move(record));
     return run;
   }

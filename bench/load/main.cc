@@ -81,10 +81,12 @@ absl::Status WarmUp(const Options& options, const Plan& plan, Target& target) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<Run>> ReadReference(const Options& options, const Plan& plan) {
+// Without --seed, the plan takes the words of the reference.
+absl::StatusOr<std::optional<Run>> ReadReference(const Options& options, Plan& plan) {
   if (options.verify.empty()) return std::nullopt;
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Series> report, ReadReport(options.verify));
   Run& run = report.front().runs.front();
+  if (options.seed < 0) plan.seed = run.word_seed;
   for (size_t i = 0; i < plan.requests.size(); ++i) {
     if (report.front().is_sweep || i >= run.records.size() ||
         run.records[i].prompt_digest != DigestOf(plan, i, options.is_chat)) {
@@ -128,7 +130,7 @@ void Sweep(const Options& options, const Plan& plan, Target& target, const Drive
 }
 
 absl::Status Measure(Command command, const Options& options) {
-  KVRELAY_ASSIGN_OR_RETURN(const Plan plan, MakePlan(options));
+  KVRELAY_ASSIGN_OR_RETURN(Plan plan, MakePlan(options));
   KVRELAY_ASSIGN_OR_RETURN(const std::optional<Run> reference, ReadReference(options, plan));
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Target> target, IsUrl(options.target)
                                                                      ? ConnectOverHttp(options)

@@ -38,7 +38,7 @@ struct Options {
   double spread = 0.5;
   double length_scale = 1;
   int max_prompt_tokens = 0;
-  int seed = 0;
+  int seed = -1;  // Negative if none was given.
   int num_warm_ups = 1;
 
   std::optional<Arrivals> arrivals;

@@ -44,6 +44,7 @@ struct Run {
   int concurrency = 0;
   double cpu_s = 0;  // that the harness itself used
   std::vector<Record> records;
+  uint64_t word_seed = 0;  // The plan's, with which --verify can send the same prompts again.
 };
 
 struct Limits {

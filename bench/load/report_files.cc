@@ -134,6 +134,7 @@ OrderedJson SeriesJson(const Series& series) {
     }
     json["runs"].push_back({{"rate", run.rate},
                             {"concurrency", run.concurrency},
+                            {"word_seed", run.word_seed},
                             {"harness_cpu_s", run.cpu_s},
                             {"summary", SummaryJson(run, series.limits)},
                             {"requests", std::move(records)}});
@@ -147,8 +148,11 @@ Series ReadSeries(const Json& json) {
     series.limits.push_back(
         {limits.at("name"), limits.at("first_token_ms"), limits.at("per_token_ms")});
   for (const Json& each : json.at("runs")) {
-    Run& run = series.runs.emplace_back(
-        Run{each.at("rate"), each.at("concurrency"), each.at("harness_cpu_s")});
+    Run& run = series.runs.emplace_back(Run{each.at("rate"),
+                                            each.at("concurrency"),
+                                            each.at("harness_cpu_s"),
+                                            {},
+                                            each.value("word_seed", uint64_t{0})});
     for (const Json& record : each.at("requests")) run.records.push_back(ReadRecord(record));
   }
   return series;

@@ -9,10 +9,14 @@
 
 #include "bench/load/trace.h"
 #include "client/command/input.h"
+#include "common/base/random.h"
 #include "kernels/mix.h"
 
 namespace kvrelay::load {
 namespace {
+
+// Lengths and arrivals are the same in every run unless --seed changes them.
+int ShapeSeed(const Options& options) { return std::max(options.seed, 0); }
 
 using Requests = std::vector<PlannedRequest>;
 
@@ -70,7 +74,7 @@ Requests MakeUp(const Options& options, int count) {
   const int num_output = options.num_output_tokens > 0 ? options.num_output_tokens
                                                        : kOutputTokens[static_cast<int>(workload)];
   const int num_system = workload == Workload::kChat ? num_prompt / 4 : 0;
-  Random random(options.seed, 0);
+  Random random(ShapeSeed(options), 0);
   Requests requests(count);
   for (int i = 0; PlannedRequest & request : requests) {
     const int factor =
@@ -154,7 +158,8 @@ double MeanRate(const Requests& requests) {
 absl::StatusOr<Plan> MakePlan(const Options& options) {
   Plan plan{.concurrency = options.concurrency,
             .ignores_eos = options.prompts.empty() && !options.respects_eos,
-            .seed = static_cast<uint64_t>(options.seed),
+            // Words that an earlier run has sent would come from the cache.
+            .seed = options.seed < 0 ? RandomBits() >> 33 : options.seed,
             .temperature = static_cast<float>(TemperatureOf(options))};
   if (options.trace.empty() && options.prompts.empty()) {
     plan.requests =
@@ -167,7 +172,7 @@ absl::StatusOr<Plan> MakePlan(const Options& options) {
 
   double rate = 1;
   if (options.trace.empty() || options.arrivals) {
-    DrawArrivals(options.arrivals.value_or(Arrivals::kPoisson), options.seed, plan.requests);
+    DrawArrivals(options.arrivals.value_or(Arrivals::kPoisson), ShapeSeed(options), plan.requests);
   } else if (const double own = MeanRate(plan.requests); own > 0) {
     rate = own / (options.time_scale > 0 ? options.time_scale : 1);
   } else if (plan.requests.size() > 1) {
@@ -206,7 +211,8 @@ std::string DescribeWorkload(const Options& options) {
   if (options.length_scale != 1) text += Cat(", lengths x ", options.length_scale);
   if (options.max_prompt_tokens > 0) text += Cat(", cut at ", options.max_prompt_tokens);
   if (options.arrivals) text += Cat(", ", kArrivalNames[static_cast<int>(*options.arrivals)]);
-  return Cat(text, ", temperature ", TemperatureOf(options), ", seed ", options.seed);
+  return Cat(text, ", temperature ", TemperatureOf(options),
+             options.seed < 0 ? "" : Cat(", seed ", options.seed));
 }
 
 }  // namespace kvrelay::load

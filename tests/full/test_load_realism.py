@@ -30,8 +30,8 @@ def test_the_default_workload_drafts_as_real_questions_do(tmp_path):
             return report["series"][0]["runs"][0]["summary"]["accepted_draft_share"]
 
         # A client that sets no temperature gets 1 from this model.
-        real = share("--prompts", questions, "--chat", "--temperature", "1")
-        made_up = share("--requests", "8")
+        real = share("--prompts", questions, "--chat", "--temperature", "1", "--seed", "0")
+        made_up = share("--requests", "8", "--seed", "0")
     print(f"accepted drafts: {real:.1%} of real answers, {made_up:.1%} of the default workload's")
     assert real > 0
     assert made_up == pytest.approx(real, abs=0.1)

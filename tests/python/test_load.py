@@ -24,7 +24,9 @@ SHORT = ["--prompt-tokens", 16, "--output-tokens", 5, "--spread", 0, "--warm-up"
 
 
 def command(*arguments):
-    return [BIN / "kvrelay-load", *map(str, arguments)]
+    """With a seed, so that a test sends the same words every time."""
+    is_seeded = "--seed" in arguments or "compare" in arguments
+    return [BIN / "kvrelay-load", *map(str, arguments), *([] if is_seeded else ["--seed", "0"])]
 
 
 def call(*arguments):
@@ -284,6 +286,17 @@ def test_verify_holds_answers_to_a_reference_over_either_protocol(served, tmp_pa
         "wrong answer": 1
     }
     assert "same workload" in call("--target", served.grpc, *flags, "--seed", 6).stderr
+
+
+def test_a_second_run_finds_nothing_in_the_cache_unless_it_verifies_the_first(served, tmp_path):
+    def cached_tokens(report, *flags):
+        words = ["--target", served.grpc, "--concurrency", 1, "--requests", 1, *SHORT]
+        words += ["--prompt-tokens", 60, "--json", report, *flags]
+        subprocess.run([BIN / "kvrelay-load", *map(str, words)], check=True, capture_output=True)
+        return json.loads(report.read_text())["series"][0]["runs"][0]["summary"]["cached_tokens"]
+
+    assert cached_tokens(tmp_path / "first") == cached_tokens(tmp_path / "second") == 0
+    assert cached_tokens(tmp_path / "third", "--verify", tmp_path / "first") > 0
 
 
 class Page(HTMLParser):
