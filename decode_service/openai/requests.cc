@@ -61,7 +61,8 @@ constexpr Unsupported kUnsupported[] = {
     {"continue_final_message", "render the chat with /tokenize, and continue those tokens"}};
 
 bool AsksForNothing(const OrderedJson& value) {
-  return value == false || value == "" || (value.is_array() && value.empty());
+  if (value.is_string()) return value.get_ref<const std::string&>().empty();
+  return value == false || (value.is_array() && value.empty());
 }
 
 GivenSettings ReadGivenSettings(Fields& fields) {
@@ -109,7 +110,7 @@ void ReadStops(Fields& fields, StopParams& params) {
   for (const OrderedJson& text : *stop) {
     if (stop->is_object() || !text.is_string())
       return fields.Fail("stop", "must be a string or a list of strings");
-    if (text != "") strings.push_back(text.get<std::string>());
+    if (!AsksForNothing(text)) strings.push_back(text.get<std::string>());
   }
   params.strings = std::move(strings);
 }
