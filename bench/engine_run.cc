@@ -19,7 +19,7 @@ class Lockstep final : public Job {
     host_ = &host;
     std::mt19937_64 random(RandomBits());
     for (int i = 0; i < workload_.num_prompts(); ++i) {
-      Track& track = tracks_[i] = {.job = id, .choice = i, .num_branches = 0};
+      Sequence& track = tracks_[i] = {.job = id, .choice = i, .num_branches = 0};
       track.tokens.resize(workload_.num_prompt_tokens);
       for (Token& token : track.tokens) token = random() % host.limits().vocab_size;
       host.scheduler().Add(track);
@@ -27,18 +27,18 @@ class Lockstep final : public Job {
     start_ = Clock::now();
   }
 
-  void OnAdmitted(Track&) override {}
+  void OnAdmitted(Sequence&) override {}
 
-  void AddDraws(const Track& track, int /*index*/, int row,
-                std::vector<Draw>& draws) const override {
+  void AddDraws(const Sequence& track, int /*index*/, int row,
+                std::vector<SampleRequest>& draws) const override {
     draws.push_back({row, &greedy_, {.tokens = track.tokens}});
   }
 
-  void OnCaughtUp(Track& track, std::span<Drawn> drawn) override {
+  void OnCaughtUp(Sequence& track, std::span<SampleResult> drawn) override {
     const Token token = *drawn.front().token;
     if (!workload_.is_forked || num_sampled_ > 0) return Extend(track, token);
     Fork(track);
-    for (const Track& each : tracks_) Extend(each, token);
+    for (const Sequence& each : tracks_) Extend(each, token);
   }
 
   void Abort(absl::Status status) override {
@@ -49,16 +49,16 @@ class Lockstep final : public Job {
   bool is_queued() const override { return false; }
 
  private:
-  void Fork(const Track& prompt) {
+  void Fork(const Sequence& prompt) {
     for (int i = 1; i < workload_.batch_size; ++i) {
-      Track& fork = tracks_[i] = prompt;
+      Sequence& fork = tracks_[i] = prompt;
       fork.choice = i;
-      fork.kv = std::make_shared<Sequence>(prompt.kv->Fork());
+      fork.kv = std::make_shared<PageTable>(prompt.kv->Fork());
       host_->scheduler().Add(fork);
     }
   }
 
-  void Extend(const Track& track, Token token) {
+  void Extend(const Sequence& track, Token token) {
     // Greedy forks would all be the same sequence.
     const int offset = workload_.is_forked ? track.choice : 0;
     next_[track.choice] = (token + offset) % host_->limits().vocab_size;
@@ -67,7 +67,7 @@ class Lockstep final : public Job {
     const int num_steps = num_sampled_ / workload_.batch_size - 1;
     if (num_steps == 0) prefilled_ = Clock::now();
     if (num_steps == workload_.num_new_tokens) return End(MeasuredRates());
-    for (Track& each : tracks_) each.tokens.push_back(next_[each.choice]);
+    for (Sequence& each : tracks_) each.tokens.push_back(next_[each.choice]);
   }
 
   Rates MeasuredRates() const {
@@ -79,14 +79,14 @@ class Lockstep final : public Job {
 
   void End(absl::StatusOr<Rates> result) {
     result_ = std::move(result);
-    for (Track& track : tracks_) host_->scheduler().Remove(track);
+    for (Sequence& track : tracks_) host_->scheduler().Remove(track);
     has_ended_ = true;
   }
 
   const Workload workload_;
   const SamplingParams greedy_{.temperature = 0};
   absl::StatusOr<Rates>& result_;
-  std::vector<Track> tracks_;
+  std::vector<Sequence> tracks_;
   std::vector<Token> next_;
   JobHost* host_ = nullptr;
   int64_t num_sampled_ = 0;

@@ -10,8 +10,8 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "kernels/accelerator.h"
+#include "kernels/communicator.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/device_link.h"
 
 namespace kvrelay {
 namespace {
@@ -121,7 +121,7 @@ void PrintLinkRate(Backend& backend, const Cargo& cargo, const DecoderConfig& co
   const Cargo target(*second.backend, config);
   const auto near = backend.accelerator()->LoadLinks(),
              far = second.backend->accelerator()->LoadLinks();
-  const auto sent = near->CreateParcel(), received = far->CreateParcel();
+  const auto sent = near->CreateStagingBuffer(), received = far->CreateStagingBuffer();
   sent->Plan(*cargo.store, cargo.chunks, DType::kF16);
   received->Plan(*target.store, target.chunks, DType::kF16);
   const std::string invitation = near->Invite();

@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
                                         options.page_size, options.kv_dtype},
                                        num_pages);
   const auto sequence =
-      std::make_shared<Sequence>(fetcher->cache_.emplace(num_pages, options.page_size).Match({}));
+      std::make_shared<PageTable>(fetcher->cache_.emplace(num_pages, options.page_size).Match({}));
   std::vector<PageCopy> no_copies;
   KVRELAY_CHECK(sequence->Reserve(num_tokens, no_copies) == Grant::kOk);
   fetcher->import_.emplace(KvImport{.request_id = "transfer-bench",

@@ -42,7 +42,7 @@ class PageFetcher {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<KvStore> store_;
   std::optional<KvCache> cache_;
-  Mailbox mailbox_;
+  TaskQueue mailbox_;
   std::optional<KvImport> import_;
 };
 

@@ -191,7 +191,7 @@ class DecodeRole final : public Role, private v1::InferenceService::CallbackServ
     response.mutable_token_ids()->Add(tokens.begin(), tokens.end());
     v1::Embeddings& embeddings = *response.mutable_embeddings();
     embeddings.set_hidden_size(info.hidden_size);
-    context_.engine.Call([&](Shelf&, Model& model) {
+    context_.engine.Call([&](SessionKvCache&, Model& model) {
       for (std::span<const Token> rest = tokens; !rest.empty();) {
         const size_t count = std::min(Model::kMaxEmbeddedTokens, rest.size());
         const std::span<const float> values = model.Embed(rest.first(count));

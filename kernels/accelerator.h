@@ -5,7 +5,7 @@
 
 namespace kvrelay {
 
-class LinkFactory;
+class CommunicatorFactory;
 
 // In bytes.
 struct DeviceMemoryUse {
@@ -32,7 +32,7 @@ class Accelerator {
   virtual DeviceCeilings MeasureCeilings(int64_t size_bytes) = 0;
 
   // Loads the library that moves KV between devices.
-  virtual std::unique_ptr<LinkFactory> LoadLinks() = 0;
+  virtual std::unique_ptr<CommunicatorFactory> LoadLinks() = 0;
 
  protected:
   ~Accelerator() = default;

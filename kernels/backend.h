@@ -121,15 +121,15 @@ class Attention {
   virtual void AwaitStored(int /*layer*/) {}
 
   // `queries` and `out` are [num_rows, num_heads * head_dim]. A row sees the last `window` slots
-  // of its Lineage, or all of them if `window` is 0. Slots past the end of a
+  // of its TreeMask, or all of them if `window` is 0. Slots past the end of a
   // sequence may hold anything, NaN included.
   virtual void Attend(int layer, int window, Rows queries, Rows out) = 0;
 };
 
 // Ops that can be run again, on the same memory, for the cost of one.
-class Recording {
+class Graph {
  public:
-  virtual ~Recording() = default;
+  virtual ~Graph() = default;
   virtual void Replay() = 0;
 };
 
@@ -180,9 +180,7 @@ class Backend {
   // gain nothing. They may take no list from the host. Attention, in a replay, follows its latest
   // plan, which must have as many rows as the recorded one, in the same store. Each must be a
   // sequence of its own, unless the batch has trees.
-  virtual std::unique_ptr<Recording> Record(const std::function<void()>& /*issue*/) {
-    return nullptr;
-  }
+  virtual std::unique_ptr<Graph> Record(const std::function<void()>& /*issue*/) { return nullptr; }
 
   // Waits for the ops so far. Their pages may go to another owner only after this.
   virtual void Finish() {}

@@ -30,11 +30,12 @@ float FiniteMaximum(std::span<const float> values) {
 
 }  // namespace
 
-void HostSampler::Sample(Rows logits, std::span<const Draw> draws, std::span<Drawn> results) {
+void HostSampler::Sample(Rows logits, std::span<const SampleRequest> draws,
+                         std::span<SampleResult> results) {
   for (size_t i = 0; i < draws.size(); ++i) {
-    const Draw& draw = draws[i];
+    const SampleRequest& draw = draws[i];
     const std::span<const float> row(logits.row(draw.row), logits.num_cols);
-    Drawn& result = results[i] = {Pick(row, *draw.params, draw.point)};
+    SampleResult& result = results[i] = {Pick(row, *draw.params, draw.point)};
     if (result.token && draw.given) result.token = draw.given;
     if (result.token && draw.num_logprobs) {
       result.logprobs = ComputeLogprobs(row, *result.token, *draw.num_logprobs);

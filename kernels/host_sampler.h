@@ -7,7 +7,8 @@ namespace kvrelay {
 // For logits in host memory. A draw takes time linear in the vocabulary.
 class HostSampler final : public Sampler {
  public:
-  void Sample(Rows logits, std::span<const Draw> draws, std::span<Drawn> results) override;
+  void Sample(Rows logits, std::span<const SampleRequest> draws,
+              std::span<SampleResult> results) override;
 
   // One draw. Gives nothing if a logit is not finite.
   std::optional<int32_t> Pick(std::span<const float> logits, const SamplingParams& params,

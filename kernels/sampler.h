@@ -42,7 +42,7 @@ struct SamplingPoint {
   int num_counted = 0;
 };
 
-struct Draw {
+struct SampleRequest {
   int row = 0;  // of the logits
   const SamplingParams* params = nullptr;
   SamplingPoint point;
@@ -61,7 +61,7 @@ struct Logprobs {
   std::vector<TokenLogprob> top;
 };
 
-struct Drawn {
+struct SampleResult {
   std::optional<int32_t> token;  // none if a logit is not finite
   std::optional<Logprobs> logprobs;
 };
@@ -73,7 +73,8 @@ class Sampler {
   virtual ~Sampler() = default;
 
   // `logits` are in device memory, and `results` has an element for each draw.
-  virtual void Sample(Rows logits, std::span<const Draw> draws, std::span<Drawn> results) = 0;
+  virtual void Sample(Rows logits, std::span<const SampleRequest> draws,
+                      std::span<SampleResult> results) = 0;
 };
 
 }  // namespace kvrelay

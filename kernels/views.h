@@ -35,7 +35,7 @@ inline constexpr int kMaxTreeRows = 32;
 
 // The slots that a row sees: its own and those before it, less those of other branches of a tree.
 // Attention takes them as if they were consecutive, so a result does not show where they lay.
-struct Lineage {
+struct TreeMask {
   int32_t slot = 0;
   uint32_t hidden = 0;  // bit i stands for the slot that is i + 1 before its own
 
@@ -84,7 +84,7 @@ struct PagedBatch {
   std::span<const int32_t> kv_indptr;         // [num_sequences + 1] into kv_indices
   std::span<const PageId> kv_indices;         // [kv_indptr.back()]
   std::span<const int32_t> kv_last_page_len;  // [num_sequences] each in [1, page_size]
-  // Lineage::hidden, of some leading rows or none. Rows that hide nothing come first in their
+  // TreeMask::hidden, of some leading rows or none. Rows that hide nothing come first in their
   // sequence.
   std::span<const uint32_t> hidden;
   // Of some leading rows or none: 1 if the row turns by RopeSpec::long_frequencies.

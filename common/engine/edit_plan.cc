@@ -55,7 +55,7 @@ void EditPlan::PlanPages(int page_size) {
       is_intact = slot >= num_moved_sinks_ && sources_[slot] - sources_[first] == slot - first &&
                   !Turns(slot);
     }
-    page_origins_.push_back(is_intact ? sources_[first] / page_size : Sequence::kNewPage);
+    page_origins_.push_back(is_intact ? sources_[first] / page_size : PageTable::kNewPage);
     for (int slot = first; !is_intact && slot < end; ++slot) {
       if (slot < num_moved_sinks_) continue;
       const SlotMove move{sources_[slot], slot, 1, Turns(slot)};
@@ -70,7 +70,7 @@ void EditPlan::PlanPages(int page_size) {
   }
 }
 
-std::shared_ptr<const Sinks> EditPlan::SinksOf(const Sequence& sequence,
+std::shared_ptr<const Sinks> EditPlan::SinksOf(const PageTable& sequence,
                                                const KvStore& store) const {
   if (before_.sinks && before_.sinks->num_slots == num_moved_sinks_) return before_.sinks;
   const int64_t layer_floats =
@@ -85,7 +85,7 @@ std::shared_ptr<const Sinks> EditPlan::SinksOf(const Sequence& sequence,
   return sinks;
 }
 
-Provenance EditPlan::Apply(Sequence& sequence, KvStore& store,
+Provenance EditPlan::Apply(PageTable& sequence, KvStore& store,
                            const AttentionSpec& attention) const {
   Provenance after = after_;
   if (num_moved_sinks_ > 0) after.sinks = SinksOf(sequence, store);

@@ -17,17 +17,17 @@ class EditPlan {
  public:
   EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, int page_size);
 
-  // For Sequence::PrepareToRearrange().
+  // For PageTable::PrepareToRearrange().
   std::span<const int> page_origins() const { return page_origins_; }
 
   // Edits `sequence`, and returns its new provenance. The pool must have the pages for it.
-  Provenance Apply(Sequence& sequence, KvStore& store, const AttentionSpec& attention) const;
+  Provenance Apply(PageTable& sequence, KvStore& store, const AttentionSpec& attention) const;
 
  private:
   void PlacePositions(const KvEdit& edit, int num_slots);
   void PlanPages(int page_size);
   bool Turns(int slot) const;
-  std::shared_ptr<const Sinks> SinksOf(const Sequence& sequence, const KvStore& store) const;
+  std::shared_ptr<const Sinks> SinksOf(const PageTable& sequence, const KvStore& store) const;
 
   const Provenance before_;
   Provenance after_;

@@ -61,7 +61,7 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
                  [this](std::span<const PageCopy> copies) { FindMemory(copies); }),
       passes_(std::make_unique<PassRunner>(
           model, store, static_cast<JobHost&>(*this),
-          [this](const Track& track) -> Job& { return JobOf(track); }, speculator_.get(),
+          [this](const Sequence& track) -> Job& { return JobOf(track); }, speculator_.get(),
           options.max_drafts)),
       stats_{.pages = cache_.counts()},
       quota_(options.max_jobs) {
@@ -142,7 +142,7 @@ void Engine::PostTo(JobId job, absl::AnyInvocable<void()> action) {
   });
 }
 
-void Engine::Call(absl::FunctionRef<void(Shelf&, Model&)> action) {
+void Engine::Call(absl::FunctionRef<void(SessionKvCache&, Model&)> action) {
   std::promise<void> promise;
   const std::future<void> done = promise.get_future();
   mailbox_.Post([this, action, promise = std::move(promise)]() mutable {
@@ -164,7 +164,7 @@ void Engine::Close(int priority) {
 
 void Engine::ReleaseMemory() {
   mailbox_.Post([this] {
-    for (PoolKeeper* pool : pools_) pool->ReleaseAll();
+    for (KvMemoryManager* pool : pools_) pool->ReleaseAll();
   });
 }
 
@@ -179,7 +179,7 @@ bool Engine::Step() {
   for (const PageCopy& copy : plan.copies) store_.CopyPage(copy.from, copy.to);
   const bool has_admitted = !plan.admitted.empty();
   Restore(plan);
-  for (Track* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
+  for (Sequence* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
   Report();
   if (plan.work.empty()) return had_mail || has_admitted;
   LookAhead(plan.work);
@@ -197,24 +197,24 @@ void Engine::Restore(StepPlan& plan) {
     absl::Status status = track->base->saved()->Restore(slots, track->kv->pages(), store_);
     if (!status.ok()) job.Abort(std::move(status));
   }
-  std::erase_if(plan.admitted, [this](const Track* track) { return JobOf(*track).has_ended(); });
+  std::erase_if(plan.admitted, [this](const Sequence* track) { return JobOf(*track).has_ended(); });
   std::erase_if(plan.work, [this](const auto& work) { return JobOf(*work.track).has_ended(); });
 }
 
 void Engine::TendPools() {
-  for (PoolKeeper* pool : pools_) pool->Tend(Clock::now(), [this] { return shelf_.Evict(); });
+  for (KvMemoryManager* pool : pools_) pool->Tend(Clock::now(), [this] { return shelf_.Evict(); });
 }
 
 // While this step runs, the pages that the next ones are likely to take get their memory.
 void Engine::LookAhead(std::span<const StepPlan::Work> work) {
   const auto num_pages = static_cast<int>(work.size() + CeilDiv(prefill_chunk_, limits_.page_size));
-  for (PoolKeeper* pool : pools_) pool->LookAhead(num_pages);
+  for (KvMemoryManager* pool : pools_) pool->LookAhead(num_pages);
   for (const StepPlan::Work& each : work) pool_.LookAhead(*each.track->kv);
 }
 
 void Engine::FindMemory(std::span<const PageCopy> copies) {
   for (const PageCopy& copy : copies) store_.CopyPage(copy.from, copy.to);
-  for (PoolKeeper* pool : pools_) pool->ReleaseAll();
+  for (KvMemoryManager* pool : pools_) pool->ReleaseAll();
   if (Clock::now() < next_memory_warning_) return;
   next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;
   warn_(Cat("the device has no memory for more than ", FormatBytes(store_.committed_bytes()),
@@ -222,17 +222,17 @@ void Engine::FindMemory(std::span<const PageCopy> copies) {
 }
 
 void Engine::ApplyEdits() {
-  std::vector<Track*> awaiting;
-  for (Track* track : scheduler_.tracks()) {
+  std::vector<Sequence*> awaiting;
+  for (Sequence* track : scheduler_.tracks()) {
     if (track->awaits_edit()) awaiting.push_back(track);
   }
-  for (Track* track : awaiting) {
+  for (Sequence* track : awaiting) {
     if (track->awaits_edit()) Edit(*track);  // unless an earlier one has preempted it
   }
 }
 
 // Applies the track's own edit, or moves its window. If pages are short, a later step tries again.
-void Engine::Edit(Track& track) {
+void Engine::Edit(Sequence& track) {
   const int num_slots = track.num_slots();
   const bool moves_window = track.num_missing() > 0;
   SlotRange dropped;
@@ -263,12 +263,12 @@ void Engine::Report() {
                     .totals = totals_,
                     .seconds_per_token = passes_->seconds_per_token(),
                     .num_preemptions = scheduler_.num_preemptions()};
-  for (const PoolKeeper* pool : pools_) stats.committed_bytes += pool->committed_bytes();
-  for (const Track* track : scheduler_.tracks()) {
+  for (const KvMemoryManager* pool : pools_) stats.committed_bytes += pool->committed_bytes();
+  for (const Sequence* track : scheduler_.tracks()) {
     if (track->num_missing() == 1) ++stats.num_decoding;
     if (track->num_missing() <= 1) continue;
     stats.num_queued_tokens += track->num_missing();
-    if (track->state == TrackState::kRunning) stats.num_local_tokens += track->num_missing();
+    if (track->state == SequenceState::kRunning) stats.num_local_tokens += track->num_missing();
   }
   for (const auto& [id, entry] : jobs_) {
     if (!entry.job->has_ended()) ++(entry.job->is_queued() ? stats.num_queued : stats.num_running);
@@ -286,8 +286,8 @@ void Engine::Report() {
 
 void Engine::UpdateQuota() {
   quota_.ClearQueued();
-  for (const Track* track : scheduler_.tracks()) {
-    if (track->state != TrackState::kWaiting) continue;
+  for (const Sequence* track : scheduler_.tracks()) {
+    if (track->state != SequenceState::kWaiting) continue;
     const Entry& entry = jobs_.at(track->job);
     if (!entry.job->is_queued()) continue;
     quota_.NoteQueued(track->tenant, entry.job->urgency(), entry.arrival,
@@ -310,7 +310,7 @@ void Engine::Run(const std::stop_token& stop) {
 
 void Engine::Rest() {
   TendPools();
-  for (PoolKeeper* pool : pools_) pool->ReleaseFree();
+  for (KvMemoryManager* pool : pools_) pool->ReleaseFree();
   Report();
   if (jobs_.empty()) mailbox_.WaitFor(pool_.next_expiry() - Clock::now());
 }

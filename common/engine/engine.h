@@ -13,8 +13,8 @@
 
 #include "common/engine/job.h"
 #include "common/engine/job_quota.h"
-#include "common/engine/mailbox.h"
-#include "common/engine/pool_keeper.h"
+#include "common/engine/kv_memory_manager.h"
+#include "common/engine/task_queue.h"
 #include "common/model/model.h"
 
 namespace kvrelay {
@@ -74,7 +74,7 @@ class Engine final : private JobHost {
   // Without `draft`, drafts come from look-up alone.
   Engine(Model& model, KvStore& store, const EngineOptions& options,
          std::optional<DraftModel> draft = std::nullopt);
-  // Aborts the jobs that are left. Every PageLoan and KvHandle outside them must have ended.
+  // Aborts the jobs that are left. Every PinnedPages and KvHandle outside them must have ended.
   ~Engine();
 
   // Queues a job, which `cancel` may abort at any time. Fails, and the job never reports, if its
@@ -84,7 +84,7 @@ class Engine final : private JobHost {
 
   // Runs `action` on the engine thread between two steps, and waits for it. Another thread must be
   // in Run().
-  void Call(absl::FunctionRef<void(Shelf&, Model&)> action);
+  void Call(absl::FunctionRef<void(SessionKvCache&, Model&)> action);
 
   // Aborts every job of this priority or a later one with UNAVAILABLE, and refuses new ones.
   void Close(int priority = kMovePriority);
@@ -121,20 +121,20 @@ class Engine final : private JobHost {
 
   Scheduler& scheduler() override { return scheduler_; }
   EngineTotals& totals() override { return totals_; }
-  Shelf& shelf() override { return shelf_; }
-  PageLoan Lend(std::shared_ptr<Sequence> pages) override {
+  SessionKvCache& shelf() override { return shelf_; }
+  PinnedPages Lend(std::shared_ptr<PageTable> pages) override {
     return {std::move(pages), store_, mailbox_};
   }
   void PostTo(JobId job, absl::AnyInvocable<void()> action) override;
 
-  Job& JobOf(const Track& track) { return *jobs_.at(track.job).job; }
+  Job& JobOf(const Sequence& track) { return *jobs_.at(track.job).job; }
   void Start(std::unique_ptr<Job> job, const std::stop_token& cancel, bool displaces);
   void DisplaceFor(const Entry& newcomer);
   void ShedOverdue();
   void Shed(Job& job, absl::Status why);
   void Restore(StepPlan& plan);
   void ApplyEdits();
-  void Edit(Track& track);
+  void Edit(Sequence& track);
   void FindMemory(std::span<const PageCopy> copies);
   void TendPools();
   void LookAhead(std::span<const StepPlan::Work> work);
@@ -149,12 +149,12 @@ class Engine final : private JobHost {
   const int prefill_chunk_;
   void (*const warn_)(const std::string& message);
 
-  PoolKeeper pool_;
+  KvMemoryManager pool_;
   KvCache& cache_ = pool_.cache();
-  const std::unique_ptr<Speculator> speculator_;  // may be null
-  std::vector<PoolKeeper*> pools_ = {&pool_};     // with that of a draft model
-  Mailbox mailbox_;
-  Shelf shelf_;
+  const std::unique_ptr<Speculator> speculator_;    // may be null
+  std::vector<KvMemoryManager*> pools_ = {&pool_};  // with that of a draft model
+  TaskQueue mailbox_;
+  SessionKvCache shelf_;
   Scheduler scheduler_;
   const std::unique_ptr<PassRunner> passes_;
   EngineTotals totals_;

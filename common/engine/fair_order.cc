@@ -14,13 +14,13 @@ constexpr int kMinWaitSteps = 256;
 // A turn lasts for this many steps after the head has caught up.
 constexpr int kTurnSteps = 32;
 
-uint64_t RequestOf(const Track& track) {
+uint64_t RequestOf(const Sequence& track) {
   return track.request == kSoleJob ? track.job : track.request;
 }
 
 }  // namespace
 
-void FairOrder::Add(Track& track) {
+void FairOrder::Add(Sequence& track) {
   TenantQueue& queue = queues_[{track.level, track.tenant}];
   if (++queue.num_tracks == 1) {
     queue.level = track.level;
@@ -31,7 +31,7 @@ void FairOrder::Add(Track& track) {
   is_sorted_ = false;
 }
 
-void FairOrder::Remove(Track& track) {
+void FairOrder::Remove(Sequence& track) {
   if (std::erase(tracks_, &track) == 0) return;
   if (--track.place.queue->num_tracks == 0) queues_.erase({track.level, track.tenant});
   track.place = {};
@@ -43,16 +43,16 @@ void FairOrder::Sort() {
   NumberWithinRequests();
   NumberWithinTenants();
   if (queues_.size() == 1) return;
-  std::ranges::sort(tracks_, {}, [](const Track* t) {
+  std::ranges::sort(tracks_, {}, [](const Sequence* t) {
     return std::tuple(t->level, t->place.in_tenant, t->place.queue->seniority);
   });
 }
 
 void FairOrder::NumberWithinRequests() {
-  std::ranges::sort(tracks_, {}, [](const Track* t) {
+  std::ranges::sort(tracks_, {}, [](const Sequence* t) {
     return std::tuple(t->place.queue->seniority, RequestOf(*t), t->priority, t->job, t->choice);
   });
-  for (const Track* previous = nullptr; Track * track : tracks_) {
+  for (const Sequence* previous = nullptr; Sequence * track : tracks_) {
     const bool goes_on = previous && previous->place.queue == track->place.queue &&
                          RequestOf(*previous) == RequestOf(*track);
     track->place.in_request = goes_on ? previous->place.in_request + 1 : 0;
@@ -61,10 +61,10 @@ void FairOrder::NumberWithinRequests() {
 }
 
 void FairOrder::NumberWithinTenants() {
-  std::ranges::sort(tracks_, {}, [](const Track* t) {
+  std::ranges::sort(tracks_, {}, [](const Sequence* t) {
     return std::tuple(t->place.queue->seniority, t->priority, t->place.in_request, t->job);
   });
-  for (const Track* previous = nullptr; Track * track : tracks_) {
+  for (const Sequence* previous = nullptr; Sequence * track : tracks_) {
     const bool goes_on = previous && previous->place.queue == track->place.queue;
     track->place.in_tenant = goes_on ? previous->place.in_tenant + 1 : 0;
     if (!goes_on) track->place.queue->head = track;

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/engine/track.h"
+#include "common/engine/sequence.h"
 
 namespace kvrelay {
 
@@ -14,8 +14,8 @@ namespace kvrelay {
 struct TenantQueue {
   // What the scheduler notes while it plans one step.
   struct Step {
-    int max_choices = Track::kNoLimit;  // of a track that may be admitted; -1 if none may
-    bool is_head_blocked = false;       // for want of pages
+    int max_choices = Sequence::kNoLimit;  // of a track that may be admitted; -1 if none may
+    bool is_head_blocked = false;          // for want of pages
     bool waits_for_prompt_tokens = false;
     int64_t num_fork_pages = 0;  // promised to its prompts, for their choices
     int prompt_priority = 0;     // that of its first prompt
@@ -28,8 +28,8 @@ struct TenantQueue {
   int level = 0;
   int64_t seniority = 0;  // among tenants, the lower goes first
   int num_tracks = 0;
-  const Track* head = nullptr;  // its first track, as of the last sorting
-  int num_blocked_steps = 0;    // since its head last caught up
+  const Sequence* head = nullptr;  // its first track, as of the last sorting
+  int num_blocked_steps = 0;       // since its head last caught up
   // When it last ran a track, and was last granted prompt tokens, by the scheduler's count.
   int64_t last_run = 0;
   int64_t last_prompt = 0;
@@ -52,13 +52,13 @@ class FairOrder {
   FairOrder(int64_t num_slots, int prefill_chunk)
       : num_slots_(num_slots), prefill_chunk_(prefill_chunk) {}
 
-  void Add(Track& track);
+  void Add(Sequence& track);
   // Does nothing if the track has been removed already.
-  void Remove(Track& track);
+  void Remove(Sequence& track);
 
   // Brings tracks() and each track's place up to date. Allocates nothing.
   void Sort();
-  std::span<Track* const> tracks() const { return tracks_; }
+  std::span<Sequence* const> tracks() const { return tracks_; }
   Queues& queues() { return queues_; }
 
   // Whether the queue's head has waited for pages for so long that nobody may pass it.
@@ -76,7 +76,7 @@ class FairOrder {
 
   const int64_t num_slots_;
   const int prefill_chunk_;
-  std::vector<Track*> tracks_;
+  std::vector<Sequence*> tracks_;
   bool is_sorted_ = true;
   Queues queues_;
   int64_t first_seniority_ = 0;

@@ -50,20 +50,20 @@ class Generation final : public Job {
 
   void Start(JobId id, JobHost& host) override {
     host_ = &host;
-    Track track{.job = id,
-                .priority = request_.urgency.priority,
-                .level = request_.urgency.level(),
-                .tenant = request_.tenant,
-                .request = owner().request,
-                .tokens = request_.prompt,
-                .wants_logits = request_.samples,
-                .num_branches = request_.samples ? request_.num_choices : 0,
-                .base = request_.history ? request_.history->kv : nullptr,
-                .num_base_slots = request_.num_history_tokens,
-                .provenance = request_.provenance(),
-                .embeddings = request_.embeddings,
-                .window = request_.window,
-                .edit = request_.edit ? &*request_.edit : nullptr};
+    Sequence track{.job = id,
+                   .priority = request_.urgency.priority,
+                   .level = request_.urgency.level(),
+                   .tenant = request_.tenant,
+                   .request = owner().request,
+                   .tokens = request_.prompt,
+                   .wants_logits = request_.samples,
+                   .num_branches = request_.samples ? request_.num_choices : 0,
+                   .base = request_.history ? request_.history->kv : nullptr,
+                   .num_base_slots = request_.num_history_tokens,
+                   .provenance = request_.provenance(),
+                   .embeddings = request_.embeddings,
+                   .window = request_.window,
+                   .edit = request_.edit ? &*request_.edit : nullptr};
     // The last token is run again for its logits. If it is a sink, their saved copy is then stale.
     if (auto& sinks = track.provenance.sinks;
         sinks && sinks->num_slots > std::ssize(track.tokens) - (request_.samples ? 1 : 0)) {
@@ -83,7 +83,7 @@ class Generation final : public Job {
     AddChoice(std::move(track));
   }
 
-  void OnAdmitted(Track& track) override {
+  void OnAdmitted(Sequence& track) override {
     if (std::exchange(is_queued_, false)) {
       update_.timing.queue = Elapsed();
       host_->totals().queue.Add(update_.timing.queue);
@@ -91,13 +91,14 @@ class Generation final : public Job {
       host_->totals().num_prompt_tokens += update_.usage.num_prompt_tokens;
       host_->totals().num_cached_tokens += track.num_computed;
     }
-    if (track.state == TrackState::kImporting && StartImport(track)) return;
-    track.state = TrackState::kRunning;
+    if (track.state == SequenceState::kImporting && StartImport(track)) return;
+    track.state = SequenceState::kRunning;
     EndIfComplete(track);
   }
 
   // The first token of every choice comes from the prompt's logits.
-  void AddDraws(const Track& track, int index, int row, std::vector<Draw>& draws) const override {
+  void AddDraws(const Sequence& track, int index, int row,
+                std::vector<SampleRequest>& draws) const override {
     if (index + 1 < std::ssize(track.tokens)) {
       const SamplingPoint point{.tokens = std::span(track.tokens).first(index + 1)};
       draws.push_back(
@@ -121,7 +122,7 @@ class Generation final : public Job {
     }
   }
 
-  int NumTokensToCome(const Track& track) const override {
+  int NumTokensToCome(const Sequence& track) const override {
     if (!is_forked_ || !track.wants_logits) return 1;
     return request_.stop.max_tokens -
            (static_cast<int>(track.tokens.size()) - update_.usage.num_prompt_tokens);
@@ -129,14 +130,15 @@ class Generation final : public Job {
 
   void OnDraftAccepted() override { ++update_.usage.num_accepted_draft_tokens; }
 
-  void OnScored(Track& track, std::span<Drawn> scores) override {
-    for (Drawn& score : scores) update_.prompt_logprobs.push_back(*std::move(score.logprobs));
+  void OnScored(Sequence& track, std::span<SampleResult> scores) override {
+    for (SampleResult& score : scores)
+      update_.prompt_logprobs.push_back(*std::move(score.logprobs));
     track.first_unscored += std::ssize(scores);
     if (track.first_unscored + 1 == std::ssize(track.tokens))
-      track.first_unscored = Track::kNoLimit;
+      track.first_unscored = Sequence::kNoLimit;
   }
 
-  void OnCaughtUp(Track& track, std::span<Drawn> drawn) override {
+  void OnCaughtUp(Sequence& track, std::span<SampleResult> drawn) override {
     if (!track.wants_logits) return EndIfComplete(track);
     if (is_forked_) return Extend(choices_[track.choice], drawn.front());
     Fork(track);
@@ -149,7 +151,7 @@ class Generation final : public Job {
     host_->totals().first_token.Add(timing.first_token);
   }
 
-  void OnEdited(Track& track) override { End(track, track.edit->Select(TokensInSlots(track))); }
+  void OnEdited(Sequence& track) override { End(track, track.edit->Select(TokensInSlots(track))); }
 
   void Abort(absl::Status status) override {
     if (has_ended()) return;
@@ -178,7 +180,7 @@ class Generation final : public Job {
 
  private:
   struct Choice {
-    Track track;
+    Sequence track;
     std::optional<TimePoint> last_token;
     TokenCounter counter;  // used only with a window, as nothing else outgrows the context
   };
@@ -191,7 +193,7 @@ class Generation final : public Job {
   }
 
   // If the track's KV has the wrong LongRoPE factors for its length, starts it again without any.
-  void FitFactors(Track& track) const {
+  void FitFactors(Sequence& track) const {
     std::optional<Provenance> provenance = SwitchFactors(track, host_->limits().original_context);
     if (!provenance) return;
     track.DropPages();
@@ -200,13 +202,13 @@ class Generation final : public Job {
     track.provenance = *std::move(provenance);
   }
 
-  void AddChoice(Track track) {
+  void AddChoice(Sequence track) {
     choices_.push_back({std::move(track)});
     host_->scheduler().Add(choices_.back().track);
   }
 
   // Returns false if the prompt is better computed here.
-  bool StartImport(const Track& track) {
+  bool StartImport(const Sequence& track) {
     const std::span<const Token> tokens = track.reusable_tokens();
     KvImport import{.request_id = request_.id,
                     .tokens = {tokens.begin(), tokens.end()},
@@ -234,8 +236,8 @@ class Generation final : public Job {
 
   // Whatever did not arrive is simply still missing, and is computed here like any prompt.
   void FinishImport(const ImportResult& result, Duration elapsed) {
-    Track& track = choices_.front().track;
-    track.state = TrackState::kRunning;
+    Sequence& track = choices_.front().track;
+    track.state = SequenceState::kRunning;
     if (result.has_other_numerics && result.num_tokens > 0) track.is_publishable = false;
     track.Advance(result.num_tokens);
 
@@ -257,13 +259,13 @@ class Generation final : public Job {
     EndIfComplete(track);
   }
 
-  void Fork(Track& prompt) {
+  void Fork(Sequence& prompt) {
     is_forked_ = true;
     prompt.num_branches = 1;
     for (int choice = 1; choice < request_.num_choices; ++choice) {
-      Track fork = prompt;
+      Sequence fork = prompt;
       fork.choice = choice;
-      fork.kv = std::make_shared<Sequence>(prompt.kv->Fork());
+      fork.kv = std::make_shared<PageTable>(prompt.kv->Fork());
       AddChoice(std::move(fork));
       update_.usage.num_shared_pages = std::ssize(prompt.kv->pages());
     }
@@ -277,7 +279,7 @@ class Generation final : public Job {
 
   // Returns false if the caller has nothing of this choice. The KV of what it has is simply
   // missing, as after preemption.
-  bool Resume(Track& track) {
+  bool Resume(Sequence& track) {
     if (request_.resumed.empty()) return false;
     const auto& [tokens, has_finished] = request_.resumed[track.choice];
     track.tokens.insert(track.tokens.end(), tokens.begin(), tokens.end());
@@ -289,8 +291,8 @@ class Generation final : public Job {
   }
 
   // Counts and stops: the one path that every token takes.
-  void Extend(Choice& choice, Drawn& drawn) {
-    Track& track = choice.track;
+  void Extend(Choice& choice, SampleResult& drawn) {
+    Sequence& track = choice.track;
     const int num_prompt_tokens = update_.usage.num_prompt_tokens;
     track.tokens.push_back(*drawn.token);
     ++update_.usage.num_completion_tokens;
@@ -309,33 +311,33 @@ class Generation final : public Job {
   }
 
   // After tokens were appended to the track, which may have ended since.
-  void NoteGrowth(Track& track) {
+  void NoteGrowth(Sequence& track) {
     if (!track.kv) return;
     if (track.window) choices_[track.choice].counter.CatchUp(track.tokens, FirstOutputToken());
     if (!track.provenance.has_long_factors) FitFactors(track);
   }
 
-  void EndOutput(Track& track) {
+  void EndOutput(Sequence& track) {
     if (!request_.keeps_kv) return End(track, {});
     track.wants_logits = false;  // one more step gives the last token its KV
   }
 
-  void EndIfComplete(Track& track) {
+  void EndIfComplete(Sequence& track) {
     if (track.num_missing() == 0 && !track.edit) End(track, TokensInSlots(track));
   }
 
-  static SlotRange Dropped(const Track& track) {
+  static SlotRange Dropped(const Sequence& track) {
     if (track.num_dropped == 0) return {};
     const int first = static_cast<int>(track.window->num_sink_slots());
     return {first, first + track.num_dropped};
   }
 
-  static std::vector<Token> TokensInSlots(const Track& track) {
+  static std::vector<Token> TokensInSlots(const Sequence& track) {
     return Removal(Dropped(track), std::ssize(track.tokens), Gaps::kKeep).Select(track.tokens);
   }
 
   // `tokens` are those whose KV the track holds, if that is to be kept.
-  void End(Track& track, std::vector<Token> tokens) {
+  void End(Sequence& track, std::vector<Token> tokens) {
     if (request_.keeps_kv) {
       Snapshot snapshot{std::move(tokens), track.provenance};
       snapshot.kv =

@@ -32,15 +32,15 @@ class KvExport::ExportJob final : public Job {
     host.scheduler().Add(track_);
   }
 
-  void OnAdmitted(Track& track) override {
-    const bool needs_history = track.state == TrackState::kImporting;
-    if (!needs_history) track.state = TrackState::kExporting;
+  void OnAdmitted(Sequence& track) override {
+    const bool needs_history = track.state == SequenceState::kImporting;
+    if (!needs_history) track.state = SequenceState::kExporting;
     admission_ = Clock::now();
     host_->totals().queue.Add(*admission_ - arrival_);
     host_->totals().num_prompt_tokens += std::ssize(track.tokens);
     host_->totals().num_cached_tokens += track.num_computed;
     shared_->Update([&](ExportProgress& progress) {
-      const PageLoan& pages = shared_->pages.emplace(host_->Lend(track.kv));
+      const PinnedPages& pages = shared_->pages.emplace(host_->Lend(track.kv));
       progress.num_ready.assign(pages.store().geometry().num_layers, track.num_computed);
       progress.num_cached_tokens = track.num_computed;
       progress.needs_history = needs_history;
@@ -59,7 +59,7 @@ class KvExport::ExportJob final : public Job {
     });
   }
 
-  void OnCaughtUp(Track&, std::span<Drawn>) override { End(absl::OkStatus()); }
+  void OnCaughtUp(Sequence&, std::span<SampleResult>) override { End(absl::OkStatus()); }
 
   void Abort(absl::Status status) override {
     if (!has_ended()) End(std::move(status));
@@ -75,7 +75,7 @@ class KvExport::ExportJob final : public Job {
 
  private:
   void Resume() {
-    track_.state = TrackState::kExporting;
+    track_.state = SequenceState::kExporting;
     track_.is_publishable = false;  // it rests on the reader's word
     track_.Advance(track_.import_end - track_.num_computed);
     if (track_.num_missing() == 0) End(absl::OkStatus());
@@ -91,7 +91,7 @@ class KvExport::ExportJob final : public Job {
   const std::shared_ptr<Shared> shared_;
   const TimePoint arrival_ = Clock::now();
   const Urgency urgency_;
-  Track track_;
+  Sequence track_;
   JobHost* host_ = nullptr;
   std::optional<TimePoint> admission_;
   std::optional<absl::Status> outcome_;

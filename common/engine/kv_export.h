@@ -55,7 +55,7 @@ class KvExport {
   ExportProgress Await(int64_t seen, TimePoint deadline) const;
 
   // Valid once the progress shows that the prompt is admitted.
-  const PageLoan& pages() const { return *shared_->pages; }
+  const PinnedPages& pages() const { return *shared_->pages; }
 
  private:
   class ExportJob;
@@ -63,7 +63,7 @@ class KvExport {
     std::mutex mutex;
     std::condition_variable changed;
     ExportProgress progress;
-    std::optional<PageLoan> pages;
+    std::optional<PinnedPages> pages;
     std::function<void()> resume;
 
     void Update(absl::FunctionRef<void(ExportProgress&)> change);

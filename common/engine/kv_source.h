@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/base/clock.h"
-#include "common/engine/page_loan.h"
+#include "common/engine/pinned_pages.h"
 #include "common/engine/snapshot.h"
 
 namespace kvrelay {
@@ -18,7 +18,7 @@ struct KvImport {
   std::string request_id;
   std::vector<Token> tokens;
   int first_position = 0;
-  PageLoan pages;
+  PinnedPages pages;
   std::stop_token stop;  // fires when nobody wants the result any more
 
   Provenance provenance;

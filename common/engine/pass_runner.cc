@@ -14,7 +14,7 @@ constexpr size_t kMinTimedTokens = 8;
 }  // namespace
 
 PassRunner::PassRunner(Model& model, KvStore& store, JobHost& host,
-                       std::function<Job&(const Track&)> job_of, Speculator* speculator,
+                       std::function<Job&(const Sequence&)> job_of, Speculator* speculator,
                        int max_drafts)
     : model_(model),
       store_(store),
@@ -28,7 +28,7 @@ PassRunner::PassRunner(Model& model, KvStore& store, JobHost& host,
 absl::Status PassRunner::WarmUp(KvCache& cache) {
   model_.Record(store_);
   const std::vector<Token> tokens(std::min(kWarmUpTokens, host_.limits().max_tokens()), 0);
-  Sequence sequence = cache.Match({});
+  PageTable sequence = cache.Match({});
   std::vector<PageCopy> no_copies;
   for (const int num_tokens : {static_cast<int>(tokens.size()) - 1, 1}) {
     if (num_tokens == 0) continue;
@@ -72,7 +72,7 @@ void PassRunner::Run(std::span<const StepPlan::Work> work) {
   const int num_rows = std::ssize(batch_.tokens());
   const Rows logits = model_.Forward(batch_, store_, [&](int layer) {
     for (const auto& [track, num_tokens] : work) {
-      if (track->state != TrackState::kExporting) continue;
+      if (track->state != SequenceState::kExporting) continue;
       job_of_(*track).OnLayerStored(layer, track->num_computed + num_tokens);
     }
   });
@@ -110,7 +110,7 @@ void PassRunner::PlanDrafts(std::span<const StepPlan::Work> work) {
   const std::span<const DraftTree> trees = speculator_->Plan(requests_, std::ssize(work));
   std::vector<PageCopy> copies;
   for (size_t i = 0; i < trees.size(); ++i) {
-    Track& track = *requests_[i].track;
+    Sequence& track = *requests_[i].track;
     if (trees[i].size() == 0 || track.kv->Reserve(trees[i].size(), copies) != Grant::kOk) continue;
     walks_.push_back({&track, &trees[i], track.kv, track.num_slots()});
     host_.totals().num_draft_tokens += trees[i].size();
@@ -118,7 +118,7 @@ void PassRunner::PlanDrafts(std::span<const StepPlan::Work> work) {
   for (const PageCopy& copy : copies) store_.CopyPage(copy.from, copy.to);
 }
 
-void PassRunner::AddToBatch(const Track& track, int num_tokens,
+void PassRunner::AddToBatch(const Sequence& track, int num_tokens,
                             std::span<const DraftTree::Node> drafts) {
   const int first_row = std::ssize(batch_.tokens());
   const auto tokens = std::span(track.tokens).subspan(track.num_computed, num_tokens);
@@ -144,7 +144,7 @@ void PassRunner::AddToBatch(const Track& track, int num_tokens,
 void PassRunner::DrawFirstTokens(std::span<const StepPlan::Work> work, Rows logits) {
   draws_.clear();
   for (size_t i = 0; i < work.size(); ++i) {
-    const Track& track = *work[i].track;
+    const Sequence& track = *work[i].track;
     const int count = track.NumLogitRows(work[i].num_tokens);
     const int first = track.num_computed + work[i].num_tokens - count;
     for (int k = 0; k < count; ++k) {
@@ -182,7 +182,7 @@ void PassRunner::Verify(Rows logits) {
 
 // If the track goes on, and its new token was drafted, adds the draw from that draft's logits.
 bool PassRunner::StepDown(Walk& walk) {
-  const Track& track = *walk.track;
+  const Sequence& track = *walk.track;
   if (!track.kv || !track.wants_logits) return false;
   const std::optional<int> child = walk.tree->Child(walk.node, track.tokens.back());
   if (!child) return false;
@@ -211,7 +211,7 @@ void PassRunner::KeepPath(const Walk& walk) {
 }
 
 void PassRunner::Conclude(const StepPlan::Work& work, size_t first_draw, size_t end_draw) {
-  Track& track = *work.track;
+  Sequence& track = *work.track;
   Job& job = job_of_(track);
   size_t num_scores = 0;
   for (size_t i = first_draw; i < end_draw; ++i) {
@@ -219,7 +219,8 @@ void PassRunner::Conclude(const StepPlan::Work& work, size_t first_draw, size_t 
     num_scores += draws_[i].given ? 1 : 0;
   }
   if (job.has_ended()) return;  // perhaps on an earlier track of this batch
-  const std::span<Drawn> drawn = std::span(drawn_).subspan(first_draw, end_draw - first_draw);
+  const std::span<SampleResult> drawn =
+      std::span(drawn_).subspan(first_draw, end_draw - first_draw);
   track.Advance(work.num_tokens);
   if (num_scores > 0) job.OnScored(track, drawn.first(num_scores));
   if (track.num_missing() == 0) job.OnCaughtUp(track, drawn.subspan(num_scores));

@@ -25,8 +25,8 @@ class PassRunner {
   static constexpr int kWarmUpTokens = 16;
 
   // All that it is given must outlive it. `speculator` may be null.
-  PassRunner(Model& model, KvStore& store, JobHost& host, std::function<Job&(const Track&)> job_of,
-             Speculator* speculator, int max_drafts);
+  PassRunner(Model& model, KvStore& store, JobHost& host,
+             std::function<Job&(const Sequence&)> job_of, Speculator* speculator, int max_drafts);
 
   // As Engine's.
   absl::Status WarmUp(KvCache& cache);
@@ -39,10 +39,10 @@ class PassRunner {
  private:
   // The way of one track down its tree.
   struct Walk {
-    Track* track;
+    Sequence* track;
     const DraftTree* tree;
     // The track may end on the way, but the pages that it has published are yet to be put right.
-    std::shared_ptr<Sequence> kv;
+    std::shared_ptr<PageTable> kv;
     int root_slot;
     int root_row = 0;  // of the logits
     int node = DraftTree::kRoot;
@@ -52,7 +52,7 @@ class PassRunner {
   };
 
   void PlanDrafts(std::span<const StepPlan::Work> work);
-  void AddToBatch(const Track& track, int num_tokens, std::span<const DraftTree::Node> drafts);
+  void AddToBatch(const Sequence& track, int num_tokens, std::span<const DraftTree::Node> drafts);
   void DrawFirstTokens(std::span<const StepPlan::Work> work, Rows logits);
   void Verify(Rows logits);
   bool StepDown(Walk& walk);
@@ -64,7 +64,7 @@ class PassRunner {
   Model& model_;
   KvStore& store_;
   JobHost& host_;
-  const std::function<Job&(const Track&)> job_of_;
+  const std::function<Job&(const Sequence&)> job_of_;
   Speculator* const speculator_;
   const int max_drafts_;
   const std::unique_ptr<Sampler> sampler_;
@@ -73,8 +73,8 @@ class PassRunner {
   Batch batch_;
   std::vector<Token> tokens_;
   std::vector<int> first_rows_;  // [work] of the logits
-  std::vector<Draw> draws_;
-  std::vector<Drawn> drawn_;
+  std::vector<SampleRequest> draws_;
+  std::vector<SampleResult> drawn_;
   std::vector<DraftRequest> requests_;
   std::vector<Walk> walks_;  // in the order of the work
   std::vector<SlotMove> moves_;

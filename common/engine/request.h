@@ -15,7 +15,7 @@
 #include "common/base/clock.h"
 #include "common/base/token.h"
 #include "common/engine/kv_edit.h"
-#include "common/engine/page_loan.h"
+#include "common/engine/pinned_pages.h"
 #include "common/engine/snapshot.h"
 #include "common/engine/urgency.h"
 #include "common/text/stop_matcher.h"
@@ -119,7 +119,7 @@ struct KeptSequence {
   Snapshot snapshot;
   SlotRange dropped;  // the tokens that its window took out
   // The same KV, held for reading. Until this goes, no request can have those pages.
-  std::optional<PageLoan> pages;
+  std::optional<PinnedPages> pages;
 };
 
 struct GenerationUpdate {

@@ -19,7 +19,7 @@ class Reservation final : public Job {
                .num_branches = 0,
                .import_min = 0} {}
 
-  std::future<absl::StatusOr<PageLoan>> result() { return promise_.get_future(); }
+  std::future<absl::StatusOr<PinnedPages>> result() { return promise_.get_future(); }
 
   Urgency urgency() const override { return urgency_; }
   JobOwner owner() const override { return {track_.tenant}; }
@@ -30,8 +30,8 @@ class Reservation final : public Job {
     host.scheduler().Add(track_);
   }
 
-  void OnAdmitted(Track& track) override { End(host_->Lend(track.kv)); }
-  void OnCaughtUp(Track&, std::span<Drawn>) override {}
+  void OnAdmitted(Sequence& track) override { End(host_->Lend(track.kv)); }
+  void OnCaughtUp(Sequence&, std::span<SampleResult>) override {}
 
   void Abort(absl::Status status) override {
     if (!has_ended_) End(std::move(status));
@@ -42,25 +42,25 @@ class Reservation final : public Job {
   bool is_queued() const override { return true; }
 
  private:
-  void End(absl::StatusOr<PageLoan> result) {
+  void End(absl::StatusOr<PinnedPages> result) {
     host_->scheduler().Remove(track_);
     has_ended_ = true;
     promise_.set_value(std::move(result));
   }
 
   const Urgency urgency_;
-  Track track_;
+  Sequence track_;
   JobHost* host_ = nullptr;
   bool has_ended_ = false;
-  std::promise<absl::StatusOr<PageLoan>> promise_;
+  std::promise<absl::StatusOr<PinnedPages>> promise_;
 };
 
 }  // namespace
 
-absl::StatusOr<PageLoan> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
-                                      Urgency urgency, Tenant tenant) {
+absl::StatusOr<PinnedPages> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
+                                         Urgency urgency, Tenant tenant) {
   auto job = std::make_unique<Reservation>(num_pages * engine.limits().page_size, urgency, tenant);
-  std::future<absl::StatusOr<PageLoan>> result = job->result();
+  std::future<absl::StatusOr<PinnedPages>> result = job->result();
   KVRELAY_RETURN_IF_ERROR(engine.Submit(std::move(job), std::move(cancel)));
   return result.get();
 }

@@ -10,7 +10,7 @@ namespace kvrelay {
 
 // Waits its turn among the requests for `num_pages` unwritten pages, which the pool must have.
 // Blocks, so it is not for the engine thread.
-absl::StatusOr<PageLoan> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
-                                      Urgency urgency = {}, Tenant tenant = kNoTenant);
+absl::StatusOr<PinnedPages> ReservePages(Engine& engine, int num_pages, std::stop_token cancel,
+                                         Urgency urgency = {}, Tenant tenant = kNoTenant);
 
 }  // namespace kvrelay

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/engine/request.h"
-#include "common/engine/track.h"
+#include "common/engine/sequence.h"
 
 namespace kvrelay {
 namespace {
@@ -44,7 +44,7 @@ std::optional<Provenance> Switch(const Provenance& before, bool wants_long,
 
 }  // namespace
 
-std::optional<Provenance> SwitchFactors(const Track& track, int original_context) {
+std::optional<Provenance> SwitchFactors(const Sequence& track, int original_context) {
   // A window spans no more after its first shift than before it.
   if (original_context == ModelInfo::kNoOriginalContext || track.num_dropped > 0) {
     return std::nullopt;

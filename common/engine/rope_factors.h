@@ -16,11 +16,11 @@
 namespace kvrelay {
 
 struct GenerationRequest;
-struct Track;
+struct Sequence;
 
 // The provenance that the track's KV gets by being computed again with the other factors, or
 // nothing if it is to keep those that it has.
-std::optional<Provenance> SwitchFactors(const Track& track, int original_context);
+std::optional<Provenance> SwitchFactors(const Sequence& track, int original_context);
 
 // That of the KV which a request gets if it only loads the snapshot.
 Provenance ProvenanceWhenLoaded(const Snapshot& snapshot, const ModelInfo& model);

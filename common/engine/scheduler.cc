@@ -11,15 +11,17 @@ namespace kvrelay {
 
 namespace {
 
-int NumTokensToCompute(const Track& track) { return track.num_wanted_slots() - track.num_slots(); }
+int NumTokensToCompute(const Sequence& track) {
+  return track.num_wanted_slots() - track.num_slots();
+}
 
 // A track that lacks a single token rides free. The others share the step's prompt tokens.
-bool IsPrompt(const Track& track) { return NumTokensToCompute(track) > 1; }
+bool IsPrompt(const Sequence& track) { return NumTokensToCompute(track) > 1; }
 
 // Whether a track that is being admitted may take the pages of one that comes later in the order.
 // Among equals it waits instead, as preempting would only swap who does.
-bool MayDisplace(const Track& track, const Track& later) {
-  if (later.state != TrackState::kRunning) return false;
+bool MayDisplace(const Sequence& track, const Sequence& later) {
+  if (later.state != SequenceState::kRunning) return false;
   if (track.place.is_head() || later.level != track.level) return true;
   if (later.tenant != track.tenant) return later.place.in_tenant > track.place.in_tenant;
   const int last_choice = track.place.in_request + std::max(track.num_branches - 1, 0);
@@ -28,7 +30,8 @@ bool MayDisplace(const Track& track, const Track& later) {
 
 }  // namespace
 
-Scheduler::Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget, FindMemory find_memory)
+Scheduler::Scheduler(KvCache& cache, SessionKvCache& shelf, StepBudget budget,
+                     FindMemory find_memory)
     : cache_(cache),
       shelf_(shelf),
       budget_(budget),
@@ -36,7 +39,7 @@ Scheduler::Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget, FindMemory
       num_pages_(cache.num_available_pages() + cache.counts().num_in_use),
       order_(int64_t{num_pages_} * cache.page_size(), budget.prefill_chunk) {}
 
-void Scheduler::Remove(Track& track) {
+void Scheduler::Remove(Sequence& track) {
   order_.Remove(track);
   track.kv.reset();
   track.drafts.reset();
@@ -50,19 +53,20 @@ StepPlan& Scheduler::Schedule() {
   order_.Sort();
   for (auto& [key, queue] : order_.queues()) queue.step = {};
 
-  const int num_importing = std::ranges::count(tracks(), TrackState::kImporting, &Track::state);
+  const int num_importing =
+      std::ranges::count(tracks(), SequenceState::kImporting, &Sequence::state);
   Room room{budget_.max_batch, budget_.max_batch - num_importing};
   for (size_t i = 0; i < tracks().size(); ++i) {
-    Track& track = *tracks()[i];
+    Sequence& track = *tracks()[i];
     // If there are more tenants than seats, all their heads get pages and then take turns.
     const bool takes_turns = track.place.is_head() && track.level == room.last_seated_level;
     if (room.num_seats <= 0 && !takes_turns) break;
-    if (track.state == TrackState::kWaiting && !Admit(i, room)) continue;
+    if (track.state == SequenceState::kWaiting && !Admit(i, room)) continue;
     const int64_t num_spare_pages = SparePagesFor(track);
     room.num_held_pages += std::ssize(track.kv->pages());
     room.num_growth_pages += std::min<int64_t>(num_spare_pages, 1);
     track.place.queue->step.num_fork_pages += std::max<int64_t>(num_spare_pages - 1, 0);
-    if (track.state == TrackState::kImporting) continue;
+    if (track.state == SequenceState::kImporting) continue;
     if (track.awaits_edit() || !Grow(i)) {
       Block(track, /*holds_up_others=*/true, room);
     } else {
@@ -84,12 +88,12 @@ StepPlan& Scheduler::Schedule() {
 }
 
 // Plans all the tokens that the track could run. SpendPromptTokens() cuts those of prompts down.
-void Scheduler::Seat(Track& track, Room& room) {
+void Scheduler::Seat(Sequence& track, Room& room) {
   --room.num_seats;
   room.last_seated_level = track.level;
   int num_tokens = std::min(NumTokensToCompute(track), budget_.prefill_chunk);
   if (IsPrompt(track)) {
-    if (track.first_unscored != Track::kNoLimit) {
+    if (track.first_unscored != Sequence::kNoLimit) {
       // Each further row of logits takes a seat, and half of those are left for later tracks.
       num_tokens = std::min(num_tokens, 1 + std::max(room.num_seats, 0) / 2);
       room.num_seats -= num_tokens - 1;
@@ -111,7 +115,7 @@ void Scheduler::TrimToBatch() {
   plan_.work.resize(std::min<size_t>(plan_.work.size(), budget_.max_batch));
   for (auto& [key, queue] : order_.queues()) queue.step.num_wanted_tokens = 0;
   for (auto& [track, num_tokens] : plan_.work) {
-    if (track->first_unscored != Track::kNoLimit) num_tokens = 1;
+    if (track->first_unscored != Sequence::kNoLimit) num_tokens = 1;
     if (IsPrompt(*track)) track->place.queue->step.num_wanted_tokens += num_tokens;
   }
 }
@@ -168,13 +172,13 @@ void Scheduler::SpendPromptTokens() {
 }
 
 // Whether it is a request's foremost prompt, short, and as urgent as its tenant's first.
-bool Scheduler::MayPassPrompts(const Track& track) const {
+bool Scheduler::MayPassPrompts(const Sequence& track) const {
   const int num_known = track.kv ? track.num_slots() : track.num_base_slots;
   return track.place.in_request == 0 && track.priority == track.place.queue->step.prompt_priority &&
          track.num_wanted_slots() - num_known <= budget_.prefill_chunk / 2;
 }
 
-bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<Grant()> attempt) {
+bool Scheduler::MakeRoom(const Sequence& track, absl::FunctionRef<Grant()> attempt) {
   order_.Sort();
   const size_t index = std::ranges::find(tracks(), &track) - tracks().begin();
   plan_.copies.clear();  // they have been run
@@ -182,28 +186,28 @@ bool Scheduler::MakeRoom(const Track& track, absl::FunctionRef<Grant()> attempt)
 }
 
 // Each choice needs a page to grow into and, among extents, all but one a copy of the prompt.
-int64_t Scheduler::SparePagesFor(const Track& track) const {
+int64_t Scheduler::SparePagesFor(const Sequence& track) const {
   const int num_copies = cache_.pool().layout().has_extents() ? track.num_branches - 1 : 0;
   return track.num_branches +
          std::max(0, num_copies) * CeilDiv(track.num_wanted_slots(), cache_.page_size());
 }
 
 // The longest start of the track that is in the pool: in the prefix cache, or in its base.
-Sequence Scheduler::Resume(Track& track, int num_base_slots) {
+PageTable Scheduler::Resume(Sequence& track, int num_base_slots) {
   const std::span<const Token> reusable = track.reusable_tokens();
-  Sequence matched =
+  PageTable matched =
       cache_.Match(reusable.first(std::min<int>(reusable.size(), track.provenance.num_derived)),
                    track.cache_scope());
   track.is_publishable = true;
   if (matched.num_tokens() >= num_base_slots) return matched;
-  KeptKv& base = *track.base;
+  SessionKv& base = *track.base;
   if (base.pages() || base.saved()) track.is_publishable = base.pages() && base.is_publishable();
   shelf_.Touch(base);
   return base.pages() ? base.pages()->Fork(num_base_slots) : std::move(matched);
 }
 
 // Keeps newcomers from taking the pages that the track waits for.
-void Scheduler::Block(const Track& track, bool holds_up_others, Room& room) {
+void Scheduler::Block(const Sequence& track, bool holds_up_others, Room& room) {
   TenantQueue& queue = *track.place.queue;
   // A prompt that waits for room for all its choices lets those with fewer pass, until it is first.
   const bool waits_to_fork = !track.kv && !track.place.is_head() && track.num_branches > 1;
@@ -218,8 +222,8 @@ void Scheduler::Block(const Track& track, bool holds_up_others, Room& room) {
 // The pages that must be available for the track at `index` to start from `kv`: those for its
 // tokens, and spare ones so that it is not preempted at once. Its choices and those of its tenant's
 // earlier prompts are provided for too, unless they can take their pages from later tracks.
-int64_t Scheduler::PagesToAdmit(size_t index, const Sequence& kv, const Room& room) const {
-  const Track& track = *tracks()[index];
+int64_t Scheduler::PagesToAdmit(size_t index, const PageTable& kv, const Room& room) const {
+  const Sequence& track = *tracks()[index];
   if (index == 0) return 0;  // it insists, whatever that costs the others
   const int64_t num_own = kv.PagesToReserve(track.num_wanted_slots() - kv.num_tokens());
   const int64_t num_spare = SparePagesFor(track);
@@ -228,8 +232,9 @@ int64_t Scheduler::PagesToAdmit(size_t index, const Sequence& kv, const Room& ro
   const int64_t num_most =
       num_own + room.num_growth_pages + num_spare + track.place.queue->step.num_fork_pages;
   if (num_most <= cache_.num_available_pages()) return num_most;
-  const bool can_displace = std::ranges::any_of(
-      tracks().subspan(index + 1), [&](const Track* later) { return MayDisplace(track, *later); });
+  const bool can_displace =
+      std::ranges::any_of(tracks().subspan(index + 1),
+                          [&](const Sequence* later) { return MayDisplace(track, *later); });
   return can_displace ? num_least : num_most;
 }
 
@@ -248,7 +253,7 @@ bool Scheduler::CanFree(size_t index, int64_t num_pages) const {
 }
 
 bool Scheduler::Admit(size_t index, Room& room) {
-  Track& track = *tracks()[index];
+  Sequence& track = *tracks()[index];
   TenantQueue::Step& step = track.place.queue->step;
   if (track.num_branches > step.max_choices) return false;
   if (room.blocked_level &&
@@ -265,7 +270,7 @@ bool Scheduler::Admit(size_t index, Room& room) {
 
   const int num_reusable = std::ssize(track.reusable_tokens()) - track.num_dropped;
   const int num_base_slots = track.base ? std::min(track.num_base_slots, num_reusable) : 0;
-  Sequence kv = Resume(track, num_base_slots);
+  PageTable kv = Resume(track, num_base_slots);
   const bool restores = kv.num_tokens() < num_base_slots && track.base->saved();
   const SlotRange restored = {kv.num_tokens(), restores ? num_base_slots : kv.num_tokens()};
   const int num_new = track.num_wanted_slots() - kv.num_tokens();
@@ -290,9 +295,9 @@ bool Scheduler::Admit(size_t index, Room& room) {
   }
   if (!Insist(index, [&] { return kv.Reserve(num_new, plan_.copies); })) return block();
   if (is_behind_prompts && !imports) step.num_passing_tokens += num_new;
-  track.kv = std::make_shared<Sequence>(std::move(kv));
+  track.kv = std::make_shared<PageTable>(std::move(kv));
   track.num_computed = restored.end + track.num_dropped;
-  track.state = imports ? TrackState::kImporting : TrackState::kRunning;
+  track.state = imports ? SequenceState::kImporting : SequenceState::kRunning;
   track.import_min.reset();
   room.num_imports -= imports ? 1 : 0;
   if (restores) plan_.restores.push_back({&track, restored});
@@ -301,7 +306,7 @@ bool Scheduler::Admit(size_t index, Room& room) {
 }
 
 bool Scheduler::Grow(size_t index) {
-  Track& track = *tracks()[index];
+  Sequence& track = *tracks()[index];
   const int num_new = track.num_wanted_slots() - track.kv->num_tokens();
   // A transfer may be reading the page table of a track that has nothing to grow by.
   return num_new <= 0 || Insist(index, [&] { return track.kv->Reserve(num_new, plan_.copies); });
@@ -325,8 +330,8 @@ bool Scheduler::Insist(size_t index, absl::FunctionRef<Grant()> attempt) {
 bool Scheduler::FreeSomeFor(size_t index, bool is_newcomer) {
   if (shelf_.Evict()) return true;
   for (size_t i = tracks().size() - 1; i > index; --i) {
-    Track& victim = *tracks()[i];
-    if (victim.state != TrackState::kRunning) continue;
+    Sequence& victim = *tracks()[i];
+    if (victim.state != SequenceState::kRunning) continue;
     if (is_newcomer && !MayDisplace(*tracks()[index], victim)) continue;
     if (victim.num_slots() > victim.provenance.num_derived) {
       victim.base = shelf_.Spill(*victim.kv, victim.num_slots());

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "common/engine/fair_order.h"
-#include "common/engine/shelf.h"
-#include "common/engine/track.h"
+#include "common/engine/sequence.h"
+#include "common/engine/session_kv.h"
 #include "common/kv/kv_cache.h"
 
 namespace kvrelay {
@@ -22,18 +22,18 @@ struct StepBudget {
 
 struct StepPlan {
   struct Work {
-    Track* track;
+    Sequence* track;
     int num_tokens;  // from track->num_computed on
   };
 
   struct Restore {
-    Track* track;
+    Sequence* track;
     SlotRange slots;  // from its base's saved copy
   };
 
   std::vector<PageCopy> copies;  // to run in order, before anything else touches a page
   std::vector<Restore> restores;
-  std::vector<Track*> admitted;
+  std::vector<Sequence*> admitted;
   std::vector<Work> work;
 };
 
@@ -45,22 +45,23 @@ class Scheduler {
   // When a page is refused memory, `find_memory` runs the copies planned so far and frees what it
   // can.
   using FindMemory = std::function<void(std::span<const PageCopy>)>;
-  Scheduler(KvCache& cache, Shelf& shelf, StepBudget budget, FindMemory find_memory = nullptr);
+  Scheduler(KvCache& cache, SessionKvCache& shelf, StepBudget budget,
+            FindMemory find_memory = nullptr);
 
   // The track must fit the empty pool, and must stay in place until it is removed.
-  void Add(Track& track) { order_.Add(track); }
+  void Add(Sequence& track) { order_.Add(track); }
   // Also lets go of its pages.
-  void Remove(Track& track);
+  void Remove(Sequence& track);
 
   // Reserves pages for all that it plans. The result is valid until the next call.
   StepPlan& Schedule();
 
   // Between steps: takes pages from others until `attempt()` gets `track` room, or as many as it
   // can and returns false.
-  bool MakeRoom(const Track& track, absl::FunctionRef<Grant()> attempt);
+  bool MakeRoom(const Sequence& track, absl::FunctionRef<Grant()> attempt);
 
   // In order, unless some have come or gone since the last plan.
-  std::span<Track* const> tracks() const { return order_.tracks(); }
+  std::span<Sequence* const> tracks() const { return order_.tracks(); }
   int64_t num_preemptions() const { return num_preemptions_; }
 
  private:
@@ -78,14 +79,14 @@ class Scheduler {
     bool lets_heads_pass = true;
   };
 
-  int64_t SparePagesFor(const Track& track) const;
+  int64_t SparePagesFor(const Sequence& track) const;
   bool Admit(size_t index, Room& room);
-  bool MayPassPrompts(const Track& track) const;
-  Sequence Resume(Track& track, int num_base_slots);
-  int64_t PagesToAdmit(size_t index, const Sequence& kv, const Room& room) const;
+  bool MayPassPrompts(const Sequence& track) const;
+  PageTable Resume(Sequence& track, int num_base_slots);
+  int64_t PagesToAdmit(size_t index, const PageTable& kv, const Room& room) const;
   bool CanFree(size_t index, int64_t num_pages) const;
-  static void Block(const Track& track, bool holds_up_others, Room& room);
-  void Seat(Track& track, Room& room);
+  static void Block(const Sequence& track, bool holds_up_others, Room& room);
+  void Seat(Sequence& track, Room& room);
   void TrimToBatch();
   void GrantPromptTokens();
   void SpendPromptTokens();
@@ -94,7 +95,7 @@ class Scheduler {
   bool FreeSomeFor(size_t index, bool is_newcomer);
 
   KvCache& cache_;
-  Shelf& shelf_;
+  SessionKvCache& shelf_;
   const StepBudget budget_;
   const FindMemory find_memory_;
   const int num_pages_;

@@ -49,9 +49,10 @@ struct Embeddings {
   std::vector<float> values;  // [indices.size(), hidden_size]
 };
 
-// See Shelf. The handle may be copied and dropped on any thread, but must not outlive its engine.
-class KeptKv;
-using KvHandle = std::shared_ptr<KeptKv>;
+// See SessionKvCache. The handle may be copied and dropped on any thread, but must not outlive its
+// engine.
+class SessionKv;
+using KvHandle = std::shared_ptr<SessionKv>;
 
 // A sequence at rest: each token has its KV. Nothing that is done to a copy changes it.
 struct Snapshot {

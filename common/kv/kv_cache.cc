@@ -8,9 +8,9 @@
 
 namespace kvrelay {
 
-Sequence::Sequence(Sequence&& other) noexcept { *this = std::move(other); }
+PageTable::PageTable(PageTable&& other) noexcept { *this = std::move(other); }
 
-Sequence& Sequence::operator=(Sequence&& other) noexcept {
+PageTable& PageTable::operator=(PageTable&& other) noexcept {
   KeepPages(0);
   cache_ = other.cache_;
   pages_.swap(other.pages_);
@@ -20,16 +20,16 @@ Sequence& Sequence::operator=(Sequence&& other) noexcept {
   return *this;
 }
 
-Sequence::~Sequence() { KeepPages(0); }
+PageTable::~PageTable() { KeepPages(0); }
 
-void Sequence::KeepPages(size_t count) {
+void PageTable::KeepPages(size_t count) {
   // Last page first, so that a prefix is evicted only after the pages that follow it.
   for (; pages_.size() > count; pages_.pop_back()) cache_->pool_.Release(pages_.back());
 }
 
-Sequence Sequence::Fork(int num_tokens) const {
+PageTable PageTable::Fork(int num_tokens) const {
   KVRELAY_CHECK(num_tokens >= 0 && num_tokens <= num_tokens_);
-  Sequence fork(*cache_);
+  PageTable fork(*cache_);
   fork.pages_.assign(pages_.begin(), pages_.begin() + CeilDiv(num_tokens, cache_->page_size_));
   fork.num_tokens_ = num_tokens;
   // A shorter fork finds its place in the index again when it next publishes.
@@ -41,21 +41,21 @@ Sequence Sequence::Fork(int num_tokens) const {
   return fork;
 }
 
-Sequence Sequence::Select(std::span<const int> places, int num_tokens) const {
+PageTable PageTable::Select(std::span<const int> places, int num_tokens) const {
   KVRELAY_CHECK(std::ssize(places) == CeilDiv(num_tokens, cache_->page_size_));
-  Sequence selection(*cache_);
+  PageTable selection(*cache_);
   selection.num_tokens_ = num_tokens;
   for (const int place : places) cache_->pool_.Retain(selection.pages_.emplace_back(pages_[place]));
   return selection;
 }
 
-std::vector<PageId> Sequence::SharedPages() const {
+std::vector<PageId> PageTable::SharedPages() const {
   std::vector<PageId> shared = pages_;
   std::erase_if(shared, [this](PageId page) { return !cache_->pool_.IsShared(page); });
   return shared;
 }
 
-Grant Sequence::PrepareToRearrange(std::span<const int> origins) const {
+Grant PageTable::PrepareToRearrange(std::span<const int> origins) const {
   int num_pages = std::ssize(SharedPages()) - std::ssize(pages_);  // if it let go of all of them
   for (const int origin : origins) {
     num_pages += origin == kNewPage || !cache_->pool_.IsShared(pages_[origin]);
@@ -68,7 +68,7 @@ Grant Sequence::PrepareToRearrange(std::span<const int> origins) const {
   return pool.CommitUpcoming(num_new, wanted) ? Grant::kOk : Grant::kNoMemory;
 }
 
-void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
+void PageTable::Rearrange(std::span<const int> origins, int num_tokens) {
   KVRELAY_CHECK(std::ssize(origins) == CeilDiv(num_tokens, cache_->page_size_));
   PagePool& pool = cache_->pool_;
   std::vector<PageId> pages;
@@ -88,13 +88,13 @@ void Sequence::Rearrange(std::span<const int> origins, int num_tokens) {
   published_prefix_ = kEmptyPrefix;
 }
 
-bool Sequence::MustCopyToAppend() const {
+bool PageTable::MustCopyToAppend() const {
   return num_tokens_ % cache_->page_size_ != 0 && cache_->pool_.IsShared(pages_.back());
 }
 
 // Nothing if it can grow where it lies. Its leading pages stay if they have an extent to
 // themselves, so a move that was cut short goes on from there.
-std::optional<int> Sequence::FirstPageToMove() const {
+std::optional<int> PageTable::FirstPageToMove() const {
   const PagePool& pool = cache_->pool_;
   if (!pool.layout().has_extents()) return std::nullopt;
   if (pages_.empty() || pages_.front() % pool.layout().extent_pages != 0) return 0;
@@ -107,11 +107,11 @@ std::optional<int> Sequence::FirstPageToMove() const {
   return MustCopyToAppend() ? std::optional(0) : std::nullopt;
 }
 
-int Sequence::PagesToReserve(int num_tokens) const {
+int PageTable::PagesToReserve(int num_tokens) const {
   return num_tokens == 0 ? 0 : PagesToReserve(num_tokens, FirstPageToMove());
 }
 
-int Sequence::PagesToReserve(int num_tokens, std::optional<int> first_moved) const {
+int PageTable::PagesToReserve(int num_tokens, std::optional<int> first_moved) const {
   const auto is_shared = [this](PageId page) { return cache_->pool_.IsShared(page); };
   const int64_t num_copied =
       first_moved ? std::count_if(pages_.begin() + *first_moved, pages_.end(), is_shared)
@@ -120,7 +120,7 @@ int Sequence::PagesToReserve(int num_tokens, std::optional<int> first_moved) con
 }
 
 // Each page is let go before its successor is taken, so one that nobody shares costs none.
-bool Sequence::MoveTo(PageId extent, int first_moved, std::vector<PageCopy>& copies) {
+bool PageTable::MoveTo(PageId extent, int first_moved, std::vector<PageCopy>& copies) {
   PagePool& pool = cache_->pool_;
   // Publishing them anew hands the old pages' places in the index to these.
   num_published_pages_ = 0;
@@ -133,7 +133,7 @@ bool Sequence::MoveTo(PageId extent, int first_moved, std::vector<PageCopy>& cop
   return true;
 }
 
-bool Sequence::OwnLastPage(std::vector<PageCopy>& copies) {
+bool PageTable::OwnLastPage(std::vector<PageCopy>& copies) {
   PagePool& pool = cache_->pool_;
   if (!MustCopyToAppend()) {
     // A longer sequence may have published it.
@@ -150,7 +150,7 @@ bool Sequence::OwnLastPage(std::vector<PageCopy>& copies) {
   return has_memory;
 }
 
-Grant Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
+Grant PageTable::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
   if (num_tokens == 0) return Grant::kOk;
   PagePool& pool = cache_->pool_;
   const std::optional<int> first_moved = FirstPageToMove();
@@ -172,16 +172,16 @@ Grant Sequence::Reserve(int num_tokens, std::vector<PageCopy>& copies) {
   return Grant::kOk;
 }
 
-void Sequence::Truncate(int num_tokens) {
+void PageTable::Truncate(int num_tokens) {
   KVRELAY_CHECK(num_tokens <= num_tokens_ &&
                 num_tokens >= num_published_pages_ * cache_->page_size_);
   num_tokens_ = num_tokens;
   KeepPages(CeilDiv(num_tokens, cache_->page_size_));
 }
 
-void Sequence::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, cache_->page_size_)); }
+void PageTable::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, cache_->page_size_)); }
 
-void Sequence::Publish(std::span<const Token> written, CacheScope scope) {
+void PageTable::Publish(std::span<const Token> written, CacheScope scope) {
   KVRELAY_CHECK(std::ssize(written) <= num_tokens_);
   const size_t page_size = cache_->page_size_;
   if (num_published_pages_ == 0) published_prefix_ = RootOf(scope);
@@ -193,8 +193,8 @@ void Sequence::Publish(std::span<const Token> written, CacheScope scope) {
 
 KvCache::~KvCache() { KVRELAY_CHECK(counts().num_in_use == 0); }
 
-Sequence KvCache::Match(std::span<const Token> tokens, CacheScope scope) {
-  Sequence sequence(*this);
+PageTable KvCache::Match(std::span<const Token> tokens, CacheScope scope) {
+  PageTable sequence(*this);
   sequence.published_prefix_ = RootOf(scope);
   int num_extents = 1;
   for (; std::ssize(tokens) >= page_size_; tokens = tokens.subspan(page_size_)) {

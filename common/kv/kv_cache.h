@@ -29,22 +29,22 @@ enum class [[nodiscard]] Grant{
 
 // The pages of one token sequence. Move-only; the pages return to the pool with it.
 // Not thread-safe: it belongs to the engine thread.
-class Sequence {
+class PageTable {
  public:
-  Sequence(Sequence&& other) noexcept;
-  Sequence& operator=(Sequence&& other) noexcept;
-  ~Sequence();
+  PageTable(PageTable&& other) noexcept;
+  PageTable& operator=(PageTable&& other) noexcept;
+  ~PageTable();
 
   // The slots that have been matched or reserved.
   int num_tokens() const { return num_tokens_; }
   std::span<const PageId> pages() const { return pages_; }
 
   // Shares every page with the result, so every slot must have been written. Copies no KV.
-  Sequence Fork() const { return Fork(num_tokens_); }
+  PageTable Fork() const { return Fork(num_tokens_); }
   // The same for the first `num_tokens` slots.
-  Sequence Fork(int num_tokens) const;
+  PageTable Fork(int num_tokens) const;
   // A sequence of `num_tokens` that shares the pages at these places of this one's table.
-  Sequence Select(std::span<const int> places, int num_tokens) const;
+  PageTable Select(std::span<const int> places, int num_tokens) const;
 
   // The pages that another holds too.
   std::vector<PageId> SharedPages() const;
@@ -80,7 +80,7 @@ class Sequence {
 
  private:
   friend class KvCache;
-  explicit Sequence(KvCache& cache) : cache_(&cache) {}
+  explicit PageTable(KvCache& cache) : cache_(&cache) {}
 
   bool MustCopyToAppend() const;
   std::optional<int> FirstPageToMove() const;
@@ -110,7 +110,7 @@ class KvCache {
   ~KvCache();
 
   // A sequence that starts with as many whole pages of `tokens` as the scope has published.
-  Sequence Match(std::span<const Token> tokens, CacheScope scope = {});
+  PageTable Match(std::span<const Token> tokens, CacheScope scope = {});
 
   int page_size() const { return page_size_; }
   int num_available_pages() const { return pool_.num_available(); }
@@ -122,7 +122,7 @@ class KvCache {
   PagePool& pool() { return pool_; }
 
  private:
-  friend class Sequence;
+  friend class PageTable;
 
   const int page_size_;
   PagePool pool_;

@@ -32,7 +32,7 @@ struct PoolBacking {
 };
 
 // Counts the references to each page. A page without any is free or, if it has been published,
-// cached until its room is needed, least recently used first. Sequence is the only intended caller
+// cached until its room is needed, least recently used first. PageTable is the only intended caller
 // of the methods that name a page. Not thread-safe.
 class PagePool {
  public:

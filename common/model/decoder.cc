@@ -257,7 +257,7 @@ class Decoder final : public Model {
 
   std::optional<PassLimits> limits_;
   const KvStore* recorded_store_ = nullptr;
-  std::vector<std::unique_ptr<Recording>> recordings_;  // [sequences - 1] of decode steps
+  std::vector<std::unique_ptr<Graph>> recordings_;  // [sequences - 1] of decode steps
 };
 
 }  // namespace

@@ -137,7 +137,7 @@ class Draft {
   size_t unsynced_bytes_ = 0;
 };
 
-class OffloadFolder final : public WeightKeeper {
+class OffloadFolder final : public WeightStore {
  public:
   OffloadFolder(fs::path folder, Duration patience)
       : folder_(std::move(folder)), patience_(patience) {}
@@ -205,8 +205,8 @@ class OffloadFolder final : public WeightKeeper {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<WeightKeeper>> OpenOffloadFolder(const fs::path& folder,
-                                                                Duration patience) {
+absl::StatusOr<std::unique_ptr<WeightStore>> OpenOffloadFolder(const fs::path& folder,
+                                                               Duration patience) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) {

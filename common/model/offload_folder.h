@@ -9,13 +9,13 @@
 #include <memory>
 
 #include "common/base/clock.h"
-#include "kernels/weight_keeper.h"
+#include "kernels/weight_store.h"
 
 namespace kvrelay {
 
 // Creates the folder. Any number of processes may share it; each waits at most `patience` for
 // another to write one matrix.
-absl::StatusOr<std::unique_ptr<WeightKeeper>> OpenOffloadFolder(
+absl::StatusOr<std::unique_ptr<WeightStore>> OpenOffloadFolder(
     const std::filesystem::path& folder, Duration patience = std::chrono::minutes(10));
 
 }  // namespace kvrelay

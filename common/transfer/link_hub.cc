@@ -25,7 +25,7 @@ bool IsName(const std::string& text) {
   return !text.empty() && text.size() <= kMaxNameBytes && absl::CEscape(text) == text;
 }
 
-absl::Status AwaitIdle(DeviceLink& link, TimePoint deadline) {
+absl::Status AwaitIdle(Communicator& link, TimePoint deadline) {
   for (const TimePoint start = Clock::now(); !link.IsIdle();) {
     const TimePoint now = Clock::now();
     if (now > deadline)
@@ -56,14 +56,14 @@ Result CallOn(LinkThread& thread, TimePoint deadline, Call call, Then then) {
 
 }  // namespace
 
-LinkHub::LinkHub(std::unique_ptr<LinkFactory> factory, const LinkOptions& options)
+LinkHub::LinkHub(std::unique_ptr<CommunicatorFactory> factory, const LinkOptions& options)
     : factory_(std::move(factory)),
       options_(options),
       table_(options.max_links, options.stall_timeout) {
   end_.set_worker_id(RandomId());
   end_.set_library(factory_->library());
   end_.set_device_id(factory_->device_id());
-  while (std::ssize(parcels_) < kNumParcels) parcels_.push_back(factory_->CreateParcel());
+  while (std::ssize(parcels_) < kNumParcels) parcels_.push_back(factory_->CreateStagingBuffer());
 }
 
 LinkHub::~LinkHub() {
@@ -96,13 +96,13 @@ LinkHub::Turn LinkHub::TakeTurn() {
           }};
 }
 
-std::shared_ptr<Parcel> LinkHub::TakeParcel() {
+std::shared_ptr<StagingBuffer> LinkHub::TakeStagingBuffer() {
   std::unique_lock lock(mutex_);
   if (!returned_.wait_for(lock, kPatience, [this] { return !parcels_.empty(); })) return nullptr;
-  Parcel* const taken = parcels_.back().release();
+  StagingBuffer* const taken = parcels_.back().release();
   parcels_.pop_back();
   lock.unlock();
-  return {taken, [this](Parcel* parcel) {
+  return {taken, [this](StagingBuffer* parcel) {
             const std::lock_guard guard(mutex_);
             parcels_.emplace_back(parcel);
             returned_.notify_all();
@@ -167,7 +167,7 @@ absl::Status LinkHub::Move(const Transfer& transfer, const std::string& invitati
                            TimePoint deadline) {
   ++transfer.link->sequence;
   const auto move = [this, transfer, invitation, sends, deadline] {
-    std::unique_ptr<DeviceLink>& device = transfer.link->device;
+    std::unique_ptr<Communicator>& device = transfer.link->device;
     if (!invitation.empty()) device = factory_->Connect(invitation, sends);
     if (!device) return absl::AbortedError("it was aborted after another transfer");
     KVRELAY_RETURN_IF_ERROR(AwaitIdle(*device, deadline));

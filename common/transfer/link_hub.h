@@ -39,14 +39,14 @@ class LinkHub {
   using Turn = std::shared_ptr<void>;
   struct Transfer {
     Turn turn;
-    std::shared_ptr<Parcel> parcel;
+    std::shared_ptr<StagingBuffer> parcel;
     std::shared_ptr<Link> link;
   };
 
   static constexpr int kNumParcels = 4;
 
   // Throws as `factory` does.
-  LinkHub(std::unique_ptr<LinkFactory> factory, const LinkOptions& options);
+  LinkHub(std::unique_ptr<CommunicatorFactory> factory, const LinkOptions& options);
   // Never returns if is_stuck().
   ~LinkHub();
 
@@ -56,7 +56,7 @@ class LinkHub {
 
   // Both are null if others keep them for long.
   Turn TakeTurn();
-  std::shared_ptr<Parcel> TakeParcel();
+  std::shared_ptr<StagingBuffer> TakeStagingBuffer();
 
   LinkTable& table() { return table_; }
   // A link that is yet to connect, in place of any other to that peer.
@@ -85,7 +85,7 @@ class LinkHub {
   void Abort(std::shared_ptr<Link> link);
   void LogOnce(const std::string& line);
 
-  const std::unique_ptr<LinkFactory> factory_;
+  const std::unique_ptr<CommunicatorFactory> factory_;
   const LinkOptions options_;
   v1::LinkEnd end_;
   LinkTable table_;
@@ -96,7 +96,7 @@ class LinkHub {
   std::mutex mutex_;  // guards what follows
   std::condition_variable returned_;
   std::optional<TimePoint> turn_taken_;
-  std::vector<std::unique_ptr<Parcel>> parcels_;
+  std::vector<std::unique_ptr<StagingBuffer>> parcels_;
   std::set<std::string> logged_;
 
   LinkThread thread_;  // last, since its tasks use all of the above

@@ -14,15 +14,15 @@ absl::Status LinkReceiver::Take(const v1::LinkOffer& offer, DType dtype, ChunkSi
   for (const KvSlots& chunk : chunks) {
     const int64_t own = chunk.count * sink.store().geometry().SlotBytes(dtype);
     payload_bytes += own;
-    room += Parcel::RoomFor(own);
+    room += StagingBuffer::RoomFor(own);
   }
   const bool is_probe = offer.sequence() == 0;
-  if (room > Parcel::kCapacityBytes || is_probe != chunks.empty() ||
+  if (room > StagingBuffer::kCapacityBytes || is_probe != chunks.empty() ||
       is_probe == offer.invitation().empty()) {
     return absl::DataLossError("it offered a parcel that cannot be");
   }
 
-  LinkHub::Transfer transfer{.parcel = hub_.TakeParcel()};
+  LinkHub::Transfer transfer{.parcel = hub_.TakeStagingBuffer()};
   if (!transfer.parcel || !(transfer.turn = hub_.TakeTurn()))
     return Answer(v1::LinkAnswer::KIND_BUSY);
   const auto found =
@@ -32,7 +32,7 @@ absl::Status LinkReceiver::Take(const v1::LinkOffer& offer, DType dtype, ChunkSi
   if (!link || link->id != offer.link_id() || link->sequence != offer.sequence()) {
     return Answer(v1::LinkAnswer::KIND_UNKNOWN_LINK);
   }
-  Parcel& parcel = *transfer.parcel;
+  StagingBuffer& parcel = *transfer.parcel;
   is_probe ? parcel.PlanProbe() : parcel.Plan(sink.store(), chunks, dtype);
   if (absl::Status status = Answer(v1::LinkAnswer::KIND_READY); !status.ok()) {
     hub_.Remove(link);  // the sender may have heard it

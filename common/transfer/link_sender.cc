@@ -19,7 +19,7 @@ std::string ProblemOf(const v1::LinkAnswer& answer) {
 absl::StatusOr<bool> LinkSender::Send(KvStore& store, std::span<const KvSlots> chunks,
                                       DType dtype) {
   KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<Link> link, Connect());
-  std::shared_ptr<Parcel> parcel = link ? hub_.TakeParcel() : nullptr;
+  std::shared_ptr<StagingBuffer> parcel = link ? hub_.TakeStagingBuffer() : nullptr;
   if (!parcel) return false;
   parcel->Plan(store, chunks, dtype);
   parcel->Gather();
@@ -45,7 +45,7 @@ absl::StatusOr<std::shared_ptr<Link>> LinkSender::Connect() {
   if (auto link = table.Find(peer_, Clock::now()); link || !table.MayTry(peer_, Clock::now()))
     return link;
   // The turn is kept until the probe's outcome is known, so that nobody uses the link before.
-  LinkHub::Transfer probe{.parcel = hub_.TakeParcel()};
+  LinkHub::Transfer probe{.parcel = hub_.TakeStagingBuffer()};
   if (!probe.parcel || !(probe.turn = hub_.TakeTurn())) return nullptr;
   if (auto link = table.Find(peer_, Clock::now()); link || !table.MayTry(peer_, Clock::now()))
     return link;

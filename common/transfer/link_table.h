@@ -9,15 +9,15 @@
 #include <vector>
 
 #include "common/base/clock.h"
-#include "kernels/device_link.h"
+#include "kernels/communicator.h"
 
 namespace kvrelay {
 
 struct Link {
   std::string peer;  // its worker id
   uint64_t id = 0;
-  int64_t sequence = 0;                // of the next parcel; for whoever has the turn
-  std::unique_ptr<DeviceLink> device;  // for the link thread
+  int64_t sequence = 0;                  // of the next parcel; for whoever has the turn
+  std::unique_ptr<Communicator> device;  // for the link thread
 };
 
 // A worker's links, one to a peer at most, and when a peer that failed may be tried again.

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "common/engine/page_loan.h"
+#include "common/engine/pinned_pages.h"
 #include "common/engine/snapshot.h"
 #include "common/model/model.h"
 #include "common/rpc/state_proto.h"
@@ -47,7 +47,7 @@ v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_d
 // outlive it.
 class ChunkSink {
  public:
-  ChunkSink(const PageLoan& pages, SlotRange expected)
+  ChunkSink(const PinnedPages& pages, SlotRange expected)
       : pages_(pages),
         end_(expected.end),
         cursors_(pages.store().geometry().num_layers, expected.begin) {}
@@ -69,7 +69,7 @@ class ChunkSink {
  private:
   absl::StatusOr<KvSlots> PlaceOf(const v1::KvChunk& chunk, std::span<const int> cursors) const;
 
-  const PageLoan& pages_;
+  const PinnedPages& pages_;
   const int end_;
   std::vector<int> cursors_;  // [num_layers] the next position to arrive
 };

@@ -170,7 +170,7 @@ class Sender {
     }
   }
 
-  absl::Status ReceiveHistory(const PageLoan& pages, int first) {
+  absl::Status ReceiveHistory(const PinnedPages& pages, int first) {
     message_.mutable_need_history()->set_first_position(first);
     KVRELAY_RETURN_IF_ERROR(SendMessage());
     ChunkSink sink(pages, {first, /*end=*/cursors_.front()});
@@ -193,15 +193,15 @@ class Sender {
   }
 
   // Advances the cursors over as many chunks as can go at once.
-  std::vector<KvSlots> NextChunks(const PageLoan& pages, std::span<const int> num_ready) {
+  std::vector<KvSlots> NextChunks(const PinnedPages& pages, std::span<const int> num_ready) {
     std::vector<KvSlots> chunks;
     int64_t room = 0;
     while (const std::optional<int> layer = NextLayer(num_ready)) {
       int& cursor = cursors_[*layer];
       const int count = ChunkTokens(cursor, num_ready[*layer], max_chunk_tokens_);
-      room += Parcel::RoomFor(count * slot_bytes_);
+      room += StagingBuffer::RoomFor(count * slot_bytes_);
       if (!chunks.empty() &&
-          (!links_ || room > Parcel::kCapacityBytes || chunks.size() == kMaxParcelChunks))
+          (!links_ || room > StagingBuffer::kCapacityBytes || chunks.size() == kMaxParcelChunks))
         break;
       chunks.push_back(pages.Slots(*layer, cursor, count));
       cursor += count;
@@ -209,7 +209,7 @@ class Sender {
     return chunks;
   }
 
-  absl::Status SendNext(const PageLoan& pages, std::span<const int> num_ready) {
+  absl::Status SendNext(const PinnedPages& pages, std::span<const int> num_ready) {
     const std::vector<KvSlots> chunks = NextChunks(pages, num_ready);
     bool has_arrived = false;
     if (links_) {

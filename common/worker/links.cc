@@ -22,7 +22,7 @@ absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, A
       return absl::FailedPreconditionError("TLS is on, and NCCL is not encrypted");
     LogWarning("--transport nccl sends KV unencrypted, although TLS is on");
   }
-  constexpr int64_t kParcelBytes = LinkHub::kNumParcels * Parcel::kCapacityBytes;
+  constexpr int64_t kParcelBytes = LinkHub::kNumParcels * StagingBuffer::kCapacityBytes;
   const int64_t num_fitting =
       (SpareBytes(options.gpu_memory, device->memory()) - promised_bytes - kParcelBytes) /
       kLinkBytes;

@@ -12,8 +12,8 @@
 
 #include "common/rpc/peer_set.h"
 #include "common/worker/worker.h"
+#include "decode_service/fleet/membership.h"
 #include "decode_service/fleet/reservations.h"
-#include "decode_service/fleet/roster.h"
 #include "decode_service/sessions/sessions.h"
 #include "kvrelay/v1/peer.pb.h"
 
@@ -92,7 +92,7 @@ class SessionFleet {
   const bool has_peers_;
   const std::string boot_id_;
   PeerSet peers_;
-  Roster roster_;
+  Membership roster_;
   Reservations reservations_;
   std::atomic<bool> has_vacated_ = false;
   std::atomic<int64_t> num_taken_ = 0;

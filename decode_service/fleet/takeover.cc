@@ -133,7 +133,7 @@ class Taker {
   absl::Status ReceiveKv(DType dtype, Snapshot snapshot, Session& session) {
     std::vector<int> places(CeilDiv(snapshot.size(), engine_.limits().page_size));
     std::iota(places.begin(), places.end(), 0);
-    KVRELAY_ASSIGN_OR_RETURN(const PageLoan pages,
+    KVRELAY_ASSIGN_OR_RETURN(const PinnedPages pages,
                              ReservePages(engine_, std::ssize(places), cancel_, {kMovePriority}));
     for (ChunkSink sink(pages, {0, snapshot.size()}); !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
@@ -166,7 +166,7 @@ class Taker {
 };
 
 // `pages` is null if no KV is to go.
-absl::Status SendSession(const Session& session, const PageLoan* pages, GivingCall& call,
+absl::Status SendSession(const Session& session, const PinnedPages* pages, GivingCall& call,
                          Duration patience) {
   const Snapshot& snapshot = *session.snapshot;
   const std::string fields = EncodeFields(session, /*kv_file=*/"");

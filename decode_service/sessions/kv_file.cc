@@ -23,7 +23,7 @@ KvFile::~KvFile() {
 }
 
 absl::Status KvFile::Write(const Fingerprint& fingerprint, const Snapshot& snapshot,
-                           const PageLoan& pages) {
+                           const PinnedPages& pages) {
   const KvGeometry& geometry = pages.store().geometry();
   const StateManifest manifest =
       OneSequence(fingerprint, geometry, std::vector<Token>(snapshot.size(), kNoToken),

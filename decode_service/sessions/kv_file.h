@@ -22,7 +22,7 @@ inline constexpr char kKvFileIsDamaged[] = "the session's KV file is damaged";
 // A state dict of one sequence, which a session and its forks may share. It holds no token ids,
 // since a fork may have cut some of them. The file goes with this object unless a record on disk
 // names it. Thread-safe.
-class KvFile final : public SavedKv {
+class KvFile final : public SwappedKv {
  public:
   // `read_errors` must outlive every call.
   KvFile(std::filesystem::path path, DiskErrors& read_errors)
@@ -31,7 +31,7 @@ class KvFile final : public SavedKv {
 
   // Makes the file. For use once, before the object is shared.
   absl::Status Write(const Fingerprint& fingerprint, const Snapshot& snapshot,
-                     const PageLoan& pages);
+                     const PinnedPages& pages);
 
   // Checks that the file is whole and has the KV of `tokens`. It reads the file only the first
   // time, and must have succeeded before anything is restored.

@@ -17,7 +17,7 @@ constexpr int kMaxPageSize = 4096;
 
 }  // namespace
 
-absl::Status ReadPiece(const PageLoan& pages, const Relayout::Piece& piece, DType dtype,
+absl::Status ReadPiece(const PinnedPages& pages, const Relayout::Piece& piece, DType dtype,
                        BlockSink sink) {
   const KvGeometry& geometry = pages.store().geometry();
   const int chunk_slots = SlotsPerChunk(geometry, dtype);

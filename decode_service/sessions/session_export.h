@@ -25,7 +25,7 @@ struct ExportFormat {
 using BlockSink = absl::FunctionRef<absl::Status(int layer, SlotRange slots, std::string& block)>;
 
 // Passes on every layer of the piece's tokens, in blocks of bounded size.
-absl::Status ReadPiece(const PageLoan& pages, const Relayout::Piece& piece, DType dtype,
+absl::Status ReadPiece(const PinnedPages& pages, const Relayout::Piece& piece, DType dtype,
                        BlockSink sink);
 
 // Sessions as one state dict, as they were when it began. It holds the pages of one at a time, so

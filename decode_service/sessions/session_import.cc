@@ -90,7 +90,7 @@ std::vector<Move> PlanMoves(std::span<const PagedSequence> sequences, int page_s
 }
 
 absl::Status ApplyMoves(std::span<const Move> moves, const Spool& spool, const KvGeometry& geometry,
-                        const PageLoan& pages) {
+                        const PinnedPages& pages) {
   // One layer's way through the moves, which its blocks meet in order.
   struct Sweep {
     size_t next = 0;
@@ -228,8 +228,8 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
     return LoadSequences(middle, end, max_pages, cancel);
   }
   const std::vector<Move> moves = PlanMoves(sequences, page_size, layout);
-  KVRELAY_ASSIGN_OR_RETURN(const PageLoan pages, ReservePages(engine, layout.num_pages, cancel,
-                                                              target_.urgency, target_.tenant));
+  KVRELAY_ASSIGN_OR_RETURN(const PinnedPages pages, ReservePages(engine, layout.num_pages, cancel,
+                                                                 target_.urgency, target_.tenant));
   KVRELAY_RETURN_IF_ERROR(ApplyMoves(moves, *spool_, manifest_.geometry, pages));
   // One at a time: were they all on the shelf while their pages are held, a request that is short
   // of pages would have each copied to the host.

@@ -17,8 +17,8 @@ constexpr int64_t kMinSpoolBytes = 64 << 20;
 // For the engine thread.
 Footprint FootprintOf(const Session& session) {
   Footprint footprint;
-  const KeptKv* const kept = session.snapshot->kv.get();
-  if (const Sequence* const sequence = kept ? kept->pages() : nullptr) {
+  const SessionKv* const kept = session.snapshot->kv.get();
+  if (const PageTable* const sequence = kept ? kept->pages() : nullptr) {
     footprint.pages.assign(sequence->pages().begin(), sequence->pages().end());
     footprint.shared_pages = sequence->SharedPages();
     footprint.has_other_numerics = !kept->is_publishable() && !kept->saved();
@@ -75,7 +75,7 @@ absl::Status Sessions::Truncate(Session& session, int num_tokens) const {
     session.transcript.Truncate(num_tokens, whole.tokens, generator_.tokenizer());
   }
   if (whole.kv) {
-    engine_.Call([&](Shelf& shelf, Model&) {
+    engine_.Call([&](SessionKvCache& shelf, Model&) {
       part.kv = shelf.Fork(*whole.kv, num_tokens, part.can_be_rebuilt());
     });
   }
@@ -106,21 +106,21 @@ absl::Status Sessions::RewriteKvFile(Session& session, const std::stop_token& ca
 }
 
 absl::Status Sessions::Adopt(Session& session, KeptSequence& kept) const {
-  const PageLoan pages = *std::exchange(kept.pages, std::nullopt);
+  const PinnedPages pages = *std::exchange(kept.pages, std::nullopt);
   session.file.reset();
   if (dir_ && !kept.snapshot.can_be_rebuilt()) {
     KVRELAY_ASSIGN_OR_RETURN(session.file, dir_->SaveKv(kept.snapshot, pages));
-    engine_.Call([&](Shelf&, Model&) { kept.snapshot.kv->set_saved(session.file); });
+    engine_.Call([&](SessionKvCache&, Model&) { kept.snapshot.kv->set_saved(session.file); });
   }
   session.snapshot = std::make_shared<Snapshot>(std::move(kept.snapshot));
   return absl::OkStatus();
 }
 
-absl::Status Sessions::Adopt(Session& session, Snapshot snapshot, const PageLoan& pages,
+absl::Status Sessions::Adopt(Session& session, Snapshot snapshot, const PinnedPages& pages,
                              std::span<const int> places) const {
   KeptSequence kept{std::move(snapshot)};
-  engine_.Call([&](Shelf& shelf, Model&) {
-    const PageLoan& loan = kept.pages.emplace(pages.Select(places, kept.snapshot.size()));
+  engine_.Call([&](SessionKvCache& shelf, Model&) {
+    const PinnedPages& loan = kept.pages.emplace(pages.Select(places, kept.snapshot.size()));
     kept.snapshot.kv =
         shelf.Keep(loan.Fork(), kept.snapshot.can_be_rebuilt(), /*is_publishable=*/false);
   });
@@ -157,14 +157,14 @@ absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& sess
 
 Footprint Sessions::Locate(const Session& session) const {
   Footprint footprint;
-  engine_.Call([&](Shelf&, Model&) { footprint = FootprintOf(session); });
+  engine_.Call([&](SessionKvCache&, Model&) { footprint = FootprintOf(session); });
   return footprint;
 }
 
 std::vector<Footprint> Sessions::Locate(std::span<const SessionPtr> sessions) const {
   std::vector<Footprint> footprints;
   if (sessions.empty()) return footprints;  // without waiting for the engine's step
-  engine_.Call([&](Shelf&, Model&) {
+  engine_.Call([&](SessionKvCache&, Model&) {
     for (const SessionPtr& session : sessions) footprints.push_back(FootprintOf(*session));
   });
   return footprints;

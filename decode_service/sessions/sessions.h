@@ -58,7 +58,7 @@ class Sessions {
   // Makes `kept` the KV of a copy of a session, and ends its loan.
   absl::Status Adopt(Session& session, KeptSequence& kept) const;
   // The same for KV that came from outside: that of `snapshot`, at these places of `pages`.
-  absl::Status Adopt(Session& session, Snapshot snapshot, const PageLoan& pages,
+  absl::Status Adopt(Session& session, Snapshot snapshot, const PinnedPages& pages,
                      std::span<const int> places) const;
 
   // Makes `request` continue the first `num_tokens` of the session.

@@ -124,7 +124,7 @@ absl::StatusOr<std::vector<Session>> StateDir::Load() {
             std::make_shared<KvFile>(folder / fs::path(record->kv_file).filename(), read_errors_);
       ++file->num_records_;
       session.file = file;
-      engine_.Call([&](Shelf& shelf, Model&) { record->snapshot.kv = shelf.Keep(file); });
+      engine_.Call([&](SessionKvCache& shelf, Model&) { record->snapshot.kv = shelf.Keep(file); });
     }
     session.snapshot = std::make_shared<Snapshot>(std::move(record->snapshot));
     if (session.has_name()) labels.insert(LabelPath(session));
@@ -146,7 +146,7 @@ absl::StatusOr<std::vector<Session>> StateDir::Load() {
 }
 
 absl::StatusOr<std::shared_ptr<KvFile>> StateDir::SaveKv(const Snapshot& snapshot,
-                                                         const PageLoan& pages) {
+                                                         const PinnedPages& pages) {
   auto file = std::make_shared<KvFile>(folder_->path() / Cat(RandomId(), kKvSuffix), read_errors_);
   KVRELAY_RETURN_IF_ERROR(
       write_errors_.Note(file->Write(FingerprintOf(snapshot, engine_), snapshot, pages)));

@@ -30,7 +30,8 @@ class StateDir {
   // model stays untouched, and gives a session that is unreadable.
   absl::StatusOr<std::vector<Session>> Load();
 
-  absl::StatusOr<std::shared_ptr<KvFile>> SaveKv(const Snapshot& snapshot, const PageLoan& pages);
+  absl::StatusOr<std::shared_ptr<KvFile>> SaveKv(const Snapshot& snapshot,
+                                                 const PinnedPages& pages);
   // Each is durable once it has succeeded, and otherwise leaves the record as it was. `previous` is
   // null for a new session.
   absl::Status Save(const Session& session, const Session* previous);

@@ -44,7 +44,7 @@ void AttentionPlan::Build(const PagedBatch& batch, int page_size) {
     Range path = {rows.begin, rows.begin};
     while (path.end < rows.end && batch.HiddenFrom(path.end) == 0) ++path.end;
     for (int row = rows.begin; row < rows.end; ++row) {
-      const Lineage lineage{num_slots - (rows.end - row), batch.HiddenFrom(row)};
+      const TreeMask lineage{num_slots - (rows.end - row), batch.HiddenFrom(row)};
       const bool is_on_path = row < path.end;
       tokens_.push_back({pages, lineage, is_on_path ? num_slots : lineage.size(),
                          is_on_path ? num_slots : lineage.num_in_place()});

@@ -19,7 +19,7 @@ class AttentionPlan {
   // One row of the batch.
   struct Token {
     std::span<const PageId> pages;
-    Lineage lineage;
+    TreeMask lineage;
     // Both count as the lineage does. The first are those that may be read, and the second those of
     // them that lie where they count.
     int num_slots;

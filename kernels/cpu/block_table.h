@@ -12,7 +12,7 @@ namespace kvrelay {
 // One KV head of one layer of a sequence.
 struct KvHead {
   std::span<const PageId> pages;
-  Lineage lineage;
+  TreeMask lineage;
   int num_slots = 0;  // these two as AttentionPlan::Token's
   int num_in_place = 0;
   int layer = 0;

@@ -29,7 +29,7 @@ class CpuBuffer final : public Buffer {
 // The row-wise ops take about a cycle for each element.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const KernelTable& kernels, int num_threads, std::shared_ptr<WeightKeeper> keeper)
+  CpuBackend(const KernelTable& kernels, int num_threads, std::shared_ptr<WeightStore> keeper)
       : kernels_(kernels),
         pool_(num_threads),
         matmul_(kernels, pool_),
@@ -133,7 +133,7 @@ class CpuBackend final : public Backend {
   ThreadPool pool_;
   MatMulRunner matmul_;
   WeightArena arena_;
-  const std::shared_ptr<WeightKeeper> keeper_;
+  const std::shared_ptr<WeightStore> keeper_;
 };
 
 std::string NoSuchTarget(std::span<const KernelTable* const> candidates,

@@ -6,14 +6,14 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "kernels/weight_keeper.h"
+#include "kernels/weight_store.h"
 
 namespace kvrelay {
 
 struct CpuOptions {
   int num_threads = 1;  // the calling thread included
   std::string target;   // one of CpuTargets(); empty: the best that passes its check
-  std::shared_ptr<WeightKeeper> keeper;  // of its matrices; null for its own memory
+  std::shared_ptr<WeightStore> keeper;  // of its matrices; null for its own memory
 };
 
 struct CpuBackendResult {

@@ -71,7 +71,7 @@ PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, Wei
   data_ = memory;
 }
 
-PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightKeeper& keeper,
+PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightStore& keeper,
                            ThreadPool& pool)
     : PackedMatrix(parts, num_lanes) {
   // A packed panel is part of the recipe, so that no other layout, past or future, passes for this.
@@ -80,7 +80,7 @@ PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, Wei
   PackingRecipe recipe = RecipeOf(parts, size_bytes());
   recipe.sources.emplace_back(sample);
 
-  data_ = keeper.Keep(recipe, [&](const WeightKeeper::Sink& sink) {
+  data_ = keeper.Keep(recipe, [&](const WeightStore::Sink& sink) {
     const int step = static_cast<int>(kBatchBytes / panel_bytes()) + 1;
     std::vector<std::byte> batch;
     for (int first = 0; first < num_panels(); first += step) {
@@ -139,11 +139,11 @@ PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightArena& ar
   view_.data = data_.get();
 }
 
-PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightKeeper& keeper)
+PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightStore& keeper)
     : view_(weights) {
   const std::span<const std::byte> bytes(weights.data, weights.size_bytes());
   data_ = keeper.Keep({"as given", {bytes}, weights.size_bytes()},
-                      [&](const WeightKeeper::Sink& sink) { sink(bytes); });
+                      [&](const WeightStore::Sink& sink) { sink(bytes); });
   view_.data = data_.get();
 }
 

@@ -9,7 +9,7 @@
 #include "kernels/cpu/strided_copy.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/mapped_memory.h"
-#include "kernels/weight_keeper.h"
+#include "kernels/weight_store.h"
 
 namespace kvrelay {
 
@@ -33,7 +33,7 @@ class PackedMatrix final : public Matrix {
   PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightArena& arena,
                ThreadPool& pool);
   // The same bytes, held by `keeper`. Only a few panels are in memory at a time.
-  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightKeeper& keeper,
+  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightStore& keeper,
                ThreadPool& pool);
 
   int num_rows() const override { return num_rows_; }
@@ -71,7 +71,7 @@ class PackedMatrix final : public Matrix {
 class PackedQuantized final : public Matrix {
  public:
   PackedQuantized(const QuantizedMatrix& weights, WeightArena& arena);
-  PackedQuantized(const QuantizedMatrix& weights, WeightKeeper& keeper);
+  PackedQuantized(const QuantizedMatrix& weights, WeightStore& keeper);
 
   int num_rows() const override { return view_.num_rows; }
   int num_cols() const override { return view_.num_cols; }

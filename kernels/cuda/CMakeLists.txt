@@ -6,7 +6,7 @@ endif()
 # tests/cuda compiles the same sources with g++.
 set(sources
   ceilings.cc cublas.cc cuda_attention.cc cuda_backend.cc cuda_kv_store.cc cuda_matmul.cc
-  cuda_parcel.cc cuda_sampler.cc device_address_space.cc devices.cc graph.cc pinned_pool.cc
+  cuda_staging_buffer.cc cuda_sampler.cc device_address_space.cc devices.cc graph.cc pinned_pool.cc
   runtime.cc shared_library.cc survey.cc
   attention_plain.cu attention_split.cu attention_tiles.cu byte_kernels.cu kv_kernels.cu
   matrix_kernels.cu row_kernels.cu sampling_kernel.cu)

@@ -89,7 +89,7 @@ class CudaBackend final : public Backend, private Accelerator {
     list_.Get<int32_t>(limits.num_rows);  // it is in no graph, so it need not be fixed
   }
 
-  std::unique_ptr<Recording> Record(const std::function<void()>& issue) override {
+  std::unique_ptr<Graph> Record(const std::function<void()>& issue) override {
     // Graphs only save time. If the device itself has failed, the next op reports it.
     const auto give_up = [this](const std::string& cause) {
       can_record_ = false;
@@ -98,7 +98,7 @@ class CudaBackend final : public Backend, private Accelerator {
             "); decode steps that have none launch their kernels one by one, which is slower");
     };
     try {
-      if (can_record_) return RecordGraph(stream_, issue);
+      if (can_record_) return CaptureGraph(stream_, issue);
     } catch (const std::bad_alloc&) {
       give_up("the GPU is out of memory");
     } catch (const std::runtime_error& error) {
@@ -164,7 +164,9 @@ class CudaBackend final : public Backend, private Accelerator {
     return cuda::MeasureCeilings(size_bytes, stream_);
   }
 
-  std::unique_ptr<LinkFactory> LoadLinks() override { return CreateNcclLinks(stream_.device()); }
+  std::unique_ptr<CommunicatorFactory> LoadLinks() override {
+    return CreateNcclLinks(stream_.device());
+  }
 
   Memory CopyToDevice(std::span<const std::byte> bytes) {
     Memory memory = Memory::OnDevice(std::ssize(bytes), stream_);

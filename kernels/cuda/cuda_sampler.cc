@@ -20,8 +20,9 @@ class CudaSampler final : public Sampler {
     adjustments_.reserve(max_adjustments_);
   }
 
-  void Sample(Rows logits, std::span<const Draw> draws, std::span<Drawn> results) override {
-    for (const Draw& draw : draws) {
+  void Sample(Rows logits, std::span<const SampleRequest> draws,
+              std::span<SampleResult> results) override {
+    for (const SampleRequest& draw : draws) {
       const SamplingParams& params = *draw.params;
       const std::span<const Adjustment> changes = rules_.Of(params, draw.point, vocab_size_);
       if (orders_.size() == kMaxDraws || adjustments_.size() + changes.size() > max_adjustments_) {
@@ -44,7 +45,7 @@ class CudaSampler final : public Sampler {
 
  private:
   // Makes the draws that are ordered. Returns the results that are left to fill.
-  std::span<Drawn> Flush(Rows logits, std::span<Drawn> results) {
+  std::span<SampleResult> Flush(Rows logits, std::span<SampleResult> results) {
     const int count = std::ssize(orders_);
     LaunchSampling(
         {logits,

@@ -3,14 +3,14 @@
 namespace kvrelay::cuda {
 namespace {
 
-class Graph final : public Recording {
+class CudaGraph final : public Graph {
  public:
-  Graph(const Stream& stream, cudaGraph_t graph) : stream_(stream) {
+  CudaGraph(const Stream& stream, cudaGraph_t graph) : stream_(stream) {
     KVRELAY_CUDA(cudaGraphInstantiateWithFlags(&ready_, graph, 0));
   }
-  Graph(const Graph&) = delete;
-  Graph& operator=(const Graph&) = delete;
-  ~Graph() override { cudaGraphExecDestroy(ready_); }
+  CudaGraph(const CudaGraph&) = delete;
+  CudaGraph& operator=(const CudaGraph&) = delete;
+  ~CudaGraph() override { cudaGraphExecDestroy(ready_); }
 
   void Replay() override { KVRELAY_CUDA(cudaGraphLaunch(ready_, stream_.get())); }
 
@@ -21,7 +21,7 @@ class Graph final : public Recording {
 
 }  // namespace
 
-std::unique_ptr<Recording> RecordGraph(const Stream& stream, const std::function<void()>& issue) {
+std::unique_ptr<Graph> CaptureGraph(const Stream& stream, const std::function<void()>& issue) {
   // In this mode, the threads of transfers may go on calling what a capture forbids.
   KVRELAY_CUDA(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal));
   std::exception_ptr failure;
@@ -38,7 +38,7 @@ std::unique_ptr<Recording> RecordGraph(const Stream& stream, const std::function
     std::rethrow_exception(failure);
   }
   Check(ended, "cudaStreamEndCapture");
-  return std::make_unique<Graph>(stream, graph);
+  return std::make_unique<CudaGraph>(stream, graph);
 }
 
 }  // namespace kvrelay::cuda

@@ -6,6 +6,6 @@
 namespace kvrelay::cuda {
 
 // A CUDA graph of the work that `issue` gives to `stream`.
-std::unique_ptr<Recording> RecordGraph(const Stream& stream, const std::function<void()>& issue);
+std::unique_ptr<Graph> CaptureGraph(const Stream& stream, const std::function<void()>& issue);
 
 }  // namespace kvrelay::cuda

@@ -60,7 +60,7 @@ struct Heads {
 };
 
 // The pages of a sequence: those of a list or, without one, consecutive ones.
-struct PageTable {
+struct DevicePages {
   const PageId* list = nullptr;
   int first = 0;  // an index into the list, or else a page
 
@@ -78,7 +78,7 @@ struct KvLayer {
 
   constexpr int64_t page_heads() const { return int64_t{2} * page_size * num_heads; }
 
-  constexpr int64_t HeadIndex(const PageTable& pages, int slot, bool is_value, int head) const {
+  constexpr int64_t HeadIndex(const DevicePages& pages, int slot, bool is_value, int head) const {
     const int64_t sheet = int64_t{pages[slot / page_size]} * page_stride * 2 + is_value;
     return (sheet * page_size + slot % page_size) * num_heads + head;
   }
@@ -125,8 +125,8 @@ void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int64_t layer_he
 
 // One row of a batch.
 struct RowPlace {
-  int32_t first_page;  // PageTable::first of its sequence
-  Lineage lineage;
+  int32_t first_page;  // DevicePages::first of its sequence
+  TreeMask lineage;
   int32_t position;
   int32_t is_long = 0;  // as PagedBatch::IsLong()
 };
@@ -220,7 +220,7 @@ constexpr int PartialFloats(int head_dim) { return head_dim + 2; }
 void LaunchSplitAttention(const AttentionView& view, const SingleRows& singles,
                           const Stream& stream);
 
-// A Draw, with what the host has worked out.
+// A SampleRequest, with what the host has worked out.
 struct DrawOrder {
   int32_t row;
   int32_t first_adjustment;

@@ -13,6 +13,6 @@ namespace {
 }  // namespace
 
 std::string NcclVersion() { Refuse(); }
-std::unique_ptr<LinkFactory> CreateNcclLinks(int /*device*/) { Refuse(); }
+std::unique_ptr<CommunicatorFactory> CreateNcclLinks(int /*device*/) { Refuse(); }
 
 }  // namespace kvrelay::cuda

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "kernels/cuda/cuda_parcel.h"
+#include "kernels/cuda/cuda_staging_buffer.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/shared_library.h"
 
@@ -45,9 +45,10 @@ bool Check(ncclResult_t result) {
 
 // A non-blocking communicator of two ranks, with a stream of its own: a peer that dies leaves that
 // stream stuck, so nothing else may ever wait for it.
-class NcclLink final : public DeviceLink {
+class NcclCommunicator final : public Communicator {
  public:
-  NcclLink(int device, const ncclUniqueId& id, bool sends) : stream_(device), sends_(sends) {
+  NcclCommunicator(int device, const ncclUniqueId& id, bool sends)
+      : stream_(device), sends_(sends) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclComm_t made = nullptr;
@@ -66,8 +67,8 @@ class NcclLink final : public DeviceLink {
     return moved_.IsReached();
   }
 
-  void Post(Parcel& parcel) override {
-    const auto& own = static_cast<const CudaParcel&>(parcel);
+  void Post(StagingBuffer& parcel) override {
+    const auto& own = static_cast<const CudaStagingBuffer&>(parcel);
     is_being_posted_ = true;
     Check(sends_ ? nccl_.send(own.data(), own.size_bytes(), ncclUint8, kReceiver,
                               communicator_.get(), stream_.get())
@@ -89,13 +90,15 @@ class NcclLink final : public DeviceLink {
   std::unique_ptr<ncclComm, Abort> communicator_;  // last, since the stream drains only after it
 };
 
-class NcclLinks final : public LinkFactory {
+class NcclLinks final : public CommunicatorFactory {
  public:
   explicit NcclLinks(int device) : device_(device) {}
 
   std::string library() const override { return library_; }
   std::string device_id() const override { return device_id_; }
-  std::unique_ptr<Parcel> CreateParcel() override { return std::make_unique<CudaParcel>(device_); }
+  std::unique_ptr<StagingBuffer> CreateStagingBuffer() override {
+    return std::make_unique<CudaStagingBuffer>(device_);
+  }
 
   std::string Invite() override {
     KVRELAY_CUDA(cudaSetDevice(device_));
@@ -104,12 +107,12 @@ class NcclLinks final : public LinkFactory {
     return {id.internal, sizeof id.internal};
   }
 
-  std::unique_ptr<DeviceLink> Connect(const std::string& invitation, bool sends) override {
+  std::unique_ptr<Communicator> Connect(const std::string& invitation, bool sends) override {
     ncclUniqueId id;
     if (invitation.size() != sizeof id.internal)
       throw std::runtime_error("the invitation is not NCCL's");
     std::memcpy(id.internal, invitation.data(), sizeof id.internal);
-    return std::make_unique<NcclLink>(device_, id, sends);
+    return std::make_unique<NcclCommunicator>(device_, id, sends);
   }
 
  private:
@@ -127,7 +130,7 @@ std::string NcclVersion() {
          std::to_string(code % 100);
 }
 
-std::unique_ptr<LinkFactory> CreateNcclLinks(int device) {
+std::unique_ptr<CommunicatorFactory> CreateNcclLinks(int device) {
   return std::make_unique<NcclLinks>(device);
 }
 

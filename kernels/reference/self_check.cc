@@ -167,10 +167,10 @@ class Probe {
     constexpr int kVocab = 301;
     const SamplingParams params[] = {{.temperature = 0},
                                      {.top_p = 0.6F, .top_k = 99, .logit_bias = {{7, 2}}}};
-    const Draw draws[] = {{0, &params[0], {}, /*num_logprobs=*/0}, {1, &params[1], {}, 0}};
-    Drawn drawn[2];
+    const SampleRequest draws[] = {{0, &params[0], {}, /*num_logprobs=*/0}, {1, &params[1], {}, 0}};
+    SampleResult drawn[2];
     backend_.CreateSampler(kVocab)->Sample(NoiseRows(2, kVocab), draws, drawn);
-    for (const Drawn& each : drawn) {
+    for (const SampleResult& each : drawn) {
       const TokenLogprob token = each.logprobs ? each.logprobs->sampled : TokenLogprob{-1, 0};
       results_.push_back({"Sample", {static_cast<float>(token.token), token.logprob}});
     }

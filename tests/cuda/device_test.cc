@@ -20,9 +20,9 @@ class DeviceTest : public BackendTest {
 
   // host_sampler_test.cc holds the host's sampler to known distributions.
   void ExpectTheHostsDraws(std::vector<float> logits, int vocab_size,
-                           const std::vector<Draw>& draws) {
+                           const std::vector<SampleRequest>& draws) {
     const int num_rows = static_cast<int>(logits.size()) / vocab_size;
-    std::vector<Drawn> expected(draws.size()), actual(draws.size());
+    std::vector<SampleResult> expected(draws.size()), actual(draws.size());
     HostSampler().Sample({logits.data(), num_rows, vocab_size, vocab_size}, draws, expected);
     const auto buffer = backend_->Upload(logits);
     backend_->CreateSampler(vocab_size)
@@ -54,7 +54,7 @@ TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterAndPenalty) {
       return values[Below(std::ssize(values))];
     };
     std::vector<SamplingParams> params(num_draws);
-    std::vector<Draw> draws;
+    std::vector<SampleRequest> draws;
     for (SamplingParams& each : params) {
       each = {.temperature = one_of({0, 0.3F, 1, 5}),
               .top_p = one_of({1, 1, 0.93F, 0.41F, 1e-30F}),
@@ -129,9 +129,9 @@ TEST_P(DeviceTest, RecordsAGraph) {
 }
 
 TEST_P(DeviceTest, AParcelCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {
-  const std::unique_ptr<LinkFactory> links = LoadLinksOrSkip(*backend_);
+  const std::unique_ptr<CommunicatorFactory> links = LoadLinksOrSkip(*backend_);
   if (!links) return;
-  const std::unique_ptr<Parcel> parcel = links->CreateParcel();
+  const std::unique_ptr<StagingBuffer> parcel = links->CreateStagingBuffer();
   const PageId from[] = {2, 0, 1}, to[] = {4, 3};
   for (const DType dtype : kKvDTypes) {
     const auto source = backend_->CreateKvStore({2, 3, 7, 4, dtype}, 3);

@@ -107,7 +107,7 @@ TEST_F(EmulationTest, AnNcclSizeMismatchFails) {
   const auto near = LoadLinksOrSkip(*first), far = LoadLinksOrSkip(*second);
   if (!near || !far) return;
   const auto store = second->CreateKvStore({1, 1, 8, 4}, 1);
-  const auto sent = near->CreateParcel(), received = far->CreateParcel();
+  const auto sent = near->CreateStagingBuffer(), received = far->CreateStagingBuffer();
   const std::string invitation = near->Invite();
   const auto sender = near->Connect(invitation, true), receiver = far->Connect(invitation, false);
   const auto await = [&] {

@@ -61,9 +61,9 @@ TEST_F(FenceTest, ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
 }
 
 TEST_F(FenceTest, AParcelWaitsForEarlierScatters) {
-  const std::unique_ptr<LinkFactory> links = LoadLinksOrSkip(*backend_);
+  const std::unique_ptr<CommunicatorFactory> links = LoadLinksOrSkip(*backend_);
   if (!links) return;
-  const std::unique_ptr<Parcel> parcel = links->CreateParcel();
+  const std::unique_ptr<StagingBuffer> parcel = links->CreateStagingBuffer();
   const KvSlots from[] = {{kZero, 0, 0, 1}}, to[] = {{kOne, 0, 0, 1}};
   Compute(kZero);
   parcel->Plan(*store_, from, DType::kF32);

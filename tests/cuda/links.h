@@ -7,12 +7,12 @@
 
 #include "kernels/accelerator.h"
 #include "kernels/backend.h"
-#include "kernels/device_link.h"
+#include "kernels/communicator.h"
 
 namespace kvrelay {
 
 // Null if the machine or the build lacks NCCL. The test is then marked as skipped, and must return.
-inline std::unique_ptr<LinkFactory> LoadLinksOrSkip(Backend& backend) {
+inline std::unique_ptr<CommunicatorFactory> LoadLinksOrSkip(Backend& backend) {
   try {
     return backend.accelerator()->LoadLinks();
   } catch (const std::runtime_error& error) {

@@ -38,7 +38,7 @@ SessionRig::SessionRig(const RigOptions& options)
 
 EngineStats SessionRig::stats() {
   // The first call ends within a step, and the second after that step's report.
-  for (int i = 0; i < 2; ++i) engine_.Call([](Shelf&, Model&) {});
+  for (int i = 0; i < 2; ++i) engine_.Call([](SessionKvCache&, Model&) {});
   return engine_.stats();
 }
 
@@ -126,7 +126,7 @@ Footprint SessionRig::Locate(const std::string& id) {
 }
 
 void SessionRig::FillWithNan(int num_pages) {
-  const PageLoan pages = ReservePages(engine_, num_pages, {}).value();
+  const PinnedPages pages = ReservePages(engine_, num_pages, {}).value();
   const int num_slots = num_pages * engine_.limits().page_size;
   const std::vector<float> nans(num_slots * 8, std::numeric_limits<float>::quiet_NaN());
   for (int layer = 0; layer < kSlotLayers; ++layer) {

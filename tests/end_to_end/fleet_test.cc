@@ -1,7 +1,7 @@
 // What a worker believes about other workers, and its links to them.
 #include "common/transfer/link_table.h"
+#include "decode_service/fleet/membership.h"
 #include "decode_service/fleet/prefill_estimate.h"
-#include "decode_service/fleet/roster.h"
 #include "tests/support/status.h"
 #include "tests/support/tokens.h"
 
@@ -39,13 +39,13 @@ TEST(PrefillEstimateTest, OtherWorkersTokensCountUntilTheyMustHaveBeenComputed) 
 TEST(RosterTest, APeerThatLeavesWithItsSessionsIsMissedUntilAnotherJoinsOrTimePasses) {
   using Addresses = std::vector<std::string>;
   const TimePoint now = Clock::now();
-  Roster roster;
+  Membership roster;
   EXPECT_EQ(roster.Update({"a", "b", "c"}, now), Addresses());
   roster.NoteVacated("c", now);
   EXPECT_EQ(roster.Update({"a"}, now), Addresses{"b"});
   EXPECT_EQ(roster.Update({"a", "d"}, now), Addresses());
   EXPECT_EQ(roster.Update({"a"}, now), Addresses{"d"});
-  EXPECT_EQ(roster.Update({"a"}, now + Roster::kMemory + seconds(1)), Addresses());
+  EXPECT_EQ(roster.Update({"a"}, now + Membership::kMemory + seconds(1)), Addresses());
 }
 
 TEST(LinkTableTest, OnlyALinkThatHasLongBeenIdleMakesWay) {

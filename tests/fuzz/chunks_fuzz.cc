@@ -32,7 +32,7 @@ std::vector<v1::KvChunk> ChunksOf(std::string_view input) {
   return chunks;
 }
 
-std::string Contents(const PageLoan& pages, int layer, SlotRange slots) {
+std::string Contents(const PinnedPages& pages, int layer, SlotRange slots) {
   const KvGeometry& geometry = pages.store().geometry();
   std::string bytes(slots.size() * geometry.SlotBytes(geometry.dtype), 0);
   pages.store().Gather(pages.Slots(layer, slots.begin, slots.size()), geometry.dtype, bytes.data());
@@ -43,11 +43,11 @@ void HandOff(std::span<const v1::KvChunk> chunks, const KvGeometry& geometry, DT
   static const std::unique_ptr<Backend> backend = CreateReferenceBackend();
   const std::unique_ptr<KvStore> store = backend->CreateKvStore(geometry, kNumPages);
   KvCache cache(kNumPages, kPageSize);
-  Mailbox mailbox;
-  const auto sequence = std::make_shared<Sequence>(cache.Match({}));
+  TaskQueue mailbox;
+  const auto sequence = std::make_shared<PageTable>(cache.Match({}));
   std::vector<PageCopy> copies;
   KVRELAY_CHECK(sequence->Reserve(kNumPages * kPageSize, copies) == Grant::kOk);
-  const PageLoan pages(sequence, *store, mailbox);
+  const PinnedPages pages(sequence, *store, mailbox);
 
   ChunkSink sink(pages, kExpected);
   for (const v1::KvChunk& chunk : chunks) {

@@ -58,7 +58,7 @@ ModelDrafter::ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Dura
 void ModelDrafter::WarmUp() {
   model_.Record(store_);
   const std::vector<Token> tokens(std::min(kTimedTokens, model_.info().max_context), 0);
-  Sequence sequence = pool_.cache().Match({});
+  PageTable sequence = pool_.cache().Match({});
   std::vector<PageCopy> no_copies;
   if (sequence.Reserve(std::ssize(tokens), no_copies) != Grant::kOk) return;
   const auto time_of = [&](std::span<const Token> some) {
@@ -74,7 +74,7 @@ void ModelDrafter::WarmUp() {
   }
 }
 
-void ModelDrafter::Learn(const Track& track) {
+void ModelDrafter::Learn(const Sequence& track) {
   Proposal& proposal = track.drafts->modelled;
   const std::span<const Token> followed = proposal.TokensSince(track);
   if (proposal.tree.size() > 0 && !followed.empty()) {
@@ -86,7 +86,7 @@ void ModelDrafter::Learn(const Track& track) {
 
 // Leaves the track's state with the KV that is right, of all tokens but the last at most. Returns
 // false if the small model cannot read the track.
-bool ModelDrafter::Resume(const Track& track) {
+bool ModelDrafter::Resume(const Sequence& track) {
   DraftState& state = *track.drafts;
   const std::span<const Token> past = std::span(track.tokens).first(track.tokens.size() - 1);
   if (std::ssize(track.tokens) >= model_.info().max_context || track.window) {
@@ -113,7 +113,7 @@ bool ModelDrafter::Resume(const Track& track) {
 
 // Gives a track its place in the first pass, unless catching up would take over `max_seconds`.
 void ModelDrafter::Enlist(const DraftRequest& request, double max_seconds) {
-  const Track& track = *request.track;
+  const Sequence& track = *request.track;
   if (request.max_nodes <= 0 || !Resume(track)) return;
   std::vector<Token>& tokens = track.drafts->tokens;
   const std::span<const Token> missing = std::span(track.tokens).subspan(tokens.size());
@@ -215,7 +215,7 @@ void ModelDrafter::RunPass() {
                chain.has_caught_up());
     if (state.has_long_factors) batch_.UseLongFactors();
     if (!chain.has_caught_up()) continue;
-    Draw& draw = draws_.emplace_back(chain.request->draw);
+    SampleRequest& draw = draws_.emplace_back(chain.request->draw);
     draw.row = std::ssize(draws_) - 1;
     draw.point.tokens = state.tokens;
     draw.num_logprobs = kNumLikeliest;
@@ -235,7 +235,7 @@ void ModelDrafter::RunPass() {
   if (num_rows >= kTimedTokens) Smooth(token_seconds_, seconds / num_rows);
 }
 
-bool ModelDrafter::Extend(Chain& chain, const Drawn& drawn) {
+bool ModelDrafter::Extend(Chain& chain, const SampleResult& drawn) {
   if (!drawn.token) return false;
   DraftState& state = chain.state();
   const std::optional<int> node = state.modelled.tree.Grow(

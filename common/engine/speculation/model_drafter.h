@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/engine/pool_keeper.h"
+#include "common/engine/kv_memory_manager.h"
 #include "common/engine/speculation/draft_state.h"
 #include "common/engine/speculation/step_costs.h"
 #include "common/model/model.h"
@@ -23,7 +23,7 @@ class ModelDrafter {
   // is null if they are not to count.
   void Propose(std::span<const DraftRequest> requests, int num_rows, const StepCosts* costs);
 
-  PoolKeeper& pool() { return pool_; }
+  KvMemoryManager& pool() { return pool_; }
 
  private:
   // A track that is being drafted for.
@@ -48,8 +48,8 @@ class ModelDrafter {
   };
 
   void WarmUp();
-  void Learn(const Track& track);
-  bool Resume(const Track& track);
+  void Learn(const Sequence& track);
+  bool Resume(const Sequence& track);
   void Enlist(const DraftRequest& request, double max_seconds);
   Balance Deeper(Balance before, const StepCosts& costs, int num_chains, double reach) const;
   double ExpectedSaving(const StepCosts& costs, int num_chains, int num_rows) const;
@@ -57,12 +57,12 @@ class ModelDrafter {
   void Probe(std::span<const DraftRequest> requests, const StepCosts& costs);
   void DraftWhileItPays(int num_rows, const StepCosts& costs);
   void RunPass();
-  bool Extend(Chain& chain, const Drawn& drawn);
+  bool Extend(Chain& chain, const SampleResult& drawn);
 
   Model& model_;
   KvStore& store_;
   const int prefill_chunk_;
-  PoolKeeper pool_;
+  KvMemoryManager pool_;
   const std::unique_ptr<Sampler> sampler_;
 
   Acceptance acceptance_;
@@ -74,8 +74,8 @@ class ModelDrafter {
   std::vector<Chain> chains_;
   int num_spare_rows_ = 0;  // for catching up, in this step
   Batch batch_;
-  std::vector<Draw> draws_;
-  std::vector<Drawn> drawn_;
+  std::vector<SampleRequest> draws_;
+  std::vector<SampleResult> drawn_;
 };
 
 }  // namespace kvrelay

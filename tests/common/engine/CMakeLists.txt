@@ -1,5 +1,5 @@
 kvrelay_test(engine
-             SOURCES engine_test.cc fairness_test.cc penalty_test.cc pool_keeper_test.cc
+             SOURCES engine_test.cc fairness_test.cc penalty_test.cc kv_memory_manager_test.cc
                      scheduler_test.cc speculation_test.cc
              DEPS kvrelay_cpu kvrelay_engine)
 # It replaces operator new, as the sanitizers do.

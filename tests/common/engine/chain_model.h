@@ -48,7 +48,7 @@ class ChainModel final : public Model {
             (paged.kv_indptr[s + 1] - paged.kv_indptr[s] - 1) * store.geometry().page_size +
             paged.kv_last_page_len[s];
         for (int row = paged.qo_indptr[s]; row <= last_row; ++row) {
-          const Lineage lineage{num_slots - 1 - (last_row - row), paged.HiddenFrom(row)};
+          const TreeMask lineage{num_slots - 1 - (last_row - row), paged.HiddenFrom(row)};
           const int first_row = paged.qo_indptr[s];
           EXPECT_EQ(paged.positions[row] - paged.positions[first_row],
                     lineage.size() - 1 - (num_slots - 1 - (last_row - first_row)));

@@ -45,7 +45,7 @@ struct EngineSource final : KvSource {
       for (int layer = 0; layer < std::ssize(progress.num_ready); ++layer) {
         for (int& position = cursors[layer]; position < progress.num_ready[layer]; ++position) {
           float slot[4];
-          const PageLoan& from = source->pages();
+          const PinnedPages& from = source->pages();
           from.store().Gather(from.Slots(layer, position, 1), DType::kF32, slot);
           import.pages.store().Scatter(import.pages.Slots(layer, position, 1), DType::kF32, slot);
         }

@@ -12,19 +12,20 @@ namespace {
 // Makes each draw twice: from every token, and with the tokens that were counted wiped out.
 class CheckingSampler final : public Sampler {
  public:
-  void Sample(Rows logits, std::span<const Draw> draws, std::span<Drawn> results) override {
+  void Sample(Rows logits, std::span<const SampleRequest> draws,
+              std::span<SampleResult> results) override {
     for (size_t i = 0; i < draws.size(); ++i) {
       const SamplingPoint& point = draws[i].point;
       const int num_read = std::ssize(point.counts) + std::ssize(point.tokens) - point.num_counted;
       most_read = std::max(most_read, num_read);
 
-      Draw plain = draws[i], wiped = draws[i];
+      SampleRequest plain = draws[i], wiped = draws[i];
       plain.point.counts = {};
       plain.point.num_counted = 0;
       std::vector<Token> tokens(point.tokens.begin(), point.tokens.end());
       std::fill_n(tokens.begin(), point.num_counted, 0);
       wiped.point.tokens = tokens;
-      Drawn expected;
+      SampleResult expected;
       sampler_.Sample(logits, {&plain, 1}, {&expected, 1});
       sampler_.Sample(logits, {&wiped, 1}, results.subspan(i, 1));
       EXPECT_EQ(results[i].token, expected.token);

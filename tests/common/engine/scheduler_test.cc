@@ -16,10 +16,10 @@ using ::testing::Pair;
 
 class SchedulerTest : public ::testing::Test {
  protected:
-  Track& Add(int num_tokens, std::optional<int> import_min = std::nullopt) {
+  Sequence& Add(int num_tokens, std::optional<int> import_min = std::nullopt) {
     const JobId job = tracks_.size() + 1;
-    Track& track = tracks_.emplace_back(
-        Track{.job = job, .tokens = SomeTokens(num_tokens, job), .import_min = import_min});
+    Sequence& track = tracks_.emplace_back(
+        Sequence{.job = job, .tokens = SomeTokens(num_tokens, job), .import_min = import_min});
     scheduler_.Add(track);
     return track;
   }
@@ -38,19 +38,19 @@ class SchedulerTest : public ::testing::Test {
   KvCache cache_{/*num_pages=*/20, /*page_size=*/4};
   const std::unique_ptr<Backend> backend_ = CreateReferenceBackend();
   const std::unique_ptr<KvStore> store_ = backend_->CreateKvStore({1, 1, 2, 4}, 20);
-  Mailbox mailbox_;
-  Shelf shelf_{*store_, mailbox_};
+  TaskQueue mailbox_;
+  SessionKvCache shelf_{*store_, mailbox_};
   Scheduler scheduler_{cache_, shelf_, {.max_batch = 3, .prefill_chunk = 16}};
-  std::deque<Track> tracks_;
+  std::deque<Sequence> tracks_;
 };
 
 TEST_F(SchedulerTest, TheShelfGivesUpPagesOnlyForANewcomerThatThenFits) {
-  Sequence idle = cache_.Match({});
+  PageTable idle = cache_.Match({});
   std::vector<PageCopy> no_copies;
   ASSERT_EQ(idle.Reserve(20, no_copies), Grant::kOk);
   KvHandle kept = shelf_.Keep(std::move(idle), /*can_be_rebuilt=*/true, /*is_publishable=*/true);
   Add(4);
-  Track& too_long = Add(72);
+  Sequence& too_long = Add(72);
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 4)));
   EXPECT_NE(kept->pages(), nullptr);
 
@@ -80,29 +80,29 @@ TEST_F(SchedulerTest, AWaitingTrackJoinsAsSoonAsASeatIsFree) {
 
 TEST_F(SchedulerTest, ASmallNewcomerDoesNotOvertakeOneThatWaitsForPages) {
   Add(16);
-  const Track& large = Add(70);
-  const Track& small = Add(2);
+  const Sequence& large = Add(70);
+  const Sequence& small = Add(2);
   Step();
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 1)));
-  EXPECT_EQ(large.state, TrackState::kWaiting);
-  EXPECT_EQ(small.state, TrackState::kWaiting);
+  EXPECT_EQ(large.state, SequenceState::kWaiting);
+  EXPECT_EQ(small.state, SequenceState::kWaiting);
 }
 
 TEST_F(SchedulerTest, AdmissionLeavesPagesForTheForksToCome) {
   Add(40, /*import_min=*/0).num_branches = 8;
-  const Track& second = Add(8);
+  const Sequence& second = Add(8);
   Step();
-  EXPECT_EQ(second.state, TrackState::kWaiting);
+  EXPECT_EQ(second.state, SequenceState::kWaiting);
 }
 
 TEST_F(SchedulerTest, TheOldestAdvancesInEveryStepAndTheNewestGivesWayFirst) {
-  const Track& oldest = Add(4);
-  const Track& middle = Add(4);
-  const Track& newest = Add(4);
+  const Sequence& oldest = Add(4);
+  const Sequence& middle = Add(4);
+  const Sequence& newest = Add(4);
   while (oldest.tokens.size() <= 80) {
     ASSERT_EQ(Step().front().first, 1);
-    if (middle.state == TrackState::kWaiting) {
-      EXPECT_EQ(newest.state, TrackState::kWaiting);
+    if (middle.state == SequenceState::kWaiting) {
+      EXPECT_EQ(newest.state, SequenceState::kWaiting);
     }
   }
   EXPECT_EQ(scheduler_.num_preemptions(), 2);
@@ -110,25 +110,25 @@ TEST_F(SchedulerTest, TheOldestAdvancesInEveryStepAndTheNewestGivesWayFirst) {
 
 TEST_F(SchedulerTest, ATrackThatIsImportingKeepsItsPagesAndDoesNotRun) {
   Add(4);
-  Track& importing = Add(56, /*import_min=*/55);
+  Sequence& importing = Add(56, /*import_min=*/55);
   for (int step = 0; step < 21; ++step) ASSERT_EQ(Step().size(), 1);
   EXPECT_THAT(Step(), IsEmpty());
-  EXPECT_EQ(importing.state, TrackState::kImporting);
+  EXPECT_EQ(importing.state, SequenceState::kImporting);
 
-  importing.state = TrackState::kRunning;
+  importing.state = SequenceState::kRunning;
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 1)));
-  EXPECT_EQ(importing.state, TrackState::kWaiting);
+  EXPECT_EQ(importing.state, SequenceState::kWaiting);
 }
 
 TEST_F(SchedulerTest, TracksThatWaitForAPeerHoldUpNoneThatRunsHere) {
   for (int i = 0; i < 4; ++i) Add(4, /*import_min=*/0);
   Add(2);
   EXPECT_THAT(Step(), ElementsAre(Pair(5, 2)));
-  EXPECT_EQ(tracks_[2].state, TrackState::kImporting);
-  EXPECT_EQ(tracks_[3].state, TrackState::kWaiting);
+  EXPECT_EQ(tracks_[2].state, SequenceState::kImporting);
+  EXPECT_EQ(tracks_[3].state, SequenceState::kWaiting);
   scheduler_.Remove(tracks_[0]);
   Step();
-  EXPECT_EQ(tracks_[3].state, TrackState::kImporting);
+  EXPECT_EQ(tracks_[3].state, SequenceState::kImporting);
 }
 
 TEST_F(SchedulerTest, APromptWithTooLittleToImportRunsHere) {

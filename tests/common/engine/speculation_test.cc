@@ -67,8 +67,9 @@ TEST(SpeculationTest, DraftsStopShortOfTheContextAndOfTheTokenLimit) {
 // Tracks that are drafted for by look-up, on a device whose steps take what the test says.
 class Bench {
  public:
-  Bench(int num_tracks, std::vector<Token> tokens) : tracks_(num_tracks, Track{.tokens = tokens}) {
-    for (Track& track : tracks_) requests_.push_back({&track, {}, 1000, 15});
+  Bench(int num_tracks, std::vector<Token> tokens)
+      : tracks_(num_tracks, Sequence{.tokens = tokens}) {
+    for (Sequence& track : tracks_) requests_.push_back({&track, {}, 1000, 15});
   }
 
   std::span<const DraftTree> Plan() { return speculator_.Plan(requests_, std::ssize(tracks_)); }
@@ -95,7 +96,7 @@ class Bench {
 
  private:
   Speculator speculator_{/*drafter=*/nullptr, 64, /*ignores_costs=*/false};
-  std::vector<Track> tracks_;
+  std::vector<Sequence> tracks_;
   std::vector<DraftRequest> requests_;
 };
 
@@ -132,7 +133,7 @@ int DraftPasses(double step_seconds, int error_period) {
       1,
       /*ignores_costs=*/false);
   const SamplingParams greedy{.temperature = 0};
-  Track track{.tokens = {1}};
+  Sequence track{.tokens = {1}};
   const int num_warming = rig.draft_model.num_passes();
   for (const Token token : ChainModel::Continue({1}, 300)) {
     speculator.costs().Observe(1, 1, step_seconds);
@@ -150,8 +151,8 @@ TEST(ModelDrafterTest, ItRunsDeepWhenItPaysAndNotAtAllBesideAModelThatIsQuicker)
 }
 
 TEST(LookUpTest, MatchesThatGoOnDifferentlyBecomeBranchesWithTheLongestFirst) {
-  Track track{.tokens = {1, 2, 3, 4, 10, 11, 9, 3, 4, 10, 12, 8, 4, 13, kNoToken, 1, 2, 3, 4},
-              .drafts = std::make_shared<DraftState>()};
+  Sequence track{.tokens = {1, 2, 3, 4, 10, 11, 9, 3, 4, 10, 12, 8, 4, 13, kNoToken, 1, 2, 3, 4},
+                 .drafts = std::make_shared<DraftState>()};
   const DraftRequest request{&track, {}, 100, /*max_nodes=*/2};
   LookUpDrafts(request);
   const DraftTree tree = track.drafts->looked_up.tree.Likeliest(10);

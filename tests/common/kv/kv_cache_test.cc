@@ -17,8 +17,8 @@ constexpr int kPageSize = 16;
 
 class KvCacheTest : public ::testing::Test {
  protected:
-  Sequence Computed(const std::vector<Token>& tokens) {
-    Sequence sequence = cache_.Match(tokens);
+  PageTable Computed(const std::vector<Token>& tokens) {
+    PageTable sequence = cache_.Match(tokens);
     EXPECT_EQ(sequence.Reserve(tokens.size() - sequence.num_tokens(), copies_), Grant::kOk);
     sequence.Publish(tokens);
     return sequence;
@@ -31,16 +31,16 @@ class KvCacheTest : public ::testing::Test {
 };
 
 TEST_F(KvCacheTest, AForkTakesNoPage) {
-  const Sequence parent = Computed(SomeTokens(40));
-  const Sequence fork = parent.Fork();
+  const PageTable parent = Computed(SomeTokens(40));
+  const PageTable fork = parent.Fork();
   EXPECT_THAT(fork.pages(), ElementsAreArray(parent.pages()));
   EXPECT_EQ(cache_.counts().num_in_use, 3);
   EXPECT_EQ(cache_.counts().num_shared, 3);
 }
 
 TEST_F(KvCacheTest, AppendingToAForkCopiesOnlyTheSharedLastPage) {
-  const Sequence parent = Computed(SomeTokens(17));
-  Sequence fork = parent.Fork();
+  const PageTable parent = Computed(SomeTokens(17));
+  PageTable fork = parent.Fork();
   ASSERT_EQ(fork.Reserve(1, copies_), Grant::kOk);
   ASSERT_EQ(copies_.size(), 1);
   EXPECT_EQ(copies_[0].from, parent.pages()[1]);
@@ -50,8 +50,8 @@ TEST_F(KvCacheTest, AppendingToAForkCopiesOnlyTheSharedLastPage) {
 }
 
 TEST_F(KvCacheTest, AppendingAtAPageBoundaryCopiesNothing) {
-  const Sequence parent = Computed(SomeTokens(16));
-  Sequence fork = parent.Fork();
+  const PageTable parent = Computed(SomeTokens(16));
+  PageTable fork = parent.Fork();
   ASSERT_EQ(fork.Reserve(1, copies_), Grant::kOk);
   EXPECT_THAT(copies_, IsEmpty());
 }
@@ -60,7 +60,7 @@ TEST_F(KvCacheTest, ForksOfForksCanBeFreedInEveryOrder) {
   for (const int length : {15, 16, 17}) {
     std::vector<int> order = {0, 1, 2, 3};
     do {
-      std::optional<Sequence> family[4] = {Computed(SomeTokens(length))};
+      std::optional<PageTable> family[4] = {Computed(SomeTokens(length))};
       family[1] = family[0]->Fork();
       family[2] = family[1]->Fork();
       family[3] = family[0]->Fork();
@@ -76,7 +76,7 @@ TEST_F(KvCacheTest, ForksOfForksCanBeFreedInEveryOrder) {
 }
 
 TEST_F(KvCacheTest, AReservationThatDoesNotFitChangesNothing) {
-  Sequence sequence = Computed(SomeTokens(100));
+  PageTable sequence = Computed(SomeTokens(100));
   EXPECT_EQ(sequence.Reserve(29, copies_), Grant::kNoPages);
   EXPECT_EQ(sequence.num_tokens(), 100);
   EXPECT_EQ(sequence.Reserve(28, copies_), Grant::kOk);
@@ -84,7 +84,7 @@ TEST_F(KvCacheTest, AReservationThatDoesNotFitChangesNothing) {
 
 TEST_F(KvCacheTest, OnlyWholePublishedPagesMatch) {
   const std::vector<Token> tokens = SomeTokens(48);
-  Sequence writer = cache_.Match(tokens);
+  PageTable writer = cache_.Match(tokens);
   ASSERT_EQ(writer.Reserve(48, copies_), Grant::kOk);
   EXPECT_EQ(cache_.Match(tokens).num_tokens(), 0);
   writer.Publish(std::span(tokens).first(47));
@@ -106,7 +106,7 @@ TEST_F(KvCacheTest, APageThatWasComputedAgainIsKeptOnce) {
   const std::vector<Token> tokens = SomeTokens(32);
   Computed(SomeTokens(16));
   {
-    Sequence again = cache_.Match({});
+    PageTable again = cache_.Match({});
     ASSERT_EQ(again.Reserve(32, copies_), Grant::kOk);
     again.Publish(tokens);
   }

@@ -60,7 +60,7 @@ class World {
 
  private:
   struct Holder {
-    Sequence sequence;
+    PageTable sequence;
     Tokens tokens;
   };
 
@@ -81,7 +81,7 @@ class World {
 
   void Open() {
     const Tokens prompt = RandomTokens(12);
-    Sequence sequence = cache_.Match(prompt);
+    PageTable sequence = cache_.Match(prompt);
     const auto rest = prompt.begin() + sequence.num_tokens();
     num_hits += rest != prompt.begin();
     holders_.push_back({std::move(sequence), {prompt.begin(), rest}});

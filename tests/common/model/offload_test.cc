@@ -126,7 +126,7 @@ class OffloadFolderTest : public ::testing::Test {
   std::string Keep(std::string_view text, const std::function<void()>& midway,
                    Duration patience = std::chrono::minutes(1)) const {
     const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
-    const auto pack = [&](const WeightKeeper::Sink& sink) {
+    const auto pack = [&](const WeightStore::Sink& sink) {
       sink(bytes.first(bytes.size() / 2));
       midway();
       sink(bytes.subspan(bytes.size() / 2));

@@ -37,7 +37,7 @@ class Worker {
 
   bool LetsEveryPageGo() {
     return Eventually([&] {
-      engine_.Call([](Shelf&, Model&) {});
+      engine_.Call([](SessionKvCache&, Model&) {});
       return engine_.stats().pages.num_in_use == 0;
     });
   }

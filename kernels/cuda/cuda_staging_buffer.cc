@@ -1,4 +1,4 @@
-#include "kernels/cuda/cuda_parcel.h"
+#include "kernels/cuda/cuda_staging_buffer.h"
 
 #include <numeric>
 #include <random>
@@ -6,13 +6,13 @@
 
 namespace kvrelay::cuda {
 
-CudaParcel::CudaParcel(int device)
+CudaStagingBuffer::CudaStagingBuffer(int device)
     : side_(device, SideStream::kMaxPages * sizeof(PageId)),
       memory_(Memory::OnDevice(kCapacityBytes, side_.stream)),
       device_sums_(Memory::OnDevice(kNumSums * sizeof(uint64_t), side_.stream)),
       sums_(Memory::Pinned(device_sums_.size_bytes(), side_.stream)) {}
 
-void CudaParcel::Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
+void CudaStagingBuffer::Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
   store_ = &static_cast<const CudaKvStore&>(store);
   chunks_ = chunks;
   dtype_ = dtype;
@@ -22,19 +22,19 @@ void CudaParcel::Plan(KvStore& store, std::span<const KvSlots> chunks, DType dty
   if (size_bytes_ > kCapacityBytes) throw std::logic_error("the chunks do not fit a parcel");
 }
 
-void CudaParcel::PlanProbe() {
+void CudaStagingBuffer::PlanProbe() {
   store_ = nullptr;
   chunks_ = {};
   size_bytes_ = kCapacityBytes;
 }
 
-void CudaParcel::Gather() {
+void CudaStagingBuffer::Gather() {
   if (store_ == nullptr)
     LaunchFillWithNoise(data(), size_bytes_, std::random_device()(), side_.stream);
   Exchange(/*gathers=*/true);
 }
 
-void CudaParcel::Exchange(bool gathers) {
+void CudaStagingBuffer::Exchange(bool gathers) {
   std::byte* next = data();
   for (const KvSlots& chunk : chunks_) {
     store_->Exchange(chunk, SlotBlock::At(next, store_->geometry(), dtype_, chunk.count), gathers,
@@ -44,7 +44,7 @@ void CudaParcel::Exchange(bool gathers) {
   side_.stream.Wait();
 }
 
-uint64_t CudaParcel::Checksum() {
+uint64_t CudaStagingBuffer::Checksum() {
   const int count = LaunchChecksum(data(), size_bytes_, /*mixes=*/true,
                                    device_sums_.data<uint64_t>(), side_.stream);
   side_.stream.Copy(sums_.data(), device_sums_.data(), count * sizeof(uint64_t),

@@ -1,14 +1,14 @@
 #pragma once
 
+#include "kernels/communicator.h"
 #include "kernels/cuda/cuda_kv_store.h"
-#include "kernels/device_link.h"
 
 namespace kvrelay::cuda {
 
 // A SlotBlock for each chunk, one after another.
-class CudaParcel final : public Parcel {
+class CudaStagingBuffer final : public StagingBuffer {
  public:
-  explicit CudaParcel(int device);
+  explicit CudaStagingBuffer(int device);
 
   void Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) override;
   void PlanProbe() override;

@@ -1,4 +1,4 @@
-#include "common/engine/pool_keeper.h"
+#include "common/engine/kv_memory_manager.h"
 
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/common/engine/rig.h"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr EngineOptions kSmallSteps{.budget = {.max_batch = 6, .prefill_chunk = 7}};
 
-TEST(PoolKeeperTest, ContiguousSequencesAreForkedPreemptedAndCachedLikeAnyOthers) {
+TEST(KvMemoryManagerTest, ContiguousSequencesAreForkedPreemptedAndCachedLikeAnyOthers) {
   Rig rig(/*num_pages=*/16, nullptr, kSmallSteps, {.is_contiguous = true});
   ExpectRightAsRequestsComeAndGo(rig);
   EXPECT_GT(rig.engine.stats().num_preemptions, 20);
@@ -16,7 +16,7 @@ TEST(PoolKeeperTest, ContiguousSequencesAreForkedPreemptedAndCachedLikeAnyOthers
   EXPECT_LE(rig.store.most_committed, 3 * 16);  // of 29 extents of 16
 }
 
-TEST(PoolKeeperTest, RequestsGetByWhenTheDeviceHasLessMemoryThanThePoolWasPromised) {
+TEST(KvMemoryManagerTest, RequestsGetByWhenTheDeviceHasLessMemoryThanThePoolWasPromised) {
   for (const bool is_contiguous : {false, true}) {
     EngineOptions options = kSmallSteps;
     options.max_drafts = 4;
@@ -28,7 +28,7 @@ TEST(PoolKeeperTest, RequestsGetByWhenTheDeviceHasLessMemoryThanThePoolWasPromis
   }
 }
 
-TEST(PoolKeeperTest, AWindowMovesOnWhereTheDeviceHasNoRoomForTwoOfIt) {
+TEST(KvMemoryManagerTest, AWindowMovesOnWhereTheDeviceHasNoRoomForTwoOfIt) {
   const auto generate = [](bool is_contiguous, size_t capacity) {
     Rig rig(/*num_pages=*/64, nullptr, {}, {is_contiguous});
     rig.store.capacity = capacity;
@@ -48,7 +48,7 @@ TEST(PoolKeeperTest, AWindowMovesOnWhereTheDeviceHasNoRoomForTwoOfIt) {
   EXPECT_EQ(generate(/*is_contiguous=*/true, 13), generate(/*is_contiguous=*/false, SIZE_MAX));
 }
 
-TEST(PoolKeeperTest, ChoicesAreAdmittedOnlyWithRoomForTheirCopiesOfThePrompt) {
+TEST(KvMemoryManagerTest, ChoicesAreAdmittedOnlyWithRoomForTheirCopiesOfThePrompt) {
   Rig rig(/*num_pages=*/60, nullptr, {}, {.is_contiguous = true});
   for (const int seed : {1, 2}) rig.Start(SomeTokens(41, seed), 3, 4);
   rig.Drain();
@@ -56,13 +56,13 @@ TEST(PoolKeeperTest, ChoicesAreAdmittedOnlyWithRoomForTheirCopiesOfThePrompt) {
   EXPECT_EQ(rig.engine.stats().num_preemptions, 0);
 }
 
-TEST(PoolKeeperTest, SequencesAtRestGiveWayWhenTheirExtentsTakeMoreMemoryThanThePool) {
+TEST(KvMemoryManagerTest, SequencesAtRestGiveWayWhenTheirExtentsTakeMoreMemoryThanThePool) {
   // Each extent takes a granule of 2 MiB, and the pool has 8.
   KvGeometry geometry{4, 4, 128, 16, DType::kF16};
   geometry.layout = ContiguousLayout(128, 16, 256, 8, false).value();
   const auto store = CreateCpuBackend({}).backend->CreateKvStore(geometry, 128);
-  PoolKeeper keeper(*store, std::chrono::hours(1));
-  std::deque<Sequence> resting;
+  KvMemoryManager keeper(*store, std::chrono::hours(1));
+  std::deque<PageTable> resting;
   for (int i = 0; i < 30; ++i) {
     std::vector<PageCopy> copies;
     ASSERT_EQ(resting.emplace_back(keeper.cache().Match({})).Reserve(1, copies), Grant::kOk);
@@ -72,12 +72,12 @@ TEST(PoolKeeperTest, SequencesAtRestGiveWayWhenTheirExtentsTakeMoreMemoryThanThe
   EXPECT_GE(resting.size(), 7);
 }
 
-TEST(PoolKeeperTest, ALayoutWithTooManyIdsIsRefused) {
+TEST(KvMemoryManagerTest, ALayoutWithTooManyIdsIsRefused) {
   EXPECT_OK(ContiguousLayout(1 << 20, 16, 1 << 17, 64, false));
   EXPECT_THAT(ContiguousLayout(1 << 20, 1, 1 << 18, 4096, false), FailsWith("--max-context"));
 }
 
-TEST(PoolKeeperTest, ARequestWaitsForMemoryThatAnotherProcessHas) {
+TEST(KvMemoryManagerTest, ARequestWaitsForMemoryThatAnotherProcessHas) {
   Rig rig(/*num_pages=*/64);
   rig.store.capacity = 2;
   const Answer& answer = rig.Start(SomeTokens(20), 5);
@@ -88,7 +88,7 @@ TEST(PoolKeeperTest, ARequestWaitsForMemoryThatAnotherProcessHas) {
   ExpectRight(answer);
 }
 
-TEST(PoolKeeperTest, EveryPageThatDecodingTakesWasPreparedInAnEarlierStep) {
+TEST(KvMemoryManagerTest, EveryPageThatDecodingTakesWasPreparedInAnEarlierStep) {
   for (const bool is_contiguous : {false, true}) {
     Rig rig(/*num_pages=*/256, nullptr, kSmallSteps, {is_contiguous});
     rig.Start(SomeTokens(3, 1), 100);
@@ -103,7 +103,7 @@ TEST(PoolKeeperTest, EveryPageThatDecodingTakesWasPreparedInAnEarlierStep) {
   }
 }
 
-TEST(PoolKeeperTest, OnRequestAllMemoryGoesBackButThatOfRunningRequests) {
+TEST(KvMemoryManagerTest, OnRequestAllMemoryGoesBackButThatOfRunningRequests) {
   Rig rig(/*num_pages=*/64);
   rig.Start(SomeTokens(100, 1), 1);
   const Answer& running = rig.Start(SomeTokens(10, 2), 20);
@@ -116,13 +116,13 @@ TEST(PoolKeeperTest, OnRequestAllMemoryGoesBackButThatOfRunningRequests) {
   ExpectRight(running);
 }
 
-TEST(PoolKeeperTest, ACachedPageKeepsItsMemoryForTheIdleTimeAfterItsLastUse) {
+TEST(KvMemoryManagerTest, ACachedPageKeepsItsMemoryForTheIdleTimeAfterItsLastUse) {
   Rig rig(/*num_pages=*/64);
   const TimePoint start = Clock::now();
-  PoolKeeper keeper(rig.draft_store, std::chrono::hours(4));
+  KvMemoryManager keeper(rig.draft_store, std::chrono::hours(4));
   const std::vector<Token> tokens = SomeTokens(3 * kPageSize);
   {
-    Sequence sequence = keeper.cache().Match({});
+    PageTable sequence = keeper.cache().Match({});
     std::vector<PageCopy> copies;
     ASSERT_EQ(sequence.Reserve(std::ssize(tokens) + 1, copies), Grant::kOk);
     sequence.Publish(tokens);

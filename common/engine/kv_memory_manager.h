@@ -12,17 +12,17 @@ namespace kvrelay {
 // Joins a KvCache to a KvStore: has pages given memory before they are needed, and gives that of
 // the unused ones back. Whatever gives memory back needs every PageCopy to have been run.
 // Not thread-safe: it belongs to the engine thread.
-class PoolKeeper {
+class KvMemoryManager {
  public:
   // Cached pages are given up after `idle_time` without a hit, or up to a quarter of it later.
-  PoolKeeper(KvStore& store, Duration idle_time, PoolKnobs knobs = {});
+  KvMemoryManager(KvStore& store, Duration idle_time, PoolKnobs knobs = {});
 
   KvCache& cache() { return cache_; }
 
   // Prepares the next `num_pages` of a paged pool.
   void LookAhead(int num_pages);
   // Prepares the page into which a sequence will grow in its extent.
-  void LookAhead(const Sequence& sequence);
+  void LookAhead(const PageTable& sequence);
 
   // Between steps: expires cached pages when it is time, and keeps extents within the pool's size.
   // If need be, `give_up_some` is asked to let go of held pages, until it returns false.

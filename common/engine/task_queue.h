@@ -12,7 +12,7 @@
 namespace kvrelay {
 
 // The way from other threads to the engine thread. A letter is run and destroyed there.
-class Mailbox {
+class TaskQueue {
  public:
   using Letter = absl::AnyInvocable<void()>;
 

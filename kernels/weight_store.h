@@ -18,13 +18,13 @@ struct PackingRecipe {
 };
 
 // Holds packed weights for a back end on the host, in place of the process's own memory.
-class WeightKeeper {
+class WeightStore {
  public:
   using Sink = std::function<void(std::span<const std::byte> piece)>;
   // Hands all of a matrix's bytes to the sink, in order.
   using Packer = std::function<void(const Sink& sink)>;
 
-  virtual ~WeightKeeper() = default;
+  virtual ~WeightStore() = default;
 
   // The bytes, aligned to a cache line; they may outlive the keeper. Calls `pack` unless it has
   // them already. Throws std::runtime_error, whose text names the cause.

@@ -31,7 +31,7 @@ struct QueuePlace {
   bool is_head() const { return in_tenant == 0; }
 };
 
-enum class TrackState {
+enum class SequenceState {
   kWaiting,    // holds no pages
   kImporting,  // a transfer is filling its pages
   kExporting,  // runs while a transfer reads its pages
@@ -40,7 +40,7 @@ enum class TrackState {
 
 // One sequence of tokens, whose KV is catching up with them. A prompt, a choice being generated
 // and a choice being recomputed after preemption differ only in how far behind they are.
-struct Track {
+struct Sequence {
   static constexpr int kNoLimit = std::numeric_limits<int>::max();
 
   JobId job = 0;
@@ -54,8 +54,8 @@ struct Track {
   std::vector<Token> tokens;
   int num_computed = 0;  // tokens that have had their KV computed
 
-  TrackState state = TrackState::kWaiting;
-  std::shared_ptr<Sequence> kv;  // null while waiting; shared with a PageLoan during a transfer
+  SequenceState state = SequenceState::kWaiting;
+  std::shared_ptr<PageTable> kv;  // null while waiting; shared with a PinnedPages during a transfer
   std::shared_ptr<DraftState> drafts;  // from its first draft until it loses its pages
 
   bool wants_logits = true;  // of its last token
@@ -91,7 +91,8 @@ struct Track {
   CacheScope cache_scope() const { return {tenant, provenance.has_long_factors}; }
 
   bool awaits_edit() const {
-    return state == TrackState::kRunning && (num_missing() > 0 ? num_computed == horizon : !!edit);
+    return state == SequenceState::kRunning &&
+           (num_missing() > 0 ? num_computed == horizon : !!edit);
   }
 
   // How many of the next `count` tokens need logits. They are the last ones.
@@ -109,7 +110,7 @@ struct Track {
 
   // Lets go of its pages, so that it waits to be admitted again.
   void DropPages() {
-    state = TrackState::kWaiting;
+    state = SequenceState::kWaiting;
     kv.reset();
     drafts.reset();
     num_computed = 0;

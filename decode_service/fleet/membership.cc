@@ -1,10 +1,11 @@
-#include "decode_service/fleet/roster.h"
+#include "decode_service/fleet/membership.h"
 
 #include <algorithm>
 
 namespace kvrelay {
 
-std::vector<std::string> Roster::Update(const std::vector<std::string>& present, TimePoint now) {
+std::vector<std::string> Membership::Update(const std::vector<std::string>& present,
+                                            TimePoint now) {
   const std::lock_guard lock(mutex_);
   const auto is_old = [now](const auto& item) { return now - item.second > kMemory; };
   std::erase_if(vacated_, is_old);
@@ -27,7 +28,7 @@ std::vector<std::string> Roster::Update(const std::vector<std::string>& present,
   return missing;
 }
 
-void Roster::NoteVacated(const std::string& address, TimePoint now) {
+void Membership::NoteVacated(const std::string& address, TimePoint now) {
   const std::lock_guard lock(mutex_);
   vacated_[address] = now;
 }

@@ -1,4 +1,4 @@
-#include "common/engine/shelf.h"
+#include "common/engine/session_kv.h"
 
 #include <algorithm>
 #include <string>
@@ -10,7 +10,7 @@
 namespace kvrelay {
 namespace {
 
-class HostKv final : public SavedKv {
+class HostKv final : public SwappedKv {
  public:
   HostKv(const KvStore& store, std::span<const PageId> pages, int num_slots)
       : geometry_(store.geometry()) {
@@ -39,7 +39,7 @@ class HostKv final : public SavedKv {
     return absl::OkStatus();
   }
 
-  std::shared_ptr<const SavedKv> Shrink(int num_slots) const override {
+  std::shared_ptr<const SwappedKv> Shrink(int num_slots) const override {
     const auto prefix = std::make_shared<HostKv>(*this);
     prefix->blocks_.resize(CeilDiv(num_slots, kBlockSlots) * geometry_.num_layers);
     const int num_last = num_slots % kBlockSlots;
@@ -60,17 +60,17 @@ class HostKv final : public SavedKv {
 
 }  // namespace
 
-KvHandle Shelf::MakeHandle() {
-  return {new KeptKv, [this](KeptKv* abandoned) {
+KvHandle SessionKvCache::MakeHandle() {
+  return {new SessionKv, [this](SessionKv* abandoned) {
             abandoned->can_be_dropped_ = true;
             // Only the engine thread may touch the pool.
-            mailbox_.Post([this, kept = std::unique_ptr<KeptKv>(abandoned)] {
+            mailbox_.Post([this, kept = std::unique_ptr<SessionKv>(abandoned)] {
               if (kept->pages_) TakePages(*kept);
             });
           }};
 }
 
-KvHandle Shelf::Keep(Sequence pages, bool can_be_rebuilt, bool is_publishable) {
+KvHandle SessionKvCache::Keep(PageTable pages, bool can_be_rebuilt, bool is_publishable) {
   KvHandle kept = MakeHandle();
   for (const PageId page : pages.pages()) ++num_holds_[page];
   kept->pages_ = std::move(pages);
@@ -80,13 +80,13 @@ KvHandle Shelf::Keep(Sequence pages, bool can_be_rebuilt, bool is_publishable) {
   return kept;
 }
 
-KvHandle Shelf::Keep(std::shared_ptr<const SavedKv> saved) {
+KvHandle SessionKvCache::Keep(std::shared_ptr<const SwappedKv> saved) {
   KvHandle kept = MakeHandle();
   kept->saved_ = std::move(saved);
   return kept;
 }
 
-KvHandle Shelf::Fork(const KeptKv& kept, int num_slots, bool can_be_rebuilt) {
+KvHandle SessionKvCache::Fork(const SessionKv& kept, int num_slots, bool can_be_rebuilt) {
   KvHandle fork = kept.pages_
                       ? Keep(kept.pages_->Fork(num_slots), can_be_rebuilt, kept.is_publishable_)
                       : MakeHandle();
@@ -96,17 +96,17 @@ KvHandle Shelf::Fork(const KeptKv& kept, int num_slots, bool can_be_rebuilt) {
   return fork;
 }
 
-KvHandle Shelf::Spill(const Sequence& pages, int num_slots) {
+KvHandle SessionKvCache::Spill(const PageTable& pages, int num_slots) {
   return Keep(std::make_shared<HostKv>(store_, pages.pages(), num_slots));
 }
 
-void Shelf::Touch(KeptKv& kept) {
+void SessionKvCache::Touch(SessionKv& kept) {
   if (kept.pages_) in_pool_.splice(in_pool_.end(), in_pool_, kept.place_);
 }
 
-bool Shelf::Evict() {
+bool SessionKvCache::Evict() {
   if (in_pool_.empty()) return false;
-  KeptKv& oldest = *in_pool_.front();
+  SessionKv& oldest = *in_pool_.front();
   if (!oldest.can_be_dropped_ && !oldest.saved_) {
     oldest.saved_ =
         std::make_shared<HostKv>(store_, oldest.pages_->pages(), oldest.pages_->num_tokens());
@@ -115,7 +115,7 @@ bool Shelf::Evict() {
   return true;
 }
 
-void Shelf::TakePages(KeptKv& kept) {
+void SessionKvCache::TakePages(SessionKv& kept) {
   for (const PageId page : kept.pages_->pages()) {
     if (--num_holds_[page] == 0) num_holds_.erase(page);
   }
@@ -123,12 +123,12 @@ void Shelf::TakePages(KeptKv& kept) {
   in_pool_.erase(kept.place_);
 }
 
-int Shelf::NumHolds(PageId page) const {
+int SessionKvCache::NumHolds(PageId page) const {
   const auto holds = num_holds_.find(page);
   return holds == num_holds_.end() ? 0 : holds->second;
 }
 
-int Shelf::CountEvictablePages(const KvCache& cache) const {
+int SessionKvCache::CountEvictablePages(const KvCache& cache) const {
   return std::ranges::count_if(
       num_holds_, [&](const auto& holds) { return cache.NumHolders(holds.first) == holds.second; });
 }

@@ -13,7 +13,7 @@ namespace kvrelay {
 
 // Remembers the peers that have left DNS without giving their sessions away. Each will probably be
 // back with its disk, at another address. Thread-safe.
-class Roster {
+class Membership {
  public:
   static constexpr std::chrono::minutes kMemory{10};
 

@@ -1,4 +1,4 @@
-#include "common/engine/pool_keeper.h"
+#include "common/engine/kv_memory_manager.h"
 
 #include <algorithm>
 #include <bit>
@@ -21,7 +21,7 @@ int64_t PoolBytes(const KvStore& store) { return store.num_pages() * store.geome
 
 }  // namespace
 
-PoolKeeper::PoolKeeper(KvStore& store, Duration idle_time, PoolKnobs knobs)
+KvMemoryManager::KvMemoryManager(KvStore& store, Duration idle_time, PoolKnobs knobs)
     : store_(store),
       period_(idle_time / kPeriodsPerIdleTime),
       cache_(store.num_pages(), store.geometry().page_size, knobs,
@@ -29,19 +29,19 @@ PoolKeeper::PoolKeeper(KvStore& store, Duration idle_time, PoolKnobs knobs)
       next_expiry_(Clock::now() + period_),
       max_bytes_(PoolBytes(store)) {}
 
-void PoolKeeper::LookAhead(int num_pages) {
+void KvMemoryManager::LookAhead(int num_pages) {
   const std::span<const PageId> pages = cache_.pool().Upcoming(num_pages);
   for (auto page = pages.rbegin(); page != pages.rend(); ++page) store_.Prepare(*page);
 }
 
-void PoolKeeper::LookAhead(const Sequence& sequence) {
+void KvMemoryManager::LookAhead(const PageTable& sequence) {
   const PoolLayout& layout = store_.geometry().layout;
   if (!layout.has_extents() || sequence.pages().empty()) return;
   const PageId next = sequence.pages().back() + 1;
   if (next % layout.extent_pages != 0) store_.Prepare(next);
 }
 
-void PoolKeeper::Tend(TimePoint now, absl::FunctionRef<bool()> give_up_some) {
+void KvMemoryManager::Tend(TimePoint now, absl::FunctionRef<bool()> give_up_some) {
   if (store_.geometry().layout.has_extents()) KeepWithinSize(give_up_some);
   if (now < next_expiry_) return;
   next_expiry_ = now + period_;
@@ -50,7 +50,7 @@ void PoolKeeper::Tend(TimePoint now, absl::FunctionRef<bool()> give_up_some) {
 }
 
 // Extents have far more ids than the pool has pages, so freed ones could hold any amount of memory.
-void PoolKeeper::KeepWithinSize(absl::FunctionRef<bool()> give_up_some) {
+void KvMemoryManager::KeepWithinSize(absl::FunctionRef<bool()> give_up_some) {
   if (store_.committed_bytes() <= max_bytes_) return;
   const int64_t pool_bytes = PoolBytes(store_), headroom = pool_bytes / 16;
   ReleaseFree();
@@ -63,12 +63,12 @@ void PoolKeeper::KeepWithinSize(absl::FunctionRef<bool()> give_up_some) {
   max_bytes_ = std::max(pool_bytes, store_.committed_bytes() + headroom);
 }
 
-void PoolKeeper::ReleaseFree() {
+void KvMemoryManager::ReleaseFree() {
   store_.Discard(cache_.pool().SortFree());
   max_bytes_ = PoolBytes(store_);
 }
 
-void PoolKeeper::ReleaseAll() {
+void KvMemoryManager::ReleaseAll() {
   cache_.pool().Evict(cache_.counts().num_cached);
   ReleaseFree();
 }
