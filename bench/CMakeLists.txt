@@ -1,9 +1,7 @@
 kvrelay_library(bench SOURCES engine_run.cc gpu_rates.cc random_model.cc work.cc DEPS kvrelay_engine)
 kvrelay_program(kvrelay-bench SOURCES bench_main.cc DEPS kvrelay_bench kvrelay_worker)
 
-kvrelay_library(bench_workers
-  SOURCES workers.cc ../client/command/worker_process.cc
-  DEPS kvrelay_client kvrelay_worker)
+kvrelay_library(bench_workers SOURCES workers.cc DEPS kvrelay_command kvrelay_worker)
 kvrelay_program(kvrelay-transfer-bench
   SOURCES page_fetcher.cc transfer_main.cc transfer_sockets.cc
   DEPS kvrelay_bench_workers kvrelay_decode_service)

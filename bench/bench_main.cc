@@ -10,7 +10,7 @@
 #include "bench/work.h"
 #include "common/base/json.h"
 #include "common/base/units.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 #include "common/model/load.h"
 #include "common/worker/devices.h"
 #include "common/worker/placement.h"

@@ -3,8 +3,8 @@
 #include "bench/workers.h"
 #include "common/base/check.h"
 #include "common/base/status.h"
-#include "common/rpc/convert.h"
-#include "common/rpc/grpc_setup.h"
+#include "common/net/convert.h"
+#include "common/net/grpc_setup.h"
 #include "common/transfer/grpc_transport.h"
 #include "common/worker/devices.h"
 

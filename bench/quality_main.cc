@@ -9,7 +9,7 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 #include "common/model/load.h"
 #include "common/text/tokenizer.h"
 #include "common/worker/devices.h"

@@ -9,7 +9,7 @@
 #include "common/base/json.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 
 namespace kvrelay {
 namespace {

@@ -12,8 +12,8 @@
 #include "bench/workers.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/model/hub/hub.h"
-#include "decode_service/remote_prefill.h"
+#include "common/hub/hub.h"
+#include "decode_service/routing/remote_prefill.h"
 
 namespace kvrelay {
 namespace {

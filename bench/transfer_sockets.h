@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <thread>
 
-#include "common/rpc/address.h"
+#include "common/net/address.h"
 
 namespace kvrelay {
 

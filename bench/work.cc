@@ -7,13 +7,13 @@ namespace {
 
 double KvProjectionWeights(const DecoderConfig& c) { return 2.0 * c.hidden_size * c.key_size(); }
 
-double LayerWeights(const DecoderConfig& c) {
+double WeightsPerLayer(const DecoderConfig& c) {
   return KvProjectionWeights(c) + 2.0 * c.hidden_size * c.query_size() +
          (c.gated_mlp ? 3.0 : 2.0) * c.hidden_size * c.mlp_size;
 }
 
 double MatrixWeights(const DecoderConfig& c) {
-  return c.num_layers * LayerWeights(c) + 1.0 * c.hidden_size * c.vocab_size;
+  return c.num_layers * WeightsPerLayer(c) + 1.0 * c.hidden_size * c.vocab_size;
 }
 
 // The slots that the token after `num_past` others attends to, over the first `num_layers` layers.
@@ -32,7 +32,7 @@ double PrefillFlops(const DecoderConfig& c, int num_tokens) {
   const int num_whole_layers = c.num_layers - 1;
   double flops = DecodeFlops(c, num_tokens - 1);
   for (int num_past = 0; num_past < num_tokens - 1; ++num_past) {
-    flops += 2 * (num_whole_layers * LayerWeights(c) + KvProjectionWeights(c)) +
+    flops += 2 * (num_whole_layers * WeightsPerLayer(c) + KvProjectionWeights(c)) +
              4 * VisibleSlots(c, num_past, num_whole_layers) * c.query_size();
   }
   return flops;

@@ -3,16 +3,16 @@
 
 #include "client/connection.h"
 #include "common/base/units.h"
+#include "common/format/state_file.h"
 #include "common/kv/kv_block.h"
-#include "common/rpc/state_proto.h"
-#include "common/state/state_file.h"
+#include "common/net/state_proto.h"
 #include "kvrelay/v1/prefill.grpc.pb.h"
 #include "kvrelay/v1/session.grpc.pb.h"
 
 namespace kvrelay {
 namespace {
 
-using Stub = v1::SessionService::Stub;
+using SessionStub = v1::SessionService::Stub;
 
 // Writes the manifest and the chunks of a stream to a file, and ignores its other messages. A
 // new manifest starts the file again.
@@ -83,32 +83,32 @@ absl::Status SendChunks(const StateFile& file,
 
 absl::StatusOr<v1::CreateSessionResponse> Client::CreateSession(
     const v1::CreateSessionRequest& request) const {
-  return connection_->Call(&Stub::CreateSession, request);
+  return connection_->Call(&SessionStub::CreateSession, request);
 }
 
 absl::StatusOr<v1::GetSessionResponse> Client::GetSession(
     const v1::GetSessionRequest& request) const {
-  return connection_->Call(&Stub::GetSession, request);
+  return connection_->Call(&SessionStub::GetSession, request);
 }
 
 absl::StatusOr<v1::ListSessionsResponse> Client::ListSessions(
     const v1::ListSessionsRequest& request) const {
-  return connection_->Call(&Stub::ListSessions, request);
+  return connection_->Call(&SessionStub::ListSessions, request);
 }
 
 absl::StatusOr<v1::AppendToSessionResponse> Client::AppendToSession(
     const v1::AppendToSessionRequest& request) const {
-  return connection_->Call(&Stub::AppendToSession, request);
+  return connection_->Call(&SessionStub::AppendToSession, request);
 }
 
 absl::StatusOr<v1::ForkSessionResponse> Client::ForkSession(
     const v1::ForkSessionRequest& request) const {
-  return connection_->Call(&Stub::ForkSession, request);
+  return connection_->Call(&SessionStub::ForkSession, request);
 }
 
 absl::StatusOr<v1::EditSessionResponse> Client::EditSession(
     const v1::EditSessionRequest& request) const {
-  return connection_->Call(&Stub::EditSession, request);
+  return connection_->Call(&SessionStub::EditSession, request);
 }
 
 absl::StatusOr<v1::DeleteSessionResponse> Client::DeleteSession(
@@ -116,7 +116,7 @@ absl::StatusOr<v1::DeleteSessionResponse> Client::DeleteSession(
   v1::DeleteSessionResponse response;
   KVRELAY_RETURN_IF_ERROR(connection_->Persist([&](Attempt& attempt) {
     const grpc::Status status =
-        Stub(attempt.channel).DeleteSession(&attempt.context, request, &response);
+        SessionStub(attempt.channel).DeleteSession(&attempt.context, request, &response);
     // An earlier try may have deleted it.
     return attempt.is_retry && status.error_code() == grpc::NOT_FOUND ? grpc::Status::OK : status;
   }));
@@ -128,7 +128,7 @@ absl::Status Client::ExportSessions(const v1::ExportSessionsRequest& request,
   FileSink sink(file);
   KVRELAY_RETURN_IF_ERROR(connection_->Persist(
       [&](Attempt& attempt) {
-        Stub stub(attempt.channel);
+        SessionStub stub(attempt.channel);
         return attempt.ReadAll<v1::ExportSessionsResponse>(
             *stub.ExportSessions(&attempt.context, request),
             [&](const auto& message) { return sink.Take(message); });
@@ -147,7 +147,7 @@ absl::StatusOr<v1::ImportSessionsResponse> Client::ImportSessions(
   v1::ImportSessionsResponse response;
   const absl::Status status = connection_->Persist(
       [&](Attempt& attempt) {
-        Stub stub(attempt.channel);
+        SessionStub stub(attempt.channel);
         const auto writer = stub.ImportSessions(&attempt.context, &response);
         if (writer->Write(message)) attempt.abandoned = SendChunks(state, *writer);
         if (!attempt.abandoned.ok()) attempt.context.TryCancel();

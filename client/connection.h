@@ -12,7 +12,7 @@
 
 #include "client/client.h"
 #include "common/base/status.h"
-#include "common/rpc/grpc_setup.h"
+#include "common/net/grpc_setup.h"
 
 namespace kvrelay {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/rpc/grpc_setup.h"
+#include "common/net/grpc_setup.h"
 
 namespace kvrelay {
 

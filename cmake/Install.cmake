@@ -13,13 +13,15 @@ install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright COMPO
 
 # Adds to `objects` those of `library` and of all our libraries that it uses.
 function(kvrelay_gather_objects library)
+  if($<TARGET_OBJECTS:${library}> IN_LIST objects)
+    return()
+  endif()
   list(APPEND objects $<TARGET_OBJECTS:${library}>)
   get_target_property(dependencies ${library} LINK_LIBRARIES)
   list(FILTER dependencies INCLUDE REGEX "^kvrelay_")
   foreach(dependency ${dependencies})
     kvrelay_gather_objects(${dependency})
   endforeach()
-  list(REMOVE_DUPLICATES objects)
   set(objects ${objects} PARENT_SCOPE)
 endfunction()
 

@@ -18,6 +18,8 @@ list(APPEND cxx_flags -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-co
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports both falsely inside std::string and std::optional.
   list(APPEND cxx_flags -Wno-restrict -Wno-maybe-uninitialized)
+  # It takes the sources that a folder's unit includes for headers.
+  list(APPEND cxx_flags -Wno-subobject-linkage)
 endif()
 if(KVRELAY_WERROR)
   list(APPEND cxx_flags -Werror)

@@ -1,8 +1,5 @@
-kvrelay_library(decode_service
-  SOURCES chat_layout.cc decode_role.cc generate_call.cc generation_config.cc generation_proto.cc
-          interaction.cc interaction_output.cc prompt_encoder.cc remote_prefill.cc session_chat.cc
-          session_proto.cc session_service.cc session_transfer.cc turn.cc
-  DEPS kvrelay_sessions kvrelay_template kvrelay_transfer kvrelay_worker)
-add_subdirectory(fleet)
-add_subdirectory(openai)
+foreach(folder sessions serving routing migration grpc http)
+  add_subdirectory(${folder})
+endforeach()
+kvrelay_library(decode_service DEPS kvrelay_grpc_api kvrelay_http_api kvrelay_routing)
 kvrelay_program(kvrelay-decode SOURCES main.cc DEPS kvrelay_decode_service)

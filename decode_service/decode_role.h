@@ -4,8 +4,8 @@
 
 #include "common/engine/generator.h"
 #include "common/worker/worker.h"
-#include "decode_service/prompt_encoder.h"
-#include "decode_service/remote_prefill.h"
+#include "decode_service/routing/remote_prefill.h"
+#include "decode_service/serving/prompt_encoder.h"
 #include "decode_service/sessions/session.h"
 
 namespace kvrelay {

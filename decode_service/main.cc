@@ -8,12 +8,12 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/engine/speculation/draft_tree.h"
+#include "common/runtime/speculation/draft_tree.h"
 #include "common/worker/devices.h"
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
-#include "decode_service/fleet/loading_peer.h"
-#include "decode_service/generation_config.h"
+#include "decode_service/migration/loading_peer.h"
+#include "decode_service/serving/generation_config.h"
 #include "decode_service/sessions/state_folder.h"
 
 namespace kvrelay {

@@ -6,7 +6,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/units.h"
-#include "common/rpc/server_call.h"
+#include "common/server/server_call.h"
 #include "common/transfer/grpc_transport.h"
 #include "common/transfer/sender.h"
 

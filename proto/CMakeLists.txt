@@ -26,3 +26,5 @@ kvrelay_library(proto SOURCES ${generated} DEPS PkgConfig::grpc protobuf::libpro
 add_dependencies(kvrelay_proto kvrelay_proto_sources)
 target_include_directories(kvrelay_proto SYSTEM PUBLIC ${generated_dir})
 target_compile_options(kvrelay_proto PRIVATE -w)
+# Generated files repeat their static names.
+set_target_properties(kvrelay_proto PROPERTIES UNITY_BUILD OFF)

@@ -10,8 +10,8 @@
 #include "client/connection.h"
 #include "client/resumption.h"
 #include "common/base/status.h"
-#include "common/rpc/client_reactor.h"
-#include "common/rpc/peer_set.h"
+#include "common/net/client_reactor.h"
+#include "common/net/peer_set.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 
 namespace kvrelay::load {

@@ -18,7 +18,7 @@ namespace {
 
 using Requests = std::vector<PlannedRequest>;
 
-constexpr int kMaxTokens = 1 << 24;
+constexpr int kMaxTraceTokens = 1 << 24;
 constexpr int kMooncakeBlockTokens = 512;
 constexpr std::array kAzureColumns = {"TIMESTAMP", "ContextTokens", "GeneratedTokens"};
 
@@ -60,10 +60,10 @@ absl::StatusOr<int> ParseCount(const std::string& text, const char* column) {
   for (size_t i = 1; i < groups.size(); ++i) digits += groups[i].size() == 3 ? groups[i] : "?";
   const bool has_exponent = text.find_first_of("eE") != std::string::npos;
   const double count = command::ParseNumber<double>(has_exponent ? text : digits).value_or(-1);
-  if (count >= 0 && count <= kMaxTokens && count == std::trunc(count))
+  if (count >= 0 && count <= kMaxTraceTokens && count == std::trunc(count))
     return static_cast<int>(count);
-  return InvalidArgument(column, " must be a whole number from 0 to ", kMaxTokens, ", not \"", text,
-                         "\"");
+  return InvalidArgument(column, " must be a whole number from 0 to ", kMaxTraceTokens, ", not \"",
+                         text, "\"");
 }
 
 absl::Status AddAzureRow(const std::vector<std::string>& cells, const Header& header,
@@ -127,8 +127,9 @@ absl::Status AddMooncakeLine(const Json& line, Requests& requests) {
   if (!time || std::isnan(NumberOf(*time)))
     return InvalidArgument("timestamp must be a number of milliseconds");
   PlannedRequest request{.at_s = NumberOf(*time) / 1000};
-  KVRELAY_ASSIGN_OR_RETURN(int num_left, WholeMember(line, "input_length", 0, kMaxTokens));
-  KVRELAY_ASSIGN_OR_RETURN(request.max_tokens, WholeMember(line, "output_length", 0, kMaxTokens));
+  KVRELAY_ASSIGN_OR_RETURN(int num_left, WholeMember(line, "input_length", 0, kMaxTraceTokens));
+  KVRELAY_ASSIGN_OR_RETURN(request.max_tokens,
+                           WholeMember(line, "output_length", 0, kMaxTraceTokens));
   static const Json kNone = Json::array();
   const Json* ids = FindMember(line, "hashids");
   for (const Json& id : ids ? *ids : kNone) {
@@ -172,7 +173,7 @@ absl::Status AddPrompt(const Json& line, Requests& requests) {
     request.name = id->is_string() ? id->get<std::string>() : id->dump();
   for (const char* name : {"max_tokens", "max_completion_tokens", "output_tokens"}) {
     if (!FindMember(line, PlainName(name))) continue;
-    KVRELAY_ASSIGN_OR_RETURN(request.max_tokens, WholeMember(line, name, 1, kMaxTokens));
+    KVRELAY_ASSIGN_OR_RETURN(request.max_tokens, WholeMember(line, name, 1, kMaxTraceTokens));
   }
   return absl::OkStatus();
 }

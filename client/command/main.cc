@@ -14,7 +14,7 @@
 #include "client/command/up.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 
 namespace kvrelay::command {
 namespace {

@@ -12,7 +12,7 @@
 
 #include "client/command/worker_pair.h"
 #include "common/base/status.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 
 namespace kvrelay::command {
 namespace {

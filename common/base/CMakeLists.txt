@@ -1,6 +1,4 @@
 kvrelay_library(base
-  SOURCES check.cc file.cc file_lock.cc json.cc log.cc random.cc refusals.cc resource_limits.cc traceparent.cc
-          units.cc version.cc work_queue.cc
   DEPS absl::status absl::statusor absl::strings absl::str_format nlohmann_json::nlohmann_json
        Threads::Threads)
 target_link_libraries(kvrelay_base PRIVATE spdlog::spdlog)

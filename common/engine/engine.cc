@@ -6,8 +6,8 @@
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/engine/edit_plan.h"
-#include "common/engine/pass_runner.h"
+#include "common/kv/edit_plan.h"
+#include "common/runtime/pass_runner.h"
 
 namespace kvrelay {
 namespace {

@@ -11,10 +11,10 @@
 #include <stop_token>
 #include <string>
 
+#include "common/base/task_queue.h"
 #include "common/engine/job.h"
 #include "common/engine/job_quota.h"
-#include "common/engine/kv_memory_manager.h"
-#include "common/engine/task_queue.h"
+#include "common/kv/kv_memory_manager.h"
 #include "common/model/model.h"
 
 namespace kvrelay {

@@ -7,10 +7,10 @@
 #include <span>
 
 #include "common/engine/limits.h"
-#include "common/engine/pinned_pages.h"
 #include "common/engine/scheduler.h"
 #include "common/engine/totals.h"
 #include "common/engine/urgency.h"
+#include "common/kv/pinned_pages.h"
 #include "kernels/sampler.h"
 
 namespace kvrelay {

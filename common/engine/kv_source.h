@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "common/base/clock.h"
-#include "common/engine/pinned_pages.h"
-#include "common/engine/snapshot.h"
+#include "common/kv/pinned_pages.h"
+#include "common/kv/snapshot.h"
 
 namespace kvrelay {
 

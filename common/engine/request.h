@@ -14,10 +14,10 @@
 
 #include "common/base/clock.h"
 #include "common/base/token.h"
-#include "common/engine/kv_edit.h"
-#include "common/engine/pinned_pages.h"
-#include "common/engine/snapshot.h"
 #include "common/engine/urgency.h"
+#include "common/kv/kv_edit.h"
+#include "common/kv/pinned_pages.h"
+#include "common/kv/snapshot.h"
 #include "common/text/stop_matcher.h"
 #include "kernels/sampler.h"
 

@@ -10,7 +10,7 @@
 #include <span>
 
 #include "common/base/token.h"
-#include "common/engine/snapshot.h"
+#include "common/kv/snapshot.h"
 #include "common/model/model.h"
 
 namespace kvrelay {

@@ -10,8 +10,8 @@
 
 #include "common/engine/fair_order.h"
 #include "common/engine/sequence.h"
-#include "common/engine/session_kv.h"
 #include "common/kv/kv_cache.h"
+#include "common/kv/session_kv.h"
 
 namespace kvrelay {
 

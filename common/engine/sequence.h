@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "common/base/token.h"
-#include "common/engine/kv_edit.h"
-#include "common/engine/snapshot.h"
 #include "common/engine/urgency.h"
 #include "common/kv/kv_cache.h"
+#include "common/kv/kv_edit.h"
+#include "common/kv/snapshot.h"
 
 namespace kvrelay {
 

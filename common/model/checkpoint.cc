@@ -3,7 +3,7 @@
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/model/torch/torch_file.h"
+#include "common/format/torch/torch_file.h"
 #include "common/model/weights_files.h"
 
 namespace kvrelay {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "common/model/mapped_file.h"
-#include "common/model/safetensors.h"
+#include "common/format/mapped_file.h"
+#include "common/format/safetensors.h"
 
 namespace kvrelay {
 

@@ -3,9 +3,9 @@
 #include <map>
 #include <string>
 
+#include "common/format/safetensors.h"
 #include "common/model/config.h"
 #include "common/model/model.h"
-#include "common/model/safetensors.h"
 
 namespace kvrelay {
 

@@ -11,8 +11,8 @@
 namespace kvrelay {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Model>> Load(StoredModel& stored, Backend& backend,
-                                            const LoadOptions& options, const LayerSplit& split) {
+absl::StatusOr<std::unique_ptr<Model>> LoadOn(StoredModel& stored, Backend& backend,
+                                              const LoadOptions& options, const LayerSplit& split) {
   const bool is_all_on_host = split.num_host_layers >= stored.config.num_layers;
   Backend& last = is_all_on_host ? *split.host : backend;
   KVRELAY_ASSIGN_OR_RETURN(DecoderWeights weights,
@@ -49,7 +49,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& ba
                                                  const LayerSplit& split) {
   const std::string name = stored.path.string();
   try {
-    auto model = Load(stored, backend, options, split);
+    auto model = LoadOn(stored, backend, options, split);
     if (!model.ok()) return Annotate(model.status(), name);
     return model;
   } catch (const std::bad_alloc&) {

@@ -17,7 +17,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/model/mapped_file.h"
+#include "common/format/mapped_file.h"
 
 namespace kvrelay {
 namespace {

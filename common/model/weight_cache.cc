@@ -8,7 +8,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/model/user_folders.h"
+#include "common/base/user_folders.h"
 
 namespace kvrelay {
 namespace {

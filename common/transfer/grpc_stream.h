@@ -10,9 +10,9 @@
 
 #include "common/base/status.h"
 #include "common/base/traceparent.h"
-#include "common/rpc/client_reactor.h"
-#include "common/rpc/convert.h"
-#include "common/rpc/grpc_setup.h"
+#include "common/net/client_reactor.h"
+#include "common/net/convert.h"
+#include "common/net/grpc_setup.h"
 #include "common/transfer/grpc_codec.h"
 
 namespace kvrelay {

@@ -1,7 +1,7 @@
 #include "common/transfer/grpc_transport.h"
 
 #include "common/base/refusals.h"
-#include "common/rpc/server_call.h"
+#include "common/server/server_call.h"
 #include "common/transfer/grpc_stream.h"
 
 namespace kvrelay {

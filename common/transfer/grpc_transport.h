@@ -8,7 +8,7 @@
 #include <stop_token>
 
 #include "common/base/work_queue.h"
-#include "common/rpc/grpc_setup.h"
+#include "common/net/grpc_setup.h"
 #include "common/transfer/transport.h"
 #include "kvrelay/v1/prefill.grpc.pb.h"
 

@@ -6,7 +6,7 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/rpc/convert.h"
+#include "common/net/convert.h"
 
 namespace kvrelay {
 namespace {

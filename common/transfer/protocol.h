@@ -7,10 +7,10 @@
 #include <span>
 #include <vector>
 
-#include "common/engine/pinned_pages.h"
-#include "common/engine/snapshot.h"
+#include "common/kv/pinned_pages.h"
+#include "common/kv/snapshot.h"
 #include "common/model/model.h"
-#include "common/rpc/state_proto.h"
+#include "common/net/state_proto.h"
 #include "common/transfer/staging.h"
 
 namespace kvrelay {

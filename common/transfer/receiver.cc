@@ -6,7 +6,7 @@
 
 #include "common/base/status.h"
 #include "common/kv/kv_block.h"
-#include "common/rpc/convert.h"
+#include "common/net/convert.h"
 #include "common/transfer/link_receiver.h"
 #include "common/transfer/protocol.h"
 

@@ -6,7 +6,7 @@
 #include "common/base/status.h"
 #include "common/engine/kv_export.h"
 #include "common/engine/validate.h"
-#include "common/rpc/convert.h"
+#include "common/net/convert.h"
 #include "common/transfer/link_sender.h"
 #include "common/transfer/protocol.h"
 

@@ -1,7 +1,7 @@
 #include "common/worker/draft_model.h"
 
 #include "common/base/status.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 #include "common/text/tokenizer.h"
 
 namespace kvrelay {

@@ -10,10 +10,10 @@
 #include "common/engine/engine.h"
 #include "common/model/load_options.h"
 #include "common/model/weight_cache.h"
-#include "common/rpc/address.h"
-#include "common/rpc/http_server.h"
-#include "common/rpc/origins.h"
-#include "common/rpc/tls.h"
+#include "common/net/address.h"
+#include "common/net/tls.h"
+#include "common/server/http_server.h"
+#include "common/server/origins.h"
 #include "common/worker/flags.h"
 
 namespace kvrelay {

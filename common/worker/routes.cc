@@ -4,8 +4,8 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/rpc/http_errors.h"
-#include "common/rpc/origins.h"
+#include "common/server/http_errors.h"
+#include "common/server/origins.h"
 
 namespace kvrelay {
 namespace {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/rpc/http_server.h"
+#include "common/server/http_server.h"
 #include "common/worker/worker.h"
 
 namespace kvrelay {

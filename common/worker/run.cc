@@ -13,7 +13,7 @@
 
 #include "common/base/log.h"
 #include "common/base/units.h"
-#include "common/model/hub/hub.h"
+#include "common/hub/hub.h"
 #include "common/model/load.h"
 #include "common/worker/placement.h"
 #include "common/worker/routes.h"

@@ -4,8 +4,8 @@
 
 #include <memory>
 
-#include "common/rpc/grpc_setup.h"
-#include "common/rpc/key_file.h"
+#include "common/net/grpc_setup.h"
+#include "common/server/key_file.h"
 #include "common/worker/options.h"
 
 namespace kvrelay {

@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "common/engine/engine.h"
-#include "common/rpc/call_gate.h"
-#include "common/rpc/grpc_setup.h"
-#include "common/rpc/http_server.h"
+#include "common/net/grpc_setup.h"
+#include "common/server/call_gate.h"
+#include "common/server/http_server.h"
 #include "common/worker/metrics.h"
 #include "common/worker/options.h"
 #include "common/worker/security.h"

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "common/engine/engine.h"
-#include "common/state/state_file.h"
+#include "common/format/state_file.h"
 #include "decode_service/sessions/disk_errors.h"
 
 namespace kvrelay {

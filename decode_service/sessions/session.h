@@ -13,7 +13,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/tenant.h"
-#include "common/engine/snapshot.h"
+#include "common/kv/snapshot.h"
 #include "decode_service/sessions/transcript.h"
 
 namespace kvrelay {

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "common/state/manifest.h"
-#include "common/state/relayout.h"
+#include "common/format/manifest.h"
+#include "common/format/relayout.h"
 #include "decode_service/sessions/sessions.h"
 
 namespace kvrelay {

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "common/state/manifest.h"
-#include "common/state/relayout.h"
+#include "common/format/manifest.h"
+#include "common/format/relayout.h"
 #include "decode_service/sessions/sessions.h"
 
 namespace kvrelay {

@@ -16,8 +16,8 @@
 #include "common/base/file.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/model/user_folders.h"
-#include "common/state/tensor_file.h"
+#include "common/base/user_folders.h"
+#include "common/format/tensor_file.h"
 
 namespace kvrelay {
 namespace {

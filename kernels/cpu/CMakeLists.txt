@@ -1,8 +1,4 @@
-kvrelay_library(cpu
-  SOURCES attention_plan.cc head_copy.cc
-          block_table.cc ceilings.cc cpu_attention.cc cpu_backend.cc cpu_kv_store.cc matmul.cc
-          packed_matrix.cc strided_copy.cc targets.cc thread_pool.cc
-  DEPS kvrelay_kernels PkgConfig::hwy Threads::Threads)
+kvrelay_library(cpu DEPS kvrelay_kernels PkgConfig::hwy Threads::Threads)
 
 # Compiles the inner loops for one of Highway's targets, as the KernelTable `table`.
 function(kvrelay_cpu_target name table highway_target)

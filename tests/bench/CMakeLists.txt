@@ -1,1 +1,1 @@
-kvrelay_test(load SOURCES trace_test.cc DEPS kvrelay_load)
+kvrelay_test(load DEPS kvrelay_load)

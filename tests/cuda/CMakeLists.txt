@@ -25,6 +25,7 @@ target_link_options(cuda_emulated INTERFACE -rdynamic)
 # The contract suite of tests/kernels and what only a device has, under emulation and on a real GPU
 # if there is one.
 add_library(device_contract OBJECT backends.cc device_test.cc)
+kvrelay_unite(device_contract)
 target_link_libraries(device_contract PUBLIC kvrelay_bench GTest::gtest)
 target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
@@ -32,11 +33,13 @@ kvrelay_test(cuda_emulated PREFIX Emulated.
   FILTER "*/cuda:CheckpointTest.*:EmulationTest.*:FenceTest.*:StepTest.*:GpuEngineTest.*"
   SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc step_test.cc
   DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
-kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda" DEPS kvrelay_cuda ${contracts})
+kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda"
+  SOURCES $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
+  DEPS kvrelay_bench kvrelay_cpu kvrelay_cuda)
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
 # archives, and not targets, which would bring their shared libraries.
-set(archives bench engine kv model cpu cuda kernels base)
+set(archives bench engine runtime kv model format cpu cuda kernels base)
 list(TRANSFORM archives REPLACE ".+" "$<TARGET_FILE:kvrelay_\\0>")
 file(GLOB absl_archives "${absl_DIR}/../../libabsl_*.a")
 kvrelay_program(kvrelay-gpu-check

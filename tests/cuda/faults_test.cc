@@ -1,7 +1,7 @@
 // Workers under the default --device and --kv-dtype, on an emulated GPU that is absent or faulty.
 #include <csignal>
 
-#include "common/model/safetensors.h"
+#include "common/format/safetensors.h"
 #include "tests/cuda/processes.h"
 #include "tests/end_to_end/loopback.h"
 #include "tests/support/files.h"

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <future>
 
-#include "common/rpc/grpc_setup.h"
+#include "common/net/grpc_setup.h"
 #include "common/transfer/grpc_transport.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 #include "tests/cuda/processes.h"

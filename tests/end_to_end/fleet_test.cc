@@ -1,7 +1,7 @@
 // What a worker believes about other workers, and its links to them.
 #include "common/transfer/link_table.h"
-#include "decode_service/fleet/membership.h"
-#include "decode_service/fleet/prefill_estimate.h"
+#include "decode_service/migration/membership.h"
+#include "decode_service/routing/prefill_estimate.h"
 #include "tests/support/status.h"
 #include "tests/support/tokens.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <thread>
 
-#include "common/rpc/address.h"
+#include "common/net/address.h"
 
 namespace kvrelay::test {
 

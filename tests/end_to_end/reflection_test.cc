@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "common/rpc/convert.h"
+#include "common/net/convert.h"
 #include "tests/end_to_end/workers.h"
 #include "tests/support/status.h"
 

@@ -4,7 +4,7 @@
 #include <grpcpp/channel.h>
 
 #include "common/base/check.h"
-#include "common/rpc/grpc_setup.h"
+#include "common/net/grpc_setup.h"
 #include "kvrelay/v1/inference.grpc.pb.h"
 #include "tests/support/status.h"
 #include "tests/support/threads.h"

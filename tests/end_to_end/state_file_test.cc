@@ -1,5 +1,5 @@
 // State-dict files between workers, and the samples of each version.
-#include "common/state/state_file.h"
+#include "common/format/state_file.h"
 #include "tests/end_to_end/sessions.h"
 #include "tests/end_to_end/workers.h"
 #include "tests/support/tokens.h"

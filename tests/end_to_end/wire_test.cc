@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "common/rpc/convert.h"
+#include "common/net/convert.h"
 #include "common/transfer/grpc_codec.h"
 #include "kvrelay/v1/prefill.grpc.pb.h"
 #include "tests/end_to_end/workers.h"

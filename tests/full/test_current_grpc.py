@@ -16,12 +16,12 @@ from programs import ROOT
 SOURCES = [
     "bench/load/grpc_target.cc",
     "client/command/json_output.cc",
-    "common/rpc/grpc_setup.cc",
-    "common/rpc/peer_set.cc",
-    "common/rpc/server_call.cc",
+    "common/net/grpc_setup.cc",
+    "common/net/peer_set.cc",
+    "common/server/server_call.cc",
     "common/transfer/grpc_transport.cc",
     "common/transfer/receiver.cc",
-    "decode_service/session_service.cc",
+    "decode_service/grpc/session_service.cc",
 ]
 
 

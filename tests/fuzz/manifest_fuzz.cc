@@ -1,6 +1,6 @@
 // The input is a KvManifest, as an import brings it.
-#include "common/rpc/state_proto.h"
-#include "common/state/relayout.h"
+#include "common/format/relayout.h"
+#include "common/net/state_proto.h"
 #include "decode_service/sessions/transcript.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -1,6 +1,6 @@
 // The input is the body of a completion or of a chat completion.
 #include "common/engine/validate.h"
-#include "decode_service/openai/requests.h"
+#include "decode_service/http/requests.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/files.h"
 

@@ -1,5 +1,5 @@
 // The input is a safetensors file.
-#include "common/model/safetensors.h"
+#include "common/format/safetensors.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace kvrelay::test {

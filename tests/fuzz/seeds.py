@@ -126,10 +126,10 @@ def traces():
 
 # The seeds of each, and the sources whose string literals make its dictionary.
 TARGETS = {
-    "chunks": (chunks, "common/state/manifest.cc"),
+    "chunks": (chunks, "common/format/manifest.cc"),
     "manifest": (manifests, "decode_service/sessions/transcript.cc"),
     "openai": (bodies, "decode_service/openai/*.cc"),
-    "safetensors": (state_files, "common/model/safetensors.cc"),
+    "safetensors": (state_files, "common/format/safetensors.cc"),
     "state_file": (state_files, "common/state/*.cc"),
     "template": (templates, "common/text/template/*.cc"),
     "text": (lambda: map(parts, TEXTS), "common/text/pipeline/*.cc"),

@@ -1,5 +1,5 @@
 // The input is a state dict's file. One that opens must read the same once it is written again.
-#include "common/state/state_file.h"
+#include "common/format/state_file.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/files.h"
 

@@ -1,5 +1,5 @@
 // The input is a pytorch_model.bin, in either format.
-#include "common/model/torch/torch_file.h"
+#include "common/format/torch/torch_file.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace kvrelay::test {

@@ -12,11 +12,11 @@
 
 #include "common/base/check.h"
 #include "common/base/status.h"
-#include "common/state/state_file.h"
-#include "decode_service/openai/requests.h"
+#include "common/format/state_file.h"
+#include "decode_service/http/requests.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/engine/chain_model.h"
-#include "tests/decode_service/session_rig.h"
+#include "tests/decode_service/sessions/session_rig.h"
 #include "tests/support/files.h"
 #include "tests/support/tokens.h"
 

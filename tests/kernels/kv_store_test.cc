@@ -11,7 +11,7 @@
 namespace kvrelay {
 namespace {
 
-constexpr int kLayer = 1;
+constexpr int kStoredLayer = 1;
 
 using KvStoreTest = BackendTest;
 
@@ -24,7 +24,7 @@ std::vector<float> Gathered(const KvStore& store, const KvSlots& slots) {
 TEST_P(KvStoreTest, GathersWhatWasScatteredThroughAnyTypesAtAnyAlignment) {
   const PageId pages[] = {4, 0, 3, 1, 2};
   for (const auto& [page_size, head_dim] : {std::pair{16, 6}, {5, 300}, {32, 24}}) {
-    const KvSlots slots = {pages, kLayer, page_size - 2, 2 * page_size + 3};
+    const KvSlots slots = {pages, kStoredLayer, page_size - 2, 2 * page_size + 3};
     const std::vector<float> values = Noise(2 * slots.count * 2 * head_dim);
     for (const DType held : kKvDTypes) {
       const auto store = backend_->CreateKvStore({2, 2, head_dim, page_size, held}, 5);
@@ -53,10 +53,10 @@ TEST_P(KvStoreTest, Int8KeepsEveryByteEvenOfHeadsThatItWouldNotHaveWritten) {
   const PageId copies[] = {2, 3};
   std::vector<uint8_t> sent(20 * 2 * 3 * (6 + 4));
   for (uint8_t& byte : sent) byte = Below(256);
-  store->Scatter({pages, kLayer, 9, 20}, DType::kInt8, sent.data());
+  store->Scatter({pages, kStoredLayer, 9, 20}, DType::kInt8, sent.data());
   for (int i = 0; i < 2; ++i) store->CopyPage(pages[i], copies[i]);
   std::vector<uint8_t> received(sent.size());
-  store->Gather({copies, kLayer, 9, 20}, DType::kInt8, received.data());
+  store->Gather({copies, kStoredLayer, 9, 20}, DType::kInt8, received.data());
   EXPECT_EQ(received, sent);
 }
 
@@ -94,10 +94,10 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
     const auto store = backend_->CreateKvStore({2, kHeads, kDim, 4, dtype}, 3);
     for (const int layer : {0, 1})
       store->Scatter({pages, layer, 0, kSlots}, DType::kF32, Noise(2 * kSlots * kCols).data());
-    std::vector<float> before = Gathered(*store, {pages, kLayer, 0, kSlots});
+    std::vector<float> before = Gathered(*store, {pages, kStoredLayer, 0, kSlots});
     const std::vector<float> given = Noise(2 * 2 * kCols);
     for (const int half : {0, 1})
-      std::copy_n(&given[(2 * kLayer + half) * kCols], kCols, &before[half * kSlots * kCols]);
+      std::copy_n(&given[(2 * kStoredLayer + half) * kCols], kCols, &before[half * kSlots * kCols]);
 
     std::vector<double> expected;
     for (int i = 0; i < 2 * kSlots * kCols; ++i) {
@@ -111,7 +111,7 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
                         (d < kHalf ? -source[kHalf] : source[-kHalf]) * std::sin(angle);
     }
     store->Rewrite({pages, pages, moves, /*num_given=*/1, given, turns, spec});
-    const std::vector<float> after = Gathered(*store, {pages, kLayer, 0, kSlots});
+    const std::vector<float> after = Gathered(*store, {pages, kStoredLayer, 0, kSlots});
     EXPECT_TRUE(Near(after, expected, dtype == DType::kF32 ? 1e-6 : 0.006)) << NameOf(dtype);
     EXPECT_TRUE(SameBits(std::span(after).subspan(7 * kCols, 2 * kCols),
                          std::span(before).subspan(kCols, 2 * kCols)));
@@ -166,14 +166,14 @@ TEST_P(KvStoreTest, ATransferAndTheEngineCanShareAPage) {
 
   std::jthread transfer([&] {
     for (int i = 0; i < 100; ++i) {
-      store->Scatter({zero, kLayer, 1, 15}, DType::kF32, shipped.data());
-      ASSERT_TRUE(SameBits(Gathered(*store, {zero, kLayer, 1, 15}), shipped));
+      store->Scatter({zero, kStoredLayer, 1, 15}, DType::kF32, shipped.data());
+      ASSERT_TRUE(SameBits(Gathered(*store, {zero, kStoredLayer, 1, 15}), shipped));
     }
   });
   attention->Plan(batch, *store);
   for (int i = 0; i < 100; ++i) {
-    attention->RotateAndStore(kLayer, qkv.rows());
-    attention->Attend(kLayer, 0, qkv.rows().Columns(0, 16), out.rows());
+    attention->RotateAndStore(kStoredLayer, qkv.rows());
+    attention->Attend(kStoredLayer, 0, qkv.rows().Columns(0, 16), out.rows());
     ASSERT_TRUE(SameBits(out.Values(), {qkv.row(0) + 32, 16}));
   }
 }
@@ -186,10 +186,10 @@ TEST_P(KvStoreTest, ReachesPagesBeyondFourBillionElements) {
   const PageId high[] = {kWrap, kWrap + 1};
   const std::vector<float> low_values = Rounded(Noise(2 * 32 * 64), DType::kF16);
   const std::vector<float> high_values(low_values.size(), 0.25F);
-  store->Scatter({low, kLayer, 0, 32}, DType::kF32, low_values.data());
-  store->Scatter({high, kLayer, 0, 32}, DType::kF32, high_values.data());
+  store->Scatter({low, kStoredLayer, 0, 32}, DType::kF32, low_values.data());
+  store->Scatter({high, kStoredLayer, 0, 32}, DType::kF32, high_values.data());
   store->CopyPage(kWrap + 1, kWrap);
-  EXPECT_TRUE(SameBits(Gathered(*store, {low, kLayer, 0, 32}), low_values));
+  EXPECT_TRUE(SameBits(Gathered(*store, {low, kStoredLayer, 0, 32}), low_values));
 
   const int32_t positions[] = {31};
   const int32_t qo_indptr[] = {0, 1};
@@ -199,7 +199,7 @@ TEST_P(KvStoreTest, ReachesPagesBeyondFourBillionElements) {
   const auto attention = backend_->CreateAttention({1, 1, 64, 1});
   Grid out(1, 64);
   attention->Plan(batch, *store);
-  attention->Attend(kLayer, 0, Grid(1, 64, Noise(64)).rows(), out.rows());
+  attention->Attend(kStoredLayer, 0, Grid(1, 64, Noise(64)).rows(), out.rows());
   EXPECT_TRUE(Near(out.Values(), std::vector<double>(64, 0.25), 1e-6));
 }
 

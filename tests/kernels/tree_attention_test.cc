@@ -8,7 +8,7 @@
 namespace kvrelay {
 namespace {
 
-constexpr int kLayer = 1;
+constexpr int kTreeLayer = 1;
 constexpr int kNumPages = 256;
 
 struct Case {
@@ -48,8 +48,8 @@ class Lane {
                               last_page_len, hidden};
     Grid qkv(count, shape_.qkv_cols(), rows), out(count, shape_.query_cols());
     attention_->Plan(batch, *store_);
-    attention_->RotateAndStore(kLayer, qkv.rows());
-    attention_->Attend(kLayer, shape_.window, qkv.rows().Columns(0, shape_.query_cols()),
+    attention_->RotateAndStore(kTreeLayer, qkv.rows());
+    attention_->Attend(kTreeLayer, shape_.window, qkv.rows().Columns(0, shape_.query_cols()),
                        out.rows());
     return out.Values();
   }

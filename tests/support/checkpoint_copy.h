@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "common/model/safetensors.h"
+#include "common/format/safetensors.h"
 #include "tests/support/files.h"
 
 namespace kvrelay::test {

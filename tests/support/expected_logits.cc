@@ -8,8 +8,8 @@
 #include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/format/safetensors.h"
 #include "common/model/load.h"
-#include "common/model/safetensors.h"
 #include "kernels/kv_rewrite.h"
 #include "tests/support/files.h"
 

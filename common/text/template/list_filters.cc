@@ -15,10 +15,10 @@
 namespace kvrelay::jinja {
 namespace {
 
-Items Source(const Call& call) { return Iterate(call.runtime, call.self); }
+Items InputItems(const Call& call) { return Iterate(call.runtime, call.self); }
 
 // map, select and reject take anything false, even None, for an empty list.
-Items LenientSource(const Call& call) { return IsTrue(call.self) ? Source(call) : Items(); }
+Items LenientItems(const Call& call) { return IsTrue(call.self) ? InputItems(call) : Items(); }
 
 // Follows a `path` such as "function.name", "rows.0" or 1. None is the item itself.
 Value Follow(Runtime& runtime, Value item, const Value& path, const Value& fallback = None{}) {
@@ -61,7 +61,7 @@ Value Select(const Call& call) {
   const size_t num_arguments = call.arguments.positional.size();
   if (kByAttribute && num_arguments == 0) Fail("'", call.builtin.name, "' needs an attribute");
   const size_t test_position = kByAttribute ? 1 : 0;
-  const Items items = LenientSource(call);
+  const Items items = LenientItems(call);
   std::optional<Delegate> test;
   if (num_arguments > test_position && !items.empty())
     test.emplace(call, BuiltinKind::kTest, test_position);
@@ -79,7 +79,7 @@ Value Map(const Call& call) {
   Runtime& runtime = call.runtime;
   std::vector<Value> results;
   if (!call.arguments.positional.empty()) {
-    const Items items = LenientSource(call);
+    const Items items = LenientItems(call);
     if (items.empty()) return runtime.NewIterator({});
     const Delegate filter(call, BuiltinKind::kFilter, 0);
     for (const Value& item : items) {
@@ -92,7 +92,7 @@ Value Map(const Call& call) {
   if (!path || call.arguments.keywords.size() != (fallback ? 2 : 1)) {
     Fail("'map' takes the name of a filter, or (attribute default?)");
   }
-  for (const Value& item : LenientSource(call)) {
+  for (const Value& item : LenientItems(call)) {
     runtime.Append(results, Follow(runtime, item, *path, fallback ? *fallback : None{}));
   }
   return runtime.NewIterator(results);
@@ -101,7 +101,7 @@ Value Map(const Call& call) {
 Value JoinFilter(const Call& call) {
   Runtime& runtime = call.runtime;
   std::vector<Value> parts;
-  for (const Value& item : Source(call)) {
+  for (const Value& item : InputItems(call)) {
     runtime.Append(parts, ToString(runtime, Follow(runtime, item, call.Get(1))));
   }
   return Join(runtime, ToString(runtime, call.Get(0, String{})).text, parts);
@@ -109,7 +109,7 @@ Value JoinFilter(const Call& call) {
 
 Value First(const Call& call) {
   if (call.self.Is<String>()) return GetItem(call.runtime, String{ExpectString(call.self)}, 0);
-  const Items items = Source(call);
+  const Items items = InputItems(call);
   if (items.empty()) return Undefined{};
   PutBack(call.self, items.subspan(1));
   return items.front();
@@ -118,13 +118,13 @@ Value First(const Call& call) {
 Value Last(const Call& call) {
   if (call.self.Is<String>()) return GetItem(call.runtime, call.self, -1);
   if (call.self.Is<Iterator*>()) Fail("a generator has no last item; apply 'list' first");
-  const Items items = Source(call);
+  const Items items = InputItems(call);
   return items.empty() ? Undefined{} : items.back();
 }
 
 Value Reverse(const Call& call) {
   if (call.self.Is<String>()) return Slice(call.runtime, call.self, None{}, None{}, -1);
-  const Items items = Source(call);
+  const Items items = InputItems(call);
   const std::vector<Value> reversed(items.rbegin(), items.rend());
   if (call.self.Is<Iterator*>()) return call.runtime.NewSequence(reversed);
   return call.runtime.NewIterator(reversed);
@@ -145,7 +145,7 @@ Value Sort(const Call& call) {
   std::vector<Value> paths = {call.Get(2)};
   if (paths[0].Is<String>()) paths = Split(runtime, *paths[0].If<String>(), String{","}, -1);
   std::vector<Dict::Entry> keyed;
-  for (const Value& item : Source(call)) {
+  for (const Value& item : InputItems(call)) {
     std::vector<Value> key;
     for (const Value& path : paths) runtime.Append(key, SortKey(runtime, item, path, call.Get(1)));
     keyed.push_back({runtime.NewSequence(key), item});
@@ -166,7 +166,7 @@ Value DictSort(const Call& call) {
 Value Unique(const Call& call) {
   Dict seen;
   std::vector<Value> kept;
-  for (const Value& item : Source(call)) {
+  for (const Value& item : InputItems(call)) {
     call.runtime.Spend(1);
     const Value key = SortKey(call.runtime, item, call.Get(1), call.Get(0));
     if (FindKey(call.runtime, seen, key)) continue;
@@ -178,7 +178,7 @@ Value Unique(const Call& call) {
 
 Value Extreme(const Call& call, std::string_view beats) {
   std::optional<Dict::Entry> best;
-  for (const Value& item : Source(call)) {
+  for (const Value& item : InputItems(call)) {
     const Value key = SortKey(call.runtime, item, call.Get(1), call.Get(0));
     if (!best || Holds(call.runtime, key, beats, best->key)) best = {key, item};
   }
@@ -187,7 +187,7 @@ Value Extreme(const Call& call, std::string_view beats) {
 
 Value Sum(const Call& call) {
   Value total = call.Get(1, 0);
-  for (const Value& item : Source(call)) {
+  for (const Value& item : InputItems(call)) {
     call.runtime.Spend(1);
     total = Compute(call.runtime, total, "+", Follow(call.runtime, item, call.Get(0)));
     // How Python rounds such a sum depends on its version.
@@ -202,13 +202,13 @@ Value ItemsFilter(const Call& call) {
 }
 
 Value List(const Call& call) {
-  const Items items = Source(call);
+  const Items items = InputItems(call);
   return Sequence{items.data(), items.size()};
 }
 
 Value LengthFilter(const Call& call) { return Length(call.runtime, call.self); }
 
-constexpr Builtin kFilters[] = {
+constexpr Builtin kListFilters[] = {
     {"length", "", LengthFilter},
     {"count", "", LengthFilter},
     {"list", "", List},
@@ -232,6 +232,6 @@ constexpr Builtin kFilters[] = {
 
 }  // namespace
 
-std::span<const Builtin> ListFilters() { return kFilters; }
+std::span<const Builtin> ListFilters() { return kListFilters; }
 
 }  // namespace kvrelay::jinja

@@ -137,7 +137,7 @@ Value Abs(const Call& call) {
 Value Trim(const Call& call) { return Strip(call.runtime, Text(call), call.Get(0), Ends::kBoth); }
 Value EscapeFilter(const Call& call) { return Escape(call.runtime, Text(call)); }
 
-constexpr Builtin kFilters[] = {
+constexpr Builtin kValueFilters[] = {
     {"trim", "chars?", Trim},
     {"tojson", "ensure_ascii? indent? separators? sort_keys?", ToJsonFilter},
     {"string", "", [](const Call& c) -> Value { return Text(c); }},
@@ -162,6 +162,6 @@ constexpr Builtin kFilters[] = {
 
 }  // namespace
 
-std::span<const Builtin> ValueFilters() { return kFilters; }
+std::span<const Builtin> ValueFilters() { return kValueFilters; }
 
 }  // namespace kvrelay::jinja

@@ -1,1 +1,1 @@
-kvrelay_test(base SOURCES base_test.cc json_test.cc DEPS kvrelay_base)
+kvrelay_test(base DEPS kvrelay_base)

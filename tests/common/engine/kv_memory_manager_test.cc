@@ -1,4 +1,4 @@
-#include "common/engine/kv_memory_manager.h"
+#include "common/kv/kv_memory_manager.h"
 
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/common/engine/rig.h"

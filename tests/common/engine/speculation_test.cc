@@ -1,5 +1,5 @@
-#include "common/engine/speculation/look_up.h"
-#include "common/engine/speculation/speculator.h"
+#include "common/runtime/speculation/look_up.h"
+#include "common/runtime/speculation/speculator.h"
 #include "tests/common/engine/rig.h"
 
 namespace kvrelay::test {

@@ -1,1 +1,1 @@
-kvrelay_test(kv SOURCES kv_cache_test.cc random_test.cc DEPS kvrelay_kv rapidcheck)
+kvrelay_test(kv DEPS kvrelay_kv rapidcheck)

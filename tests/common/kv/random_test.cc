@@ -12,7 +12,7 @@ namespace kvrelay::test {
 namespace {
 
 constexpr int kNumPages = 12;
-constexpr int kPageSize = 3;
+constexpr int kRandomPageSize = 3;
 
 using Tokens = std::vector<Token>;
 
@@ -22,7 +22,7 @@ class World {
  public:
   explicit World(PoolLayout layout)
       : layout_(layout),
-        cache_(kNumPages, kPageSize, {.hash_mask = 0x3},
+        cache_(kNumPages, kRandomPageSize, {.hash_mask = 0x3},
                {layout, [this](PageId page) { return page != refused_; }}),
         memory_(layout.NumIds(kNumPages)) {}
 
@@ -76,7 +76,7 @@ class World {
     return {holder.tokens.begin(), holder.tokens.begin() + i + 1};
   }
   Tokens& Slot(const Holder& holder, size_t i) {
-    return memory_[holder.sequence.pages()[i / kPageSize]][i % kPageSize];
+    return memory_[holder.sequence.pages()[i / kRandomPageSize]][i % kRandomPageSize];
   }
 
   void Open() {
@@ -132,7 +132,7 @@ class World {
   const PoolLayout layout_;
   PageId refused_ = -1;  // gets no memory
   KvCache cache_;
-  std::vector<std::array<Tokens, kPageSize>> memory_;
+  std::vector<std::array<Tokens, kRandomPageSize>> memory_;
   std::vector<Holder> holders_;
 };
 

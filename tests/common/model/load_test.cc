@@ -27,7 +27,7 @@ absl::StatusOr<ModelInfo> Load(const fs::path& path) {
   return model->info();
 }
 
-Fingerprint FingerprintOf(const fs::path& path) { return Load(path).value().fingerprint; }
+Fingerprint LoadedFingerprint(const fs::path& path) { return Load(path).value().fingerprint; }
 
 float LogitError(const CheckpointCopy& copy) {
   return ExpectedLogits(copy.path()).ErrorOn(*CreateReferenceBackend());
@@ -38,7 +38,7 @@ class LoadTest : public ::testing::Test {
   absl::Status LoadLlama() const { return Load(llama_.path()).status(); }
 
   const CheckpointCopy llama_{"llama"};
-  const Fingerprint original_ = FingerprintOf(llama_.path());
+  const Fingerprint original_ = LoadedFingerprint(llama_.path());
 };
 
 TEST_F(LoadTest, InfoDescribesTheCheckpoint) {
@@ -58,11 +58,11 @@ TEST_F(LoadTest, InfoDescribesTheCheckpoint) {
 TEST_F(LoadTest, TheBundledModelLoads) { EXPECT_OK(Load(SourcePath("models/tiny"))); }
 
 TEST_F(LoadTest, AnIndexAShardOrAWeightsFileStandsForTheModel) {
-  EXPECT_EQ(FingerprintOf(llama_ / kIndex), original_);
-  EXPECT_EQ(FingerprintOf(llama_ / kShard2), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_ / kIndex), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_ / kShard2), original_);
   llama_.EditTensors([](Tensors&) {});
   fs::rename(llama_ / "model.safetensors", llama_ / "tuned.safetensors");
-  EXPECT_EQ(FingerprintOf(llama_ / "tuned.safetensors"), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_ / "tuned.safetensors"), original_);
   EXPECT_THAT(LoadLlama(), FailsWith("name that file instead"));
 }
 
@@ -71,7 +71,7 @@ TEST_F(LoadTest, ALinkedWeightsFileBelongsToTheFolderOfTheLink) {
   fs::rename(llama_ / kShard1, blobs / "0123");
   fs::create_symlink(blobs / "0123", llama_ / kShard1);
   EXPECT_EQ(ModelFolder(llama_ / kShard1).value(), llama_.path());
-  EXPECT_EQ(FingerprintOf(llama_ / kShard1), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_ / kShard1), original_);
 }
 
 TEST_F(LoadTest, AMissingPathOrConfigIsNamed) {
@@ -106,7 +106,7 @@ TEST_F(LoadTest, ATensorInTwoShardsIsRefused) {
 
 TEST_F(LoadTest, FilesThatTheIndexDoesNotListAreIgnored) {
   fs::copy_file(DataPath("models/mistral/model.safetensors"), llama_ / "extra.safetensors");
-  EXPECT_EQ(FingerprintOf(llama_.path()), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_.path()), original_);
 }
 
 TEST_F(LoadTest, AnIndexYieldsToTheSingleFileUnlessItIsNamed) {
@@ -114,7 +114,7 @@ TEST_F(LoadTest, AnIndexYieldsToTheSingleFileUnlessItIsNamed) {
   whole.EditTensors([](Tensors&) {});
   fs::copy_file(llama_ / kIndex, whole / kIndex);
   fs::copy_file(llama_ / kShard1, whole / kShard1);
-  EXPECT_EQ(FingerprintOf(whole.path()), original_);
+  EXPECT_EQ(LoadedFingerprint(whole.path()), original_);
   EXPECT_THAT(Load(whole / kIndex), FailsWith(Cat(kShard2, ", which is missing")));
 }
 
@@ -174,7 +174,7 @@ TEST_F(LoadTest, SavedBuffersAreIgnored) {
   llama_.EditTensors([](Tensors& tensors) {
     tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = tensors[kNorm];
   });
-  EXPECT_EQ(FingerprintOf(llama_.path()), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_.path()), original_);
 
   const CheckpointCopy gpt2("gpt2");
   gpt2.EditTensors([](Tensors& tensors) { tensors["h.0.attn.bias"] = {"BOOL", {1, 1}, "\1"}; });
@@ -183,11 +183,11 @@ TEST_F(LoadTest, SavedBuffersAreIgnored) {
 
 TEST_F(LoadTest, TiedWeightsMayBeSavedUnderEitherNameOrBoth) {
   const CheckpointCopy qwen2("qwen2");
-  const Fingerprint tied = FingerprintOf(qwen2.path());
+  const Fingerprint tied = LoadedFingerprint(qwen2.path());
   qwen2.EditTensors([](Tensors& tensors) { tensors[kHead] = tensors[kEmbedding]; });
-  EXPECT_EQ(FingerprintOf(qwen2.path()), tied);
+  EXPECT_EQ(LoadedFingerprint(qwen2.path()), tied);
   qwen2.EditTensors([](Tensors& tensors) { tensors.erase(kEmbedding); });
-  EXPECT_EQ(FingerprintOf(qwen2.path()), tied);
+  EXPECT_EQ(LoadedFingerprint(qwen2.path()), tied);
 }
 
 TEST_F(LoadTest, AHeadThatDiffersFromTheEmbeddingIsUsedThoughSaidToBeTied) {
@@ -210,12 +210,12 @@ void AddTorchFiles(const CheckpointCopy& copy, std::string_view name) {
 TEST(TorchLoadTest, GivesTheLogitsAndTheFingerprintOfTheSameWeightsInSafetensors) {
   for (const char* name : {"gpt2", "qwen2"}) {
     const CheckpointCopy copy(name);
-    const Fingerprint original = FingerprintOf(copy.path());
+    const Fingerprint original = LoadedFingerprint(copy.path());
     for (const auto& entry : fs::directory_iterator(copy.path())) {
       if (entry.path().filename().string().starts_with("model")) fs::remove(entry);
     }
     AddTorchFiles(copy, name);
-    EXPECT_EQ(FingerprintOf(copy.path()), original) << name;
+    EXPECT_EQ(LoadedFingerprint(copy.path()), original) << name;
     EXPECT_LT(LogitError(copy), kLogitTolerance) << name;
   }
 }
@@ -223,12 +223,12 @@ TEST(TorchLoadTest, GivesTheLogitsAndTheFingerprintOfTheSameWeightsInSafetensors
 TEST(TorchLoadTest, SafetensorsArePreferredUnlessAFileIsNamed) {
   constexpr char kShard[] = "pytorch_model-00002-of-00002.bin";
   const CheckpointCopy copy("qwen2");
-  const Fingerprint original = FingerprintOf(copy.path());
+  const Fingerprint original = LoadedFingerprint(copy.path());
   AddTorchFiles(copy, "qwen2");
-  EXPECT_EQ(FingerprintOf(copy / kShard), original);
+  EXPECT_EQ(LoadedFingerprint(copy / kShard), original);
   fs::resize_file(copy / kShard, 1000);
   EXPECT_THAT(Load(copy / kShard), AllOf(FailsWith(kShard), FailsWith("truncated")));
-  EXPECT_EQ(FingerprintOf(copy.path()), original);
+  EXPECT_EQ(LoadedFingerprint(copy.path()), original);
 }
 
 using FingerprintTest = LoadTest;
@@ -241,14 +241,14 @@ TEST_F(FingerprintTest, IgnoresShardingPrefixesAndSpelling) {
   llama_.SetConfig(R"({"rope_theta": null, "rope_parameters": {"rope_theta": 5e4},
                        "hidden_act": "swish", "torch_dtype": null, "dtype": "float32",
                        "max_position_embeddings": 4096, "eos_token_id": 7})");
-  EXPECT_EQ(FingerprintOf(llama_.path()), original_);
+  EXPECT_EQ(LoadedFingerprint(llama_.path()), original_);
 }
 
 TEST_F(FingerprintTest, OneBitOfOneTensorChangesTheWeightsAlone) {
   std::string shard = Slurp(llama_ / kShard2);
   shard[shard.size() - 2] ^= 1;
   WriteFile(llama_ / kShard2, shard);
-  Fingerprint changed = FingerprintOf(llama_.path());
+  Fingerprint changed = LoadedFingerprint(llama_.path());
   EXPECT_NE(changed.weights, original_.weights);
   changed.weights = original_.weights;
   EXPECT_EQ(changed, original_);
@@ -256,10 +256,10 @@ TEST_F(FingerprintTest, OneBitOfOneTensorChangesTheWeightsAlone) {
 
 TEST_F(FingerprintTest, CoversTheNamesAndTypesOfTensors) {
   llama_.EditTensors([](Tensors& tensors) { std::swap(tensors[kHead], tensors[kEmbedding]); });
-  const std::string swapped = FingerprintOf(llama_.path()).weights;
+  const std::string swapped = LoadedFingerprint(llama_.path()).weights;
   EXPECT_NE(swapped, original_.weights);
   llama_.EditTensors([](Tensors& tensors) { tensors[kNorm].dtype = "F16"; });
-  EXPECT_NE(FingerprintOf(llama_.path()).weights, swapped);
+  EXPECT_NE(LoadedFingerprint(llama_.path()).weights, swapped);
 }
 
 TEST_F(FingerprintTest, ASettingThatChangesTheKvChangesItsField) {
@@ -274,9 +274,9 @@ TEST_F(FingerprintTest, ASettingThatChangesTheKvChangesItsField) {
       {"gpt2", R"({"n_head": 6})", &Fingerprint::shapes}};
   for (const auto& [name, members, field] : cases) {
     const CheckpointCopy copy(name);
-    const Fingerprint before = FingerprintOf(copy.path());
+    const Fingerprint before = LoadedFingerprint(copy.path());
     copy.SetConfig(members);
-    EXPECT_NE(FingerprintOf(copy.path()).*field, before.*field) << members;
+    EXPECT_NE(LoadedFingerprint(copy.path()).*field, before.*field) << members;
   }
 }
 

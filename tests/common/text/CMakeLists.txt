@@ -1,3 +1,1 @@
-kvrelay_test(text SOURCES streaming_test.cc tokenizer_test.cc DEPS kvrelay_text)
-
-add_subdirectory(template)
+kvrelay_test(text SUBFOLDERS template DEPS kvrelay_template kvrelay_text)

@@ -1,1 +1,1 @@
-kvrelay_test(transfer SOURCES handoff_test.cc DEPS kvrelay_transfer)
+kvrelay_test(transfer DEPS kvrelay_transfer)

@@ -1,0 +1,82 @@
+// State dicts as safetensors files, read and written in bounded memory. Errors name the path.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "common/format/manifest.h"
+#include "common/format/tensor_file.h"
+
+namespace kvrelay {
+
+// A block, here, is some slots of one layer, as KvStore::Gather() writes them in the manifest's
+// type.
+
+// The file appears at Commit(), or not at all. Not thread-safe.
+class StateFileWriter {
+ public:
+  // The manifest must be valid. `extra` is metadata beyond the format's own.
+  static absl::StatusOr<StateFileWriter> Create(const std::filesystem::path& path,
+                                                const StateManifest& manifest,
+                                                FileAccess access = FileAccess::kUsual,
+                                                Metadata extra = {});
+
+  // Blocks come as chunks do on the wire. Slots that no sequence uses stay zero.
+  absl::Status Write(int layer, int first, int count, std::string_view block);
+  // Fails if any KV is missing.
+  absl::Status Commit();
+
+ private:
+  StateFileWriter(const StateManifest& manifest, std::unique_ptr<TensorFileWriter> file)
+      : is_dense_(manifest.is_dense),
+        geometry_(manifest.geometry),
+        coverage_(manifest),
+        file_(std::move(file)) {}
+
+  absl::Status WriteByHead(const std::string& tensor, SlotRange slots, std::string_view plane);
+
+  bool is_dense_;
+  KvGeometry geometry_;
+  Coverage coverage_;
+  std::unique_ptr<TensorFileWriter> file_;
+};
+
+// Immutable and thread-safe.
+class StateFile {
+ public:
+  // Reads all of it once, and refuses one that is truncated, corrupt or of another kind.
+  static absl::StatusOr<StateFile> Open(const std::filesystem::path& path);
+
+  const StateManifest& manifest() const { return manifest_; }
+  // Null if it is not there.
+  const std::string* FindMetadata(const std::string& key) const { return file_.FindMetadata(key); }
+
+  // Makes `block` that of these slots, which must lie within the file's pages. DATA_LOSS if that
+  // part of the file has changed since Open().
+  absl::Status Read(int layer, SlotRange slots, std::string& block) const;
+
+ private:
+  StateFile(TensorFile file, StateManifest manifest)
+      : file_(std::move(file)), manifest_(std::move(manifest)) {}
+
+  absl::Status ReadByHead(const TensorFile::Entry& tensor, SlotRange slots,
+                          std::string& block) const;
+
+  TensorFile file_;
+  StateManifest manifest_;
+};
+
+// The tensor that holds a plane of a layer's blocks: "layers.3.k_cache".
+std::string PlaneName(int layer, int plane);
+// Those of one layer.
+std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer);
+
+// The entries that repeat what the tensors show.
+Metadata GeometryMetadata(const StateManifest& manifest);
+std::string FingerprintJson(const Fingerprint& fingerprint);
+
+}  // namespace kvrelay

@@ -1,0 +1,174 @@
+#include <absl/strings/numbers.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/format/state_file.h"
+#include "common/kv/kv_block.h"
+
+namespace kvrelay {
+namespace {
+
+std::string TextOf(const TensorFile& file, const std::string& key) {
+  const std::string* text = file.FindMetadata(key);
+  return text ? *text : "";
+}
+
+// From the first layer's keys, to which the other tensors and the metadata are then held.
+absl::Status ReadGeometry(const TensorFile& file, StateManifest& manifest) {
+  const TensorFile::Entry* keys = file.FindTensor(PlaneName(0, 0));
+  if (keys == nullptr) return InvalidArgument("it has no tensor ", PlaneName(0, 0));
+  const Shape& shape = keys->shape;
+  if (shape.size() != 4 || std::ranges::max(shape) > std::numeric_limits<int>::max() ||
+      (!keys->float_type && keys->dtype != "I8")) {
+    return InvalidArgument(PlaneName(0, 0), " is ", keys->dtype, " ", FormatShape(shape),
+                           "; it needs four dimensions of F32, F16, BF16 or I8");
+  }
+  KvGeometry& geometry = manifest.geometry;
+  while (file.FindTensor(PlaneName(geometry.num_layers, 0))) ++geometry.num_layers;
+  geometry.num_heads = static_cast<int>(shape[manifest.is_dense ? 1 : 2]);
+  geometry.head_dim = static_cast<int>(shape[3]);
+  geometry.page_size =
+      static_cast<int>(manifest.is_dense ? std::max<int64_t>(shape[2], 1) : shape[1]);
+  geometry.dtype = keys->float_type.value_or(DType::kInt8);
+  manifest.num_pages = manifest.is_dense && shape[2] == 0 ? 0 : static_cast<int>(shape[0]);
+  return absl::OkStatus();
+}
+
+absl::Status ReadPageTables(const TensorFile& file, bool is_dense, StateLists& lists) {
+  for (int i = 0; is_dense && i < std::ssize(lists.seq_lens); ++i) {
+    lists.page_tables.emplace_back(lists.seq_lens[i] > 0 ? 1 : 0, i);
+  }
+  if (is_dense) return absl::OkStatus();
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> indptr, file.ReadInts("kv_indptr"));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> indices, file.ReadInts("kv_indices"));
+  if (indptr.empty() || indptr.front() != 0 || indptr.back() != std::ssize(indices) ||
+      !std::ranges::is_sorted(indptr)) {
+    return InvalidArgument("kv_indptr must ascend from 0 to the size of kv_indices");
+  }
+  for (size_t i = 0; i + 1 < indptr.size(); ++i) {
+    lists.page_tables.emplace_back(indices.begin() + indptr[i], indices.begin() + indptr[i + 1]);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StateLists> ReadLists(const TensorFile& file, bool is_dense) {
+  if (!file.FindTensor("seq_lens")) return InvalidArgument("it has no tensor seq_lens");
+  StateLists lists;
+  KVRELAY_ASSIGN_OR_RETURN(lists.seq_lens, file.ReadInts("seq_lens"));
+  KVRELAY_RETURN_IF_ERROR(ReadPageTables(file, is_dense, lists));
+  KVRELAY_ASSIGN_OR_RETURN(lists.tokens, file.ReadInts("tokens"));
+  KVRELAY_ASSIGN_OR_RETURN(lists.next_position, file.ReadInts("next_position"));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> runs, file.ReadInts("positions"));
+  if (!runs.empty() && file.FindTensor("positions")->shape != Shape{std::ssize(runs) / 2, 2}) {
+    return InvalidArgument("positions must be [runs, 2]: each run's first position, and its count");
+  }
+  for (size_t i = 0; i < runs.size(); i += 2) lists.positions.push_back({runs[i], runs[i + 1]});
+
+  if (const std::string* text = file.FindMetadata("chats")) {
+    const Json chats = ParseJson(*text).value_or(Json());
+    if (!chats.is_array() || !std::all_of(chats.begin(), chats.end(),
+                                          [](const Json& chat) { return chat.is_string(); })) {
+      return InvalidArgument("its chats must be a JSON list of strings");
+    }
+    lists.chats_json = chats.get<std::vector<std::string>>();
+  }
+  return lists;
+}
+
+absl::Status ReadFingerprint(const TensorFile& file, StateManifest& manifest) {
+  const std::string* text = file.FindMetadata("fingerprint");
+  if (text == nullptr) return absl::OkStatus();
+  if (!file.has_checksums()) {
+    return absl::DataLossError("the file is corrupt: it has a fingerprint but no checksums");
+  }
+  const Json object = ParseJson(*text).value_or(Json());
+  Fingerprint& fingerprint = manifest.fingerprint.emplace();
+  for (const auto& [name, field] : kFingerprintFields) {
+    const Json* value = FindMember(object, name);
+    if (!value || !value->is_string()) return InvalidArgument("its fingerprint has no ", name);
+    fingerprint.*field = value->get<std::string>();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckAgreement(const TensorFile& file, const StateManifest& manifest) {
+  for (const auto& [key, value] : GeometryMetadata(manifest)) {
+    if (const std::string* stated = file.FindMetadata(key); stated && *stated != value) {
+      return InvalidArgument("its ", key, " is ", *stated, ", but its tensors call for ", value);
+    }
+  }
+  for (int layer = 0; layer < manifest.geometry.num_layers; ++layer) {
+    for (const auto& [name, dtype, shape] : LayerTensors(manifest, layer)) {
+      const TensorFile::Entry* tensor = file.FindTensor(name);
+      if (tensor == nullptr) return InvalidArgument("it has no tensor ", name);
+      if (tensor->dtype == dtype && tensor->shape == shape) continue;
+      return InvalidArgument(name, " is ", tensor->dtype, " ", FormatShape(tensor->shape), ", not ",
+                             dtype, " ", FormatShape(shape));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StateManifest> ReadManifest(const TensorFile& file) {
+  StateManifest manifest;
+  int version = 0;
+  if (!absl::SimpleAtoi(TextOf(file, "version"), &version)) version = 0;
+  KVRELAY_RETURN_IF_ERROR(SetFormat(TextOf(file, "format"), version, manifest));
+  KVRELAY_RETURN_IF_ERROR(ReadFingerprint(file, manifest));
+  KVRELAY_RETURN_IF_ERROR(ReadGeometry(file, manifest));
+  KVRELAY_ASSIGN_OR_RETURN(const StateLists lists, ReadLists(file, manifest.is_dense));
+  KVRELAY_RETURN_IF_ERROR(SetSequences(lists, manifest));
+  KVRELAY_RETURN_IF_ERROR(CheckAgreement(file, manifest));
+  manifest.derived_from_tokens = TextOf(file, "derived_from_tokens") == "true";
+  return manifest;
+}
+
+}  // namespace
+
+absl::StatusOr<StateFile> StateFile::Open(const std::filesystem::path& path) {
+  KVRELAY_ASSIGN_OR_RETURN(TensorFile file, TensorFile::Open(path));
+  absl::StatusOr<StateManifest> manifest = ReadManifest(file);
+  KVRELAY_RETURN_IF_ERROR(Annotate(manifest.status(), path.string()));
+  return StateFile(std::move(file), *std::move(manifest));
+}
+
+absl::Status StateFile::Read(int layer, SlotRange slots, std::string& block) const {
+  const auto plane_bytes = PlaneBytes(manifest_.geometry, manifest_.geometry.dtype);
+  block.clear();
+  for (int plane = 0; plane < kNumPlanes && plane_bytes[plane] > 0; ++plane) {
+    const TensorFile::Entry& tensor = *file_.FindTensor(PlaneName(layer, plane));
+    KVRELAY_RETURN_IF_ERROR(manifest_.is_dense
+                                ? ReadByHead(tensor, slots, block)
+                                : file_.Read(tensor, slots.begin * plane_bytes[plane],
+                                             slots.size() * plane_bytes[plane], block));
+  }
+  return absl::OkStatus();
+}
+
+// Appends a plane of a dense file, which has heads before tokens, with its tokens before heads.
+absl::Status StateFile::ReadByHead(const TensorFile::Entry& tensor, SlotRange slots,
+                                   std::string& block) const {
+  const KvGeometry& geometry = manifest_.geometry;
+  const int64_t head_bytes = geometry.HeadBytes(geometry.dtype);
+  const int64_t num_heads = geometry.num_heads, num_tokens = geometry.page_size;
+  std::string runs;  // [num_heads, count] heads of one sequence
+  for (int64_t first = slots.begin, count = 0; first < slots.end; first += count) {
+    const int64_t sequence = first / num_tokens;
+    count = std::min<int64_t>(slots.end, (sequence + 1) * num_tokens) - first;
+    runs.clear();
+    for (int64_t head = 0; head < num_heads; ++head) {
+      const int64_t row = (sequence * num_heads + head) * num_tokens + first % num_tokens;
+      KVRELAY_RETURN_IF_ERROR(file_.Read(tensor, row * head_bytes, count * head_bytes, runs));
+    }
+    for (int64_t token = 0; token < count; ++token) {
+      for (int64_t head = 0; head < num_heads; ++head)
+        block.append(runs, (head * count + token) * head_bytes, head_bytes);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,249 @@
+#include "common/hub/hub.h"
+
+#include <absl/strings/str_join.h>
+
+#include <iterator>
+#include <set>
+#include <vector>
+
+#include "common/base/json.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/hub/cache.h"
+#include "common/hub/download.h"
+#include "common/hub/model_id.h"
+#include "common/hub/remote.h"
+#include "common/model/weights_files.h"
+
+namespace kvrelay {
+namespace hub {
+namespace {
+
+namespace fs = std::filesystem;
+using absl::StatusCode;
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kTokenizer = "tokenizer.json";
+// What stands in for kTokenizer.
+constexpr const char* kVocab = "vocab.json";
+constexpr const char* kMerges = "merges.txt";
+constexpr const char* kAddedTokens = "added_tokens.json";  // optional
+constexpr const char* kTemplate = "chat_template.jinja";
+constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // optional
+constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
+                                          "special_tokens_map.json", kTemplate};
+
+absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
+  KVRELAY_ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
+  const std::string index_name = index_path.filename();
+  const Json* weight_map = FindMember(index, "weight_map");
+  if (weight_map == nullptr || !weight_map->is_object() || weight_map->empty()) {
+    return InvalidArgument(index_name, " has no weight_map");
+  }
+  std::set<std::string> names;
+  for (const Json& shard : *weight_map) {
+    const auto* name = shard.get_ptr<const std::string*>();
+    if (name == nullptr || !IsPlainName(*name)) {
+      return InvalidArgument(index_name, " names the shard ",
+                             name != nullptr ? *name : shard.type_name(),
+                             ", which is not a plain file name");
+    }
+    names.insert(*name);
+  }
+  return names;
+}
+
+// The files that a model would be loaded from, whether or not the snapshot has them.
+absl::StatusOr<std::set<std::string>> NeededWeights(const RepoCache& cache,
+                                                    const std::string& commit) {
+  const fs::path folder = cache.Snapshot(commit);
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListWeightsCandidates(folder));
+  for (const std::string& name : names) {
+    if (!cache.Has(commit, name)) continue;
+    if (IsIndex(name)) return ReadShardNames(folder / name);
+    return std::set<std::string>{name};
+  }
+  return std::set<std::string>{names[0]};
+}
+
+// NOT_FOUND names a file that a model cannot do without and the snapshot lacks, or a file that has
+// lost the size which the hub gave it.
+absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
+  KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(cache.Snapshot(commit)));
+  KVRELAY_ASSIGN_OR_RETURN(std::set<std::string> names, NeededWeights(cache, commit));
+  const bool has_vocab = !cache.Has(commit, kTokenizer) && cache.Has(commit, kVocab);
+  names.insert({kConfig, has_vocab ? kMerges : kTokenizer});
+  for (const std::string& name : names) {
+    if (!cache.Has(commit, name)) return absl::NotFoundError(Cat("the cache lacks its ", name));
+  }
+  names.insert(std::begin(kOptionalFiles), std::end(kOptionalFiles));
+  names.insert({kVocab, kAddedTokens, kToolTemplate});
+  for (const std::string& name : names) {
+    const std::optional<int64_t> noted = cache.NotedSize(commit, name);
+    const std::optional<int64_t> actual = cache.SizeOf(commit, name);
+    if (!noted || !actual || noted == actual) continue;
+    return Error(StatusCode::kNotFound, "the cached ", name, " has ", *actual, " bytes and not ",
+                 *noted);
+  }
+  return absl::OkStatus();
+}
+
+// Fills in one snapshot. A file that is known to be absent, or that still has the size which the
+// hub gave it, costs no request.
+class SnapshotFetcher {
+ public:
+  SnapshotFetcher(RemoteRepo& remote, const RepoCache& cache, std::string commit,
+                  const HubOptions& options)
+      : remote_(remote), cache_(cache), commit_(std::move(commit)), options_(options) {}
+
+  // The weights come last, so that a snapshot which has them has its optional files too.
+  absl::Status FetchAll() {
+    // First, because an adapter's repository usually has none of the other files.
+    KVRELAY_RETURN_IF_ERROR(Fetch(kAdapterConfig).status());
+    KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(folder_));
+    KVRELAY_RETURN_IF_ERROR(Require(kConfig));
+    KVRELAY_RETURN_IF_ERROR(FetchTokenizer());
+    for (const char* name : kOptionalFiles) KVRELAY_RETURN_IF_ERROR(Fetch(name).status());
+    if (cache_.Has(commit_, kTemplate)) KVRELAY_RETURN_IF_ERROR(Fetch(kToolTemplate).status());
+    if (options_.check_before_weights && !CheckComplete(cache_, commit_).ok()) {
+      KVRELAY_RETURN_IF_ERROR(options_.check_before_weights(folder_));
+    }
+    KVRELAY_RETURN_IF_ERROR(FetchWeights());
+    // Only now, so that a model that was refused is asked about afresh.
+    for (const std::string& name : absent_) cache_.NoteAbsent(commit_, name);
+    if (!unanswered_.empty()) {
+      LogWarning("going without ", absl::StrJoin(unanswered_, ", "), ", for which ",
+                 options_.endpoint, " gave a 404 with no reason; the next start will ask again");
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status FetchTokenizer() {
+    KVRELAY_ASSIGN_OR_RETURN(const bool is_one_file, Fetch(kTokenizer));
+    if (is_one_file) return absl::OkStatus();
+    KVRELAY_ASSIGN_OR_RETURN(const bool has_vocab, Fetch(kVocab));
+    if (!has_vocab) return Lacks(Cat(kTokenizer, ", nor ", kVocab, " with ", kMerges));
+    KVRELAY_RETURN_IF_ERROR(Fetch(kAddedTokens).status());
+    return Require(kMerges);
+  }
+
+  absl::Status FetchWeights() {
+    KVRELAY_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListWeightsCandidates(folder_));
+    for (const std::string& name : names) {
+      if (!IsPlainPath(name)) {
+        return InvalidArgument("config.json names the weights ", name,
+                               ", which is not a plain path");
+      }
+      KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
+      if (found) return IsIndex(name) ? FetchShards(name) : absl::OkStatus();
+    }
+    return Lacks(names.size() > 1
+                     ? kAnyWeightsFile
+                     : Cat(names[0], ", which config.json names in transformers_weights"));
+  }
+
+  absl::Status FetchShards(const std::string& index) {
+    KVRELAY_ASSIGN_OR_RETURN(const auto shards, ReadShardNames(folder_ / index));
+    for (const std::string& name : shards) KVRELAY_RETURN_IF_ERROR(Require(name));
+    return absl::OkStatus();
+  }
+
+  static absl::Status Lacks(std::string_view what) {
+    return Error(StatusCode::kNotFound, "it has no ", what,
+                 "; choose a copy of the model in the format of transformers");
+  }
+
+  absl::Status Require(const std::string& name) {
+    KVRELAY_ASSIGN_OR_RETURN(const bool found, Fetch(name));
+    return found ? absl::OkStatus() : Lacks(name);
+  }
+
+  // False if the commit has no such file.
+  absl::StatusOr<bool> Fetch(const std::string& name) {
+    const std::optional<int64_t> size_bytes = cache_.SizeOf(commit_, name);
+    if (size_bytes && size_bytes == cache_.NotedSize(commit_, name)) return true;
+    if (cache_.IsKnownAbsent(commit_, name)) return size_bytes.has_value();
+    KVRELAY_ASSIGN_OR_RETURN(Lookup lookup, remote_.Find(commit_, name));
+    if (lookup.file) {
+      if (!lookup.file->size_bytes) lookup.file->size_bytes = cache_.NotedSize(commit_, name);
+      const absl::Status status = Download(remote_, *lookup.file, cache_, commit_, options_);
+      // Noted after a failure too, so that a cached file of the wrong size is not fallen back on.
+      const std::optional<int64_t> right_size =
+          status.ok() ? cache_.SizeOf(commit_, name) : lookup.file->size_bytes;
+      if (right_size) cache_.NoteSize(commit_, name, *right_size);
+      KVRELAY_RETURN_IF_ERROR(status);
+      return true;
+    }
+    // The loader will use a file that is in the snapshot, whatever the server says of it.
+    if (size_bytes) return true;
+    (lookup.is_surely_absent ? absent_ : unanswered_).push_back(name);
+    return false;
+  }
+
+  RemoteRepo& remote_;
+  const RepoCache& cache_;
+  const std::string commit_;
+  const fs::path folder_ = cache_.Snapshot(commit_);
+  const HubOptions& options_;
+  std::vector<std::string> absent_;
+  std::vector<std::string> unanswered_;  // with a 404 that is not the hub's EntryNotFound
+};
+
+absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_warm,
+                                     const HubOptions& options) {
+  RemoteRepo remote(id.repo, options, is_warm);
+  std::string commit = id.revision;
+  if (!(is_warm && IsCommit(commit))) {
+    KVRELAY_ASSIGN_OR_RETURN(commit, remote.ResolveRevision(id.revision));
+  }
+  if (IsCommit(id.revision) && commit != id.revision) {
+    return Error(StatusCode::kNotFound, options.endpoint, " serves commit ", commit, " instead");
+  }
+  KVRELAY_RETURN_IF_ERROR(SnapshotFetcher(remote, cache, commit, options).FetchAll());
+  // Only now, so that an interrupted update leaves the ref on a snapshot that works.
+  KVRELAY_RETURN_IF_ERROR(cache.WriteRef(id.revision, commit));
+  return cache.Snapshot(commit);
+}
+
+absl::StatusOr<fs::path> Resolve(const ModelId& id, const HubOptions& options) {
+  const RepoCache cache(options.cache_dir, id.repo);
+  const std::optional<std::string> known = cache.ReadRef(id.revision);
+  const absl::Status cached =
+      known ? CheckComplete(cache, *known)
+            : absl::NotFoundError("it is neither a local folder nor in the cache");
+
+  if (options.offline) {
+    if (cached.ok()) return cache.Snapshot(*known);
+    if (!absl::IsNotFound(cached)) return cached;
+    return Error(cached.code(), cached.message(), " (", options.cache_dir.string(),
+                 "), and HF_HUB_OFFLINE is set; unset it to download");
+  }
+  absl::StatusOr<fs::path> latest = FetchLatest(id, cache, cached.ok(), options);
+  // Checked again, as the update may have begun to add weights that are preferred to those there.
+  if (latest.ok() || !cached.ok() || !CheckComplete(cache, *known).ok()) return latest;
+  LogWarning("using the cached ", id.repo, " without updating it: ", latest.status().message());
+  return cache.Snapshot(*known);
+}
+
+}  // namespace
+}  // namespace hub
+
+absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model) {
+  return ResolveModel(model, HubOptions::FromEnvironment());
+}
+
+absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
+                                                   const HubOptions& options) {
+  std::error_code error;
+  if (std::filesystem::exists(model, error)) return model;
+  const absl::StatusOr<hub::ModelId> id = hub::ParseModelId(model);
+  if (!id.ok()) {
+    return error ? absl::ErrnoToStatus(error.value(), Cat("cannot read ", model)) : id.status();
+  }
+  absl::StatusOr<std::filesystem::path> snapshot = hub::Resolve(*id, options);
+  if (!snapshot.ok()) return Annotate(snapshot.status(), Cat("model ", model));
+  return snapshot;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,93 @@
+#include "common/runtime/speculation/look_up.h"
+
+#include <algorithm>
+#include <array>
+
+namespace kvrelay {
+namespace {
+
+// A draft's kind is the longest of these that its match reaches.
+constexpr std::array<int, Acceptance::kNumKinds> kKindLengths = {1, 2, 3, 4, 6, 9, 14, 24};
+constexpr Acceptance::Rates kLookUpRates = {0.12F, 0.25F, 0.4F, 0.5F, 0.65F, 0.75F, 0.85F, 0.92F};
+constexpr int kLookUpMemory = 48;
+
+constexpr int kMaxMatches = 4;
+// Matches that go on alike for this long count as one.
+constexpr int kDistinctWithin = 4;
+// The search is a scan, so this bounds its time.
+constexpr int kMaxLookBack = 1 << 15;
+// With a window it goes back as far as the model sees, or this far, so that a step's cost levels
+// off as early as attention's does.
+constexpr int64_t kMinWindowLookBack = 1 << 10;
+
+// The `length` tokens before `next` are also the sequence's last.
+struct Match {
+  int next = 0;
+  int length = 0;
+};
+
+// What follows a match at `depth`. Past the sequence's end, it repeats.
+Token Following(std::span<const Token> tokens, Match match, int depth) {
+  return tokens[match.next + depth % (std::ssize(tokens) - match.next)];
+}
+
+bool GoOnAlike(std::span<const Token> tokens, Match a, Match b) {
+  for (int depth = 0; depth < kDistinctWithin; ++depth) {
+    if (Following(tokens, a, depth) != Following(tokens, b, depth)) return false;
+  }
+  return true;
+}
+
+// The longest first, and of equal ones the latest. Those that are lacking have no length.
+std::array<Match, kMaxMatches> FindMatches(std::span<const Token> tokens) {
+  std::array<Match, kMaxMatches> best;
+  const int size = std::ssize(tokens);
+  for (int next = size - 1; next > std::max(0, size - kMaxLookBack); --next) {
+    if (tokens[next - 1] != tokens.back()) continue;
+    Match match{next, 1};
+    while (match.length < std::min(next, kKindLengths.back()) &&
+           tokens[next - 1 - match.length] == tokens[size - 1 - match.length]) {
+      ++match.length;
+    }
+    if (match.length <= best.back().length) continue;
+    // It takes the place of its twin, or else of the worst.
+    auto* place = std::find_if(best.begin(), best.end() - 1, [&](Match other) {
+      return other.length == 0 || GoOnAlike(tokens, match, other);
+    });
+    if (match.length <= place->length) continue;
+    for (; place != best.begin() && place[-1].length < match.length; --place) *place = place[-1];
+    *place = match;
+    if (match.length == kKindLengths.back()) break;  // little is left for the others
+  }
+  return best;
+}
+
+int KindOf(int length) {
+  return static_cast<int>(std::ranges::upper_bound(kKindLengths, length) - kKindLengths.begin()) -
+         1;
+}
+
+}  // namespace
+
+void LookUpDrafts(const DraftRequest& request) {
+  std::span<const Token> tokens = request.track->tokens;
+  if (const std::optional<Window>& window = request.track->window) {
+    const int64_t look_back = std::max(window->capacity(), kMinWindowLookBack);
+    tokens = tokens.last(std::min<int64_t>(std::ssize(tokens), look_back));
+  }
+  DraftState& state = *request.track->drafts;
+  if (!state.look_up_acceptance) state.look_up_acceptance.emplace(kLookUpRates, kLookUpMemory);
+  Acceptance& acceptance = *state.look_up_acceptance;
+  state.looked_up.Renew(*request.track, acceptance);
+
+  for (const Match match : FindMatches(tokens)) {
+    std::optional<int> node = DraftTree::kRoot;
+    for (int depth = 0; match.length > 0 && node && depth < request.max_nodes; ++depth) {
+      const Token token = Following(tokens, match, depth);
+      if (token == kNoToken) break;
+      node = state.looked_up.tree.Grow(*node, token, KindOf(match.length + depth), acceptance);
+    }
+  }
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,1 @@
+kvrelay_library(server DEPS kvrelay_net Boost::headers)

@@ -1,0 +1,67 @@
+#include "common/server/http_errors.h"
+
+#include "common/base/json.h"
+#include "common/base/refusals.h"
+#include "common/base/status.h"
+#include "common/net/error_text.h"
+#include "common/text/utf8.h"
+
+namespace kvrelay {
+namespace {
+
+int HttpStatusOf(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kFailedPrecondition:
+    case absl::StatusCode::kOutOfRange:
+    case absl::StatusCode::kUnimplemented:
+      return 400;
+    case absl::StatusCode::kUnauthenticated:
+      return 401;
+    case absl::StatusCode::kNotFound:
+      return 404;
+    case absl::StatusCode::kResourceExhausted:
+      return 429;
+    case absl::StatusCode::kCancelled:
+      return 499;
+    case absl::StatusCode::kUnavailable:
+      return 503;
+    default:
+      return 500;
+  }
+}
+
+Json TextOrNull(std::string_view text) { return text.empty() ? Json() : Json(ToValidUtf8(text)); }
+
+}  // namespace
+
+HttpResponse HttpError(int status, std::string_view message, std::string_view param,
+                       std::string_view code) {
+  const char* type = status >= 500   ? "server_error"
+                     : status == 429 ? "rate_limit_error"
+                                     : "invalid_request_error";
+  const Json error = {{"message", ErrorText(message)},
+                      {"type", type},
+                      {"param", TextOrNull(param)},
+                      {"code", TextOrNull(code)}};
+  HttpResponse response{status, Json{{"error", error}}.dump(), kJsonType};
+  if (status == 401) response.headers["WWW-Authenticate"] = "Bearer";
+  return response;
+}
+
+HttpResponse HttpError(const absl::Status& status, std::string_view param) {
+  const char* const code = absl::IsUnauthenticated(status)                ? "invalid_api_key"
+                           : absl::IsNotFound(status) && param == "model" ? "model_not_found"
+                                                                          : "";
+  HttpResponse response = HttpError(HttpStatusOf(status.code()), MessageOf(status), param, code);
+  if (const auto hint = RetryHintOf(status)) response.headers["Retry-After"] = Cat(hint->count());
+  return response;
+}
+
+HttpResponse WrongMethod(const std::string& allowed) {
+  HttpResponse response = HttpError(405, Cat("this path takes ", allowed));
+  response.headers["Allow"] = allowed == "GET" ? "GET, HEAD" : allowed;
+  return response;
+}
+
+}  // namespace kvrelay

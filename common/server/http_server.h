@@ -1,0 +1,105 @@
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <stop_token>
+#include <string>
+
+#include "common/base/clock.h"
+#include "common/net/address.h"
+
+struct ssl_ctx_st;
+
+namespace kvrelay {
+
+using HttpHeaders = std::map<std::string, std::string>;
+
+struct HttpRequest {
+  std::string method;  // HEAD comes as GET
+  std::string path;    // in the normal form that ParseRequestTarget() gives
+  // Names are in lower case. "host" is that of the target, if the target has one.
+  HttpHeaders headers;
+  std::string body;
+
+  std::string Header(const std::string& name) const {
+    const auto found = headers.find(name);
+    return found == headers.end() ? "" : found->second;
+  }
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string body;
+  std::string content_type = "text/plain; charset=utf-8";
+  HttpHeaders headers;
+};
+
+// One request and its answer. Thread-safe, and no call blocks. It must not outlive its server.
+class HttpExchange {
+ public:
+  virtual ~HttpExchange() = default;
+
+  virtual const HttpRequest& request() const = 0;
+  // Fires when the client has closed its side, or has fallen too far behind.
+  virtual std::stop_token hung_up() const = 0;
+
+  // An answer is one Reply(), or a Begin() with the start of its body, any Write()s and an End().
+  virtual void Reply(HttpResponse response) = 0;
+  virtual void Begin(HttpResponse response) = 0;
+  virtual void Write(std::string bytes) = 0;
+  virtual void End() = 0;
+
+  // Runs `task` on the server's thread, after those that were posted before.
+  virtual void Post(absl::AnyInvocable<void()> task) = 0;
+  // Runs `task` there after `delay`, unless the answer has ended by then or a later call has
+  // replaced it. A task that will not run is destroyed at once.
+  virtual void PostAfter(Duration delay, absl::AnyInvocable<void()> task) = 0;
+  // Runs `task` there once all that was written before has gone to the socket, or the connection
+  // has broken. With it, a large answer can be made as fast as the client reads it.
+  virtual void WhenSent(absl::AnyInvocable<void()> task) = 0;
+};
+
+struct HttpOptions {
+  // How long a connection may stay without a request. A proxy must be the one to close it, or a
+  // request that it sends at that moment fails; Envoy, the slowest, does so after an hour.
+  Duration idle_timeout = std::chrono::minutes(65);
+  // If it is set, each connection speaks TLS with OpenSSL's context that this gives it.
+  std::function<std::shared_ptr<ssl_ctx_st>()> tls;
+  // If it is set, it gives headers for whatever answers a request, the server's own errors too.
+  std::function<HttpHeaders(const HttpRequest&)> common_headers;
+  // The part of the process's limit on open files that connections may take. Near it, each new
+  // connection displaces the one that has waited longest for a request.
+  double descriptor_share = 1.0 / 3;
+};
+
+// An asynchronous HTTP/1.1 server, on one thread of its own.
+class HttpServer {
+ public:
+  static constexpr int kMaxBodyBytes = 16 << 20;
+
+  // Runs on the server's thread, so it must not block.
+  using Handler = std::function<void(const std::shared_ptr<HttpExchange>&)>;
+
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Handler handler,
+                                                           HttpOptions options = {});
+
+  // Gives the answers that are on their way a moment, and closes every connection.
+  virtual ~HttpServer() = default;
+
+  // From now on each answer ends its connection, so that the next request finds another server.
+  virtual void StopKeepingAlive() = 0;
+  // Also closes the connections that were promised otherwise, as soon as each is idle.
+  virtual void CloseKeptConnections() = 0;
+
+  // Whether a new connection would be turned away.
+  virtual bool IsFull() const = 0;
+
+  // With the port that was picked, if 0 was asked for.
+  virtual const Address& address() const = 0;
+};
+
+}  // namespace kvrelay

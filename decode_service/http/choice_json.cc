@@ -1,0 +1,163 @@
+#include "decode_service/http/choice_json.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/text/utf8.h"
+
+namespace kvrelay::openai {
+namespace {
+
+template <typename Value>
+std::string Dump(Value value) {
+  return OrderedJson(std::move(value)).dump();
+}
+
+// Part of a character is spelled as OpenAI spells it.
+std::string Spelling(const std::string& bytes) {
+  if (!FindInvalidUtf8(bytes)) return bytes;
+  std::string text = "bytes:";
+  for (const unsigned char byte : bytes) absl::StrAppendFormat(&text, "\\x%02x", byte);
+  return text;
+}
+
+// Appends the members of a chat's entry, without the braces around them.
+void AppendChatMembers(const TokenLogprob& entry, const Tokenizer& tokenizer, std::string& text) {
+  const std::string bytes = tokenizer.BytesOf(entry.token);
+  absl::StrAppend(&text, R"("token":)", Dump(Spelling(bytes)), R"(,"logprob":)",
+                  Dump(entry.logprob), R"(,"bytes":[)");
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    absl::StrAppend(&text, i == 0 ? "" : ",", int{static_cast<unsigned char>(bytes[i])});
+  }
+  text += ']';
+}
+
+const char* JsonOf(FinishReason reason) {
+  if (reason == FinishReason::kNone) return "null";
+  return reason == FinishReason::kStop ? R"("stop")" : R"("length")";
+}
+
+}  // namespace
+
+void ChoiceOutput::Add(const ChoiceStep& step) {
+  text += step.text;
+  finish_reason = step.finish_reason;
+  if (!step.logprobs) return;
+  num_top = step.logprobs->top.size();
+  logprobs.push_back(step.logprobs->sampled);
+  logprobs.insert(logprobs.end(), step.logprobs->top.begin(), step.logprobs->top.end());
+}
+
+ChoiceJson::ChoiceJson(const Completion& completion, const Tokenizer& tokenizer, int index,
+                       const std::vector<Logprobs>& prompt_logprobs)
+    : completion_(completion),
+      tokenizer_(tokenizer),
+      index_(index),
+      request_(completion.prompts[index / completion.num_choices]),
+      prompt_logprobs_(prompt_logprobs),
+      detokenizer_(tokenizer, request_.skip_special_tokens,
+                   /*continues_text=*/completion.echoes.empty()) {
+  if (!completion.echoes.empty())
+    unlisted_echo_ = completion.echoes[index / completion.num_choices];
+}
+
+void ChoiceJson::Write(ChoiceOutput output, LazyText& json) {
+  output_ = std::move(output);
+  const bool is_first = std::exchange(is_new_, false);
+  num_echoed_ = is_first && request_.scores_prompt ? request_.prompt.size() : 0;
+  const std::string text = Dump(Cat(is_first ? unlisted_echo_ : "", output_.text));
+  json.Append(Cat(R"({"index":)", index_, ","));
+  if (completion_.is_chat) {
+    json.Append(Cat(completion_.streams ? R"("delta":{)" : R"("message":{)",
+                    is_first ? R"("role":"assistant",)" : "", R"("content":)", text, "}"));
+  } else {
+    json.Append(Cat(R"("text":)", text));
+  }
+  json.Append(R"(,"logprobs":)");
+  if (num_echoed_ + output_.num_rows() == 0) {
+    json.Append("null");
+  } else if (completion_.is_chat) {
+    WriteChatLogprobs(json);
+  } else {
+    WriteTextLogprobs(json);
+  }
+  json.Append(Cat(R"(,"finish_reason":)", JsonOf(output_.finish_reason), "}"));
+}
+
+ChoiceJson::Row ChoiceJson::RowAt(size_t index) const {
+  if (index >= num_echoed_) {
+    const auto row =
+        std::span(output_.logprobs).subspan((index - num_echoed_) * (1 + output_.num_top));
+    return {row.front(), row.subspan(1, output_.num_top)};
+  }
+  if (index == 0) return {.sampled = {request_.prompt.front(), 0}, .is_scored = false};
+  const Logprobs& logprobs = prompt_logprobs_.at(index - 1);
+  return {logprobs.sampled, logprobs.top};
+}
+
+void ChoiceJson::WriteChatLogprobs(LazyText& json) {
+  json.Append(R"({"content":)");
+  json.AppendList(output_.num_rows(), [this](size_t index, std::string& text) {
+    const Row row = RowAt(index);
+    text += '{';
+    AppendChatMembers(row.sampled, tokenizer_, text);
+    text += R"(,"top_logprobs":[)";
+    for (size_t i = 0; i < row.top.size(); ++i) {
+      text += i == 0 ? "{" : ",{";
+      AppendChatMembers(row.top[i], tokenizer_, text);
+      text += '}';
+    }
+    text += "]}";
+  });
+  json.Append("}");
+}
+
+void ChoiceJson::WriteTextLogprobs(LazyText& json) {
+  const size_t num_rows = num_echoed_ + output_.num_rows();
+  const auto spell = [this](const TokenLogprob& entry) {
+    return Spelling(tokenizer_.BytesOf(entry.token));
+  };
+  json.Append(R"({"tokens":)");
+  json.AppendList(num_rows, [this, spell](size_t index, std::string& text) {
+    text += Dump(spell(RowAt(index).sampled));
+  });
+  json.Append(R"(,"token_logprobs":)");
+  json.AppendList(num_rows, [this](size_t index, std::string& text) {
+    const Row row = RowAt(index);
+    text += row.is_scored ? Dump(row.sampled.logprob) : "null";
+  });
+  json.Append(R"(,"top_logprobs":)");
+  json.AppendList(num_rows, [this, spell](size_t index, std::string& text) {
+    const Row row = RowAt(index);
+    OrderedJson top;
+    // Of tokens that are spelled alike, the likeliest stands.
+    for (const TokenLogprob& each : row.top) top.emplace(spell(each), each.logprob);
+    if (row.is_scored) top.emplace(spell(row.sampled), row.sampled.logprob);
+    text += top.dump();
+  });
+  json.Append(R"(,"text_offset":)");
+  json.AppendList(num_rows,
+                  [this](size_t index, std::string& text) { text += Cat(NextOffset(index)); });
+  json.Append("}");
+}
+
+int64_t ChoiceJson::NextOffset(size_t index) {
+  const Token token = RowAt(index).sampled.token;
+  std::string piece = detokenizer_.Push(token);
+  if (index < num_echoed_) {
+    // The text has the special tokens that it spelled out, and not those that were added to it.
+    const std::string own = tokenizer_.BytesOf(token);
+    if (piece.empty() && !FindInvalidUtf8(own) && unlisted_echo_.starts_with(own)) piece = own;
+    unlisted_echo_.remove_prefix(std::min(unlisted_echo_.size(), piece.size()));
+  }
+  const auto begins_character = [](char byte) { return (byte & 0xC0) != 0x80; };
+  return std::exchange(num_characters_,
+                       num_characters_ + std::ranges::count_if(piece, begins_character));
+}
+
+}  // namespace kvrelay::openai

@@ -1,0 +1,1 @@
+kvrelay_library(routing DEPS kvrelay_transfer kvrelay_worker)

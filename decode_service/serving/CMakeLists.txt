@@ -1,0 +1,1 @@
+kvrelay_library(serving DEPS kvrelay_server kvrelay_sessions kvrelay_template)

@@ -1,0 +1,210 @@
+#include "decode_service/serving/session_chat.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "common/base/status.h"
+#include "common/text/utf8.h"
+#include "decode_service/serving/chat_layout.h"
+#include "decode_service/sessions/token_text.h"
+
+namespace kvrelay {
+namespace {
+
+using Message = Transcript::Message;
+
+void AddMessage(v1::Chat& chat, const std::string& role, const std::string& content) {
+  v1::ChatMessage& added = *chat.add_messages();
+  added.set_role(role);
+  added.set_content(content);
+}
+
+// Puts into `chat` a short conversation that ends as `messages` do, after which the template writes
+// what it would after them. They themselves may no longer be one that it accepts: a window or a
+// removal can leave two answers in a row, or an answer first.
+void AddStandInHistory(v1::Chat& chat, std::span<const Message> messages) {
+  if (messages.empty()) return;
+  const Transcript::Text& first = *messages.front().text;
+  // Some templates repeat the system message in the latest turn.
+  if (first.role == "system") AddMessage(chat, first.role, first.content);
+  if (first.role == "system" && messages.size() == 1) return;
+  const Transcript::Text& last = *messages.back().text;
+  if (last.role != "user") AddMessage(chat, "user", "?");
+  if (last.role != "user" && last.role != "assistant") AddMessage(chat, "assistant", "!");
+  AddMessage(chat, last.role, last.content);
+}
+
+// How many of the first tokens of `framing` the session already ends with, as an answer does with
+// its end token.
+int CountWritten(std::span<const Token> session, std::span<const Token> framing,
+                 const Tokenizer& tokenizer) {
+  for (size_t count = std::min(session.size(), framing.size()); count > 0; --count) {
+    if (std::ranges::equal(session.last(count), framing.first(count))) return count;
+  }
+  // A model may write its end token without the white space that the template puts before it.
+  const auto end_token =
+      std::ranges::find_if(framing, [&](Token token) { return tokenizer.IsSpecial(token); });
+  const bool has_ended =
+      end_token != framing.end() && !session.empty() && session.back() == *end_token;
+  return has_ended ? end_token - framing.begin() + 1 : 0;
+}
+
+}  // namespace
+
+absl::StatusOr<int> SessionChat::AddMessages(v1::Chat chat, bool generates, PromptLength length,
+                                             std::vector<Token>& tokens) {
+  std::vector<Message>& messages = transcript_.messages;
+  const size_t num_old = messages.size();
+  if (num_old + chat.messages_size() >= Transcript::kMaxMessages) {
+    return InvalidArgument("a session holds fewer than ", Transcript::kMaxMessages, " messages");
+  }
+  // Encoding the old messages again under the other option would change what they say.
+  if (num_old > 0 && chat.parse_control_tokens() != transcript_.parse_control_tokens) {
+    transcript_.spells_tokens = false;
+  }
+  transcript_.parse_control_tokens = chat.parse_control_tokens();
+  // A chat from a file may end in an answer's header and not say so.
+  if (!transcript_.spells_tokens && !transcript_.framing_start && num_old > 0 &&
+      messages.back().text->role != "assistant" && !FramingUnderWay(tokens).empty()) {
+    transcript_.framing_start = messages.back().content->end;
+  }
+  for (const v1::ChatMessage& message : chat.messages()) {
+    transcript_.Add(message.role(), message.content(), 0, std::nullopt);
+  }
+
+  // Rendered whole, the chat gets the very tokens that it would without a session. Once the tokens
+  // are not the messages' alone, only what follows the last old message is rendered.
+  const size_t first = transcript_.spells_tokens ? 0 : num_old;
+  chat.clear_messages();
+  AddStandInHistory(chat, std::span(messages).first(first));
+  const int num_stand_ins = chat.messages_size();
+  for (size_t i = first; i < messages.size(); ++i) {
+    AddMessage(chat, messages[i].text->role, messages[i].text->content);
+  }
+  KVRELAY_ASSIGN_OR_RETURN(const ChatLayout layout,
+                           LayOutChat(encoder_, chat, num_stand_ins, length));
+
+  const int num_kept =
+      transcript_.spells_tokens ? 0 : transcript_.framing_start.value_or(std::ssize(tokens));
+  tokens.resize(num_kept);
+  std::span<const Token> framing = layout.tokens;
+  for (const std::optional<SlotRange>& content : layout.contents) {
+    if (content) framing = framing.first(std::min<size_t>(framing.size(), content->begin));
+  }
+  const int num_written = first > 0 ? CountWritten(tokens, framing, encoder_.tokenizer()) : 0;
+  tokens.insert(tokens.end(), layout.tokens.begin() + num_written, layout.tokens.end());
+
+  const int size = std::ssize(tokens);
+  int framing_start = Place(first, layout.contents, num_kept - num_written, num_kept);
+  const bool are_placed = layout.contents.empty() || layout.contents.back();
+  if (!are_placed) framing_start = size;
+  transcript_.framing_start = framing_start;
+  transcript_.awaits_answer = chat.add_generation_prompt();
+  if (generates) answer_ = {framing_start, size};
+  return num_kept;
+}
+
+int SessionChat::Place(size_t first, std::span<const std::optional<SlotRange>> contents, int origin,
+                       int framing_start) {
+  for (size_t i = 0; i < contents.size(); ++i) {
+    Message& message = transcript_.messages[first + i];
+    message.first_token = framing_start;
+    message.content.reset();
+    if (!contents[i]) continue;
+    message.content = {origin + contents[i]->begin, origin + contents[i]->end};
+    message.first_token = std::min(framing_start, message.content->begin);
+    framing_start = std::max(framing_start, message.content->end);
+  }
+  return framing_start;
+}
+
+bool SessionChat::TakeOpenMessage(int num_tokens, bool of_any_role) {
+  if (transcript_.awaits_answer) {
+    answer_ = {transcript_.framing_start.value_or(num_tokens), num_tokens};
+    return true;
+  }
+  if (transcript_.messages.empty()) return false;
+  const auto& [text, first_token, content] = transcript_.messages.back();
+  if (!content || content->end != num_tokens || !(of_any_role || text->role == "assistant"))
+    return false;
+  answer_ = {first_token, content->begin, *text};
+  transcript_.messages.pop_back();
+  return true;
+}
+
+std::vector<Token> SessionChat::FramingUnderWay(std::span<const Token> tokens) const {
+  const std::vector<Message>& messages = transcript_.messages;
+  if (messages.empty() || !messages.back().content) return {};
+  v1::Chat chat;
+  AddStandInHistory(chat, messages);
+  std::vector<Token> framing =
+      encoder_.EncodeAfter(chat, chat.messages_size() - 1).value_or(std::vector<Token>());
+  const std::span<const Token> written = tokens.subspan(messages.back().content->end);
+  if (std::ranges::mismatch(written, framing).in1 != written.end()) return {};
+  return framing;
+}
+
+void SessionChat::AddPlain(int num_tokens) {
+  TakeOpenMessage(num_tokens, /*of_any_role=*/false);
+  transcript_.spells_tokens = false;
+  transcript_.framing_start.reset();
+  transcript_.awaits_answer = false;
+}
+
+void SessionChat::Continue(std::span<const Token> tokens) {
+  if (TakeOpenMessage(std::ssize(tokens), /*of_any_role=*/true)) return;
+  // The model may write the rest of an answer's header, or answer without it.
+  expected_framing_ = FramingUnderWay(tokens);
+  if (expected_framing_.empty()) return AddPlain(std::ssize(tokens));
+  answer_ = {transcript_.messages.back().content->end};
+}
+
+Transcript SessionChat::Finish(std::span<const Token> tokens, const TurnOutput& output,
+                               bool skip_special_tokens) && {
+  if (!answer_) return std::move(transcript_);
+  if (!expected_framing_.empty()) {
+    const auto [content, missing] =
+        std::ranges::mismatch(tokens.subspan(answer_->first_token), expected_framing_);
+    const bool has_header = missing == expected_framing_.end();
+    if (content == tokens.end()) {
+      transcript_.framing_start = answer_->first_token;
+      transcript_.awaits_answer = has_header;
+      return std::move(transcript_);
+    }
+    answer_->content_begin = content - tokens.begin();
+    transcript_.spells_tokens &= has_header;
+  }
+  AddAnswer(*answer_, tokens, output, skip_special_tokens);
+  transcript_.framing_start.reset();
+  transcript_.awaits_answer = false;
+  return std::move(transcript_);
+}
+
+void SessionChat::AddAnswer(const Answer& answer, std::span<const Token> tokens,
+                            const TurnOutput& output, bool skip_special_tokens) {
+  const Tokenizer& tokenizer = encoder_.tokenizer();
+  const std::span<const Token> written = tokens.subspan(answer.content_begin);
+  std::string text = output.text;
+  if (written.size() != output.tokens.size()) {
+    // The answer is not the output alone, so it is read from its tokens, less the text at their end
+    // that stopped the output. Its first token may also hold the end of the header.
+    const TokenText whole(tokenizer, written, skip_special_tokens);
+    const std::string generated =
+        ToValidUtf8(TokenText(tokenizer, output.tokens, skip_special_tokens).bytes());
+    const size_t num_stop_bytes = generated.size() - std::min(generated.size(), output.text.size());
+    text = ToValidUtf8(
+        whole.bytes().substr(whole.FindContent(answer.so_far.content).value_or(ByteRange()).begin));
+    text.resize(text.size() - std::min(text.size(), num_stop_bytes));
+    text = ToValidUtf8(text);
+  }
+  // The end token is framing. An answer that lacks one is still open, and can be continued.
+  int end = std::ssize(tokens);
+  if (!written.empty() && tokenizer.IsSpecial(written.back()) &&
+      !text.ends_with(tokenizer.BytesOf(written.back()))) {
+    --end;
+  }
+  transcript_.Add(answer.so_far.role, std::move(text), answer.first_token,
+                  SlotRange{answer.content_begin, end});
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "decode_service/serving/prompt_encoder.h"
+#include "decode_service/sessions/transcript.h"
+
+namespace kvrelay {
+
+// What a turn added after its prompt. Both are empty for a turn that generates nothing.
+struct TurnOutput {
+  std::vector<Token> tokens;
+  std::string text;  // As the caller got it, which is without whatever stopped it.
+};
+
+// Takes a session's transcript through one turn: call at most one of AddMessages(), AddPlain() and
+// Continue(), and then Finish().
+class SessionChat {
+ public:
+  SessionChat(const PromptEncoder& encoder, Transcript transcript)
+      : encoder_(encoder), transcript_(std::move(transcript)) {}
+
+  // Adds the messages of `chat`, and turns `tokens` from the session's into the turn's prompt.
+  // Returns how many of them, from the first on, it has left alone.
+  absl::StatusOr<int> AddMessages(v1::Chat chat, bool generates, PromptLength length,
+                                  std::vector<Token>& tokens);
+  // For a turn that puts text, token ids or embeddings after the session's `num_tokens`. They
+  // join an answer that is still open, and are otherwise in no message.
+  void AddPlain(int num_tokens);
+  // For a turn without a prompt, whose output ends the last message if that is open, and is
+  // otherwise an answer to it. After plain tokens, it is plain too.
+  void Continue(std::span<const Token> tokens);
+
+  // `tokens` are the turn's prompt and then its output.
+  Transcript Finish(std::span<const Token> tokens, const TurnOutput& output,
+                    bool skip_special_tokens) &&;
+
+ private:
+  // Where the message lies that this turn's output will end.
+  struct Answer {
+    int first_token = 0;
+    int content_begin = 0;
+    Transcript::Text so_far = {"assistant"};  // Has content if an earlier turn began the message.
+  };
+
+  // Places the messages from `first` on. Their framing begins at `framing_start`, and `contents`
+  // count from `origin`. Returns where the framing after them begins.
+  int Place(size_t first, std::span<const std::optional<SlotRange>> contents, int origin,
+            int framing_start);
+  // Makes `answer_` the message in which the session's `num_tokens` end, if they end in one.
+  bool TakeOpenMessage(int num_tokens, bool of_any_role);
+  // All the framing from the last content to an answer's, if `tokens` end in it. Otherwise empty.
+  std::vector<Token> FramingUnderWay(std::span<const Token> tokens) const;
+  void AddAnswer(const Answer& answer, std::span<const Token> tokens, const TurnOutput& output,
+                 bool skip_special_tokens);
+
+  const PromptEncoder& encoder_;
+  Transcript transcript_;
+  std::optional<Answer> answer_;
+  // For a turn that starts short of its answer's header: all the framing before that answer.
+  std::vector<Token> expected_framing_;
+};
+
+}  // namespace kvrelay

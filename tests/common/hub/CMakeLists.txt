@@ -1,0 +1,1 @@
+kvrelay_test(hub DEPS kvrelay_hub OpenSSL::Crypto)

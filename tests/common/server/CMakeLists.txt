@@ -1,0 +1,1 @@
+kvrelay_test(server DEPS kvrelay_server)

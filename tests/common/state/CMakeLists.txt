@@ -1,1 +1,0 @@
-kvrelay_test(state SOURCES state_test.cc DEPS kvrelay_state)

@@ -1,0 +1,1 @@
+kvrelay_test(sessions DEPS kvrelay_cpu kvrelay_sessions)
