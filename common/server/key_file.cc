@@ -11,8 +11,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "common/base/priority.h"
 #include "common/base/status.h"
-#include "common/engine/urgency.h"
 
 namespace kvrelay {
 namespace {
