@@ -1,2 +1,2 @@
-kvrelay_library(format SUBFOLDERS torch DEPS kvrelay_kv kvrelay_model)
+kvrelay_library(format SUBFOLDERS torch DEPS kvrelay_base kvrelay_kernels)
 target_link_libraries(kvrelay_format PRIVATE PkgConfig::xxhash)

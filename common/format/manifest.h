@@ -5,12 +5,15 @@
 #include <absl/status/statusor.h>
 
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/base/token.h"
-#include "common/kv/positions.h"
-#include "common/model/model.h"
+#include "common/format/fingerprint.h"
+#include "common/format/positions.h"
+#include "kernels/kv_store.h"
 
 namespace kvrelay {
 

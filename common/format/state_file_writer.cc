@@ -4,8 +4,8 @@
 
 #include "common/base/json.h"
 #include "common/base/status.h"
+#include "common/format/kv_block.h"
 #include "common/format/state_file.h"
-#include "common/kv/kv_block.h"
 
 namespace kvrelay {
 namespace {

@@ -1,1 +1,1 @@
-kvrelay_library(kv DEPS kvrelay_base kvrelay_kernels PkgConfig::xxhash)
+kvrelay_library(kv DEPS kvrelay_format PkgConfig::xxhash)

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/base/token.h"
-#include "common/kv/positions.h"
+#include "common/format/positions.h"
 
 namespace kvrelay {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/base/units.h"
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 
 namespace kvrelay {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 #include "common/net/convert.h"
 #include "common/transfer/link_receiver.h"
 #include "common/transfer/protocol.h"

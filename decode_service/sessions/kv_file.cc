@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/base/status.h"
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 #include "decode_service/sessions/session_export.h"
 
 namespace kvrelay {

@@ -7,7 +7,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/engine/rope_factors.h"
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 #include "kernels/f16_range.h"
 
 namespace kvrelay {

@@ -8,7 +8,7 @@
 #include "common/base/units.h"
 #include "common/engine/reservation.h"
 #include "common/engine/validate.h"
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 
 namespace kvrelay {
 namespace {

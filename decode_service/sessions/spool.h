@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/kv/positions.h"
+#include "common/format/positions.h"
 
 namespace kvrelay {
 

@@ -1,4 +1,4 @@
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 #include "tests/decode_service/sessions/session_rig.h"
 #include "tests/support/status.h"
 #include "tests/support/tokens.h"

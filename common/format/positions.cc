@@ -1,4 +1,4 @@
-#include "common/kv/positions.h"
+#include "common/format/positions.h"
 
 #include <algorithm>
 

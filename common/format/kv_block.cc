@@ -1,4 +1,4 @@
-#include "common/kv/kv_block.h"
+#include "common/format/kv_block.h"
 
 #include <algorithm>
 

@@ -1,0 +1,30 @@
+// Blocks of slots in host memory, laid out as KvStore::Gather() writes them.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "kernels/kv_store.h"
+
+namespace kvrelay {
+
+// A block is four planes, one after another: keys, values, keys' scales and values' scales.
+inline constexpr int kNumPlanes = 4;
+
+// The bytes of one slot in each. Only int8 has scales.
+std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dtype);
+
+// The block of some slots of `block`, which is of type `dtype`.
+std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype, int first,
+                       int count);
+
+// Writes the slots of `block` from `first` on to `target`. The block is of type `dtype`.
+void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& target,
+                 KvStore& store);
+
+// The slots that are moved at once where memory is to stay bounded.
+int SlotsPerChunk(const KvGeometry& geometry, DType dtype);
+
+}  // namespace kvrelay
