@@ -64,17 +64,6 @@ std::string WeightsDigest::Hex() const {
   return absl::BytesToHexString({reinterpret_cast<const char*>(digest), sizeof digest});
 }
 
-std::string DescribeDifferences(const Fingerprint& a, std::string_view a_name, const Fingerprint& b,
-                                std::string_view b_name) {
-  std::vector<std::string> differences;
-  for (const auto& [name, field] : kFingerprintFields) {
-    if (a.*field == b.*field) continue;
-    differences.push_back(
-        Cat(name, " (", a_name, " has ", a.*field, "; ", b_name, " has ", b.*field, ")"));
-  }
-  return absl::StrJoin(differences, " and ");
-}
-
 Fingerprint FingerprintOfKv(const ModelInfo& model, const std::vector<bool>& has_long_factors) {
   Fingerprint fingerprint = model.fingerprint;
   if (!model.long_rope) return fingerprint;
