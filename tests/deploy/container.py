@@ -12,7 +12,9 @@ import signal
 import subprocess
 
 import pytest
-from support import BIN, need
+from support import need
+
+from harness.paths import BIN
 
 SANDBOX = shlex.split("""
   bwrap --unshare-user --uid 10001 --gid 10001 --cap-drop ALL --unshare-pid --as-pid-1

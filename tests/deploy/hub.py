@@ -5,7 +5,7 @@ import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support import ROOT
+from harness.paths import ROOT
 
 MODEL = "kvrelay/tiny"
 TOKEN = "hf_a_token_for_the_test"

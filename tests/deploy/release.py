@@ -4,7 +4,9 @@ import json
 import re
 
 import hub
-from support import BIN, fetch, run, wait_for
+from support import fetch, run, wait_for
+
+from harness.paths import BIN
 
 # Small and quick. DNS has no TTL here.
 FOR_A_TEST = [

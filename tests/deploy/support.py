@@ -6,13 +6,12 @@ import socket
 import subprocess
 import time
 import urllib.request
-from pathlib import Path
 
 import pytest
 import yaml
 
-ROOT = Path(__file__).resolve().parents[2]
-BIN = ROOT / "build/bin"
+from harness.paths import ROOT
+
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/kvrelay"
 

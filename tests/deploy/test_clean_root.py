@@ -9,7 +9,9 @@ import re
 from pathlib import Path
 
 import pytest
-from support import DEPLOY, ROOT, need, run
+from support import DEPLOY, need, run
+
+from harness.paths import ROOT
 
 # How this machine reaches its package mirrors.
 HOST_FILES = ["/etc/hosts", "/etc/resolv.conf", "/etc/pip.conf"]

@@ -7,7 +7,9 @@ import random
 import hub as hub_module
 import pytest
 from container import Container, Names, need_sandbox
-from support import BIN, DEPLOY, need, run, wait_for
+from support import DEPLOY, need, run, wait_for
+
+from harness.paths import BIN
 
 
 def test_the_services_pull_a_model_and_serve_it_as_a_pair_to_the_holder_of_their_key(hub, tmp_path):

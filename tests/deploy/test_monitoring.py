@@ -8,7 +8,6 @@ from pathlib import Path
 
 import yaml
 from support import (
-    BIN,
     DEPLOY,
     fetch,
     free_port,
@@ -20,6 +19,8 @@ from support import (
     values_files,
     wait_for,
 )
+
+from harness.paths import BIN
 
 MONITORED = values_files("production")
 

@@ -8,7 +8,9 @@ import sys
 import pytest
 import tomllib
 import yaml
-from support import CHART, DEPLOY, ROOT, run
+from support import CHART, DEPLOY, run
+
+from harness.paths import ROOT
 
 PROMPT = "Once upon a time"
 PYTHON_USER = """

@@ -8,7 +8,9 @@ import subprocess
 
 import pytest
 from release import metric
-from support import BIN, run, running, values_files, wait_for
+from support import run, running, values_files, wait_for
+
+from harness.paths import BIN
 
 # A closed loop keeps streams open at every moment, and cannot swamp a slow machine.
 LOAD = ["--concurrency=3", "--prompt-tokens=200", "--output-tokens=100", "--spread=0.2", "--json=-"]

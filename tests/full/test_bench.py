@@ -4,15 +4,16 @@ import json
 import math
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from programs import BIN, ROOT, SMOLLM2, pull
 
-TINY = ROOT / "models/tiny"
+from harness.hub_models import SMOLLM2, pull
+from harness.paths import BIN, ROOT, TINY
+from harness.processes import run
+
 LICENCE = Path("/usr/share/common-licenses/GPL-3")
 REAL_PEER = os.environ.get("KVRELAY_TEST_PEER")
 
@@ -68,8 +69,7 @@ class Bench:
         self.flags += ["--bin", path.parent] if is_ours else ["--peer", f"{name}={path.parent}"]
 
     def run(self, *flags):
-        command = [ROOT / "scripts/bench", *map(str, [*self.flags, *flags])]
-        return subprocess.run(command, capture_output=True, text=True)
+        return run(ROOT / "scripts/bench", *self.flags, *flags, timeout=3600)
 
     def table(self, *flags):
         result = self.run(*flags)

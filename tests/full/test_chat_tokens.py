@@ -3,15 +3,14 @@
 import json
 import random
 import shutil
-import urllib.request
 
 import pytest
-from programs import ROOT, up
 from transformers import PreTrainedTokenizerFast
 
-import kvrelay
+from harness.calls import post_json
+from harness.paths import DATA, ROOT, TINY
+from harness.workers import started
 
-DATA = ROOT / "tests/data"
 MARKERS = ["<think>", "</think>", "<b>"]
 WORDS = ["the", "ferry", "é", "😀", "12", "'s", "<", "|>", " ", " ", "  ", "\n", "\n\n", "\t"]
 
@@ -33,7 +32,7 @@ TEMPLATE = """
 # The folder of each tokenizer, and the sections in which its tokenizer.json is changed.
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
 TOKENIZERS = {
-    "tiny": (ROOT / "models/tiny", {}),
+    "tiny": (TINY, {}),
     "byte_level": (DATA / "tokenizers/byte_level", {}),
     "sentencepiece": (DATA / "tokenizers/sentencepiece", {}),
     "metaspace": (
@@ -48,7 +47,7 @@ def both(request, tmp_path_factory):
     """transformers' tokenizer, and a client and the URL of a worker that has the same files."""
     source, sections = TOKENIZERS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
-    shutil.copytree(ROOT / "models/tiny", folder, dirs_exist_ok=True)
+    shutil.copytree(TINY, folder, dirs_exist_ok=True)
     shutil.copy(source / "tokenizer_config.json", folder)
     file = json.loads((source / "tokenizer.json").read_text()) | sections
     (folder / "tokenizer.json").write_text(json.dumps(file))
@@ -56,16 +55,8 @@ def both(request, tmp_path_factory):
     reference.add_tokens(MARKERS)
     reference.chat_template = TEMPLATE
     reference.save_pretrained(folder)
-    with up(folder) as (target, url), kvrelay.Client(target, timeout=60) as client:
-        yield reference, client, url
-
-
-def tokens_of(url, body):
-    request = urllib.request.Request(
-        f"{url}/tokenize", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-        return json.load(answer)["tokens"]
+    with started("up", model=folder) as pair, pair.client() as client:
+        yield reference, client, pair.url
 
 
 def random_chat(rng, specials):
@@ -96,7 +87,9 @@ def test_random_chats_get_the_tokens_of_transformers(both, parse):
             messages, add_generation_prompt=True, sanitize_control_tokens=not parse, **variables
         )["input_ids"]
         body = {"messages": messages, "chat_template_kwargs": variables}
-        assert tokens_of(url, body | {"parse_control_tokens": parse}) == expected, body
+        assert (
+            post_json(f"{url}/tokenize", **body, parse_control_tokens=parse)["tokens"] == expected
+        ), body
 
 
 def test_long_words_get_the_tokens_of_transformers(both):

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import ROOT
+
+from harness.paths import ROOT
 
 NVCC = shutil.which("nvcc")
 CUTLASS = Path(sys.prefix) / "include"

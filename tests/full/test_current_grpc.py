@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from programs import ROOT
+
+from harness.paths import ROOT
 
 # These subclass gRPC's types, reach below its generated stubs, or use protobuf's reflection.
 SOURCES = [

@@ -2,35 +2,20 @@
 
 import collections
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import pytest
-
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-from chaos import HARMS, Chaos
-from fleet import Fleet, answer_of, eventually, pages
-from proxies import ByteProxy
-from workers import BIN, GREEDY, http, ids, user
 
 import kvrelay
+from harness.calls import GREEDY, answer_of, http, ids, user
+from harness.chaos import HARMS, Chaos
+from harness.paths import BIN
+from harness.processes import Process, eventually
+from harness.proxies import ByteProxy
+from harness.workers import pages, targets
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def fleet():
-    with Fleet() as fleet:
-        yield fleet
-
-
-@pytest.fixture
-def alone(fleet):
-    return fleet.client(fleet.decode())
 
 
 def test_five_thousand_requests_get_their_undisturbed_answers(fleet, alone, tmp_path):
@@ -51,13 +36,13 @@ def test_pings_keep_a_silent_call_open_and_end_one_whose_worker_has_vanished(fle
     for link in links:
         link.plan("hold", 4000)
     options = {"seed": 1, "max_tokens": 1500, "ignore_eos": True}
-    command = [BIN / "kvrelay", "generate", "--target", f"{links[1].grpc},{spare.grpc}"]
-    command += ["--prompt", "Once", "--seed", "1", "--max-tokens", "1500", "--ignore-eos"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    flags = ["--target", targets([links[1], spare]), "--prompt", "Once"]
+    flags += ["--seed", 1, "--max-tokens", 1500, "--ignore-eos"]
+    with Process(BIN / "kvrelay", "generate", *flags) as process:
         answer = answer_of(fleet.client(links[0], spare).stream("Once", **options))
-        text = process.communicate(timeout=120)[0].decode()
+        process.wait()
     assert answer == answer_of(alone.generate("Once", **options))
-    assert text.rstrip("\n") == answer[0][1].rstrip("\n")
+    assert process.stdout.rstrip("\n") == answer[0][1].rstrip("\n")
     assert spare.metric("requests_ended_total", outcome="ok") == 2
 
     time.sleep(max(0, silence_ends - time.monotonic()))
@@ -107,7 +92,7 @@ def test_memory_descriptors_and_threads_stay_flat_in_a_soak(fleet):
         load = [pool.submit(offer, number) for number in range(48)]
         while time.monotonic() < end and not any(each.done() for each in load):
             samples.append(
-                [(w.memory_bytes() / MIB, w.count("fd"), w.count("task")) for w in workers]
+                [(w.memory_bytes() / MIB, w.num_descriptors(), w.num_threads()) for w in workers]
             )
             time.sleep(1)
         print(dict(sum((each.result() for each in load), collections.Counter())))

@@ -3,7 +3,8 @@
 import os
 
 import pytest
-from programs import ROOT, up
+
+from harness.workers import started
 
 # Both read these when they are imported, and would otherwise go to the internet.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
@@ -23,8 +24,8 @@ TOO_LONG = "page " * 3000
 
 @pytest.fixture(scope="module")
 def base_url():
-    with up(ROOT / "models/tiny", "--served-model-name", "tiny", "--threads", "1") as (_, url):
-        yield f"{url}/v1"
+    with started("up", "--served-model-name", "tiny") as pair:
+        yield f"{pair.url}/v1"
 
 
 def test_langchain_chats_and_raises_its_own_error_for_a_prompt_that_is_too_long(base_url):

@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 import torch
-from programs import ROOT, ask, pair
 from transformers import AutoModelForCausalLM
+
+from harness.calls import command_json
+from harness.paths import TINY
+from harness.workers import started
 
 PROMPT = [40, 300, 41, 300, 42]
 
@@ -23,13 +26,15 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_the_models_settings_are_the_defaults(tmp_path, name, settings):
-    shutil.copytree(ROOT / "models/tiny", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(TINY, tmp_path, dirs_exist_ok=True)
     settings = json.loads((tmp_path / name).read_text()) | settings
     (tmp_path / "generation_config.json").unlink()
     (tmp_path / name).write_text(json.dumps(settings))
 
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     expected = model.generate(torch.tensor([PROMPT]))[0, len(PROMPT) :].tolist()
-    with pair(tmp_path, "--kv-dtype", "f32", "--threads", "1") as target:
-        answer = ask(target, "generate", "--token-ids", ",".join(map(str, PROMPT)), "-n", 4)
+    with started("up", "--kv-dtype", "f32", model=tmp_path) as pair:
+        answer = command_json(
+            pair.grpc, "generate", "--token-ids", ",".join(map(str, PROMPT)), "-n", 4
+        )
     assert [choice["token_ids"] for choice in answer["choices"]] == [expected] * 4

@@ -1,12 +1,9 @@
 """A proxy keeps its connections for far longer than a stalled client is given."""
 
 import http.client
-import sys
 import time
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-from workers import started
+from harness.workers import started
 
 
 def test_a_connection_serves_again_after_more_than_two_idle_minutes():

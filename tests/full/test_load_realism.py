@@ -1,10 +1,13 @@
 """kvrelay-load's made-up traffic beside real questions, on a real model."""
 
 import json
-import subprocess
 
 import pytest
-from programs import BIN, SMOLLM2, pair, pull
+
+from harness.hub_models import SMOLLM2, pull
+from harness.paths import BIN
+from harness.processes import output_of
+from harness.workers import started
 
 # Model-written.
 QUESTIONS = [
@@ -22,11 +25,11 @@ QUESTIONS = [
 def test_the_default_workload_drafts_as_real_questions_do(tmp_path):
     pull(SMOLLM2)
     (questions := tmp_path / "questions").write_text("\n".join(map(json.dumps, QUESTIONS)))
-    with pair(SMOLLM2, "--threads", "1", "--state-dir", "off") as target:
+    with started("up", "--state-dir", "off", model=SMOLLM2) as pair:
 
         def share(*flags):
-            command = [BIN / "kvrelay-load", "--target", target, "--concurrency", "1", *flags]
-            report = json.loads(subprocess.check_output([*command, "--json", "-"]))
+            flags += ("--target", pair.grpc, "--concurrency", 1, "--json", "-")
+            report = json.loads(output_of(BIN / "kvrelay-load", *flags, timeout=3600))
             return report["series"][0]["runs"][0]["summary"]["accepted_draft_share"]
 
         # A client that sets no temperature gets 1 from this model.

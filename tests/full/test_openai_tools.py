@@ -6,7 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import BIN, ROOT, SMOLLM2, pull, up
+
+from harness.hub_models import SMOLLM2, pull
+from harness.known_server import KnownServer
+from harness.load import measure
+from harness.workers import started
 
 TOOLS = Path(sys.executable).parent
 
@@ -52,9 +56,10 @@ def test_lm_eval_gets_the_log_likelihoods_of_its_transformers_back_end(tmp_path)
         answers = [each for line in samples for each in json.loads(line)["filtered_resps"]]
         return [float(score) for score, _ in answers], [is_greedy for _, is_greedy in answers]
 
-    with up(SMOLLM2, "--kv-dtype", "f32", "--threads", "1") as (_, url):
+    with started("up", "--kv-dtype", "f32", model=SMOLLM2) as pair:
         ours = scores(
-            "local-completions", f"model={SMOLLM2},tokenizer={folder},base_url={url}/v1/completions"
+            "local-completions",
+            f"model={SMOLLM2},tokenizer={folder},base_url={pair.url}/v1/completions",
         )
     theirs = scores("hf", f"pretrained={folder},dtype=float32")
     print("largest difference:", max(abs(a - b) for a, b in zip(ours[0], theirs[0], strict=True)))
@@ -83,21 +88,16 @@ def guidellm(url, count, report):
 
 def test_guidellm_gets_every_token_that_it_asks_for(tmp_path):
     pull(SMOLLM2)
-    with up(SMOLLM2, "--threads", "1") as (_, url):
-        requests = guidellm(url, 6, tmp_path / "report.json")["requests"]["successful"]
+    with started("up", model=SMOLLM2) as pair:
+        requests = guidellm(pair.url, 6, tmp_path / "report.json")["requests"]["successful"]
     assert [each["output_tokens"] for each in requests] == [8] * 6
 
 
-def test_guidellm_and_the_harness_agree_on_a_server_whose_speed_is_steady(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/python")
-    from known_server import KnownServer
-
+def test_guidellm_and_kvrelay_load_agree_on_a_server_whose_speed_is_steady(tmp_path):
     with KnownServer(first_token_s=0.4, gap_s=0.05).running() as server:
         theirs = guidellm(server.url, 12, tmp_path / "report.json")["metrics"]
-        command = [BIN / "kvrelay-load", "--target", server.url, "--json", "-", "--spread", "0"]
-        command += ["--concurrency", "2", "--requests", "12"]
-        command += ["--prompt-tokens", "40", "--output-tokens", "8"]
-        ours = json.loads(subprocess.check_output(command))["series"][0]["runs"][0]["summary"]
+        flags = ["--concurrency", 2, "--requests", 12, "--prompt-tokens", 40, "--output-tokens", 8]
+        ours = measure("--target", server.url, "--spread", 0, *flags)["summary"]
     for own, other, factor in [
         ("first_token_ms", "time_to_first_token_ms", 1),
         ("per_token_ms", "inter_token_latency_ms", 1),

@@ -5,8 +5,12 @@ import random
 
 import pytest
 import torch
-from programs import GPT2, ROOT, SMOLLM2, ask, pair, pull
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from harness.calls import command_json
+from harness.hub_models import GPT2, SMOLLM2, pull
+from harness.paths import ROOT
+from harness.workers import started
 
 PHI = "microsoft/phi-1_5"
 NUM_NEW_TOKENS = 64
@@ -64,9 +68,11 @@ def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
     expected = reference(pull(model), prompts)
     flags = ["--prompt-file", "-", "--temperature", 0, "--max-tokens", NUM_NEW_TOKENS]
     gaps = []
-    with pair(model, "--kv-dtype", kv_dtype, "--log-level", "warning") as target:
+    with started("up", "--kv-dtype", kv_dtype, model=model, threads=None) as pair:
         for prompt, (ids, tokens, logits) in zip(prompts, expected, strict=True):
-            reply = ask(target, "generate", *flags, "--ignore-eos", stdin=prompt)
+            reply = command_json(
+                pair.grpc, "generate", *flags, "--ignore-eos", stdin=prompt, timeout=300
+            )
             assert reply["usage"]["prompt_tokens"] == len(ids)
             assert reply["usage"]["remote_tokens"] == len(ids) - 1
             ours = reply["choices"][0]["token_ids"]
@@ -84,9 +90,9 @@ def test_token_ids_are_those_of_transformers(model):
     pieces = [*" \t\n\r'.,1９aZéñ海🌊\u0301\u00a0\u180e", "  ", "'ll", "<|endoftext|>", "123"]
     noise = "".join(random.Random(1).choices(pieces, k=50_000))
     documents = [path.read_text() for path in sorted(ROOT.glob("docs/*.md"))]
-    with pair(model, "--log-level", "warning") as target:
+    with started("up", model=model, threads=None) as pair:
         for text in [*PROMPTS, *documents, noise]:
-            ids = ask(target, "tokenize", "--prompt-file", "-", stdin=text)["token_ids"]
+            ids = command_json(pair.grpc, "tokenize", "--prompt-file", "-", stdin=text)["token_ids"]
             assert ids == tokenizer(text).input_ids
 
 
@@ -94,11 +100,11 @@ def test_a_chat_is_rendered_as_transformers_renders_it():
     tokenizer = PreTrainedTokenizerFast.from_pretrained(pull(SMOLLM2))
     question = {"role": "user", "content": "Is 3 < 4?\n"}
     system = {"role": "system", "content": " Be brief. "}
-    with pair(SMOLLM2, "--log-level", "warning") as target:
+    with started("up", model=SMOLLM2, threads=None) as pair:
         for messages, flags in [
             ([question], ["--chat"]),
             ([system, question], ["--system", system["content"]]),
         ]:
             expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-            reply = ask(target, "tokenize", "--prompt", question["content"], *flags)
+            reply = command_json(pair.grpc, "tokenize", "--prompt", question["content"], *flags)
             assert reply["token_ids"] == expected["input_ids"]

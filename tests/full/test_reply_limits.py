@@ -2,16 +2,17 @@
 
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-from test_large_replies import CHAT, MIB, TEXT, await_idle, read_when_generated
-from workers import TINY, http, started, user
-
 import kvrelay
+from harness.calls import http, read_when_generated, user
+from harness.paths import TINY
+from harness.workers import started
+
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
+MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def test_an_open_ended_reply_fails_when_it_reaches_the_limit(wordy):
     body = {"messages": user("Hi"), "logit_bias": {0: 100}, "skip_special_tokens": False}
     status, text = http(wordy.url + CHAT, body)
     assert (status, "reply would be too large" in text[:200]) == (400, True)
-    with kvrelay.Client(wordy.grpc) as client:
+    with wordy.client() as client:
         session = client.create_session()
         with pytest.raises(kvrelay.InvalidArgumentError, match="reply would be too large"):
             session.generate("Hi", logit_bias={0: 100}, keep_special_tokens=True)
@@ -45,14 +46,14 @@ def test_a_reply_that_passes_the_limit_with_its_last_tokens_is_only_an_error(wor
 def test_a_reader_that_falls_too_far_behind_gets_what_was_held_and_then_an_error(wordy):
     forced = {"logit_bias": {0: 100}, "max_tokens": 1000}
     body = {"prompt": "Hi", "skip_special_tokens": False, "stream": True, **forced}
-    *events, last = read_when_generated(wordy.url, TEXT, body).strip().split(b"\n\n")
+    *events, last = read_when_generated(wordy, TEXT, body).strip().split(b"\n\n")
     assert 256 <= len(events) < 1000
     assert "behind the stream" in json.loads(last.removeprefix(b"data: "))["error"]["message"]
 
-    with kvrelay.Client(wordy.grpc) as client:
+    with wordy.client() as client:
         stream = client.stream("Hi", keep_special_tokens=True, **forced)
         next(stream)
-        await_idle(wordy.url)
+        wordy.await_no_requests()
         with pytest.raises(kvrelay.ResourceExhaustedError, match="behind the stream"):
             for _ in stream:
                 pass

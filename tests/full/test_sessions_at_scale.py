@@ -1,16 +1,12 @@
 """Sessions in numbers, and over links, that take too long for the quick tests."""
 
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "python"))
-from fleet import Fleet
-from proxies import ByteProxy
-from session_calls import command
-from workers import ids
+from harness.calls import command, ids
+from harness.proxies import ByteProxy
+from harness.workers import Fleet
 
 
 def test_a_drain_moves_thousands_of_sessions_that_are_in_memory_only():

@@ -3,21 +3,22 @@
 The reference is transformers in float32, with its own cache edited here by plain indexing.
 """
 
-import contextlib
 import functools
 import random
 import re
 import shutil
-import subprocess
 import sys
 
 import pytest
 import safetensors.torch
 import torch
-from programs import GPT2, ROOT, SMOLLM2, pair, pull
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import kvrelay
+from harness.hub_models import GPT2, SMOLLM2, pull
+from harness.paths import DATA, ROOT, TINY
+from harness.processes import output_of
+from harness.workers import Fleet
 
 NUM_NEW_TOKENS = 16
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -32,11 +33,6 @@ def without_gradients():
         yield
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "state.safetensors"
-
-
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory):
     """From a model's name to a client of its workers, transformers' model, and the address."""
@@ -45,21 +41,21 @@ def serve(tmp_path_factory):
         if name in (SMOLLM2, GPT2):
             return pull(name)
         if name == "tiny":
-            return ROOT / "models/tiny"
+            return TINY
         folder = tmp_path_factory.mktemp(name)
         for part in (f"models/{name}", "tokenizers/sentencepiece"):
-            shutil.copytree(ROOT / "tests/data" / part, folder, dirs_exist_ok=True)
+            shutil.copytree(DATA / part, folder, dirs_exist_ok=True)
         return folder
 
     @functools.cache
     def start(name):
         folder = find(name)
-        flags = ["--kv-dtype", "f32", "--kv-memory", "64MiB", "--threads", "1"]
-        target = stack.enter_context(pair(folder, *flags, "--log-level", "warning"))
+        flags = ["--kv-dtype", "f32", "--kv-memory", "64MiB"]
+        pair = fleet.worker("up", *flags, model=folder)
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-        return stack.enter_context(kvrelay.Client(target, timeout=120)), model, target
+        return fleet.client(pair), model, pair.grpc
 
-    with contextlib.ExitStack() as stack:
+    with Fleet() as fleet:
         yield start
 
 
@@ -184,7 +180,7 @@ def test_a_cache_from_transformers_continues_in_kvrelay(serve, path, name, monke
 
 def test_the_example_of_a_tool_call_gets_its_product(serve):
     example = ROOT / "client/python/examples/tool_call.py"
-    output = subprocess.check_output([sys.executable, example, serve(SMOLLM2)[2]], text=True)
+    output = output_of(sys.executable, example, serve(SMOLLM2)[2])
     assert f"[317*249={317 * 249}]" in output
 
 
@@ -243,7 +239,7 @@ def test_a_cache_with_a_gap_comes_back_from_transformers_only_with_its_positions
 
 
 def test_a_cache_that_a_sliding_window_has_cut_is_refused():
-    model = AutoModelForCausalLM.from_pretrained(ROOT / "tests/data/models/mistral")
+    model = AutoModelForCausalLM.from_pretrained(DATA / "models/mistral")
     cache = DynamicCache(config=model.config)
     model(torch.tensor([random_ids(model.config.sliding_window + 5)]), cache=cache)
     with pytest.raises(kvrelay.InvalidArgumentError, match="sliding window"):
@@ -252,7 +248,7 @@ def test_a_cache_that_a_sliding_window_has_cut_is_refused():
 
 def test_importing_kvrelay_does_not_import_pytorch():
     code = "import kvrelay, sys; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    output_of(sys.executable, "-c", code)
 
 
 @pytest.mark.parametrize("name", [*ROPE_MODELS, "gpt2"])

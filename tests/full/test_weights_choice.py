@@ -3,17 +3,15 @@
 import itertools
 import json
 import shutil
-import subprocess
 
 import pytest
 import torch
-from programs import BIN, ROOT, pair
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-import kvrelay
+from harness.paths import TINY
+from harness.workers import client_of, run_worker
 
-TINY = ROOT / "models/tiny"
 PROMPT = list(range(10, 30))
 STANDARD = [
     "model.safetensors",
@@ -63,7 +61,7 @@ CASES += [(["pytorch_model.bin", "model.fp16.safetensors"], {})]
 @pytest.mark.parametrize(("names", "config"), CASES)
 def test_the_weights_are_those_that_transformers_chooses(tmp_path, names, config):
     folder = make_folder(tmp_path / "model", names, **config)
-    with pair(folder, "--kv-dtype", "f32") as target, kvrelay.Client(target) as client:
+    with client_of("up", "--kv-dtype", "f32", model=folder) as client:
         choice = client.generate(PROMPT, temperature=0, max_tokens=1, logprobs=1).choices[0]
     expected = best_logprob_in_transformers(folder)
     assert choice.logprobs[0].logprob == pytest.approx(expected, abs=1e-3)
@@ -79,7 +77,6 @@ def test_a_config_that_transformers_would_replace_is_refused(tmp_path):
         (folder / name).write_text(json.dumps(json.loads(settings) | keys))
     assert best_logprob_in_transformers(folder) != pytest.approx(plain, abs=1e-2)
 
-    command = [BIN / "kvrelay-prefill", "--model", folder, "--listen", "127.0.0.1:0"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = run_worker("prefill", model=folder)
     assert result.returncode == 1
     assert "configuration_files" in result.stderr

@@ -1,4 +1,6 @@
-from chaos import HARMS, Chaos
+"""A short run of the chaos test. tests/full/test_fleet.py has the long one."""
+
+from harness.chaos import HARMS, Chaos
 
 
 def test_whatever_goes_wrong_every_request_gets_its_undisturbed_answer(fleet, alone, tmp_path):

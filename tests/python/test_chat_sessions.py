@@ -1,13 +1,14 @@
 """After any cut, a chat session's tokens and messages tell one story."""
 
-import contextlib
 import json
 import shutil
 
 import pytest
-from workers import GREEDY, ROOT, TINY, user, worker
 
 import kvrelay
+from harness.calls import GREEDY, user
+from harness.paths import DATA, TINY
+from harness.workers import client_of
 
 QUESTION = user("Who are you?")
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -26,8 +27,8 @@ def text_of(client, session):
 def model_with(folder, layout, tokenizer):
     """The tiny model's weights, with a chat template and a tokenizer of tests/data."""
     model = shutil.copytree(TINY, folder / "model", ignore=shutil.ignore_patterns("chat_*"))
-    shutil.copytree(ROOT / "tests/data/templates/models" / layout, model, dirs_exist_ok=True)
-    parts = json.loads((ROOT / "tests/data/tokenizers" / tokenizer / "tokenizer.json").read_text())
+    shutil.copytree(DATA / "templates/models" / layout, model, dirs_exist_ok=True)
+    parts = json.loads((DATA / "tokenizers" / tokenizer / "tokenizer.json").read_text())
     for number, text in enumerate(
         ["<start_of_turn>", "<end_of_turn>"], len(parts["model"]["vocab"])
     ):
@@ -36,12 +37,10 @@ def model_with(folder, layout, tokenizer):
     return model
 
 
-@contextlib.contextmanager
 def client_with_template(folder, template):
     model = shutil.copytree(TINY, folder / "model")
     (model / "chat_template.jinja").write_text(template)
-    with worker("decode", model=model) as target, kvrelay.Client(target) as client:
-        yield client
+    return client_of("decode", model=model)
 
 
 def imported_with_chat(client, session, path, chat):
@@ -173,6 +172,20 @@ def test_a_window_forgets_the_messages_whose_tokens_it_drops(client, session):
     assert "Question 5." not in str(messages)
 
 
+def test_what_a_windowed_chat_stores_does_not_grow_with_its_turns(fleet, tmp_path):
+    session = fleet.client(fleet.decode("--state-dir", tmp_path)).create_session()
+    record_sizes = []
+    for number in range(150):
+        session.generate(user(f"Question {number:03}."), window=kvrelay.Window(1, 4), **GREEDY)
+        info = session.info()
+        # The window has five frames of 16 tokens, and a turn has more than 24 tokens.
+        assert info.tokens <= 80
+        assert info.messages <= 8
+        record_sizes.append((tmp_path / f"{session.id}.session").stat().st_size)
+    assert info.next_position > 150 * 24
+    assert max(record_sizes[-50:]) < 1.2 * max(record_sizes[:30])
+
+
 @pytest.mark.parametrize("as_turns", [False, True])
 def test_a_chat_from_a_file_is_cut_though_it_gives_no_places(client, session, path, as_turns):
     """A chat may say only where each turn began, or not even that."""
@@ -251,10 +264,7 @@ def test_every_fork_holds_the_text_of_its_tokens_whatever_the_template(tmp_path,
     contents = [" # one # ", "$ two $\n", "<think>so</think>\n% three %", "& four &", "* five *"]
     roles = ["system", "user", "assistant", "user", "assistant"]
     chat = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=True)]
-    with (
-        worker("decode", "--state-dir", "off", model=model) as target,
-        kvrelay.Client(target) as client,
-    ):
+    with client_of("decode", "--state-dir", "off", model=model) as client:
         session = client.create_session()
         session.append(chat)
         tokens = session.contents().token_ids
@@ -271,7 +281,7 @@ def test_every_fork_holds_the_text_of_its_tokens_whatever_the_template(tmp_path,
 
 def test_a_window_goes_on_under_a_template_that_wants_turns_in_pairs(tmp_path):
     model = model_with(tmp_path, "turns", "byte_level")
-    with worker("decode", model=model) as target, kvrelay.Client(target) as client:
+    with client_of("decode", model=model) as client:
         session = client.create_session()
         for number in range(8):
             reply = session.generate(

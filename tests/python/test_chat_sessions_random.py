@@ -5,9 +5,8 @@ import random
 from dataclasses import dataclass
 
 import pytest
-from workers import started
 
-import kvrelay
+from harness.workers import client_of
 
 END_TOKEN = 2
 
@@ -173,10 +172,7 @@ def state_dir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def durable(state_dir):
-    with (
-        started("decode", "--state-dir", state_dir) as worker,
-        kvrelay.Client(worker.grpc) as client,
-    ):
+    with client_of("decode", "--state-dir", state_dir) as client:
         yield client
 
 

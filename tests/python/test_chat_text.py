@@ -5,7 +5,10 @@ import json
 import shutil
 
 import pytest
-from workers import TINY, http, started, user
+
+from harness.calls import http, user
+from harness.paths import TINY
+from harness.workers import started
 
 START, END = 1, 2  # <|im_start|> and <|im_end|>
 # Added tokens that are not special, as in Qwen 3 and DeepSeek.

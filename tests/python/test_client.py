@@ -2,15 +2,14 @@
 
 import dataclasses
 import socket
-import subprocess
 import sys
 
 import numpy as np
 import pytest
-from fleet import eventually
-from workers import GREEDY, ids, user
 
 import kvrelay
+from harness.calls import GREEDY, ids, user
+from harness.processes import eventually, output_of
 from kvrelay._proto import message_class
 
 QUESTION = user("What is a page?")
@@ -27,6 +26,7 @@ def test_a_chat_its_text_and_its_ids_give_one_answer(client):
     assert len(client.tokenize(QUESTION, add_generation_prompt=False)) < len(tokens)
 
 
+@pytest.mark.sanitized
 def test_the_pieces_of_a_stream_add_up_to_the_reply(client):
     options = {"n": 3, "seed": 5, "temperature": 3, "max_tokens": 20, "logprobs": 2}
     reply = client.generate(QUESTION, **options)
@@ -88,6 +88,7 @@ def test_a_result_has_the_fields_of_its_message(result, message):
     assert names == set(message_class(message).DESCRIPTOR.fields_by_name)
 
 
+@pytest.mark.sanitized
 def test_a_prompt_may_mix_text_ids_and_embeddings(client):
     tokens = client.tokenize(QUESTION)
     parts = [client.detokenize(tokens[:1]), client.embed(tokens[1:6]), tokens[6:]]
@@ -109,6 +110,7 @@ def test_a_window_lets_a_prompt_pass_the_context_limit(client):
     assert len(client.generate(prompt, **GREEDY, window=kvrelay.Window(1, 4)).token_ids) == 12
 
 
+@pytest.mark.sanitized
 def test_dropping_a_stream_ends_its_work(client):
     before = client.cache_stats().generated_tokens
     for _ in client.stream("A", n=32, max_tokens=2000, ignore_eos=True):
@@ -162,4 +164,6 @@ def test_a_proxy_in_the_environment_is_not_used(target):
         proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
         code = f"import kvrelay; kvrelay.Client({target!r}, timeout=20).model_info()"
         environment = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], proxy)
-        subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+        output_of(
+            sys.executable, "-c", code, env=environment | {"no_proxy": None, "no_grpc_proxy": None}
+        )

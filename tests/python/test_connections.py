@@ -1,20 +1,22 @@
 """Ports: how many connections each takes, and when a worker finds that it cannot have one."""
 
 import contextlib
-import os
 import re
 import resource
 import socket
-import subprocess
 
 import pytest
-from fleet import PORT, eventually, new_host
-from workers import BIN, GREEDY, http, ids, started
 
 import kvrelay
+from harness.addresses import ADMIN_PORT, GRPC_PORT, HTTP_PORT
+from harness.calls import GREEDY, http, ids
+from harness.mock_hub import hub_environment
+from harness.paths import BIN
+from harness.processes import eventually, output_of, run
+from harness.workers import Worker, run_worker, started
 
 MAX_FILES = 240
-PORTS = {"grpc": PORT, "http": 8100, "admin": 9100}
+PORTS = {"grpc": GRPC_PORT, "http": HTTP_PORT, "admin": ADMIN_PORT}
 # The start of an HTTP/2 connection: its preface, and a SETTINGS frame that sets nothing.
 HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
@@ -63,7 +65,7 @@ def test_unused_http_connections_make_room_for_new_ones(fleet):
 def test_a_full_grpc_port_fails_readiness_and_recovers(fleet, role):
     worker = with_few_files(fleet.worker(role))
     with flood(worker, "grpc", HTTP2_GREETING):
-        assert worker.count("fd") < MAX_FILES / 2
+        assert worker.num_descriptors() < MAX_FILES / 2
         status, text = http(worker.url + "/ready")
         assert (status, "ulimit -n" in text) == (503, True)
         assert worker.probe("/live") == 200
@@ -88,7 +90,7 @@ def test_a_worker_that_ran_out_of_descriptors_accepts_again(fleet):
     decode = fleet.decode()
     limits = resource.prlimit(decode.process.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(decode.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    with socket.create_connection((decode.host, PORT), timeout=0.5) as waiting:
+    with socket.create_connection((decode.host, GRPC_PORT), timeout=0.5) as waiting:
         waiting.sendall(HTTP2_GREETING)
         with pytest.raises(TimeoutError):
             waiting.recv(1)
@@ -111,33 +113,28 @@ def test_a_name_or_a_wildcard_is_served_at_its_addresses(host):
 def test_a_port_in_use_is_refused_before_the_model_is_looked_for(role, flag, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         taken = f"127.0.0.1:{holder.getsockname()[1]}"
-        command = [BIN / f"kvrelay-{role}", "--model", tmp_path / "absent"]
-        command += ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", flag, taken]
-        command += ["--state-dir", "off"] if role == "decode" else []
-        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=30)
+        flags = ["--state-dir", "off"] if role == "decode" else []
+        result = run_worker(
+            role, "--http", "127.0.0.1:0", flag, taken, *flags, model=tmp_path / "absent"
+        )
     assert result.returncode == 1
     assert f"cannot listen on {taken}: the port is taken; change {flag}" in result.stderr
 
 
 def test_a_worker_that_is_still_fetching_its_model_holds_its_port(tmp_path):
-    listen = f"{new_host()}:{PORT}"
-    command = [BIN / "kvrelay-prefill", "--model", "org/name", "--listen", listen]
-    command += ["--http", "127.0.0.1:0"]
     with socket.create_server(("127.0.0.1", 0)) as hub:
         hub.settimeout(30)
-        endpoint = f"http://127.0.0.1:{hub.getsockname()[1]}"
-        env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "PATH": os.environ["PATH"]}
-        with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as first:
-            try:
-                with hub.accept()[0]:
-                    second = subprocess.run(
-                        command, env=env, capture_output=True, text=True, check=False, timeout=20
-                    )
-            finally:
-                first.kill()
+        env = hub_environment(hub.getsockname()[1], tmp_path)
+        with Worker("prefill", model="org/name", env=env) as first:
+            first.launch()
+            with hub.accept()[0]:
+                second = run(
+                    *first.command, "--http", "127.0.0.1:0", "--admin", "127.0.0.1:0", env=env
+                )
+                first.stop()
     assert (second.returncode, "the port is taken" in second.stderr) == (1, True)
 
 
 def test_an_unused_http_connection_outlasts_a_proxys_hour_by_default():
-    usage = subprocess.check_output([BIN / "kvrelay-decode", "--help"], text=True)
+    usage = output_of(BIN / "kvrelay-decode", "--help")
     assert int(re.search(r"--http-idle-timeout.*?default\s+(\d+)", usage, re.DOTALL)[1]) > 3600

@@ -6,18 +6,20 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fleet import PORT, eventually, new_host, targets
-from proxies import ByteProxy
-from workers import GREEDY, ids
 
 import kvrelay
+from harness.addresses import GRPC_PORT, new_host
+from harness.calls import GREEDY, ids
+from harness.processes import eventually
+from harness.proxies import ByteProxy
+from harness.workers import targets
 
 
 class Dns:
     """A name that only processes with `env` know, through nss_wrapper."""
 
     def __init__(self, folder):
-        self.address = f"workers.test:{PORT}"
+        self.address = f"workers.test:{GRPC_PORT}"
         self._path = folder / "hosts"
         self._seconds = itertools.count(1)  # it reads the file again when this changes
         self.env = {"LD_PRELOAD": "libnss_wrapper.so", "NSS_WRAPPER_HOSTS": str(self._path)}

@@ -1,16 +1,18 @@
-"""A state directory whose files are damaged, or whose disk fails."""
+"""A state directory whose worker is killed, whose files are damaged, or whose disk fails."""
 
+import contextlib
 import os
 import shutil
 import signal
-import subprocess
 
 import pytest
-from fleet import pages
-from session_calls import command, edited, next_tokens
-from workers import GREEDY, ROOT, ids
 
 import kvrelay
+from harness.calls import GREEDY, command, ids
+from harness.paths import DATA
+from harness.processes import eventually, output_of
+from harness.session_calls import edited, next_tokens
+from harness.workers import pages
 
 # While a file of the right name is in $FAULTS, these calls fail as they do on a bad disk.
 FAULTY_DISK = r"""
@@ -46,8 +48,7 @@ def state(tmp_path):
 @pytest.fixture(scope="module")
 def faulty_disk(tmp_path_factory):
     library = tmp_path_factory.mktemp("disk") / "faulty.so"
-    build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
-    subprocess.run(build, input=FAULTY_DISK, text=True, check=True)
+    output_of("cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library, stdin=FAULTY_DISK)
     return library
 
 
@@ -62,6 +63,54 @@ DAMAGES = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size - 8),
     "emptied": lambda path: os.truncate(path, 0),
 }
+
+
+def change_number(number, session):
+    """Makes one of a series of changes. Every other one leaves KV that must be saved."""
+    if number % 2:
+        session.remove(1, 6)
+    else:
+        session.generate(ids(3, 10 + number), **GREEDY | {"max_tokens": 3})
+
+
+def next_choices(session):
+    with session.fork() as fork:
+        return fork.generate([9], **GREEDY, logprobs=2).choices
+
+
+@pytest.mark.sanitized
+def test_every_acknowledged_change_survives_a_kill(fleet, state, pool):
+    twin = fleet.client(fleet.decode()).create_session()
+    worker = fleet.decode("--state-dir", state)
+    session_id = fleet.client(worker).create_session().id
+    num_acknowledged = num_applied = 0
+
+    def change_until_killed(session):
+        nonlocal num_acknowledged
+        with contextlib.suppress(kvrelay.UnavailableError):
+            while True:
+                change_number(num_acknowledged, session)
+                num_acknowledged += 1
+
+    for life in range(6):
+        with worker.client(retry_timeout=0) as client:
+            changes = pool.submit(change_until_killed, client.session(session_id))
+            eventually(lambda c=changes, n=num_applied + life: num_acknowledged > n or c.done())  # noqa: B023
+            worker.stop()
+            changes.result()
+        assert num_acknowledged > num_applied + life
+
+        with worker.start().client() as client:
+            session = client.session(session_id)
+            for number in range(num_applied, num_acknowledged):
+                change_number(number, twin)
+            # The change that was in flight may have been made too.
+            if session.contents().token_ids != twin.contents().token_ids:
+                change_number(num_acknowledged, twin)
+                num_acknowledged += 1
+            num_applied = num_acknowledged
+            assert session.contents().token_ids == twin.contents().token_ids
+            assert next_choices(session) == next_choices(twin)
 
 
 @pytest.mark.parametrize("damage", [*DAMAGES, "removed", "swapped"])
@@ -128,7 +177,7 @@ def test_a_damaged_record_keeps_its_name_and_says_so_until_it_is_deleted(fleet, 
 
 
 def test_a_damaged_record_without_a_label_keeps_its_name_too(fleet, state):
-    shutil.copytree(ROOT / "tests/data/state/v1/state-dir", state)
+    shutil.copytree(DATA / "state/v1/state-dir", state)
     for path in state.glob("*.session"):
         DAMAGES["truncated"](path)
     client = fleet.client(fleet.decode("--state-dir", state))

@@ -5,10 +5,12 @@ import json
 from http.client import HTTPConnection
 
 import pytest
-from fleet import eventually, occupy, pages
-from workers import GREEDY, ids
 
 import kvrelay
+from harness.addresses import HTTP_PORT
+from harness.calls import GREEDY, ids, occupy
+from harness.processes import eventually
+from harness.workers import pages
 
 GREEDY_KEY, MODEST_KEY, GRANTED_KEY = (name * 8 for name in ("greedy", "modest", "granted"))
 
@@ -21,7 +23,7 @@ def keys(tmp_path):
 
 def send_many_prompts(fleet, decode, key=""):
     """Sends 1,024 prompts that outlast the test, and hangs up when it is over."""
-    connection = fleet.enter_context(contextlib.closing(HTTPConnection(decode.host, 8100)))
+    connection = fleet.enter_context(contextlib.closing(HTTPConnection(decode.host, HTTP_PORT)))
     prompts = [ids(20, first) for first in range(10, 74)] * 16
     body = {"prompt": prompts, "max_tokens": 1500, "ignore_eos": True, "temperature": 0}
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}

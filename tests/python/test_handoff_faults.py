@@ -1,18 +1,23 @@
-"""What can go wrong with a hand-off, between real processes."""
+"""Hand-offs between real processes, and what can go wrong with them."""
 
 import contextlib
 import functools
+import itertools
 import random
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fleet import answer_of, eventually, pages
-from proxies import ByteProxy
-from workers import GREEDY, TINY, ids
 
 import kvrelay
+from harness.addresses import new_address
+from harness.calls import GREEDY, answer_of, http, ids
+from harness.paths import TINY
+from harness.processes import eventually
+from harness.proxies import ByteProxy
+from harness.workers import pages
 
 TOKEN_BYTES = 768
 HALFWAY = 400 * TOKEN_BYTES  # through the KV of LONG
@@ -52,10 +57,48 @@ class Pair:
 
 def give_up_after(worker, seconds, prompt):
     refusals = (kvrelay.DeadlineExceededError, kvrelay.ResourceExhaustedError)
-    with kvrelay.Client(worker.grpc, timeout=seconds) as client, contextlib.suppress(*refusals):
+    with worker.client(timeout=seconds) as client, contextlib.suppress(*refusals):
         client.generate(prompt, max_tokens=200, ignore_eos=True)
 
 
+@pytest.mark.sanitized
+def test_two_processes_answer_from_remote_kv_and_show_it_in_their_metrics(fleet, check):
+    prefill = fleet.prefill("--page-size", 32)
+    decode = fleet.decode("--prefill", prefill.grpc, *pages(10))
+    usage = check(fleet.client(decode), ids(100), max_tokens=4)
+    assert (usage.remote_tokens, usage.fallback) == (99, "")
+    assert [decode.metric("kv_pages", state=state) for state in ("free", "cached")] == [4, 6]
+    assert decode.metric("remote_tokens_total") == 99
+    for worker in (decode, prefill):
+        assert [http(worker.url + path)[0] for path in ("/health", "/other")] == [200, 404]
+        assert 'kvrelay_kv_pages{state="free"} ' in http(worker.url + "/metrics")[1]
+        eventually(worker.is_idle)
+        assert worker.stop(signal.SIGTERM) == 0
+
+
+def test_with_its_prefill_worker_down_a_decode_worker_answers_and_logs_why(fleet, check):
+    absent = new_address()
+    decode = fleet.decode("--prefill", absent)
+    check(fleet.client(decode), ids(100), request_id="r1")
+    assert decode.metric("fallbacks_total") == 1
+    assert "request r1: computing 99 of 99 tokens here" in decode.log()
+    assert absent in decode.log()
+
+
+def test_a_link_that_was_down_heals_without_a_restart(fleet, check):
+    pair = Pair(fleet)
+    prompts = ([number % 1000, number // 1000, *ids(18)] for number in itertools.count())
+    assert check(pair.client, next(prompts)).remote_tokens == 19
+    pair.link.is_down = True
+    pair.link.cut()
+    for _ in range(10):
+        assert check(pair.client, next(prompts)).fallback
+        time.sleep(0.1)  # The outage must last through several attempts to connect again.
+    pair.link.is_down = False
+    eventually(lambda: check(pair.client, next(prompts)).remote_tokens == 19)
+
+
+@pytest.mark.sanitized
 def test_cancelling_at_random_stages_strands_no_page(fleet, check):
     pair = Pair(fleet, pages(64), pages(64))
     rng = random.Random(1)
@@ -67,6 +110,7 @@ def test_cancelling_at_random_stages_strands_no_page(fleet, check):
     assert check(pair.client, ids(900, 120)).remote_tokens == 899
 
 
+@pytest.mark.sanitized
 def test_a_late_chunk_of_a_cancelled_request_lands_in_no_other(fleet, check, pool):
     pair = Pair(fleet, decode=pages(52))
     doomed = fleet.client(pair.decode)
@@ -89,6 +133,7 @@ def test_other_prompts_through_the_prefill_worker_spoil_no_transfer_that_waits(f
     assert waiting.result().remote_tokens == 799
 
 
+@pytest.mark.sanitized
 def test_an_answer_with_damaged_headers_ends_no_worker(fleet, check):
     pair = Pair(fleet)
     pair.link.spoil_headers(0)
@@ -96,6 +141,7 @@ def test_an_answer_with_damaged_headers_ends_no_worker(fleet, check):
     assert pair.link.has_struck.is_set()
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("fault", ["cut", "corrupt", "hold"])
 def test_the_rest_of_a_broken_hand_off_comes_from_another_worker(fleet, check, fault):
     links = [fleet.enter_context(ByteProxy(fleet.prefill())) for _ in range(2)]
@@ -108,9 +154,12 @@ def test_the_rest_of_a_broken_hand_off_comes_from_another_worker(fleet, check, f
     assert decode.metric("handoff_retries_total") == 1
 
 
-@pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, ""), (signal.SIGSTOP, "silent")])
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    ("number", "causes"), [(signal.SIGKILL, []), (signal.SIGSTOP, ["silent", "--stall-timeout"])]
+)
 def test_a_prefill_worker_that_dies_or_freezes_halfway_costs_no_token(
-    fleet, check, pool, number, cause
+    fleet, check, pool, number, causes
 ):
     pair = Pair(fleet, decode=("--stall-timeout", 2))
     waiting = pair.hold_halfway(lambda: pool.submit(check, pair.client, LONG))
@@ -119,8 +168,9 @@ def test_a_prefill_worker_that_dies_or_freezes_halfway_costs_no_token(
         pair.link.cut()
     usage = waiting.result()
     assert 0 < usage.remote_tokens < 799
-    assert pair.link.grpc in usage.fallback
-    assert cause in usage.fallback
+    for words in [f"prefill worker {pair.link.grpc}", *causes]:
+        assert words in usage.fallback
+    assert pair.decode.metric("handoffs_total") == 1
     eventually(pair.decode.is_idle)
 
 
@@ -178,7 +228,7 @@ def test_a_prefill_worker_that_restarts_or_is_cut_off_under_load_is_used_again(f
             each.result()
         firsts = iter(range(40 + 40 * round_, 120))
         eventually(lambda: check(pair.client, ids(30, next(firsts))).remote_tokens == 29)  # noqa: B023
-    assert "has restarted" in pair.decode.log()
+    assert pair.decode.log().count("has restarted") == 1
 
 
 def test_another_page_size_changes_no_token_and_another_type_is_converted(fleet, check):
@@ -245,6 +295,7 @@ def test_the_first_tokens_after_a_hand_off_obey_every_stop(fleet, check, alone):
     assert check(client, prompt, stop=both[len(first) - 1 :]).completion_tokens == 2
 
 
+@pytest.mark.sanitized
 def test_four_requests_that_each_outgrow_their_share_of_the_pool_all_finish(fleet, check, pool):
     pair = Pair(fleet, decode=pages(20))
     usages = pool.map(lambda i: check(pair.client, ids(64, i), max_tokens=128), range(4))

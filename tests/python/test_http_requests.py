@@ -5,12 +5,13 @@ import http.client as http_client
 import json
 import signal
 import socket
-import subprocess
 
 import grpc
 import pytest
-from fleet import Fleet, eventually
-from workers import BIN, TINY
+
+from harness.addresses import ADMIN_PORT, HTTP_PORT
+from harness.processes import eventually
+from harness.workers import Fleet, run_worker
 
 PAGE, OTHER_PAGE, STRANGER = "https://app.test", "http://localhost:3000", "https://evil.test"
 KEY = "k" * 16
@@ -36,7 +37,7 @@ def for_pages(workers, tmp_path_factory):
     return workers.decode(*origins, "--api-keys-file", keys)
 
 
-def ask(worker, method, target, body=None, port=8100, **headers):
+def ask(worker, method, target, body=None, port=HTTP_PORT, **headers):
     """The answer, with its body as `text`. Underscores in a header's name become dashes."""
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     with contextlib.closing(http_client.HTTPConnection(worker.host, port, timeout=60)) as link:
@@ -68,7 +69,7 @@ def test_a_page_that_points_its_name_at_loopback_reads_nothing(plain, host):
 
 def test_every_port_of_both_roles_refuses_strangers(workers, plain):
     for worker in (plain, workers.prefill()):
-        for port in (8100, 9100):
+        for port in (HTTP_PORT, ADMIN_PORT):
             assert ask(worker, "GET", "/metrics", port=port, Host="evil.test").status == 403
             assert ask(worker, "GET", "/metrics", port=port, Origin=STRANGER).status == 403
     with grpc.insecure_channel(plain.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -137,8 +138,7 @@ def test_a_star_allows_every_page_but_not_its_visitors_certificates(fleet):
 
 @pytest.mark.parametrize("origin", ["app.test", "https://app.test/chat", "https://*.app.test"])
 def test_an_origin_that_no_browser_sends_is_refused_at_the_start(origin):
-    command = [BIN / "kvrelay-decode", "--model", TINY, "--allow-origin", origin]
-    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=30)
+    result = run_worker("decode", "--allow-origin", origin)
     assert (result.returncode, "SCHEME://HOST[:PORT]" in result.stderr) == (2, True)
 
 
@@ -161,7 +161,7 @@ def test_every_spelling_of_a_path_reaches_it(plain, target):
 
 def test_probes_and_posts_take_the_same_spellings(plain):
     for target in ("/health/", "http://localhost/ready?verbose", "http://localhost", "/metrics/"):
-        assert ask(plain, "GET", target, port=9100).status == 200
+        assert ask(plain, "GET", target, port=ADMIN_PORT).status == 200
     assert ask(plain, "POST", "http://localhost/v1/completions/?a=b", BODY).status == 200
 
 
@@ -184,7 +184,7 @@ def test_another_target_is_not_taken_for_that_path(plain, target, status):
 
 
 def raw(worker, request):
-    with socket.create_connection((worker.host, 8100), timeout=60) as connection:
+    with socket.create_connection((worker.host, HTTP_PORT), timeout=60) as connection:
         connection.sendall(f"{request}\r\nConnection: close\r\n\r\n".encode())
         return connection.makefile("rb").read().decode()
 
@@ -205,7 +205,10 @@ def test_head_gives_the_head_of_get(plain, target):
 def test_the_root_tells_a_gateway_without_a_key_whether_to_send_traffic(fleet, tmp_path):
     (tmp_path / "keys").write_text(KEY)
     decode = fleet.decode("--api-keys-file", tmp_path / "keys", "--drain-delay", 20)
-    assert [ask(decode, "GET", "/", port=port).status for port in (8100, 9100)] == [200, 200]
+    assert [ask(decode, "GET", "/", port=port).status for port in (HTTP_PORT, ADMIN_PORT)] == [
+        200,
+        200,
+    ]
     assert ask(decode, "OPTIONS", "*").status == 200
     decode.send(signal.SIGTERM)
     eventually(lambda: ask(decode, "GET", "/").status == 503)

@@ -2,12 +2,13 @@
 
 import json
 import shutil
-import subprocess
 import time
 
 import pytest
-from mock_hub import MODEL, Hub, Reply
-from workers import BIN
+
+from harness.mock_hub import MODEL, Hub, Reply
+from harness.processes import eventually
+from harness.workers import run_worker
 
 WEIGHTS = "model.safetensors"
 TEMPLATE = "chat_template.jinja"
@@ -38,8 +39,7 @@ def test_two_pulls_whose_locks_exclude_nobody_both_end_with_the_right_file(hub):
     inner = []
 
     def pull_again():
-        while not any(file.stat().st_size for file in partial_files(hub)):
-            time.sleep(0.01)
+        eventually(lambda: any(file.stat().st_size for file in partial_files(hub)))
         hub.tamper = lambda request, reply: None
         shutil.rmtree(hub.home / "hub/.locks")  # so that the second pull locks other files
         inner.append(hub.pull())
@@ -194,9 +194,9 @@ def test_a_mirror_need_not_give_lengths_and_its_files_are_still_checked(hub):
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, config, files, cause):
     set_config(hub, **config)
     hub.files |= files
-    command = [BIN / "kvrelay-decode", "--model", MODEL, "--listen", "127.0.0.1:0"]
-    environment = hub.environment(CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    worker = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=30)
+    worker = run_worker(
+        "decode", model=MODEL, env=hub.environment(HF_HUB_DISABLE_PROGRESS_BARS="1")
+    )
     for result in (worker, hub.pull(HF_HUB_DISABLE_PROGRESS_BARS="1")):
         assert result.returncode == 1
         assert cause in result.stderr

@@ -1,29 +1,20 @@
 """Which listeners need keys, and the ways to write a file of them."""
 
-import os
-import subprocess
-
 import pytest
-from fleet import eventually
-from test_security import ADA, BOB, WORKERS, Authority, answers
-from workers import BIN, TINY, http, ids, started
 
 import kvrelay
+from harness.calls import http, ids
+from harness.paths import TINY
+from harness.processes import eventually
+from harness.security import ADA, BOB, WORKERS, Authority, admits
+from harness.workers import run_worker, started
 
 EVERYWHERE = "0.0.0.0:0"
 LINES = ["# José's", f"{ADA} josé", "", f"{BOB}\tbob priority=-5 # urgent"]
 
 
 def check(role, *flags, model=TINY, env=None):
-    command = [BIN / f"kvrelay-{role}", "--model", model, "--listen", "127.0.0.1:0", *flags]
-    return subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        check=False,
-        timeout=20,
-        env=os.environ | {"KVRELAY_STATE_DIR": "off"} | (env or {}),
-    )
+    return run_worker(role, *flags, model=model, env={"KVRELAY_STATE_DIR": "off", **(env or {})})
 
 
 @pytest.fixture
@@ -68,13 +59,13 @@ def test_probes_and_metrics_need_nothing_anywhere():
     assert check("prefill", "--http", EVERYWHERE, "--check").returncode == 0
 
 
-def test_an_anonymous_worker_warns_and_answers_to_any_host_but_to_no_page(tmp_path):
+def test_an_anonymous_worker_warns_and_answers_to_any_host_but_to_no_page():
     flags = ["--http", EVERYWHERE, "--allow-anonymous"]
-    with (tmp_path / "log").open("w") as log, started("decode", *flags, log=log) as decode:
+    with started("decode", *flags) as decode:
         url = decode.url.replace("0.0.0.0", "127.0.0.1") + "/v1/models"
         assert http(url, None, {"Host": "decode.test"})[0] == 200
         assert http(url, None, {"Host": "evil.test", "Origin": "http://evil.test"})[0] == 403
-    assert "anyone who can reach" in (tmp_path / "log").read_text()
+    assert "anyone who can reach" in decode.log()
 
 
 def test_sessions_made_without_keys_belong_to_the_owner_named_dash(fleet, tmp_path):
@@ -93,7 +84,7 @@ def test_a_worker_key_that_becomes_an_api_key_opens_no_session(fleet, key_flags)
     (owner,) = fleet.peers(1, *flags)
     session = fleet.client(owner, api_key=ADA).create_session()
     key_flags["--api-keys-file"].write_text(f"{ADA}\n{WORKERS}\n")
-    eventually(lambda: answers(owner, api_key=WORKERS))
+    eventually(lambda: admits(owner, api_key=WORKERS))
     impostor = fleet.client(fleet.decode("--peers", owner.grpc, *flags[2:]), retry_timeout=0)
     with pytest.raises(kvrelay.UnavailableError, match="an API key too"):
         impostor.session(session.id).info()
@@ -114,7 +105,7 @@ def test_a_keys_file_means_the_same_however_it_was_saved(fleet, tmp_path, line_e
     decode = fleet.decode("--api-keys-file", path)
     session = fleet.client(decode, api_key=spare).create_session("notes")
     path.write_bytes((mark + line_end.join(LINES)).encode(encoding))
-    eventually(lambda: answers(decode, api_key=BOB), seconds=10)
+    eventually(lambda: admits(decode, api_key=BOB))
     assert fleet.client(decode, api_key=ADA).find_session("notes").id == session.id
     assert http(decode.url + "/v1/models", None, {"Authorization": f"Bearer {spare}"})[0] == 401
 

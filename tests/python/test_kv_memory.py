@@ -1,14 +1,12 @@
 """A worker's resident memory, as the kernel reports it."""
 
-import re
 import signal
-import time
-from pathlib import Path
 
 import pytest
-from workers import GREEDY, http, ids, started
 
-import kvrelay
+from harness.calls import GREEDY, ids
+from harness.processes import eventually
+from harness.workers import remote, started
 
 MIB = 1 << 20
 TOKEN_BYTES = 1536  # of the tiny model, in f32
@@ -17,37 +15,24 @@ HELD = len(PROMPTS) * 2000 * TOKEN_BYTES  # 70 MiB
 HUGE_POOL = ["--kv-memory", "16GiB", "--kv-dtype", "f32", "--log-level", "error"]
 
 
-def resident(worker):
-    status = Path(f"/proc/{worker.process.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s+(\d+) kB", status)[1]) << 10
-
-
-def committed(worker):
-    metrics = http(f"{worker.url}/metrics")[1]
-    return float(re.search(r"^kvrelay_kv_committed_bytes (\S+)", metrics, re.M)[1])
-
-
 def await_release(worker):
-    deadline = time.monotonic() + 60
-    while committed(worker) > 0:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    eventually(lambda: worker.metric("kv_committed_bytes") == 0)
 
 
 @pytest.mark.parametrize("layout", ["paged", "contiguous", "contiguous-by-layer"])
 def test_memory_rises_with_the_tokens_held_and_falls_on_request(layout):
     with started("decode", *HUGE_POOL, "--kv-layout", layout) as worker:
-        at_start = resident(worker)
+        at_start = worker.memory_bytes()
         assert at_start < 100 * MIB
-        with kvrelay.Client(worker.grpc, timeout=60) as client:
+        with worker.client() as client:
             first = [client.generate(prompt, **GREEDY) for prompt in PROMPTS][0]
-            full = resident(worker)
+            full = worker.memory_bytes()
             assert 0.9 * HELD < full - at_start < 1.8 * HELD
             assert client.generate(PROMPTS[0], **GREEDY).usage.cached_tokens > 1900
 
-            worker.process.send_signal(signal.SIGUSR1)
+            worker.send(signal.SIGUSR1)
             await_release(worker)
-            assert full - resident(worker) > 0.9 * HELD
+            assert full - worker.memory_bytes() > 0.9 * HELD
             again = client.generate(PROMPTS[0], **GREEDY)
     assert again.usage.cached_tokens == 0
     assert again.choices[0].token_ids == first.choices[0].token_ids
@@ -57,8 +42,8 @@ def test_both_workers_give_back_what_they_have_cached_after_the_idle_time():
     flags = [*HUGE_POOL, "--kv-idle-time", "2"]
     with (
         started("prefill", *flags) as prefill,
-        started("decode", *flags, "--prefill", prefill.grpc, "--remote-prefill-min", "0") as decode,
-        kvrelay.Client(decode.grpc, timeout=60) as client,
+        started("decode", *flags, *remote(prefill)) as decode,
+        decode.client() as client,
     ):
         assert client.generate(PROMPTS[0], **GREEDY).usage.remote_tokens == 1999
         await_release(prefill)

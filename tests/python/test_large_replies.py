@@ -1,14 +1,12 @@
 """Requests whose n, prompts, max_tokens and logprobs multiply into a large reply."""
 
 import json
-import urllib.request
 from pathlib import Path
 
 import pytest
-from fleet import eventually, metric
-from workers import http, ids, user
 
 import kvrelay
+from harness.calls import http, ids, open_http, read_when_generated, user
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
@@ -25,20 +23,6 @@ def peak_growth(worker, call):
     return result, worker.memory_bytes("VmHWM") - before
 
 
-def await_idle(url):
-    eventually(lambda: metric(url, "requests") == 0, 120)
-
-
-def read_when_generated(url, path, body):
-    """The bytes of a stream, none of which are read while the worker still generates."""
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(url + path, json.dumps(body).encode(), headers)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(request, timeout=120) as stream:
-        await_idle(url)
-        return stream.read()
-
-
 @pytest.fixture
 def worker(fleet):
     """Its KV pool is small, so that the replies account for what memory it takes."""
@@ -53,6 +37,25 @@ def test_a_chat_with_many_logprobs_takes_less_memory_than_its_reply(worker):
     assert rows == [rows[0]] * 64
     assert [len(row["top_logprobs"]) for row in rows[0]] == [20] * 100
     assert growth < len(text)
+
+
+def test_live_answers_on_the_same_port_while_a_large_reply_is_built(worker):
+    body = {"messages": user("Hi"), "logprobs": True, "top_logprobs": 20, **LARGE}
+    body["max_tokens"] = 200
+
+    def read_with_probes():
+        pieces = []
+        with open_http(worker.url + CHAT, body) as reply:
+            while piece := reply.read(MIB):
+                pieces.append(piece)
+                assert http(worker.url + "/live")[0] == 200
+        return b"".join(pieces)
+
+    text, growth = peak_growth(worker, read_with_probes)
+    assert len(json.loads(text)["choices"]) == 64
+    # The reply is larger than the sockets' buffers, and the worker never held all of it. So the
+    # worker was still building it when it answered the first probes.
+    assert growth < len(text) - 8 * MIB
 
 
 def test_an_echo_for_many_choices_takes_less_memory_than_its_reply(worker):
@@ -75,7 +78,7 @@ def test_logprobs_over_grpc_take_a_few_times_their_size_on_the_wire(fleet, worke
 def test_a_stream_that_nobody_reads_takes_less_memory_than_its_events(worker):
     body = {"messages": user("Hi"), "logprobs": True, "top_logprobs": 20, "stream": True}
     body |= LARGE | {"max_tokens": 200}
-    events, growth = peak_growth(worker, lambda: read_when_generated(worker.url, CHAT, body))
+    events, growth = peak_growth(worker, lambda: read_when_generated(worker, CHAT, body))
     assert events.count(b'"top_logprobs"') == 64 * 200
     assert events.endswith(b"data: [DONE]\n\n")
     assert growth < len(events) / 2

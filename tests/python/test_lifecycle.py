@@ -5,19 +5,20 @@ import http.client as http_client
 import json
 import os
 import signal
-import subprocess
 import time
 
 import pytest
-from fleet import answer_of, eventually, occupy, pages
-from proxies import ByteProxy
-from workers import GREEDY, http, ids
 
 import kvrelay
+from harness.addresses import HTTP_PORT
+from harness.calls import GREEDY, answer_of, http, ids, occupy
+from harness.processes import eventually, run
+from harness.proxies import ByteProxy
+from harness.workers import pages
 
 
 def connect(worker, timeout=60):
-    return contextlib.closing(http_client.HTTPConnection(worker.host, 8100, timeout=timeout))
+    return contextlib.closing(http_client.HTTPConnection(worker.host, HTTP_PORT, timeout=timeout))
 
 
 def queue_up(pool, decode, client, **options):
@@ -39,8 +40,7 @@ def test_threads_follow_the_cpus_that_the_process_may_use(fleet):
 
 
 def test_a_second_worker_on_one_port_exits(fleet):
-    command = [*fleet.prefill().command, "--http", "127.0.0.1:0", "--admin", "127.0.0.1:0"]
-    second = subprocess.run(command, capture_output=True, text=True, check=False)
+    second = run(*fleet.prefill().command, "--http", "127.0.0.1:0", "--admin", "127.0.0.1:0")
     assert (second.returncode, "the port is taken" in second.stderr) == (1, True)
 
 
@@ -79,6 +79,7 @@ def test_the_pages_of_idle_sessions_are_no_load(fleet):
     assert "\nvllm:kv_cache_usage_perc 0\n" in http(decode.admin + "/metrics")[1]
 
 
+@pytest.mark.sanitized
 def test_a_full_queue_refuses_at_once_with_a_hint_and_stays_alive(fleet, pool):
     decode = fleet.decode("--max-batch", 1, "--max-requests", 3)
     client = fleet.client(decode)
@@ -143,7 +144,7 @@ def test_readers_that_have_stopped_hold_up_no_request_and_no_probe(fleet, alone,
     link.plan("hold")
     options = {"max_tokens": 200, "ignore_eos": True, "logprobs": 20, "seed": 1}
     stuck = [pool.submit(lambda: answer_of(slow.stream(ids(5), **options))) for _ in range(60)]
-    eventually(lambda: decode.metric("requests_ended_total", outcome="ok") == 60, seconds=120)
+    eventually(lambda: decode.metric("requests_ended_total", outcome="ok") == 60)
     assert decode.is_idle()
     assert decode.probe("/live") == 200
     assert fleet.client(decode).generate(ids(9), **GREEDY).choices
@@ -162,6 +163,16 @@ def test_liveness_fails_while_the_engine_is_stuck_in_a_step(fleet, pool):
     eventually(lambda: decode.probe("/live") == 200)
 
 
+@pytest.mark.sanitized
+def test_interrupting_a_worker_ends_its_streams_with_an_error(fleet):
+    decode = fleet.decode()
+    stream = occupy(fleet.client(decode, retry_timeout=0), n=64)
+    decode.send(signal.SIGINT)
+    with pytest.raises(kvrelay.UnavailableError, match="shutting down"):
+        list(stream)
+    assert decode.process.wait() == 0
+
+
 def test_after_sigterm_it_is_unready_but_serves_for_the_delay(fleet):
     decode = fleet.decode("--drain-delay", 20, "--drain-timeout", 30)
     decode.send(signal.SIGTERM)
@@ -178,9 +189,11 @@ def test_a_second_signal_cuts_a_drain_short_and_is_no_success(fleet):
     decode = fleet.decode("--drain-delay", 20)
     decode.send(signal.SIGTERM)
     eventually(lambda: decode.probe("/health") == 503)
+    time.sleep(1.2)  # Signals within a second of the first count as the same request.
     assert decode.stop(signal.SIGTERM) == 1
 
 
+@pytest.mark.sanitized
 def test_sigterm_lets_a_transfer_and_a_stream_finish_and_refuses_new_calls(fleet, alone, pool):
     prefill = fleet.prefill("--prefill-chunk", 1)
     link = fleet.enter_context(ByteProxy(prefill))
@@ -194,7 +207,7 @@ def test_sigterm_lets_a_transfer_and_a_stream_finish_and_refuses_new_calls(fleet
     link.release()
     assert stream.result()[-1].usage.remote_tokens == 1999
     assert answer_of(stream.result()) == answer_of(alone.generate(ids(2000), **GREEDY))
-    assert [worker.process.wait(30) for worker in (prefill, decode)] == [0, 0]
+    assert [worker.process.wait() for worker in (prefill, decode)] == [0, 0]
 
 
 def test_an_idle_http_connection_is_closed_rather_than_left_to_be_refused(fleet):
@@ -209,6 +222,7 @@ def test_an_idle_http_connection_is_closed_rather_than_left_to_be_refused(fleet)
     endless.close()
 
 
+@pytest.mark.sanitized
 def test_calls_that_never_end_do_not_keep_it_or_their_sessions(fleet):
     decode, peer = fleet.peers(2, "--drain-timeout", 4)
     client = fleet.client(decode, retry_timeout=0)

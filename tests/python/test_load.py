@@ -8,46 +8,26 @@ import itertools
 import json
 import signal
 import statistics
-import subprocess
 import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from fleet import eventually, metric
-from known_server import KnownServer
-from proxies import ByteProxy
-from workers import BIN, started
 
-SHORT = ["--prompt-tokens", 16, "--output-tokens", 5, "--spread", 0, "--warm-up", 0]
-
-
-def command(*arguments):
-    """With a seed, so that a test sends the same words every time."""
-    is_seeded = "--seed" in arguments or "compare" in arguments
-    return [BIN / "kvrelay-load", *map(str, arguments), *([] if is_seeded else ["--seed", "0"])]
-
-
-def call(*arguments):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=120)
-
-
-def series(*arguments, exit_code=0):
-    result = call(*arguments, "--json", "-")
-    assert result.returncode == exit_code, result.stderr
-    return json.loads(result.stdout)["series"][0]
-
-
-def run(*arguments, **options):
-    return series(*arguments, **options)["runs"][0]
+from harness.known_server import KnownServer
+from harness.load import SHORT, load_command, load_series, measure, run_load
+from harness.paths import BIN
+from harness.processes import Process, eventually, output_of
+from harness.proxies import ByteProxy
+from harness.workers import started
 
 
 @pytest.mark.parametrize("route", [[], ["--chat"]])
 def test_the_statistics_are_those_of_known_delays(route):
     with KnownServer(first_token_s=0.3, gap_s=0.05, stall_s=0.2).running() as server:
         limits = "met=2000:500,first=250:500,pace=2000:60"
-        result = run(
+        result = measure(
             "--target",
             server.url,
             "--requests",
@@ -82,8 +62,8 @@ def test_an_open_loop_counts_the_queue_that_a_closed_one_hides():
     with KnownServer(first_token_s=0.1, slots=1).running() as server:
         flags = ["--target", server.url, "--requests", 10, *SHORT]
         opened, closed = (
-            run(*flags, "--rate", 100, "--arrivals", "constant"),
-            run(*flags, "--concurrency", 1),
+            measure(*flags, "--rate", 100, "--arrivals", "constant"),
+            measure(*flags, "--concurrency", 1),
         )
     assert [each["start_s"] for each in opened["requests"]] == pytest.approx(np.arange(10) / 100)
     assert opened["summary"]["first_token_ms"]["max"] >= 910
@@ -104,24 +84,25 @@ def test_its_own_lag_is_reported_and_counted():
             "constant",
             *SHORT,
         ]
-        with subprocess.Popen(
-            command(*flags, "--json", "-"), stdout=-1, stderr=-1, text=True
-        ) as process:
+        with Process(*load_command(*flags, "--json", "-")) as process:
             eventually(lambda: server.bodies)
-            process.send_signal(signal.SIGSTOP)
+            process.send(signal.SIGSTOP)
             time.sleep(0.6)
-            process.send_signal(signal.SIGCONT)
-            out, err = process.communicate()
-    summary = json.loads(out)["series"][0]["runs"][0]["summary"]
+            process.send(signal.SIGCONT)
+            process.wait()
+    summary = json.loads(process.stdout)["series"][0]["runs"][0]["summary"]
     assert summary["first_token_ms"]["max"] >= summary["lag_ms"]["max"] > 500
-    assert "did not keep up" in err
+    assert "did not keep up" in process.stderr
 
 
 def test_arrivals_have_their_shape_and_their_rate():
     def variation(arrivals):
         flags = ["--requests", 1000, "--rate", 2000, "--arrivals", arrivals]
         gaps = np.diff(
-            [each["start_s"] for each in run("--target", server.url, *flags, *SHORT)["requests"]]
+            [
+                each["start_s"]
+                for each in measure("--target", server.url, *flags, *SHORT)["requests"]
+            ]
         )
         assert gaps.mean() == pytest.approx(1 / 2000)
         return gaps.std() / gaps.mean()
@@ -134,25 +115,25 @@ def test_arrivals_have_their_shape_and_their_rate():
 def test_failures_are_told_apart_and_count_against_the_limits():
     with KnownServer(faults=["busy", "error", "cut", "hang"]).running() as server:
         flags = ["--target", server.url, "--requests", 8, "--concurrency", 1, "--timeout", 1]
-        summary = run(*flags, *SHORT, exit_code=1)["summary"]
+        summary = measure(*flags, *SHORT, exit_code=1)["summary"]
     assert summary["errors"] == {"http 429": 1, "error event": 1, "broken stream": 1, "timeout": 1}
     assert list(summary["attainment"].values()) == [0.5]
-    assert "no server answers" in call("--target", server.url).stderr
+    assert "no server answers" in run_load("--target", server.url).stderr
 
 
 def test_one_process_holds_a_thousand_streams_over_http():
     with KnownServer(gathers=1000, gap_s=0.05).running() as server:
-        summary = run("--target", server.url, "--requests", 1000, "--concurrency", 1000, *SHORT)[
-            "summary"
-        ]
+        summary = measure(
+            "--target", server.url, "--requests", 1000, "--concurrency", 1000, *SHORT
+        )["summary"]
     assert (summary["succeeded"], summary["output_tokens"]) == (1000, 5000)
 
 
 @pytest.mark.parametrize("way", ["grpc", "url"])
-def test_a_worker_and_the_harness_hold_a_thousand_streams(way):
+def test_a_worker_and_kvrelay_load_hold_a_thousand_streams(way):
     with started("decode", "--max-batch", "1024") as worker:
         flags = ["--requests", 1000, "--concurrency", 1000, *SHORT, "--output-tokens", 40]
-        summary = run("--target", getattr(worker, way), *flags)["summary"]
+        summary = measure("--target", getattr(worker, way), *flags)["summary"]
     assert (summary["max_open"] > 900, summary["output_tokens"]) == (True, 40_000)
 
 
@@ -169,8 +150,8 @@ def test_a_sweep_finds_the_rate_that_the_server_can_take():
             "constant",
             *SHORT,
         ]
-        found = series(*flags, "--rate", 32, "--limits", "a=400:50")
-        listed = series(*flags, "--rates", "90,80", "--limits", "always=9000:50,never=1:1")
+        found = load_series(*flags, "--rate", 32, "--limits", "a=400:50")
+        listed = load_series(*flags, "--rates", "90,80", "--limits", "always=9000:50,never=1:1")
     assert listed["goodput"] == {"always": 90, "never": 0}
     assert 25 / 1.1 * 0.75 <= found["goodput"]["a"] <= 25
     rates = [each["rate"] for each in found["runs"]]
@@ -183,7 +164,7 @@ def test_a_sweep_of_own_prompts_repeats_none_and_warns_of_runs_too_short(tmp_pat
     (tmp_path / "p").write_text('"a"\n{"messages": [{"role": "user", "content": "b"}]}')
     with KnownServer().running() as server:
         flags = ["--prompts", tmp_path / "p", "--rates", "50,60", "--warm-up", 0]
-        assert "Raise --requests" in call("sweep", "--target", server.url, *flags).stdout
+        assert "Raise --requests" in run_load("sweep", "--target", server.url, *flags).stdout
     texts = {body.get("prompt") or body["messages"][0]["content"] for body in server.bodies}
     assert sorted(text[-1] for text in texts) == ["a", "a", "b", "b"]
 
@@ -191,16 +172,16 @@ def test_a_sweep_of_own_prompts_repeats_none_and_warns_of_runs_too_short(tmp_pat
 def test_an_end_token_without_text_is_timed_over_either_protocol(served):
     for target in [served.grpc, served.url]:
         flags = ["--chat", "--respect-eos", "--requests", 3, "--concurrency", 1, "--seed", 9]
-        for each in run("--target", target, *flags, *SHORT, "--output-tokens", 900)["requests"]:
+        for each in measure("--target", target, *flags, *SHORT, "--output-tokens", 900)["requests"]:
             assert len(each["gaps_ms"]) + 1 == each["output_tokens"] < 900
 
 
 def test_overload_is_a_429_that_the_worker_counts():
     with started("decode", "--max-requests", "2") as worker:
         flags = ["--requests", 20, "--concurrency", 20, *SHORT, "--output-tokens", 1000]
-        errors = run("--target", worker.url, *flags, exit_code=1)["summary"]["errors"]
+        errors = measure("--target", worker.url, *flags, exit_code=1)["summary"]["errors"]
         assert list(errors) == ["http 429"]
-        assert metric(worker.url, "requests_refused_total") == errors["http 429"]
+        assert worker.metric("requests_refused_total") == errors["http 429"]
 
 
 def test_a_mooncake_trace_keeps_its_prefixes_when_it_is_scaled(tmp_path):
@@ -210,7 +191,7 @@ def test_a_mooncake_trace_keeps_its_prefixes_when_it_is_scaled(tmp_path):
     ]
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
     with KnownServer().running() as server:
-        result = run(
+        result = measure(
             "--target",
             server.url,
             "--trace",
@@ -237,7 +218,7 @@ def test_a_mooncake_trace_keeps_its_prefixes_when_it_is_scaled(tmp_path):
 def test_workloads_are_seeded_and_have_their_shapes():
     def bodies(workload, *flags):
         with KnownServer().running() as server:
-            run("--target", server.url, "--workload", workload, "--warm-up", 0, *flags)
+            measure("--target", server.url, "--workload", workload, "--warm-up", 0, *flags)
         return server.bodies
 
     one_by_one = ["--concurrency", 1, "--requests", 200, "--output-tokens", 2]
@@ -266,14 +247,14 @@ def test_verify_holds_answers_to_a_reference_over_either_protocol(served, tmp_pa
     ]
     with started("decode") as alone:
         assert (
-            call(
+            run_load(
                 "--target", alone.grpc, *flags, "--concurrency", 1, "--json", tmp_path / "r"
             ).returncode
             == 0
         )
     flags += ["--rate", 50, "--verify", tmp_path / "r"]
     cold, warm = (
-        run("--target", target, *flags)["summary"] for target in [served.grpc, served.url]
+        measure("--target", target, *flags)["summary"] for target in [served.grpc, served.url]
     )
     assert (cold["cached_tokens"], cold["remote_tokens"]) == (0, cold["prompt_tokens"] - 6)
     assert warm["cached_tokens"] > 0 < warm["kv_bytes"] < cold["kv_bytes"]
@@ -282,17 +263,17 @@ def test_verify_holds_answers_to_a_reference_over_either_protocol(served, tmp_pa
     reference = json.loads((tmp_path / "r").read_text())
     reference["series"][0]["runs"][0]["requests"][2]["answers"][3] += "!"
     (tmp_path / "r").write_text(json.dumps(reference))
-    assert run("--target", served.grpc, *flags, exit_code=1)["summary"]["errors"] == {
+    assert measure("--target", served.grpc, *flags, exit_code=1)["summary"]["errors"] == {
         "wrong answer": 1
     }
-    assert "same workload" in call("--target", served.grpc, *flags, "--seed", 6).stderr
+    assert "same workload" in run_load("--target", served.grpc, *flags, "--seed", 6).stderr
 
 
 def test_a_second_run_finds_nothing_in_the_cache_unless_it_verifies_the_first(served, tmp_path):
     def cached_tokens(report, *flags):
         words = ["--target", served.grpc, "--concurrency", 1, "--requests", 1, *SHORT]
         words += ["--prompt-tokens", 60, "--json", report, *flags]
-        subprocess.run([BIN / "kvrelay-load", *map(str, words)], check=True, capture_output=True)
+        output_of(BIN / "kvrelay-load", *words)
         return json.loads(report.read_text())["series"][0]["runs"][0]["summary"]["cached_tokens"]
 
     assert cached_tokens(tmp_path / "first") == cached_tokens(tmp_path / "second") == 0
@@ -333,10 +314,12 @@ def test_reports_compare_runs_and_keep_users_text_as_text(tmp_path):
                 "--output-tokens",
                 2,
             ]
-            call("--target", server.url, *flags, "--label", nasty + name, "--json", tmp_path / name)
+            run_load(
+                "--target", server.url, *flags, "--label", nasty + name, "--json", tmp_path / name
+            )
     assert [body.get("prompt") for body in server.bodies[:3]] == ["a", "b", None]
     outputs = [word for kind in ["html", "csv", "svg"] for word in [f"--{kind}", tmp_path / kind]]
-    result = call("compare", tmp_path / "a", tmp_path / "b", "--limits", "9000:9000", *outputs)
+    result = run_load("compare", tmp_path / "a", tmp_path / "b", "--limits", "9000:9000", *outputs)
     assert ["2", "of", "3", "3", "of", "3"] in [
         line.split()[1:] for line in result.stdout.splitlines()
     ]
@@ -355,12 +338,12 @@ def test_reports_compare_runs_and_keep_users_text_as_text(tmp_path):
 def test_an_interrupted_run_reports_what_had_ended():
     with KnownServer(faults=[None, None, "hang"]).running() as server:
         flags = ["--target", server.url, "--concurrency", 1, *SHORT, "--json", "-"]
-        with subprocess.Popen(command(*flags), stdout=-1, stderr=-1, text=True) as process:
+        with Process(*load_command(*flags)) as process:
             eventually(lambda: len(server.bodies) >= 3)
-            process.send_signal(signal.SIGINT)
-            out, err = process.communicate(timeout=30)
-    assert (process.returncode, "interrupted" in err) == (1, True)
-    assert json.loads(out)["series"][0]["runs"][0]["summary"]["succeeded"] == 2
+            process.send(signal.SIGINT)
+            process.wait()
+    assert (process.returncode, "interrupted" in process.stderr) == (1, True)
+    assert json.loads(process.stdout)["series"][0]["runs"][0]["summary"]["succeeded"] == 2
 
 
 @pytest.mark.parametrize(
@@ -376,13 +359,15 @@ def test_an_interrupted_run_reports_what_had_ended():
 )
 def test_a_mistake_is_named_before_anything_is_sent(flags, cause):
     with KnownServer().running() as server:
-        result = call(*flags, *([] if "compare" in flags else ["--target", server.url]))
+        result = run_load(*flags, *([] if "compare" in flags else ["--target", server.url]))
     assert (result.returncode > 0, cause in result.stderr, server.bodies) == (True, True, [])
 
 
 def test_an_answer_with_damaged_headers_does_not_end_the_run(fleet):
     link = fleet.enter_context(ByteProxy(fleet.decode()))
     link.spoil_headers(1)  # the first connection only asks for the model's info
-    result = call("--target", link.grpc, "--requests", 3, "--concurrency", 1, *SHORT, "--json", "-")
+    result = run_load(
+        "--target", link.grpc, "--requests", 3, "--concurrency", 1, *SHORT, "--json", "-"
+    )
     assert link.has_struck.is_set()
     assert len(json.loads(result.stdout)["series"][0]["runs"][0]["requests"]) == 3

@@ -1,17 +1,18 @@
 """A prompt that cannot fit the context is refused without being tokenised to its end."""
 
 import json
-import re
-from pathlib import Path
+import threading
 
 import pytest
-from workers import http, started, user
 
 import kvrelay
+from harness.calls import GREEDY, http, user
+from harness.workers import started
 
 MIB = 1 << 20
 # Just under the limit on bytes: many words, one word, and nothing but control tokens.
 WORDS, WORD, CONTROL = (unit * (4_000_000 // len(unit)) for unit in ("a b ", "e", "<|im_end|>"))
+HUGE = (WORDS, WORDS, WORD, CONTROL)
 # Its number shows that the rest was never counted.
 REFUSAL = "prompt is too long: its first 2049 tokens exceed the context limit of 2048"
 
@@ -24,21 +25,39 @@ def worker():
 
 @pytest.fixture(scope="module")
 def client(worker):
-    with kvrelay.Client(worker.grpc, timeout=60) as client:
+    with worker.client() as client:
         yield client
 
 
-def peak_bytes(worker):
-    status = Path(f"/proc/{worker.process.pid}/status").read_text()
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
-
-
 def test_four_huge_prompts_at_once_cost_little_more_than_their_text(worker, client, pool):
-    before = peak_bytes(worker)
-    calls = [pool.submit(client.generate, text) for text in (WORDS, WORDS, WORD, CONTROL)]
+    before = worker.memory_bytes("VmHWM")
+    calls = [pool.submit(client.generate, text) for text in HUGE]
     for call in calls:
         assert REFUSAL in str(call.exception())
-    assert peak_bytes(worker) - before < 200 * MIB
+    assert worker.memory_bytes("VmHWM") - before < 200 * MIB
+
+
+def test_another_request_is_served_while_four_huge_prompts_are_refused(client, alone, pool):
+    done = threading.Event()
+    refusals = [[] for _ in range(4)]
+
+    def keep_sending(text, errors):
+        while not done.is_set():
+            with pytest.raises(kvrelay.InvalidArgumentError) as refusal:
+                client.generate(text)
+            errors.append(str(refusal.value))
+
+    expected = alone.generate("What is a page?", **GREEDY).choices
+    senders = [pool.submit(keep_sending, *each) for each in zip(HUGE, refusals, strict=True)]
+    try:
+        # The loop ends only after each sender has had two refusals, so the requests overlap.
+        while min(map(len, refusals)) < 2 and not any(sender.done() for sender in senders):
+            assert client.generate("What is a page?", **GREEDY).choices == expected
+    finally:
+        done.set()
+    for sender in senders:
+        sender.result()
+    assert all(REFUSAL in error for errors in refusals for error in errors)
 
 
 @pytest.mark.parametrize("prompt", [user(WORDS), user(CONTROL), ["a b " * 500] * 2000])

@@ -8,14 +8,14 @@ and in `short` with `--max-context 131`. Its sessions hold the first 40 of TOKEN
 import contextlib
 import json
 import shutil
-import socket
 
 import pytest
-from workers import ROOT, worker
 
 import kvrelay
+from harness.addresses import new_address
+from harness.paths import DATA
+from harness.workers import client_of, remote, started
 
-DATA = ROOT / "tests/data"
 ORIGINAL = 131
 EXPECTED = json.loads((DATA / "models/rope_longrope/expected_generation.json").read_text())
 # 120 random tokens, and what transformers' generate() made of them.
@@ -36,13 +36,8 @@ def copy_model(folder, only_factors=None):
     return folder
 
 
-@contextlib.contextmanager
 def serving(model, *flags):
-    with (
-        worker("decode", "--kv-dtype", "f32", *flags, model=model) as target,
-        kvrelay.Client(target, timeout=60) as client,
-    ):
-        yield client
+    return client_of("decode", "--kv-dtype", "f32", *flags, model=model)
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +50,8 @@ def client(model, request):
     with contextlib.ExitStack() as stack:
         flags = []
         if request.param == "remote":
-            prefill = stack.enter_context(worker("prefill", "--kv-dtype", "f32", model=model))
-            flags = ["--prefill", prefill, "--remote-prefill-min", "0"]
+            prefill = stack.enter_context(started("prefill", "--kv-dtype", "f32", model=model))
+            flags = remote(prefill)
         client = stack.enter_context(serving(model, *flags))
         yield client
         stats = client.cache_stats()
@@ -191,24 +186,15 @@ def test_a_session_that_cannot_be_computed_again_stops_at_the_original_context(c
         session.append(TOKENS[131:133])
 
 
-@pytest.fixture
-def absent_peer():
-    """An address at which nobody listens, as a worker needs a peer to give sessions away."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reserved.getsockname()[1]}"
-
-
-def test_sessions_keep_their_factors_through_a_restart_and_a_takeover(
-    model, one_set, tmp_path, absent_peer
-):
-    flags = ["--kv-dtype", "f32", "--state-dir", tmp_path, "--peers", absent_peer]
-    with worker("decode", *flags[:4], model=model) as target, kvrelay.Client(target) as client:
+def test_sessions_keep_their_factors_through_a_restart_and_a_takeover(model, one_set, tmp_path):
+    # A worker gives sessions away only if it has --peers, even if nobody listens there.
+    flags = ["--kv-dtype", "f32", "--state-dir", tmp_path, "--peers", new_address()]
+    with client_of("decode", *flags[:4], model=model) as client:
         cases = [(edited(client, n).id, n, name) for n, name in [(100, "short"), (135, "long")]]
-    with worker("decode", *flags, model=model) as owner, kvrelay.Client(owner) as client:
+    with started("decode", *flags, model=model) as owner, owner.client() as client:
         popped = session_of(client, 140)
         popped.truncate(125)
-        with serving(model, "--peers", owner) as taker:
+        with serving(model, "--peers", owner.grpc) as taker:
             expect_transformers(taker.session(popped.id).generate(max_tokens=1, **OPTIONS), 125)
             for session_id, length, factors in cases:
                 expect_alike(

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import shutil
-import subprocess
 
 import pytest
-from workers import BIN, TINY, http, ids, started, user
 
-import kvrelay
+from harness.calls import command_json, http, ids, user
+from harness.paths import TINY
+from harness.workers import run_worker, started
 
 PROMPT = ids(3)
 # Hot enough that two sampled answers are never alike.
@@ -31,7 +31,7 @@ def model_with(folder, generation_config, **config):
 @contextlib.contextmanager
 def serving(folder, generation_config, **config):
     model = model_with(folder, generation_config, **config)
-    with started("decode", model=model) as worker, kvrelay.Client(worker.grpc) as client:
+    with started("decode", model=model) as worker, worker.client() as client:
         yield worker, client
 
 
@@ -50,9 +50,8 @@ def test_top_k_of_one_makes_every_way_in_greedy_unless_the_request_says_otherwis
             return {choice["message"]["content"] for choice in answer["choices"]}
 
         def by_command(*flags):
-            command = [BIN / "kvrelay", "generate", "--target", worker.grpc, "--json", "-n", "8"]
-            command += ["--chat", "--prompt", "What is a page?", "--max-tokens", "8"]
-            answer = json.loads(subprocess.check_output([*command, "--ignore-eos", *flags]))
+            flags += ("-n", 8, "--max-tokens", 8, "--ignore-eos", "--prompt", "What is a page?")
+            answer = command_json(worker.grpc, "generate", "--chat", *flags)
             return {choice["text"] for choice in answer["choices"]}
 
         assert texts(client.generate(messages, n=8, **SHORT)) == [greedy] * 8
@@ -138,12 +137,11 @@ def test_the_models_suppressed_tokens_and_stop_strings_hold(tmp_path, alone):
 
 def test_a_bad_setting_stops_the_start_and_an_unsupported_one_is_named(tmp_path):
     model = model_with(tmp_path / "model", {"num_beams": 1, "no_repeat_ngram_size": 3})
-    with (tmp_path / "log").open("w") as log, started("decode", model=model, log=log):
-        warnings = (tmp_path / "log").read_text()
+    with started("decode", "--log-level", "warning", model=model) as worker:
+        warnings = worker.log()
     assert ("no_repeat_ngram_size" in warnings, "num_beams" in warnings) == (True, False)
 
     model_with(model, {"temperature": "hot"})
-    command = [BIN / "kvrelay-decode", "--model", model, "--listen", "127.0.0.1:0"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    result = run_worker("decode", model=model)
     assert result.returncode != 0
     assert 'generation_config.json: temperature is "hot"' in result.stderr

@@ -1,7 +1,8 @@
 """KV that a worker would not have computed to the bit serves its own request or session only."""
 
 import pytest
-from workers import GREEDY, ids
+
+from harness.calls import GREEDY, ids
 
 PROMPT = ids(100)
 OTHER_TARGET = ("--cpu-target", "ssse3")
@@ -56,7 +57,7 @@ def test_history_that_another_cpu_target_uploads_is_not_cached_by_the_prefill_wo
     fleet, other, alone
 ):
     prefill = fleet.prefill()
-    uploader = fleet.decode(*other, "--prefill", prefill.grpc, "--remote-prefill-min", 0)
+    uploader = fleet.decode(*other, prefill=[prefill])
     session = fleet.client(uploader).create_session()
     session.append(PROMPT)
     prefill.stop()

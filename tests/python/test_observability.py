@@ -4,9 +4,11 @@ import json
 
 import grpc
 import pytest
-from fleet import eventually, metric, samples_at
-from workers import ROOT, http, ids, started
 
+from harness.calls import http, ids
+from harness.paths import ROOT
+from harness.processes import eventually
+from harness.workers import remote, started
 from kvrelay import _proto
 
 TRACE = "0af7651916cd43dd8448eb211c80319c"
@@ -16,7 +18,7 @@ TRACEPARENT = f"00-{TRACE}-b7ad6b7169203331-01"
 def scrape(worker):
     return {
         " ".join([sample.name.removeprefix("kvrelay_"), *sample.labels.values()]): sample.value
-        for sample in samples_at(worker.url)
+        for sample in worker.samples()
     }
 
 
@@ -30,10 +32,9 @@ def complete(worker, prompt, headers=None):
 def test_the_metrics_count_what_happened_and_are_all_documented():
     with started("prefill") as prefill, started("decode", "--prefill", prefill.grpc) as decode:
         split = complete(decode, ids(100))["kvrelay"]
-        eventually(lambda: metric(prefill.url, "kv_bytes_sent_total"))  # once the call is over
+        eventually(lambda: prefill.metric("kv_bytes_sent_total"))  # once the call is over
         there = scrape(prefill)
-        prefill.process.kill()
-        prefill.process.wait()
+        prefill.stop()
         complete(decode, ids(100, 200))
         here = scrape(decode)
 
@@ -62,38 +63,25 @@ def test_the_metrics_count_what_happened_and_are_all_documented():
         assert f"`{stem}" in manual
 
 
-def test_the_gateways_gauges_come_with_their_flag_and_the_admin_port_has_no_api(served, tmp_path):
+def test_the_gateways_gauges_come_with_their_flag_and_the_admin_port_has_no_api(served):
     assert not any(name.startswith("vllm:") for name in scrape(served))
-    flags = [
-        "--gateway-metrics",
-        "--kv-memory",
-        "1MiB",
-        "--admin",
-        "127.0.0.1:0",
-        "--log-level",
-        "info",
-    ]
-    with (tmp_path / "log").open("w") as log, started("decode", *flags, log=log) as worker:
+    with started(
+        "decode", "--gateway-metrics", "--kv-memory", "1MiB", "--admin", "127.0.0.1:0"
+    ) as worker:
+        worker.admin = "http://" + worker.log().split("are also on ")[1].split()[0]
         metrics = scrape(worker)
-        admin = (tmp_path / "log").read_text().split("are also on ")[1].split()[0]
-        assert [http(f"http://{admin}{path}")[0] for path in ["/health", "/v1/models"]] == [
-            200,
-            404,
-        ]
+        assert [worker.probe(path) for path in ["/health", "/v1/models"]] == [200, 404]
     for name in ["num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"]:
         assert metrics[f"vllm:{name}"] == 0
     assert metrics[f"vllm:cache_config_info 16 {metrics['kv_pages free']:.0f}"] == 1
 
 
 @pytest.mark.parametrize("form", ["json", "text"])
-def test_both_workers_log_one_request_id_and_its_trace_and_no_prompt(tmp_path, form):
+def test_both_workers_log_one_request_id_and_its_trace_and_no_prompt(form):
     flags = ["--log-level", "debug", "--log-format", form]
     with (
-        (tmp_path / "log").open("a") as log,
-        started("prefill", *flags, log=log) as prefill,
-        started(
-            "decode", *flags, "--prefill", prefill.grpc, "--remote-prefill-min", "0", log=log
-        ) as decode,
+        started("prefill", *flags) as prefill,
+        started("decode", *flags, *remote(prefill)) as decode,
     ):
         complete(decode, "a secret", {"X-Request-Id": 'over "HTTP"', "traceparent": TRACEPARENT})
         complete(decode, "a secret", {"X-Request-Id": "bad", "traceparent": TRACEPARENT.upper()})
@@ -103,7 +91,7 @@ def test_both_workers_log_one_request_id_and_its_trace_and_no_prompt(tmp_path, f
         with grpc.insecure_channel(decode.grpc) as channel:
             generate = channel.unary_unary("/kvrelay.v1.InferenceService/Generate")
             generate(request.SerializeToString(), metadata=[("traceparent", TRACEPARENT)])
-    text = (tmp_path / "log").read_text()
+    text = prefill.log() + decode.log()
     assert "secret" not in text
     if form == "text":
         assert text.count(f"request grpc, trace {TRACE}: ") == text.count("request bad: ") == 2

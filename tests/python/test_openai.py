@@ -8,10 +8,10 @@ import socket
 
 import openai
 import pytest
-from fleet import metric
-from workers import TINY, http, ids, started, user
 
-import kvrelay
+from harness.calls import http, ids, post_json, user
+from harness.paths import TINY
+from harness.workers import started
 
 # The package calls its completions route deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -29,12 +29,7 @@ def api(served):
 
 @pytest.fixture
 def post(served):
-    def call(path, **body):
-        status, text = http(served.url + path, body)
-        assert status == 200, text
-        return json.loads(text)
-
-    return call
+    return lambda path, **body: post_json(served.url + path, **body)
 
 
 def events(url, **body):
@@ -45,8 +40,9 @@ def events(url, **body):
     return [json.loads(line) for line in lines]
 
 
+@pytest.mark.sanitized
 def test_both_routes_give_grpcs_answer_whole_and_streamed(api, served):
-    with kvrelay.Client(served.grpc) as client:
+    with served.client() as client:
         options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
         text = client.generate("A KV cache", **options).text
         reply = client.generate(user("What is a page?"), **options).text
@@ -64,7 +60,7 @@ def test_both_routes_give_grpcs_answer_whole_and_streamed(api, served):
     assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * 5
 
 
-def test_models(api):
+def test_the_list_of_models_has_the_served_name_and_no_other_is_found(api):
     assert [(model.id, model.root) for model in api.models.list()] == [("tiny", str(TINY))]
     assert api.models.retrieve("tiny").max_model_len == 2048
     with pytest.raises(openai.NotFoundError, match="served-model-name") as caught:
@@ -72,7 +68,7 @@ def test_models(api):
     assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
 
 
-def test_tokenize_and_detokenize(post, api):
+def test_tokenize_counts_as_a_request_does_and_detokenize_undoes_it(post, api):
     text = "Ünïcode, and <|im_end|>"
     tokenized = post("/tokenize", prompt=text)
     assert tokenized["count"] == len(tokenized["tokens"]) > 0
@@ -81,6 +77,7 @@ def test_tokenize_and_detokenize(post, api):
     assert post("/tokenize", messages=user("Hi"))["count"] == usage.prompt_tokens
 
 
+@pytest.mark.sanitized
 def test_a_batch_of_prompts_is_indexed_prompt_by_prompt(api):
     prompts = [ids(5), ids(40, 300)]
     answer = api.completions.create(prompt=prompts, n=2, **EXACT)
@@ -101,6 +98,7 @@ def test_a_stop_string_is_cut_and_never_streamed(api):
         assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+@pytest.mark.sanitized
 def test_echo_scores_every_prompt_token_as_generating_it_would_even_after_a_cache_hit(post):
     prompt = ids(70, 500)
     post(TEXT, prompt=prompt, max_tokens=1)
@@ -129,7 +127,7 @@ def test_scores_do_not_depend_on_the_batch_or_on_preemption(post):
         assert (
             json.loads(http(worker.url + TEXT, body)[1])["choices"] == post(TEXT, **body)["choices"]
         )
-        assert metric(worker.url, "preemptions_total") > 0
+        assert worker.metric("preemptions_total") > 0
         status, text = http(worker.url + TEXT, {"prompt": ["a"] * 7})
     assert (status, "--max-requests" in text) == (400, True)
 
@@ -146,7 +144,7 @@ def test_offsets_count_characters_and_parts_of_one_are_spelled_as_bytes(post):
     ] == [None]
 
 
-def test_chat_logprobs(api):
+def test_chat_logprobs_spell_the_answer_and_rank_the_greedy_token_first(api):
     choice = api.chat.completions.create(
         messages=user("Hi"), logprobs=True, top_logprobs=3, **EXACT
     ).choices[0]
@@ -215,6 +213,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(("path", "fields", "param"), REFUSED)
 def test_what_cannot_be_honoured_is_a_400_that_names_the_field(served, path, fields, param):
     base = {TEXT: {"prompt": "a"}, CHAT: {"messages": user("a")}}.get(path, {})
@@ -223,6 +222,7 @@ def test_what_cannot_be_honoured_is_a_400_that_names_the_field(served, path, fie
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param), error
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
@@ -328,6 +328,7 @@ def test_limits_on_the_output_hold(post):
     assert count(TEXT, prompt="a") == 16
 
 
+@pytest.mark.sanitized
 def test_a_stream_ends_each_choice_once_and_gives_usage_only_if_asked(served):
     body = {"n": 2, "max_tokens": 3, "ignore_eos": True}
     plain = events(served.url + TEXT, prompt=ids(50, 700), **body)
@@ -353,6 +354,7 @@ def test_a_stream_ends_each_choice_once_and_gives_usage_only_if_asked(served):
     assert warm[-1]["usage"]["prompt_tokens_details"] == {"cached_tokens": 48}
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(
     ("stop", "error"), [(signal.SIGINT, "shutting down"), (signal.SIGKILL, "")]
 )
@@ -366,7 +368,7 @@ def test_a_worker_that_stops_in_mid_stream_is_an_error_and_no_finish(stop, error
             ):
                 assert chunk.choices[0].finish_reason is None
                 if count == 5:
-                    worker.process.send_signal(stop)
+                    worker.send(stop)
 
 
 def raw(url, data):
@@ -376,6 +378,7 @@ def raw(url, data):
         return connection.makefile("rb").read().decode()
 
 
+@pytest.mark.sanitized
 def test_pipelining_old_clients_and_garbage(served):
     body = json.dumps({"prompt": "a", "max_tokens": 2, "stream": True})
     headers = f"Expect: 100-continue\r\nContent-Length: {len(body)}"

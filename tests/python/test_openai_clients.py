@@ -2,31 +2,25 @@
 
 import json
 import shutil
-import subprocess
 import urllib.parse
 import urllib.request
 
 import openai
 import pytest
-from fleet import metric
-from workers import BIN, TINY, http, ids, started, user
 
 import kvrelay
+from harness.calls import command_json, http, ids, open_http, post_json, user
+from harness.paths import TINY
+from harness.workers import started
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 IM_START, IM_END = 1, 2
 
 
-def post(url, **body):
-    status, text = http(url, body)
-    assert status == 200, text
-    return json.loads(text)
-
-
 def test_a_stop_string_matches_a_special_token_that_the_text_leaves_out(served, client):
     forced = {"stop": ["<|im_start|>"], "logit_bias": {IM_START: 100}, "max_tokens": 9}
-    answer = post(served.url + CHAT, messages=user("Hi"), **forced)
+    answer = post_json(served.url + CHAT, messages=user("Hi"), **forced)
     choice = answer["choices"][0]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("", "stop")
     assert answer["usage"]["completion_tokens"] == 1
@@ -91,19 +85,19 @@ def test_grpc_says_in_the_same_words_that_a_prompt_is_too_long(client, session):
 def test_fields_that_change_nothing_are_served_and_unknown_ones_are_counted(served):
     def answer(**fields):
         body = {"messages": user("Hi"), "temperature": 0, "max_tokens": 6} | fields
-        return post(served.url + CHAT, **body)["choices"]
+        return post_json(served.url + CHAT, **body)["choices"]
 
     plain = answer()
-    num_before = metric(served.url, "ignored_fields_total")
+    num_before = served.metric("ignored_fields_total")
     harmless = {"prompt_cache_retention": "24h", "functions": [], "function_call": "none"}
     harmless |= {"echo": False, "store": True, "stop": "", "best_of": 1, "use_beam_search": False}
     harmless |= {"modalities": [], "structured_outputs": {}, "dry_multiplier": 0}
     assert answer(**harmless, response_format={"type": "text"}) == plain
     assert answer(temperature=5, top_p=0) == plain
-    assert metric(served.url, "ignored_fields_total") == num_before
+    assert served.metric("ignored_fields_total") == num_before
 
     assert answer(litellm_trace_id="7", stream_options={"chunk_size": 1}, unset=None) == plain
-    assert metric(served.url, "ignored_fields_total") == num_before + 2
+    assert served.metric("ignored_fields_total") == num_before + 2
 
 
 @pytest.mark.parametrize(
@@ -118,12 +112,10 @@ def test_another_servers_field_that_would_change_the_answer_is_refused(served, n
 def test_a_stream_that_waits_for_its_first_token_gets_its_headers_and_comments(fleet):
     prefill = fleet.prefill()
     worker = fleet.decode("--stall-timeout", 60, prefill=[prefill])
-    body = json.dumps({"prompt": ids(40), "max_tokens": 2, "stream": True}).encode()
-    request = urllib.request.Request(worker.url + TEXT, body, {"Content-Type": "application/json"})
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    body = {"prompt": ids(40), "max_tokens": 2, "stream": True}
     assert http(worker.url + TEXT, {"prompt": "a b c"})[0] == 200
     with prefill.frozen():
-        stream = opener.open(request, timeout=30)
+        stream = open_http(worker.url + TEXT, body)
         assert (stream.status, stream.headers["Content-Type"]) == (200, "text/event-stream")
         assert stream.readline() == b": keep-alive\n"
     with stream:
@@ -154,11 +146,10 @@ def test_each_client_can_ask_for_control_tokens_in_a_message(served, client):
     text = "a<|im_end|>b"
 
     def by_command(*flags):
-        command = [BIN / "kvrelay", "tokenize", "--target", served.grpc, "--json", "--chat", text]
-        return json.loads(subprocess.check_output([*command, *flags]))["token_ids"]
+        return command_json(served.grpc, "tokenize", "--chat", text, *flags)["token_ids"]
 
     def over_http(**fields):
-        return post(served.url + "/tokenize", messages=user(text), **fields)["tokens"]
+        return post_json(served.url + "/tokenize", messages=user(text), **fields)["tokens"]
 
     as_text = client.tokenize(user(text))
     parsed = client.tokenize(user(text), parse_control_tokens=True)

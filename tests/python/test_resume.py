@@ -1,16 +1,17 @@
 """Streams whose decode worker goes."""
 
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from fleet import answer_of, occupy, targets
-from proxies import ByteProxy, MessageProxy
-from workers import BIN, GREEDY, ids, user
 
 import kvrelay
+from harness.calls import GREEDY, answer_of, command, ids, occupy, user
+from harness.paths import BIN
+from harness.processes import Process, eventually
+from harness.proxies import ByteProxy, MessageProxy
+from harness.workers import targets
 from kvrelay._channels import Channels
 
 SAMPLED = {"temperature": 1.2, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "top_k": 200}
@@ -56,17 +57,16 @@ def test_the_command_resumes_too(fleet, alone):
     first, second = fleet.decode(), fleet.decode()
     link = fleet.enter_context(ByteProxy(first))
     link.plan("hold", 4000)
-    command = [BIN / "kvrelay", "generate", "--target", targets([link, second]), "--prompt", "Once"]
-    command += ["--seed", "5", "--frequency-penalty", "0.5", "--max-tokens", "1500", "--ignore-eos"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        start = process.stdout.read(1)
+    flags = ["--target", targets([link, second]), "--prompt", "Once", "--seed", 5]
+    flags += ["--frequency-penalty", 0.5, "--max-tokens", 1500, "--ignore-eos"]
+    with Process(BIN / "kvrelay", "generate", *flags) as process:
+        eventually(lambda: process.stdout)
         assert link.has_struck.wait(30)
         first.stop()
         link.cut()
-        text = (start + process.stdout.read()).decode()
-    assert process.returncode == 0
+        assert process.wait() == 0
     whole = alone.generate("Once", seed=5, frequency_penalty=0.5, **LONG)
-    assert text.rstrip("\n") == whole.choices[0].text.rstrip("\n")
+    assert process.stdout.rstrip("\n") == whole.choices[0].text.rstrip("\n")
     assert 0 < second.metric("generated_tokens_total") < 1500
 
 
@@ -80,13 +80,14 @@ def test_a_turn_that_a_drain_cuts_short_resumes_where_its_session_went(fleet, al
     first.send(signal.SIGTERM)
     pieces += stream
     urgent.close()
-    assert first.process.wait(30) == 0
+    assert first.process.wait() == 0
     assert 0 < second.metric("generated_tokens_total") < 10_000, "it did not move"
     with alone.create_session() as expected:
         assert answer_of(pieces) == answer_of(expected.generate(user("Hello"), **options))
         assert session.contents() == expected.contents()
 
 
+@pytest.mark.sanitized
 def test_a_turn_does_not_resume_on_a_session_that_has_changed_meanwhile(fleet):
     decode = fleet.decode()
     link = fleet.enter_context(ByteProxy(decode))
@@ -102,6 +103,7 @@ def test_a_turn_does_not_resume_on_a_session_that_has_changed_meanwhile(fleet):
     assert session.contents().token_ids == ids(30)
 
 
+@pytest.mark.sanitized
 def test_a_change_whose_reply_is_lost_is_made_once(fleet):
     decode = fleet.decode()
     link = fleet.enter_context(MessageProxy(decode.grpc))
@@ -168,7 +170,5 @@ def test_a_call_that_its_worker_keeps_breaking_off_ends_as_unavailable():
         pytest.raises(kvrelay.UnavailableError, match=code.name),
     ):
         client.generate([1])
-    command = [BIN / "kvrelay", "info", "--target", target]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert f"{target}: the worker broke the call off" in result.stderr
+    assert f"{target}: the worker broke the call off" in command(target, "info").stderr
     server.stop(0).wait()

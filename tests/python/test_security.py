@@ -5,64 +5,17 @@ import http.client as http_client
 import json
 import shutil
 import ssl
-import subprocess
 import time
 
 import pytest
-from fleet import Worker, answer_of, eventually, new_host
-from workers import BIN, GREEDY, TINY, http, ids
 
 import kvrelay
-
-NAME = "kvrelay.test"
-ADA, ADAS_OTHER, BOB, WORKERS = (name.ljust(16, "-") for name in ("ada", "ada2", "bob", "workers"))
-
-
-class Authority:
-    """A CA, and a certificate that it has signed for NAME."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.ca, self.cert, self.key = (folder / name for name in ("ca.pem", "cert.pem", "key.pem"))
-        new = [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "ec",
-            "-pkeyopt",
-            "ec_paramgen_curve:P-256",
-            "-nodes",
-        ]
-        signed = [
-            "-CA",
-            self.ca,
-            "-CAkey",
-            folder / "ca.key",
-            "-addext",
-            f"subjectAltName=DNS:{NAME}",
-        ]
-        signed += ["-addext", "basicConstraints=CA:FALSE"]
-        for command in (
-            [*new, "-subj", f"/CN={folder.name}", "-keyout", folder / "ca.key", "-out", self.ca],
-            [*new, "-subj", "/CN=worker", "-keyout", self.key, "-out", self.cert, *signed],
-        ):
-            subprocess.run(command, check=True, capture_output=True)
-
-    def flags(self, ca_flag="--tls-client-ca"):
-        return (
-            "--tls-cert",
-            self.cert,
-            "--tls-key",
-            self.key,
-            ca_flag,
-            self.ca,
-            "--tls-peer-name",
-            NAME,
-        )
-
-    def tls(self):
-        return kvrelay.Tls(self.ca, self.cert, self.key, NAME)
+from harness.addresses import HTTP_PORT
+from harness.calls import GREEDY, answer_of, command, http, ids
+from harness.paths import BIN
+from harness.processes import eventually, output_of
+from harness.security import ADA, ADAS_OTHER, BOB, PEER_NAME, WORKERS, Authority, admits
+from harness.workers import run_worker, started
 
 
 @pytest.fixture
@@ -79,26 +32,20 @@ def keys(tmp_path):
     return "--worker-key-file", tmp_path / "workers", "--api-keys-file", tmp_path / "api"
 
 
-def answers(worker, **options):
-    with kvrelay.Client(worker.grpc, timeout=30, retry_timeout=0, **options) as client:
-        with contextlib.suppress(kvrelay.UnavailableError, kvrelay.UnauthenticatedError):
-            return bool(client.model_info())
-        return False
-
-
 def https(worker, tls, body=None):
     """The text of the answer, or None if TLS fails."""
     context = ssl.create_default_context(cafile=tls.ca)
     context.check_hostname = False
     if tls.cert:
         context.load_cert_chain(tls.cert, tls.key)
-    connection = http_client.HTTPSConnection(worker.host, 8100, context=context, timeout=30)
+    connection = http_client.HTTPSConnection(worker.host, HTTP_PORT, context=context, timeout=30)
     with contextlib.closing(connection), contextlib.suppress(ssl.SSLError, ConnectionError):
         connection.request("POST", "/v1/completions", json.dumps({"prompt": "a", **(body or {})}))
         return connection.getresponse().read().decode()
     return None
 
 
+@pytest.mark.sanitized
 def test_kv_sessions_and_http_all_go_over_mutual_tls(fleet, alone, new_authority):
     authority = new_authority()
     prefill = fleet.prefill(*authority.flags())
@@ -113,22 +60,22 @@ def test_kv_sessions_and_http_all_go_over_mutual_tls(fleet, alone, new_authority
     assert first.probe("/health") == 200
 
     client_flags = ["--target", first.grpc, *authority.flags("--tls-ca")]
-    subprocess.run([BIN / "kvrelay", "info", *client_flags], check=True)
+    output_of(BIN / "kvrelay", "info", *client_flags)
     load = ["--requests", "2", "--rate", "50", "--prompt-tokens", "20", "--output-tokens", "4"]
-    subprocess.run([BIN / "kvrelay-load", *client_flags, *load], check=True)
+    output_of(BIN / "kvrelay-load", *client_flags, *load)
     assert "No match found for server name" not in prefill.log() + first.log()
 
 
 def test_each_side_refuses_a_certificate_that_it_does_not_trust(fleet, new_authority):
     ours, theirs = new_authority(), new_authority()
     decode = fleet.decode(*ours.flags(), prefill=[fleet.prefill(*theirs.flags("--tls-ca"))])
-    assert not answers(decode)
+    assert not admits(decode)
     for tls in (
-        kvrelay.Tls(ours.ca, peer_name=NAME),
-        kvrelay.Tls(ours.ca, theirs.cert, theirs.key, NAME),
-        kvrelay.Tls(theirs.ca, ours.cert, ours.key, NAME),
+        kvrelay.Tls(ours.ca, peer_name=PEER_NAME),
+        kvrelay.Tls(ours.ca, theirs.cert, theirs.key, PEER_NAME),
+        kvrelay.Tls(theirs.ca, ours.cert, ours.key, PEER_NAME),
     ):
-        assert (answers(decode, tls=tls), https(decode, tls)) == (False, None)
+        assert (admits(decode, tls=tls), https(decode, tls)) == (False, None)
     usage = fleet.client(decode, tls=ours.tls()).generate(ids(30), **GREEDY).usage
     assert (usage.remote_tokens, bool(usage.fallback)) == (0, True)
 
@@ -136,8 +83,8 @@ def test_each_side_refuses_a_certificate_that_it_does_not_trust(fleet, new_autho
 def test_without_a_client_ca_a_client_needs_no_certificate(fleet, new_authority):
     authority = new_authority()
     decode = fleet.decode(*authority.flags("--tls-ca"))
-    tls = kvrelay.Tls(authority.ca, peer_name=NAME)
-    assert answers(decode, tls=tls)
+    tls = kvrelay.Tls(authority.ca, peer_name=PEER_NAME)
+    assert admits(decode, tls=tls)
     assert "choices" in https(decode, tls)
 
 
@@ -153,9 +100,9 @@ def test_new_certificates_take_effect_without_a_restart(fleet, new_authority):
     live, new = new_authority(), new_authority()
     prefill = fleet.prefill(*live.flags())
     decode = fleet.decode(*live.flags(), prefill=[prefill])
-    assert not answers(decode, tls=new.tls())
+    assert not admits(decode, tls=new.tls())
     shutil.copytree(new.folder, live.folder, dirs_exist_ok=True)
-    eventually(lambda: answers(decode, tls=new.tls()) and https(decode, new.tls()))
+    eventually(lambda: admits(decode, tls=new.tls()) and https(decode, new.tls()))
     prefill.stop()
     prefill.start()
     client, firsts = fleet.client(decode, tls=new.tls()), iter(range(900))
@@ -168,7 +115,7 @@ def test_a_bad_certificate_on_disk_leaves_the_good_one_in_use(
 ):
     live = new_authority()
     copy = shutil.copytree(live.folder, tmp_path / "copy")
-    tls = kvrelay.Tls(copy / "ca.pem", copy / "cert.pem", copy / "key.pem", NAME)
+    tls = kvrelay.Tls(copy / "ca.pem", copy / "cert.pem", copy / "key.pem", PEER_NAME)
     decode = fleet.decode(*live.flags())
     if damage == "missing":
         live.key.unlink()
@@ -176,7 +123,7 @@ def test_a_bad_certificate_on_disk_leaves_the_good_one_in_use(
         live.key.write_bytes(b"" if damage == "empty" else new_authority().key.read_bytes())
     eventually(lambda: https(decode, tls) and "stays in use" in decode.log())
     time.sleep(1.5)
-    assert answers(decode, tls=tls)
+    assert admits(decode, tls=tls)
     assert https(decode, tls)
 
 
@@ -186,10 +133,8 @@ def test_with_tls_nccl_is_used_only_on_request(new_authority):
         pytest.skip("the build has no CUDA back end")
 
     def log(*flags):
-        worker = Worker("prefill", ("--kv-memory", "8MiB", *flags), new_host(), {})
-        worker.command[0] = program
-        worker.start().stop()
-        return worker.log()
+        with started("prefill", "--kv-memory", "8MiB", *flags, program=program) as worker:
+            return worker.log()
 
     if "transport: NCCL" not in log():
         pytest.skip("the build has no NCCL")
@@ -198,6 +143,7 @@ def test_with_tls_nccl_is_used_only_on_request(new_authority):
     assert "sends KV unencrypted" in log(*tls, "--transport", "nccl")
 
 
+@pytest.mark.sanitized
 def test_every_call_needs_a_key(fleet, keys, tmp_path):
     decode = fleet.decode(*keys)
     session_id = fleet.client(decode, api_key=ADA).create_session().id
@@ -225,7 +171,7 @@ def test_every_call_needs_a_key(fleet, keys, tmp_path):
             assert (status, json.loads(text)["error"]["code"]) == (401, "invalid_api_key")
     assert http(decode.url + "/v1/models", None, {"Authorization": f"bearer {BOB}"})[0] == 200
     assert http(decode.url + "/health")[0] == 200
-    subprocess.run([BIN / "kvrelay", "info", "--target", decode.grpc, "--api-key", BOB], check=True)
+    assert command(decode.grpc, "info", "--api-key", BOB).returncode == 0
 
 
 def test_a_keys_sessions_and_prefixes_are_invisible_to_others(fleet, keys, tmp_path):
@@ -278,10 +224,10 @@ def test_an_api_key_is_no_workers_credential(fleet, keys, tmp_path):
 def test_keys_are_added_and_revoked_without_a_restart(fleet, keys):
     decode = fleet.decode(*keys)
     keys[3].write_text(f"{BOB}\n{'new' * 6}\n")
-    eventually(lambda: answers(decode, api_key="new" * 6))
-    assert not answers(decode, api_key=ADA)
+    eventually(lambda: admits(decode, api_key="new" * 6))
+    assert not admits(decode, api_key=ADA)
     keys[3].write_text("")
-    eventually(lambda: not answers(decode, api_key=BOB))
+    eventually(lambda: not admits(decode, api_key=BOB))
 
 
 def test_bad_security_flags_are_refused_by_name(keys, new_authority, tmp_path):
@@ -297,9 +243,7 @@ def test_bad_security_flags_are_refused_by_name(keys, new_authority, tmp_path):
         (["--tls-cert", one.cert, "--tls-key", other.key], "PEM key of"),
         (["--tls-cert", one.key, "--tls-key", one.key], "not a PEM certificate"),
     ]:
-        command = [BIN / "kvrelay-decode", "--model", TINY, "--listen", "127.0.0.1:0", *flags]
-        command += ["--state-dir", "off"]
-        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=30)
+        result = run_worker("decode", *flags, "--state-dir", "off")
         assert result.returncode in (1, 2)
         assert cause in result.stderr
         assert "secret" not in result.stderr

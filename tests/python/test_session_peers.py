@@ -7,15 +7,18 @@ import signal
 import threading
 
 import pytest
-from fleet import PORT, eventually, new_host
-from proxies import MessageProxy
-from session_calls import edited, import_requests, next_tokens, session_call
-from workers import GREEDY, TINY, ids
 
 import kvrelay
+from harness.addresses import GRPC_PORT, new_address, new_host
+from harness.calls import GREEDY, ids
+from harness.paths import TINY
+from harness.processes import eventually
+from harness.proxies import MessageProxy
+from harness.session_calls import edited, import_requests, next_tokens, session_call
 from kvrelay._proto import message_class
 
 
+@pytest.mark.sanitized
 def test_a_drain_gives_a_peer_more_than_its_limits_would_let_a_client_make(fleet, alone):
     leaving, staying = fleet.peers(2, "--max-sessions", 100, "--session-memory", "200KiB")
     contents = {}
@@ -56,7 +59,7 @@ def behind_a_link(fleet, *flags):
     The peer cannot ask the worker for its fences, so the only sessions that become active there are
     those that move in bulk and are then activated.
     """
-    staying = fleet.decode("--peers", f"{new_host()}:{PORT}")
+    staying = fleet.decode("--peers", new_address())
     link = fleet.enter_context(MessageProxy(staying.grpc))
     leaving = fleet.decode("--peers", link.grpc, *flags)
     client = fleet.client(leaving)
@@ -86,7 +89,7 @@ def test_a_drain_reports_sessions_that_were_not_activated_and_does_not_count_the
 
 def test_a_drain_leaves_the_sessions_that_are_too_long_for_the_peer(fleet):
     host = new_host()
-    staying = fleet.decode("--peers", f"{host}:{PORT}", "--max-context", 32)
+    staying = fleet.decode("--peers", f"{host}:{GRPC_PORT}", "--max-context", 32)
     leaving = fleet.decode("--peers", staying.grpc, host=host)
     client = fleet.client(leaving)
     client.create_session().append(ids(40))  # the oldest, so that it is offered in bulk
@@ -105,6 +108,7 @@ def test_a_drain_that_loses_a_session_does_not_exit_with_0(fleet):
     assert "1 session is lost" in leaving.log()
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("method", ["CreateSession", "ForkSession", "ImportSessions"])
 @pytest.mark.parametrize("name", ["", "ada"])
 def test_every_try_of_a_call_gets_the_one_session(fleet, tmp_path, pool, method, name):
@@ -134,6 +138,7 @@ def test_every_try_of_a_call_gets_the_one_session(fleet, tmp_path, pool, method,
     assert name or attempt(workers[0], "second") not in made
 
 
+@pytest.mark.sanitized
 def test_a_name_that_is_created_on_several_workers_at_once_is_given_once(fleet, tmp_path, pool):
     clients = [fleet.client(worker) for worker in fleet.peers(3, state=tmp_path)]
     together = threading.Barrier(len(clients))
@@ -165,7 +170,7 @@ def test_names_can_be_given_while_a_peer_loads_its_model(fleet, tmp_path, pool, 
             (tmp_path / file.name).symlink_to(file)
     os.mkfifo(tmp_path / "tokenizer.json")
     loading.command[loading.command.index(TINY)] = tmp_path
-    started = pool.submit(loading.start)
+    starting = pool.submit(loading.start)
 
     with (tmp_path / "tokenizer.json").open("wb") as tokenizer:
         client = fleet.client(serving, retry_timeout=0)
@@ -177,5 +182,5 @@ def test_names_can_be_given_while_a_peer_loads_its_model(fleet, tmp_path, pool, 
                 with pytest.raises(kvrelay.UnavailableError, match="still loading"):
                     call()
         tokenizer.write((TINY / "tokenizer.json").read_bytes())
-    started.result(60)
+    starting.result(60)
     assert eventually(lambda: fleet.client(loading).find_session("new")).id == made.id

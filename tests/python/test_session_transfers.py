@@ -1,16 +1,18 @@
 """Imports and exports that are large or slow, or would destroy something."""
 
+import itertools
 import threading
 import time
 
 import grpc
 import pytest
-from fleet import pages
-from proxies import ByteProxy
-from session_calls import command, import_requests, next_tokens, session_call
-from workers import GREEDY, ids
 
 import kvrelay
+from harness.calls import GREEDY, command, ids
+from harness.proxies import ByteProxy
+from harness.session_calls import import_requests, next_tokens, session_call
+from harness.workers import pages
+from kvrelay._proto import message_class
 
 STORAGE = [pytest.param((), id="disk"), pytest.param(("--state-dir", "off"), id="memory")]
 
@@ -21,6 +23,7 @@ def filled(client, count, first=10):
     return session
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("storage", STORAGE)
 @pytest.mark.parametrize("dense", [False, True])
 def test_an_export_that_is_larger_than_the_pool_can_be_imported(fleet, path, storage, dense):
@@ -47,6 +50,7 @@ def test_an_import_replaces_a_conversation_only_when_told_to(client, target, pat
     assert session.load(path, replace=True).tokens == 30
 
 
+@pytest.mark.sanitized
 def test_a_turn_that_comes_during_an_import_is_served_and_not_replaced(client, target, session):
     requests = import_requests(target, filled(client, 30), session_id=session.id)
 
@@ -104,6 +108,23 @@ def test_a_slow_export_holds_no_pages(fleet, path, pool):
     assert not exporting.done()
     link.release()
     exporting.result()
+
+
+def test_an_export_keeps_the_lead_that_buffers_give_it_while_its_reader_pauses(fleet):
+    worker = fleet.decode("--stall-timeout", 0.3)
+    session = filled(fleet.client(worker), 64)
+    request = message_class("ExportSessionsRequest")(session_ids=[session.id] * 200, dense=True)
+    # With a fixed flow-control window, the worker's writes block soon after the reader pauses.
+    options = [("grpc.http2.bdp_probe", 0)]
+    with session_call(worker.grpc, "ExportSessions", "unary_stream", options) as call:
+        stream = call(request)
+        chunks = [message.chunk.payload for message in itertools.islice(stream, 200)]
+        # These 3 MiB are worth 48 s at 64 KiB a second. Without that lead, a write could wait only
+        # for the stall timeout and for two chunks of 16 KiB, which is 0.8 s.
+        assert max(map(len, chunks)) == 16 << 10
+        time.sleep(2)
+        chunks += [message.chunk.payload for message in stream]
+    assert sum(map(len, chunks)) == 200 * 3 * (16 << 10)
 
 
 @pytest.mark.parametrize(("num_tokens", "is_cut_off"), [(1000, False), (200, True)])

@@ -1,13 +1,14 @@
 """Sessions and interactions."""
 
 import pytest
-from workers import GREEDY, ids, user
 
 import kvrelay
+from harness.calls import GREEDY, ids, user
 
 QUESTION = user("What is a KV cache?")
 
 
+@pytest.mark.sanitized
 def test_a_turn_computes_only_its_own_tokens_and_answers_as_a_whole_chat_does(client, session):
     session.add_turn("Hi", "Hello!")
     first = "".join(piece.text for piece in session.stream(QUESTION, temperature=0))
@@ -30,6 +31,7 @@ def test_a_resent_prompt_keeps_what_it_has_in_common(session):
     assert session.contents().token_ids == [*ids(20), 7, *reply.token_ids]
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize(
     ("edit", "kept", "positions"),
     [
@@ -88,6 +90,7 @@ def test_a_window_bounds_what_is_appended(session):
     assert session.contents().token_ids == ids(8) + ids(200)[-16:]
 
 
+@pytest.mark.sanitized
 def test_an_answer_goes_on_from_each_injection(client, session):
     prompt = client.tokenize(QUESTION)
     with session.interact(prompt, temperature=0, max_tokens=30, logprobs=0) as answer:
@@ -119,6 +122,7 @@ def test_an_injection_follows_a_stop_string_or_a_token(client):
     assert len(answer.token_ids) > 3
 
 
+@pytest.mark.sanitized
 def test_an_interaction_that_fails_or_is_dropped_leaves_its_session_as_it_was(session):
     session.append(ids(5))
     with pytest.raises(ZeroDivisionError), session.interact(ids(5), **GREEDY) as answer:

@@ -1,23 +1,26 @@
+"""Speculative decoding in a worker, and the flags that choose it."""
+
 import json
-import re
 import shutil
-import subprocess
 
 import pytest
-from workers import BIN, ROOT, TINY, http, ids, started
 
-import kvrelay
+from harness.calls import ids
+from harness.paths import DATA, ROOT, TINY
+from harness.workers import run_worker, started
 
 OPTIONS = {"temperature": 0, "max_tokens": 300, "ignore_eos": True}
 
 
 def generate(*flags):
     """The tokens, and how many drafts were verified and accepted."""
-    with started("decode", *flags) as worker, kvrelay.Client(worker.grpc, timeout=60) as client:
+    with started("decode", *flags) as worker, worker.client() as client:
         tokens = client.generate(ids(5), **OPTIONS).choices[0].token_ids
-        metrics = http(f"{worker.url}/metrics")[1]
-    counts = dict(re.findall(r"^kvrelay_(\w*draft)_tokens_total (\S+)", metrics, re.M))
-    return tokens, float(counts["draft"]), float(counts["accepted_draft"])
+        return (
+            tokens,
+            worker.metric("draft_tokens_total"),
+            worker.metric("accepted_draft_tokens_total"),
+        )
 
 
 def test_a_worker_drafts_unless_told_not_to_and_gives_the_same_tokens():
@@ -30,8 +33,7 @@ def test_a_worker_drafts_unless_told_not_to_and_gives_the_same_tokens():
 
 
 def refusal(*flags):
-    command = [BIN / "kvrelay-decode", "--model", TINY, "--listen", "127.0.0.1:0", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = run_worker("decode", *flags)
     assert result.returncode != 0
     return result.stderr
 
@@ -39,7 +41,7 @@ def refusal(*flags):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--draft-model", ROOT / "tests/data/models/llama"], "the same vocabulary"),
+        (["--draft-model", DATA / "models/llama"], "the same vocabulary"),
         (["--draft-model", ROOT / "no/such/folder"], "--draft-model: "),
         (["--draft-model", TINY, "--draft-tokens", "0"], "--draft-tokens"),
         (["--draft-tokens", "32"], "31"),

@@ -1,15 +1,16 @@
 """State-dict files: to and from workers, memory and the kvrelay command."""
 
 import json
-import subprocess
 import tracemalloc
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from workers import BIN, GREEDY, ROOT, ids, user, worker
 
 import kvrelay
+from harness.calls import GREEDY, command_json, ids, user
+from harness.paths import DATA, TINY
+from harness.workers import client_of
 from kvrelay._proto import message_class
 from kvrelay.state import transfer, wire
 from kvrelay.state.file import open_file
@@ -119,20 +120,16 @@ def test_an_empty_session_and_a_gap_at_the_end_survive(session, path, dense):
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_files_cross_between_python_and_the_command(client, target, family, tmp_path, form):
-    def command(*arguments):
-        line = [BIN / "kvrelay", "session", *arguments, "--target", target]
-        subprocess.run(line, check=True, stdout=subprocess.DEVNULL)
-
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     flags = [
         "--format=dense" if key == "dense" else f"--{key.replace('_', '-')}={value}"
         for key, value in form.items()
     ]
     client.export_sessions(family, ours, **form)
-    command("export", *(session.id for session in family), theirs, *flags)
+    command_json(target, "session", "export", *(session.id for session in family), theirs, *flags)
     assert_same(ours, theirs)
 
-    command("import", *"wxyz", ours)
+    command_json(target, "session", "import", *"wxyz", ours)
     client.export_sessions([client.find_session(name) for name in "wxyz"], theirs, dense=True)
     imported = client.import_sessions(ours)
     client.export_sessions(imported, ours, dense=True)
@@ -141,7 +138,7 @@ def test_files_cross_between_python_and_the_command(client, target, family, tmp_
 
 @pytest.mark.parametrize("name", ["paged", "dense", "int8"])
 def test_the_samples_of_version_1_are_written_back_as_they_were(name, path):
-    sample = ROOT / f"tests/data/state/v1/{name}.safetensors"
+    sample = DATA / f"state/v1/{name}.safetensors"
     kvrelay.save_state_dict(load(sample), path)
     theirs, ours = (dict(safetensors.deserialize(file.read_bytes())) for file in (sample, path))
     assert ours == theirs
@@ -212,7 +209,7 @@ def test_a_state_dict_that_contradicts_itself_leaves_the_old_file(session, path,
         (lambda b: b.replace(b'ion":"1', b'ion":"2'), kvrelay.FailedPreconditionError, "version"),
         (lambda b: b"Dear committee,", kvrelay.InvalidArgumentError, "not a safetensors"),
         (
-            lambda b: (ROOT / "models/tiny/model.safetensors").read_bytes(),
+            lambda b: (TINY / "model.safetensors").read_bytes(),
             kvrelay.InvalidArgumentError,
             "format",
         ),
@@ -300,10 +297,10 @@ def test_another_model_refuses_a_file(session, path):
     session.append(ids(2000))
     session.save(path)
     with (
-        worker("decode", "--weights", "int8", "--weight-cache", "off") as other,
+        client_of("decode", "--weights", "int8", "--weight-cache", "off") as other,
         pytest.raises(kvrelay.FailedPreconditionError, match="quantization"),
     ):
-        kvrelay.Client(other).import_sessions(path)
+        other.import_sessions(path)
 
 
 def test_a_large_file_streams_in_little_memory(client, session, path):

@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 import pytest
-from workers import GREEDY, ids
 
 import kvrelay
+from harness.calls import GREEDY, ids
 from kvrelay.state import wire
 from kvrelay.state.file import open_file
 

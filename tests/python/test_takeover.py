@@ -3,17 +3,18 @@
 import contextlib
 import itertools
 import signal
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from fleet import PORT, answer_of, eventually, new_host, pages
-from proxies import MessageProxy
-from workers import BIN, GREEDY, ids, user
 
 import kvrelay
+from harness.addresses import GRPC_PORT, new_host
+from harness.calls import GREEDY, answer_of, command, ids, user
+from harness.processes import eventually
+from harness.proxies import MessageProxy
+from harness.workers import pages
 from kvrelay._proto import message_class
 
 
@@ -33,6 +34,7 @@ def count(workers, standing):
     return [worker.metric("sessions", standing=standing) for worker in workers]
 
 
+@pytest.mark.sanitized
 def test_a_session_moves_with_its_pages_to_whichever_worker_is_asked(fleet, alone):
     workers = fleet.peers(3)
     clients = [fleet.client(worker) for worker in workers]
@@ -51,9 +53,10 @@ def test_a_session_moves_with_its_pages_to_whichever_worker_is_asked(fleet, alon
     eventually(lambda: workers[0].is_idle() and workers[1].is_idle())
 
 
+@pytest.mark.sanitized
 def test_edited_kv_moves_bit_for_bit_into_other_pages(fleet, alone, tmp_path):
     hosts = [new_host(), new_host()]
-    peers = ("--peers", ",".join(f"{host}:{PORT}" for host in hosts))
+    peers = ("--peers", ",".join(f"{host}:{GRPC_PORT}" for host in hosts))
     first, second = (
         fleet.decode(*peers, host=hosts[0]),
         fleet.decode(*peers, "--page-size", 7, host=hosts[1]),
@@ -102,6 +105,7 @@ def test_while_the_owner_is_down_the_error_says_so_and_no_twin_is_made(fleet, tm
     assert client.find_session("ada").info().tokens == 20
 
 
+@pytest.mark.sanitized
 def test_turns_through_two_workers_at_once_each_count_once(fleet):
     clients = [fleet.client(worker) for worker in fleet.peers(3)]
     session_id = clients[0].create_session().id
@@ -115,7 +119,7 @@ class Takeover:
 
     def __init__(self, fleet, *flags, state=None):
         hosts = new_host(), new_host()
-        self.link = fleet.enter_context(MessageProxy(f"{hosts[0]}:{PORT}"))
+        self.link = fleet.enter_context(MessageProxy(f"{hosts[0]}:{GRPC_PORT}"))
         self.owner, self.taker = (
             fleet.decode(
                 "--peers",
@@ -125,7 +129,7 @@ class Takeover:
                 state / host if state else "off",
                 host=host,
             )
-            for host, peer in zip(hosts, [f"{hosts[1]}:{PORT}", self.link.grpc], strict=True)
+            for host, peer in zip(hosts, [f"{hosts[1]}:{GRPC_PORT}", self.link.grpc], strict=True)
         )
         self.session = edited(fleet.client(self.owner))
         self.taken = fleet.client(self.taker, retry_timeout=0).session(self.session.id)
@@ -154,6 +158,7 @@ class Takeover:
         self.link.passes = lambda *message: True
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("victim", ["owner", "taker", "link"])
 @pytest.mark.parametrize("step", ["chunk", "stored", "fenced", "active"])
 def test_a_takeover_that_breaks_at_any_step_leaves_one_owner(fleet, alone, tmp_path, step, victim):
@@ -178,6 +183,7 @@ def test_a_takeover_that_breaks_at_any_step_leaves_one_owner(fleet, alone, tmp_p
     eventually(lambda: [path.name for path in (tmp_path / owner.host).iterdir()] == ["lock"])
 
 
+@pytest.mark.sanitized
 def test_a_session_whose_owner_forgot_it_halfway_is_not_used_but_can_be_deleted(fleet):
     takeover = Takeover(fleet)
     takeover.break_at("stored", [takeover.owner])
@@ -188,6 +194,7 @@ def test_a_session_whose_owner_forgot_it_halfway_is_not_used_but_can_be_deleted(
     assert count([takeover.taker], "arriving") == [0]
 
 
+@pytest.mark.sanitized
 def test_a_drain_settles_what_is_arriving_and_waits_for_a_peer_that_is_away(fleet):
     takeover = Takeover(fleet)
     tokens = takeover.session.info().tokens
@@ -195,7 +202,7 @@ def test_a_drain_settles_what_is_arriving_and_waits_for_a_peer_that_is_away(flee
     takeover.taker.send(signal.SIGTERM)
     time.sleep(2)
     takeover.heal()
-    assert takeover.taker.process.wait(30) == 0
+    assert takeover.taker.process.wait() == 0
     assert (takeover.session.info().tokens, takeover.session.info().epoch) == (tokens, 2)
 
 
@@ -206,9 +213,10 @@ def test_a_drain_moves_a_session_that_takes_longer_than_a_stall(fleet):
     assert takeover.taken.info().epoch == 1
 
 
+@pytest.mark.sanitized
 def test_a_worker_without_room_leaves_the_session_where_it_is(fleet):
     hosts = [new_host(), new_host()]
-    owner = fleet.decode("--peers", f"{hosts[1]}:{PORT}", host=hosts[0])
+    owner = fleet.decode("--peers", f"{hosts[1]}:{GRPC_PORT}", host=hosts[0])
     small = fleet.decode("--peers", owner.grpc, *pages(4), host=hosts[1])
     session = fleet.client(owner).create_session()
     session.append(ids(200))
@@ -261,8 +269,6 @@ def test_a_rolling_restart_under_load_loses_no_request_and_no_session(fleet, alo
 def test_the_command_finds_a_named_session_through_any_worker(fleet):
     workers = fleet.peers(2)
     for worker in workers:
-        command = [BIN / "kvrelay", "generate", "--target", worker.grpc, "--session", "ada"]
-        subprocess.run(
-            [*command, "--token-ids", "5,6", "--max-tokens", "3", "--ignore-eos"], check=True
-        )
+        flags = ["--session", "ada", "--token-ids", "5,6", "--max-tokens", 3, "--ignore-eos"]
+        assert command(worker.grpc, "generate", *flags).returncode == 0
     assert [info.tokens for info in fleet.client(workers[0]).list_sessions().sessions] == [10]

@@ -2,13 +2,14 @@
 
 import json
 import os
-import subprocess
 
 import pytest
-from checkpoints import scaled_weights, tiny_copy
-from workers import BIN, GREEDY, TINY, http, ids, started
 
 import kvrelay
+from harness.calls import GREEDY, http, ids
+from harness.checkpoints import scaled_weights, tiny_copy
+from harness.paths import TINY
+from harness.workers import remote, run_worker, started
 
 OTHER = {"model.norm.weight": 0.5}
 LAYER = "model.layers.0.self_attn."
@@ -18,7 +19,7 @@ HUGE_KEYS = {LAYER + "k_proj.weight": 2**20, LAYER + "q_proj.weight": 2**-20}
 
 
 def ask(worker):
-    with kvrelay.Client(worker.grpc, timeout=60, retry_timeout=0) as client:
+    with worker.client(retry_timeout=0) as client:
         return client.generate(ids(40), **GREEDY, logprobs=1).choices[0].logprobs
 
 
@@ -28,8 +29,7 @@ def answer(model, *flags):
 
 
 def refusal(model, *flags):
-    command = [BIN / "kvrelay-prefill", "--model", model, "--listen", "127.0.0.1:0", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    result = run_worker("prefill", *flags, model=model)
     assert result.returncode == 1
     return result.stderr
 
@@ -88,14 +88,14 @@ def test_a_worker_whose_offloaded_weights_change_names_the_file_and_exits(
     tmp_path, damage, weights
 ):
     flags = ["--offload-dir", tmp_path, "--weights", weights, "--weight-cache", "off"]
-    with started("decode", *flags, log=subprocess.PIPE) as worker:
+    with started("decode", *flags) as worker:
         expected = ask(worker)
         path = min(tmp_path.glob("*.packed"))
         damage(path)
         with pytest.raises(kvrelay.UnavailableError):
             ask(worker)
-        assert worker.process.wait(30) == 1
-        assert path.name in worker.process.stderr.read()
+        assert worker.process.wait() == 1
+        assert path.name in worker.log()
     assert answer(TINY, *flags) == expected
 
 
@@ -119,14 +119,14 @@ def test_kv_beyond_the_range_of_f16_is_an_error_that_names_a_type_which_holds_it
 def test_kv_beyond_the_range_of_f16_is_not_clamped_on_the_wire_or_in_a_file(tmp_path, path):
     folder, wide = tiny_copy(tmp_path / "model", HUGE_VALUES), ("--kv-dtype", "f32")
     with started("prefill", *wide, model=folder) as prefill:
-        flags = ["--prefill", prefill.grpc, "--remote-prefill-min", "0", "--wire-dtype", "f16"]
+        flags = [*remote(prefill), "--wire-dtype", "f16"]
         with (
             started("decode", *wide, *flags, model=folder) as decode,
             pytest.raises(kvrelay.KvrelayError, match="--wire-dtype f16"),
         ):
             ask(decode)
 
-    with started("decode", *wide, model=folder) as decode, kvrelay.Client(decode.grpc) as client:
+    with started("decode", *wide, model=folder) as decode, decode.client() as client:
         session = client.create_session()
         session.append(ids(40))
         with pytest.raises(kvrelay.KvrelayError, match="f16 cannot hold"):

@@ -1,23 +1,11 @@
-"""What the tests of sessions share: the command, and calls that the client would not make."""
+"""What the tests of sessions share: edited sessions, and calls that the client would not make."""
 
 import contextlib
-import subprocess
 
 import grpc
-from workers import BIN, GREEDY, ids
 
+from harness.calls import GREEDY, ids
 from kvrelay._proto import message_class
-
-
-def command(target, *words):
-    """Runs `kvrelay` against a worker."""
-    return subprocess.run(
-        [BIN / "kvrelay", *map(str, words), "--target", target],
-        capture_output=True,
-        text=True,
-        timeout=60,
-        check=False,
-    )
 
 
 def edited(client, name="", count=200):
@@ -29,15 +17,17 @@ def edited(client, name="", count=200):
 
 
 def next_tokens(session):
-    """What it would answer. The session stays as it is."""
+    """The tokens that the session would answer with. The session stays as it is."""
     with session.fork() as fork:
         return fork.generate(ids(3), **GREEDY).token_ids
 
 
 @contextlib.contextmanager
-def session_call(target, method, arity="unary_unary"):
+def session_call(target, method, arity="unary_unary", channel_options=()):
     """A method of SessionService that takes and gives protobuf messages."""
-    with grpc.insecure_channel(target, [("grpc.enable_http_proxy", 0)]) as channel:
+    with grpc.insecure_channel(
+        target, [("grpc.enable_http_proxy", 0), *channel_options]
+    ) as channel:
         yield getattr(channel, arity)(
             f"/kvrelay.v1.SessionService/{method}",
             request_serializer=lambda request: request.SerializeToString(),

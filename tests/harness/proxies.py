@@ -1,4 +1,4 @@
-"""Links that misbehave on request."""
+"""Proxies that stand between a caller and a worker, and inject faults on request."""
 
 import contextlib
 import itertools
@@ -7,25 +7,28 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-from fleet import PORT, new_host
+
+from harness.addresses import GRPC_PORT, new_address, new_host
 
 
 class ByteProxy:
     """Forwards TCP to a worker, or each connection to the next of several, as a balancer does.
 
-    Its faults are in what the worker sends back, counted from now.
+    Faults apply to the bytes that the worker sends back. While `is_down` is true, every new
+    connection is closed at once.
     """
 
     def __init__(self, *workers):
-        self._targets = itertools.cycle([(worker.host, PORT) for worker in workers])
-        self._listener = socket.create_server((new_host(), PORT))
-        self.grpc = f"{self._listener.getsockname()[0]}:{PORT}"
+        self._targets = itertools.cycle([(worker.host, GRPC_PORT) for worker in workers])
+        self._listener = socket.create_server((new_host(), GRPC_PORT))
+        self.grpc = f"{self._listener.getsockname()[0]}:{GRPC_PORT}"
         self._sockets = set()
         self._lock = threading.Lock()
         self._fault = None
         self._bytes_to_fault = 0
         self._flows = threading.Event()
         self._flows.set()
+        self.is_down = False
         self.has_struck = threading.Event()
         self.rewrite = lambda block: block
         threading.Thread(target=self._accept, daemon=True).start()
@@ -40,7 +43,7 @@ class ByteProxy:
         self.cut()
 
     def plan(self, fault, after_bytes=0):
-        """`fault` is "hold", "cut" or "corrupt"."""
+        """Injects "hold", "cut" or "corrupt" after so many more bytes, and sets `has_struck`."""
         with self._lock:
             self.has_struck.clear()
             self._fault, self._bytes_to_fault = fault, after_bytes
@@ -58,10 +61,12 @@ class ByteProxy:
         self.rewrite = rewrite
 
     def release(self):
+        """Ends a hold, and forgets a fault that is still planned."""
         self._fault = None
         self._flows.set()
 
     def cut(self):
+        """Breaks every open connection."""
         for each in list(self._sockets):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
@@ -73,6 +78,9 @@ class ByteProxy:
                 threading.Thread(target=self._serve, args=[near], daemon=True).start()
 
     def _serve(self, near):
+        if self.is_down:
+            near.close()
+            return
         target = next(self._targets)
         with contextlib.suppress(OSError), near, socket.create_connection(target) as far:
             self._sockets |= {near, far}
@@ -116,11 +124,11 @@ class ByteProxy:
 
 
 class MessageProxy(grpc.GenericRpcHandler):
-    """Forwards a gRPC call. If `passes(method, is_request, bytes)` says no, it breaks."""
+    """Forwards gRPC calls. A call breaks when `passes(method, is_request, bytes)` is false."""
 
     def __init__(self, worker_address):
         self._target = worker_address
-        self.grpc = f"{new_host()}:{PORT}"
+        self.grpc = new_address()
         self.passes = lambda *message: True
         self._server = grpc.server(ThreadPoolExecutor(16), handlers=[self])
         self._server.add_insecure_port(self.grpc)

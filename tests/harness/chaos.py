@@ -4,19 +4,17 @@ import collections
 import contextlib
 import functools
 import itertools
-import json
 import random
 import signal
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fleet import answer_of, eventually, pages, targets
-from proxies import ByteProxy
-from workers import BIN
-
 import kvrelay
+from harness.calls import answer_of, command_json
+from harness.processes import eventually
+from harness.proxies import ByteProxy
+from harness.workers import pages, targets
 
 STALL_SECONDS = 0.5
 CLIENT_THREADS = 8
@@ -57,15 +55,18 @@ class Chaos:
         self._rng = random.Random(seed)
 
     def run(self, num_requests):
-        """Returns what happened how often. A death hides a leak, so the last third has none."""
+        """Returns how often each event happened.
+
+        A restart would hide a leak, so the last third of the requests runs without restarts.
+        """
         self._phase(num_requests - num_requests // 3, [*HARMS, "kill", "kill", "restart"])
         self._phase(num_requests // 12, HARMS)
-        before = [(worker.count("fd"), worker.count("task")) for worker in self.workers]
+        before = [(worker.num_descriptors(), worker.num_threads()) for worker in self.workers]
         self._phase(num_requests // 3 - num_requests // 12, HARMS)
         for worker, (num_descriptors, num_threads) in zip(self.workers, before, strict=True):
             # A link that is down has no socket, and gRPC keeps a few threads as it sees fit.
-            eventually(lambda w=worker, most=num_descriptors + 4: w.count("fd") <= most)
-            eventually(lambda w=worker, most=num_threads + 4: w.count("task") <= most)
+            eventually(lambda w=worker, most=num_descriptors + 4: w.num_descriptors() <= most)
+            eventually(lambda w=worker, most=num_threads + 4: w.num_threads() <= most)
         return self.counts
 
     def _phase(self, num_requests, faults):
@@ -97,7 +98,7 @@ class Chaos:
             rng.sample(faults, len(faults)) for _ in itertools.count()
         ):
             for worker in self.workers:
-                assert worker.process.poll() is None, (worker.process.returncode, worker.log())
+                assert worker.process.returncode is None, worker.log()
             if done.wait(rng.uniform(0.02, 0.2)):
                 return
             self.counts[fault] += 1
@@ -127,7 +128,8 @@ class Chaos:
             else:
                 tokens = [len(expected)] * 2
                 change, expected = functools.partial(session.append, tokens), expected + tokens
-            # A frozen worker's claim outlasts a call's patience, after an earlier try or not.
+            # A call is aborted if a frozen worker holds the session for too long. An earlier try
+            # of the same call may have taken effect, so the tokens decide whether to call again.
             while not self._succeeds(change) and self._tokens_of(session) != expected:
                 pass
             assert self._tokens_of(session) == expected
@@ -196,10 +198,7 @@ class Chaos:
 
     def _through_command(self, prompt, options):
         """The C++ client."""
-        command = [BIN / "kvrelay", "generate", "--json", "--target", targets(self.decodes)]
-        command += ["--token-ids", ",".join(map(str, prompt)), "--seed", str(options["seed"])]
-        command += ["--max-tokens", str(options["max_tokens"])]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert result.returncode == 0, result.stderr
-        (choice,) = json.loads(result.stdout)["choices"]
+        flags = ["--token-ids", ",".join(map(str, prompt)), "--seed", options["seed"]]
+        flags += ["--max-tokens", options["max_tokens"]]
+        (choice,) = command_json(targets(self.decodes), "generate", *flags)["choices"]
         return {0: (choice["token_ids"], choice["text"], [choice["finish_reason"]])}

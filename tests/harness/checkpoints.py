@@ -5,7 +5,8 @@ import shutil
 
 import ml_dtypes
 import numpy as np
-from workers import TINY
+
+from harness.paths import TINY
 
 
 def scaled_weights(factors):

@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-import subprocess
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from workers import BIN, TINY
+from harness.paths import BIN, TINY
+from harness.processes import run
 
 MODEL = "org/tiny"
 
@@ -25,6 +25,16 @@ class Reply:
     headers: dict = field(default_factory=dict)
     body: bytes = b""
     midway: object = None  # called between the two halves of the body
+
+
+def _is_hub_setting(name):
+    return name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.lower().endswith("_proxy")
+
+
+def hub_environment(port, home):
+    """Variables that point a program at a hub on loopback, and unset the user's own settings."""
+    unset = dict.fromkeys(filter(_is_hub_setting, os.environ))
+    return unset | {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": home}
 
 
 class Hub:
@@ -50,18 +60,10 @@ class Hub:
         return self.repo / "snapshots" / self.commit
 
     def environment(self, **more):
-        return {
-            "PATH": os.environ["PATH"],
-            "HF_ENDPOINT": f"http://127.0.0.1:{self._server.server_port}",
-            "HF_HOME": str(self.home),
-            "XDG_STATE_HOME": str(self.home / "state"),
-            **more,
-        }
+        return hub_environment(self._server.server_port, self.home) | more
 
     def pull(self, model=MODEL, **variables):
-        command = [BIN / "kvrelay", "pull", model]
-        environment = self.environment(**variables)
-        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+        return run(BIN / "kvrelay", "pull", model, env=self.environment(**variables))
 
     def downloads(self):
         return [request.name for request in self.requests if request.method == "GET"]
