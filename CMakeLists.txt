@@ -23,6 +23,12 @@ add_subdirectory(client)
 add_subdirectory(bench)
 include(cmake/Install.cmake)
 
+# The tests spend most of their time in these.
+foreach(folder kernels kernels/cpu common/text)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  set_property(TARGET ${targets} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Sanitize>:-O1>)
+endforeach()
+
 if(KVRELAY_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -10,7 +10,8 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-set(CMAKE_CXX_FLAGS_SANITIZE "-O1 -g1 -fno-omit-frame-pointer")
+# Optimising instrumented code takes longer than running its tests, except where CMakeLists.txt says.
+set(CMAKE_CXX_FLAGS_SANITIZE "-O0 -g1")
 
 # A multiply-add that the compiler fuses in one loop and not in its twin would break bit-exactness.
 set(cxx_flags -ffp-contract=off)

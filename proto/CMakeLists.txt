@@ -26,5 +26,8 @@ kvrelay_library(proto SOURCES ${generated} DEPS PkgConfig::grpc protobuf::libpro
 add_dependencies(kvrelay_proto kvrelay_proto_sources)
 target_include_directories(kvrelay_proto SYSTEM PUBLIC ${generated_dir})
 target_compile_options(kvrelay_proto PRIVATE -w)
+# The stubs only pass calls on, and their templates take long to optimise.
+list(FILTER generated INCLUDE REGEX "\\.grpc\\.pb\\.cc$")
+set_source_files_properties(${generated} PROPERTIES COMPILE_OPTIONS -O0)
 # Generated files repeat their static names.
 set_target_properties(kvrelay_proto PROPERTIES UNITY_BUILD OFF)

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on a build's sources, skipping those that passed with the same contents."""
+"""Runs clang-tidy on each unit that a build compiles, skipping those that passed with the same contents."""
 
 import argparse
 import functools
@@ -20,7 +20,7 @@ def run(command: list[str]) -> subprocess.CompletedProcess[str]:
 
 @functools.cache
 def digest_of(path: str) -> bytes:
-    return hashlib.sha256(Path(path).read_bytes()).digest()
+    return hashlib.sha256(Path(path).read_bytes().replace(bytes(ROOT), b"")).digest()
 
 
 @functools.cache
@@ -58,13 +58,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build-dir", type=Path, required=True)
     parser.add_argument("--cache-dir", type=Path, required=True)
-    parser.add_argument("paths", type=Path, nargs="*", default=[ROOT], help="files or folders")
+    parser.add_argument("paths", type=Path, nargs="*", default=[ROOT], help="folders")
     args = parser.parse_args()
     args.cache_dir.mkdir(parents=True, exist_ok=True)
 
     def wanted(file: Path) -> bool:
-        is_generated = file.is_relative_to(args.build_dir.resolve())
-        return not is_generated and any(file.is_relative_to(p.resolve()) for p in args.paths)
+        # The build folder mirrors the tree, and holds each folder's unit and protobuf's output.
+        if file.is_relative_to(args.build_dir.resolve()):
+            file = ROOT / file.relative_to(args.build_dir.resolve())
+        is_ours = not file.is_relative_to(ROOT / "proto")
+        return is_ours and any(file.is_relative_to(path.resolve()) for path in args.paths)
 
     database = json.loads((args.build_dir / "compile_commands.json").read_text())
     entries = [entry for entry in database if wanted(Path(entry["file"]).resolve())]
@@ -72,7 +75,7 @@ def main() -> int:
         parser.error("the build compiles no file under these paths")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda e: check(e, args.build_dir, args.cache_dir), entries))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+    print(f"clang-tidy: {sum(results)} of {len(results)} units are clean")
     return 0 if all(results) else 1
 
 
