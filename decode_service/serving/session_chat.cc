@@ -127,7 +127,7 @@ bool SessionChat::TakeOpenMessage(int num_tokens, bool of_any_role) {
   const auto& [text, first_token, content] = transcript_.messages.back();
   if (!content || content->end != num_tokens || !(of_any_role || text->role == "assistant"))
     return false;
-  answer_ = {first_token, content->begin, *text};
+  answer_ = {first_token, content->begin, *text, num_tokens};
   transcript_.messages.pop_back();
   return true;
 }
@@ -144,8 +144,21 @@ std::vector<Token> SessionChat::FramingUnderWay(std::span<const Token> tokens) c
   return framing;
 }
 
-void SessionChat::AddPlain(int num_tokens) {
-  TakeOpenMessage(num_tokens, /*of_any_role=*/false);
+std::vector<Token> SessionChat::TurnBreaks() const {
+  const Tokenizer& tokenizer = encoder_.tokenizer();
+  v1::Chat chat;
+  for (const char* role : {"user", "assistant", "user"}) AddMessage(chat, role, "?");
+  std::vector<Token> breaks = encoder_.EncodeAfter(chat, 1).value_or(std::vector<Token>());
+  std::erase_if(breaks, [&](Token token) { return !tokenizer.IsSpecial(token); });
+  breaks.insert(breaks.end(), tokenizer.eos_tokens().begin(), tokenizer.eos_tokens().end());
+  return breaks;
+}
+
+void SessionChat::AddPlain(std::span<const Token> tokens, int num_old_tokens) {
+  if (TakeOpenMessage(num_old_tokens, /*of_any_role=*/false)) {
+    const auto end = std::ranges::find_first_of(tokens.subspan(num_old_tokens), TurnBreaks());
+    if (end != tokens.end()) answer_->end = end - tokens.begin();
+  }
   transcript_.spells_tokens = false;
   transcript_.framing_start.reset();
   transcript_.awaits_answer = false;
@@ -155,7 +168,7 @@ void SessionChat::Continue(std::span<const Token> tokens) {
   if (TakeOpenMessage(std::ssize(tokens), /*of_any_role=*/true)) return;
   // The model may write the rest of an answer's header, or answer without it.
   expected_framing_ = FramingUnderWay(tokens);
-  if (expected_framing_.empty()) return AddPlain(std::ssize(tokens));
+  if (expected_framing_.empty()) return AddPlain(tokens, std::ssize(tokens));
   answer_ = {transcript_.messages.back().content->end};
 }
 
@@ -180,20 +193,37 @@ Transcript SessionChat::Finish(std::span<const Token> tokens, const TurnOutput& 
   return std::move(transcript_);
 }
 
+std::string SessionChat::TextOf(const Answer& answer, std::span<const Token> tokens,
+                                bool skip_special_tokens) const {
+  const Tokenizer& tokenizer = encoder_.tokenizer();
+  const std::string& content = answer.so_far.content;
+  const int first_new = std::max(answer.content_begin, answer.so_far_end);
+  // The earlier tokens may spell more than the content: the end of the header before it, which is
+  // left out, and a stop string after it, which the answer has now gone past.
+  const TokenText earlier = TokenText::OfContent(
+      tokenizer, tokens.first(first_new).subspan(answer.content_begin), content);
+  const TokenText added(tokenizer, tokens.subspan(first_new), skip_special_tokens);
+  const size_t begin = earlier.FindContent(content).value_or(ByteRange()).begin;
+  return ToValidUtf8(Cat(earlier.bytes().substr(begin), added.bytes()));
+}
+
 void SessionChat::AddAnswer(const Answer& answer, std::span<const Token> tokens,
                             const TurnOutput& output, bool skip_special_tokens) {
+  if (answer.end) {
+    return transcript_.Add(answer.so_far.role,
+                           TextOf(answer, tokens.first(*answer.end), skip_special_tokens),
+                           answer.first_token, SlotRange{answer.content_begin, *answer.end});
+  }
   const Tokenizer& tokenizer = encoder_.tokenizer();
   const std::span<const Token> written = tokens.subspan(answer.content_begin);
   std::string text = output.text;
   if (written.size() != output.tokens.size()) {
     // The answer is not the output alone, so it is read from its tokens, less the text at their end
-    // that stopped the output. Its first token may also hold the end of the header.
-    const TokenText whole(tokenizer, written, skip_special_tokens);
+    // that stopped the output.
     const std::string generated =
         ToValidUtf8(TokenText(tokenizer, output.tokens, skip_special_tokens).bytes());
     const size_t num_stop_bytes = generated.size() - std::min(generated.size(), output.text.size());
-    text = ToValidUtf8(
-        whole.bytes().substr(whole.FindContent(answer.so_far.content).value_or(ByteRange()).begin));
+    text = TextOf(answer, tokens, skip_special_tokens);
     text.resize(text.size() - std::min(text.size(), num_stop_bytes));
     text = ToValidUtf8(text);
   }

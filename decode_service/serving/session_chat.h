@@ -30,9 +30,10 @@ class SessionChat {
   // Returns how many of them, from the first on, it has left alone.
   absl::StatusOr<int> AddMessages(v1::Chat chat, bool generates, PromptLength length,
                                   std::vector<Token>& tokens);
-  // For a turn that puts text, token ids or embeddings after the session's `num_tokens`. They
-  // join an answer that is still open, and are otherwise in no message.
-  void AddPlain(int num_tokens);
+  // For a turn whose prompt, `tokens`, has text, token ids or embeddings after the session's
+  // `num_old_tokens`. They join an answer that is still open, up to the first token that ends a
+  // message or begins one. The rest are in no message.
+  void AddPlain(std::span<const Token> tokens, int num_old_tokens);
   // For a turn without a prompt, whose output ends the last message if that is open, and is
   // otherwise an answer to it. After plain tokens, it is plain too.
   void Continue(std::span<const Token> tokens);
@@ -47,6 +48,8 @@ class SessionChat {
     int first_token = 0;
     int content_begin = 0;
     Transcript::Text so_far = {"assistant"};  // Has content if an earlier turn began the message.
+    int so_far_end = 0;                       // Where the tokens of `so_far` end.
+    std::optional<int> end;                   // Set if the prompt itself ends the message.
   };
 
   // Places the messages from `first` on. Their framing begins at `framing_start`, and `contents`
@@ -57,6 +60,11 @@ class SessionChat {
   bool TakeOpenMessage(int num_tokens, bool of_any_role);
   // All the framing from the last content to an answer's, if `tokens` end in it. Otherwise empty.
   std::vector<Token> FramingUnderWay(std::span<const Token> tokens) const;
+  // The special tokens that the template writes between an answer and the next one.
+  std::vector<Token> TurnBreaks() const;
+  // The text of an answer that ends with `tokens`, including whatever stopped it.
+  std::string TextOf(const Answer& answer, std::span<const Token> tokens,
+                     bool skip_special_tokens) const;
   void AddAnswer(const Answer& answer, std::span<const Token> tokens, const TurnOutput& output,
                  bool skip_special_tokens);
 

@@ -72,7 +72,7 @@ absl::StatusOr<int> Turn::SetPrompt(const v1::GenerateRequest& proto, Generation
     KVRELAY_RETURN_IF_ERROR(encoder_.AppendPrompt(proto, request));
   }
   if (std::ssize(request.prompt) > num_shared) {
-    chat_.AddPlain(num_shared);
+    chat_.AddPlain(request.prompt, num_shared);
   } else if (request.samples) {
     chat_.Continue(request.prompt);
   }

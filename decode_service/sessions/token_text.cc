@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/text/utf8.h"
+
 namespace kvrelay {
 
 TokenText::TokenText(const Tokenizer& tokenizer, std::span<const Token> tokens,
@@ -17,6 +19,30 @@ TokenText::TokenText(const Tokenizer& tokenizer, std::span<const Token> tokens,
   }
 }
 
+TokenText TokenText::OfContent(const Tokenizer& tokenizer, std::span<const Token> tokens,
+                               std::string_view content) {
+  TokenText text;
+  std::string_view unmatched = TrimWhitespace(content);
+  size_t num_compared = 0;  // Bytes of `text`.
+  for (const Token token : tokens) {
+    if (token != kNoToken && !tokenizer.IsSpecial(token)) {
+      text.bytes_ += tokenizer.BytesOf(token);
+    } else if (token != kNoToken) {
+      // Bytes that the content lacks, such as the end of a header, are passed over.
+      for (const char byte : ToValidUtf8(text.bytes().substr(num_compared))) {
+        if (unmatched.starts_with(byte)) unmatched.remove_prefix(1);
+      }
+      if (const std::string special = tokenizer.BytesOf(token); unmatched.starts_with(special)) {
+        text.bytes_ += special;
+        unmatched.remove_prefix(special.size());
+      }
+      num_compared = text.bytes_.size();
+    }
+    text.offsets_.push_back(text.bytes_.size());
+  }
+  return text;
+}
+
 SlotRange TokenText::TokensOf(ByteRange range) const {
   const auto index_of = [this](auto place) { return static_cast<int>(place - offsets_.begin()); };
   const int end = index_of(std::ranges::lower_bound(offsets_, range.end));
@@ -25,16 +51,22 @@ SlotRange TokenText::TokensOf(ByteRange range) const {
 }
 
 std::optional<ByteRange> TokenText::FindContent(std::string_view content, size_t offset) const {
-  const absl::string_view trimmed = absl::StripAsciiWhitespace({content.data(), content.size()});
-  for (const std::string_view wanted : {content, {trimmed.data(), trimmed.size()}}) {
-    // memmem() takes linear time whatever the text is, which std::string::find() does not.
-    const auto* const place = static_cast<const char*>(
-        memmem(bytes_.data() + offset, bytes_.size() - offset, wanted.data(), wanted.size()));
-    if (place == nullptr) continue;
-    const size_t begin = place - bytes_.data();
-    return ByteRange{begin, begin + wanted.size()};
+  for (const std::string_view wanted : {content, TrimWhitespace(content)}) {
+    const size_t begin = FindText(bytes_, wanted, offset);
+    if (begin != std::string_view::npos) return ByteRange{begin, begin + wanted.size()};
   }
   return std::nullopt;
+}
+
+std::string_view TrimWhitespace(std::string_view text) {
+  const absl::string_view trimmed = absl::StripAsciiWhitespace({text.data(), text.size()});
+  return {trimmed.data(), trimmed.size()};
+}
+
+size_t FindText(std::string_view text, std::string_view wanted, size_t offset) {
+  const void* place =
+      memmem(text.data() + offset, text.size() - offset, wanted.data(), wanted.size());
+  return place ? static_cast<const char*>(place) - text.data() : std::string_view::npos;
 }
 
 }  // namespace kvrelay

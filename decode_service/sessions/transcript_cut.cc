@@ -1,6 +1,8 @@
 // How a transcript follows an edit of its session's tokens.
 #include <algorithm>
 #include <numeric>
+#include <string>
+#include <vector>
 
 #include "common/text/utf8.h"
 #include "decode_service/sessions/token_text.h"
@@ -43,14 +45,11 @@ std::string TextLeftOf(const Message& message, const KeptTokens& kept,
                        std::span<const Token> tokens, const Tokenizer& tokenizer) {
   const SlotRange range = *message.content;
   // The tokens may spell more than the content: a line break of the header, or a stop string.
-  TokenText text(tokenizer, Slice(tokens, range), /*skip_special_tokens=*/false);
-  std::optional<ByteRange> found = text.FindContent(message.text->content);
-  if (!found) {
-    text = TokenText(tokenizer, Slice(tokens, range), /*skip_special_tokens=*/true);
-    found = text.FindContent(message.text->content);
-  }
+  const TokenText text =
+      TokenText::OfContent(tokenizer, Slice(tokens, range), message.text->content);
   const std::string_view bytes = text.bytes();
-  const ByteRange content = found.value_or(ByteRange{0, bytes.size()});
+  const ByteRange content =
+      text.FindContent(message.text->content).value_or(ByteRange{0, bytes.size()});
 
   std::string left;
   for (int first = 0, last = 0; first < range.size(); first = last + 1) {
@@ -84,6 +83,27 @@ bool Survives(const Message& message, SlotRange turn, bool is_last, const KeptTo
   const bool keeps_end =
       content.end < kept.num_tokens() ? kept.Has(content.end) : content.size() == 0;
   return keeps_end && (is_last || kept.Has(content.begin - 1));
+}
+
+// For each message, whether the edit leaves anything of it.
+std::vector<bool> FindSurvivors(std::span<const Message> messages, const KeptTokens& kept) {
+  const std::vector<SlotRange> turns = TurnsOf(messages, kept.num_tokens());
+  std::vector<bool> survives;
+  for (size_t i = 0; i < messages.size(); ++i) {
+    survives.push_back(Survives(messages[i], turns[i], i + 1 == messages.size(), kept));
+  }
+  // A chat may open with messages that no token holds, such as a system message that the template
+  // prints only in the latest question. No cut can reach their text, so they go with the first
+  // message that has a place.
+  size_t first_placed = 0;
+  while (first_placed < messages.size() && messages[first_placed].content == SlotRange{0, 0}) {
+    ++first_placed;
+  }
+  if (first_placed < messages.size() && survives[first_placed]) return survives;
+  for (size_t i = 0; i < first_placed; ++i) {
+    if (!messages[i].text->content.empty()) survives[i] = false;
+  }
+  return survives;
 }
 
 // Whether the edit leaves the tokens ending with the header of an answer.
@@ -133,15 +153,35 @@ void ClampPlaces(Transcript& transcript, int num_tokens) {
   }
 }
 
-// A short content may also be a part of the framing before it. So if it occurs again close by, with
-// a special token after it as most templates close a message, that place is taken instead.
+// For each message, the last offset in `text` at which its content can end with the contents of all
+// later messages still after it. That is 0 if some of them are not there.
+std::vector<size_t> LatestEnds(std::span<const Message> messages, std::string_view text) {
+  const std::string reversed(text.rbegin(), text.rend());
+  std::vector<size_t> ends(messages.size());
+  size_t num_taken = 0;  // Bytes at the end of the text.
+  for (size_t i = messages.size(); i-- > 0;) {
+    ends[i] = text.size() - num_taken;
+    const std::string_view content = TrimWhitespace(messages[i].text->content);
+    const size_t place =
+        FindText(reversed, std::string(content.rbegin(), content.rend()), num_taken);
+    if (place == std::string_view::npos) break;
+    num_taken = place + content.size();
+  }
+  return ends;
+}
+
+// Finds a content from `offset` on. A short one may also be a part of the framing before it. So if
+// it occurs again close by, with a special token after it as most templates close a message, that
+// place is taken instead, provided that it ends by `latest_end`.
 std::optional<ByteRange> FindClosedContent(std::string_view content, size_t offset,
-                                           const TokenText& text, std::span<const Token> tokens,
+                                           size_t latest_end, const TokenText& text,
+                                           std::span<const Token> tokens,
                                            const Tokenizer& tokenizer) {
   constexpr size_t kMaxFramingBytes = 4096;
   const std::optional<ByteRange> first = text.FindContent(content, offset);
-  if (!first || first->begin == first->end) return first;
-  const std::string_view near = text.bytes().substr(0, first->end + kMaxFramingBytes);
+  if (!first || first->begin == first->end || first->end >= latest_end) return first;
+  const std::string_view near =
+      text.bytes().substr(0, std::min(latest_end, first->end + kMaxFramingBytes));
   const std::string_view wanted = near.substr(first->begin, first->end - first->begin);
   for (size_t begin = first->begin; begin != std::string_view::npos;
        begin = near.find(wanted, begin + wanted.size())) {
@@ -160,9 +200,11 @@ void FindContentsInTurn(std::span<Message> messages, SlotRange turn, std::span<c
   const TokenText text(tokenizer, Slice(tokens, turn), /*skip_special_tokens=*/false);
   size_t offset = 0;
   int framing_start = turn.begin;
-  for (Message& message : messages) {
-    const std::optional<ByteRange> found =
-        FindClosedContent(message.text->content, offset, text, Slice(tokens, turn), tokenizer);
+  const std::vector<size_t> latest_ends = LatestEnds(messages, text.bytes());
+  for (size_t i = 0; i < messages.size(); ++i) {
+    Message& message = messages[i];
+    const std::optional<ByteRange> found = FindClosedContent(
+        message.text->content, offset, latest_ends[i], text, Slice(tokens, turn), tokenizer);
     if (!found) {
       if (framing_start < turn.end) messages.back().content = {framing_start, turn.end};
       return;
@@ -197,11 +239,12 @@ void Transcript::FindContents(std::span<const Token> tokens, const Tokenizer& to
 
 void Transcript::Truncate(int num_kept, std::span<const Token> tokens, const Tokenizer& tokenizer) {
   const bool spelled_tokens = spells_tokens;
-  // Some templates print the system message in the latest turn. It still comes first in the chat,
-  // so it stays with the message after it, and the next turn prints it again.
-  if (spells_tokens && messages.size() > 1 && messages[0].content && messages[1].content &&
-      messages[1].content->begin < std::min(num_kept, messages[0].content->begin) &&
-      num_kept < messages[0].content->end) {
+  // Some templates print the system message in the latest turn. When that turn is undone, the
+  // message still comes first in the chat, and the next turn prints it again. Until then no token
+  // holds it, and FindSurvivors() decides how long it stays.
+  if (spells_tokens && messages.size() > 1 && messages[0].text->role == "system" &&
+      messages[0].content && messages[1].content && messages[1].content->begin < num_kept &&
+      num_kept <= messages[0].content->begin) {
     messages[0].content = SlotRange{0, 0};
   }
   Keep(std::vector<SlotRange>{{0, num_kept}}, tokens, tokenizer);
@@ -214,11 +257,7 @@ void Transcript::Keep(std::span<const SlotRange> kept_ranges, std::span<const To
   if (messages.empty() && !framing_start) return;
   FindContents(tokens, tokenizer);
   const KeptTokens kept(kept_ranges, std::ssize(tokens));
-  const std::vector<SlotRange> turns = TurnsOf(messages, kept.num_tokens());
-  std::vector<bool> survives;
-  for (size_t i = 0; i < messages.size(); ++i) {
-    survives.push_back(Survives(messages[i], turns[i], i + 1 == messages.size(), kept));
-  }
+  const std::vector<bool> survives = FindSurvivors(messages, kept);
   awaits_answer = AwaitsAnswer(*this, kept);
   JoinFraming(*this, survives, kept);
 
