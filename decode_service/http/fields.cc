@@ -20,6 +20,11 @@ const OrderedJson* Fields::Take(const char* name) {
   return member == object_.end() || member->is_null() ? nullptr : &*member;
 }
 
+const OrderedJson* Fields::TakeUnlessOff(const char* name) {
+  const OrderedJson* value = Take(name);
+  return value && !IsOff(*value) ? value : nullptr;
+}
+
 void Fields::Ignore(std::initializer_list<const char*> names) {
   taken_.insert(names.begin(), names.end());
 }
@@ -60,7 +65,7 @@ std::vector<Token> Fields::Tokens(const char* name) {
 }
 
 void Fields::Only(const char* name, const OrderedJson& neutral, std::string_view why) {
-  const OrderedJson* value = Take(name);
+  const OrderedJson* value = TakeUnlessOff(name);
   if (value && *value != neutral)
     Fail(name, Cat("is not supported, except as ", neutral.dump(), ": ", why));
 }
@@ -76,6 +81,11 @@ absl::Status Fields::Finish() {
     for (Fields* reader = this; reader; reader = reader->parent_) ++reader->num_unknown_;
   }
   return status_;
+}
+
+bool IsOff(const OrderedJson& value) {
+  if (value.is_string()) return value.get_ref<const std::string&>().empty();
+  return value.is_null() || value == false || (value.is_array() && value.empty());
 }
 
 std::optional<int> AsInteger(const OrderedJson& value) {

@@ -21,6 +21,8 @@ class Fields {
   explicit Fields(const OrderedJson& object, std::string prefix = "", Fields* parent = nullptr);
 
   const OrderedJson* Take(const char* name);
+  // Like Take(), but a value that IsOff() counts as absent.
+  const OrderedJson* TakeUnlessOff(const char* name);
   // For known fields that change no answer. They are not counted.
   void Ignore(std::initializer_list<const char*> names);
 
@@ -30,7 +32,7 @@ class Fields {
   std::optional<std::string> Text(const char* name);
   std::vector<Token> Tokens(const char* name);
 
-  // Refuses the field unless it is absent or has the one value that changes nothing.
+  // Refuses the field unless it is absent, off, or has the one value that changes nothing.
   void Only(const char* name, const OrderedJson& neutral, std::string_view why);
 
   // "<name> <complaint>"
@@ -50,6 +52,9 @@ class Fields {
   int num_unknown_ = 0;
   absl::Status status_;
 };
+
+// Whether the value is one with which clients turn a feature off: null, false, "" or [].
+bool IsOff(const OrderedJson& value);
 
 // A whole number that fits, even if it is written as 5.0.
 std::optional<int> AsInteger(const OrderedJson& value);

@@ -65,8 +65,8 @@ void ReadReasoning(Fields& fields, OrderedJson& more) {
 }
 
 void ReadToolCalls(Fields& fields, OrderedJson& more) {
-  const OrderedJson* calls = fields.Take("tool_calls");
-  const OrderedJson* older_call = fields.Take("function_call");
+  const OrderedJson* calls = fields.TakeUnlessOff("tool_calls");
+  const OrderedJson* older_call = fields.TakeUnlessOff("function_call");
   if (calls && !calls->empty()) {
     if (!calls->is_array()) fields.Fail("tool_calls", "must be a list");
     more["tool_calls"] = *calls;
@@ -89,7 +89,8 @@ absl::StatusOr<ChatMessage> ReadMessage(const OrderedJson& object, size_t index,
   }
   ReadReasoning(fields, more);
   ReadToolCalls(fields, more);
-  if (fields.Take("audio")) fields.Fail("audio", "is not supported: a message can hold only text");
+  if (fields.TakeUnlessOff("audio"))
+    fields.Fail("audio", "is not supported: a message can hold only text");
   fields.Only("prefix", false, "a message cannot be continued; send the prompt as text instead");
   fields.Ignore({"annotations"});
   KVRELAY_RETURN_IF_ERROR(fields.Finish());
@@ -109,8 +110,8 @@ std::string ReadVariables(Fields& fields) {
     given->is_object() ? variables.update(*given)
                        : fields.Fail("chat_template_kwargs", "must be an object");
   }
-  const OrderedJson* tools = fields.Take("tools");
-  const OrderedJson* choice = fields.Take("tool_choice");
+  const OrderedJson* tools = fields.TakeUnlessOff("tools");
+  const OrderedJson* choice = fields.TakeUnlessOff("tool_choice");
   const bool has_tools = tools && !tools->empty();
   if (choice ? *choice != "none" && (has_tools || *choice != "auto") : has_tools) {
     fields.Fail(choice ? "tool_choice" : "tools",

@@ -26,7 +26,7 @@ struct Unsupported {
   const char* why;
 };
 
-// These ask for nothing when they are false, "" or [].
+// These ask for nothing when they are off. An empty object is not: as a schema, it asks for JSON.
 constexpr Unsupported kUnsupported[] = {
     {"functions", "no function calls are parsed from the output"},
     {"audio", "only text is generated"},
@@ -42,7 +42,6 @@ constexpr Unsupported kUnsupported[] = {
     {"grammar", kUnconstrained},
     {"regex", kUnconstrained},
     {"ebnf", kUnconstrained},
-    {"n_predict", "use max_tokens"},
     {"max_new_tokens", "use max_tokens"},
     {"stop_regex", "use stop"},
     {"no_stop_trim", "a stop string is always cut from the text"},
@@ -60,9 +59,9 @@ constexpr Unsupported kUnsupported[] = {
     {"chat_template", "the model's own template is used"},
     {"continue_final_message", "render the chat with /tokenize, and continue those tokens"}};
 
-bool AsksForNothing(const OrderedJson& value) {
-  if (value.is_string()) return value.get_ref<const std::string&>().empty();
-  return value == false || (value.is_array() && value.empty());
+// For an object of options, which some clients send with every member present and unset.
+bool HasOnlyOffMembers(const OrderedJson& value) {
+  return value.is_object() && std::all_of(value.begin(), value.end(), IsOff);
 }
 
 GivenSettings ReadGivenSettings(Fields& fields) {
@@ -110,7 +109,7 @@ void ReadStops(Fields& fields, StopParams& params) {
   for (const OrderedJson& text : *stop) {
     if (stop->is_object() || !text.is_string())
       return fields.Fail("stop", "must be a string or a list of strings");
-    if (!AsksForNothing(text)) strings.push_back(text.get<std::string>());
+    if (!IsOff(text)) strings.push_back(text.get<std::string>());
   }
   params.strings = std::move(strings);
 }
@@ -165,23 +164,26 @@ absl::StatusOr<std::vector<Token>> TokensOf(const OrderedJson& prompt, const Pro
 
 void RefuseUnsupported(Fields& fields) {
   for (const auto& [name, why] : kUnsupported) {
-    const OrderedJson* value = fields.Take(name);
-    if (value && !AsksForNothing(*value)) fields.Fail(name, Cat("is not supported: ", why));
+    if (fields.TakeUnlessOff(name)) fields.Fail(name, Cat("is not supported: ", why));
   }
-  if (const OrderedJson* call = fields.Take("function_call");
+  if (const OrderedJson* call = fields.TakeUnlessOff("function_call");
       call && *call != "none" && *call != "auto") {
     fields.Fail("function_call", "is not supported: no function calls are parsed from the output");
   }
-  if (const OrderedJson* format = fields.Take("response_format")) {
+  if (const OrderedJson* format = fields.TakeUnlessOff("response_format")) {
     Fields members(*format, "response_format.", &fields);
-    if (!members.Take("type") && !format->empty()) members.Fail("type", "is missing");
+    if (!members.Take("type") && !HasOnlyOffMembers(*format)) members.Fail("type", "is missing");
     members.Only("type", "text", kUnconstrained);
     fields.Update(members.Finish());
   }
-  if (const OrderedJson* kinds = fields.Take("modalities"); kinds && !kinds->empty()) {
+  if (const OrderedJson* kinds = fields.TakeUnlessOff("modalities"); kinds && !kinds->empty()) {
     fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
   }
-  fields.Only("structured_outputs", OrderedJson::object(), kUnconstrained);
+  if (const OrderedJson* options = fields.TakeUnlessOff("structured_outputs");
+      options && !HasOnlyOffMembers(*options)) {
+    fields.Fail("structured_outputs", Cat("is not supported: ", kUnconstrained));
+  }
+  fields.Only("n_predict", -1, "use max_tokens");
   fields.Only("dry_multiplier", 0, "use repetition_penalty");
   fields.Only("verbosity", "medium", "ask for the length that you want in the prompt");
   fields.Only("typical_p", 1, "use top_p or min_p");
