@@ -135,7 +135,7 @@ void EncodedChoices::Add(const ChoiceStep& step) {
   // Serialised messages that follow each other are read as one, with their lists joined.
   v1::Choice more;
   AppendLogprobs(*step.logprobs, more);
-  more.AppendToString(&choice.logprobs);
+  choice.logprobs += more.SerializeAsString();
 }
 
 void EncodedChoices::MoveTo(google::protobuf::Message& response, int field_number) {
@@ -143,8 +143,9 @@ void EncodedChoices::MoveTo(google::protobuf::Message& response, int field_numbe
       *response.GetReflection()->MutableUnknownFields(&response);
   for (auto& [index, choice] : choices_) {
     choice.head.set_index(index);
-    choice.head.AppendToString(&choice.logprobs);
-    *fields.AddLengthDelimited(field_number) = std::move(choice.logprobs);
+    choice.logprobs += choice.head.SerializeAsString();
+    // Older versions of protobuf copy the string, so each is freed before the next is added.
+    fields.AddLengthDelimited(field_number, std::string(std::move(choice.logprobs)));
   }
   choices_.clear();
 }
