@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each unit that a build compiles, skipping those that passed with the same contents."""
+"""Runs clang-tidy on a build's units, skipping those that passed with the same contents."""
 
 import argparse
 import functools
