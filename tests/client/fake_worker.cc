@@ -5,7 +5,6 @@
 #include <grpcpp/server_builder.h>
 #include <unistd.h>
 
-#include <mutex>
 #include <thread>
 
 #include "common/base/check.h"
@@ -47,7 +46,6 @@ class FakeWorker::Service : public v1::InferenceService::Service {
  public:
   grpc::Status Generate(grpc::ServerContext* context, const v1::GenerateRequest* request,
                         v1::GenerateResponse* response) override {
-    Record(*request, last_generate);
     for (int i = 0; i < std::max(request->n(), 1); ++i) {
       AddChoice(*request, i, Cat("hello ", i), true, *response->add_choices());
     }
@@ -57,7 +55,6 @@ class FakeWorker::Service : public v1::InferenceService::Service {
 
   grpc::Status GenerateStream(grpc::ServerContext* context, const v1::GenerateRequest* request,
                               grpc::ServerWriter<v1::GenerateStreamResponse>* writer) override {
-    Record(*request, last_generate);
     for (const bool is_last : {false, true}) {
       for (int i = std::max(request->n(), 1) - 1; i >= 0; --i) {
         v1::GenerateStreamResponse piece;
@@ -72,43 +69,14 @@ class FakeWorker::Service : public v1::InferenceService::Service {
 
   grpc::Status Tokenize(grpc::ServerContext*, const v1::TokenizeRequest* request,
                         v1::TokenizeResponse* response) override {
-    Record(*request, last_tokenize);
     for (const uint8_t byte : request->text()) response->add_token_ids(byte);
     return grpc::Status::OK;
   }
 
-  grpc::Status Detokenize(grpc::ServerContext*, const v1::DetokenizeRequest* request,
-                          v1::DetokenizeResponse* response) override {
-    response->mutable_text()->assign(request->token_ids().begin(), request->token_ids().end());
-    return grpc::Status::OK;
-  }
-
-  grpc::Status GetModelInfo(grpc::ServerContext*, const v1::GetModelInfoRequest*,
-                            v1::GetModelInfoResponse* response) override {
-    response->set_model("org/fake");
-    response->set_kv_dtype(v1::D_TYPE_BF16);
-    return grpc::Status::OK;
-  }
-
-  grpc::Status GetCacheStats(grpc::ServerContext*, const v1::GetCacheStatsRequest*,
-                             v1::GetCacheStatsResponse* response) override {
-    response->set_free_pages(77);
-    return grpc::Status::OK;
-  }
-
-  std::mutex mutex;
-  v1::GenerateRequest last_generate;
-  v1::TokenizeRequest last_tokenize;
   std::string address;
   std::unique_ptr<grpc::Server> server;
 
  private:
-  template <typename Request>
-  void Record(const Request& request, Request& last) {
-    const std::lock_guard lock(mutex);
-    last = request;
-  }
-
   static grpc::Status Misbehave(const grpc::ServerContext& context,
                                 const v1::GenerateRequest& request) {
     if (request.text() == "fail") return {grpc::RESOURCE_EXHAUSTED, "no room"};
@@ -133,16 +101,6 @@ FakeWorker::FakeWorker() : service_(std::make_unique<Service>()) {
 FakeWorker::~FakeWorker() { service_->server->Shutdown(); }
 
 const std::string& FakeWorker::address() const { return service_->address; }
-
-v1::GenerateRequest FakeWorker::last_generate() const {
-  const std::lock_guard lock(service_->mutex);
-  return service_->last_generate;
-}
-
-v1::TokenizeRequest FakeWorker::last_tokenize() const {
-  const std::lock_guard lock(service_->mutex);
-  return service_->last_tokenize;
-}
 
 ClosedPort::ClosedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};

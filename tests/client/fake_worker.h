@@ -3,8 +3,6 @@
 #include <memory>
 #include <string>
 
-#include "kvrelay/v1/inference.pb.h"
-
 namespace kvrelay::test {
 
 // An InferenceService on loopback whose tokens are bytes. Choice i of every answer is "hello i",
@@ -16,8 +14,6 @@ class FakeWorker {
   ~FakeWorker();
 
   const std::string& address() const;
-  v1::GenerateRequest last_generate() const;
-  v1::TokenizeRequest last_tokenize() const;
 
  private:
   class Service;

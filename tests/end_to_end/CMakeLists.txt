@@ -1,3 +1,2 @@
 kvrelay_test(end_to_end
   DEPS kvrelay_client kvrelay_decode_service kvrelay_prefill_service kvrelay_test_checkpoints)
-add_dependencies(end_to_end_test kvrelay-bench kvrelay-decode kvrelay-prefill kvrelay-transfer-bench)
