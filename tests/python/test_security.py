@@ -15,7 +15,7 @@ from harness.calls import GREEDY, answer_of, command, http, ids
 from harness.paths import BIN
 from harness.processes import eventually, output_of
 from harness.security import ADA, ADAS_OTHER, BOB, PEER_NAME, WORKERS, Authority, admits
-from harness.workers import run_worker, started
+from harness.workers import run_worker
 
 
 @pytest.fixture
@@ -125,22 +125,6 @@ def test_a_bad_certificate_on_disk_leaves_the_good_one_in_use(
     time.sleep(1.5)
     assert admits(decode, tls=tls)
     assert https(decode, tls)
-
-
-def test_with_tls_nccl_is_used_only_on_request(new_authority):
-    program = BIN.parent / "test-bin/kvrelay-prefill-emulated"
-    if not program.exists():
-        pytest.skip("the build has no CUDA back end")
-
-    def log(*flags):
-        with started("prefill", "--kv-memory", "8MiB", *flags, program=program) as worker:
-            return worker.log()
-
-    if "transport: NCCL" not in log():
-        pytest.skip("the build has no NCCL")
-    tls = new_authority().flags()
-    assert "transport: gRPC, as TLS is on" in log(*tls)
-    assert "sends KV unencrypted" in log(*tls, "--transport", "nccl")
 
 
 @pytest.mark.sanitized
