@@ -3,27 +3,17 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from harness.calls import ids
 from harness.paths import ROOT
+from harness.processes import output_of
 
-# These subclass gRPC's types, reach below its generated stubs, or use protobuf's reflection.
-SOURCES = [
-    "bench/load/grpc_target.cc",
-    "client/command/json_output.cc",
-    "common/net/grpc_setup.cc",
-    "common/net/peer_set.cc",
-    "common/server/server_call.cc",
-    "common/transfer/grpc_transport.cc",
-    "common/transfer/receiver.cc",
-    "decode_service/grpc/session_service.cc",
-]
+PROGRAMS = ["kvrelay", "kvrelay-decode", "kvrelay-prefill", "kvrelay-load"]
 
 
 @pytest.fixture
@@ -39,21 +29,33 @@ def prefix():
     return folder
 
 
-def test_the_code_compiles_against_a_current_grpc(prefix, tmp_path):
+def build(prefix, folder):
+    """Builds the programs against the libraries in `prefix`, and returns their folder."""
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DKVRELAY_TESTS=OFF", "-DKVRELAY_CUDA=OFF"]
+    # conda-forge's Abseil is built with NDEBUG, and its libraries need their own libstdc++.
+    options += ["-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-DNDEBUG"]
+    options += [f"-DCMAKE_EXE_LINKER_FLAGS=-L{prefix}/lib"]
+    subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options], check=True)
+    jobs = len(os.sched_getaffinity(0))
+    subprocess.run(["cmake", "--build", folder, f"-j{jobs}", "-t", *PROGRAMS], check=True)
+    return folder / "bin"
+
+
+def test_the_programs_build_and_serve_with_a_current_grpc(prefix, tmp_path, fleet):
     version = (prefix / "include/grpcpp/version_info.h").read_text()
     assert int(re.search(r"VERSION_MINOR (\d+)", version)[1]) >= 63
-    options = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DKVRELAY_TESTS=OFF", "-DKVRELAY_CUDA=OFF"]
-    subprocess.run(["cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", *options], check=True)
-    subprocess.run(["cmake", "--build", tmp_path, "-t", "kvrelay_proto_sources"], check=True)
-    entries = json.loads((tmp_path / "compile_commands.json").read_text())
-    commands = {entry["file"]: entry["command"] for entry in entries}
+    programs = build(prefix, tmp_path)
+    assert f"{prefix}/lib/libgrpc++" in output_of("ldd", programs / "kvrelay-decode")
 
-    def errors(source):
-        command = commands[str(ROOT / source)]
-        assert f"{prefix}/include" in command
-        line = [*shlex.split(command), "-fsyntax-only"]
-        result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=False)
-        return result.stderr if result.returncode else ""
+    prefill = fleet.prefill(program=programs / "kvrelay-prefill")
+    decode = fleet.decode(program=programs / "kvrelay-decode", prefill=[prefill])
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        assert "".join(pool.map(errors, SOURCES)) == ""
+    def generate(*flags):
+        flags += ("--target", decode.grpc, "--temperature", 0, "--max-tokens", 4, "--ignore-eos")
+        return json.loads(output_of(programs / "kvrelay", "generate", "--json", *flags))
+
+    prompt = ("--token-ids", ",".join(map(str, ids(40))))
+    reply = generate(*prompt)
+    assert (reply["usage"]["remote_tokens"], reply["usage"]["completion_tokens"]) == (39, 4)
+    assert generate(*prompt, "--session", "ada")["choices"] == reply["choices"]
+    assert fleet.client(decode).find_session("ada").info().tokens == 44
