@@ -110,10 +110,13 @@ absl::Status Bench(BenchOptions options) {
   const KvGeometry geometry = model->info().Geometry(worker.page_size, worker.kv_dtype);
   const bool shares = workload.is_forked && worker.kv_layout == KvLayout::kPaged;
   const int num_shared_pages = shares ? workload.num_prompt_tokens / worker.page_size : 0;
-  const int64_t num_pages =
-      num_shared_pages +
-      workload.batch_size * (CeilDiv(num_tokens, worker.page_size) - num_shared_pages);
-  worker.engine.budget.max_batch = workload.batch_size;
+  // The scheduler admits a prompt only with a spare page.
+  const int64_t num_own_pages =
+      std::max(CeilDiv(num_tokens, worker.page_size),
+               CeilDiv(workload.num_prompt_tokens, worker.page_size) + 1) -
+      num_shared_pages;
+  const int64_t num_pages = num_shared_pages + workload.batch_size * num_own_pages;
+  worker.engine.budget.max_batch = worker.engine.max_requests = workload.batch_size;
   Accelerator* const device = backend->accelerator();
   if (device) model->Reserve(worker.engine.LargestPass(model->info(), worker.page_size));
   const int64_t room =

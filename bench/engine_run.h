@@ -7,10 +7,10 @@
 namespace kvrelay {
 
 struct Workload {
-  int num_prompt_tokens = 512;  // of each sequence
-  int num_new_tokens = 128;     // decode steps
+  int num_prompt_tokens = 512;  // In each sequence.
+  int num_new_tokens = 128;     // The number of decode steps.
   int batch_size = 1;
-  bool is_forked = false;  // the batch grows from one prompt, and shares its pages
+  bool is_forked = false;  // The batch grows from one prompt, and shares its pages.
 
   int num_prompts() const { return is_forked ? 1 : batch_size; }
 };
@@ -21,7 +21,8 @@ struct Rates {
 };
 
 // Steps `engine` on this thread through random prompts that no cache has seen, and then, once all
-// of them are computed, through greedy decoding. The pool must hold all the sequences at once.
+// of them are computed, through decoding. The pool must hold all the sequences at once, and have
+// a page more than its prompt needs for each.
 absl::StatusOr<Rates> RunWorkload(Engine& engine, const Workload& workload);
 
 }  // namespace kvrelay

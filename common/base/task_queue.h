@@ -11,40 +11,41 @@
 
 namespace kvrelay {
 
-// The way from other threads to the engine thread. A letter is run and destroyed there.
+// Carries work from any thread to the one that owns the queue. A task is run and destroyed there.
 class TaskQueue {
  public:
-  using Letter = absl::AnyInvocable<void()>;
+  using Task = absl::AnyInvocable<void()>;
 
-  // Any thread.
-  void Post(Letter letter) {
+  // Thread-safe.
+  void Post(Task task) {
     const std::lock_guard lock(mutex_);
-    letters_.push_back(std::move(letter));
+    posted_.push_back(std::move(task));
     arrived_.notify_one();
   }
 
-  // Engine thread: runs the letters that are here, in order. Returns whether there were any.
-  bool Deliver() {
-    std::vector<Letter> letters;
+  // For the owner: runs the tasks that have been posted so far, in order. Returns whether there
+  // were any.
+  bool RunAll() {
+    running_.clear();
     {
       const std::lock_guard lock(mutex_);
-      letters.swap(letters_);
+      running_.swap(posted_);
     }
-    for (Letter& letter : letters) std::exchange(letter, nullptr)();
-    return !letters.empty();
+    for (Task& task : running_) std::exchange(task, nullptr)();
+    return !running_.empty();
   }
 
-  // Engine thread: sleeps until there is a letter, for at most `patience`. Returns whether there
-  // is.
-  bool WaitFor(Duration patience) {
+  // For the owner: sleeps until a task has been posted. Returns false if `timeout` passes first.
+  bool WaitFor(Duration timeout) {
     std::unique_lock lock(mutex_);
-    return arrived_.wait_for(lock, patience, [this] { return !letters_.empty(); });
+    return arrived_.wait_for(lock, timeout, [this] { return !posted_.empty(); });
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::vector<Letter> letters_;
+  std::vector<Task> posted_;
+  std::vector<Task> running_;  // A member, so that both vectors keep their capacity.
 };
 
 }  // namespace kvrelay

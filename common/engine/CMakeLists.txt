@@ -1,1 +1,1 @@
-kvrelay_library(engine DEPS kvrelay_kv kvrelay_runtime kvrelay_text)
+kvrelay_library(engine DEPS kvrelay_kv kvrelay_runtime)

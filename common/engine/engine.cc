@@ -1,13 +1,15 @@
+// The step loop.
 #include "common/engine/engine.h"
 
 #include <algorithm>
-#include <future>
+#include <utility>
 
-#include "common/base/refusals.h"
+#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/kv/edit_plan.h"
-#include "common/runtime/pass_runner.h"
+#include "common/engine/kv_source.h"
+#include "common/engine/scheduler.h"
+#include "common/runtime/runner.h"
 
 namespace kvrelay {
 namespace {
@@ -15,8 +17,8 @@ namespace {
 // Free pages keep their memory for the next request until the engine has been idle this long.
 constexpr std::chrono::seconds kIdleTime(1);
 
-// Counting the shelf's pages takes too long for every step.
-constexpr std::chrono::milliseconds kShelfCountPeriod(250);
+// Counting the pages of idle sessions takes too long to be done in every step.
+constexpr std::chrono::milliseconds kIdleSessionCountPeriod(250);
 
 constexpr std::chrono::minutes kMemoryWarningPeriod(1);
 
@@ -32,11 +34,21 @@ std::unique_ptr<Speculator> MakeSpeculator(const EngineOptions& options,
                                       options.ignores_draft_costs);
 }
 
+void LogOutcome(const Request& request, const RequestUpdate& update) {
+  // The callers of transfers log those themselves.
+  if (request.is<ExportTask>() || request.is<ReserveTask>()) return;
+  const LogLevel level = absl::IsInternal(*update.outcome) ? LogLevel::kError : LogLevel::kDebug;
+  if (!IsLogged(level)) return;
+  LogRequest(level, {request.id, request.traceparent},
+             Cat(update.usage.num_prompt_tokens, " tokens in, ", update.usage.num_completion_tokens,
+                 " out: ", update.outcome->ToString()));
+}
+
 }  // namespace
 
 PassLimits EngineOptions::LargestPass(const ModelInfo& model, int page_size) const {
   const int num_drafts = std::min(kMaxStepDrafts, max_drafts * budget.max_batch);
-  return {.num_rows = std::max(PassRunner::kWarmUpTokens,
+  return {.num_rows = std::max(ModelRunner::kWarmUpTokens,
                                std::max(budget.prefill_chunk, num_drafts) + budget.max_batch),
           .num_sequences = budget.max_batch + num_drafts,
           .num_pages = budget.max_batch * CeilDiv(ContextOf(model), page_size) + num_drafts};
@@ -44,28 +56,24 @@ PassLimits EngineOptions::LargestPass(const ModelInfo& model, int page_size) con
 
 Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
                std::optional<DraftModel> draft)
-    : model_(model),
+    : model_info_(model.info()),
       store_(store),
-      limits_{.vocab_size = model.info().vocab_size,
-              .max_context = options.ContextOf(model.info()),
+      options_(options),
+      limits_{.vocab_size = model_info_.vocab_size,
+              .max_context = options.ContextOf(model_info_),
               .page_size = store.geometry().page_size,
               .num_pages = store.num_pages(),
-              .original_context = model.info().original_context()},
-      max_queue_time_(options.max_queue_time),
-      prefill_chunk_(options.budget.prefill_chunk),
-      warn_(options.warn),
-      pool_(store, options.kv_idle_time, options.pool_knobs),
-      speculator_(MakeSpeculator(options, draft)),
-      shelf_(store, mailbox_),
-      scheduler_(cache_, shelf_, options.budget,
-                 [this](std::span<const PageCopy> copies) { FindMemory(copies); }),
-      passes_(std::make_unique<PassRunner>(
-          model, store, static_cast<JobHost&>(*this),
-          [this](const Sequence& track) -> Job& { return JobOf(track); }, speculator_.get(),
-          options.max_drafts)),
-      stats_{.pages = cache_.counts()},
-      quota_(options.max_jobs) {
-  if (draft && speculator_) pools_.push_back(&speculator_->drafter()->pool());
+              .original_context = model_info_.original_context()},
+      kv_(OptionsFor(store, ModelKey(model_info_.fingerprint, options.numerics_id),
+                     options.pool_knobs),
+          &tasks_),
+      memory_(kv_, store, options.kv_idle_time),
+      runner_(std::make_unique<ModelRunner>(model, store, MakeSpeculator(options, draft))),
+      scheduler_(std::make_unique<Scheduler>(kv_, limits_, options.budget, options.max_drafts,
+                                             [this] { RecoverMemory(); })),
+      stats_{.pages = kv_.counts()},
+      quota_(options.max_requests) {
+  if (KvMemoryManager* draft_memory = runner_->draft_memory()) memories_.push_back(draft_memory);
 }
 
 Engine::~Engine() {
@@ -74,254 +82,157 @@ Engine::~Engine() {
   }
 }
 
-absl::Status Engine::Submit(std::unique_ptr<Job> job, std::stop_token cancel) {
-  const std::lock_guard lock(mutex_);
-  if (job->urgency().priority >= closed_priority_) return ShuttingDown();
-  const absl::StatusOr<bool> displaces = quota_.Add(job->owner(), job->urgency());
-  if (!displaces.ok()) {
-    ++num_refused_;
-    return displaces.status();
-  }
-  mailbox_.Post([this, job = std::move(job), cancel = std::move(cancel),
-                 displaces = *displaces]() mutable { Start(std::move(job), cancel, displaces); });
-  return absl::OkStatus();
-}
-
-void Engine::Start(std::unique_ptr<Job> job, const std::stop_token& cancel, bool displaces) {
-  const JobId id = ++last_job_;
-  Job* const started = job.get();
-  started->Start(id, *this);
-  Entry& entry = jobs_[id];
-  entry.job = std::move(job);
-  entry.arrival = Clock::now();
-
-  const auto abort = [started] { started->Abort(CallerCancelled()); };
-  if (cancel.stop_requested()) return abort();
-  entry.on_cancel.emplace(cancel, [this, id, abort] { PostTo(id, abort); });
-  if (displaces) DisplaceFor(entry);
-}
-
-// Aborts the least urgent and newest of the queued jobs that the newcomer outranks. If all of those
-// have left the queue since it was submitted, the newcomer itself has to go.
-void Engine::DisplaceFor(const Entry& newcomer) {
-  const Tenant tenant = newcomer.job->owner().tenant;
-  const Urgency urgency = newcomer.job->urgency();
-  const Entry* last = &newcomer;
-  for (const auto& [id, entry] : jobs_) {
-    const Job& job = *entry.job;
-    if (!job.has_ended() && job.is_queued() &&
-        JobQuota::Outranks(tenant, urgency, job.owner().tenant, job.urgency()) &&
-        JobQuota::RankOf(job.urgency()) >= JobQuota::RankOf(last->job->urgency())) {
-      last = &entry;
-    }
-  }
-  Shed(*last->job, quota_.QueueFull(Clock::now() - last->arrival));
-}
-
-void Engine::ShedOverdue() {
-  if (max_queue_time_ == Duration::max()) return;
-  const TimePoint now = Clock::now();
-  for (const auto& [id, entry] : jobs_) {
-    if (now - entry.arrival <= max_queue_time_) break;
-    if (entry.job->has_ended() || !entry.job->is_queued()) continue;
-    Shed(*entry.job, Overloaded("the request has been queued for longer than --max-queue-time",
-                                max_queue_time_));
-  }
-}
-
-void Engine::Shed(Job& job, absl::Status why) {
-  job.Abort(std::move(why));
-  const std::lock_guard lock(mutex_);
-  ++num_refused_;
-}
-
-void Engine::PostTo(JobId job, absl::AnyInvocable<void()> action) {
-  mailbox_.Post([this, job, action = std::move(action)]() mutable {
-    const auto entry = jobs_.find(job);
-    if (entry != jobs_.end() && !entry->second.job->has_ended()) action();
-  });
-}
-
-void Engine::Call(absl::FunctionRef<void(SessionKvCache&, Model&)> action) {
-  std::promise<void> promise;
-  const std::future<void> done = promise.get_future();
-  mailbox_.Post([this, action, promise = std::move(promise)]() mutable {
-    action(shelf_, model_);
-    promise.set_value();
-  });
-  done.wait();
-}
-
-void Engine::Close(int priority) {
-  const std::lock_guard lock(mutex_);
-  closed_priority_ = std::min(closed_priority_, priority);
-  mailbox_.Post([this, priority] {
-    for (auto& [id, entry] : jobs_) {
-      if (entry.job->urgency().priority >= priority) entry.job->Abort(ShuttingDown());
-    }
-  });
-}
-
-void Engine::ReleaseMemory() {
-  mailbox_.Post([this] {
-    for (KvMemoryManager* pool : pools_) pool->ReleaseAll();
-  });
-}
-
-absl::Status Engine::WarmUp() { return passes_->WarmUp(cache_); }
+absl::Status Engine::WarmUp() { return runner_->WarmUp(kv_, limits_.max_tokens()); }
 
 bool Engine::Step() {
-  const bool had_mail = mailbox_.Deliver();
+  bool had_work = tasks_.RunAll();
   ShedOverdue();
-  TendPools();
-  ApplyEdits();
-  StepPlan& plan = scheduler_.Schedule();
-  for (const PageCopy& copy : plan.copies) store_.CopyPage(copy.from, copy.to);
-  const bool has_admitted = !plan.admitted.empty();
-  Restore(plan);
-  for (Sequence* track : plan.admitted) JobOf(*track).OnAdmitted(*track);
-  Report();
-  if (plan.work.empty()) return had_mail || has_admitted;
-  LookAhead(plan.work);
-  passes_->Run(plan.work);
-  Report();
-  return true;
-}
+  MaintainMemory();
+  do {
+    const StepPlan& plan = scheduler_->Schedule();
+    had_work |= plan.has_progress;
+    LookAhead(plan);
+    StepOutput& output = runner_->Submit(plan, [&](int layer) {
+      for (const auto& [request, num_tokens] : plan.exports) {
+        clients_.at(request).layer_sink(layer, num_tokens);
+      }
+    });
+    const StepEvents& events = scheduler_->Update(output);
 
-// A job whose saved KV turns out to be damaged ends, and its tracks leave the plan.
-void Engine::Restore(StepPlan& plan) {
-  if (plan.restores.empty()) return;
-  for (const auto& [track, slots] : plan.restores) {
-    Job& job = JobOf(*track);
-    if (job.has_ended()) continue;
-    absl::Status status = track->base->saved()->Restore(slots, track->kv->pages(), store_);
-    if (!status.ok()) job.Abort(std::move(status));
-  }
-  std::erase_if(plan.admitted, [this](const Sequence* track) { return JobOf(*track).has_ended(); });
-  std::erase_if(plan.work, [this](const auto& work) { return JobOf(*work.track).has_ended(); });
-}
-
-void Engine::TendPools() {
-  for (KvMemoryManager* pool : pools_) pool->Tend(Clock::now(), [this] { return shelf_.Evict(); });
-}
-
-// While this step runs, the pages that the next ones are likely to take get their memory.
-void Engine::LookAhead(std::span<const StepPlan::Work> work) {
-  const auto num_pages = static_cast<int>(work.size() + CeilDiv(prefill_chunk_, limits_.page_size));
-  for (KvMemoryManager* pool : pools_) pool->LookAhead(num_pages);
-  for (const StepPlan::Work& each : work) pool_.LookAhead(*each.track->kv);
-}
-
-void Engine::FindMemory(std::span<const PageCopy> copies) {
-  for (const PageCopy& copy : copies) store_.CopyPage(copy.from, copy.to);
-  for (KvMemoryManager* pool : pools_) pool->ReleaseAll();
-  if (Clock::now() < next_memory_warning_) return;
-  next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;
-  warn_(Cat("the device has no memory for more than ", FormatBytes(store_.committed_bytes()),
-            " of the KV pool, so requests may wait; if it is shared, set --gpu-memory"));
-}
-
-void Engine::ApplyEdits() {
-  std::vector<Sequence*> awaiting;
-  for (Sequence* track : scheduler_.tracks()) {
-    if (track->awaits_edit()) awaiting.push_back(track);
-  }
-  for (Sequence* track : awaiting) {
-    if (track->awaits_edit()) Edit(*track);  // unless an earlier one has preempted it
-  }
-}
-
-// Applies the track's own edit, or moves its window. If pages are short, a later step tries again.
-void Engine::Edit(Sequence& track) {
-  const int num_slots = track.num_slots();
-  const bool moves_window = track.num_missing() > 0;
-  SlotRange dropped;
-  if (moves_window) {
-    dropped = track.window->Outside(num_slots + 1);
-    dropped.end = std::min(dropped.end, num_slots);
-  }
-  const EditPlan plan(moves_window ? Removal(dropped, num_slots, Gaps::kMoveSinks) : *track.edit,
-                      track.provenance, num_slots, limits_.page_size);
-  const auto prepare = [&] { return track.kv->PrepareToRearrange(plan.page_origins()); };
-  if (!scheduler_.MakeRoom(track, prepare)) return;
-
-  track.provenance =
-      plan.Apply(*track.kv, store_, model_.info().AttentionWith(track.provenance.has_long_factors));
-  track.base.reset();
-  if (!moves_window) return JobOf(track).OnEdited(track);
-  track.num_dropped += dropped.size();
-  track.horizon = track.num_dropped + static_cast<int>(track.window->capacity());
-}
-
-void Engine::Report() {
-  if (const TimePoint now = Clock::now(); now >= next_shelf_count_) {
-    num_shelved_pages_ = shelf_.CountEvictablePages(cache_);
-    next_shelf_count_ = now + kShelfCountPeriod;
-  }
-  EngineStats stats{.pages = cache_.counts(),
-                    .num_shelved_pages = std::min(num_shelved_pages_, cache_.counts().num_in_use),
-                    .totals = totals_,
-                    .seconds_per_token = passes_->seconds_per_token(),
-                    .num_preemptions = scheduler_.num_preemptions()};
-  for (const KvMemoryManager* pool : pools_) stats.committed_bytes += pool->committed_bytes();
-  for (const Sequence* track : scheduler_.tracks()) {
-    if (track->num_missing() == 1) ++stats.num_decoding;
-    if (track->num_missing() <= 1) continue;
-    stats.num_queued_tokens += track->num_missing();
-    if (track->state == SequenceState::kRunning) stats.num_local_tokens += track->num_missing();
-  }
-  for (const auto& [id, entry] : jobs_) {
-    if (!entry.job->has_ended()) ++(entry.job->is_queued() ? stats.num_queued : stats.num_running);
-  }
-  {
-    const std::lock_guard lock(mutex_);
-    stats_ = stats;
-    UpdateQuota();
-  }
-  std::erase_if(jobs_, [](const auto& item) {
-    item.second.job->Report();
-    return item.second.job->has_ended();
-  });
-}
-
-void Engine::UpdateQuota() {
-  quota_.ClearQueued();
-  for (const Sequence* track : scheduler_.tracks()) {
-    if (track->state != SequenceState::kWaiting) continue;
-    const Entry& entry = jobs_.at(track->job);
-    if (!entry.job->is_queued()) continue;
-    quota_.NoteQueued(track->tenant, entry.job->urgency(), entry.arrival,
-                      /*is_foremost=*/track->place.in_request == 0);
-  }
-  for (const auto& [id, entry] : jobs_) {
-    if (entry.job->has_ended()) quota_.Remove(entry.job->owner());
-  }
+    for (const RequestState* state : events.imports) StartImport(*state);
+    PublishStats(events.updates);
+    for (RequestState* state : events.updates) SendUpdate(*state);
+    scheduler_->ClearEvents();
+  } while (scheduler_->is_in_step());
+  return had_work;
 }
 
 void Engine::Run(const std::stop_token& stop) {
-  const std::stop_callback wake(stop, [this] { mailbox_.Post([] {}); });
+  const std::stop_callback wake(stop, [this] { tasks_.Post([] {}); });
   while (!stop.stop_requested()) {
     step_start_ = Clock::now();
     const bool had_work = Step();
     step_start_ = TimePoint::max();
-    if (!had_work && !mailbox_.WaitFor(kIdleTime)) Rest();
+    if (!had_work && !tasks_.WaitFor(kIdleTime)) Idle();
   }
 }
 
-void Engine::Rest() {
-  TendPools();
-  for (KvMemoryManager* pool : pools_) pool->ReleaseFree();
-  Report();
-  if (jobs_.empty()) mailbox_.WaitFor(pool_.next_expiry() - Clock::now());
+// Gives back unused memory. Without requests, it then sleeps until cached pages next expire.
+void Engine::Idle() {
+  MaintainMemory();
+  for (KvMemoryManager* memory : memories_) memory->ReleaseFree();
+  PublishStats({});
+  if (clients_.empty()) tasks_.WaitFor(memory_.next_expiry() - Clock::now());
 }
 
-bool Engine::is_full() const {
+PinnedPages Engine::Pin(std::shared_ptr<PageTable> table) {
+  return {std::move(table), store_, tasks_};
+}
+
+void Engine::StartImport(const RequestState& state) {
+  const RequestHandle handle = state.handle();
+  const Request& request = state.request;
+  const Sequence& sequence = state.choices.front().sequence;
+  KvSource& source = *request.input.source;
+  const std::stop_source& stop = clients_.at(handle).stop_import = std::stop_source();
+  const std::span<const Token> tokens = sequence.reusable_tokens();
+  KvImport import{.request_id = request.id,
+                  .tokens = {tokens.begin(), tokens.end()},
+                  .first_position = sequence.num_computed,
+                  .pages = Pin(sequence.table),
+                  .stop = stop.get_token(),
+                  .provenance = sequence.provenance,
+                  .embeddings = sequence.embeddings,
+                  .offers_history = request.input.history && source.takes_history(),
+                  .traceparent = request.traceparent,
+                  .tenant = request.tenant,
+                  .priority = std::max(sequence.priority, kMinPriority),
+                  .granted_priority = std::max(sequence.level, kMinPriority)};
+  if (!source.IsWorthFetching(import)) return scheduler_->SkipImport(handle);
+  scheduler_->BeginImport(handle);
+  source.Fetch(std::move(import), [this, handle, start = Clock::now()](ImportResult result) {
+    tasks_.Post([this, handle, result = std::move(result), elapsed = Clock::now() - start] {
+      scheduler_->FinishImport(handle, result, elapsed);
+    });
+  });
+}
+
+void Engine::SendUpdate(RequestState& state) {
+  RequestUpdate& update = state.update;
+  if (update.kept) {
+    update.kept->pages.emplace(Pin(std::move(state.pages_to_pin)));
+  } else if (state.pages_to_pin) {
+    update.pages = std::make_shared<PinnedPages>(Pin(std::move(state.pages_to_pin)));
+  }
+  Client& client = clients_.at(update.handle);
+  if (update.outcome) {
+    if (!update.outcome->ok()) client.stop_import.request_stop();
+    LogOutcome(state.request, update);
+  }
+  client.sink(update);
+  if (update.outcome) clients_.erase(update.handle);
+}
+
+void Engine::MaintainMemory() {
+  for (KvMemoryManager* memory : memories_) memory->Maintain(Clock::now());
+}
+
+// While a pass runs, the pages that the next ones are likely to take get their memory.
+void Engine::LookAhead(const StepPlan& plan) {
+  if (plan.sequences.empty()) return;
+  const int num_pages = static_cast<int>(std::ssize(plan.sequences) +
+                                         CeilDiv(options_.budget.prefill_chunk, limits_.page_size));
+  for (KvMemoryManager* memory : memories_) memory->LookAhead(num_pages);
+  for (const SequenceInput& sequence : plan.sequences) memory_.LookAhead(*sequence.table);
+}
+
+// The device has refused memory for a page while a step was being planned. The queued ops may read
+// pages that are free by now, so they must run before those lose their memory.
+void Engine::RecoverMemory() {
+  std::vector<KvOp> ops;
+  kv_.TakeOps(ops);
+  runner_->RunOps(ops);
+  for (KvMemoryManager* memory : memories_) memory->ReleaseAll();
+  if (Clock::now() < next_memory_warning_) return;
+  next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;
+  options_.warn(Cat("the device has no memory for more than ",
+                    FormatBytes(store_.committed_bytes()),
+                    " of the KV pool, so requests may wait; if it is shared, set --gpu-memory"));
+}
+
+void Engine::ReleaseMemory() {
+  tasks_.Post([this] {
+    for (KvMemoryManager* memory : memories_) memory->ReleaseAll();
+  });
+}
+
+// `updated` are the requests whose callers are about to get an update.
+void Engine::PublishStats(std::span<RequestState* const> updated) {
+  if (const TimePoint now = Clock::now(); now >= next_idle_session_count_) {
+    num_idle_session_pages_ = kv_.CountReclaimablePages();
+    next_idle_session_count_ = now + kIdleSessionCountPeriod;
+  }
+  EngineStats stats{
+      .pages = kv_.counts(),
+      .num_idle_session_pages = std::min(num_idle_session_pages_, kv_.counts().num_in_use),
+      .totals = scheduler_->totals(),
+      .seconds_per_token = runner_->seconds_per_token(),
+      .num_preemptions = scheduler_->num_preemptions()};
+  for (const KvMemoryManager* memory : memories_)
+    stats.committed_bytes += memory->committed_bytes();
+  for (const Sequence* sequence : scheduler_->sequences()) {
+    const int num_missing = sequence->num_missing();
+    if (num_missing == 1) ++stats.num_decoding;
+    if (num_missing <= 1) continue;
+    stats.num_queued_tokens += num_missing;
+    if (sequence->state == SequenceState::kRunning) stats.num_local_tokens += num_missing;
+  }
+  for (const auto& [handle, state] : scheduler_->requests()) {
+    if (!state.has_ended()) ++(state.is_queued ? stats.num_queued : stats.num_running);
+  }
   const std::lock_guard lock(mutex_);
-  return !quota_.HasRoom({});
-}
-
-Duration Engine::time_in_step() const {
-  return std::max(Duration(), Clock::now() - step_start_.load());
+  stats_ = stats;
+  UpdateQuota(updated);
 }
 
 EngineStats Engine::stats() const {
@@ -329,6 +240,10 @@ EngineStats Engine::stats() const {
   EngineStats stats = stats_;
   stats.num_refused = num_refused_;
   return stats;
+}
+
+Duration Engine::time_in_step() const {
+  return std::max(Duration(), Clock::now() - step_start_.load());
 }
 
 }  // namespace kvrelay

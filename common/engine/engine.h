@@ -1,6 +1,9 @@
 #pragma once
 
+#include <absl/functional/any_invocable.h>
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
 #include <atomic>
 #include <functional>
@@ -8,34 +11,44 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "common/base/task_queue.h"
-#include "common/engine/job.h"
-#include "common/engine/job_quota.h"
+#include "common/engine/limits.h"
+#include "common/engine/request.h"
+#include "common/engine/request_quota.h"
+#include "common/engine/totals.h"
+#include "common/engine/update.h"
+#include "common/kv/kv_manager.h"
 #include "common/kv/kv_memory_manager.h"
 #include "common/model/model.h"
 
 namespace kvrelay {
 
-class PassRunner;
-class Speculator;
+class ModelRunner;
+class Scheduler;
+struct RequestState;
+struct StepPlan;
 
 struct EngineOptions {
-  int max_context = 0;  // 0 means the model's
-  int max_jobs = 1024;  // requests of one tenant, queued or running; see JobQuota
-  // A job that has been queued for longer is refused.
+  int max_context = 0;      // 0 means the model's own.
+  int max_requests = 1024;  // The calls of one tenant, queued or running. See RequestQuota.
+  // A request that has been queued for longer is refused.
   Duration max_queue_time = Duration::max();
   StepBudget budget;
   PoolKnobs pool_knobs;
   // Cached pages that are unused for this long give their memory back.
   Duration kv_idle_time = std::chrono::minutes(10);
-  int max_drafts = 0;  // tokens of one sequence in a step; with 0 it does not speculate
-  // Hears of trouble that no request does, on the engine thread.
+  int max_drafts = 0;  // For one sequence in one step. With 0, the engine does not speculate.
+  // Is told, on the engine thread, of trouble that makes no request fail.
   void (*warn)(const std::string& message) = [](const std::string&) {};
-  // For tests: verifies every draft, whether or not that pays.
+  // For tests: verifies every draft, whether or not that saves time.
   bool ignores_draft_costs = false;
+  // Names the arithmetic of this worker. It is part of the key of every cached prefix.
+  std::string numerics_id;
 
   int ContextOf(const ModelInfo& model) const {
     return max_context > 0 ? max_context : model.max_context;
@@ -53,121 +66,177 @@ struct DraftModel {
 
 struct EngineStats {
   PageCounts pages;
-  int64_t committed_bytes = 0;  // of the stores
-  // Those in use that only idle sessions hold, and would give up. Up to a second old.
-  int num_shelved_pages = 0;
+  int64_t committed_bytes = 0;  // The memory behind the pages, with those of a draft model.
+  // Pages held only by idle sessions, which can be reclaimed. Up to a second out of date.
+  int num_idle_session_pages = 0;
   EngineTotals totals;
-  int num_running = 0;  // jobs
-  int num_queued = 0;
-  int num_decoding = 0;           // choices
-  int64_t num_queued_tokens = 0;  // of prompts, whose KV is still to come
-  int64_t num_local_tokens = 0;   // those of them that are to be computed here
-  double seconds_per_token = 0;   // in the recent steps of many tokens
+  int num_running = 0;            // Requests that have been admitted.
+  int num_queued = 0;             // Requests that have not.
+  int num_decoding = 0;           // Sequences that lack the KV of a single token.
+  int64_t num_queued_tokens = 0;  // Prompt tokens whose KV is still to come.
+  int64_t num_local_tokens = 0;   // Those of them that are being computed here.
+  double seconds_per_token = 0;   // A moving average over the steps that had many tokens.
   int64_t num_preemptions = 0;
-  int64_t num_refused = 0;  // for want of room in the queue
+  int64_t num_refused = 0;  // Requests that found the queue too full or too slow.
 };
 
-// The step loop, for both roles. One thread at a time calls WarmUp, Step and Run, and owns all
-// mutable state; the other methods are thread-safe. The models and stores must outlive it.
-class Engine final : private JobHost {
+// Runs on the engine thread in the middle of a pass, when `layer` of an export holds the KV of its
+// first `num_tokens` tokens. It must not block.
+using LayerSink = absl::AnyInvocable<void(int layer, int num_tokens)>;
+
+// The step loop of both roles. It joins a Scheduler, which decides, to a ModelRunner, which
+// computes, and carries requests and updates between them and other threads.
+//
+// One thread at a time, the engine thread, calls WarmUp(), Step() and Run(). All other methods are
+// thread-safe. The models and stores must outlive the engine.
+class Engine final {
  public:
-  // Without `draft`, drafts come from look-up alone.
+  // Without `draft`, drafts come from prompt look-up alone.
   Engine(Model& model, KvStore& store, const EngineOptions& options,
          std::optional<DraftModel> draft = std::nullopt);
-  // Aborts the jobs that are left. Every PinnedPages and KvHandle outside them must have ended.
+  // Aborts the remaining requests. Callers must have dropped every PinnedPages and KvHandle.
   ~Engine();
 
-  // Queues a job, which `cancel` may abort at any time. Fails, and the job never reports, if its
-  // owner has no room in the queue, the queue is too slow for it, or the engine is closed. A job
-  // without room gets in if it outranks a queued one, which is then aborted.
-  absl::Status Submit(std::unique_ptr<Job> job, std::stop_token cancel = {});
+  // --- Requests ---
 
-  // Runs `action` on the engine thread between two steps, and waits for it. Another thread must be
-  // in Run().
-  void Call(absl::FunctionRef<void(SessionKvCache&, Model&)> action);
+  // Queues a request, which `cancel` may abort at any time. The request must be valid, and must not
+  // ask for more tokens than RoomForOutput(); see validate.h.
+  //
+  // Fails, and never calls a sink, if the tenant has no room in the queue, the queue is too slow
+  // for the deadline, or the engine is closed. A request without room gets in if it outranks a
+  // queued one, which is then aborted.
+  absl::StatusOr<RequestHandle> Submit(Request request, UpdateSink sink,
+                                       std::stop_token cancel = {}, LayerSink layer_sink = nullptr);
 
-  // Aborts every job of this priority or a later one with UNAVAILABLE, and refuses new ones.
+  // The two answers that GenerateTask::needs_confirmation asks for. `num_tokens` counts the
+  // choice's output, resumed tokens included. Confirm() says that the choice does not stop within
+  // those tokens, as far as the caller's own rules go. StopAt() says that it ends with the last of
+  // them. Any later tokens are then taken back, from the snapshot, the usage and the totals too.
+  void Confirm(RequestHandle handle, int choice, int num_tokens);
+  void StopAt(RequestHandle handle, int choice, int num_tokens);
+
+  // Ends each choice after its next token, without a finish reason and without an error.
+  void FinishEarly(RequestHandle handle);
+  // Answers RequestUpdate::needs_history.
+  void ResumeExport(RequestHandle handle);
+
+  // Aborts the requests of this priority or a less urgent one with UNAVAILABLE, and refuses new
+  // ones.
   void Close(int priority = kMovePriority);
 
-  // Empties the prefix cache, and gives back the memory of all pages that nobody holds.
-  void ReleaseMemory();
+  // --- Blocking operations (engine_operations.cc). Another thread must be in Run(). ---
+
+  // Validates and submits a request to score, fill or edit. Returns its last update, or its error.
+  absl::StatusOr<RequestUpdate> Execute(Request request, std::stop_token cancel = {});
+
+  // Waits its turn among the requests for `num_pages` unwritten pages, which must fit the pool.
+  absl::StatusOr<PinnedPages> ReservePages(int num_pages, std::stop_token cancel,
+                                           Urgency urgency = {}, Tenant tenant = kNoTenant);
+  // Gives `snapshot`, as its KV, the pages at these indices of `pages`.
+  KeptSequence KeepKv(Snapshot snapshot, const PinnedPages& pages, std::span<const int> indices);
+  // Returns the first `num_slots` of `kv`, whose provenance is then `provenance`. Copies no KV.
+  KvHandle ForkKv(const SessionKv& kv, int num_slots, const Provenance& provenance);
+  // Gives `kv` a copy to fall back on, so that evicting it need not make one.
+  void AttachSwapped(SessionKv& kv, std::shared_ptr<const SwappedKv> swapped);
+  // Says where the KV of each handle is now. A handle may be null.
+  std::vector<KvLocation> LocateKv(std::span<const KvHandle> handles);
+
+  // Returns the model's input embeddings, [tokens.size(), hidden_size].
+  std::vector<float> Embed(std::span<const Token> tokens);
+
+  // Returns once the engine has handled all that this thread gave it or dropped before.
+  void AwaitStep();
+
+  // --- The engine thread ---
 
   // Runs a prompt and a decode step, so that the first request pays for no page fault or lazy
-  // set-up. Fails if the model computes nonsense.
+  // set-up. Fails if the model's logits are not finite.
   absl::Status WarmUp();
 
-  // Takes in mail and runs at most one forward pass. Returns false if there was nothing to do.
+  // Takes in what other threads have sent, and runs at most one forward pass. Returns false if
+  // there was nothing to do.
   bool Step();
 
   // Steps, sleeping when idle, until `stop` fires.
   void Run(const std::stop_token& stop);
 
-  // As of the last step.
+  // --- Memory and statistics ---
+
+  // Empties the prefix cache, and gives back the memory of all pages that nobody holds.
+  void ReleaseMemory();
+
+  // The figures as of the last step. They already show whatever a sink has been told.
   EngineStats stats() const;
   // Whether a request without a key would be refused. A key is refused only for its own load.
   bool is_full() const;
   // How long Run() has been in its present step.
   Duration time_in_step() const;
-  const EngineLimits& limits() const override { return limits_; }
-  const ModelInfo& model_info() const { return model_.info(); }
+  const EngineLimits& limits() const { return limits_; }
+  const ModelInfo& model_info() const { return model_info_; }
   const KvGeometry& geometry() const { return store_.geometry(); }
 
  private:
-  struct Entry {
-    std::unique_ptr<Job> job;
-    TimePoint arrival;
+  // The ties between a request and other threads.
+  struct Client {
+    UpdateSink sink;
+    LayerSink layer_sink;
     std::optional<std::stop_callback<std::function<void()>>> on_cancel;
+    std::stop_source stop_import{std::nostopstate};
   };
 
-  Scheduler& scheduler() override { return scheduler_; }
-  EngineTotals& totals() override { return totals_; }
-  SessionKvCache& shelf() override { return shelf_; }
-  PinnedPages Lend(std::shared_ptr<PageTable> pages) override {
-    return {std::move(pages), store_, mailbox_};
-  }
-  void PostTo(JobId job, absl::AnyInvocable<void()> action) override;
+  // A call of Confirm() or StopAt().
+  struct Answer {
+    RequestHandle handle;
+    int choice;
+    int num_tokens;
+    bool stops;
+  };
 
-  Job& JobOf(const Sequence& track) { return *jobs_.at(track.job).job; }
-  void Start(std::unique_ptr<Job> job, const std::stop_token& cancel, bool displaces);
-  void DisplaceFor(const Entry& newcomer);
+  // engine.cc
+  void LookAhead(const StepPlan& plan);
+  void StartImport(const RequestState& state);
+  void SendUpdate(RequestState& state);
+  void PublishStats(std::span<RequestState* const> updated);
+  void MaintainMemory();
+  void RecoverMemory();
+  void Idle();
+  PinnedPages Pin(std::shared_ptr<PageTable> table);
+
+  // engine_intake.cc
+  void DisplaceFor(const RequestState& newcomer);
   void ShedOverdue();
-  void Shed(Job& job, absl::Status why);
-  void Restore(StepPlan& plan);
-  void ApplyEdits();
-  void Edit(Sequence& track);
-  void FindMemory(std::span<const PageCopy> copies);
-  void TendPools();
-  void LookAhead(std::span<const StepPlan::Work> work);
-  void Rest();
-  void Report();
-  void UpdateQuota();  // needs the lock
+  void Shed(RequestHandle handle, absl::Status why);
+  void UpdateQuota(std::span<RequestState* const> updated);  // The caller holds `mutex_`.
+  void PostAnswer(const Answer& answer);
+  void TakeAnswers();
 
-  Model& model_;
+  // engine_operations.cc
+  void RunBetweenSteps(absl::FunctionRef<void()> operation);
+  absl::StatusOr<RequestUpdate> SubmitAndWait(Request request, std::stop_token cancel);
+
+  const ModelInfo& model_info_;
   KvStore& store_;
+  const EngineOptions options_;
   const EngineLimits limits_;
-  const Duration max_queue_time_;
-  const int prefill_chunk_;
-  void (*const warn_)(const std::string& message);
+  TaskQueue tasks_;
+  std::atomic<TimePoint> step_start_ = TimePoint::max();  // max() while no step is running.
 
-  KvMemoryManager pool_;
-  KvCache& cache_ = pool_.cache();
-  const std::unique_ptr<Speculator> speculator_;    // may be null
-  std::vector<KvMemoryManager*> pools_ = {&pool_};  // with that of a draft model
-  TaskQueue mailbox_;
-  SessionKvCache shelf_;
-  Scheduler scheduler_;
-  const std::unique_ptr<PassRunner> passes_;
-  EngineTotals totals_;
+  // These belong to the engine thread.
+  KvManager kv_;
+  KvMemoryManager memory_;
+  const std::unique_ptr<ModelRunner> runner_;
+  const std::unique_ptr<Scheduler> scheduler_;
+  std::vector<KvMemoryManager*> memories_ = {&memory_};  // A draft model adds its own.
+  std::map<RequestHandle, Client> clients_;
   TimePoint next_memory_warning_;
-  int num_shelved_pages_ = 0;
-  TimePoint next_shelf_count_;
-  JobId last_job_ = 0;
-  std::map<JobId, Entry> jobs_;
-  std::atomic<TimePoint> step_start_ = TimePoint::max();  // max() between steps
+  int num_idle_session_pages_ = 0;
+  TimePoint next_idle_session_count_;
 
-  mutable std::mutex mutex_;  // guards what follows
+  mutable std::mutex mutex_;  // Guards the members that follow.
   EngineStats stats_;
-  JobQuota quota_;  // counts the jobs in the mail too
+  RequestQuota quota_;  // It also counts the requests that are still in `tasks_`.
+  RequestHandle last_handle_ = 0;
+  std::vector<Answer> answers_;
   int64_t num_refused_ = 0;
   int closed_priority_ = kMaxPriority + 1;
 };

@@ -2,73 +2,74 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "common/base/units.h"
 
 namespace kvrelay {
 namespace {
 
-// A head that needs more than its share of the pool gets a turn after this many steps, or after a
-// step for each of its tokens, so that recomputing takes a small part of the time.
+// A head that needs more than its share of the pool gets a turn after this many steps, or after one
+// step for each of its tokens if that is more. Recomputing then takes a small part of the time.
 constexpr int kMinWaitSteps = 256;
 // A turn lasts for this many steps after the head has caught up.
 constexpr int kTurnSteps = 32;
 
-uint64_t RequestOf(const Sequence& track) {
-  return track.request == kSoleJob ? track.job : track.request;
+uint64_t CallOf(const Sequence& sequence) {
+  return sequence.call == kNoCall ? sequence.request : sequence.call;
 }
 
 }  // namespace
 
-void FairOrder::Add(Sequence& track) {
-  TenantQueue& queue = queues_[{track.level, track.tenant}];
-  if (++queue.num_tracks == 1) {
-    queue.level = track.level;
+void FairOrder::Add(Sequence& sequence) {
+  TenantQueue& queue = queues_[{sequence.level, sequence.tenant}];
+  if (++queue.num_sequences == 1) {
+    queue.level = sequence.level;
     queue.seniority = ++last_seniority_;
   }
-  track.place = {&queue};
-  tracks_.push_back(&track);
+  sequence.place = {&queue};
+  sequences_.push_back(&sequence);
   is_sorted_ = false;
 }
 
-void FairOrder::Remove(Sequence& track) {
-  if (std::erase(tracks_, &track) == 0) return;
-  if (--track.place.queue->num_tracks == 0) queues_.erase({track.level, track.tenant});
-  track.place = {};
+void FairOrder::Remove(Sequence& sequence) {
+  if (std::erase(sequences_, &sequence) == 0) return;
+  if (--sequence.place.queue->num_sequences == 0) queues_.erase({sequence.level, sequence.tenant});
+  sequence.place = {};
   is_sorted_ = false;
 }
 
 void FairOrder::Sort() {
   if (std::exchange(is_sorted_, true)) return;
-  NumberWithinRequests();
+  NumberWithinCalls();
   NumberWithinTenants();
   if (queues_.size() == 1) return;
-  std::ranges::sort(tracks_, {}, [](const Sequence* t) {
-    return std::tuple(t->level, t->place.in_tenant, t->place.queue->seniority);
+  std::ranges::sort(sequences_, {}, [](const Sequence* s) {
+    return std::tuple(s->level, s->place.in_tenant, s->place.queue->seniority);
   });
 }
 
-void FairOrder::NumberWithinRequests() {
-  std::ranges::sort(tracks_, {}, [](const Sequence* t) {
-    return std::tuple(t->place.queue->seniority, RequestOf(*t), t->priority, t->job, t->choice);
+void FairOrder::NumberWithinCalls() {
+  std::ranges::sort(sequences_, {}, [](const Sequence* s) {
+    return std::tuple(s->place.queue->seniority, CallOf(*s), s->priority, s->request, s->choice);
   });
-  for (const Sequence* previous = nullptr; Sequence * track : tracks_) {
-    const bool goes_on = previous && previous->place.queue == track->place.queue &&
-                         RequestOf(*previous) == RequestOf(*track);
-    track->place.in_request = goes_on ? previous->place.in_request + 1 : 0;
-    previous = track;
+  for (const Sequence* previous = nullptr; Sequence * sequence : sequences_) {
+    const bool goes_on = previous && previous->place.queue == sequence->place.queue &&
+                         CallOf(*previous) == CallOf(*sequence);
+    sequence->place.in_call = goes_on ? previous->place.in_call + 1 : 0;
+    previous = sequence;
   }
 }
 
 void FairOrder::NumberWithinTenants() {
-  std::ranges::sort(tracks_, {}, [](const Sequence* t) {
-    return std::tuple(t->place.queue->seniority, t->priority, t->place.in_request, t->job);
+  std::ranges::sort(sequences_, {}, [](const Sequence* s) {
+    return std::tuple(s->place.queue->seniority, s->priority, s->place.in_call, s->request);
   });
-  for (const Sequence* previous = nullptr; Sequence * track : tracks_) {
-    const bool goes_on = previous && previous->place.queue == track->place.queue;
-    track->place.in_tenant = goes_on ? previous->place.in_tenant + 1 : 0;
-    if (!goes_on) track->place.queue->head = track;
-    previous = track;
+  for (const Sequence* previous = nullptr; Sequence * sequence : sequences_) {
+    const bool goes_on = previous && previous->place.queue == sequence->place.queue;
+    sequence->place.in_tenant = goes_on ? previous->place.in_tenant + 1 : 0;
+    if (!goes_on) sequence->place.queue->head = sequence;
+    previous = sequence;
   }
 }
 
@@ -110,8 +111,8 @@ void FairOrder::Promote(TenantQueue& queue) {
 void FairOrder::DemoteLargestBefore(const TenantQueue& blocked) {
   TenantQueue* largest = nullptr;
   for (auto& [key, queue] : queues_) {
-    if (queue.level != blocked.level || queue.seniority >= blocked.seniority || !queue.head->kv ||
-        IsWithinShare(queue)) {
+    if (queue.level != blocked.level || queue.seniority >= blocked.seniority ||
+        !queue.head->table || IsWithinShare(queue)) {
       continue;
     }
     if (!largest || queue.head->num_wanted_slots() > largest->head->num_wanted_slots()) {

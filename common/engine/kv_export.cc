@@ -1,101 +1,12 @@
 #include "common/engine/kv_export.h"
 
+#include <utility>
+
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/engine/validate.h"
 
 namespace kvrelay {
-
-class KvExport::ExportJob final : public Job {
- public:
-  ExportJob(ExportRequest request, std::shared_ptr<Shared> shared)
-      : shared_(std::move(shared)),
-        urgency_(request.urgency),
-        track_{.priority = urgency_.priority,
-               .level = urgency_.level(),
-               .tenant = request.owner.tenant,
-               .request = request.owner.request,
-               .tokens = std::move(request.tokens),
-               .wants_logits = false,
-               .num_branches = 0,
-               .import_min = 1,
-               .import_end = request.num_offered_tokens,
-               .provenance = std::move(request.provenance),
-               .embeddings = std::move(request.embeddings)} {}
-
-  Urgency urgency() const override { return urgency_; }
-  JobOwner owner() const override { return {track_.tenant, track_.request}; }
-
-  void Start(JobId id, JobHost& host) override {
-    host_ = &host;
-    track_.job = id;
-    host.scheduler().Add(track_);
-  }
-
-  void OnAdmitted(Sequence& track) override {
-    const bool needs_history = track.state == SequenceState::kImporting;
-    if (!needs_history) track.state = SequenceState::kExporting;
-    admission_ = Clock::now();
-    host_->totals().queue.Add(*admission_ - arrival_);
-    host_->totals().num_prompt_tokens += std::ssize(track.tokens);
-    host_->totals().num_cached_tokens += track.num_computed;
-    shared_->Update([&](ExportProgress& progress) {
-      const PinnedPages& pages = shared_->pages.emplace(host_->Lend(track.kv));
-      progress.num_ready.assign(pages.store().geometry().num_layers, track.num_computed);
-      progress.num_cached_tokens = track.num_computed;
-      progress.needs_history = needs_history;
-      shared_->resume = [this, host = host_, id = track.job] {
-        host->PostTo(id, [this] { Resume(); });
-      };
-      progress.queue = *admission_ - arrival_;
-    });
-    if (track.num_missing() == 0) End(absl::OkStatus());
-  }
-
-  void OnLayerStored(int layer, int num_tokens) override {
-    shared_->Update([&](ExportProgress& progress) {
-      progress.num_ready[layer] = num_tokens;
-      progress.compute = Clock::now() - *admission_;
-    });
-  }
-
-  void OnCaughtUp(Sequence&, std::span<SampleResult>) override { End(absl::OkStatus()); }
-
-  void Abort(absl::Status status) override {
-    if (!has_ended()) End(std::move(status));
-  }
-
-  void Report() override {
-    if (has_ended())
-      shared_->Update([&](ExportProgress& progress) { progress.outcome = outcome_; });
-  }
-
-  bool has_ended() const override { return outcome_.has_value(); }
-  bool is_queued() const override { return !admission_; }
-
- private:
-  void Resume() {
-    track_.state = SequenceState::kExporting;
-    track_.is_publishable = false;  // it rests on the reader's word
-    track_.Advance(track_.import_end - track_.num_computed);
-    if (track_.num_missing() == 0) End(absl::OkStatus());
-  }
-
-  void End(absl::Status status) {
-    host_->scheduler().Remove(track_);
-    host_->totals().outcomes.Add(status);
-    if (status.ok()) host_->totals().request.Add(Clock::now() - arrival_);
-    outcome_ = std::move(status);
-  }
-
-  const std::shared_ptr<Shared> shared_;
-  const TimePoint arrival_ = Clock::now();
-  const Urgency urgency_;
-  Sequence track_;
-  JobHost* host_ = nullptr;
-  std::optional<TimePoint> admission_;
-  std::optional<absl::Status> outcome_;
-};
 
 absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, ExportRequest request) {
   const ModelInfo& model = engine.model_info();
@@ -106,36 +17,61 @@ absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, Export
   KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.granted_priority));
   KVRELAY_RETURN_IF_ERROR(ValidateLength(num_tokens, engine.limits()));
   // Only what is truly derived may enter the prefix cache, whatever the reader says.
-  Provenance& provenance = request.provenance;
-  for (int i = 0; i < std::min(num_tokens, provenance.num_derived); ++i) {
-    if (request.tokens[i] == kNoToken || provenance.positions.At(i) != i)
-      provenance.num_derived = i;
-  }
-  if (!model.has_rope() && provenance.positions.At(num_tokens) > model.max_context) {
+  request.provenance.LimitTo(request.tokens);
+  if (!model.has_rope() && request.provenance.positions.At(num_tokens) > model.max_context) {
     return InvalidArgument("the positions pass the model's limit of ", model.max_context);
   }
-  auto started = std::make_unique<KvExport>();
-  KVRELAY_RETURN_IF_ERROR(
-      engine.Submit(std::make_unique<ExportJob>(std::move(request), started->shared_),
-                    started->cancel_.get_token()));
+
+  std::unique_ptr<KvExport> started(new KvExport(engine));
+  const std::shared_ptr<Shared>& shared = started->shared_;
+  Request work{.id = std::move(request.request_id),
+               .tenant = request.tenant,
+               .urgency = request.urgency,
+               .input = {std::move(request.tokens), std::move(request.embeddings)},
+               .task = ExportTask{request.num_offered_tokens, std::move(request.provenance)}};
+  auto sink = [shared](const RequestUpdate& update) { shared->TakeUpdate(update); };
+  auto layer_sink = [shared](int layer, int num_ready) { shared->TakeLayer(layer, num_ready); };
+  KVRELAY_ASSIGN_OR_RETURN(started->handle_,
+                           engine.Submit(std::move(work), std::move(sink),
+                                         started->cancel_.get_token(), std::move(layer_sink)));
   return started;
 }
 
-void KvExport::Shared::Update(absl::FunctionRef<void(ExportProgress&)> change) {
+void KvExport::Shared::Change(absl::FunctionRef<void()> change) {
   const std::lock_guard lock(mutex);
-  change(progress);
+  change();
   ++progress.revision;
   changed.notify_all();
 }
 
+void KvExport::Shared::TakeUpdate(const RequestUpdate& update) {
+  Change([&] {
+    if (update.outcome) progress.outcome = update.outcome;
+    if (!update.pages) return;
+    pages = update.pages;
+    admission = Clock::now();
+    progress.num_cached_tokens = update.usage.num_cached_tokens;
+    progress.num_ready.assign(pages->store().geometry().num_layers, progress.num_cached_tokens);
+    progress.needs_history = update.needs_history;
+    progress.queue = update.timing.queue;
+  });
+}
+
+void KvExport::Shared::TakeLayer(int layer, int num_tokens) {
+  Change([&] {
+    progress.num_ready[layer] = num_tokens;
+    progress.compute = Clock::now() - admission;
+  });
+}
+
 void KvExport::Resume() {
-  shared_->Update([](ExportProgress& progress) { progress.needs_history = false; });
-  shared_->resume();
+  shared_->Change([this] { shared_->progress.needs_history = false; });
+  engine_.ResumeExport(handle_);
 }
 
 void KvExport::Cancel() {
   cancel_.request_stop();
-  shared_->Update([](ExportProgress& progress) { progress.outcome = CallerCancelled(); });
+  shared_->Change([this] { shared_->progress.outcome = CallerCancelled(); });
 }
 
 ExportProgress KvExport::Await(int64_t seen, TimePoint deadline) const {

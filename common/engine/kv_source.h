@@ -3,11 +3,15 @@
 #include <absl/functional/any_invocable.h>
 #include <absl/status/status.h>
 
+#include <cstdint>
+#include <memory>
 #include <stop_token>
 #include <string>
 #include <vector>
 
 #include "common/base/clock.h"
+#include "common/base/tenant.h"
+#include "common/base/token.h"
 #include "common/kv/pinned_pages.h"
 #include "common/kv/snapshot.h"
 
@@ -19,7 +23,7 @@ struct KvImport {
   std::vector<Token> tokens;
   int first_position = 0;
   PinnedPages pages;
-  std::stop_token stop;  // fires when nobody wants the result any more
+  std::stop_token stop;  // Fires when nobody wants the result any more.
 
   Provenance provenance;
   std::shared_ptr<const Embeddings> embeddings;
@@ -33,8 +37,8 @@ struct KvImport {
 
 struct ImportResult {
   absl::Status status;
-  // Positions from `first_position` on that are verified and in place in every layer.
-  // All that were asked for, unless `status` is a failure.
+  // How many positions from `first_position` on are verified and in place in every layer. Unless
+  // `status` is a failure, that is all that were asked for.
   int num_tokens = 0;
   int64_t size_bytes = 0;
   int64_t uploaded_bytes = 0;
@@ -45,21 +49,21 @@ struct ImportResult {
   Duration remote_compute{};
 };
 
-// Somewhere else that computes prompts.
+// Another worker, or a pool of them, that computes prompts for this one.
 class KvSource {
  public:
   using Done = absl::AnyInvocable<void(ImportResult)>;
 
   virtual ~KvSource() = default;
 
-  // Uncached tokens from which a prompt is worth fetching.
+  // A prompt with fewer uncached tokens than this is computed locally.
   virtual int min_tokens() const = 0;
 
-  // Whether an import may offer its history. If not, KV that tokens do not determine is never
-  // continued there.
+  // Whether an import may offer its history. If not, a prompt whose history cannot be computed from
+  // its tokens is never fetched.
   virtual bool takes_history() const { return false; }
 
-  // Called on the engine thread. If not, the engine computes the prompt and Fetch() is not called.
+  // Called on the engine thread. If it returns false, the engine computes the prompt itself.
   virtual bool IsWorthFetching(const KvImport& /*import*/) { return true; }
 
   // Called on the engine thread, so it must not block. Calls `done` exactly once, on any thread,

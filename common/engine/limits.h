@@ -6,13 +6,21 @@
 
 namespace kvrelay {
 
+// How much one step may hold.
+struct StepBudget {
+  // The sequences in a step. Apart from those, as many may be importing.
+  int max_batch = 64;
+  // The prompt tokens in a step. A sequence that lacks a single token does not count.
+  int prefill_chunk = 256;
+};
+
 // The fixed sizes that a request must fit.
 struct EngineLimits {
   int vocab_size = 0;
   int max_context = 0;
   int page_size = 0;
   int num_pages = 0;
-  int original_context = std::numeric_limits<int>::max();  // as ModelInfo's
+  int original_context = std::numeric_limits<int>::max();  // See ModelInfo::original_context().
 
   // The longest sequence, prompt and output together.
   int max_tokens() const {

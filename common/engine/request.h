@@ -1,136 +1,146 @@
-// What a generation is asked for, and what it reports. inference.proto describes each field.
+// What an engine can be asked to do. A request is an input, one task, and what to keep afterwards.
+// inference.proto describes the fields that callers set.
 #pragma once
 
-#include <absl/status/status.h>
-
-#include <cstdint>
 #include <limits>
 #include <memory>
 #include <optional>
-#include <stop_token>
+#include <span>
 #include <string>
-#include <utility>
+#include <variant>
 #include <vector>
 
 #include "common/base/clock.h"
+#include "common/base/tenant.h"
 #include "common/base/token.h"
 #include "common/engine/urgency.h"
 #include "common/kv/kv_edit.h"
-#include "common/kv/pinned_pages.h"
 #include "common/kv/snapshot.h"
-#include "common/text/stop_matcher.h"
 #include "kernels/sampler.h"
 
 namespace kvrelay {
 
-struct StopParams {
-  int max_tokens = std::numeric_limits<int>::max();
-  int min_tokens = 0;
-  StopStrings strings;
+class KvSource;
+
+// The tokens whose KV a task needs, and the places where that KV may be found.
+struct Input {
   std::vector<Token> tokens;
-  std::vector<std::vector<Token>> sequences;
-  bool ignore_eos = false;
+  // The inputs for the new tokens that are kNoToken. May be null.
+  std::shared_ptr<const Embeddings> embeddings;
+
+  // The first `num_history_tokens` of `tokens` are those of `history`, and reuse its KV.
+  std::shared_ptr<const Snapshot> history;
+  int num_history_tokens = 0;
+  // Whether the new tokens follow the history directly, even if it ends in a gap of positions.
+  bool closes_gap = false;
+
+  // Another worker that may compute the KV. If it is null, all KV is computed here.
+  KvSource* source = nullptr;
+
+  // The provenance that the KV of `tokens` will have.
+  Provenance provenance() const;
 };
 
-// What a caller has received of a choice, from a worker that is gone.
+enum class FinishReason { kNone, kStop, kLength };
+
+// The rules that end a choice and can be checked on token ids alone.
+struct StopRules {
+  static constexpr int kNoLimit = std::numeric_limits<int>::max();
+
+  int max_tokens = kNoLimit;
+  int min_tokens = 0;
+  // The engine adds nothing to these, so they must include the model's end-of-sequence tokens.
+  std::vector<Token> tokens;
+  std::vector<std::vector<Token>> sequences;
+
+  // Says whether a choice ends with the last token of `output`, which is all that it has generated.
+  FinishReason Check(std::span<const Token> output) const;
+};
+
+// The part of a choice that a caller has already received from a worker that is gone.
 struct ResumedChoice {
   std::vector<Token> tokens;
   bool has_finished = false;
 };
 
-struct GenerationRequest {
+// Samples `num_choices` continuations of the input.
+struct GenerateTask {
+  SamplingParams sampling;
+  StopRules stop;
+  int num_choices = 1;
+  std::optional<int> num_logprobs;
+  // Also reports the logprobs of the input, as a ScoreTask does.
+  bool scores_input = false;
+  // Empty, or one element for each choice.
+  std::vector<ResumedChoice> resumed;
+  // How many of the input's last tokens the penalties count as output.
+  int num_earlier_output_tokens = 0;
+  // Set this if the caller has stop rules of its own, such as stop strings. It must then answer
+  // every token with Engine::Confirm() or Engine::StopAt(). The engine runs ahead of the answers,
+  // but does nothing that it could not take back.
+  bool needs_confirmation = false;
+  // A choice pauses while the caller has yet to answer for this many of its tokens.
+  int max_unconfirmed_tokens = 64;
+};
+
+// Reports the logprob of each input token after the first. The whole input is computed here, even
+// if it is cached.
+struct ScoreTask {
+  int num_logprobs = 0;
+};
+
+// Brings the input's KV into the pool: from the history, the prefix cache, the source or the model.
+struct FillTask {};
+
+// Fills, and then edits the KV.
+struct EditTask {
+  KvEdit edit;
+};
+
+// The last two tasks serve transfers. Each gives the caller the sequence's pages, in
+// RequestUpdate::pages, as soon as the request is admitted.
+
+// Fills while the caller reads the pages. KvExport is the way to use it.
+struct ExportTask {
+  // The caller can write the KV of this many leading tokens, if the prefix cache lacks it.
+  int num_offered_tokens = 0;
+  Provenance provenance;
+};
+
+// Waits its turn for unwritten pages, and has no input. Engine::ReservePages() is the way to use
+// it.
+struct ReserveTask {
+  int num_pages = 0;
+};
+
+using Task = std::variant<GenerateTask, ScoreTask, FillTask, EditTask, ExportTask, ReserveTask>;
+
+// What outlives a request, besides the pages that it leaves in the prefix cache.
+enum class Keep {
+  kNothing,
+  kSnapshot,  // The last update carries the KV of the input and the output. Needs a single choice.
+};
+
+struct Request {
+  // Requests with the same id came in one call, and share that call's place in the queue.
   std::string id;
-  std::string traceparent;  // empty, or valid
+  std::string traceparent;  // Empty, or valid.
   TimePoint arrival = Clock::now();
   Tenant tenant = kNoTenant;
   Urgency urgency;
-  std::vector<Token> prompt;
-  std::vector<ResumedChoice> resumed;  // none, or one for each choice
-  SamplingParams sampling;
-  StopParams stop;
-  int num_choices = 1;
-  std::optional<int> num_logprobs;
-  // Reports those of the prompt's tokens too. All of it is then computed here, cached or not.
-  bool scores_prompt = false;
-  bool skip_special_tokens = true;
-  std::shared_ptr<const Embeddings> embeddings;
+
+  Input input;
+  Task task;
+  // With a window, the sequence drops its middle frames as it grows.
   std::optional<Window> window;
+  Keep keep = Keep::kNothing;
 
-  // The prompt's first `num_history_tokens` are those of `history`, whose KV they use.
-  std::shared_ptr<const Snapshot> history;
-  int num_history_tokens = 0;
-  // Whether the other tokens follow those directly, even if the history ends in a gap.
-  bool closes_gap = false;
-  // The prompt's last tokens that the penalties count as output.
-  int num_earlier_output_tokens = 0;
-  // Whether to sample at all, or only to compute the prompt.
-  bool samples = true;
-  // Whether the last update carries the KV of the prompt and the output. Needs a single choice.
-  bool keeps_kv = false;
-  std::optional<KvEdit> edit;  // applied to the KV before it is kept
-  // Ends the choices after their next token, without a finish reason and without an error.
-  std::stop_token finish_early;
-
-  // That of the prompt.
-  Provenance provenance() const {
-    Provenance result = history ? history->provenance : Provenance();
-    if (history && (closes_gap || num_history_tokens < history->size())) {
-      result.Truncate(num_history_tokens);
-    }
-    if (embeddings) result.num_derived = std::min(result.num_derived, embeddings->indices.front());
-    return result;
+  template <typename T>
+  bool is() const {
+    return std::holds_alternative<T>(task);
   }
-};
-
-enum class FinishReason { kNone, kStop, kLength };
-
-// What one more token added to a choice.
-struct ChoiceStep {
-  int choice = 0;
-  Token token = 0;
-  std::string text;
-  std::optional<Logprobs> logprobs;
-  FinishReason finish_reason = FinishReason::kNone;
-};
-
-struct Usage {
-  int num_prompt_tokens = 0;
-  int num_cached_tokens = 0;
-  int num_remote_tokens = 0;
-  int num_completion_tokens = 0;
-  int num_shared_pages = 0;
-  int64_t kv_bytes_received = 0;
-  int64_t kv_bytes_uploaded = 0;
-  std::string fallback;
-  int num_accepted_draft_tokens = 0;  // of the completion tokens
-};
-
-struct Timing {
-  Duration queue{};
-  Duration prefill{};
-  Duration transfer{};
-  Duration first_token{};
-  Duration total{};
-  double decode_tokens_per_s = 0;
-};
-
-// What a request with `keeps_kv` leaves behind.
-struct KeptSequence {
-  Snapshot snapshot;
-  SlotRange dropped;  // the tokens that its window took out
-  // The same KV, held for reading. Until this goes, no request can have those pages.
-  std::optional<PinnedPages> pages;
-};
-
-struct GenerationUpdate {
-  std::vector<ChoiceStep> steps;  // since the last update
-  Usage usage;                    // so far
-  Timing timing;
-  std::optional<absl::Status> outcome;  // set in the last update, and in no other
-  std::shared_ptr<KeptSequence> kept;   // with an outcome that is OK
-  // From the prompt's second token on. Only the first update has them.
-  std::vector<Logprobs> prompt_logprobs;
-  std::string resumed_text;  // with `kept`: what the resumed tokens wrote
+  // Null unless the task is to generate.
+  const GenerateTask* generate() const { return std::get_if<GenerateTask>(&task); }
 };
 
 }  // namespace kvrelay

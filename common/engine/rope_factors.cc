@@ -1,6 +1,7 @@
 #include "common/engine/rope_factors.h"
 
 #include <algorithm>
+#include <span>
 
 #include "common/engine/request.h"
 #include "common/engine/sequence.h"
@@ -38,21 +39,22 @@ std::optional<Provenance> Switch(const Provenance& before, bool wants_long,
     while (num_in_place < size && after.positions.At(num_in_place) == num_in_place) ++num_in_place;
     after.num_derived = after.num_unedited = num_in_place;
   }
-  if (embeddings) after.num_derived = std::min(after.num_derived, embeddings->indices.front());
+  if (embeddings) after.NoteEmbeddingAt(embeddings->indices.front());
   return after;
 }
 
 }  // namespace
 
-std::optional<Provenance> SwitchFactors(const Sequence& track, int original_context) {
+std::optional<Provenance> SwitchFactors(const Sequence& sequence, int original_context) {
   // A window spans no more after its first shift than before it.
-  if (original_context == ModelInfo::kNoOriginalContext || track.num_dropped > 0) {
+  if (original_context == ModelInfo::kNoOriginalContext || sequence.num_dropped > 0) {
     return std::nullopt;
   }
-  const Positions& positions = track.provenance.positions;
-  const int span = track.window ? SpanOfWindow(positions, track.num_wanted_slots())
-                                : SpanOf(positions, track.num_wanted_slots());
-  return Switch(track.provenance, span > original_context, track.tokens, track.embeddings.get());
+  const Positions& positions = sequence.provenance.positions;
+  const int span = sequence.window ? SpanOfWindow(positions, sequence.num_wanted_slots())
+                                   : SpanOf(positions, sequence.num_wanted_slots());
+  return Switch(sequence.provenance, span > original_context, sequence.tokens,
+                sequence.embeddings.get());
 }
 
 Provenance ProvenanceWhenLoaded(const Snapshot& snapshot, const ModelInfo& model) {
@@ -61,17 +63,18 @@ Provenance ProvenanceWhenLoaded(const Snapshot& snapshot, const ModelInfo& model
   return Switch(provenance, wants_long, snapshot.tokens, nullptr).value_or(provenance);
 }
 
-int RoomWithItsFactors(const GenerationRequest& request, const ModelInfo& model) {
+int RoomWithItsFactors(const Request& request, const ModelInfo& model) {
   if (!model.long_rope) return kNoFactorLimit;
-  const Provenance provenance = request.provenance();
-  const int num_tokens = std::ssize(request.prompt);
-  const bool grows = request.samples || num_tokens > request.num_history_tokens;
+  const Provenance provenance = request.input.provenance();
+  const int num_tokens = std::ssize(request.input.tokens);
+  const bool grows = request.generate() || num_tokens > request.input.num_history_tokens;
   if (!grows || provenance.has_long_factors ||
-      AreInputsKnown(request.prompt, request.embeddings.get())) {
+      AreInputsKnown(request.input.tokens, request.input.embeddings.get())) {
     return kNoFactorLimit;
   }
   if (request.window) {
-    const int num_slots = std::max<int>(request.window->capacity(), request.num_history_tokens);
+    const int num_slots =
+        std::max<int>(request.window->capacity(), request.input.num_history_tokens);
     if (SpanOfWindow(provenance.positions, num_slots) <= model.original_context()) {
       return kNoFactorLimit;
     }

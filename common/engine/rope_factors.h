@@ -7,27 +7,26 @@
 
 #include <limits>
 #include <optional>
-#include <span>
 
-#include "common/base/token.h"
 #include "common/kv/snapshot.h"
 #include "common/model/model.h"
 
 namespace kvrelay {
 
-struct GenerationRequest;
+struct Request;
 struct Sequence;
 
-// The provenance that the track's KV gets by being computed again with the other factors, or
-// nothing if it is to keep those that it has.
-std::optional<Provenance> SwitchFactors(const Sequence& track, int original_context);
+// If the sequence's KV must be computed again with the other factors, returns the provenance that
+// it will then have.
+std::optional<Provenance> SwitchFactors(const Sequence& sequence, int original_context);
 
-// That of the KV which a request gets if it only loads the snapshot.
+// The provenance of the KV that a FillTask over the whole snapshot gives.
 Provenance ProvenanceWhenLoaded(const Snapshot& snapshot, const ModelInfo& model);
 
-// The tokens that may follow the request's prompt before it would need long factors that it cannot
-// get, as its history holds embeddings or unknown ids. Negative if the prompt is past that point.
+// A history with embeddings or unknown ids cannot be computed again, so it cannot change to the
+// long factors. Returns how many tokens may follow the request's input before it would have to,
+// which is negative if the input is past that point.
 inline constexpr int kNoFactorLimit = std::numeric_limits<int>::max();
-int RoomWithItsFactors(const GenerationRequest& request, const ModelInfo& model);
+int RoomWithItsFactors(const Request& request, const ModelInfo& model);
 
 }  // namespace kvrelay

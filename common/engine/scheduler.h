@@ -1,110 +1,148 @@
 #pragma once
 
-#include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
 
 #include <cstdint>
-#include <functional>
-#include <optional>
+#include <map>
 #include <span>
 #include <vector>
 
-#include "common/engine/fair_order.h"
-#include "common/engine/sequence.h"
-#include "common/kv/kv_cache.h"
-#include "common/kv/session_kv.h"
+#include "common/engine/batch_planner.h"
+#include "common/engine/kv_source.h"
+#include "common/engine/limits.h"
+#include "common/engine/request_state.h"
+#include "common/engine/totals.h"
+#include "common/kv/kv_manager.h"
+#include "common/runtime/step.h"
 
 namespace kvrelay {
 
-struct StepBudget {
-  int max_batch = 64;       // tracks in a step, and apart from those, tracks importing
-  int prefill_chunk = 256;  // prompt tokens in a step; a track that lacks one token rides free
+// The runner's input, and what the engine must know about it.
+struct StepPlan : StepInput {
+  // An export in the pass. Once a layer is stored, it holds the KV of this many tokens.
+  struct Export {
+    RequestHandle request;
+    int num_tokens;
+  };
+  std::vector<Export> exports;
+  // False if no request came, went, was admitted or runs. Nothing then changes until a message
+  // comes.
+  bool has_progress = false;
 };
 
-struct StepPlan {
-  struct Work {
-    Sequence* track;
-    int num_tokens;  // from track->num_computed on
-  };
-
-  struct Restore {
-    Sequence* track;
-    SlotRange slots;  // from its base's saved copy
-  };
-
-  std::vector<PageCopy> copies;  // to run in order, before anything else touches a page
-  std::vector<Restore> restores;
-  std::vector<Sequence*> admitted;
-  std::vector<Work> work;
+// What the engine must act on after an update.
+struct StepEvents {
+  // Requests that were admitted to import their prompt. Each needs BeginImport() or SkipImport().
+  std::vector<const RequestState*> imports;
+  // Requests whose `update` is to be sent. The engine first moves `pages_to_pin` into it.
+  std::vector<RequestState*> updates;
 };
 
-// Decides which tracks get pages and compute in each step: they go in FairOrder, and tenants
-// share a step's prompt tokens equally. When pages run out, the shelf gives its up and then the
-// last tracks do, so the first always advances. No threads, no I/O.
+// Owns the requests and their sequences, and is the only code that changes them. It has no threads,
+// does no I/O and touches no KV: it says what to do in a plan, and learns the result from an
+// output.
+//
+//   do {
+//     events = scheduler.Update(runner.Submit(scheduler.Schedule()));
+//     ...
+//     scheduler.ClearEvents();
+//   } while (scheduler.is_in_step());
+//
+// A plain decode step is one such round. Other steps have up to two shorter rounds before their
+// forward pass:
+//  1. If requests came, went or were admitted, a round that only moves KV. Callers and hand-offs
+//     then need not wait for the pass.
+//  2. If the step may speculate, a round that asks for drafts. They get pages only once their
+//     number is known.
+//
+// Not thread-safe: it belongs to the engine thread. A method that takes a handle does nothing if
+// that request has ended. Only the two that answer an import event may be called within a step.
 class Scheduler {
  public:
-  // When a page is refused memory, `find_memory` runs the copies planned so far and frees what it
-  // can.
-  using FindMemory = std::function<void(std::span<const PageCopy>)>;
-  Scheduler(KvCache& cache, SessionKvCache& shelf, StepBudget budget,
-            FindMemory find_memory = nullptr);
+  // A sequence gets at most `max_drafts` drafts in a step. `kv` must outlive the scheduler.
+  Scheduler(KvManager& kv, const EngineLimits& limits, StepBudget budget, int max_drafts = 0,
+            ReleaseMemoryFn release_memory = nullptr);
 
-  // The track must fit the empty pool, and must stay in place until it is removed.
-  void Add(Sequence& track) { order_.Add(track); }
-  // Also lets go of its pages.
-  void Remove(Sequence& track);
+  // --- Requests (scheduler.cc) ---
 
-  // Reserves pages for all that it plans. The result is valid until the next call.
-  StepPlan& Schedule();
+  // The request must be valid, and its handle greater than all earlier ones.
+  void Add(RequestHandle handle, Request request);
+  void Abort(RequestHandle handle, absl::Status status);
 
-  // Between steps: takes pages from others until `attempt()` gets `track` room, or as many as it
-  // can and returns false.
-  bool MakeRoom(const Sequence& track, absl::FunctionRef<Grant()> attempt);
+  void BeginImport(RequestHandle handle);
+  void SkipImport(RequestHandle handle);
+  // Whatever did not arrive is still missing, and is computed here like any prompt.
+  void FinishImport(RequestHandle handle, const ImportResult& result, Duration elapsed);
+  // Says that the caller of an export has written the history that it offered.
+  void ResumeExport(RequestHandle handle);
 
-  // In order, unless some have come or gone since the last plan.
-  std::span<Sequence* const> tracks() const { return order_.tracks(); }
-  int64_t num_preemptions() const { return num_preemptions_; }
+  // --- Steps (scheduler_step.cc) ---
+
+  // Plans the next round. The result is valid until the next call.
+  const StepPlan& Schedule();
+  // Takes the runner's output for that plan, and moves the logprobs out of it.
+  const StepEvents& Update(StepOutput& output);
+  // Forgets what the events reported, and the requests that they ended.
+  void ClearEvents();
+  bool is_in_step() const { return round_ != Round::kNone; }
+
+  // --- Generated tokens (scheduler_output.cc). Engine has the same three methods. ---
+
+  void Confirm(RequestHandle handle, int choice, int num_tokens);
+  void StopAt(RequestHandle handle, int choice, int num_tokens);
+  void FinishEarly(RequestHandle handle);
+
+  // In order of arrival. An ended request stays until its last update has been cleared.
+  const std::map<RequestHandle, RequestState>& requests() const { return requests_; }
+  std::span<Sequence* const> sequences() const { return planner_.sequences(); }
+  const EngineTotals& totals() const { return totals_; }
+  int64_t num_preemptions() const { return planner_.num_preemptions(); }
 
  private:
-  // What is left while a step is being planned.
-  struct Room {
-    int num_seats;
-    int num_imports;
-    int last_seated_level = 0;
-    // Of the tracks so far: their pages, with shared ones counted for each, and one each to grow.
-    int64_t num_held_pages = 0;
-    int64_t num_growth_pages = 0;
-    // Once a track waits for pages that later ones could take, only heads on its level may pass it,
-    // and only until it is overdue.
-    std::optional<int> blocked_level;
-    bool lets_heads_pass = true;
-  };
+  enum class Round { kNone, kAdmission, kDrafts, kPass };
 
-  int64_t SparePagesFor(const Sequence& track) const;
-  bool Admit(size_t index, Room& room);
-  bool MayPassPrompts(const Sequence& track) const;
-  PageTable Resume(Sequence& track, int num_base_slots);
-  int64_t PagesToAdmit(size_t index, const PageTable& kv, const Room& room) const;
-  bool CanFree(size_t index, int64_t num_pages) const;
-  static void Block(const Sequence& track, bool holds_up_others, Room& room);
-  void Seat(Sequence& track, Room& room);
-  void TrimToBatch();
-  void GrantPromptTokens();
-  void SpendPromptTokens();
-  bool Grow(size_t index);
-  bool Insist(size_t index, absl::FunctionRef<Grant()> attempt);
-  bool FreeSomeFor(size_t index, bool is_newcomer);
+  // scheduler.cc
+  RequestState* FindLive(RequestHandle handle);
+  void NoteAdmission(RequestState& state, Sequence& sequence);
+  void FitRopeFactors(Sequence& sequence);
+  static void Advance(Sequence& sequence, int num_tokens);
+  void ApplyEdit(Sequence& sequence);
+  void EndIfComputed(RequestState& state, Choice& choice);
+  void EndChoice(RequestState& state, Choice& choice);
+  void EndRequest(RequestState& state, absl::Status outcome);
 
-  KvCache& cache_;
-  SessionKvCache& shelf_;
-  const StepBudget budget_;
-  const FindMemory find_memory_;
-  const int num_pages_;
-  FairOrder order_;
-  std::vector<TenantQueue*> prompt_queues_;  // those with prompts in the step being planned
-  std::vector<int> short_tokens_;            // [work] those that it gets for being a short prompt
+  // scheduler_step.cc
+  void PlanBatch();
+  bool PlanDraftRequests();
+  void PlanPass();
+  void ReserveDrafts(std::span<const DraftTree> trees);
+  void TakePassOutput(StepOutput& output);
+  void CountPass(Duration elapsed);
+  void CollectUpdates();
+
+  // scheduler_output.cc
+  void TakeSamples(RequestState& state, Choice& choice, std::span<SampleResult> samples);
+  void TakeDrafts(RequestState& state, Choice& choice, std::span<SampleResult> samples);
+  void Fork(RequestState& state);
+  bool ResumeChoice(RequestState& state, Choice& choice);
+  void AppendToken(RequestState& state, Choice& choice, SampleResult& sample);
+  void ConfirmTokens(Choice& choice, int count);
+  void Settle(RequestState& state, Choice& choice);
+
+  KvManager& kv_;
+  const EngineLimits limits_;
+  const int max_drafts_;
+  std::map<RequestHandle, RequestState> requests_;
+  BatchPlanner planner_;
+  EngineTotals totals_;
+  bool have_requests_changed_ = false;  // Some have come or gone since the last Update().
+  DraftId last_draft_id_ = kNoDraftId;
+
+  Round round_ = Round::kNone;  // The latest round that was planned, or kNone between steps.
+  BatchPlan batch_;
+  std::vector<Work*> drafted_work_;  // The work of each draft request.
   StepPlan plan_;
-  int64_t num_preemptions_ = 0;
-  int64_t num_turns_ = 0;  // counts the times that a tenant was served
+  StepEvents events_;
 };
 
 }  // namespace kvrelay

@@ -9,18 +9,19 @@
 
 namespace kvrelay {
 
-// Counts a choice's tokens as they come. Penalties then cost no more than the vocabulary is large,
-// however long the choice runs.
+// Counts a choice's tokens as they come. The cost of the penalties is then bounded by the size of
+// the vocabulary, however long the choice runs.
 class TokenCounter {
  public:
-  // Takes in those of `tokens` that are new. The ones from `first_output` on count as output.
+  // Counts the tokens that were appended since the last call. Those from index `first_output` on
+  // count as output.
   void CatchUp(std::span<const Token> tokens, int first_output) {
     for (; num_counted_ < std::ssize(tokens); ++num_counted_) {
       const Token token = tokens[num_counted_];
       if (token == kNoToken) continue;
-      const auto [place, is_new] = places_.try_emplace(token, counts_.size());
+      const auto [index, is_new] = indices_.try_emplace(token, counts_.size());
       if (is_new) counts_.push_back({token, 0});
-      if (num_counted_ >= first_output) ++counts_[place->second].num_in_output;
+      if (num_counted_ >= first_output) ++counts_[index->second].num_in_output;
     }
   }
 
@@ -29,7 +30,7 @@ class TokenCounter {
 
  private:
   std::vector<TokenCount> counts_;
-  std::unordered_map<Token, size_t> places_;  // in `counts_`
+  std::unordered_map<Token, size_t> indices_;  // Each token's index in `counts_`.
   int num_counted_ = 0;
 };
 

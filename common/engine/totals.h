@@ -10,6 +10,7 @@
 
 namespace kvrelay {
 
+// Counts statuses by their code.
 class StatusCounts {
  public:
   void Add(const absl::Status& status) { ++counts_[static_cast<int>(status.code())]; }
@@ -20,14 +21,14 @@ class StatusCounts {
   std::array<int64_t, static_cast<int>(absl::StatusCode::kUnauthenticated) + 1> counts_{};
 };
 
-// Since the engine started. docs/observability.md says what each measures.
+// Counters and histograms since the engine started. docs/observability.md says what each measures.
 struct EngineTotals {
   int64_t num_prompt_tokens = 0;
   int64_t num_cached_tokens = 0;
   int64_t num_remote_tokens = 0;
-  int64_t num_computed_tokens = 0;  // run through the model here
+  int64_t num_computed_tokens = 0;  // These were run through the model here.
   int64_t num_generated_tokens = 0;
-  int64_t num_draft_tokens = 0;  // of the computed ones
+  int64_t num_draft_tokens = 0;  // These are among the computed tokens.
   int64_t num_accepted_tokens = 0;
   int64_t kv_bytes_received = 0;
   int64_t kv_bytes_uploaded = 0;

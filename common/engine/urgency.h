@@ -1,4 +1,4 @@
-// What decides a job's turn: how urgent it is, and whose it is.
+// What decides a request's turn: how urgent it is, and whose it is.
 #pragma once
 
 #include <cstdint>
@@ -6,41 +6,41 @@
 #include <string_view>
 
 #include "common/base/clock.h"
+#include "common/base/priority.h"
 #include "common/base/tenant.h"
 
 namespace kvrelay {
 
-// The priorities that a request may have. Lower ones go first.
-inline constexpr int kMaxPriority = 1000;
-inline constexpr int kMinPriority = -kMaxPriority;
-// That of moving a session, for which another worker waits. It goes before every tenant's work.
+// The priority of moving a session. Another worker waits for that, so it goes before the work of
+// every tenant.
 inline constexpr int kMovePriority = kMinPriority - 1;
 
 struct Urgency {
-  // Orders the job among those of its own tenant.
+  // Orders the request among those of its own tenant. A lower one goes first.
   int priority = 0;
-  // When its caller gives up. The engine refuses a job that would still be queued by then.
+  // When the caller gives up. The engine refuses a request that would still be queued by then.
   TimePoint deadline = TimePoint::max();
-  // What the keys file grants the caller's key.
+  // The priority that the keys file grants to the caller's key.
   int granted_priority = 0;
 
-  // Orders the job against those of other tenants. Tenants on one level share the worker equally.
+  // Orders the request against those of other tenants. Tenants on one level get equal shares.
   int level() const { return priority == kMovePriority ? kMovePriority : granted_priority; }
 };
 
-// The same for all jobs of one request, which has a job for each of its prompts.
-using RequestKey = uint64_t;
-// That of a job which is a request by itself.
-inline constexpr RequestKey kSoleJob = 0;
+// A client's call makes one request for each of its prompts. Those requests have the same key.
+using CallKey = uint64_t;
+// The key of a request that counts as a call by itself.
+inline constexpr CallKey kNoCall = 0;
 
-// The top bit keeps keys apart from job ids, which stand in for kSoleJob.
-inline RequestKey KeyOfRequest(std::string_view id) {
-  return id.empty() ? kSoleJob : std::hash<std::string_view>()(id) | uint64_t{1} << 63;
+// The top bit keeps keys apart from request handles, which stand in for kNoCall in the order.
+inline CallKey CallKeyOf(std::string_view request_id) {
+  if (request_id.empty()) return kNoCall;
+  return std::hash<std::string_view>()(request_id) | uint64_t{1} << 63;
 }
 
-struct JobOwner {
+struct RequestOwner {
   Tenant tenant = kNoTenant;
-  RequestKey request = kSoleJob;
+  CallKey call = kNoCall;
 };
 
 }  // namespace kvrelay

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "common/base/status.h"
-#include "common/base/units.h"
 #include "common/engine/rope_factors.h"
 
 namespace kvrelay {
@@ -25,18 +24,20 @@ absl::Status RequireRange(std::string_view field, T value, int low, int high) {
   return Require(false, field, value, Cat("from ", low, " to ", high));
 }
 
-absl::Status ValidateSampling(const SamplingParams& p, int vocab_size) {
-  absl::Status status;  // keeps the first failure
-  status.Update(Require(p.temperature >= 0 && std::isfinite(p.temperature), "temperature",
-                        p.temperature, "0 or more"));
-  status.Update(Require(p.top_p > 0 && p.top_p <= 1, "top_p", p.top_p, "above 0 and at most 1"));
-  status.Update(Require(p.top_k >= -1, "top_k", p.top_k, "positive, or 0 or -1 for no limit"));
-  status.Update(RequireRange("min_p", p.min_p, 0, 1));
-  status.Update(Require(p.repetition_penalty > 0 && std::isfinite(p.repetition_penalty),
-                        "repetition_penalty", p.repetition_penalty, "above 0"));
-  status.Update(RequireRange("presence_penalty", p.presence_penalty, -2, 2));
-  status.Update(RequireRange("frequency_penalty", p.frequency_penalty, -2, 2));
-  for (const auto& [token, bias] : p.logit_bias) {
+absl::Status ValidateSampling(const SamplingParams& params, int vocab_size) {
+  absl::Status status;  // Update() keeps the first failure.
+  status.Update(Require(params.temperature >= 0 && std::isfinite(params.temperature), "temperature",
+                        params.temperature, "0 or more"));
+  status.Update(Require(params.top_p > 0 && params.top_p <= 1, "top_p", params.top_p,
+                        "above 0 and at most 1"));
+  status.Update(
+      Require(params.top_k >= -1, "top_k", params.top_k, "positive, or 0 or -1 for no limit"));
+  status.Update(RequireRange("min_p", params.min_p, 0, 1));
+  status.Update(Require(params.repetition_penalty > 0 && std::isfinite(params.repetition_penalty),
+                        "repetition_penalty", params.repetition_penalty, "above 0"));
+  status.Update(RequireRange("presence_penalty", params.presence_penalty, -2, 2));
+  status.Update(RequireRange("frequency_penalty", params.frequency_penalty, -2, 2));
+  for (const auto& [token, bias] : params.logit_bias) {
     KVRELAY_RETURN_IF_ERROR(ValidateTokens("logit_bias", {&token, 1}, vocab_size));
     KVRELAY_RETURN_IF_ERROR(
         RequireRange("a logit_bias value", bias, -kMaxLogitBias, kMaxLogitBias));
@@ -44,27 +45,35 @@ absl::Status ValidateSampling(const SamplingParams& p, int vocab_size) {
   return status;
 }
 
-absl::Status ValidateStops(const StopParams& p, int vocab_size) {
+absl::Status ValidateStops(const StopRules& params, int vocab_size) {
   absl::Status status;
-  status.Update(Require(p.max_tokens >= 1, "max_tokens", p.max_tokens, "at least 1"));
-  status.Update(Require(p.min_tokens >= 0 && p.min_tokens <= p.max_tokens, "min_tokens",
-                        p.min_tokens, "from 0 to max_tokens"));
-  status.Update(ValidateStopSizes(p));
+  status.Update(Require(params.max_tokens >= 1, "max_tokens", params.max_tokens, "at least 1"));
+  status.Update(Require(params.min_tokens >= 0 && params.min_tokens <= params.max_tokens,
+                        "min_tokens", params.min_tokens, "from 0 to max_tokens"));
+  status.Update(ValidateStopSizes(params));
   KVRELAY_RETURN_IF_ERROR(status);
-  status.Update(ValidateTokens("stop_token_ids", p.tokens, vocab_size));
-  for (const std::vector<Token>& sequence : p.sequences) {
+  status.Update(ValidateTokens("stop_token_ids", params.tokens, vocab_size));
+  for (const std::vector<Token>& sequence : params.sequences) {
     status.Update(ValidateTokens("stop_token_sequences", sequence, vocab_size));
   }
   return status;
 }
 
-// The positions that the prompt spans, its gaps included.
-int SpanOf(const GenerationRequest& request, const ModelInfo& model) {
-  const Positions positions = request.provenance().positions;
-  return positions.At(std::ssize(request.prompt)) - (model.has_rope() ? positions.At(0) : 0);
+// The fewest tokens that the request will generate, and the most.
+int MinOutputOf(const Request& request) {
+  return request.generate() ? std::max(1, request.generate()->stop.min_tokens) : 0;
+}
+int MaxOutputOf(const Request& request) {
+  return request.generate() ? request.generate()->stop.max_tokens : StopRules::kNoLimit;
 }
 
-absl::Status ValidateWindowedFit(const GenerationRequest& request, const EngineLimits& limits,
+// The number of positions that the input spans, its gaps included.
+int SpanOf(const Request& request, const ModelInfo& model) {
+  const Positions positions = request.input.provenance().positions;
+  return positions.At(std::ssize(request.input.tokens)) - (model.has_rope() ? positions.At(0) : 0);
+}
+
+absl::Status ValidateWindowedFit(const Request& request, const EngineLimits& limits,
                                  const ModelInfo& model) {
   const Window& window = *request.window;
   KVRELAY_RETURN_IF_ERROR(RequireRope(model, "a window"));
@@ -72,75 +81,77 @@ absl::Status ValidateWindowedFit(const GenerationRequest& request, const EngineL
   KVRELAY_RETURN_IF_ERROR(Require(window.num_recent_frames >= 1, "window.recent",
                                   window.num_recent_frames, "at least 1"));
   KVRELAY_RETURN_IF_ERROR(Annotate(ValidateLength(window.capacity(), limits), "the window"));
-  if (const absl::Status fit = ValidateLength(request.num_history_tokens, limits); !fit.ok()) {
+  if (const absl::Status fit = ValidateLength(request.input.num_history_tokens, limits);
+      !fit.ok()) {
     return PromptTooLong(Cat("the session's ", fit.message()));
   }
-  if (request.stop.max_tokens != StopParams().max_tokens) {
+  if (MaxOutputOf(request) != StopRules::kNoLimit) {
     KVRELAY_RETURN_IF_ERROR(
-        RequireRange("with a window, max_tokens", request.stop.max_tokens, 1, kMaxWindowedOutput));
+        RequireRange("with a window, max_tokens", MaxOutputOf(request), 1, kMaxWindowedOutput));
   }
-  if (RoomForOutput(request, limits, model) >= std::max(1, request.stop.min_tokens)) {
+  if (RoomForOutput(request, limits, model) >= std::max(1, MinOutputOf(request))) {
     return absl::OkStatus();
   }
   return InvalidArgument("the output has no room for min_tokens, or its positions would pass ",
                          kMaxPosition, "; raise max_tokens, or compact the session");
 }
 
-absl::Status ValidateWholeFit(const GenerationRequest& request, const EngineLimits& limits,
+absl::Status ValidateWholeFit(const Request& request, const EngineLimits& limits,
                               const ModelInfo& model) {
-  const int64_t num_tokens = std::ssize(request.prompt);
-  const int num_new = request.samples ? std::max(1, request.stop.min_tokens) : 0;
+  const int64_t num_tokens = std::ssize(request.input.tokens);
+  const int num_new = MinOutputOf(request);
   if (const absl::Status fit = ValidateLength(num_tokens + num_new, limits); !fit.ok()) {
     if (num_new == 0) return PromptTooLong(MessageOf(fit));
     return PromptTooLong(Cat("it has ", num_tokens, " tokens and needs room for ", num_new,
-                             request.stop.min_tokens > 1 ? " more (min_tokens)" : " more", ", and ",
+                             num_new > 1 ? " more (min_tokens)" : " more", ", and ",
                              fit.message()));
   }
-  const bool grows = num_new > 0 || num_tokens > request.num_history_tokens;
+  const bool grows = num_new > 0 || num_tokens > request.input.num_history_tokens;
   if (const int span = SpanOf(request, model) + num_new; grows && span > limits.max_context) {
     return PromptTooLong(Cat("with the gaps that edits left, the tokens would span ", span,
                              " positions, and the context limit is ", limits.max_context,
                              "; compact or truncate the session"));
   }
-  if (request.provenance().positions.At(num_tokens) + num_new > kMaxPosition) {
+  if (request.input.provenance().positions.At(num_tokens) + num_new > kMaxPosition) {
     return InvalidArgument("the positions would pass ", kMaxPosition, "; compact the session");
   }
   return absl::OkStatus();
 }
 
-absl::Status ValidateFit(const GenerationRequest& request, const EngineLimits& limits,
+absl::Status ValidateFit(const Request& request, const EngineLimits& limits,
                          const ModelInfo& model) {
-  int64_t num_tokens = std::ssize(request.prompt);
-  if (num_tokens == 0 && request.samples) {
+  int64_t num_tokens = std::ssize(request.input.tokens);
+  if (num_tokens == 0 && request.generate()) {
     return InvalidArgument("the prompt is empty; it needs at least one token");
   }
   KVRELAY_RETURN_IF_ERROR(request.window ? ValidateWindowedFit(request, limits, model)
                                          : ValidateWholeFit(request, limits, model));
-  const int num_new = request.samples ? std::max(1, request.stop.min_tokens) : 0;
+  const int num_new = MinOutputOf(request);
   if (RoomWithItsFactors(request, model) < num_new) {
     return PromptTooLong(
         Cat("past the model's original context of ", model.original_context(),
             " tokens, LongRoPE needs all KV computed again, and the session holds embeddings or "
             "tokens without ids; resend the whole prompt, or shorten the session"));
   }
-  if (request.num_choices == 1) return absl::OkStatus();
+  const int num_choices = request.generate() ? request.generate()->num_choices : 1;
+  if (num_choices == 1) return absl::OkStatus();
   if (request.window) num_tokens = std::min(num_tokens, request.window->capacity() - 1);
-  const int64_t num_pages = num_tokens / limits.page_size + request.num_choices;
+  const int64_t num_pages = num_tokens / limits.page_size + num_choices;
   if (num_pages > limits.num_pages) {
-    return InvalidArgument("n = ", request.num_choices, " needs at least ", num_pages,
+    return InvalidArgument("n = ", num_choices, " needs at least ", num_pages,
                            " KV pages for this prompt, and the pool has ", limits.num_pages,
                            "; lower n or raise --kv-memory");
   }
   return absl::OkStatus();
 }
 
-absl::Status ValidateResumed(const GenerationRequest& request, int vocab_size) {
-  if (request.resumed.empty()) return absl::OkStatus();
-  if (std::ssize(request.resumed) != request.num_choices) {
-    return InvalidArgument("resume has ", request.resumed.size(), " choices, and n is ",
-                           request.num_choices);
+absl::Status ValidateResumed(const GenerateTask& task, int vocab_size) {
+  if (task.resumed.empty()) return absl::OkStatus();
+  if (std::ssize(task.resumed) != task.num_choices) {
+    return InvalidArgument("resume has ", task.resumed.size(), " choices, and n is ",
+                           task.num_choices);
   }
-  for (const ResumedChoice& choice : request.resumed) {
+  for (const ResumedChoice& choice : task.resumed) {
     KVRELAY_RETURN_IF_ERROR(ValidateTokens("resume", choice.tokens, vocab_size));
     if (choice.has_finished && choice.tokens.empty()) {
       return InvalidArgument("resume has a finished choice without tokens");
@@ -210,46 +221,17 @@ absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embe
   return absl::OkStatus();
 }
 
-absl::Status ValidateStopSizes(const StopParams& stop) {
+absl::Status ValidateStopSizes(const StopRules& stop) {
   absl::Status status;
-  status.Update(RequireRange("the number of stop strings", stop.strings.size(), 0, kMaxStops));
   status.Update(RequireRange("the number of stop_token_ids", stop.tokens.size(), 0, kMaxStops));
   status.Update(
       RequireRange("the number of stop_token_sequences", stop.sequences.size(), 0, kMaxStops));
   KVRELAY_RETURN_IF_ERROR(status);
-  for (const std::string& text : stop.strings) {
-    status.Update(RequireRange("the bytes in a stop string", text.size(), 1, kMaxStopStringBytes));
-  }
   for (const std::vector<Token>& sequence : stop.sequences) {
     status.Update(RequireRange("the length of each of stop_token_sequences", sequence.size(), 1,
                                kMaxStopSequenceTokens));
   }
   return status;
-}
-
-int EntriesPerToken(std::optional<int> num_logprobs) {
-  return num_logprobs ? 2 + *num_logprobs : 1;
-}
-
-int64_t EntriesOf(const ChoiceStep& step) {
-  constexpr int kTextBytesPerEntry = 16;
-  std::optional<int> num_logprobs;
-  if (step.logprobs) num_logprobs = static_cast<int>(step.logprobs->top.size());
-  return std::max<int64_t>(EntriesPerToken(num_logprobs),
-                           std::ssize(step.text) / kTextBytesPerEntry);
-}
-
-absl::Status ValidateReplySize(int64_t num_entries) {
-  if (num_entries <= kMaxReplyEntries) return absl::OkStatus();
-  return InvalidArgument("the reply would be too large: max_tokens times n times the prompts, and ",
-                         "with logprobs times (logprobs + 2), comes to ", num_entries,
-                         ", and the limit is ", kMaxReplyEntries,
-                         "; lower one of them, or stream the reply");
-}
-
-absl::Status ReaderTooSlow() {
-  return Error(absl::StatusCode::kResourceExhausted, "the reader fell more than ",
-               FormatBytes(kMaxUnreadBytes), " behind the stream; read faster, or ask for less");
 }
 
 absl::Status ValidatePriority(int priority) {
@@ -271,42 +253,50 @@ absl::Status RequireRope(const ModelInfo& model, std::string_view purpose) {
                "positions=keep, or resend the tokens that should stay");
 }
 
-int RoomForOutput(const GenerationRequest& request, const EngineLimits& limits,
-                  const ModelInfo& model) {
-  const int num_tokens = std::ssize(request.prompt);
-  const int num_positions = std::min(kMaxPosition - request.provenance().positions.At(num_tokens),
-                                     RoomWithItsFactors(request, model));
+int RoomForOutput(const Request& request, const EngineLimits& limits, const ModelInfo& model) {
+  const int num_tokens = std::ssize(request.input.tokens);
+  const int num_positions =
+      std::min(kMaxPosition - request.input.provenance().positions.At(num_tokens),
+               RoomWithItsFactors(request, model));
   if (!request.window) {
     return std::min({limits.max_tokens() - num_tokens, limits.max_context - SpanOf(request, model),
                      num_positions});
   }
   // Nothing else would end a choice whose model never does.
-  const bool has_limit = request.stop.max_tokens != StopParams().max_tokens;
+  const bool has_limit = MaxOutputOf(request) != StopRules::kNoLimit;
   return std::min(has_limit ? kMaxWindowedOutput : limits.max_context, num_positions);
 }
 
-absl::Status ValidateRequest(const GenerationRequest& request, const EngineLimits& limits,
+absl::Status ValidateGenerateTask(const GenerateTask& task, int vocab_size) {
+  KVRELAY_RETURN_IF_ERROR(RequireRange("n", task.num_choices, 1, kMaxChoices));
+  KVRELAY_RETURN_IF_ERROR(RequireRange("logprobs", task.num_logprobs.value_or(0), 0, kMaxLogprobs));
+  KVRELAY_RETURN_IF_ERROR(ValidateSampling(task.sampling, vocab_size));
+  KVRELAY_RETURN_IF_ERROR(ValidateStops(task.stop, vocab_size));
+  return ValidateResumed(task, vocab_size);
+}
+
+absl::Status ValidateRequest(const Request& request, const EngineLimits& limits,
                              const ModelInfo& model) {
+  const Input& input = request.input;
+  const GenerateTask* const task = request.generate();
   KVRELAY_RETURN_IF_ERROR(ValidateRequestId(request.id));
-  KVRELAY_RETURN_IF_ERROR(RequireRange("n", request.num_choices, 1, kMaxChoices));
-  KVRELAY_RETURN_IF_ERROR(
-      RequireRange("logprobs", request.num_logprobs.value_or(0), 0, kMaxLogprobs));
-  KVRELAY_RETURN_IF_ERROR(ValidateSampling(request.sampling, limits.vocab_size));
-  KVRELAY_RETURN_IF_ERROR(ValidateStops(request.stop, limits.vocab_size));
-  KVRELAY_RETURN_IF_ERROR(ValidateResumed(request, limits.vocab_size));
-  // No caller can give a priority to a request that keeps its KV and samples nothing.
-  if (request.samples || !request.keeps_kv) {
+  if (task) KVRELAY_RETURN_IF_ERROR(ValidateGenerateTask(*task, limits.vocab_size));
+  if (const auto* score = std::get_if<ScoreTask>(&request.task)) {
+    KVRELAY_RETURN_IF_ERROR(RequireRange("logprobs", score->num_logprobs, 0, kMaxLogprobs));
+  }
+  // The priority of a session's fill or edit is the worker's own choice, and may be kMovePriority.
+  if (task || request.keep == Keep::kNothing) {
     KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.priority));
   }
-  if (request.keeps_kv) {
-    KVRELAY_RETURN_IF_ERROR(Require(request.num_choices == 1, "n", request.num_choices,
+  if (task && request.keep == Keep::kSnapshot) {
+    KVRELAY_RETURN_IF_ERROR(Require(task->num_choices == 1, "n", task->num_choices,
                                     "1 in a session or an interaction (fork a session for more)"));
   }
   KVRELAY_RETURN_IF_ERROR(
-      ValidateInputs(request.prompt, request.num_history_tokens, request.embeddings.get(), model));
-  const int last = std::ssize(request.prompt) - 1;
-  if (request.samples && last >= 0 && request.prompt[last] == kNoToken &&
-      !(request.embeddings && request.embeddings->indices.back() == last)) {
+      ValidateInputs(input.tokens, input.num_history_tokens, input.embeddings.get(), model));
+  const int last = std::ssize(input.tokens) - 1;
+  if (task && last >= 0 && input.tokens[last] == kNoToken &&
+      !(input.embeddings && input.embeddings->indices.back() == last)) {
     return InvalidArgument(
         "the session ends in an embedding or an unknown token, which cannot be run again for its "
         "logits; add at least one token");

@@ -4,7 +4,6 @@
 #include <absl/status/status.h>
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string_view>
 
@@ -15,20 +14,15 @@
 namespace kvrelay {
 
 inline constexpr int kMaxChoices = 128;
-inline constexpr int kMaxStops = 256;  // of each kind
-inline constexpr int kMaxStopStringBytes = 1024;
+inline constexpr int kMaxStops = 256;  // For each kind of stop.
 inline constexpr int kMaxStopSequenceTokens = 64;
 inline constexpr int kMaxRequestIdBytes = 128;
-inline constexpr int kMaxWindowedOutput = 1 << 24;  // tokens
+inline constexpr int kMaxWindowedOutput = 1 << 24;  // In tokens.
 inline constexpr int kMaxLogitBias = 100;
-// In a reply that is not streamed, over all prompts and choices. Holding one takes about 10 bytes.
-inline constexpr int kMaxReplyEntries = 1 << 24;
-// Of output that a stream's reader has not taken yet.
-inline constexpr int kMaxUnreadBytes = 64 << 20;
 
 absl::Status ValidateTokens(std::string_view field, std::span<const Token> tokens, int vocab_size);
 
-// Whether a sequence of `num_tokens` is within the context and the pool.
+// Checks that a sequence of `num_tokens` is within the context and the pool.
 absl::Status ValidateLength(int64_t num_tokens, const EngineLimits& limits);
 
 // The error for any prompt that does not fit: INVALID_ARGUMENT, "prompt is too long: <why>".
@@ -45,27 +39,22 @@ absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embe
                             const ModelInfo& model);
 
 // The part of ValidateRequest() that bounds how many stops there are, and how long each is.
-absl::Status ValidateStopSizes(const StopParams& stop);
-
-// A reply's entries are its tokens, the logprob of each, and the likeliest tokens listed for each.
-int EntriesPerToken(std::optional<int> num_logprobs);
-// A token whose text is unusually long counts as several.
-int64_t EntriesOf(const ChoiceStep& step);
-absl::Status ValidateReplySize(int64_t num_entries);
-// The end of a stream that is past kMaxUnreadBytes.
-absl::Status ReaderTooSlow();
+absl::Status ValidateStopSizes(const StopRules& stop);
 
 absl::Status ValidatePriority(int priority);
 absl::Status ValidateWindow(const Window& window);
 
-// Fails for a model whose keys cannot be turned. `purpose` says who asks.
+// Fails for a model whose keys cannot be rotated to other positions. `purpose` starts the message.
 absl::Status RequireRope(const ModelInfo& model, std::string_view purpose);
 
-absl::Status ValidateRequest(const GenerationRequest& request, const EngineLimits& limits,
+// The part of ValidateRequest() that does not depend on the input.
+absl::Status ValidateGenerateTask(const GenerateTask& task, int vocab_size);
+
+// Checks a request to generate, score, fill or edit. An edit's ranges are the caller's to check.
+absl::Status ValidateRequest(const Request& request, const EngineLimits& limits,
                              const ModelInfo& model);
 
 // The most tokens that a choice of a valid request can get.
-int RoomForOutput(const GenerationRequest& request, const EngineLimits& limits,
-                  const ModelInfo& model);
+int RoomForOutput(const Request& request, const EngineLimits& limits, const ModelInfo& model);
 
 }  // namespace kvrelay

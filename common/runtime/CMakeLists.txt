@@ -1,1 +1,1 @@
-kvrelay_library(runtime SUBFOLDERS speculation DEPS kvrelay_engine kvrelay_kv kvrelay_model)
+kvrelay_library(runtime SUBFOLDERS speculation DEPS kvrelay_kv kvrelay_model)

@@ -77,7 +77,7 @@ void MetricsPage::AddEngine(const EngineStats& stats) {
          {"in_use", stats.pages.num_in_use}});
   Gauge("kv_committed_bytes", "The memory behind the pages.", stats.committed_bytes);
   Gauge("kv_idle_session_pages", "Pages in use that only idle sessions hold.",
-        stats.num_shelved_pages);
+        stats.num_idle_session_pages);
   Gauge("requests", "Requests in the engine.", "state",
         {{"waiting", stats.num_queued}, {"running", stats.num_running}});
   Gauge("queued_tokens", "Prompt tokens whose KV is still to come.", stats.num_queued_tokens);
@@ -112,7 +112,7 @@ void MetricsPage::AddGatewayGauges(const EngineStats& stats, const EngineLimits&
   add("num_requests_waiting", "Requests that wait for pages.", Sample(stats.num_queued));
   add("num_requests_running", "Requests that have pages.", Sample(stats.num_running));
   add("kv_cache_usage_perc", "The share of pages that requests hold, from 0 to 1.",
-      Sample(1.0 * (stats.pages.num_in_use - stats.num_shelved_pages) / limits.num_pages));
+      Sample(1.0 * (stats.pages.num_in_use - stats.num_idle_session_pages) / limits.num_pages));
   add("cache_config_info", "The KV pool's shape.",
       Sample(1,
              {{"block_size", Cat(limits.page_size)}, {"num_gpu_blocks", Cat(limits.num_pages)}}));

@@ -4,48 +4,46 @@
 #include <span>
 #include <vector>
 
-#include "common/engine/sequence.h"
+#include "common/kv/page_table.h"
+#include "common/runtime/speculation/draft_request.h"
 #include "common/runtime/speculation/draft_tree.h"
-#include "kernels/sampler.h"
 
 namespace kvrelay {
 
-// The drafts of one source for one track.
+// The drafts that one drafter has made for one sequence.
 struct Proposal {
   DraftTree tree;
-  size_t num_known = 0;  // the track's tokens when it was made
+  size_t num_known = 0;  // The sequence had this many tokens when the tree was made.
 
-  std::span<const Token> TokensSince(const Sequence& track) const {
-    return std::span(track.tokens).subspan(num_known);
-  }
-
-  // Learns from the tokens that have come since, and starts afresh.
-  void Renew(const Sequence& track, Acceptance& acceptance) {
-    tree.Judge(TokensSince(track), acceptance);
+  // Scores the tree against the tokens that have come since, and empties it for new drafts.
+  void Renew(std::span<const Token> tokens, Acceptance& acceptance) {
+    tree.Judge(tokens.subspan(num_known), acceptance);
     tree.Clear();
-    num_known = track.tokens.size();
+    num_known = tokens.size();
   }
 };
 
-// What speculation keeps of a running track.
+// What speculation remembers about a running sequence.
 struct DraftState {
   Proposal looked_up;
   std::optional<Acceptance> look_up_acceptance;
 
   Proposal modelled;
-  // The draft model's own KV, and the tokens behind it. Those past `num_certain` were guesses.
-  std::optional<PageTable> kv;
+  // The draft model's own KV, and the tokens that it was computed from. The first `num_certain` of
+  // those are known to be the sequence's; the others were guesses.
+  std::optional<PageTable> table;
   std::vector<Token> tokens;
   size_t num_certain = 0;
-  bool has_long_factors = false;  // if the draft model has LongRoPE
+  bool has_long_factors = false;  // Only a draft model with LongRoPE sets this.
+
+  // A copy of the sequence's tokens, which verification extends for the sampler's penalties.
+  std::vector<Token> verified;
 };
 
-// A track whose next token is about to be drawn.
-struct DraftRequest {
-  Sequence* track;     // it has a DraftState
-  SampleRequest draw;  // how that token will be drawn
-  int num_to_come;     // tokens that may follow it
-  int max_nodes;       // that the pass can take
+// A request together with the state that its id names.
+struct DraftTarget {
+  const DraftRequest* request;
+  DraftState* state;
 };
 
 }  // namespace kvrelay

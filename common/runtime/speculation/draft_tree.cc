@@ -6,7 +6,7 @@
 namespace kvrelay {
 namespace {
 
-// The drafts that an expectation is worth.
+// An expected rate weighs as much as this many observed drafts.
 constexpr float kExpectationWeight = 3;
 constexpr float kMinChance = 0.01F;
 

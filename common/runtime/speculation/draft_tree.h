@@ -9,16 +9,18 @@
 
 namespace kvrelay {
 
-// Of one sequence in one pass.
+// The most drafts in one pass, for one sequence and for all of them together.
 inline constexpr int kMaxDraftTokens = kMaxTreeRows - 1;
+inline constexpr int kMaxStepDrafts = 64;
 
-// How often drafts of each kind have lately been right, given that all before them were.
+// How often drafts of each kind have lately been right, given that their ancestors were. Each
+// drafter defines its own kinds, by how strong the evidence for a draft is.
 class Acceptance {
  public:
   static constexpr int kNumKinds = 8;
   using Rates = std::array<float, kNumKinds>;
 
-  // `expected` holds until there is evidence, which fades over about `memory` drafts of a kind.
+  // The rates start at `expected`, and then follow about the last `memory` drafts of each kind.
   Acceptance(const Rates& expected, int memory);
 
   float RateOf(int kind) const;
@@ -34,14 +36,14 @@ class Acceptance {
 // Guesses at how a sequence goes on. A node comes after its parent and its likelier siblings.
 class DraftTree {
  public:
-  static constexpr int kRoot = -1;  // the sequence's last token
+  static constexpr int kRoot = -1;  // Stands for the sequence's last token.
   static constexpr int kCapacity = 2 * kMaxTreeRows;
 
   struct Node {
     Token token;
     int parent;
-    int kind;      // of evidence, as its drafter counts them
-    float chance;  // that it and its ancestors are all right
+    int kind;      // See Acceptance.
+    float chance;  // The chance that this node and all its ancestors are right.
   };
 
   std::span<const Node> nodes() const { return std::span(nodes_).first(size_); }
@@ -50,15 +52,15 @@ class DraftTree {
 
   std::optional<int> Child(int parent, Token token) const;
 
-  // The child with `token`, which is added if it is new, there is room, and it is likely enough
-  // ever to be worth a row.
+  // Returns the child with `token`. A new child is added only if the tree has room, and if it is
+  // likely enough ever to be worth a row.
   std::optional<int> Grow(int parent, Token token, int kind, const Acceptance& acceptance);
 
-  // Its `count` likeliest nodes, depth first and likeliest first. So the best path lies in
-  // consecutive rows, whose KV needs no moving.
+  // Returns the `count` likeliest nodes, in depth-first order with the likeliest child first. The
+  // best path then lies in consecutive rows, so its KV needs no moving if it is accepted.
   DraftTree Likeliest(int count) const;
 
-  // Records what the tokens that did follow say about each node that they reach.
+  // Records, for each node whose parent was right, whether the tokens that `followed` match it.
   void Judge(std::span<const Token> followed, Acceptance& acceptance) const;
 
  private:

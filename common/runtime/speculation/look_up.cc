@@ -6,18 +6,18 @@
 namespace kvrelay {
 namespace {
 
-// A draft's kind is the longest of these that its match reaches.
+// A draft's kind is the index of the longest of these lengths that its match reaches.
 constexpr std::array<int, Acceptance::kNumKinds> kKindLengths = {1, 2, 3, 4, 6, 9, 14, 24};
 constexpr Acceptance::Rates kLookUpRates = {0.12F, 0.25F, 0.4F, 0.5F, 0.65F, 0.75F, 0.85F, 0.92F};
 constexpr int kLookUpMemory = 48;
 
 constexpr int kMaxMatches = 4;
-// Matches that go on alike for this long count as one.
+// Matches that are followed by the same tokens for this long count as one.
 constexpr int kDistinctWithin = 4;
 // The search is a scan, so this bounds its time.
 constexpr int kMaxLookBack = 1 << 15;
-// With a window it goes back as far as the model sees, or this far, so that a step's cost levels
-// off as early as attention's does.
+// With a window, the search goes back as far as the model sees, but at least this far. Its cost
+// then stops growing about when that of attention does.
 constexpr int64_t kMinWindowLookBack = 1 << 10;
 
 // The `length` tokens before `next` are also the sequence's last.
@@ -26,7 +26,7 @@ struct Match {
   int length = 0;
 };
 
-// What follows a match at `depth`. Past the sequence's end, it repeats.
+// Returns the token `depth` places after a match. Past the sequence's end, the same tokens repeat.
 Token Following(std::span<const Token> tokens, Match match, int depth) {
   return tokens[match.next + depth % (std::ssize(tokens) - match.next)];
 }
@@ -38,7 +38,7 @@ bool GoOnAlike(std::span<const Token> tokens, Match a, Match b) {
   return true;
 }
 
-// The longest first, and of equal ones the latest. Those that are lacking have no length.
+// Returns the longest matches first, and of equal ones the latest. Unused elements have length 0.
 std::array<Match, kMaxMatches> FindMatches(std::span<const Token> tokens) {
   std::array<Match, kMaxMatches> best;
   const int size = std::ssize(tokens);
@@ -50,14 +50,14 @@ std::array<Match, kMaxMatches> FindMatches(std::span<const Token> tokens) {
       ++match.length;
     }
     if (match.length <= best.back().length) continue;
-    // It takes the place of its twin, or else of the worst.
+    // The new match replaces one with the same continuation, or else the worst.
     auto* place = std::find_if(best.begin(), best.end() - 1, [&](Match other) {
       return other.length == 0 || GoOnAlike(tokens, match, other);
     });
     if (match.length <= place->length) continue;
     for (; place != best.begin() && place[-1].length < match.length; --place) *place = place[-1];
     *place = match;
-    if (match.length == kKindLengths.back()) break;  // little is left for the others
+    if (match.length == kKindLengths.back()) break;  // No match can be trusted more.
   }
   return best;
 }
@@ -69,16 +69,15 @@ int KindOf(int length) {
 
 }  // namespace
 
-void LookUpDrafts(const DraftRequest& request) {
-  std::span<const Token> tokens = request.track->tokens;
-  if (const std::optional<Window>& window = request.track->window) {
-    const int64_t look_back = std::max(window->capacity(), kMinWindowLookBack);
+void LookUpDrafts(const DraftRequest& request, DraftState& state) {
+  std::span<const Token> tokens = request.tokens();
+  if (request.window_capacity) {
+    const int64_t look_back = std::max(*request.window_capacity, kMinWindowLookBack);
     tokens = tokens.last(std::min<int64_t>(std::ssize(tokens), look_back));
   }
-  DraftState& state = *request.track->drafts;
   if (!state.look_up_acceptance) state.look_up_acceptance.emplace(kLookUpRates, kLookUpMemory);
   Acceptance& acceptance = *state.look_up_acceptance;
-  state.looked_up.Renew(*request.track, acceptance);
+  state.looked_up.Renew(request.tokens(), acceptance);
 
   for (const Match match : FindMatches(tokens)) {
     std::optional<int> node = DraftTree::kRoot;

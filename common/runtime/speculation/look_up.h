@@ -4,8 +4,9 @@
 
 namespace kvrelay {
 
-// Renews the track's `looked_up` with what followed the earlier places that end as it does now. The
-// longer the match, the more it is trusted, and each track measures for itself how far.
-void LookUpDrafts(const DraftRequest& request);
+// Prompt look-up: finds earlier places where the sequence's last tokens occurred, and puts what
+// followed them into `state.looked_up`. A longer match is trusted more, by a measure that each
+// sequence learns for itself.
+void LookUpDrafts(const DraftRequest& request, DraftState& state);
 
 }  // namespace kvrelay

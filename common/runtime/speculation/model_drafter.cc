@@ -8,8 +8,8 @@
 namespace kvrelay {
 namespace {
 
-// A draft's kind is how many of these its probability under the small model reaches, and
-// kFirstRival more if it is not that model's own sample.
+// A draft's kind is the number of these steps that its probability under the draft model reaches,
+// plus kFirstRival if it is not that model's own sample.
 constexpr std::array kProbabilitySteps = {0.15F, 0.5F, 0.9F};
 constexpr int kFirstRival = 4;
 constexpr Acceptance::Rates kExpectedRates = {0.25F, 0.45F, 0.7F, 0.92F, 0.15F, 0.35F, 0.5F, 0.5F};
@@ -19,8 +19,8 @@ constexpr int kNumLikeliest = 3;
 constexpr double kExpectedAgreement = 0.7;
 constexpr double kAgreementRate = 0.03;
 constexpr double kProbeShare = 0.01;
-// Few answers use all the tokens that they may. One is taken to go on for as long as it has, and
-// this many more, and catching up with it must pay by then.
+// Few answers reach max_tokens. An answer is expected to go on for as many tokens as it has so far,
+// plus this many, and catching up with it must have paid off by then.
 constexpr int kExpectedTokens = 16;
 constexpr int kTimedTokens = 16;
 
@@ -31,9 +31,9 @@ int KindOf(float logprob, bool is_rival) {
 }
 
 int ExpectedTokensOf(const DraftRequest& request) {
-  const SamplingPoint& point = request.draw.point;
+  const SamplingPoint& point = request.sample.point;
   const int num_generated = std::ssize(point.tokens) - point.num_prompt_tokens;
-  return std::min(request.num_to_come, num_generated + kExpectedTokens);
+  return std::min(request.max_tokens_after, num_generated + kExpectedTokens);
 }
 
 void Smooth(double& mean, double latest) {
@@ -46,7 +46,8 @@ ModelDrafter::ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Dura
     : model_(model),
       store_(store),
       prefill_chunk_(prefill_chunk),
-      pool_(store, idle_time),
+      kv_(OptionsFor(store)),
+      memory_(kv_, store, idle_time),
       sampler_(model.CreateSampler()),
       acceptance_(kExpectedRates, kMemory),
       agreement_(kExpectedAgreement),
@@ -54,17 +55,16 @@ ModelDrafter::ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Dura
   WarmUp();
 }
 
-// The second round's times are the ones that stay.
+// Measures the draft model's speed. The first round only warms it up.
 void ModelDrafter::WarmUp() {
   model_.Record(store_);
   const std::vector<Token> tokens(std::min(kTimedTokens, model_.info().max_context), 0);
-  PageTable sequence = pool_.cache().Match({});
-  std::vector<PageCopy> no_copies;
-  if (sequence.Reserve(std::ssize(tokens), no_copies) != Grant::kOk) return;
+  PageTable table = kv_.NewTable();
+  if (table.Reserve(std::ssize(tokens)) != Grant::kOk) return;
   const auto time_of = [&](std::span<const Token> some) {
     const TimePoint start = Clock::now();
     batch_.Clear();
-    batch_.Add(some, /*num_past=*/0, sequence.pages(), /*wants_logits=*/true);
+    batch_.Add(some, /*num_past=*/0, table.pages(), /*wants_logits=*/true);
     model_.Forward(batch_, store_, [](int) {});
     return ToSeconds(Clock::now() - start) / static_cast<double>(some.size());
   };
@@ -74,60 +74,60 @@ void ModelDrafter::WarmUp() {
   }
 }
 
-void ModelDrafter::Learn(const Sequence& track) {
-  Proposal& proposal = track.drafts->modelled;
-  const std::span<const Token> followed = proposal.TokensSince(track);
+void ModelDrafter::Learn(const DraftTarget& target) {
+  Proposal& proposal = target.state->modelled;
+  const std::span<const Token> followed = target.request->tokens().subspan(proposal.num_known);
   if (proposal.tree.size() > 0 && !followed.empty()) {
     const bool agrees = proposal.tree.nodes().front().token == followed.front();
     agreement_ = std::lerp(agreement_, agrees ? 1.0 : 0.0, kAgreementRate);
   }
-  proposal.Renew(track, acceptance_);
+  proposal.Renew(target.request->tokens(), acceptance_);
 }
 
-// Leaves the track's state with the KV that is right, of all tokens but the last at most. Returns
-// false if the small model cannot read the track.
-bool ModelDrafter::Resume(const Sequence& track) {
-  DraftState& state = *track.drafts;
-  const std::span<const Token> past = std::span(track.tokens).first(track.tokens.size() - 1);
-  if (std::ssize(track.tokens) >= model_.info().max_context || track.window) {
-    state.kv.reset();
+// Cuts the draft model's KV back to tokens that the sequence really has, short of its last token.
+// Returns false if the draft model cannot run this sequence.
+bool ModelDrafter::DropWrongGuesses(const DraftTarget& target) {
+  const DraftRequest& request = *target.request;
+  DraftState& state = *target.state;
+  const std::span<const Token> past = request.tokens().first(request.tokens().size() - 1);
+  if (std::ssize(request.tokens()) >= model_.info().max_context || request.window_capacity) {
+    state.table.reset();
     return false;
   }
-  const bool is_long = std::ssize(track.tokens) > model_.info().original_context();
-  if (std::exchange(state.has_long_factors, is_long) != is_long) state.kv.reset();
-  const CacheScope scope(track.tenant, is_long);
-  if (!state.kv) {
-    if (!track.provenance.is_derived() && std::ranges::count(past, kNoToken) > 0) return false;
-    state.kv = pool_.cache().Match(past, scope);
-    state.tokens.assign(past.begin(), past.begin() + state.kv->num_tokens());
+  const bool is_long = std::ssize(request.tokens()) > model_.info().original_context();
+  if (std::exchange(state.has_long_factors, is_long) != is_long) state.table.reset();
+  if (!state.table) {
+    if (std::ranges::count(past, kNoToken) > 0) return false;
+    state.table = kv_.Match(past, {request.tenant, is_long});
+    state.tokens.assign(past.begin(), past.begin() + state.table->num_tokens());
     state.num_certain = state.tokens.size();
   }
-  const size_t num_held = std::min<size_t>(state.kv->num_tokens(), past.size());
+  const size_t num_held = std::min<size_t>(state.table->num_tokens(), past.size());
   size_t& num_right = state.num_certain;
   while (num_right < num_held && state.tokens[num_right] == past[num_right]) ++num_right;
   state.tokens.resize(num_right);
-  state.kv->Truncate(static_cast<int>(num_right));
-  state.kv->Publish(state.tokens, scope);
+  state.table->Truncate(static_cast<int>(num_right));
+  state.table->Publish(state.tokens, request.tenant, {.has_long_factors = is_long});
   return true;
 }
 
-// Gives a track its place in the first pass, unless catching up would take over `max_seconds`.
-void ModelDrafter::Enlist(const DraftRequest& request, double max_seconds) {
-  const Sequence& track = *request.track;
-  if (request.max_nodes <= 0 || !Resume(track)) return;
-  std::vector<Token>& tokens = track.drafts->tokens;
-  const std::span<const Token> missing = std::span(track.tokens).subspan(tokens.size());
+// Adds the sequence to the next pass, unless catching up with it would take over `max_seconds`.
+void ModelDrafter::StartChain(const DraftTarget& target, double max_seconds) {
+  const DraftRequest& request = *target.request;
+  if (request.max_nodes <= 0 || !DropWrongGuesses(target)) return;
+  std::vector<Token>& tokens = target.state->tokens;
+  const std::span<const Token> missing = request.tokens().subspan(tokens.size());
   if (static_cast<double>(missing.size() - 1) * token_seconds_ > max_seconds) return;
   const int count = std::min<int>(missing.size(), 1 + num_spare_rows_);
   num_spare_rows_ -= count - 1;
   tokens.insert(tokens.end(), missing.begin(), missing.begin() + count);
-  chains_.push_back({.request = &request, .num_pending = count});
+  chains_.push_back({.request = &request, .state = target.state, .num_pending = count});
 }
 
-// With one more draft in each chain. `reach` is the sum of the chances of their parents.
-ModelDrafter::Balance ModelDrafter::Deeper(Balance before, const StepCosts& costs, int num_chains,
-                                           double reach) const {
-  Balance after = before;
+// Adds one more draft to each chain. `reach` is the sum of the chances of those drafts' parents.
+ModelDrafter::Estimate ModelDrafter::Deeper(Estimate before, const StepCosts& costs, int num_chains,
+                                            double reach) const {
+  Estimate after = before;
   after.num_rows += num_chains;
   after.num_tokens += reach * agreement_ / before.num_plain_rows;
   after.time += costs.Ratio(after.num_rows, before.num_plain_rows) -
@@ -136,49 +136,49 @@ ModelDrafter::Balance ModelDrafter::Deeper(Balance before, const StepCosts& cost
   return after;
 }
 
-// The share of the time that is saved at the best depth.
+// Returns the share of the time that drafting to the best depth would save.
 double ModelDrafter::ExpectedSaving(const StepCosts& costs, int num_chains, int num_rows) const {
-  Balance best{num_rows, num_rows};
+  Estimate best{num_rows, num_rows};
   double reach = num_chains;
   for (int depth = 0; depth < kMaxDraftTokens; ++depth, reach *= agreement_) {
-    const Balance next = Deeper(best, costs, num_chains, reach);
+    const Estimate next = Deeper(best, costs, num_chains, reach);
     if (next.rate() <= best.rate()) break;
     best = next;
   }
   return 1 - 1 / best.rate();
 }
 
-void ModelDrafter::Propose(std::span<const DraftRequest> requests, int num_rows,
+void ModelDrafter::Propose(std::span<const DraftTarget> targets, int num_rows,
                            const StepCosts* costs) {
-  for (const DraftRequest& request : requests) Learn(*request.track);
-  if (requests.empty() || (costs && costs->plain_seconds() == 0)) return;
+  for (const DraftTarget& target : targets) Learn(target);
+  if (targets.empty() || (costs && costs->plain_seconds() == 0)) return;
   chains_.clear();
   num_spare_rows_ = prefill_chunk_;
-  if (!costs) return DraftAll(requests);
-  const double saving = ExpectedSaving(*costs, std::ssize(requests), num_rows);
-  if (saving <= 0) return Probe(requests, *costs);
+  if (!costs) return DraftAll(targets);
+  const double saving = ExpectedSaving(*costs, std::ssize(targets), num_rows);
+  if (saving <= 0) return Probe(targets, *costs);
 
-  const double seconds_per_token = saving * costs->plain_seconds() / std::ssize(requests);
-  for (const DraftRequest& request : requests) {
-    Enlist(request, ExpectedTokensOf(request) * seconds_per_token);
+  const double seconds_per_token = saving * costs->plain_seconds() / std::ssize(targets);
+  for (const DraftTarget& target : targets) {
+    StartChain(target, ExpectedTokensOf(*target.request) * seconds_per_token);
   }
   DraftWhileItPays(num_rows, *costs);
 }
 
-void ModelDrafter::DraftAll(std::span<const DraftRequest> requests) {
-  for (const DraftRequest& request : requests) {
-    Enlist(request, std::numeric_limits<double>::infinity());
+void ModelDrafter::DraftAll(std::span<const DraftTarget> targets) {
+  for (const DraftTarget& target : targets) {
+    StartChain(target, std::numeric_limits<double>::infinity());
   }
   while (!chains_.empty()) RunPass();
 }
 
-// One draft for one track, when enough time has been saved up for it.
-void ModelDrafter::Probe(std::span<const DraftRequest> requests, const StepCosts& costs) {
+// Makes one draft for one sequence, once enough time has been saved up for that.
+void ModelDrafter::Probe(std::span<const DraftTarget> targets, const StepCosts& costs) {
   probe_seconds_ += kProbeShare * costs.plain_seconds();
   if (probe_seconds_ < pass_seconds_ + kTimedTokens * token_seconds_) return;
   const TimePoint start = Clock::now();
-  for (const DraftRequest& request : requests) {
-    Enlist(request, probe_seconds_);
+  for (const DraftTarget& target : targets) {
+    StartChain(target, probe_seconds_);
     if (chains_.empty()) continue;
     RunPass();
     break;
@@ -187,45 +187,45 @@ void ModelDrafter::Probe(std::span<const DraftRequest> requests, const StepCosts
 }
 
 void ModelDrafter::DraftWhileItPays(int num_rows, const StepCosts& costs) {
-  Balance balance = Deeper({num_rows, num_rows}, costs, std::ssize(chains_), std::ssize(chains_));
+  Estimate estimate = Deeper({num_rows, num_rows}, costs, std::ssize(chains_), std::ssize(chains_));
   while (!chains_.empty()) {
     RunPass();
     double reach = 0;
-    for (const Chain& chain : chains_)
-      reach += chain.state().modelled.tree.nodes()[chain.tip].chance;
-    const Balance next = Deeper(balance, costs, std::ssize(chains_), reach);
-    if (next.rate() <= balance.rate()) break;
-    balance = next;
+    for (const Chain& chain : chains_) {
+      reach += chain.state->modelled.tree.nodes()[chain.tip].chance;
+    }
+    const Estimate next = Deeper(estimate, costs, std::ssize(chains_), reach);
+    if (next.rate() <= estimate.rate()) break;
+    estimate = next;
   }
 }
 
-// Computes what is pending, and leaves only the chains that have grown and may grow again.
+// Computes the pending tokens, and keeps only the chains that have grown and may grow again.
 void ModelDrafter::RunPass() {
   const TimePoint start = Clock::now();
-  std::vector<PageCopy> no_copies;  // only whole pages are shared
   std::erase_if(chains_, [&](const Chain& chain) {
-    return chain.state().kv->Reserve(chain.num_pending, no_copies) != Grant::kOk;
+    return chain.state->table->Reserve(chain.num_pending) != Grant::kOk;
   });
   batch_.Clear();
-  draws_.clear();
+  samples_.clear();
   for (const Chain& chain : chains_) {
-    const DraftState& state = chain.state();
+    const DraftState& state = *chain.state;
     batch_.Add(std::span(state.tokens).last(chain.num_pending),
-               state.kv->num_tokens() - chain.num_pending, state.kv->pages(),
+               state.table->num_tokens() - chain.num_pending, state.table->pages(),
                chain.has_caught_up());
     if (state.has_long_factors) batch_.UseLongFactors();
     if (!chain.has_caught_up()) continue;
-    SampleRequest& draw = draws_.emplace_back(chain.request->draw);
-    draw.row = std::ssize(draws_) - 1;
-    draw.point.tokens = state.tokens;
-    draw.num_logprobs = kNumLikeliest;
+    SampleRequest& sample = samples_.emplace_back(chain.request->sample);
+    sample.row = std::ssize(samples_) - 1;
+    sample.point.tokens = state.tokens;
+    sample.num_logprobs = kNumLikeliest;
   }
-  drawn_.resize(draws_.size());
-  sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), draws_, drawn_);
+  results_.resize(samples_.size());
+  sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), samples_, results_);
 
   size_t num_left = 0;
   for (size_t next = 0; Chain & chain : chains_) {
-    if (chain.has_caught_up() && Extend(chain, drawn_[next++])) chains_[num_left++] = chain;
+    if (chain.has_caught_up() && Extend(chain, results_[next++])) chains_[num_left++] = chain;
   }
   chains_.resize(num_left);
 
@@ -235,18 +235,18 @@ void ModelDrafter::RunPass() {
   if (num_rows >= kTimedTokens) Smooth(token_seconds_, seconds / num_rows);
 }
 
-bool ModelDrafter::Extend(Chain& chain, const SampleResult& drawn) {
-  if (!drawn.token) return false;
-  DraftState& state = chain.state();
+bool ModelDrafter::Extend(Chain& chain, const SampleResult& sampled) {
+  if (!sampled.token) return false;
+  DraftState& state = *chain.state;
   const std::optional<int> node = state.modelled.tree.Grow(
-      chain.tip, *drawn.token, KindOf(drawn.logprobs->sampled.logprob, false), acceptance_);
-  for (const auto [token, logprob] : drawn.logprobs->top) {
+      chain.tip, *sampled.token, KindOf(sampled.logprobs->sampled.logprob, false), acceptance_);
+  for (const auto [token, logprob] : sampled.logprobs->top) {
     state.modelled.tree.Grow(chain.tip, token, KindOf(logprob, true), acceptance_);
   }
   if (!node) return false;
   chain.tip = *node;
   chain.num_pending = 1;
-  state.tokens.push_back(*drawn.token);
+  state.tokens.push_back(*sampled.token);
   return ++chain.depth < chain.request->max_nodes &&
          std::ssize(state.tokens) < model_.info().max_context;
 }

@@ -11,8 +11,8 @@ namespace {
 // Both the chances and the costs are estimates, so a smaller gain is as likely a loss.
 constexpr double kMinSpeedUp = 1.03;
 
-// Only rows that are tried show their cost. So once in this many steps it takes more drafts than
-// seem to pay, as many as a quarter of its rows, if they have some chance.
+// The cost of a row is known only once it has been tried. So one step in this many takes more
+// drafts than seem to pay, up to a quarter of its rows, provided that they have some chance.
 constexpr int kTrialPeriod = 50;
 constexpr float kMinTrialChance = 0.15F;
 
@@ -41,10 +41,9 @@ Speculator::Speculator(std::unique_ptr<ModelDrafter> drafter, int max_batch, boo
 void Speculator::Propose(std::span<const DraftRequest> requests, int num_rows) {
   for_model_.clear();
   for (const DraftRequest& request : requests) {
-    std::shared_ptr<DraftState>& state = request.track->drafts;
-    if (!state) state = std::make_shared<DraftState>();
-    LookUpDrafts(request);
-    if (drafter_ && YieldOf(state->looked_up) < kGoodYield) for_model_.push_back(request);
+    DraftState& state = states_[request.id];
+    LookUpDrafts(request, state);
+    if (drafter_ && YieldOf(state.looked_up) < kGoodYield) for_model_.push_back({&request, &state});
   }
   if (drafter_) drafter_->Propose(for_model_, num_rows, ignores_costs_ ? nullptr : &costs_);
 }
@@ -54,7 +53,7 @@ std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> reques
   trees_.resize(requests.size());
   offers_.clear();
   for (int i = 0; i < std::ssize(requests); ++i) {
-    trees_[i] = BetterTree(*requests[i].track->drafts).Likeliest(requests[i].max_nodes);
+    trees_[i] = BetterTree(state(requests[i].id)).Likeliest(requests[i].max_nodes);
     for (const DraftTree::Node& node : trees_[i].nodes()) offers_.emplace_back(node.chance, i);
   }
   std::ranges::sort(offers_, std::greater());
@@ -70,8 +69,9 @@ std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> reques
 int Speculator::WithTrial(int count, int num_rows) {
   if (++num_steps_since_trial_ < kTrialPeriod) return count;
   const int end = std::min<int>(offers_.size(), count + std::max(1, (num_rows + count) / 4));
-  for (; count < end && offers_[count].first >= kMinTrialChance; ++count)
+  for (; count < end && offers_[count].first >= kMinTrialChance; ++count) {
     num_steps_since_trial_ = 0;
+  }
   num_steps_since_trial_ = std::min(num_steps_since_trial_, kTrialPeriod);
   return count;
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -9,22 +10,23 @@
 
 namespace kvrelay {
 
-// Of all sequences in one pass.
-inline constexpr int kMaxStepDrafts = 64;
-
-// Decides which drafts a decode step verifies: the likeliest of the whole batch, for as long as
-// they raise the tokens that it can expect in a second. Where look-up has little to offer, it
+// Decides which drafts a decode step verifies. It takes the likeliest of the whole batch, for as
+// long as each one raises the expected tokens per second. Where look-up has little to offer, it
 // asks the draft model.
 // Not thread-safe: it belongs to the engine thread.
 class Speculator {
  public:
-  // `drafter` may be null. With `ignores_costs` it verifies all that it may, whatever the clock
-  // says.
+  // `drafter` may be null. With `ignores_costs`, every allowed draft is verified, whatever time
+  // that takes.
   Speculator(std::unique_ptr<ModelDrafter> drafter, int max_batch, bool ignores_costs);
 
-  // Returns a tree, often empty, for each request. The step has `num_rows` without them. The result
-  // is valid until the next call.
+  // Returns a tree, often empty, for each request. The step has `num_rows` without drafts. The
+  // result is valid until the next call.
   std::span<const DraftTree> Plan(std::span<const DraftRequest> requests, int num_rows);
+
+  // The id must have been in a request, and not have been released since.
+  DraftState& state(DraftId id) { return states_.at(id); }
+  void Release(DraftId id) { states_.erase(id); }
 
   ModelDrafter* drafter() { return drafter_.get(); }
   StepCosts& costs() { return costs_; }
@@ -38,11 +40,12 @@ class Speculator {
   const bool ignores_costs_;
   StepCosts costs_;
   int num_steps_since_trial_ = 0;
+  std::unordered_map<DraftId, DraftState> states_;  // They hold pages of the drafter's pool.
 
-  std::vector<DraftRequest> for_model_;
+  std::vector<DraftTarget> for_model_;
   std::vector<DraftTree> trees_;
-  std::vector<std::pair<float, int>> offers_;  // a node's chance, and its request
-  std::vector<int> counts_;                    // [request]
+  std::vector<std::pair<float, int>> offers_;  // Each node's chance, and the index of its request.
+  std::vector<int> counts_;                    // The nodes that each request gets.
 };
 
 }  // namespace kvrelay

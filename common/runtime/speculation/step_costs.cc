@@ -6,14 +6,15 @@
 namespace kvrelay {
 namespace {
 
-// Until there is evidence, a row is taken to cost this share of a step of one, as on a CPU.
+// Until there is evidence, a row is taken to cost this share of a one-row step, as on a CPU.
 constexpr double kRowShare = 0.2;
 
 constexpr double kLearningRate = 0.15;
 // A step that was disturbed counts as if it were off by this factor.
 constexpr double kMaxSurprise = 1.3;
 constexpr double kMaxGrowth = 2;
-// In each step. Rows that once seemed too dear would otherwise never be tried again.
+// Estimates fade at this rate in each step. Otherwise, rows that once seemed too dear would never
+// be tried again.
 constexpr double kForgetting = 0.001;
 
 double ExpectedGrowth(int num_rows) { return 1 + kRowShare / (1 + kRowShare * (num_rows - 2)); }

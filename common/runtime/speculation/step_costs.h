@@ -10,11 +10,11 @@ class StepCosts {
  public:
   explicit StepCosts(int max_rows);
 
-  // The time of a step of `num_rows` over that of one with a row fewer.
+  // The time of a step of `num_rows`, divided by that of a step with one row fewer.
   double Growth(int num_rows) const;
-  // The same over that of one with `num_base_rows`.
+  // The time of a step of `num_rows`, divided by that of a step of `num_base_rows`.
   double Ratio(int num_rows, int num_base_rows) const;
-  // Of a step like the recent ones but without drafts; 0 before the first.
+  // The time that the recent steps would have taken without drafts, or 0 before the first step.
   double plain_seconds() const { return plain_seconds_; }
 
   void Observe(int num_sequences, int num_rows, double seconds);

@@ -48,16 +48,16 @@ class ChainModel final : public Model {
             (paged.kv_indptr[s + 1] - paged.kv_indptr[s] - 1) * store.geometry().page_size +
             paged.kv_last_page_len[s];
         for (int row = paged.qo_indptr[s]; row <= last_row; ++row) {
-          const TreeMask lineage{num_slots - 1 - (last_row - row), paged.HiddenFrom(row)};
+          const TreeMask mask{num_slots - 1 - (last_row - row), paged.HiddenFrom(row)};
           const int first_row = paged.qo_indptr[s];
           EXPECT_EQ(paged.positions[row] - paged.positions[first_row],
-                    lineage.size() - 1 - (num_slots - 1 - (last_row - first_row)));
+                    mask.size() - 1 - (num_slots - 1 - (last_row - first_row)));
           float slot[4];
           std::ranges::fill(slot, batch.tokens()[row]);
-          store.Scatter({pages, layer, lineage.slot, 1}, DType::kF32, slot);
+          store.Scatter({pages, layer, mask.slot, 1}, DType::kF32, slot);
           if (!std::ranges::binary_search(batch.logit_rows(), row)) continue;
-          for (int i = 0; i < lineage.size(); ++i) {
-            store.Gather({pages, layer, lineage.SlotAt(i), 1}, DType::kF32, slot);
+          for (int i = 0; i < mask.size(); ++i) {
+            store.Gather({pages, layer, mask.SlotAt(i), 1}, DType::kF32, slot);
             hashes[row] = Fold(hashes[row], static_cast<Token>(slot[0]));
           }
         }

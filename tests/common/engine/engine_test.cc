@@ -110,7 +110,7 @@ TEST(EngineTest, AFailedImportIsComputedHereAndCounted) {
   EXPECT_EQ(rig.engine.stats().totals.fallbacks.total(), 1);
 }
 
-TEST(EngineTest, AnExportIsReadableChunkByChunkAndOutlastsItsJob) {
+TEST(EngineTest, AnExportIsReadableChunkByChunkAndOutlastsItsRequest) {
   Rig rig(/*num_pages=*/16, nullptr, {.budget = {.prefill_chunk = 8}});
   auto exported = KvExport::Start(rig.engine, {SomeTokens(20)}).value();
   rig.engine.Step();
@@ -124,7 +124,7 @@ TEST(EngineTest, AnExportIsReadableChunkByChunkAndOutlastsItsJob) {
 }
 
 TEST(EngineTest, AFullQueueRefusesUntilThereIsRoom) {
-  Rig rig(/*num_pages=*/16, nullptr, {.max_jobs = 2});
+  Rig rig(/*num_pages=*/16, nullptr, {.max_requests = 2});
   rig.Start(SomeTokens(3), 1);
   rig.Start(SomeTokens(3), 1);
   EXPECT_THAT(rig.TryStart(SomeTokens(3), 1),
@@ -137,11 +137,11 @@ TEST(EngineTest, ClosingEndsEveryRequestAndRefusesNewOnes) {
   Rig rig(/*num_pages=*/16);
   const Answer& running = rig.Start(SomeTokens(3), 50);
   rig.engine.Step();
-  const Answer& in_the_mail = rig.Start(SomeTokens(3), 50);
+  const Answer& just_submitted = rig.Start(SomeTokens(3), 50);
   rig.engine.Close();
   rig.Drain();
   EXPECT_TRUE(absl::IsUnavailable(*running.last.outcome));
-  EXPECT_TRUE(absl::IsUnavailable(*in_the_mail.last.outcome));
+  EXPECT_TRUE(absl::IsUnavailable(*just_submitted.last.outcome));
   EXPECT_THAT(rig.TryStart(SomeTokens(3), 1), FailsWith("shutting down"));
 }
 

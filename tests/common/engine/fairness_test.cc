@@ -26,13 +26,12 @@ struct Ask {
 };
 
 absl::StatusOr<Answer*> Try(Rig& rig, const Ask& ask) {
-  return rig.TryStart({.id = ask.id,
-                       .tenant = ask.tenant,
-                       .urgency = ask.urgency,
-                       .prompt = SomeTokens(ask.num_prompt_tokens, rig.answers.size()),
-                       .sampling = {.temperature = 0},
-                       .stop = {.max_tokens = ask.max_tokens, .ignore_eos = true},
-                       .num_choices = ask.num_choices});
+  Request request = Generating(SomeTokens(ask.num_prompt_tokens, rig.answers.size()),
+                               ask.max_tokens, ask.num_choices);
+  request.id = ask.id;
+  request.tenant = ask.tenant;
+  request.urgency = ask.urgency;
+  return rig.TryStart(std::move(request));
 }
 
 Answer& Start(Rig& rig, const Ask& ask) { return *Try(rig, ask).value(); }
@@ -147,7 +146,7 @@ TEST(FairnessTest, APriorityOrdersOtherTenantsRequestsOnlyIfItIsGranted) {
 }
 
 TEST(FairnessTest, AFullQueueRefusesOnlyTheTenantsThatFilledIt) {
-  Rig rig(/*num_pages=*/100, nullptr, {.max_jobs = 8, .budget = {.max_batch = 1}});
+  Rig rig(/*num_pages=*/100, nullptr, {.max_requests = 8, .budget = {.max_batch = 1}});
   for (const auto& [tenant, share] : {std::pair(1, 8), {2, 4}, {3, 2}, {4, 1}}) {
     const Ask ask{.tenant = static_cast<Tenant>(tenant), .urgency = {-tenant}};
     for (int i = 0; i < share; ++i) ASSERT_OK(Try(rig, ask));
@@ -160,7 +159,7 @@ TEST(FairnessTest, AFullQueueRefusesOnlyTheTenantsThatFilledIt) {
 }
 
 TEST(FairnessTest, ARequestOfAsManyPromptsAsTheLimitGetsInBesideAnotherTenantsFullQueue) {
-  Rig rig(/*num_pages=*/100, nullptr, {.max_jobs = 8});
+  Rig rig(/*num_pages=*/100, nullptr, {.max_requests = 8});
   for (int i = 0; i < 8; ++i) Start(rig, {});
   const Ask prompt{.tenant = kModest, .id = "many"};
   for (int i = 0; i < 8; ++i) EXPECT_OK(Try(rig, prompt));
@@ -189,15 +188,15 @@ TEST(FairnessTest, OneTenantsHandOffsDoNotHoldUpAnothers) {
 }
 
 TEST(FairnessTest, APrefillWorkerComputesAShortPromptInAFewStepsOfAnotherTenantsFlood) {
-  Rig rig(/*num_pages=*/1000, nullptr, {.max_jobs = 64, .budget = {.prefill_chunk = 16}});
+  Rig rig(/*num_pages=*/1000, nullptr, {.max_requests = 64, .budget = {.prefill_chunk = 16}});
   std::vector<std::unique_ptr<KvExport>> flood;
   for (int i = 0; i < 64; ++i) {
     flood.push_back(
-        KvExport::Start(rig.engine, {.tokens = SomeTokens(200, i), .owner = {kGreedy}}).value());
+        KvExport::Start(rig.engine, {.tokens = SomeTokens(200, i), .tenant = kGreedy}).value());
   }
   Step(rig, 2);
   const auto modest =
-      KvExport::Start(rig.engine, {.tokens = SomeTokens(20, 99), .owner = {kModest}}).value();
+      KvExport::Start(rig.engine, {.tokens = SomeTokens(20, 99), .tenant = kModest}).value();
   Step(rig, kFewSteps);
   EXPECT_EQ(modest->Await(0, Clock::now()).outcome, absl::OkStatus());
 }

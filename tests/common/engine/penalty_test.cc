@@ -9,17 +9,17 @@
 namespace kvrelay::test {
 namespace {
 
-// Makes each draw twice: from every token, and with the tokens that were counted wiped out.
+// Takes each sample twice: from every token, and with the tokens that were counted wiped out.
 class CheckingSampler final : public Sampler {
  public:
-  void Sample(Rows logits, std::span<const SampleRequest> draws,
+  void Sample(Rows logits, std::span<const SampleRequest> samples,
               std::span<SampleResult> results) override {
-    for (size_t i = 0; i < draws.size(); ++i) {
-      const SamplingPoint& point = draws[i].point;
+    for (size_t i = 0; i < samples.size(); ++i) {
+      const SamplingPoint& point = samples[i].point;
       const int num_read = std::ssize(point.counts) + std::ssize(point.tokens) - point.num_counted;
       most_read = std::max(most_read, num_read);
 
-      SampleRequest plain = draws[i], wiped = draws[i];
+      SampleRequest plain = samples[i], wiped = samples[i];
       plain.point.counts = {};
       plain.point.num_counted = 0;
       std::vector<Token> tokens(point.tokens.begin(), point.tokens.end());
@@ -32,7 +32,7 @@ class CheckingSampler final : public Sampler {
     }
   }
 
-  static inline int most_read = 0;  // tokens and counts, by one draw
+  static inline int most_read = 0;  // The most tokens and counts that one sample has read.
 
  private:
   HostSampler sampler_;
@@ -52,22 +52,23 @@ class CheckedModel final : public Model {
 };
 
 TEST(PenaltyTest, AWindowedChoiceIsPenalisedForAllItsTokensAtACostThatDoesNotGrow) {
+  constexpr int kMaxDrafts = 3;
   CheckedModel model;
   const auto backend = CreateReferenceBackend();
   const auto store = backend->CreateKvStore(model.info().Geometry(kPageSize, DType::kF32), 16);
-  Engine engine(model, *store, {.max_drafts = 3, .ignores_draft_costs = true});
-  const Generator generator(engine, TestTokenizer(), nullptr);
-  ASSERT_OK(generator.Start(
-      {.prompt = SomeTokens(30),
-       .sampling = {.repetition_penalty = 1.5F, .presence_penalty = 1, .frequency_penalty = 0.3F},
-       .stop = {.max_tokens = 1500, .ignore_eos = true},
-       .num_choices = 2,
-       .window = Window{1, 2, kPageSize}},
-      [](const GenerationUpdate&) {}));
+  Engine engine(model, *store, {.max_drafts = kMaxDrafts, .ignores_draft_costs = true});
+  const GenerateTask task{
+      .sampling = {.repetition_penalty = 1.5F, .presence_penalty = 1, .frequency_penalty = 0.3F},
+      .stop = {.max_tokens = 1500},
+      .num_choices = 2};
+  ASSERT_OK(
+      engine.Submit({.input = {SomeTokens(30)}, .task = task, .window = Window{1, 2, kPageSize}},
+                    [](const RequestUpdate&) {}));
   while (engine.Step()) {
   }
   EXPECT_EQ(engine.stats().totals.num_generated_tokens, 2 * 1500);
-  EXPECT_LE(CheckingSampler::most_read, ChainModel::kVocabSize);
+  // The drafts that a step accepts are counted only after it.
+  EXPECT_LE(CheckingSampler::most_read, ChainModel::kVocabSize + kMaxDrafts);
 }
 
 }  // namespace

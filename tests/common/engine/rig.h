@@ -7,10 +7,12 @@
 #include <set>
 
 #include "common/engine/engine.h"
-#include "common/engine/generator.h"
+#include "common/engine/kv_source.h"
+#include "common/engine/validate.h"
+#include "common/kv/page_allocator.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/engine/chain_model.h"
-#include "tests/support/files.h"
+#include "tests/common/engine/requests.h"
 #include "tests/support/status.h"
 #include "tests/support/tokens.h"
 
@@ -18,15 +20,10 @@ namespace kvrelay::test {
 
 inline constexpr int kPageSize = 4;
 
-inline const Tokenizer& TestTokenizer() {
-  static const auto tokenizer = Tokenizer::Load(DataPath("tokenizers/byte_level")).value();
-  return *tokenizer;
-}
-
 struct Answer {
   std::vector<Token> prompt;
   std::vector<std::vector<Token>> choices;
-  GenerationUpdate last;
+  RequestUpdate last;
   std::atomic<bool> has_ended = false;
   std::stop_source cancel;
 };
@@ -82,17 +79,17 @@ class MeteredStore final : public KvStore {
 
  private:
   const std::unique_ptr<KvStore> inner_;
-  std::mutex mutex_;  // a transfer scatters while the engine changes `committed`
+  std::mutex mutex_;  // A transfer may scatter while the engine changes `committed`.
 };
 
 struct RigExtras {
   bool is_contiguous = false;
-  std::optional<int> draft_error_period;  // that of a draft model, if there is to be one
+  std::optional<int> draft_error_period;  // If set, the engine has a draft model.
 };
 
-// An engine over a ChainModel. Its cache checks at the end that no page is held.
+// An engine over a ChainModel. Its KvManager checks at the end that no page is held.
 struct Rig {
-  explicit Rig(int num_pages, KvSource* source = nullptr, EngineOptions options = {},
+  explicit Rig(int num_pages, KvSource* kv_source = nullptr, EngineOptions options = {},
                RigExtras extras = {})
       : draft_model(extras.draft_error_period.value_or(0)),
         store(MakeStore(num_pages, extras.is_contiguous ? options.budget.max_batch : 0)),
@@ -100,14 +97,14 @@ struct Rig {
         engine(model, store, options,
                extras.draft_error_period ? std::optional(DraftModel{draft_model, draft_store})
                                          : std::nullopt),
-        generator(engine, TestTokenizer(), source) {}
+        source(kv_source) {}
 
-  // With extents for `num_seats`, unless that is 0.
-  std::unique_ptr<KvStore> MakeStore(int num_pages, int num_seats) const {
+  // The store has the contiguous layout for `max_batch` sequences, or the paged one if that is 0.
+  std::unique_ptr<KvStore> MakeStore(int num_pages, int max_batch) const {
     KvGeometry geometry = model.info().Geometry(kPageSize, DType::kF32);
-    if (num_seats > 0) {
+    if (max_batch > 0) {
       geometry.layout =
-          ContiguousLayout(num_pages, kPageSize, model.info().max_context, num_seats, false)
+          ContiguousLayout(num_pages, kPageSize, model.info().max_context, max_batch, false)
               .value();
     }
     return backend->CreateKvStore(geometry, num_pages);
@@ -115,23 +112,28 @@ struct Rig {
 
   absl::StatusOr<Answer*> TryStart(std::vector<Token> prompt, int max_tokens, int n = 1,
                                    float temperature = 0) {
-    return TryStart({.prompt = std::move(prompt),
-                     .sampling = {.temperature = temperature},
-                     .stop = {.max_tokens = max_tokens, .ignore_eos = true},
-                     .num_choices = n});
+    return TryStart(Generating(std::move(prompt), max_tokens, n, temperature));
   }
 
-  absl::StatusOr<Answer*> TryStart(GenerationRequest request) {
+  absl::StatusOr<Answer*> TryStart(Request request) {
+    request.input.source = source;
+    KVRELAY_RETURN_IF_ERROR(ValidateRequest(request, engine.limits(), model.info()));
+    GenerateTask& task = TaskOf(request);
+    task.stop.max_tokens =
+        std::min(task.stop.max_tokens, RoomForOutput(request, engine.limits(), model.info()));
+
     Answer& answer = answers.emplace_back();
-    answer.prompt = request.prompt;
-    answer.choices.resize(request.num_choices);
-    const auto sink = [&answer](const GenerationUpdate& update) {
+    answer.prompt = request.input.tokens;
+    answer.choices.resize(task.num_choices);
+    const auto sink = [&answer](const RequestUpdate& update) {
       EXPECT_FALSE(answer.has_ended);
-      for (const ChoiceStep& step : update.steps) answer.choices[step.choice].push_back(step.token);
+      for (const OutputToken& each : update.tokens)
+        answer.choices[each.choice].push_back(each.token);
       answer.last = update;
       answer.has_ended = update.outcome.has_value();
     };
-    KVRELAY_RETURN_IF_ERROR(generator.Start(std::move(request), sink, answer.cancel.get_token()));
+    KVRELAY_RETURN_IF_ERROR(
+        engine.Submit(std::move(request), sink, answer.cancel.get_token()).status());
     return &answer;
   }
 
@@ -153,7 +155,7 @@ struct Rig {
   MeteredStore store;
   MeteredStore draft_store;
   Engine engine;
-  Generator generator;
+  KvSource* const source;
 };
 
 inline void ExpectRight(const Answer& answer) {
@@ -163,7 +165,7 @@ inline void ExpectRight(const Answer& answer) {
   }
 }
 
-// Of up to 60 tokens and 4 choices each, with common prefixes; a quarter are cancelled.
+// Runs requests of up to 60 tokens and 4 choices each, with common prefixes, and cancels a quarter.
 inline void ExpectRightAsRequestsComeAndGo(Rig& rig) {
   std::mt19937 random(1);
   for (int i = 0; i < 300; ++i) {

@@ -1,12 +1,8 @@
-#include "common/runtime/speculation/look_up.h"
-#include "common/runtime/speculation/speculator.h"
+#include "common/runtime/speculation/draft_tree.h"
 #include "tests/common/engine/rig.h"
 
 namespace kvrelay::test {
 namespace {
-
-using ::testing::ElementsAre;
-using ::testing::Pair;
 
 EngineOptions Drafting(int max_drafts) {
   return {.budget = {.max_batch = 6, .prefill_chunk = 7},
@@ -64,101 +60,21 @@ TEST(SpeculationTest, DraftsStopShortOfTheContextAndOfTheTokenLimit) {
   EXPECT_EQ(full.choices[0].size(), 23);
 }
 
-// Tracks that are drafted for by look-up, on a device whose steps take what the test says.
-class Bench {
- public:
-  Bench(int num_tracks, std::vector<Token> tokens)
-      : tracks_(num_tracks, Sequence{.tokens = tokens}) {
-    for (Sequence& track : tracks_) requests_.push_back({&track, {}, 1000, 15});
-  }
-
-  std::span<const DraftTree> Plan() { return speculator_.Plan(requests_, std::ssize(tracks_)); }
-
-  // Runs steps whose tokens `next` gives. Returns the mean drafts of a track in the second half.
-  double Run(const std::function<Token(size_t index)>& next,
-             const std::function<double(int num_rows)>& seconds) {
-    constexpr int kSteps = 400;
-    double num_drafts = 0;
-    for (int step = 0; step < kSteps; ++step) {
-      int num_rows = std::ssize(tracks_);
-      for (auto track = tracks_.begin(); const DraftTree& tree : Plan()) {
-        std::vector<Token>& tokens = (track++)->tokens;
-        for (std::optional<int> node = DraftTree::kRoot; node;) {
-          node = tree.Child(*node, tokens.emplace_back(next(tokens.size())));
-        }
-        num_rows += tree.size();
-        num_drafts += step >= kSteps / 2 ? tree.size() : 0;
-      }
-      speculator_.costs().Observe(std::ssize(tracks_), num_rows, seconds(num_rows));
+TEST(SpeculationTest, StopTokensAndMinTokensActAmongDraftsAsTheyDoWithout) {
+  const std::vector<Token> greedy = ChainModel::Continue(SomeTokens(5), 12);
+  for (int min_tokens = 0; min_tokens < 10; ++min_tokens) {
+    Rig plain(/*num_pages=*/64), drafting(64, nullptr, Drafting(12), {.draft_error_period = 0});
+    Request request = Generating(SomeTokens(5), 12);
+    TaskOf(request).stop.min_tokens = min_tokens;
+    TaskOf(request).stop.tokens = {greedy[5]};
+    for (Rig* rig : {&plain, &drafting}) {
+      rig->Start(request);
+      rig->Drain();
     }
-    return num_drafts / (kSteps / 2.0) / std::ssize(tracks_);
+    EXPECT_EQ(drafting.answers[0].choices, plain.answers[0].choices) << min_tokens;
+    EXPECT_EQ(drafting.answers[0].choices[0].size() == 6, min_tokens <= 5) << min_tokens;
+    EXPECT_GT(drafting.answers[0].last.usage.num_accepted_draft_tokens, 0);
   }
-
- private:
-  Speculator speculator_{/*drafter=*/nullptr, 64, /*ignores_costs=*/false};
-  std::vector<Sequence> tracks_;
-  std::vector<DraftRequest> requests_;
-};
-
-Token Cycle(size_t index) { return static_cast<Token>(index % 37); }
-// Full of matches, which say nothing.
-Token Dice(size_t index) { return static_cast<Token>(std::mt19937(index)() % 16); }
-// Four rows come almost free.
-double CpuLike(int num_rows) { return std::max(0.95 + 0.05 * num_rows, 0.3 * num_rows); }
-double GpuLike(int num_rows) { return 1 + 0.002 * num_rows; }
-
-TEST(SpeculatorTest, TheTreeGrowsWithAcceptanceAndShrinksToNothingWithoutIt) {
-  const auto dear = [](int num_rows) { return 0.8 + 0.2 * num_rows; };
-  EXPECT_GT(Bench(1, {0}).Run(Cycle, dear), 10);
-  EXPECT_LT(Bench(1, {0}).Run(Dice, dear), 0.1);
-}
-
-TEST(SpeculatorTest, ABatchThatFillsTheDeviceGetsNoDraftsAndOneThatDoesNotGetsMany) {
-  const auto mostly_cycle = [](size_t index) { return Dice(index) == 0 ? 100 : Cycle(index); };
-  EXPECT_GT(Bench(1, {0}).Run(mostly_cycle, CpuLike), 2);
-  EXPECT_LT(Bench(16, {0}).Run(mostly_cycle, CpuLike), 0.2);
-  EXPECT_GT(Bench(16, {0}).Run(mostly_cycle, GpuLike), 2);
-}
-
-TEST(SpeculatorTest, ItFindsOutThatRowsAreFreeEvenIfItsDraftsAreOftenWrong) {
-  const auto half_right = [](size_t index) { return Dice(index) < 4 ? 100 + Dice(index) : 0; };
-  EXPECT_GT(Bench(32, {0}).Run(half_right, GpuLike), 0.5);
-}
-
-// The passes of a draft model in 300 steps of one track, if a step of the model takes this long.
-int DraftPasses(double step_seconds, int error_period) {
-  Rig rig(/*num_pages=*/256, nullptr, {}, {.draft_error_period = error_period});
-  Speculator speculator(
-      std::make_unique<ModelDrafter>(rig.draft_model, rig.draft_store, 64, std::chrono::hours(1)),
-      1,
-      /*ignores_costs=*/false);
-  const SamplingParams greedy{.temperature = 0};
-  Sequence track{.tokens = {1}};
-  const int num_warming = rig.draft_model.num_passes();
-  for (const Token token : ChainModel::Continue({1}, 300)) {
-    speculator.costs().Observe(1, 1, step_seconds);
-    const DraftRequest request{&track, {0, &greedy, {.tokens = track.tokens}}, 1000, 4};
-    speculator.Plan({&request, 1}, 1);
-    track.tokens.push_back(token);
-  }
-  return rig.draft_model.num_passes() - num_warming;
-}
-
-TEST(ModelDrafterTest, ItRunsDeepWhenItPaysAndNotAtAllBesideAModelThatIsQuicker) {
-  EXPECT_GT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/0), 2 * 300);
-  EXPECT_LT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/1), 400);
-  EXPECT_EQ(DraftPasses(/*step_seconds=*/1e-9, /*error_period=*/0), 0);
-}
-
-TEST(LookUpTest, MatchesThatGoOnDifferentlyBecomeBranchesWithTheLongestFirst) {
-  Sequence track{.tokens = {1, 2, 3, 4, 10, 11, 9, 3, 4, 10, 12, 8, 4, 13, kNoToken, 1, 2, 3, 4},
-                 .drafts = std::make_shared<DraftState>()};
-  const DraftRequest request{&track, {}, 100, /*max_nodes=*/2};
-  LookUpDrafts(request);
-  const DraftTree tree = track.drafts->looked_up.tree.Likeliest(10);
-  std::vector<std::pair<Token, int>> nodes;
-  for (const DraftTree::Node& node : tree.nodes()) nodes.emplace_back(node.token, node.parent);
-  EXPECT_THAT(nodes, ElementsAre(Pair(10, -1), Pair(11, 0), Pair(12, 0), Pair(13, -1)));
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <new>
+#include <utility>
 
-#include "common/engine/generator.h"
-#include "common/model/load.h"
+#include "common/engine/engine.h"
+#include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -30,22 +32,29 @@ namespace kvrelay::test {
 namespace {
 
 TEST(AllocationTest, DecodeStepsAllocateNothingOnceTheBuffersHaveGrown) {
-  for (const WeightFormat format : {WeightFormat::kAsStored, WeightFormat::kInt4}) {
+  for (const auto& [format, confirms] :
+       {std::pair(WeightFormat::kAsStored, false), {WeightFormat::kInt4, true}}) {
+    const bool needs_confirmation = confirms;
     const std::unique_ptr<Backend> backend = CreateCpuBackend({.num_threads = 2}).backend;
     const auto model = LoadModel(SourcePath("models/tiny"), *backend, {format}).value();
-    const auto tokenizer = Tokenizer::Load(DataPath("tokenizers/sentencepiece")).value();
     const auto store = backend->CreateKvStore(model->info().Geometry(16, DType::kF16), 40);
     Engine engine(*model, *store, {});
-    const Generator generator(engine, *tokenizer, nullptr);
 
     // The second request, which also evicts the first one's pages, is the one that counts.
     for (const int round : {0, 1}) {
-      ASSERT_OK(generator.Start(
-          {.prompt = SomeTokens(20, round),
-           .sampling = {.temperature = 2, .top_p = 0.9f, .top_k = 500, .frequency_penalty = 0.1f},
-           .stop = {.max_tokens = 150, .strings = {"never"}, .ignore_eos = true},
-           .num_choices = 3},
-          [](const GenerationUpdate&) {}));
+      const GenerateTask task{
+          .sampling = {.temperature = 2, .top_p = 0.9f, .top_k = 500, .frequency_penalty = 0.1f},
+          .stop = {.max_tokens = 150},
+          .num_choices = 3,
+          .needs_confirmation = needs_confirmation};
+      std::array<int, 3> num_tokens{};
+      const auto confirm = [&](const RequestUpdate& update) {
+        for (const OutputToken& token : update.tokens) {
+          const int count = ++num_tokens[token.choice];
+          if (needs_confirmation) engine.Confirm(update.handle, token.choice, count);
+        }
+      };
+      ASSERT_OK(engine.Submit({.input = {SomeTokens(20, round)}, .task = task}, confirm));
       const int at_start = num_allocations;
       engine.Step();
       const int after_admission = num_allocations;

@@ -1,0 +1,244 @@
+// The rounds of a step: how the planner's batch becomes a plan, and the runner's output events.
+#include <algorithm>
+#include <utility>
+
+#include "common/engine/scheduler.h"
+
+namespace kvrelay {
+namespace {
+
+// How the next token of a generating choice is to be sampled from the logits in `row`.
+SampleRequest NextTokenSample(const RequestState& state, const Choice& choice, int row) {
+  const GenerateTask& task = *state.request.generate();
+  const Sequence& sequence = choice.sequence;
+  SamplingPoint point{.choice = sequence.choice,
+                      .tokens = sequence.tokens,
+                      .num_prompt_tokens = state.first_penalised(),
+                      .counts = choice.counter.counts(),
+                      .num_counted = choice.counter.num_counted()};
+  if (sequence.size() - state.num_input_tokens() < task.stop.min_tokens) {
+    point.banned = task.stop.tokens;
+  }
+  return {row, &task.sampling, point, task.num_logprobs};
+}
+
+// Adds the samples to be taken from `row`, which holds the logits of the token at `index`.
+void AddSamples(const RequestState& state, const Sequence& sequence, int index, int row,
+                std::vector<SampleRequest>& samples) {
+  const GenerateTask* const task = state.request.generate();
+  if (index + 1 < sequence.size()) {
+    // The next token is the input's own, so only its logprobs are wanted.
+    static const SamplingParams greedy{.temperature = 0};
+    const int num_logprobs = task ? task->num_logprobs.value_or(0)
+                                  : std::get<ScoreTask>(state.request.task).num_logprobs;
+    const SamplingPoint point{.tokens = std::span(sequence.tokens).first(index + 1)};
+    samples.push_back({row, &greedy, point, num_logprobs, sequence.tokens[index + 1]});
+  } else if (sequence.wants_logits) {
+    // The first token of every choice is sampled from the prompt's logits.
+    SampleRequest sample = NextTokenSample(state, state.choices[sequence.choice], row);
+    const int end = state.is_forked ? sequence.choice + 1 : task->num_choices;
+    for (; sample.point.choice < end; ++sample.point.choice) samples.push_back(sample);
+  }
+}
+
+}  // namespace
+
+const StepPlan& Scheduler::Schedule() {
+  plan_.draft_requests.clear();
+  plan_.sequences.clear();
+  plan_.samples.clear();
+  plan_.exports.clear();
+  if (round_ == Round::kNone) PlanBatch();
+
+  if (round_ == Round::kNone && (have_requests_changed_ || !batch_.admitted.empty())) {
+    round_ = Round::kAdmission;
+  } else if (round_ != Round::kDrafts && PlanDraftRequests()) {
+    round_ = Round::kDrafts;
+  } else {
+    round_ = Round::kPass;
+    PlanPass();
+  }
+  plan_.has_progress = round_ == Round::kAdmission || !batch_.work.empty();
+  kv_.TakeOps(plan_.kv_ops);
+  planner_.TakeReleasedDrafts(plan_.released_drafts);
+  return plan_;
+}
+
+void Scheduler::PlanBatch() {
+  std::vector<Sequence*> to_edit;
+  for (Sequence* sequence : sequences()) {
+    if (sequence->awaits_edit()) to_edit.push_back(sequence);
+  }
+  for (Sequence* sequence : to_edit) {
+    // An earlier edit may have preempted this sequence.
+    if (sequence->awaits_edit()) ApplyEdit(*sequence);
+  }
+  planner_.Plan(batch_);
+}
+
+// Returns whether any sequence may have drafts.
+bool Scheduler::PlanDraftRequests() {
+  // Beside a prompt's rows, a draft's row would cost as much as a token does.
+  const auto is_decode = [](const Work& work) { return work.num_tokens == 1; };
+  if (max_drafts_ == 0 || !std::ranges::all_of(batch_.work, is_decode)) return false;
+
+  drafted_work_.clear();
+  for (Work& work : batch_.work) {
+    Sequence& sequence = *work.sequence;
+    const RequestState& state = requests_.at(sequence.request);
+    if (!state.is_forked || !sequence.wants_logits || sequence.num_missing() != 1) continue;
+    const int num_generated = sequence.size() - state.num_input_tokens();
+    const int max_tokens_after = state.request.generate()->stop.max_tokens - num_generated - 1;
+    if (max_tokens_after <= 0) continue;
+
+    if (sequence.draft_id == kNoDraftId) sequence.draft_id = ++last_draft_id_;
+    DraftRequest& request = plan_.draft_requests.emplace_back(DraftRequest{
+        .id = sequence.draft_id,
+        .sample = NextTokenSample(state, state.choices[sequence.choice], /*row=*/0),
+        .max_tokens_after = max_tokens_after,
+        .max_nodes = std::min({max_drafts_, max_tokens_after, sequence.horizon - sequence.size(),
+                               limits_.max_tokens() - sequence.table->num_tokens()}),
+        .tenant = sequence.tenant});
+    if (sequence.window) request.window_capacity = sequence.window->capacity();
+    drafted_work_.push_back(&work);
+  }
+  plan_.num_undrafted_rows = std::ssize(batch_.work);
+  return !drafted_work_.empty();
+}
+
+// Drafts take only pages that are available, and give back the unused ones within the step.
+void Scheduler::ReserveDrafts(std::span<const DraftTree> trees) {
+  for (size_t i = 0; i < trees.size(); ++i) {
+    Work& work = *drafted_work_[i];
+    const int num_drafts = trees[i].size();
+    if (num_drafts == 0 || work.sequence->table->Reserve(num_drafts) != Grant::kOk) continue;
+    work.drafts = &trees[i];
+    totals_.num_draft_tokens += num_drafts;
+  }
+}
+
+void Scheduler::PlanPass() {
+  int row = 0;
+  for (const auto& [sequence, num_tokens, drafts] : batch_.work) {
+    const RequestState& state = requests_.at(sequence->request);
+    SequenceInput& input = plan_.sequences.emplace_back(SequenceInput{
+        .tokens = std::span(sequence->tokens).subspan(sequence->num_computed, num_tokens),
+        .first_index = sequence->num_computed,
+        .first_slot = sequence->num_slots(),
+        .table = sequence->table.get(),
+        .provenance = &sequence->provenance,
+        .embeddings = sequence->embeddings.get(),
+        .num_logit_rows = sequence->NumLogitRows(num_tokens),
+        .first_sample = static_cast<int>(plan_.samples.size())});
+    const int end = sequence->num_computed + num_tokens;
+    for (int index = end - input.num_logit_rows; index < end; ++index) {
+      AddSamples(state, *sequence, index, row++, plan_.samples);
+    }
+    input.num_samples = std::ssize(plan_.samples) - input.first_sample;
+    if (drafts) {
+      input.drafts = drafts;
+      input.draft_id = sequence->draft_id;
+      input.num_banned_samples =
+          state.request.generate()->stop.min_tokens - (end - state.num_input_tokens());
+      row += drafts->size();
+    }
+    if (sequence->state == SequenceState::kExporting) {
+      plan_.exports.push_back({sequence->request, end});
+    }
+  }
+}
+
+const StepEvents& Scheduler::Update(StepOutput& output) {
+  if (round_ == Round::kAdmission) {
+    for (SwapInFailure& failure : output.swap_in_failures) {
+      Abort(failure.owner, std::move(failure.status));
+    }
+    for (Sequence* sequence : batch_.admitted) {
+      if (RequestState* state = FindLive(sequence->request)) NoteAdmission(*state, *sequence);
+    }
+    std::erase_if(batch_.work, [](const Work& work) { return !work.sequence->table; });
+    if (batch_.work.empty()) round_ = Round::kNone;
+  } else if (round_ == Round::kDrafts) {
+    ReserveDrafts(output.drafts);
+  } else {
+    if (!batch_.work.empty()) TakePassOutput(output);
+    round_ = Round::kNone;
+  }
+  CollectUpdates();
+  return events_;
+}
+
+void Scheduler::TakePassOutput(StepOutput& output) {
+  CountPass(output.elapsed);
+  for (size_t i = 0; i < batch_.work.size(); ++i) {
+    const auto& [sequence, num_tokens, drafts] = batch_.work[i];
+    const SequenceInput& input = plan_.sequences[i];
+    RequestState& state = requests_.at(sequence->request);
+    const auto samples = std::span(output.samples).subspan(input.first_sample, input.num_samples);
+    for (int k = 0; k < input.num_samples; ++k) {
+      if (samples[k].token) continue;
+      const int position = std::ssize(plan_.samples[input.first_sample + k].point.tokens) - 1;
+      Abort(state.handle(), LogitsNotFinite(position));
+    }
+    if (state.has_ended()) continue;  // Perhaps an earlier choice of this pass has failed.
+
+    Choice& choice = state.choices[sequence->choice];
+    Advance(*sequence, num_tokens);
+    TakeSamples(state, choice, samples);
+    if (drafts) TakeDrafts(state, choice, output.samples_after_drafts[i]);
+  }
+}
+
+// The run of an unconfirmed token is counted when that token is, so that the total does not depend
+// on how late a stop is found.
+void Scheduler::CountPass(Duration elapsed) {
+  int num_rows = 0;
+  for (const auto& [sequence, num_tokens, drafts] : batch_.work) {
+    num_rows += num_tokens + (drafts ? drafts->size() : 0);
+    if (sequence->num_unconfirmed == 0) continue;
+    Choice& choice = requests_.at(sequence->request).choices[sequence->choice];
+    const int first_unconfirmed = sequence->size() - sequence->num_unconfirmed;
+    const int end = sequence->num_computed + num_tokens;
+    for (int index = std::max(sequence->num_computed, first_unconfirmed); index < end; ++index) {
+      ++choice.unconfirmed[index - first_unconfirmed].num_runs;
+      --totals_.num_computed_tokens;
+    }
+  }
+  totals_.num_computed_tokens += num_rows;
+  totals_.step.Add(elapsed);
+  totals_.step_sequences.Add(static_cast<double>(batch_.work.size()));
+  totals_.step_tokens.Add(num_rows);
+}
+
+void Scheduler::CollectUpdates() {
+  have_requests_changed_ = false;
+  for (auto& [handle, state] : requests_) {
+    RequestUpdate& update = state.update;
+    if (update.tokens.empty() && !state.pages_to_pin && !state.has_ended()) continue;
+    Timing& timing = update.timing;
+    timing.total = state.age();
+    // The first token of each choice belongs to the prefill.
+    const int num_decoded = update.usage.num_completion_tokens - state.num_resumed_tokens -
+                            static_cast<int>(state.choices.size());
+    timing.decode_tokens_per_s =
+        num_decoded > 0 ? num_decoded / ToSeconds(timing.total - timing.first_token) : 0;
+    events_.updates.push_back(&state);
+  }
+}
+
+void Scheduler::ClearEvents() {
+  for (RequestState* state : events_.updates) {
+    if (state->has_ended()) {
+      requests_.erase(state->handle());
+      continue;
+    }
+    state->update.tokens.clear();
+    state->update.prompt_logprobs = {};
+    state->update.pages.reset();
+    state->pages_to_pin.reset();
+  }
+  events_.updates.clear();
+  events_.imports.clear();
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,148 @@
+#include "common/runtime/runner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/kv/run_kv_ops.h"
+
+namespace kvrelay {
+namespace {
+
+// The time of a smaller pass says more about the memory's speed than about a prompt's cost.
+constexpr size_t kMinTimedTokens = 8;
+
+}  // namespace
+
+ModelRunner::ModelRunner(Model& model, KvStore& store, std::unique_ptr<Speculator> speculator)
+    : model_(model),
+      store_(store),
+      speculator_(std::move(speculator)),
+      sampler_(model.CreateSampler()),
+      verifier_(*sampler_, store, model.info().attention),
+      batch_(store.geometry().page_size) {}
+
+absl::Status ModelRunner::WarmUp(KvManager& kv, int max_tokens) {
+  model_.Record(store_);
+  const std::vector<Token> tokens(std::min(kWarmUpTokens, max_tokens), 0);
+  PageTable table = kv.NewTable();
+  for (const int num_tokens : {static_cast<int>(tokens.size()) - 1, 1}) {
+    if (num_tokens == 0) continue;
+    const int num_past = table.num_tokens();
+    if (table.Reserve(num_tokens) != Grant::kOk) {
+      return absl::ResourceExhaustedError("the device has no memory for the first pages of KV");
+    }
+    const auto known = std::span(tokens).first(table.num_tokens());
+    batch_.Clear();
+    batch_.Add(known.last(num_tokens), num_past, table.pages(), /*wants_logits=*/true);
+    const SamplingParams params;
+    const SampleRequest sample{.params = &params, .point = {.tokens = known}};
+    SampleResult result;
+    const TimePoint start = Clock::now();
+    sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), {&sample, 1}, {&result, 1});
+    NoteTokenTime(Clock::now() - start);
+    if (!result.token) return LogitsNotFinite(known.size() - 1);
+  }
+  return absl::OkStatus();
+}
+
+StepOutput& ModelRunner::Submit(const StepInput& input,
+                                absl::FunctionRef<void(int layer)> on_layer_stored) {
+  RunOps(input.kv_ops);
+  output_.swap_in_failures = std::exchange(unreported_failures_, {});
+  for (const DraftId id : input.released_drafts) speculator_->Release(id);
+  if (!input.draft_requests.empty()) {
+    const TimePoint start = Clock::now();
+    output_.drafts = speculator_->Plan(input.draft_requests, input.num_undrafted_rows);
+    drafting_time_ = Clock::now() - start;
+  }
+  if (!input.sequences.empty()) RunPass(input, on_layer_stored);
+  return output_;
+}
+
+void ModelRunner::RunOps(std::span<const KvOp> ops) {
+  const auto attention = [this](bool has_long_factors) -> const AttentionSpec& {
+    return model_.info().AttentionWith(has_long_factors);
+  };
+  for (SwapInFailure& failure : RunKvOps(ops, store_, attention)) {
+    unreported_failures_.push_back(std::move(failure));
+  }
+}
+
+void ModelRunner::RunPass(const StepInput& input,
+                          absl::FunctionRef<void(int layer)> on_layer_stored) {
+  const TimePoint start = Clock::now();
+  batch_.Clear();
+  bool has_drafts = false, has_prompts = false;
+  for (const SequenceInput& sequence : input.sequences) {
+    AddToBatch(sequence);
+    has_drafts |= sequence.drafts != nullptr;
+    has_prompts |= sequence.tokens.size() > 1;
+  }
+  const Rows logits = model_.Forward(batch_, store_, on_layer_stored);
+  output_.samples.resize(input.samples.size());
+  sampler_->Sample(logits, input.samples, output_.samples);
+
+  const Duration pass_time = Clock::now() - start;
+  if (!has_drafts) NoteTokenTime(pass_time);
+  if (speculator_ && has_prompts) speculator_->costs().Interrupt();
+  if (speculator_ && !has_prompts) {
+    speculator_->costs().Observe(std::ssize(input.sequences), std::ssize(batch_.tokens()),
+                                 ToSeconds(pass_time));
+  }
+  if (has_drafts) verifier_.Verify(input, logits, *speculator_, output_);
+  output_.elapsed = Clock::now() - start + std::exchange(drafting_time_, {});
+}
+
+void ModelRunner::AddToBatch(const SequenceInput& sequence) {
+  const int first_row = std::ssize(batch_.tokens());
+  const Provenance& provenance = *sequence.provenance;
+  std::span<const DraftTree::Node> drafts;
+  if (sequence.drafts) drafts = sequence.drafts->nodes();
+
+  tokens_.assign(sequence.tokens.begin(), sequence.tokens.end());
+  for (const DraftTree::Node& node : drafts) tokens_.push_back(node.token);
+  batch_.Add(tokens_, sequence.first_slot, sequence.table->pages(), /*wants_logits=*/false);
+  if (provenance.has_long_factors) batch_.UseLongFactors();
+  batch_.WantLogits(sequence.num_logit_rows + static_cast<int>(drafts.size()));
+
+  for (int i = 0; !provenance.is_derived() && i < std::ssize(sequence.tokens); ++i) {
+    batch_.SetPosition(first_row + i, provenance.positions.At(sequence.first_slot + i));
+    if (sequence.tokens[i] != kNoToken) continue;
+    const auto& [indices, values] = *sequence.embeddings;
+    const size_t row =
+        std::ranges::lower_bound(indices, sequence.first_index + i) - indices.begin();
+    const size_t size = model_.info().hidden_size;
+    batch_.SetEmbedding(first_row + i, std::span(values).subspan(row * size, size));
+  }
+  for (int i = 0; i < std::ssize(drafts); ++i) {
+    batch_.SetParent(first_row + 1 + i, first_row + 1 + drafts[i].parent);
+  }
+}
+
+void ModelRunner::NoteTokenTime(Duration elapsed) {
+  const size_t num_tokens = batch_.tokens().size();
+  if (num_tokens < kMinTimedTokens) return;
+  const double latest = ToSeconds(elapsed) / static_cast<double>(num_tokens);
+  seconds_per_token_ =
+      seconds_per_token_ == 0 ? latest : std::lerp(seconds_per_token_, latest, 0.25);
+}
+
+std::vector<float> ModelRunner::Embed(std::span<const Token> tokens) {
+  std::vector<float> embeddings;
+  embeddings.reserve(tokens.size() * model_.info().hidden_size);
+  while (!tokens.empty()) {
+    const size_t count = std::min(Model::kMaxEmbeddedTokens, tokens.size());
+    const std::span<const float> values = model_.Embed(tokens.first(count));
+    embeddings.insert(embeddings.end(), values.begin(), values.end());
+    tokens = tokens.subspan(count);
+  }
+  return embeddings;
+}
+
+KvMemoryManager* ModelRunner::draft_memory() {
+  return speculator_ && speculator_->drafter() ? &speculator_->drafter()->memory() : nullptr;
+}
+
+}  // namespace kvrelay

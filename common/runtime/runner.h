@@ -1,0 +1,66 @@
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "common/kv/kv_manager.h"
+#include "common/kv/kv_memory_manager.h"
+#include "common/model/model.h"
+#include "common/runtime/speculation/draft_verifier.h"
+#include "common/runtime/speculation/speculator.h"
+#include "common/runtime/step.h"
+
+namespace kvrelay {
+
+// Does a step's work on the device: it moves KV, proposes drafts, runs the model and samples. It
+// decides nothing about sequences or pages, and changes nothing that its input points to.
+// Not thread-safe: it belongs to the engine thread.
+class ModelRunner {
+ public:
+  static constexpr int kWarmUpTokens = 16;
+
+  // `model` and `store` must outlive the runner. Without a `speculator` it takes no draft requests.
+  ModelRunner(Model& model, KvStore& store, std::unique_ptr<Speculator> speculator);
+
+  // Runs a short prompt and a decode step in pages of `kv`, with at most `max_tokens` in all.
+  absl::Status WarmUp(KvManager& kv, int max_tokens);
+
+  // Returns when the device is done. During a forward pass it calls `on_layer_stored` as soon as
+  // each layer's new KV can be read. The result is valid until the next call.
+  StepOutput& Submit(const StepInput& input, absl::FunctionRef<void(int layer)> on_layer_stored);
+
+  // Runs ops that cannot wait for the next Submit(), whose output then reports their failures.
+  void RunOps(std::span<const KvOp> ops);
+
+  // Returns the input embeddings, [tokens.size(), hidden_size].
+  std::vector<float> Embed(std::span<const Token> tokens);
+
+  // The memory of the draft model's KV, or null if there is no draft model.
+  KvMemoryManager* draft_memory();
+  // A moving average over the recent passes that had many tokens.
+  double seconds_per_token() const { return seconds_per_token_; }
+
+ private:
+  void RunPass(const StepInput& input, absl::FunctionRef<void(int layer)> on_layer_stored);
+  void AddToBatch(const SequenceInput& sequence);
+  void NoteTokenTime(Duration elapsed);
+
+  Model& model_;
+  KvStore& store_;
+  const std::unique_ptr<Speculator> speculator_;
+  const std::unique_ptr<Sampler> sampler_;
+  DraftVerifier verifier_;
+  double seconds_per_token_ = 0;
+  Duration drafting_time_{};  // Spent on the drafts of the next pass.
+  std::vector<SwapInFailure> unreported_failures_;
+
+  Batch batch_;
+  std::vector<Token> tokens_;
+  StepOutput output_;
+};
+
+}  // namespace kvrelay

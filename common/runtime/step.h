@@ -1,0 +1,87 @@
+// The plain data that goes into a ModelRunner and comes out of it.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "common/base/clock.h"
+#include "common/base/status.h"
+#include "common/base/token.h"
+#include "common/kv/kv_ops.h"
+#include "common/kv/page_table.h"
+#include "common/kv/run_kv_ops.h"
+#include "common/kv/snapshot.h"
+#include "common/runtime/speculation/draft_request.h"
+#include "common/runtime/speculation/draft_tree.h"
+#include "kernels/sampler.h"
+
+namespace kvrelay {
+
+// One sequence's part of a forward pass.
+struct SequenceInput {
+  // The tokens to run, and the index and the KV slot of the first. Those two differ once a window
+  // has dropped tokens.
+  std::span<const Token> tokens;
+  int first_index = 0;
+  int first_slot = 0;
+  const PageTable* table = nullptr;  // It has room for the tokens and the drafts.
+  const Provenance* provenance = nullptr;
+  const Embeddings* embeddings = nullptr;  // For those of the tokens that are kNoToken.
+
+  // How many of the last tokens get a row of logits. Each draft gets a row after those.
+  int num_logit_rows = 0;
+  // The sequence's part of StepInput::samples, and of StepOutput::samples.
+  int first_sample = 0;
+  int num_samples = 0;
+
+  // Guesses at the next tokens, or null. A sequence with drafts has one token and one sample.
+  const DraftTree* drafts = nullptr;
+  DraftId draft_id = kNoDraftId;
+  // The sample's list of banned tokens holds for this many samples, counting itself.
+  int num_banned_samples = 0;
+};
+
+// The runner works through these fields in order, and any of them may be empty. What they point to
+// must not change until the output has been read.
+struct StepInput {
+  std::vector<KvOp> kv_ops;
+  // The sequences whose drafting state is no longer needed.
+  std::vector<DraftId> released_drafts;
+
+  // The sequences to propose drafts for, and the rows that their pass will have without drafts.
+  std::vector<DraftRequest> draft_requests;
+  int num_undrafted_rows = 0;
+
+  // The forward pass. A sample's row counts the rows of logits over all the sequences.
+  std::vector<SequenceInput> sequences;
+  std::vector<SampleRequest> samples;
+};
+
+struct StepOutput {
+  std::vector<SwapInFailure> swap_in_failures;
+
+  // A tree, often empty, for each draft request. They are valid until drafts are next requested.
+  std::span<const DraftTree> drafts;
+
+  // A result for each sample request.
+  std::vector<SampleResult> samples;
+  // For each sequence of a pass with drafts, the sample that follows each accepted draft. The first
+  // accepted draft is the token of the sequence's own sample, the second is that of the first
+  // sample here, and so on. Their KV is in the slots right after the sequence's token.
+  std::vector<std::vector<SampleResult>> samples_after_drafts;
+
+  Duration elapsed{};  // The pass took this long, with its drafting and sampling.
+};
+
+// The error for a sample that came back without a token. `position` is that of its logits.
+inline absl::Status LogitsNotFinite(int64_t position) {
+  return Error(absl::StatusCode::kInternal, "the model's logits at position ", position,
+               " are not finite; if a key or value was beyond f16's range, use --kv-dtype bf16 on "
+               "every worker and no --wire-dtype f16; otherwise the weights may be damaged or, on "
+               "a GPU, need a BF16 checkpoint");
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,1 @@
+kvrelay_test(runtime DEPS kvrelay_cpu kvrelay_runtime)
