@@ -1,1 +1,1 @@
-kvrelay_library(grpc_api DEPS kvrelay_migration kvrelay_server kvrelay_serving)
+kvrelay_library(grpc_api DEPS kvrelay_migration kvrelay_server kvrelay_serving kvrelay_worker)

@@ -2,24 +2,25 @@
 
 #include <grpcpp/alarm.h>
 
-#include <algorithm>
 #include <deque>
+#include <memory>
 #include <mutex>
+#include <optional>
+#include <utility>
 
 #include "common/base/refusals.h"
 #include "common/base/status.h"
-#include "common/engine/validate.h"
 #include "common/server/server_call.h"
 #include "decode_service/grpc/generation_proto.h"
-#include "decode_service/serving/turn.h"
+#include "decode_service/serving/reply_limits.h"
 
 namespace kvrelay {
 namespace {
 
 // Well under the 4 MiB that gRPC clients accept by default.
 constexpr size_t kMaxPieceBytes = 1 << 20;
-// For a reader to make room for a piece, once the generation has ended.
-constexpr std::chrono::seconds kReaderPatience(120);
+// How long a reader may take to make room for a piece, once the generation has ended.
+constexpr std::chrono::seconds kReaderTimeout(120);
 
 size_t MaxWireBytes(const ChoiceStep& step) {
   constexpr size_t kEntryBytes = 16;
@@ -34,91 +35,32 @@ class GenerateCall : public Reactor {
   GenerateCall(grpc::CallbackServerContext& call, Caller caller)
       : call_(call), caller_(std::move(caller)) {}
 
-  void Start(const GenerateContext& context, const v1::GenerateRequest& proto) {
-    if (!proto.resume().empty() && !proto.sampling().has_seed()) {
-      return OnUpdate(
-          {.outcome = InvalidArgument("resume needs the seed that the stream reported")});
-    }
-    GenerationRequest request = FromProto(proto, caller_, context.generator.defaults());
-    id_ = request.id;
-    seed_ = request.sampling.seed;
-    const bool is_turn = !proto.session_id().empty();
-    auto work = [this, context, &proto, is_turn, request = std::move(request)]() mutable {
-      const absl::Status status = is_turn ? TakeTurn(context, proto, std::move(request))
-                                          : Generate(context, proto, std::move(request));
-      if (is_turn || !status.ok()) OnUpdate({.outcome = status});
+  void Start(Serving& serving, const v1::GenerateRequest& proto, Delivery delivery) {
+    auto work = [this, &serving, &proto, delivery, arrival = Clock::now()] {
+      // These are copies, as the call may be deleted before Generate() returns.
+      GenerateRequest request = FromProto(proto);
+      request.params.arrival = arrival;
+      const Caller caller = caller_;
+      serving.inference().Generate(
+          caller, request, delivery, [this](const GenerationUpdate& update) { OnUpdate(update); },
+          cancel_.get_token());
     };
-    if (!(is_turn ? context.session_work : context.text_work)
-             .Submit(std::move(work), caller_.tenant)) {
-      OnUpdate({.outcome = TooManyCalls()});
-    }
+    WorkQueue& threads =
+        proto.session_id().empty() ? serving.text_threads() : serving.session_threads();
+    if (!threads.Submit(std::move(work), caller_.tenant)) OnUpdate({.outcome = TooManyCalls()});
   }
 
  protected:
-  // Checks a request that has its prompt, before it starts.
-  virtual absl::Status Validate(const Generator&, const GenerationRequest&) const {
-    return absl::OkStatus();
-  }
   virtual void OnUpdate(const GenerationUpdate& update) = 0;
 
-  // Sets all that both kinds of response have, but the choices.
-  template <typename Response>
-  void Describe(const GenerationUpdate& update, Response& response) const {
-    response.set_request_id(id_);
-    response.set_seed(seed_);
-    *response.mutable_usage() = ToProto(update.usage);
-    *response.mutable_timing() = ToProto(update.timing);
-  }
-
   void OnCancel() final { cancel_.request_stop(); }
-  int64_t session_revision() const { return session_revision_; }
   grpc::CallbackServerContext& call() const { return call_; }
 
  private:
-  absl::Status Generate(const GenerateContext& context, const v1::GenerateRequest& proto,
-                        GenerationRequest request) {
-    if (cancel_.stop_requested()) return CallerCancelled();
-    KVRELAY_RETURN_IF_ERROR(context.encoder.SetPrompt(proto, request));
-    KVRELAY_RETURN_IF_ERROR(Validate(context.generator, request));
-    const auto sink = [this](const GenerationUpdate& update) { OnUpdate(update); };
-    return context.generator.Start(std::move(request), sink, cancel_.get_token());
-  }
-
-  // Blocks until the session has the turn, so that a status of OK means that it does.
-  absl::Status TakeTurn(const GenerateContext& context, const v1::GenerateRequest& proto,
-                        GenerationRequest request) {
-    const std::stop_token cancel = cancel_.get_token();
-    absl::StatusOr<Turn> turn =
-        Turn::Begin(context.sessions, context.encoder, caller_, proto, request, cancel);
-    if (!turn.ok()) {
-      const bool has_all = !proto.resume().empty() &&
-                           std::ranges::all_of(proto.resume(), &v1::ResumedChoice::finished);
-      return absl::IsAlreadyExists(turn.status()) && has_all ? absl::OkStatus() : turn.status();
-    }
-    KVRELAY_RETURN_IF_ERROR(Validate(context.generator, request));
-    session_revision_ = turn->revision();
-    TurnOutput output;
-    if (!request.resumed.empty()) output.tokens = request.resumed.front().tokens;
-    const auto on_steps = [&](const GenerationUpdate& update) {
-      for (const ChoiceStep& step : update.steps) {
-        output.tokens.push_back(step.token);
-        output.text += step.text;
-      }
-      OnUpdate(update);
-    };
-    KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate last,
-                             context.generator.Run(std::move(request), cancel, on_steps));
-    output.text.insert(0, last.resumed_text);
-    return turn->Commit(*last.kept, output, cancel).status();
-  }
-
   void OnDone() final { delete this; }
 
   grpc::CallbackServerContext& call_;
   const Caller caller_;
-  std::string id_;
-  uint64_t seed_ = 0;
-  int64_t session_revision_ = 0;
   std::stop_source cancel_;
 };
 
@@ -128,40 +70,34 @@ class UnaryCall final : public GenerateCall<grpc::ServerUnaryReactor> {
       : GenerateCall(call, std::move(caller)), response_(response) {}
 
  private:
-  absl::Status Validate(const Generator& generator,
-                        const GenerationRequest& request) const override {
-    KVRELAY_RETURN_IF_ERROR(generator.Validate(request));
-    return generator.ValidateWholeReply({&request, 1});
-  }
-
   void OnUpdate(const GenerationUpdate& update) override {
-    if (!update.steps.empty() && fit_.ok()) Add(update);
+    if (!update.steps.empty() && size_check_.ok()) Add(update);
     if (!update.outcome) return;
-    const absl::Status outcome = fit_.ok() ? *update.outcome : fit_;
+    const absl::Status outcome = size_check_.ok() ? *update.outcome : size_check_;
     if (outcome.ok()) choices_.MoveTo(response_);
     Finish(Conclude(call(), outcome));
   }
 
   void Add(const GenerationUpdate& update) {
-    Describe(update, response_);
+    SetAllButChoices(update, response_);
     for (const ChoiceStep& step : update.steps) {
       choices_.Add(step);
       num_entries_ += EntriesOf(step);
     }
-    fit_ = ValidateReplySize(num_entries_);
-    if (!fit_.ok()) OnCancel();
+    size_check_ = ValidateReplySize(num_entries_);
+    if (!size_check_.ok()) OnCancel();
   }
 
   v1::GenerateResponse& response_;
   EncodedChoices choices_;
   int64_t num_entries_ = 0;
-  absl::Status fit_;
+  absl::Status size_check_;
 };
 
-// Cancels a call after a while, unless this has gone by then.
-class Fuse {
+// Cancels a call after a delay, unless the timer has been destroyed by then.
+class CancelTimer {
  public:
-  Fuse(grpc::CallbackServerContext& call, Duration delay) {
+  CancelTimer(grpc::CallbackServerContext& call, Duration delay) {
     target_->call = &call;
     alarm_.Set(std::chrono::system_clock::now() + delay, [target = target_](bool is_due) {
       if (!is_due) return;
@@ -170,14 +106,14 @@ class Fuse {
     });
   }
 
-  ~Fuse() {
+  ~CancelTimer() {
     const std::lock_guard lock(target_->mutex);
     target_->call = nullptr;
   }
 
  private:
   struct Target {
-    std::recursive_mutex mutex;  // gRPC may react to the cancellation at once
+    std::recursive_mutex mutex;  // gRPC may react to the cancellation at once.
     grpc::CallbackServerContext* call;
   };
 
@@ -203,7 +139,7 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
     if (!update.steps.empty() && !is_too_slow_) Add(update);
     if (update.outcome) outcome_ = is_too_slow_ ? ReaderTooSlow() : *update.outcome;
     if (!is_writing_) return Proceed(std::move(lock));
-    if (outcome_) fuse_.emplace(call(), kReaderPatience);
+    if (outcome_) timer_.emplace(call(), kReaderTimeout);
   }
 
   void Add(const GenerationUpdate& update) {
@@ -213,8 +149,7 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
     }
     if (backlog_.empty() || backlog_.back().size_bytes > kMaxPieceBytes) backlog_.emplace_back();
     Piece& piece = backlog_.back();
-    Describe(update, piece.response);
-    piece.response.set_session_revision(session_revision());
+    SetAllButChoices(update, piece.response);
     for (const ChoiceStep& step : update.steps) {
       piece.choices.Add(step);
       piece.size_bytes += MaxWireBytes(step);
@@ -238,7 +173,7 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
       piece.choices.MoveTo(in_flight_);
       backlog_bytes_ -= piece.size_bytes;
       backlog_.pop_front();
-      if (outcome_) fuse_.emplace(call(), kReaderPatience);
+      if (outcome_) timer_.emplace(call(), kReaderTimeout);
       lock.unlock();
       StartWrite(&in_flight_);
     } else if (outcome_) {
@@ -254,7 +189,7 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
   std::deque<Piece> backlog_;
   size_t backlog_bytes_ = 0;
   std::optional<absl::Status> outcome_;
-  std::optional<Fuse> fuse_;
+  std::optional<CancelTimer> timer_;
   bool is_writing_ = false;
   bool is_broken_ = false;
   bool is_too_slow_ = false;
@@ -262,24 +197,23 @@ class StreamingCall final : public GenerateCall<StreamReactor> {
 
 }  // namespace
 
-grpc::ServerUnaryReactor* StartUnaryGenerate(const GenerateContext& context,
+grpc::ServerUnaryReactor* StartUnaryGenerate(Serving& serving, const CallGate& gate,
                                              grpc::CallbackServerContext& call,
                                              const v1::GenerateRequest& request,
                                              v1::GenerateResponse& response) {
-  return IfAdmitted(context.gate, CallGate::kClient, call,
-                    [&](Caller caller) -> grpc::ServerUnaryReactor* {
-                      auto* const reactor = new UnaryCall(call, std::move(caller), response);
-                      reactor->Start(context, request);
-                      return reactor;
-                    });
+  return IfAdmitted(gate, CallGate::kClient, call, [&](Caller caller) -> grpc::ServerUnaryReactor* {
+    auto* const reactor = new UnaryCall(call, std::move(caller), response);
+    reactor->Start(serving, request, Delivery::kWhole);
+    return reactor;
+  });
 }
 
-StreamReactor* StartStreamingGenerate(const GenerateContext& context,
+StreamReactor* StartStreamingGenerate(Serving& serving, const CallGate& gate,
                                       grpc::CallbackServerContext& call,
                                       const v1::GenerateRequest& request) {
-  return IfAdmitted(context.gate, CallGate::kClient, call, [&](Caller caller) -> StreamReactor* {
+  return IfAdmitted(gate, CallGate::kClient, call, [&](Caller caller) -> StreamReactor* {
     auto* const reactor = new StreamingCall(call, std::move(caller));
-    reactor->Start(context, request);
+    reactor->Start(serving, request, Delivery::kStreamed);
     return reactor;
   });
 }

@@ -2,43 +2,78 @@
 
 #include <google/protobuf/unknown_field_set.h>
 
-#include <algorithm>
 #include <utility>
 #include <vector>
-
-#include "common/base/random.h"
 
 namespace kvrelay {
 namespace {
 
-SamplingParams SamplingFromProto(const v1::Sampling& proto) {
-  SamplingParams params{.presence_penalty = proto.presence_penalty(),
-                        .frequency_penalty = proto.frequency_penalty(),
-                        .seed = proto.has_seed() ? proto.seed() : RandomSeed()};
+void ReadSampling(const v1::Sampling& proto, GenerateParams& params) {
+  if (proto.has_temperature()) params.temperature = proto.temperature();
+  if (proto.has_top_p()) params.top_p = proto.top_p();
+  if (proto.has_top_k()) params.top_k = proto.top_k();
+  if (proto.has_min_p()) params.min_p = proto.min_p();
+  if (proto.has_repetition_penalty()) params.repetition_penalty = proto.repetition_penalty();
+  if (proto.has_seed()) params.seed = proto.seed();
+  params.presence_penalty = proto.presence_penalty();
+  params.frequency_penalty = proto.frequency_penalty();
   for (const auto& [token, bias] : proto.logit_bias()) params.logit_bias.emplace_back(token, bias);
-  return params;
 }
 
-StopParams StopFromProto(const v1::Stopping& proto) {
-  StopParams params{.strings = std::vector<std::string>(proto.stop().begin(), proto.stop().end()),
-                    .tokens = {proto.stop_token_ids().begin(), proto.stop_token_ids().end()},
-                    .ignore_eos = proto.ignore_eos()};
-  for (const v1::TokenIds& sequence : proto.stop_token_sequences()) {
-    params.sequences.emplace_back(sequence.ids().begin(), sequence.ids().end());
+void ReadStopping(const v1::Stopping& proto, GenerateParams& params) {
+  if (proto.has_min_tokens()) params.min_tokens = proto.min_tokens();
+  if (proto.has_max_tokens()) params.max_tokens = proto.max_tokens();
+  if (!proto.stop().empty()) {
+    params.stop_strings.emplace(std::vector<std::string>(proto.stop().begin(), proto.stop().end()));
   }
-  return params;
+  params.stop_tokens.assign(proto.stop_token_ids().begin(), proto.stop_token_ids().end());
+  for (const v1::TokenIds& sequence : proto.stop_token_sequences()) {
+    params.stop_sequences.push_back(FromProto(sequence));
+  }
+  params.ignore_eos = proto.ignore_eos();
 }
 
-GivenSettings GivenIn(const v1::Sampling& sampling, const v1::Stopping& stopping) {
-  GivenSettings given;
-  if (sampling.has_temperature()) given.temperature = sampling.temperature();
-  if (sampling.has_top_p()) given.top_p = sampling.top_p();
-  if (sampling.has_top_k()) given.top_k = sampling.top_k();
-  if (sampling.has_min_p()) given.min_p = sampling.min_p();
-  if (sampling.has_repetition_penalty()) given.repetition_penalty = sampling.repetition_penalty();
-  if (stopping.has_min_tokens()) given.min_tokens = stopping.min_tokens();
-  if (stopping.has_max_tokens()) given.max_tokens = stopping.max_tokens();
-  return given;
+PromptPart PartOf(const v1::PromptPart& proto) {
+  if (proto.has_text()) return proto.text();
+  if (proto.has_token_ids()) return FromProto(proto.token_ids());
+  if (!proto.has_embeddings()) return std::monostate();
+  const v1::Embeddings& rows = proto.embeddings();
+  return EmbeddingRows{{rows.values().begin(), rows.values().end()}, rows.hidden_size()};
+}
+
+// Reads the fields that GenerateRequest and AppendToSessionRequest share.
+template <typename Proto>
+GenerateRequest ReadSharedFields(const Proto& proto, bool asks_for_answer) {
+  GenerateRequest request{.turn = {proto.session_id(), proto.resend()}};
+  if (proto.has_window()) request.params.window = FromProto(proto.window());
+  if (proto.has_text()) request.prompt = proto.text();
+  if (proto.has_token_ids()) request.prompt = FromProto(proto.token_ids());
+  if (proto.has_chat()) request.prompt = FromProto(proto.chat(), asks_for_answer);
+  if (proto.has_parts()) {
+    std::vector<PromptPart> parts;
+    for (const v1::PromptPart& part : proto.parts().parts()) parts.push_back(PartOf(part));
+    request.prompt = std::move(parts);
+  }
+  return request;
+}
+
+v1::Timing TimingToProto(const Timing& timing) {
+  v1::Timing proto;
+  proto.set_queue_ms(ToMillis(timing.queue));
+  proto.set_prefill_ms(ToMillis(timing.prefill));
+  proto.set_transfer_ms(ToMillis(timing.transfer));
+  proto.set_first_token_ms(ToMillis(timing.first_token));
+  proto.set_total_ms(ToMillis(timing.total));
+  proto.set_decode_tokens_per_s(timing.decode_tokens_per_s);
+  return proto;
+}
+
+template <typename Response>
+void SetSharedFields(const GenerationUpdate& update, Response& response) {
+  response.set_request_id(update.request_id);
+  response.set_seed(update.seed);
+  *response.mutable_usage() = ToProto(update.usage);
+  *response.mutable_timing() = TimingToProto(update.timing);
 }
 
 void Fill(const TokenLogprob& logprob, v1::TokenLogprob& proto) {
@@ -54,7 +89,7 @@ void AppendLogprobs(const Logprobs& logprobs, v1::Choice& choice) {
 
 void AppendAllButLogprobs(const ChoiceStep& step, v1::Choice& choice) {
   choice.mutable_text()->append(step.text);
-  choice.add_token_ids(step.token);
+  if (step.token != kNoToken) choice.add_token_ids(step.token);
   if (step.finish_reason == FinishReason::kStop) choice.set_finish_reason(v1::FINISH_REASON_STOP);
   if (step.finish_reason == FinishReason::kLength)
     choice.set_finish_reason(v1::FINISH_REASON_LENGTH);
@@ -62,26 +97,40 @@ void AppendAllButLogprobs(const ChoiceStep& step, v1::Choice& choice) {
 
 }  // namespace
 
-uint64_t RandomSeed() { return RandomBits() >> 11; }
-
-GenerationRequest FromProto(const v1::GenerateRequest& proto, const Caller& caller,
-                            const GenerationDefaults& defaults) {
-  GenerationRequest request{.id = proto.request_id().empty() ? RandomId() : proto.request_id(),
-                            .traceparent = caller.traceparent,
-                            .tenant = caller.tenant,
-                            .urgency = {proto.priority(), caller.deadline, caller.granted_priority},
-                            .sampling = SamplingFromProto(proto.sampling()),
-                            .stop = StopFromProto(proto.stopping()),
-                            .skip_special_tokens = !proto.keep_special_tokens()};
-  defaults.Apply(GivenIn(proto.sampling(), proto.stopping()), request);
-  if (proto.has_n()) request.num_choices = proto.n();
-  if (proto.has_logprobs()) request.num_logprobs = proto.logprobs();
-  if (proto.has_window()) request.window = FromProto(proto.window());
+GenerateRequest FromProto(const v1::GenerateRequest& proto) {
+  GenerateRequest request = ReadSharedFields(proto, /*asks_for_answer=*/true);
+  if (proto.has_session_revision()) request.turn.revision = proto.session_revision();
+  GenerateParams& params = request.params;
+  params.request_id = proto.request_id();
+  params.priority = proto.priority();
+  params.skip_special_tokens = !proto.keep_special_tokens();
+  ReadSampling(proto.sampling(), params);
+  ReadStopping(proto.stopping(), params);
+  if (proto.has_n()) params.num_choices = proto.n();
+  if (proto.has_logprobs()) params.num_logprobs = proto.logprobs();
   for (const v1::ResumedChoice& choice : proto.resume()) {
-    request.resumed.push_back(
+    params.resumed.push_back(
         {{choice.token_ids().begin(), choice.token_ids().end()}, choice.finished()});
   }
   return request;
+}
+
+GenerateRequest FromProto(const v1::AppendToSessionRequest& proto) {
+  return ReadSharedFields(proto, /*asks_for_answer=*/false);
+}
+
+Chat FromProto(const v1::Chat& proto, bool asks_for_answer) {
+  Chat chat{.options = {
+                proto.has_add_generation_prompt() ? proto.add_generation_prompt() : asks_for_answer,
+                proto.template_variables_json(), proto.parse_control_tokens()}};
+  for (const v1::ChatMessage& message : proto.messages()) {
+    chat.messages.push_back({message.role(), message.content()});
+  }
+  return chat;
+}
+
+std::vector<Token> FromProto(const v1::TokenIds& proto) {
+  return {proto.ids().begin(), proto.ids().end()};
 }
 
 Window FromProto(const v1::Window& proto) {
@@ -104,28 +153,13 @@ v1::Usage ToProto(const Usage& usage) {
   return proto;
 }
 
-v1::Timing ToProto(const Timing& timing) {
-  v1::Timing proto;
-  proto.set_queue_ms(ToMillis(timing.queue));
-  proto.set_prefill_ms(ToMillis(timing.prefill));
-  proto.set_transfer_ms(ToMillis(timing.transfer));
-  proto.set_first_token_ms(ToMillis(timing.first_token));
-  proto.set_total_ms(ToMillis(timing.total));
-  proto.set_decode_tokens_per_s(timing.decode_tokens_per_s);
-  return proto;
+void SetAllButChoices(const GenerationUpdate& update, v1::GenerateResponse& response) {
+  SetSharedFields(update, response);
 }
 
-void AppendStep(const ChoiceStep& step, google::protobuf::RepeatedPtrField<v1::Choice>& choices) {
-  const auto precedes = [](const v1::Choice& choice, int index) { return choice.index() < index; };
-  const int place =
-      std::lower_bound(choices.begin(), choices.end(), step.choice, precedes) - choices.begin();
-  if (place == choices.size() || choices[place].index() != step.choice) {
-    choices.Add()->set_index(step.choice);
-    std::rotate(choices.pointer_begin() + place, choices.pointer_end() - 1, choices.pointer_end());
-  }
-
-  AppendAllButLogprobs(step, choices[place]);
-  if (step.logprobs) AppendLogprobs(*step.logprobs, choices[place]);
+void SetAllButChoices(const GenerationUpdate& update, v1::GenerateStreamResponse& response) {
+  SetSharedFields(update, response);
+  response.set_session_revision(update.session_revision);
 }
 
 void EncodedChoices::Add(const ChoiceStep& step) {

@@ -1,31 +1,28 @@
-// Between the messages of Generate and the engine's types.
+// Conversions between the messages of inference.proto and the types of the serving layer.
 #pragma once
 
 #include <map>
 #include <string>
+#include <vector>
 
-#include "common/engine/generator.h"
-#include "common/engine/request.h"
-#include "common/server/call_gate.h"
+#include "decode_service/serving/generate_request.h"
 #include "kvrelay/v1/inference.pb.h"
+#include "kvrelay/v1/session.pb.h"
 
 namespace kvrelay {
 
-// 53 bits, so that it survives JSON readers that hold numbers as doubles.
-uint64_t RandomSeed();
-
-// All but the prompt. What is absent gets its default, or is made up: the id and the seed. Only a
-// request that samples nothing may leave out the model's `defaults`.
-GenerationRequest FromProto(const v1::GenerateRequest& proto, const Caller& caller,
-                            const GenerationDefaults& defaults = {});
-
+GenerateRequest FromProto(const v1::GenerateRequest& proto);
+GenerateRequest FromProto(const v1::AppendToSessionRequest& proto);
+// `asks_for_answer` is the default of `add_generation_prompt`.
+Chat FromProto(const v1::Chat& proto, bool asks_for_answer);
+std::vector<Token> FromProto(const v1::TokenIds& proto);
 Window FromProto(const v1::Window& proto);
 
 v1::Usage ToProto(const Usage& usage);
-v1::Timing ToProto(const Timing& timing);
 
-// Adds the step to its choice. `choices` stays ordered by index.
-void AppendStep(const ChoiceStep& step, google::protobuf::RepeatedPtrField<v1::Choice>& choices);
+// Both set every field of the response but its choices.
+void SetAllButChoices(const GenerationUpdate& update, v1::GenerateResponse& response);
+void SetAllButChoices(const GenerationUpdate& update, v1::GenerateStreamResponse& response);
 
 // Gathers steps for a response that may be large. It keeps logprobs in their wire format, as they
 // take six times the memory as messages.

@@ -2,7 +2,8 @@
 
 #include <memory>
 
-#include "decode_service/grpc/generate_call.h"
+#include "common/worker/worker.h"
+#include "decode_service/serving/serving.h"
 
 namespace grpc {
 class Service;
@@ -14,8 +15,10 @@ class SessionFleet;
 
 inline constexpr char kSessionServiceName[] = "kvrelay.v1.SessionService";
 
-// What `context` refers to must outlive the service's calls.
-std::unique_ptr<grpc::Service> CreateSessionService(const GenerateContext& context,
-                                                    SessionFleet& fleet);
+// The result must outlive the calls on the threads of `serving`. It uses `sessions` and `fleet`
+// only to describe sessions, in the messages in which peers describe theirs.
+std::unique_ptr<grpc::Service> CreateSessionService(Serving& serving, const Sessions& sessions,
+                                                    SessionFleet& fleet,
+                                                    const RoleContext& context);
 
 }  // namespace kvrelay

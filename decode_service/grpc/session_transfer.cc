@@ -1,10 +1,6 @@
 #include "decode_service/grpc/session_transfer.h"
 
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
-#include <functional>
-#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,9 +8,7 @@
 #include "common/net/convert.h"
 #include "common/net/grpc_setup.h"
 #include "common/net/state_proto.h"
-#include "decode_service/grpc/session_proto.h"
-#include "decode_service/sessions/session_export.h"
-#include "decode_service/sessions/session_import.h"
+#include "decode_service/migration/session_messages.h"
 
 namespace kvrelay {
 namespace {
@@ -26,7 +20,8 @@ constexpr double kMinBytesPerSecond = 64 << 10;
 // So an export keeps the time that it has gained on up to this many bytes.
 constexpr int64_t kMaxBufferedBytes = 4 << 20;
 
-// Progress shows only in whole messages, so each gets the time that it takes at the lowest rate.
+// Holds a transfer to the lowest rate. Progress shows only in whole messages, so each message gets
+// the time that it takes at that rate.
 class Pace {
  public:
   explicit Pace(Duration stall_timeout, int64_t max_buffered_bytes = 0)
@@ -72,84 +67,65 @@ class Pace {
   int64_t last_written_bytes_ = 0;
 };
 
-absl::StatusOr<std::vector<SessionPtr>> Import(Sessions& sessions, SessionFleet& fleet,
-                                               ImportCall& call, Duration stall_timeout) {
-  const std::stop_token cancel = call.cancelled();
-  Pace pace(stall_timeout);
-  v1::ImportSessionsRequest message;
-  KVRELAY_RETURN_IF_ERROR(pace.Read(call, message, kMaxMessageBytes).status());
-  if (!message.has_open()) return InvalidArgument("an import must begin with `open`");
-  const v1::ImportOpen& open = message.open();
-  KVRELAY_ASSIGN_OR_RETURN(StateManifest manifest, FromProto(open.manifest()));
-  const Caller& caller = call.caller();
-  ImportTarget target{{open.names().begin(), open.names().end()},
-                      open.session_id(),
-                      open.trust_geometry(),
-                      TtlOf(open),
-                      caller.tenant,
-                      open.replace(),
-                      caller.idempotency_key,
-                      {.granted_priority = caller.granted_priority}};
-  const bool creates = target.session_id.empty();
-  Creation creation{caller.tenant, target.names};
-  if (creates) {
-    const size_t names_hash = std::hash<std::string>()(absl::StrJoin(target.names, "\n"));
-    target.retry_key = creation.key = CreationKey(caller, Cat("import ", names_hash));
-    creation.names.resize(manifest.sequences.size());
-    absl::StatusOr<std::vector<SessionPtr>> made = fleet.FindMade(creation, cancel);
-    if (!made.ok() || !made->empty()) return made;
-  }
-
-  const KvGeometry geometry = manifest.geometry;
-  int64_t bytes_left = int64_t{manifest.num_pages} * geometry.PageBytes();
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<SessionImport> import,
-                           SessionImport::Begin(sessions, std::move(manifest), target, cancel));
-  while (true) {
-    KVRELAY_ASSIGN_OR_RETURN(const bool has_more, pace.Read(call, message, bytes_left));
-    if (!has_more) break;
-    const v1::KvChunk& chunk = message.chunk();
-    KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry.num_heads));
-    KVRELAY_RETURN_IF_ERROR(
-        import->Write(chunk.layer(), chunk.first_position(), chunk.num_tokens(), chunk.payload()));
-    bytes_left -= std::ssize(chunk.payload());
-  }
-  KVRELAY_RETURN_IF_ERROR(import->LoadKv(cancel));
-  const auto commit = [&] { return import->Commit(cancel); };
-  return creates ? fleet.Create(creation, commit, cancel) : commit();
-}
-
 }  // namespace
 
-absl::Status ServeExport(Sessions& sessions, const v1::ExportSessionsRequest& request,
+absl::Status ServeExport(const SessionApi& sessions, const v1::ExportSessionsRequest& request,
                          ExportCall& call, Duration stall_timeout) {
   ExportFormat format{request.dense()};
   if (request.page_size() != 0) format.page_size = request.page_size();
   if (request.dtype() != v1::D_TYPE_UNSPECIFIED) {
     KVRELAY_ASSIGN_OR_RETURN(format.dtype, FromProto(request.dtype()));
   }
-  KVRELAY_ASSIGN_OR_RETURN(
-      const SessionExport source,
-      SessionExport::Begin(sessions, {request.session_ids().begin(), request.session_ids().end()},
-                           format, call.caller().tenant, call.cancelled()));
-  v1::ExportSessionsResponse message;
-  *message.mutable_manifest() = ToProto(source.manifest());
-  // An import's first message must hold it too, beside the names.
-  if (message.ByteSizeLong() > kMaxMessageBytes - (1 << 20)) {
-    return InvalidArgument("these sessions' tokens and messages are too many for one export");
-  }
   Pace pace(stall_timeout, kMaxBufferedBytes);
+  v1::ExportSessionsResponse message;
+  int num_heads = 0;
   const auto send = [&] { return pace.Write(call, message); };
-  KVRELAY_RETURN_IF_ERROR(send());
-  return source.Read(AsChunks(message, sessions.engine().geometry().num_heads, send),
-                     call.cancelled(), {.granted_priority = call.caller().granted_priority});
+  const auto send_manifest = [&](const StateManifest& manifest) {
+    num_heads = manifest.geometry.num_heads;
+    *message.mutable_manifest() = ToProto(manifest);
+    // An import's first message must hold the manifest too, beside the names.
+    if (message.ByteSizeLong() > kMaxMessageBytes - (1 << 20)) {
+      return InvalidArgument("these sessions' tokens and messages are too many for one export");
+    }
+    return send();
+  };
+  const auto send_block = [&](int layer, SlotRange slots, std::string& block) {
+    return AsChunks(message, num_heads, send)(layer, slots, block);
+  };
+  return sessions.Export(call.caller(),
+                         {request.session_ids().begin(), request.session_ids().end()}, format,
+                         send_manifest, send_block, call.cancelled());
 }
 
-absl::Status ServeImport(Sessions& sessions, SessionFleet& fleet, ImportCall& call,
-                         v1::ImportSessionsResponse& response, Duration stall_timeout) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::vector<SessionPtr> imported,
-                           Import(sessions, fleet, call, stall_timeout));
-  *response.mutable_sessions() = Describe(sessions, imported).sessions();
-  return absl::OkStatus();
+absl::StatusOr<std::vector<SessionPtr>> ServeImport(const SessionApi& sessions, ImportCall& call,
+                                                    Duration stall_timeout) {
+  Pace pace(stall_timeout);
+  v1::ImportSessionsRequest message;
+  KVRELAY_RETURN_IF_ERROR(pace.Read(call, message, kMaxMessageBytes).status());
+  if (!message.has_open()) return InvalidArgument("an import must begin with `open`");
+  const v1::ImportOpen& open = message.open();
+  KVRELAY_ASSIGN_OR_RETURN(StateManifest manifest, FromProto(open.manifest()));
+  ImportTarget target{.names = {open.names().begin(), open.names().end()},
+                      .session_id = open.session_id(),
+                      .trusts_geometry = open.trust_geometry(),
+                      .replaces = open.replace()};
+  if (open.has_ttl_seconds()) target.ttl_seconds = open.ttl_seconds();
+
+  const int num_heads = manifest.geometry.num_heads;
+  int64_t bytes_left = int64_t{manifest.num_pages} * manifest.geometry.PageBytes();
+  const auto write_blocks = [&](SessionImport& import) -> absl::Status {
+    while (true) {
+      KVRELAY_ASSIGN_OR_RETURN(const bool has_more, pace.Read(call, message, bytes_left));
+      if (!has_more) return absl::OkStatus();
+      const v1::KvChunk& chunk = message.chunk();
+      KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, num_heads));
+      KVRELAY_RETURN_IF_ERROR(
+          import.Write(chunk.layer(), chunk.first_position(), chunk.num_tokens(), chunk.payload()));
+      bytes_left -= std::ssize(chunk.payload());
+    }
+  };
+  return sessions.Import(call.caller(), std::move(manifest), std::move(target), write_blocks,
+                         call.cancelled());
 }
 
 }  // namespace kvrelay

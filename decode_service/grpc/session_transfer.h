@@ -1,10 +1,12 @@
 // The handlers of ExportSessions and ImportSessions. Each blocks until its call is done.
 #pragma once
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+
+#include <vector>
 
 #include "common/server/blocking_call.h"
-#include "decode_service/migration/session_fleet.h"
+#include "decode_service/serving/session_api.h"
 #include "kvrelay/v1/session.pb.h"
 
 namespace kvrelay {
@@ -16,10 +18,10 @@ using ImportReactor = grpc::ServerReadReactor<v1::ImportSessionsRequest>;
 using ImportCall =
     BlockingCall<ImportReactor, v1::ImportSessionsRequest, v1::ImportSessionsResponse>;
 
-absl::Status ServeExport(Sessions& sessions, const v1::ExportSessionsRequest& request,
+absl::Status ServeExport(const SessionApi& sessions, const v1::ExportSessionsRequest& request,
                          ExportCall& call, Duration stall_timeout);
 
-absl::Status ServeImport(Sessions& sessions, SessionFleet& fleet, ImportCall& call,
-                         v1::ImportSessionsResponse& response, Duration stall_timeout);
+absl::StatusOr<std::vector<SessionPtr>> ServeImport(const SessionApi& sessions, ImportCall& call,
+                                                    Duration stall_timeout);
 
 }  // namespace kvrelay

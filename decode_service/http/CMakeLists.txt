@@ -1,1 +1,1 @@
-kvrelay_library(http_api DEPS kvrelay_grpc_api kvrelay_server kvrelay_serving)
+kvrelay_library(http_api DEPS kvrelay_server kvrelay_serving)

@@ -6,30 +6,57 @@
 #include <memory>
 #include <string>
 
-#include "common/base/work_queue.h"
-#include "common/engine/generator.h"
+#include "common/engine/limits.h"
 #include "common/server/call_gate.h"
 #include "common/server/http_server.h"
-#include "decode_service/serving/prompt_encoder.h"
+
+namespace kvrelay {
+class Serving;
+}
 
 namespace kvrelay::openai {
 
-// What the routes work with. It must outlive the tasks of `text_work`.
-struct Api {
-  std::shared_ptr<const PromptEncoder> encoder;
-  const Generator& generator;
-  WorkQueue& text_work;
-  const CallGate& gate;
-  EngineLimits limits;
-  int max_requests;
-  std::string model;  // the name that it is served under
-  std::string root;   // where it came from
-  std::time_t created = std::time(nullptr);
-  // Members of request bodies that no route knows, and that were ignored.
-  mutable std::atomic<int64_t> num_unknown_fields = 0;
-};
+class Fields;
 
-// The OpenAI-compatible routes, as Role::ServeHttp(). docs/openai.md describes them.
-bool Serve(const Api& api, const std::shared_ptr<HttpExchange>& exchange);
+// The OpenAI-compatible routes, which docs/openai.md describes. Thread-safe.
+class Api {
+ public:
+  // `model` is the name that the model is served under, and `root` says where it came from. This
+  // object must outlive the calls on the threads of `serving`.
+  Api(Serving& serving, const CallGate& gate, const std::string& model, const std::string& root);
+
+  // Returns false if the path is none of these routes. It does not block.
+  bool Serve(const std::shared_ptr<HttpExchange>& exchange);
+
+  // The members of request bodies that no route knows, and that were ignored.
+  int64_t num_unknown_fields() const { return num_unknown_fields_; }
+
+ private:
+  // A POST that the gate has admitted.
+  struct Post {
+    std::shared_ptr<HttpExchange> exchange;
+    Caller caller;
+    TimePoint arrival;
+  };
+
+  // A route that returns OK has answered, or will.
+  using Route = absl::Status (Api::*)(const Post& post, Fields& body) const;
+
+  static Route RouteOf(const std::string& path);
+  void Handle(Route route, const Post& post);
+  absl::Status Complete(const Post& post, Fields& body) const;
+  absl::Status Tokenize(const Post& post, Fields& body) const;
+  absl::Status Detokenize(const Post& post, Fields& body) const;
+  HttpResponse DescribeModels(const std::string& path) const;
+  absl::Status CheckModel(const std::string& model) const;
+
+  Serving& serving_;
+  const CallGate& gate_;
+  const EngineLimits limits_;
+  const std::string model_;
+  const std::string root_;
+  const std::time_t created_ = std::time(nullptr);
+  std::atomic<int64_t> num_unknown_fields_ = 0;
+};
 
 }  // namespace kvrelay::openai

@@ -18,29 +18,26 @@ constexpr size_t kSliceBytes = 64 << 10;
 // Proxies close a connection that stays silent, commonly after 30 or 60 seconds.
 constexpr std::chrono::seconds kKeepAlivePeriod(3);
 
-// After Start(), it runs on the HTTP server's thread, which keeps formatting off the engine's. It
-// formats the next slice of the body only when the last has been sent.
+// After Start(), it runs on the HTTP server's thread, so that a large reply holds up no other
+// request's output. It formats the next slice of the body only when the last has been sent.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   Call(std::shared_ptr<HttpExchange> exchange, Caller caller, Completion completion,
-       std::shared_ptr<const PromptEncoder> encoder, const std::string& model)
+       std::shared_ptr<const PromptEncoder> encoder)
       : exchange_(std::move(exchange)),
         caller_(std::move(caller)),
         completion_(std::move(completion)),
         encoder_(std::move(encoder)),
-        replies_(Replies::Create(completion_, encoder_->tokenizer(), model)) {}
+        replies_(Replies::Create(completion_, encoder_->tokenizer())) {}
 
-  void Start(const Generator& generator) {
-    if (completion_.streams) ScheduleKeepAlive();
-    for (int prompt = 0; prompt < std::ssize(completion_.prompts); ++prompt) {
-      const auto sink = [self = shared_from_this(), prompt](const GenerationUpdate& update) {
-        self->exchange_->Post(
-            [self, prompt, copy = update]() mutable { self->OnUpdate(prompt, std::move(copy)); });
-      };
-      const absl::Status status =
-          generator.Start(completion_.prompts[prompt], sink, cancel_.get_token());
-      if (!status.ok()) return sink({.outcome = status});
-    }
+  void Start(const Inference& inference) {
+    if (completion_.format.streams) ScheduleKeepAlive();
+    const auto sink = [self = shared_from_this()](int prompt, GenerationUpdate update) {
+      self->exchange_->Post([self, prompt, update = std::move(update)]() mutable {
+        self->OnUpdate(prompt, std::move(update));
+      });
+    };
+    inference.StartBatch(completion_.batch, sink, cancel_.get_token());
   }
 
  private:
@@ -78,7 +75,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   void End(std::string last_bytes) {
     has_ended_ = true;
-    if (!has_begun_ && !completion_.streams)
+    if (!has_begun_ && !completion_.format.streams)
       return exchange_->Reply(Success(std::move(last_bytes)));
     Write(std::move(last_bytes));
     exchange_->End();
@@ -103,7 +100,7 @@ class Call : public std::enable_shared_from_this<Call> {
   }
 
   HttpResponse Success(std::string body) const {
-    if (!completion_.streams) return Labelled({200, std::move(body), kJsonType});
+    if (!completion_.format.streams) return Labelled({200, std::move(body), kJsonType});
     // X-Accel-Buffering tells nginx to pass on each event as it comes.
     return Labelled({200,
                      std::move(body),
@@ -112,7 +109,7 @@ class Call : public std::enable_shared_from_this<Call> {
   }
 
   HttpResponse Labelled(HttpResponse response) const {
-    response.headers["X-Request-Id"] = completion_.prompts.front().id;
+    response.headers["X-Request-Id"] = completion_.id();
     return response;
   }
 
@@ -134,11 +131,10 @@ class Call : public std::enable_shared_from_this<Call> {
 }  // namespace
 
 void StartCall(std::shared_ptr<HttpExchange> exchange, Caller caller, Completion completion,
-               const Generator& generator, std::shared_ptr<const PromptEncoder> encoder,
-               const std::string& model) {
+               const Serving& serving) {
   std::make_shared<Call>(std::move(exchange), std::move(caller), std::move(completion),
-                         std::move(encoder), model)
-      ->Start(generator);
+                         serving.encoder())
+      ->Start(serving.inference());
 }
 
 }  // namespace kvrelay::openai

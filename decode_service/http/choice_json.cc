@@ -8,7 +8,7 @@
 
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay::openai {
 namespace {
@@ -42,6 +42,10 @@ const char* JsonOf(FinishReason reason) {
   return reason == FinishReason::kStop ? R"("stop")" : R"("length")";
 }
 
+const Generation& GenerationOf(const Completion& completion, int choice_index) {
+  return completion.batch.generations[choice_index / completion.batch.num_choices];
+}
+
 }  // namespace
 
 void ChoiceOutput::Add(const ChoiceStep& step) {
@@ -58,22 +62,22 @@ ChoiceJson::ChoiceJson(const Completion& completion, const Tokenizer& tokenizer,
     : completion_(completion),
       tokenizer_(tokenizer),
       index_(index),
-      request_(completion.prompts[index / completion.num_choices]),
+      prompt_(GenerationOf(completion, index).request.input.tokens),
       prompt_logprobs_(prompt_logprobs),
-      detokenizer_(tokenizer, request_.skip_special_tokens,
-                   /*continues_text=*/completion.echoes.empty()) {
-  if (!completion.echoes.empty())
-    unlisted_echo_ = completion.echoes[index / completion.num_choices];
+      detokenizer_(tokenizer, GenerationOf(completion, index).skip_special_tokens,
+                   /*continues_text=*/completion.batch.echoes.empty()) {
+  const CompletionBatch& batch = completion.batch;
+  if (!batch.echoes.empty()) unlisted_echo_ = batch.echoes[index / batch.num_choices];
 }
 
 void ChoiceJson::Write(ChoiceOutput output, LazyText& json) {
   output_ = std::move(output);
   const bool is_first = std::exchange(is_new_, false);
-  num_echoed_ = is_first && request_.scores_prompt ? request_.prompt.size() : 0;
+  num_echoed_ = is_first && completion_.batch.scores_prompts ? prompt_.size() : 0;
   const std::string text = Dump(Cat(is_first ? unlisted_echo_ : "", output_.text));
   json.Append(Cat(R"({"index":)", index_, ","));
-  if (completion_.is_chat) {
-    json.Append(Cat(completion_.streams ? R"("delta":{)" : R"("message":{)",
+  if (completion_.format.is_chat) {
+    json.Append(Cat(completion_.format.streams ? R"("delta":{)" : R"("message":{)",
                     is_first ? R"("role":"assistant",)" : "", R"("content":)", text, "}"));
   } else {
     json.Append(Cat(R"("text":)", text));
@@ -81,7 +85,7 @@ void ChoiceJson::Write(ChoiceOutput output, LazyText& json) {
   json.Append(R"(,"logprobs":)");
   if (num_echoed_ + output_.num_rows() == 0) {
     json.Append("null");
-  } else if (completion_.is_chat) {
+  } else if (completion_.format.is_chat) {
     WriteChatLogprobs(json);
   } else {
     WriteTextLogprobs(json);
@@ -95,7 +99,7 @@ ChoiceJson::Row ChoiceJson::RowAt(size_t index) const {
         std::span(output_.logprobs).subspan((index - num_echoed_) * (1 + output_.num_top));
     return {row.front(), row.subspan(1, output_.num_top)};
   }
-  if (index == 0) return {.sampled = {request_.prompt.front(), 0}, .is_scored = false};
+  if (index == 0) return {.sampled = {prompt_.front(), 0}, .is_scored = false};
   const Logprobs& logprobs = prompt_logprobs_.at(index - 1);
   return {logprobs.sampled, logprobs.top};
 }

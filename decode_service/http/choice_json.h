@@ -7,10 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "common/engine/request.h"
 #include "common/text/detokenizer.h"
 #include "decode_service/http/lazy_text.h"
-#include "decode_service/http/requests.h"
+#include "decode_service/http/reply_format.h"
 
 namespace kvrelay::openai {
 
@@ -57,7 +56,7 @@ class ChoiceJson {
   const Completion& completion_;
   const Tokenizer& tokenizer_;
   const int index_;
-  const GenerationRequest& request_;
+  const std::vector<Token>& prompt_;
   const std::vector<Logprobs>& prompt_logprobs_;
 
   bool is_new_ = true;

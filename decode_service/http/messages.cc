@@ -81,7 +81,8 @@ absl::StatusOr<ChatMessage> ReadMessage(const OrderedJson& object, size_t index,
   Fields fields(object, prefix, &body);
   ChatMessage message{fields.Text("role").value_or("")};
   if (message.role.empty()) fields.Fail("role", "is missing");
-  if (message.role == "developer") message.role = "system";  // its newer name
+  // OpenAI's newer name for the system role.
+  if (message.role == "developer") message.role = "system";
   ReadContent(fields, prefix, message);
   OrderedJson more;
   for (const char* name : {"name", "tool_call_id"}) {
@@ -126,22 +127,22 @@ std::string ReadVariables(Fields& fields) {
 
 }  // namespace
 
-Conversation ReadConversation(Fields& fields) {
-  Conversation conversation{.options = {fields.Bool("add_generation_prompt").value_or(true),
-                                        ReadVariables(fields),
-                                        fields.Bool("parse_control_tokens").value_or(false)}};
+Chat ReadChat(Fields& fields) {
+  fields.Only("add_special_tokens", false, "a chat template writes its own");
+  Chat chat{.options = {fields.Bool("add_generation_prompt").value_or(true), ReadVariables(fields),
+                        fields.Bool("parse_control_tokens").value_or(false)}};
   const OrderedJson* messages = fields.Take("messages");
   if (!messages || !messages->is_array() || messages->empty()) {
     fields.Fail("messages", "must be a list of at least one message");
-    return conversation;
+    return chat;
   }
   for (const OrderedJson& object : *messages) {
-    absl::StatusOr<ChatMessage> message = ReadMessage(object, conversation.messages.size(), fields);
+    absl::StatusOr<ChatMessage> message = ReadMessage(object, chat.messages.size(), fields);
     fields.Update(message.status());
     if (!message.ok()) break;
-    conversation.messages.push_back(*std::move(message));
+    chat.messages.push_back(*std::move(message));
   }
-  return conversation;
+  return chat;
 }
 
 }  // namespace kvrelay::openai

@@ -8,22 +8,22 @@
 
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/engine/validate.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 #include "decode_service/http/choice_json.h"
 #include "decode_service/http/lazy_text.h"
+#include "decode_service/serving/reply_limits.h"
 
 namespace kvrelay::openai {
 namespace {
 
 // The start of the answer or of a chunk, up to its first choice.
-std::string OpeningOf(const Completion& completion, const std::string& model) {
-  const char* chat_object = completion.streams ? "chat.completion.chunk" : "chat.completion";
+std::string OpeningOf(const Completion& completion) {
+  const char* chat_object = completion.format.streams ? "chat.completion.chunk" : "chat.completion";
   const OrderedJson members = {
-      {"id", Cat(completion.is_chat ? "chatcmpl-" : "cmpl-", completion.prompts.front().id)},
-      {"object", completion.is_chat ? chat_object : "text_completion"},
+      {"id", Cat(completion.format.is_chat ? "chatcmpl-" : "cmpl-", completion.id())},
+      {"object", completion.format.is_chat ? chat_object : "text_completion"},
       {"created", std::time(nullptr)},
-      {"model", model}};
+      {"model", completion.model}};
   std::string text = members.dump();
   text.back() = ',';
   return text + R"("choices":[)";
@@ -32,13 +32,13 @@ std::string OpeningOf(const Completion& completion, const std::string& model) {
 // What the two forms of answer share: the choices, the totals, and the text that is next.
 class JsonReplies : public Replies {
  public:
-  JsonReplies(const Completion& completion, const Tokenizer& tokenizer, const std::string& model)
+  JsonReplies(const Completion& completion, const Tokenizer& tokenizer)
       : completion_(completion),
-        opening_(OpeningOf(completion, model)),
-        prompts_(completion.prompts.size()) {
-    for (int i = 0; i < std::ssize(prompts_) * completion.num_choices; ++i) {
+        opening_(OpeningOf(completion)),
+        prompts_(completion.batch.generations.size()) {
+    for (int i = 0; i < std::ssize(prompts_) * completion.batch.num_choices; ++i) {
       choices_.emplace_back(completion, tokenizer, i,
-                            prompts_[i / completion.num_choices].logprobs);
+                            prompts_[i / completion.batch.num_choices].logprobs);
     }
   }
 
@@ -61,7 +61,7 @@ class JsonReplies : public Replies {
   // Takes all of an update but its steps. A prompt that is only scored gets a step without a token
   // for each choice, which ends it.
   void Record(int prompt, GenerationUpdate& update) {
-    Prompt& record = prompts_[prompt];
+    PromptState& record = prompts_[prompt];
     num_prompt_tokens_ += update.usage.num_prompt_tokens - record.usage.num_prompt_tokens;
     num_cached_tokens_ += update.usage.num_cached_tokens - record.usage.num_cached_tokens;
     num_output_tokens_ += update.usage.num_completion_tokens - record.usage.num_completion_tokens;
@@ -69,7 +69,8 @@ class JsonReplies : public Replies {
     if (!update.prompt_logprobs.empty()) record.logprobs = std::move(update.prompt_logprobs);
     timing_ = update.timing;
     if (update.outcome) ++num_ended_prompts_;
-    for (int i = 0; !completion_.prompts[prompt].samples && i < completion_.num_choices; ++i) {
+    if (completion_.batch.generations[prompt].request.generate()) return;
+    for (int i = 0; i < completion_.batch.num_choices; ++i) {
       update.steps.push_back({.choice = i, .finish_reason = FinishReason::kLength});
     }
   }
@@ -86,7 +87,7 @@ class JsonReplies : public Replies {
   std::string Closing() const {
     if (prompts_.size() > 1) return Cat(R"(],"usage":)", UsageJson(), "}");
     const Usage& usage = prompts_.front().usage;
-    const OrderedJson ours = {{"seed", completion_.prompts.front().sampling.seed},
+    const OrderedJson ours = {{"seed", completion_.batch.generations.front().seed},
                               {"remote_tokens", usage.num_remote_tokens},
                               {"kv_bytes_received", usage.kv_bytes_received},
                               {"fallback", ToValidUtf8(usage.fallback)},
@@ -103,14 +104,14 @@ class JsonReplies : public Replies {
   LazyText& json() { return json_; }
 
  private:
-  struct Prompt {
+  struct PromptState {
     Usage usage;
     std::vector<Logprobs> logprobs;
   };
 
   const Completion& completion_;
   const std::string opening_;
-  std::vector<Prompt> prompts_;
+  std::vector<PromptState> prompts_;
   std::deque<ChoiceJson> choices_;
   LazyText json_;
   int64_t num_prompt_tokens_ = 0;
@@ -129,7 +130,7 @@ class WholeReply final : public JsonReplies {
   absl::Status Add(int prompt, GenerationUpdate update) override {
     Record(prompt, update);
     for (const ChoiceStep& step : update.steps) {
-      outputs_[prompt * completion().num_choices + step.choice].Add(step);
+      outputs_[prompt * completion().batch.num_choices + step.choice].Add(step);
       num_entries_ += EntriesOf(step);
     }
     return ValidateReplySize(num_entries_);
@@ -182,7 +183,7 @@ class StreamedReply final : public JsonReplies {
       if (backlog_.empty()) return WriteEnd();
       Unread& next = backlog_.front();
       Record(next.prompt, next.update);
-      first_choice_ = next.prompt * completion().num_choices;
+      first_choice_ = next.prompt * completion().batch.num_choices;
       steps_ = std::move(next.update.steps);
       num_written_ = 0;
       backlog_bytes_ -= next.size_bytes;
@@ -192,14 +193,15 @@ class StreamedReply final : public JsonReplies {
     ChoiceJson& choice = choices()[first_choice_ + step.choice];
     // OpenAI's packages count the logprobs of a choice's first chunk twice. So a chat with logprobs
     // opens each choice with a chunk that has only the role, as OpenAI's server does.
-    const bool only_opens = choice.is_new() && completion().is_chat && step.logprobs;
+    const bool only_opens = choice.is_new() && completion().format.is_chat && step.logprobs;
     ChoiceOutput output;
     if (!only_opens) output.Add(steps_[num_written_++]);
     json().Append(Cat("data: ", opening()));
     choice.Write(std::move(output), json());
     json().Append("]");
-    if (completion().streams_usage) {
-      json().Append(Cat(R"(,"usage":)", completion().streams_usage_always ? UsageJson() : "null"));
+    if (completion().format.streams_usage) {
+      json().Append(
+          Cat(R"(,"usage":)", completion().format.streams_usage_always ? UsageJson() : "null"));
     }
     json().Append("}\n\n");
     return true;
@@ -207,7 +209,8 @@ class StreamedReply final : public JsonReplies {
 
   bool WriteEnd() {
     if (!have_all_ended()) return false;
-    if (completion().streams_usage) json().Append(Cat("data: ", opening(), Closing(), "\n\n"));
+    if (completion().format.streams_usage)
+      json().Append(Cat("data: ", opening(), Closing(), "\n\n"));
     json().Append("data: [DONE]\n\n");
     EndBody();
     return true;
@@ -223,10 +226,9 @@ class StreamedReply final : public JsonReplies {
 
 }  // namespace
 
-std::unique_ptr<Replies> Replies::Create(const Completion& completion, const Tokenizer& tokenizer,
-                                         const std::string& model) {
-  if (completion.streams) return std::make_unique<StreamedReply>(completion, tokenizer, model);
-  return std::make_unique<WholeReply>(completion, tokenizer, model);
+std::unique_ptr<Replies> Replies::Create(const Completion& completion, const Tokenizer& tokenizer) {
+  if (completion.format.streams) return std::make_unique<StreamedReply>(completion, tokenizer);
+  return std::make_unique<WholeReply>(completion, tokenizer);
 }
 
 }  // namespace kvrelay::openai

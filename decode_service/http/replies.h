@@ -5,23 +5,22 @@
 #include <memory>
 #include <string>
 
-#include "decode_service/http/requests.h"
+#include "decode_service/http/reply_format.h"
 
 namespace kvrelay::openai {
 
 // Turns the updates of a completion's generations into the body of its answer. Output is held in
-// the engine's compact form, and becomes JSON only as it is read. Not thread-safe.
+// a compact form, and becomes JSON only as it is read. Not thread-safe.
 class Replies {
  public:
   // Makes server-sent events if the completion streams, and one JSON object if not. `completion`
   // and `tokenizer` must outlive the result.
-  static std::unique_ptr<Replies> Create(const Completion& completion, const Tokenizer& tokenizer,
-                                         const std::string& model);
+  static std::unique_ptr<Replies> Create(const Completion& completion, const Tokenizer& tokenizer);
 
   virtual ~Replies() = default;
 
-  // Takes an update, which is no failure, of the prompt with this index. Fails if more is then held
-  // than the limits allow.
+  // Takes an update of the prompt with this index. The update must not be a failure. Fails if more
+  // output is then held than the limits allow.
   virtual absl::Status Add(int prompt, GenerationUpdate update) = 0;
 
   // The next `size_bytes` or so of the body. Empty if that has to wait for an update.

@@ -4,19 +4,17 @@
 
 #include <algorithm>
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "common/base/status.h"
-#include "common/engine/validate.h"
-#include "decode_service/grpc/generation_proto.h"
 #include "decode_service/http/messages.h"
 
 namespace kvrelay::openai {
 namespace {
 
 constexpr int kDefaultCompletionTokens = 16;
-constexpr int kMaxChoicesInAll = 1024;
-constexpr double kMaxEchoedEntries = 2 << 20;
 
 constexpr char kUnconstrained[] = "the output cannot be constrained";
 
@@ -64,29 +62,20 @@ bool HasOnlyOffMembers(const OrderedJson& value) {
   return value.is_object() && std::all_of(value.begin(), value.end(), IsOff);
 }
 
-GivenSettings ReadGivenSettings(Fields& fields) {
-  GivenSettings given{.temperature = fields.Number("temperature"),
-                      .top_p = fields.Number("top_p"),
-                      .top_k = fields.Integer("top_k"),
-                      .min_p = fields.Number("min_p"),
-                      .repetition_penalty = fields.Number("repetition_penalty"),
-                      .min_tokens = fields.Integer("min_tokens"),
-                      .max_tokens = fields.Integer("max_tokens")};
-  if (given.top_p == 0.0f) given.top_p = kLeastTopP;
-  if (const std::optional<int> limit = fields.Integer("max_completion_tokens")) {
-    if (*limit < 1) fields.Fail("max_completion_tokens", "must be at least 1");
-    given.max_tokens = limit;
-  }
-  return given;
-}
-
-void ReadSampling(Fields& fields, SamplingParams& params) {
+void ReadSampling(Fields& fields, GenerateParams& params) {
+  params.temperature = fields.Number("temperature");
+  params.top_p = fields.Number("top_p");
+  if (params.top_p == 0.0f) params.top_p = kLeastTopP;
+  params.top_k = fields.Integer("top_k");
+  params.min_p = fields.Number("min_p");
+  params.repetition_penalty = fields.Number("repetition_penalty");
   params.presence_penalty = fields.Number("presence_penalty").value_or(0);
   params.frequency_penalty = fields.Number("frequency_penalty").value_or(0);
-  const OrderedJson* seed = fields.Take("seed");
-  if (seed && !seed->is_number_integer())
+  if (const OrderedJson* seed = fields.Take("seed"); seed && seed->is_number_integer()) {
+    params.seed = seed->get<uint64_t>();
+  } else if (seed) {
     fields.Fail("seed", "must be a whole number of at most 64 bits");
-  params.seed = seed && seed->is_number_integer() ? seed->get<uint64_t>() : RandomSeed();
+  }
 
   const OrderedJson* biases = fields.Take("logit_bias");
   if (!biases) return;
@@ -99,9 +88,15 @@ void ReadSampling(Fields& fields, SamplingParams& params) {
   }
 }
 
-void ReadStops(Fields& fields, StopParams& params) {
+void ReadStops(Fields& fields, GenerateParams& params) {
+  params.min_tokens = fields.Integer("min_tokens");
+  params.max_tokens = fields.Integer("max_tokens");
+  if (const std::optional<int> limit = fields.Integer("max_completion_tokens")) {
+    if (*limit < 1) fields.Fail("max_completion_tokens", "must be at least 1");
+    params.max_tokens = limit;
+  }
   params.ignore_eos = fields.Bool("ignore_eos").value_or(false);
-  params.tokens = fields.Tokens("stop_token_ids");
+  params.stop_tokens = fields.Tokens("stop_token_ids");
   const OrderedJson* stop = fields.Take("stop");
   if (!stop) return;
   std::vector<std::string> strings;
@@ -111,53 +106,58 @@ void ReadStops(Fields& fields, StopParams& params) {
       return fields.Fail("stop", "must be a string or a list of strings");
     if (!IsOff(text)) strings.push_back(text.get<std::string>());
   }
-  params.strings = std::move(strings);
+  params.stop_strings.emplace(std::move(strings));
 }
 
-Completion ReadShared(Fields& fields, const GenerationDefaults& defaults,
-                      GenerationRequest& request) {
+// Reads the fields that both kinds of completion have.
+CompletionRequest ReadShared(Fields& fields) {
+  CompletionRequest request;
+  GenerateParams& params = request.batch.params;
   RefuseUnsupported(fields);
-  ReadSampling(fields, request.sampling);
-  ReadStops(fields, request.stop);
-  const auto own_stops = request.stop.strings;
-  defaults.Apply(ReadGivenSettings(fields), request);
-  if (fields.Take("stop")) request.stop.strings = own_stops;  // Even an empty list wins.
-  request.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
-  Completion completion{.streams = fields.Bool("stream").value_or(false),
-                        .num_choices = request.num_choices = fields.Integer("n").value_or(1)};
+  ReadSampling(fields, params);
+  ReadStops(fields, params);
+  params.priority = fields.Integer("priority").value_or(0);
+  params.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
+  params.num_choices = fields.Integer("n").value_or(1);
+  ReplyFormat& format = request.format;
+  format.streams = fields.Bool("stream").value_or(false);
   if (const OrderedJson* object = fields.Take("stream_options")) {
     Fields options(*object, "stream_options.", &fields);
-    completion.streams_usage = options.Bool("include_usage").value_or(false);
-    completion.streams_usage_always =
-        options.Bool("continuous_usage_stats").value_or(false) && completion.streams_usage;
+    format.streams_usage = options.Bool("include_usage").value_or(false);
+    format.streams_usage_always =
+        options.Bool("continuous_usage_stats").value_or(false) && format.streams_usage;
     options.Ignore({"include_obfuscation"});
     fields.Update(options.Finish());
   }
-  if (fields.Integer("best_of") > completion.num_choices) {
+  if (fields.Integer("best_of") > params.num_choices) {
     fields.Fail("best_of", "is not supported above n: every choice is returned");
   }
   // None of these changes the answer.
   fields.Ignore({"user", "metadata", "safety_identifier", "service_tier", "store", "prediction",
                  "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"});
-  return completion;
+  return request;
 }
 
-// A text or a list of ids, or a list of either.
-std::vector<const OrderedJson*> PromptsOf(const OrderedJson& prompt) {
-  if (!prompt.is_array() || prompt.empty() || prompt.front().is_number()) return {&prompt};
-  std::vector<const OrderedJson*> prompts;
-  for (const OrderedJson& each : prompt) prompts.push_back(&each);
-  return prompts;
-}
-
-absl::StatusOr<std::vector<Token>> TokensOf(const OrderedJson& prompt, const PromptEncoder& encoder,
-                                            bool add_special_tokens) {
-  if (prompt.is_string()) {
-    return encoder.EncodeText(prompt.get_ref<const std::string&>(), add_special_tokens,
-                              PromptLength::kWithinContext);
-  }
+Prompt ReadPrompt(const OrderedJson& prompt, Fields& fields) {
+  if (prompt.is_string()) return prompt.get<std::string>();
   if (std::optional<std::vector<Token>> tokens = AsTokens(prompt)) return *std::move(tokens);
-  return InvalidArgument("prompt must be a string or a list of token ids, or a list of either");
+  fields.Fail("prompt", "must be a string or a list of token ids, or a list of either");
+  return {};
+}
+
+std::vector<Prompt> ReadPrompts(Fields& fields) {
+  std::vector<Prompt> prompts;
+  const OrderedJson* given = fields.Take("prompt");
+  if (!given) {
+    fields.Fail("prompt", "is missing");
+  } else if (!given->is_array() || given->empty() || given->front().is_number()) {
+    prompts.push_back(ReadPrompt(*given, fields));
+  } else {
+    // One more than a batch may have is enough to have it refused.
+    const size_t count = std::min<size_t>(given->size(), kMaxChoicesInBatch + 1);
+    for (size_t i = 0; i < count; ++i) prompts.push_back(ReadPrompt((*given)[i], fields));
+  }
+  return prompts;
 }
 
 }  // namespace
@@ -191,79 +191,35 @@ void RefuseUnsupported(Fields& fields) {
   fields.Only("repeat_penalty", 1, "use repetition_penalty");
 }
 
-Completion ReadCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base,
-                          const GenerationDefaults& defaults) {
-  GenerationDefaults short_defaults = defaults;
-  short_defaults.stop.max_tokens = std::min(defaults.stop.max_tokens, kDefaultCompletionTokens);
-  Completion completion = ReadShared(fields, short_defaults, base);
-  const bool echoes = fields.Bool("echo").value_or(false);
-  const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
+CompletionRequest ReadCompletion(Fields& fields) {
+  CompletionRequest request = ReadShared(fields);
+  BatchRequest& batch = request.batch;
+  batch.default_max_tokens = kDefaultCompletionTokens;
+  batch.echoes = fields.Bool("echo").value_or(false);
+  batch.add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
   if (const OrderedJson* logprobs = fields.Take("logprobs"); logprobs && *logprobs != false) {
-    base.num_logprobs = fields.Integer("logprobs");
+    batch.params.num_logprobs = fields.Integer("logprobs");
   }
   fields.Only("top_logprobs", 0, "on this route, logprobs gives that number");
-  base.scores_prompt = echoes && base.num_logprobs;
-  if (echoes && base.stop.max_tokens == 0 && base.stop.min_tokens == 0 && base.num_choices >= 1 &&
-      base.num_choices <= kMaxChoices) {
-    // Every choice is then the prompt and no more.
-    base.samples = false;
-    base.stop.max_tokens = base.num_choices = 1;
-  }
-
-  const OrderedJson* given = fields.Take("prompt");
-  if (!given) fields.Fail("prompt", "is missing");
-  const std::vector<const OrderedJson*> prompts =
-      given ? PromptsOf(*given) : std::vector<const OrderedJson*>();
-  if (prompts.size() > 1 &&
-      std::ssize(prompts) * std::max(1, completion.num_choices) > kMaxChoicesInAll) {
-    fields.Fail("prompt",
-                Cat("has too many entries: times n, they may come to ", kMaxChoicesInAll));
-  }
-  // Now, since each prompt gets a copy of the stop tokens.
-  fields.Update(ValidateStopSizes(base.stop));
-  if (!fields.Finish().ok()) return completion;
-  double num_echoed = 0;
-  for (const OrderedJson* prompt : prompts) {
-    absl::StatusOr<std::vector<Token>> tokens = TokensOf(*prompt, encoder, add_special_tokens);
-    fields.Update(tokens.status());
-    if (!tokens.ok()) break;
-    if (!fields.Take("seed")) base.sampling.seed = RandomSeed();
-    if (echoes) {
-      num_echoed += static_cast<double>(tokens->size()) * completion.num_choices *
-                    (1 + std::clamp(base.num_logprobs.value_or(0), 0, kMaxLogprobs));
-      completion.echoes.push_back(
-          prompt->is_string() ? prompt->get<std::string>()
-                              : encoder.tokenizer().Decode(*tokens, base.skip_special_tokens));
-    }
-    completion.prompts.emplace_back(base).prompt = *std::move(tokens);
-  }
-  if (num_echoed > kMaxEchoedEntries) {
-    fields.Fail("echo",
-                Cat("would be too large: prompt tokens times n times (logprobs + 1) may come to ",
-                    static_cast<int>(kMaxEchoedEntries)));
-  }
-  return completion;
+  batch.prompts = ReadPrompts(fields);
+  return request;
 }
 
-Completion ReadChatCompletion(Fields& fields, const PromptEncoder& encoder, GenerationRequest base,
-                              const GenerationDefaults& defaults) {
-  Completion completion = ReadShared(fields, defaults, base);
-  completion.is_chat = true;
-  const std::optional<int> num_top = fields.Integer("top_logprobs");
-  if (fields.Bool("logprobs").value_or(false)) base.num_logprobs = num_top.value_or(0);
-  if (num_top.value_or(0) != 0 && !base.num_logprobs)
+CompletionRequest ReadChatCompletion(Fields& fields) {
+  CompletionRequest request = ReadShared(fields);
+  request.format.is_chat = true;
+  const int num_top = fields.Integer("top_logprobs").value_or(0);
+  if (fields.Bool("logprobs").value_or(false)) {
+    request.batch.params.num_logprobs = num_top;
+  } else if (num_top != 0) {
     fields.Fail("top_logprobs", "needs \"logprobs\": true");
-  if (num_top > kMaxLogprobs || num_top.value_or(0) < 0)
+  }
+  if (num_top < 0 || num_top > kMaxLogprobs) {
     fields.Fail("top_logprobs", Cat("must be from 0 to ", kMaxLogprobs));
+  }
   fields.Only("echo", false, "only /v1/completions repeats its prompt");
-  fields.Only("add_special_tokens", false, "a chat template writes its own");
-  const Conversation conversation = ReadConversation(fields);
-  if (!fields.Finish().ok()) return completion;
-  absl::StatusOr<std::vector<Token>> tokens =
-      encoder.EncodeChat(conversation.messages, conversation.options, PromptLength::kWithinContext);
-  fields.Update(Annotate(tokens.status(), "messages"));
-  if (tokens.ok()) completion.prompts.emplace_back(std::move(base)).prompt = *std::move(tokens);
-  return completion;
+  request.batch.prompts.emplace_back(ReadChat(fields));
+  return request;
 }
 
 }  // namespace kvrelay::openai

@@ -3,7 +3,6 @@
 // chat are what lies between the same framing there.
 #include "decode_service/serving/chat_layout.h"
 
-#include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
@@ -72,10 +71,10 @@ Closing ClosingIn(ByteRange framing, const SpelledTokens& marked, const Tokenize
 }
 
 // Where the content that starts at `begin` ends.
-size_t FindContentEnd(const SpelledTokens& real, size_t begin, const std::string& content,
+size_t FindContentEnd(const SpelledTokens& real, size_t begin, std::string_view content,
                       const Closing& closing) {
   const std::string_view rest = real.text.bytes().substr(begin);
-  for (const std::string& written : {content, std::string(absl::StripAsciiWhitespace(content))}) {
+  for (const std::string_view written : {content, TrimWhitespace(content)}) {
     if (rest.starts_with(written) && rest.substr(written.size()).starts_with(closing.text)) {
       return begin + written.size();
     }
@@ -127,9 +126,9 @@ Match MatchContents(std::span<const std::string> contents, const SpelledTokens& 
 
 }  // namespace
 
-absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const v1::Chat& chat,
-                                      int num_old, PromptLength length) {
-  const auto encode = [&](const v1::Chat& any, PromptLength allowed) {
+absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const Chat& chat, int num_old,
+                                      PromptLength length) {
+  const auto encode = [&](const Chat& any, PromptLength allowed) {
     return num_old == 0 ? encoder.EncodeChat(any, allowed)
                         : encoder.EncodeAfter(any, num_old - 1, allowed);
   };
@@ -137,14 +136,15 @@ absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const v1::Ch
   KVRELAY_ASSIGN_OR_RETURN(layout.tokens, encode(chat, length));
 
   std::vector<std::string> contents;
-  for (int i = num_old; i < chat.messages_size(); ++i)
-    contents.push_back(chat.messages(i).content());
+  for (int i = num_old; i < std::ssize(chat.messages); ++i) {
+    contents.push_back(chat.messages[i].content);
+  }
   const auto match_markers = [&](bool marks_empty_contents) -> Match {
     const std::string prefix = RandomId();
-    v1::Chat marked_chat = chat;
+    Chat marked_chat = chat;
     for (int i = 0; i < std::ssize(contents); ++i) {
       if (contents[i].empty() && !marks_empty_contents) continue;
-      marked_chat.mutable_messages(num_old + i)->set_content(Cat(prefix, kIndexBase + i));
+      marked_chat.messages[num_old + i].content = Cat(prefix, kIndexBase + i);
     }
     // A template that reads the contents may refuse the markers, and the chat is no worse for that.
     const absl::StatusOr<std::vector<Token>> marked = encode(marked_chat, PromptLength::kAny);

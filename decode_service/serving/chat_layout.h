@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/kv/positions.h"
+#include "common/format/positions.h"
 #include "decode_service/serving/prompt_encoder.h"
 
 namespace kvrelay {
@@ -20,7 +20,7 @@ struct ChatLayout {
 
 // Encodes the chat from the end of the content of its first `num_old` messages on, or all of it if
 // there are none.
-absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const v1::Chat& chat,
-                                      int num_old, PromptLength length);
+absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const Chat& chat, int num_old,
+                                      PromptLength length);
 
 }  // namespace kvrelay

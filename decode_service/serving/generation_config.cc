@@ -12,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/engine/validate.h"
 #include "common/model/settings.h"
+#include "decode_service/serving/generation.h"
 
 namespace kvrelay {
 namespace {
@@ -69,15 +70,15 @@ void Read(Settings settings, const Json& object, GenerationDefaults& defaults) {
     sampling.logit_bias.emplace_back(token, -kMaxLogitBias);
   }
 
-  StopParams& stop = defaults.stop;
   if (settings.Has("max_new_tokens")) {
-    stop.max_tokens = std::min(settings.Int("max_new_tokens", 1, 1, kMaxInt), kMaxWindowedOutput);
+    defaults.max_tokens =
+        std::min(settings.Int("max_new_tokens", 1, 1, kMaxInt), kMaxWindowedOutput);
   }
-  stop.min_tokens = settings.Int("min_new_tokens", stop.min_tokens, 0);
+  defaults.min_tokens = settings.Int("min_new_tokens", defaults.min_tokens, 0);
   if (const Json* strings = FindMember(object, "stop_strings")) {
-    stop.strings = strings->is_string() ? std::vector{strings->get<std::string>()}
-                                        : settings.Texts("stop_strings");
-    const absl::Status status = ValidateStopSizes(stop);
+    defaults.stop_strings = strings->is_string() ? std::vector{strings->get<std::string>()}
+                                                 : settings.Texts("stop_strings");
+    const absl::Status status = ValidateStopStrings(defaults.stop_strings);
     if (!status.ok()) settings.Refuse("stop_strings", MessageOf(status));
   }
 }

@@ -4,12 +4,21 @@
 
 #include <filesystem>
 
-#include "common/engine/generator.h"
+#include "common/engine/request.h"
+#include "common/text/stop_matcher.h"
 
 namespace kvrelay {
 
-// Reads the model's own settings from generation_config.json or, like transformers, from
-// config.json if there is no such file. docs/openai.md lists what is taken from it.
+// The model's own settings, for whatever a request leaves open.
+struct GenerationDefaults {
+  SamplingParams sampling;
+  int min_tokens = 0;
+  int max_tokens = StopRules::kNoLimit;
+  StopStrings stop_strings;
+};
+
+// Reads the model's settings from generation_config.json or, like transformers, from config.json if
+// there is no such file. docs/openai.md lists what is taken from it.
 absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder);
 
 }  // namespace kvrelay

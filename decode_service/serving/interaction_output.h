@@ -14,7 +14,8 @@ namespace kvrelay {
 // The output of an interaction as its caller has it: generated and injected tokens, and their text.
 class InteractionOutput {
  public:
-  // A place in it. `loose_text` lies between there and the place that was asked for.
+  // A place between two tokens. If the caller asked for a place inside a token, `loose_text` is the
+  // part of that token's text that stays.
   struct Cut {
     int num_tokens = 0;
     int num_bytes = 0;
@@ -37,13 +38,14 @@ class InteractionOutput {
   int num_generated() const { return num_generated_.back(); }
 
  private:
-  // The text of the tokens, and for each count of them its length, or -1 within a character.
+  // Returns the text of the tokens. `lengths[n]` becomes the number of bytes that the first n
+  // spell, or -1 if they end within a character.
   std::string Spell(std::vector<int>& lengths) const;
 
   const Tokenizer& tokenizer_;
   const bool skip_special_tokens_;
   std::vector<Token> tokens_;
-  std::vector<int> num_generated_ = {0};  // [count of tokens]
+  std::vector<int> num_generated_ = {0};  // For each length of `tokens_`, those not injected.
   std::string text_;
 };
 

@@ -9,6 +9,27 @@
 #include "common/engine/validate.h"
 
 namespace kvrelay {
+namespace {
+
+absl::Status AppendRows(const EmbeddingRows& rows, std::vector<Token>& tokens,
+                        Embeddings& embeddings) {
+  const auto& [values, hidden_size] = rows;
+  if (hidden_size < 1 || values.size() % hidden_size != 0 ||
+      embeddings.values.size() != embeddings.indices.size() * hidden_size) {
+    return InvalidArgument(
+        "embeddings need a hidden_size that is the same in every part and divides "
+        "their number of values, not ",
+        hidden_size, " for ", values.size());
+  }
+  embeddings.values.insert(embeddings.values.end(), values.begin(), values.end());
+  for (size_t row = 0; row < values.size() / hidden_size; ++row) {
+    embeddings.indices.push_back(std::ssize(tokens));
+    tokens.push_back(kNoToken);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<const PromptEncoder>> PromptEncoder::Load(
     const std::filesystem::path& folder) {
@@ -52,24 +73,14 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeText(std::string_view te
   });
 }
 
-absl::StatusOr<SourcedText> PromptEncoder::RenderChat(std::span<const ChatMessage> messages,
-                                                      const ChatOptions& options) const {
-  if (chat_template_) return chat_template_->Render(messages, options);
+absl::StatusOr<SourcedText> PromptEncoder::RenderChat(const Chat& chat) const {
+  if (chat.messages.empty()) return InvalidArgument("chat.messages is empty");
+  for (size_t i = 0; i < chat.messages.size(); ++i) {
+    if (chat.messages[i].role.empty()) return InvalidArgument("chat.messages[", i, "] has no role");
+  }
+  if (chat_template_) return chat_template_->Render(chat.messages, chat.options);
   return Error(absl::StatusCode::kFailedPrecondition,
                "this model has no chat template; send the prompt as text or as token ids");
-}
-
-absl::StatusOr<SourcedText> PromptEncoder::RenderChat(const v1::Chat& chat) const {
-  if (chat.messages().empty()) return InvalidArgument("chat.messages is empty");
-  std::vector<ChatMessage> messages;
-  for (const v1::ChatMessage& message : chat.messages()) {
-    if (message.role().empty()) {
-      return InvalidArgument("chat.messages[", messages.size(), "] has no role");
-    }
-    messages.push_back({message.role(), message.content()});
-  }
-  return RenderChat(messages, {!chat.has_add_generation_prompt() || chat.add_generation_prompt(),
-                               chat.template_variables_json(), chat.parse_control_tokens()});
 }
 
 absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(const SourcedText& chat,
@@ -80,25 +91,17 @@ absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeRendered(const SourcedTe
   });
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const v1::Chat& chat,
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(const Chat& chat,
                                                              PromptLength length) const {
   KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(chat));
   return EncodeRendered(prompt, Position::kStartsText, length);
 }
 
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeChat(std::span<const ChatMessage> messages,
-                                                             const ChatOptions& options,
-                                                             PromptLength length) const {
-  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(messages, options));
-  return EncodeRendered(prompt, Position::kStartsText, length);
-}
-
-absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeAfter(const v1::Chat& chat, int index,
+absl::StatusOr<std::vector<Token>> PromptEncoder::EncodeAfter(Chat chat, int index,
                                                               PromptLength length) const {
   const std::string marker = RandomId();
-  v1::Chat marked = chat;
-  marked.mutable_messages(index)->set_content(marker);
-  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(marked));
+  chat.messages[index].content = marker;
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, RenderChat(chat));
   const size_t place = prompt.text().rfind(marker);
   if (place == std::string::npos) {
     return Error(absl::StatusCode::kFailedPrecondition,
@@ -120,75 +123,59 @@ absl::StatusOr<std::string> PromptEncoder::Decode(std::string_view field,
   return tokenizer_->Decode(tokens, skip_special_tokens);
 }
 
-absl::Status PromptEncoder::AppendPart(const v1::PromptPart& part, PromptLength length,
+absl::StatusOr<std::vector<Token>> PromptEncoder::Encode(const Prompt& prompt,
+                                                         bool add_special_tokens,
+                                                         PromptLength length) const {
+  if (const auto* text = std::get_if<std::string>(&prompt)) {
+    return EncodeText(*text, add_special_tokens, length);
+  }
+  if (const auto* tokens = std::get_if<std::vector<Token>>(&prompt)) return *tokens;
+  if (const auto* chat = std::get_if<Chat>(&prompt)) return EncodeChat(*chat, length);
+  return InvalidArgument("the request has no prompt; set text, token_ids, chat or parts");
+}
+
+absl::Status PromptEncoder::AppendText(std::string_view text, PromptLength length,
+                                       std::vector<Token>& tokens) const {
+  const auto encode = [&](int max_tokens) {
+    return tokenizer_->Encode(text, /*add_special_tokens=*/tokens.empty(), max_tokens);
+  };
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> encoded,
+                           EncodeWithin(length, std::ssize(text), std::ssize(tokens), encode));
+  tokens.insert(tokens.end(), encoded.begin(), encoded.end());
+  return absl::OkStatus();
+}
+
+absl::Status PromptEncoder::AppendPart(const PromptPart& part, PromptLength length,
                                        std::vector<Token>& tokens, Embeddings& embeddings) const {
-  if (part.has_text()) {
-    const auto encode = [&](int max_tokens) {
-      return tokenizer_->Encode(part.text(), /*add_special_tokens=*/tokens.empty(), max_tokens);
-    };
-    KVRELAY_ASSIGN_OR_RETURN(
-        const std::vector<Token> encoded,
-        EncodeWithin(length, std::ssize(part.text()), std::ssize(tokens), encode));
-    tokens.insert(tokens.end(), encoded.begin(), encoded.end());
-  } else if (part.has_token_ids()) {
-    tokens.insert(tokens.end(), part.token_ids().ids().begin(), part.token_ids().ids().end());
-  } else if (part.has_embeddings()) {
-    const auto& values = part.embeddings().values();
-    const int hidden_size = part.embeddings().hidden_size();
-    const size_t num_before = embeddings.indices.size();
-    if (hidden_size < 1 || values.size() % hidden_size != 0 ||
-        embeddings.values.size() != num_before * hidden_size) {
-      return InvalidArgument(
-          "embeddings need a hidden_size that is the same in every part and divides "
-          "their number of values, not ",
-          hidden_size, " for ", values.size());
-    }
-    embeddings.values.insert(embeddings.values.end(), values.begin(), values.end());
-    for (int row = 0; row < values.size() / hidden_size; ++row) {
-      embeddings.indices.push_back(std::ssize(tokens));
-      tokens.push_back(kNoToken);
-    }
-  } else {
-    return InvalidArgument("a part of the prompt is empty; set text, token_ids or embeddings");
+  if (const auto* text = std::get_if<std::string>(&part)) return AppendText(*text, length, tokens);
+  if (const auto* rows = std::get_if<EmbeddingRows>(&part)) {
+    return AppendRows(*rows, tokens, embeddings);
   }
-  return absl::OkStatus();
+  if (const auto* ids = std::get_if<std::vector<Token>>(&part)) {
+    tokens.insert(tokens.end(), ids->begin(), ids->end());
+    return absl::OkStatus();
+  }
+  return InvalidArgument("a part of the prompt is empty; set text, token_ids or embeddings");
 }
 
-absl::Status PromptEncoder::AppendPrompt(const v1::GenerateRequest& proto,
-                                         GenerationRequest& request) const {
-  const PromptLength length = AllowedLength(request);
-  v1::PromptParts single;
-  switch (proto.prompt_case()) {
-    case v1::GenerateRequest::kText:
-      single.add_parts()->set_text(proto.text());
-      break;
-    case v1::GenerateRequest::kTokenIds:
-      *single.add_parts()->mutable_token_ids() = proto.token_ids();
-      break;
-    case v1::GenerateRequest::kChat: {
-      KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, EncodeChat(proto.chat(), length));
-      single.add_parts()->mutable_token_ids()->mutable_ids()->Add(tokens.begin(), tokens.end());
-      break;
+absl::Status PromptEncoder::Append(const Prompt& prompt, PromptLength length, Input& input) const {
+  if (const auto* text = std::get_if<std::string>(&prompt)) {
+    return AppendText(*text, length, input.tokens);
+  }
+  if (const auto* parts = std::get_if<std::vector<PromptPart>>(&prompt)) {
+    Embeddings embeddings;
+    for (const PromptPart& part : *parts) {
+      KVRELAY_RETURN_IF_ERROR(AppendPart(part, length, input.tokens, embeddings));
     }
-    case v1::GenerateRequest::kParts:
-      break;
-    case v1::GenerateRequest::PROMPT_NOT_SET:
-      return InvalidArgument("the request has no prompt; set text, token_ids, chat or parts");
+    if (!embeddings.indices.empty()) {
+      input.embeddings = std::make_shared<Embeddings>(std::move(embeddings));
+    }
+    return absl::OkStatus();
   }
-  Embeddings embeddings;
-  for (const v1::PromptPart& part : (proto.has_parts() ? proto.parts() : single).parts()) {
-    KVRELAY_RETURN_IF_ERROR(AppendPart(part, length, request.prompt, embeddings));
-  }
-  if (!embeddings.indices.empty())
-    request.embeddings = std::make_shared<Embeddings>(std::move(embeddings));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens,
+                           Encode(prompt, /*add_special_tokens=*/false, length));
+  input.tokens.insert(input.tokens.end(), tokens.begin(), tokens.end());
   return absl::OkStatus();
-}
-
-absl::Status PromptEncoder::SetPrompt(const v1::GenerateRequest& proto,
-                                      GenerationRequest& request) const {
-  if (proto.resend()) return InvalidArgument("resend needs a session_id");
-  if (proto.has_session_revision()) return InvalidArgument("session_revision needs a session_id");
-  return AppendPrompt(proto, request);
 }
 
 }  // namespace kvrelay

@@ -16,7 +16,7 @@
 #include "common/text/chat_tokenizer.h"
 #include "common/text/template/chat_template.h"
 #include "common/text/tokenizer.h"
-#include "kvrelay/v1/inference.pb.h"
+#include "decode_service/serving/prompt.h"
 
 namespace kvrelay {
 
@@ -31,7 +31,7 @@ enum class PromptLength {
 };
 
 // A window lets a prompt be longer than the context.
-inline PromptLength AllowedLength(const GenerationRequest& request) {
+inline PromptLength AllowedLength(const Request& request) {
   return request.window ? PromptLength::kAny : PromptLength::kWithinContext;
 }
 
@@ -50,25 +50,25 @@ class PromptEncoder {
                                                 PromptLength length = PromptLength::kAny) const;
 
   // The text of a control token in the chat stays text, unless it sets parse_control_tokens.
-  absl::StatusOr<std::vector<Token>> EncodeChat(const v1::Chat& chat,
-                                                PromptLength length = PromptLength::kAny) const;
-  absl::StatusOr<std::vector<Token>> EncodeChat(std::span<const ChatMessage> messages,
-                                                const ChatOptions& options,
+  absl::StatusOr<std::vector<Token>> EncodeChat(const Chat& chat,
                                                 PromptLength length = PromptLength::kAny) const;
 
   // The tokens that the template writes after the content of the message at `index`.
   // FAILED_PRECONDITION if the template leaves that message out.
-  absl::StatusOr<std::vector<Token>> EncodeAfter(const v1::Chat& chat, int index,
+  absl::StatusOr<std::vector<Token>> EncodeAfter(Chat chat, int index,
                                                  PromptLength length = PromptLength::kAny) const;
 
   // `field` names the ids in an error. They may be the model's or the tokenizer's.
   absl::StatusOr<std::string> Decode(std::string_view field, std::span<const Token> tokens,
                                      int model_vocab_size, bool skip_special_tokens) const;
 
-  // Adds the prompt of `proto` to the tokens of `request`, and its embeddings if it has any.
-  absl::Status AppendPrompt(const v1::GenerateRequest& proto, GenerationRequest& request) const;
-  // The same for a request that names no session.
-  absl::Status SetPrompt(const v1::GenerateRequest& proto, GenerationRequest& request) const;
+  // For a prompt that is a text, token ids or a chat. `add_special_tokens` applies only to a text.
+  absl::StatusOr<std::vector<Token>> Encode(const Prompt& prompt, bool add_special_tokens,
+                                            PromptLength length = PromptLength::kAny) const;
+
+  // Adds a prompt of any kind to the tokens of `input`, and sets its embeddings if there are any.
+  // A text gets the tokenizer's special tokens only if it begins the sequence.
+  absl::Status Append(const Prompt& prompt, PromptLength length, Input& input) const;
 
   const Tokenizer& tokenizer() const { return *tokenizer_; }
   bool has_chat_template() const { return chat_template_ != nullptr; }
@@ -76,13 +76,13 @@ class PromptEncoder {
  private:
   using Position = ChatTokenizer::Position;
 
-  absl::StatusOr<SourcedText> RenderChat(const v1::Chat& chat) const;
-  absl::StatusOr<SourcedText> RenderChat(std::span<const ChatMessage> messages,
-                                         const ChatOptions& options) const;
+  absl::StatusOr<SourcedText> RenderChat(const Chat& chat) const;
   absl::StatusOr<std::vector<Token>> EncodeRendered(const SourcedText& chat, Position position,
                                                     PromptLength length) const;
-  absl::Status AppendPart(const v1::PromptPart& part, PromptLength length,
-                          std::vector<Token>& tokens, Embeddings& embeddings) const;
+  absl::Status AppendText(std::string_view text, PromptLength length,
+                          std::vector<Token>& tokens) const;
+  absl::Status AppendPart(const PromptPart& part, PromptLength length, std::vector<Token>& tokens,
+                          Embeddings& embeddings) const;
 
   // Calls `encode` with the number of tokens that may follow `num_before` others, and puts the
   // failure of a text that is too long into a client's words.

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "common/base/status.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 #include "decode_service/serving/chat_layout.h"
 #include "decode_service/sessions/token_text.h"
 
@@ -13,25 +13,19 @@ namespace {
 
 using Message = Transcript::Message;
 
-void AddMessage(v1::Chat& chat, const std::string& role, const std::string& content) {
-  v1::ChatMessage& added = *chat.add_messages();
-  added.set_role(role);
-  added.set_content(content);
-}
-
 // Puts into `chat` a short conversation that ends as `messages` do, after which the template writes
 // what it would after them. They themselves may no longer be one that it accepts: a window or a
 // removal can leave two answers in a row, or an answer first.
-void AddStandInHistory(v1::Chat& chat, std::span<const Message> messages) {
+void AddStandInHistory(Chat& chat, std::span<const Message> messages) {
   if (messages.empty()) return;
-  const Transcript::Text& first = *messages.front().text;
+  const ChatMessage& first = *messages.front().text;
   // Some templates repeat the system message in the latest turn.
-  if (first.role == "system") AddMessage(chat, first.role, first.content);
+  if (first.role == "system") chat.messages.push_back(first);
   if (first.role == "system" && messages.size() == 1) return;
-  const Transcript::Text& last = *messages.back().text;
-  if (last.role != "user") AddMessage(chat, "user", "?");
-  if (last.role != "user" && last.role != "assistant") AddMessage(chat, "assistant", "!");
-  AddMessage(chat, last.role, last.content);
+  const ChatMessage& last = *messages.back().text;
+  if (last.role != "user") chat.messages.push_back({"user", "?"});
+  if (last.role != "user" && last.role != "assistant") chat.messages.push_back({"assistant", "!"});
+  chat.messages.push_back(last);
 }
 
 // How many of the first tokens of `framing` the session already ends with, as an answer does with
@@ -51,35 +45,33 @@ int CountWritten(std::span<const Token> session, std::span<const Token> framing,
 
 }  // namespace
 
-absl::StatusOr<int> SessionChat::AddMessages(v1::Chat chat, bool generates, PromptLength length,
+absl::StatusOr<int> SessionChat::AddMessages(Chat chat, bool generates, PromptLength length,
                                              std::vector<Token>& tokens) {
   std::vector<Message>& messages = transcript_.messages;
   const size_t num_old = messages.size();
-  if (num_old + chat.messages_size() >= Transcript::kMaxMessages) {
+  if (num_old + chat.messages.size() >= Transcript::kMaxMessages) {
     return InvalidArgument("a session holds fewer than ", Transcript::kMaxMessages, " messages");
   }
   // Encoding the old messages again under the other option would change what they say.
-  if (num_old > 0 && chat.parse_control_tokens() != transcript_.parse_control_tokens) {
+  if (num_old > 0 && chat.options.parse_control_tokens != transcript_.parse_control_tokens) {
     transcript_.spells_tokens = false;
   }
-  transcript_.parse_control_tokens = chat.parse_control_tokens();
+  transcript_.parse_control_tokens = chat.options.parse_control_tokens;
   // A chat from a file may end in an answer's header and not say so.
   if (!transcript_.spells_tokens && !transcript_.framing_start && num_old > 0 &&
       messages.back().text->role != "assistant" && !FramingUnderWay(tokens).empty()) {
     transcript_.framing_start = messages.back().content->end;
   }
-  for (const v1::ChatMessage& message : chat.messages()) {
-    transcript_.Add(message.role(), message.content(), 0, std::nullopt);
-  }
+  for (ChatMessage& message : chat.messages) transcript_.Add(std::move(message), 0, std::nullopt);
 
   // Rendered whole, the chat gets the very tokens that it would without a session. Once the tokens
   // are not the messages' alone, only what follows the last old message is rendered.
   const size_t first = transcript_.spells_tokens ? 0 : num_old;
-  chat.clear_messages();
+  chat.messages.clear();
   AddStandInHistory(chat, std::span(messages).first(first));
-  const int num_stand_ins = chat.messages_size();
+  const int num_stand_ins = std::ssize(chat.messages);
   for (size_t i = first; i < messages.size(); ++i) {
-    AddMessage(chat, messages[i].text->role, messages[i].text->content);
+    chat.messages.push_back(*messages[i].text);
   }
   KVRELAY_ASSIGN_OR_RETURN(const ChatLayout layout,
                            LayOutChat(encoder_, chat, num_stand_ins, length));
@@ -99,7 +91,7 @@ absl::StatusOr<int> SessionChat::AddMessages(v1::Chat chat, bool generates, Prom
   const bool are_placed = layout.contents.empty() || layout.contents.back();
   if (!are_placed) framing_start = size;
   transcript_.framing_start = framing_start;
-  transcript_.awaits_answer = chat.add_generation_prompt();
+  transcript_.awaits_answer = chat.options.add_generation_prompt;
   if (generates) answer_ = {framing_start, size};
   return num_kept;
 }
@@ -135,10 +127,10 @@ bool SessionChat::TakeOpenMessage(int num_tokens, bool of_any_role) {
 std::vector<Token> SessionChat::FramingUnderWay(std::span<const Token> tokens) const {
   const std::vector<Message>& messages = transcript_.messages;
   if (messages.empty() || !messages.back().content) return {};
-  v1::Chat chat;
+  Chat chat;
   AddStandInHistory(chat, messages);
   std::vector<Token> framing =
-      encoder_.EncodeAfter(chat, chat.messages_size() - 1).value_or(std::vector<Token>());
+      encoder_.EncodeAfter(chat, std::ssize(chat.messages) - 1).value_or(std::vector<Token>());
   const std::span<const Token> written = tokens.subspan(messages.back().content->end);
   if (std::ranges::mismatch(written, framing).in1 != written.end()) return {};
   return framing;
@@ -146,8 +138,7 @@ std::vector<Token> SessionChat::FramingUnderWay(std::span<const Token> tokens) c
 
 std::vector<Token> SessionChat::TurnBreaks() const {
   const Tokenizer& tokenizer = encoder_.tokenizer();
-  v1::Chat chat;
-  for (const char* role : {"user", "assistant", "user"}) AddMessage(chat, role, "?");
+  const Chat chat{{{"user", "?"}, {"assistant", "!"}, {"user", "?"}}};
   std::vector<Token> breaks = encoder_.EncodeAfter(chat, 1).value_or(std::vector<Token>());
   std::erase_if(breaks, [&](Token token) { return !tokenizer.IsSpecial(token); });
   breaks.insert(breaks.end(), tokenizer.eos_tokens().begin(), tokenizer.eos_tokens().end());
@@ -210,9 +201,9 @@ std::string SessionChat::TextOf(const Answer& answer, std::span<const Token> tok
 void SessionChat::AddAnswer(const Answer& answer, std::span<const Token> tokens,
                             const TurnOutput& output, bool skip_special_tokens) {
   if (answer.end) {
-    return transcript_.Add(answer.so_far.role,
-                           TextOf(answer, tokens.first(*answer.end), skip_special_tokens),
-                           answer.first_token, SlotRange{answer.content_begin, *answer.end});
+    return transcript_.Add(
+        {answer.so_far.role, TextOf(answer, tokens.first(*answer.end), skip_special_tokens)},
+        answer.first_token, SlotRange{answer.content_begin, *answer.end});
   }
   const Tokenizer& tokenizer = encoder_.tokenizer();
   const std::span<const Token> written = tokens.subspan(answer.content_begin);
@@ -233,7 +224,7 @@ void SessionChat::AddAnswer(const Answer& answer, std::span<const Token> tokens,
       !text.ends_with(tokenizer.BytesOf(written.back()))) {
     --end;
   }
-  transcript_.Add(answer.so_far.role, std::move(text), answer.first_token,
+  transcript_.Add({answer.so_far.role, std::move(text)}, answer.first_token,
                   SlotRange{answer.content_begin, end});
 }
 

@@ -28,7 +28,7 @@ class SessionChat {
 
   // Adds the messages of `chat`, and turns `tokens` from the session's into the turn's prompt.
   // Returns how many of them, from the first on, it has left alone.
-  absl::StatusOr<int> AddMessages(v1::Chat chat, bool generates, PromptLength length,
+  absl::StatusOr<int> AddMessages(Chat chat, bool generates, PromptLength length,
                                   std::vector<Token>& tokens);
   // For a turn whose prompt, `tokens`, has text, token ids or embeddings after the session's
   // `num_old_tokens`. They join an answer that is still open, up to the first token that ends a
@@ -47,9 +47,9 @@ class SessionChat {
   struct Answer {
     int first_token = 0;
     int content_begin = 0;
-    Transcript::Text so_far = {"assistant"};  // Has content if an earlier turn began the message.
-    int so_far_end = 0;                       // Where the tokens of `so_far` end.
-    std::optional<int> end;                   // Set if the prompt itself ends the message.
+    ChatMessage so_far = {"assistant"};  // Has content if an earlier turn began the message.
+    int so_far_end = 0;                  // Where the tokens of `so_far` end.
+    std::optional<int> end;              // Set if the prompt itself ends the message.
   };
 
   // Places the messages from `first` on. Their framing begins at `framing_start`, and `contents`

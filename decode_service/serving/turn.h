@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/server/call_gate.h"
+#include "decode_service/serving/generation.h"
 #include "decode_service/serving/prompt_encoder.h"
 #include "decode_service/serving/session_chat.h"
 #include "decode_service/sessions/sessions.h"
@@ -16,20 +17,20 @@ namespace kvrelay {
 // One change to a session by a generation. Unless it is committed, the session stays as it was.
 class Turn {
  public:
-  // Claims the session that `proto` names, and sets the prompt and the history of `request`.
+  // Claims the session that `request` names, and sets the input of `generation`.
   // Fails with ALREADY_EXISTS if the session has had a turn with the caller's idempotency key.
   static absl::StatusOr<Turn> Begin(Sessions& sessions, const PromptEncoder& encoder,
-                                    const Caller& caller, const v1::GenerateRequest& proto,
-                                    GenerationRequest& request, const std::stop_token& cancel);
+                                    const Caller& caller, const GenerateRequest& request,
+                                    Generation& generation, const std::stop_token& cancel);
 
-  // That of the session before this turn.
+  // The session's revision before this turn.
   int64_t revision() const { return claim_.session().revision; }
 
   absl::StatusOr<SessionPtr> Commit(KeptSequence& kept, const TurnOutput& output,
                                     const std::stop_token& cancel);
 
  private:
-  Turn(Sessions& sessions, const PromptEncoder& encoder, Sessions::Claim claim,
+  Turn(Sessions& sessions, const PromptEncoder& encoder, SessionTable::Claim claim,
        Transcript transcript)
       : sessions_(sessions),
         encoder_(encoder),
@@ -37,15 +38,19 @@ class Turn {
         chat_(encoder, std::move(transcript)) {}
 
   // Sets the whole prompt, and returns how many of its first tokens are the session's.
-  absl::StatusOr<int> SetPrompt(const v1::GenerateRequest& proto, GenerationRequest& request);
+  absl::StatusOr<int> SetPrompt(const GenerateRequest& request, Request& engine_request);
 
   Sessions& sessions_;
   const PromptEncoder& encoder_;
-  Sessions::Claim claim_;
+  SessionTable::Claim claim_;
   std::string change_key_;
   SessionChat chat_;
   std::vector<Token> prompt_;
   bool skip_special_tokens_ = true;
 };
+
+// What Turn::Begin() is to a request that names no session: sets the input of `engine_request`.
+absl::Status SetInputWithoutSession(const PromptEncoder& encoder, const GenerateRequest& request,
+                                    Request& engine_request);
 
 }  // namespace kvrelay

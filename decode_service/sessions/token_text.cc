@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay {
 

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "common/kv/positions.h"
+#include "common/format/positions.h"
 #include "common/text/tokenizer.h"
 
 namespace kvrelay {

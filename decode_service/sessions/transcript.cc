@@ -26,7 +26,8 @@ absl::Status ReadMessage(const Json& message, Transcript& transcript) {
     if (begin > end) return InvalidArgument("a chat's content_tokens must be [begin, end]");
     content = {begin, end};
   }
-  transcript.Add(message.at("role"), message.at("content"), first_token, content);
+  transcript.Add({message.at("role").get<std::string>(), message.at("content").get<std::string>()},
+                 first_token, content);
   return absl::OkStatus();
 }
 
@@ -58,10 +59,10 @@ absl::Status CheckContentsAreApart(const Transcript& transcript) {
 
 }  // namespace
 
-void Transcript::Add(std::string role, std::string content, int first_token,
+void Transcript::Add(ChatMessage message, int first_token,
                      std::optional<SlotRange> content_tokens) {
-  messages.push_back({std::make_shared<Text>(Text{std::move(role), std::move(content)}),
-                      first_token, content_tokens});
+  messages.push_back(
+      {std::make_shared<ChatMessage>(std::move(message)), first_token, content_tokens});
 }
 
 std::string Transcript::ToJson() const {

@@ -9,7 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/kv/positions.h"
+#include "common/format/positions.h"
+#include "common/text/template/chat_template.h"
 #include "common/text/tokenizer.h"
 
 namespace kvrelay {
@@ -19,14 +20,9 @@ namespace kvrelay {
 //
 // The tokens are the truth. Whatever is cut out of them is cut out of the messages too.
 struct Transcript {
-  struct Text {
-    std::string role;
-    std::string content;
-  };
-
   struct Message {
-    std::shared_ptr<const Text> text;  // Forks share it.
-    int first_token = 0;               // Where the framing before its content begins.
+    std::shared_ptr<const ChatMessage> text;  // Forks share it. Only role and content are set.
+    int first_token = 0;                      // Where the framing before its content begins.
     // The tokens that hold its content. A chat from a file may not say; see FindContents().
     std::optional<SlotRange> content;
   };
@@ -44,8 +40,7 @@ struct Transcript {
   // The option with which the messages were encoded.
   bool parse_control_tokens = false;
 
-  void Add(std::string role, std::string content, int first_token,
-           std::optional<SlotRange> content_tokens);
+  void Add(ChatMessage message, int first_token, std::optional<SlotRange> content_tokens);
 
   // Searches `tokens` for each message whose place is not known. One that is not there stays so.
   void FindContents(std::span<const Token> tokens, const Tokenizer& tokenizer);

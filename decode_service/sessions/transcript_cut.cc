@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 #include "decode_service/sessions/token_text.h"
 #include "decode_service/sessions/transcript.h"
 
@@ -269,8 +269,8 @@ void Transcript::Keep(std::span<const SlotRange> kept_ranges, std::span<const To
     if (!message.content) continue;
     const SlotRange content = *message.content;
     if (kept.CountIn(content) < content.size()) {
-      message.text = std::make_shared<Text>(
-          Text{message.text->role, TextLeftOf(message, kept, tokens, tokenizer)});
+      message.text = std::make_shared<ChatMessage>(
+          ChatMessage{message.text->role, TextLeftOf(message, kept, tokens, tokenizer)});
     }
     message.content = {kept.NewIndex(content.begin), kept.NewIndex(content.end)};
   }

@@ -29,14 +29,18 @@ void Fuzz(std::string_view input) {
   openai::Fields fields(*body);
   const auto read =
       body->contains("messages") ? openai::ReadChatCompletion : openai::ReadCompletion;
-  const openai::Completion completion = read(fields, *encoder, {}, {});
+  const openai::CompletionRequest request = read(fields);
   if (!fields.Finish().ok()) return;
-  KVRELAY_CHECK(!completion.prompts.empty());
+  const absl::StatusOr<CompletionBatch> batch =
+      MakeBatch(request.batch, Caller(), *encoder, /*defaults=*/{}, kLimits.vocab_size);
+  if (!batch.ok()) return;
+  KVRELAY_CHECK(!batch->generations.empty());
   const ModelInfo model{.vocab_size = kLimits.vocab_size, .max_context = kLimits.max_context};
-  for (const GenerationRequest& request : completion.prompts) {
-    if (!ValidateRequest(request, kLimits, model).ok()) continue;
-    KVRELAY_CHECK(completion.num_choices >= 1 && completion.num_choices <= kMaxChoices);
-    KVRELAY_CHECK(!request.samples || RoomForOutput(request, kLimits, model) >= 1);
+  for (const Generation& generation : batch->generations) {
+    const Request& each = generation.request;
+    if (!ValidateRequest(each, kLimits, model).ok()) continue;
+    KVRELAY_CHECK(batch->num_choices >= 1 && batch->num_choices <= kMaxChoices);
+    KVRELAY_CHECK(!each.generate() || RoomForOutput(each, kLimits, model) >= 1);
   }
 }
 

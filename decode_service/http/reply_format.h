@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "decode_service/serving/completion_batch.h"
+
+namespace kvrelay::openai {
+
+// The shape of the reply that a request asks for.
+struct ReplyFormat {
+  bool is_chat = false;
+  bool streams = false;
+  bool streams_usage = false;         // In a chunk of its own, at the end.
+  bool streams_usage_always = false;  // In every chunk too.
+};
+
+// All that a reply is made from, besides the output.
+struct Completion {
+  ReplyFormat format;
+  CompletionBatch batch;
+  std::string model;  // The name that the model is served under.
+
+  const std::string& id() const { return batch.generations.front().request.id; }
+};
+
+}  // namespace kvrelay::openai

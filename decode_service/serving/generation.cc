@@ -1,0 +1,87 @@
+#include "decode_service/serving/generation.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/engine/validate.h"
+
+namespace kvrelay {
+namespace {
+
+// 53 bits, so that it survives JSON readers that hold numbers as doubles.
+uint64_t RandomSeed() { return RandomBits() >> 11; }
+
+SamplingParams SamplingOf(const GenerateParams& given, const SamplingParams& model) {
+  SamplingParams params{
+      .temperature = given.temperature.value_or(model.temperature),
+      .top_p = given.top_p.value_or(model.top_p),
+      .top_k = given.top_k.value_or(model.top_k),
+      .min_p = given.min_p.value_or(model.min_p),
+      .repetition_penalty = given.repetition_penalty.value_or(model.repetition_penalty),
+      .presence_penalty = given.presence_penalty,
+      .frequency_penalty = given.frequency_penalty,
+      .logit_bias = given.logit_bias,
+      .seed = given.seed ? *given.seed : RandomSeed()};
+  if (model.logit_bias.empty()) return params;
+  // The model's biases hold for the tokens that the caller gives none.
+  std::set<Token> biased;
+  for (const auto& [token, bias] : given.logit_bias) biased.insert(token);
+  for (const auto& [token, bias] : model.logit_bias) {
+    if (biased.insert(token).second) params.logit_bias.emplace_back(token, bias);
+  }
+  return params;
+}
+
+// A limit of the model's gives way to the opposite limit of the caller's.
+StopRules StopRulesOf(const GenerateParams& given, const GenerationDefaults& model) {
+  const int max_tokens =
+      given.max_tokens.value_or(std::max(model.max_tokens, given.min_tokens.value_or(0)));
+  return {.max_tokens = max_tokens,
+          .min_tokens = given.min_tokens.value_or(std::min(model.min_tokens, max_tokens)),
+          .tokens = given.stop_tokens,
+          .sequences = given.stop_sequences};
+}
+
+}  // namespace
+
+Generation MakeGeneration(const GenerateParams& params, const Caller& caller,
+                          const GenerationDefaults& defaults) {
+  Generation generation{
+      .request = {.id = params.request_id.empty() ? RandomId() : params.request_id,
+                  .traceparent = caller.traceparent,
+                  .arrival = params.arrival,
+                  .tenant = caller.tenant,
+                  .urgency = {params.priority, caller.deadline, caller.granted_priority},
+                  .task = GenerateTask{.sampling = SamplingOf(params, defaults.sampling),
+                                       .stop = StopRulesOf(params, defaults),
+                                       .num_choices = params.num_choices,
+                                       .num_logprobs = params.num_logprobs,
+                                       .resumed = params.resumed},
+                  .window = params.window},
+      .stop_strings =
+          params.stop_strings.value_or(params.ignore_eos ? StopStrings() : defaults.stop_strings),
+      .ignore_eos = params.ignore_eos,
+      .skip_special_tokens = params.skip_special_tokens};
+  generation.seed = generation.task().sampling.seed;
+  return generation;
+}
+
+absl::Status ValidateStopStrings(const StopStrings& strings) {
+  constexpr size_t kMaxBytes = 1024;
+  if (std::ssize(strings) > kMaxStops) {
+    return InvalidArgument("the number of stop strings must be from 0 to ", kMaxStops, ", not ",
+                           strings.size());
+  }
+  for (const std::string& text : strings) {
+    if (text.empty() || text.size() > kMaxBytes) {
+      return InvalidArgument("the bytes in a stop string must be from 1 to ", kMaxBytes, ", not ",
+                             text.size());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvrelay

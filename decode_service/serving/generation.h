@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <cstdint>
+
+#include "common/engine/request.h"
+#include "common/server/call_gate.h"
+#include "common/text/stop_matcher.h"
+#include "decode_service/serving/generate_request.h"
+#include "decode_service/serving/generation_config.h"
+
+namespace kvrelay {
+
+// A request for the engine, with the settings that the engine does not know because they are about
+// text or about the reply.
+struct Generation {
+  Request request;
+  StopStrings stop_strings;
+  bool ignore_eos = false;
+  bool skip_special_tokens = true;
+  uint64_t seed = 0;  // Replies report it even if the task samples nothing.
+
+  // The task must be a GenerateTask.
+  GenerateTask& task() { return std::get<GenerateTask>(request.task); }
+  const GenerateTask& task() const { return std::get<GenerateTask>(request.task); }
+};
+
+// A generation without its input yet. What `params` leaves open comes from the model's `defaults`,
+// and an absent id or seed is made up.
+Generation MakeGeneration(const GenerateParams& params, const Caller& caller,
+                          const GenerationDefaults& defaults);
+
+// Bounds the number of stop strings, and the length of each.
+absl::Status ValidateStopStrings(const StopStrings& strings);
+
+}  // namespace kvrelay

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <atomic>
+#include <span>
+#include <stop_token>
+#include <thread>
+#include <vector>
+
+#include "common/base/task_queue.h"
+#include "common/engine/engine.h"
+#include "common/text/tokenizer.h"
+#include "decode_service/serving/generation.h"
+
+namespace kvrelay {
+
+// Runs generations on an engine, and turns the engine's token ids into text. It does that on a
+// thread of its own, the output thread, so that text and replies never delay a step. Thread-safe.
+class Generator {
+ public:
+  // Without a `source`, every prompt is computed here. The first three arguments must outlive this.
+  Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* source,
+            GenerationDefaults defaults = {});
+  // Waits until every generation has had its outcome, which closing the engine brings about.
+  ~Generator();
+
+  absl::Status Validate(const Generation& generation) const;
+  // For valid generations whose output is held until it makes one reply. Refuses them at once if
+  // the length that they ask for is past kMaxReplyEntries.
+  absl::Status ValidateWholeReply(std::span<const Generation> generations) const;
+
+  // Validates and queues the generation. Unless that fails, `sink` hears of every token and then,
+  // in its last call, of the outcome.
+  absl::StatusOr<RequestHandle> Start(Generation generation, GenerationSink sink,
+                                      std::stop_token cancel = {});
+
+  // Like Start(), but waits for the end and returns the last update, or its error. Only `on_steps`
+  // gets any steps, and it gets no outcome.
+  absl::StatusOr<GenerationUpdate> Run(Generation generation, std::stop_token cancel,
+                                       GenerationSink on_steps = nullptr);
+
+  Engine& engine() const { return engine_; }
+  // The model's and the tokenizer's together.
+  const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
+  const GenerationDefaults& defaults() const { return defaults_; }
+
+ private:
+  // Adds to a valid generation what the engine does not work out itself.
+  void Complete(Generation& generation) const;
+  void RunOutputThread(const std::stop_token& stop);
+
+  Engine& engine_;
+  const Tokenizer& tokenizer_;
+  KvSource* const source_;
+  GenerationDefaults defaults_;
+  std::vector<Token> eos_tokens_;
+  TaskQueue output_tasks_;
+  std::atomic<int> num_open_ = 0;  // Generations whose outcome has not been passed on yet.
+  std::jthread output_thread_;     // Last, since it uses all of the above.
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,81 @@
+#include "decode_service/serving/output_stream.h"
+
+#include <utility>
+
+#include "common/base/status.h"
+
+namespace kvrelay {
+
+OutputStream::OutputStream(Engine& engine, const Tokenizer& tokenizer, const Generation& generation,
+                           GenerationSink sink)
+    : engine_(engine),
+      request_id_(generation.request.id),
+      seed_(generation.seed),
+      keeps_kv_(generation.request.keep == Keep::kSnapshot),
+      sink_(std::move(sink)) {
+  const GenerateTask* const task = generation.request.generate();
+  if (!task) return;
+  stop_ = task->stop;
+  needs_confirmation_ = task->needs_confirmation;
+  choices_.reserve(task->num_choices);
+  for (int i = 0; i < task->num_choices; ++i) {
+    choices_.push_back(
+        {ChoiceWriter(tokenizer, stop_, generation.stop_strings, generation.skip_special_tokens)});
+  }
+}
+
+absl::Status OutputStream::Resume(std::span<const ResumedChoice> resumed) {
+  for (size_t choice = 0; choice < resumed.size(); ++choice) {
+    const auto& [tokens, has_finished] = resumed[choice];
+    ChoiceWriter& writer = choices_[choice].writer;
+    std::string text;
+    for (const Token token : tokens) {
+      if (writer.Append(token, text) == FinishReason::kNone) continue;
+      if (has_finished && writer.num_tokens() == std::ssize(tokens)) break;
+      return InvalidArgument("resume goes on past token ", writer.num_tokens(), " of choice ",
+                             choice, ", where this request ends on this worker");
+    }
+    num_tokens_ += writer.num_tokens();
+    if (keeps_kv_) resumed_text_ = std::move(text);
+  }
+  return absl::OkStatus();
+}
+
+ChoiceStep OutputStream::Write(RequestHandle handle, OutputToken& token) {
+  auto& [writer, has_ended] = choices_[token.choice];
+  ChoiceStep step{token.choice, token.token};
+  step.logprobs = std::move(token.logprobs);
+  step.finish_reason = writer.Append(token.token, step.text);
+  has_ended = step.finish_reason != FinishReason::kNone;
+  ++num_tokens_;
+  if (needs_confirmation_ && step.finish_reason != token.finish_reason) {
+    engine_.StopAt(handle, token.choice, writer.num_tokens());
+    return step;
+  }
+  if (needs_confirmation_) engine_.Confirm(handle, token.choice, writer.num_tokens());
+  if (token.is_accepted_draft) ++num_accepted_drafts_;
+  return step;
+}
+
+void OutputStream::Add(RequestUpdate update) {
+  GenerationUpdate output{.prompt_logprobs = std::move(update.prompt_logprobs),
+                          .usage = std::move(update.usage),
+                          .timing = update.timing,
+                          .request_id = request_id_,
+                          .seed = seed_,
+                          .outcome = std::move(update.outcome),
+                          .kept = std::move(update.kept)};
+  for (OutputToken& token : update.tokens) {
+    if (!choices_[token.choice].has_ended) output.steps.push_back(Write(update.handle, token));
+  }
+  if (output.outcome) {
+    output.resumed_text = std::move(resumed_text_);
+    return std::exchange(sink_, nullptr)(std::move(output));
+  }
+  if (output.steps.empty() && output.prompt_logprobs.empty()) return;
+  output.usage.num_completion_tokens = num_tokens_;
+  output.usage.num_accepted_draft_tokens = num_accepted_drafts_;
+  sink_(std::move(output));
+}
+
+}  // namespace kvrelay

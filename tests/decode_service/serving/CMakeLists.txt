@@ -1,0 +1,1 @@
+kvrelay_test(serving DEPS kvrelay_cpu kvrelay_serving)
