@@ -1,10 +1,13 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <csignal>
 #include <iostream>
+#include <iterator>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -21,26 +24,60 @@ namespace {
 
 constexpr int kDefaultDraftTokens = 15;
 
-std::vector<Flag> SessionFlags(SessionOptions& sessions, std::string& state_dir) {
-  const auto seconds = [](const std::string& text) -> absl::StatusOr<double> {
-    double value = 0;
-    if (absl::SimpleAtod(text, &value) && value >= 0 && value <= kMaxTtlSeconds) return value;
-    return InvalidArgument("\"", text, "\" is not a number of seconds");
-  };
-  return {TextFlag("state-dir", "FOLDER|off", state_dir,
-                   "Where sessions are kept (default a folder in $XDG_STATE_HOME/kvrelay or "
-                   "~/.local/state/kvrelay); off keeps them in memory only"),
-          IntFlag("max-sessions", sessions.max_sessions, 0, 1 << 20, "Sessions at one time"),
-          ParsedFlag("session-ttl", "SECONDS", sessions.ttl_seconds, seconds,
-                     "How long a session outlives its last change, unless it says otherwise "
-                     "(default 0: for ever)"),
-          ParsedFlag(
-              "session-memory", "SIZE", sessions.memory_bytes, ParseBytes,
-              "With --state-dir off, the KV that edited and imported sessions may hold (default a "
-              "quarter of the memory limit)")};
+// What the command line sets, beyond the options that both kinds of worker have.
+struct DecodeOptions {
+  RemotePrefillOptions remote;
+  std::vector<Address> peers;
+  SessionOptions sessions;
+  std::string state_dir;
+};
+
+absl::StatusOr<double> ParseTtl(const std::string& text) {
+  double value = 0;
+  if (absl::SimpleAtod(text, &value) && value >= 0 && value <= kMaxTtlSeconds) return value;
+  return InvalidArgument("\"", text, "\" is not a number of seconds");
 }
 
-// `state_dir` is the flag's value, and `command` the whole command line.
+std::vector<Flag> DecodeFlags(WorkerOptions& worker, DecodeOptions& decode) {
+  RemotePrefillOptions& remote = decode.remote;
+  SessionOptions& sessions = decode.sessions;
+  return {
+      ParsedFlag("prefill", "HOST:PORT,...", remote.workers, ParseAddressList,
+                 "Prefill workers, or DNS names of many; without any, this worker serves alone"),
+      ParsedFlag("peers", "HOST:PORT,...", decode.peers, ParseAddressList,
+                 "Decode workers that share their sessions with this one, which may be among them"),
+      SecondsFlag("resolve-period", worker.resolve_period,
+                  "How often the names in --prefill and --peers are looked up"),
+      TextFlag("api-keys-file", "FILE", worker.api_keys_file,
+               "Keys of which a client must have one: a line is KEY or KEY OWNER"),
+      IntFlag("remote-prefill-min", remote.min_tokens, 0, 1 << 30,
+              "Uncached tokens from which prefill goes remote; 0 means always"),
+      SecondsFlag("prefill-timeout", remote.queue_timeout,
+                  "How long a live prefill worker may take to send the next KV"),
+      TextFlag("served-model-name", "NAME", worker.served_model_name,
+               "The model's name in the OpenAI API (default --model)"),
+      IntFlag("draft-tokens", worker.engine.max_drafts, 0, kMaxDraftTokens,
+              "The most drafts of a sequence in a step; 0 turns speculation off"),
+      TextFlag("draft-model", "MODEL", worker.draft_model,
+               "A small model to draft with, where look-up has little to offer"),
+      WireDTypeFlag(remote.wire_dtype),
+      ChoiceFlag("history-upload", {"on", "off"},
+                 "Whether a prefill worker that lacks a session's KV is sent it",
+                 [&remote](int index) { remote.uploads_history = index == 0; }),
+      TextFlag("state-dir", "FOLDER|off", decode.state_dir,
+               "Where sessions are kept (default a folder in $XDG_STATE_HOME/kvrelay or "
+               "~/.local/state/kvrelay); off keeps them in memory only"),
+      IntFlag("max-sessions", sessions.max_sessions, 0, 1 << 20, "Sessions at one time"),
+      ParsedFlag("session-ttl", "SECONDS", sessions.ttl_seconds, ParseTtl,
+                 "How long a session outlives its last change, unless it says otherwise "
+                 "(default 0: for ever)"),
+      ParsedFlag("session-memory", "SIZE", sessions.memory_bytes, ParseBytes,
+                 "With --state-dir off, the KV that edited and imported sessions may hold (default "
+                 "a quarter of the memory limit)")};
+}
+
+// Decides where sessions are kept. `state_dir` is the flag's value, and `command` is the whole
+// command line.
 absl::Status PlaceSessions(const std::string& state_dir, const Address& listen,
                            const std::string& command, SessionOptions& sessions) {
   if (state_dir.empty()) {
@@ -56,50 +93,24 @@ int Main(int argc, char** argv) {
   WorkerOptions options;
   options.listen.port = 7100;
   options.engine.max_drafts = kDefaultDraftTokens;
-  RemotePrefillOptions remote;
+  DecodeOptions decode{.sessions = {.memory_bytes = options.resources.memory_bytes / 4}};
   std::vector<Flag> flags = WorkerFlags(options);
-  flags.push_back(
-      ParsedFlag("prefill", "HOST:PORT,...", remote.workers, ParseAddressList,
-                 "Prefill workers, or DNS names of many; without any, this worker serves alone"));
-  std::vector<Address> peers;
-  flags.push_back(ParsedFlag(
-      "peers", "HOST:PORT,...", peers, ParseAddressList,
-      "Decode workers that share their sessions with this one, which may be among them"));
-  flags.push_back(SecondsFlag("resolve-period", options.resolve_period,
-                              "How often the names in --prefill and --peers are looked up"));
-  flags.push_back(TextFlag("api-keys-file", "FILE", options.api_keys_file,
-                           "Keys of which a client must have one: a line is KEY or KEY OWNER"));
-  flags.push_back(IntFlag("remote-prefill-min", remote.min_tokens, 0, 1 << 30,
-                          "Uncached tokens from which prefill goes remote; 0 means always"));
-  flags.push_back(SecondsFlag("prefill-timeout", remote.queue_timeout,
-                              "How long a live prefill worker may take to send the next KV"));
-  flags.push_back(TextFlag("served-model-name", "NAME", options.served_model_name,
-                           "The model's name in the OpenAI API (default --model)"));
-  flags.push_back(IntFlag("draft-tokens", options.engine.max_drafts, 0, kMaxDraftTokens,
-                          "The most drafts of a sequence in a step; 0 turns speculation off"));
-  flags.push_back(TextFlag("draft-model", "MODEL", options.draft_model,
-                           "A small model to draft with, where look-up has little to offer"));
-  flags.push_back(WireDTypeFlag(remote.wire_dtype));
-  flags.push_back(ChoiceFlag("history-upload", {"on", "off"},
-                             "Whether a prefill worker that lacks a session's KV is sent it",
-                             [&](int index) { remote.uploads_history = index == 0; }));
-  SessionOptions sessions{.memory_bytes = options.resources.memory_bytes / 4};
-  std::string state_dir;
-  std::ranges::move(SessionFlags(sessions, state_dir), std::back_inserter(flags));
+  std::ranges::move(DecodeFlags(options, decode), std::back_inserter(flags));
   if (const std::optional<int> exit_code =
           ParseFlags(argc, argv, "kvrelay's decode worker: generates text for clients.", flags)) {
     return *exit_code;
   }
 
   if (!options.api_keys_file.empty() && options.worker_key_file.empty() &&
-      !(remote.workers.empty() && peers.empty())) {
+      !(decode.remote.workers.empty() && decode.peers.empty())) {
     std::cerr << "--api-keys-file with --prefill or --peers needs --worker-key-file, or anyone "
                  "could pose as a worker\n";
     return 2;
   }
 
   const std::string command = absl::StrJoin(argv + 1, argv + argc, "\n");
-  if (const absl::Status placed = PlaceSessions(state_dir, options.listen, command, sessions);
+  if (const absl::Status placed =
+          PlaceSessions(decode.state_dir, options.listen, command, decode.sessions);
       !placed.ok()) {
     std::cerr << placed.message() << "\n";
     return 1;
@@ -109,18 +120,19 @@ int Main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
 
   const auto stand_in = [&](const CallGate& gate) -> absl::StatusOr<std::unique_ptr<StandIn>> {
-    return peers.empty() ? nullptr : CreateLoadingPeer(sessions, gate);
+    return decode.peers.empty() ? nullptr : CreateLoadingPeer(decode.sessions, gate);
   };
   const auto load_role = [&](const std::filesystem::path& folder) -> absl::StatusOr<RoleFactory> {
     KVRELAY_ASSIGN_OR_RETURN(auto encoder, PromptEncoder::Load(folder));
     KVRELAY_ASSIGN_OR_RETURN(const GenerationDefaults defaults, ReadGenerationDefaults(folder));
-    return DecodeRoleFactory(std::move(encoder), remote, sessions, peers, defaults);
+    return DecodeRoleFactory(std::move(encoder), decode.remote, decode.sessions, decode.peers,
+                             defaults);
   };
   return RunWorker({.name = "kvrelay-decode",
                     .create_backend = CreateBackend,
                     .load_role = load_role,
                     .serves_clients = true,
-                    .serves_workers = !peers.empty(),
+                    .serves_workers = !decode.peers.empty(),
                     .stand_in = stand_in},
                    options);
 }
