@@ -7,6 +7,7 @@
 
 #include "client/resumption.h"
 #include "common/base/random.h"
+#include "kvrelay/v1/inference.grpc.pb.h"
 
 namespace kvrelay {
 namespace {
@@ -16,9 +17,9 @@ using WallClock = std::chrono::system_clock;
 // A try that ran this long was probably under way, even if it had nothing to show yet.
 constexpr std::chrono::seconds kLongTry(1);
 constexpr int kMaxLongTries = 3;
-// On a slow link the answer to a ping waits behind a file, and gRPC drops the connection after ten
-// seconds. A transfer that broke sooner than this had another cause.
-constexpr std::chrono::seconds kSlowTransfer(9);
+// The most connections and time that a transfer spends on finding its worker behind a balancer.
+constexpr size_t kMaxDials = 64;
+constexpr std::chrono::seconds kMaxDialTime(10);
 
 absl::StatusOr<std::vector<Address>> ParseTargets(std::string_view list) {
   absl::StatusOr<std::vector<Address>> targets = ParseAddressList(std::string(list));
@@ -107,6 +108,39 @@ bool Client::Connection::MoveOn(const Link* failed, WallClock::time_point deadli
   return false;
 }
 
+grpc::Status Client::Connection::AskWorkerId(const std::shared_ptr<grpc::Channel>& channel,
+                                             WallClock::time_point deadline,
+                                             std::string& id) const {
+  grpc::ClientContext context;
+  context.set_deadline(deadline);
+  credentials_.Present(context);
+  v1::GetModelInfoResponse unused;
+  grpc::Status status = v1::InferenceService::Stub(channel).GetModelInfo(&context, {}, &unused);
+  const auto& trailers = context.GetServerTrailingMetadata();
+  if (const auto found = trailers.find(kWorkerIdTrailer); found != trailers.end())
+    id.assign(found->second.begin(), found->second.end());
+  return status;
+}
+
+grpc::Status Client::Connection::DialForTransfer(const Link& shared, WallClock::time_point deadline,
+                                                 std::shared_ptr<grpc::Channel>& channel) const {
+  std::string wanted;
+  if (grpc::Status status = AskWorkerId(shared.channel, deadline, wanted); !status.ok())
+    return status;
+  const WallClock::time_point give_up = std::min(deadline, WallClock::now() + kMaxDialTime);
+  // Misses stay open meanwhile, or a least-connections balancer would repeat its choice.
+  std::vector<std::shared_ptr<grpc::Channel>> dialled;
+  while (dialled.size() < kMaxDials && WallClock::now() < give_up) {
+    dialled.push_back(
+        ConnectToWorker(shared.address, credentials_, shared.name.host, Traffic::kFiles));
+    if (std::string id; AskWorkerId(dialled.back(), give_up, id).ok() && id == wanted) {
+      channel = dialled.back();
+      break;
+    }
+  }
+  return grpc::Status::OK;
+}
+
 absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
                                          Traffic traffic) {
   const WallClock::time_point deadline =
@@ -115,28 +149,20 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
   RetrySchedule retries(options_.retry_timeout, deadline);
   int num_long_tries = 0;
   std::shared_ptr<const Link> used = link();
-  // Behind a balancer, only the shared connection is sure to reach the worker of the other calls.
-  bool has_own_connection = false;
   for (bool is_retry = false;; is_retry = true) {
-    Attempt attempt{has_own_connection
-                        ? ConnectToWorker(used->address, credentials_, used->name.host, traffic)
-                        : used->channel};
+    Attempt attempt{used->channel};
     attempt.is_retry = is_retry;
     attempt.context.set_deadline(deadline);
     attempt.context.AddMetadata(kIdempotencyKey, idempotency_key);
     credentials_.Present(attempt.context);
     const WallClock::time_point start = WallClock::now();
-    const grpc::Status status = call(attempt);
+    grpc::Status status;
+    if (traffic == Traffic::kFiles) status = DialForTransfer(*used, deadline, attempt.channel);
+    if (status.ok()) status = call(attempt);
     KVRELAY_RETURN_IF_ERROR(attempt.abandoned);
     if (attempt.is_final || !IsWorthRetrying(status, attempt.context, is_retry))
       return Explain(status, *used);
 
-    if (traffic == Traffic::kFiles && !has_own_connection &&
-        WallClock::now() - start > kSlowTransfer) {
-      // The worker may be well, so this try goes to the same address, whatever the retry timeout.
-      has_own_connection = true;
-      continue;
-    }
     if (attempt.has_progressed ||
         (is_retry && WallClock::now() - start > kLongTry && ++num_long_tries <= kMaxLongTries)) {
       retries.NoteProgress();

@@ -48,9 +48,8 @@ class Client::Connection {
 
   std::string target() const { return link()->name.ToString(); }
 
-  // Tries a call until it has an outcome that is the request's own, or until it has made no
-  // progress for the retry timeout. A file's transfer that may have broken for a slow link starts
-  // again on a connection of its own, which waits longer for pings.
+  // Retries a call until it has an outcome that is the request's own, or until it has made no
+  // progress for the retry timeout. With Traffic::kFiles, each try gets a connection of its own.
   absl::Status Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
                        Traffic traffic = Traffic::kCalls);
 
@@ -76,6 +75,14 @@ class Client::Connection {
   // Connects to the first address that answers after that of `failed`, which may be null, unless
   // another thread has. Returns false if none does.
   bool MoveOn(const Link* failed, std::chrono::system_clock::time_point deadline);
+  // Asks the worker behind `channel` for the id of its process.
+  grpc::Status AskWorkerId(const std::shared_ptr<grpc::Channel>& channel,
+                           std::chrono::system_clock::time_point deadline, std::string& id) const;
+  // Replaces `channel`, which is that of `shared`, by a separate connection to the same worker, so
+  // that a file holds up neither the other calls nor their keepalive pings. Leaves it unchanged if
+  // a balancer keeps choosing other workers. Fails if the shared connection does.
+  grpc::Status DialForTransfer(const Link& shared, std::chrono::system_clock::time_point deadline,
+                               std::shared_ptr<grpc::Channel>& channel) const;
   absl::Status Explain(const grpc::Status& status, const Link& link) const;
 
   std::vector<Address> targets_;

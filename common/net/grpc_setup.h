@@ -31,6 +31,9 @@ inline constexpr int kMaxMessageBytes = 16 << 20;
 inline constexpr char kIdempotencyKey[] = "idempotency-key";
 // The trailer with a retry hint, which gRPC's own retry policies heed too.
 inline constexpr char kRetryTrailer[] = "grpc-retry-pushback-ms";
+// The trailer with a random id of the worker's process. It tells a client whether two of its
+// connections through a balancer have reached the same worker.
+inline constexpr char kWorkerIdTrailer[] = "kvrelay-worker-id";
 
 struct NamedService {
   grpc::Service& service;

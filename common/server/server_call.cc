@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/net/convert.h"
@@ -34,6 +35,9 @@ absl::StatusOr<Caller> Admit(const CallGate& gate, CallGate::Audience audience,
 }
 
 grpc::Status Conclude(grpc::CallbackServerContext& context, const absl::Status& status) {
+  // Never destroyed, since gRPC's threads may outlive main().
+  static const auto* const worker_id = new std::string(RandomId());
+  context.AddTrailingMetadata(kWorkerIdTrailer, *worker_id);
   if (const auto hint = RetryHintOf(status))
     context.AddTrailingMetadata(kRetryTrailer, Cat(1000 * hint->count()));
   return ToGrpc(status);

@@ -15,7 +15,8 @@ namespace kvrelay {
 absl::StatusOr<Caller> Admit(const CallGate& gate, CallGate::Audience audience,
                              const grpc::CallbackServerContext& context);
 
-// What to finish a call with. Adds the retry hint, if `status` has one.
+// Returns the status to finish a call with. Adds the trailers: the worker's id, and the retry hint
+// if `status` has one.
 grpc::Status Conclude(grpc::CallbackServerContext& context, const absl::Status& status);
 
 // A reactor that has finished, and deletes itself.

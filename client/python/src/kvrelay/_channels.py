@@ -29,7 +29,7 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _CALL_OPTIONS = [("grpc.keepalive_timeout_ms", 10_000), ("grpc.http2.ping_timeout_ms", 10_000)]
-_SLOW_FILE_OPTIONS = [
+_TRANSFER_OPTIONS = [
     # On a slow link, the answer to a ping waits behind megabytes of a file.
     ("grpc.keepalive_timeout_ms", 300_000),
     ("grpc.http2.ping_timeout_ms", 300_000),
@@ -41,7 +41,9 @@ _SLOW_FILE_OPTIONS = [
 
 @dataclass
 class Link:
-    index: int  # of its target
+    """A channel, which holds one connection at a time."""
+
+    index: int  # of its target in Channels.targets
     channel: Any
     num_calls: int = 0
 
@@ -57,7 +59,7 @@ class Channels:
         self._tls = tls
         self._lock = threading.RLock()  # the garbage collector may end a call anywhere
         self._links = [self._open(0)]  # the last is in use
-        self._file_links: list[Link] = []
+        self._transfer_links: list[Link] = []
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Link]:
@@ -73,16 +75,16 @@ class Channels:
                 link.num_calls -= 1
 
     @contextlib.contextmanager
-    def use_for_file(self, index: int) -> Iterator[Link]:
-        """A connection of its own to that target, which waits longer for pings."""
+    def open_for_transfer(self, index: int) -> Iterator[Link]:
+        """Opens a separate connection to that target, tuned for a large file on a slow link."""
         with self.use(), self._lock:
-            link = self._open(index, _SLOW_FILE_OPTIONS)
-            self._file_links.append(link)
+            link = self._open(index, _TRANSFER_OPTIONS)
+            self._transfer_links.append(link)
         try:
             yield link
         finally:
             with self._lock:
-                self._file_links.remove(link)
+                self._transfer_links.remove(link)
             link.channel.close()
 
     def move_on(self, failed: Link) -> None:
@@ -102,7 +104,7 @@ class Channels:
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
-        for link in [*self._links, *self._file_links]:
+        for link in [*self._links, *self._transfer_links]:
             link.channel.close()
 
     def _open(self, index: int, extra: Sequence[tuple[str, object]] = _CALL_OPTIONS) -> Link:

@@ -1,4 +1,4 @@
-"""Calls that take and give messages, raise our errors, and move on when their worker has gone."""
+"""Makes gRPC calls, translates their errors, and retries them when their worker has gone."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -15,6 +15,8 @@ from kvrelay import errors
 from kvrelay._channels import Channels, Link
 from kvrelay._proto import Proto, find_method, message_class
 from kvrelay.options import Tls
+
+Item = TypeVar("Item")
 
 _ERRORS = {
     "INVALID_ARGUMENT": errors.InvalidArgumentError,
@@ -35,9 +37,11 @@ _MAX_PAUSE = 0.4
 # A try that ran for this many seconds was probably under way, even if it had nothing to show yet.
 _LONG_TRY = 1
 _MAX_LONG_TRIES = 3
-# On a slow link the answer to a ping waits behind a file, and gRPC drops the connection after ten
-# seconds. A transfer that broke in fewer seconds than this had another cause.
-_SLOW_TRANSFER = 9
+# A worker names its process in this trailer of every reply.
+_WORKER_ID_TRAILER = "kvrelay-worker-id"
+# The most connections and seconds that a transfer spends on finding its worker behind a balancer.
+_MAX_DIALS = 64
+_MAX_DIAL_TIME = 10
 
 
 def _translate(error: Any) -> errors.KvrelayError:
@@ -51,7 +55,7 @@ def _translate(error: Any) -> errors.KvrelayError:
 
 
 class Connection:
-    """Thread-safe. It connects at the first call."""
+    """The settings and channels that a client's calls share. Thread-safe; connects lazily."""
 
     def __init__(
         self,
@@ -81,10 +85,6 @@ class _Tries:
         self._connection = connection
         self._path = f"/kvrelay.v1.{service}/{method}"
         self._method = find_method(service, method)
-        self._moves_file = method in ("ExportSessions", "ImportSessions")
-        # The target of a slow transfer's own connection. Until it needs one it uses the shared one,
-        # since behind a balancer only that is sure to reach the worker of the other calls.
-        self._own_target: int | None = None
         self.request_class = message_class(self._method.input_type.name)
         self._metadata = [*connection.metadata, ("idempotency-key", secrets.token_hex(8))]
         timeout = connection.timeout
@@ -101,8 +101,44 @@ class _Tries:
             request_serializer=self.request_class.SerializeToString,
             response_deserializer=message_class(self._method.output_type.name).FromString,
         )
-        timeout = None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
-        return start(request, timeout=timeout, metadata=self._metadata)
+        return start(request, timeout=self._time_left(), metadata=self._metadata)
+
+    @contextlib.contextmanager
+    def link_for(self, shared: Link) -> Iterator[Link]:
+        """Gives the link to use for one try, which is `shared` unless the call moves a file.
+
+        A file would hold up the other calls and the keepalive pings of the shared connection, so it
+        gets its own. Behind a balancer that may lead to another worker, so this dials until it
+        reaches the same one, and uses the shared connection only if it cannot.
+        """
+        if self._method.name not in ("ExportSessions", "ImportSessions"):
+            yield shared
+            return
+        wanted = self._ask_worker_id(shared, self._time_left())
+        give_up = min(time.monotonic() + _MAX_DIAL_TIME, self._deadline or float("inf"))
+        chosen = shared
+        with contextlib.ExitStack() as stack:
+            # Misses stay open meanwhile, or a least-connections balancer would repeat its choice.
+            dialled: list[Link] = []
+            while chosen is shared and len(dialled) < _MAX_DIALS and time.monotonic() < give_up:
+                own = stack.enter_context(self._connection.channels.open_for_transfer(shared.index))
+                dialled.append(own)
+                with contextlib.suppress(grpc.RpcError):
+                    if self._ask_worker_id(own, give_up - time.monotonic()) == wanted:
+                        chosen = own
+            for link in dialled:
+                if link is not chosen:
+                    link.channel.close()
+            yield chosen
+
+    def _ask_worker_id(self, link: Link, timeout: float | None) -> str | None:
+        ask = link.channel.unary_unary("/kvrelay.v1.InferenceService/GetModelInfo")
+        _, call = ask.with_call(b"", timeout=timeout, metadata=self._connection.metadata)
+        self._connection.has_been_reached = True
+        return dict(call.trailing_metadata()).get(_WORKER_ID_TRAILER)
+
+    def _time_left(self) -> float | None:
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
 
     def note_progress(self) -> None:
         self._connection.has_been_reached = True
@@ -110,19 +146,16 @@ class _Tries:
 
     @contextlib.contextmanager
     def next(self) -> Iterator[Link]:
-        """Swallows a failure that is worth another try."""
+        """Gives the shared link for one try, and swallows a failure that is worth another."""
         channels = self._connection.channels
         start = time.monotonic()
-        own_target = self._own_target
         try:
-            with (
-                channels.use() if own_target is None else channels.use_for_file(own_target) as link
-            ):
+            with channels.use() as link:
                 yield link
         except grpc.RpcError as error:
             failure = _translate(error)
             # A refusal for overload is passed on at once, unless this call has had to move.
-            is_passing = error.code().name in _WORKER_GONE or (
+            is_transient = error.code().name in _WORKER_GONE or (
                 self.num_failed > 0 and failure.retry_after is not None
             )
             self.num_failed += 1
@@ -131,14 +164,8 @@ class _Tries:
                 if time.monotonic() - start > _LONG_TRY and self._num_long_tries < _MAX_LONG_TRIES:
                     self._num_long_tries += 1
                     self.note_progress()
-            if not is_passing or self.is_final or channels.is_closed:
+            if not is_transient or self.is_final or channels.is_closed:
                 raise failure from None
-            if own_target is not None:
-                self._own_target = (own_target + 1) % len(channels.targets)
-            elif self._moves_file and time.monotonic() - start > _SLOW_TRANSFER:
-                # The worker may be well, so it gets another try, whatever the retry timeout.
-                self._own_target = link.index
-                return
             if not self._wait():
                 if error.code().name not in _ERRORS:
                     failure = errors.UnavailableError(f"the worker broke the call off: {failure}")
@@ -177,7 +204,7 @@ class Conversation:
         self._post(self._tries.request_class(**fields))
 
     def receive(self) -> Proto | None:
-        """None once the call has ended well."""
+        """Returns the next message, or None once the call has ended without an error."""
         return next(self._answers, None)
 
     def end_sending(self) -> None:
@@ -229,42 +256,28 @@ class Service:
                 return None  # an earlier try may have deleted it
 
     def download(
-        self, method: str, follow: Callable[[Proto, Proto], None] | None = None, /, **fields: Any
-    ) -> Generator[Proto, None, None]:
-        """Closing the result cancels the call.
+        self,
+        method: str,
+        read: Callable[[Proto, Iterator[Proto]], Iterable[Item]],
+        /,
+        **fields: Any,
+    ) -> Generator[Item, None, None]:
+        """Yields what `read(request, messages)` does. Closing the generator cancels the call.
 
-        `follow(request, message)` makes the request one that would continue after the message.
-        Without it, the call moves to another worker only until its first message.
+        Each try calls `read` again. To resume instead of starting over, `read` updates the request.
         """
         tries = self._tries(method)
         request = tries.request_class(**fields)
         while True:
-            with tries.next() as link:
+            with tries.next() as shared, tries.link_for(shared) as link:
                 call = tries.start(link, "unary_stream", request)
                 try:
-                    for message in call:
+                    for item in read(request, call):
                         tries.note_progress()
-                        tries.is_final = follow is None
-                        if follow:
-                            follow(request, message)
-                        yield message
+                        yield item
                 finally:
                     call.cancel()
                 return
-
-    def download_whole(
-        self, method: str, receive: Callable[[Iterator[Proto]], None], /, **fields: Any
-    ) -> None:
-        """Each try calls `receive` anew, with the messages from the first on."""
-        tries = self._tries(method)
-        request = tries.request_class(**fields)
-        while True:
-            with tries.next() as link:
-                call = tries.start(link, "unary_stream", request)
-                try:
-                    return receive(call)
-                finally:
-                    call.cancel()
 
     def upload(self, method: str, requests: Callable[[], Iterable[dict[str, Any]]]) -> Proto:
         """If `requests` raises, the stream ends early and that exception is raised here."""
@@ -279,7 +292,7 @@ class Service:
 
         try:
             while True:
-                with tries.next() as link:
+                with tries.next() as shared, tries.link_for(shared) as link:
                     return tries.start(link, "stream_unary", messages())
         except errors.KvrelayError:
             if failures:

@@ -1,8 +1,7 @@
 """Turns the workers' messages into results."""
 
-import contextlib
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
 from kvrelay._connection import Service
@@ -34,13 +33,17 @@ def completion(message: Proto) -> Completion:
 
 
 def stream(inference: Service, fields: dict[str, Any]) -> Generator[Completion, None, None]:
-    messages = inference.download("GenerateStream", _follow, **fields)
-    with contextlib.closing(messages):
-        for message in messages:
-            yield completion(message)
+    return inference.download("GenerateStream", _read_pieces, **fields)
 
 
-def _follow(request: Proto, piece: Proto) -> None:
+def _read_pieces(request: Proto, pieces: Iterator[Proto]) -> Iterator[Completion]:
+    for piece in pieces:
+        _resume_after(request, piece)
+        yield completion(piece)
+
+
+def _resume_after(request: Proto, piece: Proto) -> None:
+    """Updates `request` so that another worker would continue the stream after `piece`."""
     request.request_id = piece.request_id
     request.sampling.seed = piece.seed
     if request.session_id:

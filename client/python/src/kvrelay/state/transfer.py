@@ -13,7 +13,7 @@ from kvrelay.state.safetensors import StrPath
 
 
 def receive_file(messages: Iterator[Proto], path: StrPath) -> None:
-    """From a message with a `manifest`, and then messages with a `chunk`."""
+    """Writes a file from one message with a `manifest`, followed by messages with a `chunk`."""
     first = next(messages, None)
     if first is None or not first.HasField("manifest"):
         raise DataLossError("the stream does not begin with a manifest")
@@ -29,14 +29,19 @@ def export_file(
     page_size: int | None,
     dtype: DType | None,
 ) -> None:
-    sessions.download_whole(
+    def write_file(_request: Proto, messages: Iterator[Proto]) -> Iterator[None]:
+        receive_file(messages, path)  # A retry starts the file again.
+        yield
+
+    download = sessions.download(
         "ExportSessions",
-        lambda messages: receive_file(messages, path),
+        write_file,
         session_ids=ids,
         dense=dense,
         page_size=page_size,
         dtype=None if dtype is None else enum_value("DType", dtype),
     )
+    list(download)
 
 
 def import_file(sessions: Service, path: StrPath, **open_fields: Any) -> list[Proto]:
