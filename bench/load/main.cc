@@ -17,6 +17,7 @@
 #include "common/base/random.h"
 #include "common/base/resource_limits.h"
 #include "common/base/status.h"
+#include "common/base/stop_signals.h"
 
 namespace kvrelay::load {
 namespace {
@@ -30,11 +31,14 @@ constexpr char kDescription[] =
 // Come before each of a user's own prompts in a sweep.
 constexpr int kFreshWords = 3;
 
+StopSignals stop_signals;
 std::atomic<bool> is_interrupted = false;
 
+// The first request to stop ends the run with a report, and a second one ends the process.
 void Interrupt(int number) {
   is_interrupted = true;
-  std::signal(number, SIG_DFL);
+  stop_signals.Note();
+  if (stop_signals.is_repeated()) _exit(128 + number);
 }
 
 struct Output {

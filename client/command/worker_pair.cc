@@ -25,6 +25,9 @@ constexpr Duration kMinRestartDelay = std::chrono::seconds(1);
 constexpr Duration kMaxRestartDelay = std::chrono::seconds(60);
 // A worker that has run for this long is restarted at once again.
 constexpr Duration kStableTime = std::chrono::minutes(5);
+// A service manager sends its SIGTERM to the workers too. They then drain, which by default takes
+// up to 25 seconds.
+constexpr Duration kTimeoutAfterSigterm = std::chrono::seconds(30);
 
 int PollTimeoutMillis(std::optional<TimePoint> due) {
   return due ? static_cast<int>(std::ceil(std::max(0.0, ToMillis(*due - Clock::now())))) : -1;
@@ -33,6 +36,9 @@ int PollTimeoutMillis(std::optional<TimePoint> due) {
 }  // namespace
 
 WorkerPair::~WorkerPair() {
+  // The decode worker stops first, so that it never sees its prefill worker vanish.
+  StopDecode().IgnoreError();
+  prefill_.Stop(stop_signals_).IgnoreError();
   if (signal_fd_ >= 0) close(signal_fd_);
 }
 
@@ -83,10 +89,13 @@ absl::Status WorkerPair::HandleNextEvent() {
   if (sources[1].revents != 0) prefill_.ReadOutput();
   if (sources[2].revents != 0) decode_.ReadOutput();
 
-  // Only one signal is read, so a second Ctrl-C stays pending for WorkerProcess::Stop to see.
   signalfd_siginfo signal{};
   if (sources[0].revents != 0 && read(signal_fd_, &signal, sizeof signal) > 0) {
-    if (signal.ssi_signo != SIGCHLD) return absl::CancelledError();
+    if (signal.ssi_signo != SIGCHLD) {
+      stop_signals_.Note();
+      if (signal.ssi_signo == SIGTERM) stop_timeout_ = kTimeoutAfterSigterm;
+      return absl::CancelledError();
+    }
     KVRELAY_RETURN_IF_ERROR(decode_.CheckAlive());
     if (absl::Status end = prefill_.CheckAlive(); !end.ok()) {
       if (!prefill_address_) return end;  // It never worked, so another try would fail too.

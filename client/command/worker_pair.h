@@ -9,6 +9,7 @@
 
 #include "client/command/worker_process.h"
 #include "common/base/clock.h"
+#include "common/base/stop_signals.h"
 
 namespace kvrelay::command {
 
@@ -37,7 +38,7 @@ class WorkerPair {
   // Returns only for a signal, or when the decode worker has ended.
   absl::Status Supervise();
   // Fails if the decode worker's stop does, as when it loses sessions.
-  absl::Status StopDecode() { return decode_.Stop(); }
+  absl::Status StopDecode() { return decode_.Stop(stop_signals_, stop_timeout_); }
 
   const WorkerProcess& decode() const { return decode_; }
 
@@ -46,10 +47,11 @@ class WorkerPair {
   absl::Status StartPrefill();
   void SchedulePrefillRestart(const absl::Status& cause);
 
-  // Destroyed in reverse: decode stops first, so it never sees its prefill worker vanish.
   WorkerProcess prefill_;
   WorkerProcess decode_;
   int signal_fd_ = -1;
+  StopSignals stop_signals_;
+  Duration stop_timeout_ = WorkerProcess::kStopTimeout;
 
   Arguments prefill_arguments_;
   // Set once the prefill worker has been ready. It restarts here, where the decode worker calls it.

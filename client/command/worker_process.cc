@@ -9,22 +9,19 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <thread>
+#include <ctime>
 #include <utility>
 
-#include "common/base/clock.h"
 #include "common/base/status.h"
 
 namespace kvrelay::command {
 namespace {
 
-constexpr Duration kStopTimeout = std::chrono::seconds(10);
-
 [[noreturn]] void BecomeWorker(pid_t parent, int output_fd, char* const* argv) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);  // It died before the call above.
-  // In a group of its own, the worker hears of Ctrl-C only from its parent: a second signal would
-  // cut its stop short. It must still be able to log to a terminal that has `tostop` set.
+  // In a group of its own, the worker hears of Ctrl-C only from its parent, which stops the two
+  // workers in order. It must still be able to log to a terminal that has `tostop` set.
   setpgid(0, 0);
   std::signal(SIGTTOU, SIG_IGN);
   sigset_t none;
@@ -36,27 +33,32 @@ constexpr Duration kStopTimeout = std::chrono::seconds(10);
   _exit(127);
 }
 
-bool IsStopSignalPending() {
-  sigset_t pending;
-  sigpending(&pending);
-  return sigismember(&pending, SIGINT) == 1 || sigismember(&pending, SIGTERM) == 1;
+// Waits up to 10 ms for SIGINT or SIGTERM, and consumes it.
+bool AwaitStopSignalBriefly() {
+  sigset_t wanted;
+  sigemptyset(&wanted);
+  sigaddset(&wanted, SIGINT);
+  sigaddset(&wanted, SIGTERM);
+  const timespec timeout{.tv_nsec = 10'000'000};
+  return sigtimedwait(&wanted, nullptr, &timeout) > 0;
 }
 
 }  // namespace
 
 WorkerProcess::~WorkerProcess() {
-  Stop().IgnoreError();
+  StopSignals signals;
+  Stop(signals).IgnoreError();
   if (output_fd_ >= 0) close(output_fd_);
 }
 
-absl::Status WorkerProcess::Stop() {
+absl::Status WorkerProcess::Stop(StopSignals& signals, Duration timeout) {
   if (pid_ <= 0) return absl::OkStatus();
   kill(pid_, SIGINT);
-  const TimePoint deadline = Clock::now() + kStopTimeout;
+  const TimePoint deadline = Clock::now() + timeout;
   int status = 0;
   while (waitpid(pid_, &status, WNOHANG) == 0) {
-    if (Clock::now() > deadline || IsStopSignalPending()) kill(pid_, SIGKILL);
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    if (Clock::now() > deadline || signals.is_repeated()) kill(pid_, SIGKILL);
+    if (AwaitStopSignalBriefly()) signals.Note();
   }
   pid_ = -1;
   // A worker that SIGINT itself ends has not begun to handle signals, and so has nothing to lose.

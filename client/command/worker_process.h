@@ -8,16 +8,21 @@
 #include <string>
 #include <vector>
 
+#include "common/base/clock.h"
+#include "common/base/stop_signals.h"
+
 namespace kvrelay::command {
 
 // A worker run as a child that never outlives this object, nor the thread that started it.
 // It shares our standard error, but not our process group. Not thread-safe.
 class WorkerProcess {
  public:
+  static constexpr Duration kStopTimeout = std::chrono::seconds(10);
+
   explicit WorkerProcess(std::filesystem::path program) : program_(std::move(program)) {}
   WorkerProcess(const WorkerProcess&) = delete;
   WorkerProcess& operator=(const WorkerProcess&) = delete;
-  // Calls Stop.
+  // Stops the worker if it still runs.
   ~WorkerProcess();
 
   absl::Status CheckInstalled() const;
@@ -28,9 +33,10 @@ class WorkerProcess {
   absl::Status CheckAlive();
   // Waits for a run that ends by itself. Fails, saying how, unless it exits with 0.
   absl::Status AwaitSuccess();
-  // Sends SIGINT and waits. SIGKILL follows if that takes too long, or if this process has a
-  // blocked SIGINT or SIGTERM pending. Fails, saying how, unless the worker stops cleanly.
-  absl::Status Stop();
+  // Sends SIGINT and waits. SIGKILL follows after `timeout`, or once this process is asked to stop
+  // a second time: its blocked SIGINTs and SIGTERMs are taken and noted in `signals` meanwhile.
+  // Fails, saying how, unless the worker stops cleanly.
+  absl::Status Stop(StopSignals& signals, Duration timeout = kStopTimeout);
 
   // Its standard output, to poll; -1 when there is nothing more to read.
   int output_fd() const { return output_fd_; }

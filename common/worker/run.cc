@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "common/base/log.h"
+#include "common/base/stop_signals.h"
 #include "common/base/units.h"
 #include "common/hub/hub.h"
 #include "common/model/load.h"
@@ -21,19 +22,21 @@
 namespace kvrelay {
 namespace {
 
-enum class Phase { kStarting, kServing, kStopping };
-
-std::atomic<Phase> phase = Phase::kStarting;
-std::atomic<int> stop_signal = 0;
+// What the signal handlers share with the main thread.
+std::atomic<bool> is_serving = false;
+StopSignals stop_signals;
+std::atomic<int> stop_signal = 0;  // The first one, which decides whether the worker drains.
 std::atomic<bool> is_release_wanted = false;
 sem_t signalled;
 
-// Before the worker serves there is nothing to wind down. A second signal means "now", which may
-// lose what the worker had yet to hand over.
+// Before the worker serves there is nothing to wind down. A repeated request ends the process at
+// once, which may lose sessions that it had yet to hand over.
 void HandleStopSignal(int number) {
-  const Phase before = phase.exchange(Phase::kStopping);
-  if (before != Phase::kServing) _exit(before == Phase::kStarting ? 0 : 1);
-  stop_signal = number;
+  if (!is_serving) _exit(0);
+  stop_signals.Note();
+  if (stop_signals.is_repeated()) _exit(1);
+  int none = 0;
+  stop_signal.compare_exchange_strong(none, number);
   sem_post(&signalled);
 }
 
@@ -145,7 +148,7 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
                            Worker::Start(settled, *placed.backend, *placed.model, make_role,
                                          security, placed.draft.get(), *std::move(port)));
   routes.set_worker(worker.get());
-  phase = Phase::kServing;
+  is_serving = true;
   stand_in.reset();
   std::printf("%s ready grpc=%s http=%s\n", program.name.c_str(),
               worker->address().ToString().c_str(), http.ToString().c_str());
