@@ -28,9 +28,6 @@ constexpr char kDescription[] =
     "  kvrelay-load sweep ...           finds the highest rate that meets the limits\n"
     "  kvrelay-load compare FILE... ... sets the --json of earlier ones side by side";
 
-// Come before each of a user's own prompts in a sweep.
-constexpr int kFreshWords = 3;
-
 StopSignals stop_signals;
 std::atomic<bool> is_interrupted = false;
 
@@ -118,10 +115,8 @@ void Sweep(const Options& options, const Plan& plan, Target& target, const Drive
            Series& series) {
   while (const std::optional<double> rate = NextRate(series, options, plan.rate)) {
     Plan next = AtRate(plan, *rate);
-    next.seed = RandomBits();  // or it would find earlier runs' prompts in the cache
-    for (PlannedRequest& request : next.requests) {
-      if (request.passages.empty()) request.passages = {{0, kFreshWords}};
-    }
+    next.seed = RandomBits();  // Otherwise this run would find earlier runs' prompts in the cache.
+    PrefixOwnPrompts(next);
     Run run = Drive(next, target, driving);
     if (is_interrupted) return;
     std::cerr << Figure(*rate) << " requests a second:";

@@ -28,6 +28,7 @@ constexpr int kForks = 4;
 constexpr int kMixedPeriod = 10;  // one request in so many is long
 constexpr int kMixedFactor = 16;
 constexpr double kMeanBurst = 4;
+constexpr int kPrefixWords = 3;
 // A greedy answer to random words soon repeats itself. A server that drafts by look-up then guesses
 // most tokens, and seems several times as fast as it is on real traffic. Sampled answers do not
 // loop.
@@ -168,6 +169,7 @@ absl::StatusOr<Plan> MakePlan(const Options& options) {
     KVRELAY_ASSIGN_OR_RETURN(plan.requests, ReadRequests(options));
   }
   for (PlannedRequest& request : plan.requests) ScaleLengths(options, request);
+  if (options.seed < 0) PrefixOwnPrompts(plan);
   if (plan.concurrency > 0) return plan;
 
   double rate = 1;
@@ -181,6 +183,14 @@ absl::StatusOr<Plan> MakePlan(const Options& options) {
         " all have one timestamp; raise --requests, or give --arrivals or --concurrency");
   }
   return AtRate(std::move(plan), options.rate > 0 ? options.rate : rate);
+}
+
+void PrefixOwnPrompts(Plan& plan) {
+  for (PlannedRequest& request : plan.requests) {
+    if (!request.passages.empty()) continue;
+    request.passages = {{0, kPrefixWords}};
+    request.text.insert(0, "\n");
+  }
 }
 
 Plan AtRate(Plan plan, double rate) {
