@@ -9,7 +9,7 @@
 #include "common/base/json.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
-#include "common/hub/hub.h"
+#include "common/worker/fetch_model.h"
 
 namespace kvrelay {
 namespace {
@@ -135,7 +135,7 @@ absl::Status DeleteSessions(const Client& client) {
 }
 
 absl::Status Bench(const BenchOptions& options) {
-  KVRELAY_RETURN_IF_ERROR(ResolveModel(options.worker.model).status());
+  KVRELAY_RETURN_IF_ERROR(FetchModel(options.worker.model).status());
   Workers workers(options.worker_arguments);
   KVRELAY_ASSIGN_OR_RETURN(const Address prefill, workers.StartPrefill());
   KVRELAY_ASSIGN_OR_RETURN(const Client client, workers.StartDecode(prefill, std::nullopt));

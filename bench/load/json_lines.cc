@@ -5,7 +5,8 @@
 #include <cmath>
 
 #include "bench/load/csv.h"
-#include "client/command/input.h"
+#include "common/base/parse_number.h"
+#include "common/base/status.h"
 
 namespace kvrelay::load {
 namespace {
@@ -39,8 +40,7 @@ absl::Status ForEachJsonLine(std::string_view text,
 }
 
 double NumberOf(const Json& value) {
-  if (value.is_string())
-    return command::ParseNumber<double>(value.get<std::string>()).value_or(NAN);
+  if (value.is_string()) return ParseNumber<double>(value.get<std::string>()).value_or(NAN);
   return value.is_number() ? value.get<double>() : NAN;
 }
 

@@ -18,6 +18,7 @@
 #include "common/base/resource_limits.h"
 #include "common/base/status.h"
 #include "common/base/stop_signals.h"
+#include "common/flags/command_line.h"
 
 namespace kvrelay::load {
 namespace {
@@ -203,7 +204,7 @@ int Main(std::span<char*> words) {
                                   ? Compare({rest.begin(), flags}, options)
                                   : Measure(command, options);
   if (!status.ok()) std::cerr << "kvrelay-load: " << status.message() << '\n';
-  return status.ok() ? 0 : usage.ok() ? 1 : 2;
+  return status.ok() ? 0 : usage.ok() ? 1 : kUsageExitCode;
 }
 
 }  // namespace

@@ -3,8 +3,9 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 
-#include "client/command/input.h"
 #include "common/base/file.h"
+#include "common/base/parse_number.h"
+#include "common/base/status.h"
 
 namespace kvrelay::load {
 namespace {
@@ -12,13 +13,13 @@ namespace {
 constexpr int kMaxTokens = 1 << 22;
 
 absl::StatusOr<double> ParsePositive(const std::string& text) {
-  KVRELAY_ASSIGN_OR_RETURN(const double value, command::ParseNumber<double>(text));
+  KVRELAY_ASSIGN_OR_RETURN(const double value, ParseNumber<double>(text));
   if (value >= 1e-6 && value <= 1e9) return value;
   return InvalidArgument("\"", text, "\" is not from 0.000001 to a billion");
 }
 
 absl::StatusOr<double> ParseZeroToTwo(const std::string& text) {
-  KVRELAY_ASSIGN_OR_RETURN(const double value, command::ParseNumber<double>(text));
+  KVRELAY_ASSIGN_OR_RETURN(const double value, ParseNumber<double>(text));
   if (value >= 0 && value <= 2) return value;
   return InvalidArgument("\"", text, "\" is not from 0 to 2");
 }

@@ -6,7 +6,7 @@
 
 #include "bench/load/record.h"
 #include "client/client.h"
-#include "common/worker/flags.h"
+#include "common/flags/flags.h"
 
 namespace kvrelay::load {
 

@@ -6,8 +6,9 @@
 
 #include "bench/load/csv.h"
 #include "bench/load/summary.h"
-#include "client/command/input.h"
+#include "common/base/file.h"
 #include "common/base/json.h"
+#include "common/base/status.h"
 
 namespace kvrelay::load {
 namespace {
@@ -194,7 +195,7 @@ std::string AsCsv(std::span<const Series> report) {
 }
 
 absl::StatusOr<std::vector<Series>> ReadReport(const std::string& path) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, command::ReadPromptFile(path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, ReadUserText(path));
   const auto refuse = [&](std::string_view why) {
     return InvalidArgument(path, " is not what --json writes: ", why);
   };

@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "client/command/input.h"
+#include "common/base/parse_number.h"
+#include "common/base/status.h"
 
 namespace kvrelay::load {
 namespace {
@@ -59,7 +60,7 @@ std::vector<double> Offsets(std::span<const Cell> cells, const char* unclear_dat
 }
 
 absl::StatusOr<double> ParseSeconds(const Cell& cell) {
-  const auto number = command::ParseNumber<double>(absl::StrReplaceAll(cell.text, {{",", "."}}));
+  const auto number = ParseNumber<double>(absl::StrReplaceAll(cell.text, {{",", "."}}));
   if (number.ok()) return number;
   return InvalidArgument("line ", cell.line, ": the timestamp \"", cell.text,
                          "\" is not a number, as the first one is");

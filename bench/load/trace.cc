@@ -10,7 +10,8 @@
 #include "bench/load/csv.h"
 #include "bench/load/json_lines.h"
 #include "bench/load/timestamps.h"
-#include "client/command/input.h"
+#include "common/base/parse_number.h"
+#include "common/base/status.h"
 #include "kernels/mix.h"
 
 namespace kvrelay::load {
@@ -59,7 +60,7 @@ absl::StatusOr<int> ParseCount(const std::string& text, const char* column) {
   std::string digits = groups.front();
   for (size_t i = 1; i < groups.size(); ++i) digits += groups[i].size() == 3 ? groups[i] : "?";
   const bool has_exponent = text.find_first_of("eE") != std::string::npos;
-  const double count = command::ParseNumber<double>(has_exponent ? text : digits).value_or(-1);
+  const double count = ParseNumber<double>(has_exponent ? text : digits).value_or(-1);
   if (count >= 0 && count <= kMaxTraceTokens && count == std::trunc(count))
     return static_cast<int>(count);
   return InvalidArgument(column, " must be a whole number from 0 to ", kMaxTraceTokens, ", not \"",

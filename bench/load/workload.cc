@@ -8,8 +8,9 @@
 #include <numbers>
 
 #include "bench/load/trace.h"
-#include "client/command/input.h"
+#include "common/base/file.h"
 #include "common/base/random.h"
+#include "common/base/status.h"
 #include "kernels/mix.h"
 
 namespace kvrelay::load {
@@ -94,7 +95,7 @@ Requests MakeUp(const Options& options, int count) {
 absl::StatusOr<Requests> ReadRequests(const Options& options) {
   const bool is_trace = !options.trace.empty();
   const std::string& path = is_trace ? options.trace : options.prompts;
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, command::ReadPromptFile(path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, ReadUserText(path));
   absl::StatusOr<Requests> parsed = is_trace ? ParseTrace(text) : ParsePrompts(text);
   KVRELAY_RETURN_IF_ERROR(Annotate(parsed.status(), path));
   Requests requests = *std::move(parsed);

@@ -1,5 +1,6 @@
 kvrelay_library(command
-  DEPS kvrelay_client kvrelay_cpu kvrelay_cuda kvrelay_hub absl::time CLI11::CLI11 PkgConfig::utf8proc)
+  DEPS kvrelay_client kvrelay_cpu kvrelay_cuda kvrelay_flags kvrelay_hub kvrelay_model kvrelay_text
+       absl::time)
 kvrelay_program(kvrelay SOURCES main.cc DEPS kvrelay_command)
 # The command waits for workers and for people. It takes far longer to optimise than to run.
 target_compile_options(kvrelay_command PRIVATE -O0)

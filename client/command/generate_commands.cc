@@ -5,12 +5,12 @@
 
 #include "client/command/commands.h"
 #include "client/command/inline_function.h"
-#include "client/command/input.h"
 #include "client/command/json_output.h"
 #include "client/command/prompt.h"
 #include "client/command/session_lookup.h"
 #include "client/command/text_output.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay::command {
 namespace {
@@ -58,6 +58,7 @@ absl::StatusOr<v1::GenerateResponse> Answer(const Client& client,
 absl::Status TakeTurn(const Client& client, const std::string& question, const Options& options,
                       v1::GenerateRequest& request) {
   KVRELAY_ASSIGN_OR_RETURN(const std::string text, DecodeText(question));
+  KVRELAY_RETURN_IF_ERROR(CheckUtf8(text));
   v1::GenerateRequest next = request;
   AddMessage(*next.mutable_chat(), "user", text);
   KVRELAY_ASSIGN_OR_RETURN(const v1::GenerateResponse response, Answer(client, next, options));

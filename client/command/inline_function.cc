@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "client/command/input.h"
 #include "client/command/shell.h"
 #include "client/command/text_output.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay::command {
 namespace {

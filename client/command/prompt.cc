@@ -3,8 +3,9 @@
 #include <cmath>
 #include <limits>
 
-#include "client/command/input.h"
+#include "common/base/file.h"
 #include "common/base/json.h"
+#include "common/base/parse_number.h"
 #include "common/base/status.h"
 
 namespace kvrelay::command {
@@ -43,7 +44,7 @@ absl::Status PrependEmbeddings(const std::vector<std::string>& files,
                                v1::GenerateRequest& request) {
   v1::PromptParts parts;
   for (const std::string& file : files) {
-    KVRELAY_ASSIGN_OR_RETURN(const std::string text, ReadPromptFile(file));
+    KVRELAY_ASSIGN_OR_RETURN(const std::string text, ReadUserText(file));
     absl::StatusOr<v1::Embeddings> embeddings = ParseEmbeddings(text);
     KVRELAY_RETURN_IF_ERROR(Annotate(embeddings.status(), file == "-" ? "standard input" : file));
     *parts.add_parts()->mutable_embeddings() = *std::move(embeddings);
@@ -80,7 +81,7 @@ absl::StatusOr<v1::GenerateRequest> RequestWithPrompt(const Options& options) {
   v1::GenerateRequest request = options.request;
   std::optional<std::string> text = options.user ? options.user : options.prompt;
   if (options.prompt_file) {
-    KVRELAY_ASSIGN_OR_RETURN(text, ReadPromptFile(*options.prompt_file));
+    KVRELAY_ASSIGN_OR_RETURN(text, ReadUserText(*options.prompt_file));
   }
   if (WantsChat(options)) {
     if (options.token_ids || !options.embeddings_files.empty()) {

@@ -3,6 +3,8 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_split.h>
 
+#include "client/command/flag_values.h"
+#include "common/base/parse_number.h"
 #include "common/base/status.h"
 
 namespace kvrelay::command {
@@ -48,15 +50,15 @@ absl::Status SetWindow(v1::GenerateRequest& request, const std::string& value) {
   return absl::OkStatus();
 }
 
-Parser StoreMarker(std::string& target) {
+FlagSetter StoreMarker(std::string& target) {
   return [&target](const std::string& value) {
     return value.empty() ? InvalidArgument("it cannot be empty") : StoreText(target)(value);
   };
 }
 
-void AddSamplingFlags(const Flags& command, v1::Sampling& sampling) {
+void AddSamplingFlags(const FlagGroup& command, v1::Sampling& sampling) {
   using v1::Sampling;
-  const Flags flags = command.Under("Sampling");
+  const FlagGroup flags = command.Under("Sampling");
   flags.Field("--temperature", "0 is greedy (the model's, or 1)", sampling,
               &Sampling::set_temperature);
   flags.Field("--top-p", "Keep the likeliest tokens up to this mass (the model's, or 1)", sampling,
@@ -75,8 +77,8 @@ void AddSamplingFlags(const Flags& command, v1::Sampling& sampling) {
   flags.Field("--seed", "Makes the answer repeatable (random)", sampling, &Sampling::set_seed);
 }
 
-void AddStoppingFlags(const Flags& command, v1::Stopping& stopping) {
-  const Flags flags = command.Under("Stopping");
+void AddStoppingFlags(const FlagGroup& command, v1::Stopping& stopping) {
+  const FlagGroup flags = command.Under("Stopping");
   flags.Field("--max-tokens", "The most tokens in a choice (the model's, or the context limit)",
               stopping, &v1::Stopping::set_max_tokens);
   flags.Field("--min-tokens", "Hold off every stop for this many tokens (the model's, or 0)",
@@ -93,11 +95,13 @@ void AddStoppingFlags(const Flags& command, v1::Stopping& stopping) {
                [&] { stopping.set_ignore_eos(true); });
 }
 
-Flag AddFunctionFlags(const Flags& command, InlineFunction& function) {
-  const Flags flags = command.Under("Inline function");
-  const Flag on = flags.Value("--on", "TEXT", "Inject after each place where the model writes this",
-                              StoreMarker(function.marker));
-  const Flag text = flags.Value("--inject", "TEXT", "What to inject", StoreText(function.text));
+DeclaredFlag AddFunctionFlags(const FlagGroup& command, InlineFunction& function) {
+  const FlagGroup flags = command.Under("Inline function");
+  const DeclaredFlag on =
+      flags.Value("--on", "TEXT", "Inject after each place where the model writes this",
+                  StoreMarker(function.marker));
+  const DeclaredFlag text =
+      flags.Value("--inject", "TEXT", "What to inject", StoreText(function.text));
   text.Needs(on);
   flags
       .Value("--tool", "COMMAND", "Inject what this prints, given the text before --on as input",
@@ -113,40 +117,40 @@ Flag AddFunctionFlags(const Flags& command, InlineFunction& function) {
 
 }  // namespace
 
-Flags AddClientCommand(const Flags& parent, const char* name, const char* help,
-                       absl::Status (*action)(const Options&), Options& options) {
-  const Flags flags = parent.Subcommand(name, help, [&options, action] { return action(options); });
+FlagGroup AddClientCommand(const FlagGroup& parent, const char* name, const char* help,
+                           absl::Status (*action)(const Options&), Options& options) {
+  const FlagGroup flags =
+      parent.Subcommand(name, help, [&options, action] { return action(options); });
   flags
       .Value("--target", "HOST:PORT",
              "A decode worker, or a comma list to try and resume on (127.0.0.1:7100)",
              Store(options.target))
-      .Env("KVRELAY_TARGET");
+      .FromEnvironment();
   flags.Value("--timeout", "SECONDS", "The limit on each request (none)",
               std::bind_front(SetTimeout, std::ref(options.client)));
   flags.Switch("--json", "Print one line of JSON", options.json);
 
-  const Flags security = flags.Under("Security");
+  const FlagGroup security = flags.Under("Security");
   ClientOptions& client = options.client;
   security.Value("--api-key", "KEY", "One of the worker's --api-keys-file", Store(client.api_key))
-      .Env("KVRELAY_API_KEY");
+      .FromEnvironment();
   security.Switch("--tls", "Use TLS, as each of the flags below implies", client.tls)
-      .Env("KVRELAY_TLS");
+      .FromEnvironment();
   security
       .Value("--tls-ca", "FILE", "Signs the worker's certificate (the system's)",
              Store(client.tls_ca))
-      .Env("KVRELAY_TLS_CA");
+      .FromEnvironment();
   security.Value("--tls-cert", "FILE", "A certificate to show the worker", Store(client.tls_cert))
-      .Env("KVRELAY_TLS_CERT");
-  security.Value("--tls-key", "FILE", "Its private key", Store(client.tls_key))
-      .Env("KVRELAY_TLS_KEY");
+      .FromEnvironment();
+  security.Value("--tls-key", "FILE", "Its private key", Store(client.tls_key)).FromEnvironment();
   security
       .Value("--tls-peer-name", "NAME", "The name in the worker's certificate (its host)",
              Store(client.tls_peer_name))
-      .Env("KVRELAY_TLS_PEER_NAME");
+      .FromEnvironment();
   return flags;
 }
 
-Parser AppendIds(std::optional<std::vector<Token>>& target) {
+FlagSetter AppendIds(std::optional<std::vector<Token>>& target) {
   return [&target](const std::string& value) -> absl::Status {
     KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> ids, ParseTokenIds(value));
     if (!target) target.emplace();
@@ -155,20 +159,20 @@ Parser AppendIds(std::optional<std::vector<Token>>& target) {
   };
 }
 
-Flag AddTextArgument(const Flags& command, Options& options) {
+DeclaredFlag AddTextArgument(const FlagGroup& command, Options& options) {
   return command.Value("text", "TEXT", "The text", StoreText(options.prompt));
 }
 
-Flag AddTokenIdsFlag(const Flags& command, Options& options) {
+DeclaredFlag AddTokenIdsFlag(const FlagGroup& command, Options& options) {
   return command.Under("Prompt").Value("--token-ids", "IDS",
                                        "The prompt as a comma list of token ids",
                                        AppendIds(options.token_ids));
 }
 
-void AddPromptFlags(const Flags& command, std::initializer_list<Flag> alternatives,
+void AddPromptFlags(const FlagGroup& command, std::initializer_list<DeclaredFlag> alternatives,
                     Options& options) {
-  const Flags flags = command.Under("Prompt");
-  std::vector<Flag> ways = alternatives;
+  const FlagGroup flags = command.Under("Prompt");
+  std::vector<DeclaredFlag> ways = alternatives;
   ways.push_back(flags.Value("--prompt", "TEXT", "The prompt", StoreText(options.prompt)));
   ways.push_back(flags.Value("--prompt-file", "FILE", "Read it from a file; - is stdin",
                              Store(options.prompt_file)));
@@ -181,8 +185,8 @@ void AddPromptFlags(const Flags& command, std::initializer_list<Flag> alternativ
                options.no_generation_prompt);
 }
 
-void AddTemplateFlags(const Flags& command, Options& options) {
-  const Flags flags = command.Under("Prompt");
+void AddTemplateFlags(const FlagGroup& command, Options& options) {
+  const FlagGroup flags = command.Under("Prompt");
   flags.Value("--system", "TEXT", "A system message for the chat template",
               StoreText(options.system));
   flags.Value("--template-variables", "JSON", "More variables for the chat template",
@@ -192,29 +196,29 @@ void AddTemplateFlags(const Flags& command, Options& options) {
                options.parse_control_tokens);
 }
 
-void AddEmbeddingsFlag(const Flags& command, Options& options) {
+void AddEmbeddingsFlag(const FlagGroup& command, Options& options) {
   command.Under("Prompt").Value("--embeddings", "FILE",
                                 "Begin with what `kvrelay embed` printed; - is stdin; repeatable",
                                 Append(options.embeddings_files));
 }
 
-Flag AddResendFlag(const Flags& command, Options& options) {
+DeclaredFlag AddResendFlag(const FlagGroup& command, Options& options) {
   return command.Under("Session").Switch("--resend",
                                          "The prompt is the whole sequence, not what to add",
                                          [&options] { options.request.set_resend(true); });
 }
 
-Flag AddWindowFlag(const Flags& command, Options& options) {
+DeclaredFlag AddWindowFlag(const FlagGroup& command, Options& options) {
   return command.Under("Session").Value("--window", "SINK,RECENT[,N]",
                                         "Keep only these first and last frames of N tokens (16)",
                                         std::bind_front(SetWindow, std::ref(options.request)));
 }
 
-void AddGenerationFlags(const Flags& command, Options& options) {
+void AddGenerationFlags(const FlagGroup& command, Options& options) {
   v1::GenerateRequest& request = options.request;
   AddSamplingFlags(command, *request.mutable_sampling());
   AddStoppingFlags(command, *request.mutable_stopping());
-  const Flags flags = command.Under("Output");
+  const FlagGroup flags = command.Under("Output");
   flags.Field("--logprobs", "Print log-probabilities, with this many likeliest tokens", request,
               &v1::GenerateRequest::set_logprobs);
   flags.Switch("--keep-special-tokens", "Write special tokens into the text",
@@ -222,12 +226,12 @@ void AddGenerationFlags(const Flags& command, Options& options) {
   flags.Value("--request-id", "TEXT", "A label for the reply and the worker's log",
               StoreText(*request.mutable_request_id()));
   flags.Switch("--stats", "Print on stderr where the time and the tokens went", options.stats);
-  const Flag window = AddWindowFlag(command, options);
+  const DeclaredFlag window = AddWindowFlag(command, options);
   AddFunctionFlags(command, options.function).Excludes(window);
 }
 
-void AddFormatFlags(const Flags& command, PrefillFormat& format) {
-  const Flags flags = command.Under("File");
+void AddFormatFlags(const FlagGroup& command, PrefillFormat& format) {
+  const FlagGroup flags = command.Under("File");
   flags.Value("--format", "FORMAT", "paged or dense (paged)", [&format](const std::string& value) {
     format.dense = value == "dense";
     if (format.dense || value == "paged") return absl::OkStatus();

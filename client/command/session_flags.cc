@@ -1,6 +1,7 @@
 #include "client/command/session_flags.h"
 
 #include "client/command/commands.h"
+#include "client/command/flag_values.h"
 #include "client/command/request_flags.h"
 #include "common/base/status.h"
 
@@ -10,19 +11,19 @@ namespace {
 using Edit = v1::EditSessionRequest;
 
 // A subcommand whose first argument is a session.
-Flags AddCommandOnSession(const Flags& family, const char* name, const char* help,
-                          absl::Status (*action)(const Options&), Options& options) {
-  const Flags command = AddClientCommand(family, name, help, action, options);
+FlagGroup AddCommandOnSession(const FlagGroup& family, const char* name, const char* help,
+                              absl::Status (*action)(const Options&), Options& options) {
+  const FlagGroup command = AddClientCommand(family, name, help, action, options);
   command.Value("session", "NAME", "A session's name or id", Store(options.session)).Required();
   return command;
 }
 
-void AddTtlFlag(const Flags& command, Options& options) {
+void AddTtlFlag(const FlagGroup& command, Options& options) {
   command.Number<double>("--ttl", "Seconds that it outlives its last change; 0 is for ever",
                          [&options](double seconds) { options.ttl_seconds = seconds; });
 }
 
-void AddPositionsFlag(const Flags& command, Edit& edit) {
+void AddPositionsFlag(const FlagGroup& command, Edit& edit) {
   command.Value(
       "--positions", "MODE", "keep them, or compact them to close the gaps (keep)",
       [&edit](const std::string& value) {
@@ -32,7 +33,7 @@ void AddPositionsFlag(const Flags& command, Edit& edit) {
       });
 }
 
-Parser StoreMessage(std::optional<std::string>& target) {
+FlagSetter StoreMessage(std::optional<std::string>& target) {
   return [&target](const std::string& value) {
     return target ? InvalidArgument("append one turn at a time") : StoreText(target)(value);
   };
@@ -50,12 +51,13 @@ absl::Status ClearSession(const Options& options) {
   return EditSession(clearing);
 }
 
-void AddAppend(const Flags& family, Options& options) {
-  const Flags append = AddCommandOnSession(
+void AddAppend(const FlagGroup& family, Options& options) {
+  const FlagGroup append = AddCommandOnSession(
       family, "append", "Add to a session without generating; a new name creates it",
       AppendToSession, options);
-  const Flags prompt = append.Under("Prompt");
-  const Flag user = prompt.Value("--user", "TEXT", "A user message", StoreMessage(options.user));
+  const FlagGroup prompt = append.Under("Prompt");
+  const DeclaredFlag user =
+      prompt.Value("--user", "TEXT", "A user message", StoreMessage(options.user));
   prompt.Value("--assistant", "TEXT", "An assistant message after it",
                StoreMessage(options.assistant));
   AddPromptFlags(append, {AddTextArgument(append, options), AddTokenIdsFlag(append, options), user},
@@ -65,7 +67,7 @@ void AddAppend(const Flags& family, Options& options) {
   AddWindowFlag(append, options);
 }
 
-void AddEdits(const Flags& family, Options& options) {
+void AddEdits(const FlagGroup& family, Options& options) {
   Edit& edit = options.edit;
   const auto add = [&](const char* name, const char* help) {
     return AddCommandOnSession(family, name, help, EditSession, options);
@@ -77,7 +79,7 @@ void AddEdits(const Flags& family, Options& options) {
       .Field("length", "How many", edit, &Edit::set_truncate)
       .Required();
 
-  const Flags remove = add("remove", "Drop the tokens [start, stop)");
+  const FlagGroup remove = add("remove", "Drop the tokens [start, stop)");
   remove
       .Number<int>("start", "The first to drop, from 0",
                    [&edit](int n) { edit.mutable_remove()->set_start(n); })
@@ -88,7 +90,7 @@ void AddEdits(const Flags& family, Options& options) {
       .Required();
   AddPositionsFlag(remove, edit);
 
-  const Flags gather = add("gather", "Keep the tokens at some indices");
+  const FlagGroup gather = add("gather", "Keep the tokens at some indices");
   gather
       .Value("indices", "INDICES", "Ascending from 0, apart or as a comma list",
              std::bind_front(AppendIndices, std::ref(edit)))
@@ -98,7 +100,7 @@ void AddEdits(const Flags& family, Options& options) {
                      [&edit](int n) { edit.mutable_gather()->set_offset(n); });
   AddPositionsFlag(gather, edit);
 
-  const Flags window = add("window", "Keep the first and the last frames");
+  const FlagGroup window = add("window", "Keep the first and the last frames");
   window.Number<int>("--sink", "Frames to keep from the start (0)",
                      [&edit](int n) { edit.mutable_window()->set_sink(n); });
   window
@@ -115,9 +117,9 @@ void AddEdits(const Flags& family, Options& options) {
       .Required();
 }
 
-void AddFileCommands(const Flags& family, Options& options) {
+void AddFileCommands(const FlagGroup& family, Options& options) {
   const auto add = [&](const char* name, const char* help, absl::Status (*action)(const Options&)) {
-    const Flags command = AddClientCommand(family, name, help, action, options);
+    const FlagGroup command = AddClientCommand(family, name, help, action, options);
     command
         .Value("arguments", "NAME... FILE", "A session for each sequence, then the file",
                Append(options.words))
@@ -126,7 +128,7 @@ void AddFileCommands(const Flags& family, Options& options) {
     return command;
   };
   AddFormatFlags(add("export", "Save sessions as a state dict", ExportSessions), options.format);
-  const Flags import =
+  const FlagGroup import =
       add("import", "Load a state dict; a new name creates a session", ImportSessions);
   import.Switch("--trust-geometry", "Accept a file without a fingerprint if its shapes fit",
                 options.trust_geometry);
@@ -137,19 +139,19 @@ void AddFileCommands(const Flags& family, Options& options) {
 
 }  // namespace
 
-void AddSessionCommands(const Flags& program, Options& options) {
-  const Flags family = program.Family("session", "Keep, branch, edit and save KV caches");
+void AddSessionCommands(const FlagGroup& program, Options& options) {
+  const FlagGroup family = program.Subcommand("session", "Keep, branch, edit and save KV caches");
   AddClientCommand(family, "list", "List the sessions and their totals", ListSessions, options);
   AddCommandOnSession(family, "info", "Show a session", ShowSession, options)
       .Switch("--contents", "Also its tokens, positions and messages", options.with_contents);
 
-  const Flags create = AddClientCommand(family, "create", "Make an empty session and print its id",
-                                        CreateSession, options);
+  const FlagGroup create = AddClientCommand(
+      family, "create", "Make an empty session and print its id", CreateSession, options);
   create.Value("name", "NAME", "Its name (none)", Store(options.session));
   AddTtlFlag(create, options);
   AddAppend(family, options);
 
-  const Flags fork =
+  const FlagGroup fork =
       AddCommandOnSession(family, "fork", "Branch a session, copying no KV", ForkSession, options);
   fork.Value("name", "NAME", "The new session's name", Store(*options.fork.mutable_name()))
       .Required();

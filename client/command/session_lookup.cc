@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "client/command/input.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay::command {
 namespace {

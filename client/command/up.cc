@@ -12,7 +12,7 @@
 
 #include "client/command/worker_pair.h"
 #include "common/base/status.h"
-#include "common/hub/hub.h"
+#include "common/worker/fetch_model.h"
 
 namespace kvrelay::command {
 namespace {
@@ -68,9 +68,9 @@ WorkerPair::Arguments DecodeArguments(const UpOptions& options) {
 
 // The workers get the names that the user gave, to report them, and find the models in the cache.
 absl::Status FetchModels(const UpOptions& options) {
-  KVRELAY_RETURN_IF_ERROR(ResolveModel(options.model).status());
+  KVRELAY_RETURN_IF_ERROR(FetchModel(options.model).status());
   if (const std::string draft = ValueOf(options.decode_only, "--draft-model"); !draft.empty())
-    KVRELAY_RETURN_IF_ERROR(ResolveModel(draft).status());
+    KVRELAY_RETURN_IF_ERROR(FetchModel(draft).status());
   setenv("HF_HUB_OFFLINE", "1", /*overwrite=*/1);
   return absl::OkStatus();
 }

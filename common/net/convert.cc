@@ -3,8 +3,8 @@
 #include <grpcpp/support/status.h>
 
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "common/net/error_text.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 

@@ -1,1 +1,1 @@
-kvrelay_library(server DEPS kvrelay_net Boost::headers)
+kvrelay_library(server DEPS kvrelay_net Boost::headers ${GRPC_REFLECTION})

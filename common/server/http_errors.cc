@@ -3,8 +3,8 @@
 #include "common/base/json.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "common/net/error_text.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 namespace {

@@ -5,7 +5,6 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
-#include <iconv.h>
 #include <openssl/sha.h>
 
 #include <algorithm>
@@ -34,22 +33,6 @@ Tenant TenantNamed(std::string_view name) {
   for (const unsigned char byte : Sha256(Cat("tenant ", name)).substr(0, 8))
     tenant = tenant << 8 | byte;
   return tenant | Tenant{1} << 63;
-}
-
-// Windows PowerShell's `>` and Notepad's "Unicode" write UTF-16 with a byte order mark.
-absl::StatusOr<std::string> AsUtf8(const std::string& path, std::string bytes) {
-  bool is_valid = true;
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    std::string text(2 * bytes.size(), '\0');
-    char *from = bytes.data(), *to = text.data();
-    size_t num_left = bytes.size(), room = text.size();
-    const iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    is_valid = iconv(converter, &from, &num_left, &to, &room) == 0;
-    iconv_close(converter);
-    bytes.assign(text.data(), to);
-  }
-  if (is_valid && bytes.find('\0') == std::string::npos) return bytes;
-  return InvalidArgument(path, " is not text in UTF-8; save it in that encoding");
 }
 
 // `words` are those of a line, without its comment. An error quotes none, as any may be a key.
@@ -91,10 +74,10 @@ std::optional<std::string> BearerKey(const std::string& authorization) {
 }
 
 absl::StatusOr<std::shared_ptr<KeyFile::Keys>> KeyFile::Parse(const std::string& path,
-                                                              const std::string& bytes) {
-  KVRELAY_ASSIGN_OR_RETURN(std::string text, AsUtf8(path, bytes));
+                                                              const std::string& contents) {
   // Files that were joined with `cat` have a byte order mark at the start of a later line.
-  text = absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}});
+  const std::string text =
+      absl::StrReplaceAll(contents, {{"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}});
   const auto keys = std::make_shared<Keys>();
   for (int number = 0; const absl::string_view line : absl::StrSplit(text, '\n')) {
     const std::string place = Cat(path, ", line ", ++number);

@@ -42,7 +42,7 @@ class KeyFile {
   };
 
   static absl::StatusOr<std::shared_ptr<Keys>> Parse(const std::string& path,
-                                                     const std::string& bytes);
+                                                     const std::string& contents);
 
   std::unique_ptr<Reloading<Keys>> keys_;
 };

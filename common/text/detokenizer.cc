@@ -4,9 +4,9 @@
 #include <string_view>
 #include <utility>
 
+#include "common/base/utf8.h"
 #include "common/text/pipeline/parts.h"
 #include "common/text/tokenizer.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 

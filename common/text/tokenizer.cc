@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "common/text/detokenizer.h"
 #include "common/text/pipeline/encoding.h"
 #include "common/text/pipeline/parts.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 

@@ -1,33 +1,3 @@
-// Checking, repairing and walking UTF-8.
 #pragma once
 
-#include <cstddef>
-#include <optional>
-#include <string>
-#include <string_view>
-
-namespace kvrelay {
-
-// The offset of the first byte that is not part of a valid character, if there is one.
-std::optional<size_t> FindInvalidUtf8(std::string_view bytes);
-
-// Replaces each maximal invalid subsequence with U+FFFD, as Unicode recommends.
-std::string ToValidUtf8(std::string_view bytes);
-
-// Replaces each byte that is not part of a valid character with U+FFFD, as SentencePiece does.
-std::string ToValidUtf8PerByte(std::string_view bytes);
-
-// How many bytes at the end begin a character that more bytes could complete: 0 to 3.
-size_t UnfinishedUtf8Suffix(std::string_view bytes);
-
-// The first and the last character of valid UTF-8 that is not empty.
-std::string_view FirstCharacter(std::string_view text);
-std::string_view LastCharacter(std::string_view text);
-
-size_t CountCharacters(std::string_view text);
-
-// Between one valid character and its number.
-char32_t CodePointOf(std::string_view character);
-std::string ToUtf8(char32_t code_point);
-
-}  // namespace kvrelay
+#include "common/base/utf8.h"

@@ -8,13 +8,13 @@
 #include "common/base/log.h"
 #include "common/base/resource_limits.h"
 #include "common/engine/engine.h"
+#include "common/flags/command_line.h"
 #include "common/model/load_options.h"
 #include "common/model/weight_cache.h"
 #include "common/net/address.h"
 #include "common/net/tls.h"
 #include "common/server/http_server.h"
 #include "common/server/origins.h"
-#include "common/worker/flags.h"
 
 namespace kvrelay {
 

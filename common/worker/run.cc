@@ -14,8 +14,8 @@
 #include "common/base/log.h"
 #include "common/base/stop_signals.h"
 #include "common/base/units.h"
-#include "common/hub/hub.h"
 #include "common/model/load.h"
+#include "common/worker/fetch_model.h"
 #include "common/worker/placement.h"
 #include "common/worker/routes.h"
 
@@ -129,7 +129,7 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
           FormatBytes(options.resources.memory_bytes), "; using ", backend->name(),
           " with --threads ", options.num_threads);
 
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(options.model));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
   KVRELAY_ASSIGN_OR_RETURN(const RoleFactory make_role, program.load_role(folder));
   KVRELAY_ASSIGN_OR_RETURN(const PlacedModel placed,

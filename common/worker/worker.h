@@ -12,6 +12,7 @@
 #include "common/engine/engine.h"
 #include "common/net/grpc_setup.h"
 #include "common/server/call_gate.h"
+#include "common/server/grpc_server.h"
 #include "common/server/http_server.h"
 #include "common/worker/metrics.h"
 #include "common/worker/options.h"

@@ -1,8 +1,8 @@
 // The input's parts are a template and a JSON object of variables. Without the second, the
 // variables are those of the parity test.
+#include "common/base/utf8.h"
 #include "common/text/template/json_reader.h"
 #include "common/text/template/template.h"
-#include "common/text/utf8.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/files.h"
 

@@ -1,6 +1,6 @@
 // The input is a text to encode, and as pairs of bytes, ids to decode.
+#include "common/base/utf8.h"
 #include "common/text/tokenizer.h"
-#include "common/text/utf8.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/files.h"
 

@@ -1,6 +1,6 @@
 // The input's parts are tokenizer.json, tokenizer_config.json, special_tokens_map.json and a text.
+#include "common/base/utf8.h"
 #include "common/text/tokenizer.h"
-#include "common/text/utf8.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/files.h"
 

@@ -2,14 +2,14 @@
 #include <cmath>
 
 #include "bench/load/trace.h"
-#include "client/command/input.h"
+#include "common/base/utf8.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace kvrelay::test {
 
 void Fuzz(std::string_view input) {
-  const absl::StatusOr<std::string> text = command::DecodeText(input);
-  if (!text.ok()) return;
+  const absl::StatusOr<std::string> text = DecodeText(std::string(input));
+  if (!text.ok() || !CheckUtf8(*text).ok()) return;
   for (const auto parse : {load::ParseTrace, load::ParsePrompts}) {
     const auto requests = parse(*text);
     if (!requests.ok()) continue;

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "common/text/pipeline/unicode.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 namespace {

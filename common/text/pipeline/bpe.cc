@@ -10,7 +10,7 @@
 #include <tuple>
 
 #include "common/base/status.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "common/base/check.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "common/text/pipeline/pattern_syntax.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 namespace {

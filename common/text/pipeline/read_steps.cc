@@ -5,8 +5,8 @@
 #include <string_view>
 #include <utility>
 
+#include "common/base/utf8.h"
 #include "common/text/pipeline/json_fields.h"
-#include "common/text/utf8.h"
 
 namespace kvrelay {
 namespace {

@@ -8,7 +8,7 @@
 #include <span>
 
 #include "common/base/check.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "common/base/utf8.h"
 #include "common/text/detokenizer.h"
 #include "common/text/stop_matcher.h"
 #include "common/text/tokenizer.h"
-#include "common/text/utf8.h"
 #include "tests/support/files.h"
 
 namespace kvrelay::test {

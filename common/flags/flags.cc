@@ -1,27 +1,19 @@
-#include "common/worker/flags.h"
+#include "common/flags/flags.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <iostream>
 
 #include "common/base/status.h"
-#include "common/base/version.h"
 
 namespace kvrelay {
-namespace {
 
-constexpr int kUsageExitCode = 2;
-
-std::string EnvironmentName(const Flag& flag) {
-  return "KVRELAY_" + absl::AsciiStrToUpper(absl::StrReplaceAll(flag.name, {{"-", "_"}}));
+std::string EnvironmentName(std::string_view flag_name) {
+  return "KVRELAY_" + absl::AsciiStrToUpper(absl::StrReplaceAll(Cat(flag_name), {{"-", "_"}}));
 }
-
-}  // namespace
 
 Flag IntFlag(std::string name, int& target, int min, int max, const std::string& help) {
   const auto parse = [min, max](const std::string& text) -> absl::StatusOr<int> {
@@ -67,47 +59,6 @@ Flag ChoiceFlag(std::string name, std::vector<std::string> choices, const std::s
             choose(choice - choices.begin());
             return absl::OkStatus();
           }};
-}
-
-std::optional<int> ParseFlags(int argc, char** argv, const std::string& description,
-                              const std::vector<Flag>& flags) {
-  CLI::App app(description);
-  app.set_version_flag("--version", Cat("kvrelay ", Version()));
-  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-  for (const Flag& flag : flags) {
-    // Values are checked here and not by CLI11's validators, which in some releases silently drop
-    // a bad value from the environment.
-    const auto set = [&flag](const std::string& value) {
-      const absl::Status status = flag.set(value);
-      if (!status.ok()) throw CLI::ValidationError("--" + flag.name, MessageOf(status));
-    };
-    if (flag.value_name.empty()) {
-      app.add_flag_callback(
-             "--" + flag.name, [set] { set(""); }, flag.help)
-          ->envname(EnvironmentName(flag));
-      continue;
-    }
-    if (flag.is_repeatable) {
-      const auto set_each = [set](const std::vector<std::string>& values) {
-        for (const std::string& value : values) set(value);
-      };
-      app.add_option_function<std::vector<std::string>>("--" + flag.name, set_each, flag.help)
-          ->type_name(flag.value_name)
-          ->envname(EnvironmentName(flag))
-          ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-      continue;
-    }
-    app.add_option_function<std::string>("--" + flag.name, set, flag.help)
-        ->type_name(flag.value_name)
-        ->envname(EnvironmentName(flag))
-        ->required(flag.is_required);
-  }
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kUsageExitCode;
-  }
-  return std::nullopt;
 }
 
 }  // namespace kvrelay

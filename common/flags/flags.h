@@ -1,26 +1,32 @@
-// Command-line flags that can also come from the environment. A thin front for CLI11, whose header
-// is heavy.
+// Flags as plain data, and the common kinds of them. command_line.h parses them.
 #pragma once
 
 #include <absl/status/status.h>
 
 #include <functional>
-#include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "common/base/clock.h"
 
 namespace kvrelay {
 
+// Takes one value of a flag. An error ends the program with a usage message.
+using FlagSetter = std::function<absl::Status(const std::string& value)>;
+
 struct Flag {
-  std::string name;        // without dashes; "kv-dtype" is also read from KVRELAY_KV_DTYPE
-  std::string value_name;  // empty for a switch
+  std::string name;        // Without the leading dashes.
+  std::string value_name;  // What the help calls the value. Empty for a switch.
   std::string help;
-  std::function<absl::Status(const std::string& value)> set;
+  FlagSetter set;
   bool is_required = false;
-  bool is_repeatable = false;  // if so `set` gets every value, and otherwise only the last
+  bool is_repeatable = false;  // If so, `set` gets every value in order, and otherwise the last.
 };
+
+// The environment variable that stands in for a flag: KVRELAY_KV_DTYPE for "kv-dtype".
+std::string EnvironmentName(std::string_view flag_name);
 
 // These keep a reference to `target`. The help shows its present value as the default, if the flag
 // would accept that value.
@@ -33,7 +39,7 @@ Flag ChoiceFlag(
     std::string name, std::vector<std::string> choices, const std::string& help,
     std::function<void(int index)> choose = [](int) {});
 
-// A flag whose value `parse` turns into an absl::StatusOr.
+// A flag whose text `parse` turns into an absl::StatusOr of the value for `target`.
 template <typename T, typename Parse>
 Flag ParsedFlag(std::string name, std::string value_name, T& target, Parse parse,
                 std::string help) {
@@ -44,10 +50,5 @@ Flag ParsedFlag(std::string name, std::string value_name, T& target, Parse parse
             return parsed.status();
           }};
 }
-
-// Returns the code to exit with if the program should not go on: after --help, --version or a
-// mistake, which it has explained.
-std::optional<int> ParseFlags(int argc, char** argv, const std::string& description,
-                              const std::vector<Flag>& flags);
 
 }  // namespace kvrelay

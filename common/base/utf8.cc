@@ -1,9 +1,13 @@
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 
+#include <iconv.h>
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdint>
+
+#include "common/base/status.h"
 
 namespace kvrelay {
 namespace {
@@ -49,7 +53,44 @@ std::string Repair(std::string_view bytes, bool per_byte) {
   return text;
 }
 
+absl::StatusOr<std::string> FromUtf16(std::string bytes) {
+  const iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) == -1)
+    return absl::ErrnoToStatus(errno, "this system cannot read UTF-16; save the text as UTF-8");
+  std::string text(2 * bytes.size(), '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  size_t num_left = bytes.size();
+  size_t room = text.size();
+  iconv(converter, &from, &num_left, &to, &room);
+  iconv_close(converter);
+  if (num_left > 0) {
+    return InvalidArgument("not text in UTF-8, and not valid UTF-16 at byte ",
+                           bytes.size() - num_left, "; save it as UTF-8");
+  }
+  text.resize(text.size() - room);
+  return text;
+}
+
 }  // namespace
+
+absl::StatusOr<std::string> DecodeText(std::string bytes) {
+  constexpr std::string_view kUtf8Mark = "\xEF\xBB\xBF";
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
+    KVRELAY_ASSIGN_OR_RETURN(bytes, FromUtf16(std::move(bytes)));
+  }
+  if (bytes.starts_with(kUtf8Mark)) bytes.erase(0, kUtf8Mark.size());
+  if (bytes.find('\0') == std::string::npos) return bytes;
+  return InvalidArgument(
+      "not text in UTF-8: it has zero bytes, as UTF-16 without a byte order mark, UTF-32 and "
+      "binary data do; save it as UTF-8");
+}
+
+absl::Status CheckUtf8(std::string_view bytes) {
+  const std::optional<size_t> offset = FindInvalidUtf8(bytes);
+  if (!offset) return absl::OkStatus();
+  return InvalidArgument("not valid UTF-8 at byte ", *offset, "; convert it to UTF-8");
+}
 
 std::optional<size_t> FindInvalidUtf8(std::string_view bytes) {
   for (size_t offset = 0; offset < bytes.size();) {
