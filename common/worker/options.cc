@@ -147,7 +147,7 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       IntFlag("prefill-chunk", o.engine.budget.prefill_chunk, 1, 1 << 16,
               "Prompt tokens in a step"),
       IntFlag("max-batch", o.engine.budget.max_batch, 1, 4096, "Sequences in a step"),
-      IntFlag("max-requests", o.engine.max_jobs, 1, 1 << 16, "Requests queued or running"),
+      IntFlag("max-requests", o.engine.max_requests, 1, 1 << 16, "Requests queued or running"),
       SecondsFlag("max-queue-time", o.engine.max_queue_time,
                   "The wait in the queue after which a request is refused (default none)"),
       SecondsFlag("liveness-timeout", o.liveness_timeout,
