@@ -14,6 +14,14 @@
 #include "common/worker/placement.h"
 
 namespace kvrelay {
+namespace {
+
+EngineOptions WithNumericsId(EngineOptions options, std::string numerics_id) {
+  options.numerics_id = std::move(numerics_id);
+  return options;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
@@ -90,7 +98,7 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Mod
           draft ? backend.CreateKvStore(draft->info().Geometry(options.page_size, options.kv_dtype),
                                         store_->num_pages())
                 : nullptr),
-      engine_(model, *store_, options.engine,
+      engine_(model, *store_, WithNumericsId(options.engine, numerics_id_),
               draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
       gate_(
@@ -142,7 +150,7 @@ void Worker::Drain() {
                   moves_end = Clock::now() + time * 17 / 20;
   std::stop_source stop_moving;
   const std::future<void> moving =
-      std::async(std::launch::async, [&] { role_->Vacate(stop_moving.get_token()); });
+      std::async(std::launch::async, [&] { role_->Drain(stop_moving.get_token()); });
   const auto await_idle = [this](TimePoint end) {
     while (!gate_.is_idle() && Clock::now() < end)
       std::this_thread::sleep_for(std::chrono::milliseconds(5));

@@ -35,7 +35,7 @@ class Role {
   // Returns false if the path is none of the role's. It must not block.
   virtual bool ServeHttp(const std::shared_ptr<HttpExchange>& /*exchange*/) { return false; }
   // Once the gate has closed: gives its peers what must outlive it, until `stop` fires.
-  virtual void Vacate(const std::stop_token& /*stop*/) {}
+  virtual void Drain(const std::stop_token& /*stop*/) {}
   // Just before the process ends. An error says what is lost with it, and makes it exit with 1.
   virtual absl::Status CheckNothingIsLost() const { return absl::OkStatus(); }
 };

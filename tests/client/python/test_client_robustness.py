@@ -72,7 +72,7 @@ class Balancer:
 
 @pytest.fixture
 def workers(fleet, path):
-    """Three workers that share nothing. The first has the session "ada", which is also in `path`."""
+    """Three workers that are not peers. The first has a session "ada", saved in `path` too."""
     workers = [fleet.decode() for _ in range(3)]
     session = fleet.client(workers[0]).create_session("ada")
     session.append(ids(400))
