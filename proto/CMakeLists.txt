@@ -20,14 +20,19 @@ endforeach()
 kvrelay_generate(${GRPC_PROTO_DIR} grpc/health/v1/health)
 add_custom_target(kvrelay_proto_sources DEPENDS ${generated})
 
+set(messages ${generated})
+list(FILTER messages EXCLUDE REGEX "\\.grpc\\.")
+kvrelay_library(messages SOURCES ${messages} DEPS protobuf::libprotobuf)
+# protoc gives the static variables of every file the same names.
+set_target_properties(kvrelay_messages PROPERTIES UNITY_BUILD OFF)
+target_include_directories(kvrelay_messages SYSTEM PUBLIC ${generated_dir})
+target_compile_options(kvrelay_messages PRIVATE -w $<$<CONFIG:Release>:-O1>)
+add_dependencies(kvrelay_messages kvrelay_proto_sources)
+
 # kv_state.proto has no service, and gRPC serves health itself.
-list(FILTER generated EXCLUDE REGEX "(kv_state|health)\\.grpc")
-kvrelay_library(proto SOURCES ${generated} DEPS PkgConfig::grpc protobuf::libprotobuf)
-add_dependencies(kvrelay_proto kvrelay_proto_sources)
-target_include_directories(kvrelay_proto SYSTEM PUBLIC ${generated_dir})
-target_compile_options(kvrelay_proto PRIVATE -w)
+set(stubs ${generated})
+list(FILTER stubs INCLUDE REGEX "(inference|peer|prefill|session)\\.grpc\\.")
+kvrelay_library(proto SOURCES ${stubs} DEPS kvrelay_messages PkgConfig::grpc)
 # The stubs only pass calls on, and their templates take long to optimise.
-list(FILTER generated INCLUDE REGEX "\\.grpc\\.pb\\.cc$")
-set_source_files_properties(${generated} PROPERTIES COMPILE_OPTIONS -O0)
-# Generated files repeat their static names.
-set_target_properties(kvrelay_proto PROPERTIES UNITY_BUILD OFF)
+target_compile_options(kvrelay_proto PRIVATE -w -O0)
+add_dependencies(kvrelay_proto kvrelay_proto_sources)
