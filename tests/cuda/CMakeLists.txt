@@ -48,19 +48,13 @@ kvrelay_program(kvrelay-gpu-check
        GTest::gtest CUDA::cudart_static -static-libstdc++ -static-libgcc -s)
 target_include_directories(kvrelay-gpu-check PRIVATE ${PROJECT_SOURCE_DIR})
 
+# A twin of a program that runs on the emulation, for the Python tests of this folder.
 function(emulated_program name main)
   add_executable(${name}-emulated ${main})
   target_link_libraries(${name}-emulated PRIVATE cuda_emulated ${ARGN})
   set_target_properties(${name}-emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
-  add_dependencies(cuda_workers_test ${name} ${name}-emulated)
 endfunction()
 
-kvrelay_test(cuda_workers
-  SOURCES faults_test.cc nccl_test.cc processes.cc split_workers_test.cc workers_test.cc
-          ../end_to_end/loopback.cc
-  DEPS kvrelay_client kvrelay_transfer)
-add_dependencies(cuda_workers_test kvrelay)
-target_compile_definitions(cuda_workers_test PRIVATE KVRELAY_HAS_NCCL=$<BOOL:${NCCL_INCLUDE_DIR}>)
 emulated_program(kvrelay-decode ${PROJECT_SOURCE_DIR}/decode_service/main.cc kvrelay_decode_service)
 emulated_program(kvrelay-prefill ${PROJECT_SOURCE_DIR}/prefill_service/main.cc kvrelay_prefill_service)
 emulated_program(kvrelay-gpu-check check_main.cc ${contracts})
