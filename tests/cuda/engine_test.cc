@@ -1,7 +1,8 @@
 // The engine on the emulated GPU, against the same engine without drafts and with all its memory.
-#include "common/engine/generator.h"
+#include "common/engine/engine.h"
 #include "common/model/load.h"
 #include "kernels/cuda/cuda_backend.h"
+#include "tests/common/engine/requests.h"
 #include "tests/cuda/emulation/device.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -34,14 +35,10 @@ class GpuEngine {
   Engine* operator->() { return &*engine_; }
 
   void Start() {
-    const auto sink = [this](const GenerationUpdate& update) {
-      for (const ChoiceStep& step : update.steps) tokens.push_back(step.token);
+    const auto sink = [this](const RequestUpdate& update) {
+      for (const OutputToken& each : update.tokens) tokens.push_back(each.token);
     };
-    EXPECT_OK(Generator(*engine_, *tokenizer_, nullptr)
-                  .Start({.prompt = SomeTokens(12),
-                          .sampling = {.temperature = 0},
-                          .stop = {.max_tokens = 14, .ignore_eos = true}},
-                         sink));
+    EXPECT_OK(engine_->Submit(Generating(SomeTokens(12), /*max_tokens=*/14), sink));
   }
 
   const std::vector<Token>& Drain() {
@@ -54,7 +51,6 @@ class GpuEngine {
 
  private:
   const std::filesystem::path folder_ = SourcePath("models/tiny");
-  const std::unique_ptr<Tokenizer> tokenizer_ = Tokenizer::Load(folder_).value();
   const std::unique_ptr<Backend> backend_ = CreateCudaBackend(0).backend;
   const std::unique_ptr<Model> model_ = LoadModel(folder_, *backend_).value();
   const std::unique_ptr<Model> draft_ =
