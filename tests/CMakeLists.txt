@@ -1,4 +1,4 @@
-kvrelay_library(test_support SOURCES support/child.cc support/files.cc DEPS kvrelay_base GTest::gmock)
+kvrelay_library(test_support SOURCES support/files.cc DEPS kvrelay_base GTest::gmock)
 target_compile_definitions(kvrelay_test_support PRIVATE
                            KVRELAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
                            KVRELAY_BINARY_DIR="${PROJECT_BINARY_DIR}")
