@@ -1,4 +1,4 @@
-"""The alerts, the dashboard and the autoscalers, held to what a real Prometheus scrapes."""
+"""The alerts, the dashboard and the autoscalers, checked against what a real Prometheus scrapes."""
 
 import json
 import re

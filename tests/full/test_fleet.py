@@ -58,7 +58,7 @@ def test_memory_descriptors_and_threads_stay_flat_in_a_soak(fleet):
     workers, end = prefills + decodes, time.monotonic() + seconds
 
     def offer(number):
-        """More than the workers take, of every kind of call."""
+        """Sends every kind of call, faster than the workers can serve them."""
         counts = collections.Counter()
         clients = [fleet.client(worker) for worker in decodes]
         while time.monotonic() < end:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 class KnownServer:
     first_token_s: float = 0
     gap_s: float = 0
-    stall_s: float = 0  # more, before the third token
-    slots: int = 100_000  # requests that it works on at once
-    gathers: int = 0  # it answers nobody until so many are open
-    faults: list = field(default_factory=list)  # for the first requests, in order
+    stall_s: float = 0  # An extra delay before the third token.
+    slots: int = 100_000  # How many requests it works on at once.
+    gathers: int = 0  # It answers nobody until so many requests have come.
+    faults: list = field(default_factory=list)  # One for each of the first requests, in order.
     word: str = " w"
     bodies: list = field(default_factory=list)
     url: str = ""

@@ -1,4 +1,4 @@
-"""After any cut, a chat session's tokens and messages tell one story."""
+"""After any cut, a chat session's tokens and messages still agree."""
 
 import json
 import shutil

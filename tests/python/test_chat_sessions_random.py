@@ -1,4 +1,4 @@
-"""Random turns and cuts of a chat session, held to a trivial model of one."""
+"""Random turns and cuts of a chat session, compared with a trivial model of a session."""
 
 import itertools
 import random
@@ -75,7 +75,7 @@ class Model:
         return False
 
 
-class Story:
+class Driver:
     """Does the same to a session and to the model. Each public method is one step."""
 
     def __init__(self, client, seed):
@@ -180,35 +180,35 @@ def durable(state_dir):
 def test_tokens_and_messages_follow_the_model_and_no_cut_text_is_stored(
     durable, state_dir, path, seed
 ):
-    story = Story(durable, seed)
+    driver = Driver(durable, seed)
     steps = [
-        story.ask,
-        story.ask,
-        story.append,
-        story.pop,
-        story.fork,
-        story.regenerate,
-        story.go_on,
+        driver.ask,
+        driver.ask,
+        driver.append,
+        driver.pop,
+        driver.fork,
+        driver.regenerate,
+        driver.go_on,
     ]
     if seed % 4:
-        steps += [story.remove, story.remove, story.gather]
+        steps += [driver.remove, driver.remove, driver.gather]
     try:
         for _ in range(40):
-            step = story.random.choice(steps)
+            step = driver.random.choice(steps)
             step()
-            contents = story.session.contents()
-            assert contents.token_ids == story.model.tokens(), step.__name__
-            assert contents.messages == story.model.messages(), step.__name__
+            contents = driver.session.contents()
+            assert contents.token_ids == driver.model.tokens(), step.__name__
+            assert contents.messages == driver.model.messages(), step.__name__
 
-            story.session.save(path)
+            driver.session.save(path)
             files = itertools.chain([path], filter(lambda f: f.is_file(), state_dir.rglob("*")))
             stored = b"".join(file.read_bytes()[: header_size(file)] for file in files)
             held = str(contents.messages)
             assert [
-                word for word in story.words if (word.encode() in stored) != (word in held)
+                word for word in driver.words if (word.encode() in stored) != (word in held)
             ] == []
     finally:
-        story.session.delete()
+        driver.session.delete()
 
 
 def header_size(file):

@@ -21,7 +21,7 @@ class Dns:
     def __init__(self, folder):
         self.address = f"workers.test:{GRPC_PORT}"
         self._path = folder / "hosts"
-        self._seconds = itertools.count(1)  # it reads the file again when this changes
+        self._seconds = itertools.count(1)  # A new time of change has the file read again.
         self.env = {"LD_PRELOAD": "libnss_wrapper.so", "NSS_WRAPPER_HOSTS": str(self._path)}
         self.point_to([])
 
@@ -84,7 +84,7 @@ def test_a_session_is_found_on_a_peer_that_joined_since_the_last_look(fleet, dns
     assert fleet.client(early).session(session.id).info().epoch == 1
 
 
-def test_an_owner_that_leaves_the_name_is_missed_unless_it_has_vacated(fleet, dns, tmp_path):
+def test_an_owner_that_leaves_the_name_is_missed_unless_it_has_drained(fleet, dns, tmp_path):
     flags = ("--peers", dns.address, "--resolve-period", 0.1)
     staying, draining, dying = workers = [
         fleet.decode(*flags, "--state-dir", tmp_path / name, env=dns.env) for name in "abc"

@@ -13,7 +13,7 @@ from harness.addresses import ADMIN_PORT, HTTP_PORT
 from harness.processes import eventually
 from harness.workers import Fleet, run_worker
 
-PAGE, OTHER_PAGE, STRANGER = "https://app.test", "http://localhost:3000", "https://evil.test"
+PAGE, OTHER_PAGE, FOREIGN_PAGE = "https://app.test", "http://localhost:3000", "https://evil.test"
 KEY = "k" * 16
 BODY = json.dumps({"prompt": "a", "max_tokens": 2})
 
@@ -47,7 +47,7 @@ def ask(worker, method, target, body=None, port=HTTP_PORT, **headers):
     return answer
 
 
-@pytest.mark.parametrize("origin", [STRANGER, OTHER_PAGE, "null"])
+@pytest.mark.parametrize("origin", [FOREIGN_PAGE, OTHER_PAGE, "null"])
 def test_a_web_page_cannot_use_a_worker(plain, origin):
     before = plain.metric("generated_tokens_total")
     answer = ask(plain, "POST", "/v1/completions", BODY, Origin=origin, Content_Type="text/plain")
@@ -67,15 +67,15 @@ def test_a_page_that_points_its_name_at_loopback_reads_nothing(plain, host):
     assert ask(plain, "POST", "/v1/completions", BODY, **own_origin).status == 403
 
 
-def test_every_port_of_both_roles_refuses_strangers(workers, plain):
+def test_every_port_of_both_roles_refuses_foreign_hosts_and_origins(workers, plain):
     for worker in (plain, workers.prefill()):
         for port in (HTTP_PORT, ADMIN_PORT):
             assert ask(worker, "GET", "/metrics", port=port, Host="evil.test").status == 403
-            assert ask(worker, "GET", "/metrics", port=port, Origin=STRANGER).status == 403
+            assert ask(worker, "GET", "/metrics", port=port, Origin=FOREIGN_PAGE).status == 403
     with grpc.insecure_channel(plain.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
         call = channel.unary_unary("/kvrelay.v1.InferenceService/GetModelInfo")
         with pytest.raises(grpc.RpcError, match="--allow-origin"):
-            call(b"", metadata=[("origin", STRANGER)], timeout=30)
+            call(b"", metadata=[("origin", FOREIGN_PAGE)], timeout=30)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_the_names_of_this_machine_are_served(plain, host):
     assert answer.status == 200
 
 
-def test_a_page_of_the_worker_itself_is_no_stranger(plain):
+def test_a_page_of_the_worker_itself_is_served(plain):
     assert ask(plain, "POST", "/v1/completions", BODY, Origin=plain.url).status == 200
 
 
@@ -131,8 +131,8 @@ def test_an_origin_is_allowed_only_with_its_scheme_host_and_port(for_pages, orig
 
 def test_a_star_allows_every_page_but_not_its_visitors_certificates(fleet):
     decode = fleet.decode(env={"KVRELAY_ALLOW_ORIGIN": "*"})
-    answer = ask(decode, "GET", "/v1/models", Origin=STRANGER, Host="any.test")
-    assert (answer.status, answer.headers["Access-Control-Allow-Origin"]) == (200, STRANGER)
+    answer = ask(decode, "GET", "/v1/models", Origin=FOREIGN_PAGE, Host="any.test")
+    assert (answer.status, answer.headers["Access-Control-Allow-Origin"]) == (200, FOREIGN_PAGE)
     assert "Access-Control-Allow-Credentials" not in answer.headers
 
 

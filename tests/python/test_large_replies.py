@@ -25,7 +25,7 @@ def peak_growth(worker, call):
 
 @pytest.fixture
 def worker(fleet):
-    """Its KV pool is small, so that the replies account for what memory it takes."""
+    """A worker whose KV pool is small, so that replies account for the growth of its memory."""
     return fleet.decode("--kv-memory", "2MiB", "--draft-tokens", 0)
 
 

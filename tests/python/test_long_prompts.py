@@ -13,7 +13,7 @@ MIB = 1 << 20
 # Just under the limit on bytes: many words, one word, and nothing but control tokens.
 WORDS, WORD, CONTROL = (unit * (4_000_000 // len(unit)) for unit in ("a b ", "e", "<|im_end|>"))
 HUGE = (WORDS, WORDS, WORD, CONTROL)
-# Its number shows that the rest was never counted.
+# The number 2049 shows that the rest was never counted.
 REFUSAL = "prompt is too long: its first 2049 tokens exceed the context limit of 2048"
 
 

@@ -56,8 +56,8 @@ def test_a_drain_moves_many_sessions_in_few_calls(fleet, tmp_path, on_disk):
 def behind_a_link(fleet, *flags):
     """A worker with 40 sessions, its link to a peer, and that peer.
 
-    The peer cannot ask the worker for its fences, so the only sessions that become active there are
-    those that move in bulk and are then activated.
+    The peer cannot ask the worker which sessions it has fenced, so the only sessions that become
+    active there are those that move in bulk and are then activated.
     """
     staying = fleet.decode("--peers", new_address())
     link = fleet.enter_context(MessageProxy(staying.grpc))

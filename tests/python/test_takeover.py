@@ -18,7 +18,7 @@ from harness.workers import pages
 from kvrelay._proto import message_class
 
 
-def edited(client):
+def edited_with_sinks(client):
     """A session whose tokens do not determine its KV, and which has sinks."""
     session = client.create_session()
     session.append(ids(200), window=kvrelay.Window(1, 4))
@@ -30,8 +30,9 @@ def next_turn(session):
     return answer_of(session.generate(ids(3), **GREEDY, logprobs=0, window=kvrelay.Window(1, 4)))
 
 
-def count(workers, standing):
-    return [worker.metric("sessions", standing=standing) for worker in workers]
+def count(workers, state):
+    """How many sessions each worker has in that state of ownership."""
+    return [worker.metric("sessions", standing=state) for worker in workers]
 
 
 @pytest.mark.sanitized
@@ -61,12 +62,12 @@ def test_edited_kv_moves_bit_for_bit_into_other_pages(fleet, alone, tmp_path):
         fleet.decode(*peers, host=hosts[0]),
         fleet.decode(*peers, "--page-size", 7, host=hosts[1]),
     )
-    session = edited(fleet.client(first))
+    session = edited_with_sinks(fleet.client(first))
     moved = fleet.client(second).session(session.id)
     for name, each in [("before", session), ("after", moved)]:
         each.save(tmp_path / name, page_size=16)
     assert (tmp_path / "before").read_bytes() == (tmp_path / "after").read_bytes()
-    with edited(alone) as expected:
+    with edited_with_sinks(alone) as expected:
         assert next_turn(moved) == next_turn(expected)
 
 
@@ -115,7 +116,7 @@ def test_turns_through_two_workers_at_once_each_count_once(fleet):
 
 
 class Takeover:
-    """Two peers and a session on the first. The second reaches it through a link of ours."""
+    """Two peers and a session on the first. The second reaches the first through a proxy."""
 
     def __init__(self, fleet, *flags, state=None):
         hosts = new_host(), new_host()
@@ -131,7 +132,7 @@ class Takeover:
             )
             for host, peer in zip(hosts, [f"{hosts[1]}:{GRPC_PORT}", self.link.grpc], strict=True)
         )
-        self.session = edited(fleet.client(self.owner))
+        self.session = edited_with_sinks(fleet.client(self.owner))
         self.taken = fleet.client(self.taker, retry_timeout=0).session(self.session.id)
 
     def break_at(self, step, dying=()):
@@ -177,7 +178,7 @@ def test_a_takeover_that_breaks_at_any_step_leaves_one_owner(fleet, alone, tmp_p
             == (1, [0, 0], [0, 0])
         )
     )
-    with edited(alone) as expected:
+    with edited_with_sinks(alone) as expected:
         for worker in both:
             assert next_turn(fleet.client(worker).session(session.id)) == next_turn(expected)
     eventually(lambda: [path.name for path in (tmp_path / owner.host).iterdir()] == ["lock"])
@@ -228,7 +229,7 @@ def test_a_worker_without_room_leaves_the_session_where_it_is(fleet):
 def test_a_rolling_restart_under_load_loses_no_request_and_no_session(fleet, alone):
     prefills = [fleet.prefill() for _ in range(2)]
     decodes = fleet.peers(2, prefill=prefills)
-    idle = [edited(fleet.client(worker)).id for worker in decodes for _ in range(10)]
+    idle = [edited_with_sinks(fleet.client(worker)).id for worker in decodes for _ in range(10)]
     done = threading.Event()
 
     def generated():
@@ -261,7 +262,7 @@ def test_a_rolling_restart_under_load_loses_no_request_and_no_session(fleet, alo
         finally:
             done.set()
         assert min(each.result() for each in chats) >= 1
-    with edited(alone) as expected:
+    with edited_with_sinks(alone) as expected:
         turn = next_turn(expected)
     assert all(next_turn(fleet.client(decodes[0]).session(each)) == turn for each in idle)
 
