@@ -10,7 +10,7 @@ endif()
 
 kvrelay_library(test_checkpoints
   SOURCES support/checkpoint_copy.cc support/expected_logits.cc
-  DEPS kvrelay_model kvrelay_test_support)
+  DEPS kvrelay_runtime kvrelay_test_support)
 
 # Every folder with C++ tests. deploy/consumer is a project of its own.
 file(GLOB_RECURSE lists RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */CMakeLists.txt)
