@@ -10,9 +10,9 @@
 #include "bench/work.h"
 #include "common/base/json.h"
 #include "common/base/units.h"
-#include "common/hub/hub.h"
 #include "common/model/load.h"
 #include "common/worker/devices.h"
+#include "common/worker/fetch_model.h"
 #include "common/worker/placement.h"
 #include "kernels/accelerator.h"
 #include "kernels/cpu/ceilings.h"
@@ -97,7 +97,7 @@ absl::Status Bench(BenchOptions options) {
   WorkerOptions& worker = options.worker;
   const Workload& workload = options.workload;
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(worker.model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(worker.model));
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
                            LoadModel(path, *backend, worker.load));
   KVRELAY_ASSIGN_OR_RETURN(const DecoderConfig config, ReadDecoderConfig(*ModelFolder(path)));
