@@ -1,1 +1,1 @@
-kvrelay_library(migration DEPS kvrelay_grpc_api kvrelay_sessions kvrelay_transfer kvrelay_worker)
+kvrelay_library(migration DEPS kvrelay_serving kvrelay_sessions kvrelay_transfer kvrelay_worker)

@@ -2,16 +2,16 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <utility>
 
-#include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/engine/validate.h"
 #include "common/net/grpc_setup.h"
 #include "common/transfer/protocol.h"
-#include "decode_service/migration/ask_peers.h"
+#include "decode_service/migration/session_messages.h"
 #include "decode_service/migration/takeover.h"
 #include "decode_service/sessions/session_record.h"
 
@@ -44,8 +44,9 @@ absl::StatusOr<Session> Decode(const v1::SessionWithoutKv& proto, const KvGeomet
   return std::move(record.session);
 }
 
-bool IsFenceOf(const Handover& handover, const Session& session) {
-  return session.standing == Standing::kFenced && session.ticket == handover.request.ticket();
+// Gives the event to the claim. Returns whether the machine took it and any write succeeded.
+bool TryAdvance(SessionTable::Claim& claim, const ownership::Event& event) {
+  return Advance(claim, event, absl::AbortedError("")).ok();
 }
 
 }  // namespace
@@ -54,19 +55,20 @@ bool CanMoveWithoutKv(const Session& session) {
   return session.snapshot->can_be_rebuilt() && !session.snapshot->provenance.sinks;
 }
 
-absl::StatusOr<Handover> HandOver(Sessions& sessions, std::span<const SessionKey> keys,
-                                  PeerSet& peers, const std::string& address,
-                                  Duration stall_timeout, const std::stop_token& stop) {
+absl::StatusOr<FencedBatch> StoreAndFence(Sessions& sessions, std::span<const SessionKey> keys,
+                                          Peers& peers, const std::string& taker,
+                                          Duration stall_timeout, const std::stop_token& stop) {
+  const std::string token = NewFencingToken();
   v1::StoreSessionsRequest store;
-  store.set_ticket(RandomId() + RandomId());
+  store.set_ticket(token);
   *store.mutable_fingerprint() = ToProto(sessions.engine().model_info().fingerprint);
-  // The claims last to the end, which tells the taker that the takeover is still under way.
-  std::map<SessionKey, Sessions::Claim> claims;
+  // The claims last until the fences are stored, which shows the taker that its copies are needed.
+  std::map<SessionKey, SessionTable::Claim> claims;
   size_t size_bytes = 0;
   for (const SessionKey& key : keys) {
-    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(key);
-    if (!claim || claim->session().standing != Standing::kOwned ||
-        !CanMoveWithoutKv(claim->session()))
+    std::optional<SessionTable::Claim> claim = sessions.table().TryAcquireLocal(key);
+    if (!claim || !CanMoveWithoutKv(claim->session()) ||
+        !TryAdvance(*claim, ownership::Give{token}))
       continue;
     v1::SessionWithoutKv record = Encode(claim->session());
     if (size_bytes + record.ByteSizeLong() > kMaxRequestBytes) continue;
@@ -74,53 +76,50 @@ absl::StatusOr<Handover> HandOver(Sessions& sessions, std::span<const SessionKey
     *store.add_sessions() = std::move(record);
     claims.emplace(key, *std::move(claim));
   }
-  Handover handover{.taker = address};
-  if (claims.empty()) return handover;
-  const auto stored = Ask<v1::StoreSessionsResponse>(
-      peers, {address}, {"StoreSessions", stall_timeout, stop}, store)[0];
-  if (!stored.status.ok()) return Error(stored.status.code(), stored.Problem());
+  FencedBatch batch{.taker = taker};
+  if (claims.empty()) return batch;
+  const auto reply =
+      peers.AskOne<v1::StoreSessionsResponse>(taker, {"StoreSessions", stall_timeout, stop}, store);
+  if (!reply.status.ok()) return Error(reply.status.code(), reply.Problem());
 
-  handover.request.set_ticket(store.ticket());
-  for (const v1::SessionKey& key : stored.response.stored()) {
+  batch.request.set_ticket(token);
+  for (const v1::SessionKey& key : reply.response.stored()) {
     if (stop.stop_requested()) break;
     const auto claim = claims.find(FromProto(key));
-    if (claim != claims.end() && claim->second.session().standing == Standing::kOwned &&
-        Fence(claim->second, store.ticket()).ok())
-      *handover.request.add_keys() = key;
+    if (claim != claims.end() && TryAdvance(claim->second, ownership::Stored{token}))
+      *batch.request.add_keys() = key;
   }
-  return handover;
+  return batch;
 }
 
-absl::Status FinishHandover(Sessions& sessions, const Handover& handover, PeerSet& peers,
-                            TimePoint deadline) {
-  if (CountUnfinished(sessions, handover) == 0) return absl::OkStatus();
+absl::Status ActivateOnTaker(SessionTable& table, const FencedBatch& batch, Peers& peers,
+                             TimePoint deadline) {
+  if (CountStillFenced(table, batch) == 0) return absl::OkStatus();
   // Nothing cancels this call: without it, the sessions are stranded once this worker has gone.
-  const auto activated = Ask<v1::ActivateSessionsResponse>(
-      peers, {handover.taker}, {"ActivateSessions", deadline - Clock::now(), std::stop_token()},
-      handover.request)[0];
-  if (!activated.status.ok()) return Error(activated.status.code(), activated.Problem());
-  for (const v1::SessionKey& key : activated.response.active()) {
+  const auto reply = peers.AskOne<v1::ActivateSessionsResponse>(
+      batch.taker, {"ActivateSessions", deadline - Clock::now(), std::stop_token()}, batch.request);
+  if (!reply.status.ok()) return Error(reply.status.code(), reply.Problem());
+  for (const v1::SessionKey& key : reply.response.active()) {
     if (Clock::now() > deadline) break;
-    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(FromProto(key));
-    if (claim && IsFenceOf(handover, claim->session())) claim->Remove().IgnoreError();
+    if (std::optional<SessionTable::Claim> claim = table.TryAcquireLocal(FromProto(key)))
+      TryAdvance(*claim, ownership::Activated{batch.request.ticket()});
   }
   return absl::OkStatus();
 }
 
-int CountUnfinished(Sessions& sessions, const Handover& handover) {
-  int count = 0;
-  for (const v1::SessionKey& key : handover.request.keys()) {
-    const auto entry = sessions.table().Inspect(FromProto(key));
-    // A fence that has been dropped lingers as a note, which is not stored.
-    if (entry && entry->is_stored && IsFenceOf(handover, *entry->session)) ++count;
-  }
-  return count;
+int CountStillFenced(const SessionTable& table, const FencedBatch& batch) {
+  return std::ranges::count_if(batch.request.keys(), [&](const v1::SessionKey& key) {
+    const std::optional<SessionTable::Entry> entry = table.Inspect(FromProto(key));
+    // A fence that has been dropped lingers as a tombstone, which is not stored.
+    return entry && entry->is_stored && entry->session->state() == OwnershipState::kFenced &&
+           entry->session->ownership.fencing_token == batch.request.ticket();
+  });
 }
 
 absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& request,
                            v1::StoreSessionsResponse& response, Duration stall_timeout,
                            const std::stop_token& cancel) {
-  // On a slow disk it stores fewer, rather than have the caller give all of them up.
+  // On a slow disk this stores fewer sessions, rather than let the call time out and move none.
   const TimePoint end = Clock::now() + stall_timeout / 4;
   const Engine& engine = sessions.engine();
   if (request.ticket().empty()) return InvalidArgument("a takeover needs a ticket");
@@ -130,30 +129,25 @@ absl::Status StoreSessions(Sessions& sessions, const v1::StoreSessionsRequest& r
     if (cancel.stop_requested()) return CallerCancelled();
     if (Clock::now() > end) break;
     KVRELAY_ASSIGN_OR_RETURN(Session session, Decode(record, engine.geometry()));
-    // The owner then offers it alone, and so hears why it is refused.
+    // The owner offers a session that is left out again by itself, and then hears the reason.
     if (!ValidateLength(session.snapshot->size(), engine.limits()).ok()) continue;
-    // Waiting could deadlock, as the call that has the claim may be waiting for the owner's.
-    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(session.key());
-    // A request that was long delayed must not replace what a later takeover has stored.
-    if (!claim || claim->session().standing == Standing::kOwned ||
-        claim->session().epoch > session.epoch)
-      continue;
-    ++session.epoch;
-    session.standing = Standing::kArriving;
-    session.ticket = request.ticket();
-    KVRELAY_ASSIGN_OR_RETURN(const SessionPtr arriving, claim->Replace(std::move(session)));
-    *response.add_stored() = ToProto(arriving->key());
+    // Waiting could deadlock, as the call that has the claim may be waiting for the owner's claim.
+    std::optional<SessionTable::Claim> claim = sessions.table().TryAcquireLocal(session.key());
+    if (!claim) continue;
+    const ownership::Received received{request.ticket(), session.ownership.epoch};
+    KVRELAY_ASSIGN_OR_RETURN(const ownership::Transition transition,
+                             claim->Handle(received, std::move(session)));
+    if (transition.send == ownership::Send::kStored)
+      *response.add_stored() = ToProto(claim->session().key());
   }
   return absl::OkStatus();
 }
 
-void ActivateSessions(Sessions& sessions, const v1::ActivateSessionsRequest& request,
+void ActivateSessions(SessionTable& table, const v1::ActivateSessionsRequest& request,
                       v1::ActivateSessionsResponse& response) {
   for (const v1::SessionKey& key : request.keys()) {
-    std::optional<Sessions::Claim> claim = sessions.table().TryAcquireHere(FromProto(key));
-    if (!claim || !claim->session().has_contents() || claim->session().ticket != request.ticket())
-      continue;
-    if (claim->session().standing == Standing::kOwned || Activate(*claim).ok())
+    std::optional<SessionTable::Claim> claim = table.TryAcquireLocal(FromProto(key));
+    if (claim && TryAdvance(*claim, ownership::Fenced{request.ticket()}))
       *response.add_active() = key;
   }
 }

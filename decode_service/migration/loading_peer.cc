@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "common/server/server_call.h"
-#include "decode_service/migration/ask_peers.h"
 #include "decode_service/migration/peer_service.h"
+#include "decode_service/migration/session_messages.h"
 #include "decode_service/sessions/state_folder.h"
 #include "kvrelay/v1/peer.grpc.pb.h"
 

@@ -8,11 +8,11 @@ std::vector<std::string> Membership::Update(const std::vector<std::string>& pres
                                             TimePoint now) {
   const std::lock_guard lock(mutex_);
   const auto is_old = [now](const auto& item) { return now - item.second > kMemory; };
-  std::erase_if(vacated_, is_old);
+  std::erase_if(drained_, is_old);
   std::erase_if(missing_, is_old);
   std::set<std::string> next(present.begin(), present.end());
   for (const std::string& address : present_) {
-    if (!next.contains(address) && vacated_.erase(address) == 0)
+    if (!next.contains(address) && drained_.erase(address) == 0)
       missing_.emplace_back(address, now);
   }
   for (const std::string& address : next) {
@@ -28,9 +28,9 @@ std::vector<std::string> Membership::Update(const std::vector<std::string>& pres
   return missing;
 }
 
-void Membership::NoteVacated(const std::string& address, TimePoint now) {
+void Membership::NoteDrained(const std::string& address, TimePoint now) {
   const std::lock_guard lock(mutex_);
-  vacated_[address] = now;
+  drained_[address] = now;
 }
 
 }  // namespace kvrelay

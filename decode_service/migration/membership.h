@@ -11,21 +11,24 @@
 
 namespace kvrelay {
 
-// Remembers the peers that have left DNS without giving their sessions away. Each will probably be
-// back with its disk, at another address. Thread-safe.
+// Remembers the peers that have left DNS without draining. Such a peer will probably come back with
+// its disk, at another address, and until then nobody can say that a session does not exist.
+// Thread-safe.
 class Membership {
  public:
   static constexpr std::chrono::minutes kMemory{10};
 
-  // Returns those that are missing from `present`: until another has joined, or kMemory has passed.
+  // Takes the addresses that DNS now gives, and returns the missing peers. A peer stays missing
+  // until another has joined in its place, or kMemory has passed.
   std::vector<std::string> Update(const std::vector<std::string>& present, TimePoint now);
-  void NoteVacated(const std::string& address, TimePoint now);
+  // The peer has no sessions left, so it will not be missed.
+  void NoteDrained(const std::string& address, TimePoint now);
 
  private:
   std::mutex mutex_;
   std::set<std::string> present_;
-  std::map<std::string, TimePoint> vacated_;
-  std::deque<std::pair<std::string, TimePoint>> missing_;  // oldest first
+  std::map<std::string, TimePoint> drained_;
+  std::deque<std::pair<std::string, TimePoint>> missing_;  // Oldest first.
 };
 
 }  // namespace kvrelay

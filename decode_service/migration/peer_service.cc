@@ -1,7 +1,7 @@
 #include "decode_service/migration/peer_service.h"
 
-#include "decode_service/migration/ask_peers.h"
 #include "decode_service/migration/bulk_takeover.h"
+#include "decode_service/migration/session_messages.h"
 #include "decode_service/migration/takeover.h"
 #include "kvrelay/v1/peer.grpc.pb.h"
 
@@ -22,10 +22,7 @@ class PeerService final : public v1::PeerService::CallbackService {
   grpc::ServerUnaryReactor* LocateSession(Context* context, const v1::LocateSessionRequest* request,
                                           v1::LocateSessionResponse* response) override {
     return IfAdmitted(gate_, CallGate::kPeer, *context, [&](const Caller&) {
-      if (const auto entry = sessions_.table().Inspect(FromProto(request->key()))) {
-        *response = WhereaboutsOf(*entry->session);
-        response->set_claimed(entry->is_claimed);
-      }
+      *response = fleet_.migrator().Locate(FromProto(request->key()));
       return ReplyNow(*context, absl::OkStatus());
     });
   }
@@ -40,7 +37,7 @@ class PeerService final : public v1::PeerService::CallbackService {
                                          v1::AdoptSessionResponse*) override {
     return ReplyAfter(gate_, CallGate::kWorker, *context, threads_,
                       [this, request](const Caller&, const std::stop_token& cancel) {
-                        return fleet_.Adopt(FromProto(request->key()), cancel);
+                        return fleet_.migrator().Adopt(FromProto(request->key()), cancel);
                       });
   }
 
@@ -58,8 +55,8 @@ class PeerService final : public v1::PeerService::CallbackService {
                                              v1::ActivateSessionsResponse* response) override {
     return ReplyAfter(gate_, CallGate::kPeer, *context, threads_,
                       [this, request, response](auto&&...) {
-                        kvrelay::ActivateSessions(sessions_, *request, *response);
-                        fleet_.CountAdopted(response->active_size());
+                        kvrelay::ActivateSessions(sessions_.table(), *request, *response);
+                        fleet_.migrator().CountBulkTakeovers(response->active_size());
                         return absl::OkStatus();
                       });
   }
@@ -68,7 +65,7 @@ class PeerService final : public v1::PeerService::CallbackService {
                                           v1::GetDrainStateResponse* response) override {
     return IfAdmitted(gate_, CallGate::kPeer, *context, [&](const Caller&) {
       response->set_draining(gate_.is_closed());
-      response->set_vacated(fleet_.has_vacated());
+      response->set_vacated(fleet_.has_drained());
       return ReplyNow(*context, absl::OkStatus());
     });
   }
@@ -77,7 +74,7 @@ class PeerService final : public v1::PeerService::CallbackService {
                                          v1::AnnounceExitResponse*) override {
     return ReplyAfter(gate_, CallGate::kWorker, *context, threads_,
                       [this](const Caller&, const std::stop_token& cancel) {
-                        fleet_.NoteExit(cancel);
+                        fleet_.peers().NoteDrained(cancel);
                         return absl::OkStatus();
                       });
   }
@@ -87,7 +84,7 @@ class PeerService final : public v1::PeerService::CallbackService {
                                             v1::ListOwnSessionsResponse* response) override {
     return ReplyAfter(gate_, CallGate::kPeer, *context, threads_,
                       [this, request, response](auto&&...) {
-                        *response = fleet_.ListOwn(*request);
+                        *response = fleet_.lister().ListOwn(*request);
                         return absl::OkStatus();
                       });
   }
@@ -96,7 +93,8 @@ class PeerService final : public v1::PeerService::CallbackService {
   SessionFleet& fleet_;
   const CallGate& gate_;
   const Duration stall_timeout_;
-  // Its own, so that clients cannot keep the peers out. Last, since its tasks use all of the above.
+  // The peers have threads of their own, so that clients cannot keep them out. This member is last,
+  // since its tasks use all of the above.
   WorkQueue threads_{/*max_threads=*/256, /*max_waiting=*/0};
 };
 

@@ -8,7 +8,8 @@ namespace kvrelay {
 
 inline constexpr char kPeerServiceName[] = "kvrelay.v1.PeerService";
 
-// Its arguments must outlive it. Its destructor waits for its calls.
+// Returns the PeerService of peer.proto. The arguments must outlive it, and its destructor waits
+// for its calls.
 std::unique_ptr<grpc::Service> CreatePeerService(Sessions& sessions, SessionFleet& fleet,
                                                  const RoleContext& context);
 

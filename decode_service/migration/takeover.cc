@@ -2,17 +2,19 @@
 
 #include <xxhash.h>
 
-#include <algorithm>
+#include <functional>
 #include <numeric>
+#include <utility>
+#include <vector>
 
 #include "common/base/random.h"
 #include "common/base/units.h"
 #include "common/engine/reservation.h"
 #include "common/engine/validate.h"
 #include "common/format/tensor_file.h"
+#include "common/net/convert.h"
 #include "common/transfer/protocol.h"
-#include "decode_service/grpc/session_proto.h"
-#include "decode_service/migration/ask_peers.h"
+#include "decode_service/migration/session_messages.h"
 #include "decode_service/sessions/session_export.h"
 #include "decode_service/sessions/session_record.h"
 
@@ -21,15 +23,15 @@ namespace {
 
 using Response = v1::TakeSessionResponse;
 
-constexpr size_t kPieceBytes = 1 << 20;
+constexpr size_t kRecordPieceBytes = 1 << 20;
 constexpr int64_t kMaxRecordPartBytes = int64_t{1} << 31;
 constexpr double kMinStoreBytesPerSecond = 8 << 20;
-// How long a fence stays on disk if the new owner is never heard of again.
-constexpr double kFenceSeconds = 30 * 86400;
 
 uint64_t ChecksumOf(const v1::TakeHeader& header, std::string_view record) {
   return XXH3_64bits_withSeed(record.data(), record.size(), header.dtype());
 }
+
+absl::Status OutOfTurn() { return absl::DataLossError("it sent a message out of turn"); }
 
 class Taker {
  public:
@@ -42,35 +44,33 @@ class Taker {
         stall_timeout_(stall_timeout),
         cancel_(cancel) {}
 
-  absl::Status Run(Sessions::Claim& claim, const std::vector<std::string>& fenced_tickets) {
-    // Once the session is stored, it is quicker to go on than to settle later.
+  absl::Status Run(SessionTable::Claim& claim, const ownership::Transition& transition) {
+    const std::string& token = transition.next.pending_token;
     std::optional<std::stop_callback<std::function<void()>>> on_cancel(
         std::in_place, cancel_, [this] { transport_.Cancel(); });
-    const std::string ticket = RandomId() + RandomId();
     v1::TakeSessionRequest request;
     v1::TakeOpen& open = *request.mutable_open();
     *open.mutable_key() = ToProto(claim.session().key());
-    open.set_ticket(ticket);
-    const ModelInfo& model = engine_.model_info();
-    *open.mutable_fingerprint() = ToProto(FingerprintOfKv(model, {assumes_long_factors_}));
-    open.set_model_rope(model.fingerprint.rope);
+    open.set_ticket(token);
+    *open.mutable_fingerprint() = ToProto(engine_.model_info().fingerprint);
+    open.set_model_rope(engine_.model_info().fingerprint.rope);
     open.set_dtype(ToProto(engine_.geometry().dtype));
-    open.mutable_fenced_tickets()->Add(fenced_tickets.begin(), fenced_tickets.end());
+    open.mutable_fenced_tickets()->Add(transition.fenced_tokens.begin(),
+                                       transition.fenced_tokens.end());
     KVRELAY_RETURN_IF_ERROR(Send(request));
 
     KVRELAY_ASSIGN_OR_RETURN(Session session, ReceiveSession(claim.session()));
-    ++session.epoch;
-    session.standing = Standing::kArriving;
-    session.ticket = ticket;
+    // From here on the takeover ignores its caller, as finishing is quicker than settling later.
     on_cancel.reset();
-    KVRELAY_RETURN_IF_ERROR(claim.Replace(std::move(session)).status());
-    request.set_stored(ticket);
+    const ownership::Received received{token, session.ownership.epoch};
+    KVRELAY_RETURN_IF_ERROR(Advance(claim, received, OutOfTurn(), std::move(session)));
+    request.set_stored(token);
     KVRELAY_RETURN_IF_ERROR(Send(request));
-    KVRELAY_RETURN_IF_ERROR(Expect(Response::kFenced));
-    if (message_.fenced() != ticket) return absl::DataLossError("it is fenced to another takeover");
-    KVRELAY_RETURN_IF_ERROR(Activate(claim));
 
-    // This only lets it drop its fence sooner.
+    KVRELAY_RETURN_IF_ERROR(Expect(Response::kFenced));
+    KVRELAY_RETURN_IF_ERROR(Advance(claim, ownership::Fenced{message_.fenced()},
+                                    absl::DataLossError("it is fenced to another takeover")));
+    // The session is ours whatever becomes of this message, which only lets the fence go sooner.
     request.set_active(true);
     if (Send(request).ok())
       transport_.Receive(message_, Clock::now() + stall_timeout_).IgnoreError();
@@ -78,6 +78,7 @@ class Taker {
   }
 
  private:
+  // Receives the record and the KV, if this worker has room for them. `ours` is what they replace.
   absl::StatusOr<Session> ReceiveSession(const Session& ours) {
     // The owner may have to wait for a turn to end, and then for pages.
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kHeader, /*num_stalls=*/2));
@@ -85,7 +86,6 @@ class Taker {
     KVRELAY_ASSIGN_OR_RETURN(SessionRecord record, ReceiveRecord(header));
     Session& session = record.session;
     Snapshot& snapshot = record.snapshot;
-    if (!record.names_factors) snapshot.provenance.has_long_factors = assumes_long_factors_;
     const bool has_kv = header.dtype() != v1::D_TYPE_UNSPECIFIED;
     if (session.key() != ours.key() || !(has_kv || snapshot.can_be_rebuilt())) {
       return absl::DataLossError("it sent another session, or one without the KV that it needs");
@@ -149,15 +149,11 @@ class Taker {
   absl::Status Expect(Response::KindCase kind, int num_stalls = 1) {
     KVRELAY_RETURN_IF_ERROR(
         transport_.Receive(message_, Clock::now() + num_stalls * stall_timeout_));
-    return message_.kind_case() == kind ? absl::OkStatus()
-                                        : absl::DataLossError("it sent a message out of turn");
+    return message_.kind_case() == kind ? absl::OkStatus() : OutOfTurn();
   }
 
   Sessions& sessions_;
   Engine& engine_;
-  // An owner whose records name no LongRoPE factors has one set, which its context limit picks.
-  const bool assumes_long_factors_ = engine_.limits().max_context >
-                                     engine_.limits().original_context;
   const Arrival arrival_;
   TakingTransport& transport_;
   const Duration stall_timeout_;
@@ -165,9 +161,9 @@ class Taker {
   Response message_;
 };
 
-// `pages` is null if no KV is to go.
+// Sends the header, the record in pieces and, unless `pages` is null, the KV.
 absl::Status SendSession(const Session& session, const PinnedPages* pages, GivingCall& call,
-                         Duration patience) {
+                         Duration timeout) {
   const Snapshot& snapshot = *session.snapshot;
   const std::string fields = EncodeFields(session, /*kv_file=*/"");
   const std::string_view tokens = BytesOf(snapshot.tokens),
@@ -181,19 +177,20 @@ absl::Status SendSession(const Session& session, const PinnedPages* pages, Givin
   header.set_sinks_bytes(std::ssize(sinks));
   if (pages) header.set_dtype(ToProto(pages->store().geometry().dtype));
   header.set_checksum(ChecksumOf(header, record));
-  KVRELAY_RETURN_IF_ERROR(call.Write(message, patience));
-  for (size_t sent = 0; sent < record.size(); sent += kPieceBytes) {
-    message.set_record(record.substr(sent, kPieceBytes));
-    KVRELAY_RETURN_IF_ERROR(call.Write(message, patience));
+  KVRELAY_RETURN_IF_ERROR(call.Write(message, timeout));
+  for (size_t sent = 0; sent < record.size(); sent += kRecordPieceBytes) {
+    message.set_record(record.substr(sent, kRecordPieceBytes));
+    KVRELAY_RETURN_IF_ERROR(call.Write(message, timeout));
   }
   if (!pages) return absl::OkStatus();
   const KvGeometry& geometry = pages->store().geometry();
-  const auto write = [&] { return call.Write(message, patience); };
+  const auto write = [&] { return call.Write(message, timeout); };
   return ReadPiece(*pages, {0, 0, snapshot.size(), 0}, geometry.dtype,
                    AsChunks(message, geometry.num_heads, write));
 }
 
-// Null if the taker had better rebuild the KV, or if there is none.
+// Returns null if the taker had better rebuild the KV from the tokens: when the KV has left the
+// pool, or has another type than the taker uses.
 absl::StatusOr<std::shared_ptr<KeptSequence>> HoldKv(Sessions& sessions, const Session& session,
                                                      v1::DType their_dtype,
                                                      const std::stop_token& cancel) {
@@ -203,73 +200,68 @@ absl::StatusOr<std::shared_ptr<KeptSequence>> HoldKv(Sessions& sessions, const S
   return sessions.Load(session, cancel, std::nullopt, {kMovePriority});
 }
 
+// Sends the session, with its KV if that is worth it. The pages are held only while they are sent.
+absl::Status LoadAndSend(Sessions& sessions, const Session& session, v1::DType their_dtype,
+                         GivingCall& call, Duration stall_timeout) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
+                           HoldKv(sessions, session, their_dtype, call.cancelled()));
+  // Loading may have computed the KV again, with other LongRoPE factors.
+  Session loaded = session;
+  if (kept) loaded.snapshot = {kept, &kept->snapshot};
+  return SendSession(loaded, kept ? &*kept->pages : nullptr, call, stall_timeout);
+}
+
 }  // namespace
 
-absl::Status TakeSession(Sessions& sessions, Sessions::Claim& claim, Arrival arrival,
-                         const std::vector<std::string>& fenced_tickets, TakingTransport& transport,
+std::string NewFencingToken() { return RandomId() + RandomId(); }
+
+absl::Status Advance(SessionTable::Claim& claim, const ownership::Event& event,
+                     absl::Status refusal, std::optional<Session> contents) {
+  KVRELAY_ASSIGN_OR_RETURN(const ownership::Transition transition,
+                           claim.Handle(event, std::move(contents)));
+  if (transition.send == ownership::Send::kRefusal) return refusal;
+  return absl::OkStatus();
+}
+
+absl::Status TakeSession(Sessions& sessions, SessionTable::Claim& claim, Arrival arrival,
+                         const ownership::Transition& request, TakingTransport& transport,
                          Duration stall_timeout, const std::stop_token& cancel) {
-  return Taker(sessions, arrival, transport, stall_timeout, cancel).Run(claim, fenced_tickets);
+  return Taker(sessions, arrival, transport, stall_timeout, cancel).Run(claim, request);
 }
 
 absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_timeout) {
   v1::TakeSessionRequest request;
   KVRELAY_RETURN_IF_ERROR(call.Read(request, stall_timeout).status());
   const v1::TakeOpen open = request.open();
-  if (open.ticket().empty())
-    return InvalidArgument("a takeover must begin with `open` and a ticket");
+  const std::string& token = open.ticket();
+  if (token.empty()) return InvalidArgument("a takeover must begin with `open` and a ticket");
   Fingerprint theirs = FromProto(open.fingerprint());
   if (!open.model_rope().empty()) theirs.rope = open.model_rope();
   KVRELAY_RETURN_IF_ERROR(CheckFingerprints(sessions.engine().model_info().fingerprint, theirs,
                                             "the owner", "the taker"));
-  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
-                           sessions.table().AcquireHere(FromProto(open.key()), call.cancelled()));
-  if (claim.session().standing == Standing::kArriving &&
-      std::ranges::count(open.fenced_tickets(), claim.session().ticket) > 0) {
-    KVRELAY_RETURN_IF_ERROR(Activate(claim));
-  }
-  const Session& session = claim.session();
-  if (session.standing != Standing::kOwned) return NoSuchSession(session.id);
-  {
-    KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
-                             HoldKv(sessions, session, open.dtype(), call.cancelled()));
-    // Loading may have computed the KV again, with other LongRoPE factors.
-    Session loaded = session;
-    if (kept) loaded.snapshot = {kept, &kept->snapshot};
-    KVRELAY_RETURN_IF_ERROR(
-        SendSession(loaded, kept ? &*kept->pages : nullptr, call, stall_timeout));
-  }
+
+  KVRELAY_ASSIGN_OR_RETURN(SessionTable::Claim claim,
+                           sessions.table().AcquireLocal(FromProto(open.key()), call.cancelled()));
+  const ownership::Give give{token, {open.fenced_tickets().begin(), open.fenced_tickets().end()}};
+  KVRELAY_RETURN_IF_ERROR(Advance(claim, give, NoSuchSession(open.key().id())));
+  KVRELAY_RETURN_IF_ERROR(
+      LoadAndSend(sessions, claim.session(), open.dtype(), call, stall_timeout));
+
   // Much of the KV may still be on its way, and then all of it may have to go to a disk.
   const double size_bytes =
-      1.0 * session.snapshot->size() * sessions.engine().geometry().TokenBytes();
-  KVRELAY_RETURN_IF_ERROR(
-      call.Read(request, 3 * stall_timeout + FromSeconds(size_bytes / kMinStoreBytesPerSecond))
-          .status());
-  if (request.stored() != open.ticket()) return InvalidArgument("the session was not stored");
-
-  KVRELAY_RETURN_IF_ERROR(Fence(claim, open.ticket()));
+      1.0 * claim.session().snapshot->size() * sessions.engine().geometry().TokenBytes();
+  const Duration store_timeout =
+      3 * stall_timeout + FromSeconds(size_bytes / kMinStoreBytesPerSecond);
+  KVRELAY_RETURN_IF_ERROR(call.Read(request, store_timeout).status());
+  KVRELAY_RETURN_IF_ERROR(Advance(claim, ownership::Stored{request.stored()},
+                                  InvalidArgument("the session was not stored")));
   Response fenced;
-  fenced.set_fenced(open.ticket());
+  fenced.set_fenced(token);
   KVRELAY_RETURN_IF_ERROR(call.Write(fenced, stall_timeout));
+
   KVRELAY_RETURN_IF_ERROR(call.Read(request, stall_timeout).status());
-  return request.active() ? claim.Remove() : InvalidArgument("the session was not made active");
-}
-
-absl::Status Fence(Sessions::Claim& claim, const std::string& ticket) {
-  const Session& session = claim.session();
-  return claim
-      .Commit({.id = session.id,
-               .ttl_seconds = kFenceSeconds,
-               .tenant = session.tenant,
-               .standing = Standing::kFenced,
-               .epoch = session.epoch + 1,
-               .ticket = ticket})
-      .status();
-}
-
-absl::Status Activate(Sessions::Claim& claim) {
-  Session session = claim.session();
-  session.standing = Standing::kOwned;
-  return claim.Replace(std::move(session)).status();
+  if (!request.active()) return InvalidArgument("the session was not made active");
+  return claim.Handle(ownership::Activated{token}).status();
 }
 
 }  // namespace kvrelay

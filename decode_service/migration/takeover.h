@@ -1,12 +1,12 @@
-// The two halves of TakeSession in peer.proto. At every moment a session has one owner or, from the
-// fence until the new owner has heard of it, none; and some worker has it stored.
+// The two sides of TakeSession in peer.proto. They turn the stream's messages into events for the
+// state machine of sessions/ownership.h, and send what it answers.
 #pragma once
 
 #include <absl/status/status.h>
 
+#include <optional>
 #include <stop_token>
 #include <string>
-#include <vector>
 
 #include "common/server/blocking_call.h"
 #include "common/transfer/transport.h"
@@ -19,18 +19,20 @@ using TakingTransport = KvTransport<v1::TakeSessionRequest, v1::TakeSessionRespo
 using GivingReactor = grpc::ServerBidiReactor<v1::TakeSessionRequest, v1::TakeSessionResponse>;
 using GivingCall = BlockingCall<GivingReactor, v1::TakeSessionRequest, v1::TakeSessionResponse>;
 
-// Makes the claimed session ours. After a failure it is as it was, or arriving.
-absl::Status TakeSession(Sessions& sessions, Sessions::Claim& claim, Arrival arrival,
-                         const std::vector<std::string>& fenced_tickets, TakingTransport& transport,
+std::string NewFencingToken();
+
+// The taker's side. `request` is the claim's last transition, which asked for this takeover. After
+// a failure the session is as it was, or arriving.
+absl::Status TakeSession(Sessions& sessions, SessionTable::Claim& claim, Arrival arrival,
+                         const ownership::Transition& request, TakingTransport& transport,
                          Duration stall_timeout, const std::stop_token& cancel);
 
-// After a failure the session is still ours, or we are fenced.
+// The owner's side. After a failure this worker still owns the session, or is fenced.
 absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_timeout);
 
-// Replaces a session of ours by a fence. The takeover `ticket` must have stored it as arriving.
-absl::Status Fence(Sessions::Claim& claim, const std::string& ticket);
-
-// Makes an arriving session ours. Its old owner must be known to be fenced to its ticket.
-absl::Status Activate(Sessions::Claim& claim);
+// Gives the event to the claim. Returns the error of its write, or `refusal` if the machine refuses
+// it.
+absl::Status Advance(SessionTable::Claim& claim, const ownership::Event& event,
+                     absl::Status refusal, std::optional<Session> contents = std::nullopt);
 
 }  // namespace kvrelay

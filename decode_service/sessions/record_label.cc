@@ -17,7 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool IsOurs(const fs::path& path) {
+// Whether the name is a hexadecimal id followed by one of the suffixes that a worker uses.
+bool IsStateFile(const fs::path& path) {
   const std::string name = path.filename();
   const size_t dot = name.find_first_not_of("0123456789abcdef");
   if (dot < 16 || dot == std::string::npos) return false;
@@ -36,9 +37,9 @@ std::optional<RecordLabel> ParseLabel(const fs::path& path) {
   return label;
 }
 
-// A record's fields are JSON within a string of its JSON header, so their quotes are escaped once.
-// Those within a message or a name are escaped further, and cannot be mistaken for them. Returns
-// the field's value, or null.
+// Returns the value of a field in a record's raw bytes, or null. The fields are JSON within a
+// string of the file's JSON header, so their quotes are escaped once. Quotes within a message or a
+// name are escaped twice, and so cannot be mistaken for those of a field.
 Json FindField(std::string_view record, std::string_view field) {
   const std::string opening = Cat("\\\"", field, "\\\":");
   const size_t found = record.find(opening);
@@ -67,7 +68,7 @@ FolderContents ScanStateDir(const fs::path& folder) {
   std::error_code& error = contents.error;
   std::map<std::string, RecordLabel> labels;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    if (!IsOurs(it->path())) continue;
+    if (!IsStateFile(it->path())) continue;
     contents.files.push_back(it->path());
     if (const std::optional<RecordLabel> label = ParseLabel(it->path()))
       labels[label->key.id] = *label;

@@ -1,7 +1,7 @@
-// Which sessions a state directory holds, learnt without opening their records. Beside each record
-// lies its label: an empty file whose name has the session's id, owner and name. So a session keeps
-// its name however badly its record is damaged, and a worker can answer for it before it has a
-// model.
+// Finds the sessions in a state directory without opening their records. Beside each record lies
+// its label: an empty file whose name holds the session's id, tenant and name. So a session keeps
+// its name however badly its record is damaged, and a worker can answer its peers before it has
+// loaded a model.
 #pragma once
 
 #include <filesystem>
@@ -25,16 +25,17 @@ struct RecordLabel {
 };
 
 struct FolderContents {
-  // One for each record. That of a record without a label file is salvaged from the record.
+  // One for each record. If the label file is missing, the label is salvaged from the record.
   std::vector<RecordLabel> labels;
-  // Every file that a worker could have written, but for the lock. The folder may hold others.
+  // The files that a worker could have written, except the lock. Other files are left out.
   std::vector<std::filesystem::path> files;
-  std::error_code error;  // set if the lists may be incomplete
+  std::error_code error;  // Set if the lists may be incomplete.
 };
 
 FolderContents ScanStateDir(const std::filesystem::path& folder);
 
-// What can still be found in a record's bytes, unchecked. The rest is empty.
+// The fields that a search of a damaged record's bytes finds. They are not verified, and one that
+// is not found is empty.
 struct SalvagedRecord {
   RecordLabel label;
   std::string kv_file;

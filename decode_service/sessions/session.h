@@ -14,34 +14,35 @@
 #include "common/base/clock.h"
 #include "common/base/tenant.h"
 #include "common/kv/snapshot.h"
+#include "decode_service/sessions/ownership.h"
 #include "decode_service/sessions/transcript.h"
 
 namespace kvrelay {
 
 inline constexpr double kMaxTtlSeconds = 1e9;
 
-// What a worker picks its state directory by, if it was given none. See StateFolder.
+// What a worker that has no --state-dir chooses its folder by. See StateFolder.
 struct DefaultStateDir {
-  std::filesystem::path root;  // the parent of every worker's
-  std::string address;         // stands for --listen in the folder's name
-  std::string command_hash;    // tells apart workers that share a model and an address
+  std::filesystem::path root;  // The parent of every worker's folder.
+  std::string address;         // Stands for --listen in the folder's name.
+  std::string command_hash;    // Tells apart workers that share a model and an address.
 };
 
 struct SessionOptions {
   // With neither this nor `default_dir`, sessions are in memory only.
   std::filesystem::path state_dir;
   int max_sessions = 10'000;
-  // In memory only: the most KV, over all sessions, that tokens cannot rebuild.
+  // Without a state directory: the limit, over all sessions, on KV that tokens cannot rebuild.
   int64_t memory_bytes = int64_t{1} << 30;
   double ttl_seconds = 0;
-  // How long a change waits for the one before it.
-  Duration patience = std::chrono::seconds(10);
+  // How long a call waits for another call's claim on the session to end.
+  Duration claim_timeout = std::chrono::seconds(10);
   std::optional<DefaultStateDir> default_dir;
 };
 
 class KvFile;
 
-// To any other tenant, the session does not exist.
+// A session exists only for its own tenant, so the tenant is part of its key.
 struct SessionKey {
   std::string id;
   Tenant tenant = kNoTenant;
@@ -52,42 +53,38 @@ struct SessionKey {
   }
 };
 
-// What a session is to this worker, numbered as in peer.proto. It may use only one that it owns.
-enum class Standing { kUnknown, kOwned, kArriving, kFenced, kDeleted, kUnreadable };
-
-// A session as one change left it. A later change makes a new one, so holding this holds nobody up.
+// One version of a session. A change makes a new Session, so a reader that holds this one blocks
+// nobody.
 struct Session {
   std::string id;
   std::string name;
-  double ttl_seconds = 0;  // 0 for none
+  double ttl_seconds = 0;  // 0 means that it never expires.
   int64_t created_unix_ms = 0;
   int64_t changed_unix_ms = 0;
 
   std::shared_ptr<const Snapshot> snapshot = std::make_shared<Snapshot>();
   Transcript transcript;
-  // With a state directory, where the KV is kept unless the tokens can rebuild it.
+  // The KV on disk. Null without a state directory, or if the tokens can rebuild the KV.
   std::shared_ptr<KvFile> file;
 
   Tenant tenant = kNoTenant;
-  Standing standing = Standing::kOwned;
-  int64_t revision = 0;                  // counts its changes
-  int64_t epoch = 0;                     // and its takeovers
-  std::string ticket;                    // of the takeover that began this epoch
-  std::vector<std::string> change_keys;  // the idempotency keys of its last changes
-  // Stands for the call that made it, if that had an idempotency key, so that a retry finds it.
+  Ownership ownership = {OwnershipState::kOwned};
+  int64_t revision = 0;                  // Counts the changes.
+  std::vector<std::string> change_keys;  // The idempotency keys of the latest changes.
+  // Identifies the call that made the session, so that a retry finds it. Empty if that call had no
+  // idempotency key.
   std::string creation_key;
-  int creation_index = 0;  // its place among the sessions that the call made
-  absl::Status problem;    // what calls on it fail with, if it is unreadable
+  int creation_index = 0;  // The session's place among those that the call made.
+  absl::Status problem;    // The error that calls get if the session is unreadable.
 
   SessionKey key() const { return {id, tenant}; }
-  // Whether this has its tokens and KV, and is no mere note of where they went.
-  bool has_contents() const {
-    return standing == Standing::kOwned || standing == Standing::kArriving;
-  }
-  // Whether it is listed, and keeps other sessions from having its name.
-  bool has_name() const { return has_contents() || standing == Standing::kUnreadable; }
+  OwnershipState state() const { return ownership.state; }
+  // False for a fence, a tombstone or an unreadable record, which have no tokens and no KV.
+  bool has_contents() const { return ownership.has_contents(); }
+  // Whether the session is listed, and keeps other sessions from taking its name.
+  bool has_name() const { return has_contents() || state() == OwnershipState::kUnreadable; }
 
-  // Whether a call with this key has been here before, and its caller only missed the reply.
+  // Whether a call with this idempotency key has already made its change.
   bool HasChange(const std::string& key) const { return std::ranges::count(change_keys, key) > 0; }
   void NoteChange(const std::string& key) {
     constexpr size_t kMaxKeys = 256;

@@ -31,6 +31,14 @@ absl::StatusOr<Sinks> SinksFrom(const Json& positions, std::string_view bytes,
   return sinks;
 }
 
+Ownership OwnershipFrom(const Json& fields) {
+  Ownership stored{OwnershipState::kOwned, fields.value("epoch", int64_t{0}),
+                   fields.value("ticket", "")};
+  if (fields.value("arriving", false)) stored.state = OwnershipState::kArriving;
+  if (fields.value("fenced", false)) stored.state = OwnershipState::kFenced;
+  return stored;
+}
+
 // Throws if a member is missing or of the wrong type.
 absl::StatusOr<SessionRecord> RecordFrom(const Json& fields, std::string_view sinks,
                                          const KvGeometry& geometry) {
@@ -42,16 +50,12 @@ absl::StatusOr<SessionRecord> RecordFrom(const Json& fields, std::string_view si
                            Transcript::FromJson(fields.at("chat").get<std::string>()));
   session.tenant = fields.value("tenant", kNoTenant);
   session.revision = fields.value("revision", int64_t{0});
-  session.epoch = fields.value("epoch", int64_t{0});
-  session.ticket = fields.value("ticket", "");
+  session.ownership = OwnershipFrom(fields);
   session.change_keys = fields.value("change_keys", std::vector<std::string>());
   session.creation_key = fields.value("creation_key", "");
   session.creation_index = fields.value("creation_index", 0);
-  if (fields.value("arriving", false)) session.standing = Standing::kArriving;
-  if (fields.value("fenced", false)) session.standing = Standing::kFenced;
 
   Provenance& provenance = record.snapshot.provenance;
-  record.names_factors = fields.contains("long_factors");
   provenance.has_long_factors = fields.value("long_factors", false);
   provenance.num_derived = fields.value("derived_tokens", Provenance::kAll);
   provenance.num_unedited = fields.value("unedited_tokens", Provenance::kAll);
@@ -76,14 +80,14 @@ std::string EncodeFields(const Session& session, const std::string& kv_file) {
                  {"positions", PositionsJson(provenance.positions, session.snapshot->size())},
                  {"tenant", session.tenant},
                  {"revision", session.revision},
-                 {"epoch", session.epoch},
-                 {"ticket", session.ticket},
+                 {"epoch", session.ownership.epoch},
+                 {"ticket", session.ownership.fencing_token},
                  {"change_keys", session.change_keys},
                  {"long_factors", provenance.has_long_factors}};
   if (!session.creation_key.empty()) fields["creation_key"] = session.creation_key;
   if (session.creation_index > 0) fields["creation_index"] = session.creation_index;
-  if (session.standing == Standing::kArriving) fields["arriving"] = true;
-  if (session.standing == Standing::kFenced) fields["fenced"] = true;
+  if (session.state() == OwnershipState::kArriving) fields["arriving"] = true;
+  if (session.state() == OwnershipState::kFenced) fields["fenced"] = true;
   if (!provenance.is_derived()) fields["derived_tokens"] = provenance.num_derived;
   if (provenance.num_unedited != Provenance::kAll)
     fields["unedited_tokens"] = provenance.num_unedited;

@@ -1,5 +1,5 @@
-// A session without its KV, as its file and a takeover both hold it. docs/sessions.md has the
-// fields.
+// A record is a session without its KV. The session's file and a takeover use the same encoding,
+// whose fields docs/sessions.md lists.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -14,16 +14,15 @@
 namespace kvrelay {
 
 struct SessionRecord {
-  Session session;    // without its snapshot
-  Snapshot snapshot;  // without its KV
-  std::string kv_file;
-  bool names_factors = false;  // whether its fields say which LongRoPE factors the KV has
+  Session session;      // Its snapshot is empty.
+  Snapshot snapshot;    // It has no KV.
+  std::string kv_file;  // The name of the file that holds the KV, or empty.
 };
 
-// A JSON object of all but its tokens and the KV of its sinks.
+// Returns a JSON object of the whole record except the tokens and the KV of the attention sinks.
 std::string EncodeFields(const Session& session, const std::string& kv_file);
 
-// `sinks` are floats.
+// `fields` come from EncodeFields(). `sinks` holds the KV of the attention sinks, as floats.
 absl::StatusOr<SessionRecord> DecodeRecord(std::string_view fields, std::vector<Token> tokens,
                                            std::string_view sinks, const KvGeometry& geometry);
 

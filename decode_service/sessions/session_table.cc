@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <variant>
 
 #include "common/base/log.h"
 #include "common/base/pause.h"
@@ -16,13 +17,21 @@ namespace {
 
 constexpr size_t kMaxNameBytes = 128;
 constexpr std::chrono::seconds kSweepPeriod(1);
-constexpr double kNoteSeconds = 60;
+// A tombstone must outlast the calls that were on their way when its record was erased.
+constexpr double kTombstoneSeconds = 60;
+// How long a fence stays on disk if the new owner is never heard of again.
+constexpr double kFenceSeconds = 30 * 86400;
 
-// The wall clock, since a time-to-live runs on through a restart.
+// Expiry uses the wall clock, because a time-to-live runs on through a restart.
 int64_t NowUnixMillis() {
   using std::chrono::system_clock;
   return std::chrono::floor<std::chrono::milliseconds>(system_clock::now().time_since_epoch())
       .count();
+}
+
+void MarkChanged(Session& session) {
+  session.changed_unix_ms = NowUnixMillis();
+  ++session.revision;
 }
 
 bool HasExpired(const Session& session) {
@@ -82,7 +91,7 @@ void SessionTable::RemoveExpired() {
   }
   for (const SessionKey& key : expired) {
     std::unique_lock lock(mutex_);
-    if (!IsOverdue(key)) continue;  // a call has come first
+    if (!IsOverdue(key)) continue;  // A call has claimed it meanwhile.
     const absl::Status status = Expire(lock, key).status();
     if (!status.ok()) LogWarning("session ", key.id, " has expired: ", status.message());
   }
@@ -95,7 +104,7 @@ bool SessionTable::IsOverdue(const SessionKey& key) const {
 
 absl::StatusOr<SessionTable::Claim> SessionTable::Expire(std::unique_lock<std::mutex>& lock,
                                                          const SessionKey& key) {
-  entries_.at(key).is_stored = false;  // so that nobody finds it meanwhile
+  entries_.at(key).is_stored = false;  // Nobody must find it while it is being removed.
   Claim claim = ClaimNow(key);
   lock.unlock();
   KVRELAY_RETURN_IF_ERROR(claim.Remove());
@@ -173,7 +182,7 @@ absl::Status SessionTable::CheckNew(const Session& session) const {
 // Makes `next` the state of its entry, which the caller has claimed.
 absl::Status SessionTable::Store(const SessionPtr& next, const Session* previous, Arrival arrival) {
   KVRELAY_RETURN_IF_ERROR(CheckTtl(next->ttl_seconds));
-  // With a directory no memory is taken, so nothing fails after the save.
+  // With a state directory the memory check cannot fail, so a save never has to be undone.
   if (dir_) KVRELAY_RETURN_IF_ERROR(dir_->Save(*next, previous));
   const std::lock_guard lock(mutex_);
   const int64_t growth = MemoryOf(*next) - (previous ? MemoryOf(*previous) : 0);
@@ -187,12 +196,12 @@ absl::Status SessionTable::Store(const SessionPtr& next, const Session* previous
 absl::StatusOr<SessionPtr> SessionTable::Add(Session session) {
   session.id = RandomId() + RandomId();
   session.created_unix_ms = session.changed_unix_ms = NowUnixMillis();
-  session.revision = session.epoch = 0;
-  session.ticket.clear();
+  session.revision = 0;
+  session.ownership = {OwnershipState::kOwned};
   const SessionPtr added = std::make_shared<Session>(std::move(session));
   std::unique_lock lock(mutex_);
   KVRELAY_RETURN_IF_ERROR(CheckName(*added));
-  Put(added, /*is_stored=*/false);  // which takes its name
+  Put(added, /*is_stored=*/false);  // This reserves the name.
   const Claim claim = ClaimNow(added->key());
   lock.unlock();
   KVRELAY_RETURN_IF_ERROR(Store(added, nullptr, Arrival::kOnRequest));
@@ -203,21 +212,21 @@ SessionPtr SessionTable::FindOwned(const SessionKey& key) const {
   const auto found = entries_.find(key);
   if (found == entries_.end()) return nullptr;
   const Entry& entry = found->second;
-  return entry.is_stored && entry.session->standing == Standing::kOwned && IsLive(entry)
+  return entry.is_stored && entry.session->state() == OwnershipState::kOwned && IsLive(entry)
              ? entry.session
              : nullptr;
 }
 
 absl::Status SessionTable::Await(std::unique_lock<std::mutex>& lock, const SessionKey& key,
-                                 bool is_enough, const std::stop_token& cancel) {
-  const bool is_settled = released_.wait_for(lock, cancel, options_.patience, [&] {
+                                 bool only_reads, const std::stop_token& cancel) {
+  const bool may_go_on = released_.wait_for(lock, cancel, options_.claim_timeout, [&] {
     const auto found = entries_.find(key);
-    return found == entries_.end() || !found->second.is_claimed || (is_enough && FindOwned(key));
+    return found == entries_.end() || !found->second.is_claimed || (only_reads && FindOwned(key));
   });
   if (cancel.stop_requested()) return CallerCancelled();
-  if (is_settled) return absl::OkStatus();
+  if (may_go_on) return absl::OkStatus();
   return Error(absl::StatusCode::kAborted, "session ", key.id,
-               " has been busy with another call for ", ToSeconds(options_.patience),
+               " has been busy with another call for ", ToSeconds(options_.claim_timeout),
                " s; try again, or fork it");
 }
 
@@ -225,20 +234,20 @@ SessionTable::Claim SessionTable::ClaimNow(const SessionKey& key) {
   Entry& entry = entries_[key];
   if (!entry.session)
     entry.session = std::make_shared<Session>(
-        Session{.id = key.id, .tenant = key.tenant, .standing = Standing::kUnknown});
+        Session{.id = key.id, .tenant = key.tenant, .ownership = {OwnershipState::kUnknown}});
   entry.is_claimed = true;
   return {*this, entry.session};
 }
 
-absl::StatusOr<SessionTable::Claim> SessionTable::AcquireHere(const SessionKey& key,
-                                                              const std::stop_token& cancel) {
+absl::StatusOr<SessionTable::Claim> SessionTable::AcquireLocal(const SessionKey& key,
+                                                               const std::stop_token& cancel) {
   std::unique_lock lock(mutex_);
-  KVRELAY_RETURN_IF_ERROR(Await(lock, key, /*is_enough=*/false, cancel));
+  KVRELAY_RETURN_IF_ERROR(Await(lock, key, /*only_reads=*/false, cancel));
   if (IsOverdue(key)) return Expire(lock, key);
   return ClaimNow(key);
 }
 
-std::optional<SessionTable::Claim> SessionTable::TryAcquireHere(const SessionKey& key) {
+std::optional<SessionTable::Claim> SessionTable::TryAcquireLocal(const SessionKey& key) {
   const std::lock_guard lock(mutex_);
   const auto found = entries_.find(key);
   if ((found != entries_.end() && found->second.is_claimed) || IsOverdue(key)) return std::nullopt;
@@ -247,15 +256,18 @@ std::optional<SessionTable::Claim> SessionTable::TryAcquireHere(const SessionKey
 
 absl::StatusOr<SessionTable::Claim> SessionTable::Acquire(const SessionKey& key,
                                                           const std::stop_token& cancel) {
-  KVRELAY_ASSIGN_OR_RETURN(Claim claim, AcquireHere(key, cancel));
-  const Standing standing = claim.session().standing;
-  if (standing == Standing::kOwned) return claim;
+  KVRELAY_ASSIGN_OR_RETURN(Claim claim, AcquireLocal(key, cancel));
+  KVRELAY_ASSIGN_OR_RETURN(const ownership::Transition use, claim.Handle(ownership::Use()));
+  if (use.send == ownership::Send::kDone) return claim;
+  if (use.send == ownership::Send::kNotFound) return NoSuchSession(key.id);
   std::unique_lock lock(mutex_);
   const Fetch fetch = fetch_;
   lock.unlock();
-  if (!fetch) KVRELAY_RETURN_IF_ERROR(claim.session().problem);
-  if (!fetch && dir_) KVRELAY_RETURN_IF_ERROR(dir_->folder().CheckNotLeftBehind(key, ""));
-  if (!fetch || standing == Standing::kDeleted) return NoSuchSession(key.id);
+  if (!fetch) {
+    KVRELAY_RETURN_IF_ERROR(claim.session().problem);
+    if (dir_) KVRELAY_RETURN_IF_ERROR(dir_->folder().CheckNotLeftBehind(key, ""));
+    return NoSuchSession(key.id);
+  }
   KVRELAY_RETURN_IF_ERROR(fetch(claim, cancel));
   return claim;
 }
@@ -264,7 +276,7 @@ absl::StatusOr<SessionPtr> SessionTable::Find(const SessionKey& key,
                                               const std::stop_token& cancel) {
   {
     std::unique_lock lock(mutex_);
-    KVRELAY_RETURN_IF_ERROR(Await(lock, key, /*is_enough=*/true, cancel));
+    KVRELAY_RETURN_IF_ERROR(Await(lock, key, /*only_reads=*/true, cancel));
     if (SessionPtr owned = FindOwned(key)) return owned;
   }
   KVRELAY_ASSIGN_OR_RETURN(const Claim claim, Acquire(key, cancel));
@@ -303,19 +315,19 @@ std::optional<SessionTable::Entry> SessionTable::Inspect(const SessionKey& key) 
   return found->second;
 }
 
-std::vector<SessionTable::Entry> SessionTable::InspectAll(Standing standing) const {
+std::vector<SessionTable::Entry> SessionTable::InspectAll(OwnershipState state) const {
   std::vector<Entry> found;
   const std::lock_guard lock(mutex_);
   for (const auto& [key, entry] : entries_) {
-    if (entry.is_stored && entry.session->standing == standing) found.push_back(entry);
+    if (entry.is_stored && entry.session->state() == state) found.push_back(entry);
   }
   return found;
 }
 
-int64_t SessionTable::Count(Standing standing) const {
+int64_t SessionTable::Count(OwnershipState state) const {
   const std::lock_guard lock(mutex_);
-  return std::ranges::count_if(entries_, [standing](const auto& item) {
-    return item.second.is_stored && item.second.session->standing == standing;
+  return std::ranges::count_if(entries_, [state](const auto& item) {
+    return item.second.is_stored && item.second.session->state() == state;
   });
 }
 
@@ -325,9 +337,7 @@ SessionTable::Claim::~Claim() {
   const auto found = table_->entries_.find(session_->key());
   Entry& entry = found->second;
   entry.is_claimed = false;
-  const bool is_note =
-      session_->standing == Standing::kFenced || session_->standing == Standing::kDeleted;
-  if (!entry.is_stored && !(is_note && table_->fetch_)) {
+  if (!entry.is_stored && !(session_->ownership.is_tombstone() && table_->fetch_)) {
     table_->Unindex(entry);
     table_->entries_.erase(found);
   }
@@ -335,36 +345,57 @@ SessionTable::Claim::~Claim() {
 }
 
 absl::StatusOr<SessionPtr> SessionTable::Claim::Commit(Session next) {
-  next.changed_unix_ms = NowUnixMillis();
-  ++next.revision;
-  return Store(std::move(next), Arrival::kOnRequest);
+  MarkChanged(next);
+  KVRELAY_ASSIGN_OR_RETURN(const ownership::Transition change,
+                           Handle(ownership::Change(), std::move(next)));
+  if (change.send != ownership::Send::kDone) return NoSuchSession(session_->id);
+  return session_;
 }
 
-absl::StatusOr<SessionPtr> SessionTable::Claim::Replace(Session next) {
-  return Store(std::move(next), Arrival::kFromDrain);
-}
+absl::Status SessionTable::Claim::Remove() { return Handle(ownership::Remove()).status(); }
 
-absl::StatusOr<SessionPtr> SessionTable::Claim::Store(Session next, Arrival arrival) {
-  const SessionPtr committed = std::make_shared<Session>(std::move(next));
-  KVRELAY_RETURN_IF_ERROR(table_->Store(committed, session_.get(), arrival));
-  return session_ = committed;
-}
-
-absl::Status SessionTable::Claim::Remove() {
-  if (table_->dir_) KVRELAY_RETURN_IF_ERROR(table_->dir_->Remove(*session_));
-  Session note{.id = session_->id,
-               .ttl_seconds = kNoteSeconds,
-               .changed_unix_ms = NowUnixMillis(),
-               .tenant = session_->tenant,
-               .standing = Standing::kUnknown};
-  if (session_->standing == Standing::kOwned) {
-    std::tie(note.standing, note.epoch) = std::pair(Standing::kDeleted, session_->epoch + 1);
-  } else if (session_->standing == Standing::kFenced) {
-    std::tie(note.standing, note.epoch, note.ticket) =
-        std::tie(session_->standing, session_->epoch, session_->ticket);
+absl::StatusOr<ownership::Transition> SessionTable::Claim::Handle(const ownership::Event& event,
+                                                                  std::optional<Session> contents) {
+  ownership::Transition transition = ownership::Step(state_, event);
+  const Ownership& next = transition.next.ownership;
+  if (transition.write == ownership::Write::kStore) {
+    // A takeover has checked its own memory limit before it accepted the KV.
+    const Arrival arrival = std::holds_alternative<ownership::Change>(event) ? Arrival::kOnRequest
+                                                                             : Arrival::kFromDrain;
+    KVRELAY_RETURN_IF_ERROR(Store(next, std::move(contents), arrival));
+  } else if (transition.write == ownership::Write::kErase) {
+    KVRELAY_RETURN_IF_ERROR(Erase(next));
   }
-  // The KV's file may go with the last reference, which is no work for under the lock.
-  const SessionPtr removed = std::exchange(session_, std::make_shared<Session>(std::move(note)));
+  state_ = transition.next;
+  return transition;
+}
+
+absl::Status SessionTable::Claim::Store(const Ownership& next, std::optional<Session> contents,
+                                        Arrival arrival) {
+  if (!next.has_contents()) {
+    contents =
+        Session{.id = session_->id, .ttl_seconds = kFenceSeconds, .tenant = session_->tenant};
+    MarkChanged(*contents);
+  } else if (!contents) {
+    contents = *session_;
+  }
+  contents->ownership = next;
+  const SessionPtr stored = std::make_shared<Session>(*std::move(contents));
+  KVRELAY_RETURN_IF_ERROR(table_->Store(stored, session_.get(), arrival));
+  session_ = stored;
+  return absl::OkStatus();
+}
+
+absl::Status SessionTable::Claim::Erase(const Ownership& next) {
+  if (table_->dir_) KVRELAY_RETURN_IF_ERROR(table_->dir_->Remove(*session_));
+  Session tombstone{.id = session_->id,
+                    .ttl_seconds = kTombstoneSeconds,
+                    .changed_unix_ms = NowUnixMillis(),
+                    .tenant = session_->tenant,
+                    .ownership = next};
+  // Dropping the last reference may delete the KV's file, so `removed` must outlive the lock.
+  const SessionPtr removed =
+      std::exchange(session_, std::make_shared<Session>(std::move(tombstone)));
   const std::lock_guard lock(table_->mutex_);
   table_->memory_bytes_ -= table_->MemoryOf(*removed);
   table_->Put(session_, /*is_stored=*/false);

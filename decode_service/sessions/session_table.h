@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "decode_service/sessions/ownership.h"
 #include "decode_service/sessions/session.h"
 
 namespace kvrelay {
@@ -26,98 +27,110 @@ absl::Status NoSuchSession(const std::string& id);
 absl::Status NameTaken(const std::string& name);
 
 // Why a session comes to a worker. One from a draining peer may have nowhere else to go, so the
-// worker takes it past --max-sessions, and up to twice --session-memory.
+// worker takes it beyond --max-sessions, and up to twice --session-memory.
 enum class Arrival { kOnRequest, kFromDrain };
 
-// Which sessions there are, who is changing each, and until when it lives. A change is on disk, if
-// there is a state directory, before anyone can see it. Thread-safe.
+// A worker's sessions by id and name, with their claims and their expiry. If there is a state
+// directory, a change is on disk before anyone can see it. Thread-safe.
 class SessionTable {
  public:
-  // The sole right to change one session. Unless it commits, the session stays as it was.
+  // The exclusive right to change one session. It runs the state machine of ownership.h, and does
+  // the writes that the machine asks for. A call that fails leaves the session as it was.
   class Claim {
    public:
     Claim(Claim&& other) noexcept
-        : table_(std::exchange(other.table_, nullptr)), session_(std::move(other.session_)) {}
+        : table_(std::exchange(other.table_, nullptr)),
+          session_(std::move(other.session_)),
+          state_(std::move(other.state_)) {}
     ~Claim();
 
     const Session& session() const { return *session_; }
+
+    // Makes `next` the session's new version. The worker must own the session.
     absl::StatusOr<SessionPtr> Commit(Session next);
-    // The same for a takeover: it keeps the time of its last change, and may use the memory that
-    // is allowed for kFromDrain.
-    absl::StatusOr<SessionPtr> Replace(Session next);
     absl::Status Remove();
+
+    // Steps the machine and does its write. The caller then sends what the result says. `contents`
+    // are the session that a Change or Received event brings.
+    absl::StatusOr<ownership::Transition> Handle(const ownership::Event& event,
+                                                 std::optional<Session> contents = std::nullopt);
 
    private:
     friend class SessionTable;
-    Claim(SessionTable& table, SessionPtr session) : table_(&table), session_(std::move(session)) {}
-    absl::StatusOr<SessionPtr> Store(Session next, Arrival arrival);
+    Claim(SessionTable& table, SessionPtr session)
+        : table_(&table), session_(std::move(session)), state_{session_->ownership} {}
+    absl::Status Store(const Ownership& next, std::optional<Session> contents, Arrival arrival);
+    absl::Status Erase(const Ownership& next);
 
     SessionTable* table_;
     SessionPtr session_;
+    ownership::State state_;
   };
 
-  // Makes the claimed session, which this worker does not own, its own.
+  // Takes the claimed session over from the peer that owns it.
   using Fetch = std::function<absl::Status(Claim&, const std::stop_token& cancel)>;
 
-  // `dir` may be null, and otherwise holds `stored`. A token's KV takes `token_bytes`.
+  // `stored` are the sessions in `dir`, which may be null. One token's KV takes `token_bytes`.
   SessionTable(const SessionOptions& options, StateDir* dir, std::vector<Session> stored,
                int64_t token_bytes);
 
-  // Find() and Acquire() then look for a session elsewhere, and a removal leaves a note for a
-  // while, so that a peer that is looking can tell it from a move.
+  // Tells the table that the worker has peers. Find() and Acquire() then fetch a session that the
+  // worker does not own, and a removal leaves a tombstone for the peers to see.
   void set_fetch(Fetch fetch);
 
-  // Gives the session its id and its times.
+  // Adds a new session, and gives it its id and its times.
   absl::StatusOr<SessionPtr> Add(Session session);
-  // Whether Add() would take this name and time-to-live now.
+  // Returns the error that Add() would now give for this name and time-to-live, if any.
   absl::Status CheckNew(const Session& session) const;
-  // Whether there is memory now for this many more tokens that cannot be rebuilt, without
-  // `replaced`.
+  // Checks --session-memory for `num_tokens` of KV that cannot be rebuilt, and that would take the
+  // place of `replaced`, which may be null.
   absl::Status CheckRoom(int64_t num_tokens, const Session* replaced,
                          Arrival arrival = Arrival::kOnRequest) const;
 
-  // As its last change left it.
+  // Returns the session's latest version, without waiting for a change that is under way.
   absl::StatusOr<SessionPtr> Find(const SessionKey& key, const std::stop_token& cancel = {});
-  // The tenant's that are here, arriving or unreadable, oldest first. With a name, only those that
-  // have it.
+  // Returns the tenant's owned, arriving and unreadable sessions, oldest first. A `name` that is
+  // not empty selects among them.
   std::vector<SessionPtr> List(Tenant tenant = kNoTenant, const std::string& name = "") const;
-  // The ids of the sessions that are here or arriving with this creation key, by creation index.
+  // Returns the ids of the sessions with this creation key, by their creation index.
   std::map<int, std::string> ListMade(Tenant tenant, const std::string& creation_key) const;
 
-  // Waits for the present claim, if there is one.
+  // Claims a session for a call. It waits for any other claim, and makes this worker the owner.
   absl::StatusOr<Claim> Acquire(const SessionKey& key, const std::stop_token& cancel);
-  // The same whatever its standing, and without looking elsewhere.
-  absl::StatusOr<Claim> AcquireHere(const SessionKey& key, const std::stop_token& cancel);
-  // The same without waiting. Nothing if the session is claimed or has expired.
-  std::optional<Claim> TryAcquireHere(const SessionKey& key);
+  // Claims the session in whatever ownership state it has here, without asking the peers.
+  absl::StatusOr<Claim> AcquireLocal(const SessionKey& key, const std::stop_token& cancel);
+  // Like AcquireLocal(), but returns nullopt at once if the session is claimed or has expired.
+  std::optional<Claim> TryAcquireLocal(const SessionKey& key);
 
   struct Entry {
     SessionPtr session;
     bool is_claimed = false;
-    bool is_stored = false;  // not while it is first being saved, nor if it is a passing note
+    bool is_stored = false;  // False for a tombstone, and while a new session is being saved.
   };
 
-  // Whatever its standing.
+  // Returns the session's entry in any ownership state.
   std::optional<Entry> Inspect(const SessionKey& key) const;
-  // Those that are stored with this standing.
-  std::vector<Entry> InspectAll(Standing standing) const;
-  int64_t Count(Standing standing) const;
+  // These two cover the stored sessions in one ownership state.
+  std::vector<Entry> InspectAll(OwnershipState state) const;
+  int64_t Count(OwnershipState state) const;
 
  private:
   int64_t MemoryOf(const Session& session) const;
-  // These need the lock.
+
+  // The functions in this group need the lock.
   absl::Status CheckName(const Session& session) const;
   absl::Status CheckMemory(int64_t size_bytes, Arrival arrival) const;
   void Put(SessionPtr session, bool is_stored);
   void Unindex(const Entry& entry);
   SessionPtr FindOwned(const SessionKey& key) const;
-  // Returns when the session is not claimed or, if that `is_enough`, when it is owned.
-  absl::Status Await(std::unique_lock<std::mutex>& lock, const SessionKey& key, bool is_enough,
+  // Waits until the session is not claimed. A caller that `only_reads` can also go on once the
+  // worker owns it.
+  absl::Status Await(std::unique_lock<std::mutex>& lock, const SessionKey& key, bool only_reads,
                      const std::stop_token& cancel);
   Claim ClaimNow(const SessionKey& key);
   // Whether the session has expired, is not claimed, and is still to be removed.
   bool IsOverdue(const SessionKey& key) const;
-  // Unlocks, and removes a session that is overdue. Returns the claim on its place.
+  // Unlocks, and removes a session that is overdue. Returns the claim on its emptied entry.
   absl::StatusOr<Claim> Expire(std::unique_lock<std::mutex>& lock, const SessionKey& key);
 
   absl::Status Store(const SessionPtr& next, const Session* previous, Arrival arrival);
@@ -127,17 +140,17 @@ class SessionTable {
   StateDir* const dir_;
   const int64_t token_bytes_;
 
-  mutable std::mutex mutex_;  // guards what follows
+  mutable std::mutex mutex_;  // Guards the members below.
   std::condition_variable_any released_;
   std::map<SessionKey, Entry> entries_;
-  // Each holds a tenant, a text and an id, for the sessions of which has_name() is true.
+  // A tenant, a name or creation key, and an id. Only sessions with has_name() are indexed.
   using Index = std::set<std::tuple<Tenant, std::string, std::string>>;
   Index names_;
   Index creation_keys_;
   Fetch fetch_;
   int64_t memory_bytes_ = 0;
 
-  std::jthread sweeper_;  // last, since it uses all of the above
+  std::jthread sweeper_;  // Last, since it uses all of the above.
 };
 
 }  // namespace kvrelay

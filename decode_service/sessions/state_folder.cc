@@ -39,15 +39,15 @@ absl::Status MakePrivateFolders(const fs::path& path) {
   return fs::is_directory(path, error) ? absl::OkStatus() : WriteFailure(path, cause);
 }
 
-absl::Status NoDefault(const absl::Status& cause) {
+absl::Status NoDefaultFolder(const absl::Status& cause) {
   return Error(absl::StatusCode::kFailedPrecondition,
                "there is nowhere to keep sessions: ", cause.message(),
                "; give --state-dir FOLDER or set XDG_STATE_HOME, or keep them in memory only with "
                "--state-dir off");
 }
 
-// Held while a worker looks at, picks or removes default folders, so that its look at a folder's
-// lock is never mistaken for a worker that uses the folder.
+// A lock on the parent of the default folders, held while a worker inspects, picks or removes them.
+// IsInUse() briefly takes a folder's own lock, which another worker must not mistake for use.
 class RootLock {
  public:
   explicit RootLock(const fs::path& root)
@@ -100,7 +100,8 @@ std::string FolderName(const DefaultStateDir& home, const Fingerprint& model) {
              model.quantization == "none" ? "" : "-" + model.quantization);
 }
 
-bool IsNumbered(const fs::path& folder, const std::string& name) {
+// Whether the folder is called `name`, or `name` followed by a number.
+bool HasBaseName(const fs::path& folder, const std::string& name) {
   return folder.filename() == name || folder.filename().string().starts_with(name + ".");
 }
 
@@ -116,10 +117,11 @@ absl::StatusOr<DefaultStateDir> FindDefaultStateDir(const std::string& host, int
   std::error_code error;
   while (!fs::exists(nearest, error) && nearest.has_relative_path())
     nearest = nearest.parent_path();
-  if (!fs::is_directory(nearest, error)) return NoDefault(WriteFailure(root, ENOTDIR));
-  if (access(nearest.c_str(), W_OK | X_OK) != 0) return NoDefault(WriteFailure(root, errno));
+  if (!fs::is_directory(nearest, error)) return NoDefaultFolder(WriteFailure(root, ENOTDIR));
+  if (access(nearest.c_str(), W_OK | X_OK) != 0) return NoDefaultFolder(WriteFailure(root, errno));
 
-  // Someone who opens a worker to the network expects it to keep its sessions.
+  // These hosts share a folder, so that a worker keeps its sessions when it is opened to the
+  // network.
   const std::set<std::string> usual_hosts = {"127.0.0.1", "localhost", "::1", "0.0.0.0", "::"};
   return DefaultStateDir{root, usual_hosts.contains(host) ? Cat(port) : Cat(host, "_", port),
                          Cat(std::hash<std::string>()(command))};
@@ -144,7 +146,7 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::Open(const SessionOpti
   for (int attempt = 1;; ++attempt) {
     absl::StatusOr<std::unique_ptr<StateFolder>> folder = OpenDefault(*options.default_dir, model);
     if (folder.ok()) return folder;
-    if (attempt == kMaxAttempts) return NoDefault(folder.status());
+    if (attempt == kMaxAttempts) return NoDefaultFolder(folder.status());
   }
 }
 
@@ -167,18 +169,18 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::OpenDefault(const Defa
   if (root_lock.is_removed()) return WriteFailure(home.root, ENOENT);
 
   const std::string name = FolderName(home, model);
-  std::vector<Neighbour> stopped;
+  std::vector<StoppedFolder> stopped;
   fs::path chosen, busy;
   for (const fs::path& folder : FoldersIn(home.root)) {
     if (IsInUse(folder)) {
-      if (IsNumbered(folder, name)) busy = folder;
+      if (HasBaseName(folder, name)) busy = folder;
       continue;
     }
     FolderContents contents = ScanStateDir(folder);
-    RemoveIfUnused(folder, contents);  // left by a worker that was killed
+    RemoveIfUnused(folder, contents);  // A worker that is killed leaves its folder behind.
     if (contents.labels.empty() && !contents.error) continue;
     stopped.push_back({folder, std::move(contents.labels)});
-    if (!IsNumbered(folder, name)) continue;
+    if (!HasBaseName(folder, name)) continue;
     // A folder's lock file says which command used it last.
     const auto is_ours = [&](const fs::path& each) {
       return ReadFile(each / kLockName).value_or("") == home.command_hash;
@@ -191,7 +193,7 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::OpenDefault(const Defa
 
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<StateFolder> folder, Lock(chosen));
   std::ofstream(chosen / kLockName) << home.command_hash;
-  std::erase_if(stopped, [&](const Neighbour& each) { return each.path == chosen; });
+  std::erase_if(stopped, [&](const StoppedFolder& each) { return each.path == chosen; });
   if (is_new && !busy.empty()) {
     LogInfo("a running worker with the same model and --listen has the sessions in ", busy.string(),
             ", so this one starts without any");

@@ -1,4 +1,4 @@
-// Where a worker's sessions are on disk, and its sole right to that folder.
+// Chooses the folder that holds a worker's sessions, and locks it against other workers.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -14,17 +14,18 @@
 
 namespace kvrelay {
 
-// The default for a worker that listens there. `command` is its command line. Fails, naming the way
-// out, if the user has no state folder that can be written.
+// For a worker without --state-dir that listens on `host` and `port`. `command` is its command
+// line. Fails if the user has no state folder that can be written.
 absl::StatusOr<DefaultStateDir> FindDefaultStateDir(const std::string& host, int port,
                                                     const std::string& command);
 
-// The sessions that a worker with these options may turn out to have once it knows its model.
+// Returns the sessions of every folder that the worker may choose. A default folder's name depends
+// on the weights, which a worker that is still loading does not know yet.
 std::vector<RecordLabel> ListPossibleSessions(const SessionOptions& options);
 
 // A default folder is named for the worker's port and weights, so that workers on one machine each
 // have their own, and find it again. Workers that share both, as they can with port 0, get numbered
-// folders. A default folder without sessions goes with this object. Thread-safe.
+// folders. The destructor removes a default folder that has no sessions. Thread-safe.
 class StateFolder {
  public:
   // Makes the folder if need be, and keeps other workers out of it.
@@ -34,14 +35,15 @@ class StateFolder {
 
   const std::filesystem::path& path() const { return path_; }
 
-  // For a session that this worker lacks, asked for by its id or else by its name. Fails if it is
-  // in the default folder of a worker that had stopped before this one started. That is probably
-  // this very worker with another port or model, whose user must not think that the session is
+  // Call this for a session that the worker lacks. It is looked up by `name`, or by its id if that
+  // is empty. Fails if the session is in the default folder of a stopped worker. That worker is
+  // probably this one with another port or model, and its user must not think that the session is
   // gone.
   absl::Status CheckNotLeftBehind(const SessionKey& key, const std::string& name) const;
 
  private:
-  struct Neighbour {
+  // The default folder of a worker that was not running when this one started.
+  struct StoppedFolder {
     std::filesystem::path path;
     std::vector<RecordLabel> labels;
   };
@@ -54,7 +56,7 @@ class StateFolder {
   const std::filesystem::path path_;
   FileLock lock_;
   bool is_default_ = false;
-  std::vector<Neighbour> stopped_;
+  std::vector<StoppedFolder> stopped_;
 };
 
 }  // namespace kvrelay
