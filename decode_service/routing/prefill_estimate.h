@@ -12,7 +12,7 @@
 
 namespace kvrelay {
 
-// A hash for each whole block of a prompt, which covers the blocks before it too.
+// A chain of hashes, one for each whole block of a prompt. Each covers the blocks before it too.
 class PrefixHashes {
  public:
   static constexpr int kBlockTokens = 32;
@@ -20,39 +20,41 @@ class PrefixHashes {
   PrefixHashes(std::span<const Token> tokens, Tenant tenant);
 
   std::span<const uint64_t> blocks() const { return blocks_; }
-  // The same on every decode worker. Where nothing else decides, the highest gets the prompt.
+  // A rendezvous hash of the prompt's first block. Among equally good workers, the one with the
+  // highest affinity gets the prompt, so that every decode worker sends a prefix to the same place.
   uint64_t AffinityTo(std::string_view worker) const;
 
  private:
-  uint64_t start_;
+  uint64_t first_block_;  // This one may be of a partial block.
   std::vector<uint64_t> blocks_;
 };
 
-// What a decode worker believes about one prefill worker. A wrong belief costs only time.
-// Not thread-safe.
+// A decode worker's estimate of one prefill worker's cache and load. A wrong estimate costs only
+// time. Not thread-safe.
 class PrefillEstimate {
  public:
-  // The leading tokens that it probably has in its prefix cache.
-  int CountHeld(const PrefixHashes& prompt) const;
-  // The tokens that it would compute before and for a prompt of `num_tokens`.
-  double Work(const PrefixHashes& prompt, int num_tokens, TimePoint now) const;
-  // Until `num_wanted` tokens of that prompt would be here, if its speed is known.
-  std::optional<double> Seconds(const PrefixHashes& prompt, int num_tokens, int num_wanted,
-                                TimePoint now) const;
+  // Returns how many leading tokens of the prompt the worker probably has in its prefix cache.
+  int CountCached(const PrefixHashes& prompt) const;
+  // Returns how many tokens the worker would compute, its queue included, to finish the prompt.
+  double TokensToCompute(const PrefixHashes& prompt, int num_tokens, TimePoint now) const;
+  // Returns the time until the KV of `num_wanted` of the prompt's tokens would be here, or nullopt
+  // if the worker's speed is not known.
+  std::optional<double> SecondsToFetch(const PrefixHashes& prompt, int num_tokens, int num_wanted,
+                                       TimePoint now) const;
 
-  // A hand-off begins. Returns what to give NoteEnd().
+  // Records the start of a hand-off. Pass the result to NoteEnd() when it is over.
   int NoteStart(const PrefixHashes& prompt, int num_tokens);
-  void NoteEnd(int num_lacking) { num_in_flight_ -= num_lacking; }
-  // What it said at the end of a hand-off, and the time for each token that its computing did not
-  // hide.
+  void NoteEnd(int num_uncached) { num_in_flight_ -= num_uncached; }
+  // Records the queue and the speed that the worker reported at the end of a hand-off.
+  // `transfer_seconds_per_token` is the part of the transfer that did not overlap with computing.
   void NoteLoad(int64_t num_queued, double seconds_per_token, double transfer_seconds_per_token,
                 TimePoint now);
-  void ForgetPrefixes() { held_.clear(); }
+  void ForgetPrefixes() { cached_.clear(); }
 
  private:
-  std::vector<uint64_t> held_;  // by a hash's low bits; a later block takes an earlier one's place
-  int64_t num_in_flight_ = 0;
-  int64_t num_of_others_ = 0;  // tokens that other decode workers had queued there
+  std::vector<uint64_t> cached_;  // A direct-mapped table of the block hashes sent to the worker.
+  int64_t num_in_flight_ = 0;     // Uncached tokens in this decode worker's open hand-offs.
+  int64_t num_of_others_ = 0;     // Tokens that other decode workers had queued at the last report.
   double seconds_per_token_ = 0;
   double transfer_seconds_per_token_ = 0;
   std::optional<TimePoint> reported_at_;

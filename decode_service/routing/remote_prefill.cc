@@ -11,20 +11,20 @@ namespace kvrelay {
 namespace {
 
 constexpr size_t kMaxAttempts = 3;
-// A prompt stays here only if that is clearly quicker, as both figures are rough.
+// A prompt is computed here only if that is clearly quicker, because both estimates are rough.
 constexpr double kMinSpeedUp = 2;
 constexpr double kMinGainSeconds = 0.1;
-// A worker that takes this long to say nothing is not asked even as a last resort.
+// A worker that was silent for this long before it failed is not asked even as a last resort.
 constexpr std::chrono::seconds kSlowSilence(2);
 
-absl::Status Explain(const absl::Status& status) {
+absl::Status ExplainFailure(const absl::Status& status) {
   if (absl::IsUnimplemented(status)) {
     return Error(status.code(), "that address serves gRPC, but no prefill worker; check --prefill");
   }
   return status.message().empty() ? Error(status.code(), status.ToString()) : status;
 }
 
-// A prefix with other LongRoPE factors is another prefix.
+// The same tokens have other KV under the other LongRoPE factors, so they get other hashes.
 PrefixHashes HashesOf(const KvImport& import) {
   return {import.tokens, import.provenance.has_long_factors ? ~import.tenant : import.tenant};
 }
@@ -61,17 +61,18 @@ RemotePrefill::~RemotePrefill() = default;
 bool RemotePrefill::IsWorthFetching(const KvImport& import) {
   if (options_.min_tokens == 0) return true;
   const int num_tokens = std::ssize(import.tokens), num_wanted = num_tokens - import.first_position;
-  // Here it would also hold up every choice that is being decoded.
+  // Computing the prompt here would also delay every sequence that is being decoded.
   const EngineStats here = engine_.stats();
   const double local =
       static_cast<double>(here.num_local_tokens + int64_t{num_wanted} * (1 + here.num_decoding)) *
       here.seconds_per_token;
   const PrefixHashes prompt = HashesOf(import);
   const std::lock_guard lock(mutex_);
-  const std::optional<Choice> choice = Choose(prompt, num_tokens, {});
+  const std::optional<Candidate> candidate = Choose(prompt, num_tokens, {});
   const double remote =
-      choice
-          ? choice->peer->estimate.Seconds(prompt, num_tokens, num_wanted, Clock::now()).value_or(0)
+      candidate
+          ? candidate->peer->estimate.SecondsToFetch(prompt, num_tokens, num_wanted, Clock::now())
+                .value_or(0)
           : 0;
   if (remote < kMinSpeedUp * local + kMinGainSeconds) return true;
   ++num_kept_here_;
@@ -107,7 +108,7 @@ ImportResult RemotePrefill::Transfer(KvImport& import) {
              part->remote_compute};
     if (total.status.ok() || import.stop.stop_requested()) return total;
     import.first_position += part->num_tokens;
-    // What has arrived is history now, and the next worker may be unable to compute it.
+    // The next worker needs the KV that has arrived, and may be unable to compute it from tokens.
     import.offers_history |=
         options_.uploads_history && import.provenance.num_derived < import.first_position;
     if (total.num_tokens == num_wanted ||
@@ -131,14 +132,14 @@ std::optional<ImportResult> RemotePrefill::HandOff(const KvImport& import,
                                                    std::vector<std::string>& tried) {
   const PrefixHashes prompt = HashesOf(import);
   std::unique_lock lock(mutex_);
-  const std::optional<Choice> choice = Choose(prompt, std::ssize(import.tokens), tried);
+  const std::optional<Candidate> candidate = Choose(prompt, std::ssize(import.tokens), tried);
   const std::shared_ptr<grpc::Channel> channel =
-      choice ? workers_.ChannelTo(choice->member.address) : nullptr;
+      candidate ? workers_.ChannelTo(candidate->member.address) : nullptr;
   if (!channel) return std::nullopt;
-  const int num_lacking = choice->peer->estimate.NoteStart(prompt, std::ssize(import.tokens));
+  const int num_uncached = candidate->peer->estimate.NoteStart(prompt, std::ssize(import.tokens));
   lock.unlock();
 
-  const std::string& address = tried.emplace_back(choice->member.address);
+  const std::string& address = tried.emplace_back(candidate->member.address);
   const TimePoint start = Clock::now();
   std::unique_ptr<ReceivingTransport> transport =
       CallOverGrpc(channel, workers_.credentials(), import.traceparent);
@@ -152,57 +153,60 @@ std::optional<ImportResult> RemotePrefill::HandOff(const KvImport& import,
   if (status.ok()) {
     workers_.NoteSuccess(address);
   } else if (!import.stop.stop_requested()) {
-    status = Annotate(Explain(status), Cat("prefill worker ", address));
-    // A prompt beyond its limits says nothing about the next.
+    status = Annotate(ExplainFailure(status), Cat("prefill worker ", address));
+    // A prompt that exceeds the worker's limits is no reason to avoid the worker.
     if (!absl::IsInvalidArgument(status))
       workers_.SetAside(
           address, status,
           absl::IsDeadlineExceeded(status) || (received.boot_id.empty() && elapsed > kSlowSilence));
   }
   lock.lock();
-  choice->peer->estimate.NoteEnd(num_lacking);
-  Learn(*choice, received, elapsed);
+  candidate->peer->estimate.NoteEnd(num_uncached);
+  Learn(*candidate, received, elapsed);
   lock.unlock();
   return received.import;
 }
 
-std::optional<RemotePrefill::Choice> RemotePrefill::Choose(const PrefixHashes& prompt,
-                                                           int num_tokens,
-                                                           std::span<const std::string> tried) {
+std::optional<RemotePrefill::Candidate> RemotePrefill::Choose(const PrefixHashes& prompt,
+                                                              int num_tokens,
+                                                              std::span<const std::string> tried) {
   std::map<std::string, std::shared_ptr<Peer>> present;
-  std::vector<Choice> choices;
+  std::vector<Candidate> candidates;
   for (PeerSet::Member& member : workers_.members()) {
     const auto known = peers_.find(member.address);
     const auto& peer = present[member.address] =
         known == peers_.end() ? std::make_shared<Peer>() : known->second;
-    // One that is set aside may be back already, and it costs little to ask one that fails quickly.
+    // A worker that is set aside may be back, and asking costs little if it fails quickly.
     const bool is_worth_asking = member.failure.ok() || (tried.empty() && !member.fails_slowly);
     if (is_worth_asking && std::ranges::count(tried, member.address) == 0)
-      choices.push_back({std::move(member), peer});
+      candidates.push_back({std::move(member), peer});
   }
   peers_ = std::move(present);
-  if (choices.empty()) return std::nullopt;
-  return *std::ranges::min_element(choices, {}, [&, now = Clock::now()](const Choice& choice) {
-    const PeerSet::Member& member = choice.member;
-    return std::tuple(member.link == PeerSet::Link::kFailed, !member.failure.ok(), member.link,
-                      choice.peer->estimate.Work(prompt, num_tokens, now),
-                      ~prompt.AffinityTo(member.address));
-  });
+  if (candidates.empty()) return std::nullopt;
+  // Health comes first, then load, then affinity.
+  return *std::ranges::min_element(
+      candidates, {}, [&, now = Clock::now()](const Candidate& candidate) {
+        const PeerSet::Member& member = candidate.member;
+        return std::tuple(member.link == PeerSet::Link::kFailed, !member.failure.ok(), member.link,
+                          candidate.peer->estimate.TokensToCompute(prompt, num_tokens, now),
+                          ~prompt.AffinityTo(member.address));
+      });
 }
 
-void RemotePrefill::Learn(const Choice& choice, const ReceiveResult& result, Duration elapsed) {
-  Peer& peer = *choice.peer;
+void RemotePrefill::Learn(const Candidate& candidate, const ReceiveResult& result,
+                          Duration elapsed) {
+  Peer& peer = *candidate.peer;
   if (const ImportResult& import = result.import; import.status.ok() && import.num_tokens > 0) {
     const Duration transfer =
         std::max(elapsed - import.remote_queue - import.remote_compute, Duration());
-    // A short hand-off's time is mostly its round trips.
+    // A short hand-off's time is mostly round trips, which must not count as time per token.
     constexpr int kMinTimedTokens = 256;
     peer.estimate.NoteLoad(result.num_queued_tokens, result.seconds_per_token,
                            ToSeconds(transfer) / std::max(import.num_tokens, kMinTimedTokens),
                            Clock::now());
   }
   if (result.boot_id.empty() || result.boot_id == peer.boot_id) return;
-  const std::string name = Cat("prefill worker ", choice.member.address);
+  const std::string name = Cat("prefill worker ", candidate.member.address);
   LogInfo(name, peer.boot_id.empty() ? " is in use" : " has restarted", ", boot id ",
           result.boot_id);
   if (!std::exchange(peer.boot_id, result.boot_id).empty()) peer.estimate.ForgetPrefixes();

@@ -20,20 +20,20 @@ namespace kvrelay {
 
 struct RemotePrefillOptions {
   std::vector<Address> workers;
-  int min_tokens = 8;
+  int min_tokens = 8;  // A prompt with fewer uncached tokens is computed here.
   Duration queue_timeout = std::chrono::seconds(120);
-  std::optional<DType> wire_dtype;  // as in ReceiverOptions
+  std::optional<DType> wire_dtype;  // See ReceiverOptions.
   bool uploads_history = true;
   // Every hand-off's transport passes through this, if it is set. Tests inject faults with it.
   std::function<std::unique_ptr<ReceivingTransport>(std::unique_ptr<ReceivingTransport>)> wrap;
 };
 
-// --wire-dtype. It keeps a reference to `target`, which "auto" empties.
+// Returns the flag --wire-dtype, which keeps a reference to `target`. "auto" sets it to nullopt.
 Flag WireDTypeFlag(std::optional<DType>& target);
 
-// Fetches prompts' KV from the prefill worker that has the least to compute until it could send it.
-// If a hand-off breaks, another worker is asked for the rest; what is then left, the engine
-// computes.
+// Decides where a prompt is computed, and fetches its KV from the prefill worker that has the
+// fewest tokens to compute. If a hand-off breaks, it asks another worker for the rest. The engine
+// computes whatever is still missing after that.
 class RemotePrefill final : public KvSource {
  public:
   RemotePrefill(const RemotePrefillOptions& options, const RoleContext& context);
@@ -52,18 +52,19 @@ class RemotePrefill final : public KvSource {
     PrefillEstimate estimate;
     std::string boot_id;
   };
-  struct Choice {
+  struct Candidate {
     PeerSet::Member member;
     std::shared_ptr<Peer> peer;
   };
 
+  // Runs hand-offs until the KV is complete, or no worker is left to try.
   ImportResult Transfer(KvImport& import);
-  // Nothing if no worker is worth asking.
+  // Runs one hand-off, and adds its worker to `tried`. Returns nullopt if none is worth asking.
   std::optional<ImportResult> HandOff(const KvImport& import, std::vector<std::string>& tried);
-  // These need the lock.
-  std::optional<Choice> Choose(const PrefixHashes& prompt, int num_tokens,
-                               std::span<const std::string> tried);
-  void Learn(const Choice& choice, const ReceiveResult& result, Duration elapsed);
+  // These two need the lock.
+  std::optional<Candidate> Choose(const PrefixHashes& prompt, int num_tokens,
+                                  std::span<const std::string> tried);
+  void Learn(const Candidate& candidate, const ReceiveResult& result, Duration elapsed);
 
   const RemotePrefillOptions options_;
   const ReceiverOptions receiver_options_;
@@ -71,9 +72,9 @@ class RemotePrefill final : public KvSource {
   PeerSet workers_;
   std::atomic<int64_t> num_retries_ = 0;
   std::atomic<int64_t> num_kept_here_ = 0;
-  std::mutex mutex_;                                    // guards the peers
-  std::map<std::string, std::shared_ptr<Peer>> peers_;  // by address
-  WorkQueue transfers_;  // last, since its tasks use all of the above
+  std::mutex mutex_;                                    // Guards `peers_` and what they point to.
+  std::map<std::string, std::shared_ptr<Peer>> peers_;  // By address.
+  WorkQueue transfers_;  // Last, since its tasks use all of the above.
 };
 
 }  // namespace kvrelay
