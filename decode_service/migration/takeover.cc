@@ -9,7 +9,6 @@
 
 #include "common/base/random.h"
 #include "common/base/units.h"
-#include "common/engine/reservation.h"
 #include "common/engine/validate.h"
 #include "common/format/tensor_file.h"
 #include "common/net/convert.h"
@@ -134,7 +133,7 @@ class Taker {
     std::vector<int> places(CeilDiv(snapshot.size(), engine_.limits().page_size));
     std::iota(places.begin(), places.end(), 0);
     KVRELAY_ASSIGN_OR_RETURN(const PinnedPages pages,
-                             ReservePages(engine_, std::ssize(places), cancel_, {kMovePriority}));
+                             engine_.ReservePages(std::ssize(places), cancel_, {kMovePriority}));
     for (ChunkSink sink(pages, {0, snapshot.size()}); !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       KVRELAY_RETURN_IF_ERROR(sink.Take(message_.chunk(), dtype));

@@ -52,7 +52,7 @@ RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleCont
       workers_("prefill worker", options.workers, context.credentials,
                context.options.resolve_period),
       // The scheduler keeps as many hand-offs again in reserve for tenants that have none.
-      transfers_(2 * context.options.engine.budget.max_batch, context.options.engine.max_jobs) {
+      transfers_(2 * context.options.engine.budget.max_batch, context.options.engine.max_requests) {
   if (!options.workers.empty()) KeepFreedReadBuffers();
 }
 

@@ -9,7 +9,7 @@
 #include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/base/units.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 #include "decode_service/sessions/state_dir.h"
 
 namespace kvrelay {

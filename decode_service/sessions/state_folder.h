@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/base/file_lock.h"
-#include "common/model/model.h"
+#include "common/format/fingerprint.h"
 #include "decode_service/sessions/record_label.h"
 
 namespace kvrelay {
