@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 #include "common/worker/devices.h"
 #include "decode_service/decode_role.h"
 #include "prefill_service/prefill_role.h"
