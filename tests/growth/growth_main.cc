@@ -14,6 +14,8 @@
 #include "common/base/status.h"
 #include "common/format/state_file.h"
 #include "decode_service/http/requests.h"
+#include "decode_service/serving/completion_batch.h"
+#include "decode_service/serving/output_stream.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/engine/chain_model.h"
 #include "tests/decode_service/sessions/session_rig.h"
@@ -93,8 +95,9 @@ Cost ReadChat(const PromptEncoder& encoder, const std::string& body) {
   return Measure([&] {
     const OrderedJson json = ParseOrderedJson(body).value();
     openai::Fields fields(json);
-    openai::ReadChatCompletion(fields, encoder, {});
-    return fields.Finish().ok();
+    const auto request = openai::ReadChatCompletion(fields);
+    return fields.Finish().ok() &&
+           MakeBatch(request.batch, Caller(), encoder, {}, encoder.tokenizer().vocab_size()).ok();
   });
 }
 
@@ -143,15 +146,17 @@ Cost Generate(const Tokenizer& tokenizer, int num_choices, int num_stops, int st
   const auto backend = CreateReferenceBackend();
   const auto store = backend->CreateKvStore(model.info().Geometry(16, DType::kF32), 1000);
   Engine engine(model, *store, {});
-  const Generator generator(engine, tokenizer, nullptr);
-  const GenerationRequest request{
-      .prompt = SomeTokens(20),
-      .stop = {.max_tokens = 50,
-               .strings = std::vector(num_stops, Prose().substr(1000, stop_bytes)),
-               .ignore_eos = true},
-      .num_choices = num_choices};
+  const Generation generation{
+      .request = {.input = {SomeTokens(20)},
+                  .task = GenerateTask{.stop = {.max_tokens = 50},
+                                       .num_choices = num_choices,
+                                       .needs_confirmation = true}},
+      .stop_strings = std::vector(num_stops, Prose().substr(1000, stop_bytes))};
   return Measure([&] {
-    const bool has_started = generator.Start(request, [](const GenerationUpdate&) {}).ok();
+    // The text is made on the engine's thread here, so that one thread does all that is measured.
+    OutputStream output(engine, tokenizer, generation, [](const GenerationUpdate&) {});
+    const auto sink = [&](const RequestUpdate& update) { output.Add(update); };
+    const bool has_started = engine.Submit(generation.request, sink).ok();
     while (engine.Step()) continue;
     return has_started;
   });
