@@ -11,6 +11,7 @@
 #include "common/base/json.h"
 #include "common/base/units.h"
 #include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 #include "common/worker/devices.h"
 #include "common/worker/fetch_model.h"
 #include "common/worker/placement.h"
