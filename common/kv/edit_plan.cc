@@ -4,61 +4,45 @@
 
 namespace kvrelay {
 
-EditPlan::EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, int page_size)
-    : before_(before) {
+EditPlan::EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, int page_size) {
   for (const auto [begin, end] : edit.kept) {
     for (int slot = begin; slot < end; ++slot) sources_.push_back(slot);
   }
-  after_.has_long_factors = before.has_long_factors;
-  PlacePositions(edit, num_slots);
-  PlanPages(page_size);
-
-  const int size = std::ssize(sources_);
-  int num_unchanged = 0;
-  while (num_unchanged < size && sources_[num_unchanged] == num_unchanged &&
-         !Turns(num_unchanged)) {
-    ++num_unchanged;
-  }
-  const auto what_is_left_of = [&](int num_leading) {
-    num_leading = std::min(num_leading, num_unchanged);
-    return num_leading == size && after_.positions.is_plain() ? Provenance::kAll : num_leading;
-  };
-  after_.num_derived = what_is_left_of(before.num_derived);
-  after_.num_unedited = what_is_left_of(before.num_unedited);
-  if (before.sinks && before.sinks->num_slots <= num_unchanged) after_.sinks = before.sinks;
+  PlacePositions(edit, before.positions, num_slots);
+  PlanPages(before.positions, page_size);
+  PlanProvenance(before);
+  PlanTurns(before.positions);
 }
 
-void EditPlan::PlacePositions(const KvEdit& edit, int num_slots) {
+void EditPlan::PlacePositions(const KvEdit& edit, const Positions& before, int num_slots) {
   if (edit.gaps == Gaps::kCompact) return;
-  const Positions& old = before_.positions;
   if (edit.gaps == Gaps::kMoveSinks && edit.kept[0].end < edit.kept[1].begin) {
     num_moved_sinks_ = edit.kept[0].size();
-    after_.positions.Set(0, old.At(edit.kept[1].begin) - num_moved_sinks_);
+    after_.positions.Set(0, before.At(edit.kept[1].begin) - num_moved_sinks_);
   }
   const int size = std::ssize(sources_);
   for (int slot = num_moved_sinks_; slot < size; ++slot) {
-    after_.positions.Set(slot, old.At(sources_[slot]));
+    after_.positions.Set(slot, before.At(sources_[slot]));
   }
-  after_.positions.Set(size, old.At(num_slots));
+  after_.positions.Set(size, before.At(num_slots));
 }
 
-bool EditPlan::Turns(int slot) const {
-  return after_.positions.At(slot) != before_.positions.At(sources_[slot]);
+bool EditPlan::ChangesPosition(int slot, const Positions& before) const {
+  return after_.positions.At(slot) != before.At(sources_[slot]);
 }
 
-void EditPlan::PlanPages(int page_size) {
-  const int size = std::ssize(sources_);
-  for (int first = 0; first < size; first += page_size) {
-    const int end = std::min(size, first + page_size);
+void EditPlan::PlanPages(const Positions& before, int page_size) {
+  for (int first = 0; first < num_slots(); first += page_size) {
+    const int end = std::min(num_slots(), first + page_size);
     bool is_intact = sources_[first] % page_size == 0;
     for (int slot = first; is_intact && slot < end; ++slot) {
       is_intact = slot >= num_moved_sinks_ && sources_[slot] - sources_[first] == slot - first &&
-                  !Turns(slot);
+                  !ChangesPosition(slot, before);
     }
-    page_origins_.push_back(is_intact ? sources_[first] / page_size : PageTable::kNewPage);
-    for (int slot = first; !is_intact && slot < end; ++slot) {
-      if (slot < num_moved_sinks_) continue;
-      const SlotMove move{sources_[slot], slot, 1, Turns(slot)};
+    page_origins_.push_back(is_intact ? sources_[first] / page_size : kNewPage);
+    if (is_intact) continue;
+    for (int slot = std::max(first, num_moved_sinks_); slot < end; ++slot) {
+      const SlotMove move{sources_[slot], slot, 1, ChangesPosition(slot, before)};
       SlotMove* const last = moves_.empty() ? nullptr : &moves_.back();
       if (last && last->from + last->count == move.from && last->to + last->count == move.to &&
           last->turns == move.turns) {
@@ -70,45 +54,42 @@ void EditPlan::PlanPages(int page_size) {
   }
 }
 
-std::shared_ptr<const Sinks> EditPlan::SinksOf(const PageTable& sequence,
-                                               const KvStore& store) const {
-  if (before_.sinks && before_.sinks->num_slots == num_moved_sinks_) return before_.sinks;
-  const int64_t layer_floats =
-      num_moved_sinks_ * store.geometry().SlotBytes(DType::kF32) / sizeof(float);
-  auto sinks = std::make_shared<Sinks>(Sinks{num_moved_sinks_, before_.positions});
-  sinks->positions.Truncate(num_moved_sinks_);
-  sinks->kv.resize(store.geometry().num_layers * layer_floats);
-  for (int layer = 0; layer < store.geometry().num_layers; ++layer) {
-    store.Gather({sequence.pages(), layer, 0, num_moved_sinks_}, DType::kF32,
-                 &sinks->kv[layer * layer_floats]);
+void EditPlan::PlanProvenance(const Provenance& before) {
+  int num_unchanged = 0;
+  while (num_unchanged < num_slots() && sources_[num_unchanged] == num_unchanged &&
+         !ChangesPosition(num_unchanged, before.positions)) {
+    ++num_unchanged;
   }
-  return sinks;
+  const auto what_is_left_of = [&](int num_leading) {
+    num_leading = std::min(num_leading, num_unchanged);
+    const bool is_whole = num_leading == num_slots() && after_.positions.is_plain();
+    return is_whole ? Provenance::kAll : num_leading;
+  };
+  after_.num_derived = what_is_left_of(before.num_derived);
+  after_.num_unedited = what_is_left_of(before.num_unedited);
+  after_.has_long_factors = before.has_long_factors;
+  after_.is_foreign = before.is_foreign;
+
+  if (num_moved_sinks_ == 0) {
+    if (before.sinks && before.sinks->num_slots <= num_unchanged) after_.sinks = before.sinks;
+  } else if (before.sinks && before.sinks->num_slots == num_moved_sinks_) {
+    after_.sinks = before.sinks;
+  } else {
+    sinks_to_fill_ = std::make_shared<Sinks>(Sinks{num_moved_sinks_, before.positions});
+    sinks_to_fill_->positions.Truncate(num_moved_sinks_);
+    after_.sinks = sinks_to_fill_;
+  }
 }
 
-Provenance EditPlan::Apply(PageTable& sequence, KvStore& store,
-                           const AttentionSpec& attention) const {
-  Provenance after = after_;
-  if (num_moved_sinks_ > 0) after.sinks = SinksOf(sequence, store);
-  std::vector<KeyTurn> turns;
+void EditPlan::PlanTurns(const Positions& before) {
   for (int slot = 0; slot < num_moved_sinks_; ++slot) {
-    turns.push_back({after.sinks->positions.At(slot), after.positions.At(slot)});
+    turns_.push_back({after_.sinks->positions.At(slot), after_.positions.At(slot)});
   }
   for (const SlotMove& move : moves_) {
     for (int i = 0; move.turns && i < move.count; ++i) {
-      turns.push_back({before_.positions.At(move.from + i), after.positions.At(move.to + i)});
+      turns_.push_back({before.At(move.from + i), after_.positions.At(move.to + i)});
     }
   }
-
-  const std::vector<PageId> old_pages(sequence.pages().begin(), sequence.pages().end());
-  sequence.Rearrange(page_origins_, std::ssize(sources_));
-  store.Rewrite({.old_pages = old_pages,
-                 .new_pages = sequence.pages(),
-                 .moves = moves_,
-                 .num_given = num_moved_sinks_,
-                 .given = num_moved_sinks_ > 0 ? after.sinks->kv : std::span<const float>(),
-                 .turns = turns,
-                 .attention = attention});
-  return after;
 }
 
 }  // namespace kvrelay

@@ -1,4 +1,4 @@
-// Taking slots out of a sequence.
+// Edits, which take slots out of a sequence.
 #pragma once
 
 #include <algorithm>
@@ -13,15 +13,16 @@ namespace kvrelay {
 
 // What becomes of the gaps that an edit leaves between positions.
 enum class Gaps {
-  kKeep,
+  kKeep,       // every slot keeps its position
   kCompact,    // the slots get the positions from 0 on
-  kMoveSinks,  // the first range moves up to the second, which stays
+  kMoveSinks,  // the first kept range moves up to just before the second
 };
 
 struct KvEdit {
   std::vector<SlotRange> kept;  // ascending; any may be empty
   Gaps gaps = Gaps::kKeep;
 
+  // The tokens of the kept slots.
   std::vector<Token> Select(std::span<const Token> tokens) const {
     std::vector<Token> selected;
     for (const auto [begin, end] : kept) {
@@ -31,7 +32,8 @@ struct KvEdit {
   }
 };
 
-// The first `num_sink_frames` of a sequence and the last `num_recent_frames`.
+// A sliding window with attention sinks. It counts in frames of `frame_tokens`, and keeps the first
+// `num_sink_frames` of a sequence and the last `num_recent_frames`.
 struct Window {
   int num_sink_frames = 0;
   int num_recent_frames = 0;
@@ -50,6 +52,7 @@ struct Window {
   }
 };
 
+// The edit that takes `removed` out of a sequence of `num_slots`.
 inline KvEdit Removal(SlotRange removed, int num_slots, Gaps gaps) {
   return {{{0, removed.begin}, {removed.end, num_slots}}, gaps};
 }

@@ -1,52 +1,50 @@
 #pragma once
 
-#include <absl/functional/function_ref.h>
-#include <absl/status/statusor.h>
+#include <cstdint>
 
 #include "common/base/clock.h"
-#include "common/kv/kv_cache.h"
+#include "common/kv/kv_manager.h"
 #include "kernels/kv_store.h"
 
 namespace kvrelay {
 
-// Joins a KvCache to a KvStore: has pages given memory before they are needed, and gives that of
-// the unused ones back. Whatever gives memory back needs every PageCopy to have been run.
+// The options of a manager for the pages of `store`, which must outlive it.
+KvManagerOptions OptionsFor(KvStore& store, uint64_t model_key = 0, PoolKnobs knobs = {});
+
+// Commits the memory of a KvStore's pages shortly before they are needed, and releases that of
+// unused ones. A free page may still be the source of a queued op, so all ops must have been run
+// before Maintain() or a release.
 // Not thread-safe: it belongs to the engine thread.
 class KvMemoryManager {
  public:
   // Cached pages are given up after `idle_time` without a hit, or up to a quarter of it later.
-  KvMemoryManager(KvStore& store, Duration idle_time, PoolKnobs knobs = {});
+  KvMemoryManager(KvManager& kv, KvStore& store, Duration idle_time);
 
-  KvCache& cache() { return cache_; }
-
-  // Prepares the next `num_pages` of a paged pool.
+  // Starts to commit the next `num_pages` that any sequence will be given.
   void LookAhead(int num_pages);
-  // Prepares the page into which a sequence will grow in its extent.
-  void LookAhead(const PageTable& sequence);
+  // Starts to commit the page that is set aside for `table` to grow into, if there is one.
+  void LookAhead(const PageTable& table);
 
-  // Between steps: expires cached pages when it is time, and keeps extents within the pool's size.
-  // If need be, `give_up_some` is asked to let go of held pages, until it returns false.
-  void Tend(TimePoint now, absl::FunctionRef<bool()> give_up_some);
-  int64_t committed_bytes() const { return store_.committed_bytes(); }
-  // When Tend() may next have something to do for an idle pool.
+  // To be called between steps. It expires cached pages when they are due, and keeps committed
+  // memory within the pool's size, if need be by evicting idle sessions.
+  void Maintain(TimePoint now);
+  // When Maintain() may next have something to do for an idle pool.
   TimePoint next_expiry() const { return next_expiry_; }
+  int64_t committed_bytes() const { return store_.committed_bytes(); }
 
-  // Gives back the memory of the free pages, or of the cached ones too.
+  // Releases the memory of the free pages.
   void ReleaseFree();
+  // Empties the prefix cache first.
   void ReleaseAll();
 
  private:
-  void KeepWithinSize(absl::FunctionRef<bool()> give_up_some);
+  void KeepWithinSize();
 
+  KvManager& kv_;
   KvStore& store_;
   const Duration period_;
-  KvCache cache_;
   TimePoint next_expiry_;
-  int64_t max_bytes_;  // committed ones, beyond which extents are trimmed
+  int64_t max_bytes_;  // KeepWithinSize() acts once more than this is committed
 };
-
-// The extents with which a pool of `num_pages` serves `max_batch` sequences of `max_context`.
-absl::StatusOr<PoolLayout> ContiguousLayout(int num_pages, int page_size, int max_context,
-                                            int max_batch, bool is_by_layer);
 
 }  // namespace kvrelay

@@ -1,43 +1,44 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <utility>
 
 #include "common/base/task_queue.h"
-#include "common/kv/kv_cache.h"
+#include "common/kv/page_table.h"
 #include "kernels/kv_store.h"
 
 namespace kvrelay {
 
-// A transfer's own hold on a sequence's pages: whatever becomes of the request, they are not reused
-// until the loan has ended. Move-only, usable on any thread, and must not outlive the engine.
-// The sequence must not grow while it is lent.
+// Lets another thread read or write a sequence's pages: whatever becomes of the request, they are
+// not reused while this lives. The table must not grow meanwhile. Move-only, usable on any thread,
+// and must not outlive the engine, whose task queue is `tasks`.
 class PinnedPages {
  public:
-  PinnedPages(std::shared_ptr<PageTable> sequence, KvStore& store, TaskQueue& mailbox)
-      : sequence_(std::move(sequence)), store_(store), mailbox_(mailbox) {}
+  PinnedPages(std::shared_ptr<PageTable> table, KvStore& store, TaskQueue& tasks)
+      : table_(std::move(table)), store_(store), tasks_(tasks) {}
   PinnedPages(PinnedPages&&) = default;
 
   ~PinnedPages() {
     // Only the engine thread may touch the pool, so the reference goes there to be dropped.
-    if (sequence_) mailbox_.Post([sequence = std::move(sequence_)] {});
+    if (table_) tasks_.Post([table = std::move(table_)] {});
   }
 
   KvStore& store() const { return store_; }
-  // As PageTable's own, and so for the engine thread only.
-  PageTable Fork() const { return sequence_->Fork(); }
-  PinnedPages Select(std::span<const int> places, int num_tokens) const {
-    return {std::make_shared<PageTable>(sequence_->Select(places, num_tokens)), store_, mailbox_};
+  KvSlots Slots(int layer, int first, int count) const {
+    return {table_->pages(), layer, first, count};
   }
 
-  KvSlots Slots(int layer, int first, int count) const {
-    return {sequence_->pages(), layer, first, count};
+  // These two are PageTable's, and so are for the engine thread only.
+  PageTable Fork() const { return table_->Fork(); }
+  PinnedPages Select(std::span<const int> indices, int num_tokens) const {
+    return {std::make_shared<PageTable>(table_->Select(indices, num_tokens)), store_, tasks_};
   }
 
  private:
-  std::shared_ptr<PageTable> sequence_;
+  std::shared_ptr<PageTable> table_;
   KvStore& store_;
-  TaskQueue& mailbox_;
+  TaskQueue& tasks_;
 };
 
 }  // namespace kvrelay

@@ -3,51 +3,72 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "common/base/check.h"
 
 namespace kvrelay {
 
-PrefixIndex::PrefixIndex(int num_pages, int page_size, uint64_t hash_mask)
+uint64_t ModelKey(const Fingerprint& fingerprint, std::string_view numerics_id) {
+  uint64_t key = XXH3_64bits(numerics_id.data(), numerics_id.size());
+  for (const auto& [name, field] : kFingerprintFields) {
+    const std::string& value = fingerprint.*field;
+    key = XXH3_64bits_withSeed(value.data(), value.size(), key);
+  }
+  return key;
+}
+
+PrefixIndex::PrefixIndex(int num_pages, int page_size, uint64_t model_key, uint64_t hash_mask)
     : page_size_(page_size),
+      model_key_(model_key),
       hash_mask_(hash_mask),
       buckets_(num_pages, kNoPage),
       entries_(num_pages),
       tokens_(std::make_unique_for_overwrite<Token[]>(num_pages * page_size_)) {}
 
-size_t PrefixIndex::BucketOf(PrefixId parent, std::span<const Token> tokens) const {
-  const uint64_t hash = XXH3_64bits_withSeed(tokens.data(), tokens.size_bytes(), parent);
-  return (hash & hash_mask_) % buckets_.size();
+Prefix PrefixIndex::Root(CacheScope scope) const {
+  const uint64_t fields[] = {scope.tenant, scope.has_long_factors};
+  // The serials of pages count up from 1, and never reach the top bit.
+  return {.key = XXH3_64bits_withSeed(fields, sizeof fields, model_key_),
+          .serial = uint64_t{1} << 63 | fields[0] << 1 | fields[1]};
 }
 
-std::optional<PageId> PrefixIndex::Find(PrefixId parent, std::span<const Token> tokens) const {
-  PageId page = buckets_[BucketOf(parent, tokens)];
-  for (; page != kNoPage; page = entries_[page].next) {
-    if (entries_[page].parent == parent && std::ranges::equal(TokensOf(page), tokens)) return page;
+PrefixKey PrefixIndex::KeyAfter(Prefix parent, std::span<const Token> tokens) const {
+  return XXH3_64bits_withSeed(tokens.data(), tokens.size_bytes(), parent.key) & hash_mask_;
+}
+
+std::optional<PageId> PrefixIndex::Find(Prefix parent, std::span<const Token> tokens) const {
+  const PrefixKey key = KeyAfter(parent, tokens);
+  for (PageId page = buckets_[BucketOf(key)]; page != kNoPage; page = entries_[page].next) {
+    const Entry& entry = entries_[page];
+    if (entry.prefix.key == key && entry.parent_serial == parent.serial &&
+        std::ranges::equal(TokensOf(page), tokens)) {
+      return page;
+    }
   }
   return std::nullopt;
 }
 
-void PrefixIndex::Insert(PrefixId parent, std::span<const Token> tokens, PageId page) {
-  Link(page, parent, tokens, ++last_prefix_);
+void PrefixIndex::Insert(Prefix parent, std::span<const Token> tokens, PageId page) {
+  Link(page, {KeyAfter(parent, tokens), ++last_serial_}, parent.serial, tokens);
 }
 
 void PrefixIndex::Move(PageId from, PageId to) {
-  Link(to, entries_[from].parent, TokensOf(from), PrefixOf(from));
+  Link(to, PrefixOf(from), entries_[from].parent_serial, TokensOf(from));
   Erase(from);
 }
 
-void PrefixIndex::Link(PageId page, PrefixId parent, std::span<const Token> tokens,
-                       PrefixId prefix) {
+void PrefixIndex::Link(PageId page, Prefix prefix, uint64_t parent_serial,
+                       std::span<const Token> tokens) {
   KVRELAY_CHECK(!Contains(page) && tokens.size() == page_size_);
   std::ranges::copy(tokens, TokensOf(page).begin());
-  entries_[page] = {parent, prefix, std::exchange(buckets_[BucketOf(parent, tokens)], page)};
+  entries_[page] = {prefix, parent_serial, std::exchange(buckets_[BucketOf(prefix.key)], page)};
 }
 
 void PrefixIndex::Erase(PageId page) {
   KVRELAY_CHECK(Contains(page));
-  PageId* link = &buckets_[BucketOf(entries_[page].parent, TokensOf(page))];
+  PageId* link = &buckets_[BucketOf(PrefixOf(page).key)];
   while (*link != page) link = &entries_[*link].next;
   *link = std::exchange(entries_[page], {}).next;
 }

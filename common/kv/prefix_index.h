@@ -4,71 +4,78 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "common/base/tenant.h"
 #include "common/base/token.h"
+#include "common/format/fingerprint.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
 
-// Names the tokens from the start of a sequence to the end of one of its pages. Never reused, so
-// nothing can be found under a prefix that has been forgotten.
-using PrefixId = uint64_t;
-inline constexpr PrefixId kEmptyPrefix = 0;
+// A hash of the model, the numerics, the scope and all the tokens of a prefix, chained page by
+// page. Workers with one page size give a prefix the same key.
+using PrefixKey = uint64_t;
 
-// Sequences share cached pages only within one scope: that of their tenant and of the LongRoPE
+// The part of every PrefixKey that stands for the model and the numerics.
+uint64_t ModelKey(const Fingerprint& fingerprint, std::string_view numerics_id);
+
+// Sequences share cached pages only within one scope: that of their tenant, and of the LongRoPE
 // factors that their KV is computed with.
 struct CacheScope {
-  // NOLINTNEXTLINE(google-explicit-constructor): for most models, the tenant is the whole scope.
-  constexpr CacheScope(Tenant owner = kNoTenant, bool is_long = false)
-      : tenant(owner), has_long_factors(is_long) {}
-
-  Tenant tenant;
-  bool has_long_factors;
+  Tenant tenant = kNoTenant;
+  bool has_long_factors = false;
 };
 
-// Where the scope's sequences start. The ids of pages count up from 1, and never get that high.
-constexpr PrefixId RootOf(CacheScope scope) {
-  return uint64_t{1} << 63 | scope.tenant << 1 | (scope.has_long_factors ? 1 : 0);
-}
+// The tokens from the start of a sequence to the end of one of its pages.
+struct Prefix {
+  PrefixKey key = 0;
+  // Tells apart prefixes whose keys collide. It means nothing outside this index, and is never
+  // used twice, so no page can be found after a prefix that has been evicted. 0 stands for none.
+  uint64_t serial = 0;
+};
 
-// Finds the page that holds given tokens after a given prefix. A hit compares both, so the hash
-// affects speed alone. Each page has its place from the start, so nothing is allocated later.
-// Not thread-safe.
+// Finds the page that holds given tokens after a given prefix. A hit compares the tokens and the
+// serial of the prefix, so a collision of keys can never give wrong KV. All memory is reserved at
+// the start. Not thread-safe.
 class PrefixIndex {
  public:
-  PrefixIndex(int num_pages, int page_size, uint64_t hash_mask);
+  // Only the bits of a key that are in `hash_mask` count, so that tests can make keys collide.
+  PrefixIndex(int num_pages, int page_size, uint64_t model_key, uint64_t hash_mask);
 
-  std::optional<PageId> Find(PrefixId parent, std::span<const Token> tokens) const;
+  // The empty prefix, from which the sequences of `scope` start.
+  Prefix Root(CacheScope scope) const;
 
-  // Neither the key nor the page may be in the index yet.
-  void Insert(PrefixId parent, std::span<const Token> tokens, PageId page);
+  std::optional<PageId> Find(Prefix parent, std::span<const Token> tokens) const;
+  bool Contains(PageId page) const { return PrefixOf(page).serial != 0; }
+  // The prefix that ends with `page`.
+  Prefix PrefixOf(PageId page) const { return entries_[page].prefix; }
 
+  // Neither the prefix nor the page may be in the index yet.
+  void Insert(Prefix parent, std::span<const Token> tokens, PageId page);
   // Hands the entry of `from` to `to`, which holds the same KV.
   void Move(PageId from, PageId to);
-
   void Erase(PageId page);
-  bool Contains(PageId page) const { return PrefixOf(page) != kEmptyPrefix; }
-  // Up to the end of the page.
-  PrefixId PrefixOf(PageId page) const { return entries_[page].prefix; }
 
  private:
   static constexpr PageId kNoPage = -1;
 
   struct Entry {
-    PrefixId parent = kEmptyPrefix;
-    PrefixId prefix = kEmptyPrefix;
+    Prefix prefix;
+    uint64_t parent_serial = 0;
     PageId next = kNoPage;  // in the same bucket
   };
 
-  size_t BucketOf(PrefixId parent, std::span<const Token> tokens) const;
+  PrefixKey KeyAfter(Prefix parent, std::span<const Token> tokens) const;
+  size_t BucketOf(PrefixKey key) const { return key % buckets_.size(); }
   std::span<Token> TokensOf(PageId page) const { return {&tokens_[page * page_size_], page_size_}; }
-  void Link(PageId page, PrefixId parent, std::span<const Token> tokens, PrefixId prefix);
+  void Link(PageId page, Prefix prefix, uint64_t parent_serial, std::span<const Token> tokens);
 
   const size_t page_size_;
+  const uint64_t model_key_;
   const uint64_t hash_mask_;
-  PrefixId last_prefix_ = kEmptyPrefix;
+  uint64_t last_serial_ = 0;
   std::vector<PageId> buckets_;
   std::vector<Entry> entries_;       // [num_pages]
   std::unique_ptr<Token[]> tokens_;  // [num_pages][page_size], untouched until used

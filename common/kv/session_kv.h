@@ -1,84 +1,77 @@
 #pragma once
 
-#include <absl/status/status.h>
-
 #include <atomic>
 #include <list>
 #include <memory>
 #include <optional>
-#include <span>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "common/base/task_queue.h"
-#include "common/kv/kv_cache.h"
+#include "common/kv/page_table.h"
 #include "common/kv/snapshot.h"
-#include "kernels/kv_store.h"
+#include "common/kv/swapped_kv.h"
 
 namespace kvrelay {
 
-// A copy of a sequence's KV outside the pool. Immutable.
-class SwappedKv {
- public:
-  virtual ~SwappedKv() = default;
-  // Writes `slots` of every layer to the same slots of `pages`. Fails if the copy is damaged.
-  virtual absl::Status Restore(SlotRange slots, std::span<const PageId> pages,
-                               KvStore& store) const = 0;
-  // Its first `num_slots` in less memory, or null if it takes none.
-  virtual std::shared_ptr<const SwappedKv> Shrink(int /*num_slots*/) const { return nullptr; }
+// Where a SessionKv was at one moment.
+struct KvLocation {
+  bool is_in_pool = false;
+  bool is_swapped = false;  // it has a copy outside the pool, perhaps as well as pages
+  bool is_foreign = false;  // as in Provenance, for its pages
+  std::vector<PageId> pages;
+  std::vector<PageId> shared_pages;
 };
 
-// KV that no request is using: in pages, in a saved copy, in both or, if its tokens can rebuild it,
-// in neither. Engine thread only.
+// KV that no request is using. It is in pages, in a swapped-out copy, in both or, if its tokens can
+// rebuild it, in neither. Its methods are for the engine thread only.
 class SessionKv {
  public:
-  // Each is null if it is not there.
-  const PageTable* pages() const { return pages_ ? &*pages_ : nullptr; }
-  const std::shared_ptr<const SwappedKv>& saved() const { return saved_; }
+  // KV that has no pages. This may be called on any thread.
+  static KvHandle FromSwapped(std::shared_ptr<const SwappedKv> swapped);
 
-  bool is_publishable() const { return is_publishable_; }
-
+  KvLocation Locate() const;
   // Gives it a copy to fall back on, so that eviction need not make one.
-  void set_saved(std::shared_ptr<const SwappedKv> saved) { saved_ = std::move(saved); }
+  void set_swapped(std::shared_ptr<const SwappedKv> swapped) { swapped_ = std::move(swapped); }
 
  private:
-  friend class SessionKvCache;
+  friend class IdleSessions;
+  friend class KvManager;
 
-  std::optional<PageTable> pages_;
-  std::shared_ptr<const SwappedKv> saved_;
-  bool is_publishable_ = false;
-  std::atomic<bool> can_be_dropped_ = false;
-  std::list<SessionKv*>::iterator place_;  // valid while it has pages
+  std::optional<PageTable> table_;
+  std::shared_ptr<const SwappedKv> swapped_;
+  bool is_foreign_ = false;
+  // Whether eviction may skip the swap-out: tokens can rebuild the KV, or its last handle is gone.
+  std::atomic<bool> may_be_dropped_ = false;
+  std::list<SessionKv*>::iterator lru_entry_;  // valid while it has a table
 };
 
-// Keeps KV between requests, and gives up its pages whenever a request needs them.
-// Not thread-safe: it belongs to the engine thread.
-class SessionKvCache {
+// The part of a KvManager that lists the SessionKvs which have pages, in order of use.
+// Not thread-safe.
+class IdleSessions {
  public:
-  SessionKvCache(const KvStore& store, TaskQueue& mailbox) : store_(store), mailbox_(mailbox) {}
+  // See KvManager's constructor for `tasks`.
+  explicit IdleSessions(TaskQueue* tasks) : tasks_(tasks) {}
 
-  KvHandle Keep(PageTable pages, bool can_be_rebuilt, bool is_publishable);
-  KvHandle Keep(std::shared_ptr<const SwappedKv> saved);
-  // The first `num_slots` of `kept`, wherever they are. Takes no page.
-  KvHandle Fork(const SessionKv& kept, int num_slots, bool can_be_rebuilt);
-  // Copies the first `num_slots` of `pages` to host memory.
-  KvHandle Spill(const PageTable& pages, int num_slots);
+  KvHandle Add(PageTable table, bool can_rebuild, bool is_foreign);
+  // Makes `kv`, which has pages, the most recently used.
+  void Touch(SessionKv& kv) { lru_.splice(lru_.end(), lru_, kv.lru_entry_); }
+  // The least recently used, or null if there is none.
+  SessionKv* oldest() const { return lru_.empty() ? nullptr : lru_.front(); }
+  // Releases the pages of `kv`, if it has any, and takes it off the list.
+  void TakePages(SessionKv& kv);
 
-  // Makes `kept` the last to be evicted.
-  void Touch(SessionKv& kept);
-  // Takes the pages from the least recently used that has any. Returns false if none has.
-  bool Evict();
-  // The pages that nobody else holds.
-  int CountEvictablePages(const KvCache& cache) const;
-  // How many of a page's holders are on the shelf.
+  // How many of a page's holders are idle sessions.
   int NumHolds(PageId page) const;
+  // The number of pages that have no other holders.
+  int CountSoleHolds(const PagePool& pool) const;
 
  private:
-  KvHandle MakeHandle();
-  void TakePages(SessionKv& kept);
+  void Abandon(std::unique_ptr<SessionKv> kv);
 
-  const KvStore& store_;
-  TaskQueue& mailbox_;
-  std::list<SessionKv*> in_pool_;  // least recently used first
+  TaskQueue* const tasks_;
+  std::list<SessionKv*> lru_;  // least recently used first
   std::unordered_map<PageId, int> num_holds_;
 };
 

@@ -1,1 +1,1 @@
-kvrelay_test(kv DEPS kvrelay_kv rapidcheck)
+kvrelay_test(kv DEPS kvrelay_cpu kvrelay_kv rapidcheck)

@@ -1,4 +1,4 @@
-// The cache against a trivial model, in which a sequence is simply its list of tokens.
+// The KV manager against a trivial model, in which a sequence is simply its list of tokens.
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
@@ -6,7 +6,8 @@
 #include <array>
 #include <map>
 
-#include "common/kv/kv_cache.h"
+#include "common/kv/kv_manager.h"
+#include "tests/common/kv/ops.h"
 
 namespace kvrelay::test {
 namespace {
@@ -22,8 +23,11 @@ class World {
  public:
   explicit World(PoolLayout layout)
       : layout_(layout),
-        cache_(kNumPages, kRandomPageSize, {.hash_mask = 0x3},
-               {layout, [this](PageId page) { return page != refused_; }}),
+        kv_({.num_pages = kNumPages,
+             .page_size = kRandomPageSize,
+             .layout = layout,
+             .knobs = {.hash_mask = 0x3},
+             .commit = [this](PageId page) { return page != refused_; }}),
         memory_(layout.NumIds(kNumPages)) {}
 
   int num_hits = 0;
@@ -36,31 +40,31 @@ class World {
     const int action = holders_.empty() ? 0 : Pick(0, 6);
     if (action == 0) return Open();
     const auto holder = holders_.begin() + Pick(0, holders_.size() - 1);
-    if (action == 1) holders_.push_back({holder->sequence.Fork(), holder->tokens});
+    if (action == 1) holders_.push_back({holder->table.Fork(), holder->tokens});
     if (action == 2) Append(*holder, RandomTokens(5));
-    if (action == 3) holder->sequence.Publish(holder->tokens);
+    if (action == 3) holder->table.Publish(holder->tokens);
     if (action == 4) AppendAndTakeBack(*holder);
     if (action >= 5) holders_.erase(holder);
   }
 
   void Check() {
-    cache_.CheckInvariants();
+    kv_.CheckInvariants();
     std::map<PageId, int> num_holders;
     for (const Holder& holder : holders_) {
-      RC_ASSERT(holder.sequence.num_tokens() == std::ssize(holder.tokens));
+      RC_ASSERT(holder.table.num_tokens() == std::ssize(holder.tokens));
       for (size_t i = 0; i < holder.tokens.size(); ++i) {
-        RC_ASSERT(Slot(holder, i) == Prefix(holder, i));
+        RC_ASSERT(Slot(holder, i) == TokensUpTo(holder, i));
       }
-      for (const PageId page : holder.sequence.pages()) ++num_holders[page];
+      for (const PageId page : holder.table.pages()) ++num_holders[page];
     }
     const auto is_shared = [](const auto& entry) { return entry.second > 1; };
-    RC_ASSERT(cache_.counts().num_in_use == std::ssize(num_holders));
-    RC_ASSERT(cache_.counts().num_shared == std::ranges::count_if(num_holders, is_shared));
+    RC_ASSERT(kv_.counts().num_in_use == std::ssize(num_holders));
+    RC_ASSERT(kv_.counts().num_shared == std::ranges::count_if(num_holders, is_shared));
   }
 
  private:
   struct Holder {
-    PageTable sequence;
+    PageTable table;
     Tokens tokens;
   };
 
@@ -72,66 +76,66 @@ class World {
   }
 
   // Like real KV, a slot depends on every token up to its own.
-  static Tokens Prefix(const Holder& holder, size_t i) {
+  static Tokens TokensUpTo(const Holder& holder, size_t i) {
     return {holder.tokens.begin(), holder.tokens.begin() + i + 1};
   }
   Tokens& Slot(const Holder& holder, size_t i) {
-    return memory_[holder.sequence.pages()[i / kRandomPageSize]][i % kRandomPageSize];
+    return memory_[holder.table.pages()[i / kRandomPageSize]][i % kRandomPageSize];
   }
 
   void Open() {
     const Tokens prompt = RandomTokens(12);
-    PageTable sequence = cache_.Match(prompt);
-    const auto rest = prompt.begin() + sequence.num_tokens();
+    PageTable table = kv_.Match(prompt);
+    const auto rest = prompt.begin() + table.num_tokens();
     num_hits += rest != prompt.begin();
-    holders_.push_back({std::move(sequence), {prompt.begin(), rest}});
+    holders_.push_back({std::move(table), {prompt.begin(), rest}});
     Append(holders_.back(), {rest, prompt.end()});
-    holders_.back().sequence.Publish(holders_.back().tokens);
+    holders_.back().table.Publish(holders_.back().tokens);
   }
 
   void DiscardFreePages() {
-    cache_.pool().Expire(1);
-    for (const PageId page : cache_.pool().SortFree()) memory_[page] = {};
+    kv_.ExpireCached(1);
+    for (const PageId page : kv_.CollectFreePages()) memory_[page] = {};
   }
 
   void AppendAndTakeBack(Holder& holder) {
     const size_t size = holder.tokens.size();
     Append(holder, RandomTokens(7));
     holder.tokens.resize(Pick(size, holder.tokens.size()));
-    holder.sequence.Truncate(holder.tokens.size());
+    holder.table.Truncate(holder.tokens.size());
   }
 
   void Append(Holder& holder, const Tokens& tokens) {
-    std::vector<PageCopy> copies;
-    const int num_available = cache_.num_available_pages();
-    const int num_needed = holder.sequence.PagesToReserve(tokens.size());
-    const Grant grant = holder.sequence.Reserve(tokens.size(), copies);
-    for (const PageCopy& copy : copies) memory_[copy.to] = memory_[copy.from];
+    const int num_available = kv_.num_available_pages();
+    const int num_needed = holder.table.PagesToReserve(tokens.size());
+    const Grant grant = holder.table.Reserve(tokens.size());
+    const std::vector<CopyOp> copies = TakeCopies(kv_);
+    for (const CopyOp& copy : copies) memory_[copy.to] = memory_[copy.from];
     if (grant == Grant::kNoMemory) RC_ASSERT(refused_ >= 0);
     if (grant == Grant::kNoPages) {
       RC_ASSERT(copies.empty());
       RC_ASSERT(num_needed > num_available ||
-                (layout_.has_extents() && !cache_.pool().VacateExtent()));
+                (layout_.has_extents() && !kv_.allocator().FindVacancy()));
     }
     if (grant != Grant::kOk) {
       ++num_refusals;
       return;
     }
-    RC_ASSERT(cache_.num_available_pages() == num_available - num_needed);
-    const std::span<const PageId> pages = holder.sequence.pages();
+    RC_ASSERT(kv_.num_available_pages() == num_available - num_needed);
+    const std::span<const PageId> pages = holder.table.pages();
     for (size_t i = 0; layout_.has_extents() && !tokens.empty() && i < pages.size(); ++i) {
       RC_ASSERT(pages[i] == pages[0] - pages[0] % layout_.extent_pages + static_cast<int>(i));
     }
     num_copies += copies.size();
     for (const Token token : tokens) {
       holder.tokens.push_back(token);
-      Slot(holder, holder.tokens.size() - 1) = Prefix(holder, holder.tokens.size() - 1);
+      Slot(holder, holder.tokens.size() - 1) = TokensUpTo(holder, holder.tokens.size() - 1);
     }
   }
 
   const PoolLayout layout_;
   PageId refused_ = -1;  // gets no memory
-  KvCache cache_;
+  KvManager kv_;
   std::vector<std::array<Tokens, kRandomPageSize>> memory_;
   std::vector<Holder> holders_;
 };
@@ -152,11 +156,11 @@ void ExpectEverySequenceToReadBackItsOwnKv(PoolLayout layout) {
   EXPECT_GT(std::min({num_hits, num_copies, num_refusals}), 10) << "the test is too tame";
 }
 
-TEST(RandomKvCacheTest, EverySequenceReadsBackItsOwnKv) {
+TEST(RandomKvManagerTest, EverySequenceReadsBackItsOwnKv) {
   ExpectEverySequenceToReadBackItsOwnKv({});
 }
 
-TEST(RandomKvCacheTest, AmongExtentsItAlsoHasConsecutivePagesOnceItHasGrown) {
+TEST(RandomKvManagerTest, InTheContiguousLayoutItAlsoHasConsecutivePagesOnceItHasGrown) {
   ExpectEverySequenceToReadBackItsOwnKv({.num_extents = 5, .extent_pages = 16});
 }
 

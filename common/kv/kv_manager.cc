@@ -1,0 +1,131 @@
+#include "common/kv/kv_manager.h"
+
+#include <optional>
+#include <unordered_map>
+#include <utility>
+
+#include "common/base/check.h"
+#include "common/base/units.h"
+
+namespace kvrelay {
+
+KvManager::KvManager(const KvManagerOptions& options, TaskQueue* tasks)
+    : num_pages_(options.num_pages), page_size_(options.page_size), pool_(options), idle_(tasks) {}
+
+KvManager::~KvManager() { KVRELAY_CHECK(counts().num_in_use == 0); }
+
+PageTable KvManager::Match(std::span<const Token> tokens, CacheScope scope) {
+  PageTable table(*this);
+  table.published_prefix_ = pool_.index().Root(scope);
+  int num_runs = 0;
+  for (; std::ssize(tokens) >= page_size_; tokens = tokens.subspan(page_size_)) {
+    const std::optional<PageId> hit =
+        pool_.index().Find(table.published_prefix_, tokens.first(page_size_));
+    if (!hit) break;
+    num_runs += table.pages_.empty() || *hit != table.pages_.back() + 1;
+    if (num_runs > allocator().max_matched_runs()) break;
+    pool_.Retain(*hit);
+    table.pages_.push_back(*hit);
+    table.num_tokens_ += page_size_;
+    table.published_prefix_ = pool_.index().PrefixOf(*hit);
+    ++table.num_published_pages_;
+  }
+  return table;
+}
+
+ReusedKv KvManager::Reuse(std::span<const Token> tokens, Tenant tenant, Provenance& provenance,
+                          SessionKv* base, int num_base_slots) {
+  PageTable matched = Match(tokens.first(provenance.NumMatchable(static_cast<int>(tokens.size()))),
+                            {tenant, provenance.has_long_factors});
+  const int num_matched = matched.num_tokens();
+  provenance.is_foreign = false;
+  if (base == nullptr || num_matched >= num_base_slots) {
+    return {std::move(matched), {num_matched, num_matched}};
+  }
+  if (base->table_) {
+    idle_.Touch(*base);
+    provenance.is_foreign = base->is_foreign_;
+    return {base->table_->Fork(num_base_slots), {num_base_slots, num_base_slots}};
+  }
+  // Without a swapped-out copy, the rest of the base is computed again.
+  provenance.is_foreign = base->swapped_ != nullptr;
+  return {std::move(matched), {num_matched, base->swapped_ ? num_base_slots : num_matched}};
+}
+
+void KvManager::SwapIn(const SessionKv& base, SlotRange slots, const PageTable& table,
+                       uint64_t owner) {
+  KVRELAY_CHECK(base.swapped_ != nullptr && slots.end <= table.num_tokens());
+  ops_.emplace_back(SwapInOp{base.swapped_, slots, table.pages_, owner});
+}
+
+std::shared_ptr<const SwappedKv> KvManager::QueueSwapOut(const PageTable& table, int num_slots) {
+  const auto copy = std::make_shared<HostKv>();
+  ops_.emplace_back(SwapOutOp{table.pages_, num_slots, copy});
+  return copy;
+}
+
+KvHandle KvManager::SwapOut(const PageTable& table, int num_slots) {
+  return SessionKv::FromSwapped(QueueSwapOut(table, num_slots));
+}
+
+Grant KvManager::Edit(PageTable& table, const EditPlan& plan) {
+  const Grant grant = table.PrepareToRearrange(plan.page_origins());
+  if (grant != Grant::kOk) return grant;
+  std::vector<PageId> old_pages = table.pages_;
+  table.Rearrange(plan.page_origins(), plan.num_slots());
+  ops_.emplace_back(EditOp{plan, std::move(old_pages), table.pages_});
+  return Grant::kOk;
+}
+
+int KvManager::NumPagesCopiedByFork(int num_tokens) const {
+  if (allocator().can_grow_while_shared()) return 0;
+  return static_cast<int>(CeilDiv(num_tokens, page_size_));
+}
+
+KvHandle KvManager::Keep(PageTable table, const Provenance& provenance) {
+  const bool can_rebuild = provenance.CanRebuild(table.num_tokens());
+  return idle_.Add(std::move(table), can_rebuild, provenance.is_foreign);
+}
+
+KvHandle KvManager::Fork(const SessionKv& kv, int num_slots, const Provenance& provenance) {
+  KVRELAY_CHECK(!has_ops());  // a swap-out might still have to fill the copy that is cut here
+  const bool can_rebuild = provenance.CanRebuild(num_slots);
+  KvHandle fork = kv.table_ ? idle_.Add(kv.table_->Fork(num_slots), can_rebuild, kv.is_foreign_)
+                            : SessionKv::FromSwapped(nullptr);
+  if (can_rebuild || !kv.swapped_) return fork;
+  fork->swapped_ = kv.swapped_->Shrink(num_slots);
+  if (!fork->swapped_) fork->swapped_ = kv.swapped_;
+  return fork;
+}
+
+bool KvManager::EvictSession() {
+  SessionKv* const oldest = idle_.oldest();
+  if (oldest == nullptr) return false;
+  if (!oldest->may_be_dropped_ && !oldest->swapped_) {
+    oldest->swapped_ = QueueSwapOut(*oldest->table_, oldest->table_->num_tokens());
+  }
+  idle_.TakePages(*oldest);
+  return true;
+}
+
+int KvManager::CountReclaimablePages() const { return idle_.CountSoleHolds(pool_); }
+
+bool KvManager::CanFree(int64_t num_pages, std::span<const PageTable* const> victims) const {
+  if (num_pages <= 0) return true;
+  num_pages -= CountReclaimablePages();
+  std::unordered_map<PageId, int> num_holds;
+  for (const PageTable* victim : victims) {
+    if (num_pages <= 0) break;
+    for (const PageId page : victim->pages()) {
+      if (++num_holds[page] + idle_.NumHolds(page) == pool_.NumHolders(page)) --num_pages;
+    }
+  }
+  return num_pages <= 0;
+}
+
+void KvManager::TakeOps(std::vector<KvOp>& ops) {
+  ops.clear();
+  ops.swap(ops_);
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,191 @@
+#include "common/kv/page_table.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/check.h"
+#include "common/base/units.h"
+#include "common/kv/kv_manager.h"
+
+namespace kvrelay {
+
+PageTable::PageTable(PageTable&& other) noexcept { *this = std::move(other); }
+
+PageTable& PageTable::operator=(PageTable&& other) noexcept {
+  KeepPages(0);
+  manager_ = other.manager_;
+  pages_.swap(other.pages_);
+  num_tokens_ = std::exchange(other.num_tokens_, 0);
+  num_published_pages_ = std::exchange(other.num_published_pages_, 0);
+  published_prefix_ = other.published_prefix_;
+  return *this;
+}
+
+PageTable::~PageTable() { KeepPages(0); }
+
+PagePool& PageTable::pool() const { return manager_->pool_; }
+int PageTable::page_size() const { return manager_->page_size(); }
+
+void PageTable::KeepPages(size_t count) {
+  // The last page goes first, so that a prefix is evicted only after the pages that follow it.
+  for (; pages_.size() > count; pages_.pop_back()) pool().Release(pages_.back());
+}
+
+std::vector<PageId> PageTable::SharedPages() const {
+  std::vector<PageId> shared = pages_;
+  std::erase_if(shared, [this](PageId page) { return !pool().IsShared(page); });
+  return shared;
+}
+
+PageTable PageTable::Fork(int num_tokens) const {
+  KVRELAY_CHECK(num_tokens >= 0 && num_tokens <= num_tokens_);
+  PageTable fork(*manager_);
+  fork.pages_.assign(pages_.begin(), pages_.begin() + CeilDiv(num_tokens, page_size()));
+  fork.num_tokens_ = num_tokens;
+  // A shorter fork finds its place in the index again when it next publishes.
+  if (num_published_pages_ <= num_tokens / page_size()) {
+    fork.num_published_pages_ = num_published_pages_;
+    fork.published_prefix_ = published_prefix_;
+  }
+  for (const PageId page : fork.pages_) pool().Retain(page);
+  return fork;
+}
+
+PageTable PageTable::Select(std::span<const int> indices, int num_tokens) const {
+  KVRELAY_CHECK(std::ssize(indices) == CeilDiv(num_tokens, page_size()));
+  PageTable selection(*manager_);
+  selection.num_tokens_ = num_tokens;
+  for (const int index : indices) pool().Retain(selection.pages_.emplace_back(pages_[index]));
+  return selection;
+}
+
+bool PageTable::MustCopyToAppend() const {
+  return num_tokens_ % page_size() != 0 && pool().IsShared(pages_.back());
+}
+
+std::optional<int> PageTable::FirstPageToMove() const {
+  return pool().allocator().FirstPageToMove(pages_, MustCopyToAppend());
+}
+
+int PageTable::PagesToReserve(int num_tokens) const {
+  return num_tokens == 0 ? 0 : PagesToReserve(num_tokens, FirstPageToMove());
+}
+
+int PageTable::PagesToReserve(int num_tokens, std::optional<int> first_moved) const {
+  const auto is_shared = [this](PageId page) { return pool().IsShared(page); };
+  const int64_t num_copied =
+      first_moved ? std::count_if(pages_.begin() + *first_moved, pages_.end(), is_shared)
+                  : MustCopyToAppend();
+  return CeilDiv(num_tokens_ + num_tokens, page_size()) - std::ssize(pages_) + num_copied;
+}
+
+// Moves each page i from `first_moved` on to the id first_page + i. The old page is released before
+// the new one is taken, so moving a page that nobody shares needs no spare one.
+bool PageTable::MoveTo(PageId first_page, int first_moved) {
+  // Publishing the new pages will hand them the old ones' entries in the index.
+  num_published_pages_ = 0;
+  for (int i = first_moved; i < std::ssize(pages_); ++i) {
+    if (!pool().Commit(first_page + i)) return false;
+    const PageId old_page = pages_[i];
+    pool().Release(old_page);
+    pages_[i] = pool().Allocate(first_page + i);
+    manager_->ops_.emplace_back(CopyOp{old_page, pages_[i]});
+  }
+  return true;
+}
+
+// Makes a partly filled last page safe to write to. Returns false if its copy gets no memory.
+bool PageTable::OwnLastPage() {
+  if (!MustCopyToAppend()) {
+    // A longer sequence may have published it.
+    if (num_tokens_ % page_size() != 0) pool().Withdraw(pages_.back());
+    return true;
+  }
+  PageId page = pool().Allocate(pages_.back());
+  const bool has_memory = pool().Commit(page);
+  if (has_memory) {
+    manager_->ops_.emplace_back(CopyOp{pages_.back(), page});
+    std::swap(page, pages_.back());
+  }
+  pool().Release(page);
+  return has_memory;
+}
+
+Grant PageTable::Reserve(int num_tokens) {
+  if (num_tokens == 0) return Grant::kOk;
+  const std::optional<int> first_moved = FirstPageToMove();
+  if (PagesToReserve(num_tokens, first_moved) > pool().num_available()) return Grant::kNoPages;
+  std::optional<PageId> first_page;
+  if (first_moved) {
+    first_page = *first_moved > 0 ? pages_.front() : pool().ClearVacancy();
+    if (!first_page) return Grant::kNoPages;
+    if (!MoveTo(*first_page, *first_moved)) return Grant::kNoMemory;
+  }
+  if (!OwnLastPage()) return Grant::kNoMemory;
+  while (std::ssize(pages_) * page_size() < num_tokens_ + num_tokens) {
+    pages_.push_back(pool().Allocate(pages_.empty() ? first_page.value_or(0) : pages_.back() + 1));
+    if (pool().Commit(pages_.back())) continue;
+    Truncate(num_tokens_);
+    return Grant::kNoMemory;
+  }
+  num_tokens_ += num_tokens;
+  return Grant::kOk;
+}
+
+void PageTable::Truncate(int num_tokens) {
+  KVRELAY_CHECK(num_tokens <= num_tokens_ && num_tokens >= num_published_pages_ * page_size());
+  num_tokens_ = num_tokens;
+  KeepPages(CeilDiv(num_tokens, page_size()));
+}
+
+void PageTable::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, page_size())); }
+
+void PageTable::Publish(std::span<const Token> written, Tenant tenant,
+                        const Provenance& provenance) {
+  const int num_shareable = provenance.NumShareable(static_cast<int>(written.size()));
+  KVRELAY_CHECK(num_shareable <= num_tokens_);
+  for (int& page = num_published_pages_; page < num_shareable / page_size(); ++page) {
+    const Prefix parent =
+        page > 0 ? published_prefix_ : pool().index().Root({tenant, provenance.has_long_factors});
+    published_prefix_ =
+        pool().Publish(parent, written.subspan(page * page_size(), page_size()), pages_[page]);
+  }
+}
+
+// Commits the memory of the pages that Rearrange() will take.
+Grant PageTable::PrepareToRearrange(std::span<const int> origins) const {
+  // The table first releases all its pages, which frees those that are not shared.
+  int num_needed = std::ssize(SharedPages()) - std::ssize(pages_);
+  for (const int origin : origins) {
+    num_needed += origin == EditPlan::kNewPage || !pool().IsShared(pages_[origin]);
+  }
+  if (num_needed > pool().num_available()) return Grant::kNoPages;
+  // The released pages may stay cached, so every new page may be one that is free now.
+  const auto num_new = static_cast<int>(std::ranges::count(origins, EditPlan::kNewPage));
+  for (const PageId page : pool().allocator().Upcoming(num_new, pages_.empty() ? 0 : pages_[0])) {
+    if (!pool().Commit(page)) return Grant::kNoMemory;
+  }
+  return Grant::kOk;
+}
+
+// A page that is released here may come back as a new one. It keeps its contents until the edit's
+// op runs, which reads every slot before it writes any.
+void PageTable::Rearrange(std::span<const int> origins, int num_tokens) {
+  KVRELAY_CHECK(std::ssize(origins) == CeilDiv(num_tokens, page_size()));
+  std::vector<PageId> pages;
+  pages.reserve(pages_.capacity());
+  for (const int origin : origins) {
+    pages.push_back(origin == EditPlan::kNewPage ? origin : pages_[origin]);
+    if (origin != EditPlan::kNewPage) pool().Retain(pages.back());
+  }
+  PageId next = pages_.empty() ? 0 : pages_.front();
+  KeepPages(0);
+  for (PageId& page : pages) {
+    if (page == EditPlan::kNewPage) next = page = pool().Allocate(next);
+  }
+  pages_ = std::move(pages);
+  num_tokens_ = num_tokens;
+  num_published_pages_ = 0;
+}
+
+}  // namespace kvrelay

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "common/base/token.h"
+#include "common/kv/prefix_index.h"
+#include "common/kv/provenance.h"
+
+namespace kvrelay {
+
+class KvManager;
+class PagePool;
+
+// The answer to a request for pages.
+enum class [[nodiscard]] Grant{
+    kOk,
+    kNoPages,   // the pool has too few pages, or no free extent
+    kNoMemory,  // the pool has the pages, but the device refused memory for one
+};
+
+// The pages of one token sequence. Move-only; the pages return to the pool with it. A page that
+// several tables share is never written.
+// Not thread-safe: it belongs to the engine thread.
+class PageTable {
+ public:
+  PageTable(PageTable&& other) noexcept;
+  PageTable& operator=(PageTable&& other) noexcept;
+  ~PageTable();
+
+  // The slots that have been matched or reserved.
+  int num_tokens() const { return num_tokens_; }
+  std::span<const PageId> pages() const { return pages_; }
+  // Those of its pages that another table holds too.
+  std::vector<PageId> SharedPages() const;
+
+  // Shares every page with the result, so every slot must have been written. Copies no KV.
+  PageTable Fork() const { return Fork(num_tokens_); }
+  // The same for the first `num_tokens` slots.
+  PageTable Fork(int num_tokens) const;
+  // A table of `num_tokens` that shares the pages at these indices of this one.
+  PageTable Select(std::span<const int> indices, int num_tokens) const;
+
+  // The number of pages that Reserve(num_tokens) would take from the pool.
+  int PagesToReserve(int num_tokens) const;
+
+  // Makes room for `num_tokens` more, in pages that nobody shares. It queues a copy of the last
+  // page if that is shared, and in the contiguous layout of every page that has to move. kNoPages
+  // changes nothing. After kNoMemory some pages may have moved.
+  Grant Reserve(int num_tokens);
+
+  // Keeps the first `num_tokens` slots, which must include all that it has published.
+  void Truncate(int num_tokens);
+
+  // Sizes the table for `num_tokens` in all, so that growing to them allocates no host memory.
+  void Expect(int num_tokens);
+
+  // Adds to the prefix cache the whole pages of `written`, the tokens whose KV is in place, as far
+  // as `provenance` lets them be shared. A table and its forks have one tenant.
+  void Publish(std::span<const Token> written, Tenant tenant = kNoTenant,
+               const Provenance& provenance = {});
+
+ private:
+  friend class KvManager;
+  explicit PageTable(KvManager& manager) : manager_(&manager) {}
+
+  PagePool& pool() const;
+  int page_size() const;
+  bool MustCopyToAppend() const;
+  std::optional<int> FirstPageToMove() const;
+  int PagesToReserve(int num_tokens, std::optional<int> first_moved) const;
+  bool MoveTo(PageId first_page, int first_moved);
+  bool OwnLastPage();
+  void KeepPages(size_t count);
+
+  // For edits. `origins` is as EditPlan::page_origins() says.
+  Grant PrepareToRearrange(std::span<const int> origins) const;
+  void Rearrange(std::span<const int> origins, int num_tokens);
+
+  KvManager* manager_;
+  std::vector<PageId> pages_;
+  int num_tokens_ = 0;
+  int num_published_pages_ = 0;
+  Prefix published_prefix_;  // of those pages, if there are any
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,63 @@
+#include "common/kv/run_kv_ops.h"
+
+#include <utility>
+#include <variant>
+
+#include "common/base/check.h"
+
+namespace kvrelay {
+namespace {
+
+void FillSinks(const KvStore& store, std::span<const PageId> pages, Sinks& sinks) {
+  const KvGeometry& geometry = store.geometry();
+  const int64_t layer_floats = sinks.num_slots * geometry.SlotBytes(DType::kF32) / sizeof(float);
+  sinks.kv.resize(geometry.num_layers * layer_floats);
+  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    store.Gather({pages, layer, 0, sinks.num_slots}, DType::kF32, &sinks.kv[layer * layer_floats]);
+  }
+}
+
+void RunEdit(const EditOp& op, KvStore& store, AttentionLookup attention) {
+  const EditPlan& plan = op.plan;
+  if (Sinks* const sinks = plan.sinks_to_fill()) FillSinks(store, op.old_pages, *sinks);
+  std::span<const float> sink_kv;
+  if (plan.num_moved_sinks() > 0) sink_kv = plan.provenance().sinks->kv;
+  store.Rewrite({.old_pages = op.old_pages,
+                 .new_pages = op.new_pages,
+                 .moves = plan.moves(),
+                 .num_given = plan.num_moved_sinks(),
+                 .given = sink_kv,
+                 .turns = plan.turns(),
+                 .attention = attention(plan.provenance().has_long_factors)});
+}
+
+void RunCopy(const KvOp& op, KvStore& store) {
+  if (const auto* copy = std::get_if<CopyOp>(&op)) return store.CopyPage(copy->from, copy->to);
+  const auto* swap_out = std::get_if<SwapOutOp>(&op);
+  KVRELAY_CHECK(swap_out != nullptr);
+  swap_out->to->Fill(store, swap_out->pages, swap_out->num_slots);
+}
+
+}  // namespace
+
+std::vector<SwapInFailure> RunKvOps(std::span<const KvOp> ops, KvStore& store,
+                                    AttentionLookup attention) {
+  std::vector<SwapInFailure> failures;
+  for (const KvOp& op : ops) {
+    if (const auto* edit = std::get_if<EditOp>(&op)) {
+      RunEdit(*edit, store, attention);
+    } else if (const auto* swap_in = std::get_if<SwapInOp>(&op)) {
+      absl::Status status = swap_in->from->SwapIn(swap_in->slots, swap_in->pages, store);
+      if (!status.ok()) failures.push_back({swap_in->owner, std::move(status)});
+    } else {
+      RunCopy(op, store);
+    }
+  }
+  return failures;
+}
+
+void RunCopies(std::span<const KvOp> ops, KvStore& store) {
+  for (const KvOp& op : ops) RunCopy(op, store);
+}
+
+}  // namespace kvrelay
