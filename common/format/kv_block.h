@@ -13,10 +13,10 @@ namespace kvrelay {
 // A block is four planes, one after another: keys, values, keys' scales and values' scales.
 inline constexpr int kNumPlanes = 4;
 
-// The bytes of one slot in each. Only int8 has scales.
+// The bytes of one slot in each plane. Only int8 has scales.
 std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dtype);
 
-// The block of some slots of `block`, which is of type `dtype`.
+// A new block of `count` slots of `block`, from its slot `first` on. Both are of type `dtype`.
 std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype, int first,
                        int count);
 
@@ -24,7 +24,8 @@ std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType
 void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& target,
                  KvStore& store);
 
-// The slots that are moved at once where memory is to stay bounded.
+// The number of slots that make a block of at most 1 MiB, and at least one slot. Copying in such
+// blocks keeps memory bounded.
 int SlotsPerChunk(const KvGeometry& geometry, DType dtype);
 
 }  // namespace kvrelay

@@ -30,7 +30,7 @@ struct StateSequence {
   int size() const { return static_cast<int>(tokens.size()); }
 };
 
-// Its KV is addressed by slot: page * page_size + the slot in that page.
+// The KV of a state dict is addressed by slot: page * page_size + the slot in that page.
 struct StateManifest {
   bool is_dense = false;  // sequence i has page i, unless it is empty
   std::optional<Fingerprint> fingerprint;
@@ -52,8 +52,8 @@ struct StateLists {
   std::vector<int> seq_lens;
   std::vector<Token> tokens;              // empty if they are not known
   std::vector<Positions::Run> positions;  // empty if they count from 0
-  std::vector<int> next_position;         // may be empty too
-  std::vector<std::string> chats_json;    // likewise
+  std::vector<int> next_position;         // may be empty
+  std::vector<std::string> chats_json;    // may be empty
 };
 
 StateLists ListsOf(const StateManifest& manifest);
@@ -69,11 +69,11 @@ class Coverage {
  public:
   explicit Coverage(const StateManifest& manifest);
 
-  // Takes note of a chunk. Returns the parts of it that some sequence uses.
+  // Checks one chunk's place and size. Returns the parts of it that some sequence uses.
   absl::StatusOr<std::vector<SlotRange>> Add(int layer, int first, int count, int64_t size_bytes);
   absl::Status CheckComplete() const;
 
-  // Ascending.
+  // The slots that some sequence uses, in ascending order.
   const std::vector<SlotRange>& used() const { return used_; }
 
  private:

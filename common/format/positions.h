@@ -19,8 +19,8 @@ struct SlotRange {
   bool operator==(const SlotRange&) const = default;
 };
 
-// The position of each slot of a sequence, those yet to come included. They count up from 0 by one,
-// except where an edit has left a gap.
+// The position of each slot of a sequence, including slots that are yet to come. Positions count up
+// from 0 by one, except where an edit has left a gap.
 class Positions {
  public:
   struct Run {
@@ -28,17 +28,18 @@ class Positions {
     int count;
   };
 
-  // Fails unless they ascend, from 0 or later, to at most kMaxPosition.
+  // Fails unless the positions ascend, from 0 or later, to at most kMaxPosition.
   static absl::StatusOr<Positions> FromRuns(std::span<const Run> runs, int next_position);
 
   int At(int slot) const;
   // Whether each slot is its own position.
   bool is_plain() const { return jumps_.empty(); }
 
-  // Those of the first `num_slots`.
+  // The positions of the first `num_slots`, as runs of consecutive ones.
   std::vector<Run> Runs(int num_slots) const;
 
-  // Puts `slot` at `position`, with the later slots following it. Calls go in the order of slots.
+  // Puts `slot` at `position`, with the later slots following it. Slots must be set in ascending
+  // order.
   void Set(int slot, int position);
   // Makes the slots from `num_slots` on follow the one before them.
   void Truncate(int num_slots);

@@ -5,7 +5,7 @@
 
 namespace kvrelay {
 
-// A sequence in some numbering of pages.
+// A sequence's page table. Equal page numbers must mean equal KV.
 struct PagedSequence {
   std::span<const int> pages;
   int num_tokens;

@@ -13,8 +13,7 @@
 
 namespace kvrelay {
 
-// A block, here, is some slots of one layer, as KvStore::Gather() writes them in the manifest's
-// type.
+// A block is some slots of one layer, in the manifest's type; see kv_block.h.
 
 // The file appears at Commit(), or not at all. Not thread-safe.
 class StateFileWriter {
@@ -25,7 +24,8 @@ class StateFileWriter {
                                                 FileAccess access = FileAccess::kUsual,
                                                 Metadata extra = {});
 
-  // Blocks come as chunks do on the wire. Slots that no sequence uses stay zero.
+  // Blocks must come in the order that kv_state.proto gives for chunks. Slots that no sequence uses
+  // stay zero.
   absl::Status Write(int layer, int first, int count, std::string_view block);
   // Fails if any KV is missing.
   absl::Status Commit();
@@ -45,7 +45,7 @@ class StateFileWriter {
   std::unique_ptr<TensorFileWriter> file_;
 };
 
-// Immutable and thread-safe.
+// A state dict on disk, open for reading. Immutable and thread-safe.
 class StateFile {
  public:
   // Reads all of it once, and refuses one that is truncated, corrupt or of another kind.
@@ -55,8 +55,8 @@ class StateFile {
   // Null if it is not there.
   const std::string* FindMetadata(const std::string& key) const { return file_.FindMetadata(key); }
 
-  // Makes `block` that of these slots, which must lie within the file's pages. DATA_LOSS if that
-  // part of the file has changed since Open().
+  // Replaces `block` by the KV of these slots, which must lie within the file's pages. DATA_LOSS if
+  // that part of the file has changed since Open().
   absl::Status Read(int layer, SlotRange slots, std::string& block) const;
 
  private:
@@ -72,10 +72,10 @@ class StateFile {
 
 // The tensor that holds a plane of a layer's blocks: "layers.3.k_cache".
 std::string PlaneName(int layer, int plane);
-// Those of one layer.
+// The tensors of one layer.
 std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer);
 
-// The entries that repeat what the tensors show.
+// The metadata entries that repeat the tensors' shapes and type.
 Metadata GeometryMetadata(const StateManifest& manifest);
 std::string FingerprintJson(const Fingerprint& fingerprint);
 

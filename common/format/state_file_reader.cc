@@ -16,7 +16,7 @@ std::string TextOf(const TensorFile& file, const std::string& key) {
   return text ? *text : "";
 }
 
-// From the first layer's keys, to which the other tensors and the metadata are then held.
+// Takes the geometry from the first layer's keys. CheckAgreement() compares the rest with it.
 absl::Status ReadGeometry(const TensorFile& file, StateManifest& manifest) {
   const TensorFile::Entry* keys = file.FindTensor(PlaneName(0, 0));
   if (keys == nullptr) return InvalidArgument("it has no tensor ", PlaneName(0, 0));

@@ -120,7 +120,7 @@ TensorFileWriter::~TensorFileWriter() {
   unlink(partial_.c_str());
 }
 
-// Its length does not depend on the checksums.
+// The header's length does not depend on the checksums.
 std::string TensorFileWriter::Header() const {
   Json header, checksums = {{kMetadataName, Hex(MetadataChecksum(metadata_))}};
   for (const auto& [name, entry] : entries_) {
@@ -179,7 +179,7 @@ absl::Status TensorFileWriter::Failure() const {
 }
 
 absl::Status WriteFailure(const fs::path& path, int cause) {
-  // To a caller, NOT_FOUND would mean its session.
+  // Never NOT_FOUND, which a caller would take to mean that its session does not exist.
   return Error(cause == ENOSPC || cause == EDQUOT ? absl::StatusCode::kResourceExhausted
                                                   : absl::StatusCode::kFailedPrecondition,
                "cannot write ", path.string(), ": ", std::generic_category().message(cause));

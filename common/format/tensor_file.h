@@ -52,7 +52,7 @@ class TensorFileWriter {
   absl::Status Write(const std::string& tensor, int64_t offset, std::string_view bytes);
   absl::Status Commit();
   // Whether the file has its name. A Commit() that could not sync the folder fails with this true:
-  // the file is whole, but a crash of the machine may yet take it back.
+  // the file is whole, but a crash of the machine may still undo the rename.
   bool is_in_place() const { return fd_ < 0; }
 
  private:
@@ -83,7 +83,7 @@ absl::Status WriteFailure(const std::filesystem::path& path, int cause);
 // Makes the names in a folder durable. It succeeds on a file system that has no way to do so.
 absl::Status SyncFolder(const std::filesystem::path& folder);
 
-// A file that has been read once and, if it has checksums, held to them. Whatever happens to the
+// A file that has been read once and, if it has checksums, verified. Whatever happens to the
 // file later, a read gives the bytes that were checked or fails. It holds no descriptor and no
 // mapping, so a worker may have any number of them. Immutable and thread-safe.
 class TensorFile {
