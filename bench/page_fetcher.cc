@@ -27,13 +27,12 @@ absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
       fetcher->backend_->CreateKvStore({model.num_layers(), model.num_kv_heads(), model.head_dim(),
                                         options.page_size, options.kv_dtype},
                                        num_pages);
-  const auto sequence =
-      std::make_shared<PageTable>(fetcher->cache_.emplace(num_pages, options.page_size).Match({}));
-  std::vector<PageCopy> no_copies;
-  KVRELAY_CHECK(sequence->Reserve(num_tokens, no_copies) == Grant::kOk);
+  KvManager& kv = fetcher->kv_.emplace(KvManagerOptions{num_pages, options.page_size});
+  const auto table = std::make_shared<PageTable>(kv.NewTable());
+  KVRELAY_CHECK(table->Reserve(num_tokens) == Grant::kOk);
   fetcher->import_.emplace(KvImport{.request_id = "transfer-bench",
                                     .tokens = RandomTokens(num_tokens, model.vocab_size()),
-                                    .pages = {sequence, *fetcher->store_, fetcher->mailbox_}});
+                                    .pages = {table, *fetcher->store_, fetcher->tasks_}});
   KVRELAY_RETURN_IF_ERROR(fetcher->Measure(1).status());
   return fetcher;
 }

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/engine/kv_source.h"
+#include "common/kv/kv_manager.h"
 #include "common/transfer/receiver.h"
 #include "common/worker/options.h"
 #include "kernels/backend.h"
@@ -38,11 +39,11 @@ class PageFetcher {
   Fingerprint fingerprint_;
   ReceiverOptions options_;
   std::shared_ptr<grpc::Channel> channel_;
-  // In the order in which each needs those before it.
+  // Each of these needs the ones before it.
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<KvStore> store_;
-  std::optional<KvCache> cache_;
-  TaskQueue mailbox_;
+  std::optional<KvManager> kv_;
+  TaskQueue tasks_;
   std::optional<KvImport> import_;
 };
 

@@ -22,8 +22,9 @@ class PrefillRole final : public Role, private RawPrefillService {
                  .numerics_id = context.numerics_id,
                  .stall_timeout = context.options.stall_timeout,
                  .links = context.links},
-        // Threads for all that the engine may take, as only it knows whose hand-off to refuse.
-        transfers_(4 * context.options.engine.max_jobs, /*max_waiting=*/0) {}
+        // There is a thread for every hand-off that the engine could accept, because only the
+        // engine knows which one to refuse.
+        transfers_(4 * context.options.engine.max_requests, /*max_waiting=*/0) {}
 
   std::vector<NamedService> services() override {
     return {{*this, v1::PrefillService::service_full_name()}};

@@ -1,1 +1,1 @@
-kvrelay_library(transfer DEPS kvrelay_engine kvrelay_server)
+kvrelay_library(transfer SUBFOLDERS nccl DEPS kvrelay_engine kvrelay_server)

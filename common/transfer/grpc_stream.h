@@ -17,14 +17,14 @@
 
 namespace kvrelay {
 
-// A value that one of gRPC's threads hands to the transfer's thread.
+// The result of an operation, which one of gRPC's threads hands to the transfer's thread.
 template <typename T>
-class Handed {
+class Completion {
  public:
   void Put(T value) {
     const std::lock_guard lock(mutex_);
     value_ = std::move(value);
-    filled_.notify_one();  // under the lock: the taker may destroy this at once
+    filled_.notify_one();  // under the lock, as Take()'s caller may destroy this at once
   }
 
   bool IsFilledBy(TimePoint deadline) {
@@ -84,7 +84,7 @@ class GrpcStream : public Transport, public Reactor {
   // Why the stream takes no more operations. Called once at most.
   virtual absl::Status CauseOfEnd(TimePoint deadline) = 0;
 
-  absl::Status Await(Handed<bool>& completion, TimePoint deadline) {
+  absl::Status Await(Completion<bool>& completion, TimePoint deadline) {
     if (!completion.IsFilledBy(deadline)) {
       // gRPC holds the message until it completes the operation, which cancelling makes it do.
       this->Cancel();
@@ -103,8 +103,8 @@ class GrpcStream : public Transport, public Reactor {
   grpc::ByteBuffer outgoing_;
   bool is_reading_ = false;
   std::optional<TimePoint> write_due_;  // set while a write is in flight
-  Handed<bool> read_;
-  Handed<bool> written_;
+  Completion<bool> read_;
+  Completion<bool> written_;
   absl::Status outcome_;
 };
 
@@ -144,7 +144,7 @@ class ClientStream final
 
   const std::string method_;
   grpc::ClientContext context_;
-  Handed<absl::Status> status_;
+  Completion<absl::Status> status_;
   bool has_ended_ = false;
 };
 

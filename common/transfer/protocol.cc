@@ -58,7 +58,7 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
   expect("head_dim", manifest.head_dim(), geometry.head_dim);
   expect("seq_lens", absl::StrJoin(manifest.seq_lens(), ","), Cat(tokens.size()));
   KVRELAY_RETURN_IF_ERROR(status);
-  // A peer that ignored the departure would claim that the tokens determine the KV.
+  // A peer that ignored PrefillOpen.departure would claim that the tokens determine the KV.
   if (manifest.derived_from_tokens() != provenance.is_derived() ||
       !std::ranges::equal(manifest.tokens(), tokens)) {
     return absl::FailedPreconditionError("the manifest describes other tokens than were asked for");

@@ -7,9 +7,9 @@
 #include <span>
 #include <vector>
 
+#include "common/format/fingerprint.h"
 #include "common/kv/pinned_pages.h"
-#include "common/kv/snapshot.h"
-#include "common/model/model.h"
+#include "common/kv/provenance.h"
 #include "common/net/state_proto.h"
 #include "common/transfer/staging.h"
 
@@ -22,7 +22,7 @@ absl::Status CheckFingerprints(const Fingerprint& sender, const Fingerprint& rec
                                const char* sender_name = "prefill",
                                const char* receiver_name = "decode");
 
-// `other` if a token takes fewer bytes in it, and otherwise `preferred`.
+// Returns `other` if a token takes fewer bytes in it, and otherwise `preferred`.
 DType Smaller(const KvGeometry& geometry, DType preferred, DType other);
 
 // Describes the KV of `tokens`, a single sequence, whose chunks will come as `wire_dtype`.
@@ -36,7 +36,7 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
                                     const Provenance& provenance);
 
 // The size of the next chunk when the positions [first, end) are to go. Chunks are about equal, and
-// are cut between the strips of 16 tokens that pages move fastest.
+// end at multiples of 16 tokens, as a store gathers and scatters such strips fastest.
 int ChunkTokens(int first, int end, int max_tokens);
 
 // Fills `payload`, which has the slots' size as `wire_dtype`. Returns the rest of the chunk.
@@ -55,8 +55,8 @@ class ChunkSink {
   // Verifies the chunk's place, shape and checksum, and only then writes it.
   absl::Status Take(const v1::KvChunk& chunk, DType wire_dtype);
 
-  // For chunks whose payloads come another way: where they go if each is in its place, and that
-  // they have been written there.
+  // For chunks whose payloads come over NCCL. Place() verifies the headers and says where the
+  // payloads go, and NoteWritten() is called once they are there.
   absl::StatusOr<std::vector<KvSlots>> Place(
       const google::protobuf::RepeatedPtrField<v1::KvChunk>& headers) const;
   void NoteWritten(std::span<const KvSlots> chunks);

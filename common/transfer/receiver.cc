@@ -1,13 +1,13 @@
 #include "common/transfer/receiver.h"
-#include "common/base/refusals.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "common/base/status.h"
 #include "common/format/kv_block.h"
 #include "common/net/convert.h"
-#include "common/transfer/link_receiver.h"
+#include "common/transfer/nccl/nccl_chunks.h"
 #include "common/transfer/protocol.h"
 
 namespace kvrelay {
@@ -17,9 +17,10 @@ using Response = v1::PrefillResponse;
 
 constexpr int kHeartbeatsPerStall = 4;
 
-// Whatever a peer says of time, it is safe to compute with.
+// Limits a duration that a peer reports, so that it is safe to compute with.
 double PlausibleSeconds(double seconds) { return seconds > 0 ? std::min(seconds, 1e6) : 0; }
 
+// One hand-off, from the decode worker's side.
 class Receiver {
  public:
   Receiver(const KvImport& import, const Fingerprint& fingerprint, ReceivingTransport& transport,
@@ -32,14 +33,13 @@ class Receiver {
         sink_(import.pages, {import.first_position, static_cast<int>(import.tokens.size())}) {}
 
   ReceiveResult Run() {
-    HeedStop();
-    result_.import.status = Converse();
+    result_.import.status = Exchange();
     result_.import.num_tokens = sink_.num_whole() - import_.first_position;
     return result_;
   }
 
  private:
-  absl::Status Converse() {
+  absl::Status Exchange() {
     KVRELAY_RETURN_IF_ERROR(SendOpen());
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kHello));
     KVRELAY_RETURN_IF_ERROR(TakeHello(message_.hello()));
@@ -53,16 +53,12 @@ class Receiver {
                    kvrelay::NameOf(wire_dtype_), ", which is not the one agreed");
     }
     result_.import.has_other_numerics |= wire_dtype_ != geometry_.dtype;
+    channel_ = OpenChannel();
     may_upload_ = import_.offers_history;
     while (!sink_.is_complete()) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       may_upload_ = false;
-      if (message_.has_link_offer()) {
-        KVRELAY_RETURN_IF_ERROR(TakeOffer());
-        continue;
-      }
-      KVRELAY_RETURN_IF_ERROR(sink_.Take(message_.chunk(), wire_dtype_));
-      result_.import.size_bytes += std::ssize(message_.chunk().payload());
+      KVRELAY_RETURN_IF_ERROR(Explain(channel_->Take(message_, sink_, result_.import.size_bytes)));
     }
     KVRELAY_RETURN_IF_ERROR(Expect(Response::kEnd));
     const v1::PrefillEnd& end = message_.end();
@@ -75,18 +71,10 @@ class Receiver {
     return absl::OkStatus();
   }
 
-  void HeedStop() {
-    on_stop_.emplace(import_.stop, [this] { transport_.Cancel(); });
-  }
-
-  // A posted transfer cannot be cancelled, so a stop has to wait: it would cost the link.
-  absl::Status TakeOffer() {
-    on_stop_.reset();
-    if (import_.stop.stop_requested()) return CallerCancelled();
-    const absl::Status status =
-        links_->Take(message_.link_offer(), wire_dtype_, sink_, result_.import.size_bytes);
-    HeedStop();
-    return Explain(status);
+  std::unique_ptr<ChunkReceiver> OpenChannel() {
+    if (nccl_peer_.empty()) return CreateStreamReceiver(wire_dtype_);
+    return CreateNcclReceiver(*options_.links, nccl_peer_, transport_, cancel_, wire_dtype_,
+                              options_.stall_timeout);
   }
 
   absl::Status SendOpen() {
@@ -113,7 +101,7 @@ class Receiver {
     return Send(request);
   }
 
-  // Only those of the positions that are asked for.
+  // Adds only the embeddings of the positions that are asked for.
   void AddEmbeddings(const Embeddings& embeddings, v1::PrefillDeparture& departure) const {
     const auto values_from = [&](int position) {
       const size_t row =
@@ -153,15 +141,16 @@ class Receiver {
     return absl::OkStatus();
   }
 
-  // Receives the next message that is not a heartbeat or a call for the history. It must be of
-  // this kind, or an offer in place of a chunk.
+  // Receives the next message that is not a heartbeat or a request for the history. It must be of
+  // this kind, where kChunk stands for whatever the channel accepts.
   absl::Status Expect(Response::KindCase kind) {
     TimePoint give_up = Clock::now() + options_.queue_timeout;
     while (true) {
       KVRELAY_RETURN_IF_ERROR(
           Explain(transport_.Receive(message_, Clock::now() + options_.stall_timeout)));
-      if (message_.kind_case() == kind) return absl::OkStatus();
-      if (message_.has_link_offer() && links_ && kind == Response::kChunk) return absl::OkStatus();
+      if (kind == Response::kChunk ? channel_->Accepts(message_) : message_.kind_case() == kind) {
+        return absl::OkStatus();
+      }
       if (message_.has_need_history() && std::exchange(may_upload_, false)) {
         KVRELAY_RETURN_IF_ERROR(UploadHistory(message_.need_history().first_position()));
         give_up = Clock::now() + options_.queue_timeout;
@@ -199,8 +188,7 @@ class Receiver {
     result_.import.has_other_numerics =
         hello.numerics_id() != options_.numerics_id || peer_dtype_ != geometry_.dtype;
     if (options_.links && options_.links->Suits(hello.link_end())) {
-      links_.emplace(*options_.links, transport_, hello.link_end().worker_id(),
-                     options_.stall_timeout);
+      nccl_peer_ = hello.link_end().worker_id();
     }
     return absl::OkStatus();
   }
@@ -217,10 +205,11 @@ class Receiver {
   DType wire_dtype_{};
   ChunkSink sink_;
   bool may_upload_ = false;
-  Response message_;  // its payload is the staging buffer
+  Response message_;  // reused, so that every chunk is parsed into the same memory
   ReceiveResult result_;
-  std::optional<LinkReceiver> links_;
-  std::optional<std::stop_callback<std::function<void()>>> on_stop_;
+  CancelOnStop cancel_{import_.stop, transport_};
+  std::string nccl_peer_;  // the peer's worker id, if its chunks may come over NCCL
+  std::unique_ptr<ChunkReceiver> channel_;
 };
 
 }  // namespace

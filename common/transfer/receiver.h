@@ -1,26 +1,26 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
 #include "common/engine/kv_source.h"
-#include "common/model/model.h"
+#include "common/format/fingerprint.h"
 #include "common/transfer/transport.h"
 
 namespace kvrelay {
 
-class LinkHub;
+class CommunicatorPool;
 
 struct ReceiverOptions {
-  // Two deadlines, since a busy peer is not a broken one.
-  // The first: without any message. A live peer sends heartbeats while it queues and computes.
+  // The longest wait for any message. A live peer sends heartbeats while it queues and computes.
   Duration stall_timeout{};
-  // The second: with heartbeats, but no KV.
+  // The longest wait for KV while heartbeats arrive. It is separate, as a busy peer is not broken.
   Duration queue_timeout{};
   // Chunks come in this type, at a loss of precision, if it is smaller than both workers' caches'.
   std::optional<DType> wire_dtype;
-  LinkHub* links = nullptr;
-  std::string numerics_id;  // this worker's
+  CommunicatorPool* links = nullptr;  // null if chunks go over gRPC alone
+  std::string numerics_id;            // this worker's
 };
 
 struct ReceiveResult {
@@ -34,7 +34,7 @@ struct ReceiveResult {
 };
 
 // The decode worker's half of a hand-off: asks for the KV, verifies each chunk and writes it to the
-// lent pages. Blocks until the hand-off is over or `import.stop` fires. `fingerprint` is that of
+// pinned pages. Blocks until the hand-off is over or `import.stop` fires. `fingerprint` is that of
 // the KV that is wanted.
 ReceiveResult ReceiveKv(const KvImport& import, const Fingerprint& fingerprint,
                         ReceivingTransport& transport, const ReceiverOptions& options);

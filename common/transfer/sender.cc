@@ -1,13 +1,16 @@
 #include "common/transfer/sender.h"
 
 #include <algorithm>
+#include <memory>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "common/base/status.h"
 #include "common/engine/kv_export.h"
 #include "common/engine/validate.h"
 #include "common/net/convert.h"
-#include "common/transfer/link_sender.h"
+#include "common/transfer/nccl/nccl_chunks.h"
 #include "common/transfer/protocol.h"
 
 namespace kvrelay {
@@ -15,9 +18,6 @@ namespace {
 
 constexpr int kDefaultHeartbeatMillis = 1000;
 constexpr int kMinHeartbeatMillis = 10;
-// One being gathered, one on the wire, and one that the transport has yet to let go of.
-constexpr int kStagingBuffers = 3;
-constexpr size_t kMaxParcelChunks = 256;
 
 absl::Status CheckOpen(const v1::PrefillOpen& open) {
   if (open.protocol_version() < kProtocolVersion) {
@@ -36,7 +36,8 @@ absl::Status CheckOpen(const v1::PrefillOpen& open) {
 absl::StatusOr<ExportRequest> RequestOf(const v1::PrefillOpen& open) {
   const int num_tokens = open.tokens_size(), first = open.first_position();
   ExportRequest request{{open.tokens().begin(), open.tokens().end()}};
-  request.owner = {open.tenant(), KeyOfRequest(open.request_id())};
+  request.tenant = open.tenant();
+  request.request_id = open.request_id();
   request.urgency = {.priority = open.priority(), .granted_priority = open.granted_priority()};
   if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) request.num_offered_tokens = first;
   if (!open.has_departure()) return request;
@@ -64,6 +65,7 @@ absl::StatusOr<ExportRequest> RequestOf(const v1::PrefillOpen& open) {
   return request;
 }
 
+// One hand-off, from the prefill worker's side.
 class Sender {
  public:
   Sender(Engine& engine, SendingTransport& transport, const SenderOptions& options,
@@ -122,19 +124,25 @@ class Sender {
     if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) {
       KVRELAY_ASSIGN_OR_RETURN(history_dtype_, FromProto(open.history_dtype()));
     }
-    slot_bytes_ = geometry.SlotBytes(wire_dtype_);
-    max_chunk_tokens_ = std::max<int64_t>(1, options_.chunk_bytes / slot_bytes_);
+    const int64_t slot_bytes = geometry.SlotBytes(wire_dtype_);
+    max_chunk_tokens_ = std::max<int64_t>(1, options_.chunk_bytes / slot_bytes);
     heartbeat_ = std::chrono::milliseconds(
         open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
                                  : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
     cursors_.assign(geometry.num_layers, open.first_position());
-    if (options_.links && options_.links->Suits(open.link_end())) {
-      // This side is silent meanwhile, and the caller bears that for a few heartbeats.
-      const Duration timeout = std::min(options_.stall_timeout, 2 * heartbeat_);
-      links_.emplace(*options_.links, transport_, open.link_end().worker_id(), timeout,
-                     options_.stall_timeout);
-    }
+    channel_ = OpenChannel(open.link_end(), max_chunk_tokens_ * slot_bytes);
     return absl::OkStatus();
+  }
+
+  std::unique_ptr<ChunkSender> OpenChannel(const v1::LinkEnd& peer, int64_t max_chunk_bytes) {
+    const ChunkSenderOptions options{wire_dtype_, max_chunk_bytes, options_.stall_timeout,
+                                     hung_up_};
+    if (!options_.links || !options_.links->Suits(peer)) {
+      return CreateStreamSender(transport_, options);
+    }
+    // This side sends no heartbeat during a transfer, and the caller allows for only a few missing.
+    const Duration timeout = std::min(options_.stall_timeout, 2 * heartbeat_);
+    return CreateNcclSender(*options_.links, peer.worker_id(), transport_, options, timeout);
   }
 
   absl::Status SendPreamble(std::span<const Token> tokens, const Provenance& provenance) {
@@ -192,48 +200,22 @@ class Sender {
     return next;
   }
 
-  // Advances the cursors over as many chunks as can go at once.
-  std::vector<KvSlots> NextChunks(const PinnedPages& pages, std::span<const int> num_ready) {
+  // Sends as many of the chunks that are ready as the channel takes at once.
+  absl::Status SendNext(const PinnedPages& pages, std::span<const int> num_ready) {
     std::vector<KvSlots> chunks;
-    int64_t room = 0;
     while (const std::optional<int> layer = NextLayer(num_ready)) {
       int& cursor = cursors_[*layer];
       const int count = ChunkTokens(cursor, num_ready[*layer], max_chunk_tokens_);
-      room += StagingBuffer::RoomFor(count * slot_bytes_);
-      if (!chunks.empty() &&
-          (!links_ || room > StagingBuffer::kCapacityBytes || chunks.size() == kMaxParcelChunks))
-        break;
       chunks.push_back(pages.Slots(*layer, cursor, count));
+      if (chunks.size() > 1 && !channel_->CanBatch(pages.store(), chunks)) {
+        chunks.pop_back();
+        break;
+      }
       cursor += count;
     }
-    return chunks;
-  }
-
-  absl::Status SendNext(const PinnedPages& pages, std::span<const int> num_ready) {
-    const std::vector<KvSlots> chunks = NextChunks(pages, num_ready);
-    bool has_arrived = false;
-    if (links_) {
-      KVRELAY_ASSIGN_OR_RETURN(has_arrived, links_->Send(pages.store(), chunks, wire_dtype_));
-    }
-    for (const KvSlots& chunk : chunks) {
-      const int64_t size_bytes = chunk.count * slot_bytes_;
-      if (has_arrived) {
-        options_.links->totals().size_bytes += size_bytes;
-      } else {
-        KVRELAY_RETURN_IF_ERROR(SendChunk(pages.store(), chunk));
-      }
-      result_.size_bytes += size_bytes;
-    }
+    KVRELAY_RETURN_IF_ERROR(channel_->Send(pages.store(), chunks, result_.size_bytes));
     next_heartbeat_ = Clock::now() + heartbeat_;
     return absl::OkStatus();
-  }
-
-  absl::Status SendChunk(const KvStore& store, const KvSlots& chunk) {
-    if (!staging_) staging_.emplace(kStagingBuffers, max_chunk_tokens_ * slot_bytes_, &store);
-    KVRELAY_ASSIGN_OR_RETURN(Staged payload,
-                             staging_->Take(chunk.count * slot_bytes_, Deadline(), hung_up_));
-    const v1::KvChunk header = GatherChunk(store, chunk, wire_dtype_, payload);
-    return transport_.SendChunk(header, std::move(payload), Deadline());
   }
 
   absl::Status SendEnd(const ExportProgress& progress) {
@@ -263,10 +245,8 @@ class Sender {
   Fingerprint fingerprint_;
   DType wire_dtype_{};
   DType history_dtype_{};
-  int64_t slot_bytes_ = 0;
   int max_chunk_tokens_ = 0;
-  std::optional<StagingRing> staging_;
-  std::optional<LinkSender> links_;
+  std::unique_ptr<ChunkSender> channel_;
   Duration heartbeat_{};
   TimePoint next_heartbeat_;
   std::vector<int> cursors_;  // [num_layers] the next position to send

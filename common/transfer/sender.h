@@ -11,7 +11,7 @@
 
 namespace kvrelay {
 
-class LinkHub;
+class CommunicatorPool;
 
 struct SenderOptions {
   std::string boot_id;
@@ -20,7 +20,7 @@ struct SenderOptions {
   Duration stall_timeout{};
   // The largest payload, unless one token of one layer is larger.
   int64_t chunk_bytes = 1 << 20;
-  LinkHub* links = nullptr;
+  CommunicatorPool* links = nullptr;  // null if chunks go over gRPC alone
 };
 
 struct SendResult {

@@ -12,8 +12,8 @@
 
 namespace kvrelay {
 
-// Bytes in a staging buffer. The buffer returns to its ring when the last copy of this is gone,
-// which may be on any thread, and after the ring itself has gone.
+// Bytes in one of a StagingRing's buffers. The buffer returns to its ring when the last copy of
+// this is gone, which may be on any thread, and after the ring itself has gone.
 struct Staged {
   std::shared_ptr<char> data;
   int64_t size_bytes = 0;
@@ -21,10 +21,11 @@ struct Staged {
   std::span<const char> bytes() const { return {data.get(), static_cast<size_t>(size_bytes)}; }
 };
 
-// A fixed number of equal buffers, each allocated when it is first needed. Thread-safe.
+// A fixed number of equal buffers in host memory, each allocated when it is first needed.
+// Thread-safe.
 class StagingRing {
  public:
-  // The buffers are those that `store` lends, for as long as it has any.
+  // The buffers are the pinned ones of `store` while it has any, and otherwise ordinary memory.
   StagingRing(int num_buffers, int64_t buffer_bytes, const KvStore* store = nullptr);
 
   // The first `size_bytes` of a buffer that nobody holds, with unspecified contents. Waits for one

@@ -1,5 +1,6 @@
 // The input is a byte that picks the wire's type and the cache's, and then KvChunks, each after a
 // byte with its size. They go to both readers of chunks: a hand-off's and an import's.
+#include "common/kv/kv_manager.h"
 #include "common/transfer/protocol.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/fuzz/fuzz.h"
@@ -42,12 +43,11 @@ std::string Contents(const PinnedPages& pages, int layer, SlotRange slots) {
 void HandOff(std::span<const v1::KvChunk> chunks, const KvGeometry& geometry, DType wire_dtype) {
   static const std::unique_ptr<Backend> backend = CreateReferenceBackend();
   const std::unique_ptr<KvStore> store = backend->CreateKvStore(geometry, kNumPages);
-  KvCache cache(kNumPages, kPageSize);
-  TaskQueue mailbox;
-  const auto sequence = std::make_shared<PageTable>(cache.Match({}));
-  std::vector<PageCopy> copies;
-  KVRELAY_CHECK(sequence->Reserve(kNumPages * kPageSize, copies) == Grant::kOk);
-  const PinnedPages pages(sequence, *store, mailbox);
+  KvManager kv({.num_pages = kNumPages, .page_size = kPageSize});
+  TaskQueue tasks;
+  const auto table = std::make_shared<PageTable>(kv.NewTable());
+  KVRELAY_CHECK(table->Reserve(kNumPages * kPageSize) == Grant::kOk);
+  const PinnedPages pages(table, *store, tasks);
 
   ChunkSink sink(pages, kExpected);
   for (const v1::KvChunk& chunk : chunks) {

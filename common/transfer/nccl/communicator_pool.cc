@@ -1,9 +1,10 @@
-#include "common/transfer/link_hub.h"
+#include "common/transfer/nccl/communicator_pool.h"
 
 #include <absl/strings/escaping.h>
 
-#include <algorithm>
 #include <future>
+#include <thread>
+#include <utility>
 
 #include "common/base/random.h"
 #include "common/base/status.h"
@@ -11,33 +12,35 @@
 namespace kvrelay {
 namespace {
 
-// Far longer than a parcel takes, and shorter than setting up a link.
-constexpr std::chrono::milliseconds kPatience(100);
+// The longest wait for the lock or a staging buffer. It is far longer than a transfer takes, and
+// shorter than setting up a communicator.
+constexpr std::chrono::milliseconds kMaxWait(100);
 constexpr std::chrono::microseconds kPollInterval(50);
 constexpr std::chrono::milliseconds kSlowPollInterval(1);
-// Each costs a thread and a descriptor for good.
+// An invitation that nobody answers costs a thread and a descriptor until the process ends.
 constexpr int kMaxOpenInvitations = 64;
 constexpr size_t kMaxLoggedLines = 256;
 constexpr size_t kMaxNameBytes = 64;
 
-// Whether a peer's text is fit for a key and for the log.
+// Whether text from a peer is safe to use as a key and to write to the log.
 bool IsName(const std::string& text) {
   return !text.empty() && text.size() <= kMaxNameBytes && absl::CEscape(text) == text;
 }
 
-absl::Status AwaitIdle(Communicator& link, TimePoint deadline) {
-  for (const TimePoint start = Clock::now(); !link.IsIdle();) {
+absl::Status AwaitIdle(Communicator& communicator, TimePoint deadline) {
+  for (const TimePoint start = Clock::now(); !communicator.IsIdle();) {
     const TimePoint now = Clock::now();
     if (now > deadline)
       return absl::DeadlineExceededError("the transfer did not end in time (--stall-timeout)");
-    std::this_thread::sleep_for(now - start < kPatience ? kPollInterval : kSlowPollInterval);
+    std::this_thread::sleep_for(now - start < kMaxWait ? kPollInterval : kSlowPollInterval);
   }
   return absl::OkStatus();
 }
 
-// Runs `call` on `thread`, hands over its result, and only then runs `then` with it.
+// Runs `call` on `thread` and returns its result. `then` runs there afterwards, with that result,
+// and is not waited for.
 template <typename Result, typename Call, typename Then>
-Result CallOn(LinkThread& thread, TimePoint deadline, Call call, Then then) {
+Result CallOn(CommunicatorThread& thread, TimePoint deadline, Call call, Then then) {
   std::promise<Result> promise;
   std::future<Result> future = promise.get_future();
   thread.Post(deadline, [=, promise = std::move(promise)]() mutable {
@@ -50,27 +53,30 @@ Result CallOn(LinkThread& thread, TimePoint deadline, Call call, Then then) {
     promise.set_value(result);
     then(result);
   });
-  if (future.wait_until(deadline + kPatience) == std::future_status::ready) return future.get();
+  if (future.wait_until(deadline + kMaxWait) == std::future_status::ready) return future.get();
   return absl::DeadlineExceededError("the library did not return in time");
 }
 
 }  // namespace
 
-LinkHub::LinkHub(std::unique_ptr<CommunicatorFactory> factory, const LinkOptions& options)
+CommunicatorPool::CommunicatorPool(std::unique_ptr<CommunicatorFactory> factory,
+                                   const CommunicatorOptions& options)
     : factory_(std::move(factory)),
       options_(options),
-      table_(options.max_links, options.stall_timeout) {
+      table_(options.max_communicators, options.stall_timeout) {
   end_.set_worker_id(RandomId());
   end_.set_library(factory_->library());
   end_.set_device_id(factory_->device_id());
-  while (std::ssize(parcels_) < kNumParcels) parcels_.push_back(factory_->CreateStagingBuffer());
+  while (std::ssize(free_buffers_) < kNumStagingBuffers)
+    free_buffers_.push_back(factory_->CreateStagingBuffer());
 }
 
-LinkHub::~LinkHub() {
-  for (std::shared_ptr<Link>& link : table_.All()) Remove(std::move(link));
+CommunicatorPool::~CommunicatorPool() {
+  for (std::shared_ptr<PeerCommunicator>& communicator : table_.All())
+    Remove(std::move(communicator));
 }
 
-bool LinkHub::Suits(const v1::LinkEnd& peer) {
+bool CommunicatorPool::Suits(const v1::LinkEnd& peer) {
   std::string problem;
   if (!IsName(peer.worker_id()) || !IsName(peer.library())) {
     problem = "it offers no other transport";
@@ -83,68 +89,73 @@ bool LinkHub::Suits(const v1::LinkEnd& peer) {
   return problem.empty();
 }
 
-LinkHub::Turn LinkHub::TakeTurn() {
+CommunicatorPool::DeviceLock CommunicatorPool::TryLock() {
   std::unique_lock lock(mutex_);
-  const TimePoint deadline = turn_taken_.value_or(Clock::now()) + kPatience;
-  if (!returned_.wait_until(lock, deadline, [this] { return !turn_taken_; })) return nullptr;
-  turn_taken_ = Clock::now();
+  const TimePoint deadline = locked_since_.value_or(Clock::now()) + kMaxWait;
+  if (!returned_.wait_until(lock, deadline, [this] { return !locked_since_; })) return nullptr;
+  locked_since_ = Clock::now();
   lock.unlock();
-  return {this, [](LinkHub* hub) {
-            const std::lock_guard guard(hub->mutex_);
-            hub->turn_taken_.reset();
-            hub->returned_.notify_all();
+  return {this, [](CommunicatorPool* pool) {
+            const std::lock_guard guard(pool->mutex_);
+            pool->locked_since_.reset();
+            pool->returned_.notify_all();
           }};
 }
 
-std::shared_ptr<StagingBuffer> LinkHub::TakeStagingBuffer() {
+std::shared_ptr<StagingBuffer> CommunicatorPool::TakeStagingBuffer() {
   std::unique_lock lock(mutex_);
-  if (!returned_.wait_for(lock, kPatience, [this] { return !parcels_.empty(); })) return nullptr;
-  StagingBuffer* const taken = parcels_.back().release();
-  parcels_.pop_back();
+  if (!returned_.wait_for(lock, kMaxWait, [this] { return !free_buffers_.empty(); }))
+    return nullptr;
+  StagingBuffer* const taken = free_buffers_.back().release();
+  free_buffers_.pop_back();
   lock.unlock();
-  return {taken, [this](StagingBuffer* parcel) {
+  return {taken, [this](StagingBuffer* buffer) {
             const std::lock_guard guard(mutex_);
-            parcels_.emplace_back(parcel);
+            free_buffers_.emplace_back(buffer);
             returned_.notify_all();
           }};
 }
 
-absl::StatusOr<std::shared_ptr<Link>> LinkHub::Add(const std::string& peer, uint64_t id) {
-  auto link = std::make_shared<Link>(Link{peer, id});
-  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<Link> displaced, table_.Add(link, Clock::now()));
+absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorPool::Add(const std::string& peer,
+                                                                        uint64_t id) {
+  auto communicator = std::make_shared<PeerCommunicator>(PeerCommunicator{peer, id});
+  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<PeerCommunicator> displaced,
+                           table_.Add(communicator, Clock::now()));
   if (displaced) Abort(std::move(displaced));
-  return link;
+  return communicator;
 }
 
-void LinkHub::Remove(std::shared_ptr<Link> link) {
-  if (table_.Remove(*link)) Abort(std::move(link));
+void CommunicatorPool::Remove(std::shared_ptr<PeerCommunicator> communicator) {
+  if (table_.Remove(*communicator)) Abort(std::move(communicator));
 }
 
-void LinkHub::Abort(std::shared_ptr<Link> link) {
-  thread_.Post(Clock::now(), [link = std::move(link)] { link->device.reset(); });
+void CommunicatorPool::Abort(std::shared_ptr<PeerCommunicator> communicator) {
+  thread_.Post(Clock::now(),
+               [communicator = std::move(communicator)] { communicator->device.reset(); });
 }
 
-void LinkHub::Fail(const std::shared_ptr<Link>& link, const absl::Status& cause) {
-  LogWarning("using gRPC with worker ", link->peer,
+void CommunicatorPool::Fail(const std::shared_ptr<PeerCommunicator>& communicator,
+                            const absl::Status& cause) {
+  LogWarning("using gRPC with worker ", communicator->peer,
              " for a while, as its link failed: ", cause.message());
   ++totals_.num_failed;
-  table_.NoteFailure(link->peer, Clock::now());
-  Remove(link);
+  table_.NoteFailure(communicator->peer, Clock::now());
+  Remove(communicator);
 }
 
-void LinkHub::PassOver(const std::string& peer, std::string_view why) {
+void CommunicatorPool::PassOver(const std::string& peer, std::string_view why) {
   table_.NoteFailure(peer, Clock::now());
   LogOnce(Cat("using gRPC with worker ", peer, ": ", why));
 }
 
-void LinkHub::LogOnce(const std::string& line) {
+void CommunicatorPool::LogOnce(const std::string& line) {
   const std::lock_guard lock(mutex_);
   if (logged_.size() == kMaxLoggedLines) logged_.clear();
   if (logged_.insert(line).second)
     LogLine(options_.is_expected ? LogLevel::kWarning : LogLevel::kInfo, line);
 }
 
-absl::StatusOr<std::string> LinkHub::Invitation(TimePoint deadline) {
+absl::StatusOr<std::string> CommunicatorPool::Invitation(TimePoint deadline) {
   if (!invitation_.empty()) return invitation_;
   if (num_open_invitations_ >= kMaxOpenInvitations) {
     return absl::ResourceExhaustedError(
@@ -158,26 +169,27 @@ absl::StatusOr<std::string> LinkHub::Invitation(TimePoint deadline) {
   return invitation_;
 }
 
-void LinkHub::NoteConnected(const Link& link) {
+void CommunicatorPool::NoteConnected(const PeerCommunicator& communicator) {
   ++totals_.num_made;
-  LogInfo("using ", end_.library(), " with worker ", link.peer, ": the probe arrived whole");
+  LogInfo("using ", end_.library(), " with worker ", communicator.peer,
+          ": the probe arrived whole");
 }
 
-absl::Status LinkHub::Move(const Transfer& transfer, const std::string& invitation, bool sends,
-                           TimePoint deadline) {
-  ++transfer.link->sequence;
+absl::Status CommunicatorPool::Move(const Transfer& transfer, const std::string& invitation,
+                                    bool sends, TimePoint deadline) {
+  ++transfer.communicator->sequence;
   const auto move = [this, transfer, invitation, sends, deadline] {
-    std::unique_ptr<Communicator>& device = transfer.link->device;
+    std::unique_ptr<Communicator>& device = transfer.communicator->device;
     if (!invitation.empty()) device = factory_->Connect(invitation, sends);
     if (!device) return absl::AbortedError("it was aborted after another transfer");
     KVRELAY_RETURN_IF_ERROR(AwaitIdle(*device, deadline));
     if (sends && !invitation.empty()) --num_open_invitations_;
-    device->Post(*transfer.parcel);
+    device->Post(*transfer.buffer);
     return AwaitIdle(*device, deadline);
   };
   return CallOn<absl::Status>(thread_, deadline, move,
-                              [link = transfer.link](const absl::Status& status) {
-                                if (!status.ok()) link->device.reset();
+                              [communicator = transfer.communicator](const absl::Status& status) {
+                                if (!status.ok()) communicator->device.reset();
                               });
 }
 

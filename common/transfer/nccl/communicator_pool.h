@@ -4,102 +4,113 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
 #include <set>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/base/log.h"
-#include "common/transfer/link_table.h"
-#include "common/transfer/link_thread.h"
+#include "common/transfer/nccl/communicator_table.h"
+#include "common/transfer/nccl/communicator_thread.h"
 #include "kvrelay/v1/prefill.pb.h"
 
 namespace kvrelay {
 
-struct LinkOptions {
-  int max_links = 8;
+struct CommunicatorOptions {
+  int max_communicators = 8;
   Duration stall_timeout{};
-  // Whether it is worth a warning that a peer cannot have a link.
+  // Whether it is worth a warning that a peer cannot have a communicator.
   bool is_expected = false;
 };
 
-struct LinkTotals {
+struct CommunicatorTotals {
   std::atomic<int64_t> num_made = 0;
   std::atomic<int64_t> num_failed = 0;
   std::atomic<int64_t> size_bytes = 0;  // of KV that arrived
 };
 
-// A worker's share of all that moves from GPU to GPU. Thread-safe, and no call waits without end.
+// A worker's communicators and staging buffers, which all its hand-offs share. Thread-safe, and
+// every wait is bounded.
 //
-// Transfers have no tags, and two that one device has posted may wait for each other. So a worker
-// has one turn, and posts only while it holds that and its peer has agreed. A sender takes its own
-// turn and then asks for the receiver's. Nobody waits long for one: the chunks go over gRPC
-// instead.
-class LinkHub {
+// NCCL's transfers have no tags, and two that one device has posted may wait for each other. So
+// each worker has one device lock, and posts a transfer only while it holds that lock and its peer
+// has agreed. A sender takes its own lock, and then asks the receiver to take its. Nobody waits
+// long for a lock: the chunks go over gRPC instead.
+class CommunicatorPool {
  public:
-  // The turn and a parcel return when their last copy has gone.
-  using Turn = std::shared_ptr<void>;
+  // The lock and a staging buffer are released when their last copy has gone.
+  using DeviceLock = std::shared_ptr<void>;
   struct Transfer {
-    Turn turn;
-    std::shared_ptr<StagingBuffer> parcel;
-    std::shared_ptr<Link> link;
+    DeviceLock lock;
+    std::shared_ptr<StagingBuffer> buffer;
+    std::shared_ptr<PeerCommunicator> communicator;
   };
 
-  static constexpr int kNumParcels = 4;
+  static constexpr int kNumStagingBuffers = 4;
 
-  // Throws as `factory` does.
-  LinkHub(std::unique_ptr<CommunicatorFactory> factory, const LinkOptions& options);
+  // Throws whatever `factory` throws.
+  CommunicatorPool(std::unique_ptr<CommunicatorFactory> factory,
+                   const CommunicatorOptions& options);
   // Never returns if is_stuck().
-  ~LinkHub();
+  ~CommunicatorPool();
 
+  // How this worker describes itself to a peer.
   const v1::LinkEnd& end() const { return end_; }
-  // Whether a link to `peer` could work. Logs why not.
+  // Whether a communicator with `peer` could work. Logs why not.
   bool Suits(const v1::LinkEnd& peer);
 
-  // Both are null if others keep them for long.
-  Turn TakeTurn();
+  // Each returns null if other hand-offs keep it waiting for long.
+  DeviceLock TryLock();
   std::shared_ptr<StagingBuffer> TakeStagingBuffer();
 
-  LinkTable& table() { return table_; }
-  // A link that is yet to connect, in place of any other to that peer.
-  absl::StatusOr<std::shared_ptr<Link>> Add(const std::string& peer, uint64_t id);
-  void Remove(std::shared_ptr<Link> link);
+  CommunicatorTable& table() { return table_; }
+  // A communicator that is yet to connect, in place of any other with that peer.
+  absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(const std::string& peer, uint64_t id);
+  // Aborts a communicator, if it is still in the table.
+  void Remove(std::shared_ptr<PeerCommunicator> communicator);
   // The same after a failure, which is logged. The peer is not tried again for a while.
-  void Fail(const std::shared_ptr<Link>& link, const absl::Status& cause);
-  // Logs why there is no link to `peer`, and pauses as Fail() does.
+  void Fail(const std::shared_ptr<PeerCommunicator>& communicator, const absl::Status& cause);
+  // Logs why there is no communicator with `peer`, and backs off as Fail() does.
   void PassOver(const std::string& peer, std::string_view why);
 
-  // For whoever has the turn: the same invitation until it is used up.
+  // The address that a receiver is to dial. It stays the same until it is used up. Both need the
+  // device lock.
   absl::StatusOr<std::string> Invitation(TimePoint deadline);
   void UseUpInvitation() { invitation_.clear(); }
-  void NoteConnected(const Link& link);
+  void NoteConnected(const PeerCommunicator& communicator);
 
-  // Connects first if there is an invitation. After a failure the link is aborted, and holds on to
-  // the turn and the parcel until that is done.
+  // Sends or receives the staging buffer, after connecting if there is an invitation. After a
+  // failure the communicator is aborted, and the lock and the buffer are held until that is done.
   absl::Status Move(const Transfer& transfer, const std::string& invitation, bool sends,
                     TimePoint deadline);
 
-  // Whether the library has failed to return. The process is then beyond repair.
+  // Whether a call into NCCL has failed to return. Only a restart of the process repairs that.
   bool is_stuck() const { return thread_.IsStuck(options_.stall_timeout); }
-  LinkTotals& totals() { return totals_; }
+  CommunicatorTotals& totals() { return totals_; }
 
  private:
-  void Abort(std::shared_ptr<Link> link);
+  void Abort(std::shared_ptr<PeerCommunicator> communicator);
   void LogOnce(const std::string& line);
 
   const std::unique_ptr<CommunicatorFactory> factory_;
-  const LinkOptions options_;
+  const CommunicatorOptions options_;
   v1::LinkEnd end_;
-  LinkTable table_;
-  LinkTotals totals_;
+  CommunicatorTable table_;
+  CommunicatorTotals totals_;
   std::string invitation_;
   std::atomic<int> num_open_invitations_ = 0;
 
   std::mutex mutex_;  // guards what follows
   std::condition_variable returned_;
-  std::optional<TimePoint> turn_taken_;
-  std::vector<std::unique_ptr<StagingBuffer>> parcels_;
+  std::optional<TimePoint> locked_since_;
+  std::vector<std::unique_ptr<StagingBuffer>> free_buffers_;
   std::set<std::string> logged_;
 
-  LinkThread thread_;  // last, since its tasks use all of the above
+  CommunicatorThread thread_;  // last, since its tasks use all of the above
 };
 
 }  // namespace kvrelay

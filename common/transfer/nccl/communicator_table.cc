@@ -1,4 +1,4 @@
-#include "common/transfer/link_table.h"
+#include "common/transfer/nccl/communicator_table.h"
 
 #include <algorithm>
 #include <utility>
@@ -8,70 +8,72 @@
 namespace kvrelay {
 namespace {
 
-constexpr Duration kLongestPause = std::chrono::minutes(10);
-constexpr size_t kMaxPauses = 1024;
+constexpr Duration kMaxBackoff = std::chrono::minutes(10);
+constexpr size_t kMaxBackoffs = 1024;
 
 }  // namespace
 
-std::shared_ptr<Link> LinkTable::Find(const std::string& peer, TimePoint now) {
+std::shared_ptr<PeerCommunicator> CommunicatorTable::Find(const std::string& peer, TimePoint now) {
   const std::lock_guard lock(mutex_);
-  const auto found = links_.find(peer);
-  if (found == links_.end()) return nullptr;
+  const auto found = communicators_.find(peer);
+  if (found == communicators_.end()) return nullptr;
   found->second.last_use = now;
-  return found->second.link;
+  return found->second.communicator;
 }
 
-absl::StatusOr<std::shared_ptr<Link>> LinkTable::Add(std::shared_ptr<Link> link, TimePoint now) {
+absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorTable::Add(
+    std::shared_ptr<PeerCommunicator> communicator, TimePoint now) {
   const std::lock_guard lock(mutex_);
-  auto old = links_.find(link->peer);
-  if (old == links_.end() && std::ssize(links_) >= max_links_) {
-    old =
-        std::ranges::min_element(links_, {}, [](const auto& item) { return item.second.last_use; });
+  auto old = communicators_.find(communicator->peer);
+  if (old == communicators_.end() && std::ssize(communicators_) >= max_communicators_) {
+    old = std::ranges::min_element(communicators_, {},
+                                   [](const auto& item) { return item.second.last_use; });
     if (now - old->second.last_use < kIdleTime) {
-      return Error(absl::StatusCode::kResourceExhausted, "all ", max_links_,
+      return Error(absl::StatusCode::kResourceExhausted, "all ", max_communicators_,
                    " links are in use (--max-links)");
     }
   }
-  std::shared_ptr<Link> displaced =
-      old == links_.end() ? nullptr : links_.extract(old).mapped().link;
-  Entry& entry = links_[link->peer];
-  entry = {std::move(link), now};
+  std::shared_ptr<PeerCommunicator> displaced =
+      old == communicators_.end() ? nullptr : communicators_.extract(old).mapped().communicator;
+  Entry& entry = communicators_[communicator->peer];
+  entry = {std::move(communicator), now};
   return displaced;
 }
 
-bool LinkTable::Remove(const Link& link) {
+bool CommunicatorTable::Remove(const PeerCommunicator& communicator) {
   const std::lock_guard lock(mutex_);
-  return std::erase_if(links_, [&](const auto& item) { return item.second.link.get() == &link; }) >
-         0;
+  return std::erase_if(communicators_, [&](const auto& item) {
+           return item.second.communicator.get() == &communicator;
+         }) > 0;
 }
 
-void LinkTable::NoteFailure(const std::string& peer, TimePoint now) {
+void CommunicatorTable::NoteFailure(const std::string& peer, TimePoint now) {
   const std::lock_guard lock(mutex_);
-  if (pauses_.size() == kMaxPauses && !pauses_.contains(peer)) {
-    pauses_.erase(
-        std::ranges::min_element(pauses_, {}, [](const auto& item) { return item.second.end; }));
+  if (backoffs_.size() == kMaxBackoffs && !backoffs_.contains(peer)) {
+    backoffs_.erase(
+        std::ranges::min_element(backoffs_, {}, [](const auto& item) { return item.second.end; }));
   }
-  Pause& pause = pauses_[peer];
-  pause.length = std::min(std::max(2 * pause.length, first_pause_), kLongestPause);
-  pause.end = now + pause.length;
+  Backoff& backoff = backoffs_[peer];
+  backoff.length = std::min(std::max(2 * backoff.length, first_backoff_), kMaxBackoff);
+  backoff.end = now + backoff.length;
 }
 
-void LinkTable::NoteSuccess(const std::string& peer) {
+void CommunicatorTable::NoteSuccess(const std::string& peer) {
   const std::lock_guard lock(mutex_);
-  pauses_.erase(peer);
+  backoffs_.erase(peer);
 }
 
-bool LinkTable::MayTry(const std::string& peer, TimePoint now) const {
+bool CommunicatorTable::MayTry(const std::string& peer, TimePoint now) const {
   const std::lock_guard lock(mutex_);
-  const auto found = pauses_.find(peer);
-  return found == pauses_.end() || now >= found->second.end;
+  const auto found = backoffs_.find(peer);
+  return found == backoffs_.end() || now >= found->second.end;
 }
 
-std::vector<std::shared_ptr<Link>> LinkTable::All() const {
+std::vector<std::shared_ptr<PeerCommunicator>> CommunicatorTable::All() const {
   const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Link>> all;
-  all.reserve(links_.size());
-  for (const auto& [peer, entry] : links_) all.push_back(entry.link);
+  std::vector<std::shared_ptr<PeerCommunicator>> all;
+  all.reserve(communicators_.size());
+  for (const auto& [peer, entry] : communicators_) all.push_back(entry.communicator);
   return all;
 }
 

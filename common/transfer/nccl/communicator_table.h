@@ -13,55 +13,58 @@
 
 namespace kvrelay {
 
-struct Link {
-  std::string peer;  // its worker id
+// A communicator, and what the hand-offs that use it must know about it.
+struct PeerCommunicator {
+  std::string peer;  // the other worker's id
   uint64_t id = 0;
-  int64_t sequence = 0;                  // of the next parcel; for whoever has the turn
-  std::unique_ptr<Communicator> device;  // for the link thread
+  int64_t sequence = 0;                  // of the next transfer; needs the device lock
+  std::unique_ptr<Communicator> device;  // only for the CommunicatorThread
 };
 
-// A worker's links, one to a peer at most, and when a peer that failed may be tried again.
-// Thread-safe. Whoever removes a link is handed it, to abort.
-class LinkTable {
+// A worker's communicators, at most one for each peer, and the times at which peers that failed may
+// be tried again. Thread-safe. The caller must abort any communicator that leaves the table.
+class CommunicatorTable {
  public:
-  // A link gives way to a new one only after this long without use. With more peers than links,
-  // some then keep to gRPC, instead of all setting up links without end.
+  // A communicator gives way to a new one only after this long without use. With more peers than
+  // communicators, some peers then stay with gRPC, and do not keep evicting each other.
   static constexpr std::chrono::seconds kIdleTime{60};
 
-  LinkTable(int max_links, Duration first_pause)
-      : max_links_(max_links), first_pause_(first_pause) {}
+  CommunicatorTable(int max_communicators, Duration first_backoff)
+      : max_communicators_(max_communicators), first_backoff_(first_backoff) {}
 
   // Null if there is none. Counts as a use.
-  std::shared_ptr<Link> Find(const std::string& peer, TimePoint now);
+  std::shared_ptr<PeerCommunicator> Find(const std::string& peer, TimePoint now);
 
-  // Returns the link that made way for it, if one had to. Fails if none can.
-  absl::StatusOr<std::shared_ptr<Link>> Add(std::shared_ptr<Link> link, TimePoint now);
+  // Returns the communicator that this one displaced, or null. Fails if the table is full and none
+  // is idle.
+  absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(
+      std::shared_ptr<PeerCommunicator> communicator, TimePoint now);
 
   // Returns whether it was there.
-  bool Remove(const Link& link);
+  bool Remove(const PeerCommunicator& communicator);
 
-  // Each failure in a row doubles the pause.
+  // Each failure in a row doubles the backoff.
   void NoteFailure(const std::string& peer, TimePoint now);
   void NoteSuccess(const std::string& peer);
   bool MayTry(const std::string& peer, TimePoint now) const;
 
-  std::vector<std::shared_ptr<Link>> All() const;
+  std::vector<std::shared_ptr<PeerCommunicator>> All() const;
 
  private:
   struct Entry {
-    std::shared_ptr<Link> link;
+    std::shared_ptr<PeerCommunicator> communicator;
     TimePoint last_use;
   };
-  struct Pause {
+  struct Backoff {
     Duration length{};
     TimePoint end;
   };
 
-  const int max_links_;
-  const Duration first_pause_;
+  const int max_communicators_;
+  const Duration first_backoff_;
   mutable std::mutex mutex_;
-  std::map<std::string, Entry> links_;
-  std::map<std::string, Pause> pauses_;
+  std::map<std::string, Entry> communicators_;
+  std::map<std::string, Backoff> backoffs_;
 };
 
 }  // namespace kvrelay

@@ -1,21 +1,21 @@
-#include "common/transfer/link_thread.h"
+#include "common/transfer/nccl/communicator_thread.h"
 
 #include <algorithm>
 
 namespace kvrelay {
 
-void LinkThread::Post(TimePoint due, absl::AnyInvocable<void()> task) {
+void CommunicatorThread::Post(TimePoint due, absl::AnyInvocable<void()> task) {
   const std::lock_guard lock(mutex_);
   tasks_.push_back({due, std::move(task)});
   posted_.notify_one();
 }
 
-bool LinkThread::IsStuck(Duration grace) const {
+bool CommunicatorThread::IsStuck(Duration grace) const {
   const std::lock_guard lock(mutex_);
   return due_ && Clock::now() > *due_ + grace;
 }
 
-void LinkThread::Work(const std::stop_token& stop) {
+void CommunicatorThread::Work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (posted_.wait(lock, stop, [this] { return !tasks_.empty(); })) {
     Task task = std::move(tasks_.front());

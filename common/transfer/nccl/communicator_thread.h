@@ -12,9 +12,9 @@
 
 namespace kvrelay {
 
-// The one thread that calls a device's link library, where any call may fail to return.
+// The only thread that calls NCCL, any of whose calls may never return.
 // Thread-safe. Its destructor waits for the tasks that are left.
-class LinkThread {
+class CommunicatorThread {
  public:
   // `task` is destroyed on the thread too. It should be over by `due`.
   void Post(TimePoint due, absl::AnyInvocable<void()> task);

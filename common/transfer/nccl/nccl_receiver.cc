@@ -1,68 +1,116 @@
-#include "common/transfer/link_receiver.h"
-
 #include <algorithm>
+#include <utility>
+#include <vector>
 
+#include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/text/utf8.h"
+#include "common/transfer/nccl/nccl_chunks.h"
 
 namespace kvrelay {
+namespace {
 
-absl::Status LinkReceiver::Take(const v1::LinkOffer& offer, DType dtype, ChunkSink& sink,
-                                int64_t& size_bytes) {
+class NcclReceiver final : public ChunkReceiver {
+ public:
+  NcclReceiver(CommunicatorPool& pool, std::string peer, ReceivingTransport& transport,
+               CancelOnStop& cancel, DType wire_dtype, Duration stall_timeout)
+      : pool_(pool),
+        peer_(std::move(peer)),
+        transport_(transport),
+        cancel_(cancel),
+        dtype_(wire_dtype),
+        stall_timeout_(stall_timeout),
+        fallback_(CreateStreamReceiver(wire_dtype)) {}
+
+  bool Accepts(const v1::PrefillResponse& message) const override {
+    return message.has_link_offer() || fallback_->Accepts(message);
+  }
+
+  absl::Status Take(const v1::PrefillResponse& message, ChunkSink& sink,
+                    int64_t& size_bytes) override {
+    if (!message.has_link_offer()) return fallback_->Take(message, sink, size_bytes);
+    // A posted transfer can be cancelled only by aborting the communicator, so a stop has to wait.
+    if (!cancel_.Suspend()) return CallerCancelled();
+    absl::Status status = TakeOffer(message.link_offer(), sink, size_bytes);
+    cancel_.Resume();
+    return status;
+  }
+
+ private:
+  absl::Status TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink, int64_t& size_bytes);
+  absl::Status Answer(v1::LinkAnswer::Kind kind, const absl::Status& problem = {});
+
+  CommunicatorPool& pool_;
+  const std::string peer_;
+  ReceivingTransport& transport_;
+  CancelOnStop& cancel_;
+  const DType dtype_;
+  const Duration stall_timeout_;
+  const std::unique_ptr<ChunkReceiver> fallback_;
+};
+
+absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink,
+                                     int64_t& size_bytes) {
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<KvSlots> chunks, sink.Place(offer.chunks()));
-  int64_t payload_bytes = 0, room = 0;
-  for (const KvSlots& chunk : chunks) {
-    const int64_t own = chunk.count * sink.store().geometry().SlotBytes(dtype);
-    payload_bytes += own;
-    room += StagingBuffer::RoomFor(own);
-  }
   const bool is_probe = offer.sequence() == 0;
-  if (room > StagingBuffer::kCapacityBytes || is_probe != chunks.empty() ||
+  if (!FitStagingBuffer(sink.store(), chunks, dtype_) || is_probe != chunks.empty() ||
       is_probe == offer.invitation().empty()) {
-    return absl::DataLossError("it offered a parcel that cannot be");
+    return absl::DataLossError("it made an invalid offer of an NCCL transfer");
   }
 
-  LinkHub::Transfer transfer{.parcel = hub_.TakeStagingBuffer()};
-  if (!transfer.parcel || !(transfer.turn = hub_.TakeTurn()))
+  CommunicatorPool::Transfer transfer{.buffer = pool_.TakeStagingBuffer()};
+  if (!transfer.buffer || !(transfer.lock = pool_.TryLock()))
     return Answer(v1::LinkAnswer::KIND_BUSY);
   const auto found =
-      is_probe ? hub_.Add(peer_, offer.link_id()) : hub_.table().Find(peer_, Clock::now());
+      is_probe ? pool_.Add(peer_, offer.link_id()) : pool_.table().Find(peer_, Clock::now());
   if (!found.ok()) return Answer(v1::LinkAnswer::KIND_REFUSED, found.status());
-  const std::shared_ptr<Link>& link = transfer.link = *found;
-  if (!link || link->id != offer.link_id() || link->sequence != offer.sequence()) {
+  const std::shared_ptr<PeerCommunicator>& communicator = transfer.communicator = *found;
+  if (!communicator || communicator->id != offer.link_id() ||
+      communicator->sequence != offer.sequence()) {
     return Answer(v1::LinkAnswer::KIND_UNKNOWN_LINK);
   }
-  StagingBuffer& parcel = *transfer.parcel;
-  is_probe ? parcel.PlanProbe() : parcel.Plan(sink.store(), chunks, dtype);
+  StagingBuffer& buffer = *transfer.buffer;
+  is_probe ? buffer.PlanProbe() : buffer.Plan(sink.store(), chunks, dtype_);
   if (absl::Status status = Answer(v1::LinkAnswer::KIND_READY); !status.ok()) {
-    hub_.Remove(link);  // the sender may have heard it
+    pool_.Remove(communicator);  // the sender may have heard it
     return status;
   }
 
   const Duration timeout =
       std::min<Duration>(std::chrono::milliseconds(offer.timeout_ms()), stall_timeout_);
   absl::Status status =
-      hub_.Move(transfer, offer.invitation(), /*sends=*/false, Clock::now() + timeout);
-  if (status.ok() && parcel.Checksum() != offer.checksum())
-    status = absl::DataLossError("a parcel has the wrong checksum");
+      pool_.Move(transfer, offer.invitation(), /*sends=*/false, Clock::now() + timeout);
+  if (status.ok() && buffer.Checksum() != offer.checksum())
+    status = absl::DataLossError("a transfer has the wrong checksum");
   if (!status.ok()) {
-    hub_.Fail(link, status);
+    pool_.Fail(communicator, status);
     return Answer(v1::LinkAnswer::KIND_FAILED, status);
   }
-  transfer.turn.reset();
-  if (is_probe) hub_.NoteConnected(*link);
-  parcel.Scatter();
+  transfer.lock.reset();
+  if (is_probe) pool_.NoteConnected(*communicator);
+  buffer.Scatter();
   sink.NoteWritten(chunks);
+  const int64_t payload_bytes = PayloadBytes(sink.store(), chunks, dtype_);
   size_bytes += payload_bytes;
-  hub_.totals().size_bytes += payload_bytes;
+  pool_.totals().size_bytes += payload_bytes;
   return Answer(v1::LinkAnswer::KIND_ARRIVED);
 }
 
-absl::Status LinkReceiver::Answer(v1::LinkAnswer::Kind kind, const absl::Status& problem) {
+absl::Status NcclReceiver::Answer(v1::LinkAnswer::Kind kind, const absl::Status& problem) {
   v1::PrefillRequest request;
   request.mutable_link_answer()->set_kind(kind);
   request.mutable_link_answer()->set_problem(ToValidUtf8(MessageOf(problem)));
   return transport_.Send(request, Clock::now() + stall_timeout_);
+}
+
+}  // namespace
+
+std::unique_ptr<ChunkReceiver> CreateNcclReceiver(CommunicatorPool& pool, std::string peer,
+                                                  ReceivingTransport& transport,
+                                                  CancelOnStop& cancel, DType wire_dtype,
+                                                  Duration stall_timeout) {
+  return std::make_unique<NcclReceiver>(pool, std::move(peer), transport, cancel, wire_dtype,
+                                        stall_timeout);
 }
 
 }  // namespace kvrelay

@@ -1,18 +1,17 @@
-// SendKv and ReceiveKv between two running engines, many at once. It makes no gRPC call, so it also
-// runs under the sanitizers. tests/end_to_end has the hand-off over gRPC, fault by fault.
+// SendKv and ReceiveKv between two running engines, many at once. It makes no gRPC call; the tests
+// of whole workers cover the hand-off over gRPC, fault by fault.
 #include <atomic>
 #include <map>
 #include <random>
 
 #include "common/base/check.h"
 #include "common/base/work_queue.h"
-#include "common/engine/generator.h"
 #include "common/transfer/receiver.h"
 #include "common/transfer/sender.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/engine/chain_model.h"
+#include "tests/common/transfer/run_request.h"
 #include "tests/common/transfer/wire.h"
-#include "tests/support/files.h"
 #include "tests/support/status.h"
 #include "tests/support/threads.h"
 #include "tests/support/tokens.h"
@@ -27,29 +26,24 @@ constexpr int kNumOutputTokens = 4;
 // A running engine, whose pool is too small for all the clients at once.
 class Worker {
  public:
-  Worker(int page_size, KvSource* source)
+  explicit Worker(int page_size)
       : store_(backend_->CreateKvStore(model_.info().Geometry(page_size, DType::kF32),
-                                       360 / page_size)),
-        generator_(engine_, *tokenizer_, source) {}
+                                       360 / page_size)) {}
 
   Engine& engine() { return engine_; }
-  const Generator& generator() const { return generator_; }
 
-  bool LetsEveryPageGo() {
+  bool ReleasesEveryPage() {
     return Eventually([&] {
-      engine_.Call([](SessionKvCache&, Model&) {});
+      engine_.AwaitStep();
       return engine_.stats().pages.num_in_use == 0;
     });
   }
 
  private:
-  const std::unique_ptr<Tokenizer> tokenizer_ =
-      Tokenizer::Load(DataPath("tokenizers/byte_level")).value();
   const std::unique_ptr<Backend> backend_ = CreateReferenceBackend();
   ChainModel model_;
   const std::unique_ptr<KvStore> store_;
   Engine engine_{model_, *store_, {.budget = {.prefill_chunk = 24}}};
-  const Generator generator_;
   const std::jthread thread_{[this](const std::stop_token& stop) { engine_.Run(stop); }};
 };
 
@@ -120,11 +114,11 @@ class HandOffTest : public testing::Test {
     for (int i = 0; i < kNumRequests; ++i) {
       if (random() % 3 == 0 || (history && history->size() > 100)) history.reset();
       const int length = 2 + random() % 60;
-      GenerationRequest request = RequestFor(history, SomeTokens(length, random() % 20));
+      Request request = RequestFor(history, SomeTokens(length, random() % 20));
       if (history || random() % 4 > 0) {
-        request.keeps_kv = true;
+        request.keep = Keep::kSnapshot;
       } else {
-        request.num_choices = 3;
+        std::get<GenerateTask>(request.task).num_choices = 3;
       }
       const Fault fault = faults[random() % faults.size()];
       if (auto kept = Ask(std::move(request), fault, random() % (4 + length / 3)))
@@ -139,27 +133,26 @@ class HandOffTest : public testing::Test {
       clients.emplace_back([&, seed] { Converse(seed, faults); });
     clients.clear();
     source_.Drain();
-    EXPECT_TRUE(prefill_.LetsEveryPageGo());
-    EXPECT_TRUE(decode_.LetsEveryPageGo());
+    EXPECT_TRUE(prefill_.ReleasesEveryPage());
+    EXPECT_TRUE(decode_.ReleasesEveryPage());
     return decode_.engine().stats().totals;
   }
 
   std::atomic<int> num_struck_ = 0;
 
  private:
-  static GenerationRequest RequestFor(const std::shared_ptr<const Snapshot>& history,
-                                      const std::vector<Token>& more) {
-    GenerationRequest request{.prompt = history ? history->tokens : std::vector<Token>(),
-                              .sampling = {.temperature = 0},
-                              .stop = {.max_tokens = kNumOutputTokens, .ignore_eos = true},
+  static Request RequestFor(const std::shared_ptr<const Snapshot>& history,
+                            const std::vector<Token>& more) {
+    Request request{.input = {.tokens = history ? history->tokens : std::vector<Token>(),
                               .history = history,
-                              .num_history_tokens = history ? history->size() : 0};
-    request.prompt.insert(request.prompt.end(), more.begin(), more.end());
+                              .num_history_tokens = history ? history->size() : 0},
+                    .task = Greedy(kNumOutputTokens)};
+    request.input.tokens.insert(request.input.tokens.end(), more.begin(), more.end());
     return request;
   }
 
   // `fault` strikes the first message that it can, after `num_spared`. Returns the KV that is kept.
-  std::shared_ptr<const Snapshot> Ask(GenerationRequest request, Fault fault, int num_spared) {
+  std::shared_ptr<const Snapshot> Ask(Request request, Fault fault, int num_spared) {
     const auto has_struck = std::make_shared<std::atomic<bool>>(false);
     std::stop_source cancel;
     request.id = source_.Register([=, this](v1::KvChunk* chunk) mutable {
@@ -169,13 +162,15 @@ class HandOffTest : public testing::Test {
       ++num_struck_;
       return Strike(fault, chunk, cancel);
     });
-    const std::vector<Token> expected = AnswerAlone(request.prompt);
-    std::vector<std::vector<Token>> choices(request.num_choices);
-    const auto last = decode_.generator().Run(
-        std::move(request), cancel.get_token(), [&](const GenerationUpdate& update) {
-          for (const ChoiceStep& step : update.steps) choices[step.choice].push_back(step.token);
-          if (fault == Fault::kCancel) cancel.request_stop();  // the hand-off was too short for it
-        });
+    const std::vector<Token> expected = AnswerAlone(request.input.tokens);
+    std::vector<std::vector<Token>> choices(request.generate()->num_choices);
+    const auto on_token = [&](const OutputToken& output) {
+      choices[output.choice].push_back(output.token);
+      if (fault == Fault::kCancel) cancel.request_stop();  // the hand-off was too short for it
+    };
+    request.input.source = &source_;
+    const auto last =
+        RunRequest(decode_.engine(), std::move(request), on_token, cancel.get_token());
     if (fault == Fault::kCancel && absl::IsCancelled(last.status())) return nullptr;
     EXPECT_OK(last);
     EXPECT_THAT(choices, testing::Each(expected));
@@ -189,16 +184,15 @@ class HandOffTest : public testing::Test {
 
   std::vector<Token> AnswerAlone(const std::vector<Token>& prompt) {
     std::vector<Token> tokens;
-    EXPECT_OK(alone_.generator().Run(RequestFor(nullptr, prompt), {}, [&](const auto& update) {
-      for (const ChoiceStep& step : update.steps) tokens.push_back(step.token);
-    }));
+    EXPECT_OK(RunRequest(alone_.engine(), RequestFor(nullptr, prompt),
+                         [&](const OutputToken& output) { tokens.push_back(output.token); }));
     return tokens;
   }
 
-  Worker alone_{/*page_size=*/8, nullptr};
-  Worker prefill_{/*page_size=*/6, nullptr};
+  Worker alone_{/*page_size=*/8};
+  Worker prefill_{/*page_size=*/6};
   WiredSource source_{prefill_.engine()};
-  Worker decode_{/*page_size=*/4, &source_};
+  Worker decode_{/*page_size=*/4};
 };
 
 TEST_F(HandOffTest, ConcurrentHandOffsAndUploadsGiveTheAnswersOfOneEngine) {

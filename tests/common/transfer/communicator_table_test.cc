@@ -1,0 +1,44 @@
+#include "common/transfer/nccl/communicator_table.h"
+
+#include <gmock/gmock.h>
+
+#include <chrono>
+
+#include "tests/support/status.h"
+
+namespace kvrelay::test {
+namespace {
+
+using std::chrono::seconds;
+
+TEST(CommunicatorTableTest, OnlyACommunicatorThatHasLongBeenIdleMakesWay) {
+  CommunicatorTable table(2, seconds(1));
+  const auto add = [&](const char* peer, int second) {
+    return table.Add(std::make_shared<PeerCommunicator>(PeerCommunicator{peer}),
+                     TimePoint(seconds(second)));
+  };
+  EXPECT_EQ(*add("a", 0), nullptr);
+  EXPECT_EQ(*add("b", 1), nullptr);
+  EXPECT_THAT(add("c", 59), FailsWith("--max-links"));
+  table.Find("a", TimePoint(seconds(60)));
+  EXPECT_EQ((*add("c", 61))->peer, "b");
+  EXPECT_EQ((*add("c", 62))->peer, "c");
+}
+
+TEST(CommunicatorTableTest, TheBackoffDoublesUntilATransferWorks) {
+  CommunicatorTable table(1, seconds(3));
+  const auto backoff = [&] {
+    table.NoteFailure("a", {});
+    int waited = 0;
+    while (!table.MayTry("a", TimePoint(seconds(waited)))) ++waited;
+    return waited;
+  };
+  for (const int expected : {3, 6, 12, 24, 48, 96, 192, 384, 600, 600})
+    EXPECT_EQ(backoff(), expected);
+  EXPECT_TRUE(table.MayTry("b", {}));
+  table.NoteSuccess("a");
+  EXPECT_EQ(backoff(), 3);
+}
+
+}  // namespace
+}  // namespace kvrelay::test
