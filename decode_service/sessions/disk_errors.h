@@ -11,8 +11,8 @@
 
 namespace kvrelay {
 
-// Shows the operator the failures of one kind in the state directory, which otherwise only the
-// caller would hear of. Thread-safe.
+// Counts and logs failed reads or failed writes in the state directory. Otherwise only the caller
+// would hear of them, and not the operator. Thread-safe.
 class DiskErrors {
  public:
   // Counts and logs `status` if it is a failure, and returns it. A full disk fails every call, so

@@ -7,12 +7,12 @@
 
 #include "common/base/status.h"
 #include "common/format/kv_block.h"
-#include "decode_service/sessions/session_export.h"
+#include "decode_service/sessions/read_piece.h"
 
 namespace kvrelay {
 namespace {
 
-// The metadata with a file's own name, which shows when another session's has taken its place.
+// A file holds its own name under this key, which shows if another session's file has replaced it.
 constexpr char kOwnNameKey[] = "kv_file";
 
 }  // namespace
@@ -43,7 +43,7 @@ absl::Status KvFile::Open(const Fingerprint& fingerprint, std::span<const Token>
   if (file_) return absl::OkStatus();
   absl::StatusOr<StateFile> file = StateFile::Open(path_);
   if (!file.ok()) return Report(file.status());
-  // A file without its own name has its token ids instead.
+  // Files that earlier releases wrote have their token ids in place of their name.
   const std::string* const own_name = file->FindMetadata(kOwnNameKey);
   const std::vector<Token>& held = file->manifest().sequences[0].tokens;
   if (file->manifest().fingerprint != fingerprint || held.size() < tokens.size() ||
@@ -55,7 +55,7 @@ absl::Status KvFile::Open(const Fingerprint& fingerprint, std::span<const Token>
   return absl::OkStatus();
 }
 
-absl::Status KvFile::Restore(SlotRange slots, std::span<const PageId> pages, KvStore& store) const {
+absl::Status KvFile::SwapIn(SlotRange slots, std::span<const PageId> pages, KvStore& store) const {
   if (slots.end > file_->manifest().sequences[0].size())
     return Report(InvalidArgument(path_.string(), " holds less KV than this session's"));
   const KvGeometry& geometry = file_->manifest().geometry;

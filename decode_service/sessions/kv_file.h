@@ -10,8 +10,10 @@
 #include <span>
 #include <utility>
 
-#include "common/engine/engine.h"
 #include "common/format/state_file.h"
+#include "common/kv/pinned_pages.h"
+#include "common/kv/snapshot.h"
+#include "common/kv/swapped_kv.h"
 #include "decode_service/sessions/disk_errors.h"
 
 namespace kvrelay {
@@ -19,9 +21,9 @@ namespace kvrelay {
 // How the message of a DATA_LOSS from a KvFile begins. It tells a peer that no retry will help.
 inline constexpr char kKvFileIsDamaged[] = "the session's KV file is damaged";
 
-// A state dict of one sequence, which a session and its forks may share. It holds no token ids,
-// since a fork may have cut some of them. The file goes with this object unless a record on disk
-// names it. Thread-safe.
+// A session's KV on disk: a state dict of one sequence, which a session and its forks may share. It
+// holds no token ids, since a fork may have cut some of them. The file is deleted with this object,
+// unless a session record on disk names it. Thread-safe.
 class KvFile final : public SwappedKv {
  public:
   // `read_errors` must outlive every call.
@@ -34,11 +36,11 @@ class KvFile final : public SwappedKv {
                      const PinnedPages& pages);
 
   // Checks that the file is whole and has the KV of `tokens`. It reads the file only the first
-  // time, and must have succeeded before anything is restored.
+  // time, and must have succeeded before anything is swapped in.
   absl::Status Open(const Fingerprint& fingerprint, std::span<const Token> tokens);
   // DATA_LOSS if the file has changed since.
-  absl::Status Restore(SlotRange slots, std::span<const PageId> pages,
-                       KvStore& store) const override;
+  absl::Status SwapIn(SlotRange slots, std::span<const PageId> pages,
+                      KvStore& store) const override;
 
  private:
   friend class StateDir;

@@ -7,8 +7,6 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/engine/rope_factors.h"
-#include "common/format/kv_block.h"
-#include "kernels/f16_range.h"
 
 namespace kvrelay {
 namespace {
@@ -16,27 +14,6 @@ namespace {
 constexpr int kMaxPageSize = 4096;
 
 }  // namespace
-
-absl::Status ReadPiece(const PinnedPages& pages, const Relayout::Piece& piece, DType dtype,
-                       BlockSink sink) {
-  const KvGeometry& geometry = pages.store().geometry();
-  const int chunk_slots = SlotsPerChunk(geometry, dtype);
-  std::string block;
-  for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    for (int done = 0; done < piece.count; done += chunk_slots) {
-      const int count = std::min(chunk_slots, piece.count - done), first = piece.first_slot + done;
-      block.resize(count * geometry.SlotBytes(dtype));
-      pages.store().Gather(pages.Slots(layer, piece.first_token + done, count), dtype,
-                           block.data());
-      if (dtype == DType::kF16 && geometry.dtype != dtype && HasF16Nan(block)) {
-        return Error(absl::StatusCode::kOutOfRange, "layer ", layer,
-                     " has a key or a value that f16 cannot hold; export it as bf16 or f32");
-      }
-      KVRELAY_RETURN_IF_ERROR(sink(layer, {first, first + count}, block));
-    }
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
                                                    const std::vector<std::string>& ids,
@@ -92,10 +69,10 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
   return result;
 }
 
-// Numbers the sessions' pages so that equal numbers mean equal KV, wherever it is when it comes to
-// be read. Pages in the pool have their ids, which are never negative. Once a session is out of it,
-// a page is known by the tokens up to its end if they determine it, and otherwise by its place in a
-// file.
+// Numbers the sessions' pages so that equal numbers mean equal KV, which is then stored once. If
+// all sessions are in the pool, the numbers are the pages' ids. Otherwise pages get negative
+// numbers: by the tokens up to their end if the prefix cache could share them, or else by their
+// place in a KV file or a host copy.
 std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
   const EngineLimits& limits = sessions_.engine().limits();
   std::vector<Footprint> footprints = sessions_.Locate(members_);
@@ -104,8 +81,10 @@ std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
     const Snapshot& snapshot = *members_[i]->snapshot;
     provenances.push_back(ProvenanceWhenLoaded(snapshot, sessions_.engine().model_info()));
     // KV with the wrong LongRoPE factors is computed again when it is read.
-    if (provenances[i].has_long_factors != snapshot.provenance.has_long_factors)
+    if (provenances[i].has_long_factors != snapshot.provenance.has_long_factors) {
       footprints[i] = {Residence::kTokens};
+    }
+    provenances[i].is_foreign = footprints[i].is_foreign;
   }
   const bool are_all_in_pool = std::ranges::count(footprints, Residence::kPool,
                                                   &Footprint::residence) == std::ssize(footprints);
@@ -126,7 +105,7 @@ std::vector<std::vector<int>> SessionExport::IdentifyPages() const {
     for (int page = 0; !are_all_in_pool && page < std::ssize(table); ++page) {
       const int first = page * limits.page_size,
                 end = std::min<int>(tokens.size(), first + limits.page_size);
-      if (end <= provenance.num_derived && !footprints[i].has_other_numerics) {
+      if (end <= provenance.NumShareable(end)) {
         const int root = provenance.has_long_factors ? 1 : 0;
         table[page] = number(nullptr, page > 0 ? table[page - 1] : root,
                              {&tokens[first], &tokens[end - 1] + 1});
@@ -164,11 +143,11 @@ absl::Status SessionExport::Read(BlockSink sink, const std::stop_token& cancel,
 absl::Status SessionExport::ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
                                        const std::stop_token& cancel, Urgency urgency) const {
   KVRELAY_ASSIGN_OR_RETURN(
-      std::shared_ptr<KeptSequence> held,
+      std::shared_ptr<KeptSequence> loaded,
       sessions_.Load(*members_[pieces[0].sequence], cancel, std::nullopt, urgency));
   const auto read_pages = [&](BlockSink target) -> absl::Status {
     for (const Relayout::Piece& piece : pieces)
-      KVRELAY_RETURN_IF_ERROR(ReadPiece(*held->pages, piece, manifest_.geometry.dtype, target));
+      KVRELAY_RETURN_IF_ERROR(ReadPiece(*loaded->pages, piece, manifest_.geometry.dtype, target));
     return absl::OkStatus();
   };
   std::optional<Spool> spool(std::in_place, sessions_.spool_space());
@@ -180,8 +159,8 @@ absl::Status SessionExport::ReadPieces(std::span<const Relayout::Piece> pieces, 
     spool.reset();
     return read_pages(sink);
   }
-  held->pages.reset();
-  held.reset();
+  loaded->pages.reset();
+  loaded.reset();
   std::string bytes;
   for (const Spool::Block& block : spool->blocks()) {
     KVRELAY_RETURN_IF_ERROR(spool->Read(block, bytes));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <optional>
@@ -11,6 +10,7 @@
 
 #include "common/format/manifest.h"
 #include "common/format/relayout.h"
+#include "decode_service/sessions/read_piece.h"
 #include "decode_service/sessions/sessions.h"
 
 namespace kvrelay {
@@ -21,15 +21,9 @@ struct ExportFormat {
   std::optional<DType> dtype;
 };
 
-// Takes some slots of a state dict's layer. It may swap the block away.
-using BlockSink = absl::FunctionRef<absl::Status(int layer, SlotRange slots, std::string& block)>;
-
-// Passes on every layer of the piece's tokens, in blocks of bounded size.
-absl::Status ReadPiece(const PinnedPages& pages, const Relayout::Piece& piece, DType dtype,
-                       BlockSink sink);
-
-// Sessions as one state dict, as they were when it began. It holds the pages of one at a time, so
-// they need not fit the pool together, and only while it copies them to a spool.
+// Exports sessions as one state dict, as they were when the export began. It pins the pages of one
+// session at a time, and only while it copies them to a spool, so the sessions need not fit the
+// pool together and a slow caller holds no pages.
 class SessionExport {
  public:
   static absl::StatusOr<SessionExport> Begin(Sessions& sessions,

@@ -6,7 +6,6 @@
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/engine/reservation.h"
 #include "common/engine/validate.h"
 #include "common/format/kv_block.h"
 
@@ -14,7 +13,7 @@ namespace kvrelay {
 namespace {
 
 template <typename... Pieces>
-absl::Status Foreign(const Pieces&... pieces) {
+absl::Status WrongModel(const Pieces&... pieces) {
   return Error(absl::StatusCode::kFailedPrecondition, pieces...);
 }
 
@@ -29,19 +28,19 @@ std::optional<std::vector<bool>> FactorsOf(const StateManifest& manifest, const 
 absl::Status CheckOrigin(const StateManifest& manifest, bool trusts_geometry,
                          const ModelInfo& model) {
   if (!FactorsOf(manifest, model)) {
-    return Foreign(
+    return WrongModel(
         "the state dict is from another model; they differ in ",
         DescribeDifferences(*manifest.fingerprint, "it", model.fingerprint, "the worker"));
   }
   const KvGeometry& g = manifest.geometry;
   if (g.num_layers != model.num_layers || g.num_heads != model.num_kv_heads ||
       g.head_dim != model.head_dim) {
-    return Foreign("the state dict has ", g.num_layers, " layers of ", g.num_heads, " KV heads of ",
-                   g.head_dim, ", and the model ", model.num_layers, " of ", model.num_kv_heads,
-                   " of ", model.head_dim);
+    return WrongModel("the state dict has ", g.num_layers, " layers of ", g.num_heads,
+                      " KV heads of ", g.head_dim, ", and the model ", model.num_layers, " of ",
+                      model.num_kv_heads, " of ", model.head_dim);
   }
   if (manifest.fingerprint || trusts_geometry) return absl::OkStatus();
-  return Foreign(
+  return WrongModel(
       "the state dict has no fingerprint, so nothing shows that this model made it; if it did, say "
       "so with trust_geometry (--trust-geometry). If it was cut from an export, make it with "
       "kvrelay.carry_positions instead, which keeps the fingerprint and the positions");
@@ -61,23 +60,23 @@ absl::Status CheckSequence(const StateSequence& sequence, const Engine& engine) 
 }
 
 // Slots of the state dict, and the slots of the reserved pages that they go to.
-struct Move {
+struct SlotCopy {
   int from;
   int to;
   int count;
 };
 
 // Ascending by `from`. The sequences have pages of `page_size`.
-std::vector<Move> PlanMoves(std::span<const PagedSequence> sequences, int page_size,
-                            const Relayout& layout) {
-  std::vector<Move> moves;
+std::vector<SlotCopy> PlanMoves(std::span<const PagedSequence> sequences, int page_size,
+                                const Relayout& layout) {
+  std::vector<SlotCopy> moves;
   for (const Relayout::Piece& piece : layout.pieces) {
     for (int done = 0, count = 0; done < piece.count; done += count) {
       const int token = piece.first_token + done;
       count = std::min(piece.count - done, page_size - token % page_size);
       const int page = sequences[piece.sequence].pages[token / page_size];
-      const Move move{page * page_size + token % page_size, piece.first_slot + done, count};
-      Move* const last = moves.empty() ? nullptr : &moves.back();
+      const SlotCopy move{page * page_size + token % page_size, piece.first_slot + done, count};
+      SlotCopy* const last = moves.empty() ? nullptr : &moves.back();
       if (last && last->from + last->count == move.from && last->to + last->count == move.to) {
         last->count += count;
       } else {
@@ -85,16 +84,16 @@ std::vector<Move> PlanMoves(std::span<const PagedSequence> sequences, int page_s
       }
     }
   }
-  std::ranges::sort(moves, {}, &Move::from);
+  std::ranges::sort(moves, {}, &SlotCopy::from);
   return moves;
 }
 
-absl::Status ApplyMoves(std::span<const Move> moves, const Spool& spool, const KvGeometry& geometry,
-                        const PinnedPages& pages) {
-  // One layer's way through the moves, which its blocks meet in order.
+absl::Status ApplyMoves(std::span<const SlotCopy> moves, const Spool& spool,
+                        const KvGeometry& geometry, const PinnedPages& pages) {
+  // How far one layer has got through the moves. Its blocks come in ascending order too.
   struct Sweep {
     size_t next = 0;
-    std::vector<Move> unfinished;  // of those before `next`
+    std::vector<SlotCopy> unfinished;  // of those before `next`
   };
   std::vector<Sweep> sweeps(geometry.num_layers);
   std::string bytes;
@@ -103,7 +102,7 @@ absl::Status ApplyMoves(std::span<const Move> moves, const Spool& spool, const K
     auto& [next, unfinished] = sweeps[block.layer];
     while (next < moves.size() && moves[next].from < slots.end) unfinished.push_back(moves[next++]);
     if (!unfinished.empty()) KVRELAY_RETURN_IF_ERROR(spool.Read(block, bytes));
-    for (const Move& move : unfinished) {
+    for (const SlotCopy& move : unfinished) {
       const int begin = std::max(slots.begin, move.from),
                 end = std::min(slots.end, move.from + move.count);
       if (begin >= end) continue;
@@ -112,22 +111,17 @@ absl::Status ApplyMoves(std::span<const Move> moves, const Spool& spool, const K
                   pages.store());
     }
     std::erase_if(unfinished,
-                  [&](const Move& move) { return move.from + move.count <= slots.end; });
+                  [&](const SlotCopy& move) { return move.from + move.count <= slots.end; });
   }
   return absl::OkStatus();
 }
 
 Snapshot SnapshotOf(const StateSequence& sequence, const StateManifest& manifest,
                     bool has_long_factors) {
-  // Whoever made a cache elsewhere has said that it stands for its tokens.
+  // A state dict without a fingerprint was made by other software, whose user vouches for it.
   const bool may_be_edited = manifest.fingerprint && !manifest.derived_from_tokens;
   const bool is_edited = may_be_edited || !sequence.positions.is_plain();
-  // Nobody has checked that its tokens would give this KV.
-  return {sequence.tokens,
-          {.num_derived = 0,
-           .num_unedited = is_edited ? 0 : Provenance::kAll,
-           .positions = sequence.positions,
-           .has_long_factors = has_long_factors}};
+  return {sequence.tokens, Provenance::OfImport(sequence.positions, is_edited, has_long_factors)};
 }
 
 }  // namespace
@@ -227,12 +221,13 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
     KVRELAY_RETURN_IF_ERROR(LoadSequences(first, middle, max_pages, cancel));
     return LoadSequences(middle, end, max_pages, cancel);
   }
-  const std::vector<Move> moves = PlanMoves(sequences, page_size, layout);
-  KVRELAY_ASSIGN_OR_RETURN(const PinnedPages pages, ReservePages(engine, layout.num_pages, cancel,
-                                                                 target_.urgency, target_.tenant));
+  const std::vector<SlotCopy> moves = PlanMoves(sequences, page_size, layout);
+  KVRELAY_ASSIGN_OR_RETURN(
+      const PinnedPages pages,
+      engine.ReservePages(layout.num_pages, cancel, target_.urgency, target_.tenant));
   KVRELAY_RETURN_IF_ERROR(ApplyMoves(moves, *spool_, manifest_.geometry, pages));
-  // One at a time: were they all on the shelf while their pages are held, a request that is short
-  // of pages would have each copied to the host.
+  // Each session gets its file before the next is adopted. The pages stay pinned meanwhile, so a
+  // request that is short of pages would swap out every session without a file, and gain nothing.
   for (int i = first; i < end; ++i) {
     KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(
         drafts_[i], SnapshotOf(manifest_.sequences[i], manifest_, has_long_factors_[i]), pages,

@@ -29,7 +29,7 @@ struct ImportTarget {
   Urgency urgency;
 };
 
-// A state dict on its way to being sessions. It waits in a spool until all of it has arrived, and
+// Turns a state dict into sessions. The KV waits in a spool until all of it has arrived, and
 // then goes through the pool a few sequences at a time, so it may be larger than the pool. Nothing
 // changes unless Commit() succeeds.
 class SessionImport {
@@ -40,7 +40,7 @@ class SessionImport {
                                                               const ImportTarget& target,
                                                               const std::stop_token& cancel);
 
-  // Blocks come as chunks do on the wire.
+  // Blocks must come in the order that kv_state.proto gives for chunks.
   absl::Status Write(int layer, int first, int count, std::string_view block);
   // After the last block. Waits for pages.
   absl::Status LoadKv(const std::stop_token& cancel);

@@ -9,12 +9,16 @@
 #include <string>
 #include <vector>
 
-#include "common/engine/generator.h"
+#include "common/engine/engine.h"
+#include "common/engine/request.h"
+#include "common/engine/update.h"
+#include "common/text/tokenizer.h"
 #include "decode_service/sessions/session_table.h"
 #include "decode_service/sessions/spool.h"
 
 namespace kvrelay {
 
+// kTokens means that the KV has been dropped, and will be computed again.
 enum class Residence { kPool, kHost, kDisk, kTokens };
 
 // Where a session's KV is at some moment.
@@ -22,18 +26,20 @@ struct Footprint {
   Residence residence = Residence::kPool;
   std::vector<PageId> pages;
   std::vector<PageId> shared_pages;
-  // Whether the pages came from elsewhere, so that their tokens might give other bits here.
-  bool has_other_numerics = false;
+  // Whether the pages are the only copy of KV that this worker might compute other bits for.
+  bool is_foreign = false;
 };
 
-// A decode worker's sessions, and all that can be done to their KV. A call that fails changes
-// nothing. Thread-safe; calls block, so none is for the engine thread.
+// The session store: a decode worker's sessions, and the operations on their KV. A call that fails
+// changes nothing. Thread-safe; calls block, so none is for the engine thread.
 class Sessions {
  public:
   using Claim = SessionTable::Claim;
 
-  // `engine` must be running. It and `generator` must outlive the result.
-  static absl::StatusOr<std::unique_ptr<Sessions>> Open(Engine& engine, const Generator& generator,
+  // `engine` must be running. `source`, which may be null, computes KV that has to be rebuilt. All
+  // three must outlive the result.
+  static absl::StatusOr<std::unique_ptr<Sessions>> Open(Engine& engine, const Tokenizer& tokenizer,
+                                                        KvSource* source,
                                                         const SessionOptions& options);
   ~Sessions();
 
@@ -48,47 +54,47 @@ class Sessions {
   Session Blank(std::string name, std::optional<double> ttl_seconds,
                 Tenant tenant = kNoTenant) const;
 
-  // Cuts a copy of a session to its first `num_tokens`, in pages that it shares with the original.
+  // The methods that take a Session& change the caller's copy of a session, which the caller then
+  // commits to the table.
+
+  // Keeps the first `num_tokens`, in pages that are shared with the original.
   absl::Status Truncate(Session& session, int num_tokens) const;
   absl::Status Edit(Session& session, const KvEdit& edit, const std::stop_token& cancel,
                     Urgency urgency = {}) const;
-  // Gives a copy of a session that was truncated a file without the KV of what was cut.
+  // Gives a truncated session a new file, without the KV of the tokens that were cut.
   absl::Status RewriteKvFile(Session& session, const std::stop_token& cancel,
                              Urgency urgency) const;
-  // Makes `kept` the KV of a copy of a session, and ends its loan.
+  // Makes `kept` the session's KV, saves it if tokens cannot rebuild it, and unpins its pages.
   absl::Status Adopt(Session& session, KeptSequence& kept) const;
-  // The same for KV that came from outside: that of `snapshot`, at these places of `pages`.
+  // The same for KV that came from outside: that of `snapshot`, at these indices of `pages`.
   absl::Status Adopt(Session& session, Snapshot snapshot, const PinnedPages& pages,
-                     std::span<const int> places) const;
+                     std::span<const int> indices) const;
 
-  // Makes `request` continue the first `num_tokens` of the session.
-  absl::Status SetHistory(const Session& session, int num_tokens, GenerationRequest& request) const;
-  // Brings the session's KV into the pool, if it is not there, and holds it.
+  // Makes `request` continue the first `num_tokens` of the session, and keep its KV.
+  absl::Status SetHistory(const Session& session, int num_tokens, Request& request) const;
+  // Brings the session's KV into the pool, if it is not there, and pins it. With an `edit`, the
+  // result is an edited copy.
   absl::StatusOr<std::shared_ptr<KeptSequence>> Load(const Session& session,
                                                      const std::stop_token& cancel,
                                                      std::optional<KvEdit> edit = {},
                                                      Urgency urgency = {}) const;
 
   Footprint Locate(const Session& session) const;
-  // All at one moment.
+  // Locates all of them at the same moment.
   std::vector<Footprint> Locate(std::span<const SessionPtr> sessions) const;
 
  private:
-  Sessions(Engine& engine, const Generator& generator, const SessionOptions& options,
-           std::unique_ptr<StateDir> dir, std::vector<Session> stored);
+  Sessions(Engine& engine, const Tokenizer& tokenizer, KvSource* source,
+           const SessionOptions& options, std::unique_ptr<StateDir> dir,
+           std::vector<Session> stored);
 
   Engine& engine_;
-  const Generator& generator_;
+  const Tokenizer& tokenizer_;
+  KvSource* const source_;
   const double default_ttl_seconds_;
   const std::unique_ptr<StateDir> dir_;
   mutable SpoolSpace spool_space_;
   SessionTable table_;
 };
-
-// The edits that users ask for, checked against a session of `num_tokens`.
-absl::StatusOr<KvEdit> RemoveEdit(SlotRange removed, int num_tokens, bool compacts);
-absl::StatusOr<KvEdit> GatherEdit(std::span<const int> indices, int offset, int num_tokens,
-                                  bool compacts);
-absl::StatusOr<KvEdit> WindowEdit(const Window& window, int num_tokens, bool compacts);
 
 }  // namespace kvrelay

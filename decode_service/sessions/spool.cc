@@ -43,7 +43,7 @@ absl::Status Spool::KeepInMemory(std::string_view bytes) {
 absl::Status Spool::AppendToFile(std::string_view bytes) {
   const std::filesystem::path& folder = space_.dir->folder().path();
   if (fd_ < 0) {
-    // The next start clears such a name away, should the worker die before it is unlinked.
+    // If the worker dies before the unlink, the next start removes any file with this suffix.
     const std::filesystem::path path =
         folder / Cat(RandomId(), kKvSuffix, TensorFileWriter::kPartialSuffix);
     fd_ = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);

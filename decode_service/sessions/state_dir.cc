@@ -12,6 +12,8 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/kv/session_kv.h"
 #include "common/text/utf8.h"
 #include "decode_service/sessions/record_label.h"
 #include "decode_service/sessions/session_record.h"
@@ -80,7 +82,7 @@ Session UnreadableSession(const RecordLabel& label, const absl::Status& cause) {
   return {.id = label.key.id,
           .name = ToValidUtf8(label.name),
           .tenant = label.key.tenant,
-          .standing = Standing::kUnreadable,
+          .ownership = {OwnershipState::kUnreadable},
           .problem =
               Error(is_sound ? cause.code() : absl::StatusCode::kDataLoss, ToValidUtf8(message))};
 }
@@ -88,7 +90,7 @@ Session UnreadableSession(const RecordLabel& label, const absl::Status& cause) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<StateDir>> StateDir::Open(const SessionOptions& options,
-                                                         Engine& engine) {
+                                                         const Engine& engine) {
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<StateFolder> folder,
                            StateFolder::Open(options, engine.model_info().fingerprint));
   return std::unique_ptr<StateDir>(new StateDir(std::move(folder), engine));
@@ -110,7 +112,7 @@ absl::StatusOr<std::vector<Session>> StateDir::Load() {
     absl::StatusOr<SessionRecord> record = ReadRecord(path, engine_);
     if (!record.ok()) {
       const SalvagedRecord salvaged = SalvageRecord(path);
-      // Another model's fence is only a note that its session has moved.
+      // A fenced record of another model only says that its session has moved, so it is skipped.
       if (salvaged.is_fence && absl::IsFailedPrecondition(record.status())) continue;
       knows_every_kv_file &= absl::IsFailedPrecondition(record.status());
       record = SessionRecord{UnreadableSession(label, record.status()), {}, salvaged.kv_file};
@@ -124,7 +126,7 @@ absl::StatusOr<std::vector<Session>> StateDir::Load() {
             std::make_shared<KvFile>(folder / fs::path(record->kv_file).filename(), read_errors_);
       ++file->num_records_;
       session.file = file;
-      engine_.Call([&](SessionKvCache& shelf, Model&) { record->snapshot.kv = shelf.Keep(file); });
+      record->snapshot.kv = SessionKv::FromSwapped(file);
     }
     session.snapshot = std::make_shared<Snapshot>(std::move(record->snapshot));
     if (session.has_name()) labels.insert(LabelPath(session));
@@ -132,7 +134,7 @@ absl::StatusOr<std::vector<Session>> StateDir::Load() {
     if (session.has_contents()) write_errors_.Note(WriteLabel(session)).IgnoreError();
   }
   for (const auto& [name, file] : files) {
-    // A damaged record may name it too.
+    // A damaged record may name the file too, so it must never be deleted.
     if (!knows_every_kv_file) ++file->num_records_;
   }
   for (const fs::path& path : contents.files) {
@@ -194,9 +196,9 @@ absl::Status StateDir::WriteRecord(const Session& session, bool& is_in_place) co
 }
 
 // Undoes a change that reached the folder, whose sync then failed. The caller is told that nothing
-// has changed, so a restart must not bring the change to light.
+// has changed, so the change must not appear after a restart.
 void StateDir::PutBack(const Session& session, const Session* previous) const {
-  if (!previous || !(previous->has_contents() || previous->standing == Standing::kFenced)) {
+  if (!previous || !(previous->has_contents() || previous->state() == OwnershipState::kFenced)) {
     unlink(RecordPath(session).c_str());
     return;
   }

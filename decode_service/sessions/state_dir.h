@@ -16,11 +16,12 @@
 
 namespace kvrelay {
 
+// Reads and writes the records and the KV files in a worker's state directory.
 // Thread-safe, given that calls for one session do not overlap.
 class StateDir {
  public:
   static absl::StatusOr<std::unique_ptr<StateDir>> Open(const SessionOptions& options,
-                                                        Engine& engine);
+                                                        const Engine& engine);
 
   const StateFolder& folder() const { return *folder_; }
   DiskErrors& read_errors() { return read_errors_; }
@@ -30,6 +31,7 @@ class StateDir {
   // model stays untouched, and gives a session that is unreadable.
   absl::StatusOr<std::vector<Session>> Load();
 
+  // Writes the KV of `snapshot`, which is in `pages`, to a new file.
   absl::StatusOr<std::shared_ptr<KvFile>> SaveKv(const Snapshot& snapshot,
                                                  const PinnedPages& pages);
   // Each is durable once it has succeeded, and otherwise leaves the record as it was. `previous` is
@@ -38,7 +40,7 @@ class StateDir {
   absl::Status Remove(const Session& session);
 
  private:
-  StateDir(std::unique_ptr<StateFolder> folder, Engine& engine)
+  StateDir(std::unique_ptr<StateFolder> folder, const Engine& engine)
       : folder_(std::move(folder)), engine_(engine) {}
 
   std::filesystem::path RecordPath(const Session& session) const;
@@ -49,7 +51,7 @@ class StateDir {
   void PutBack(const Session& session, const Session* previous) const;
 
   const std::unique_ptr<StateFolder> folder_;
-  Engine& engine_;
+  const Engine& engine_;
   DiskErrors read_errors_;
   DiskErrors write_errors_;
 };

@@ -174,7 +174,7 @@ void PlayManyAtOnce(const RigOptions& options) {
   }
 }
 
-TEST(RandomSessionTest, ManyAtOncePreemptAndSpillEachOther) {
+TEST(RandomSessionTest, ManyAtOncePreemptEachOtherAndSwapOut) {
   for (const bool is_contiguous : {false, true}) {
     PlayManyAtOnce({.num_pages = 16, .is_contiguous = is_contiguous});
   }

@@ -3,9 +3,10 @@
 #include <cstring>
 #include <limits>
 
-#include "common/engine/reservation.h"
+#include "common/kv/page_allocator.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/reference/reference_backend.h"
+#include "tests/common/transfer/run_request.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -33,12 +34,12 @@ SessionRig::SessionRig(const RigOptions& options)
       store_(backend_->CreateKvStore(GeometryOf(model_.info(), options), options.num_pages)),
       engine_(model_, *store_, {.budget = {.prefill_chunk = 7}}),
       thread_([this](const std::stop_token& stop) { engine_.Run(stop); }),
-      generator_(engine_, TestTokenizer(), nullptr),
-      sessions_(Sessions::Open(engine_, generator_, options.sessions).value()) {}
+      sessions_(
+          Sessions::Open(engine_, TestTokenizer(), /*source=*/nullptr, options.sessions).value()) {}
 
 EngineStats SessionRig::stats() {
-  // The first call ends within a step, and the second after that step's report.
-  for (int i = 0; i < 2; ++i) engine_.Call([](SessionKvCache&, Model&) {});
+  // The first wait ends within a step, and the second after that step has published its figures.
+  for (int i = 0; i < 2; ++i) engine_.AwaitStep();
   return engine_.stats();
 }
 
@@ -62,19 +63,15 @@ absl::StatusOr<std::vector<Token>> SessionRig::Turn(const std::string& id,
                                                     std::optional<Window> window) {
   KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, sessions_->table().Acquire({id}, {}));
   Session next = claim.session();
-  GenerationRequest request{.prompt = next.snapshot->tokens,
-                            .sampling = {.temperature = 0},
-                            .stop = {.max_tokens = std::max(count, 1), .ignore_eos = true},
-                            .window = window,
-                            .samples = count > 0};
-  request.prompt.insert(request.prompt.end(), prompt.begin(), prompt.end());
+  Request request{.input = {.tokens = next.snapshot->tokens},
+                  .task = count > 0 ? Task(Greedy(count)) : Task(FillTask{}),
+                  .window = window};
+  request.input.tokens.insert(request.input.tokens.end(), prompt.begin(), prompt.end());
   KVRELAY_RETURN_IF_ERROR(sessions_->SetHistory(next, next.snapshot->size(), request));
   std::vector<Token> output;
-  const auto on_steps = [&](const GenerationUpdate& update) {
-    for (const ChoiceStep& step : update.steps) output.push_back(step.token);
-  };
-  KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate last,
-                           generator_.Run(std::move(request), {}, on_steps));
+  const auto on_token = [&](const OutputToken& each) { output.push_back(each.token); };
+  KVRELAY_ASSIGN_OR_RETURN(const RequestUpdate last,
+                           RunRequest(engine_, std::move(request), on_token));
   KVRELAY_RETURN_IF_ERROR(sessions_->Adopt(next, *last.kept));
   KVRELAY_RETURN_IF_ERROR(claim.Commit(std::move(next)).status());
   return output;
@@ -126,7 +123,7 @@ Footprint SessionRig::Locate(const std::string& id) {
 }
 
 void SessionRig::FillWithNan(int num_pages) {
-  const PinnedPages pages = ReservePages(engine_, num_pages, {}).value();
+  const PinnedPages pages = engine_.ReservePages(num_pages, {}).value();
   const int num_slots = num_pages * engine_.limits().page_size;
   const std::vector<float> nans(num_slots * 8, std::numeric_limits<float>::quiet_NaN());
   for (int layer = 0; layer < kSlotLayers; ++layer) {

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "decode_service/sessions/session_edits.h"
 #include "decode_service/sessions/session_export.h"
 #include "decode_service/sessions/session_import.h"
 #include "tests/decode_service/sessions/slot_model.h"
@@ -13,7 +14,7 @@ struct RigOptions {
   int page_size = 4;
   DType dtype = DType::kF32;
   SessionOptions sessions;
-  // With few extents, in memory that loses its contents when it is given back.
+  // Uses the contiguous layout with few extents, in memory that loses its contents on release.
   bool is_contiguous = false;
 };
 
@@ -29,8 +30,8 @@ struct Exported {
   std::vector<Block> blocks;
 };
 
-// Sessions over a running engine and a SlotModel. Its cache checks at the end that no page is held.
-// Methods that return no status expect success.
+// Sessions over a running engine and a SlotModel. Its KV manager checks at the end that no page is
+// held. Methods that return no status expect success.
 class SessionRig {
  public:
   explicit SessionRig(const RigOptions& options = {});
@@ -53,7 +54,7 @@ class SessionRig {
 
   Footprint Locate(const std::string& id);
   void FillFreePagesWithNan();
-  // Takes every page for a moment.
+  // Evicts every session, by taking all pages for a moment.
   void EvictAll();
 
   // Values must be equal, and keys within `tolerance`.
@@ -67,7 +68,6 @@ class SessionRig {
   const std::unique_ptr<KvStore> store_;
   Engine engine_;
   std::jthread thread_;
-  const Generator generator_;
   const std::unique_ptr<Sessions> sessions_;
 };
 

@@ -204,7 +204,7 @@ TEST(SessionTableTest, NamesAreUniqueAndTheCountIsBounded) {
 TEST(SessionTableTest, AClaimExcludesOtherChangesAndExpiry) {
   const TempDir folder;
   SessionRig rig(
-      {.sessions = {.state_dir = folder.path(), .patience = std::chrono::milliseconds(20)}});
+      {.sessions = {.state_dir = folder.path(), .claim_timeout = std::chrono::milliseconds(20)}});
   SessionTable& table = rig.sessions().table();
   const Twin twin(rig, 9);
   {
@@ -263,7 +263,7 @@ TEST(SessionExportTest, ForksThatHaveLeftThePoolStillShare) {
   }
 }
 
-TEST(SessionTest, AForkOfASpilledSessionHasItsPart) {
+TEST(SessionTest, AForkOfASwappedOutSessionHasItsPart) {
   SessionRig rig;
   Twin parent(rig, 200);
   parent.Remove(0, 1);
