@@ -12,7 +12,7 @@
 #include "bench/workers.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/hub/hub.h"
+#include "common/worker/fetch_model.h"
 #include "decode_service/routing/remote_prefill.h"
 
 namespace kvrelay {
@@ -149,7 +149,7 @@ absl::Status Bench(const BenchOptions& options) {
   }
   const TcpSender tcp;
   // A download is not held to the workers' time limit.
-  KVRELAY_RETURN_IF_ERROR(ResolveModel(options.worker.model).status());
+  KVRELAY_RETURN_IF_ERROR(FetchModel(options.worker.model).status());
   Workers workers(options.worker_arguments);
   KVRELAY_ASSIGN_OR_RETURN(const Address prefill, workers.StartPrefill());
   KVRELAY_ASSIGN_OR_RETURN(const Client alone, workers.StartDecode(std::nullopt, std::nullopt));

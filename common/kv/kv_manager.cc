@@ -1,5 +1,7 @@
 #include "common/kv/kv_manager.h"
 
+#include <algorithm>
+#include <iterator>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -124,8 +126,10 @@ bool KvManager::CanFree(int64_t num_pages, std::span<const PageTable* const> vic
 }
 
 void KvManager::TakeOps(std::vector<KvOp>& ops) {
+  // Not a swap, with which each of the two vectors would have to grow in some later step.
   ops.clear();
-  ops.swap(ops_);
+  std::ranges::move(ops_, std::back_inserter(ops));
+  ops_.clear();
 }
 
 }  // namespace kvrelay

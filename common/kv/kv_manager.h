@@ -89,7 +89,7 @@ class KvManager {
   // --- Ops ---
 
   bool has_ops() const { return !ops_.empty(); }
-  // Replaces the contents of `ops` by those queued since the last call. Allocates nothing.
+  // Replaces the contents of `ops` by those queued since the last call. Both keep their capacity.
   void TakeOps(std::vector<KvOp>& ops);
 
   // --- For KvMemoryManager ---

@@ -13,8 +13,8 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "common/kv/session_kv.h"
-#include "common/text/utf8.h"
 #include "decode_service/sessions/record_label.h"
 #include "decode_service/sessions/session_record.h"
 

@@ -4,7 +4,7 @@
 
 #include "common/base/refusals.h"
 #include "common/base/status.h"
-#include "common/text/utf8.h"
+#include "common/base/utf8.h"
 #include "common/transfer/nccl/nccl_chunks.h"
 
 namespace kvrelay {
