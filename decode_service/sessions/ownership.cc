@@ -172,7 +172,8 @@ class Rules {
     const Ownership& theirs = report.ownership;
     const int64_t epoch = LastBegunEpoch(theirs);
     const bool is_owner = theirs.state == kOwned;
-    // A fence is needed until its taker has become the owner.
+    // A fence is needed until its taker has become the owner. An equal epoch alone does not show
+    // that, because the report may be this worker's own.
     if (ours_.state == kFenced) return epoch > ours_.epoch || (is_owner && epoch == ours_.epoch);
     // A copy will never be activated if its epoch has gone to another takeover, or if the owner's
     // claim has ended without a fence.

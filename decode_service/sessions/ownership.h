@@ -73,7 +73,8 @@ struct Report {
   bool is_claimed = false;
 };
 
-// The peers answer at different moments, so a session that moves can slip through a survey.
+// The peers answer at different moments, so a session that moves can slip through a survey. A
+// worker that is among its own --peers reports too.
 struct Survey {
   std::vector<Report> reports;
   bool is_complete = true;  // False if any peer did not answer.

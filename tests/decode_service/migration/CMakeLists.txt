@@ -1,0 +1,1 @@
+kvrelay_test(migration DEPS kvrelay_migration)

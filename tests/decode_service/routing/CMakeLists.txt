@@ -1,0 +1,1 @@
+kvrelay_test(routing DEPS kvrelay_routing)
