@@ -17,13 +17,14 @@ namespace kvrelay {
 namespace {
 
 constexpr int kPageSize = 16;
-constexpr int kRuns = 2;  // the best counts
+constexpr int kRuns = 2;  // The best run is reported.
 constexpr int kBatch = 16;
 constexpr int64_t kChunkBytes = 1 << 20;
 constexpr std::chrono::seconds kLinkTimeout(30);
 
 KvGeometry GeometryOf(const DecoderConfig& config) {
-  return {config.num_layers, config.num_kv_heads, config.head_dim, kPageSize, DType::kF16};
+  const AttentionConfig& attention = config.layers.front().attention;
+  return {config.num_layers(), attention.num_kv_heads, attention.head_dim, kPageSize, DType::kF16};
 }
 
 void PrintRate(const std::string& what, double rate, const char* unit, double share,
@@ -69,9 +70,9 @@ absl::Status PrintModelRates(const DecoderConfig& config, WeightFormat format,
   return absl::OkStatus();
 }
 
-// A pool on one device, and chunks of it that nearly fill a parcel.
-struct Cargo {
-  Cargo(Backend& backend, const DecoderConfig& config)
+// A pool on one device, and chunks of it that nearly fill a staging buffer.
+struct SamplePool {
+  SamplePool(Backend& backend, const DecoderConfig& config)
       : geometry(GeometryOf(config)),
         pages(config.max_context / kPageSize),
         store(backend.CreateKvStore(geometry, std::ssize(pages))) {
@@ -103,26 +104,26 @@ struct Cargo {
   int64_t size_bytes = 0;
 };
 
-void PrintHostRates(const Cargo& cargo, const DeviceCeilings& ceilings) {
-  KvStore& store = *cargo.store;
+void PrintHostRates(const SamplePool& pool, const DeviceCeilings& ceilings) {
+  KvStore& store = *pool.store;
   const std::shared_ptr<char> host = store.LendStaging(kChunkBytes);
-  cargo.Print("KV from pages to pinned memory", ceilings.download_bytes_per_s, "the bus", [&] {
-    for (const KvSlots& chunk : cargo.chunks) store.Gather(chunk, DType::kF16, host.get());
+  pool.Print("KV from pages to pinned memory", ceilings.download_bytes_per_s, "the bus", [&] {
+    for (const KvSlots& chunk : pool.chunks) store.Gather(chunk, DType::kF16, host.get());
   });
-  cargo.Print("KV from host memory to pages", ceilings.upload_bytes_per_s, "the bus", [&] {
-    for (const KvSlots& chunk : cargo.chunks) store.Scatter(chunk, DType::kF16, host.get());
+  pool.Print("KV from host memory to pages", ceilings.upload_bytes_per_s, "the bus", [&] {
+    for (const KvSlots& chunk : pool.chunks) store.Scatter(chunk, DType::kF16, host.get());
   });
 }
 
-void PrintLinkRate(Backend& backend, const Cargo& cargo, const DecoderConfig& config,
+void PrintLinkRate(Backend& backend, const SamplePool& pool, const DecoderConfig& config,
                    const DeviceCeilings& ceilings) {
   const CudaBackendResult second = CreateCudaBackend(1);
   if (!second.backend) throw std::runtime_error(second.problem);
-  const Cargo target(*second.backend, config);
+  const SamplePool target(*second.backend, config);
   const auto near = backend.accelerator()->LoadLinks(),
              far = second.backend->accelerator()->LoadLinks();
   const auto sent = near->CreateStagingBuffer(), received = far->CreateStagingBuffer();
-  sent->Plan(*cargo.store, cargo.chunks, DType::kF16);
+  sent->Plan(*pool.store, pool.chunks, DType::kF16);
   received->Plan(*target.store, target.chunks, DType::kF16);
   const std::string invitation = near->Invite();
   const auto sender = near->Connect(invitation, /*sends=*/true),
@@ -135,17 +136,17 @@ void PrintLinkRate(Backend& backend, const Cargo& cargo, const DecoderConfig& co
     throw std::runtime_error("it did not answer in time");
   };
   await();
-  cargo.Print("KV from pages to GPU 1's, over NCCL", ceilings.download_bytes_per_s,
-              "the bus to the host", [&] {
-                sent->Gather();
-                const uint64_t checksum = sent->Checksum();
-                sender->Post(*sent);
-                receiver->Post(*received);
-                await();
-                if (received->Checksum() != checksum)
-                  throw std::logic_error("a parcel arrived with the wrong checksum");
-                received->Scatter();
-              });
+  pool.Print("KV from pages to GPU 1's, over NCCL", ceilings.download_bytes_per_s,
+             "the bus to the host", [&] {
+               sent->Gather();
+               const uint64_t checksum = sent->Checksum();
+               sender->Post(*sent);
+               receiver->Post(*received);
+               await();
+               if (received->Checksum() != checksum)
+                 throw std::logic_error("a staging buffer arrived with the wrong checksum");
+               received->Scatter();
+             });
 }
 
 }  // namespace
@@ -169,10 +170,10 @@ absl::Status PrintGpuRates(const DecoderConfig& config) {
       absl::PrintF("  with --weights %s the model does not fit\n", std::string(NameOf(format)));
     }
   }
-  const Cargo cargo(*first.backend, config);
-  PrintHostRates(cargo, ceilings);
+  const SamplePool pool(*first.backend, config);
+  PrintHostRates(pool, ceilings);
   try {
-    PrintLinkRate(*first.backend, cargo, config, ceilings);
+    PrintLinkRate(*first.backend, pool, config, ceilings);
   } catch (const std::runtime_error& error) {
     absl::PrintF("  NCCL was not measured: %s\n", error.what());
   }

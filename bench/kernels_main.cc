@@ -46,7 +46,7 @@ std::vector<float> RandomFloats(int64_t count) {
 struct RandomRows {
   RandomRows(Backend& backend, int num_rows, int num_cols)
       : buffer(backend.Upload(RandomFloats(int64_t{num_rows} * num_cols))),
-        rows{buffer->data(), num_rows, num_cols, num_cols} {}
+        rows(buffer->View(num_rows, num_cols)) {}
 
   std::unique_ptr<Buffer> buffer;
   Rows rows;
@@ -86,10 +86,10 @@ void MatMul(benchmark::State& state, WeightType type) {
   const auto backend = MakeBackend();
   const auto matrices = MakeMatrices(*backend, type, num_outputs, num_inputs, kColdBytes);
   const RandomRows x(*backend, num_rows, num_inputs), out(*backend, num_rows, num_outputs);
-  size_t turn = 0;
+  size_t iteration = 0;
   while (state.KeepRunning()) {
-    const Matrix& weights = *matrices[turn++ % matrices.size()];
-    backend->MatMul(x.rows, weights, nullptr, WriteMode::kOverwrite, out.rows);
+    const Matrix& weights = *matrices[iteration++ % matrices.size()];
+    backend->Run(MatMulOp{x.rows, &weights, {}, WriteMode::kOverwrite, out.rows});
   }
   ReportRate(state, "flops", 2.0 * num_rows * num_inputs * num_outputs);
   ReportRate(state, "bytes", matrices[0]->size_bytes());
@@ -102,7 +102,8 @@ void Embed(benchmark::State& state, WeightType type) {
   const RandomRows out(*backend, kChunk, kHidden);
   std::vector<int32_t> ids(kChunk);
   for (int i = 0; i < kChunk; ++i) ids[i] = i * 997 % kTableRows;
-  while (state.KeepRunning()) backend->Embed(*table[0], ids, WriteMode::kOverwrite, out.rows);
+  while (state.KeepRunning())
+    backend->Run(EmbedOp{table[0].get(), ids, WriteMode::kOverwrite, out.rows});
   ReportRate(state, "rows", kChunk);
 }
 
@@ -117,20 +118,21 @@ void QuantizeWeights(benchmark::State& state, WeightFormat format) {
 void Normalize(benchmark::State& state, NormKind kind) {
   const auto backend = MakeBackend();
   const RandomRows x(*backend, kChunk, kHidden), out(*backend, kChunk, kHidden);
-  const Norm norm{kind, 1e-5F, kHidden, x.rows.data};
-  while (state.KeepRunning()) backend->Normalize(norm, x.rows, out.rows);
+  const NormalizeOp op{kind, 1e-5F, x.rows.Slice(0, 1), {}, x.rows, out.rows};
+  while (state.KeepRunning()) backend->Run(op);
   ReportRate(state, "elements", kChunk * kHidden);
 }
 
-// It works in place, so each turn starts from a fresh copy, whose time is SelectRows'.
+// The op works in place, so each iteration first copies its input. SelectRows below times that
+// copy.
 void Activate(benchmark::State& state, std::optional<Activation> activation) {
   const auto backend = MakeBackend();
   const RandomRows fresh(*backend, kChunk, kMlp), x(*backend, kChunk, kMlp);
   std::vector<int32_t> all(kChunk);
   std::iota(all.begin(), all.end(), 0);
   while (state.KeepRunning()) {
-    backend->SelectRows(fresh.rows, all, x.rows);
-    if (activation) backend->Activate(*activation, x.rows, fresh.rows);
+    backend->Run(SelectRowsOp{fresh.rows, all, x.rows});
+    if (activation) backend->Run(ActivateOp{*activation, x.rows, fresh.rows});
   }
   ReportRate(state, "elements", kChunk * kMlp);
 }
@@ -184,8 +186,9 @@ void Attend(benchmark::State& state, DType dtype) {
   const PlannedAttention planned(dtype, num_sequences, num_rows, context, are_forks);
   const RandomRows out(*planned.pool.backend, num_sequences * num_rows, kHeads * kHeadDim);
   const Rows queries = planned.qkv.rows.Columns(0, kHeads * kHeadDim);
-  int turn = 0;
-  while (state.KeepRunning()) planned.attention->Attend(turn++ % kLayers, 0, queries, out.rows);
+  int iteration = 0;
+  while (state.KeepRunning())
+    planned.attention->Attend(iteration++ % kLayers, 0, queries, out.rows);
   const double num_seen = context - (num_rows - 1) / 2.0;
   ReportRate(state, "flops", 4.0 * out.rows.num_rows * out.rows.num_cols * num_seen);
   ReportRate(
@@ -195,8 +198,9 @@ void Attend(benchmark::State& state, DType dtype) {
 
 void RotateAndStore(benchmark::State& state, DType dtype) {
   const PlannedAttention planned(dtype, 1, kChunk, kChunk, /*are_forks=*/false);
-  int turn = 0;
-  while (state.KeepRunning()) planned.attention->RotateAndStore(turn++ % kLayers, planned.qkv.rows);
+  int iteration = 0;
+  while (state.KeepRunning())
+    planned.attention->RotateAndStore(iteration++ % kLayers, planned.qkv.rows);
   ReportRate(state, "rows", kChunk);
 }
 
@@ -207,7 +211,7 @@ void MoveSlots(benchmark::State& state, DType dtype, bool gathers) {
   constexpr int kSlots = 512;
   const FilledPool pool(dtype, kMovedPages);
   std::vector<std::byte> host(kSlots * pool.store->geometry().SlotBytes(dtype));
-  for (int turn = 0; state.KeepRunning(); ++turn) {
+  for (int iteration = 0; state.KeepRunning(); ++turn) {
     const int first = turn / kLayers * kSlots % (kMovedPages * kPageSize);
     const KvSlots slots{pool.pages, turn % kLayers, first, kSlots};
     gathers ? pool.store->Gather(slots, dtype, host.data())
@@ -218,7 +222,7 @@ void MoveSlots(benchmark::State& state, DType dtype, bool gathers) {
 
 void CopyPage(benchmark::State& state) {
   const FilledPool pool(DType::kF16, kMovedPages);
-  for (int turn = 0; state.KeepRunning(); ++turn) {
+  for (int iteration = 0; state.KeepRunning(); ++turn) {
     pool.store->CopyPage(turn % kMovedPages, (turn + kMovedPages / 2) % kMovedPages);
   }
   ReportRate(state, "bytes", pool.store->geometry().PageBytes());

@@ -30,7 +30,8 @@ void Write(std::ostream& out, const Array& values) {
 std::vector<float> PredictWindow(Model& model, KvStore& store, std::span<const Token> window) {
   std::vector<PageId> pages(store.num_pages());
   std::iota(pages.begin(), pages.end(), 0);
-  // Only an entry's last token gets logits, so each later token is an entry over the same pages.
+  // Batch::Add() gives logits only to the last token, so each later token is added as a sequence of
+  // its own over the same pages.
   Batch batch(store.geometry().page_size);
   batch.Add(window.first(kNumUnscored), /*num_past=*/0, pages, /*wants_logits=*/true);
   for (int position = kNumUnscored; position < kWindowSize - 1; ++position) {

@@ -9,10 +9,10 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/hub/hub.h"
-#include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 #include "common/text/tokenizer.h"
 #include "common/worker/devices.h"
+#include "common/worker/fetch_model.h"
 
 namespace kvrelay {
 namespace {
@@ -101,7 +101,7 @@ absl::Status Score(std::span<Candidate> candidates, std::span<const Token> token
 absl::Status Run(const QualityOptions& options) {
   const WorkerOptions& worker = options.worker;
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(worker.model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(worker.model));
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, ReadTokens(options, path));
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Candidate> candidates, LoadCandidates(path, *backend));
 

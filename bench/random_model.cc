@@ -2,42 +2,40 @@
 
 #include <map>
 
-#include "common/model/decoder.h"
+#include "common/model/fingerprint.h"
+#include "common/runtime/placed_decoder.h"
 #include "kernels/mix.h"
 
 namespace kvrelay {
 namespace {
 
-DecoderConfig Completed(DecoderConfig config) {
+// Completes `config` with `num_layers` Llama layers. Each product gets a single stacked matrix.
+DecoderConfig WithLlamaLayers(DecoderConfig config, int num_layers, AttentionConfig attention,
+                              int mlp_size) {
   config.model_type = "llama";
-  config.norm_epsilon = 1e-5;
-  config.gated_mlp = true;
-  config.rope = Rope{.theta = 500000};
-  config.windows.resize(config.num_layers);
+  config.names = {.qkv = {"qkv"}, .mlp_in = {"gate_up"}};
+  config.norm.epsilon = 1e-5;
+  config.ropes = {Rope{.theta = 500000}};
+  config.layers.assign(
+      num_layers, {.attention = attention, .feed_forward = {.size = mlp_size, .is_gated = true}});
   return config;
 }
 
-// Matrices of one shape have the same values, each in memory of its own.
-class WeightMaker {
+// Matrices of one shape have the same values, so that those are made and quantised only once. Each
+// matrix still has memory of its own.
+class NoiseMatrices {
  public:
-  WeightMaker(Backend& backend, DecoderWeights& weights) : backend_(backend), weights_(weights) {}
+  NoiseMatrices(Backend& backend, WeightFormat format) : backend_(backend), format_(format) {}
 
-  std::unique_ptr<Matrix> MakeMatrix(int num_rows, int num_cols) {
+  std::unique_ptr<Matrix> Make(int num_rows, int num_cols) {
     std::vector<std::byte>& bytes = made_[{num_rows, num_cols}];
     if (bytes.empty()) bytes = Noise(int64_t{num_rows} * num_cols);
     const HostMatrix parts[] = {{bytes.data(), DType::kBF16, num_rows, num_cols}};
-    std::unique_ptr<Matrix> matrix = weights_.format == WeightFormat::kAsStored
-                                         ? backend_.PackMatrix(parts)
-                                         : PackQuantized(parts);
-    weights_.num_parameters += int64_t{num_rows} * num_cols;
-    weights_.size_bytes += matrix->size_bytes();
-    return matrix;
+    return format_ == WeightFormat::kAsStored ? backend_.PackMatrix(parts) : PackQuantized(parts);
   }
 
-  NormWeights MakeNorm(int size) { return {size, backend_.Upload(std::vector<float>(size, 1))}; }
-
  private:
-  // Of either sign, and of about 0.01.
+  // Values in bf16 of either sign, whose magnitude is about 0.01.
   static std::vector<std::byte> Noise(int64_t count) {
     std::vector<std::byte> bytes(2 * count);
     for (int64_t i = 0; i < count; ++i) {
@@ -49,63 +47,53 @@ class WeightMaker {
   }
 
   std::unique_ptr<Matrix> PackQuantized(std::span<const HostMatrix> parts) {
-    QuantizedMatrix shape = QuantizedShape(parts, weights_.format);
+    QuantizedMatrix shape = QuantizedShape(parts, format_);
     std::vector<std::byte>& bytes = quantized_[{shape.num_rows, shape.num_cols}];
     if (bytes.empty()) {
       bytes.resize(shape.size_bytes());
-      Quantize(parts, weights_.format, bytes.data());
+      Quantize(parts, format_, bytes.data());
     }
     shape.data = bytes.data();
     return backend_.PackQuantized(shape);
   }
 
   Backend& backend_;
-  DecoderWeights& weights_;
+  const WeightFormat format_;
   std::map<std::pair<int, int>, std::vector<std::byte>> made_, quantized_;
 };
 
 }  // namespace
 
 DecoderConfig LargeShape() {
-  return Completed({.vocab_size = 128256,
-                    .hidden_size = 4096,
-                    .mlp_size = 14336,
-                    .num_layers = 32,
-                    .num_heads = 32,
-                    .num_kv_heads = 8,
-                    .head_dim = 128,
-                    .max_context = 8192});
+  return WithLlamaLayers({.vocab_size = 128256, .hidden_size = 4096, .max_context = 8192},
+                         /*num_layers=*/32, {.num_heads = 32, .num_kv_heads = 8, .head_dim = 128},
+                         /*mlp_size=*/14336);
 }
 
 DecoderConfig TinyShape() {
-  return Completed({.vocab_size = 1000,
-                    .hidden_size = 64,
-                    .mlp_size = 96,
-                    .num_layers = 2,
-                    .num_heads = 2,
-                    .num_kv_heads = 1,
-                    .head_dim = 64,
-                    .max_context = 128});
+  return WithLlamaLayers({.vocab_size = 1000, .hidden_size = 64, .max_context = 128},
+                         /*num_layers=*/2, {.num_heads = 2, .num_kv_heads = 1, .head_dim = 64},
+                         /*mlp_size=*/96);
 }
 
 std::unique_ptr<Model> CreateRandomModel(const DecoderConfig& config, WeightFormat format,
                                          Backend& backend) {
-  DecoderWeights weights{.format = format};
-  WeightMaker maker(backend, weights);
-  const int hidden = config.hidden_size;
-  weights.token_embedding = maker.MakeMatrix(config.vocab_size, hidden);
-  weights.head = maker.MakeMatrix(config.vocab_size, hidden);
-  weights.final_norm = maker.MakeNorm(hidden);
-  for (int layer = 0; layer < config.num_layers; ++layer) {
-    weights.layers.push_back(
-        {.attention_norm = maker.MakeNorm(hidden),
-         .qkv = {maker.MakeMatrix(config.query_size() + 2 * config.key_size(), hidden)},
-         .attention_out = {maker.MakeMatrix(hidden, config.query_size())},
-         .mlp_norm = maker.MakeNorm(hidden),
-         .mlp_in = {maker.MakeMatrix(2 * config.mlp_size, hidden)},
-         .mlp_out = {maker.MakeMatrix(hidden, config.mlp_size)}});
+  WeightPlan plan;
+  LoadedDecoder loaded{.decoder = std::make_unique<Decoder>(config, plan),
+                       .sizes = {.layer_bytes = std::vector<int64_t>(config.num_layers())},
+                       .fingerprint = MakeFingerprint(config, {}, format)};
+  NoiseMatrices matrices(backend, format);
+  for (const WeightRequest& request : plan.requests()) {
+    const Shape& shape = request.tensors.front().shape;
+    if (request.vector != nullptr) {
+      *request.vector = backend.Upload(std::vector<float>(shape[0], 1));
+      continue;
+    }
+    *request.matrix = matrices.Make(static_cast<int>(shape[0]), static_cast<int>(shape[1]));
+    loaded.num_parameters += shape[0] * shape[1];
+    loaded.sizes.BytesOf(request.owner) += (*request.matrix)->size_bytes();
   }
-  return CreateDecoder(config, std::move(weights), backend);
+  return PlaceDecoder(std::move(loaded), backend);
 }
 
 }  // namespace kvrelay

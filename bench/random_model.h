@@ -4,14 +4,15 @@
 
 #include "common/model/config.h"
 #include "common/model/model.h"
+#include "kernels/backend.h"
 
 namespace kvrelay {
 
-// Llama 3's 8B shape, and one of the same build that an emulation can run.
+// Llama 3's 8B shape, and a Llama that is small enough for the GPU emulation.
 DecoderConfig LargeShape();
 DecoderConfig TinyShape();
 
-// A decoder of that shape whose weights are noise in bf16, or that noise quantised.
+// A decoder of one of those shapes whose weights are noise in bf16, or that noise quantised.
 std::unique_ptr<Model> CreateRandomModel(const DecoderConfig& config, WeightFormat format,
                                          Backend& backend);
 

@@ -11,19 +11,20 @@ class CommunicatorFactory;
 struct DeviceMemoryUse {
   int64_t total = 0;
   int64_t free = 0;
-  int64_t ours = 0;  // what this process's back ends hold, without the driver's own share
+  int64_t ours = 0;  // Held by this process's back ends, not counting the driver's share.
 };
 
-// The best that a device was seen to do, to judge its kernels by.
+// The best rates measured on a device, against which its kernels are judged.
 struct DeviceCeilings {
-  double flops = 0;  // of a large product in bf16; a multiply-add counts as two
+  double flops = 0;  // Of a large product in bf16. A multiply-add counts as two.
   double read_bytes_per_s = 0;
   // From and to page-locked memory.
   double upload_bytes_per_s = 0;
   double download_bytes_per_s = 0;
 };
 
-// What a Backend also is if its memory is not the host's. Failures throw, as a Backend's do.
+// The extra interface of a Backend that has memory of its own, such as a GPU. It throws on failure,
+// as a Backend does.
 class Accelerator {
  public:
   virtual DeviceMemoryUse memory() const = 0;

@@ -6,34 +6,50 @@
 #include "kernels/host_sampler.h"
 
 namespace kvrelay {
+namespace {
 
-void CheckContiguity(const PagedBatch& batch, const PoolLayout& layout) {
-  for (size_t s = 0; layout.has_extents() && s < batch.kv_last_page_len.size(); ++s) {
-    for (int i = batch.kv_indptr[s] + 1; i < batch.kv_indptr[s + 1]; ++i) {
-      if (batch.kv_indices[i] == batch.kv_indices[i - 1] + 1) continue;
-      throw std::logic_error("a sequence in a pool of extents is not contiguous");
-    }
-  }
+void CheckTensorTypes(const Op& op) {
+  ForEachTensor(op, [](const Rows& tensor) {
+    if (tensor.dtype == DType::kF32) return;
+    throw std::logic_error("an op takes f32 tensors, not " + std::string(NameOf(tensor.dtype)));
+  });
 }
 
-void Backend::Write(std::span<const float> values, float* target) {
-  std::ranges::copy(values, target);
+}  // namespace
+
+std::unique_ptr<Buffer> Backend::Upload(std::span<const float> values) {
+  const int count = static_cast<int>(values.size());
+  std::unique_ptr<Buffer> buffer = Allocate(count);
+  Write(values, buffer->View(1, count));
+  return buffer;
+}
+
+void Backend::Write(std::span<const float> values, Rows target) {
+  std::ranges::copy(values, target.row(0));
+}
+
+std::span<const float> Backend::Download(Rows rows) {
+  return {rows.row(0), static_cast<size_t>(rows.num_rows) * rows.num_cols};
 }
 
 std::unique_ptr<Sampler> Backend::CreateSampler(int /*vocab_size*/) {
   return std::make_unique<HostSampler>();
 }
 
-void Backend::NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,
-                                 Rows out) {
-  Normalize(norm, x, scratch);
-  MatMul(scratch, linear.weights, linear.bias, WriteMode::kOverwrite, out);
+void Backend::Run(const Op& op) {
+  CheckTensorTypes(op);
+  Execute(op);
 }
 
-void Backend::ActivateAndMatMul(Activation activation, Rows x, Rows multiplier,
-                                const Linear& linear, WriteMode mode, Rows out) {
-  Activate(activation, x, multiplier);
-  MatMul(x, linear.weights, linear.bias, mode, out);
+void Backend::RunFused(const Op& producer, const MatMulOp& product) {
+  CheckTensorTypes(producer);
+  CheckTensorTypes(product);
+  ExecuteFused(producer, product);
+}
+
+void Backend::ExecuteFused(const Op& producer, const MatMulOp& product) {
+  Execute(producer);
+  Execute(product);
 }
 
 }  // namespace kvrelay

@@ -1,5 +1,5 @@
-// Moving KV from one device's memory to another's, without the host's. Failures throw
-// std::runtime_error, or std::bad_alloc for want of memory.
+// Moves KV from one device's memory to another's, without passing through the host's. Failures
+// throw std::runtime_error, or std::bad_alloc if memory runs out.
 #pragma once
 
 #include <cstdint>
@@ -16,51 +16,55 @@ class StagingBuffer {
  public:
   static constexpr int64_t kCapacityBytes = 16 << 20;
 
-  // What a chunk takes of the capacity, at most.
+  // An upper bound on the capacity that a chunk with this payload takes.
   static int64_t RoomFor(int64_t payload_bytes) { return payload_bytes + 32; }
 
   virtual ~StagingBuffer() = default;
 
-  // Lays out these chunks, which must fit. Equal counts, types and heads give equal layouts.
-  // `store` is of the same back end. It and `chunks` must stay valid for the calls below.
+  // Lays out these chunks, which must fit. Two buffers have the same layout if their chunks agree
+  // in slot counts, type and heads. `store` must belong to the same back end, and it and `chunks`
+  // must stay valid for the calls below.
   virtual void Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) = 0;
-  // Makes it as large as can be. Gather() then fills it with fresh noise, and Scatter() does
-  // nothing.
+  // Lays out a test message of the full capacity. Gather() then fills the buffer with fresh noise,
+  // and Scatter() does nothing.
   virtual void PlanProbe() = 0;
 
-  // These return when they are done. The checksum is computed on the device.
+  // These three block until the device is done. The checksum is computed on the device.
   virtual void Gather() = 0;
   virtual uint64_t Checksum() = 0;
   virtual void Scatter() = 0;
 };
 
-// One end of a one-way connection. Parcels carry no tag: they match by order, and must agree in
-// size. No call waits, except the destructor, which aborts what is posted and may never return.
+// One end of a one-way connection. Messages carry no tag: sends and receives match by order, and
+// must agree in size. No call blocks, except the destructor, which aborts a posted transfer and may
+// never return.
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
-  // Whether the connection is made and the last parcel has gone or come. If the peer has died, it
-  // may stay false for ever.
+  // Whether the connection is made and the last posted transfer has ended. If the peer has died,
+  // this may stay false for ever.
   virtual bool IsIdle() = 0;
 
-  // Starts to send or to receive. The link must be idle, and the parcel must be left alone until it
-  // is idle again or destroyed.
-  virtual void Post(StagingBuffer& parcel) = 0;
+  // Starts to send or to receive. The communicator must be idle, and the buffer must be left alone
+  // until the communicator is idle again or destroyed.
+  virtual void Post(StagingBuffer& buffer) = 0;
 };
 
-// Invitations and links of one device must all be made, used and destroyed by one thread.
+// One thread must create, use and destroy all of a device's invitations and communicators.
 class CommunicatorFactory {
  public:
   virtual ~CommunicatorFactory() = default;
 
-  // Two ends need the same library, such as "NCCL 2.28.9", and different devices.
+  // The two ends of a connection need the same library, such as "NCCL 2.28.9", and different
+  // devices.
   virtual std::string library() const = 0;
   virtual std::string device_id() const = 0;
 
   virtual std::unique_ptr<StagingBuffer> CreateStagingBuffer() = 0;
 
-  // Listens for the two ends of one link. It costs a thread and a descriptor until both have come.
+  // Starts to listen for the two ends of one connection, and returns the address to give them. This
+  // holds a thread and a file descriptor until both have connected.
   virtual std::string Invite() = 0;
   // Dials the address in `invitation`.
   virtual std::unique_ptr<Communicator> Connect(const std::string& invitation, bool sends) = 0;

@@ -13,7 +13,7 @@ namespace kvrelay {
 // its integer times that scale.
 enum class DType { kF32, kF16, kBF16, kInt8 };
 
-// Of an element, without any scale.
+// The bytes of one element, not counting any scale.
 constexpr size_t SizeOf(DType dtype) {
   if (dtype == DType::kInt8) return 1;
   return dtype == DType::kF32 ? 4 : 2;
@@ -31,7 +31,7 @@ std::optional<DType> ParseDType(std::string_view name);
 void Convert(const void* source, DType from, void* target, DType to, size_t count);
 
 // The scale of an int8 head: its largest magnitude over 127, or NaN if any value is not finite.
-// For a head that comes in pieces, `so_far` is the result for those before.
+// If a head is processed in pieces, `so_far` is the result for the earlier pieces.
 float KvScaleOf(std::span<const float> values, float so_far = 0);
 
 // Rounds values[i] / scale to nearest even. If the scale is zero or NaN, the integers are zero.

@@ -11,8 +11,8 @@ namespace {
 
 constexpr float kLargest = std::numeric_limits<float>::max();
 
-// The largest of `values`, or NaN if one of them is not finite. Lanes let the compiler vectorise
-// it.
+// The largest of `values`, or NaN if one of them is not finite. The separate lanes let the compiler
+// vectorise the loop.
 float FiniteMaximum(std::span<const float> values) {
   constexpr size_t kLanes = 16;
   std::array<float, kLanes> maxima, poison{};
@@ -30,15 +30,15 @@ float FiniteMaximum(std::span<const float> values) {
 
 }  // namespace
 
-void HostSampler::Sample(Rows logits, std::span<const SampleRequest> draws,
+void HostSampler::Sample(Rows logits, std::span<const SampleRequest> requests,
                          std::span<SampleResult> results) {
-  for (size_t i = 0; i < draws.size(); ++i) {
-    const SampleRequest& draw = draws[i];
-    const std::span<const float> row(logits.row(draw.row), logits.num_cols);
-    SampleResult& result = results[i] = {Pick(row, *draw.params, draw.point)};
-    if (result.token && draw.given) result.token = draw.given;
-    if (result.token && draw.num_logprobs) {
-      result.logprobs = ComputeLogprobs(row, *result.token, *draw.num_logprobs);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const SampleRequest& request = requests[i];
+    const std::span<const float> row(logits.row(request.row), logits.num_cols);
+    SampleResult& result = results[i] = {Pick(row, *request.params, request.point)};
+    if (result.token && request.given) result.token = request.given;
+    if (result.token && request.num_logprobs) {
+      result.logprobs = ComputeLogprobs(row, *result.token, *request.num_logprobs);
     }
   }
 }
@@ -89,7 +89,8 @@ void HostSampler::KeepTopK(int top_k) {
 
 void HostSampler::KeepTopP(double top_p) {
   const double total = WeightOf(candidates_);
-  // Tokens this unlikely sum to less than the tail, and are most of the vocabulary.
+  // Tokens below this weight sum to less than the tail that top_p cuts off, so they can be dropped
+  // at once. They are most of the vocabulary.
   const double negligible = std::min(1.0, total * (1 - top_p) / std::ssize(candidates_));
   std::erase_if(candidates_, [=](const Candidate& c) { return c.weight < negligible; });
 

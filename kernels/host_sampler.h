@@ -4,13 +4,13 @@
 
 namespace kvrelay {
 
-// For logits in host memory. A draw takes time linear in the vocabulary.
+// The sampler for logits in host memory. A request takes time linear in the vocabulary.
 class HostSampler final : public Sampler {
  public:
-  void Sample(Rows logits, std::span<const SampleRequest> draws,
+  void Sample(Rows logits, std::span<const SampleRequest> requests,
               std::span<SampleResult> results) override;
 
-  // One draw. Gives nothing if a logit is not finite.
+  // Samples one token. Returns nullopt if a logit is not finite.
   std::optional<int32_t> Pick(std::span<const float> logits, const SamplingParams& params,
                               const SamplingPoint& point);
 
@@ -18,7 +18,7 @@ class HostSampler final : public Sampler {
   struct Candidate {
     int32_t token;
     float score;
-    double weight;  // its probability, over that of the likeliest token
+    double weight;  // Its probability, divided by the likeliest token's.
   };
 
   void Filter(std::span<const float> scores, float max_score, const SamplingParams& params);
@@ -30,7 +30,7 @@ class HostSampler final : public Sampler {
 
   Adjustments adjustments_;
   std::vector<float> scores_;
-  std::vector<Candidate> candidates_;  // always in the order of their tokens
+  std::vector<Candidate> candidates_;  // Always in the order of their tokens.
   std::vector<Candidate> ranked_;
 };
 

@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 namespace kvrelay {
 namespace {
 
-// The turns of a rewrite, for the layers that have one RoPE.
-class KeyTurner {
+// Applies a rewrite's rotations, in the layers that share one RoPE.
+class KeyRotator {
  public:
-  KeyTurner(const KvRewrite& rewrite, const RopeSpec& rope)
+  KeyRotator(const KvRewrite& rewrite, const RopeSpec& rope)
       : attention_(rewrite.attention), half_(rope.size()) {
     for (const KeyTurn turn : rewrite.turns) {
       for (int i = 0; i < half_; ++i) {
@@ -21,8 +22,8 @@ class KeyTurner {
     }
   }
 
-  // `keys` is [count, num_kv_heads, head_dim], for the turns from `first` on.
-  void Turn(int64_t first, int count, float* keys) const {
+  // `keys` is [count, num_kv_heads, head_dim], and gets the rotations from `first` on.
+  void Rotate(int64_t first, int count, float* keys) const {
     for (int64_t slot = first; slot < first + count; ++slot) {
       const float* cosines = &cosines_[slot * half_];
       const float* sines = &sines_[slot * half_];
@@ -46,9 +47,9 @@ class KeyTurner {
 }  // namespace
 
 void KvStore::Rewrite(const KvRewrite& rewrite) {
-  std::vector<KeyTurner> turners;
-  turners.reserve(rewrite.attention.ropes.size());
-  for (const RopeSpec& rope : rewrite.attention.ropes) turners.emplace_back(rewrite, rope);
+  std::vector<KeyRotator> rotators;
+  rotators.reserve(rewrite.attention.ropes.size());
+  for (const RopeSpec& rope : rewrite.attention.ropes) rotators.emplace_back(rewrite, rope);
   int num_written = rewrite.num_given;
   for (const SlotMove& move : rewrite.moves) num_written += move.count;
 
@@ -60,19 +61,19 @@ void KvStore::Rewrite(const KvRewrite& rewrite) {
   const int64_t given_floats = rewrite.num_given * wide_floats;
   std::vector<float> buffer(num_written * slot_floats);
   for (int layer = 0; layer < geometry().num_layers; ++layer) {
-    const KeyTurner& turner = turners[rewrite.attention.RopeIndexOf(layer)];
+    const KeyRotator& rotator = rotators[rewrite.attention.RopeIndexOf(layer)];
     float* block = buffer.data() + given_floats;
-    int num_turned = rewrite.num_given;
+    int num_rotated = rewrite.num_given;
     for (const SlotMove& move : rewrite.moves) {
       Gather({rewrite.old_pages, layer, move.from, move.count}, type_of(move), block);
       if (move.turns) {
-        turner.Turn(std::exchange(num_turned, num_turned + move.count), move.count, block);
+        rotator.Rotate(std::exchange(num_rotated, num_rotated + move.count), move.count, block);
       }
       block += move.count * slot_floats;
     }
     if (rewrite.num_given > 0) {
       std::copy_n(&rewrite.given[layer * given_floats], given_floats, buffer.data());
-      turner.Turn(0, rewrite.num_given, buffer.data());
+      rotator.Rotate(0, rewrite.num_given, buffer.data());
       Scatter({rewrite.new_pages, layer, 0, rewrite.num_given}, DType::kF32, buffer.data());
     }
     block = buffer.data() + given_floats;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "kernels/dtype.h"
 #include "kernels/views.h"
@@ -12,23 +13,24 @@ struct KvRewrite;
 
 struct KvGeometry {
   int num_layers = 0;
-  int num_heads = 0;  // KV heads
+  int num_heads = 0;  // Of keys and values, not of queries.
   int head_dim = 0;
-  int page_size = 0;  // tokens
+  int page_size = 0;  // In tokens.
   DType dtype = DType::kF16;
   PoolLayout layout;
 
-  // The key or the value of one head of one token, held as `as`, with its scale if it has one.
+  // The size of one token's key or value in one head, in the type `as`, with its scale if it has
+  // one.
   int64_t HeadBytes(DType as) const { return head_dim * SizeOf(as) + SizeOfScale(as); }
-  // Keys and values of one token in one layer.
+  // The size of one token's keys and values in one layer.
   int64_t SlotBytes(DType as) const { return int64_t{2} * num_heads * HeadBytes(as); }
-  // A token and a page span every layer.
+  // The sizes of one token and of one page, over all layers.
   int64_t TokenBytes() const { return SlotBytes(dtype) * num_layers; }
   int64_t PageBytes() const { return TokenBytes() * page_size; }
 };
 
-// The memory behind a pool of KV pages, laid out as its back end likes. It does not know who owns
-// a page. It reserves addresses for all of them, and takes memory only for those in use.
+// The memory behind a pool of KV pages, in a layout of its back end's choice. It does not know who
+// owns a page. It reserves addresses for all pages, and commits memory only for those in use.
 //
 // Gather and Scatter may run on any thread, beside the engine's work, and touch only the slots
 // that they name. Their host side is keys [count, num_heads, head_dim] followed by values of the
@@ -48,11 +50,11 @@ class KvStore {
   // Copies every layer of a page.
   virtual void CopyPage(PageId from, PageId to) = 0;
 
-  // Gives a page its memory, or returns false if the device has none. Whatever touches a page that
-  // lacks memory does so too, and throws std::bad_alloc if it cannot. These three are for one
-  // thread.
+  // Commits memory for a page, or returns false if the device has none left. Any method that
+  // touches an uncommitted page commits it too, and throws std::bad_alloc if it cannot. Commit(),
+  // Prepare() and Discard() must be called from a single thread.
   virtual bool Commit(PageId /*page*/) { return true; }
-  // Starts on that in the background, for a page that may soon be needed.
+  // Starts to commit a page in the background, because it may soon be needed.
   virtual void Prepare(PageId /*page*/) {}
   // Says that nobody needs the contents of these pages, so their memory may go back to the system.
   virtual void Discard(std::span<const PageId> /*pages*/) {}
@@ -61,11 +63,11 @@ class KvStore {
   virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;
   virtual void Scatter(const KvSlots& slots, DType dtype, const void* host) = 0;
 
-  // Host memory that Gather() fills fastest, until the last copy of the result has gone. Null if
-  // any memory will do, or none is left. Any thread.
+  // Lends the host memory that Gather() fills fastest, until the last copy of the pointer is gone.
+  // Returns null if any memory will do, or if none is left. Thread-safe.
   virtual std::shared_ptr<char> LendStaging(int64_t /*size_bytes*/) const { return nullptr; }
 
-  // Moves slots and turns keys, in every layer. By default, through Gather() and Scatter().
+  // Moves slots and rotates keys, in every layer. The default uses Gather() and Scatter().
   virtual void Rewrite(const KvRewrite& rewrite);
 };
 

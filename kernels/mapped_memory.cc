@@ -15,7 +15,8 @@ MappedMemory::MappedMemory(int64_t size_bytes, Use use)
   const size_t skipped = -reinterpret_cast<uintptr_t>(mapping_) % kHugePageBytes;
   data_ = static_cast<std::byte*>(mapping_) + skipped;
 
-  // Only whole huge pages, so that a ragged end costs no memory. Both calls are mere advice.
+  // Only the part that fills whole huge pages asks for them, so that the remainder wastes no
+  // memory. Both calls are only advice, so their errors are ignored.
   const size_t whole_bytes = size_bytes / kHugePageBytes * kHugePageBytes;
   madvise(data_, whole_bytes, MADV_HUGEPAGE);
   madvise(data_ + whole_bytes, mapping_bytes_ - skipped - whole_bytes, MADV_NOHUGEPAGE);

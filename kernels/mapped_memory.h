@@ -12,8 +12,8 @@ inline constexpr int64_t kHugePageBytes = 2 << 20;
 class MappedMemory {
  public:
   enum class Use {
-    kDense,   // all of it will be written
-    kSparse,  // most of it may never be: reserve no swap
+    kDense,   // All of it will be written.
+    kSparse,  // Most of it may never be written, so no swap is reserved.
   };
 
   // Throws std::bad_alloc if the system refuses.

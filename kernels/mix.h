@@ -4,7 +4,7 @@
 
 namespace kvrelay {
 
-// One round of SplitMix64: a permutation in which every bit sways every other.
+// One round of SplitMix64: a permutation in which every input bit affects every output bit.
 constexpr uint64_t Mix(uint64_t x) {
   x += 0x9e3779b97f4a7c15;
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;

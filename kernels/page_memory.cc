@@ -14,7 +14,7 @@ PageMemory::PageMemory(std::unique_ptr<AddressSpace> space, std::vector<SheetArr
       is_committed_(num_ids),
       was_queued_(num_ids) {}
 
-// Once for each sheet that lies in it.
+// Visits each granule that the page touches, once for each of its sheets that lies there.
 template <typename Visit>
 void PageMemory::ForEachGranule(PageId page, Visit visit) const {
   for (const SheetArray& array : arrays_) {
@@ -73,7 +73,7 @@ void PageMemory::Prepare(PageId page) {
 }
 
 void PageMemory::Warm(PageId page) {
-  if (!Commit(page)) return;  // whoever needs it will hear of that
+  if (!Commit(page)) return;  // The failure is reported when the page is really needed.
   ForEachGranule(page, [&](int64_t granule) {
     std::unique_lock lock(mutex_);
     if (std::exchange(granules_.at(granule).is_warm, true)) return;

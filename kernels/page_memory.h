@@ -16,8 +16,8 @@
 
 namespace kvrelay {
 
-// A range of addresses that gets and loses memory a granule at a time. Any thread, but one at a
-// time in Map() and Unmap().
+// A range of virtual addresses whose physical memory is mapped and unmapped in fixed-size granules.
+// Any thread may call it, but only one at a time may be in Map() or Unmap().
 class AddressSpace {
  public:
   virtual ~AddressSpace() = default;
@@ -27,13 +27,15 @@ class AddressSpace {
 
   // Makes a granule usable. Returns false if the system has no memory for it.
   virtual bool Map(int64_t granule) = 0;
-  // Does now what the first write to a mapped granule would otherwise wait for.
+  // Faults a mapped granule in, so that the first write to it does not wait.
   virtual void Warm(int64_t /*granule*/) {}
-  // Nothing may be using it.
+  // Nothing may be using the granule.
   virtual void Unmap(int64_t granule) = 0;
 };
 
-// An array [group of pages][sheet of a page][page in group][sheet_bytes], from `offset` on.
+// A page's KV is stored in several equal pieces, called sheets, such as one for each layer. This
+// describes an array [group of pages][sheet of a page][page in group][sheet_bytes], from `offset`
+// on.
 struct SheetArray {
   int64_t offset = 0;
   int64_t group_pages = 1;
@@ -45,7 +47,7 @@ struct SheetArray {
            ((page / group_pages * sheets_per_page + sheet) * group_pages + page % group_pages) *
                sheet_bytes;
   }
-  // Where it ends if it has `num_pages`.
+  // The offset at which the array ends if it holds `num_pages`.
   int64_t End(int64_t num_pages) const {
     const int64_t num_groups = (num_pages + group_pages - 1) / group_pages;
     return offset + num_groups * group_pages * sheets_per_page * sheet_bytes;
@@ -68,7 +70,8 @@ class PageMemory {
   // Commits and warms a page on a thread of its own.
   void Prepare(PageId page);
 
-  // Takes the commitments back. Prepare() may not run meanwhile, and what it has queued is dropped.
+  // Releases these pages, and drops all that Prepare() has queued. Prepare() must not run
+  // meanwhile.
   void Discard(std::span<const PageId> pages);
 
  private:
@@ -80,7 +83,7 @@ class PageMemory {
   template <typename Visit>
   void ForEachGranule(PageId page, Visit visit) const;
   bool CommitSlowly(PageId page);
-  void Drop(int64_t granule);  // needs `mutex_`
+  void Drop(int64_t granule);  // Requires `mutex_`.
   void Warm(PageId page);
   void Work(const std::stop_token& stop);
 
@@ -91,12 +94,12 @@ class PageMemory {
   std::vector<std::atomic<bool>> is_committed_;  // [num_ids]
   std::atomic<int64_t> committed_bytes_ = 0;
 
-  std::mutex mutex_;  // guards the next, and changes to the two before
+  std::mutex mutex_;  // Guards `granules_`, and writes to the two atomics above.
   std::unordered_map<int64_t, Granule> granules_;
 
-  std::mutex queue_mutex_;  // guards what follows
+  std::mutex queue_mutex_;  // Guards the members below.
   std::condition_variable_any queue_changed_;
-  std::vector<bool> was_queued_;  // [num_ids] since it was last discarded
+  std::vector<bool> was_queued_;  // For each page id, since the page was last discarded.
   std::vector<PageId> queue_;
   size_t num_taken_ = 0;
   bool is_working_ = false;

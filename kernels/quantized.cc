@@ -27,7 +27,7 @@ constexpr Place PlaceOf(WeightFormat format, int output, int input) {
   return {quad / 2 * kQuadBytes + within, quad % 2 * 4};
 }
 
-// To nearest even, within [low, high]. NaN becomes `low`.
+// Rounds to nearest even, within [low, high]. NaN becomes `low`.
 float RoundWithin(float value, float low, float high) {
   constexpr float kRounder = 0x1.8p23F;
   value = value > low ? value : low;
@@ -54,7 +54,7 @@ Lanes ExtremesOf(const Block& block) {
 }
 
 // Sixteen levels are so few that the choice of scale matters. This maps the extreme weight to each
-// of several places near -8, fits a scale to the resulting integers by least squares, and keeps the
+// of several levels near -8, fits a scale to the resulting integers by least squares, and keeps the
 // best fit. Errors count in proportion to the weight's magnitude.
 Lanes Int4Scales(const Block& block, const Lanes& extremes) {
   Lanes scales, best_fits{};

@@ -39,8 +39,8 @@ constexpr int BlockBytes(WeightFormat format) {
   return kBlockScaleBytes + kBlockInputs * kBlockOutputs / (format == WeightFormat::kInt4 ? 2 : 1);
 }
 
-// What the inputs of a block whose largest magnitude is `largest` are multiplied by before they are
-// rounded to nearest even.
+// The factor by which a block of inputs is multiplied before it is rounded to nearest even.
+// `largest` is the block's largest magnitude.
 constexpr float InputFactor(float largest) { return largest > 1e-30F ? 127 / largest : 0; }
 
 // A non-owning view of weights [num_rows, num_cols] in host memory: a row for each output.
@@ -51,7 +51,7 @@ struct QuantizedMatrix {
   const std::byte* data = nullptr;
 
   int num_panels() const { return (num_rows + kBlockOutputs - 1) / kBlockOutputs; }
-  int num_blocks() const { return (num_cols + kBlockInputs - 1) / kBlockInputs; }  // in a panel
+  int num_blocks() const { return (num_cols + kBlockInputs - 1) / kBlockInputs; }  // In one panel.
   int64_t panel_bytes() const { return int64_t{num_blocks()} * BlockBytes(format); }
   int64_t size_bytes() const { return num_panels() * panel_bytes(); }
 

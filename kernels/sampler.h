@@ -1,4 +1,4 @@
-// Turning logits into tokens. inference.proto describes each parameter.
+// Samples tokens from logits. inference.proto describes each parameter.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/views.h"
+#include "kernels/tensor.h"
 
 namespace kvrelay {
 
@@ -31,23 +31,23 @@ struct TokenCount {
   int num_in_output;
 };
 
-// The place in a choice for which a token is drawn.
+// The state of a choice at the moment when its next token is sampled.
 struct SamplingPoint {
   int choice = 0;
-  std::span<const int32_t> tokens;  // prompt and output so far; negative ones are passed over
+  std::span<const int32_t> tokens;  // The prompt and output so far. Negative ids are skipped.
   int num_prompt_tokens = 0;
   std::span<const int32_t> banned;
-  // The distinct ones among the first `num_counted` tokens, which penalties then need not read.
+  // The counts of the first `num_counted` tokens, so that penalties need not read those again.
   std::span<const TokenCount> counts = {};
   int num_counted = 0;
 };
 
 struct SampleRequest {
-  int row = 0;  // of the logits
+  int row = 0;  // The row of the logits to sample from.
   const SamplingParams* params = nullptr;
   SamplingPoint point;
-  std::optional<int> num_logprobs;  // likeliest tokens to report, beside the one drawn
-  std::optional<int32_t> given;     // the result, if only its logprobs are wanted
+  std::optional<int> num_logprobs;  // How many of the likeliest tokens to report as well.
+  std::optional<int32_t> given;     // Forces the token, when only its logprobs are wanted.
 };
 
 struct TokenLogprob {
@@ -55,25 +55,25 @@ struct TokenLogprob {
   float logprob;
 };
 
-// Under the logits as they are, before any penalty or filter.
+// Computed from the raw logits, before any penalty or filter.
 struct Logprobs {
   TokenLogprob sampled;
   std::vector<TokenLogprob> top;
 };
 
 struct SampleResult {
-  std::optional<int32_t> token;  // none if a logit is not finite
+  std::optional<int32_t> token;  // Absent if a logit is not finite.
   std::optional<Logprobs> logprobs;
 };
 
-// A draw depends on its own arguments alone, as randomness is keyed by (seed, choice, position).
-// Not thread-safe.
+// A result depends only on its own request, because randomness is keyed by (seed, choice,
+// position). Not thread-safe.
 class Sampler {
  public:
   virtual ~Sampler() = default;
 
-  // `logits` are in device memory, and `results` has an element for each draw.
-  virtual void Sample(Rows logits, std::span<const SampleRequest> draws,
+  // `logits` are in device memory, and `results` has an element for each request.
+  virtual void Sample(Rows logits, std::span<const SampleRequest> requests,
                       std::span<SampleResult> results) = 0;
 };
 

@@ -22,7 +22,7 @@ std::span<const Adjustment> Adjustments::Of(const SamplingParams& params,
     }
     const int first_uncounted = std::max(point.num_prompt_tokens, point.num_counted);
     for (const int32_t token : point.tokens.subspan(first_uncounted)) {
-      if (token >= 0) ++For(token).deduction;  // a count, for now
+      if (token >= 0) ++For(token).deduction;  // A count until the loop below.
     }
     for (Adjustment& each : list_) {
       each.deduction = params.presence_penalty + params.frequency_penalty * each.deduction;

@@ -1,4 +1,4 @@
-// The parts of a draw that every back end works out on the host.
+// The parts of sampling that every back end computes on the host.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace kvrelay {
 
 inline constexpr float kBannedScore = -std::numeric_limits<float>::infinity();
 
-// Uniform in [0, 1).
+// The random number for one token, uniform in [0, 1).
 double KeyedUniform(const SamplingParams& params, const SamplingPoint& point);
 
 // What the bias, the penalties and the bans do to one token's logit.
@@ -18,7 +18,7 @@ struct Adjustment {
   int32_t token = 0;
   float bias = 0;
   float repetition_penalty = 1;
-  float deduction = 0;  // infinite for a ban
+  float deduction = 0;  // Infinite for a banned token.
 
   constexpr float Apply(float logit) const {
     constexpr float kLargest = std::numeric_limits<float>::max();
@@ -30,7 +30,7 @@ struct Adjustment {
 
 class Adjustments {
  public:
-  // One for each token that has any. Valid until the next call.
+  // Returns an entry for each token that needs adjusting. Valid until the next call.
   std::span<const Adjustment> Of(const SamplingParams& params, const SamplingPoint& point,
                                  int vocab_size);
 
@@ -38,7 +38,7 @@ class Adjustments {
   Adjustment& For(int32_t token);
 
   std::vector<Adjustment> list_;
-  std::vector<int> places_;  // [vocab_size] one past the token's index in the list, or 0
+  std::vector<int> places_;  // For each token, its index in `list_` plus one, or 0.
 };
 
 }  // namespace kvrelay

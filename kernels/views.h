@@ -1,61 +1,44 @@
-// Non-owning descriptions of the data that a Backend works on.
+// Plain descriptions of where tokens lie in the paged KV cache. None of them owns memory.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
-#include "kernels/dtype.h"
+#include "kernels/tensor.h"
 
 namespace kvrelay {
 
 using PageId = int32_t;
 
-// A matrix [num_rows, num_cols] in host memory, at any alignment, as a checkpoint holds it.
-struct HostMatrix {
-  const void* data = nullptr;
-  DType dtype = DType::kF32;
-  int num_rows = 0;
-  int num_cols = 0;
-  bool transposed = false;  // stored as [num_cols, num_rows]
-};
-
-// Activations [num_rows, num_cols] in device memory, a row for each token.
-struct Rows {
-  float* data = nullptr;
-  int num_rows = 0;
-  int num_cols = 0;
-  int64_t stride = 0;  // floats from one row to the next
-
-  float* row(int index) const { return data + index * stride; }
-  Rows Columns(int first, int count) const { return {data + first, num_rows, count, stride}; }
-};
-
-// A row and those that branch off it, in one sequence of one pass.
+// The most rows that a tree of draft tokens may have, its root included.
 inline constexpr int kMaxTreeRows = 32;
 
-// The slots that a row sees: its own and those before it, less those of other branches of a tree.
-// Attention takes them as if they were consecutive, so a result does not show where they lay.
+// The KV slots that one row attends to: its own slot and all earlier ones, except those of other
+// branches of a draft tree. Attention treats the visible slots as if they were consecutive, so the
+// result is the same as without the other branches.
 struct TreeMask {
   int32_t slot = 0;
-  uint32_t hidden = 0;  // bit i stands for the slot that is i + 1 before its own
+  uint32_t masked = 0;  // If bit i is set, the slot `slot - 1 - i` is not visible.
 
-  // The slots that it sees, and those of them that come before any hidden one.
+  // The number of visible slots.
   constexpr int size() const {
     int count = slot + 1;
-    for (uint32_t rest = hidden; rest != 0; rest &= rest - 1) --count;
-    return count;
-  }
-  constexpr int num_in_place() const {
-    int count = hidden == 0 ? slot + 1 : slot;
-    for (uint32_t rest = hidden; rest != 0; rest >>= 1) --count;
+    for (uint32_t rest = masked; rest != 0; rest &= rest - 1) --count;
     return count;
   }
 
-  // Where the one with this index among them lies.
+  // The number of visible slots that come before the first masked one.
+  constexpr int num_in_place() const {
+    int count = masked == 0 ? slot + 1 : slot;
+    for (uint32_t rest = masked; rest != 0; rest >>= 1) --count;
+    return count;
+  }
+
+  // Maps an index among the visible slots to the slot.
   constexpr int SlotAt(int index) const {
-    if (hidden == 0 || index < slot - kMaxTreeRows) return index;
+    if (masked == 0 || index < slot - kMaxTreeRows) return index;
     for (int bit = kMaxTreeRows - 1; bit >= 0; --bit) {
-      index += (hidden >> bit & 1) != 0 && slot - 1 - bit <= index;
+      index += (masked >> bit & 1) != 0 && slot - 1 - bit <= index;
     }
     return index;
   }
@@ -63,20 +46,21 @@ struct TreeMask {
 
 // How a pool's pages are numbered and laid out.
 //
-// Without extents, ids are those below the number of pages, and a sequence may have any. With them
-// there are more ids than pages in use at one time, and every sequence in a forward pass has
-// consecutive ones. It is then contiguous in virtual memory, and attention reads no page table.
+// The paged layout has no extents: page ids run up to the number of pages, and a sequence may hold
+// any of them. The contiguous layouts have more ids than pages in use, grouped into extents, and
+// each sequence in a forward pass holds consecutive ids. Its KV is then contiguous in virtual
+// memory, and attention reads no page table.
 struct PoolLayout {
   int num_extents = 0;
-  int extent_pages = 0;  // a power of two
-  // Whether each layer of an extent is contiguous by itself, or all layers grow together.
+  int extent_pages = 0;  // A power of two.
+  // If set, each layer of an extent is contiguous by itself. Otherwise the layers are interleaved.
   bool is_by_layer = false;
 
   bool has_extents() const { return num_extents > 0; }
   int NumIds(int num_pages) const { return has_extents() ? num_extents * extent_pages : num_pages; }
 };
 
-// Where the rows of one forward pass sit in the paged KV cache. Host memory.
+// Where the rows of one forward pass lie in the paged KV cache. The lists are in host memory.
 // A sequence's rows are the last tokens of its KV, and its page table already covers them.
 struct PagedBatch {
   std::span<const int32_t> positions;         // [num_rows] for RoPE; masks go by slot instead
@@ -84,19 +68,27 @@ struct PagedBatch {
   std::span<const int32_t> kv_indptr;         // [num_sequences + 1] into kv_indices
   std::span<const PageId> kv_indices;         // [kv_indptr.back()]
   std::span<const int32_t> kv_last_page_len;  // [num_sequences] each in [1, page_size]
-  // TreeMask::hidden, of some leading rows or none. Rows that hide nothing come first in their
-  // sequence.
-  std::span<const uint32_t> hidden;
-  // Of some leading rows or none: 1 if the row turns by RopeSpec::long_frequencies.
+
+  // The next two lists may be shorter than the batch; later rows then have the value 0.
+  // TreeMask::masked of each row. Within a sequence, the rows that mask nothing come first.
+  std::span<const uint32_t> tree_masks;
+  // 1 for each row that is rotated by RopeSpec::long_frequencies.
   std::span<const uint8_t> long_rows = {};
 
-  uint32_t HiddenFrom(int row) const { return row < std::ssize(hidden) ? hidden[row] : 0; }
+  uint32_t HiddenFrom(int row) const { return row < std::ssize(tree_masks) ? tree_masks[row] : 0; }
   bool IsLong(int row) const { return row < std::ssize(long_rows) && long_rows[row] != 0; }
+};
+
+// Upper bounds on the size of a forward pass, so that memory can be reserved ahead of time.
+struct PassLimits {
+  int num_rows = 0;
+  int num_sequences = 0;  // Also bounds the rows of logits.
+  int64_t num_pages = 0;  // The total length of the page tables.
 };
 
 // The token slots [first, first + count) of one layer of a sequence.
 struct KvSlots {
-  std::span<const PageId> pages;  // the sequence's page table, from its start
+  std::span<const PageId> pages;  // The sequence's whole page table.
   int layer = 0;
   int first = 0;
   int count = 0;

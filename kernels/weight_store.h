@@ -10,11 +10,11 @@
 
 namespace kvrelay {
 
-// All that the bytes of a packed matrix depend on.
+// Everything that the bytes of a packed matrix depend on, which identifies it in a WeightStore.
 struct PackingRecipe {
   std::string layout;
   std::vector<std::span<const std::byte>> sources;
-  int64_t size_bytes = 0;  // of the result
+  int64_t size_bytes = 0;  // The size of the packed matrix.
 };
 
 // Holds packed weights for a back end on the host, in place of the process's own memory.
@@ -26,13 +26,13 @@ class WeightStore {
 
   virtual ~WeightStore() = default;
 
-  // The bytes, aligned to a cache line; they may outlive the keeper. Calls `pack` unless it has
-  // them already. Throws std::runtime_error, whose text names the cause.
-  virtual std::shared_ptr<const std::byte> Keep(const PackingRecipe& recipe,
-                                                const Packer& pack) = 0;
+  // Returns the packed bytes, aligned to a cache line. They may outlive the store. Calls `pack`
+  // unless the store has them already. Throws std::runtime_error, whose text names the cause.
+  virtual std::shared_ptr<const std::byte> GetOrPack(const PackingRecipe& recipe,
+                                                     const Packer& pack) = 0;
 
-  // To be called after reading `bytes`, which Keep() returned, and before using what came of them.
-  // Does not return if they have changed.
+  // Call this after reading `bytes`, which GetOrPack() returned, and before using the result. It
+  // ends the process if they have changed.
   virtual void CheckUnchanged(const std::byte* /*bytes*/) {}
 };
 

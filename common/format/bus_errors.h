@@ -5,7 +5,7 @@
 
 namespace kvrelay {
 
-// While one of these lives, a SIGBUS from reading `range` prints `message` on standard error and
+// While this object lives, a SIGBUS from reading `range` prints `message` on standard error and
 // ends the process with status 1. The system raises that signal for a page of a mapped file that
 // it cannot deliver. Any other SIGBUS is handled as it would have been. Thread-safe.
 class BusErrorMessage {

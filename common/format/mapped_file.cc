@@ -94,8 +94,8 @@ bool MappedFile::WasWritten() const {
 bool MappedFile::PollForChange() {
   const std::optional<struct stat> now = mapping_->Stat();
   if (!now || now->st_ctim == mapping_->last_change) return false;
-  // A write that has just begun can go on without moving the time again, so a change keeps being
-  // reported until it is more than a second old.
+  // A write that has just begun can go on without changing the file's timestamp again, so a change
+  // keeps being reported until it is more than a second old.
   if (std::abs(std::time(nullptr) - now->st_ctim.tv_sec) > 1) mapping_->last_change = now->st_ctim;
   return true;
 }

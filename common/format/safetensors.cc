@@ -1,7 +1,5 @@
 #include "common/format/safetensors.h"
 
-#include <absl/strings/str_join.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -116,8 +114,6 @@ int ElementSize(std::string_view dtype) {
   }
   return 0;
 }
-
-std::string FormatShape(const Shape& shape) { return Cat("[", absl::StrJoin(shape, ", "), "]"); }
 
 std::optional<DType> Tensor::FloatType() const {
   if (dtype == "F32") return DType::kF32;

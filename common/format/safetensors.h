@@ -8,8 +8,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
+#include "common/format/shape.h"
 #include "kernels/dtype.h"
 
 namespace kvrelay {
@@ -17,18 +17,13 @@ namespace kvrelay {
 // The safetensors format sets this limit.
 inline constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 
-using Shape = std::vector<int64_t>;
-
 // The bytes of one element, or 0 for an unknown type.
 int ElementSize(std::string_view dtype);
 
-// "[3, 4]".
-std::string FormatShape(const Shape& shape);
-
 struct Tensor {
-  std::string dtype;  // as the format spells it: "BF16", "I32"
+  std::string dtype;  // As the format spells it, such as "BF16" or "I32".
   Shape shape;
-  std::string_view bytes;  // row-major, little-endian, at any alignment
+  std::string_view bytes;  // Row-major, little-endian and at any alignment.
 
   // Nullopt for integers and for the floats that no kernel reads.
   std::optional<DType> FloatType() const;

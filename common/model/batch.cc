@@ -17,7 +17,7 @@ void Batch::Clear() {
   kv_indptr_.resize(1);
   kv_indices_.clear();
   kv_last_page_len_.clear();
-  hidden_.clear();
+  tree_masks_.clear();
   long_rows_.clear();
 }
 
@@ -51,15 +51,15 @@ void Batch::UseLongFactors() {
 }
 
 void Batch::SetParent(int row, int parent) {
-  hidden_.resize(row + 1);
+  tree_masks_.resize(row + 1);
   const int distance = row - parent;
-  KVRELAY_CHECK(distance > 0 && distance + std::bit_width(hidden_[parent]) < kMaxTreeRows);
-  hidden_[row] = hidden_[parent] << distance | ((1U << (distance - 1)) - 1);
+  KVRELAY_CHECK(distance > 0 && distance + std::bit_width(tree_masks_[parent]) < kMaxTreeRows);
+  tree_masks_[row] = tree_masks_[parent] << distance | ((1U << (distance - 1)) - 1);
   positions_[row] = positions_[parent] + 1;
 }
 
 void Batch::SetEmbedding(int row, std::span<const float> embedding) {
-  tokens_[row] = 0;  // any id that can be looked up
+  tokens_[row] = 0;  // Any valid id will do, since its embedding is overwritten.
   embedded_rows_.push_back(row);
   embeddings_.insert(embeddings_.end(), embedding.begin(), embedding.end());
 }

@@ -22,29 +22,29 @@ class Batch {
   void Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
            bool wants_logits);
 
-  // Gives the last `count` rows logits, none of which may have any yet.
+  // Asks for the logits of the last `count` rows, none of which may have been asked for yet.
   void WantLogits(int count);
 
-  // Turns the rows of the last sequence by LongRoPE's long factors.
+  // Makes the last sequence's rows use LongRoPE's long factors.
   void UseLongFactors();
 
-  // Makes `row` follow `parent`, an earlier row of its sequence, and not the row before it. It then
-  // has the next position, and sees only its ancestors. Parents go first.
+  // Makes `row` a child of `parent`, an earlier row of its sequence, in a tree of drafts. It gets
+  // the position after its parent's, and attends only to its ancestors. Call this in order of rows.
   void SetParent(int row, int parent);
 
-  // A row's position is its slot, and its input its token's embedding, unless these say otherwise.
+  // By default a row's position is its slot, and its input is its token's embedding.
   void SetPosition(int row, int position) { positions_[row] = position; }
   void SetEmbedding(int row, std::span<const float> embedding);
 
   std::span<const Token> tokens() const { return tokens_; }
   std::span<const int32_t> embedded_rows() const { return embedded_rows_; }
-  // [embedded_rows().size(), hidden_size]
+  // [embedded_rows().size(), tree_masks_size]
   std::span<const float> embeddings() const { return embeddings_; }
   // Ascending indices into tokens().
   std::span<const int32_t> logit_rows() const { return logit_rows_; }
   PagedBatch paged() const {
-    return {positions_,        qo_indptr_, kv_indptr_, kv_indices_,
-            kv_last_page_len_, hidden_,    long_rows_};
+    return {positions_,        qo_indptr_,  kv_indptr_, kv_indices_,
+            kv_last_page_len_, tree_masks_, long_rows_};
   }
 
  private:
@@ -58,8 +58,8 @@ class Batch {
   std::vector<int32_t> kv_indptr_ = {0};
   std::vector<PageId> kv_indices_;
   std::vector<int32_t> kv_last_page_len_;
-  std::vector<uint32_t> hidden_;    // as far as the last row that was given a parent
-  std::vector<uint8_t> long_rows_;  // as far as the last row with long factors
+  std::vector<uint32_t> tree_masks_;  // Up to the last row that was given a parent.
+  std::vector<uint8_t> long_rows_;    // Up to the last row with long factors.
 };
 
 }  // namespace kvrelay

@@ -1,18 +1,14 @@
 #include "common/model/checkpoint.h"
 
 #include "common/base/file.h"
-#include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/format/torch/torch_file.h"
-#include "common/model/weights_files.h"
+#include "common/format/weights_files.h"
 
 namespace kvrelay {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The names of each shard's tensors, by the shard's file name.
-using Index = std::map<std::string, std::vector<std::string>>;
 
 bool IsTorchFile(const fs::path& file) {
   const fs::path extension = file.extension();
@@ -36,7 +32,7 @@ absl::Status ExplainMissingWeights(const fs::path& folder) {
   fs::path candidate;
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    if (it->path().filename() == "training_args.bin") continue;  // the trainer's settings
+    if (it->path().filename() == "training_args.bin") continue;  // It holds no weights.
     if (it->path().extension() == ".safetensors" ||
         (candidate.empty() && IsTorchFile(it->path()))) {
       candidate = it->path().filename();
@@ -48,24 +44,6 @@ absl::Status ExplainMissingWeights(const fs::path& folder) {
                  " holds the whole model, name that file instead of the folder");
   }
   return other_format.ok() ? absl::NotFoundError(missing) : other_format;
-}
-
-absl::StatusOr<Index> ReadIndex(const fs::path& path) {
-  KVRELAY_ASSIGN_OR_RETURN(const Json json, ReadJsonObject(path));
-  const Json* weight_map = FindMember(json, "weight_map");
-  if (!weight_map || !weight_map->is_object()) {
-    return InvalidArgument(path.string(), " is not an index of weights: it has no weight_map");
-  }
-  Index index;
-  for (const auto& [tensor, value] : weight_map->items()) {
-    const std::string shard = value.is_string() ? value.get<std::string>() : "";
-    if (shard.empty() || fs::path(shard).has_parent_path()) {
-      return InvalidArgument(path.string(), ": the shard of tensor ", tensor,
-                             " must be the name of a file beside the index");
-    }
-    index[shard].push_back(tensor);
-  }
-  return index;
 }
 
 // The index, or the single weights file, that transformers would load from `folder`.
@@ -85,7 +63,7 @@ fs::path FindIndexOf(const fs::path& file) {
   for (const char* name : kWeightsFiles) {
     if (!IsIndex(name)) continue;
     const fs::path index_path = file.parent_path() / name;
-    const absl::StatusOr<Index> index = ReadIndex(index_path);
+    const absl::StatusOr<ShardIndex> index = ReadShardIndex(index_path);
     if (index.ok() && index->contains(file.filename().string())) return index_path;
   }
   return file;
@@ -103,6 +81,26 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path) {
                               ? checkpoint.AddShards(entry, is_folder ? path : path.parent_path())
                               : checkpoint.AddFile(entry, {}));
   return checkpoint;
+}
+
+std::vector<std::string> Checkpoint::Names() const {
+  std::vector<std::string> names;
+  names.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) names.push_back(name);
+  return names;
+}
+
+TensorInfo Checkpoint::Info(const std::string& name) const {
+  const Tensor& tensor = tensors_.at(name);
+  return {{tensor.dtype, tensor.FloatType()}, tensor.shape};
+}
+
+std::string_view Checkpoint::ReadRows(const std::string& name, int64_t first_row,
+                                      int64_t num_rows) const {
+  if (num_rows == 0) return {};
+  const std::string_view bytes = tensors_.at(name).bytes;
+  const int64_t row_bytes = std::ssize(bytes) / Info(name).num_rows();
+  return bytes.substr(first_row * row_bytes, num_rows * row_bytes);
 }
 
 absl::Status Checkpoint::CheckUnchanged() const {
@@ -140,7 +138,7 @@ absl::Status Checkpoint::AddFile(const fs::path& path, const std::vector<std::st
     }
   }
   files_.push_back(std::move(file));
-  tensors_.merge(*parsed);  // leaves behind the names that are taken
+  tensors_.merge(*parsed);  // A name that is already taken stays in `parsed`.
   if (!parsed->empty()) {
     return InvalidArgument("tensor ", parsed->begin()->first, " is in ", path.string(),
                            " and in another shard; the files come from different checkpoints");
@@ -149,7 +147,7 @@ absl::Status Checkpoint::AddFile(const fs::path& path, const std::vector<std::st
 }
 
 absl::Status Checkpoint::AddShards(const fs::path& index_path, const fs::path& folder) {
-  KVRELAY_ASSIGN_OR_RETURN(const Index index, ReadIndex(index_path));
+  KVRELAY_ASSIGN_OR_RETURN(const ShardIndex index, ReadShardIndex(index_path));
   for (const auto& [shard, listed] : index) {
     if (!IsPresent(folder / shard)) {
       return Error(absl::StatusCode::kNotFound, index_path.string(), " lists the shard ", shard,

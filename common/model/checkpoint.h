@@ -10,24 +10,26 @@
 
 #include "common/format/mapped_file.h"
 #include "common/format/safetensors.h"
+#include "common/model/weight_source.h"
 
 namespace kvrelay {
 
-// The tensors of a checkpoint, in one file or in the shards that an index lists, as safetensors or
-// as PyTorch saves them. Owns the memory that they point into.
-class Checkpoint {
+// A checkpoint as transformers saves it: one file, or the shards that an index lists, in the
+// safetensors or the PyTorch format. It owns the memory that its tensors point into.
+class Checkpoint final : public WeightSource {
  public:
-  // `path` is a folder, a weights file or an index. A shard stands for the index that lists it.
+  // `path` is a folder, a weights file or an index. If it is a shard, the whole index that lists it
+  // is opened.
   static absl::StatusOr<Checkpoint> Open(const std::filesystem::path& path);
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
 
-  // DATA_LOSS if a file has been written to since Open(). Ask after reading tensors, and before
-  // trusting what was read.
-  absl::Status CheckUnchanged() const;
-
-  // Stops what has been read so far from counting as resident memory.
-  void ReleasePages() const;
+  std::vector<std::string> Names() const override;
+  TensorInfo Info(const std::string& name) const override;
+  std::string_view ReadRows(const std::string& name, int64_t first_row,
+                            int64_t num_rows) const override;
+  absl::Status CheckUnchanged() const override;
+  void ReleasePages() const override;
 
  private:
   // The file must hold at least the tensors `listed`.
@@ -38,7 +40,7 @@ class Checkpoint {
                                                       std::string_view contents);
 
   std::vector<MappedFile> files_;
-  std::list<std::string> copies_;  // of tensors that no file has row by row
+  std::list<std::string> copies_;  // The tensors that a PyTorch file does not hold row by row.
   std::map<std::string, Tensor> tensors_;
 };
 

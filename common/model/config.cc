@@ -41,7 +41,7 @@ absl::StatusOr<std::vector<Token>> ReadGenerationEos(const std::filesystem::path
   return tokens;
 }
 
-// Ascending and distinct.
+// Drops the tokens that the model cannot produce. The result is sorted and has no duplicates.
 std::vector<Token> WithinVocabulary(const std::vector<Token>& eos_tokens, int vocab_size) {
   std::vector<Token> kept;
   for (const Token token : std::set(eos_tokens.begin(), eos_tokens.end())) {

@@ -4,19 +4,18 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/base/token.h"
 #include "common/model/rope.h"
-#include "kernels/backend.h"
+#include "kernels/ops.h"
 
 namespace kvrelay {
 
 // What a checkpoint calls each module. A module's tensors are "<name>.weight" and "<name>.bias".
 struct ModuleNames {
-  std::vector<std::string> optional_prefixes;  // the first that begins a name is no part of it
+  std::vector<std::string> optional_prefixes;  // The first that matches a name is removed.
   std::string token_embedding;
   std::string position_embedding;
   std::string final_norm;
@@ -25,35 +24,73 @@ struct ModuleNames {
   // A layer's modules are "<layers>.<index>.<name>".
   std::string layers;
   std::string attention_norm;
-  std::vector<std::string> qkv;  // three modules, or one that stacks them
+  std::vector<std::string> qkv;  // Three modules, or one that stacks them.
   std::string query_norm;
   std::string key_norm;
   std::string attention_out;
   std::string attention_out_norm;
   std::string mlp_norm;
-  std::vector<std::string> mlp_in;  // the gate, if there is one, comes first
+  std::vector<std::string> mlp_in;  // The gate, if there is one, comes first.
   std::string mlp_out;
   std::string mlp_out_norm;
-  bool transposed = false;  // a layer's matrices are stored as [inputs, outputs]
+  bool transposed = false;  // Whether a layer's matrices are stored as [inputs, outputs].
 
-  // The endings of tensors that are no weights, but that older versions of transformers saved.
+  // Name suffixes of tensors that are not weights, but that older versions of transformers saved.
   std::vector<std::string> buffers;
-  // The beginnings of tensors that serve other inputs than text.
+  // Name prefixes of tensors that serve inputs other than text.
   std::vector<std::string> other_towers;
 };
 
-// How a layer's two branches, attention and the MLP, join the residual stream.
-enum class Block {
-  kSerial,    // each reads the stream through a norm, and adds to it in turn
-  kParallel,  // both read the layer's input, through the same norm
-  kSandwich,  // as kSerial, and each result passes another norm before it is added
+// What all the norms of a model have in common.
+struct NormConfig {
+  NormKind kind = NormKind::kRms;  // A layer norm also has a bias.
+  double epsilon = 0;
+  float offset = 0;  // Added to the stored weights.
 };
 
-// The norm of each query head and key head.
+// Whether each query head and key head is normalised.
 enum class HeadNorm {
   kNone,
-  kShared,
-  kPerHead,  // head i has the module "<name>.<i>", which has no bias
+  kShared,   // All heads share one set of weights.
+  kPerHead,  // Head i has the module "<name>.<i>", which has no bias.
+};
+
+struct AttentionConfig {
+  int num_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  int window = 0;      // How many of the latest tokens a token attends to, or 0 for all.
+  int rope_index = 0;  // Into DecoderConfig::ropes, unless that is empty.
+  HeadNorm qk_norm = HeadNorm::kNone;
+  bool qkv_bias = false;
+  bool out_bias = false;
+  bool scale_scores = true;  // Whether scores are divided by sqrt(score_dim).
+  double score_dim = 0;      // 0 stands for head_dim.
+  double score_cap = 0;      // The soft cap on scores, or 0 for none.
+
+  int query_size() const { return num_heads * head_dim; }
+  int key_size() const { return num_kv_heads * head_dim; }
+  int qkv_size() const { return query_size() + 2 * key_size(); }
+};
+
+struct FeedForwardConfig {
+  int size = 0;  // The width between its two projections.
+  Activation activation = Activation::kSilu;
+  bool is_gated = false;
+  bool has_bias = false;
+};
+
+// How a layer's two branches, attention and feed-forward, join the residual stream.
+enum class Block {
+  kSerial,    // Each reads the stream through a norm, and adds to it before the next reads.
+  kParallel,  // Both read the layer's input, through the same norm.
+  kSandwich,  // Like kSerial, but each result passes through another norm before it is added.
+};
+
+struct LayerConfig {
+  Block block = Block::kSerial;
+  AttentionConfig attention;
+  FeedForwardConfig feed_forward;
 };
 
 struct DecoderConfig {
@@ -62,38 +99,20 @@ struct DecoderConfig {
 
   int vocab_size = 0;
   int hidden_size = 0;
-  int mlp_size = 0;
-  int num_layers = 0;
-  int num_heads = 0;
-  int num_kv_heads = 0;
-  int head_dim = 0;
   int max_context = 0;
+  NormConfig norm;
+  std::vector<LayerConfig> layers;  // Never empty.
+  // Most models have one RoPE, and some have a second for their layers with a window. A model with
+  // none has a learned embedding for each of its max_context positions.
+  std::vector<Rope> ropes;
 
-  NormKind norm = NormKind::kRms;  // layer norms have a bias
-  double norm_epsilon = 0;
-  float norm_offset = 0;  // added to every norm's weights
-  Block block = Block::kSerial;
-  Activation activation = Activation::kSilu;
-  bool gated_mlp = false;
-  HeadNorm qk_norm = HeadNorm::kNone;
-  bool qkv_bias = false;
-  bool attention_out_bias = false;
-  bool mlp_bias = false;
+  bool scale_embeddings = false;  // Whether they are multiplied by sqrt(hidden_size).
+  bool tied_head = false;         // Whether the head uses the weights of the token embedding.
   bool head_bias = false;
-  bool tied_head = false;
-  bool scale_embeddings = false;  // by sqrt(hidden_size)
-  bool scale_scores = true;       // by 1 / sqrt(score_dim)
-  double score_dim = 0;           // 0 means head_dim
-  double score_cap = 0;           // soft caps, or 0 for none
-  double logit_cap = 0;
-
-  std::optional<Rope> rope;         // without it, each of max_context positions has an embedding
-  std::optional<Rope> window_rope;  // replaces it in the layers that have a window
-  std::vector<int> windows;         // [num_layers] the tokens that a token sees, or 0 for all
+  double logit_cap = 0;  // The soft cap on logits, or 0 for none.
   std::vector<Token> eos_tokens;
 
-  int query_size() const { return num_heads * head_dim; }
-  int key_size() const { return num_kv_heads * head_dim; }
+  int num_layers() const { return static_cast<int>(layers.size()); }
 };
 
 // Refuses a config.json that ReadDecoderConfig() would refuse, and logs nothing.

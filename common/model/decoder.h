@@ -1,18 +1,61 @@
-// The forward pass of every supported architecture.
 #pragma once
 
-#include <memory>
+#include <absl/functional/function_ref.h>
 
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "common/base/token.h"
+#include "common/model/batch.h"
 #include "common/model/config.h"
-#include "common/model/model.h"
-#include "common/model/weights.h"
-#include "kernels/backend.h"
+#include "common/model/decoder_layer.h"
+#include "common/model/modules.h"
+#include "common/model/weight_plan.h"
+#include "common/model/workspace.h"
 
 namespace kvrelay {
 
-// `weights` were loaded for `config` on `backend`, which must outlive the result.
-// Forward() allocates only for a batch with more tokens or logit rows than any before it.
-std::unique_ptr<Model> CreateDecoder(DecoderConfig config, DecoderWeights weights,
-                                     Backend& backend);
+// The weights and the arithmetic of every supported architecture. It does not know which device
+// holds which weights: each method is given the back end that holds those it uses, and only issues
+// ops there. common/runtime/placed_decoder.h makes a Model of it.
+class Decoder {
+ public:
+  // The decoder can be used once every request that it adds to `plan` has been filled.
+  Decoder(DecoderConfig config, WeightPlan& plan);
+
+  const DecoderConfig& config() const { return config_; }
+
+  // Writes the embeddings of `tokens` to `out`, scaled if the model scales them.
+  void EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out) const;
+
+  // Writes the input of the first layer to `hidden`, [rows of the batch, hidden_size].
+  void EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) const;
+
+  // A workspace for the layers [first_layer, end_layer), whose weights are on `backend`.
+  Workspace CreateWorkspace(Backend& backend, int first_layer, int end_layer) const;
+
+  // Allocates all of the workspace's memory for passes within `limits`.
+  void Reserve(Workspace& workspace, const PassLimits& limits) const;
+
+  // Runs the workspace's layers on the residual stream `hidden`, and calls `on_layer_stored` as
+  // soon as it has issued the ops that write a layer's KV. If they include the last layer, it also
+  // writes `logits` for the rows that `logit_rows` lists.
+  void RunLayers(Workspace& workspace, Rows hidden, std::span<const int32_t> logit_rows,
+                 Rows logits, absl::FunctionRef<void(int layer)> on_layer_stored) const;
+
+ private:
+  void RunHead(Workspace& workspace, Rows hidden, Rows logits) const;
+
+  const DecoderConfig config_;
+  std::unique_ptr<Matrix> token_embedding_;
+  std::unique_ptr<Matrix> position_embedding_;  // Null in a model with RoPE.
+  std::deque<DecoderLayer> layers_;
+  std::optional<Norm> final_norm_;
+  std::unique_ptr<Matrix> head_;  // Null if the head is tied to the token embedding.
+  std::unique_ptr<Buffer> head_bias_;
+};
 
 }  // namespace kvrelay

@@ -10,50 +10,60 @@
 
 #include "common/base/check.h"
 #include "common/base/status.h"
+#include "common/model/model.h"
 
 namespace kvrelay {
 namespace {
 
-// In the fingerprint of sequences with unlike LongRoPE factors, an S or an L for each follows this.
+// If the sequences in some KV differ in their LongRoPE factors, its fingerprint ends with this text
+// and then an S or an L for each sequence.
 constexpr std::string_view kMixedFactors = " sequences=";
 
-std::string DescribeWindows(const std::vector<int>& windows) {
+std::string DescribeWindows(const DecoderConfig& config) {
+  std::vector<int> windows;
+  for (const LayerConfig& layer : config.layers) windows.push_back(layer.attention.window);
   if (std::ranges::count(windows, windows.front()) != std::ssize(windows)) {
     return absl::StrJoin(windows, ",");
   }
   return windows.front() == 0 ? "none" : Cat(windows.front());
 }
 
-// Options that add or remove tensors show in the digest of the weights. Stored KV carries this
-// text, so an option appears only for the models that use it.
+// The first layer stands for all here, because the layers of every supported architecture differ
+// only in their window and their RoPE. Options that add or remove tensors are left out, because
+// they change the digest of the weights. Any other option appears only for the models that use it,
+// so that adding one changes no other model's text.
 std::string DescribeArchitecture(const DecoderConfig& config) {
-  std::string text = absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
-                                     config.model_type, config.norm_epsilon,
-                                     config.activation == Activation::kSilu ? "silu" : "gelu_tanh",
-                                     config.scale_scores, DescribeWindows(config.windows));
-  if (config.score_dim > 0) absl::StrAppendFormat(&text, " score_dim=%.9g", config.score_dim);
-  if (config.score_cap > 0) absl::StrAppendFormat(&text, " score_cap=%.9g", config.score_cap);
+  const AttentionConfig& attention = config.layers.front().attention;
+  const bool is_silu = config.layers.front().feed_forward.activation == Activation::kSilu;
+  std::string text =
+      absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
+                      config.model_type, config.norm.epsilon, is_silu ? "silu" : "gelu_tanh",
+                      attention.scale_scores, DescribeWindows(config));
+  if (attention.score_dim > 0) absl::StrAppendFormat(&text, " score_dim=%.9g", attention.score_dim);
+  if (attention.score_cap > 0) absl::StrAppendFormat(&text, " score_cap=%.9g", attention.score_cap);
   return text;
 }
 
 std::string DescribeRopes(const DecoderConfig& config) {
-  if (!config.rope) return "none";
-  if (!config.window_rope) return Describe(*config.rope);
-  return Cat(Describe(*config.rope), ", in windows ", Describe(*config.window_rope));
+  if (config.ropes.empty()) return "none";
+  if (config.ropes.size() == 1) return Describe(config.ropes[0]);
+  return Cat(Describe(config.ropes[0]), ", in windows ", Describe(config.ropes[1]));
 }
 
 std::string DescribeShapes(const DecoderConfig& config) {
+  const LayerConfig& layer = config.layers.front();
   return absl::StrFormat("layers=%d hidden=%d heads=%d kv_heads=%d head_dim=%d mlp=%d vocab=%d",
-                         config.num_layers, config.hidden_size, config.num_heads,
-                         config.num_kv_heads, config.head_dim, config.mlp_size, config.vocab_size);
+                         config.num_layers(), config.hidden_size, layer.attention.num_heads,
+                         layer.attention.num_kv_heads, layer.attention.head_dim,
+                         layer.feed_forward.size, config.vocab_size);
 }
 
 }  // namespace
 
-void WeightsDigest::Add(const std::string& name, const Tensor& tensor) {
-  const XXH128_hash_t hash = XXH3_128bits(tensor.bytes.data(), tensor.bytes.size());
-  lines_[name] = absl::StrFormat("%s %s %s %016x%016x\n", name, tensor.dtype,
-                                 FormatShape(tensor.shape), hash.high64, hash.low64);
+void WeightsDigest::Add(const std::string& name, const TensorInfo& info, std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  lines_[name] = absl::StrFormat("%s %s %s %016x%016x\n", name, info.encoding.name,
+                                 FormatShape(info.shape), hash.high64, hash.low64);
 }
 
 std::string WeightsDigest::Hex() const {

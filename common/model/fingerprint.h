@@ -2,18 +2,20 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 
-#include "common/format/safetensors.h"
+#include "common/format/fingerprint.h"
 #include "common/model/config.h"
-#include "common/model/model.h"
+#include "common/model/weight_source.h"
+#include "kernels/quantized.h"
 
 namespace kvrelay {
 
 // A digest of named tensors that does not depend on the order in which they are added.
 class WeightsDigest {
  public:
-  // Reads all of the tensor's bytes.
-  void Add(const std::string& name, const Tensor& tensor);
+  // `bytes` are all the rows of the tensor.
+  void Add(const std::string& name, const TensorInfo& info, std::string_view bytes);
   void Merge(WeightsDigest other) { lines_.merge(other.lines_); }
 
   // SHA-256 over each tensor's name, type, shape and XXH3-128. The fast hash keeps up with the
@@ -24,6 +26,7 @@ class WeightsDigest {
   std::map<std::string, std::string> lines_;
 };
 
+// Stored KV carries this text, so it must never change for a model that already loads.
 Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
                             WeightFormat format);
 

@@ -1,4 +1,5 @@
-// Turning a checkpoint on disk into a Model. docs/models.md lists what is supported.
+// Opens a model's files. docs/models.md lists what is supported, and LoadModel() in
+// common/runtime/model_loader.h takes the next step.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -6,22 +7,21 @@
 #include <filesystem>
 #include <memory>
 
-#include "common/model/checkpoint.h"
 #include "common/model/config.h"
 #include "common/model/load_options.h"
-#include "common/model/model.h"
-#include "kernels/backend.h"
+#include "common/model/model_sizes.h"
+#include "common/model/weight_source.h"
 
 namespace kvrelay {
 
-// The folder that holds a checkpoint's config and tokenizer: `path` itself, or the folder that it
-// is a file of. Symbolic links are not resolved, because a hub snapshot's files are links to blobs.
+// The folder that holds a checkpoint's config and tokenizer: `path` itself, or its parent if it is
+// a file. Symbolic links are not resolved, because a hub snapshot's files are links to blobs.
 absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& path);
 
-// A model's files, opened and measured, with no weight loaded.
+// A model whose tensors have been checked against its config and measured, but not loaded.
 struct StoredModel {
   std::filesystem::path path;
-  Checkpoint checkpoint;
+  std::unique_ptr<WeightSource> weights;
   DecoderConfig config;
   ModelSizes sizes;
 };
@@ -29,16 +29,5 @@ struct StoredModel {
 // `path` is a folder, or a weights file or index beside its config.json.
 absl::StatusOr<StoredModel> OpenModel(const std::filesystem::path& path,
                                       const LoadOptions& options);
-
-// The model keeps no file open, and `backend` must outlive it. If `split` gives the host every
-// layer, the model is not split: all of it is on the host.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& backend,
-                                                 const LoadOptions& options,
-                                                 const LayerSplit& split = {});
-
-// Opens and loads.
-absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
-                                                 Backend& backend, const LoadOptions& options = {},
-                                                 const LayerSplit& split = {});
 
 }  // namespace kvrelay

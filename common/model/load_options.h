@@ -7,10 +7,10 @@
 namespace kvrelay {
 
 struct LoadOptions {
-  // Of the layers' matrices. Under either quantised format the token embedding and the head are
-  // int8, since the logits suffer most from their errors; all else stays as stored.
+  // The format of the layers' matrices. With either quantised format the token embedding and the
+  // head are int8, because their errors harm the logits most. Everything else stays as stored.
   WeightFormat weights = WeightFormat::kAsStored;
-  // Where quantised matrices are kept between starts. Empty for nowhere.
+  // Where quantised matrices are kept between starts. If it is empty, they are not kept.
   std::filesystem::path cache_folder;
 };
 

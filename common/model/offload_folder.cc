@@ -24,12 +24,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The lock only saves work. Each writer has a draft of its own, because on some shared file systems
-// flock(2) succeeds for everyone.
+// The lock only saves work. Each writer has a temporary file of its own, because on some shared
+// file systems flock(2) succeeds for everyone.
 constexpr char kLockName[] = "kvrelay.lock";
-constexpr char kDraftSuffix[] = ".partial";
+constexpr char kPartialSuffix[] = ".partial";
 
-// Pages that are not yet on the disk cannot be dropped, so they must stay few.
+// The system cannot drop dirty pages, so a writer syncs after this many bytes.
 constexpr size_t kMaxUnsyncedBytes = 8 << 20;
 
 std::string HexDigest(const void* data, size_t size) {
@@ -65,12 +65,12 @@ absl::StatusOr<MappedFile> MapChecked(const fs::path& path, size_t size_bytes) {
   return Error(absl::StatusCode::kDataLoss, path.string(), " is damaged");
 }
 
-// Deletes what killed writers left: the drafts that nobody has written to for `age`.
-void RemoveAbandonedDrafts(const fs::path& folder, Duration age) {
+// Deletes what killed writers left: the temporary files that nobody has written to for `age`.
+void RemoveAbandonedFiles(const fs::path& folder, Duration age) {
   std::error_code error, ignored;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
     const fs::path& path = it->path();
-    if (!path.filename().string().starts_with("kvrelay.") || path.extension() != kDraftSuffix) {
+    if (!path.filename().string().starts_with("kvrelay.") || path.extension() != kPartialSuffix) {
       continue;
     }
     const fs::file_time_type written = fs::last_write_time(path, ignored);
@@ -82,18 +82,19 @@ bool NeedsWriting(const absl::Status& status) {
   return absl::IsNotFound(status) || absl::IsDataLoss(status);
 }
 
-// Written with write(2): through a mapping, a full disk would be a signal and not an error.
-class Draft {
+// A file that is renamed to its target once it is complete. It is written with write(2), because
+// through a mapping, a full disk would be a signal and not an error.
+class PartialFile {
  public:
-  Draft(fs::path path, fs::path target) : path_(std::move(path)), target_(std::move(target)) {
+  PartialFile(fs::path path, fs::path target) : path_(std::move(path)), target_(std::move(target)) {
     if (!hash_) throw std::bad_alloc();
     XXH3_64bits_reset_withSeed(hash_.get(), SeedOf(target_));
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
     Check(descriptor_ >= 0);
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() {
+  PartialFile(const PartialFile&) = delete;
+  PartialFile& operator=(const PartialFile&) = delete;
+  ~PartialFile() {
     if (descriptor_ >= 0) close(descriptor_);
     unlink(path_.c_str());
   }
@@ -139,10 +140,11 @@ class Draft {
 
 class OffloadFolder final : public WeightStore {
  public:
-  OffloadFolder(fs::path folder, Duration patience)
-      : folder_(std::move(folder)), patience_(patience) {}
+  OffloadFolder(fs::path folder, Duration timeout)
+      : folder_(std::move(folder)), timeout_(timeout) {}
 
-  std::shared_ptr<const std::byte> Keep(const PackingRecipe& recipe, const Packer& pack) override {
+  std::shared_ptr<const std::byte> GetOrPack(const PackingRecipe& recipe,
+                                             const Packer& pack) override {
     const fs::path path = folder_ / FileNameOf(recipe);
     absl::StatusOr<MappedFile> file = MapChecked(path, recipe.size_bytes);
     if (absl::IsDataLoss(file.status())) LogWarning(file.status().message(), "; writing it again");
@@ -154,8 +156,9 @@ class OffloadFolder final : public WeightStore {
     return {owner, bytes};
   }
 
-  // One stat(2) as long as nothing has touched the file. A write moves the file's time of change
-  // before it alters a byte, so a check after the reading misses none that the reader saw.
+  // This costs one stat(2) as long as nothing has touched the file. A write moves the file's time
+  // of change before it alters a byte, so a check after the reading misses none that the reader
+  // saw.
   void CheckUnchanged(const std::byte* bytes) override {
     const std::shared_ptr<MappedFile> file = kept_.at(bytes).lock();
     if (!file->PollForChange() || IsIntact(*file, file->contents().size() - sizeof(uint64_t)))
@@ -171,7 +174,7 @@ class OffloadFolder final : public WeightStore {
                                    const Packer& pack) {
     const size_t size_bytes = recipe.size_bytes;
     FileLock lock(folder_ / kLockName);
-    const TimePoint deadline = Clock::now() + patience_;
+    const TimePoint deadline = Clock::now() + timeout_;
     for (;;) {
       KVRELAY_ASSIGN_OR_RETURN(const bool is_ours, lock.TryAcquire());
       // Another worker that starts beside this one is likely to be writing the same matrix.
@@ -180,33 +183,33 @@ class OffloadFolder final : public WeightStore {
       if (is_ours) break;
       if (Clock::now() > deadline) {
         return Error(absl::StatusCode::kDeadlineExceeded, "another process has held ",
-                     (folder_ / kLockName).string(), " for ", ToSeconds(patience_),
+                     (folder_ / kLockName).string(), " for ", ToSeconds(timeout_),
                      " s; end it, or choose another folder");
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
-    RemoveAbandonedDrafts(folder_, patience_);
-    Draft draft(folder_ / Cat("kvrelay.", RandomId(), kDraftSuffix), path);
-    pack([&draft](std::span<const std::byte> piece) { draft.Append(piece); });
+    RemoveAbandonedFiles(folder_, timeout_);
+    PartialFile partial(folder_ / Cat("kvrelay.", RandomId(), kPartialSuffix), path);
+    pack([&partial](std::span<const std::byte> piece) { partial.Append(piece); });
     // Otherwise the folder could keep new weights under the name of the old, for every later start.
     if (FileNameOf(recipe) != path.filename()) {
       return absl::DataLossError(
           "the checkpoint was written to while it was being loaded; start again once it is "
           "complete");
     }
-    KVRELAY_RETURN_IF_ERROR(draft.Publish());
+    KVRELAY_RETURN_IF_ERROR(partial.Publish());
     return MapChecked(path, size_bytes);
   }
 
   const fs::path folder_;
-  const Duration patience_;
+  const Duration timeout_;
   std::map<const std::byte*, std::weak_ptr<MappedFile>> kept_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<WeightStore>> OpenOffloadFolder(const fs::path& folder,
-                                                               Duration patience) {
+                                                               Duration timeout) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) {
@@ -217,7 +220,7 @@ absl::StatusOr<std::unique_ptr<WeightStore>> OpenOffloadFolder(const fs::path& f
       statfs(folder.c_str(), &system) == 0 && system.f_type == TMPFS_MAGIC) {
     LogWarning("--offload-dir ", folder.string(), " is in memory (tmpfs), so it saves none");
   }
-  return std::make_unique<OffloadFolder>(folder, patience);
+  return std::make_unique<OffloadFolder>(folder, timeout);
 }
 
 }  // namespace kvrelay

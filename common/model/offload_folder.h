@@ -13,9 +13,9 @@
 
 namespace kvrelay {
 
-// Creates the folder. Any number of processes may share it; each waits at most `patience` for
+// Creates the folder. Any number of processes may share it; each waits at most `timeout` for
 // another to write one matrix.
 absl::StatusOr<std::unique_ptr<WeightStore>> OpenOffloadFolder(
-    const std::filesystem::path& folder, Duration patience = std::chrono::minutes(10));
+    const std::filesystem::path& folder, Duration timeout = std::chrono::minutes(10));
 
 }  // namespace kvrelay

@@ -28,7 +28,7 @@ double RequiredNumber(Settings& scaling, std::string_view key, double min) {
   return scaling.Number(key, 1, min, kMaxFactor);
 }
 
-int TurnedDim(const Rope& rope, int head_dim) {
+int RotatedDim(const Rope& rope, int head_dim) {
   return rope.partial_dim > 0 ? rope.partial_dim : head_dim;
 }
 
@@ -107,7 +107,7 @@ std::vector<double> ReadFactors(Settings& scaling, std::string_view key, int num
 
 void ReadLongRope(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
   rope.type = Rope::Type::kLongRope;
-  const int num_frequencies = TurnedDim(rope, dialect.head_dim) / 2;
+  const int num_frequencies = RotatedDim(rope, dialect.head_dim) / 2;
   rope.short_factors = ReadFactors(scaling, "short_factor", num_frequencies);
   rope.long_factors = ReadFactors(scaling, "long_factor", num_frequencies);
   for (const std::string_view key : {"short_mscale", "long_mscale"}) {
@@ -120,7 +120,7 @@ void ReadLongRope(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
   rope.magnitude = scaling.Number("attention_factor", implied, 1e-3, 1e3);
 }
 
-// Completes `rope`, which has all that does not depend on the type.
+// Fills in the fields of `rope` that depend on its type. The others must be set already.
 void ReadScaling(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
   const std::string_view type_key = scaling.Has("rope_type") ? "rope_type" : "type";
   const std::string type = scaling.Text(type_key, "default");
@@ -221,7 +221,7 @@ Rope ReadRope(Settings& config, const RopeDialect& dialect) {
   Settings scaling = ChooseSection(config);
   Rope rope{.partial_dim = ReadPartialDim(config, scaling, dialect)};
   rope.theta = ReadTheta(scaling, ReadTheta(config, rope.theta));
-  // Adding rope_scaling to a new-style config makes transformers drop these without a word.
+  // Adding rope_scaling to a new-style config makes transformers drop these silently.
   Settings parameters = config.Section("rope_parameters");
   if (ReadTheta(parameters, rope.theta) != rope.theta) {
     parameters.Refuse("rope_theta", Cat("rope_scaling overrides it with ", rope.theta,
@@ -269,7 +269,7 @@ int ScaledContext(const Rope& rope, int max_position_embeddings) {
 }
 
 std::vector<float> RopeFrequencies(const Rope& rope, int head_dim, bool is_long) {
-  const int dim = TurnedDim(rope, head_dim);
+  const int dim = RotatedDim(rope, head_dim);
   std::vector<float> frequencies(dim / 2);
   for (int i = 0; i < dim / 2; ++i) frequencies[i] = Frequency(rope, dim, i, is_long);
   return frequencies;

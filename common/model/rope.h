@@ -14,8 +14,8 @@ struct Rope {
 
   Type type = Type::kDefault;
   double theta = 10000;
-  int partial_dim = 0;       // the leading elements of a head that turn, or 0 if all do
-  double factor = 1;         // how much slower the scaled frequencies turn
+  int partial_dim = 0;       // How many leading elements of a head are rotated, or 0 for all.
+  double factor = 1;         // The scaled frequencies are divided by this.
   int original_context = 0;  // the context before scaling
 
   // llama3 and YaRN scale the frequencies that make fewer than `few_turns` over the original
@@ -23,7 +23,7 @@ struct Rope {
   double few_turns = 0;
   double many_turns = 0;
   bool truncate = true;  // YaRN widens the blend to whole frequency indices
-  double magnitude = 1;  // YaRN and LongRoPE multiply what they turn by this
+  double magnitude = 1;  // YaRN and LongRoPE multiply the rotated elements by this
 
   // LongRoPE has a factor for each frequency, in one set for the original context and one for more.
   std::vector<double> short_factors;
@@ -34,7 +34,7 @@ struct Rope {
 struct RopeDialect {
   int head_dim = 0;
   int max_position_embeddings = 0;
-  double partial_rotary_factor = 0;  // its default, or 0 if the family turns only whole heads
+  double partial_rotary_factor = 0;  // its default, or 0 if the family rotates only whole heads
   // Phi-3 has no scaling but LongRoPE, also under two older names, and a default original context.
   bool is_phi3 = false;
 };
@@ -52,14 +52,14 @@ LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect);
 // The number of positions that the scaled model is meant for.
 int ScaledContext(const Rope& rope, int max_position_embeddings);
 
-// Radians per position, for each pair of elements that turns. Each step is rounded to float as in
-// transformers, since an error in a frequency grows with the position. `is_long` picks LongRoPE's
-// long factors.
+// Radians per position, for each pair of elements that is rotated. Each step is rounded to float as
+// in transformers, since an error in a frequency grows with the position. `is_long` picks
+// LongRoPE's long factors.
 std::vector<float> RopeFrequencies(const Rope& rope, int head_dim, bool is_long = false);
 
-// Equal for equal settings, however they were spelled.
+// The text for a fingerprint. It is equal for equal settings, however they were spelled.
 std::string Describe(const Rope& rope);
-// The same for what determines KV that was computed with one of LongRoPE's two sets of factors.
+// The same for KV that was computed with one of LongRoPE's two sets of factors.
 std::string DescribeLongRope(const Rope& rope, bool is_long);
 
 }  // namespace kvrelay

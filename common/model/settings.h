@@ -17,7 +17,7 @@ namespace kvrelay {
 // read everything, then ask status() for the first refusal. Copies and sections share that record.
 class Settings {
  public:
-  // Up to here, every integer is also a float.
+  // A float holds every integer up to this exactly.
   static constexpr int kMaxInt = 1 << 24;
 
   static absl::StatusOr<Settings> Open(const std::filesystem::path& path);
@@ -33,7 +33,7 @@ class Settings {
   double Number(std::string_view key, double fallback, double min, double max);
   std::string Text(std::string_view key, std::string_view fallback);
 
-  // These fall back on nothing. A lone integer counts as a list of one.
+  // These return an empty value for an absent key. A lone integer counts as a list of one.
   std::vector<int> Ints(std::string_view key);
   std::vector<double> Numbers(std::string_view key, double min, double max);
   std::vector<std::string> Texts(std::string_view key);

@@ -12,7 +12,7 @@ namespace kvrelay {
 
 // Keeps quantised matrices on disk, a file each, so that a later start need not quantise again.
 // A file is its bytes and then their checksum, and appears by renaming, so workers may share the
-// folder. It is only ever a short cut: whatever goes wrong with it, the bytes come out right.
+// folder. A failure of the cache costs only time: the caller always gets the right bytes.
 class WeightCache {
  public:
   // With an empty path, nothing is kept.

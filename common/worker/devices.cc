@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& opti
 
   CpuOptions cpu{options.num_threads, options.cpu_target};
   if (!options.offload_dir.empty()) {
-    KVRELAY_ASSIGN_OR_RETURN(cpu.keeper, OpenOffloadFolder(options.offload_dir));
+    KVRELAY_ASSIGN_OR_RETURN(cpu.weight_store, OpenOffloadFolder(options.offload_dir));
   }
   CpuBackendResult result = CreateCpuBackend(cpu);
   if (!result.backend) {

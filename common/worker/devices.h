@@ -10,7 +10,7 @@
 namespace kvrelay {
 
 // The back end that the options ask for. Under --device auto, a GPU that is present but unusable is
-// an error. For main() only: all else works on any Backend.
+// an error. Only main() should call this, so that all other code works on any Backend.
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options);
 
 }  // namespace kvrelay

@@ -1,13 +1,14 @@
 #include "common/worker/draft_model.h"
 
 #include "common/base/status.h"
-#include "common/hub/hub.h"
 #include "common/text/tokenizer.h"
+#include "common/worker/fetch_model.h"
 
 namespace kvrelay {
 namespace {
 
-// Relatives often differ in what they call a few special tokens, which costs next to nothing.
+// One token in this many may differ. Related models often rename a few special tokens, which only
+// costs a rejected draft now and then.
 constexpr int kTokensPerMismatch = 100;
 
 absl::Status CompareTokenizers(const std::filesystem::path& folder,
@@ -24,7 +25,7 @@ absl::Status CompareTokenizers(const std::filesystem::path& folder,
 }
 
 absl::StatusOr<StoredModel> Open(const WorkerOptions& options, const StoredModel& model) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, ResolveModel(options.draft_model));
+  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(options.draft_model));
   KVRELAY_ASSIGN_OR_RETURN(StoredModel draft, OpenModel(path, options.load));
   if (draft.config.vocab_size != model.config.vocab_size) {
     return InvalidArgument("it has ", draft.config.vocab_size, " tokens and --model has ",

@@ -9,9 +9,9 @@ namespace kvrelay {
 namespace {
 
 constexpr int64_t kMaxPages = 1 << 26;
-// For what the driver takes later on: graphs, and kernels as they are first run.
+// Left free for what the driver allocates later: graphs, and kernels as they are first run.
 constexpr int64_t kDriverBytes = 512 << 20;
-// By default a tenth is left for links, up to this.
+// By default the pool leaves a tenth of the spare memory for NCCL's buffers, but no more than this.
 constexpr int64_t kMaxMarginBytes = int64_t{2} << 30;
 
 // A split leaves room for a pool of this many tokens, unless a flag says how many.
@@ -19,7 +19,7 @@ constexpr int kDefaultSplitTokens = 4096;
 // The driver rounds each of a layer's four matrices up by as much as 2 MiB.
 constexpr int64_t kRoundingBytesPerLayer = 8 << 20;
 
-// What comes with a pool, at most: the scratch memory of sampling, edits and transfers.
+// An upper bound on the scratch memory that sampling, edits and transfers need beside a pool.
 int64_t OverheadBytes(int vocab_size, bool has_draft, int64_t pool_bytes) {
   const int num_models = has_draft ? 2 : 1;
   return num_models * (int64_t{512} * vocab_size + std::min<int64_t>(pool_bytes / 32, 64 << 20)) +
@@ -37,20 +37,22 @@ struct PoolRoom {
   int64_t default_bytes;
 };
 
-// What a page of the pool takes, with its twin in a draft model's. `Shape` is a DecoderConfig or a
-// ModelInfo.
+// A model's KV geometry, before and after it is loaded.
+KvGeometry PoolGeometry(const WorkerOptions& options, const DecoderConfig& config) {
+  const AttentionConfig& attention = config.layers.front().attention;
+  return {config.num_layers(), attention.num_kv_heads, attention.head_dim, options.page_size,
+          options.kv_dtype};
+}
+KvGeometry PoolGeometry(const WorkerOptions& options, const ModelInfo& model) {
+  return model.Geometry(options.page_size, options.kv_dtype);
+}
+
+// The bytes of one page of the pool together with the same page of a draft model's pool.
 struct PageSize {
-  template <typename Shape>
-  PageSize(const WorkerOptions& options, const Shape& model, const Shape* draft,
-           int num_device_layers) {
-    const auto bytes_in = [&](const Shape& shape, int num_layers) {
-      return KvGeometry{num_layers, shape.num_kv_heads, shape.head_dim, options.page_size,
-                        options.kv_dtype}
-          .PageBytes();
-    };
-    const int64_t draft_bytes = draft ? bytes_in(*draft, draft->num_layers) : 0;
-    size_bytes = bytes_in(model, model.num_layers) + draft_bytes;
-    if (num_device_layers > 0) device_bytes = bytes_in(model, num_device_layers) + draft_bytes;
+  PageSize(KvGeometry model, int64_t draft_bytes, int num_device_layers)
+      : size_bytes(model.PageBytes() + draft_bytes) {
+    model.num_layers = num_device_layers;
+    if (num_device_layers > 0) device_bytes = model.PageBytes() + draft_bytes;
   }
 
   int64_t host_bytes() const { return size_bytes - device_bytes; }
@@ -63,15 +65,20 @@ struct PageSize {
 int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& config) {
   const PassLimits pass =
       options.engine.LargestPass({.max_context = config.max_context}, options.page_size);
-  const int64_t hidden = config.hidden_size, queries = config.query_size(), mlp = config.mlp_size;
-  const int64_t qkv = queries + 2 * config.key_size();
+  const AttentionConfig& attention = config.layers.front().attention;
+  const int64_t hidden = config.hidden_size, queries = attention.query_size();
+  const int64_t qkv = attention.qkv_size();
+  int64_t mlp = 0;
+  for (const LayerConfig& layer : config.layers) {
+    mlp = std::max<int64_t>(mlp, layer.feed_forward.size);
+  }
   const int64_t widest_input = std::max({hidden, queries, mlp});
-  // The rows between ops, a product's inputs, and attention's lists.
+  // Each row has its activations, a product's converted input, and attention's index lists.
   const int64_t row_floats =
-      2 * hidden + qkv + queries + 2 * mlp + widest_input + 2 * config.head_dim + 64;
-  // Attention cuts a small batch into as many stretches as fill the device.
+      2 * hidden + qkv + queries + 2 * mlp + widest_input + 2 * attention.head_dim + 64;
+  // Attention cuts a small batch into as many segments as fill the device.
   const int64_t partial_floats =
-      std::max(pass.num_rows, 1024 / config.num_kv_heads) * (queries + 2 * config.num_heads);
+      std::max(pass.num_rows, 1024 / attention.num_kv_heads) * (queries + 2 * attention.num_heads);
   const int64_t num_floats = pass.num_rows * row_floats + partial_floats + pass.num_pages +
                              pass.num_sequences * (hidden + config.vocab_size) +
                              Model::kMaxEmbeddedTokens * hidden;
@@ -93,11 +100,11 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use) {
 int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
                        const StoredModel* draft, DeviceMemoryUse use) {
   const DecoderConfig& config = model.config;
-  const int num_layers = config.num_layers;
-  const DecoderConfig* const draft_config = draft ? &draft->config : nullptr;
-  use.free -= (num_layers + (draft ? draft->config.num_layers : 0)) * kRoundingBytesPerLayer;
+  const int num_layers = config.num_layers();
+  const int64_t draft_page_bytes = draft ? PoolGeometry(options, draft->config).PageBytes() : 0;
+  use.free -= (num_layers + (draft ? draft->config.num_layers() : 0)) * kRoundingBytesPerLayer;
   int64_t spare_bytes = SpareBytes(options.gpu_memory, use) - ActivationBytes(options, config);
-  if (draft) spare_bytes -= draft->sizes.BytesBeyond(0) + ActivationBytes(options, draft->config);
+  if (draft) spare_bytes -= draft->sizes.total_bytes() + ActivationBytes(options, draft->config);
 
   const int num_tokens = options.engine.max_context > 0
                              ? options.engine.max_context
@@ -105,11 +112,11 @@ int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
   const int64_t num_least_pages = CeilDiv(num_tokens, options.page_size);
   const std::optional<int64_t> given = options.kv_memory_bytes;
   for (int count = num_layers; count > 0; --count) {
-    const PageSize page(options, config, draft_config, count);
+    const PageSize page(PoolGeometry(options, config), draft_page_bytes, count);
     const PoolRoom room(config.vocab_size, draft != nullptr,
                         spare_bytes - model.sizes.BytesBeyond(num_layers - count));
     int64_t num_pages = given ? std::max<int64_t>(1, *given / page.size_bytes) : num_least_pages;
-    // A large --kv-memory alone splits no model: it is refused instead.
+    // A large --kv-memory is no reason to split a model that would fit. SizeKvPool() refuses it.
     if (count == num_layers) num_pages = std::min(num_pages, num_least_pages);
     if (num_pages * page.device_bytes <= (given ? room.max_bytes : room.default_bytes))
       return count;
@@ -134,7 +141,8 @@ int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model
 absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
                                     const ModelInfo* draft,
                                     const std::optional<DeviceMemoryUse>& device) {
-  const PageSize page(options, model, draft,
+  const PageSize page(PoolGeometry(options, model),
+                      draft ? PoolGeometry(options, *draft).PageBytes() : 0,
                       device ? model.num_layers - model.split.num_host_layers : 0);
   const std::optional<int64_t> given = options.kv_memory_bytes;
   const int64_t num_full_batch_pages =

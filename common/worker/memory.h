@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include "common/model/load.h"
+#include "common/model/model.h"
 #include "common/worker/options.h"
 #include "kernels/accelerator.h"
 
@@ -12,8 +13,8 @@ namespace kvrelay {
 // What is free on a device, as far as --gpu-memory allows.
 int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use);
 
-// How many of a model's last layers a device has room for, with their KV, all of `draft` unless
-// that is null, and all else that it needs.
+// How many of a model's last layers fit on a device, together with their KV, their activations and
+// the whole of `draft`, which may be null.
 int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
                        const StoredModel* draft, DeviceMemoryUse use);
 
@@ -22,12 +23,12 @@ int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model
                             const ModelInfo* draft);
 
 struct PoolSize {
-  int num_pages;       // of the model, and as many of a draft model
-  int64_t size_bytes;  // of both
+  int num_pages;       // A draft model's pool has as many.
+  int64_t size_bytes;  // Of both pools together.
 };
 
-// As --kv-memory says or, without it, as the memory of `device` allows for its layers and the draft
-// model, and the container's for the others.
+// Sizes the pool by --kv-memory. Without that flag, the memory of `device` bounds the KV of its own
+// layers and of the draft model, and the container's memory bounds the KV of the other layers.
 absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
                                     const ModelInfo* draft = nullptr,
                                     const std::optional<DeviceMemoryUse>& device = {});

@@ -5,8 +5,8 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/model/load.h"
-#include "common/model/split_kv_store.h"
+#include "common/runtime/model_loader.h"
+#include "common/runtime/split_kv_store.h"
 #include "common/worker/draft_model.h"
 #include "common/worker/memory.h"
 
@@ -15,7 +15,7 @@ namespace {
 
 int CountHostLayers(const WorkerOptions& options, const StoredModel& model,
                     const StoredModel* draft, const Accelerator* gpu) {
-  const int num_layers = model.config.num_layers;
+  const int num_layers = model.config.num_layers();
   if (!gpu) return num_layers;
   if (options.gpu_layers >= 0) return std::max(0, num_layers - options.gpu_layers);
   if (!options.gpu_memory.is_set()) return 0;
@@ -29,16 +29,16 @@ int CountHostLayers(const WorkerOptions& options, const StoredModel& model,
 
 // On a GPU a BF16 model's activations are rounded to bf16 anyway, so a bf16 cache costs little
 // precision, and holds whatever the model was trained to produce. The CPU computes in f32, and
-// keeps the three bits more that f16 has.
+// benefits from f16's three extra bits of precision.
 DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool is_on_gpu) {
   if (!options.is_kv_dtype_auto) return options.kv_dtype;
-  const bool has_bf16 = std::ranges::any_of(model.checkpoint.tensors(), [](const auto& entry) {
-    return entry.second.FloatType() == DType::kBF16;
+  const bool has_bf16 = std::ranges::any_of(model.weights->Names(), [&](const std::string& name) {
+    return model.weights->Info(name).encoding.float_type == DType::kBF16;
   });
   return is_on_gpu && has_bf16 ? DType::kBF16 : DType::kF16;
 }
 
-// The system would end the process without a word, unless it can swap.
+// Unless the system can swap, it would kill the process without any message.
 void WarnIfTooLarge(const WorkerOptions& options, int64_t host_bytes) {
   if (!options.offload_dir.empty() || host_bytes < options.resources.memory_bytes) return;
   LogWarning("the CPU's ", FormatBytes(host_bytes), " of weights exceed the memory limit of ",
@@ -55,9 +55,9 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   KVRELAY_ASSIGN_OR_RETURN(std::optional<StoredModel> draft, OpenDraftModel(options, model));
   const Accelerator* const gpu = backend->accelerator();
   const int num_host_layers = CountHostLayers(options, model, draft ? &*draft : nullptr, gpu);
-  const bool is_all_on_host = num_host_layers == model.config.num_layers;
-  const int64_t model_bytes = model.sizes.BytesBeyond(0);
-  WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.BytesBeyond(0) : 0)
+  const bool is_all_on_host = num_host_layers == model.config.num_layers();
+  const int64_t model_bytes = model.sizes.total_bytes();
+  WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.total_bytes() : 0)
                                          : model_bytes - model.sizes.BytesBeyond(num_host_layers));
 
   PlacedModel placed{.backend = std::move(backend),

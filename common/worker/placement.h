@@ -15,18 +15,18 @@
 namespace kvrelay {
 
 struct PlacedModel {
-  std::unique_ptr<Backend> backend;  // has the last layer
-  std::unique_ptr<Backend> host;     // null unless the model is split
+  std::unique_ptr<Backend> backend;  // Holds the last layer.
+  std::unique_ptr<Backend> host;     // Null unless the model is split.
   std::unique_ptr<Model> model;
-  std::unique_ptr<Model> draft;  // wholly on `backend`; null without --draft-model
-  DType kv_dtype = DType::kF16;  // what --kv-dtype comes to for this model on this device
+  std::unique_ptr<Model> draft;  // Entirely on `backend`. Null without --draft-model.
+  DType kv_dtype = DType::kF16;  // What --kv-dtype means for this model on this device.
 };
 
 using BackendFactory =
     absl::FunctionRef<absl::StatusOr<std::unique_ptr<Backend>>(const WorkerOptions&)>;
 
 // Loads onto `backend`. If that is a GPU, the layers that --gpu-layers or --gpu-memory leave over
-// go to a CPU back end from `create_backend`; if that is all of them, the GPU is let go.
+// go to a CPU back end from `create_backend`; if that is all of them, the GPU is released.
 absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        const WorkerOptions& options,
                                        std::unique_ptr<Backend> backend,

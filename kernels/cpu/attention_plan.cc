@@ -8,16 +8,16 @@ namespace {
 
 using Token = AttentionPlan::Token;
 
-// A prompt's pages are in a cache anyway, and with fewer queries its scores stay in one too.
+// A prompt's jobs take fewer queries than a task can. Its pages are in a CPU cache anyway, and with
+// fewer queries its scores stay in one too.
 constexpr int kPromptTaskQueries = kMaxTaskQueries / 2;
 
-// In whole blocks.
+// The leading slots that two rows have in common, rounded down to whole blocks.
 int NumSharedSlots(const Token& a, const Token& b, int page_size) {
   const auto num_pages =
       static_cast<int>(std::ranges::mismatch(a.pages, b.pages).in1 - a.pages.begin());
-  return RoundDown(
-      std::min({num_pages * page_size, a.lineage.num_in_place(), b.lineage.num_in_place()}),
-      kBlockSlots);
+  return RoundDown(std::min({num_pages * page_size, a.mask.num_in_place(), b.mask.num_in_place()}),
+                   kBlockSlots);
 }
 
 }  // namespace
@@ -44,10 +44,10 @@ void AttentionPlan::Build(const PagedBatch& batch, int page_size) {
     Range path = {rows.begin, rows.begin};
     while (path.end < rows.end && batch.HiddenFrom(path.end) == 0) ++path.end;
     for (int row = rows.begin; row < rows.end; ++row) {
-      const TreeMask lineage{num_slots - (rows.end - row), batch.HiddenFrom(row)};
+      const TreeMask mask{num_slots - (rows.end - row), batch.HiddenFrom(row)};
       const bool is_on_path = row < path.end;
-      tokens_.push_back({pages, lineage, is_on_path ? num_slots : lineage.size(),
-                         is_on_path ? num_slots : lineage.num_in_place()});
+      tokens_.push_back({pages, mask, is_on_path ? num_slots : mask.size(),
+                         is_on_path ? num_slots : mask.num_in_place()});
       (is_on_path && path.size() > 1 ? order_ : singles_).push_back(row);
     }
     const int end = static_cast<int>(order_.size());
@@ -117,8 +117,8 @@ void AttentionPlan::AddFamily(Range places) {
   }
 }
 
-// Fewer parts share more. A family is cut as far as it takes to occupy its share of the threads,
-// and then, to balance them, no further than into pairs.
+// The fewer parts a family has, the more reads it shares. It is cut into enough parts to occupy its
+// share of the threads. It may be cut further to balance them, but not below two rows a part.
 int AttentionPlan::NumPartsFor(Range family) const {
   const double share = static_cast<double>(CyclesOf(family)) / static_cast<double>(cycles_);
   const auto parts_for = [&](int num_tasks) {

@@ -4,28 +4,28 @@
 #include <span>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "kernels/attention.h"
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace kvrelay {
 
-// Cuts the attention of a batch into jobs. Sequences of one row whose page tables begin alike, a
-// family, go into the same jobs, so that the pages they share are read once for several of them.
-// So do the rows of a tree that are off its first path.
-// It keeps its memory from one batch to the next.
+// Cuts the attention of a batch into jobs. A family is a set of single-row sequences whose page
+// tables begin with the same pages. A family's rows go into the same jobs, so that the shared pages
+// are read once for several of them. The rows of a draft tree that are off its first path are
+// treated in the same way. It keeps its memory from one batch to the next.
 class AttentionPlan {
  public:
   // One row of the batch.
   struct Token {
     std::span<const PageId> pages;
-    TreeMask lineage;
-    // Both count as the lineage does. The first are those that may be read, and the second those of
-    // them that lie where they count.
+    TreeMask mask;
+    // Both count the slots that the mask leaves visible. `num_slots` of them may be read, and the
+    // first `num_in_place` can be read without going through TreeMask::SlotAt().
     int num_slots;
     int num_in_place;
 
-    int num_seen() const { return lineage.size(); }
+    int num_seen() const { return mask.size(); }
   };
 
   // The plan numbers queries in an order of its own: see RowOf() and HeadOf().
@@ -43,7 +43,7 @@ class AttentionPlan {
 
   std::span<const Token> tokens() const { return tokens_; }
   std::span<const Job> jobs() const { return jobs_; }
-  int64_t cycles() const { return cycles_; }  // of one layer, roughly
+  int64_t cycles() const { return cycles_; }  // An estimate for one layer.
 
   int RowOf(int query) const { return order_[query / group_size_]; }
   int HeadOf(const Job& job, int query) const {
@@ -71,9 +71,9 @@ class AttentionPlan {
   const ThreadPool& pool_;
 
   std::vector<Token> tokens_;
-  std::vector<int> order_;  // rows: those of longer runs, then single ones by page table
+  std::vector<int> order_;  // Rows of longer runs, then single rows sorted by page table.
   std::vector<int> singles_;
-  std::vector<int> num_shared_;  // [place] leading slots in common with the place before
+  std::vector<int> num_shared_;  // For each place, the leading slots shared with the one before.
   std::vector<Job> jobs_;
   std::vector<Segment> segments_;
   int64_t cycles_ = 0;

@@ -17,7 +17,8 @@ void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_chunks
   values_in_place_ = keys_in_place_ && geometry.head_dim == padded_dim;
 
   const int64_t num_blocks = int64_t{max_chunks} * kChunkBlocks;
-  // Even in place, a segment may end in a block that is not full, or in those of a tree.
+  // Even a segment that is read in place needs copies: of a last block that is not full, or of a
+  // tree's blocks.
   const int64_t num_ends = int64_t{max_segments} * (kMaxTreeRows / kBlockSlots + 1);
   const int64_t num_copies =
       (keys_in_place_ ? num_ends : num_blocks) + (values_in_place_ ? num_ends : num_blocks);
@@ -79,7 +80,7 @@ const std::byte* BlockTable::CopyBlock(const KvHead& head, KvHalf half, int firs
   std::byte* scales =
       block + element_bytes * kBlockSlots * (is_keys ? geometry.head_dim : padded_dim_);
   for (int i = 0; i < std::min(kBlockSlots, head.num_slots - first_slot); ++i) {
-    const int slot = head.lineage.SlotAt(first_slot + i);
+    const int slot = head.mask.SlotAt(first_slot + i);
     const HeadView<std::byte> source =
         store_->Slot(PageAt(head, slot / geometry.page_size), slot % geometry.page_size, head.layer,
                      head.head, half);

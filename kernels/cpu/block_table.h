@@ -12,8 +12,8 @@ namespace kvrelay {
 // One KV head of one layer of a sequence.
 struct KvHead {
   std::span<const PageId> pages;
-  TreeMask lineage;
-  int num_slots = 0;  // these two as AttentionPlan::Token's
+  TreeMask mask;
+  int num_slots = 0;  // AttentionPlan::Token describes this and the next.
   int num_in_place = 0;
   int layer = 0;
   int head = 0;
@@ -21,7 +21,7 @@ struct KvHead {
 
 // Presents pages of any size as the blocks that an AttentionTask reads. A block is read in place
 // where it can be, and otherwise from a copy, so that no slot past the sequence's end is touched.
-// The ancestors of a tree's row are copied too, to where they would lie if they were its past.
+// The ancestors of a tree's row are copied too, so that they follow the row's history without gaps.
 // Not thread-safe: each thread has its own.
 class BlockTable {
  public:

@@ -23,7 +23,8 @@ constexpr int64_t kMinBufferBytes = int64_t{256} << 20;
 constexpr int64_t kMaxBufferBytes = int64_t{1} << 30;
 constexpr int kStreamCounts[] = {1, 2, 4, 8};
 constexpr int kPrefetchBytes[] = {0, 1024};
-// A share holds an odd number of these. Its streams then start in different cache sets.
+// Each thread reads an odd number of these units, so that its streams start in different cache
+// sets.
 constexpr int64_t kShareUnitBytes = int64_t{8} * 9 * kCacheLineBytes;
 
 // Each thread may have a last-level cache to itself. sysconf() would give the whole socket's.

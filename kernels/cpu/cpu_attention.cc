@@ -13,9 +13,9 @@
 namespace kvrelay {
 namespace {
 
-constexpr int kCyclesPerTurn = 100;  // a sine and a cosine
+constexpr int kCyclesPerAngle = 100;  // A sine and a cosine.
 constexpr int kCyclesPerStoredElement = 4;
-constexpr int kMaxTaskSegments = 2 * kMaxTaskQueries;  // a tree with a leaf for each query
+constexpr int kMaxTaskSegments = 2 * kMaxTaskQueries;  // A tree with a leaf for each query.
 
 class CpuAttention final : public Attention {
  public:
@@ -26,7 +26,7 @@ class CpuAttention final : public Attention {
         pool_(pool),
         workspaces_(pool.num_threads()),
         plan_(spec_, padded_dim_ / kernels.num_lanes, pool),
-        turns_(spec_.ropes.size()) {}
+        cos_sin_(spec_.ropes.size()) {}
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CpuKvStore&>(store);
@@ -40,12 +40,12 @@ class CpuAttention final : public Attention {
     const int rope = spec_.RopeIndexOf(layer), half = spec_.ropes[rope].size();
     const int64_t cycles = int64_t{kCyclesPerStoredElement} * qkv.num_cols;
     pool_.ForEach(qkv.num_rows, cycles, [&](int row) {
-      const float* turns = TurnsOf(rope, row);
+      const float* cos_sin = CosSinOf(rope, row);
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        kernels_.rotate(turns, half, qkv.row(row) + head * spec_.head_dim);
+        kernels_.rotate(cos_sin, half, qkv.row(row) + head * spec_.head_dim);
       }
       const Token& token = plan_.tokens()[row];
-      store_->Scatter({token.pages, layer, token.lineage.slot, 1}, DType::kF32,
+      store_->Scatter({token.pages, layer, token.mask.slot, 1}, DType::kF32,
                       qkv.row(row) + spec_.num_heads * spec_.head_dim);
     });
   }
@@ -93,20 +93,20 @@ class CpuAttention final : public Attention {
     }
   }
 
-  float* TurnsOf(int rope, int row) const {
-    return turns_[rope].data() + int64_t{2} * spec_.ropes[rope].size() * row;
+  float* CosSinOf(int rope, int row) const {
+    return cos_sin_[rope].data() + int64_t{2} * spec_.ropes[rope].size() * row;
   }
 
   void PlanRope(int index, const PagedBatch& batch) {
     const RopeSpec& rope = spec_.ropes[index];
     const int num_rows = static_cast<int>(plan_.tokens().size()), half = rope.size();
-    turns_[index].Reserve(int64_t{2} * half * num_rows);
-    pool_.ForEach(num_rows, int64_t{kCyclesPerTurn} * half, [&](int row) {
-      float* turns = TurnsOf(index, row);
+    cos_sin_[index].Reserve(int64_t{2} * half * num_rows);
+    pool_.ForEach(num_rows, int64_t{kCyclesPerAngle} * half, [&](int row) {
+      float* cos_sin = CosSinOf(index, row);
       for (int i = 0; i < half; ++i) {
         const double angle = rope.Angle(batch.positions[row], i, batch.IsLong(row));
-        turns[i] = static_cast<float>(std::cos(angle) * rope.magnitude);
-        turns[i + half] = static_cast<float>(std::sin(angle) * rope.magnitude);
+        cos_sin[i] = static_cast<float>(std::cos(angle) * rope.magnitude);
+        cos_sin[i + half] = static_cast<float>(std::sin(angle) * rope.magnitude);
       }
     });
   }
@@ -116,7 +116,7 @@ class CpuAttention final : public Attention {
     return {window > 0 ? std::max(0, end - window) : 0, end};
   }
 
-  // Cuts off the blocks that lie before the window of every query. Nothing may be left.
+  // Cuts off the blocks that lie before the window of every query. The result may be empty.
   static Segment Trimmed(Segment segment, const Query* queries) {
     int first_seen = segment.slots.end;
     for (int q = segment.queries.begin; q < segment.queries.end; ++q) {
@@ -150,7 +150,7 @@ class CpuAttention final : public Attention {
     for (const Segment& segment : std::span(segments, num_segments)) {
       const Token& token = plan_.tokens()[plan_.RowOf(job.queries.begin + segment.queries.begin)];
       workspace.blocks.Add(
-          {token.pages, token.lineage, token.num_slots, token.num_in_place, layer, job.kv_head},
+          {token.pages, token.mask, token.num_slots, token.num_in_place, layer, job.kv_head},
           segment.slots);
     }
     kernels_.attend({
@@ -176,7 +176,7 @@ class CpuAttention final : public Attention {
 
   AttentionPlan plan_;
   CpuKvStore* store_ = nullptr;
-  std::vector<Scratch<float>> turns_;  // [rope][row][cosines, sines][frequency]
+  std::vector<Scratch<float>> cos_sin_;  // [rope][row][cosines, sines][frequency]
 };
 
 }  // namespace

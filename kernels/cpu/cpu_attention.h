@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "kernels/backend.h"
+#include "kernels/attention.h"
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/thread_pool.h"
 

@@ -11,14 +11,14 @@
 namespace kvrelay {
 
 struct CpuOptions {
-  int num_threads = 1;  // the calling thread included
-  std::string target;   // one of CpuTargets(); empty: the best that passes its check
-  std::shared_ptr<WeightStore> keeper;  // of its matrices; null for its own memory
+  int num_threads = 1;  // Includes the calling thread.
+  std::string target;   // One of CpuTargets(), or empty for the best that passes its check.
+  std::shared_ptr<WeightStore> weight_store;  // Null keeps the matrices in process memory.
 };
 
 struct CpuBackendResult {
-  std::unique_ptr<Backend> backend;   // null if none is usable
-  std::vector<std::string> problems;  // each target passed over, and why
+  std::unique_ptr<Backend> backend;   // Null if no target is usable.
+  std::vector<std::string> problems;  // Why each better target was not used.
 };
 
 // A target is used only after a check of every op against the reference, which takes a few ms.

@@ -1,17 +1,20 @@
-// The inner loops of one instruction set. The code around them, which lays data out and shares
-// work among threads, is compiled once. Every kernel may run on many threads at a time.
+// The entry points of one instruction set, and their arguments. The code that lays data out for
+// products and attention is compiled once, and calls the inner loops from many threads at a time.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
-#include "kernels/backend.h"
 #include "kernels/cpu/arithmetic.h"
+#include "kernels/ops.h"
+#include "kernels/quantized.h"
 
 namespace kvrelay {
 
-inline constexpr int kDepthStep = 4;        // inputs that one turn of the product's loop consumes
+struct CpuOpContext;
+
+inline constexpr int kDepthStep = 4;        // Inputs that one iteration of a product consumes.
 inline constexpr int kMaxBlockRows = 192;   // rows of a MatMulTask
 inline constexpr int kMaxPanelStreams = 4;  // panels read side by side...
 inline constexpr int kMaxStreamedRows = 3;  // ...for up to this many rows
@@ -39,7 +42,7 @@ struct MatMulTask {
 
 inline constexpr int kMaxInputBlockBytes = 72;
 
-// The same with quantised weights.
+// A MatMulTask for quantised weights.
 struct QuantizedTask {
   const std::byte* inputs;  // [block][row], as round_rows leaves them
   QuantizedMatrix weights;
@@ -58,13 +61,13 @@ inline constexpr int kMaxTaskQueries = 48;
 struct Query {
   const float* values;  // [head_dim]
   float* out;           // [head_dim]
-  Range slots;          // those that it sees
+  Range slots;          // The slots that it attends to.
 };
 
 // Slots that lie in the same pages for some consecutive queries of a task.
 struct Segment {
   Range queries;
-  Range slots;  // they begin with a block, and are cut into chunks from there
+  Range slots;  // They start at a block boundary, and are cut into chunks from there.
 
   int num_chunks() const { return DivideUp(slots.size(), kChunkSlots); }
 };
@@ -72,7 +75,7 @@ struct Segment {
 // Queries that read the same KV head, of one sequence or of several that begin with the same pages.
 struct AttentionTask {
   std::span<const Query> queries;
-  std::span<const Segment> segments;  // those of any one query ascend, and cover all that it sees
+  std::span<const Segment> segments;  // Each query's ascend, and cover all its slots.
   int head_dim;
   int padded_dim;  // head_dim, rounded up to whole vectors
   float score_scale;
@@ -90,27 +93,24 @@ struct AttentionTask {
 
 struct KernelTable {
   const char* name;
-  // The same with the target's optional instruction for dot products of bytes, or null.
+  // The same table, but using the target's optional instruction for dot products of bytes, or null.
   const KernelTable* with_dot;
   int num_lanes;      // floats in a vector; a panel is two vectors wide
   int max_tile_rows;  // of a matrix product
+
+  // Runs a whole op, on the threads of `context`. Only the engine thread calls this entry.
+  void (*run_op)(const Op& op, const CpuOpContext& context);
 
   void (*multiply)(const MatMulTask& task);
   // Rounds some rows of `x` for weights of this format, into at most kMaxInputBlockBytes a block.
   void (*round_rows)(WeightFormat format, Rows x, Range rows, std::byte* inputs);
   void (*multiply_quantized)(const QuantizedTask& task);
   void (*attend)(const AttentionTask& task);
+  // Rotates head[i] and head[i + half] by the cosine cos_sin[i] and the sine cos_sin[i + half].
+  void (*rotate)(const float* cos_sin, int half, float* head);
 
-  // One group of norm.size elements.
-  void (*normalize)(const Norm& norm, const float* x, float* out);
-  // `multiplier` may be null.
-  void (*activate)(Activation activation, float* x, const float* multiplier, int count);
-  void (*scale)(float factor, const float* x, WriteMode mode, float* out, int count);
-  void (*soft_cap)(float cap, float* x, int count);
-  // Turns head[i] and head[i + half] by the cosine turns[i] and the sine turns[i + half].
-  void (*rotate)(const float* turns, int half, float* head);
-
-  // For the ceilings. Each returns a result that depends on all of its work.
+  // These measure the machine's peak rates. Each returns a result that depends on all of its work,
+  // so that none is optimised away.
   int flops_per_round;
   float (*spin_multiply_adds)(int64_t num_rounds, float factor);
   // Reads equal parts of `data` side by side. Each part is a whole number of cache lines.

@@ -11,7 +11,7 @@ constexpr int kRowBlockBytes = 256 << 10;
 // ...but each block reads all the weights again, so long rows may spill into the third.
 constexpr int kMinBlockRows = 72;
 
-// Fewer rows take as long as this many, because memory sets the pace.
+// A product of fewer rows takes as long as one of this many, because it is bound by memory.
 constexpr int kMemoryBoundRows = 4;
 
 // Rows are shared out in groups that the quantised kernels' tiles divide.
@@ -56,7 +56,18 @@ void MatMulRunner::RunTasks(int num_rows, int num_blocks, int num_panels, int pa
   });
 }
 
-void MatMulRunner::Run(Rows x, const PackedMatrix& weights, const ProductOutput& output) {
+void MatMulRunner::Run(const MatMulOp& op) {
+  const Rows out{op.out.data, op.x.num_rows, op.weights->num_rows(), op.out.stride};
+  if (out.num_rows == 0 || out.num_cols == 0) return;
+  const ProductOutput output{op.bias.row(0), op.mode, out};
+  if (const auto* quantized = dynamic_cast<const PackedQuantized*>(op.weights)) {
+    Multiply(op.x, quantized->view(), output);
+  } else {
+    Multiply(op.x, static_cast<const PackedMatrix&>(*op.weights), output);
+  }
+}
+
+void MatMulRunner::Multiply(Rows x, const PackedMatrix& weights, const ProductOutput& output) {
   const int depth = weights.depth();
   const EvenSplit tile_rows = EvenSplit::AtMost(x.num_rows, kernels_.max_tile_rows);
   packed_x_.Reserve(int64_t{x.num_rows} * depth);
@@ -79,7 +90,7 @@ void MatMulRunner::Run(Rows x, const PackedMatrix& weights, const ProductOutput&
            });
 }
 
-void MatMulRunner::Run(Rows x, const QuantizedMatrix& weights, const ProductOutput& output) {
+void MatMulRunner::Multiply(Rows x, const QuantizedMatrix& weights, const ProductOutput& output) {
   const int64_t row_bytes = int64_t{weights.num_blocks()} * kMaxInputBlockBytes;
   rounded_x_.Reserve(x.num_rows * row_bytes);
   const int num_groups = DivideUp(x.num_rows, kRowGroup);

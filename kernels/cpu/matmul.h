@@ -13,11 +13,13 @@ class MatMulRunner {
  public:
   MatMulRunner(const KernelTable& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  // As Backend::MatMul(). The output has a row for each of `x`, and a column for each of `weights`.
-  void Run(Rows x, const PackedMatrix& weights, const ProductOutput& output);
-  void Run(Rows x, const QuantizedMatrix& weights, const ProductOutput& output);
+  // The weights must be a CpuMatrix.
+  void Run(const MatMulOp& op);
 
  private:
+  void Multiply(Rows x, const PackedMatrix& weights, const ProductOutput& output);
+  void Multiply(Rows x, const QuantizedMatrix& weights, const ProductOutput& output);
+
   // Calls task(block, panels) for each block of rows and each of some strips of the panels.
   template <class Task>
   void RunTasks(int num_rows, int num_blocks, int num_panels, int panel_cycles, const Task& task);

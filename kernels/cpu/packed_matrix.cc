@@ -10,7 +10,7 @@ namespace kvrelay {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{64} << 20;
-// What is packed for a keeper at a time.
+// How much is packed for a WeightStore at a time.
 constexpr int64_t kBatchBytes = int64_t{4} << 20;
 
 // Columns moved at a time: few enough that their part of a panel stays in the first-level cache.
@@ -71,16 +71,17 @@ PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, Wei
   data_ = memory;
 }
 
-PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightStore& keeper,
+PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightStore& store,
                            ThreadPool& pool)
     : PackedMatrix(parts, num_lanes) {
-  // A packed panel is part of the recipe, so that no other layout, past or future, passes for this.
+  // A packed panel is part of the recipe, so that a file in any other layout, past or future, gets
+  // another name.
   std::vector<std::byte> sample(panel_bytes());
   PackPanel(parts, 0, sample.data());
   PackingRecipe recipe = RecipeOf(parts, size_bytes());
   recipe.sources.emplace_back(sample);
 
-  data_ = keeper.Keep(recipe, [&](const WeightStore::Sink& sink) {
+  data_ = store.GetOrPack(recipe, [&](const WeightStore::Sink& sink) {
     const int step = static_cast<int>(kBatchBytes / panel_bytes()) + 1;
     std::vector<std::byte> batch;
     for (int first = 0; first < num_panels(); first += step) {
@@ -139,11 +140,11 @@ PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightArena& ar
   view_.data = data_.get();
 }
 
-PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightStore& keeper)
+PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightStore& store)
     : view_(weights) {
   const std::span<const std::byte> bytes(weights.data, weights.size_bytes());
-  data_ = keeper.Keep({"as given", {bytes}, weights.size_bytes()},
-                      [&](const WeightStore::Sink& sink) { sink(bytes); });
+  data_ = store.GetOrPack({"as given", {bytes}, weights.size_bytes()},
+                          [&](const WeightStore::Sink& sink) { sink(bytes); });
   view_.data = data_.get();
 }
 

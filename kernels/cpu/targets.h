@@ -9,7 +9,7 @@
 
 namespace kvrelay {
 
-// Those that this processor runs, best first.
+// The instruction sets that this processor runs, best first.
 std::vector<const KernelTable*> SupportedKernels();
 
 // CreateCpuBackend(), choosing among `candidates`, which must outlive the back end.

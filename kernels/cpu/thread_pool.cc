@@ -93,14 +93,15 @@ void ThreadPool::RunJob(const Job& job) {
   job_posted_.WakeAll();
   RunUnclaimedTasks(0);
 
-  // Offering the core here could cost a whole time slice for each op.
+  // Yielding the core here could cost a whole time slice for each op.
   const auto finished = [this] { return num_unfinished_ == 0; };
   if (!SpinUntil(finished, Core::kKeep)) job_finished_.SleepUntil(finished);
 }
 
 void ThreadPool::RunUnclaimedTasks(int thread) {
   while (num_unclaimed_ > 0) {
-    // The claim is on whichever job is current by now, and keeps that job from ending.
+    // A successful decrement claims a task of whichever job is current by now, and that job cannot
+    // end until the task has.
     const int num_left = num_unclaimed_--;
     if (num_left <= 0) return;
     job_.call(job_.context, job_.num_tasks - num_left, thread);

@@ -9,7 +9,7 @@ set(sources
   cuda_staging_buffer.cc cuda_sampler.cc device_address_space.cc devices.cc graph.cc pinned_pool.cc
   runtime.cc shared_library.cc survey.cc
   attention_plain.cu attention_split.cu attention_tiles.cu byte_kernels.cu kv_kernels.cu
-  matrix_kernels.cu row_kernels.cu sampling_kernel.cu)
+  matrix_kernels.cu ops.cu sampling_kernel.cu)
 if(NCCL_INCLUDE_DIR)
   list(APPEND sources nccl_links.cc)
 else()

@@ -1,4 +1,5 @@
-// What the attention kernels share. Scores are kept in powers of two, which the GPU raises fastest.
+// What the attention kernels share. Scores are multiplied by log2(e), because exp2 is the fastest
+// exponential on a GPU.
 #pragma once
 
 #include <numbers>
@@ -9,32 +10,32 @@ namespace kvrelay::cuda {
 
 inline constexpr int kAttentionThreads = 128;
 inline constexpr int kAttentionWarps = kAttentionThreads / kWarpSize;
-inline constexpr int kStretchStep = 64;  // slots
+inline constexpr int kSegmentStep = 64;  // slots
 
 __device__ inline float ScoreScale(const AttentionView& view) {
   return view.score_scale * std::numbers::log2e_v<float>;
 }
 
-// What weights are taken relative to, when the largest score so far is `largest`.
+// The value that the softmax subtracts from each score, given the largest score so far.
 __device__ inline float BaseOf(float largest) { return largest == -INFINITY ? 0 : largest; }
 
-// The slots [first, end) of one KV head, as the lineage of a row counts them. Those past the end
+// The slots [first, end) of one KV head, as the mask of a row counts them. Those past the end
 // may hold NaN, and are never read.
-struct Stretch {
-  int row;  // its place is read again for each slot, as the largest heads leave no register for it
+struct Segment {
+  int row;  // Its RowPlace is read again for each slot, because large heads leave no register free.
   int head;
   int first;
   int end;
 
   __device__ int64_t HeadIndex(const AttentionView& view, int offset, bool is_value) const {
     const RowPlace place = view.rows[row];
-    return view.kv.HeadIndex({view.pages, place.first_page}, place.lineage.SlotAt(first + offset),
+    return view.kv.HeadIndex({view.pages, place.first_page}, place.mask.SlotAt(first + offset),
                              is_value, head);
   }
 };
 
-// The attention of single rows. Blocks go by row, by KV head and then group of its queries, and by
-// stretch. Each leaves a partial result for each of its queries.
+// The attention of single rows. The grid's axes are the row, the KV head with a group of its
+// queries, and the segment. Each block leaves a partial result for each of its queries.
 struct SplitWork {
   AttentionView view;
   SingleRows singles;
@@ -51,7 +52,7 @@ struct SplitWork {
   }
 
   __device__ int row() const { return singles.list[blockIdx.x]; }
-  __device__ int num_seen() const { return view.rows[row()].lineage.size(); }
+  __device__ int num_seen() const { return view.rows[row()].mask.size(); }
   __device__ int kv_head() const { return static_cast<int>(blockIdx.y) % view.kv.num_heads; }
 
   __device__ Queries OwnQueries(int block_queries) const {
@@ -59,11 +60,11 @@ struct SplitWork {
     return {kv_head() * view.group_size() + first, Min(block_queries, view.group_size() - first)};
   }
 
-  // Those of a short sequence are empty from some split on.
-  __device__ Stretch StretchOf(int split) const {
+  // The later segments of a short sequence are empty.
+  __device__ Segment SegmentOf(int split) const {
     const int end = num_seen(), begin = view.FirstSeenBy(end - 1);
     const auto size =
-        static_cast<int>(RoundUp(DivideUp(end - begin, singles.num_splits), kStretchStep));
+        static_cast<int>(RoundUp(DivideUp(end - begin, singles.num_splits), kSegmentStep));
     return {row(), kv_head(), begin + split * size, Min(end, begin + (split + 1) * size)};
   }
 
@@ -75,7 +76,7 @@ struct SplitWork {
   }
 };
 
-// For any cache, in f32.
-void LaunchPlainStretches(const SplitWork& work, const Stream& stream);
+// Computes the partial results in f32, for a cache of any type and head size.
+void LaunchPlainSegments(const SplitWork& work, const Stream& stream);
 
 }  // namespace kvrelay::cuda

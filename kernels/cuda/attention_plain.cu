@@ -1,5 +1,5 @@
-// Stretches of the caches that the tensor cores do not serve. A block reads its KV head once for up
-// to eight query heads.
+// Attention over one segment, for caches that the tensor cores cannot serve. A block reads its KV
+// head once for up to eight query heads.
 #include "kernels/cuda/attention_parts.h"
 
 namespace kvrelay::cuda {
@@ -19,26 +19,26 @@ struct Running {
   // Returns the weight of this lane's slot.
   __device__ float Add(float score) {
     const float next = fmaxf(largest, WarpMax(score));
-    const float fade = exp2f(largest - BaseOf(next)), weight = exp2f(score - BaseOf(next));
+    const float rescale = exp2f(largest - BaseOf(next)), weight = exp2f(score - BaseOf(next));
     largest = next;
-    total = total * fade + weight;
+    total = total * rescale + weight;
     KVRELAY_UNROLL
-    for (float& sum : sums) sum *= fade;
+    for (float& sum : sums) sum *= rescale;
     return weight;
   }
 };
 
-// Fills `slots`, [kTileSlots][head_dim + 1], from the start of `stretch`. The odd stride keeps the
+// Fills `slots`, [kTileSlots][head_dim + 1], from the start of `segment`. The odd stride keeps the
 // lanes' slots in different banks.
-__device__ void FetchTile(const AttentionView& view, const Stretch& stretch, bool is_value,
+__device__ void FetchTile(const AttentionView& view, const Segment& segment, bool is_value,
                           float* slots) {
   const KvLayer& kv = view.kv;
   const int dim = kv.heads.head_dim, num_pieces = static_cast<int>(DivideUp(dim, kEight));
   for (int i = Thread(); i < kTileSlots * num_pieces; i += kAttentionThreads) {
     const int slot = i / num_pieces, d = i % num_pieces * kEight;
     Eight eight = {};
-    if (stretch.first + slot < stretch.end) {
-      eight = LoadFromHead(kv.heads, stretch.HeadIndex(view, slot, is_value), d);
+    if (segment.first + slot < segment.end) {
+      eight = LoadFromHead(kv.heads, segment.HeadIndex(view, slot, is_value), d);
     }
     StoreEight(eight, slots + slot * (dim + 1) + d, dim - d);
   }
@@ -49,19 +49,19 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
   const AttentionView& view = work.view;
   const int dim = view.kv.heads.head_dim, split = static_cast<int>(blockIdx.z);
   const auto [first_head, num_queries] = work.OwnQueries(kBlockQueries);
-  Stretch stretch = work.StretchOf(split);
-  if (stretch.first >= stretch.end) return;
+  Segment segment = work.SegmentOf(split);
+  if (segment.first >= segment.end) return;
 
   float* const slots = SharedMemory<float>();             // [kTileSlots][dim + 1]
   float* const queries = slots + kTileSlots * (dim + 1);  // [kBlockQueries][dim]
   float* const weights = queries + kBlockQueries * dim;   // [kBlockQueries][kTileSlots]
   for (int i = Thread(); i < num_queries * dim; i += kAttentionThreads) {
-    queries[i] = RowOf(view.queries, work.row())[first_head * dim + i] * ScoreScale(view);
+    queries[i] = view.queries.row(work.row())[first_head * dim + i] * ScoreScale(view);
   }
 
   Running running[kWarpQueries];
-  for (; stretch.first < stretch.end; stretch.first += kTileSlots) {
-    FetchTile(view, stretch, /*is_value=*/false, slots);
+  for (; segment.first < segment.end; segment.first += kTileSlots) {
+    FetchTile(view, segment, /*is_value=*/false, slots);
     KVRELAY_UNROLL
     for (int i = 0; i < kWarpQueries; ++i) {
       const int q = Warp() + i * kAttentionWarps;
@@ -71,10 +71,10 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
       if (view.score_cap > 0)
         score = SoftCapped(score, view.score_cap * std::numbers::log2e_v<float>);
       weights[q * kTileSlots + Lane()] =
-          running[i].Add(stretch.first + Lane() < stretch.end ? score : -INFINITY);
+          running[i].Add(segment.first + Lane() < segment.end ? score : -INFINITY);
     }
     SyncBlock();
-    FetchTile(view, stretch, /*is_value=*/true, slots);
+    FetchTile(view, segment, /*is_value=*/true, slots);
     KVRELAY_UNROLL
     for (int i = 0; i < kWarpQueries * kLaneDims; ++i) {
       const int q = Warp() + i / kLaneDims * kAttentionWarps,
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
 
 }  // namespace
 
-void LaunchPlainStretches(const SplitWork& work, const Stream& stream) {
+void LaunchPlainSegments(const SplitWork& work, const Stream& stream) {
   const int dim = work.view.kv.heads.head_dim;
   const int shared_floats = kTileSlots * (dim + 1) + kBlockQueries * (dim + kTileSlots);
   Launch(AttendPlainly,

@@ -1,6 +1,6 @@
-// Attention for single rows. A block takes a stretch of one sequence and reads its KV head once for
+// Attention for single rows. A block takes a segment of one sequence and reads its KV head once for
 // up to 16 query heads, with a quarter of each tile to a warp. A second kernel merges the
-// stretches.
+// segments.
 #include "kernels/cuda/warp_attention.h"
 
 namespace kvrelay::cuda {
@@ -8,11 +8,11 @@ namespace {
 
 template <typename T, int kDim>
 union Shared {
-  SharedTiles<T, kDim, kWarpQueries, kStretchStep> tiles;
+  SharedTiles<T, kDim, kWarpQueries, kSegmentStep> tiles;
   float partials[kWarpQueries][kAttentionWarps][PartialFloats(kDim)];
 };
 
-// `count` partial results of one query, which lie one after another, as one.
+// Merges `count` consecutive partial results of one query.
 class Merger {
  public:
   __device__ Merger(const float* partials, int count, int dim)
@@ -41,18 +41,18 @@ class Merger {
 
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kAttentionThreads, kDim > 128 ? 2 : 4)
-    AttendStretch(SplitWork work) {
+    AttendSegment(SplitWork work) {
   const int split = static_cast<int>(blockIdx.z);
-  const Stretch stretch = work.StretchOf(split);
-  if (stretch.first >= stretch.end) return;
+  const Segment segment = work.SegmentOf(split);
+  if (segment.first >= segment.end) return;
   const SplitWork::Queries queries = work.OwnQueries(kWarpQueries);
-  const float* const first_query = RowOf(work.view.queries, work.row()) + queries.first_head * kDim;
+  const float* const first_query = work.view.queries.row(work.row()) + queries.first_head * kDim;
 
   auto& shared = *SharedMemory<Shared<T, kDim>>();
   shared.tiles.FetchQueries(queries.count, [&](int query) { return first_query + query * kDim; });
-  WarpAttention<T, kDim, kStretchStep / kAttentionWarps> warp;
+  WarpAttention<T, kDim, kSegmentStep / kAttentionWarps> warp;
   warp.own_slots[0] = warp.own_slots[1] = work.num_seen() - 1;
-  warp.Sweep(work.view, stretch, shared.tiles);
+  warp.Sweep(work.view, segment, shared.tiles);
 
   SyncBlock();
   KVRELAY_UNROLL
@@ -73,15 +73,15 @@ __global__ void __launch_bounds__(kAttentionThreads, kDim > 128 ? 2 : 4)
 }
 
 // A block for each head of each row.
-__global__ void MergeStretches(SplitWork work) {
+__global__ void MergeSegments(SplitWork work) {
   const int dim = work.view.kv.heads.head_dim, head = static_cast<int>(blockIdx.y);
-  const Stretch first = work.StretchOf(0);
+  const Segment first = work.SegmentOf(0);
   const int num_seen = work.num_seen() - first.first;
   const Merger merged(work.Partial(head, 0),
                       static_cast<int>(DivideUp(num_seen, first.end - first.first)), dim);
   const float total = merged[dim + 1];
   for (int d = Thread(); d < dim; d += kAttentionThreads) {
-    RowOf(work.view.out, work.row())[head * dim + d] = merged[d] / total;
+    work.view.out.row(work.row())[head * dim + d] = merged[d] / total;
   }
 }
 
@@ -91,12 +91,12 @@ void LaunchSplitAttention(const AttentionView& view, const SingleRows& singles,
                           const Stream& stream) {
   const SplitWork work{view, singles};
   const auto launch = [&]<typename T, int kDim>(TensorShape<T, kDim>) {
-    Launch(AttendStretch<T, kDim>,
+    Launch(AttendSegment<T, kDim>,
            {work.Grid(kWarpQueries), kAttentionThreads, sizeof(Shared<T, kDim>)}, stream, work);
   };
   if (!WithTensorShape(view.kv.heads.head_dim, view.kv.heads.dtype, launch))
-    LaunchPlainStretches(work, stream);
-  Launch(MergeStretches, {dim3(singles.num_rows, view.num_heads), kAttentionThreads}, stream, work);
+    LaunchPlainSegments(work, stream);
+  Launch(MergeSegments, {dim3(singles.num_rows, view.num_heads), kAttentionThreads}, stream, work);
 }
 
 }  // namespace kvrelay::cuda

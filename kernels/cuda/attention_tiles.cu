@@ -6,7 +6,7 @@ namespace {
 
 static_assert(kAttentionWarps * kWarpQueries == kTileQueries);
 
-// The sums of the largest heads leave the registers room for fewer scores.
+// The sums of the largest heads take so many registers that fewer are left for scores.
 template <int kDim>
 constexpr int kTileSlots = kDim > 128 ? 32 : 64;
 
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendTile(TileWork work
     return own.first_row + (own.first_query + query) / group_size;
   };
   const auto head_of = [&](const Rows& rows, int query) {
-    return RowOf(rows, row_of(query)) +
+    return rows.row(row_of(query)) +
            (kv_head * group_size + (own.first_query + query) % group_size) * kDim;
   };
 
@@ -40,11 +40,10 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendTile(TileWork work
   KVRELAY_UNROLL
   for (int half = 0; half < 2; ++half) {
     const int query = Warp() * kWarpQueries + warp.Query(half);
-    warp.own_slots[half] = query < own.num_queries ? view.rows[row_of(query)].lineage.slot : -1;
+    warp.own_slots[half] = query < own.num_queries ? view.rows[row_of(query)].mask.slot : -1;
   }
   const RowPlace first = view.rows[row_of(0)], last = view.rows[row_of(own.num_queries - 1)];
-  warp.Sweep(view,
-             {row_of(0), kv_head, view.FirstSeenBy(first.lineage.slot), last.lineage.slot + 1},
+  warp.Sweep(view, {row_of(0), kv_head, view.FirstSeenBy(first.mask.slot), last.mask.slot + 1},
              shared);
 
   KVRELAY_UNROLL

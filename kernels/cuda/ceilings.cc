@@ -33,10 +33,10 @@ double BestRate(const Stream& stream, Issue issue) {
 double MeasureFlops(const Memory& memory, const Stream& stream) {
   const int64_t side = std::bit_floor(static_cast<uint64_t>(std::sqrt(memory.size_bytes() / 8)));
   const int64_t matrix_bytes = 2 * side * side;
-  const TypedRows x{memory.data(), DType::kBF16, side},
-      weights{memory.data() + matrix_bytes, DType::kBF16, side};
   const int size = static_cast<int>(side);
-  const Rows out{reinterpret_cast<float*>(memory.data() + 2 * matrix_bytes), size, size, side};
+  const Rows x{memory.data(), size, size, side, DType::kBF16};
+  const Rows weights{memory.data() + matrix_bytes, size, size, side, DType::kBF16};
+  const Rows out{memory.data() + 2 * matrix_bytes, size, size, side, DType::kF32};
   const Cublas cublas(stream);
   return static_cast<double>(matrix_bytes * side) *
          BestRate(stream, [&] { cublas.Multiply(x, weights, size, /*adds=*/false, out); });

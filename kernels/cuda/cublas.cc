@@ -18,9 +18,9 @@ using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation
                               cudaDataType, int, const void*, void*, cudaDataType, int,
                               cublasComputeType_t, cublasGemmAlgo_t);
 
-struct Library {
-  static const Library& Get() {
-    static const Library library;
+struct CublasLibrary {
+  static const CublasLibrary& Get() {
+    static const CublasLibrary library;
     return library;
   }
 
@@ -34,7 +34,7 @@ struct Library {
   GemmEx* const gemm = file.Find<GemmEx>("cublasGemmEx");
 };
 
-void Check(cublasStatus_t status, const char* what) {
+void CheckCublas(cublasStatus_t status, const char* what) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   throw std::runtime_error(std::string("cuBLAS failed to ") + what + ", with status " +
                            std::to_string(status));
@@ -46,7 +46,7 @@ std::string Cublas::Version() {
   std::string version;
   for (const libraryPropertyType part : {MAJOR_VERSION, MINOR_VERSION, PATCH_LEVEL}) {
     int number = 0;
-    Check(Library::Get().get_property(part, &number), "tell its version");
+    CheckCublas(CublasLibrary::Get().get_property(part, &number), "tell its version");
     version += (version.empty() ? "" : ".") + std::to_string(number);
   }
   return version;
@@ -54,19 +54,19 @@ std::string Cublas::Version() {
 
 Cublas::Cublas(const Stream& stream)
     : stream_(stream), workspace_(Memory::OnDevice(kWorkspaceBytes, stream)) {
-  const Library& library = Library::Get();
-  Check(library.create(&handle_), "start");
+  const CublasLibrary& library = CublasLibrary::Get();
+  CheckCublas(library.create(&handle_), "start");
   // In this order, since setting the stream discards the workspace.
-  Check(library.set_stream(handle_, stream.get()), "set its stream");
-  Check(library.set_workspace(handle_, workspace_.data(), kWorkspaceBytes), "set its workspace");
-  Check(library.set_math_mode(handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
-        "set its precision");
+  CheckCublas(library.set_stream(handle_, stream.get()), "set its stream");
+  CheckCublas(library.set_workspace(handle_, workspace_.data(), kWorkspaceBytes),
+              "set its workspace");
+  CheckCublas(library.set_math_mode(handle_, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+              "set its precision");
 }
 
-Cublas::~Cublas() { Library::Get().destroy(handle_); }
+Cublas::~Cublas() { CublasLibrary::Get().destroy(handle_); }
 
-void Cublas::Multiply(const TypedRows& x, const TypedRows& weights, int depth, bool adds,
-                      Rows out) const {
+void Cublas::Multiply(Rows x, Rows weights, int depth, bool adds, Rows out) const {
   const DType dtype = x.dtype;
   const cudaDataType type = dtype == DType::kF32   ? CUDA_R_32F
                             : dtype == DType::kF16 ? CUDA_R_16F
@@ -74,12 +74,13 @@ void Cublas::Multiply(const TypedRows& x, const TypedRows& weights, int depth, b
   const float one = 1, kept = adds ? 1 : 0;
   stream_.Bind();
   // cuBLAS is column-major, so it is asked for the transpose: weights · xᵀ.
-  Check(Library::Get().gemm(handle_, CUBLAS_OP_T, CUBLAS_OP_N, out.num_cols, out.num_rows, depth,
-                            &one, weights.data, type, static_cast<int>(weights.stride), x.data,
-                            type, static_cast<int>(x.stride), &kept, out.data, CUDA_R_32F,
-                            static_cast<int>(std::max<int64_t>(out.stride, out.num_cols)),
-                            CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-        "multiply");
+  CheckCublas(
+      CublasLibrary::Get().gemm(
+          handle_, CUBLAS_OP_T, CUBLAS_OP_N, out.num_cols, out.num_rows, depth, &one, weights.data,
+          type, static_cast<int>(weights.stride), x.data, type, static_cast<int>(x.stride), &kept,
+          out.data, CUDA_R_32F, static_cast<int>(std::max<int64_t>(out.stride, out.num_cols)),
+          CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
+      "multiply");
 }
 
 }  // namespace kvrelay::cuda

@@ -21,7 +21,7 @@ class Cublas {
 
   // out = x · weightsᵀ, plus its old value if `adds`, summed in f32. `x` is [out.num_rows, depth]
   // and `weights` [out.num_cols, depth], of one type.
-  void Multiply(const TypedRows& x, const TypedRows& weights, int depth, bool adds, Rows out) const;
+  void Multiply(Rows x, Rows weights, int depth, bool adds, Rows out) const;
 
  private:
   const Stream& stream_;

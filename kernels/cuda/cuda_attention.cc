@@ -20,34 +20,34 @@ std::vector<float> AllFrequencies(const RopeSpec& rope) {
   return all;
 }
 
-// One RoPE on the device, with its turns for the rows of the latest plan.
+// One RoPE on the device, with its cosines and sines for the rows of the latest plan.
 class DeviceRope {
  public:
   DeviceRope(const RopeSpec& rope, const Stream& stream, Uploader& uploader)
       : frequencies_(stream),
-        turns_(stream),
+        cos_sin_(stream),
         view_(RopeView::Of(rope, uploader.Send<float>(AllFrequencies(rope), frequencies_))) {}
 
-  void Reserve(int64_t num_rows) { turns_.Fix<float>(2 * num_rows * view_.num_frequencies); }
+  void Reserve(int64_t num_rows) { cos_sin_.Fix<float>(2 * num_rows * view_.num_frequencies); }
 
   void Plan(const RowPlace* rows, int num_rows, const Stream& stream) {
-    planned_turns_ = turns_.Get<float>(int64_t{2} * num_rows * view_.num_frequencies);
-    LaunchRopeTurns(view_, rows, num_rows, planned_turns_, stream);
+    planned_cos_sin_ = cos_sin_.Get<float>(int64_t{2} * num_rows * view_.num_frequencies);
+    LaunchRopeCosSin(view_, rows, num_rows, planned_cos_sin_, stream);
   }
 
   void RotateAndStore(const AttentionView& view, const Stream& stream) const {
-    LaunchRotateAndStore(view, planned_turns_, view_.num_frequencies, stream);
+    LaunchRotateAndStore(view, planned_cos_sin_, view_.num_frequencies, stream);
   }
 
  private:
   Scratch frequencies_;
-  Scratch turns_;
+  Scratch cos_sin_;
   const RopeView view_;
-  float* planned_turns_ = nullptr;
+  float* planned_cos_sin_ = nullptr;
 };
 
-// What the kernels are given depends on the numbers of rows alone. All else is in lists on the
-// device, so a recorded step follows whatever plan came last.
+// The kernels' arguments depend only on the number of rows. Everything else is in lists on the
+// device, so a replayed graph follows the latest plan.
 class CudaAttention final : public Attention {
  public:
   CudaAttention(AttentionSpec spec, const Stream& stream, Uploader& uploader, int num_processors)
@@ -75,7 +75,7 @@ class CudaAttention final : public Attention {
     CheckContiguity(batch, layout);
     store_->Require(batch.kv_indices);
     Divide(batch);
-    store_->HoldUp(stream_);
+    store_->MakeWait(stream_);
     while (std::ssize(stored_) < store.geometry().num_layers) stored_.emplace_back();
     view_ = {
         .pages = layout.has_extents() ? nullptr : uploader_.Send(batch.kv_indices, device_pages_),
@@ -98,7 +98,7 @@ class CudaAttention final : public Attention {
     view_.kv = store_->Layer(layer);
     view_.queries = qkv;
     ropes_[spec_.RopeIndexOf(layer)].RotateAndStore(view_, stream_);
-    if (!stream_.is_recording()) stored_[layer].Record(stream_);
+    if (!stream_.is_capturing()) stored_[layer].Record(stream_);
   }
 
   void AwaitStored(int layer) override { stored_[layer].Wait(); }
@@ -115,16 +115,16 @@ class CudaAttention final : public Attention {
  private:
   int group_size() const { return spec_.num_heads / spec_.num_kv_heads; }
 
-  int64_t PartialsFor(int64_t num_stretches) const {
-    return num_stretches * spec_.num_heads * PartialFloats(spec_.head_dim);
+  int64_t PartialsFor(int64_t num_segments) const {
+    return num_segments * spec_.num_heads * PartialFloats(spec_.head_dim);
   }
 
   // Gives each row to a tile or to the list of single rows.
   void Divide(const PagedBatch& batch) {
     const int page_size = store_->geometry().page_size;
-    // A tile has one lineage, and is not cut into stretches. So drafts are single rows.
+    // A tile cannot apply tree masks, so a batch with draft trees is run as single rows.
     const bool may_tile =
-        FitsTensorCores(spec_.head_dim, store_->geometry().dtype) && batch.hidden.empty();
+        FitsTensorCores(spec_.head_dim, store_->geometry().dtype) && batch.tree_masks.empty();
     const bool is_contiguous = store_->geometry().layout.has_extents();
     rows_.clear();
     singles_.clear();

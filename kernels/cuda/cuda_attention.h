@@ -2,12 +2,13 @@
 
 #include <memory>
 
-#include "kernels/backend.h"
+#include "kernels/attention.h"
 #include "kernels/cuda/runtime.h"
 
 namespace kvrelay::cuda {
 
-// For a CudaKvStore on `stream`. `uploader` is of that stream, and `num_processors` the device's.
+// Attention over a CudaKvStore on `stream`. `uploader` must belong to that stream, and
+// `num_processors` is the device's number of multiprocessors.
 std::unique_ptr<Attention> CreateCudaAttention(const AttentionSpec& spec, const Stream& stream,
                                                Uploader& uploader, int num_processors);
 

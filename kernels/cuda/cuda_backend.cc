@@ -11,6 +11,7 @@
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/graph.h"
 #include "kernels/cuda/nccl_links.h"
+#include "kernels/cuda/ops.h"
 #include "kernels/reference/self_check.h"
 
 namespace kvrelay {
@@ -25,7 +26,7 @@ constexpr int64_t kUploadBytes = 2 << 20;
 class CudaBuffer final : public Buffer {
  public:
   explicit CudaBuffer(Memory memory) : memory_(std::move(memory)) {}
-  float* data() const override { return memory_.data<float>(); }
+  void* data() const override { return memory_.data(); }
 
  private:
   const Memory memory_;
@@ -43,12 +44,8 @@ class CudaBackend final : public Backend, private Accelerator {
     return std::make_unique<CudaBuffer>(Memory::OnDevice(num_floats * sizeof(float), stream_));
   }
 
-  std::unique_ptr<Buffer> Upload(std::span<const float> values) override {
-    return std::make_unique<CudaBuffer>(CopyToDevice(std::as_bytes(values)));
-  }
-
-  void Write(std::span<const float> values, float* target) override {
-    uploader_.Send(values, target);
+  void Write(std::span<const float> values, Rows target) override {
+    uploader_.Send(values, target.row(0));
   }
 
   std::span<const float> Download(Rows rows) override {
@@ -86,19 +83,19 @@ class CudaBackend final : public Backend, private Accelerator {
 
   void Reserve(const PassLimits& limits) override {
     matmul_.Reserve(limits.num_rows);
-    list_.Get<int32_t>(limits.num_rows);  // it is in no graph, so it need not be fixed
+    indices_.Get<int32_t>(limits.num_rows);  // No graph uses it, so it may still move.
   }
 
-  std::unique_ptr<Graph> Record(const std::function<void()>& issue) override {
+  std::unique_ptr<Graph> Capture(const std::function<void()>& issue) override {
     // Graphs only save time. If the device itself has failed, the next op reports it.
     const auto give_up = [this](const std::string& cause) {
-      can_record_ = false;
+      can_capture_ = false;
       if (warn_ == nullptr) return;
       warn_("cannot record a CUDA graph (" + cause +
             "); decode steps that have none launch their kernels one by one, which is slower");
     };
     try {
-      if (can_record_) return CaptureGraph(stream_, issue);
+      if (can_capture_) return CaptureGraph(stream_, issue);
     } catch (const std::bad_alloc&) {
       give_up("the GPU is out of memory");
     } catch (const std::runtime_error& error) {
@@ -109,50 +106,13 @@ class CudaBackend final : public Backend, private Accelerator {
 
   void Finish() override { stream_.Wait(); }
 
-  void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode, Rows out) override {
-    out.num_rows = std::ssize(ids);
-    LaunchEmbed(ViewOf(table), uploader_.Send(ids, list_), mode, out, stream_);
-  }
-
-  void SelectRows(Rows x, std::span<const int32_t> indices, Rows out) override {
-    out.num_rows = std::ssize(indices);
-    LaunchSelectRows(x, uploader_.Send(indices, list_), out, stream_);
-  }
-
-  void Normalize(const Norm& norm, Rows x, Rows out) override {
-    LaunchNormalize(norm, x, TypedRows::Of(out), stream_);
-  }
-
-  void MatMul(Rows x, const Matrix& weights, const float* bias, WriteMode mode, Rows out) override {
-    LaunchNarrow(x, matmul_.Inputs(x.num_rows, ViewOf(weights)), stream_);
-    matmul_.Multiply(x.num_rows, {weights, bias}, mode, out);
-  }
-
-  void Activate(Activation activation, Rows x, Rows multiplier) override {
-    LaunchActivate(activation, x, multiplier, TypedRows::Of(x), stream_);
-  }
-
-  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
-    LaunchScale(factor, x, mode, out, stream_);
-  }
-
-  void SoftCap(float cap, Rows x) override { LaunchSoftCap(cap, x, stream_); }
-
-  void NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,
-                          Rows out) override {
-    if (norm.size != x.num_cols) return Backend::NormalizeAndMatMul(norm, x, scratch, linear, out);
-    LaunchNormalize(norm, x, matmul_.Inputs(x.num_rows, ViewOf(linear.weights)), stream_);
-    matmul_.Multiply(x.num_rows, linear, WriteMode::kOverwrite, out);
-  }
-
-  void ActivateAndMatMul(Activation activation, Rows x, Rows multiplier, const Linear& linear,
-                         WriteMode mode, Rows out) override {
-    LaunchActivate(activation, x, multiplier, matmul_.Inputs(x.num_rows, ViewOf(linear.weights)),
-                   stream_);
-    matmul_.Multiply(x.num_rows, linear, mode, out);
-  }
-
  private:
+  void Execute(const Op& op) override { LaunchOp(op, {stream_, uploader_, indices_, matmul_}); }
+
+  void ExecuteFused(const Op& producer, const MatMulOp& product) override {
+    LaunchFusedOp(producer, product, {stream_, uploader_, indices_, matmul_});
+  }
+
   DeviceMemoryUse memory() const override {
     size_t free = 0, total = 0;
     stream_.Bind();
@@ -168,15 +128,11 @@ class CudaBackend final : public Backend, private Accelerator {
     return CreateNcclLinks(stream_.device());
   }
 
-  Memory CopyToDevice(std::span<const std::byte> bytes) {
-    Memory memory = Memory::OnDevice(std::ssize(bytes), stream_);
-    uploader_.Send(bytes, memory.data());
-    return memory;
-  }
-
   std::unique_ptr<Matrix> Pack(const MatrixView& shape, std::span<const std::byte> bytes) {
     matmul_.Note(shape);
-    return std::make_unique<CudaMatrix>(shape, CopyToDevice(bytes));
+    Memory memory = Memory::OnDevice(std::ssize(bytes), stream_);
+    uploader_.Send(bytes, memory.data());
+    return std::make_unique<CudaMatrix>(shape, std::move(memory));
   }
 
   const DeviceInfo info_;
@@ -184,9 +140,9 @@ class CudaBackend final : public Backend, private Accelerator {
   const Stream stream_;
   Uploader uploader_{stream_, kUploadBytes};
   MatMulRunner matmul_{stream_};
-  Scratch list_{stream_};
+  Scratch indices_{stream_};
   Memory downloaded_;
-  bool can_record_ = true;
+  bool can_capture_ = true;
 };
 
 std::unique_ptr<Backend> Open(int device, CudaWarner warn) {

@@ -1,4 +1,5 @@
-// The back end for NVIDIA GPUs. docs/gpu.md gives its layouts, and says how far it has been tested.
+// The back end for NVIDIA GPUs. docs/gpu.md gives its layouts, and docs/test-status.md says how far
+// it has been tested.
 #pragma once
 
 #include <memory>
@@ -15,7 +16,7 @@ struct CudaBackendResult {
   bool is_gpu_present = false;       // whether the machine has any GPU, usable or not
 };
 
-// Is told of a failure that the back end works around, at a cost in speed.
+// A callback for failures that the back end works around, at a cost in speed.
 using CudaWarner = void (*)(const std::string& message);
 
 // The device is used only after a check of every op against the reference. A failure of the device
@@ -25,7 +26,7 @@ CudaBackendResult CreateCudaBackend(int device, CudaWarner warn = nullptr);
 // Whether this build has the back end at all.
 bool HasCudaBackend();
 
-// A fact about this machine, or why it could not be had.
+// A fact about this machine, or the reason why it is unknown.
 struct Finding {
   std::string text;
   bool is_usable = false;
@@ -36,7 +37,7 @@ struct CudaSurvey {
   Finding driver;
   Finding cublas;
   Finding nccl;
-  std::vector<Finding> devices;  // each has had the check
+  std::vector<Finding> devices;  // Each has been checked against the reference.
 };
 
 CudaSurvey SurveyCuda();

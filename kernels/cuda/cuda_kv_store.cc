@@ -15,7 +15,7 @@ constexpr int64_t kMinStagingBuffers = 3;
 constexpr int64_t kMaxStagingBuffers = 48;
 constexpr int64_t kMaxEditBytes = 64 << 20;
 
-// A stretch of bytes that is whole both in a block and on the host.
+// A run of bytes that is contiguous both in a SlotBlock and on the host.
 struct Part {
   std::byte* device;
   int64_t host_offset;
@@ -114,15 +114,15 @@ void CudaKvStore::Discard(std::span<const PageId> pages) {
   memory_.Discard(pages);
 }
 
-void CudaKvStore::HoldUp(const Stream& stream) const {
-  edited_.HoldUp(stream);
-  scattered_.HoldUp(stream);
+void CudaKvStore::MakeWait(const Stream& stream) const {
+  edited_.MakeWait(stream);
+  scattered_.MakeWait(stream);
 }
 
 void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers,
                            SideStream& side) const {
   Require(slots.TouchedPages(geometry_.page_size));
-  HoldUp(side.stream);
+  MakeWait(side.stream);
   const int max_count = (SideStream::kMaxPages - 1) * geometry_.page_size;
   for (int done = 0; done < slots.count; done += max_count) {
     const KvSlots some{slots.pages, slots.layer, slots.first + done,
@@ -174,7 +174,7 @@ void CudaKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
 
 void CudaKvStore::CopyPage(PageId from, PageId to) {
   Require(std::array{from, to});
-  HoldUp(compute_);
+  MakeWait(compute_);
   LaunchCopyPage(Layer(0), geometry_.num_layers, elements_.group_pages * HeadsInSheet(geometry_),
                  from, to, compute_);
   edited_.Record(compute_);
@@ -207,7 +207,7 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   for (const RopeSpec& rope : attention.ropes) {
     ropes.push_back(RopeView::Of(rope, send(std::span(rope.frequencies))));
   }
-  HoldUp(compute_);
+  MakeWait(compute_);
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
     edit.layer = Layer(layer);
     edit.rope = ropes[attention.RopeIndexOf(layer)];
@@ -215,7 +215,8 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   }
   edited_.Record(compute_);
 
-  KvRewrite given = rewrite;  // which is on the host anyway
+  // The given slots are on the host anyway, so the default implementation writes them.
+  KvRewrite given = rewrite;
   given.moves = {};
   given.turns = rewrite.turns.first(rewrite.num_given);
   KvStore::Rewrite(given);

@@ -28,7 +28,7 @@ struct SideStream {
 // comes before its slots are gathered, and Backend::Finish() before its pages change hands.
 class CudaKvStore final : public KvStore {
  public:
-  // `uploader` is of `compute`.
+  // `uploader` must belong to the stream `compute`.
   CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream& compute, Uploader& uploader);
 
   const KvGeometry& geometry() const override { return geometry_; }
@@ -46,10 +46,10 @@ class CudaKvStore final : public KvStore {
   void Rewrite(const KvRewrite& rewrite) override;
 
   KvLayer Layer(int layer) const;
-  // As PageMemory's.
+  // See PageMemory::Require().
   void Require(std::span<const PageId> pages) const { memory_.Require(pages); }
-  // Has the later work of `stream` wait for those events. Any thread.
-  void HoldUp(const Stream& stream) const;
+  // Makes the later work of `stream` wait for earlier scatters, copies and edits. Thread-safe.
+  void MakeWait(const Stream& stream) const;
   // Queues a gather to `block`, or a scatter from it.
   void Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers, SideStream& side) const;
 
@@ -60,7 +60,7 @@ class CudaKvStore final : public KvStore {
   const SheetArray scales_;
   const Stream& compute_;
   Uploader& uploader_;
-  mutable PageMemory memory_;  // before any Memory, whose end waits for the work that uses this
+  mutable PageMemory memory_;  // Declared before any Memory, whose destructor waits for the device.
   const Memory edit_scratch_;
   const PinnedPool staging_;
 
@@ -69,7 +69,7 @@ class CudaKvStore final : public KvStore {
 
   const Memory block_;
   const Memory bounce_;
-  mutable std::mutex side_mutex_;  // guards those two as well
+  mutable std::mutex side_mutex_;  // Guards `side_`, `block_` and `bounce_`.
   mutable SideStream side_;
 };
 

@@ -11,15 +11,15 @@ constexpr int64_t kSlabBytes = 32 << 20;
 
 bool IsQuantized(const MatrixView& weights) { return weights.format != WeightFormat::kAsStored; }
 
-// Without the data.
-TypedRows InputsFor(const MatrixView& weights) {
-  const int64_t stride = RoundUp(weights.num_cols, kBlockInputs);
-  return {nullptr, IsQuantized(weights) ? DType::kBF16 : weights.dtype, stride,
-          static_cast<int>(stride - weights.num_cols)};
+// The shape and type of a product's input, padded to whole blocks. It has no data.
+Rows InputsFor(const MatrixView& weights, int num_rows) {
+  const auto num_cols = static_cast<int>(RoundUp(weights.num_cols, kBlockInputs));
+  return {nullptr, num_rows, num_cols, num_cols,
+          IsQuantized(weights) ? DType::kBF16 : weights.dtype};
 }
 
 int64_t RowBytes(const MatrixView& weights) {
-  const TypedRows inputs = InputsFor(weights);
+  const Rows inputs = InputsFor(weights, 1);
   return inputs.stride * SizeOf(inputs.dtype);
 }
 
@@ -65,29 +65,33 @@ void MatMulRunner::Reserve(int num_rows) {
   slab_.Fix(max_slab_bytes_);
 }
 
-TypedRows MatMulRunner::Inputs(int num_rows, const MatrixView& weights) {
-  TypedRows inputs = InputsFor(weights);
-  inputs.data = inputs_.Get(num_rows * RowBytes(weights));
+Rows MatMulRunner::Inputs(const MatMulOp& op) {
+  const MatrixView& weights = ViewOf(*op.weights);
+  Rows inputs = InputsFor(weights, op.x.num_rows);
+  inputs.data = inputs_.Get(inputs.num_rows * RowBytes(weights));
   return inputs;
 }
 
-void MatMulRunner::Multiply(int num_rows, const Linear& linear, WriteMode mode, Rows out) {
-  const MatrixView& weights = ViewOf(linear.weights);
-  out = {out.data, num_rows, weights.num_rows, out.stride};
+void MatMulRunner::Multiply(const MatMulOp& op) {
+  const MatrixView& weights = ViewOf(*op.weights);
+  const Rows out{op.out.data, op.x.num_rows, weights.num_rows, op.out.stride};
   if (out.num_rows == 0 || out.num_cols == 0) return;
-  const TypedRows x = Inputs(num_rows, weights);
-  if (IsQuantized(weights) && num_rows <= kMaxQuantizedRows) {
-    return LaunchQuantizedProduct(x, weights, linear.bias, mode, out, stream_);
+  const Rows x = Inputs(op);
+  const float* const bias = op.bias.row(0);
+  if (IsQuantized(weights) && x.num_rows <= kMaxQuantizedRows) {
+    return LaunchQuantizedProduct(x, weights, bias, op.mode, out, stream_);
   }
 
-  if (linear.bias != nullptr) LaunchBias(linear.bias, mode, out, stream_);
-  const bool adds = linear.bias != nullptr || mode == WriteMode::kAdd;
+  if (bias != nullptr) LaunchBias(bias, op.mode, out, stream_);
+  const bool adds = bias != nullptr || op.mode == WriteMode::kAdd;
   if (!IsQuantized(weights)) {
-    const TypedRows rows{const_cast<std::byte*>(weights.data), x.dtype, weights.num_cols};
+    const Rows rows{const_cast<std::byte*>(weights.data), weights.num_rows, weights.num_cols,
+                    weights.num_cols, x.dtype};
     return cublas_.Multiply(x, rows, weights.num_cols, adds, out);
   }
   const int slab_rows = SlabRows(weights);
-  const TypedRows slab{slab_.Get(slab_rows * RowBytes(weights)), x.dtype, x.stride};
+  Rows slab = InputsFor(weights, slab_rows);
+  slab.data = slab_.Get(slab_rows * RowBytes(weights));
   for (int first = 0; first < weights.num_rows; first += slab_rows) {
     const int count = std::min(slab_rows, weights.num_rows - first);
     LaunchDequantize(weights, first, count, slab, stream_);

@@ -31,18 +31,19 @@ inline const MatrixView& ViewOf(const Matrix& matrix) {
 // The rows of `parts`, one after another, in their type or in f32 if they differ. Sets `shape`.
 std::vector<std::byte> StackRows(std::span<const HostMatrix> parts, MatrixView& shape);
 
-// Products, with their scratch memory. One takes two steps: a kernel writes the inputs, in the type
-// that the weights need, and Multiply() reads them.
+// Runs matrix products, and owns their scratch memory. A product takes two steps: some kernel
+// writes its input to Inputs(), in the type that the weights need, and then Multiply() reads that.
 class MatMulRunner {
  public:
   explicit MatMulRunner(const Stream& stream) : stream_(stream), cublas_(stream) {}
 
-  // Reserve() covers the weights that were noted.
+  // Reserve() allocates enough for products with all the weights that were passed to Note().
   void Note(const MatrixView& weights);
   void Reserve(int num_rows);
 
-  TypedRows Inputs(int num_rows, const MatrixView& weights);
-  void Multiply(int num_rows, const Linear& linear, WriteMode mode, Rows out);
+  // The columns past those of op.x are padding, which must be filled with zeros.
+  Rows Inputs(const MatMulOp& op);
+  void Multiply(const MatMulOp& op);
 
  private:
   const Stream& stream_;

@@ -7,7 +7,7 @@
 
 namespace kvrelay::cuda {
 
-// Only tokens and log-probabilities leave the device. `uploader` is of `stream`.
+// Only tokens and log-probabilities leave the device. `uploader` must belong to `stream`.
 std::unique_ptr<Sampler> CreateCudaSampler(int vocab_size, const Stream& stream,
                                            Uploader& uploader);
 

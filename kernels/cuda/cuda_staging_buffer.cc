@@ -19,7 +19,8 @@ void CudaStagingBuffer::Plan(KvStore& store, std::span<const KvSlots> chunks, DT
   size_bytes_ = 0;
   for (const KvSlots& chunk : chunks)
     size_bytes_ += SlotBlock::Room(store.geometry(), dtype, chunk.count);
-  if (size_bytes_ > kCapacityBytes) throw std::logic_error("the chunks do not fit a parcel");
+  if (size_bytes_ > kCapacityBytes)
+    throw std::logic_error("the chunks do not fit a staging buffer");
 }
 
 void CudaStagingBuffer::PlanProbe() {

@@ -56,7 +56,8 @@ class VirtualSpace final : public AddressSpace {
   std::byte* data() const override { return reinterpret_cast<std::byte*>(start_); }
   int64_t granule_bytes() const override { return static_cast<int64_t>(granule_bytes_); }
 
-  // A failure of any kind counts as a lack of memory: one of the device's will show at its next op.
+  // A failure of any kind counts as a lack of memory: if the device itself has failed, its next op
+  // reports that.
   bool Map(int64_t granule) override {
     cudaSetDevice(device_);
     CUmemGenericAllocationHandle memory = 0;

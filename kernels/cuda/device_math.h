@@ -8,7 +8,7 @@
 
 namespace kvrelay::cuda {
 
-// The standard ones take references, which a constant of the host's cannot give on the device.
+// std::min and std::max take references, and device code cannot refer to a host constant.
 template <typename T>
 __host__ __device__ constexpr T Min(T a, T b) {
   return a < b ? a : b;
@@ -23,10 +23,6 @@ inline unsigned BlocksFor(int64_t count, int each) {
   return static_cast<unsigned>(DivideUp(count, each));
 }
 
-__device__ inline float* RowOf(const Rows& rows, int index) {
-  return rows.data + index * rows.stride;
-}
-
 __device__ inline int Thread() { return static_cast<int>(threadIdx.x); }
 __device__ inline int Lane() { return Thread() % kWarpSize; }
 __device__ inline int Warp() { return Thread() / kWarpSize; }
@@ -37,7 +33,7 @@ __device__ inline float SoftCapped(float value, float cap) {
   return cap * tanhf(value * (1 / cap));
 }
 
-// Over each `num_lanes` neighbouring lanes; each gets the result.
+// Reduces over each group of `num_lanes` neighbouring lanes. Every lane gets the result.
 template <typename T, typename Combine>
 __device__ T WarpReduce(T value, Combine combine, int num_lanes = kWarpSize) {
   KVRELAY_UNROLL
@@ -51,13 +47,14 @@ __device__ T WarpSum(T value, int num_lanes = kWarpSize) {
       value, [](T a, T b) { return a + b; }, num_lanes);
 }
 
-// It passes NaN over.
+// Ignores NaN.
 __device__ inline float WarpMax(float value, int num_lanes = kWarpSize) {
   return WarpReduce(
       value, [](float a, float b) { return fmaxf(a, b); }, num_lanes);
 }
 
-// Over the block; each thread gets the result. Uses the first kWarps values of shared memory.
+// Reduces over the block. Every thread gets the result. Uses the first kWarps values of shared
+// memory.
 template <int kWarps, typename T, typename Combine>
 __device__ T BlockReduce(T value, Combine combine) {
   T* const of_warps = SharedMemory<T>();

@@ -1,4 +1,4 @@
-// Moving and turning single heads. Each function is for one whole warp.
+// Copies and rotates single heads. A whole warp must call each function, unless it says otherwise.
 #pragma once
 
 #include "kernels/cuda/elements.h"
@@ -8,7 +8,7 @@ namespace kvrelay::cuda {
 
 inline constexpr int kWarpElements = kWarpSize * kEight;
 
-// By `num_threads` threads, of which this is number `thread`.
+// `num_threads` threads share the copy, and the caller is number `thread` among them.
 __device__ inline void CopyBytes(const std::byte* from, std::byte* to, int64_t size, int thread,
                                  int num_threads) {
   if (size % kAccessBytes != 0 || !IsAlignedFor<uint4>(from) || !IsAlignedFor<uint4>(to)) {
@@ -24,14 +24,14 @@ __device__ inline Heads HeadAt(float* values, int head_dim) {
   return {reinterpret_cast<std::byte*>(values), nullptr, DType::kF32, head_dim};
 }
 
-// From dimension `d` on. This one is for a single thread.
+// Loads eight elements from dimension `d` on. A single thread may call this.
 __device__ inline Eight LoadFromHead(const Heads& heads, int64_t index, int d) {
   const Eight held =
       LoadEight(heads.elements, heads.dtype, index * heads.head_dim + d, heads.head_dim - d);
   return heads.dtype == DType::kInt8 ? held * heads.scales[index] : held;
 }
 
-// That of KvScaleOf().
+// Computes the same scale as KvScaleOf().
 __device__ inline float Int8ScaleOf(const Heads& heads, int64_t index) {
   float largest = 0;
   for (int d = Lane() * kEight; d < heads.head_dim; d += kWarpElements) {
@@ -44,7 +44,7 @@ __device__ inline float Int8ScaleOf(const Heads& heads, int64_t index) {
   return IsFinite(largest) ? fminf(largest / 127, 0x1.020406p121F) : NAN;
 }
 
-// As KvStore describes. The bits are those of Convert() and QuantizeKv().
+// Converts as KvStore describes. The bits are those of Convert() and QuantizeKv().
 __device__ inline void CopyHead(const Heads& from, int64_t from_index, const Heads& to,
                                 int64_t to_index) {
   const int dim = from.head_dim;
@@ -68,12 +68,12 @@ __device__ inline void CopyHead(const Heads& from, int64_t from_index, const Hea
   }
 }
 
-// `turns` is [cosines, sines][half].
-__device__ inline void TurnHead(float* values, const float* turns, int half) {
+// `cos_sin` is [cosines, sines][half].
+__device__ inline void RotateHead(float* values, const float* cos_sin, int half) {
   for (int first = Lane() * kEight; first < half; first += kWarpElements) {
     const int count = half - first;
     const Eight x = LoadEight(values + first, count), y = LoadEight(values + half + first, count);
-    const Eight c = LoadEight(turns + first, count), s = LoadEight(turns + half + first, count);
+    const Eight c = LoadEight(cos_sin + first, count), s = LoadEight(cos_sin + half + first, count);
     StoreEight(EightOf([&](int i) { return x.at[i] * c.at[i] - y.at[i] * s.at[i]; }),
                values + first, count);
     StoreEight(EightOf([&](int i) { return y.at[i] * c.at[i] + x.at[i] * s.at[i]; }),

@@ -9,8 +9,8 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// Whole turns come off in double precision, since a float's angle would be far too coarse.
-__device__ void SetTurn(double angle, float magnitude, float* cosine, int half) {
+// The angle is reduced modulo 2 pi in double precision, because a float would be far too coarse.
+__device__ void SetCosSin(double angle, float magnitude, float* cosine, int half) {
   constexpr double kFullTurn = 2 * std::numbers::pi;
   const auto rest = static_cast<float>(angle - kFullTurn * rint(angle / kFullTurn));
   cosine[0] = cosf(rest) * magnitude;
@@ -33,18 +33,18 @@ __global__ void Exchange(KvExchange work) {
   }
 }
 
-// The first half of an edit, with a block for each slot.
-__global__ void LiftSlots(EditView edit) {
+// The first half of an edit copies slots to scratch memory, rotating keys. A block takes one slot.
+__global__ void ReadEditedSlots(EditView edit) {
   const KvLayer& layer = edit.layer;
   const int index = static_cast<int>(blockIdx.x), half = edit.rope.num_frequencies;
   const SlotEdit slot = edit.slots[index];
-  const bool is_turned = slot.from_position != slot.to_position;
-  float* const turns = SharedMemory<float[kMaxHeadDim]>()[kWarps];
+  const bool is_rotated = slot.from_position != slot.to_position;
+  float* const cos_sin = SharedMemory<float[kMaxHeadDim]>()[kWarps];
   float* const key = SharedMemory<float[kMaxHeadDim]>()[Warp()];
-  for (int i = Thread(); is_turned && i < half; i += kThreads) {
+  for (int i = Thread(); is_rotated && i < half; i += kThreads) {
     const double angle =
         edit.rope.Angle(slot.to_position, i) - edit.rope.Angle(slot.from_position, i);
-    SetTurn(angle, 1, turns + i, half);
+    SetCosSin(angle, 1, cos_sin + i, half);
   }
   SyncBlock();
   for (int i = Warp(); i < 2 * layer.num_heads; i += kWarps) {
@@ -52,11 +52,11 @@ __global__ void LiftSlots(EditView edit) {
     Heads from = layer.heads;
     int64_t from_index =
         layer.HeadIndex({edit.old_pages}, slot.from, is_value, i % layer.num_heads);
-    if (is_turned && !is_value) {
+    if (is_rotated && !is_value) {
       const Heads wide = HeadAt(key, from.head_dim);
       CopyHead(from, from_index, wide, 0);
       SyncWarp();
-      TurnHead(key, turns, half);
+      RotateHead(key, cos_sin, half);
       from = wide;
       from_index = 0;
     }
@@ -66,8 +66,8 @@ __global__ void LiftSlots(EditView edit) {
   }
 }
 
-// The second half.
-__global__ void PlaceSlots(EditView edit) {
+// The second half writes them to their new pages.
+__global__ void WriteEditedSlots(EditView edit) {
   const KvLayer& layer = edit.layer;
   const int index = static_cast<int>(blockIdx.x);
   for (int i = Warp(); i < 2 * layer.num_heads; i += kWarps) {
@@ -99,25 +99,25 @@ __global__ void CopyPage(PageCopyWork work) {
   }
 }
 
-struct TurnsWork {
+struct CosSinWork {
   RopeView rope;
   const RowPlace* rows;
-  float* turns;
+  float* cos_sin;
 };
 
-__global__ void RopeTurns(TurnsWork work) {
+__global__ void RopeCosSin(CosSinWork work) {
   RopeView rope = work.rope;
   const int position = work.rows[blockIdx.x].position, half = rope.num_frequencies;
   if (work.rows[blockIdx.x].is_long != 0) rope.frequencies += half;
-  float* turns = work.turns + int64_t{2} * half * blockIdx.x;
+  float* cos_sin = work.cos_sin + int64_t{2} * half * blockIdx.x;
   for (int i = Thread(); i < half; i += kWarpSize) {
-    SetTurn(rope.Angle(position, i), rope.magnitude, turns + i, half);
+    SetCosSin(rope.Angle(position, i), rope.magnitude, cos_sin + i, half);
   }
 }
 
 struct StoringWork {
   AttentionView view;
-  const float* turns;
+  const float* cos_sin;
   int half;
 };
 
@@ -129,12 +129,12 @@ __global__ void RotateAndStore(StoringWork work) {
   const int kv_head = head - view.num_heads, num_kv_heads = view.kv.num_heads;
   if (kv_head >= 2 * num_kv_heads) return;
   const int dim = view.kv.heads.head_dim, half = work.half;
-  float* values = RowOf(view.queries, row) + int64_t{head} * dim;
-  if (kv_head < num_kv_heads) TurnHead(values, work.turns + int64_t{2} * half * row, half);
+  float* values = view.queries.row(row) + int64_t{head} * dim;
+  if (kv_head < num_kv_heads) RotateHead(values, work.cos_sin + int64_t{2} * half * row, half);
   if (kv_head < 0) return;
   const RowPlace place = view.rows[row];
   CopyHead(HeadAt(values, dim), 0, view.kv.heads,
-           view.kv.HeadIndex({view.pages, place.first_page}, place.lineage.slot,
+           view.kv.HeadIndex({view.pages, place.first_page}, place.mask.slot,
                              kv_head >= num_kv_heads, kv_head % num_kv_heads));
 }
 
@@ -147,8 +147,8 @@ void LaunchExchange(const KvExchange& exchange, const Stream& stream) {
 
 void LaunchEdit(const EditView& edit, const Stream& stream) {
   const dim3 grid(edit.block.num_slots);
-  Launch(LiftSlots, {grid, kThreads, sizeof(float[kWarps + 1][kMaxHeadDim])}, stream, edit);
-  Launch(PlaceSlots, {grid, kThreads}, stream, edit);
+  Launch(ReadEditedSlots, {grid, kThreads, sizeof(float[kWarps + 1][kMaxHeadDim])}, stream, edit);
+  Launch(WriteEditedSlots, {grid, kThreads}, stream, edit);
 }
 
 void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int64_t layer_heads, PageId from,
@@ -158,15 +158,15 @@ void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int64_t layer_he
          {first_layer.heads, page_heads, layer_heads, from * step, to * step});
 }
 
-void LaunchRopeTurns(const RopeView& rope, const RowPlace* rows, int num_rows, float* turns,
-                     const Stream& stream) {
-  Launch(RopeTurns, {dim3(num_rows), kWarpSize}, stream, {rope, rows, turns});
+void LaunchRopeCosSin(const RopeView& rope, const RowPlace* rows, int num_rows, float* cos_sin,
+                      const Stream& stream) {
+  Launch(RopeCosSin, {dim3(num_rows), kWarpSize}, stream, {rope, rows, cos_sin});
 }
 
-void LaunchRotateAndStore(const AttentionView& view, const float* turns, int num_frequencies,
+void LaunchRotateAndStore(const AttentionView& view, const float* cos_sin, int num_frequencies,
                           const Stream& stream) {
   const dim3 grid(view.queries.num_rows, BlocksFor(view.num_heads + 2 * view.kv.num_heads, kWarps));
-  Launch(RotateAndStore, {grid, kThreads}, stream, {view, turns, num_frequencies});
+  Launch(RotateAndStore, {grid, kThreads}, stream, {view, cos_sin, num_frequencies});
 }
 
 }  // namespace kvrelay::cuda

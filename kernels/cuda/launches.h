@@ -1,33 +1,19 @@
-// The kernels, as functions that queue them. All pointers are to device memory.
+// The kernels behind products, attention, KV transfers and sampling, as functions that queue them.
+// All pointers are to device memory.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/backend.h"
+#include "kernels/attention_spec.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/kv_store.h"
+#include "kernels/ops.h"
+#include "kernels/quantized.h"
 #include "kernels/sampling_rules.h"
 
 namespace kvrelay::cuda {
 
-// Rows of any float type.
-struct TypedRows {
-  void* data = nullptr;
-  DType dtype = DType::kF32;
-  int64_t stride = 0;   // elements
-  int num_padding = 0;  // zeros that are written after each row
-
-  static TypedRows Of(Rows rows) { return {rows.data, DType::kF32, rows.stride}; }
-};
-
-// Padding needs a norm of the whole row.
-void LaunchNormalize(const Norm& norm, Rows x, const TypedRows& out, const Stream& stream);
-void LaunchActivate(Activation activation, Rows x, Rows multiplier, const TypedRows& out,
-                    const Stream& stream);
-void LaunchScale(float factor, Rows x, WriteMode mode, Rows out, const Stream& stream);
-void LaunchSoftCap(float cap, Rows x, const Stream& stream);
-void LaunchNarrow(Rows x, const TypedRows& out, const Stream& stream);
-void LaunchSelectRows(Rows x, const int32_t* indices, Rows out, const Stream& stream);
 // Adds `bias` to each row, or overwrites it with that.
 void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream);
 
@@ -44,12 +30,12 @@ void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Ro
                  const Stream& stream);
 // Some rows of quantised weights, from a multiple of kPairOutputs on, as bf16 in whole blocks.
 inline constexpr int kPairOutputs = 2 * kBlockOutputs;
-void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, const TypedRows& out,
+void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,
                       const Stream& stream);
 // `x` is bf16, padded to whole blocks.
 inline constexpr int kMaxQuantizedRows = 64;
-void LaunchQuantizedProduct(const TypedRows& x, const MatrixView& weights, const float* bias,
-                            WriteMode mode, Rows out, const Stream& stream);
+void LaunchQuantizedProduct(Rows x, const MatrixView& weights, const float* bias, WriteMode mode,
+                            Rows out, const Stream& stream);
 
 // Heads of one type, one after another. Int8 ones have a scale each.
 struct Heads {
@@ -97,7 +83,7 @@ struct SlotBlock {
     auto* const scales = reinterpret_cast<float*>(data + RoundUp(element_bytes, kAccessBytes));
     return {{data, scales, dtype, geometry.head_dim}, num_slots, geometry.num_heads};
   }
-  // The most that it takes, which is a multiple of kAccessBytes.
+  // An upper bound on its size, which is a multiple of kAccessBytes.
   static int64_t Room(const KvGeometry& geometry, DType dtype, int num_slots) {
     return RoundUp(num_slots * geometry.SlotBytes(dtype), kAccessBytes) + kAccessBytes;
   }
@@ -126,7 +112,7 @@ void LaunchCopyPage(const KvLayer& first_layer, int num_layers, int64_t layer_he
 // One row of a batch.
 struct RowPlace {
   int32_t first_page;  // DevicePages::first of its sequence
-  TreeMask lineage;
+  TreeMask mask;
   int32_t position;
   int32_t is_long = 0;  // as PagedBatch::IsLong()
 };
@@ -175,7 +161,7 @@ struct RopeView {
   }
 };
 
-// One slot of an edit. Its keys turn if its positions differ.
+// One slot of an edit. Its keys are rotated if its positions differ.
 struct SlotEdit {
   int32_t from;
   int32_t to;
@@ -194,11 +180,11 @@ struct EditView {
 
 void LaunchEdit(const EditView& edit, const Stream& stream);
 
-// Fills `turns`, [num_rows][cosines, sines][num_frequencies].
-void LaunchRopeTurns(const RopeView& rope, const RowPlace* rows, int num_rows, float* turns,
-                     const Stream& stream);
+// Fills `cos_sin`, [num_rows][cosines, sines][num_frequencies].
+void LaunchRopeCosSin(const RopeView& rope, const RowPlace* rows, int num_rows, float* cos_sin,
+                      const Stream& stream);
 // `view.queries` are whole rows of queries, keys and values.
-void LaunchRotateAndStore(const AttentionView& view, const float* turns, int num_frequencies,
+void LaunchRotateAndStore(const AttentionView& view, const float* cos_sin, int num_frequencies,
                           const Stream& stream);
 
 // Whether the tensor cores serve such a cache. If not, every row is a single one, attended in f32.
@@ -207,7 +193,7 @@ bool FitsTensorCores(int head_dim, DType dtype);
 void LaunchTiledAttention(const AttentionView& view, const QueryTile* tiles, int num_tiles,
                           const Stream& stream);
 
-// Rows whose sequences are each cut into at most `num_splits` stretches.
+// Rows whose sequences are each cut into at most `num_splits` segments.
 struct SingleRows {
   const int32_t* list = nullptr;
   int num_rows = 0;
@@ -220,12 +206,12 @@ constexpr int PartialFloats(int head_dim) { return head_dim + 2; }
 void LaunchSplitAttention(const AttentionView& view, const SingleRows& singles,
                           const Stream& stream);
 
-// A SampleRequest, with what the host has worked out.
-struct DrawOrder {
+// A SampleRequest, with its adjustments and its random number already computed.
+struct DeviceSampleRequest {
   int32_t row;
   int32_t first_adjustment;
   int32_t num_adjustments;
-  int32_t num_logprobs;  // negative if not even the drawn token's is wanted
+  int32_t num_logprobs;  // negative if not even the sampled token's is wanted
   int32_t given;         // negative if there is none
   int32_t top_k;
   float top_p;
@@ -234,23 +220,24 @@ struct DrawOrder {
   double uniform;
 };
 
-struct DrawResult {
-  TokenLogprob drawn;  // its token is negative if a logit is not finite
+struct DeviceSampleResult {
+  TokenLogprob sampled;  // its token is negative if a logit is not finite
   TokenLogprob top[kMaxLogprobs];
 };
 
 struct SamplingView {
   Rows logits;
-  const DrawOrder* orders = nullptr;
+  const DeviceSampleRequest* requests = nullptr;
   const Adjustment* adjustments = nullptr;
-  Rows scores;  // scratch, with a row for each order
-  DrawResult* results = nullptr;
+  Rows scores;  // scratch, with a row for each request
+  DeviceSampleResult* results = nullptr;
 };
 
 void LaunchSampling(const SamplingView& view, const Stream& stream);
 
-// Returns how many of `sums`, [kNumSums], it fills. Their total tells two byte strings apart, but
-// for chance; without `mixes`, it merely reads them. Sizes are multiples of kAccessBytes.
+// Returns how many of `sums`, [kNumSums], it fills. Their total is a checksum of the bytes. Without
+// `mixes` it is a plain sum, which serves to measure read bandwidth. Sizes are multiples of
+// kAccessBytes.
 inline constexpr int kNumSums = 1024;
 int LaunchChecksum(const void* data, int64_t size_bytes, bool mixes, uint64_t* sums,
                    const Stream& stream);

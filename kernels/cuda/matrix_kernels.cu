@@ -86,7 +86,7 @@ __global__ void Embed(EmbeddingWork work) {
         if (o == id % kPatchOutputs) weights = patch.Weights(o);
       }
     }
-    float* const out = RowOf(work.out, row) + col;
+    float* const out = work.out.row(row) + col;
     StoreEight(work.mode == WriteMode::kAdd ? weights + LoadEight(out, count) : weights, out,
                count);
   }
@@ -96,7 +96,7 @@ struct DequantizingWork {
   MatrixView weights;
   int first_row;
   int num_rows;
-  TypedRows out;
+  Rows out;
 };
 
 __global__ void Dequantize(DequantizingWork work) {
@@ -105,7 +105,7 @@ __global__ void Dequantize(DequantizingWork work) {
   if (block * kBlockInputs >= work.weights.num_cols) return;
   const int col = block * kBlockInputs + LaneInput();
   const Patch patch(work.weights, work.first_row + row, col);
-  auto* const out = static_cast<__nv_bfloat16*>(work.out.data) + col;
+  auto* const out = work.out.row<__nv_bfloat16>(0) + col;
   KVRELAY_UNROLL
   for (int o = 0; o < kPatchOutputs; ++o) {
     if (row + o < work.num_rows) StoreEight(patch.Weights(o), out + (row + o) * work.out.stride);
@@ -116,7 +116,7 @@ constexpr int kGroupRows = 8;
 static_assert(kGroupRows * kPairOutputs == kThreads, "a thread finishes one element of a group");
 
 struct ProductWork {
-  TypedRows x;
+  Rows x;
   MatrixView weights;
   const float* bias;
   WriteMode mode;
@@ -134,8 +134,7 @@ __device__ void AddBlock(const ProductWork& work, const Patch& patch, int input,
   for (int group = 0; group < kGroups; ++group) {
     const int row = group * kGroupRows + Lane() / 4;
     if (row >= work.out.num_rows) continue;
-    x[group] = Load<Pack<uint32_t, 4>>(static_cast<const __nv_bfloat16*>(work.x.data) +
-                                       row * work.x.stride + input);
+    x[group] = Load<Pack<uint32_t, 4>>(work.x.row<const __nv_bfloat16>(row) + input);
   }
   KVRELAY_UNROLL
   for (int o = 0; o < kPatchOutputs; o += 2) {
@@ -184,7 +183,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyQuantized(ProductWork work) 
     if (row < work.out.num_rows && col < weights.num_rows) {
       float sum = work.bias != nullptr ? work.bias[col] : 0;
       for (int warp = 0; warp < kWarps; ++warp) sum += partials[warp][Warp()][Lane()];
-      float& out = RowOf(work.out, row)[col];
+      float& out = work.out.row(row)[col];
       out = work.mode == WriteMode::kAdd ? out + sum : sum;
     }
     SyncBlock();
@@ -198,15 +197,15 @@ void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Ro
   Launch(Embed, {dim3(out.num_rows), kThreads}, stream, {table, ids, mode, out});
 }
 
-void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, const TypedRows& out,
+void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,
                       const Stream& stream) {
   const dim3 grid(BlocksFor(num_rows, kPairOutputs),
                   BlocksFor(weights.num_cols, kWarps * kBlockInputs));
   Launch(Dequantize, {grid, kThreads}, stream, {weights, first_row, num_rows, out});
 }
 
-void LaunchQuantizedProduct(const TypedRows& x, const MatrixView& weights, const float* bias,
-                            WriteMode mode, Rows out, const Stream& stream) {
+void LaunchQuantizedProduct(Rows x, const MatrixView& weights, const float* bias, WriteMode mode,
+                            Rows out, const Stream& stream) {
   const auto kernel = out.num_rows <= kGroupRows ? MultiplyQuantized<1>
                       : out.num_rows <= 3 * kGroupRows
                           ? MultiplyQuantized<3>

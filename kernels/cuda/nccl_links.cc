@@ -16,9 +16,9 @@ namespace {
 constexpr int kSender = 0;
 constexpr int kReceiver = 1;
 
-struct Library {
-  static const Library& Get() {
-    static const Library library;
+struct NcclLibrary {
+  static const NcclLibrary& Get() {
+    static const NcclLibrary library;
     return library;
   }
 
@@ -35,9 +35,9 @@ struct Library {
 };
 
 // Returns whether the call is done, as opposed to in progress.
-bool Check(ncclResult_t result) {
+bool CheckNccl(ncclResult_t result) {
   if (result == ncclSuccess || result == ncclInProgress) return result == ncclSuccess;
-  const Library& nccl = Library::Get();
+  const NcclLibrary& nccl = NcclLibrary::Get();
   const std::string detail = nccl.get_last_error(nullptr);
   throw std::runtime_error(std::string("NCCL: ") + nccl.get_error_string(result) +
                            (detail.empty() ? "" : ": " + detail));
@@ -54,40 +54,40 @@ class NcclCommunicator final : public Communicator {
     ncclComm_t made = nullptr;
     const ncclResult_t result = nccl_.init(&made, 2, id, sends ? kSender : kReceiver, &config);
     communicator_.reset(made);
-    Check(result);
+    CheckNccl(result);
   }
 
   bool IsIdle() override {
     stream_.Bind();
     ncclResult_t state = ncclSuccess;
-    Check(nccl_.get_state(communicator_.get(), &state));
-    if (!Check(state)) return false;
+    CheckNccl(nccl_.get_state(communicator_.get(), &state));
+    if (!CheckNccl(state)) return false;
     // Only now has NCCL's own thread put the operation on the stream.
     if (std::exchange(is_being_posted_, false)) moved_.Record(stream_);
     return moved_.IsReached();
   }
 
-  void Post(StagingBuffer& parcel) override {
-    const auto& own = static_cast<const CudaStagingBuffer&>(parcel);
+  void Post(StagingBuffer& buffer) override {
+    const auto& own = static_cast<const CudaStagingBuffer&>(buffer);
     is_being_posted_ = true;
-    Check(sends_ ? nccl_.send(own.data(), own.size_bytes(), ncclUint8, kReceiver,
-                              communicator_.get(), stream_.get())
-                 : nccl_.receive(own.data(), own.size_bytes(), ncclUint8, kSender,
-                                 communicator_.get(), stream_.get()));
+    CheckNccl(sends_ ? nccl_.send(own.data(), own.size_bytes(), ncclUint8, kReceiver,
+                                  communicator_.get(), stream_.get())
+                     : nccl_.receive(own.data(), own.size_bytes(), ncclUint8, kSender,
+                                     communicator_.get(), stream_.get()));
   }
 
  private:
-  // Destroying one in good order would wait for the peer.
+  // ncclCommDestroy() would wait for the peer.
   struct Abort {
-    void operator()(ncclComm_t communicator) const { Library::Get().abort(communicator); }
+    void operator()(ncclComm_t communicator) const { NcclLibrary::Get().abort(communicator); }
   };
 
-  const Library& nccl_ = Library::Get();
+  const NcclLibrary& nccl_ = NcclLibrary::Get();
   const Stream stream_;
   const Event moved_;
   const bool sends_;
   bool is_being_posted_ = false;
-  std::unique_ptr<ncclComm, Abort> communicator_;  // last, since the stream drains only after it
+  std::unique_ptr<ncclComm, Abort> communicator_;  // Last, so that its abort unblocks the stream.
 };
 
 class NcclLinks final : public CommunicatorFactory {
@@ -103,7 +103,7 @@ class NcclLinks final : public CommunicatorFactory {
   std::string Invite() override {
     KVRELAY_CUDA(cudaSetDevice(device_));
     ncclUniqueId id;
-    Check(Library::Get().get_unique_id(&id));
+    CheckNccl(NcclLibrary::Get().get_unique_id(&id));
     return {id.internal, sizeof id.internal};
   }
 
@@ -125,7 +125,7 @@ class NcclLinks final : public CommunicatorFactory {
 
 std::string NcclVersion() {
   int code = 0;
-  Check(Library::Get().get_version(&code));
+  CheckNccl(NcclLibrary::Get().get_version(&code));
   return std::to_string(code / 10000) + "." + std::to_string(code / 100 % 100) + "." +
          std::to_string(code % 100);
 }

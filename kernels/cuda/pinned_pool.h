@@ -8,12 +8,12 @@
 
 namespace kvrelay::cuda {
 
-// Equal buffers of page-locked memory, which a loan keeps alive. Thread-safe.
+// Equal buffers of page-locked memory. A lent buffer keeps the memory alive. Thread-safe.
 class PinnedPool {
  public:
   PinnedPool(int num_buffers, int64_t buffer_bytes, const Stream& stream);
 
-  // Null if all are lent, or they are too small.
+  // Returns null if all buffers are lent, or if they are smaller than `size_bytes`.
   std::shared_ptr<char> Lend(int64_t size_bytes) const;
   bool Holds(const void* address) const;
 

@@ -38,7 +38,7 @@ cudaStream_t Stream::get() const {
   return stream_;
 }
 
-bool Stream::is_recording() const {
+bool Stream::is_capturing() const {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   KVRELAY_CUDA(cudaStreamIsCapturing(get(), &status));
   return status != cudaStreamCaptureStatusNone;
@@ -97,7 +97,7 @@ bool Event::IsReached() const {
   return state == cudaSuccess;
 }
 
-void Event::HoldUp(const Stream& stream) const {
+void Event::MakeWait(const Stream& stream) const {
   KVRELAY_CUDA(cudaStreamWaitEvent(stream.get(), event_, 0));
 }
 

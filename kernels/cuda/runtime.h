@@ -1,4 +1,4 @@
-// Owners of the CUDA runtime's resources. A failure throws: std::bad_alloc for want of memory, and
+// Owners of the CUDA runtime's resources. A failure throws: std::bad_alloc if memory runs out, and
 // otherwise std::runtime_error.
 #pragma once
 
@@ -17,7 +17,7 @@ void Check(cudaError_t error, const char* call);
 
 #define KVRELAY_CUDA(call) ::kvrelay::cuda::Check(call, #call)
 
-// Of the widest access that a kernel makes.
+// The size of the widest memory access that a kernel makes.
 inline constexpr int kAccessBytes = 16;
 
 constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -35,10 +35,10 @@ class Stream {
   int device() const { return device_; }
   // Makes its device that of the calling thread.
   void Bind() const;
-  // Binds too.
+  // Also calls Bind().
   cudaStream_t get() const;
-  // Whether what it is given goes into a graph instead.
-  bool is_recording() const;
+  // Whether its work is being captured into a graph instead of run.
+  bool is_capturing() const;
 
   // One side must be pinned. It is read or written when the stream gets there.
   void Copy(void* to, const void* from, int64_t size_bytes, cudaMemcpyKind kind) const;
@@ -56,7 +56,7 @@ class Memory {
   static Memory OnDevice(int64_t size_bytes, const Stream& stream);
   static Memory Pinned(int64_t size_bytes, const Stream& stream);
 
-  // What the process holds on devices, these and other ways.
+  // The bytes that the process holds on devices, in Memory objects and in KV pools.
   static std::atomic<int64_t>& TotalOnDevices();
 
   template <typename T = std::byte>
@@ -117,8 +117,8 @@ class Event {
 
   void Record(const Stream& stream) const;
   bool IsReached() const;
-  // Holds up the later work of `stream`, or puts the calling thread to sleep.
-  void HoldUp(const Stream& stream) const;
+  // These make the later work of `stream`, or the calling thread, wait for the event.
+  void MakeWait(const Stream& stream) const;
   void Wait() const;
 
  private:
@@ -152,7 +152,7 @@ class Uploader {
   const Memory ring_;
   const std::array<Event, kNumBuffers> emptied_;
   int buffer_ = 0;
-  int64_t used_bytes_ = 0;  // of that buffer
+  int64_t used_bytes_ = 0;  // Of the current buffer.
 };
 
 }  // namespace kvrelay::cuda

@@ -1,5 +1,5 @@
-// Drawing tokens, as HostSampler does, with a block for each draw. Nothing is sorted: a filter is a
-// lowest rank, which bisection finds.
+// Samples tokens as HostSampler does, with a block for each request. Nothing is sorted: top-k and
+// top-p each come down to the lowest rank that they keep, which is found by bisection.
 #include <cfloat>
 
 #include "kernels/cuda/elements.h"
@@ -11,20 +11,20 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpSize;
 
-// Higher for a higher score and then for a lower token, so no two are equal.
+// A rank orders tokens by score, and breaks ties in favour of the lower token, so no two are equal.
 using Rank = uint64_t;
 constexpr Rank kAboveAll = ~Rank{0};
 
 __device__ Rank RankOf(float score, int token) {
-  const auto bits = BitCast<uint32_t>(score + 0.0F);  // no -0
+  const auto bits = BitCast<uint32_t>(score + 0.0F);  // The sum turns -0 into +0.
   return Rank{bits >> 31 != 0 ? ~bits : bits | 1U << 31} << 32 | ~static_cast<uint32_t>(token);
 }
 
 __device__ int TokenOf(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 
-// How some tokens lie about a rank.
-struct Census {
-  double measure;  // of those at or above it
+// How a pivot rank divides the tokens.
+struct RankSplit {
+  double measure;  // The total over the tokens at or above the pivot.
   Rank lowest_above;
   Rank highest_below;
 };
@@ -48,16 +48,16 @@ struct Scores {
   }
 
   template <typename Measure>
-  __device__ Census Count(Rank pivot, Measure measure) const {
-    Census own{0, kAboveAll, 0};
+  __device__ RankSplit Count(Rank pivot, Measure measure) const {
+    RankSplit own{0, kAboveAll, 0};
     own.measure = OwnSum(0, size, Thread(), kThreads, [&](float score, Rank rank) {
       own.lowest_above = rank >= pivot ? Min(own.lowest_above, rank) : own.lowest_above;
       own.highest_below = rank < pivot ? Max(own.highest_below, rank) : own.highest_below;
       return rank >= pivot ? measure(score) : 0.0F;
     });
-    return BlockReduce<kWarps>(own, [](const Census& a, const Census& b) {
-      return Census{a.measure + b.measure, Min(a.lowest_above, b.lowest_above),
-                    Max(a.highest_below, b.highest_below)};
+    return BlockReduce<kWarps>(own, [](const RankSplit& a, const RankSplit& b) {
+      return RankSplit{a.measure + b.measure, Min(a.lowest_above, b.lowest_above),
+                       Max(a.highest_below, b.highest_below)};
     });
   }
 
@@ -69,11 +69,11 @@ struct Scores {
   template <typename Measure>
   __device__ Rank Cutoff(Rank low, Rank best, double wanted, Measure measure) const {
     for (Rank high = best; low < high;) {
-      const Census census = Count(high - (high - low) / 2, measure);
-      if (census.measure >= wanted) {
-        low = census.lowest_above;
+      const RankSplit split = Count(high - (high - low) / 2, measure);
+      if (split.measure >= wanted) {
+        low = split.lowest_above;
       } else {
-        high = Max(low, census.highest_below);
+        high = Max(low, split.highest_below);
       }
     }
     return low;
@@ -111,43 +111,44 @@ struct Scores {
   }
 };
 
-__device__ Scores Adjust(const SamplingView& view, const DrawOrder& order, const Scores& logits) {
-  float* const scores = RowOf(view.scores, static_cast<int>(blockIdx.x));
+__device__ Scores Adjust(const SamplingView& view, const DeviceSampleRequest& request,
+                         const Scores& logits) {
+  float* const scores = view.scores.row(static_cast<int>(blockIdx.x));
   for (int first = Thread() * kEight; first < logits.size; first += kThreads * kEight) {
     StoreEight(LoadEight(logits.values + first, logits.size - first), scores + first,
                logits.size - first);
   }
   SyncBlock();
-  for (int i = Thread(); i < order.num_adjustments; i += kThreads) {
-    const Adjustment each = view.adjustments[order.first_adjustment + i];
+  for (int i = Thread(); i < request.num_adjustments; i += kThreads) {
+    const Adjustment each = view.adjustments[request.first_adjustment + i];
     scores[each.token] = each.Apply(logits.values[each.token]);
   }
   SyncBlock();
   return {scores, logits.size};
 }
 
-__device__ int Pick(const Scores& scores, Rank best, const DrawOrder& order) {
-  if (order.given >= 0) return order.given;
+__device__ int Pick(const Scores& scores, Rank best, const DeviceSampleRequest& request) {
+  if (request.given >= 0) return request.given;
   const float best_score = scores.values[TokenOf(best)];
-  if (order.temperature == 0 || best_score == -INFINITY) return TokenOf(best);
+  if (request.temperature == 0 || best_score == -INFINITY) return TokenOf(best);
   const auto weight_of = [&](float score) {
-    return expf((score - best_score) / order.temperature);
+    return expf((score - best_score) / request.temperature);
   };
   Rank lowest = 0;
-  if (order.top_k > 0)
-    lowest = scores.Cutoff(lowest, best, order.top_k, [](float) { return 1.0F; });
-  if (order.top_p < 1) {
-    lowest = scores.Cutoff(lowest, best, scores.Count(lowest, weight_of).measure * order.top_p,
+  if (request.top_k > 0)
+    lowest = scores.Cutoff(lowest, best, request.top_k, [](float) { return 1.0F; });
+  if (request.top_p < 1) {
+    lowest = scores.Cutoff(lowest, best, scores.Count(lowest, weight_of).measure * request.top_p,
                            weight_of);
   }
-  return scores.Find(order.uniform, [&](float score, Rank rank) {
+  return scores.Find(request.uniform, [&](float score, Rank rank) {
     const float weight = weight_of(score);
-    return rank >= lowest && weight >= order.min_p ? weight : 0.0F;
+    return rank >= lowest && weight >= request.min_p ? weight : 0.0F;
   });
 }
 
-__device__ void ReportLogprobs(const Scores& logits, Rank best, int drawn, int num_top,
-                               DrawResult& result) {
+__device__ void ReportLogprobs(const Scores& logits, Rank best, int sampled, int num_top,
+                               DeviceSampleResult& result) {
   const float largest = logits.values[TokenOf(best)];
   const double total = logits.Count(0, [&](float logit) { return expf(logit - largest); }).measure;
   const double log_total = double{largest} + logf(static_cast<float>(total));
@@ -155,7 +156,7 @@ __device__ void ReportLogprobs(const Scores& logits, Rank best, int drawn, int n
     if (Thread() == 0)
       out = {token, fmaxf(static_cast<float>(logits.values[token] - log_total), -FLT_MAX)};
   };
-  report(drawn, result.drawn);
+  report(sampled, result.sampled);
   for (int i = 0; i < num_top; ++i) {
     if (i > 0) best = logits.BestBelow(best);
     report(TokenOf(best), result.top[i]);
@@ -163,27 +164,27 @@ __device__ void ReportLogprobs(const Scores& logits, Rank best, int drawn, int n
 }
 
 __global__ void __launch_bounds__(kThreads) Sample(SamplingView view) {
-  const DrawOrder order = view.orders[blockIdx.x];
-  DrawResult& result = view.results[blockIdx.x];
-  const Scores logits{RowOf(view.logits, order.row), view.logits.num_cols};
+  const DeviceSampleRequest request = view.requests[blockIdx.x];
+  DeviceSampleResult& result = view.results[blockIdx.x];
+  const Scores logits{view.logits.row(request.row), view.logits.num_cols};
   const Rank best = logits.BestBelow(kAboveAll);
   const double poison =
       logits.Count(0, [](float logit) { return IsFinite(logit) ? 0.0F : 1.0F; }).measure;
   int token = -1;
   if (poison == 0) {
-    const bool adjusts = order.num_adjustments > 0;
-    const Scores scores = adjusts ? Adjust(view, order, logits) : logits;
-    token = Pick(scores, adjusts ? scores.BestBelow(kAboveAll) : best, order);
+    const bool adjusts = request.num_adjustments > 0;
+    const Scores scores = adjusts ? Adjust(view, request, logits) : logits;
+    token = Pick(scores, adjusts ? scores.BestBelow(kAboveAll) : best, request);
   }
-  if (Thread() == 0) result.drawn.token = token;
-  if (token >= 0 && order.num_logprobs >= 0)
-    ReportLogprobs(logits, best, token, order.num_logprobs, result);
+  if (Thread() == 0) result.sampled.token = token;
+  if (token >= 0 && request.num_logprobs >= 0)
+    ReportLogprobs(logits, best, token, request.num_logprobs, result);
 }
 
 }  // namespace
 
 void LaunchSampling(const SamplingView& view, const Stream& stream) {
-  Launch(Sample, {dim3(view.scores.num_rows), kThreads, kWarps * sizeof(Census)}, stream, view);
+  Launch(Sample, {dim3(view.scores.num_rows), kThreads, kWarps * sizeof(RankSplit)}, stream, view);
 }
 
 }  // namespace kvrelay::cuda

@@ -18,7 +18,7 @@ struct SharedTiles {
   SharedHead<T, kDim> keys[kSlots];
   SharedHead<T, kDim> values[kSlots];
 
-  // `query(i)` points to one, and those from `count` on are zeros.
+  // `query(i)` returns the address of query i. The queries from `count` on are set to zero.
   template <typename Query>
   __device__ void FetchQueries(int count, Query query) {
     for (int i = Thread() * kEight; i < kQueries * kDim; i += kAttentionThreads * kEight) {
@@ -27,18 +27,18 @@ struct SharedTiles {
     }
   }
 
-  // Starts on the first slots of `stretch`, with eight threads to a slot.
-  __device__ void Fetch(const AttentionView& view, const Stretch& stretch, bool is_value) {
+  // Starts to copy the first slots of `segment`, with eight threads to a slot.
+  __device__ void Fetch(const AttentionView& view, const Segment& segment, bool is_value) {
     const KvLayer& kv = view.kv;
     constexpr int kTeam = 8;
     for (int slot = Thread() / kTeam; slot < kSlots; slot += kAttentionThreads / kTeam) {
       T* const to = is_value ? values[slot] : keys[slot];
       const int own = Thread() % kTeam * kEight;
-      if (stretch.first + slot >= stretch.end) {
+      if (segment.first + slot >= segment.end) {
         for (int d = own; d < kDim; d += kTeam * kEight) Store(uint4{}, to + d);
         continue;
       }
-      const int64_t head = stretch.HeadIndex(view, slot, is_value);
+      const int64_t head = segment.HeadIndex(view, slot, is_value);
       if (kv.heads.dtype != DType::kInt8) {
         const T* const from = reinterpret_cast<const T*>(kv.heads.elements) + head * kDim;
         for (int d = own; d < kDim; d += kTeam * kEight) CopyAsync(to + d, from + d);
@@ -66,28 +66,28 @@ struct WarpAttention {
   __device__ static int Query(int half) { return Lane() / 4 + half * 8; }
   __device__ static int Column() { return Lane() % 4 * 2; }
 
-  // The whole block goes through `stretch`. Values arrive while the keys are scored, and the next
+  // The whole block goes through `segment`. Values arrive while the keys are scored, and the next
   // keys while the values are summed.
   template <int kQueries, int kTileSlots>
-  __device__ void Sweep(const AttentionView& view, Stretch stretch,
+  __device__ void Sweep(const AttentionView& view, Segment segment,
                         SharedTiles<T, kDim, kQueries, kTileSlots>& shared) {
     const int first_query = Warp() * kWarpQueries % kQueries, offset = Warp() * kSlots % kTileSlots;
-    shared.Fetch(view, stretch, /*is_value=*/false);
-    while (stretch.first < stretch.end) {
+    shared.Fetch(view, segment, /*is_value=*/false);
+    while (segment.first < segment.end) {
       AwaitCopies();
       SyncBlock();
-      shared.Fetch(view, stretch, /*is_value=*/true);
+      shared.Fetch(view, segment, /*is_value=*/true);
       float scores[kSlots / 8][4] = {};
       Score(shared.queries + first_query, shared.keys + offset, scores);
       if (view.score_cap > 0) Cap(view.score_cap / view.score_scale, scores);
       uint32_t weights[kSlots / 16][4];
-      Weigh<0>(view, stretch.first + offset, scores, weights);
-      Weigh<1>(view, stretch.first + offset, scores, weights);
+      Weigh<0>(view, segment.first + offset, scores, weights);
+      Weigh<1>(view, segment.first + offset, scores, weights);
 
       AwaitCopies();
       SyncBlock();
-      stretch.first += kTileSlots;
-      if (stretch.first < stretch.end) shared.Fetch(view, stretch, /*is_value=*/false);
+      segment.first += kTileSlots;
+      if (segment.first < segment.end) shared.Fetch(view, segment, /*is_value=*/false);
       AddValues(shared.values + offset, weights);
     }
     KVRELAY_UNROLL
@@ -140,16 +140,16 @@ struct WarpAttention {
       next = fmaxf(next, score);
     }
     next = WarpMax(next, 4);
-    const float base = BaseOf(next), fade = exp2f(largest[kHalf] - base);
+    const float base = BaseOf(next), rescale = exp2f(largest[kHalf] - base);
     largest[kHalf] = next;
-    totals[kHalf] *= fade;
+    totals[kHalf] *= rescale;
     KVRELAY_UNROLL
-    for (int i = 0; i < kDim / 4; ++i) sums[i / 2][2 * kHalf + i % 2] *= fade;
+    for (int i = 0; i < kDim / 4; ++i) sums[i / 2][2 * kHalf + i % 2] *= rescale;
     KVRELAY_UNROLL
     for (int f = 0; f < kSlots / 8; ++f) {
       const Pack<T, 2> pair = {
           {T(exp2f(scores[f][2 * kHalf] - base)), T(exp2f(scores[f][2 * kHalf + 1] - base))}};
-      // As they are rounded, so that the weights that count add up to one.
+      // The total is of the rounded weights, so that those really used add up to one.
       totals[kHalf] += static_cast<float>(pair.at[0]) + static_cast<float>(pair.at[1]);
       weights[f / 2][f % 2 * 2 + kHalf] = BitCast<uint32_t>(pair);
     }
@@ -174,7 +174,8 @@ template <typename T, int kDim>
 struct TensorShape {};
 
 // Calls `launch` with the TensorShape of a cache that the tensor cores serve, and otherwise returns
-// false. Int8 is widened to f16. Whoever asks for an f32 cache does not want it rounded.
+// false. Int8 is widened to f16. An f32 cache is not served, because the tensor cores would round
+// it.
 template <typename Launcher>
 bool WithTensorShape(int head_dim, DType dtype, Launcher launch) {
   const auto among = [&]<typename T, int... kDims>(T, std::integer_sequence<int, kDims...>) {

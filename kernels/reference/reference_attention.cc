@@ -159,7 +159,7 @@ class ReferenceAttention final : public Attention {
     std::span<const PageId> pages;
     int slot;
     int position;
-    uint32_t hidden;
+    uint32_t masked;
     bool is_long;
   };
 
@@ -168,7 +168,7 @@ class ReferenceAttention final : public Attention {
     std::vector<int> slots;
     for (int slot = token.slot; slot >= 0 && (window == 0 || std::ssize(slots) < window); --slot) {
       const int bit = token.slot - 1 - slot;
-      if (bit < 0 || bit >= kMaxTreeRows || (token.hidden >> bit & 1) == 0) slots.push_back(slot);
+      if (bit < 0 || bit >= kMaxTreeRows || (token.masked >> bit & 1) == 0) slots.push_back(slot);
     }
     const int count = std::ssize(slots), span = token.slot + 1 - slots.back();
     std::vector<float> all(size_t{2} * span * kv_width_);

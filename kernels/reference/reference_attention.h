@@ -1,15 +1,15 @@
-// The paged half of the reference back end.
+// The reference back end's KV store and attention.
 #pragma once
 
 #include <memory>
 
-#include "kernels/backend.h"
+#include "kernels/attention.h"
 
 namespace kvrelay {
 
 std::unique_ptr<KvStore> CreateReferenceKvStore(const KvGeometry& geometry, int num_pages);
 
-// Goes through Gather and Scatter alone, so it runs over the store of any back end.
+// It uses only Gather() and Scatter(), so it runs over the store of any back end.
 std::unique_ptr<Attention> CreateReferenceAttention(const AttentionSpec& spec);
 
 }  // namespace kvrelay

@@ -10,8 +10,10 @@ if(NCCL_INCLUDE_DIR)
   target_sources(cuda_emulated PRIVATE emulation/nccl.cc)
   target_include_directories(cuda_emulated SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
 endif()
+kvrelay_unite(cuda_emulated)
+# Each kernel file has its own constants and is compiled alone, as nvcc compiles it.
 list(FILTER sources INCLUDE REGEX "\\.cu$")
-set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(cuda_emulated SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(cuda_emulated PUBLIC
   KVRELAY_SIMT_EMULATION="tests/cuda/emulation/simt.h" KVRELAY_CUDA_LIBRARY_DIR="")

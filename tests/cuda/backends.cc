@@ -1,4 +1,7 @@
-// The CUDA back end, for a contract suite whose tests keep their rows in host memory.
+// Wraps the CUDA back end for the contract suite, whose tests keep their tensors in host memory.
+#include <algorithm>
+#include <vector>
+
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/backend_fixture.h"
@@ -6,71 +9,65 @@
 namespace kvrelay {
 namespace {
 
-// Rows, gaps and all, that are on the device for as long as this lives.
-class Visit {
- public:
-  Visit(Backend& backend, Rows host)
-      : backend_(backend),
-        host_(host),
-        size_(host.data && host.num_rows > 0 ? (host.num_rows - 1) * host.stride + host.num_cols
-                                             : 0),
-        buffer_(backend.Upload({host.data, static_cast<size_t>(size_)})) {}
-  Visit(Backend& backend, const float* vector, int size)
-      : Visit(backend, {const_cast<float*>(vector), 1, size, size}) {}
-
-  Rows rows() const {
-    return {host_.data ? buffer_->data() : nullptr, host_.num_rows, host_.num_cols, host_.stride};
+// Copies host tensors to the device, gaps and all, and points them there. Calls `run`, and copies
+// them back. Tensors that overlap on the host overlap on the device too.
+template <typename Run>
+void RunOnDevice(Backend& device, std::vector<Rows*> tensors, Run run) {
+  std::erase_if(tensors, [](const Rows* tensor) { return tensor->num_rows == 0; });
+  std::ranges::sort(tensors, {}, &Rows::data);
+  const auto end_of = [](const Rows* tensor) {
+    return tensor->row(tensor->num_rows - 1) + tensor->num_cols;
+  };
+  std::vector<std::pair<std::span<float>, std::unique_ptr<Buffer>>> copies;
+  for (auto first = tensors.begin(); first != tensors.end();) {
+    float *begin = (*first)->row(0), *end = end_of(*first);
+    auto last = first + 1;
+    for (; last != tensors.end() && (*last)->row(0) < end; ++last) {
+      end = std::max(end, end_of(*last));
+    }
+    const std::span<float> host(begin, end);
+    copies.emplace_back(host, device.Upload(host));
+    auto* const on_device = static_cast<float*>(copies.back().second->data());
+    for (; first != last; ++first) (*first)->data = on_device + ((*first)->row(0) - begin);
   }
-
-  void CopyBack() const {
-    const std::span<const float> values = backend_.Download({buffer_->data(), 1, size_, size_});
-    std::copy(values.begin(), values.end(), host_.data);
+  run();
+  for (const auto& [host, buffer] : copies) {
+    std::ranges::copy(device.Download(buffer->View(1, std::ssize(host))), host.begin());
   }
+}
 
- private:
-  Backend& backend_;
-  const Rows host_;
-  const int size_;
-  const std::unique_ptr<Buffer> buffer_;
-};
+void ListTensors(Op& op, std::vector<Rows*>& tensors) {
+  ForEachTensor(op, [&](const Rows& tensor) { tensors.push_back(const_cast<Rows*>(&tensor)); });
+}
 
-class VisitingAttention final : public Attention {
+class CopyingAttention final : public Attention {
  public:
-  VisitingAttention(Backend& backend, const AttentionSpec& spec)
-      : backend_(backend), inner_(backend.CreateAttention(spec)) {}
+  CopyingAttention(Backend& device, const AttentionSpec& spec)
+      : device_(device), inner_(device.CreateAttention(spec)) {}
 
   void Plan(const PagedBatch& batch, KvStore& store) override { inner_->Plan(batch, store); }
 
   void RotateAndStore(int layer, Rows qkv) override {
-    const Visit visit(backend_, qkv);
-    inner_->RotateAndStore(layer, visit.rows());
-    visit.CopyBack();
+    RunOnDevice(device_, {&qkv}, [&] { inner_->RotateAndStore(layer, qkv); });
   }
 
   void Attend(int layer, int window, Rows queries, Rows out) override {
-    const Visit result(backend_, out);
-    inner_->Attend(layer, window, Visit(backend_, queries).rows(), result.rows());
-    result.CopyBack();
+    RunOnDevice(device_, {&queries, &out}, [&] { inner_->Attend(layer, window, queries, out); });
   }
 
  private:
-  Backend& backend_;
+  Backend& device_;
   const std::unique_ptr<Attention> inner_;
 };
 
-class VisitingBackend final : public Backend {
+class CopyingBackend final : public Backend {
  public:
-  explicit VisitingBackend(std::unique_ptr<Backend> device) : device_(std::move(device)) {}
+  explicit CopyingBackend(std::unique_ptr<Backend> device) : device_(std::move(device)) {}
 
   std::string name() const override { return device_->name(); }
   std::unique_ptr<Buffer> Allocate(int64_t num_floats) override {
     return host_->Allocate(num_floats);
   }
-  std::unique_ptr<Buffer> Upload(std::span<const float> values) override {
-    return host_->Upload(values);
-  }
-  std::span<const float> Download(Rows rows) override { return host_->Download(rows); }
-
   std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) override {
     return device_->PackMatrix(parts);
   }
@@ -81,79 +78,23 @@ class VisitingBackend final : public Backend {
     return device_->CreateKvStore(geometry, num_pages);
   }
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
-    return std::make_unique<VisitingAttention>(*device_, spec);
-  }
-
-  void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode, Rows out) override {
-    Run({}, out, [&](Rows, Rows result) { device_->Embed(table, ids, mode, result); });
-  }
-
-  void SelectRows(Rows x, std::span<const int32_t> indices, Rows out) override {
-    Run(x, out, [&](Rows input, Rows result) { device_->SelectRows(input, indices, result); });
-  }
-
-  void Normalize(const Norm& norm, Rows x, Rows out) override {
-    const int size = norm.per_group ? x.num_cols : norm.size;
-    const Visit weight(*device_, norm.weight, size), bias(*device_, norm.bias, size);
-    Run(x, out, [&](Rows input, Rows result) {
-      device_->Normalize({norm.kind, norm.epsilon, norm.size, weight.rows().data, bias.rows().data,
-                          norm.per_group},
-                         input, result);
-    });
-  }
-
-  void MatMul(Rows x, const Matrix& weights, const float* bias, WriteMode mode, Rows out) override {
-    const Visit offsets(*device_, bias, weights.num_rows());
-    Run(x, out, [&](Rows input, Rows result) {
-      device_->MatMul(input, weights, offsets.rows().data, mode, result);
-    });
-  }
-
-  void Activate(Activation activation, Rows x, Rows multiplier) override {
-    Run(multiplier, x,
-        [&](Rows factors, Rows result) { device_->Activate(activation, result, factors); });
-  }
-
-  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
-    Run(x, out, [&](Rows input, Rows result) { device_->Scale(factor, input, mode, result); });
-  }
-
-  void SoftCap(float cap, Rows x) override {
-    Run(x, x, [&](Rows, Rows result) { device_->SoftCap(cap, result); });
-  }
-
-  void NormalizeAndMatMul(const Norm& norm, Rows x, Rows scratch, const Linear& linear,
-                          Rows out) override {
-    const Visit weight(*device_, norm.weight, norm.size), bias(*device_, norm.bias, norm.size);
-    const Visit offsets(*device_, linear.bias, out.num_cols), middle(*device_, scratch);
-    Run(x, out, [&](Rows input, Rows result) {
-      device_->NormalizeAndMatMul(
-          {norm.kind, norm.epsilon, norm.size, weight.rows().data, bias.rows().data}, input,
-          middle.rows(), {linear.weights, offsets.rows().data}, result);
-    });
-  }
-
-  void ActivateAndMatMul(Activation activation, Rows x, Rows multiplier, const Linear& linear,
-                         WriteMode mode, Rows out) override {
-    const Visit offsets(*device_, linear.bias, out.num_cols), factors(*device_, multiplier);
-    Run(x, out, [&](Rows input, Rows result) {
-      device_->ActivateAndMatMul(activation, input, factors.rows(),
-                                 {linear.weights, offsets.rows().data}, mode, result);
-    });
+    return std::make_unique<CopyingAttention>(*device_, spec);
   }
 
  private:
-  // An op in place stays in place.
-  template <typename Op>
-  void Run(Rows x, Rows out, Op op) {
-    const Visit input(*device_, x);
-    if (out.data == x.data) {
-      op(input.rows(), Rows{input.rows().data, out.num_rows, out.num_cols, out.stride});
-      return input.CopyBack();
-    }
-    const Visit result(*device_, out);
-    op(input.rows(), result.rows());
-    result.CopyBack();
+  void Execute(const Op& op) override {
+    Op moved = op;
+    std::vector<Rows*> tensors;
+    ListTensors(moved, tensors);
+    RunOnDevice(*device_, tensors, [&] { device_->Run(moved); });
+  }
+
+  void ExecuteFused(const Op& producer, const MatMulOp& product) override {
+    Op first = producer, second = product;
+    std::vector<Rows*> tensors;
+    ListTensors(first, tensors);
+    ListTensors(second, tensors);
+    RunOnDevice(*device_, tensors, [&] { device_->RunFused(first, std::get<MatMulOp>(second)); });
   }
 
   const std::unique_ptr<Backend> host_ = CreateReferenceBackend();
@@ -167,7 +108,7 @@ std::vector<std::string> BackendNames() { return {"cuda"}; }
 std::unique_ptr<Backend> CreateNamedBackend(const std::string& /*name*/, int /*num_threads*/,
                                             std::string& absence) {
   CudaBackendResult result = CreateCudaBackend(0);
-  if (result.backend) return std::make_unique<VisitingBackend>(std::move(result.backend));
+  if (result.backend) return std::make_unique<CopyingBackend>(std::move(result.backend));
   if (result.problem.starts_with("no GPU was found")) {
     absence = result.problem;
   } else {

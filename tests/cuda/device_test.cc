@@ -1,4 +1,4 @@
-// The contract of what only a device has: its sampler, recorded steps and parcels.
+// The contract of what only a device has: its sampler, graphs and staging buffers.
 #include <cmath>
 
 #include "bench/random_model.h"
@@ -15,7 +15,7 @@ class DeviceTest : public BackendTest {
  protected:
   void SetUp() override {
     BackendTest::SetUp();
-    backend_ = CreateCudaBackend(0).backend;  // without the wrapping
+    backend_ = CreateCudaBackend(0).backend;  // Without the wrapper that copies tensors.
   }
 
   // host_sampler_test.cc holds the host's sampler to known distributions.
@@ -25,8 +25,7 @@ class DeviceTest : public BackendTest {
     std::vector<SampleResult> expected(draws.size()), actual(draws.size());
     HostSampler().Sample({logits.data(), num_rows, vocab_size, vocab_size}, draws, expected);
     const auto buffer = backend_->Upload(logits);
-    backend_->CreateSampler(vocab_size)
-        ->Sample({buffer->data(), num_rows, vocab_size, vocab_size}, draws, actual);
+    backend_->CreateSampler(vocab_size)->Sample(buffer->View(num_rows, vocab_size), draws, actual);
     for (size_t i = 0; i < draws.size(); ++i) {
       SCOPED_TRACE(testing::Message() << "draw " << i << " among " << vocab_size);
       ASSERT_EQ(actual[i].token, expected[i].token);
@@ -87,11 +86,11 @@ TEST_P(DeviceTest, DrawsNothingFromLogitsThatAreNotFinite) {
 }
 
 // Three sequences of different lengths, prefilled and then decoded in batches of each size.
-std::vector<float> Logits(Backend& backend, bool records) {
+std::vector<float> Logits(Backend& backend, bool uses_graphs) {
   constexpr int kPageSize = 16, kSequences = 3;
   const auto model = CreateRandomModel(TinyShape(), WeightFormat::kAsStored, backend);
   const auto store = backend.CreateKvStore(model->info().Geometry(kPageSize, DType::kF16), 18);
-  if (records) {
+  if (uses_graphs) {
     model->Reserve({.num_rows = 128, .num_sequences = kSequences, .num_pages = 18});
     model->Record(*store);
   }
@@ -115,39 +114,41 @@ std::vector<float> Logits(Backend& backend, bool records) {
   return all;
 }
 
-TEST_P(DeviceTest, RecordedStepsFollowTheirBatchAndGiveTheReferencesLogits) {
-  EXPECT_TRUE(
-      Same(Logits(*backend_, /*records=*/true), Logits(*CreateReferenceBackend(), false), 0.003));
+TEST_P(DeviceTest, ReplayedStepsFollowTheirBatchAndGiveTheReferencesLogits) {
+  EXPECT_TRUE(Same(Logits(*backend_, /*uses_graphs=*/true),
+                   Logits(*CreateReferenceBackend(), false), 0.003));
 }
 
 // A worker does without graphs if it must, so the test above would pass without any.
-TEST_P(DeviceTest, RecordsAGraph) {
+TEST_P(DeviceTest, CapturesAGraph) {
   const auto buffer = backend_->Upload(Noise(4));
-  const Rows rows{buffer->data(), 1, 4, 4};
-  EXPECT_NE(backend_->Record([&] { backend_->Scale(2, rows, WriteMode::kOverwrite, rows); }),
+  const Rows rows = buffer->View(1, 4);
+  EXPECT_NE(backend_->Capture([&] {
+    backend_->Run(ScaleOp{2, rows, WriteMode::kOverwrite, rows});
+  }),
             nullptr);
 }
 
-TEST_P(DeviceTest, AParcelCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {
+TEST_P(DeviceTest, AStagingBufferCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {
   const std::unique_ptr<CommunicatorFactory> links = LoadLinksOrSkip(*backend_);
   if (!links) return;
-  const std::unique_ptr<StagingBuffer> parcel = links->CreateStagingBuffer();
+  const std::unique_ptr<StagingBuffer> staging = links->CreateStagingBuffer();
   const PageId from[] = {2, 0, 1}, to[] = {4, 3};
   for (const DType dtype : kKvDTypes) {
     const auto source = backend_->CreateKvStore({2, 3, 7, 4, dtype}, 3);
     const auto target = backend_->CreateKvStore({2, 3, 7, 9, dtype}, 5);
     const KvSlots sent[] = {{from, 1, 1, 11}, {from, 0, 3, 1}},
                   received[] = {{to, 1, 1, 11}, {to, 0, 3, 1}};
-    parcel->Plan(*source, sent, dtype);
+    staging->Plan(*source, sent, dtype);
     uint64_t checksum = 0;
     for (const KvSlots& chunk : {sent[0], sent[1], sent[0]}) {
       source->Scatter(chunk, DType::kF32, Noise(2 * chunk.count * 3 * 7).data());
-      parcel->Gather();
-      EXPECT_NE(std::exchange(checksum, parcel->Checksum()), parcel->Checksum());
+      staging->Gather();
+      EXPECT_NE(std::exchange(checksum, staging->Checksum()), staging->Checksum());
     }
-    parcel->Plan(*target, received, dtype);
-    EXPECT_EQ(parcel->Checksum(), checksum);
-    parcel->Scatter();
+    staging->Plan(*target, received, dtype);
+    EXPECT_EQ(staging->Checksum(), checksum);
+    staging->Scatter();
     for (const int i : {0, 1}) {
       std::vector<std::byte> expected(sent[i].count * source->geometry().SlotBytes(dtype)),
           actual = expected;

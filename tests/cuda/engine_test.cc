@@ -1,6 +1,6 @@
 // The engine on the emulated GPU, against the same engine without drafts and with all its memory.
 #include "common/engine/engine.h"
-#include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/common/engine/requests.h"
 #include "tests/cuda/emulation/device.h"

@@ -1,5 +1,5 @@
-// What only the emulation can show of the back end. There a stream has run nothing until it is made
-// to, which is the longest delay that a kernel could have.
+// The order of work between streams. An emulated stream runs nothing until something waits for it,
+// which is the longest delay that a real kernel could have, so a missing wait always shows.
 #include <gmock/gmock.h>
 
 #include <cmath>
@@ -22,7 +22,7 @@ class FenceTest : public testing::Test {
  protected:
   void Compute(std::span<const PageId> page) {
     attention_->Plan({kZero, kIndptr, kIndptr, page, kOne}, *store_);
-    attention_->RotateAndStore(0, {qkv_->data(), 1, 6, 6});
+    attention_->RotateAndStore(0, qkv_->View(1, 6));
     attention_->AwaitStored(0);
   }
 
@@ -60,17 +60,17 @@ TEST_F(FenceTest, ALayerIsAnnouncedWhenItIsWrittenAndBeforeTheNextIs) {
   EXPECT_THAT(seen, testing::ElementsAre(true, false, true, true));
 }
 
-TEST_F(FenceTest, AParcelWaitsForEarlierScatters) {
+TEST_F(FenceTest, AStagingBufferWaitsForEarlierScatters) {
   const std::unique_ptr<CommunicatorFactory> links = LoadLinksOrSkip(*backend_);
   if (!links) return;
-  const std::unique_ptr<StagingBuffer> parcel = links->CreateStagingBuffer();
+  const std::unique_ptr<StagingBuffer> staging = links->CreateStagingBuffer();
   const KvSlots from[] = {{kZero, 0, 0, 1}}, to[] = {{kOne, 0, 0, 1}};
   Compute(kZero);
-  parcel->Plan(*store_, from, DType::kF32);
-  parcel->Gather();
-  Receive(kOne);  // for the page's last owner
-  parcel->Plan(*store_, to, DType::kF32);
-  parcel->Scatter();
+  staging->Plan(*store_, from, DType::kF32);
+  staging->Gather();
+  Receive(kOne);  // A scatter for the page's previous owner.
+  staging->Plan(*store_, to, DType::kF32);
+  staging->Scatter();
   EXPECT_EQ(Gathered(kOne), kComputed);
 }
 
@@ -78,8 +78,8 @@ TEST_F(FenceTest, APassWaitsForWhatWasReceived) {
   const auto out = backend_->Allocate(2);
   Receive(kZero);
   attention_->Plan({kZero, kIndptr, kIndptr, kZero, kOne}, *store_);
-  attention_->Attend(0, 0, {qkv_->data(), 1, 2, 2}, {out->data(), 1, 2, 2});
-  EXPECT_THAT(backend_->Download({out->data(), 1, 2, 2}), testing::ElementsAre(7, 8));
+  attention_->Attend(0, 0, qkv_->View(1, 2), out->View(1, 2));
+  EXPECT_THAT(backend_->Download(out->View(1, 2)), testing::ElementsAre(7, 8));
 }
 
 TEST_F(FenceTest, ACopyAndAnEditComeBetweenTheTransfersAroundThem) {

@@ -94,7 +94,7 @@ class Cache {
     }
   }
 
-  // Of every token so far.
+  // The outputs of every token so far.
   const std::vector<float>& outputs(int sequence) const { return outputs_[sequence]; }
 
  private:

@@ -1,5 +1,5 @@
-// What the contract tests share. They read and write rows directly, so a back end with memory of
-// its own comes wrapped in one that copies them there and back.
+// What the contract tests share. They keep their tensors in host memory, so a back end with memory
+// of its own is wrapped in one that copies each op's tensors to the device and back.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -29,7 +29,7 @@ class Grid {
   Grid(int num_rows, int num_cols, std::span<const float> values);
 
   Rows rows() { return {storage_.data(), num_rows_, num_cols_, num_cols_ + kGap}; }
-  Rows rows(int first, int count) { return {row(first), count, num_cols_, num_cols_ + kGap}; }
+  Rows rows(int first, int count) { return rows().Slice(first, count); }
   float* row(int index) { return rows().row(index); }
 
   // Row after row. Fails the test if a gap was written.
@@ -42,6 +42,12 @@ class Grid {
   int num_cols_;
   std::vector<float> storage_;
 };
+
+// A tensor of one row, such as a bias, for an op to read.
+inline Rows VectorOf(const std::vector<float>& values) {
+  const int size = static_cast<int>(values.size());
+  return {const_cast<float*>(values.data()), 1, size, size};
+}
 
 std::vector<std::byte> Encode(std::span<const float> values, DType dtype);
 // The values that `dtype` can hold.

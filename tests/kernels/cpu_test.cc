@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdint>
-#include <limits>
 #include <numeric>
 
 #include "kernels/cpu/cpu_kv_store.h"
@@ -46,6 +46,20 @@ void ExpectPassedOver(KernelTable broken, const std::string& op) {
   EXPECT_EQ(CreateCpuBackendFrom(candidates, {.target = "broken"}).backend, nullptr);
 }
 
+// The broken target changes the arguments of each op of one type with `spoil`.
+template <typename SomeOp>
+void ExpectWrongOpIsPassedOver(void (*spoil)(SomeOp&)) {
+  static void (*current_spoil)(SomeOp&) = nullptr;
+  current_spoil = spoil;
+  KernelTable table = Best();
+  table.run_op = [](const Op& op, const CpuOpContext& context) {
+    Op spoiled = op;
+    if (auto* const target = std::get_if<SomeOp>(&spoiled)) current_spoil(*target);
+    Best().run_op(spoiled, context);
+  };
+  ExpectPassedOver(table, std::string(SomeOp::kName));
+}
+
 TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
   KernelTable table = Best();
   table.multiply = [](const MatMulTask& task) {
@@ -67,28 +81,10 @@ TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
   table.rotate = [](const float*, int, float*) {};
   ExpectPassedOver(table, "RotateAndStore");
 
-  table = Best();
-  table.normalize = [](const Norm& norm, const float* x, float* out) {
-    Best().normalize(norm, x, out);
-    out[0] = std::numeric_limits<float>::quiet_NaN();
-  };
-  ExpectPassedOver(table, "Normalize");
-
-  table = Best();
-  table.activate = [](Activation, float* x, const float* multiplier, int count) {
-    Best().activate(Activation::kSilu, x, multiplier, count);
-  };
-  ExpectPassedOver(table, "Activate");
-
-  table = Best();
-  table.scale = [](float factor, const float* x, WriteMode, float* out, int count) {
-    Best().scale(factor, x, WriteMode::kOverwrite, out, count);
-  };
-  ExpectPassedOver(table, "Scale");
-
-  table = Best();
-  table.soft_cap = [](float, float*, int) {};
-  ExpectPassedOver(table, "SoftCap");
+  ExpectWrongOpIsPassedOver<NormalizeOp>([](NormalizeOp& op) { op.epsilon = NAN; });
+  ExpectWrongOpIsPassedOver<ActivateOp>([](ActivateOp& op) { op.activation = Activation::kSilu; });
+  ExpectWrongOpIsPassedOver<ScaleOp>([](ScaleOp& op) { op.mode = WriteMode::kOverwrite; });
+  ExpectWrongOpIsPassedOver<SoftCapOp>([](SoftCapOp& op) { op.x.num_rows = 0; });
 }
 
 TEST(CeilingsTest, TheLoopsDoAllTheWorkThatIsCounted) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <stdexcept>
 
 #include "tests/kernels/backend_fixture.h"
 
@@ -38,8 +39,8 @@ class MatrixTest : public BackendTest {
         expected.push_back(mode == WriteMode::kAdd ? sum + out.row(r)[n] : sum);
       }
     }
-    backend_->MatMul(x.rows(), *Pack(*backend_, weights, dtype, num_outputs),
-                     has_bias ? bias.data() : nullptr, mode, out.rows());
+    backend_->Run(MatMulOp{x.rows(), Pack(*backend_, weights, dtype, num_outputs).get(),
+                           has_bias ? VectorOf(bias) : Rows{}, mode, out.rows()});
     EXPECT_TRUE(Near(out.Values(), expected, 1e-6 + 1e-7 * num_inputs))
         << NameOf(dtype) << ", " << num_rows << " by " << num_inputs << " to " << num_outputs;
   }
@@ -73,8 +74,8 @@ TEST_P(MatrixTest, ARowHasTheSameBitsInAnyBatchOnAnyNumberOfThreads) {
       Grid out(kRows, kOutputs, residual);
       int first = 0;
       for (const int count : batch_sizes) {
-        backend.MatMul(x.rows(first, count), *matrix, bias.data(), WriteMode::kAdd,
-                       out.rows(first, count));
+        backend.Run(MatMulOp{x.rows(first, count), matrix.get(), VectorOf(bias), WriteMode::kAdd,
+                             out.rows(first, count)});
         first += count;
       }
       return out.Values();
@@ -90,8 +91,8 @@ TEST_P(MatrixTest, ANanStaysInItsOwnRowAndOutput) {
     const std::vector<float> weights = {1, 2, 3, kNan, 0, 0, 4, 5, 6};
     Grid x(2, 3, std::vector<float>{kNan, 0, 0, 1, 1, 1});
     Grid out(2, 3);
-    backend_->MatMul(x.rows(), *Pack(*backend_, weights, dtype, 3), nullptr, WriteMode::kOverwrite,
-                     out.rows());
+    backend_->Run(MatMulOp{
+        x.rows(), Pack(*backend_, weights, dtype, 3).get(), {}, WriteMode::kOverwrite, out.rows()});
     EXPECT_TRUE(std::isnan(out.row(0)[0]));
     EXPECT_EQ(out.row(1)[0], 6);
     EXPECT_TRUE(std::isnan(out.row(1)[1]));
@@ -122,7 +123,7 @@ TEST_P(MatrixTest, StacksUnalignedAndTransposedPartsOfAnyTypesWithoutLoss) {
       std::vector<int32_t> ids(kTop + kBottom);
       for (int i = 0; i < kTop + kBottom; ++i) ids[i] = i;
       Grid out(kTop + kBottom, kCols);
-      backend_->Embed(*matrix, ids, WriteMode::kOverwrite, out.rows());
+      backend_->Run(EmbedOp{matrix.get(), ids, WriteMode::kOverwrite, out.rows()});
       EXPECT_TRUE(SameBits(out.Values(), expected));
     }
   }
@@ -134,19 +135,31 @@ TEST_P(MatrixTest, AFusedProductHasTheBitsOfItsTwoSteps) {
     for (const int size : {5, 64, 2059}) {
       const auto matrix = Pack(*backend_, Noise(kOutputs * size), dtype, kOutputs);
       const std::vector<float> weight = Noise(size), bias = Noise(std::max(size, kOutputs));
-      const Norm norm = {NormKind::kLayer, 0.01F, size, weight.data(), bias.data()};
       Grid x(kRows, size, Noise(kRows * size)), gate(kRows, size, Noise(kRows * size));
       Grid middle(kRows, size), fused(kRows, kOutputs), apart(kRows, kOutputs);
-      backend_->NormalizeAndMatMul(norm, x.rows(), middle.rows(), {*matrix, bias.data()},
-                                   fused.rows());
-      backend_->Normalize(norm, x.rows(), middle.rows());
-      backend_->MatMul(middle.rows(), *matrix, bias.data(), WriteMode::kOverwrite, apart.rows());
+      const NormalizeOp norm{NormKind::kLayer, 0.01F,
+                             VectorOf(weight), VectorOf(bias).Columns(0, size),
+                             x.rows(),         middle.rows()};
+      MatMulOp product{middle.rows(), matrix.get(), VectorOf(bias).Columns(0, kOutputs),
+                       WriteMode::kOverwrite, fused.rows()};
+      backend_->RunFused(norm, product);
+      product.out = apart.rows();
+      backend_->Run(norm);
+      backend_->Run(product);
       EXPECT_TRUE(SameBits(fused.Values(), apart.Values())) << size;
 
-      backend_->ActivateAndMatMul(Activation::kSilu, Grid(x).rows(), gate.rows(), {*matrix},
-                                  WriteMode::kAdd, fused.rows());
-      backend_->Activate(Activation::kSilu, x.rows(), gate.rows());
-      backend_->MatMul(x.rows(), *matrix, nullptr, WriteMode::kAdd, apart.rows());
+      Grid copy = x;
+      backend_->RunFused(ActivateOp{Activation::kSilu, copy.rows(), gate.rows()},
+                         {copy.rows(), matrix.get(), {}, WriteMode::kAdd, fused.rows()});
+      backend_->Run(ActivateOp{Activation::kSilu, x.rows(), gate.rows()});
+      backend_->Run(MatMulOp{x.rows(), matrix.get(), {}, WriteMode::kAdd, apart.rows()});
+      EXPECT_TRUE(SameBits(fused.Values(), apart.Values())) << size;
+
+      // No back end has a fused kernel for this op.
+      backend_->RunFused(ScaleOp{3, x.rows(), WriteMode::kOverwrite, middle.rows()},
+                         {middle.rows(), matrix.get(), {}, WriteMode::kAdd, fused.rows()});
+      backend_->Run(ScaleOp{3, x.rows(), WriteMode::kOverwrite, x.rows()});
+      backend_->Run(MatMulOp{x.rows(), matrix.get(), {}, WriteMode::kAdd, apart.rows()});
       EXPECT_TRUE(SameBits(fused.Values(), apart.Values())) << size;
     }
   }
@@ -156,7 +169,8 @@ TEST_P(MatrixTest, EmbedCanAddToWhatIsThere) {
   const std::vector<float> table = {1, 2, 3, 4, 5, 6};
   const int32_t ids[] = {2, 0, 2};
   Grid out(3, 2, std::vector<float>{10, 20, 30, 40, 50, 60});
-  backend_->Embed(*Pack(*backend_, table, DType::kBF16, 3), ids, WriteMode::kAdd, out.rows());
+  backend_->Run(
+      EmbedOp{Pack(*backend_, table, DType::kBF16, 3).get(), ids, WriteMode::kAdd, out.rows()});
   EXPECT_EQ(out.Values(), (std::vector<float>{15, 26, 31, 42, 55, 66}));
 }
 
@@ -164,19 +178,22 @@ KVRELAY_FOR_EACH_BACKEND(MatrixTest);
 
 using RowOpsTest = BackendTest;
 
-std::vector<double> Normalized(const Norm& norm, const std::vector<float>& x) {
+// `values` are the rows of op.x, one after another.
+std::vector<double> Normalized(const NormalizeOp& op, const std::vector<float>& values) {
+  const int size = op.weight.num_cols, num_weights = op.weight.num_rows * size;
   std::vector<double> out;
-  for (const float* group = x.data(); out.size() < x.size(); group += norm.size) {
+  for (const float* group = values.data(); out.size() < values.size(); group += size) {
     double mean = 0;
     double mean_square = 0;
-    for (int i = 0; i < norm.size; ++i) {
-      if (norm.kind == NormKind::kLayer) mean += double{group[i]} / norm.size;
-      mean_square += double{group[i]} * group[i] / norm.size;
+    for (int i = 0; i < size; ++i) {
+      if (op.kind == NormKind::kLayer) mean += double{group[i]} / size;
+      mean_square += double{group[i]} * group[i] / size;
     }
-    const double deviation = std::sqrt(mean_square - mean * mean + norm.epsilon);
-    for (int i = 0; i < norm.size; ++i) {
-      out.push_back((group[i] - mean) / deviation * norm.weight[i] +
-                    (norm.bias != nullptr ? norm.bias[i] : 0));
+    const double deviation = std::sqrt(mean_square - mean * mean + op.epsilon);
+    for (int i = 0; i < size; ++i) {
+      const size_t index = out.size() % num_weights;
+      out.push_back((group[i] - mean) / deviation * op.weight.row(0)[index] +
+                    (op.bias.is_absent() ? 0 : op.bias.row(0)[index]));
     }
   }
   return out;
@@ -187,14 +204,16 @@ TEST_P(RowOpsTest, NormsMatchDoublesInGroupsAndInPlace) {
     for (const int size : {1, 3, 8, 15, 16, 17, 33, 576, 4100}) {
       const std::vector<float> weight = Noise(size);
       const std::vector<float> bias = Noise(size);
-      const Norm norm = {kind, 0.01F, size, weight.data(), size % 2 == 1 ? bias.data() : nullptr};
       std::vector<float> values = Noise(2 * 3 * size);
       for (float& value : values) value += 2;
       Grid x(2, 3 * size, values);
       Grid out(2, 3 * size);
-      backend_->Normalize(norm, x.rows(), out.rows());
-      EXPECT_TRUE(Near(out.Values(), Normalized(norm, values), 2e-6)) << size;
-      backend_->Normalize(norm, x.rows(), x.rows());
+      NormalizeOp op{kind,     0.01F,     VectorOf(weight), size % 2 == 1 ? VectorOf(bias) : Rows{},
+                     x.rows(), out.rows()};
+      backend_->Run(op);
+      EXPECT_TRUE(Near(out.Values(), Normalized(op, values), 2e-6)) << size;
+      op.out = x.rows();
+      backend_->Run(op);
       EXPECT_TRUE(SameBits(x.Values(), out.Values())) << size;
     }
   }
@@ -202,22 +221,25 @@ TEST_P(RowOpsTest, NormsMatchDoublesInGroupsAndInPlace) {
 
 TEST_P(RowOpsTest, EachGroupCanHaveANormOfItsOwn) {
   constexpr int kGroups = 3, kSize = 11;
-  const std::vector<float> weight = Noise(kGroups * kSize), bias = Noise(kGroups * kSize);
+  std::vector<float> weight = Noise(kGroups * kSize), bias = Noise(kGroups * kSize);
   const std::vector<float> values = Noise(2 * kGroups * kSize);
-  std::vector<double> expected;
-  for (int first = 0; first < std::ssize(values); first += kSize) {
-    const int col = first % (kGroups * kSize);
-    const std::vector<float> group(values.begin() + first, values.begin() + first + kSize);
-    for (const double value :
-         Normalized({NormKind::kLayer, 0.01F, kSize, &weight[col], &bias[col]}, group)) {
-      expected.push_back(value);
-    }
-  }
   Grid x(2, kGroups * kSize, values);
-  backend_->Normalize(
-      {NormKind::kLayer, 0.01F, kSize, weight.data(), bias.data(), /*per_group=*/true}, x.rows(),
-      x.rows());
-  EXPECT_TRUE(Near(x.Values(), expected, 2e-6));
+  const NormalizeOp op{.kind = NormKind::kLayer,
+                       .epsilon = 0.01F,
+                       .weight = {weight.data(), kGroups, kSize, kSize},
+                       .bias = {bias.data(), kGroups, kSize, kSize},
+                       .x = x.rows(),
+                       .out = x.rows()};
+  backend_->Run(op);
+  EXPECT_TRUE(Near(x.Values(), Normalized(op, values), 2e-6));
+}
+
+TEST_P(RowOpsTest, ATensorOfAnotherTypeIsRefusedAndNothingIsWritten) {
+  Grid x(1, 2, std::vector<float>{1, 2}), out(1, 2, std::vector<float>{3, 4});
+  ScaleOp op{2, x.rows(), WriteMode::kOverwrite, out.rows()};
+  op.x.dtype = DType::kBF16;
+  EXPECT_THROW(backend_->Run(op), std::logic_error);
+  EXPECT_EQ(out.Values(), (std::vector<float>{3, 4}));
 }
 
 TEST_P(RowOpsTest, ScaledRowsReplaceThemselvesOrAddToOthers) {
@@ -229,9 +251,9 @@ TEST_P(RowOpsTest, ScaledRowsReplaceThemselvesOrAddToOthers) {
       added.push_back(scaled[i] + old[i]);
     }
     Grid x(2, size, values), out(2, size, old);
-    backend_->Scale(-1.75F, x.rows(), WriteMode::kAdd, out.rows());
+    backend_->Run(ScaleOp{-1.75F, x.rows(), WriteMode::kAdd, out.rows()});
     EXPECT_TRUE(Near(out.Values(), added, 2e-7)) << size;
-    backend_->Scale(-1.75F, x.rows(), WriteMode::kOverwrite, x.rows());
+    backend_->Run(ScaleOp{-1.75F, x.rows(), WriteMode::kOverwrite, x.rows()});
     EXPECT_TRUE(Near(x.Values(), scaled, 2e-7)) << size;
   }
 }
@@ -243,11 +265,11 @@ TEST_P(RowOpsTest, SoftCapsMatchDoublesFromTinyToHugeInputsAndKeepANan) {
     std::vector<double> expected(values.begin(), values.end());
     for (double& value : expected) value = 30 * std::tanh(value / 30);
     Grid x(2, kCols, values);
-    backend_->SoftCap(30, x.rows());
+    backend_->Run(SoftCapOp{30, x.rows()});
     EXPECT_TRUE(Near(x.Values(), expected, 1e-6)) << magnitude;
   }
   Grid odd(1, 2, std::vector<float>{kNan, -INFINITY});
-  backend_->SoftCap(30, odd.rows());
+  backend_->Run(SoftCapOp{30, odd.rows()});
   EXPECT_TRUE(std::isnan(odd.Values()[0]));
   EXPECT_EQ(odd.Values()[1], -30);
 }
@@ -270,10 +292,10 @@ TEST_P(RowOpsTest, ActivationsMatchDoublesFromTinyToHugeInputs) {
         gated.push_back(plain[i] * factors[i]);
       }
       Grid x(2, kCols, values);
-      backend_->Activate(activation, x.rows(), {});
+      backend_->Run(ActivateOp{activation, x.rows(), {}});
       EXPECT_TRUE(Near(x.Values(), plain, 3e-7)) << magnitude;
       x = Grid(2, kCols, values);
-      backend_->Activate(activation, x.rows(), Grid(2, kCols, factors).rows());
+      backend_->Run(ActivateOp{activation, x.rows(), Grid(2, kCols, factors).rows()});
       EXPECT_TRUE(Near(x.Values(), gated, 3e-7)) << magnitude;
     }
   }
@@ -284,8 +306,8 @@ TEST_P(RowOpsTest, ARowHasTheSameBitsAloneAsAmongManyOnThreads) {
   constexpr int kCols = 203;
   const std::vector<float> weight = Noise(kCols);
   const auto apply = [&](Backend& backend, Rows rows) {
-    backend.Normalize({NormKind::kLayer, 1e-5F, kCols, weight.data()}, rows, rows);
-    backend.Activate(Activation::kGeluTanh, rows, {});
+    backend.Run(NormalizeOp{NormKind::kLayer, 1e-5F, VectorOf(weight), {}, rows, rows});
+    backend.Run(ActivateOp{Activation::kGeluTanh, rows, {}});
   };
   Grid together(kRows, kCols, Noise(kRows * kCols));
   Grid alone = together;
@@ -298,8 +320,8 @@ TEST_P(RowOpsTest, SelectedRowsCanOverwriteTheirSourceAndBeDownloaded) {
   const std::unique_ptr<Buffer> buffer =
       backend_->Upload(std::vector<float>{0, 1, 2, 3, 4, 5, 6, 7});
   const int32_t indices[] = {0, 2, 3};
-  const Rows selected = {buffer->data(), 3, 2, 2};
-  backend_->SelectRows({buffer->data(), 4, 2, 2}, indices, selected);
+  const Rows selected = buffer->View(3, 2);
+  backend_->Run(SelectRowsOp{buffer->View(4, 2), indices, selected});
   EXPECT_TRUE(SameBits(backend_->Download(selected), std::vector<float>{0, 1, 4, 5, 6, 7}));
 }
 

@@ -86,7 +86,7 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
   const PageId pages[] = {2, 0, 1};
   const RopeSpec rope{Noise(kHalf), 1, /*exact_from=*/1000};
   const AttentionSpec spec{kHeads, kHeads, kDim, 1, {{Noise(4)}, rope}, /*layer_ropes=*/{0, 1}};
-  // Slot 0 is given. Slots 1 to 6 come from 3 to 8, and 7 and 8 from 1 and 2, unturned.
+  // Slot 0 is given. Slots 1 to 6 come from 3 to 8, and 7 and 8 from 1 and 2, without rotation.
   const SlotMove moves[] = {{3, 1, 6, true}, {1, 7, 2, false}};
   const KeyTurn turns[] = {{0, 5}, {3, 1}, {4, 2}, {5, 3}, {6, 2'000'000'000}, {7, 999}, {8, 1000}};
   const int sources[kSlots] = {0, 3, 4, 5, 6, 7, 8, 1, 2, 9, 10, 11};
@@ -152,7 +152,7 @@ TEST_P(KvStoreTest, CopiesEveryLayerOfOnePageAndNothingElse) {
   }
 }
 
-// Under ThreadSanitizer this also shows that neither side so much as reads the other's slots.
+// Under ThreadSanitizer this also shows that neither side even reads the other's slots.
 TEST_P(KvStoreTest, ATransferAndTheEngineCanShareAPage) {
   const auto store = backend_->CreateKvStore({2, 1, 16, 16, DType::kF16}, 1);
   const auto attention = backend_->CreateAttention({1, 1, 16, 0.7F});

@@ -141,8 +141,8 @@ TEST_P(QuantizedProductTest, EqualsAFloat64LoopAtAwkwardSizes) {
         for (int j = 0; j < k; ++j) expected[i] += double{x[i / n * k + j]} * w[i % n * k + j];
       }
       Grid inputs(m, k, x), out(m, n, old);
-      backend_->MatMul(inputs.rows(), *backend_->PackQuantized(weights.view), bias.data(),
-                       WriteMode::kAdd, out.rows());
+      backend_->Run(MatMulOp{inputs.rows(), backend_->PackQuantized(weights.view).get(),
+                             VectorOf(bias), WriteMode::kAdd, out.rows()});
       EXPECT_TRUE(Near(out.Values(), expected, is_gpu() && m > 64 ? 0.03 : 1e-5))
           << m << " x " << n << " x " << k;
     }
@@ -158,8 +158,11 @@ TEST_P(QuantizedProductTest, TheLargestIntegersDoNotSaturate) {
     for (const float input : {1.0F, -1.0F}) {
       for (const int m : {1, 9}) {
         Grid inputs(m, 32, std::vector<float>(m * 32, input)), out(m, 2);
-        backend_->MatMul(inputs.rows(), *backend_->PackQuantized(weights.view), nullptr,
-                         WriteMode::kOverwrite, out.rows());
+        backend_->Run(MatMulOp{inputs.rows(),
+                               backend_->PackQuantized(weights.view).get(),
+                               {},
+                               WriteMode::kOverwrite,
+                               out.rows()});
         EXPECT_NEAR(out.row(m - 1)[0], 32 * input, 0.05);
         EXPECT_NEAR(out.row(m - 1)[1], (1 + 31 * values[33]) * input, 0.05);
       }
@@ -173,15 +176,18 @@ TEST_P(QuantizedProductTest, ARowsBitsDoNotDependOnItsBatchOrTheThreads) {
   for (const WeightFormat format : kFormats) {
     const Quantized weights(Noise(kOutputs * kInputs), kInputs, format);
     Grid x(kRows, kInputs, Noise(kRows * kInputs)), together(kRows, kOutputs);
-    threaded->MatMul(x.rows(), *threaded->PackQuantized(weights.view), nullptr,
-                     WriteMode::kOverwrite, together.rows());
+    threaded->Run(MatMulOp{x.rows(),
+                           threaded->PackQuantized(weights.view).get(),
+                           {},
+                           WriteMode::kOverwrite,
+                           together.rows()});
     const std::unique_ptr<Matrix> matrix = backend_->PackQuantized(weights.view);
     for (const int size : {1, 2, 5}) {
       Grid apart(kRows, kOutputs);
       for (int row = 0; row < kRows; row += size) {
         const int count = std::min(size, kRows - row);
-        backend_->MatMul(x.rows(row, count), *matrix, nullptr, WriteMode::kOverwrite,
-                         apart.rows(row, count));
+        backend_->Run(MatMulOp{
+            x.rows(row, count), matrix.get(), {}, WriteMode::kOverwrite, apart.rows(row, count)});
       }
       EXPECT_TRUE(Same(apart.Values(), together.Values(), 0.05)) << size;
     }
@@ -195,8 +201,11 @@ TEST_P(QuantizedProductTest, AnInputThatIsNotFiniteSpoilsItsOwnRowAndNoOther) {
     x.row(1)[35] = kNan;
     x.row(2)[3] = -INFINITY;
     x.row(3)[3] = 1e-40F;
-    backend_->MatMul(x.rows(), *backend_->PackQuantized(weights.view), nullptr,
-                     WriteMode::kOverwrite, out.rows());
+    backend_->Run(MatMulOp{x.rows(),
+                           backend_->PackQuantized(weights.view).get(),
+                           {},
+                           WriteMode::kOverwrite,
+                           out.rows()});
     EXPECT_EQ(out.row(0)[0], 0);
     EXPECT_FALSE(std::isfinite(out.row(1)[0]));
     EXPECT_FALSE(std::isfinite(out.row(2)[0]));
@@ -209,7 +218,8 @@ TEST_P(QuantizedProductTest, EmbeddingsAreTheQuantisedRows) {
   const Quantized table(values, 37, WeightFormat::kInt8);
   const int32_t ids[] = {19};
   Grid out(1, 37);
-  backend_->Embed(*backend_->PackQuantized(table.view), ids, WriteMode::kOverwrite, out.rows());
+  backend_->Run(
+      EmbedOp{backend_->PackQuantized(table.view).get(), ids, WriteMode::kOverwrite, out.rows()});
   EXPECT_TRUE(Near(out.Values(), std::vector<double>(values.end() - 37, values.end()), 0.004));
 }
 

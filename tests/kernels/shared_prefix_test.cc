@@ -141,7 +141,7 @@ Cost CostOf(std::span<const Branch> branches, int num_threads) {
   return cost;
 }
 
-TEST(AttentionPlanTest, ReadsEachStretchOfATreeOnceWhereverItsSequencesLie) {
+TEST(AttentionPlanTest, ReadsEachSegmentOfATreeOnceWhereverItsSequencesLie) {
   Forest forest = {16};
   const Branch system = forest.Grow({}, 0, 32);
   const Branch prompts[] = {forest.Grow(system, 2, 320), forest.Grow(system, 2, 640)};

@@ -38,14 +38,14 @@ class Lane {
 
   // Returns the outputs of `rows`, which follow `num_past` slots.
   std::vector<float> Pass(std::span<const float> rows, int num_past,
-                          std::span<const uint32_t> hidden = {}) {
+                          std::span<const uint32_t> masked = {}) {
     const int count = std::ssize(rows) / shape_.qkv_cols(), last = num_past + count - 1;
     const std::vector<int32_t> positions(count);
     const int32_t qo_indptr[] = {0, count}, kv_indptr[] = {0, last / shape_.page_size + 1};
     const int32_t last_page_len[] = {last % shape_.page_size + 1};
     const PagedBatch batch = {positions,     qo_indptr,
                               kv_indptr,     std::span(pages_).first(kv_indptr[1]),
-                              last_page_len, hidden};
+                              last_page_len, masked};
     Grid qkv(count, shape_.qkv_cols(), rows), out(count, shape_.query_cols());
     attention_->Plan(batch, *store_);
     attention_->RotateAndStore(kTreeLayer, qkv.rows());
@@ -80,19 +80,19 @@ TEST_P(TreeAttentionTest, EachNodeGetsWhatItWouldAfterItsAncestorsAlone) {
 
       // Depth first, so that the ancestors of a node are the last that were computed at each depth.
       std::vector<int> path;
-      std::vector<uint32_t> hidden;
+      std::vector<uint32_t> masked;
       std::vector<float> expected;
       for (int node = 0; node < num_nodes; ++node) {
         if (node > 2 && Below(2) == 0) path.resize(1 + Below(std::ssize(path)));
-        hidden.push_back((1U << node) - 1);
-        for (const int ancestor : path) hidden.back() &= ~(1U << (node - 1 - ancestor));
+        masked.push_back((1U << node) - 1);
+        for (const int ancestor : path) masked.back() &= ~(1U << (node - 1 - ancestor));
         const std::vector<float> out =
             alone.Pass(std::span(nodes).subspan(node * shape.qkv_cols(), shape.qkv_cols()),
                        num_past + std::ssize(path));
         expected.insert(expected.end(), out.begin(), out.end());
         path.push_back(node);
       }
-      EXPECT_TRUE(Same(tree.Pass(nodes, num_past, hidden), expected, 1e-3));
+      EXPECT_TRUE(Same(tree.Pass(nodes, num_past, masked), expected, 1e-3));
     }
   }
 }

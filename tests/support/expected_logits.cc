@@ -9,7 +9,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/format/safetensors.h"
-#include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 #include "kernels/kv_rewrite.h"
 #include "tests/support/files.h"
 

@@ -20,7 +20,7 @@ constexpr std::string_view kRebuildParameter = "torch._utils._rebuild_parameter"
 constexpr std::string_view kLegacyMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 constexpr int kLegacyVersion = 1001;
 
-// As safetensors spells it. Empty for what is no class of storage.
+// The element type of a storage class, as safetensors spells it. Empty for any other name.
 std::string_view DtypeOf(std::string_view storage_class) {
   static constexpr std::pair<std::string_view, std::string_view> kDtypes[] = {
       {"torch.FloatStorage", "F32"},     {"torch.HalfStorage", "F16"},
@@ -173,7 +173,7 @@ std::string CopyRowMajor(const View& view, std::string_view storage, int64_t siz
   return copy;
 }
 
-// Gives views their bytes.
+// Turns each view into a tensor, copying it if it is not stored row by row.
 class Resolver {
  public:
   // Twice the file, since tied weights are two views of one storage.

@@ -18,8 +18,8 @@ inline constexpr int kMaxTileQueries = 6;
 inline constexpr int kMaxTileVectors = HWY_MIN(8, kChunkSlots / kLanes);
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// Int8 elements come without their scale. That of a key multiplies its score, and that of a value
-// its weight.
+// Int8 elements come without their scale. A key's scale is applied to its score, and a value's
+// scale to its weight.
 template <DType kType>
 HWY_INLINE Vec LoadKv(const std::byte* source) {
   if constexpr (kType == DType::kInt8) {
@@ -211,7 +211,7 @@ class SegmentPass {
     return scores_ + (int64_t{chunk} * num_queries_ + q) * kChunkSlots;
   }
 
-  // Of a vector of slots, in int8 blocks of `dim` dimensions.
+  // The scales of a vector of slots, in int8 blocks of `dim` dimensions.
   Vec Scales(int chunk, unsigned slot, int dim) const {
     const std::byte* scales = Blocks(chunk)[slot / kBlockSlots] + dim * kBlockSlots;
     return Load(reinterpret_cast<const float*>(scales) + slot % kBlockSlots);
@@ -291,7 +291,7 @@ class SegmentPass {
     states_[q].total = total;
   }
 
-  // A weight of zero would not hide a NaN, so only the slots that all queries of the tile see are
+  // A weight of zero would not cancel a NaN, so only the slots that all queries of the tile see are
   // weighed together. Each query takes those before and after them alone.
   void Weigh(int chunk, const QueryTile& tile) const {
     const Range any = Within(chunk, tile.seen_by_any);

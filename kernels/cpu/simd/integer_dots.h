@@ -1,7 +1,7 @@
 // Ways to multiply a block of quantised weights by a block of rounded inputs. A lane is one output.
 // All give the exact integer, so the choice between them cannot change a bit.
 //
-// Each is built on one block of weights, and has:
+// Each method is a class that is built on one block of weights, and has:
 //   Input, Prepare(integers, input)   the form in which it wants the inputs
 //   Start(v, input)                   the sums of vector v before the first quad
 //   Weights(quad, v), Inputs(input, quad), Step(sums, weights, inputs)
@@ -26,7 +26,7 @@ template <class Integer>
 struct InputBlock {
   Integer integers[kBlockInputs];
   float scale;
-  int32_t correction;  // what makes the sums right; it depends on the method
+  int32_t correction;  // Cancels the offset that the method adds to the sums.
 };
 static_assert(sizeof(InputBlock<int16_t>) <= kMaxInputBlockBytes);
 

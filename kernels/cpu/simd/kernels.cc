@@ -6,8 +6,8 @@
 #include "kernels/cpu/simd/attention.h"
 #include "kernels/cpu/simd/ceilings.h"
 #include "kernels/cpu/simd/matmul.h"
+#include "kernels/cpu/simd/ops.h"
 #include "kernels/cpu/simd/quantized_matmul.h"
-#include "kernels/cpu/simd/rowwise.h"
 
 static_assert(HWY_TARGET == HWY_BASELINE_TARGETS);
 
@@ -23,14 +23,11 @@ constexpr KernelTable MakeTable(const char* name, const KernelTable* with_dot) {
       .with_dot = with_dot,
       .num_lanes = simd::kLanes,
       .max_tile_rows = simd::kMaxTileRows,
+      .run_op = simd::RunOp,
       .multiply = simd::Multiply,
       .round_rows = simd::RoundRows<kHasDot>,
       .multiply_quantized = simd::MultiplyQuantized<kHasDot>,
       .attend = simd::Attend,
-      .normalize = simd::Normalize,
-      .activate = simd::Activate,
-      .scale = simd::Scale,
-      .soft_cap = simd::SoftCap,
       .rotate = simd::Rotate,
       .flops_per_round = 2 * simd::kLanes * simd::kNumChains,
       .spin_multiply_adds = simd::SpinMultiplyAdds,

@@ -108,7 +108,7 @@ inline void WriteOutputs(const ProductOutput& output, Range rows, Range cols, co
 
 constexpr Range ColumnsOf(int panel) { return {panel * kPanelWidth, (panel + 1) * kPanelWidth}; }
 
-// A single tile reads each weight once, so memory sets the pace. The panels are cut into kStreams
+// A single tile reads each weight once, so it is bound by memory. The panels are cut into kStreams
 // runs that are read side by side; the few left over follow in fewer streams.
 template <DType kType, int kRows, int kStreams>
 void StreamPanels(const MatMulTask& task, Range panels) {
@@ -159,8 +159,9 @@ void WidenSlice(const std::byte* slice, int num_inputs, float* wide) {
   }
 }
 
-// Several tiles: arithmetic sets the pace. Each slice meets every tile, and each tile prefetches
-// its share of the slice that follows in memory. Sums wait in memory between slices, unrounded.
+// With several tiles, the product is bound by arithmetic. Each slice meets every tile, and each
+// tile prefetches its share of the slice that follows in memory. Sums wait in memory between
+// slices, unrounded.
 template <DType kType, bool kWiden>
 void MultiplySlices(const MatMulTask& task) {
   constexpr DType kTileType = kWiden ? DType::kF32 : kType;
@@ -221,7 +222,7 @@ inline void Multiply(const MatMulTask& task) {
       return MultiplyAs<DType::kF16>(task);
     case DType::kBF16:
       return MultiplyAs<DType::kBF16>(task);
-    case DType::kInt8:  // a type of KV alone
+    case DType::kInt8:  // Only KV has this type.
       __builtin_trap();
   }
 }

@@ -99,7 +99,7 @@ HWY_INLINE void AddBlock(const Dot& dot, const BlockScales& scales,
   }
 }
 
-// Kept apart from its caller, so that the weights are read from memory and not hoarded in
+// Kept apart from its caller, so that the weights are read from memory and not held in
 // registers.
 template <int kRows, class Dot>
 HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales& scales,
@@ -121,7 +121,8 @@ inline void WriteBlockOutputs(const QuantizedTask& task, int panel, const float*
   WriteOutputs(task.output, task.rows, {first, first + kBlockOutputs}, sums, kBlockOutputs);
 }
 
-// Arithmetic sets the pace: each block of weights is made ready once, and meets every row.
+// Many rows are bound by arithmetic, so each block of weights is unpacked once and used for every
+// row.
 template <WeightFormat kFormat, class Dot>
 void MultiplyManyRows(const QuantizedTask& task) {
   const int num_rows = task.rows.size();
@@ -141,7 +142,8 @@ void MultiplyManyRows(const QuantizedTask& task) {
   }
 }
 
-// Memory sets the pace: the panels are cut into kStreams runs that are read side by side.
+// Few rows are bound by memory, so the panels are cut into kStreams runs that are read side by
+// side.
 template <WeightFormat kFormat, class Dot, int kRows, int kStreams = kMaxPanelStreams>
 void MultiplyFewRows(const QuantizedTask& task, Range panels) {
   const int run_length = panels.size() / kStreams;

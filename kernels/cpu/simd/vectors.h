@@ -1,6 +1,6 @@
 // What the kernels share. The headers of this folder are the parts of kernels.cc, which is compiled
-// once for each instruction set. They hold no lambda: not every compiler gives one the instruction
-// set of the code around it.
+// once for each instruction set. Code between HWY_BEFORE_NAMESPACE() and HWY_AFTER_NAMESPACE() uses
+// no lambdas, because not every compiler gives a lambda the instruction set of the code around it.
 #pragma once
 
 #include <hwy/highway.h>

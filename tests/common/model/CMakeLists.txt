@@ -1,1 +1,1 @@
-kvrelay_test(model DEPS kvrelay_cpu kvrelay_test_checkpoints)
+kvrelay_test(model DEPS kvrelay_cpu kvrelay_runtime kvrelay_test_checkpoints)

@@ -21,11 +21,23 @@ absl::StatusOr<DecoderConfig> Read(std::string_view model_type, std::string_view
   return ReadDecoderConfig(folder.path());
 }
 
+AttentionConfig FirstAttention(std::string_view model_type, std::string_view members = "") {
+  return Read(model_type, members).value().layers.front().attention;
+}
+
+std::vector<int> WindowsOf(const DecoderConfig& config) {
+  std::vector<int> windows;
+  for (const LayerConfig& layer : config.layers) windows.push_back(layer.attention.window);
+  return windows;
+}
+
 TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
   const auto sizes = [](std::string_view model_type) {
     const DecoderConfig c = Read(model_type).value();
-    return std::vector{c.vocab_size,   c.hidden_size, c.mlp_size,    c.num_layers,    c.num_heads,
-                       c.num_kv_heads, c.head_dim,    c.max_context, c.windows.back()};
+    const AttentionConfig& last = c.layers.back().attention;
+    return std::vector{c.vocab_size,   c.hidden_size,  c.layers.back().feed_forward.size,
+                       c.num_layers(), last.num_heads, last.num_kv_heads,
+                       last.head_dim,  c.max_context,  last.window};
   };
   EXPECT_THAT(sizes("llama"), ElementsAre(32000, 4096, 11008, 32, 32, 32, 128, 2048, 0));
   EXPECT_THAT(sizes("mistral"), ElementsAre(32000, 4096, 14336, 32, 32, 8, 128, 131072, 4096));
@@ -38,18 +50,18 @@ TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
   EXPECT_THAT(sizes("phi"), ElementsAre(51200, 2048, 8192, 24, 32, 32, 64, 2048, 0));
   EXPECT_THAT(sizes("phi3"), ElementsAre(32064, 3072, 8192, 32, 32, 32, 96, 4096, 0));
   EXPECT_THAT(sizes("stablelm"), ElementsAre(50304, 2560, 6912, 32, 32, 32, 80, 4096, 0));
-  EXPECT_EQ(Read("qwen3", R"("hidden_size": 1024)")->head_dim, 128);
+  EXPECT_EQ(FirstAttention("qwen3", R"("hidden_size": 1024)").head_dim, 128);
 }
 
 TEST(ConfigTest, AGivenHeadDimWinsAndNullMeansDerived) {
   const std::string sizes = R"("hidden_size": 64, "num_attention_heads": 4, "head_dim": )";
-  EXPECT_EQ(Read("llama", sizes + "32")->head_dim, 32);
-  EXPECT_EQ(Read("llama", sizes + "null")->head_dim, 16);
+  EXPECT_EQ(FirstAttention("llama", sizes + "32").head_dim, 32);
+  EXPECT_EQ(FirstAttention("llama", sizes + "null").head_dim, 16);
 }
 
 TEST(ConfigTest, WindowsGoToTheLayersThatAskForThem) {
   const auto windows = [](std::string_view model_type, std::string_view members) {
-    return Read(model_type, Cat(R"("num_hidden_layers": 3, )", members)).value().windows;
+    return WindowsOf(Read(model_type, Cat(R"("num_hidden_layers": 3, )", members)).value());
   };
   const std::string types =
       R"("layer_types": ["sliding_attention", "full_attention", "sliding_attention"])";
@@ -63,15 +75,16 @@ TEST(ConfigTest, WindowsGoToTheLayersThatAskForThem) {
               ElementsAre(9, 0, 9));
   EXPECT_THAT(windows("gemma2", R"("sliding_window": 9)"), ElementsAre(9, 0, 9));
   EXPECT_THAT(windows("gemma3_text", R"("sliding_window_pattern": 3)"), ElementsAre(4096, 4096, 0));
-  EXPECT_THAT(Read("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)")->windows,
+  EXPECT_THAT(WindowsOf(*Read("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)")),
               ElementsAre(9, 9, 9, 9, 9, 0, 9));
 }
 
 TEST(ConfigTest, Gemma2HasCapsUnlessTheyAreNull) {
   const DecoderConfig config = Read("gemma2").value();
-  EXPECT_THAT((std::vector{config.score_cap, config.logit_cap, config.score_dim}),
+  const AttentionConfig& attention = config.layers.front().attention;
+  EXPECT_THAT((std::vector{attention.score_cap, config.logit_cap, attention.score_dim}),
               ElementsAre(50, 30, 256));
-  EXPECT_EQ(Read("gemma2", R"("attn_logit_softcapping": null)")->score_cap, 0);
+  EXPECT_EQ(FirstAttention("gemma2", R"("attn_logit_softcapping": null)").score_cap, 0);
 }
 
 TEST(ConfigTest, Gemma3ScalesOnlyItsFullLayersAndNotItsContext) {
@@ -79,8 +92,11 @@ TEST(ConfigTest, Gemma3ScalesOnlyItsFullLayersAndNotItsContext) {
        {R"("rope_scaling": {"rope_type": "linear", "factor": 8})",
         R"("rope_parameters": {"full_attention": {"rope_type": "linear", "factor": 8}})"}) {
     const DecoderConfig config = Read("gemma3_text", spelling).value();
-    EXPECT_EQ(Describe(*config.rope), "linear theta=1000000 factor=8");
-    EXPECT_EQ(Describe(*config.window_rope), "default theta=10000");
+    const auto rope_of = [&](int layer) {
+      return Describe(config.ropes.at(config.layers[layer].attention.rope_index));
+    };
+    EXPECT_EQ(rope_of(5), "linear theta=1000000 factor=8");
+    EXPECT_EQ(rope_of(4), "default theta=10000");
     EXPECT_EQ(config.max_context, 131072);
   }
 }
@@ -90,7 +106,7 @@ TEST(ConfigTest, Phi3TakesTwoOlderNamesForLongRope) {
     const std::string members =
         Cat(R"("head_dim": 2, "max_position_embeddings": 4097, "rope_scaling": {"type": ")", type,
             R"(", "short_factor": [2], "long_factor": [4]})");
-    return RopeFrequencies(*Read("phi3", members).value().rope, 2);
+    return RopeFrequencies(Read("phi3", members).value().ropes.at(0), 2);
   };
   for (const char* type : {"longrope", "su", "yarn"})
     EXPECT_THAT(frequencies(type), ElementsAre(0.5));
@@ -105,7 +121,7 @@ TEST(ConfigTest, EverySpellingOfRopeMeansTheSame) {
            R"("rope_theta": 7, "rope_scaling": {},
               "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500})",
        }) {
-    EXPECT_EQ(Describe(*Read("llama", spelling).value().rope), "linear theta=500 factor=2");
+    EXPECT_EQ(Describe(Read("llama", spelling).value().ropes.at(0)), "linear theta=500 factor=2");
   }
 }
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "common/base/status.h"
-#include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/common/model/faulty_backend.h"
 #include "tests/support/checkpoint_copy.h"
@@ -77,7 +77,6 @@ TEST(EditTest, KeysThatAreMovedOnGiveTheSameLogitsWithEveryKindOfRope) {
   }
 }
 
-// The checkpoint's original context is 131 tokens.
 Fingerprint FingerprintOf(const std::filesystem::path& folder) {
   const std::unique_ptr<Backend> backend = CreateReferenceBackend();
   return LoadModel(folder, *backend).value()->info().fingerprint;

@@ -17,7 +17,7 @@ class FaultyBackend final : public Backend {
   int num_matrices_that_fit = std::numeric_limits<int>::max();
 
   int num_allocations = 0;
-  std::vector<int> matmul_rows;  // of each product, in order
+  std::vector<int> matmul_rows;  // The number of rows of each product, in order.
 
   std::string name() const override { return "faulty"; }
 
@@ -34,37 +34,21 @@ class FaultyBackend final : public Backend {
     corrupt_spec(corrupted);
     return std::make_unique<FaultyAttention>(*this, inner_->CreateAttention(corrupted));
   }
-  void MatMul(Rows x, const Matrix& weights, const float* bias, WriteMode mode, Rows out) override {
-    matmul_rows.push_back(x.num_rows);
-    inner_->MatMul(x, weights, bias, mode, out);
-  }
 
   std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
     return inner_->PackQuantized(weights);
   }
-  std::unique_ptr<Buffer> Upload(std::span<const float> values) override {
-    return inner_->Upload(values);
-  }
-  std::span<const float> Download(Rows rows) override { return inner_->Download(rows); }
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
     return inner_->CreateKvStore(geometry, num_pages);
   }
-  void Embed(const Matrix& table, std::span<const int32_t> ids, WriteMode mode, Rows out) override {
-    inner_->Embed(table, ids, mode, out);
-  }
-  void SelectRows(Rows x, std::span<const int32_t> indices, Rows out) override {
-    inner_->SelectRows(x, indices, out);
-  }
-  void Normalize(const Norm& norm, Rows x, Rows out) override { inner_->Normalize(norm, x, out); }
-  void Activate(Activation activation, Rows x, Rows multiplier) override {
-    inner_->Activate(activation, x, multiplier);
-  }
-  void Scale(float factor, Rows x, WriteMode mode, Rows out) override {
-    inner_->Scale(factor, x, mode, out);
-  }
-  void SoftCap(float cap, Rows x) override { inner_->SoftCap(cap, x); }
 
  private:
+  void Execute(const Op& op) override {
+    if (const auto* product = std::get_if<MatMulOp>(&op))
+      matmul_rows.push_back(product->x.num_rows);
+    inner_->Run(op);
+  }
+
   class FaultyAttention final : public Attention {
    public:
     FaultyAttention(const FaultyBackend& backend, std::unique_ptr<Attention> inner)

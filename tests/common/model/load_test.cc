@@ -1,4 +1,4 @@
-#include "common/model/load.h"
+#include "common/runtime/model_loader.h"
 
 #include <gtest/gtest.h>
 

@@ -10,8 +10,8 @@
 
 #include "common/base/file.h"
 #include "common/base/file_lock.h"
-#include "common/model/load.h"
 #include "common/model/offload_folder.h"
+#include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/mix.h"
 #include "tests/support/checkpoint_copy.h"
@@ -30,7 +30,7 @@ using ::testing::ThrowsMessage;
 // With an empty folder, the weights stay in memory.
 std::unique_ptr<Backend> CpuBackend(const fs::path& folder, const std::string& target = "") {
   CpuOptions options{.target = target};
-  if (!folder.empty()) options.keeper = OpenOffloadFolder(folder).value();
+  if (!folder.empty()) options.weight_store = OpenOffloadFolder(folder).value();
   return CreateCpuBackend(options).backend;
 }
 
@@ -124,16 +124,16 @@ class OffloadFolderTest : public ::testing::Test {
  protected:
   // Keeps `text`, calling `midway` between its halves if it has to be written.
   std::string Keep(std::string_view text, const std::function<void()>& midway,
-                   Duration patience = std::chrono::minutes(1)) const {
+                   Duration timeout = std::chrono::minutes(1)) const {
     const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
     const auto pack = [&](const WeightStore::Sink& sink) {
       sink(bytes.first(bytes.size() / 2));
       midway();
       sink(bytes.subspan(bytes.size() / 2));
     };
-    const auto kept = OpenOffloadFolder(folder_.path(), patience)
+    const auto kept = OpenOffloadFolder(folder_.path(), timeout)
                           .value()
-                          ->Keep({"text", {bytes}, std::ssize(bytes)}, pack);
+                          ->GetOrPack({"text", {bytes}, std::ssize(bytes)}, pack);
     return {reinterpret_cast<const char*>(kept.get()), text.size()};
   }
 

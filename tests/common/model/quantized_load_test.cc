@@ -2,8 +2,8 @@
 #include <fstream>
 #include <map>
 
-#include "common/model/load.h"
 #include "common/model/weight_cache.h"
+#include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/support/checkpoint_copy.h"
 #include "tests/support/status.h"

@@ -27,7 +27,7 @@ inline thread_local cudaError_t last_error = cudaSuccess;
 // One lock covers all of the emulation, and is held while work runs.
 std::unique_lock<std::recursive_mutex> Lock();
 
-// That of the calling thread.
+// The calling thread's current device.
 int CurrentDevice();
 
 // Queues `work`, which may touch device memory.
@@ -50,7 +50,7 @@ class MemoryAccess {
   ~MemoryAccess();
 };
 
-// Both need the lock. The first is what the devices have left between them.
+// The free memory that all devices share. This and the next function need the lock.
 size_t& FreeBytes();
 // As mprotect(), for all that the virtual memory API has made accessible.
 void ProtectVirtualMemory(int protection);
@@ -58,10 +58,10 @@ void ProtectVirtualMemory(int protection);
 // What cuDeviceGetAttribute() says of that API.
 inline bool has_virtual_memory = true;
 
-// Since the process began.
+// Totals since the process began.
 struct Counts {
-  int64_t num_allocations = 0;  // and frees
-  int64_t num_kernels_run = 0;  // and products, outside graphs
+  int64_t num_allocations = 0;  // Frees count too.
+  int64_t num_kernels_run = 0;  // Outside graphs. Products of cuBLAS count too.
   int64_t num_graph_launches = 0;
   int64_t downloaded_bytes = 0;
 };

@@ -1,11 +1,12 @@
 // The part of NCCL that kvrelay uses, between two ranks on loopback. Every call is first "in
-// progress". Unequal sizes fail, a dead peer is silence for ever, and a device works on one
+// progress". Unequal sizes fail, a dead peer never answers, and a device works on one
 // transfer at a time, in the order of their posting.
 //
 // KVRELAY_EMULATED_NCCL names a fault. "no-shm" fails every probe, as a small /dev/shm does. The
 // others strike once, half way through the process's first send after a probe: "corrupt", "die",
 // "freeze", and "stall", which sends no more. With "deaf", the first such receive is never posted.
-// With "stuck-abort", an abort never returns, and "other-version" is what it says.
+// With "stuck-abort", an abort never returns, and with "other-version" the library reports another
+// version.
 #include <arpa/inet.h>
 #include <nccl.h>
 #include <sys/socket.h>

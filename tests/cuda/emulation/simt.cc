@@ -129,7 +129,7 @@ class Block {
     scheduler_ = std::move(scheduler);
   }
 
-  // Until each of its lanes is at a barrier, or done.
+  // Runs a warp until each of its lanes is at a barrier, or done.
   void RunWarp(int warp) {
     for (int num_meeting = kWarpSize; num_meeting > 0; ++round_) {
       if (num_meeting < kWarpSize) Fail("only some lanes of a warp reached a shuffle");

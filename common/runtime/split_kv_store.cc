@@ -1,5 +1,6 @@
-#include "common/model/split_kv_store.h"
+#include "common/runtime/split_kv_store.h"
 
+#include "kernels/backend.h"
 #include "kernels/kv_rewrite.h"
 
 namespace kvrelay {
@@ -10,12 +11,13 @@ SplitKvStore::SplitKvStore(std::unique_ptr<KvStore> front, std::unique_ptr<KvSto
 }
 
 void SplitKvStore::CopyPage(PageId from, PageId to) {
-  back_->CopyPage(from, to);  // first, as a device only queues it
+  // The device only queues its copy, which then runs while the host makes its own.
+  back_->CopyPage(from, to);
   front_->CopyPage(from, to);
 }
 
-// The device first: it is the one to run out. If the host does, the device's part stays committed
-// until the page is discarded.
+// The device goes first, because it is the likelier to run out. If the host runs out instead, the
+// device's part stays committed until the page is discarded.
 bool SplitKvStore::Commit(PageId page) { return back_->Commit(page) && front_->Commit(page); }
 
 void SplitKvStore::Prepare(PageId page) {
@@ -57,7 +59,7 @@ std::shared_ptr<char> SplitKvStore::LendStaging(int64_t size_bytes) const {
 void SplitKvStore::Rewrite(const KvRewrite& rewrite) {
   const int num_front_layers = front_->geometry().num_layers;
   const size_t layer_floats = rewrite.given.size() / geometry_.num_layers;
-  const AttentionSpec attention = FromLayer(rewrite.attention, num_front_layers);
+  const AttentionSpec attention = rewrite.attention.FromLayer(num_front_layers);
   back_->Rewrite({.old_pages = rewrite.old_pages,
                   .new_pages = rewrite.new_pages,
                   .moves = rewrite.moves,

@@ -2,16 +2,16 @@
 
 #include <memory>
 
-#include "common/model/split.h"
+#include "common/model/model.h"
 #include "kernels/kv_store.h"
 
 namespace kvrelay {
 
-// One pool whose first layers are in one store and the rest in another. A page has the same id in
-// both, and each numbers its layers from 0.
+// The KV pool of a split model: `front` holds the first layers, on the host, and `back` the rest.
+// A page has the same id in both stores, and each numbers its layers from 0.
 class SplitKvStore final : public KvStore {
  public:
-  // The two must agree in all but their layers.
+  // The stores may differ only in their number of layers.
   SplitKvStore(std::unique_ptr<KvStore> front, std::unique_ptr<KvStore> back);
 
   KvStore& front() { return *front_; }
@@ -30,7 +30,7 @@ class SplitKvStore final : public KvStore {
   void Rewrite(const KvRewrite& rewrite) override;
 
  private:
-  // The store that has these slots, and what it calls them.
+  // Returns the store that holds these slots, and the slots with that store's layer number.
   std::pair<KvStore*, KvSlots> Route(KvSlots slots) const;
 
   const std::unique_ptr<KvStore> front_;
@@ -38,7 +38,7 @@ class SplitKvStore final : public KvStore {
   KvGeometry geometry_;
 };
 
-// The store for a model on `backend` that was loaded with `split`, which may be none.
+// Creates the store for a model that was loaded onto `backend` with `split`, which may be no split.
 std::unique_ptr<KvStore> CreateKvStore(Backend& backend, const LayerSplit& split,
                                        const KvGeometry& geometry, int num_pages);
 

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "common/model/config.h"
+#include "common/model/feed_forward.h"
+#include "common/model/modules.h"
+#include "common/model/self_attention.h"
+#include "common/model/workspace.h"
+
+namespace kvrelay {
+
+// One layer: it builds the modules that its LayerConfig names, and joins them to the residual
+// stream through its norms. A pass calls StoreKv() and then Finish(), which it may leave out if it
+// wants only the layer's KV.
+class DecoderLayer {
+ public:
+  // `model` must outlive the layer.
+  DecoderLayer(const DecoderConfig& model, int index, WeightPlan& plan);
+
+  // Allocates the scratch memory for passes of up to `num_rows`.
+  void Reserve(Workspace& workspace, int num_rows) const;
+
+  // `hidden` is the residual stream, [rows of the batch, hidden_size].
+  void StoreKv(Workspace& workspace, Rows hidden) const;
+
+  // Attends, and adds both branches to the stream. If `kept_rows` is not empty, only those rows are
+  // finished, and they move to the front of `hidden`. They must ascend. Returns the finished rows.
+  Rows Finish(Workspace& workspace, Rows hidden, std::span<const int32_t> kept_rows = {}) const;
+
+ private:
+  const Block block_;
+  const int hidden_size_;
+  Norm attention_norm_;
+  SelfAttention attention_;
+  FeedForward feed_forward_;
+  std::optional<Norm> feed_forward_norm_;  // Absent in a parallel block.
+  // These two are present only in a sandwich block.
+  std::optional<Norm> attention_out_norm_;
+  std::optional<Norm> feed_forward_out_norm_;
+};
+
+}  // namespace kvrelay

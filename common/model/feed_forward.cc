@@ -1,0 +1,40 @@
+#include "common/model/feed_forward.h"
+
+#include <vector>
+
+namespace kvrelay {
+
+FeedForward::FeedForward(const DecoderConfig& model, int layer, WeightPlan& plan)
+    : config_(model.layers[layer].feed_forward),
+      in_({.modules = model.names.mlp_in,
+           .group_sizes = std::vector<int>(config_.is_gated ? 2 : 1, config_.size),
+           .num_inputs = model.hidden_size,
+           .has_bias = config_.has_bias,
+           .transposed = model.names.transposed},
+          plan),
+      out_({.modules = {model.names.mlp_out},
+            .group_sizes = {model.hidden_size},
+            .num_inputs = config_.size,
+            .has_bias = config_.has_bias,
+            .transposed = model.names.transposed},
+           plan) {}
+
+void FeedForward::Reserve(Workspace& workspace, int num_rows) const {
+  workspace.expanded.Get(num_rows, in_.num_outputs());
+}
+
+Rows FeedForward::Expand(Workspace& workspace, const NormalizeOp& input) const {
+  const Rows expanded = workspace.expanded.Get(input.out.num_rows, in_.num_outputs());
+  workspace.backend.RunFused(input, in_.Apply(input.out, WriteMode::kOverwrite, expanded));
+  return expanded;
+}
+
+void FeedForward::Output(Workspace& workspace, Rows expanded, WriteMode mode, Rows out) const {
+  const int size = config_.size;
+  const ActivateOp activate{.activation = config_.activation,
+                            .x = expanded.Columns(0, size),
+                            .multiplier = config_.is_gated ? expanded.Columns(size, size) : Rows{}};
+  workspace.backend.RunFused(activate, out_.Apply(activate.x, mode, out));
+}
+
+}  // namespace kvrelay

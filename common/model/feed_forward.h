@@ -1,0 +1,32 @@
+#pragma once
+
+#include "common/model/config.h"
+#include "common/model/modules.h"
+#include "common/model/workspace.h"
+
+namespace kvrelay {
+
+// The dense MLP of one layer. It has two steps, Expand() and Output(), because a parallel block
+// lets attention write to the residual stream between them.
+class FeedForward {
+ public:
+  // `model` must outlive the module.
+  FeedForward(const DecoderConfig& model, int layer, WeightPlan& plan);
+
+  // Allocates the scratch memory for passes of up to `num_rows`.
+  void Reserve(Workspace& workspace, int num_rows) const;
+
+  // Projects the output of `input` to the MLP's width: the gate, if there is one, and then the
+  // rest.
+  Rows Expand(Workspace& workspace, const NormalizeOp& input) const;
+
+  // Applies the activation to that, and projects it back to the width of the residual stream.
+  void Output(Workspace& workspace, Rows expanded, WriteMode mode, Rows out) const;
+
+ private:
+  const FeedForwardConfig& config_;
+  Linear in_;
+  Linear out_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,54 @@
+// Reads the settings that Llama and its many relatives share. architectures.cc adds what each has
+// of its own.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <string_view>
+
+#include "common/model/config.h"
+#include "common/model/settings.h"
+
+namespace kvrelay {
+
+// These are far above any real model's sizes, and low enough that their products fit an int.
+inline constexpr int kMaxLayers = 4096;
+inline constexpr int kMaxHeads = 4096;
+
+// The defaults of one of Llama's relatives, and how it spells its keys.
+struct LlamaFamily {
+  int vocab_size = 0;
+  int hidden_size = 4096;
+  int mlp_size = 0;
+  int num_layers = 32;
+  int num_heads = 32;
+  // If either of these two is 0, its default is derived from the other settings.
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  int max_positions = 0;
+  std::string_view epsilon_key = "rms_norm_eps";
+  double epsilon = 1e-6;
+  std::string_view activation_key = "hidden_act";
+  std::string_view activation = "silu";
+  bool gelu_means_tanh = false;
+  bool tied_head = false;
+  // RopeDialect describes these two.
+  double partial_rotary_factor = 0;
+  bool is_phi3 = false;
+  bool has_layer_ropes = false;  // Whether layers with a window have a RoPE of their own.
+};
+
+// A decoder with Llama's names, whose layers are all alike and have no biases and no window.
+DecoderConfig ReadLlamaRelative(Settings& settings, const LlamaFamily& family);
+
+Activation ReadActivation(Settings& settings, std::string_view key, std::string_view fallback);
+
+// Reads sliding_window. Null means no window, which is 0; an absent key means the default window.
+int ReadWindow(Settings& settings);
+
+// Gives `window` to the layers that layer_types marks as sliding or, if that key is absent, to
+// those for which `slides` is true. If the model has a second RoPE, those layers use it.
+void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int layer)> slides,
+                   DecoderConfig& config);
+
+}  // namespace kvrelay

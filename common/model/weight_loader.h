@@ -1,0 +1,41 @@
+// Copies a decoder's weights from a WeightSource to back ends, quantising them if asked to.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "common/format/fingerprint.h"
+#include "common/model/config.h"
+#include "common/model/decoder.h"
+#include "common/model/load_options.h"
+#include "common/model/model_sizes.h"
+#include "common/model/weight_source.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+struct LoadedDecoder {
+  std::unique_ptr<Decoder> decoder;
+  ModelSizes sizes;  // As the back ends hold the weights, padding included.
+  int64_t num_parameters = 0;
+  Fingerprint fingerprint;
+  double load_seconds = 0;
+};
+
+// Checks that `source` has exactly the tensors that `config` calls for, and only then loads them.
+// `backend_of` maps each WeightRequest::owner to the back end that is to hold its weights.
+absl::StatusOr<LoadedDecoder> LoadDecoder(const DecoderConfig& config, const WeightSource& source,
+                                          const LoadOptions& options,
+                                          absl::FunctionRef<Backend&(int owner)> backend_of);
+
+// Makes the same check, and loads nothing. The sizes leave out a back end's padding.
+absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const WeightSource& source,
+                                          WeightFormat format);
+
+// The error to report if `backend` throws std::bad_alloc while a model is loaded.
+absl::Status DoesNotFit(Backend& backend);
+
+}  // namespace kvrelay

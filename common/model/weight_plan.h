@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/format/shape.h"
+#include "common/model/model_sizes.h"
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+// A tensor that a module needs from the checkpoint.
+struct WantedTensor {
+  std::string name;  // Without any of ModuleNames::optional_prefixes.
+  Shape shape;       // As stored.
+};
+
+// Asks for some tensors to be stacked, by rows, into one matrix or one vector on a back end.
+struct WeightRequest {
+  // The kind decides how --weights quantises it.
+  enum class Kind { kVector, kProjection, kTokenTable, kPositionTable };
+
+  Kind kind = Kind::kVector;
+  std::vector<WantedTensor> tensors;
+  // Where the result goes: `vector` for kVector, and `matrix` for the other kinds.
+  std::unique_ptr<Matrix>* matrix = nullptr;
+  std::unique_ptr<Buffer>* vector = nullptr;
+  float offset = 0;         // Added to each element of a vector.
+  bool transposed = false;  // Whether a matrix is stored as [inputs, outputs].
+  int owner = kOutputOwner;
+};
+
+// Collects the weights that a decoder's modules ask for as they are constructed. Nothing is read
+// until the whole plan has been checked against the checkpoint. A request points into its module,
+// so a module must not move.
+class WeightPlan {
+ public:
+  // Later requests belong to `owner`, and `scope` is put before their tensors' names.
+  void BeginPart(int owner, std::string scope = "") {
+    owner_ = owner;
+    scope_ = std::move(scope);
+  }
+
+  void Add(WeightRequest request) {
+    request.owner = owner_;
+    for (WantedTensor& tensor : request.tensors) tensor.name.insert(0, scope_);
+    requests_.push_back(std::move(request));
+  }
+
+  const std::vector<WeightRequest>& requests() const { return requests_; }
+
+ private:
+  int owner_ = kOutputOwner;
+  std::string scope_;
+  std::vector<WeightRequest> requests_;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,54 @@
+#include "common/runtime/model_loader.h"
+
+#include <new>
+#include <stdexcept>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/model/weight_loader.h"
+#include "common/runtime/placed_decoder.h"
+
+namespace kvrelay {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, Backend& backend,
+                                                    const LoadOptions& options,
+                                                    const LayerSplit& split) {
+  if (split.num_host_layers >= stored.config.num_layers()) {
+    return LoadAndPlace(stored, *split.host, options, LayerSplit{});
+  }
+  const auto backend_of = [&](int owner) -> Backend& {
+    if (owner == kOutputOwner) return backend;
+    const int layer = owner == kInputOwner ? 0 : owner;
+    return layer < split.num_host_layers ? *split.host : backend;
+  };
+  KVRELAY_ASSIGN_OR_RETURN(LoadedDecoder loaded,
+                           LoadDecoder(stored.config, *stored.weights, options, backend_of));
+  return PlaceDecoder(std::move(loaded), backend, split);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& backend,
+                                                 const LoadOptions& options,
+                                                 const LayerSplit& split) {
+  const std::string name = stored.path.string();
+  try {
+    auto model = LoadAndPlace(stored, backend, options, split);
+    if (!model.ok()) return Annotate(model.status(), name);
+    return model;
+  } catch (const std::bad_alloc&) {
+    return Annotate(DoesNotFit(backend), name);
+  } catch (const std::runtime_error& backend_error) {
+    return Error(absl::StatusCode::kFailedPrecondition, name, ": ", backend_error.what());
+  }
+}
+
+absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
+                                                 Backend& backend, const LoadOptions& options,
+                                                 const LayerSplit& split) {
+  KVRELAY_ASSIGN_OR_RETURN(StoredModel stored, OpenModel(path, options));
+  return LoadModel(std::move(stored), backend, options, split);
+}
+
+}  // namespace kvrelay

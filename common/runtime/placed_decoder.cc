@@ -1,0 +1,224 @@
+#include "common/runtime/placed_decoder.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "common/base/check.h"
+#include "common/runtime/graphs.h"
+#include "common/runtime/split_kv_store.h"
+
+namespace kvrelay {
+namespace {
+
+std::vector<Placement> PlacementOf(const ModelSizes& sizes, Backend& backend,
+                                   const LayerSplit& split) {
+  const int num_layers = static_cast<int>(sizes.layer_bytes.size());
+  const int64_t last_bytes = sizes.BytesBeyond(split.num_host_layers);
+  std::vector<Placement> placement;
+  if (split.num_host_layers > 0) {
+    placement.push_back({.device = split.host->name(),
+                         .num_layers = split.num_host_layers,
+                         .weight_bytes = sizes.total_bytes() - last_bytes});
+  }
+  placement.push_back({.device = backend.name(),
+                       .is_accelerator = backend.accelerator() != nullptr,
+                       .first_layer = split.num_host_layers,
+                       .num_layers = num_layers - split.num_host_layers,
+                       .weight_bytes = last_bytes});
+  return placement;
+}
+
+std::optional<LongRopeInfo> LongRopeOf(const DecoderConfig& config) {
+  if (config.ropes.empty() || config.ropes[0].type != Rope::Type::kLongRope) return std::nullopt;
+  const Rope& rope = config.ropes[0];
+  LongRopeInfo info{.original_context = rope.original_context,
+                    .attention = AttentionSpecOf(config),
+                    .short_rope = DescribeLongRope(rope, /*is_long=*/false),
+                    .long_rope = DescribeLongRope(rope, /*is_long=*/true)};
+  info.attention.ropes[0].frequencies = info.attention.ropes[0].long_frequencies;
+  return info;
+}
+
+ModelInfo InfoOf(const LoadedDecoder& loaded, Backend& backend, const LayerSplit& split) {
+  const DecoderConfig& config = loaded.decoder->config();
+  const AttentionSpec attention = AttentionSpecOf(config);
+  return {.architecture = config.model_type,
+          .vocab_size = config.vocab_size,
+          .max_context = config.max_context,
+          .num_layers = config.num_layers(),
+          .num_heads = attention.num_heads,
+          .num_kv_heads = attention.num_kv_heads,
+          .head_dim = attention.head_dim,
+          .hidden_size = config.hidden_size,
+          .attention = attention,
+          .num_parameters = loaded.num_parameters,
+          .weight_bytes = loaded.sizes.total_bytes(),
+          .eos_tokens = config.eos_tokens,
+          .fingerprint = loaded.fingerprint,
+          .load_seconds = loaded.load_seconds,
+          .placement = PlacementOf(loaded.sizes, backend, split),
+          .split = split,
+          .long_rope = LongRopeOf(config)};
+}
+
+SplitKvStore& AsSplit(KvStore& store) {
+  auto* const split = dynamic_cast<SplitKvStore*>(&store);
+  KVRELAY_CHECK(split != nullptr);
+  return *split;
+}
+
+// Consecutive layers on one back end, with that back end's copy of the residual stream.
+class Stage {
+ public:
+  Stage(const Decoder& decoder, Backend& backend, int first_layer, int end_layer)
+      : hidden_size_(decoder.config().hidden_size),
+        workspace_(decoder.CreateWorkspace(backend, first_layer, end_layer)),
+        hidden_(backend) {}
+
+  Backend& backend() { return workspace_.backend; }
+  Workspace& workspace() { return workspace_; }
+  Rows Hidden(int num_rows) { return hidden_.Get(num_rows, hidden_size_); }
+
+  // Copies the residual stream from another stage, and returns this stage's copy.
+  Rows TakeHidden(Stage& from, int num_rows) {
+    const Rows hidden = Hidden(num_rows);
+    backend().Write(from.backend().Download(from.Hidden(num_rows)), hidden);
+    return hidden;
+  }
+
+ private:
+  const int hidden_size_;
+  Workspace workspace_;
+  ScratchRows hidden_;
+};
+
+class PlacedDecoder final : public Model {
+ public:
+  PlacedDecoder(LoadedDecoder loaded, Backend& backend, const LayerSplit& split)
+      : info_(InfoOf(loaded, backend, split)),
+        decoder_(std::move(loaded.decoder)),
+        last_(*decoder_, backend, split.num_host_layers, info_.num_layers),
+        host_(split.num_host_layers == 0
+                  ? nullptr
+                  : std::make_unique<Stage>(*decoder_, *split.host, 0, split.num_host_layers)),
+        input_(host_ && !decoder_->config().tied_head ? *host_ : last_) {}
+
+  const ModelInfo& info() const override { return info_; }
+
+  void Reserve(const PassLimits& limits) override {
+    const Rows hidden = last_.Hidden(limits.num_rows);
+    Logits(limits.num_sequences);
+    Embed(std::vector<Token>(kMaxEmbeddedTokens));
+    // If embeddings go from the device to the host in each pass, this sizes the buffer for that.
+    if (host_ && &input_ == &last_) last_.backend().Download(hidden);
+    decoder_->Reserve(last_.workspace(), limits);
+    last_.backend().Reserve(limits);
+    limits_ = limits;
+  }
+
+  void Record(KvStore& store) override {
+    if (!limits_) return;
+    graphs_.Capture(store, limits_->num_sequences, [&](const Batch& batch) {
+      const PagedBatch paged = batch.paged();
+      PlanLastStage(paged, store);
+      std::unique_ptr<Graph> graph =
+          last_.backend().Capture([&] { IssueLastStage(batch, [](int) {}); });
+      last_.backend().Finish();
+      return graph;
+    });
+  }
+
+  Rows Forward(const Batch& batch, KvStore& store,
+               absl::FunctionRef<void(int layer)> on_layer_stored) override {
+    const int num_rows = std::ssize(batch.tokens()), num_logits = std::ssize(batch.logit_rows());
+    if (num_rows == 0) return {};
+    KVRELAY_CHECK(!limits_ ||
+                  (num_rows <= limits_->num_rows && num_logits <= limits_->num_sequences));
+    const PagedBatch paged = batch.paged();
+    PlanLastStage(paged, store);
+    decoder_->EmbedBatch(input_.backend(), batch, input_.Hidden(num_rows));
+    if (host_) {
+      host_->workspace().attention->Plan(paged, AsSplit(store).front());
+      const Rows hidden =
+          &input_ == &last_ ? host_->TakeHidden(last_, num_rows) : host_->Hidden(num_rows);
+      decoder_->RunLayers(host_->workspace(), hidden, /*logit_rows=*/{}, /*logits=*/{},
+                          on_layer_stored);
+      last_.TakeHidden(*host_, num_rows);
+    }
+    RunLastStage(batch, store, on_layer_stored);
+    return Logits(num_logits);
+  }
+
+  std::unique_ptr<Sampler> CreateSampler() override {
+    return last_.backend().CreateSampler(info_.vocab_size);
+  }
+
+  std::span<const float> Download(Rows logits) override { return last_.backend().Download(logits); }
+
+  std::span<const float> Embed(std::span<const Token> tokens) override {
+    if (tokens.empty()) return {};
+    const Rows rows = embeddings_.Get(static_cast<int>(tokens.size()), info_.hidden_size);
+    decoder_->EmbedTokens(input_.backend(), tokens, rows);
+    return input_.backend().Download(rows);
+  }
+
+ private:
+  Rows Logits(int num_rows) { return logits_.Get(num_rows, info_.vocab_size); }
+
+  void PlanLastStage(const PagedBatch& paged, KvStore& store) {
+    last_.workspace().attention->Plan(paged, host_ ? AsSplit(store).back() : store);
+  }
+
+  // Issues the ops of the last stage's layers and of the head.
+  void IssueLastStage(const Batch& batch, absl::FunctionRef<void(int layer)> on_layer_issued) {
+    decoder_->RunLayers(last_.workspace(), last_.Hidden(std::ssize(batch.tokens())),
+                        batch.logit_rows(), Logits(std::ssize(batch.logit_rows())),
+                        on_layer_issued);
+  }
+
+  // Runs those ops to their end, and announces each layer once its KV has really been written.
+  void RunLastStage(const Batch& batch, const KvStore& store,
+                    absl::FunctionRef<void(int layer)> on_layer_stored) {
+    Backend& backend = last_.backend();
+    // A back end on the host has finished an op when the call returns.
+    if (!backend.accelerator()) return IssueLastStage(batch, on_layer_stored);
+
+    const int first_layer = last_.workspace().first_layer;
+    if (Graph* const graph = graphs_.Find(batch, store)) {
+      graph->Replay();
+      backend.Finish();
+      for (int layer = first_layer; layer < info_.num_layers; ++layer) on_layer_stored(layer);
+      return;
+    }
+    // The host runs far ahead of the device, so it queues the whole pass and then follows it.
+    IssueLastStage(batch, [](int) {});
+    for (int layer = first_layer; layer < info_.num_layers; ++layer) {
+      last_.workspace().attention->AwaitStored(layer - first_layer);
+      on_layer_stored(layer);
+    }
+    backend.Finish();
+  }
+
+  const ModelInfo info_;
+  const std::unique_ptr<const Decoder> decoder_;
+  Stage last_;                         // Has the last layers and the head.
+  const std::unique_ptr<Stage> host_;  // Has the first layers. Null unless the model is split.
+  Stage& input_;                       // Whichever of the two has the embedding tables.
+
+  ScratchRows logits_{last_.backend()};
+  // Embed() has memory of its own, because growing the others would invalidate the graphs.
+  ScratchRows embeddings_{input_.backend()};
+
+  std::optional<PassLimits> limits_;
+  DecodeGraphs graphs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> PlaceDecoder(LoadedDecoder loaded, Backend& backend,
+                                    const LayerSplit& split) {
+  return std::make_unique<PlacedDecoder>(std::move(loaded), backend, split);
+}
+
+}  // namespace kvrelay

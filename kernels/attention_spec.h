@@ -1,0 +1,52 @@
+// The constants of a model's attention, as plain data.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+namespace kvrelay {
+
+// RoPE rotates elements i and i + size() of each query head and key head by Angle(position, i), and
+// multiplies both by `magnitude`. The rest of the head is unchanged.
+struct RopeSpec {
+  std::vector<float> frequencies;  // Empty for a model without RoPE.
+  float magnitude = 1;
+  // Below this position an angle is a float product, as in transformers. Only a sliding context
+  // window gets further, and there the product is exact, because a float's error would keep
+  // growing.
+  int exact_from = std::numeric_limits<int>::max();
+  // LongRoPE's second set of frequencies, for the rows that PagedBatch::long_rows marks.
+  std::vector<float> long_frequencies = {};
+
+  int size() const { return static_cast<int>(frequencies.size()); }
+
+  double Angle(int position, int i, bool is_long = false) const {
+    const float frequency = is_long ? long_frequencies[i] : frequencies[i];
+    if (position >= exact_from) return position * double{frequency};
+    return static_cast<float>(position) * frequency;
+  }
+};
+
+// Describes all the layers of one KvStore, which differ only in their RoPE.
+struct AttentionSpec {
+  int num_heads = 0;  // Query head h reads KV head h / (num_heads / num_kv_heads).
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  float score_scale = 0;
+  std::vector<RopeSpec> ropes = std::vector<RopeSpec>(1);  // Never empty.
+  std::vector<int> layer_ropes;  // Each layer's index into `ropes`. Empty if all use the first.
+  float score_cap = 0;           // Unless 0, a scaled score s becomes cap * tanh(s / cap).
+
+  int RopeIndexOf(int layer) const { return layer_ropes.empty() ? 0 : layer_ropes[layer]; }
+
+  // The spec of the layers from `first_layer` on, renumbered from 0.
+  AttentionSpec FromLayer(int first_layer) const {
+    AttentionSpec rest = *this;
+    if (!layer_ropes.empty()) {
+      rest.layer_ropes.assign(layer_ropes.begin() + first_layer, layer_ropes.end());
+    }
+    return rest;
+  }
+};
+
+}  // namespace kvrelay

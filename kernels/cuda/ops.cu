@@ -1,0 +1,202 @@
+// The GPU's implementation of each op in kernels/ops.h: a kernel, and an Enqueue() that launches
+// it.
+#include <variant>
+
+#include "kernels/cuda/elements.h"
+#include "kernels/cuda/launches.h"
+#include "kernels/cuda/ops.h"
+
+namespace kvrelay::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
+
+// A launch in which each thread owns eight consecutive elements of one row.
+LaunchShape OverElements(int num_rows, int num_cols) {
+  return {{static_cast<unsigned>(num_rows), BlocksFor(num_cols, kThreads * kEight)}, kThreads};
+}
+
+__device__ int Row() { return static_cast<int>(blockIdx.x); }
+__device__ int Column() { return (static_cast<int>(blockIdx.y) * kThreads + Thread()) * kEight; }
+
+__device__ Eight LoadOwn(const Rows& rows, int row) {
+  return LoadEight(rows.row(row) + Column(), rows.num_cols - Column());
+}
+
+__device__ void StoreOwn(const Eight& eight, const Rows& rows, int row) {
+  StoreEight(eight, rows.row(row) + Column(), rows.num_cols - Column());
+}
+
+// The same for an output of any float type.
+__device__ void StoreOwnConverted(const Eight& eight, const Rows& out) {
+  StoreEight(eight, out.data, out.dtype, Row() * out.stride + Column(), out.num_cols - Column());
+}
+
+struct ConversionWork {
+  Rows x;
+  Rows out;  // Of any float type. Columns past those of `x` become zero.
+};
+
+__global__ void ConvertRows(ConversionWork work) {
+  StoreOwnConverted(LoadOwn(work.x, Row()), work.out);
+}
+
+void Enqueue(const MatMulOp& op, const OpContext& context) {
+  const Rows inputs = context.matmul.Inputs(op);
+  Launch(ConvertRows, OverElements(inputs.num_rows, inputs.num_cols), context.stream,
+         {op.x, inputs});
+  context.matmul.Multiply(op);
+}
+
+void Enqueue(const EmbedOp& op, const OpContext& context) {
+  LaunchEmbed(ViewOf(*op.table), context.uploader.Send(op.ids, context.indices), op.mode,
+              op.out.Slice(0, static_cast<int>(op.ids.size())), context.stream);
+}
+
+struct SelectionWork {
+  Rows x;
+  const int32_t* indices;
+  Rows out;
+};
+
+// A thread goes down its columns, so that a row is read before it is overwritten.
+__global__ void SelectRows(SelectionWork work) {
+  for (int i = 0; i < work.out.num_rows; ++i) {
+    StoreOwn(LoadOwn(work.x, work.indices[i]), work.out, i);
+  }
+}
+
+void Enqueue(const SelectRowsOp& op, const OpContext& context) {
+  Launch(SelectRows, OverElements(1, op.x.num_cols), context.stream,
+         {op.x, context.uploader.Send(op.indices, context.indices),
+          op.out.Slice(0, static_cast<int>(op.indices.size()))});
+}
+
+// A block normalises one group. A thread writes only what it has read, so it may work in place.
+// `op.out` may be of any float type. If the row is one group, `op.out` may also be wider than
+// `op.x`, and is then padded with zeros.
+__global__ void Normalize(NormalizeOp op) {
+  constexpr int kStep = kThreads * kEight;
+  const int group = static_cast<int>(blockIdx.y), size = op.group_size(), first = size * group;
+  const int own = Thread() * kEight;
+  const float* x = op.x.row(Row()) + first;
+  float mean = 0;
+  const auto centred = [&](int col) {
+    const Eight eight = LoadEight(x + col, size - col);
+    return EightOf([&](int i) { return col + i < size ? eight.at[i] - mean : 0; });
+  };
+  if (op.kind == NormKind::kLayer) {
+    float sum = 0;
+    for (int col = own; col < size; col += kStep) sum += Sum(centred(col));
+    mean = BlockSum<kWarps>(sum) / static_cast<float>(size);
+  }
+  float squares = 0;
+  for (int col = own; col < size; col += kStep) {
+    const Eight eight = centred(col);
+    squares += Sum(EightOf([&](int i) { return eight.at[i] * eight.at[i]; }));
+  }
+  const float scale = 1 / sqrtf(BlockSum<kWarps>(squares) / static_cast<float>(size) + op.epsilon);
+
+  const Rows& out = op.out;
+  const float *weights = op.WeightOf(group), *bias = op.BiasOf(group);
+  const int padded_size = size + out.num_cols - op.x.num_cols;
+  for (int col = own; col < padded_size; col += kStep) {
+    const Eight eight = centred(col), weight = LoadEight(weights + col, size - col);
+    Eight result = EightOf([&](int i) { return eight.at[i] * scale * weight.at[i]; });
+    if (bias != nullptr) result = result + LoadEight(bias + col, size - col);
+    StoreEight(result, out.data, out.dtype, Row() * out.stride + first + col, padded_size - col);
+  }
+}
+
+void Enqueue(const NormalizeOp& op, const OpContext& context) {
+  const dim3 grid(op.x.num_rows, op.x.num_cols / op.group_size());
+  Launch(Normalize, {grid, kThreads, kWarps * sizeof(float)}, context.stream, op);
+}
+
+struct ActivationWork {
+  ActivateOp op;
+  Rows out;  // As ConversionWork::out.
+};
+
+// Both activations are x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
+__global__ void Activate(ActivationWork work) {
+  const ActivateOp& op = work.op;
+  const Eight inputs = LoadOwn(op.x, Row());
+  const Eight factors =
+      op.multiplier.is_absent() ? EightOf([](int) { return 1.0F; }) : LoadOwn(op.multiplier, Row());
+  const Eight result = EightOf([&](int i) {
+    const float x = inputs.at[i];
+    const float gate =
+        op.activation == Activation::kSilu ? x : 1.59576912F * x * (1 + 0.044715F * x * x);
+    return x / (1 + expf(-gate)) * factors.at[i];
+  });
+  StoreOwnConverted(result, work.out);
+}
+
+void EnqueueActivation(const ActivateOp& op, Rows out, const Stream& stream) {
+  Launch(Activate, OverElements(out.num_rows, out.num_cols), stream, {op, out});
+}
+
+void Enqueue(const ActivateOp& op, const OpContext& context) {
+  EnqueueActivation(op, op.x, context.stream);
+}
+
+__global__ void Scale(ScaleOp op) {
+  const Eight inputs = LoadOwn(op.x, Row());
+  const Eight scaled = EightOf([&](int i) { return op.factor * inputs.at[i]; });
+  StoreOwn(op.mode == WriteMode::kAdd ? scaled + LoadOwn(op.out, Row()) : scaled, op.out, Row());
+}
+
+void Enqueue(const ScaleOp& op, const OpContext& context) {
+  Launch(Scale, OverElements(op.x.num_rows, op.x.num_cols), context.stream, op);
+}
+
+__global__ void SoftCap(SoftCapOp op) {
+  const Eight inputs = LoadOwn(op.x, Row());
+  StoreOwn(EightOf([&](int i) { return SoftCapped(inputs.at[i], op.cap); }), op.x, Row());
+}
+
+void Enqueue(const SoftCapOp& op, const OpContext& context) {
+  Launch(SoftCap, OverElements(op.x.num_rows, op.x.num_cols), context.stream, op);
+}
+
+struct BiasWork {
+  const float* bias;
+  WriteMode mode;
+  Rows out;
+};
+
+__global__ void Bias(BiasWork work) {
+  const Eight bias = LoadEight(work.bias + Column(), work.out.num_cols - Column());
+  StoreOwn(work.mode == WriteMode::kAdd ? bias + LoadOwn(work.out, Row()) : bias, work.out, Row());
+}
+
+}  // namespace
+
+void LaunchOp(const Op& op, const OpContext& context) {
+  std::visit([&](const auto& each) { Enqueue(each, context); }, op);
+}
+
+// A norm of whole rows and an activation write the product's input directly, which saves a launch
+// and a trip through memory in f32.
+void LaunchFusedOp(const Op& producer, const MatMulOp& product, const OpContext& context) {
+  const auto* norm = std::get_if<NormalizeOp>(&producer);
+  if (norm != nullptr && norm->group_size() == norm->x.num_cols) {
+    NormalizeOp redirected = *norm;
+    redirected.out = context.matmul.Inputs(product);
+    Enqueue(redirected, context);
+  } else if (const auto* activation = std::get_if<ActivateOp>(&producer)) {
+    EnqueueActivation(*activation, context.matmul.Inputs(product), context.stream);
+  } else {
+    LaunchOp(producer, context);
+    return Enqueue(product, context);
+  }
+  context.matmul.Multiply(product);
+}
+
+void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream) {
+  Launch(Bias, OverElements(out.num_rows, out.num_cols), stream, {bias, mode, out});
+}
+
+}  // namespace kvrelay::cuda

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace kvrelay {
+
+// Makes inputs on one back end for the start-up check, and records the outputs. Two probes that get
+// the same calls make the same inputs, so their results can be compared.
+class Probe {
+ public:
+  struct Result {
+    std::string name;
+    std::vector<float> values;
+  };
+
+  // Weights, and the name of their type.
+  struct Weights {
+    std::unique_ptr<Matrix> matrix;
+    std::string type;
+  };
+
+  explicit Probe(Backend& backend) : backend_(backend) {}
+
+  Backend& backend() const { return backend_; }
+  const std::vector<Result>& results() const { return results_; }
+
+  // Values in [-1, 1), on the host or on the device. The latter live as long as the probe.
+  std::vector<float> Noise(int count);
+  Rows NoiseRows(int num_rows, int num_cols);
+  // Matrices of awkward shapes in every type of weight.
+  const std::vector<Weights>& NoiseWeights();
+
+  void Record(std::string name, std::vector<float> values);
+  void Record(std::string name, Rows rows);
+
+  // Runs `op` and records `result`, under the op's name followed by `detail`.
+  template <typename SomeOp>
+  void Run(const SomeOp& op, Rows result, const std::string& detail = "") {
+    backend_.Run(op);
+    Record(std::string(SomeOp::kName) + detail, result);
+  }
+
+ private:
+  void AddWeights(DType dtype, WeightFormat format, int num_rows, int num_cols);
+
+  Backend& backend_;
+  uint32_t noise_state_ = 1;
+  std::vector<std::unique_ptr<Buffer>> buffers_;
+  std::vector<Weights> weights_;
+  std::vector<Result> results_;
+};
+
+}  // namespace kvrelay
