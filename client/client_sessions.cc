@@ -3,8 +3,8 @@
 
 #include "client/connection.h"
 #include "common/base/units.h"
+#include "common/format/kv_block.h"
 #include "common/format/state_file.h"
-#include "common/kv/kv_block.h"
 #include "common/net/state_proto.h"
 #include "kvrelay/v1/prefill.grpc.pb.h"
 #include "kvrelay/v1/session.grpc.pb.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/base/units.h"
-#include "common/transfer/link_hub.h"
+#include "common/transfer/nccl/communicator_pool.h"
 #include "common/worker/memory.h"
 
 namespace kvrelay {
@@ -12,8 +12,9 @@ namespace {
 // The most that a communicator of two ranks has been reported to take.
 constexpr int64_t kLinkBytes = 100 << 20;
 
-absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, Accelerator* device,
-                                                 bool is_split, int64_t promised_bytes) {
+absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenPool(const WorkerOptions& options,
+                                                           Accelerator* device, bool is_split,
+                                                           int64_t promised_bytes) {
   if (!device)
     return absl::FailedPreconditionError("NCCL needs a GPU, and the model is on the CPU");
   if (is_split) return absl::FailedPreconditionError("NCCL needs every layer on the GPU");
@@ -22,24 +23,25 @@ absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, A
       return absl::FailedPreconditionError("TLS is on, and NCCL is not encrypted");
     LogWarning("--transport nccl sends KV unencrypted, although TLS is on");
   }
-  constexpr int64_t kParcelBytes = LinkHub::kNumParcels * StagingBuffer::kCapacityBytes;
+  constexpr int64_t kStagingBytes =
+      CommunicatorPool::kNumStagingBuffers * StagingBuffer::kCapacityBytes;
   const int64_t num_fitting =
-      (SpareBytes(options.gpu_memory, device->memory()) - promised_bytes - kParcelBytes) /
+      (SpareBytes(options.gpu_memory, device->memory()) - promised_bytes - kStagingBytes) /
       kLinkBytes;
   if (num_fitting < 1) {
     return Error(absl::StatusCode::kResourceExhausted, "NCCL needs ",
-                 FormatBytes(kParcelBytes + kLinkBytes),
+                 FormatBytes(kStagingBytes + kLinkBytes),
                  " of the GPU's memory beside the KV pool; lower --kv-memory");
   }
   const int max_links = static_cast<int>(std::min<int64_t>(options.max_links, num_fitting));
   try {
-    auto hub = std::make_unique<LinkHub>(
-        device->LoadLinks(),
-        LinkOptions{max_links, options.stall_timeout, options.transport == Transport::kNccl});
-    LogInfo("transport: ", hub->end().library(), " with up to ", max_links,
+    auto pool = std::make_unique<CommunicatorPool>(
+        device->LoadLinks(), CommunicatorOptions{max_links, options.stall_timeout,
+                                                 options.transport == Transport::kNccl});
+    LogInfo("transport: ", pool->end().library(), " with up to ", max_links,
             " peers that pass a probe, and otherwise gRPC; this is worker ",
-            hub->end().worker_id());
-    return hub;
+            pool->end().worker_id());
+    return pool;
   } catch (const std::exception& error) {
     return absl::FailedPreconditionError(error.what());
   }
@@ -47,14 +49,15 @@ absl::StatusOr<std::unique_ptr<LinkHub>> OpenHub(const WorkerOptions& options, A
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
-                                                   Accelerator* device, bool is_split,
-                                                   int64_t promised_bytes) {
+absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenLinks(const WorkerOptions& options,
+                                                            Accelerator* device, bool is_split,
+                                                            int64_t promised_bytes) {
   if (options.transport == Transport::kGrpc) return nullptr;
-  absl::StatusOr<std::unique_ptr<LinkHub>> hub = OpenHub(options, device, is_split, promised_bytes);
-  if (hub.ok()) return hub;
-  if (options.transport == Transport::kNccl) return Annotate(hub.status(), "--transport nccl");
-  LogInfo("transport: gRPC, as ", hub.status().message());
+  absl::StatusOr<std::unique_ptr<CommunicatorPool>> pool =
+      OpenPool(options, device, is_split, promised_bytes);
+  if (pool.ok()) return pool;
+  if (options.transport == Transport::kNccl) return Annotate(pool.status(), "--transport nccl");
+  LogInfo("transport: gRPC, as ", pool.status().message());
   return nullptr;
 }
 

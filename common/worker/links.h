@@ -9,12 +9,12 @@
 
 namespace kvrelay {
 
-class LinkHub;
+class CommunicatorPool;
 
 // What --transport asks for, within the memory that `device` has left, less `promised_bytes`. Null
 // if KV is to move over gRPC alone. Logs the choice and its reason.
-absl::StatusOr<std::unique_ptr<LinkHub>> OpenLinks(const WorkerOptions& options,
-                                                   Accelerator* device, bool is_split,
-                                                   int64_t promised_bytes);
+absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenLinks(const WorkerOptions& options,
+                                                            Accelerator* device, bool is_split,
+                                                            int64_t promised_bytes);
 
 }  // namespace kvrelay

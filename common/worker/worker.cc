@@ -8,7 +8,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/base/version.h"
-#include "common/transfer/link_hub.h"
+#include "common/transfer/nccl/communicator_pool.h"
 #include "common/worker/links.h"
 #include "common/worker/memory.h"
 #include "common/worker/placement.h"
@@ -174,7 +174,7 @@ std::string Worker::Metrics() const {
   page.AddDevices(engine_.model_info());
   role_->AddMetrics(now, page);
   if (links_) {
-    const LinkTotals& totals = links_->totals();
+    const CommunicatorTotals& totals = links_->totals();
     page.Counter("nccl_links", "NCCL communicators that passed their probe.", totals.num_made);
     page.Counter("nccl_failures", "NCCL communicators aborted after a failure.", totals.num_failed);
     page.Counter("nccl_bytes", "KV payload that arrived over NCCL.", totals.size_bytes);

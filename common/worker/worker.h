@@ -21,7 +21,7 @@
 
 namespace kvrelay {
 
-class LinkHub;
+class CommunicatorPool;
 
 // What makes a worker a prefill or a decode worker. Its destructor waits for its transfers.
 class Role {
@@ -46,8 +46,8 @@ struct RoleContext {
   const WorkerOptions& options;
   const std::string& numerics_id;
   const CallGate& gate;
-  const Credentials& credentials;  // for calling other workers
-  LinkHub* links = nullptr;        // null if KV moves over gRPC alone
+  const Credentials& credentials;     // for calling other workers
+  CommunicatorPool* links = nullptr;  // null if KV moves over gRPC alone
 };
 
 using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
@@ -110,7 +110,7 @@ class Worker {
   const std::unique_ptr<KvStore> store_;
   const std::unique_ptr<KvStore> draft_store_;  // null without a draft model
   Engine engine_;
-  std::unique_ptr<LinkHub> links_;
+  std::unique_ptr<CommunicatorPool> links_;
   const Security security_;
   CallGate gate_;
   std::atomic<bool> is_draining_ = false;
