@@ -9,11 +9,11 @@
 #include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/format/weights_files.h"
 #include "common/hub/cache.h"
 #include "common/hub/download.h"
 #include "common/hub/model_id.h"
 #include "common/hub/remote.h"
-#include "common/model/weights_files.h"
 
 namespace kvrelay {
 namespace hub {
