@@ -1,0 +1,1 @@
+kvrelay_test(flags DEPS kvrelay_flags)
