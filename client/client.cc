@@ -76,7 +76,7 @@ absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest&
 absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
                                     const StreamCallback& on_piece) const {
   Resumption resumption(request);
-  return connection_->Persist([&](Attempt& attempt) {
+  return connection_->CallWithRetries([&](Attempt& attempt) {
     Stub stub(attempt.channel);
     return attempt.ReadAll<v1::GenerateStreamResponse>(
         *stub.GenerateStream(&attempt.context, resumption.request()), [&](const auto& piece) {
@@ -91,7 +91,7 @@ absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
 absl::StatusOr<v1::GenerateResponse> Client::Interact(const v1::GenerateRequest& request,
                                                       const Watcher& watch) const {
   v1::GenerateResponse response;
-  KVRELAY_RETURN_IF_ERROR(connection_->Persist(
+  KVRELAY_RETURN_IF_ERROR(connection_->CallWithRetries(
       [&](Attempt& attempt) { return Converse(attempt, request, watch, response); }));
   return response;
 }

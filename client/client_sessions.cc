@@ -114,7 +114,7 @@ absl::StatusOr<v1::EditSessionResponse> Client::EditSession(
 absl::StatusOr<v1::DeleteSessionResponse> Client::DeleteSession(
     const v1::DeleteSessionRequest& request) const {
   v1::DeleteSessionResponse response;
-  KVRELAY_RETURN_IF_ERROR(connection_->Persist([&](Attempt& attempt) {
+  KVRELAY_RETURN_IF_ERROR(connection_->CallWithRetries([&](Attempt& attempt) {
     const grpc::Status status =
         SessionStub(attempt.channel).DeleteSession(&attempt.context, request, &response);
     // An earlier try may have deleted it.
@@ -126,7 +126,7 @@ absl::StatusOr<v1::DeleteSessionResponse> Client::DeleteSession(
 absl::Status Client::ExportSessions(const v1::ExportSessionsRequest& request,
                                     const std::filesystem::path& file) const {
   FileSink sink(file);
-  KVRELAY_RETURN_IF_ERROR(connection_->Persist(
+  KVRELAY_RETURN_IF_ERROR(connection_->CallWithRetries(
       [&](Attempt& attempt) {
         SessionStub stub(attempt.channel);
         return attempt.ReadAll<v1::ExportSessionsResponse>(
@@ -145,7 +145,7 @@ absl::StatusOr<v1::ImportSessionsResponse> Client::ImportSessions(
   *message.mutable_open()->mutable_manifest() = ToProto(state.manifest());
 
   v1::ImportSessionsResponse response;
-  const absl::Status status = connection_->Persist(
+  const absl::Status status = connection_->CallWithRetries(
       [&](Attempt& attempt) {
         SessionStub stub(attempt.channel);
         const auto writer = stub.ImportSessions(&attempt.context, &response);
@@ -172,7 +172,7 @@ absl::Status Client::SavePrefill(std::span<const int32_t> tokens, const PrefillF
   open.set_dtype(format.dtype);
 
   FileSink sink(file);
-  const absl::Status status = connection_->Persist([&](Attempt& attempt) {
+  const absl::Status status = connection_->CallWithRetries([&](Attempt& attempt) {
     v1::PrefillService::Stub stub(attempt.channel);
     const auto stream = stub.Prefill(&attempt.context);
     stream->Write(request);

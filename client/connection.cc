@@ -66,7 +66,7 @@ absl::StatusOr<std::shared_ptr<Client::Connection>> Client::Connection::Open(
   connection->options_ = options;
   KVRELAY_ASSIGN_OR_RETURN(connection->targets_, ParseTargets(targets));
   KVRELAY_ASSIGN_OR_RETURN(connection->credentials_, CredentialsOf(options));
-  if (connection->MoveOn(nullptr, WallClock::time_point::max())) return connection;
+  if (connection->FailOver(nullptr, WallClock::time_point::max())) return connection;
   std::string names;
   for (const Address& target : connection->targets_)
     names += Cat(names.empty() ? "" : " or ", target.ToString());
@@ -82,9 +82,9 @@ std::shared_ptr<const Client::Connection::Link> Client::Connection::link() const
   return link_;
 }
 
-bool Client::Connection::MoveOn(const Link* failed, WallClock::time_point deadline) {
-  const std::unique_lock moving(moving_, options_.connect_timeout);
-  if (!moving) return false;
+bool Client::Connection::FailOver(const Link* failed, WallClock::time_point deadline) {
+  const std::unique_lock failing_over(failing_over_, options_.connect_timeout);
+  if (!failing_over) return false;
   if (link().get() != failed) return true;
   std::vector<std::pair<Address, Address>> candidates;  // a target, and one of its addresses
   for (const Address& target : targets_) {
@@ -141,8 +141,8 @@ grpc::Status Client::Connection::DialForTransfer(const Link& shared, WallClock::
   return grpc::Status::OK;
 }
 
-absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
-                                         Traffic traffic) {
+absl::Status Client::Connection::CallWithRetries(absl::FunctionRef<grpc::Status(Attempt&)> call,
+                                                 Traffic traffic) {
   const WallClock::time_point deadline =
       options_.timeout ? WallClock::now() + *options_.timeout : WallClock::time_point::max();
   const std::string idempotency_key = RandomId();
@@ -171,7 +171,7 @@ absl::Status Client::Connection::Persist(absl::FunctionRef<grpc::Status(Attempt&
       const std::optional<WallClock::time_point> next = retries.NextTry(WallClock::now());
       if (!next) return Explain(AsUnavailable(status), *used);
       std::this_thread::sleep_until(*next);
-    } while (!MoveOn(used.get(), deadline));
+    } while (!FailOver(used.get(), deadline));
     used = link();
   }
 }

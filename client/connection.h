@@ -50,15 +50,15 @@ class Client::Connection {
 
   // Retries a call until it has an outcome that is the request's own, or until it has made no
   // progress for the retry timeout. With Traffic::kFiles, each try gets a connection of its own.
-  absl::Status Persist(absl::FunctionRef<grpc::Status(Attempt&)> call,
-                       Traffic traffic = Traffic::kCalls);
+  absl::Status CallWithRetries(absl::FunctionRef<grpc::Status(Attempt&)> call,
+                               Traffic traffic = Traffic::kCalls);
 
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request) {
     Response response;
-    KVRELAY_RETURN_IF_ERROR(Persist([&](Attempt& attempt) {
+    KVRELAY_RETURN_IF_ERROR(CallWithRetries([&](Attempt& attempt) {
       return (Stub(attempt.channel).*method)(&attempt.context, request, &response);
     }));
     return response;
@@ -74,7 +74,7 @@ class Client::Connection {
   std::shared_ptr<const Link> link() const;
   // Connects to the first address that answers after that of `failed`, which may be null, unless
   // another thread has. Returns false if none does.
-  bool MoveOn(const Link* failed, std::chrono::system_clock::time_point deadline);
+  bool FailOver(const Link* failed, std::chrono::system_clock::time_point deadline);
   // Asks the worker behind `channel` for the id of its process.
   grpc::Status AskWorkerId(const std::shared_ptr<grpc::Channel>& channel,
                            std::chrono::system_clock::time_point deadline, std::string& id) const;
@@ -88,7 +88,7 @@ class Client::Connection {
   std::vector<Address> targets_;
   ClientOptions options_;
   Credentials credentials_;
-  std::timed_mutex moving_;
+  std::timed_mutex failing_over_;
   mutable std::mutex mutex_;  // guards the link
   std::shared_ptr<const Link> link_;
 };

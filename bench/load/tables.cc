@@ -9,6 +9,7 @@
 #include "bench/load/summary.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay::load {
 namespace {
@@ -133,10 +134,6 @@ std::string Printable(std::string text) {
   return text;
 }
 
-size_t Width(const std::string& text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
-}
-
 }  // namespace
 
 std::string Figure(double value) {
@@ -206,12 +203,14 @@ std::string AsText(std::span<const Series> report) {
   for (const Table& table : TablesOf(report)) {
     std::vector<size_t> widths(table.rows.front().size());
     for (const Row& row : table.rows) {
-      for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+      for (size_t i = 0; i < row.size(); ++i)
+        widths[i] = std::max(widths[i], CountCharacters(row[i]));
     }
     text += Printable(table.title) + "\n";
     for (const Row& row : table.rows) {
       for (size_t i = 0; i < row.size(); ++i) {
-        const std::string padding(widths[i] - Width(row[i]), ' '), cell = Printable(row[i]);
+        const std::string padding(widths[i] - CountCharacters(row[i]), ' '),
+            cell = Printable(row[i]);
         text += i == 0 ? Cat("  ", cell, padding) : Cat("  ", padding, cell);
       }
       text += "\n";

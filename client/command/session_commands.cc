@@ -78,7 +78,7 @@ absl::Status ShowSession(const Options& options) {
 absl::Status CreateSession(const Options& options) {
   v1::CreateSessionRequest request;
   if (options.session) {
-    KVRELAY_RETURN_IF_ERROR(CheckNewName(*options.session));
+    KVRELAY_RETURN_IF_ERROR(CheckSessionName(*options.session));
     request.set_name(*options.session);
   }
   if (options.ttl_seconds) request.set_ttl_seconds(*options.ttl_seconds);
@@ -109,7 +109,7 @@ absl::Status AppendToSession(const Options& options) {
 
 absl::Status ForkSession(const Options& options) {
   v1::ForkSessionRequest request = options.fork;
-  KVRELAY_RETURN_IF_ERROR(CheckNewName(request.name()));
+  KVRELAY_RETURN_IF_ERROR(CheckSessionName(request.name()));
   if (options.ttl_seconds) request.set_ttl_seconds(*options.ttl_seconds);
   KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
   KVRELAY_ASSIGN_OR_RETURN(*request.mutable_session_id(),
@@ -174,7 +174,7 @@ absl::Status ImportSessions(const Options& options) {
   const auto create = [&]() -> absl::Status {
     v1::ImportOpen open;
     for (const std::string& name : names) {
-      KVRELAY_RETURN_IF_ERROR(CheckNewName(name));
+      KVRELAY_RETURN_IF_ERROR(CheckSessionName(name));
       open.add_names(name);
     }
     return import(open);

@@ -23,11 +23,6 @@ bool IsUnopened(const absl::Status& status) {
   return absl::IsDataLoss(status) || absl::IsFailedPrecondition(status);
 }
 
-absl::Status CheckWord(const std::string& word) {
-  if (word.empty()) return InvalidArgument("a session's name or id cannot be empty");
-  return Annotate(CheckUtf8(word), "a session's name");
-}
-
 void DeleteIfEmpty(const Client& client, const std::string& id) {
   v1::DeleteSessionRequest request;
   request.set_session_id(id);
@@ -37,10 +32,13 @@ void DeleteIfEmpty(const Client& client, const std::string& id) {
 
 }  // namespace
 
-absl::Status CheckNewName(const std::string& name) { return CheckWord(name); }
+absl::Status CheckSessionName(const std::string& word) {
+  if (word.empty()) return InvalidArgument("a session's name or id cannot be empty");
+  return Annotate(CheckUtf8(word), "a session's name");
+}
 
 absl::StatusOr<std::string> FindSession(const Client& client, const std::string& name_or_id) {
-  KVRELAY_RETURN_IF_ERROR(CheckWord(name_or_id));
+  KVRELAY_RETURN_IF_ERROR(CheckSessionName(name_or_id));
   absl::Status as_id;
   if (LooksLikeId(name_or_id)) {
     v1::GetSessionRequest request;

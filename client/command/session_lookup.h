@@ -11,7 +11,7 @@
 namespace kvrelay::command {
 
 // Refuses what could not be looked up again as a name.
-absl::Status CheckNewName(const std::string& name);
+absl::Status CheckSessionName(const std::string& word);
 
 // A word of 32 hex digits is tried as an id, and then as a name. kNotFound if there is none.
 absl::StatusOr<std::string> FindSession(const Client& client, const std::string& name_or_id);

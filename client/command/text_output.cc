@@ -23,9 +23,7 @@ std::string Row(const char* label, const Pieces&... pieces) {
   return StrFormat("  %-14s%s\n", label, Cat(pieces...));
 }
 
-// Nothing for a worker of a release that does not report it.
 std::string FormatPlacement(const v1::GetModelInfoResponse& model) {
-  if (model.placement().empty()) return "";
   std::string rows = Row("size", FormatBytes(model.weight_bytes()),
                          StrFormat(", loaded in %.2f s", model.load_seconds()));
   const char* label = "placement";

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "common/base/file.h"
+#include "common/base/json_string.h"
 #include "common/base/status.h"
 
 namespace kvrelay {
@@ -123,6 +124,10 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
   if (!json.ok()) return Annotate(json.status(), path.string());
   if (!json->is_object()) return InvalidArgument(path.string(), " does not hold a JSON object");
   return json;
+}
+
+std::string JsonString(std::string_view text) {
+  return Json(text).dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
 const Json* FindMember(const Json& object, std::string_view key) {

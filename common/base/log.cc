@@ -3,7 +3,7 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
-#include "common/base/json.h"
+#include "common/base/json_string.h"
 #include "common/base/traceparent.h"
 
 namespace kvrelay {
@@ -29,7 +29,7 @@ void Write(LogLevel level, std::string_view text) {
 }
 
 std::string Member(std::string_view name, std::string_view value) {
-  return Cat(",\"", name, "\":", Json(value).dump(-1, ' ', false, Json::error_handler_t::replace));
+  return Cat(",\"", name, "\":", JsonString(value));
 }
 
 }  // namespace

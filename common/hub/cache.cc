@@ -31,18 +31,20 @@ absl::Status CreateFolder(const fs::path& path) {
   return WriteFailure(path, error.value());
 }
 
-fs::path DraftOf(const fs::path& path) { return Cat(path.string(), ".", RandomId(), ".tmp"); }
+fs::path TemporaryPathFor(const fs::path& path) {
+  return Cat(path.string(), ".", RandomId(), ".tmp");
+}
 
 // Readers see the old contents or the new, never a part.
 absl::Status ReplaceFile(const fs::path& path, const std::string& contents) {
   KVRELAY_RETURN_IF_ERROR(CreateFolder(path.parent_path()));
-  const fs::path draft = DraftOf(path);
-  std::ofstream file(draft);
+  const fs::path temporary = TemporaryPathFor(path);
+  std::ofstream file(temporary);
   file << contents;
   file.close();
-  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return absl::OkStatus();
+  if (file && std::rename(temporary.c_str(), path.c_str()) == 0) return absl::OkStatus();
   const int cause = errno != 0 ? errno : EIO;
-  std::remove(draft.c_str());
+  std::remove(temporary.c_str());
   return WriteFailure(path, cause);
 }
 
@@ -90,12 +92,12 @@ bool RepoCache::Has(const std::string& commit, const std::string& name) const {
 
 absl::Status RepoCache::Link(const std::string& commit, const std::string& name,
                              const std::string& etag) const {
-  const fs::path link = Snapshot(commit) / name, draft = DraftOf(link);
+  const fs::path link = Snapshot(commit) / name, temporary = TemporaryPathFor(link);
   KVRELAY_RETURN_IF_ERROR(CreateFolder(link.parent_path()));
   std::error_code error;
-  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), draft, error);
-  if (!error) fs::rename(draft, link, error);
-  if (error) std::remove(draft.c_str());
+  fs::create_symlink(Blob(etag).lexically_relative(link.parent_path()), temporary, error);
+  if (!error) fs::rename(temporary, link, error);
+  if (error) std::remove(temporary.c_str());
   return WriteFailure(link, error.value());
 }
 

@@ -1,7 +1,6 @@
 #include "common/hub/http.h"
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/str_format.h>
 #include <curl/curl.h>
 
 #include "common/base/check.h"
@@ -145,13 +144,11 @@ absl::StatusOr<HttpResponse> HttpClient::Send(const std::string& url, int64_t of
   return std::move(exchange.response);
 }
 
-std::string EscapeUrl(std::string_view text) {
-  std::string escaped;
-  for (const unsigned char c : text) {
-    const bool plain = absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
-    escaped += plain ? std::string(1, c) : absl::StrFormat("%%%02X", c);
-  }
-  return escaped;
+std::string EscapeUrl(const std::string& text) {
+  const std::unique_ptr<char, void (*)(void*)> escaped(
+      curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size())), curl_free);
+  KVRELAY_CHECK(escaped != nullptr);
+  return escaped.get();
 }
 
 }  // namespace kvrelay::hub

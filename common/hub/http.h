@@ -48,6 +48,6 @@ class HttpClient {
 std::string OriginOf(const std::string& url);
 
 // Percent-encodes one component of a path.
-std::string EscapeUrl(std::string_view text);
+std::string EscapeUrl(const std::string& text);
 
 }  // namespace kvrelay::hub

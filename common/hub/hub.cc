@@ -190,11 +190,11 @@ class SnapshotFetcher {
   std::vector<std::string> unanswered_;  // with a 404 that is not the hub's EntryNotFound
 };
 
-absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_warm,
+absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_cached,
                                      const HubOptions& options) {
-  RemoteRepo remote(id.repo, options, is_warm);
+  RemoteRepo remote(id.repo, options, is_cached);
   std::string commit = id.revision;
-  if (!(is_warm && IsCommit(commit))) {
+  if (!(is_cached && IsCommit(commit))) {
     KVRELAY_ASSIGN_OR_RETURN(commit, remote.ResolveRevision(id.revision));
   }
   if (IsCommit(id.revision) && commit != id.revision) {

@@ -21,14 +21,14 @@ using absl::StatusCode;
 
 constexpr int kMaxRedirects = 10;
 // How long a start waits for the hub when the cache would do.
-constexpr std::chrono::milliseconds kWarmTimeout{5'000};
+constexpr std::chrono::milliseconds kTimeoutIfCached{5'000};
 // The hub's rate limits last five minutes. A start that would hang far longer had better fail.
 constexpr std::chrono::seconds kMaxAskedWait = std::chrono::minutes(15);
 constexpr size_t kMaxQuotedBytes = 500;
 
-HubOptions Impatient(HubOptions options) {
-  options.connect_timeout = std::min(options.connect_timeout, kWarmTimeout);
-  options.stall_timeout = std::min(options.stall_timeout, kWarmTimeout);
+HubOptions WithShortTimeouts(HubOptions options) {
+  options.connect_timeout = std::min(options.connect_timeout, kTimeoutIfCached);
+  options.stall_timeout = std::min(options.stall_timeout, kTimeoutIfCached);
   return options;
 }
 
@@ -84,8 +84,8 @@ std::string BareEtag(std::string etag) {
 
 }  // namespace
 
-RemoteRepo::RemoteRepo(std::string repo, const HubOptions& options, bool is_warm)
-    : repo_(std::move(repo)), options_(options), http_(options), is_impatient_(is_warm) {
+RemoteRepo::RemoteRepo(std::string repo, const HubOptions& options, bool is_cached)
+    : repo_(std::move(repo)), options_(options), http_(options), gives_up_quickly_(is_cached) {
   while (options_.endpoint.ends_with('/')) options_.endpoint.pop_back();
 }
 
@@ -170,7 +170,7 @@ std::string RemoteRepo::UrlOf(const std::string& revision, const std::string& na
 }
 
 absl::StatusOr<HttpResponse> RemoteRepo::Head(HttpClient& http, std::string url,
-                                              const std::string& enough) {
+                                              const std::string& final_header) {
   HttpResponse previous;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
     absl::StatusOr<HttpResponse> response = http.Head(url);
@@ -182,7 +182,7 @@ absl::StatusOr<HttpResponse> RemoteRepo::Head(HttpClient& http, std::string url,
     for (const auto& [name, value] : previous.headers) {
       if (name.starts_with("x-")) response->headers[name] = value;
     }
-    if (response->redirect.empty() || response->headers.contains(enough)) return response;
+    if (response->redirect.empty() || response->headers.contains(final_header)) return response;
     // The link to a stored file may be signed for GET alone.
     if (response->headers.contains("x-linked-etag") &&
         OriginOf(response->redirect) != OriginOf(url)) {
@@ -195,13 +195,13 @@ absl::StatusOr<HttpResponse> RemoteRepo::Head(HttpClient& http, std::string url,
 }
 
 absl::StatusOr<HttpResponse> RemoteRepo::HeadWithRetries(const std::string& url,
-                                                         const std::string& enough) {
-  if (std::exchange(is_impatient_, false)) {
-    HttpClient impatient(Impatient(options_));
-    return Head(impatient, url, enough);
+                                                         const std::string& final_header) {
+  if (std::exchange(gives_up_quickly_, false)) {
+    HttpClient quick_client(WithShortTimeouts(options_));
+    return Head(quick_client, url, final_header);
   }
   for (int num_failures = 1;; ++num_failures) {
-    absl::StatusOr<HttpResponse> response = Head(http_, url, enough);
+    absl::StatusOr<HttpResponse> response = Head(http_, url, final_header);
     if (!WaitToRetry(response.status(), num_failures)) return response;
   }
 }

@@ -36,8 +36,8 @@ class RemoteRepo {
   // Takes bytes of a file that belong at `offset`.
   using Sink = std::function<absl::Status(int64_t offset, std::string_view bytes)>;
 
-  // `is_warm` says that the cache would do, so the first question to the hub gets one short try.
-  RemoteRepo(std::string repo, const HubOptions& options, bool is_warm);
+  // `is_cached` says that the cache would do, so the first question to the hub gets one short try.
+  RemoteRepo(std::string repo, const HubOptions& options, bool is_cached);
 
   // The commit that `revision` names now. Retries.
   absl::StatusOr<std::string> ResolveRevision(const std::string& revision);
@@ -54,16 +54,18 @@ class RemoteRepo {
 
  private:
   std::string UrlOf(const std::string& revision, const std::string& name) const;
-  // Follows redirects until one carries the header `enough`, or leads from the hub to where a file
-  // is stored. The hub's own "x-" headers are kept from hop to hop.
-  absl::StatusOr<HttpResponse> Head(HttpClient& http, std::string url, const std::string& enough);
-  absl::StatusOr<HttpResponse> HeadWithRetries(const std::string& url, const std::string& enough);
+  // Follows redirects until one carries the header `final_header`, or leads from the hub to where a
+  // file is stored. The hub's own "x-" headers are kept from hop to hop.
+  absl::StatusOr<HttpResponse> Head(HttpClient& http, std::string url,
+                                    const std::string& final_header);
+  absl::StatusOr<HttpResponse> HeadWithRetries(const std::string& url,
+                                               const std::string& final_header);
   absl::Status Refusal(const HttpResponse& response) const;
 
   std::string repo_;
   HubOptions options_;
   HttpClient http_;
-  bool is_impatient_;
+  bool gives_up_quickly_;
   // The latest response, if it said that the server is busy. WaitToRetry() takes it.
   std::optional<HttpResponse> busy_response_;
 };

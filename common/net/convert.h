@@ -5,7 +5,8 @@
 
 #include <span>
 
-#include "common/model/model.h"
+#include "common/base/token.h"
+#include "common/format/fingerprint.h"
 #include "kernels/dtype.h"
 #include "kvrelay/v1/kv_state.pb.h"
 

@@ -53,7 +53,7 @@ PeerSet::PeerSet(std::string kind, std::vector<Address> names, Credentials crede
   for (size_t i = 0; i < names_.size(); ++i) {
     if (resolved_[i].empty()) LogWarning(names_[i].host, " names no ", kind_, " yet");
   }
-  keeper_ = std::jthread([this](const std::stop_token& stop) { Keep(stop); });
+  thread_ = std::jthread([this](const std::stop_token& stop) { RefreshAndProbe(stop); });
 }
 
 void PeerSet::Refresh() {
@@ -127,7 +127,7 @@ void PeerSet::NoteSuccess(const std::string& address) {
   entry = {entry.address, entry.host, entry.channel};
 }
 
-void PeerSet::Keep(const std::stop_token& stop) {
+void PeerSet::RefreshAndProbe(const std::stop_token& stop) {
   for (TimePoint next_refresh = Clock::now() + period_; !stop.stop_requested();) {
     std::unique_lock lock(mutex_);
     std::string address;

@@ -57,7 +57,7 @@ class PeerSet {
     TimePoint next_probe = TimePoint::max();
   };
 
-  void Keep(const std::stop_token& stop);
+  void RefreshAndProbe(const std::stop_token& stop);
   void Probe(const std::string& address, const std::stop_token& stop);
 
   const std::string kind_;
@@ -72,7 +72,7 @@ class PeerSet {
   mutable std::mutex mutex_;  // guards the entries
   std::condition_variable_any changed_;
   std::map<std::string, Entry> entries_;
-  std::jthread keeper_;  // last, since it uses all of the above
+  std::jthread thread_;  // last, since it uses all of the above
 };
 
 }  // namespace kvrelay

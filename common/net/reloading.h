@@ -46,7 +46,7 @@ class Reloading {
     Contents contents;
     for (const std::string& path : paths_) {
       KVRELAY_ASSIGN_OR_RETURN(contents.emplace_back(),
-                               path.empty() ? std::string() : ReadTextFile(path));
+                               path.empty() ? std::string() : ReadFile(path));
     }
     if (contents == contents_) return absl::OkStatus();
     KVRELAY_ASSIGN_OR_RETURN(value_, parse_(contents));

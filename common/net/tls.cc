@@ -6,6 +6,9 @@
 
 #include <vector>
 
+#include "common/base/status.h"
+#include "common/base/utf8.h"
+
 namespace kvrelay {
 namespace {
 
@@ -51,8 +54,9 @@ absl::StatusOr<std::shared_ptr<const TlsMaterial>> Load(const TlsFiles& files,
   if (files.cert.empty() != files.key.empty()) {
     return InvalidArgument("--tls-cert and --tls-key go together");
   }
-  TlsMaterial material{
-      contents[0], contents[1], contents[2], {SSL_CTX_new(TLS_server_method()), SSL_CTX_free}};
+  // A binary file, such as a certificate in DER, is refused below for not being PEM.
+  const auto text = [&](int file) { return DecodeText(contents[file]).value_or(""); };
+  TlsMaterial material{text(0), text(1), text(2), {SSL_CTX_new(TLS_server_method()), SSL_CTX_free}};
   SSL_CTX* const context = material.context.get();
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
   // With client certificates, a resumed session would need an id of its own.

@@ -45,11 +45,11 @@ class BlockingCall final : public Reactor {
 
   const Caller& caller() const { return caller_; }
 
-  absl::Status Write(const Out& message, Duration patience) {
+  absl::Status Write(const Out& message, Duration timeout) {
     this->StartWrite(&message);
     std::unique_lock lock(mutex_);
     const auto is_done = [this] { return written_.has_value(); };
-    const bool is_late = !changed_.wait_for(lock, cut_off_, patience, is_done);
+    const bool is_late = !changed_.wait_for(lock, cut_off_, timeout, is_done);
     if (is_late) {
       // gRPC holds the message until it completes the write, which cancelling makes it do.
       lock.unlock();
@@ -58,13 +58,13 @@ class BlockingCall final : public Reactor {
       changed_.wait(lock, is_done);
     }
     if (*std::exchange(written_, std::nullopt) && !is_late) return absl::OkStatus();
-    return is_late ? Silence(patience) : CallerCancelled();
+    return is_late ? WaitFailure(timeout) : CallerCancelled();
   }
 
   // Returns false once the caller has closed its side.
-  absl::StatusOr<bool> Read(In& message, Duration patience) {
+  absl::StatusOr<bool> Read(In& message, Duration timeout) {
     while (true) {
-      KVRELAY_ASSIGN_OR_RETURN(const bool is_readable, AwaitReadOrWake(patience));
+      KVRELAY_ASSIGN_OR_RETURN(const bool is_readable, AwaitReadOrWake(timeout));
       if (is_readable) break;
     }
     const std::lock_guard lock(mutex_);
@@ -79,20 +79,20 @@ class BlockingCall final : public Reactor {
   }
 
   // Returns true when Read() will not block, and false after a Wake().
-  absl::StatusOr<bool> AwaitReadOrWake(Duration patience) {
+  absl::StatusOr<bool> AwaitReadOrWake(Duration timeout) {
     if (!std::exchange(is_reading_, true)) this->StartRead(&incoming_);
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, cut_off_, patience, [this] { return read_ || is_woken_; })) {
-      return Silence(patience);
+    if (!changed_.wait_for(lock, cut_off_, timeout, [this] { return read_ || is_woken_; })) {
+      return WaitFailure(timeout);
     }
     is_woken_ = false;
     return read_.has_value();
   }
 
-  absl::Status AwaitWake(Duration patience) {
+  absl::Status AwaitWake(Duration timeout) {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, cut_off_, patience, [this] { return is_woken_; }))
-      return Silence(patience);
+    if (!changed_.wait_for(lock, cut_off_, timeout, [this] { return is_woken_; }))
+      return WaitFailure(timeout);
     is_woken_ = false;
     return absl::OkStatus();
   }
@@ -110,10 +110,10 @@ class BlockingCall final : public Reactor {
   BlockingCall(grpc::CallbackServerContext& context, Caller caller, std::stop_token cut_off)
       : context_(context), caller_(std::move(caller)), cut_off_(std::move(cut_off)) {}
 
-  absl::Status Silence(Duration patience) const {
+  absl::Status WaitFailure(Duration timeout) const {
     if (cut_off_.stop_requested()) return ShuttingDown();
     return Error(absl::StatusCode::kDeadlineExceeded, "the call made no progress for ",
-                 ToSeconds(patience), " s");
+                 ToSeconds(timeout), " s");
   }
 
   template <typename Flag>

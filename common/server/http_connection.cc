@@ -17,10 +17,10 @@
 #include "common/base/clock.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/net/url.h"
 #include "common/server/http_errors.h"
 #include "common/server/http_output.h"
 #include "common/server/http_stream.h"
+#include "common/server/url.h"
 
 namespace kvrelay {
 namespace {
@@ -70,13 +70,13 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     StopWaiting();
   }
 
-  void StopKeeping() override {
-    if (std::exchange(keeps_alive_, false) && !is_open_ && !parser_) Break();
+  void CloseWhenIdle() override {
+    if (std::exchange(keeps_alive_, false) && !is_open_ && !parser_) Abort();
   }
 
-  void Greet() {
+  void Handshake() {
     StartWaiting(stall_timeout());
-    stream_.Greet([self = shared_from_this()](error_code error) {
+    stream_.Handshake([self = shared_from_this()](error_code error) {
       if (!error) self->AwaitRequest();
     });
   }
@@ -97,7 +97,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   }
 
   void Write(std::string bytes) {
-    if (output_.num_waiting_bytes() > kMaxBacklogBytes) Break();
+    if (output_.num_waiting_bytes() > kMaxBacklogBytes) Abort();
     const bool is_chunk = is_chunked_ && !bytes.empty();
     if (is_chunk) output_.Append(Cat(absl::Hex(bytes.size()), "\r\n"));
     output_.Append(std::move(bytes));
@@ -128,7 +128,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     if (!is_writing_) sent_.cancel();
   }
 
-  void Break() override {
+  void Abort() override {
     StopWaiting();
     keeps_alive_ = false;
     stream_.tcp().close();
@@ -196,14 +196,14 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       return;
     HttpRequest request;
     ReadHead(parser_->get(), request).IgnoreError();
-    Open(request, /*keeps_alive=*/false);
+    BeginExchange(request, /*keeps_alive=*/false);
     Reply(error == http::error::body_limit
               ? HttpError(413,
                           Cat("a body may have at most ", FormatBytes(HttpServer::kMaxBodyBytes)))
               : HttpError(400, Cat("not valid HTTP: ", error.message())));
   }
 
-  void Open(const HttpRequest& request, bool keeps_alive) {
+  void BeginExchange(const HttpRequest& request, bool keeps_alive) {
     StopWaiting();
     ++server_.num_answering;
     ++num_tasks_;
@@ -219,7 +219,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   // The only way to learn that a client has left, while there is nothing to write to it.
   // It reads nothing, since what has come may be the next request, or part of TLS.
-  void Watch() {
+  void WatchForHangUp() {
     socket().async_wait(tcp::socket::wait_read, [self = shared_from_this()](error_code error) {
       if (error || !self->is_open_) return;
       if (pollfd state{self->socket().native_handle(), POLLRDHUP}; poll(&state, 1, 0) > 0) {
@@ -229,7 +229,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
       }
       self->watch_timer_.expires_after(kWatchPeriod);
       self->watch_timer_.async_wait([self](error_code cancelled) {
-        if (!cancelled && self->is_open_) self->Watch();
+        if (!cancelled && self->is_open_) self->WatchForHangUp();
       });
     });
   }
@@ -252,7 +252,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     const std::string_view bytes = output_.Next();
     if (bytes.empty()) {
       sent_.cancel();
-      return has_ended_ ? Close() : void();
+      return has_ended_ ? FinishExchange() : void();
     }
     is_writing_ = true;
     stream_.tcp().expires_after(stall_timeout());
@@ -260,13 +260,13 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
                              [self = shared_from_this()](error_code error, size_t size) {
                                self->is_writing_ = false;
                                self->output_.Consume(size);
-                               if (error) self->Break();
+                               if (error) self->Abort();
                                self->Flush();
                              });
   }
 
   // Ends the exchange.
-  void Close() {
+  void FinishExchange() {
     if (!std::exchange(is_open_, false)) return;
     --server_.num_answering;
     error_code ignored;
@@ -274,7 +274,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     watch_timer_.cancel();
     if (keeps_alive_) return AwaitRequest();
     stream_.tcp().expires_after(kLingerTime);
-    stream_.TakeLeave([self = shared_from_this()](error_code ignored) {
+    stream_.ShutDownTls([self = shared_from_this()](error_code ignored) {
       self->socket().shutdown(tcp::socket::shutdown_send, ignored);
       self->Linger();
     });
@@ -357,10 +357,10 @@ void Connection::Dispatch() {
   http::request<http::string_body>& message = parser_->get();
   HttpRequest request{.body = std::move(message.body())};
   const absl::Status status = ReadHead(message, request);
-  Open(request, message.keep_alive());
+  BeginExchange(request, message.keep_alive());
   if (!status.ok()) return Reply(HttpError(400, Cat("not valid HTTP: ", status.message())));
   is_chunked_ = message.version() >= 11;
-  Watch();
+  WatchForHangUp();
   server_.handler(std::make_shared<Exchange>(shared_from_this(), executor_, std::move(request),
                                              hung_up_.get_token()));
 }
@@ -368,7 +368,7 @@ void Connection::Dispatch() {
 }  // namespace
 
 void HttpConnection::Start(tcp::socket socket, asio::io_context& io, Shared& server) {
-  std::make_shared<Connection>(std::move(socket), io, server)->Greet();
+  std::make_shared<Connection>(std::move(socket), io, server)->Handshake();
 }
 
 }  // namespace kvrelay

@@ -35,9 +35,9 @@ class HttpConnection {
                     Shared& server);
 
   // Closes it as soon as it is between two requests.
-  virtual void StopKeeping() = 0;
+  virtual void CloseWhenIdle() = 0;
   // Closes it now.
-  virtual void Break() = 0;
+  virtual void Abort() = 0;
 
  protected:
   ~HttpConnection() = default;

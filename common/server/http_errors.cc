@@ -1,9 +1,8 @@
 #include "common/server/http_errors.h"
 
-#include "common/base/json.h"
+#include "common/base/json_string.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
-#include "common/base/utf8.h"
 #include "common/net/error_text.h"
 
 namespace kvrelay {
@@ -31,7 +30,7 @@ int HttpStatusOf(absl::StatusCode code) {
   }
 }
 
-Json TextOrNull(std::string_view text) { return text.empty() ? Json() : Json(ToValidUtf8(text)); }
+std::string StringOrNull(std::string_view text) { return text.empty() ? "null" : JsonString(text); }
 
 }  // namespace
 
@@ -40,11 +39,11 @@ HttpResponse HttpError(int status, std::string_view message, std::string_view pa
   const char* type = status >= 500   ? "server_error"
                      : status == 429 ? "rate_limit_error"
                                      : "invalid_request_error";
-  const Json error = {{"message", ErrorText(message)},
-                      {"type", type},
-                      {"param", TextOrNull(param)},
-                      {"code", TextOrNull(code)}};
-  HttpResponse response{status, Json{{"error", error}}.dump(), kJsonType};
+  HttpResponse response{status,
+                        Cat(R"({"error":{"code":)", StringOrNull(code), R"(,"message":)",
+                            JsonString(ErrorText(message)), R"(,"param":)", StringOrNull(param),
+                            R"(,"type":)", JsonString(type), "}}"),
+                        kJsonType};
   if (status == 401) response.headers["WWW-Authenticate"] = "Bearer";
   return response;
 }

@@ -41,7 +41,7 @@ class AsioServer final : public HttpServer {
   void CloseKeptConnections() override {
     StopKeepingAlive();
     asio::post(io_, [this] {
-      for (HttpConnection* connection : shared_.kept) connection->StopKeeping();
+      for (HttpConnection* connection : shared_.kept) connection->CloseWhenIdle();
     });
   }
   bool IsFull() const override { return listener_->IsFull(); }
@@ -61,7 +61,7 @@ class AsioServer final : public HttpServer {
   void Serve(tcp::socket socket) {
     // Room is made before the listener's bound, so that it need not turn the next ones away.
     if (shared_.num_connections >= listener_->max_connections() * 7 / 8 && !shared_.waiting.empty())
-      shared_.waiting.front()->Break();
+      shared_.waiting.front()->Abort();
     HttpConnection::Start(std::move(socket), io_, shared_);
   }
 

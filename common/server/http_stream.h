@@ -32,10 +32,10 @@ class HttpStream {
   boost::beast::tcp_stream& tcp() { return tcp_; }
 
   // The two ends of TLS. Without it they are done at once.
-  void Greet(const Done& done) {
+  void Handshake(const Done& done) {
     tls_ ? tls_->async_handshake(boost::asio::ssl::stream_base::server, done) : done({});
   }
-  void TakeLeave(const Done& done) { tls_ ? tls_->async_shutdown(done) : done({}); }
+  void ShutDownTls(const Done& done) { tls_ ? tls_->async_shutdown(done) : done({}); }
 
   // NOLINTBEGIN(readability-identifier-naming)
   executor_type get_executor() { return tcp_.get_executor(); }

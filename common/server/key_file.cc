@@ -12,6 +12,7 @@
 
 #include "common/base/priority.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 
 namespace kvrelay {
 namespace {
@@ -75,9 +76,11 @@ std::optional<std::string> BearerKey(const std::string& authorization) {
 
 absl::StatusOr<std::shared_ptr<KeyFile::Keys>> KeyFile::Parse(const std::string& path,
                                                               const std::string& contents) {
+  const absl::StatusOr<std::string> decoded = DecodeText(contents);
+  if (!decoded.ok()) return Annotate(decoded.status(), path);
   // Files that were joined with `cat` have a byte order mark at the start of a later line.
   const std::string text =
-      absl::StrReplaceAll(contents, {{"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}});
+      absl::StrReplaceAll(*decoded, {{"\r\n", "\n"}, {"\r", "\n"}, {"\xEF\xBB\xBF", ""}});
   const auto keys = std::make_shared<Keys>();
   for (int number = 0; const absl::string_view line : absl::StrSplit(text, '\n')) {
     const std::string place = Cat(path, ", line ", ++number);

@@ -5,8 +5,8 @@
 #include <arpa/inet.h>
 
 #include "common/base/status.h"
-#include "common/net/url.h"
 #include "common/server/http_server.h"
+#include "common/server/url.h"
 
 namespace kvrelay {
 namespace {

@@ -8,7 +8,7 @@ namespace kvrelay {
 
 absl::Status Encoding::AppendText(std::string_view text) {
   return parts_.added_tokens.SplitRaw(text, [&](const Segment& segment) {
-    return segment.token ? AppendMatch(*segment.token) : AppendStretch(segment);
+    return segment.token ? AppendMatch(*segment.token) : AppendRawSegment(segment);
   });
 }
 
@@ -29,12 +29,12 @@ absl::Status Encoding::AppendMatch(Token token) {
   return AppendTokens({&token, 1});
 }
 
-absl::Status Encoding::AppendStretch(const Segment& stretch) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Normalize(parts_.normalizers, stretch.text));
+absl::Status Encoding::AppendRawSegment(const Segment& segment) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, Normalize(parts_.normalizers, segment.text));
   return parts_.added_tokens.SplitNormalized(text, [&](const Segment& segment) {
     if (segment.token) return AppendMatch(*segment.token);
     return AppendNormalized(
-        {std::string(segment.text), stretch.starts_text && segment.starts_text});
+        {std::string(segment.text), segment.starts_text && segment.starts_text});
   });
 }
 

@@ -38,7 +38,7 @@ class Encoding {
  private:
   absl::Status AppendMatch(Token token);
   // For the text between the added tokens that are matched in raw text.
-  absl::Status AppendStretch(const Segment& stretch);
+  absl::Status AppendRawSegment(const Segment& segment);
   absl::Status AppendNormalized(Word text);
   absl::Status TooManyTokens() const;
 

@@ -38,6 +38,27 @@ TEST(FileTest, TextLosesItsByteOrderMark) {
   EXPECT_EQ(ReadFile(dir / "a")->size(), 5);
 }
 
+TEST(FileTest, Utf16TextWithAMarkBecomesUtf8) {
+  using std::string_literals::operator""s;
+  const TempDir dir;
+  for (const std::string& bytes :
+       {"\xFF\xFE\xE9\0\x3D\xD8\0\xDE"s, "\xFE\xFF\0\xE9\xD8\x3D\xDE\0"s}) {
+    WriteFile(dir / "a", bytes);
+    EXPECT_EQ(*ReadTextFile(dir / "a"), "é😀");
+  }
+  WriteFile(dir / "a", "\xFF\xFEh\0\x3D\xD8"s);
+  EXPECT_THAT(ReadTextFile(dir / "a"), FailsWith("not valid UTF-16 at byte 4"));
+  WriteFile(dir / "a", "h\0i\0"s);
+  EXPECT_THAT(ReadTextFile(dir / "a"), FailsWith("without a byte order mark"));
+}
+
+TEST(FileTest, OnlyTextFromTheCommandLineMustBeValidUtf8) {
+  const TempDir dir;
+  WriteFile(dir / "a", "caf\xE9");
+  EXPECT_EQ(*ReadTextFile(dir / "a"), "caf\xE9");
+  EXPECT_THAT(ReadUserText(dir / "a"), FailsWith("a: not valid UTF-8 at byte 3"));
+}
+
 TEST(FileTest, AnErrorNamesThePathAndTheCause) {
   const TempDir dir;
   EXPECT_THAT(ReadFile(dir / "gone"), FailsWith("gone: No such file"));

@@ -87,7 +87,7 @@ class Channels:
                 self._transfer_links.remove(link)
             link.channel.close()
 
-    def move_on(self, failed: Link) -> None:
+    def fail_over(self, failed: Link) -> None:
         """Always to a new connection: behind a balancer, that may reach another worker."""
         with self._lock:
             current = self._links[-1]

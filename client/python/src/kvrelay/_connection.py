@@ -170,7 +170,7 @@ class _Tries:
                 if error.code().name not in _ERRORS:
                     failure = errors.UnavailableError(f"the worker broke the call off: {failure}")
                 raise failure from None
-            channels.move_on(link)
+            channels.fail_over(link)
         else:
             self.note_progress()
 

@@ -60,7 +60,7 @@ class StateFile:
             self._tensors.write(name, slots[rows, head], element)
 
     def _dense_strips(self, first: int, count: int) -> Iterator[tuple[slice, int, int]]:
-        """For each stretch that is contiguous in the file: its rows, head and first element."""
+        """Yields the rows, head and first element of each segment that is contiguous on disk."""
         m, done = self.manifest, 0
         while done < count:
             sequence, token = divmod(first + done, m.page_size)

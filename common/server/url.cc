@@ -1,4 +1,4 @@
-#include "common/net/url.h"
+#include "common/server/url.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
