@@ -6,7 +6,6 @@
 #include <set>
 #include <vector>
 
-#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/format/weights_files.h"
@@ -33,22 +32,18 @@ constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja"
 constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
                                           "special_tokens_map.json", kTemplate};
 
+// The index came from the server, and its names become paths in the cache, so they must be plain.
 absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
-  KVRELAY_ASSIGN_OR_RETURN(const Json index, ReadJsonObject(index_path));
+  KVRELAY_ASSIGN_OR_RETURN(const ShardIndex index, ReadShardIndex(index_path));
   const std::string index_name = index_path.filename();
-  const Json* weight_map = FindMember(index, "weight_map");
-  if (weight_map == nullptr || !weight_map->is_object() || weight_map->empty()) {
-    return InvalidArgument(index_name, " has no weight_map");
-  }
+  if (index.empty()) return InvalidArgument(index_name, " has an empty weight_map");
   std::set<std::string> names;
-  for (const Json& shard : *weight_map) {
-    const auto* name = shard.get_ptr<const std::string*>();
-    if (name == nullptr || !IsPlainName(*name)) {
-      return InvalidArgument(index_name, " names the shard ",
-                             name != nullptr ? *name : shard.type_name(),
+  for (const auto& [name, tensors] : index) {
+    if (!IsPlainName(name)) {
+      return InvalidArgument(index_name, " names the shard ", name,
                              ", which is not a plain file name");
     }
-    names.insert(*name);
+    names.insert(name);
   }
   return names;
 }
@@ -228,10 +223,6 @@ absl::StatusOr<fs::path> Resolve(const ModelId& id, const HubOptions& options) {
 
 }  // namespace
 }  // namespace hub
-
-absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model) {
-  return ResolveModel(model, HubOptions::FromEnvironment());
-}
 
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
                                                    const HubOptions& options) {

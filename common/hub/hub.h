@@ -54,7 +54,6 @@ struct HubOptions {
 // downloading what is missing. A complete snapshot is used even if the hub is unreachable.
 //
 // Blocks. Any number of threads and processes, huggingface_hub's too, may share a cache.
-absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model);
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,
                                                    const HubOptions& options);
 

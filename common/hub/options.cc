@@ -2,11 +2,8 @@
 #include <absl/strings/numbers.h>
 
 #include "common/base/file.h"
-#include "common/base/status.h"
 #include "common/base/user_folders.h"
 #include "common/hub/hub.h"
-#include "common/model/config.h"
-#include "common/text/tokenizer.h"
 
 namespace kvrelay {
 namespace {
@@ -27,12 +24,6 @@ std::string ReadToken(const fs::path& hf_home) {
   return token;
 }
 
-// The chat template is left out, since --chat-template can replace it.
-absl::Status CheckServable(const fs::path& folder) {
-  KVRELAY_RETURN_IF_ERROR(CheckArchitecture(folder));
-  return Tokenizer::Load(folder).status();
-}
-
 }  // namespace
 
 HubOptions HubOptions::FromEnvironment() {
@@ -44,7 +35,6 @@ HubOptions HubOptions::FromEnvironment() {
   // As in huggingface_hub, this holds back HF_TOKEN as well as the token file.
   options.is_token_withheld = IsTrue(Variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
   if (!options.is_token_withheld) options.token = ReadToken(hf_home);
-  options.check_before_weights = CheckServable;
   options.offline = IsTrue(Variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
   options.ca_bundle = Variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   if (int seconds = 0;

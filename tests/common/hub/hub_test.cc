@@ -198,7 +198,10 @@ TEST_F(HubTest, NamesFromTheServerStayInsideTheCache) {
   mock.tamper_hub = nullptr;
   mock.files.erase(kWeights);
   mock.files[kIndex] = R"({"weight_map":{"x":"../1.safetensors"}})";
-  EXPECT_THAT(Pull(), FailsWith("../1.safetensors, which is not a plain file name"));
+  EXPECT_THAT(Pull(), FailsWith("must be the name of a file beside the index"));
+  fs::remove_all(Repo());
+  mock.files[kIndex] = R"({"weight_map":{"x":".."}})";
+  EXPECT_THAT(Pull(), FailsWith(".., which is not a plain file name"));
 }
 
 TEST_F(HubTest, ARefusalFromWhereTheHubRedirectsNamesThatServer) {
