@@ -5,7 +5,7 @@
 
 namespace kvrelay {
 
-// Of at least one value.
+// `values` must not be empty.
 inline double Median(std::vector<double> values) {
   std::ranges::sort(values);
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;

@@ -13,7 +13,7 @@
 
 namespace kvrelay {
 
-// Those of the workers' flags that have these names.
+// Returns the workers' flags that have these names.
 inline std::vector<Flag> SomeWorkerFlags(WorkerOptions& options,
                                          const std::set<std::string>& names) {
   std::vector<Flag> flags = WorkerFlags(options);

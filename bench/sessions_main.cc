@@ -33,7 +33,7 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
   return flags;
 }
 
-// The median, in seconds.
+// Runs `work` repeatedly, and returns its median time in seconds.
 absl::StatusOr<double> Time(int num_repeats, absl::FunctionRef<absl::Status()> work) {
   std::vector<double> seconds;
   for (int i = 0; i < num_repeats; ++i) {

@@ -16,12 +16,13 @@
 
 namespace kvrelay {
 
-// For a worker to start, and for a prompt to be computed.
+// The time limit for a worker to start, and for a prompt to be computed.
 inline constexpr std::chrono::milliseconds kWorkerPatience = std::chrono::minutes(10);
 
 std::vector<Token> RandomTokens(int num_tokens, int vocab_size);
 
-// The workers' flags for the model, threads and KV cache. Those that are given join `arguments`.
+// Returns the workers' flags for the model, threads and KV cache. Each one that the user gives is
+// also appended to `arguments`.
 std::vector<Flag> PassedOnFlags(WorkerOptions& options, std::vector<std::string>& arguments);
 
 // The worker programs beside ours, run as children on loopback. They end with this object.
@@ -31,7 +32,7 @@ class Workers {
       : shared_arguments_(std::move(shared_arguments)) {}
 
   absl::StatusOr<Address> StartPrefill() { return Start("kvrelay-prefill", {}); }
-  // Without `prefill` it serves alone.
+  // Without `prefill`, the decode worker computes prompts itself.
   absl::StatusOr<Client> StartDecode(const std::optional<Address>& prefill,
                                      std::optional<DType> wire_dtype);
 
@@ -42,8 +43,8 @@ class Workers {
   std::list<command::WorkerProcess> processes_;
 };
 
-// The first token of a new random prompt. Fails unless all of the prompt was computed afresh, and
-// on the worker that `is_remote` says.
+// Generates the first token for a new random prompt. Fails unless all of the prompt was computed
+// afresh, on the worker that `is_remote` says.
 absl::StatusOr<v1::GenerateResponse> FirstToken(const Client& client, int num_tokens,
                                                 int vocab_size, bool is_remote);
 

@@ -28,7 +28,7 @@ grpc::Status Converse(Attempt& attempt, const v1::GenerateRequest& request,
   const auto stream = stub.Interact(&attempt.context);
   v1::InteractRequest message;
   *message.mutable_start() = request;
-  stream->Write(message);  // if a write fails, the next read says why
+  stream->Write(message);  // If a write fails, the next read says why.
 
   response.Clear();
   v1::Choice& output = *response.add_choices();

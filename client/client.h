@@ -17,11 +17,11 @@
 namespace kvrelay {
 
 struct ClientOptions {
-  // The limit on each call, a whole stream included.
+  // The time limit for each call, including all of a stream.
   std::optional<std::chrono::milliseconds> timeout;
-  // The limit on each target that neither answers nor refuses.
+  // How long to wait for a target that neither answers nor refuses the connection.
   std::chrono::milliseconds connect_timeout{5'000};
-  // How long a call goes on trying the targets after its worker has gone. 0 turns that off.
+  // How long a call keeps retrying the targets after its worker has gone. 0 turns retries off.
   std::chrono::milliseconds retry_timeout{10'000};
 
   std::string api_key;
@@ -30,28 +30,28 @@ struct ClientOptions {
   std::string tls_ca;
   std::string tls_cert;
   std::string tls_key;
-  std::string tls_peer_name;  // in the workers' certificates, if it is not the target's host
+  std::string tls_peer_name;  // The name in the workers' certificates, if not the target's host.
 };
 
 // The form of a file that Client::SavePrefill() writes.
 struct PrefillFormat {
   bool dense = false;
-  int page_size = 0;  // 0 for the worker's
-  // Takes effect only if it is smaller than the worker's.
+  int page_size = 0;  // 0 means the worker's page size.
+  // Takes effect only if it is smaller than the worker's KV type.
   v1::DType dtype = v1::D_TYPE_UNSPECIFIED;
 };
 
-// A connection to one of some decode workers. When that one goes, calls move to another, and
-// streams resume there. Otherwise a call returns the worker's own status code and message.
-// Thread-safe, and cheap to copy: copies share the connection.
+// A connection to one of several decode workers. If that worker goes away, calls move to another,
+// and streams resume there. Any other failure comes back with the worker's own status code and
+// message. Thread-safe, and cheap to copy: copies share the connection.
 class Client {
  public:
   // Runs on the calling thread for each piece of a stream. Returning false cancels the request.
   using StreamCallback = std::function<bool(const v1::GenerateStreamResponse&)>;
 
-  // Runs on the calling thread whenever the output has grown, and gets all of it. Its text up to
-  // `injected_end` was there after the last injection. Injected tokens have empty logprobs. A
-  // failure cancels the request.
+  // Runs on the calling thread whenever the output has grown, gets all of the output, and may
+  // return text or tokens to inject. `injected_end` is the length of the text just after the last
+  // injection. Injected tokens have empty logprobs. Returning an error cancels the request.
   using Watcher = std::function<absl::StatusOr<std::optional<v1::Injection>>(
       const v1::Choice& output, size_t injected_end)>;
 
@@ -59,15 +59,15 @@ class Client {
   static absl::StatusOr<Client> Connect(std::string_view targets,
                                         const ClientOptions& options = {});
 
-  // The one that is in use.
+  // The target that is in use now.
   std::string target() const;
 
   absl::StatusOr<v1::GenerateResponse> Generate(const v1::GenerateRequest& request) const;
-  // Returns when the stream ends: with kCancelled if `on_piece` ended it.
+  // Returns when the stream ends. The status is kCancelled if `on_piece` ended it.
   absl::Status GenerateStream(const v1::GenerateRequest& request,
                               const StreamCallback& on_piece) const;
-  // Returns when the output has finished and `watch` has nothing more to inject. It does not
-  // resume.
+  // Returns when the output has finished and `watch` has nothing more to inject. Once output has
+  // arrived, the call cannot resume on another worker.
   absl::StatusOr<v1::GenerateResponse> Interact(const v1::GenerateRequest& request,
                                                 const Watcher& watch) const;
 
@@ -83,13 +83,15 @@ class Client {
   absl::StatusOr<v1::DeleteSessionResponse> DeleteSession(
       const v1::DeleteSessionRequest& request) const;
 
-  // These stream state-dict files, in bounded memory. A file appears whole or not at all.
+  // Exports and imports stream a state-dict file in bounded memory, on a connection of their own.
+  // An exported file appears whole or not at all.
   absl::Status ExportSessions(const v1::ExportSessionsRequest& request,
                               const std::filesystem::path& file) const;
-  // `open` needs no manifest.
+  // The manifest in `open` is ignored; it comes from the file.
   absl::StatusOr<v1::ImportSessionsResponse> ImportSessions(const std::filesystem::path& file,
                                                             const v1::ImportOpen& open) const;
-  // The one call for a connection to a prefill worker.
+  // Has a prefill worker compute the KV of `tokens`, and saves it as a state dict. This is the only
+  // call that works when the target is a prefill worker.
   absl::Status SavePrefill(std::span<const int32_t> tokens, const PrefillFormat& format,
                            const std::filesystem::path& file) const;
 

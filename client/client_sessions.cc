@@ -47,7 +47,8 @@ class FileSink {
   std::optional<StateFileWriter> writer_;
 };
 
-// A single sequence's chunks are addressed by token, whatever its pages.
+// Rewrites the manifest's page table for `format`. The chunks need no change, since those of a
+// single sequence are addressed by token.
 void Repaginate(const PrefillFormat& format, int num_tokens, v1::KvManifest& manifest) {
   if (format.dense) manifest.set_format("dense");
   if (format.page_size > 0) manifest.set_page_size(format.page_size);
@@ -58,7 +59,8 @@ void Repaginate(const PrefillFormat& format, int num_tokens, v1::KvManifest& man
   for (int page = 0; page < manifest.next_free_page(); ++page) table.add_pages(page);
 }
 
-// Fails if the file does. It stops at the first write that fails, and the call's status says why.
+// Sends all of the file's KV. An error is the file's. If a write fails, this returns OK, and the
+// call's status says why.
 absl::Status SendChunks(const StateFile& file,
                         grpc::ClientWriter<v1::ImportSessionsRequest>& writer) {
   const KvGeometry& geometry = file.manifest().geometry;

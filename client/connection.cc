@@ -39,7 +39,7 @@ bool Connects(grpc::Channel& channel, WallClock::time_point deadline) {
   }
 }
 
-// For the last of a call's tries.
+// Reports a call whose connection closed on its last try as UNAVAILABLE.
 grpc::Status AsUnavailable(const grpc::Status& status) {
   if (status.error_code() != grpc::CANCELLED && status.error_code() != grpc::UNKNOWN) return status;
   return {grpc::UNAVAILABLE, "the worker broke the call off: " + status.error_message()};
@@ -86,7 +86,8 @@ bool Client::Connection::FailOver(const Link* failed, WallClock::time_point dead
   const std::unique_lock failing_over(failing_over_, options_.connect_timeout);
   if (!failing_over) return false;
   if (link().get() != failed) return true;
-  std::vector<std::pair<Address, Address>> candidates;  // a target, and one of its addresses
+  // Each address, after the target that it belongs to.
+  std::vector<std::pair<Address, Address>> candidates;
   for (const Address& target : targets_) {
     for (const Address& address : Resolve(target).value_or(std::vector<Address>()))
       candidates.emplace_back(target, address);
@@ -96,7 +97,7 @@ bool Client::Connection::FailOver(const Link* failed, WallClock::time_point dead
   });
   if (last != candidates.end()) std::rotate(candidates.begin(), last + 1, candidates.end());
   for (const auto& [target, address] : candidates) {
-    // Always a new connection: behind a balancer's one address, it may reach another worker.
+    // The connection is always new, because behind a balancer that may reach another worker.
     const std::shared_ptr<grpc::Channel> channel =
         ConnectToWorker(address, credentials_, target.host);
     if (!Connects(*channel, std::min(deadline, WallClock::now() + options_.connect_timeout)))

@@ -1,4 +1,4 @@
-// What the parts of the client share.
+// The client's connection to its workers, and the retry loop that every call goes through.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -24,11 +24,11 @@ struct Attempt {
   grpc::ClientContext context;
   bool is_retry = false;
   bool has_progressed = false;
-  bool is_final = false;   // whatever becomes of it
-  absl::Status abandoned;  // why the caller cancelled it
+  bool is_final = false;   // Set when the call must not be retried, however it ends.
+  absl::Status abandoned;  // The caller's own error, for which it cancelled the call.
 
-  // Gives each message of a stream to `take`, whose failure cancels the call and becomes its
-  // result.
+  // Passes each message of a stream to `take`. If that fails, the call is cancelled, and the error
+  // goes to `abandoned`.
   template <typename Message, typename Stream, typename Take>
   grpc::Status ReadAll(Stream& stream, Take take) {
     for (Message message; stream.Read(&message);) {
@@ -40,6 +40,7 @@ struct Attempt {
   }
 };
 
+// The channel that a client's calls share, which moves to another target after a failure.
 // Thread-safe.
 class Client::Connection {
  public:
@@ -66,14 +67,15 @@ class Client::Connection {
 
  private:
   struct Link {
-    Address name;  // as it was given
+    Address name;  // The target as the user gave it.
     Address address;
     std::shared_ptr<grpc::Channel> channel;
   };
 
   std::shared_ptr<const Link> link() const;
-  // Connects to the first address that answers after that of `failed`, which may be null, unless
-  // another thread has. Returns false if none does.
+  // Connects to the first address after that of `failed` that answers, unless another thread has
+  // already done so. `failed` is null for the first connection. Returns false if no address
+  // answers.
   bool FailOver(const Link* failed, std::chrono::system_clock::time_point deadline);
   // Asks the worker behind `channel` for the id of its process.
   grpc::Status AskWorkerId(const std::shared_ptr<grpc::Channel>& channel,
@@ -89,7 +91,7 @@ class Client::Connection {
   ClientOptions options_;
   Credentials credentials_;
   std::timed_mutex failing_over_;
-  mutable std::mutex mutex_;  // guards the link
+  mutable std::mutex mutex_;  // Guards `link_`.
   std::shared_ptr<const Link> link_;
 };
 

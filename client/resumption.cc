@@ -10,7 +10,7 @@ bool IsWorthRetrying(const grpc::Status& status, const grpc::ClientContext& cont
                      bool is_retry) {
   switch (status.error_code()) {
     case grpc::UNAVAILABLE:
-    case grpc::CANCELLED:  // gRPC reports a connection that closes under a call as any of the three
+    case grpc::CANCELLED:  // A connection that closes gives any of these three.
     case grpc::UNKNOWN:
       return true;
     case grpc::RESOURCE_EXHAUSTED:

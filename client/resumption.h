@@ -1,4 +1,4 @@
-// What a caller needs in order to go on when its worker has gone.
+// Retrying and resuming calls whose worker has gone, for the client and for kvrelay-load.
 #pragma once
 
 #include <grpcpp/client_context.h>
@@ -10,12 +10,12 @@
 
 namespace kvrelay {
 
-// Whether another worker, or this one later, may do what a call failed to. The caller must not have
-// cancelled it. A refusal for overload is passed on at once, unless the call `is_retry`.
+// Whether a failed call might succeed on another worker, or on this one later. The caller must not
+// have cancelled it. A refusal for overload is retried only if the call is a retry already.
 bool IsWorthRetrying(const grpc::Status& status, const grpc::ClientContext& context, bool is_retry);
 
-// When a call that keeps failing is tried again: at once, then after longer and longer pauses,
-// until it has made no progress for `timeout` or has reached its deadline.
+// Decides when to retry a call: at once, then after longer and longer pauses, until the call has
+// made no progress for `timeout` or has reached its deadline.
 class RetrySchedule {
  public:
   using WallTime = std::chrono::system_clock::time_point;
@@ -25,17 +25,17 @@ class RetrySchedule {
 
   WallTime deadline() const { return deadline_; }
   void NoteProgress() { give_up_.reset(); }
-  // After a failure at `now`. Nothing if it is time to give up.
+  // Returns when to retry after a failure at `now`, or nullopt if it is time to give up.
   std::optional<WallTime> NextTry(WallTime now);
 
  private:
   std::chrono::milliseconds timeout_;
   WallTime deadline_;
-  std::optional<WallTime> give_up_;  // set from a failure until there is progress
+  std::optional<WallTime> give_up_;  // Set from a failure until the next progress.
   std::chrono::milliseconds pause_{};
 };
 
-// Follows a stream, and has the request that would continue it.
+// Follows the pieces of a stream, and keeps the request that would continue it on another worker.
 class Resumption {
  public:
   explicit Resumption(v1::GenerateRequest request) : request_(std::move(request)) {}

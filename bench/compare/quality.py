@@ -1,4 +1,4 @@
-"""What quantisation costs, with every engine held to one reference on the same tokens."""
+"""Measures the quality lost to quantisation, for every engine against one reference."""
 
 import json
 import tempfile

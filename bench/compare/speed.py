@@ -1,4 +1,4 @@
-"""Interleaved measurement, kept on disk as it goes, and what it adds up to."""
+"""Takes interleaved speed samples, saves each as it comes, and summarises them."""
 
 import json
 import statistics
@@ -20,7 +20,7 @@ class Sample:
     engine: str
     build: str
     workload: str
-    sitting: float  # when the command that took it began
+    sitting: float  # When the run of scripts/bench that took it began.
     figures: Figures
 
 
@@ -94,7 +94,7 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        """kvrelay against the fastest peer."""
+        """Returns kvrelay's speed divided by that of the fastest peer."""
         peers = [self.median(engine) for engine in self.rates if engine != Kvrelay.name]
         return self.median(Kvrelay.name) / max(peers) if peers else None
 

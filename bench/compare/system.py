@@ -23,7 +23,7 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def _started(command: Sequence[object], stderr: int) -> Iterator[subprocess.Popen[str]]:
-    """Runs without variables that would set flags unseen, in a folder where logs do no harm."""
+    """Starts a program in a temporary folder, without environment variables that set flags."""
     prefixes = ("KVRELAY_", "LLAMA_ARG_")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(prefixes)}
     with (

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kLeft = 52, kRight = 16, kTop = 50, kBottom = 42;
 constexpr size_t kMaxTicks = 8;
-// They stay apart for the colour-blind.
+// These colours can be told apart with colour blindness.
 constexpr const char* kColors[] = {"#0b62d6", "#e69f00", "#009e73",
                                    "#8c959f", "#d55e00", "#cc79a7"};
 

@@ -17,7 +17,8 @@ struct Axis {
   bool is_logarithmic = false;
 };
 
-// Marks are placed by their values. Each kind of them gets an entry in the legend.
+// One chart. Marks are placed by their data values, and each kind of mark gets an entry in the
+// legend.
 class Chart {
  public:
   static constexpr int kWidth = 400;
@@ -25,14 +26,14 @@ class Chart {
 
   Chart(std::string title, Axis x, Axis y, int width = kWidth);
 
-  // Returns the kind's number.
+  // Adds a kind of mark, and returns its number.
   int AddKind(std::string name);
   void AddLine(int kind, const std::vector<std::pair<double, double>>& points, bool has_dots);
-  // From `left` to `right`, and from `y` to `y` + 1.
+  // Adds a horizontal bar from `left` to `right`, between the heights `y` and `y` + 1.
   void AddBar(int kind, double left, double right, double y, std::string_view tooltip);
   void AddRule(double y);
 
-  // `offset` places it within another picture.
+  // `offset` is the chart's x position within a larger picture.
   std::string Svg(int offset = 0) const;
 
  private:

@@ -6,16 +6,16 @@
 
 namespace kvrelay::load {
 
-// The lines of a text, whichever way they end.
+// Splits a text into lines, which may end in LF, CRLF or CR.
 std::vector<std::string> SplitLines(std::string_view text);
 
-// Without their quotes, and without the spaces around them.
+// Splits a line into cells, and removes their quotes and the spaces around them.
 std::vector<std::string> SplitCells(std::string_view line, char delimiter);
 
-// Quoted, and such that no spreadsheet takes it for a formula.
+// Quotes text as a CSV cell that no spreadsheet takes for a formula.
 std::string TextCell(std::string_view text);
 
-// "contexttokens" for "Context Tokens" or "context_tokens".
+// Normalises a column name or key: "Context Tokens" and "context_tokens" give "contexttokens".
 std::string PlainName(std::string_view name);
 
 }  // namespace kvrelay::load

@@ -62,7 +62,7 @@ void NotePiece(const v1::GenerateStreamResponse& piece, Call& call) {
                   piece.timing().transfer_ms()};
 }
 
-// A call, over all the streams that it takes.
+// One call, which takes several streams if it has to resume.
 struct Request {
   Call& call;
   Resumption resumption;
@@ -70,7 +70,8 @@ struct Request {
   std::unique_ptr<grpc::Alarm> pause;
 };
 
-// Takes its workers in turn. When one goes, its streams resume on the others, as the clients' do.
+// Sends calls to its workers in turn. When a worker goes, its streams resume on the others, as the
+// clients' do.
 class GrpcTarget final : public Target {
  public:
   GrpcTarget(std::vector<Address> names, Credentials credentials, Duration timeout)
@@ -92,8 +93,8 @@ class GrpcTarget final : public Target {
   void Conclude(std::unique_ptr<Request> request, const grpc::Status& status,
                 bool is_worth_retrying);
 
-  // gRPC ends its callback threads with the last channel that has used them, and crashes if that is
-  // on one of those threads. This one is the last.
+  // Keeps one channel alive until the end. gRPC stops its callback threads when the last channel
+  // that has used them is destroyed, and crashes if that happens on one of those threads.
   std::shared_ptr<grpc::Channel> first_channel_;
   std::once_flag has_first_channel_;
   PeerSet workers_;
@@ -102,7 +103,7 @@ class GrpcTarget final : public Target {
   std::stop_source cancel_;
 };
 
-// Deletes itself.
+// One try of a call. It deletes itself when done.
 class GrpcTarget::Stream final
     : public ClientReactor<grpc::ClientReadReactor<v1::GenerateStreamResponse>> {
  public:
@@ -129,7 +130,7 @@ class GrpcTarget::Stream final
   }
 
   void OnDone(const grpc::Status& status) override {
-    // A refusal for overload is a result, and is never hidden.
+    // A refusal for overload is a result of the test, so it is never retried.
     const bool has_gone = IsWorthRetrying(status, context_, /*is_retry=*/false);
     if (has_gone)
       target_.workers_.SetAside(worker_, absl::UnavailableError(status.error_message()));

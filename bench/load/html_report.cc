@@ -56,7 +56,7 @@ Chart LatencyChart(std::span<const Series> report, std::span<const Summary> summ
   return chart;
 }
 
-// A closed loop has no rate of its own, so it stands at the one that it reached.
+// A closed loop has no set rate, so it is plotted at the rate that it reached.
 double RateOf(const Run& run) {
   return run.concurrency > 0 ? Summary(run).PerSecond(static_cast<double>(run.records.size()))
                              : run.rate;
@@ -103,7 +103,7 @@ Chart Timeline(const Series& series) {
       from = std::max(from, millis);
     };
     if (!record.error_kind.empty())
-      until(failed, std::max(record.total_ms, 2 * end));  // wide enough to see
+      until(failed, std::max(record.total_ms, 2 * end));  // Wide enough to see.
     const ServerSplit split = record.split.value_or(ServerSplit());
     const double first = record.first_token_ms.value_or(0);
     until(waiting, first - split.transfer_ms - split.prefill_ms);

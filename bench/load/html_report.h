@@ -6,7 +6,7 @@
 
 namespace kvrelay::load {
 
-// One page that needs nothing else, and runs no script.
+// Returns one self-contained page, without scripts.
 std::string AsHtml(std::span<const Series> report);
 
 // A chart of attainment against rate for each set of limits, side by side.

@@ -19,12 +19,13 @@ constexpr std::chrono::seconds kListingTimeout(10);
 using Headers = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
 
 struct Server {
-  std::string base;  // up to and including "/v1"
+  std::string base;  // The URL up to and including "/v1".
   Headers headers;
   ClientOptions client;
 };
 
-// One request. Without a call, or after a status that is no success, it keeps the body.
+// One HTTP request. The body of the reply is kept if there is no call to stream it to, or if the
+// status is an error.
 struct Transfer {
   Transfer(const Server& server, const char* path, Duration timeout, Call* streamed)
       : call(streamed) {
@@ -38,7 +39,7 @@ struct Transfer {
     }
     curl_easy_setopt(handle.get(), CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(handle.get(), CURLOPT_PROXY,
-                     "");  // one from the environment would be measured too
+                     "");  // A proxy from the environment would distort the times.
     curl_easy_setopt(handle.get(), CURLOPT_TIMEOUT_MS, static_cast<long>(ToMillis(timeout)));
     curl_easy_setopt(handle.get(), CURLOPT_WRITEFUNCTION, &Transfer::OnBytes);
     curl_easy_setopt(handle.get(), CURLOPT_WRITEDATA, this);
@@ -67,7 +68,7 @@ struct Transfer {
   std::string body;
 };
 
-// All transfers share one thread.
+// Runs all requests on one thread.
 class HttpTarget final : public Target {
  public:
   HttpTarget(Server server, std::string model, Duration timeout)
@@ -165,7 +166,7 @@ absl::StatusOr<std::unique_ptr<Target>> ConnectOverHttp(const Options& options) 
   curl_global_init(CURL_GLOBAL_DEFAULT);
   Headers headers(curl_slist_append(nullptr, "Content-Type: application/json"),
                   curl_slist_free_all);
-  curl_slist_append(headers.get(), "Expect:");  // which would cost a long prompt a round trip
+  curl_slist_append(headers.get(), "Expect:");  // Waiting for 100 Continue costs a round trip.
   KVRELAY_ASSIGN_OR_RETURN(ClientOptions client, ClientOptionsOf(options));
   if (!client.api_key.empty())
     curl_slist_append(headers.get(), Cat("Authorization: Bearer ", client.api_key).c_str());

@@ -69,7 +69,7 @@ absl::Status Publish(const Options& options, std::span<const Series> report) {
   return status;
 }
 
-// Its words are new each time, so that it warms no cache.
+// Sends the warm-up requests. Their words are new each time, so that they fill no prefix cache.
 absl::Status WarmUp(const Options& options, const Plan& plan, Target& target) {
   const Plan warm_up{
       std::vector<PlannedRequest>(options.num_warm_ups, {.passages = {{0, 8}}, .max_tokens = 2}),
@@ -83,7 +83,7 @@ absl::Status WarmUp(const Options& options, const Plan& plan, Target& target) {
   return absl::OkStatus();
 }
 
-// Without --seed, the plan takes the words of the reference.
+// Reads the report of --verify. Without --seed, the plan takes on that report's seed.
 absl::StatusOr<std::optional<Run>> ReadReference(const Options& options, Plan& plan) {
   if (options.verify.empty()) return std::nullopt;
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Series> report, ReadReport(options.verify));
@@ -135,7 +135,7 @@ absl::Status Measure(Command command, const Options& options) {
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Target> target, IsUrl(options.target)
                                                                      ? ConnectOverHttp(options)
                                                                      : ConnectOverGrpc(options));
-  // A run may take hours, so a path that cannot be written is found now.
+  // A run may take hours, so the output files are checked before it.
   for (const Output& output : OutputsOf(options))
     KVRELAY_RETURN_IF_ERROR(Write(output.path, "", std::ios::app));
   for (const int number : {SIGINT, SIGTERM}) std::signal(number, Interrupt);
@@ -153,7 +153,7 @@ absl::Status Measure(Command command, const Options& options) {
   }
   if (!series.runs.empty()) KVRELAY_RETURN_IF_ERROR(Publish(options, {&series, 1}));
   if (is_interrupted) return absl::CancelledError("interrupted; only what had ended is reported");
-  // A sweep goes beyond what the server can take on purpose.
+  // A sweep overloads the server on purpose, so it fails only if its lightest run fails entirely.
   const Run& lightest = series.runs.front();
   const int64_t num_failed = std::ssize(lightest.records) - Summary(lightest).num_succeeded;
   if (num_failed == 0 || (series.is_sweep && num_failed < std::ssize(lightest.records)))

@@ -11,7 +11,7 @@ T Get(const Json& object, const char* name, T absent = {}) {
   return member ? member->get<T>() : absent;
 }
 
-// A chunk is taken for one token, unless it only opens or closes the answer.
+// A chunk counts as one token, unless it only opens or closes the answer.
 void TakeChoice(const Json& choice, Call& call) {
   const Json* delta = FindMember(choice, "delta");
   const std::string text =

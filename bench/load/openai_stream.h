@@ -1,4 +1,4 @@
-// A Call in the words of the OpenAI API.
+// Returns the JSON body of the OpenAI request for a call.
 #pragma once
 
 #include "bench/load/target.h"
@@ -7,7 +7,7 @@ namespace kvrelay::load {
 
 std::string OpenAiBody(const Call& call, const std::string& model);
 
-// The message of an error's body, whatever its shape.
+// Returns the message in the body of an error, or the whole body if it has no known shape.
 std::string OpenAiError(const std::string& body);
 
 // Reads the server-sent events of one answer, in pieces of any size.

@@ -18,12 +18,12 @@ inline constexpr const char* kWorkloadNames[] = {"chat", "documents", "mixed", "
                                                  "forks"};
 inline constexpr const char* kArrivalNames[] = {"poisson", "bursty", "constant"};
 
-// LoadFlags() describes each field. Zero stands for a number that was not given.
+// The help texts in LoadFlags() describe the fields. Zero stands for a number that was not given.
 struct Options {
   std::string target = "127.0.0.1:7100";
   std::string model;
   std::string api_key_file;
-  ClientOptions client;  // its key and its TLS
+  ClientOptions client;  // Only its key and its TLS settings are used.
   bool is_chat = false;
   bool respects_eos = false;
   std::optional<double> temperature;
@@ -64,7 +64,7 @@ inline bool IsUrl(const std::string& target) { return target.find("://") != std:
 // The flags keep references into `options`.
 std::vector<Flag> LoadFlags(Command command, Options& options);
 
-// `options.client`, with the key of --api-key-file.
+// Returns `options.client`, with the key from --api-key-file.
 absl::StatusOr<ClientOptions> ClientOptionsOf(const Options& options);
 
 // Refuses flags that contradict each other, or that would have no effect.

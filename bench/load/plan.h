@@ -7,7 +7,7 @@
 
 namespace kvrelay::load {
 
-// Made-up words, about a token each. Passages with one id begin alike.
+// Made-up words, about one token each. Passages with the same id begin with the same words.
 struct Passage {
   uint64_t id = 0;
   int num_words = 0;
@@ -19,10 +19,12 @@ struct Message {
 };
 
 struct PlannedRequest {
-  std::string name;  // the user's, if any
-  double at_s = 0;   // from the run's start, or for a later turn, from the end of the one before
-  bool follows = false;  // it is a later turn of the request before it
-  // Passages are spelled out only when they are sent, before the text or the first message.
+  std::string name;  // The id that the user's file gives it, if any.
+  // Seconds after the run's start or, for a later turn, after the end of the turn before.
+  double at_s = 0;
+  bool follows = false;  // Whether it is the next turn of the request before it.
+  // Passages become words only when the request is sent. They go before the text or the first
+  // message.
   std::vector<Passage> passages;
   std::string text;
   std::vector<Message> messages;
@@ -32,10 +34,10 @@ struct PlannedRequest {
 
 struct Plan {
   std::vector<PlannedRequest> requests;
-  int concurrency = 0;  // of conversations, in a closed loop; 0 for an open one
-  double rate = 0;      // requests a second, in an open loop
+  int concurrency = 0;  // The number of conversations in a closed loop, or 0 for an open loop.
+  double rate = 0;      // Requests a second, in an open loop.
   bool ignores_eos = true;
-  uint64_t seed = 0;  // of the words and of sampling
+  uint64_t seed = 0;  // Seeds the made-up words and the sampling.
   float temperature = 0;
 };
 

@@ -18,8 +18,8 @@ struct ServerSplit {
 struct Record {
   std::string name;
   std::string prompt_digest;
-  double start_s = 0;  // as scheduled, from the run's start; the times below count from it
-  double lag_ms = 0;   // until it was sent
+  double start_s = 0;  // When it was due, from the run's start. The times below count from this.
+  double lag_ms = 0;   // How late it was sent.
   std::optional<double> first_token_ms;
   std::optional<double> per_token_ms;
   double total_ms = 0;
@@ -29,22 +29,23 @@ struct Record {
   int num_output_tokens = 0;
   int num_cached_tokens = 0;
   int num_remote_tokens = 0;
-  std::optional<int> num_accepted_drafts;  // of the output tokens, if the server says
+  // How many output tokens were accepted drafts, if the server says.
+  std::optional<int> num_accepted_drafts;
   int64_t kv_bytes = 0;
   bool fell_back = false;
   std::optional<ServerSplit> split;
 
-  std::vector<std::string> answers;  // one for each choice
-  std::string error_kind;            // empty if it succeeded
+  std::vector<std::string> answers;  // One for each choice.
+  std::string error_kind;            // Empty if the request succeeded.
   std::string error;
 };
 
 struct Run {
   double rate = 0;
   int concurrency = 0;
-  double cpu_s = 0;  // that the harness itself used
+  double cpu_s = 0;  // The CPU time that the harness itself used.
   std::vector<Record> records;
-  uint64_t word_seed = 0;  // The plan's, with which --verify can send the same prompts again.
+  uint64_t word_seed = 0;  // The plan's seed, with which --verify can send the same prompts again.
 };
 
 struct Limits {
@@ -55,7 +56,7 @@ struct Limits {
   bool operator==(const Limits&) const = default;
 };
 
-// One server under one workload: a single run, or those of a sweep by ascending rate.
+// The runs of one server under one workload: a single run, or those of a sweep by ascending rate.
 struct Series {
   std::string label;
   std::string target;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kVersion = 1;
 
-// Calls visit(name, member) for those of a record that are one number or text each.
+// Calls visit(name, member) for each member of a record that is a single number or text.
 template <typename AnyRecord, typename Visit>
 void VisitPlain(AnyRecord& record, Visit visit) {
   visit("name", record.name);

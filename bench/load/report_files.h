@@ -12,7 +12,8 @@ namespace kvrelay::load {
 std::string AsJson(std::span<const Series> report);
 std::string AsCsv(std::span<const Series> report);
 
-// Every series of the result has limits, and runs that have records.
+// Reads what AsJson() wrote. Every series in the result has limits and runs, and every run has
+// records.
 absl::StatusOr<std::vector<Series>> ReadReport(const std::string& path);
 
 }  // namespace kvrelay::load

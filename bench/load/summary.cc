@@ -8,7 +8,7 @@
 namespace kvrelay::load {
 namespace {
 
-// Of the requests that succeeded, those for which `get` has a value.
+// Collects get(record) over the requests that succeeded and have that value.
 template <typename Get>
 Distribution Over(const Run& run, Get get) {
   std::vector<double> values;

@@ -17,7 +17,7 @@ class Distribution {
   explicit Distribution(std::vector<double> values = {});
 
   std::span<const double> sorted() const { return values_; }
-  // Both are NaN if it is empty. A percentile interpolates between its two neighbours.
+  // Both are NaN if there are no values. A percentile interpolates between its two neighbours.
   double Mean() const;
   double Percentile(double percent) const;
 
@@ -48,14 +48,14 @@ struct Summary {
   int64_t num_remote_tokens = 0;
   int64_t kv_bytes = 0;
   int num_fallbacks = 0;
-  std::optional<int64_t> num_accepted_drafts;  // if the server says
+  std::optional<int64_t> num_accepted_drafts;  // Empty if the server does not report them.
 
   // The share of the output tokens that were accepted drafts. NaN if it is not known.
   double AcceptedDraftShare() const;
   double PerSecond(double count) const { return duration_s > 0 ? count / duration_s : 0; }
 };
 
-// What each Distribution of a Summary is called.
+// The names of one Distribution of a Summary, in JSON and for people.
 struct Measure {
   const char* key;
   const char* title;
@@ -73,14 +73,14 @@ inline constexpr Measure kOtherTimes[] = {
     {"transfer_ms", "Server: transfer", &Summary::transfer_ms},
     {"lag_ms", "Harness's lag", &Summary::lag_ms}};
 
-// A failed request meets none.
+// Counts the requests that meet the limits. A failed request never does.
 int CountWithin(const Run& run, const Limits& limits);
 double Attainment(const Run& run, const Limits& limits);
 
 // Where a sweep's attainment falls below kGoodShare.
 struct Goodput {
-  double rate = 0;     // the highest that passed below `failing`; 0 if none did
-  double failing = 0;  // the lowest that failed; 0 if none did
+  double rate = 0;     // The highest passing rate below `failing`, or 0 if there is none.
+  double failing = 0;  // The lowest failing rate, or 0 if there is none.
 };
 
 Goodput GoodputOf(std::span<const Run> runs, const Limits& limits);

@@ -8,14 +8,14 @@
 namespace kvrelay::load {
 namespace {
 
-// Whether a lower rate could change nothing: the requests hardly met, or none of them succeeded.
+// Whether a lower rate would change nothing, because the requests hardly overlapped or all failed.
 bool IsAtRest(const Run& run) {
   const Summary summary(run);
   const double mean_open = summary.PerSecond(summary.total_ms.Mean() / 1e3 * summary.num_succeeded);
   return summary.num_succeeded == 0 || mean_open < 0.1;
 }
 
-// Whether a higher one could not: all were sent before any had ended.
+// Whether a higher rate would change nothing, because all requests were sent before any had ended.
 bool IsOneBurst(const Run& run) { return Summary(run).max_open == std::ssize(run.records); }
 
 }  // namespace
@@ -27,7 +27,7 @@ std::optional<double> NextRate(const Series& series, const Options& options, dou
   if (num_runs == 0) return first_rate;
   if (std::ssize(series.runs) >= options.max_runs) return std::nullopt;
 
-  // The widest gap first, so that a sweep that runs out of runs has served all sets alike.
+  // The widest gap is narrowed first, so that all sets of limits are equally precise at --max-runs.
   std::optional<double> next;
   double widest = 1 + options.precision;
   for (const Limits& limits : series.limits) {

@@ -17,7 +17,8 @@ namespace {
 using Row = std::vector<std::string>;
 
 constexpr double kNoticeableLagMillis = 10;
-// In a run this many times as long as the limit on the first token, a fifth too high a rate shows.
+// A run must last this many times the limit on the first token for a rate that is 20% too high to
+// fail.
 constexpr double kMinRunInLimits = 5;
 
 std::string Percent(double share) {
@@ -34,7 +35,7 @@ std::string DescribeGoodput(const Goodput& goodput) {
                               : Cat(Figure(goodput.rate), " (", Figure(goodput.failing), " fails)");
 }
 
-// A column for each series.
+// This table has a column for each series.
 Table Overview(std::span<const Series> report) {
   Table table{std::ranges::any_of(report, &Series::is_sweep)
                   ? "Overview (of a sweep, the run at its first goodput)"
@@ -128,7 +129,7 @@ Table Goodputs(std::span<const Series> report) {
   return table;
 }
 
-// A server's or a user's text must not steer the terminal.
+// Removes control characters, so that text from a server or a file cannot control the terminal.
 std::string Printable(std::string text) {
   std::ranges::replace_if(text, absl::ascii_iscntrl, ' ');
   return text;

@@ -9,22 +9,23 @@ namespace kvrelay::load {
 
 struct Table {
   std::string title;
-  std::vector<std::vector<std::string>> rows;  // the first is the head
+  std::vector<std::vector<std::string>> rows;  // The first row is the heading.
 };
 
 std::vector<Table> TablesOf(std::span<const Series> report);
 
-// What a reader must know before trusting the figures, and an example of each kind of error.
+// Returns the caveats on the figures, and an example of each kind of error.
 std::vector<std::string> NotesOf(std::span<const Series> report);
 
 std::string AsText(std::span<const Series> report);
 
-// The run that stands for a series: of a sweep, the one at its first limits' goodput.
+// Returns the run that represents a series. For a sweep, that is the run at the goodput of its
+// first limits.
 const Run& ChosenRun(const Series& series);
 
-// About three digits, or "-" for NaN.
+// Formats a number with about three digits, or NaN as "-".
 std::string Figure(double value);
-// "tight (500 ms, 50 ms)"
+// Formats limits as "tight (500 ms, 50 ms)".
 std::string Describe(const Limits& limits);
 
 }  // namespace kvrelay::load

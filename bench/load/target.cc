@@ -19,7 +19,7 @@ void Call::NoteTokens(int choice, int count, std::string_view piece, bool is_fin
   const TimePoint now = Clock::now();
   own.is_finished |= is_finished;
   if (is_finished && count == 0 && own.first_token) own.bare_finish = now;
-  // An answer that ends at once has its first token then.
+  // An answer that ends without any token counts as having had its first token now.
   for (int i = 0; i < count || (is_finished && !own.first_token); ++i) {
     if (own.first_token)
       record.gaps_ms.push_back(static_cast<float>(ToMillis(now - own.last_token)));
@@ -41,7 +41,7 @@ void Call::End() {
   if (std::ranges::count(choices_, true, &Choice::is_finished) < num_choices) {
     Fail("broken stream", "it ended before every choice had a finish reason");
   }
-  // If the server counts more tokens than were seen, an empty last chunk was one: the end token.
+  // If the server counts more tokens than were seen, an empty last chunk stood for the end token.
   for (Choice& choice : choices_) {
     if (!choice.bare_finish || num_seen_tokens_ >= record.num_output_tokens) continue;
     ++num_seen_tokens_;

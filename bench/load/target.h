@@ -13,15 +13,15 @@
 
 namespace kvrelay::load {
 
-// One streaming request, and what has come of it. The target's thread has it until `done`.
+// One streaming request and its measurements. The target's thread owns it until `done` is called.
 class Call {
  public:
-  std::string text;  // the prompt, unless there are messages
+  std::string text;  // The prompt, unless there are messages.
   std::vector<Message> messages;
   int max_tokens = 0;
   int num_choices = 1;
-  // Such a call is a fixed amount of work. It also turns off the sampling settings that a server
-  // may take from the model, as a top_k of 1 would make it greedy whatever its temperature.
+  // Makes the call a fixed amount of work. It also turns off the sampling settings that a server
+  // may take from the model, since a top_k of 1 would make it greedy whatever its temperature.
   bool ignores_eos = false;
   float temperature = 0;
   uint64_t seed = 0;
@@ -31,11 +31,11 @@ class Call {
   Record record;
 
   void NoteSent() { record.lag_ms = ToMillis(Clock::now() - scheduled); }
-  // Tokens that come together have no gaps between them. With none, it only adds the text.
+  // Records `count` tokens that arrived together, and adds their text to the answer.
   void NoteTokens(int choice, int count, std::string_view piece, bool is_finished);
-  // Keeps the first.
+  // Records a failure, unless there has been one already.
   void Fail(std::string kind, std::string_view message);
-  // Completes the record and calls `done`, after which this may be gone.
+  // Completes the record and calls `done`, which may destroy this object.
   void End();
 
  private:
@@ -43,7 +43,8 @@ class Call {
     std::optional<TimePoint> first_token;
     TimePoint last_token;
     bool is_finished = false;
-    std::optional<TimePoint> bare_finish;  // when it finished, if no token came with that
+    // When it finished, if no token came with the finish reason.
+    std::optional<TimePoint> bare_finish;
   };
 
   std::vector<Choice> choices_;
@@ -52,12 +53,12 @@ class Call {
 
 class Target {
  public:
-  // No call may be open.
+  // Every call must have ended first.
   virtual ~Target() = default;
 
-  // Does not block. The call ends within the timeout.
+  // Starts a call without blocking. The call ends within --timeout.
   virtual void Start(Call& call) = 0;
-  // Ends the open calls soon, as failures.
+  // Makes the open calls end soon, as failures.
   virtual void CancelAll() = 0;
 };
 

@@ -14,8 +14,8 @@ namespace {
 
 constexpr const char* kAdvice = "; write it as 2023-11-16 18:15:46.68";
 
-// After a comma, a slash or a dash has become a space. Only the first two can be taken for each
-// other.
+// Formats of a date whose separators have been replaced by spaces. Only the first two are
+// ambiguous.
 constexpr const char* kDayFirst = "%d %m %Y";
 constexpr const char* kMonthFirst = "%m %d %Y";
 constexpr const char* kClearDates[] = {"%Y %m %d", "%d %b %Y", "%b %d %Y", "%a %d %b %Y",
@@ -23,7 +23,7 @@ constexpr const char* kClearDates[] = {"%Y %m %d", "%d %b %Y", "%b %d %Y", "%a %
 constexpr const char* kTimes[] = {"%H:%M:%E*S", "%H:%M:%E*S %Ez", "%I:%M:%E*S %p", "%H:%M:%E*S UTC",
                                   "%H:%M:%E*S GMT"};
 
-// Splits at the hours. A time without seconds has lost what a trace is about, and is refused.
+// Parses a date and a time. A time without seconds is too coarse for a trace, and is refused.
 std::optional<absl::Time> ParseTime(const std::string& text, const char* unclear_date) {
   const size_t colon = text.find(':');
   const size_t cut = colon == std::string::npos ? colon : text.find_last_of(" T", colon);
@@ -34,7 +34,7 @@ std::optional<absl::Time> ParseTime(const std::string& text, const char* unclear
   const auto parse = [&](const char* date) -> std::optional<absl::Time> {
     for (const char* time : kTimes) {
       absl::Time result;
-      // Two digits would be read as a year of the first century.
+      // A two-digit year would be read as one of the first century, so early dates are refused.
       if (absl::ParseTime(Cat(date, " |", time), plain, &result, nullptr) &&
           result >= absl::UnixEpoch())
         return result;
@@ -47,7 +47,7 @@ std::optional<absl::Time> ParseTime(const std::string& text, const char* unclear
   return parse(unclear_date);
 }
 
-// As far as the cells can be read.
+// Returns each cell's seconds after the first, up to the first cell that cannot be parsed.
 std::vector<double> Offsets(std::span<const Cell> cells, const char* unclear_date) {
   std::vector<double> offsets;
   const std::optional<absl::Time> first = ParseTime(cells.front().text, unclear_date);

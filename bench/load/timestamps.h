@@ -13,8 +13,8 @@ struct Cell {
   std::string text;
 };
 
-// A column of dates with times, or of seconds, as seconds after its first. Where the order of day
-// and month would change the result and the column does not settle it, that is an error.
+// Parses a column of dates with times, or of seconds, into seconds after its first cell. It is an
+// error if the order of day and month matters and the column does not settle it.
 absl::StatusOr<std::vector<double>> ParseTimestamps(std::span<const Cell> cells);
 
 }  // namespace kvrelay::load

@@ -23,7 +23,7 @@ constexpr int kMaxTraceTokens = 1 << 24;
 constexpr int kMooncakeBlockTokens = 512;
 constexpr std::array kAzureColumns = {"TIMESTAMP", "ContextTokens", "GeneratedTokens"};
 
-// An id that no block of a trace has.
+// Returns a passage id that no block of a trace has.
 uint64_t OwnId(size_t index) { return Mix(~index); }
 
 absl::Status CheckTime(const PlannedRequest& first, const PlannedRequest& request) {
@@ -50,8 +50,8 @@ std::optional<Header> AsHeader(const std::string& line) {
   return std::nullopt;
 }
 
-// A count has no fraction, so groups of three digits are thousands, and zeros after a point
-// nothing.
+// Parses a count as spreadsheets write it. A count has no fraction, so groups of three digits are
+// thousands, and other zeros after a point are dropped.
 absl::StatusOr<int> ParseCount(const std::string& text, const char* column) {
   std::vector<std::string> groups = absl::StrSplit(text, absl::ByAnyChar(",.' "));
   const bool ends_in_zeros =
@@ -86,12 +86,12 @@ absl::StatusOr<Requests> ParseAzure(std::string_view text) {
   Requests requests;
   std::vector<Cell> times;
   std::optional<Header> header;
-  std::array has_only_three_zeros = {false, true, true};  // in each column
+  std::array has_only_three_zeros = {false, true, true};  // For each column.
   int number = 0;
   for (const std::string& line : SplitLines(text)) {
     ++number;
     if (const std::optional<Header> found = AsHeader(line)) {
-      header = found;  // files that were joined repeat it
+      header = found;  // Files that were concatenated repeat the header.
       continue;
     }
     if (!header || line.starts_with('#')) continue;

@@ -9,10 +9,11 @@
 
 namespace kvrelay::load {
 
-// An Azure or a Mooncake trace, in the order of its times, which count from the first.
+// Parses an Azure or a Mooncake trace. The requests are sorted by time, which counts from the
+// first.
 absl::StatusOr<std::vector<PlannedRequest>> ParseTrace(std::string_view text);
 
-// A user's own prompts. `max_tokens` is 0 where a line gives none.
+// Parses a user's own prompts. `max_tokens` is 0 where a line gives none.
 absl::StatusOr<std::vector<PlannedRequest>> ParsePrompts(std::string_view text);
 
 }  // namespace kvrelay::load

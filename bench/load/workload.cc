@@ -26,7 +26,7 @@ constexpr int kDefaultOutputTokens = 128;
 constexpr int kTurns = 4;
 constexpr double kThinkSeconds = 1;
 constexpr int kForks = 4;
-constexpr int kMixedPeriod = 10;  // one request in so many is long
+constexpr int kMixedPeriod = 10;  // One request in this many is long.
 constexpr int kMixedFactor = 16;
 constexpr double kMeanBurst = 4;
 constexpr int kPrefixWords = 3;
@@ -45,16 +45,16 @@ constexpr char kWords[] =
     "write our used me man too any day same right look think also around another came come work "
     "three word must because does part even place well such";
 
-// The standard distributions differ between libraries.
+// A random generator of our own, since the standard distributions differ between libraries.
 class Random {
  public:
   Random(int seed, int stream) : state_(Mix(Mix(seed) + stream)) {}
 
-  // In (0, 1).
+  // Returns a value in (0, 1).
   double Uniform() { return (static_cast<double>(Mix(++state_) >> 12) + 0.5) * 0x1p-52; }
   double Exponential() { return -std::log(Uniform()); }
 
-  // Log-normal, and cut at three deviations.
+  // Returns a log-normal length, clamped at three standard deviations.
   int Length(double mean, double spread) {
     const double radius = std::sqrt(2 * Exponential());
     const double normal =
@@ -113,7 +113,8 @@ absl::StatusOr<Requests> ReadRequests(const Options& options) {
   return requests;
 }
 
-// Where each passage ends is scaled, so that shared prefixes stay shared and errors do not add up.
+// Scales the end position of each passage rather than its length, so that shared prefixes stay
+// shared and rounding errors do not add up.
 void ScaleLengths(const Options& options, PlannedRequest& request) {
   const auto scaled = [&](int64_t length) {
     return std::min(static_cast<double>(length) * options.length_scale + 0.5, 1e8);
@@ -145,7 +146,7 @@ double TemperatureOf(const Options& options) {
   return options.temperature.value_or(options.prompts.empty() ? kMadeUpTemperature : 0);
 }
 
-// As the times stand. Zero if all come at once.
+// Returns the rate of the requests' present times, or 0 if they all come at once.
 double MeanRate(const Requests& requests) {
   double last = 0, num_before = 0;
   for (size_t i = 0; i < requests.size(); ++i) {
@@ -160,7 +161,7 @@ double MeanRate(const Requests& requests) {
 absl::StatusOr<Plan> MakePlan(const Options& options) {
   Plan plan{.concurrency = options.concurrency,
             .ignores_eos = options.prompts.empty() && !options.respects_eos,
-            // Words that an earlier run has sent would come from the cache.
+            // By default the seed is new, or the prompts of an earlier run would be in the cache.
             .seed = options.seed < 0 ? RandomBits() >> 33 : options.seed,
             .temperature = static_cast<float>(TemperatureOf(options))};
   if (options.trace.empty() && options.prompts.empty()) {

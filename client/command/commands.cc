@@ -11,7 +11,7 @@
 namespace kvrelay::command {
 namespace {
 
-// Calls the decode worker only for text.
+// Tokenizes the prompt. A prompt of token ids needs no call to the worker.
 absl::StatusOr<v1::TokenizeResponse> TokensOfPrompt(const Options& options) {
   if (!HasPrompt(options)) return InvalidArgument("give a text with --prompt or --prompt-file");
   KVRELAY_ASSIGN_OR_RETURN(const v1::GenerateRequest prompt, RequestWithPrompt(options));

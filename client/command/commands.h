@@ -15,7 +15,7 @@ absl::Status Embed(const Options& options);
 absl::Status Prefill(const Options& options);
 absl::Status Info(const Options& options);
 
-// Those of `kvrelay session`.
+// The subcommands of `kvrelay session`.
 absl::Status ListSessions(const Options& options);
 absl::Status ShowSession(const Options& options);
 absl::Status CreateSession(const Options& options);

@@ -19,7 +19,7 @@
 namespace kvrelay::command {
 namespace {
 
-// What a container gets unless it asks for more.
+// The size of /dev/shm in a container that has not asked for more.
 constexpr uintmax_t kSmallSharedMemoryBytes = 64 << 20;
 
 struct Section {

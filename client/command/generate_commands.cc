@@ -15,7 +15,8 @@
 namespace kvrelay::command {
 namespace {
 
-// Removes the session of a chat that was killed before it could do so itself.
+// The time to live of a chat's temporary session, in case the chat is killed before it can delete
+// it.
 constexpr double kTemporarySessionSeconds = 3600;
 
 absl::StatusOr<v1::GenerateResponse> StreamText(const Client& client,
@@ -53,8 +54,8 @@ absl::StatusOr<v1::GenerateResponse> Answer(const Client& client,
   return response;
 }
 
-// The chat in `request` is what the next turn must send before its question: the conversation so
-// far, or what a session lacks of it. A failure leaves it as it was.
+// Asks one question. The chat in `request` is what a turn sends before its question: the
+// conversation so far, or the part that the session lacks. It is updated only on success.
 absl::Status TakeTurn(const Client& client, const std::string& question, const Options& options,
                       v1::GenerateRequest& request) {
   KVRELAY_ASSIGN_OR_RETURN(const std::string text, DecodeText(question));
@@ -80,7 +81,7 @@ absl::Status ClearChat(const Client& client, const Options& options, v1::Generat
   return absl::OkStatus();
 }
 
-// With an empty `session_id` the conversation is kept here.
+// Runs the chat loop. With an empty `session_id`, the conversation is kept in this process.
 absl::Status Converse(const Client& client, const Options& options, const std::string& session_id) {
   v1::GenerateRequest request = options.request;
   request.set_session_id(session_id);

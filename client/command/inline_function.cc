@@ -63,7 +63,7 @@ class MarkerWatch {
   const InlineFunction& function_;
   const bool prints_;
   size_t printed_bytes_ = 0;
-  size_t start_ = 0;  // of the text in which to look for the next marker
+  size_t start_ = 0;  // Where the search for the next marker starts.
 };
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 namespace kvrelay::command {
 
-// With `prints`, streams the text to standard output, but none that an injection will replace.
-// If the function fails, so does the request, which then changes no session.
+// With `prints`, the text is streamed to standard output, except for text that an injection will
+// replace. If the function fails, the request fails too and changes no session.
 absl::StatusOr<v1::GenerateResponse> GenerateWithFunction(const Client& client,
                                                           const v1::GenerateRequest& request,
                                                           const InlineFunction& function,

@@ -15,7 +15,7 @@ using OrderedJson = nlohmann::ordered_json;
 
 OrderedJson ToJson(const Message& message);
 
-// The double that prints as the float does: 0.1, not 0.10000000149.
+// Returns the double that prints as the float does: 0.1, not 0.10000000149.
 double Widen(float value) {
   char digits[32];
   double wide = value;
@@ -23,7 +23,7 @@ double Widen(float value) {
   return wide;
 }
 
-// Element `index` of a repeated field, or the value of any other.
+// Converts element `index` of a repeated field, or the value of a singular one.
 OrderedJson ValueOf(const Message& message, const Field* field, int index) {
   const google::protobuf::Reflection& reflection = *message.GetReflection();
 #define KVRELAY_GET(Type)                                                     \

@@ -18,7 +18,7 @@ std::string JsonLine(const google::protobuf::Message& message);
 std::string JsonLine(
     const std::vector<std::pair<const char*, const google::protobuf::Message*>>& members);
 
-// The fields of `session`, and those of `more` under `key`, less any that repeats the session.
+// An object with the fields of `session`, and with `more` under `key`, less its own "session".
 std::string SessionJsonLine(const google::protobuf::Message& session, const char* key,
                             const google::protobuf::Message& more);
 
@@ -26,7 +26,7 @@ std::string SessionJsonLine(const google::protobuf::Message& session, const char
 std::string JsonLine(const char* key, const std::string& value);
 std::string JsonLine(const char* key, const std::vector<std::string>& values);
 
-// "bf16" for D_TYPE_BF16.
+// Returns "bf16" for "D_TYPE_BF16".
 std::string ShortEnumName(const std::string& name);
 
 }  // namespace kvrelay::command

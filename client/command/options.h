@@ -11,14 +11,14 @@ namespace kvrelay::command {
 
 // What to inject into the output, and where.
 struct InlineFunction {
-  std::string marker;  // empty for no function
-  // One of these two gives the text.
+  std::string marker;  // Empty if there is no inline function.
+  // The text to inject, or else a shell command that prints it.
   std::optional<std::string> text;
   std::optional<std::string> command;
   std::string opening;
 };
 
-// What the flags say. Each subcommand reads the members that it has flags for.
+// The values of the flags. Each subcommand reads only the members that it has flags for.
 struct Options {
   std::string target = "127.0.0.1:7100";
   ClientOptions client;
@@ -38,18 +38,18 @@ struct Options {
   bool no_generation_prompt = false;
   bool parse_control_tokens = false;
 
-  // All of a request but its prompt and its session.
+  // The request, apart from its prompt and its session.
   v1::GenerateRequest request;
   InlineFunction function;
 
   bool no_special_tokens = false;
   bool skip_special_tokens = false;
 
-  // A name or an id.
+  // A session's name or id.
   std::optional<std::string> session;
-  // Several of them; for an export or an import, followed by the file.
+  // Several names or ids. For an export or an import, the last word is the file.
   std::vector<std::string> words;
-  // Both without their session.
+  // These two requests lack only their session id.
   v1::ForkSessionRequest fork;
   v1::EditSessionRequest edit;
   std::optional<double> ttl_seconds;

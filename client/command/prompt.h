@@ -11,15 +11,15 @@ namespace kvrelay::command {
 
 bool HasPrompt(const Options& options);
 
-// A chat with the template's options and the system message, if any.
+// Returns a chat with the template's options and the system message, if any.
 v1::Chat NewChat(const Options& options);
 void AddMessage(v1::Chat& chat, const char* role, const std::string& content);
 
-// `options.request` with its prompt, which stays unset if the flags give none. Reads the files.
+// Returns `options.request` with the prompt that the flags give, if any. Reads the prompt's files.
 absl::StatusOr<v1::GenerateRequest> RequestWithPrompt(const Options& options);
 
-// Makes `chat` fit to follow the messages that a session has: drops its system message if the
-// session begins with the same one, and fails if it would be another.
+// Prepares `chat` to follow a session's messages. Its system message is dropped if the session
+// begins with the same one, and is an error if the session begins otherwise.
 absl::Status DropRepeatedSystemMessage(const Client& client, const std::string& session_id,
                                        v1::Chat& chat);
 

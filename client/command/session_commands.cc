@@ -25,13 +25,13 @@ absl::StatusOr<Words> FindSessions(const Client& client, const Words& names) {
   return ids;
 }
 
-// The words before the last, which is the file.
+// Returns all words but the last, which is the file.
 absl::StatusOr<Words> NamesBeforeFile(const Words& words) {
   if (words.size() < 2) return InvalidArgument("give one or more sessions, and then the file");
   return Words(words.begin(), words.end() - 1);
 }
 
-// Leaves out the tokens that have no id.
+// Detokenizes a session, leaving out the tokens that have no id.
 absl::StatusOr<std::string> TextOf(const Client& client, const v1::GetSessionResponse& contents) {
   v1::DetokenizeRequest request;
   for (const Token token : contents.token_ids()) {

@@ -10,15 +10,15 @@
 namespace kvrelay::command {
 namespace {
 
-// The command that won a name may delete its session again before this one has found it.
+// Commands that race to create a name retry, since the winner may delete its session again.
 constexpr int kMaxAttempts = 50;
 
 bool LooksLikeId(const std::string& word) {
   return word.size() == 32 && std::ranges::all_of(word, absl::ascii_isxdigit);
 }
 
-// Whether the id is that of a session which the worker cannot open. It can still be deleted, and
-// any other use fails with this same status.
+// Whether the status means that the session exists but the worker cannot open it. Such a session
+// can still be deleted.
 bool IsUnopened(const absl::Status& status) {
   return absl::IsDataLoss(status) || absl::IsFailedPrecondition(status);
 }
@@ -26,7 +26,7 @@ bool IsUnopened(const absl::Status& status) {
 void DeleteIfEmpty(const Client& client, const std::string& id) {
   v1::DeleteSessionRequest request;
   request.set_session_id(id);
-  request.set_only_if_empty(true);  // another command may have taken a turn meanwhile
+  request.set_only_if_empty(true);  // Another command may have taken a turn meanwhile.
   client.DeleteSession(request).IgnoreError();
 }
 
@@ -66,7 +66,7 @@ absl::Status UseOrCreate(const Client& client, const std::string& name_or_id, co
   for (int attempt = 1;; ++attempt) {
     const absl::StatusOr<std::string> id = FindSession(client, name_or_id);
     if (id.ok()) return use(*id);
-    // The second is the worker's word that a stopped worker's folder has the name.
+    // FAILED_PRECONDITION means that the name is in the state folder of a stopped worker.
     const bool is_new = absl::IsNotFound(id.status()) ||
                         (contents == Contents::kGiven && absl::IsFailedPrecondition(id.status()));
     if (!is_new || LooksLikeId(name_or_id)) return id.status();

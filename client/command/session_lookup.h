@@ -1,4 +1,4 @@
-// From what a user calls a session, a name or an id, to its id.
+// Finds or creates the session that a user has given by name or by id.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -10,20 +10,22 @@
 
 namespace kvrelay::command {
 
-// Refuses what could not be looked up again as a name.
+// Refuses a name or id that is empty or not valid UTF-8.
 absl::Status CheckSessionName(const std::string& word);
 
-// A word of 32 hex digits is tried as an id, and then as a name. kNotFound if there is none.
+// Returns the session's id, or kNotFound. A word of 32 hex digits is tried as an id, and then as a
+// name.
 absl::StatusOr<std::string> FindSession(const Client& client, const std::string& name_or_id);
 
 using SessionUse = std::function<absl::Status(const std::string& id)>;
 
-// What a session that a command creates begins with. An empty one is not created if the user
-// probably means a session that is elsewhere.
+// Whether a new session would start empty or with imported contents. An empty one is not created if
+// the user probably means a session that a stopped worker has.
 enum class Contents { kEmpty, kGiven };
 
 // Runs `use` on the session, or `create` if the name is unknown. If `create` returns
-// kAlreadyExists, another command has won the name, and its session is used. An unknown id fails.
+// kAlreadyExists, another command has just created the name, and that session is used. An unknown
+// id is an error.
 absl::Status UseOrCreate(const Client& client, const std::string& name_or_id, const SessionUse& use,
                          const std::function<absl::Status()>& create,
                          Contents contents = Contents::kEmpty);

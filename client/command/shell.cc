@@ -33,7 +33,7 @@ absl::StatusOr<pid_t> Spawn(std::string command, int input_fd, int output_fd) {
   return pid;
 }
 
-// Stops once it has more than kMaxOutputBytes.
+// Reads to the end, or until it has more than kMaxOutputBytes.
 std::string ReadOutput(int fd) {
   std::string output;
   char buffer[4096];
@@ -48,7 +48,8 @@ std::string ReadOutput(int fd) {
 }  // namespace
 
 absl::StatusOr<std::string> RunShell(const std::string& command, const std::string& input) {
-  // A file, since a pipe would block us on a command that writes before it has read everything.
+  // The input is a file, since a pipe would deadlock with a command that writes before it has read
+  // everything.
   const int input_fd = memfd_create("input", MFD_CLOEXEC);
   if (input_fd < 0) return absl::ErrnoToStatus(errno, "memfd_create");
   const absl::Cleanup close_input = [input_fd] { close(input_fd); };
@@ -57,7 +58,7 @@ absl::StatusOr<std::string> RunShell(const std::string& command, const std::stri
       pipe2(ends, O_CLOEXEC) != 0) {
     return absl::ErrnoToStatus(errno, "cannot set up its input and output");
   }
-  std::signal(SIGCHLD, SIG_DFL);  // If it came to us ignored, the exit would go unreported.
+  std::signal(SIGCHLD, SIG_DFL);  // If it was inherited as ignored, waitpid() would miss the exit.
   const absl::StatusOr<pid_t> pid = Spawn(command, input_fd, ends[1]);
   close(ends[1]);
   std::string output = ReadOutput(ends[0]);

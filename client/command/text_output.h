@@ -13,19 +13,19 @@ namespace kvrelay::command {
 // Writes to standard output and flushes. Fails if it is closed or full.
 absl::Status Print(std::string_view text);
 
-// One line on standard error.
+// Prints the error as one line on standard error.
 void PrintError(const absl::Status& status);
 
-// Lays out choices that grow side by side one below the other: each streams once those before it
-// have finished. Not thread-safe.
+// Prints choices that are generated together one below the other: each starts to stream once those
+// before it have finished. Not thread-safe.
 class ChoicePrinter {
  public:
-  // `labelled` puts its index before each choice.
+  // With `labelled`, each choice is preceded by its index.
   explicit ChoicePrinter(bool labelled) : labelled_(labelled) {}
 
-  // The output that `so_far` adds to that of the last call.
+  // Returns the text to print that `so_far` adds since the last call.
   std::string Advance(const v1::GenerateResponse& so_far);
-  // What ends the line of a choice that was cut off.
+  // Returns the newline that an unfinished choice still needs, if any.
   std::string EndLine() const { return line_is_open_ ? "\n" : ""; }
 
  private:
@@ -38,16 +38,16 @@ class ChoicePrinter {
 // A table for each choice that has log-probabilities.
 std::string FormatLogprobs(const v1::GenerateResponse& response);
 
-// Where the time and the tokens went.
+// The output of --stats.
 std::string FormatStats(const v1::GenerateResponse& response);
 
 std::string FormatInfo(const std::string& target, const v1::GetModelInfoResponse& model,
                        const v1::GetCacheStatsResponse& cache);
 
-// One line.
+// A summary in one line.
 std::string FormatSessionSummary(const v1::Session& session);
 std::string FormatSession(const v1::Session& session);
-// `text` spells its tokens.
+// `text` is the detokenized session.
 std::string FormatContents(const v1::GetSessionResponse& contents, const std::string& text);
 std::string FormatSessionTable(const v1::ListSessionsResponse& listed);
 

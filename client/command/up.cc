@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr size_t kWorkerKeyBytes = 24;
 
-// Empty if the flag was not given.
+// Returns an empty string if the flag was not given.
 std::string ValueOf(const WorkerFlags& flags, const std::string& name) {
   const auto found = flags.find(name);
   return found == flags.end() ? "" : found->second;
@@ -42,7 +42,7 @@ absl::StatusOr<std::string> MakeWorkerKeyFile() {
 
 // Adds what the two workers need from each other, where the user has not chosen otherwise.
 absl::StatusOr<UpOptions> WithDefaults(UpOptions options) {
-  // The two share a device, on which NCCL would refuse them.
+  // The two workers share a GPU, so each gets part of its memory. NCCL cannot link a GPU to itself.
   options.shared.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
   // Without a key of its own, the prefill worker would be a way around the API keys.
   if (!ValueOf(options.decode_only, "--api-keys-file").empty() &&
@@ -66,7 +66,8 @@ WorkerPair::Arguments DecodeArguments(const UpOptions& options) {
   return arguments;
 }
 
-// The workers get the names that the user gave, to report them, and find the models in the cache.
+// Downloads the models once, here. The workers still get the names that the user gave, so that they
+// report them, and find the files in the cache.
 absl::Status FetchModels(const UpOptions& options) {
   KVRELAY_RETURN_IF_ERROR(FetchModel(options.model).status());
   if (const std::string draft = ValueOf(options.decode_only, "--draft-model"); !draft.empty())
@@ -105,12 +106,13 @@ absl::Status Up(const UpOptions& options) {
   KVRELAY_RETURN_IF_ERROR(pair.CheckInstalled());
   KVRELAY_ASSIGN_OR_RETURN(const UpOptions complete, WithDefaults(options));
 
-  std::signal(SIGCHLD, SIG_DFL);  // If it came to us ignored, exits would go unreported.
-  // The decode worker gets this one as a flag, or both would try to take the address.
+  std::signal(SIGCHLD, SIG_DFL);  // If it was inherited as ignored, exits would go unreported.
+  // The decode worker gets --admin as a flag. In the environment, both workers would try to bind
+  // it.
   unsetenv("KVRELAY_ADMIN");
 
-  // A download and two loads may take minutes, so whatever can be refused is refused before them.
-  // The prefill worker has no flag of the user's that the decode worker lacks.
+  // A download and two loads may take minutes, so the flags are checked first. Checking the decode
+  // worker's is enough, since the prefill worker gets only a subset of the user's flags.
   KVRELAY_RETURN_IF_ERROR(pair.CheckDecode(DecodeArguments(complete)));
   KVRELAY_RETURN_IF_ERROR(FetchModels(complete));
 

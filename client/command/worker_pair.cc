@@ -23,7 +23,7 @@ constexpr const char* kFreePort = "127.0.0.1:0";
 // keeps crashing does not take the machine from the one that serves.
 constexpr Duration kMinRestartDelay = std::chrono::seconds(1);
 constexpr Duration kMaxRestartDelay = std::chrono::seconds(60);
-// A worker that has run for this long is restarted at once again.
+// After a worker has run for this long, the delay before a restart goes back to zero.
 constexpr Duration kStableTime = std::chrono::minutes(5);
 // A service manager sends its SIGTERM to the workers too. They then drain, which by default takes
 // up to 25 seconds.

@@ -31,13 +31,14 @@ class WorkerPair {
   absl::Status CheckDecode(Arguments arguments);
 
   absl::Status CatchSignals();
-  // Each waits until its worker can serve, and returns its gRPC address. The prefill worker takes
-  // free loopback ports.
+  // Each starts its worker, waits until that can serve, and returns its gRPC address. The prefill
+  // worker takes free loopback ports.
   absl::StatusOr<std::string> LaunchPrefill(Arguments arguments);
   absl::StatusOr<std::string> LaunchDecode(Arguments arguments);
-  // Returns only for a signal, or when the decode worker has ended.
+  // Restarts the prefill worker whenever it ends. Returns on a signal, or when the decode worker
+  // ends.
   absl::Status Supervise();
-  // Fails if the decode worker's stop does, as when it loses sessions.
+  // Stops the decode worker. Fails if it does not stop cleanly, as when it loses sessions.
   absl::Status StopDecode() { return decode_.Stop(stop_signals_, stop_timeout_); }
 
   const WorkerProcess& decode() const { return decode_; }
@@ -54,11 +55,12 @@ class WorkerPair {
   Duration stop_timeout_ = WorkerProcess::kStopTimeout;
 
   Arguments prefill_arguments_;
-  // Set once the prefill worker has been ready. It restarts here, where the decode worker calls it.
+  // Set once the prefill worker has been ready. A restart reuses it, since the decode worker calls
+  // there.
   std::optional<std::string> prefill_address_;
   TimePoint prefill_started_;
   std::optional<TimePoint> restart_due_;
-  Duration restart_delay_{};  // before the next restart
+  Duration restart_delay_{};  // The delay before the next restart.
 };
 
 }  // namespace kvrelay::command

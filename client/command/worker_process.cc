@@ -19,7 +19,7 @@ namespace {
 
 [[noreturn]] void BecomeWorker(pid_t parent, int output_fd, char* const* argv) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);  // It died before the call above.
+  if (getppid() != parent) _exit(1);  // The parent died before the call above.
   // In a group of its own, the worker hears of Ctrl-C only from its parent, which stops the two
   // workers in order. It must still be able to log to a terminal that has `tostop` set.
   setpgid(0, 0);

@@ -13,8 +13,8 @@
 
 namespace kvrelay::command {
 
-// A worker run as a child that never outlives this object, nor the thread that started it.
-// It shares our standard error, but not our process group. Not thread-safe.
+// A worker that runs as a child process. It outlives neither this object nor the thread that
+// started it. It shares our standard error, but not our process group. Not thread-safe.
 class WorkerProcess {
  public:
   static constexpr Duration kStopTimeout = std::chrono::seconds(10);
@@ -38,14 +38,14 @@ class WorkerProcess {
   // Fails, saying how, unless the worker stops cleanly.
   absl::Status Stop(StopSignals& signals, Duration timeout = kStopTimeout);
 
-  // Its standard output, to poll; -1 when there is nothing more to read.
+  // The worker's standard output, for poll(). It is -1 when there is nothing more to read.
   int output_fd() const { return output_fd_; }
   // Call when output_fd() is readable.
   void ReadOutput();
 
-  // Its first line of output, once that is whole.
+  // The worker's first line of output, once all of it has arrived.
   std::optional<std::string> ReadyLine() const;
-  // The address that this line gives for gRPC.
+  // The gRPC address in the ready line.
   absl::StatusOr<std::string> GrpcAddress() const;
 
  private:

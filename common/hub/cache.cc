@@ -35,7 +35,7 @@ fs::path TemporaryPathFor(const fs::path& path) {
   return Cat(path.string(), ".", RandomId(), ".tmp");
 }
 
-// Readers see the old contents or the new, never a part.
+// Replaces a file atomically: readers see the old contents or the new.
 absl::Status ReplaceFile(const fs::path& path, const std::string& contents) {
   KVRELAY_RETURN_IF_ERROR(CreateFolder(path.parent_path()));
   const fs::path temporary = TemporaryPathFor(path);
@@ -121,7 +121,7 @@ void RepoCache::NoteSize(const std::string& commit, const std::string& name,
   std::remove(AbsenceMark(commit, name).c_str());
 }
 
-// The shared mark is not enough, because any program may have made it, for any 404.
+// huggingface_hub's mark alone is not trusted, because any program may have made it, after any 404.
 bool RepoCache::IsKnownAbsent(const std::string& commit, const std::string& name) const {
   return IsFile(AbsenceMark(commit, name)) && ReadFile(Note(commit, name)).value_or("") == kAbsent;
 }

@@ -32,25 +32,26 @@ class RepoCache {
   // Creates the folders that a download into this snapshot needs.
   absl::Status Prepare(const std::string& commit) const;
 
-  // The commit that `revision` named when it was last fetched.
+  // Returns the commit that `revision` named when it was last fetched.
   std::optional<std::string> ReadRef(const std::string& revision) const;
   absl::Status WriteRef(const std::string& revision, const std::string& commit) const;
 
   bool Has(const std::string& commit, const std::string& name) const;
-  // Points the name at a blob, in place of whatever it was.
+  // Makes the snapshot's file a link to a blob, replacing whatever was there.
   absl::Status Link(const std::string& commit, const std::string& name,
                     const std::string& etag) const;
 
-  // The size that the file has now, or nullopt if the snapshot lacks it.
+  // Returns the file's present size, or nullopt if the snapshot lacks it.
   std::optional<int64_t> SizeOf(const std::string& commit, const std::string& name) const;
 
-  // The two kinds of note only save requests next time, so writing them cannot fail.
+  // Notes of a file's size or absence. They only save requests on the next start, so a failure to
+  // write one is ignored.
   std::optional<int64_t> NotedSize(const std::string& commit, const std::string& name) const;
   void NoteSize(const std::string& commit, const std::string& name, int64_t size_bytes) const;
   bool IsKnownAbsent(const std::string& commit, const std::string& name) const;
   void NoteAbsent(const std::string& commit, const std::string& name) const;
 
-  // The bytes of a blob that are on disk, in anyone's unfinished download.
+  // Returns how many bytes of a blob are on disk, in anyone's unfinished downloads.
   int64_t BytesOnDisk(const std::string& etag) const;
 
  private:

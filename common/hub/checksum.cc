@@ -12,7 +12,7 @@
 namespace kvrelay::hub {
 namespace {
 
-// The hex digest of `prefix` and then the file.
+// Returns the hex digest of `prefix` followed by the file's contents.
 absl::StatusOr<std::string> Digest(const EVP_MD* kind, std::string_view prefix,
                                    const std::filesystem::path& path) {
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(),
@@ -47,7 +47,7 @@ absl::Status VerifyChecksum(const std::filesystem::path& path, std::string_view 
   KVRELAY_ASSIGN_OR_RETURN(const std::string actual, is_sha256 ? Digest(EVP_sha256(), "", path)
                                                                : GitObjectId(EVP_sha1(), path));
   if (actual == etag) return absl::OkStatus();
-  // In a repository whose commits have 64 digits, so have the object ids of its small files.
+  // In a SHA-256 repository, the Git object ids of small files have 64 digits too.
   if (is_sha256 && GitObjectId(EVP_sha256(), path).value_or("") == etag) return absl::OkStatus();
   return Error(absl::StatusCode::kDataLoss, "its checksum is ", actual, ", not ", etag);
 }

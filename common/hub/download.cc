@@ -22,7 +22,7 @@ using absl::StatusCode;
 
 constexpr Duration kLockPollInterval = std::chrono::milliseconds(50);
 
-// Judged by its size, or by its checksum if the server gave no size.
+// Compares by size, or by checksum if the server gave no size.
 bool HasContentsOf(const fs::path& path, const RemoteFile& file) {
   std::error_code error;
   const auto size_bytes = static_cast<int64_t>(fs::file_size(path, error));
@@ -30,7 +30,7 @@ bool HasContentsOf(const fs::path& path, const RemoteFile& file) {
   return file.size_bytes ? size_bytes == *file.size_bytes : VerifyChecksum(path, file.etag).ok();
 }
 
-// Waits for as long as the holder's download keeps growing.
+// Waits for the lock for as long as its holder's download keeps growing.
 absl::Status WaitForLock(FileLock& lock, const RemoteFile& file, const RepoCache& cache,
                          const HubOptions& options) {
   const TimePoint start = Clock::now();
@@ -69,7 +69,7 @@ absl::Status ReceiveRest(RemoteRepo& remote, const RemoteFile& file, PartialBlob
 
   int64_t furthest_bytes = partial.size_bytes();
   int num_failures = 0;
-  // Without a size, the file ends where a response ends in good order.
+  // If the size is unknown, the file is complete when a response ends without an error.
   while (partial.size_bytes() != file.size_bytes) {
     absl::Status status = remote.Read(file, partial.size_bytes(), store);
     if (status.ok() && file.size_bytes && partial.size_bytes() < *file.size_bytes) {
@@ -88,14 +88,15 @@ absl::Status FetchBlob(RemoteRepo& remote, const RemoteFile& file, const fs::pat
   PartialBlob partial(blob);
   KVRELAY_RETURN_IF_ERROR(partial.Open(file.size_bytes.value_or(0)));
 
-  // The part that was resumed may be the damaged one, so damage earns one try from the start. So
-  // does losing the file to another process that took it for abandoned.
+  // A damaged download gets one more try from the start, since the resumed part may be at fault. So
+  // does one that another process has deleted as abandoned.
   absl::Status status;
   for (int round = 0; round < 2; ++round) {
     status = ReceiveRest(remote, file, partial, options);
     if (status.ok()) status = VerifyChecksum(partial.path(), file.etag);
     if (status.ok()) status = partial.Publish();
-    // Where locks exclude nobody, another process may have finished first and deleted our file.
+    // On a file system without working locks, another process may have finished first and deleted
+    // our file.
     if (status.ok() || HasContentsOf(blob, file)) return absl::OkStatus();
     if (!absl::IsDataLoss(status) && IsPresent(partial.path())) break;
     KVRELAY_RETURN_IF_ERROR(partial.Clear());

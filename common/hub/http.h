@@ -14,7 +14,7 @@
 namespace kvrelay::hub {
 
 struct HttpResponse {
-  // Empty if absent. `name` is in lower case.
+  // Returns an empty string if the header is absent. `name` is in lower case.
   std::string Header(const std::string& name) const;
   bool IsSuccess() const { return status / 100 == 2; }
 
@@ -27,8 +27,9 @@ struct HttpResponse {
 // Takes the next bytes of a successful response. A failure ends the request with that status.
 using BodySink = std::function<absl::Status(const HttpResponse&, std::string_view bytes)>;
 
-// Single requests over reused connections: no retries, and redirects are left to the caller. The
-// token goes only to URLs on the endpoint. Network failures are kUnavailable. Not thread-safe.
+// Makes single requests over reused connections. Retries and redirects are left to the caller. The
+// token is sent only to URLs on the hub's endpoint. Network failures are kUnavailable. Not
+// thread-safe.
 class HttpClient {
  public:
   explicit HttpClient(HubOptions options);
@@ -44,7 +45,7 @@ class HttpClient {
   std::unique_ptr<void, void (*)(void*)> curl_;
 };
 
-// "scheme://host:port", or empty if `url` is not an HTTP or HTTPS URL.
+// Returns "scheme://host:port", or an empty string if `url` is not an HTTP or HTTPS URL.
 std::string OriginOf(const std::string& url);
 
 // Percent-encodes one component of a path.

@@ -23,12 +23,12 @@ using absl::StatusCode;
 
 constexpr const char* kConfig = "config.json";
 constexpr const char* kTokenizer = "tokenizer.json";
-// What stands in for kTokenizer.
+// The files that older checkpoints have instead of kTokenizer.
 constexpr const char* kVocab = "vocab.json";
 constexpr const char* kMerges = "merges.txt";
-constexpr const char* kAddedTokens = "added_tokens.json";  // optional
+constexpr const char* kAddedTokens = "added_tokens.json";  // Optional.
 constexpr const char* kTemplate = "chat_template.jinja";
-constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // optional
+constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // Optional.
 constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
                                           "special_tokens_map.json", kTemplate};
 
@@ -48,7 +48,8 @@ absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path)
   return names;
 }
 
-// The files that a model would be loaded from, whether or not the snapshot has them.
+// Returns the weights files that the model would be loaded from, whether or not the snapshot has
+// them.
 absl::StatusOr<std::set<std::string>> NeededWeights(const RepoCache& cache,
                                                     const std::string& commit) {
   const fs::path folder = cache.Snapshot(commit);
@@ -61,8 +62,8 @@ absl::StatusOr<std::set<std::string>> NeededWeights(const RepoCache& cache,
   return std::set<std::string>{names[0]};
 }
 
-// NOT_FOUND names a file that a model cannot do without and the snapshot lacks, or a file that has
-// lost the size which the hub gave it.
+// Fails with NOT_FOUND if the snapshot lacks a required file, or has one whose size is no longer
+// what the hub reported.
 absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
   KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(cache.Snapshot(commit)));
   KVRELAY_ASSIGN_OR_RETURN(std::set<std::string> names, NeededWeights(cache, commit));
@@ -83,8 +84,8 @@ absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
   return absl::OkStatus();
 }
 
-// Fills in one snapshot. A file that is known to be absent, or that still has the size which the
-// hub gave it, costs no request.
+// Downloads what one snapshot lacks. It makes no request for a file that is known to be absent, or
+// that still has the size which the hub reported.
 class SnapshotFetcher {
  public:
   SnapshotFetcher(RemoteRepo& remote, const RepoCache& cache, std::string commit,
@@ -93,7 +94,7 @@ class SnapshotFetcher {
 
   // The weights come last, so that a snapshot which has them has its optional files too.
   absl::Status FetchAll() {
-    // First, because an adapter's repository usually has none of the other files.
+    // An adapter is checked for first, because its repository usually has none of the other files.
     KVRELAY_RETURN_IF_ERROR(Fetch(kAdapterConfig).status());
     KVRELAY_RETURN_IF_ERROR(CheckNoAdapter(folder_));
     KVRELAY_RETURN_IF_ERROR(Require(kConfig));
@@ -104,7 +105,8 @@ class SnapshotFetcher {
       KVRELAY_RETURN_IF_ERROR(options_.check_before_weights(folder_));
     }
     KVRELAY_RETURN_IF_ERROR(FetchWeights());
-    // Only now, so that a model that was refused is asked about afresh.
+    // Absences are noted only after success, so that a refused model is asked about again next
+    // time.
     for (const std::string& name : absent_) cache_.NoteAbsent(commit_, name);
     if (!unanswered_.empty()) {
       LogWarning("going without ", absl::StrJoin(unanswered_, ", "), ", for which ",
@@ -154,7 +156,7 @@ class SnapshotFetcher {
     return found ? absl::OkStatus() : Lacks(name);
   }
 
-  // False if the commit has no such file.
+  // Fetches a file. Returns false if the commit has no such file.
   absl::StatusOr<bool> Fetch(const std::string& name) {
     const std::optional<int64_t> size_bytes = cache_.SizeOf(commit_, name);
     if (size_bytes && size_bytes == cache_.NotedSize(commit_, name)) return true;
@@ -163,7 +165,8 @@ class SnapshotFetcher {
     if (lookup.file) {
       if (!lookup.file->size_bytes) lookup.file->size_bytes = cache_.NotedSize(commit_, name);
       const absl::Status status = Download(remote_, *lookup.file, cache_, commit_, options_);
-      // Noted after a failure too, so that a cached file of the wrong size is not fallen back on.
+      // The size is noted after a failure too, so that a later start rejects a cached file of
+      // another size.
       const std::optional<int64_t> right_size =
           status.ok() ? cache_.SizeOf(commit_, name) : lookup.file->size_bytes;
       if (right_size) cache_.NoteSize(commit_, name, *right_size);
@@ -182,7 +185,7 @@ class SnapshotFetcher {
   const fs::path folder_ = cache_.Snapshot(commit_);
   const HubOptions& options_;
   std::vector<std::string> absent_;
-  std::vector<std::string> unanswered_;  // with a 404 that is not the hub's EntryNotFound
+  std::vector<std::string> unanswered_;  // Files with a 404 that is not the hub's EntryNotFound.
 };
 
 absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_cached,
@@ -196,7 +199,7 @@ absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, 
     return Error(StatusCode::kNotFound, options.endpoint, " serves commit ", commit, " instead");
   }
   KVRELAY_RETURN_IF_ERROR(SnapshotFetcher(remote, cache, commit, options).FetchAll());
-  // Only now, so that an interrupted update leaves the ref on a snapshot that works.
+  // The ref is written last, so that an interrupted update leaves it on a snapshot that works.
   KVRELAY_RETURN_IF_ERROR(cache.WriteRef(id.revision, commit));
   return cache.Snapshot(commit);
 }
@@ -215,7 +218,8 @@ absl::StatusOr<fs::path> Resolve(const ModelId& id, const HubOptions& options) {
                  "), and HF_HUB_OFFLINE is set; unset it to download");
   }
   absl::StatusOr<fs::path> latest = FetchLatest(id, cache, cached.ok(), options);
-  // Checked again, as the update may have begun to add weights that are preferred to those there.
+  // The old snapshot is checked again, since the failed update may have added part of a set of
+  // weights that the loader would prefer.
   if (latest.ok() || !cached.ok() || !CheckComplete(cache, *known).ok()) return latest;
   LogWarning("using the cached ", id.repo, " without updating it: ", latest.status().message());
   return cache.Snapshot(*known);

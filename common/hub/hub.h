@@ -13,8 +13,8 @@
 namespace kvrelay {
 
 struct HubOptions {
-  // Reads the HF_ variables and the token file as huggingface_hub does, reports progress on
-  // standard error, and refuses a model that no worker could serve before fetching its weights.
+  // Reads the HF_ variables and the token file as huggingface_hub does. Progress goes to standard
+  // error.
   static HubOptions FromEnvironment();
 
   // The folder that holds models--org--name.
@@ -24,7 +24,7 @@ struct HubOptions {
   std::string token;
   // Set if HF_HUB_DISABLE_IMPLICIT_TOKEN is why there is no token, so that errors can say so.
   bool is_token_withheld = false;
-  // Uses the cache alone.
+  // If set, only the cache is used.
   bool offline = false;
   // A PEM file of certificate authorities to trust. Empty for the system's.
   std::string ca_bundle;
@@ -32,20 +32,21 @@ struct HubOptions {
   std::chrono::milliseconds connect_timeout{10'000};
   // How long a request may go without receiving a byte.
   std::chrono::milliseconds stall_timeout{30'000};
-  // Tries of one request in a row that bring nothing new. The delay between them doubles.
+  // How many times in a row a request may fail without progress. The delay between tries doubles.
   int max_attempts = 4;
   std::chrono::milliseconds retry_delay{500};
-  // The same for a server that answers 408, 429 or 5xx. The delays start at twice `retry_delay`,
-  // unless the server says how long to wait.
+  // The same limit for a server that answers 408, 429 or 5xx. The delays start at twice
+  // `retry_delay`, unless the server says how long to wait.
   int max_busy_attempts = 6;
   // How long to wait for another process that is fetching the same file but not advancing.
   std::chrono::milliseconds lock_timeout{600'000};
 
-  // Unless it is null, this is given the snapshot once that has all but its weights. A failure
+  // Optional. Called with the snapshot's folder once it has everything but the weights. An error
   // ends the download.
   std::function<absl::Status(const std::filesystem::path& folder)> check_before_weights;
 
-  // Gets a bar if it is a terminal, and occasional lines if not. Null for silence. Not owned.
+  // Where progress is shown: as a bar on a terminal, and otherwise as occasional lines. May be
+  // null. Not owned.
   std::FILE* progress = nullptr;
 };
 

@@ -10,15 +10,16 @@ namespace kvrelay::hub {
 
 struct ModelId {
   std::string repo;      // "org/name" or "name"
-  std::string revision;  // a branch, a tag or a commit
+  std::string revision;  // A branch, a tag or a commit.
 };
 
-// Reads "repo" or "repo@revision". What can only be a path is reported as a missing one.
+// Reads "repo" or "repo@revision". Text that can only be a path is reported as a missing file.
 absl::StatusOr<ModelId> ParseModelId(std::string_view text);
 
-// One path component made of letters, digits and "-_.+=", not starting with a dot.
+// Whether `name` is one path component of letters, digits and "-_.+=" that does not start with a
+// dot.
 bool IsPlainName(std::string_view name);
-// Such components, joined by slashes.
+// Whether `path` is such components joined by slashes.
 bool IsPlainPath(std::string_view path);
 
 bool IsLowerHex(std::string_view text, size_t num_digits);

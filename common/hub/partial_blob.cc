@@ -20,7 +20,8 @@ constexpr char kInfix[] = ".kvrelay-";
 constexpr char kSuffix[] = ".incomplete";
 
 // A download that has not grown for this long is deleted once it has been copied, so that a pull
-// that keeps being killed does not fill the disk. If its writer lives after all, that starts again.
+// that keeps being killed does not fill the disk. If its writer is alive after all, it starts
+// again.
 constexpr auto kAbandonedAfter = std::chrono::minutes(1);
 
 bool IsAbandoned(const fs::path& path) {
@@ -50,7 +51,7 @@ absl::Status PartialBlob::Open(int64_t max_bytes) {
     longest = other;
     longest_bytes = other_bytes;
   }
-  // A copy that fails, as it does on a full disk, only costs the head start.
+  // If the copy fails, as it does on a full disk, the download just starts from the beginning.
   const bool copy_failed = !longest.empty() && !fs::copy_file(longest, path_, error);
   if (copy_failed) unlink(path_.c_str());
   for (const fs::path& other : others) {
@@ -64,7 +65,8 @@ absl::Status PartialBlob::Open(int64_t max_bytes) {
 }
 
 absl::Status PartialBlob::Clear() {
-  // A new file and not a truncated one, so that whoever is copying this one still gets a prefix.
+  // The file is replaced and not truncated, so that a process that is copying it still gets a
+  // prefix.
   if (fd_ >= 0) close(fd_);
   unlink(path_.c_str());
   size_bytes_ = 0;

@@ -22,19 +22,19 @@ class PartialBlob {
   const std::filesystem::path& path() const { return path_; }
   int64_t size_bytes() const { return size_bytes_; }
 
-  // Starts as a copy of the longest other download of at most `max_bytes`, or else empty. It is a
-  // copy because nothing tells for sure that the other's writer has ended.
+  // Starts the file as a copy of the longest other download of at most `max_bytes`, or else empty.
+  // It copies rather than takes over, because the other download's writer may still be running.
   absl::Status Open(int64_t max_bytes);
 
-  // Starts again from nothing.
+  // Discards what has been downloaded.
   absl::Status Clear();
   absl::Status Append(std::string_view bytes);
 
-  // Makes this the blob, and deletes the other downloads of it.
+  // Renames the file to the blob, and deletes the blob's other downloads.
   absl::Status Publish();
 
  private:
-  // Ours and those of earlier runs, but none that huggingface_hub may be writing.
+  // Lists the blob's other downloads: kvrelay's, and a leftover of huggingface_hub's.
   std::vector<std::filesystem::path> ListOthers() const;
   absl::Status Failure() const;
 

@@ -20,9 +20,9 @@ namespace {
 using absl::StatusCode;
 
 constexpr int kMaxRedirects = 10;
-// How long a start waits for the hub when the cache would do.
+// How long a start waits for the hub if the cache already has the model.
 constexpr std::chrono::milliseconds kTimeoutIfCached{5'000};
-// The hub's rate limits last five minutes. A start that would hang far longer had better fail.
+// The hub's rate limits last five minutes. If a server asks for a far longer wait, the start fails.
 constexpr std::chrono::seconds kMaxAskedWait = std::chrono::minutes(15);
 constexpr size_t kMaxQuotedBytes = 500;
 
@@ -57,7 +57,7 @@ std::optional<int> SecondsUntilReset(const std::string& header) {
   return longest;
 }
 
-// How long a busy server asks to be left alone, if it says.
+// Returns how long a busy server asks us to wait, if it says.
 std::optional<std::chrono::seconds> AskedWait(const HttpResponse& response) {
   const std::optional<int> reset = SecondsUntilReset(response.Header("ratelimit"));
   if (response.status == 429 && reset) return std::chrono::seconds(*reset);
@@ -114,7 +114,7 @@ absl::StatusOr<Lookup> RemoteRepo::Find(const std::string& commit, const std::st
   };
   KVRELAY_ASSIGN_OR_RETURN(HttpResponse response, HeadWithRetries(file.url, "x-linked-size"));
   if (is_bare_404(response)) {
-    // Going without a file can change the answers, so one slip of a proxy must not decide it.
+    // A missing file can change the model's answers, so one stray 404 from a proxy is not believed.
     KVRELAY_ASSIGN_OR_RETURN(response, HeadWithRetries(file.url, "x-linked-size"));
   }
   if (is_bare_404(response)) return Lookup{};
@@ -153,7 +153,7 @@ absl::Status RemoteRepo::Read(const RemoteFile& file, int64_t offset, const Sink
       }
       if (IsTransient(response.status)) busy_response_ = response;
       if (hop == 0 || IsTransient(response.status)) return Refusal(response);
-      // The query is a signature.
+      // The URL's query is a signature, so it is left out of the message.
       return Error(StatusCode::kFailedPrecondition, "the hub redirects to ",
                    url.substr(0, url.find('?')), ", which answered HTTP ", response.status,
                    "; check that no proxy or firewall blocks it");

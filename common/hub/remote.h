@@ -18,15 +18,15 @@ struct RemoteFile {
   std::string url;
   // Safe to use as a file name.
   std::string etag;
-  // A mirror may not say.
+  // A mirror may not report the size.
   std::optional<int64_t> size_bytes;
 };
 
-// The answer to asking for a file.
+// What the hub says about one file.
 struct Lookup {
-  std::optional<RemoteFile> file;  // nullopt after a 404
+  std::optional<RemoteFile> file;  // Empty after a 404.
   // Whether the hub itself said that the commit lacks the file. A proxy or a mirror may answer 404
-  // for other reasons, which pass.
+  // for other, temporary reasons.
   bool is_surely_absent = false;
 };
 
@@ -36,26 +36,27 @@ class RemoteRepo {
   // Takes bytes of a file that belong at `offset`.
   using Sink = std::function<absl::Status(int64_t offset, std::string_view bytes)>;
 
-  // `is_cached` says that the cache would do, so the first question to the hub gets one short try.
+  // `is_cached` says that the cache has a usable snapshot. The first request then gets only one
+  // short try.
   RemoteRepo(std::string repo, const HubOptions& options, bool is_cached);
 
-  // The commit that `revision` names now. Retries.
+  // Returns the commit that `revision` names now. Retries on failure.
   absl::StatusOr<std::string> ResolveRevision(const std::string& revision);
 
-  // Retries.
+  // Asks about one file. Retries on failure.
   absl::StatusOr<Lookup> Find(const std::string& commit, const std::string& name);
 
-  // One try at reading from `offset` to the end. A server without ranges starts again at 0.
+  // Makes one try at reading from `offset` to the end. A server without ranges starts again at 0.
   absl::Status Read(const RemoteFile& file, int64_t offset, const Sink& sink);
 
-  // Sleeps before the next try and returns true, unless `status`, which is that of the latest
-  // request, is final or the tries are used up.
+  // Given the status of the latest request, sleeps before the next try and returns true. Returns
+  // false if the status is final or the tries are used up.
   bool WaitToRetry(const absl::Status& status, int num_failures);
 
  private:
   std::string UrlOf(const std::string& revision, const std::string& name) const;
-  // Follows redirects until one carries the header `final_header`, or leads from the hub to where a
-  // file is stored. The hub's own "x-" headers are kept from hop to hop.
+  // Sends a HEAD request. It follows redirects until a response has the header `final_header`, or
+  // leads from the hub to a file's storage. The hub's own "x-" headers are kept from hop to hop.
   absl::StatusOr<HttpResponse> Head(HttpClient& http, std::string url,
                                     const std::string& final_header);
   absl::StatusOr<HttpResponse> HeadWithRetries(const std::string& url,
@@ -66,7 +67,7 @@ class RemoteRepo {
   HubOptions options_;
   HttpClient http_;
   bool gives_up_quickly_;
-  // The latest response, if it said that the server is busy. WaitToRetry() takes it.
+  // The latest response, if it said that the server is busy. WaitToRetry() consumes it.
   std::optional<HttpResponse> busy_response_;
 };
 

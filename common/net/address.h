@@ -9,7 +9,7 @@
 namespace kvrelay {
 
 struct Address {
-  std::string host;  // an IPv6 address has no brackets here
+  std::string host;  // An IPv6 address has no brackets here.
   int port = 0;
 
   std::string ToString() const;
@@ -17,14 +17,15 @@ struct Address {
 
 // Reads "host:port" or "[::1]:port".
 absl::StatusOr<Address> ParseAddress(std::string_view text);
-// The same for a comma list, which may be empty.
+// Reads a comma list of addresses, which may be empty.
 absl::StatusOr<std::vector<Address>> ParseAddressList(const std::string& text);
 
-// The numeric addresses of a host, sorted: its IPv4 ones if it has any, since a worker that has
-// both kinds must not count twice. None for an unknown name; an error if DNS does not say. Blocks.
+// Looks up the numeric addresses of a host, and sorts them. If it has IPv4 addresses, only those
+// are returned, so that a dual-stack worker does not count twice. An unknown name gives an empty
+// list, and a DNS failure an error. Blocks.
 absl::StatusOr<std::vector<Address>> Resolve(const Address& name);
 
-// Whether only this machine can reach it.
+// Whether every address of the host is a loopback address.
 bool IsLoopback(const Address& address);
 
 }  // namespace kvrelay

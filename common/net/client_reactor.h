@@ -5,12 +5,12 @@
 
 namespace kvrelay {
 
-// The base of every client reactor of ours; `Reactor` is one of gRPC's.
+// The base class of all our client reactors. `Reactor` is one of gRPC's.
 //
-// When an answer's headers come damaged, asking whether it was "trailers only" fails a debug
-// assertion, which Debian's gRPC 1.51 keeps, and that ends the process. The answer would only reach
-// OnReadInitialMetadataDone(), so this never asks, and that reaction is not to be used.
-// The method that asks is not public API, so it is left alone in current releases of gRPC.
+// It works around a crash in Debian's gRPC 1.51. When a reply's headers arrive damaged, gRPC's
+// check for a "trailers only" reply fails a debug assertion and ends the process. Only
+// OnReadInitialMetadataDone() needs that check, so this class skips it, and subclasses cannot use
+// that reaction. The overridden method is not public API, so later releases of gRPC keep their own.
 template <typename Reactor>
 class ClientReactor : public Reactor {
  private:

@@ -1,4 +1,4 @@
-// Between our types and their protobuf and gRPC counterparts, for those that both workers use.
+// Conversions between our basic types and their protobuf and gRPC counterparts.
 #pragma once
 
 #include <absl/status/statusor.h>

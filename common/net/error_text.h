@@ -7,8 +7,8 @@
 
 namespace kvrelay {
 
-// An error's message as a caller gets it, over gRPC and HTTP alike: short and valid UTF-8. It may
-// quote the caller's input, and gRPC's clients refuse trailers over 8 KiB once escaped.
+// Makes an error message short and valid UTF-8, for a reply over gRPC or HTTP. A message may quote
+// the caller's input, and gRPC clients refuse trailers that exceed 8 KiB once escaped.
 inline std::string ErrorText(std::string_view message) {
   constexpr size_t kMaxBytes = 2000;
   return ToValidUtf8(message.substr(0, kMaxBytes));

@@ -32,7 +32,7 @@ void SkipDeadlockDetection() {
 void KeepFreedReadBuffers() {
 #ifdef __GLIBC__
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
-  mallopt(M_MMAP_THRESHOLD, 4 << 20);  // setting the other stops this one from adapting
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);  // Setting the trim threshold stops this one from adapting.
 #endif
 }
 
@@ -55,13 +55,14 @@ std::shared_ptr<grpc::Channel> ConnectToWorker(const Address& address,
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMillis);
   const int ping_timeout_millis = kKeepaliveMillis * (traffic == Traffic::kFiles ? 30 : 1);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_millis);
-  arguments.SetInt("grpc.http2.ping_timeout_ms", ping_timeout_millis);  // for later gRPC releases
+  // Later gRPC releases read this one.
+  arguments.SetInt("grpc.http2.ping_timeout_ms", ping_timeout_millis);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Otherwise a new channel inherits the back-off of an earlier one that was refused.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // We retry ourselves, and gRPC 1.51's code for that aborts on a reply that ends without a status.
+  // We retry calls ourselves. gRPC 1.51's retry code aborts on a reply that ends without a status.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  // A proxy in the environment is meant for the hub.
+  // A proxy in the environment is meant for downloads from the hub, not for workers.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   const std::string& name = credentials.peer_name.empty() ? host : credentials.peer_name;
   if (!name.empty() && name != address.host) {

@@ -15,7 +15,7 @@ class ClientContext;
 
 namespace kvrelay {
 
-// The largest message that a worker takes.
+// The largest request message that a worker accepts.
 inline constexpr int kMaxMessageBytes = 16 << 20;
 
 // The interval of a client's keepalive pings. A server must allow them this often.
@@ -35,7 +35,7 @@ struct Credentials {
   std::string peer_name;     // The name in the worker's certificate, if that is not its host.
   std::function<std::string()> key;
 
-  // Adds the key to a call.
+  // Adds the key to a call's metadata.
   void Present(grpc::ClientContext& context) const;
 };
 

@@ -59,7 +59,7 @@ PeerSet::PeerSet(std::string kind, std::vector<Address> names, Credentials crede
 void PeerSet::Refresh() {
   const TimePoint asked_at = Clock::now();
   const std::lock_guard resolving(resolving_);
-  if (resolved_at_ > asked_at) return;  // a look-up that began meanwhile serves this caller too
+  if (resolved_at_ > asked_at) return;  // A look-up that began meanwhile is fresh enough.
   resolved_at_ = Clock::now();
   std::map<std::string, Entry> next;
   for (size_t i = 0; i < names_.size(); ++i) {
@@ -107,7 +107,7 @@ void PeerSet::SetAside(const std::string& address, absl::Status failure, bool wa
   const auto found = entries_.find(address);
   if (found == entries_.end()) return;
   Entry& entry = found->second;
-  // The calls that were open together fail together, and count once.
+  // Calls that were open together fail together, so only the first failure counts.
   if (entry.failure.ok()) {
     entry.next_probe =
         Clock::now() + kProbePeriod * (1 << std::min(entry.num_failures++, kMaxDoublings));

@@ -15,35 +15,36 @@
 
 namespace kvrelay {
 
-// The workers behind some names, with a channel to each. gRPC would resolve a name again only once
-// its connections had failed, so this does on a timer. A worker that is set aside is probed until
-// it is back. Thread-safe.
+// The workers that some DNS names resolve to, with a channel to each. The names are resolved again
+// on a timer, because gRPC would do so only after its connections had failed. A worker that has
+// been set aside after a failure is probed until it is healthy again. Thread-safe.
 class PeerSet {
  public:
-  // Best first.
+  // The state of a member's channel, from best to worst.
   enum class Link { kConnected, kPending, kFailed };
 
   struct Member {
     std::string address;
     Link link = Link::kPending;
-    absl::Status failure;       // why it is set aside, if it is
-    bool fails_slowly = false;  // whether finding that out took long
+    absl::Status failure;       // Why the worker is set aside. OK if it is not.
+    bool fails_slowly = false;  // Whether a failure took long to show, as a timeout does.
   };
 
   // Resolves the names once before it returns. `kind` is what the log calls a member.
   PeerSet(std::string kind, std::vector<Address> names, Credentials credentials, Duration period);
 
   std::vector<Member> members() const;
-  // Null if it is no member any more. One that has failed is replaced, since it would refuse calls
-  // until gRPC's next retry although the worker may be back.
+  // Returns the channel to a member, or null if the address is no longer one. A failed channel is
+  // replaced first, since it would refuse calls until gRPC's next retry even if the worker is back.
   std::shared_ptr<grpc::Channel> ChannelTo(const std::string& address);
   const Credentials& credentials() const { return credentials_; }
 
-  // The first probe comes later with each failure in a row.
+  // Marks a worker as failed until a probe succeeds. The delay before the first probe doubles with
+  // each failure in a row.
   void SetAside(const std::string& address, absl::Status failure, bool was_slow = false);
   void NoteSuccess(const std::string& address);
 
-  // Resolves the names now, unless that has only just been done. Blocks.
+  // Resolves the names now, unless another thread starts a look-up first. Blocks.
   void Refresh();
 
  private:
@@ -65,14 +66,14 @@ class PeerSet {
   const Credentials credentials_;
   const Duration period_;
 
-  std::mutex resolving_;                        // guards the next two
-  std::vector<std::vector<Address>> resolved_;  // for each name
+  std::mutex resolving_;                        // Guards the next two members.
+  std::vector<std::vector<Address>> resolved_;  // The addresses of each name.
   TimePoint resolved_at_;
 
-  mutable std::mutex mutex_;  // guards the entries
+  mutable std::mutex mutex_;  // Guards `entries_`.
   std::condition_variable_any changed_;
   std::map<std::string, Entry> entries_;
-  std::jthread thread_;  // last, since it uses all of the above
+  std::jthread thread_;  // Declared last, since it uses all the other members.
 };
 
 }  // namespace kvrelay

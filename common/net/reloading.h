@@ -12,12 +12,12 @@
 
 namespace kvrelay {
 
-// A value that follows the contents of some files, at most a second behind. If they become
-// unreadable or invalid, that is logged and the value stays. Thread-safe.
+// A value that is parsed from some files, and parsed again within a second when they change. If the
+// files become unreadable or invalid, that is logged and the last good value stays. Thread-safe.
 template <typename T>
 class Reloading {
  public:
-  using Contents = std::vector<std::string>;  // for each path; empty for an empty one
+  using Contents = std::vector<std::string>;  // One string for each path; empty for an empty path.
   using Parse = std::function<absl::StatusOr<std::shared_ptr<T>>(const Contents&)>;
 
   static absl::StatusOr<std::unique_ptr<Reloading>> Open(std::vector<std::string> paths,
@@ -57,7 +57,7 @@ class Reloading {
 
   const std::vector<std::string> paths_;
   const Parse parse_;
-  std::mutex mutex_;  // guards what follows
+  std::mutex mutex_;  // Guards the members below.
   TimePoint next_read_;
   absl::Status last_status_;
   Contents contents_;

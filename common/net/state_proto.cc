@@ -1,7 +1,8 @@
 #include "common/net/state_proto.h"
 
 #include <xxhash.h>
-// Where the library has it, this points XXH3's names at versions that pick the widest vectors.
+// Where xxHash has this header, it redirects XXH3's functions to versions that pick the widest
+// SIMD.
 #if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
 #include <xxh_x86dispatch.h>
 #endif

@@ -1,4 +1,4 @@
-// State dicts to and from the messages of kv_state.proto.
+// Conversions between state dicts and the messages of kv_state.proto.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -12,7 +12,7 @@
 namespace kvrelay {
 
 v1::KvManifest ToProto(const StateManifest& manifest);
-// Validates all of it.
+// Converts a manifest from the network, and validates all of it.
 absl::StatusOr<StateManifest> FromProto(const v1::KvManifest& proto);
 
 void AddRuns(std::span<const Positions::Run> runs,
@@ -20,14 +20,14 @@ void AddRuns(std::span<const Positions::Run> runs,
 std::vector<Positions::Run> FromProto(
     const google::protobuf::RepeatedPtrField<v1::PositionRun>& proto);
 
-// Covers the chunk's address as well as its payload.
+// Computes a chunk's checksum, which covers its address (layer, heads and slots) and its payload.
 uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload);
 
-// Sets all but the payload of a chunk of every head.
+// Sets the address and the checksum of a chunk that holds every head. It leaves the payload unset.
 void SealChunk(int layer, SlotRange slots, int num_heads, std::span<const char> payload,
                v1::KvChunk& chunk);
 
-// Checks that the chunk holds every head, and its checksum.
+// Checks that the chunk holds every head and that its checksum is right.
 absl::Status VerifyChunk(const v1::KvChunk& chunk, int num_heads);
 
 }  // namespace kvrelay

@@ -40,7 +40,8 @@ absl::Status UseIdentity(const TlsFiles& files, const TlsMaterial& material) {
   KVRELAY_RETURN_IF_ERROR(Require(SSL_CTX_use_certificate(context, chain[0].get()) == 1, files.cert,
                                   "a certificate that TLS allows"));
   for (size_t i = 1; i < chain.size(); ++i) SSL_CTX_add1_chain_cert(context, chain[i].get());
-  const auto no_passphrase = [](char*, int, int, void*) { return 0; };  // or it asks the terminal
+  // OpenSSL would prompt on the terminal.
+  const auto no_passphrase = [](char*, int, int, void*) { return 0; };
   const std::shared_ptr<EVP_PKEY> key(
       PEM_read_bio_PrivateKey(Reader(material.key).get(), nullptr, no_passphrase, nullptr),
       EVP_PKEY_free);
@@ -59,7 +60,7 @@ absl::StatusOr<std::shared_ptr<const TlsMaterial>> Load(const TlsFiles& files,
   TlsMaterial material{text(0), text(1), text(2), {SSL_CTX_new(TLS_server_method()), SSL_CTX_free}};
   SSL_CTX* const context = material.context.get();
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
-  // With client certificates, a resumed session would need an id of its own.
+  // Session resumption is off, because with client certificates it would need a session id context.
   SSL_CTX_set_options(context, SSL_OP_NO_TICKET);
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);

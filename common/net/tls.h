@@ -13,25 +13,25 @@ namespace kvrelay {
 
 // Paths of PEM files. Each may be empty.
 struct TlsFiles {
-  std::string cert;  // our own, followed by its chain
+  std::string cert;  // Our own certificate, followed by its chain.
   std::string key;
-  std::string ca;  // signs the certificates of the other side
+  std::string ca;  // The authority that signs the other side's certificate.
 };
 
-// What those files held at one time, found valid.
+// The validated contents of those files at one moment.
 struct TlsMaterial {
   std::string cert;
   std::string key;
   std::string ca;
-  // OpenSSL's, for a server. It demands a certificate of each client if there is a `ca`.
+  // OpenSSL's context for a server. If there is a `ca`, it demands a certificate of each client.
   std::shared_ptr<ssl_ctx_st> context;
 };
 
-// gRPC can watch files itself, but takes up one that is half written and then fails every
-// handshake.
+// TLS files that are reloaded when they change. gRPC has its own file watcher, but that picks up
+// half-written files and then fails every handshake.
 using Tls = Reloading<const TlsMaterial>;
 
-// An error says what is wrong with which file.
+// Loads and validates the files. An error says what is wrong with which one.
 absl::StatusOr<std::shared_ptr<Tls>> OpenTls(const TlsFiles& files);
 
 }  // namespace kvrelay

@@ -1,4 +1,5 @@
-// Streaming calls whose handlers read top to bottom, on a thread of their own.
+// Streaming gRPC calls with blocking reads and writes, so that a handler is straight-line code on a
+// thread of its own.
 #pragma once
 
 #include <absl/functional/any_invocable.h>
@@ -19,15 +20,16 @@
 
 namespace kvrelay {
 
-// `Reactor` is one of gRPC's server reactors that reads `In`, writes `Out` or does both. After a
-// failure, the handler must return.
+// `Reactor` is a gRPC server reactor that reads `In`, writes `Out` or does both. Once a method has
+// failed, the handler must return.
 template <typename Reactor, typename In, typename Out>
 class BlockingCall final : public Reactor {
  public:
   using Handler = absl::AnyInvocable<absl::Status(BlockingCall&)>;
 
-  // The handler's result becomes the call's status. A client's waits end when the gate cuts it off.
-  // The reactor deletes itself.
+  // Admits the call and runs `handler` on `threads`. Its result becomes the call's status. In a
+  // client's call, every wait fails once CallGate::CutOff() has been called. The reactor deletes
+  // itself.
   static Reactor* Start(const CallGate& gate, CallGate::Audience audience,
                         grpc::CallbackServerContext& context, WorkQueue& threads, Handler handler) {
     return IfAdmitted(gate, audience, context, [&](Caller caller) -> Reactor* {
@@ -51,7 +53,7 @@ class BlockingCall final : public Reactor {
     const auto is_done = [this] { return written_.has_value(); };
     const bool is_late = !changed_.wait_for(lock, cut_off_, timeout, is_done);
     if (is_late) {
-      // gRPC holds the message until it completes the write, which cancelling makes it do.
+      // gRPC refers to the message until the write completes, and cancelling completes it.
       lock.unlock();
       context_.TryCancel();
       lock.lock();
@@ -61,7 +63,7 @@ class BlockingCall final : public Reactor {
     return is_late ? WaitFailure(timeout) : CallerCancelled();
   }
 
-  // Returns false once the caller has closed its side.
+  // Reads the next message. Returns false once the caller has closed its side.
   absl::StatusOr<bool> Read(In& message, Duration timeout) {
     while (true) {
       KVRELAY_ASSIGN_OR_RETURN(const bool is_readable, AwaitReadOrWake(timeout));
@@ -97,12 +99,13 @@ class BlockingCall final : public Reactor {
     return absl::OkStatus();
   }
 
-  // Any thread, until the handler returns.
+  // Ends the current or the next wait for a wake-up. Any thread may call it until the handler
+  // returns.
   void Wake() { Set(is_woken_, true); }
 
   std::stop_token cancelled() const { return cancelled_.get_token(); }
 
-  // Each overrides a reaction if `Reactor` has it.
+  // Each of these overrides a reaction if `Reactor` has it.
   void OnReadDone(bool ok) { Set(read_, ok); }      // NOLINT(modernize-use-override)
   void OnWriteDone(bool ok) { Set(written_, ok); }  // NOLINT(modernize-use-override)
 
@@ -133,7 +136,7 @@ class BlockingCall final : public Reactor {
   In incoming_;
   bool is_reading_ = false;
 
-  std::mutex mutex_;  // guards what follows
+  std::mutex mutex_;  // Guards the members below.
   std::condition_variable_any changed_;
   std::optional<bool> read_;
   std::optional<bool> written_;

@@ -33,13 +33,14 @@ absl::StatusOr<Caller> CallGate::Admit(Audience audience,
   } else if (audience != kClient && worker_keys_) {
     KVRELAY_RETURN_IF_ERROR(
         Authenticate(*worker_keys_, key, "a worker key (--worker-key-file)").status());
-    // Either file may have gained the other's key since the start.
+    // The files are reloaded, so a key may have come to be in both since the check at start-up.
     if (api_keys_ && api_keys_->Find(*key)) {
       return Error(absl::StatusCode::kUnauthenticated,
                    "the key is an API key too, so it is not a worker key of this worker");
     }
   }
-  // First, so that whoever finds the gate closed and idle has missed no call.
+  // The call is counted before the checks, so whoever finds the gate closed and idle has missed
+  // none.
   caller.pass = passes_;
   if (audience == kPeer) return caller;
   if (is_closed_) return ShuttingDown();

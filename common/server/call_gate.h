@@ -18,29 +18,30 @@ namespace kvrelay {
 class AllowedOrigins;
 class KeyFile;
 
-// Who makes a call. The call counts as open until the last copy of this has gone.
+// The authenticated identity and the headers of one call. The gate counts the call as open until
+// the last copy of its Caller is destroyed.
 struct Caller {
   Tenant tenant = kNoTenant;
-  // How its requests rank against other tenants', from its key's `priority=N`. Lower goes first.
+  // The `priority=N` of the caller's key, which ranks it against other tenants. Lower goes first.
   int granted_priority = 0;
-  std::string traceparent;  // empty, or valid
+  std::string traceparent;  // Empty, or already validated.
   std::string idempotency_key;
   TimePoint deadline = TimePoint::max();
   std::shared_ptr<const void> pass;
 };
 
-// Lets in the calls that have a key, over gRPC and HTTP alike, while the worker takes any.
-// Thread-safe.
+// Authenticates every call, over gRPC and HTTP alike, and refuses calls while the worker is
+// unhealthy or draining. Thread-safe.
 class CallGate {
  public:
   enum Audience {
     kClient,
     kWorker,
-    kPeer,  // a worker that asks about our sessions, which it may for as long as we run
+    kPeer,  // A decode worker that asks about our sessions. It is admitted even during a drain.
   };
 
-  // A null file asks for no key, and null `origins` allow every web page. While `health` fails, so
-  // do calls. It must not block.
+  // With a null key file, that audience needs no key. Null `origins` allow every web page. While
+  // `health` returns an error, calls fail with it; it must not block.
   CallGate(const KeyFile* api_keys, const KeyFile* worker_keys,
            std::function<absl::Status()> health, const AllowedOrigins* origins = nullptr)
       : api_keys_(api_keys),
@@ -48,19 +49,19 @@ class CallGate {
         origins_(origins),
         health_(std::move(health)) {}
 
-  // `header` gives the value for a name in lower case, or nothing.
+  // Admits or refuses a call. `header` returns the value for a lower-case name, or an empty string.
   absl::StatusOr<Caller> Admit(Audience audience,
                                absl::FunctionRef<std::string(const char*)> header) const;
 
   // Fails for the Origin header of a web page that is not allowed.
   absl::Status CheckOrigin(const std::string& origin) const;
 
-  // From now on, new calls get UNAVAILABLE.
+  // Refuses new calls with UNAVAILABLE from now on.
   void Close() { is_closed_ = true; }
   bool is_closed() const { return is_closed_; }
   bool is_idle() const { return passes_.use_count() == 1; }
 
-  // Tells the calls that wait for their callers to end with UNAVAILABLE.
+  // Makes calls that are waiting for their callers end with UNAVAILABLE.
   void CutOff() { cut_off_.request_stop(); }
   std::stop_token cut_off() const { return cut_off_.get_token(); }
 

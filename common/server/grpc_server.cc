@@ -26,8 +26,8 @@
 namespace kvrelay {
 namespace {
 
-// A client's process may be stopped for a while, in a debugger or by Ctrl-Z, so a server is slower
-// to give up.
+// A server waits longer for pings than a client does, since a client's process may be paused in a
+// debugger or by Ctrl-Z.
 constexpr int kServerKeepaliveMillis = 6 * kKeepaliveMillis;
 constexpr std::chrono::seconds kGraceForOpenCalls(1);
 
@@ -96,12 +96,13 @@ class Refuser final : public grpc::CallbackGenericService {
 
 void GiveConnection(grpc::experimental::ExternalConnectionAcceptor& acceptor, int descriptor,
                     int listening_socket) {
-  // gRPC sets this on the sockets that it accepts itself: a ping cannot pass data that is stuck.
+  // gRPC sets this timeout only on sockets that it accepts itself. Pings alone would not notice a
+  // dead peer while unsent data is ahead of them.
   setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &kServerKeepaliveMillis,
              sizeof kServerKeepaliveMillis);
   grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
   connection.fd = descriptor;
-  connection.listener_fd = listening_socket;  // without it, current releases ignore the connection
+  connection.listener_fd = listening_socket;  // Recent gRPC releases require it.
   acceptor.HandleNewConnection(&connection);
 }
 
@@ -140,7 +141,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
                              kKeepaliveMillis / 2);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kServerKeepaliveMillis);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kServerKeepaliveMillis);
-  // A connection without calls must not keep its place for ever. Envoy's own last an hour.
+  // Idle connections are closed, but only after a proxy such as Envoy has closed its own (an hour).
   constexpr int kMaxIdleMillis = 65 * 60 * 1000;
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kMaxIdleMillis);
   self->server_ = builder.BuildAndStart();
@@ -157,7 +158,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
 GrpcServer::GrpcServer() = default;
 
 GrpcServer::~GrpcServer() {
-  listener_.reset();  // which closes the port, unless a later server has taken it over
+  listener_.reset();  // This closes the port, unless a later server has taken it over.
   if (!server_) return;
   server_->GetHealthCheckService()->Shutdown();
   server_->Shutdown(std::chrono::system_clock::now() + kGraceForOpenCalls);

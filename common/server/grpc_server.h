@@ -31,9 +31,9 @@ absl::StatusOr<std::shared_ptr<Listener>> BindGrpcPort(const Address& address);
 // Serves `services`, with health and reflection, until it is destroyed.
 class GrpcServer {
  public:
-  // Takes the listener's new connections, also from a server that was started on it earlier. The
-  // services must outlive the server. `tls` may be null. With a `refusal`, health checks fail, and
-  // calls of any other service get that status.
+  // Starts serving the listener's new connections, taking over from any server that was started on
+  // it earlier. The services must outlive the server. `tls` may be null. If `refusal` is an error,
+  // health checks fail, and calls to any other service end with it.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
       std::shared_ptr<Listener> listener, const std::vector<NamedService>& services,
       std::shared_ptr<Tls> tls = nullptr, const absl::Status& refusal = absl::OkStatus());

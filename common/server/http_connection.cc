@@ -32,7 +32,8 @@ using boost::system::error_code;
 
 constexpr std::chrono::milliseconds kWatchPeriod(100);
 constexpr std::chrono::seconds kLingerTime(2);
-// How long a request may take to arrive once it has begun, and a client to take more of an answer.
+// How long a request may take to arrive once it has begun, and how long a client may go without
+// reading from an answer.
 constexpr std::chrono::seconds kStallTimeout(120);
 constexpr size_t kFirstReadBytes = 512;
 constexpr size_t kMaxHeaderBytes = 64 << 10;
@@ -40,7 +41,8 @@ constexpr size_t kMaxBacklogBytes = 64 << 20;
 
 std::string TextOf(boost::beast::string_view view) { return {view.data(), view.size()}; }
 
-// Fills in all but the body. If the target or the host is not valid, the headers are still there.
+// Fills in everything but the body. The headers are filled in even if the target or the host is
+// invalid.
 absl::Status ReadHead(const http::request_header<>& head, HttpRequest& request) {
   request.method = head.method() == http::verb::head ? "GET" : TextOf(head.method_string());
   for (const auto& field : head)
@@ -112,7 +114,7 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     Flush();
   }
 
-  // `hung_up` tells the exchange that asks from a later one on this connection.
+  // `hung_up` identifies the exchange that asks, so that a late request cannot affect the next one.
   void RunAfter(const std::stop_token& hung_up, Duration delay, absl::AnyInvocable<void()> task) {
     if (has_ended_ || hung_up != hung_up_.get_token()) return;
     task_timer_.expires_after(delay);
@@ -217,8 +219,9 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
 
   void Dispatch();
 
-  // The only way to learn that a client has left, while there is nothing to write to it.
-  // It reads nothing, since what has come may be the next request, or part of TLS.
+  // Polls for the client hanging up, which nothing else would notice while there is nothing to
+  // write. It must not read, since the bytes that are waiting may be the next request or part of
+  // TLS.
   void WatchForHangUp() {
     socket().async_wait(tcp::socket::wait_read, [self = shared_from_this()](error_code error) {
       if (error || !self->is_open_) return;
@@ -292,13 +295,13 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
   HttpStream stream_;
   const asio::io_context::executor_type executor_;
   Shared& server_;
-  std::optional<std::list<HttpConnection*>::iterator> place_;  // in `server_.waiting`
+  std::optional<std::list<HttpConnection*>::iterator> place_;  // Its entry in `server_.waiting`.
   asio::steady_timer watch_timer_;
   asio::steady_timer task_timer_;
-  asio::steady_timer sent_;  // never expires; it is cancelled when all output has been sent
-  int64_t num_tasks_ = 0;    // only the latest may run
+  asio::steady_timer sent_;  // Never expires. It is cancelled when all output has been sent.
+  int64_t num_tasks_ = 0;    // Numbers the delayed tasks, of which only the latest may run.
   boost::beast::flat_buffer buffer_;
-  std::optional<http::request_parser<http::string_body>> parser_;  // empty between requests
+  std::optional<http::request_parser<http::string_body>> parser_;  // Empty between requests.
 
   bool is_open_ = false;
   bool has_ended_ = false;
@@ -319,7 +322,7 @@ class Exchange final : public HttpExchange {
         executor_(std::move(executor)),
         request_(std::move(request)),
         hung_up_(std::move(hung_up)) {}
-  // The connection must end on its own thread.
+  // The last reference to the connection must be dropped on the server's thread.
   ~Exchange() override {
     asio::dispatch(executor_, [connection = std::move(connection_)] {});
   }

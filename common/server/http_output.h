@@ -22,7 +22,8 @@ class HttpOutput {
     }
   }
 
-  // What to write next, or nothing if all has been sent. Only Consume() and Clear() invalidate it.
+  // Returns the bytes to write next, which are empty if all has been sent. Only Consume() and
+  // Clear() invalidate them.
   std::string_view Next() {
     if (sending_.empty() && !waiting_.empty()) {
       sending_ = std::move(waiting_.front());
@@ -46,7 +47,7 @@ class HttpOutput {
 
  private:
   std::string sending_;
-  size_t num_sent_bytes_ = 0;  // of `sending_`
+  size_t num_sent_bytes_ = 0;  // How much of `sending_` has been written.
   std::deque<std::string> waiting_;
   size_t num_waiting_bytes_ = 0;
 };

@@ -51,7 +51,8 @@ class AsioServer final : public HttpServer {
     return listener_->Accept([this](int descriptor, int /*listening_socket*/) {
       tcp::socket socket(io_);
       boost::system::error_code error;
-      socket.assign(tcp::v6(), descriptor, error);  // the family matters only for its address
+      // The family matters only for reading the address.
+      socket.assign(tcp::v6(), descriptor, error);
       if (error) return void(close(descriptor));
       asio::post(io_, [this, socket = std::move(socket)]() mutable { Serve(std::move(socket)); });
     });
@@ -59,7 +60,8 @@ class AsioServer final : public HttpServer {
 
  private:
   void Serve(tcp::socket socket) {
-    // Room is made before the listener's bound, so that it need not turn the next ones away.
+    // Near the listener's limit, the oldest idle connection makes room, so that none is turned
+    // away.
     if (shared_.num_connections >= listener_->max_connections() * 7 / 8 && !shared_.waiting.empty())
       shared_.waiting.front()->Abort();
     HttpConnection::Start(std::move(socket), io_, shared_);

@@ -19,9 +19,9 @@ namespace kvrelay {
 using HttpHeaders = std::map<std::string, std::string>;
 
 struct HttpRequest {
-  std::string method;  // HEAD comes as GET
-  std::string path;    // in the normal form that ParseRequestTarget() gives
-  // Names are in lower case. "host" is that of the target, if the target has one.
+  std::string method;  // HEAD appears as GET.
+  std::string path;    // In the normal form that ParseRequestTarget() gives.
+  // Names are in lower case. For an absolute-form target, "host" is the target's.
   HttpHeaders headers;
   std::string body;
 
@@ -55,11 +55,12 @@ class HttpExchange {
 
   // Runs `task` on the server's thread, after those that were posted before.
   virtual void Post(absl::AnyInvocable<void()> task) = 0;
-  // Runs `task` there after `delay`, unless the answer has ended by then or a later call has
-  // replaced it. A task that will not run is destroyed at once.
+  // Runs `task` on the server's thread after `delay`, unless the answer has ended by then or a
+  // later call has replaced the task. A task that will not run is destroyed at once.
   virtual void PostAfter(Duration delay, absl::AnyInvocable<void()> task) = 0;
-  // Runs `task` there once all that was written before has gone to the socket, or the connection
-  // has broken. With it, a large answer can be made as fast as the client reads it.
+  // Runs `task` on the server's thread once all earlier writes have reached the socket, or the
+  // connection has broken. This lets a handler produce a large answer only as fast as the client
+  // reads.
   virtual void WhenSent(absl::AnyInvocable<void()> task) = 0;
 };
 
@@ -67,9 +68,9 @@ struct HttpOptions {
   // How long a connection may stay without a request. A proxy must be the one to close it, or a
   // request that it sends at that moment fails; Envoy, the slowest, does so after an hour.
   Duration idle_timeout = std::chrono::minutes(65);
-  // If it is set, each connection speaks TLS with OpenSSL's context that this gives it.
+  // If set, connections use TLS, and this returns OpenSSL's context for each new one.
   std::function<std::shared_ptr<ssl_ctx_st>()> tls;
-  // If it is set, it gives headers for whatever answers a request, the server's own errors too.
+  // If set, this returns headers to add to every answer, including the server's own errors.
   std::function<HttpHeaders(const HttpRequest&)> common_headers;
   // The part of the process's limit on open files that connections may take. Near it, each new
   // connection displaces the one that has waited longest for a request.
@@ -87,18 +88,19 @@ class HttpServer {
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Handler handler,
                                                            HttpOptions options = {});
 
-  // Gives the answers that are on their way a moment, and closes every connection.
+  // Waits briefly for answers that are under way, and then closes every connection.
   virtual ~HttpServer() = default;
 
-  // From now on each answer ends its connection, so that the next request finds another server.
+  // Makes each later answer close its connection, so that the client's next request finds another
+  // server.
   virtual void StopKeepingAlive() = 0;
-  // Also closes the connections that were promised otherwise, as soon as each is idle.
+  // Like StopKeepingAlive(), but also closes existing keep-alive connections as each becomes idle.
   virtual void CloseKeptConnections() = 0;
 
   // Whether a new connection would be turned away.
   virtual bool IsFull() const = 0;
 
-  // With the port that was picked, if 0 was asked for.
+  // The address that it listens on, with the port that was picked if 0 was asked for.
   virtual const Address& address() const = 0;
 };
 

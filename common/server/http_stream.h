@@ -1,4 +1,4 @@
-// For the HTTP server alone: Asio is heavy to compile.
+// Private to the HTTP server, because Asio is slow to compile.
 #pragma once
 
 // Boost 1.74's Asio uses std::exchange without including its header.
@@ -20,7 +20,7 @@ class HttpStream {
       boost::beast::tcp_stream::executor_type;  // NOLINT(readability-identifier-naming)
   using Done = std::function<void(boost::system::error_code)>;
 
-  // `context` may be null.
+  // With a null `context`, the stream has no TLS.
   HttpStream(boost::asio::ip::tcp::socket socket, SSL_CTX* context) : tcp_(std::move(socket)) {
     if (!context) return;
     SSL_CTX_up_ref(context);
@@ -28,10 +28,10 @@ class HttpStream {
     tls_.emplace(tcp_, adopted);
   }
 
-  // Its deadline holds for all operations.
+  // The underlying stream. Its deadline applies to all operations.
   boost::beast::tcp_stream& tcp() { return tcp_; }
 
-  // The two ends of TLS. Without it they are done at once.
+  // Start and end the TLS session. Without TLS, `done` runs at once.
   void Handshake(const Done& done) {
     tls_ ? tls_->async_handshake(boost::asio::ssl::stream_base::server, done) : done({});
   }
@@ -56,7 +56,7 @@ class HttpStream {
   // NOLINTEND(readability-identifier-naming)
 
  private:
-  // One type for all handlers, so that the operations of TLS are compiled once.
+  // Gives all handlers one type, so that Asio's TLS operations are instantiated only once.
   template <typename Handler>
   static std::function<void(boost::system::error_code, size_t)> Erase(Handler handler) {
     return [held = std::make_shared<Handler>(std::move(handler))](

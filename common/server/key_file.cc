@@ -19,7 +19,8 @@ namespace {
 
 constexpr size_t kMinKeyBytes = 16;
 constexpr std::string_view kPriorityPrefix = "priority=";
-// The owner of all that was made without keys, so that adding keys puts no session out of reach.
+// This owner has the sessions that were made without keys, so that they stay reachable once keys
+// are added.
 constexpr std::string_view kAnonymousOwner = "-";
 
 std::string Sha256(std::string_view text) {
@@ -28,7 +29,7 @@ std::string Sha256(std::string_view text) {
   return {std::begin(digest), std::end(digest)};
 }
 
-// Sessions on disk hold the result, so it must never change.
+// Sessions on disk store the result, so this function must never change.
 Tenant TenantNamed(std::string_view name) {
   Tenant tenant = 0;
   for (const unsigned char byte : Sha256(Cat("tenant ", name)).substr(0, 8))
@@ -36,7 +37,7 @@ Tenant TenantNamed(std::string_view name) {
   return tenant | Tenant{1} << 63;
 }
 
-// `words` are those of a line, without its comment. An error quotes none, as any may be a key.
+// Parses the words of a line, without its comment. An error quotes no word, as any may be a key.
 absl::StatusOr<KeyGrant> ParseLine(std::vector<std::string> words) {
   KeyGrant grant;
   if (words.size() > 1 && words.back().starts_with(kPriorityPrefix)) {
@@ -104,7 +105,7 @@ absl::StatusOr<std::unique_ptr<KeyFile>> KeyFile::Open(const std::string& path) 
   KVRELAY_ASSIGN_OR_RETURN(file->keys_, Reloading<Keys>::Open({path}, [path](const auto& contents) {
                              return Parse(path, contents[0]);
                            }));
-  // Later on, an empty file revokes every key.
+  // An empty file is refused only at start-up. On a reload it revokes every key.
   if (file->first_key().empty())
     return InvalidArgument(path, " holds no key; add a line from: openssl rand -hex 24");
   return file;

@@ -21,14 +21,14 @@ struct KeyGrant {
   bool operator==(const KeyGrant&) const = default;
 };
 
-// The key in the value of an Authorization header, or nullopt if that is not "Bearer KEY".
+// Returns the key in the value of an Authorization header, or nullopt if that is not "Bearer KEY".
 std::optional<std::string> BearerKey(const std::string& authorization);
 
-// The keys in a file, whose changes it follows. A line is KEY [OWNER] [priority=N], and # starts a
-// comment. Thread-safe.
+// The keys in a file, which is reloaded when it changes. A line is KEY [OWNER] [priority=N], and #
+// starts a comment. Thread-safe.
 class KeyFile {
  public:
-  // Null for an empty path.
+  // Returns null for an empty path.
   static absl::StatusOr<std::unique_ptr<KeyFile>> Open(const std::string& path);
 
   std::optional<KeyGrant> Find(std::string_view key) const;
@@ -37,7 +37,7 @@ class KeyFile {
  private:
   struct Keys {
     std::string first;
-    // By the key's SHA-256, so that the time of a search says nothing about any key.
+    // Indexed by each key's SHA-256, so that the time of a look-up reveals nothing about any key.
     std::map<std::string, KeyGrant> grants;
   };
 

@@ -40,7 +40,7 @@ bool Watch(int epoll, int descriptor, uint64_t key) {
   return epoll_ctl(epoll, EPOLL_CTL_ADD, descriptor, &event) == 0;
 }
 
-// 0 if the descriptor is closed.
+// Returns 0 if the descriptor is closed.
 ino_t InodeOf(int descriptor) {
   struct stat state {};
   return fstat(descriptor, &state) == 0 ? state.st_ino : 0;
@@ -115,7 +115,7 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Bind(const Address& address,
   std::unique_ptr<Listener> listener(new Listener(address, options));
   if (!Watch(listener->epoll_, listener->wake_, kNoConnection)) return CannotListen(address, errno);
   int error = 0;
-  std::set<std::string> seen;  // /etc/hosts may list an address twice
+  std::set<std::string> seen;  // /etc/hosts may list an address twice.
   for (const addrinfo* place = found; place; place = place->ai_next) {
     if (!seen.emplace(reinterpret_cast<const char*>(place->ai_addr), place->ai_addrlen).second)
       continue;
@@ -180,7 +180,8 @@ void Listener::Run(const std::stop_token& stop) {
     }
     while (!silent_.empty() && silent_.begin()->second.deadline <= Clock::now())
       Drop(silent_.begin());
-    // One connection from each socket in a round, so that a flood cannot hold up the hand-overs.
+    // Each round accepts one connection per socket, so that a flood cannot delay the hand-overs
+    // above.
     is_out_of_descriptors_ = false;
     for (const int socket : sockets_) is_out_of_descriptors_ |= !AcceptFrom(socket);
     timeout_millis = silent_.empty() && !is_out_of_descriptors_ ? -1 : kRetryDelay.count();

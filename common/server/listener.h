@@ -46,7 +46,7 @@ class Listener {
   // Gives connections to `sink` from now on, in place of any earlier one.
   absl::Status Accept(Sink sink);
 
-  // With the port that was picked, if 0 was asked for.
+  // The address that it listens on, with the port that was picked if 0 was asked for.
   const Address& address() const { return address_; }
   size_t max_connections() const;
   // Whether a new connection would be turned away.
@@ -58,12 +58,12 @@ class Listener {
     int listening_socket;
     TimePoint deadline;
   };
-  using SilentConnections = std::map<uint64_t, SilentConnection>;  // in order of arrival
+  using SilentConnections = std::map<uint64_t, SilentConnection>;  // In order of arrival.
 
   Listener(Address address, ListenerOptions options);
 
   void Run(const std::stop_token& stop);
-  // These need `mutex_`.
+  // The caller of these four must hold `mutex_`.
   bool AcceptFrom(int socket);
   void HandOver(SilentConnections::iterator connection);
   void Drop(SilentConnections::iterator connection);
@@ -72,10 +72,10 @@ class Listener {
   Address address_;
   const ListenerOptions options_;
   const int epoll_;
-  const int wake_;  // an eventfd that ends the thread's wait
+  const int wake_;  // An eventfd that interrupts the thread's wait.
   std::vector<int> sockets_;
 
-  std::mutex mutex_;  // guards what follows
+  std::mutex mutex_;  // Guards the members below.
   Sink sink_;
   SilentConnections silent_;
   uint64_t num_accepted_ = 0;

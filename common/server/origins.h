@@ -24,12 +24,13 @@ class AllowedOrigins {
   // Takes a comma list of SCHEME://HOST[:PORT], "null" (a local file) or "*" (every page).
   absl::Status Add(const std::string& list);
 
-  // PERMISSION_DENIED unless `origin` is allowed, or empty as it is from every client but a page.
+  // Fails with PERMISSION_DENIED unless `origin` is allowed or empty. Only web pages send an
+  // origin.
   absl::Status CheckOrigin(std::string_view origin) const;
-  // The same for an HTTP request, which may also come from a page of the server itself.
+  // The same check for an HTTP request, which may also come from a page of the server itself.
   absl::Status CheckOrigin(const HttpRequest& request, bool has_tls) const;
-  // PERMISSION_DENIED if the request's Host is a name that a stranger could point at this machine:
-  // any but localhost, `own_host` and those of the allowed origins.
+  // Fails with PERMISSION_DENIED if the request's Host is a name that a stranger could point at
+  // this machine: any but localhost, `own_host` and the hosts of the allowed origins.
   absl::Status CheckHost(const HttpRequest& request, std::string_view own_host) const;
 
   // The CORS headers that let an allowed page read any answer to `request`.

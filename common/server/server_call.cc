@@ -19,7 +19,8 @@ absl::StatusOr<Caller> Admit(const CallGate& gate, CallGate::Audience audience,
     return found == metadata.end() ? std::string()
                                    : std::string(found->second.begin(), found->second.end());
   };
-  // Over TLS a browser speaks HTTP/2, so a page can post to this port too. It cannot add a key.
+  // Over TLS a browser speaks HTTP/2, so a web page can post to this port too. It cannot add a key,
+  // so only calls without one need the check.
   if (header("authorization").empty()) KVRELAY_RETURN_IF_ERROR(gate.CheckOrigin(header("origin")));
   KVRELAY_ASSIGN_OR_RETURN(Caller caller, gate.Admit(audience, header));
   constexpr size_t kMaxKeyBytes = 64;

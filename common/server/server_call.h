@@ -1,4 +1,4 @@
-// The start and the end of every gRPC call that a worker answers.
+// The first and the last step of every gRPC call that a worker answers: admission, and the status.
 #pragma once
 
 #include <absl/functional/any_invocable.h>
@@ -19,7 +19,7 @@ absl::StatusOr<Caller> Admit(const CallGate& gate, CallGate::Audience audience,
 // if `status` has one.
 grpc::Status Conclude(grpc::CallbackServerContext& context, const absl::Status& status);
 
-// A reactor that has finished, and deletes itself.
+// Ends a call at once with `status`. The returned reactor deletes itself.
 template <typename Reactor = grpc::ServerUnaryReactor>
 Reactor* ReplyNow(grpc::CallbackServerContext& context, const absl::Status& status) {
   struct Call final : Reactor {
@@ -30,7 +30,7 @@ Reactor* ReplyNow(grpc::CallbackServerContext& context, const absl::Status& stat
   return call;
 }
 
-// Returns the reactor that `start` makes of the caller, unless the gate refuses the call.
+// Returns `start(caller)` if the gate admits the call, and otherwise a reactor that refuses it.
 template <typename Start>
 auto* IfAdmitted(const CallGate& gate, CallGate::Audience audience,
                  grpc::CallbackServerContext& context, Start start) {
@@ -39,7 +39,7 @@ auto* IfAdmitted(const CallGate& gate, CallGate::Audience audience,
   return caller.ok() ? start(*std::move(caller)) : ReplyNow<Reactor>(context, caller.status());
 }
 
-// The token fires if the caller goes away.
+// The body of a unary call. The stop token fires if the caller goes away.
 using UnaryWork = absl::AnyInvocable<absl::Status(const Caller&, const std::stop_token&)>;
 
 // Answers a unary call that the gate admits with the result of `work`, which runs on `threads`.

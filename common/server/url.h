@@ -10,7 +10,7 @@
 namespace kvrelay {
 
 struct RequestTarget {
-  std::string authority;  // HOST[:PORT] of an absolute-form target, and otherwise empty
+  std::string authority;  // HOST[:PORT] of an absolute-form target, and otherwise empty.
   // Equivalent spellings give the same path: it has no query, no dot segments, no trailing slash
   // and no escaped unreserved characters. Other escapes stay, since "%2F" does not end a segment.
   std::string path;

@@ -16,7 +16,7 @@
 namespace kvrelay {
 namespace {
 
-// Some vocabularies have added tokens for line breaks, which structure no more than other text.
+// Some vocabularies have added tokens for line breaks. Those are ordinary text, not control tokens.
 bool IsBlank(std::string_view text) {
   while (!text.empty() && IsWhitespace(CodePointOf(FirstCharacter(text)))) {
     text.remove_prefix(FirstCharacter(text).size());
@@ -55,7 +55,7 @@ struct ChatTokenizer::ControlTokens {
   absl::flat_hash_map<Token, Source> least_trusted_writer;
 };
 
-// Gathers the tokens of one chat. As in transformers, the chat is cut around each control token
+// Collects the tokens of one chat. As in transformers, the chat is cut around each control token
 // that has to stay text, and the pieces are encoded one by one.
 class ChatTokenizer::Writer {
  public:
@@ -81,7 +81,7 @@ class ChatTokenizer::Writer {
     if (owner_.control_->CountIn(piece.tokens) == 0 || CountCharacters(text) == 1) {
       return out_.AppendTokens(piece.tokens);
     }
-    // The merges of this vocabulary lead to the control token itself.
+    // This vocabulary's merges would rebuild the control token, so each character is encoded alone.
     for (; !text.empty(); text.remove_prefix(FirstCharacter(text).size())) {
       KVRELAY_RETURN_IF_ERROR(AppendSpelledOut(FirstCharacter(text)));
     }

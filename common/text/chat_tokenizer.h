@@ -13,21 +13,22 @@
 
 namespace kvrelay {
 
-// What a chat template shows about which added tokens give a chat its structure.
+// What a chat template reveals about which added tokens are control tokens.
 struct ChatMarkup {
   // The template's raw text and string constants.
   std::vector<std::string> literals;
-  // What it writes to end an answer and to open the turn of another role.
+  // The text that the template writes to end an answer and open the turn of another role.
   std::vector<std::string> turn_breaks;
-  // `chat_control_tokens` of tokenizer_config.json, which takes the place of the literals.
+  // `chat_control_tokens` of tokenizer_config.json. If it is given, the literals are not consulted.
   std::optional<std::vector<std::string>> listed_tokens;
 };
 
-// Tokenises rendered chats so that only the template can write a control token: a special token, or
-// an added token of the markup. Immutable and thread-safe.
+// Tokenises rendered chats so that only the template, and never a message, can write a control
+// token. A control token is a special token, or an added token that the template's markup uses.
+// Immutable and thread-safe.
 //
-// There is one exception. The text of an answer holds the added tokens that are not special, such
-// as <think>, so these become ids again when the answer is sent back, unless they break a turn.
+// There is one exception. The text of an answer includes added tokens that are not special, such as
+// <think>. When the answer is sent back, these become ids again, unless they would end a turn.
 class ChatTokenizer {
  public:
   enum class Position { kStartsText, kContinuesText };
@@ -36,9 +37,8 @@ class ChatTokenizer {
   ChatTokenizer(const Tokenizer& tokenizer, const ChatMarkup& markup);
   ~ChatTokenizer();
 
-  // `chat` must be valid UTF-8. If it starts a text, and no control token in it has to stay text,
-  // it gets the tokens of Tokenizer::Encode() without a BOS token. `max_tokens` works as it does
-  // there.
+  // `chat` must be valid UTF-8. If it starts a text and its messages hold no control tokens, the
+  // result is that of Tokenizer::Encode() without a BOS token. `max_tokens` works as it does there.
   absl::StatusOr<std::vector<Token>> Encode(const SourcedText& chat, Position position,
                                             int max_tokens = kNoTokenLimit) const;
 

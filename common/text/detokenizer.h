@@ -18,7 +18,7 @@ class Detokenizer {
   // SentencePiece token is kept. Without it, the pieces add up to Tokenizer::Decode().
   Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens, bool continues_text);
 
-  // The text that `token` completes, which may be none.
+  // Returns the text that `token` completes, which may be empty.
   std::string Push(Token token);
 
   // Ends the stream. An unfinished character becomes U+FFFD.

@@ -8,7 +8,7 @@
 
 namespace kvrelay {
 
-// An empty object if there is no such file.
+// Reads a JSON object, or returns an empty one if there is no such file.
 inline absl::StatusOr<Json> ReadOptionalObject(const std::filesystem::path& path) {
   if (!IsPresent(path)) return Json::object();
   return ReadJsonObject(path);

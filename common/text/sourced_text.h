@@ -14,7 +14,7 @@ enum class Source {
   kClient,    // Anything else in a request.
 };
 
-// Text that knows who wrote each of its bytes.
+// Text that records the Source of each of its bytes.
 class SourcedText {
  public:
   struct Span {
@@ -25,7 +25,7 @@ class SourcedText {
 
   void Append(std::string_view text, Source source);
 
-  // What remains without the bytes before `offset`.
+  // Returns the text from `offset` on.
   SourcedText From(size_t offset) const;
 
   // The least trusted source of the bytes from `begin` up to `end`.
@@ -33,7 +33,7 @@ class SourcedText {
 
   const std::string& text() const { return text_; }
 
-  // In order, and none is empty. The bytes outside them are the template's.
+  // The spans are in order, and none is empty. Bytes outside them are the template's.
   const std::vector<Span>& spans() const { return spans_; }
 
  private:

@@ -48,7 +48,7 @@ size_t StopStrings::Advance(std::span<uint32_t> num_matched, char byte) const {
 
 StopMatcher::StopMatcher(StopStrings stops)
     : stops_(std::move(stops)), visible_matches_(stops_.size()) {
-  // The engine's steps should allocate nothing.
+  // Memory is reserved here so that decode steps allocate nothing.
   whole_matches_.reserve(stops_.size());
   if (!stops_.empty()) hidden_.reserve(1);
 }

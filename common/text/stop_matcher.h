@@ -25,9 +25,9 @@ class StopStrings {
   size_t size() const { return shared_ ? shared_->texts.size() : 0; }
   bool empty() const { return size() == 0; }
 
-  // Takes one more byte of a text. `num_matched` holds, for each string, the length of its longest
-  // proper prefix that ends the text. Returns the length of the longest string that the byte
-  // completes, or 0.
+  // Advances the match by one byte of text. `num_matched` holds, for each stop string, the length
+  // of its longest proper prefix that ends the text. Returns the length of the longest stop string
+  // that the byte completes, or 0.
   size_t Advance(std::span<uint32_t> num_matched, char byte) const;
 
  private:
@@ -60,15 +60,15 @@ class StopMatcher {
   // further text is dropped.
   Result Push(std::string_view piece, bool may_stop);
 
-  // The same for text that is never emitted, such as a special token's. Stop strings are looked for
-  // in the stream both with and without such pieces.
+  // Like Push(), for text that is never emitted, such as a special token's. Stop strings are looked
+  // for in the stream both with and without such pieces.
   Result PushHidden(std::string_view piece, bool may_stop);
 
   // Ends the stream and returns what was held back.
   std::string Flush();
 
  private:
-  // Offsets in the whole stream.
+  // The offsets of a hidden piece in the whole stream.
   struct HiddenPiece {
     size_t begin;
     size_t end;
@@ -83,7 +83,7 @@ class StopMatcher {
   StopStrings stops_;
   std::vector<uint32_t> visible_matches_;  // The state for Advance(), in the visible text.
   std::vector<uint32_t> whole_matches_;    // The same in the whole stream, once the two differ.
-  std::vector<HiddenPiece> hidden_;        // Those that a match may still include.
+  std::vector<HiddenPiece> hidden_;        // Only those that a match may still include.
   size_t num_scanned_ = 0;                 // Bytes of the whole stream.
   std::string buffer_;  // The held text is what follows the first `num_released_` bytes.
   size_t num_released_ = 0;

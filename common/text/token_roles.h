@@ -6,7 +6,7 @@
 
 namespace kvrelay {
 
-// In the order in which transformers gives ids to those that have none.
+// They are in the order in which transformers gives ids to the tokens that have none.
 inline constexpr std::string_view kTokenRoles[] = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
 

@@ -34,10 +34,10 @@ class Tokenizer {
   absl::StatusOr<std::vector<Token>> Encode(std::string_view text, bool add_special_tokens,
                                             int max_tokens = kNoTokenLimit) const;
 
-  // Always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
+  // The result is always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
   std::string Decode(std::span<const Token> tokens, bool skip_special_tokens) const;
 
-  // What a token adds to a text that it continues, which may be part of a character.
+  // Returns the bytes that a token adds in the middle of a text. They may be part of a character.
   std::string BytesOf(Token token) const;
 
   // Whether `skip_special_tokens` skips it.
@@ -46,7 +46,7 @@ class Tokenizer {
   // One more than the highest id, added tokens included.
   int vocab_size() const;
 
-  // The configured `eos_token`, or nothing. A model's own files may name more.
+  // The configured `eos_token`, if there is one. A model's own files may name more.
   std::span<const Token> eos_tokens() const;
 
  private:

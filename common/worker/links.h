@@ -11,8 +11,8 @@ namespace kvrelay {
 
 class CommunicatorPool;
 
-// What --transport asks for, within the memory that `device` has left, less `promised_bytes`. Null
-// if KV is to move over gRPC alone. Logs the choice and its reason.
+// Sets up the NCCL transport that --transport asks for, within the free memory of `device` less
+// `promised_bytes`. Returns null if KV is to move over gRPC alone. Logs the choice and its reason.
 absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenLinks(const WorkerOptions& options,
                                                             Accelerator* device, bool is_split,
                                                             int64_t promised_bytes);

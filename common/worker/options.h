@@ -29,7 +29,7 @@ enum class KvLayout { kPaged, kContiguous, kContiguousByLayer };
 
 enum class Transport { kAuto, kGrpc, kNccl };
 
-// A number of bytes, or a share of the device's.
+// A number of bytes, or a share of the device's memory.
 struct MemoryLimit {
   std::optional<int64_t> size_bytes;
   std::optional<double> share;
@@ -37,7 +37,7 @@ struct MemoryLimit {
   bool is_set() const { return size_bytes || share; }
 };
 
-// What both workers are configured with. WorkerFlags() describes each field.
+// The configuration of either kind of worker. The help texts in WorkerFlags() describe the fields.
 struct WorkerOptions {
   std::string model;
   LoadOptions load{.cache_folder = DefaultWeightCacheFolder()};
@@ -48,42 +48,42 @@ struct WorkerOptions {
   LogFormat log_format = LogFormat::kText;
   bool has_gateway_metrics = false;
   bool only_checks = false;
-  std::string served_model_name;  // for a decode worker; `model` if empty
+  std::string served_model_name;  // Decode workers only. Defaults to `model`.
 
   ResourceLimits resources = DetectResourceLimits();
   int num_threads = resources.num_cpus;
   std::string cpu_target;
   Device device;
   MemoryLimit gpu_memory;
-  int gpu_layers = -1;  // as many as fit
+  int gpu_layers = -1;  // -1 means as many as fit.
   std::string offload_dir;
   Transport transport = Transport::kAuto;
   int max_links = 8;
 
   DType kv_dtype = DType::kF16;
-  bool is_kv_dtype_auto = true;  // PlaceModel() may then choose bf16, which is as large
+  bool is_kv_dtype_auto = true;  // If so, PlaceModel() may choose bf16 instead.
   KvLayout kv_layout = KvLayout::kPaged;
   std::optional<int64_t> kv_memory_bytes;
   int page_size = 16;
   EngineOptions engine{.warn = [](const std::string& message) { LogWarning(message); }};
-  std::string draft_model;  // for a decode worker
+  std::string draft_model;  // Decode workers only.
   Duration stall_timeout = std::chrono::seconds(10);
   Duration liveness_timeout = std::chrono::seconds(60);
   Duration http_idle_timeout = HttpOptions().idle_timeout;
   Duration drain_delay{};
   Duration drain_timeout = std::chrono::seconds(25);
-  Duration resolve_period = std::chrono::seconds(5);  // for a decode worker
+  Duration resolve_period = std::chrono::seconds(5);  // Decode workers only.
 
-  TlsFiles tls;  // as a server
+  TlsFiles tls;  // The worker's identity as a server.
   std::string tls_ca;
   std::string tls_peer_name;
   std::string worker_key_file;
-  std::string api_keys_file;  // for a decode worker
+  std::string api_keys_file;  // Decode workers only.
   bool allows_anonymous = false;
   AllowedOrigins allowed_origins;
 
-  // Without --http: on loopback, 1000 above the gRPC port, so that workers differ in --listen
-  // alone.
+  // Returns --http. The default is on loopback, 1000 above the gRPC port, so that two workers on
+  // one machine need differ only in --listen.
   Address HttpAddress() const;
 };
 

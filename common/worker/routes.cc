@@ -33,8 +33,8 @@ absl::StatusOr<Address> Routes::Listen() {
 }
 
 absl::StatusOr<Address> Routes::Open(Port port, double descriptor_share) {
-  // Beyond loopback a worker goes by names that it cannot know. With TLS, a browser has already
-  // checked the name against the certificate.
+  // The Host header is checked only on plain loopback. Beyond loopback a worker has names that it
+  // cannot know, and with TLS the browser has already checked the name against the certificate.
   port.checks_host = !port.has_tls && IsLoopback(port.address);
   HttpOptions http{.idle_timeout = options_.http_idle_timeout,
                    .descriptor_share = descriptor_share};
@@ -61,7 +61,7 @@ void Routes::ForEachServer(void (HttpServer::*method)()) {
 std::optional<HttpResponse> Routes::Screen(const HttpRequest& request, const Port& port) const {
   const AllowedOrigins& origins = options_.allowed_origins;
   absl::Status status = origins.CheckOrigin(request, port.has_tls);
-  // A page that rebinds its name has no API key, so whoever has one may use any name.
+  // A page that uses DNS rebinding has no API key, so a caller with a key may use any host name.
   const std::optional<std::string> key = BearerKey(request.Header("authorization"));
   if (port.checks_host && !(key && security_.api_keys && security_.api_keys->Find(*key)))
     status.Update(origins.CheckHost(request, port.address.host));

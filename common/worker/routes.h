@@ -14,8 +14,8 @@
 
 namespace kvrelay {
 
-// A worker's HTTP listeners. They are up before the model is, so that probes can tell slow from
-// dead. One thread calls it.
+// A worker's HTTP listeners. They start before the model loads, so that probes can tell a slow
+// worker from a dead one. Only one thread may call its methods.
 class Routes {
  public:
   // The arguments must outlive it.
@@ -25,31 +25,32 @@ class Routes {
   // Listens on --http and --admin, and returns the address of the first.
   absl::StatusOr<Address> Listen();
 
-  // Null while there is none.
+  // Sets the worker that answers requests, which is null while it starts or stops.
   void set_worker(const Worker* worker);
   void ForEachServer(void (HttpServer::*method)());
 
  private:
   struct Port {
     Address address;
-    std::string_view flag;     // names the address in an error
-    bool serves_role = false;  // beyond the probes and the metrics
+    std::string_view flag;     // The flag that an error tells the user to change.
+    bool serves_role = false;  // Whether it serves more than probes and metrics.
     bool has_tls = false;
     bool checks_host = false;
   };
 
   absl::StatusOr<Address> Open(Port port, double descriptor_share);
-  // The answer to a preflight, or to a web page that may not call the worker.
+  // Answers a CORS preflight, or refuses a web page that may not call the worker. Returns nullopt
+  // for every other request.
   std::optional<HttpResponse> Screen(const HttpRequest& request, const Port& port) const;
   void Route(const std::shared_ptr<HttpExchange>& exchange, const Port& port);
-  // Nullopt if `path` is not a probe's. It needs `mutex_`.
+  // Runs the probe at `path`, or returns nullopt if there is none. The caller must hold `mutex_`.
   std::optional<absl::Status> Probe(const std::string& path) const;
 
   const WorkerOptions& options_;
   const Security& security_;
   std::mutex mutex_;
   const Worker* worker_ = nullptr;
-  std::vector<std::unique_ptr<HttpServer>> servers_;  // that of --http is the last
+  std::vector<std::unique_ptr<HttpServer>> servers_;  // The server for --http is the last.
 };
 
 }  // namespace kvrelay

@@ -56,7 +56,7 @@ void AwaitStopSignal(Worker& worker) {
   }
 }
 
-// Whatever hangs, the process ends by then.
+// Ends the process after `timeout`, even if the shutdown hangs.
 void ExitWithin(Duration timeout) {
   std::thread([timeout] {
     std::this_thread::sleep_for(timeout);
@@ -76,7 +76,7 @@ struct StandInServer {
   std::unique_ptr<GrpcServer> server;
 };
 
-// Null if the program has no stand-in.
+// Returns null if the program has no stand-in.
 absl::StatusOr<std::unique_ptr<StandInServer>> StartStandIn(const WorkerProgram& program,
                                                             const WorkerOptions& options,
                                                             const Security& security,
@@ -92,7 +92,7 @@ absl::StatusOr<std::unique_ptr<StandInServer>> StartStandIn(const WorkerProgram&
   return started;
 }
 
-// Returns when the worker may be destroyed.
+// Drains the worker if SIGTERM asked for that. Afterwards it is safe to destroy.
 absl::Status WindDown(const WorkerOptions& options, Worker& worker, Routes& routes) {
   LogInfo("shutting down");
   ExitWithin(options.drain_timeout);
@@ -112,7 +112,7 @@ absl::Status WindDown(const WorkerOptions& options, Worker& worker, Routes& rout
 }
 
 absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
-  // Whatever can be refused without the model comes before its download.
+  // Everything that can be checked without the model is checked before its download.
   KVRELAY_RETURN_IF_ERROR(CheckOptions(options));
   KVRELAY_ASSIGN_OR_RETURN(const Security security, Security::Open(options));
   absl::StatusOr<std::shared_ptr<Listener>> port = BindGrpcPort(options.listen);

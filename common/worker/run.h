@@ -14,7 +14,7 @@
 
 namespace kvrelay {
 
-// Answers on the gRPC port while the model loads, for callers that cannot wait for that.
+// The services that answer on the gRPC port while the model loads, for callers that cannot wait.
 class StandIn {
  public:
   virtual ~StandIn() = default;
@@ -28,19 +28,18 @@ struct WorkerProgram {
   // Loads what the role needs from the model's folder, before the slower weights.
   std::function<absl::StatusOr<RoleFactory>(const std::filesystem::path& folder)> load_role;
 
-  // Who calls the role. That decides which keys it needs to listen beyond loopback.
+  // Who calls the role, which decides the keys that it needs in order to listen beyond loopback.
   bool serves_clients = false;
   bool serves_workers = true;
 
-  // Optional. It is called before anything is downloaded, and its result is destroyed once the role
-  // serves. Without a stand-in, the gRPC port refuses connections until then. The gate lets in only
-  // CallGate::kPeer, and outlives the result.
+  // Optional. Creates the stand-in before anything is downloaded; it is destroyed once the role
+  // serves. Without one, the gRPC port refuses connections until then. The gate admits only
+  // CallGate::kPeer, and outlives the stand-in.
   std::function<absl::StatusOr<std::unique_ptr<StandIn>>(const CallGate&)> stand_in;
 };
 
-// The life of a worker process: fetches and loads the model, prints the ready line to standard
-// output, and serves until SIGINT, or until it has drained after SIGTERM. Returns the code to exit
-// with.
+// Runs a worker process: fetches and loads the model, prints the ready line to standard output, and
+// serves until SIGINT, or until it has drained after SIGTERM. Returns the exit code.
 int RunWorker(const WorkerProgram& program, const WorkerOptions& options);
 
 }  // namespace kvrelay

@@ -10,20 +10,20 @@
 
 namespace kvrelay {
 
-// What a worker's flags say about keys and TLS, with the files read.
+// The keys and certificates that a worker's flags name, loaded from their files.
 struct Security {
   // Each is null if it is not in use.
   std::shared_ptr<const KeyFile> api_keys;
   std::shared_ptr<const KeyFile> worker_keys;
   std::shared_ptr<Tls> tls;
-  Credentials credentials;  // for calling other workers
+  Credentials credentials;  // For calling other workers.
 
   static absl::StatusOr<Security> Open(const WorkerOptions& options);
 };
 
 // Refuses a listener that other machines can reach, if its callers need neither a key nor a client
-// certificate and --allow-anonymous was not given. `serves_workers` is about hand-offs and
-// takeovers.
+// certificate and --allow-anonymous was not given. `serves_workers` says whether other workers call
+// this one, for hand-offs or session migration.
 absl::Status CheckExposure(const WorkerOptions& options, bool serves_clients, bool serves_workers);
 
 }  // namespace kvrelay

@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& optio
     return absl::ResourceExhaustedError(
         "cannot reserve the KV pool and the activations; lower --kv-memory, --max-batch or "
         "--prefill-chunk, or use --kv-layout paged");
-  } catch (const std::runtime_error& failure) {  // of the device
+  } catch (const std::runtime_error& failure) {  // The device has failed.
     return Error(absl::StatusCode::kFailedPrecondition, backend.name(),
                  " failed while the worker started: ", failure.what());
   }
@@ -144,7 +144,8 @@ void Worker::GoUnhealthy() {
 void Worker::Drain() {
   gate_.Close();
 
-  // Calls get most of the time, the sessions that they held some more, and the exit what is left.
+  // Open calls get the first 60% of the time. Moving the sessions that they held may go on until
+  // 85%, and the rest is for exiting.
   const Duration time = options_.drain_timeout - options_.drain_delay;
   const TimePoint calls_end = Clock::now() + time * 3 / 5,
                   moves_end = Clock::now() + time * 17 / 20;

@@ -23,20 +23,23 @@ namespace kvrelay {
 
 class CommunicatorPool;
 
-// What makes a worker a prefill or a decode worker. Its destructor waits for its transfers.
+// The services that make a worker a prefill or a decode worker. Its destructor waits for its
+// transfers.
 class Role {
  public:
   virtual ~Role() = default;
   virtual std::vector<NamedService> services() = 0;
-  // Any thread.
+  // Adds the role's own metrics. Thread-safe.
   virtual void AddMetrics(const EngineStats& stats, MetricsPage& page) const = 0;
-  // Any thread. The calls that found no room before they reached the engine.
+  // Counts the calls that were refused for overload before they reached the engine. Thread-safe.
   virtual int64_t CountRefusedCalls() const = 0;
-  // Returns false if the path is none of the role's. It must not block.
+  // Starts answering an HTTP request, or returns false if the role has no such path. Must not
+  // block.
   virtual bool ServeHttp(const std::shared_ptr<HttpExchange>& /*exchange*/) { return false; }
-  // Once the gate has closed: gives its peers what must outlive it, until `stop` fires.
+  // Called once the worker takes no more calls. Hands the role's sessions to its peers until that
+  // is done or `stop` fires.
   virtual void Drain(const std::stop_token& /*stop*/) {}
-  // Just before the process ends. An error says what is lost with it, and makes it exit with 1.
+  // Called just before the process ends. An error says what will be lost, and makes it exit with 1.
   virtual absl::Status CheckNothingIsLost() const { return absl::OkStatus(); }
 };
 
@@ -46,8 +49,8 @@ struct RoleContext {
   const WorkerOptions& options;
   const std::string& numerics_id;
   const CallGate& gate;
-  const Credentials& credentials;     // for calling other workers
-  CommunicatorPool* links = nullptr;  // null if KV moves over gRPC alone
+  const Credentials& credentials;     // For calling other workers.
+  CommunicatorPool* links = nullptr;  // Null if KV moves over gRPC alone.
 };
 
 using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
@@ -55,8 +58,8 @@ using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const Ro
 // A KV pool, an engine on a thread of its own, and a role served over gRPC. Thread-safe.
 class Worker {
  public:
-  // Returns once it is warm and listening. `backend` and the models must outlive the worker.
-  // `port` is that of --listen, if it has been bound already.
+  // Returns once the worker is warmed up and listening. `backend` and the models must outlive it.
+  // `port` is the listener for --listen, if that has been bound already.
   static absl::StatusOr<std::unique_ptr<Worker>> Start(const WorkerOptions& options,
                                                        Backend& backend, Model& model,
                                                        const RoleFactory& make_role,
@@ -69,20 +72,21 @@ class Worker {
   const Address& address() const { return server_->address(); }
   EngineStats stats() const { return engine_.stats(); }
 
-  // Each fails, with UNAVAILABLE, whenever the one before does.
-  // If only a restart will help. The destructor would then never return.
+  // The three probes. Each fails with UNAVAILABLE, and also whenever the one above it fails.
+  //
+  // Liveness fails if only a restart will help. The destructor would then never return.
   absl::Status Liveness() const;
-  // If it is draining.
+  // Health fails while the worker is draining.
   absl::Status Health() const;
-  // If its queue is full, or its gRPC port has no room for a connection.
+  // Readiness fails while the queue is full or the gRPC port has no room for a connection.
   absl::Status Readiness() const;
   // Makes gRPC's health service agree with Health().
   void PublishHealth() const { server_->SetServing(Health().ok()); }
 
-  // Tells balancers to send no more, but still takes what they do.
+  // The first step of a drain: fails the health checks, but still serves the calls that arrive.
   void GoUnhealthy();
-  // --drain-delay later: takes no more calls. Returns when those that are open have ended and the
-  // role has vacated, or shortly before --drain-timeout.
+  // The second step, --drain-delay later: refuses new calls. Returns when the open ones have ended
+  // and the role has drained, or shortly before --drain-timeout.
   void Drain();
   absl::Status CheckNothingIsLost() const { return role_->CheckNothingIsLost(); }
 
@@ -104,11 +108,11 @@ class Worker {
 
   absl::Status Progress() const;
 
-  // In the order in which each needs those before it.
+  // Each member may use those above it.
   const WorkerOptions options_;
   const std::string numerics_id_;
   const std::unique_ptr<KvStore> store_;
-  const std::unique_ptr<KvStore> draft_store_;  // null without a draft model
+  const std::unique_ptr<KvStore> draft_store_;  // Null without a draft model.
   Engine engine_;
   std::unique_ptr<CommunicatorPool> links_;
   const Security security_;

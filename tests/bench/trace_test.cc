@@ -12,7 +12,7 @@ using test::FailsWith;
 
 constexpr char kHeader[] = "TIMESTAMP,ContextTokens,GeneratedTokens\n";
 
-// "seconds prompt output; ..."
+// Parses a trace, and describes it as "seconds prompt output; ...".
 std::string Read(const std::string& text) {
   const auto requests = ParseTrace(text);
   if (!requests.ok()) return MessageOf(requests.status());

@@ -9,7 +9,7 @@
 namespace kvrelay::test {
 namespace {
 
-// Reached in milliseconds.
+// These limits are reached within milliseconds.
 constexpr jinja::Limits kLimits{.max_steps = 20'000,
                                 .max_memory_bytes = 4 << 20,
                                 .max_text_bytes = 1 << 16,

@@ -22,9 +22,9 @@ struct AddedToken {
   std::string spelling;      // The content as its file has it, before any normalisation.
   bool special = false;      // Decoding can skip it.
   bool normalized = false;   // It is looked for in normalised text.
-  bool lstrip = false;       // It swallows the whitespace before it,
-  bool rstrip = false;       // or after it.
-  bool single_word = false;  // It does not count inside a word.
+  bool lstrip = false;       // It absorbs the whitespace before it.
+  bool rstrip = false;       // It absorbs the whitespace after it.
+  bool single_word = false;  // It does not match inside a word.
 };
 
 // An added token, or the text between two.
@@ -45,7 +45,7 @@ class TokenTrie {
     Token id;
   };
 
-  // The leftmost entry that begins at `from` or later, and of those the longest.
+  // Returns the leftmost match at `from` or later, and the longest of those that start there.
   std::optional<Match> Find(std::string_view text, size_t from) const;
 
  private:
@@ -67,8 +67,9 @@ class AddedTokens {
   const AddedToken* Find(Token id) const;
   const absl::flat_hash_map<Token, AddedToken>& by_id() const { return tokens_; }
 
-  // Cut valid UTF-8 at the tokens without `normalized`, and at those with it. The leftmost match
-  // wins, then the longest. No segment is empty. They stop at the first failure of `sink`.
+  // Split valid UTF-8 at the added tokens: the first at those without `normalized`, the second at
+  // those with it. The leftmost match wins, then the longest. No segment is empty. They stop at the
+  // first failure of `sink`.
   absl::Status SplitRaw(std::string_view text, Sink sink) const { return Split(raw_, text, sink); }
   absl::Status SplitNormalized(std::string_view text, Sink sink) const {
     return Split(normalized_, text, sink);

@@ -58,7 +58,8 @@ class Bpe {
   bool SpellAsBytes(std::string_view character, std::vector<Token>& tokens) const;
   void AppendMerged(std::span<const Token> spelling, std::vector<Token>& tokens) const;
   const Merge* FindMerge(Token left, Token right) const;
-  // False if no merge can ever join two neighbouring tokens, whatever each has become part of.
+  // Returns false if no merge can ever join two neighbouring tokens, whatever each has become part
+  // of.
   bool MayJoin(Token left, Token right) const;
 
   Vocabulary vocabulary_;

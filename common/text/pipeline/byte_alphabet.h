@@ -9,7 +9,7 @@ namespace kvrelay {
 
 std::string ToByteAlphabet(std::string_view bytes);
 
-// Nothing if the valid UTF-8 `text` has a character outside the alphabet.
+// Returns nullopt if `text`, which is valid UTF-8, has a character outside the alphabet.
 std::optional<std::string> FromByteAlphabet(std::string_view text);
 
 }  // namespace kvrelay

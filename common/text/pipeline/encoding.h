@@ -12,9 +12,9 @@
 
 namespace kvrelay {
 
-// The tokens of a text, while they are being made. Each word passes through all stages before the
-// next is cut, so a text that exceeds `max_tokens` fails with OUT_OF_RANGE after little more work
-// than that many tokens take. All text must be valid UTF-8.
+// Encodes one text into tokens. Each word passes through all stages before the next is cut, so a
+// text that exceeds `max_tokens` fails with OUT_OF_RANGE after little more work than that many
+// tokens take. All text must be valid UTF-8.
 class Encoding {
  public:
   // `parts` must outlive the encoding.
@@ -37,7 +37,7 @@ class Encoding {
 
  private:
   absl::Status AppendMatch(Token token);
-  // For the text between the added tokens that are matched in raw text.
+  // Appends a segment that lies between the added tokens of the raw text.
   absl::Status AppendRawSegment(const Segment& segment);
   absl::Status AppendNormalized(Word text);
   absl::Status TooManyTokens() const;

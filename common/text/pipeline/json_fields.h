@@ -1,4 +1,4 @@
-// The typed members of a tokenizer's JSON files. Every error names the member.
+// Reads typed members of a tokenizer's JSON files. Every error names the member.
 #pragma once
 
 #include <cstdint>

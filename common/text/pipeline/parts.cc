@@ -13,7 +13,7 @@
 namespace kvrelay {
 namespace {
 
-// Bounds the table that one stray id could ask for.
+// Limits the size of the table that one stray, very large id could cause.
 constexpr size_t kMaxUnusedIds = 1 << 20;
 
 absl::StatusOr<Vocabulary> ReadVocabulary(const Json& model) {
@@ -137,7 +137,7 @@ absl::Status ReadFrame(const Json& config, const AddedTokenReader& added, Frame&
   return absl::OkStatus();
 }
 
-// With this key, which file transformers reads depends on its own version.
+// This key is refused, because which file transformers then reads depends on its own version.
 absl::Status CheckNoVersionedFiles(const Json& config) {
   const Json* names = FindMember(config, "fast_tokenizer_files");
   if (names == nullptr) return absl::OkStatus();

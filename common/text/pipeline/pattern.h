@@ -12,8 +12,8 @@ struct pcre2_real_code_8;
 
 namespace kvrelay {
 
-// Something to search text for. Immutable, thread-safe and cheap to copy. A search does not
-// recurse, so no text can overflow the stack.
+// A compiled regular expression or literal. Immutable, thread-safe and cheap to copy. A search does
+// not recurse, so no text can overflow the stack.
 class Pattern {
  public:
   struct Part {

@@ -19,10 +19,10 @@ struct Word {
 
 using WordSink = absl::FunctionRef<absl::Status(Word)>;
 
-// Passes on what becomes of one word, up to the first failure of the sink. Thread-safe.
+// Passes the pieces of one word to the sink, and stops at its first failure. Thread-safe.
 using PreTokenizer = std::function<absl::Status(Word, WordSink)>;
 
-// What becomes of a match.
+// What a split does with the text that matches, as in Hugging Face's tokenizers.
 enum class SplitBehavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
 
 // With `invert`, the gaps between matches count as the matches.

@@ -30,7 +30,8 @@ absl::StatusOr<AddedToken> ParseToken(const Json& entry, bool always_special) {
   return token;
 }
 
-// The first that is there and not empty. Configurations write "no token" as null or as "".
+// Returns the first value that is present and not empty. Configurations write "no token" as null or
+// as "".
 const Json* FirstSet(std::initializer_list<const Json*> values) {
   for (const Json* value : values) {
     if (value == nullptr || value->empty()) continue;
@@ -56,7 +57,7 @@ absl::Status AddedTokenReader::ReadConfig(const Json& config, const Json& specia
   KVRELAY_ASSIGN_OR_RETURN(const bool split, BoolField(config, "split_special_tokens", false));
   if (split) return Unimplemented("split_special_tokens is not supported; set it to false");
 
-  // The table is the newer form. Where it is there, special_tokens_map.json is out of use.
+  // added_tokens_decoder is the newer form. If it is present, special_tokens_map.json is ignored.
   const Json* table = FindMember(config, "added_tokens_decoder");
   if (table != nullptr) {
     KVRELAY_RETURN_IF_ERROR(Annotate(AddDecoderTable(*table), "added_tokens_decoder"));

@@ -23,7 +23,8 @@ class AddedTokenReader {
 
   absl::Status ReadTokenizerJson(const Json& file);
 
-  // Call second. Takes tokenizer_config.json and special_tokens_map.json; either may be empty.
+  // Call after ReadTokenizerJson(), with tokenizer_config.json and special_tokens_map.json. Either
+  // may be empty.
   absl::Status ReadConfig(const Json& config, const Json& special_tokens_map);
 
   std::span<const AddedToken> tokens() const { return tokens_; }
@@ -31,11 +32,11 @@ class AddedTokenReader {
   std::optional<Token> eos_token() const { return eos_token_; }
 
  private:
-  // Returns the token's id. Content that is already there keeps its id and takes the new flags,
-  // though it never ceases to be special.
+  // Adds a token and returns its id. A token that is already there keeps its id and takes the new
+  // flags, but stays special if it was.
   absl::StatusOr<Token> Add(AddedToken token);
 
-  // The same for an entry whose file says what id it has.
+  // Like Add(), for an entry whose file states its id.
   absl::Status AddNumbered(const Json& entry, Token stated_id);
   absl::Status AddDecoderTable(const Json& table);
 

@@ -53,7 +53,7 @@ absl::StatusOr<std::string> CharacterField(const Json& step, std::string_view ke
   return text;
 }
 
-// The step's pattern if it is of this kind, "String" or "Regex".
+// Returns the step's pattern if it is of this kind, which is "String" or "Regex".
 const std::string* FindPattern(const Json& step, std::string_view kind) {
   const Json* pattern = FindMember(step, "pattern");
   const Json* text = pattern == nullptr ? nullptr : FindMember(*pattern, kind);

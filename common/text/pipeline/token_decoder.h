@@ -14,7 +14,8 @@ struct TokenDecoder {
     std::string to_in_first_token;
   };
 
-  // What the token spelled `text` adds to the output, which may be part of a character.
+  // Returns the bytes that the token spelled `text` adds to the output. They may be part of a
+  // character.
   std::string BytesOf(std::string_view text, bool is_first_token) const;
 
   // Applied to each token, in this order.

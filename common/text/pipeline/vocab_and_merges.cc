@@ -16,9 +16,9 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kClasses[] = {"GPT2Tokenizer", "GPT2TokenizerFast", "CodeGenTokenizer",
                                          "CodeGenTokenizerFast"};
-// The model types whose class is among those unless they name another.
+// The model types that use one of those classes unless they name another.
 constexpr std::string_view kTypesThatImplyIt[] = {"gpt2", "phi"};
-// Those that split text otherwise even where their configuration names one of the classes.
+// The model types that split text differently even if their configuration names one of the classes.
 constexpr std::string_view kTypesThatDiffer[] = {"qwen2", "qwen3", "stablelm"};
 
 absl::Status CheckClass(const fs::path& folder, const Json& config) {

@@ -10,8 +10,8 @@
 
 namespace kvrelay {
 
-// The tokenizer.json that the files in `folder` stand for, less its post-processor. `config` is
-// tokenizer_config.json, and gains the special tokens that the class has by default.
+// Builds the tokenizer.json that the files in `folder` are equivalent to, without a post-processor.
+// `config` is tokenizer_config.json, and gains the class's default special tokens.
 absl::StatusOr<Json> ReadVocabAndMerges(const std::filesystem::path& folder,
                                         const Json& special_tokens_map, Json& config);
 

@@ -12,7 +12,7 @@
 
 namespace kvrelay {
 
-// Between a BPE model's ids and their spellings. Immutable and move-only.
+// Maps a BPE model's ids to their spellings and back. Immutable and move-only.
 class Vocabulary {
  public:
   Vocabulary() = default;

@@ -1,5 +1,5 @@
-// Looking into values, by Jinja's rules: what is missing is Undefined, but looking into
-// Undefined throws TemplateError.
+// Attribute and item access, by Jinja's rules: what is missing is Undefined, but accessing a member
+// of Undefined throws TemplateError.
 #pragma once
 
 #include "common/text/template/runtime.h"
@@ -28,7 +28,7 @@ int64_t Length(Runtime& runtime, const Value& value);
 
 bool IsIterable(const Value& value);
 
-// What a `for` visits: items, keys or characters. An iterator is used up by this.
+// Returns what a `for` visits: items, keys or characters. This exhausts an iterator.
 Items Iterate(Runtime& runtime, const Value& value);
 
 // After Iterate(), gives an iterator back the items that were not needed.

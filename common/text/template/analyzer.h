@@ -4,7 +4,7 @@
 
 namespace kvrelay::jinja {
 
-// Makes a program of parsed statements, by working out what can be known before it runs.
+// Turns parsed statements into a Program, by collecting its literals and hidden names.
 Program Analyze(Block body);
 
 }  // namespace kvrelay::jinja

@@ -19,7 +19,7 @@ struct Call {
   Value Get(size_t i, const Value& fallback = None{}) const;
 
   Runtime& runtime;
-  const Value& self;  // what is filtered or tested, or the method's object
+  const Value& self;  // What is filtered or tested, or the method's object.
   const Arguments& arguments;
   const Builtin& builtin;
 };
@@ -33,16 +33,16 @@ struct Builtin {
 
 enum class BuiltinKind { kFilter, kTest, kFunction, kMethod };
 
-// nullptr if there is none.
+// Returns nullptr if there is no such builtin.
 const Builtin* FindBuiltin(BuiltinKind kind, std::string_view name);
 
-// The rest throw TemplateError.
+// These two throw TemplateError.
 const Builtin& ExpectBuiltin(BuiltinKind kind, std::string_view name);
 
 Value Invoke(Runtime& runtime, const Builtin& builtin, const Value& self,
              const Arguments& arguments);
 
-// The tables, each in the file of its name.
+// The tables of builtins. Each is defined in the file of its name.
 std::span<const Builtin> Functions();
 std::span<const Builtin> ListFilters();
 std::span<const Builtin> Methods();

@@ -23,7 +23,7 @@ constexpr char kOneTool[] =
     R"({"tools": [{"type": "function", "function": {"name": "f", "description": "",)"
     R"( "parameters": {"type": "object", "properties": {}, "required": []}}}]})";
 
-// All but the messages. The result points into `special_tokens`.
+// Returns every variable except the messages. The result points into `special_tokens`.
 absl::StatusOr<Dict> ReadVariables(Runtime& runtime, const SpecialTokens& special_tokens,
                                    const ChatOptions& options) {
   Dict variables;
@@ -64,7 +64,7 @@ absl::StatusOr<ProbedTemplate> LoadTemplate(const TemplateFiles::Source& source,
   };
   ProbedTemplate loaded{*program, jinja::ProbeContentSupport(probe)};
 
-  // It is better to learn at start-up that not even the simplest chat can be served.
+  // A template that cannot render even the simplest chat fails now, at start-up.
   const ChatMessage question{"user", "a"};
   const absl::Status status = render({&question, 1}, loaded.support).status();
   if (absl::IsUnimplemented(status)) return Annotate(status, source.origin);
@@ -104,7 +104,7 @@ absl::StatusOr<SourcedText> RenderInAnyForm(Runtime& runtime, const ProbedTempla
 
 struct ChatTemplate::Parts {
   ProbedTemplate standard;
-  std::optional<ProbedTemplate> tool_use;  // takes over when tools are given
+  std::optional<ProbedTemplate> tool_use;  // Used instead when a request has tools.
   SpecialTokens special_tokens;
   ChatMarkup markup;
 };

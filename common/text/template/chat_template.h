@@ -19,7 +19,7 @@ struct ChatMessage {
   // Empty, or a JSON object of more fields, such as tool_calls. The arguments of a call may be an
   // object, or text that should be JSON.
   std::string fields_json;
-  // The two other forms of content. With either, `content` is empty.
+  // The content as a list of text parts, or as null. With either, `content` is empty.
   std::vector<std::string> parts;
   bool content_is_null = false;
 };
@@ -28,7 +28,8 @@ struct ChatOptions {
   bool add_generation_prompt = true;
   // Empty, or a JSON object of more variables: tools, enable_thinking and the like.
   std::string variables_json;
-  // Counts the whole prompt as the template's own text, so that control tokens in messages act.
+  // Treats the whole prompt as the template's own text, so that control tokens in messages take
+  // effect.
   bool parse_control_tokens = false;
 };
 
@@ -36,10 +37,11 @@ struct ChatOptions {
 // Immutable and thread-safe.
 class ChatTemplate {
  public:
-  // Reads chat_template.jinja, else the chat_template of tokenizer_config.json (a string, or a
+  // Reads chat_template.jinja, or else the chat_template of tokenizer_config.json (a string, or a
   // list of named ones), and special tokens such as bos_token. The result is OK and null if the
-  // model has no template: there is no fallback. An unsupported feature fails by name and line,
-  // here if a single question reaches it, and otherwise in the chats that do.
+  // model has no template: there is no fallback. An unsupported feature is reported by name and
+  // line. That happens here if a chat of one question reaches it, and otherwise in the chats that
+  // do.
   static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const std::filesystem::path& folder);
 
   ~ChatTemplate();

@@ -122,7 +122,7 @@ class MessageBuilder {
   Runtime& runtime_;
   const ChatMessage& message_;
   const MessageForm form_;
-  const Source source_;  // of the content and the reasoning
+  const Source source_;  // The source of the content and the reasoning.
 };
 
 bool IsListOfObjects(const Value& value) {

@@ -16,30 +16,30 @@ namespace kvrelay::jinja {
 // What a template can take as the content of one role's messages.
 enum class ContentSupport { kText, kTextOrParts, kParts };
 
-// Roles that are missing take kText.
+// Roles that are not in the map take kText.
 using ContentSupportByRole = std::map<std::string, ContentSupport>;
 
 // One way to show messages to a template. Templates disagree on what they expect.
 struct MessageForm {
   enum class Content {
-    kAsSent,       // as far as the role's ContentSupport allows
-    kWithoutNone,  // the same, but with "" in place of None
-    kText,         // always one string
+    kAsSent,       // As far as the role's ContentSupport allows.
+    kWithoutNone,  // The same, but with "" in place of None.
+    kText,         // Always one string.
   };
   enum class Arguments {
-    kParsed,  // the value of a tool call's JSON, or its text if that is not valid
-    kText,    // always text
-    kObject,  // always an object, which may hold the text as "arguments"
+    kParsed,  // The value of a tool call's JSON, or its text if that is not valid.
+    kText,    // Always text.
+    kObject,  // Always an object, which may hold the text as "arguments".
   };
 
   Content content = Content::kAsSent;
   Arguments arguments = Arguments::kParsed;
 };
 
-// The forms that can make a difference to `messages`, from the most faithful to the least.
+// Returns the forms that would show `messages` differently, from the most faithful to the least.
 std::vector<MessageForm> FormsFor(std::span<const ChatMessage> messages);
 
-// The value of `messages`, owned by `runtime`.
+// Builds the template's `messages` variable, which `runtime` owns.
 absl::StatusOr<Sequence> ToValue(Runtime& runtime, std::span<const ChatMessage> messages,
                                  const ContentSupportByRole& support, const MessageForm& form);
 

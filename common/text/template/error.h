@@ -10,11 +10,11 @@ namespace kvrelay::jinja {
 
 struct TemplateError {
   std::string message;
-  int line = 0;  // 0 if not known
+  int line = 0;  // 0 if the line is not known.
   absl::StatusCode code = absl::StatusCode::kInvalidArgument;
 };
 
-// The caller that walks the template adds the line.
+// Throws an error without a line, which the evaluator adds.
 template <typename... Pieces>
 [[noreturn]] void Fail(const Pieces&... pieces) {
   throw TemplateError{Cat(pieces...)};

@@ -31,7 +31,7 @@ class ExpressionParser {
   // The same, but leaves a trailing `if` to the caller.
   Expression ParseOr();
   Expression ParseTarget();
-  // One `item`, or a tuple of them without brackets.
+  // Parses one `item`, or a tuple of them without brackets.
   Expression ParseTuple(Expression (ExpressionParser::*item)());
   // `name` or `name(arguments)`, as a filter of `subject`.
   Expression ParseFilter(Expression subject);
@@ -70,7 +70,7 @@ class ExpressionParser {
 
   std::vector<Lexeme> lexemes_;
   size_t position_ = 0;
-  int line_ = 1;  // of the last lexeme taken
+  int line_ = 1;  // The line of the last lexeme taken.
   int nesting_ = 0;
 };
 

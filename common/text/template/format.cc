@@ -53,7 +53,7 @@ class Writer {
   void Put(std::string_view text) { runtime_.Append(out_, text); }
   Runtime& runtime() { return runtime_; }
 
-  // Puts what `escape` makes of each character, with that character's source.
+  // Writes escape(character) for each character, with that character's source.
   template <typename Function>
   void PutEscaped(std::string_view text, const Function& escape) {
     while (!text.empty()) {

@@ -6,7 +6,7 @@
 
 namespace kvrelay::jinja {
 
-// The value of a JSON text, owned by `runtime`, with keys in the order written. Its strings count
+// Parses JSON into a value that `runtime` owns, with keys in the order written. Its strings count
 // as the client's. Refuses nesting past kMaxJsonDepth, and integers that do not fit in 64 bits.
 absl::StatusOr<Value> ReadJson(Runtime& runtime, std::string_view text);
 

@@ -25,8 +25,9 @@ struct Lexeme {
   int line;
 };
 
-// Splits a template, ending with kEnd. Settles all white space as Jinja does with trim_blocks and
-// lstrip_blocks, and drops comments and one final newline. Throws TemplateError.
+// Splits a template into lexemes, of which the last is kEnd. White space is trimmed as Jinja does
+// with trim_blocks and lstrip_blocks, and comments and one final newline are dropped. Throws
+// TemplateError.
 std::vector<Lexeme> Lex(std::string_view source);
 
 }  // namespace kvrelay::jinja

@@ -30,8 +30,8 @@ class Loop {
 
   Items source_;
   Condition condition_;
-  std::vector<Value> accepted_;  // used only with a condition
-  size_t num_read_ = 0;          // of source_
+  std::vector<Value> accepted_;  // Used only with a condition.
+  size_t num_read_ = 0;          // How many items of `source_` have been read.
   int64_t index_ = -1;
   bool finished_ = false;
 };

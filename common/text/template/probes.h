@@ -1,5 +1,5 @@
-// What a chat template expects and writes, found by rendering a few short chats. Its source would
-// not tell: templates have too many ways to say the same thing.
+// Finds out what a chat template expects and writes, by rendering a few short chats. Reading its
+// source would not work, since templates have too many ways to say the same thing.
 #pragma once
 
 #include <absl/functional/function_ref.h>

@@ -16,7 +16,8 @@ T* Runtime::Allocate(size_t count) {
   return static_cast<T*>(arena_.allocate(std::max<size_t>(count, 1) * sizeof(T), alignof(T)));
 }
 
-// Values are views, so writing past the end of one changes none. Room is taken at most once.
+// Appends in place if `left` has spare room after it. Values are views, so writing past the end of
+// one changes none of them. Each spare room is used at most once.
 template <typename T>
 std::span<const T> Runtime::Extend(std::span<const T> left, std::span<const T> right) {
   constexpr size_t kMinBytesForSpare = 256;

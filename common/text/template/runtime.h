@@ -12,11 +12,12 @@ namespace kvrelay::jinja {
 
 // What one rendering may use.
 struct Limits {
-  size_t max_steps = 20'000'000;        // expressions, statements and items visited
-  size_t max_memory_bytes = 512 << 20;  // everything made; nothing is freed along the way
-  size_t max_text_bytes = 32 << 20;     // one string, and the output
-  size_t max_items = 1 << 20;           // one list
-  int max_depth = 500;                  // nested expressions, blocks, macro calls and values
+  size_t max_steps = 20'000'000;  // Expressions, statements and items visited.
+  // All allocations together, since nothing is freed along the way.
+  size_t max_memory_bytes = 512 << 20;
+  size_t max_text_bytes = 32 << 20;  // One string, and the output.
+  size_t max_items = 1 << 20;        // One list.
+  int max_depth = 500;               // Nested expressions, blocks, macro calls and values.
 };
 
 // The memory and the budget of one rendering. It owns every value made through it until it is
@@ -41,17 +42,17 @@ class Runtime {
     return owned.get();
   }
 
-  // `left` then `right`. Extending an earlier result takes amortised time in `right` alone.
+  // Concatenates. Extending an earlier result takes amortised time in the size of `right` alone.
   std::string_view Concat(std::string_view left, std::string_view right);
   Items Concat(Items left, Items right);
 
-  // Removes and returns a start of `text`, which must not be empty, whose bytes share a source.
+  // Removes and returns a prefix of `text` whose bytes have one source. `text` must not be empty.
   SourceMap::Run TakeRun(std::string_view& text);
   // The least trusted source of any byte of `text`.
   Source SourceOf(std::string_view text);
 
-  // Grow a string or list that is being built, within the limits. The bytes of `text` keep their
-  // sources; one that has been computed from other text needs to be given that text's `source`.
+  // Append to a string or list that is being built, within the limits. The bytes of `text` keep
+  // their sources. Text that has been computed from other text must be given that text's `source`.
   void Append(SourcedText& out, std::string_view text);
   void Append(SourcedText& out, std::string_view text, Source source);
   void Append(std::vector<Value>& out, const Value& item);
@@ -74,7 +75,7 @@ class Runtime {
   };
 
  private:
-  static constexpr size_t kOverheadBytes = 64;  // of a heap allocation and its bookkeeping
+  static constexpr size_t kOverheadBytes = 64;  // For a heap allocation and its bookkeeping.
 
   void Mark(std::string_view text, Source source);
   void CopySources(std::string_view from, const char* to);
@@ -100,7 +101,8 @@ class Runtime {
   std::pmr::monotonic_buffer_resource arena_;
   SourceMap sources_;
   std::vector<std::shared_ptr<void>> objects_;
-  std::unordered_map<const void*, Spare> spare_;  // by where the result ends
+  // Indexed by the address at which the result ends.
+  std::unordered_map<const void*, Spare> spare_;
 };
 
 }  // namespace kvrelay::jinja

@@ -11,7 +11,7 @@ struct MacroDefinition;
 
 struct Macro {
   const MacroDefinition* definition;
-  const Scope* scope = nullptr;  // where it was defined; null once that has ended
+  const Scope* scope = nullptr;  // Where it was defined. Null once that scope has ended.
 };
 
 // The variables of the top level, of one round of a loop, of a macro call or of a captured block.

@@ -7,9 +7,9 @@
 
 namespace kvrelay::jinja {
 
-// Who wrote the bytes of strings, by their address. Strings are views, so a slice or a trimmed
-// string keeps its sources at no cost, and only code that copies bytes has to pass them on.
-// Marked memory must stay allocated for as long as the map is used.
+// Records the Source of strings' bytes by their address. Strings are views, so a slice or a trimmed
+// string keeps its sources at no cost, and only code that copies bytes has to pass them on. Marked
+// memory must stay allocated for as long as the map is used.
 class SourceMap {
  public:
   struct Run {
@@ -17,10 +17,10 @@ class SourceMap {
     Source source;
   };
 
-  // No byte of `text` may have been marked before. Bytes that never are count as the template's.
+  // No byte of `text` may have been marked before. Unmarked bytes count as the template's.
   void Mark(std::string_view text, Source source);
 
-  // A start of `text`, which must not be empty, whose bytes share a source.
+  // Returns a prefix of `text` whose bytes have one source. `text` must not be empty.
   Run FirstRun(std::string_view text) const;
 
  private:
@@ -29,7 +29,7 @@ class SourceMap {
     Source source;
   };
 
-  std::map<const char*, Range> ranges_;  // by their first byte
+  std::map<const char*, Range> ranges_;  // Indexed by their first byte.
 };
 
 }  // namespace kvrelay::jinja

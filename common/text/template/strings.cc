@@ -49,7 +49,7 @@ String ChangeCase(Runtime& runtime, const String& string,
                   std::string (*mapping)(std::string_view)) {
   runtime.Spend(string.text.size() / 2);
   const std::string mapped = mapping(string.text);
-  // Other characters may change their length, which leaves no way to tell where each has gone.
+  // Case mapping may change the length of non-ASCII characters, so the result gets a single source.
   if (CountCharacters(string.text) != string.text.size()) {
     return {runtime.NewString(mapped, runtime.SourceOf(string.text)).text, string.markup};
   }

@@ -11,7 +11,7 @@
 namespace kvrelay::jinja {
 
 struct Expression {
-  // Each comment gives the meaning of `text`, then of `operands`.
+  // Each comment says what `text` holds, and after the semicolon what `operands` hold.
   enum Kind {
     kConstant,     // in `constant`: a number, a boolean or None
     kString,       // the string
@@ -42,7 +42,7 @@ struct Expression {
   // A comparison's operators, or the keywords of the last arguments of a call, filter or test.
   std::vector<std::string> labels;
   Value constant;
-  int height = 1;  // of the tree below, this node included
+  int height = 1;  // The height of the tree below, this node included.
 };
 
 struct Statement;
@@ -51,7 +51,7 @@ using Block = std::vector<Statement>;
 // A target is a name, `namespace.attribute` or a tuple of targets.
 using Target = Expression;
 
-// Plain text too, as a string.
+// Prints an expression. The template's plain text is a Print of a string.
 struct Print {
   Expression value;
 };

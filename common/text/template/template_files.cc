@@ -123,7 +123,8 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
   }
   files.special_tokens = DefaultTokens(config);
   KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, files.special_tokens));
-  if (!config.contains("added_tokens_decoder")) {  // The older layout, in which this file rules.
+  // In the older layout, this file takes precedence.
+  if (!config.contains("added_tokens_decoder")) {
     const fs::path map_path = folder / "special_tokens_map.json";
     KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(map_path));
     KVRELAY_RETURN_IF_ERROR(AddTokens(map, map_path, files.special_tokens));

@@ -13,12 +13,13 @@ namespace kvrelay {
 // What a model's folder says about chat, found where transformers looks for it.
 struct TemplateFiles {
   struct Source {
-    std::string origin;  // for errors: the file, and the member within it
+    std::string origin;  // The file, and the member within it, for error messages.
     std::string text;
   };
 
-  std::map<std::string, Source> templates;            // by name; a lone one is "default"
-  std::map<std::string, std::string> special_tokens;  // "bos_token" to "<s>"; empty if no template
+  std::map<std::string, Source> templates;  // By name. A lone template is "default".
+  // Such as "bos_token" to "<s>". Empty without a template.
+  std::map<std::string, std::string> special_tokens;
   std::optional<std::vector<std::string>> control_tokens;  // chat_control_tokens, if it is given
 };
 

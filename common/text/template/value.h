@@ -31,7 +31,7 @@ struct None {
 
 struct String {
   std::string_view text;  // valid UTF-8
-  bool markup = false;    // set by `safe`: what is added to it with + gets HTML-escaped
+  bool markup = false;    // Set by `safe`. Text that is added to it with + gets HTML-escaped.
 };
 
 struct Sequence {
@@ -57,12 +57,12 @@ struct Value : std::variant<Undefined, None, bool, int64_t, double, String, Sequ
   bool Is() const {
     return std::holds_alternative<T>(*this);
   }
-  // The T held, or nullptr.
+  // Returns the value as a T, or nullptr if it is not one.
   template <typename T>
   const T* If() const {
     return std::get_if<T>(this);
   }
-  // The same for the kinds that are held by pointer.
+  // Like If(), for the kinds that are held by pointer.
   template <typename T>
   T* Object() const {
     return Is<T*>() ? std::get<T*>(*this) : nullptr;
@@ -92,17 +92,19 @@ class Dict {
   size_t size() const { return entries_.size(); }
 
  private:
-  size_t Position(const Value& key) const;  // size() if absent
+  size_t Position(const Value& key) const;  // Returns size() if the key is absent.
 
   std::vector<Entry> entries_;
-  std::unordered_map<std::string_view, size_t> index_;  // string keys past the first few entries
+  // The position of each string key past the first few entries.
+  std::unordered_map<std::string_view, size_t> index_;
 };
 
 struct Namespace {
   Dict attributes;
 };
 
-// What select, map and their like give: always true, without a length, and used up by reading it.
+// The result of select, map and similar filters. It is always true, has no length, and is exhausted
+// by reading it.
 struct Iterator {
   Items rest;
 };

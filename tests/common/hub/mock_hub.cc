@@ -15,7 +15,7 @@
 namespace kvrelay::test {
 namespace {
 
-// The text from the end of `start` up to `end`.
+// Returns the text from the end of `start` up to `end`.
 std::string Between(const std::string& text, const std::string& start, char end) {
   const size_t found = text.find(start);
   if (found == std::string::npos) return "";

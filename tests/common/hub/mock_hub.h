@@ -36,7 +36,7 @@ class MockServer {
   // Connections are refused afterwards.
   void Stop();
   const std::string& url() const { return url_; }
-  // Those since the last call.
+  // Returns the requests that have arrived since the last call.
   std::vector<MockRequest> TakeRequests();
 
  private:

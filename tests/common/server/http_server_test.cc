@@ -1,5 +1,4 @@
-// The server alone, answered from other threads, for the sanitizers to watch.
-// tests/python/test_openai.py has the protocol.
+// Tests of the HTTP server alone, answered from other threads so that the sanitizers see races.
 #include "common/server/http_server.h"
 
 #include <netinet/in.h>
@@ -83,7 +82,7 @@ class HttpServerTest : public testing::Test {
       HttpServer::Start({"127.0.0.1", 0}, [this](const std::shared_ptr<HttpExchange>& exchange) {
         KVRELAY_CHECK(answers_.Submit([this, exchange] { Answer(*exchange); }));
       }).value();
-  WorkQueue answers_{kNumClients, /*max_waiting=*/1000};  // ends before the server
+  WorkQueue answers_{kNumClients, /*max_waiting=*/1000};  // Destroyed before the server.
 };
 
 TEST_F(HttpServerTest, PipelinedRequestsOfManyClientsGetTheirOwnAnswersInOrder) {

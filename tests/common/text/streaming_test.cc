@@ -1,4 +1,5 @@
-// What stands between sampled tokens and streamed text: UTF-8, the detokenizer and stop strings.
+// Tests of the steps between sampled tokens and streamed text: UTF-8, the detokenizer and stop
+// strings.
 #include <gmock/gmock.h>
 
 #include <algorithm>

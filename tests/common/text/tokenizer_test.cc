@@ -24,7 +24,7 @@ std::unique_ptr<Tokenizer> LoadFixture(std::string_view name) {
   return Tokenizer::Load(DataPath("tokenizers") / name).value();
 }
 
-// A copy of one, whose files a test may change before loading it.
+// A copy of such a tokenizer, whose files a test may change before loading it.
 struct TokenizerFolder {
   explicit TokenizerFolder(std::string_view name)
       : file(ReadJsonObject(DataPath("tokenizers") / name / "tokenizer.json").value()),
@@ -108,7 +108,7 @@ TEST(TokenizerTest, AddedTokensBeyondAGapKeepTheIdsThatTheFileStates) {
 
 class VocabAndMergesTest : public ::testing::Test {
  protected:
-  // Loads the two files beside those that `files` gives the JSON of.
+  // Loads vocab.json and merges.txt, together with the JSON files in `files`.
   absl::StatusOr<std::unique_ptr<Tokenizer>> LoadWith(const Json& files) const {
     const TempDir copy(folder_.path());
     for (const auto& [name, contents] : files.items()) WriteFile(copy / name, contents.dump());

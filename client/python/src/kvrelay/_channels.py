@@ -1,4 +1,4 @@
-"""The channel to whichever of some workers is in use."""
+"""A client's gRPC channels: one that its calls share, and one for each file transfer."""
 
 import contextlib
 import json
@@ -57,8 +57,8 @@ class Channels:
             raise InvalidArgumentError(f"{target!r} is not HOST:PORT, or a comma list of them")
         self.is_closed = False
         self._tls = tls
-        self._lock = threading.RLock()  # the garbage collector may end a call anywhere
-        self._links = [self._open(0)]  # the last is in use
+        self._lock = threading.RLock()  # Reentrant, as the garbage collector may end a call here.
+        self._links = [self._open(0)]  # New calls use the last one.
         self._transfer_links: list[Link] = []
 
     @contextlib.contextmanager
@@ -88,10 +88,13 @@ class Channels:
             link.channel.close()
 
     def fail_over(self, failed: Link) -> None:
-        """Always to a new connection: behind a balancer, that may reach another worker."""
+        """Opens a new shared connection to the next target, unless another call has done so.
+
+        The connection is new even for a single target: a balancer may then pick another worker.
+        """
         with self._lock:
             current = self._links[-1]
-            # Other calls may have moved on meanwhile, and even all the way round.
+            # Other calls may have failed over meanwhile, even back to the same target.
             is_back = len(self.targets) > 1 and current.index == failed.index
             if self.is_closed or not (current is failed or is_back):
                 return

@@ -79,7 +79,7 @@ class Connection:
 
 
 class _Tries:
-    """The tries of one call. They end when it has made no progress for the retry timeout."""
+    """The retry state of one call, which gives up after the retry timeout without progress."""
 
     def __init__(self, connection: Connection, service: str, method: str) -> None:
         self._connection = connection
@@ -154,7 +154,7 @@ class _Tries:
                 yield link
         except grpc.RpcError as error:
             failure = _translate(error)
-            # A refusal for overload is passed on at once, unless this call has had to move.
+            # A refusal for overload is raised at once, unless the call has already failed over.
             is_transient = error.code().name in _WORKER_GONE or (
                 self.num_failed > 0 and failure.retry_after is not None
             )
@@ -190,11 +190,11 @@ class _Tries:
 
 
 class Conversation:
-    """A call that streams both ways. It moves to another worker only until its first answer."""
+    """A call that streams both ways. It can fail over only before its first answer arrives."""
 
     def __init__(self, tries: _Tries, opening: dict[str, Any]) -> None:
         self._tries = tries
-        self._sent: list[Proto | None] = [tries.request_class(**opening)]  # None ends them
+        self._sent: list[Proto | None] = [tries.request_class(**opening)]  # None ends the stream.
         self._outbox: queue.SimpleQueue[Proto | None] = queue.SimpleQueue()
         self._call: Any = None
         self._answers = self._converse()

@@ -36,7 +36,7 @@ def enum_value(enum: str, word: str) -> int:
 
 
 def enum_word(message: Proto, field: str) -> Any:
-    """The reverse, for a field. None if it is unspecified, or newer than this package."""
+    """Returns the word for an enum field, or None if its value is unspecified or unknown."""
     number = getattr(message, field)
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
     return _word(values[number].name) if number and number in values else None

@@ -14,7 +14,7 @@ _CHAT_OPTIONS = ChatOptions.__optional_keys__
 
 
 def prompt_fields(prompt: Prompt | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """One member of the `prompt` oneof, or none. `options` are ChatOptions."""
+    """Returns one member of the `prompt` oneof, or none. `options` are ChatOptions."""
     _refuse_unknown(options, _CHAT_OPTIONS)
     if isinstance(prompt, Mapping | bytes):
         raise TypeError(f"a prompt cannot be {type(prompt).__name__}: pass text or a list")
@@ -32,7 +32,7 @@ def prompt_fields(prompt: Prompt | None, options: Mapping[str, Any]) -> dict[str
 
 
 def generate_fields(prompt: Prompt | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a GenerateRequest. `options` are GenerateOptions."""
+    """Returns the fields of a GenerateRequest. `options` are GenerateOptions."""
     _refuse_unknown(options, GenerateOptions.__optional_keys__)
     rest = {name: value for name, value in options.items() if value is not None}
 

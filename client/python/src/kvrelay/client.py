@@ -80,7 +80,7 @@ class Client:
         add_special_tokens: bool | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[int]:
-        """By default, the ids that `generate` would use."""
+        """Returns token ids. By default they are those that `generate` would use."""
         fields = prompt_fields(prompt, options)
         reply = self._inference.call("Tokenize", add_special_tokens=add_special_tokens, **fields)
         return list(reply.token_ids)
@@ -135,7 +135,7 @@ class Client:
         page_size: int | None = None,
         dtype: DType | None = None,
     ) -> None:
-        """Streams them into one file, which appears whole or not at all."""
+        """Streams the sessions into one file, which appears whole or not at all."""
         ids = [session.id for session in sessions]
         transfer.export_file(self._sessions, ids, path, dense, page_size, dtype)
 
@@ -147,7 +147,10 @@ class Client:
         trust_geometry: bool = False,
         ttl_seconds: float | None = None,
     ) -> list[Session]:
-        """A new session for each sequence. A file without a fingerprint needs `trust_geometry`."""
+        """Creates a session for each sequence in the file.
+
+        A file without a fingerprint needs `trust_geometry`.
+        """
         if isinstance(names, str):
             raise TypeError("names is a list, with a name for each sequence")
         sessions = transfer.import_file(

@@ -2,7 +2,7 @@
 
 
 class KvrelayError(Exception):
-    """The base of the others, and any status without a class. `str()` is the worker's message."""
+    """The base class, also raised for a status without a class. `str()` is the message."""
 
     retry_after: float | None = None
     """Seconds after which an overloaded worker suggests another try."""
@@ -33,7 +33,7 @@ class ResourceExhaustedError(KvrelayError):
 
 
 class UnauthenticatedError(KvrelayError, PermissionError):
-    """The worker wants a key, and got none of its own."""
+    """The worker needs an API key, and the call had none that it accepts."""
 
 
 class AbortedError(KvrelayError):
@@ -41,7 +41,7 @@ class AbortedError(KvrelayError):
 
 
 class UnavailableError(KvrelayError, ConnectionError):
-    """No worker can be reached, or the one that has the session cannot."""
+    """No worker can be reached, or the one that has the session is unreachable."""
 
 
 class DeadlineExceededError(KvrelayError, TimeoutError):

@@ -60,12 +60,12 @@ class Completion:
 
     @property
     def text(self) -> str:
-        """Of choice 0."""
+        """The text of choice 0."""
         return "".join(choice.text for choice in self.choices if choice.index == 0)
 
     @property
     def token_ids(self) -> list[int]:
-        """Of choice 0."""
+        """The token ids of choice 0."""
         return [token for choice in self.choices if choice.index == 0 for token in choice.token_ids]
 
 

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 class Session:
     """A handle, from a Client. The session outlives it, unless a `with` block deletes it.
 
-    A turn adds its prompt, or with `resend` takes it as the whole sequence and keeps what they
-    have in common. Without a prompt it goes on. A call that fails changes nothing.
+    A turn adds its prompt to the session. With `resend`, the prompt is the whole sequence, and the
+    session keeps the prefix that the two have in common. A turn without a prompt continues the
+    sequence. A call that fails changes nothing.
     """
 
     def __init__(self, connection: Connection, session_id: str) -> None:
@@ -81,7 +82,7 @@ class Session:
         window: Window | None = None,
         **options: Unpack[ChatOptions],
     ) -> Usage:
-        """A turn that generates nothing."""
+        """Adds a prompt to the session, without generating."""
         fields = prompt_fields(prompt, options)
         reply = self._call("AppendToSession", resend=resend, window=window_fields(window), **fields)
         return convert(Usage, reply.usage)
@@ -125,7 +126,7 @@ class Session:
         return self._edit(clear={})
 
     def set_ttl(self, seconds: float) -> SessionInfo:
-        """It is deleted this long after its last change. 0 means never."""
+        """Has the session deleted this long after its last change. 0 means never."""
         return self._edit(ttl_seconds=seconds)
 
     def delete(self) -> None:

@@ -32,7 +32,7 @@ class StateFile:
         self._tensors = tensors
 
     def check_unchanged(self) -> None:
-        """Call it after reading and before using what was read."""
+        """Raises if the file has changed. Call it after reading, before using what was read."""
         self._tensors.check_unchanged()
 
     def read(self, layer: int, kind: str) -> NDArray:
@@ -73,7 +73,7 @@ class StateFile:
 
 @contextlib.contextmanager
 def open_file(path: StrPath) -> Iterator[StateFile]:
-    """Checks all of the file first."""
+    """Opens a state-dict file, after validating all of it."""
     with Path(path).open("rb") as file:
         try:
             tensors = safetensors.read_header(file)
@@ -85,7 +85,7 @@ def open_file(path: StrPath) -> Iterator[StateFile]:
 
 @contextlib.contextmanager
 def create_file(path: StrPath, manifest: Manifest) -> Iterator[StateFile]:
-    """KV of zeros to write to. The file reaches `path` if the block ends well."""
+    """Creates a zero-filled file, which appears at `path` only if the block does not raise."""
     indices = _index_tensors(manifest)
     shapes = {name: ("I32", array.shape) for name, array in indices.items()}
     with safetensors.create(

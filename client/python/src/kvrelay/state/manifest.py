@@ -88,7 +88,7 @@ class Manifest:
         return [run for positions in self.positions for run in _runs(positions)]
 
     def check_pages(self) -> None:
-        """After this, no length exceeds what the tensors hold."""
+        """Checks the geometry and page tables, so that no length exceeds what the tensors hold."""
         require(self.dtype in FILE_TYPES, f"dtype is {self.dtype!r}")
         require(not (self.is_dense and self.dtype == "int8"), "a dense state dict cannot be int8")
         for name in ("num_layers", "num_heads", "head_dim", "page_size"):
@@ -118,7 +118,7 @@ class Manifest:
         )
 
     def set_flat(self, tokens: Sequence[int] | None, runs: Sequence[Sequence[int]] | None) -> None:
-        """Takes tokens and position runs that come sequence after sequence."""
+        """Sets the tokens and positions from lists that hold one sequence after another."""
         total = sum(self.seq_lens)
         if tokens is not None:
             require(len(tokens) == total, f"tokens has {len(tokens)} ids for {total} tokens")

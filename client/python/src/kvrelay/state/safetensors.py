@@ -130,7 +130,7 @@ def read_header(file: BinaryIO) -> TensorFile:
 
 @contextlib.contextmanager
 def create(path: StrPath, shapes: Shapes, metadata: dict[str, str]) -> Iterator[TensorFile]:
-    """Tensors of zeros to write to. They reach `path`, with checksums, if the block ends well."""
+    """Creates zero-filled tensors. Unless the block raises, they reach `path` with checksums."""
     tensors, size = {}, 0
     # The widest elements first, so that every tensor is aligned.
     for name in sorted(shapes, key=lambda name: -NUMPY_TYPES[shapes[name][0]].itemsize):

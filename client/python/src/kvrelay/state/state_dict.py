@@ -19,12 +19,12 @@ _AFTER_A_CUT = "if tokens were cut out, use kvrelay.carry_positions(original, ed
 
 
 class _Origin(NamedTuple):
-    """A state dict as it was loaded, by which later changes are told."""
+    """What a state dict was like when it was loaded, for detecting later changes."""
 
     digest: int
     page_size: int
     lengths: tuple[int, ...]
-    # The very lists, so that one that has been assigned since counts as meant.
+    # The list objects themselves, so that assigning a new list counts as a deliberate change.
     seq_lens: list[int]
     next_position: list[int]
     keys: KeyPositions | None
@@ -44,11 +44,11 @@ class StateDict(dict[int, Any]):
     def __init__(self, layers: Mapping[int, Any] | None = None) -> None:
         super().__init__(layers or {})
         self.seq_lens: list[int] = []
-        """By default nothing is padding. Paged layers have their own, which count instead."""
+        """By default no token is padding. Paged layers have their own lengths, which prevail."""
         self.tokens: list[list[int]] = []
         """By default all are -1, which stands for an embedding or an unknown id."""
         self.positions: list[list[int]] = []
-        """Of each token. By default they count from 0, which is refused for keys that moved."""
+        """Each token's position. The default counts from 0, and is refused if keys have moved."""
         self.next_position: list[int] = []
         """By default one past the last."""
         self.chats: list[str] = []
@@ -224,7 +224,7 @@ def keys_by_sequence(state: Mapping[int, Any], layer: int, m: Manifest) -> Itera
 
 
 def _key_hashes(state: Mapping[int, Any], m: Manifest) -> list[NDArray]:
-    """Of one head in the last layer, where a key depends on all the tokens before it too."""
+    """Hashes one head of the last layer, where a key also depends on all earlier tokens."""
     return [hash_tokens(keys[:, 0]) for keys in keys_by_sequence(state, m.num_layers - 1, m)]
 
 

@@ -87,7 +87,7 @@ def read_chunks(file: StateFile) -> Iterator[dict[str, Any]]:
 
 
 def write_chunks(chunks: Iterable[Proto], file: StateFile) -> None:
-    """Raises unless they are intact, and cover every slot in use."""
+    """Writes chunks to the file. Raises unless they are intact and cover every slot in use."""
     m = file.manifest
     is_used = np.zeros(m.num_pages * m.page_size, bool)
     for start, stop in _used_slots(m):
@@ -133,7 +133,7 @@ def _slot_bytes(m: Manifest) -> int:
 
 
 def _used_slots(m: Manifest) -> list[tuple[int, int]]:
-    """As ranges [start, stop), each as long as it can be."""
+    """Returns the slots in use as maximal ranges [start, stop)."""
     ranges: list[tuple[int, int]] = []
     for page, fill in enumerate(m.page_fills()):
         start = page * m.page_size
