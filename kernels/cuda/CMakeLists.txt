@@ -19,6 +19,9 @@ list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY KVRELAY_CUDA_SOURCES ${sources})
 
 kvrelay_library(cuda SOURCES ${sources} DEPS kvrelay_kernels)
+# Each kernel file has its own block size under the same name, so only the host files form one unit.
+list(FILTER sources INCLUDE REGEX "\\.cu$")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(kvrelay_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 if(NCCL_INCLUDE_DIR)
   target_include_directories(kvrelay_cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})

@@ -18,7 +18,7 @@ constexpr int kMaxSharedBytes = 99 << 10;  // the least of any supported device
 constexpr unsigned kMaxGridSide = 65535;   // of y and z
 constexpr size_t kStackBytes = 32 << 10;
 constexpr int kGuardBytes = 1 << 10;
-constexpr unsigned char kPoison = 0xFF;
+constexpr unsigned char kSharedPoison = 0xFF;
 
 using Product = std::array<std::array<float, 8>, 16>;
 
@@ -54,7 +54,7 @@ class Block {
 
   void Run() {
     static context::pooled_fixedsize_stack stacks(kStackBytes);
-    std::ranges::fill(shared_, kPoison);
+    std::ranges::fill(shared_, kSharedPoison);
     for (Thread& thread : threads_) {
       thread.state = State::kAtBarrier;
       thread.copies.clear();
@@ -70,7 +70,7 @@ class Block {
       std::shuffle(warps_.begin(), warps_.end(), Random());
       for (const int warp : warps_) RunWarp(warp);
     }
-    if (std::count(shared_.begin() + shared_bytes_, shared_.end(), kPoison) != kGuardBytes) {
+    if (std::count(shared_.begin() + shared_bytes_, shared_.end(), kSharedPoison) != kGuardBytes) {
       Fail("a kernel wrote past its shared memory");
     }
   }
