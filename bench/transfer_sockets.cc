@@ -98,8 +98,8 @@ TcpSender::TcpSender() {
     SendOnRequest(far);
   }
   close(far);
-  const timeval patience{.tv_sec = 10};
-  setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  const timeval timeout{.tv_sec = 10};
+  setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
 }
 
 TcpSender::~TcpSender() {

@@ -14,7 +14,7 @@
 #include "common/net/convert.h"
 #include "common/transfer/protocol.h"
 #include "decode_service/migration/session_messages.h"
-#include "decode_service/sessions/session_export.h"
+#include "decode_service/sessions/read_piece.h"
 #include "decode_service/sessions/session_record.h"
 
 namespace kvrelay {
@@ -130,15 +130,15 @@ class Taker {
   }
 
   absl::Status ReceiveKv(DType dtype, Snapshot snapshot, Session& session) {
-    std::vector<int> places(CeilDiv(snapshot.size(), engine_.limits().page_size));
-    std::iota(places.begin(), places.end(), 0);
+    std::vector<int> indices(CeilDiv(snapshot.size(), engine_.limits().page_size));
+    std::iota(indices.begin(), indices.end(), 0);
     KVRELAY_ASSIGN_OR_RETURN(const PinnedPages pages,
-                             engine_.ReservePages(std::ssize(places), cancel_, {kMovePriority}));
+                             engine_.ReservePages(std::ssize(indices), cancel_, {kMovePriority}));
     for (ChunkSink sink(pages, {0, snapshot.size()}); !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       KVRELAY_RETURN_IF_ERROR(sink.Take(message_.chunk(), dtype));
     }
-    return sessions_.Adopt(session, std::move(snapshot), pages, places);
+    return sessions_.Adopt(session, std::move(snapshot), pages, indices);
   }
 
   absl::Status Send(const v1::TakeSessionRequest& request) {
