@@ -211,9 +211,9 @@ void MoveSlots(benchmark::State& state, DType dtype, bool gathers) {
   constexpr int kSlots = 512;
   const FilledPool pool(dtype, kMovedPages);
   std::vector<std::byte> host(kSlots * pool.store->geometry().SlotBytes(dtype));
-  for (int iteration = 0; state.KeepRunning(); ++turn) {
-    const int first = turn / kLayers * kSlots % (kMovedPages * kPageSize);
-    const KvSlots slots{pool.pages, turn % kLayers, first, kSlots};
+  for (int iteration = 0; state.KeepRunning(); ++iteration) {
+    const int first = iteration / kLayers * kSlots % (kMovedPages * kPageSize);
+    const KvSlots slots{pool.pages, iteration % kLayers, first, kSlots};
     gathers ? pool.store->Gather(slots, dtype, host.data())
             : pool.store->Scatter(slots, dtype, host.data());
   }
@@ -222,8 +222,8 @@ void MoveSlots(benchmark::State& state, DType dtype, bool gathers) {
 
 void CopyPage(benchmark::State& state) {
   const FilledPool pool(DType::kF16, kMovedPages);
-  for (int iteration = 0; state.KeepRunning(); ++turn) {
-    pool.store->CopyPage(turn % kMovedPages, (turn + kMovedPages / 2) % kMovedPages);
+  for (int iteration = 0; state.KeepRunning(); ++iteration) {
+    pool.store->CopyPage(iteration % kMovedPages, (iteration + kMovedPages / 2) % kMovedPages);
   }
   ReportRate(state, "bytes", pool.store->geometry().PageBytes());
 }
