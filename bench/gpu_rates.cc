@@ -20,7 +20,7 @@ constexpr int kPageSize = 16;
 constexpr int kRuns = 2;  // The best run is reported.
 constexpr int kBatch = 16;
 constexpr int64_t kChunkBytes = 1 << 20;
-constexpr std::chrono::seconds kLinkTimeout(30);
+constexpr std::chrono::seconds kNcclTimeout(30);
 
 KvGeometry GeometryOf(const DecoderConfig& config) {
   const AttentionConfig& attention = config.layers.front().attention;
@@ -115,13 +115,13 @@ void PrintHostRates(const SamplePool& pool, const DeviceCeilings& ceilings) {
   });
 }
 
-void PrintLinkRate(Backend& backend, const SamplePool& pool, const DecoderConfig& config,
+void PrintNcclRate(Backend& backend, const SamplePool& pool, const DecoderConfig& config,
                    const DeviceCeilings& ceilings) {
   const CudaBackendResult second = CreateCudaBackend(1);
   if (!second.backend) throw std::runtime_error(second.problem);
   const SamplePool target(*second.backend, config);
-  const auto near = backend.accelerator()->LoadLinks(),
-             far = second.backend->accelerator()->LoadLinks();
+  const auto near = backend.accelerator()->CreateCommunicatorFactory(),
+             far = second.backend->accelerator()->CreateCommunicatorFactory();
   const auto sent = near->CreateStagingBuffer(), received = far->CreateStagingBuffer();
   sent->Plan(*pool.store, pool.chunks, DType::kF16);
   received->Plan(*target.store, target.chunks, DType::kF16);
@@ -129,7 +129,7 @@ void PrintLinkRate(Backend& backend, const SamplePool& pool, const DecoderConfig
   const auto sender = near->Connect(invitation, /*sends=*/true),
              receiver = far->Connect(invitation, /*sends=*/false);
   const auto await = [&] {
-    for (const TimePoint deadline = Clock::now() + kLinkTimeout; Clock::now() < deadline;) {
+    for (const TimePoint deadline = Clock::now() + kNcclTimeout; Clock::now() < deadline;) {
       const bool has_sent = sender->IsIdle(), has_received = receiver->IsIdle();
       if (has_sent && has_received) return;
     }
@@ -173,7 +173,7 @@ absl::Status PrintGpuRates(const DecoderConfig& config) {
   const SamplePool pool(*first.backend, config);
   PrintHostRates(pool, ceilings);
   try {
-    PrintLinkRate(*first.backend, pool, config, ceilings);
+    PrintNcclRate(*first.backend, pool, config, ceilings);
   } catch (const std::runtime_error& error) {
     absl::PrintF("  NCCL was not measured: %s\n", error.what());
   }

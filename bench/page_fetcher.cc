@@ -18,7 +18,7 @@ absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
   std::unique_ptr<PageFetcher> fetcher(new PageFetcher);
   fetcher->fingerprint_ = FromProto(model.fingerprint());
   fetcher->options_ = {.stall_timeout = options.stall_timeout,
-                       .queue_timeout = kWorkerPatience,
+                       .queue_timeout = kWorkerTimeout,
                        .wire_dtype = wire_dtype};
   KeepFreedReadBuffers();
   fetcher->channel_ = ConnectToWorker(prefill);

@@ -42,7 +42,7 @@ absl::StatusOr<Address> Workers::Start(const std::string& program,
   KVRELAY_RETURN_IF_ERROR(worker.Start(std::move(arguments)));
   while (!worker.ReadyLine()) {
     pollfd output{worker.output_fd(), POLLIN};
-    if (output.fd < 0 || poll(&output, 1, kWorkerPatience.count()) <= 0) {
+    if (output.fd < 0 || poll(&output, 1, kWorkerTimeout.count()) <= 0) {
       return Error(absl::StatusCode::kUnavailable, program, " did not start");
     }
     worker.ReadOutput();
@@ -60,7 +60,7 @@ absl::StatusOr<Client> Workers::StartDecode(const std::optional<Address>& prefil
             {"--prefill", prefill ? prefill->ToString() : ",", "--remote-prefill-min", "0",
              "--wire-dtype", std::string(wire_dtype ? NameOf(*wire_dtype) : "auto"), "--state-dir",
              "off"}));
-  return Client::Connect(address.ToString(), {.timeout = kWorkerPatience});
+  return Client::Connect(address.ToString(), {.timeout = kWorkerTimeout});
 }
 
 absl::StatusOr<v1::GenerateResponse> FirstToken(const Client& client, int num_tokens,

@@ -17,7 +17,7 @@
 namespace kvrelay {
 
 // The time limit for a worker to start, and for a prompt to be computed.
-inline constexpr std::chrono::milliseconds kWorkerPatience = std::chrono::minutes(10);
+inline constexpr std::chrono::milliseconds kWorkerTimeout = std::chrono::minutes(10);
 
 std::vector<Token> RandomTokens(int num_tokens, int vocab_size);
 

@@ -33,7 +33,7 @@ class Accelerator {
   virtual DeviceCeilings MeasureCeilings(int64_t size_bytes) = 0;
 
   // Loads the library that moves KV between devices.
-  virtual std::unique_ptr<CommunicatorFactory> LoadLinks() = 0;
+  virtual std::unique_ptr<CommunicatorFactory> CreateCommunicatorFactory() = 0;
 
  protected:
   ~Accelerator() = default;

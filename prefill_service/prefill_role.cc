@@ -21,7 +21,7 @@ class PrefillRole final : public Role, private RawPrefillService {
         options_{.boot_id = RandomId(),
                  .numerics_id = context.numerics_id,
                  .stall_timeout = context.options.stall_timeout,
-                 .links = context.links},
+                 .communicators = context.communicators},
         // There is a thread for every hand-off that the engine could accept, because only the
         // engine knows which one to refuse.
         transfers_(4 * context.options.engine.max_requests, /*max_waiting=*/0) {}

@@ -42,7 +42,7 @@ absl::StatusOr<std::string> MakeWorkerKeyFile() {
 
 // Adds what the two workers need from each other, where the user has not chosen otherwise.
 absl::StatusOr<UpOptions> WithDefaults(UpOptions options) {
-  // The two workers share a GPU, so each gets part of its memory. NCCL cannot link a GPU to itself.
+  // The two workers share a GPU, so each gets part of its memory. NCCL needs two different GPUs.
   options.shared.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
   // Without a key of its own, the prefill worker would be a way around the API keys.
   if (!ValueOf(options.decode_only, "--api-keys-file").empty() &&

@@ -73,7 +73,7 @@ class Receiver {
 
   std::unique_ptr<ChunkReceiver> OpenChannel() {
     if (nccl_peer_.empty()) return CreateStreamReceiver(wire_dtype_);
-    return CreateNcclReceiver(*options_.links, nccl_peer_, transport_, cancel_, wire_dtype_,
+    return CreateNcclReceiver(*options_.communicators, nccl_peer_, transport_, cancel_, wire_dtype_,
                               options_.stall_timeout);
   }
 
@@ -91,7 +91,7 @@ class Receiver {
     open.set_granted_priority(import_.granted_priority);
     open.set_heartbeat_ms(std::max(1.0, ToMillis(options_.stall_timeout) / kHeartbeatsPerStall));
     if (import_.offers_history) open.set_history_dtype(ToProto(geometry_.dtype));
-    if (options_.links) *open.mutable_link_end() = options_.links->end();
+    if (options_.communicators) *open.mutable_link_end() = options_.communicators->end();
     if (const Provenance& provenance = import_.provenance; !provenance.is_derived()) {
       v1::PrefillDeparture& departure = *open.mutable_departure();
       departure.set_derived_tokens(std::min(provenance.num_derived, open.tokens_size()));
@@ -187,7 +187,7 @@ class Receiver {
     KVRELAY_ASSIGN_OR_RETURN(peer_dtype_, FromProto(hello.cache_dtype()));
     result_.import.has_other_numerics =
         hello.numerics_id() != options_.numerics_id || peer_dtype_ != geometry_.dtype;
-    if (options_.links && options_.links->Suits(hello.link_end())) {
+    if (options_.communicators && options_.communicators->Suits(hello.link_end())) {
       nccl_peer_ = hello.link_end().worker_id();
     }
     return absl::OkStatus();

@@ -19,8 +19,8 @@ struct ReceiverOptions {
   Duration queue_timeout{};
   // Chunks come in this type, at a loss of precision, if it is smaller than both workers' caches'.
   std::optional<DType> wire_dtype;
-  CommunicatorPool* links = nullptr;  // null if chunks go over gRPC alone
-  std::string numerics_id;            // this worker's
+  CommunicatorPool* communicators = nullptr;  // null if chunks go over gRPC alone
+  std::string numerics_id;                    // this worker's
 };
 
 struct ReceiveResult {

@@ -137,12 +137,13 @@ class Sender {
   std::unique_ptr<ChunkSender> OpenChannel(const v1::LinkEnd& peer, int64_t max_chunk_bytes) {
     const ChunkSenderOptions options{wire_dtype_, max_chunk_bytes, options_.stall_timeout,
                                      hung_up_};
-    if (!options_.links || !options_.links->Suits(peer)) {
+    if (!options_.communicators || !options_.communicators->Suits(peer)) {
       return CreateStreamSender(transport_, options);
     }
     // This side sends no heartbeat during a transfer, and the caller allows for only a few missing.
     const Duration timeout = std::min(options_.stall_timeout, 2 * heartbeat_);
-    return CreateNcclSender(*options_.links, peer.worker_id(), transport_, options, timeout);
+    return CreateNcclSender(*options_.communicators, peer.worker_id(), transport_, options,
+                            timeout);
   }
 
   absl::Status SendPreamble(std::span<const Token> tokens, const Provenance& provenance) {
@@ -151,7 +152,7 @@ class Sender {
     hello.set_boot_id(options_.boot_id);
     hello.set_numerics_id(options_.numerics_id);
     hello.set_cache_dtype(ToProto(engine_.geometry().dtype));
-    if (options_.links) *hello.mutable_link_end() = options_.links->end();
+    if (options_.communicators) *hello.mutable_link_end() = options_.communicators->end();
     KVRELAY_RETURN_IF_ERROR(SendMessage());
     *message_.mutable_manifest() =
         MakeManifest(fingerprint_, engine_.geometry(), wire_dtype_, tokens, provenance);

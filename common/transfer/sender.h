@@ -20,7 +20,7 @@ struct SenderOptions {
   Duration stall_timeout{};
   // The largest payload, unless one token of one layer is larger.
   int64_t chunk_bytes = 1 << 20;
-  CommunicatorPool* links = nullptr;  // null if chunks go over gRPC alone
+  CommunicatorPool* communicators = nullptr;  // null if chunks go over gRPC alone
 };
 
 struct SendResult {

@@ -58,7 +58,7 @@ struct WorkerOptions {
   int gpu_layers = -1;  // -1 means as many as fit.
   std::string offload_dir;
   Transport transport = Transport::kAuto;
-  int max_links = 8;
+  int max_communicators = 8;  // --max-links
 
   DType kv_dtype = DType::kF16;
   bool is_kv_dtype_auto = true;  // If so, PlaceModel() may choose bf16 instead.

@@ -9,7 +9,7 @@
 #include "common/base/units.h"
 #include "common/base/version.h"
 #include "common/transfer/nccl/communicator_pool.h"
-#include "common/worker/links.h"
+#include "common/worker/communicators.h"
 #include "common/worker/memory.h"
 #include "common/worker/placement.h"
 
@@ -76,13 +76,14 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
 
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
   KVRELAY_ASSIGN_OR_RETURN(
-      worker->links_, OpenLinks(options, device, /*is_split=*/model.info().placement.size() > 1,
-                                pool.size_bytes - worker->store_->committed_bytes()));
+      worker->communicators_,
+      OpenCommunicatorPool(options, device, /*is_split=*/model.info().placement.size() > 1,
+                           pool.size_bytes - worker->store_->committed_bytes()));
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
-  KVRELAY_ASSIGN_OR_RETURN(worker->role_,
-                           make_role({engine, worker->options_, worker->numerics_id_, worker->gate_,
-                                      worker->security_.credentials, worker->links_.get()}));
+  KVRELAY_ASSIGN_OR_RETURN(
+      worker->role_, make_role({engine, worker->options_, worker->numerics_id_, worker->gate_,
+                                worker->security_.credentials, worker->communicators_.get()}));
   KVRELAY_ASSIGN_OR_RETURN(
       worker->server_, GrpcServer::Start(std::move(port), worker->role_->services(), security.tls));
   return worker;
@@ -119,7 +120,7 @@ absl::Status Worker::Progress() const {
 
 absl::Status Worker::Liveness() const {
   KVRELAY_RETURN_IF_ERROR(Progress());
-  if (!links_ || !links_->is_stuck()) return absl::OkStatus();
+  if (!communicators_ || !communicators_->is_stuck()) return absl::OkStatus();
   return absl::UnavailableError("a call of NCCL has not returned; restart the worker");
 }
 
@@ -174,8 +175,8 @@ std::string Worker::Metrics() const {
   page.AddEngine(now);
   page.AddDevices(engine_.model_info());
   role_->AddMetrics(now, page);
-  if (links_) {
-    const CommunicatorTotals& totals = links_->totals();
+  if (communicators_) {
+    const CommunicatorTotals& totals = communicators_->totals();
     page.Counter("nccl_links", "NCCL communicators that passed their probe.", totals.num_made);
     page.Counter("nccl_failures", "NCCL communicators aborted after a failure.", totals.num_failed);
     page.Counter("nccl_bytes", "KV payload that arrived over NCCL.", totals.size_bytes);

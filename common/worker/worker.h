@@ -49,8 +49,8 @@ struct RoleContext {
   const WorkerOptions& options;
   const std::string& numerics_id;
   const CallGate& gate;
-  const Credentials& credentials;     // For calling other workers.
-  CommunicatorPool* links = nullptr;  // Null if KV moves over gRPC alone.
+  const Credentials& credentials;             // For calling other workers.
+  CommunicatorPool* communicators = nullptr;  // Null if KV moves over gRPC alone.
 };
 
 using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
@@ -114,7 +114,7 @@ class Worker {
   const std::unique_ptr<KvStore> store_;
   const std::unique_ptr<KvStore> draft_store_;  // Null without a draft model.
   Engine engine_;
-  std::unique_ptr<CommunicatorPool> links_;
+  std::unique_ptr<CommunicatorPool> communicators_;
   const Security security_;
   CallGate gate_;
   std::atomic<bool> is_draining_ = false;

@@ -11,7 +11,7 @@ set(sources
   attention_plain.cu attention_split.cu attention_tiles.cu byte_kernels.cu kv_kernels.cu
   matrix_kernels.cu ops.cu sampling_kernel.cu)
 if(NCCL_INCLUDE_DIR)
-  list(APPEND sources nccl_links.cc)
+  list(APPEND sources nccl_communicator.cc)
 else()
   list(APPEND sources nccl_absent.cc)
 endif()

@@ -10,7 +10,7 @@
 #include "kernels/cuda/cuda_sampler.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/graph.h"
-#include "kernels/cuda/nccl_links.h"
+#include "kernels/cuda/nccl_communicator.h"
 #include "kernels/cuda/ops.h"
 #include "kernels/reference/self_check.h"
 
@@ -124,8 +124,8 @@ class CudaBackend final : public Backend, private Accelerator {
     return cuda::MeasureCeilings(size_bytes, stream_);
   }
 
-  std::unique_ptr<CommunicatorFactory> LoadLinks() override {
-    return CreateNcclLinks(stream_.device());
+  std::unique_ptr<CommunicatorFactory> CreateCommunicatorFactory() override {
+    return CreateNcclFactory(stream_.device());
   }
 
   std::unique_ptr<Matrix> Pack(const MatrixView& shape, std::span<const std::byte> bytes) {

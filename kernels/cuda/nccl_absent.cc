@@ -1,7 +1,7 @@
 // For builds without NCCL's header.
 #include <stdexcept>
 
-#include "kernels/cuda/nccl_links.h"
+#include "kernels/cuda/nccl_communicator.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -13,6 +13,6 @@ namespace {
 }  // namespace
 
 std::string NcclVersion() { Refuse(); }
-std::unique_ptr<CommunicatorFactory> CreateNcclLinks(int /*device*/) { Refuse(); }
+std::unique_ptr<CommunicatorFactory> CreateNcclFactory(int /*device*/) { Refuse(); }
 
 }  // namespace kvrelay::cuda

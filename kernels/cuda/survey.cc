@@ -3,7 +3,7 @@
 #include "kernels/cuda/cublas.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/devices.h"
-#include "kernels/cuda/nccl_links.h"
+#include "kernels/cuda/nccl_communicator.h"
 
 namespace kvrelay {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/nccl_links.h"
+#include "kernels/cuda/nccl_communicator.h"
 
 #include <nccl.h>
 
@@ -90,9 +90,9 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<ncclComm, Abort> communicator_;  // Last, so that its abort unblocks the stream.
 };
 
-class NcclLinks final : public CommunicatorFactory {
+class NcclFactory final : public CommunicatorFactory {
  public:
-  explicit NcclLinks(int device) : device_(device) {}
+  explicit NcclFactory(int device) : device_(device) {}
 
   std::string library() const override { return library_; }
   std::string device_id() const override { return device_id_; }
@@ -130,8 +130,8 @@ std::string NcclVersion() {
          std::to_string(code % 100);
 }
 
-std::unique_ptr<CommunicatorFactory> CreateNcclLinks(int device) {
-  return std::make_unique<NcclLinks>(device);
+std::unique_ptr<CommunicatorFactory> CreateNcclFactory(int device) {
+  return std::make_unique<NcclFactory>(device);
 }
 
 }  // namespace kvrelay::cuda

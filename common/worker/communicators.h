@@ -13,8 +13,9 @@ class CommunicatorPool;
 
 // Sets up the NCCL transport that --transport asks for, within the free memory of `device` less
 // `promised_bytes`. Returns null if KV is to move over gRPC alone. Logs the choice and its reason.
-absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenLinks(const WorkerOptions& options,
-                                                            Accelerator* device, bool is_split,
-                                                            int64_t promised_bytes);
+absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenCommunicatorPool(const WorkerOptions& options,
+                                                                       Accelerator* device,
+                                                                       bool is_split,
+                                                                       int64_t promised_bytes);
 
 }  // namespace kvrelay

@@ -1,4 +1,4 @@
-#include "common/worker/links.h"
+#include "common/worker/communicators.h"
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@ namespace kvrelay {
 namespace {
 
 // The most that a communicator of two ranks has been reported to take.
-constexpr int64_t kLinkBytes = 100 << 20;
+constexpr int64_t kCommunicatorBytes = 100 << 20;
 
 absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenPool(const WorkerOptions& options,
                                                            Accelerator* device, bool is_split,
@@ -27,18 +27,20 @@ absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenPool(const WorkerOptions& 
       CommunicatorPool::kNumStagingBuffers * StagingBuffer::kCapacityBytes;
   const int64_t num_fitting =
       (SpareBytes(options.gpu_memory, device->memory()) - promised_bytes - kStagingBytes) /
-      kLinkBytes;
+      kCommunicatorBytes;
   if (num_fitting < 1) {
     return Error(absl::StatusCode::kResourceExhausted, "NCCL needs ",
-                 FormatBytes(kStagingBytes + kLinkBytes),
+                 FormatBytes(kStagingBytes + kCommunicatorBytes),
                  " of the GPU's memory beside the KV pool; lower --kv-memory");
   }
-  const int max_links = static_cast<int>(std::min<int64_t>(options.max_links, num_fitting));
+  const int max_communicators =
+      static_cast<int>(std::min<int64_t>(options.max_communicators, num_fitting));
   try {
     auto pool = std::make_unique<CommunicatorPool>(
-        device->LoadLinks(), CommunicatorOptions{max_links, options.stall_timeout,
-                                                 options.transport == Transport::kNccl});
-    LogInfo("transport: ", pool->end().library(), " with up to ", max_links,
+        device->CreateCommunicatorFactory(),
+        CommunicatorOptions{max_communicators, options.stall_timeout,
+                            options.transport == Transport::kNccl});
+    LogInfo("transport: ", pool->end().library(), " with up to ", max_communicators,
             " peers that pass a probe, and otherwise gRPC; this is worker ",
             pool->end().worker_id());
     return pool;
@@ -49,9 +51,10 @@ absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenPool(const WorkerOptions& 
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenLinks(const WorkerOptions& options,
-                                                            Accelerator* device, bool is_split,
-                                                            int64_t promised_bytes) {
+absl::StatusOr<std::unique_ptr<CommunicatorPool>> OpenCommunicatorPool(const WorkerOptions& options,
+                                                                       Accelerator* device,
+                                                                       bool is_split,
+                                                                       int64_t promised_bytes) {
   if (options.transport == Transport::kGrpc) return nullptr;
   absl::StatusOr<std::unique_ptr<CommunicatorPool>> pool =
       OpenPool(options, device, is_split, promised_bytes);
