@@ -46,7 +46,7 @@ RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleCont
       receiver_options_{.stall_timeout = context.options.stall_timeout,
                         .queue_timeout = options.queue_timeout,
                         .wire_dtype = options.wire_dtype,
-                        .links = context.links,
+                        .communicators = context.communicators,
                         .numerics_id = context.numerics_id},
       engine_(context.engine),
       workers_("prefill worker", options.workers, context.credentials,
