@@ -1,3 +1,4 @@
+# Its user links the CUDA back end, because tests/cuda substitutes the emulated one.
 kvrelay_library(bench SOURCES engine_run.cc gpu_rates.cc random_model.cc work.cc DEPS kvrelay_engine)
 kvrelay_program(kvrelay-bench SOURCES bench_main.cc DEPS kvrelay_bench kvrelay_worker)
 

@@ -1,3 +1,4 @@
+# The hub, model and text libraries are for common/worker/fetch_model.h, which is header-only.
 kvrelay_library(command
   DEPS kvrelay_client kvrelay_cpu kvrelay_cuda kvrelay_flags kvrelay_hub kvrelay_model kvrelay_text
        absl::time)

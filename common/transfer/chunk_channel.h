@@ -1,5 +1,5 @@
-// The way that a hand-off's chunks take: the hand-off's own stream, or NCCL (nccl/nccl_chunks.h).
-// The two halves of a hand-off choose one at the start, and then need not know which it is.
+// The channel that carries a hand-off's chunks: either its own gRPC stream, or NCCL
+// (nccl/nccl_chunks.h). Each side chooses one at the start, and then uses only these interfaces.
 #pragma once
 
 #include <absl/status/status.h>

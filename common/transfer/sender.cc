@@ -140,7 +140,7 @@ class Sender {
     if (!options_.communicators || !options_.communicators->Suits(peer)) {
       return CreateStreamSender(transport_, options);
     }
-    // This side sends no heartbeat during a transfer, and the caller allows for only a few missing.
+    // No heartbeat is sent during an NCCL transfer, and the caller gives up after missing a few.
     const Duration timeout = std::min(options_.stall_timeout, 2 * heartbeat_);
     return CreateNcclSender(*options_.communicators, peer.worker_id(), transport_, options,
                             timeout);

@@ -12,7 +12,7 @@ namespace kvrelay {
 struct StagingRing::Shared {
   std::mutex mutex;
   std::condition_variable_any returned;
-  // Null until first used. The last to return is the next to go, while it is still in cache.
+  // Null until first used. The buffer returned last is reused first, while it is still in cache.
   std::vector<std::shared_ptr<char>> free;
 
   void Return(std::shared_ptr<char> buffer) {

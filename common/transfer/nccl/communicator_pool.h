@@ -23,7 +23,8 @@ namespace kvrelay {
 struct CommunicatorOptions {
   int max_communicators = 8;
   Duration stall_timeout{};
-  // Whether it is worth a warning that a peer cannot have a communicator.
+  // Whether the user asked for NCCL. If so, falling back to gRPC with a peer is logged as a
+  // warning.
   bool is_expected = false;
 };
 
@@ -68,17 +69,17 @@ class CommunicatorPool {
   std::shared_ptr<StagingBuffer> TakeStagingBuffer();
 
   CommunicatorTable& table() { return table_; }
-  // A communicator that is yet to connect, in place of any other with that peer.
+  // Adds a communicator that has not connected yet. It replaces any other with that peer.
   absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(const std::string& peer, uint64_t id);
   // Aborts a communicator, if it is still in the table.
   void Remove(std::shared_ptr<PeerCommunicator> communicator);
-  // The same after a failure, which is logged. The peer is not tried again for a while.
+  // Logs a failure and removes the communicator. Its peer is not tried again for a while.
   void Fail(const std::shared_ptr<PeerCommunicator>& communicator, const absl::Status& cause);
   // Logs why there is no communicator with `peer`, and backs off as Fail() does.
   void PassOver(const std::string& peer, std::string_view why);
 
-  // The address that a receiver is to dial. It stays the same until it is used up. Both need the
-  // device lock.
+  // Returns the address that a receiver is to dial, which stays the same until UseUpInvitation().
+  // The caller of either must hold the device lock.
   absl::StatusOr<std::string> Invitation(TimePoint deadline);
   void UseUpInvitation() { invitation_.clear(); }
   void NoteConnected(const PeerCommunicator& communicator);

@@ -16,7 +16,7 @@ namespace kvrelay {
 // Thread-safe. Its destructor waits for the tasks that are left.
 class CommunicatorThread {
  public:
-  // `task` is destroyed on the thread too. It should be over by `due`.
+  // Runs and destroys `task` on the thread. `due` is when IsStuck() expects it to have finished.
   void Post(TimePoint due, absl::AnyInvocable<void()> task);
 
   // Whether a task has been running for `grace` beyond its time.
