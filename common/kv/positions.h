@@ -1,3 +1,0 @@
-#pragma once
-
-#include "common/format/positions.h"
