@@ -187,11 +187,12 @@ void Engine::LookAhead(const StepPlan& plan) {
 }
 
 // The device has refused memory for a page while a step was being planned. The queued ops may read
-// pages that are free by now, so they must run before those lose their memory.
+// pages that are free by now, so they must run before those lose their memory. Sequences that have
+// ended or been preempted give up their pages of the draft model first, too.
 void Engine::RecoverMemory() {
-  std::vector<KvOp> ops;
-  kv_.TakeOps(ops);
-  runner_->RunOps(ops);
+  StepInput pending;
+  scheduler_->TakePending(pending);
+  runner_->RunPending(pending);
   for (KvMemoryManager* memory : memories_) memory->ReleaseAll();
   if (Clock::now() < next_memory_warning_) return;
   next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;

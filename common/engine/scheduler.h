@@ -82,6 +82,9 @@ class Scheduler {
   const StepPlan& Schedule();
   // Takes the runner's output for that plan, and moves the logprobs out of it.
   const StepEvents& Update(StepOutput& output);
+  // Moves the queued KV ops and the released draft ids into `input`. Schedule() ends with this, and
+  // a ReleaseMemoryFn may call it earlier.
+  void TakePending(StepInput& input);
   // Forgets what the events reported, and the requests that they ended.
   void ClearEvents();
   bool is_in_step() const { return round_ != Round::kNone; }

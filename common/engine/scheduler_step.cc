@@ -59,9 +59,13 @@ const StepPlan& Scheduler::Schedule() {
     PlanPass();
   }
   plan_.has_progress = round_ == Round::kAdmission || !batch_.work.empty();
-  kv_.TakeOps(plan_.kv_ops);
-  planner_.TakeReleasedDrafts(plan_.released_drafts);
+  TakePending(plan_);
   return plan_;
+}
+
+void Scheduler::TakePending(StepInput& input) {
+  kv_.TakeOps(input.kv_ops);
+  planner_.TakeReleasedDrafts(input.released_drafts);
 }
 
 void Scheduler::PlanBatch() {

@@ -49,9 +49,8 @@ absl::Status ModelRunner::WarmUp(KvManager& kv, int max_tokens) {
 
 StepOutput& ModelRunner::Submit(const StepInput& input,
                                 absl::FunctionRef<void(int layer)> on_layer_stored) {
-  RunOps(input.kv_ops);
+  RunPending(input);
   output_.swap_in_failures = std::exchange(unreported_failures_, {});
-  for (const DraftId id : input.released_drafts) speculator_->Release(id);
   if (!input.draft_requests.empty()) {
     const TimePoint start = Clock::now();
     output_.drafts = speculator_->Plan(input.draft_requests, input.num_undrafted_rows);
@@ -61,13 +60,14 @@ StepOutput& ModelRunner::Submit(const StepInput& input,
   return output_;
 }
 
-void ModelRunner::RunOps(std::span<const KvOp> ops) {
+void ModelRunner::RunPending(const StepInput& input) {
   const auto attention = [this](bool has_long_factors) -> const AttentionSpec& {
     return model_.info().AttentionWith(has_long_factors);
   };
-  for (SwapInFailure& failure : RunKvOps(ops, store_, attention)) {
+  for (SwapInFailure& failure : RunKvOps(input.kv_ops, store_, attention)) {
     unreported_failures_.push_back(std::move(failure));
   }
+  for (const DraftId id : input.released_drafts) speculator_->Release(id);
 }
 
 void ModelRunner::RunPass(const StepInput& input,

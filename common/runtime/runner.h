@@ -33,8 +33,9 @@ class ModelRunner {
   // each layer's new KV can be read. The result is valid until the next call.
   StepOutput& Submit(const StepInput& input, absl::FunctionRef<void(int layer)> on_layer_stored);
 
-  // Runs ops that cannot wait for the next Submit(), whose output then reports their failures.
-  void RunOps(std::span<const KvOp> ops);
+  // Does only the input's `kv_ops` and `released_drafts`, for a caller that cannot wait for the
+  // next Submit(). The output of that call reports the ops that failed.
+  void RunPending(const StepInput& input);
 
   // Returns the input embeddings, [tokens.size(), hidden_size].
   std::vector<float> Embed(std::span<const Token> tokens);

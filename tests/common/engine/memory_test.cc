@@ -62,6 +62,21 @@ TEST(EngineMemoryTest, ARequestWaitsForMemoryThatAnotherProcessHas) {
   ExpectRight(answer);
 }
 
+TEST(EngineMemoryTest, ARefusalOfMemoryReleasesTheDraftPagesOfARequestThatHasJustEnded) {
+  Rig rig(/*num_pages=*/64, nullptr, {.max_drafts = 4, .ignores_draft_costs = true},
+          {.draft_error_period = 3});
+  Answer& drafted = rig.Start(SomeTokens(20, 1), 100);
+  for (int step = 0; step < 3; ++step) rig.engine.Step();
+  ASSERT_FALSE(rig.draft_store.committed.empty());
+
+  drafted.cancel.request_stop();
+  rig.store.capacity = 0;
+  rig.Start(SomeTokens(100, 2), 5);
+  rig.engine.Step();
+  ASSERT_GT(rig.store.num_refusals, 0);
+  EXPECT_TRUE(rig.draft_store.committed.empty());
+}
+
 TEST(EngineMemoryTest, EveryPageThatDecodingTakesWasPreparedInAnEarlierStep) {
   for (const bool is_contiguous : {false, true}) {
     Rig rig(/*num_pages=*/256, nullptr, kSmallSteps, {is_contiguous});
