@@ -57,15 +57,17 @@ class BatchPlanner {
  private:
   // The running totals while one step is planned.
   struct Tally {
-    int num_batch_slots;   // These are still free.
-    int num_import_slots;  // So are these.
-    int last_batched_level = 0;
+    // How many more sequences may join the batch, and how many more may start to import. Both can
+    // fall below zero, because the first sequence of each tenant may exceed the limit.
+    int num_batch_slots;
+    int num_import_slots;
+    int last_batched_level = 0;  // The level of the latest sequence that got a batch slot.
     // The pages of the sequences so far. A shared page counts once for each of them.
     int64_t num_held_pages = 0;
     // One page for each of those sequences that will grow.
     int64_t num_growth_pages = 0;
-    // Once a sequence waits for pages that later ones could take, only heads on its level may pass
-    // it, and only until it is overdue.
+    // Once a sequence waits for pages that later ones could take, only other tenants' heads
+    // (first sequences) on its level may pass it, and only until FairOrder::IsOverdue().
     std::optional<int> blocked_level;
     bool lets_heads_pass = true;
   };
@@ -89,7 +91,7 @@ class BatchPlanner {
   std::vector<DraftId> released_drafts_;
   std::vector<const PageTable*> victims_;
   int64_t num_preemptions_ = 0;
-  int64_t num_runs_ = 0;  // The clock of TenantQueue::last_run.
+  int64_t num_runs_ = 0;  // Counts the sequences run so far, to set TenantQueue::last_run.
 };
 
 }  // namespace kvrelay

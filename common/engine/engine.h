@@ -144,7 +144,8 @@ class Engine final {
   // Returns the model's input embeddings, [tokens.size(), hidden_size].
   std::vector<float> Embed(std::span<const Token> tokens);
 
-  // Returns once the engine has handled all that this thread gave it or dropped before.
+  // Returns once the engine has taken in this thread's earlier calls, and has released the handles
+  // and pinned pages that this thread has dropped.
   void AwaitStep();
 
   // --- The engine thread ---
@@ -176,7 +177,7 @@ class Engine final {
   const KvGeometry& geometry() const { return store_.geometry(); }
 
  private:
-  // The ties between a request and other threads.
+  // The callbacks and stop signals of one request, which the scheduler does not see.
   struct Client {
     UpdateSink sink;
     LayerSink layer_sink;

@@ -30,8 +30,8 @@ struct TenantQueue {
   int level = 0;
   int64_t seniority = 0;  // Among tenants, the lower goes first.
   int num_sequences = 0;
-  const Sequence* head = nullptr;  // Its first sequence, as of the last Sort().
-  int num_blocked_steps = 0;       // Counted since its head last caught up.
+  const Sequence* head = nullptr;  // The tenant's first sequence, as of the last Sort().
+  int num_blocked_steps = 0;       // Steps without pages since the head last caught up.
   // These order the tenants by when each last ran a sequence, and last got prompt tokens.
   int64_t last_run = 0;
   int64_t last_prompt = 0;

@@ -15,9 +15,10 @@ namespace kvrelay {
 
 // Decides which requests an engine accepts. Not thread-safe.
 //
-// Nobody may hold more places than would remain free, so some always remain for a newcomer. A
-// tenant by itself may have `max_calls` calls, and a call by itself as many requests. All tenants
-// together stay below twice as many calls and four times as many requests.
+// A client's call makes one request for each of its prompts. A tenant that is alone may have
+// `max_calls` calls, and one call may have `max_calls` requests. All tenants together stay below
+// 2 * `max_calls` calls and 4 * `max_calls` requests. A tenant's own load counts twice against
+// those totals, so it can take only half of what the others leave, and a newcomer finds room.
 class RequestQuota {
  public:
   explicit RequestQuota(int max_calls) : max_calls_(max_calls) {}

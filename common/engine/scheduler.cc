@@ -202,8 +202,8 @@ void Scheduler::FitRopeFactors(Sequence& sequence) {
   sequence.provenance = *std::move(provenance);
 }
 
-// Records that the KV of more tokens is in place, and offers it to the prefix cache. That of
-// unconfirmed tokens waits, since a published page cannot be taken back.
+// Records that the KV of more tokens is in place, and offers it to the prefix cache. The KV of
+// unconfirmed tokens is not offered yet, since a published page cannot be taken back.
 void Scheduler::Advance(Sequence& sequence, int num_tokens) {
   sequence.num_computed += num_tokens;
   const int num_final = std::min(sequence.num_computed, sequence.size() - sequence.num_unconfirmed);

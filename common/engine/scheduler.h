@@ -19,14 +19,15 @@ namespace kvrelay {
 
 // The runner's input, and what the engine must know about it.
 struct StepPlan : StepInput {
-  // An export in the pass. Once a layer is stored, it holds the KV of this many tokens.
+  // An export in the pass. Once the pass has stored a layer, the export's first `num_tokens` tokens
+  // have their KV in that layer.
   struct Export {
     RequestHandle request;
     int num_tokens;
   };
   std::vector<Export> exports;
-  // False if no request came, went, was admitted or runs. Nothing then changes until a message
-  // comes.
+  // Whether any request arrived, ended, was admitted or runs in this round. If not, the engine may
+  // sleep until another thread posts a task.
   bool has_progress = false;
 };
 
@@ -56,7 +57,8 @@ struct StepEvents {
 //     number is known.
 //
 // Not thread-safe: it belongs to the engine thread. A method that takes a handle does nothing if
-// that request has ended. Only the two that answer an import event may be called within a step.
+// that request has ended. Of those methods, only BeginImport() and SkipImport() may be called while
+// is_in_step().
 class Scheduler {
  public:
   // A sequence gets at most `max_drafts` drafts in a step. `kv` must outlive the scheduler.

@@ -97,7 +97,7 @@ struct Sequence {
   // A prompt needs part of the step's token budget. A sequence that lacks one token does not.
   bool is_prompt() const { return num_runnable() > 1; }
 
-  // Whether its next move is its own edit, or a move of its window.
+  // Whether its KV must be edited before it can go on: by `edit`, or to move its window.
   bool awaits_edit() const {
     if (state != SequenceState::kRunning || is_paused) return false;
     return num_missing() > 0 ? num_computed == horizon : edit != nullptr;

@@ -20,8 +20,8 @@ namespace kvrelay {
 // The KV that a sequence can start from.
 struct ReusedKv {
   PageTable table;
-  // The slots after the table's that are in a swapped-out copy. Even if there are none, its end is
-  // the number of slots that need not be computed.
+  // The slots that follow the table's and must be swapped in. Even if this range is empty,
+  // `swapped.end` is the number of slots that need not be computed.
   SlotRange swapped;
 };
 
@@ -83,7 +83,7 @@ class KvManager {
   bool EvictSession();
   // Pages held only by idle sessions. The time that this takes grows with their number.
   int CountReclaimablePages() const;
-  // Whether `num_pages` more would be available without all idle sessions and these tables.
+  // Whether evicting all idle sessions and dropping `victims` would free at least `num_pages`.
   bool CanFree(int64_t num_pages, std::span<const PageTable* const> victims) const;
 
   // --- Ops ---

@@ -14,13 +14,13 @@
 namespace kvrelay {
 
 // Chooses the ids of new pages, and says where a sequence's pages must lie. This is all that the
-// paged and the contiguous layout differ in. The defaults are those of a layout without rules.
+// paged and the contiguous layout differ in. The default methods let a page lie anywhere.
 //
 // A page is free, held by a table, or only cached. Its PagePool reports each change of state, and
 // limits how many pages are not free. Not thread-safe.
 class PageAllocator {
  public:
-  // A range of ids that no table holds any of.
+  // An extent in which no table holds a page, so that a sequence can move into it.
   struct Vacancy {
     PageId first;
     int num_cached;  // these must be evicted before a sequence moves in

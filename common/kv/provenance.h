@@ -40,7 +40,7 @@ struct Provenance {
   // is not stored with a session.
   bool is_foreign = false;
 
-  // That of KV from a state dict. Nobody has checked that its tokens would give it.
+  // The provenance of KV from a state dict. Nobody has checked that its tokens would give that KV.
   static Provenance OfImport(Positions positions, bool is_edited, bool has_long_factors);
 
   bool is_derived() const { return num_derived == kAll; }

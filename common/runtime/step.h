@@ -40,7 +40,7 @@ struct SequenceInput {
   // Guesses at the next tokens, or null. A sequence with drafts has one token and one sample.
   const DraftTree* drafts = nullptr;
   DraftId draft_id = kNoDraftId;
-  // The sample's list of banned tokens holds for this many samples, counting itself.
+  // With drafts: min_tokens bans the stop tokens for this many of the sequence's next tokens.
   int num_banned_samples = 0;
 };
 
