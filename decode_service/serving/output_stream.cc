@@ -1,5 +1,6 @@
 #include "decode_service/serving/output_stream.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/status.h"
@@ -35,6 +36,7 @@ absl::Status OutputStream::Resume(std::span<const ResumedChoice> resumed) {
       return InvalidArgument("resume goes on past token ", writer.num_tokens(), " of choice ",
                              choice, ", where this request ends on this worker");
     }
+    choices_[choice].has_ended = has_finished;
     num_tokens_ += writer.num_tokens();
     if (keeps_kv_) resumed_text_ = std::move(text);
   }
@@ -47,6 +49,7 @@ ChoiceStep OutputStream::Write(RequestHandle handle, OutputToken& token) {
   step.logprobs = std::move(token.logprobs);
   step.finish_reason = writer.Append(token.token, step.text);
   has_ended = step.finish_reason != FinishReason::kNone;
+  if (has_ended) has_written_all_ = std::ranges::all_of(choices_, &Choice::has_ended);
   ++num_tokens_;
   if (needs_confirmation_ && step.finish_reason != token.finish_reason) {
     engine_.StopAt(handle, token.choice, writer.num_tokens());
@@ -68,13 +71,16 @@ void OutputStream::Add(RequestUpdate update) {
   for (OutputToken& token : update.tokens) {
     if (!choices_[token.choice].has_ended) output.steps.push_back(Write(update.handle, token));
   }
+  output.usage.num_completion_tokens = num_tokens_;
+  output.usage.num_accepted_draft_tokens = num_accepted_drafts_;
   if (output.outcome) {
+    // The engine runs on until it hears of a stop string, and may fail or be closed meanwhile. That
+    // takes nothing from a caller who has all of the output and needs no KV.
+    if (has_written_all_ && !keeps_kv_) output.outcome = absl::OkStatus();
     output.resumed_text = std::move(resumed_text_);
     return std::exchange(sink_, nullptr)(std::move(output));
   }
   if (output.steps.empty() && output.prompt_logprobs.empty()) return;
-  output.usage.num_completion_tokens = num_tokens_;
-  output.usage.num_accepted_draft_tokens = num_accepted_drafts_;
   sink_(std::move(output));
 }
 

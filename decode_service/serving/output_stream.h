@@ -48,6 +48,7 @@ class OutputStream {
   StopRules stop_;
   bool needs_confirmation_ = false;
   std::vector<Choice> choices_;
+  bool has_written_all_ = false;  // Whether Write() has ended the last open choice.
   std::string resumed_text_;
   // The engine's own counts may include tokens that a stop string takes back. These never do.
   int num_tokens_ = 0;

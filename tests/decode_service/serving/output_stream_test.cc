@@ -33,8 +33,9 @@ struct Received {
   int num_sampled = 0;  // By the engine, including the tokens that it took back.
 };
 
-// Runs a generation whose stream hears nothing until the engine can go no further without it.
-Received RunWithLateStream(Rig& rig, const Generation& generation) {
+// Runs a generation whose stream hears nothing until the engine can go no further without it. If
+// `closes_engine`, the engine aborts the generation at that point.
+Received RunWithLateStream(Rig& rig, const Generation& generation, bool closes_engine = false) {
   Received received;
   OutputStream stream(rig.engine, ByteLevelTokenizer(), generation, [&](GenerationUpdate update) {
     for (const ChoiceStep& step : update.steps) {
@@ -48,6 +49,10 @@ Received RunWithLateStream(Rig& rig, const Generation& generation) {
   std::vector<RequestUpdate> unheard;
   const auto hold = [&](const RequestUpdate& update) { unheard.push_back(update); };
   EXPECT_TRUE(rig.engine.Submit(generation.request, hold).ok());
+  if (closes_engine) {
+    rig.Drain();
+    rig.engine.Close();
+  }
   for (rig.Drain(); !unheard.empty(); rig.Drain()) {
     for (RequestUpdate& update : std::exchange(unheard, {})) {
       received.num_sampled += std::ssize(update.tokens);
@@ -87,6 +92,26 @@ TEST(OutputStreamTest, AStopStringThatIsFoundLateEndsTheChoiceWhereItOccurs) {
   }
   EXPECT_GE(num_stops_tried, 5);
   EXPECT_GT(num_taken_back, 0);
+}
+
+TEST(OutputStreamTest, AFailurePastTheStopStringFailsOnlyAGenerationThatKeepsKv) {
+  constexpr int kMaxTokens = 40;
+  const std::vector<Token> prompt = SomeTokens(6);
+  const std::string whole = TextOf(ChainModel::Continue(prompt, kMaxTokens));
+  const auto ascii = std::ranges::find_if(whole, [](char byte) { return (byte & 0x80) == 0; });
+  ASSERT_NE(ascii, whole.end());
+  Generation generation{.request = Generating(prompt, kMaxTokens),
+                        .stop_strings = {std::string(1, *ascii)}};
+  generation.task().needs_confirmation = true;
+
+  for (const Keep keep : {Keep::kNothing, Keep::kSnapshot}) {
+    generation.request.keep = keep;
+    Rig rig(/*num_pages=*/32);
+    const Received received = RunWithLateStream(rig, generation, /*closes_engine=*/true);
+    EXPECT_EQ(received.finish_reason, FinishReason::kStop);
+    ASSERT_TRUE(received.last.outcome);
+    EXPECT_EQ(received.last.outcome->ok(), keep == Keep::kNothing);
+  }
 }
 
 // The stream takes any difference between the two verdicts for a stop string.
