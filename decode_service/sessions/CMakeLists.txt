@@ -1,1 +1,1 @@
-kvrelay_library(sessions DEPS kvrelay_engine kvrelay_format)
+kvrelay_library(sessions DEPS kvrelay_engine kvrelay_format kvrelay_template kvrelay_text)
