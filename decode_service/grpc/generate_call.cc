@@ -122,7 +122,8 @@ class CancelTimer {
 };
 
 // While a write is in flight, updates gather in the next message, so a slow reader never holds up
-// the engine. A long backlog becomes several messages, and past kMaxUnreadBytes it ends the call.
+// the output thread. A long backlog becomes several messages, and past kMaxUnreadBytes it ends the
+// call.
 class StreamingCall final : public GenerateCall<StreamReactor> {
  public:
   using GenerateCall::GenerateCall;

@@ -35,13 +35,13 @@ class Fields {
   // Refuses the field unless it is absent, off, or has the one value that changes nothing.
   void Only(const char* name, const OrderedJson& neutral, std::string_view why);
 
-  // "<name> <complaint>"
+  // Records the fault "<name> <complaint>".
   void Fail(std::string_view name, std::string_view complaint);
   void Update(const absl::Status& status) { status_.Update(status); }
 
   // Counts the members that nobody has asked for, and returns the first fault.
   absl::Status Finish();
-  // As of Finish(), with those of nested objects.
+  // The members that Finish() found unread, including those of nested objects.
   int num_unknown() const { return num_unknown_; }
 
  private:

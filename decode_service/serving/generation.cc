@@ -35,7 +35,8 @@ SamplingParams SamplingOf(const GenerateParams& given, const SamplingParams& mod
   return params;
 }
 
-// A limit of the model's gives way to the opposite limit of the caller's.
+// The model's max_tokens is raised to the caller's min_tokens if need be, and the model's
+// min_tokens is lowered to the caller's max_tokens.
 StopRules StopRulesOf(const GenerateParams& given, const GenerationDefaults& model) {
   const int max_tokens =
       given.max_tokens.value_or(std::max(model.max_tokens, given.min_tokens.value_or(0)));

@@ -41,7 +41,7 @@ class Generator {
                                        GenerationSink on_steps = nullptr);
 
   Engine& engine() const { return engine_; }
-  // The model's and the tokenizer's together.
+  // The end-of-sequence tokens of the model and of the tokenizer.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
   const GenerationDefaults& defaults() const { return defaults_; }
 

@@ -51,6 +51,7 @@ ChoiceStep OutputStream::Write(RequestHandle handle, OutputToken& token) {
   has_ended = step.finish_reason != FinishReason::kNone;
   if (has_ended) has_written_all_ = std::ranges::all_of(choices_, &Choice::has_ended);
   ++num_tokens_;
+  // The engine checks every other stop rule itself, so only a stop string makes these differ.
   if (needs_confirmation_ && step.finish_reason != token.finish_reason) {
     engine_.StopAt(handle, token.choice, writer.num_tokens());
     return step;

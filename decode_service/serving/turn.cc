@@ -9,8 +9,8 @@
 namespace kvrelay {
 namespace {
 
-// How far the two agree, given that their first `num_shared` are the same. An embedding has no id
-// to compare, so it agrees with nothing.
+// Returns the length of the common prefix, given that the first `num_shared` tokens are the same.
+// An embedding has no id to compare, so it ends the prefix.
 int CountCommonTokens(std::span<const Token> session, std::span<const Token> prompt,
                       int num_shared) {
   const auto are_same = [](Token a, Token b) { return a == b && a != kNoToken; };

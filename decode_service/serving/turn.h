@@ -49,7 +49,8 @@ class Turn {
   bool skip_special_tokens_ = true;
 };
 
-// What Turn::Begin() is to a request that names no session: sets the input of `engine_request`.
+// Sets the input of `engine_request` for a request that names no session. For one that does,
+// Turn::Begin() sets it.
 absl::Status SetInputWithoutSession(const PromptEncoder& encoder, const GenerateRequest& request,
                                     Request& engine_request);
 

@@ -18,7 +18,7 @@ constexpr char kOwnNameKey[] = "kv_file";
 }  // namespace
 
 KvFile::~KvFile() {
-  std::error_code ignored;  // the next start clears it away
+  std::error_code ignored;  // If this fails, the next start removes the file.
   if (num_records_ == 0) std::filesystem::remove(path_, ignored);
 }
 

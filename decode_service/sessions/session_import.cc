@@ -17,7 +17,7 @@ absl::Status WrongModel(const Pieces&... pieces) {
   return Error(absl::StatusCode::kFailedPrecondition, pieces...);
 }
 
-// Whether each sequence has LongRoPE's long factors. Nothing if they are another model's.
+// Whether each sequence has LongRoPE's long factors, or nullopt for another model's KV.
 std::optional<std::vector<bool>> FactorsOf(const StateManifest& manifest, const ModelInfo& model) {
   std::vector<int> ends;
   for (const StateSequence& each : manifest.sequences)
@@ -66,52 +66,53 @@ struct SlotCopy {
   int count;
 };
 
-// Ascending by `from`. The sequences have pages of `page_size`.
-std::vector<SlotCopy> PlanMoves(std::span<const PagedSequence> sequences, int page_size,
-                                const Relayout& layout) {
-  std::vector<SlotCopy> moves;
+// Returns the copies in ascending order of `from`. The sequences have pages of `page_size`.
+std::vector<SlotCopy> PlanCopies(std::span<const PagedSequence> sequences, int page_size,
+                                 const Relayout& layout) {
+  std::vector<SlotCopy> copies;
   for (const Relayout::Piece& piece : layout.pieces) {
     for (int done = 0, count = 0; done < piece.count; done += count) {
       const int token = piece.first_token + done;
       count = std::min(piece.count - done, page_size - token % page_size);
       const int page = sequences[piece.sequence].pages[token / page_size];
-      const SlotCopy move{page * page_size + token % page_size, piece.first_slot + done, count};
-      SlotCopy* const last = moves.empty() ? nullptr : &moves.back();
-      if (last && last->from + last->count == move.from && last->to + last->count == move.to) {
+      const SlotCopy copy{page * page_size + token % page_size, piece.first_slot + done, count};
+      SlotCopy* const last = copies.empty() ? nullptr : &copies.back();
+      if (last && last->from + last->count == copy.from && last->to + last->count == copy.to) {
         last->count += count;
       } else {
-        moves.push_back(move);
+        copies.push_back(copy);
       }
     }
   }
-  std::ranges::sort(moves, {}, &SlotCopy::from);
-  return moves;
+  std::ranges::sort(copies, {}, &SlotCopy::from);
+  return copies;
 }
 
-absl::Status ApplyMoves(std::span<const SlotCopy> moves, const Spool& spool,
-                        const KvGeometry& geometry, const PinnedPages& pages) {
-  // How far one layer has got through the moves. Its blocks come in ascending order too.
+absl::Status ApplyCopies(std::span<const SlotCopy> copies, const Spool& spool,
+                         const KvGeometry& geometry, const PinnedPages& pages) {
+  // How far one layer has got through the copies. Its blocks come in ascending order too.
   struct Sweep {
     size_t next = 0;
-    std::vector<SlotCopy> unfinished;  // of those before `next`
+    std::vector<SlotCopy> unfinished;  // The copies before `next` that a later block continues.
   };
   std::vector<Sweep> sweeps(geometry.num_layers);
   std::string bytes;
   for (const Spool::Block& block : spool.blocks()) {
     const SlotRange slots = block.slots;
     auto& [next, unfinished] = sweeps[block.layer];
-    while (next < moves.size() && moves[next].from < slots.end) unfinished.push_back(moves[next++]);
+    while (next < copies.size() && copies[next].from < slots.end)
+      unfinished.push_back(copies[next++]);
     if (!unfinished.empty()) KVRELAY_RETURN_IF_ERROR(spool.Read(block, bytes));
-    for (const SlotCopy& move : unfinished) {
-      const int begin = std::max(slots.begin, move.from),
-                end = std::min(slots.end, move.from + move.count);
+    for (const SlotCopy& copy : unfinished) {
+      const int begin = std::max(slots.begin, copy.from),
+                end = std::min(slots.end, copy.from + copy.count);
       if (begin >= end) continue;
       ScatterPart(bytes, geometry.dtype, begin - slots.begin,
-                  pages.Slots(block.layer, move.to + (begin - move.from), end - begin),
+                  pages.Slots(block.layer, copy.to + (begin - copy.from), end - begin),
                   pages.store());
     }
     std::erase_if(unfinished,
-                  [&](const SlotCopy& move) { return move.from + move.count <= slots.end; });
+                  [&](const SlotCopy& copy) { return copy.from + copy.count <= slots.end; });
   }
   return absl::OkStatus();
 }
@@ -221,11 +222,11 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
     KVRELAY_RETURN_IF_ERROR(LoadSequences(first, middle, max_pages, cancel));
     return LoadSequences(middle, end, max_pages, cancel);
   }
-  const std::vector<SlotCopy> moves = PlanMoves(sequences, page_size, layout);
+  const std::vector<SlotCopy> copies = PlanCopies(sequences, page_size, layout);
   KVRELAY_ASSIGN_OR_RETURN(
       const PinnedPages pages,
       engine.ReservePages(layout.num_pages, cancel, target_.urgency, target_.tenant));
-  KVRELAY_RETURN_IF_ERROR(ApplyMoves(moves, *spool_, manifest_.geometry, pages));
+  KVRELAY_RETURN_IF_ERROR(ApplyCopies(copies, *spool_, manifest_.geometry, pages));
   // Each session gets its file before the next is adopted. The pages stay pinned meanwhile, so a
   // request that is short of pages would swap out every session without a file, and gain nothing.
   for (int i = first; i < end; ++i) {
@@ -238,7 +239,7 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
 
 absl::StatusOr<SessionPtr> SessionImport::Fill(const std::stop_token& cancel) {
   SessionTable& table = sessions_.table();
-  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim,
+  KVRELAY_ASSIGN_OR_RETURN(SessionTable::Claim claim,
                            table.Acquire({target_.session_id, target_.tenant}, cancel));
   Session next = claim.session();
   if (next.HasChange(target_.retry_key)) return table.Find(next.key());
@@ -264,7 +265,7 @@ absl::StatusOr<std::vector<SessionPtr>> SessionImport::Commit(const std::stop_to
       continue;
     }
     for (const SessionPtr& added : imported) {
-      absl::StatusOr<Sessions::Claim> claim = table.Acquire(added->key(), {});
+      absl::StatusOr<SessionTable::Claim> claim = table.Acquire(added->key(), {});
       if (claim.ok()) claim->Remove().IgnoreError();
     }
     return session.status();

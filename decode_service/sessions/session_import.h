@@ -16,7 +16,7 @@
 
 namespace kvrelay {
 
-// As ImportOpen in session.proto.
+// Where an import goes. ImportOpen in session.proto describes the fields that callers set.
 struct ImportTarget {
   std::vector<std::string> names;
   std::string session_id;
@@ -42,9 +42,9 @@ class SessionImport {
 
   // Blocks must come in the order that kv_state.proto gives for chunks.
   absl::Status Write(int layer, int first, int count, std::string_view block);
-  // After the last block. Waits for pages.
+  // Moves the KV from the spool into the pool, waiting for pages. Call it after the last block.
   absl::Status LoadKv(const std::stop_token& cancel);
-  // After LoadKv().
+  // Adds the new sessions to the table, or fills the target session. Call it after LoadKv().
   absl::StatusOr<std::vector<SessionPtr>> Commit(const std::stop_token& cancel);
 
  private:
@@ -65,9 +65,9 @@ class SessionImport {
   const StateManifest manifest_;
   const ImportTarget target_;
   Coverage coverage_;
-  std::optional<Spool> spool_;          // until the KV is loaded
-  std::vector<Session> drafts_;         // one for each sequence
-  std::vector<bool> has_long_factors_;  // likewise
+  std::optional<Spool> spool_;          // Empty once the KV is loaded.
+  std::vector<Session> drafts_;         // One for each sequence.
+  std::vector<bool> has_long_factors_;  // One for each sequence.
 };
 
 }  // namespace kvrelay

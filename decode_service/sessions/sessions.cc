@@ -147,7 +147,7 @@ Footprint Sessions::Locate(const Session& session) const {
 
 std::vector<Footprint> Sessions::Locate(std::span<const SessionPtr> sessions) const {
   std::vector<Footprint> footprints;
-  if (sessions.empty()) return footprints;  // without waiting for the engine's step
+  if (sessions.empty()) return footprints;  // This saves waiting for the engine's step.
   std::vector<KvHandle> handles;
   for (const SessionPtr& session : sessions) handles.push_back(session->snapshot->kv);
   std::vector<KvLocation> locations = engine_.LocateKv(handles);

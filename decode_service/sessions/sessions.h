@@ -26,7 +26,8 @@ struct Footprint {
   Residence residence = Residence::kPool;
   std::vector<PageId> pages;
   std::vector<PageId> shared_pages;
-  // Whether the pages are the only copy of KV that this worker might compute other bits for.
+  // Whether the pages came from elsewhere, so that their tokens might give other bits here. False
+  // if the KV also has a swapped-out copy, which is what it would be restored from.
   bool is_foreign = false;
 };
 

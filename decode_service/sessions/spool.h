@@ -29,7 +29,7 @@ class Spool {
   struct Block {
     int layer;
     SlotRange slots;
-    int64_t offset;  // in the file, or the index of its copy in memory
+    int64_t offset;  // The offset in the file, or the index of the copy in memory.
     int64_t size_bytes;
   };
 

@@ -42,7 +42,8 @@ struct Transcript {
 
   void Add(ChatMessage message, int first_token, std::optional<SlotRange> content_tokens);
 
-  // Searches `tokens` for each message whose place is not known. One that is not there stays so.
+  // Searches `tokens` for each message whose place is not known. If it is not found, its place
+  // stays unknown.
   void FindContents(std::span<const Token> tokens, const Tokenizer& tokenizer);
 
   // Both follow an edit of the session, whose `tokens` are those before the edit. A message keeps
