@@ -13,9 +13,10 @@ class KeyRotator {
  public:
   KeyRotator(const KvRewrite& rewrite, const RopeSpec& rope)
       : attention_(rewrite.attention), half_(rope.size()) {
-    for (const KeyTurn turn : rewrite.turns) {
+    for (const KeyRotation rotation : rewrite.rotations) {
       for (int i = 0; i < half_; ++i) {
-        const double angle = rope.Angle(turn.to_position, i) - rope.Angle(turn.from_position, i);
+        const double angle =
+            rope.Angle(rotation.to_position, i) - rope.Angle(rotation.from_position, i);
         cosines_.push_back(static_cast<float>(std::cos(angle)));
         sines_.push_back(static_cast<float>(std::sin(angle)));
       }
@@ -54,7 +55,7 @@ void KvStore::Rewrite(const KvRewrite& rewrite) {
   for (const SlotMove& move : rewrite.moves) num_written += move.count;
 
   const DType held = geometry().dtype;
-  const auto type_of = [held](const SlotMove& move) { return move.turns ? DType::kF32 : held; };
+  const auto type_of = [held](const SlotMove& move) { return move.rotates ? DType::kF32 : held; };
   const int64_t wide_floats = geometry().SlotBytes(DType::kF32) / sizeof(float);
   const int64_t slot_floats =
       std::max<int64_t>(wide_floats, geometry().SlotBytes(held) / sizeof(float) + 1);
@@ -66,7 +67,7 @@ void KvStore::Rewrite(const KvRewrite& rewrite) {
     int num_rotated = rewrite.num_given;
     for (const SlotMove& move : rewrite.moves) {
       Gather({rewrite.old_pages, layer, move.from, move.count}, type_of(move), block);
-      if (move.turns) {
+      if (move.rotates) {
         rotator.Rotate(std::exchange(num_rotated, num_rotated + move.count), move.count, block);
       }
       block += move.count * slot_floats;

@@ -14,11 +14,11 @@ struct SlotMove {
   int from;
   int to;
   int count;
-  bool turns;  // Whether their positions change, so that their keys must be rotated.
+  bool rotates;  // Whether their positions change, so that their keys must be rotated.
 };
 
 // Rotates one slot's keys from one position to another. Their RoPE magnitude is unchanged.
-struct KeyTurn {
+struct KeyRotation {
   int from_position;
   int to_position;
 };
@@ -34,7 +34,7 @@ struct KvRewrite {
   int num_given = 0;
   std::span<const float> given;  // [layer][keys, values][num_given, num_heads, head_dim]
   // One entry for each given slot, and then one for each slot of each move that rotates.
-  std::span<const KeyTurn> turns;
+  std::span<const KeyRotation> rotations;
   const AttentionSpec& attention;
 };
 

@@ -11,7 +11,7 @@ EditPlan::EditPlan(const KvEdit& edit, const Provenance& before, int num_slots, 
   PlacePositions(edit, before.positions, num_slots);
   PlanPages(before.positions, page_size);
   PlanProvenance(before);
-  PlanTurns(before.positions);
+  PlanRotations(before.positions);
 }
 
 void EditPlan::PlacePositions(const KvEdit& edit, const Positions& before, int num_slots) {
@@ -45,7 +45,7 @@ void EditPlan::PlanPages(const Positions& before, int page_size) {
       const SlotMove move{sources_[slot], slot, 1, ChangesPosition(slot, before)};
       SlotMove* const last = moves_.empty() ? nullptr : &moves_.back();
       if (last && last->from + last->count == move.from && last->to + last->count == move.to &&
-          last->turns == move.turns) {
+          last->rotates == move.rotates) {
         ++last->count;
       } else {
         moves_.push_back(move);
@@ -81,13 +81,13 @@ void EditPlan::PlanProvenance(const Provenance& before) {
   }
 }
 
-void EditPlan::PlanTurns(const Positions& before) {
+void EditPlan::PlanRotations(const Positions& before) {
   for (int slot = 0; slot < num_moved_sinks_; ++slot) {
-    turns_.push_back({after_.sinks->positions.At(slot), after_.positions.At(slot)});
+    rotations_.push_back({after_.sinks->positions.At(slot), after_.positions.At(slot)});
   }
   for (const SlotMove& move : moves_) {
-    for (int i = 0; move.turns && i < move.count; ++i) {
-      turns_.push_back({before.At(move.from + i), after_.positions.At(move.to + i)});
+    for (int i = 0; move.rotates && i < move.count; ++i) {
+      rotations_.push_back({before.At(move.from + i), after_.positions.At(move.to + i)});
     }
   }
 }

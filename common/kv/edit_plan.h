@@ -30,7 +30,7 @@ class EditPlan {
   // copy in provenance().
   int num_moved_sinks() const { return num_moved_sinks_; }
   std::span<const SlotMove> moves() const { return moves_; }
-  std::span<const KeyTurn> turns() const { return turns_; }
+  std::span<const KeyRotation> rotations() const { return rotations_; }
   // That copy, if this edit is the first to move the sinks and must first read their KV into it.
   Sinks* sinks_to_fill() const { return sinks_to_fill_.get(); }
 
@@ -39,7 +39,7 @@ class EditPlan {
   bool ChangesPosition(int slot, const Positions& before) const;
   void PlanPages(const Positions& before, int page_size);
   void PlanProvenance(const Provenance& before);
-  void PlanTurns(const Positions& before);
+  void PlanRotations(const Positions& before);
 
   Provenance after_;
   std::vector<int> sources_;  // [new slot] its old slot
@@ -47,7 +47,7 @@ class EditPlan {
   std::shared_ptr<Sinks> sinks_to_fill_;
   std::vector<int> page_origins_;
   std::vector<SlotMove> moves_;
-  std::vector<KeyTurn> turns_;
+  std::vector<KeyRotation> rotations_;
 };
 
 }  // namespace kvrelay

@@ -27,7 +27,7 @@ void RunEdit(const EditOp& op, KvStore& store, AttentionLookup attention) {
                  .moves = plan.moves(),
                  .num_given = plan.num_moved_sinks(),
                  .given = sink_kv,
-                 .turns = plan.turns(),
+                 .rotations = plan.rotations(),
                  .attention = attention(plan.provenance().has_long_factors)});
 }
 

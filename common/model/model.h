@@ -115,7 +115,7 @@ class Model {
 
   // Captures graphs of decode steps over `store`, so that a GPU runs each with a single launch.
   // It does nothing unless Reserve() has been called.
-  virtual void Record(KvStore& /*store*/) {}
+  virtual void CaptureGraphs(KvStore& /*store*/) {}
 
   // Writes the KV of the batch's tokens to `store`, calls `on_layer_stored` as soon as each layer's
   // KV can be gathered, and returns when the device is done. The result is the logits

@@ -117,7 +117,7 @@ class PlacedDecoder final : public Model {
     limits_ = limits;
   }
 
-  void Record(KvStore& store) override {
+  void CaptureGraphs(KvStore& store) override {
     if (!limits_) return;
     graphs_.Capture(store, limits_->num_sequences, [&](const Batch& batch) {
       const PagedBatch paged = batch.paged();

@@ -24,7 +24,7 @@ ModelRunner::ModelRunner(Model& model, KvStore& store, std::unique_ptr<Speculato
       batch_(store.geometry().page_size) {}
 
 absl::Status ModelRunner::WarmUp(KvManager& kv, int max_tokens) {
-  model_.Record(store_);
+  model_.CaptureGraphs(store_);
   const std::vector<Token> tokens(std::min(kWarmUpTokens, max_tokens), 0);
   PageTable table = kv.NewTable();
   for (const int num_tokens : {static_cast<int>(tokens.size()) - 1, 1}) {

@@ -65,7 +65,7 @@ void SplitKvStore::Rewrite(const KvRewrite& rewrite) {
                   .moves = rewrite.moves,
                   .num_given = rewrite.num_given,
                   .given = rewrite.given.subspan(num_front_layers * layer_floats),
-                  .turns = rewrite.turns,
+                  .rotations = rewrite.rotations,
                   .attention = attention});
   front_->Rewrite(rewrite);
 }

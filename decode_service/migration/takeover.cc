@@ -52,7 +52,6 @@ class Taker {
     *open.mutable_key() = ToProto(claim.session().key());
     open.set_ticket(token);
     *open.mutable_fingerprint() = ToProto(engine_.model_info().fingerprint);
-    open.set_model_rope(engine_.model_info().fingerprint.rope);
     open.set_dtype(ToProto(engine_.geometry().dtype));
     open.mutable_fenced_tickets()->Add(transition.fenced_tokens.begin(),
                                        transition.fenced_tokens.end());
@@ -234,8 +233,7 @@ absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_ti
   const v1::TakeOpen open = request.open();
   const std::string& token = open.ticket();
   if (token.empty()) return InvalidArgument("a takeover must begin with `open` and a ticket");
-  Fingerprint theirs = FromProto(open.fingerprint());
-  if (!open.model_rope().empty()) theirs.rope = open.model_rope();
+  const Fingerprint theirs = FromProto(open.fingerprint());
   KVRELAY_RETURN_IF_ERROR(CheckFingerprints(sessions.engine().model_info().fingerprint, theirs,
                                             "the owner", "the taker"));
 

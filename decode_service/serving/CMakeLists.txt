@@ -1,1 +1,1 @@
-kvrelay_library(serving DEPS kvrelay_engine kvrelay_server kvrelay_sessions kvrelay_template)
+kvrelay_library(serving DEPS kvrelay_engine kvrelay_sessions kvrelay_template)

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "common/server/call_gate.h"
+#include "common/base/caller.h"
 #include "decode_service/serving/generation.h"
 #include "decode_service/serving/prompt_encoder.h"
 

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
+#include "common/base/caller.h"
 #include "common/engine/request.h"
-#include "common/server/call_gate.h"
 #include "common/text/stop_matcher.h"
 #include "decode_service/serving/generate_request.h"
 #include "decode_service/serving/generation_config.h"

@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "common/server/call_gate.h"
+#include "common/base/caller.h"
 #include "decode_service/serving/completion_batch.h"
 #include "decode_service/serving/generator.h"
 #include "decode_service/serving/interaction.h"

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/server/call_gate.h"
+#include "common/base/caller.h"
 #include "decode_service/serving/generate_request.h"
 
 namespace kvrelay {

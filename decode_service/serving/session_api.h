@@ -10,7 +10,7 @@
 #include <variant>
 #include <vector>
 
-#include "common/server/call_gate.h"
+#include "common/base/caller.h"
 #include "decode_service/serving/generator.h"
 #include "decode_service/serving/prompt_encoder.h"
 #include "decode_service/serving/session_directory.h"

@@ -35,8 +35,6 @@ struct Footprint {
 // changes nothing. Thread-safe; calls block, so none is for the engine thread.
 class Sessions {
  public:
-  using Claim = SessionTable::Claim;
-
   // `engine` must be running. `source`, which may be null, computes KV that has to be rebuilt. All
   // three must outlive the result.
   static absl::StatusOr<std::unique_ptr<Sessions>> Open(Engine& engine, const Tokenizer& tokenizer,

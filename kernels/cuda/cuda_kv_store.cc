@@ -51,10 +51,10 @@ Piece NextPiece(const KvGeometry& geometry, const KvSlots& all, int done, DType 
 
 std::vector<SlotEdit> SlotEditsOf(const KvRewrite& rewrite) {
   std::vector<SlotEdit> slots;
-  auto turn = rewrite.turns.begin() + rewrite.num_given;
+  auto rotation = rewrite.rotations.begin() + rewrite.num_given;
   for (const SlotMove& move : rewrite.moves) {
     for (int i = 0; i < move.count; ++i) {
-      const KeyTurn own = move.turns ? *turn++ : KeyTurn{};
+      const KeyRotation own = move.rotates ? *rotation++ : KeyRotation{};
       slots.push_back({move.from + i, move.to + i, own.from_position, own.to_position});
     }
   }
@@ -218,7 +218,7 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   // The given slots are on the host anyway, so the default implementation writes them.
   KvRewrite given = rewrite;
   given.moves = {};
-  given.turns = rewrite.turns.first(rewrite.num_given);
+  given.rotations = rewrite.rotations.first(rewrite.num_given);
   KvStore::Rewrite(given);
 }
 

@@ -47,12 +47,12 @@ void RunAttentionExample(Probe& probe, DType dtype) {
     probe.Record("Attend in " + std::string(NameOf(dtype)), out);
   }
 
-  const SlotMove move{.from = 5, .to = 4, .count = 2, .turns = true};
-  const KeyTurn turns[] = {{5, 4}, {900, 5}};
+  const SlotMove move{.from = 5, .to = 4, .count = 2, .rotates = true};
+  const KeyRotation rotations[] = {{5, 4}, {900, 5}};
   store->Rewrite({.old_pages = pages,
                   .new_pages = pages,
                   .moves = {&move, 1},
-                  .turns = turns,
+                  .rotations = rotations,
                   .attention = spec});
   std::vector<float> moved(size_t{2} * move.count * kDim);
   store->Gather({pages, 0, move.to, move.count}, DType::kF32, moved.data());

@@ -5,7 +5,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/host_sampler.h"
 #include "kernels/reference/reference_backend.h"
-#include "tests/cuda/links.h"
+#include "tests/cuda/communicators.h"
 #include "tests/kernels/backend_fixture.h"
 
 namespace kvrelay {
@@ -92,7 +92,7 @@ std::vector<float> Logits(Backend& backend, bool uses_graphs) {
   const auto store = backend.CreateKvStore(model->info().Geometry(kPageSize, DType::kF16), 18);
   if (uses_graphs) {
     model->Reserve({.num_rows = 128, .num_sequences = kSequences, .num_pages = 18});
-    model->Record(*store);
+    model->CaptureGraphs(*store);
   }
   int lengths[kSequences] = {};
   std::vector<float> all;

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/device_math.h"
-#include "tests/cuda/links.h"
+#include "tests/cuda/communicators.h"
 
 namespace kvrelay::cuda {
 namespace {

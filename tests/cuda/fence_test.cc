@@ -7,7 +7,7 @@
 #include "bench/random_model.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/kv_rewrite.h"
-#include "tests/cuda/links.h"
+#include "tests/cuda/communicators.h"
 
 namespace kvrelay {
 namespace {

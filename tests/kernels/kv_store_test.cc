@@ -88,7 +88,8 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
   const AttentionSpec spec{kHeads, kHeads, kDim, 1, {{Noise(4)}, rope}, /*layer_ropes=*/{0, 1}};
   // Slot 0 is given. Slots 1 to 6 come from 3 to 8, and 7 and 8 from 1 and 2, without rotation.
   const SlotMove moves[] = {{3, 1, 6, true}, {1, 7, 2, false}};
-  const KeyTurn turns[] = {{0, 5}, {3, 1}, {4, 2}, {5, 3}, {6, 2'000'000'000}, {7, 999}, {8, 1000}};
+  const KeyRotation rotations[] = {{0, 5},   {3, 1},   {4, 2}, {5, 3}, {6, 2'000'000'000},
+                                   {7, 999}, {8, 1000}};
   const int sources[kSlots] = {0, 3, 4, 5, 6, 7, 8, 1, 2, 9, 10, 11};
   for (const DType dtype : kKvDTypes) {
     const auto store = backend_->CreateKvStore({2, kHeads, kDim, 4, dtype}, 3);
@@ -104,13 +105,13 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
       const int slot = i / kCols % kSlots, d = i % kDim;
       const float* source = &before[i + (sources[slot] - slot) * kCols];
       expected.push_back(*source);
-      if (i / kCols >= std::ssize(turns) || d >= 2 * kHalf) continue;
-      const double angle = rope.Angle(turns[slot].to_position, d % kHalf) -
-                           rope.Angle(turns[slot].from_position, d % kHalf);
+      if (i / kCols >= std::ssize(rotations) || d >= 2 * kHalf) continue;
+      const double angle = rope.Angle(rotations[slot].to_position, d % kHalf) -
+                           rope.Angle(rotations[slot].from_position, d % kHalf);
       expected.back() = *source * std::cos(angle) +
                         (d < kHalf ? -source[kHalf] : source[-kHalf]) * std::sin(angle);
     }
-    store->Rewrite({pages, pages, moves, /*num_given=*/1, given, turns, spec});
+    store->Rewrite({pages, pages, moves, /*num_given=*/1, given, rotations, spec});
     const std::vector<float> after = Gathered(*store, {pages, kStoredLayer, 0, kSlots});
     EXPECT_TRUE(Near(after, expected, dtype == DType::kF32 ? 1e-6 : 0.006)) << NameOf(dtype);
     EXPECT_TRUE(SameBits(std::span(after).subspan(7 * kCols, 2 * kCols),

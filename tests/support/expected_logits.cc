@@ -79,7 +79,7 @@ std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding
   if (feeding.records) {
     model->Reserve(
         {.num_rows = feeding.chunk_size, .num_sequences = 1, .num_pages = std::ssize(pages)});
-    model->Record(*store);
+    model->CaptureGraphs(*store);
   }
 
   std::vector<float> logits;

@@ -61,7 +61,8 @@ void DraftVerifier::CompactKv(const Walk& walk) {
   const int first = walk.sequence->first_slot + 1;
   moves_.clear();
   for (int i = 0; i < walk.depth; ++i) {
-    if (walk.path[i] != i) moves_.push_back({first + walk.path[i], first + i, 1, /*turns=*/false});
+    if (walk.path[i] != i)
+      moves_.push_back({first + walk.path[i], first + i, 1, /*rotates=*/false});
   }
   if (moves_.empty()) return;
   const std::span<const PageId> pages = walk.sequence->table->pages();

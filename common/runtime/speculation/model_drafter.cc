@@ -57,7 +57,7 @@ ModelDrafter::ModelDrafter(Model& model, KvStore& store, int prefill_chunk, Dura
 
 // Measures the draft model's speed. The first round only warms it up.
 void ModelDrafter::WarmUp() {
-  model_.Record(store_);
+  model_.CaptureGraphs(store_);
   const std::vector<Token> tokens(std::min(kTimedTokens, model_.info().max_context), 0);
   PageTable table = kv_.NewTable();
   if (table.Reserve(std::ssize(tokens)) != Grant::kOk) return;

@@ -26,7 +26,7 @@ class SplitStory {
         store_(CreateKvStore(backend, model.info().split,
                              model.info().Geometry(kPageSize, DType::kF32), /*num_pages=*/8)) {
     model.Reserve({.num_rows = 12, .num_sequences = 2, .num_pages = 8});
-    model.Record(*store_);
+    model.CaptureGraphs(*store_);
   }
 
   // Returns every logit and embedding that came out.
@@ -81,9 +81,9 @@ class SplitStory {
   // Two slots come from the host, and the last four move up behind them.
   void DecodeAfterAnEdit() {
     const Pages edited = {1};
-    const SlotMove moves[] = {{.from = 10, .to = 2, .count = 4, .turns = true}};
-    const KeyTurn turns[] = {{0, 0}, {1, 1}, {10, 2}, {11, 3}, {12, 4}, {13, 5}};
-    store_->Rewrite({pages_, edited, moves, 2, Gather(2), turns, model_.info().attention});
+    const SlotMove moves[] = {{.from = 10, .to = 2, .count = 4, .rotates = true}};
+    const KeyRotation rotations[] = {{0, 0}, {1, 1}, {10, 2}, {11, 3}, {12, 4}, {13, 5}};
+    store_->Rewrite({pages_, edited, moves, 2, Gather(2), rotations, model_.info().attention});
     batch_.Add(Tokens{38}, 6, edited, /*wants_logits=*/true);
     Forward();
   }

@@ -86,9 +86,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
     Fail("cuBLAS would allocate, or sum in 16 bits");
   if (a_type != b_type || c_type != CUDA_R_32F || compute != CUBLAS_COMPUTE_32F)
     return CUBLAS_STATUS_NOT_SUPPORTED;
-  const bool turns_a = op_a == CUBLAS_OP_T, turns_b = op_b == CUBLAS_OP_T;
-  const Operand a{a_data, a_type, lda, turns_a ? k : m, turns_a ? m : k};
-  const Operand b{b_data, b_type, ldb, turns_b ? n : k, turns_b ? k : n};
+  const bool transposes_a = op_a == CUBLAS_OP_T, transposes_b = op_b == CUBLAS_OP_T;
+  const Operand a{a_data, a_type, lda, transposes_a ? k : m, transposes_a ? m : k};
+  const Operand b{b_data, b_type, ldb, transposes_b ? n : k, transposes_b ? k : n};
   a.Check("A");
   b.Check("B");
   Operand{c_data, c_type, ldc, m, n}.Check("C");
@@ -102,8 +102,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
       for (int64_t i = 0; i < m; ++i) {
         float sum = 0;
         for (int64_t p = 0; p < k; ++p) {
-          sum += left[turns_a ? p + i * lda : i + p * lda] *
-                 right[turns_b ? j + p * ldb : p + j * ldb];
+          sum += left[transposes_a ? p + i * lda : i + p * lda] *
+                 right[transposes_b ? j + p * ldb : p + j * ldb];
         }
         float& c = static_cast<float*>(c_data)[i + j * ldc];
         c = kept == 0 ? scale * sum : scale * sum + kept * c;

@@ -61,7 +61,7 @@ void SessionRig::Delete(const std::string& id) {
 absl::StatusOr<std::vector<Token>> SessionRig::Turn(const std::string& id,
                                                     const std::vector<Token>& prompt, int count,
                                                     std::optional<Window> window) {
-  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, sessions_->table().Acquire({id}, {}));
+  KVRELAY_ASSIGN_OR_RETURN(SessionTable::Claim claim, sessions_->table().Acquire({id}, {}));
   Session next = claim.session();
   Request request{.input = {.tokens = next.snapshot->tokens},
                   .task = count > 0 ? Task(Greedy(count)) : Task(FillTask{}),
@@ -78,7 +78,7 @@ absl::StatusOr<std::vector<Token>> SessionRig::Turn(const std::string& id,
 }
 
 void SessionRig::Truncate(const std::string& id, int length) {
-  Sessions::Claim claim = sessions_->table().Acquire({id}, {}).value();
+  SessionTable::Claim claim = sessions_->table().Acquire({id}, {}).value();
   Session next = claim.session();
   ASSERT_OK(sessions_->Truncate(next, length));
   ASSERT_OK(claim.Commit(std::move(next)).status());
@@ -86,7 +86,7 @@ void SessionRig::Truncate(const std::string& id, int length) {
 
 absl::Status SessionRig::Edit(const std::string& id, const absl::StatusOr<KvEdit>& edit) {
   KVRELAY_RETURN_IF_ERROR(edit.status());
-  KVRELAY_ASSIGN_OR_RETURN(Sessions::Claim claim, sessions_->table().Acquire({id}, {}));
+  KVRELAY_ASSIGN_OR_RETURN(SessionTable::Claim claim, sessions_->table().Acquire({id}, {}));
   Session next = claim.session();
   KVRELAY_RETURN_IF_ERROR(sessions_->Edit(next, *edit, {}));
   return claim.Commit(std::move(next)).status();

@@ -208,7 +208,7 @@ TEST(SessionTableTest, AClaimExcludesOtherChangesAndExpiry) {
   SessionTable& table = rig.sessions().table();
   const Twin twin(rig, 9);
   {
-    Sessions::Claim claim = table.Acquire({twin.id}, {}).value();
+    SessionTable::Claim claim = table.Acquire({twin.id}, {}).value();
     Session brief = claim.session();
     brief.ttl_seconds = 0.001;
     ASSERT_OK(claim.Commit(brief));
@@ -355,7 +355,7 @@ TEST(StateDirTest, AnExpiredSessionThatCannotBeRemovedIsLogged) {
     SessionTable& table = rig.sessions().table();
     id = rig.Create();
     {
-      Sessions::Claim claim = table.Acquire({id}, {}).value();
+      SessionTable::Claim claim = table.Acquire({id}, {}).value();
       Session brief = claim.session();
       brief.ttl_seconds = 0.001;
       EXPECT_OK(claim.Commit(brief));
