@@ -79,7 +79,7 @@ TEST_F(EmulationTest, AMissingStreamWaitGivesWrongData) {
   Start(ReadAnotherWarpsValue, /*is_faulty=*/false);
   done.Record(stream_);
   EXPECT_THAT(Result(other), Not(Each(7)));
-  done.HoldUp(other);
+  done.MakeWait(other);
   EXPECT_THAT(Result(other), Each(7));
 }
 

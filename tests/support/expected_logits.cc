@@ -24,15 +24,15 @@ std::vector<T> ValuesOf(const Tensor& tensor) {
 }
 
 void MoveKeys(KvStore& store, std::span<const PageId> pages, const AttentionSpec& attention,
-              int num_slots, KeyTurn first) {
-  std::vector<KeyTurn> turns(num_slots);
+              int num_slots, KeyRotation first) {
+  std::vector<KeyRotation> rotations(num_slots);
   for (int slot = 0; slot < num_slots; ++slot)
-    turns[slot] = {first.from_position + slot, first.to_position + slot};
-  const SlotMove move{.from = 0, .to = 0, .count = num_slots, .turns = true};
+    rotations[slot] = {first.from_position + slot, first.to_position + slot};
+  const SlotMove move{.from = 0, .to = 0, .count = num_slots, .rotates = true};
   store.Rewrite({.old_pages = pages,
                  .new_pages = pages,
                  .moves = {&move, 1},
-                 .turns = turns,
+                 .rotations = rotations,
                  .attention = attention});
 }
 

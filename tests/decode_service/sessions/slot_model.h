@@ -7,6 +7,7 @@
 
 #include "common/kv/kv_edit.h"
 #include "common/model/model.h"
+#include "kernels/attention.h"
 
 namespace kvrelay::test {
 

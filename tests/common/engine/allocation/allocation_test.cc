@@ -1,32 +1,13 @@
 #include <array>
-#include <atomic>
-#include <cstdlib>
-#include <new>
 #include <utility>
 
 #include "common/engine/engine.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "tests/support/count_allocations.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 #include "tests/support/tokens.h"
-
-namespace {
-
-std::atomic<int> num_allocations = 0;
-
-}  // namespace
-
-void* operator new(size_t size, std::align_val_t alignment) {
-  ++num_allocations;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0) throw std::bad_alloc();
-  return memory;
-}
-void* operator new(size_t size) { return operator new (size, std::align_val_t{16}); }
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t) noexcept { std::free(memory); }
-void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
 
 namespace kvrelay::test {
 namespace {
