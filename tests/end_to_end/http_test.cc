@@ -1,4 +1,4 @@
-// What needs a worker held at some point. tests/python/test_openai.py has the rest of HTTP.
+// The HTTP tests that must pause a worker at some point. tests/decode_service/http has the rest.
 #include <absl/strings/str_join.h>
 #include <gmock/gmock.h>
 
