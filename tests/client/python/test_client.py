@@ -41,6 +41,7 @@ def test_the_pieces_of_a_stream_add_up_to_the_reply(client):
     assert reply.seed == 5
 
 
+@pytest.mark.sanitized
 def test_stops_and_biases_reach_the_worker(client):
     whole = client.generate(QUESTION, **GREEDY)
     word = whole.text.split()[3]

@@ -88,6 +88,7 @@ def test_a_batch_of_prompts_is_indexed_prompt_by_prompt(api):
     assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (45, 24)
 
 
+@pytest.mark.sanitized
 def test_a_stop_string_is_cut_and_never_streamed(api):
     text = api.completions.create(prompt="A KV cache", **EXACT | {"max_tokens": 20}).choices[0].text
     stop = text[12:19]

@@ -105,6 +105,7 @@ def test_an_owner_that_leaves_the_name_is_missed_unless_it_has_drained(fleet, dn
         client.find_session("ada")
 
 
+@pytest.mark.sanitized
 def test_a_prompt_goes_where_its_prefix_is_from_every_decode_worker(fleet):
     prefills = [fleet.prefill() for _ in range(3)]
     for _ in range(2):

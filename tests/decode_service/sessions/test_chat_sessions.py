@@ -125,6 +125,7 @@ def test_text_after_an_unfinished_answer_joins_it(session):
     assert session.contents().messages == QUESTION + assistant(f"{start} and more{rest}")
 
 
+@pytest.mark.sanitized
 def test_going_on_after_a_stop_string_puts_it_into_the_answer(client, session):
     whole = client.generate(QUESTION, **GREEDY)
     stop = client.detokenize(whole.token_ids[3:5])
@@ -163,6 +164,7 @@ def test_trusting_one_turn_does_not_trust_the_earlier_ones(session):
     assert session.contents().token_ids.count(start_token) == len(["header"] * 3 + ["trusted"])
 
 
+@pytest.mark.sanitized
 def test_a_window_forgets_the_messages_whose_tokens_it_drops(client, session):
     for number in range(12):
         session.generate(user(f"Question {number}."), window=kvrelay.Window(1, 4), **GREEDY)
