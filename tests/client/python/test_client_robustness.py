@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
+
 from harness.addresses import GRPC_PORT, new_host
 from harness.calls import command, ids, occupy
 from harness.paths import BIN
