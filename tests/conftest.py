@@ -1,37 +1,12 @@
-"""The fixtures of the Python tests, and the check that no process of a test has crashed."""
+"""The fixtures of the Python tests."""
 
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvrelay
-from harness.processes import TIMEOUT_SECONDS, take_crashes, watched_processes
+from harness.processes import TIMEOUT_SECONDS
 from harness.workers import Fleet, client_of, remote, started
-
-# A shell ignores SIGINT in a background job. The programs under test must not inherit that.
-if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """Shows the end of each process's log beside a failure."""
-    report = yield
-    if report.failed:
-        logs = [(repr(each), each.stderr[-3000:]) for each in watched_processes() if each.stderr]
-        report.sections += logs[-8:]
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown():
-    """Fails a test during which a process crashed, once its fixtures have ended theirs."""
-    try:
-        return (yield)
-    finally:
-        if crashes := take_crashes():
-            pytest.fail("\n\n".join(crashes), pytrace=False)
 
 
 @pytest.fixture

@@ -8,7 +8,9 @@ import secrets
 import ssl
 import urllib.request
 
-from support import CHART, fetch, free_port, need, run, running, wait_for
+from support import CHART, fetch, free_port, need, run_tool, wait_for
+
+from harness.processes import Process
 
 CONTROLLERS = "deployment,replicaset,statefulset,job,disruption,serviceaccount,garbagecollector"
 CUSTOM_KINDS = [
@@ -59,7 +61,7 @@ class Cluster:
         }
         self.config.touch(0o600)
         self.config.write_text(json.dumps(config))
-        self.environment = {**os.environ, "KUBECONFIG": str(self.config), "HOME": str(folder)}
+        self.environment = {"KUBECONFIG": self.config, "HOME": folder}
 
     def call(self, method, path, body=None):
         media_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -69,7 +71,7 @@ class Cluster:
         return fetch(request, tls=ssl.create_default_context(cafile=self.certificate))
 
     def kubectl(self, *arguments, **options):
-        return run("kubectl", *arguments, env=self.environment, **options)
+        return run_tool("kubectl", *arguments, env=self.environment, **options)
 
     def define_custom_kinds(self):
         """$KVRELAY_TEST_CRDS may name a folder with the real definitions, which check fields."""
@@ -77,7 +79,7 @@ class Cluster:
             self.kubectl("create", "-f", folder)
         else:
             text = "".join(json.dumps(definition(*kind)) for kind in CUSTOM_KINDS)
-            self.kubectl("create", "-f-", input=text)
+            self.kubectl("create", "-f-", stdin=text)
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
 
 
@@ -111,7 +113,7 @@ class Namespace:
     def helm(self, verb, *flags):
         chart = [CHART] if verb in ("install", "upgrade") else []
         command = ["helm", verb, "kvrelay", *chart, f"--namespace={self.name}", *flags]
-        return run(*command, env=self.cluster.environment)
+        return run_tool(*command, env=self.cluster.environment)
 
 
 @contextlib.contextmanager
@@ -120,13 +122,13 @@ def control_plane(folder):
     cluster = Cluster(folder)
     tokens, key = folder / "tokens.csv", folder / "accounts.key"
     tokens.write_text(f"{cluster.token},admin,admin,system:masters\n")
-    run("openssl", "genrsa", "-out", key)
+    run_tool("openssl", "genrsa", "-out", key)
     store = f"http://127.0.0.1:{free_port()}"
 
     with contextlib.ExitStack() as stack:
 
         def start(program, *flags):
-            stack.enter_context(running(program, *flags, log=folder / f"{program}.log"))
+            stack.enter_context(Process(program, *flags))
 
         start(
             "etcd",
@@ -150,7 +152,7 @@ def control_plane(folder):
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
         )
-        wait_for(f"the API server; see {folder}", lambda: cluster.call("GET", "/readyz"))
+        wait_for("the API server", lambda: cluster.call("GET", "/readyz"))
         cluster.define_custom_kinds()
         start(
             "kube-controller-manager",

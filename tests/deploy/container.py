@@ -8,13 +8,15 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
-import subprocess
+import tempfile
 
 import pytest
-from support import need
+from support import need, only
 
 from harness.paths import BIN
+from harness.processes import Process, eventually, run
 
 SANDBOX = shlex.split("""
   bwrap --unshare-user --uid 10001 --gid 10001 --cap-drop ALL --unshare-pid --as-pid-1
@@ -41,7 +43,7 @@ class Names:
 
 def need_sandbox():
     need("bwrap")
-    trial = subprocess.run([*SANDBOX, "/bin/true"], capture_output=True, text=True)
+    trial = run(*SANDBOX, "/bin/true")
     if trial.returncode != 0:
         pytest.skip(f"bubblewrap does not work here: {trial.stderr.strip()}")
 
@@ -49,40 +51,41 @@ def need_sandbox():
 class Container:
     """It listens on `address`, a loopback address, wherever `command` says 0.0.0.0.
 
-    `mounts` are (folder, mount point, is read-only). Its output goes to `log`.out and `log`.err.
+    `mounts` are (folder, mount point, is read-only).
     """
 
-    def __init__(self, command, *, address, variables, mounts, names, log):
+    def __init__(self, command, *, address, variables, mounts, names):
         line = [*SANDBOX, "--ro-bind", BIN, "/usr/local/bin"]
         line += ["--ro-bind", names.folder, "/run/names"]
         for name in "hosts", "host.conf", "nsswitch.conf":
             line += ["--symlink", f"/run/names/{name}", f"/etc/{name}"]
         for folder, mount_point, is_read_only in mounts:
             line += ["--ro-bind" if is_read_only else "--bind", folder, mount_point]
-        reader, writer = os.pipe()
-        line += ["--remount-ro", "/", "--info-fd", str(writer)]
-        line += [word.replace("0.0.0.0", address) for word in command]
+        with tempfile.TemporaryFile() as info:
+            line += ["--remount-ro", "/", "--info-fd", info.fileno()]
+            line += [word.replace("0.0.0.0", address) for word in command]
+            env = only({"PATH": "/usr/local/bin:/usr/bin", **variables})
+            line[0] = shutil.which(line[0])  # `env` has the container's PATH, and not ours.
+            self.process = Process(*line, env=env, pass_fds=[info.fileno()])
 
-        self.output, self.errors = log.with_suffix(".out"), log.with_suffix(".err")
-        environment = {"PATH": "/usr/local/bin:/usr/bin", **variables}
-        with self.output.open("w") as out, self.errors.open("w") as err:
-            self.process = subprocess.Popen(
-                line, env=environment, stdout=out, stderr=err, pass_fds=[writer]
-            )
-        os.close(writer)
-        with os.fdopen(reader) as info:
-            self._pid = json.load(info)["child-pid"]
+            def written():
+                return os.pread(info.fileno(), 4096, 0)
+
+            eventually(lambda: b"}" in written() or self.process.returncode is not None)
+            assert written(), self.process.stderr
+            self._pid = json.loads(written())["child-pid"]
 
     def send(self, number):
-        if self.process.poll() is None:
+        if self.process.returncode is None:
             with contextlib.suppress(ProcessLookupError):  # it ends just before bwrap does
                 os.kill(self._pid, number)
 
     def stop(self, grace_seconds):
         """Its exit status."""
         self.send(signal.SIGTERM)
-        try:
-            return self.process.wait(grace_seconds)
-        except subprocess.TimeoutExpired:
-            self.send(signal.SIGKILL)
-            return self.process.wait()
+        with contextlib.suppress(AssertionError):
+            self.process.wait(grace_seconds)
+        self.send(signal.SIGKILL)
+        status = self.process.wait()
+        self.process.close()
+        return status

@@ -69,13 +69,13 @@ class Pod(threading.Thread):
             grace_seconds = (
                 0 if self.node.is_closing else self.spec["terminationGracePeriodSeconds"]
             )
-            if self.container.process.poll() is None:
+            if self.container.process.returncode is None:
                 status = self.container.stop(grace_seconds)
                 assert status == 0 or self.node.is_closing, f"SIGTERM ended in status {status}"
             with contextlib.suppress(HTTPError):  # a pod that has ended goes at once
                 self._call("DELETE", "?gracePeriodSeconds=0")
         except Exception as error:
-            log = self.container.errors.read_text()[-2000:] if self.container else ""
+            log = self.container.process.stderr[-2000:] if self.container else ""
             self.node.faults.append(f"{self.name}: {error!r}\n{log}")
         finally:
             self.is_ready = False
@@ -89,7 +89,7 @@ class Pod(threading.Thread):
             probes = [self._probe(kind) for kind in ("startup", "readiness", "liveness")]
         self._report("Running")
         while not self.deleted.wait(TICK_SECONDS):
-            if (status := self.container.process.poll()) is not None:
+            if (status := self.container.process.returncode) is not None:
                 assert not probes, f"it exited with {status}"
                 self._report("Failed" if status else "Succeeded")
                 return
@@ -121,7 +121,6 @@ class Pod(threading.Thread):
             variables={variable["name"]: self._value(variable) for variable in spec.get("env", [])},
             mounts=mounts,
             names=self.node.names,
-            log=self.folder / spec["name"],
         )
 
     def _value(self, variable):

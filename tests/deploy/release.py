@@ -4,7 +4,7 @@ import json
 import re
 
 import hub
-from support import fetch, run, wait_for
+from support import fetch, run_tool, wait_for
 
 from harness.paths import BIN
 
@@ -61,7 +61,7 @@ class Release:
 
     def ask(self, *arguments, key=None):
         flags = [f"--target={self.address}:7100", "--api-key", self.key if key is None else key]
-        return json.loads(run(BIN / "kvrelay", *arguments, *flags, "--json"))
+        return json.loads(run_tool(BIN / "kvrelay", *arguments, *flags, "--json"))
 
 
 def metric(pod, name):

@@ -1,16 +1,16 @@
-"""Running programs, and waiting for them."""
+"""What the tests of the chart and the packages need beyond tests/harness."""
 
 import contextlib
+import os
 import shutil
 import socket
-import subprocess
-import time
 import urllib.request
 
 import pytest
 import yaml
 
 from harness.paths import ROOT
+from harness.processes import eventually, output_of
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/kvrelay"
@@ -22,33 +22,24 @@ def need(*programs):
             pytest.skip(f"{program} is not on the path; tests/deploy/run says where to get it")
 
 
-def run(*command, timeout=300, **options):
-    """Its standard output. It must succeed."""
-    command = [str(word) for word in command]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
-    assert result.returncode == 0, f"{command}\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
-    return result.stdout
+def run_tool(*command, timeout=300, **options):
+    """Like `output_of`, with time for tools that install or build something."""
+    return output_of(*command, timeout=timeout, **options)
 
 
-@contextlib.contextmanager
-def running(*command, log):
-    command = [str(word) for word in command]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def only(variables):
+    """The `env` of a Process that gets these variables and no others."""
+    return dict.fromkeys([*os.environ, "CUDA_VISIBLE_DEVICES", "XDG_STATE_HOME"]) | variables
 
 
 def wait_for(what, attempt, seconds=120):
-    """The first true result of `attempt`, to which a failed connection means "not yet"."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    """Like `eventually`, but a failed connection means "not yet"."""
+
+    def result():
         with contextlib.suppress(OSError):
-            if result := attempt():
-                return result
-        time.sleep(0.25)
-    raise AssertionError(f"waited {seconds} s for {what}")
+            return attempt()
+
+    return eventually(result, seconds, period=0.25, what=what)
 
 
 def free_port():
@@ -69,7 +60,7 @@ def values_files(*names):
 def render(*flags):
     """The objects of a release "kvrelay" in the namespace "llm", by kind and name."""
     need("helm")
-    text = run("helm", "template", "kvrelay", CHART, "--namespace=llm", *flags)
+    text = run_tool("helm", "template", "kvrelay", CHART, "--namespace=llm", *flags)
     return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
 
 

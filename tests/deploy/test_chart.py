@@ -5,7 +5,7 @@ import re
 import urllib.error
 
 import pytest
-from support import CHART, DEPLOY, render, run, selects, values_files, wait_for
+from support import CHART, DEPLOY, render, run_tool, selects, values_files, wait_for
 
 ROLES = "prefill", "decode"
 EVERYTHING_ELSE = [
@@ -52,7 +52,7 @@ def test_a_restricted_namespace_admits_the_pods_of_an_install_and_an_upgrade(nam
         containers = [pod["spec"]["containers"][0] for pod in namespace.list("pods")]
         return [c["name"] for c in containers if c["image"].endswith(tag)]
 
-    run("helm", "lint", "--strict", CHART, *flags)
+    run_tool("helm", "lint", "--strict", CHART, *flags)
     namespace.helm("install", *flags)
     wait_for("the workers", lambda: pods().count("prefill") + pods().count("decode") == num_workers)
 
@@ -145,7 +145,7 @@ def test_a_cluster_without_gkes_policies_gets_none():
 def test_applying_a_second_rendering_does_not_replace_the_keys(namespace):
     def apply():
         secret = render(f"--namespace={namespace.name}")["Secret", "kvrelay-auth"]
-        namespace.kubectl("apply", "-f-", input=json.dumps(secret))
+        namespace.kubectl("apply", "-f-", stdin=json.dumps(secret))
 
     apply()
     keys = namespace.secret("kvrelay-auth")

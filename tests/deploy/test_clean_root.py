@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import DEPLOY, need, run
+from support import DEPLOY, need, only, run_tool
 
 from harness.paths import ROOT
 
@@ -28,11 +28,11 @@ ASK = 'kvrelay generate --target "${grpc#*=}" --prompt "Once upon a time" --max-
 class Root:
     def __init__(self, bare, folder):
         self.folder = folder / "root"
-        run("cp", "-a", bare, self.folder)
+        run_tool("cp", "-a", bare, self.folder)
 
     def add(self, source, path):
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
-        run("cp", "-a", source, self.folder / path)
+        run_tool("cp", "-a", source, self.folder / path)
 
     def shell(self, script, *mounts, user="0:0"):
         """Its mounts and its processes end with it."""
@@ -47,7 +47,7 @@ class Root:
         variables = {name: value for name, value in os.environ.items() if passed_on.fullmatch(name)}
         variables |= dict.fromkeys(["PIP_CERT", "SSL_CERT_FILE"], "/run/authorities")
         variables |= {"PATH": "/usr/sbin:/usr/bin", "HOME": "/root", "LANG": "C.UTF-8"}
-        return run(*line, "bash", "-ec", script, env=variables, timeout=HOUR)
+        return run_tool(*line, "bash", "-ec", script, env=only(variables), timeout=HOUR)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def bare(tmp_path_factory):
     if os.geteuid() != 0:
         pytest.skip("debootstrap needs root")
     folder = tmp_path_factory.mktemp("debian") / "bare"
-    run("debootstrap", "--variant=minbase", "bookworm", folder, timeout=HOUR)
+    run_tool("debootstrap", "--variant=minbase", "bookworm", folder, timeout=HOUR)
     return folder
 
 
@@ -64,8 +64,8 @@ def bare(tmp_path_factory):
 def builder(bare, tmp_path_factory):
     """With a clone in /src."""
     root = Root(bare, tmp_path_factory.mktemp("builder"))
-    run("git", "clone", "--quiet", ROOT, root.folder / "src")
-    if (cache := Path(run("ccache", "--get-config", "cache_dir").strip())).exists():
+    run_tool("git", "clone", "--quiet", ROOT, root.folder / "src")
+    if (cache := Path(run_tool("ccache", "--get-config", "cache_dir").strip())).exists():
         root.add(cache, "root/.cache/ccache")
     return root
 

@@ -13,14 +13,14 @@ from support import (
     free_port,
     need,
     render,
-    run,
-    running,
+    run_tool,
     selects,
     values_files,
     wait_for,
 )
 
 from harness.paths import BIN
+from harness.processes import Process
 
 MONITORED = values_files("production")
 
@@ -67,8 +67,8 @@ def autoscaler_query(objects, pod):
 def test_promtool_passes_the_rules_and_each_fires_when_it_should(tmp_path):
     need("promtool")
     write_rules(render(*MONITORED), tmp_path)
-    run("promtool", "check", "rules", "--lint=all", "--lint-fatal", tmp_path / "rules.yaml")
-    run(
+    run_tool("promtool", "check", "rules", "--lint=all", "--lint-fatal", tmp_path / "rules.yaml")
+    run_tool(
         "promtool",
         "test",
         "rules",
@@ -95,12 +95,10 @@ def test_every_query_finds_its_series_in_a_scrape_of_the_pods(release, tmp_path)
         reply = fetch(f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': query})}")
         return [float(series["value"][1]) for series in json.loads(reply)["data"]["result"]]
 
-    with running(
-        "prometheus", *flags, f"--web.listen-address={address}", log=tmp_path / "prometheus.log"
-    ):
+    with Process("prometheus", *flags, f"--web.listen-address={address}"):
         wait_for("a scrape of both workers", lambda: values("up") == [1, 1])
         load = ["--concurrency=24", "--requests=200", "--prompt-tokens=400", "--spread=0"]
-        run(
+        run_tool(
             BIN / "kvrelay-load",
             f"--target={release.address}:7100",
             f"--api-key={release.key}",

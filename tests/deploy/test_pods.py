@@ -4,13 +4,13 @@ import contextlib
 import json
 import secrets
 import signal
-import subprocess
 
 import pytest
 from release import metric
-from support import run, running, values_files, wait_for
+from support import run_tool, values_files, wait_for
 
 from harness.paths import BIN
+from harness.processes import Process, run
 
 # A closed loop keeps streams open at every moment, and cannot swamp a slow machine.
 LOAD = ["--concurrency=3", "--prompt-tokens=200", "--output-tokens=100", "--spread=0.2", "--json=-"]
@@ -37,16 +37,14 @@ def under_load(release, tmp_path):
     report = tmp_path / "http.json"
     flags = [f"--target=http://{release.address}:8100", "--requests=5000", "--seed=1"]
     flags += [f"--api-key={release.key}"]
-    with running(
-        BIN / "kvrelay-load", *LOAD, *flags, f"--json={report}", log=tmp_path / "http.log"
-    ) as http:
+    with Process(BIN / "kvrelay-load", *LOAD, *flags, f"--json={report}") as http:
         yield
-        assert job.process.poll() is None and http.poll() is None, "the load ended early"
+        assert job.process.returncode is None and http.returncode is None, "the load ended early"
         job.send(signal.SIGINT)
-        http.send_signal(signal.SIGINT)
+        http.send(signal.SIGINT)
         job.process.wait(60)
         http.wait(60)
-    assert_none_failed(job.output.read_text())
+    assert_none_failed(job.process.stdout)
     assert_none_failed(report.read_text())
 
 
@@ -141,7 +139,7 @@ def make_certificate(folder, host):
             "-nodes",
         ]
         files = [f"-subj=/CN={name}", f"-keyout={name}.key", f"-out={name}.crt"]
-        run(*new, *files, *flags, cwd=folder)
+        run_tool(*new, *files, *flags, cwd=folder)
 
     issue("ca")
     issue("tls", "-CA=ca.crt", "-CAkey=ca.key", f"-addext=subjectAltName=DNS:{host}")
@@ -163,7 +161,7 @@ def test_tls_and_keys_come_from_secrets(release, tmp_path, mutual):
 
     def is_served(*flags):
         command = [BIN / "kvrelay", "tokenize", "a", f"--target={release.address}:7100", *flags]
-        return subprocess.run(command, capture_output=True, cwd=tmp_path).returncode == 0
+        return run(*command, cwd=tmp_path).returncode == 0
 
     tls = "--tls", "--tls-ca=ca.crt", f"--tls-peer-name={host}"
     certificate = "--tls-cert=tls.crt", "--tls-key=tls.key"

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -25,7 +24,7 @@ def prefix():
         if not shutil.which("micromamba"):
             pytest.skip("micromamba is not installed")
         create = ["micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge"]
-        subprocess.run([*create, "libgrpc>=1.63"], check=True)
+        output_of(*create, "libgrpc>=1.63", timeout=1800)
     return folder
 
 
@@ -35,9 +34,9 @@ def build(prefix, folder):
     # conda-forge's Abseil is built with NDEBUG, and its libraries need their own libstdc++.
     options += ["-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-DNDEBUG"]
     options += [f"-DCMAKE_EXE_LINKER_FLAGS=-L{prefix}/lib"]
-    subprocess.run(["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options], check=True)
+    output_of("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options, timeout=600)
     jobs = len(os.sched_getaffinity(0))
-    subprocess.run(["cmake", "--build", folder, f"-j{jobs}", "-t", *PROGRAMS], check=True)
+    output_of("cmake", "--build", folder, f"-j{jobs}", "-t", *PROGRAMS, timeout=3600)
     return folder / "bin"
 
 

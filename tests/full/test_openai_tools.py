@@ -1,7 +1,6 @@
 """guidellm and lm-evaluation-harness, unchanged, against a pair with a real model."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 from harness.hub_models import SMOLLM2, pull
 from harness.known_server import KnownServer
 from harness.load import measure
+from harness.processes import output_of
 from harness.workers import started
 
 TOOLS = Path(sys.executable).parent
@@ -51,7 +51,7 @@ def test_lm_eval_gets_the_log_likelihoods_of_its_transformers_back_end(tmp_path)
             "local",
         ]
         command += ["--include_path", tmp_path, "--batch_size", "4", "--device", "cpu"]
-        subprocess.run([*command, "--log_samples", "--output_path", tmp_path / model], check=True)
+        output_of(*command, "--log_samples", "--output_path", tmp_path / model, timeout=1800)
         samples = next((tmp_path / model).rglob("samples_*.jsonl")).read_text().splitlines()
         answers = [each for line in samples for each in json.loads(line)["filtered_resps"]]
         return [float(score) for score, _ in answers], [is_greedy for _, is_greedy in answers]
@@ -82,7 +82,7 @@ def guidellm(url, count, report):
     command += ["--profile", "kind=concurrent,streams=2"]
     command += ["--constraint", f"kind=max_requests,count={count}"]
     command += ["--data", "kind=synthetic_text,prompt_tokens=40,output_tokens=8"]
-    subprocess.run(command, check=True)
+    output_of(*command, timeout=1800)
     return json.loads(report.read_text())["benchmarks"][0]
 
 

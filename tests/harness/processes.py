@@ -1,6 +1,6 @@
 """Running programs, and noticing when one crashes.
 
-Every program that a test starts goes through `Process`. After each test, tests/conftest.py asks
+Every program that a test starts goes through `Process`. After each test, hooks.py asks
 `take_crashes` whether any of them printed a sanitizer's report or died of a signal that the test
 did not send.
 """
@@ -27,11 +27,11 @@ _CRASH_REPORT = re.compile(
 _watched = []
 
 
-def eventually(condition, seconds=TIMEOUT_SECONDS, period=0.01):
+def eventually(condition, seconds=TIMEOUT_SECONDS, period=0.01, what="the condition"):
     """Calls `condition` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"the condition was still false after {seconds} s"
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(period)
     return result
 
@@ -72,7 +72,7 @@ class Process:
     the user's own state folder.
     """
 
-    def __init__(self, *command, stdin="", env=None, cwd=None):
+    def __init__(self, *command, stdin="", env=None, cwd=None, pass_fds=()):
         self.command = [os.fspath(w) if isinstance(w, bytes | Path) else str(w) for w in command]
         self._stdout, self._stderr = _Capture(), _Capture()
         self._state_home = tempfile.TemporaryDirectory()
@@ -88,6 +88,7 @@ class Process:
                 stderr=self._stderr.file,
                 env=environment({"XDG_STATE_HOME": self._state_home.name, **(env or {})}),
                 cwd=cwd,
+                pass_fds=pass_fds,
                 start_new_session=True,
             )
         self.pid = self._popen.pid
