@@ -51,9 +51,12 @@ inline absl::Status Annotate(const absl::Status& status, std::string_view contex
 
 }  // namespace kvrelay
 
-#define KVRELAY_RETURN_IF_ERROR(expr)                                 \
-  do {                                                                \
-    if (absl::Status failure = (expr); !failure.ok()) return failure; \
+#define KVRELAY_RETURN_IF_ERROR(expr) \
+  KVRELAY_RETURN_IF_ERROR_IMPL(KVRELAY_CONCAT(status_, __COUNTER__), expr)
+
+#define KVRELAY_RETURN_IF_ERROR_IMPL(status, expr)                 \
+  do {                                                             \
+    if (absl::Status status = (expr); !status.ok()) return status; \
   } while (false)
 
 #define KVRELAY_ASSIGN_OR_RETURN(target, expr) \

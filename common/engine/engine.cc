@@ -92,6 +92,8 @@ bool Engine::Step() {
     const StepPlan& plan = scheduler_->Schedule();
     had_work |= plan.has_progress;
     LookAhead(plan);
+    // A pass may take long, and the plan has taken pages and may have preempted sequences.
+    if (!plan.sequences.empty()) PublishStats({});
     StepOutput& output = runner_->Submit(plan, [&](int layer) {
       for (const auto& [request, num_tokens] : plan.exports) {
         clients_.at(request).layer_sink(layer, num_tokens);
@@ -196,9 +198,8 @@ void Engine::RecoverMemory() {
   for (KvMemoryManager* memory : memories_) memory->ReleaseAll();
   if (Clock::now() < next_memory_warning_) return;
   next_memory_warning_ = Clock::now() + kMemoryWarningPeriod;
-  options_.warn(Cat("the device has no memory for more than ",
-                    FormatBytes(store_.committed_bytes()),
-                    " of the KV pool, so requests may wait; if it is shared, set --gpu-memory"));
+  LogWarning("the device has no memory for more than ", FormatBytes(store_.committed_bytes()),
+             " of the KV pool, so requests may wait; if it is shared, set --gpu-memory");
 }
 
 void Engine::ReleaseMemory() {

@@ -43,8 +43,6 @@ struct EngineOptions {
   // Cached pages that are unused for this long give their memory back.
   Duration kv_idle_time = std::chrono::minutes(10);
   int max_drafts = 0;  // For one sequence in one step. With 0, the engine does not speculate.
-  // Is told, on the engine thread, of trouble that makes no request fail.
-  void (*warn)(const std::string& message) = [](const std::string&) {};
   // For tests: verifies every draft, whether or not that saves time.
   bool ignores_draft_costs = false;
   // Names the arithmetic of this worker. It is part of the key of every cached prefix.

@@ -277,8 +277,8 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     watch_timer_.cancel();
     if (keeps_alive_) return AwaitRequest();
     stream_.tcp().expires_after(kLingerTime);
-    stream_.ShutDownTls([self = shared_from_this()](error_code ignored) {
-      self->socket().shutdown(tcp::socket::shutdown_send, ignored);
+    stream_.ShutDownTls([self = shared_from_this()](error_code error) {
+      self->socket().shutdown(tcp::socket::shutdown_send, error);
       self->Linger();
     });
   }

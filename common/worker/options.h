@@ -65,7 +65,7 @@ struct WorkerOptions {
   KvLayout kv_layout = KvLayout::kPaged;
   std::optional<int64_t> kv_memory_bytes;
   int page_size = 16;
-  EngineOptions engine{.warn = [](const std::string& message) { LogWarning(message); }};
+  EngineOptions engine;
   std::string draft_model;  // Decode workers only.
   Duration stall_timeout = std::chrono::seconds(10);
   Duration liveness_timeout = std::chrono::seconds(60);

@@ -40,18 +40,21 @@ kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda"
   DEPS kvrelay_bench kvrelay_cpu kvrelay_cuda)
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
-# archives, and not targets, which would bring their shared libraries. The linker drops the
-# functions that call spdlog, utf8proc and Highway's library, as the program uses none of them.
-foreach(library base cpu)
-  target_compile_options(kvrelay_${library} PRIVATE -ffunction-sections)
-endforeach()
+# archives, and not targets, which would bring their shared libraries. Debian has no archive of
+# spdlog or Highway. So it gets its own log.cc, with spdlog's headers alone, and the linker drops the
+# one function that calls Highway's library.
+target_compile_options(kvrelay_cpu PRIVATE -ffunction-sections)
 set(archives bench engine runtime kv model format cpu cuda kernels base)
 list(TRANSFORM archives REPLACE ".+" "$<TARGET_FILE:kvrelay_\\0>")
 file(GLOB absl_archives "${absl_DIR}/../../libabsl_*.a")
 kvrelay_program(kvrelay-gpu-check
-  SOURCES check_main.cc $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
-  DEPS -Wl,--start-group ${archives} ${absl_archives} -l:libcrypto.a -l:libxxhash.a -Wl,--end-group
-       GTest::gtest CUDA::cudart_static -static-libstdc++ -static-libgcc -s -Wl,--gc-sections)
+  SOURCES check_main.cc ${PROJECT_SOURCE_DIR}/common/base/log.cc $<TARGET_OBJECTS:kernel_contract>
+          $<TARGET_OBJECTS:device_contract>
+  DEPS -Wl,--start-group ${archives} ${absl_archives} -l:libcrypto.a -l:libutf8proc.a -l:libxxhash.a
+       -Wl,--end-group GTest::gtest CUDA::cudart_static -static-libstdc++ -static-libgcc -s
+       -Wl,--gc-sections)
+target_compile_definitions(kvrelay-gpu-check PRIVATE FMT_HEADER_ONLY)
+target_compile_options(kvrelay-gpu-check PRIVATE -O0)
 target_include_directories(kvrelay-gpu-check PRIVATE ${PROJECT_SOURCE_DIR})
 
 # A twin of a program that runs on the emulation, for the Python tests of this folder.

@@ -31,10 +31,9 @@ absl::Status Encoding::AppendMatch(Token token) {
 
 absl::Status Encoding::AppendRawSegment(const Segment& segment) {
   KVRELAY_ASSIGN_OR_RETURN(const std::string text, Normalize(parts_.normalizers, segment.text));
-  return parts_.added_tokens.SplitNormalized(text, [&](const Segment& segment) {
-    if (segment.token) return AppendMatch(*segment.token);
-    return AppendNormalized(
-        {std::string(segment.text), segment.starts_text && segment.starts_text});
+  return parts_.added_tokens.SplitNormalized(text, [&](const Segment& part) {
+    if (part.token) return AppendMatch(*part.token);
+    return AppendNormalized({std::string(part.text), segment.starts_text && part.starts_text});
   });
 }
 

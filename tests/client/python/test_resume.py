@@ -146,12 +146,12 @@ def test_a_retry_leaves_its_target_although_other_calls_have_come_round_to_it_ag
             return link
 
     failed = current()
-    channels.move_on(current())
-    channels.move_on(current())
-    channels.move_on(failed)
+    channels.fail_over(current())
+    channels.fail_over(current())
+    channels.fail_over(failed)
     moved = current()
     assert moved.index == 1
-    channels.move_on(failed)
+    channels.fail_over(failed)
     assert current() is moved
 
 

@@ -161,7 +161,8 @@ def test_the_rest_of_a_broken_hand_off_comes_from_another_worker(fleet, check, f
 def test_a_prefill_worker_that_dies_or_freezes_halfway_costs_no_token(
     fleet, check, pool, number, causes
 ):
-    pair = Pair(fleet, decode=("--stall-timeout", 2))
+    # A fast worker may send each layer as one chunk, and halfway no token would have all of them.
+    pair = Pair(fleet, prefill=SLOW, decode=("--stall-timeout", 2))
     waiting = pair.hold_halfway(lambda: pool.submit(check, pair.client, LONG))
     pair.prefill.send(number)
     if number == signal.SIGKILL:
