@@ -20,7 +20,11 @@ endforeach()
 add_subdirectory(prefill_service)
 add_subdirectory(decode_service)
 add_subdirectory(client)
-add_subdirectory(bench)
+if(KVRELAY_SANITIZE)
+  add_subdirectory(bench EXCLUDE_FROM_ALL)
+else()
+  add_subdirectory(bench)
+endif()
 include(cmake/Install.cmake)
 
 # The tests spend most of their time in these.

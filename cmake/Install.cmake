@@ -34,7 +34,7 @@ target_compile_features(kvrelay_client_archive INTERFACE cxx_std_20)
 # kvrelay-config.cmake finds the targets among these.
 target_link_libraries(kvrelay_client_archive INTERFACE
   absl::statusor absl::strings absl::str_format protobuf::libprotobuf spdlog::spdlog
-  grpc++_reflection $<INSTALL_INTERFACE:PkgConfig::kvrelay_dependencies>)
+  $<INSTALL_INTERFACE:PkgConfig::kvrelay_dependencies>)
 
 set(include_dir ${CMAKE_INSTALL_INCLUDEDIR}/kvrelay)
 install(TARGETS kvrelay_client_archive EXPORT kvrelay-targets COMPONENT dev

@@ -1,5 +1,5 @@
-# The kinds of target. A folder is one target, which takes the folder's sources, so a new file needs
-# no entry anywhere.
+# The kinds of target. A folder is one target. Unless its CMakeLists.txt lists SOURCES, it takes all
+# of the folder's, so that a new file needs no entry.
 #
 # The sources of a folder are compiled as one unit, because parsing the headers of gRPC, protobuf
 # and the standard library takes far longer than compiling our own code. Names in anonymous

@@ -33,6 +33,11 @@ if(KVRELAY_SANITIZE)
   add_compile_options(-fsanitize=${KVRELAY_SANITIZE} -fno-sanitize-recover=all)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${KVRELAY_SANITIZE})
+  # Instrumented programs are large, and GNU ld takes seconds over each.
+  find_program(LLD ld.lld)
+  if(LLD)
+    add_link_options(-fuse-ld=lld)
+  endif()
 endif()
 
 find_program(CCACHE ccache)

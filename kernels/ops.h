@@ -6,7 +6,7 @@
 //   reference/reference_ops.cc   a plain loop that defines the result, and an example that every
 //                                back end must reproduce at start-up
 //   cpu/simd/ops.h               the inner loop, written once over Highway, and its threading
-//   cuda/ops.cu                  the kernel and its launch
+//   cuda/ops.cu                  the kernel and its launch; compiled only with the CUDA toolkit
 #pragma once
 
 #include <array>

@@ -104,6 +104,7 @@ class Scheduler {
   int64_t num_preemptions() const { return planner_.num_preemptions(); }
 
  private:
+  // The class comment describes the rounds. kNone is the time between two steps.
   enum class Round { kNone, kAdmission, kDrafts, kPass };
 
   // scheduler.cc

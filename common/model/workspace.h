@@ -35,6 +35,7 @@ class ScratchRows {
 
 // What the layers [first_layer, end_layer) of a decoder need to run on the back end that holds
 // their weights. The layers run one after another, so they share the scratch memory.
+// ActivationBytes() in common/worker/memory.cc must count every buffer here.
 struct Workspace {
   Backend& backend;
   const int first_layer;

@@ -69,7 +69,7 @@ absl::Status Generator::ValidateWholeReply(std::span<const Generation> generatio
   return ValidateReplySize(num_entries);
 }
 
-void Generator::Complete(Generation& generation) const {
+void Generator::FillInTask(Generation& generation) const {
   generation.request.input.source = source_;
   if (!generation.request.generate()) return;
   const int room = RoomForOutput(generation.request, engine_.limits(), engine_.model_info());
@@ -84,13 +84,13 @@ void Generator::Complete(Generation& generation) const {
 absl::StatusOr<RequestHandle> Generator::Start(Generation generation, GenerationSink sink,
                                                std::stop_token cancel) {
   KVRELAY_RETURN_IF_ERROR(Validate(generation));
-  Complete(generation);
+  FillInTask(generation);
   const auto stream =
       std::make_shared<OutputStream>(engine_, tokenizer_, generation, std::move(sink));
   if (const GenerateTask* task = generation.request.generate()) {
     KVRELAY_RETURN_IF_ERROR(stream->Resume(task->resumed));
   }
-  // This is all that runs on the engine thread.
+  // The engine thread only posts each update to the output thread.
   auto forward = [this, stream](const RequestUpdate& update) {
     output_tasks_.Post([this, stream, copy = update]() mutable {
       if (copy.outcome) --num_open_;

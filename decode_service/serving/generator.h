@@ -47,7 +47,7 @@ class Generator {
 
  private:
   // Adds to a valid generation what the engine does not work out itself.
-  void Complete(Generation& generation) const;
+  void FillInTask(Generation& generation) const;
   void RunOutputThread(const std::stop_token& stop);
 
   Engine& engine_;

@@ -77,6 +77,12 @@ def test_an_outside_project_builds_against_the_client_library(prefix, target, an
     assert run_tool(tmp_path / "consumer", target, PROMPT) == answer
 
 
+def test_the_client_library_holds_no_model_engine_or_server(prefix):
+    symbols = run_tool("nm", "-C", "--defined-only", *prefix.glob("lib*/libkvrelay_client.a"))
+    assert "kvrelay::Client::" in symbols
+    assert not re.findall(r"kvrelay::(?:Decoder|Engine|Tokenizer|CallGate)::|LoadModel", symbols)
+
+
 def wheel():
     run_tool(ROOT / "scripts/package", "wheel")
     [file] = ROOT.glob("build/packages/*.whl")

@@ -1,6 +1,8 @@
 """A pytest plug-in that fails a test whose process has crashed. pyproject.toml loads it."""
 
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,11 @@ from harness.processes import take_crashes, watched_processes
 # A shell ignores SIGINT in a background job. The programs under test must not inherit that.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# For programs that are built with AddressSanitizer.
+os.environ.setdefault(
+    "LSAN_OPTIONS", f"suppressions='{Path(__file__).with_name('leaks.supp')}':print_suppressions=0"
+)
 
 
 @pytest.hookimpl(wrapper=True)
