@@ -6,6 +6,7 @@
 #include <chrono>
 #include <functional>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -49,8 +50,9 @@ class Offers {
         warm_until_(Clock::now() + context.drain_time / 4),
         activate_until_(Clock::now() + context.drain_time * 37 / 40) {}
 
-  // Offers each unclaimed session to one taker after another. Warm sessions go last, and only early
-  // in the drain, because their KV merely saves the taker some work and must never cost a session.
+  // Offers each unclaimed session to one taker after another. A session is offered with its KV
+  // last, once, and only early in the drain, because the KV merely saves the taker some work and
+  // must never cost a session.
   void MakeAll(std::vector<std::string> takers) {
     takers_ = std::move(takers);
     std::vector<SessionTable::Entry> owned = table_.InspectAll(OwnershipState::kOwned);
@@ -60,8 +62,13 @@ class Offers {
     std::vector<SessionKey> warm, bulk, singles;
     for (const auto& [session, is_claimed, is_stored] : owned) {
       if (is_claimed) continue;
-      std::vector<SessionKey>& rebuildable = warm.size() < max_warm ? warm : bulk;
-      (CanMoveWithoutKv(*session) ? rebuildable : singles).push_back(session->key());
+      if (!CanMoveWithoutKv(*session)) {
+        singles.push_back(session->key());
+      } else if (warm.size() < max_warm && offered_warm_.insert(session->id).second) {
+        warm.push_back(session->key());
+      } else {
+        bulk.push_back(session->key());
+      }
     }
     ForEachInParallel(CeilDiv(std::ssize(bulk), kBulkSessions), [&](int index) {
       const auto rest = std::span(bulk).subspan(int64_t{index} * kBulkSessions);
@@ -145,7 +152,8 @@ class Offers {
   const TimePoint warm_until_;
   const TimePoint activate_until_;
   std::vector<std::string> takers_;
-  std::mutex mutex_;  // Guards the members below while the mover threads run.
+  std::set<std::string> offered_warm_;  // Session ids.
+  std::mutex mutex_;                    // Guards the members below while the mover threads run.
   int num_given_ = 0;
   std::vector<FencedBatch> batches_;
   std::string last_problem_ = "no peer takes any, or time ran out";

@@ -68,6 +68,12 @@ def behind_a_link(fleet, *flags):
     return leaving, link, staying
 
 
+def test_sessions_that_cannot_move_with_their_kv_move_without_it_however_long_the_drain(fleet):
+    leaving, _, staying = behind_a_link(fleet, "--drain-timeout", 600)
+    assert leaving.stop(signal.SIGTERM) == 0, leaving.log()
+    assert staying.metric("sessions", standing="owned") == 40
+
+
 def test_a_drain_asks_again_for_an_activation_that_failed(fleet):
     leaving, link, staying = behind_a_link(fleet, "--drain-timeout", 8)
     tries = itertools.count()
