@@ -14,15 +14,15 @@
 namespace kvrelay {
 
 // How a tensor's elements are stored.
-struct Encoding {
+struct WeightEncoding {
   std::string name;  // Such as "BF16". It appears in messages, and is part of the fingerprint.
   std::optional<DType> float_type;  // Set if the elements are floats that the kernels read.
 
-  bool operator==(const Encoding&) const = default;
+  bool operator==(const WeightEncoding&) const = default;
 };
 
 struct TensorInfo {
-  Encoding encoding;
+  WeightEncoding encoding;
   Shape shape;
 
   // The extent of the first dimension, along which a tensor is sliced.

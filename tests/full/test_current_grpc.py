@@ -33,7 +33,7 @@ def build(prefix, folder):
     options = [f"-DCMAKE_PREFIX_PATH={prefix}", "-DKVRELAY_TESTS=OFF", "-DKVRELAY_CUDA=OFF"]
     # conda-forge's Abseil is built with NDEBUG, and its libraries need their own libstdc++.
     options += ["-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-DNDEBUG"]
-    options += [f"-DCMAKE_EXE_LINKER_FLAGS=-L{prefix}/lib"]
+    options += [f"-DCMAKE_EXE_LINKER_FLAGS=-L{prefix}/lib -Wl,-rpath,{prefix}/lib"]
     output_of("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *options, timeout=600)
     jobs = len(os.sched_getaffinity(0))
     output_of("cmake", "--build", folder, f"-j{jobs}", "-t", *PROGRAMS, timeout=3600)

@@ -28,7 +28,7 @@ struct AddedToken {
 };
 
 // An added token, or the text between two.
-struct Segment {
+struct TextSegment {
   std::string_view text;
   std::optional<Token> token;
   bool starts_text = false;
@@ -59,7 +59,7 @@ class TokenTrie {
 // A tokenizer's added tokens. Thread-safe once they are all added.
 class AddedTokens {
  public:
-  using Sink = absl::FunctionRef<absl::Status(const Segment&)>;
+  using Sink = absl::FunctionRef<absl::Status(const TextSegment&)>;
 
   // The id must be new. The content must not be empty, and must be normalised if `normalized`.
   void Add(AddedToken token);

@@ -7,7 +7,7 @@
 namespace kvrelay {
 
 absl::Status Encoding::AppendText(std::string_view text) {
-  return parts_.added_tokens.SplitRaw(text, [&](const Segment& segment) {
+  return parts_.added_tokens.SplitRaw(text, [&](const TextSegment& segment) {
     return segment.token ? AppendMatch(*segment.token) : AppendRawSegment(segment);
   });
 }
@@ -29,9 +29,9 @@ absl::Status Encoding::AppendMatch(Token token) {
   return AppendTokens({&token, 1});
 }
 
-absl::Status Encoding::AppendRawSegment(const Segment& segment) {
+absl::Status Encoding::AppendRawSegment(const TextSegment& segment) {
   KVRELAY_ASSIGN_OR_RETURN(const std::string text, Normalize(parts_.normalizers, segment.text));
-  return parts_.added_tokens.SplitNormalized(text, [&](const Segment& part) {
+  return parts_.added_tokens.SplitNormalized(text, [&](const TextSegment& part) {
     if (part.token) return AppendMatch(*part.token);
     return AppendNormalized({std::string(part.text), segment.starts_text && part.starts_text});
   });

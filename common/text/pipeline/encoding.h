@@ -38,7 +38,7 @@ class Encoding {
  private:
   absl::Status AppendMatch(Token token);
   // Appends a segment that lies between the added tokens of the raw text.
-  absl::Status AppendRawSegment(const Segment& segment);
+  absl::Status AppendRawSegment(const TextSegment& segment);
   absl::Status AppendNormalized(Word text);
   absl::Status TooManyTokens() const;
 
