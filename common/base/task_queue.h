@@ -23,6 +23,15 @@ class TaskQueue {
     arrived_.notify_one();
   }
 
+  // Like Post(), but first waits until fewer than `max_posted` tasks await the next RunAll(). Any
+  // thread but the owner may call it.
+  void PostWhenRoom(size_t max_posted, Task task) {
+    std::unique_lock lock(mutex_);
+    taken_.wait(lock, [&] { return posted_.size() < max_posted; });
+    posted_.push_back(std::move(task));
+    arrived_.notify_one();
+  }
+
   // For the owner: runs the tasks that have been posted so far, in order. Returns whether there
   // were any.
   bool RunAll() {
@@ -30,6 +39,7 @@ class TaskQueue {
     {
       const std::lock_guard lock(mutex_);
       running_.swap(posted_);
+      taken_.notify_all();
     }
     for (Task& task : running_) std::exchange(task, nullptr)();
     return !running_.empty();
@@ -44,6 +54,7 @@ class TaskQueue {
  private:
   std::mutex mutex_;
   std::condition_variable arrived_;
+  std::condition_variable taken_;
   std::vector<Task> posted_;
   std::vector<Task> running_;  // A member, so that both vectors keep their capacity.
 };

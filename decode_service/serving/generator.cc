@@ -12,6 +12,12 @@
 #include "decode_service/serving/reply_limits.h"
 
 namespace kvrelay {
+namespace {
+
+// The engine waits if the output thread is this far behind. That thread never waits for a client.
+constexpr size_t kMaxQueuedUpdates = 512;
+
+}  // namespace
 
 Generator::Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* source,
                      GenerationDefaults defaults)
@@ -92,7 +98,7 @@ absl::StatusOr<RequestHandle> Generator::Start(Generation generation, Generation
   }
   // The engine thread only posts each update to the output thread.
   auto forward = [this, stream](const RequestUpdate& update) {
-    output_tasks_.Post([this, stream, copy = update]() mutable {
+    output_tasks_.PostWhenRoom(kMaxQueuedUpdates, [this, stream, copy = update]() mutable {
       if (copy.outcome) --num_open_;
       stream->Add(std::move(copy));
     });

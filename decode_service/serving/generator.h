@@ -16,7 +16,7 @@
 namespace kvrelay {
 
 // Runs generations on an engine, and turns the engine's token ids into text. It does that on a
-// thread of its own, the output thread, so that text and replies never delay a step. Thread-safe.
+// thread of its own, the output thread, so that text and replies do not delay a step. Thread-safe.
 class Generator {
  public:
   // Without a `source`, every prompt is computed here. The first three arguments must outlive this.

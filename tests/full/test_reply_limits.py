@@ -44,7 +44,8 @@ def test_a_reply_that_passes_the_limit_with_its_last_tokens_is_only_an_error(wor
 
 
 def test_a_reader_that_falls_too_far_behind_gets_what_was_held_and_then_an_error(wordy):
-    forced = {"logit_bias": {0: 100}, "max_tokens": 1000}
+    # When the engine has finished, up to 1,024 tokens may have yet to become text.
+    forced = {"logit_bias": {0: 100}, "max_tokens": 2000}
     body = {"prompt": "Hi", "skip_special_tokens": False, "stream": True, **forced}
     *events, last = read_when_generated(wordy, TEXT, body).strip().split(b"\n\n")
     assert 256 <= len(events) < 1000
