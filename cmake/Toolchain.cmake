@@ -21,6 +21,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND cxx_flags -Wno-restrict -Wno-maybe-uninitialized)
   # It takes the sources that a folder's unit includes for headers.
   list(APPEND cxx_flags -Wno-subobject-linkage)
+  # Asio has fences, which TSan ignores.
+  list(APPEND cxx_flags -Wno-tsan)
   # A local that hides another of the same type is one slip away from a wrong result.
   list(APPEND cxx_flags -Wshadow=compatible-local)
 endif()

@@ -24,7 +24,7 @@ from harness.security import Authority
 from kvrelay._proto import message_class
 
 # A transfer over NCCL is given half of the stall timeout.
-IMPATIENT = ("--stall-timeout", 3)
+SHORT_TIMEOUT = ("--stall-timeout", 3)
 
 
 @pytest.fixture(autouse=True)
@@ -130,7 +130,7 @@ def test_transfers_of_one_size_among_many_workers_are_neither_swapped_nor_stuck(
 def test_a_peer_that_agrees_and_never_connects_costs_its_link_and_no_other(
     fleet, is_served_remotely
 ):
-    prefill = start(fleet, "prefill", 0, *IMPATIENT)
+    prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT)
     decode = start(fleet, "decode", 1, prefill=[prefill])
     assert is_served_remotely(decode)
 
@@ -149,8 +149,8 @@ def test_a_peer_that_agrees_and_never_connects_costs_its_link_and_no_other(
 
 
 def test_a_buffer_that_only_the_sender_posted_meets_no_later_receive(fleet, is_served_remotely):
-    prefill = start(fleet, "prefill", 0, *IMPATIENT)
-    decode = start(fleet, "decode", 1, *IMPATIENT, prefill=[prefill], nccl_fault="deaf")
+    prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT)
+    decode = start(fleet, "decode", 1, *SHORT_TIMEOUT, prefill=[prefill], nccl_fault="deaf")
 
     def nccl_has_carried_kv():
         assert is_served_remotely(decode)
@@ -184,8 +184,8 @@ def test_a_cancel_in_mid_transfer_lets_the_transfer_end_and_keeps_the_link(
 def test_a_failed_transfer_ends_over_grpc_and_the_link_is_made_again_later(
     fleet, is_served_remotely, tmp_path, fault, cause
 ):
-    prefill = start(fleet, "prefill", 0, *IMPATIENT, nccl_fault=fault)
-    decode = start(fleet, "decode", 1, *IMPATIENT, prefill=[prefill])
+    prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT, nccl_fault=fault)
+    decode = start(fleet, "decode", 1, *SHORT_TIMEOUT, prefill=[prefill])
     assert_kv_arrives_exactly(prefill, decode, tmp_path)
     assert count("failures", decode) == 1
 
@@ -217,8 +217,8 @@ def test_a_peer_that_dies_or_freezes_in_mid_transfer_holds_up_no_other_request(
 
 
 def test_an_abort_that_hangs_fails_the_health_check_and_no_request(fleet, is_served_remotely):
-    prefill = start(fleet, "prefill", 0, *IMPATIENT, nccl_fault="stall")
-    decode = start(fleet, "decode", 1, *IMPATIENT, prefill=[prefill], nccl_fault="stuck-abort")
+    prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT, nccl_fault="stall")
+    decode = start(fleet, "decode", 1, *SHORT_TIMEOUT, prefill=[prefill], nccl_fault="stuck-abort")
     assert is_served_remotely(decode)
     eventually(lambda: decode.probe("/health") == 503)
     assert is_served_remotely(decode)
@@ -237,7 +237,7 @@ def test_an_abort_that_hangs_fails_the_health_check_and_no_request(fleet, is_ser
 def test_where_nccl_cannot_work_grpc_is_used_and_the_log_says_why(
     fleet, is_served_remotely, gpu, fault, cause
 ):
-    prefill = start(fleet, "prefill", 0, *IMPATIENT)
+    prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT)
     decode = start(fleet, "decode", gpu, prefill=[prefill], nccl_fault=fault)
     assert is_served_remotely(decode)
     assert count("bytes", decode) == 0

@@ -27,7 +27,8 @@ v1::GenerateRequest Request(const Tokens& prompt, int max_tokens, std::string_vi
 
 Client Connect(const std::string& target) {
   return Client::Connect(
-             target, {.timeout = 2 * kPatience, .connect_timeout = kPatience, .retry_timeout = {}})
+             target,
+             {.timeout = 2 * kWaitTimeout, .connect_timeout = kWaitTimeout, .retry_timeout = {}})
       .value();
 }
 

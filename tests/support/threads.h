@@ -10,11 +10,11 @@
 namespace kvrelay::test {
 
 // Far more than anything takes: reaching it means that the test has failed.
-inline constexpr std::chrono::seconds kPatience(60);
+inline constexpr std::chrono::seconds kWaitTimeout(60);
 
 // Whether `condition` comes to hold.
 inline bool Eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kWaitTimeout;
   while (!condition()) {
     if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -29,13 +29,13 @@ class Gate {
     std::unique_lock lock(mutex_);
     is_reached_ = true;
     changed_.notify_all();
-    changed_.wait_for(lock, kPatience, [this] { return is_open_; });
+    changed_.wait_for(lock, kWaitTimeout, [this] { return is_open_; });
   }
 
   // Whether a thread comes to the gate.
   bool IsReached() {
     std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, kPatience, [this] { return is_reached_; });
+    return changed_.wait_for(lock, kWaitTimeout, [this] { return is_reached_; });
   }
 
   void Open() {

@@ -41,7 +41,7 @@ struct EngineSource final : KvSource {
     std::vector<int> cursors(ChainModel::kNumLayers, import.first_position);
     ExportProgress progress;
     while (!progress.outcome) {
-      progress = source->Await(progress.revision, Clock::now() + kPatience);
+      progress = source->Await(progress.revision, Clock::now() + kWaitTimeout);
       for (int layer = 0; layer < std::ssize(progress.num_ready); ++layer) {
         for (int& position = cursors[layer]; position < progress.num_ready[layer]; ++position) {
           float slot[4];

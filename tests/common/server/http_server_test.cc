@@ -27,8 +27,8 @@ class Client {
  public:
   Client(const HttpServer& server, std::string_view request) {
     const sockaddr_in address{AF_INET, htons(server.address().port), {htonl(INADDR_LOOPBACK)}};
-    const timeval patience{kPatience.count()};
-    setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    const timeval timeout{kWaitTimeout.count()};
+    setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
     KVRELAY_CHECK(connect(socket_, reinterpret_cast<const sockaddr*>(&address), sizeof address) ==
                   0);
     send(socket_, request.data(), request.size(), MSG_NOSIGNAL);

@@ -80,11 +80,11 @@ class WiredSource final : public KvSource {
     Wire wire(TapOf(import.request_id));
     const std::jthread sender([&] {
       Wire::PrefillEnd end(wire);
-      const SenderOptions options{.stall_timeout = kPatience, .chunk_bytes = 100};
+      const SenderOptions options{.stall_timeout = kWaitTimeout, .chunk_bytes = 100};
       wire.Close(SendKv(prefill_, end, options, wire.hung_up()).status);
     });
     Wire::DecodeEnd end(wire);
-    const ReceiverOptions options{.stall_timeout = kPatience, .queue_timeout = kPatience};
+    const ReceiverOptions options{.stall_timeout = kWaitTimeout, .queue_timeout = kWaitTimeout};
     return ReceiveKv(import, prefill_.model_info().fingerprint, end, options).import;
   }
 
