@@ -127,17 +127,18 @@ def test_a_queue_outweighs_a_prefix_and_a_long_one_keeps_short_prompts_local(fle
         client.generate(ids(100, next(firsts)), **GREEDY)
     before = decode.metric("handoffs_total")
 
+    def num_routed():
+        return decode.metric("handoffs_total") - before + decode.metric("local_prefills_total")
+
     for link in links:
         link.plan("hold")
-    with ThreadPoolExecutor(40) as pool:
+    with ThreadPoolExecutor(41) as pool:
         # They would all go to one worker, for their first 64 tokens.
         load = [pool.submit(client.generate, ids(64) + ids(1900, i), **GREEDY) for i in range(40)]
-        eventually(
-            lambda: (
-                decode.metric("handoffs_total") - before + decode.metric("local_prefills_total")
-                == 40
-            )
-        )
+        eventually(lambda: num_routed() == 40)
+        # Whether a long prompt stays here depends on the measured speeds. A short one must.
+        load.append(pool.submit(client.generate, ids(12, 500), **GREEDY))
+        eventually(lambda: num_routed() == 41)
         assert all(link.has_struck.wait(30) for link in links)
         assert decode.metric("local_prefills_total") > 0
         for link in links:
