@@ -22,7 +22,7 @@ def wordy(tmp_path_factory):
     shutil.copytree(TINY, model, dirs_exist_ok=True)
     for file in model.glob("tokenizer*.json"):
         file.write_text(file.read_text().replace("<|endoftext|>", "x" * (MIB // 4)))
-    with started("decode", model=model) as running:
+    with started("decode", "--draft-tokens", 0, model=model) as running:
         yield running
 
 
@@ -44,7 +44,8 @@ def test_a_reply_that_passes_the_limit_with_its_last_tokens_is_only_an_error(wor
 
 
 def test_a_reader_that_falls_too_far_behind_gets_what_was_held_and_then_an_error(wordy):
-    # When the engine has finished, up to 1,024 tokens may have yet to become text.
+    # When the engine has finished, up to 1,024 steps may have yet to become text. Without drafts,
+    # a step is one token.
     forced = {"logit_bias": {0: 100}, "max_tokens": 2000}
     body = {"prompt": "Hi", "skip_special_tokens": False, "stream": True, **forced}
     *events, last = read_when_generated(wordy, TEXT, body).strip().split(b"\n\n")
