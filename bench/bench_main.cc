@@ -11,7 +11,6 @@
 #include "common/base/json.h"
 #include "common/base/units.h"
 #include "common/model/load.h"
-#include "common/runtime/model_loader.h"
 #include "common/worker/devices.h"
 #include "common/worker/fetch_model.h"
 #include "common/worker/placement.h"
@@ -32,8 +31,8 @@ struct BenchOptions {
 
 std::vector<Flag> BenchFlags(BenchOptions& o) {
   std::vector<Flag> flags = SomeWorkerFlags(
-      o.worker, {"model", "device", "weights", "weight-cache", "threads", "cpu-target", "kv-dtype",
-                 "kv-layout", "page-size", "prefill-chunk"});
+      o.worker, {"model", "device", "weights", "weight-cache", "threads", "cpu-target",
+                 "activations", "kv-dtype", "kv-layout", "page-size", "prefill-chunk"});
   flags.insert(
       flags.end(),
       {IntFlag("prompt", o.workload.num_prompt_tokens, 1, 1 << 24, "Tokens in each prompt"),
@@ -45,17 +44,29 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
   return flags;
 }
 
+// The type in which the CPU's products take their inputs.
+DType InputTypeOf(const WorkerOptions& worker, const StoredModel& model) {
+  if (worker.load.weights != WeightFormat::kAsStored) return DType::kInt8;
+  return HasBf16Weights(model) ? worker.CpuActivations() : DType::kF32;
+}
+
 // Rates are medians. Ceilings are the best seen, so that a noisy moment cannot flatter a share.
 absl::StatusOr<Json> Measure(const BenchOptions& options, Engine& engine,
-                             const DecoderConfig& config, Accelerator* device) {
+                             const DecoderConfig& config, DType inputs, Accelerator* device) {
   const Workload& workload = options.workload;
   std::vector<double> prefill_rates, decode_rates;
   double fma_peak = 0, bandwidth = 0;
+  const CpuOptions cpu{options.worker.num_threads, options.worker.cpu_target};
+  std::string_view instruction = "cuBLAS";
   for (int i = 0; i < options.num_repeats; ++i) {
-    const int num_threads = options.worker.num_threads;
-    const DeviceCeilings now =
-        device ? device->MeasureCeilings(kCeilingBytes)
-               : DeviceCeilings{MeasureFmaPeak(num_threads), MeasureReadBandwidth(num_threads)};
+    DeviceCeilings now;
+    if (device) {
+      now = device->MeasureCeilings(kCeilingBytes);
+    } else {
+      const ArithmeticPeak peak = MeasureArithmeticPeak(cpu, inputs);
+      instruction = peak.instruction;
+      now = {peak.flops, MeasureReadBandwidth(cpu.num_threads)};
+    }
     fma_peak = std::max(fma_peak, now.flops);
     bandwidth = std::max(bandwidth, now.read_bytes_per_s);
     KVRELAY_ASSIGN_OR_RETURN(const Rates rates, RunWorkload(engine, workload));
@@ -71,6 +82,7 @@ absl::StatusOr<Json> Measure(const BenchOptions& options, Engine& engine,
   return Json{
       {"prefill_tokens_per_s", prefill},
       {"decode_tokens_per_s", decode},
+      {"peak_instruction", instruction},
       {"fma_peak_flops", fma_peak},
       {"read_bytes_per_s", bandwidth},
       {"prefill_share_of_fma", prefill / workload.num_prompt_tokens * prompt_flops / fma_peak},
@@ -85,11 +97,11 @@ void PrintTable(const BenchOptions& options, const Json& result) {
                options.worker.model, result["backend"].get<std::string>(),
                options.worker.num_threads, workload.batch_size, workload.num_prompt_tokens,
                workload.num_new_tokens, workload.is_forked ? ", forked" : "", options.num_repeats);
-  absl::PrintF("  ceilings %8.1f GFLOP/s, %.1f GB/s of reads\n", get("fma_peak_flops") / 1e9,
-               get("read_bytes_per_s") / 1e9);
-  absl::PrintF("  prefill  %8.1f tokens/s, %.0f%% of the FMA peak\n", get("prefill_tokens_per_s"),
+  absl::PrintF("  ceilings %8.1f GFLOP/s of %s, %.1f GB/s of reads\n", get("fma_peak_flops") / 1e9,
+               result["peak_instruction"].get<std::string>(), get("read_bytes_per_s") / 1e9);
+  absl::PrintF("  prefill  %8.1f tokens/s, %.0f%% of that peak\n", get("prefill_tokens_per_s"),
                100 * get("prefill_share_of_fma"));
-  absl::PrintF("  decode   %8.1f tokens/s, %.0f%% of the FMA peak, %.0f%% of the read bandwidth\n",
+  absl::PrintF("  decode   %8.1f tokens/s, %.0f%% of that peak, %.0f%% of the read bandwidth\n",
                get("decode_tokens_per_s"), 100 * get("decode_share_of_fma"),
                100 * get("decode_share_of_bandwidth"));
 }
@@ -97,11 +109,15 @@ void PrintTable(const BenchOptions& options, const Json& result) {
 absl::Status Bench(BenchOptions options) {
   WorkerOptions& worker = options.worker;
   const Workload& workload = options.workload;
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Backend> created, CreateBackend(worker));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(worker.model));
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Model> model,
-                           LoadModel(path, *backend, worker.load));
-  KVRELAY_ASSIGN_OR_RETURN(const DecoderConfig config, ReadDecoderConfig(*ModelFolder(path)));
+  KVRELAY_ASSIGN_OR_RETURN(const StoredModel stored, OpenModel(path, worker.load));
+  KVRELAY_ASSIGN_OR_RETURN(const PlacedModel placed,
+                           PlaceModel(path, worker, std::move(created), CreateBackend));
+  Backend* const backend = placed.backend.get();
+  Model* const model = placed.model.get();
+  const DecoderConfig& config = stored.config;
+  worker.kv_dtype = placed.kv_dtype;
 
   const int num_tokens = workload.num_prompt_tokens + workload.num_new_tokens;
   if (num_tokens > config.max_context) {
@@ -131,8 +147,10 @@ absl::Status Bench(BenchOptions options) {
   Engine engine(*model, *store, worker.engine);
   KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
 
-  KVRELAY_ASSIGN_OR_RETURN(Json result, Measure(options, engine, config, device));
+  KVRELAY_ASSIGN_OR_RETURN(Json result,
+                           Measure(options, engine, config, InputTypeOf(worker, stored), device));
   result["backend"] = backend->name();
+  result["kv_dtype"] = NameOf(worker.kv_dtype);
   if (options.json) {
     std::cout << result << '\n';
   } else {

@@ -9,10 +9,10 @@
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/runtime/model_loader.h"
 #include "common/text/tokenizer.h"
 #include "common/worker/devices.h"
 #include "common/worker/fetch_model.h"
+#include "common/worker/placement.h"
 
 namespace kvrelay {
 namespace {
@@ -24,20 +24,21 @@ struct QualityOptions {
   int num_windows = 12;
 };
 
+// The model as a worker with some flags would run it.
 struct Candidate {
   std::string name;
-  std::shared_ptr<Model> model;
-  DType kv_dtype = DType::kF16;
+  PlacedModel placed;
   QualityScore score;
 };
 
 std::vector<Flag> QualityFlags(QualityOptions& o) {
-  std::vector<Flag> flags = SomeWorkerFlags(o.worker, {"model", "device", "threads", "cpu-target"});
+  std::vector<Flag> flags =
+      SomeWorkerFlags(o.worker, {"model", "device", "threads", "cpu-target", "weight-cache"});
   flags.push_back(TextFlag("text", "FILE", o.text_path, "The text to score"));
   flags.back().is_required = true;
   flags.push_back(IntFlag("windows", o.num_windows, 1, 1 << 16, "Windows of 512 tokens"));
   flags.push_back(TextFlag("save-reference", "FILE", o.reference_path,
-                           "Write the unquantised model's predictions, for llama-perplexity"));
+                           "Write the f32 model's predictions, for llama-perplexity"));
   return flags;
 }
 
@@ -59,31 +60,44 @@ absl::StatusOr<std::vector<Token>> ReadTokens(const QualityOptions& options,
 
 // The first is the reference.
 absl::StatusOr<std::vector<Candidate>> LoadCandidates(const std::filesystem::path& path,
-                                                      Backend& backend) {
+                                                      const WorkerOptions& defaults) {
+  struct Setting {
+    const char* name;
+    WeightFormat weights = WeightFormat::kAsStored;
+    std::optional<DType> kv_dtype = std::nullopt;
+  };
   std::vector<Candidate> candidates;
-  for (const auto& [name, format] :
-       {std::pair{"unquantised", WeightFormat::kAsStored}, std::pair{"int8", WeightFormat::kInt8},
-        std::pair{"int4", WeightFormat::kInt4}}) {
-    KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Model> model,
-                             LoadModel(path, backend, LoadOptions{.weights = format}));
-    candidates.push_back({name, std::move(model)});
+  for (const Setting& setting : {Setting{.name = "f32", .kv_dtype = DType::kF32},
+                                 {"default"},
+                                 {"int8", WeightFormat::kInt8},
+                                 {"int4", WeightFormat::kInt4},
+                                 {.name = "default, int8 KV", .kv_dtype = DType::kInt8}}) {
+    WorkerOptions options = defaults;
+    options.load.weights = setting.weights;
+    options.kv_dtype = setting.kv_dtype.value_or(defaults.kv_dtype);
+    options.is_kv_dtype_auto = !setting.kv_dtype;
+    KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, CreateBackend(options));
+    KVRELAY_ASSIGN_OR_RETURN(PlacedModel placed,
+                             PlaceModel(path, options, std::move(backend), CreateBackend));
+    candidates.push_back({setting.name, std::move(placed)});
   }
-  candidates.push_back({"unquantised, int8 KV", candidates[0].model, DType::kInt8});
   return candidates;
 }
 
-absl::Status Score(std::span<Candidate> candidates, std::span<const Token> tokens, Backend& backend,
+absl::Status Score(std::span<Candidate> candidates, std::span<const Token> tokens,
                    const std::string& reference_path) {
   const auto predict = [&](const Candidate& candidate, std::span<const Token> window) {
     constexpr int kPageSize = 16;
-    const KvGeometry geometry = candidate.model->info().Geometry(kPageSize, candidate.kv_dtype);
-    return PredictWindow(*candidate.model,
-                         *backend.CreateKvStore(geometry, CeilDiv(kWindowSize, kPageSize)), window);
+    const PlacedModel& placed = candidate.placed;
+    const KvGeometry geometry = placed.model->info().Geometry(kPageSize, placed.kv_dtype);
+    return PredictWindow(*placed.model,
+                         *placed.backend->CreateKvStore(geometry, CeilDiv(kWindowSize, kPageSize)),
+                         window);
   };
   std::ofstream file;
   if (!reference_path.empty()) {
     file.open(reference_path, std::ios::binary);
-    WriteReferenceHeader(file, candidates[0].model->info().vocab_size, tokens);
+    WriteReferenceHeader(file, candidates[0].placed.model->info().vocab_size, tokens);
   }
   for (; !tokens.empty() && file.good(); tokens = tokens.subspan(kWindowSize)) {
     const std::span<const Token> window = tokens.first(kWindowSize);
@@ -100,12 +114,11 @@ absl::Status Score(std::span<Candidate> candidates, std::span<const Token> token
 
 absl::Status Run(const QualityOptions& options) {
   const WorkerOptions& worker = options.worker;
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, CreateBackend(worker));
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(worker.model));
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens, ReadTokens(options, path));
-  KVRELAY_ASSIGN_OR_RETURN(std::vector<Candidate> candidates, LoadCandidates(path, *backend));
+  KVRELAY_ASSIGN_OR_RETURN(std::vector<Candidate> candidates, LoadCandidates(path, worker));
 
-  const ModelInfo& info = candidates[0].model->info();
+  const ModelInfo& info = candidates[0].placed.model->info();
   if (info.max_context < kWindowSize) {
     return InvalidArgument("a window has ", kWindowSize, " tokens, and the model's limit is ",
                            info.max_context);
@@ -113,14 +126,14 @@ absl::Status Run(const QualityOptions& options) {
   if (const Token top = std::ranges::max(tokens); top >= info.vocab_size) {
     return InvalidArgument("the text has token ", top, ", and the model only ", info.vocab_size);
   }
-  KVRELAY_RETURN_IF_ERROR(Score(candidates, tokens, *backend, options.reference_path));
+  KVRELAY_RETURN_IF_ERROR(Score(candidates, tokens, options.reference_path));
 
   Json result = {{"num_windows", options.num_windows},
                  {"window_size", kWindowSize},
                  {"num_scored_tokens", options.num_windows * kNumScored}};
   for (const Candidate& candidate : candidates) {
     result["scores"].push_back({{"weights", candidate.name},
-                                {"weight_bytes", candidate.model->info().weight_bytes},
+                                {"weight_bytes", candidate.placed.model->info().weight_bytes},
                                 {"perplexity", candidate.score.perplexity()},
                                 {"kl_divergence", candidate.score.kl_divergence()}});
   }

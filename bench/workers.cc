@@ -18,9 +18,9 @@ std::vector<Token> RandomTokens(int num_tokens, int vocab_size) {
 }
 
 std::vector<Flag> PassedOnFlags(WorkerOptions& options, std::vector<std::string>& arguments) {
-  std::vector<Flag> flags =
-      SomeWorkerFlags(options, {"model", "device", "weights", "threads", "cpu-target", "kv-dtype",
-                                "kv-memory", "page-size", "prefill-chunk"});
+  std::vector<Flag> flags = SomeWorkerFlags(
+      options, {"model", "device", "weights", "threads", "cpu-target", "activations", "kv-dtype",
+                "kv-memory", "page-size", "prefill-chunk"});
   for (Flag& flag : flags) {
     flag.set = [&arguments, name = flag.name, set = flag.set](const std::string& value) {
       arguments.insert(arguments.end(), {"--" + name, value});

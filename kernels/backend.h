@@ -48,8 +48,11 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The device and instruction set, such as "cpu-avx2". CPUs of one name compute equal bits.
+  // The device and instruction set, such as "cpu-avx2".
   virtual std::string name() const = 0;
+
+  // Names the way that it rounds, such as "cpu-bf16". CPUs that agree in it compute equal bits.
+  virtual std::string numerics() const { return name(); }
 
   // Null if the back end computes in host memory.
   virtual Accelerator* accelerator() { return nullptr; }

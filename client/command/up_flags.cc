@@ -57,6 +57,7 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
   pass(up.shared, "--weight-cache", "FOLDER|off", "Where quantised weights are kept");
   pass(up.shared, "--cpu-target", "NAME", "An instruction set, such as avx2");
+  pass(up.shared, "--activations", "TYPE", "auto, bf16 or f32");
   pass(up.shared, "--kv-dtype", "TYPE", "The element type of the KV cache");
   pass(up.shared, "--kv-memory", "SIZE", "The KV cache of each worker, such as 512MiB");
   pass(up.shared, "--kv-layout", "LAYOUT", "paged, contiguous or contiguous-by-layer");

@@ -41,7 +41,9 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& opti
     LogInfo("using the CPU: ", gpu.problem);
   }
 
-  CpuOptions cpu{options.num_threads, options.cpu_target};
+  CpuOptions cpu{.num_threads = options.num_threads,
+                 .target = options.cpu_target,
+                 .activations = options.CpuActivations()};
   if (!options.offload_dir.empty()) {
     KVRELAY_ASSIGN_OR_RETURN(cpu.weight_store, OpenOffloadFolder(options.offload_dir));
   }

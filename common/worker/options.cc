@@ -37,12 +37,13 @@ void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
   flags.insert(
       flags.end(),
       {
-          ChoiceFlag("kv-dtype", {"auto", "f16", "bf16", "f32", "int8"},
-                     "The KV cache's element type; auto is f16, or bf16 for a BF16 model on a GPU",
-                     [&o](int index) {
-                       o.kv_dtype = kDTypes[index];
-                       o.is_kv_dtype_auto = index == 0;
-                     }),
+          ChoiceFlag(
+              "kv-dtype", {"auto", "f16", "bf16", "f32", "int8"},
+              "The KV cache's element type; auto is bf16 for most BF16 models, and otherwise f16",
+              [&o](int index) {
+                o.kv_dtype = kDTypes[index];
+                o.is_kv_dtype_auto = index == 0;
+              }),
           ParsedFlag("kv-memory", "SIZE", o.kv_memory_bytes, ParseBytes,
                      "The KV pool, such as 512MiB (default on a CPU: a quarter of what the weights "
                      "leave)"),
@@ -143,6 +144,13 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       IntFlag("threads", o.num_threads, 1, 1024, "Compute threads, from the container's CPU limit"),
       TextFlag("cpu-target", "NAME", o.cpu_target,
                "An instruction set, such as avx2 (default the best that works)"),
+      ChoiceFlag("activations", {"auto", "bf16", "f32"},
+                 "What a CPU multiplies by bf16 weights and KV; auto is bf16, or f32 with "
+                 "--kv-dtype f32",
+                 [&o](int index) {
+                   o.activations.reset();
+                   if (index > 0) o.activations = index == 1 ? DType::kBF16 : DType::kF32;
+                 }),
       IntFlag("max-context", o.engine.max_context, 2, 1 << 30,
               "Tokens in a prompt and its output (default the model's)"),
       IntFlag("prefill-chunk", o.engine.budget.prefill_chunk, 1, 1 << 16,

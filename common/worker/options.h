@@ -53,6 +53,7 @@ struct WorkerOptions {
   ResourceLimits resources = DetectResourceLimits();
   int num_threads = resources.num_cpus;
   std::string cpu_target;
+  std::optional<DType> activations;  // Absent means auto.
   Device device;
   MemoryLimit gpu_memory;
   int gpu_layers = -1;  // -1 means as many as fit.
@@ -85,6 +86,11 @@ struct WorkerOptions {
   // Returns --http. The default is on loopback, 1000 above the gRPC port, so that two workers on
   // one machine need differ only in --listen.
   Address HttpAddress() const;
+
+  // What --activations means on a CPU.
+  DType CpuActivations() const {
+    return activations.value_or(kv_dtype == DType::kF32 ? DType::kF32 : DType::kBF16);
+  }
 };
 
 // The flags keep references into `options`, whose present values are their defaults.

@@ -27,15 +27,14 @@ int CountHostLayers(const WorkerOptions& options, const StoredModel& model,
   return num_layers - num_fitting;
 }
 
-// On a GPU a BF16 model's activations are rounded to bf16 anyway, so a bf16 cache costs little
-// precision, and holds whatever the model was trained to produce. The CPU computes in f32, and
-// benefits from f16's three extra bits of precision.
+// Where a BF16 model's activations are rounded to bf16 anyway, a bf16 cache costs little precision,
+// holds whatever the model was trained to produce, and lets attention use bf16 instructions.
+// Elsewhere, f16's three extra bits of precision are worth more.
 DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool is_on_gpu) {
   if (!options.is_kv_dtype_auto) return options.kv_dtype;
-  const bool has_bf16 = std::ranges::any_of(model.weights->Names(), [&](const std::string& name) {
-    return model.weights->Info(name).encoding.float_type == DType::kBF16;
-  });
-  return is_on_gpu && has_bf16 ? DType::kBF16 : DType::kF16;
+  const bool rounds_on_cpu =
+      options.CpuActivations() == DType::kBF16 && options.load.weights == WeightFormat::kAsStored;
+  return HasBf16Weights(model) && (is_on_gpu || rounds_on_cpu) ? DType::kBF16 : DType::kF16;
 }
 
 // Unless the system can swap, it would kill the process without any message.
@@ -47,6 +46,12 @@ void WarnIfTooLarge(const WorkerOptions& options, int64_t host_bytes) {
 
 }  // namespace
 
+bool HasBf16Weights(const StoredModel& model) {
+  return std::ranges::any_of(model.weights->Names(), [&](const std::string& name) {
+    return model.weights->Info(name).encoding.float_type == DType::kBF16;
+  });
+}
+
 absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        const WorkerOptions& options,
                                        std::unique_ptr<Backend> backend,
@@ -56,6 +61,11 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   const Accelerator* const gpu = backend->accelerator();
   const int num_host_layers = CountHostLayers(options, model, draft ? &*draft : nullptr, gpu);
   const bool is_all_on_host = num_host_layers == model.config.num_layers();
+  if (!is_all_on_host && options.activations == DType::kF32) {
+    return InvalidArgument(
+        "--activations f32 needs --device cpu: a GPU rounds a product's input to the weights' "
+        "type");
+  }
   const int64_t model_bytes = model.sizes.total_bytes();
   WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.total_bytes() : 0)
                                          : model_bytes - model.sizes.BytesBeyond(num_host_layers));
@@ -92,9 +102,10 @@ absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options
   return CreateKvStore(backend, model.split, geometry, num_pages);
 }
 
-std::string DescribeDevices(const Backend& backend, const LayerSplit& split) {
-  if (split.num_host_layers == 0) return backend.name();
-  return Cat(split.host->name(), ":", split.num_host_layers, "+", backend.name());
+std::string DescribeDevices(const Backend& backend, const LayerSplit& split,
+                            std::string (Backend::*name)() const) {
+  if (split.num_host_layers == 0) return (backend.*name)();
+  return Cat((split.host->*name)(), ":", split.num_host_layers, "+", (backend.*name)());
 }
 
 }  // namespace kvrelay

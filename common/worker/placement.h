@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "common/model/load.h"
 #include "common/model/model.h"
 #include "common/worker/options.h"
 #include "kernels/backend.h"
@@ -21,6 +22,8 @@ struct PlacedModel {
   std::unique_ptr<Model> draft;  // Entirely on `backend`. Null without --draft-model.
   DType kv_dtype = DType::kF16;  // What --kv-dtype means for this model on this device.
 };
+
+bool HasBf16Weights(const StoredModel& model);
 
 using BackendFactory =
     absl::FunctionRef<absl::StatusOr<std::unique_ptr<Backend>>(const WorkerOptions&)>;
@@ -36,7 +39,9 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
 absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options, Backend& backend,
                                                     const ModelInfo& model, int num_pages);
 
-// "cuda-sm90" or, with 12 layers on the host, "cpu-avx2:12+cuda-sm90".
-std::string DescribeDevices(const Backend& backend, const LayerSplit& split);
+// "cuda-sm90" or, with 12 layers on the host, "cpu-avx2:12+cuda-sm90". `name` gives the word
+// for each back end.
+std::string DescribeDevices(const Backend& backend, const LayerSplit& split,
+                            std::string (Backend::*name)() const = &Backend::name);
 
 }  // namespace kvrelay

@@ -92,8 +92,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
 Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Model* draft,
                std::unique_ptr<KvStore> store, Security security)
     : options_(options),
-      numerics_id_(Cat(BuildId(), "/", DescribeDevices(backend, model.info().split), "/weights-",
-                       NameOf(options.load.weights), "/kv-", NameOf(options.kv_dtype))),
+      numerics_id_(
+          Cat(BuildId(), "/", DescribeDevices(backend, model.info().split, &Backend::numerics),
+              "/weights-", NameOf(options.load.weights), "/kv-", NameOf(options.kv_dtype))),
       store_(std::move(store)),
       draft_store_(
           draft ? backend.CreateKvStore(draft->info().Geometry(options.page_size, options.kv_dtype),

@@ -16,6 +16,7 @@ struct Range {
 
   int size() const { return end - begin; }
   bool empty() const { return end <= begin; }
+  bool operator==(const Range&) const = default;
 };
 
 // Cuts [0, count) into consecutive parts whose sizes differ by at most one.

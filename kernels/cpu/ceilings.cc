@@ -44,21 +44,30 @@ double Time(ThreadPool& pool, const Body& body) {
 
 }  // namespace
 
-double MeasureFmaPeak(int num_threads) {
+ArithmeticPeak MeasureArithmeticPeak(const CpuOptions& options, DType inputs) {
   const std::vector<const KernelTable*> tables = SupportedKernels();
-  if (tables.empty()) return 0;
-  const KernelTable& kernels = *tables.front();
-  ThreadPool pool(num_threads);
-  const double flops = 1.0 * kRoundsPerTrial * kernels.flops_per_round * pool.num_threads();
+  const auto found = std::ranges::find_if(tables, [&](const KernelTable* table) {
+    return options.target.empty() || options.target == table->name;
+  });
+  if (found == tables.end()) return {};
+  const KernelTable& kernels = **found;
+  ArithmeticPeak peak{.instruction = "f32 FMA"};
+  PeakLoop loop = kernels.f32_peak;
+  if (inputs == DType::kBF16 && kernels.bf16_peak.run != nullptr) {
+    peak.instruction = "bf16 dot";
+    loop = kernels.bf16_peak;
+  } else if (inputs == DType::kInt8 && kernels.int8_peak.run != nullptr) {
+    peak.instruction = "int8 dot";
+    loop = kernels.int8_peak;
+  }
 
-  double best = 0;
+  ThreadPool pool(options.num_threads);
+  const double flops = 1.0 * kRoundsPerTrial * loop.flops_per_round * pool.num_threads();
   const Clock::time_point deadline = Clock::now() + kTrialsTime;
   do {
-    const double seconds =
-        Time(pool, [&](int) { kernels.spin_multiply_adds(kRoundsPerTrial, 0.5F); });
-    best = std::max(best, flops / seconds);
+    peak.flops = std::max(peak.flops, flops / Time(pool, [&](int) { loop.run(kRoundsPerTrial); }));
   } while (Clock::now() < deadline);
-  return best;
+  return peak;
 }
 
 double MeasureReadBandwidth(int num_threads) {

@@ -19,8 +19,11 @@ constexpr int kMaxTaskSegments = 2 * kMaxTaskQueries;  // A tree with a leaf for
 
 class CpuAttention final : public Attention {
  public:
-  CpuAttention(AttentionSpec spec, const KernelTable& kernels, ThreadPool& pool)
+  CpuAttention(AttentionSpec spec, const KernelTable& kernels, InputForm bf16_form,
+               ThreadPool& pool)
       : spec_(std::move(spec)),
+        bf16_form_(bf16_form == InputForm::kBf16Pairs && spec_.head_dim % 2 != 0 ? InputForm::kBf16
+                                                                                 : bf16_form),
         padded_dim_(RoundUp(spec_.head_dim, kernels.num_lanes)),
         kernels_(kernels),
         pool_(pool),
@@ -44,9 +47,11 @@ class CpuAttention final : public Attention {
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
         kernels_.rotate(cos_sin, half, qkv.row(row) + head * spec_.head_dim);
       }
+      float* const kv = qkv.row(row) + spec_.num_heads * spec_.head_dim;
+      if (form() != InputForm::kF32)
+        kernels_.flush_tiny(kv, 2 * spec_.num_kv_heads * spec_.head_dim);
       const Token& token = plan_.tokens()[row];
-      store_->Scatter({token.pages, layer, token.mask.slot, 1}, DType::kF32,
-                      qkv.row(row) + spec_.num_heads * spec_.head_dim);
+      store_->Scatter({token.pages, layer, token.mask.slot, 1}, DType::kF32, kv);
     });
   }
 
@@ -66,9 +71,14 @@ class CpuAttention final : public Attention {
   struct Workspace {
     BlockTable blocks;
     Scratch<float> packed_queries;
+    Scratch<float> paired_chunk;
     Scratch<float> scores;
     Scratch<float> sums;
   };
+
+  InputForm form() const {
+    return store_->geometry().dtype == DType::kBF16 ? bf16_form_ : InputForm::kF32;
+  }
 
   void ReserveWorkspaces() {
     int max_chunks = 0;
@@ -87,7 +97,9 @@ class CpuAttention final : public Attention {
     }
     for (Workspace& workspace : workspaces_) {
       workspace.blocks.Reserve(*store_, padded_dim_, max_chunks, max_segments);
-      workspace.packed_queries.Reserve(int64_t{kMaxTaskQueries} * spec_.head_dim);
+      workspace.packed_queries.Reserve(int64_t{kMaxTaskQueries} *
+                                       RoundUp(spec_.head_dim, kQueryGroupTerms));
+      workspace.paired_chunk.Reserve(int64_t{kChunkSlots} / 2 * padded_dim_);
       workspace.scores.Reserve(max_scores);
       workspace.sums.Reserve(int64_t{kMaxTaskQueries} * padded_dim_);
     }
@@ -161,14 +173,17 @@ class CpuAttention final : public Attention {
         .score_scale = spec_.score_scale,
         .score_cap = spec_.score_cap,
         .dtype = store_->geometry().dtype,
+        .form = form(),
         .blocks = workspace.blocks.Finish(),
         .packed_queries = workspace.packed_queries.data(),
+        .paired_chunk = workspace.paired_chunk.data(),
         .scores = workspace.scores.data(),
         .sums = workspace.sums.data(),
     });
   }
 
   const AttentionSpec spec_;
+  const InputForm bf16_form_;
   const int padded_dim_;
   const KernelTable& kernels_;
   ThreadPool& pool_;
@@ -182,8 +197,8 @@ class CpuAttention final : public Attention {
 }  // namespace
 
 std::unique_ptr<Attention> CreateCpuAttention(const AttentionSpec& spec, const KernelTable& kernels,
-                                              ThreadPool& pool) {
-  return std::make_unique<CpuAttention>(spec, kernels, pool);
+                                              InputForm bf16_form, ThreadPool& pool) {
+  return std::make_unique<CpuAttention>(spec, kernels, bf16_form, pool);
 }
 
 }  // namespace kvrelay

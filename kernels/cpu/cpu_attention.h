@@ -10,6 +10,6 @@ namespace kvrelay {
 
 // Attention over a CpuKvStore. `kernels` and `pool` must outlive it.
 std::unique_ptr<Attention> CreateCpuAttention(const AttentionSpec& spec, const KernelTable& kernels,
-                                              ThreadPool& pool);
+                                              InputForm bf16_form, ThreadPool& pool);
 
 }  // namespace kvrelay

@@ -28,22 +28,28 @@ class CpuBuffer final : public Buffer {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const KernelTable& kernels, int num_threads, std::shared_ptr<WeightStore> store)
+  CpuBackend(const KernelTable& kernels, const CpuOptions& options)
       : kernels_(kernels),
-        pool_(num_threads),
+        activations_(options.activations),
+        pool_(options.num_threads),
         matmul_(kernels, pool_),
-        weight_store_(std::move(store)) {}
+        weight_store_(options.weight_store) {}
 
   std::string name() const override { return std::string("cpu-") + kernels_.name; }
+
+  std::string numerics() const override {
+    return (kernels_.has_fused_multiply_add ? "cpu" : name()) + "-" +
+           std::string(NameOf(activations_));
+  }
 
   std::unique_ptr<Buffer> Allocate(int64_t num_floats) override {
     return std::make_unique<CpuBuffer>(num_floats);
   }
 
   std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) override {
-    if (weight_store_)
-      return std::make_unique<PackedMatrix>(parts, kernels_.num_lanes, *weight_store_, pool_);
-    return std::make_unique<PackedMatrix>(parts, kernels_.num_lanes, arena_, pool_);
+    const PanelFormat format{kernels_.num_lanes, bf16_form()};
+    if (weight_store_) return std::make_unique<PackedMatrix>(parts, format, *weight_store_, pool_);
+    return std::make_unique<PackedMatrix>(parts, format, arena_, pool_);
   }
 
   std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
@@ -56,20 +62,43 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
-    return CreateCpuAttention(spec, kernels_, pool_);
+    return CreateCpuAttention(spec, kernels_, bf16_form(), pool_);
   }
 
  private:
-  void Execute(const Op& op) override {
-    kernels_.run_op(op, {pool_, matmul_, weight_store_.get()});
+  // The form of the inputs that meet bf16 weights or bf16 KV.
+  InputForm bf16_form() const {
+    if (activations_ == DType::kF32) return InputForm::kF32;
+    return kernels_.has_bf16_dot ? InputForm::kBf16Pairs : InputForm::kBf16;
+  }
+
+  CpuOpContext context() { return {pool_, matmul_, weight_store_.get()}; }
+
+  void Execute(const Op& op) override { kernels_.run_op(op, context()); }
+
+  void ExecuteFused(const Op& producer, const MatMulOp& product) override {
+    const bool is_row_wise = kernels_.run_rows(producer, {});
+    if (!is_row_wise) Execute(producer);
+    context().Multiply(product, is_row_wise ? &producer : nullptr);
   }
 
   const KernelTable& kernels_;
+  const DType activations_;
   ThreadPool pool_;
   MatMulRunner matmul_;
   WeightArena arena_;
   const std::shared_ptr<WeightStore> weight_store_;
 };
+
+// The reference rounds no inputs, so with bf16 ones a back end only comes close to it.
+std::optional<std::string> CheckTarget(const KernelTable& kernels, DType activations) {
+  constexpr float kBf16Tolerance = 0.1F;
+  CpuBackend exact(kernels, {.activations = DType::kF32});
+  std::optional<std::string> fault = CheckAgainstReference(exact);
+  if (fault || activations == DType::kF32) return fault;
+  CpuBackend rounding(kernels, {.activations = activations});
+  return CheckAgainstReference(rounding, kBf16Tolerance);
+}
 
 std::string NoSuchTarget(std::span<const KernelTable* const> candidates,
                          const std::string& target) {
@@ -90,14 +119,12 @@ CpuBackendResult CreateCpuBackendFrom(std::span<const KernelTable* const> candid
   CpuBackendResult result;
   for (const KernelTable* kernels : candidates) {
     if (!options.target.empty() && options.target != kernels->name) continue;
-    CpuBackend trial(*kernels, 1, nullptr);
-    if (const std::optional<std::string> fault = CheckAgainstReference(trial)) {
+    if (const std::optional<std::string> fault = CheckTarget(*kernels, options.activations)) {
       result.problems.push_back(std::string(kernels->name) + " failed its check: " + *fault);
       continue;
     }
     try {
-      result.backend =
-          std::make_unique<CpuBackend>(*kernels, options.num_threads, options.weight_store);
+      result.backend = std::make_unique<CpuBackend>(*kernels, options);
     } catch (const std::system_error& error) {
       result.problems.push_back("cannot start " + num_threads + " threads (" + error.what() +
                                 "); use fewer");

@@ -14,6 +14,8 @@ struct CpuOptions {
   int num_threads = 1;  // Includes the calling thread.
   std::string target;   // One of CpuTargets(), or empty for the best that passes its check.
   std::shared_ptr<WeightStore> weight_store;  // Null keeps the matrices in process memory.
+  // With kBF16, whatever is multiplied by bf16 weights or bf16 KV is first rounded to bf16.
+  DType activations = DType::kF32;
 };
 
 struct CpuBackendResult {
@@ -24,7 +26,7 @@ struct CpuBackendResult {
 // A target is used only after a check of every op against the reference, which takes a few ms.
 CpuBackendResult CreateCpuBackend(const CpuOptions& options);
 
-// The instruction sets that this processor runs, best first: "avx512", "avx2", "ssse3" or "neon".
+// The instruction sets that this processor runs, best first, such as "avx512_bf16" or "neon".
 std::vector<std::string> CpuTargets();
 
 }  // namespace kvrelay

@@ -14,7 +14,21 @@ namespace kvrelay {
 
 struct CpuOpContext;
 
-inline constexpr int kDepthStep = 4;        // Inputs that one iteration of a product consumes.
+// The form in which a product reads its inputs, and attention its queries and softmax weights. The
+// last two hold the same values, rounded to bf16, and give the same results.
+enum class InputForm {
+  kF32,
+  kBf16,       // widened to floats again
+  kBf16Pairs,  // two in each 32-bit term, for KernelTable::has_bf16_dot
+};
+
+constexpr int InputsPerTerm(InputForm form) { return form == InputForm::kBf16Pairs ? 2 : 1; }
+
+// With bf16 inputs, an operand of a smaller magnitude counts as zero. Every product and every sum
+// is then a multiple of 2^-114, and so never a denormal, which instruction sets treat differently.
+inline constexpr float kLeastBf16Operand = 0x1p-50F;
+
+inline constexpr int kDepthStep = 4;        // Terms that one iteration of a product consumes.
 inline constexpr int kMaxBlockRows = 192;   // rows of a MatMulTask
 inline constexpr int kMaxPanelStreams = 4;  // panels read side by side...
 inline constexpr int kMaxStreamedRows = 3;  // ...for up to this many rows
@@ -30,10 +44,11 @@ struct ProductOutput {
 struct MatMulTask {
   // Every row of the product, in tiles: [tile][depth / kDepthStep][row in tile][kDepthStep].
   const float* x;
+  InputForm form;
   EvenSplit tile_rows;
   const std::byte* weights;  // every panel, as PackedMatrix describes
   DType dtype;
-  int depth;  // inputs, padded with zeros to a multiple of kDepthStep
+  int depth;  // terms, padded with zeros to a multiple of kDepthStep
   ProductOutput output;
 
   Range tiles;
@@ -56,6 +71,9 @@ inline constexpr int kBlockSlots = 16;  // slots that lie together in memory
 inline constexpr int kChunkBlocks = 4;  // blocks that all queries of a task visit before moving on
 inline constexpr int kChunkSlots = kChunkBlocks * kBlockSlots;
 inline constexpr int kMaxTaskQueries = 48;
+
+// Queries are packed in groups of this many terms: [group][kMaxTaskQueries][kQueryGroupTerms].
+inline constexpr int kQueryGroupTerms = 16;
 
 // One head of one row.
 struct Query {
@@ -81,26 +99,44 @@ struct AttentionTask {
   float score_scale;
   float score_cap;  // or 0
   DType dtype;
+  InputForm form;  // kF32 unless the type is bf16. Pairs need an even head_dim.
   // The chunks of each segment in turn as key blocks [head_dim][kBlockSlots], then again as value
   // blocks [kBlockSlots][padded_dim], and one more chunk that is only prefetched. An int8 block
   // is followed by its scales, [kBlockSlots] floats.
   const std::byte* const* blocks;
 
-  float* packed_queries;  // scratch [queries][head_dim]
+  float* packed_queries;  // scratch for head_dim terms of each query, in whole groups
+  float* paired_chunk;    // scratch [kChunkSlots / 2][padded_dim], for kBf16Pairs
   float* scores;          // scratch [segment][its chunks][its queries][kChunkSlots]
   float* sums;            // scratch [queries][padded_dim]
 };
 
+// A loop of nothing but multiply-adds, which measures an instruction's peak rate.
+struct PeakLoop {
+  int flops_per_round = 0;
+  // The result grows by one for each multiply-add, so that none is optimised away.
+  float (*run)(int64_t num_rounds) = nullptr;
+};
+
 struct KernelTable {
   const char* name;
-  // The same table, but using the target's optional instruction for dot products of bytes, or null.
-  const KernelTable* with_dot;
+  // The table that also uses the target's next optional instruction, or null. Dot products of bytes
+  // come first, and then those of bf16 pairs.
+  const KernelTable* extended;
+  bool has_fused_multiply_add;  // All targets that have it compute the same bits.
+  bool has_bf16_dot;
   int num_lanes;      // floats in a vector; a panel is two vectors wide
   int max_tile_rows;  // of a matrix product
 
   // Runs a whole op, on the threads of `context`. Only the engine thread calls this entry.
   void (*run_op)(const Op& op, const CpuOpContext& context);
 
+  // Runs some rows of an op on the calling thread, if its rows are independent. Returns whether
+  // they are.
+  bool (*run_rows)(const Op& op, Range rows);
+
+  // Writes one tile of MatMulTask::x.
+  void (*pack_tile)(InputForm form, Rows x, int depth, float* tile);
   void (*multiply)(const MatMulTask& task);
   // Rounds some rows of `x` for weights of this format, into at most kMaxInputBlockBytes a block.
   void (*round_rows)(WeightFormat format, Rows x, Range rows, std::byte* inputs);
@@ -108,12 +144,15 @@ struct KernelTable {
   void (*attend)(const AttentionTask& task);
   // Rotates head[i] and head[i + half] by the cosine cos_sin[i] and the sine cos_sin[i + half].
   void (*rotate)(const float* cos_sin, int half, float* head);
+  // Sets values below kLeastBf16Operand to zero.
+  void (*flush_tiny)(float* values, int count);
 
-  // These measure the machine's peak rates. Each returns a result that depends on all of its work,
-  // so that none is optimised away.
-  int flops_per_round;
-  float (*spin_multiply_adds)(int64_t num_rounds, float factor);
-  // Reads equal parts of `data` side by side. Each part is a whole number of cache lines.
+  // A loop is absent if the table does not use its instruction.
+  PeakLoop f32_peak;
+  PeakLoop bf16_peak;
+  PeakLoop int8_peak;
+  // Reads equal parts of `data` side by side, and returns the sum of its words. Each part is a
+  // whole number of cache lines.
   uint32_t (*read_streams)(std::span<const std::byte> data, int num_streams, int prefetch_bytes);
 };
 

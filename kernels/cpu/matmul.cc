@@ -1,7 +1,6 @@
 #include "kernels/cpu/matmul.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace kvrelay {
 namespace {
@@ -21,29 +20,13 @@ int MaxBlockRows(int64_t row_bytes) {
   return std::clamp<int>(kRowBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
 }
 
-void PackTile(Rows x, Range rows, float* tile) {
-  const int whole_cols = RoundDown(x.num_cols, kDepthStep);
-  const int64_t step = int64_t{rows.size()} * kDepthStep;
-  for (int r = 0; r < rows.size(); ++r) {
-    const float* row = x.row(rows.begin + r);
-    float* next = tile + r * kDepthStep;
-#pragma GCC unroll 4
-    for (int col = 0; col < whole_cols; col += kDepthStep, next += step) {
-      std::memcpy(next, row + col, kDepthStep * sizeof(float));
-    }
-    if (whole_cols < x.num_cols) {
-      std::fill(std::copy(row + whole_cols, row + x.num_cols, next), next + kDepthStep, 0.0F);
-    }
-  }
-}
-
 }  // namespace
 
 template <class Task>
 void MatMulRunner::RunTasks(int num_rows, int num_blocks, int num_panels, int panel_cycles,
                             const Task& task) {
-  // Panels go to tasks in bundles that can be streamed side by side.
-  const int bundle_size = num_rows <= kMaxStreamedRows ? kMaxPanelStreams : 1;
+  // Panels go to tasks in bundles that the kernels can read side by side.
+  const int bundle_size = num_rows <= kMaxStreamedRows ? kMaxPanelStreams : 2;
   const int num_bundles = DivideUp(num_panels, bundle_size);
   const int64_t cycles = int64_t{std::max(num_rows, kMemoryBoundRows)} * panel_cycles * num_panels;
   const int num_strips = std::min(num_bundles, DivideUp(pool_.NumTasksFor(cycles), num_blocks));
@@ -56,23 +39,27 @@ void MatMulRunner::RunTasks(int num_rows, int num_blocks, int num_panels, int pa
   });
 }
 
-void MatMulRunner::Run(const MatMulOp& op) {
+void MatMulRunner::Run(const MatMulOp& op, const Op* producer) {
   const Rows out{op.out.data, op.x.num_rows, op.weights->num_rows(), op.out.stride};
   if (out.num_rows == 0 || out.num_cols == 0) return;
   const ProductOutput output{op.bias.row(0), op.mode, out};
   if (const auto* quantized = dynamic_cast<const PackedQuantized*>(op.weights)) {
-    Multiply(op.x, quantized->view(), output);
+    Multiply(producer, op.x, quantized->view(), output);
   } else {
-    Multiply(op.x, static_cast<const PackedMatrix&>(*op.weights), output);
+    Multiply(producer, op.x, static_cast<const PackedMatrix&>(*op.weights), output);
   }
 }
 
-void MatMulRunner::Multiply(Rows x, const PackedMatrix& weights, const ProductOutput& output) {
+void MatMulRunner::Multiply(const Op* producer, Rows x, const PackedMatrix& weights,
+                            const ProductOutput& output) {
   const int depth = weights.depth();
   const EvenSplit tile_rows = EvenSplit::AtMost(x.num_rows, kernels_.max_tile_rows);
   packed_x_.Reserve(int64_t{x.num_rows} * depth);
-  pool_.ForEach(tile_rows.num_parts(), int64_t{depth} * kernels_.max_tile_rows / 2, [&](int tile) {
-    PackTile(x, tile_rows[tile], packed_x_.data() + int64_t{tile_rows.begin(tile)} * depth);
+  pool_.ForEach(tile_rows.num_parts(), int64_t{depth} * kernels_.max_tile_rows, [&](int tile) {
+    const Range rows = tile_rows[tile];
+    if (producer != nullptr) kernels_.run_rows(*producer, rows);
+    kernels_.pack_tile(weights.input_form(), x.Slice(rows.begin, rows.size()), depth,
+                       packed_x_.data() + int64_t{rows.begin} * depth);
   });
 
   const EvenSplit block_tiles = EvenSplit::AtMost(
@@ -80,6 +67,7 @@ void MatMulRunner::Multiply(Rows x, const PackedMatrix& weights, const ProductOu
   RunTasks(x.num_rows, block_tiles.num_parts(), weights.num_panels(), depth,
            [&](int block, Range panels) {
              kernels_.multiply({.x = packed_x_.data(),
+                                .form = weights.input_form(),
                                 .tile_rows = tile_rows,
                                 .weights = weights.data(),
                                 .dtype = weights.dtype(),
@@ -90,7 +78,8 @@ void MatMulRunner::Multiply(Rows x, const PackedMatrix& weights, const ProductOu
            });
 }
 
-void MatMulRunner::Multiply(Rows x, const QuantizedMatrix& weights, const ProductOutput& output) {
+void MatMulRunner::Multiply(const Op* producer, Rows x, const QuantizedMatrix& weights,
+                            const ProductOutput& output) {
   const int64_t row_bytes = int64_t{weights.num_blocks()} * kMaxInputBlockBytes;
   rounded_x_.Reserve(x.num_rows * row_bytes);
   const int num_groups = DivideUp(x.num_rows, kRowGroup);
@@ -98,7 +87,9 @@ void MatMulRunner::Multiply(Rows x, const QuantizedMatrix& weights, const Produc
     return Range{groups.begin * kRowGroup, std::min(x.num_rows, groups.end * kRowGroup)};
   };
   pool_.ForEach(num_groups, int64_t{kRowGroup} * x.num_cols, [&](int group) {
-    kernels_.round_rows(weights.format, x, rows_of({group, group + 1}), rounded_x_.data());
+    const Range rows = rows_of({group, group + 1});
+    if (producer != nullptr) kernels_.run_rows(*producer, rows);
+    kernels_.round_rows(weights.format, x, rows, rounded_x_.data());
   });
 
   const EvenSplit block_groups = EvenSplit::AtMost(num_groups, MaxBlockRows(row_bytes) / kRowGroup);

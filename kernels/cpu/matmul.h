@@ -13,12 +13,16 @@ class MatMulRunner {
  public:
   MatMulRunner(const KernelTable& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  // The weights must be a CpuMatrix.
-  void Run(const MatMulOp& op);
+  // The weights must be a CpuMatrix. A `producer`, if there is one, must be an op that
+  // KernelTable::run_rows takes. It writes each row of op.x just before that row is packed, while
+  // it is in the core's cache.
+  void Run(const MatMulOp& op, const Op* producer);
 
  private:
-  void Multiply(Rows x, const PackedMatrix& weights, const ProductOutput& output);
-  void Multiply(Rows x, const QuantizedMatrix& weights, const ProductOutput& output);
+  void Multiply(const Op* producer, Rows x, const PackedMatrix& weights,
+                const ProductOutput& output);
+  void Multiply(const Op* producer, Rows x, const QuantizedMatrix& weights,
+                const ProductOutput& output);
 
   // Calls task(block, panels) for each block of rows and each of some strips of the panels.
   template <class Task>

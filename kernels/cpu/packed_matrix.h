@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/strided_copy.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/mapped_memory.h"
@@ -35,15 +36,22 @@ class CpuMatrix : public Matrix {
   virtual void ReadRow(int row, WriteMode mode, float* out) const = 0;
 };
 
-// Weights as [panel][depth][2 * num_lanes], padded with zeros. A panel holds two vectors' worth of
-// outputs, so that each lane sums one output. In bf16 the two vectors are interleaved: a shift
-// widens the first and a mask the second.
+// What a back end's kernels need of a PackedMatrix.
+struct PanelFormat {
+  int num_lanes = 0;
+  InputForm bf16_form = InputForm::kF32;  // The inputs of bf16 weights. Others always take f32.
+};
+
+// Weights as [panel][depth][2 * num_lanes] terms, padded with zeros. A panel holds two vectors'
+// worth of outputs, so that each lane sums one output. A term is one weight or, for inputs in
+// pairs, those of two consecutive inputs. Where bf16 terms are single, the two vectors are
+// interleaved: a shift widens the first and a mask the second.
 class PackedMatrix final : public CpuMatrix {
  public:
-  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightArena& arena,
+  PackedMatrix(std::span<const HostMatrix> parts, PanelFormat format, WeightArena& arena,
                ThreadPool& pool);
   // The same bytes, held by `store`. Only a few panels are in memory at a time.
-  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes, WeightStore& store,
+  PackedMatrix(std::span<const HostMatrix> parts, PanelFormat format, WeightStore& store,
                ThreadPool& pool);
 
   int num_rows() const override { return num_rows_; }
@@ -53,16 +61,21 @@ class PackedMatrix final : public CpuMatrix {
   void ReadRow(int row, WriteMode mode, float* out) const override;
 
   DType dtype() const { return dtype_; }
-  int depth() const;
+  InputForm input_form() const { return input_form_; }
+  int depth() const { return RoundUp(DivideUp(num_cols_, inputs_per_term()), kDepthStep); }
   int num_panels() const { return DivideUp(num_rows_, panel_width_); }
 
  private:
   // Sets the shape and type, and allocates nothing.
-  PackedMatrix(std::span<const HostMatrix> parts, int num_lanes);
+  PackedMatrix(std::span<const HostMatrix> parts, PanelFormat format);
 
-  int64_t panel_bytes() const { return int64_t{depth()} * panel_width_ * SizeOf(dtype_); }
-  // Where a row starts within its panel, in bytes.
-  int64_t OffsetInPanel(int row) const;
+  int inputs_per_term() const { return InputsPerTerm(input_form_); }
+  int64_t panel_bytes() const {
+    return int64_t{depth()} * inputs_per_term() * panel_width_ * SizeOf(dtype_);
+  }
+  // One weight from each term of a row: the first, or the second of each pair.
+  template <class Byte>
+  Strided<Byte> RowInPanel(Byte* panel, int row, int within_term) const;
   // `out` has zeroed room for the panels.
   void Pack(std::span<const HostMatrix> parts, Range panels, std::byte* out,
             ThreadPool& pool) const;
@@ -72,6 +85,7 @@ class PackedMatrix final : public CpuMatrix {
   int num_rows_ = 0;
   int num_cols_;
   DType dtype_;
+  InputForm input_form_;
   std::shared_ptr<const std::byte> data_;
 };
 

@@ -17,6 +17,7 @@ struct Strided {
   Strided Skip(int64_t count) const {
     return {data + count * stride * SizeOf(dtype), dtype, stride};
   }
+  Strided Every(int step) const { return {data, dtype, stride * step}; }
   Strided<const Byte> AsConst() const { return {data, dtype, stride}; }
 };
 

@@ -169,7 +169,8 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
       cache.Step({{1, 1}, {0, 83}});
       cache.Step({{0, 1}, {1, 1}});
       double tolerance = 1e-5;
-      if (is_gpu() && dtype != DType::kF32) tolerance = dtype == DType::kBF16 ? 0.02 : 0.003;
+      if (RoundsInputs(dtype) && dtype != DType::kF32)
+        tolerance = dtype == DType::kBF16 ? 0.02 : 0.003;
       for (int s = 0; s < 2; ++s) {
         EXPECT_TRUE(Near(cache.outputs(s), Attended(shape, sequences[s]), tolerance))
             << "head_dim " << shape.head_dim << ", " << NameOf(dtype) << ", page size " << page_size
@@ -186,7 +187,7 @@ TEST_P(AttentionTest, ScoresAreCappedAfterScalingAndBeforeMasking) {
       Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
       cache.Step({{0, 70}});
       cache.Step({{0, 1}});
-      const double tolerance = is_gpu() && dtype != DType::kF32 ? 0.01 : 1e-5;
+      const double tolerance = RoundsInputs(dtype) && dtype != DType::kF32 ? 0.01 : 1e-5;
       EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), tolerance))
           << "head_dim " << shape.head_dim << ", " << NameOf(dtype);
     }
@@ -205,6 +206,7 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
   const std::unique_ptr<Backend> threaded = CreateBackend(3);
   for (const Shape& shape :
        {Shape{6, 2, 32, DType::kF16}, Shape{2, 2, 64, DType::kBF16, 70},
+        Shape{9, 3, 64, DType::kBF16}, Shape{7, 1, 40, DType::kBF16, 5, 2},
         Shape{5, 1, 10, DType::kF32, 3}, Shape{3, 1, 32, DType::kInt8},
         Shape{4, 2, 10, DType::kInt8, 21}, Shape{2, 1, 16, DType::kF16, 37, 2}}) {
     constexpr int kLength = 150;
@@ -233,7 +235,7 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
 TEST_P(AttentionTest, ANanReachesExactlyTheRowsThatSeeIt) {
   constexpr int kLength = 40;
   constexpr int kBadToken = 21;
-  for (const DType dtype : {DType::kF16, DType::kInt8}) {
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kInt8}) {
     const Shape shape = {1, 1, 16, dtype, 7};
     for (const int bad_col : {shape.query_cols(), shape.query_cols() + shape.kv_cols()}) {
       std::vector<float> sequence = Noise(kLength * shape.qkv_cols());

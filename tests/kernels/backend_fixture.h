@@ -10,6 +10,7 @@
 #include <random>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernels/backend.h"
@@ -19,6 +20,9 @@ namespace kvrelay {
 inline constexpr DType kDTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
 inline constexpr DType kKvDTypes[] = {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8};
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+// Ends the name of a CPU back end whose activations are bf16.
+inline constexpr std::string_view kRoundingSuffix = "_rounding";
 
 // Rows with a gap of NaN between them, so that a stray read or write shows, and none after the
 // last, so that a sanitizer sees an overrun.
@@ -70,6 +74,10 @@ class BackendTest : public testing::TestWithParam<std::string> {
 
   // A GPU rounds the inputs of its products to 16 bits, and sums in an order that varies.
   bool is_gpu() const { return GetParam() == "cuda"; }
+  // Whether the inputs that meet weights or KV of this type are rounded to it.
+  bool RoundsInputs(DType dtype) const {
+    return is_gpu() || (dtype == DType::kBF16 && GetParam().ends_with(kRoundingSuffix));
+  }
   // The same bits on a CPU, and within `gpu_tolerance` on a GPU.
   testing::AssertionResult Same(std::span<const float> actual, std::span<const float> expected,
                                 double gpu_tolerance) const;

@@ -87,13 +87,26 @@ TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
   ExpectWrongOpIsPassedOver<SoftCapOp>([](SoftCapOp& op) { op.x.num_rows = 0; });
 }
 
+TEST(TargetsTest, ATargetThatIsWrongOnlyWithBf16InputsIsPassedOverForThem) {
+  KernelTable table = Best();
+  table.pack_tile = [](InputForm form, Rows x, int depth, float* tile) {
+    Best().pack_tile(form, x, depth, tile);
+    if (form != InputForm::kF32) tile[0] = 0;
+  };
+  const KernelTable* const candidates[] = {&table};
+  EXPECT_NE(CreateCpuBackendFrom(candidates, {.activations = DType::kF32}).backend, nullptr);
+  EXPECT_EQ(CreateCpuBackendFrom(candidates, {.activations = DType::kBF16}).backend, nullptr);
+}
+
 TEST(CeilingsTest, TheLoopsDoAllTheWorkThatIsCounted) {
   std::vector<uint32_t> words(8 * 3 * 16);
   std::iota(words.begin(), words.end(), 1);
   for (const KernelTable* kernels : SupportedKernels()) {
-    // With a factor of one, each multiply-add adds one to the result.
-    EXPECT_EQ(kernels->spin_multiply_adds(10, 1) - kernels->spin_multiply_adds(0, 1),
-              5 * kernels->flops_per_round);
+    EXPECT_NE(kernels->f32_peak.run, nullptr);
+    for (const PeakLoop& loop : {kernels->f32_peak, kernels->bf16_peak, kernels->int8_peak}) {
+      if (loop.run == nullptr) continue;
+      EXPECT_EQ(loop.run(10) - loop.run(0), 5 * loop.flops_per_round) << kernels->name;
+    }
     for (const int num_streams : {1, 2, 4, 8}) {
       EXPECT_EQ(kernels->read_streams(std::as_bytes(std::span(words)), num_streams, 1024),
                 words.size() * (words.size() + 1) / 2);

@@ -25,7 +25,7 @@ class MatrixTest : public BackendTest {
     const std::vector<float> weights = Rounded(Noise(num_outputs * num_inputs), dtype);
     const std::vector<float> bias = Noise(num_outputs);
     Grid x(num_rows, num_inputs,
-           Rounded(Noise(num_rows * num_inputs), is_gpu() ? dtype : DType::kF32));
+           Rounded(Noise(num_rows * num_inputs), RoundsInputs(dtype) ? dtype : DType::kF32));
     Grid out(num_rows, num_outputs);
     if (mode == WriteMode::kAdd) out = Grid(num_rows, num_outputs, Noise(num_rows * num_outputs));
 

@@ -1,4 +1,6 @@
 // The contract suite's back ends that run on this processor.
+#include <set>
+
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/backend_fixture.h"
@@ -7,6 +9,11 @@ namespace kvrelay {
 
 std::vector<std::string> BackendNames() {
   std::vector<std::string> names = CpuTargets();
+  // EqualBitsTest holds the targets in between to the same results.
+  const std::set<std::string> best_and_oldest = {names.front(), names.back()};
+  for (const std::string& name : best_and_oldest) {
+    names.push_back(name + std::string(kRoundingSuffix));
+  }
   names.emplace_back("reference");
   return names;
 }
@@ -14,7 +21,10 @@ std::vector<std::string> BackendNames() {
 std::unique_ptr<Backend> CreateNamedBackend(const std::string& name, int num_threads,
                                             std::string& /*absence*/) {
   if (name == "reference") return CreateReferenceBackend();
-  CpuBackendResult result = CreateCpuBackend({num_threads, name});
+  CpuBackendResult result = CreateCpuBackend(
+      {.num_threads = num_threads,
+       .target = name.substr(0, name.find(kRoundingSuffix)),
+       .activations = name.ends_with(kRoundingSuffix) ? DType::kBF16 : DType::kF32});
   for (const std::string& problem : result.problems) ADD_FAILURE() << problem;
   return std::move(result.backend);
 }

@@ -5,145 +5,31 @@
 
 #include <algorithm>
 #include <limits>
+#include <type_traits>
 
 #include "kernels/cpu/kernel_table.h"
-#include "kernels/cpu/simd/vectors.h"
+#include "kernels/cpu/simd/attention_tiles.h"
+#include "kernels/cpu/simd/bf16.h"
+#include "kernels/cpu/simd/math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvrelay::HWY_NAMESPACE {
 
-static_assert(kBlockSlots % kLanes == 0, "a slot's lane must not depend on the task's first block");
-
-inline constexpr int kMaxTileQueries = 6;
-inline constexpr int kMaxTileVectors = HWY_MIN(8, kChunkSlots / kLanes);
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// Int8 elements come without their scale. A key's scale is applied to its score, and a value's
-// scale to its weight.
-template <DType kType>
-HWY_INLINE Vec LoadKv(const std::byte* source) {
-  if constexpr (kType == DType::kInt8) {
-    const auto narrow =
-        hn::LoadU(hn::Rebind<int8_t, FloatTag>(), reinterpret_cast<const int8_t*>(source));
-    return hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<FloatTag>(), narrow));
-  } else {
-    return LoadWidened<kType>(source);
-  }
-}
-
-// One dimension of consecutive keys, which may span blocks.
-template <DType kType, int kNumBlocks>
-struct KeyVectors {
-  HWY_INLINE Vec Get(int v) const {
-    return LoadKv<kType>(blocks[v * kLanes / kBlockSlots] + offset +
-                         v * kLanes % kBlockSlots * SizeOf(kType));
-  }
-
-  const std::byte* blocks[kNumBlocks];
-  int64_t offset;
-};
-
-// Consecutive dimensions of one value.
-template <DType kType>
-struct ValueVectors {
-  HWY_INLINE Vec Get(int v) const { return LoadKv<kType>(first + v * kLanes * SizeOf(kType)); }
-
-  const std::byte* first;
-};
-
-// One tile of queries in one chunk. While a block is read, the same block of the next chunk,
-// blocks[i + kChunkBlocks], is prefetched.
-struct ChunkWork {
-  const std::byte* const* blocks;
-  Range slots;    // within the chunk
-  float* scores;  // [query][kChunkSlots]
-};
-
-// Scores at least work.slots. `queries` is [head_dim][kRows].
-template <DType kType, int kRows>
-HWY_NOINLINE void ScoreTile(const ChunkWork& work, const float* queries, int head_dim) {
-  constexpr int kVectors = WidestTile(kRows, kMaxTileVectors);
-  constexpr int kSlots = kVectors * kLanes;
-  constexpr int kNumBlocks = DivideUp(kSlots, kBlockSlots);
-  constexpr int kDimBytes = kBlockSlots * SizeOf(kType);
-  for (int slot = RoundDown(work.slots.begin, kSlots); slot < work.slots.end; slot += kSlots) {
-    KeyVectors<kType, kNumBlocks> keys;
-    uintptr_t upcoming[kNumBlocks];
-    KVRELAY_UNROLL
-    for (int b = 0; b < kNumBlocks; ++b) {
-      keys.blocks[b] = work.blocks[slot / kBlockSlots + b] + slot % kBlockSlots * SizeOf(kType);
-      upcoming[b] = AddressOf(work.blocks[slot / kBlockSlots + b + kChunkBlocks]);
-    }
-    keys.offset = 0;
-
-    Tile<kRows, kVectors> tile;
-    const float* end = queries + head_dim * kRows;
-    for (const float* query = queries; query != end; query += kRows) {
-      KVRELAY_UNROLL
-      for (int b = 0; b < kNumBlocks; ++b) Prefetch<kDimBytes>(upcoming[b] + keys.offset);
-      tile.template Step<1>(query, keys);
-      keys.offset += kDimBytes;
-    }
-    tile.StoreTo(work.scores + slot, kChunkSlots);
-  }
-}
-
-template <DType kType, int kRows = kMaxTileQueries>
-HWY_INLINE void ScoreRows(int num_rows, const ChunkWork& work, const float* queries, int head_dim) {
-  if (num_rows == kRows) return ScoreTile<kType, kRows>(work, queries, head_dim);
-  if constexpr (kRows > 1) ScoreRows<kType, kRows - 1>(num_rows, work, queries, head_dim);
-}
-
-// Adds the weighted values of exactly work.slots, from dimension `dim` on, to `sums`, which is
-// [kRows][padded_dim]. Narrower tiles take the dimensions that this width leaves over.
-template <DType kType, int kRows, int kVectors = WidestTile(kRows, kMaxTileVectors)>
-HWY_NOINLINE void WeighTile(const ChunkWork& work, float* sums, int padded_dim, int dim = 0) {
-  constexpr int kTileBytes = kVectors * kLanes * SizeOf(kType);
-  const int64_t slot_bytes = padded_dim * SizeOf(kType);
-  for (; dim + kVectors * kLanes <= padded_dim; dim += kVectors * kLanes) {
-    const int64_t dim_bytes = dim * SizeOf(kType);
-    Tile<kRows, kVectors> tile;
-    tile.LoadFrom(sums + dim, padded_dim);
-    for (unsigned slot = work.slots.begin; slot < work.slots.end;) {
-      const unsigned block = slot / kBlockSlots;
-      const unsigned end = HWY_MIN(work.slots.end, (block + 1) * kBlockSlots);
-      ValueVectors<kType> values = {work.blocks[block] + slot % kBlockSlots * slot_bytes +
-                                    dim_bytes};
-      // The passes over one block prefetch the next from front to back.
-      uintptr_t upcoming = AddressOf(work.blocks[block + kChunkBlocks]) + dim_bytes * kBlockSlots;
-      for (const float* weight = work.scores + slot; weight != work.scores + end; ++weight) {
-        Prefetch<kTileBytes>(upcoming);
-        tile.template Step<kChunkSlots>(weight, values);
-        values.first += slot_bytes;
-        upcoming += kTileBytes;
-      }
-      slot = end;
-    }
-    tile.StoreTo(sums + dim, padded_dim);
-  }
-  if constexpr (kVectors > 1) {
-    if (dim < padded_dim) WeighTile<kType, kRows, kVectors / 2>(work, sums, padded_dim, dim);
-  }
-}
-
-template <DType kType, int kRows = kMaxTileQueries>
-HWY_INLINE void WeighRows(int num_rows, const ChunkWork& work, float* sums, int padded_dim) {
-  if (work.slots.empty()) return;
-  if (num_rows == kRows) return WeighTile<kType, kRows>(work, sums, padded_dim);
-  if constexpr (kRows > 1) WeighRows<kType, kRows - 1>(num_rows, work, sums, padded_dim);
-}
+static_assert(kBlockSlots % kSumLanes == 0, "a slot's lane must not depend on the first block");
 
 // What a task keeps for each query from one segment to the next.
 struct QueryState {
   // An implicit constructor would lack the instruction set of the code around it.
-  HWY_INLINE QueryState() : maximum(Splat(kMinusInfinity)), total(hn::Zero(kFloats)) {}
+  HWY_INLINE QueryState() : maximum(Splat(kMinusInfinity)) {}
 
   Vec maximum;  // by lane until all scores are known
-  Vec total;    // lane i sums the weights of slots i, i + kLanes and so on
+  LaneSums total;
 };
 
 // One pass over one segment. Queries are counted from the segment's first.
-template <DType kType>
+template <DType kType, InputForm kForm>
 class SegmentPass {
  public:
   // `blocks` and `scores` are the segment's own; `states` are those of the whole task.
@@ -162,9 +48,9 @@ class SegmentPass {
   }
 
   void ScoreKeys() {
-    for (int t = 0; t < num_tiles_; ++t) Pack(tiles_[t].queries);
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.head_dim);
+      if constexpr (kIsPaired) PairKeys(chunk);
       for (int t = 0; t < num_tiles_; ++t) Score(chunk, tiles_[t]);
       for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q);
     }
@@ -173,12 +59,15 @@ class SegmentPass {
   void WeighValues() {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.padded_dim);
+      if constexpr (kIsPaired) PairValues(chunk);
       for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q);
       for (int t = 0; t < num_tiles_; ++t) Weigh(chunk, tiles_[t]);
     }
   }
 
  private:
+  static constexpr bool kIsPaired = kForm == InputForm::kBf16Pairs;
+
   struct QueryTile {
     Range queries;
     Range seen_by_any;
@@ -224,22 +113,51 @@ class SegmentPass {
     }
   }
 
-  float* Packed(Range tile) const { return task_.packed_queries + tile.begin * task_.head_dim; }
+  // Lists the blocks of a chunk's paired copy, and after them those to prefetch. Returns the first.
+  float* ListPairedBlocks(int chunk, int dim) {
+    for (int b = 0; b < kChunkBlocks; ++b) {
+      const float* block = task_.paired_chunk + b * dim * kBlockSlots / 2;
+      paired_blocks_[b] = reinterpret_cast<const std::byte*>(block);
+      paired_blocks_[b + kChunkBlocks] = Blocks(chunk + 1)[b];
+    }
+    return task_.paired_chunk;
+  }
 
-  void Pack(Range tile) const {
-    const float scale = task_.score_scale;
-    for (int r = 0; r < tile.size(); ++r) {
-      const float* query = queries_[tile.begin + r].values;
-      float* packed = Packed(tile) + r;
-      for (int d = 0; d < task_.head_dim; ++d) packed[d * tile.size()] = query[d] * scale;
+  void PairKeys(int chunk) {
+    constexpr int kDimBytes = kBlockSlots * SizeOf(DType::kBF16);
+    const int dim = task_.head_dim;
+    float* pairs = ListPairedBlocks(chunk, dim);
+    for (int b = 0; b < kChunkBlocks; ++b) {
+      const std::byte* keys = Blocks(chunk)[b];
+      for (int d = 0; d < dim; d += 2, keys += 2 * kDimBytes, pairs += kBlockSlots) {
+        Store(ZipToPairs(keys, keys + kDimBytes), pairs);
+      }
+    }
+  }
+
+  // A last slot without a partner is left out.
+  void PairValues(int chunk) {
+    constexpr int kSize = SizeOf(DType::kBF16);
+    const int dim = task_.padded_dim, num_slots = Within(chunk, segment_.slots).end;
+    float* pairs = ListPairedBlocks(chunk, dim);
+    for (int slot = 0; slot + 1 < num_slots; slot += 2, pairs += dim) {
+      const std::byte* values =
+          Blocks(chunk)[slot / kBlockSlots] + slot % kBlockSlots * dim * kSize;
+      for (int d = 0; d < dim; d += kLanes) {
+        Store(ZipToPairs(values + d * kSize, values + (dim + d) * kSize), pairs + d);
+      }
     }
   }
 
   void Score(int chunk, const QueryTile& tile) const {
     const Range slots = Within(chunk, tile.seen_by_any);
     if (slots.empty()) return;
-    ScoreRows<kType>(tile.queries.size(), {Blocks(chunk), slots, Scores(chunk, tile.queries.begin)},
-                     Packed(tile.queries), task_.head_dim);
+    const int first = tile.queries.begin;
+    ScoreRows<std::conditional_t<kIsPaired, PairBlocks, KvBlocks<kType>>>(
+        tile.queries.size(),
+        {kIsPaired ? paired_blocks_ : Blocks(chunk), slots, Scores(chunk, first)},
+        task_.packed_queries + (segment_.queries.begin + first) * kQueryGroupTerms,
+        task_.head_dim / InputsPerTerm(kForm));
   }
 
   // Out of line, so that models without a cap pay nothing for it.
@@ -249,13 +167,13 @@ class SegmentPass {
     }
   }
 
-  // Finishes the scores first, and overwrites those of unseen slots that share a vector with seen
+  // Finishes the scores first, and overwrites those of unseen slots that share a block with seen
   // ones.
   void TrackMaximum(int chunk, int q) {
     const Range seen = Seen(chunk, q);
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
-    const int begin = RoundDown(seen.begin, kLanes);
+    const int begin = RoundDown(seen.begin, kSumLanes), end = RoundUp(seen.end, kSumLanes);
     if constexpr (kType == DType::kInt8) {
       for (int slot = begin; slot < seen.end; slot += kLanes) {
         Store(hn::Mul(Load(scores + slot), Scales(chunk, slot, task_.head_dim)), scores + slot);
@@ -264,7 +182,7 @@ class SegmentPass {
     if (HWY_UNLIKELY(task_.score_cap > 0)) CapScores(task_.score_cap, scores, {begin, seen.end});
     if (seen.size() < kChunkSlots) {
       std::fill(scores + begin, scores + seen.begin, kMinusInfinity);
-      std::fill(scores + seen.end, scores + RoundUp(seen.end, kLanes), kMinusInfinity);
+      std::fill(scores + seen.end, scores + end, kMinusInfinity);
     }
     Vec maximum = states_[q].maximum;
     for (int slot = begin; slot < seen.end; slot += kLanes) {
@@ -273,44 +191,77 @@ class SegmentPass {
     states_[q].maximum = maximum;
   }
 
+  // A bf16 weight is rounded to nearest with ties away from zero, and counts in the total as that.
+  static HWY_INLINE Vec WeightOf(Vec score) {
+    if constexpr (kForm == InputForm::kF32) return ExpOfNonPositive(score, kFineExp2);
+    return UpperHalves(ExpOfNonPositive(score, kCoarseExp2), hn::Set(kWords, 0x8000));
+  }
+
   void Exponentiate(int chunk, int q) {
     const Range seen = Seen(chunk, q);
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
     const Vec maximum = states_[q].maximum;
-    Vec total = states_[q].total;
-    for (int slot = RoundDown(seen.begin, kLanes); slot < seen.end; slot += kLanes) {
-      const Vec weight = ExpOfNonPositive(hn::Sub(Load(scores + slot), maximum));
-      if constexpr (kType == DType::kInt8) {
-        Store(hn::Mul(weight, Scales(chunk, slot, task_.padded_dim)), scores + slot);
-      } else {
-        Store(weight, scores + slot);
+    LaneSums total = states_[q].total;
+    for (int first = RoundDown(seen.begin, kSumLanes); first < seen.end; first += kSumLanes) {
+      KVRELAY_UNROLL
+      for (int lane = 0; lane < kSumLanes; lane += kLanes) {
+        const int slot = first + lane;
+        const Vec weight = WeightOf(hn::Sub(Load(scores + slot), maximum));
+        if constexpr (kType == DType::kInt8) {
+          Store(hn::Mul(weight, Scales(chunk, slot, task_.padded_dim)), scores + slot);
+        } else {
+          Store(weight, scores + slot);
+        }
+        total.Add(lane, weight);
       }
-      total = hn::Add(total, weight);
     }
     states_[q].total = total;
+    if constexpr (kIsPaired) {
+      for (int slot = 0; slot < kChunkSlots; slot += 2 * kLanes) {
+        Store(RoundToPairs(Load(scores + slot), Load(scores + slot + kLanes)),
+              paired_weights_[q] + slot / 2);
+      }
+    }
   }
 
   // A weight of zero would not cancel a NaN, so only the slots that all queries of the tile see are
-  // weighed together. Each query takes those before and after them alone.
-  void Weigh(int chunk, const QueryTile& tile) const {
+  // weighed together. The heads of each row take those before and after them by themselves.
+  void Weigh(int chunk, const QueryTile& tile) {
     const Range any = Within(chunk, tile.seen_by_any);
-    const Range all = Within(chunk, tile.seen_by_all);
-    for (int q = tile.queries.begin; any.begin < all.begin && q < tile.queries.end; ++q) {
-      const Range seen = Seen(chunk, q);
-      WeighSlots(chunk, {q, q + 1}, {seen.begin, std::min(seen.end, all.begin)});
+    Range all = Within(chunk, tile.seen_by_all);
+    if constexpr (kIsPaired) {
+      all.begin = RoundUp(all.begin, 2);
+      all.end = std::max(all.begin, RoundDown(all.end, 2));
     }
-    WeighSlots(chunk, tile.queries, all);
-    for (int q = tile.queries.begin; all.end < any.end && q < tile.queries.end; ++q) {
-      WeighSlots(chunk, {q, q + 1}, {all.end, Seen(chunk, q).end});
+    if (any.begin < all.begin) WeighEdge(chunk, tile.queries, {0, all.begin});
+    if constexpr (kIsPaired) {
+      WeighRows<PairBlocks>(
+          tile.queries.size(),
+          {paired_blocks_, {all.begin / 2, all.end / 2}, paired_weights_[tile.queries.begin]},
+          Sums(tile.queries.begin), task_.padded_dim);
+    } else {
+      WeighSlots(chunk, tile.queries, all);
+    }
+    if (all.end < any.end) WeighEdge(chunk, tile.queries, {all.end, kChunkSlots});
+  }
+
+  // Weighs the part of `edge` that each query sees.
+  void WeighEdge(int chunk, Range queries, Range edge) const {
+    for (Range run = {queries.begin, queries.begin + 1}; run.end <= queries.end; ++run.end) {
+      if (run.end < queries.end && queries_[run.end].slots == queries_[run.begin].slots) continue;
+      const Range seen = Seen(chunk, run.begin);
+      WeighSlots(chunk, run, {std::max(seen.begin, edge.begin), std::min(seen.end, edge.end)});
+      run.begin = run.end;
     }
   }
 
   void WeighSlots(int chunk, Range queries, Range slots) const {
-    WeighRows<kType>(queries.size(), {Blocks(chunk), slots, Scores(chunk, queries.begin)},
-                     task_.sums + (segment_.queries.begin + queries.begin) * task_.padded_dim,
-                     task_.padded_dim);
+    WeighRows<KvBlocks<kType>>(queries.size(), {Blocks(chunk), slots, Scores(chunk, queries.begin)},
+                               Sums(queries.begin), task_.padded_dim);
   }
+
+  float* Sums(int q) const { return task_.sums + (segment_.queries.begin + q) * task_.padded_dim; }
 
   const AttentionTask& task_;
   const Segment segment_;
@@ -321,11 +272,28 @@ class SegmentPass {
   float* const scores_;
   int num_tiles_ = 0;
   QueryTile tiles_[DivideUp(kMaxTaskQueries, kMaxTileQueries)];
+  // The present chunk's blocks and weights, if terms are pairs.
+  const std::byte* paired_blocks_[2 * kChunkBlocks];
+  HWY_ALIGN float paired_weights_[kIsPaired ? kMaxTaskQueries : 1][kChunkSlots];
 };
 
-template <DType kType>
+template <InputForm kForm>
+void PackQueries(const AttentionTask& task) {
+  const Vec scale = Splat(task.score_scale);
+  for (int q = 0; q < std::ssize(task.queries); ++q) {
+    for (int term = 0, d = 0; d < task.head_dim;
+         term += kLanes, d += kLanes * InputsPerTerm(kForm)) {
+      float* group = task.packed_queries + RoundDown(term, kQueryGroupTerms) * kMaxTaskQueries;
+      Store(LoadTerms<kForm>(task.queries[q].values + d, task.head_dim - d, scale),
+            group + q * kQueryGroupTerms + term % kQueryGroupTerms);
+    }
+  }
+}
+
+template <DType kType, InputForm kForm = InputForm::kF32>
 void AttendAs(const AttentionTask& task) {
   const int num_queries = static_cast<int>(task.queries.size());
+  PackQueries<kForm>(task);
   QueryState states[kMaxTaskQueries];
   std::fill_n(task.sums, num_queries * task.padded_dim, 0.0F);
 
@@ -333,7 +301,7 @@ void AttendAs(const AttentionTask& task) {
   for (const bool is_scoring : {true, false}) {
     float* scores = task.scores;
     for (const Segment& segment : task.segments) {
-      SegmentPass<kType> pass(task, segment, blocks, scores, states);
+      SegmentPass<kType, kForm> pass(task, segment, blocks, scores, states);
       is_scoring ? pass.ScoreKeys() : pass.WeighValues();
       blocks += segment.num_chunks() * kChunkBlocks;
       scores += int64_t{segment.num_chunks()} * segment.queries.size() * kChunkSlots;
@@ -344,7 +312,7 @@ void AttendAs(const AttentionTask& task) {
   }
 
   for (int q = 0; q < num_queries; ++q) {
-    const Vec total = Splat(SumOf(states[q].total));
+    const Vec total = Splat(states[q].total.Total());
     const float* sums = task.sums + q * task.padded_dim;
     for (int d = 0; d < task.head_dim; d += kLanes) {
       StoreUpTo(hn::Div(Load(sums + d), total), task.queries[q].out + d, task.head_dim - d);
@@ -352,7 +320,14 @@ void AttendAs(const AttentionTask& task) {
   }
 }
 
-inline void Attend(const AttentionTask& task) {
+template <bool kHasBf16Dot>
+void Attend(const AttentionTask& task) {
+  if constexpr (kHasBf16Dot) {
+    if (task.form == InputForm::kBf16Pairs) {
+      return AttendAs<DType::kBF16, InputForm::kBf16Pairs>(task);
+    }
+  }
+  if (task.form == InputForm::kBf16) return AttendAs<DType::kBF16, InputForm::kBf16>(task);
   switch (task.dtype) {
     case DType::kF32:
       return AttendAs<DType::kF32>(task);

@@ -3,7 +3,8 @@
 
 #include <span>
 
-#include "kernels/cpu/simd/vectors.h"
+#include "kernels/cpu/simd/integer_dots.h"
+#include "kernels/cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvrelay::HWY_NAMESPACE {
@@ -11,20 +12,41 @@ namespace kvrelay::HWY_NAMESPACE {
 // More than latency times pipes on any processor with that many registers.
 inline constexpr int kNumChains = kNumRegisters - 4;
 
-// With a factor of a half, every chain settles at one.
-inline float SpinMultiplyAdds(int64_t num_rounds, float factor) {
-  const Vec operand = Splat(factor);
+// Every multiply-add in these loops is one times one, so the chains count them. Each chain starts
+// from a number of its own, or the compiler would merge them.
+template <Term kTerm>
+float SpinFloats(int64_t num_rounds) {
+  const uint32_t bits = kTerm == Term::kPair ? 0x3F803F80 : 0x3F800000;
+  const Vec ones = hn::BitCast(kFloats, Pinned(hn::Set(kInts, bits)));
   Vec chains[kNumChains];
   KVRELAY_UNROLL
   for (int i = 0; i < kNumChains; ++i) chains[i] = Splat(static_cast<float>(i));
   for (int64_t round = 0; round < num_rounds; ++round) {
     KVRELAY_UNROLL
-    for (int i = 0; i < kNumChains; ++i) chains[i] = hn::MulAdd(chains[i], operand, operand);
+    for (int i = 0; i < kNumChains; ++i) chains[i] = AddTerm<kTerm>(ones, ones, chains[i]);
   }
   Vec sum = hn::Zero(kFloats);
   KVRELAY_UNROLL
   for (int i = 0; i < kNumChains; ++i) sum = hn::Add(sum, chains[i]);
-  return SumOf(sum);
+  return hn::GetLane(hn::SumOfLanes(kFloats, sum));
+}
+
+template <bool kHasDot>
+float SpinBytes(int64_t num_rounds) {
+  const Ints ones = Pinned(hn::Set(kInts, 0x01010101));
+  Ints chains[kNumChains];
+  KVRELAY_UNROLL
+  for (int i = 0; i < kNumChains; ++i) chains[i] = hn::Set(kInts, i);
+  for (int64_t round = 0; round < num_rounds; ++round) {
+    KVRELAY_UNROLL
+    for (int i = 0; i < kNumChains; ++i) {
+      chains[i] = ByteDot<WeightFormat::kInt8, kHasDot>::Step(chains[i], ones, ones);
+    }
+  }
+  Vec sum = hn::Zero(kFloats);
+  KVRELAY_UNROLL
+  for (int i = 0; i < kNumChains; ++i) sum = hn::Add(sum, hn::ConvertTo(kFloats, chains[i]));
+  return hn::GetLane(hn::SumOfLanes(kFloats, sum));
 }
 
 inline uint32_t ReadStreams(std::span<const std::byte> data, int num_streams, int prefetch_bytes) {

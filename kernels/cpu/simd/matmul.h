@@ -3,9 +3,11 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cpu/kernel_table.h"
-#include "kernels/cpu/simd/vectors.h"
+#include "kernels/cpu/simd/bf16.h"
+#include "kernels/cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvrelay::HWY_NAMESPACE {
@@ -20,13 +22,13 @@ inline constexpr int kSliceBytes = 20 << 10;
 // From this many rows, widening a slice once costs less than widening it in every tile.
 inline constexpr int kMinRowsToWiden = 40;
 
-// The bytes of a panel that belong to one input.
-template <DType kType>
-inline constexpr int kInputBytes = kPanelWidth* SizeOf(kType);
-
-// The weights of one input in several panels, two vectors from each.
-template <DType kType>
+// The weights of one term in several panels, two vectors from each.
+template <DType kType, Term kTermOfWeights = Term::kFloat>
 struct PanelVectors {
+  static constexpr Term kTerm = kTermOfWeights;
+  static constexpr int kTermBytes = kPanelWidth * SizeOf(kType);   // in one panel
+  static constexpr int kNumMasks = kType == DType::kBF16 ? 1 : 0;  // that Get() holds in registers
+
   HWY_INLINE Vec Get(int v) const {
     const std::byte* input = first + v / 2 * panel_stride;
     if constexpr (kType == DType::kBF16) {
@@ -42,38 +44,42 @@ struct PanelVectors {
   int64_t panel_stride;
 };
 
-// One tile of rows by a run of inputs.
+using FloatPanels = PanelVectors<DType::kF32>;
+// A pair of bf16 weights is loaded like one float.
+using PairPanels = PanelVectors<DType::kF32, Term::kPair>;
+
+// One tile of rows by a run of terms.
 struct TileWork {
   const float* x;
   const std::byte* weights;
   int64_t panel_stride;  // bytes from one of the tile's panels to the next
-  int num_steps;         // of kDepthStep inputs
+  int num_steps;         // of kDepthStep terms
   uintptr_t prefetch;    // the weights to ask for in the first step
   int prefetch_stride;   // bytes that they advance in each step
-  bool resume;           // whether `sums` holds the sums over earlier inputs
+  bool resume;           // whether `sums` holds the sums over earlier terms
   float* sums;           // [row][panel][kPanelWidth]
 };
 
-template <DType kType, int kRows, int kPanels, int kPrefetchBytes>
+template <class Panels, int kRows, int kPanels, int kPrefetchBytes>
 HWY_NOINLINE void MultiplyTile(const TileWork& work) {
   // GCC spills sums from the unrolled step of a large tile, which has little to gain from it.
-  constexpr bool kUnroll = RegistersOfTile(kRows, 2 * kPanels) <= (kType == DType::kBF16 ? 12 : 15);
-  Tile<kRows, 2 * kPanels> tile;
+  constexpr bool kUnroll = RegistersOfTile(kRows, 2 * kPanels) <= (Panels::kNumMasks > 0 ? 12 : 15);
+  Tile<kRows, 2 * kPanels, Panels::kTerm> tile;
   if (work.resume) tile.LoadFrom(work.sums, kPanels * kPanelWidth);
   const float* x = work.x;
-  PanelVectors<kType> weights = {work.weights, work.panel_stride};
+  Panels weights = {work.weights, work.panel_stride};
   uintptr_t prefetch = work.prefetch;
   for (int step = work.num_steps; step > 0; --step) {
     KVRELAY_UNROLL
     for (int p = 0; p < kPanels; ++p) Prefetch<kPrefetchBytes>(prefetch + p * work.panel_stride);
     if constexpr (kUnroll) {
       KVRELAY_UNROLL
-      for (int k = 0; k < kDepthStep; ++k, weights.first += kInputBytes<kType>) {
+      for (int k = 0; k < kDepthStep; ++k, weights.first += Panels::kTermBytes) {
         tile.template Step<kDepthStep>(x + k, weights);
       }
     } else {
 #pragma GCC unroll 1
-      for (int k = 0; k < kDepthStep; ++k, weights.first += kInputBytes<kType>) {
+      for (int k = 0; k < kDepthStep; ++k, weights.first += Panels::kTermBytes) {
         tile.template Step<kDepthStep>(x + k, weights);
       }
     }
@@ -84,10 +90,10 @@ HWY_NOINLINE void MultiplyTile(const TileWork& work) {
 }
 
 // MultiplyTile() on one panel, for a number of rows known only at run time.
-template <DType kType, int kPrefetchBytes, int kRows = kMaxTileRows>
+template <class Panels, int kPrefetchBytes, int kRows = kMaxTileRows>
 HWY_INLINE void MultiplyRows(int num_rows, const TileWork& work) {
-  if (num_rows == kRows) return MultiplyTile<kType, kRows, 1, kPrefetchBytes>(work);
-  if constexpr (kRows > 1) MultiplyRows<kType, kPrefetchBytes, kRows - 1>(num_rows, work);
+  if (num_rows == kRows) return MultiplyTile<Panels, kRows, 1, kPrefetchBytes>(work);
+  if constexpr (kRows > 1) MultiplyRows<Panels, kPrefetchBytes, kRows - 1>(num_rows, work);
 }
 
 // `cols` may reach past the last column.
@@ -110,16 +116,16 @@ constexpr Range ColumnsOf(int panel) { return {panel * kPanelWidth, (panel + 1) 
 
 // A single tile reads each weight once, so it is bound by memory. The panels are cut into kStreams
 // runs that are read side by side; the few left over follow in fewer streams.
-template <DType kType, int kRows, int kStreams>
+template <class Panels, int kRows, int kStreams>
 void StreamPanels(const MatMulTask& task, Range panels) {
-  constexpr int kStepBytes = kDepthStep * kInputBytes<kType>;
+  constexpr int kStepBytes = kDepthStep * Panels::kTermBytes;
   const Range rows = task.tile_rows[task.tiles.begin];
-  const int64_t panel_bytes = int64_t{task.depth} * kInputBytes<kType>;
+  const int64_t panel_bytes = int64_t{task.depth} * Panels::kTermBytes;
   const int run_length = panels.size() / kStreams;
   HWY_ALIGN float sums[kRows * kStreams * kPanelWidth];
   for (int panel = panels.begin; panel < panels.begin + run_length; ++panel) {
     const std::byte* weights = task.weights + panel * panel_bytes;
-    MultiplyTile<kType, kRows, kStreams, kStepBytes>({
+    MultiplyTile<Panels, kRows, kStreams, kStepBytes>({
         .x = task.x + int64_t{rows.begin} * task.depth,
         .weights = weights,
         .panel_stride = run_length * panel_bytes,
@@ -135,23 +141,23 @@ void StreamPanels(const MatMulTask& task, Range panels) {
     }
   }
   if constexpr (kStreams > 1) {
-    StreamPanels<kType, kRows, 1>(task, {panels.begin + run_length * kStreams, panels.end});
+    StreamPanels<Panels, kRows, 1>(task, {panels.begin + run_length * kStreams, panels.end});
   }
 }
 
-template <DType kType, int kRows = kMaxTileRows>
+template <class Panels, int kRows = kMaxTileRows>
 HWY_INLINE void StreamRows(int num_rows, const MatMulTask& task) {
-  constexpr int kMaskRegisters = kType == DType::kBF16 ? 1 : 0;
-  constexpr int kStreams =
-      kRows <= kMaxStreamedRows ? WidestTile(kRows, 2 * kMaxPanelStreams, kMaskRegisters) / 2 : 1;
-  if (num_rows == kRows) return StreamPanels<kType, kRows, kStreams>(task, task.panels);
-  if constexpr (kRows > 1) StreamRows<kType, kRows - 1>(num_rows, task);
+  constexpr int kStreams = kRows <= kMaxStreamedRows
+                               ? WidestTile(kRows, 2 * kMaxPanelStreams, Panels::kNumMasks) / 2
+                               : 1;
+  if (num_rows == kRows) return StreamPanels<Panels, kRows, kStreams>(task, task.panels);
+  if constexpr (kRows > 1) StreamRows<Panels, kRows - 1>(num_rows, task);
 }
 
-template <DType kType>
+template <class Panels>
 void WidenSlice(const std::byte* slice, int num_inputs, float* wide) {
-  for (int k = 0; k < num_inputs; ++k, slice += kInputBytes<kType>, wide += kPanelWidth) {
-    const PanelVectors<kType> weights = {slice, 0};
+  for (int k = 0; k < num_inputs; ++k, slice += Panels::kTermBytes, wide += kPanelWidth) {
+    const Panels weights = {slice, 0};
     const Vec low = weights.Get(0);
     const Vec high = weights.Get(1);
     Store(low, wide);
@@ -162,24 +168,24 @@ void WidenSlice(const std::byte* slice, int num_inputs, float* wide) {
 // With several tiles, the product is bound by arithmetic. Each slice meets every tile, and each
 // tile prefetches its share of the slice that follows in memory. Sums wait in memory between
 // slices, unrounded.
-template <DType kType, bool kWiden>
+template <class Panels, bool kWiden>
 void MultiplySlices(const MatMulTask& task) {
-  constexpr DType kTileType = kWiden ? DType::kF32 : kType;
-  constexpr int kStepBytes = kDepthStep * kInputBytes<kType>;
+  using TilePanels = std::conditional_t<kWiden, FloatPanels, Panels>;
+  constexpr int kStepBytes = kDepthStep * Panels::kTermBytes;
   constexpr int kPrefetchBytes = kWiden ? kCacheLineBytes : kStepBytes / 2;
   HWY_ALIGN float sums[kMaxBlockRows * kPanelWidth];
   HWY_ALIGN float wide[kWiden ? kSliceBytes / sizeof(float) : 1];
 
   const EvenSplit slices = EvenSplit::AtMost(task.depth / kDepthStep,
-                                             kSliceBytes / (kDepthStep * kInputBytes<kTileType>));
+                                             kSliceBytes / (kDepthStep * TilePanels::kTermBytes));
   const int prefetch_stride = DivideUp(kStepBytes, task.tiles.size());
   const std::byte* slice =
-      task.weights + int64_t{task.depth} * kInputBytes<kType> * task.panels.begin;
+      task.weights + int64_t{task.depth} * Panels::kTermBytes * task.panels.begin;
   for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
     for (int s = 0; s < slices.num_parts(); ++s) {
       const Range steps = slices[s];
       const bool is_last = s + 1 == slices.num_parts();
-      if constexpr (kWiden) WidenSlice<kType>(slice, steps.size() * kDepthStep, wide);
+      if constexpr (kWiden) WidenSlice<Panels>(slice, steps.size() * kDepthStep, wide);
       TileWork work = {.weights = kWiden ? reinterpret_cast<const std::byte*>(wide) : slice,
                        .num_steps = steps.size(),
                        .prefetch = AddressOf(slice) + steps.size() * kStepBytes,
@@ -193,7 +199,7 @@ void MultiplySlices(const MatMulTask& task) {
               AddressOf(task.output.out.row(row) + panel * kPanelWidth));
         }
         work.x = task.x + int64_t{rows.begin} * task.depth + steps.begin * kDepthStep * rows.size();
-        MultiplyRows<kTileType, kPrefetchBytes>(rows.size(), work);
+        MultiplyRows<TilePanels, kPrefetchBytes>(rows.size(), work);
         if (is_last) WriteOutputs(task.output, rows, ColumnsOf(panel), work.sums, kPanelWidth);
         work.prefetch += steps.size() * prefetch_stride;
         work.sums += rows.size() * kPanelWidth;
@@ -203,28 +209,59 @@ void MultiplySlices(const MatMulTask& task) {
   }
 }
 
-template <DType kType>
+template <class Panels>
 void MultiplyAs(const MatMulTask& task) {
   const int num_rows =
       task.tile_rows.begin(task.tiles.end) - task.tile_rows.begin(task.tiles.begin);
-  if (task.tiles.size() == 1) return StreamRows<kType>(num_rows, task);
-  if constexpr (kType != DType::kF32) {
-    if (num_rows >= kMinRowsToWiden) return MultiplySlices<kType, true>(task);
+  if (task.tiles.size() == 1) return StreamRows<Panels>(num_rows, task);
+  if constexpr (Panels::kTermBytes < FloatPanels::kTermBytes) {
+    if (num_rows >= kMinRowsToWiden) return MultiplySlices<Panels, true>(task);
   }
-  MultiplySlices<kType, false>(task);
+  MultiplySlices<Panels, false>(task);
 }
 
-inline void Multiply(const MatMulTask& task) {
+template <bool kHasBf16Dot>
+void Multiply(const MatMulTask& task) {
+  if constexpr (kHasBf16Dot) {
+    if (task.form == InputForm::kBf16Pairs) return MultiplyAs<PairPanels>(task);
+  }
   switch (task.dtype) {
     case DType::kF32:
-      return MultiplyAs<DType::kF32>(task);
+      return MultiplyAs<PanelVectors<DType::kF32>>(task);
     case DType::kF16:
-      return MultiplyAs<DType::kF16>(task);
+      return MultiplyAs<PanelVectors<DType::kF16>>(task);
     case DType::kBF16:
-      return MultiplyAs<DType::kBF16>(task);
+      return MultiplyAs<PanelVectors<DType::kBF16>>(task);
     case DType::kInt8:  // Only KV has this type.
       __builtin_trap();
   }
+}
+
+template <InputForm kForm>
+void PackTileAs(Rows x, int depth, float* tile) {
+  const int64_t step_stride = int64_t{x.num_rows} * kDepthStep;
+  for (int r = 0; r < x.num_rows; ++r) {
+    float* next = tile + r * kDepthStep;
+    for (int term = 0; term < depth; term += kLanes) {
+      const int col = term * InputsPerTerm(kForm);
+      HWY_ALIGN float terms[kLanes];
+      Store(LoadTerms<kForm>(x.row(r) + col, x.num_cols - col, Splat(1)), terms);
+      KVRELAY_UNROLL
+      for (int i = 0; i < kLanes; i += kDepthStep, next += step_stride) {
+        if (HWY_UNLIKELY(term + i == depth)) break;
+        std::memcpy(next, terms + i, kDepthStep * sizeof(float));
+      }
+    }
+  }
+}
+
+template <bool kHasBf16Dot>
+void PackTile(InputForm form, Rows x, int depth, float* tile) {
+  if constexpr (kHasBf16Dot) {
+    if (form == InputForm::kBf16Pairs) return PackTileAs<InputForm::kBf16Pairs>(x, depth, tile);
+  }
+  if (form == InputForm::kBf16) return PackTileAs<InputForm::kBf16>(x, depth, tile);
+  PackTileAs<InputForm::kF32>(x, depth, tile);
 }
 
 }  // namespace kvrelay::HWY_NAMESPACE

@@ -1,5 +1,6 @@
 // The CPU's implementation of each op in kernels/ops.h: first the inner loops, which are compiled
-// for one instruction set, and then an Execute() for each op, which shares its rows among threads.
+// for one instruction set, and then the calls to them. An op whose rows are independent needs only
+// an ExecuteRow(). Any other has an Execute(), which shares its work among threads.
 #pragma once
 
 #include <cmath>
@@ -7,29 +8,34 @@
 #include <variant>
 
 #include "kernels/cpu/op_context.h"
-#include "kernels/cpu/simd/vectors.h"
+#include "kernels/cpu/simd/math.h"
 #include "kernels/ops.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvrelay::HWY_NAMESPACE {
 
-inline float MeanOf(const float* x, int size) {
-  Vec sum = hn::Zero(kFloats);
-  for (int i = 0; i < size; i += kLanes) sum = hn::Add(sum, LoadUpTo(x + i, size - i));
-  return SumOf(sum) / static_cast<float>(size);
+// The mean of x[i] - centre, or of its square.
+template <bool kSquares>
+HWY_INLINE float MeanOf(const float* x, int size, Vec centre) {
+  LaneSums sums;
+  for (int first = 0; first < size; first += kSumLanes) {
+    KVRELAY_UNROLL
+    for (int lane = 0; lane < kSumLanes; lane += kLanes) {
+      const int count = size - first - lane;
+      if (count <= 0) break;
+      Vec term = hn::Sub(LoadUpTo(x + first + lane, count), centre);
+      if (count < kLanes) term = hn::IfThenElseZero(hn::FirstN(kFloats, count), term);
+      sums.Add(lane, kSquares ? hn::Mul(term, term) : term);
+    }
+  }
+  return sums.Total() / static_cast<float>(size);
 }
 
 inline void Normalize(const NormalizeOp& op, int group, const float* x, float* out) {
   const int size = op.group_size();
   const float *weight = op.WeightOf(group), *bias = op.BiasOf(group);
-  const Vec mean = Splat(op.kind == NormKind::kLayer ? MeanOf(x, size) : 0);
-  Vec squares = hn::Zero(kFloats);
-  for (int i = 0; i < size; i += kLanes) {
-    Vec centred = hn::Sub(LoadUpTo(x + i, size - i), mean);
-    if (size - i < kLanes) centred = hn::IfThenElseZero(hn::FirstN(kFloats, size - i), centred);
-    squares = hn::MulAdd(centred, centred, squares);
-  }
-  const Vec scale = Splat(1 / std::sqrt(SumOf(squares) / static_cast<float>(size) + op.epsilon));
+  const Vec mean = Splat(op.kind == NormKind::kLayer ? MeanOf<false>(x, size, Splat(0)) : 0);
+  const Vec scale = Splat(1 / std::sqrt(MeanOf<true>(x, size, mean) + op.epsilon));
   for (int i = 0; i < size; i += kLanes) {
     const Vec unit = hn::Mul(hn::Sub(LoadUpTo(x + i, size - i), mean), scale);
     Vec result = hn::Mul(unit, LoadUpTo(weight + i, size - i));
@@ -39,7 +45,7 @@ inline void Normalize(const NormalizeOp& op, int group, const float* x, float* o
 }
 
 HWY_INLINE Vec Sigmoid(Vec x) {
-  const Vec small = ExpOfNonPositive(hn::Neg(hn::Abs(x)));
+  const Vec small = ExpOfNonPositive(hn::Neg(hn::Abs(x)), kFineExp2);
   const Vec one = Splat(1);
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kFloats)), small, one), hn::Add(one, small));
 }
@@ -48,7 +54,8 @@ HWY_INLINE Vec Sigmoid(Vec x) {
 HWY_INLINE Vec GateOf(Activation activation, Vec x) {
   if (activation == Activation::kSilu) return x;
   constexpr float kLinear = 1.59576912F;  // 2 sqrt(2 / pi)
-  return hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(kLinear * 0.044715F), Splat(kLinear)));
+  constexpr float kSeries[] = {kLinear, kLinear * 0.044715F};
+  return hn::Mul(x, Polynomial(hn::Mul(x, x), kSeries));
 }
 
 inline void Activate(Activation activation, float* x, const float* multiplier, int count) {
@@ -62,10 +69,8 @@ inline void Activate(Activation activation, float* x, const float* multiplier, i
 
 inline void Scale(float factor, const float* x, WriteMode mode, float* out, int count) {
   for (int i = 0; i < count; i += kLanes) {
-    const Vec input = LoadUpTo(x + i, count - i);
-    const Vec result = mode == WriteMode::kAdd
-                           ? hn::MulAdd(input, Splat(factor), LoadUpTo(out + i, count - i))
-                           : hn::Mul(input, Splat(factor));
+    Vec result = hn::Mul(LoadUpTo(x + i, count - i), Splat(factor));
+    if (mode == WriteMode::kAdd) result = hn::Add(result, LoadUpTo(out + i, count - i));
     StoreUpTo(result, out + i, count - i);
   }
 }
@@ -84,20 +89,18 @@ inline void Rotate(const float* cos_sin, int half, float* head) {
     const Vec sine = LoadUpTo(cos_sin + half + i, count);
     const Vec x = LoadUpTo(head + i, count);
     const Vec y = LoadUpTo(head + half + i, count);
-    StoreUpTo(hn::NegMulAdd(y, sine, hn::Mul(x, cosine)), head + i, count);
-    StoreUpTo(hn::MulAdd(x, sine, hn::Mul(y, cosine)), head + half + i, count);
+    StoreUpTo(hn::Sub(hn::Mul(x, cosine), hn::Mul(y, sine)), head + i, count);
+    StoreUpTo(hn::Add(hn::Mul(y, cosine), hn::Mul(x, sine)), head + half + i, count);
   }
 }
 
 }  // namespace kvrelay::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-// The second argument of ForEach() estimates the cycles of a row: about one for each element.
 namespace kvrelay::HWY_NAMESPACE {
 
 inline void Execute(const MatMulOp& op, const CpuOpContext& context) {
-  context.matmul.Run(op);
-  context.CheckUnchanged(static_cast<const CpuMatrix&>(*op.weights));
+  context.Multiply(op, /*producer=*/nullptr);
 }
 
 inline void Execute(const EmbedOp& op, const CpuOpContext& context) {
@@ -114,30 +117,44 @@ inline void Execute(const SelectRowsOp& op, const CpuOpContext& /*context*/) {
   }
 }
 
-inline void Execute(const NormalizeOp& op, const CpuOpContext& context) {
-  context.pool.ForEach(op.x.num_rows, op.x.num_cols, [&](int row) {
-    for (int group = 0, col = 0; col < op.x.num_cols; ++group, col += op.group_size()) {
-      Normalize(op, group, op.x.row(row) + col, op.out.row(row) + col);
+inline void ExecuteRow(const NormalizeOp& op, int row) {
+  for (int group = 0, col = 0; col < op.x.num_cols; ++group, col += op.group_size()) {
+    Normalize(op, group, op.x.row(row) + col, op.out.row(row) + col);
+  }
+}
+
+inline void ExecuteRow(const ActivateOp& op, int row) {
+  const float* multiplier = op.multiplier.is_absent() ? nullptr : op.multiplier.row(row);
+  Activate(op.activation, op.x.row(row), multiplier, op.x.num_cols);
+}
+
+inline void ExecuteRow(const ScaleOp& op, int row) {
+  Scale(op.factor, op.x.row(row), op.mode, op.out.row(row), op.x.num_cols);
+}
+
+inline void ExecuteRow(const SoftCapOp& op, int row) {
+  SoftCap(op.cap, op.x.row(row), op.x.num_cols);
+}
+
+template <class SomeOp>
+concept RowWise = requires(const SomeOp& op) {
+  ExecuteRow(op, 0);
+};
+
+// A row takes about one cycle for each element.
+template <RowWise SomeOp>
+void Execute(const SomeOp& op, const CpuOpContext& context) {
+  context.pool.ForEach(op.x.num_rows, op.x.num_cols, [&](int row) { ExecuteRow(op, row); });
+}
+
+inline bool RunRows(const Op& op, Range rows) {
+  const auto run = [&]<class SomeOp>(const SomeOp& each) {
+    if constexpr (RowWise<SomeOp>) {
+      for (int row = rows.begin; row < rows.end; ++row) ExecuteRow(each, row);
     }
-  });
-}
-
-inline void Execute(const ActivateOp& op, const CpuOpContext& context) {
-  context.pool.ForEach(op.x.num_rows, op.x.num_cols, [&](int row) {
-    const float* multiplier = op.multiplier.is_absent() ? nullptr : op.multiplier.row(row);
-    Activate(op.activation, op.x.row(row), multiplier, op.x.num_cols);
-  });
-}
-
-inline void Execute(const ScaleOp& op, const CpuOpContext& context) {
-  context.pool.ForEach(op.x.num_rows, op.x.num_cols, [&](int row) {
-    Scale(op.factor, op.x.row(row), op.mode, op.out.row(row), op.x.num_cols);
-  });
-}
-
-inline void Execute(const SoftCapOp& op, const CpuOpContext& context) {
-  context.pool.ForEach(op.x.num_rows, op.x.num_cols,
-                       [&](int row) { SoftCap(op.cap, op.x.row(row), op.x.num_cols); });
+    return RowWise<SomeOp>;
+  };
+  return std::visit(run, op);
 }
 
 inline void RunOp(const Op& op, const CpuOpContext& context) {

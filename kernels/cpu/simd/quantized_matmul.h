@@ -55,44 +55,50 @@ void RoundRowsAs(Rows x, Range rows, std::byte* inputs) {
   }
 }
 
+// The scales of one block in each of kPanels panels.
+template <int kPanels = 1>
 struct BlockScales {
-  HWY_INLINE explicit BlockScales(const std::byte* block) {
+  static constexpr int kVectors = kPanels * kBlockVectors;
+
+  HWY_INLINE explicit BlockScales(const std::byte* block, int64_t panel_stride = 0) {
     KVRELAY_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) {
-      vectors[v] = LoadWidened<DType::kF16>(block + v * kLanes * SizeOf(DType::kF16));
+    for (int v = 0; v < kVectors; ++v) {
+      vectors[v] = LoadWidened<DType::kF16>(block + v / kBlockVectors * panel_stride +
+                                            v % kBlockVectors * kLanes * SizeOf(DType::kF16));
     }
   }
 
-  Vec vectors[kBlockVectors];
+  Vec vectors[kVectors];
 };
 
-// Adds one block's part to `sums`, which is [kRows][kBlockOutputs].
-template <int kRows, class Dot>
-HWY_INLINE void AddBlock(const Dot& dot, const BlockScales& scales,
+// Adds one block's part to `sums`, which is [kRows][kPanels][kBlockOutputs].
+template <int kRows, class Dot, int kPanels>
+HWY_INLINE void AddBlock(const Dot& dot, const BlockScales<kPanels>& scales,
                          const typename Dot::Input* inputs, float* sums) {
-  Ints totals[kRows][kBlockVectors];
+  constexpr int kVectors = BlockScales<kPanels>::kVectors;
+  Ints totals[kRows][kVectors];
   KVRELAY_UNROLL
-  for (int i = 0; i < kRows * kBlockVectors; ++i) {
-    const int r = i / kBlockVectors, v = i % kBlockVectors;
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int r = i / kVectors, v = i % kVectors;
     totals[r][v] = dot.Start(v, inputs[r]);
   }
   KVRELAY_UNROLL
   for (int quad = 0; quad < kBlockQuads; ++quad) {
-    decltype(dot.Weights(0, 0)) weights[kBlockVectors];
+    decltype(dot.Weights(0, 0)) weights[kVectors];
     KVRELAY_UNROLL
-    for (int v = 0; v < kBlockVectors; ++v) weights[v] = dot.Weights(quad, v);
+    for (int v = 0; v < kVectors; ++v) weights[v] = dot.Weights(quad, v);
     KVRELAY_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const auto x = Dot::Inputs(inputs[r], quad);
       KVRELAY_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         totals[r][v] = Pinned(Dot::Step(totals[r][v], weights[v], x));
       }
     }
   }
   KVRELAY_UNROLL
-  for (int i = 0; i < kRows * kBlockVectors; ++i) {
-    const int r = i / kBlockVectors, v = i % kBlockVectors;
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int r = i / kVectors, v = i % kVectors;
     const Vec total = hn::ConvertTo(kFloats, Dot::Finish(totals[r][v], inputs[r]));
     const Vec scale = hn::Mul(scales.vectors[v], Splat(inputs[r].scale));
     Store(hn::MulAdd(total, scale, Load(sums + i * kLanes)), sums + i * kLanes);
@@ -102,13 +108,13 @@ HWY_INLINE void AddBlock(const Dot& dot, const BlockScales& scales,
 // Kept apart from its caller, so that the weights are read from memory and not held in
 // registers.
 template <int kRows, class Dot>
-HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales& scales,
+HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales<>& scales,
                                  const typename Dot::Input* inputs, float* sums) {
   AddBlock<kRows>(dot, scales, inputs, sums);
 }
 
 template <int kRows, class Dot>
-HWY_INLINE void AddBlockToRows(int num_rows, const Dot& dot, const BlockScales& scales,
+HWY_INLINE void AddBlockToRows(int num_rows, const Dot& dot, const BlockScales<>& scales,
                                const typename Dot::Input* inputs, float* sums) {
   for (; num_rows >= kRows; num_rows -= kRows, inputs += kRows, sums += kRows * kBlockOutputs) {
     AddBlockToTile<kRows>(dot, scales, inputs, sums);
@@ -134,11 +140,60 @@ void MultiplyManyRows(const QuantizedTask& task) {
         reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
     for (int b = task.weights.num_blocks(); b > 0; --b) {
       Prefetch<BlockBytes(kFormat)>(AddressOf(block) + kQuantizedPrefetchBytes);
-      AddBlockToRows<kQuantizedTileRows>(num_rows, Dot(block), BlockScales(block), inputs, sums);
+      AddBlockToRows<kQuantizedTileRows>(num_rows, Dot(block), BlockScales<>(block), inputs, sums);
       block += BlockBytes(kFormat);
       inputs += task.output.out.num_rows;
     }
     WriteBlockOutputs(task, panel, sums);
+  }
+}
+
+// One block of two panels, unpacked. In AVX-512 it takes half of the registers.
+template <class Dot>
+struct HeldBlocks : Dot {
+  HWY_INLINE HeldBlocks(const std::byte* block, int64_t panel_stride) : Dot(block) {
+    KVRELAY_UNROLL
+    for (int i = 0; i < 2 * kBlockQuads; ++i) {
+      quads[i / 2][i % 2] = Pinned(Dot(block + i % 2 * panel_stride).Weights(i / 2, 0));
+    }
+  }
+  HWY_INLINE Ints Weights(int quad, int v) const { return quads[quad][v]; }
+
+  Ints quads[kBlockQuads][2];
+};
+
+// MultiplyManyRows() for AVX-512 with VNNI, whose dot products outrun the loads of that function.
+// Here the weights stay in registers while all rows pass, and each input meets two panels.
+template <WeightFormat kFormat, class Dot>
+void MultiplyPanelPairs(const QuantizedTask& task) {
+  constexpr int kRows = 4, kWidth = 2 * kBlockOutputs;
+  const int num_rows = task.rows.size();
+  const int64_t panel_bytes = task.weights.panel_bytes();
+  HWY_ALIGN float sums[kMaxBlockRows * kWidth];
+  for (int panel = task.panels.begin; panel < task.panels.end; panel += 2) {
+    // A last panel without a partner is multiplied twice, and written once.
+    const int num_panels = std::min(2, task.panels.end - panel);
+    const int64_t stride = (num_panels - 1) * panel_bytes;
+    const std::byte* block = task.weights.data + panel * panel_bytes;
+    uintptr_t upcoming = AddressOf(block) + 2 * panel_bytes;
+    const auto* inputs =
+        reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
+    std::fill_n(sums, num_rows * kWidth, 0.0F);
+    for (int b = task.weights.num_blocks(); b > 0; --b) {
+      Prefetch<2 * BlockBytes(kFormat)>(upcoming);
+      const HeldBlocks<Dot> dot(block, stride);
+      const BlockScales<2> scales(block, stride);
+      int row = 0;
+      for (; row + kRows <= num_rows; row += kRows) {
+        AddBlock<kRows>(dot, scales, inputs + row, sums + row * kWidth);
+      }
+      for (; row < num_rows; ++row) AddBlock<1>(dot, scales, inputs + row, sums + row * kWidth);
+      block += BlockBytes(kFormat);
+      upcoming += 2 * BlockBytes(kFormat);
+      inputs += task.output.out.num_rows;
+    }
+    WriteOutputs(task.output, task.rows,
+                 {panel * kBlockOutputs, (panel + num_panels) * kBlockOutputs}, sums, kWidth);
   }
 }
 
@@ -158,7 +213,7 @@ void MultiplyFewRows(const QuantizedTask& task, Range panels) {
       for (int s = 0; s < kStreams; ++s) {
         const std::byte* block = first + s * run_bytes;
         Prefetch<BlockBytes(kFormat)>(AddressOf(block) + kQuantizedPrefetchBytes);
-        AddBlock<kRows>(Dot(block), BlockScales(block), inputs, sums[s]);
+        AddBlock<kRows>(Dot(block), BlockScales<>(block), inputs, sums[s]);
       }
       first += BlockBytes(kFormat);
       inputs += task.output.out.num_rows;
@@ -178,7 +233,11 @@ void MultiplyQuantizedAs(const QuantizedTask& task) {
     return MultiplyFewRows<kFormat, typename Dots::Few, 1>(task, task.panels);
   if (task.rows.size() == 2)
     return MultiplyFewRows<kFormat, typename Dots::Few, 2>(task, task.panels);
-  MultiplyManyRows<kFormat, typename Dots::Many>(task);
+  if constexpr (kHasDot && kBlockVectors == 1) {
+    MultiplyPanelPairs<kFormat, typename Dots::Many>(task);
+  } else {
+    MultiplyManyRows<kFormat, typename Dots::Many>(task);
+  }
 }
 
 template <bool kHasDot>

@@ -61,6 +61,17 @@ TEST_P(TransformersTest, EveryCpuTargetAgreesInChunksOfAnySize) {
   }
 }
 
+TEST_P(TransformersTest, TargetsOfOneNumericsNameGiveTheSameLogits) {
+  for (const DType activations : {DType::kF32, DType::kBF16}) {
+    std::map<std::string, std::vector<float>> by_numerics;
+    for (const std::string& target : CpuTargets()) {
+      const auto backend = CreateCpuBackend({.target = target, .activations = activations}).backend;
+      const std::vector<float> logits = expected_.Compute(*backend);
+      EXPECT_EQ(logits, by_numerics.emplace(backend->numerics(), logits).first->second) << target;
+    }
+  }
+}
+
 TEST_P(TransformersTest, InputEmbeddingsAreThoseOfTransformersAndStandForTheirTokens) {
   const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
   const auto model = LoadModel(DataPath("models") / GetParam(), *backend).value();
