@@ -3,6 +3,7 @@
 #include <absl/functional/any_invocable.h>
 
 #include <condition_variable>
+#include <cstdint>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -17,11 +18,7 @@ class TaskQueue {
   using Task = absl::AnyInvocable<void()>;
 
   // Thread-safe.
-  void Post(Task task) {
-    const std::lock_guard lock(mutex_);
-    posted_.push_back(std::move(task));
-    arrived_.notify_one();
-  }
+  void Post(Task task) { PostWhenRoom(SIZE_MAX, std::move(task)); }
 
   // Like Post(), but first waits until fewer than `max_posted` tasks await the next RunAll(). Any
   // thread but the owner may call it.

@@ -43,7 +43,6 @@ kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda"
 # archives, and not targets, which would bring their shared libraries. Debian has no archive of
 # spdlog or Highway. So it gets its own log.cc, with spdlog's headers alone, and the linker drops the
 # one function that calls Highway's library.
-target_compile_options(kvrelay_cpu PRIVATE -ffunction-sections)
 set(archives bench engine runtime kv model format cpu cuda kernels base)
 list(TRANSFORM archives REPLACE ".+" "$<TARGET_FILE:kvrelay_\\0>")
 file(GLOB absl_archives "${absl_DIR}/../../libabsl_*.a")
