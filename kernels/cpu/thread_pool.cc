@@ -1,5 +1,7 @@
 #include "kernels/cpu/thread_pool.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -75,6 +77,13 @@ void ThreadPool::Stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+void ThreadPool::SpreadOverCores() {
+  std::vector<pthread_t> handles;
+  handles.reserve(workers_.size());
+  for (std::thread& worker : workers_) handles.push_back(worker.native_handle());
+  placement_ = ThreadPlacement(handles, DivideCpus(AllowedCpus(), num_threads()));
+}
+
 int ThreadPool::NumTasksFor(int64_t cycles) const {
   if (workers_.empty()) return 1;
   const int wanted = static_cast<int>(
@@ -87,6 +96,7 @@ void ThreadPool::RunJob(const Job& job) {
     for (int task = 0; task < job.num_tasks; ++task) job.call(job.context, task, 0);
     return;
   }
+  placement_.MakeRoomForCaller(sched_getcpu());
   job_ = job;
   num_unfinished_ = job.num_tasks;
   num_unclaimed_ = job.num_tasks;

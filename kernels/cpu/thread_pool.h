@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/cpu/affinity.h"
 #include "kernels/cpu/arithmetic.h"
 #include "kernels/cpu/scratch.h"
 
@@ -22,6 +23,9 @@ class ThreadPool {
   ~ThreadPool();
 
   int num_threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // Gives each thread cores of its own among the caller's CPUs, as DivideCpus() describes.
+  void SpreadOverCores();
 
   // How many tasks to cut `cycles` of work into: one if sharing would not pay.
   int NumTasksFor(int64_t cycles) const;
@@ -78,6 +82,7 @@ class ThreadPool {
   Signal job_posted_;
   Signal job_finished_;
   std::vector<std::thread> workers_;
+  ThreadPlacement placement_;
 };
 
 }  // namespace kvrelay

@@ -8,6 +8,6 @@ target_link_libraries(kernel_contract PUBLIC kvrelay_cpu GTest::gtest)
 target_compile_options(kernel_contract PRIVATE -O0)
 
 kvrelay_test(kernels
-  SOURCES cpu_test.cc dtype_test.cc equal_bits_test.cc host_backends.cc host_sampler_test.cc
-          thread_pool_test.cc
+  SOURCES affinity_test.cc cpu_test.cc dtype_test.cc equal_bits_test.cc host_backends.cc
+          host_sampler_test.cc thread_pool_test.cc topology_test.cc
   DEPS kernel_contract)
