@@ -19,6 +19,7 @@ int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
                        const StoredModel* draft, DeviceMemoryUse use);
 
 // The weights that the host's memory must hold, and cannot drop. `draft` may be null.
+// Shared weights count in full, since the other workers may end, or be under another limit.
 int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model,
                             const ModelInfo* draft);
 
