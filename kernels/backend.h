@@ -74,6 +74,10 @@ class Backend {
   // Copies `weights`. A product with the result also rounds its inputs, as quantized.h describes.
   virtual std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) = 0;
 
+  // Call this after packing a model's last matrix, so that the back end can share the model's
+  // memory.
+  virtual void FinishPacking() {}
+
   virtual std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) = 0;
   virtual std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) = 0;
   virtual std::unique_ptr<Sampler> CreateSampler(int vocab_size);

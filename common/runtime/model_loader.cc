@@ -24,6 +24,8 @@ absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, B
   };
   KVRELAY_ASSIGN_OR_RETURN(LoadedDecoder loaded,
                            LoadDecoder(stored.config, *stored.weights, options, backend_of));
+  if (split.num_host_layers > 0) split.host->FinishPacking();
+  backend.FinishPacking();
   return PlaceDecoder(std::move(loaded), backend, split);
 }
 

@@ -33,7 +33,10 @@ class CpuBackend final : public Backend {
         activations_(options.activations),
         pool_(options.num_threads),
         matmul_(kernels, pool_),
-        weight_store_(options.weight_store) {}
+        arena_(pool_, options.shares_weights),
+        weight_store_(options.weight_store) {
+    if (options.places_threads) pool_.SpreadOverCores();
+  }
 
   std::string name() const override { return std::string("cpu-") + kernels_.name; }
 
@@ -56,6 +59,8 @@ class CpuBackend final : public Backend {
     if (weight_store_) return std::make_unique<PackedQuantized>(weights, *weight_store_);
     return std::make_unique<PackedQuantized>(weights, arena_);
   }
+
+  void FinishPacking() override { arena_.FinishModel(); }
 
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
     return std::make_unique<CpuKvStore>(geometry, num_pages);

@@ -16,6 +16,8 @@ struct CpuOptions {
   std::shared_ptr<WeightStore> weight_store;  // Null keeps the matrices in process memory.
   // With kBF16, whatever is multiplied by bf16 weights or bf16 KV is first rounded to bf16.
   DType activations = DType::kF32;
+  bool shares_weights = false;  // With other processes, unless there is a store. See WeightArena.
+  bool places_threads = false;  // See ThreadPool::SpreadOverCores().
 };
 
 struct CpuBackendResult {

@@ -9,7 +9,6 @@
 namespace kvrelay {
 namespace {
 
-constexpr int64_t kSlabBytes = int64_t{64} << 20;
 // How much is packed for a WeightStore at a time.
 constexpr int64_t kBatchBytes = int64_t{4} << 20;
 
@@ -53,19 +52,6 @@ PackingRecipe RecipeOf(std::span<const HostMatrix> parts, int64_t size_bytes) {
 }
 
 }  // namespace
-
-std::shared_ptr<std::byte> WeightArena::Allocate(int64_t size_bytes) {
-  std::shared_ptr<MappedMemory> slab = slab_.lock();
-  if (slab == nullptr || used_bytes_ + size_bytes > slab->size_bytes()) {
-    slab =
-        std::make_shared<MappedMemory>(std::max(size_bytes, kSlabBytes), MappedMemory::Use::kDense);
-    slab_ = slab;
-    used_bytes_ = 0;
-  }
-  std::byte* data = slab->data() + used_bytes_;
-  used_bytes_ += (size_bytes + kCacheLineBytes - 1) / kCacheLineBytes * kCacheLineBytes;
-  return {slab, data};
-}
 
 PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, PanelFormat format)
     : panel_width_(2 * format.num_lanes), num_cols_(parts[0].num_cols), dtype_(parts[0].dtype) {

@@ -8,24 +8,12 @@
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/strided_copy.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/mapped_memory.h"
+#include "kernels/cpu/weight_arena.h"
 #include "kernels/ops.h"
 #include "kernels/quantized.h"
 #include "kernels/weight_store.h"
 
 namespace kvrelay {
-
-// Places matrices end to end, so that small ones share huge pages. A slab goes back to the system
-// with the last matrix in it.
-class WeightArena {
- public:
-  // Zeroed, and aligned to a cache line.
-  std::shared_ptr<std::byte> Allocate(int64_t size_bytes);
-
- private:
-  std::weak_ptr<MappedMemory> slab_;
-  int64_t used_bytes_ = 0;
-};
 
 // Weights in host memory, in one of the two layouts below.
 class CpuMatrix : public Matrix {
