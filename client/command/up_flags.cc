@@ -54,6 +54,8 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
        "The most of a GPU's memory that each worker uses (45%)");
   pass(up.shared, "--gpu-layers", "N", "The layers on the GPU; the rest run on the CPU");
   pass(up.shared, "--offload-dir", "FOLDER", "Maps the CPU's weights from files in this folder");
+  pass(up.shared, "--share-weights", "on|off", "Keep one copy of the CPU's weights for both");
+  pass(up.shared, "--place-threads", "on|off", "Keep compute threads on separate cores");
   pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
   pass(up.shared, "--weight-cache", "FOLDER|off", "Where quantised weights are kept");
   pass(up.shared, "--cpu-target", "NAME", "An instruction set, such as avx2");

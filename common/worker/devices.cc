@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/model/offload_folder.h"
+#include "kernels/cpu/affinity.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
 
@@ -41,9 +42,12 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& opti
     LogInfo("using the CPU: ", gpu.problem);
   }
 
+  if (options.places_threads) ConfineToNodes(options.num_threads);
   CpuOptions cpu{.num_threads = options.num_threads,
                  .target = options.cpu_target,
-                 .activations = options.CpuActivations()};
+                 .activations = options.CpuActivations(),
+                 .shares_weights = options.shares_weights,
+                 .places_threads = options.places_threads};
   if (!options.offload_dir.empty()) {
     KVRELAY_ASSIGN_OR_RETURN(cpu.weight_store, OpenOffloadFolder(options.offload_dir));
   }

@@ -58,6 +58,8 @@ struct WorkerOptions {
   MemoryLimit gpu_memory;
   int gpu_layers = -1;  // -1 means as many as fit.
   std::string offload_dir;
+  bool shares_weights = true;
+  bool places_threads = true;
   Transport transport = Transport::kAuto;
   int max_communicators = 8;  // --max-links
 
