@@ -14,7 +14,7 @@ namespace kvrelay {
 namespace {
 
 constexpr int kCyclesPerAngle = 100;  // A sine and a cosine.
-constexpr int kCyclesPerStoredElement = 4;
+constexpr int kCyclesPerStoredElement = 2;
 constexpr int kMaxTaskSegments = 2 * kMaxTaskQueries;  // A tree with a leaf for each query.
 
 class CpuAttention final : public Attention {
@@ -35,24 +35,17 @@ class CpuAttention final : public Attention {
     store_ = &static_cast<CpuKvStore&>(store);
     CheckContiguity(batch, store.geometry().layout);
     plan_.Build(batch, store.geometry().page_size);
+    PlanRuns();
     ReserveWorkspaces();
     for (int rope = 0; rope < std::ssize(spec_.ropes); ++rope) PlanRope(rope, batch);
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
-    const int rope = spec_.RopeIndexOf(layer), half = spec_.ropes[rope].size();
-    const int64_t cycles = int64_t{kCyclesPerStoredElement} * qkv.num_cols;
-    pool_.ForEach(qkv.num_rows, cycles, [&](int row) {
-      const float* cos_sin = CosSinOf(rope, row);
-      for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        kernels_.rotate(cos_sin, half, qkv.row(row) + head * spec_.head_dim);
-      }
-      float* const kv = qkv.row(row) + spec_.num_heads * spec_.head_dim;
-      if (form() != InputForm::kF32)
-        kernels_.flush_tiny(kv, 2 * spec_.num_kv_heads * spec_.head_dim);
-      const Token& token = plan_.tokens()[row];
-      store_->Scatter({token.pages, layer, token.mask.slot, 1}, DType::kF32, kv);
-    });
+    const int num_runs = static_cast<int>(runs_.size());
+    if (num_runs == 0) return;
+    const int64_t cycles = int64_t{kCyclesPerStoredElement} * qkv.num_cols * qkv.num_rows;
+    pool_.ForEach(num_runs, cycles / num_runs,
+                  [&](int run) { RotateAndStoreRun(layer, qkv, runs_[run]); });
   }
 
   void Attend(int layer, int window, Rows queries, Rows out) override {
@@ -78,6 +71,49 @@ class CpuAttention final : public Attention {
 
   InputForm form() const {
     return store_->geometry().dtype == DType::kBF16 ? bf16_form_ : InputForm::kF32;
+  }
+
+  // The type in which new keys and values go to the store, which moves 16-bit ones fastest.
+  DType staged_type() const {
+    const DType dtype = store_->geometry().dtype;
+    return dtype == DType::kInt8 ? DType::kF32 : dtype;
+  }
+
+  void PlanRuns() {
+    const std::span<const Token> tokens = plan_.tokens();
+    runs_.clear();
+    for (int row = 0; row < std::ssize(tokens); ++row) {
+      const int slot = tokens[row].mask.slot;
+      const bool continues = row > 0 && tokens[row].pages.data() == tokens[row - 1].pages.data() &&
+                             slot == tokens[row - 1].mask.slot + 1 && slot % kBlockSlots != 0;
+      if (!continues) runs_.push_back({row, row});
+      ++runs_.back().end;
+    }
+    staged_.Reserve(std::ssize(tokens) * store_->geometry().SlotBytes(staged_type()));
+  }
+
+  void RotateAndStoreRun(int layer, Rows qkv, Range rows) const {
+    const int rope = spec_.RopeIndexOf(layer), half = spec_.ropes[rope].size();
+    const int kv_cols = spec_.num_kv_heads * spec_.head_dim;
+    const DType dtype = staged_type();
+    const int64_t row_bytes = kv_cols * SizeOf(dtype);
+    std::byte* const staged = staged_.data() + 2 * row_bytes * rows.begin;
+    for (int row = rows.begin; row < rows.end; ++row) {
+      for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
+        kernels_.rotate(CosSinOf(rope, row), half, qkv.row(row) + head * spec_.head_dim);
+      }
+      for (const int is_value : {0, 1}) {
+        const float* source = qkv.row(row) + spec_.num_heads * spec_.head_dim + is_value * kv_cols;
+        std::byte* target = staged + (is_value * rows.size() + row - rows.begin) * row_bytes;
+        if (form() == InputForm::kF32) {
+          Convert(source, DType::kF32, target, dtype, kv_cols);
+        } else {
+          kernels_.narrow_to_bf16(source, kv_cols, target);
+        }
+      }
+    }
+    const Token& first = plan_.tokens()[rows.begin];
+    store_->Scatter({first.pages, layer, first.mask.slot, rows.size()}, dtype, staged);
   }
 
   void ReserveWorkspaces() {
@@ -191,6 +227,8 @@ class CpuAttention final : public Attention {
 
   AttentionPlan plan_;
   CpuKvStore* store_ = nullptr;
+  std::vector<Range> runs_;    // Rows with consecutive slots in one block, stored together.
+  Scratch<std::byte> staged_;  // [run][keys, values][row], in staged_type()
   std::vector<Scratch<float>> cos_sin_;  // [rope][row][cosines, sines][frequency]
 };
 

@@ -41,8 +41,8 @@ class CpuBackend final : public Backend {
   std::string name() const override { return std::string("cpu-") + kernels_.name; }
 
   std::string numerics() const override {
-    return (kernels_.has_fused_multiply_add ? "cpu" : name()) + "-" +
-           std::string(NameOf(activations_));
+    return activations_ == DType::kF32 ? std::string(kernels_.f32_family) + "-f32"
+                                       : std::string(kernels_.bf16_family) + "-bf16";
   }
 
   std::unique_ptr<Buffer> Allocate(int64_t num_floats) override {
@@ -50,7 +50,7 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) override {
-    const PanelFormat format{kernels_.num_lanes, bf16_form()};
+    const PanelFormat format{kernels_.num_lanes, UnlessF32(kernels_.product_form)};
     if (weight_store_) return std::make_unique<PackedMatrix>(parts, format, *weight_store_, pool_);
     return std::make_unique<PackedMatrix>(parts, format, arena_, pool_);
   }
@@ -67,14 +67,12 @@ class CpuBackend final : public Backend {
   }
 
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
-    return CreateCpuAttention(spec, kernels_, bf16_form(), pool_);
+    return CreateCpuAttention(spec, kernels_, UnlessF32(kernels_.attention_form), pool_);
   }
 
  private:
-  // The form of the inputs that meet bf16 weights or bf16 KV.
-  InputForm bf16_form() const {
-    if (activations_ == DType::kF32) return InputForm::kF32;
-    return kernels_.has_bf16_dot ? InputForm::kBf16Pairs : InputForm::kBf16;
+  InputForm UnlessF32(InputForm bf16_form) const {
+    return activations_ == DType::kF32 ? InputForm::kF32 : bf16_form;
   }
 
   CpuOpContext context() { return {pool_, matmul_, weight_store_.get()}; }

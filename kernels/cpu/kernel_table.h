@@ -14,24 +14,30 @@ namespace kvrelay {
 
 struct CpuOpContext;
 
-// The form in which a product reads its inputs, and attention its queries and softmax weights. The
-// last two hold the same values, rounded to bf16, and give the same results.
+// The form in which a product reads its inputs, and attention its queries and softmax weights. All
+// but the first hold the same values, rounded to bf16.
 enum class InputForm {
   kF32,
   kBf16,       // widened to floats again
-  kBf16Pairs,  // two in each 32-bit term, for KernelTable::has_bf16_dot
+  kBf16Pairs,  // two in each 32-bit term
+  kBf16Amx,    // pairs too, laid out for AMX; only for products
 };
 
-constexpr int InputsPerTerm(InputForm form) { return form == InputForm::kBf16Pairs ? 2 : 1; }
+constexpr int InputsPerTerm(InputForm form) { return form >= InputForm::kBf16Pairs ? 2 : 1; }
 
 // With bf16 inputs, an operand of a smaller magnitude counts as zero. Every product and every sum
 // is then a multiple of 2^-114, and so never a denormal, which instruction sets treat differently.
 inline constexpr float kLeastBf16Operand = 0x1p-50F;
 
 inline constexpr int kDepthStep = 4;        // Terms that one iteration of a product consumes.
+inline constexpr int kAmxSide = 16;         // rows, and terms in a row, of an AMX register
 inline constexpr int kMaxBlockRows = 192;   // rows of a MatMulTask
 inline constexpr int kMaxPanelStreams = 4;  // panels read side by side...
 inline constexpr int kMaxStreamedRows = 3;  // ...for up to this many rows
+
+constexpr int DepthStepOf(InputForm form) {
+  return form == InputForm::kBf16Amx ? kAmxSide : kDepthStep;
+}
 
 // Where the sums of a matrix product go.
 struct ProductOutput {
@@ -42,13 +48,14 @@ struct ProductOutput {
 
 // Some rows of a matrix product by some of its panels.
 struct MatMulTask {
-  // Every row of the product, in tiles: [tile][depth / kDepthStep][row in tile][kDepthStep].
+  // Every row of the product, in tiles: [tile][depth / step][row in tile][step], where the step is
+  // DepthStepOf(form). AMX reads up to one register's worth past the end.
   const float* x;
   InputForm form;
   EvenSplit tile_rows;
   const std::byte* weights;  // every panel, as PackedMatrix describes
   DType dtype;
-  int depth;  // terms, padded with zeros to a multiple of kDepthStep
+  int depth;  // terms, padded with zeros to a whole number of steps
   ProductOutput output;
 
   Range tiles;
@@ -118,15 +125,24 @@ struct PeakLoop {
   float (*run)(int64_t num_rounds) = nullptr;
 };
 
+// Optional instructions, as bits.
+enum CpuFeature : unsigned {
+  kByteDot = 1,     // VNNI, or Arm's SDOT
+  kBf16Dot = 2,     // AVX-512 BF16
+  kByteMatrix = 4,  // AMX, or Arm's I8MM
+};
+
 struct KernelTable {
   const char* name;
-  // The table that also uses the target's next optional instruction, or null. Dot products of bytes
-  // come first, and then those of bf16 pairs.
-  const KernelTable* extended;
-  bool has_fused_multiply_add;  // All targets that have it compute the same bits.
-  bool has_bf16_dot;
+  unsigned features = 0;  // The CpuFeature bits that it needs.
+  // Tables of one family compute the same bits, for f32 and for bf16 activations.
+  const char* f32_family;
+  const char* bf16_family;
+  // The forms that bf16 activations take.
+  InputForm product_form = InputForm::kBf16;
+  InputForm attention_form = InputForm::kBf16;
   int num_lanes;      // floats in a vector; a panel is two vectors wide
-  int max_tile_rows;  // of a matrix product
+  int max_tile_rows;  // of a matrix product, except in AMX
 
   // Runs a whole op, on the threads of `context`. Only the engine thread calls this entry.
   void (*run_op)(const Op& op, const CpuOpContext& context);
@@ -144,8 +160,8 @@ struct KernelTable {
   void (*attend)(const AttentionTask& task);
   // Rotates head[i] and head[i + half] by the cosine cos_sin[i] and the sine cos_sin[i + half].
   void (*rotate)(const float* cos_sin, int half, float* head);
-  // Sets values below kLeastBf16Operand to zero.
-  void (*flush_tiny)(float* values, int count);
+  // Rounds keys or values as the inputs of a bf16 product are rounded.
+  void (*narrow_to_bf16)(const float* values, int count, std::byte* out);
 
   // A loop is absent if the table does not use its instruction.
   PeakLoop f32_peak;

@@ -53,17 +53,19 @@ void MatMulRunner::Run(const MatMulOp& op, const Op* producer) {
 void MatMulRunner::Multiply(const Op* producer, Rows x, const PackedMatrix& weights,
                             const ProductOutput& output) {
   const int depth = weights.depth();
-  const EvenSplit tile_rows = EvenSplit::AtMost(x.num_rows, kernels_.max_tile_rows);
-  packed_x_.Reserve(int64_t{x.num_rows} * depth);
-  pool_.ForEach(tile_rows.num_parts(), int64_t{depth} * kernels_.max_tile_rows, [&](int tile) {
+  const int max_tile_rows =
+      weights.input_form() == InputForm::kBf16Amx ? 2 * kAmxSide : kernels_.max_tile_rows;
+  const EvenSplit tile_rows = EvenSplit::AtMost(x.num_rows, max_tile_rows);
+  packed_x_.Reserve(int64_t{x.num_rows} * depth + kAmxSide * kAmxSide);
+  pool_.ForEach(tile_rows.num_parts(), int64_t{depth} * max_tile_rows, [&](int tile) {
     const Range rows = tile_rows[tile];
     if (producer != nullptr) kernels_.run_rows(*producer, rows);
     kernels_.pack_tile(weights.input_form(), x.Slice(rows.begin, rows.size()), depth,
                        packed_x_.data() + int64_t{rows.begin} * depth);
   });
 
-  const EvenSplit block_tiles = EvenSplit::AtMost(
-      tile_rows.num_parts(), MaxBlockRows(depth * sizeof(float)) / kernels_.max_tile_rows);
+  const EvenSplit block_tiles =
+      EvenSplit::AtMost(tile_rows.num_parts(), MaxBlockRows(depth * sizeof(float)) / max_tile_rows);
   RunTasks(x.num_rows, block_tiles.num_parts(), weights.num_panels(), depth,
            [&](int block, Range panels) {
              kernels_.multiply({.x = packed_x_.data(),

@@ -97,7 +97,7 @@ template <class Byte>
 Strided<Byte> PackedMatrix::RowInPanel(Byte* panel, int row, int within_term) const {
   const int num_lanes = panel_width_ / 2;
   int place = row % panel_width_;
-  if (input_form_ == InputForm::kBf16Pairs) {
+  if (inputs_per_term() == 2) {
     place = 2 * place + 1 - within_term;
   } else if (dtype_ == DType::kBF16) {
     place = place % num_lanes * 2 + place / num_lanes;

@@ -50,7 +50,9 @@ class PackedMatrix final : public CpuMatrix {
 
   DType dtype() const { return dtype_; }
   InputForm input_form() const { return input_form_; }
-  int depth() const { return RoundUp(DivideUp(num_cols_, inputs_per_term()), kDepthStep); }
+  int depth() const {
+    return RoundUp(DivideUp(num_cols_, inputs_per_term()), DepthStepOf(input_form_));
+  }
   int num_panels() const { return DivideUp(num_rows_, panel_width_); }
 
  private:

@@ -2,45 +2,77 @@
 
 #include <hwy/targets.h>
 
+#include <algorithm>
+
 #if HWY_ARCH_X86
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #else
 #include <sys/auxv.h>
 #endif
 
 namespace kvrelay {
 
-// Each is simd/kernels.cc, compiled for that instruction set.
-extern const KernelTable kAvx512Kernels;
-extern const KernelTable kAvx2Kernels;
-extern const KernelTable kSsse3Kernels;
-extern const KernelTable kNeonKernels;
+// Each is simd/kernels.cc, compiled for that instruction set. The tables are listed best first.
+extern const std::span<const KernelTable> kAvx512Kernels;
+extern const std::span<const KernelTable> kAvx2Kernels;
+extern const std::span<const KernelTable> kSsse3Kernels;
+extern const std::span<const KernelTable> kNeonKernels;
+
+namespace {
+
+void AddSupported(std::span<const KernelTable> family, unsigned features,
+                  std::vector<const KernelTable*>& tables) {
+  for (const KernelTable& table : family) {
+    if ((table.features & ~features) == 0) tables.push_back(&table);
+  }
+}
+
+constexpr unsigned FeatureIf(bool is_present, CpuFeature feature) {
+  return is_present ? unsigned{feature} : 0;
+}
+
+#if HWY_ARCH_X86
+// Linux lets a process use AMX only after it has asked, because signal frames then grow.
+bool RequestAmx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+}  // namespace
 
 std::vector<const KernelTable*> SupportedKernels() {
   std::vector<const KernelTable*> tables;
-  const auto add = [&](const KernelTable& table, bool has_dot) {
-    if (has_dot) tables.push_back(table.extended);
-    tables.push_back(&table);
-  };
 #if HWY_ARCH_X86
-  unsigned avx512_features = 0, avx_features = 0, other = 0;
-  __get_cpuid_count(7, 0, &other, &other, &avx512_features, &other);
-  __get_cpuid_count(7, 1, &avx_features, &other, &other, &other);
+  unsigned avx512_bits = 0, amx_bits = 0, later_bits = 0, other = 0;
+  __get_cpuid_count(7, 0, &other, &other, &avx512_bits, &amx_bits);
+  __get_cpuid_count(7, 1, &later_bits, &other, &other, &other);
   const int64_t supported = hwy::SupportedTargets();
   if (supported & HWY_AVX3) {
-    const bool has_vnni = avx512_features & bit_AVX512VNNI;
-    add(kAvx512Kernels, has_vnni);
-    // Intel's processors run the bf16 instruction no faster than the multiply-adds that it
-    // replaces.
-    if (has_vnni && (avx_features & bit_AVX512BF16)) {
-      tables.insert(tables.begin() + (__builtin_cpu_is("intel") ? 1 : 0),
-                    kAvx512Kernels.extended->extended);
+    constexpr unsigned kAllOfAmx = 1U << 22 | 1U << 24 | 1U << 25;  // bf16, tiles and int8
+    AddSupported(kAvx512Kernels,
+                 FeatureIf(avx512_bits & bit_AVX512VNNI, kByteDot) |
+                     FeatureIf(later_bits & bit_AVX512BF16, kBf16Dot) |
+                     FeatureIf((amx_bits & kAllOfAmx) == kAllOfAmx && RequestAmx(), kByteMatrix),
+                 tables);
+    // Intel's processors run AVX-512 BF16 no faster than the multiply-adds that it replaces.
+    if (__builtin_cpu_is("intel")) {
+      std::ranges::stable_partition(
+          tables, [](const KernelTable* table) { return (table->features & kBf16Dot) == 0; });
     }
   }
-  if (supported & HWY_AVX2) add(kAvx2Kernels, avx_features & bit_AVXVNNI);
-  if (supported & HWY_SSSE3) add(kSsse3Kernels, false);
+  if (supported & HWY_AVX2) {
+    AddSupported(kAvx2Kernels, FeatureIf(later_bits & bit_AVXVNNI, kByteDot), tables);
+  }
+  if (supported & HWY_SSSE3) AddSupported(kSsse3Kernels, 0, tables);
 #else
-  add(kNeonKernels, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);  // every 64-bit Arm processor has NEON
+  // Every 64-bit Arm processor has NEON.
+  AddSupported(kNeonKernels,
+               FeatureIf(getauxval(AT_HWCAP) & HWCAP_ASIMDDP, kByteDot) |
+                   FeatureIf(getauxval(AT_HWCAP2) & HWCAP2_I8MM, kByteMatrix),
+               tables);
 #endif
   return tables;
 }

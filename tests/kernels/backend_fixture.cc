@@ -67,6 +67,15 @@ std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int hea
   return rounded;
 }
 
+std::unique_ptr<Matrix> QuantizeOn(Backend& backend, std::span<const HostMatrix> parts,
+                                   WeightFormat format) {
+  QuantizedMatrix quantized = QuantizedShape(parts, format);
+  std::vector<std::byte> blocks(quantized.size_bytes());
+  Quantize(parts, format, blocks.data());
+  quantized.data = blocks.data();
+  return backend.PackQuantized(quantized);
+}
+
 testing::AssertionResult Near(std::span<const float> actual, std::span<const double> expected,
                               double tolerance) {
   if (actual.size() != expected.size()) return testing::AssertionFailure() << "sizes differ";

@@ -60,6 +60,9 @@ std::vector<float> Rounded(std::span<const float> values, DType dtype);
 std::vector<std::byte> EncodeKv(std::span<const float> values, DType dtype, int head_dim);
 std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int head_dim);
 
+std::unique_ptr<Matrix> QuantizeOn(Backend& backend, std::span<const HostMatrix> parts,
+                                   WeightFormat format);
+
 // Each element is within tolerance * (1 + |expected|).
 testing::AssertionResult Near(std::span<const float> actual, std::span<const double> expected,
                               double tolerance);

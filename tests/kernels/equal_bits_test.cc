@@ -101,11 +101,7 @@ class SmallDecoder {
     const std::vector<std::byte> stored = Encode(values, weights_.dtype);
     const HostMatrix parts[] = {{stored.data(), weights_.dtype, num_rows, num_cols}};
     if (weights_.format == WeightFormat::kAsStored) return backend_.PackMatrix(parts);
-    QuantizedMatrix quantized = QuantizedShape(parts, weights_.format);
-    std::vector<std::byte> blocks(quantized.size_bytes());
-    Quantize(parts, weights_.format, blocks.data());
-    quantized.data = blocks.data();
-    return backend_.PackQuantized(quantized);
+    return QuantizeOn(backend_, parts, weights_.format);
   }
 
   Backend& backend_;
@@ -171,10 +167,13 @@ TEST_P(EqualBitsTest, TargetsOfOneNumericsNameAgreeForEveryWeightAndKvType) {
   }
 }
 
-TEST_P(EqualBitsTest, EveryTargetButSsse3HasTheSameNumericsName) {
+TEST_P(EqualBitsTest, OnlySsse3AndAmxsBf16HaveNumericsOfTheirOwn) {
   const std::string type(NameOf(GetParam()));
   for (const std::unique_ptr<Backend>& backend : EveryTarget(GetParam())) {
-    EXPECT_EQ(backend->numerics(), (backend->name() == "cpu-ssse3" ? "cpu-ssse3-" : "cpu-") + type);
+    std::string family = "cpu-";
+    if (backend->name() == "cpu-ssse3") family = "cpu-ssse3-";
+    if (backend->name() == "cpu-amx_bf16" && type == "bf16") family = "cpu-amx-";
+    EXPECT_EQ(backend->numerics(), family + type);
   }
 }
 

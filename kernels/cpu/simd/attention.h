@@ -41,7 +41,8 @@ class SegmentPass {
         queries_(&task.queries[segment.queries.begin]),
         states_(states + segment.queries.begin),
         blocks_(blocks),
-        scores_(scores) {
+        scores_(scores),
+        seen_by_all_(TileOf({0, num_queries_}).seen_by_all) {
     const EvenSplit split = EvenSplit::AtMost(num_queries_, kMaxTileQueries);
     for (; num_tiles_ < split.num_parts(); ++num_tiles_)
       tiles_[num_tiles_] = TileOf(split[num_tiles_]);
@@ -52,7 +53,11 @@ class SegmentPass {
       PrefetchScales(chunk + 1, task_.head_dim);
       if constexpr (kIsPaired) PairKeys(chunk);
       for (int t = 0; t < num_tiles_; ++t) Score(chunk, tiles_[t]);
-      for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q);
+      if (IsSeenByAll(chunk)) {
+        for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q, kWholeChunk);
+      } else {
+        for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q, Seen(chunk, q));
+      }
     }
   }
 
@@ -60,13 +65,19 @@ class SegmentPass {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.padded_dim);
       if constexpr (kIsPaired) PairValues(chunk);
-      for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q);
+      if (IsSeenByAll(chunk)) {
+        for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q, kWholeChunk);
+      } else {
+        for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q, Seen(chunk, q));
+      }
       for (int t = 0; t < num_tiles_; ++t) Weigh(chunk, tiles_[t]);
     }
   }
 
  private:
   static constexpr bool kIsPaired = kForm == InputForm::kBf16Pairs;
+  // Nearly every chunk is seen whole, and loops over a constant range run faster.
+  static constexpr Range kWholeChunk = {0, kChunkSlots};
 
   struct QueryTile {
     Range queries;
@@ -93,6 +104,8 @@ class SegmentPass {
   }
 
   Range Seen(int chunk, int q) const { return Within(chunk, queries_[q].slots); }
+
+  bool IsSeenByAll(int chunk) const { return Within(chunk, seen_by_all_) == kWholeChunk; }
 
   const std::byte* const* Blocks(int chunk) const { return blocks_ + chunk * kChunkBlocks; }
 
@@ -169,8 +182,7 @@ class SegmentPass {
 
   // Finishes the scores first, and overwrites those of unseen slots that share a block with seen
   // ones.
-  void TrackMaximum(int chunk, int q) {
-    const Range seen = Seen(chunk, q);
+  HWY_INLINE void TrackMaximum(int chunk, int q, Range seen) {
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
     const int begin = RoundDown(seen.begin, kSumLanes), end = RoundUp(seen.end, kSumLanes);
@@ -185,6 +197,7 @@ class SegmentPass {
       std::fill(scores + seen.end, scores + end, kMinusInfinity);
     }
     Vec maximum = states_[q].maximum;
+#pragma GCC unroll 4
     for (int slot = begin; slot < seen.end; slot += kLanes) {
       maximum = hn::Max(maximum, Load(scores + slot));
     }
@@ -197,12 +210,12 @@ class SegmentPass {
     return UpperHalves(ExpOfNonPositive(score, kCoarseExp2), hn::Set(kWords, 0x8000));
   }
 
-  void Exponentiate(int chunk, int q) {
-    const Range seen = Seen(chunk, q);
+  HWY_INLINE void Exponentiate(int chunk, int q, Range seen) {
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
     const Vec maximum = states_[q].maximum;
     LaneSums total = states_[q].total;
+#pragma GCC unroll 4
     for (int first = RoundDown(seen.begin, kSumLanes); first < seen.end; first += kSumLanes) {
       KVRELAY_UNROLL
       for (int lane = 0; lane < kSumLanes; lane += kLanes) {
@@ -218,8 +231,9 @@ class SegmentPass {
     }
     states_[q].total = total;
     if constexpr (kIsPaired) {
+      KVRELAY_UNROLL
       for (int slot = 0; slot < kChunkSlots; slot += 2 * kLanes) {
-        Store(RoundToPairs(Load(scores + slot), Load(scores + slot + kLanes)),
+        Store(JoinToPairs(Load(scores + slot), Load(scores + slot + kLanes)),
               paired_weights_[q] + slot / 2);
       }
     }
@@ -270,6 +284,7 @@ class SegmentPass {
   QueryState* const states_;
   const std::byte* const* const blocks_;
   float* const scores_;
+  const Range seen_by_all_;
   int num_tiles_ = 0;
   QueryTile tiles_[DivideUp(kMaxTaskQueries, kMaxTileQueries)];
   // The present chunk's blocks and weights, if terms are pairs.
@@ -320,13 +335,10 @@ void AttendAs(const AttentionTask& task) {
   }
 }
 
-template <bool kHasBf16Dot>
+// Every table takes kBf16, and some take kBf16Pairs too.
+template <InputForm kAttentionForm>
 void Attend(const AttentionTask& task) {
-  if constexpr (kHasBf16Dot) {
-    if (task.form == InputForm::kBf16Pairs) {
-      return AttendAs<DType::kBF16, InputForm::kBf16Pairs>(task);
-    }
-  }
+  if (task.form == kAttentionForm) return AttendAs<DType::kBF16, kAttentionForm>(task);
   if (task.form == InputForm::kBf16) return AttendAs<DType::kBF16, InputForm::kBf16>(task);
   switch (task.dtype) {
     case DType::kF32:

@@ -33,6 +33,16 @@ HWY_INLINE Vec RoundToPairs(Vec first, Vec second) {
   return {_mm512_castsi512_ps(_mm512_rol_epi32(halves, 16))};
 }
 
+// The same for floats that bf16 holds exactly.
+HWY_INLINE Vec JoinToPairs(Vec first, Vec second) {
+  // Word i takes its upper half from that of float 2i, and its lower from that of float 2i + 1.
+  const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+  const __m512i order = _mm512_add_epi32(_mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x40004)),
+                                         _mm512_set1_epi32(0x10003));
+  return {_mm512_castsi512_ps(_mm512_permutex2var_epi16(_mm512_castps_si512(first.raw), order,
+                                                        _mm512_castps_si512(second.raw)))};
+}
+
 // Pairs each of 16 bf16 values at `earlier` with its counterpart at `later`.
 HWY_INLINE Vec ZipToPairs(const std::byte* earlier, const std::byte* later) {
   const __m512i both = _mm512_inserti64x4(
@@ -49,6 +59,7 @@ HWY_INLINE Vec ZipToPairs(const std::byte* earlier, const std::byte* later) {
 
 // Only code for Term::kPair calls these, and no other target instantiates it.
 Vec RoundToPairs(Vec first, Vec second);
+Vec JoinToPairs(Vec first, Vec second);
 Vec ZipToPairs(const std::byte* earlier, const std::byte* later);
 
 #endif
@@ -68,10 +79,18 @@ HWY_INLINE Vec LoadTerms(const float* x, int count, Vec factor) {
   }
 }
 
-// KernelTable::flush_tiny
-inline void FlushTinyValues(float* x, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    StoreUpTo(FlushTiny(LoadUpTo(x + i, count - i)), x + i, count - i);
+inline void NarrowToBf16(const float* values, int count, std::byte* out) {
+  const hn::Rebind<uint16_t, FloatTag> halves;
+  for (int i = 0; i < count; i += kLanes, out += kLanes * sizeof(uint16_t)) {
+    const Vec rounded = RoundToBf16(FlushTiny(LoadUpTo(values + i, count - i)));
+    const auto upper = hn::ShiftRight<16>(hn::BitCast(kWords, rounded));
+    uint16_t narrow[kLanes];
+    hn::StoreU(hn::TruncateTo(halves, upper), halves, narrow);
+    if (HWY_LIKELY(count - i >= kLanes)) {
+      std::memcpy(out, narrow, sizeof narrow);
+    } else {
+      std::memcpy(out, narrow, (count - i) * sizeof(uint16_t));
+    }
   }
 }
 

@@ -10,6 +10,13 @@
 #include "kernels/cpu/simd/ops.h"
 #include "kernels/cpu/simd/quantized_matmul.h"
 
+#if HWY_TARGET == HWY_AVX3
+#include "kernels/cpu/simd/amx.h"
+#include "kernels/cpu/simd/panel_pairs.h"
+#elif HWY_ARCH_ARM
+#include "kernels/cpu/simd/i8mm.h"
+#endif
+
 static_assert(HWY_TARGET == HWY_BASELINE_TARGETS);
 
 namespace kvrelay {
@@ -17,52 +24,82 @@ namespace {
 
 namespace simd = HWY_NAMESPACE;
 
-template <bool kHasDot, bool kHasBf16Dot>
-constexpr KernelTable MakeTable(const char* name, const KernelTable* extended) {
-  constexpr int kRoundFlops = 2 * simd::kLanes * simd::kNumChains;
-  KernelTable table = {
-      .name = name,
-      .extended = extended,
-      .has_fused_multiply_add = HWY_TARGET != HWY_SSSE3,
-      .has_bf16_dot = kHasBf16Dot,
-      .num_lanes = simd::kLanes,
-      .max_tile_rows = simd::kMaxTileRows,
-      .run_op = simd::RunOp,
-      .run_rows = simd::RunRows,
-      .pack_tile = simd::PackTile<kHasBf16Dot>,
-      .multiply = simd::Multiply<kHasBf16Dot>,
-      .round_rows = simd::RoundRows<kHasDot>,
-      .multiply_quantized = simd::MultiplyQuantized<kHasDot>,
-      .attend = simd::Attend<kHasBf16Dot>,
-      .rotate = simd::Rotate,
-      .flush_tiny = simd::FlushTinyValues,
-      .f32_peak = {kRoundFlops, simd::SpinFloats<simd::Term::kFloat>},
-      .read_streams = simd::ReadStreams,
-  };
-  if constexpr (kHasDot) table.int8_peak = {4 * kRoundFlops, simd::SpinBytes<kHasDot>};
-  if constexpr (kHasBf16Dot) {
-    table.bf16_peak = {2 * kRoundFlops, simd::SpinFloats<simd::Term::kPair>};
-  }
+constexpr int kRoundFlops = 2 * simd::kLanes * simd::kNumChains;
+
+// SSSE3 has no fused multiply-add, so it rounds its products differently.
+constexpr const char* kFamily = HWY_TARGET == HWY_SSSE3 ? "cpu-ssse3" : "cpu";
+
+constexpr KernelTable kPlain = {
+    .name = KVRELAY_KERNEL_NAME,
+    .f32_family = kFamily,
+    .bf16_family = kFamily,
+    .num_lanes = simd::kLanes,
+    .max_tile_rows = simd::kMaxTileRows,
+    .run_op = simd::RunOp,
+    .run_rows = simd::RunRows,
+    .pack_tile = simd::PackTile<InputForm::kBf16>,
+    .multiply = simd::Multiply,
+    .round_rows = simd::RoundRows<false>,
+    .multiply_quantized = simd::MultiplyQuantized<false>,
+    .attend = simd::Attend<InputForm::kBf16>,
+    .rotate = simd::Rotate,
+    .narrow_to_bf16 = simd::NarrowToBf16,
+    .f32_peak = {kRoundFlops, simd::SpinFloats<simd::Term::kFloat>},
+    .read_streams = simd::ReadStreams,
+};
+
+template <class ManyRows>
+constexpr KernelTable WithBytes(const char* name, unsigned features) {
+  KernelTable table = kPlain;
+  table.name = name;
+  table.features = features;
+  table.round_rows = simd::RoundRows<true>;
+  table.multiply_quantized = simd::MultiplyQuantized<true, ManyRows>;
+  table.int8_peak = {4 * kRoundFlops, simd::SpinBytes<true>};
   return table;
 }
 
 #if HWY_TARGET == HWY_AVX3
-constexpr KernelTable kBf16Table = MakeTable<true, true>(KVRELAY_KERNEL_NAME "_bf16", nullptr);
-constexpr const KernelTable* kWithBf16 = &kBf16Table;
-#elif HWY_TARGET != HWY_SSSE3
-constexpr const KernelTable* kWithBf16 = nullptr;
-#endif
 
-#if HWY_TARGET == HWY_SSSE3
-constexpr const KernelTable* kWithDot = nullptr;
+constexpr KernelTable Avx512Bf16() {
+  KernelTable table = WithBytes<simd::PanelPairs<>>("avx512_bf16", kByteDot | kBf16Dot);
+  table.product_form = table.attention_form = InputForm::kBf16Pairs;
+  table.pack_tile = simd::PackTile<InputForm::kBf16Pairs>;
+  table.multiply = simd::MultiplyWithPairs<>;
+  table.attend = simd::Attend<InputForm::kBf16Pairs>;
+  table.bf16_peak = {2 * kRoundFlops, simd::SpinFloats<simd::Term::kPair>};
+  return table;
+}
+
+constexpr KernelTable kAmxInt8 =
+    WithBytes<simd::PanelPairs<simd::AmxBytes<AmxRegisters>>>("amx_int8", kByteDot | kByteMatrix);
+
+constexpr KernelTable AmxBf16() {
+  KernelTable table = kAmxInt8;
+  table.name = "amx_bf16";
+  table.features |= kBf16Dot;
+  table.bf16_family = "cpu-amx";
+  table.product_form = InputForm::kBf16Amx;
+  table.pack_tile = simd::PackTile<InputForm::kBf16Amx>;
+  table.multiply = simd::MultiplyWithAmx<AmxRegisters>;
+  return table;
+}
+
+// amx_bf16 has bits of its own, so it comes after tables that always work: a user must ask for it.
+constexpr KernelTable kTables[] = {kAmxInt8, Avx512Bf16(),
+                                   WithBytes<simd::PanelPairs<>>("avx512_dot", kByteDot), kPlain,
+                                   AmxBf16()};
+#elif HWY_TARGET == HWY_AVX2
+constexpr KernelTable kTables[] = {WithBytes<simd::EachPanel>("avx2_dot", kByteDot), kPlain};
+#elif HWY_ARCH_ARM
+constexpr KernelTable kTables[] = {WithBytes<simd::RowPairs>("neon_i8mm", kByteDot | kByteMatrix),
+                                   WithBytes<simd::EachPanel>("neon_dot", kByteDot), kPlain};
 #else
-constexpr KernelTable kDotTable = MakeTable<true, false>(KVRELAY_KERNEL_NAME "_dot", kWithBf16);
-constexpr const KernelTable* kWithDot = &kDotTable;
+constexpr KernelTable kTables[] = {kPlain};
 #endif
 
 }  // namespace
 
-extern constexpr KernelTable KVRELAY_KERNEL_TABLE =
-    MakeTable<false, false>(KVRELAY_KERNEL_NAME, kWithDot);
+extern constexpr std::span<const KernelTable> KVRELAY_KERNEL_TABLE = kTables;
 
 }  // namespace kvrelay

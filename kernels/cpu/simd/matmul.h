@@ -220,11 +220,7 @@ void MultiplyAs(const MatMulTask& task) {
   MultiplySlices<Panels, false>(task);
 }
 
-template <bool kHasBf16Dot>
-void Multiply(const MatMulTask& task) {
-  if constexpr (kHasBf16Dot) {
-    if (task.form == InputForm::kBf16Pairs) return MultiplyAs<PairPanels>(task);
-  }
+inline void Multiply(const MatMulTask& task) {
   switch (task.dtype) {
     case DType::kF32:
       return MultiplyAs<PanelVectors<DType::kF32>>(task);
@@ -237,30 +233,34 @@ void Multiply(const MatMulTask& task) {
   }
 }
 
+// Multiply() for a table whose product_form is kBf16Pairs.
+template <class Pairs = PairPanels>
+void MultiplyWithPairs(const MatMulTask& task) {
+  task.form == InputForm::kBf16Pairs ? MultiplyAs<Pairs>(task) : Multiply(task);
+}
+
 template <InputForm kForm>
 void PackTileAs(Rows x, int depth, float* tile) {
-  const int64_t step_stride = int64_t{x.num_rows} * kDepthStep;
+  constexpr int kStep = DepthStepOf(kForm);
+  const int64_t step_stride = int64_t{x.num_rows} * kStep;
   for (int r = 0; r < x.num_rows; ++r) {
-    float* next = tile + r * kDepthStep;
+    float* next = tile + r * kStep;
     for (int term = 0; term < depth; term += kLanes) {
       const int col = term * InputsPerTerm(kForm);
       HWY_ALIGN float terms[kLanes];
       Store(LoadTerms<kForm>(x.row(r) + col, x.num_cols - col, Splat(1)), terms);
       KVRELAY_UNROLL
-      for (int i = 0; i < kLanes; i += kDepthStep, next += step_stride) {
+      for (int i = 0; i < kLanes; i += kStep, next += step_stride) {
         if (HWY_UNLIKELY(term + i == depth)) break;
-        std::memcpy(next, terms + i, kDepthStep * sizeof(float));
+        std::memcpy(next, terms + i, kStep * sizeof(float));
       }
     }
   }
 }
 
-template <bool kHasBf16Dot>
+template <InputForm kProductForm>
 void PackTile(InputForm form, Rows x, int depth, float* tile) {
-  if constexpr (kHasBf16Dot) {
-    if (form == InputForm::kBf16Pairs) return PackTileAs<InputForm::kBf16Pairs>(x, depth, tile);
-  }
-  if (form == InputForm::kBf16) return PackTileAs<InputForm::kBf16>(x, depth, tile);
+  if (form == kProductForm) return PackTileAs<kProductForm>(x, depth, tile);
   PackTileAs<InputForm::kF32>(x, depth, tile);
 }
 

@@ -71,6 +71,11 @@ struct BlockScales {
   Vec vectors[kVectors];
 };
 
+HWY_INLINE void AddScaled(Ints totals, Vec weight_scales, float input_scale, float* sums) {
+  const Vec scales = hn::Mul(weight_scales, Splat(input_scale));
+  Store(hn::MulAdd(hn::ConvertTo(kFloats, totals), scales, Load(sums)), sums);
+}
+
 // Adds one block's part to `sums`, which is [kRows][kPanels][kBlockOutputs].
 template <int kRows, class Dot, int kPanels>
 HWY_INLINE void AddBlock(const Dot& dot, const BlockScales<kPanels>& scales,
@@ -99,18 +104,21 @@ HWY_INLINE void AddBlock(const Dot& dot, const BlockScales<kPanels>& scales,
   KVRELAY_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     const int r = i / kVectors, v = i % kVectors;
-    const Vec total = hn::ConvertTo(kFloats, Dot::Finish(totals[r][v], inputs[r]));
-    const Vec scale = hn::Mul(scales.vectors[v], Splat(inputs[r].scale));
-    Store(hn::MulAdd(total, scale, Load(sums + i * kLanes)), sums + i * kLanes);
+    AddScaled(Dot::Finish(totals[r][v], inputs[r]), scales.vectors[v], inputs[r].scale,
+              sums + i * kLanes);
   }
 }
 
 // Kept apart from its caller, so that the weights are read from memory and not held in
-// registers.
+// registers. A method may bring a loop of its own, AddRows().
 template <int kRows, class Dot>
 HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales<>& scales,
                                  const typename Dot::Input* inputs, float* sums) {
-  AddBlock<kRows>(dot, scales, inputs, sums);
+  if constexpr (requires { dot.template AddRows<kRows>(scales, inputs, sums); }) {
+    dot.template AddRows<kRows>(scales, inputs, sums);
+  } else {
+    AddBlock<kRows>(dot, scales, inputs, sums);
+  }
 }
 
 template <int kRows, class Dot>
@@ -148,55 +156,6 @@ void MultiplyManyRows(const QuantizedTask& task) {
   }
 }
 
-// One block of two panels, unpacked. In AVX-512 it takes half of the registers.
-template <class Dot>
-struct HeldBlocks : Dot {
-  HWY_INLINE HeldBlocks(const std::byte* block, int64_t panel_stride) : Dot(block) {
-    KVRELAY_UNROLL
-    for (int i = 0; i < 2 * kBlockQuads; ++i) {
-      quads[i / 2][i % 2] = Pinned(Dot(block + i % 2 * panel_stride).Weights(i / 2, 0));
-    }
-  }
-  HWY_INLINE Ints Weights(int quad, int v) const { return quads[quad][v]; }
-
-  Ints quads[kBlockQuads][2];
-};
-
-// MultiplyManyRows() for AVX-512 with VNNI, whose dot products outrun the loads of that function.
-// Here the weights stay in registers while all rows pass, and each input meets two panels.
-template <WeightFormat kFormat, class Dot>
-void MultiplyPanelPairs(const QuantizedTask& task) {
-  constexpr int kRows = 4, kWidth = 2 * kBlockOutputs;
-  const int num_rows = task.rows.size();
-  const int64_t panel_bytes = task.weights.panel_bytes();
-  HWY_ALIGN float sums[kMaxBlockRows * kWidth];
-  for (int panel = task.panels.begin; panel < task.panels.end; panel += 2) {
-    // A last panel without a partner is multiplied twice, and written once.
-    const int num_panels = std::min(2, task.panels.end - panel);
-    const int64_t stride = (num_panels - 1) * panel_bytes;
-    const std::byte* block = task.weights.data + panel * panel_bytes;
-    uintptr_t upcoming = AddressOf(block) + 2 * panel_bytes;
-    const auto* inputs =
-        reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
-    std::fill_n(sums, num_rows * kWidth, 0.0F);
-    for (int b = task.weights.num_blocks(); b > 0; --b) {
-      Prefetch<2 * BlockBytes(kFormat)>(upcoming);
-      const HeldBlocks<Dot> dot(block, stride);
-      const BlockScales<2> scales(block, stride);
-      int row = 0;
-      for (; row + kRows <= num_rows; row += kRows) {
-        AddBlock<kRows>(dot, scales, inputs + row, sums + row * kWidth);
-      }
-      for (; row < num_rows; ++row) AddBlock<1>(dot, scales, inputs + row, sums + row * kWidth);
-      block += BlockBytes(kFormat);
-      upcoming += 2 * BlockBytes(kFormat);
-      inputs += task.output.out.num_rows;
-    }
-    WriteOutputs(task.output, task.rows,
-                 {panel * kBlockOutputs, (panel + num_panels) * kBlockOutputs}, sums, kWidth);
-  }
-}
-
 // Few rows are bound by memory, so the panels are cut into kStreams runs that are read side by
 // side.
 template <WeightFormat kFormat, class Dot, int kRows, int kStreams = kMaxPanelStreams>
@@ -226,18 +185,20 @@ void MultiplyFewRows(const QuantizedTask& task, Range panels) {
   }
 }
 
-template <WeightFormat kFormat, bool kHasDot>
-void MultiplyQuantizedAs(const QuantizedTask& task) {
-  using Dots = DotsFor<kFormat, kHasDot>;
-  if (task.rows.size() == 1)
-    return MultiplyFewRows<kFormat, typename Dots::Few, 1>(task, task.panels);
-  if (task.rows.size() == 2)
-    return MultiplyFewRows<kFormat, typename Dots::Few, 2>(task, task.panels);
-  if constexpr (kHasDot && kBlockVectors == 1) {
-    MultiplyPanelPairs<kFormat, typename Dots::Many>(task);
-  } else {
-    MultiplyManyRows<kFormat, typename Dots::Many>(task);
+// The method for more than two rows that suits every target.
+struct EachPanel {
+  template <WeightFormat kFormat, bool kHasDot>
+  static void Multiply(const QuantizedTask& task) {
+    MultiplyManyRows<kFormat, typename DotsFor<kFormat, kHasDot>::Many>(task);
   }
+};
+
+template <WeightFormat kFormat, bool kHasDot, class ManyRows>
+void MultiplyQuantizedAs(const QuantizedTask& task) {
+  using Dot = typename DotsFor<kFormat, kHasDot>::Few;
+  if (task.rows.size() == 1) return MultiplyFewRows<kFormat, Dot, 1>(task, task.panels);
+  if (task.rows.size() == 2) return MultiplyFewRows<kFormat, Dot, 2>(task, task.panels);
+  ManyRows::template Multiply<kFormat, kHasDot>(task);
 }
 
 template <bool kHasDot>
@@ -248,12 +209,12 @@ void RoundRows(WeightFormat format, Rows x, Range rows, std::byte* inputs) {
   RoundRowsAs<typename DotsFor<WeightFormat::kInt8, kHasDot>::Few>(x, rows, inputs);
 }
 
-template <bool kHasDot>
+template <bool kHasDot, class ManyRows = EachPanel>
 void MultiplyQuantized(const QuantizedTask& task) {
   if (task.weights.format == WeightFormat::kInt4) {
-    return MultiplyQuantizedAs<WeightFormat::kInt4, kHasDot>(task);
+    return MultiplyQuantizedAs<WeightFormat::kInt4, kHasDot, ManyRows>(task);
   }
-  MultiplyQuantizedAs<WeightFormat::kInt8, kHasDot>(task);
+  MultiplyQuantizedAs<WeightFormat::kInt8, kHasDot, ManyRows>(task);
 }
 
 }  // namespace kvrelay::HWY_NAMESPACE
