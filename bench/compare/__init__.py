@@ -1,1 +1,1 @@
-"""What scripts/bench runs: kvrelay beside llama.cpp and its forks, in speed and in quality."""
+"""What scripts/bench runs: kvrelay beside other CPU engines, in speed and in quality."""

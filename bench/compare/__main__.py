@@ -1,23 +1,30 @@
-"""Measures kvrelay and the machine's ceilings, beside any builds of llama.cpp or its forks."""
+"""Measures kvrelay and the machine's ceilings, beside llama.cpp, OpenVINO GenAI and vLLM."""
 
 import argparse
+import contextlib
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .cases import CASES
+from .cases import CASES, DEFAULT_CASES
 from .chart import chart
-from .engines import Engine, GgufFiles, Kvrelay, Peer
+from .engines import Engine, Kvrelay, Peer
+from .gguf_files import GgufFiles
+from .llama_cpp import LlamaCpp
 from .models import SHAPES, Model, random_model, real_model
+from .python_peers import OpenVino, Vllm
 from .quality import measure_quality
 from .report import paragraph, quality_report, speed_report, write_block
-from .speed import Samples, measure, summarize
+from .samples import Samples
+from .speed import measure
+from .summary import summarize
 from .system import BenchError, hardware, say
 
 ROOT = Path(__file__).resolve().parents[2]
 QUALITY_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUALITY_TEXT = Path("/usr/share/common-licenses/GPL-3")
+PYTHON_PEERS: dict[str, type[OpenVino | Vllm]] = {"openvino": OpenVino, "vllm": Vllm}  # by flag
 
 
 def named(text: str) -> tuple[str, str]:
@@ -31,6 +38,11 @@ def absolute(text: str) -> Path:
     return Path(text).expanduser().resolve()
 
 
+def interpreter(text: str) -> Path:
+    """Keeps links: a virtual environment's python is a link to one that lacks its packages."""
+    return Path(text).expanduser().absolute()
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
@@ -41,12 +53,15 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     for flag, value, explanation in [
-        ("--peer", "BIN_FOLDER", "holds llama-batched-bench, llama-perplexity and llama-quantize"),
-        ("--peer-flags", "FLAGS", "more flags for that peer"),
+        ("--peer", "BIN_FOLDER", "a build of llama.cpp or of a fork"),
+        ("--peer-flags", "FLAGS", "more flags for that peer; KEY=VALUE for OpenVINO and vLLM"),
     ]:
         add(
             flag, type=named, action="append", default=[], metavar=f"NAME={value}", help=explanation
         )
+    for flag, peer in PYTHON_PEERS.items():
+        explanation = f"a virtual environment or interpreter that has {peer.name}"
+        add(f"--{flag}", type=interpreter, metavar="PYTHON", help=explanation)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a hub id or a folder")
     source.add_argument("--shape", choices=SHAPES, default="135m", help="random weights (135m)")
@@ -67,6 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     names = [case.name for case in CASES]
     add("--cases", nargs="+", choices=names, metavar="CASE", help=f"some of {', '.join(names)}")
     add("--rounds", type=positive, default=3, help="to take the median of (3)")
+    add("--prepare", action="store_true", help="only write the model files that the peers need")
     add("--resume", action="store_true", help="keep the saved samples of unchanged programs")
     add("--report", action="store_true", help="only report the saved samples")
 
@@ -77,27 +93,47 @@ def parse_arguments() -> argparse.Namespace:
 
     arguments = parser.parse_args()
     peers = [name for name, _ in arguments.peer]
+    peers += [peer.name for flag, peer in PYTHON_PEERS.items() if getattr(arguments, flag)]
     if len({Kvrelay.name, *peers}) <= len(peers):
         parser.error("each --peer needs a name of its own, other than kvrelay")
     if unknown := dict(arguments.peer_flags).keys() - peers:
-        parser.error(f"--peer-flags names {', '.join(unknown)}, which no --peer does")
+        parser.error(f"--peer-flags names {', '.join(unknown)}; the peers are {peers}")
     if arguments.quality:
+        if len(peers) > len(arguments.peer):
+            parser.error("--quality scores only llama.cpp's forks: leave out --openvino and --vllm")
+        if arguments.prepare:
+            parser.error("--prepare is for speed runs: leave out --quality")
         if any(word.startswith("--shape") for word in sys.argv):
             parser.error("--quality needs trained weights: use --model, not --shape")
         arguments.model = arguments.model or QUALITY_MODEL
     return arguments
 
 
-def open_peers(arguments: argparse.Namespace, model: Model) -> list[Peer]:
+def peer_flags(arguments: argparse.Namespace, name: str) -> list[str]:
+    return shlex.split(dict(arguments.peer_flags).get(name, ""))
+
+
+def open_llama_peers(arguments: argparse.Namespace, model: Model) -> list[LlamaCpp]:
     folders = {name: absolute(folder) for name, folder in arguments.peer}
     if not folders:
         return []
     files = GgufFiles(model, next(iter(folders.values())))
-    flags = {name: shlex.split(words) for name, words in arguments.peer_flags}
     return [
-        Peer(name, folder, flags.get(name, []), files, arguments.threads)
+        LlamaCpp(name, folder, peer_flags(arguments, name), files, arguments.threads)
         for name, folder in folders.items()
     ]
+
+
+def open_python_peers(
+    arguments: argparse.Namespace, model: Model, stack: contextlib.ExitStack
+) -> list[Peer]:
+    peers: list[Peer] = []
+    for flag, kind in PYTHON_PEERS.items():
+        if path := getattr(arguments, flag):
+            peer = kind(path, peer_flags(arguments, kind.name), model, arguments.threads)
+            stack.callback(peer.close)
+            peers.append(peer)
+    return peers
 
 
 def preamble(
@@ -108,10 +144,12 @@ def preamble(
     words += ["--model", model.title] if arguments.model else ["--shape", arguments.shape]
     for name, _ in arguments.peer:
         words += ["--peer", f"{name}=BIN_FOLDER"]
+    for flag in PYTHON_PEERS:
+        words += [f"--{flag}", "PYTHON"] if getattr(arguments, flag) else []
     for name, extra in arguments.peer_flags:
         words += ["--peer-flags", f"{name}={extra}"]
     builds = "\n".join(f"- {engine.name}: {engine.description}" for engine in engines)
-    setting = paragraph(f"{model.title}, with an f16 KV cache unless noted, on {hardware()}.")
+    setting = paragraph(f"{model.title}, on {hardware()}.")
     return f"```sh\n{shlex.join(words)}\n```\n\n{setting}\n\n{builds}"
 
 
@@ -119,19 +157,24 @@ def compare_speed(
     arguments: argparse.Namespace, model: Model, ours: Kvrelay, peers: Sequence[Peer]
 ) -> None:
     engines: list[Engine] = [ours, *peers]
-    cases = [case for case in CASES if not arguments.cases or case.name in arguments.cases]
+    cases = [c for c in CASES if c.name in arguments.cases] if arguments.cases else DEFAULT_CASES
     threads = "1 thread" if arguments.threads == 1 else f"{arguments.threads} threads"
     name = f"{model.name}-{threads.replace(' ', '-')}"
     path = model.cache / f"{name}.json"
     samples = Samples(path, engines, resume=arguments.resume or arguments.report)
     if not arguments.report:
-        for case in cases if peers else []:  # so that no file is written between two timings
-            peers[0].files.get(case.workload.weights)
+        for peer in peers:  # so that no file is written between two timings
+            for case in cases:
+                peer.prepare(case.workload.weights)
+        if arguments.prepare:
+            return
         say(f"saving samples to {path}; after an interruption, add --resume or --report")
-        measure(samples, engines, cases, arguments.rounds)
+        measure(samples, ours, peers, cases, arguments.rounds)
     summary = summarize(samples, [engine.name for engine in engines], cases)
     if summary is None:
-        raise BenchError(f"{path} has no samples of this build of kvrelay; leave out --report")
+        raise BenchError(
+            f"{path} has no samples of these builds of these engines; leave out --report"
+        )
 
     flags = ["--rounds", str(arguments.rounds)]
     flags += ["--cases", *arguments.cases] if arguments.cases else []
@@ -145,7 +188,7 @@ def compare_speed(
 
 
 def compare_quality(
-    arguments: argparse.Namespace, model: Model, ours: Kvrelay, peers: Sequence[Peer]
+    arguments: argparse.Namespace, model: Model, ours: Kvrelay, peers: Sequence[LlamaCpp]
 ) -> None:
     quality = measure_quality(
         arguments.bin, model, peers, arguments.text, arguments.windows, arguments.threads
@@ -166,11 +209,16 @@ def main() -> None:
         model = real_model(arguments.model, arguments.bin, cache)
     else:
         model = random_model(arguments.shape, cache)
-    ours, peers = Kvrelay(arguments.bin, model, arguments.threads), open_peers(arguments, model)
+    ours, peers = (
+        Kvrelay(arguments.bin, model, arguments.threads),
+        open_llama_peers(arguments, model),
+    )
     if arguments.quality:
         compare_quality(arguments, model, ours, peers)
     else:
-        compare_speed(arguments, model, ours, peers)
+        with contextlib.ExitStack() as stack:
+            python_peers = open_python_peers(arguments, model, stack)
+            compare_speed(arguments, model, ours, [*peers, *python_peers])
 
 
 if __name__ == "__main__":

@@ -1,25 +1,20 @@
 """What is measured."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Phase = Literal["prefill", "decode"]
-
-# Each value of kvrelay's --weights, with the peers' type that it is set against.
-PEER_TYPES = {"auto": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
 class Workload:
     """One run of a program: `batch` prompts, then `generate` decode steps over all of them."""
 
-    weights: str
+    weights: str  # A value of kvrelay's --weights.
     prompt: int
     generate: int
     batch: int = 1
-
-    def __str__(self) -> str:
-        return f"{self.weights} {self.batch} x ({self.prompt} + {self.generate})"
 
 
 @dataclass(frozen=True)
@@ -32,17 +27,33 @@ class Case:
     workload: Workload
 
 
-_LONG = Workload("auto", 4096, 32)
-_BATCHED = "decode, batch 16, 512 in context each"
+_SHORT, _LONG = Workload("auto", 512, 32), Workload("auto", 4096, 32)
+_INT8, _INT4 = Workload("int8", 512, 32), Workload("int4", 512, 32)
+_BATCHED = "decode after 512, batch 16"
 
-CASES = [
-    Case("16bit-prefill", "16-bit, prefill 512", "prefill", Workload("auto", 512, 1)),
+DEFAULT_CASES = [
+    Case("16bit-prefill", "16-bit, prefill 512", "prefill", _SHORT),
     Case("16bit-prefill-long", "16-bit, prefill 4,096", "prefill", _LONG),
-    Case("16bit-decode", "16-bit, decode, batch 1", "decode", Workload("auto", 16, 64)),
-    Case("16bit-decode-long", "16-bit, decode, batch 1, 4,096 in context", "decode", _LONG),
+    Case("int8-prefill", "int8, prefill 512", "prefill", _INT8),
+    Case("16bit-decode", "16-bit, decode after 512", "decode", _SHORT),
+    Case("16bit-decode-long", "16-bit, decode after 4,096", "decode", _LONG),
     Case("16bit-decode-batch", f"16-bit, {_BATCHED}", "decode", Workload("auto", 512, 16, 16)),
-    Case("int8-prefill", "int8, prefill 512", "prefill", Workload("int8", 512, 1)),
-    Case("int8-decode", "int8, decode, batch 1", "decode", Workload("int8", 16, 64)),
-    Case("int8-decode-batch", f"int8, {_BATCHED}", "decode", Workload("int8", 512, 16, 16)),
-    Case("int4-decode", "int4, decode, batch 1", "decode", Workload("int4", 16, 64)),
+    Case("int8-decode", "int8, decode after 512", "decode", _INT8),
+    Case("int4-decode", "int4, decode after 512", "decode", _INT4),
 ]
+CASES = [
+    *DEFAULT_CASES,
+    Case("int8-decode-batch", f"int8, {_BATCHED}", "decode", Workload("int8", 512, 16, 16)),
+]
+
+
+def by_workload(cases: Sequence[Case]) -> list[list[Case]]:
+    """Groups the cases that one run serves."""
+    workloads = dict.fromkeys(case.workload for case in cases)
+    return [[case for case in cases if case.workload == workload] for workload in workloads]
+
+
+def shortest_run(cases: Sequence[Case]) -> Workload:
+    """The workload that the cases share, with one decode step if none of them times decode."""
+    workload = cases[0].workload
+    return workload if any(c.phase == "decode" for c in cases) else replace(workload, generate=1)

@@ -1,8 +1,9 @@
 """A speed table as a self-contained SVG: a group of bars for each case, each to its own scale."""
 
+import statistics
 from html import escape
 
-from .speed import Row, Summary
+from .summary import Row, Summary
 
 WIDTH, MARGIN = 780, 16
 BARS_LEFT, BARS_WIDTH = 306, 350
@@ -51,9 +52,11 @@ def _group(row: Row, top: int, colors: dict[str, str]) -> list[str]:
             f'<path d="M{low:.1f} {y + 5.5}H{high:.1f}" stroke="black"/>',
             _text(high + 5, y + 10, f"{row.median(name):,.0f}", 'font-size="11"'),
         ]
-    if row.ratio is not None:
+    if row.ratios:
         style = 'text-anchor="end" font-size="14" font-weight="bold"'
-        parts.append(_text(WIDTH - MARGIN, baseline, f"{row.ratio:.2f}x", style))
+        parts.append(
+            _text(WIDTH - MARGIN, baseline, f"{statistics.median(row.ratios):.2f}x", style)
+        )
     return parts
 
 

@@ -1,4 +1,4 @@
-"""One model in the forms that the engines read: a checkpoint for kvrelay, GGUF for the peers."""
+"""The checkpoint that every engine runs: a real one, or random bf16 weights of a given shape."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
 import ml_dtypes  # gives NumPy, and so safetensors, bfloat16
 import numpy as np
 import safetensors.numpy
@@ -40,6 +39,15 @@ class Model:
     folder: Path
     cache: Path  # for what is derived from this very checkpoint
 
+    def config(self) -> Config:
+        """The checkpoint's config, with the defaults for its attention heads filled in."""
+        config: Config = json.loads((self.folder / "config.json").read_text())
+        defaults = {
+            "num_key_value_heads": config["num_attention_heads"],
+            "head_dim": config["hidden_size"] // config["num_attention_heads"],
+        }
+        return defaults | {key: value for key, value in config.items() if value is not None}
+
 
 def real_model(model: str, programs: Path, cache: Path) -> Model:
     """`model` is a folder or a hub id."""
@@ -54,7 +62,7 @@ def real_model(model: str, programs: Path, cache: Path) -> Model:
 
 def random_model(name: str, cache: Path) -> Model:
     shape = SHAPES[name]
-    folder = cache / "shapes" / stamp([], repr(shape))
+    folder = cache / "shapes" / stamp([], repr(_config(shape)))
     if not (folder / "config.json").exists():
         say(f"writing random weights to {folder}")
         with replacing(folder / "model.safetensors") as partial:
@@ -69,29 +77,6 @@ def random_model(name: str, cache: Path) -> Model:
     return _model(name, title, folder, cache)
 
 
-def f16_gguf(model: Model) -> Path:
-    """Its vocabulary is a placeholder: the peers are given token ids, never text."""
-    path = model.cache / "F16.gguf"
-    if path.exists():
-        return path
-    config = _plain_llama_config(model.folder)
-    say(f"writing {path}")
-    with replacing(path) as partial:
-        writer = gguf.GGUFWriter(partial, "llama")
-        _add_settings(writer, config)
-        _add_placeholder_vocabulary(writer, config["vocab_size"])
-        _add_tensors(writer, model.folder, config)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-    return path
-
-
-def gguf_weight_bytes(path: Path) -> int:
-    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
-
-
 def _model(name: str, title: str, folder: Path, cache: Path) -> Model:
     files = [folder / "config.json", *folder.glob("*.safetensors")]
     if len(files) == 1 or not files[0].exists():
@@ -102,6 +87,8 @@ def _model(name: str, title: str, folder: Path, cache: Path) -> Model:
 def _config(shape: Shape) -> Config:
     return {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "torch_dtype": "bfloat16",
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.hidden,
         "num_attention_heads": shape.heads,
@@ -136,72 +123,3 @@ def _random_tensors(shape: Shape) -> Iterator[tuple[str, Any]]:
         is_norm = len(size) == 1
         values = np.ones(size) if is_norm else 0.02 * random.standard_normal(size, np.float32)
         yield f"model.{name}.weight", values.astype(ml_dtypes.bfloat16)
-
-
-def _plain_llama_config(folder: Path) -> Config:
-    """The checkpoint's config with its defaults filled in, if it needs no more than we convert."""
-    config: Config = json.loads((folder / "config.json").read_text())
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    for setting, found, wanted in [
-        ("model_type", config.get("model_type"), "llama"),
-        ("rope_type", rope.get("rope_type", rope.get("type", "default")), "default"),
-        ("hidden_act", config.get("hidden_act", "silu"), "silu"),
-        ("attention_bias", config.get("attention_bias", False), False),
-        ("mlp_bias", config.get("mlp_bias", False), False),
-    ]:
-        if found != wanted:
-            raise BenchError(
-                f"{folder} has {setting} {found}, and only {wanted} is converted for peers; "
-                "use --shape, or leave out --peer"
-            )
-    defaults = {
-        "num_key_value_heads": config["num_attention_heads"],
-        "head_dim": config["hidden_size"] // config["num_attention_heads"],
-        "rope_theta": rope.get("rope_theta", 10000),
-    }
-    return defaults | {key: value for key, value in config.items() if value is not None}
-
-
-def _add_settings(writer: Any, config: Config) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_rope_dimension_count(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
-
-
-def _add_placeholder_vocabulary(writer: Any, size: int) -> None:
-    kind = gguf.TokenType
-    tokens = {"<unk>": kind.UNKNOWN, "<s>": kind.CONTROL, "</s>": kind.CONTROL}
-    tokens |= {f"<0x{byte:02X}>": kind.BYTE for byte in range(256)}
-    tokens |= {f"t{index}": kind.NORMAL for index in range(len(tokens), size)}
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(tokens))
-    writer.add_token_types(list(tokens.values()))
-    writer.add_token_scores([0.0] * size)
-    writer.add_add_bos_token(False)
-
-
-def _add_tensors(writer: Any, folder: Path, config: Config) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for file in sorted(folder.glob("*.safetensors")):
-        for name, values in safetensors.numpy.load_file(file).items():
-            if name == "lm_head.weight" and config.get("tie_word_embeddings"):
-                continue
-            gguf_name = names.get_name(name, try_suffixes=[".weight"])
-            if gguf_name is None:
-                raise BenchError(f"{file} holds {name}, which has no name in GGUF")
-            if name.endswith(("q_proj.weight", "k_proj.weight")):
-                # The checkpoint's RoPE pairs a head's two halves; GGUF's pairs neighbours.
-                halves = values.reshape(-1, 2, config["head_dim"] // 2, values.shape[1])
-                values = halves.swapaxes(1, 2).reshape(values.shape)
-            values = values.astype(np.float32)
-            writer.add_tensor(gguf_name, values if values.ndim == 1 else values.astype(np.float16))

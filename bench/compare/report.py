@@ -6,7 +6,8 @@ import textwrap
 from pathlib import Path
 
 from .quality import Quality
-from .speed import OUTCLASSED, Summary
+from .speed import OUTCLASSED
+from .summary import Summary
 from .system import BenchError
 
 
@@ -21,23 +22,25 @@ def speed_report(summary: Summary) -> str:
     for row in summary.rows:
         cells = [_rate(row.rates.get(engine, []), rounds) for engine in summary.engines]
         if has_peers:
-            cells.append("not run" if row.ratio is None else f"{row.ratio:.2f}x")
+            cells.append(_ratio(row.ratios))
         lines.append([row.case.title, *cells, f"{row.share:.0%} of {row.ceiling}"])
 
+    peaks = [f"{ops / 1e9:,.0f} Gop/s in {name}" for name, ops in summary.peak_ops_per_s.items()]
     notes = [
         f"Tokens per second: the median of {_count(rounds, 'round')}, then the lowest and highest.",
-        f"The ceilings were {summary.fma_peak_flops / 1e9:.0f} GFLOP/s of FMA and "
-        f"{summary.read_bytes_per_s / 1e9:.1f} GB/s of reads.",
+        f"The ceilings were {', '.join(peaks)} and {summary.read_bytes_per_s / 1e9:.1f} GB/s of "
+        "reads.",
     ]
-    if any(row.case.workload.weights != "auto" and row.ceiling == "FMA" for row in summary.rows):
-        notes.append("Integer products can pass the FMA peak, which is that of floats.")
     if has_peers:
-        notes.append("The ratio is kvrelay's against the fastest peer.")
+        notes.append("The ratio is taken within each round, against that round's fastest peer.")
     if any(len(rates) < rounds for row in summary.rows for rates in row.rates.values()):
         notes.append(f"A peer below {OUTCLASSED:.0%} of another peer's speed is not run again.")
     if summary.num_sittings > 1:
         notes.append(f"The run was resumed: its samples come from {summary.num_sittings} sittings.")
-    return f"{_table(lines)}\n\n{paragraph(' '.join(notes))}"
+    parts = [_table(lines), paragraph(" ".join(notes))]
+    if has_peers:
+        parts += ["Each peer ran in its fastest variant:", _variant_table(summary)]
+    return "\n\n".join(parts)
 
 
 def quality_report(quality: Quality, text: Path) -> str:
@@ -78,6 +81,21 @@ def write_block(page: Path, name: str, text: str) -> None:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _variant_table(summary: Summary) -> str:
+    peers = summary.engines[1:]
+    lines = [["Case", *peers]]
+    for row in summary.rows:
+        lines.append([row.case.title, *(row.variants.get(peer, "not run") for peer in peers)])
+    return _table(lines)
+
+
+def _ratio(ratios: list[float]) -> str:
+    if not ratios:
+        return "not run"
+    spread = f" ({min(ratios):.2f}–{max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.2f}x{spread}"
 
 
 def _rate(rates: list[float], rounds: int) -> str:

@@ -1,135 +1,103 @@
-"""Takes interleaved speed samples, saves each as it comes, and summarises them."""
+"""Finds each peer's fastest variants, then times the engines in alternating rounds."""
 
-import json
-import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import replace
 
-from .cases import Case, Workload
-from .engines import Engine, Figures, Kvrelay
-from .system import replacing, say
+from .cases import Case, Phase, Workload, by_workload, shortest_run
+from .engines import Figures, Kvrelay, Peer
+from .samples import PeerRate, Samples
+from .system import say
 
 # A peer below this share of another peer's speed cannot set a ratio, so it is not run again.
 OUTCLASSED = 0.6
+TRIAL = Workload("auto", prompt=512, generate=16)
 
 
-@dataclass(frozen=True)
-class Sample:
-    engine: str
-    build: str
-    workload: str
-    sitting: float  # When the run of scripts/bench that took it began.
-    figures: Figures
-
-
-class Samples:
-    """The figures of one model and thread count. The file is rewritten after every sample."""
-
-    def __init__(self, path: Path, engines: Sequence[Engine], resume: bool) -> None:
-        self._path = path
-        self._sitting = time.time()
-        saved = json.loads(path.read_text()) if resume and path.exists() else []
-        self._samples = [Sample(**fields) for fields in saved]
-        self._builds = {engine.name: engine.build for engine in engines}
-
-    def add(self, engine: Engine, workload: Workload, figures: Figures) -> None:
-        self._samples.append(
-            Sample(engine.name, engine.build, str(workload), self._sitting, figures)
-        )
-        with replacing(self._path) as partial:
-            partial.write_text(json.dumps([asdict(sample) for sample in self._samples], indent=1))
-
-    def of(self, engine: str, workload: Workload) -> list[Sample]:
-        """Leaves out what another build of the engine measured."""
-        key = (engine, self._builds[engine], str(workload))
-        return [s for s in self._samples if (s.engine, s.build, s.workload) == key]
-
-    def rates(self, engine: str, case: Case) -> list[float]:
-        return [s.figures[f"{case.phase}_tokens_per_s"] for s in self.of(engine, case.workload)]
+def rate(figures: Figures, phase: Phase) -> float:
+    return float(figures[f"{phase}_tokens_per_s"])
 
 
 def measure(
-    samples: Samples, engines: Sequence[Engine], cases: Sequence[Case], rounds: int
+    samples: Samples, ours: Kvrelay, peers: Sequence[Peer], cases: Sequence[Case], rounds: int
 ) -> None:
-    """Takes the samples that are missing. The engines take turns at going first."""
+    """Takes the trials and rounds that are missing. The engines take turns at going first."""
+    for weights in dict.fromkeys(case.workload.weights for case in cases):
+        phases = {case.phase for case in cases if case.workload.weights == weights}
+        if any(case.workload.weights == weights and case.workload.batch > 1 for case in cases):
+            phases.add("prefill")  # A batch multiplies several rows at once, as prefill does.
+        for peer in peers:
+            if len(peer.variants(weights)) > 1 and phases - samples.winners(peer, weights).keys():
+                _run_trials(samples, peer, weights, sorted(phases, reverse=True))
+
+    engines: list[Kvrelay | Peer] = [ours, *peers]
     for index in range(rounds):
         first = index % len(engines)
-        for workload in dict.fromkeys(case.workload for case in cases):
-            served = [case for case in cases if case.workload == workload]
-            for engine in [*engines[first:], *engines[:first]]:
-                if len(samples.of(engine.name, workload)) > index:
-                    continue
-                if all(_is_outclassed(samples, engine, engines, case) for case in served):
-                    continue
-                start = time.monotonic()
-                samples.add(engine, workload, engine.measure(workload))
-                rates = ", ".join(
-                    f"{case.name} {samples.rates(engine.name, case)[-1]:.1f}" for case in served
-                )
-                seconds = time.monotonic() - start
-                say(f"round {index + 1}/{rounds}, {engine.name}: {rates} ({seconds:.0f} s)")
+        for group in by_workload(cases):
+            if missing := [case for case in group if len(samples.rounds(case)) == index]:
+                order = [*engines[first:], *engines[:first]]
+                _run_round(samples, order, missing, f"round {index + 1}/{rounds}")
 
 
-def _is_outclassed(samples: Samples, engine: Engine, engines: Sequence[Engine], case: Case) -> bool:
-    own = samples.rates(engine.name, case)
-    peers = [samples.rates(other.name, case) for other in engines if other.name != Kvrelay.name]
-    return (
-        engine.name != Kvrelay.name
-        and bool(own)
-        and any(max(own) < OUTCLASSED * statistics.median(rates) for rates in peers if rates)
-    )
+def _run_trials(samples: Samples, peer: Peer, weights: str, phases: list[Phase]) -> None:
+    workload = replace(TRIAL, weights=weights, generate=TRIAL.generate if "decode" in phases else 1)
+    results: dict[str, Figures] = {}
+
+    def fastest(phase: Phase) -> str:
+        return max(results, key=lambda variant: rate(results[variant], phase))
+
+    for variant in peer.variants(weights):
+        start = time.monotonic()
+        results[variant] = peer.measure(workload, variant)
+        _log(f"trial, {peer.name} ({variant})", results[variant], {p: p for p in phases}, start)
+        for loser in results.keys() - map(fastest, phases):
+            peer.unload(loser)
+    for phase in phases:
+        samples.add_trial(peer, weights, phase, fastest(phase))
 
 
-@dataclass(frozen=True)
-class Row:
-    case: Case
-    rates: dict[str, list[float]]  # by engine; one that has not run is absent
-    share: float  # of the ceiling that kvrelay comes closest to
-    ceiling: str
+def _run_round(
+    samples: Samples, order: Sequence[Kvrelay | Peer], cases: Sequence[Case], label: str
+) -> None:
+    """The cases share a workload, so a variant that serves several of them runs once."""
+    ours: Figures = {}
+    best: dict[Case, dict[str, PeerRate]] = {case: {} for case in cases}
+    for engine in order:
+        if isinstance(engine, Kvrelay):
+            start = time.monotonic()
+            ours = engine.measure(shortest_run(cases))
+            _log(f"{label}, {engine.name}", ours, {c.name: c.phase for c in cases}, start)
+            continue
+        wanted = {case: _variants_to_run(samples, engine, case) for case in cases}
+        for variant in dict.fromkeys(v for variants in wanted.values() for v in variants):
+            served = [case for case in cases if variant in wanted[case]]
+            start = time.monotonic()
+            figures = engine.measure(shortest_run(served), variant)
+            columns = {case.name: case.phase for case in served}
+            _log(f"{label}, {engine.name} ({variant})", figures, columns, start)
+            for case in served:
+                new = PeerRate(rate(figures, case.phase), variant)
+                old = best[case].get(engine.name, new)
+                best[case][engine.name] = max(old, new, key=lambda each: each.tokens_per_s)
+    for case in cases:
+        samples.add_round(case, ours, best[case])
 
-    def median(self, engine: str) -> float:
-        return statistics.median(self.rates[engine])
 
-    @property
-    def ratio(self) -> float | None:
-        """Returns kvrelay's speed divided by that of the fastest peer."""
-        peers = [self.median(engine) for engine in self.rates if engine != Kvrelay.name]
-        return self.median(Kvrelay.name) / max(peers) if peers else None
-
-
-@dataclass(frozen=True)
-class Summary:
-    engines: list[str]
-    rows: list[Row]
-    fma_peak_flops: float
-    read_bytes_per_s: float
-    num_sittings: int
+def _variants_to_run(samples: Samples, peer: Peer, case: Case) -> list[str]:
+    """A case's first round tries the winners of all trials, and later rounds keep the best."""
+    rounds = samples.rounds(case)
+    if not rounds:
+        winners = samples.winners(peer, case.workload.weights)
+        return list(winners.values()) or peer.variants(case.workload.weights)
+    entries = [each.peers for each in rounds if peer.name in each.peers]
+    if any(
+        rates[peer.name].tokens_per_s >= OUTCLASSED * max(r.tokens_per_s for r in rates.values())
+        for rates in entries
+    ):
+        return [entries[0][peer.name].variant]
+    return []
 
 
-def summarize(samples: Samples, engines: list[str], cases: Sequence[Case]) -> Summary | None:
-    """Covers the cases that kvrelay has run. Ceilings are the best seen in any of them."""
-    ours = {case: [s.figures for s in samples.of(Kvrelay.name, case.workload)] for case in cases}
-    ours = {case: runs for case, runs in ours.items() if runs}
-    if not ours:
-        return None
-    best = {
-        ceiling: max(figures[ceiling] for runs in ours.values() for figures in runs)
-        for ceiling in ("fma_peak_flops", "read_bytes_per_s")
-    }
-
-    def share(case: Case, key: str, ceiling: str) -> float:
-        return statistics.median(run[key] * run[ceiling] for run in ours[case]) / best[ceiling]
-
-    rows = []
-    for case in ours:
-        shares = [(share(case, f"{case.phase}_share_of_fma", "fma_peak_flops"), "FMA")]
-        if case.phase == "decode":
-            shares.append((share(case, "decode_share_of_bandwidth", "read_bytes_per_s"), "reads"))
-        rates = {name: found for name in engines if (found := samples.rates(name, case))}
-        rows.append(Row(case, rates, *max(shares)))
-    sittings = {
-        s.sitting for name in engines for case in ours for s in samples.of(name, case.workload)
-    }
-    return Summary(engines, rows, best["fma_peak_flops"], best["read_bytes_per_s"], len(sittings))
+def _log(label: str, figures: Figures, columns: dict[str, Phase], start: float) -> None:
+    rates = ", ".join(f"{name} {rate(figures, phase):.1f}" for name, phase in columns.items())
+    say(f"{label}: {rates} ({time.monotonic() - start:.0f} s)")

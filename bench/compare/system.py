@@ -6,11 +6,13 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 
 class BenchError(Exception):
@@ -22,14 +24,18 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
-def _started(command: Sequence[object], stderr: int) -> Iterator[subprocess.Popen[str]]:
+def started(
+    command: Sequence[object], stderr: int | IO[str], variables: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[str]]:
     """Starts a program in a temporary folder, without environment variables that set flags."""
     prefixes = ("KVRELAY_", "LLAMA_ARG_")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(prefixes)}
+    environment.update(variables or {})
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(
             [str(word) for word in command],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
             errors="replace",
@@ -43,8 +49,10 @@ def _started(command: Sequence[object], stderr: int) -> Iterator[subprocess.Pope
             process.kill()
 
 
-def run(*command: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-    with _started(command, stderr=subprocess.PIPE) as process:
+def run(
+    *command: object, check: bool = True, variables: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    with started(command, stderr=subprocess.PIPE, variables=variables) as process:
         stdout, stderr = process.communicate()
     result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
     if check and result.returncode != 0:
@@ -56,7 +64,7 @@ def run(*command: object, check: bool = True) -> subprocess.CompletedProcess[str
 def run_until(pattern: str, *command: object) -> re.Match[str]:
     """Ends the program at its first line that matches."""
     seen = ""
-    with _started(command, stderr=subprocess.STDOUT) as process:
+    with started(command, stderr=subprocess.STDOUT) as process:
         for line in process.stdout or []:
             if found := re.search(pattern, line):
                 return found
@@ -74,13 +82,14 @@ def tail(text: str) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which becomes `path` only if all goes well."""
+    """Gives a path for a new file or folder, which becomes `path` only if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         yield partial
         partial.replace(path)
     finally:
+        shutil.rmtree(partial, ignore_errors=True)
         partial.unlink(missing_ok=True)
 
 
@@ -88,6 +97,10 @@ def stamp(files: Iterable[Path], *details: str) -> str:
     """A short id that changes when one of the files is rewritten, or a detail differs."""
     facts = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(files)]
     return hashlib.sha256(repr((facts, details)).encode()).hexdigest()[:12]
+
+
+def has_bf16_instructions() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
 
 
 def hardware() -> str:

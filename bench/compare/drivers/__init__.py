@@ -1,0 +1,1 @@
+"""Programs that run in a Python peer's own interpreter. They import nothing from outside here."""
