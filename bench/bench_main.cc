@@ -144,6 +144,11 @@ absl::Status Bench(BenchOptions options) {
   }
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<KvStore> store,
                            CreatePool(worker, *backend, model->info(), num_pages));
+  // As in a worker that has served a few requests, the pool's memory is resident before the timing.
+  for (PageId page = 0; !device && !store->geometry().layout.has_extents() && page < num_pages;
+       ++page) {
+    store->CopyPage(page, page);
+  }
   Engine engine(*model, *store, worker.engine);
   KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
 
