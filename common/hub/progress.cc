@@ -1,11 +1,11 @@
 #include "common/hub/progress.h"
 
 #include <absl/strings/str_format.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 
+#include "common/base/progress_bar.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 
@@ -14,12 +14,6 @@ namespace {
 
 constexpr Duration kBarInterval = std::chrono::milliseconds(100);
 constexpr Duration kLineInterval = std::chrono::seconds(5);
-constexpr int kBarWidth = 16;
-
-int TerminalWidth(std::FILE* terminal) {
-  winsize size{};
-  return ioctl(fileno(terminal), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
 
 }  // namespace
 
@@ -58,10 +52,7 @@ void Progress::Print() {
       Cat(amount, ", ", FormatBytes(static_cast<int64_t>((done_bytes_ - first_bytes_) / seconds)),
           "/s");
   if (is_terminal_) {
-    const std::string bar(static_cast<int>(share * kBarWidth), '#');
-    const std::string line = absl::StrFormat("%-24s [%-*s] %s", name_, kBarWidth, bar, figures);
-    // A line that wraps could not be overwritten.
-    std::fprintf(out_, "\r%.*s\033[K", TerminalWidth(out_) - 1, line.c_str());
+    DrawProgressBar(out_, name_, share, figures);
   } else {
     std::fputs(Cat("downloading ", name_, ": ", figures, "\n").c_str(), out_);
   }
