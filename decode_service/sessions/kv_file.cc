@@ -8,6 +8,7 @@
 #include "common/base/status.h"
 #include "common/format/kv_block.h"
 #include "decode_service/sessions/read_piece.h"
+#include "decode_service/sessions/requantized.h"
 
 namespace kvrelay {
 namespace {
@@ -46,7 +47,9 @@ absl::Status KvFile::Open(const Fingerprint& fingerprint, std::span<const Token>
   // Files that earlier releases wrote have their token ids in place of their name.
   const std::string* const own_name = file->FindMetadata(kOwnNameKey);
   const std::vector<Token>& held = file->manifest().sequences[0].tokens;
-  if (file->manifest().fingerprint != fingerprint || held.size() < tokens.size() ||
+  const std::optional<Fingerprint>& stored = file->manifest().fingerprint;
+  if (!stored || WithOurQuantizer(*stored, fingerprint) != fingerprint ||
+      held.size() < tokens.size() ||
       !(own_name ? *own_name == path_.filename().string()
                  : std::equal(tokens.begin(), tokens.end(), held.begin()))) {
     return Report(InvalidArgument(path_.string(), " holds other KV than this session's"));

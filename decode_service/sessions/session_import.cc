@@ -8,6 +8,7 @@
 #include "common/base/units.h"
 #include "common/engine/validate.h"
 #include "common/format/kv_block.h"
+#include "decode_service/sessions/requantized.h"
 
 namespace kvrelay {
 namespace {
@@ -22,7 +23,21 @@ std::optional<std::vector<bool>> FactorsOf(const StateManifest& manifest, const 
   std::vector<int> ends;
   for (const StateSequence& each : manifest.sequences)
     ends.push_back(each.size() > 0 ? each.positions.At(each.size() - 1) + 1 : 0);
-  return FactorsOfKv(model, manifest.fingerprint, ends);
+  if (!manifest.fingerprint) return FactorsOfKv(model, std::nullopt, ends);
+  return FactorsOfKv(model, WithOurQuantizer(*manifest.fingerprint, model.fingerprint), ends);
+}
+
+// For a state dict that CheckOrigin() has accepted. requantized.h says what becomes of its KV.
+bool IsFromAnotherQuantizer(const StateManifest& manifest, const ModelInfo& model) {
+  return manifest.fingerprint &&
+         manifest.fingerprint->quantization != model.fingerprint.quantization;
+}
+
+bool DoTokensDetermineKv(const StateManifest& manifest) {
+  return manifest.derived_from_tokens &&
+         std::ranges::all_of(manifest.sequences, [](const StateSequence& each) {
+           return each.positions.is_plain() && std::ranges::count(each.tokens, kNoToken) == 0;
+         });
 }
 
 absl::Status CheckOrigin(const StateManifest& manifest, bool trusts_geometry,
@@ -118,10 +133,11 @@ absl::Status ApplyCopies(std::span<const SlotCopy> copies, const Spool& spool,
 }
 
 Snapshot SnapshotOf(const StateSequence& sequence, const StateManifest& manifest,
-                    bool has_long_factors) {
+                    const ModelInfo& model, bool has_long_factors) {
   // A state dict without a fingerprint was made by other software, whose user vouches for it.
   const bool may_be_edited = manifest.fingerprint && !manifest.derived_from_tokens;
-  const bool is_edited = may_be_edited || !sequence.positions.is_plain();
+  const bool is_edited =
+      may_be_edited || !sequence.positions.is_plain() || IsFromAnotherQuantizer(manifest, model);
   return {sequence.tokens, Provenance::OfImport(sequence.positions, is_edited, has_long_factors)};
 }
 
@@ -197,6 +213,14 @@ absl::Status SessionImport::Write(int layer, int first, int count, std::string_v
 
 absl::Status SessionImport::LoadKv(const std::stop_token& cancel) {
   KVRELAY_RETURN_IF_ERROR(coverage_.CheckComplete());
+  if (const ModelInfo& model = sessions_.engine().model_info();
+      IsFromAnotherQuantizer(manifest_, model)) {
+    if (DoTokensDetermineKv(manifest_)) {
+      KeepOnlyTokens();
+      return absl::OkStatus();
+    }
+    WarnOfKeptKv("an imported state dict", *manifest_.fingerprint, model.fingerprint);
+  }
   // Half of the pool is left to other requests, unless the sequences are so long that their forks
   // would then have no room to share their pages.
   const EngineLimits& limits = sessions_.engine().limits();
@@ -207,6 +231,14 @@ absl::Status SessionImport::LoadKv(const std::stop_token& cancel) {
   KVRELAY_RETURN_IF_ERROR(LoadSequences(0, std::ssize(drafts_), max_pages, cancel));
   spool_.reset();
   return absl::OkStatus();
+}
+
+void SessionImport::KeepOnlyTokens() {
+  for (size_t i = 0; i < drafts_.size(); ++i) {
+    drafts_[i].snapshot = std::make_shared<Snapshot>(
+        Snapshot{manifest_.sequences[i].tokens, {.has_long_factors = has_long_factors_[i]}});
+  }
+  spool_.reset();
 }
 
 absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
@@ -231,8 +263,9 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
   // request that is short of pages would swap out every session without a file, and gain nothing.
   for (int i = first; i < end; ++i) {
     KVRELAY_RETURN_IF_ERROR(sessions_.Adopt(
-        drafts_[i], SnapshotOf(manifest_.sequences[i], manifest_, has_long_factors_[i]), pages,
-        layout.tables[i - first]));
+        drafts_[i],
+        SnapshotOf(manifest_.sequences[i], manifest_, engine.model_info(), has_long_factors_[i]),
+        pages, layout.tables[i - first]));
   }
   return absl::OkStatus();
 }

@@ -57,6 +57,8 @@ class SessionImport {
 
   absl::Status PrepareSessions(const std::stop_token& cancel);
   absl::Status CheckMayFill(const Session& session) const;
+  // Drops the KV, so that each session is computed from its tokens when it is first used.
+  void KeepOnlyTokens();
   // Loads the sequences [first, end), at most `max_pages` at a time.
   absl::Status LoadSequences(int first, int end, int max_pages, const std::stop_token& cancel);
   absl::StatusOr<SessionPtr> Fill(const std::stop_token& cancel);

@@ -16,6 +16,7 @@
 #include "common/base/utf8.h"
 #include "common/kv/session_kv.h"
 #include "decode_service/sessions/record_label.h"
+#include "decode_service/sessions/requantized.h"
 #include "decode_service/sessions/session_record.h"
 
 namespace kvrelay {
@@ -29,16 +30,22 @@ Fingerprint FingerprintOf(const Snapshot& snapshot, const Engine& engine) {
   return FingerprintOfKv(engine.model_info(), {snapshot.provenance.has_long_factors});
 }
 
-// Returns whether the record's KV has LongRoPE's long factors.
-absl::StatusOr<bool> CheckModel(const std::string& fingerprint_json, const ModelInfo& model) {
-  for (const bool is_long : {false, true}) {
-    if (fingerprint_json == FingerprintJson(FingerprintOfKv(model, {is_long}))) return is_long;
-  }
-  const Json object = ParseJson(fingerprint_json).value_or(Json());
-  Fingerprint theirs;
+// A field that is missing is left empty.
+Fingerprint ParseRecordFingerprint(const std::string& json) {
+  const Json object = ParseJson(json).value_or(Json());
+  Fingerprint fingerprint;
   for (const auto& [name, field] : kFingerprintFields) {
     if (const Json* value = FindMember(object, name); value && value->is_string())
-      theirs.*field = value->get<std::string>();
+      fingerprint.*field = value->get<std::string>();
+  }
+  return fingerprint;
+}
+
+// Returns whether the record's KV has LongRoPE's long factors.
+absl::StatusOr<bool> CheckModel(const Fingerprint& theirs, const ModelInfo& model) {
+  for (const bool is_long : {false, true}) {
+    if (WithOurQuantizer(theirs, model.fingerprint) == FingerprintOfKv(model, {is_long}))
+      return is_long;
   }
   return Error(absl::StatusCode::kFailedPrecondition,
                "it belongs to another model: they differ in ",
@@ -60,7 +67,8 @@ absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& eng
     return Error(absl::StatusCode::kFailedPrecondition, "its record has version ", *version,
                  ", and this release reads version ", kRecordVersion, "; use a newer release");
   }
-  KVRELAY_ASSIGN_OR_RETURN(const bool has_long_factors, CheckModel(*model, engine.model_info()));
+  const Fingerprint stored = ParseRecordFingerprint(*model);
+  KVRELAY_ASSIGN_OR_RETURN(const bool has_long_factors, CheckModel(stored, engine.model_info()));
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens, file.ReadInts("tokens"));
   std::string sinks;
   if (const TensorFile::Entry* tensor = file.FindTensor("sinks"))
@@ -69,7 +77,14 @@ absl::StatusOr<SessionRecord> ReadRecord(const fs::path& path, const Engine& eng
       DecodeRecord(*text, std::move(tokens), sinks, engine.geometry());
   if (!record.ok()) return refusal(record.status().message());
   if (record->session.id != path.stem()) return refusal("it holds session ", record->session.id);
-  record->snapshot.provenance.has_long_factors = has_long_factors;
+  Provenance& provenance = record->snapshot.provenance;
+  provenance.has_long_factors = has_long_factors;
+  // A session without a KV file is computed again from its tokens, whichever quantiser stored it.
+  const Fingerprint& ours = engine.model_info().fingerprint;
+  if (stored.quantization != ours.quantization && !record->kv_file.empty()) {
+    provenance.num_derived = provenance.num_unedited = 0;
+    WarnOfKeptKv(Cat("session ", record->session.id), stored, ours);
+  }
   return record;
 }
 

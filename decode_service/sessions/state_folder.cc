@@ -18,6 +18,7 @@
 #include "common/base/status.h"
 #include "common/base/user_folders.h"
 #include "common/format/tensor_file.h"
+#include "decode_service/sessions/requantized.h"
 
 namespace kvrelay {
 namespace {
@@ -95,14 +96,21 @@ void RemoveIfUnused(const fs::path& folder, const FolderContents& contents) {
   rmdir(folder.c_str());
 }
 
+std::string CheckpointFolderName(const DefaultStateDir& home, const Fingerprint& model) {
+  return Cat(home.address, "-", model.weights.substr(0, kWeightsDigits));
+}
+
+// The name of a new folder. If that is taken, a dot and a number are added.
 std::string FolderName(const DefaultStateDir& home, const Fingerprint& model) {
-  return Cat(home.address, "-", model.weights.substr(0, kWeightsDigits),
+  return Cat(CheckpointFolderName(home, model),
              model.quantization == "none" ? "" : "-" + model.quantization);
 }
 
-// Whether the folder is called `name`, or `name` followed by a number.
-bool HasBaseName(const fs::path& folder, const std::string& name) {
-  return folder.filename() == name || folder.filename().string().starts_with(name + ".");
+// Whether the folder is named for this address and model, with any version of its quantiser.
+bool IsFolderFor(const fs::path& folder, const DefaultStateDir& home, const Fingerprint& model) {
+  const std::string name = folder.filename(), base = CheckpointFolderName(home, model);
+  if (model.quantization == "none") return name == base || name.starts_with(base + ".");
+  return name.starts_with(Cat(base, "-", WeightFormatOf(model), "-"));
 }
 
 }  // namespace
@@ -173,14 +181,14 @@ absl::StatusOr<std::unique_ptr<StateFolder>> StateFolder::OpenDefault(const Defa
   fs::path chosen, busy;
   for (const fs::path& folder : FoldersIn(home.root)) {
     if (IsInUse(folder)) {
-      if (HasBaseName(folder, name)) busy = folder;
+      if (IsFolderFor(folder, home, model)) busy = folder;
       continue;
     }
     FolderContents contents = ScanStateDir(folder);
     RemoveIfUnused(folder, contents);  // A worker that is killed leaves its folder behind.
     if (contents.labels.empty() && !contents.error) continue;
     stopped.push_back({folder, std::move(contents.labels)});
-    if (!HasBaseName(folder, name)) continue;
+    if (!IsFolderFor(folder, home, model)) continue;
     // A folder's lock file says which command used it last.
     const auto is_ours = [&](const fs::path& each) {
       return ReadFile(each / kLockName).value_or("") == home.command_hash;
