@@ -5,12 +5,10 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/quantized_panel.h"
+
 namespace kvrelay {
 namespace {
-
-// Loops run across a block's outputs, which are independent, so the compiler can vectorise them.
-using Lanes = std::array<float, kBlockOutputs>;
-using Block = std::array<Lanes, kBlockInputs>;
 
 constexpr int kQuadBytes = kBlockOutputs * kQuadInputs;
 
@@ -27,36 +25,10 @@ constexpr Place PlaceOf(WeightFormat format, int output, int input) {
   return {quad / 2 * kQuadBytes + within, quad % 2 * 4};
 }
 
-// Rounds to nearest even, within [low, high]. NaN becomes `low`.
-float RoundWithin(float value, float low, float high) {
-  constexpr float kRounder = 0x1.8p23F;
-  value = value > low ? value : low;
-  value = value < high ? value : high;
-  return value + kRounder - kRounder;
-}
-
-float InverseOf(float value) { return std::abs(value) > 1e-30F ? 1 / value : 0; }
-
-// Each output's weight of the largest magnitude, with its sign, or NaN if any is not finite.
-Lanes ExtremesOf(const Block& block) {
-  Lanes low{}, high{}, poison{};
-  for (const Lanes& weights : block) {
-    for (int o = 0; o < kBlockOutputs; ++o) {
-      low[o] = std::min(low[o], weights[o]);
-      high[o] = std::max(high[o], weights[o]);
-      poison[o] += weights[o] * 0;
-    }
-  }
-  for (int o = 0; o < kBlockOutputs; ++o) {
-    high[o] = (-low[o] > high[o] ? low[o] : high[o]) + poison[o];
-  }
-  return high;
-}
-
 // Sixteen levels are so few that the choice of scale matters. This maps the extreme weight to each
 // of several levels near -8, fits a scale to the resulting integers by least squares, and keeps the
 // best fit. Errors count in proportion to the weight's magnitude.
-Lanes Int4Scales(const Block& block, const Lanes& extremes) {
+Lanes Int4Scales(BlockView block, const Lanes& extremes) {
   Lanes scales, best_fits{};
   for (int o = 0; o < kBlockOutputs; ++o) scales[o] = extremes[o] / -kInt4Offset;
   for (float level = 6.75F; level <= 8.75F; level += 0.25F) {
@@ -81,14 +53,8 @@ Lanes Int4Scales(const Block& block, const Lanes& extremes) {
 }
 
 template <WeightFormat kFormat>
-void QuantizeBlock(const Block& block, std::byte* out) {
+void WriteBlockAs(BlockView block, const Lanes& scales, std::byte* out) {
   constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
-  Lanes scales = ExtremesOf(block);
-  if constexpr (kIsInt4) {
-    scales = Int4Scales(block, scales);
-  } else {
-    for (float& scale : scales) scale = std::abs(scale) / 127;
-  }
   // The integers are chosen for the scales as they are stored.
   Lanes factors;
   Convert(scales.data(), DType::kF32, out, DType::kF16, kBlockOutputs);
@@ -110,6 +76,11 @@ void QuantizeBlock(const Block& block, std::byte* out) {
     }
   }
   std::ranges::copy(std::as_bytes(std::span(bytes)), out + kBlockScaleBytes);
+}
+
+Lanes Int8Scales(Lanes extremes) {
+  for (float& extreme : extremes) extreme = std::abs(extreme) / 127;
+  return extremes;
 }
 
 // A row of the stack of `parts`.
@@ -156,24 +127,45 @@ QuantizedMatrix QuantizedShape(std::span<const HostMatrix> parts, WeightFormat f
   return shape;
 }
 
+Lanes ExtremesOf(BlockView block) {
+  Lanes low{}, high{}, poison{};
+  for (const Lanes& weights : block) {
+    for (int o = 0; o < kBlockOutputs; ++o) {
+      low[o] = std::min(low[o], weights[o]);
+      high[o] = std::max(high[o], weights[o]);
+      poison[o] += weights[o] * 0;
+    }
+  }
+  for (int o = 0; o < kBlockOutputs; ++o) {
+    high[o] = (-low[o] > high[o] ? low[o] : high[o]) + poison[o];
+  }
+  return high;
+}
+
+Panel::Panel(std::span<const HostMatrix> parts, int index) {
+  const QuantizedMatrix shape = QuantizedShape(parts, WeightFormat::kInt8);
+  inputs.resize(shape.num_blocks() * kBlockInputs);
+  std::vector<float> row(shape.num_cols);
+  for (int o = 0; o < std::min(kBlockOutputs, shape.num_rows - index * kBlockOutputs); ++o) {
+    ReadSourceRow(parts, index * kBlockOutputs + o, row.data());
+    for (int col = 0; col < shape.num_cols; ++col) inputs[col][o] = row[col];
+  }
+}
+
+void WriteBlock(BlockView block, const Lanes& scales, WeightFormat format, std::byte* out) {
+  (format == WeightFormat::kInt4 ? WriteBlockAs<WeightFormat::kInt4>
+                                 : WriteBlockAs<WeightFormat::kInt8>)(block, scales, out);
+}
+
 void Quantize(std::span<const HostMatrix> parts, WeightFormat format, std::byte* out) {
   const QuantizedMatrix shape = QuantizedShape(parts, format);
-  std::vector<float> row(shape.num_blocks() * kBlockInputs);
-  std::vector<Block> blocks(shape.num_blocks());
-  for (int panel = 0; panel < shape.num_panels(); ++panel) {
-    for (int o = 0; o < kBlockOutputs; ++o) {
-      if (const int index = panel * kBlockOutputs + o; index < shape.num_rows) {
-        ReadSourceRow(parts, index, row.data());
-      } else {
-        std::ranges::fill(row, 0);
-      }
-      for (size_t k = 0; k < row.size(); ++k)
-        blocks[k / kBlockInputs][k % kBlockInputs][o] = row[k];
-    }
-    for (const Block& block : blocks) {
-      (format == WeightFormat::kInt4 ? QuantizeBlock<WeightFormat::kInt4>
-                                     : QuantizeBlock<WeightFormat::kInt8>)(block, out);
-      out += BlockBytes(format);
+  for (int index = 0; index < shape.num_panels(); ++index) {
+    const Panel panel(parts, index);
+    for (int b = 0; b < shape.num_blocks(); ++b, out += BlockBytes(format)) {
+      const BlockView block = panel.block(b);
+      const Lanes extremes = ExtremesOf(block);
+      const bool is_int4 = format == WeightFormat::kInt4;
+      WriteBlock(block, is_int4 ? Int4Scales(block, extremes) : Int8Scales(extremes), format, out);
     }
   }
 }
