@@ -74,6 +74,9 @@ absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& fol
   // The architecture's default is for checkpoints that say nothing at all.
   if (eos_tokens.empty() && !settings.IsNull(kEosKey)) eos_tokens = config.eos_tokens;
   config.eos_tokens = WithinVocabulary(eos_tokens, config.vocab_size);
+  // A malformed id is ignored, because the model runs without one.
+  const std::vector<Token> bos = settings.Ints("bos_token_id");
+  if (bos.size() == 1 && bos[0] >= 0 && bos[0] < config.vocab_size) config.bos_token = bos[0];
   return config;
 }
 

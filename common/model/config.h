@@ -111,6 +111,7 @@ struct DecoderConfig {
   bool head_bias = false;
   double logit_cap = 0;  // The soft cap on logits, or 0 for none.
   std::vector<Token> eos_tokens;
+  Token bos_token = kNoToken;  // Only calibration uses it: prompts get theirs from the tokenizer.
 
   int num_layers() const { return static_cast<int>(layers.size()); }
 };

@@ -97,6 +97,13 @@ void Decoder::RunLayers(Workspace& workspace, Rows hidden, std::span<const int32
   }
 }
 
+void Decoder::RunWholeLayers(Workspace& workspace, Rows hidden) const {
+  for (int index = workspace.first_layer; index < workspace.end_layer; ++index) {
+    layers_[index].StoreKv(workspace, hidden);
+    layers_[index].Finish(workspace, hidden);
+  }
+}
+
 void Decoder::RunHead(Workspace& workspace, Rows hidden, Rows logits) const {
   const Rows normalized = workspace.normalized.Get(hidden.num_rows, hidden.num_cols);
   const MatMulOp product{.x = normalized,

@@ -46,6 +46,9 @@ class Decoder {
   void RunLayers(Workspace& workspace, Rows hidden, std::span<const int32_t> logit_rows,
                  Rows logits, absl::FunctionRef<void(int layer)> on_layer_stored) const;
 
+  // Runs the workspace's layers on every row of `hidden`, and leaves out the head.
+  void RunWholeLayers(Workspace& workspace, Rows hidden) const;
+
  private:
   void RunHead(Workspace& workspace, Rows hidden, Rows logits) const;
 

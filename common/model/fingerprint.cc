@@ -11,6 +11,7 @@
 #include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/model/model.h"
+#include "kernels/calibrated_int4.h"
 
 namespace kvrelay {
 namespace {
@@ -109,15 +110,20 @@ std::optional<std::vector<bool>> FactorsOfKv(const ModelInfo& model,
   return fits ? std::optional(factors) : std::nullopt;
 }
 
+std::string QuantizerName(WeightFormat format) {
+  if (format == WeightFormat::kAsStored) return "none";
+  const int version = format == WeightFormat::kInt4 ? kCalibratedInt4Version : kQuantizerVersion;
+  return Cat(NameOf(format), "-v", version);
+}
+
 Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
-                            WeightFormat format) {
+                            WeightFormat format, std::string_view calibrated_digest) {
   return {.architecture = DescribeArchitecture(config),
           .shapes = DescribeShapes(config),
           .rope = DescribeRopes(config),
           .weights = weights.Hex(),
-          .quantization = format == WeightFormat::kAsStored
-                              ? "none"
-                              : Cat(NameOf(format), "-v", kQuantizerVersion)};
+          .quantization =
+              Cat(QuantizerName(format), calibrated_digest.empty() ? "" : "-", calibrated_digest)};
 }
 
 }  // namespace kvrelay

@@ -26,8 +26,12 @@ class WeightsDigest {
   std::map<std::string, std::string> lines_;
 };
 
+// A format with the version of its quantiser, such as "int8-v1", or "none".
+std::string QuantizerName(WeightFormat format);
+
 // Stored KV carries this text, so it must never change for a model that already loads.
+// `calibrated_digest` is a digest of the calibrated matrices, if the model has any.
 Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
-                            WeightFormat format);
+                            WeightFormat format, std::string_view calibrated_digest = "");
 
 }  // namespace kvrelay

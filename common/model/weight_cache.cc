@@ -1,10 +1,14 @@
 #include "common/model/weight_cache.h"
 
+#include <unistd.h>
 #include <xxhash.h>
 
 #include <cerrno>
+#include <chrono>
 #include <fstream>
+#include <thread>
 
+#include "common/base/file_lock.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
@@ -15,6 +19,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::chrono::milliseconds kLockPollInterval{50};
+
 // Covers the name too, so that a file in the wrong place does not pass.
 uint64_t Checksum(const std::string& name, std::span<const std::byte> bytes) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), XXH3_64bits(name.data(), name.size()));
@@ -24,21 +30,46 @@ uint64_t Checksum(const std::string& name, std::span<const std::byte> bytes) {
 
 absl::Status WeightCache::Get(const std::string& name, std::span<std::byte> bytes,
                               absl::FunctionRef<absl::Status()> make) {
-  if (!folder_.empty() && Read(name, bytes)) return absl::OkStatus();
+  if (Read(name, bytes)) return absl::OkStatus();
   KVRELAY_RETURN_IF_ERROR(make());
   if (!folder_.empty() && is_writable_) Write(name, bytes);
   return absl::OkStatus();
 }
 
+bool WeightCache::Has(const std::string& name) const {
+  std::error_code ignored;
+  return !folder_.empty() && fs::exists(folder_ / name, ignored);
+}
+
 bool WeightCache::Read(const std::string& name, std::span<std::byte> bytes) const {
+  if (folder_.empty()) return false;
   std::ifstream file(folder_ / name, std::ios::binary);
   if (!file) return false;
   uint64_t checksum = 0;
   file.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes));
   file.read(reinterpret_cast<char*>(&checksum), sizeof checksum);
   if (file && checksum == Checksum(name, bytes)) return true;
-  LogWarning((folder_ / name).string(), " is damaged; quantising that matrix again");
+  LogWarning((folder_ / name).string(), " is damaged; making it again");
+  std::error_code ignored;
+  fs::remove(folder_ / name, ignored);
   return false;
+}
+
+std::shared_ptr<void> WeightCache::Lock(const std::string& name) const {
+  if (folder_.empty()) return nullptr;
+  std::error_code ignored;
+  fs::create_directories(folder_, ignored);
+  const fs::path path = folder_ / (name + ".lock");
+  auto lock = std::make_shared<FileLock>(path);
+  for (bool has_waited = false;; has_waited = true) {
+    const absl::StatusOr<bool> is_ours = lock->TryAcquire();
+    if (!is_ours.ok()) return nullptr;
+    if (*is_ours) break;
+    if (!has_waited) LogInfo("waiting for another worker, which is quantising the same weights");
+    std::this_thread::sleep_for(kLockPollInterval);
+  }
+  // The file is removed while it is still locked, which FileLock allows for.
+  return {lock.get(), [lock, path](void*) { unlink(path.c_str()); }};
 }
 
 void WeightCache::Write(const std::string& name, std::span<const std::byte> bytes) {

@@ -1,60 +1,21 @@
 #include "common/model/weight_loader.h"
 
 #include <algorithm>
-#include <cmath>
+#include <map>
 #include <new>
+#include <optional>
 #include <utility>
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/model/calibration/int4_projections.h"
 #include "common/model/fingerprint.h"
-#include "common/model/tensor_names.h"
+#include "common/model/planned_decoder.h"
 #include "common/model/weight_cache.h"
-#include "kernels/f16_range.h"
 
 namespace kvrelay {
 namespace {
-
-// A decoder without weights, whose requests have been checked against a source.
-struct PlannedDecoder {
-  TensorNames names;
-  WeightPlan plan;
-  std::unique_ptr<Decoder> decoder;
-};
-
-absl::StatusOr<PlannedDecoder> PlanDecoder(DecoderConfig config, const WeightSource& source) {
-  KVRELAY_ASSIGN_OR_RETURN(TensorNames names, TensorNames::Find(source, config.names));
-  config.tied_head = config.tied_head && names.TieHead(config.names);
-  WeightPlan plan;
-  auto decoder = std::make_unique<Decoder>(std::move(config), plan);
-  KVRELAY_RETURN_IF_ERROR(names.CheckAgainst(plan));
-  return PlannedDecoder{std::move(names), std::move(plan), std::move(decoder)};
-}
-
-// What LoadOptions::weights means for one request.
-WeightFormat FormatOf(const WeightRequest& request, WeightFormat asked) {
-  if (request.kind == WeightRequest::Kind::kProjection) return asked;
-  const bool is_quantized =
-      request.kind == WeightRequest::Kind::kTokenTable && asked != WeightFormat::kAsStored;
-  return is_quantized ? WeightFormat::kInt8 : WeightFormat::kAsStored;
-}
-
-// The shape and type of one of a request's tensors, without data. A vector is a single column.
-HostMatrix HostMatrixOf(const WeightRequest& request, const TensorInfo& info) {
-  HostMatrix matrix{.dtype = *info.encoding.float_type,
-                    .num_rows = static_cast<int>(info.shape[0]),
-                    .num_cols = info.shape.size() > 1 ? static_cast<int>(info.shape[1]) : 1,
-                    .transposed = request.transposed};
-  if (request.transposed) std::swap(matrix.num_rows, matrix.num_cols);
-  return matrix;
-}
-
-int64_t CountElements(std::span<const HostMatrix> parts) {
-  int64_t count = 0;
-  for (const HostMatrix& part : parts) count += int64_t{part.num_rows} * part.num_cols;
-  return count;
-}
 
 // Vectors are held as f32, and so are matrices whose parts differ in type.
 int64_t PredictBytes(const WeightRequest& request, std::span<const HostMatrix> parts,
@@ -65,100 +26,109 @@ int64_t PredictBytes(const WeightRequest& request, std::span<const HostMatrix> p
   return CountElements(parts) * SizeOf(keeps_type ? parts[0].dtype : DType::kF32);
 }
 
-// Whether f16 held the scale of every block. A scale at f16's very limit counts as out of range.
-bool AreScalesInRange(const QuantizedMatrix& matrix) {
-  for (int64_t offset = 0; offset < matrix.size_bytes(); offset += BlockBytes(matrix.format)) {
-    float scales[kBlockOutputs];
-    Convert(matrix.data + offset, DType::kF16, scales, DType::kF32, kBlockOutputs);
-    if (!std::ranges::all_of(scales, [](float scale) { return std::abs(scale) < kLargestF16; })) {
-      return false;
-    }
-  }
-  return true;
-}
-
-std::vector<float> JoinVectors(std::span<const HostMatrix> parts, float offset) {
-  std::vector<float> values(CountElements(parts));
-  float* next = values.data();
-  for (const HostMatrix& part : parts) {
-    Convert(part.data, part.dtype, next, DType::kF32, part.num_rows);
-    next += part.num_rows;
-  }
-  if (offset != 0) {
-    for (float& value : values) value += offset;
-  }
-  return values;
-}
-
-// Fills requests one at a time, and keeps the totals.
+// Fills a decoder's requests one at a time.
 class WeightLoader {
  public:
-  WeightLoader(const WeightSource& source, const TensorNames& names, const LoadOptions& options)
-      : source_(source), names_(names), format_(options.weights), cache_(options.cache_folder) {}
+  WeightLoader(const PlannedDecoder& planned, const LoadOptions& options,
+               absl::FunctionRef<Backend&(int owner)> backend_of)
+      : planned_(planned),
+        format_(options.weights),
+        backend_of_(backend_of),
+        cache_(options.cache_folder) {}
 
-  // Returns the bytes that the result takes on `backend`.
-  absl::StatusOr<int64_t> Fill(const WeightRequest& request, Backend& backend) {
-    WeightsDigest digest;
-    std::vector<HostMatrix> parts;
-    for (const WantedTensor& wanted : request.tensors) {
-      const std::string& name = names_.InSource(wanted.name);
-      const TensorInfo info = source_.Info(name);
-      const std::string_view bytes = source_.ReadRows(name, 0, info.num_rows());
-      digest.Add(wanted.name, info, bytes);
-      parts.push_back(HostMatrixOf(request, info));
-      parts.back().data = bytes.data();
+  absl::Status FillAll() {
+    std::optional<Int4Projections> int4;
+    if (format_ == WeightFormat::kInt4) {
+      // Each calibrated matrix depends on the whole checkpoint, so all of it is hashed first.
+      for (const WeightRequest& request : planned_.plan.requests()) {
+        DigestOf(request);
+        planned_.source.ReleasePages();
+      }
+      int4.emplace(planned_, digest_, cache_,
+                   [this](const WeightRequest& request, const QuantizedMatrix& matrix) {
+                     return OnBackendOf(request, [&](Backend& backend) {
+                       return PackQuantized(request, matrix, backend);
+                     });
+                   });
+      KVRELAY_RETURN_IF_ERROR(int4->CalibrateUnlessCached());
     }
+    for (const WeightRequest& request : planned_.plan.requests()) {
+      KVRELAY_RETURN_IF_ERROR(
+          FormatOf(request, format_) == WeightFormat::kInt4
+              ? int4->Fill(request)
+              : OnBackendOf(request, [&](Backend& backend) { return Fill(request, backend); }));
+      planned_.source.ReleasePages();
+    }
+    if (int4) int4_digest_ = int4->DigestOfBytes();
+    return planned_.source.CheckUnchanged();
+  }
 
+  // Call this after FillAll().
+  Fingerprint FingerprintFor(const DecoderConfig& config) const {
+    return MakeFingerprint(config, digest_, format_, int4_digest_);
+  }
+
+ private:
+  absl::Status OnBackendOf(const WeightRequest& request,
+                           absl::FunctionRef<absl::Status(Backend&)> fill) const {
+    Backend& backend = backend_of_(request.owner);
+    try {
+      return fill(backend);
+    } catch (const std::bad_alloc&) {
+      return DoesNotFit(backend);
+    }
+  }
+
+  // Hashes a request's tensors the first time, and adds them to the digest of the checkpoint.
+  const std::string& DigestOf(const WeightRequest& request) {
+    std::string& hex = request_digests_[&request];
+    if (hex.empty()) {
+      WeightsDigest digest = planned_.DigestOf(request);
+      hex = digest.Hex();
+      digest_.Merge(std::move(digest));
+    }
+    return hex;
+  }
+
+  // Fills a request that needs no calibration.
+  absl::Status Fill(const WeightRequest& request, Backend& backend) {
+    const std::string& digest = DigestOf(request);
+    const std::vector<HostMatrix> parts = planned_.Read(request);
     const WeightFormat format = FormatOf(request, format_);
     if (request.vector != nullptr) {
       *request.vector = backend.Upload(JoinVectors(parts, request.offset));
-    } else if (format == WeightFormat::kAsStored) {
-      *request.matrix = backend.PackMatrix(parts);
-    } else {
-      KVRELAY_ASSIGN_OR_RETURN(*request.matrix,
-                               PackQuantized(request, parts, format, digest, backend));
+      return absl::OkStatus();
     }
-    digest_.Merge(std::move(digest));
-    num_parameters_ += CountElements(parts);
-    return request.matrix != nullptr ? (*request.matrix)->size_bytes()
-                                     : PredictBytes(request, parts, format);
-  }
-
-  const WeightsDigest& digest() const { return digest_; }
-  int64_t num_parameters() const { return num_parameters_; }
-
- private:
-  // `digest` is that of `parts`, and names the result in the cache.
-  absl::StatusOr<std::unique_ptr<Matrix>> PackQuantized(const WeightRequest& request,
-                                                        std::span<const HostMatrix> parts,
-                                                        WeightFormat format,
-                                                        const WeightsDigest& digest,
-                                                        Backend& backend) {
+    if (format == WeightFormat::kAsStored) {
+      *request.matrix = backend.PackMatrix(parts);
+      return absl::OkStatus();
+    }
     QuantizedMatrix quantized = QuantizedShape(parts, format);
     std::vector<std::byte> bytes(quantized.size_bytes());
-    const std::string name = Cat(digest.Hex(), ".", NameOf(format), "-v", kQuantizerVersion);
-    KVRELAY_RETURN_IF_ERROR(cache_.Get(name, bytes, [&] {
+    KVRELAY_RETURN_IF_ERROR(cache_.Get(Cat(digest, ".", QuantizerName(format)), bytes, [&] {
       Quantize(parts, format, bytes.data());
       // Without this check the cache could keep new weights under the digest of the old ones, and
       // serve them at every later start.
-      return source_.CheckUnchanged();
+      return planned_.source.CheckUnchanged();
     }));
     quantized.data = bytes.data();
-    if (!AreScalesInRange(quantized)) {
-      return Error(absl::StatusCode::kOutOfRange, "cannot quantise ", request.tensors[0].name,
-                   parts.size() > 1 ? " and the tensors stacked with it" : "",
-                   ": a weight is not finite, or too large for the f16 scales of ", NameOf(format),
-                   "; leave out --weights");
-    }
-    return backend.PackQuantized(quantized);
+    return PackQuantized(request, quantized, backend);
   }
 
-  const WeightSource& source_;
-  const TensorNames& names_;
+  static absl::Status PackQuantized(const WeightRequest& request, const QuantizedMatrix& matrix,
+                                    Backend& backend) {
+    KVRELAY_RETURN_IF_ERROR(CheckScales(request, matrix));
+    *request.matrix = backend.PackQuantized(matrix);
+    return absl::OkStatus();
+  }
+
+  const PlannedDecoder& planned_;
   const WeightFormat format_;
+  const absl::FunctionRef<Backend&(int owner)> backend_of_;
   WeightCache cache_;
+  std::map<const WeightRequest*, std::string> request_digests_;
   WeightsDigest digest_;
-  int64_t num_parameters_ = 0;
+  std::string int4_digest_;
 };
 
 }  // namespace
@@ -168,27 +138,26 @@ absl::StatusOr<LoadedDecoder> LoadDecoder(const DecoderConfig& config, const Wei
                                           absl::FunctionRef<Backend&(int owner)> backend_of) {
   const TimePoint start = Clock::now();
   KVRELAY_ASSIGN_OR_RETURN(PlannedDecoder planned, PlanDecoder(config, source));
-  WeightLoader loader(source, planned.names, options);
+  WeightLoader loader(planned, options, backend_of);
+  KVRELAY_RETURN_IF_ERROR(loader.FillAll());
+
   ModelSizes sizes{.layer_bytes = std::vector<int64_t>(config.num_layers())};
+  int64_t num_parameters = 0;
   for (const WeightRequest& request : planned.plan.requests()) {
-    Backend& backend = backend_of(request.owner);
-    try {
-      KVRELAY_ASSIGN_OR_RETURN(const int64_t size_bytes, loader.Fill(request, backend));
-      sizes.BytesOf(request.owner) += size_bytes;
-    } catch (const std::bad_alloc&) {
-      return DoesNotFit(backend);
-    }
-    source.ReleasePages();
+    const std::vector<HostMatrix> parts = planned.ShapesOf(request);
+    num_parameters += CountElements(parts);
+    sizes.BytesOf(request.owner) += request.matrix != nullptr
+                                        ? (*request.matrix)->size_bytes()
+                                        : PredictBytes(request, parts, WeightFormat::kAsStored);
   }
-  KVRELAY_RETURN_IF_ERROR(source.CheckUnchanged());
   if (config.tied_head && !planned.decoder->config().tied_head) {
     LogWarning("tie_word_embeddings is set, but ", config.names.head, " differs from ",
                config.names.token_embedding, "; using both");
   }
   return LoadedDecoder{.decoder = std::move(planned.decoder),
                        .sizes = std::move(sizes),
-                       .num_parameters = loader.num_parameters(),
-                       .fingerprint = MakeFingerprint(config, loader.digest(), options.weights),
+                       .num_parameters = num_parameters,
+                       .fingerprint = loader.FingerprintFor(config),
                        .load_seconds = ToSeconds(Clock::now() - start)};
 }
 
@@ -197,10 +166,7 @@ absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const Wei
   KVRELAY_ASSIGN_OR_RETURN(const PlannedDecoder planned, PlanDecoder(config, source));
   ModelSizes sizes{.layer_bytes = std::vector<int64_t>(config.num_layers())};
   for (const WeightRequest& request : planned.plan.requests()) {
-    std::vector<HostMatrix> parts;
-    for (const WantedTensor& wanted : request.tensors) {
-      parts.push_back(HostMatrixOf(request, source.Info(planned.names.InSource(wanted.name))));
-    }
+    const std::vector<HostMatrix> parts = planned.ShapesOf(request);
     sizes.BytesOf(request.owner) += PredictBytes(request, parts, FormatOf(request, format));
   }
   return sizes;

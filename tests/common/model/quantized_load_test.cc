@@ -92,14 +92,14 @@ TEST_F(QuantizedLoadTest, TheFormatShowsInTheSizeAndInTheFingerprint) {
   EXPECT_EQ(int4.weight_bytes, (kTable * 8.5 + kLayers * 4.5) / 8 + kNormBytes);
   EXPECT_EQ(int4.fingerprint.weights, stored.fingerprint.weights);
   EXPECT_NE(int4.fingerprint.quantization, int8.fingerprint.quantization);
-  EXPECT_NE(int8.fingerprint.quantization, stored.fingerprint.quantization);
+  EXPECT_EQ(int8.fingerprint.quantization, "int8-v1");
 }
 
 TEST_F(QuantizedLoadTest, ASecondLoadReadsTheCacheAndWritesNothing) {
   const std::vector<float> expected = Logits(tiny_, {WeightFormat::kInt4});
   EXPECT_EQ(Logits(tiny_, cached_), expected);
   const auto files = CacheFiles();
-  EXPECT_EQ(files.size(), 1 + 3 * 4);
+  EXPECT_EQ(files.size(), 2 + 3 * 4);  // The table, the calibration text and the projections.
   const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(2);
   for (const auto& [path, contents] : files) fs::last_write_time(path, long_ago);
   EXPECT_EQ(Logits(tiny_, cached_), expected);

@@ -1,0 +1,200 @@
+#include "common/model/calibration/calibrate.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
+
+#include <new>
+#include <utility>
+#include <vector>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/model/calibration/calibration_progress.h"
+#include "common/model/calibration/product_hook.h"
+#include "common/model/calibration/quantize_for_inputs.h"
+#include "common/model/calibration/sample_text.h"
+#include "common/model/offload_folder.h"
+#include "common/model/planned_decoder.h"
+
+namespace kvrelay {
+namespace {
+
+using TakeProjection =
+    absl::FunctionRef<absl::Status(const WeightRequest&, const QuantizedMatrix&)>;
+
+// Where the first two stages end on the progress bar.
+constexpr double kRoughModelLoaded = 0.05;
+constexpr double kTextWritten = 0.4;
+
+// The numerics of every processor that has a fused multiply-add.
+constexpr std::string_view kCommonNumerics = "cpu-bf16";
+
+// Every machine must compute the same bits, so the arithmetic is fixed here, and not by any flag.
+absl::StatusOr<std::unique_ptr<Backend>> CreateCalibrationBackend(const CpuOptions& options) {
+  CpuBackendResult result = CreateCpuBackend({.num_threads = options.num_threads,
+                                              .target = options.target,
+                                              .weight_store = options.weight_store,
+                                              .activations = DType::kBF16});
+  if (result.backend) return std::move(result.backend);
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "cannot calibrate int4 weights on the CPU: ", absl::StrJoin(result.problems, "; "),
+               "; use --weights int8");
+}
+
+// Stands in a decoder for a projection that is yet to be quantised.
+struct PendingProjection final : Matrix {
+  PendingProjection(const WeightRequest& request, const QuantizedMatrix& shape)
+      : request(request), shape(shape) {}
+
+  int num_rows() const override { return shape.num_rows; }
+  int num_cols() const override { return shape.num_cols; }
+  int64_t size_bytes() const override { return shape.size_bytes(); }
+
+  const WeightRequest& request;
+  const QuantizedMatrix shape;
+};
+
+// Fills a request on the CPU, without calibration.
+absl::Status FillRoughly(const PlannedDecoder& planned, const WeightRequest& request,
+                         Backend& cpu) {
+  const std::vector<HostMatrix> parts = planned.Read(request);
+  const WeightFormat format = FormatOf(request, WeightFormat::kInt4);
+  if (request.vector != nullptr) {
+    *request.vector = cpu.Upload(JoinVectors(parts, request.offset));
+  } else if (format == WeightFormat::kAsStored) {
+    *request.matrix = cpu.PackMatrix(parts);
+  } else {
+    QuantizedMatrix matrix = QuantizedShape(parts, format);
+    std::vector<std::byte> bytes(matrix.size_bytes());
+    Quantize(parts, format, bytes.data());
+    planned.source.ReleasePages();
+    matrix.data = bytes.data();
+    KVRELAY_RETURN_IF_ERROR(CheckScales(request, matrix));
+    *request.matrix = cpu.PackQuantized(matrix);
+  }
+  return absl::OkStatus();
+}
+
+class Calibration {
+ public:
+  Calibration(const DecoderConfig& config, const WeightSource& source, const CpuOptions& options,
+              const CalibrationFiles& files)
+      : config_(config), source_(source), options_(options), files_(files) {}
+
+  absl::Status Run(TakeProjection take) {
+    SampleText text(config_);
+    KVRELAY_RETURN_IF_ERROR(files_.cache.Get(files_.TextName(),
+                                             std::as_writable_bytes(std::span(text.tokens)),
+                                             [&] { return Write(text); }));
+    KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> cpu,
+                             CreateCalibrationBackend(options_));
+    if (cpu->numerics() != kCommonNumerics) {
+      LogWarning(cpu->name(),
+                 " rounds differently from other processors, so its int4 weights will "
+                 "differ too; to work with such machines, copy their --weight-cache folder here");
+    }
+    return QuantizeProjections(text, *cpu, take);
+  }
+
+ private:
+  absl::Status Write(SampleText& text) {
+    CpuOptions options = options_;
+    const absl::Cleanup remove_spill = [&] {
+      std::error_code ignored;
+      std::filesystem::remove_all(files_.spill_folder, ignored);
+    };
+    if (!files_.spill_folder.empty()) {
+      KVRELAY_ASSIGN_OR_RETURN(options.weight_store, OpenOffloadFolder(files_.spill_folder));
+    }
+    KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> cpu, CreateCalibrationBackend(options));
+    KVRELAY_ASSIGN_OR_RETURN(const PlannedDecoder rough, PlanDecoder(config_, source_));
+    const std::vector<WeightRequest>& requests = rough.plan.requests();
+    for (size_t i = 0; i < requests.size(); ++i) {
+      KVRELAY_RETURN_IF_ERROR(FillRoughly(rough, requests[i], *cpu));
+      progress_.Update(kRoughModelLoaded * i / requests.size());
+    }
+    KVRELAY_RETURN_IF_ERROR(source_.CheckUnchanged());
+    WriteSampleText(*rough.decoder, *cpu, text, [&](double share) {
+      progress_.Update(kRoughModelLoaded + (kTextWritten - kRoughModelLoaded) * share);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status QuantizeProjections(SampleText& text, Backend& cpu, TakeProjection take) {
+    KVRELAY_ASSIGN_OR_RETURN(const PlannedDecoder planned, PlanDecoder(config_, source_));
+    for (const WeightRequest& request : planned.plan.requests()) {
+      if (request.kind == WeightRequest::Kind::kProjection) {
+        *request.matrix = std::make_unique<PendingProjection>(
+            request, QuantizedShape(planned.ShapesOf(request), WeightFormat::kInt4));
+      } else {
+        KVRELAY_RETURN_IF_ERROR(FillRoughly(planned, request, cpu));
+      }
+    }
+
+    const auto store = CreateSampleStore(cpu, config_, text.num_sequences, /*num_layers=*/1);
+    Batch batch(store->geometry().page_size);
+    for (PageId page = 0; page < text.num_sequences; ++page) {
+      batch.Add(text.sequence(page), /*num_past=*/0, {&page, 1}, /*wants_logits=*/false);
+    }
+    const PagedBatch paged = batch.paged();
+    ScratchRows hidden_memory(cpu);
+    const Rows hidden = hidden_memory.Get(std::ssize(text.tokens), config_.hidden_size);
+    planned.decoder->EmbedBatch(cpu, batch, hidden);
+    // The tables are large, and of no further use.
+    for (const WeightRequest& request : planned.plan.requests()) {
+      if (request.matrix && request.kind != WeightRequest::Kind::kProjection)
+        request.matrix->reset();
+    }
+
+    absl::Status status;
+    ProductHook hook(cpu, [&](const MatMulOp& product) {
+      if (status.ok()) status = QuantizeAndMultiply(planned, product, cpu, take);
+    });
+    for (int layer = 0; layer < config_.num_layers() && status.ok(); ++layer) {
+      Workspace workspace = planned.decoder->CreateWorkspace(hook, layer, layer + 1);
+      workspace.attention->Plan(paged, *store);
+      planned.decoder->RunWholeLayers(workspace, hidden);
+      progress_.Update(1 - (1 - kTextWritten) * (1 - (layer + 1.0) / config_.num_layers()));
+    }
+    return status;
+  }
+
+  absl::Status QuantizeAndMultiply(const PlannedDecoder& planned, MatMulOp product, Backend& cpu,
+                                   TakeProjection take) {
+    const auto& pending = static_cast<const PendingProjection&>(*product.weights);
+    std::vector<std::byte> bytes(pending.size_bytes());
+    KVRELAY_RETURN_IF_ERROR(files_.cache.Get(files_.NameOf(pending.request), bytes, [&] {
+      QuantizeForInputs(planned.Read(pending.request), product.x, cpu, pool_, bytes.data());
+      source_.ReleasePages();
+      return source_.CheckUnchanged();
+    }));
+    QuantizedMatrix matrix = pending.shape;
+    matrix.data = bytes.data();
+    KVRELAY_RETURN_IF_ERROR(take(pending.request, matrix));
+    const std::unique_ptr<Matrix> packed = cpu.PackQuantized(matrix);
+    product.weights = packed.get();
+    cpu.Run(product);
+    return absl::OkStatus();
+  }
+
+  const DecoderConfig& config_;
+  const WeightSource& source_;
+  const CpuOptions& options_;
+  const CalibrationFiles& files_;
+  ThreadPool pool_{options_.num_threads};
+  CalibrationProgress progress_{stderr};
+};
+
+}  // namespace
+
+absl::Status Calibrate(const DecoderConfig& config, const WeightSource& source,
+                       const CpuOptions& options, const CalibrationFiles& files,
+                       TakeProjection take) try {
+  return Calibration(config, source, options, files).Run(take);
+} catch (const std::bad_alloc&) {
+  return Error(absl::StatusCode::kResourceExhausted,
+               "there is not enough host memory to calibrate int4 weights; free some, or copy the "
+               "--weight-cache folder from a larger machine that has loaded this model");
+}
+
+}  // namespace kvrelay
