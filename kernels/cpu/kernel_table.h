@@ -31,13 +31,19 @@ inline constexpr float kLeastBf16Operand = 0x1p-50F;
 
 inline constexpr int kDepthStep = 4;        // Terms that one iteration of a product consumes.
 inline constexpr int kAmxSide = 16;         // rows, and terms in a row, of an AMX register
-inline constexpr int kMaxBlockRows = 192;   // rows of a MatMulTask
+inline constexpr int kMaxBlockRows = 264;   // rows of a MatMulTask
 inline constexpr int kMaxPanelStreams = 4;  // panels read side by side...
 inline constexpr int kMaxStreamedRows = 3;  // ...for up to this many rows
 
 constexpr int DepthStepOf(InputForm form) {
   return form == InputForm::kBf16Amx ? kAmxSide : kDepthStep;
 }
+
+// How a product of few rows reads its weights, which it needs only once.
+struct Streaming {
+  bool is_single = false;     // One stream, rather than up to kMaxPanelStreams side by side.
+  int prefetch_bytes = 1024;  // How far ahead of each stream.
+};
 
 // Where the sums of a matrix product go.
 struct ProductOutput {
@@ -57,6 +63,7 @@ struct MatMulTask {
   DType dtype;
   int depth;  // terms, padded with zeros to a whole number of steps
   ProductOutput output;
+  Streaming streaming;
 
   Range tiles;
   Range panels;
@@ -69,6 +76,7 @@ struct QuantizedTask {
   const std::byte* inputs;  // [block][row], as round_rows leaves them
   QuantizedMatrix weights;
   ProductOutput output;
+  Streaming streaming;
 
   Range rows;
   Range panels;
@@ -141,6 +149,9 @@ struct KernelTable {
   // The forms that bf16 activations take.
   InputForm product_form = InputForm::kBf16;
   InputForm attention_form = InputForm::kBf16;
+  Streaming streaming = {};
+  // A block of rows meets every panel in turn, so it should stay in the second-level cache.
+  int row_block_bytes;
   int num_lanes;      // floats in a vector; a panel is two vectors wide
   int max_tile_rows;  // of a matrix product, except in AMX
 

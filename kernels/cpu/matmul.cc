@@ -5,9 +5,8 @@
 namespace kvrelay {
 namespace {
 
-// A block of rows meets every panel in turn, so it should stay in the second-level cache...
-constexpr int kRowBlockBytes = 256 << 10;
-// ...but each block reads all the weights again, so long rows may spill into the third.
+// A block of rows should fit KernelTable::row_block_bytes. But each block reads all the weights
+// again, so long rows may spill into the third-level cache.
 constexpr int kMinBlockRows = 72;
 
 // A product of fewer rows takes as long as one of this many, because it is bound by memory.
@@ -16,8 +15,8 @@ constexpr int kMemoryBoundRows = 4;
 // Rows are shared out in groups that the quantised kernels' tiles divide.
 constexpr int kRowGroup = 8;
 
-int MaxBlockRows(int64_t row_bytes) {
-  return std::clamp<int>(kRowBlockBytes / row_bytes, kMinBlockRows, kMaxBlockRows);
+int MaxBlockRows(const KernelTable& kernels, int64_t row_bytes) {
+  return std::clamp<int>(kernels.row_block_bytes / row_bytes, kMinBlockRows, kMaxBlockRows);
 }
 
 }  // namespace
@@ -26,7 +25,8 @@ template <class Task>
 void MatMulRunner::RunTasks(int num_rows, int num_blocks, int num_panels, int panel_cycles,
                             const Task& task) {
   // Panels go to tasks in bundles that the kernels can read side by side.
-  const int bundle_size = num_rows <= kMaxStreamedRows ? kMaxPanelStreams : 2;
+  const int bundle_size =
+      num_rows <= kMaxStreamedRows && !kernels_.streaming.is_single ? kMaxPanelStreams : 2;
   const int num_bundles = DivideUp(num_panels, bundle_size);
   const int64_t cycles = int64_t{std::max(num_rows, kMemoryBoundRows)} * panel_cycles * num_panels;
   const int num_strips = std::min(num_bundles, DivideUp(pool_.NumTasksFor(cycles), num_blocks));
@@ -64,8 +64,8 @@ void MatMulRunner::Multiply(const Op* producer, Rows x, const PackedMatrix& weig
                        packed_x_.data() + int64_t{rows.begin} * depth);
   });
 
-  const EvenSplit block_tiles =
-      EvenSplit::AtMost(tile_rows.num_parts(), MaxBlockRows(depth * sizeof(float)) / max_tile_rows);
+  const EvenSplit block_tiles = EvenSplit::AtMost(
+      tile_rows.num_parts(), MaxBlockRows(kernels_, depth * sizeof(float)) / max_tile_rows);
   RunTasks(x.num_rows, block_tiles.num_parts(), weights.num_panels(), depth,
            [&](int block, Range panels) {
              kernels_.multiply({.x = packed_x_.data(),
@@ -75,6 +75,7 @@ void MatMulRunner::Multiply(const Op* producer, Rows x, const PackedMatrix& weig
                                 .dtype = weights.dtype(),
                                 .depth = depth,
                                 .output = output,
+                                .streaming = kernels_.streaming,
                                 .tiles = block_tiles[block],
                                 .panels = panels});
            });
@@ -94,11 +95,12 @@ void MatMulRunner::Multiply(const Op* producer, Rows x, const QuantizedMatrix& w
     kernels_.round_rows(weights.format, x, rows, rounded_x_.data());
   });
 
-  const EvenSplit block_groups = EvenSplit::AtMost(num_groups, MaxBlockRows(row_bytes) / kRowGroup);
+  const EvenSplit block_groups =
+      EvenSplit::AtMost(num_groups, MaxBlockRows(kernels_, row_bytes) / kRowGroup);
   RunTasks(x.num_rows, block_groups.num_parts(), weights.num_panels(), x.num_cols,
            [&](int block, Range panels) {
-             kernels_.multiply_quantized(
-                 {rounded_x_.data(), weights, output, rows_of(block_groups[block]), panels});
+             kernels_.multiply_quantized({rounded_x_.data(), weights, output, kernels_.streaming,
+                                          rows_of(block_groups[block]), panels});
            });
 }
 

@@ -90,7 +90,7 @@ void MultiplyWithAmx(const MatMulTask& task) {
       work.x = task.x + int64_t{rows.begin} * task.depth;
       rows.size() > kAmxSide ? MultiplyAmxTile<Registers, 2>(work, rows.size())
                              : MultiplyAmxTile<Registers, 1>(work, rows.size());
-      WriteOutputs(task.output, rows, ColumnsOf(panel), sums, kPanelWidth);
+      WriteOutputs<kPanelWidth>(task.output, rows, panel * kPanelWidth, sums);
       work.prefetch += work.num_steps * work.prefetch_stride;
     }
   }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 #include <type_traits>
 
 #include "kernels/cpu/kernel_table.h"
@@ -41,8 +42,7 @@ class SegmentPass {
         queries_(&task.queries[segment.queries.begin]),
         states_(states + segment.queries.begin),
         blocks_(blocks),
-        scores_(scores),
-        seen_by_all_(TileOf({0, num_queries_}).seen_by_all) {
+        scores_(scores) {
     const EvenSplit split = EvenSplit::AtMost(num_queries_, kMaxTileQueries);
     for (; num_tiles_ < split.num_parts(); ++num_tiles_)
       tiles_[num_tiles_] = TileOf(split[num_tiles_]);
@@ -52,11 +52,12 @@ class SegmentPass {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.head_dim);
       if constexpr (kIsPaired) PairKeys(chunk);
-      for (int t = 0; t < num_tiles_; ++t) Score(chunk, tiles_[t]);
-      if (IsSeenByAll(chunk)) {
-        for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q, kWholeChunk);
-      } else {
-        for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q, Seen(chunk, q));
+      for (const QueryTile& tile : std::span(tiles_, num_tiles_)) {
+        Score(chunk, tile);
+        const bool is_whole = Within(chunk, tile.seen_by_all) == kWholeChunk;
+        for (int q = tile.queries.begin; q < tile.queries.end; ++q) {
+          is_whole ? TrackMaximum(chunk, q, kWholeChunk) : TrackMaximum(chunk, q, Seen(chunk, q));
+        }
       }
     }
   }
@@ -65,12 +66,13 @@ class SegmentPass {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.padded_dim);
       if constexpr (kIsPaired) PairValues(chunk);
-      if (IsSeenByAll(chunk)) {
-        for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q, kWholeChunk);
-      } else {
-        for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q, Seen(chunk, q));
+      for (const QueryTile& tile : std::span(tiles_, num_tiles_)) {
+        const bool is_whole = Within(chunk, tile.seen_by_all) == kWholeChunk;
+        for (int q = tile.queries.begin; q < tile.queries.end; ++q) {
+          is_whole ? Exponentiate(chunk, q, kWholeChunk) : Exponentiate(chunk, q, Seen(chunk, q));
+        }
+        Weigh(chunk, tile);
       }
-      for (int t = 0; t < num_tiles_; ++t) Weigh(chunk, tiles_[t]);
     }
   }
 
@@ -104,8 +106,6 @@ class SegmentPass {
   }
 
   Range Seen(int chunk, int q) const { return Within(chunk, queries_[q].slots); }
-
-  bool IsSeenByAll(int chunk) const { return Within(chunk, seen_by_all_) == kWholeChunk; }
 
   const std::byte* const* Blocks(int chunk) const { return blocks_ + chunk * kChunkBlocks; }
 
@@ -142,6 +142,7 @@ class SegmentPass {
     float* pairs = ListPairedBlocks(chunk, dim);
     for (int b = 0; b < kChunkBlocks; ++b) {
       const std::byte* keys = Blocks(chunk)[b];
+#pragma GCC unroll 4
       for (int d = 0; d < dim; d += 2, keys += 2 * kDimBytes, pairs += kBlockSlots) {
         Store(ZipToPairs(keys, keys + kDimBytes), pairs);
       }
@@ -156,6 +157,7 @@ class SegmentPass {
     for (int slot = 0; slot + 1 < num_slots; slot += 2, pairs += dim) {
       const std::byte* values =
           Blocks(chunk)[slot / kBlockSlots] + slot % kBlockSlots * dim * kSize;
+#pragma GCC unroll 4
       for (int d = 0; d < dim; d += kLanes) {
         Store(ZipToPairs(values + d * kSize, values + (dim + d) * kSize), pairs + d);
       }
@@ -213,6 +215,7 @@ class SegmentPass {
   HWY_INLINE void Exponentiate(int chunk, int q, Range seen) {
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
+    Prefetch<kChunkSlots * sizeof(float)>(AddressOf(Scores(chunk + 1, q)));
     const Vec maximum = states_[q].maximum;
     LaneSums total = states_[q].total;
 #pragma GCC unroll 4
@@ -284,13 +287,21 @@ class SegmentPass {
   QueryState* const states_;
   const std::byte* const* const blocks_;
   float* const scores_;
-  const Range seen_by_all_;
   int num_tiles_ = 0;
   QueryTile tiles_[DivideUp(kMaxTaskQueries, kMaxTileQueries)];
   // The present chunk's blocks and weights, if terms are pairs.
   const std::byte* paired_blocks_[2 * kChunkBlocks];
   HWY_ALIGN float paired_weights_[kIsPaired ? kMaxTaskQueries : 1][kChunkSlots];
 };
+
+inline void PrefetchRows(const AttentionTask& task) {
+  for (const Query& query : task.queries) {
+    for (int d = 0; d < task.head_dim; d += kCacheLineBytes / sizeof(float)) {
+      Prefetch<1>(AddressOf(query.values + d));
+      Prefetch<1, CacheLevel::kSecond>(AddressOf(query.out + d));
+    }
+  }
+}
 
 template <InputForm kForm>
 void PackQueries(const AttentionTask& task) {
@@ -308,6 +319,7 @@ void PackQueries(const AttentionTask& task) {
 template <DType kType, InputForm kForm = InputForm::kF32>
 void AttendAs(const AttentionTask& task) {
   const int num_queries = static_cast<int>(task.queries.size());
+  PrefetchRows(task);
   PackQueries<kForm>(task);
   QueryState states[kMaxTaskQueries];
   std::fill_n(task.sums, num_queries * task.padded_dim, 0.0F);
@@ -338,8 +350,11 @@ void AttendAs(const AttentionTask& task) {
 // Every table takes kBf16, and some take kBf16Pairs too.
 template <InputForm kAttentionForm>
 void Attend(const AttentionTask& task) {
-  if (task.form == kAttentionForm) return AttendAs<DType::kBF16, kAttentionForm>(task);
-  if (task.form == InputForm::kBf16) return AttendAs<DType::kBF16, InputForm::kBf16>(task);
+  // Pairing a chunk pays only if several tiles of queries read it.
+  if (task.form == kAttentionForm && task.queries.size() > kMaxTileQueries) {
+    return AttendAs<DType::kBF16, kAttentionForm>(task);
+  }
+  if (task.form != InputForm::kF32) return AttendAs<DType::kBF16, InputForm::kBf16>(task);
   switch (task.dtype) {
     case DType::kF32:
       return AttendAs<DType::kF32>(task);

@@ -33,6 +33,7 @@ constexpr KernelTable kPlain = {
     .name = KVRELAY_KERNEL_NAME,
     .f32_family = kFamily,
     .bf16_family = kFamily,
+    .row_block_bytes = (HWY_TARGET == HWY_AVX3 ? 512 : 256) << 10,
     .num_lanes = simd::kLanes,
     .max_tile_rows = simd::kMaxTileRows,
     .run_op = simd::RunOp,
@@ -64,6 +65,8 @@ constexpr KernelTable WithBytes(const char* name, unsigned features) {
 constexpr KernelTable Avx512Bf16() {
   KernelTable table = WithBytes<simd::PanelPairs<>>("avx512_bf16", kByteDot | kBf16Dot);
   table.product_form = table.attention_form = InputForm::kBf16Pairs;
+  // The processors that prefer this table are AMD's, and Zen 5 reads a single stream fastest.
+  table.streaming = {.is_single = true, .prefetch_bytes = 3072};
   table.pack_tile = simd::PackTile<InputForm::kBf16Pairs>;
   table.multiply = simd::MultiplyWithPairs<>;
   table.attend = simd::Attend<InputForm::kBf16Pairs>;

@@ -15,8 +15,6 @@ namespace kvrelay::HWY_NAMESPACE {
 inline constexpr int kPanelWidth = 2 * kLanes;
 inline constexpr int kMaxTileRows = kNumRegisters == 32 ? 12 : 6;
 
-// How far each stream of weights is prefetched when a single tile holds all rows.
-inline constexpr int kStreamPrefetchBytes = 1024;
 // A slice is the part of a panel that stays in the first-level cache while every tile meets it.
 inline constexpr int kSliceBytes = 20 << 10;
 // From this many rows, widening a slice once costs less than widening it in every tile.
@@ -96,23 +94,35 @@ HWY_INLINE void MultiplyRows(int num_rows, const TileWork& work) {
   if constexpr (kRows > 1) MultiplyRows<Panels, kPrefetchBytes, kRows - 1>(num_rows, work);
 }
 
-// `cols` may reach past the last column.
-inline void WriteOutputs(const ProductOutput& output, Range rows, Range cols, const float* sums,
-                         int sums_stride) {
-  const int end_col = std::min(output.out.num_cols, cols.end);
-  for (int col = cols.begin; col < end_col; col += kLanes, sums += kLanes) {
-    const int count = end_col - col;
-    for (int r = 0; r < rows.size(); ++r) {
-      float* out = output.out.row(rows.begin + r) + col;
-      Vec result = Load(sums + r * sums_stride);
-      if (output.bias != nullptr) result = hn::Add(result, LoadUpTo(output.bias + col, count));
-      if (output.mode == WriteMode::kAdd) result = hn::Add(result, LoadUpTo(out, count));
-      StoreUpTo(result, out, count);
+// Writes `sums`, which is [row][sums_stride], to kWidth columns, or to as many as are left.
+template <int kWidth>
+HWY_INLINE void WriteOutputs(const ProductOutput& output, Range rows, int first_col,
+                             const float* sums, int sums_stride = kWidth) {
+  const int count = output.out.num_cols - first_col;
+  const int64_t stride = output.out.stride;
+  const float* const bias = output.bias;
+  const bool adds = output.mode == WriteMode::kAdd;
+  float* out = output.out.row(rows.begin) + first_col;
+  for (int r = rows.size(); r > 0; --r, out += stride, sums += sums_stride) {
+    KVRELAY_UNROLL
+    for (int i = 0; i < kWidth; i += kLanes) {
+      if (HWY_UNLIKELY(i >= count)) break;
+      Vec result = Load(sums + i);
+      if (bias != nullptr) result = hn::Add(result, LoadUpTo(bias + first_col + i, count - i));
+      if (adds) result = hn::Add(result, LoadUpTo(out + i, count - i));
+      StoreUpTo(result, out + i, count - i);
     }
   }
 }
 
-constexpr Range ColumnsOf(int panel) { return {panel * kPanelWidth, (panel + 1) * kPanelWidth}; }
+// Rows of the output are far apart, and would evict each other from the first-level cache.
+template <int kWidth>
+HWY_INLINE void PrefetchOutputs(const ProductOutput& output, Range rows, int first_col) {
+  for (int row = rows.begin; row < rows.end; ++row) {
+    Prefetch<kWidth * sizeof(float), CacheLevel::kSecond>(
+        AddressOf(output.out.row(row) + first_col));
+  }
+}
 
 // A single tile reads each weight once, so it is bound by memory. The panels are cut into kStreams
 // runs that are read side by side; the few left over follow in fewer streams.
@@ -130,14 +140,14 @@ void StreamPanels(const MatMulTask& task, Range panels) {
         .weights = weights,
         .panel_stride = run_length * panel_bytes,
         .num_steps = task.depth / kDepthStep,
-        .prefetch = AddressOf(weights) + kStreamPrefetchBytes,
+        .prefetch = AddressOf(weights) + task.streaming.prefetch_bytes,
         .prefetch_stride = kStepBytes,
         .resume = false,
         .sums = sums,
     });
     for (int s = 0; s < kStreams; ++s) {
-      WriteOutputs(task.output, rows, ColumnsOf(panel + s * run_length), sums + s * kPanelWidth,
-                   kStreams * kPanelWidth);
+      WriteOutputs<kPanelWidth>(task.output, rows, (panel + s * run_length) * kPanelWidth,
+                                sums + s * kPanelWidth, kStreams * kPanelWidth);
     }
   }
   if constexpr (kStreams > 1) {
@@ -150,7 +160,10 @@ HWY_INLINE void StreamRows(int num_rows, const MatMulTask& task) {
   constexpr int kStreams = kRows <= kMaxStreamedRows
                                ? WidestTile(kRows, 2 * kMaxPanelStreams, Panels::kNumMasks) / 2
                                : 1;
-  if (num_rows == kRows) return StreamPanels<Panels, kRows, kStreams>(task, task.panels);
+  if (num_rows == kRows) {
+    return task.streaming.is_single ? StreamPanels<Panels, kRows, 1>(task, task.panels)
+                                    : StreamPanels<Panels, kRows, kStreams>(task, task.panels);
+  }
   if constexpr (kRows > 1) StreamRows<Panels, kRows - 1>(num_rows, task);
 }
 
@@ -194,13 +207,10 @@ void MultiplySlices(const MatMulTask& task) {
                        .sums = sums};
       for (int tile = task.tiles.begin; tile < task.tiles.end; ++tile) {
         const Range rows = task.tile_rows[tile];
-        for (int row = rows.begin; is_last && row < rows.end; ++row) {
-          Prefetch<kPanelWidth * sizeof(float)>(
-              AddressOf(task.output.out.row(row) + panel * kPanelWidth));
-        }
+        if (is_last) PrefetchOutputs<kPanelWidth>(task.output, rows, panel * kPanelWidth);
         work.x = task.x + int64_t{rows.begin} * task.depth + steps.begin * kDepthStep * rows.size();
         MultiplyRows<TilePanels, kPrefetchBytes>(rows.size(), work);
-        if (is_last) WriteOutputs(task.output, rows, ColumnsOf(panel), work.sums, kPanelWidth);
+        if (is_last) WriteOutputs<kPanelWidth>(task.output, rows, panel * kPanelWidth, work.sums);
         work.prefetch += steps.size() * prefetch_stride;
         work.sums += rows.size() * kPanelWidth;
       }
@@ -247,6 +257,8 @@ void PackTileAs(Rows x, int depth, float* tile) {
     float* next = tile + r * kStep;
     for (int term = 0; term < depth; term += kLanes) {
       const int col = term * InputsPerTerm(kForm);
+      // Each row prefetches its share of the next tile.
+      Prefetch<1>(AddressOf(tile + int64_t{x.num_rows + r} * depth + term));
       HWY_ALIGN float terms[kLanes];
       Store(LoadTerms<kForm>(x.row(r) + col, x.num_cols - col, Splat(1)), terms);
       KVRELAY_UNROLL

@@ -23,6 +23,7 @@ HWY_INLINE float MeanOf(const float* x, int size, Vec centre) {
     for (int lane = 0; lane < kSumLanes; lane += kLanes) {
       const int count = size - first - lane;
       if (count <= 0) break;
+      PrefetchAhead(x + first + lane);
       Vec term = hn::Sub(LoadUpTo(x + first + lane, count), centre);
       if (count < kLanes) term = hn::IfThenElseZero(hn::FirstN(kFloats, count), term);
       sums.Add(lane, kSquares ? hn::Mul(term, term) : term);
@@ -37,6 +38,7 @@ inline void Normalize(const NormalizeOp& op, int group, const float* x, float* o
   const Vec mean = Splat(op.kind == NormKind::kLayer ? MeanOf<false>(x, size, Splat(0)) : 0);
   const Vec scale = Splat(1 / std::sqrt(MeanOf<true>(x, size, mean) + op.epsilon));
   for (int i = 0; i < size; i += kLanes) {
+    PrefetchAhead(out + i);
     const Vec unit = hn::Mul(hn::Sub(LoadUpTo(x + i, size - i), mean), scale);
     Vec result = hn::Mul(unit, LoadUpTo(weight + i, size - i));
     if (bias != nullptr) result = hn::Add(result, LoadUpTo(bias + i, size - i));
@@ -60,9 +62,13 @@ HWY_INLINE Vec GateOf(Activation activation, Vec x) {
 
 inline void Activate(Activation activation, float* x, const float* multiplier, int count) {
   for (int i = 0; i < count; i += kLanes) {
+    PrefetchAhead(x + i);
     const Vec input = LoadUpTo(x + i, count - i);
     Vec result = hn::Mul(input, Sigmoid(GateOf(activation, input)));
-    if (multiplier != nullptr) result = hn::Mul(result, LoadUpTo(multiplier + i, count - i));
+    if (multiplier != nullptr) {
+      PrefetchAhead(multiplier + i);
+      result = hn::Mul(result, LoadUpTo(multiplier + i, count - i));
+    }
     StoreUpTo(result, x + i, count - i);
   }
 }

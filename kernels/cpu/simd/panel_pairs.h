@@ -44,9 +44,10 @@ template <class MatrixUnit = NoMatrixUnit>
 struct PanelPairs {
   template <WeightFormat kFormat, bool kHasDot>
   static void Multiply(const QuantizedTask& task) {
-    constexpr int kRows = 4;
+    constexpr int kRows = 3;
     const MatrixUnit unit;
-    const int num_rows = task.rows.size();
+    const int num_rows = task.rows.size(), num_blocks = task.weights.num_blocks();
+    const EvenSplit prefetched_rows(num_rows, num_blocks);
     const int64_t panel_bytes = task.weights.panel_bytes();
     HWY_ALIGN float sums[kMaxBlockRows * kPairWidth];
     for (int panel = task.panels.begin; panel < task.panels.end; panel += 2) {
@@ -58,7 +59,11 @@ struct PanelPairs {
       const auto* inputs =
           reinterpret_cast<const InputBlock<int8_t>*>(task.inputs) + task.rows.begin;
       std::fill_n(sums, num_rows * kPairWidth, 0.0F);
-      for (int b = task.weights.num_blocks(); b > 0; --b) {
+      for (int b = 0; b < num_blocks; ++b) {
+        const Range share = prefetched_rows[b];
+        PrefetchOutputs<kPairWidth>(task.output,
+                                    {task.rows.begin + share.begin, task.rows.begin + share.end},
+                                    panel * kBlockOutputs);
         Prefetch<2 * BlockBytes(kFormat)>(upcoming);
         const HeldBlocks<kFormat> dot(block, stride);
         const BlockScales<2> scales(block, stride);
@@ -72,8 +77,10 @@ struct PanelPairs {
         upcoming += 2 * BlockBytes(kFormat);
         inputs += task.output.out.num_rows;
       }
-      WriteOutputs(task.output, task.rows,
-                   {panel * kBlockOutputs, (panel + num_panels) * kBlockOutputs}, sums, kPairWidth);
+      const int first_col = panel * kBlockOutputs;
+      num_panels == 2
+          ? WriteOutputs<kPairWidth>(task.output, task.rows, first_col, sums)
+          : WriteOutputs<kBlockOutputs>(task.output, task.rows, first_col, sums, kPairWidth);
     }
   }
 };

@@ -131,8 +131,7 @@ HWY_INLINE void AddBlockToRows(int num_rows, const Dot& dot, const BlockScales<>
 }
 
 inline void WriteBlockOutputs(const QuantizedTask& task, int panel, const float* sums) {
-  const int first = panel * kBlockOutputs;
-  WriteOutputs(task.output, task.rows, {first, first + kBlockOutputs}, sums, kBlockOutputs);
+  WriteOutputs<kBlockOutputs>(task.output, task.rows, panel * kBlockOutputs, sums);
 }
 
 // Many rows are bound by arithmetic, so each block of weights is unpacked once and used for every
@@ -171,7 +170,7 @@ void MultiplyFewRows(const QuantizedTask& task, Range panels) {
 #pragma GCC unroll 1
       for (int s = 0; s < kStreams; ++s) {
         const std::byte* block = first + s * run_bytes;
-        Prefetch<BlockBytes(kFormat)>(AddressOf(block) + kQuantizedPrefetchBytes);
+        Prefetch<BlockBytes(kFormat)>(AddressOf(block) + task.streaming.prefetch_bytes);
         AddBlock<kRows>(Dot(block), BlockScales<>(block), inputs, sums[s]);
       }
       first += BlockBytes(kFormat);
@@ -185,6 +184,12 @@ void MultiplyFewRows(const QuantizedTask& task, Range panels) {
   }
 }
 
+template <WeightFormat kFormat, class Dot, int kRows>
+void StreamFewRows(const QuantizedTask& task) {
+  task.streaming.is_single ? MultiplyFewRows<kFormat, Dot, kRows, 1>(task, task.panels)
+                           : MultiplyFewRows<kFormat, Dot, kRows>(task, task.panels);
+}
+
 // The method for more than two rows that suits every target.
 struct EachPanel {
   template <WeightFormat kFormat, bool kHasDot>
@@ -196,8 +201,8 @@ struct EachPanel {
 template <WeightFormat kFormat, bool kHasDot, class ManyRows>
 void MultiplyQuantizedAs(const QuantizedTask& task) {
   using Dot = typename DotsFor<kFormat, kHasDot>::Few;
-  if (task.rows.size() == 1) return MultiplyFewRows<kFormat, Dot, 1>(task, task.panels);
-  if (task.rows.size() == 2) return MultiplyFewRows<kFormat, Dot, 2>(task, task.panels);
+  if (task.rows.size() == 1) return StreamFewRows<kFormat, Dot, 1>(task);
+  if (task.rows.size() == 2) return StreamFewRows<kFormat, Dot, 2>(task);
   ManyRows::template Multiply<kFormat, kHasDot>(task);
 }
 

@@ -68,16 +68,27 @@ HWY_INLINE Vec LoadWidened(const std::byte* source) {
   }
 }
 
+// The values are those of __builtin_prefetch().
+enum class CacheLevel { kFirst = 3, kSecond = 2 };
+
 // Asks for the cache lines of kBytes bytes. A prefetch may point anywhere, so it takes an integer.
-template <int kBytes>
+template <int kBytes, CacheLevel kLevel = CacheLevel::kFirst>
 HWY_INLINE void Prefetch(uintptr_t address) {
   KVRELAY_UNROLL
   for (int offset = 0; offset < kBytes; offset += kCacheLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + offset));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0,
+                       static_cast<int>(kLevel));
   }
 }
 
 HWY_INLINE uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// For a loop that reads a row of activations, which a large batch has pushed out of the core's
+// caches.
+HWY_INLINE void PrefetchAhead(const float* element) {
+  constexpr int kDistanceBytes = 2048;
+  Prefetch<1>(AddressOf(element) + kDistanceBytes);
+}
 
 }  // namespace kvrelay::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

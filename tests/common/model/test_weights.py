@@ -112,7 +112,7 @@ def test_offloaded_files_may_be_touched_replaced_or_deleted_under_a_worker(tmp_p
 @pytest.mark.parametrize("factors", [HUGE_KEYS, HUGE_VALUES], ids=["keys", "values"])
 def test_kv_beyond_the_range_of_f16_is_an_error_that_names_a_type_which_holds_it(tmp_path, factors):
     folder = tiny_copy(tmp_path / "model", factors)
-    assert "--kv-dtype bf16" in refusal(folder, "--device", "cpu")
+    assert "--kv-dtype bf16" in refusal(folder, "--device", "cpu", "--kv-dtype", "f16")
     assert answer(folder, "--kv-dtype", "bf16") == answer(TINY, "--kv-dtype", "bf16")
 
 
