@@ -30,7 +30,8 @@ constexpr int64_t kColdBytes = 128 << 20;
 
 std::unique_ptr<Backend> MakeBackend() {
   const char* target = std::getenv("KVRELAY_CPU_TARGET");
-  CpuBackendResult result = CreateCpuBackend({.target = target ? target : ""});
+  CpuBackendResult result =
+      CreateCpuBackend({.target = target ? target : "", .activations = DType::kBF16});
   KVRELAY_CHECK(result.backend != nullptr);
   return std::move(result.backend);
 }

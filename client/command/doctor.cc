@@ -29,7 +29,7 @@ struct Section {
 
 Finding Cpu() {
   const ResourceLimits limits = DetectResourceLimits();
-  const CpuBackendResult result = CreateCpuBackend({/*num_threads=*/1});
+  const CpuBackendResult result = CreateCpuBackend({.activations = DType::kBF16});
   if (!result.backend) return {absl::StrJoin(result.problems, "; ")};
   return {Cat(result.backend->name(), ", ", limits.num_cpus, " CPUs, ",
               FormatBytes(limits.memory_bytes)),

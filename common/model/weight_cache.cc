@@ -20,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::chrono::milliseconds kLockPollInterval{50};
+constexpr std::chrono::minutes kLockLogInterval{1};
 
 // Covers the name too, so that a file in the wrong place does not pass.
 uint64_t Checksum(const std::string& name, std::span<const std::byte> bytes) {
@@ -61,11 +62,14 @@ std::shared_ptr<void> WeightCache::Lock(const std::string& name) const {
   fs::create_directories(folder_, ignored);
   const fs::path path = folder_ / (name + ".lock");
   auto lock = std::make_shared<FileLock>(path);
-  for (bool has_waited = false;; has_waited = true) {
+  for (int num_polls = 0;; ++num_polls) {
     const absl::StatusOr<bool> is_ours = lock->TryAcquire();
     if (!is_ours.ok()) return nullptr;
     if (*is_ours) break;
-    if (!has_waited) LogInfo("waiting for another worker, which is quantising the same weights");
+    if (num_polls % (kLockLogInterval / kLockPollInterval) == 0) {
+      LogInfo("waiting for another worker, which is quantising the same weights and holds ",
+              path.string());
+    }
     std::this_thread::sleep_for(kLockPollInterval);
   }
   // The file is removed while it is still locked, which FileLock allows for.

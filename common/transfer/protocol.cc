@@ -23,7 +23,10 @@ absl::Status CheckFingerprints(const Fingerprint& sender, const Fingerprint& rec
   const std::string differences = DescribeDifferences(sender, sender_name, receiver, receiver_name);
   if (differences.empty()) return absl::OkStatus();
   return Error(absl::StatusCode::kFailedPrecondition, "the workers' models differ in ", differences,
-               "; start both with the same --model and --weights");
+               "; start both with the same --model and --weights",
+               sender.quantization.starts_with("int4") && receiver.quantization.starts_with("int4")
+                   ? ", and for int4 the same release or --weight-cache"
+                   : "");
 }
 
 DType Smaller(const KvGeometry& geometry, DType preferred, DType other) {

@@ -23,6 +23,7 @@ struct PlacedModel {
   DType kv_dtype = DType::kF16;  // What --kv-dtype means for this model on this device.
 };
 
+// Whether any of its tensors is stored in BF16.
 bool HasBf16Weights(const StoredModel& model);
 
 using BackendFactory =

@@ -1,6 +1,4 @@
 kvrelay_library(cpu DEPS kvrelay_kernels PkgConfig::hwy Threads::Threads)
-# Lets a program that picks no CPU target link without Highway's library, as kvrelay-gpu-check does.
-target_compile_options(kvrelay_cpu PRIVATE -ffunction-sections)
 
 # Compiles the inner loops for one of Highway's targets, as the list of KernelTables `table`.
 function(kvrelay_cpu_target name table highway_target)

@@ -93,14 +93,28 @@ class CpuBackend final : public Backend {
   const std::shared_ptr<WeightStore> weight_store_;
 };
 
-// The reference rounds no inputs, so with bf16 ones a back end only comes close to it.
+// The table without optional instructions whose bits `kernels` claims to have, or null.
+const KernelTable* PlainTwinOf(const KernelTable& kernels) {
+  if (kernels.features == 0) return nullptr;
+  for (const KernelTable* table : SupportedKernels()) {
+    if (table->features == 0 && std::string_view(table->bf16_family) == kernels.bf16_family)
+      return table;
+  }
+  return nullptr;
+}
+
 std::optional<std::string> CheckTarget(const KernelTable& kernels, DType activations) {
-  constexpr float kBf16Tolerance = 0.1F;
   CpuBackend exact(kernels, {.activations = DType::kF32});
-  std::optional<std::string> fault = CheckAgainstReference(exact);
-  if (fault || activations == DType::kF32) return fault;
-  CpuBackend rounding(kernels, {.activations = activations});
-  return CheckAgainstReference(rounding, kBf16Tolerance);
+  if (std::optional<std::string> fault = CheckAgainstReference(exact)) return fault;
+  CpuBackend trial(kernels, {.activations = activations});
+  // This also catches a processor whose optional instructions round in another way.
+  if (const KernelTable* const plain = PlainTwinOf(kernels)) {
+    CpuBackend twin(*plain, {.activations = activations});
+    return CheckEqualResults(trial, twin);
+  }
+  // The reference rounds no inputs, so with bf16 ones a back end only comes close to it.
+  constexpr float kBf16Tolerance = 0.1F;
+  return activations == DType::kF32 ? std::nullopt : CheckAgainstReference(trial, kBf16Tolerance);
 }
 
 std::string NoSuchTarget(std::span<const KernelTable* const> candidates,

@@ -59,8 +59,9 @@ std::vector<const KernelTable*> SupportedKernels() {
                  tables);
     // Intel's processors run AVX-512 BF16 no faster than the multiply-adds that it replaces.
     if (__builtin_cpu_is("intel")) {
-      std::ranges::stable_partition(
-          tables, [](const KernelTable* table) { return (table->features & kBf16Dot) == 0; });
+      std::ranges::stable_partition(tables, [](const KernelTable* table) {
+        return (table->features & (kBf16Dot | kByteMatrix)) == 0;
+      });
     }
   }
   if (supported & HWY_AVX2) {

@@ -83,10 +83,9 @@ std::vector<Probe::Result> RunAllExamples(Backend& backend) {
   return probe.results();
 }
 
-}  // namespace
-
-std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance) {
-  static const std::vector<Probe::Result> expected = RunAllExamples(*CreateReferenceBackend());
+std::optional<std::string> FindDisagreement(Backend& backend,
+                                            const std::vector<Probe::Result>& expected,
+                                            const std::string& source, float tolerance) {
   const std::vector<Probe::Result> actual = RunAllExamples(backend);
   for (size_t r = 0; r < expected.size(); ++r) {
     for (size_t i = 0; i < expected[r].values.size(); ++i) {
@@ -94,10 +93,21 @@ std::optional<std::string> CheckAgainstReference(Backend& backend, float toleran
       const float got = actual[r].values[i];
       if (std::abs(got - wanted) <= tolerance) continue;  // False for NaN.
       return actual[r].name + " gave " + std::to_string(got) + " at element " + std::to_string(i) +
-             ", where the reference gives " + std::to_string(wanted);
+             ", where " + source + " gives " + std::to_string(wanted);
     }
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance) {
+  static const std::vector<Probe::Result> expected = RunAllExamples(*CreateReferenceBackend());
+  return FindDisagreement(backend, expected, "the reference", tolerance);
+}
+
+std::optional<std::string> CheckEqualResults(Backend& backend, Backend& other) {
+  return FindDisagreement(backend, RunAllExamples(other), other.name(), /*tolerance=*/0);
 }
 
 }  // namespace kvrelay

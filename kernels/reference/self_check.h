@@ -14,4 +14,7 @@ inline constexpr float kCpuTolerance = 1e-4F;
 // first disagreement, if there is one.
 std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance = kCpuTolerance);
 
+// The same, for two back ends that must agree exactly.
+std::optional<std::string> CheckEqualResults(Backend& backend, Backend& other);
+
 }  // namespace kvrelay

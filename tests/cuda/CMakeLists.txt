@@ -41,14 +41,13 @@ kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda"
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
 # archives, and not targets, which would bring their shared libraries. Debian has no archive of
-# spdlog or Highway. So it gets its own log.cc, with spdlog's headers alone, and the linker drops the
-# one function that calls Highway's library.
+# spdlog or Highway. So it gets its own log.cc, with spdlog's headers alone, and no_highway.cc.
 set(archives bench engine runtime kv model format cpu cuda kernels base)
 list(TRANSFORM archives REPLACE ".+" "$<TARGET_FILE:kvrelay_\\0>")
 file(GLOB absl_archives "${absl_DIR}/../../libabsl_*.a")
 kvrelay_program(kvrelay-gpu-check
-  SOURCES check_main.cc ${PROJECT_SOURCE_DIR}/common/base/log.cc $<TARGET_OBJECTS:kernel_contract>
-          $<TARGET_OBJECTS:device_contract>
+  SOURCES check_main.cc no_highway.cc ${PROJECT_SOURCE_DIR}/common/base/log.cc
+          $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
   DEPS -Wl,--start-group ${archives} ${absl_archives} -l:libcrypto.a -l:libutf8proc.a -l:libxxhash.a
        -Wl,--end-group GTest::gtest CUDA::cudart_static -static-libstdc++ -static-libgcc -s
        -Wl,--gc-sections)

@@ -38,8 +38,13 @@ PROMPTS = [
     " ".join(f"Item {i} costs {i * 7 % 23} coins." for i in range(70)) + " Item 70",
 ]
 
-# The gap between transformers' two likeliest logits below which the cache's rounding may swap them.
-NEAR_TIE = {"f32": 2e-3, "f16": 5e-2}
+# For each way to run: its flags, and the gap between transformers' two likeliest logits below which
+# its rounding may swap them.
+SETTINGS = {
+    "f32": (["--kv-dtype", "f32"], 2e-3),
+    "f16": (["--activations", "f32"], 5e-2),
+    "default": ([], 1e-1),
+}
 
 
 @functools.cache
@@ -61,14 +66,15 @@ def reference(folder, prompts):
     return results
 
 
-@pytest.mark.parametrize("kv_dtype", NEAR_TIE)
+@pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])
-def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
+def test_greedy_tokens_are_those_of_transformers(model, setting):
+    worker_flags, near_tie = SETTINGS[setting]
     prompts = tuple(PROMPTS[3::15] if model == PHI else PROMPTS)  # Phi is ten times the size
     expected = reference(pull(model), prompts)
     flags = ["--prompt-file", "-", "--temperature", 0, "--max-tokens", NUM_NEW_TOKENS]
     gaps = []
-    with started("up", "--kv-dtype", kv_dtype, model=model, threads=None) as pair:
+    with started("up", *worker_flags, model=model, threads=None) as pair:
         for prompt, (ids, tokens, logits) in zip(prompts, expected, strict=True):
             reply = command_json(
                 pair.grpc, "generate", *flags, "--ignore-eos", stdin=prompt, timeout=300
@@ -81,7 +87,7 @@ def test_greedy_tokens_are_those_of_transformers(model, kv_dtype):
                     gaps.append(float(row[theirs] - row[token]))
                     break
     print(f"{len(prompts) - len(gaps)} of {len(prompts)} equal; gaps at the exceptions: {gaps}")
-    assert all(gap < NEAR_TIE[kv_dtype] for gap in gaps)
+    assert all(gap < near_tie for gap in gaps)
 
 
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])

@@ -98,6 +98,17 @@ TEST(TargetsTest, ATargetThatIsWrongOnlyWithBf16InputsIsPassedOverForThem) {
   EXPECT_EQ(CreateCpuBackendFrom(candidates, {.activations = DType::kBF16}).backend, nullptr);
 }
 
+TEST(TargetsTest, OptionalInstructionsThatRoundInAnotherWayArePassedOver) {
+  KernelTable table = Best();
+  table.features |= kByteDot;
+  table.attend = [](const AttentionTask& task) {
+    AttentionTask nudged = task;
+    nudged.score_scale = std::nextafter(task.score_scale, 1.0F);
+    Best().attend(nudged);
+  };
+  ExpectPassedOver(table, "Attend");
+}
+
 TEST(CeilingsTest, TheLoopsDoAllTheWorkThatIsCounted) {
   std::vector<uint32_t> words(8 * 3 * 16);
   std::iota(words.begin(), words.end(), 1);

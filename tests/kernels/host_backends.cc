@@ -1,6 +1,4 @@
 // The contract suite's back ends that run on this processor.
-#include <set>
-
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/kernels/backend_fixture.h"
@@ -9,10 +7,10 @@ namespace kvrelay {
 
 std::vector<std::string> BackendNames() {
   std::vector<std::string> names = CpuTargets();
-  // EqualBitsTest holds the targets in between to the same results.
-  const std::set<std::string> best_and_oldest = {names.front(), names.back()};
-  for (const std::string& name : best_and_oldest) {
-    names.push_back(name + std::string(kRoundingSuffix));
+  // One target for each way to multiply bf16 inputs. EqualBitsTest holds the others to their bits.
+  for (const std::string& name : CpuTargets()) {
+    if (name.ends_with("_bf16") || name == CpuTargets().back())
+      names.push_back(name + std::string(kRoundingSuffix));
   }
   names.emplace_back("reference");
   return names;

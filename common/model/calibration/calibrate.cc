@@ -3,7 +3,9 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <new>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
@@ -98,14 +100,26 @@ class Calibration {
 
  private:
   absl::Status Write(SampleText& text) {
+    if (files_.spill_folder.empty()) return WriteWith(options_, text);
+    const std::string what = "cannot calibrate with temporary files in --weight-cache";
+    try {
+      return Annotate(WriteWithSpill(text), what);
+    } catch (const std::runtime_error& error) {
+      return Error(absl::StatusCode::kFailedPrecondition, what, ": ", error.what());
+    }
+  }
+
+  absl::Status WriteWithSpill(SampleText& text) {
     CpuOptions options = options_;
     const absl::Cleanup remove_spill = [&] {
       std::error_code ignored;
       std::filesystem::remove_all(files_.spill_folder, ignored);
     };
-    if (!files_.spill_folder.empty()) {
-      KVRELAY_ASSIGN_OR_RETURN(options.weight_store, OpenOffloadFolder(files_.spill_folder));
-    }
+    KVRELAY_ASSIGN_OR_RETURN(options.weight_store, OpenOffloadFolder(files_.spill_folder));
+    return WriteWith(options, text);
+  }
+
+  absl::Status WriteWith(const CpuOptions& options, SampleText& text) {
     KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> cpu, CreateCalibrationBackend(options));
     KVRELAY_ASSIGN_OR_RETURN(const PlannedDecoder rough, PlanDecoder(config_, source_));
     const std::vector<WeightRequest>& requests = rough.plan.requests();
@@ -147,14 +161,17 @@ class Calibration {
     }
 
     absl::Status status;
+    const double num_projections = std::ranges::count(
+        planned.plan.requests(), WeightRequest::Kind::kProjection, &WeightRequest::kind);
+    int num_done = 0;
     ProductHook hook(cpu, [&](const MatMulOp& product) {
       if (status.ok()) status = QuantizeAndMultiply(planned, product, cpu, take);
+      progress_.Update(1 - (1 - kTextWritten) * (1 - ++num_done / num_projections));
     });
     for (int layer = 0; layer < config_.num_layers() && status.ok(); ++layer) {
       Workspace workspace = planned.decoder->CreateWorkspace(hook, layer, layer + 1);
       workspace.attention->Plan(paged, *store);
       planned.decoder->RunWholeLayers(workspace, hidden);
-      progress_.Update(1 - (1 - kTextWritten) * (1 - (layer + 1.0) / config_.num_layers()));
     }
     return status;
   }

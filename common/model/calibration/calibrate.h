@@ -1,9 +1,8 @@
 // Makes a model's int4 projections. docs/models.md describes the method and its cost.
 //
 //   1. A rough copy of the model, with every weight rounded to the nearest level, writes a text.
-//   2. That text goes through the model once. Each projection is quantised when the text reaches
-//   it,
-//      for the inputs that the quantised projections before it have produced.
+//   2. That text goes through the model once. Each projection is quantised when the text
+//      reaches it, for the inputs that the quantised projections before it have produced.
 //
 // The unquantised weights are read a matrix at a time, and are never all in memory.
 #pragma once

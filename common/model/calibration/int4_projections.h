@@ -34,6 +34,7 @@ class Int4Projections {
   std::string DigestOfBytes() const;
 
  private:
+  void NameRequests();
   bool IsCached() const;
   // Fills the projections that are still empty. With `leaves_cached`, those that reach the cache
   // are left to Fill(). All workers then pack their weights in one order, and so can share their
@@ -42,7 +43,7 @@ class Int4Projections {
   absl::Status Take(const WeightRequest& request, const QuantizedMatrix& matrix);
 
   const PlannedDecoder& planned_;
-  const CalibrationFiles files_;
+  CalibrationFiles files_;
   const Pack pack_;
   // The projections, by their names in the cache.
   std::map<std::string, const WeightRequest*> requests_;

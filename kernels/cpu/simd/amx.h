@@ -19,13 +19,13 @@ static_assert(kLanes == kAmxSide);
 inline constexpr int kSumsRegister = 0, kInputsRegister = 4, kWeightsRegister = 6;
 inline constexpr int kTermBytes = 4;
 
-// For products that take `depth` terms at a time.
-constexpr AmxShapes ShapesFor(int depth) {
+// For products that take `num_terms` terms at a time.
+constexpr AmxShapes ShapesFor(int num_terms) {
   AmxShapes shapes;
   for (int i = 0; i < 8; ++i) {
     const bool is_inputs = i >= kInputsRegister && i < kWeightsRegister;
-    shapes.row_bytes[i] = (is_inputs ? depth : kAmxSide) * kTermBytes;
-    shapes.num_rows[i] = i >= kWeightsRegister ? depth : kAmxSide;
+    shapes.row_bytes[i] = (is_inputs ? num_terms : kAmxSide) * kTermBytes;
+    shapes.num_rows[i] = i >= kWeightsRegister ? num_terms : kAmxSide;
   }
   return shapes;
 }
@@ -117,11 +117,11 @@ class AmxBytes {
     Registers::template Load<kWeightsRegister>(weights, kStride);
     Registers::template Load<kWeightsRegister + 1>(weights + kLanes, kStride);
 
-    Start(inputs);
+    IssueProducts(inputs);
     for (int first = 0; first < num_taken; first += kAmxSide) {
       Registers::template Store<kSumsRegister>(totals, kStride);
       Registers::template Store<kSumsRegister + 1>(totals + kLanes, kStride);
-      if (first + kAmxSide < num_taken) Start(inputs + first + kAmxSide);
+      if (first + kAmxSide < num_taken) IssueProducts(inputs + first + kAmxSide);
       KVRELAY_UNROLL
       for (int i = 0; i < 2 * kAmxSide; ++i) {
         const InputBlock<int8_t>& input = inputs[first + i / 2];
@@ -134,7 +134,7 @@ class AmxBytes {
   }
 
  private:
-  static HWY_INLINE void Start(const InputBlock<int8_t>* inputs) {
+  static HWY_INLINE void IssueProducts(const InputBlock<int8_t>* inputs) {
     Registers::template Zero<kSumsRegister>();
     Registers::template Zero<kSumsRegister + 1>();
     Registers::template Load<kInputsRegister>(inputs->integers, sizeof *inputs);

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <span>
 #include <type_traits>
 
 #include "kernels/cpu/kernel_table.h"
@@ -42,7 +41,8 @@ class SegmentPass {
         queries_(&task.queries[segment.queries.begin]),
         states_(states + segment.queries.begin),
         blocks_(blocks),
-        scores_(scores) {
+        scores_(scores),
+        seen_by_all_(TileOf({0, num_queries_}).seen_by_all) {
     const EvenSplit split = EvenSplit::AtMost(num_queries_, kMaxTileQueries);
     for (; num_tiles_ < split.num_parts(); ++num_tiles_)
       tiles_[num_tiles_] = TileOf(split[num_tiles_]);
@@ -52,12 +52,11 @@ class SegmentPass {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.head_dim);
       if constexpr (kIsPaired) PairKeys(chunk);
-      for (const QueryTile& tile : std::span(tiles_, num_tiles_)) {
-        Score(chunk, tile);
-        const bool is_whole = Within(chunk, tile.seen_by_all) == kWholeChunk;
-        for (int q = tile.queries.begin; q < tile.queries.end; ++q) {
-          is_whole ? TrackMaximum(chunk, q, kWholeChunk) : TrackMaximum(chunk, q, Seen(chunk, q));
-        }
+      for (int t = 0; t < num_tiles_; ++t) Score(chunk, tiles_[t]);
+      if (IsSeenByAll(chunk)) {
+        for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q, kWholeChunk);
+      } else {
+        for (int q = 0; q < num_queries_; ++q) TrackMaximum(chunk, q, Seen(chunk, q));
       }
     }
   }
@@ -66,13 +65,12 @@ class SegmentPass {
     for (int chunk = 0; chunk < segment_.num_chunks(); ++chunk) {
       PrefetchScales(chunk + 1, task_.padded_dim);
       if constexpr (kIsPaired) PairValues(chunk);
-      for (const QueryTile& tile : std::span(tiles_, num_tiles_)) {
-        const bool is_whole = Within(chunk, tile.seen_by_all) == kWholeChunk;
-        for (int q = tile.queries.begin; q < tile.queries.end; ++q) {
-          is_whole ? Exponentiate(chunk, q, kWholeChunk) : Exponentiate(chunk, q, Seen(chunk, q));
-        }
-        Weigh(chunk, tile);
+      if (IsSeenByAll(chunk)) {
+        for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q, kWholeChunk);
+      } else {
+        for (int q = 0; q < num_queries_; ++q) Exponentiate(chunk, q, Seen(chunk, q));
       }
+      for (int t = 0; t < num_tiles_; ++t) Weigh(chunk, tiles_[t]);
     }
   }
 
@@ -84,7 +82,7 @@ class SegmentPass {
   struct QueryTile {
     Range queries;
     Range seen_by_any;
-    Range seen_by_all;  // even if empty, no query's slots begin after it
+    Range seen_by_all;  // If they share no slot, it is empty and lies at the latest first slot.
   };
 
   QueryTile TileOf(Range queries) const {
@@ -107,6 +105,8 @@ class SegmentPass {
 
   Range Seen(int chunk, int q) const { return Within(chunk, queries_[q].slots); }
 
+  bool IsSeenByAll(int chunk) const { return Within(chunk, seen_by_all_) == kWholeChunk; }
+
   const std::byte* const* Blocks(int chunk) const { return blocks_ + chunk * kChunkBlocks; }
 
   float* Scores(int chunk, int q) const {
@@ -126,7 +126,8 @@ class SegmentPass {
     }
   }
 
-  // Lists the blocks of a chunk's paired copy, and after them those to prefetch. Returns the first.
+  // Lists the blocks of a chunk's paired copy, and after them those to prefetch. Returns where the
+  // copy goes.
   float* ListPairedBlocks(int chunk, int dim) {
     for (int b = 0; b < kChunkBlocks; ++b) {
       const float* block = task_.paired_chunk + b * dim * kBlockSlots / 2;
@@ -182,8 +183,8 @@ class SegmentPass {
     }
   }
 
-  // Finishes the scores first, and overwrites those of unseen slots that share a block with seen
-  // ones.
+  // Applies int8's scales and the soft cap, masks the unseen slots of blocks that are partly seen,
+  // and updates the query's maximum.
   HWY_INLINE void TrackMaximum(int chunk, int q, Range seen) {
     if (seen.empty()) return;
     float* scores = Scores(chunk, q);
@@ -287,6 +288,7 @@ class SegmentPass {
   QueryState* const states_;
   const std::byte* const* const blocks_;
   float* const scores_;
+  const Range seen_by_all_;
   int num_tiles_ = 0;
   QueryTile tiles_[DivideUp(kMaxTaskQueries, kMaxTileQueries)];
   // The present chunk's blocks and weights, if terms are pairs.

@@ -1,6 +1,8 @@
 // Rounds the operands of products to bf16, and arranges them as the terms of a Tile.
 #pragma once
 
+#include <limits>
+
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/simd/tile.h"
 
@@ -21,7 +23,7 @@ HWY_INLINE Vec UpperHalves(Vec x, hn::Vec<WordTag> increment) {
 HWY_INLINE Vec RoundToBf16(Vec x) {
   const auto is_odd = hn::And(hn::ShiftRight<16>(hn::BitCast(kWords, x)), hn::Set(kWords, 1));
   const Vec rounded = UpperHalves(x, hn::Add(is_odd, hn::Set(kWords, 0x7FFF)));
-  return hn::IfThenElse(hn::Eq(x, x), rounded, hn::NaN(kFloats));
+  return hn::IfThenElse(hn::Eq(x, x), rounded, Splat(std::numeric_limits<float>::quiet_NaN()));
 }
 
 #if HWY_TARGET == HWY_AVX3
@@ -82,7 +84,10 @@ HWY_INLINE Vec LoadTerms(const float* x, int count, Vec factor) {
 inline void NarrowToBf16(const float* values, int count, std::byte* out) {
   const hn::Rebind<uint16_t, FloatTag> halves;
   for (int i = 0; i < count; i += kLanes, out += kLanes * sizeof(uint16_t)) {
-    const Vec rounded = RoundToBf16(FlushTiny(LoadUpTo(values + i, count - i)));
+    const Vec value = FlushTiny(LoadUpTo(values + i, count - i));
+    // As in Convert(), the largest floats are cut off instead, so that none becomes an infinity.
+    const Vec rounded =
+        hn::IfThenElse(hn::Gt(hn::Abs(value), Splat(0x1.fep127F)), value, RoundToBf16(value));
     const auto upper = hn::ShiftRight<16>(hn::BitCast(kWords, rounded));
     uint16_t narrow[kLanes];
     hn::StoreU(hn::TruncateTo(halves, upper), halves, narrow);

@@ -88,10 +88,11 @@ constexpr KernelTable AmxBf16() {
   return table;
 }
 
-// amx_bf16 has bits of its own, so it comes after tables that always work: a user must ask for it.
-constexpr KernelTable kTables[] = {kAmxInt8, Avx512Bf16(),
+// AMX is listed last, so only --cpu-target selects it: its speed is unmeasured, and amx_bf16 has
+// bits of its own.
+constexpr KernelTable kTables[] = {Avx512Bf16(),
                                    WithBytes<simd::PanelPairs<>>("avx512_dot", kByteDot), kPlain,
-                                   AmxBf16()};
+                                   kAmxInt8, AmxBf16()};
 #elif HWY_TARGET == HWY_AVX2
 constexpr KernelTable kTables[] = {WithBytes<simd::EachPanel>("avx2_dot", kByteDot), kPlain};
 #elif HWY_ARCH_ARM

@@ -13,14 +13,16 @@ enum class Term { kFloat, kPair };
 
 template <Term kTerm>
 HWY_INLINE Vec AddTerm(Vec a, Vec b, Vec sum) {
-  static_assert(kTerm == Term::kFloat || HWY_TARGET == HWY_AVX3);
+#if HWY_TARGET == HWY_AVX3
   if constexpr (kTerm == Term::kPair) {
     // Assembly, so that the code around it needs no more than plain AVX-512.
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
     return sum;
-  } else {
-    return hn::MulAdd(a, b, sum);
   }
+#else
+  static_assert(kTerm == Term::kFloat);
+#endif
+  return hn::MulAdd(a, b, sum);
 }
 
 // kRows by kVectors running sums, held in registers. Each lane is one output and takes one term in

@@ -122,7 +122,7 @@ def test_dropping_a_stream_ends_its_work(client):
 
 def test_model_info_is_in_plain_values(client, prefill_target):
     info = client.model_info()
-    assert (info.num_layers, info.num_kv_heads, info.kv_dtype) == (3, 2, "f16")
+    assert (info.num_layers, info.num_kv_heads, info.kv_dtype) == (3, 2, "bf16")
     assert info.prefill_workers == [prefill_target]
     assert info.weight_bytes >= 2 * info.num_parameters and info.load_seconds > 0
     [part] = info.placement

@@ -234,7 +234,7 @@ def test_a_prefill_worker_that_restarts_or_is_cut_off_under_load_is_used_again(f
 
 def test_another_page_size_changes_no_token_and_another_type_is_converted(fleet, check):
     assert check(Pair(fleet, prefill=("--page-size", 32)).client, ids(100)).remote_tokens == 99
-    converted = Pair(fleet, prefill=("--kv-dtype", "bf16")).client
+    converted = Pair(fleet, prefill=("--kv-dtype", "f16")).client
     usages = [converted.generate(ids(100), **GREEDY).usage for _ in range(2)]
     assert [(usage.remote_tokens, usage.cached_tokens) for usage in usages] == [(99, 0)] * 2
 
