@@ -59,7 +59,7 @@ std::vector<const KernelTable*> SupportedKernels() {
                  tables);
     // Intel's processors run AVX-512 BF16 no faster than the multiply-adds that it replaces.
     if (__builtin_cpu_is("intel")) {
-      std::ranges::stable_partition(tables, [](const KernelTable* table) {
+      std::stable_partition(tables.begin(), tables.end(), [](const KernelTable* table) {
         return (table->features & (kBf16Dot | kByteMatrix)) == 0;
       });
     }

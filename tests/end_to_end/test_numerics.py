@@ -32,9 +32,7 @@ def test_kv_from_a_prefill_worker_with_other_numerics_is_not_cached(fleet, alone
     expect_no_trace(client, alone)
 
 
-def test_kv_that_is_imported_or_taken_over_from_other_numerics_is_not_cached(
-    fleet, alone, path
-):
+def test_kv_that_is_imported_or_taken_over_from_other_numerics_is_not_cached(fleet, alone, path):
     (source,) = fleet.peers(1, *OTHER)
     session = fleet.client(source).create_session()
     session.append(PROMPT)
