@@ -12,6 +12,10 @@ from .system import say
 # A peer below this share of another peer's speed cannot set a ratio, so it is not run again.
 OUTCLASSED = 0.6
 TRIAL = Workload("auto", prompt=512, generate=16)
+# One trial can be a fifth off, so variants that reach this share of the best take turns again.
+CONTENDING = 0.75
+TRIAL_PASSES = 4
+TRIAL_SECONDS = 60  # No further pass begins after this. A long trial is less noisy anyway.
 
 
 def rate(figures: Figures, phase: Phase) -> float:
@@ -41,19 +45,27 @@ def measure(
 
 def _run_trials(samples: Samples, peer: Peer, weights: str, phases: list[Phase]) -> None:
     workload = replace(TRIAL, weights=weights, generate=TRIAL.generate if "decode" in phases else 1)
-    results: dict[str, Figures] = {}
+    best: dict[Phase, dict[str, float]] = {phase: {} for phase in phases}
 
-    def fastest(phase: Phase) -> str:
-        return max(results, key=lambda variant: rate(results[variant], phase))
+    def contends(variant: str) -> bool:
+        return any(rates[variant] >= CONTENDING * max(rates.values()) for rates in best.values())
 
-    for variant in peer.variants(weights):
-        start = time.monotonic()
-        results[variant] = peer.measure(workload, variant)
-        _log(f"trial, {peer.name} ({variant})", results[variant], {p: p for p in phases}, start)
-        for loser in results.keys() - map(fastest, phases):
-            peer.unload(loser)
-    for phase in phases:
-        samples.add_trial(peer, weights, phase, fastest(phase))
+    variants, deadline = peer.variants(weights), time.monotonic() + TRIAL_SECONDS
+    for _ in range(TRIAL_PASSES):
+        for variant in variants:
+            start = time.monotonic()
+            figures = peer.measure(workload, variant)
+            _log(f"trial, {peer.name} ({variant})", figures, {p: p for p in phases}, start)
+            for phase, rates in best.items():
+                rates[variant] = max(rates.get(variant, 0), rate(figures, phase))
+        variants = list(filter(contends, variants))
+        if len(variants) == 1 or time.monotonic() > deadline:
+            break
+    winners = {phase: max(rates, key=rates.__getitem__) for phase, rates in best.items()}
+    for loser in set(peer.variants(weights)) - set(winners.values()):
+        peer.unload(loser)
+    for phase, winner in winners.items():
+        samples.add_trial(peer, weights, phase, winner)
 
 
 def _run_round(
