@@ -184,12 +184,13 @@ def test_only_a_peer_far_behind_another_peer_is_spared_later_rounds(bench):
 
 def test_a_peer_is_credited_with_its_fastest_variant_in_each_case(bench):
     bench.stand_in("kvrelay", [100, 100])
-    rates = {"F16": (200, 50), "F16-rtr": (300, 45), "BF16": (400, 40), "BF16-rtr": (700, 30)}
+    rates = {"F16": (200, 50), "F16-rtr": (300, 45), "BF16": (400, 35), "BF16-rtr": (700, 30)}
     bench.stand_in("fork", rates, features="AVX2 = 1 --run-time-repack")
     speeds, variants = bench.tables("--cases", "16bit-prefill", "16bit-decode", "--rounds", 2)
     assert [median(row[1]) for row in speeds.values()] == [700, 50]
     assert list(variants.values()) == [["BF16 -rtr"], ["F16"]]
-    assert bench.runs().count("BF16") == bench.runs().count("F16-rtr") == 1
+    # Of the two losers, only the one that came close has further trials.
+    assert (bench.runs().count("BF16"), bench.runs().count("F16-rtr")) == (1, 4)
 
 
 def test_preparing_writes_the_files_of_the_chosen_cases_and_times_nothing(bench):
