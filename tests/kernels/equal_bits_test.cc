@@ -22,8 +22,8 @@ struct WeightType {
   }
 };
 
-// A decoder of one layer that uses every op, at sizes that no vector width divides. Its weights are
-// seeded noise.
+// A decoder of one layer that uses every op with arithmetic, at sizes that no vector width divides.
+// Its weights are seeded noise.
 class SmallDecoder {
  public:
   static constexpr int kHidden = 54, kHeads = 3, kDim = 22, kVocab = 70, kMaxTokens = 96;
