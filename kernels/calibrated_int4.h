@@ -18,7 +18,7 @@ namespace kvrelay {
 
 // Changes whenever a model's int4 projections would get other bytes, whether from this file, from
 // common/model/calibration or from the arithmetic of the CPU back end that calibration runs on.
-inline constexpr int kCalibratedInt4Version = 2;
+inline constexpr int kCalibratedInt4Version = 3;
 static_assert(kQuantizerVersion == 1, "calibration uses Quantize(), so change this version too");
 
 // Consecutive inputs of a matrix, among which errors are compensated. It begins at a block.

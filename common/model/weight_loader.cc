@@ -10,6 +10,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/calibration/int4_projections.h"
+#include "common/model/fill_request.h"
 #include "common/model/fingerprint.h"
 #include "common/model/planned_decoder.h"
 #include "common/model/weight_cache.h"
@@ -47,7 +48,7 @@ class WeightLoader {
       int4.emplace(planned_, digest_, cache_,
                    [this](const WeightRequest& request, const QuantizedMatrix& matrix) {
                      return OnBackendOf(request, [&](Backend& backend) {
-                       return PackQuantized(request, matrix, backend);
+                       return FillRequest(request, matrix, backend);
                      });
                    });
       KVRELAY_RETURN_IF_ERROR(int4->CalibrateUnlessCached());
@@ -92,34 +93,9 @@ class WeightLoader {
 
   // Fills a request that needs no calibration.
   absl::Status Fill(const WeightRequest& request, Backend& backend) {
-    const std::string& digest = DigestOf(request);
-    const std::vector<HostMatrix> parts = planned_.Read(request);
     const WeightFormat format = FormatOf(request, format_);
-    if (request.vector != nullptr) {
-      *request.vector = backend.Upload(JoinVectors(parts, request.offset));
-      return absl::OkStatus();
-    }
-    if (format == WeightFormat::kAsStored) {
-      *request.matrix = backend.PackMatrix(parts);
-      return absl::OkStatus();
-    }
-    QuantizedMatrix quantized = QuantizedShape(parts, format);
-    std::vector<std::byte> bytes(quantized.size_bytes());
-    KVRELAY_RETURN_IF_ERROR(cache_.Get(Cat(digest, ".", QuantizerName(format)), bytes, [&] {
-      Quantize(parts, format, bytes.data());
-      // Without this check the cache could keep new weights under the digest of the old ones, and
-      // serve them at every later start.
-      return planned_.source.CheckUnchanged();
-    }));
-    quantized.data = bytes.data();
-    return PackQuantized(request, quantized, backend);
-  }
-
-  static absl::Status PackQuantized(const WeightRequest& request, const QuantizedMatrix& matrix,
-                                    Backend& backend) {
-    KVRELAY_RETURN_IF_ERROR(CheckScales(request, matrix));
-    *request.matrix = backend.PackQuantized(matrix);
-    return absl::OkStatus();
+    return FillRequest(planned_, request, format, backend, cache_,
+                       Cat(DigestOf(request), ".", QuantizerName(format)));
   }
 
   const PlannedDecoder& planned_;

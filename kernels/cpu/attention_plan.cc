@@ -8,16 +8,16 @@ namespace {
 
 using Token = AttentionPlan::Token;
 
-// A prompt's jobs take fewer queries than a task can. Its pages are in a CPU cache anyway, and with
-// fewer queries its scores stay in one too.
-constexpr int kPromptTaskQueries = kMaxTaskQueries / 2;
+// The more queries a prompt's job has, the fewer times its KV is read. Jobs are made smaller, down
+// to this size, only to give every thread several.
+constexpr int kMinPromptJobQueries = 24;
 
-// The leading slots that two rows have in common, rounded down to whole blocks.
+// The leading slots that two rows have in common, rounded down to whole chunks.
 int NumSharedSlots(const Token& a, const Token& b, int page_size) {
   const auto num_pages =
       static_cast<int>(std::ranges::mismatch(a.pages, b.pages).in1 - a.pages.begin());
   return RoundDown(std::min({num_pages * page_size, a.mask.num_in_place(), b.mask.num_in_place()}),
-                   kBlockSlots);
+                   kChunkSlots);
 }
 
 }  // namespace
@@ -70,10 +70,14 @@ int64_t AttentionPlan::CyclesOf(Range places) const {
 
 void AttentionPlan::AddSequence(Range places) {
   const int first_query = places.begin * group_size_;
+  const int jobs_per_head = DivideUp(pool_.NumTasksFor(CyclesOf(places)), num_kv_heads_);
+  const int job_size = std::clamp(
+      RoundUp(DivideUp(places.size() * group_size_, jobs_per_head), kMinPromptJobQueries),
+      kMinPromptJobQueries, kMaxTaskQueries);
   for (int kv_head = 0; kv_head < num_kv_heads_; ++kv_head) {
     // The last queries see the most, and go first so that the threads finish together.
-    for (int end = places.end * group_size_; end > first_query; end -= kPromptTaskQueries) {
-      const Range queries = {std::max(first_query, end - kPromptTaskQueries), end};
+    for (int end = places.end * group_size_; end > first_query; end -= job_size) {
+      const Range queries = {std::max(first_query, end - job_size), end};
       const int segment = static_cast<int>(segments_.size());
       segments_.push_back({{0, queries.size()}, {0, tokens_[RowOf(end - 1)].num_seen()}});
       jobs_.push_back({kv_head, queries, {segment, segment + 1}});

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/cpu/kernel_table.h"
-
 namespace kvrelay {
 
 void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_chunks,
@@ -23,48 +21,49 @@ void BlockTable::Reserve(const CpuKvStore& store, int padded_dim, int max_chunks
   const int64_t num_copies =
       (keys_in_place_ ? num_ends : num_blocks) + (values_in_place_ ? num_ends : num_blocks);
   copy_bytes_ = kBlockSlots * (padded_dim * SizeOf(geometry.dtype) + SizeOfScale(geometry.dtype));
-  blocks_.Reserve(2 * num_blocks + kChunkBlocks);
+  chunks_.Reserve(max_chunks + 1);
   copies_.Reserve(num_copies * copy_bytes_);
 }
 
-void BlockTable::Begin(int num_chunks) {
-  next_key_ = blocks_.data();
-  next_value_ = next_key_ + int64_t{num_chunks} * kChunkBlocks;
+void BlockTable::Begin() {
+  next_chunk_ = chunks_.data();
   next_copy_ = copies_.data();
 }
 
 void BlockTable::Add(const KvHead& head, Range slots) {
-  next_key_ = ListHalf(head, KvHalf::kKeys, slots, next_key_);
-  next_value_ = ListHalf(head, KvHalf::kValues, slots, next_value_);
+  ListHalf(head, KvHalf::kKeys, slots);
+  ListHalf(head, KvHalf::kValues, slots);
+  next_chunk_ += DivideUp(slots.size(), kChunkSlots);
 }
 
-const std::byte* const* BlockTable::Finish() {
-  std::fill_n(next_value_, kChunkBlocks, next_value_[-1]);
-  return blocks_.data();
+const ChunkBlocks* BlockTable::Finish() {
+  *next_chunk_ = next_chunk_[-1];
+  return chunks_.data();
 }
 
-const std::byte** BlockTable::ListHalf(const KvHead& head, KvHalf half, Range slots,
-                                       const std::byte** next) {
+void BlockTable::ListHalf(const KvHead& head, KvHalf half, Range slots) {
   const KvGeometry& geometry = store_->geometry();
   const int64_t slot_bytes = geometry.HeadBytes(geometry.dtype);
   const bool fits = half == KvHalf::kKeys ? keys_in_place_ : values_in_place_;
   // Keys and scales are read a whole block at a time, values slot by slot.
   const bool is_read_whole = half == KvHalf::kKeys || geometry.dtype == DType::kInt8;
   const bool may_be_partial = !is_read_whole && head.num_in_place == head.num_slots;
-  const std::byte** end = next + DivideUp(slots.size(), kChunkSlots) * kChunkBlocks;
+  const int num_blocks = DivideUp(slots.size(), kChunkSlots) * kChunkBlocks;
   int page = slots.begin / geometry.page_size;
-  for (int slot = slots.begin; slot < slots.end; slot += kBlockSlots) {
-    if (fits && (may_be_partial || slot + kBlockSlots <= head.num_in_place)) {
+  const std::byte* block = nullptr;
+  for (int b = 0, slot = slots.begin; b < num_blocks; ++b, slot += kBlockSlots) {
+    if (slot >= slots.end) {
+      // No query sees the rest of the last chunk, so the block before will do.
+    } else if (fits && (may_be_partial || slot + kBlockSlots <= head.num_in_place)) {
       if (slot == (page + 1) * geometry.page_size) ++page;
-      *next++ = store_->Sheet(PageAt(head, page), head.layer, head.head, half) +
-                (slot - page * geometry.page_size) * slot_bytes;
+      block = store_->Sheet(PageAt(head, page), head.layer, head.head, half) +
+              (slot - page * geometry.page_size) * slot_bytes;
     } else {
-      *next++ = CopyBlock(head, half, slot);
+      block = CopyBlock(head, half, slot);
     }
+    ChunkBlocks& chunk = next_chunk_[b / kChunkBlocks];
+    (half == KvHalf::kKeys ? chunk.keys : chunk.values)[b % kChunkBlocks] = block;
   }
-  // No query sees the rest of the last chunk, so any readable block will do.
-  std::fill(next, end, next[-1]);
-  return end;
 }
 
 const std::byte* BlockTable::CopyBlock(const KvHead& head, KvHalf half, int first_slot) {

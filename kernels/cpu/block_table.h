@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/arithmetic.h"
 #include "kernels/cpu/cpu_kv_store.h"
+#include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/scratch.h"
 
 namespace kvrelay {
@@ -28,18 +29,18 @@ class BlockTable {
   // Prepares for tasks of up to these sizes in `store`, which must outlive its use.
   void Reserve(const CpuKvStore& store, int padded_dim, int max_chunks, int max_segments);
 
-  // Starts a list whose segments have `num_chunks` in all.
-  void Begin(int num_chunks);
+  // Starts a new list.
+  void Begin();
   // Appends the blocks of one segment.
   void Add(const KvHead& head, Range slots);
-  // AttentionTask::blocks. Valid until the next Begin().
-  const std::byte* const* Finish();
+  // AttentionTask::chunks. Valid until the next Begin().
+  const ChunkBlocks* Finish();
 
  private:
   PageId PageAt(const KvHead& head, int index) const {
     return is_contiguous_ ? head.pages[0] + index : head.pages[index];
   }
-  const std::byte** ListHalf(const KvHead& head, KvHalf half, Range slots, const std::byte** next);
+  void ListHalf(const KvHead& head, KvHalf half, Range slots);
   const std::byte* CopyBlock(const KvHead& head, KvHalf half, int first_slot);
 
   const CpuKvStore* store_ = nullptr;
@@ -48,10 +49,9 @@ class BlockTable {
   bool is_contiguous_ = false;
   bool keys_in_place_ = false;
   bool values_in_place_ = false;
-  Scratch<const std::byte*> blocks_;
+  Scratch<ChunkBlocks> chunks_;
   Scratch<std::byte> copies_;
-  const std::byte** next_key_ = nullptr;
-  const std::byte** next_value_ = nullptr;
+  ChunkBlocks* next_chunk_ = nullptr;
   std::byte* next_copy_ = nullptr;
 };
 

@@ -65,7 +65,6 @@ class CpuAttention final : public Attention {
     BlockTable blocks;
     Scratch<float> packed_queries;
     Scratch<float> paired_chunk;
-    Scratch<float> scores;
     Scratch<float> sums;
   };
 
@@ -105,7 +104,9 @@ class CpuAttention final : public Attention {
       for (const int is_value : {0, 1}) {
         const float* source = qkv.row(row) + spec_.num_heads * spec_.head_dim + is_value * kv_cols;
         std::byte* target = staged + (is_value * rows.size() + row - rows.begin) * row_bytes;
-        if (form() == InputForm::kF32) {
+        if (dtype == DType::kF16) {
+          kernels_.narrow_to_f16(source, kv_cols, target);
+        } else if (form() == InputForm::kF32) {
           Convert(source, DType::kF32, target, dtype, kv_cols);
         } else {
           kernels_.narrow_to_bf16(source, kv_cols, target);
@@ -119,24 +120,19 @@ class CpuAttention final : public Attention {
   void ReserveWorkspaces() {
     int max_chunks = 0;
     int max_segments = 0;
-    int64_t max_scores = 0;
     for (const Job& job : plan_.jobs()) {
       int num_chunks = 0;
-      int64_t num_scores = 0;
       for (const Segment& segment : plan_.SegmentsOf(job)) {
         num_chunks += segment.num_chunks();
-        num_scores += int64_t{segment.num_chunks()} * segment.queries.size() * kChunkSlots;
       }
       max_chunks = std::max(max_chunks, num_chunks);
       max_segments = std::max(max_segments, job.segments.size());
-      max_scores = std::max(max_scores, num_scores);
     }
     for (Workspace& workspace : workspaces_) {
       workspace.blocks.Reserve(*store_, padded_dim_, max_chunks, max_segments);
       workspace.packed_queries.Reserve(int64_t{kMaxTaskQueries} *
                                        RoundUp(spec_.head_dim, kQueryGroupTerms));
-      workspace.paired_chunk.Reserve(int64_t{kChunkSlots} / 2 * padded_dim_);
-      workspace.scores.Reserve(max_scores);
+      workspace.paired_chunk.Reserve(int64_t{kChunkSlots} * padded_dim_);
       workspace.sums.Reserve(int64_t{kMaxTaskQueries} * padded_dim_);
     }
   }
@@ -164,11 +160,11 @@ class CpuAttention final : public Attention {
     return {window > 0 ? std::max(0, end - window) : 0, end};
   }
 
-  // Cuts off the blocks that lie before the window of every query. The result may be empty.
+  // Cuts off the chunks that lie before the window of every query. The result may be empty.
   static Segment Trimmed(Segment segment, const Query* queries) {
     int first_seen = segment.slots.end;
     for (int q = segment.queries.begin; q < segment.queries.end; ++q) {
-      first_seen = std::min(first_seen, RoundDown(queries[q].slots.begin, kBlockSlots));
+      first_seen = std::min(first_seen, RoundDown(queries[q].slots.begin, kChunkSlots));
     }
     segment.slots.begin = std::max(segment.slots.begin, first_seen);
     return segment;
@@ -186,15 +182,12 @@ class CpuAttention final : public Attention {
 
     Segment segments[kMaxTaskSegments];
     int num_segments = 0;
-    int num_chunks = 0;
     for (const Segment& planned : plan_.SegmentsOf(job)) {
       const Segment segment = Trimmed(planned, list);
-      if (segment.slots.empty()) continue;
-      segments[num_segments++] = segment;
-      num_chunks += segment.num_chunks();
+      if (!segment.slots.empty()) segments[num_segments++] = segment;
     }
 
-    workspace.blocks.Begin(num_chunks);
+    workspace.blocks.Begin();
     for (const Segment& segment : std::span(segments, num_segments)) {
       const Token& token = plan_.tokens()[plan_.RowOf(job.queries.begin + segment.queries.begin)];
       workspace.blocks.Add(
@@ -210,10 +203,9 @@ class CpuAttention final : public Attention {
         .score_cap = spec_.score_cap,
         .dtype = store_->geometry().dtype,
         .form = form(),
-        .blocks = workspace.blocks.Finish(),
+        .chunks = workspace.blocks.Finish(),
         .packed_queries = workspace.packed_queries.data(),
         .paired_chunk = workspace.paired_chunk.data(),
-        .scores = workspace.scores.data(),
         .sums = workspace.sums.data(),
     });
   }

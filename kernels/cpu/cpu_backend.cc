@@ -32,9 +32,12 @@ class CpuBackend final : public Backend {
       : kernels_(kernels),
         activations_(options.activations),
         pool_(options.num_threads),
-        matmul_(kernels, pool_),
+        matmul_(kernels_, pool_),
         arena_(pool_, options.shares_weights),
         weight_store_(options.weight_store) {
+    if (options.emulates_fma && kernels.multiply_quantized_fused != nullptr) {
+      kernels_.multiply_quantized = kernels.multiply_quantized_fused;
+    }
     if (options.places_threads) pool_.SpreadOverCores();
   }
 
@@ -85,7 +88,7 @@ class CpuBackend final : public Backend {
     context().Multiply(product, is_row_wise ? &producer : nullptr);
   }
 
-  const KernelTable& kernels_;
+  KernelTable kernels_;
   const DType activations_;
   ThreadPool pool_;
   MatMulRunner matmul_;

@@ -2,6 +2,7 @@
 // products and attention is compiled once, and calls the inner loops from many threads at a time.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -83,9 +84,10 @@ struct QuantizedTask {
 };
 
 inline constexpr int kBlockSlots = 16;  // slots that lie together in memory
-inline constexpr int kChunkBlocks = 4;  // blocks that all queries of a task visit before moving on
+// The blocks that all queries of a task visit before moving on. Another number gives other bits.
+inline constexpr int kChunkBlocks = 4;
 inline constexpr int kChunkSlots = kChunkBlocks * kBlockSlots;
-inline constexpr int kMaxTaskQueries = 48;
+inline constexpr int kMaxTaskQueries = 96;
 
 // Queries are packed in groups of this many terms: [group][kMaxTaskQueries][kQueryGroupTerms].
 inline constexpr int kQueryGroupTerms = 16;
@@ -100,9 +102,17 @@ struct Query {
 // Slots that lie in the same pages for some consecutive queries of a task.
 struct Segment {
   Range queries;
-  Range slots;  // They start at a block boundary, and are cut into chunks from there.
+  Range slots;  // They start at a multiple of kChunkSlots.
 
   int num_chunks() const { return DivideUp(slots.size(), kChunkSlots); }
+};
+
+using BlockList = std::array<const std::byte*, kChunkBlocks>;
+
+// Where one chunk's KV lies. An int8 block is followed by its scales, [kBlockSlots] floats.
+struct ChunkBlocks {
+  BlockList keys;    // each [head_dim][kBlockSlots]
+  BlockList values;  // each [kBlockSlots][padded_dim]
 };
 
 // Queries that read the same KV head, of one sequence or of several that begin with the same pages.
@@ -114,15 +124,11 @@ struct AttentionTask {
   float score_scale;
   float score_cap;  // or 0
   DType dtype;
-  InputForm form;  // kF32 unless the type is bf16. Pairs need an even head_dim.
-  // The chunks of each segment in turn as key blocks [head_dim][kBlockSlots], then again as value
-  // blocks [kBlockSlots][padded_dim], and one more chunk that is only prefetched. An int8 block
-  // is followed by its scales, [kBlockSlots] floats.
-  const std::byte* const* blocks;
+  InputForm form;             // kF32 unless the type is bf16. Pairs need an even head_dim.
+  const ChunkBlocks* chunks;  // of each segment in turn, and one more that is only prefetched
 
   float* packed_queries;  // scratch for head_dim terms of each query, in whole groups
-  float* paired_chunk;    // scratch [kChunkSlots / 2][padded_dim], for kBf16Pairs
-  float* scores;          // scratch [segment][its chunks][its queries][kChunkSlots]
+  float* paired_chunk;    // scratch [kChunkSlots][padded_dim], for kBf16Pairs
   float* sums;            // scratch [queries][padded_dim]
 };
 
@@ -152,6 +158,7 @@ struct KernelTable {
   Streaming streaming = {};
   // A block of rows meets every panel in turn, so it should stay in the second-level cache.
   int row_block_bytes;
+  int min_block_rows = 72;
   int num_lanes;      // floats in a vector; a panel is two vectors wide
   int max_tile_rows;  // of a matrix product, except in AMX
 
@@ -168,11 +175,15 @@ struct KernelTable {
   // Rounds some rows of `x` for weights of this format, into at most kMaxInputBlockBytes a block.
   void (*round_rows)(WeightFormat format, Rows x, Range rows, std::byte* inputs);
   void (*multiply_quantized)(const QuantizedTask& task);
+  // Only a target without a fused multiply-add has this. See CpuOptions::emulates_fma.
+  void (*multiply_quantized_fused)(const QuantizedTask& task) = nullptr;
   void (*attend)(const AttentionTask& task);
   // Rotates head[i] and head[i + half] by the cosine cos_sin[i] and the sine cos_sin[i + half].
   void (*rotate)(const float* cos_sin, int half, float* head);
   // Rounds keys or values as the inputs of a bf16 product are rounded.
   void (*narrow_to_bf16)(const float* values, int count, std::byte* out);
+  // Convert() to f16, but faster.
+  void (*narrow_to_f16)(const float* values, int count, std::byte* out);
 
   // A loop is absent if the table does not use its instruction.
   PeakLoop f32_peak;

@@ -5,18 +5,17 @@
 namespace kvrelay {
 namespace {
 
-// A block of rows should fit KernelTable::row_block_bytes. But each block reads all the weights
-// again, so long rows may spill into the third-level cache.
-constexpr int kMinBlockRows = 72;
-
 // A product of fewer rows takes as long as one of this many, because it is bound by memory.
 constexpr int kMemoryBoundRows = 4;
 
 // Rows are shared out in groups that the quantised kernels' tiles divide.
 constexpr int kRowGroup = 8;
 
+// A block of rows should fit KernelTable::row_block_bytes. But each block reads all the weights
+// again, so long rows may spill into the third-level cache.
 int MaxBlockRows(const KernelTable& kernels, int64_t row_bytes) {
-  return std::clamp<int>(kernels.row_block_bytes / row_bytes, kMinBlockRows, kMaxBlockRows);
+  return std::clamp<int>(kernels.row_block_bytes / row_bytes, kernels.min_block_rows,
+                         kMaxBlockRows);
 }
 
 }  // namespace

@@ -202,6 +202,25 @@ TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
   EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), 3e-4));
 }
 
+// An online softmax must rescale what it has summed, by small factors and by ones that underflow.
+TEST_P(AttentionTest, EarlierSlotsKeepTheirShareWhileScoresRiseOrFall) {
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    const Shape shape = {8, 1, 16, dtype};
+    std::vector<float> sequence = Noise(kMaxSlots * shape.qkv_cols());
+    for (int token = 0; token < kMaxSlots; ++token) {
+      float* const row = &sequence[token * shape.qkv_cols()];
+      const float slopes[] = {-4, -1, 0.25F, 0.5F, 1, 2, 4, 8};
+      for (int head = 0; head < shape.num_heads; ++head) row[head * shape.head_dim] = slopes[head];
+      row[shape.query_cols()] = static_cast<float>(token / 8);
+    }
+    Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
+    cache.Step({{0, kMaxSlots - 1}});
+    cache.Step({{0, 1}});
+    const double tolerance = RoundsInputs(dtype) && dtype != DType::kF32 ? 0.02 : 1e-4;
+    EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), tolerance)) << NameOf(dtype);
+  }
+}
+
 TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
   const std::unique_ptr<Backend> threaded = CreateBackend(3);
   for (const Shape& shape :
@@ -212,7 +231,11 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
     constexpr int kLength = 150;
     AttentionSpec spec = shape.Spec();
     spec.ropes = {{Noise(shape.head_dim / 2)}};
-    const std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+    std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+    // A loud key in the second chunk makes some queries rescale their softmax there.
+    for (int d = 0; d < shape.kv_cols(); ++d) {
+      sequence[101 * shape.qkv_cols() + shape.query_cols() + d] *= 16;
+    }
     const std::vector<float> other = Noise(kLength * shape.qkv_cols());
     Cache decoded(*backend_, shape, spec, 16, {sequence});
     for (int i = 0; i < kLength; ++i) decoded.Step({{0, 1}});

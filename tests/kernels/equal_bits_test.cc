@@ -187,6 +187,18 @@ TEST(AllBf16Test, EvenSsse3Agrees) {
                        RunSmallDecoder(*backends.front(), {DType::kBF16}, DType::kBF16)));
 }
 
+// Calibration relies on this too.
+TEST(AllBf16Test, QuantizedProductsAgreeOnSsse3IfItEmulatesFma) {
+  const CpuOptions best = {.activations = DType::kBF16};
+  const CpuOptions least = {
+      .target = CpuTargets().back(), .activations = DType::kBF16, .emulates_fma = true};
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
+    const WeightType weights = {DType::kF32, format};
+    EXPECT_TRUE(SameBits(RunSmallDecoder(*CreateCpuBackend(least).backend, weights, DType::kBF16),
+                         RunSmallDecoder(*CreateCpuBackend(best).backend, weights, DType::kBF16)));
+  }
+}
+
 // Multiplying by the identity shows each input as the product took it.
 TEST(AllBf16Test, InputsAreRoundedToNearestEvenAndTinyOnesToZero) {
   const float odd_nan = std::bit_cast<float>(0x7FFFFFFF);

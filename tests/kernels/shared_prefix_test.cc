@@ -143,15 +143,15 @@ Cost CostOf(std::span<const Branch> branches, int num_threads) {
 
 TEST(AttentionPlanTest, ReadsEachSegmentOfATreeOnceWhereverItsSequencesLie) {
   Forest forest = {16};
-  const Branch system = forest.Grow({}, 0, 32);
-  const Branch prompts[] = {forest.Grow(system, 2, 320), forest.Grow(system, 2, 640)};
+  const Branch system = forest.Grow({}, 0, 64);
+  const Branch prompts[] = {forest.Grow(system, 4, 320), forest.Grow(system, 4, 640)};
   std::vector<Branch> branches;
   for (int i = 0; i < 3; ++i) {
     branches.push_back(forest.Grow(prompts[0], 20, 325));
     branches.push_back(forest.Grow({}, 0, 100));
     branches.push_back(forest.Grow(prompts[1], 40, 647));
   }
-  EXPECT_EQ(CostOf(branches, 1).num_slots_read, 320 + (640 - 32) + 3 * (5 + 100 + 7));
+  EXPECT_EQ(CostOf(branches, 1).num_slots_read, 320 + (640 - 64) + 3 * (5 + 100 + 7));
 }
 
 TEST(AttentionPlanTest, CutsAFamilySoThatEveryThreadHasWork) {

@@ -9,12 +9,12 @@
 #include <utility>
 #include <vector>
 
-#include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/calibration/calibration_progress.h"
 #include "common/model/calibration/product_hook.h"
 #include "common/model/calibration/quantize_for_inputs.h"
 #include "common/model/calibration/sample_text.h"
+#include "common/model/fill_request.h"
 #include "common/model/offload_folder.h"
 #include "common/model/planned_decoder.h"
 
@@ -28,15 +28,13 @@ using TakeProjection =
 constexpr double kRoughModelLoaded = 0.05;
 constexpr double kTextWritten = 0.4;
 
-// The numerics of every processor that has a fused multiply-add.
-constexpr std::string_view kCommonNumerics = "cpu-bf16";
-
 // Every machine must compute the same bits, so the arithmetic is fixed here, and not by any flag.
 absl::StatusOr<std::unique_ptr<Backend>> CreateCalibrationBackend(const CpuOptions& options) {
   CpuBackendResult result = CreateCpuBackend({.num_threads = options.num_threads,
                                               .target = options.target,
                                               .weight_store = options.weight_store,
-                                              .activations = DType::kBF16});
+                                              .activations = DType::kBF16,
+                                              .emulates_fma = true});
   if (result.backend) return std::move(result.backend);
   return Error(absl::StatusCode::kFailedPrecondition,
                "cannot calibrate int4 weights on the CPU: ", absl::StrJoin(result.problems, "; "),
@@ -59,22 +57,11 @@ struct PendingProjection final : Matrix {
 // Fills a request on the CPU, without calibration.
 absl::Status FillRoughly(const PlannedDecoder& planned, const WeightRequest& request,
                          Backend& cpu) {
-  const std::vector<HostMatrix> parts = planned.Read(request);
-  const WeightFormat format = FormatOf(request, WeightFormat::kInt4);
-  if (request.vector != nullptr) {
-    *request.vector = cpu.Upload(JoinVectors(parts, request.offset));
-  } else if (format == WeightFormat::kAsStored) {
-    *request.matrix = cpu.PackMatrix(parts);
-  } else {
-    QuantizedMatrix matrix = QuantizedShape(parts, format);
-    std::vector<std::byte> bytes(matrix.size_bytes());
-    Quantize(parts, format, bytes.data());
-    planned.source.ReleasePages();
-    matrix.data = bytes.data();
-    KVRELAY_RETURN_IF_ERROR(CheckScales(request, matrix));
-    *request.matrix = cpu.PackQuantized(matrix);
-  }
-  return absl::OkStatus();
+  WeightCache no_cache("");
+  absl::Status status =
+      FillRequest(planned, request, FormatOf(request, WeightFormat::kInt4), cpu, no_cache, "");
+  planned.source.ReleasePages();
+  return status;
 }
 
 class Calibration {
@@ -90,11 +77,6 @@ class Calibration {
                                              [&] { return Write(text); }));
     KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> cpu,
                              CreateCalibrationBackend(options_));
-    if (cpu->numerics() != kCommonNumerics) {
-      LogWarning(cpu->name(),
-                 " rounds differently from other processors, so its int4 weights will "
-                 "differ too; to work with such machines, copy their --weight-cache folder here");
-    }
     return QuantizeProjections(text, *cpu, take);
   }
 

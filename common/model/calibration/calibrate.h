@@ -37,7 +37,7 @@ struct CalibrationFiles {
 
 // Calls `take` for each projection, with bytes that are valid during the call, and stops if that
 // fails. The work is done on a CPU back end of its own, and the bytes do not depend on `options`,
-// unless those name the target ssse3 or amx_bf16, each of which rounds in a way of its own.
+// unless those name the target amx_bf16, which rounds in a way of its own.
 absl::Status Calibrate(
     const DecoderConfig& config, const WeightSource& source, const CpuOptions& options,
     const CalibrationFiles& files,

@@ -30,16 +30,6 @@ Int4Projections::Int4Projections(const PlannedDecoder& planned, const WeightsDig
     : planned_(planned),
       files_{cache, CalibrationKey(planned.decoder->config(), digest)},
       pack_(std::move(pack)) {
-  NameRequests();
-  // SSSE3 calibrates to other bytes, which must not pass for those of other processors.
-  if (CpuTargets() == std::vector<std::string>{"ssse3"} && !IsCached()) {
-    files_.key += ".ssse3";
-    NameRequests();
-  }
-}
-
-void Int4Projections::NameRequests() {
-  requests_.clear();
   for (const WeightRequest& request : planned_.plan.requests()) {
     if (request.kind == WeightRequest::Kind::kProjection)
       requests_[files_.NameOf(request)] = &request;

@@ -34,7 +34,6 @@ class Int4Projections {
   std::string DigestOfBytes() const;
 
  private:
-  void NameRequests();
   bool IsCached() const;
   // Fills the projections that are still empty. With `leaves_cached`, those that reach the cache
   // are left to Fill(). All workers then pack their weights in one order, and so can share their

@@ -55,12 +55,12 @@ struct ValueVectors {
   const std::byte* first;
 };
 
-// One tile of queries in one chunk. While a block is read, the same block of the next chunk,
-// blocks[i + kChunkBlocks], is prefetched.
+// One tile of queries in the keys or the values of one chunk.
 struct ChunkWork {
-  const std::byte* const* blocks;
-  Range slots;    // within the chunk; for values, counted in terms
-  float* scores;  // [query][kChunkSlots], or the weights in their place
+  const BlockList& blocks;
+  const BlockList& upcoming;  // Each is prefetched while its counterpart is read, except in pairs.
+  Range slots;                // within the chunk; for values, counted in terms
+  float* scores;              // [query][kChunkSlots], or the weights in their place
 };
 
 // Scores at least work.slots. `queries` is the tile's first in AttentionTask::packed_queries.
@@ -77,7 +77,7 @@ HWY_NOINLINE void ScoreTile(const ChunkWork& work, const float* queries, int dep
     for (int b = 0; b < kNumBlocks; ++b) {
       keys.blocks[b] =
           work.blocks[slot / kBlockSlots + b] + slot % kBlockSlots * Blocks::kTermBytes;
-      upcoming[b] = AddressOf(work.blocks[slot / kBlockSlots + b + kChunkBlocks]);
+      upcoming[b] = AddressOf(work.upcoming[slot / kBlockSlots + b]);
     }
     keys.offset = 0;
 
@@ -86,8 +86,10 @@ HWY_NOINLINE void ScoreTile(const ChunkWork& work, const float* queries, int dep
       const float* query = queries + first * kMaxTaskQueries;
       const float* const end = query + HWY_MIN(kQueryGroupTerms, depth - first);
       for (; query != end; ++query, keys.offset += kStepBytes) {
-        KVRELAY_UNROLL
-        for (int b = 0; b < kNumBlocks; ++b) Prefetch<kStepBytes>(upcoming[b] + keys.offset);
+        if constexpr (Blocks::kTerm == Term::kFloat) {
+          KVRELAY_UNROLL
+          for (int b = 0; b < kNumBlocks; ++b) Prefetch<kStepBytes>(upcoming[b] + keys.offset);
+        }
         tile.template Step<kQueryGroupTerms>(query, keys);
       }
     }
@@ -117,10 +119,9 @@ HWY_NOINLINE void WeighTile(const ChunkWork& work, float* sums, int padded_dim, 
       ValueVectors<Blocks> values = {work.blocks[block] + slot % Blocks::kValueTerms * slot_bytes +
                                      dim_bytes};
       // The passes over one block prefetch the next from front to back.
-      uintptr_t upcoming =
-          AddressOf(work.blocks[block + kChunkBlocks]) + dim_bytes * Blocks::kValueTerms;
+      uintptr_t upcoming = AddressOf(work.upcoming[block]) + dim_bytes * Blocks::kValueTerms;
       for (const float* weight = work.scores + slot; weight != work.scores + end; ++weight) {
-        Prefetch<kTileBytes>(upcoming);
+        if constexpr (Blocks::kTerm == Term::kFloat) Prefetch<kTileBytes>(upcoming);
         tile.template Step<kChunkSlots>(weight, values);
         values.first += slot_bytes;
         upcoming += kTileBytes;

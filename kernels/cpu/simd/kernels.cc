@@ -13,6 +13,8 @@
 #if HWY_TARGET == HWY_AVX3
 #include "kernels/cpu/simd/amx.h"
 #include "kernels/cpu/simd/panel_pairs.h"
+#elif HWY_TARGET == HWY_SSSE3
+#include "kernels/cpu/simd/emulated_fma.h"
 #elif HWY_ARCH_ARM
 #include "kernels/cpu/simd/i8mm.h"
 #endif
@@ -42,9 +44,13 @@ constexpr KernelTable kPlain = {
     .multiply = simd::Multiply,
     .round_rows = simd::RoundRows<false>,
     .multiply_quantized = simd::MultiplyQuantized<false>,
+#if HWY_TARGET == HWY_SSSE3
+    .multiply_quantized_fused = simd::MultiplyQuantizedWithEmulatedFma,
+#endif
     .attend = simd::Attend<InputForm::kBf16>,
     .rotate = simd::Rotate,
     .narrow_to_bf16 = simd::NarrowToBf16,
+    .narrow_to_f16 = simd::NarrowToF16,
     .f32_peak = {kRoundFlops, simd::SpinFloats<simd::Term::kFloat>},
     .read_streams = simd::ReadStreams,
 };
@@ -67,6 +73,7 @@ constexpr KernelTable Avx512Bf16() {
   table.product_form = table.attention_form = InputForm::kBf16Pairs;
   // The processors that prefer this table are AMD's, and Zen 5 reads a single stream fastest.
   table.streaming = {.is_single = true, .prefetch_bytes = 3072};
+  table.min_block_rows = 132;
   table.pack_tile = simd::PackTile<InputForm::kBf16Pairs>;
   table.multiply = simd::MultiplyWithPairs<>;
   table.attend = simd::Attend<InputForm::kBf16Pairs>;

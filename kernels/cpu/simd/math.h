@@ -23,6 +23,11 @@ struct LaneSums {
     sums = hn::Add(sums, elements);
   }
 
+  HWY_INLINE void Scale(Vec factor) {
+    KVRELAY_UNROLL
+    for (int v = 0; v < kSumVectors; ++v) vectors[v] = hn::Mul(vectors[v], factor);
+  }
+
   // Adds the upper half of the lanes to the lower, until one is left.
   HWY_INLINE float Total() const {
     float lanes[kSumLanes];
@@ -48,30 +53,39 @@ HWY_INLINE Vec Polynomial(Vec x, const float (&c)[kCount]) {
   return sum;
 }
 
-// Minimax fits of 2^r for r from -1/2 to 1/2, with relative errors of 1e-7 and 1e-4. The coarse one
-// is for results that are then rounded to bf16.
-inline constexpr float kFineExp2[] = {
+// A minimax fit of 2^r for r from -1/2 to 1/2, with a relative error of 1e-7.
+inline constexpr float kExp2Series[] = {
     1, 0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151299F, 0.00132647273F};
-inline constexpr float kCoarseExp2[] = {1, 0.693282902F, 0.242210969F, 0.0550089292F};
 
-// e^x for x <= 0. NaN stays NaN. Below e^-32 it gives zero: even a million such terms cannot move a
-// float sum that includes e^0, and every other result is above kLeastBf16Operand.
+inline constexpr float kLog2OfE = 1.44269504F;
+
+// 2^x for x < 127. NaN stays NaN. Below 2^-46 it gives zero: even a million such terms cannot move
+// a float sum that includes 2^0, and every other result is above kLeastBf16Operand.
 template <int kCount>
-HWY_INLINE Vec ExpOfNonPositive(Vec x, const float (&exp2_series)[kCount]) {
-  // e^x = 2^(n + r). Adding `magic` rounds to an integer, and leaves n + 127 in the lowest bits.
+HWY_INLINE Vec Exp2(Vec x, const float (&series)[kCount]) {
+  // x = n + r, where n is the nearest integer. Both ways to find and apply n are exact.
+  const Vec least = Splat(-46);
+#if HWY_TARGET == HWY_AVX3
+  const Vec r = {_mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)};
+  return {_mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x.raw, least.raw, _CMP_NLT_UQ),
+                                 Polynomial(r, series).raw, hn::Sub(x, r).raw)};
+#else
+  // Adding `magic` rounds to an integer, and leaves n + 127 in the lowest bits.
   const Vec magic = Splat(0x1.8p23F + 127);
-  const Vec exponent = hn::Mul(x, Splat(1.44269504F));
-  const Vec biased = hn::Add(exponent, magic);
+  const Vec biased = hn::Add(x, magic);
   const Vec two_to_n = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, biased)));
-  const Vec two_to_r = Polynomial(hn::Sub(exponent, hn::Sub(biased, magic)), exp2_series);
-  return hn::IfThenZeroElse(hn::Lt(x, Splat(-32)), hn::Mul(two_to_r, two_to_n));
+  const Vec two_to_r = Polynomial(hn::Sub(x, hn::Sub(biased, magic)), series);
+  return hn::IfThenZeroElse(hn::Lt(x, least), hn::Mul(two_to_r, two_to_n));
+#endif
 }
+
+HWY_INLINE Vec Exp2(Vec x) { return Exp2(x, kExp2Series); }
 
 // cap * tanh(x / cap), within 1e-6 of its value. NaN stays NaN.
 HWY_INLINE Vec SoftCapped(Vec x, float cap) {
   const Vec u = hn::Mul(hn::Abs(x), Splat(1 / cap));
   const Vec one = Splat(1);
-  const Vec e = ExpOfNonPositive(hn::Mul(u, Splat(-2)), kFineExp2);
+  const Vec e = Exp2(hn::Mul(u, Splat(-2 * kLog2OfE)));
   const Vec far = hn::Div(hn::Mul(hn::Sub(one, e), Splat(cap)), hn::Add(one, e));
   // Near zero, 1 - e cancels. There it takes Taylor's series of tanh(u) / u, in powers of u^2.
   constexpr float kSeries[] = {1, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835};

@@ -17,6 +17,11 @@ inline constexpr int kMaxTileRows = kNumRegisters == 32 ? 12 : 6;
 
 // A slice is the part of a panel that stays in the first-level cache while every tile meets it.
 inline constexpr int kSliceBytes = 20 << 10;
+// Pairs need no widening, and many tiles of them run faster on long slices from the second-level
+// cache: their sums seldom leave the registers, and their inputs come in one stream.
+inline constexpr int kLongSliceBytes = 128 << 10;
+inline constexpr int kMinTilesForLongSlices = 4;
+inline constexpr int kInputPrefetchBytes = 1536;
 // From this many rows, widening a slice once costs less than widening it in every tile.
 inline constexpr int kMinRowsToWiden = 40;
 
@@ -70,6 +75,9 @@ HWY_NOINLINE void MultiplyTile(const TileWork& work) {
   for (int step = work.num_steps; step > 0; --step) {
     KVRELAY_UNROLL
     for (int p = 0; p < kPanels; ++p) Prefetch<kPrefetchBytes>(prefetch + p * work.panel_stride);
+    if constexpr (Panels::kTerm == Term::kPair && kRows > kMaxTileRows / 2) {
+      Prefetch<kRows * kDepthStep * sizeof(float)>(AddressOf(x) + kInputPrefetchBytes);
+    }
     if constexpr (kUnroll) {
       KVRELAY_UNROLL
       for (int k = 0; k < kDepthStep; ++k, weights.first += Panels::kTermBytes) {
@@ -189,8 +197,10 @@ void MultiplySlices(const MatMulTask& task) {
   HWY_ALIGN float sums[kMaxBlockRows * kPanelWidth];
   HWY_ALIGN float wide[kWiden ? kSliceBytes / sizeof(float) : 1];
 
-  const EvenSplit slices = EvenSplit::AtMost(task.depth / kDepthStep,
-                                             kSliceBytes / (kDepthStep * TilePanels::kTermBytes));
+  const bool is_long = Panels::kTerm == Term::kPair && task.tiles.size() >= kMinTilesForLongSlices;
+  const EvenSplit slices =
+      EvenSplit::AtMost(task.depth / kDepthStep, (is_long ? kLongSliceBytes : kSliceBytes) /
+                                                     (kDepthStep * TilePanels::kTermBytes));
   const int prefetch_stride = DivideUp(kStepBytes, task.tiles.size());
   const std::byte* slice =
       task.weights + int64_t{task.depth} * Panels::kTermBytes * task.panels.begin;
@@ -243,7 +253,8 @@ inline void Multiply(const MatMulTask& task) {
   }
 }
 
-// Multiply() for a table whose product_form is kBf16Pairs.
+// Multiply() for a table whose product_form is kBf16Pairs. It is a template so that targets which
+// cannot multiply pairs never compile it.
 template <class Pairs = PairPanels>
 void MultiplyWithPairs(const MatMulTask& task) {
   task.form == InputForm::kBf16Pairs ? MultiplyAs<Pairs>(task) : Multiply(task);

@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/op_context.h"
 #include "kernels/cpu/simd/math.h"
+#include "kernels/f16_range.h"
 #include "kernels/ops.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -47,7 +48,7 @@ inline void Normalize(const NormalizeOp& op, int group, const float* x, float* o
 }
 
 HWY_INLINE Vec Sigmoid(Vec x) {
-  const Vec small = ExpOfNonPositive(hn::Neg(hn::Abs(x)), kFineExp2);
+  const Vec small = Exp2(hn::Mul(hn::Abs(x), Splat(-kLog2OfE)));
   const Vec one = Splat(1);
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kFloats)), small, one), hn::Add(one, small));
 }
@@ -98,6 +99,20 @@ inline void Rotate(const float* cos_sin, int half, float* head) {
     StoreUpTo(hn::Sub(hn::Mul(x, cosine), hn::Mul(y, sine)), head + i, count);
     StoreUpTo(hn::Add(hn::Mul(y, cosine), hn::Mul(x, sine)), head + half + i, count);
   }
+}
+
+// KernelTable::narrow_to_f16. Convert() takes over at the first value that does not fit, and does
+// all the work on SSSE3, which has no instruction for it.
+inline void NarrowToF16(const float* values, int count, std::byte* out) {
+  const hn::Rebind<hwy::float16_t, FloatTag> halves;
+  auto* const narrow = reinterpret_cast<hwy::float16_t*>(out);
+  int i = 0;
+  for (; HWY_TARGET != HWY_SSSE3 && i + kLanes <= count; i += kLanes) {
+    const Vec value = Load(values + i);
+    if (!hn::AllTrue(kFloats, hn::Lt(hn::Abs(value), Splat(kF16Overflow)))) break;
+    hn::StoreU(hn::DemoteTo(halves, value), halves, narrow + i);
+  }
+  Convert(values + i, DType::kF32, narrow + i, DType::kF16, count - i);
 }
 
 }  // namespace kvrelay::HWY_NAMESPACE

@@ -71,9 +71,15 @@ struct BlockScales {
   Vec vectors[kVectors];
 };
 
+// A method may bring a multiply-add of its own.
+template <class Dot = void>
 HWY_INLINE void AddScaled(Ints totals, Vec weight_scales, float input_scale, float* sums) {
   const Vec scales = hn::Mul(weight_scales, Splat(input_scale));
-  Store(hn::MulAdd(hn::ConvertTo(kFloats, totals), scales, Load(sums)), sums);
+  if constexpr (requires { &Dot::MulAdd; }) {
+    Store(Dot::MulAdd(hn::ConvertTo(kFloats, totals), scales, Load(sums)), sums);
+  } else {
+    Store(hn::MulAdd(hn::ConvertTo(kFloats, totals), scales, Load(sums)), sums);
+  }
 }
 
 // Adds one block's part to `sums`, which is [kRows][kPanels][kBlockOutputs].
@@ -104,8 +110,8 @@ HWY_INLINE void AddBlock(const Dot& dot, const BlockScales<kPanels>& scales,
   KVRELAY_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
     const int r = i / kVectors, v = i % kVectors;
-    AddScaled(Dot::Finish(totals[r][v], inputs[r]), scales.vectors[v], inputs[r].scale,
-              sums + i * kLanes);
+    AddScaled<Dot>(Dot::Finish(totals[r][v], inputs[r]), scales.vectors[v], inputs[r].scale,
+                   sums + i * kLanes);
   }
 }
 

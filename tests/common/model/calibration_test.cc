@@ -49,12 +49,12 @@ TEST(CalibrationTest, EveryArchitectureGetsTheSameBytesOnAnyNumberOfThreads) {
   }
 }
 
-TEST(CalibrationTest, EveryCpuTargetWithTheCommonNumericsGivesTheSameBytes) {
+TEST(CalibrationTest, EveryCpuTargetButAmxsBf16GivesTheSameBytes) {
   for (const fs::path& folder :
        {SourcePath("models/tiny"), DataPath("models/gpt2"), DataPath("models/gemma2")}) {
     const CalibratedBytes expected = CalibrateFolder(folder, {});
     for (const std::string& target : CpuTargets()) {
-      if (target == "ssse3" || target == "amx_bf16") continue;
+      if (target == "amx_bf16") continue;
       EXPECT_TRUE(CalibrateFolder(folder, {.target = target}) == expected) << folder << target;
     }
   }
@@ -69,8 +69,7 @@ TEST(CalibrationTest, ARoughModelOnDiskChangesNoByteAndIsRemoved) {
 
 // Caches trust the version: when this digest changes, kCalibratedInt4Version must too.
 TEST(CalibrationTest, GivesTheBytesOfItsVersion) {
-  if (CpuTargets().front() == "ssse3") GTEST_SKIP() << "this processor has no fused multiply-add";
-  EXPECT_EQ(Int4Quantization(SourcePath("models/tiny")), "int4-v2-afc68d4e");
+  EXPECT_EQ(Int4Quantization(SourcePath("models/tiny")), "int4-v3-87e03850");
 }
 
 TEST(CalibrationTest, AContextOfAFewTokensIsEnough) {

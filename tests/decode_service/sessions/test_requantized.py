@@ -58,7 +58,7 @@ def test_kv_that_tokens_determine_is_computed_again(fleet, open_sample, tmp_path
 
     old, new = load(SAMPLES / "plain.safetensors"), exported(session, tmp_path)
     assert old.fingerprint["quantization"] == "int4-v1"
-    assert new.fingerprint["quantization"].startswith("int4-v2-")
+    assert new.fingerprint["quantization"].startswith("int4-v3-")
     assert not np.array_equal(kv_of(new), kv_of(old))
     np.testing.assert_array_equal(kv_of(new), kv_of(exported(twin, tmp_path)))
 
