@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "common/base/clock.h"
+#include "common/base/grammar.h"
 #include "common/base/tenant.h"
 #include "common/base/token.h"
 #include "common/engine/urgency.h"
@@ -81,6 +82,8 @@ struct GenerateTask {
   bool needs_confirmation = false;
   // A choice pauses while the caller has yet to answer for this many of its tokens.
   int max_unconfirmed_tokens = 64;
+  // If set, each choice samples only the tokens that this allows after its output so far.
+  std::shared_ptr<const Grammar> grammar;
 };
 
 // Reports the logprob of each input token after the first. The whole input is computed here, even

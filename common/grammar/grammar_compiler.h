@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/functional/any_invocable.h>
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <vector>
+
+#include "common/base/constraint.h"
+#include "common/base/grammar.h"
+#include "common/base/tenant.h"
+#include "common/text/tokenizer.h"
+
+namespace kvrelay {
+
+// Compiles constraints in the background, within limits of size and time, and caches the results
+// for each tenant. It costs nothing until it is first used. Thread-safe.
+class GrammarCompiler {
+ public:
+  using Result = absl::StatusOr<std::shared_ptr<const Grammar>>;
+  using Done = absl::AnyInvocable<void(Result)>;
+
+  // `tokenizer` must outlive the compiler and its grammars. `vocab_size` is the model's.
+  GrammarCompiler(const Tokenizer& tokenizer, int vocab_size, std::vector<Token> end_tokens);
+  // Fails the constraints that are still waiting.
+  ~GrammarCompiler();
+
+  // Does not block. Calls `done` exactly once: at once if the grammar is cached or is refused
+  // quickly, and otherwise on a thread of the compiler's.
+  void Compile(const Constraint& constraint, Tenant tenant, Done done);
+
+ private:
+  class Impl;
+  const std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvrelay
