@@ -42,7 +42,9 @@ struct Input {
   Provenance provenance() const;
 };
 
-enum class FinishReason { kNone, kStop, kLength };
+// The engine never gives kToolCalls. It replaces kStop for an answer that has turned out to call
+// tools.
+enum class FinishReason { kNone, kStop, kLength, kToolCalls };
 
 // The rules that end a choice and can be checked on token ids alone.
 struct StopRules {

@@ -30,14 +30,14 @@ StopStrings::StopStrings(std::vector<std::string> texts) {
   shared_ = std::make_shared<Shared>(Shared{std::move(texts), std::move(borders)});
 }
 
-size_t StopStrings::Advance(std::span<uint32_t> num_matched, char byte) const {
-  if (!shared_) return 0;
-  size_t longest = 0;
+std::string_view StopStrings::Advance(std::span<uint32_t> num_matched, char byte) const {
+  if (!shared_) return {};
+  std::string_view longest;
   const uint32_t* borders = shared_->borders.data();
   uint32_t* size = num_matched.data();
   for (const std::string& stop : shared_->texts) {
     if (!stop.empty() && (*size = Follow(stop, borders, *size, byte)) == stop.size()) {
-      longest = std::max(longest, stop.size());
+      if (stop.size() > longest.size()) longest = stop;
       *size = borders[*size - 1];
     }
     borders += stop.size();
@@ -65,16 +65,17 @@ StopMatcher::Result StopMatcher::PushHidden(std::string_view piece, bool may_sto
 }
 
 StopMatcher::Result StopMatcher::Scan(std::string_view piece, bool may_stop, bool is_hidden) {
-  if (stopped_) return {"", true};
+  if (!matched_.empty()) return {"", true};
   if (stops_.empty()) return {std::string(is_hidden ? "" : piece), false};
   for (const char byte : piece) {
     ++num_scanned_;
     if (!is_hidden) buffer_ += byte;
-    const size_t visible = is_hidden ? 0 : stops_.Advance(visible_matches_, byte);
-    const size_t whole = whole_matches_.empty() ? 0 : stops_.Advance(whole_matches_, byte);
-    if (may_stop && (visible > 0 || whole > 0)) {
-      stopped_ = true;
-      buffer_.resize(buffer_.size() - std::max(visible, NumVisibleInLast(whole)));
+    std::string_view visible, whole;
+    if (!is_hidden) visible = stops_.Advance(visible_matches_, byte);
+    if (!whole_matches_.empty()) whole = stops_.Advance(whole_matches_, byte);
+    if (may_stop && !(visible.empty() && whole.empty())) {
+      matched_ = visible.size() > whole.size() ? visible : whole;
+      buffer_.resize(buffer_.size() - std::max(visible.size(), NumVisibleInLast(whole.size())));
       return {Release(0), true};
     }
   }

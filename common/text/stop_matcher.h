@@ -26,9 +26,9 @@ class StopStrings {
   bool empty() const { return size() == 0; }
 
   // Advances the match by one byte of text. `num_matched` holds, for each stop string, the length
-  // of its longest proper prefix that ends the text. Returns the length of the longest stop string
-  // that the byte completes, or 0.
-  size_t Advance(std::span<uint32_t> num_matched, char byte) const;
+  // of its longest proper prefix that ends the text. Returns the longest stop string that the
+  // byte completes, or nothing.
+  std::string_view Advance(std::span<uint32_t> num_matched, char byte) const;
 
  private:
   struct Shared {
@@ -67,6 +67,9 @@ class StopMatcher {
   // Ends the stream and returns what was held back.
   std::string Flush();
 
+  // The stop string that has ended the stream, or nothing.
+  std::string_view matched() const { return matched_; }
+
  private:
   // The offsets of a hidden piece in the whole stream.
   struct HiddenPiece {
@@ -87,7 +90,7 @@ class StopMatcher {
   size_t num_scanned_ = 0;                 // Bytes of the whole stream.
   std::string buffer_;  // The held text is what follows the first `num_released_` bytes.
   size_t num_released_ = 0;
-  bool stopped_ = false;
+  std::string_view matched_;
 };
 
 }  // namespace kvrelay
