@@ -1,5 +1,5 @@
 foreach(folder sessions serving routing migration grpc http)
   add_subdirectory(${folder})
 endforeach()
-kvrelay_library(decode_service DEPS kvrelay_grpc_api kvrelay_http_api kvrelay_routing)
+kvrelay_library(decode_service DEPS kvrelay_grpc_api kvrelay_http_protocols kvrelay_routing)
 kvrelay_program(kvrelay-decode SOURCES main.cc DEPS kvrelay_decode_service)

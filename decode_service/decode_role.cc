@@ -8,9 +8,11 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/base/utf8.h"
 #include "decode_service/grpc/inference_service.h"
 #include "decode_service/grpc/session_service.h"
-#include "decode_service/http/api.h"
+#include "decode_service/http/router.h"
+#include "decode_service/http_protocols.h"
 #include "decode_service/migration/peer_service.h"
 #include "decode_service/migration/session_fleet.h"
 #include "decode_service/serving/serving.h"
@@ -91,9 +93,12 @@ class DecodeRole final : public Role {
     inference_service_ = CreateInferenceService(*serving_, context_, prefill_workers_);
     session_service_ = CreateSessionService(*serving_, *sessions_, *fleet_, context_);
     if (fleet_->has_peers()) peer_service_ = CreatePeerService(*sessions_, *fleet_, context_);
-    http_api_.emplace(*serving_, context_.gate,
-                      worker.served_model_name.empty() ? worker.model : worker.served_model_name,
-                      worker.model);
+    const http::ServedModel model{
+        ToValidUtf8(worker.served_model_name.empty() ? worker.model : worker.served_model_name),
+        ToValidUtf8(worker.model)};
+    router_.emplace(HttpProtocols(),
+                    http::ApiContext{*serving_, *sessions_, *fleet_, model, worker.stall_timeout},
+                    context_.gate);
     return absl::OkStatus();
   }
 
@@ -105,7 +110,7 @@ class DecodeRole final : public Role {
   }
 
   bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) override {
-    return http_api_->Serve(exchange);
+    return router_->Serve(exchange);
   }
 
   int64_t CountRefusedCalls() const override { return serving_->num_refused(); }
@@ -113,7 +118,7 @@ class DecodeRole final : public Role {
   void AddMetrics(const EngineStats& stats, MetricsPage& page) const override {
     AddGenerationMetrics(stats, page);
     page.Counter("ignored_fields", "Unknown fields in HTTP requests.",
-                 http_api_->num_unknown_fields());
+                 router_->num_unknown_fields());
     remote_.AddMetrics(page);
     fleet_->AddMetrics(page);
   }
@@ -134,7 +139,7 @@ class DecodeRole final : public Role {
   std::unique_ptr<grpc::Service> inference_service_;
   std::unique_ptr<grpc::Service> session_service_;
   std::unique_ptr<grpc::Service> peer_service_;
-  std::optional<openai::Api> http_api_;
+  std::optional<http::Router> router_;
   // This comes last, since the calls on its threads use all of the above.
   std::optional<Serving> serving_;
 };

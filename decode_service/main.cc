@@ -15,6 +15,7 @@
 #include "common/worker/devices.h"
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
+#include "decode_service/http_protocols.h"
 #include "decode_service/migration/loading_peer.h"
 #include "decode_service/serving/generation_config.h"
 #include "decode_service/sessions/state_folder.h"
@@ -133,7 +134,8 @@ int Main(int argc, char** argv) {
                     .load_role = load_role,
                     .serves_clients = true,
                     .serves_workers = !decode.peers.empty(),
-                    .stand_in = stand_in},
+                    .stand_in = stand_in,
+                    .error_shape = ErrorShapeOf},
                    options);
 }
 

@@ -1,5 +1,8 @@
 #include "common/server/call_gate.h"
 
+#include <absl/strings/ascii.h>
+
+#include <algorithm>
 #include <optional>
 
 #include "common/base/refusals.h"
@@ -22,10 +25,27 @@ absl::StatusOr<KeyGrant> Authenticate(const KeyFile& keys, const std::optional<s
 
 }  // namespace
 
+std::optional<std::string> PresentedKey(absl::FunctionRef<std::string(const char*)> header) {
+  if (std::optional<std::string> key = BearerKey(header("authorization"))) return key;
+  std::string key = header("x-api-key");
+  if (key.empty()) return std::nullopt;
+  return key;
+}
+
+absl::Status SetIdempotencyKey(std::string key, Caller& caller) {
+  constexpr size_t kMaxKeyBytes = 64;
+  if (key.size() > kMaxKeyBytes || !std::ranges::all_of(key, absl::ascii_isprint)) {
+    return InvalidArgument("an idempotency-key must be at most ", kMaxKeyBytes,
+                           " printable ASCII characters");
+  }
+  caller.idempotency_key = std::move(key);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Caller> CallGate::Admit(Audience audience,
                                        absl::FunctionRef<std::string(const char*)> header) const {
   Caller caller{.traceparent = ValidTraceparent(header(kTraceparent))};
-  const std::optional<std::string> key = BearerKey(header("authorization"));
+  const std::optional<std::string> key = PresentedKey(header);
   if (audience == kClient && api_keys_) {
     KVRELAY_ASSIGN_OR_RETURN(const KeyGrant grant, Authenticate(*api_keys_, key, "an API key"));
     caller.tenant = grant.owner;

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -16,6 +17,13 @@ namespace kvrelay {
 
 class AllowedOrigins;
 class KeyFile;
+
+// The key in a call's "authorization: Bearer" header, or else in its "x-api-key". `header` is as
+// for CallGate::Admit().
+std::optional<std::string> PresentedKey(absl::FunctionRef<std::string(const char*)> header);
+
+// Gives `caller` the value of its idempotency-key header, if that is valid.
+absl::Status SetIdempotencyKey(std::string key, Caller& caller);
 
 // Authenticates every call, over gRPC and HTTP alike, and refuses calls while the worker is
 // unhealthy or draining. Thread-safe.

@@ -50,6 +50,7 @@ absl::Status ReadHead(const http::request_header<>& head, HttpRequest& request) 
   if (head.count(http::field::host) > 1) return InvalidArgument("there is more than one Host");
   KVRELAY_ASSIGN_OR_RETURN(RequestTarget target, ParseRequestTarget(TextOf(head.target())));
   request.path = std::move(target.path);
+  request.query = std::move(target.query);
   if (!target.authority.empty()) request.headers["host"] = std::move(target.authority);
   return absl::OkStatus();
 }
@@ -199,10 +200,14 @@ class Connection final : public HttpConnection, public std::enable_shared_from_t
     HttpRequest request;
     ReadHead(parser_->get(), request).IgnoreError();
     BeginExchange(request, /*keeps_alive=*/false);
-    Reply(error == http::error::body_limit
-              ? HttpError(413,
-                          Cat("a body may have at most ", FormatBytes(HttpServer::kMaxBodyBytes)))
-              : HttpError(400, Cat("not valid HTTP: ", error.message())));
+    if (error != http::error::body_limit) {
+      return Fail(request, 400, Cat("not valid HTTP: ", error.message()));
+    }
+    Fail(request, 413, Cat("a body may have at most ", FormatBytes(HttpServer::kMaxBodyBytes)));
+  }
+
+  void Fail(const HttpRequest& request, int status, std::string message) {
+    Reply(HttpError({status, std::move(message)}, server_.options.error_shape, request));
   }
 
   void BeginExchange(const HttpRequest& request, bool keeps_alive) {
@@ -334,6 +339,10 @@ class Exchange final : public HttpExchange {
   void Begin(HttpResponse response) override { Call(&Connection::Begin, std::move(response)); }
   void Write(std::string bytes) override { Call(&Connection::Write, std::move(bytes)); }
   void End() override { Call(&Connection::End); }
+  void Abort() override {
+    Call(&Connection::Abort);
+    End();
+  }
   void Post(absl::AnyInvocable<void()> task) override { asio::post(executor_, std::move(task)); }
   void PostAfter(Duration delay, absl::AnyInvocable<void()> task) override {
     Call(&Connection::RunAfter, hung_up_, delay, std::move(task));
@@ -361,7 +370,7 @@ void Connection::Dispatch() {
   HttpRequest request{.body = std::move(message.body())};
   const absl::Status status = ReadHead(message, request);
   BeginExchange(request, message.keep_alive());
-  if (!status.ok()) return Reply(HttpError(400, Cat("not valid HTTP: ", status.message())));
+  if (!status.ok()) return Fail(request, 400, Cat("not valid HTTP: ", status.message()));
   is_chunked_ = message.version() >= 11;
   WatchForHangUp();
   server_.handler(std::make_shared<Exchange>(shared_from_this(), executor_, std::move(request),

@@ -1,5 +1,9 @@
 #include "common/server/http_errors.h"
 
+#include <absl/strings/str_replace.h>
+
+#include <utility>
+
 #include "common/base/json_string.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
@@ -19,6 +23,9 @@ int HttpStatusOf(absl::StatusCode code) {
       return 401;
     case absl::StatusCode::kNotFound:
       return 404;
+    case absl::StatusCode::kAlreadyExists:
+    case absl::StatusCode::kAborted:
+      return 409;
     case absl::StatusCode::kResourceExhausted:
       return 429;
     case absl::StatusCode::kCancelled:
@@ -34,33 +41,39 @@ std::string StringOrNull(std::string_view text) { return text.empty() ? "null" :
 
 }  // namespace
 
-HttpResponse HttpError(int status, std::string_view message, std::string_view param,
-                       std::string_view code) {
-  const char* type = status >= 500   ? "server_error"
-                     : status == 429 ? "rate_limit_error"
-                                     : "invalid_request_error";
-  HttpResponse response{status,
-                        Cat(R"({"error":{"code":)", StringOrNull(code), R"(,"message":)",
-                            JsonString(ErrorText(message)), R"(,"param":)", StringOrNull(param),
-                            R"(,"type":)", JsonString(type), "}}"),
-                        kJsonType};
-  if (status == 401) response.headers["WWW-Authenticate"] = "Bearer";
-  return response;
+HttpFailure FailureOf(const absl::Status& status, std::string_view param) {
+  HttpFailure failure{HttpStatusOf(status.code()), ErrorText(MessageOf(status)), Cat(param)};
+  if (absl::IsNotFound(status) && param == "model") failure.code = "model_not_found";
+  if (absl::IsUnauthenticated(status)) {
+    failure.code = "invalid_api_key";
+    failure.headers["WWW-Authenticate"] = "Bearer";
+  }
+  if (const auto hint = RetryHintOf(status)) failure.headers["Retry-After"] = Cat(hint->count());
+  return failure;
 }
 
-HttpResponse HttpError(const absl::Status& status, std::string_view param) {
-  const char* const code = absl::IsUnauthenticated(status)                ? "invalid_api_key"
-                           : absl::IsNotFound(status) && param == "model" ? "model_not_found"
-                                                                          : "";
-  HttpResponse response = HttpError(HttpStatusOf(status.code()), MessageOf(status), param, code);
-  if (const auto hint = RetryHintOf(status)) response.headers["Retry-After"] = Cat(hint->count());
-  return response;
+HttpFailure WrongMethod(const std::string& allowed) {
+  return {.status = 405,
+          .message = Cat("this path takes ", allowed),
+          .headers = {{"Allow", absl::StrReplaceAll(allowed, {{"GET", "GET, HEAD"}})}}};
 }
 
-HttpResponse WrongMethod(const std::string& allowed) {
-  HttpResponse response = HttpError(405, Cat("this path takes ", allowed));
-  response.headers["Allow"] = allowed == "GET" ? "GET, HEAD" : allowed;
-  return response;
+std::string OpenAiError(const HttpFailure& failure) {
+  const char* type = failure.status >= 500   ? "server_error"
+                     : failure.status == 429 ? "rate_limit_error"
+                                             : "invalid_request_error";
+  return Cat(R"({"error":{"code":)", StringOrNull(failure.code), R"(,"message":)",
+             JsonString(failure.message), R"(,"param":)", StringOrNull(failure.param),
+             R"(,"type":)", JsonString(type), "}}");
+}
+
+HttpResponse HttpError(HttpFailure failure, ErrorShape shape) {
+  failure.message = ErrorText(failure.message);
+  return {failure.status, (shape ? shape : OpenAiError)(failure), kJsonType, failure.headers};
+}
+
+HttpResponse HttpError(HttpFailure failure, ErrorShapeFinder finder, const HttpRequest& request) {
+  return HttpError(std::move(failure), finder ? finder(request) : nullptr);
 }
 
 }  // namespace kvrelay

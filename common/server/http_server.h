@@ -21,6 +21,7 @@ using HttpHeaders = std::map<std::string, std::string>;
 struct HttpRequest {
   std::string method;  // HEAD appears as GET.
   std::string path;    // In the normal form that ParseRequestTarget() gives.
+  std::string query;   // As it was sent, without the "?". ParseQuery() reads it.
   // Names are in lower case. For an absolute-form target, "host" is the target's.
   HttpHeaders headers;
   std::string body;
@@ -38,6 +39,20 @@ struct HttpResponse {
   HttpHeaders headers;
 };
 
+// Why a request failed, before a protocol has given that its JSON.
+struct HttpFailure {
+  int status = 500;
+  std::string message;
+  std::string param;  // The field at fault, or empty.
+  std::string code;   // The kind of fault, or empty.
+  HttpHeaders headers;
+};
+
+// Returns the JSON in which one protocol reports a failure.
+using ErrorShape = std::string (*)(const HttpFailure&);
+// Returns the shape that the sender of a request expects, or null for the default one.
+using ErrorShapeFinder = ErrorShape (*)(const HttpRequest&);
+
 // One request and its answer. Thread-safe, and no call blocks. It must not outlive its server.
 class HttpExchange {
  public:
@@ -52,6 +67,9 @@ class HttpExchange {
   virtual void Begin(HttpResponse response) = 0;
   virtual void Write(std::string bytes) = 0;
   virtual void End() = 0;
+  // Takes the place of End(). It breaks the connection, so that the client sees that the body is
+  // incomplete.
+  virtual void Abort() = 0;
 
   // Runs `task` on the server's thread, after those that were posted before.
   virtual void Post(absl::AnyInvocable<void()> task) = 0;
@@ -72,6 +90,8 @@ struct HttpOptions {
   std::function<std::shared_ptr<ssl_ctx_st>()> tls;
   // If set, this returns headers to add to every answer, including the server's own errors.
   std::function<HttpHeaders(const HttpRequest&)> common_headers;
+  // Shapes the server's own errors.
+  ErrorShapeFinder error_shape = nullptr;
   // The part of the process's limit on open files that connections may take. Near it, each new
   // connection displaces the one that has waited longest for a request.
   double descriptor_share = 1.0 / 3;

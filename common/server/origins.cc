@@ -85,7 +85,7 @@ std::map<std::string, std::string> AllowedOrigins::CorsHeaders(const HttpRequest
 std::optional<HttpResponse> AnswerPreflight(const HttpRequest& request) {
   if (request.method != "OPTIONS" || request.Header("origin").empty()) return std::nullopt;
   HttpResponse response{.status = 204,
-                        .headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST"},
+                        .headers = {{"Access-Control-Allow-Methods", "GET, HEAD, POST, DELETE"},
                                     {"Access-Control-Max-Age", "600"}}};
   // OpenAI's JavaScript client sends a changing set of headers of its own.
   if (const std::string names = request.Header("access-control-request-headers"); !names.empty())

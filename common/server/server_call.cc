@@ -1,9 +1,5 @@
 #include "common/server/server_call.h"
 
-#include <absl/strings/ascii.h>
-
-#include <algorithm>
-
 #include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
@@ -23,13 +19,7 @@ absl::StatusOr<Caller> Admit(const CallGate& gate, CallGate::Audience audience,
   // so only calls without one need the check.
   if (header("authorization").empty()) KVRELAY_RETURN_IF_ERROR(gate.CheckOrigin(header("origin")));
   KVRELAY_ASSIGN_OR_RETURN(Caller caller, gate.Admit(audience, header));
-  constexpr size_t kMaxKeyBytes = 64;
-  caller.idempotency_key = header(kIdempotencyKey);
-  if (caller.idempotency_key.size() > kMaxKeyBytes ||
-      !std::ranges::all_of(caller.idempotency_key, absl::ascii_isprint)) {
-    return InvalidArgument("an idempotency-key must be at most ", kMaxKeyBytes,
-                           " printable ASCII characters");
-  }
+  KVRELAY_RETURN_IF_ERROR(SetIdempotencyKey(header(kIdempotencyKey), caller));
   const auto time_left = context.deadline() - std::chrono::system_clock::now();
   if (time_left < std::chrono::days(1)) caller.deadline = Clock::now() + time_left;
   return caller;

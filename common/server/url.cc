@@ -56,9 +56,12 @@ std::string NormalPath(std::string_view path) {
 }  // namespace
 
 absl::StatusOr<RequestTarget> ParseRequestTarget(std::string_view target) {
-  target = target.substr(0, target.find_first_of("?#"));
+  target = target.substr(0, target.find('#'));
+  const size_t mark = target.find('?');
+  const std::string query(mark == kNone ? "" : target.substr(mark + 1));
+  target = target.substr(0, mark);
   if (target == "*") return RequestTarget{.path = "*"};
-  if (target.starts_with('/')) return RequestTarget{.path = NormalPath(target)};
+  if (target.starts_with('/')) return RequestTarget{.path = NormalPath(target), .query = query};
 
   const size_t scheme_size = target.find(kAfterScheme);
   const std::string scheme = absl::AsciiStrToLower(Cat(target.substr(0, scheme_size)));
@@ -66,9 +69,21 @@ absl::StatusOr<RequestTarget> ParseRequestTarget(std::string_view target) {
     const std::string_view rest = target.substr(scheme_size + kAfterScheme.size());
     const std::string_view authority = rest.substr(0, rest.find('/'));
     if (HostOf(authority))
-      return RequestTarget{std::string(authority), NormalPath(rest.substr(authority.size()))};
+      return RequestTarget{std::string(authority), NormalPath(rest.substr(authority.size())),
+                           query};
   }
   return InvalidArgument("the request's target must be /PATH or http://HOST[:PORT]/PATH");
+}
+
+std::vector<std::pair<std::string, std::string>> ParseQuery(std::string_view query) {
+  std::string spaced(query);
+  std::ranges::replace(spaced, '+', ' ');
+  std::vector<std::pair<std::string, std::string>> parameters;
+  for (const absl::string_view item : absl::StrSplit(spaced, '&', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(item, absl::MaxSplits('=', 1));
+    parameters.emplace_back(PercentDecode(parts.first), PercentDecode(parts.second));
+  }
+  return parameters;
 }
 
 std::string PercentDecode(std::string_view text) {

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 namespace kvrelay {
 
@@ -14,10 +16,14 @@ struct RequestTarget {
   // Equivalent spellings give the same path: it has no query, no dot segments, no trailing slash
   // and no escaped unreserved characters. Other escapes stay, since "%2F" does not end a segment.
   std::string path;
+  std::string query;  // As it was sent, without the "?".
 };
 
 // Reads the target of a request line: "/a?b", "http://host/a?b" or "*".
 absl::StatusOr<RequestTarget> ParseRequestTarget(std::string_view target);
+
+// The decoded names and values of a query such as "a=1&b=x+y", in order.
+std::vector<std::pair<std::string, std::string>> ParseQuery(std::string_view query);
 
 // Replaces each %XX by its byte.
 std::string PercentDecode(std::string_view text);

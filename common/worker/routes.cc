@@ -37,6 +37,7 @@ absl::StatusOr<Address> Routes::Open(Port port, double descriptor_share) {
   // cannot know, and with TLS the browser has already checked the name against the certificate.
   port.checks_host = !port.has_tls && IsLoopback(port.address);
   HttpOptions http{.idle_timeout = options_.http_idle_timeout,
+                   .error_shape = error_shape_,
                    .descriptor_share = descriptor_share};
   http.common_headers = [this](const HttpRequest& request) {
     return options_.allowed_origins.CorsHeaders(request);
@@ -62,10 +63,11 @@ std::optional<HttpResponse> Routes::Screen(const HttpRequest& request, const Por
   const AllowedOrigins& origins = options_.allowed_origins;
   absl::Status status = origins.CheckOrigin(request, port.has_tls);
   // A page that uses DNS rebinding has no API key, so a caller with a key may use any host name.
-  const std::optional<std::string> key = BearerKey(request.Header("authorization"));
+  const std::optional<std::string> key =
+      PresentedKey([&](const char* name) { return request.Header(name); });
   if (port.checks_host && !(key && security_.api_keys && security_.api_keys->Find(*key)))
     status.Update(origins.CheckHost(request, port.address.host));
-  if (!status.ok()) return HttpError(403, MessageOf(status));
+  if (!status.ok()) return HttpError({403, MessageOf(status)}, error_shape_, request);
   if (request.method == "OPTIONS" && request.path == "*") return HttpResponse{};
   return AnswerPreflight(request);
 }
@@ -85,18 +87,21 @@ void Routes::Route(const std::shared_ptr<HttpExchange>& exchange, const Port& po
   const HttpRequest& request = exchange->request();
   if (std::optional<HttpResponse> answer = Screen(request, port))
     return exchange->Reply(*std::move(answer));
+  const auto fail = [&](HttpFailure failure) {
+    exchange->Reply(HttpError(std::move(failure), error_shape_, request));
+  };
   const std::lock_guard lock(mutex_);
   const std::optional<absl::Status> verdict = Probe(request.path);
-  if (!verdict && !worker_) return exchange->Reply(HttpError(NoWorker()));
+  if (!verdict && !worker_) return fail(FailureOf(NoWorker()));
   if (!verdict && request.path != "/metrics") {
     if (port.serves_role && worker_->ServeHttp(exchange)) return;
-    return exchange->Reply(
-        HttpError(404, Cat("nothing is served at ", request.path, " on this port")));
+    return fail({404, Cat("nothing is served at ", request.path, " on this port")});
   }
-  if (request.method != "GET") return exchange->Reply(WrongMethod("GET"));
+  if (request.method != "GET") return fail(WrongMethod("GET"));
   if (!verdict)
     return exchange->Reply({200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"});
-  exchange->Reply(verdict->ok() ? HttpResponse{200, "ok\n"} : HttpError(*verdict));
+  if (!verdict->ok()) return fail(FailureOf(*verdict));
+  exchange->Reply({200, "ok\n"});
 }
 
 }  // namespace kvrelay

@@ -18,9 +18,9 @@ namespace kvrelay {
 // worker from a dead one. Only one thread may call its methods.
 class Routes {
  public:
-  // The arguments must outlive it.
-  Routes(const WorkerOptions& options, const Security& security)
-      : options_(options), security_(security) {}
+  // The arguments must outlive it. `error_shape` may be null.
+  Routes(const WorkerOptions& options, const Security& security, ErrorShapeFinder error_shape)
+      : options_(options), security_(security), error_shape_(error_shape) {}
 
   // Listens on --http and --admin, and returns the address of the first.
   absl::StatusOr<Address> Listen();
@@ -48,6 +48,7 @@ class Routes {
 
   const WorkerOptions& options_;
   const Security& security_;
+  const ErrorShapeFinder error_shape_;
   std::mutex mutex_;
   const Worker* worker_ = nullptr;
   std::vector<std::unique_ptr<HttpServer>> servers_;  // The server for --http is the last.

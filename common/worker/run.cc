@@ -118,7 +118,7 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   absl::StatusOr<std::shared_ptr<Listener>> port = BindGrpcPort(options.listen);
   if (!port.ok()) return Error(port.status().code(), port.status().message(), "; change --listen");
   KVRELAY_RETURN_IF_ERROR(CheckExposure(options, program.serves_clients, program.serves_workers));
-  Routes routes(options, security);
+  Routes routes(options, security, program.error_shape);
   KVRELAY_ASSIGN_OR_RETURN(const Address http, routes.Listen());
   if (options.only_checks) return absl::OkStatus();
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<StandInServer> stand_in,

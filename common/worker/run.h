@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "common/server/http_server.h"
 #include "common/worker/options.h"
 #include "common/worker/worker.h"
 #include "kernels/backend.h"
@@ -36,6 +37,9 @@ struct WorkerProgram {
   // serves. Without one, the gRPC port refuses connections until then. The gate admits only
   // CallGate::kPeer, and outlives the stand-in.
   std::function<absl::StatusOr<std::unique_ptr<StandIn>>(const CallGate&)> stand_in;
+
+  // Optional. Shapes the HTTP errors that arise before the role sees a request.
+  ErrorShapeFinder error_shape = nullptr;
 };
 
 // Runs a worker process: fetches and loads the model, prints the ready line to standard output, and

@@ -8,6 +8,7 @@
 #include "common/net/convert.h"
 #include "common/net/grpc_setup.h"
 #include "common/net/state_proto.h"
+#include "decode_service/grpc/session_calls.h"
 #include "decode_service/migration/session_messages.h"
 
 namespace kvrelay {
@@ -71,11 +72,7 @@ class Pace {
 
 absl::Status ServeExport(const SessionApi& sessions, const v1::ExportSessionsRequest& request,
                          ExportCall& call, Duration stall_timeout) {
-  ExportFormat format{request.dense()};
-  if (request.page_size() != 0) format.page_size = request.page_size();
-  if (request.dtype() != v1::D_TYPE_UNSPECIFIED) {
-    KVRELAY_ASSIGN_OR_RETURN(format.dtype, FromProto(request.dtype()));
-  }
+  KVRELAY_ASSIGN_OR_RETURN(const ExportFormat format, ExportFormatOf(request));
   Pace pace(stall_timeout, kMaxBufferedBytes);
   v1::ExportSessionsResponse message;
   int num_heads = 0;
@@ -105,11 +102,7 @@ absl::StatusOr<std::vector<SessionPtr>> ServeImport(const SessionApi& sessions, 
   if (!message.has_open()) return InvalidArgument("an import must begin with `open`");
   const v1::ImportOpen& open = message.open();
   KVRELAY_ASSIGN_OR_RETURN(StateManifest manifest, FromProto(open.manifest()));
-  ImportTarget target{.names = {open.names().begin(), open.names().end()},
-                      .session_id = open.session_id(),
-                      .trusts_geometry = open.trust_geometry(),
-                      .replaces = open.replace()};
-  if (open.has_ttl_seconds()) target.ttl_seconds = open.ttl_seconds();
+  ImportTarget target = ImportTargetOf(open);
 
   const int num_heads = manifest.geometry.num_heads;
   int64_t bytes_left = int64_t{manifest.num_pages} * manifest.geometry.PageBytes();

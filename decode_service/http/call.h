@@ -1,17 +1,27 @@
 #pragma once
 
 #include <memory>
+#include <stop_token>
 
-#include "common/server/call_gate.h"
-#include "common/server/http_server.h"
-#include "decode_service/http/reply_format.h"
-#include "decode_service/serving/serving.h"
+#include "decode_service/http/call_plan.h"
+#include "decode_service/http/writers.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http {
 
-// Starts the generations of a valid completion, and answers as they go. They end if the client
-// leaves.
-void StartCall(std::shared_ptr<HttpExchange> exchange, Caller caller, Completion completion,
-               const Serving& serving);
+// How generations reach the call that answers with their output. A batch is passed both members as
+// they are. A turn is passed SinkOfOnlyPrompt().
+struct CallInlet {
+  // Thread-safe, and it does not block. It must hear of each prompt's outcome, or of one failure.
+  Inference::BatchSink sink;
+  // Fires when the client leaves or the call fails.
+  std::stop_token cancel;
 
-}  // namespace kvrelay::openai
+  GenerationSink SinkOfOnlyPrompt() const { return std::bind_front(sink, 0); }
+};
+
+// Both take over the answer to a plan that has been prepared, including any failure. The first is
+// for a plan that streams, and the second for one that does not.
+CallInlet StartCall(CallPlan plan, std::unique_ptr<EventWriter> writer);
+CallInlet StartCall(CallPlan plan, std::unique_ptr<BodyWriter> writer);
+
+}  // namespace kvrelay::http

@@ -5,7 +5,7 @@
 
 #include "common/base/status.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http {
 
 Fields::Fields(const OrderedJson& object, std::string prefix, Fields* parent)
     : object_(object), prefix_(std::move(prefix)), parent_(parent) {
@@ -23,6 +23,15 @@ const OrderedJson* Fields::Take(const char* name) {
 const OrderedJson* Fields::TakeUnlessOff(const char* name) {
   const OrderedJson* value = Take(name);
   return value && !IsOff(*value) ? value : nullptr;
+}
+
+OrderedJson Fields::TakeRest() {
+  OrderedJson rest = OrderedJson::object();
+  if (!object_.is_object()) return rest;
+  for (const auto& [name, value] : object_.items()) {
+    if (taken_.insert(name).second && !value.is_null()) rest[name] = value;
+  }
+  return rest;
 }
 
 void Fields::Ignore(std::initializer_list<const char*> names) {
@@ -107,4 +116,4 @@ std::optional<std::vector<Token>> AsTokens(const OrderedJson& value) {
   return tokens;
 }
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http

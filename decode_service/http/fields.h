@@ -10,7 +10,7 @@
 #include "common/base/json.h"
 #include "common/base/token.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http {
 
 // Reads the members of one JSON object, where null means absent. It keeps the first fault.
 // Members that nobody asks for are ignored and counted, since clients and gateways add their own.
@@ -23,6 +23,8 @@ class Fields {
   const OrderedJson* Take(const char* name);
   // Like Take(), but a value that IsOff() counts as absent.
   const OrderedJson* TakeUnlessOff(const char* name);
+  // An object of all the members that have not been taken yet.
+  OrderedJson TakeRest();
   // For known fields that change no answer. They are not counted.
   void Ignore(std::initializer_list<const char*> names);
 
@@ -60,4 +62,4 @@ bool IsOff(const OrderedJson& value);
 std::optional<int> AsInteger(const OrderedJson& value);
 std::optional<std::vector<Token>> AsTokens(const OrderedJson& value);
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace kvrelay::openai {
+namespace kvrelay::http {
 
 void LazyText::Append(std::string text) {
   if (parts_.empty() || parts_.back().num_items > 0) {
@@ -32,4 +32,4 @@ void LazyText::MoveTo(std::string& out, size_t size_bytes) {
   }
 }
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-namespace kvrelay::openai {
+namespace kvrelay::http {
 
 // JSON text whose long lists are formatted only as they are read, so that a large reply never has
 // to be in memory, and writing it can pause anywhere. Not thread-safe.
@@ -34,4 +34,4 @@ class LazyText {
   std::deque<Part> parts_;
 };
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http

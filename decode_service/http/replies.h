@@ -1,22 +1,19 @@
 #pragma once
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
 #include <memory>
 #include <string>
 
-#include "decode_service/http/reply_format.h"
+#include "decode_service/http/call_plan.h"
+#include "decode_service/http/writers.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http {
 
-// Turns the updates of a completion's generations into the body of its answer. Output is held in
-// a compact form, and becomes JSON only as it is read. Not thread-safe.
+// Turns the updates of a call's generations into the body of its answer, by way of a protocol's
+// writer. Output is held in a compact form, and becomes JSON only as it is read. Not thread-safe.
 class Replies {
  public:
-  // Makes server-sent events if the completion streams, and one JSON object if not. `completion`
-  // and `tokenizer` must outlive the result.
-  static std::unique_ptr<Replies> Create(const Completion& completion, const Tokenizer& tokenizer);
-
   virtual ~Replies() = default;
 
   // Takes an update of the prompt with this index. The update must not be a failure. Fails if more
@@ -24,10 +21,20 @@ class Replies {
   virtual absl::Status Add(int prompt, GenerationUpdate update) = 0;
 
   // The next `size_bytes` or so of the body. Empty if that has to wait for an update.
-  virtual std::string Read(size_t size_bytes) = 0;
+  virtual absl::StatusOr<std::string> Read(size_t size_bytes) = 0;
 
   // Whether every generation has ended, and the whole body has been read.
   virtual bool is_complete() const = 0;
+
+  // The bytes that end a body which has begun, once all that came before has been read.
+  virtual std::string Fail(const HttpFailure& failure) = 0;
 };
 
-}  // namespace kvrelay::openai
+// `plan` must outlive the result of each.
+std::unique_ptr<Replies> MakeWholeReply(const CallPlan& plan, std::unique_ptr<BodyWriter> writer);
+std::unique_ptr<Replies> MakeEventStream(const CallPlan& plan, std::unique_ptr<EventWriter> writer);
+
+// About the memory that the update's steps take.
+size_t HeldBytes(const GenerationUpdate& update);
+
+}  // namespace kvrelay::http

@@ -83,6 +83,9 @@ struct GenerationUpdate {
   std::vector<ChoiceStep> steps;  // Those since the last update.
   // The prompt's logprobs, from its second token on. Only the first update has them.
   std::vector<Logprobs> prompt_logprobs;
+  // The steps of the resumed tokens, choice by choice and without logprobs. Only the first update
+  // has them.
+  std::vector<ChoiceStep> resumed_steps;
   Usage usage;  // So far.
   Timing timing;
   std::string request_id;
@@ -90,9 +93,8 @@ struct GenerationUpdate {
   int64_t session_revision = 0;  // In a turn, the session's revision before it.
   // Set in the last update, and in no other.
   std::optional<absl::Status> outcome;
-  // With Keep::kSnapshot and an outcome that is OK: the KV, and the text of the resumed tokens.
+  // Set with Keep::kSnapshot, if the outcome is OK.
   std::shared_ptr<KeptSequence> kept;
-  std::string resumed_text;
 };
 
 // Gets the updates of one request, in order and one at a time. It usually runs on the output

@@ -115,8 +115,9 @@ absl::StatusOr<GenerationUpdate> Generator::Run(Generation generation, std::stop
   std::promise<GenerationUpdate> promise;
   std::future<GenerationUpdate> future = promise.get_future();
   auto sink = [&on_steps, promise = std::move(promise)](GenerationUpdate update) mutable {
-    if (on_steps && !update.steps.empty()) {
+    if (on_steps && !(update.steps.empty() && update.resumed_steps.empty())) {
       on_steps({.steps = std::exchange(update.steps, {}),
+                .resumed_steps = std::exchange(update.resumed_steps, {}),
                 .usage = update.usage,
                 .timing = update.timing,
                 .request_id = update.request_id,

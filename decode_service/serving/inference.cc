@@ -59,18 +59,18 @@ absl::Status Inference::TakeTurn(const Caller& caller, const GenerateRequest& re
   }
   KVRELAY_RETURN_IF_ERROR(Validate({&generation, 1}, delivery));
   TurnOutput output;
-  if (!resumed.empty()) output.tokens = resumed.front().tokens;
   const auto record = [&](GenerationUpdate update) {
-    for (const ChoiceStep& step : update.steps) {
-      output.tokens.push_back(step.token);
-      output.text += step.text;
+    for (const auto* steps : {&update.resumed_steps, &update.steps}) {
+      for (const ChoiceStep& step : *steps) {
+        output.tokens.push_back(step.token);
+        output.text += step.text;
+      }
     }
     update.session_revision = turn->revision();
     on_steps(std::move(update));
   };
   KVRELAY_ASSIGN_OR_RETURN(const GenerationUpdate last,
                            generator_.Run(std::move(generation), cancel, record));
-  output.text.insert(0, last.resumed_text);
   return turn->Commit(*last.kept, output, cancel).status();
 }
 

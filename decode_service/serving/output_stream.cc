@@ -25,32 +25,36 @@ OutputStream::OutputStream(Engine& engine, const Tokenizer& tokenizer, const Gen
   }
 }
 
+ChoiceStep OutputStream::StepOf(int choice, Token token) {
+  auto& [writer, has_ended] = choices_[choice];
+  ChoiceStep step{choice, token};
+  step.finish_reason = writer.Append(token, step.text);
+  has_ended = step.finish_reason != FinishReason::kNone;
+  ++num_tokens_;
+  return step;
+}
+
 absl::Status OutputStream::Resume(std::span<const ResumedChoice> resumed) {
-  for (size_t choice = 0; choice < resumed.size(); ++choice) {
+  for (int choice = 0; choice < std::ssize(resumed); ++choice) {
     const auto& [tokens, has_finished] = resumed[choice];
-    ChoiceWriter& writer = choices_[choice].writer;
-    std::string text;
+    const ChoiceWriter& writer = choices_[choice].writer;
     for (const Token token : tokens) {
-      if (writer.Append(token, text) == FinishReason::kNone) continue;
+      resumed_steps_.push_back(StepOf(choice, token));
+      if (!choices_[choice].has_ended) continue;
       if (has_finished && writer.num_tokens() == std::ssize(tokens)) break;
       return InvalidArgument("resume goes on past token ", writer.num_tokens(), " of choice ",
                              choice, ", where this request ends on this worker");
     }
     choices_[choice].has_ended = has_finished;
-    num_tokens_ += writer.num_tokens();
-    if (keeps_kv_) resumed_text_ = std::move(text);
   }
   return absl::OkStatus();
 }
 
 ChoiceStep OutputStream::Write(RequestHandle handle, OutputToken& token) {
-  auto& [writer, has_ended] = choices_[token.choice];
-  ChoiceStep step{token.choice, token.token};
+  ChoiceStep step = StepOf(token.choice, token.token);
   step.logprobs = std::move(token.logprobs);
-  step.finish_reason = writer.Append(token.token, step.text);
-  has_ended = step.finish_reason != FinishReason::kNone;
+  const auto& [writer, has_ended] = choices_[token.choice];
   if (has_ended) has_written_all_ = std::ranges::all_of(choices_, &Choice::has_ended);
-  ++num_tokens_;
   // The engine checks every other stop rule itself, so only a stop string makes these differ.
   if (needs_confirmation_ && step.finish_reason != token.finish_reason) {
     engine_.StopAt(handle, token.choice, writer.num_tokens());
@@ -63,6 +67,7 @@ ChoiceStep OutputStream::Write(RequestHandle handle, OutputToken& token) {
 
 void OutputStream::Add(RequestUpdate update) {
   GenerationUpdate output{.prompt_logprobs = std::move(update.prompt_logprobs),
+                          .resumed_steps = std::exchange(resumed_steps_, {}),
                           .usage = std::move(update.usage),
                           .timing = update.timing,
                           .request_id = request_id_,
@@ -78,10 +83,10 @@ void OutputStream::Add(RequestUpdate update) {
     // The engine runs on until it hears of a stop string, and may fail or be closed meanwhile. That
     // takes nothing from a caller who has all of the output and needs no KV.
     if (has_written_all_ && !keeps_kv_) output.outcome = absl::OkStatus();
-    output.resumed_text = std::move(resumed_text_);
     return std::exchange(sink_, nullptr)(std::move(output));
   }
-  if (output.steps.empty() && output.prompt_logprobs.empty()) return;
+  if (output.steps.empty() && output.prompt_logprobs.empty() && output.resumed_steps.empty())
+    return;
   sink_(std::move(output));
 }
 

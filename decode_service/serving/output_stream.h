@@ -38,6 +38,7 @@ class OutputStream {
     bool has_ended = false;
   };
 
+  ChoiceStep StepOf(int choice, Token token);
   ChoiceStep Write(RequestHandle handle, OutputToken& token);
 
   Engine& engine_;
@@ -49,7 +50,7 @@ class OutputStream {
   bool needs_confirmation_ = false;
   std::vector<Choice> choices_;
   bool has_written_all_ = false;  // Whether Write() has ended the last open choice.
-  std::string resumed_text_;
+  std::vector<ChoiceStep> resumed_steps_;
   // The engine's own counts may include tokens that a stop string takes back. These never do.
   int num_tokens_ = 0;
   int num_accepted_drafts_ = 0;

@@ -16,7 +16,7 @@ endfunction()
 
 kvrelay_fuzzer(chunks kvrelay_transfer)
 kvrelay_fuzzer(manifest kvrelay_net kvrelay_sessions)
-kvrelay_fuzzer(openai kvrelay_http_api)
+kvrelay_fuzzer(openai kvrelay_http_openai)
 kvrelay_fuzzer(safetensors kvrelay_format)
 kvrelay_fuzzer(state_file kvrelay_format)
 kvrelay_fuzzer(template kvrelay_template kvrelay_text)

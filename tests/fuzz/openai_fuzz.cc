@@ -1,6 +1,6 @@
 // The input is the body of a completion or of a chat completion.
 #include "common/engine/validate.h"
-#include "decode_service/http/requests.h"
+#include "decode_service/http/openai/requests.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/support/files.h"
 
@@ -26,10 +26,10 @@ void Fuzz(std::string_view input) {
   const absl::StatusOr<OrderedJson> body = ParseOrderedJson(input);
   if (!body.ok()) return;
   KVRELAY_CHECK(body->dump() == OrderedJson::parse(input).dump());
-  openai::Fields fields(*body);
+  http::Fields fields(*body);
   const auto read =
-      body->contains("messages") ? openai::ReadChatCompletion : openai::ReadCompletion;
-  const openai::CompletionRequest request = read(fields);
+      body->contains("messages") ? http::openai::ReadChatCompletion : http::openai::ReadCompletion;
+  const http::openai::CompletionRequest request = read(fields);
   if (!fields.Finish().ok()) return;
   const absl::StatusOr<CompletionBatch> batch =
       MakeBatch(request.batch, Caller(), *encoder, /*defaults=*/{}, kLimits.vocab_size);

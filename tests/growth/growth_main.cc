@@ -13,7 +13,7 @@
 #include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/format/state_file.h"
-#include "decode_service/http/requests.h"
+#include "decode_service/http/openai/requests.h"
 #include "decode_service/serving/completion_batch.h"
 #include "decode_service/serving/output_stream.h"
 #include "kernels/reference/reference_backend.h"
@@ -94,8 +94,8 @@ Job Encode(const Tokenizer& tokenizer, const std::string& unit) {
 Cost ReadChat(const PromptEncoder& encoder, const std::string& body) {
   return Measure([&] {
     const OrderedJson json = ParseOrderedJson(body).value();
-    openai::Fields fields(json);
-    const auto request = openai::ReadChatCompletion(fields);
+    http::Fields fields(json);
+    const auto request = http::openai::ReadChatCompletion(fields);
     return fields.Finish().ok() &&
            MakeBatch(request.batch, Caller(), encoder, {}, encoder.tokenizer().vocab_size()).ok();
   });

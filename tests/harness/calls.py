@@ -22,19 +22,19 @@ def ids(count, first=10):
     return [first + i % 900 for i in range(count)]
 
 
-def open_http(url, body=None, headers=None):
+def open_http(url, body=None, headers=None, method=None):
     """Sends a request, and returns the response unread. A body that is not bytes goes as JSON."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     try:
-        request = urllib.request.Request(url, data, headers or {})
+        request = urllib.request.Request(url, data, headers or {}, method=method)
         return _opener.open(request, timeout=TIMEOUT_SECONDS)
     except urllib.error.HTTPError as response:
         return response
 
 
-def http(url, body=None, headers=None):
+def http(url, body=None, headers=None, method=None):
     """Sends a request, and returns the status and the text of the response."""
-    with open_http(url, body, headers) as response:
+    with open_http(url, body, headers, method) as response:
         return response.status, response.read().decode()
 
 

@@ -9,9 +9,9 @@
 
 #include "common/text/detokenizer.h"
 #include "decode_service/http/lazy_text.h"
-#include "decode_service/http/reply_format.h"
+#include "decode_service/http/openai/reply_format.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http::openai {
 
 // Some output of a choice. Its logprobs take an eighth of the bytes that they will as JSON.
 struct ChoiceOutput {
@@ -33,10 +33,8 @@ class ChoiceJson {
   ChoiceJson(const Completion& completion, const Tokenizer& tokenizer, int index,
              const std::vector<Logprobs>& prompt_logprobs);
 
-  // Whether nothing has been written yet. The first write carries the role, or the echoed prompt.
-  bool is_new() const { return is_new_; }
-
-  // Appends the choice's next `output` to `json`, which must be read before the next call.
+  // Appends the choice's next `output` to `json`, which must be read before the next call. The
+  // first write carries the role, or the echoed prompt.
   void Write(ChoiceOutput output, LazyText& json);
 
  private:
@@ -68,4 +66,4 @@ class ChoiceJson {
   int64_t num_characters_ = 0;
 };
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http::openai

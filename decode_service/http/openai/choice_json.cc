@@ -1,4 +1,4 @@
-#include "decode_service/http/choice_json.h"
+#include "decode_service/http/openai/choice_json.h"
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -10,7 +10,7 @@
 #include "common/base/status.h"
 #include "common/base/utf8.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http::openai {
 namespace {
 
 template <typename Value>
@@ -164,4 +164,4 @@ int64_t ChoiceJson::NextOffset(size_t index) {
                        num_characters_ + std::ranges::count_if(piece, begins_character));
 }
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http::openai

@@ -1,4 +1,4 @@
-#include "decode_service/http/requests.h"
+#include "decode_service/http/openai/requests.h"
 
 #include <absl/strings/numbers.h>
 
@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "common/base/status.h"
-#include "decode_service/http/messages.h"
+#include "decode_service/http/openai/messages.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http::openai {
 namespace {
 
 constexpr int kDefaultCompletionTokens = 16;
@@ -222,4 +222,4 @@ CompletionRequest ReadChatCompletion(Fields& fields) {
   return request;
 }
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http::openai

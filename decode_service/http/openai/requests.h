@@ -2,10 +2,10 @@
 #pragma once
 
 #include "decode_service/http/fields.h"
-#include "decode_service/http/reply_format.h"
+#include "decode_service/http/openai/reply_format.h"
 #include "decode_service/serving/completion_batch.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http::openai {
 
 struct CompletionRequest {
   ReplyFormat format;
@@ -19,4 +19,4 @@ CompletionRequest ReadChatCompletion(Fields& fields);
 // Fails `fields` for each known field that would change the answer and cannot be honoured.
 void RefuseUnsupported(Fields& fields);
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http::openai

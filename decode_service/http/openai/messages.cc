@@ -1,4 +1,4 @@
-#include "decode_service/http/messages.h"
+#include "decode_service/http/openai/messages.h"
 
 #include <optional>
 #include <string>
@@ -7,7 +7,7 @@
 
 #include "common/base/status.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http::openai {
 namespace {
 
 std::vector<std::string> ReadParts(const OrderedJson& content, std::string_view prefix,
@@ -145,4 +145,4 @@ Chat ReadChat(Fields& fields) {
   return chat;
 }
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http::openai

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
 #include <string>
 
 #include "decode_service/serving/completion_batch.h"
 
-namespace kvrelay::openai {
+namespace kvrelay::http::openai {
 
 // The shape of the reply that a request asks for.
 struct ReplyFormat {
@@ -18,9 +20,11 @@ struct ReplyFormat {
 struct Completion {
   ReplyFormat format;
   CompletionBatch batch;
-  std::string model;  // The name that the model is served under.
+  std::string model;    // The name that the model is served under.
+  int64_t created = 0;  // In seconds since 1970.
+  std::shared_ptr<const PromptEncoder> encoder;
 
   const std::string& id() const { return batch.generations.front().request.id; }
 };
 
-}  // namespace kvrelay::openai
+}  // namespace kvrelay::http::openai

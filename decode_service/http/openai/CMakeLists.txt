@@ -1,0 +1,1 @@
+kvrelay_library(http_openai DEPS kvrelay_http)

@@ -1,0 +1,1 @@
+kvrelay_library(http_sessions DEPS kvrelay_grpc_api kvrelay_http)

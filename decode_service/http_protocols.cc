@@ -1,0 +1,21 @@
+#include "decode_service/http_protocols.h"
+
+#include "decode_service/http/openai/protocol.h"
+#include "decode_service/http/router.h"
+#include "decode_service/http/sessions/protocol.h"
+
+namespace kvrelay {
+
+std::span<const http::Protocol> HttpProtocols() {
+  static const http::Protocol protocols[] = {
+      http::openai::Describe(),    // Completions and chat completions.
+      http::sessions::Describe(),  // The operations of session.proto.
+  };
+  return protocols;
+}
+
+ErrorShape ErrorShapeOf(const HttpRequest& request) {
+  return http::FindErrorShape(HttpProtocols(), request.path);
+}
+
+}  // namespace kvrelay
