@@ -150,5 +150,29 @@ TEST(HttpExchangeTest, WhenSentWaitsForAReaderUntilItLeaves) {
   EXPECT_TRUE(Eventually([&] { return num_sent == 2; }));
 }
 
+TEST(HttpServerErrorsTest, ABodyPastTheLimitIsRefusedInTheShapeOfItsPath) {
+  const ErrorShapeFinder finder = [](const HttpRequest& request) -> ErrorShape {
+    if (request.path != "/own") return nullptr;
+    return [](const HttpFailure& failure) { return Cat("{own ", failure.status, "}"); };
+  };
+  const auto server =
+      HttpServer::Start({"127.0.0.1", 0}, [](const auto&) {}, {.error_shape = finder}).value();
+  const auto refusal = [&](std::string_view path) {
+    return Client(*server, Cat("POST ", path, " HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n"))
+        .ReadThrough("}");
+  };
+  EXPECT_THAT(refusal("/own?a=b"), HasSubstr("{own 413}"));
+  EXPECT_THAT(refusal("/other"), HasSubstr("invalid_request_error"));
+}
+
+TEST(HttpServerErrorsTest, AnAbortedAnswerLacksItsLastChunk) {
+  const auto server = HttpServer::Start({"127.0.0.1", 0}, [](const auto& exchange) {
+                        exchange->Begin({200, "start"});
+                        exchange->WhenSent([exchange] { exchange->Abort(); });
+                      }).value();
+  EXPECT_THAT(Client(*server, Post("/", "")).ReadThrough("0\r\n\r\n"),
+              testing::EndsWith("start\r\n"));
+}
+
 }  // namespace
 }  // namespace kvrelay::test
