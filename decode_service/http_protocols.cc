@@ -8,8 +8,8 @@ namespace kvrelay {
 
 std::span<const http::Protocol> HttpProtocols() {
   static const http::Protocol protocols[] = {
-      http::openai::Describe(),    // Completions and chat completions.
-      http::sessions::Describe(),  // The operations of session.proto.
+      http::openai::Describe(),
+      http::sessions::Describe(),
   };
   return protocols;
 }

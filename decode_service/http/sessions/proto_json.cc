@@ -63,7 +63,8 @@ absl::Status ReadMessage(const ApiRequest& request, Fields& body,
   }
   const auto status = google::protobuf::util::JsonStringToMessage(object.dump(), &message);
   if (status.ok()) return absl::OkStatus();
-  return InvalidArgument("not a valid ", type.name(), ": ", std::string(status.message()));
+  const std::string cause(status.message());
+  return InvalidArgument("not a valid ", type.name(), ": ", cause);
 }
 
 absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
@@ -73,7 +74,8 @@ absl::StatusOr<std::string> ToJson(const google::protobuf::Message& message) {
   std::string json;
   const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
   if (status.ok()) return json;
-  return absl::InternalError(Cat("cannot print the reply: ", std::string(status.message())));
+  const std::string cause(status.message());
+  return absl::InternalError(Cat("cannot print the reply: ", cause));
 }
 
 absl::Status ReplyMessage(const ApiRequest& request, const google::protobuf::Message& message) {
