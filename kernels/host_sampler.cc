@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -28,6 +29,42 @@ float FiniteMaximum(std::span<const float> values) {
   return std::ranges::max(maxima) + std::accumulate(poison.begin(), poison.end(), 0.0f);
 }
 
+// Copies `scores` to `masked`, which may be the same array, and bans the tokens that the point's
+// mask forbids. Returns the largest score that is left. The loops over a word's tokens have a fixed
+// length and no branch, so that the compiler vectorises them.
+float ApplyMask(std::span<const float> scores, const SamplingPoint& point, float* masked) {
+  static constexpr auto kLaneBits = [] {
+    std::array<uint32_t, kMaskWordBits> bits{};
+    for (int lane = 0; lane < kMaskWordBits; ++lane) bits[lane] = 1U << lane;
+    return bits;
+  }();
+  constexpr auto kBannedBits = std::bit_cast<uint32_t>(kBannedScore);
+  std::array<float, kMaskWordBits> maxima, block;
+  maxima.fill(kBannedScore);
+  size_t first = 0;
+  for (; first + kMaskWordBits <= scores.size(); first += kMaskWordBits) {
+    const uint32_t word = point.allowed[first / kMaskWordBits];
+    if (word == 0) {
+      std::fill_n(masked + first, kMaskWordBits, kBannedScore);
+      continue;
+    }
+    for (size_t lane = 0; lane < kMaskWordBits; ++lane) {
+      const uint32_t keep = (word & kLaneBits[lane]) != 0 ? ~0U : 0U;
+      const auto bits = std::bit_cast<uint32_t>(scores[first + lane]);
+      block[lane] = std::bit_cast<float>((bits & keep) | (kBannedBits & ~keep));
+    }
+    for (size_t lane = 0; lane < kMaskWordBits; ++lane) {
+      maxima[lane] = block[lane] > maxima[lane] ? block[lane] : maxima[lane];
+    }
+    std::ranges::copy(block, masked + first);
+  }
+  for (auto token = static_cast<int32_t>(first); token < std::ssize(scores); ++token) {
+    masked[token] = MaskAllows(point, token) ? scores[token] : kBannedScore;
+    maxima[0] = std::max(maxima[0], masked[token]);
+  }
+  return std::ranges::max(maxima);
+}
+
 }  // namespace
 
 void HostSampler::Sample(Rows logits, std::span<const SampleRequest> requests,
@@ -52,7 +89,13 @@ std::optional<int32_t> HostSampler::Pick(std::span<const float> logits,
     scores_.assign(logits.begin(), logits.end());
     for (const Adjustment& each : changes) scores_[each.token] = each.Apply(logits[each.token]);
     scores = scores_;
-    best = std::ranges::max(scores);
+    if (point.allowed.empty()) best = std::ranges::max(scores);
+  }
+  if (!point.allowed.empty()) {
+    scores_.resize(logits.size());
+    best = ApplyMask(scores, point, scores_.data());
+    if (best == kBannedScore) return std::nullopt;
+    scores = scores_;
   }
   if (params.temperature == 0 || best == kBannedScore) {
     return std::find(scores.begin(), scores.end(), best) - scores.begin();

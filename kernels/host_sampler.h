@@ -10,7 +10,7 @@ class HostSampler final : public Sampler {
   void Sample(Rows logits, std::span<const SampleRequest> requests,
               std::span<SampleResult> results) override;
 
-  // Samples one token. Returns nullopt if a logit is not finite.
+  // Samples one token. Returns nullopt if a logit is not finite, or if IsDeadEnd(point).
   std::optional<int32_t> Pick(std::span<const float> logits, const SamplingParams& params,
                               const SamplingPoint& point);
 

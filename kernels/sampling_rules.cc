@@ -4,6 +4,14 @@
 
 namespace kvrelay {
 
+bool IsDeadEnd(const SamplingPoint& point, int vocab_size) {
+  if (point.allowed.empty()) return false;
+  for (int32_t token = 0; token < vocab_size; ++token) {
+    if (MaskAllows(point, token) && std::ranges::count(point.banned, token) == 0) return false;
+  }
+  return true;
+}
+
 double KeyedUniform(const SamplingParams& params, const SamplingPoint& point) {
   const uint64_t bits = Mix(Mix(Mix(params.seed) + point.choice) + point.tokens.size());
   return static_cast<double>(bits >> 11) * 0x1p-53;

@@ -10,6 +10,22 @@ namespace kvrelay {
 
 inline constexpr float kBannedScore = -std::numeric_limits<float>::infinity();
 
+// The tokens in one word of a mask, and the words of a mask. Bits past the vocabulary are ignored.
+inline constexpr int kMaskWordBits = 32;
+constexpr int NumMaskWords(int vocab_size) {
+  return (vocab_size + kMaskWordBits - 1) / kMaskWordBits;
+}
+
+// Whether the point has no mask, or one that allows `token`.
+inline bool MaskAllows(const SamplingPoint& point, int32_t token) {
+  return point.allowed.empty() ||
+         (point.allowed[token / kMaskWordBits] >> token % kMaskWordBits & 1) != 0;
+}
+
+// Whether the point has a mask that allows no token, or only banned ones. A sampler then gives no
+// token, as it does for logits that are not finite. This is slow, and is for telling the two apart.
+bool IsDeadEnd(const SamplingPoint& point, int vocab_size);
+
 // The random number for one token, uniform in [0, 1).
 double KeyedUniform(const SamplingParams& params, const SamplingPoint& point);
 

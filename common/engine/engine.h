@@ -102,7 +102,8 @@ class Engine final {
   //
   // Fails, and never calls a sink, if the tenant has no room in the queue, the queue is too slow
   // for the deadline, or the engine is closed. A request without room gets in if it outranks a
-  // queued one, which is then aborted.
+  // queued one, which is then aborted. It also fails if the request's grammar forbids its resumed
+  // tokens, which are replayed on the calling thread.
   absl::StatusOr<RequestHandle> Submit(Request request, UpdateSink sink,
                                        std::stop_token cancel = {}, LayerSink layer_sink = nullptr);
 

@@ -8,9 +8,36 @@
 #include "common/engine/scheduler.h"
 
 namespace kvrelay {
+namespace {
+
+// Returns a cursor for each choice of a request with a grammar, past the choice's resumed tokens.
+absl::StatusOr<std::vector<GrammarCursor>> StartCursors(const Request& request, int vocab_size) {
+  std::vector<GrammarCursor> cursors;
+  const GenerateTask* const task = request.generate();
+  if (!task || !task->grammar) return cursors;
+  for (int choice = 0; choice < task->num_choices; ++choice) {
+    GrammarCursor& cursor = cursors.emplace_back(task->grammar, vocab_size);
+    if (task->resumed.empty()) continue;
+    const std::vector<Token>& tokens = task->resumed[choice].tokens;
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      if (cursor.Append(tokens[i])) continue;
+      return InvalidArgument("resume holds token id ", tokens[i], " at index ", i, " of choice ",
+                             choice,
+                             ", where the grammar forbids it; resume with the request "
+                             "that generated those tokens");
+    }
+  }
+  return cursors;
+}
+
+}  // namespace
 
 absl::StatusOr<RequestHandle> Engine::Submit(Request request, UpdateSink sink,
                                              std::stop_token cancel, LayerSink layer_sink) {
+  // Replaying a long output takes a while, so it is done on this thread and outside the lock.
+  absl::StatusOr<std::vector<GrammarCursor>> cursors = StartCursors(request, limits_.vocab_size);
+  if (!cursors.ok()) return cursors.status();
+
   // Posting under the lock keeps the requests in the order of their handles, and before a Close().
   const std::lock_guard lock(mutex_);
   if (request.urgency.priority >= closed_priority_) return ShuttingDown();
@@ -23,11 +50,11 @@ absl::StatusOr<RequestHandle> Engine::Submit(Request request, UpdateSink sink,
   const RequestHandle handle = ++last_handle_;
   tasks_.Post([this, handle, request = std::move(request), sink = std::move(sink),
                layer_sink = std::move(layer_sink), cancel = std::move(cancel),
-               displaces = *displaces]() mutable {
+               cursors = *std::move(cursors), displaces = *displaces]() mutable {
     Client& client = clients_[handle];
     client.sink = std::move(sink);
     client.layer_sink = std::move(layer_sink);
-    scheduler_->Add(handle, std::move(request));
+    scheduler_->Add(handle, std::move(request), std::move(cursors));
     if (cancel.stop_requested()) return scheduler_->Abort(handle, CallerCancelled());
     client.on_cancel.emplace(cancel, [this, handle] {
       tasks_.Post([this, handle] { scheduler_->Abort(handle, CallerCancelled()); });

@@ -11,6 +11,7 @@
 #include "common/engine/sequence.h"
 #include "common/engine/token_counter.h"
 #include "common/engine/update.h"
+#include "common/runtime/speculation/grammar_cursor.h"
 
 namespace kvrelay {
 
@@ -29,6 +30,9 @@ struct Choice {
   // Whether its output ends with the last token, unless the caller stops it at an earlier one.
   bool has_final_token = false;
   bool has_ended = false;
+  // Whether its grammar has been found to allow no next token. It then waits for the caller, who
+  // may yet stop it at an unconfirmed token.
+  bool is_at_dead_end = false;
   std::optional<TimePoint> last_token_time;
   TokenCounter counter;  // Used only with a window, since nothing else outgrows the context.
 };
@@ -42,6 +46,9 @@ struct RequestState {
   bool finishes_early = false;
   std::deque<Choice> choices;  // A deque, because the planner points to the sequences.
   int num_resumed_tokens = 0;
+  // With a grammar, each choice's place in it. That is past the choice's resumed tokens from the
+  // start. StopAt() does not move it back, since a choice that has been stopped samples no more.
+  std::vector<GrammarCursor> cursors;
 
   // What the caller will be told next, and the pages that it is to be given with that.
   RequestUpdate update;
@@ -55,6 +62,8 @@ struct RequestState {
   int first_penalised() const {
     return num_input_tokens() - request.generate()->num_earlier_output_tokens;
   }
+  // Null if the request has no grammar.
+  GrammarCursor* CursorOf(int choice) { return cursors.empty() ? nullptr : &cursors[choice]; }
   Duration age() const { return Clock::now() - request.arrival; }
 };
 

@@ -75,9 +75,10 @@ RequestState* Scheduler::FindLive(RequestHandle handle) {
   return found == requests_.end() || found->second.has_ended() ? nullptr : &found->second;
 }
 
-void Scheduler::Add(RequestHandle handle, Request new_request) {
+void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<GrammarCursor> cursors) {
   RequestState& state = requests_[handle];
   const Request& request = state.request = std::move(new_request);
+  state.cursors = std::move(cursors);
   state.update.handle = handle;
   state.update.usage.num_prompt_tokens = std::ssize(request.input.tokens);
 

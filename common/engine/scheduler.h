@@ -67,8 +67,9 @@ class Scheduler {
 
   // --- Requests (scheduler.cc) ---
 
-  // The request must be valid, and its handle greater than all earlier ones.
-  void Add(RequestHandle handle, Request request);
+  // The request must be valid, and its handle greater than all earlier ones. If it has a grammar,
+  // `cursors` has an element for each choice, which is past that choice's resumed tokens.
+  void Add(RequestHandle handle, Request request, std::vector<GrammarCursor> cursors = {});
   void Abort(RequestHandle handle, absl::Status status);
 
   void BeginImport(RequestHandle handle);
@@ -118,6 +119,9 @@ class Scheduler {
   void EndRequest(RequestState& state, absl::Status outcome);
 
   // scheduler_step.cc
+  static SampleRequest NextTokenSample(RequestState& state, const Choice& choice, int row);
+  static void AddSamples(RequestState& state, const Sequence& sequence, int index, int row,
+                         std::vector<SampleRequest>& samples);
   void PlanBatch();
   bool PlanDraftRequests();
   void PlanPass();
@@ -129,6 +133,7 @@ class Scheduler {
   // scheduler_output.cc
   void TakeSamples(RequestState& state, Choice& choice, std::span<SampleResult> samples);
   void TakeDrafts(RequestState& state, Choice& choice, std::span<SampleResult> samples);
+  void TakeFailedSample(RequestState& state, Choice& choice, const SamplingPoint& point);
   void Fork(RequestState& state);
   bool ResumeChoice(RequestState& state, Choice& choice);
   void AppendToken(RequestState& state, Choice& choice, SampleResult& sample);

@@ -4,13 +4,15 @@
 // Without GenerateTask::needs_confirmation, a token is confirmed as soon as it is appended. With
 // it, the caller answers later, and may instead stop the choice at that token. The choice runs on
 // in the meantime, but whatever cannot be undone waits for the answer: counting a token in the
-// totals, publishing its KV, moving a window, changing LongRoPE's factors and ending the choice.
+// totals, publishing its KV, moving a window, changing LongRoPE's factors, ending the choice, and
+// failing at a dead end of its grammar.
 #include <algorithm>
 #include <memory>
 #include <utility>
 
 #include "common/engine/rope_factors.h"
 #include "common/engine/scheduler.h"
+#include "kernels/sampling_rules.h"
 
 namespace kvrelay {
 namespace {
@@ -19,6 +21,20 @@ namespace {
 int CountUnconfirmedIn(const RequestState& state, const Sequence& sequence, int num_tokens) {
   const int num_confirmed = sequence.size() - sequence.num_unconfirmed - state.num_input_tokens();
   return std::clamp(num_tokens - num_confirmed, 0, sequence.num_unconfirmed);
+}
+
+// The error for a grammar that leaves nothing to sample at `point`, after `num_generated` tokens.
+absl::Status DeadEndError(SamplingPoint point, int num_generated, int vocab_size) {
+  point.banned = {};
+  if (!IsDeadEnd(point, vocab_size)) {
+    return InvalidArgument("after ", num_generated,
+                           " tokens of output the grammar allows only stop tokens, which "
+                           "min_tokens forbids; lower min_tokens, or allow longer output");
+  }
+  return InvalidArgument(
+      "after ", num_generated,
+      " tokens of output the grammar allows no token; unset ignore_eos if it is set, or else "
+      "change the grammar to one that the model's tokens can spell");
 }
 
 }  // namespace
@@ -40,6 +56,7 @@ void Scheduler::TakeSamples(RequestState& state, Choice& choice, std::span<Sampl
 
   Fork(state);
   for (Choice& each : state.choices) {
+    if (state.has_ended()) return;  // An earlier choice has failed.
     if (!ResumeChoice(state, each)) AppendToken(state, each, samples[each.sequence.choice]);
   }
   Timing& timing = state.update.timing;
@@ -54,6 +71,10 @@ void Scheduler::TakeDrafts(RequestState& state, Choice& choice, std::span<Sample
   Sequence& sequence = choice.sequence;
   for (SampleResult& sample : samples) {
     if (!sequence.table || !sequence.wants_logits || sequence.is_paused) break;
+    if (!sample.token) {
+      TakeFailedSample(state, choice, NextTokenSample(state, choice, /*row=*/0).point);
+      break;
+    }
     state.update.tokens.back().is_accepted_draft = true;
     ++state.update.usage.num_accepted_draft_tokens;
     if (choice.unconfirmed.empty()) {
@@ -61,11 +82,26 @@ void Scheduler::TakeDrafts(RequestState& state, Choice& choice, std::span<Sample
     } else {
       choice.unconfirmed.back().is_accepted_draft = true;
     }
-    if (!sample.token) return Abort(state.handle(), LogitsNotFinite(sequence.size() - 1));
     Advance(sequence, 1);
     AppendToken(state, choice, sample);
   }
   if (sequence.table) sequence.table->Truncate(sequence.num_slots());
+}
+
+// The sample at `point` came back without a token. That fails the request, unless it is a dead end
+// that the caller may still stop short of. The choice then pauses, and if the caller confirms all
+// its tokens, it runs into the dead end again.
+void Scheduler::TakeFailedSample(RequestState& state, Choice& choice, const SamplingPoint& point) {
+  const int num_tokens = std::ssize(point.tokens);
+  if (!IsDeadEnd(point, limits_.vocab_size)) {
+    Abort(state.handle(), LogitsNotFinite(num_tokens - 1));
+  } else if (choice.sequence.num_unconfirmed == 0) {
+    Abort(state.handle(),
+          DeadEndError(point, num_tokens - state.num_input_tokens(), limits_.vocab_size));
+  } else {
+    choice.is_at_dead_end = true;
+    Settle(state, choice);
+  }
 }
 
 void Scheduler::Fork(RequestState& state) {
@@ -87,6 +123,7 @@ void Scheduler::Fork(RequestState& state) {
     choice.sequence.table->Expect(std::min(max_tokens, limits_.max_tokens()));
     choice.unconfirmed.reserve(task.needs_confirmation ? task.max_unconfirmed_tokens : 1);
   }
+  for (GrammarCursor& cursor : state.cursors) cursor.Reserve();
 }
 
 // Appends the tokens that the caller already has of this choice, and returns whether there are any.
@@ -107,6 +144,11 @@ bool Scheduler::ResumeChoice(RequestState& state, Choice& choice) {
 void Scheduler::AppendToken(RequestState& state, Choice& choice, SampleResult& sample) {
   const GenerateTask& task = *state.request.generate();
   Sequence& sequence = choice.sequence;
+  GrammarCursor* const grammar = state.CursorOf(sequence.choice);
+  if (grammar && !grammar->Append(*sample.token)) {
+    return Abort(state.handle(), Error(absl::StatusCode::kInternal, "the grammar rejected token ",
+                                       *sample.token, ", which its own mask had allowed"));
+  }
   sequence.tokens.push_back(*sample.token);
   ++sequence.num_unconfirmed;
   UnconfirmedToken& token = choice.unconfirmed.emplace_back();
@@ -144,7 +186,8 @@ void Scheduler::Settle(RequestState& state, Choice& choice) {
                                   SwitchFactors(sequence, limits_.original_context).has_value();
   if (sequence.num_unconfirmed > 0) {
     sequence.is_paused =
-        choice.has_final_token || needs_long_factors || sequence.size() > sequence.horizon ||
+        choice.has_final_token || choice.is_at_dead_end || needs_long_factors ||
+        sequence.size() > sequence.horizon ||
         sequence.num_unconfirmed >= state.request.generate()->max_unconfirmed_tokens;
     return;
   }

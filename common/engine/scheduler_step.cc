@@ -5,10 +5,9 @@
 #include "common/engine/scheduler.h"
 
 namespace kvrelay {
-namespace {
 
 // How the next token of a generating choice is to be sampled from the logits in `row`.
-SampleRequest NextTokenSample(const RequestState& state, const Choice& choice, int row) {
+SampleRequest Scheduler::NextTokenSample(RequestState& state, const Choice& choice, int row) {
   const GenerateTask& task = *state.request.generate();
   const Sequence& sequence = choice.sequence;
   SamplingPoint point{.choice = sequence.choice,
@@ -19,12 +18,15 @@ SampleRequest NextTokenSample(const RequestState& state, const Choice& choice, i
   if (sequence.size() - state.num_input_tokens() < task.stop.min_tokens) {
     point.banned = task.stop.tokens;
   }
+  if (GrammarCursor* grammar = state.CursorOf(sequence.choice); grammar && state.is_forked) {
+    point.allowed = grammar->Mask();
+  }
   return {row, &task.sampling, point, task.num_logprobs};
 }
 
 // Adds the samples to be taken from `row`, which holds the logits of the token at `index`.
-void AddSamples(const RequestState& state, const Sequence& sequence, int index, int row,
-                std::vector<SampleRequest>& samples) {
+void Scheduler::AddSamples(RequestState& state, const Sequence& sequence, int index, int row,
+                           std::vector<SampleRequest>& samples) {
   const GenerateTask* const task = state.request.generate();
   if (index + 1 < sequence.size()) {
     // The next token is the input's own, so only its logprobs are wanted.
@@ -34,14 +36,22 @@ void AddSamples(const RequestState& state, const Sequence& sequence, int index, 
     const SamplingPoint point{.tokens = std::span(sequence.tokens).first(index + 1)};
     samples.push_back({row, &greedy, point, num_logprobs, sequence.tokens[index + 1]});
   } else if (sequence.wants_logits) {
-    // The first token of every choice is sampled from the prompt's logits.
     SampleRequest sample = NextTokenSample(state, state.choices[sequence.choice], row);
-    const int end = state.is_forked ? sequence.choice + 1 : task->num_choices;
-    for (; sample.point.choice < end; ++sample.point.choice) samples.push_back(sample);
+    if (state.is_forked) return samples.push_back(sample);
+
+    // The first token of every choice is sampled from the prompt's logits, under the same mask. The
+    // sample of a choice that is resumed goes unused, and its cursor is no longer at the start.
+    std::span<const uint32_t> first_mask;
+    for (int choice = 0; choice < task->num_choices; ++choice) {
+      const bool is_masked =
+          task->grammar && (task->resumed.empty() || task->resumed[choice].tokens.empty());
+      if (is_masked && first_mask.empty()) first_mask = state.cursors[choice].Mask();
+      sample.point.choice = choice;
+      sample.point.allowed = is_masked ? first_mask : std::span<const uint32_t>();
+      samples.push_back(sample);
+    }
   }
 }
-
-}  // namespace
 
 const StepPlan& Scheduler::Schedule() {
   plan_.draft_requests.clear();
@@ -89,7 +99,7 @@ bool Scheduler::PlanDraftRequests() {
   drafted_work_.clear();
   for (Work& work : batch_.work) {
     Sequence& sequence = *work.sequence;
-    const RequestState& state = requests_.at(sequence.request);
+    RequestState& state = requests_.at(sequence.request);
     if (!state.is_forked || !sequence.wants_logits || sequence.num_missing() != 1) continue;
     const int num_generated = sequence.size() - state.num_input_tokens();
     const int max_tokens_after = state.request.generate()->stop.max_tokens - num_generated - 1;
@@ -102,7 +112,8 @@ bool Scheduler::PlanDraftRequests() {
         .max_tokens_after = max_tokens_after,
         .max_nodes = std::min({max_drafts_, max_tokens_after, sequence.horizon - sequence.size(),
                                limits_.max_tokens() - sequence.table->num_tokens()}),
-        .tenant = sequence.tenant});
+        .tenant = sequence.tenant,
+        .grammar = state.CursorOf(sequence.choice)});
     if (sequence.window) request.window_capacity = sequence.window->capacity();
     drafted_work_.push_back(&work);
   }
@@ -124,7 +135,7 @@ void Scheduler::ReserveDrafts(std::span<const DraftTree> trees) {
 void Scheduler::PlanPass() {
   int row = 0;
   for (const auto& [sequence, num_tokens, drafts] : batch_.work) {
-    const RequestState& state = requests_.at(sequence->request);
+    RequestState& state = requests_.at(sequence->request);
     SequenceInput& input = plan_.sequences.emplace_back(SequenceInput{
         .tokens = std::span(sequence->tokens).subspan(sequence->num_computed, num_tokens),
         .first_index = sequence->num_computed,
@@ -144,6 +155,7 @@ void Scheduler::PlanPass() {
       input.draft_id = sequence->draft_id;
       input.num_banned_samples =
           state.request.generate()->stop.min_tokens - (end - state.num_input_tokens());
+      input.grammar = state.CursorOf(sequence->choice);
       row += drafts->size();
     }
     if (sequence->state == SequenceState::kExporting) {
@@ -179,14 +191,17 @@ void Scheduler::TakePassOutput(StepOutput& output) {
     const SequenceInput& input = plan_.sequences[i];
     RequestState& state = requests_.at(sequence->request);
     const auto samples = std::span(output.samples).subspan(input.first_sample, input.num_samples);
-    for (int k = 0; k < input.num_samples; ++k) {
-      if (samples[k].token) continue;
-      const int position = std::ssize(plan_.samples[input.first_sample + k].point.tokens) - 1;
-      Abort(state.handle(), LogitsNotFinite(position));
-    }
     if (state.has_ended()) continue;  // Perhaps an earlier choice of this pass has failed.
 
     Choice& choice = state.choices[sequence->choice];
+    const auto failed =
+        std::ranges::find_if(samples, [](const SampleResult& sample) { return !sample.token; });
+    if (failed != samples.end()) {
+      TakeFailedSample(state, choice,
+                       plan_.samples[input.first_sample + (failed - samples.begin())].point);
+      if (drafts && sequence->table) sequence->table->Truncate(sequence->num_wanted_slots());
+      continue;
+    }
     Advance(*sequence, num_tokens);
     TakeSamples(state, choice, samples);
     if (drafts) TakeDrafts(state, choice, output.samples_after_drafts[i]);

@@ -17,7 +17,7 @@
 namespace kvrelay {
 
 // Does a step's work on the device: it moves KV, proposes drafts, runs the model and samples. It
-// decides nothing about sequences or pages, and changes nothing that its input points to.
+// decides nothing about sequences or pages, and leaves all that its input points to as it was.
 // Not thread-safe: it belongs to the engine thread.
 class ModelRunner {
  public:

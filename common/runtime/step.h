@@ -42,6 +42,9 @@ struct SequenceInput {
   DraftId draft_id = kNoDraftId;
   // With drafts: min_tokens bans the stop tokens for this many of the sequence's next tokens.
   int num_banned_samples = 0;
+  // With drafts: the sequence's place in its grammar, or null. It gives the mask that follows each
+  // accepted draft, and the runner leaves it where it is.
+  GrammarCursor* grammar = nullptr;
 };
 
 // The runner works through these fields in order, and any of them may be empty. What they point to
@@ -76,7 +79,8 @@ struct StepOutput {
   Duration elapsed{};  // The pass took this long, with its drafting and sampling.
 };
 
-// The error for a sample that came back without a token. `position` is that of its logits.
+// The error for a sample that came back without a token, unless its point is a dead end of a
+// grammar. `position` is that of its logits.
 inline absl::Status LogitsNotFinite(int64_t position) {
   return Error(absl::StatusCode::kInternal, "the model's logits at position ", position,
                " are not finite; if a key or value was beyond f16's range, use --kv-dtype bf16 on "

@@ -18,6 +18,7 @@ class CudaSampler final : public Sampler {
       : vocab_size_(vocab_size), stream_(stream), uploader_(uploader) {
     pending_.reserve(kMaxRequests);
     adjustments_.reserve(max_adjustments_);
+    masks_.reserve(kMaxRequests * num_mask_words_);
   }
 
   void Sample(Rows logits, std::span<const SampleRequest> requests,
@@ -29,17 +30,21 @@ class CudaSampler final : public Sampler {
           adjustments_.size() + changes.size() > max_adjustments_) {
         results = Flush(logits, results);
       }
-      pending_.push_back({.row = request.row,
-                          .first_adjustment = static_cast<int32_t>(adjustments_.size()),
-                          .num_adjustments = static_cast<int32_t>(changes.size()),
-                          .num_logprobs = std::min(request.num_logprobs.value_or(-1), vocab_size_),
-                          .given = request.given.value_or(-1),
-                          .top_k = params.top_k,
-                          .top_p = params.top_p,
-                          .min_p = params.min_p,
-                          .temperature = params.temperature,
-                          .uniform = KeyedUniform(params, request.point)});
+      const std::span<const uint32_t> mask = request.point.allowed;
+      pending_.push_back(
+          {.row = request.row,
+           .first_adjustment = static_cast<int32_t>(adjustments_.size()),
+           .num_adjustments = static_cast<int32_t>(changes.size()),
+           .first_mask_word = mask.empty() ? -1 : static_cast<int32_t>(masks_.size()),
+           .num_logprobs = std::min(request.num_logprobs.value_or(-1), vocab_size_),
+           .given = request.given.value_or(-1),
+           .top_k = params.top_k,
+           .top_p = params.top_p,
+           .min_p = params.min_p,
+           .temperature = params.temperature,
+           .uniform = KeyedUniform(params, request.point)});
       adjustments_.insert(adjustments_.end(), changes.begin(), changes.end());
+      if (!mask.empty()) masks_.insert(masks_.end(), mask.data(), mask.data() + num_mask_words_);
     }
     if (!pending_.empty()) Flush(logits, results);
   }
@@ -53,6 +58,7 @@ class CudaSampler final : public Sampler {
          uploader_.Send<DeviceSampleRequest>(pending_,
                                              device_requests_.data<DeviceSampleRequest>()),
          uploader_.Send<Adjustment>(adjustments_, device_adjustments_.data<Adjustment>()),
+         uploader_.Send<uint32_t>(masks_, device_masks_.data<uint32_t>()),
          {scores_.data<float>(), count, vocab_size_, stride_},
          device_results_.data<DeviceSampleResult>()},
         stream_);
@@ -70,6 +76,7 @@ class CudaSampler final : public Sampler {
     }
     pending_.clear();
     adjustments_.clear();
+    masks_.clear();
     return results.subspan(count);
   }
 
@@ -78,14 +85,18 @@ class CudaSampler final : public Sampler {
   Uploader& uploader_;
   const int64_t stride_ = RoundUp(vocab_size_, kAccessBytes);
   const size_t max_adjustments_ = std::max(vocab_size_, kMinAdjustments);
+  const size_t num_mask_words_ = NumMaskWords(vocab_size_);
 
   Adjustments rules_;
   std::vector<DeviceSampleRequest> pending_;
   std::vector<Adjustment> adjustments_;
+  std::vector<uint32_t> masks_;
   const Memory device_requests_ =
       Memory::OnDevice(kMaxRequests * sizeof(DeviceSampleRequest), stream_);
   const Memory device_adjustments_ =
       Memory::OnDevice(max_adjustments_ * sizeof(Adjustment), stream_);
+  const Memory device_masks_ =
+      Memory::OnDevice(kMaxRequests * num_mask_words_ * sizeof(uint32_t), stream_);
   const Memory scores_ = Memory::OnDevice(kMaxRequests * stride_ * sizeof(float), stream_);
   const Memory device_results_ =
       Memory::OnDevice(kMaxRequests * sizeof(DeviceSampleResult), stream_);

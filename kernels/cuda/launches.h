@@ -211,8 +211,9 @@ struct DeviceSampleRequest {
   int32_t row;
   int32_t first_adjustment;
   int32_t num_adjustments;
-  int32_t num_logprobs;  // negative if not even the sampled token's is wanted
-  int32_t given;         // negative if there is none
+  int32_t first_mask_word;  // negative if there is no mask
+  int32_t num_logprobs;     // negative if not even the sampled token's is wanted
+  int32_t given;            // negative if there is none
   int32_t top_k;
   float top_p;
   float min_p;
@@ -221,7 +222,7 @@ struct DeviceSampleRequest {
 };
 
 struct DeviceSampleResult {
-  TokenLogprob sampled;  // its token is negative if a logit is not finite
+  TokenLogprob sampled;  // its token is negative if a logit is not finite, or at a dead end
   TokenLogprob top[kMaxLogprobs];
 };
 
@@ -229,6 +230,7 @@ struct SamplingView {
   Rows logits;
   const DeviceSampleRequest* requests = nullptr;
   const Adjustment* adjustments = nullptr;
+  const uint32_t* masks = nullptr;
   Rows scores;  // scratch, with a row for each request
   DeviceSampleResult* results = nullptr;
 };

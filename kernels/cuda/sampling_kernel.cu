@@ -111,16 +111,27 @@ struct Scores {
   }
 };
 
+// The mask's bits for `token` and the rest of its word, from the lowest bit up.
+__device__ uint32_t AllowedFrom(const SamplingView& view, const DeviceSampleRequest& request,
+                                int token) {
+  if (request.first_mask_word < 0) return ~0U;
+  return view.masks[request.first_mask_word + token / kMaskWordBits] >> token % kMaskWordBits;
+}
+
+// Applies the request's mask and its adjustments.
 __device__ Scores Adjust(const SamplingView& view, const DeviceSampleRequest& request,
                          const Scores& logits) {
   float* const scores = view.scores.row(static_cast<int>(blockIdx.x));
   for (int first = Thread() * kEight; first < logits.size; first += kThreads * kEight) {
-    StoreEight(LoadEight(logits.values + first, logits.size - first), scores + first,
-               logits.size - first);
+    const Eight eight = LoadEight(logits.values + first, logits.size - first);
+    const uint32_t allowed = AllowedFrom(view, request, first);
+    StoreEight(EightOf([&](int i) { return (allowed >> i & 1) != 0 ? eight.at[i] : -INFINITY; }),
+               scores + first, logits.size - first);
   }
   SyncBlock();
   for (int i = Thread(); i < request.num_adjustments; i += kThreads) {
     const Adjustment each = view.adjustments[request.first_adjustment + i];
+    if ((AllowedFrom(view, request, each.token) & 1) == 0) continue;
     scores[each.token] = each.Apply(logits.values[each.token]);
   }
   SyncBlock();
@@ -128,8 +139,9 @@ __device__ Scores Adjust(const SamplingView& view, const DeviceSampleRequest& re
 }
 
 __device__ int Pick(const Scores& scores, Rank best, const DeviceSampleRequest& request) {
-  if (request.given >= 0) return request.given;
   const float best_score = scores.values[TokenOf(best)];
+  if (request.first_mask_word >= 0 && best_score == -INFINITY) return -1;
+  if (request.given >= 0) return request.given;
   if (request.temperature == 0 || best_score == -INFINITY) return TokenOf(best);
   const auto weight_of = [&](float score) {
     return expf((score - best_score) / request.temperature);
@@ -172,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) Sample(SamplingView view) {
       logits.Count(0, [](float logit) { return IsFinite(logit) ? 0.0F : 1.0F; }).measure;
   int token = -1;
   if (poison == 0) {
-    const bool adjusts = request.num_adjustments > 0;
+    const bool adjusts = request.num_adjustments > 0 || request.first_mask_word >= 0;
     const Scores scores = adjusts ? Adjust(view, request, logits) : logits;
     token = Pick(scores, adjusts ? scores.BestBelow(kAboveAll) : best, request);
   }

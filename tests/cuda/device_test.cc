@@ -43,7 +43,7 @@ class DeviceTest : public BackendTest {
   }
 };
 
-TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterAndPenalty) {
+TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterPenaltyAndMask) {
   for (const auto& [vocab_size, num_draws] : {std::pair{1, 2}, {7, 20}, {1000, 140}, {50257, 12}}) {
     std::vector<float> logits = Noise(3 * vocab_size, 6);
     for (int i = 0; i < vocab_size; ++i) logits[i] = std::round(logits[i]);  // ties, and both zeros
@@ -52,6 +52,11 @@ TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterAndPenalty) {
     const auto one_of = [&](std::vector<float> values) {
       return values[Below(std::ssize(values))];
     };
+    // They allow nothing, one token, about half of the tokens, and all.
+    std::vector<std::vector<uint32_t>> masks(4, std::vector<uint32_t>(NumMaskWords(vocab_size)));
+    masks[1][tokens[0] / 32] = 1U << tokens[0] % 32;
+    for (uint32_t& word : masks[2]) word = random_();
+    std::ranges::fill(masks[3], ~0U);
     std::vector<SamplingParams> params(num_draws);
     std::vector<SampleRequest> draws;
     for (SamplingParams& each : params) {
@@ -69,6 +74,7 @@ TEST_P(DeviceTest, DrawsTheHostsTokensUnderEveryFilterAndPenalty) {
       draws.push_back({Below(3), &each, point,
                        Below(4) == 0 ? std::optional(Below(kMaxLogprobs + 1)) : std::nullopt});
       if (Below(9) == 0) draws.back().given = Below(vocab_size);
+      if (Below(2) == 0) draws.back().point.allowed = masks[Below(2) == 0 ? 2 : Below(4)];
     }
     ExpectTheHostsDraws(logits, vocab_size, draws);
   }

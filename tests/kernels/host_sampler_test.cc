@@ -2,8 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <limits>
+#include <random>
 
 namespace kvrelay {
 namespace {
@@ -12,12 +14,13 @@ namespace {
 const std::vector<float> kLogits = {std::log(0.1f) + 9, std::log(0.4f) + 9, std::log(0.05f) + 9,
                                     std::log(0.3f) + 9, std::log(0.15f) + 9};
 
-void ExpectShares(SamplingParams params, std::vector<double> weights) {
+void ExpectShares(SamplingParams params, std::vector<double> weights,
+                  const SamplingPoint& point = {}) {
   constexpr int kDraws = 20'000;
   HostSampler sampler;
   std::vector<double> shares(kLogits.size());
   for (params.seed = 0; params.seed < kDraws; ++params.seed) {
-    shares[*sampler.Pick(kLogits, params, {})] += 1.0 / kDraws;
+    shares[*sampler.Pick(kLogits, params, point)] += 1.0 / kDraws;
   }
   double total = 0;
   for (const double weight : weights) total += weight;
@@ -114,6 +117,61 @@ TEST(HostSamplerTest, ABannedTokenIsNeverDrawn) {
   const std::vector<int32_t> banned = {0, 1, 3, 4};
   const SamplingParams params{.temperature = 1e30f, .logit_bias = {{1, 100}}};
   EXPECT_EQ(*HostSampler().Pick(kLogits, params, {.banned = banned}), 2);
+}
+
+TEST(HostSamplerTest, AMaskAppliesBeforeEveryFilterAndWinsOverABias) {
+  const uint32_t mask = 0b10101;
+  const SamplingPoint point{.allowed = {&mask, 1}};
+  ExpectShares({.logit_bias = {{1, 100}}}, {10, 0, 5, 0, 15}, point);
+  ExpectShares({.temperature = 0}, {0, 0, 0, 0, 1}, point);
+  ExpectShares({.top_k = 2}, {10, 0, 0, 0, 15}, point);
+  ExpectShares({.top_p = 0.6f}, {10, 0, 0, 0, 15}, point);
+  ExpectShares({.min_p = 0.5f}, {10, 0, 0, 0, 15}, point);
+}
+
+TEST(HostSamplerTest, AMaskDrawsWhatBanningTheOtherTokensWouldAtEverySize) {
+  std::mt19937 random(1);
+  HostSampler sampler;
+  for (int vocab_size = 1; vocab_size < 200; ++vocab_size) {
+    std::vector<float> logits(vocab_size);
+    for (float& logit : logits) logit = static_cast<float>(random() % 50) / 10 - 9;
+    std::vector<uint32_t> mask((vocab_size + 31) / 32);
+    for (uint32_t& word : mask) word = std::array<uint64_t, 3>{0, ~0U, random()}[random() % 3];
+    std::vector<int32_t> banned;
+    for (int32_t token = 0; token < vocab_size; ++token) {
+      if ((mask[token / 32] & 1U << token % 32) == 0) banned.push_back(token);
+    }
+    const bool allows_none = std::ssize(banned) == vocab_size;
+    EXPECT_EQ(IsDeadEnd({.allowed = mask}, vocab_size), allows_none);
+    for (const SamplingParams& params : {SamplingParams{.temperature = 0},
+                                         {.min_p = 0.1f, .seed = random()},
+                                         {.logit_bias = {{vocab_size / 2, 5}}}}) {
+      EXPECT_EQ(sampler.Pick(logits, params, {.allowed = mask}),
+                allows_none ? std::nullopt : sampler.Pick(logits, params, {.banned = banned}));
+    }
+  }
+}
+
+TEST(HostSamplerTest, AMaskThatAllowsOnlyBannedTokensGivesNoToken) {
+  const uint32_t mask = 0b110;
+  const std::vector<int32_t> banned = {1, 2};
+  const SamplingPoint point{.banned = banned, .allowed = {&mask, 1}};
+  EXPECT_EQ(HostSampler().Pick(kLogits, {}, point), std::nullopt);
+  EXPECT_TRUE(IsDeadEnd(point, std::ssize(kLogits)));
+}
+
+TEST(HostSamplerTest, AMaskChangesNoLogprobAndHidesNoLogitThatIsNotFinite) {
+  const uint32_t mask = 0b100;
+  const SamplingParams params;
+  const SampleRequest request{0, &params, {.allowed = {&mask, 1}}, /*num_logprobs=*/1};
+  std::vector<float> logits = kLogits;
+  SampleResult result;
+  HostSampler().Sample({logits.data(), 1, 5, 5}, {&request, 1}, {&result, 1});
+  ASSERT_EQ(result.token, 2);
+  EXPECT_NEAR(result.logprobs->sampled.logprob, std::log(0.05), 1e-5);
+  EXPECT_EQ(result.logprobs->top.at(0).token, 1);
+  logits[0] = NAN;
+  EXPECT_EQ(HostSampler().Pick(logits, params, request.point), std::nullopt);
 }
 
 TEST(HostSamplerTest, LogitsThatAreNotFiniteGiveNoToken) {

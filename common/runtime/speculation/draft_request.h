@@ -10,6 +10,8 @@
 
 namespace kvrelay {
 
+class GrammarCursor;
+
 // Names the state that the drafters keep about one sequence from step to step. The caller chooses
 // it. While an id is in use, its sequence's tokens may only grow.
 using DraftId = uint64_t;
@@ -24,6 +26,8 @@ struct DraftRequest {
   Tenant tenant = kNoTenant;  // The draft model's prefix cache keeps tenants apart too.
   // The number of tokens that the model sees, if the sequence has a window.
   std::optional<int64_t> window_capacity;
+  // The sequence's place in its grammar, or null. The drafters leave it where it is.
+  GrammarCursor* grammar = nullptr;
 
   // The whole sequence so far.
   std::span<const Token> tokens() const { return sample.point.tokens; }

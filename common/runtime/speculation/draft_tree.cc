@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/runtime/speculation/grammar_cursor.h"
+
 namespace kvrelay {
 namespace {
 
@@ -61,6 +63,23 @@ void DraftTree::CopyBranches(int parent, int new_parent, std::span<const int> ra
     const int copy = out.size_++;
     (out.nodes_[copy] = nodes_[i]).parent = new_parent;
     CopyBranches(i, copy, ranked, out);
+  }
+}
+
+DraftTree DraftTree::AllowedBy(GrammarCursor& grammar) const {
+  DraftTree result;
+  CopyAllowed(kRoot, kRoot, grammar, result);
+  return result;
+}
+
+void DraftTree::CopyAllowed(int parent, int new_parent, GrammarCursor& grammar,
+                            DraftTree& out) const {
+  for (int i = parent + 1; i < size_; ++i) {
+    if (nodes_[i].parent != parent || !grammar.Try(nodes_[i].token)) continue;
+    const int copy = out.size_++;
+    (out.nodes_[copy] = nodes_[i]).parent = new_parent;
+    CopyAllowed(i, copy, grammar, out);
+    grammar.StepBack();
   }
 }
 

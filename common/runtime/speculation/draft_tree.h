@@ -9,6 +9,8 @@
 
 namespace kvrelay {
 
+class GrammarCursor;
+
 // The most drafts in one pass, for one sequence and for all of them together.
 inline constexpr int kMaxDraftTokens = kMaxTreeRows - 1;
 inline constexpr int kMaxStepDrafts = 64;
@@ -17,7 +19,7 @@ inline constexpr int kMaxStepDrafts = 64;
 // drafter defines its own kinds, by how strong the evidence for a draft is.
 class Acceptance {
  public:
-  static constexpr int kNumKinds = 8;
+  static constexpr int kNumKinds = 9;
   using Rates = std::array<float, kNumKinds>;
 
   // The rates start at `expected`, and then follow about the last `memory` drafts of each kind.
@@ -60,11 +62,15 @@ class DraftTree {
   // best path then lies in consecutive rows, so its KV needs no moving if it is accepted.
   DraftTree Likeliest(int count) const;
 
+  // Returns, in depth-first order, the nodes whose whole path the grammar allows.
+  DraftTree AllowedBy(GrammarCursor& grammar) const;
+
   // Records, for each node whose parent was right, whether the tokens that `followed` match it.
   void Judge(std::span<const Token> followed, Acceptance& acceptance) const;
 
  private:
   void CopyBranches(int parent, int new_parent, std::span<const int> ranked, DraftTree& out) const;
+  void CopyAllowed(int parent, int new_parent, GrammarCursor& grammar, DraftTree& out) const;
 
   std::array<Node, kCapacity> nodes_{};
   int size_ = 0;

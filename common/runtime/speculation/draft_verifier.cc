@@ -3,6 +3,8 @@
 #include <span>
 #include <utility>
 
+#include "common/runtime/speculation/grammar_cursor.h"
+
 namespace kvrelay {
 
 void DraftVerifier::Verify(const StepInput& input, Rows logits, Speculator& speculator,
@@ -34,6 +36,7 @@ void DraftVerifier::Verify(const StepInput& input, Rows logits, Speculator& spec
 
   for (const Walk& walk : walks_) {
     CompactKv(walk);
+    if (walk.sequence->grammar) walk.sequence->grammar->EndTrial();
     // The caller may keep fewer of the new tokens.
     walk.tokens->resize(walk.root_sample->point.tokens.size());
   }
@@ -45,7 +48,8 @@ void DraftVerifier::StepDown(Walk& walk) {
   if (!walk.sampled) return;
   const int parent = walk.depth == 0 ? DraftTree::kRoot : walk.path[walk.depth - 1];
   const std::optional<int> child = walk.sequence->drafts->Child(parent, *walk.sampled);
-  if (!child) {
+  GrammarCursor* const grammar = walk.sequence->grammar;
+  if (!child || (grammar && !grammar->Try(*walk.sampled))) {
     walk.sampled.reset();
     return;
   }
@@ -54,6 +58,7 @@ void DraftVerifier::StepDown(Walk& walk) {
   SampleRequest& sample = samples_.emplace_back(*walk.root_sample);
   sample.row += 1 + *child;
   sample.point.tokens = *walk.tokens;
+  if (grammar) sample.point.allowed = grammar->TrialMask();
   if (walk.depth >= walk.sequence->num_banned_samples) sample.point.banned = {};
 }
 

@@ -3,12 +3,18 @@
 #include <algorithm>
 #include <array>
 
+#include "common/runtime/speculation/grammar_cursor.h"
+#include "kernels/sampling_rules.h"
+
 namespace kvrelay {
 namespace {
 
 // A draft's kind is the index of the longest of these lengths that its match reaches.
-constexpr std::array<int, Acceptance::kNumKinds> kKindLengths = {1, 2, 3, 4, 6, 9, 14, 24};
-constexpr Acceptance::Rates kLookUpRates = {0.12F, 0.25F, 0.4F, 0.5F, 0.65F, 0.75F, 0.85F, 0.92F};
+constexpr std::array kKindLengths = {1, 2, 3, 4, 6, 9, 14, 24};
+// The last kind is for forced text. It is wrong only if the model spells it with other tokens.
+constexpr int kForcedKind = kKindLengths.size();
+constexpr Acceptance::Rates kLookUpRates = {0.12F, 0.25F, 0.4F,  0.5F, 0.65F,
+                                            0.75F, 0.85F, 0.92F, 0.9F};
 constexpr int kLookUpMemory = 48;
 
 constexpr int kMaxMatches = 4;
@@ -67,6 +73,14 @@ int KindOf(int length) {
          1;
 }
 
+void AddForcedText(const DraftRequest& request, const Acceptance& acceptance, DraftTree& tree) {
+  std::optional<int> node = DraftTree::kRoot;
+  for (const Token token : request.grammar->GuessForced(request.max_nodes)) {
+    node = tree.Grow(*node, token, kForcedKind, acceptance);
+    if (!node) return;
+  }
+}
+
 }  // namespace
 
 void LookUpDrafts(const DraftRequest& request, DraftState& state) {
@@ -78,12 +92,13 @@ void LookUpDrafts(const DraftRequest& request, DraftState& state) {
   if (!state.look_up_acceptance) state.look_up_acceptance.emplace(kLookUpRates, kLookUpMemory);
   Acceptance& acceptance = *state.look_up_acceptance;
   state.looked_up.Renew(request.tokens(), acceptance);
+  if (request.grammar) AddForcedText(request, acceptance, state.looked_up.tree);
 
   for (const Match match : FindMatches(tokens)) {
     std::optional<int> node = DraftTree::kRoot;
     for (int depth = 0; match.length > 0 && node && depth < request.max_nodes; ++depth) {
       const Token token = Following(tokens, match, depth);
-      if (token == kNoToken) break;
+      if (token == kNoToken || (depth == 0 && !MaskAllows(request.sample.point, token))) break;
       node = state.looked_up.tree.Grow(*node, token, KindOf(match.length + depth), acceptance);
     }
   }

@@ -5,6 +5,9 @@
 #include <limits>
 #include <utility>
 
+#include "common/runtime/speculation/grammar_cursor.h"
+#include "kernels/sampling_rules.h"
+
 namespace kvrelay {
 namespace {
 
@@ -151,6 +154,15 @@ double ModelDrafter::ExpectedSaving(const StepCosts& costs, int num_chains, int 
 void ModelDrafter::Propose(std::span<const DraftTarget> targets, int num_rows,
                            const StepCosts* costs) {
   for (const DraftTarget& target : targets) Learn(target);
+  Draft(targets, num_rows, costs);
+  for (const DraftTarget& target : targets) {
+    if (target.request->grammar) target.request->grammar->EndTrial();
+  }
+}
+
+// Each chain is also a trial in its sequence's grammar, which is left for the caller to end.
+void ModelDrafter::Draft(std::span<const DraftTarget> targets, int num_rows,
+                         const StepCosts* costs) {
   if (targets.empty() || (costs && costs->plain_seconds() == 0)) return;
   chains_.clear();
   num_spare_rows_ = prefill_chunk_;
@@ -218,6 +230,8 @@ void ModelDrafter::RunPass() {
     SampleRequest& sample = samples_.emplace_back(chain.request->sample);
     sample.row = std::ssize(samples_) - 1;
     sample.point.tokens = state.tokens;
+    GrammarCursor* const grammar = chain.request->grammar;
+    if (grammar && chain.depth > 0) sample.point.allowed = grammar->TrialMask();
     sample.num_logprobs = kNumLikeliest;
   }
   results_.resize(samples_.size());
@@ -225,7 +239,9 @@ void ModelDrafter::RunPass() {
 
   size_t num_left = 0;
   for (size_t next = 0; Chain & chain : chains_) {
-    if (chain.has_caught_up() && Extend(chain, results_[next++])) chains_[num_left++] = chain;
+    if (!chain.has_caught_up()) continue;
+    if (Extend(chain, samples_[next].point, results_[next])) chains_[num_left++] = chain;
+    ++next;
   }
   chains_.resize(num_left);
 
@@ -235,15 +251,17 @@ void ModelDrafter::RunPass() {
   if (num_rows >= kTimedTokens) Smooth(token_seconds_, seconds / num_rows);
 }
 
-bool ModelDrafter::Extend(Chain& chain, const SampleResult& sampled) {
+bool ModelDrafter::Extend(Chain& chain, const SamplingPoint& point, const SampleResult& sampled) {
   if (!sampled.token) return false;
   DraftState& state = *chain.state;
   const std::optional<int> node = state.modelled.tree.Grow(
       chain.tip, *sampled.token, KindOf(sampled.logprobs->sampled.logprob, false), acceptance_);
   for (const auto [token, logprob] : sampled.logprobs->top) {
+    if (!MaskAllows(point, token)) continue;
     state.modelled.tree.Grow(chain.tip, token, KindOf(logprob, true), acceptance_);
   }
-  if (!node) return false;
+  GrammarCursor* const grammar = chain.request->grammar;
+  if (!node || (grammar && !grammar->Try(*sampled.token))) return false;
   chain.tip = *node;
   chain.num_pending = 1;
   state.tokens.push_back(*sampled.token);

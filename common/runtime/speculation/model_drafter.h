@@ -14,7 +14,8 @@ namespace kvrelay {
 
 // Drafts with a small model of the same vocabulary. A draft tree is a chain of that model's
 // samples, each with the next likeliest tokens beside it. It samples with the request's own
-// parameters and random keys, so two similar models often agree at any temperature.
+// parameters and random keys, so two similar models often agree at any temperature. It
+// also samples under the masks of the request's grammar.
 //
 // The chains are only as deep as has lately saved time. While drafting saves none, the drafter
 // spends a hundredth of the time on finding out whether that has changed.
@@ -58,11 +59,12 @@ class ModelDrafter {
   void StartChain(const DraftTarget& target, double max_seconds);
   Estimate Deeper(Estimate before, const StepCosts& costs, int num_chains, double reach) const;
   double ExpectedSaving(const StepCosts& costs, int num_chains, int num_rows) const;
+  void Draft(std::span<const DraftTarget> targets, int num_rows, const StepCosts* costs);
   void DraftAll(std::span<const DraftTarget> targets);
   void Probe(std::span<const DraftTarget> targets, const StepCosts& costs);
   void DraftWhileItPays(int num_rows, const StepCosts& costs);
   void RunPass();
-  bool Extend(Chain& chain, const SampleResult& sampled);
+  bool Extend(Chain& chain, const SamplingPoint& point, const SampleResult& sampled);
 
   Model& model_;
   KvStore& store_;

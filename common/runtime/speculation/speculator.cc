@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "common/runtime/speculation/grammar_cursor.h"
 #include "common/runtime/speculation/look_up.h"
 
 namespace kvrelay {
@@ -62,7 +63,11 @@ std::span<const DraftTree> Speculator::Plan(std::span<const DraftRequest> reques
 
   counts_.assign(requests.size(), 0);
   for (const auto& [chance, request] : offers_) ++counts_[request];
-  for (size_t i = 0; i < trees_.size(); ++i) trees_[i] = trees_[i].Likeliest(counts_[i]);
+  for (size_t i = 0; i < trees_.size(); ++i) {
+    trees_[i] = trees_[i].Likeliest(counts_[i]);
+    // Asking the grammar takes time, so it sees only the drafts that would get a row.
+    if (requests[i].grammar) trees_[i] = trees_[i].AllowedBy(*requests[i].grammar);
+  }
   return trees_;
 }
 

@@ -12,7 +12,7 @@ namespace kvrelay {
 
 // Decides which drafts a decode step verifies. It takes the likeliest of the whole batch, for as
 // long as each one raises the expected tokens per second. Where look-up has little to offer, it
-// asks the draft model.
+// asks the draft model. No draft that a sequence's grammar forbids is verified.
 // Not thread-safe: it belongs to the engine thread.
 class Speculator {
  public:

@@ -5,9 +5,11 @@
 #include <functional>
 #include <random>
 
+#include "common/runtime/speculation/grammar_cursor.h"
 #include "common/runtime/speculation/look_up.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/engine/chain_model.h"
+#include "tests/common/engine/dfa_grammar.h"
 
 namespace kvrelay::test {
 namespace {
@@ -107,6 +109,27 @@ TEST(ModelDrafterTest, ItRunsDeepWhenItPaysAndNotAtAllBesideAModelThatIsQuicker)
   EXPECT_GT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/0), 2 * 300);
   EXPECT_LT(DraftPasses(/*step_seconds=*/1000, /*error_period=*/1), 400);
   EXPECT_EQ(DraftPasses(/*step_seconds=*/1e-9, /*error_period=*/0), 0);
+}
+
+TEST(SpeculatorTest, ForcedTextComesFirstAndDraftsThatTheGrammarForbidsAreLeftOut) {
+  // The grammar guesses 7, and also allows 5 6. Look-up finds 5 6 8, and 9.
+  const auto grammar = DfaGrammar::Spelling({5, 6, 10});
+  for (DfaGrammar::State& state : grammar->states) state.guess.reset();
+  grammar->states[0].next[7] = 3;
+  grammar->states[0].guess = 7;
+  const std::vector<Token> tokens = {4, 9, 0, 1, 2, 3, 4, 5, 6, 8, 0, 1, 2, 3, 4};
+  GrammarCursor cursor(grammar, ChainModel::kVocabSize);
+  DraftRequest request = RequestFor(1, tokens, /*max_nodes=*/8);
+  request.grammar = &cursor;
+  request.sample.point.allowed = cursor.Mask();
+
+  Speculator speculator(/*drafter=*/nullptr, 1, /*ignores_costs=*/true);
+  std::vector<std::pair<Token, int>> nodes;
+  for (const DraftTree::Node& node : speculator.Plan({&request, 1}, 1).front().nodes()) {
+    nodes.emplace_back(node.token, node.parent);
+  }
+  EXPECT_THAT(nodes, ElementsAre(Pair(7, -1), Pair(5, -1), Pair(6, 1)));
+  EXPECT_TRUE(cursor.Append(5)) << "the cursor has been moved";
 }
 
 TEST(LookUpTest, MatchesThatGoOnDifferentlyBecomeBranchesWithTheLongestFirst) {

@@ -4,6 +4,7 @@
 #include "common/engine/engine.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "tests/common/engine/dfa_grammar.h"
 #include "tests/support/count_allocations.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
@@ -13,6 +14,10 @@ namespace kvrelay::test {
 namespace {
 
 TEST(AllocationTest, DecodeStepsAllocateNothingOnceTheBuffersHaveGrown) {
+  const auto endless = DfaGrammar::Random(1);
+  for (DfaGrammar::State& state : endless->states) {
+    state.next[DfaGrammar::kEnd] = DfaGrammar::kForbidden;
+  }
   for (const auto& [format, confirms] :
        {std::pair(WeightFormat::kAsStored, false), {WeightFormat::kInt4, true}}) {
     const bool needs_confirmation = confirms;
@@ -27,7 +32,8 @@ TEST(AllocationTest, DecodeStepsAllocateNothingOnceTheBuffersHaveGrown) {
           .sampling = {.temperature = 2, .top_p = 0.9f, .top_k = 500, .frequency_penalty = 0.1f},
           .stop = {.max_tokens = 150},
           .num_choices = 3,
-          .needs_confirmation = needs_confirmation};
+          .needs_confirmation = needs_confirmation,
+          .grammar = needs_confirmation ? endless : nullptr};
       std::array<int, 3> num_tokens{};
       const auto confirm = [&](const RequestUpdate& update) {
         for (const OutputToken& token : update.tokens) {
