@@ -40,8 +40,8 @@ struct SamplingPoint {
   // The counts of the first `num_counted` tokens, so that penalties need not read those again.
   std::span<const TokenCount> counts = {};
   int num_counted = 0;
-  // Unless this is empty, token t may be sampled only if bit t % 32 of allowed[t / 32] is set. It is
-  // in host memory, and applies before every filter.
+  // Unless this is empty, token t may be sampled only if bit t % 32 of allowed[t / 32] is set. It
+  // is in host memory, and applies before every filter.
   std::span<const uint32_t> allowed = {};
 };
 
@@ -65,7 +65,7 @@ struct Logprobs {
 };
 
 struct SampleResult {
-  std::optional<int32_t> token;  // Absent if a logit is not finite.
+  std::optional<int32_t> token;  // Absent if a logit is not finite, or no token is allowed.
   std::optional<Logprobs> logprobs;
 };
 

@@ -22,7 +22,7 @@ constexpr int64_t kRoundingBytesPerLayer = 8 << 20;
 // An upper bound on the scratch memory that sampling, edits and transfers need beside a pool.
 int64_t OverheadBytes(int vocab_size, bool has_draft, int64_t pool_bytes) {
   const int num_models = has_draft ? 2 : 1;
-  return num_models * (int64_t{512} * vocab_size + std::min<int64_t>(pool_bytes / 32, 64 << 20)) +
+  return num_models * (int64_t{528} * vocab_size + std::min<int64_t>(pool_bytes / 32, 64 << 20)) +
          (8 << 20);
 }
 

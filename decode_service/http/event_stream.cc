@@ -236,7 +236,9 @@ std::unique_ptr<Replies> MakeEventStream(const CallPlan& plan,
 size_t HeldBytes(const GenerationUpdate& update) {
   size_t size_bytes = sizeof(update);
   for (const ChoiceStep& step : update.steps) {
-    size_bytes += sizeof(step) + step.text.size();
+    size_bytes += sizeof(step) + step.text.size() + step.reasoning.size();
+    for (const ToolCallDelta& call : step.tool_calls)
+      size_bytes += sizeof(call) + call.arguments.size();
     if (step.logprobs) size_bytes += sizeof(TokenLogprob) * step.logprobs->top.size();
   }
   return size_bytes;

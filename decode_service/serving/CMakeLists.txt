@@ -1,1 +1,1 @@
-kvrelay_library(serving DEPS kvrelay_engine kvrelay_sessions kvrelay_template)
+kvrelay_library(serving DEPS kvrelay_chat kvrelay_engine kvrelay_grammar kvrelay_sessions)

@@ -24,6 +24,10 @@ class ChoiceWriter {
   FinishReason Append(Token token, std::string& text);
 
   int num_tokens() const { return num_tokens_; }
+  // The length of the tokens' text so far, with what is held back or was cut off.
+  size_t num_fed_bytes() const { return num_fed_bytes_; }
+  // The stop string that has ended the choice, or nothing.
+  std::string_view stop_string() const { return matcher_.matched(); }
 
  private:
   // Lengths in tokens.

@@ -69,6 +69,7 @@ absl::StatusOr<CompletionBatch> MakeBatch(const BatchRequest& request, const Cal
       KVRELAY_RETURN_IF_ERROR(DropEmptyOutput(generation, vocab_size));
     }
     generation.request.input.tokens = *std::move(tokens);
+    KVRELAY_RETURN_IF_ERROR(ShapeOutput(encoder, prompt, params, generation));
   }
   if (request.echoes) {
     KVRELAY_RETURN_IF_ERROR(ValidateEchoSize(batch, params.num_logprobs.value_or(0)));

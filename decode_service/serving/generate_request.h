@@ -13,7 +13,9 @@
 #include <vector>
 
 #include "common/base/clock.h"
+#include "common/base/constraint.h"
 #include "common/base/token.h"
+#include "common/chat/reply_parser.h"
 #include "common/engine/update.h"
 #include "common/text/stop_matcher.h"
 #include "decode_service/serving/prompt.h"
@@ -46,6 +48,9 @@ struct GenerateParams {
   std::vector<std::vector<Token>> stop_sequences;
   bool ignore_eos = false;
 
+  // The form that each choice's content must have.
+  std::optional<Constraint> constraint;
+
   int num_choices = 1;
   std::optional<int> num_logprobs;
   bool skip_special_tokens = true;
@@ -77,6 +82,11 @@ struct ChoiceStep {
   std::string text;
   std::optional<Logprobs> logprobs;
   FinishReason finish_reason = FinishReason::kNone;
+  // In the answer to a chat, `text` is the content alone, and these are the rest.
+  std::string reasoning;
+  std::vector<ToolCallDelta> tool_calls;
+  // With kStop, the stop string that ended the choice, if one did.
+  std::string stop_string;
 };
 
 struct GenerationUpdate {

@@ -70,6 +70,31 @@ Generation MakeGeneration(const GenerateParams& params, const Caller& caller,
   return generation;
 }
 
+absl::Status ShapeOutput(const PromptEncoder& encoder, const Prompt& prompt,
+                         const GenerateParams& params, Generation& generation) {
+  if (!generation.request.generate()) return absl::OkStatus();
+  ReplyPlan plan{.constraint = params.constraint};
+  if (const auto* const chat = std::get_if<Chat>(&prompt)) {
+    KVRELAY_ASSIGN_OR_RETURN(
+        plan, encoder.chat_format()->PlanReply(chat->options, generation.request.input.tokens,
+                                               params.constraint));
+  }
+  generation.syntax = std::move(plan.syntax);
+  generation.constraint = std::move(plan.constraint);
+  if (!generation.constraint) return absl::OkStatus();
+
+  // A grammar may allow nothing but an end token.
+  if (params.ignore_eos || params.min_tokens > 0) {
+    return InvalidArgument(params.ignore_eos ? "ignore_eos" : "min_tokens",
+                           " cannot be combined with structured output or an enforced tool call, "
+                           "whose grammar decides where the answer ends");
+  }
+  // Nor may the model's defaults prolong the answer, or end it where the grammar is not complete.
+  generation.task().stop.min_tokens = 0;
+  generation.stop_strings = params.stop_strings.value_or(StopStrings());
+  return absl::OkStatus();
+}
+
 absl::Status ValidateStopStrings(const StopStrings& strings) {
   constexpr size_t kMaxBytes = 1024;
   if (std::ssize(strings) > kMaxStops) {

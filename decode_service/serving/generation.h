@@ -9,6 +9,7 @@
 #include "common/text/stop_matcher.h"
 #include "decode_service/serving/generate_request.h"
 #include "decode_service/serving/generation_config.h"
+#include "decode_service/serving/prompt_encoder.h"
 
 namespace kvrelay {
 
@@ -20,6 +21,10 @@ struct Generation {
   bool ignore_eos = false;
   bool skip_special_tokens = true;
   uint64_t seed = 0;  // Replies report it even if the task samples nothing.
+  // The Generator compiles this into the task's grammar.
+  std::optional<Constraint> constraint;
+  // Null if all of the output is content.
+  std::shared_ptr<const ReplySyntax> syntax;
 
   // The task must be a GenerateTask.
   GenerateTask& task() { return std::get<GenerateTask>(request.task); }
@@ -30,6 +35,10 @@ struct Generation {
 // and an absent id or seed is made up.
 Generation MakeGeneration(const GenerateParams& params, const Caller& caller,
                           const GenerationDefaults& defaults);
+
+// Sets how the output is constrained and parsed, once the input of `generation` holds `prompt`.
+absl::Status ShapeOutput(const PromptEncoder& encoder, const Prompt& prompt,
+                         const GenerateParams& params, Generation& generation);
 
 // Bounds the number of stop strings, and the length of each.
 absl::Status ValidateStopStrings(const StopStrings& strings);

@@ -17,6 +17,18 @@ namespace {
 // The engine waits if the output thread is this far behind. That thread never waits for a client.
 constexpr size_t kMaxQueuedUpdates = 512;
 
+std::vector<Token> EosTokensOf(const Engine& engine, const Tokenizer& tokenizer) {
+  std::vector<Token> tokens;
+  for (const auto source :
+       {std::span<const Token>(engine.model_info().eos_tokens), tokenizer.eos_tokens()}) {
+    for (const Token token : source) {
+      const bool can_be_sampled = token >= 0 && token < engine.limits().vocab_size;
+      if (can_be_sampled && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
 }  // namespace
 
 Generator::Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* source,
@@ -25,21 +37,12 @@ Generator::Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* sourc
       tokenizer_(tokenizer),
       source_(source),
       defaults_(std::move(defaults)),
+      eos_tokens_(EosTokensOf(engine, tokenizer)),
+      grammars_(tokenizer, engine.limits().vocab_size, eos_tokens_),
       output_thread_([this](const std::stop_token& stop) { RunOutputThread(stop); }) {
-  const auto can_be_sampled = [this](Token token) {
-    return token >= 0 && token < engine_.limits().vocab_size;
-  };
-  std::erase_if(defaults_.sampling.logit_bias,
-                [&](const auto& bias) { return !can_be_sampled(bias.first); });
-  const auto add = [&](std::span<const Token> tokens) {
-    for (const Token token : tokens) {
-      if (can_be_sampled(token) && std::ranges::count(eos_tokens_, token) == 0) {
-        eos_tokens_.push_back(token);
-      }
-    }
-  };
-  add(engine.model_info().eos_tokens);
-  add(tokenizer.eos_tokens());
+  std::erase_if(defaults_.sampling.logit_bias, [this](const auto& bias) {
+    return bias.first < 0 || bias.first >= engine_.limits().vocab_size;
+  });
 }
 
 Generator::~Generator() {
@@ -110,6 +113,39 @@ absl::StatusOr<RequestHandle> Generator::Start(Generation generation, Generation
   return handle;
 }
 
+absl::Status Generator::Launch(Generation generation, GenerationSink sink, std::stop_token cancel) {
+  if (!generation.constraint) {
+    return Start(std::move(generation), std::move(sink), std::move(cancel)).status();
+  }
+  KVRELAY_RETURN_IF_ERROR(Validate(generation));
+  const Constraint constraint = *std::exchange(generation.constraint, std::nullopt);
+  const Tenant tenant = generation.request.tenant;
+  ++num_open_;
+  grammars_.Compile(constraint, tenant,
+                    [this, generation = std::move(generation), sink = std::move(sink),
+                     cancel = std::move(cancel)](GrammarCompiler::Result grammar) mutable {
+                      StartWithGrammar(std::move(grammar), std::move(generation), std::move(sink),
+                                       std::move(cancel));
+                    });
+  return absl::OkStatus();
+}
+
+void Generator::StartWithGrammar(GrammarCompiler::Result grammar, Generation generation,
+                                 GenerationSink sink, std::stop_token cancel) {
+  // The sink is shared, because it must also hear of a generation that fails to start.
+  auto shared = std::make_shared<GenerationSink>(std::move(sink));
+  absl::Status status = grammar.status();
+  if (status.ok()) {
+    generation.task().grammar = *std::move(grammar);
+    const auto forward = [shared](GenerationUpdate update) { (*shared)(std::move(update)); };
+    status = Start(std::move(generation), forward, std::move(cancel)).status();
+  }
+  output_tasks_.Post([this, shared = std::move(shared), status] {
+    --num_open_;
+    if (!status.ok()) (*shared)({.outcome = status});
+  });
+}
+
 absl::StatusOr<GenerationUpdate> Generator::Run(Generation generation, std::stop_token cancel,
                                                 GenerationSink on_steps) {
   std::promise<GenerationUpdate> promise;
@@ -125,8 +161,7 @@ absl::StatusOr<GenerationUpdate> Generator::Run(Generation generation, std::stop
     }
     if (update.outcome) promise.set_value(std::move(update));
   };
-  KVRELAY_RETURN_IF_ERROR(
-      Start(std::move(generation), std::move(sink), std::move(cancel)).status());
+  KVRELAY_RETURN_IF_ERROR(Launch(std::move(generation), std::move(sink), std::move(cancel)));
   GenerationUpdate last = future.get();
   KVRELAY_RETURN_IF_ERROR(*last.outcome);
   return last;

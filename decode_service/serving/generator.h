@@ -10,6 +10,7 @@
 
 #include "common/base/task_queue.h"
 #include "common/engine/engine.h"
+#include "common/grammar/grammar_compiler.h"
 #include "common/text/tokenizer.h"
 #include "decode_service/serving/generation.h"
 
@@ -30,12 +31,16 @@ class Generator {
   // the length that they ask for is past kMaxReplyEntries.
   absl::Status ValidateWholeReply(std::span<const Generation> generations) const;
 
-  // Validates and queues the generation. Unless that fails, `sink` hears of every token and then,
-  // in its last call, of the outcome.
+  // Validates and queues a generation that has no constraint. Unless that fails, `sink` hears of
+  // every token and then, in its last call, of the outcome.
   absl::StatusOr<RequestHandle> Start(Generation generation, GenerationSink sink,
                                       std::stop_token cancel = {});
 
-  // Like Start(), but waits for the end and returns the last update, or its error. Only `on_steps`
+  // Like Start(), for any generation. One with a constraint is queued only when its grammar has
+  // been compiled, which this does not wait for; `sink` hears of any failure from then on.
+  absl::Status Launch(Generation generation, GenerationSink sink, std::stop_token cancel = {});
+
+  // Like Launch(), but waits for the end and returns the last update, or its error. Only `on_steps`
   // gets any steps, and it gets no outcome.
   absl::StatusOr<GenerationUpdate> Run(Generation generation, std::stop_token cancel,
                                        GenerationSink on_steps = nullptr);
@@ -48,16 +53,19 @@ class Generator {
  private:
   // Adds to a valid generation what the engine does not work out itself.
   void FillInTask(Generation& generation) const;
+  void StartWithGrammar(GrammarCompiler::Result grammar, Generation generation, GenerationSink sink,
+                        std::stop_token cancel);
   void RunOutputThread(const std::stop_token& stop);
 
   Engine& engine_;
   const Tokenizer& tokenizer_;
   KvSource* const source_;
   GenerationDefaults defaults_;
-  std::vector<Token> eos_tokens_;
+  const std::vector<Token> eos_tokens_;
   TaskQueue output_tasks_;
   std::atomic<int> num_open_ = 0;  // Generations whose outcome has not been passed on yet.
-  std::jthread output_thread_;     // Last, since it uses all of the above.
+  GrammarCompiler grammars_;
+  std::jthread output_thread_;  // Last, since it uses all of the above.
 };
 
 }  // namespace kvrelay

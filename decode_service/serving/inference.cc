@@ -7,6 +7,7 @@
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/engine/validate.h"
+#include "decode_service/serving/answer.h"
 #include "decode_service/serving/turn.h"
 
 namespace kvrelay {
@@ -41,8 +42,9 @@ absl::Status Inference::Start(const Caller& caller, const GenerateRequest& reque
   if (cancel.stop_requested()) return CallerCancelled();
   Generation generation = MakeGeneration(request.params, caller, generator_.defaults());
   KVRELAY_RETURN_IF_ERROR(SetInputWithoutSession(encoder_, request, generation.request));
+  KVRELAY_RETURN_IF_ERROR(ShapeOutput(encoder_, request.prompt, request.params, generation));
   KVRELAY_RETURN_IF_ERROR(Validate({&generation, 1}, delivery));
-  return generator_.Start(std::move(generation), std::move(sink), cancel).status();
+  return generator_.Launch(std::move(generation), std::move(sink), cancel);
 }
 
 absl::Status Inference::TakeTurn(const Caller& caller, const GenerateRequest& request,
@@ -57,13 +59,14 @@ absl::Status Inference::TakeTurn(const Caller& caller, const GenerateRequest& re
         !resumed.empty() && std::ranges::all_of(resumed, &ResumedChoice::has_finished);
     return absl::IsAlreadyExists(turn.status()) && has_all ? absl::OkStatus() : turn.status();
   }
+  KVRELAY_RETURN_IF_ERROR(ShapeOutput(encoder_, request.prompt, request.params, generation));
   KVRELAY_RETURN_IF_ERROR(Validate({&generation, 1}, delivery));
   TurnOutput output;
   const auto record = [&](GenerationUpdate update) {
     for (const auto* steps : {&update.resumed_steps, &update.steps}) {
       for (const ChoiceStep& step : *steps) {
         output.tokens.push_back(step.token);
-        output.text += step.text;
+        AddToAnswer(step, output.answer);
       }
     }
     update.session_revision = turn->revision();
@@ -92,7 +95,7 @@ void Inference::StartBatch(const CompletionBatch& batch, const BatchSink& sink,
                            const std::stop_token& cancel) const {
   for (int prompt = 0; prompt < std::ssize(batch.generations); ++prompt) {
     const absl::Status status =
-        generator_.Start(batch.generations[prompt], std::bind_front(sink, prompt), cancel).status();
+        generator_.Launch(batch.generations[prompt], std::bind_front(sink, prompt), cancel);
     if (!status.ok()) return sink(prompt, {.outcome = status});
   }
 }

@@ -212,7 +212,8 @@ class Interaction {
     KVRELAY_ASSIGN_OR_RETURN(
         const std::shared_ptr<KeptSequence> kept,
         sessions_.Load(draft, cancel_, std::nullopt, generation_.request.urgency));
-    return turn_->Commit(*kept, {output_.tokens(), output_.text()}, cancel_).status();
+    return turn_->Commit(*kept, {output_.tokens(), {"assistant", output_.text()}}, cancel_)
+        .status();
   }
 
   const PromptEncoder& encoder_;
@@ -238,6 +239,13 @@ absl::Status RunInteraction(const PromptEncoder& encoder, Generator& generator, 
         "an interaction takes no window: what that drops, an injection may need");
   }
   if (!request.params.resumed.empty()) return InvalidArgument("an interaction cannot resume");
+  const auto* const chat = std::get_if<Chat>(&request.prompt);
+  if (request.params.constraint || (chat && !chat->options.tools.empty() &&
+                                    chat->options.tool_choice.mode != ToolChoice::Mode::kNone)) {
+    return InvalidArgument(
+        "an interaction's output is plain text, so it takes no structured_output, and tools only "
+        "with the tool_choice none");
+  }
   Interaction interaction(encoder, generator, sessions,
                           MakeGeneration(request.params, caller, generator.defaults()), channel,
                           cancel);

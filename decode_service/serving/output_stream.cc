@@ -1,5 +1,7 @@
 #include "decode_service/serving/output_stream.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -13,6 +15,7 @@ OutputStream::OutputStream(Engine& engine, const Tokenizer& tokenizer, const Gen
       request_id_(generation.request.id),
       seed_(generation.seed),
       keeps_kv_(generation.request.keep == Keep::kSnapshot),
+      syntax_(generation.syntax),
       sink_(std::move(sink)) {
   const GenerateTask* const task = generation.request.generate();
   if (!task) return;
@@ -23,13 +26,20 @@ OutputStream::OutputStream(Engine& engine, const Tokenizer& tokenizer, const Gen
     choices_.push_back(
         {ChoiceWriter(tokenizer, stop_, generation.stop_strings, generation.skip_special_tokens)});
   }
+  if (!syntax_) return;
+  // A resumed stream must give its calls the same ids, and a later turn with the same seed others.
+  const std::span<const Token> prompt = generation.request.input.tokens;
+  uint64_t id_seed = XXH3_64bits_withSeed(prompt.data(), prompt.size_bytes(), seed_);
+  for (Choice& choice : choices_) choice.splitter.emplace(syntax_->NewParser(id_seed++));
 }
 
 ChoiceStep OutputStream::StepOf(int choice, Token token) {
-  auto& [writer, has_ended] = choices_[choice];
+  auto& [writer, splitter, has_ended] = choices_[choice];
   ChoiceStep step{choice, token};
   step.finish_reason = writer.Append(token, step.text);
+  step.stop_string = writer.stop_string();
   has_ended = step.finish_reason != FinishReason::kNone;
+  if (splitter) splitter->Split(writer.num_fed_bytes(), step);
   ++num_tokens_;
   return step;
 }
@@ -53,10 +63,10 @@ absl::Status OutputStream::Resume(std::span<const ResumedChoice> resumed) {
 ChoiceStep OutputStream::Write(RequestHandle handle, OutputToken& token) {
   ChoiceStep step = StepOf(token.choice, token.token);
   step.logprobs = std::move(token.logprobs);
-  const auto& [writer, has_ended] = choices_[token.choice];
+  const auto& [writer, splitter, has_ended] = choices_[token.choice];
   if (has_ended) has_written_all_ = std::ranges::all_of(choices_, &Choice::has_ended);
-  // The engine checks every other stop rule itself, so only a stop string makes these differ.
-  if (needs_confirmation_ && step.finish_reason != token.finish_reason) {
+  // The engine checks every other stop rule itself.
+  if (!step.stop_string.empty() && token.finish_reason != FinishReason::kStop) {
     engine_.StopAt(handle, token.choice, writer.num_tokens());
     return step;
   }

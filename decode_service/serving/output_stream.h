@@ -11,10 +11,12 @@
 #include "common/text/tokenizer.h"
 #include "decode_service/serving/choice_writer.h"
 #include "decode_service/serving/generation.h"
+#include "decode_service/serving/reply_splitter.h"
 
 namespace kvrelay {
 
-// The output of one generation. It gives each of the engine's tokens its text, tells the engine
+// The output of one generation. It gives each of the engine's tokens its text, splits
+// that into the parts of an answer, tells the engine
 // where a stop string ends a choice, and drops the tokens that the engine had sampled beyond that.
 // Not thread-safe.
 class OutputStream {
@@ -35,6 +37,7 @@ class OutputStream {
  private:
   struct Choice {
     ChoiceWriter writer;
+    std::optional<ReplySplitter> splitter;
     bool has_ended = false;
   };
 
@@ -45,6 +48,7 @@ class OutputStream {
   const std::string request_id_;
   const uint64_t seed_;
   const bool keeps_kv_;
+  const std::shared_ptr<const ReplySyntax> syntax_;
   GenerationSink sink_;
   StopRules stop_;
   bool needs_confirmation_ = false;

@@ -39,6 +39,8 @@ absl::StatusOr<std::shared_ptr<const PromptEncoder>> PromptEncoder::Load(
   if (encoder->chat_template_) {
     encoder->chat_tokenizer_ =
         std::make_shared<ChatTokenizer>(*encoder->tokenizer_, encoder->chat_template_->markup());
+    KVRELAY_ASSIGN_OR_RETURN(encoder->chat_format_, ChatFormat::Detect(folder, *encoder->tokenizer_,
+                                                                       *encoder->chat_template_));
   }
   return encoder;
 }
@@ -78,7 +80,7 @@ absl::StatusOr<SourcedText> PromptEncoder::RenderChat(const Chat& chat) const {
   for (size_t i = 0; i < chat.messages.size(); ++i) {
     if (chat.messages[i].role.empty()) return InvalidArgument("chat.messages[", i, "] has no role");
   }
-  if (chat_template_) return chat_template_->Render(chat.messages, chat.options);
+  if (chat_format_) return chat_format_->Render(chat.messages, chat.options);
   return Error(absl::StatusCode::kFailedPrecondition,
                "this model has no chat template; send the prompt as text or as token ids");
 }

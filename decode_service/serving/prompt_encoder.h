@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/chat/chat_format.h"
 #include "common/engine/limits.h"
 #include "common/engine/request.h"
 #include "common/text/chat_tokenizer.h"
@@ -72,6 +73,8 @@ class PromptEncoder {
 
   const Tokenizer& tokenizer() const { return *tokenizer_; }
   bool has_chat_template() const { return chat_template_ != nullptr; }
+  // Null if the model has no template.
+  const ChatFormat* chat_format() const { return chat_format_.get(); }
 
  private:
   using Position = ChatTokenizer::Position;
@@ -91,9 +94,10 @@ class PromptEncoder {
       absl::FunctionRef<absl::StatusOr<std::vector<Token>>(int max_tokens)> encode) const;
 
   std::shared_ptr<const Tokenizer> tokenizer_;
-  // Both are null if the model has no template.
+  // All three are null if the model has no template.
   std::shared_ptr<const ChatTemplate> chat_template_;
   std::shared_ptr<const ChatTokenizer> chat_tokenizer_;
+  std::shared_ptr<const ChatFormat> chat_format_;
   std::optional<EngineLimits> limits_;
 };
 

@@ -207,13 +207,14 @@ void SessionChat::AddAnswer(const Answer& answer, std::span<const Token> tokens,
   }
   const Tokenizer& tokenizer = encoder_.tokenizer();
   const std::span<const Token> written = tokens.subspan(answer.content_begin);
-  std::string text = output.text;
+  std::string text = output.answer.content;
   if (written.size() != output.tokens.size()) {
     // The answer is not the output alone, so it is read from its tokens, less the text at their end
     // that stopped the output.
     const std::string generated =
         ToValidUtf8(TokenText(tokenizer, output.tokens, skip_special_tokens).bytes());
-    const size_t num_stop_bytes = generated.size() - std::min(generated.size(), output.text.size());
+    const size_t num_stop_bytes =
+        generated.size() - std::min(generated.size(), output.answer.content.size());
     text = TextOf(answer, tokens, skip_special_tokens);
     text.resize(text.size() - std::min(text.size(), num_stop_bytes));
     text = ToValidUtf8(text);

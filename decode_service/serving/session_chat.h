@@ -16,7 +16,7 @@ namespace kvrelay {
 // What a turn added after its prompt. Both are empty for a turn that generates nothing.
 struct TurnOutput {
   std::vector<Token> tokens;
-  std::string text;  // As the caller got it, which is without whatever stopped it.
+  ChatMessage answer = {"assistant"};  // As the caller got it, without whatever stopped it.
 };
 
 // Takes a session's transcript through one turn: call at most one of AddMessages(), AddPlain() and
