@@ -14,7 +14,7 @@ include(cmake/Targets.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(kernels)
-foreach(folder base flags text format hub model kv runtime engine net server transfer worker)
+foreach(folder base flags text chat format hub model kv runtime engine net server transfer worker)
   add_subdirectory(common/${folder})
 endforeach()
 add_subdirectory(prefill_service)

@@ -25,6 +25,16 @@ SourcedText SourcedText::From(size_t offset) const {
   return rest;
 }
 
+SourcedText SourcedText::Before(size_t offset) const {
+  SourcedText start;
+  start.text_ = text_.substr(0, offset);
+  for (const Span& span : spans_) {
+    if (span.begin >= offset) break;
+    start.spans_.push_back({span.begin, std::min(span.end, offset), span.source});
+  }
+  return start;
+}
+
 Source SourcedText::SourceOf(size_t begin, size_t end) const {
   Source source = Source::kTemplate;
   for (auto span = FirstSpanEndingAfter(begin); span != spans_.end() && span->begin < end; ++span) {

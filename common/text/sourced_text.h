@@ -28,6 +28,9 @@ class SourcedText {
   // Returns the text from `offset` on.
   SourcedText From(size_t offset) const;
 
+  // Returns the text up to `offset`.
+  SourcedText Before(size_t offset) const;
+
   // The least trusted source of the bytes from `begin` up to `end`.
   Source SourceOf(size_t begin, size_t end) const;
 

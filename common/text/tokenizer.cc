@@ -50,6 +50,11 @@ bool Tokenizer::IsSpecial(Token token) const {
   return added != nullptr && added->special;
 }
 
+std::string_view Tokenizer::AddedSpellingOf(Token token) const {
+  const AddedToken* added = parts_->added_tokens.Find(token);
+  return added != nullptr ? std::string_view(added->spelling) : std::string_view();
+}
+
 int Tokenizer::vocab_size() const { return parts_->vocab_size; }
 
 std::span<const Token> Tokenizer::eos_tokens() const { return parts_->eos_tokens; }

@@ -43,6 +43,9 @@ class Tokenizer {
   // Whether `skip_special_tokens` skips it.
   bool IsSpecial(Token token) const;
 
+  // The spelling of an added token, or nothing for any other.
+  std::string_view AddedSpellingOf(Token token) const;
+
   // One more than the highest id, added tokens included.
   int vocab_size() const;
 

@@ -108,6 +108,12 @@ def bodies():
         yield parts({"messages": chat["messages"], "chat_template_kwargs": chat["variables"]})
 
 
+def replies():
+    cases = json.loads((DATA / "chat/expected.json").read_bytes())
+    for index, name in enumerate(sorted(cases)):
+        yield from (bytes([index, 0]) + case["text"].encode() for case in cases[name]["answers"])
+
+
 def torch_files():
     for folder in ("views", "refused"):
         yield from (path.read_bytes() for path in sorted(DATA.glob(f"torch/{folder}/*.bin")))
@@ -129,6 +135,7 @@ TARGETS = {
     "chunks": (chunks, "common/format/manifest.cc"),
     "manifest": (manifests, "decode_service/sessions/transcript.cc"),
     "openai": (bodies, "decode_service/openai/*.cc"),
+    "reply": (replies, "common/chat/*.cc"),
     "safetensors": (state_files, "common/format/safetensors.cc"),
     "state_file": (state_files, "common/state/*.cc"),
     "template": (templates, "common/text/template/*.cc"),

@@ -1,9 +1,12 @@
 #include "common/text/template/chat_template.h"
 
+#include <absl/strings/ascii.h>
+
 #include <map>
 #include <optional>
 #include <utility>
 
+#include "common/base/json_string.h"
 #include "common/base/status.h"
 #include "common/text/template/conversation.h"
 #include "common/text/template/probes.h"
@@ -28,9 +31,17 @@ absl::StatusOr<Dict> ReadVariables(Runtime& runtime, const SpecialTokens& specia
                                    const ChatOptions& options) {
   Dict variables;
   for (const auto& [name, text] : special_tokens) variables.Set(name, jinja::String{text});
-  variables.Set("add_generation_prompt", options.add_generation_prompt);
+  variables.Set("add_generation_prompt",
+                options.add_generation_prompt && !options.continue_final_message);
   variables.Set("tools", jinja::None{});
   variables.Set("documents", jinja::None{});
+  KVRELAY_RETURN_IF_ERROR(jinja::AddTools(runtime, options.tools, variables));
+  if (!options.reasoning_effort.empty()) {
+    KVRELAY_RETURN_IF_ERROR(jinja::AddVariables(
+        runtime, Cat(R"({"reasoning_effort": )", JsonString(options.reasoning_effort), "}"),
+        variables));
+    variables.Set("enable_thinking", options.reasoning_effort != "none");
+  }
   KVRELAY_RETURN_IF_ERROR(Annotate(jinja::AddVariables(runtime, options.variables_json, variables),
                                    "chat template variables"));
   return variables;
@@ -79,13 +90,14 @@ absl::StatusOr<ProbedTemplate> LoadTemplate(const TemplateFiles::Source& source,
 
 // Tries the forms of the messages until the template takes one. They share the limits of `runtime`.
 absl::StatusOr<SourcedText> RenderInAnyForm(Runtime& runtime, const ProbedTemplate& chosen,
-                                            std::span<const ChatMessage> messages, Dict variables) {
+                                            std::span<const ChatMessage> messages,
+                                            std::span<const SourcedText> contents, Dict variables) {
   // The attempt that got furthest has most likely failed for a reason other than its form.
   absl::Status failure;
   size_t most_steps = 0;
   for (const jinja::MessageForm& form : jinja::FormsFor(messages)) {
     const absl::StatusOr<jinja::Sequence> conversation =
-        ToValue(runtime, messages, chosen.support, form);
+        ToValue(runtime, messages, chosen.support, form, contents);
     if (!conversation.ok()) return failure.ok() ? conversation.status() : failure;
     variables.Set("messages", *conversation);
     const size_t steps_before = runtime.num_steps();
@@ -98,6 +110,37 @@ absl::StatusOr<SourcedText> RenderInAnyForm(Runtime& runtime, const ProbedTempla
     }
   }
   return failure;
+}
+
+// As in transformers, a message is continued by rendering it with a mark at its end, and cutting
+// the prompt there. The mark's last space reveals whether the template trims the message.
+constexpr std::string_view kEndMark = "KVRELAY_END_OF_FINAL_MESSAGE ";
+
+absl::StatusOr<SourcedText> RenderUnfinished(Runtime& runtime, const ProbedTemplate& chosen,
+                                             std::span<const ChatMessage> messages,
+                                             std::span<const SourcedText> contents,
+                                             const Dict& variables) {
+  if (messages.empty() || messages.back().content_is_null) {
+    return InvalidArgument("continue_final_message needs a last message that has content");
+  }
+  std::vector<ChatMessage> marked(messages.begin(), messages.end());
+  std::vector<SourcedText> marked_contents(contents.begin(), contents.end());
+  ChatMessage& last = marked.back();
+  (last.parts.empty() ? last.content : last.parts.back()) += kEndMark;
+  if (!contents.empty() && !contents.back().text().empty()) {
+    marked_contents.back().Append(kEndMark, Source::kClient);
+  }
+  KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt,
+                           RenderInAnyForm(runtime, chosen, marked, marked_contents, variables));
+  const std::string& text = prompt.text();
+  size_t end = text.rfind(kEndMark.substr(0, kEndMark.size() - 1));
+  if (end == std::string::npos) {
+    return InvalidArgument("continue_final_message: the chat template leaves out the last message");
+  }
+  if (text.compare(end, kEndMark.size(), kEndMark) != 0) {
+    while (end > 0 && absl::ascii_isspace(text[end - 1])) --end;
+  }
+  return prompt.Before(end);
 }
 
 }  // namespace
@@ -136,14 +179,17 @@ absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
 }
 
 absl::StatusOr<SourcedText> ChatTemplate::Render(std::span<const ChatMessage> messages,
-                                                 const ChatOptions& options) const {
+                                                 const ChatOptions& options,
+                                                 std::span<const SourcedText> contents) const {
   Runtime runtime;
   KVRELAY_ASSIGN_OR_RETURN(const Dict variables,
                            ReadVariables(runtime, parts_->special_tokens, options));
   const bool use_tools = parts_->tool_use && !variables.Find("tools")->Is<jinja::None>();
-  KVRELAY_ASSIGN_OR_RETURN(
-      SourcedText prompt, RenderInAnyForm(runtime, use_tools ? *parts_->tool_use : parts_->standard,
-                                          messages, variables));
+  const ProbedTemplate& chosen = use_tools ? *parts_->tool_use : parts_->standard;
+  KVRELAY_ASSIGN_OR_RETURN(SourcedText prompt,
+                           options.continue_final_message
+                               ? RenderUnfinished(runtime, chosen, messages, contents, variables)
+                               : RenderInAnyForm(runtime, chosen, messages, contents, variables));
   if (!options.parse_control_tokens) return prompt;
   SourcedText trusted;
   trusted.Append(prompt.text(), Source::kTemplate);

@@ -10,28 +10,9 @@
 
 #include "common/text/chat_tokenizer.h"
 #include "common/text/sourced_text.h"
+#include "common/text/template/chat.h"
 
 namespace kvrelay {
-
-struct ChatMessage {
-  std::string role;
-  std::string content;
-  // Empty, or a JSON object of more fields, such as tool_calls. The arguments of a call may be an
-  // object, or text that should be JSON.
-  std::string fields_json;
-  // The content as a list of text parts, or as null. With either, `content` is empty.
-  std::vector<std::string> parts;
-  bool content_is_null = false;
-};
-
-struct ChatOptions {
-  bool add_generation_prompt = true;
-  // Empty, or a JSON object of more variables: tools, enable_thinking and the like.
-  std::string variables_json;
-  // Treats the whole prompt as the template's own text, so that control tokens in messages take
-  // effect.
-  bool parse_control_tokens = false;
-};
 
 // Turns a conversation into a model's prompt, byte for byte as transformers does.
 // Immutable and thread-safe.
@@ -48,8 +29,11 @@ class ChatTemplate {
 
   // The prompt holds whatever BOS token the model wants, and is meant for a ChatTokenizer.
   // A conversation that the template refuses, and bad variables, give INVALID_ARGUMENT.
+  // `contents` is for callers that add markup to messages. It is empty or has a text for each
+  // message, which stands for the message's content unless it is empty.
   absl::StatusOr<SourcedText> Render(std::span<const ChatMessage> messages,
-                                     const ChatOptions& options) const;
+                                     const ChatOptions& options,
+                                     std::span<const SourcedText> contents = {}) const;
 
   const ChatMarkup& markup() const;
 

@@ -8,6 +8,7 @@
 #include "common/text/template/error.h"
 #include "common/text/template/format.h"
 #include "common/text/template/json_reader.h"
+#include "common/text/template/tool_json.h"
 #include "common/text/template/unicode.h"
 
 namespace kvrelay::jinja {
@@ -44,15 +45,26 @@ class MessageBuilder {
         form_(form),
         source_(message.role == "assistant" ? Source::kAnswer : Source::kClient) {}
 
-  Value Build(ContentSupport support) {
+  Value Build(ContentSupport support, const SourcedText* content) {
     const bool is_known = std::ranges::count(kKnownRoles, message_.role) > 0;
     Dict fields;
     fields.Set("role", NewText(message_.role, is_known ? Source::kTemplate : Source::kClient));
-    fields.Set("content",
-               BuildContent(form_.content == Content::kText ? ContentSupport::kText : support));
-    const auto more = ReadMembers(runtime_, message_.fields_json);
-    if (!more.ok()) Fail(more.status().message());
-    for (const auto& [name, value] : *more) fields.Set(name, BuildField(ExpectString(name), value));
+    if (form_.content == Content::kText) support = ContentSupport::kText;
+    fields.Set("content", content ? BuildSourced(support, *content) : BuildContent(support));
+    if (message_.name) fields.Set("name", NewText(*message_.name, Source::kClient));
+    if (message_.tool_call_id) {
+      fields.Set("tool_call_id", NewText(*message_.tool_call_id, Source::kClient));
+    }
+    if (message_.reasoning) {
+      const String reasoning = NewText(*message_.reasoning, source_);
+      fields.Set("reasoning_content", reasoning);
+      fields.Set("thinking", reasoning);
+    }
+    if (!message_.tool_calls.empty()) {
+      std::vector<Value> calls;
+      for (const ToolCall& call : message_.tool_calls) runtime_.Append(calls, BuildCall(call));
+      fields.Set("tool_calls", runtime_.NewSequence(calls));
+    }
     return runtime_.NewDict(std::move(fields));
   }
 
@@ -84,37 +96,32 @@ class MessageBuilder {
     return runtime_.NewSequence(parts);
   }
 
-  Value BuildField(std::string_view name, const Value& value) {
-    if ((name == "reasoning_content" || name == "thinking") && value.Is<String>()) {
-      return NewText(ExpectString(value), source_);
-    }
-    if (name != "tool_calls" || !value.Is<Sequence>()) return value;
-    std::vector<Value> calls;
-    for (const Value& call : ItemsOf(*value.If<Sequence>()))
-      runtime_.Append(calls, BuildCall(call));
-    return runtime_.NewSequence(calls);
+  Value BuildSourced(ContentSupport support, const SourcedText& content) {
+    if (FindInvalidUtf8(content.text())) Fail("its text is not valid UTF-8");
+    const String text = runtime_.NewString(content);
+    if (support != ContentSupport::kParts) return text;
+    Dict typed;
+    typed.Set("type", String{"text"});
+    const std::vector<Value> parts = {With(runtime_, typed, "text", text)};
+    return runtime_.NewSequence(parts);
   }
 
-  Value BuildCall(const Value& call) {
-    const Value* member = call.Is<const Dict*>() ? ExpectDict(call).Find("function") : nullptr;
-    const Dict* function = member ? member->Object<const Dict>() : nullptr;
-    if (!function) return call;
-    const Value* given = function->Find("arguments");
-    const Value arguments = BuildArguments(given ? *given : None{});
-    return With(runtime_, ExpectDict(call), "function",
-                With(runtime_, *function, "arguments", arguments));
+  Value BuildCall(const ToolCall& call) {
+    Dict function;
+    function.Set("name", NewText(call.name, Source::kClient));
+    function.Set("arguments", BuildArguments(call.arguments));
+    Dict fields;
+    if (!call.id.empty()) fields.Set("id", NewText(call.id, Source::kClient));
+    fields.Set("type", String{"function"});
+    return With(runtime_, std::move(fields), "function", runtime_.NewDict(std::move(function)));
   }
 
   // A model may have been cut off in the middle of a call, or have given no arguments at all.
-  Value BuildArguments(Value given) {
-    if (given.Is<None>() || (given.Is<String>() && StripLeft(ExpectString(given)).empty())) {
-      given = String{"{}"};
-    }
-    if (form_.arguments == ArgumentsForm::kText) {
-      return given.Is<String>() ? given : ToJson(runtime_, given, {});
-    }
-    const Value parsed =
-        given.Is<String>() ? ReadJson(runtime_, ExpectString(given)).value_or(given) : given;
+  Value BuildArguments(std::string_view text) {
+    Value given = NewText(text, Source::kClient);
+    if (StripLeft(text).empty()) given = String{"{}"};
+    if (form_.arguments == ArgumentsForm::kText) return given;
+    const Value parsed = ReadJson(runtime_, ExpectString(given)).value_or(given);
     if (form_.arguments == ArgumentsForm::kParsed || parsed.Is<const Dict*>()) return parsed;
     return With(runtime_, {}, "arguments", parsed);
   }
@@ -132,11 +139,12 @@ bool IsListOfObjects(const Value& value) {
 }
 
 absl::Status CheckVariable(std::string_view name, const Value& value) {
-  if (name == "messages" || name == "add_generation_prompt") {
+  if (name == "messages" || name == "add_generation_prompt" ||
+      (name == "continue_final_message" && IsTrue(value))) {
     return InvalidArgument("'", name, "' is a field of the request; set it there");
   }
-  // transformers acts on these itself, so passing them on would ignore them.
-  if ((name == "continue_final_message" || name == "chat_template") && IsTrue(value)) {
+  // transformers acts on this itself, so passing it on would ignore it.
+  if (name == "chat_template" && IsTrue(value)) {
     return InvalidArgument("'", name, "' is not supported; send the prompt as text instead");
   }
   if ((name == "tools" || name == "documents") && !value.Is<None>() && !IsListOfObjects(value)) {
@@ -154,7 +162,7 @@ std::vector<MessageForm> FormsFor(std::span<const ChatMessage> messages) {
   for (const ChatMessage& message : messages) {
     has_none |= message.content_is_null;
     has_parts |= !message.parts.empty();
-    has_calls |= message.fields_json.find("\"tool_calls\"") != std::string::npos;
+    has_calls |= !message.tool_calls.empty();
   }
   std::vector<MessageForm> forms;
   const auto add = [&](Content content) {
@@ -170,19 +178,30 @@ std::vector<MessageForm> FormsFor(std::span<const ChatMessage> messages) {
 }
 
 absl::StatusOr<Sequence> ToValue(Runtime& runtime, std::span<const ChatMessage> messages,
-                                 const ContentSupportByRole& support, const MessageForm& form) {
+                                 const ContentSupportByRole& support, const MessageForm& form,
+                                 std::span<const SourcedText> contents) {
   if (messages.empty()) return InvalidArgument("a conversation needs at least one message");
   std::vector<Value> items;
   for (const ChatMessage& message : messages) {
     const auto known = support.find(message.role);
+    const size_t index = items.size();
+    const bool is_replaced = index < contents.size() && !contents[index].text().empty();
     const absl::StatusOr<Value> item = Catching([&] {
       return MessageBuilder(runtime, message, form)
-          .Build(known == support.end() ? ContentSupport::kText : known->second);
+          .Build(known == support.end() ? ContentSupport::kText : known->second,
+                 is_replaced ? &contents[index] : nullptr);
     });
     if (!item.ok()) return Annotate(item.status(), Cat("message ", items.size()));
     items.push_back(*item);
   }
   return Catching([&] { return runtime.NewSequence(items); });
+}
+
+absl::Status AddTools(Runtime& runtime, std::span<const Tool> tools, Dict& variables) {
+  if (tools.empty()) return absl::OkStatus();
+  std::string list;
+  for (const Tool& tool : tools) list += Cat(list.empty() ? "" : ", ", ToolAsJson(tool));
+  return Annotate(AddVariables(runtime, Cat(R"({"tools": [)", list, "]}"), variables), "tools");
 }
 
 absl::Status AddVariables(Runtime& runtime, std::string_view json, Dict& variables) {

@@ -39,9 +39,14 @@ struct MessageForm {
 // Returns the forms that would show `messages` differently, from the most faithful to the least.
 std::vector<MessageForm> FormsFor(std::span<const ChatMessage> messages);
 
-// Builds the template's `messages` variable, which `runtime` owns.
+// Builds the template's `messages` variable, which `runtime` owns. ChatTemplate::Render() explains
+// `contents`.
 absl::StatusOr<Sequence> ToValue(Runtime& runtime, std::span<const ChatMessage> messages,
-                                 const ContentSupportByRole& support, const MessageForm& form);
+                                 const ContentSupportByRole& support, const MessageForm& form,
+                                 std::span<const SourcedText> contents = {});
+
+// Sets the variable `tools`, in OpenAI's shape, unless there are none.
+absl::Status AddTools(Runtime& runtime, std::span<const Tool> tools, Dict& variables);
 
 // Checks the members of a JSON object and sets them in `variables`. An empty text has none.
 absl::Status AddVariables(Runtime& runtime, std::string_view json, Dict& variables);

@@ -9,8 +9,9 @@ namespace {
 
 // Some templates insist on the id of a tool's result, and on its length.
 ChatMessage Message(std::string role, std::string content, std::vector<std::string> parts = {}) {
-  std::string fields = role == "tool" ? R"({"tool_call_id": "123456789"})" : "";
-  return {std::move(role), std::move(content), std::move(fields), std::move(parts)};
+  ChatMessage message{std::move(role), std::move(content), std::move(parts)};
+  if (message.role == "tool") message.tool_call_id = "123456789";
+  return message;
 }
 
 // The shortest chat that can hold `message`.

@@ -95,7 +95,6 @@ absl::StatusOr<ChatMessage> ReadMessage(const OrderedJson& object, size_t index,
   fields.Only("prefix", false, "a message cannot be continued; send the prompt as text instead");
   fields.Ignore({"annotations"});
   KVRELAY_RETURN_IF_ERROR(fields.Finish());
-  if (!more.is_null()) message.fields_json = more.dump();
   return message;
 }
 

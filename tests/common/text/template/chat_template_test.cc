@@ -90,7 +90,7 @@ TEST_F(ChatTemplateTest, BadVariablesAreTheCallersFault) {
       {"[]", "expected a JSON object, found list"},
       {R"({"messages": []})", "'messages' is a field of the request"},
       {R"({"add_generation_prompt": false})", "'add_generation_prompt' is a field"},
-      {R"({"continue_final_message": true})", "'continue_final_message' is not supported"},
+      {R"({"continue_final_message": true})", "'continue_final_message' is a field of the request"},
       {R"({"tools": ["a"]})", "'tools' must be a list of objects"},
       {R"({"a": 9223372036854775808})", "9223372036854775808 does not fit"},
       {R"({"a": 99999999999999999999})", "99999999999999999999 does not fit"},
@@ -108,11 +108,9 @@ TEST_F(ChatTemplateTest, AnEmptyConversationOrBrokenTextIsRefused) {
   EXPECT_THAT(Render(""), StatusIs(kInvalid, "at least one message"));
 }
 
-TEST_F(ChatTemplateTest, BadFieldsOfAMessageAreRefusedWithItsNumberAndTheReason) {
-  messages.push_back({"assistant", "", "[]"});
-  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1: expected a JSON object, found list"));
-  messages[1].fields_json = R"({"id": 9223372036854775808})";
-  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1: the integer 9223372036854775808"));
+TEST_F(ChatTemplateTest, AReasoningWithBadUtf8IsRefusedWithItsMessagesNumber) {
+  messages.push_back({.role = "assistant", .reasoning = "caf\xC3"});
+  EXPECT_THAT(Render(""), StatusIs(kInvalid, "message 1: its text is not valid UTF-8"));
 }
 
 TEST_F(ChatTemplateTest, ControlTokenTextAndTemplateSyntaxInAMessagePassThrough) {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/text/template/chat_template.h"
+#include "tests/support/chat_json.h"
 #include "tests/support/files.h"
 #include "tests/support/status.h"
 
@@ -22,10 +23,7 @@ absl::StatusOr<std::string> LoadAndRender(const std::filesystem::path& folder,
   if (!chat_template) return absl::NotFoundError("no template");
   std::vector<ChatMessage> messages;
   for (const OrderedJson& message : conversation) {
-    OrderedJson more = message;
-    more.erase("role");
-    more.erase("content");
-    messages.push_back({message.at("role"), message.at("content").get<std::string>(), more.dump()});
+    messages.push_back(test::MessageFromJson(message));
   }
   KVRELAY_ASSIGN_OR_RETURN(const SourcedText prompt, chat_template->Render(messages, options));
   return prompt.text();

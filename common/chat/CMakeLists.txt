@@ -1,0 +1,1 @@
+kvrelay_library(chat DEPS kvrelay_template kvrelay_text)

@@ -1,0 +1,283 @@
+#include "common/chat/reply_grammar.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "common/base/json.h"
+#include "common/base/json_string.h"
+#include "common/base/status.h"
+
+namespace kvrelay::chat {
+namespace {
+
+using enum CallStep::Kind;
+using Mode = ToolChoice::Mode;
+
+// The JSON text of one of xgrammar's formats. Schemas are pasted in, which keeps their keys' order.
+using Rule = std::string;
+
+std::string ListOf(const std::vector<std::string>& items) {
+  std::string list;
+  for (const std::string& item : items) list += Cat(list.empty() ? "" : ",", item);
+  return Cat("[", list, "]");
+}
+
+Rule MakeRule(std::string_view type, std::string_view key, std::string_view value,
+              std::string_view more = "") {
+  return Cat(R"({"type":")", type, R"(",")", key, "\":", value, more, "}");
+}
+
+std::string Quoted(std::string_view marked) { return JsonString(Unmarked(marked)); }
+Rule Exactly(std::string_view marked) { return MakeRule("const_string", "value", Quoted(marked)); }
+Rule Matching(std::string_view regex) { return MakeRule("regex", "pattern", JsonString(regex)); }
+Rule InOrder(const std::vector<Rule>& rules) {
+  return MakeRule("sequence", "elements", ListOf(rules));
+}
+Rule OneOf(const std::vector<Rule>& rules) { return MakeRule("or", "elements", ListOf(rules)); }
+Rule Maybe(const Rule& rule) { return MakeRule("optional", "content", rule); }
+Rule AnyTextWithout(const std::vector<std::string>& quoted) {
+  return MakeRule("any_text", "excludes", ListOf(quoted));
+}
+
+Rule AnyTextBetween(std::string_view begin, std::string_view end) {
+  return MakeRule("tag", "content", AnyTextWithout({}),
+                  Cat(",\"begin\":", Quoted(begin), ",\"end\":", Quoted(end)));
+}
+
+Rule OneOrMore(const Rule& rule, std::string_view separator) {
+  if (separator.empty()) return MakeRule("plus", "content", rule);
+  return InOrder({rule, MakeRule("star", "content", InOrder({Exactly(separator), rule}))});
+}
+
+// A structural tag cannot recurse, so objects and lists nest only `depth` levels below this one.
+Rule BareObject(std::string_view quote, int depth) {
+  const Rule scalar =
+      OneOf({AnyTextBetween(quote, quote),
+             Matching(R"(true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?)")});
+  const auto object_of = [](const Rule& value) {
+    const Rule member = InOrder({Matching("[A-Za-z0-9_.$-]+:"), value});
+    return InOrder({Exactly("{"), Maybe(OneOrMore(member, ",")), Exactly("}")});
+  };
+  Rule value = scalar;
+  for (int level = 0; level < depth; ++level) {
+    value = OneOf({scalar, object_of(value),
+                   InOrder({Exactly("["), Maybe(OneOrMore(value, ",")), Exactly("]")})});
+  }
+  return object_of(value);
+}
+
+absl::StatusOr<Rule> ContentRule(const Constraint& content) {
+  switch (content.kind) {
+    case Constraint::Kind::kJsonSchema:
+      KVRELAY_RETURN_IF_ERROR(Annotate(ParseJson(content.text).status(), "the JSON schema"));
+      return MakeRule("json_schema", "json_schema", content.text);
+    case Constraint::Kind::kRegex:
+      return Matching(content.text);
+    case Constraint::Kind::kGrammar:
+      return MakeRule("grammar", "grammar", JsonString(content.text));
+    case Constraint::Kind::kChoice: {
+      if (content.choices.empty()) return InvalidArgument("the list of choices is empty");
+      std::vector<Rule> choices;
+      for (const std::string& choice : content.choices) choices.push_back(Exactly(choice));
+      return OneOf(choices);
+    }
+    case Constraint::Kind::kStructuralTag:
+      break;
+  }
+  KVRELAY_ASSIGN_OR_RETURN(const OrderedJson tag, ParseOrderedJson(content.text));
+  if (!tag.contains("format")) return InvalidArgument("the structural tag has no 'format'");
+  return tag.at("format").dump();
+}
+
+// Writes the rules for the calls of one request.
+class CallRules {
+ public:
+  CallRules(const AnswerSyntax& syntax, const ChatOptions& options)
+      : format_(syntax.calls), body_(BodyOf(format_)), options_(options) {}
+
+  // Chooses a schema for each tool that may be called.
+  absl::Status ReadTools(const SchemaCheck& check_schema) {
+    const ToolChoice& choice = options_.tool_choice;
+    for (const Tool& tool : options_.tools) {
+      if (choice.mode == Mode::kNamed && tool.name != choice.name) continue;
+      absl::StatusOr<std::string> schema = SchemaOf(tool, check_schema);
+      if (!schema.ok() && tool.is_strict) {
+        return InvalidArgument("the tool '", tool.name,
+                               "' cannot be strict: ", schema.status().message());
+      }
+      const bool is_held = tool.is_strict || choice.mode != Mode::kAuto;
+      tools_.push_back({tool.name, is_held ? schema.value_or(kAnyJsonObject) : kAnyJsonObject});
+    }
+    return absl::OkStatus();
+  }
+
+  // The first pattern, from the step `first` on.
+  Rule Pattern(size_t first) const {
+    const std::vector<CallStep>& steps = format_.patterns.front().steps;
+    std::vector<Rule> rules;
+    for (size_t i = first; i < steps.size(); ++i) {
+      if (steps[i].kind != kName) {
+        rules.push_back(StepRule(steps[i], nullptr));
+        continue;
+      }
+      // The steps from the name to the arguments depend on the tool, unless no schema applies.
+      size_t last = i;
+      while (body_.kind != kBareArguments && &steps[last] != &body_) ++last;
+      std::vector<Rule> options;
+      for (const Callable& tool : tools_) {
+        std::vector<Rule> parts;
+        for (size_t j = i; j <= last; ++j) parts.push_back(StepRule(steps[j], &tool));
+        options.push_back(InOrder(parts));
+      }
+      rules.push_back(OneOf(options));
+      i = last;
+    }
+    return InOrder(rules);
+  }
+
+  Rule Calls() const {
+    const bool repeats = AllowsSeveral() && body_.kind != kJsonCallList;
+    return repeats ? OneOrMore(Pattern(0), format_.separator) : Pattern(0);
+  }
+
+  // As in OpenAI's API, naming a tool asks for exactly one call.
+  bool AllowsSeveral() const {
+    const ToolChoice& choice = options_.tool_choice;
+    return choice.allows_parallel_calls && choice.mode != Mode::kNamed && !format_.has_one_call;
+  }
+
+ private:
+  struct Callable {
+    std::string name;
+    std::string schema;
+  };
+
+  absl::StatusOr<std::string> SchemaOf(const Tool& tool, const SchemaCheck& check_schema) const {
+    if (body_.kind == kBareArguments) {
+      return InvalidArgument("no schema can be enforced in the format ", format_.name,
+                             "; set strict to false");
+    }
+    if (tool.parameters_json.empty()) {
+      return std::string(R"({"type":"object","properties":{},"additionalProperties":false})");
+    }
+    KVRELAY_ASSIGN_OR_RETURN(OrderedJson schema, ParseOrderedJson(tool.parameters_json));
+    if (!schema.contains("type") && !schema.contains("$ref")) schema["type"] = "object";
+    if (schema.contains("type") && schema.at("type") != "object") {
+      return InvalidArgument("its parameters must have the type object");
+    }
+    std::string text = schema.dump();
+    if (check_schema) KVRELAY_RETURN_IF_ERROR(check_schema(text));
+    return text;
+  }
+
+  Rule JsonCall() const {
+    std::vector<Rule> options;
+    for (const Callable& tool : tools_) {
+      options.push_back(
+          InOrder({Exactly(Cat(R"({"name": ")", tool.name, R"(", ")", body_.text, "\": ")),
+                   MakeRule("json_schema", "json_schema", tool.schema), Exactly("}")}));
+    }
+    return OneOf(options);
+  }
+
+  // `tool` is null for a step that is the same for every tool.
+  Rule StepRule(const CallStep& step, const Callable* tool) const {
+    switch (step.kind) {
+      case kSpace:
+        return Maybe(Exactly("\n"));
+      case kName:
+        return Exactly(tool->name);
+      case kCallId:
+        return Matching("[A-Za-z0-9]{9}");
+      case kJsonCall:
+        return JsonCall();
+      case kJsonCallList:
+        return InOrder({Exactly("["), AllowsSeveral() ? OneOrMore(JsonCall(), ", ") : JsonCall(),
+                        Exactly("]")});
+      case kJsonArguments:
+        return MakeRule("json_schema", "json_schema", tool->schema);
+      case kXmlArguments:
+        return InOrder(
+            {MakeRule("json_schema", "json_schema", tool->schema, R"(,"style":"qwen_xml")"),
+             Maybe(Exactly("\n"))});
+      case kBareArguments:
+        return BareObject(step.text, /*depth=*/3);
+      default:
+        return Exactly(step.text);
+    }
+  }
+
+  const CallFormat& format_;
+  const CallStep& body_;
+  const ChatOptions& options_;
+  std::vector<Callable> tools_;
+};
+
+// Puts the header of the content's channel before `rule`, if the format has one.
+Rule AsContent(const AnswerSyntax& syntax, const Rule& rule) {
+  const std::vector<std::string>& headers = syntax.reasoning.content_headers;
+  if (headers.empty() || syntax.start == AnswerStart::kInContent) return rule;
+  return InOrder({Exactly(headers.front()), rule});
+}
+
+// Free text, in which whatever the parser would take for a call must be a valid one.
+Rule TextOrCalls(const AnswerSyntax& syntax, const CallRules& calls) {
+  const CallPattern& pattern = syntax.calls.patterns.front();
+  const std::string open = Quoted(pattern.steps.front().text);
+  std::vector<std::string> excluded;
+  if (!syntax.reasoning.open.empty()) excluded.push_back(Quoted(syntax.reasoning.open));
+  if (!syntax.calls.has_one_call) {
+    return MakeRule("dispatch", "rules", ListOf({ListOf({open, calls.Pattern(1)})}),
+                    Cat(",\"loop\":", calls.AllowsSeveral() ? "true" : "false",
+                        ",\"excludes\":", ListOf(excluded)));
+  }
+  for (const CallPattern& other : syntax.calls.patterns) {
+    if (other.steps.front().kind == kLiteral) excluded.push_back(Quoted(other.steps.front().text));
+  }
+  Rule text = AnyTextWithout(excluded);
+  if (pattern.only_leads) text = InOrder({Matching(R"([^{ \t\n\r\f\v])"), text});
+  return OneOf({calls.Calls(), AsContent(syntax, text)});
+}
+
+absl::StatusOr<Rule> AnswerRule(const AnswerSyntax& syntax, const ChatOptions& options,
+                                const std::optional<Constraint>& content,
+                                const SchemaCheck& check_schema) {
+  Rule content_rule;
+  if (content) {
+    KVRELAY_ASSIGN_OR_RETURN(content_rule, ContentRule(*content));
+    content_rule = AsContent(syntax, content_rule);
+  }
+  if (syntax.calls.patterns.empty()) return content_rule;
+  CallRules calls(syntax, options);
+  KVRELAY_RETURN_IF_ERROR(calls.ReadTools(check_schema));
+  if (syntax.is_call_enforced) return calls.Calls();
+  return content ? OneOf({calls.Calls(), content_rule}) : TextOrCalls(syntax, calls);
+}
+
+}  // namespace
+
+bool NeedsCallGrammar(const ChatOptions& options) {
+  const ToolChoice& choice = options.tool_choice;
+  if (options.tools.empty() || choice.mode == Mode::kNone) return false;
+  return choice.mode != Mode::kAuto || !choice.allows_parallel_calls ||
+         std::ranges::any_of(options.tools, &Tool::is_strict);
+}
+
+absl::StatusOr<Constraint> MakeReplyGrammar(const AnswerSyntax& syntax, const ChatOptions& options,
+                                            const std::optional<Constraint>& content,
+                                            const SchemaCheck& check_schema) {
+  KVRELAY_ASSIGN_OR_RETURN(Rule rule, AnswerRule(syntax, options, content, check_schema));
+  const ReasoningFormat& reasoning = syntax.reasoning;
+  const Rule gap =
+      reasoning.next_message.empty() ? Matching(R"(\n{0,2})") : Exactly(reasoning.next_message);
+  if (syntax.start == AnswerStart::kInReasoning) {
+    rule = InOrder({AnyTextBetween("", reasoning.close), gap, rule});
+  } else if (syntax.start == AnswerStart::kBeginning && !reasoning.open.empty()) {
+    rule = InOrder({Maybe(InOrder({AnyTextBetween(reasoning.open, reasoning.close), gap})), rule});
+  }
+  return Constraint{Constraint::Kind::kStructuralTag, MakeRule("structural_tag", "format", rule)};
+}
+
+}  // namespace kvrelay::chat

@@ -1,0 +1,1 @@
+kvrelay_test(chat DEPS kvrelay_chat)
