@@ -59,7 +59,9 @@ FORMATS: dict[str, dict[str, Any]] = {
     "qwen_xml": {"answer": answer(XML, "\n", thought=THINK)},
     "llama_json": {"answer": answer(json_call("parameters")), "special": ["<|python_tag|>"]},
     "mistral": {
-        "answer": answer(CHECK_ID + json_call(more=', "id": "{{ c.id }}"'), ", ", "[TOOL_CALLS][@]"),
+        "answer": answer(
+            CHECK_ID + json_call(more=', "id": "{{ c.id }}"'), ", ", "[TOOL_CALLS][@]"
+        ),
         "special": MISTRAL,
     },
     "mistral_args": {
@@ -135,7 +137,9 @@ def record(name: str, spec: dict[str, Any]) -> dict[str, Any]:
 
     def render(messages: list[Any], **options: bool) -> str:
         options |= {"tokenize": False}
-        return str(tokenizer.apply_chat_template(messages, tools, chat_template=template, **options))
+        return str(
+            tokenizer.apply_chat_template(messages, tools, chat_template=template, **options)
+        )
 
     prompt = render([question], add_generation_prompt=True)
     has_one_call = name in ("harmony", "llama_json")

@@ -69,7 +69,7 @@ class Prober {
     ReplyDelta reply;
     for (const Token token : tokenizer_.Encode(text.substr(begin), /*add_special_tokens=*/false)
                                  .value_or(std::vector<Token>())) {
-      parser->Push(token, tokenizer_.IsSpecial(token) ? "" : tokenizer_.BytesOf(token), reply);
+      parser->Push(token, tokenizer_.BytesOf(token), reply);
       if (!reply.calls.empty()) break;
     }
     return reply.calls.size() == 1 && Trimmed(reply.content).empty() &&

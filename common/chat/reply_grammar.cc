@@ -8,48 +8,14 @@
 #include "common/base/json.h"
 #include "common/base/json_string.h"
 #include "common/base/status.h"
+#include "common/chat/rules.h"
+#include "common/chat/xml_grammar.h"
 
 namespace kvrelay::chat {
 namespace {
 
 using enum CallStep::Kind;
 using Mode = ToolChoice::Mode;
-
-// The JSON text of one of xgrammar's formats. Schemas are pasted in, which keeps their keys' order.
-using Rule = std::string;
-
-std::string ListOf(const std::vector<std::string>& items) {
-  std::string list;
-  for (const std::string& item : items) list += Cat(list.empty() ? "" : ",", item);
-  return Cat("[", list, "]");
-}
-
-Rule MakeRule(std::string_view type, std::string_view key, std::string_view value,
-              std::string_view more = "") {
-  return Cat(R"({"type":")", type, R"(",")", key, "\":", value, more, "}");
-}
-
-std::string Quoted(std::string_view marked) { return JsonString(Unmarked(marked)); }
-Rule Exactly(std::string_view marked) { return MakeRule("const_string", "value", Quoted(marked)); }
-Rule Matching(std::string_view regex) { return MakeRule("regex", "pattern", JsonString(regex)); }
-Rule InOrder(const std::vector<Rule>& rules) {
-  return MakeRule("sequence", "elements", ListOf(rules));
-}
-Rule OneOf(const std::vector<Rule>& rules) { return MakeRule("or", "elements", ListOf(rules)); }
-Rule Maybe(const Rule& rule) { return MakeRule("optional", "content", rule); }
-Rule AnyTextWithout(const std::vector<std::string>& quoted) {
-  return MakeRule("any_text", "excludes", ListOf(quoted));
-}
-
-Rule AnyTextBetween(std::string_view begin, std::string_view end) {
-  return MakeRule("tag", "content", AnyTextWithout({}),
-                  Cat(",\"begin\":", Quoted(begin), ",\"end\":", Quoted(end)));
-}
-
-Rule OneOrMore(const Rule& rule, std::string_view separator) {
-  if (separator.empty()) return MakeRule("plus", "content", rule);
-  return InOrder({rule, MakeRule("star", "content", InOrder({Exactly(separator), rule}))});
-}
 
 // A structural tag cannot recurse, so objects and lists nest only `depth` levels below this one.
 Rule BareObject(std::string_view quote, int depth) {
@@ -97,18 +63,19 @@ class CallRules {
   CallRules(const AnswerSyntax& syntax, const ChatOptions& options)
       : format_(syntax.calls), body_(BodyOf(format_)), options_(options) {}
 
-  // Chooses a schema for each tool that may be called.
+  // Writes the rule for the arguments of each tool that may be called.
   absl::Status ReadTools(const SchemaCheck& check_schema) {
     const ToolChoice& choice = options_.tool_choice;
     for (const Tool& tool : options_.tools) {
       if (choice.mode == Mode::kNamed && tool.name != choice.name) continue;
-      absl::StatusOr<std::string> schema = SchemaOf(tool, check_schema);
-      if (!schema.ok() && tool.is_strict) {
-        return InvalidArgument("the tool '", tool.name,
-                               "' cannot be strict: ", schema.status().message());
-      }
       const bool is_held = tool.is_strict || choice.mode != Mode::kAuto;
-      tools_.push_back({tool.name, is_held ? schema.value_or(kAnyJsonObject) : kAnyJsonObject});
+      const absl::StatusOr<Rule> arguments =
+          is_held ? ExactArguments(tool, check_schema) : AnyArguments();
+      if (!arguments.ok() && tool.is_strict) {
+        return InvalidArgument("the tool '", tool.name,
+                               "' cannot be strict: ", arguments.status().message());
+      }
+      tools_.push_back({tool.name, arguments.value_or(AnyArguments())});
     }
     return absl::OkStatus();
   }
@@ -151,25 +118,31 @@ class CallRules {
  private:
   struct Callable {
     std::string name;
-    std::string schema;
+    Rule arguments;
   };
 
-  absl::StatusOr<std::string> SchemaOf(const Tool& tool, const SchemaCheck& check_schema) const {
+  Rule AnyArguments() const {
+    return body_.kind == kXmlArguments ? AnyXmlArguments()
+                                       : MakeRule("json_schema", "json_schema", kAnyJsonObject);
+  }
+
+  absl::StatusOr<Rule> ExactArguments(const Tool& tool, const SchemaCheck& check_schema) const {
     if (body_.kind == kBareArguments) {
       return InvalidArgument("no schema can be enforced in the format ", format_.name,
                              "; set strict to false");
     }
-    if (tool.parameters_json.empty()) {
-      return std::string(R"({"type":"object","properties":{},"additionalProperties":false})");
-    }
-    KVRELAY_ASSIGN_OR_RETURN(OrderedJson schema, ParseOrderedJson(tool.parameters_json));
+    constexpr std::string_view kNoParameters = R"({"properties":{},"additionalProperties":false})";
+    KVRELAY_ASSIGN_OR_RETURN(
+        OrderedJson schema,
+        ParseOrderedJson(tool.parameters_json.empty() ? kNoParameters : tool.parameters_json));
     if (!schema.contains("type") && !schema.contains("$ref")) schema["type"] = "object";
     if (schema.contains("type") && schema.at("type") != "object") {
       return InvalidArgument("its parameters must have the type object");
     }
-    std::string text = schema.dump();
+    const std::string text = schema.dump();
     if (check_schema) KVRELAY_RETURN_IF_ERROR(check_schema(text));
-    return text;
+    if (body_.kind == kXmlArguments) return XmlArguments(text);
+    return MakeRule("json_schema", "json_schema", text);
   }
 
   Rule JsonCall() const {
@@ -177,7 +150,7 @@ class CallRules {
     for (const Callable& tool : tools_) {
       options.push_back(
           InOrder({Exactly(Cat(R"({"name": ")", tool.name, R"(", ")", body_.text, "\": ")),
-                   MakeRule("json_schema", "json_schema", tool.schema), Exactly("}")}));
+                   tool.arguments, Exactly("}")}));
     }
     return OneOf(options);
   }
@@ -197,13 +170,10 @@ class CallRules {
         return InOrder({Exactly("["), AllowsSeveral() ? OneOrMore(JsonCall(), ", ") : JsonCall(),
                         Exactly("]")});
       case kJsonArguments:
-        return MakeRule("json_schema", "json_schema", tool->schema);
       case kXmlArguments:
-        return InOrder(
-            {MakeRule("json_schema", "json_schema", tool->schema, R"(,"style":"qwen_xml")"),
-             Maybe(Exactly("\n"))});
+        return tool->arguments;
       case kBareArguments:
-        return BareObject(step.text, /*depth=*/3);
+        return BareObject(step.text, /*depth=*/2);
       default:
         return Exactly(step.text);
     }

@@ -123,5 +123,19 @@ TEST(ChatFormatTest, ASchemaThatCannotBeEnforcedIsRefusedOnlyForAStrictTool) {
   EXPECT_THAT(plan(), FailsWith("the tool 'note' cannot be strict: no anyOf"));
 }
 
+TEST(ChatFormatTest, AStrictToolIsRefusedIfItsFormatCannotHoldItToItsSchema) {
+  const auto plan = [](const char* format, std::string_view text_schema) {
+    const Tool tool{.name = "f",
+                    .parameters_json = Cat(R"({"properties": {"a": )", text_schema, "}}"),
+                    .is_strict = true};
+    return ChatModel(ChatFixtures().at(format))
+        .format->PlanReply({.tools = {tool}}, {}, std::nullopt)
+        .status();
+  };
+  EXPECT_OK(plan("qwen_xml", R"({"anyOf": [{"enum": ["x", "y"]}, {"type": "null"}]})"));
+  EXPECT_THAT(plan("qwen_xml", R"({"type": "string", "maxLength": 3})"), FailsWith("'maxLength'"));
+  EXPECT_THAT(plan("gemma4", "{}"), FailsWith("the tool 'f' cannot be strict"));
+}
+
 }  // namespace
 }  // namespace kvrelay::test
