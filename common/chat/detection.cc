@@ -58,7 +58,7 @@ class Prober {
     const std::string text = render(Asking({call_}));
     size_t begin =
         std::ranges::mismatch(text, render({"assistant", "Zqanswer"})).in1 - text.begin();
-    const size_t bracket = std::string_view(text).substr(0, begin).find_last_of("<>");
+    const size_t bracket = text.substr(0, begin).find_last_of("<>");
     if (bracket != text.npos && text[bracket] == '<') begin = bracket;
 
     AnswerSyntax syntax;

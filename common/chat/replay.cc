@@ -25,8 +25,10 @@ constexpr std::string_view kBeforeTools =
     "You have access to the following tools:\n<tools>[";
 constexpr std::string_view kAfterTools =
     "]</tools>\n\nTo call functions, reply in exactly this format, with no other text:\n"
-    R"(<tool_call>[{"name": "function_name", "arguments": {"parameter": "value"}}]</tool_call>)"
-    "\nEach result comes back between <tool_response> and </tool_response>.";
+    R"(<tool_call>[{"name": "function_name", "arguments": {"parameter": "value"}}]</tool_call>)";
+// Without this, SmolLM2-1.7B answers a result by repeating its call.
+constexpr std::string_view kAfterResults =
+    "Use this to answer in plain words, or call another function if you need more.";
 
 void AppendSourced(SourcedText& out, const SourcedText& text) {
   const std::string_view bytes = text.text();
@@ -125,6 +127,10 @@ Rewritten RewriteTurns(std::vector<ChatMessage> messages, const TemplateAbilitie
                        const CallFormat& format) {
   Rewritten chat;
   bool follows_result = false;
+  const auto end_results = [&] {
+    if (!follows_result) return;
+    chat.Extend(chat.messages.size() - 1, "\n").Append(kAfterResults, Source::kTemplate);
+  };
   for (ChatMessage& message : messages) {
     const bool is_result = message.role == "tool" && !abilities.shows_results;
     // Results and a question after them share one turn, since many templates make roles alternate.
@@ -135,6 +141,7 @@ Rewritten RewriteTurns(std::vector<ChatMessage> messages, const TemplateAbilitie
       AppendSourced(content, ContentOf(message));
       if (is_result) content.Append("\n</tool_response>", Source::kTemplate);
     } else {
+      end_results();
       std::vector<ToolCall> calls;
       if (!abilities.shows_calls) calls.swap(message.tool_calls);
       chat.Insert(chat.messages.size(), std::move(message));
@@ -142,6 +149,7 @@ Rewritten RewriteTurns(std::vector<ChatMessage> messages, const TemplateAbilitie
     }
     follows_result = is_result;
   }
+  end_results();
   return chat;
 }
 

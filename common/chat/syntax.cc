@@ -9,6 +9,8 @@
 namespace kvrelay::chat {
 namespace {
 
+constexpr std::string_view kObjectStart = "{";
+
 // SplitMix64's output function.
 uint64_t Scramble(uint64_t bits) {
   bits += 0x9E3779B97F4A7C15;
@@ -74,9 +76,8 @@ class TableParser final : public ReplyParser {
     }
     for (const CallPattern& pattern : syntax.calls.patterns) {
       const CallStep& first = pattern.steps.front();
-      openers_.push_back(
-          {first.kind == CallStep::Kind::kLiteral ? std::string_view(first.text) : "{",
-           pattern.only_leads || syntax.is_content_constrained, &pattern});
+      openers_.push_back({first.kind == CallStep::Kind::kLiteral ? first.text : kObjectStart,
+                          pattern.only_leads || syntax.is_content_constrained, &pattern});
     }
     if (syntax.is_continued) {
       (in_reasoning_ ? reasoning_ : content_).NoteEarlierText();

@@ -53,7 +53,8 @@ TEST(ChatFormatTest, TheGenericFormatReplaysTheVeryTextOfAnAnswer) {
   EXPECT_EQ(PromptOf(model, {{"user", "Hi"}, model.Parse(text), {"tool", "a"}, {"tool", "b"}}),
             first + text +
                 "<|im_end|><|im_start|>user:<tool_response>\na\n</tool_response>\n"
-                "<tool_response>\nb\n</tool_response><|im_end|><|im_start|>assistant:");
+                "<tool_response>\nb\n</tool_response>\nUse this to answer in plain words, or call "
+                "another function if you need more.<|im_end|><|im_start|>assistant:");
 }
 
 TEST(ChatFormatTest, WithoutASystemRoleTheToolsPrecedeTheFirstQuestion) {
