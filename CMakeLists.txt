@@ -12,6 +12,7 @@ include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
+add_subdirectory(cmake/xgrammar)
 add_subdirectory(proto)
 add_subdirectory(kernels)
 foreach(folder base flags text chat format hub model kv runtime engine net server transfer worker)

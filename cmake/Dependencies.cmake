@@ -1,4 +1,4 @@
-# Everything comes from the distribution; scripts/lib/packages.sh names the packages.
+# All but xgrammar comes from the distribution; scripts/lib/packages.sh names the packages.
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)

@@ -9,7 +9,8 @@ set(data_dir ${CMAKE_INSTALL_DATADIR}/kvrelay)
 install(TARGETS ${programs} COMPONENT programs)
 install(DIRECTORY proto DESTINATION ${data_dir} COMPONENT programs FILES_MATCHING PATTERN *.proto)
 install(DIRECTORY models/tiny DESTINATION ${data_dir}/models COMPONENT programs)
-install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright COMPONENT programs)
+install(FILES ${PROJECT_BINARY_DIR}/copyright DESTINATION ${CMAKE_INSTALL_DOCDIR}
+        COMPONENT programs)
 
 # Adds to `objects` those of `library` and of all our libraries that it uses.
 function(kvrelay_gather_objects library)

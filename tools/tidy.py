@@ -63,10 +63,10 @@ def main() -> int:
     args.cache_dir.mkdir(parents=True, exist_ok=True)
 
     def wanted(file: Path) -> bool:
-        # The build folder mirrors the tree, and holds each folder's unit and protobuf's output.
+        # The build folder mirrors the tree, and holds each folder's unit and others' code.
         if file.is_relative_to(args.build_dir.resolve()):
             file = ROOT / file.relative_to(args.build_dir.resolve())
-        is_ours = not file.is_relative_to(ROOT / "proto")
+        is_ours = not any(file.is_relative_to(ROOT / folder) for folder in ("cmake", "proto"))
         return is_ours and any(file.is_relative_to(path.resolve()) for path in args.paths)
 
     database = json.loads((args.build_dir / "compile_commands.json").read_text())

@@ -52,11 +52,24 @@ need_venv() {
   cp "$2" "$venv/requirements.txt"
 }
 
+# Fetches xgrammar's source, unless $KVRELAY_XGRAMMAR_DIR names a copy of it.
+need_xgrammar() {
+  local version sha256
+  read -r version sha256 <cmake/xgrammar/pin.txt
+  local folder=$cache_dir/xgrammar-$version
+  [[ -n ${KVRELAY_XGRAMMAR_DIR:-} || -d $folder ]] && return
+  need_packages python3 python3-pip
+  say "fetching xgrammar $version into $folder"
+  PATH=/usr/bin:$PATH python3 scripts/lib/fetch_source.py xgrammar "$version" "$sha256" "$folder"
+}
+
 # configure PRESET: warnings are errors in CI.
 configure() {
+  need_xgrammar
   local werror=OFF
   [[ ${CI:-} == true ]] && werror=ON
-  cmake --preset "$1" -DKVRELAY_WERROR=$werror --log-level=WARNING >/dev/null
+  cmake --preset "$1" -DKVRELAY_WERROR=$werror \
+    -DKVRELAY_XGRAMMAR_DIR="${KVRELAY_XGRAMMAR_DIR:-}" --log-level=WARNING >/dev/null
 }
 
 # with_fixed_addresses COMMAND...: the sanitizers of GCC 12 and 13 and of Clang 14 crash at random
