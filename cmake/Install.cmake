@@ -4,7 +4,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(programs kvrelay kvrelay-prefill kvrelay-decode kvrelay-load kvrelay-bench)
+set(programs kvrelay kvrelay-prefill kvrelay-decode kvrelay-grammar kvrelay-load kvrelay-bench)
 set(data_dir ${CMAKE_INSTALL_DATADIR}/kvrelay)
 install(TARGETS ${programs} COMPONENT programs)
 install(DIRECTORY proto DESTINATION ${data_dir} COMPONENT programs FILES_MATCHING PATTERN *.proto)

@@ -49,7 +49,8 @@ xgrammar_unit(readers -O0 config grammar grammar_builder grammar_parser grammar_
               regex_converter structural_tag support/logging support/recursion_guard testing)
 xgrammar_unit(converters -O0 json_schema_converter converter_ext/cohere converter_ext/deepseek
               converter_ext/gemma converter_ext/glm converter_ext/kimi_k3 converter_ext/minimax
-              converter_ext/minimax_m3 converter_ext/qwen)
+              converter_ext/qwen)
+xgrammar_unit(others -O0 lark_converter converter_ext/minimax_m3)
 
 add_library(xgrammar STATIC ${units} ${rest} logging.cc)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)

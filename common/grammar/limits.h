@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+namespace kvrelay {
+
+// docs/structured-output.md states these.
+struct GrammarLimits {
+  int64_t max_constraint_bytes = 256 << 10;
+
+  // For compiling one constraint.
+  int max_cpu_seconds = 10;
+  int max_elapsed_seconds = 60;  // It runs at a low priority, so a busy machine can starve it.
+  int64_t max_memory_bytes = int64_t{1} << 30;
+  int64_t max_compiled_bytes = 64 << 20;  // As serialised.
+
+  // Compilations that run at once, and requests that wait for one. A tenant may have half of each.
+  int max_running = 4;
+  int max_waiting = 1024;
+
+  int64_t max_cache_bytes = 256 << 20;
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/grammar/translate/ebnf.h"
+#include "common/grammar/translate/regex_parser.h"
+
+namespace kvrelay {
+
+inline constexpr int kMaxAutomatonStates = 4096;
+
+// The texts that meet all of some conditions and have a length within bounds.
+struct RegularLanguage {
+  std::vector<RegexCondition> conditions;
+  int64_t min_length = 0;   // In code points.
+  int64_t max_length = -1;  // -1 is no limit.
+};
+
+enum class TextSpelling {
+  kPlain,
+  kJsonString,  // With JSON's escapes, and followed by the closing quote.
+};
+
+// Writes one rule for each state of the language's deterministic automaton, and returns the first,
+// or an empty expression if the language is empty. Such rules are never ambiguous, so a mask costs
+// the same at any point of any text.
+absl::StatusOr<std::string> WriteAutomaton(const RegularLanguage& language, TextSpelling spelling,
+                                           EbnfRules& rules);
+
+// The same for the texts that `pattern` matches as a whole.
+absl::StatusOr<std::string> WriteRegex(std::string_view pattern, EbnfRules& rules);
+
+}  // namespace kvrelay

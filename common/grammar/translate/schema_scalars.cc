@@ -1,0 +1,256 @@
+#include "common/grammar/translate/schema_scalars.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <optional>
+
+#include "common/base/status.h"
+#include "common/base/utf8.h"
+#include "common/grammar/translate/automaton.h"
+
+// From cpp/json_schema_converter.h, which is not among xgrammar's public headers.
+namespace xgrammar {
+std::string GenerateRangeRegex(std::optional<int64_t> start, std::optional<int64_t> end);
+std::string GenerateFloatRangeRegex(std::optional<double> start, std::optional<double> end,
+                                    bool exclusive_start, bool exclusive_end);
+}  // namespace xgrammar
+
+namespace kvrelay {
+namespace {
+
+// Each expression matches only valid values of its format, and all the usual ones. An empty one
+// stands for a format that every string meets.
+const std::map<std::string, std::string>& FormatPatterns() {
+  static const auto patterns = [] {
+    const std::string leap = "(0[48]|[2468][048]|[13579][26])";
+    const std::string date =
+        Cat(R"(([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30))",
+            R"(|(0[13578]|1[02])-31)|([1-9]\d)", leap, "|([2468][048]|[13579][26])00)-02-29)");
+    const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
+    const std::string time = Cat(minute, R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])", minute, ")");
+    const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
+    const std::string label = "[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*";
+    const std::string host = Cat(label, "(\\.", label, ")*");
+    const std::string uri_character = R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2}))";
+    const std::string hex = "[0-9a-fA-F]";
+    const std::string group = hex + "{1,4}";
+    const std::string groups = Cat("(", group, "(:", group, ")");
+    const std::string clock = R"(T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))";
+    return std::map<std::string, std::string>{
+        {"date", date},
+        {"time", time},
+        {"date-time", Cat(date, "T", time)},
+        {"duration",
+         Cat(R"(P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()", clock, ")?|", clock, ")")},
+        {"email", Cat(R"([\w+-]+(\.[\w+-]+)*@)", host, "\\.[a-zA-Z]{2,}")},
+        {"hostname", host},
+        {"ipv4", Cat(octet, "(\\.", octet, "){3}")},
+        {"ipv6", Cat(groups, "{7})|", groups, "{0,3})?::", groups, "{0,2})?")},
+        {"uri", Cat("[a-z][a-z0-9+.-]*:(//", host, R"((:\d{1,5})?([/?])", uri_character, "*)?|\\w",
+                    uri_character, "*)(#", uri_character, "*)?")},
+        {"uuid", Cat(hex, "{8}(-", hex, "{4}){3}-", hex, "{12}")},
+        {"uuid4", Cat(hex, "{8}-", hex, "{4}-4", hex, "{3}-[89abAB]", hex, "{3}-", hex, "{12}")},
+        {"binary", ""},
+        {"password", ""},
+        {"path", ""},
+    };
+  }();
+  return patterns;
+}
+
+absl::Status AddPattern(const SchemaTerm& term, std::string_view pattern, RegexMatch match,
+                        RegularLanguage& language) {
+  const auto conditions = ParseRegex(pattern, match);
+  if (!conditions.ok()) return term.Refuse(MessageOf(conditions.status()));
+  language.conditions.insert(language.conditions.end(), conditions->begin(), conditions->end());
+  return absl::OkStatus();
+}
+
+struct NumberBound {
+  long double value;  // It holds every 64-bit integer exactly.
+  bool exclusive;
+};
+
+// The tightest bound from below if `sign` is 1, and from above if it is -1.
+std::optional<NumberBound> TightestBound(const Conjunction& schema, int sign) {
+  std::optional<NumberBound> bound;
+  const auto tighten = [&](const std::string& keyword, bool exclusive) {
+    for (const SchemaTerm& term : schema.All(keyword)) {
+      const auto value = term.json->get<long double>();
+      if (!bound || sign * value >= sign * bound->value) bound = {value, exclusive};
+    }
+  };
+  tighten(sign > 0 ? "minimum" : "maximum", false);
+  tighten(sign > 0 ? "exclusiveMinimum" : "exclusiveMaximum", true);
+  return bound;
+}
+
+bool IsWithinBounds(const Conjunction& schema, long double value) {
+  for (const int sign : {1, -1}) {
+    const std::optional<NumberBound> bound = TightestBound(schema, sign);
+    if (!bound) continue;
+    if (value == bound->value ? bound->exclusive : sign * value < sign * bound->value) return false;
+  }
+  return true;
+}
+
+// Refuses bounds that leave only numbers beyond `limit` in magnitude.
+absl::Status CheckMagnitude(const Conjunction& schema, double limit) {
+  for (const std::string keyword : {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}) {
+    for (const SchemaTerm& term : schema.All(keyword)) {
+      if ((keyword.ends_with("inimum") ? 1 : -1) * term.json->get<double>() >= limit) {
+        return term.Refuse(Cat("its magnitude must be below ", limit));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> WriteMultiples(const SchemaTerms& steps, std::optional<int64_t> first,
+                                           std::optional<int64_t> last, EbnfRules& rules) {
+  constexpr int kMaxListed = 1000;
+  constexpr int kMaxStep = 100;
+  const auto value = steps[0].json->get<double>();
+  if (steps.size() > 1 || JsonTypeOf(*steps[0].json) != kJsonInteger || value < 1 || value > 1e15) {
+    return steps.back().Refuse("only one positive integer is supported");
+  }
+  const auto step = static_cast<int64_t>(value);
+  if (first && last && *last / step <= *first / step + kMaxListed) {
+    std::vector<std::string> multiples;
+    for (int64_t n = *first / step * step; n <= *last; n += step) {
+      if (n >= *first) multiples.push_back(EbnfLiteral(Cat(n)));
+    }
+    return rules.AnyOf(multiples);
+  }
+  if (last || step > kMaxStep || (first && (*first < 0 || *first > step))) {
+    return steps[0].Refuse(Cat("it needs bounds with at most ", kMaxListed,
+                               " multiples between them, or else a value of at most ", kMaxStep,
+                               " and no bound but a minimum from 0 to that value"));
+  }
+  // There is one rule for each remainder of the digits so far.
+  std::vector<std::string> names(step);
+  for (std::string& name : names) name = rules.NewName();
+  const auto digits = [&](int64_t remainder, int first_digit) {
+    std::string body;
+    for (int digit = first_digit; digit <= 9; ++digit) {
+      body += Cat(body.empty() ? "" : " | ", "\"", digit, "\" ",
+                  names[(remainder * 10 + digit) % step]);
+    }
+    return body;
+  };
+  for (int64_t i = 0; i < step; ++i)
+    rules.Define(names[i], Cat(i == 0 ? "\"\" | " : "", digits(i, 0)));
+  const std::string positive = rules.AnyOf({digits(0, 1)});
+  return rules.AnyOf({positive, first ? "" : "\"-\" " + positive, first > 0 ? "" : "\"0\""});
+}
+
+absl::StatusOr<std::string> WriteInteger(const Conjunction& schema, EbnfRules& rules) {
+  constexpr long double kLimit = 9e18;
+  KVRELAY_RETURN_IF_ERROR(CheckMagnitude(schema, kLimit));
+  std::optional<int64_t> first;
+  std::optional<int64_t> last;
+  if (const auto low = TightestBound(schema, 1)) {
+    first = std::max(low->exclusive ? std::floor(low->value) + 1 : std::ceil(low->value), -kLimit);
+  }
+  if (const auto high = TightestBound(schema, -1)) {
+    last = std::min(high->exclusive ? std::ceil(high->value) - 1 : std::floor(high->value), kLimit);
+  }
+  if (first && last && *first > *last) return "";
+  const SchemaTerms steps = schema.All("multipleOf");
+  if (!steps.empty()) return WriteMultiples(steps, first, last, rules);
+  if (!first && !last) return "integer";
+  return WriteRegex(xgrammar::GenerateRangeRegex(first, last), rules);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle style,
+                                        EbnfRules& rules) {
+  RegularLanguage language{.min_length = schema.AtLeast("minLength"),
+                           .max_length = schema.AtMost("maxLength")};
+  if (language.max_length >= 0 && language.max_length < language.min_length) return "";
+  std::optional<SchemaTerm> last_keyword;
+  for (const SchemaTerm& term : schema.All("format")) {
+    const auto format = FormatPatterns().find(term.json->get<std::string>());
+    if (format == FormatPatterns().end()) {
+      return term.Refuse(Cat("the format ", term.json->dump(), " is not known; use a pattern"));
+    }
+    if (format->second.empty()) continue;
+    KVRELAY_RETURN_IF_ERROR(AddPattern(term, format->second, RegexMatch::kWhole, language));
+    last_keyword = term;
+  }
+  for (const SchemaTerm& term : schema.All("pattern")) {
+    KVRELAY_RETURN_IF_ERROR(
+        AddPattern(term, term.json->get<std::string>(), RegexMatch::kAnywhere, language));
+    last_keyword = term;
+  }
+  const bool is_json = style == ValueStyle::kJson;
+  const bool is_free = !last_keyword && language.min_length == 0 && language.max_length < 0;
+  if (is_free && is_json) return "string";
+  // xgrammar counts long repetitions, where an automaton would need a state for each count.
+  constexpr int kMaxCountingStates = 128;
+  if (!last_keyword && std::max(language.min_length, language.max_length) > kMaxCountingStates) {
+    const std::string counts = Cat("{", language.min_length, ",",
+                                   language.max_length < 0 ? "" : Cat(language.max_length), "}");
+    return rules.AnyOf({is_json ? Cat(R"("\"" character)", counts, R"( "\"")") : "[^<]" + counts});
+  }
+  if (!is_json) {
+    // Looking out for the whole closing tag would multiply the states of any other condition.
+    KVRELAY_ASSIGN_OR_RETURN(auto closing,
+                             ParseRegex(is_free ? "</parameter>" : "</", RegexMatch::kAnywhere));
+    language.conditions.push_back({closing[0].node, /*negated=*/true});
+  }
+  const auto content =
+      WriteAutomaton(language, is_json ? TextSpelling::kJsonString : TextSpelling::kPlain, rules);
+  if (!content.ok())
+    return last_keyword ? last_keyword->Refuse(MessageOf(content.status())) : content;
+  return content->empty() || !is_json ? *content : rules.AnyOf({R"("\"" )" + *content});
+}
+
+absl::StatusOr<std::string> WriteNumber(const Conjunction& schema, EbnfRules& rules) {
+  if ((schema.Types() & kJsonFraction) == 0 || !schema.All("multipleOf").empty()) {
+    return WriteInteger(schema, rules);
+  }
+  const std::optional<NumberBound> low = TightestBound(schema, 1);
+  const std::optional<NumberBound> high = TightestBound(schema, -1);
+  if (!low && !high) return "number";
+  // Below this, a double tells apart all numbers with the six decimals that xgrammar allows.
+  KVRELAY_RETURN_IF_ERROR(CheckMagnitude(schema, 1e9));
+  constexpr long double kLoosest = 1e15;
+  std::optional<double> first;
+  std::optional<double> last;
+  if (low) first = std::max(low->value, -kLoosest);
+  if (high) last = std::min(high->value, kLoosest);
+  const std::string pattern = xgrammar::GenerateFloatRangeRegex(first, last, low && low->exclusive,
+                                                                high && high->exclusive);
+  return pattern == "^()$" ? "" : WriteRegex(pattern, rules);
+}
+
+absl::StatusOr<std::string> WriteListedValues(const Conjunction& schema, ValueStyle style,
+                                              EbnfRules& rules) {
+  const std::vector<OrderedJson> values = *schema.Values();
+  std::vector<std::string> literals;
+  int types = 0;
+  for (const OrderedJson& value : values) {
+    types |= JsonTypeOf(value);
+    if (value.is_number() && !IsWithinBounds(schema, value.get<long double>())) continue;
+    if (value.is_string()) {
+      const int64_t length = CountCharacters(value.get_ref<const std::string&>());
+      const int64_t max_length = schema.AtMost("maxLength");
+      if (length < schema.AtLeast("minLength") || (max_length >= 0 && length > max_length))
+        continue;
+    }
+    const bool is_bare = value.is_string() && style == ValueStyle::kXmlParameter;
+    literals.push_back(EbnfLiteral(is_bare ? value.get<std::string>() : value.dump()));
+  }
+  for (const std::string& keyword : KeywordsFor(types)) {
+    const SchemaTerms terms = schema.All(keyword);
+    if (!terms.empty() && !keyword.ends_with("imum") && !keyword.ends_with("Length")) {
+      return terms[0].Refuse("it stands beside enum or const; list only the values that meet it");
+    }
+  }
+  return rules.AnyOf(literals);
+}
+
+}  // namespace kvrelay

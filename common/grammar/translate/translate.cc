@@ -1,0 +1,160 @@
+#include "common/grammar/translate/translate.h"
+
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
+#include <set>
+#include <vector>
+
+#include "common/base/json.h"
+#include "common/base/status.h"
+#include "common/grammar/translate/automaton.h"
+#include "common/grammar/translate/schema.h"
+
+namespace kvrelay {
+namespace {
+
+absl::StatusOr<std::string> RegexToEbnf(std::string_view pattern) {
+  EbnfRules rules;
+  KVRELAY_ASSIGN_OR_RETURN(const std::string start, WriteRegex(pattern, rules));
+  if (start.empty()) return InvalidArgument("no text matches it");
+  rules.Define("root", start);
+  return rules.text();
+}
+
+absl::StatusOr<std::string> ChoicesToEbnf(const std::vector<std::string>& choices) {
+  if (choices.empty()) return InvalidArgument("it needs at least one");
+  std::vector<std::string> literals;
+  for (const std::string& choice : choices) literals.push_back(EbnfLiteral(choice));
+  return Cat("root ::= ", absl::StrJoin(literals, " | "), "\n");
+}
+
+// JSON text in which strings keep their bytes, even those that are not UTF-8.
+std::string DumpBytes(const OrderedJson& json) {
+  if (json.is_string()) {
+    std::string text = "\"";
+    for (const unsigned char c : json.get_ref<const std::string&>()) {
+      const bool plain = c >= ' ' && c != '"' && c != '\\';
+      text += plain ? std::string(1, c) : Cat("\\u", absl::Hex(c, absl::kZeroPad4));
+    }
+    return text + '"';
+  }
+  if (!json.is_structured()) return json.dump();
+  std::vector<std::string> items;
+  for (const auto& item : json.items()) {
+    items.push_back((json.is_object() ? DumpBytes(item.key()) + ":" : "") +
+                    DumpBytes(item.value()));
+  }
+  return Cat(json.is_object() ? "{" : "[", absl::StrJoin(items, ","), json.is_object() ? "}" : "]");
+}
+
+// Replaces a part that holds a JSON schema or a regular expression with one that holds a grammar.
+absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
+  absl::StatusOr<std::string> ebnf;
+  if (part["type"] == "regex") {
+    if (!part["pattern"].is_string()) return InvalidArgument(path, " needs a pattern");
+    ebnf = RegexToEbnf(part["pattern"].get<std::string>());
+    KVRELAY_RETURN_IF_ERROR(Annotate(ebnf.status(), path));
+  } else {
+    for (const auto& item : part.items()) {
+      if (item.key() == "type" || item.key() == "json_schema" || item.value().is_null()) continue;
+      if (item.value() == "qwen_xml") continue;
+      if (item.value() == "json" || item.value() == false)
+        continue;  // The default style and order.
+      return InvalidArgument("\"", item.key(), "\" at ", path, " is not supported");
+    }
+    const auto to_ebnf = part["style"] == "qwen_xml" ? XmlParametersToEbnf : SchemaToEbnf;
+    ebnf = to_ebnf(part["json_schema"], path + "/json_schema");
+    KVRELAY_RETURN_IF_ERROR(ebnf.status());
+  }
+  part = OrderedJson::object({{"type", "grammar"}, {"grammar", *ebnf}});
+  return absl::OkStatus();
+}
+
+absl::Status RespellSpecials(OrderedJson& string, const std::string& path,
+                             const SpecialSpellings& specials) {
+  auto& text = string.get_ref<std::string&>();
+  for (const auto& [special, spelling] : specials) {
+    if (!spelling.empty() || text.find(special) == std::string::npos) continue;
+    // Excluding an end token changes nothing, as it comes only where the tag is complete.
+    if (path.find("/excludes/") != std::string::npos) return absl::OkStatus();
+    return InvalidArgument(path, " names the end token ", special, "; leave it out");
+  }
+  text = absl::StrReplaceAll(text, specials);
+  return absl::OkStatus();
+}
+
+absl::Status RewriteTagPart(OrderedJson& part, const std::string& path,
+                            const SpecialSpellings& specials) {
+  if (part.is_string()) return RespellSpecials(part, path, specials);
+  if (!part.is_structured()) return absl::OkStatus();
+  const OrderedJson type = part.is_object() ? part.value("type", OrderedJson("tag")) : "tag";
+  if (type == "json_schema" || type == "regex") return ReplaceWithGrammar(part, path);
+  static const std::set<OrderedJson> types = {"any_text",
+                                              "const_string",
+                                              "dispatch",
+                                              "grammar",
+                                              "optional",
+                                              "or",
+                                              "plus",
+                                              "repeat",
+                                              "sequence",
+                                              "star",
+                                              "structural_tag",
+                                              "tag",
+                                              "tags_with_separator",
+                                              "triggered_tags"};
+  if (!types.contains(type)) {
+    return InvalidArgument("the type ", type.dump(), " at ", path, " is not supported");
+  }
+  if (type == "grammar") return absl::OkStatus();
+  for (const auto& item : part.items()) {
+    // Without a type, xgrammar would guess one. A budget would make a mask depend on earlier masks.
+    const bool refused = item.key() == "json_schema" || item.key() == "pattern" ||
+                         item.key() == "max_tokens" || item.key() == "max_chars";
+    if (refused && !item.value().is_null()) {
+      return InvalidArgument("\"", item.key(), "\" at ", path, " is not supported");
+    }
+    if (item.key() == "type") continue;
+    KVRELAY_RETURN_IF_ERROR(RewriteTagPart(item.value(), Cat(path, "/", item.key()), specials));
+  }
+  if (type == "any_text") {
+    // xgrammar lets such text hold any bytes, and so special tokens, only if it excludes something.
+    // No token has this byte.
+    OrderedJson& excludes = part["excludes"];
+    if (excludes.is_null() || excludes.is_array()) excludes.push_back("\xFE");
+  }
+  return absl::OkStatus();
+}
+
+// Rewrites the older form, a list of `structures` with `triggers`, which vLLM still takes.
+absl::Status ModernizeTag(OrderedJson& tag) {
+  OrderedJson tags = OrderedJson::array();
+  for (OrderedJson& old : tag["structures"]) {
+    if (!old.is_object()) return InvalidArgument("each of its structures must be an object");
+    const auto content =
+        OrderedJson::object({{"type", "json_schema"}, {"json_schema", old["schema"]}});
+    tags.push_back(
+        OrderedJson::object({{"begin", old["begin"]}, {"content", content}, {"end", old["end"]}}));
+  }
+  const auto format = OrderedJson::object(
+      {{"type", "triggered_tags"}, {"triggers", tag["triggers"]}, {"tags", tags}});
+  tag = OrderedJson::object({{"type", "structural_tag"}, {"format", format}});
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> TranslateConstraint(const Constraint& constraint,
+                                                const SpecialSpellings& specials) {
+  if (constraint.kind == Constraint::Kind::kGrammar) return constraint.text;
+  if (constraint.kind == Constraint::Kind::kRegex) return RegexToEbnf(constraint.text);
+  if (constraint.kind == Constraint::Kind::kChoice) return ChoicesToEbnf(constraint.choices);
+  KVRELAY_ASSIGN_OR_RETURN(OrderedJson json, ParseOrderedJson(constraint.text));
+  if (constraint.kind == Constraint::Kind::kJsonSchema) return SchemaToEbnf(json, "#");
+  if (json.contains("structures")) KVRELAY_RETURN_IF_ERROR(ModernizeTag(json));
+  KVRELAY_RETURN_IF_ERROR(RewriteTagPart(json, "#", specials));
+  return DumpBytes(json);
+}
+
+}  // namespace kvrelay
