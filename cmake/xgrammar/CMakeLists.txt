@@ -26,6 +26,7 @@ string(TOUPPER ${CMAKE_BUILD_TYPE} config)
 set(CMAKE_CXX_FLAGS_${config} "-DNDEBUG -w")
 set(CMAKE_CXX_STANDARD 17)
 
+include(ShareAutomaton.cmake)
 file(GLOB rest ${root}/cpp/*.cc ${root}/cpp/converter_ext/*.cc ${root}/cpp/support/*.cc)
 
 # Compiles the named files of cpp/ as one unit, with the flag `optimisation`.
@@ -34,6 +35,7 @@ function(xgrammar_unit name optimisation)
   list(REMOVE_ITEM rest ${sources})
   list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
   string(JOIN "" text ${sources})
+  string(REPLACE ${root}/cpp/fsm.cc shared_fsm.cc text "${text}")
   set(unit ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc)
   file(CONFIGURE OUTPUT ${unit} CONTENT "${text}")
   set_source_files_properties(${unit} PROPERTIES COMPILE_OPTIONS ${optimisation})
@@ -51,6 +53,7 @@ xgrammar_unit(converters -O0 json_schema_converter converter_ext/cohere converte
               converter_ext/gemma converter_ext/glm converter_ext/kimi_k3 converter_ext/minimax
               converter_ext/qwen)
 xgrammar_unit(others -O0 lark_converter converter_ext/minimax_m3)
+set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/automata.cc PROPERTY INCLUDE_DIRECTORIES ${root}/cpp)
 
 add_library(xgrammar STATIC ${units} ${rest} logging.cc)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
@@ -65,6 +68,7 @@ file(READ ${root}/3rdparty/picojson/picojson.h picojson LIMIT 4096)
 string(FIND "${picojson}" "*/" end)
 string(SUBSTRING "${picojson}" 0 ${end} picojson)
 file(WRITE ${PROJECT_BINARY_DIR}/copyright
-     "${ours}\n\nThe workers contain xgrammar ${version} and DLPack's header (Copyright (c) 2017 "
+     "${ours}\n\nThe workers contain xgrammar ${version}, with a change to its "
+     "serialisation, and DLPack's header (Copyright (c) 2017 "
      "by Contributors), under the Apache License 2.0:\n\n${notice}\n${apache}\n\n"
      "They also contain picojson:\n\n${picojson}*/\n")

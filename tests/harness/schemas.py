@@ -33,7 +33,8 @@ def _string(rng: random.Random) -> Schema:
     keywords: list[Schema] = [
         {},
         {"minLength": low, "maxLength": low + rng.randint(0, 8)},
-        {"minLength": low},
+        {"minLength": rng.choice([low, 35])},
+        {"minLength": low * 9, "maxLength": rng.choice([33, 40, 500])},
         {"pattern": rng.choice(PATTERNS)},
         {"pattern": rng.choice(PATTERNS), "maxLength": 6},
         {"format": rng.choice(FORMATS)},

@@ -208,6 +208,11 @@ absl::StatusOr<std::string> WriteAutomaton(const RegularLanguage& language, Text
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<DfaState> states, Determinize(language));
   const std::vector<bool> live = LiveStates(states);
   const bool is_json = spelling == TextSpelling::kJsonString;
+  // A lookahead spares xgrammar trying, for each mask, the tokens that run past the end. Where
+  // nothing follows, any character that hardly a token has will do.
+  std::string lookahead;
+  if (spelling == TextSpelling::kBeforeLineBreak) lookahead = R"( (= "\n"))";
+  if (spelling == TextSpelling::kWholeAnswer) lookahead = R"( (= "\x01"))";
   std::vector<std::string> names;
   for (const bool is_live : live) names.push_back(is_live ? rules.NewName() : "");
   for (int i = 0; i < states.size(); ++i) {
@@ -221,15 +226,16 @@ absl::StatusOr<std::string> WriteAutomaton(const RegularLanguage& language, Text
         alternatives.push_back(Cat(character, " ", names[next]));
       }
     }
-    rules.Define(names[i], absl::StrJoin(alternatives, " | "));
+    rules.Define(names[i], absl::StrJoin(alternatives, " | ") + lookahead);
   }
   return names[0];
 }
 
-absl::StatusOr<std::string> WriteRegex(std::string_view pattern, EbnfRules& rules) {
+absl::StatusOr<std::string> WriteRegex(std::string_view pattern, EbnfRules& rules,
+                                       TextSpelling spelling) {
   RegularLanguage language;
   KVRELAY_ASSIGN_OR_RETURN(language.conditions, ParseRegex(pattern, RegexMatch::kWhole));
-  return WriteAutomaton(language, TextSpelling::kPlain, rules);
+  return WriteAutomaton(language, spelling, rules);
 }
 
 }  // namespace kvrelay

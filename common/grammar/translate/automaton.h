@@ -22,7 +22,9 @@ struct RegularLanguage {
 
 enum class TextSpelling {
   kPlain,
-  kJsonString,  // With JSON's escapes, and followed by the closing quote.
+  kBeforeLineBreak,  // Plain, and the caller puts a line break after it.
+  kWholeAnswer,      // Plain, and nothing follows.
+  kJsonString,       // With JSON's escapes, and followed by the closing quote.
 };
 
 // Writes one rule for each state of the language's deterministic automaton, and returns the first,
@@ -32,6 +34,7 @@ absl::StatusOr<std::string> WriteAutomaton(const RegularLanguage& language, Text
                                            EbnfRules& rules);
 
 // The same for the texts that `pattern` matches as a whole.
-absl::StatusOr<std::string> WriteRegex(std::string_view pattern, EbnfRules& rules);
+absl::StatusOr<std::string> WriteRegex(std::string_view pattern, EbnfRules& rules,
+                                       TextSpelling spelling = TextSpelling::kPlain);
 
 }  // namespace kvrelay

@@ -12,7 +12,6 @@ namespace kvrelay {
 namespace {
 
 constexpr char kCommonRules[] = R"ebnf(
-character ::= [^"\\\x00-\x1f] | "\\" ["\\/bfnrt]
 string ::= "\"" string_rest
 escape ::= ["\\/bfnrt] | "u" [0-9a-cA-CeEfF] hex hex hex | "u" [dD] [0-7] hex hex
   | "u" [dD] [89abAB] hex hex "\\u" [dD] [c-fC-F] hex hex
@@ -139,14 +138,19 @@ class SchemaWriter {
     if (types & kJsonInteger) {
       KVRELAY_ASSIGN_OR_RETURN(all.emplace_back(), WriteNumber(schema, rules_));
     }
-    if (types & kJsonString) {
-      KVRELAY_ASSIGN_OR_RETURN(all.emplace_back(), WriteStringOnce(schema, style));
-    }
+
     if (types & kJsonArray) {
       KVRELAY_ASSIGN_OR_RETURN(all.emplace_back(), WriteArray(schema));
     }
     if (types & kJsonObject) {
       KVRELAY_ASSIGN_OR_RETURN(all.emplace_back(), WriteObject(schema));
+    }
+    if (style == ValueStyle::kXmlParameter) {
+      const std::string json = rules_.AnyOf(all);
+      all = {json.empty() ? "" : json + R"( "\n")"};
+    }
+    if (types & kJsonString) {
+      KVRELAY_ASSIGN_OR_RETURN(all.emplace_back(), WriteStringOnce(schema, style));
     }
     return rules_.AnyOf(all);
   }
@@ -249,29 +253,33 @@ class SchemaWriter {
       return schema.All("maxProperties")[0].Refuse("it is below the number of named properties");
     }
 
-    // `first` is what follows the brace if no earlier property was written, and `rest` what follows
-    // an earlier property. They are built from the last property backwards.
+    // The rules are built from the last property backwards. `members` begins with one of the
+    // properties so far and runs to the closing brace. `rest()` is what follows an earlier
+    // property.
     const std::string close = R"(space "}")";
-    std::string first = min == 0 ? close : "";
-    std::string rest = close;
+    std::string members;
+    bool may_close = true;
+    const auto rest = [&] {
+      return rules_.AnyOf(
+          {may_close ? close : "", members.empty() ? "" : R"("," space )" + members});
+    };
     KVRELAY_ASSIGN_OR_RETURN(const std::string other, WriteOtherProperty(schema, names));
     if (const int64_t room = max < 0 ? -1 : max - std::ssize(names); !other.empty() && room != 0) {
-      const std::string next = R"("," space )" + other;
-      first =
-          rules_.AnyOf({first, Cat("space ", other, " ", Repeated(next, 0, room - 1), " ", close)});
-      rest = Cat(Repeated(next, 0, room), " ", close);
+      members = rules_.AnyOf(
+          {Cat(other, " ", Repeated(R"("," space )" + other, 0, room - 1), " ", close)});
     }
     for (auto name = names.rbegin(); name != names.rend(); ++name) {
       KVRELAY_ASSIGN_OR_RETURN(const std::string value, Write(schema.OfProperty(*name)));
       const bool optional = !required.contains(*name);
       if (value.empty() && optional) continue;
       if (value.empty()) return "";
-      const std::string from_here = rules_.AnyOf({Cat(
-          "space ", EbnfLiteral(OrderedJson(*name).dump() + ":"), " space ", value, " ", rest)});
-      first = optional ? rules_.AnyOf({from_here, first}) : from_here;
-      rest = optional ? rules_.AnyOf({R"("," )" + from_here, rest}) : R"("," )" + from_here;
+      const std::string member =
+          Cat(EbnfLiteral(OrderedJson(*name).dump() + ":"), " space ", value, " ", rest());
+      members = rules_.AnyOf({member, optional ? members : ""});
+      may_close = may_close && optional;
     }
-    return first.empty() ? "" : R"("{" )" + first;
+    return rules_.AnyOf({may_close && min == 0 ? R"("{" )" + close : "",
+                         members.empty() ? "" : R"("{" space )" + members});
   }
 
   absl::StatusOr<std::string> WriteXmlParameters(const Conjunction& schema) {
@@ -283,7 +291,7 @@ class SchemaWriter {
     if (!refused.empty()) return refused[0].Refuse("the parameters are not written as JSON");
     if ((schema.Types() & kJsonObject) == 0) return "";
     const auto parameter = [](const std::string& name, const std::string& value) {
-      return Cat(R"(("<parameter=" )", name, R"( ">\n" )", value, R"( "\n</parameter>\n"))");
+      return Cat(R"(("<parameter=" )", name, R"( ">\n" )", value, R"( "</parameter>\n"))");
     };
     const std::vector<std::string> names = NamesIn(schema);
     const std::set<std::string> required = schema.Required();

@@ -67,6 +67,70 @@ absl::Status AddPattern(const SchemaTerm& term, std::string_view pattern, RegexM
   return absl::OkStatus();
 }
 
+// xgrammar counts quickly only a run of plain characters, and cannot add up several runs. So the
+// allowed length is cut into shares, and each escape or line break uses up the share that it is in.
+std::string WriteLongString(int64_t min, int64_t max, bool is_json, EbnfRules& rules) {
+  constexpr int kNumShares = 8;
+  const std::string open = is_json ? R"("\"" )" : "";
+  const std::string close = is_json ? R"("\"")" : R"("\n")";
+  const std::string interruption = is_json ? R"("\\" escape )" : R"("\n" )";
+  const auto run = [&](int64_t low, int64_t high) {
+    return Cat(is_json ? R"([^"\\\x00-\x1f])" : R"([^<\n])", "{", std::max<int64_t>(low, 0), ",",
+               high < 0 ? "" : Cat(high), "} ");
+  };
+  if (max < 0) {
+    const std::string any_rest = is_json ? "string_rest" : R"([^<]* "\n")";
+    return open + rules.AnyOf({run(min, -1) + close, run(min - 1, -1) + interruption + any_rest});
+  }
+  const int64_t share = max / kNumShares;
+  std::vector<std::string> after(kNumShares + 1);  // What may follow so many shares.
+  for (int used = kNumShares; used >= 0; --used) {
+    const int64_t least = used == 0 ? min : 0;
+    const int64_t left = max - used * share;
+    std::vector<std::string> alternatives = {left == 0 ? close : run(least, left) + close};
+    for (int n = 1; used + n <= kNumShares; ++n) {
+      if (n * share < least) continue;
+      alternatives.push_back(run(std::max((n - 1) * share, least - 1), n * share - 1) +
+                             interruption + after[used + n]);
+    }
+    after[used] = rules.AnyOf(alternatives);
+  }
+  return open + after[0];
+}
+
+// Pydantic gives addresses a maxLength such as 2083, which no automaton could count. So this writes
+// a common form of address that is never that long. It is empty for any other schema.
+std::string WriteShortAddress(const Conjunction& schema, EbnfRules& rules) {
+  const SchemaTerms formats = schema.All("format");
+  const int64_t max = schema.AtMost("maxLength");
+  if (formats.size() != 1 || !schema.All("pattern").empty()) return "";
+  if (schema.AtLeast("minLength") > 6 || max < 254) return "";
+  // xgrammar counts quickly only a negated class that a literal follows.
+  const auto run = [](std::string_view others, int64_t low, int64_t high) {
+    CodePointRanges ranges = {{'0', '9'}, {'A', 'Z'}, {'a', 'z'}};
+    for (const char c : others) ranges.emplace_back(c, c);
+    return Cat("[^", EbnfClass(ComplementOf(ranges)).substr(1), "{", low, ",", high, "} ");
+  };
+  if (*formats[0].json == "uri") {
+    const std::string host = run(".-", 1, 100);
+    const std::string path = run("._~!$&'()*+,;=:@/?-", 0, max - 109);
+    return R"("\"http" "s"? "://" )" +
+           rules.AnyOf({host + R"("\"")", Cat(host, R"("/" )", path, R"("\"")")});
+  }
+  if (*formats[0].json != "email") return "";
+  const std::string label = run("", 1, 30) + "\".\" ";
+  const std::string last_label = rules.AnyOf({Cat(label, run("", 2, 20), R"("\"")")});
+  std::string domain = last_label;
+  for (int i = 0; i < 3; ++i) {
+    domain = rules.AnyOf({last_label, label + domain, Cat(run("", 1, 30), "\"-\" ", domain)});
+  }
+  const std::string last_word = rules.AnyOf({Cat(run("_+-", 1, 20), "\"@\" ", domain)});
+  std::string address = last_word;
+  for (int i = 0; i < 2; ++i)
+    address = rules.AnyOf({last_word, Cat(run("_+-", 1, 20), "\".\" ", address)});
+  return R"("\"" )" + address;
+}
+
 struct NumberBound {
   long double value;  // It holds every 64-bit integer exactly.
   bool exclusive;
@@ -170,6 +234,9 @@ absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle st
   RegularLanguage language{.min_length = schema.AtLeast("minLength"),
                            .max_length = schema.AtMost("maxLength")};
   if (language.max_length >= 0 && language.max_length < language.min_length) return "";
+  const bool is_json = style == ValueStyle::kJson;
+  if (const std::string address = is_json ? WriteShortAddress(schema, rules) : ""; !address.empty())
+    return address;
   std::optional<SchemaTerm> last_keyword;
   for (const SchemaTerm& term : schema.All("format")) {
     const auto format = FormatPatterns().find(term.json->get<std::string>());
@@ -185,15 +252,12 @@ absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle st
         AddPattern(term, term.json->get<std::string>(), RegexMatch::kAnywhere, language));
     last_keyword = term;
   }
-  const bool is_json = style == ValueStyle::kJson;
   const bool is_free = !last_keyword && language.min_length == 0 && language.max_length < 0;
   if (is_free && is_json) return "string";
-  // xgrammar counts long repetitions, where an automaton would need a state for each count.
-  constexpr int kMaxCountingStates = 128;
+  // An automaton needs a state for each count, and each costs a pass over the vocabulary.
+  constexpr int kMaxCountingStates = 32;
   if (!last_keyword && std::max(language.min_length, language.max_length) > kMaxCountingStates) {
-    const std::string counts = Cat("{", language.min_length, ",",
-                                   language.max_length < 0 ? "" : Cat(language.max_length), "}");
-    return rules.AnyOf({is_json ? Cat(R"("\"" character)", counts, R"( "\"")") : "[^<]" + counts});
+    return WriteLongString(language.min_length, language.max_length, is_json, rules);
   }
   if (!is_json) {
     // Looking out for the whole closing tag would multiply the states of any other condition.
@@ -201,11 +265,12 @@ absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle st
                              ParseRegex(is_free ? "</parameter>" : "</", RegexMatch::kAnywhere));
     language.conditions.push_back({closing[0].node, /*negated=*/true});
   }
-  const auto content =
-      WriteAutomaton(language, is_json ? TextSpelling::kJsonString : TextSpelling::kPlain, rules);
+  const auto content = WriteAutomaton(
+      language, is_json ? TextSpelling::kJsonString : TextSpelling::kBeforeLineBreak, rules);
   if (!content.ok())
     return last_keyword ? last_keyword->Refuse(MessageOf(content.status())) : content;
-  return content->empty() || !is_json ? *content : rules.AnyOf({R"("\"" )" + *content});
+  if (content->empty()) return "";
+  return rules.AnyOf({is_json ? R"("\"" )" + *content : *content + R"( "\n")"});
 }
 
 absl::StatusOr<std::string> WriteNumber(const Conjunction& schema, EbnfRules& rules) {
@@ -241,8 +306,9 @@ absl::StatusOr<std::string> WriteListedValues(const Conjunction& schema, ValueSt
       if (length < schema.AtLeast("minLength") || (max_length >= 0 && length > max_length))
         continue;
     }
-    const bool is_bare = value.is_string() && style == ValueStyle::kXmlParameter;
-    literals.push_back(EbnfLiteral(is_bare ? value.get<std::string>() : value.dump()));
+    const bool is_xml = style == ValueStyle::kXmlParameter;
+    const std::string text = is_xml && value.is_string() ? value.get<std::string>() : value.dump();
+    literals.push_back(EbnfLiteral(is_xml ? text + '\n' : text));
   }
   for (const std::string& keyword : KeywordsFor(types)) {
     const SchemaTerms terms = schema.All(keyword);

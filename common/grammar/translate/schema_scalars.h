@@ -13,7 +13,7 @@ namespace kvrelay {
 
 enum class ValueStyle {
   kJson,
-  kXmlParameter,  // As JSON, but a string has no quotes and no escapes.
+  kXmlParameter,  // As JSON and then a line break, but a string has no quotes and no escapes.
 };
 
 // These two refer to the rules that every schema's grammar has.

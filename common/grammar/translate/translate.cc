@@ -14,9 +14,9 @@
 namespace kvrelay {
 namespace {
 
-absl::StatusOr<std::string> RegexToEbnf(std::string_view pattern) {
+absl::StatusOr<std::string> RegexToEbnf(std::string_view pattern, TextSpelling spelling) {
   EbnfRules rules;
-  KVRELAY_ASSIGN_OR_RETURN(const std::string start, WriteRegex(pattern, rules));
+  KVRELAY_ASSIGN_OR_RETURN(const std::string start, WriteRegex(pattern, rules, spelling));
   if (start.empty()) return InvalidArgument("no text matches it");
   rules.Define("root", start);
   return rules.text();
@@ -53,7 +53,7 @@ absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
   absl::StatusOr<std::string> ebnf;
   if (part["type"] == "regex") {
     if (!part["pattern"].is_string()) return InvalidArgument(path, " needs a pattern");
-    ebnf = RegexToEbnf(part["pattern"].get<std::string>());
+    ebnf = RegexToEbnf(part["pattern"].get<std::string>(), TextSpelling::kPlain);
     KVRELAY_RETURN_IF_ERROR(Annotate(ebnf.status(), path));
   } else {
     for (const auto& item : part.items()) {
@@ -148,7 +148,9 @@ absl::Status ModernizeTag(OrderedJson& tag) {
 absl::StatusOr<std::string> TranslateConstraint(const Constraint& constraint,
                                                 const SpecialSpellings& specials) {
   if (constraint.kind == Constraint::Kind::kGrammar) return constraint.text;
-  if (constraint.kind == Constraint::Kind::kRegex) return RegexToEbnf(constraint.text);
+  if (constraint.kind == Constraint::Kind::kRegex) {
+    return RegexToEbnf(constraint.text, TextSpelling::kWholeAnswer);
+  }
   if (constraint.kind == Constraint::Kind::kChoice) return ChoicesToEbnf(constraint.choices);
   KVRELAY_ASSIGN_OR_RETURN(OrderedJson json, ParseOrderedJson(constraint.text));
   if (constraint.kind == Constraint::Kind::kJsonSchema) return SchemaToEbnf(json, "#");

@@ -24,8 +24,8 @@ TEST_F(ConstraintTest, LengthsCountCharactersNotEscapesOrBytes) {
   for (const int n : {3, 200}) {
     const std::string rest(n - 2, 'x');
     ExpectTexts({kJsonSchema, Cat(R"({"type":"string","minLength":2,"maxLength":)", n, "}")},
-                {Cat(R"("\né)", rest, "\""), R"("ab")"},
-                {Cat(R"("abc)", rest, "\""), R"("é")", "\"a\x01\""});
+                {Cat(R"("é)", rest, R"(\n")"), R"("a\nb")"},
+                {Cat(R"("abc)", rest, "\""), Cat(R"("a\nc)", rest, "\""), R"("é")", "\"a\x01\""});
   }
 }
 
@@ -46,6 +46,11 @@ TEST_F(ConstraintTest, KnowsTheFormats) {
   ExpectTexts(format("date"), {R"("2024-02-29")"}, {R"("2023-02-29")", R"("1900-02-29")"});
   ExpectTexts(format("duration"), {R"("P1DT2H")", R"("PT5M")"}, {R"("P")", R"("P1DT")"});
   ExpectTexts(format("uri"), {R"("https://a.example:80/b?c=%20#d")", R"("urn:x")"}, {R"("a b")"});
+  ExpectTexts({kJsonSchema, R"({"type":"string","format":"uri","minLength":1,"maxLength":2083})"},
+              {R"("https://a.example/b?c=d")"},
+              {R"("http://a b")", Cat("\"http://a/", std::string(2075, 'x'), "\"")});
+  ExpectTexts({kJsonSchema, R"({"type":"string","format":"email","maxLength":255})"},
+              {R"("a.b+c@d-e.co.uk")"}, {R"("a@b")", R"("a..b@c.org")"});
   ExpectTexts(format("hostname"), {R"("a-b.example")"}, {R"("-a")"});
 }
 
@@ -117,6 +122,8 @@ TEST_F(ConstraintTest, XmlParametersHoldBareStringsAndOtherwiseJson) {
                       "required":["s"]})"),
               {parameter("s", "a \"b\"\n</p>") + parameter("n", R"(["c"])") + parameter("e", "x")},
               {"", parameter("s", "</parameter>"), parameter("s", "") + parameter("n", "c")});
+  ExpectTexts(tag(R"({"properties":{"s":{"type":"string","maxLength":40}}})"),
+              {parameter("s", "a\nb")}, {parameter("s", std::string(41, 'a').c_str())});
   ExpectTexts(tag(kAnyJsonObject), {"", parameter("k", "v") + parameter("l", "1")}, {"{}"});
 }
 

@@ -55,6 +55,14 @@ TEST_F(GrammarCompilerTest, MemoryIsLimited) {
 }
 #endif
 
+TEST_F(GrammarCompilerTest, HundredsOfPropertiesMakeASmallGrammar) {
+  std::string properties = R"("p":{})";
+  for (int i = 1; i < 300; ++i) properties += Cat(",\"p", i, "\":{}");
+  SetLimits({.max_compiled_bytes = 4 << 20});
+  ExpectTexts({kJsonSchema, Cat(R"({"type":"object","properties":{)", properties, "}}")},
+              {R"({"p7":1,"p299":2})"}, {R"({"p300":1})"});
+}
+
 TEST_F(GrammarCompilerTest, HugeCountsOfItemsNeedNoHugeGrammar) {
   ExpectTexts({kJsonSchema, R"({"type":"array","items":{"type":"null"},"maxItems":100000000})"},
               {"[null,null,null]"}, {"[1]"});
