@@ -87,7 +87,6 @@ struct ChatFormat::Parts {
   const Tokenizer& tokenizer;
   const ChatTemplate& chat_template;
   chat::Detected detected;
-  SchemaCheck check_schema;
 };
 
 ChatFormat::ChatFormat(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
@@ -95,10 +94,8 @@ ChatFormat::~ChatFormat() = default;
 
 absl::StatusOr<std::unique_ptr<ChatFormat>> ChatFormat::Detect(const std::filesystem::path& folder,
                                                                const Tokenizer& tokenizer,
-                                                               const ChatTemplate& chat_template,
-                                                               SchemaCheck check_schema) {
-  Parts parts{tokenizer, chat_template, chat::DetectFormats(folder, tokenizer, chat_template),
-              std::move(check_schema)};
+                                                               const ChatTemplate& chat_template) {
+  Parts parts{tokenizer, chat_template, chat::DetectFormats(folder, tokenizer, chat_template)};
   return std::unique_ptr<ChatFormat>(new ChatFormat(std::make_unique<Parts>(std::move(parts))));
 }
 
@@ -148,8 +145,7 @@ absl::StatusOr<ReplyPlan> ChatFormat::PlanReply(const ChatOptions& options,
                                  (syntax->start == chat::AnswerStart::kAfterReasoning &&
                                   detected.reasoning.content_headers.empty());
   if (!has_grammar || (!may_call && is_past_reasoning)) return ReplyPlan{syntax, content};
-  KVRELAY_ASSIGN_OR_RETURN(Constraint grammar,
-                           chat::MakeReplyGrammar(*syntax, options, content, parts_->check_schema));
+  KVRELAY_ASSIGN_OR_RETURN(Constraint grammar, chat::MakeReplyGrammar(*syntax, options, content));
   return ReplyPlan{syntax, std::move(grammar)};
 }
 

@@ -3,7 +3,6 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -26,20 +25,15 @@ struct ReplyPlan {
   std::optional<Constraint> constraint;
 };
 
-// Says why no grammar can enforce a JSON schema, if none can. Must be thread-safe.
-using SchemaCheck = std::function<absl::Status(std::string_view schema_json)>;
-
 // How one model writes tools, tool calls and reasoning. Immutable and thread-safe.
 class ChatFormat {
  public:
   // Finds the format of the model in `folder`, and confirms it by rendering a call and parsing that
   // back. A model for which none is confirmed gets the generic format. `tokenizer` and
-  // `chat_template` must outlive the result. Without `check_schema`, every tool's schema is
-  // taken to be enforceable, and one that is not fails when its grammar is compiled.
+  // `chat_template` must outlive the result.
   static absl::StatusOr<std::unique_ptr<ChatFormat>> Detect(const std::filesystem::path& folder,
                                                             const Tokenizer& tokenizer,
-                                                            const ChatTemplate& chat_template,
-                                                            SchemaCheck check_schema = nullptr);
+                                                            const ChatTemplate& chat_template);
   ~ChatFormat();
 
   // Like ChatTemplate::Render(), but it checks the tools, and makes sure that the prompt holds

@@ -9,7 +9,6 @@
 #include "common/base/json_string.h"
 #include "common/base/status.h"
 #include "common/chat/rules.h"
-#include "common/chat/xml_grammar.h"
 
 namespace kvrelay::chat {
 namespace {
@@ -45,9 +44,12 @@ absl::StatusOr<Rule> ContentRule(const Constraint& content) {
       return MakeRule("grammar", "grammar", JsonString(content.text));
     case Constraint::Kind::kChoice: {
       if (content.choices.empty()) return InvalidArgument("the list of choices is empty");
-      std::vector<Rule> choices;
-      for (const std::string& choice : content.choices) choices.push_back(Exactly(choice));
-      return OneOf(choices);
+      // In a const_string, the text of a special token would mean that token.
+      std::string ebnf;
+      for (const std::string& choice : content.choices) {
+        ebnf += Cat(ebnf.empty() ? "root ::= " : " | ", JsonString(choice));
+      }
+      return MakeRule("grammar", "grammar", JsonString(ebnf));
     }
     case Constraint::Kind::kStructuralTag:
       break;
@@ -64,13 +66,12 @@ class CallRules {
       : format_(syntax.calls), body_(BodyOf(format_)), options_(options) {}
 
   // Writes the rule for the arguments of each tool that may be called.
-  absl::Status ReadTools(const SchemaCheck& check_schema) {
+  absl::Status ReadTools() {
     const ToolChoice& choice = options_.tool_choice;
     for (const Tool& tool : options_.tools) {
       if (choice.mode == Mode::kNamed && tool.name != choice.name) continue;
       const bool is_held = tool.is_strict || choice.mode != Mode::kAuto;
-      const absl::StatusOr<Rule> arguments =
-          is_held ? ExactArguments(tool, check_schema) : AnyArguments();
+      const absl::StatusOr<Rule> arguments = is_held ? ExactArguments(tool) : AnyArguments();
       if (!arguments.ok() && tool.is_strict) {
         return InvalidArgument("the tool '", tool.name,
                                "' cannot be strict: ", arguments.status().message());
@@ -122,11 +123,14 @@ class CallRules {
   };
 
   Rule AnyArguments() const {
-    return body_.kind == kXmlArguments ? AnyXmlArguments()
-                                       : MakeRule("json_schema", "json_schema", kAnyJsonObject);
+    if (body_.kind != kXmlArguments) return MakeRule("json_schema", "json_schema", kAnyJsonObject);
+    return MakeRule(
+        "star", "content",
+        InOrder({Exactly("<parameter="), Matching("[^<>\\n]+"), Exactly(">\n"),
+                 AnyTextWithout({JsonString("</parameter>")}), Exactly("\n</parameter>\n")}));
   }
 
-  absl::StatusOr<Rule> ExactArguments(const Tool& tool, const SchemaCheck& check_schema) const {
+  absl::StatusOr<Rule> ExactArguments(const Tool& tool) const {
     if (body_.kind == kBareArguments) {
       return InvalidArgument("no schema can be enforced in the format ", format_.name,
                              "; set strict to false");
@@ -139,10 +143,12 @@ class CallRules {
     if (schema.contains("type") && schema.at("type") != "object") {
       return InvalidArgument("its parameters must have the type object");
     }
-    const std::string text = schema.dump();
-    if (check_schema) KVRELAY_RETURN_IF_ERROR(check_schema(text));
-    if (body_.kind == kXmlArguments) return XmlArguments(text);
-    return MakeRule("json_schema", "json_schema", text);
+    // Only the grammar compiler can tell whether a schema can be enforced.
+    return MakeRule(
+        "json_schema", "json_schema", schema.dump(),
+        Cat(",\"style\":", JsonString(body_.kind == kXmlArguments ? "qwen_xml" : "json"),
+            ",\"label\":", JsonString(Cat("the parameters of the tool '", tool.name, "'")),
+            ",\"fallback\":", tool.is_strict ? "null" : AnyArguments()));
   }
 
   Rule JsonCall() const {
@@ -212,8 +218,7 @@ Rule TextOrCalls(const AnswerSyntax& syntax, const CallRules& calls) {
 }
 
 absl::StatusOr<Rule> AnswerRule(const AnswerSyntax& syntax, const ChatOptions& options,
-                                const std::optional<Constraint>& content,
-                                const SchemaCheck& check_schema) {
+                                const std::optional<Constraint>& content) {
   Rule content_rule;
   if (content) {
     KVRELAY_ASSIGN_OR_RETURN(content_rule, ContentRule(*content));
@@ -221,7 +226,7 @@ absl::StatusOr<Rule> AnswerRule(const AnswerSyntax& syntax, const ChatOptions& o
   }
   if (syntax.calls.patterns.empty()) return content_rule;
   CallRules calls(syntax, options);
-  KVRELAY_RETURN_IF_ERROR(calls.ReadTools(check_schema));
+  KVRELAY_RETURN_IF_ERROR(calls.ReadTools());
   if (syntax.is_call_enforced) return calls.Calls();
   return content ? OneOf({calls.Calls(), content_rule}) : TextOrCalls(syntax, calls);
 }
@@ -236,9 +241,8 @@ bool NeedsCallGrammar(const ChatOptions& options) {
 }
 
 absl::StatusOr<Constraint> MakeReplyGrammar(const AnswerSyntax& syntax, const ChatOptions& options,
-                                            const std::optional<Constraint>& content,
-                                            const SchemaCheck& check_schema) {
-  KVRELAY_ASSIGN_OR_RETURN(Rule rule, AnswerRule(syntax, options, content, check_schema));
+                                            const std::optional<Constraint>& content) {
+  KVRELAY_ASSIGN_OR_RETURN(Rule rule, AnswerRule(syntax, options, content));
   const ReasoningFormat& reasoning = syntax.reasoning;
   const Rule gap =
       reasoning.next_message.empty() ? Matching(R"(\n{0,2})") : Exactly(reasoning.next_message);

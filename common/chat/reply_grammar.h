@@ -15,7 +15,6 @@ bool NeedsCallGrammar(const ChatOptions& options);
 
 // Returns the structural tag for a whole answer: any reasoning, and then calls or content.
 absl::StatusOr<Constraint> MakeReplyGrammar(const AnswerSyntax& syntax, const ChatOptions& options,
-                                            const std::optional<Constraint>& content,
-                                            const SchemaCheck& check_schema);
+                                            const std::optional<Constraint>& content);
 
 }  // namespace kvrelay::chat

@@ -49,6 +49,8 @@ std::string DumpBytes(const OrderedJson& json) {
 }
 
 // Replaces a part that holds a JSON schema or a regular expression with one that holds a grammar.
+// A schema may have two members that xgrammar lacks: a `label` that names it in errors, and a
+// `fallback` part for when it cannot be enforced.
 absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
   absl::StatusOr<std::string> ebnf;
   if (part["type"] == "regex") {
@@ -58,14 +60,17 @@ absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
   } else {
     for (const auto& item : part.items()) {
       if (item.key() == "type" || item.key() == "json_schema" || item.value().is_null()) continue;
+      if (item.key() == "label" || item.key() == "fallback") continue;
       if (item.value() == "qwen_xml") continue;
       if (item.value() == "json" || item.value() == false)
         continue;  // The default style and order.
       return InvalidArgument("\"", item.key(), "\" at ", path, " is not supported");
     }
     const auto to_ebnf = part["style"] == "qwen_xml" ? XmlParametersToEbnf : SchemaToEbnf;
-    ebnf = to_ebnf(part["json_schema"], path + "/json_schema");
-    KVRELAY_RETURN_IF_ERROR(ebnf.status());
+    const bool has_label = part["label"].is_string();
+    ebnf = to_ebnf(part["json_schema"], has_label ? "#" : path + "/json_schema");
+    KVRELAY_RETURN_IF_ERROR(has_label ? Annotate(ebnf.status(), part["label"].get<std::string>())
+                                      : ebnf.status());
   }
   part = OrderedJson::object({{"type", "grammar"}, {"grammar", *ebnf}});
   return absl::OkStatus();
@@ -89,7 +94,13 @@ absl::Status RewriteTagPart(OrderedJson& part, const std::string& path,
   if (part.is_string()) return RespellSpecials(part, path, specials);
   if (!part.is_structured()) return absl::OkStatus();
   const OrderedJson type = part.is_object() ? part.value("type", OrderedJson("tag")) : "tag";
-  if (type == "json_schema" || type == "regex") return ReplaceWithGrammar(part, path);
+  if (type == "json_schema" || type == "regex") {
+    absl::Status status = ReplaceWithGrammar(part, path);
+    if (status.ok() || !part["fallback"].is_object()) return status;
+    OrderedJson fallback = std::move(part["fallback"]);
+    part = std::move(fallback);
+    return RewriteTagPart(part, path + "/fallback", specials);
+  }
   static const std::set<OrderedJson> types = {"any_text",
                                               "const_string",
                                               "dispatch",

@@ -112,30 +112,21 @@ TEST(ChatFormatTest, BadToolsAreRefusedWithTheReason) {
   EXPECT_THAT(render({}, {ToolChoice::Mode::kRequired}), FailsWith("there are no tools"));
 }
 
-TEST(ChatFormatTest, ASchemaThatCannotBeEnforcedIsRefusedOnlyForAStrictTool) {
-  ChatModel model(ChatFixtures().at("hermes"), [](std::string_view schema) {
-    return schema.find("anyOf") == schema.npos ? absl::OkStatus() : InvalidArgument("no anyOf");
-  });
+TEST(ChatFormatTest, OnlyAToolThatIsNotStrictMayFallBackOnAnyObject) {
+  ChatModel model(ChatFixtures().at("hermes"));
   const auto plan = [&] { return model.format->PlanReply(model.options, {}, std::nullopt); };
   EXPECT_EQ(plan()->constraint, std::nullopt);
-  model.options.tool_choice.mode = ToolChoice::Mode::kRequired;
-  EXPECT_THAT(plan()->constraint->text, testing::AllOf(HasSubstr("note"), Not(HasSubstr("anyOf"))));
+  model.options.tool_choice = {ToolChoice::Mode::kNamed, "note"};
+  EXPECT_THAT(plan()->constraint->text, HasSubstr(R"("fallback":{)"));
   model.options.tools[0].is_strict = true;
-  EXPECT_THAT(plan(), FailsWith("the tool 'note' cannot be strict: no anyOf"));
+  EXPECT_THAT(plan()->constraint->text, Not(HasSubstr(R"("fallback":{)")));
 }
 
 TEST(ChatFormatTest, AStrictToolIsRefusedIfItsFormatCannotHoldItToItsSchema) {
-  const auto plan = [](const char* format, std::string_view text_schema) {
-    const Tool tool{.name = "f",
-                    .parameters_json = Cat(R"({"properties": {"a": )", text_schema, "}}"),
-                    .is_strict = true};
-    return ChatModel(ChatFixtures().at(format))
-        .format->PlanReply({.tools = {tool}}, {}, std::nullopt)
-        .status();
-  };
-  EXPECT_OK(plan("qwen_xml", R"({"anyOf": [{"enum": ["x", "y"]}, {"type": "null"}]})"));
-  EXPECT_THAT(plan("qwen_xml", R"({"type": "string", "maxLength": 3})"), FailsWith("'maxLength'"));
-  EXPECT_THAT(plan("gemma4", "{}"), FailsWith("the tool 'f' cannot be strict"));
+  EXPECT_THAT(
+      ChatModel(ChatFixtures().at("gemma4"))
+          .format->PlanReply({.tools = {{.name = "f", .is_strict = true}}}, {}, std::nullopt),
+      FailsWith("the tool 'f' cannot be strict"));
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ inline void AddToMessage(const ReplyDelta& delta, ChatMessage& answer) {
 
 struct ChatModel {
   // `spec` has a template, and may have added and special tokens, and a response_template.
-  explicit ChatModel(const OrderedJson& spec, SchemaCheck check_schema = nullptr) {
+  explicit ChatModel(const OrderedJson& spec) {
     const TempDir folder(DataPath("tokenizers/byte_level"));
     OrderedJson file = OrderedJson::parse(Slurp(folder / "tokenizer.json"));
     size_t id = file["model"]["vocab"].size();
@@ -47,8 +47,7 @@ struct ChatModel {
     WriteFile(folder / "tokenizer_config.json", config.dump());
     tokenizer = Tokenizer::Load(folder.path()).value();
     chat_template = ChatTemplate::Load(folder.path()).value();
-    format = ChatFormat::Detect(folder.path(), *tokenizer, *chat_template, std::move(check_schema))
-                 .value();
+    format = ChatFormat::Detect(folder.path(), *tokenizer, *chat_template).value();
     for (const OrderedJson& tool : ChatFixtures().at("hermes").at("tools")) {
       options.tools.push_back(
           {.name = tool.at("name"),

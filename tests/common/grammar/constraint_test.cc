@@ -110,6 +110,16 @@ TEST_F(ConstraintTest, ATagTriggersOnTheSpecialTokenThatItNames) {
       FailsWith("names the end token"));
 }
 
+TEST_F(ConstraintTest, ASchemaInATagMayHaveALabelAndAFallback) {
+  const auto tag = [](std::string_view fallback) {
+    return Constraint{kStructuralTag,
+                      Cat(R"({"format":{"type":"json_schema","json_schema":{"if":{}},)",
+                          R"("label":"my schema","fallback":)", fallback, "}}")};
+  };
+  ExpectTexts(tag(R"({"type":"const_string","value":"true"})"), {"true"}, {"1"});
+  EXPECT_THAT(Compile(tag("null")), FailsWith("my schema: "));
+}
+
 TEST_F(ConstraintTest, XmlParametersHoldBareStringsAndOtherwiseJson) {
   const auto parameter = [](const char* name, const char* value) {
     return Cat("<parameter=", name, ">\n", value, "\n</parameter>\n");
