@@ -1,5 +1,6 @@
 #include "decode_service/http_protocols.h"
 
+#include "decode_service/http/anthropic/protocol.h"
 #include "decode_service/http/openai/protocol.h"
 #include "decode_service/http/router.h"
 #include "decode_service/http/sessions/protocol.h"
@@ -8,6 +9,7 @@ namespace kvrelay {
 
 std::span<const http::Protocol> HttpProtocols() {
   static const http::Protocol protocols[] = {
+      http::anthropic::Describe(),
       http::openai::Describe(),
       http::sessions::Describe(),
   };

@@ -6,6 +6,7 @@ from harness.paths import BIN
 from harness.processes import run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GPT2 = "openai-community/gpt2"
 
 

@@ -1,0 +1,1 @@
+kvrelay_library(http_anthropic DEPS kvrelay_http)
