@@ -15,14 +15,11 @@ from harness.hub_models import SMOLLM2_LARGE, pull
 from harness.workers import started
 
 # The libraries read these when they are imported, and would otherwise go to the internet.
-for table in (
-    "MODEL_COST_MAP",
-    "ANTHROPIC_BETA_HEADERS",
-    "AUTOROUTER_PRESETS",
-    "BLOG_POSTS",
-    "POLICY_TEMPLATES",
-):
-    os.environ[f"LITELLM_LOCAL_{table}"] = "True"
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+os.environ["LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"] = "True"
+os.environ["LITELLM_LOCAL_AUTOROUTER_PRESETS"] = "True"
+os.environ["LITELLM_LOCAL_BLOG_POSTS"] = "True"
+os.environ["LITELLM_LOCAL_POLICY_TEMPLATES"] = "True"
 os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = os.environ["OTEL_SDK_DISABLED"] = "true"
 os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = os.environ["PYDANTIC_AI_NO_BANNER"] = "1"
@@ -71,7 +68,7 @@ MARIA = Person(name="Maria", age=31)
 @pytest.fixture(scope="module")
 def pair():
     model = pull(os.environ.get("KVRELAY_TEST_AGENT_MODEL", SMOLLM2_LARGE))
-    flags = ("--served-model-name", MODEL, "--remote-prefill-min", 0, "--max-context", 2048)
+    flags = ("--served-model-name", MODEL, "--max-context", 2048)
     with started("up", *flags, model=model, threads=None) as worker:
         yield worker
         assert worker.metric("kv_bytes_received_total") > 0

@@ -9,7 +9,7 @@ import anthropic
 import pydantic
 import pytest
 
-from harness.calls import http, post_json, user
+from harness.calls import http, occupy, post_json, user
 from harness.messages_api import PAINT, ask, body, both_ways, sdk, thinking_model
 from harness.security import ADA
 from harness.workers import started
@@ -230,13 +230,11 @@ def test_errors_have_anthropics_shape_and_the_key_comes_in_either_header(fleet, 
         assert (reply[0], json.loads(reply[1])["type"]) == (status, "error")
 
 
-def test_a_failure_in_mid_stream_is_raised_by_the_sdk(fleet):
-    worker = fleet.decode("--served-model-name", "tiny", "--drain-timeout", 0)
-    endless = {"type": "array", "items": {"type": "boolean"}, "minItems": 900}
-    config = {"format": {"type": "json_schema", "schema": endless}}
-    stream = sdk(worker).messages.create(**ask(max_tokens=2000, output_config=config), stream=True)
-    next(stream)
-    worker.stop(signal.SIGTERM)
+def test_a_failure_after_the_start_of_a_stream_is_raised_by_the_sdk(fleet):
+    worker = fleet.decode("--served-model-name", "tiny", "--max-batch", 1, "--drain-timeout", 0)
+    with occupy(fleet.client(worker)):
+        stream = sdk(worker).messages.create(**ask(), stream=True)
+        worker.stop(signal.SIGTERM)
     with pytest.raises(anthropic.APIStatusError) as raised:
         list(stream)
     assert raised.value.body["error"]["type"] == "overloaded_error"
@@ -356,3 +354,35 @@ def test_what_cannot_be_honoured_is_refused_by_name(served):
         status, text = http(served.url + "/v1/messages", body(**fields))
         assert status == 400, fields
         assert complaint in json.loads(text)["error"]["message"]
+
+
+def with_one_value_replaced(value, junk):
+    yield junk
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from (value | {key: each} for each in with_one_value_replaced(member, junk))
+    elif isinstance(value, list):
+        for i, item in enumerate(value):
+            for each in with_one_value_replaced(item, junk):
+                yield [*value[:i], each, *value[i + 1 :]]
+
+
+@pytest.mark.sanitized
+def test_a_value_of_any_type_in_any_place_is_counted_or_refused(served):
+    not_utf8 = {"type": "thinking", "thinking": "", "signature": "kvrelay:/w=="}
+    thought = {"role": "assistant", "content": [not_utf8]}
+    request = {
+        "system": [text_block("a")],
+        "messages": [thought, CALL, *user([RESULT | {"content": [text_block("b")]}])],
+        "tools": [{"name": "f", "input_schema": {}, "input_examples": [{}]}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "enabled", "budget_tokens": 1024},
+        "output_config": {"format": JSON, "effort": "low"},
+        "stop_sequences": ["a"],
+        "context_management": {"edits": [{"type": "clear_thinking_1", "keep": {"type": "all"}}]},
+    }
+    url = served.url + "/v1/messages/count_tokens"
+    assert http(url, request)[0] == 200
+    for junk in [None, -1, "", [[]], {}]:
+        for each in with_one_value_replaced(request, junk):
+            assert http(url, json.dumps(each).encode())[0] in (200, 400), each
