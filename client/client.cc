@@ -22,6 +22,15 @@ void MergeInjected(const v1::Injected& injected, bool has_logprobs, v1::Choice& 
   while (output.logprobs_size() < output.token_ids_size()) output.add_logprobs();
 }
 
+void MergeCallPiece(const v1::ToolCallPiece& piece, v1::Choice& choice) {
+  auto& calls = *choice.mutable_tool_calls();
+  if (calls.empty() || calls.rbegin()->index() != piece.index()) {
+    *calls.Add() = piece;
+  } else {
+    calls.rbegin()->mutable_call()->mutable_arguments_json()->append(piece.call().arguments_json());
+  }
+}
+
 grpc::Status Converse(Attempt& attempt, const v1::GenerateRequest& request,
                       const Client::Watcher& watch, v1::GenerateResponse& response) {
   Stub stub(attempt.channel);
@@ -136,6 +145,8 @@ void MergePiece(const v1::GenerateStreamResponse& piece, v1::GenerateResponse& r
     }
     v1::Choice& choice = choices[position];
     choice.mutable_text()->append(gain.text());
+    choice.mutable_reasoning()->append(gain.reasoning());
+    for (const v1::ToolCallPiece& call : gain.tool_calls()) MergeCallPiece(call, choice);
     choice.mutable_token_ids()->MergeFrom(gain.token_ids());
     choice.mutable_logprobs()->MergeFrom(gain.logprobs());
     if (gain.finish_reason() != v1::FINISH_REASON_UNSPECIFIED) {

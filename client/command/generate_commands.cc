@@ -1,6 +1,7 @@
 // `kvrelay generate` and `kvrelay chat`.
 #include <unistd.h>
 
+#include <deque>
 #include <iostream>
 
 #include "client/command/commands.h"
@@ -26,7 +27,7 @@ absl::StatusOr<v1::GenerateResponse> StreamText(const Client& client,
   absl::Status printed;
   const absl::Status streamed = client.GenerateStream(request, [&](const auto& piece) {
     MergePiece(piece, response);
-    printed = Print(printer.Advance(response));
+    printed = printer.Advance(response);
     return printed.ok();
   });
   KVRELAY_RETURN_IF_ERROR(printed);
@@ -54,23 +55,46 @@ absl::StatusOr<v1::GenerateResponse> Answer(const Client& client,
   return response;
 }
 
-// Asks one question. The chat in `request` is what a turn sends before its question: the
-// conversation so far, or the part that the session lacks. It is updated only on success.
-absl::Status TakeTurn(const Client& client, const std::string& question, const Options& options,
-                      v1::GenerateRequest& request) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::string text, DecodeText(question));
+struct ChatState {
+  // Its chat is what a turn sends before its own message: the conversation so far, or the part that
+  // the session lacks.
+  v1::GenerateRequest request;
+  std::deque<v1::ToolCall> unanswered_calls;
+};
+
+// Takes a line as the result of the next unanswered call, or else as a question, and gets an answer
+// once no call is left. `conversation` is updated only on success.
+absl::Status TakeTurn(const Client& client, const std::string& line, const Options& options,
+                      ChatState& conversation) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::string text, DecodeText(line));
   KVRELAY_RETURN_IF_ERROR(CheckUtf8(text));
-  v1::GenerateRequest next = request;
-  AddMessage(*next.mutable_chat(), "user", text);
-  KVRELAY_ASSIGN_OR_RETURN(const v1::GenerateResponse response, Answer(client, next, options));
-  if (response.choices().empty()) return absl::InternalError("the worker sent no answer");
-  AddMessage(*next.mutable_chat(), "assistant", response.choices(0).text());
-  if (!next.session_id().empty()) next.mutable_chat()->clear_messages();
-  request = std::move(next);
+  ChatState next = conversation;
+  v1::Chat& chat = *next.request.mutable_chat();
+  std::deque<v1::ToolCall>& calls = next.unanswered_calls;
+  AddMessage(chat, calls.empty() ? "user" : "tool", text);
+  if (!calls.empty()) {
+    chat.mutable_messages()->rbegin()->set_tool_call_id(calls.front().id());
+    calls.pop_front();
+  }
+  if (calls.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(const v1::GenerateResponse response,
+                             Answer(client, next.request, options));
+    if (response.choices().empty()) return absl::InternalError("the worker sent no answer");
+    const v1::Choice& choice = response.choices(0);
+    AddMessage(chat, "assistant", choice.text());
+    v1::ChatMessage& answer = *chat.mutable_messages()->rbegin();
+    if (!choice.reasoning().empty()) answer.set_reasoning(choice.reasoning());
+    for (const v1::ToolCallPiece& piece : choice.tool_calls()) {
+      *answer.add_tool_calls() = calls.emplace_back(piece.call());
+    }
+    if (!next.request.session_id().empty()) chat.clear_messages();
+  }
+  conversation = std::move(next);
   return absl::OkStatus();
 }
 
-absl::Status ClearChat(const Client& client, const Options& options, v1::GenerateRequest& request) {
+absl::Status ClearChat(const Client& client, const Options& options, ChatState& conversation) {
+  v1::GenerateRequest& request = conversation.request;
   if (!request.session_id().empty()) {
     v1::EditSessionRequest edit;
     edit.set_session_id(request.session_id());
@@ -78,12 +102,14 @@ absl::Status ClearChat(const Client& client, const Options& options, v1::Generat
     KVRELAY_RETURN_IF_ERROR(client.EditSession(edit).status());
   }
   *request.mutable_chat() = NewChat(options);
+  conversation.unanswered_calls.clear();
   return absl::OkStatus();
 }
 
 // Runs the chat loop. With an empty `session_id`, the conversation is kept in this process.
 absl::Status Converse(const Client& client, const Options& options, const std::string& session_id) {
-  v1::GenerateRequest request = options.request;
+  ChatState conversation{options.request};
+  v1::GenerateRequest& request = conversation.request;
   request.set_session_id(session_id);
   *request.mutable_chat() = NewChat(options);
   if (!session_id.empty()) {
@@ -92,14 +118,16 @@ absl::Status Converse(const Client& client, const Options& options, const std::s
   const bool interactive = isatty(STDIN_FILENO) == 1;
   if (interactive) std::cerr << "/clear forgets the conversation; /exit or Ctrl-D leaves.\n";
   while (true) {
-    if (interactive) std::cerr << "> ";
+    const std::deque<v1::ToolCall>& calls = conversation.unanswered_calls;
+    if (interactive)
+      std::cerr << (calls.empty() ? "" : Cat("result of ", calls.front().name())) << "> ";
     std::string line;
     if (!std::getline(std::cin, line)) break;
     if (line.ends_with('\r')) line.pop_back();
     if (line == "/exit") return absl::OkStatus();
     if (line.empty()) continue;
-    const absl::Status status = line == "/clear" ? ClearChat(client, options, request)
-                                                 : TakeTurn(client, line, options, request);
+    const absl::Status status = line == "/clear" ? ClearChat(client, options, conversation)
+                                                 : TakeTurn(client, line, options, conversation);
     // No later turn could succeed once the session has gone.
     if (!status.ok() && (!interactive || absl::IsNotFound(status))) return status;
     if (!status.ok()) PrintError(status);

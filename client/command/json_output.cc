@@ -99,6 +99,7 @@ std::string SessionJsonLine(const Message& session, const char* key, const Messa
 }
 
 std::string ShortEnumName(const std::string& name) {
+  if (name == "FINISH_REASON_TOOL_CALLS") return "tool_calls";
   return absl::AsciiStrToLower(name.substr(name.rfind('_') + 1));
 }
 

@@ -37,6 +37,9 @@ struct Options {
   std::optional<std::string> template_variables;
   bool no_generation_prompt = false;
   bool parse_control_tokens = false;
+  // A chat without messages, which has the settings for tools and reasoning.
+  v1::Chat chat_settings;
+  std::vector<v1::ChatMessage> tool_results;
 
   // The request, apart from its prompt and its session.
   v1::GenerateRequest request;

@@ -13,7 +13,8 @@ namespace {
 
 bool WantsChat(const Options& options) {
   return options.chat || options.system || options.user || options.assistant ||
-         options.template_variables || options.no_generation_prompt;
+         options.template_variables || options.no_generation_prompt ||
+         options.chat_settings.ByteSizeLong() > 0 || !options.tool_results.empty();
 }
 
 absl::StatusOr<v1::Embeddings> ParseEmbeddings(const std::string& text) {
@@ -59,11 +60,11 @@ absl::Status PrependEmbeddings(const std::vector<std::string>& files,
 
 bool HasPrompt(const Options& options) {
   return options.prompt || options.prompt_file || options.token_ids || options.user ||
-         options.assistant || !options.embeddings_files.empty();
+         options.assistant || !options.embeddings_files.empty() || !options.tool_results.empty();
 }
 
 v1::Chat NewChat(const Options& options) {
-  v1::Chat chat;
+  v1::Chat chat = options.chat_settings;
   if (options.system) AddMessage(chat, "system", *options.system);
   if (options.template_variables) chat.set_template_variables_json(*options.template_variables);
   if (options.no_generation_prompt) chat.set_add_generation_prompt(false);
@@ -88,6 +89,7 @@ absl::StatusOr<v1::GenerateRequest> RequestWithPrompt(const Options& options) {
       return InvalidArgument("a chat template takes text, not --token-ids or --embeddings");
     }
     v1::Chat& chat = *request.mutable_chat() = NewChat(options);
+    for (const v1::ChatMessage& result : options.tool_results) *chat.add_messages() = result;
     if (text) AddMessage(chat, "user", *text);
     if (options.assistant) AddMessage(chat, "assistant", *options.assistant);
   } else if (text) {

@@ -4,6 +4,7 @@
 #include <absl/strings/str_split.h>
 
 #include "client/command/flag_values.h"
+#include "client/command/tool_flags.h"
 #include "common/base/parse_number.h"
 #include "common/base/status.h"
 
@@ -183,6 +184,7 @@ void AddPromptFlags(const FlagGroup& command, std::initializer_list<DeclaredFlag
   AddTemplateFlags(command, options);
   flags.Switch("--no-generation-prompt", "Open no assistant turn after the message",
                options.no_generation_prompt);
+  AddHistoryFlags(command, options);
 }
 
 void AddTemplateFlags(const FlagGroup& command, Options& options) {
@@ -194,6 +196,7 @@ void AddTemplateFlags(const FlagGroup& command, Options& options) {
   flags.Switch("--parse-control-tokens",
                "Turn text such as <|im_end|> in a message into that token; for trusted text only",
                options.parse_control_tokens);
+  AddToolFlags(command, options);
 }
 
 void AddEmbeddingsFlag(const FlagGroup& command, Options& options) {
@@ -218,6 +221,7 @@ void AddGenerationFlags(const FlagGroup& command, Options& options) {
   v1::GenerateRequest& request = options.request;
   AddSamplingFlags(command, *request.mutable_sampling());
   AddStoppingFlags(command, *request.mutable_stopping());
+  AddStructuredOutputFlags(command, request);
   const FlagGroup flags = command.Under("Output");
   flags.Field("--logprobs", "Print log-probabilities, with this many likeliest tokens", request,
               &v1::GenerateRequest::set_logprobs);

@@ -23,7 +23,7 @@ void AddEmbeddingsFlag(const FlagGroup& command, Options& options);
 
 DeclaredFlag AddResendFlag(const FlagGroup& command, Options& options);
 DeclaredFlag AddWindowFlag(const FlagGroup& command, Options& options);
-// Sampling, stopping, output, the window and inline functions.
+// Sampling, stopping, structure, output, the window and inline functions.
 void AddGenerationFlags(const FlagGroup& command, Options& options);
 
 // The form of a state-dict file.

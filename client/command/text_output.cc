@@ -2,6 +2,7 @@
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <absl/time/time.h>
 
 #include <cerrno>
@@ -60,6 +61,21 @@ std::string ResidenceOf(const v1::Session& session) {
   return ShortEnumName(v1::Residence_Name(session.residence()));
 }
 
+// Line breaks can only be white space in JSON, so the call fits one line.
+std::string FormatToolCall(const v1::ToolCall& call) {
+  return Cat(call.id(), " ", call.name(), " ",
+             absl::StrReplaceAll(call.arguments_json(), {{"\n", " "}, {"\r", " "}}));
+}
+
+std::string FormatMessage(const v1::ChatMessage& message) {
+  std::string rows = Row(message.role().c_str(), message.content());
+  if (message.has_name()) rows += Row("  name", message.name());
+  if (message.has_tool_call_id()) rows += Row("  result of", message.tool_call_id());
+  if (message.has_reasoning()) rows += Row("  reasoning", message.reasoning());
+  for (const v1::ToolCall& call : message.tool_calls()) rows += Row("  call", FormatToolCall(call));
+  return rows;
+}
+
 }  // namespace
 
 absl::Status Print(std::string_view text) {
@@ -73,19 +89,34 @@ void PrintError(const absl::Status& status) {
   std::fprintf(stderr, "kvrelay: %s\n", message.c_str());
 }
 
-std::string ChoicePrinter::Advance(const v1::GenerateResponse& so_far) {
-  std::string output;
+void ChoicePrinter::PrintReasoning(const v1::Choice& choice) {
+  std::string output = choice.reasoning().substr(printed_reasoning_bytes_);
+  printed_reasoning_bytes_ = choice.reasoning().size();
+  if (!output.empty() && !std::exchange(reasoning_is_open_, true)) output.insert(0, "reasoning: ");
+  const bool has_ended = choice.text().size() > printed_bytes_ ||
+                         choice.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
+  if (has_ended && std::exchange(reasoning_is_open_, false)) output += "\n";
+  std::fwrite(output.data(), 1, output.size(), stderr);
+}
+
+absl::Status ChoicePrinter::Advance(const v1::GenerateResponse& so_far) {
   while (index_ < so_far.choices_size() && so_far.choices(index_).index() == index_) {
     const v1::Choice& choice = so_far.choices(index_);
-    if (labelled_ && !line_is_open_) output += Cat("[", index_, "] ");
-    output += choice.text().substr(printed_bytes_);
+    if (labelled_ && !line_is_open_) KVRELAY_RETURN_IF_ERROR(Print(Cat("[", index_, "] ")));
+    PrintReasoning(choice);
+    KVRELAY_RETURN_IF_ERROR(Print(std::string_view(choice.text()).substr(printed_bytes_)));
+    printed_bytes_ = choice.text().size();
     line_is_open_ = choice.finish_reason() == v1::FINISH_REASON_UNSPECIFIED;
-    printed_bytes_ = line_is_open_ ? choice.text().size() : 0;
     if (line_is_open_) break;
-    output += "\n";
+    std::string end = choice.text().empty() && !choice.tool_calls().empty() ? "" : "\n";
+    for (const v1::ToolCallPiece& piece : choice.tool_calls()) {
+      end += Cat("call ", FormatToolCall(piece.call()), "\n");
+    }
+    KVRELAY_RETURN_IF_ERROR(Print(end));
+    printed_bytes_ = printed_reasoning_bytes_ = 0;
     ++index_;
   }
-  return output;
+  return absl::OkStatus();
 }
 
 std::string FormatLogprobs(const v1::GenerateResponse& response) {
@@ -137,6 +168,7 @@ std::string FormatInfo(const std::string& target, const v1::GetModelInfoResponse
       Row("vocabulary", model.vocab_size(), " tokens"),
       Row("end tokens", ListOrNone(model.eos_token_ids())),
       Row("chat template", model.has_chat_template() ? "yes" : "no"),
+      model.tool_format().empty() ? "" : Row("tool format", model.tool_format()),
       Row("weights", model.fingerprint().weights()), FormatPlacement(model),
 
       "Worker\n", Row("address", target), Row("version", model.version()),
@@ -191,7 +223,7 @@ std::string FormatContents(const v1::GetSessionResponse& contents, const std::st
                            Row("token ids", ListOrNone(contents.token_ids())));
   if (!contents.messages().empty()) output += "Messages\n";
   for (const v1::ChatMessage& message : contents.messages()) {
-    output += Row(message.role().c_str(), message.content());
+    output += FormatMessage(message);
   }
   return text.empty() ? output : Cat(output, "Text\n", text, "\n");
 }

@@ -23,15 +23,20 @@ class ChoicePrinter {
   // With `labelled`, each choice is preceded by its index.
   explicit ChoicePrinter(bool labelled) : labelled_(labelled) {}
 
-  // Returns the text to print that `so_far` adds since the last call.
-  std::string Advance(const v1::GenerateResponse& so_far);
+  // Prints what `so_far` adds since the last call. Reasoning goes to standard error, and a choice's
+  // calls follow its text, one on each line.
+  absl::Status Advance(const v1::GenerateResponse& so_far);
   // Returns the newline that an unfinished choice still needs, if any.
   std::string EndLine() const { return line_is_open_ ? "\n" : ""; }
 
  private:
+  void PrintReasoning(const v1::Choice& choice);
+
   bool labelled_;
   int index_ = 0;
   size_t printed_bytes_ = 0;
+  size_t printed_reasoning_bytes_ = 0;
+  bool reasoning_is_open_ = false;
   bool line_is_open_ = false;
 };
 

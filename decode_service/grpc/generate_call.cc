@@ -24,7 +24,11 @@ constexpr std::chrono::seconds kReaderTimeout(120);
 
 size_t MaxWireBytes(const ChoiceStep& step) {
   constexpr size_t kEntryBytes = 16;
-  return step.text.size() + kEntryBytes * EntriesOf(step);
+  size_t size_bytes = step.text.size() + step.reasoning.size() + kEntryBytes * EntriesOf(step);
+  for (const ToolCallDelta& piece : step.tool_calls) {
+    size_bytes += kEntryBytes + piece.id.size() + piece.name.size() + piece.arguments.size();
+  }
+  return size_bytes;
 }
 
 // What the two kinds of call share. OnUpdate() hears of exactly one outcome, whatever goes wrong,
@@ -38,11 +42,12 @@ class GenerateCall : public Reactor {
   void Start(Serving& serving, const v1::GenerateRequest& proto, Delivery delivery) {
     auto work = [this, &serving, &proto, delivery, arrival = Clock::now()] {
       // These are copies, as the call may be deleted before Generate() returns.
-      GenerateRequest request = FromProto(proto);
-      request.params.arrival = arrival;
+      absl::StatusOr<GenerateRequest> request = FromProto(proto);
+      if (!request.ok()) return OnUpdate({.outcome = request.status()});
+      request->params.arrival = arrival;
       const Caller caller = caller_;
       serving.inference().Generate(
-          caller, request, delivery, [this](const GenerationUpdate& update) { OnUpdate(update); },
+          caller, *request, delivery, [this](const GenerationUpdate& update) { OnUpdate(update); },
           cancel_.get_token());
     };
     WorkQueue& threads =

@@ -5,6 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "common/base/status.h"
+#include "decode_service/grpc/chat_proto.h"
+
 namespace kvrelay {
 namespace {
 
@@ -33,6 +36,20 @@ void ReadStopping(const v1::Stopping& proto, GenerateParams& params) {
   params.ignore_eos = proto.ignore_eos();
 }
 
+absl::StatusOr<Constraint> ConstraintOf(const v1::StructuredOutput& proto) {
+  using Kind = Constraint::Kind;
+  if (proto.has_json_schema()) return Constraint{Kind::kJsonSchema, proto.json_schema()};
+  if (proto.has_regex()) return Constraint{Kind::kRegex, proto.regex()};
+  if (proto.has_grammar()) return Constraint{Kind::kGrammar, proto.grammar()};
+  if (proto.has_structural_tag()) return Constraint{Kind::kStructuralTag, proto.structural_tag()};
+  if (!proto.has_choice()) {
+    return InvalidArgument(
+        "structured_output is empty; set json_schema, regex, choice, grammar or structural_tag");
+  }
+  const auto& texts = proto.choice().texts();
+  return Constraint{.kind = Kind::kChoice, .choices = {texts.begin(), texts.end()}};
+}
+
 PromptPart PartOf(const v1::PromptPart& proto) {
   if (proto.has_text()) return proto.text();
   if (proto.has_token_ids()) return FromProto(proto.token_ids());
@@ -43,12 +60,14 @@ PromptPart PartOf(const v1::PromptPart& proto) {
 
 // Reads the fields that GenerateRequest and AppendToSessionRequest share.
 template <typename Proto>
-GenerateRequest ReadSharedFields(const Proto& proto, bool asks_for_answer) {
+absl::StatusOr<GenerateRequest> ReadSharedFields(const Proto& proto, bool asks_for_answer) {
   GenerateRequest request{.turn = {proto.session_id(), proto.resend()}};
   if (proto.has_window()) request.params.window = FromProto(proto.window());
   if (proto.has_text()) request.prompt = proto.text();
   if (proto.has_token_ids()) request.prompt = FromProto(proto.token_ids());
-  if (proto.has_chat()) request.prompt = FromProto(proto.chat(), asks_for_answer);
+  if (proto.has_chat()) {
+    KVRELAY_ASSIGN_OR_RETURN(request.prompt, FromProto(proto.chat(), asks_for_answer));
+  }
   if (proto.has_parts()) {
     std::vector<PromptPart> parts;
     for (const v1::PromptPart& part : proto.parts().parts()) parts.push_back(PartOf(part));
@@ -87,18 +106,40 @@ void AppendLogprobs(const Logprobs& logprobs, v1::Choice& choice) {
   for (const TokenLogprob& top : logprobs.top) Fill(top, *proto.add_top());
 }
 
+// Pieces of one call are merged.
+void AppendCallPiece(const ToolCallDelta& delta, v1::Choice& choice) {
+  auto& pieces = *choice.mutable_tool_calls();
+  if (pieces.empty() || pieces.rbegin()->index() != delta.index) {
+    v1::ToolCallPiece& piece = *pieces.Add();
+    piece.set_index(delta.index);
+    piece.mutable_call()->set_id(delta.id);
+    piece.mutable_call()->set_name(delta.name);
+  }
+  pieces.rbegin()->mutable_call()->mutable_arguments_json()->append(delta.arguments);
+}
+
+v1::FinishReason FinishReasonToProto(FinishReason reason) {
+  if (reason == FinishReason::kStop) return v1::FINISH_REASON_STOP;
+  if (reason == FinishReason::kLength) return v1::FINISH_REASON_LENGTH;
+  if (reason == FinishReason::kToolCalls) return v1::FINISH_REASON_TOOL_CALLS;
+  return v1::FINISH_REASON_UNSPECIFIED;
+}
+
 void AppendAllButLogprobs(const ChoiceStep& step, v1::Choice& choice) {
   choice.mutable_text()->append(step.text);
+  if (!step.reasoning.empty()) choice.mutable_reasoning()->append(step.reasoning);
+  for (const ToolCallDelta& delta : step.tool_calls) AppendCallPiece(delta, choice);
   if (step.token != kNoToken) choice.add_token_ids(step.token);
-  if (step.finish_reason == FinishReason::kStop) choice.set_finish_reason(v1::FINISH_REASON_STOP);
-  if (step.finish_reason == FinishReason::kLength)
-    choice.set_finish_reason(v1::FINISH_REASON_LENGTH);
+  if (step.finish_reason != FinishReason::kNone) {
+    choice.set_finish_reason(FinishReasonToProto(step.finish_reason));
+  }
 }
 
 }  // namespace
 
-GenerateRequest FromProto(const v1::GenerateRequest& proto) {
-  GenerateRequest request = ReadSharedFields(proto, /*asks_for_answer=*/true);
+absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto) {
+  KVRELAY_ASSIGN_OR_RETURN(GenerateRequest request,
+                           ReadSharedFields(proto, /*asks_for_answer=*/true));
   if (proto.has_session_revision()) request.turn.revision = proto.session_revision();
   GenerateParams& params = request.params;
   params.request_id = proto.request_id();
@@ -106,6 +147,9 @@ GenerateRequest FromProto(const v1::GenerateRequest& proto) {
   params.skip_special_tokens = !proto.keep_special_tokens();
   ReadSampling(proto.sampling(), params);
   ReadStopping(proto.stopping(), params);
+  if (proto.has_structured_output()) {
+    KVRELAY_ASSIGN_OR_RETURN(params.constraint, ConstraintOf(proto.structured_output()));
+  }
   if (proto.has_n()) params.num_choices = proto.n();
   if (proto.has_logprobs()) params.num_logprobs = proto.logprobs();
   for (const v1::ResumedChoice& choice : proto.resume()) {
@@ -115,18 +159,8 @@ GenerateRequest FromProto(const v1::GenerateRequest& proto) {
   return request;
 }
 
-GenerateRequest FromProto(const v1::AppendToSessionRequest& proto) {
+absl::StatusOr<GenerateRequest> FromProto(const v1::AppendToSessionRequest& proto) {
   return ReadSharedFields(proto, /*asks_for_answer=*/false);
-}
-
-Chat FromProto(const v1::Chat& proto, bool asks_for_answer) {
-  Chat chat{.options = {
-                proto.has_add_generation_prompt() ? proto.add_generation_prompt() : asks_for_answer,
-                proto.template_variables_json(), proto.parse_control_tokens()}};
-  for (const v1::ChatMessage& message : proto.messages()) {
-    chat.messages.push_back({message.role(), message.content()});
-  }
-  return chat;
 }
 
 std::vector<Token> FromProto(const v1::TokenIds& proto) {

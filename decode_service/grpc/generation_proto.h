@@ -1,6 +1,8 @@
 // Conversions between the messages of inference.proto and the types of the serving layer.
 #pragma once
 
+#include <absl/status/statusor.h>
+
 #include <map>
 #include <string>
 #include <vector>
@@ -11,10 +13,8 @@
 
 namespace kvrelay {
 
-GenerateRequest FromProto(const v1::GenerateRequest& proto);
-GenerateRequest FromProto(const v1::AppendToSessionRequest& proto);
-// `asks_for_answer` is the default of `add_generation_prompt`.
-Chat FromProto(const v1::Chat& proto, bool asks_for_answer);
+absl::StatusOr<GenerateRequest> FromProto(const v1::GenerateRequest& proto);
+absl::StatusOr<GenerateRequest> FromProto(const v1::AppendToSessionRequest& proto);
 std::vector<Token> FromProto(const v1::TokenIds& proto);
 Window FromProto(const v1::Window& proto);
 

@@ -11,6 +11,7 @@
 #include "common/net/convert.h"
 #include "common/net/grpc_setup.h"
 #include "common/server/server_call.h"
+#include "decode_service/grpc/chat_proto.h"
 #include "decode_service/grpc/generate_call.h"
 #include "decode_service/grpc/generation_proto.h"
 #include "decode_service/grpc/interact_call.h"
@@ -76,11 +77,12 @@ class InferenceService final : public v1::InferenceService::CallbackService {
     return ReplyFrom(serving_.text_threads(), call, [=, this]() -> absl::Status {
       const PromptEncoder& encoder = *serving_.encoder();
       const bool add_special = !request->has_add_special_tokens() || request->add_special_tokens();
-      KVRELAY_ASSIGN_OR_RETURN(
-          const std::vector<Token> tokens,
-          request->has_chat()
-              ? encoder.EncodeChat(FromProto(request->chat(), /*asks_for_answer=*/true))
-              : encoder.EncodeText(request->text(), add_special));
+      Prompt prompt = request->text();
+      if (request->has_chat()) {
+        KVRELAY_ASSIGN_OR_RETURN(prompt, FromProto(request->chat(), /*asks_for_answer=*/true));
+      }
+      KVRELAY_ASSIGN_OR_RETURN(const std::vector<Token> tokens,
+                               encoder.Encode(prompt, add_special));
       response->mutable_token_ids()->Add(tokens.begin(), tokens.end());
       return absl::OkStatus();
     });

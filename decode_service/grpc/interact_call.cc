@@ -65,9 +65,9 @@ InteractReactor* StartInteract(Serving& serving, const CallGate& gate,
     v1::InteractRequest message;
     KVRELAY_RETURN_IF_ERROR(call.Read(message, stall_timeout).status());
     if (!message.has_start()) return InvalidArgument("an interaction must begin with `start`");
+    KVRELAY_ASSIGN_OR_RETURN(const GenerateRequest request, FromProto(message.start()));
     GrpcInteractionChannel channel(call);
-    return serving.inference().Interact(call.caller(), FromProto(message.start()), channel,
-                                        call.cancelled());
+    return serving.inference().Interact(call.caller(), request, channel, call.cancelled());
   };
   return InteractCall::Start(gate, CallGate::kClient, context, serving.interaction_threads(),
                              handler);

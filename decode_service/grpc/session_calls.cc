@@ -5,6 +5,7 @@
 #include "common/base/status.h"
 #include "common/net/convert.h"
 #include "common/net/state_proto.h"
+#include "decode_service/grpc/chat_proto.h"
 #include "decode_service/grpc/generation_proto.h"
 #include "decode_service/migration/session_fleet.h"
 #include "decode_service/migration/session_messages.h"
@@ -44,9 +45,7 @@ void AddContents(const Session& session, v1::GetSessionResponse& response) {
   response.mutable_token_ids()->Add(snapshot.tokens.begin(), snapshot.tokens.end());
   AddRuns(snapshot.provenance.positions.Runs(snapshot.size()), *response.mutable_positions());
   for (const Transcript::Message& message : session.transcript.messages) {
-    v1::ChatMessage& added = *response.add_messages();
-    added.set_role(message.text->role);
-    added.set_content(message.text->content);
+    *response.add_messages() = ToProto(*message.text);
   }
 }
 
@@ -85,8 +84,8 @@ absl::Status SessionCalls::Handle(const v1::ListSessionsRequest& request,
 absl::Status SessionCalls::Handle(const v1::AppendToSessionRequest& request,
                                   v1::AppendToSessionResponse& response, const Caller& caller,
                                   const Cancel& cancel) const {
-  KVRELAY_ASSIGN_OR_RETURN(const AppendResult result,
-                           api_.Append(caller, FromProto(request), cancel));
+  KVRELAY_ASSIGN_OR_RETURN(const GenerateRequest turn, FromProto(request));
+  KVRELAY_ASSIGN_OR_RETURN(const AppendResult result, api_.Append(caller, turn, cancel));
   if (result.usage) *response.mutable_usage() = ToProto(*result.usage);
   return SetSession(sessions_, result.session, response);
 }

@@ -21,6 +21,9 @@ void DescribeModel(const RoleContext& context, const Serving& serving,
   response.set_hidden_size(model.hidden_size);
   for (const Token token : serving.generator().eos_tokens()) response.add_eos_token_ids(token);
   response.set_has_chat_template(serving.encoder()->has_chat_template());
+  if (const ChatFormat* format = serving.encoder()->chat_format()) {
+    response.set_tool_format(format->name());
+  }
   *response.mutable_fingerprint() = ToProto(model.fingerprint);
   response.set_kv_dtype(ToProto(context.options.kv_dtype));
   response.set_numerics_id(context.numerics_id);

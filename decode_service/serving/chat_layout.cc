@@ -1,6 +1,7 @@
 // A template is a program, and does not say where it puts a content. So the chat is encoded a
 // second time with a marker for each content. That shows the framing, and the contents of the real
-// chat are what lies between the same framing there.
+// chat are what lies between the same framing there. An answer with reasoning or calls gets no
+// marker, and is looked for between the contents around it.
 #include "decode_service/serving/chat_layout.h"
 
 #include <absl/strings/numbers.h>
@@ -13,7 +14,9 @@
 
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "decode_service/serving/answer_place.h"
 #include "decode_service/sessions/token_text.h"
+#include "decode_service/sessions/transcript.h"
 
 namespace kvrelay {
 namespace {
@@ -115,19 +118,62 @@ Match MatchContents(std::span<const std::string> contents, const SpelledTokens& 
     marked_end = place.end;
     match.ranges[message] = real.text.TokensOf({begin, real_end});
   }
-  // A content that is left out stands, empty, at the end of the one before it.
-  int end = 0;
-  for (std::optional<SlotRange>& range : match.ranges) {
+  return match;
+}
+
+// Places the messages that had no marker in the encoded chat.
+void PlaceUnmarked(const PromptEncoder& encoder, std::span<const ChatMessage> messages,
+                   bool is_last_open, ChatLayout& layout) {
+  const int num_tokens = std::ssize(layout.tokens);
+  std::vector<int> begins = {num_tokens};
+  for (const std::optional<SlotRange>& range : layout.contents) {
+    if (range) begins.push_back(range->begin);
+  }
+  std::ranges::sort(begins);
+  std::optional<AnswerFinder> finder;
+  int end = 0;  // Of the message before.
+  for (size_t i = 0; i < messages.size(); ++i) {
+    std::optional<SlotRange>& range = layout.contents[i];
+    if (HasReasoningOrCalls(messages[i])) {
+      if (!finder) finder.emplace(encoder, layout.tokens);
+      const bool is_last = i + 1 == messages.size();
+      const auto next = std::ranges::upper_bound(begins, end);
+      range = finder->Find(messages[i], {end, next == begins.end() ? num_tokens : *next},
+                           /*is_shared=*/!is_last && HasReasoningOrCalls(messages[i + 1]));
+      if (is_last && is_last_open && next + 1 >= begins.end()) range->end = num_tokens;
+    }
+    // A content that is left out stands, empty, at the end of the one before it.
     if (!range) range = {end, end};
     end = range->end;
   }
-  return match;
+}
+
+// Cuts the first message off `layout`, up to its end token.
+absl::Status DropFirstMessage(const Tokenizer& tokenizer, ChatLayout& layout) {
+  const std::optional<SlotRange> first = layout.contents.front();
+  if (!first || first->end == std::ssize(layout.tokens) ||
+      !tokenizer.IsSpecial(layout.tokens[first->end])) {
+    return Error(absl::StatusCode::kFailedPrecondition,
+                 "the chat template does not show where the session's last tool call ends, so "
+                 "nothing can be appended after it; resend the chat");
+  }
+  layout.tokens.erase(layout.tokens.begin(), layout.tokens.begin() + first->end);
+  layout.contents.erase(layout.contents.begin());
+  for (std::optional<SlotRange>& range : layout.contents) {
+    range = {std::max(0, range->begin - first->end), std::max(0, range->end - first->end)};
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const Chat& chat, int num_old,
                                       PromptLength length) {
+  if (num_old > 1 && !chat.messages[num_old - 1].tool_calls.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(ChatLayout layout, LayOutChat(encoder, chat, num_old - 1, length));
+    KVRELAY_RETURN_IF_ERROR(DropFirstMessage(encoder.tokenizer(), layout));
+    return layout;
+  }
   const auto encode = [&](const Chat& any, PromptLength allowed) {
     return num_old == 0 ? encoder.EncodeChat(any, allowed)
                         : encoder.EncodeAfter(any, num_old - 1, allowed);
@@ -137,14 +183,17 @@ absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const Chat& 
 
   std::vector<std::string> contents;
   for (int i = num_old; i < std::ssize(chat.messages); ++i) {
-    contents.push_back(chat.messages[i].content);
+    contents.push_back(ContentAsText(chat.messages[i]));
   }
   const auto match_markers = [&](bool marks_empty_contents) -> Match {
     const std::string prefix = RandomId();
     Chat marked_chat = chat;
     for (int i = 0; i < std::ssize(contents); ++i) {
+      ChatMessage& message = marked_chat.messages[num_old + i];
+      if (HasReasoningOrCalls(message) || message.content_is_null) continue;
       if (contents[i].empty() && !marks_empty_contents) continue;
-      marked_chat.messages[num_old + i].content = Cat(prefix, kIndexBase + i);
+      if (!message.parts.empty()) message.parts.resize(1);
+      (message.parts.empty() ? message.content : message.parts[0]) = Cat(prefix, kIndexBase + i);
     }
     // A template that reads the contents may refuse the markers, and the chat is no worse for that.
     const absl::StatusOr<std::vector<Token>> marked = encode(marked_chat, PromptLength::kAny);
@@ -159,6 +208,10 @@ absl::StatusOr<ChatLayout> LayOutChat(const PromptEncoder& encoder, const Chat& 
     match = match_markers(/*marks_empty_contents=*/false);
   }
   layout.contents = std::move(match.ranges);
+  if (!layout.contents.empty()) {
+    PlaceUnmarked(encoder, std::span(chat.messages).subspan(num_old),
+                  chat.options.continue_final_message, layout);
+  }
   layout.contents.resize(contents.size());
   return layout;
 }

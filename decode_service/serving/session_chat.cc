@@ -1,10 +1,14 @@
 #include "decode_service/serving/session_chat.h"
 
+#include <absl/strings/str_format.h>
+#include <xxhash.h>
+
 #include <algorithm>
 #include <string_view>
 
 #include "common/base/status.h"
 #include "common/base/utf8.h"
+#include "decode_service/serving/answer_reading.h"
 #include "decode_service/serving/chat_layout.h"
 #include "decode_service/sessions/token_text.h"
 
@@ -22,10 +26,40 @@ void AddStandInHistory(Chat& chat, std::span<const Message> messages) {
   // Some templates repeat the system message in the latest turn.
   if (first.role == "system") chat.messages.push_back(first);
   if (first.role == "system" && messages.size() == 1) return;
-  const ChatMessage& last = *messages.back().text;
+  ChatMessage last = *messages.back().text;
+  // EncodeAfter() needs a content that is one text.
+  last.parts.clear();
+  last.content_is_null = false;
+  last.reasoning.reset();
   if (last.role != "user") chat.messages.push_back({"user", "?"});
-  if (last.role != "user" && last.role != "assistant") chat.messages.push_back({"assistant", "!"});
-  chat.messages.push_back(last);
+  if (last.role != "user" && last.role != "assistant") {
+    // Templates look up the call that a result belongs to.
+    size_t caller = messages.size() - 1;
+    while (caller > 0 && messages[caller].text->role == "tool") --caller;
+    chat.messages.push_back(
+        {.role = "assistant", .content = "!", .tool_calls = messages[caller].text->tool_calls});
+  }
+  chat.messages.push_back(std::move(last));
+}
+
+// Covers what a prompt says of the tools. Empty if there are none.
+std::string DigestOfTools(std::span<const Tool> tools) {
+  if (tools.empty()) return "";
+  uint64_t hash = 0;
+  for (const Tool& tool : tools) {
+    for (const std::string& text :
+         {tool.name, tool.description.value_or(""), tool.parameters_json}) {
+      hash = XXH3_64bits_withSeed(text.data(), text.size(), hash);
+    }
+  }
+  return absl::StrFormat("%016x", hash);
+}
+
+// Cuts `text` after the last place of `end`, if there is one.
+void CutAfterLast(std::string_view end, std::string& text) {
+  const std::string reversed(text.rbegin(), text.rend());
+  const size_t place = FindText(reversed, std::string(end.rbegin(), end.rend()), 0);
+  if (place != std::string::npos) text.resize(text.size() - place);
 }
 
 // How many of the first tokens of `framing` the session already ends with, as an answer does with
@@ -62,11 +96,19 @@ absl::StatusOr<int> SessionChat::AddMessages(Chat chat, bool generates, PromptLe
       messages.back().text->role != "assistant" && !FramingUnderWay(tokens).empty()) {
     transcript_.framing_start = messages.back().content->end;
   }
+  const ChatOptions& options = chat.options;
+  KVRELAY_RETURN_IF_ERROR(TakeTools(options));
+  if (options.continue_final_message && chat.messages.empty() && ContinuesTokens(options)) {
+    tokens.resize(messages.back().content->end);
+    OpenLastMessage(generates, std::ssize(tokens));
+    return static_cast<int>(tokens.size());
+  }
   for (ChatMessage& message : chat.messages) transcript_.Add(std::move(message), 0, std::nullopt);
 
   // Rendered whole, the chat gets the very tokens that it would without a session. Once the tokens
   // are not the messages' alone, only what follows the last old message is rendered.
   const size_t first = transcript_.spells_tokens ? 0 : num_old;
+  if (first == 0) transcript_.tools_digest = DigestOfTools(options.tools);
   chat.messages.clear();
   AddStandInHistory(chat, std::span(messages).first(first));
   const int num_stand_ins = std::ssize(chat.messages);
@@ -91,9 +133,42 @@ absl::StatusOr<int> SessionChat::AddMessages(Chat chat, bool generates, PromptLe
   const bool are_placed = layout.contents.empty() || layout.contents.back();
   if (!are_placed) framing_start = size;
   transcript_.framing_start = framing_start;
-  transcript_.awaits_answer = chat.options.add_generation_prompt;
+  transcript_.awaits_answer = options.add_generation_prompt;
   if (generates) answer_ = {framing_start, size};
+  if (options.continue_final_message) OpenLastMessage(generates, size);
   return num_kept;
+}
+
+absl::Status SessionChat::TakeTools(const ChatOptions& options) {
+  callable_tools_.emplace();
+  if (options.tool_choice.mode != ToolChoice::Mode::kNone) callable_tools_ = options.tools;
+  // Templates describe the tools near the start, which such a session does not render again.
+  if (transcript_.spells_tokens || transcript_.messages.empty() || options.tools.empty() ||
+      DigestOfTools(options.tools) == transcript_.tools_digest) {
+    return absl::OkStatus();
+  }
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "the session's tokens are no longer a rendering of its messages, so it cannot be "
+               "given other tools than those that it had then; send the same ones, or resend the "
+               "chat");
+}
+
+bool SessionChat::ContinuesTokens(const ChatOptions& options) const {
+  if (transcript_.messages.empty() || !transcript_.messages.back().content) return false;
+  if (!transcript_.spells_tokens) return true;
+  // A template would close unfinished reasoning or an unfinished call, or leave it out.
+  const Message& last = transcript_.messages.back();
+  return last.text->role == "assistant" && last.content->size() > 0 &&
+         (HasReasoningOrCalls(*last.text) || ContentAsText(*last.text).empty()) &&
+         (options.tools.empty() || DigestOfTools(options.tools) == transcript_.tools_digest);
+}
+
+void SessionChat::OpenLastMessage(bool generates, int num_tokens) {
+  std::optional<SlotRange>& content = transcript_.messages.back().content;
+  content = {content ? content->begin : num_tokens, num_tokens};
+  transcript_.framing_start.reset();
+  transcript_.awaits_answer = false;
+  if (generates) TakeOpenMessage(num_tokens, /*of_any_role=*/true);
 }
 
 int SessionChat::Place(size_t first, std::span<const std::optional<SlotRange>> contents, int origin,
@@ -129,6 +204,7 @@ std::vector<Token> SessionChat::FramingUnderWay(std::span<const Token> tokens) c
   if (messages.empty() || !messages.back().content) return {};
   Chat chat;
   AddStandInHistory(chat, messages);
+  chat.messages.back().tool_calls.clear();
   std::vector<Token> framing =
       encoder_.EncodeAfter(chat, std::ssize(chat.messages) - 1).value_or(std::vector<Token>());
   const std::span<const Token> written = tokens.subspan(messages.back().content->end);
@@ -187,46 +263,74 @@ Transcript SessionChat::Finish(std::span<const Token> tokens, const TurnOutput& 
 std::string SessionChat::TextOf(const Answer& answer, std::span<const Token> tokens,
                                 bool skip_special_tokens) const {
   const Tokenizer& tokenizer = encoder_.tokenizer();
-  const std::string& content = answer.so_far.content;
+  const std::string content = ContentAsText(answer.so_far);
   const int first_new = std::max(answer.content_begin, answer.so_far_end);
   // The earlier tokens may spell more than the content: the end of the header before it, which is
   // left out, and a stop string after it, which the answer has now gone past.
   const TokenText earlier = TokenText::OfContent(
       tokenizer, tokens.first(first_new).subspan(answer.content_begin), content);
   const TokenText added(tokenizer, tokens.subspan(first_new), skip_special_tokens);
+  if (first_new == answer.content_begin) return ToValidUtf8(Cat(content, added.bytes()));
   const size_t begin = earlier.FindContent(content).value_or(ByteRange()).begin;
   return ToValidUtf8(Cat(earlier.bytes().substr(begin), added.bytes()));
+}
+
+ChatMessage SessionChat::WholeMessage(const Answer& answer, std::span<const Token> tokens,
+                                      const TurnOutput& output, bool skip_special_tokens) const {
+  const std::span<const Token> written = tokens.subspan(answer.content_begin);
+  const bool is_output_alone = written.size() == output.tokens.size() && !answer.end &&
+                               ContentAsText(answer.so_far).empty() &&
+                               !HasReasoningOrCalls(answer.so_far);
+  ChatMessage message = is_output_alone ? output.answer : answer.so_far;
+  message.role = answer.so_far.role;
+  message.name = answer.so_far.name;
+  if (is_output_alone && callable_tools_) return message;
+
+  // The answer is read from its tokens, less the text at their end that stopped the output.
+  const std::string generated =
+      ToValidUtf8(TokenText(encoder_.tokenizer(), output.tokens, skip_special_tokens).bytes());
+  const size_t num_stop_bytes =
+      generated.size() - std::min(generated.size(), output.answer.content.size());
+  const bool has_all_tokens = answer.content_begin < answer.so_far_end || message.content.empty();
+  if (message.role == "assistant" && (has_all_tokens || is_output_alone)) {
+    std::optional<ChatMessage> parsed =
+        ReadAnswer(encoder_,
+                   {tokens.first(answer.content_begin), written, skip_special_tokens,
+                    callable_tools_ ? 0 : num_stop_bytes},
+                   callable_tools_.value_or(std::vector<Tool>()), answer.so_far, output.answer);
+    // Parsed output does not show how long its stop was, but the answer ends as the output does.
+    if (parsed && callable_tools_) {
+      CutAfterLast(output.answer.content, parsed->content);
+      if (parsed->reasoning) CutAfterLast(output.answer.reasoning.value_or(""), *parsed->reasoning);
+    }
+    if (parsed) return *std::move(parsed);
+  }
+  if (is_output_alone) return message;
+  const std::string text = TextOf(answer, tokens, skip_special_tokens);
+  message.content =
+      ToValidUtf8(text.substr(0, text.size() - std::min(text.size(), num_stop_bytes)));
+  message.parts.clear();
+  message.content_is_null = false;
+  return message;
 }
 
 void SessionChat::AddAnswer(const Answer& answer, std::span<const Token> tokens,
                             const TurnOutput& output, bool skip_special_tokens) {
   if (answer.end) {
-    return transcript_.Add(
-        {answer.so_far.role, TextOf(answer, tokens.first(*answer.end), skip_special_tokens)},
-        answer.first_token, SlotRange{answer.content_begin, *answer.end});
+    return transcript_.Add(WholeMessage(answer, tokens.first(*answer.end), {}, skip_special_tokens),
+                           answer.first_token, SlotRange{answer.content_begin, *answer.end});
   }
-  const Tokenizer& tokenizer = encoder_.tokenizer();
-  const std::span<const Token> written = tokens.subspan(answer.content_begin);
-  std::string text = output.answer.content;
-  if (written.size() != output.tokens.size()) {
-    // The answer is not the output alone, so it is read from its tokens, less the text at their end
-    // that stopped the output.
-    const std::string generated =
-        ToValidUtf8(TokenText(tokenizer, output.tokens, skip_special_tokens).bytes());
-    const size_t num_stop_bytes =
-        generated.size() - std::min(generated.size(), output.answer.content.size());
-    text = TextOf(answer, tokens, skip_special_tokens);
-    text.resize(text.size() - std::min(text.size(), num_stop_bytes));
-    text = ToValidUtf8(text);
-  }
+  ChatMessage message = WholeMessage(answer, tokens, output, skip_special_tokens);
   // The end token is framing. An answer that lacks one is still open, and can be continued.
+  const Tokenizer& tokenizer = encoder_.tokenizer();
   int end = std::ssize(tokens);
-  if (!written.empty() && tokenizer.IsSpecial(written.back()) &&
-      !text.ends_with(tokenizer.BytesOf(written.back()))) {
-    --end;
+  if (answer.content_begin < end && tokenizer.IsSpecial(tokens.back()) &&
+      !message.content.ends_with(tokenizer.BytesOf(tokens.back()))) {
+    // The markers of reasoning and of calls can be special tokens too.
+    const bool may_be_marker = message.content.empty() || HasReasoningOrCalls(message);
+    if (!may_be_marker || std::ranges::count(TurnBreaks(), tokens.back()) > 0) --end;
   }
-  transcript_.Add({answer.so_far.role, std::move(text)}, answer.first_token,
-                  SlotRange{answer.content_begin, end});
+  transcript_.Add(std::move(message), answer.first_token, SlotRange{answer.content_begin, end});
 }
 
 }  // namespace kvrelay

@@ -52,6 +52,13 @@ class SessionChat {
     std::optional<int> end;              // Set if the prompt itself ends the message.
   };
 
+  // Notes the turn's tools. Fails if the prompt could not describe them.
+  absl::Status TakeTools(const ChatOptions& options);
+  // Whether a turn that continues the last message, and adds none, must leave its tokens as they
+  // are.
+  bool ContinuesTokens(const ChatOptions& options) const;
+  // Leaves the last message open at the end of the prompt's `num_tokens`.
+  void OpenLastMessage(bool generates, int num_tokens);
   // Places the messages from `first` on. Their framing begins at `framing_start`, and `contents`
   // count from `origin`. Returns where the framing after them begins.
   int Place(size_t first, std::span<const std::optional<SlotRange>> contents, int origin,
@@ -65,12 +72,17 @@ class SessionChat {
   // The text of an answer that ends with `tokens`, including whatever stopped it.
   std::string TextOf(const Answer& answer, std::span<const Token> tokens,
                      bool skip_special_tokens) const;
+  // The message that an answer has become, which ends with `tokens` and so with `output`.
+  ChatMessage WholeMessage(const Answer& answer, std::span<const Token> tokens,
+                           const TurnOutput& output, bool skip_special_tokens) const;
   void AddAnswer(const Answer& answer, std::span<const Token> tokens, const TurnOutput& output,
                  bool skip_special_tokens);
 
   const PromptEncoder& encoder_;
   Transcript transcript_;
   std::optional<Answer> answer_;
+  // Set in a turn with a chat, whose output is parsed: the tools that it may call.
+  std::optional<std::vector<Tool>> callable_tools_;
   // For a turn that starts short of its answer's header: all the framing before that answer.
   std::vector<Token> expected_framing_;
 };

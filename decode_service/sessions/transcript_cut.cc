@@ -13,10 +13,6 @@ namespace {
 
 using Message = Transcript::Message;
 
-std::span<const Token> Slice(std::span<const Token> tokens, SlotRange range) {
-  return tokens.subspan(range.begin, range.size());
-}
-
 // Which of a sequence's tokens an edit keeps. Indices are those before the edit.
 class KeptTokens {
  public:
@@ -40,38 +36,112 @@ class KeptTokens {
   std::vector<int> num_before_;
 };
 
-// The text that is left of a content, of whose tokens some are cut. Half a character is cut whole.
-std::string TextLeftOf(const Message& message, const KeptTokens& kept,
-                       std::span<const Token> tokens, const Tokenizer& tokenizer) {
-  const SlotRange range = *message.content;
-  // The tokens may spell more than the content: a line break of the header, or a stop string.
-  const TokenText text =
-      TokenText::OfContent(tokenizer, Slice(tokens, range), message.text->content);
-  const std::string_view bytes = text.bytes();
-  const ByteRange content =
-      text.FindContent(message.text->content).value_or(ByteRange{0, bytes.size()});
-
-  std::string left;
-  for (int first = 0, last = 0; first < range.size(); first = last + 1) {
-    for (last = first; last < range.size() && kept.Has(range.begin + last);) ++last;
-    size_t begin = std::clamp(text.OffsetOf(first), content.begin, content.end);
-    const size_t end = std::clamp(text.OffsetOf(last), content.begin, content.end);
-    while (begin < end && (bytes[begin] & 0xC0) == 0x80) ++begin;
-    const std::string_view run = bytes.substr(begin, end - begin);
-    left += run.substr(0, run.size() - UnfinishedUtf8Suffix(run));
+// The text of one message's tokens, of which an edit cuts some.
+class CutText {
+ public:
+  // `written` is the message's own text, which decides what special tokens are spelled.
+  CutText(SlotRange range, std::string_view written, const KeptTokens& kept,
+          std::span<const Token> tokens, const Tokenizer& tokenizer)
+      : range_(range),
+        kept_(kept),
+        text_(TokenText::OfContent(tokenizer, tokens.subspan(range.begin, range.size()), written)) {
   }
-  return ToValidUtf8(left);
+
+  const TokenText& text() const { return text_; }
+
+  // The number of cut tokens among those that spell `bytes`.
+  int CountCutIn(ByteRange bytes) const {
+    const SlotRange own = text_.TokensOf(bytes);
+    return own.size() - kept_.CountIn({range_.begin + own.begin, range_.begin + own.end});
+  }
+
+  // The number of cut tokens that spell anything from `offset` on, or follow it.
+  int CountCutFrom(size_t offset) const {
+    int first = text_.TokensOf({offset, offset}).begin;
+    if (text_.OffsetOf(first) > offset) --first;
+    const SlotRange rest{range_.begin + first, range_.end};
+    return rest.size() - kept_.CountIn(rest);
+  }
+
+  // What stays of `part`. Half a character is cut whole.
+  std::string LeftOf(ByteRange part) const {
+    const std::string_view bytes = text_.bytes();
+    std::string left;
+    for (int first = 0, last = 0; first < range_.size(); first = last + 1) {
+      for (last = first; last < range_.size() && kept_.Has(range_.begin + last);) ++last;
+      size_t begin = std::clamp(text_.OffsetOf(first), part.begin, part.end);
+      const size_t end = std::clamp(text_.OffsetOf(last), part.begin, part.end);
+      while (begin < end && (bytes[begin] & 0xC0) == 0x80) ++begin;
+      const std::string_view run = bytes.substr(begin, end - begin);
+      left += run.substr(0, run.size() - UnfinishedUtf8Suffix(run));
+    }
+    return ToValidUtf8(left);
+  }
+
+ private:
+  SlotRange range_;
+  const KeptTokens& kept_;
+  TokenText text_;
+};
+
+// What is left of a message, of whose tokens some are cut.
+ChatMessage MessageLeftOf(const Message& message, const KeptTokens& kept,
+                          std::span<const Token> tokens, const Tokenizer& tokenizer) {
+  const ChatMessage& whole = *message.text;
+  const std::string content = ContentAsText(whole), reasoning = whole.reasoning.value_or("");
+  const CutText cut(*message.content, reasoning + content, kept, tokens, tokenizer);
+  const TokenText& text = cut.text();
+  ChatMessage left{.role = whole.role, .name = whole.name, .tool_call_id = whole.tool_call_id};
+  if (!HasReasoningOrCalls(whole)) {
+    // The tokens may spell more than the content: a line break of the header, or a stop string.
+    left.content =
+        cut.LeftOf(text.FindContent(content).value_or(ByteRange{0, text.bytes().size()}));
+    return left;
+  }
+  // Whatever cannot be found among the tokens may be in those that are cut.
+  const ByteRange thought = text.FindContent(reasoning).value_or(ByteRange());
+  if (std::string rest = cut.LeftOf(thought); !rest.empty()) left.reasoning = std::move(rest);
+  int num_cut_elsewhere = cut.CountCutFrom(thought.end);
+  if (const std::optional<ByteRange> place = text.FindContent(content, thought.end)) {
+    left.content = cut.LeftOf(*place);
+    // The token at either end of the content may also spell a part of a call.
+    const SlotRange own = text.TokensOf(*place);
+    const size_t begin = text.OffsetOf(own.begin + (text.OffsetOf(own.begin) < place->begin));
+    const size_t end = text.OffsetOf(own.end - (text.OffsetOf(own.end) > place->end));
+    if (begin < end) num_cut_elsewhere -= cut.CountCutIn({begin, end});
+  } else if (num_cut_elsewhere == 0) {
+    left.content = content;
+  }
+  if (num_cut_elsewhere == 0) left.tool_calls = whole.tool_calls;
+  return left;
 }
 
-// For each message, the tokens from its `first_token` up to the next one that differs.
-std::vector<SlotRange> TurnsOf(std::span<const Message> messages, int num_tokens) {
-  std::vector<SlotRange> turns(messages.size());
-  SlotRange turn{num_tokens, num_tokens};
-  for (size_t i = messages.size(); i-- > 0;) {
-    if (messages[i].first_token < turn.begin) turn = {messages[i].first_token, turn.begin};
-    turns[i] = turn;
+// A template that takes one call in a message gets the others between the results, each in a turn
+// with a header and an end token of its own. Returns whether such a turn of the first of `messages`
+// is cut.
+bool CutsLaterCall(std::span<const Message> messages, const KeptTokens& kept,
+                   std::span<const Token> tokens, const Tokenizer& tokenizer) {
+  if (messages.front().text->tool_calls.size() < 2) return false;
+  std::vector<SlotRange> results;
+  for (const Message& message : messages.subspan(1)) {
+    if (message.text->role != "tool") break;
+    if (message.content) results.push_back(*message.content);
   }
-  return turns;
+  std::ranges::sort(results, {}, &SlotRange::begin);
+  for (size_t i = 1; i < results.size(); ++i) {
+    const SlotRange framing{std::min(results[i - 1].end, results[i].begin), results[i].begin};
+    if (kept.CountIn(framing) == framing.size()) continue;
+    const TokenText text(tokenizer, tokens.subspan(framing.begin, framing.size()),
+                         /*skip_special_tokens=*/false);
+    const auto is_end = [&](Token token) {
+      return std::ranges::count(tokenizer.eos_tokens(), token) > 0;
+    };
+    if (text.FindContent("assistant") ||
+        std::ranges::count_if(tokens.subspan(framing.begin, framing.size()), is_end) > 1) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool Survives(const Message& message, SlotRange turn, bool is_last, const KeptTokens& kept) {
@@ -86,8 +156,9 @@ bool Survives(const Message& message, SlotRange turn, bool is_last, const KeptTo
 }
 
 // For each message, whether the edit leaves anything of it.
-std::vector<bool> FindSurvivors(std::span<const Message> messages, const KeptTokens& kept) {
-  const std::vector<SlotRange> turns = TurnsOf(messages, kept.num_tokens());
+std::vector<bool> FindSurvivors(const Transcript& transcript, const KeptTokens& kept) {
+  const std::vector<Message>& messages = transcript.messages;
+  const std::vector<SlotRange> turns = transcript.Turns(kept.num_tokens());
   std::vector<bool> survives;
   for (size_t i = 0; i < messages.size(); ++i) {
     survives.push_back(Survives(messages[i], turns[i], i + 1 == messages.size(), kept));
@@ -101,7 +172,8 @@ std::vector<bool> FindSurvivors(std::span<const Message> messages, const KeptTok
   }
   if (first_placed < messages.size() && survives[first_placed]) return survives;
   for (size_t i = 0; i < first_placed; ++i) {
-    if (!messages[i].text->content.empty()) survives[i] = false;
+    const ChatMessage& text = *messages[i].text;
+    if (!ContentAsText(text).empty() || HasReasoningOrCalls(text)) survives[i] = false;
   }
   return survives;
 }
@@ -138,104 +210,7 @@ void JoinFraming(Transcript& transcript, const std::vector<bool>& survives,
   }
 }
 
-// A chat from a file may point beyond the tokens that came with it, or call a content framing.
-void ClampPlaces(Transcript& transcript, int num_tokens) {
-  const auto clamp = [num_tokens](int& index) { index = std::min(index, num_tokens); };
-  if (transcript.framing_start) clamp(*transcript.framing_start);
-  for (Message& message : transcript.messages) {
-    clamp(message.first_token);
-    if (!message.content) continue;
-    clamp(message.content->begin);
-    clamp(message.content->end);
-    if (transcript.framing_start) {
-      transcript.framing_start = std::max(*transcript.framing_start, message.content->end);
-    }
-  }
-}
-
-// For each message, the last offset in `text` at which its content can end with the contents of all
-// later messages still after it. That is 0 if some of them are not there.
-std::vector<size_t> LatestEnds(std::span<const Message> messages, std::string_view text) {
-  const std::string reversed(text.rbegin(), text.rend());
-  std::vector<size_t> ends(messages.size());
-  size_t num_taken = 0;  // Bytes at the end of the text.
-  for (size_t i = messages.size(); i-- > 0;) {
-    ends[i] = text.size() - num_taken;
-    const std::string_view content = TrimWhitespace(messages[i].text->content);
-    const size_t place =
-        FindText(reversed, std::string(content.rbegin(), content.rend()), num_taken);
-    if (place == std::string_view::npos) break;
-    num_taken = place + content.size();
-  }
-  return ends;
-}
-
-// Finds a content from `offset` on. A short one may also be a part of the framing before it. So if
-// it occurs again close by, with a special token after it as most templates close a message, that
-// place is taken instead, provided that it ends by `latest_end`.
-std::optional<ByteRange> FindClosedContent(std::string_view content, size_t offset,
-                                           size_t latest_end, const TokenText& text,
-                                           std::span<const Token> tokens,
-                                           const Tokenizer& tokenizer) {
-  constexpr size_t kMaxFramingBytes = 4096;
-  const std::optional<ByteRange> first = text.FindContent(content, offset);
-  if (!first || first->begin == first->end || first->end >= latest_end) return first;
-  const std::string_view near =
-      text.bytes().substr(0, std::min(latest_end, first->end + kMaxFramingBytes));
-  const std::string_view wanted = near.substr(first->begin, first->end - first->begin);
-  for (size_t begin = first->begin; begin != std::string_view::npos;
-       begin = near.find(wanted, begin + wanted.size())) {
-    const ByteRange place{begin, begin + wanted.size()};
-    const int next = text.TokensOf(place).end;
-    const bool is_closed = next == std::ssize(tokens) || tokenizer.IsSpecial(tokens[next]);
-    if (is_closed && text.OffsetOf(next) == place.end) return place;
-  }
-  return first;
-}
-
-// Finds the contents of messages that share a turn, in their order. If one is not there as it was
-// sent, because the template changed it, the last message is given the rest of the turn.
-void FindContentsInTurn(std::span<Message> messages, SlotRange turn, std::span<const Token> tokens,
-                        const Tokenizer& tokenizer) {
-  const TokenText text(tokenizer, Slice(tokens, turn), /*skip_special_tokens=*/false);
-  size_t offset = 0;
-  int framing_start = turn.begin;
-  const std::vector<size_t> latest_ends = LatestEnds(messages, text.bytes());
-  for (size_t i = 0; i < messages.size(); ++i) {
-    Message& message = messages[i];
-    const std::optional<ByteRange> found = FindClosedContent(
-        message.text->content, offset, latest_ends[i], text, Slice(tokens, turn), tokenizer);
-    if (!found) {
-      if (framing_start < turn.end) messages.back().content = {framing_start, turn.end};
-      return;
-    }
-    const SlotRange range = text.TokensOf(*found);
-    message.content = {turn.begin + range.begin, turn.begin + range.end};
-    message.first_token = std::min(framing_start, message.content->begin);
-    framing_start = message.content->end;
-    offset = found->end;
-  }
-}
-
 }  // namespace
-
-void Transcript::FindContents(std::span<const Token> tokens, const Tokenizer& tokenizer) {
-  ClampPlaces(*this, std::ssize(tokens));
-  const std::vector<SlotRange> turns = TurnsOf(messages, std::ssize(tokens));
-  for (size_t first = 0, end = 0; first < messages.size(); first = end) {
-    while (end < messages.size() && turns[end] == turns[first]) ++end;
-    const std::span<Message> in_turn = std::span(messages).subspan(first, end - first);
-    if (std::ranges::any_of(in_turn, [](const Message& m) { return m.content.has_value(); }))
-      continue;
-    FindContentsInTurn(in_turn, turns[first], tokens, tokenizer);
-    // A turn that begins with a content, as an answer's does, has its framing in the turn before.
-    Message& opening = in_turn.front();
-    if (first > 0 && messages[first - 1].content && opening.content &&
-        opening.content->begin == turns[first].begin) {
-      opening.first_token = std::min(opening.first_token, messages[first - 1].content->end);
-    }
-  }
-}
 
 void Transcript::Truncate(int num_kept, std::span<const Token> tokens, const Tokenizer& tokenizer) {
   const bool spelled_tokens = spells_tokens;
@@ -257,7 +232,7 @@ void Transcript::Keep(std::span<const SlotRange> kept_ranges, std::span<const To
   if (messages.empty() && !framing_start) return;
   FindContents(tokens, tokenizer);
   const KeptTokens kept(kept_ranges, std::ssize(tokens));
-  const std::vector<bool> survives = FindSurvivors(messages, kept);
+  const std::vector<bool> survives = FindSurvivors(*this, kept);
   awaits_answer = AwaitsAnswer(*this, kept);
   JoinFraming(*this, survives, kept);
 
@@ -269,8 +244,12 @@ void Transcript::Keep(std::span<const SlotRange> kept_ranges, std::span<const To
     if (!message.content) continue;
     const SlotRange content = *message.content;
     if (kept.CountIn(content) < content.size()) {
-      message.text = std::make_shared<ChatMessage>(
-          ChatMessage{message.text->role, TextLeftOf(message, kept, tokens, tokenizer)});
+      message.text = std::make_shared<ChatMessage>(MessageLeftOf(message, kept, tokens, tokenizer));
+    }
+    if (CutsLaterCall(std::span(messages).subspan(i), kept, tokens, tokenizer)) {
+      ChatMessage without_calls = *message.text;
+      without_calls.tool_calls.clear();
+      message.text = std::make_shared<ChatMessage>(std::move(without_calls));
     }
     message.content = {kept.NewIndex(content.begin), kept.NewIndex(content.end)};
   }

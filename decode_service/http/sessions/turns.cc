@@ -85,7 +85,7 @@ absl::Status TakeTurn(const Inference& inference, const ApiRequest& request, Fie
   CallPlan plan(request, body);
   v1::GenerateRequest proto;
   KVRELAY_RETURN_IF_ERROR(ReadMessage(request, body, proto));
-  GenerateRequest turn = FromProto(proto);
+  KVRELAY_ASSIGN_OR_RETURN(GenerateRequest turn, FromProto(proto));
   // Without a session, Generate() would return before its last update.
   if (!turn.is_turn()) return InvalidArgument("session_id must be that of the path");
   KVRELAY_RETURN_IF_ERROR(plan.Prepare(turn));

@@ -15,7 +15,7 @@ from kvrelay.errors import (
     UnavailableError,
 )
 from kvrelay.interaction import Interaction
-from kvrelay.options import ChatOptions, GenerateOptions, Message, Prompt, Tls, Window
+from kvrelay.options import ChatOptions, GenerateOptions, Message, Prompt, Tls, Tool, Window
 from kvrelay.prefill import save_prefill
 from kvrelay.results import (
     CacheStats,
@@ -29,7 +29,9 @@ from kvrelay.results import (
     SessionList,
     SessionTotals,
     Timing,
+    ToolCall,
     Usage,
+    join_pieces,
 )
 from kvrelay.session import Session
 from kvrelay.state.carry import carry_positions
@@ -66,12 +68,15 @@ __all__ = [
     "StateDict",
     "Timing",
     "Tls",
+    "Tool",
+    "ToolCall",
     "UnauthenticatedError",
     "UnavailableError",
     "Usage",
     "Window",
     "carry_positions",
     "from_transformers",
+    "join_pieces",
     "load_state_dict",
     "next_inputs",
     "save_prefill",

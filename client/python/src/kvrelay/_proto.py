@@ -1,5 +1,6 @@
 """The messages of kvrelay.v1, from the descriptor set that hatch_build.py compiles."""
 
+import re
 from importlib import resources
 from typing import Any, TypeAlias
 
@@ -29,7 +30,7 @@ def find_method(service: str, name: str) -> Any:
 def enum_value(enum: str, word: str) -> int:
     """The value whose name ends in `word`: ("DType", "f16") gives D_TYPE_F16."""
     values = _pool.FindEnumTypeByName(f"kvrelay.v1.{enum}").values
-    numbers: dict[str, int] = {_word(value.name): value.number for value in values if value.number}
+    numbers: dict[str, int] = {_word(value): value.number for value in values if value.number}
     if word not in numbers:
         raise InvalidArgumentError(f"{word!r} is no {enum}; use one of {', '.join(numbers)}")
     return numbers[word]
@@ -39,8 +40,10 @@ def enum_word(message: Proto, field: str) -> Any:
     """Returns the word for an enum field, or None if its value is unspecified or unknown."""
     number = getattr(message, field)
     values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
-    return _word(values[number].name) if number and number in values else None
+    return _word(values[number]) if number and number in values else None
 
 
-def _word(name: str) -> str:
-    return name.rpartition("_")[2].lower()
+def _word(value: Any) -> str:
+    """A value's name without that of its enum, such as "tool_calls"."""
+    num_enum_words = len(re.findall("[A-Z]", value.type.name))
+    return str(value.name).split("_", num_enum_words)[-1].lower()

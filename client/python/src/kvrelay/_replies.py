@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from kvrelay._connection import Service
 from kvrelay._proto import Proto, enum_word
-from kvrelay.results import Choice, Completion, Logprobs, Timing, Usage
+from kvrelay.results import Choice, Completion, Logprobs, Timing, ToolCall, Usage
 
 Result = TypeVar("Result")
 
@@ -62,7 +62,11 @@ def _choice(message: Proto) -> Choice:
         )
         for row in message.logprobs
     ]
-    return convert(Choice, message, logprobs=logprobs)
+    calls = [
+        ToolCall(piece.index, piece.call.id, piece.call.name, piece.call.arguments_json)
+        for piece in message.tool_calls
+    ]
+    return convert(Choice, message, logprobs=logprobs, tool_calls=calls)
 
 
 def _plain(message: Proto, name: str) -> Any:

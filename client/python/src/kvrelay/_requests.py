@@ -1,11 +1,11 @@
 """Turns prompts and options into the fields of requests."""
 
 import dataclasses
-import json
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from kvrelay._chat import STRUCTURE_OPTIONS, chat_fields, structured_output_fields
 from kvrelay._proto import message_class
 from kvrelay.errors import InvalidArgumentError
 from kvrelay.options import ChatOptions, GenerateOptions, Prompt, Window
@@ -22,7 +22,7 @@ def prompt_fields(prompt: Prompt | None, options: Mapping[str, Any]) -> dict[str
     # An empty list is a chat only if it has a chat's options.
     is_empty_chat = isinstance(prompt, list) and not prompt and bool(options)
     if is_empty_chat or (items and all(isinstance(item, Mapping) for item in items)):
-        return {"chat": _chat(items, options)}
+        return {"chat": chat_fields(items, options)}
     if options:
         raise InvalidArgumentError(f"{', '.join(options)}: only for a prompt of messages")
     if prompt is None:
@@ -46,6 +46,7 @@ def generate_fields(prompt: Prompt | None, options: Mapping[str, Any]) -> dict[s
         stopping["stop"] = [stopping["stop"]]
     sequences = stopping.get("stop_token_sequences", [])
     stopping["stop_token_sequences"] = [{"ids": as_list(ids)} for ids in sequences]
+    fields["structured_output"] = structured_output_fields(take(STRUCTURE_OPTIONS))
     rest["window"] = window_fields(rest.get("window"))
     return {**fields, **rest, "sampling": sampling, "stopping": stopping}
 
@@ -82,13 +83,3 @@ def _part(part: Any) -> dict[str, Any]:
             "embeddings [tokens, hidden_size]; a prompt has no batch dimension"
         )
     return {"embeddings": {"values": part.reshape(-1).tolist(), "hidden_size": part.shape[1]}}
-
-
-def _chat(messages: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    variables = options.get("template_variables")
-    return {
-        "messages": [dict(message) for message in messages],
-        "add_generation_prompt": options.get("add_generation_prompt"),
-        "parse_control_tokens": options.get("parse_control_tokens"),
-        "template_variables_json": json.dumps(dict(variables)) if variables else "",
-    }

@@ -15,8 +15,18 @@ class Array(Protocol):
     def tolist(self) -> Any: ...
 
 
-Message: TypeAlias = Mapping[str, str]
-"""{"role": ..., "content": ...}"""
+class HasJsonSchema(Protocol):
+    """A Pydantic model's class, for example."""
+
+    def model_json_schema(self) -> dict[str, Any]: ...
+
+
+Message: TypeAlias = Mapping[str, Any]
+"""{"role": ..., "content": ...}, and as in OpenAI's API any `tool_calls`, `tool_call_id`, `name`
+or `reasoning`."""
+
+Tool: TypeAlias = Mapping[str, Any]
+"""{"type": "function", "function": {"name": ..., "parameters": ...}}, or the inner dict alone."""
 
 Part: TypeAlias = str | Sequence[int] | Array
 """Text, token ids, or embeddings of shape [tokens, hidden_size]."""
@@ -56,6 +66,12 @@ class ChatOptions(TypedDict, total=False):
     template_variables: Mapping[str, Any]
     parse_control_tokens: bool
     """Turns text such as "<|im_end|>" in a message into that token. Only for trusted messages."""
+    tools: Sequence[Tool]
+    tool_choice: str | Mapping[str, Any]
+    """One of "auto", "none" and "required", a tool's name, or OpenAI's dict that names one."""
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    continue_final_message: bool
 
 
 class GenerateOptions(ChatOptions, total=False):
@@ -77,6 +93,12 @@ class GenerateOptions(ChatOptions, total=False):
     stop_token_ids: Sequence[int]
     stop_token_sequences: Sequence[Sequence[int]]
     ignore_eos: bool
+
+    json_schema: Mapping[str, Any] | HasJsonSchema | str
+    regex: str
+    choices: Sequence[str]
+    grammar: str
+    """In EBNF. At most one of these four may be given."""
 
     n: int
     logprobs: int | None

@@ -1,8 +1,10 @@
 """What calls return. The fields are those of proto/kvrelay/v1, which explains them."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from kvrelay.errors import InvalidArgumentError
 from kvrelay.options import DType
 
 
@@ -15,6 +17,26 @@ class Logprobs:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A whole call or, in a stream, a piece of one. Only the first piece has the id and name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, unless a length limit or a stop cut the call short."""
+
+    def as_dict(self) -> dict[str, Any]:
+        """The call as OpenAI's API writes it."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+    def result(self, content: str) -> dict[str, Any]:
+        """The message that answers this call."""
+        return {"role": "tool", "tool_call_id": self.id, "content": content}
+
+
+@dataclass(frozen=True)
 class Choice:
     """A whole choice or, in a stream, what it has gained since its last piece."""
 
@@ -22,7 +44,19 @@ class Choice:
     text: str
     token_ids: list[int]
     logprobs: list[Logprobs]
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A whole choice as a message, to append to a chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True)
@@ -68,6 +102,51 @@ class Completion:
         """The token ids of choice 0."""
         return [token for choice in self.choices if choice.index == 0 for token in choice.token_ids]
 
+    @property
+    def reasoning(self) -> str:
+        """The reasoning of choice 0."""
+        return "".join(choice.reasoning for choice in self.choices if choice.index == 0)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls of choice 0."""
+        return [call for choice in self.choices if choice.index == 0 for call in choice.tool_calls]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """Choice 0 of a whole answer as a message, to append to a chat."""
+        return self.choices[0].message
+
+
+def join_pieces(pieces: Iterable[Completion]) -> Completion:
+    """The answer that the pieces of a stream add up to."""
+    gains: dict[int, list[Choice]] = {}
+    last = None
+    for last in pieces:
+        for choice in last.choices:
+            gains.setdefault(choice.index, []).append(choice)
+    if last is None:
+        raise InvalidArgumentError("there are no pieces to join; a stream can be read only once")
+    return replace(last, choices=[_join_choice(gains[index]) for index in sorted(gains)])
+
+
+def _join_choice(gains: list[Choice]) -> Choice:
+    calls: dict[int, list[ToolCall]] = {}
+    for gain in gains:
+        for call in gain.tool_calls:
+            calls.setdefault(call.index, []).append(call)
+    return replace(
+        gains[-1],
+        text="".join(gain.text for gain in gains),
+        token_ids=[token for gain in gains for token in gain.token_ids],
+        logprobs=[row for gain in gains for row in gain.logprobs],
+        reasoning="".join(gain.reasoning for gain in gains),
+        tool_calls=[
+            replace(parts[0], arguments="".join(part.arguments for part in parts))
+            for parts in calls.values()
+        ],
+    )
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -101,6 +180,7 @@ class ModelInfo:
     weight_bytes: int
     load_seconds: float
     placement: list[Placement]
+    tool_format: str = ""
 
 
 @dataclass(frozen=True)
@@ -151,7 +231,7 @@ class SessionContents:
     """-1 stands for an embedding or an unknown id."""
     positions: list[int]
     """One for each token."""
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)

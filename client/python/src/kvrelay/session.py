@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from kvrelay._chat import message_dict
 from kvrelay._connection import Connection
 from kvrelay._proto import enum_value
-from kvrelay._replies import as_dict, completion, convert, stream
+from kvrelay._replies import completion, convert, stream
 from kvrelay._requests import as_list, generate_fields, prompt_fields, window_fields
 from kvrelay.errors import InvalidArgumentError, NotFoundError
 from kvrelay.interaction import Interaction
@@ -140,7 +141,7 @@ class Session:
         return SessionContents(
             token_ids=list(reply.token_ids),
             positions=[run.first + i for run in reply.positions for i in range(run.count)],
-            messages=[as_dict(message) for message in reply.messages],
+            messages=[message_dict(message) for message in reply.messages],
         )
 
     def save(
