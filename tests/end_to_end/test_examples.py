@@ -41,6 +41,11 @@ def test_the_tool_call_example_prints_the_answer_of_a_model_that_calls_no_tool(c
     assert marker and first and answer.startswith(first)
 
 
+def test_the_tool_loop_example_runs_the_call_that_it_requires(target):
+    output = run_example("tool_loop.py", target)
+    assert re.match(r'temperature\(\{\s*"city"\s*:\s*"(Oslo"\s*\}\) = 4|Rome"\s*\}\) = 19)', output)
+
+
 def test_the_save_document_example_loads_what_its_first_run_saved(client, target, tmp_path):
     document = tmp_path / "sea.txt"
     document.write_text("The sea is calm tonight. " * 60)
