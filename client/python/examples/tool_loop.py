@@ -28,7 +28,7 @@ with kvrelay.Client(*sys.argv[1:]) as client, client.create_session(ttl_seconds=
             tool_choice=tool_choice,
             parallel_tool_calls=False,
             temperature=0,
-            max_tokens=100,
+            max_tokens=300,
         )
         if reply.choices[0].finish_reason != "tool_calls":
             break
@@ -37,4 +37,4 @@ with kvrelay.Client(*sys.argv[1:]) as client, client.create_session(ttl_seconds=
             degrees = DEGREES[json.loads(call.arguments)["city"]]
             print(f"{call.name}({call.arguments}) = {degrees}")
             messages.append(call.result(str(degrees)))
-    print(reply.text)
+    print(reply.text, "(cut short)" if reply.choices[0].finish_reason == "length" else "")

@@ -96,7 +96,8 @@ def test_choices_are_printed_one_below_the_other(cli):
 def test_json_has_every_field_and_plain_numbers(cli):
     assert cli(*HI, "--json").stdout == (
         '{"request_id":"r1","choices":[{"index":0,"text":"hello 0",'
-        '"token_ids":[104,101,108,108,111,32,48],"logprobs":[],"finish_reason":"stop"}],'
+        '"token_ids":[104,101,108,108,111,32,48],"logprobs":[],"finish_reason":"stop",'
+        '"reasoning":"","tool_calls":[]}],'
         '"usage":{"prompt_tokens":40,"cached_tokens":0,"remote_tokens":39,'
         '"completion_tokens":0,"kv_bytes_received":5368709120,"shared_pages":0,'
         '"fallback":"peer lost","kv_bytes_uploaded":0,"accepted_draft_tokens":0},'

@@ -69,6 +69,8 @@ def test_every_field_of_a_request_has_an_option():
         "session_id",
         "resend",
     }
+    forms = set(message_class("StructuredOutput").DESCRIPTOR.fields_by_name)
+    fields = (fields | forms | {"choices"}) - {"structured_output", "choice"}
     assert fields - elsewhere <= kvrelay.GenerateOptions.__optional_keys__
 
 

@@ -13,6 +13,7 @@ from harness.calls import command, command_json, post_json
 from kvrelay._replies import stream
 from kvrelay._requests import generate_fields
 
+TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "tag"}}
 CALL_FLAGS = ["--tools", json.dumps(TOOLS), "--tool-choice", "weather", "--temperature", 0]
 
 
@@ -70,6 +71,7 @@ class Verdict(pydantic.BaseModel):
         ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
         ({"choices": ["a.c", "warm"]}, r"a\.c|warm"),
         ({"grammar": 'root ::= "x" ("y" | "z")'}, "x[yz]"),
+        ({"structural_tag": TAG}, "tag"),
     ],
 )
 def test_an_answer_has_the_form_that_was_asked_for(client, option, pattern):

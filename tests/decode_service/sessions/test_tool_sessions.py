@@ -83,6 +83,23 @@ def test_a_loop_that_sends_only_results_gets_the_answers_of_the_whole_chat(clien
         new = [reply.tool_calls[0].result(f"{step} degrees")]
 
 
+def test_a_generated_call_stays_only_with_all_its_tokens(session):
+    reply = session.generate(QUESTION, **ONE_CALL)
+    session.pop(1)  # the end token
+    assert session.contents().messages == [*QUESTION, reply.message]
+    session.pop(1)
+    assert session.contents().messages == [*QUESTION, {"role": "assistant", "content": ""}]
+
+
+def test_a_call_that_is_cut_short_and_finished_keeps_its_id(client, session):
+    whole = client.generate(QUESTION, **ONE_CALL, seed=1)
+    count = next(n for n in range(200) if "city" in client.detokenize(whole.token_ids[:n]))
+    (start,) = session.generate(QUESTION, **{**ONE_CALL, "max_tokens": count}, seed=1).tool_calls
+    assert start.arguments != whole.tool_calls[0].arguments
+    session.append(whole.token_ids[count:])
+    assert session.contents().messages == [*QUESTION, whole.message]
+
+
 def test_results_after_calls_cost_only_their_own_tokens(any_client):
     session = any_client.create_session()
     first = {**HISTORY[1], "tool_calls": HISTORY[1]["tool_calls"][:1]}

@@ -8,7 +8,7 @@ from kvrelay._proto import Proto, enum_value
 from kvrelay.errors import InvalidArgumentError
 from kvrelay.results import ToolCall
 
-STRUCTURE_OPTIONS = ("json_schema", "regex", "choices", "grammar")
+STRUCTURE_OPTIONS = ("json_schema", "regex", "choices", "grammar", "structural_tag")
 
 
 def chat_fields(messages: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def structured_output_fields(options: Mapping[str, Any]) -> dict[str, Any] | Non
         raise InvalidArgumentError(f"{' and '.join(options)} exclude each other; give one")
     if "json_schema" in options:
         return {"json_schema": _schema_json(options["json_schema"])}
+    if "structural_tag" in options:
+        return {"structural_tag": _json_text(options["structural_tag"])}
     if "choices" in options:
         if isinstance(options["choices"], str):
             raise TypeError("choices is a list of texts")

@@ -98,7 +98,9 @@ class GenerateOptions(ChatOptions, total=False):
     regex: str
     choices: Sequence[str]
     grammar: str
-    """In EBNF. At most one of these four may be given."""
+    """In EBNF."""
+    structural_tag: Mapping[str, Any] | str
+    """At most one of these five may be given."""
 
     n: int
     logprobs: int | None
