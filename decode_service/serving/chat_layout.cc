@@ -140,7 +140,7 @@ void PlaceUnmarked(const PromptEncoder& encoder, std::span<const ChatMessage> me
       const auto next = std::ranges::upper_bound(begins, end);
       range = finder->Find(messages[i], {end, next == begins.end() ? num_tokens : *next},
                            /*is_shared=*/!is_last && HasReasoningOrCalls(messages[i + 1]));
-      if (is_last && is_last_open && next + 1 >= begins.end()) range->end = num_tokens;
+      if (is_last && is_last_open && begins.end() - next <= 1) range->end = num_tokens;
     }
     // A content that is left out stands, empty, at the end of the one before it.
     if (!range) range = {end, end};

@@ -243,3 +243,13 @@ def test_the_stored_sample_opens(tmp_path):
         assert session.contents().messages == HISTORY
         session.remove(0, 1)
         session.append(QUESTION, tools=TOOLS)  # It knows that these are its tools.
+
+
+def test_calls_move_to_a_peer_with_their_session(fleet):
+    first, second = fleet.peers(2)
+    session = fleet.client(first).create_session()
+    session.append(HISTORY, tools=TOOLS)
+    moved = fleet.client(second).session(session.id)
+    moved.append(QUESTION, tools=TOOLS)
+    first.stop()
+    assert moved.contents().messages == HISTORY + QUESTION
