@@ -8,14 +8,12 @@ from harness.calls import user
 from harness.checkpoints import tiny_copy
 from harness.processes import TIMEOUT_SECONDS
 
+# Whole inputs are listed, since the tiny model would fill any room for white space.
+COATS = [{"colour": "red", "glossy": True}, {"colour": 'sea "é"', "glossy": False}]
 PAINT = {
     "name": "paint",
     "description": "Paints a door.",
-    "input_schema": {
-        "type": "object",
-        "properties": {"colour": {"enum": ["red", 'sea "é"']}, "glossy": {"type": "boolean"}},
-        "required": ["colour", "glossy"],
-    },
+    "input_schema": {"type": "object", "enum": COATS},
 }
 
 # A test sees what the template is given by making it raise that.

@@ -26,6 +26,13 @@ absl::Status InAnthropicsWords(const absl::Status& refusal, const ApiContext& co
 }
 
 absl::Status CreateMessage(const ApiContext& context, const ApiRequest& request, Fields& body) {
+  if (body.TakeUnlessOff("thread")) {
+    request.Fail(
+        {.status = 400,
+         .message = "thread is not supported: send the whole conversation, whose prefix is cached",
+         .code = kThreadUnsupported});
+    return absl::OkStatus();
+  }
   const Inference& inference = context.serving.inference();
   CallPlan plan(request, body);
   const MessagesRequest asked = ReadMessagesRequest(body);

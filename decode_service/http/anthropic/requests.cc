@@ -16,8 +16,7 @@ namespace {
 constexpr std::pair<const char*, const char*> kServices[] = {
     {"container", "the worker runs no code"},
     {"mcp_servers", "call the servers from the client, and pass their tools in tools"},
-    {"compaction", "ask for a summary in a message"},
-    {"thread", "send the whole conversation, whose prefix is cached"}};
+    {"compaction", "ask for a summary in a message"}};
 
 // Whether the edit of context_management leaves the prompt as it is. Claude Code sends this one.
 bool KeepsAllThinking(const OrderedJson& edit) {

@@ -231,8 +231,12 @@ std::unique_ptr<EventWriter> MakeEventWriter(MessageSettings settings) {
 }
 
 std::string AnthropicError(const HttpFailure& failure) {
+  const std::string details =
+      failure.code == kThreadUnsupported
+          ? Cat(R"(,"details":{"error_code":")", failure.code, R"(","unsupported":[]})")
+          : "";
   return Cat(R"({"type":"error","error":{"type":")", ErrorTypeOf(failure.status), R"(","message":)",
-             JsonString(failure.message), "}}");
+             JsonString(failure.message), details, "}}");
 }
 
 }  // namespace kvrelay::http::anthropic

@@ -20,6 +20,10 @@ struct MessageSettings {
 std::unique_ptr<BodyWriter> MakeBodyWriter(MessageSettings settings);
 std::unique_ptr<EventWriter> MakeEventWriter(MessageSettings settings);
 
+// The code of a failure at which Anthropic's SDKs send the request again without its `thread`.
+// Their tool runner asks for a thread by default.
+inline constexpr char kThreadUnsupported[] = "thread_unsupported_request";
+
 // An ErrorShape.
 std::string AnthropicError(const HttpFailure& failure);
 
