@@ -11,6 +11,7 @@
 #include "common/base/status.h"
 #include "common/server/http_errors.h"
 #include "decode_service/http/replies.h"
+#include "decode_service/serving/generator.h"
 #include "decode_service/serving/reply_limits.h"
 
 namespace kvrelay::http {
@@ -114,9 +115,11 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // Only a stream can have begun, since any other answer waits for all of its generations.
   void Fail() {
-    if (has_begun_) return End(replies_->Fail(ApiFailureOf(failure_)));
+    HttpFailure failure =
+        ApiFailureOf(failure_, IsGrammarRefusal(failure_) ? plan_.grammar_field() : "");
+    if (has_begun_) return End(replies_->Fail(failure));
     has_ended_ = true;
-    exchange_->Reply(Labelled(HttpError(ApiFailureOf(failure_), plan_.request().error_shape)));
+    exchange_->Reply(Labelled(HttpError(std::move(failure), plan_.request().error_shape)));
   }
 
   // A stream's head waits for the first token or the first of these, so that a failure which comes

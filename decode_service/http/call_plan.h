@@ -2,6 +2,8 @@
 
 #include <absl/status/statusor.h>
 
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "decode_service/http/event_ids.h"
@@ -22,6 +24,10 @@ class CallPlan {
   absl::StatusOr<CompletionBatch> PrepareBatch(const Inference& inference, BatchRequest batch);
   // For Inference::Generate(), with or without a session.
   absl::Status Prepare(GenerateRequest& generate);
+
+  // The field that an error names if the grammar compiler, which runs later, refuses the request.
+  void set_grammar_field(std::string name) { grammar_field_ = std::move(name); }
+  const std::string& grammar_field() const { return grammar_field_; }
 
   const ApiRequest& request() const { return request_; }
   bool streams() const { return streams_; }
@@ -46,6 +52,7 @@ class CallPlan {
   bool is_resumable_;
   ReceivedEvents received_;
   ReplyOrigin origin_;
+  std::string grammar_field_;
   int num_prompts_ = 1;
   int num_choices_ = 1;
   bool has_logprobs_ = false;

@@ -1,5 +1,7 @@
 #include "decode_service/serving/generator.h"
 
+#include <absl/strings/cord.h>
+
 #include <algorithm>
 #include <chrono>
 #include <future>
@@ -16,6 +18,8 @@ namespace {
 
 // The engine waits if the output thread is this far behind. That thread never waits for a client.
 constexpr size_t kMaxQueuedUpdates = 512;
+
+constexpr char kGrammarRefusalPayload[] = "kvrelay/grammar-refusal";
 
 std::vector<Token> EosTokensOf(const Engine& engine, const Tokenizer& tokenizer) {
   std::vector<Token> tokens;
@@ -135,6 +139,7 @@ void Generator::StartWithGrammar(GrammarCompiler::Result grammar, Generation gen
   // The sink is shared, because it must also hear of a generation that fails to start.
   auto shared = std::make_shared<GenerationSink>(std::move(sink));
   absl::Status status = grammar.status();
+  if (absl::IsInvalidArgument(status)) status.SetPayload(kGrammarRefusalPayload, absl::Cord());
   if (status.ok()) {
     generation.task().grammar = *std::move(grammar);
     const auto forward = [shared](GenerationUpdate update) { (*shared)(std::move(update)); };
@@ -165,6 +170,10 @@ absl::StatusOr<GenerationUpdate> Generator::Run(Generation generation, std::stop
   GenerationUpdate last = future.get();
   KVRELAY_RETURN_IF_ERROR(*last.outcome);
   return last;
+}
+
+bool IsGrammarRefusal(const absl::Status& outcome) {
+  return outcome.GetPayload(kGrammarRefusalPayload).has_value();
 }
 
 }  // namespace kvrelay

@@ -68,4 +68,7 @@ class Generator {
   std::jthread output_thread_;  // Last, since it uses all of the above.
 };
 
+// Whether a generation has ended with `outcome` because its constraint cannot be compiled.
+bool IsGrammarRefusal(const absl::Status& outcome);
+
 }  // namespace kvrelay
