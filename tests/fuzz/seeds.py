@@ -103,7 +103,19 @@ def bodies():
         yield parts({"prompt": prompt, "echo": True, "logprobs": 1} | options)
     yield parts({"prompt": "a", "stream": True, "stream_options": {"include_usage": True}})
     yield parts({"messages": [asked, {"role": "assistant", "tool_calls": [call]}]} | options)
-    yield parts({"messages": [asked], "tools": [call], "tool_choice": "none"})
+    schema = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool]}}
+    for choice in ("none", "required", tool, allowed):
+        yield parts({"messages": [asked], "tools": [tool], "tool_choice": choice})
+    for constraint in (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"response_format": {"type": "structural_tag", "format": {"type": "any_text"}}},
+        {"structured_outputs": {"choice": ["a", "b"], "json_object": False}},
+        {"json_schema": json.dumps(schema)},
+        {"guided_regex": "a+", "continue_final_message": True, "reasoning_effort": "low"},
+    ):
+        yield parts({"messages": [asked], "tools": [tool]} | constraint)
     for chat in CHATS:
         yield parts({"messages": chat["messages"], "chat_template_kwargs": chat["variables"]})
 

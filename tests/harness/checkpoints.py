@@ -28,3 +28,18 @@ def tiny_copy(folder, factors=None, **config):
     settings = json.loads((TINY / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(settings))
     return folder
+
+
+def random_copy(folder, seed):
+    """Copies the tiny model to `folder`, with random matrices, so that it has learnt nothing."""
+    shutil.copytree(TINY, folder)
+    data = bytearray((TINY / "model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    rng = np.random.default_rng(seed)
+    for tensor in json.loads(data[8:start]).values():
+        if len(tensor.get("shape", ())) == 2:
+            first, end = (start + offset for offset in tensor["data_offsets"])
+            values = rng.normal(scale=0.1, size=tensor["shape"])
+            data[first:end] = values.astype(ml_dtypes.bfloat16).tobytes()
+    (folder / "model.safetensors").write_bytes(data)
+    return folder

@@ -39,7 +39,21 @@ void AppendChatMembers(const TokenLogprob& entry, const Tokenizer& tokenizer, st
 
 const char* JsonOf(FinishReason reason) {
   if (reason == FinishReason::kNone) return "null";
+  if (reason == FinishReason::kToolCalls) return R"("tool_calls")";
   return reason == FinishReason::kStop ? R"("stop")" : R"("length")";
+}
+
+// Only the first piece of a call has its id, its type and its name.
+std::string CallJson(const ToolCallDelta& piece, bool streams) {
+  OrderedJson call;
+  if (streams) call["index"] = piece.index;
+  if (!piece.id.empty()) {
+    call["id"] = piece.id;
+    call["type"] = "function";
+    call["function"]["name"] = piece.name;
+  }
+  call["function"]["arguments"] = piece.arguments;
+  return call.dump();
 }
 
 const Generation& GenerationOf(const Completion& completion, int choice_index) {
@@ -50,6 +64,14 @@ const Generation& GenerationOf(const Completion& completion, int choice_index) {
 
 void ChoiceOutput::Add(const ChoiceStep& step) {
   text += step.text;
+  reasoning += step.reasoning;
+  for (const ToolCallDelta& piece : step.tool_calls) {
+    if (calls.empty() || calls.back().index != piece.index) {
+      calls.push_back(piece);
+    } else {
+      calls.back().arguments += piece.arguments;
+    }
+  }
   finish_reason = step.finish_reason;
   if (!step.logprobs) return;
   num_top = step.logprobs->top.size();
@@ -74,13 +96,11 @@ void ChoiceJson::Write(ChoiceOutput output, LazyText& json) {
   output_ = std::move(output);
   const bool is_first = std::exchange(is_new_, false);
   num_echoed_ = is_first && completion_.batch.scores_prompts ? prompt_.size() : 0;
-  const std::string text = Dump(Cat(is_first ? unlisted_echo_ : "", output_.text));
   json.Append(Cat(R"({"index":)", index_, ","));
   if (completion_.format.is_chat) {
-    json.Append(Cat(completion_.format.streams ? R"("delta":{)" : R"("message":{)",
-                    is_first ? R"("role":"assistant",)" : "", R"("content":)", text, "}"));
+    WriteMessage(is_first, json);
   } else {
-    json.Append(Cat(R"("text":)", text));
+    json.Append(Cat(R"("text":)", Dump(Cat(is_first ? unlisted_echo_ : "", output_.text))));
   }
   json.Append(R"(,"logprobs":)");
   if (num_echoed_ + output_.num_rows() == 0) {
@@ -91,6 +111,29 @@ void ChoiceJson::Write(ChoiceOutput output, LazyText& json) {
     WriteTextLogprobs(json);
   }
   json.Append(Cat(R"(,"finish_reason":)", JsonOf(output_.finish_reason), "}"));
+}
+
+void ChoiceJson::WriteMessage(bool is_first, LazyText& json) const {
+  const ReplyFormat& format = completion_.format;
+  // Clients take even an empty string for the start of a text, so a stream that may turn out to
+  // have only calls sends none.
+  const bool is_null =
+      output_.text.empty() && (format.streams ? format.may_call : !output_.calls.empty());
+  json.Append(Cat(format.streams ? R"("delta":{)" : R"("message":{)",
+                  is_first ? R"("role":"assistant",)" : "", R"("content":)",
+                  is_null ? "null" : Dump(output_.text)));
+  if (format.includes_reasoning && !output_.reasoning.empty()) {
+    // Clients differ in which of the two names they read.
+    const std::string reasoning = Dump(output_.reasoning);
+    json.Append(Cat(R"(,"reasoning":)", reasoning, R"(,"reasoning_content":)", reasoning));
+  }
+  if (!output_.calls.empty()) {
+    json.Append(R"(,"tool_calls":)");
+    json.AppendList(output_.calls.size(), [this](size_t index, std::string& text) {
+      text += CallJson(output_.calls[index], completion_.format.streams);
+    });
+  }
+  json.Append("}");
 }
 
 ChoiceJson::Row ChoiceJson::RowAt(size_t index) const {

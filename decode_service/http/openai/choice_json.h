@@ -16,6 +16,9 @@ namespace kvrelay::http::openai {
 // Some output of a choice. Its logprobs take an eighth of the bytes that they will as JSON.
 struct ChoiceOutput {
   std::string text;
+  std::string reasoning;
+  // One for each call, because OpenAI's packages do not join two pieces within one chunk.
+  std::vector<ToolCallDelta> calls;
   // A row for each token: its own logprob, and then those of the `num_top` likeliest tokens.
   std::vector<TokenLogprob> logprobs;
   size_t num_top = 0;
@@ -46,6 +49,8 @@ class ChoiceJson {
 
   // Rows count the echoed tokens first, and then those of `output_`.
   Row RowAt(size_t index) const;
+  // The `message` of a whole chat, or the `delta` of a chunk.
+  void WriteMessage(bool is_first, LazyText& json) const;
   void WriteChatLogprobs(LazyText& json);
   void WriteTextLogprobs(LazyText& json);
   // Returns the row's offset in the text, in characters. Must see every row, in order.

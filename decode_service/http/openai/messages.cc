@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/base/status.h"
+#include "decode_service/http/openai/tools.h"
 
 namespace kvrelay::http::openai {
 namespace {
@@ -52,28 +53,15 @@ void ReadContent(Fields& fields, std::string_view prefix, ChatMessage& message) 
   }
 }
 
-// As in transformers, reasoning may come under three names, and templates get it under two.
-void ReadReasoning(Fields& fields, OrderedJson& more) {
+// As in transformers, reasoning may come under three names.
+std::optional<std::string> ReadReasoning(Fields& fields) {
   std::optional<std::string> reasoning = fields.Text("reasoning_content");
   for (const char* name : {"thinking", "reasoning"}) {
     const OrderedJson* other = fields.Take(name);
-    if (!reasoning && other && other->is_string()) reasoning = other->get<std::string>();
+    const bool is_blank = !reasoning || reasoning->empty();
+    if (is_blank && other && other->is_string()) reasoning = other->get<std::string>();
   }
-  if (!reasoning) return;
-  more["reasoning_content"] = *reasoning;
-  more["thinking"] = *reasoning;
-}
-
-void ReadToolCalls(Fields& fields, OrderedJson& more) {
-  const OrderedJson* calls = fields.TakeUnlessOff("tool_calls");
-  const OrderedJson* older_call = fields.TakeUnlessOff("function_call");
-  if (calls && !calls->empty()) {
-    if (!calls->is_array()) fields.Fail("tool_calls", "must be a list");
-    more["tool_calls"] = *calls;
-  } else if (older_call && !older_call->empty()) {
-    if (!older_call->is_object()) fields.Fail("function_call", "must be an object");
-    more["tool_calls"].push_back(OrderedJson{{"type", "function"}, {"function", *older_call}});
-  }
+  return reasoning;
 }
 
 absl::StatusOr<ChatMessage> ReadMessage(const OrderedJson& object, size_t index, Fields& body) {
@@ -84,52 +72,51 @@ absl::StatusOr<ChatMessage> ReadMessage(const OrderedJson& object, size_t index,
   // OpenAI's newer name for the system role.
   if (message.role == "developer") message.role = "system";
   ReadContent(fields, prefix, message);
-  OrderedJson more;
-  for (const char* name : {"name", "tool_call_id"}) {
-    if (std::optional<std::string> text = fields.Text(name)) more[name] = *std::move(text);
-  }
-  ReadReasoning(fields, more);
-  ReadToolCalls(fields, more);
+  message.name = fields.Text("name");
+  message.tool_call_id = fields.Text("tool_call_id");
+  message.reasoning = ReadReasoning(fields);
+  message.tool_calls = ReadToolCalls(fields, prefix);
   if (fields.TakeUnlessOff("audio"))
     fields.Fail("audio", "is not supported: a message can hold only text");
-  fields.Only("prefix", false, "a message cannot be continued; send the prompt as text instead");
-  fields.Ignore({"annotations"});
+  fields.Only("prefix", false, "set continue_final_message in the request instead");
+  // Clients send these back with an answer.
+  fields.Ignore({"annotations", "parsed", "provider_specific_fields"});
   KVRELAY_RETURN_IF_ERROR(fields.Finish());
   return message;
 }
 
 std::string ReadVariables(Fields& fields) {
   OrderedJson variables = OrderedJson::object();
-  // As in vLLM, these fields are template variables, which chat_template_kwargs may override.
+  // As in vLLM, this field is a template variable, which chat_template_kwargs may override.
   if (const OrderedJson* documents = fields.Take("documents")) variables["documents"] = *documents;
-  if (const std::optional<std::string> effort = fields.Text("reasoning_effort")) {
-    variables["reasoning_effort"] = *effort;
-    if (*effort == "none") variables["enable_thinking"] = false;
-  }
   if (const OrderedJson* given = fields.Take("chat_template_kwargs")) {
     given->is_object() ? variables.update(*given)
                        : fields.Fail("chat_template_kwargs", "must be an object");
   }
-  const OrderedJson* tools = fields.TakeUnlessOff("tools");
-  const OrderedJson* choice = fields.TakeUnlessOff("tool_choice");
-  const bool has_tools = tools && !tools->empty();
-  if (choice ? *choice != "none" && (has_tools || *choice != "auto") : has_tools) {
-    fields.Fail(choice ? "tool_choice" : "tools",
-                "is not supported, as no tool calls are parsed from the output; with "
-                "\"tool_choice\": \"none\" "
-                "the model sees the tools, and what it writes comes as text");
-  }
-  if (has_tools) variables["tools"] = *tools;
-  fields.Ignore({"parallel_tool_calls"});
   return variables.dump();
+}
+
+ChatOptions ReadChatOptions(Fields& fields) {
+  const std::optional<bool> opens_answer = fields.Bool("add_generation_prompt");
+  ChatOptions options{
+      .add_generation_prompt = opens_answer.value_or(true),
+      .variables_json = ReadVariables(fields),
+      .parse_control_tokens = fields.Bool("parse_control_tokens").value_or(false),
+      .continue_final_message = fields.Bool("continue_final_message").value_or(false),
+      .reasoning_effort = fields.Text("reasoning_effort").value_or("")};
+  if (options.continue_final_message && opens_answer.value_or(false)) {
+    fields.Fail("continue_final_message",
+                "cannot be combined with add_generation_prompt, which begins a new message");
+  }
+  ReadTools(fields, options);
+  return options;
 }
 
 }  // namespace
 
 Chat ReadChat(Fields& fields) {
   fields.Only("add_special_tokens", false, "a chat template writes its own");
-  Chat chat{.options = {fields.Bool("add_generation_prompt").value_or(true), ReadVariables(fields),
-                        fields.Bool("parse_control_tokens").value_or(false)}};
+  Chat chat{.options = ReadChatOptions(fields)};
   const OrderedJson* messages = fields.Take("messages");
   if (!messages || !messages->is_array() || messages->empty()) {
     fields.Fail("messages", "must be a list of at least one message");

@@ -5,8 +5,8 @@
 
 namespace kvrelay::http::openai {
 
-// Reads `messages` and the fields that shape their template. Content and the arguments of tool
-// calls stay as they were sent: the template decides which form they take.
+// Reads `messages` and the fields that shape their template, such as the tools. Content stays as it
+// was sent: the template decides which form it takes.
 Chat ReadChat(Fields& fields);
 
 }  // namespace kvrelay::http::openai

@@ -8,8 +8,10 @@
 #include "common/base/status.h"
 #include "common/server/http_errors.h"
 #include "decode_service/http/call.h"
+#include "decode_service/http/openai/constraints.h"
 #include "decode_service/http/openai/messages.h"
 #include "decode_service/http/openai/requests.h"
+#include "decode_service/http/openai/tools.h"
 #include "decode_service/http/openai/writers.h"
 #include "decode_service/serving/serving.h"
 
@@ -26,6 +28,7 @@ absl::Status Complete(CompletionRequest (*read)(Fields&), const ApiContext& cont
   CallPlan plan(request, body);
   CompletionRequest asked = read(body);
   KVRELAY_RETURN_IF_ERROR(body.Finish());
+  plan.set_grammar_field(std::move(asked.grammar_field));
   KVRELAY_ASSIGN_OR_RETURN(CompletionBatch batch,
                            plan.PrepareBatch(inference, std::move(asked.batch)));
   const auto completion = std::make_shared<const Completion>(
@@ -43,11 +46,13 @@ absl::Status Tokenize(const ApiContext& context, const ApiRequest& request, Fiel
   bool add_special_tokens = false;
   if (body.Take("messages")) {
     RefuseUnsupported(body);
+    ReadConstraint(body);  // It is no part of the prompt.
     prompt = ReadChat(body);
   } else {
     const std::optional<std::string> text = body.Text("prompt");
     add_special_tokens = body.Bool("add_special_tokens").value_or(true);
     if (!text) body.Fail("prompt", "or messages must be given");
+    RefuseTools(body);
     prompt = text.value_or("");
   }
   KVRELAY_RETURN_IF_ERROR(body.Finish());

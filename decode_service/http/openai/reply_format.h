@@ -14,6 +14,8 @@ struct ReplyFormat {
   bool streams = false;
   bool streams_usage = false;         // In a chunk of its own, at the end.
   bool streams_usage_always = false;  // In every chunk too.
+  bool includes_reasoning = true;
+  bool may_call = false;  // Whether the answer may have tool calls.
 };
 
 // All that a reply is made from, besides the output.

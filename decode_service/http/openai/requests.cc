@@ -9,14 +9,14 @@
 #include <vector>
 
 #include "common/base/status.h"
+#include "decode_service/http/openai/constraints.h"
 #include "decode_service/http/openai/messages.h"
+#include "decode_service/http/openai/tools.h"
 
 namespace kvrelay::http::openai {
 namespace {
 
 constexpr int kDefaultCompletionTokens = 16;
-
-constexpr char kUnconstrained[] = "the output cannot be constrained";
 
 // A field of OpenAI's, vLLM's, SGLang's or llama.cpp's API that asks for what we cannot do.
 struct Unsupported {
@@ -24,22 +24,13 @@ struct Unsupported {
   const char* why;
 };
 
-// These ask for nothing when they are off. An empty object is not: as a schema, it asks for JSON.
+// These ask for nothing when they are off.
 constexpr Unsupported kUnsupported[] = {
-    {"functions", "no function calls are parsed from the output"},
+    {"functions", R"(send each in tools, as {"type": "function", "function": {...}})"},
     {"audio", "only text is generated"},
     {"web_search_options", "the worker searches nothing"},
     {"moderation", "the worker has no moderation model"},
     {"suffix", "text can only be continued"},
-    {"guided_json", kUnconstrained},
-    {"guided_regex", kUnconstrained},
-    {"guided_choice", kUnconstrained},
-    {"guided_grammar", kUnconstrained},
-    {"structural_tag", kUnconstrained},
-    {"json_schema", kUnconstrained},
-    {"grammar", kUnconstrained},
-    {"regex", kUnconstrained},
-    {"ebnf", kUnconstrained},
     {"max_new_tokens", "use max_tokens"},
     {"stop_regex", "use stop"},
     {"no_stop_trim", "a stop string is always cut from the text"},
@@ -54,13 +45,7 @@ constexpr Unsupported kUnsupported[] = {
     {"include_stop_str_in_output", "a stop string is always cut from the text"},
     {"return_token_ids", "the gRPC API returns token ids"},
     {"return_tokens_as_token_ids", "the gRPC API returns token ids"},
-    {"chat_template", "the model's own template is used"},
-    {"continue_final_message", "render the chat with /tokenize, and continue those tokens"}};
-
-// For an object of options, which some clients send with every member present and unset.
-bool HasOnlyOffMembers(const OrderedJson& value) {
-  return value.is_object() && std::all_of(value.begin(), value.end(), IsOff);
-}
+    {"chat_template", "the model's own template is used"}};
 
 void ReadSampling(Fields& fields, GenerateParams& params) {
   params.temperature = fields.Number("temperature");
@@ -116,6 +101,9 @@ CompletionRequest ReadShared(Fields& fields) {
   RefuseUnsupported(fields);
   ReadSampling(fields, params);
   ReadStops(fields, params);
+  AskedConstraint asked = ReadConstraint(fields);
+  params.constraint = std::move(asked.constraint);
+  request.grammar_field = std::move(asked.field);
   params.priority = fields.Integer("priority").value_or(0);
   params.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
   params.num_choices = fields.Integer("n").value_or(1);
@@ -168,22 +156,13 @@ void RefuseUnsupported(Fields& fields) {
   }
   if (const OrderedJson* call = fields.TakeUnlessOff("function_call");
       call && *call != "none" && *call != "auto") {
-    fields.Fail("function_call", "is not supported: no function calls are parsed from the output");
-  }
-  if (const OrderedJson* format = fields.TakeUnlessOff("response_format")) {
-    Fields members(*format, "response_format.", &fields);
-    if (!members.Take("type") && !HasOnlyOffMembers(*format)) members.Fail("type", "is missing");
-    members.Only("type", "text", kUnconstrained);
-    fields.Update(members.Finish());
+    fields.Fail("function_call", "is not supported: use tools and tool_choice");
   }
   if (const OrderedJson* kinds = fields.TakeUnlessOff("modalities"); kinds && !kinds->empty()) {
     fields.Only("modalities", OrderedJson::array({"text"}), "only text is generated");
   }
-  if (const OrderedJson* options = fields.TakeUnlessOff("structured_outputs");
-      options && !HasOnlyOffMembers(*options)) {
-    fields.Fail("structured_outputs", Cat("is not supported: ", kUnconstrained));
-  }
   fields.Only("n_predict", -1, "use max_tokens");
+  fields.Only("thinking_token_budget", -1, "use reasoning_effort or max_tokens");
   fields.Only("dry_multiplier", 0, "use repetition_penalty");
   fields.Only("verbosity", "medium", "ask for the length that you want in the prompt");
   fields.Only("typical_p", 1, "use top_p or min_p");
@@ -201,6 +180,8 @@ CompletionRequest ReadCompletion(Fields& fields) {
     batch.params.num_logprobs = fields.Integer("logprobs");
   }
   fields.Only("top_logprobs", 0, "on this route, logprobs gives that number");
+  fields.Only("continue_final_message", false, "this route always continues its prompt");
+  RefuseTools(fields);
   batch.prompts = ReadPrompts(fields);
   return request;
 }
@@ -218,7 +199,14 @@ CompletionRequest ReadChatCompletion(Fields& fields) {
     fields.Fail("top_logprobs", Cat("must be from 0 to ", kMaxLogprobs));
   }
   fields.Only("echo", false, "only /v1/completions repeats its prompt");
-  request.batch.prompts.emplace_back(ReadChat(fields));
+  request.format.includes_reasoning = fields.Bool("include_reasoning").value_or(true);
+  Chat chat = ReadChat(fields);
+  const ToolChoice::Mode mode = chat.options.tool_choice.mode;
+  request.format.may_call = !chat.options.tools.empty() && mode != ToolChoice::Mode::kNone;
+  // An answer that must be calls has no content, so its grammar is made of the tools alone.
+  const bool must_call = request.format.may_call && mode != ToolChoice::Mode::kAuto;
+  if (must_call || request.grammar_field.empty()) request.grammar_field = "tools";
+  request.batch.prompts.emplace_back(std::move(chat));
   return request;
 }
 

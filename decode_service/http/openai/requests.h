@@ -1,6 +1,8 @@
 // Reads the bodies of completion requests. The serving layer checks the values later.
 #pragma once
 
+#include <string>
+
 #include "decode_service/http/fields.h"
 #include "decode_service/http/openai/reply_format.h"
 #include "decode_service/serving/completion_batch.h"
@@ -10,6 +12,7 @@ namespace kvrelay::http::openai {
 struct CompletionRequest {
   ReplyFormat format;
   BatchRequest batch;
+  std::string grammar_field;  // The field that is at fault if the answer's grammar is refused.
 };
 
 // Both leave their faults in `fields`.

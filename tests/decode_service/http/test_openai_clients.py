@@ -102,7 +102,7 @@ def test_fields_that_change_nothing_are_served_and_unknown_ones_are_counted(serv
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("n_predict", 2), ("dry_multiplier", 2), ("structured_outputs", {"regex": "a"})],
+    [("n_predict", 2), ("dry_multiplier", 2), ("thinking_token_budget", 0)],
 )
 def test_another_servers_field_that_would_change_the_answer_is_refused(served, name, value):
     status, text = http(served.url + CHAT, {"messages": user("Hi"), name: value})

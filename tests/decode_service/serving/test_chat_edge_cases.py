@@ -134,10 +134,8 @@ def test_a_value_that_asks_for_nothing_is_served(ask, name, value):
     ("name", "value"),
     [
         ("n_predict", 0),
-        ("structured_outputs", {"json": {}}),
-        ("structured_outputs", {"json": None, "json_object": True}),
         ("structured_outputs", True),
-        ("guided_json", {}),
+        ("response_format", {"json_schema": {}}),
         ("prompt_logprobs", 0),
     ],
 )
