@@ -32,29 +32,6 @@ absl::Status ValidateTool(const Tool& tool) {
   return InvalidArgument("parameters must be a JSON schema, which is an object");
 }
 
-absl::Status ValidateTools(const ChatOptions& options) {
-  if (options.tools.size() > kMaxTools) {
-    return InvalidArgument("there are ", options.tools.size(), " tools; send at most ", kMaxTools);
-  }
-  std::set<std::string_view> names;
-  for (const Tool& tool : options.tools) {
-    KVRELAY_RETURN_IF_ERROR(Annotate(ValidateTool(tool), Cat("tools[", names.size(), "]")));
-    if (!names.insert(tool.name).second) {
-      return InvalidArgument("two tools are named '", tool.name, "'; rename one");
-    }
-  }
-  const ToolChoice& choice = options.tool_choice;
-  if (choice.mode == ToolChoice::Mode::kNamed && !names.contains(choice.name)) {
-    return InvalidArgument("tool_choice names ",
-                           JsonString(choice.name.substr(0, chat::kMaxToolNameBytes)),
-                           ", which is not among the tools");
-  }
-  if (choice.mode == ToolChoice::Mode::kRequired && names.empty()) {
-    return InvalidArgument("tool_choice requires a call, but there are no tools");
-  }
-  return absl::OkStatus();
-}
-
 // Reads the end of the prompt, back to the special token that has opened the answer's turn.
 chat::AnswerStart FindAnswerStart(const Tokenizer& tokenizer, const chat::AnswerSyntax& syntax,
                                   std::span<const Token> prompt) {
@@ -82,6 +59,30 @@ chat::AnswerStart FindAnswerStart(const Tokenizer& tokenizer, const chat::Answer
 }
 
 }  // namespace
+
+absl::Status ValidateTools(const ChatOptions& options) {
+  if (options.tools.size() > kMaxTools) {
+    return InvalidArgument("tools has ", options.tools.size(), " entries; send at most ",
+                           kMaxTools);
+  }
+  std::set<std::string_view> names;
+  for (const Tool& tool : options.tools) {
+    KVRELAY_RETURN_IF_ERROR(Annotate(ValidateTool(tool), Cat("tools[", names.size(), "]")));
+    if (!names.insert(tool.name).second) {
+      return InvalidArgument("tools has two named '", tool.name, "'; rename one");
+    }
+  }
+  const ToolChoice& choice = options.tool_choice;
+  if (choice.mode == ToolChoice::Mode::kNamed && !names.contains(choice.name)) {
+    return InvalidArgument("tool_choice names ",
+                           JsonString(choice.name.substr(0, chat::kMaxToolNameBytes)),
+                           ", which is not among the tools");
+  }
+  if (choice.mode == ToolChoice::Mode::kRequired && names.empty()) {
+    return InvalidArgument("tool_choice requires a call, but there are no tools");
+  }
+  return absl::OkStatus();
+}
 
 struct ChatFormat::Parts {
   const Tokenizer& tokenizer;

@@ -17,6 +17,12 @@
 
 namespace kvrelay {
 
+// Checks the tools and the choice among them. An error begins with the field that is at fault.
+absl::Status ValidateTools(const ChatOptions& options);
+
+// The grammar compiler's error has these words if a strict tool's schema is what it refuses.
+inline constexpr char kToolSchemaLabel[] = "the parameters of the tool";
+
 // How to generate and read the answer to one chat.
 struct ReplyPlan {
   // Null if the answer is nothing but content. The ChatFormat must outlive it.

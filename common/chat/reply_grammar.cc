@@ -8,6 +8,7 @@
 #include "common/base/json.h"
 #include "common/base/json_string.h"
 #include "common/base/status.h"
+#include "common/chat/chat_format.h"
 #include "common/chat/rules.h"
 
 namespace kvrelay::chat {
@@ -55,6 +56,7 @@ absl::StatusOr<Rule> ContentRule(const Constraint& content) {
       break;
   }
   KVRELAY_ASSIGN_OR_RETURN(const OrderedJson tag, ParseOrderedJson(content.text));
+  if (tag.contains("structures")) return tag.dump();  // The compiler rewrites this older form.
   if (!tag.contains("format")) return InvalidArgument("the structural tag has no 'format'");
   return tag.at("format").dump();
 }
@@ -73,7 +75,7 @@ class CallRules {
       const bool is_held = tool.is_strict || choice.mode != Mode::kAuto;
       const absl::StatusOr<Rule> arguments = is_held ? ExactArguments(tool) : AnyArguments();
       if (!arguments.ok() && tool.is_strict) {
-        return InvalidArgument("the tool '", tool.name,
+        return InvalidArgument("tools: the tool '", tool.name,
                                "' cannot be strict: ", arguments.status().message());
       }
       tools_.push_back({tool.name, arguments.value_or(AnyArguments())});
@@ -147,7 +149,7 @@ class CallRules {
     return MakeRule(
         "json_schema", "json_schema", schema.dump(),
         Cat(",\"style\":", JsonString(body_.kind == kXmlArguments ? "qwen_xml" : "json"),
-            ",\"label\":", JsonString(Cat("the parameters of the tool '", tool.name, "'")),
+            ",\"label\":", JsonString(Cat(kToolSchemaLabel, " '", tool.name, "'")),
             ",\"fallback\":", tool.is_strict ? "null" : AnyArguments()));
   }
 

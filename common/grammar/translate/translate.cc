@@ -89,10 +89,27 @@ absl::Status RespellSpecials(OrderedJson& string, const std::string& path,
   return absl::OkStatus();
 }
 
+// Rewrites the older form of a tag, a list of `structures` with `triggers`, which vLLM still takes.
+// The result is a format, so it can also stand inside a chat's tag.
+absl::Status ModernizeTag(OrderedJson& tag) {
+  OrderedJson tags = OrderedJson::array();
+  for (OrderedJson& old : tag["structures"]) {
+    if (!old.is_object()) return InvalidArgument("each of its structures must be an object");
+    const auto content =
+        OrderedJson::object({{"type", "json_schema"}, {"json_schema", old["schema"]}});
+    tags.push_back(
+        OrderedJson::object({{"begin", old["begin"]}, {"content", content}, {"end", old["end"]}}));
+  }
+  tag = OrderedJson::object(
+      {{"type", "triggered_tags"}, {"triggers", tag["triggers"]}, {"tags", tags}});
+  return absl::OkStatus();
+}
+
 absl::Status RewriteTagPart(OrderedJson& part, const std::string& path,
                             const SpecialSpellings& specials) {
   if (part.is_string()) return RespellSpecials(part, path, specials);
   if (!part.is_structured()) return absl::OkStatus();
+  if (part.contains("structures")) KVRELAY_RETURN_IF_ERROR(ModernizeTag(part));
   const OrderedJson type = part.is_object() ? part.value("type", OrderedJson("tag")) : "tag";
   if (type == "json_schema" || type == "regex") {
     absl::Status status = ReplaceWithGrammar(part, path);
@@ -138,22 +155,6 @@ absl::Status RewriteTagPart(OrderedJson& part, const std::string& path,
   return absl::OkStatus();
 }
 
-// Rewrites the older form, a list of `structures` with `triggers`, which vLLM still takes.
-absl::Status ModernizeTag(OrderedJson& tag) {
-  OrderedJson tags = OrderedJson::array();
-  for (OrderedJson& old : tag["structures"]) {
-    if (!old.is_object()) return InvalidArgument("each of its structures must be an object");
-    const auto content =
-        OrderedJson::object({{"type", "json_schema"}, {"json_schema", old["schema"]}});
-    tags.push_back(
-        OrderedJson::object({{"begin", old["begin"]}, {"content", content}, {"end", old["end"]}}));
-  }
-  const auto format = OrderedJson::object(
-      {{"type", "triggered_tags"}, {"triggers", tag["triggers"]}, {"tags", tags}});
-  tag = OrderedJson::object({{"type", "structural_tag"}, {"format", format}});
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<std::string> TranslateConstraint(const Constraint& constraint,
@@ -165,7 +166,9 @@ absl::StatusOr<std::string> TranslateConstraint(const Constraint& constraint,
   if (constraint.kind == Constraint::Kind::kChoice) return ChoicesToEbnf(constraint.choices);
   KVRELAY_ASSIGN_OR_RETURN(OrderedJson json, ParseOrderedJson(constraint.text));
   if (constraint.kind == Constraint::Kind::kJsonSchema) return SchemaToEbnf(json, "#");
-  if (json.contains("structures")) KVRELAY_RETURN_IF_ERROR(ModernizeTag(json));
+  if (json.contains("structures")) {
+    json = OrderedJson::object({{"type", "structural_tag"}, {"format", json}});
+  }
   KVRELAY_RETURN_IF_ERROR(RewriteTagPart(json, "#", specials));
   return DumpBytes(json);
 }

@@ -104,7 +104,7 @@ TEST(ChatFormatTest, BadToolsAreRefusedWithTheReason) {
                                 {.tools = std::move(tools), .tool_choice = std::move(choice)});
   };
   const Tool tool{.name = "f"};
-  EXPECT_THAT(render({tool, tool}), FailsWith("two tools are named 'f'"));
+  EXPECT_THAT(render({tool, tool}), FailsWith("tools has two named 'f'"));
   EXPECT_THAT(render({tool, {.name = "a b"}}), FailsWith("tools[1]: a name must be"));
   EXPECT_THAT(render({{.name = "f", .parameters_json = "[]"}}), FailsWith("must be a JSON schema"));
   EXPECT_THAT(render(std::vector(513, tool)), FailsWith("at most 512"));
