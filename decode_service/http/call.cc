@@ -9,6 +9,7 @@
 
 #include "common/base/refusals.h"
 #include "common/base/status.h"
+#include "common/chat/chat_format.h"
 #include "common/server/http_errors.h"
 #include "decode_service/http/replies.h"
 #include "decode_service/serving/generator.h"
@@ -115,11 +116,17 @@ class Call : public std::enable_shared_from_this<Call> {
 
   // Only a stream can have begun, since any other answer waits for all of its generations.
   void Fail() {
-    HttpFailure failure =
-        ApiFailureOf(failure_, IsGrammarRefusal(failure_) ? plan_.grammar_field() : "");
+    HttpFailure failure = ApiFailureOf(failure_, FieldAtFault());
     if (has_begun_) return End(replies_->Fail(failure));
     has_ended_ = true;
     exchange_->Reply(Labelled(HttpError(std::move(failure), plan_.request().error_shape)));
+  }
+
+  // Every protocol calls its list of tools `tools`.
+  std::string FieldAtFault() const {
+    if (!IsGrammarRefusal(failure_)) return "";
+    const bool is_of_tool = MessageOf(failure_).find(kToolSchemaLabel) != std::string::npos;
+    return is_of_tool ? "tools" : plan_.grammar_field();
   }
 
   // A stream's head waits for the first token or the first of these, so that a failure which comes

@@ -127,7 +127,7 @@ void ReadTools(Fields& body, ChatOptions& options) {
   // indices. Rendering checks both again, but its errors are taken to be about the messages.
   body.Update(ValidateTools(options));
   ReadToolChoice(body, options);
-  body.Update(ValidateToolChoice(options));
+  body.Update(ValidateTools(options));
   options.tool_choice.allows_parallel_calls = body.Bool("parallel_tool_calls").value_or(true);
 }
 
