@@ -18,12 +18,16 @@ escape ::= ["\\/bfnrt] | "u" [0-9a-cA-CeEfF] hex hex hex | "u" [dD] [0-7] hex he
 hex ::= [0-9a-fA-F]
 integer ::= "0" | [1-9] [0-9]* | "-" [1-9] [0-9]*
 number ::= "-"? ("0" | [1-9] [0-9]*) ("." [0-9] [0-9]*)? ([eE] [+-]? [0-9] [0-9]?)?
-after_space ::= ["{}\[\]0-9] | "-" | "true" | "false" | "null"
+after_space ::= ["{}\[\]0-9] | "-" | "true" | "false" | "null" | "\x01" space
 after_string ::= [,:}\] \n]
 )ebnf";
 
 // A lookahead, written (= ...), lets xgrammar rule out at compile time most of the tokens that run
 // past the end of a rule. It would otherwise try each of them for every mask.
+//
+// Ours allow more than can really follow. xgrammar takes a lookahead to be exact if its rule is
+// used only once and ends no other rule, as `space` would be in the grammar of an empty object. So
+// `after_space` has an alternative that ends with `space`, behind a byte that JSON never has.
 void DefineSpaceAndStringRest(bool strings_are_nested, EbnfRules& rules) {
   constexpr int kMaxSpaces = 40;
   constexpr int kMaxTabs = 10;
