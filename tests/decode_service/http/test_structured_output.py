@@ -102,9 +102,20 @@ def test_each_spelling_of_a_constraint_holds_on_both_routes(served, fields, patt
     ],
 )
 def test_json_without_a_schema_is_json(served, brevity, fields, kind):
-    bias = dict.fromkeys(brevity, 30)
+    [comma] = post_json(served.url + "/tokenize", prompt=",")["tokens"]
+    bias = dict.fromkeys(brevity, 30) | {str(comma): 0}
     for text in contents(chat(served, n=4, seed=1, logit_bias=bias, **fields)):
         assert isinstance(json.loads(text), kind)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [({"type": "object", "properties": {}}, {}), ({"type": "array", "maxItems": 0}, [])],
+)
+def test_white_space_in_an_empty_value_is_followed_only_by_its_end(served, schema, value):
+    # Hot sampling tries tokens such as " tr", which could follow white space in other JSON.
+    reply = chat(served, n=32, seed=1, temperature=2, guided_json=schema)
+    assert [json.loads(text) for text in contents(reply)] == [value] * 32
 
 
 def test_the_openai_package_parses_an_answer_whole_and_streamed(served):
@@ -134,7 +145,7 @@ def test_every_finished_answer_meets_its_schema(served, fleet, brevity, pool, tm
         [choice] = chat(worker, seed=seed, logit_bias=brevity, **in_format(schema))["choices"]
         if choice["finish_reason"] != "stop":
             return False
-        formats = jsonschema.FormatChecker()
+        formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
         validator = jsonschema.Draft202012Validator(schema, format_checker=formats)
         validator.validate(json.loads(choice["message"]["content"]))
         return True

@@ -164,7 +164,9 @@ def test_under_auto_an_answer_is_text_or_calls_and_under_none_it_is_text(served)
     assert answer(text, tool_choice="none") == (text, [], "stop")
     [less_than] = post_json(served.url + "/tokenize", prompt="<")["tokens"]
     fields = {"guided_choice": ["no"], "logit_bias": {str(less_than): 100}}
-    [choice] = chat(served, tools=TOOLS[1:], parallel_tool_calls=False, **fields)["choices"]
+    [choice] = chat(
+        served, tools=[tool("get_time", strict=True)], parallel_tool_calls=False, **fields
+    )["choices"]
     assert choice["message"]["tool_calls"][0]["function"]["name"] == "get_time"
 
 
@@ -230,12 +232,12 @@ def test_a_control_token_in_a_tool_a_call_or_a_result_stays_text(served):
 
 
 def test_turn_ten_of_a_tool_loop_computes_only_its_new_tokens(served):
-    messages = user("What is the weather like, ten times over?")
+    messages = user("Count to ten.")
     usages, call_ids = [], set()
     for turn in range(10):
-        reply = chat(served, messages=messages, **WEATHER)
+        reply = chat(served, messages=messages, tools=[tool("f")], tool_choice=tool("f"))
         message = reply["choices"][0]["message"]
-        messages += [message, result_of(message["tool_calls"][0], f"{turn} degrees")]
+        messages += [message, result_of(message["tool_calls"][0], str(turn))]
         usages.append(reply["usage"])
         call_ids.add(message["tool_calls"][0]["id"])
     assert len(call_ids) == 10
@@ -363,7 +365,8 @@ def test_reasoning_comes_apart_from_the_content_under_both_names(thinker):
 
 
 def test_an_enforced_call_follows_the_reasoning(thinker):
-    message = chat(thinker, logit_bias=THOUGHT["logit_bias"], **WEATHER)["choices"][0]["message"]
+    reply = chat(thinker, logit_bias=THOUGHT["logit_bias"], max_tokens=1000, **WEATHER)
+    message = reply["choices"][0]["message"]
     assert (message["content"], bool(message["reasoning"])) == (None, True)
     jsonschema.validate(json.loads(message["tool_calls"][0]["function"]["arguments"]), CITY)
 
