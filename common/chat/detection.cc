@@ -22,17 +22,23 @@ class Prober {
       : tokenizer_(tokenizer), template_(chat_template) {}
 
   TemplateAbilities FindAbilities(bool has_tools) const {
-    const auto shows = [&](const std::vector<ChatMessage>& messages, std::string_view word) {
+    TemplateAbilities abilities;
+    const auto shows = [&](std::vector<ChatMessage> messages, std::string_view word) {
+      for (ChatMessage& message : messages) {
+        message.content_is_null = abilities.calls_need_null_content && !message.tool_calls.empty();
+      }
       const ChatOptions options{.tools = has_tools ? std::vector{tool_} : std::vector<Tool>()};
       return Mentions(template_.Render(messages, options).value_or(SourcedText()).text(), word);
     };
     const ToolCall second{"probe0002", tool_.name, R"({"city": "Zqsecond", "days": 1})"};
     const ToolCall foreign{"call_of_another_server", tool_.name, call_.arguments};
     const std::vector<ChatMessage> loop = {question_, Asking({call_}), ResultOf(call_)};
-    TemplateAbilities abilities;
     abilities.has_system_role = shows({{"system", "Zqsystem"}, question_}, "Zqsystem");
     abilities.shows_tools = has_tools && shows({question_}, tool_.name);
+    // If a call with empty content is left out, the probes from here on have null content.
+    abilities.calls_need_null_content = !shows(loop, "Zqcity");
     abilities.shows_calls = shows(loop, "Zqcity");
+    abilities.calls_need_null_content &= abilities.shows_calls;
     if (!abilities.shows_calls) {
       // A template that knows no tools may print any role, but its model has never seen this one.
       abilities.shows_results = abilities.shows_tools && shows(loop, "Zqresult");

@@ -143,7 +143,11 @@ Rewritten RewriteTurns(std::vector<ChatMessage> messages, const TemplateAbilitie
     } else {
       end_results();
       std::vector<ToolCall> calls;
-      if (!abilities.shows_calls) calls.swap(message.tool_calls);
+      const bool needs_null = abilities.calls_need_null_content && !message.tool_calls.empty();
+      if (needs_null) message.content_is_null = message.content.empty() && message.parts.empty();
+      if (!abilities.shows_calls || (needs_null && !message.content_is_null)) {
+        calls.swap(message.tool_calls);
+      }
       chat.Insert(chat.messages.size(), std::move(message));
       if (!calls.empty()) WriteCalls(format, calls, chat.Extend(chat.messages.size() - 1, "\n"));
     }

@@ -15,6 +15,7 @@ struct TemplateAbilities {
   bool has_system_role = false;
   bool shows_tools = false;
   bool shows_calls = false;
+  bool calls_need_null_content = false;  // Whether it leaves out calls that have any content.
   bool shows_parallel_calls = false;
   bool shows_results = false;
   bool takes_any_id = true;

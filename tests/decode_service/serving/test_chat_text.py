@@ -173,14 +173,18 @@ def test_a_call_is_printed_by_a_template_that_wants_no_content_and_adds_its_argu
     {%- for m in messages -%}
       {{- m.content -}}
       {%- if m.content is none -%}
-        {%- for call in m.tool_calls %}{{ '(' + call.function.arguments + ')' }}{% endfor -%}
+        {%- for call in m.tool_calls -%}
+          {{- call.function.name + '(' + call.function.arguments + ')' -}}
+        {%- endfor -%}
       {%- endif -%}
     {%- endfor -%}"""
     older = {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}
     with model_with(tmp_path, template) as model:
-        assert model.prompt([calling('{"a":1}', '{"a": "cu', " ")]) == '({"a":1})({"a": "cu)({})'
-        assert model.prompt([calling({"a": 1})]) == '({"a": 1})'
-        assert model.prompt([older]) == "({})"
+        assert model.prompt([calling('{"a":1}', '{"a": "cu', " ")]) == 'f({"a":1})f({"a": "cu)f({})'
+        assert model.prompt([calling({"a": 1})]) == 'f({"a": 1})'
+        assert model.prompt([older]) == "f({})"
+        assert model.prompt([calling("{}", content="")]) == "f({})"
+        assert model.prompt([calling("{}", content="Wait.")]).startswith("Wait.\n<tool_call>")
 
 
 def test_cut_off_and_blank_arguments_are_rendered(agent):
@@ -194,14 +198,15 @@ def test_a_template_that_needs_text_as_content_and_objects_as_arguments_gets_the
     {%- for m in messages -%}
       {{- m.content + ':' -}}
       {%- for call in m.tool_calls -%}
+        {{- call.function.name + ' ' -}}
         {%- for k, v in call.function.arguments | items %}{{ k }}={{ v }};{% endfor -%}
       {%- endfor -%}
-      {%- if m.role == 'tool' %}{{ raise_exception('no results') }}{% endif -%}
+      {%- if m.role == 'critic' %}{{ raise_exception('no critics') }}{% endif -%}
     {%- endfor -%}"""
     with model_with(tmp_path, template) as model:
-        assert model.prompt([calling('{"a": 1}', '{"b')]) == ':a=1;arguments={"b;'
-        status, text = model.post([calling('{"b'), {"role": "tool", "content": ""}])
-    assert (status, "no results" in text) == (400, True)
+        assert model.prompt([calling('{"a": 1}', '{"b')]) == ':f a=1;f arguments={"b;'
+        status, text = model.post([calling('{"b'), {"role": "critic", "content": ""}])
+    assert (status, "no critics" in text) == (400, True)
 
 
 def test_fields_that_clients_add_to_messages_change_nothing(agent):
