@@ -63,10 +63,25 @@ Tool ReadTool(Fields& function) {
   return tool;
 }
 
+// JSON with a space after each comma and colon, which is how templates and models write arguments.
+std::string DumpWithSpaces(const OrderedJson& value) {
+  std::string text;
+  bool is_in_string = false;
+  bool is_escaped = false;
+  for (const char byte : value.dump()) {
+    text += byte;
+    if (byte == '"' && !is_escaped) is_in_string = !is_in_string;
+    is_escaped = byte == '\\' && !is_escaped;
+    if (!is_in_string && (byte == ',' || byte == ':')) text += ' ';
+  }
+  return text;
+}
+
 ToolCall ReadCall(Fields& function) {
   ToolCall call{.name = ReadFunctionName(function)};
   if (const OrderedJson* arguments = function.Take("arguments")) {
-    call.arguments = arguments->is_string() ? arguments->get<std::string>() : arguments->dump();
+    call.arguments =
+        arguments->is_string() ? arguments->get<std::string>() : DumpWithSpaces(*arguments);
   }
   // The openai package adds this to the calls that it returns, and clients send them back.
   function.Ignore({"parsed_arguments"});

@@ -140,9 +140,14 @@ def test_the_openai_package_parses_an_answer_whole_and_streamed(served):
 def test_every_finished_answer_meets_its_schema(served, fleet, brevity, pool, tmp_path, weights):
     worker = served if weights == "trained" else fleet.decode(model=random_copy(tmp_path / "m", 1))
 
+    # The trained model is so sure of its prose that it would seldom end a string.
+    fields = {"logit_bias": brevity, "temperature": 1}
+    if weights == "trained":
+        fields = {"logit_bias": dict.fromkeys(brevity, 14), "temperature": 2}
+
     def finishes(seed):
         schema = make_schema(seed)
-        [choice] = chat(worker, seed=seed, logit_bias=brevity, **in_format(schema))["choices"]
+        [choice] = chat(worker, seed=seed, **fields, **in_format(schema))["choices"]
         if choice["finish_reason"] != "stop":
             return False
         formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
@@ -150,7 +155,8 @@ def test_every_finished_answer_meets_its_schema(served, fleet, brevity, pool, tm
         validator.validate(json.loads(choice["message"]["content"]))
         return True
 
-    assert sum(pool.map(finishes, range(200))) >= 160
+    num_finished = sum(pool.map(finishes, range(200)))
+    assert num_finished >= 160
 
 
 def test_tokens_do_not_depend_on_other_choices_on_drafts_or_on_preemption(served, fleet, pool):

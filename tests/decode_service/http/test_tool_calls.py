@@ -207,12 +207,14 @@ def test_the_forms_in_which_clients_send_a_call_back_make_one_prompt(served):
         answer = {"role": "assistant", "tool_calls": [{"id": "c"} | call], **message}
         return prompt_of(served, messages=[*user("Hi"), answer, result_of({"id": "c"}, "noon")])
 
-    expected = prompt(tool("f", arguments='{"a":1}'))
-    assert '"arguments": {"a":1}' in expected
+    arguments = {"a": [1, 'b",c:\\'], "d": {}}
+    text = json.dumps(arguments)
+    expected = prompt(tool("f", arguments=text))
+    assert f'"arguments": {text}' in expected
     assert "noon" in expected
-    assert prompt({"function": {"name": "f", "arguments": {"a": 1}}}, content="") == expected
+    assert prompt({"function": {"name": "f", "arguments": arguments}}, content="") == expected
     nulls = dict.fromkeys(["content", "refusal", "audio", "function_call", "reasoning", "parsed"])
-    call = tool("f", arguments='{"a":1}', parsed_arguments={"a": 1}) | {"index": 0}
+    call = tool("f", arguments=text, parsed_arguments=arguments) | {"index": 0}
     assert prompt(call, provider_specific_fields={"refusal": None}, **nulls) == expected
 
 
@@ -371,10 +373,15 @@ def test_an_enforced_call_follows_the_reasoning(thinker):
     jsonschema.validate(json.loads(message["tool_calls"][0]["function"]["arguments"]), CITY)
 
 
-def test_the_older_structural_tag_works_after_reasoning(thinker):
-    structures = [{"begin": "<a>", "schema": {"const": 1}, "end": "</a>"}]
-    tag = {"type": "structural_tag", "structures": structures, "triggers": ["<a"]}
-    assert chat(thinker, response_format=tag, max_tokens=4)["usage"]["completion_tokens"] == 4
+def test_the_older_structural_tag_holds_with_and_without_reasoning(served, thinker):
+    structures = [{"begin": "{a}", "schema": {"const": 1}, "end": "{/a}"}]
+    tag = {"type": "structural_tag", "structures": structures, "triggers": ["{"]}
+    [brace] = post_json(served.url + "/tokenize", prompt="{")["tokens"]
+    # The model writes nothing but braces and the end of reasoning, where it has the choice.
+    for worker, tokens in [(served, [brace]), (thinker, [brace, 1023])]:
+        fields = {"logit_bias": dict.fromkeys(tokens, 100), "temperature": 5, "max_tokens": 40}
+        [choice] = chat(worker, response_format=tag, **fields)["choices"]
+        assert "{a}1{/a}" in choice["message"]["content"]
 
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content", "thinking"])
