@@ -137,6 +137,8 @@ class Engine final {
   KvHandle ForkKv(const SessionKv& kv, int num_slots, const Provenance& provenance);
   // Gives `kv` a copy to fall back on, so that evicting it need not make one.
   void AttachSwapped(SessionKv& kv, std::shared_ptr<const SwappedKv> swapped);
+  // Makes `kv` give up its pages before other idle sessions do. This one call does not wait.
+  void DemoteKv(const KvHandle& kv);
   // Says where the KV of each handle is now. A handle may be null.
   std::vector<KvLocation> LocateKv(std::span<const KvHandle> handles);
 

@@ -66,6 +66,13 @@ void Engine::AttachSwapped(SessionKv& kv, std::shared_ptr<const SwappedKv> swapp
   RunBetweenSteps([&] { kv.set_swapped(std::move(swapped)); });
 }
 
+void Engine::DemoteKv(const KvHandle& kv) {
+  // A task that never runs outlives the KvManager, so it must not own the handle.
+  tasks_.Post([this, weak = std::weak_ptr(kv)] {
+    if (const KvHandle held = weak.lock()) kv_.Demote(*held);
+  });
+}
+
 std::vector<KvLocation> Engine::LocateKv(std::span<const KvHandle> handles) {
   std::vector<KvLocation> locations;
   if (handles.empty()) return locations;  // There is no need to wait for the running step.

@@ -81,6 +81,8 @@ class KvManager {
   // Takes the pages of the least recently used session, and swaps its KV out unless its tokens can
   // rebuild it. Returns false if no session has pages.
   bool EvictSession();
+  // Has EvictSession() take `kv` before any KV that has not been demoted.
+  void Demote(SessionKv& kv) { idle_.Demote(kv); }
   // Pages held only by idle sessions. The time that this takes grows with their number.
   int CountReclaimablePages() const;
   // Whether evicting all idle sessions and dropping `victims` would free at least `num_pages`.

@@ -45,7 +45,17 @@ void IdleSessions::TakePages(SessionKv& kv) {
     if (--num_holds_[page] == 0) num_holds_.erase(page);
   }
   kv.table_.reset();
-  lru_.erase(kv.lru_entry_);
+  ListOf(kv).erase(kv.lru_entry_);
+}
+
+void IdleSessions::Demote(SessionKv& kv) {
+  if (kv.table_) demoted_.splice(demoted_.end(), ListOf(kv), kv.lru_entry_);
+  kv.is_demoted_ = true;
+}
+
+SessionKv* IdleSessions::oldest() const {
+  if (!demoted_.empty()) return demoted_.front();
+  return lru_.empty() ? nullptr : lru_.front();
 }
 
 int IdleSessions::NumHolds(PageId page) const {

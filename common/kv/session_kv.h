@@ -42,6 +42,7 @@ class SessionKv {
   std::optional<PageTable> table_;
   std::shared_ptr<const SwappedKv> swapped_;
   bool is_foreign_ = false;
+  bool is_demoted_ = false;
   // Whether eviction may skip the swap-out: tokens can rebuild the KV, or its last handle is gone.
   std::atomic<bool> may_be_dropped_ = false;
   std::list<SessionKv*>::iterator lru_entry_;  // valid while it has a table
@@ -56,9 +57,11 @@ class IdleSessions {
 
   KvHandle Add(PageTable table, bool can_rebuild, bool is_foreign);
   // Makes `kv`, which has pages, the most recently used.
-  void Touch(SessionKv& kv) { lru_.splice(lru_.end(), lru_, kv.lru_entry_); }
+  void Touch(SessionKv& kv) { ListOf(kv).splice(ListOf(kv).end(), ListOf(kv), kv.lru_entry_); }
+  // From now on, `kv` counts as older than any KV that has not been demoted.
+  void Demote(SessionKv& kv);
   // The least recently used, or null if there is none.
-  SessionKv* oldest() const { return lru_.empty() ? nullptr : lru_.front(); }
+  SessionKv* oldest() const;
   // Releases the pages of `kv`, if it has any, and takes it off the list.
   void TakePages(SessionKv& kv);
 
@@ -69,9 +72,11 @@ class IdleSessions {
 
  private:
   void Abandon(std::unique_ptr<SessionKv> kv);
+  std::list<SessionKv*>& ListOf(const SessionKv& kv) { return kv.is_demoted_ ? demoted_ : lru_; }
 
   TaskQueue* const tasks_;
-  std::list<SessionKv*> lru_;  // least recently used first
+  std::list<SessionKv*> lru_;      // least recently used first
+  std::list<SessionKv*> demoted_;  // likewise
   std::unordered_map<PageId, int> num_holds_;
 };
 

@@ -67,6 +67,17 @@ TEST_F(KvManagerTest, TheLeastRecentlyUsedSessionIsEvictedFirstAndDroppedIfToken
   EXPECT_EQ(kv_.Reuse(tokens_, kNoTenant, provenance, second.get(), 8).swapped, SlotRange());
 }
 
+TEST_F(KvManagerTest, DemotedKvIsEvictedFirstHoweverRecentlyItWasUsed) {
+  const KvHandle old = kv_.Keep(Table(8), {}), demoted = kv_.Keep(Table(8), {});
+  kv_.Demote(*demoted);
+  Provenance provenance;
+  kv_.Reuse(tokens_, kNoTenant, provenance, demoted.get(), 8);
+
+  ASSERT_TRUE(kv_.EvictSession());
+  EXPECT_TRUE(old->Locate().is_in_pool);
+  EXPECT_FALSE(demoted->Locate().is_in_pool);
+}
+
 TEST_F(KvManagerTest, KvThatTokensCannotRebuildIsSwappedOutBeforeItsPagesAreWritten) {
   const KvHandle session = kv_.Keep(Table(18), imported_);
   const std::vector<PageId> pages = session->Locate().pages;
