@@ -74,7 +74,13 @@ std::vector<Flag> DecodeFlags(WorkerOptions& worker, DecodeOptions& decode) {
                  "(default 0: for ever)"),
       ParsedFlag("session-memory", "SIZE", sessions.memory_bytes, ParseBytes,
                  "With --state-dir off, the KV that edited and imported sessions may hold (default "
-                 "a quarter of the memory limit)")};
+                 "a quarter of the memory limit)"),
+      IntFlag("max-responses", sessions.responses.max_count, 0, 1 << 20,
+              "Stored responses of /v1/responses at one time; 0 stores none"),
+      ParsedFlag("response-ttl", "SECONDS", sessions.responses.ttl_seconds, ParseTtl,
+                 "How long a response is stored (default 86400; 0 means for ever)"),
+      ParsedFlag("response-memory", "SIZE", sessions.responses.memory_bytes, ParseBytes,
+                 "The texts and tokens that stored responses may hold (default 256MiB)")};
 }
 
 // Decides where sessions are kept. `state_dir` is the flag's value, and `command` is the whole

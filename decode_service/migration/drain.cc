@@ -9,6 +9,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -30,6 +31,7 @@ constexpr int kWarmSessions = 32;
 // A move needs no timeout of its own: the drain's `stop` ends it, and a takeover notices a stall.
 constexpr std::chrono::hours kMoveTimeout(24);
 constexpr int kMaxHopelessPasses = 3;
+constexpr std::chrono::seconds kResponsesTime(3);
 
 void ForEachInParallel(int count, absl::FunctionRef<void(int)> task) {
   WorkQueue movers(kMoverThreads, count);
@@ -53,12 +55,13 @@ class Offers {
   // Offers each unclaimed session to one taker after another. A session is offered with its KV
   // last, once, and only early in the drain, because the KV merely saves the taker some work and
   // must never cost a session.
-  void MakeAll(std::vector<std::string> takers) {
+  void MakeAll(SessionKind kind, std::vector<std::string> takers) {
     takers_ = std::move(takers);
-    std::vector<SessionTable::Entry> owned = table_.InspectAll(OwnershipState::kOwned);
+    std::vector<SessionTable::Entry> owned = table_.InspectAll(OwnershipState::kOwned, kind);
     std::ranges::sort(owned, std::greater(),
                       [](const auto& entry) { return entry.session->changed_unix_ms; });
-    const size_t max_warm = Clock::now() < warm_until_ ? kWarmSessions : 0;
+    const size_t max_warm =
+        kind == SessionKind::kUser && Clock::now() < warm_until_ ? kWarmSessions : 0;
     std::vector<SessionKey> warm, bulk, singles;
     for (const auto& [session, is_claimed, is_stored] : owned) {
       if (is_claimed) continue;
@@ -159,6 +162,27 @@ class Offers {
   std::string last_problem_ = "no peer takes any, or time ran out";
 };
 
+// Stored responses are not worth waiting for. They get one pass, newest first, for a short time.
+void OfferResponses(const DrainContext& context, const std::stop_token& stop) {
+  if (stop.stop_requested() || context.sessions.table().response_totals().count == 0) return;
+  std::stop_source time_up;
+  const std::stop_callback on_stop(stop, [&] { time_up.request_stop(); });
+  const std::jthread timer([&](const std::stop_token& done) {
+    Pause(kResponsesTime, done);
+    time_up.request_stop();
+  });
+  const std::stop_token give_up = time_up.get_token();
+  context.peers.Refresh();
+  std::vector<std::string> takers;
+  for (const auto& [address, status, state] : context.peers.AskDrainStates(give_up)) {
+    if (status.ok() && !state.draining()) takers.push_back(address);
+  }
+  if (takers.empty()) return;
+  Offers offers(context, give_up);
+  offers.MakeAll(SessionKind::kResponse, std::move(takers));
+  LogInfo("peers have taken over ", offers.CountMoved(), " stored responses");
+}
+
 void WarnOfSessionsLeft(Sessions& sessions, const std::string& cause) {
   const SessionTable& table = sessions.table();
   if (const int64_t count =
@@ -194,14 +218,14 @@ bool DrainSessions(const DrainContext& context, const std::stop_token& stop) {
     const int num_moved_before = offers.CountMoved();
     context.peers.Refresh();
     offers.RetryActivations();
-    context.migrator.SettleAll(stop);
+    context.migrator.SettleAll(SessionKind::kUser, stop);
     std::vector<std::string> takers;
     bool are_all_draining = true;  // This worker may be among the peers.
     for (const auto& [address, status, state] : context.peers.AskDrainStates(stop)) {
       are_all_draining &= state.draining();
       if (status.ok() && !state.draining()) takers.push_back(address);
     }
-    if (!takers.empty()) offers.MakeAll(std::move(takers));
+    if (!takers.empty()) offers.MakeAll(SessionKind::kUser, std::move(takers));
     const bool is_stuck = offers.CountMoved() == num_moved_before;
     // Sessions that would be lost or stranded are worth waiting for a peer that is down or busy.
     const bool may_leave = (are_all_draining || context.sessions.is_durable()) &&
@@ -212,6 +236,7 @@ bool DrainSessions(const DrainContext& context, const std::stop_token& stop) {
   offers.RetryActivations();
   if (const int num_moved = offers.CountMoved(); num_moved > 0)
     LogInfo("peers have taken over ", num_moved, " sessions");
+  OfferResponses(context, stop);
   if (CountSessionsLeft(table) == 0) return true;
   WarnOfSessionsLeft(context.sessions, offers.last_problem());
   return false;

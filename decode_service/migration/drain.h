@@ -22,7 +22,8 @@ struct DrainContext {
   Duration drain_time;  // From the start of the drain to --drain-timeout.
 };
 
-// Returns whether the worker has no session left. Otherwise it logs what is left, and why.
+// Returns whether the worker has no session left. Otherwise it logs what is left, and why. Stored
+// responses are offered last, and do not count.
 bool DrainSessions(const DrainContext& context, const std::stop_token& stop);
 
 // Counts the sessions that still need this worker. A fence is among them, because its taker cannot

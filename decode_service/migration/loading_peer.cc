@@ -21,7 +21,7 @@ class LoadingPeer final : public StandIn, private v1::PeerService::CallbackServi
   LoadingPeer(const SessionOptions& options, const CallGate& gate) : gate_(gate) {
     for (const RecordLabel& label : ListPossibleSessions(options)) {
       keys_.insert(label.key);
-      tenants_.insert(label.key.tenant);
+      if (label.key.kind() == SessionKind::kUser) tenants_.insert(label.key.tenant);
       if (!label.name.empty()) names_.emplace(label.key.tenant, label.name);
     }
   }

@@ -51,7 +51,8 @@ Migrator::Migrator(Sessions& sessions, Peers& peers, Duration stall_timeout)
   settler_ = std::jthread([this](const std::stop_token& stop) {
     for (; !stop.stop_requested(); Pause(kSettlePeriod, stop)) {
       peers_.FindMissing();  // The membership must see peers come and go even while no call does.
-      SettleAll(stop);
+      SettleAll(SessionKind::kUser, stop);
+      SettleAll(SessionKind::kResponse, stop);
     }
   });
 }
@@ -164,9 +165,9 @@ absl::Status Migrator::Take(Arrival arrival, SessionTable::Claim& claim,
   return failure;
 }
 
-void Migrator::SettleAll(const std::stop_token& stop) {
+void Migrator::SettleAll(SessionKind kind, const std::stop_token& stop) {
   for (const OwnershipState state : {OwnershipState::kArriving, OwnershipState::kFenced}) {
-    for (const SessionTable::Entry& entry : sessions_.table().InspectAll(state)) {
+    for (const SessionTable::Entry& entry : sessions_.table().InspectAll(state, kind)) {
       if (!entry.is_claimed && !stop.stop_requested()) Settle(*entry.session, stop);
     }
   }

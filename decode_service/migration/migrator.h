@@ -36,7 +36,7 @@ class Migrator {
 
   // Activates or drops each arriving copy and drops each fence, as far as the peers' answers allow.
   // A thread of this class also does so every few seconds, beginning with what a restart has found.
-  void SettleAll(const std::stop_token& stop);
+  void SettleAll(SessionKind kind, const std::stop_token& stop);
 
   void CountBulkTakeovers(int count) { num_taken_ += count; }
   int64_t num_taken() const { return num_taken_; }

@@ -68,6 +68,9 @@ void SessionFleet::AddMetrics(MetricsPage& page) const {
               {"arriving", table.Count(OwnershipState::kArriving)},
               {"fenced", table.Count(OwnershipState::kFenced)},
               {"unreadable", table.Count(OwnershipState::kUnreadable)}});
+  const ResponseIndex::Totals responses = table.response_totals();
+  page.Gauge("stored_responses", "Stored responses on this worker.", responses.count);
+  page.Gauge("stored_response_bytes", "The size of their texts and tokens.", responses.size_bytes);
   StateDir* const dir = sessions_.dir();
   page.Counter("state_dir_errors", "Reads and writes of the state directory that failed.",
                "operation",

@@ -91,7 +91,7 @@ class Taker {
     if (const absl::Status fit = ValidateLength(snapshot.size(), engine_.limits()); !fit.ok()) {
       return absl::FailedPreconditionError(fit.message());
     }
-    if (!ours.has_name() && arrival_ == Arrival::kOnRequest)
+    if (!ours.has_name() && !ours.is_response() && arrival_ == Arrival::kOnRequest)
       KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckNew({}));
     KVRELAY_RETURN_IF_ERROR(sessions_.table().CheckRoom(
         snapshot.can_be_rebuilt() ? 0 : snapshot.size(), &ours, arrival_));

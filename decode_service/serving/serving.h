@@ -15,6 +15,7 @@
 #include "decode_service/serving/inference.h"
 #include "decode_service/serving/prompt_encoder.h"
 #include "decode_service/serving/session_api.h"
+#include "decode_service/serving/stored_responses.h"
 
 namespace kvrelay {
 
@@ -29,12 +30,14 @@ class Serving {
         generator_(generator),
         inference_(*encoder_, generator, sessions, max_requests),
         sessions_(*encoder_, generator, sessions, directory),
+        responses_(*encoder_, generator, sessions),
         text_threads_(kNumTextThreads, max_requests),
         session_threads_(max_requests + kNumSpareThreads, /*max_waiting=*/0),
         interaction_threads_(max_requests + kNumSpareThreads, /*max_waiting=*/0) {}
 
   const Inference& inference() const { return inference_; }
   const SessionApi& sessions() const { return sessions_; }
+  const StoredResponses& responses() const { return responses_; }
   // Tokenises and detokenises. It is shared because a reply may be formatted after this has gone.
   const std::shared_ptr<const PromptEncoder>& encoder() const { return encoder_; }
   const Generator& generator() const { return generator_; }
@@ -61,6 +64,7 @@ class Serving {
   const Generator& generator_;
   const Inference inference_;
   const SessionApi sessions_;
+  const StoredResponses responses_;
   // The pools come last, since their tasks use all of the above.
   WorkQueue text_threads_;
   WorkQueue session_threads_;

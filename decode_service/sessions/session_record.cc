@@ -54,6 +54,10 @@ absl::StatusOr<SessionRecord> RecordFrom(const Json& fields, std::string_view si
   session.change_keys = fields.value("change_keys", std::vector<std::string>());
   session.creation_key = fields.value("creation_key", "");
   session.creation_index = fields.value("creation_index", 0);
+  if (session.is_response() && session.has_contents()) {
+    session.response = std::make_shared<ResponseTexts>(
+        ResponseTexts{fields.at("response_history"), fields.at("response_reply")});
+  }
 
   Provenance& provenance = record.snapshot.provenance;
   provenance.has_long_factors = fields.value("long_factors", false);
@@ -93,6 +97,10 @@ std::string EncodeFields(const Session& session, const std::string& kv_file) {
     fields["unedited_tokens"] = provenance.num_unedited;
   if (const auto& sinks = provenance.sinks)
     fields["sink_positions"] = PositionsJson(sinks->positions, sinks->num_slots);
+  if (session.response) {
+    fields["response_history"] = session.response->history;
+    fields["response_reply"] = session.response->reply;
+  }
   if (!kv_file.empty()) fields["kv_file"] = kv_file;
   return fields.dump();
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <variant>
 
 #include "common/base/log.h"
 #include "common/base/pause.h"
@@ -17,22 +16,9 @@ namespace {
 
 constexpr size_t kMaxNameBytes = 128;
 constexpr std::chrono::seconds kSweepPeriod(1);
-// A tombstone must outlast the calls that were on their way when its record was erased.
-constexpr double kTombstoneSeconds = 60;
-// How long a fence stays on disk if the new owner is never heard of again.
-constexpr double kFenceSeconds = 30 * 86400;
-
-// Expiry uses the wall clock, because a time-to-live runs on through a restart.
-int64_t NowUnixMillis() {
-  using std::chrono::system_clock;
-  return std::chrono::floor<std::chrono::milliseconds>(system_clock::now().time_since_epoch())
-      .count();
-}
-
-void MarkChanged(Session& session) {
-  session.changed_unix_ms = NowUnixMillis();
-  ++session.revision;
-}
+// Stored responses hold on to at most a quarter of the pool. Held pages outlast cached ones, so
+// without a bound old responses would leave no room for the prefix cache.
+constexpr int kResponsePoolDivisor = 4;
 
 bool HasExpired(const Session& session) {
   return session.ttl_seconds > 0 &&
@@ -63,14 +49,25 @@ absl::Status NameTaken(const std::string& name) {
 }
 
 SessionTable::SessionTable(const SessionOptions& options, StateDir* dir,
-                           std::vector<Session> stored, int64_t token_bytes)
-    : options_(options), dir_(dir), token_bytes_(token_bytes) {
+                           std::vector<Session> stored, int64_t token_bytes, int64_t pool_tokens)
+    : options_(options),
+      dir_(dir),
+      token_bytes_(token_bytes),
+      responses_(options.responses, pool_tokens / kResponsePoolDivisor) {
   for (Session& session : stored) {
+    // Nobody sees an unreadable response in a list, so nobody would delete it.
+    if (session.is_response() && session.state() == OwnershipState::kUnreadable) {
+      session.ttl_seconds = options.responses.ttl_seconds;
+      session.changed_unix_ms = NowUnixMillis();
+    }
     Put(std::make_shared<Session>(std::move(session)), /*is_stored=*/true);
   }
   if (dir) LogInfo("sessions in ", dir->folder().path().string(), ": ", names_.size());
   sweeper_ = std::jthread([this](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); Pause(kSweepPeriod, stop)) RemoveExpired();
+    for (; !stop.stop_requested(); Pause(kSweepPeriod, stop)) {
+      RemoveExpired();
+      TrimResponses();  // Peers may have brought more.
+    }
   });
 }
 
@@ -114,6 +111,7 @@ absl::StatusOr<SessionTable::Claim> SessionTable::Expire(std::unique_lock<std::m
 void SessionTable::Unindex(const Entry& entry) {
   if (!entry.session) return;
   const Session& session = *entry.session;
+  if (session.is_response()) return responses_.Remove(session);
   names_.erase({session.tenant, session.name, session.id});
   creation_keys_.erase({session.tenant, session.creation_key, session.id});
 }
@@ -121,9 +119,13 @@ void SessionTable::Unindex(const Entry& entry) {
 void SessionTable::Put(SessionPtr session, bool is_stored) {
   Entry& entry = entries_[session->key()];
   Unindex(entry);
-  if (session->has_name()) names_.emplace(session->tenant, session->name, session->id);
-  if (session->has_name() && !session->creation_key.empty())
-    creation_keys_.emplace(session->tenant, session->creation_key, session->id);
+  if (session->has_name() && !session->is_response()) {
+    names_.emplace(session->tenant, session->name, session->id);
+    if (!session->creation_key.empty())
+      creation_keys_.emplace(session->tenant, session->creation_key, session->id);
+  } else if (session->has_name() && session->state() != OwnershipState::kArriving) {
+    responses_.Add(*session);
+  }
   entry.session = std::move(session);
   entry.is_stored = is_stored;
 }
@@ -255,7 +257,9 @@ std::optional<SessionTable::Claim> SessionTable::TryAcquireLocal(const SessionKe
 }
 
 absl::StatusOr<SessionTable::Claim> SessionTable::Acquire(const SessionKey& key,
-                                                          const std::stop_token& cancel) {
+                                                          const std::stop_token& cancel,
+                                                          SessionKind kind) {
+  if (key.kind() != kind) return NoSuchSession(key.id);
   KVRELAY_ASSIGN_OR_RETURN(Claim claim, AcquireLocal(key, cancel));
   KVRELAY_ASSIGN_OR_RETURN(const ownership::Transition use, claim.Handle(ownership::Use()));
   if (use.send == ownership::Send::kDone) return claim;
@@ -272,14 +276,15 @@ absl::StatusOr<SessionTable::Claim> SessionTable::Acquire(const SessionKey& key,
   return claim;
 }
 
-absl::StatusOr<SessionPtr> SessionTable::Find(const SessionKey& key,
-                                              const std::stop_token& cancel) {
+absl::StatusOr<SessionPtr> SessionTable::Find(const SessionKey& key, const std::stop_token& cancel,
+                                              SessionKind kind) {
+  if (key.kind() != kind) return NoSuchSession(key.id);
   {
     std::unique_lock lock(mutex_);
     KVRELAY_RETURN_IF_ERROR(Await(lock, key, /*only_reads=*/true, cancel));
     if (SessionPtr owned = FindOwned(key)) return owned;
   }
-  KVRELAY_ASSIGN_OR_RETURN(const Claim claim, Acquire(key, cancel));
+  KVRELAY_ASSIGN_OR_RETURN(const Claim claim, Acquire(key, cancel, kind));
   return claim.session_;
 }
 
@@ -315,11 +320,13 @@ std::optional<SessionTable::Entry> SessionTable::Inspect(const SessionKey& key) 
   return found->second;
 }
 
-std::vector<SessionTable::Entry> SessionTable::InspectAll(OwnershipState state) const {
+std::vector<SessionTable::Entry> SessionTable::InspectAll(OwnershipState state,
+                                                          SessionKind kind) const {
   std::vector<Entry> found;
   const std::lock_guard lock(mutex_);
   for (const auto& [key, entry] : entries_) {
-    if (entry.is_stored && entry.session->state() == state) found.push_back(entry);
+    if (entry.is_stored && entry.session->state() == state && key.kind() == kind)
+      found.push_back(entry);
   }
   return found;
 }
@@ -327,79 +334,9 @@ std::vector<SessionTable::Entry> SessionTable::InspectAll(OwnershipState state) 
 int64_t SessionTable::Count(OwnershipState state) const {
   const std::lock_guard lock(mutex_);
   return std::ranges::count_if(entries_, [state](const auto& item) {
-    return item.second.is_stored && item.second.session->state() == state;
+    return item.second.is_stored && item.second.session->state() == state &&
+           item.first.kind() == SessionKind::kUser;
   });
-}
-
-SessionTable::Claim::~Claim() {
-  if (table_ == nullptr) return;
-  const std::lock_guard lock(table_->mutex_);
-  const auto found = table_->entries_.find(session_->key());
-  Entry& entry = found->second;
-  entry.is_claimed = false;
-  if (!entry.is_stored && !(session_->ownership.is_tombstone() && table_->fetch_)) {
-    table_->Unindex(entry);
-    table_->entries_.erase(found);
-  }
-  table_->released_.notify_all();
-}
-
-absl::StatusOr<SessionPtr> SessionTable::Claim::Commit(Session next) {
-  MarkChanged(next);
-  KVRELAY_ASSIGN_OR_RETURN(const ownership::Transition change,
-                           Handle(ownership::Change(), std::move(next)));
-  if (change.send != ownership::Send::kDone) return NoSuchSession(session_->id);
-  return session_;
-}
-
-absl::Status SessionTable::Claim::Remove() { return Handle(ownership::Remove()).status(); }
-
-absl::StatusOr<ownership::Transition> SessionTable::Claim::Handle(const ownership::Event& event,
-                                                                  std::optional<Session> contents) {
-  ownership::Transition transition = ownership::Step(state_, event);
-  const Ownership& next = transition.next.ownership;
-  if (transition.write == ownership::Write::kStore) {
-    // A takeover has checked its own memory limit before it accepted the KV.
-    const Arrival arrival = std::holds_alternative<ownership::Change>(event) ? Arrival::kOnRequest
-                                                                             : Arrival::kFromDrain;
-    KVRELAY_RETURN_IF_ERROR(Store(next, std::move(contents), arrival));
-  } else if (transition.write == ownership::Write::kErase) {
-    KVRELAY_RETURN_IF_ERROR(Erase(next));
-  }
-  state_ = transition.next;
-  return transition;
-}
-
-absl::Status SessionTable::Claim::Store(const Ownership& next, std::optional<Session> contents,
-                                        Arrival arrival) {
-  if (!next.has_contents()) {
-    contents =
-        Session{.id = session_->id, .ttl_seconds = kFenceSeconds, .tenant = session_->tenant};
-    MarkChanged(*contents);
-  } else if (!contents) {
-    contents = *session_;
-  }
-  contents->ownership = next;
-  const SessionPtr stored = std::make_shared<Session>(*std::move(contents));
-  KVRELAY_RETURN_IF_ERROR(table_->Store(stored, session_.get(), arrival));
-  session_ = stored;
-  return absl::OkStatus();
-}
-
-absl::Status SessionTable::Claim::Erase(const Ownership& next) {
-  if (table_->dir_) KVRELAY_RETURN_IF_ERROR(table_->dir_->Remove(*session_));
-  Session tombstone{.id = session_->id,
-                    .ttl_seconds = kTombstoneSeconds,
-                    .changed_unix_ms = NowUnixMillis(),
-                    .tenant = session_->tenant,
-                    .ownership = next};
-  // Dropping the last reference may delete the KV's file, so `removed` must outlive the lock.
-  const SessionPtr removed =
-      std::exchange(session_, std::make_shared<Session>(std::move(tombstone)));
-  const std::lock_guard lock(table_->mutex_);
-  table_->memory_bytes_ -= table_->MemoryOf(*removed);
-  table_->Put(session_, /*is_stored=*/false);
-  return absl::OkStatus();
 }
 
 }  // namespace kvrelay

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "decode_service/sessions/ownership.h"
+#include "decode_service/sessions/response_index.h"
 #include "decode_service/sessions/session.h"
 
 namespace kvrelay {
@@ -70,9 +71,10 @@ class SessionTable {
   // Takes the claimed session over from the peer that owns it.
   using Fetch = std::function<absl::Status(Claim&, const std::stop_token& cancel)>;
 
-  // `stored` are the sessions in `dir`, which may be null. One token's KV takes `token_bytes`.
+  // `stored` are the sessions in `dir`, which may be null. One token's KV takes `token_bytes`,
+  // and the pool holds `pool_tokens`.
   SessionTable(const SessionOptions& options, StateDir* dir, std::vector<Session> stored,
-               int64_t token_bytes);
+               int64_t token_bytes, int64_t pool_tokens);
 
   // Tells the table that the worker has peers. Find() and Acquire() then fetch a session that the
   // worker does not own, and a removal leaves a tombstone for the peers to see.
@@ -87,8 +89,16 @@ class SessionTable {
   absl::Status CheckRoom(int64_t num_tokens, const Session* replaced,
                          Arrival arrival = Arrival::kOnRequest) const;
 
-  // Returns the session's latest version, without waiting for a change that is under way.
-  absl::StatusOr<SessionPtr> Find(const SessionKey& key, const std::stop_token& cancel = {});
+  // Stores a response under the id that it has, in place of any other, and gives it its times. Then
+  // removes whichever responses the limits have no room for.
+  absl::Status PutResponse(Session response, const std::stop_token& cancel);
+  const ResponseLimits& response_limits() const { return options_.responses; }
+  ResponseIndex::Totals response_totals() const;
+
+  // Returns the session's latest version, without waiting for a change that is under way. Neither
+  // this nor Acquire() finds a session of another `kind`.
+  absl::StatusOr<SessionPtr> Find(const SessionKey& key, const std::stop_token& cancel = {},
+                                  SessionKind kind = SessionKind::kUser);
   // Returns the tenant's owned, arriving and unreadable sessions, oldest first. A `name` that is
   // not empty selects among them.
   std::vector<SessionPtr> List(Tenant tenant = kNoTenant, const std::string& name = "") const;
@@ -96,7 +106,8 @@ class SessionTable {
   std::map<int, std::string> ListMade(Tenant tenant, const std::string& creation_key) const;
 
   // Claims a session for a call. It waits for any other claim, and makes this worker the owner.
-  absl::StatusOr<Claim> Acquire(const SessionKey& key, const std::stop_token& cancel);
+  absl::StatusOr<Claim> Acquire(const SessionKey& key, const std::stop_token& cancel,
+                                SessionKind kind = SessionKind::kUser);
   // Claims the session in whatever ownership state it has here, without asking the peers.
   absl::StatusOr<Claim> AcquireLocal(const SessionKey& key, const std::stop_token& cancel);
   // Like AcquireLocal(), but returns nullopt at once if the session is claimed or has expired.
@@ -110,8 +121,8 @@ class SessionTable {
 
   // Returns the session's entry in any ownership state.
   std::optional<Entry> Inspect(const SessionKey& key) const;
-  // These two cover the stored sessions in one ownership state.
-  std::vector<Entry> InspectAll(OwnershipState state) const;
+  // These two cover the stored sessions in one ownership state. Count() leaves responses out.
+  std::vector<Entry> InspectAll(OwnershipState state, SessionKind kind = SessionKind::kUser) const;
   int64_t Count(OwnershipState state) const;
 
  private:
@@ -130,11 +141,12 @@ class SessionTable {
   Claim ClaimNow(const SessionKey& key);
   // Whether the session has expired, is not claimed, and is still to be removed.
   bool IsOverdue(const SessionKey& key) const;
-  // Unlocks, and removes a session that is overdue. Returns the claim on its emptied entry.
+  // Unlocks, and removes a session that is not claimed. Returns the claim on its emptied entry.
   absl::StatusOr<Claim> Expire(std::unique_lock<std::mutex>& lock, const SessionKey& key);
 
   absl::Status Store(const SessionPtr& next, const Session* previous, Arrival arrival);
   void RemoveExpired();
+  void TrimResponses();
 
   const SessionOptions options_;
   StateDir* const dir_;
@@ -143,10 +155,11 @@ class SessionTable {
   mutable std::mutex mutex_;  // Guards the members below.
   std::condition_variable_any released_;
   std::map<SessionKey, Entry> entries_;
-  // A tenant, a name or creation key, and an id. Only sessions with has_name() are indexed.
+  // A tenant, a name or creation key, and an id. Only users' sessions with has_name() are in it.
   using Index = std::set<std::tuple<Tenant, std::string, std::string>>;
   Index names_;
   Index creation_keys_;
+  ResponseIndex responses_;  // Those that are owned or unreadable.
   Fetch fetch_;
   int64_t memory_bytes_ = 0;
 

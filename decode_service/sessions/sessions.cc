@@ -50,7 +50,8 @@ Sessions::Sessions(Engine& engine, const Tokenizer& tokenizer, KvSource* source,
       default_ttl_seconds_(options.ttl_seconds),
       dir_(std::move(dir)),
       spool_space_{dir_.get(), std::max(options.memory_bytes, kMinSpoolBytes)},
-      table_(options, dir_.get(), std::move(stored), engine.geometry().TokenBytes()) {}
+      table_(options, dir_.get(), std::move(stored), engine.geometry().TokenBytes(),
+             int64_t{engine.limits().num_pages} * engine.limits().page_size) {}
 
 Sessions::~Sessions() = default;
 
@@ -105,6 +106,7 @@ absl::Status Sessions::Adopt(Session& session, KeptSequence& kept) const {
     KVRELAY_ASSIGN_OR_RETURN(session.file, dir_->SaveKv(kept.snapshot, pages));
     engine_.AttachSwapped(*kept.snapshot.kv, session.file);
   }
+  if (session.is_response()) engine_.DemoteKv(kept.snapshot.kv);
   session.snapshot = std::make_shared<Snapshot>(std::move(kept.snapshot));
   return absl::OkStatus();
 }

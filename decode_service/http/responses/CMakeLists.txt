@@ -1,0 +1,1 @@
+kvrelay_library(http_responses DEPS kvrelay_http)
