@@ -114,8 +114,7 @@ absl::Status Create(const ApiContext& context, const ApiRequest& request, Fields
   GenerateRequest generate{.params = asked.params};
   KVRELAY_ASSIGN_OR_RETURN(generate.prompt, ChatOf(context, asked, earlier_items, body));
   // The response's id derives from the seed and the request id, so one of them must be random.
-  if (generate.params.seed)
-    generate.params.request_id = Cat(plan.origin().request_id, "-", RandomId());
+  if (generate.params.seed) generate.params.request_id = RandomId();
   KVRELAY_RETURN_IF_ERROR(plan.Prepare(generate));
   const std::shared_ptr<const ResponseHead> head = HeadOf(context, asked, plan.origin());
   std::string items;
