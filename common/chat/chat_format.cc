@@ -116,7 +116,15 @@ absl::StatusOr<SourcedText> ChatFormat::Render(std::span<const ChatMessage> mess
   if (name() == chat::GenericCallFormat().name && MayCall(options)) {
     abilities = {.has_system_role = detected.without_tools.has_system_role};
   }
-  return chat::RenderWithHelp(parts_->chat_template, abilities, detected.calls, messages, options);
+  const auto render = [&](const ChatOptions& given) {
+    return chat::RenderWithHelp(parts_->chat_template, abilities, detected.calls, messages, given);
+  };
+  absl::StatusOr<SourcedText> prompt = render(options);
+  if (prompt.ok()) return prompt;
+  // Clients may leave a tool's description out, but some templates insist on one.
+  ChatOptions described = options;
+  for (Tool& tool : described.tools) tool.description = tool.description.value_or("");
+  return described.tools == options.tools ? std::move(prompt) : render(described);
 }
 
 absl::StatusOr<ReplyPlan> ChatFormat::PlanReply(const ChatOptions& options,

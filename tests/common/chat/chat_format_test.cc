@@ -112,6 +112,18 @@ TEST(ChatFormatTest, BadToolsAreRefusedWithTheReason) {
   EXPECT_THAT(render({}, {ToolChoice::Mode::kRequired}), FailsWith("there are no tools"));
 }
 
+TEST(ChatFormatTest, ATemplateThatNeedsADescriptionGetsAnEmptyOne) {
+  OrderedJson spec = ChatFixtures().at("hermes");
+  spec["template"] =
+      "{% for tool in tools or [] %}{{ '(' + tool.function.description + ')' }}{% endfor %}" +
+      spec.at("template").get<std::string>();
+  const ChatModel model(spec);
+  const ChatMessage question = {"user", "?"};
+  const auto prompt = model.format->Render({&question, 1}, {.tools = {{.name = "f"}}});
+  ASSERT_OK(prompt.status());
+  EXPECT_THAT(prompt->text(), testing::StartsWith("()"));
+}
+
 TEST(ChatFormatTest, OnlyAToolThatIsNotStrictMayFallBackOnAnyObject) {
   ChatModel model(ChatFixtures().at("hermes"));
   const auto plan = [&] { return model.format->PlanReply(model.options, {}, std::nullopt); };
