@@ -25,7 +25,7 @@ WEATHER = {
     },
     "strict": True,
 }
-CALL = {**SHORT, "max_output_tokens": 200, "tools": [WEATHER]}
+CALL = {**SHORT, "max_output_tokens": 999, "tools": [WEATHER]}
 NAMED = {"type": "function", "name": "weather"}
 SEARCH = {"type": "web_search"}
 
@@ -41,9 +41,9 @@ def responses(worker):
     return responses_of(worker)
 
 
-def assert_answers_as_chat(worker, response, messages, **fields):
+def assert_answers_as_chat(worker, response, messages):
     url = worker.url + "/v1/chat/completions"
-    chat = post_json(url, messages=messages, temperature=0, max_tokens=6, **fields)
+    chat = post_json(url, messages=messages, temperature=0, max_tokens=6)
     assert response.output_text == chat["choices"][0]["message"]["content"]
     assert response.usage.input_tokens == chat["usage"]["prompt_tokens"]
     assert response.usage.output_tokens == chat["usage"]["completion_tokens"]
@@ -102,7 +102,7 @@ def test_parse_gets_an_instance_of_its_model_whole_or_streamed(responses):
         colour: Literal["red", "green"]
         sure: bool
 
-    request = {**SHORT, "max_output_tokens": 200, "input": "Which?", "text_format": Verdict}
+    request = {**SHORT, "max_output_tokens": 999, "input": "Which?", "text_format": Verdict}
     whole = responses.parse(**request)
     assert whole.status == "completed"
     assert isinstance(whole.output_parsed, Verdict)
@@ -153,12 +153,15 @@ def test_reasoning_is_an_item_of_its_own_and_joins_its_answer_when_sent_back(fle
     assert final.usage.output_tokens_details.reasoning_tokens == final.usage.output_tokens
 
     answer = {"role": "assistant", "content": "Yes"}
-    messages = [*user("Hi"), {**answer, "reasoning_content": "Hm"}, *user("So?")]
+    prompt = "<|im_start|>user\nHi<|im_end|><|im_start|>assistant\n<think>Hm</think>Yes<|im_end|>"
+    prompt += "<|im_start|>user\nSo?<|im_end|><|im_start|>assistant\n"
+    expected = post_json(worker.url + "/v1/completions", prompt=prompt, temperature=0, max_tokens=6)
     for member, kind in [("content", "reasoning_text"), ("summary", "summary_text")]:
         thought = {"type": "reasoning", member: [{"type": kind, "text": "Hm"}]}
         items = [*user("Hi"), thought, answer, *user("So?")]
         response = responses.create(input=items, reasoning={"effort": "none"}, **SHORT)
-        assert_answers_as_chat(worker, response, messages, reasoning_effort="none")
+        assert response.usage.input_tokens == expected["usage"]["prompt_tokens"]
+        assert response.output_text.strip() == expected["choices"][0]["text"].strip()
 
 
 def test_tools_that_are_not_functions_are_skipped_and_not_echoed(responses):

@@ -70,7 +70,7 @@ def test_instructions_are_not_carried_over(served):
 def test_two_continuations_share_their_parents_pages_and_leave_it_unchanged(fleet):
     worker = fleet.decode()
     responses = responses_of(worker)
-    parent = responses.create(input=LONG, **SHORT)
+    parent = responses.create(input=LONG * 3, **SHORT)
     left, right = follow(responses, parent, "Left"), follow(responses, parent, "Right, then")
     num_shared = parent.usage.input_tokens // 16
     num_own = [-(-each.usage.total_tokens // 16) - num_shared for each in (parent, left, right)]
