@@ -69,6 +69,16 @@ void AddGenerationMetrics(const EngineStats& stats, MetricsPage& page) {
                     totals.transfer);
 }
 
+void AddGrammarMetrics(const GrammarCompiler::Stats& stats, MetricsPage& page) {
+  page.Counter("grammars", "Constraints that were compiled, failed to, or were in the cache.",
+               "outcome",
+               {{"compiled", stats.num_compiled},
+                {"failed", stats.num_failed},
+                {"cached", stats.num_cache_hits}});
+  page.Gauge("grammar_waits", "Requests that wait for their grammar.", stats.num_waiting);
+  page.Gauge("grammar_cache_bytes", "The size of the cached grammars.", stats.cache_bytes);
+}
+
 // Puts the parts of a decode worker together: the sessions, the serving layer on top of them, and
 // the gRPC and HTTP adapters on top of that.
 class DecodeRole final : public Role {
@@ -117,6 +127,7 @@ class DecodeRole final : public Role {
 
   void AddMetrics(const EngineStats& stats, MetricsPage& page) const override {
     AddGenerationMetrics(stats, page);
+    AddGrammarMetrics(generator_.grammar_stats(), page);
     page.Counter("ignored_fields", "Unknown fields in HTTP requests.",
                  router_->num_unknown_fields());
     remote_.AddMetrics(page);

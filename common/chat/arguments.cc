@@ -15,36 +15,71 @@ std::string TypeNameOf(const Json& value) {
   return value.is_number() ? "number" : value.type_name();
 }
 
-// `budget` bounds the work, since references can form cycles.
-void CollectTypes(const Json& root, const Json& schema, int& budget, ParameterType& type) {
-  if (--budget < 0) return;
-  const auto add = [&](std::string name) {
+// The part of `root` that a schema's $ref points to, or null.
+const Json* TargetOf(const Json& root, const Json& schema) {
+  constexpr size_t kMaxReferenceBytes = 512;
+  const Json* const reference = FindMember(schema, "$ref");
+  if (reference == nullptr || !reference->is_string()) return nullptr;
+  const auto& uri = reference->get_ref<const std::string&>();
+  if (!uri.starts_with('#') || uri.size() > kMaxReferenceBytes) return nullptr;
+  try {
+    return &root.at(Json::json_pointer(uri.substr(1)));
+  } catch (const Json::exception&) {
+    return nullptr;
+  }
+}
+
+// `schema`, and those that it refers to or combines. Their number is bounded, since references can
+// form cycles.
+std::vector<const Json*> PartsOf(const Json& root, const Json& schema) {
+  constexpr size_t kMaxParts = 64;
+  std::vector<const Json*> parts = {&schema};
+  for (size_t i = 0; i < parts.size() && parts.size() < kMaxParts; ++i) {
+    if (const Json* const target = TargetOf(root, *parts[i])) parts.push_back(target);
+    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+      const Json* const options = FindMember(*parts[i], key);
+      if (options == nullptr || !options->is_array()) continue;
+      for (size_t j = 0; j < options->size() && parts.size() < kMaxParts; ++j) {
+        parts.push_back(&(*options)[j]);
+      }
+    }
+  }
+  return parts;
+}
+
+// `budget` bounds the listed values that are read for one tool, since many parameters can refer to
+// one long list.
+void CollectTypes(const Json& root, const Json& schema, int64_t& budget, ParameterType& type) {
+  const auto add_name = [&](std::string name) {
     if (name == "integer") name = "number";
     if (std::ranges::count(type.names, name) == 0) type.names.push_back(std::move(name));
   };
-  // Iterating over a value that is no list yields that value.
-  const auto each = [&](const char* key, const auto& visit) {
-    const Json* member = FindMember(schema, key);
-    if (member == nullptr) return;
-    for (auto item = member->begin(); item != member->end() && budget > 0; ++item, --budget)
-      visit(*item);
+  const auto add_value = [&](const Json& value) {
+    type.is_enum = true;
+    add_name(TypeNameOf(value));
+    if (!value.is_string()) return;
+    const auto& text = value.get_ref<const std::string&>();
+    if ((budget -= std::ssize(text)) > 0) type.strings.insert(text);
   };
-  each("type", [&](const Json& name) { add(name.is_string() ? name.get<std::string>() : ""); });
-  if (const Json* value = FindMember(schema, "const")) add(TypeNameOf(*value));
-  type.is_enum |= schema.contains("enum") || schema.contains("const");
-  for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-    each(key, [&](const Json& option) { CollectTypes(root, option, budget, type); });
-  }
-  each("$ref", [&](const Json& reference) {
-    const std::string path = reference.is_string() ? reference.get<std::string>() : "";
-    for (const char* section : {"$defs", "definitions"}) {
-      const std::string prefix = Cat("#/", section, "/");
-      const Json* all = path.starts_with(prefix) ? FindMember(root, section) : nullptr;
-      const Json* target = all ? FindMember(*all, path.substr(prefix.size())) : nullptr;
-      if (target) CollectTypes(root, *target, budget, type);
+  for (const Json* const part : PartsOf(root, schema)) {
+    if (const Json* const names = FindMember(*part, "type")) {
+      // Iterating over a value that is no list yields that value.
+      for (const char* name :
+           {"string", "number", "integer", "boolean", "null", "array", "object"}) {
+        if (names->size() <= 7 && std::find(names->begin(), names->end(), name) != names->end()) {
+          add_name(name);
+        }
+      }
+      const Json* const nullable = FindMember(*part, "nullable");
+      if (nullable != nullptr && *nullable == true) add_name("null");
     }
-  });
-  each("enum", [&](const Json& value) { add(TypeNameOf(value)); });
+    if (const Json* const value = FindMember(*part, "const")) add_value(*value);
+    const Json* const values = FindMember(*part, "enum");
+    if (values == nullptr) continue;
+    for (auto value = values->begin(); value != values->end() && --budget > 0; ++value) {
+      add_value(*value);
+    }
+  }
 }
 
 // Templates print constants as Python does, and so models write them that way too.
@@ -62,6 +97,7 @@ absl::StatusOr<Json> ParseExactJson(std::string_view text) {
 
 // Returns `text` as JSON of a type that the parameter takes, or else as a string.
 std::string TypedValue(std::string_view text, const ParameterType& type) {
+  if (type.strings.contains(text)) return JsonString(text);
   const std::string_view word = WithJsonConstants(Trimmed(text));
   const absl::StatusOr<Json> value = ParseExactJson(word);
   if (value.ok() && !value->is_string() &&
@@ -69,11 +105,6 @@ std::string TypedValue(std::string_view text, const ParameterType& type) {
     return std::string(word);
   }
   return JsonString(type.is_enum ? Trimmed(text) : text);
-}
-
-ParameterType TypeOf(const ParameterTypes& types, std::string_view key) {
-  const auto found = types.find(key);
-  return found == types.end() ? ParameterType() : found->second;
 }
 
 // Returns the items of a valid JSON list, or the keys and values of an object in turn.
@@ -144,11 +175,16 @@ std::optional<BarePiece> TakeBarePiece(std::string_view& rest, std::string_view 
 ParameterTypes ParameterTypesOf(const Tool& tool) {
   ParameterTypes types;
   const Json schema = ParseJson(tool.parameters_json).value_or(Json());
-  const Json* properties = FindMember(schema, "properties");
-  if (properties == nullptr || !properties->is_object()) return types;
-  for (const auto& property : properties->items()) {
-    int budget = 128;
-    CollectTypes(schema, property.value(), budget, types[property.key()]);
+  int64_t budget = 8 * std::ssize(tool.parameters_json);
+  for (const Json* const part : PartsOf(schema, schema)) {
+    if (const Json* const others = FindMember(*part, "additionalProperties")) {
+      CollectTypes(schema, *others, budget, types.others);
+    }
+    const Json* const properties = FindMember(*part, "properties");
+    if (properties == nullptr || !properties->is_object()) continue;
+    for (auto each = properties->begin(); each != properties->end() && --budget > 0; ++each) {
+      CollectTypes(schema, each.value(), budget, types.named[each.key()]);
+    }
   }
   return types;
 }
@@ -188,8 +224,8 @@ std::optional<std::string> ReadXmlArguments(std::string_view text, const Paramet
     std::string_view value = text.substr(key_end + 1, end - key_end - 1);
     if (value.starts_with('\n')) value.remove_prefix(1);
     if (value.ends_with('\n')) value.remove_suffix(1);
-    members += Cat(members.empty() ? "" : ", ", JsonString(key), ": ",
-                   TypedValue(value, TypeOf(types, key)));
+    members +=
+        Cat(members.empty() ? "" : ", ", JsonString(key), ": ", TypedValue(value, types.Of(key)));
     text = rest;
   }
   return Cat("{", members, "}");
@@ -208,7 +244,7 @@ std::optional<std::string> ReadBareArguments(std::string_view marked, std::strin
       depth += (text == "{" || text == "[") - (text == "}" || text == "]");
       json += text == "," || text == ":" ? text + " " : text;
     } else if (Trimmed(marked).starts_with(':')) {
-      if (depth == 1) type = TypeOf(types, text);
+      if (depth == 1) type = types.Of(text);
       json += JsonString(text);
     } else if (depth == 1 && !type.names.empty() && std::ranges::count(type.names, "string") == 0) {
       json += piece->is_quoted ? TypedValue(text, type) : std::string(WithJsonConstants(text));

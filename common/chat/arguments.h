@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,9 +18,18 @@ namespace kvrelay::chat {
 struct ParameterType {
   std::vector<std::string> names;  // JSON Schema's. Empty if the schema does not tell.
   bool is_enum = false;
+  std::set<std::string, std::less<>> strings;  // Those that `enum` or `const` lists.
 };
 
-using ParameterTypes = std::map<std::string, ParameterType, std::less<>>;
+struct ParameterTypes {
+  std::map<std::string, ParameterType, std::less<>> named;
+  ParameterType others;
+
+  const ParameterType& Of(std::string_view name) const {
+    const auto found = named.find(name);
+    return found == named.end() ? others : found->second;
+  }
+};
 
 ParameterTypes ParameterTypesOf(const Tool& tool);
 

@@ -106,11 +106,18 @@ absl::StatusOr<SourcedText> ChatFormat::Render(std::span<const ChatMessage> mess
   const bool has_history = std::ranges::any_of(messages, [](const ChatMessage& message) {
     return !message.tool_calls.empty() || message.role == "tool";
   });
+  if (options.continue_final_message && !messages.empty() && !messages.back().tool_calls.empty()) {
+    return InvalidArgument("continue_final_message cannot continue a message that has tool calls");
+  }
   if (options.tools.empty() && !has_history) return parts_->chat_template.Render(messages, options);
 
   const chat::Detected& detected = parts_->detected;
-  const bool has_tools = !options.tools.empty() ||
-                         ParseJson(options.variables_json).value_or(Json()).contains("tools");
+  const bool has_variable = ParseJson(options.variables_json).value_or(Json()).contains("tools");
+  if (has_variable && !options.tools.empty()) {
+    return InvalidArgument(
+        "tools are given both in the request and as a template variable; leave the variable out");
+  }
+  const bool has_tools = has_variable || !options.tools.empty();
   chat::TemplateAbilities abilities = has_tools ? detected.with_tools : detected.without_tools;
   // The template's own way of writing calls would contradict the generic one.
   if (name() == chat::GenericCallFormat().name && MayCall(options)) {
@@ -142,7 +149,13 @@ absl::StatusOr<ReplyPlan> ChatFormat::PlanReply(const ChatOptions& options,
   syntax->reasoning = syntax->markers.Add(parts_->tokenizer, detected.reasoning);
   if (may_call) {
     syntax->calls = syntax->markers.Add(parts_->tokenizer, detected.calls);
-    for (const Tool& tool : options.tools) syntax->tools[tool.name] = chat::ParameterTypesOf(tool);
+    const chat::CallStep::Kind body = chat::BodyOf(detected.calls).kind;
+    const bool needs_types =
+        body == chat::CallStep::Kind::kXmlArguments || body == chat::CallStep::Kind::kBareArguments;
+    for (const Tool& tool : options.tools) {
+      syntax->tools[tool.name] =
+          needs_types ? chat::ParameterTypesOf(tool) : chat::ParameterTypes();
+    }
   }
   syntax->is_continued = options.continue_final_message;
   syntax->start = FindAnswerStart(parts_->tokenizer, *syntax, prompt);

@@ -61,6 +61,13 @@ absl::StatusOr<Rule> ContentRule(const Constraint& content) {
   return tag.at("format").dump();
 }
 
+int DepthOf(const OrderedJson& json) {
+  if (!json.is_structured()) return 0;
+  int depth = 0;
+  for (const OrderedJson& child : json) depth = std::max(depth, DepthOf(child));
+  return depth + 1;
+}
+
 // Writes the rules for the calls of one request.
 class CallRules {
  public:
@@ -141,9 +148,16 @@ class CallRules {
     KVRELAY_ASSIGN_OR_RETURN(
         OrderedJson schema,
         ParseOrderedJson(tool.parameters_json.empty() ? kNoParameters : tool.parameters_json));
-    if (!schema.contains("type") && !schema.contains("$ref")) schema["type"] = "object";
-    if (schema.contains("type") && schema.at("type") != "object") {
+    // Arguments are always an object, whatever else the schema would allow.
+    schema.erase("nullable");
+    if (!schema.contains("type")) schema["type"] = "object";
+    if (schema.at("type") != "object") {
       return InvalidArgument("its parameters must have the type object");
+    }
+    // The tag around the schema counts towards the parser's limit on nesting too.
+    constexpr int kMaxDepth = 40;
+    if (DepthOf(schema) > kMaxDepth) {
+      return InvalidArgument("its parameters nest more than ", kMaxDepth, " levels deep");
     }
     // Only the grammar compiler can tell whether a schema can be enforced.
     return MakeRule(

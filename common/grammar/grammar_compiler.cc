@@ -10,6 +10,7 @@
 #include <mutex>
 #include <thread>
 
+#include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/utf8.h"
 #include "common/grammar/child.h"
@@ -67,12 +68,12 @@ class GrammarCompiler::Impl {
     changed_.notify_all();
     for (std::thread& thread : threads_) thread.join();
     for (const Entries::iterator entry : queue_) {
-      for (Done& done : entry->second.waiters)
-        done(absl::UnavailableError("the worker is stopping"));
+      for (Waiter& waiter : entry->second.waiters)
+        waiter.done(absl::UnavailableError("the worker is stopping"));
     }
   }
 
-  void Compile(const Constraint& constraint, Tenant tenant, Done done) {
+  void Compile(const Constraint& constraint, Tenant tenant, Done done, std::stop_token cancel) {
     const absl::Status status = CheckConstraintText(constraint, limits_.max_constraint_bytes);
     if (!status.ok()) return done(Annotate(status, NameOfKind(constraint.kind)));
     Key key(tenant, PackStrings({Cat(static_cast<int>(constraint.kind)), constraint.text}) +
@@ -101,7 +102,7 @@ class GrammarCompiler::Impl {
       if (std::ssize(threads_) < limits_.max_running) threads_.emplace_back([this] { Work(); });
       changed_.notify_all();
     }
-    entry->second.waiters.push_back(std::move(done));
+    entry->second.waiters.push_back({std::move(done), std::move(cancel)});
     ++loads_[tenant].num_waiting;
     ++stats_.num_waiting;
   }
@@ -116,9 +117,14 @@ class GrammarCompiler::Impl {
   // cannot learn from a quick answer what another has sent.
   using Key = std::pair<Tenant, std::string>;
 
+  struct Waiter {
+    Done done;
+    std::stop_token cancel;
+  };
+
   struct Entry {
     Constraint::Kind kind;
-    std::vector<Done> waiters;
+    std::vector<Waiter> waiters;
     // The rest is set once it is compiled.
     std::shared_ptr<const Grammar> grammar;
     int64_t size_bytes = 0;
@@ -160,18 +166,22 @@ class GrammarCompiler::Impl {
       TenantLoad& load = loads_[entry->first.first];
       ++load.num_running;
       load.last_start = ++num_starts_;
-      lock.unlock();
 
       int64_t size_bytes = std::ssize(entry->first.second);
-      Result result = Build(entry->first.second, entry->second.kind, size_bytes);
-      if (!result.ok()) result = Annotate(result.status(), NameOfKind(entry->second.kind));
+      Result result = CallerCancelled();
+      const auto still_waits = [](const Waiter& each) { return !each.cancel.stop_requested(); };
+      if (std::ranges::any_of(entry->second.waiters, still_waits)) {
+        lock.unlock();
+        result = Build(entry->first.second, entry->second.kind, size_bytes);
+        if (!result.ok()) result = Annotate(result.status(), NameOfKind(entry->second.kind));
+        lock.lock();
+        ++(result.ok() ? stats_.num_compiled : stats_.num_failed);
+      }
 
-      lock.lock();
-      std::vector<Done> waiters = std::exchange(entry->second.waiters, {});
+      std::vector<Waiter> waiters = std::exchange(entry->second.waiters, {});
       --load.num_running;
       load.num_waiting -= std::ssize(waiters);
       stats_.num_waiting -= std::ssize(waiters);
-      ++(result.ok() ? stats_.num_compiled : stats_.num_failed);
       if (result.ok()) {
         Cache(entry, *result, size_bytes);
       } else {
@@ -179,7 +189,7 @@ class GrammarCompiler::Impl {
       }
       lock.unlock();
       changed_.notify_all();
-      for (Done& done : waiters) done(result);
+      for (Waiter& waiter : waiters) waiter.done(result);
     }
   }
 
@@ -238,8 +248,9 @@ GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab_size,
 
 GrammarCompiler::~GrammarCompiler() = default;
 
-void GrammarCompiler::Compile(const Constraint& constraint, Tenant tenant, Done done) {
-  impl_->Compile(constraint, tenant, std::move(done));
+void GrammarCompiler::Compile(const Constraint& constraint, Tenant tenant, Done done,
+                              std::stop_token cancel) {
+  impl_->Compile(constraint, tenant, std::move(done), std::move(cancel));
 }
 
 GrammarCompiler::Stats GrammarCompiler::stats() const { return impl_->stats(); }

@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <memory>
+#include <stop_token>
 #include <vector>
 
 #include "common/base/constraint.h"
@@ -36,8 +37,9 @@ class GrammarCompiler {
   ~GrammarCompiler();
 
   // Does not block. Calls `done` exactly once: at once if the grammar is cached or is refused
-  // quickly, and otherwise on a thread of the compiler's.
-  void Compile(const Constraint& constraint, Tenant tenant, Done done);
+  // quickly, and otherwise on a thread of the compiler's. A constraint is not compiled if all who
+  // wait for it have cancelled by its turn.
+  void Compile(const Constraint& constraint, Tenant tenant, Done done, std::stop_token cancel = {});
 
   Stats stats() const;
 

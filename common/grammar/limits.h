@@ -6,7 +6,7 @@ namespace kvrelay {
 
 // docs/structured-output.md states these.
 struct GrammarLimits {
-  int64_t max_constraint_bytes = 256 << 10;
+  int64_t max_constraint_bytes = 1 << 20;
 
   // For compiling one constraint.
   int max_cpu_seconds = 10;

@@ -1,7 +1,5 @@
 #include "decode_service/http/call_plan.h"
 
-#include <absl/strings/ascii.h>
-
 #include <algorithm>
 #include <ctime>
 #include <utility>
@@ -50,9 +48,8 @@ absl::Status CallPlan::Settle(GenerateParams& params) {
   params.seed = origin_.seed;
   if (received_.ids.empty() && !params.request_id.empty()) origin_.request_id = params.request_id;
   // This is checked early, because even a refusal has the id in a header.
-  if (!std::ranges::all_of(origin_.request_id, absl::ascii_isprint)) {
-    return InvalidArgument("request_id must be printable ASCII characters");
-  }
+  KVRELAY_RETURN_IF_ERROR(ValidateRequestId(origin_.request_id));
+  params.reports_resumed = true;
   params.request_id = origin_.request_id;
   params.arrival = request_.arrival;
   num_choices_ = params.num_choices;

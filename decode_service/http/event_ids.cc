@@ -9,6 +9,9 @@
 namespace kvrelay::http {
 namespace {
 
+// A mark becomes a whole step, which is held until the stream has been replayed.
+constexpr size_t kMaxMarks = 1 << 18;
+
 // These remove what they read from the front of `text`, and return whether it was there.
 bool TakeChar(std::string_view& text, char letter) {
   if (!text.starts_with(letter)) return false;
@@ -39,7 +42,7 @@ bool ParseOrigin(std::string_view text, ReplyOrigin& origin) {
 bool ParseId(std::string_view id, size_t expected_number, ReceivedEvents& received) {
   size_t number = 0;
   if (!TakeNumber(id, number) || number != expected_number) return false;
-  while (TakeChar(id, ',')) {
+  while (received.marks.size() <= kMaxMarks && TakeChar(id, ',')) {
     StreamMark& mark = received.marks.emplace_back();
     if (!TakeNumber(id, mark.choice)) return false;
     if (!TakeChar(id, '.')) continue;
@@ -66,7 +69,11 @@ std::string FormatEventId(size_t number, std::span<const StreamMark> marks,
 absl::StatusOr<ReceivedEvents> ParseEventIds(std::vector<std::string> ids) {
   ReceivedEvents received{.ids = std::move(ids)};
   for (size_t i = 0; i < received.ids.size(); ++i) {
-    if (ParseId(received.ids[i], i, received)) continue;
+    const bool is_valid = ParseId(received.ids[i], i, received);
+    if (received.marks.size() > kMaxMarks) {
+      return InvalidArgument("resume holds more than ", kMaxMarks, " tokens; resume over gRPC");
+    }
+    if (is_valid) continue;
     return InvalidArgument("resume[", i, "] is not the id of a stream's event number ", i,
                            "; list the id of every event that arrived, unchanged and in order");
   }

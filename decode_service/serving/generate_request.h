@@ -56,6 +56,7 @@ struct GenerateParams {
   bool skip_special_tokens = true;
   std::optional<Window> window;
   std::vector<ResumedChoice> resumed;
+  bool reports_resumed = false;  // Whether GenerationUpdate::resumed_steps is wanted.
 };
 
 // The session that a request continues.

@@ -65,7 +65,8 @@ Generation MakeGeneration(const GenerateParams& params, const Caller& caller,
       .stop_strings =
           params.stop_strings.value_or(params.ignore_eos ? StopStrings() : defaults.stop_strings),
       .ignore_eos = params.ignore_eos,
-      .skip_special_tokens = params.skip_special_tokens};
+      .skip_special_tokens = params.skip_special_tokens,
+      .reports_resumed = params.reports_resumed};
   generation.seed = generation.task().sampling.seed;
   return generation;
 }

@@ -20,6 +20,7 @@ struct Generation {
   StopStrings stop_strings;
   bool ignore_eos = false;
   bool skip_special_tokens = true;
+  bool reports_resumed = false;
   uint64_t seed = 0;  // Replies report it even if the task samples nothing.
   // The Generator compiles this into the task's grammar.
   std::optional<Constraint> constraint;

@@ -42,7 +42,7 @@ Generator::Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* sourc
       source_(source),
       defaults_(std::move(defaults)),
       eos_tokens_(EosTokensOf(engine, tokenizer)),
-      grammars_(tokenizer, engine.limits().vocab_size, eos_tokens_),
+      grammars_(std::in_place, tokenizer, engine.limits().vocab_size, eos_tokens_),
       output_thread_([this](const std::stop_token& stop) { RunOutputThread(stop); }) {
   std::erase_if(defaults_.sampling.logit_bias, [this](const auto& bias) {
     return bias.first < 0 || bias.first >= engine_.limits().vocab_size;
@@ -50,6 +50,7 @@ Generator::Generator(Engine& engine, const Tokenizer& tokenizer, KvSource* sourc
 }
 
 Generator::~Generator() {
+  grammars_.reset();  // Fails the generations that still wait for their grammars.
   output_thread_.request_stop();
   output_tasks_.Post([] {});  // Wakes the thread.
 }
@@ -125,12 +126,11 @@ absl::Status Generator::Launch(Generation generation, GenerationSink sink, std::
   const Constraint constraint = *std::exchange(generation.constraint, std::nullopt);
   const Tenant tenant = generation.request.tenant;
   ++num_open_;
-  grammars_.Compile(constraint, tenant,
-                    [this, generation = std::move(generation), sink = std::move(sink),
-                     cancel = std::move(cancel)](GrammarCompiler::Result grammar) mutable {
-                      StartWithGrammar(std::move(grammar), std::move(generation), std::move(sink),
-                                       std::move(cancel));
-                    });
+  auto start = [this, generation = std::move(generation), sink = std::move(sink),
+                cancel](GrammarCompiler::Result grammar) mutable {
+    StartWithGrammar(std::move(grammar), std::move(generation), std::move(sink), std::move(cancel));
+  };
+  grammars_->Compile(constraint, tenant, std::move(start), std::move(cancel));
   return absl::OkStatus();
 }
 

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <atomic>
+#include <optional>
 #include <span>
 #include <stop_token>
 #include <thread>
@@ -49,6 +50,7 @@ class Generator {
   // The end-of-sequence tokens of the model and of the tokenizer.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
   const GenerationDefaults& defaults() const { return defaults_; }
+  GrammarCompiler::Stats grammar_stats() const { return grammars_->stats(); }
 
  private:
   // Adds to a valid generation what the engine does not work out itself.
@@ -64,8 +66,8 @@ class Generator {
   const std::vector<Token> eos_tokens_;
   TaskQueue output_tasks_;
   std::atomic<int> num_open_ = 0;  // Generations whose outcome has not been passed on yet.
-  GrammarCompiler grammars_;
-  std::jthread output_thread_;  // Last, since it uses all of the above.
+  std::optional<GrammarCompiler> grammars_;  // Absent only during destruction.
+  std::jthread output_thread_;               // Last, since it uses all of the above.
 };
 
 // Whether a generation has ended with `outcome` because its constraint cannot be compiled.

@@ -52,6 +52,7 @@ absl::Status Inference::TakeTurn(const Caller& caller, const GenerateRequest& re
                                  const std::stop_token& cancel) const {
   const std::vector<ResumedChoice>& resumed = request.params.resumed;
   Generation generation = MakeGeneration(request.params, caller, generator_.defaults());
+  generation.reports_resumed = true;
   absl::StatusOr<Turn> turn = Turn::Begin(sessions_, encoder_, caller, request, generation, cancel);
   if (!turn.ok()) {
     // A caller that has the whole output of a turn that took effect has missed only its status.

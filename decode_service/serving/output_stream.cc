@@ -15,6 +15,7 @@ OutputStream::OutputStream(Engine& engine, const Tokenizer& tokenizer, const Gen
       request_id_(generation.request.id),
       seed_(generation.seed),
       keeps_kv_(generation.request.keep == Keep::kSnapshot),
+      reports_resumed_(generation.reports_resumed),
       syntax_(generation.syntax),
       sink_(std::move(sink)) {
   const GenerateTask* const task = generation.request.generate();
@@ -49,7 +50,8 @@ absl::Status OutputStream::Resume(std::span<const ResumedChoice> resumed) {
     const auto& [tokens, has_finished] = resumed[choice];
     const ChoiceWriter& writer = choices_[choice].writer;
     for (const Token token : tokens) {
-      resumed_steps_.push_back(StepOf(choice, token));
+      ChoiceStep step = StepOf(choice, token);
+      if (reports_resumed_) resumed_steps_.push_back(std::move(step));
       if (!choices_[choice].has_ended) continue;
       if (has_finished && writer.num_tokens() == std::ssize(tokens)) break;
       return InvalidArgument("resume goes on past token ", writer.num_tokens(), " of choice ",

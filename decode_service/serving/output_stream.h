@@ -48,6 +48,7 @@ class OutputStream {
   const std::string request_id_;
   const uint64_t seed_;
   const bool keeps_kv_;
+  const bool reports_resumed_;
   const std::shared_ptr<const ReplySyntax> syntax_;
   GenerationSink sink_;
   StopRules stop_;

@@ -93,6 +93,7 @@ void RunCall(const StoredResponses& store, CallPlan plan, const GenerateRequest&
 absl::Status Create(const ApiContext& context, const ApiRequest& request, Fields& body) {
   const StoredResponses& store = context.serving.responses();
   CallPlan plan(request, body);
+  plan.set_grammar_field("text");
   ResponseRequest asked = ReadRequest(body);
   KVRELAY_RETURN_IF_ERROR(body.Finish());
   asked.stores &= store.is_enabled();

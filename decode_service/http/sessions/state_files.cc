@@ -21,7 +21,8 @@
 namespace kvrelay::http::sessions {
 namespace {
 
-// The limit for all waiting files together. The temporary folder may well be memory.
+// The limit for one tenant's waiting files. All tenants together may have twice as much. The
+// temporary folder may well be memory.
 constexpr int64_t kMaxStagedBytes = int64_t{1} << 30;
 // A download holds some of that room, so its reader must keep up this rate, as over gRPC.
 constexpr double kMinDownloadBytesPerSecond = 64 << 10;
@@ -29,13 +30,13 @@ constexpr double kMinDownloadBytesPerSecond = 64 << 10;
 // Room for one file, in a folder that only this user can read. Both go with the object.
 class StagedFile {
  public:
-  explicit StagedFile(std::shared_ptr<std::atomic<int64_t>> total_bytes)
-      : total_bytes_(std::move(total_bytes)) {}
+  StagedFile(std::shared_ptr<StagedBytes> staged, Tenant tenant)
+      : staged_(std::move(staged)), tenant_(tenant) {}
   StagedFile(const StagedFile&) = delete;
   StagedFile& operator=(const StagedFile&) = delete;
   ~StagedFile() {
     Unlink();
-    *total_bytes_ -= size_bytes_;
+    Count(-size_bytes_);
   }
 
   absl::Status Reserve(int64_t size_bytes) {
@@ -45,7 +46,7 @@ class StagedFile {
                              "; use `kvrelay session export` or gRPC");
     }
     size_bytes_ = size_bytes;
-    if ((*total_bytes_ += size_bytes) > kMaxStagedBytes) {
+    if (!Count(size_bytes)) {
       return Overloaded("other exports and imports over HTTP have taken the room for this one");
     }
     std::error_code error;
@@ -65,7 +66,16 @@ class StagedFile {
   }
 
  private:
-  const std::shared_ptr<std::atomic<int64_t>> total_bytes_;
+  // Returns whether the limits still hold.
+  bool Count(int64_t size_bytes) {
+    const std::lock_guard lock(staged_->mutex);
+    const int64_t own = staged_->by_tenant[tenant_] += size_bytes;
+    staged_->total += size_bytes;
+    return own <= kMaxStagedBytes && staged_->total <= 2 * kMaxStagedBytes;
+  }
+
+  const std::shared_ptr<StagedBytes> staged_;
+  const Tenant tenant_;
   int64_t size_bytes_ = 0;
   std::filesystem::path folder_;
 };
@@ -73,8 +83,8 @@ class StagedFile {
 // Sends a file as fast as the client reads it. After the first slice, it runs on the server's
 // thread.
 struct Download : std::enable_shared_from_this<Download> {
-  Download(ApiRequest request, std::shared_ptr<std::atomic<int64_t>> total_bytes)
-      : request(std::move(request)), staged(std::move(total_bytes)) {}
+  Download(ApiRequest asked, std::shared_ptr<StagedBytes> staged_bytes)
+      : request(std::move(asked)), staged(std::move(staged_bytes), request.caller.tenant) {}
 
   void SendMore() {
     constexpr size_t kSliceBytes = 256 << 10;
@@ -157,7 +167,7 @@ absl::Status StateFiles::Import(const ApiRequest& request, Fields& body) const {
   v1::ImportOpen open;
   KVRELAY_RETURN_IF_ERROR(ReadMessage(request, body, open));
   const std::string& bytes = request.exchange->request().body;
-  StagedFile staged(staged_bytes_);
+  StagedFile staged(staged_bytes_, request.caller.tenant);
   KVRELAY_RETURN_IF_ERROR(staged.Reserve(std::ssize(bytes)));
   if (std::ofstream out(staged.path(), std::ios::binary); !(out << bytes).flush()) {
     return WriteFailure(staged.path(), errno);

@@ -1,13 +1,21 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 
 #include "decode_service/grpc/session_calls.h"
 #include "decode_service/http/protocol.h"
 
 namespace kvrelay::http::sessions {
+
+// The size of the files that are waiting.
+struct StagedBytes {
+  std::mutex mutex;
+  std::map<Tenant, int64_t> by_tenant;
+  int64_t total = 0;
+};
 
 // Exports and imports sessions as state files. A file's header has the checksums of all that
 // follows, so each file waits whole in the temporary folder. Thread-safe; calls block.
@@ -24,9 +32,8 @@ class StateFiles {
  private:
   const ApiContext& context_;
   const SessionCalls calls_;
-  // The size of the files that are waiting. It is shared, since a download may outlive this.
-  const std::shared_ptr<std::atomic<int64_t>> staged_bytes_ =
-      std::make_shared<std::atomic<int64_t>>(0);
+  // It is shared, since a download may outlive this.
+  const std::shared_ptr<StagedBytes> staged_bytes_ = std::make_shared<StagedBytes>();
 };
 
 }  // namespace kvrelay::http::sessions

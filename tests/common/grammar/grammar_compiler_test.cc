@@ -24,6 +24,17 @@ TEST_F(GrammarCompilerTest, CompilesOnceForEachTenant) {
   EXPECT_EQ(compiler->stats().num_compiled, 2);
 }
 
+TEST_F(GrammarCompilerTest, DoesNotCompileForCallersThatHaveLeft) {
+  std::stop_source source;
+  source.request_stop();
+  std::promise<absl::Status> outcome;
+  compiler->Compile(
+      {kRegex, "a+"}, kNoTenant, [&](const Result& result) { outcome.set_value(result.status()); },
+      source.get_token());
+  EXPECT_TRUE(absl::IsCancelled(outcome.get_future().get()));
+  EXPECT_EQ(compiler->stats().num_compiled, 0);
+}
+
 TEST_F(GrammarCompilerTest, TheCacheDropsTheLeastRecentlyUsed) {
   ASSERT_OK(Compile({kRegex, "a"}));
   SetLimits({.max_cache_bytes = compiler->stats().cache_bytes * 5 / 2});
@@ -37,7 +48,7 @@ TEST_F(GrammarCompilerTest, RefusalsStateTheLimit) {
   const auto refused = [](const char* text) {
     return StatusIs(absl::StatusCode::kInvalidArgument, text);
   };
-  EXPECT_THAT(Compile({kRegex, std::string(300'000, 'a')}), refused("limit is 262144"));
+  EXPECT_THAT(Compile({kRegex, std::string(1'100'000, 'a')}), refused("limit is 1048576"));
   EXPECT_THAT(Compile({kRegex, "a{1000000}"}), refused("4096 states"));
   EXPECT_THAT(Compile({kRegex, "[ab]*a[ab]{30}"}), refused("4096 states"));
   EXPECT_THAT(Compile({kRegex, std::string(9999, '(')}), refused("64 levels"));

@@ -112,3 +112,10 @@ def test_ids_that_are_not_of_this_stream_are_refused(other):
         status, text = http(other.url + TEXT, {**body, **change})
         assert status == 400, change
         assert re.search("resum|request_id", json.loads(text)["error"]["message"]), change
+
+
+def test_a_resume_of_too_many_tokens_is_refused_with_the_limit(served):
+    ids = ["0" + ",0" * 300_000 + ";1;1;0;x"]
+    body = {"prompt": "a", "stream": True, "resumable": True, "resume": ids}
+    status, text = http(served.url + "/v1/completions", body)[:2]
+    assert status == 400 and "more than 262144 tokens" in text

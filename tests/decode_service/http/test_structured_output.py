@@ -196,7 +196,7 @@ def test_forced_text_is_accepted_as_drafts(served):
         ({"structured_outputs": {"json": UNIQUE}}, "uniqueItems"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "$ref"),
         ({"guided_json": {"allOf": [{"$ref": "#"}]}}, "cycle"),
-        ({"guided_json": {"const": "a" * 300_000}}, "limit"),
+        ({"guided_json": {"const": "a" * 1_100_000}}, "limit"),
         ({"regex": r"(a)\1"}, "regular expression"),
         ({"regex": "(" * 5000}, "regular expression"),
         ({"ebnf": "root ::= missing"}, "missing"),

@@ -388,3 +388,45 @@ def test_the_older_structural_tag_holds_with_and_without_reasoning(served, think
 def test_earlier_reasoning_reaches_the_template(thinker, name):
     messages = [{"role": "assistant", "content": "b", name: "a"}]
     assert "<think>a</think>b" in prompt_of(thinker, messages=messages)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": {"type": "boolean"}}}}},
+        {"type": "object", "nullable": True, "properties": {}, "additionalProperties": False},
+    ],
+)
+def test_enforced_arguments_are_an_object_even_if_the_schema_allows_more(served, parameters):
+    tools = [tool("f", parameters=parameters, strict=True)]
+    for choice in chat(served, tools=tools, tool_choice=tool("f"), n=8)["choices"]:
+        assert choice["message"]["tool_calls"][0]["function"]["arguments"].startswith("{")
+
+
+def test_a_tool_that_is_not_strict_may_nest_too_deeply_for_a_grammar(served):
+    deep = {"type": "boolean"}
+    for _ in range(28):
+        deep = {"type": "object", "properties": {"a": deep}}
+    reply = chat(served, tools=[tool("f", parameters=deep)], tool_choice=tool("f"), max_tokens=1)
+    assert reply["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": TOOLS, "chat_template_kwargs": {"tools": None}}, "as a template variable"),
+        (
+            {
+                "messages": [
+                    *user("Hi"),
+                    {"role": "assistant", "content": "a", "tool_calls": [{"id": "1", **tool("f")}]},
+                ],
+                "continue_final_message": True,
+            },
+            "a message that has tool calls",
+        ),
+    ],
+)
+def test_a_request_that_would_lose_tools_or_calls_is_refused(served, fields, cause):
+    status, body = http(served.url + CHAT, {"messages": user("Hi")} | fields)[:2]
+    assert status == 400 and cause in body
