@@ -40,9 +40,10 @@ HttpFailure ApiFailureOf(const absl::Status& status, std::string_view param = ""
 
 // Where a route's handler runs.
 enum class RouteThread {
-  kServer,   // It neither blocks nor computes.
-  kText,     // It computes, and waits for nothing.
-  kSession,  // It may wait for the engine, the disk or a peer. Its caller has the Idempotency-Key.
+  kServer,    // It neither blocks nor computes.
+  kText,      // It computes, and waits for nothing.
+  kSession,   // It may wait for the engine, the disk or a peer. Its caller has the Idempotency-Key.
+  kResponse,  // It may wait too, but takes no thread from calls on sessions.
 };
 
 struct Route {

@@ -94,6 +94,7 @@ absl::Status Router::Dispatch(const Route& route, ApiRequest request) {
     return absl::OkStatus();
   }
   WorkQueue* threads = &context_.serving.text_threads();
+  if (route.thread == RouteThread::kResponse) threads = &context_.serving.response_threads();
   if (route.thread == RouteThread::kSession) {
     threads = &context_.serving.session_threads();
     KVRELAY_RETURN_IF_ERROR(

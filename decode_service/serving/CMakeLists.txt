@@ -1,1 +1,2 @@
 kvrelay_library(serving DEPS kvrelay_chat kvrelay_engine kvrelay_grammar kvrelay_sessions)
+target_link_libraries(kvrelay_serving PRIVATE OpenSSL::Crypto)

@@ -33,6 +33,7 @@ class Serving {
         responses_(*encoder_, generator, sessions),
         text_threads_(kNumTextThreads, max_requests),
         session_threads_(max_requests + kNumSpareThreads, /*max_waiting=*/0),
+        response_threads_(max_requests + kNumSpareThreads, /*max_waiting=*/0),
         interaction_threads_(max_requests + kNumSpareThreads, /*max_waiting=*/0) {}
 
   const Inference& inference() const { return inference_; }
@@ -46,13 +47,15 @@ class Serving {
   WorkQueue& text_threads() { return text_threads_; }
   // A thread for each call that waits for the engine, the disk or a peer.
   WorkQueue& session_threads() { return session_threads_; }
+  // A thread for each response that is being made. Those must not crowd out calls on sessions.
+  WorkQueue& response_threads() { return response_threads_; }
   // A thread for each interaction. They have their own pool, since they may idle for long.
   WorkQueue& interaction_threads() { return interaction_threads_; }
 
   // The calls for which a pool had no room.
   int64_t num_refused() const {
     return text_threads_.num_refused() + session_threads_.num_refused() +
-           interaction_threads_.num_refused();
+           response_threads_.num_refused() + interaction_threads_.num_refused();
   }
 
  private:
@@ -68,6 +71,7 @@ class Serving {
   // The pools come last, since their tasks use all of the above.
   WorkQueue text_threads_;
   WorkQueue session_threads_;
+  WorkQueue response_threads_;
   WorkQueue interaction_threads_;
 };
 

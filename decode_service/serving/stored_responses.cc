@@ -1,7 +1,7 @@
 #include "decode_service/serving/stored_responses.h"
 
-#include <absl/strings/str_cat.h>
-#include <xxhash.h>
+#include <absl/strings/escaping.h>
+#include <openssl/sha.h>
 
 #include <algorithm>
 #include <memory>
@@ -23,12 +23,11 @@ constexpr char kDoNotStore[] = R"(send "store": false)";
 }  // namespace
 
 std::string ResponseIdOf(std::string_view origin) {
-  std::string id;
-  while (id.size() < kResponseIdLength) {
-    const uint64_t hash = XXH3_64bits_withSeed(origin.data(), origin.size(), id.size());
-    absl::StrAppend(&id, absl::Hex(hash, absl::kZeroPad16));
-  }
-  return id;
+  // Callers choose much of the origin, so they must not be able to aim at a given id.
+  char digest[SHA256_DIGEST_LENGTH];
+  SHA256(reinterpret_cast<const unsigned char*>(origin.data()), origin.size(),
+         reinterpret_cast<unsigned char*>(digest));
+  return absl::BytesToHexString({digest, kResponseIdLength / 2});
 }
 
 absl::Status StoredResponses::CheckSize(int64_t size_bytes) const {

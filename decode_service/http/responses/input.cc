@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "decode_service/sessions/session.h"
 
 namespace kvrelay::http::responses {
 namespace {
@@ -36,7 +37,10 @@ class ItemReader {
 
  private:
   void ReadItem(Fields& item) {
-    item.Ignore({"id", "status", "phase"});
+    item.Ignore({"status", "phase"});
+    // The id of one of our items ends with the response's id and the item's index in it.
+    const std::string id = item.Text("id").value_or("");
+    starts_answer_ |= id.size() > kResponseIdLength && id.ends_with("_0");
     const std::string type = item.Text("type").value_or("message");
     if (type == "message") {
       ReadMessage(item);
@@ -89,7 +93,7 @@ class ItemReader {
     }
     if (text.empty()) return;
     std::optional<std::string>& reasoning = Answer().reasoning;
-    reasoning = reasoning ? Cat(*reasoning, kParagraphBreak, text) : text;
+    (reasoning ? reasoning->append(kParagraphBreak) : reasoning.emplace()) += text;
   }
 
   void ReadCall(Fields& item) {
@@ -152,7 +156,8 @@ class ItemReader {
   }
 
   ChatMessage& Answer() {
-    if (messages_.empty() || messages_.back().role != "assistant")
+    if (std::exchange(starts_answer_, false) || messages_.empty() ||
+        messages_.back().role != "assistant")
       messages_.push_back({"assistant"});
     return messages_.back();
   }
@@ -161,6 +166,7 @@ class ItemReader {
   std::map<std::string, std::string> tool_of_call_;
   std::string prefix_;  // Names the item that is being read.
   bool follows_message_ = false;
+  bool starts_answer_ = false;
 };
 
 }  // namespace

@@ -44,10 +44,12 @@ std::string JoinLists(std::string_view first, std::string_view second) {
 
 absl::StatusOr<Chat> ChatOf(const ApiContext& context, const ResponseRequest& asked,
                             std::string_view earlier_items, Fields& body) {
-  KVRELAY_ASSIGN_OR_RETURN(const OrderedJson earlier, ParseOrderedJson(earlier_items));
+  const absl::StatusOr<OrderedJson> earlier = ParseOrderedJson(earlier_items);
+  KVRELAY_RETURN_IF_ERROR(
+      Annotate(earlier.status(), "previous_response_id has too long a history to continue"));
   Chat chat{.options = asked.options};
   KVRELAY_ASSIGN_OR_RETURN(chat.messages,
-                           MessagesOf(asked.instructions, earlier, asked.items, body));
+                           MessagesOf(asked.instructions, *earlier, asked.items, body));
   if (asked.truncates) {
     DropOldestTurns(*context.serving.encoder(),
                     context.serving.generator().engine().limits().max_tokens(),
@@ -57,13 +59,14 @@ absl::StatusOr<Chat> ChatOf(const ApiContext& context, const ResponseRequest& as
 }
 
 std::shared_ptr<const ResponseHead> HeadOf(const ApiContext& context, ResponseRequest& asked,
-                                           const ReplyOrigin& origin) {
+                                           Tenant tenant, const ReplyOrigin& origin) {
   asked.echo["model"] = context.model.name;
   asked.echo["created_at"] = origin.created;
   asked.echo["store"] = asked.stores;
-  return std::make_shared<ResponseHead>(
-      ResponseHead{ResponseIdOf(Cat(origin.seed, " ", origin.created, " ", origin.request_id)),
-                   asked.echo.dump()});
+  // A caller who resumes names the origin, so without the tenant it could claim another's id.
+  return std::make_shared<ResponseHead>(ResponseHead{
+      ResponseIdOf(Cat(tenant, " ", origin.seed, " ", origin.created, " ", origin.request_id)),
+      asked.echo.dump()});
 }
 
 // Generates the answer and stores it, on this thread. `items` are all those before the answer.
@@ -117,7 +120,8 @@ absl::Status Create(const ApiContext& context, const ApiRequest& request, Fields
   // The response's id derives from the seed and the request id, so one of them must be random.
   if (generate.params.seed) generate.params.request_id = RandomId();
   KVRELAY_RETURN_IF_ERROR(plan.Prepare(generate));
-  const std::shared_ptr<const ResponseHead> head = HeadOf(context, asked, plan.origin());
+  const std::shared_ptr<const ResponseHead> head =
+      HeadOf(context, asked, request.caller.tenant, plan.origin());
   std::string items;
   if (asked.stores) {
     options.id = head->id;
@@ -156,7 +160,7 @@ absl::Status Delete(const ApiContext& context, const ApiRequest& request, Fields
 
 std::vector<Route> MakeRoutes(const ApiContext& context) {
   const auto shared = std::cref(context);
-  return {{"POST", "/v1/responses", RouteThread::kSession, std::bind_front(Create, shared)},
+  return {{"POST", "/v1/responses", RouteThread::kResponse, std::bind_front(Create, shared)},
           {"GET", "/v1/responses/{id}", RouteThread::kSession, std::bind_front(Retrieve, shared)},
           {"DELETE", "/v1/responses/{id}", RouteThread::kSession, std::bind_front(Delete, shared)}};
 }

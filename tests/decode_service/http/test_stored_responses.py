@@ -1,6 +1,7 @@
 """Stored responses: their KV, their bounds, and their life across restarts and peers."""
 
 import json
+import re
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -210,3 +211,26 @@ def test_a_stream_that_resumes_on_a_peer_leaves_one_copy(fleet):
     final = events_of(second, {**body, "resume": received})[-1][1]["response"]
     assert [worker.metric("stored_responses") for worker in (first, second)] == [0, 1]
     assert post_json(first.url + "/v1/responses", **SHORT, previous_response_id=final["id"])
+
+
+def test_an_answer_that_follows_an_answer_stays_a_message_of_its_own(served):
+    responses = responses_of(served)
+    first = responses.create(input="Hi", **SHORT)
+    second = responses.create(previous_response_id=first.id, **SHORT)
+    answers = [{"role": "assistant", "content": each.output_text} for each in (first, second)]
+    expected = post_json(served.url + "/tokenize", messages=[*user("Hi"), *answers, *user("And?")])
+    assert follow(responses, second).usage.input_tokens == expected["count"]
+
+
+def test_resuming_another_tenants_stream_does_not_claim_its_id(fleet, tmp_path):
+    (tmp_path / "keys").write_text(f"{ADA} ada\n{BOB} bob")
+    worker = fleet.decode("--api-keys-file", tmp_path / "keys")
+
+    def stream(key, **fields):
+        extra = {"resumable": True, **fields}
+        raw = responses_of(worker, key).with_raw_response
+        return raw.create(input="Hi", stream=True, extra_body=extra, **SHORT).http_response.read()
+
+    adas = stream(ADA)
+    bobs = stream(BOB, resume=[re.search(rb"id: (.*)", adas)[1].decode()])
+    assert re.search(rb"resp_\w+", adas)[0] != re.search(rb"resp_\w+", bobs)[0]
