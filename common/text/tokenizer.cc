@@ -52,7 +52,8 @@ bool Tokenizer::IsSpecial(Token token) const {
 
 std::string_view Tokenizer::AddedSpellingOf(Token token) const {
   const AddedToken* added = parts_->added_tokens.Find(token);
-  return added != nullptr ? std::string_view(added->spelling) : std::string_view();
+  if (added == nullptr) return {};
+  return added->spelling;
 }
 
 int Tokenizer::vocab_size() const { return parts_->vocab_size; }

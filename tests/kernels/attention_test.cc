@@ -211,7 +211,7 @@ TEST_P(AttentionTest, EarlierSlotsKeepTheirShareWhileScoresRiseOrFall) {
       float* const row = &sequence[token * shape.qkv_cols()];
       const float slopes[] = {-4, -1, 0.25F, 0.5F, 1, 2, 4, 8};
       for (int head = 0; head < shape.num_heads; ++head) row[head * shape.head_dim] = slopes[head];
-      row[shape.query_cols()] = static_cast<float>(token / 8);
+      row[shape.query_cols()] = std::floor(static_cast<float>(token) / 8);
     }
     Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
     cache.Step({{0, kMaxSlots - 1}});
