@@ -1,5 +1,5 @@
-// The quantised product for SSSE3 with the bits of the other targets, at about half its usual
-// speed.
+// The quantised product for SSSE3 with the bits of the other targets. It is slower than the
+// usual one, so only calibration uses it.
 #pragma once
 
 #include <bit>
