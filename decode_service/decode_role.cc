@@ -54,7 +54,6 @@ void AddGenerationMetrics(const EngineStats& stats, MetricsPage& page) {
   page.Counter("kv_bytes_received", "KV payload received.", totals.kv_bytes_received);
   page.Counter("kv_bytes_uploaded", "Sessions' KV sent to prefill workers.",
                totals.kv_bytes_uploaded);
-  page.Counter("handoffs", "Hand-offs begun.", totals.num_handoffs);
   page.Counter("fallbacks", "Failed hand-offs whose rest was computed here.",
                totals.fallbacks.total());
   page.Counter("fallback_causes", "The same, by cause.", "cause", ByCause(totals.fallbacks));

@@ -20,12 +20,15 @@ bool MayDisplace(const Sequence& sequence, const Sequence& later) {
 
 }  // namespace
 
-BatchPlanner::BatchPlanner(KvManager& kv, StepBudget budget, ReleaseMemoryFn release_memory)
+BatchPlanner::BatchPlanner(KvManager& kv, StepBudget budget, int num_layers,
+                           ReleaseMemoryFn release_memory)
     : kv_(kv),
       budget_(budget),
+      num_layers_(num_layers),
       release_memory_(std::move(release_memory)),
       order_(int64_t{kv.num_pages()} * kv.page_size(), budget.prefill_chunk),
-      prompt_budget_(budget.prefill_chunk) {}
+      prompt_budget_(budget.prefill_chunk),
+      pacer_(budget.token_gap) {}
 
 void BatchPlanner::Remove(Sequence& sequence) {
   order_.Remove(sequence);
@@ -68,7 +71,7 @@ void BatchPlanner::Plan(BatchPlan& plan) {
     tally.num_held_pages += std::ssize(sequence.table->pages());
     tally.num_growth_pages += std::min<int64_t>(num_spare_pages, 1);
     sequence.place.queue->step.num_fork_pages += std::max<int64_t>(num_spare_pages - 1, 0);
-    if (sequence.state == SequenceState::kImporting) continue;
+    if (sequence.awaits_import()) continue;
     if (sequence.is_paused || (!sequence.awaits_edit() && Grow(i))) {
       AddToBatch(sequence, tally, plan.work);
     } else {
@@ -76,7 +79,7 @@ void BatchPlanner::Plan(BatchPlan& plan) {
     }
   }
   if (tally.num_batch_slots < 0) TrimToBatch(plan.work);
-  prompt_budget_.Divide(order_.queues(), plan.work);
+  prompt_budget_.Divide(order_.queues(), MaxPromptTokens(plan.work), plan.work);
   for (const auto& [sequence, num_tokens, drafts] : plan.work) {
     TenantQueue& queue = *sequence->place.queue;
     queue.last_run = ++num_runs_;
@@ -85,6 +88,35 @@ void BatchPlanner::Plan(BatchPlan& plan) {
     }
   }
   order_.EndStep();
+}
+
+// A step holds fewer prompt tokens than its budget if streams must be protected, or if another
+// worker is waiting for the first prompt's residuals.
+int BatchPlanner::MaxPromptTokens(std::span<const Work> work) const {
+  int num_streams = 0;
+  const Sequence* first_prompt = nullptr;
+  double largest_share = 0;
+  for (const Work& each : work) {
+    num_streams += each.sequence->is_stream();
+    if (!each.sequence->is_prompt()) continue;
+    if (!first_prompt) first_prompt = each.sequence;
+    largest_share = std::max(largest_share, each.sequence->layers.ShareOf(num_layers_));
+  }
+  if (!first_prompt) return 0;
+  const std::optional<double> paced = pacer_.TokensFor(num_streams);
+  if (!paced) return first_prompt->max_step_tokens;
+  return static_cast<int>(std::min<double>(*paced / largest_share, first_prompt->max_step_tokens));
+}
+
+void BatchPlanner::Observe(const BatchPlan& plan, Duration elapsed) {
+  int num_streams = 0;
+  double num_prompt_tokens = 0;
+  for (const auto& [sequence, num_tokens, drafts] : plan.work) {
+    num_streams += sequence->is_stream();
+    if (!sequence->is_prompt()) continue;
+    num_prompt_tokens += num_tokens * sequence->layers.ShareOf(num_layers_);
+  }
+  pacer_.Observe(num_streams, num_prompt_tokens, elapsed);
 }
 
 // Plans all the tokens that the sequence could run. The prompt budget cuts prompts down afterwards.

@@ -11,6 +11,7 @@
 #include "common/engine/fair_order.h"
 #include "common/engine/limits.h"
 #include "common/engine/prompt_budget.h"
+#include "common/engine/prompt_pacer.h"
 #include "common/engine/sequence.h"
 #include "common/kv/kv_manager.h"
 
@@ -31,7 +32,7 @@ struct BatchPlan {
 // order are preempted, so the first one always advances. Not thread-safe.
 class BatchPlanner {
  public:
-  BatchPlanner(KvManager& kv, StepBudget budget, ReleaseMemoryFn release_memory);
+  BatchPlanner(KvManager& kv, StepBudget budget, int num_layers, ReleaseMemoryFn release_memory);
 
   // The sequence must fit the empty pool, and must stay at its address until it is removed.
   void Add(Sequence& sequence) { order_.Add(sequence); }
@@ -42,6 +43,8 @@ class BatchPlanner {
 
   // Replaces the contents of `plan`, and reserves pages for all of its work.
   void Plan(BatchPlan& plan);
+  // Takes the time of the pass that ran `plan`, before its sequences have advanced.
+  void Observe(const BatchPlan& plan, Duration elapsed);
 
   // Before a plan: takes pages from sessions and later sequences until `attempt()` succeeds.
   // Returns false if it still fails when none of those has any left.
@@ -53,6 +56,7 @@ class BatchPlanner {
   // These are in order, unless some have come or gone since the last plan.
   std::span<Sequence* const> sequences() const { return order_.sequences(); }
   int64_t num_preemptions() const { return num_preemptions_; }
+  const PromptPacer& pacer() const { return pacer_; }
 
  private:
   // The running totals while one step is planned.
@@ -79,15 +83,18 @@ class BatchPlanner {
   static void Block(const Sequence& sequence, bool holds_up_others, Tally& tally);
   void AddToBatch(Sequence& sequence, Tally& tally, std::vector<Work>& work) const;
   void TrimToBatch(std::vector<Work>& work);
+  int MaxPromptTokens(std::span<const Work> work) const;
   bool Grow(size_t index);
   bool AllocateOrPreempt(size_t index, absl::FunctionRef<Grant()> attempt);
   bool FreeSomePages(size_t index, bool is_newcomer);
 
   KvManager& kv_;
   const StepBudget budget_;
+  const int num_layers_;
   const ReleaseMemoryFn release_memory_;
   FairOrder order_;
   PromptBudget prompt_budget_;
+  PromptPacer pacer_;
   std::vector<DraftId> released_drafts_;
   std::vector<const PageTable*> victims_;
   int64_t num_preemptions_ = 0;

@@ -34,6 +34,14 @@ std::unique_ptr<Speculator> MakeSpeculator(const EngineOptions& options,
                                       options.ignores_draft_costs);
 }
 
+// The tokens that this worker is sure to compute for the sequence.
+int CountLocalTokens(const Sequence& sequence) {
+  const bool is_export = sequence.import_end != Sequence::kNoLimit;
+  if (is_export) return sequence.size() - std::max(sequence.num_computed, sequence.import_end);
+  if (sequence.import_min || sequence.awaits_import()) return 0;
+  return sequence.layers.has_first() ? sequence.num_missing() : sequence.num_runnable();
+}
+
 void LogOutcome(const Request& request, const RequestUpdate& update) {
   // The callers of transfers log those themselves.
   if (request.is<ExportTask>() || request.is<ReserveTask>()) return;
@@ -63,7 +71,8 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
               .max_context = options.ContextOf(model_info_),
               .page_size = store.geometry().page_size,
               .num_pages = store.num_pages(),
-              .original_context = model_info_.original_context()},
+              .original_context = model_info_.original_context(),
+              .num_layers = model_info_.num_layers},
       kv_(OptionsFor(store, ModelKey(model_info_.fingerprint, options.numerics_id),
                      options.pool_knobs),
           &tasks_),
@@ -95,14 +104,17 @@ bool Engine::Step() {
     // A pass may take long, and the plan has taken pages and may have preempted sequences.
     if (!plan.sequences.empty()) PublishStats({});
     StepOutput& output = runner_->Submit(plan, [&](int layer) {
-      for (const auto& [request, num_tokens] : plan.exports) {
-        clients_.at(request).layer_sink(layer, num_tokens);
+      for (const auto& [request, num_tokens, layers] : plan.exports) {
+        if (layers.Contains(layer)) clients_.at(request).layer_sink(layer, num_tokens);
       }
     });
     const StepEvents& events = scheduler_->Update(output);
 
     for (const RequestState* state : events.imports) StartImport(*state);
     PublishStats(events.updates);
+    for (const RequestHandle handle : events.out_of_residuals) {
+      clients_.at(handle).residuals_run.reset();
+    }
     for (RequestState* state : events.updates) SendUpdate(*state);
     scheduler_->ClearEvents();
   } while (scheduler_->is_in_step());
@@ -149,9 +161,9 @@ void Engine::StartImport(const RequestState& state) {
                   .traceparent = request.traceparent,
                   .tenant = request.tenant,
                   .priority = std::max(sequence.priority, kMinPriority),
-                  .granted_priority = std::max(sequence.level, kMinPriority)};
-  if (!source.IsWorthFetching(import)) return scheduler_->SkipImport(handle);
-  scheduler_->BeginImport(handle);
+                  .granted_priority = std::max(sequence.level, kMinPriority),
+                  .add_residuals = std::bind_front(&Engine::AddResiduals, this, handle),
+                  .await_residuals = [this, handle] { AwaitResiduals(handle); }};
   source.Fetch(std::move(import), [this, handle, start = Clock::now()](ImportResult result) {
     tasks_.Post([this, handle, result = std::move(result), elapsed = Clock::now() - start] {
       scheduler_->FinishImport(handle, result, elapsed);
@@ -227,7 +239,12 @@ void Engine::PublishStats(std::span<RequestState* const> updated) {
     if (num_missing == 1) ++stats.num_decoding;
     if (num_missing <= 1) continue;
     stats.num_queued_tokens += num_missing;
-    if (sequence->state == SequenceState::kRunning) stats.num_local_tokens += num_missing;
+    stats.num_local_tokens +=
+        CountLocalTokens(*sequence) * sequence->layers.ShareOf(limits_.num_layers);
+  }
+  if (stats.num_decoding > 0) {
+    stats.seconds_per_token =
+        std::max(stats.seconds_per_token, scheduler_->pacer().seconds_per_token());
   }
   for (const auto& [handle, state] : scheduler_->requests()) {
     if (!state.has_ended()) ++(state.is_queued ? stats.num_queued : stats.num_running);
@@ -235,6 +252,11 @@ void Engine::PublishStats(std::span<RequestState* const> updated) {
   const std::lock_guard lock(mutex_);
   stats_ = stats;
   UpdateQuota(updated);
+}
+
+int Engine::EstimateCachedTokens(std::span<const Token> tokens, CacheScope scope) const {
+  const PrefixIndex& index = kv_.prefix_index();
+  return index.EstimateHits(index.KeysOf(tokens, scope)) * limits_.page_size;
 }
 
 EngineStats Engine::stats() const {

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -72,8 +73,10 @@ struct EngineStats {
   int num_queued = 0;             // Requests that have not.
   int num_decoding = 0;           // Sequences that lack the KV of a single token.
   int64_t num_queued_tokens = 0;  // Prompt tokens whose KV is still to come.
-  int64_t num_local_tokens = 0;   // Those of them that are being computed here.
-  double seconds_per_token = 0;   // A moving average over the steps that had many tokens.
+  // Those of them that this worker is to compute. One for half of the layers counts as half.
+  double num_local_tokens = 0;
+  // The time that a prompt's token would take now. It is longer while streams are being protected.
+  double seconds_per_token = 0;
   int64_t num_preemptions = 0;
   int64_t num_refused = 0;  // Requests that found the queue too full or too slow.
 };
@@ -118,6 +121,8 @@ class Engine final {
   void FinishEarly(RequestHandle handle);
   // Answers RequestUpdate::needs_history.
   void ResumeExport(RequestHandle handle);
+  // Gives an export that starts after the first layer its next tokens. See ExportTask::layers.
+  void AddResiduals(RequestHandle handle, Residuals residuals);
 
   // Aborts the requests of this priority or a less urgent one with UNAVAILABLE, and refuses new
   // ones.
@@ -167,6 +172,10 @@ class Engine final {
   // Empties the prefix cache, and gives back the memory of all pages that nobody holds.
   void ReleaseMemory();
 
+  // About how many leading tokens a request would find cached. It never waits for the engine
+  // thread.
+  int EstimateCachedTokens(std::span<const Token> tokens, CacheScope scope) const;
+
   // The figures as of the last step. They already show whatever a sink has been told.
   EngineStats stats() const;
   // Whether a request without a key would be refused. A key is refused only for its own load.
@@ -184,6 +193,8 @@ class Engine final {
     LayerSink layer_sink;
     std::optional<std::stop_callback<std::function<void()>>> on_cancel;
     std::stop_source stop_import{std::nostopstate};
+    // Dropping this wakes the import that is in KvImport::await_residuals.
+    std::optional<std::promise<void>> residuals_run;
   };
 
   // A call of Confirm() or StopAt().
@@ -213,6 +224,7 @@ class Engine final {
   void TakeAnswers();
 
   // engine_operations.cc
+  void AwaitResiduals(RequestHandle handle);
   void RunBetweenSteps(absl::FunctionRef<void()> operation);
   absl::StatusOr<RequestUpdate> SubmitAndWait(Request request, std::stop_token cancel);
 

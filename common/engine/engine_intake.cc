@@ -162,4 +162,10 @@ void Engine::ResumeExport(RequestHandle handle) {
   tasks_.Post([this, handle] { scheduler_->ResumeExport(handle); });
 }
 
+void Engine::AddResiduals(RequestHandle handle, Residuals residuals) {
+  tasks_.Post([this, handle, residuals = std::move(residuals)]() mutable {
+    scheduler_->AddResiduals(handle, std::move(residuals));
+  });
+}
+
 }  // namespace kvrelay

@@ -28,7 +28,8 @@ absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, Export
                .tenant = request.tenant,
                .urgency = request.urgency,
                .input = {std::move(request.tokens), std::move(request.embeddings)},
-               .task = ExportTask{request.num_offered_tokens, std::move(request.provenance)}};
+               .task = ExportTask{request.num_offered_tokens, std::move(request.provenance),
+                                  request.layers, request.max_step_tokens}};
   auto sink = [shared](const RequestUpdate& update) { shared->TakeUpdate(update); };
   auto layer_sink = [shared](int layer, int num_ready) { shared->TakeLayer(layer, num_ready); };
   KVRELAY_ASSIGN_OR_RETURN(started->handle_,
@@ -47,6 +48,7 @@ void KvExport::Shared::Change(absl::FunctionRef<void()> change) {
 void KvExport::Shared::TakeUpdate(const RequestUpdate& update) {
   Change([&] {
     if (update.outcome) progress.outcome = update.outcome;
+    if (!update.residuals.empty()) residuals.Append(update.residuals);
     if (!update.pages) return;
     pages = update.pages;
     admission = Clock::now();
@@ -67,6 +69,11 @@ void KvExport::Shared::TakeLayer(int layer, int num_tokens) {
 void KvExport::Resume() {
   shared_->Change([this] { shared_->progress.needs_history = false; });
   engine_.ResumeExport(handle_);
+}
+
+Residuals KvExport::TakeResiduals() {
+  const std::lock_guard lock(shared_->mutex);
+  return std::exchange(shared_->residuals, {});
 }
 
 void KvExport::Cancel() {

@@ -26,6 +26,9 @@ struct ExportRequest {
   Tenant tenant = kNoTenant;
   std::string request_id;
   Urgency urgency;
+  // As in ExportTask.
+  LayerRange layers;
+  int max_step_tokens = 0;
 };
 
 struct ExportProgress {
@@ -55,6 +58,11 @@ class KvExport {
   // Says that the history has been written to pages().
   void Resume();
 
+  // For a request without the first layer: the tokens to run next.
+  void AddResiduals(Residuals residuals) { engine_.AddResiduals(handle_, std::move(residuals)); }
+  // For a request without the last layer: those of the tokens computed since the last call.
+  Residuals TakeResiduals();
+
   // Returns the progress so far. It first waits for a revision later than `seen`, or for
   // `deadline`.
   ExportProgress Await(int64_t seen, TimePoint deadline) const;
@@ -69,6 +77,7 @@ class KvExport {
     std::condition_variable changed;
     ExportProgress progress;
     std::shared_ptr<PinnedPages> pages;
+    Residuals residuals;
     TimePoint admission;
 
     void Change(absl::FunctionRef<void()> change);

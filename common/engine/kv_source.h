@@ -4,6 +4,7 @@
 #include <absl/status/status.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <stop_token>
 #include <string>
@@ -14,6 +15,7 @@
 #include "common/base/token.h"
 #include "common/kv/pinned_pages.h"
 #include "common/kv/snapshot.h"
+#include "common/runtime/residuals.h"
 
 namespace kvrelay {
 
@@ -33,12 +35,19 @@ struct KvImport {
   Tenant tenant = kNoTenant;
   int priority = 0;
   int granted_priority = 0;
+
+  // A source may leave the later layers to this worker's engine. It then passes the residuals of
+  // consecutive tokens to `add_residuals`, each once their earlier layers and all tokens before the
+  // first are in place. `await_residuals` returns when the engine has run them all, or has dropped
+  // the request. The source must call it before it writes those layers again, or is done.
+  std::function<void(Residuals)> add_residuals;
+  std::function<void()> await_residuals;
 };
 
 struct ImportResult {
   absl::Status status;
-  // How many positions from `first_position` on are verified and in place in every layer. Unless
-  // `status` is a failure, that is all that were asked for.
+  // How many positions from `first_position` on are verified and in place in every layer. The
+  // engine computes the rest.
   int num_tokens = 0;
   int64_t size_bytes = 0;
   int64_t uploaded_bytes = 0;
@@ -46,7 +55,9 @@ struct ImportResult {
   // converted on its way. Such KV stays out of the prefix cache.
   bool has_other_numerics = false;
   Duration remote_queue{};
-  Duration remote_compute{};
+  Duration remote_compute{};  // In a shared prompt, it includes the engine's own part.
+  // Whether the source found it quicker to leave the whole prompt to the engine, and asked nobody.
+  bool is_declined = false;
 };
 
 // Another worker, or a pool of them, that computes prompts for this one.
@@ -63,11 +74,8 @@ class KvSource {
   // its tokens is never fetched.
   virtual bool takes_history() const { return false; }
 
-  // Called on the engine thread. If it returns false, the engine computes the prompt itself.
-  virtual bool IsWorthFetching(const KvImport& /*import*/) { return true; }
-
   // Called on the engine thread, so it must not block. Calls `done` exactly once, on any thread,
-  // within a bounded time, and writes nothing to the pages after that.
+  // without waiting for a peer beyond a deadline, and writes nothing to the pages after that.
   virtual void Fetch(KvImport import, Done done) = 0;
 };
 

@@ -4,7 +4,18 @@
 #include <cstdint>
 #include <limits>
 
+#include "common/base/clock.h"
+
 namespace kvrelay {
+
+// The target for the time between a stream's tokens, which PromptPacer keeps. By default there is
+// none.
+struct TokenGap {
+  bool is_relative = false;  // The target follows the time of a step without prompts.
+  Duration fixed{};          // Otherwise, this is the target, unless it is zero.
+
+  bool is_off() const { return !is_relative && fixed == Duration(); }
+};
 
 // How much one step may hold.
 struct StepBudget {
@@ -12,6 +23,7 @@ struct StepBudget {
   int max_batch = 64;
   // The prompt tokens in a step. A sequence that lacks a single token does not count.
   int prefill_chunk = 256;
+  TokenGap token_gap;
 };
 
 // The fixed sizes that a request must fit.
@@ -21,6 +33,7 @@ struct EngineLimits {
   int page_size = 0;
   int num_pages = 0;
   int original_context = std::numeric_limits<int>::max();  // See ModelInfo::original_context().
+  int num_layers = 1;
 
   // The longest sequence, prompt and output together.
   int max_tokens() const {

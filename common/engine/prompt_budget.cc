@@ -7,8 +7,8 @@
 
 namespace kvrelay {
 
-void PromptBudget::Divide(FairOrder::Queues& queues, std::vector<Work>& work) {
-  GrantToTenants(queues);
+void PromptBudget::Divide(FairOrder::Queues& queues, int max_tokens, std::vector<Work>& work) {
+  GrantToTenants(queues, std::min(num_tokens_, max_tokens));
   SpendOnPrompts(work);
   std::erase_if(work, [](const Work& each) { return each.num_tokens == 0; });
 }
@@ -20,19 +20,19 @@ bool PromptBudget::MayPass(const Sequence& sequence) const {
          sequence.num_wanted_slots() - num_known <= num_tokens_ / 2;
 }
 
-void PromptBudget::GrantToTenants(FairOrder::Queues& queues) {
+void PromptBudget::GrantToTenants(FairOrder::Queues& queues, int num_tokens) {
   queues_.clear();
   for (auto& [key, queue] : queues) {
     if (queue.step.num_wanted_tokens > 0) queues_.push_back(&queue);
   }
   // The smallest demands come first, so that what they leave over goes to the others. If there are
   // fewer tokens than tenants, those that have waited longest get them.
-  const bool is_scarce = std::ssize(queues_) > num_tokens_;
+  const bool is_scarce = std::ssize(queues_) > num_tokens;
   std::ranges::sort(queues_, {}, [is_scarce](const TenantQueue* queue) {
     return std::tuple(queue->level, is_scarce ? 0 : queue->step.num_wanted_tokens,
                       queue->last_prompt, queue->seniority);
   });
-  int num_left = num_tokens_;
+  int num_left = num_tokens;
   for (auto next = queues_.begin(); next != queues_.end() && num_left > 0; ++next) {
     TenantQueue& queue = **next;
     const auto level_end =

@@ -23,16 +23,16 @@ class PromptBudget {
  public:
   explicit PromptBudget(int num_tokens) : num_tokens_(num_tokens) {}
 
-  // Cuts the prompts in `work` down to the budget, and removes those that get nothing. Each queue
-  // must have its `step.num_wanted_tokens`.
-  void Divide(FairOrder::Queues& queues, std::vector<Work>& work);
+  // Cuts the prompts in `work` down to the budget, or to `max_tokens` if that is less, and removes
+  // those that get nothing. Each queue must have its `step.num_wanted_tokens`.
+  void Divide(FairOrder::Queues& queues, int max_tokens, std::vector<Work>& work);
 
   // Whether a prompt may pass its tenant's longer ones. It must be short, the first of its call,
   // and as urgent as the tenant's first prompt.
   bool MayPass(const Sequence& sequence) const;
 
  private:
-  void GrantToTenants(FairOrder::Queues& queues);
+  void GrantToTenants(FairOrder::Queues& queues, int num_tokens);
   void SpendOnPrompts(std::vector<Work>& work);
 
   const int num_tokens_;

@@ -17,6 +17,7 @@
 #include "common/engine/urgency.h"
 #include "common/kv/kv_edit.h"
 #include "common/kv/snapshot.h"
+#include "common/model/layer_range.h"
 #include "kernels/sampler.h"
 
 namespace kvrelay {
@@ -110,6 +111,12 @@ struct ExportTask {
   // The caller can write the KV of this many leading tokens, if the prefix cache lacks it.
   int num_offered_tokens = 0;
   Provenance provenance;
+  // In a shared prompt, the layers to compute for the tokens that are not cached. Without the
+  // first, the caller supplies the residuals of every token after the offered ones, with
+  // Engine::AddResiduals(). Without the last, it gets those of the tokens that are computed.
+  LayerRange layers;
+  // If positive, a step computes at most this many tokens, so that the next worker can start early.
+  int max_step_tokens = 0;
 };
 
 // Waits its turn for unwritten pages, and has no input. Engine::ReservePages() is the way to use

@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/engine/rope_factors.h"
 #include "common/kv/edit_plan.h"
@@ -47,6 +48,17 @@ void SetUpScoringOrImport(const Request& request, Sequence& sequence) {
   }
 }
 
+void SetUpForExport(const ExportTask& task, Sequence& sequence) {
+  sequence.provenance = task.provenance;
+  sequence.provenance.lacks_layers = !task.layers.is_all();
+  sequence.import_min = 1;
+  sequence.import_end = task.num_offered_tokens;
+  sequence.layers = task.layers;
+  if (task.max_step_tokens > 0) sequence.max_step_tokens = task.max_step_tokens;
+  // The next worker needs the residuals of all the tokens that the one before has computed.
+  if (!task.layers.has_first()) sequence.reuse_end = task.num_offered_tokens;
+}
+
 // The range of the sequence's tokens that its window has dropped.
 SlotRange DroppedRange(const Sequence& sequence) {
   if (sequence.num_dropped == 0) return {};
@@ -68,7 +80,7 @@ Scheduler::Scheduler(KvManager& kv, const EngineLimits& limits, StepBudget budge
     : kv_(kv),
       limits_(limits),
       max_drafts_(max_drafts),
-      planner_(kv, budget, std::move(release_memory)) {}
+      planner_(kv, budget, limits.num_layers, std::move(release_memory)) {}
 
 RequestState* Scheduler::FindLive(RequestHandle handle) {
   const auto found = requests_.find(handle);
@@ -95,9 +107,7 @@ void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<Gramm
     sequence.tokens.assign(int64_t{reserve->num_pages} * limits_.page_size, kNoToken);
     sequence.import_min = 0;
   } else if (const auto* exported = std::get_if<ExportTask>(&request.task)) {
-    sequence.provenance = exported->provenance;
-    sequence.import_min = 1;
-    sequence.import_end = exported->num_offered_tokens;
+    SetUpForExport(*exported, sequence);
   } else {
     SetUpForInput(request, sequence);
     FitRopeFactors(sequence);
@@ -145,22 +155,32 @@ void Scheduler::NoteAdmission(RequestState& state, Sequence& sequence) {
   EndIfComputed(state, choice);
 }
 
-void Scheduler::BeginImport(RequestHandle handle) {
-  if (FindLive(handle)) ++totals_.num_handoffs;
-}
-
-void Scheduler::SkipImport(RequestHandle handle) {
+void Scheduler::AddResiduals(RequestHandle handle, Residuals residuals) {
   RequestState* const state = FindLive(handle);
   if (!state) return;
-  state->choices.front().sequence.state = SequenceState::kRunning;
-  EndIfComputed(*state, state->choices.front());
+  Sequence& sequence = state->choices.front().sequence;
+  if (sequence.state == SequenceState::kImporting && sequence.residuals.empty()) {
+    // The tokens before these are whole. They are published when the import has finished.
+    sequence.num_computed = residuals.tokens.begin;
+    sequence.layers.begin = residuals.layer;
+  }
+  sequence.residuals.Append(std::move(residuals));
+}
+
+bool Scheduler::HasResiduals(RequestHandle handle) {
+  const RequestState* const state = FindLive(handle);
+  return state && !state->choices.front().sequence.residuals.empty();
 }
 
 void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, Duration elapsed) {
   RequestState* const state = FindLive(handle);
   if (!state) return;
   Sequence& sequence = state->choices.front().sequence;
+  KVRELAY_CHECK(sequence.residuals.empty());
   sequence.state = SequenceState::kRunning;
+  if (result.is_declined) return EndIfComputed(*state, state->choices.front());
+  sequence.layers = {};
+  sequence.num_computed = state->update.usage.num_cached_tokens;
   if (result.has_other_numerics && result.num_tokens > 0) sequence.provenance.is_foreign = true;
   Advance(sequence, result.num_tokens);
 
@@ -174,6 +194,7 @@ void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, D
   timing.queue += remote_queue;
   timing.transfer = std::max(elapsed - remote_queue - result.remote_compute, Duration());
 
+  ++totals_.num_handoffs;
   totals_.num_remote_tokens += result.num_tokens;
   totals_.kv_bytes_received += result.size_bytes;
   totals_.kv_bytes_uploaded += result.uploaded_bytes;

@@ -24,6 +24,7 @@ struct StepPlan : StepInput {
   struct Export {
     RequestHandle request;
     int num_tokens;
+    LayerRange layers;  // The pass may have other layers too, for other sequences.
   };
   std::vector<Export> exports;
   // Whether any request arrived, ended, was admitted or runs in this round. If not, the engine may
@@ -33,8 +34,10 @@ struct StepPlan : StepInput {
 
 // What the engine must act on after an update.
 struct StepEvents {
-  // Requests that were admitted to import their prompt. Each needs BeginImport() or SkipImport().
+  // Requests that were admitted to import their prompt. Each needs a FinishImport() later.
   std::vector<const RequestState*> imports;
+  // Requests that have just run the last of the residuals that they were given.
+  std::vector<RequestHandle> out_of_residuals;
   // Requests whose `update` is to be sent. The engine first moves `pages_to_pin` into it.
   std::vector<RequestState*> updates;
 };
@@ -57,8 +60,7 @@ struct StepEvents {
 //     number is known.
 //
 // Not thread-safe: it belongs to the engine thread. A method that takes a handle does nothing if
-// that request has ended. Of those methods, only BeginImport() and SkipImport() may be called while
-// is_in_step().
+// that request has ended. None of those methods may be called while is_in_step().
 class Scheduler {
  public:
   // A sequence gets at most `max_drafts` drafts in a step. `kv` must outlive the scheduler.
@@ -72,8 +74,9 @@ class Scheduler {
   void Add(RequestHandle handle, Request request, std::vector<GrammarCursor> cursors = {});
   void Abort(RequestHandle handle, absl::Status status);
 
-  void BeginImport(RequestHandle handle);
-  void SkipImport(RequestHandle handle);
+  // Gives an import or an export more tokens of a shared prompt to run.
+  void AddResiduals(RequestHandle handle, Residuals residuals);
+  bool HasResiduals(RequestHandle handle);
   // Whatever did not arrive is still missing, and is computed here like any prompt.
   void FinishImport(RequestHandle handle, const ImportResult& result, Duration elapsed);
   // Says that the caller of an export has written the history that it offered.
@@ -103,6 +106,7 @@ class Scheduler {
   std::span<Sequence* const> sequences() const { return planner_.sequences(); }
   const EngineTotals& totals() const { return totals_; }
   int64_t num_preemptions() const { return planner_.num_preemptions(); }
+  const PromptPacer& pacer() const { return planner_.pacer(); }
 
  private:
   // The class comment describes the rounds. kNone is the time between two steps.
@@ -127,6 +131,7 @@ class Scheduler {
   void PlanPass();
   void ReserveDrafts(std::span<const DraftTree> trees);
   void TakePassOutput(StepOutput& output);
+  void TakeSharedOutput(RequestState& state, int num_tokens, Residuals residuals);
   void CountPass(Duration elapsed);
   void CollectUpdates();
 

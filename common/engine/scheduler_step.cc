@@ -1,5 +1,6 @@
 // The rounds of a step: how the planner's batch becomes a plan, and the runner's output events.
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "common/engine/scheduler.h"
@@ -93,7 +94,9 @@ void Scheduler::PlanBatch() {
 // Returns whether any sequence may have drafts.
 bool Scheduler::PlanDraftRequests() {
   // Beside a prompt's rows, a draft's row would cost as much as a token does.
-  const auto is_decode = [](const Work& work) { return work.num_tokens == 1; };
+  const auto is_decode = [](const Work& work) {
+    return work.num_tokens == 1 && work.sequence->layers.is_all();
+  };
   if (max_drafts_ == 0 || !std::ranges::all_of(batch_.work, is_decode)) return false;
 
   drafted_work_.clear();
@@ -143,6 +146,8 @@ void Scheduler::PlanPass() {
         .table = sequence->table.get(),
         .provenance = &sequence->provenance,
         .embeddings = sequence->embeddings.get(),
+        .layers = sequence->layers,
+        .residuals = &sequence->residuals,
         .num_logit_rows = sequence->NumLogitRows(num_tokens),
         .first_sample = static_cast<int>(plan_.samples.size())});
     const int end = sequence->num_computed + num_tokens;
@@ -159,7 +164,7 @@ void Scheduler::PlanPass() {
       row += drafts->size();
     }
     if (sequence->state == SequenceState::kExporting) {
-      plan_.exports.push_back({sequence->request, end});
+      plan_.exports.push_back({sequence->request, end, sequence->layers});
     }
   }
 }
@@ -186,12 +191,17 @@ const StepEvents& Scheduler::Update(StepOutput& output) {
 
 void Scheduler::TakePassOutput(StepOutput& output) {
   CountPass(output.elapsed);
+  planner_.Observe(batch_, output.elapsed);
   for (size_t i = 0; i < batch_.work.size(); ++i) {
     const auto& [sequence, num_tokens, drafts] = batch_.work[i];
     const SequenceInput& input = plan_.sequences[i];
     RequestState& state = requests_.at(sequence->request);
     const auto samples = std::span(output.samples).subspan(input.first_sample, input.num_samples);
     if (state.has_ended()) continue;  // Perhaps an earlier choice of this pass has failed.
+    if (!input.layers.is_all()) {
+      TakeSharedOutput(state, num_tokens, std::move(output.residuals[i]));
+      continue;
+    }
 
     Choice& choice = state.choices[sequence->choice];
     const auto failed =
@@ -208,12 +218,26 @@ void Scheduler::TakePassOutput(StepOutput& output) {
   }
 }
 
+// The request's sequence has run some layers of its next `num_tokens`, which ended as `residuals`.
+void Scheduler::TakeSharedOutput(RequestState& state, int num_tokens, Residuals residuals) {
+  Choice& choice = state.choices.front();
+  Sequence& sequence = choice.sequence;
+  sequence.num_computed += num_tokens;
+  if (!sequence.layers.has_last()) state.update.residuals = std::move(residuals);
+  if (!sequence.layers.has_first() && sequence.num_runnable() == 0) {
+    sequence.residuals = {};
+    events_.out_of_residuals.push_back(state.handle());
+  }
+  if (sequence.state == SequenceState::kExporting) EndIfComputed(state, choice);
+}
+
 // The run of an unconfirmed token is counted when that token is, so that the total does not depend
 // on how late a stop is found.
 void Scheduler::CountPass(Duration elapsed) {
   int num_rows = 0;
   for (const auto& [sequence, num_tokens, drafts] : batch_.work) {
-    num_rows += num_tokens + (drafts ? drafts->size() : 0);
+    const double share = sequence->layers.ShareOf(limits_.num_layers);
+    num_rows += static_cast<int>(std::lround(share * num_tokens)) + (drafts ? drafts->size() : 0);
     if (sequence->num_unconfirmed == 0) continue;
     Choice& choice = requests_.at(sequence->request).choices[sequence->choice];
     const int first_unconfirmed = sequence->size() - sequence->num_unconfirmed;
@@ -233,7 +257,8 @@ void Scheduler::CollectUpdates() {
   have_requests_changed_ = false;
   for (auto& [handle, state] : requests_) {
     RequestUpdate& update = state.update;
-    if (update.tokens.empty() && !state.pages_to_pin && !state.has_ended()) continue;
+    const bool has_news = !update.tokens.empty() || !update.residuals.empty() || state.pages_to_pin;
+    if (!has_news && !state.has_ended()) continue;
     Timing& timing = update.timing;
     timing.total = state.age();
     // The first token of each choice belongs to the prefill.
@@ -253,11 +278,13 @@ void Scheduler::ClearEvents() {
     }
     state->update.tokens.clear();
     state->update.prompt_logprobs = {};
+    state->update.residuals = {};
     state->update.pages.reset();
     state->pages_to_pin.reset();
   }
   events_.updates.clear();
   events_.imports.clear();
+  events_.out_of_residuals.clear();
 }
 
 }  // namespace kvrelay

@@ -13,6 +13,8 @@
 #include "common/kv/kv_edit.h"
 #include "common/kv/page_table.h"
 #include "common/kv/snapshot.h"
+#include "common/model/layer_range.h"
+#include "common/runtime/residuals.h"
 #include "common/runtime/speculation/draft_request.h"
 
 namespace kvrelay {
@@ -31,7 +33,7 @@ struct QueuePlace {
 
 enum class SequenceState {
   kWaiting,    // It holds no pages.
-  kImporting,  // A transfer is filling its pages.
+  kImporting,  // A transfer is filling its pages. It runs only if the prompt is shared.
   kExporting,  // It runs while a transfer reads its pages.
   kRunning,    // It runs. Only in this state can it be preempted.
 };
@@ -67,6 +69,11 @@ struct Sequence {
   std::optional<Window> window;
   int horizon = kNoLimit;
   int num_dropped = 0;
+  // In a shared prompt: the layers that are computed here. Without the first, only the tokens whose
+  // residuals have arrived can run.
+  LayerRange layers;
+  Residuals residuals;
+  int max_step_tokens = kNoLimit;
 
   // --- Where its KV may come from ---
   // Holds the KV of the first `num_base_slots`. It is a session's, or was swapped out on
@@ -76,6 +83,7 @@ struct Sequence {
   // If its first admission finds at least this many tokens to import, it starts out importing.
   std::optional<int> import_min;
   int import_end = kNoLimit;  // No token from this one on can be imported.
+  int reuse_end = kNoLimit;   // No token from this one on can be imported or taken from a cache.
 
   // --- How far it has got ---
   SequenceState state = SequenceState::kWaiting;
@@ -93,9 +101,18 @@ struct Sequence {
   // The slots that hold KV now, and those that will before the window next moves.
   int num_slots() const { return num_computed - num_dropped; }
   int num_wanted_slots() const { return std::min(size(), horizon) - num_dropped; }
-  int num_runnable() const { return num_wanted_slots() - num_slots(); }
+  int num_runnable() const {
+    if (layers.has_first()) return num_wanted_slots() - num_slots();
+    return std::max(0, residuals.tokens.end - num_computed);
+  }
+  // Whether it can do nothing until a transfer has made progress.
+  bool awaits_import() const {
+    return state == SequenceState::kImporting && (layers.has_first() || residuals.empty());
+  }
   // A prompt needs part of the step's token budget. A sequence that lacks one token does not.
   bool is_prompt() const { return num_runnable() > 1; }
+  // A stream gets a token in each step.
+  bool is_stream() const { return wants_logits && num_missing() == 1; }
 
   // Whether its KV must be edited before it can go on: by `edit`, or to move its window.
   bool awaits_edit() const {
@@ -114,7 +131,7 @@ struct Sequence {
   // The tokens whose KV may come from elsewhere. A token that needs logits must be run here.
   std::span<const Token> reusable_tokens() const {
     return std::span(tokens).first(
-        std::min({size() - (wants_logits ? 1 : 0), horizon, first_unscored}));
+        std::min({size() - (wants_logits ? 1 : 0), horizon, first_unscored, reuse_end}));
   }
 };
 

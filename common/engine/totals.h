@@ -26,7 +26,7 @@ struct EngineTotals {
   int64_t num_prompt_tokens = 0;
   int64_t num_cached_tokens = 0;
   int64_t num_remote_tokens = 0;
-  int64_t num_computed_tokens = 0;  // These were run through the model here.
+  int64_t num_computed_tokens = 0;  // Run here. One that ran half the layers counts as half.
   int64_t num_generated_tokens = 0;
   int64_t num_draft_tokens = 0;  // These are among the computed tokens.
   int64_t num_accepted_tokens = 0;

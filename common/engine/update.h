@@ -13,6 +13,7 @@
 #include "common/base/clock.h"
 #include "common/engine/request.h"
 #include "common/kv/pinned_pages.h"
+#include "common/runtime/residuals.h"
 
 namespace kvrelay {
 
@@ -77,6 +78,8 @@ struct RequestUpdate {
   // With an export's `pages`: nothing is computed until the caller has written the offered tokens
   // that are not cached, and has called Engine::ResumeExport().
   bool needs_history = false;
+  // For an export that stops before the last layer: the tokens computed since the last update.
+  Residuals residuals;
 };
 
 // Runs on the engine thread, so it should only copy the update to another thread.

@@ -45,6 +45,7 @@ class KvManager {
   // Pages that are free, or held only by the prefix cache.
   int num_available_pages() const { return pool_.num_available(); }
   const PageCounts& counts() const { return pool_.counts(); }
+  const PrefixIndex& prefix_index() const { return pool_.index(); }
 
   // --- Sequences. PageTable has Reserve(), Fork(), Truncate() and Publish(). ---
 

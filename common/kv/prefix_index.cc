@@ -25,7 +25,8 @@ PrefixIndex::PrefixIndex(int num_pages, int page_size, uint64_t model_key, uint6
       hash_mask_(hash_mask),
       buckets_(num_pages, kNoPage),
       entries_(num_pages),
-      tokens_(std::make_unique_for_overwrite<Token[]>(num_pages * page_size_)) {}
+      tokens_(std::make_unique_for_overwrite<Token[]>(num_pages * page_size_)),
+      hints_(2 * buckets_.size()) {}
 
 Prefix PrefixIndex::Root(CacheScope scope) const {
   const uint64_t fields[] = {scope.tenant, scope.has_long_factors};
@@ -36,6 +37,22 @@ Prefix PrefixIndex::Root(CacheScope scope) const {
 
 PrefixKey PrefixIndex::KeyAfter(Prefix parent, std::span<const Token> tokens) const {
   return XXH3_64bits_withSeed(tokens.data(), tokens.size_bytes(), parent.key) & hash_mask_;
+}
+
+std::vector<PrefixKey> PrefixIndex::KeysOf(std::span<const Token> tokens, CacheScope scope) const {
+  std::vector<PrefixKey> keys;
+  for (Prefix prefix = Root(scope); tokens.size() >= page_size_;
+       tokens = tokens.subspan(page_size_)) {
+    prefix.key = keys.emplace_back(KeyAfter(prefix, tokens.first(page_size_)));
+  }
+  return keys;
+}
+
+int PrefixIndex::EstimateHits(std::span<const PrefixKey> keys) const {
+  // A prefix outlives the pages that follow it, so the last key that is present vouches for the
+  // earlier ones, whose hints may have been replaced.
+  const auto is_present = [this](PrefixKey key) { return hints_[HintOf(key)] == key; };
+  return static_cast<int>(keys.rend() - std::find_if(keys.rbegin(), keys.rend(), is_present));
 }
 
 std::optional<PageId> PrefixIndex::Find(Prefix parent, std::span<const Token> tokens) const {
@@ -55,8 +72,9 @@ void PrefixIndex::Insert(Prefix parent, std::span<const Token> tokens, PageId pa
 }
 
 void PrefixIndex::Move(PageId from, PageId to) {
-  Link(to, PrefixOf(from), entries_[from].parent_serial, TokensOf(from));
+  const Entry entry = entries_[from];
   Erase(from);
+  Link(to, entry.prefix, entry.parent_serial, TokensOf(from));
 }
 
 void PrefixIndex::Link(PageId page, Prefix prefix, uint64_t parent_serial,
@@ -64,11 +82,14 @@ void PrefixIndex::Link(PageId page, Prefix prefix, uint64_t parent_serial,
   KVRELAY_CHECK(!Contains(page) && tokens.size() == page_size_);
   std::ranges::copy(tokens, TokensOf(page).begin());
   entries_[page] = {prefix, parent_serial, std::exchange(buckets_[BucketOf(prefix.key)], page)};
+  hints_[HintOf(prefix.key)] = prefix.key;
 }
 
 void PrefixIndex::Erase(PageId page) {
   KVRELAY_CHECK(Contains(page));
-  PageId* link = &buckets_[BucketOf(PrefixOf(page).key)];
+  PrefixKey key = PrefixOf(page).key;
+  PageId* link = &buckets_[BucketOf(key)];
+  hints_[HintOf(key)].compare_exchange_strong(key, 0);
   while (*link != page) link = &entries_[*link].next;
   *link = std::exchange(entries_[page], {}).next;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -38,7 +39,7 @@ struct Prefix {
 
 // Finds the page that holds given tokens after a given prefix. A hit compares the tokens and the
 // serial of the prefix, so a collision of keys can never give wrong KV. All memory is reserved at
-// the start. Not thread-safe.
+// the start. Not thread-safe, except where a method says so.
 class PrefixIndex {
  public:
   // Only the bits of a key that are in `hash_mask` count, so that tests can make keys collide.
@@ -46,6 +47,12 @@ class PrefixIndex {
 
   // The empty prefix, from which the sequences of `scope` start.
   Prefix Root(CacheScope scope) const;
+
+  // The key of each whole page of `tokens`. Thread-safe.
+  std::vector<PrefixKey> KeysOf(std::span<const Token> tokens, CacheScope scope) const;
+  // About how many leading pages with these keys the index has. It compares no tokens, and may be a
+  // few pages short. Thread-safe.
+  int EstimateHits(std::span<const PrefixKey> keys) const;
 
   std::optional<PageId> Find(Prefix parent, std::span<const Token> tokens) const;
   bool Contains(PageId page) const { return PrefixOf(page).serial != 0; }
@@ -69,6 +76,7 @@ class PrefixIndex {
 
   PrefixKey KeyAfter(Prefix parent, std::span<const Token> tokens) const;
   size_t BucketOf(PrefixKey key) const { return key % buckets_.size(); }
+  size_t HintOf(PrefixKey key) const { return key % hints_.size(); }
   std::span<Token> TokensOf(PageId page) const { return {&tokens_[page * page_size_], page_size_}; }
   void Link(PageId page, Prefix prefix, uint64_t parent_serial, std::span<const Token> tokens);
 
@@ -79,6 +87,8 @@ class PrefixIndex {
   std::vector<PageId> buckets_;
   std::vector<Entry> entries_;       // [num_pages]
   std::unique_ptr<Token[]> tokens_;  // [num_pages][page_size], untouched until used
+  // The keys in the index, for other threads to read. A key replaces any other in its place.
+  std::vector<std::atomic<PrefixKey>> hints_;
 };
 
 }  // namespace kvrelay

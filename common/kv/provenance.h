@@ -39,6 +39,8 @@ struct Provenance {
   // other numerics made them, or they were swapped in. Computing the KV again clears this, so it
   // is not stored with a session.
   bool is_foreign = false;
+  // Whether only some layers are computed here, because other workers compute the rest.
+  bool lacks_layers = false;
 
   // The provenance of KV from a state dict. Nobody has checked that its tokens would give that KV.
   static Provenance OfImport(Positions positions, bool is_edited, bool has_long_factors);
@@ -49,7 +51,9 @@ struct Provenance {
   // How many of the first `num_slots` may be taken from the prefix cache.
   int NumMatchable(int num_slots) const { return std::min(num_slots, num_derived); }
   // How many of the first `num_slots` may enter the prefix cache.
-  int NumShareable(int num_slots) const { return is_foreign ? 0 : NumMatchable(num_slots); }
+  int NumShareable(int num_slots) const {
+    return is_foreign || lacks_layers ? 0 : NumMatchable(num_slots);
+  }
 
   // Notes that the input of `slot` is an embedding, and not a token.
   void NoteEmbeddingAt(int slot) { num_derived = std::min(num_derived, slot); }

@@ -8,6 +8,7 @@
 namespace kvrelay {
 
 void Batch::Clear() {
+  SetLayers({}, {});
   tokens_.clear();
   embedded_rows_.clear();
   embeddings_.clear();

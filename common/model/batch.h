@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/base/token.h"
+#include "common/model/layer_range.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
@@ -36,9 +37,18 @@ class Batch {
   void SetPosition(int row, int position) { positions_[row] = position; }
   void SetEmbedding(int row, std::span<const float> embedding);
 
+  // Limits the pass to `layers`. `residuals` is [rows, hidden_size] in host memory. The pass starts
+  // from it unless it has the first layer, and leaves its result there unless it has the last.
+  void SetLayers(LayerRange layers, std::span<float> residuals) {
+    layers_ = layers;
+    residuals_ = residuals;
+  }
+
+  LayerRange layers() const { return layers_; }
+  std::span<float> residuals() const { return residuals_; }
   std::span<const Token> tokens() const { return tokens_; }
   std::span<const int32_t> embedded_rows() const { return embedded_rows_; }
-  // [embedded_rows().size(), tree_masks_size]
+  // [embedded_rows().size(), hidden_size]
   std::span<const float> embeddings() const { return embeddings_; }
   // Ascending indices into tokens().
   std::span<const int32_t> logit_rows() const { return logit_rows_; }
@@ -49,6 +59,8 @@ class Batch {
 
  private:
   int page_size_;
+  LayerRange layers_;
+  std::span<float> residuals_;
   std::vector<Token> tokens_;
   std::vector<int32_t> embedded_rows_;
   std::vector<float> embeddings_;

@@ -82,9 +82,11 @@ void Decoder::Reserve(Workspace& workspace, const PassLimits& limits) const {
   workspace.attention->Reserve(limits);
 }
 
-void Decoder::RunLayers(Workspace& workspace, Rows hidden, std::span<const int32_t> logit_rows,
-                        Rows logits, absl::FunctionRef<void(int layer)> on_layer_stored) const {
-  for (int index = workspace.first_layer; index < workspace.end_layer; ++index) {
+void Decoder::RunLayers(Workspace& workspace, LayerRange layers, Rows hidden,
+                        std::span<const int32_t> logit_rows, Rows logits,
+                        absl::FunctionRef<void(int layer)> on_layer_stored) const {
+  const int end = std::min(layers.end, workspace.end_layer);
+  for (int index = std::max(layers.begin, workspace.first_layer); index < end; ++index) {
     const DecoderLayer& layer = layers_[index];
     layer.StoreKv(workspace, hidden);
     on_layer_stored(index);

@@ -40,11 +40,12 @@ class Decoder {
   // Allocates all of the workspace's memory for passes within `limits`.
   void Reserve(Workspace& workspace, const PassLimits& limits) const;
 
-  // Runs the workspace's layers on the residual stream `hidden`, and calls `on_layer_stored` as
-  // soon as it has issued the ops that write a layer's KV. If they include the last layer, it also
-  // writes `logits` for the rows that `logit_rows` lists.
-  void RunLayers(Workspace& workspace, Rows hidden, std::span<const int32_t> logit_rows,
-                 Rows logits, absl::FunctionRef<void(int layer)> on_layer_stored) const;
+  // Runs those of `layers` that the workspace has on the residual stream `hidden`, and calls
+  // `on_layer_stored` as soon as it has issued the ops that write a layer's KV. If they include the
+  // last layer, it also writes `logits` for the rows that `logit_rows` lists.
+  void RunLayers(Workspace& workspace, LayerRange layers, Rows hidden,
+                 std::span<const int32_t> logit_rows, Rows logits,
+                 absl::FunctionRef<void(int layer)> on_layer_stored) const;
 
   // Runs the workspace's layers on every row of `hidden`, and leaves out the head.
   void RunWholeLayers(Workspace& workspace, Rows hidden) const;

@@ -120,7 +120,7 @@ class Model {
   // Writes the KV of the batch's tokens to `store`, calls `on_layer_stored` as soon as each layer's
   // KV can be gathered, and returns when the device is done. The result is the logits
   // [batch.logit_rows().size(), vocab_size] in device memory, valid until the next call. Work that
-  // only unwanted logits would need is skipped.
+  // only unwanted logits would need is skipped. Only the batch's layers are run.
   virtual Rows Forward(const Batch& batch, KvStore& store,
                        absl::FunctionRef<void(int layer)> on_layer_stored) = 0;
 

@@ -25,6 +25,7 @@ void DecodeGraphs::Capture(const KvStore& store, int max_rows,
 
 Graph* DecodeGraphs::Find(const Batch& batch, const KvStore& store) const {
   const size_t num_rows = batch.tokens().size();
+  if (!batch.layers().is_all()) return nullptr;
   if (&store != store_ || num_rows == 0 || num_rows > graphs_.size()) return nullptr;
   // Backend::Capture() explains which batches a graph can follow.
   const PagedBatch paged = batch.paged();

@@ -1,5 +1,6 @@
 #include "common/runtime/placed_decoder.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -80,11 +81,9 @@ class Stage {
   Workspace& workspace() { return workspace_; }
   Rows Hidden(int num_rows) { return hidden_.Get(num_rows, hidden_size_); }
 
-  // Copies the residual stream from another stage, and returns this stage's copy.
-  Rows TakeHidden(Stage& from, int num_rows) {
-    const Rows hidden = Hidden(num_rows);
-    backend().Write(from.backend().Download(from.Hidden(num_rows)), hidden);
-    return hidden;
+  // Copies the residual stream from another stage.
+  void TakeHidden(Stage& from, int num_rows) {
+    backend().Write(from.backend().Download(from.Hidden(num_rows)), Hidden(num_rows));
   }
 
  private:
@@ -110,8 +109,9 @@ class PlacedDecoder final : public Model {
     const Rows hidden = last_.Hidden(limits.num_rows);
     Logits(limits.num_sequences);
     Embed(std::vector<Token>(kMaxEmbeddedTokens));
-    // If embeddings go from the device to the host in each pass, this sizes the buffer for that.
-    if (host_ && &input_ == &last_) last_.backend().Download(hidden);
+    // The residual stream goes to the host in a split model and in a shared prompt. This sizes the
+    // buffer for that.
+    last_.backend().Download(hidden);
     decoder_->Reserve(last_.workspace(), limits);
     last_.backend().Reserve(limits);
     limits_ = limits;
@@ -136,17 +136,35 @@ class PlacedDecoder final : public Model {
     KVRELAY_CHECK(!limits_ ||
                   (num_rows <= limits_->num_rows && num_logits <= limits_->num_sequences));
     const PagedBatch paged = batch.paged();
-    PlanLastStage(paged, store);
-    decoder_->EmbedBatch(input_.backend(), batch, input_.Hidden(num_rows));
-    if (host_) {
-      host_->workspace().attention->Plan(paged, AsSplit(store).front());
-      const Rows hidden =
-          &input_ == &last_ ? host_->TakeHidden(last_, num_rows) : host_->Hidden(num_rows);
-      decoder_->RunLayers(host_->workspace(), hidden, /*logit_rows=*/{}, /*logits=*/{},
-                          on_layer_stored);
-      last_.TakeHidden(*host_, num_rows);
+    const LayerRange layers = batch.layers();
+    const int num_host_layers = last_.workspace().first_layer;
+    const bool uses_host = layers.begin < num_host_layers;
+    const bool uses_last = layers.end > num_host_layers;
+    if (uses_last) PlanLastStage(paged, store);
+
+    Stage* holder = layers.has_first() ? &input_ : uses_host ? host_.get() : &last_;
+    const auto move_to = [&](Stage& stage) {
+      if (holder != &stage) stage.TakeHidden(*std::exchange(holder, &stage), num_rows);
+    };
+    if (layers.has_first()) {
+      decoder_->EmbedBatch(holder->backend(), batch, holder->Hidden(num_rows));
+    } else {
+      holder->backend().Write(batch.residuals(), holder->Hidden(num_rows));
     }
-    RunLastStage(batch, store, on_layer_stored);
+    if (uses_host) {
+      host_->workspace().attention->Plan(paged, AsSplit(store).front());
+      move_to(*host_);
+      decoder_->RunLayers(host_->workspace(), layers, host_->Hidden(num_rows), /*logit_rows=*/{},
+                          /*logits=*/{}, on_layer_stored);
+    }
+    if (uses_last) {
+      move_to(last_);
+      RunLastStage(batch, store, on_layer_stored);
+    }
+    if (!layers.has_last()) {
+      std::ranges::copy(holder->backend().Download(holder->Hidden(num_rows)),
+                        batch.residuals().begin());
+    }
     return Logits(num_logits);
   }
 
@@ -172,7 +190,7 @@ class PlacedDecoder final : public Model {
 
   // Issues the ops of the last stage's layers and of the head.
   void IssueLastStage(const Batch& batch, absl::FunctionRef<void(int layer)> on_layer_issued) {
-    decoder_->RunLayers(last_.workspace(), last_.Hidden(std::ssize(batch.tokens())),
+    decoder_->RunLayers(last_.workspace(), batch.layers(), last_.Hidden(std::ssize(batch.tokens())),
                         batch.logit_rows(), Logits(std::ssize(batch.logit_rows())),
                         on_layer_issued);
   }
@@ -194,6 +212,7 @@ class PlacedDecoder final : public Model {
     // The host runs far ahead of the device, so it queues the whole pass and then follows it.
     IssueLastStage(batch, [](int) {});
     for (int layer = first_layer; layer < info_.num_layers; ++layer) {
+      if (!batch.layers().Contains(layer)) continue;
       last_.workspace().attention->AwaitStored(layer - first_layer);
       on_layer_stored(layer);
     }

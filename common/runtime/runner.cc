@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "common/base/status.h"
@@ -11,7 +12,9 @@ namespace kvrelay {
 namespace {
 
 // The time of a smaller pass says more about the memory's speed than about a prompt's cost.
-constexpr size_t kMinTimedTokens = 8;
+constexpr double kMinTimedTokens = 8;
+// The time of a token is an average over about this many.
+constexpr double kNumAveragedTokens = 1024;
 
 }  // namespace
 
@@ -41,7 +44,7 @@ absl::Status ModelRunner::WarmUp(KvManager& kv, int max_tokens) {
     SampleResult result;
     const TimePoint start = Clock::now();
     sampler_->Sample(model_.Forward(batch_, store_, [](int) {}), {&sample, 1}, {&result, 1});
-    NoteTokenTime(Clock::now() - start);
+    NoteTokenTime(num_tokens, /*has_streams=*/false, Clock::now() - start);
     if (!result.token) return LogitsNotFinite(known.size() - 1);
   }
   return absl::OkStatus();
@@ -73,19 +76,22 @@ void ModelRunner::RunPending(const StepInput& input) {
 void ModelRunner::RunPass(const StepInput& input,
                           absl::FunctionRef<void(int layer)> on_layer_stored) {
   const TimePoint start = Clock::now();
-  batch_.Clear();
-  bool has_drafts = false, has_prompts = false;
+  bool has_drafts = false, has_prompts = false, has_streams = false, is_whole = true;
+  double num_tokens = 0;
   for (const SequenceInput& sequence : input.sequences) {
-    AddToBatch(sequence);
     has_drafts |= sequence.drafts != nullptr;
-    has_prompts |= sequence.tokens.size() > 1;
+    is_whole &= sequence.layers.is_all();
+    (sequence.tokens.size() > 1 || !sequence.layers.is_all() ? has_prompts : has_streams) = true;
+    num_tokens += sequence.layers.ShareOf(model_.info().num_layers) *
+                  static_cast<double>(sequence.tokens.size());
   }
-  const Rows logits = model_.Forward(batch_, store_, on_layer_stored);
+  const Rows logits = is_whole ? Forward(input.sequences, on_layer_stored)
+                               : ForwardInParts(input.sequences, on_layer_stored);
   output_.samples.resize(input.samples.size());
   sampler_->Sample(logits, input.samples, output_.samples);
 
   const Duration pass_time = Clock::now() - start;
-  if (!has_drafts) NoteTokenTime(pass_time);
+  if (!has_drafts) NoteTokenTime(num_tokens, has_streams, pass_time);
   if (speculator_ && has_prompts) speculator_->costs().Interrupt();
   if (speculator_ && !has_prompts) {
     speculator_->costs().Observe(std::ssize(input.sequences), std::ssize(batch_.tokens()),
@@ -95,7 +101,54 @@ void ModelRunner::RunPass(const StepInput& input,
   output_.elapsed = Clock::now() - start + std::exchange(drafting_time_, {});
 }
 
-void ModelRunner::AddToBatch(const SequenceInput& sequence) {
+Rows ModelRunner::Forward(std::span<const SequenceInput> sequences,
+                          absl::FunctionRef<void(int layer)> on_layer_stored) {
+  batch_.Clear();
+  for (const SequenceInput& sequence : sequences) AddToBatch(sequence, /*wants_logits=*/true);
+  return model_.Forward(batch_, store_, on_layer_stored);
+}
+
+// Cuts the layers wherever a sequence joins or leaves, and runs each part with the sequences that
+// it has. Each layer's weights are thus still read once.
+Rows ModelRunner::ForwardInParts(std::span<const SequenceInput> sequences,
+                                 absl::FunctionRef<void(int layer)> on_layer_stored) {
+  const size_t hidden_size = model_.info().hidden_size;
+  std::set<int> cuts;
+  output_.residuals.clear();
+  for (const SequenceInput& sequence : sequences) {
+    cuts.insert({sequence.layers.begin, sequence.layers.end});
+    const SlotRange tokens{sequence.first_index,
+                           sequence.first_index + static_cast<int>(sequence.tokens.size())};
+    Residuals& own = output_.residuals.emplace_back(Residuals{sequence.layers.end, tokens});
+    own.values.resize(tokens.size() * hidden_size);
+    if (sequence.layers.has_first()) continue;
+    std::ranges::copy(sequence.residuals->ValuesOf(tokens), own.values.begin());
+  }
+
+  Rows logits;
+  for (auto cut = cuts.begin(); std::next(cut) != cuts.end(); ++cut) {
+    const LayerRange part{*cut, *std::next(cut)};
+    batch_.Clear();
+    residuals_.clear();
+    std::vector<std::span<float>> members;
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      if (!sequences[i].layers.Contains(part.begin)) continue;
+      AddToBatch(sequences[i], /*wants_logits=*/part.has_last());
+      const std::span<float> values = members.emplace_back(output_.residuals[i].values);
+      residuals_.insert(residuals_.end(), values.begin(), values.end());
+    }
+    batch_.SetLayers(part, residuals_);
+    logits = model_.Forward(batch_, store_, on_layer_stored);
+    std::span<const float> results = residuals_;
+    for (const std::span<float> values : members) {
+      std::ranges::copy(results.first(values.size()), values.begin());
+      results = results.subspan(values.size());
+    }
+  }
+  return logits;
+}
+
+void ModelRunner::AddToBatch(const SequenceInput& sequence, bool wants_logits) {
   const int first_row = std::ssize(batch_.tokens());
   const Provenance& provenance = *sequence.provenance;
   std::span<const DraftTree::Node> drafts;
@@ -105,7 +158,7 @@ void ModelRunner::AddToBatch(const SequenceInput& sequence) {
   for (const DraftTree::Node& node : drafts) tokens_.push_back(node.token);
   batch_.Add(tokens_, sequence.first_slot, sequence.table->pages(), /*wants_logits=*/false);
   if (provenance.has_long_factors) batch_.UseLongFactors();
-  batch_.WantLogits(sequence.num_logit_rows + static_cast<int>(drafts.size()));
+  if (wants_logits) batch_.WantLogits(sequence.num_logit_rows + static_cast<int>(drafts.size()));
 
   for (int i = 0; !provenance.is_derived() && i < std::ssize(sequence.tokens); ++i) {
     batch_.SetPosition(first_row + i, provenance.positions.At(sequence.first_slot + i));
@@ -121,12 +174,14 @@ void ModelRunner::AddToBatch(const SequenceInput& sequence) {
   }
 }
 
-void ModelRunner::NoteTokenTime(Duration elapsed) {
-  const size_t num_tokens = batch_.tokens().size();
+// Streams slow a pass down with their logits, so such a pass only shows how fast a token is at
+// least.
+void ModelRunner::NoteTokenTime(double num_tokens, bool has_streams, Duration elapsed) {
   if (num_tokens < kMinTimedTokens) return;
-  const double latest = ToSeconds(elapsed) / static_cast<double>(num_tokens);
-  seconds_per_token_ =
-      seconds_per_token_ == 0 ? latest : std::lerp(seconds_per_token_, latest, 0.25);
+  const double latest = ToSeconds(elapsed) / num_tokens;
+  if (has_streams && latest >= seconds_per_token_) return;
+  num_timed_tokens_ = std::min(num_timed_tokens_, kNumAveragedTokens) + num_tokens;
+  seconds_per_token_ = std::lerp(seconds_per_token_, latest, num_tokens / num_timed_tokens_);
 }
 
 std::vector<float> ModelRunner::Embed(std::span<const Token> tokens) {

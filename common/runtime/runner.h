@@ -42,13 +42,17 @@ class ModelRunner {
 
   // The memory of the draft model's KV, or null if there is no draft model.
   KvMemoryManager* draft_memory();
-  // A moving average over the recent passes that had many tokens.
+  // The time that a prompt's token takes through all layers, as a moving average.
   double seconds_per_token() const { return seconds_per_token_; }
 
  private:
   void RunPass(const StepInput& input, absl::FunctionRef<void(int layer)> on_layer_stored);
-  void AddToBatch(const SequenceInput& sequence);
-  void NoteTokenTime(Duration elapsed);
+  Rows Forward(std::span<const SequenceInput> sequences,
+               absl::FunctionRef<void(int layer)> on_layer_stored);
+  Rows ForwardInParts(std::span<const SequenceInput> sequences,
+                      absl::FunctionRef<void(int layer)> on_layer_stored);
+  void AddToBatch(const SequenceInput& sequence, bool wants_logits);
+  void NoteTokenTime(double num_tokens, bool has_streams, Duration elapsed);
 
   Model& model_;
   KvStore& store_;
@@ -56,11 +60,13 @@ class ModelRunner {
   const std::unique_ptr<Sampler> sampler_;
   DraftVerifier verifier_;
   double seconds_per_token_ = 0;
+  double num_timed_tokens_ = 0;
   Duration drafting_time_{};  // Spent on the drafts of the next pass.
   std::vector<SwapInFailure> unreported_failures_;
 
   Batch batch_;
   std::vector<Token> tokens_;
+  std::vector<float> residuals_;  // Those of `batch_`, if it runs only some layers.
   StepOutput output_;
 };
 

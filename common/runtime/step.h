@@ -14,6 +14,8 @@
 #include "common/kv/page_table.h"
 #include "common/kv/run_kv_ops.h"
 #include "common/kv/snapshot.h"
+#include "common/model/layer_range.h"
+#include "common/runtime/residuals.h"
 #include "common/runtime/speculation/draft_request.h"
 #include "common/runtime/speculation/draft_tree.h"
 #include "kernels/sampler.h"
@@ -30,6 +32,10 @@ struct SequenceInput {
   const PageTable* table = nullptr;  // It has room for the tokens and the drafts.
   const Provenance* provenance = nullptr;
   const Embeddings* embeddings = nullptr;  // For those of the tokens that are kNoToken.
+  // The layers to run. Without the first, the tokens start from `residuals`. Without the last, they
+  // get no logits.
+  LayerRange layers;
+  const Residuals* residuals = nullptr;
 
   // How many of the last tokens get a row of logits. Each draft gets a row after those.
   int num_logit_rows = 0;
@@ -75,6 +81,8 @@ struct StepOutput {
   // accepted draft is the token of the sequence's own sample, the second is that of the first
   // sample here, and so on. Their KV is in the slots right after the sequence's token.
   std::vector<std::vector<SampleResult>> samples_after_drafts;
+  // For each sequence of a pass in which some stop before the last layer, where its tokens stopped.
+  std::vector<Residuals> residuals;
 
   Duration elapsed{};  // The pass took this long, with its drafting and sampling.
 };

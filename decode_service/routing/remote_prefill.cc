@@ -64,8 +64,7 @@ bool RemotePrefill::IsWorthFetching(const KvImport& import) {
   // Computing the prompt here would also delay every sequence that is being decoded.
   const EngineStats here = engine_.stats();
   const double local =
-      static_cast<double>(here.num_local_tokens + int64_t{num_wanted} * (1 + here.num_decoding)) *
-      here.seconds_per_token;
+      (here.num_local_tokens + num_wanted * (1.0 + here.num_decoding)) * here.seconds_per_token;
   const PrefixHashes prompt = HashesOf(import);
   const std::lock_guard lock(mutex_);
   const std::optional<Candidate> candidate = Choose(prompt, num_tokens, {});
@@ -80,6 +79,8 @@ bool RemotePrefill::IsWorthFetching(const KvImport& import) {
 }
 
 void RemotePrefill::Fetch(KvImport import, Done done) {
+  if (!IsWorthFetching(import)) return done({.is_declined = true});
+  ++num_handoffs_;
   const auto finish = std::make_shared<Done>(std::move(done));
   const bool is_running = transfers_.Submit(
       [this, import = std::move(import), finish]() mutable { (*finish)(Transfer(import)); });
@@ -225,6 +226,7 @@ void RemotePrefill::AddMetrics(MetricsPage& page) const {
   });
   page.Gauge("prefill_workers", "The workers behind --prefill.", "state",
              {{"up", num_up}, {"down", std::ssize(members) - num_up}});
+  page.Counter("handoffs", "Hand-offs begun.", num_handoffs_);
   page.Counter("handoff_retries", "Broken hand-offs whose rest another worker was asked for.",
                num_retries_);
   page.Counter("local_prefills", "Prompts computed here because that was quicker.", num_kept_here_);

@@ -42,7 +42,6 @@ class RemotePrefill final : public KvSource {
 
   int min_tokens() const override { return options_.min_tokens; }
   bool takes_history() const override { return options_.uploads_history; }
-  bool IsWorthFetching(const KvImport& import) override;
   void Fetch(KvImport import, Done done) override;
 
   void AddMetrics(MetricsPage& page) const;
@@ -57,6 +56,7 @@ class RemotePrefill final : public KvSource {
     std::shared_ptr<Peer> peer;
   };
 
+  bool IsWorthFetching(const KvImport& import);
   // Runs hand-offs until the KV is complete, or no worker is left to try.
   ImportResult Transfer(KvImport& import);
   // Runs one hand-off, and adds its worker to `tried`. Returns nullopt if none is worth asking.
@@ -70,6 +70,7 @@ class RemotePrefill final : public KvSource {
   const ReceiverOptions receiver_options_;
   const Engine& engine_;
   PeerSet workers_;
+  std::atomic<int64_t> num_handoffs_ = 0;
   std::atomic<int64_t> num_retries_ = 0;
   std::atomic<int64_t> num_kept_here_ = 0;
   std::mutex mutex_;                                    // Guards `peers_` and what they point to.

@@ -94,7 +94,7 @@ void WriteSampleText(const Decoder& decoder, Backend& backend, SampleText& text,
       const PagedBatch paged = batch.paged();
       workspace.attention->Plan(paged, *store);
       decoder.EmbedBatch(backend, batch, hidden);
-      decoder.RunLayers(workspace, hidden, batch.logit_rows(), logits, [](int) {});
+      decoder.RunLayers(workspace, batch.layers(), hidden, batch.logit_rows(), logits, [](int) {});
       for (int i = 0; i < count && next >= num_given; ++i) {
         text.sequence(first + i)[next] =
             PickToken(backend.Download(logits.Slice(i, 1)), random_at(first + i, next));

@@ -116,7 +116,7 @@ TEST_F(SchedulerTest, ASequenceThatIsImportingKeepsItsPagesAndDoesNotRun) {
   EXPECT_THAT(Step(), IsEmpty());
   EXPECT_EQ(importing.state, SequenceState::kImporting);
 
-  scheduler.SkipImport(2);
+  scheduler.FinishImport(2, {.is_declined = true}, {});
   EXPECT_THAT(Step(), ElementsAre(Pair(1, 1)));
   EXPECT_EQ(importing.state, SequenceState::kWaiting);
 }
