@@ -23,30 +23,31 @@ absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
   KeepFreedReadBuffers();
   fetcher->channel_ = ConnectToWorker(prefill);
   KVRELAY_ASSIGN_OR_RETURN(fetcher->backend_, CreateBackend(options));
-  fetcher->store_ =
-      fetcher->backend_->CreateKvStore({model.num_layers(), model.num_kv_heads(), model.head_dim(),
-                                        options.page_size, options.kv_dtype},
-                                       num_pages);
+  // `options` may leave the type to the workers.
+  KVRELAY_ASSIGN_OR_RETURN(const DType kv_dtype, FromProto(model.kv_dtype()));
+  fetcher->store_ = fetcher->backend_->CreateKvStore(
+      {model.num_layers(), model.num_kv_heads(), model.head_dim(), options.page_size, kv_dtype},
+      num_pages);
   KvManager& kv = fetcher->kv_.emplace(KvManagerOptions{num_pages, options.page_size});
   const auto table = std::make_shared<PageTable>(kv.NewTable());
   KVRELAY_CHECK(table->Reserve(num_tokens) == Grant::kOk);
   fetcher->import_.emplace(KvImport{.request_id = "transfer-bench",
                                     .tokens = RandomTokens(num_tokens, model.vocab_size()),
                                     .pages = {table, *fetcher->store_, fetcher->tasks_}});
-  KVRELAY_RETURN_IF_ERROR(fetcher->Measure(1).status());
+  KVRELAY_RETURN_IF_ERROR(fetcher->Fetch(1).status());
   return fetcher;
 }
 
-absl::StatusOr<double> PageFetcher::Measure(int64_t size_bytes) {
-  const TimePoint start = Clock::now();
+absl::StatusOr<int64_t> PageFetcher::Fetch(int64_t size_bytes) {
   int64_t num_moved = 0;
   while (num_moved < size_bytes) {
-    const ImportResult result =
-        ReceiveKv(*import_, fingerprint_, *CallOverGrpc(channel_), options_).import;
+    const ImportResult result = ReceiveKv(*import_, HandoffPart::AllOf(*import_), fingerprint_,
+                                          *CallOverGrpc(channel_), options_)
+                                    .import;
     KVRELAY_RETURN_IF_ERROR(result.status);
     num_moved += result.size_bytes;
   }
-  return num_moved / ToSeconds(Clock::now() - start);
+  return num_moved;
 }
 
 }  // namespace kvrelay

@@ -30,8 +30,8 @@ class PageFetcher {
                                                              std::optional<DType> wire_dtype,
                                                              int num_tokens);
 
-  // Payload bytes a second, over as many hand-offs as move `size_bytes`.
-  absl::StatusOr<double> Measure(int64_t size_bytes);
+  // Makes as many hand-offs as move `size_bytes`, and returns the size of their payloads.
+  absl::StatusOr<int64_t> Fetch(int64_t size_bytes);
 
  private:
   PageFetcher() = default;

@@ -1,7 +1,9 @@
 // kvrelay-transfer-bench: the hand-off's speed, beside plain TCP and beside one worker alone.
 #include <absl/strings/str_format.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <ctime>
 #include <iostream>
 #include <map>
 
@@ -10,6 +12,7 @@
 #include "bench/program.h"
 #include "bench/transfer_sockets.h"
 #include "bench/workers.h"
+#include "common/base/check.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 #include "common/worker/fetch_model.h"
@@ -41,8 +44,10 @@ struct Row {
 
 constexpr Row kRows[] = {
     {"tcp_bytes_per_s", "plain TCP, GB/s", 1e-9},
+    {"tcp_cpu_s_per_gib", "  CPU seconds for a GiB", 1},
     {"pages_bytes_per_s", "pages to pages, GB/s", 1e-9},
     {"pages_share_of_tcp", "  % of plain TCP", 100},
+    {"pages_cpu_s_per_gib", "  CPU seconds for a GiB", 1},
     {"alone_first_token_ms", "first token alone, ms", 1},
     {"pair_first_token_ms", "through the pair, ms", 1},
     {"pair_over_alone", "  times alone", 1},
@@ -72,8 +77,41 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
 struct Rig {
   Workers& workers;
   Address prefill;
+  pid_t prefill_pid;
   Client alone;
   v1::GetModelInfoResponse model;
+};
+
+// Measures a transfer from the process `sender` to this one, from the meter's construction on.
+class TransferMeter {
+ public:
+  explicit TransferMeter(pid_t sender) : sender_(sender) {}
+
+  // Adds the samples of the transfer called `name`, and returns its bytes a second.
+  double Record(const std::string& name, int64_t size_bytes, Samples& samples) const {
+    const double rate = size_bytes / ToSeconds(Clock::now() - start_);
+    samples[name + "_bytes_per_s"].push_back(rate);
+    samples[name + "_cpu_s_per_gib"].push_back((CpuSeconds() - cpu_start_) * (1 << 30) /
+                                               size_bytes);
+    return rate;
+  }
+
+ private:
+  // User and system time, of all threads of both processes.
+  double CpuSeconds() const {
+    double seconds = 0;
+    for (const pid_t pid : {getpid(), sender_}) {
+      clockid_t clock{};
+      timespec time{};
+      KVRELAY_CHECK(clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0);
+      seconds += time.tv_sec + time.tv_nsec / 1e9;
+    }
+    return seconds;
+  }
+
+  const pid_t sender_;
+  const double cpu_start_ = CpuSeconds();
+  const TimePoint start_ = Clock::now();
 };
 
 absl::Status MeasurePages(const BenchOptions& options, const Rig& rig, const TcpSender& tcp,
@@ -83,10 +121,12 @@ absl::Status MeasurePages(const BenchOptions& options, const Rig& rig, const Tcp
                                                options.wire_dtype, options.num_prompt_tokens));
   const int64_t size_bytes = int64_t{options.num_mebibytes} << 20;
   for (int round = 0; round < options.num_repeats; ++round) {
-    KVRELAY_ASSIGN_OR_RETURN(const double tcp_rate, tcp.Measure(size_bytes));
-    KVRELAY_ASSIGN_OR_RETURN(const double pages_rate, fetcher->Measure(size_bytes));
-    samples["tcp_bytes_per_s"].push_back(tcp_rate);
-    samples["pages_bytes_per_s"].push_back(pages_rate);
+    const TransferMeter tcp_meter(tcp.pid());
+    KVRELAY_RETURN_IF_ERROR(tcp.Fetch(size_bytes));
+    const double tcp_rate = tcp_meter.Record("tcp", size_bytes, samples);
+    const TransferMeter pages_meter(rig.prefill_pid);
+    KVRELAY_ASSIGN_OR_RETURN(const int64_t num_moved, fetcher->Fetch(size_bytes));
+    const double pages_rate = pages_meter.Record("pages", num_moved, samples);
     samples["pages_share_of_tcp"].push_back(pages_rate / tcp_rate);
   }
   return absl::OkStatus();
@@ -152,6 +192,7 @@ absl::Status Bench(const BenchOptions& options) {
   KVRELAY_RETURN_IF_ERROR(FetchModel(options.worker.model).status());
   Workers workers(options.worker_arguments);
   KVRELAY_ASSIGN_OR_RETURN(const Address prefill, workers.StartPrefill());
+  const pid_t prefill_pid = workers.newest_pid();
   KVRELAY_ASSIGN_OR_RETURN(const Client alone, workers.StartDecode(std::nullopt, std::nullopt));
   KVRELAY_ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, alone.GetModelInfo());
   if (options.num_prompt_tokens >= model.max_context()) {
@@ -159,7 +200,7 @@ absl::Status Bench(const BenchOptions& options) {
                            " leaves no room for a token within the limit of ", model.max_context());
   }
 
-  const Rig rig{workers, prefill, alone, model};
+  const Rig rig{workers, prefill, prefill_pid, alone, model};
   Samples samples;
   if (options.wants_pages) KVRELAY_RETURN_IF_ERROR(MeasurePages(options, rig, tcp, samples));
   if (options.wants_first_token) KVRELAY_RETURN_IF_ERROR(MeasureFirstToken(options, rig, samples));

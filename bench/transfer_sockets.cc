@@ -108,16 +108,15 @@ TcpSender::~TcpSender() {
   close(socket_);
 }
 
-absl::StatusOr<double> TcpSender::Measure(int64_t size_bytes) const {
+absl::Status TcpSender::Fetch(int64_t size_bytes) const {
   std::vector<char> block(kBlockBytes);
-  const TimePoint start = Clock::now();
   send(socket_, &size_bytes, sizeof size_bytes, MSG_NOSIGNAL);
   for (int64_t left = size_bytes; left > 0;) {
     const ssize_t size = read(socket_, block.data(), block.size());
     if (size <= 0) return absl::UnavailableError("the plain TCP sender has stopped");
     left -= size;
   }
-  return size_bytes / ToSeconds(Clock::now() - start);
+  return absl::OkStatus();
 }
 
 ThrottledLink::ThrottledLink(int target_port)

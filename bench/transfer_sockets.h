@@ -1,7 +1,7 @@
 // Plain TCP on 127.0.0.1: the ceiling of a transfer, and a slow link for one.
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <absl/status/status.h>
 #include <sys/types.h>
 
 #include <atomic>
@@ -20,8 +20,9 @@ class TcpSender {
   TcpSender(const TcpSender&) = delete;
   ~TcpSender();
 
-  // Bytes a second, from one small buffer to another, both of which stay in cache.
-  absl::StatusOr<double> Measure(int64_t size_bytes) const;
+  // Moves `size_bytes` from one small buffer to another, both of which stay in cache.
+  absl::Status Fetch(int64_t size_bytes) const;
+  pid_t pid() const { return child_; }
 
  private:
   int socket_ = -1;

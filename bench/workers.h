@@ -36,6 +36,9 @@ class Workers {
   absl::StatusOr<Client> StartDecode(const std::optional<Address>& prefill,
                                      std::optional<DType> wire_dtype);
 
+  // The process id of the worker that was started last.
+  pid_t newest_pid() const { return processes_.front().pid(); }
+
  private:
   absl::StatusOr<Address> Start(const std::string& program, std::vector<std::string> arguments);
 

@@ -17,6 +17,7 @@ pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq)
 
 # Current releases of protobuf and gRPC are found by their own package files: CMake's module misses
 # the Abseil libraries that protobuf needs, and pkg-config takes minutes to walk them. Debian's older

@@ -9,6 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/utf8.h"
+#include "common/transfer/prefill_server.h"
 #include "decode_service/grpc/inference_service.h"
 #include "decode_service/grpc/session_service.h"
 #include "decode_service/http/router.h"
@@ -83,11 +84,13 @@ void AddGrammarMetrics(const GrammarCompiler::Stats& stats, MetricsPage& page) {
 class DecodeRole final : public Role {
  public:
   DecodeRole(const RoleContext& context, const PromptEncoder& encoder,
-             const RemotePrefillOptions& remote, const GenerationDefaults& defaults)
+             const RemotePrefillOptions& remote, const std::vector<Address>& peers,
+             const GenerationDefaults& defaults)
       : context_(context),
         encoder_(encoder.WithLimits(context.engine.limits())),
         prefill_workers_(remote.workers),
-        remote_(remote, context),
+        has_source_(!remote.workers.empty() || !peers.empty()),
+        remote_(remote, peers, context),
         generator_(context.engine, encoder_->tokenizer(), source(), defaults) {}
 
   absl::Status Open(SessionOptions options, std::vector<Address> peers) {
@@ -101,7 +104,10 @@ class DecodeRole final : public Role {
 
     inference_service_ = CreateInferenceService(*serving_, context_, prefill_workers_);
     session_service_ = CreateSessionService(*serving_, *sessions_, *fleet_, context_);
-    if (fleet_->has_peers()) peer_service_ = CreatePeerService(*sessions_, *fleet_, context_);
+    if (fleet_->has_peers()) {
+      peer_service_ = CreatePeerService(*sessions_, *fleet_, context_);
+      prefill_server_ = context_.CreatePrefillServer();
+    }
     const http::ServedModel model{
         ToValidUtf8(worker.served_model_name.empty() ? worker.model : worker.served_model_name),
         ToValidUtf8(worker.model)};
@@ -115,6 +121,7 @@ class DecodeRole final : public Role {
     std::vector<NamedService> services = {{*inference_service_, kInferenceServiceName},
                                           {*session_service_, kSessionServiceName}};
     if (peer_service_) services.push_back({*peer_service_, kPeerServiceName});
+    if (prefill_server_) services.push_back(prefill_server_->service());
     return services;
   }
 
@@ -130,6 +137,11 @@ class DecodeRole final : public Role {
     page.Counter("ignored_fields", "Unknown fields in HTTP requests.",
                  router_->num_unknown_fields());
     remote_.AddMetrics(page);
+    const PrefillServer::Totals served =
+        prefill_server_ ? prefill_server_->totals() : PrefillServer::Totals();
+    page.Counter("peer_handoffs", "Hand-offs that this worker has begun for its peers.",
+                 served.num_handoffs);
+    page.Counter("kv_bytes_sent", "KV payload sent.", served.num_bytes_sent);
     fleet_->AddMetrics(page);
   }
 
@@ -137,11 +149,12 @@ class DecodeRole final : public Role {
   absl::Status CheckNothingIsLost() const override { return fleet_->CheckNothingIsLost(); }
 
  private:
-  KvSource* source() { return prefill_workers_.empty() ? nullptr : &remote_; }
+  KvSource* source() { return has_source_ ? &remote_ : nullptr; }
 
   const RoleContext context_;
   const std::shared_ptr<const PromptEncoder> encoder_;
   const std::vector<Address> prefill_workers_;
+  const bool has_source_;
   RemotePrefill remote_;
   Generator generator_;
   std::unique_ptr<Sessions> sessions_;
@@ -149,6 +162,7 @@ class DecodeRole final : public Role {
   std::unique_ptr<grpc::Service> inference_service_;
   std::unique_ptr<grpc::Service> session_service_;
   std::unique_ptr<grpc::Service> peer_service_;
+  std::unique_ptr<PrefillServer> prefill_server_;
   std::optional<http::Router> router_;
   // This comes last, since the calls on its threads use all of the above.
   std::optional<Serving> serving_;
@@ -162,7 +176,7 @@ RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
   return [encoder = std::move(encoder), remote = std::move(remote), sessions = std::move(sessions),
           peers = std::move(peers), defaults = std::move(defaults)](
              const RoleContext& context) -> absl::StatusOr<std::unique_ptr<Role>> {
-    auto role = std::make_unique<DecodeRole>(context, *encoder, remote, defaults);
+    auto role = std::make_unique<DecodeRole>(context, *encoder, remote, peers, defaults);
     KVRELAY_RETURN_IF_ERROR(role->Open(sessions, peers));
     return role;
   };

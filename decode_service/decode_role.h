@@ -11,8 +11,9 @@
 
 namespace kvrelay {
 
-// The role serves InferenceService, SessionService and the HTTP API, and PeerService if there are
-// `peers`. Without prefill workers, it computes every prompt itself.
+// The role serves InferenceService, SessionService and the HTTP API, and PeerService and
+// PrefillService if there are `peers`. With neither those nor prefill workers, it computes every
+// prompt itself.
 RoleFactory DecodeRoleFactory(std::shared_ptr<const PromptEncoder> encoder,
                               RemotePrefillOptions remote, SessionOptions sessions,
                               std::vector<Address> peers = {}, GenerationDefaults defaults = {});

@@ -31,12 +31,23 @@ struct DecodeOptions {
   std::vector<Address> peers;
   SessionOptions sessions;
   std::string state_dir;
+  std::optional<TokenGap> token_gap;  // Absent means auto.
 };
 
 absl::StatusOr<double> ParseTtl(const std::string& text) {
   double value = 0;
   if (absl::SimpleAtod(text, &value) && value >= 0 && value <= kMaxTtlSeconds) return value;
   return InvalidArgument("\"", text, "\" is not a number of seconds");
+}
+
+absl::StatusOr<std::optional<TokenGap>> ParseTokenGap(const std::string& text) {
+  if (text == "auto") return std::nullopt;
+  if (text == "off") return TokenGap();
+  double seconds = 0;
+  if (absl::SimpleAtod(text, &seconds) && seconds >= 1e-4 && seconds <= 3600) {
+    return TokenGap{.fixed = FromSeconds(seconds)};
+  }
+  return InvalidArgument("\"", text, "\" is not auto, off, or from 0.0001 to 3600 seconds");
 }
 
 std::vector<Flag> DecodeFlags(WorkerOptions& worker, DecodeOptions& decode) {
@@ -46,13 +57,19 @@ std::vector<Flag> DecodeFlags(WorkerOptions& worker, DecodeOptions& decode) {
       ParsedFlag("prefill", "HOST:PORT,...", remote.workers, ParseAddressList,
                  "Prefill workers, or DNS names of many; without any, this worker serves alone"),
       ParsedFlag("peers", "HOST:PORT,...", decode.peers, ParseAddressList,
-                 "Decode workers that share their sessions with this one, which may be among them"),
+                 "Decode workers that share their sessions, prefixes and spare time with this one, "
+                 "which may be among them"),
       SecondsFlag("resolve-period", worker.resolve_period,
                   "How often the names in --prefill and --peers are looked up"),
       TextFlag("api-keys-file", "FILE", worker.api_keys_file,
                "Keys of which a client must have one: a line is KEY or KEY OWNER"),
       IntFlag("remote-prefill-min", remote.min_tokens, 0, 1 << 30,
-              "Uncached tokens from which prefill goes remote; 0 means always"),
+              "Uncached tokens from which other workers may help with a prompt; with 0, a prefill "
+              "worker computes all of every prompt"),
+      ParsedFlag(
+          "token-gap", "auto|off|SECONDS", decode.token_gap, ParseTokenGap,
+          "The time between a stream's tokens that prompts must leave room for (default auto: "
+          "with --prefill, 1.35 times a step without prompts; otherwise off)"),
       SecondsFlag("prefill-timeout", remote.queue_timeout,
                   "How long a live prefill worker may take to send the next KV"),
       TextFlag("served-model-name", "NAME", worker.served_model_name,
@@ -114,6 +131,10 @@ int Main(int argc, char** argv) {
                  "could pose as a worker\n";
     return 2;
   }
+
+  // A worker without prefill workers has nowhere else to compute its prompts.
+  options.engine.budget.token_gap =
+      decode.token_gap.value_or(TokenGap{.is_relative = !decode.remote.workers.empty()});
 
   const std::string command = absl::StrJoin(argv + 1, argv + argc, "\n");
   if (const absl::Status placed =

@@ -14,7 +14,7 @@ using WorkerFlags = std::map<std::string, std::string>;
 struct UpOptions {
   std::string model;
   WorkerFlags shared;
-  WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
+  WorkerFlags decode_only;
   // The decode worker's switches and repeatable flags, word by word.
   std::vector<std::string> decode_arguments;
 };

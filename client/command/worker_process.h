@@ -38,6 +38,8 @@ class WorkerProcess {
   // Fails, saying how, unless the worker stops cleanly.
   absl::Status Stop(StopSignals& signals, Duration timeout = kStopTimeout);
 
+  pid_t pid() const { return pid_; }
+
   // The worker's standard output, for poll(). It is -1 when there is nothing more to read.
   int output_fd() const { return output_fd_; }
   // Call when output_fd() is readable.

@@ -55,8 +55,7 @@ void BatchPlanner::Plan(BatchPlan& plan) {
   order_.Sort();
   for (auto& [key, queue] : order_.queues()) queue.step = {};
 
-  const int num_importing =
-      std::ranges::count(sequences(), SequenceState::kImporting, &Sequence::state);
+  const int num_importing = std::ranges::count_if(sequences(), &Sequence::is_transferring);
   Tally tally{budget_.max_batch, budget_.max_batch - num_importing};
   for (size_t i = 0; i < sequences().size(); ++i) {
     Sequence& sequence = *sequences()[i];
@@ -240,9 +239,15 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
   const bool imports =
       sequence.import_min &&
       std::min(num_reusable, sequence.import_end) - num_ready >= *sequence.import_min;
+  // Loaded pages must be able to enter the prefix cache, where the next admission finds them.
+  const bool loads = num_ready == reused.table.num_tokens() && num_ready % kv_.page_size() == 0 &&
+                     !sequence.provenance.is_foreign &&
+                     sequence.num_loadable() >= num_ready + kv_.page_size();
   // A sequence without an import slot waits for a peer and not for this worker, so others may pass
   // it. Heads have slots in reserve, so that one tenant's hand-offs do not hold up another's.
-  if (imports && tally.num_import_slots <= (is_head ? -budget_.max_batch : 0)) return false;
+  if ((imports || loads) && tally.num_import_slots <= (is_head ? -budget_.max_batch : 0)) {
+    return false;
+  }
 
   const int64_t num_needed = PagesToAdmit(index, reused.table, tally);
   const auto block = [&] {
@@ -264,11 +269,16 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
     kv_.SwapIn(*sequence.base, reused.swapped, reused.table, sequence.request);
   }
   if (is_behind_prompts && !imports) step.num_passing_tokens += num_new;
-  if (imports) --tally.num_import_slots;
+  if (imports || loads) --tally.num_import_slots;
   sequence.table = std::make_shared<PageTable>(std::move(reused.table));
   sequence.num_computed = num_ready + sequence.num_dropped;
+  if (loads) {
+    sequence.state = SequenceState::kLoading;
+    return true;
+  }
   sequence.state = imports ? SequenceState::kImporting : SequenceState::kRunning;
   sequence.import_min.reset();
+  sequence.load_end = 0;
   return true;
 }
 

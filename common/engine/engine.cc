@@ -7,8 +7,8 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
-#include "common/engine/kv_source.h"
 #include "common/engine/scheduler.h"
+#include "common/kv/tiers/prefix_tiers.h"
 #include "common/runtime/runner.h"
 
 namespace kvrelay {
@@ -83,12 +83,17 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
       stats_{.pages = kv_.counts()},
       quota_(options.max_requests) {
   if (KvMemoryManager* draft_memory = runner_->draft_memory()) memories_.push_back(draft_memory);
+  if (!options.tiers.has_any()) return;
+  tiers_ = std::make_unique<PrefixTiers>(options.tiers, store.geometry(),
+                                         ModelKey(model_info_.fingerprint, options.numerics_id));
 }
 
 Engine::~Engine() {
   Close();
   while (Step()) {
   }
+  tiers_.reset();
+  tasks_.RunAll();  // This releases the pages that the tiers had pinned.
 }
 
 absl::Status Engine::WarmUp() { return runner_->WarmUp(kv_, limits_.max_tokens()); }
@@ -110,7 +115,7 @@ bool Engine::Step() {
     });
     const StepEvents& events = scheduler_->Update(output);
 
-    for (const RequestState* state : events.imports) StartImport(*state);
+    StartTransfers(events);
     PublishStats(events.updates);
     for (const RequestHandle handle : events.out_of_residuals) {
       clients_.at(handle).residuals_run.reset();
@@ -118,6 +123,7 @@ bool Engine::Step() {
     for (RequestState* state : events.updates) SendUpdate(*state);
     scheduler_->ClearEvents();
   } while (scheduler_->is_in_step());
+  SendCacheEvents();
   return had_work;
 }
 
@@ -136,39 +142,12 @@ void Engine::Idle() {
   MaintainMemory();
   for (KvMemoryManager* memory : memories_) memory->ReleaseFree();
   PublishStats({});
+  SendCacheEvents();
   if (clients_.empty()) tasks_.WaitFor(memory_.next_expiry() - Clock::now());
 }
 
 PinnedPages Engine::Pin(std::shared_ptr<PageTable> table) {
   return {std::move(table), store_, tasks_};
-}
-
-void Engine::StartImport(const RequestState& state) {
-  const RequestHandle handle = state.handle();
-  const Request& request = state.request;
-  const Sequence& sequence = state.choices.front().sequence;
-  KvSource& source = *request.input.source;
-  const std::stop_source& stop = clients_.at(handle).stop_import = std::stop_source();
-  const std::span<const Token> tokens = sequence.reusable_tokens();
-  KvImport import{.request_id = request.id,
-                  .tokens = {tokens.begin(), tokens.end()},
-                  .first_position = sequence.num_computed,
-                  .pages = Pin(sequence.table),
-                  .stop = stop.get_token(),
-                  .provenance = sequence.provenance,
-                  .embeddings = sequence.embeddings,
-                  .offers_history = request.input.history && source.takes_history(),
-                  .traceparent = request.traceparent,
-                  .tenant = request.tenant,
-                  .priority = std::max(sequence.priority, kMinPriority),
-                  .granted_priority = std::max(sequence.level, kMinPriority),
-                  .add_residuals = std::bind_front(&Engine::AddResiduals, this, handle),
-                  .await_residuals = [this, handle] { AwaitResiduals(handle); }};
-  source.Fetch(std::move(import), [this, handle, start = Clock::now()](ImportResult result) {
-    tasks_.Post([this, handle, result = std::move(result), elapsed = Clock::now() - start] {
-      scheduler_->FinishImport(handle, result, elapsed);
-    });
-  });
 }
 
 void Engine::SendUpdate(RequestState& state) {
@@ -231,6 +210,8 @@ void Engine::PublishStats(std::span<RequestState* const> updated) {
       .num_idle_session_pages = std::min(num_idle_session_pages_, kv_.counts().num_in_use),
       .totals = scheduler_->totals(),
       .seconds_per_token = runner_->seconds_per_token(),
+      .paced_seconds_per_token =
+          std::max(runner_->seconds_per_token(), scheduler_->pacer().seconds_per_token()),
       .num_preemptions = scheduler_->num_preemptions()};
   for (const KvMemoryManager* memory : memories_)
     stats.committed_bytes += memory->committed_bytes();
@@ -242,27 +223,21 @@ void Engine::PublishStats(std::span<RequestState* const> updated) {
     stats.num_local_tokens +=
         CountLocalTokens(*sequence) * sequence->layers.ShareOf(limits_.num_layers);
   }
-  if (stats.num_decoding > 0) {
-    stats.seconds_per_token =
-        std::max(stats.seconds_per_token, scheduler_->pacer().seconds_per_token());
-  }
   for (const auto& [handle, state] : scheduler_->requests()) {
     if (!state.has_ended()) ++(state.is_queued ? stats.num_queued : stats.num_running);
   }
   const std::lock_guard lock(mutex_);
   stats_ = stats;
+  num_coming_back_ -= std::exchange(num_taken_back_, 0);
   UpdateQuota(updated);
-}
-
-int Engine::EstimateCachedTokens(std::span<const Token> tokens, CacheScope scope) const {
-  const PrefixIndex& index = kv_.prefix_index();
-  return index.EstimateHits(index.KeysOf(tokens, scope)) * limits_.page_size;
 }
 
 EngineStats Engine::stats() const {
   const std::lock_guard lock(mutex_);
   EngineStats stats = stats_;
   stats.num_refused = num_refused_;
+  stats.num_local_tokens += static_cast<double>(num_coming_back_);
+  if (tiers_) stats.tiers = tiers_->stats();
   return stats;
 }
 

@@ -25,13 +25,16 @@
 #include "common/engine/update.h"
 #include "common/kv/kv_manager.h"
 #include "common/kv/kv_memory_manager.h"
+#include "common/kv/tiers/tier_options.h"
 #include "common/model/model.h"
 
 namespace kvrelay {
 
 class ModelRunner;
+class PrefixTiers;
 class Scheduler;
 struct RequestState;
+struct StepEvents;
 struct StepPlan;
 
 struct EngineOptions {
@@ -41,6 +44,7 @@ struct EngineOptions {
   Duration max_queue_time = Duration::max();
   StepBudget budget;
   PoolKnobs pool_knobs;
+  TierOptions tiers;
   // Cached pages that are unused for this long give their memory back.
   Duration kv_idle_time = std::chrono::minutes(10);
   int max_drafts = 0;  // For one sequence in one step. With 0, the engine does not speculate.
@@ -75,8 +79,10 @@ struct EngineStats {
   int64_t num_queued_tokens = 0;  // Prompt tokens whose KV is still to come.
   // Those of them that this worker is to compute. One for half of the layers counts as half.
   double num_local_tokens = 0;
-  // The time that a prompt's token would take now. It is longer while streams are being protected.
+  // The time of a prompt's token: alone, and beside running streams that are being protected.
   double seconds_per_token = 0;
+  double paced_seconds_per_token = 0;
+  TierStats tiers;
   int64_t num_preemptions = 0;
   int64_t num_refused = 0;  // Requests that found the queue too full or too slow.
 };
@@ -84,6 +90,9 @@ struct EngineStats {
 // Runs on the engine thread in the middle of a pass, when `layer` of an export holds the KV of its
 // first `num_tokens` tokens. It must not block.
 using LayerSink = absl::AnyInvocable<void(int layer, int num_tokens)>;
+
+// Runs on the engine thread with the changes of one step. It must not block.
+using CacheEventSink = absl::AnyInvocable<void(std::vector<CacheEvent>)>;
 
 // The step loop of both roles. It joins a Scheduler, which decides, to a ModelRunner, which
 // computes, and carries requests and updates between them and other threads.
@@ -172,9 +181,12 @@ class Engine final {
   // Empties the prefix cache, and gives back the memory of all pages that nobody holds.
   void ReleaseMemory();
 
-  // About how many leading tokens a request would find cached. It never waits for the engine
-  // thread.
+  // About how many leading tokens a request would find cached, in any tier. It may look at the
+  // disk, but never waits for the engine thread.
   int EstimateCachedTokens(std::span<const Token> tokens, CacheScope scope) const;
+  // Sends `sink` all that the pool's prefix cache has, and then every change. It replaces any
+  // earlier sink.
+  void WatchCache(CacheEventSink sink);
 
   // The figures as of the last step. They already show whatever a sink has been told.
   EngineStats stats() const;
@@ -207,13 +219,20 @@ class Engine final {
 
   // engine.cc
   void LookAhead(const StepPlan& plan);
-  void StartImport(const RequestState& state);
   void SendUpdate(RequestState& state);
   void PublishStats(std::span<RequestState* const> updated);
   void MaintainMemory();
   void RecoverMemory();
   void Idle();
   PinnedPages Pin(std::shared_ptr<PageTable> table);
+
+  // engine_transfers.cc
+  std::optional<int> CountStoredTokens(const Request& request) const;
+  void StartTransfers(const StepEvents& events);
+  void StartLoad(const RequestState& state);
+  void StartImport(const RequestState& state);
+  void AwaitResiduals(RequestHandle handle);
+  void SendCacheEvents();
 
   // engine_intake.cc
   void DisplaceFor(const RequestState& newcomer);
@@ -224,7 +243,6 @@ class Engine final {
   void TakeAnswers();
 
   // engine_operations.cc
-  void AwaitResiduals(RequestHandle handle);
   void RunBetweenSteps(absl::FunctionRef<void()> operation);
   absl::StatusOr<RequestUpdate> SubmitAndWait(Request request, std::stop_token cancel);
 
@@ -234,6 +252,8 @@ class Engine final {
   const EngineLimits limits_;
   TaskQueue tasks_;
   std::atomic<TimePoint> step_start_ = TimePoint::max();  // max() while no step is running.
+
+  std::unique_ptr<PrefixTiers> tiers_;  // Null if the prefix cache has only the pool.
 
   // These belong to the engine thread.
   KvManager kv_;
@@ -245,6 +265,8 @@ class Engine final {
   TimePoint next_memory_warning_;
   int num_idle_session_pages_ = 0;
   TimePoint next_idle_session_count_;
+  CacheEventSink cache_event_sink_;
+  int64_t num_taken_back_ = 0;  // The part of `num_coming_back_` that the scheduler now has.
 
   mutable std::mutex mutex_;  // Guards the members that follow.
   EngineStats stats_;
@@ -252,6 +274,9 @@ class Engine final {
   RequestHandle last_handle_ = 0;
   std::vector<Answer> answers_;
   int64_t num_refused_ = 0;
+  // Tokens that sources have left to this worker, and that `stats_` does not show yet. Without
+  // them, every prompt of a burst would find the worker idle.
+  int64_t num_coming_back_ = 0;
   int closed_priority_ = kMaxPriority + 1;
 };
 

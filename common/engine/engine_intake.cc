@@ -37,6 +37,7 @@ absl::StatusOr<RequestHandle> Engine::Submit(Request request, UpdateSink sink,
   // Replaying a long output takes a while, so it is done on this thread and outside the lock.
   absl::StatusOr<std::vector<GrammarCursor>> cursors = StartCursors(request, limits_.vocab_size);
   if (!cursors.ok()) return cursors.status();
+  const std::optional<int> num_stored = CountStoredTokens(request);  // So is looking at the disk.
 
   // Posting under the lock keeps the requests in the order of their handles, and before a Close().
   const std::lock_guard lock(mutex_);
@@ -50,11 +51,11 @@ absl::StatusOr<RequestHandle> Engine::Submit(Request request, UpdateSink sink,
   const RequestHandle handle = ++last_handle_;
   tasks_.Post([this, handle, request = std::move(request), sink = std::move(sink),
                layer_sink = std::move(layer_sink), cancel = std::move(cancel),
-               cursors = *std::move(cursors), displaces = *displaces]() mutable {
+               cursors = *std::move(cursors), displaces = *displaces, num_stored]() mutable {
     Client& client = clients_[handle];
     client.sink = std::move(sink);
     client.layer_sink = std::move(layer_sink);
-    scheduler_->Add(handle, std::move(request), std::move(cursors));
+    scheduler_->Add(handle, std::move(request), std::move(cursors), num_stored);
     if (cancel.stop_requested()) return scheduler_->Abort(handle, CallerCancelled());
     client.on_cancel.emplace(cancel, [this, handle] {
       tasks_.Post([this, handle] { scheduler_->Abort(handle, CallerCancelled()); });

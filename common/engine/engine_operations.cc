@@ -5,7 +5,6 @@
 #include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/engine/engine.h"
-#include "common/engine/scheduler.h"
 #include "common/engine/validate.h"
 #include "common/runtime/runner.h"
 
@@ -19,15 +18,6 @@ void Engine::RunBetweenSteps(absl::FunctionRef<void()> operation) {
     promise.set_value();
   });
   done.wait();
-}
-
-void Engine::AwaitResiduals(RequestHandle handle) {
-  std::promise<void> promise;
-  const std::future<void> dropped = promise.get_future();
-  tasks_.Post([this, handle, promise = std::move(promise)]() mutable {
-    if (scheduler_->HasResiduals(handle)) clients_.at(handle).residuals_run = std::move(promise);
-  });
-  dropped.wait();
 }
 
 absl::StatusOr<RequestUpdate> Engine::SubmitAndWait(Request request, std::stop_token cancel) {

@@ -48,7 +48,7 @@ void KvExport::Shared::Change(absl::FunctionRef<void()> change) {
 void KvExport::Shared::TakeUpdate(const RequestUpdate& update) {
   Change([&] {
     if (update.outcome) progress.outcome = update.outcome;
-    if (!update.residuals.empty()) residuals.Append(update.residuals);
+    if (!update.residuals.empty()) progress.residuals.Append(update.residuals);
     if (!update.pages) return;
     pages = update.pages;
     admission = Clock::now();
@@ -71,20 +71,18 @@ void KvExport::Resume() {
   engine_.ResumeExport(handle_);
 }
 
-Residuals KvExport::TakeResiduals() {
-  const std::lock_guard lock(shared_->mutex);
-  return std::exchange(shared_->residuals, {});
-}
-
 void KvExport::Cancel() {
   cancel_.request_stop();
   shared_->Change([this] { shared_->progress.outcome = CallerCancelled(); });
 }
 
-ExportProgress KvExport::Await(int64_t seen, TimePoint deadline) const {
+ExportProgress KvExport::Await(int64_t seen, TimePoint deadline) {
   std::unique_lock lock(shared_->mutex);
   shared_->changed.wait_until(lock, deadline, [&] { return shared_->progress.revision > seen; });
-  return shared_->progress;
+  Residuals residuals = std::exchange(shared_->progress.residuals, {});
+  ExportProgress progress = shared_->progress;
+  progress.residuals = std::move(residuals);
+  return progress;
 }
 
 }  // namespace kvrelay

@@ -38,6 +38,8 @@ struct ExportProgress {
   // The reader must write the offered tokens that are not cached. Nothing is computed until it has
   // called Resume().
   bool needs_history = false;
+  // For a request without the last layer: those of the tokens computed since the last Await().
+  Residuals residuals;
   Duration queue{};
   Duration compute{};
   std::optional<absl::Status> outcome;
@@ -60,12 +62,10 @@ class KvExport {
 
   // For a request without the first layer: the tokens to run next.
   void AddResiduals(Residuals residuals) { engine_.AddResiduals(handle_, std::move(residuals)); }
-  // For a request without the last layer: those of the tokens computed since the last call.
-  Residuals TakeResiduals();
 
   // Returns the progress so far. It first waits for a revision later than `seen`, or for
   // `deadline`.
-  ExportProgress Await(int64_t seen, TimePoint deadline) const;
+  ExportProgress Await(int64_t seen, TimePoint deadline);
 
   // Valid once the progress shows that the prompt is admitted.
   const PinnedPages& pages() const { return *shared_->pages; }
@@ -77,7 +77,6 @@ class KvExport {
     std::condition_variable changed;
     ExportProgress progress;
     std::shared_ptr<PinnedPages> pages;
-    Residuals residuals;
     TimePoint admission;
 
     void Change(absl::FunctionRef<void()> change);

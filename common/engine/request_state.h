@@ -40,7 +40,10 @@ struct Choice {
 struct RequestState {
   Request request;
   TimePoint queued_at = Clock::now();
-  bool is_queued = true;  // It has yet to be admitted for the first time.
+  bool is_queued = true;      // No work on its prompt has begun.
+  bool was_declined = false;  // Its source has left the prompt to this worker.
+  // The leading tokens that the lower tiers have. Absent if there are no such tiers.
+  std::optional<int> num_stored_tokens;
   // The prompt is computed once, as choice 0. The other choices are forked from it after that.
   bool is_forked = false;
   bool finishes_early = false;

@@ -87,10 +87,12 @@ RequestState* Scheduler::FindLive(RequestHandle handle) {
   return found == requests_.end() || found->second.has_ended() ? nullptr : &found->second;
 }
 
-void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<GrammarCursor> cursors) {
+void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<GrammarCursor> cursors,
+                    std::optional<int> num_stored_tokens) {
   RequestState& state = requests_[handle];
   const Request& request = state.request = std::move(new_request);
   state.cursors = std::move(cursors);
+  state.num_stored_tokens = num_stored_tokens;
   state.update.handle = handle;
   state.update.usage.num_prompt_tokens = std::ssize(request.input.tokens);
 
@@ -101,7 +103,8 @@ void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<Gramm
               .tenant = request.tenant,
               .call = state.owner().call,
               .tokens = request.input.tokens,
-              .embeddings = request.input.embeddings};
+              .embeddings = request.input.embeddings,
+              .load_end = num_stored_tokens.value_or(0)};
   if (const auto* reserve = std::get_if<ReserveTask>(&request.task)) {
     // The planner sees an import of unknown tokens, and so reserves pages and computes nothing.
     sequence.tokens.assign(int64_t{reserve->num_pages} * limits_.page_size, kNoToken);
@@ -121,7 +124,7 @@ void Scheduler::Abort(RequestHandle handle, absl::Status status) {
   RequestState* const state = FindLive(handle);
   if (!state) return;
   for (Choice& choice : state->choices) {
-    planner_.Remove(choice.sequence);
+    Retire(*state, choice.sequence);
     // The caller has been sent the unconfirmed tokens, so they count as generated.
     ConfirmTokens(choice, std::ssize(choice.unconfirmed));
     choice.has_ended = true;
@@ -137,14 +140,17 @@ void Scheduler::NoteAdmission(RequestState& state, Sequence& sequence) {
     state.pages_to_pin = sequence.table;
     return EndChoice(state, choice);
   }
+  if (sequence.state == SequenceState::kLoading) return events_.loads.push_back(&state);
+  const bool imports = sequence.state == SequenceState::kImporting;
   if (std::exchange(state.is_queued, false)) {
     update.timing.queue = state.age();
-    update.usage.num_cached_tokens = sequence.num_computed;
-    totals_.queue.Add(update.timing.queue);
-    totals_.num_prompt_tokens += state.num_input_tokens();
-    totals_.num_cached_tokens += sequence.num_computed;
+    // A source may yet decline the prompt, which then queues again.
+    if (!imports || state.request.is<ExportTask>()) totals_.queue.Add(update.timing.queue);
+    if (!state.was_declined) totals_.num_prompt_tokens += state.num_input_tokens();
+    const int num_found = std::max<int>(0, sequence.num_computed - update.usage.num_cached_tokens);
+    update.usage.num_cached_tokens += num_found;
+    totals_.num_cached_tokens += num_found;
   }
-  const bool imports = sequence.state == SequenceState::kImporting;
   if (state.request.is<ExportTask>()) {
     state.pages_to_pin = sequence.table;
     update.needs_history = imports;
@@ -153,6 +159,17 @@ void Scheduler::NoteAdmission(RequestState& state, Sequence& sequence) {
     return events_.imports.push_back(&state);
   }
   EndIfComputed(state, choice);
+}
+
+void Scheduler::FinishLoad(RequestHandle handle, int num_tokens) {
+  RequestState* const state = FindLive(handle);
+  if (!state) return;
+  Sequence& sequence = state->choices.front().sequence;
+  sequence.table->Publish(std::span(sequence.tokens).first(num_tokens), sequence.tenant,
+                          {.has_long_factors = sequence.provenance.has_long_factors});
+  state->num_stored_tokens = num_tokens;
+  sequence.load_end = 0;
+  planner_.DropPages(sequence);
 }
 
 void Scheduler::AddResiduals(RequestHandle handle, Residuals residuals) {
@@ -178,7 +195,12 @@ void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, D
   Sequence& sequence = state->choices.front().sequence;
   KVRELAY_CHECK(sequence.residuals.empty());
   sequence.state = SequenceState::kRunning;
-  if (result.is_declined) return EndIfComputed(*state, state->choices.front());
+  if (result.is_declined) {
+    // The prompt queues like any that is computed here, so an earlier one may yet publish its
+    // start.
+    state->is_queued = state->was_declined = true;
+    return planner_.DropPages(sequence);
+  }
   sequence.layers = {};
   sequence.num_computed = state->update.usage.num_cached_tokens;
   if (result.has_other_numerics && result.num_tokens > 0) sequence.provenance.is_foreign = true;
@@ -190,6 +212,7 @@ void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, D
   usage.kv_bytes_uploaded = result.uploaded_bytes;
   if (!result.status.ok()) usage.fallback = MessageOf(result.status);
   Timing& timing = state->update.timing;
+  totals_.queue.Add(timing.queue);
   const Duration remote_queue = std::min(result.remote_queue, elapsed);
   timing.queue += remote_queue;
   timing.transfer = std::max(elapsed - remote_queue - result.remote_compute, Duration());
@@ -257,6 +280,22 @@ void Scheduler::ApplyEdit(Sequence& sequence) {
   }
 }
 
+// Takes a sequence that has ended out of the order, and offers its pages to the lower tiers.
+void Scheduler::Retire(RequestState& state, Sequence& sequence) {
+  const int num_tokens =
+      sequence.table ? sequence.table->num_published_pages() * limits_.page_size : 0;
+  if (state.num_stored_tokens && num_tokens > 0) {
+    int& num_stored = *state.num_stored_tokens;
+    events_.saves.push_back({std::make_shared<PageTable>(sequence.table->Fork(num_tokens)),
+                             {sequence.tokens.begin(), sequence.tokens.begin() + num_tokens},
+                             {sequence.tenant, sequence.provenance.has_long_factors},
+                             std::min(num_stored, num_tokens)});
+    // The other choices have the same input.
+    num_stored = std::max(num_stored, std::min(num_tokens, state.num_input_tokens()));
+  }
+  planner_.Remove(sequence);
+}
+
 // Ends a choice that has all its KV, unless it has yet to be edited. A choice that is still
 // generating always lacks the KV of its last token.
 void Scheduler::EndIfComputed(RequestState& state, Choice& choice) {
@@ -277,7 +316,7 @@ void Scheduler::EndChoice(RequestState& state, Choice& choice) {
     state.request.input.history.reset();
     sequence.base.reset();
   }
-  planner_.Remove(sequence);
+  Retire(state, sequence);
   choice.has_ended = true;
   if (std::ranges::all_of(state.choices, &Choice::has_ended)) EndRequest(state, absl::OkStatus());
 }

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -32,8 +34,19 @@ struct StepPlan : StepInput {
   bool has_progress = false;
 };
 
+// The published pages of a sequence that has ended, which the lower tiers are to keep.
+struct PrefixToSave {
+  std::shared_ptr<PageTable> table;
+  std::vector<Token> tokens;
+  CacheScope scope;
+  int num_stored_tokens = 0;
+};
+
 // What the engine must act on after an update.
 struct StepEvents {
+  // Requests that were admitted to load from the lower tiers. Each needs a FinishLoad() later.
+  std::vector<const RequestState*> loads;
+  std::vector<PrefixToSave> saves;
   // Requests that were admitted to import their prompt. Each needs a FinishImport() later.
   std::vector<const RequestState*> imports;
   // Requests that have just run the last of the residuals that they were given.
@@ -71,9 +84,13 @@ class Scheduler {
 
   // The request must be valid, and its handle greater than all earlier ones. If it has a grammar,
   // `cursors` has an element for each choice, which is past that choice's resumed tokens.
-  void Add(RequestHandle handle, Request request, std::vector<GrammarCursor> cursors = {});
+  // `num_stored_tokens` is as in RequestState.
+  void Add(RequestHandle handle, Request request, std::vector<GrammarCursor> cursors = {},
+           std::optional<int> num_stored_tokens = std::nullopt);
   void Abort(RequestHandle handle, absl::Status status);
 
+  // Says that the first `num_tokens` of a loading sequence are in place.
+  void FinishLoad(RequestHandle handle, int num_tokens);
   // Gives an import or an export more tokens of a shared prompt to run.
   void AddResiduals(RequestHandle handle, Residuals residuals);
   bool HasResiduals(RequestHandle handle);
@@ -118,6 +135,7 @@ class Scheduler {
   void FitRopeFactors(Sequence& sequence);
   static void Advance(Sequence& sequence, int num_tokens);
   void ApplyEdit(Sequence& sequence);
+  void Retire(RequestState& state, Sequence& sequence);
   void EndIfComputed(RequestState& state, Choice& choice);
   void EndChoice(RequestState& state, Choice& choice);
   void EndRequest(RequestState& state, absl::Status outcome);

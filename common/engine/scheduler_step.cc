@@ -283,6 +283,8 @@ void Scheduler::ClearEvents() {
     state->pages_to_pin.reset();
   }
   events_.updates.clear();
+  events_.loads.clear();
+  events_.saves.clear();
   events_.imports.clear();
   events_.out_of_residuals.clear();
 }

@@ -33,6 +33,7 @@ struct QueuePlace {
 
 enum class SequenceState {
   kWaiting,    // It holds no pages.
+  kLoading,    // The prefix cache's lower tiers are filling its pages.
   kImporting,  // A transfer is filling its pages. It runs only if the prompt is shared.
   kExporting,  // It runs while a transfer reads its pages.
   kRunning,    // It runs. Only in this state can it be preempted.
@@ -80,6 +81,9 @@ struct Sequence {
   // preemption.
   KvHandle base;
   int num_base_slots = 0;
+  // The lower tiers probably have the tokens before this one. Any that the pool lacks are loaded
+  // into it first, and the sequence is then admitted again.
+  int load_end = 0;
   // If its first admission finds at least this many tokens to import, it starts out importing.
   std::optional<int> import_min;
   int import_end = kNoLimit;  // No token from this one on can be imported.
@@ -105,9 +109,12 @@ struct Sequence {
     if (layers.has_first()) return num_wanted_slots() - num_slots();
     return std::max(0, residuals.tokens.end - num_computed);
   }
+  bool is_transferring() const {
+    return state == SequenceState::kLoading || state == SequenceState::kImporting;
+  }
   // Whether it can do nothing until a transfer has made progress.
   bool awaits_import() const {
-    return state == SequenceState::kImporting && (layers.has_first() || residuals.empty());
+    return is_transferring() && (layers.has_first() || residuals.empty());
   }
   // A prompt needs part of the step's token budget. A sequence that lacks one token does not.
   bool is_prompt() const { return num_runnable() > 1; }
@@ -132,6 +139,9 @@ struct Sequence {
   std::span<const Token> reusable_tokens() const {
     return std::span(tokens).first(
         std::min({size() - (wants_logits ? 1 : 0), horizon, first_unscored, reuse_end}));
+  }
+  int num_loadable() const {
+    return provenance.NumMatchable(std::min<int>(load_end, std::ssize(reusable_tokens())));
   }
 };
 

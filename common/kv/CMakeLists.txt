@@ -1,1 +1,1 @@
-kvrelay_library(kv DEPS kvrelay_format PkgConfig::xxhash)
+kvrelay_library(kv SUBFOLDERS tiers DEPS kvrelay_format OpenSSL::Crypto PkgConfig::xxhash)

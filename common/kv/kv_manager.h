@@ -95,6 +95,11 @@ class KvManager {
   // Replaces the contents of `ops` by those queued since the last call. Both keep their capacity.
   void TakeOps(std::vector<KvOp>& ops);
 
+  // --- Changes to the prefix cache. Both are PrefixIndex's. ---
+
+  void RecordEvents() { pool_.index().RecordEvents(); }
+  std::vector<CacheEvent> TakeEvents() { return pool_.index().TakeEvents(); }
+
   // --- For KvMemoryManager ---
 
   const PageAllocator& allocator() const { return pool_.allocator(); }

@@ -47,6 +47,7 @@ class PagePool {
   int num_available() const { return counts_.num_free + counts_.num_cached; }
   const PageCounts& counts() const { return counts_; }
   const PrefixIndex& index() const { return index_; }
+  PrefixIndex& index() { return index_; }
   const PageAllocator& allocator() const { return *allocator_; }
   PageAllocator& allocator() { return *allocator_; }
   int NumHolders(PageId page) const { return pages_[page].num_refs; }

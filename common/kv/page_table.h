@@ -32,6 +32,8 @@ class PageTable {
   // The slots that have been matched or reserved.
   int num_tokens() const { return num_tokens_; }
   std::span<const PageId> pages() const { return pages_; }
+  // The leading pages that it has taken from the prefix cache, or has offered to it.
+  int num_published_pages() const { return num_published_pages_; }
   // Those of its pages that another table holds too.
   std::vector<PageId> SharedPages() const;
 

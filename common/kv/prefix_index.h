@@ -6,18 +6,16 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "common/base/tenant.h"
 #include "common/base/token.h"
 #include "common/format/fingerprint.h"
+#include "common/kv/cache_event.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
-
-// A hash of the model, the numerics, the scope and all the tokens of a prefix, chained page by
-// page. Workers with one page size give a prefix the same key.
-using PrefixKey = uint64_t;
 
 // The part of every PrefixKey that stands for the model and the numerics.
 uint64_t ModelKey(const Fingerprint& fingerprint, std::string_view numerics_id);
@@ -65,12 +63,17 @@ class PrefixIndex {
   void Move(PageId from, PageId to);
   void Erase(PageId page);
 
+  // Starts to record events. The first ones clear the cache and store all that it has now.
+  void RecordEvents();
+  // Returns those since the last call.
+  std::vector<CacheEvent> TakeEvents() { return std::exchange(events_, {}); }
+
  private:
   static constexpr PageId kNoPage = -1;
 
   struct Entry {
     Prefix prefix;
-    uint64_t parent_serial = 0;
+    Prefix parent;
     PageId next = kNoPage;  // in the same bucket
   };
 
@@ -78,7 +81,9 @@ class PrefixIndex {
   size_t BucketOf(PrefixKey key) const { return key % buckets_.size(); }
   size_t HintOf(PrefixKey key) const { return key % hints_.size(); }
   std::span<Token> TokensOf(PageId page) const { return {&tokens_[page * page_size_], page_size_}; }
-  void Link(PageId page, Prefix prefix, uint64_t parent_serial, std::span<const Token> tokens);
+  void Link(PageId page, Prefix prefix, Prefix parent, std::span<const Token> tokens);
+  void Unlink(PageId page);
+  void RecordStored(PageId page);
 
   const size_t page_size_;
   const uint64_t model_key_;
@@ -89,6 +94,8 @@ class PrefixIndex {
   std::unique_ptr<Token[]> tokens_;  // [num_pages][page_size], untouched until used
   // The keys in the index, for other threads to read. A key replaces any other in its place.
   std::vector<std::atomic<PrefixKey>> hints_;
+  bool records_events_ = false;
+  std::vector<CacheEvent> events_;
 };
 
 }  // namespace kvrelay

@@ -92,14 +92,15 @@ std::vector<PeerSet::Member> PeerSet::members() const {
   return members;
 }
 
-std::shared_ptr<grpc::Channel> PeerSet::ChannelTo(const std::string& address) {
+std::shared_ptr<grpc::Channel> PeerSet::ChannelTo(const std::string& address, int lane) {
   const std::lock_guard lock(mutex_);
   const auto found = entries_.find(address);
   if (found == entries_.end()) return nullptr;
   Entry& entry = found->second;
-  if (LinkOf(*entry.channel) == Link::kFailed)
-    entry.channel = ConnectToWorker(entry.address, credentials_, entry.host);
-  return entry.channel;
+  std::shared_ptr<grpc::Channel>& channel = lane == 0 ? entry.channel : entry.other_lanes[lane];
+  if (!channel || LinkOf(*channel) == Link::kFailed)
+    channel = ConnectToWorker(entry.address, credentials_, entry.host);
+  return channel;
 }
 
 void PeerSet::SetAside(const std::string& address, absl::Status failure, bool was_slow) {
@@ -124,7 +125,7 @@ void PeerSet::NoteSuccess(const std::string& address) {
   const auto found = entries_.find(address);
   if (found == entries_.end()) return;
   Entry& entry = found->second;
-  entry = {entry.address, entry.host, entry.channel};
+  entry = {entry.address, entry.host, entry.channel, entry.other_lanes};
 }
 
 void PeerSet::RefreshAndProbe(const std::stop_token& stop) {

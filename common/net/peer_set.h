@@ -36,7 +36,8 @@ class PeerSet {
   std::vector<Member> members() const;
   // Returns the channel to a member, or null if the address is no longer one. A failed channel is
   // replaced first, since it would refuse calls until gRPC's next retry even if the worker is back.
-  std::shared_ptr<grpc::Channel> ChannelTo(const std::string& address);
+  // Each `lane` has a connection of its own, for transfers that one would not carry fast enough.
+  std::shared_ptr<grpc::Channel> ChannelTo(const std::string& address, int lane = 0);
   const Credentials& credentials() const { return credentials_; }
 
   // Marks a worker as failed until a probe succeeds. The delay before the first probe doubles with
@@ -52,6 +53,7 @@ class PeerSet {
     Address address;
     std::string host;
     std::shared_ptr<grpc::Channel> channel;
+    std::map<int, std::shared_ptr<grpc::Channel>> other_lanes;
     absl::Status failure;
     bool fails_slowly = false;
     int num_failures = 0;

@@ -1,15 +1,9 @@
 #include "common/net/state_proto.h"
 
-#include <xxhash.h>
-// Where xxHash has this header, it redirects XXH3's functions to versions that pick the widest
-// SIMD.
-#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
-#include <xxh_x86dispatch.h>
-#endif
-
 #include <bit>
 
 #include "common/base/status.h"
+#include "common/net/chunk_hasher.h"
 #include "common/net/convert.h"
 
 namespace kvrelay {
@@ -99,9 +93,9 @@ std::vector<Positions::Run> FromProto(
 }
 
 uint64_t ChunkChecksum(const v1::KvChunk& header, std::span<const char> payload) {
-  const int32_t address[] = {header.layer(), header.first_head(), header.num_heads(),
-                             header.first_position(), header.num_tokens()};
-  return XXH3_64bits_withSeed(payload.data(), payload.size(), XXH3_64bits(address, sizeof address));
+  ChunkHasher hasher(header);
+  hasher.Add({payload.data(), payload.size()});
+  return hasher.checksum();
 }
 
 void SealChunk(int layer, SlotRange slots, int num_heads, std::span<const char> payload,

@@ -43,18 +43,21 @@ class StreamSender final : public ChunkSender {
 
 class StreamReceiver final : public ChunkReceiver {
  public:
-  explicit StreamReceiver(DType wire_dtype) : wire_dtype_(wire_dtype) {}
+  StreamReceiver(const ReceivingTransport& transport, DType wire_dtype)
+      : transport_(transport), wire_dtype_(wire_dtype) {}
 
   bool Accepts(const v1::PrefillResponse& message) const override { return message.has_chunk(); }
 
   absl::Status Take(const v1::PrefillResponse& message, ChunkSink& sink,
                     int64_t& size_bytes) override {
-    KVRELAY_RETURN_IF_ERROR(sink.Take(message.chunk(), wire_dtype_));
-    size_bytes += std::ssize(message.chunk().payload());
+    const std::vector<std::string_view> payload = transport_.PayloadOf(message);
+    KVRELAY_RETURN_IF_ERROR(sink.Take(message.chunk(), payload, wire_dtype_));
+    for (const std::string_view piece : payload) size_bytes += std::ssize(piece);
     return absl::OkStatus();
   }
 
  private:
+  const ReceivingTransport& transport_;
   const DType wire_dtype_;
 };
 
@@ -65,8 +68,9 @@ std::unique_ptr<ChunkSender> CreateStreamSender(SendingTransport& transport,
   return std::make_unique<StreamSender>(transport, options);
 }
 
-std::unique_ptr<ChunkReceiver> CreateStreamReceiver(DType wire_dtype) {
-  return std::make_unique<StreamReceiver>(wire_dtype);
+std::unique_ptr<ChunkReceiver> CreateStreamReceiver(const ReceivingTransport& transport,
+                                                    DType wire_dtype) {
+  return std::make_unique<StreamReceiver>(transport, wire_dtype);
 }
 
 }  // namespace kvrelay

@@ -47,9 +47,10 @@ struct ChunkSenderOptions {
   std::stop_token hung_up;
 };
 
-// Chunks as messages of the hand-off's stream. `transport` must outlive the sender.
+// Chunks as messages of the hand-off's stream. `transport` must outlive the result.
 std::unique_ptr<ChunkSender> CreateStreamSender(SendingTransport& transport,
                                                 const ChunkSenderOptions& options);
-std::unique_ptr<ChunkReceiver> CreateStreamReceiver(DType wire_dtype);
+std::unique_ptr<ChunkReceiver> CreateStreamReceiver(const ReceivingTransport& transport,
+                                                    DType wire_dtype);
 
 }  // namespace kvrelay

@@ -4,6 +4,9 @@
 
 #include <grpcpp/support/byte_buffer.h>
 
+#include <string_view>
+#include <vector>
+
 #include "common/transfer/staging.h"
 #include "kvrelay/v1/prefill.pb.h"
 
@@ -15,9 +18,17 @@ grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message);
 // points into the staging buffer, and holds it until gRPC has let go of every part of it.
 grpc::ByteBuffer EncodeChunk(const v1::KvChunk& header, Staged payload);
 
-// Both return false if `wire` is malformed.
+// Returns false if `wire` is malformed.
 [[nodiscard]] bool Decode(grpc::ByteBuffer& wire, google::protobuf::MessageLite& message);
-// If `message` holds a chunk and `wire` the next, the payload is copied into the same memory.
-[[nodiscard]] bool Decode(grpc::ByteBuffer& wire, v1::PrefillResponse& message);
+
+// As Decode(), but a chunk that is encoded as EncodeChunk() and protobuf's libraries do it gets no
+// copy of its payload. Instead, `payload` gets the parts of `wire` that hold it. For every other
+// message or encoding, `payload` ends up empty.
+[[nodiscard]] bool DecodeInPlace(grpc::ByteBuffer& wire, v1::PrefillResponse& message,
+                                 std::vector<grpc::Slice>& payload);
+
+inline std::string_view SliceBytes(const grpc::Slice& slice) {
+  return {reinterpret_cast<const char*>(slice.begin()), slice.size()};
+}
 
 }  // namespace kvrelay

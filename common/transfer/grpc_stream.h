@@ -1,6 +1,7 @@
 // A KvTransport over one gRPC stream.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
@@ -21,10 +22,20 @@ namespace kvrelay {
 template <typename T>
 class Completion {
  public:
+  // This object must outlive the call. The thread that it wakes finds the lock free.
   void Put(T value) {
+    {
+      const std::lock_guard lock(mutex_);
+      value_ = std::move(value);
+    }
+    filled_.notify_one();
+  }
+
+  // As Put(), but Take()'s caller may destroy this object at once.
+  void PutLast(T value) {
     const std::lock_guard lock(mutex_);
     value_ = std::move(value);
-    filled_.notify_one();  // under the lock, as Take()'s caller may destroy this at once
+    filled_.notify_one();
   }
 
   bool IsFilledBy(TimePoint deadline) {
@@ -56,13 +67,18 @@ class GrpcStream : public Transport, public Reactor {
   }
 
   absl::Status Receive(typename Transport::Incoming& message, TimePoint deadline) final {
+    return ReceiveWith([&](grpc::ByteBuffer& wire) { return Decode(wire, message); }, deadline);
+  }
+
+  // As Receive(), with another function in the place of Decode().
+  absl::Status ReceiveWith(absl::FunctionRef<bool(grpc::ByteBuffer&)> decode, TimePoint deadline) {
     KVRELAY_RETURN_IF_ERROR(Flush());
     if (!std::exchange(is_reading_, true)) this->StartRead(&incoming_);
     KVRELAY_RETURN_IF_ERROR(Await(read_, deadline));
     grpc::ByteBuffer wire;
     wire.Swap(&incoming_);
     this->StartRead(&incoming_);
-    if (!Decode(wire, message)) outcome_ = absl::DataLossError("a message is not valid protobuf");
+    if (!decode(wire)) outcome_ = absl::DataLossError("a message is not valid protobuf");
     return outcome_;
   }
 
@@ -140,7 +156,7 @@ class ClientStream final
     return status.ok() ? absl::OutOfRangeError("the peer ended the call") : status;
   }
 
-  void OnDone(const grpc::Status& status) override { status_.Put(FromGrpc(status)); }
+  void OnDone(const grpc::Status& status) override { status_.PutLast(FromGrpc(status)); }
 
   const std::string method_;
   grpc::ClientContext context_;

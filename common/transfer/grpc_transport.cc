@@ -30,14 +30,42 @@ class ServerStream final : public GrpcStream<SendingTransport, RawReactor> {
   std::stop_source hung_up_;
 };
 
+class PrefillCall final : public ReceivingTransport {
+ public:
+  PrefillCall(std::shared_ptr<grpc::Channel> channel, const Credentials& credentials,
+              const std::string& traceparent)
+      : stream_(std::move(channel), Cat("/", v1::PrefillService::service_full_name(), "/Prefill"),
+                credentials, traceparent) {}
+
+  absl::Status Send(const Outgoing& message, TimePoint deadline) override {
+    return stream_.Send(message, deadline);
+  }
+
+  absl::Status Receive(Incoming& message, TimePoint deadline) override {
+    payload_.clear();  // gRPC can then read into the same memory, which is still in cache.
+    return stream_.ReceiveWith(
+        [&](grpc::ByteBuffer& wire) { return DecodeInPlace(wire, message, payload_); }, deadline);
+  }
+
+  std::vector<std::string_view> PayloadOf(const Incoming& message) const override {
+    std::vector<std::string_view> pieces = {message.chunk().payload()};
+    for (const grpc::Slice& slice : payload_) pieces.push_back(SliceBytes(slice));
+    return pieces;
+  }
+
+  void Cancel() override { stream_.Cancel(); }
+
+ private:
+  ClientStream<KvTransport<Outgoing, Incoming>> stream_;
+  std::vector<grpc::Slice> payload_;  // of the latest chunk, unless its message holds that
+};
+
 }  // namespace
 
 std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> channel,
                                                  const Credentials& credentials,
                                                  const std::string& traceparent) {
-  return std::make_unique<ClientStream<ReceivingTransport>>(
-      std::move(channel), Cat("/", v1::PrefillService::service_full_name(), "/Prefill"),
-      credentials, traceparent);
+  return std::make_unique<PrefillCall>(std::move(channel), credentials, traceparent);
 }
 
 RawReactor* AnswerOverGrpc(grpc::CallbackServerContext& context, WorkQueue& threads,

@@ -20,8 +20,8 @@ std::unique_ptr<ReceivingTransport> CallOverGrpc(std::shared_ptr<grpc::Channel> 
                                                  const std::string& traceparent = "");
 
 // The generated service, with a Prefill() that takes and gives serialised messages.
-using RawPrefillService =
-    v1::PrefillService::WithRawCallbackMethod_Prefill<v1::PrefillService::Service>;
+using RawPrefillService = v1::PrefillService::WithRawCallbackMethod_Prefill<
+    v1::PrefillService::WithCallbackMethod_Inspect<v1::PrefillService::Service>>;
 using RawReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 
 // `hung_up` fires when the caller has gone. The result becomes the call's status.

@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/net/convert.h"
+#include "common/transfer/payload.h"
 
 namespace kvrelay {
 namespace {
@@ -70,7 +71,6 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
 }
 
 int ChunkTokens(int first, int end, int max_tokens) {
-  constexpr int kStripTokens = 16;
   if (end - first <= max_tokens) return end - first;
   const int count = CeilDiv(end - first, CeilDiv(end - first, max_tokens));
   return count > kStripTokens ? count - (first + count) % kStripTokens : count;
@@ -78,10 +78,14 @@ int ChunkTokens(int first, int end, int max_tokens) {
 
 v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype,
                         const Staged& payload) {
-  store.Gather(slots, wire_dtype, payload.data.get());
   v1::KvChunk header;
-  SealChunk(slots.layer, {slots.first, slots.first + slots.count}, store.geometry().num_heads,
-            payload.bytes(), header);
+  header.set_layer(slots.layer);
+  header.set_num_heads(store.geometry().num_heads);
+  header.set_first_position(slots.first);
+  header.set_num_tokens(slots.count);
+  ChunkHasher hasher(header);
+  GatherAndHash(store, slots, wire_dtype, payload.data.get(), hasher);
+  header.set_checksum(hasher.checksum());
   return header;
 }
 
@@ -96,13 +100,25 @@ absl::StatusOr<KvSlots> ChunkSink::PlaceOf(const v1::KvChunk& chunk,
 }
 
 absl::Status ChunkSink::Take(const v1::KvChunk& chunk, DType wire_dtype) {
+  const std::string_view payload = chunk.payload();
+  return Take(chunk, {&payload, 1}, wire_dtype);
+}
+
+absl::Status ChunkSink::Take(const v1::KvChunk& header, std::span<const std::string_view> payload,
+                             DType wire_dtype) {
   const KvGeometry& geometry = store().geometry();
-  KVRELAY_ASSIGN_OR_RETURN(const KvSlots slots, PlaceOf(chunk, cursors_));
-  if (std::ssize(chunk.payload()) != slots.count * geometry.SlotBytes(wire_dtype)) {
-    return Damaged(chunk, " has the wrong size");
+  KVRELAY_ASSIGN_OR_RETURN(const KvSlots slots, PlaceOf(header, cursors_));
+  int64_t size_bytes = 0;
+  for (const std::string_view piece : payload) size_bytes += std::ssize(piece);
+  if (size_bytes != slots.count * geometry.SlotBytes(wire_dtype)) {
+    return Damaged(header, " has the wrong size");
   }
-  KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry.num_heads));
-  store().Scatter(slots, wire_dtype, chunk.payload().data());
+  if (header.first_head() != 0 || header.num_heads() != geometry.num_heads) {
+    return Damaged(header, " does not hold every head");
+  }
+  ChunkHasher hasher(header);
+  HashAndScatter(payload, wire_dtype, slots, store(), hasher, scratch_);
+  if (hasher.checksum() != header.checksum()) return Damaged(header, " fails its checksum");
   NoteWritten({&slots, 1});
   return absl::OkStatus();
 }
@@ -119,6 +135,19 @@ absl::StatusOr<std::vector<KvSlots>> ChunkSink::Place(
     cursors[header.layer()] += header.num_tokens();
   }
   return chunks;
+}
+
+void ChunkSink::KeepOnly(LayerRange layers) {
+  for (int layer = 0; layer < std::ssize(cursors_); ++layer) {
+    if (!layers.Contains(layer)) cursors_[layer] = end_;
+  }
+}
+
+bool ChunkSink::OthersEndAt(LayerRange layers, int position) const {
+  for (int layer = 0; layer < std::ssize(cursors_); ++layer) {
+    if (!layers.Contains(layer) && cursors_[layer] != position) return false;
+  }
+  return true;
 }
 
 void ChunkSink::NoteWritten(std::span<const KvSlots> chunks) {

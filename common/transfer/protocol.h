@@ -5,11 +5,14 @@
 
 #include <algorithm>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/format/fingerprint.h"
 #include "common/kv/pinned_pages.h"
 #include "common/kv/provenance.h"
+#include "common/model/layer_range.h"
 #include "common/net/state_proto.h"
 #include "common/transfer/staging.h"
 
@@ -52,8 +55,12 @@ class ChunkSink {
         end_(expected.end),
         cursors_(pages.store().geometry().num_layers, expected.begin) {}
 
-  // Verifies the chunk's place, shape and checksum, and only then writes it.
+  // Verifies the chunk's place and shape, and checks its checksum while writing it. A chunk that
+  // fails may therefore leave wrong bytes in slots that are still to arrive, but never counts.
   absl::Status Take(const v1::KvChunk& chunk, DType wire_dtype);
+  // The same for a chunk whose payload lies apart from it, in pieces.
+  absl::Status Take(const v1::KvChunk& header, std::span<const std::string_view> payload,
+                    DType wire_dtype);
 
   // For chunks whose payloads come over NCCL. Place() verifies the headers and says where the
   // payloads go, and NoteWritten() is called once they are there.
@@ -62,13 +69,19 @@ class ChunkSink {
   void NoteWritten(std::span<const KvSlots> chunks);
   KvStore& store() const { return pages_.store(); }
 
-  // A position has arrived when every layer of it has.
+  // Expects no more chunks of any other layers.
+  void KeepOnly(LayerRange layers);
+  // Whether every other layer has arrived exactly up to `position`.
+  bool OthersEndAt(LayerRange layers, int position) const;
+
+  // A position has arrived when every layer of it that is expected has.
   int num_whole() const { return std::ranges::min(cursors_); }
   bool is_complete() const { return num_whole() == end_; }
 
  private:
   absl::StatusOr<KvSlots> PlaceOf(const v1::KvChunk& chunk, std::span<const int> cursors) const;
 
+  std::string scratch_;  // for HashAndScatter()
   const PinnedPages& pages_;
   const int end_;
   std::vector<int> cursors_;  // [num_layers] the next position to arrive

@@ -1,6 +1,7 @@
 #include "common/transfer/sender.h"
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -8,62 +9,17 @@
 
 #include "common/base/status.h"
 #include "common/engine/kv_export.h"
-#include "common/engine/validate.h"
 #include "common/net/convert.h"
 #include "common/transfer/nccl/nccl_chunks.h"
+#include "common/transfer/open_message.h"
 #include "common/transfer/protocol.h"
+#include "common/transfer/residual_stream.h"
 
 namespace kvrelay {
 namespace {
 
 constexpr int kDefaultHeartbeatMillis = 1000;
 constexpr int kMinHeartbeatMillis = 10;
-
-absl::Status CheckOpen(const v1::PrefillOpen& open) {
-  if (open.protocol_version() < kProtocolVersion) {
-    return Error(absl::StatusCode::kFailedPrecondition,
-                 "a hand-off must start with `open` and a protocol_version of at least ",
-                 kProtocolVersion, ", not ", open.protocol_version());
-  }
-  KVRELAY_RETURN_IF_ERROR(ValidateRequestId(open.request_id()));
-  if (open.first_position() < 0 || open.first_position() > open.tokens_size()) {
-    return InvalidArgument("first_position must be from 0 to ", open.tokens_size(), ", not ",
-                           open.first_position());
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<ExportRequest> RequestOf(const v1::PrefillOpen& open) {
-  const int num_tokens = open.tokens_size(), first = open.first_position();
-  ExportRequest request{{open.tokens().begin(), open.tokens().end()}};
-  request.tenant = open.tenant();
-  request.request_id = open.request_id();
-  request.urgency = {.priority = open.priority(), .granted_priority = open.granted_priority()};
-  if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) request.num_offered_tokens = first;
-  if (!open.has_departure()) return request;
-
-  const v1::PrefillDeparture& departure = open.departure();
-  const int num_derived = request.provenance.num_derived = departure.derived_tokens();
-  if (num_derived < first - request.num_offered_tokens || num_derived > num_tokens) {
-    return InvalidArgument("departure.derived_tokens is ", num_derived, " of ", num_tokens,
-                           "; the KV from there to first_position must be offered");
-  }
-  const std::vector<Positions::Run> runs = FromProto(departure.positions());
-  KVRELAY_ASSIGN_OR_RETURN(request.provenance.positions, Positions::FromRuns(runs, kMaxPosition));
-  request.provenance.positions.Truncate(num_tokens);
-  int num_placed = 0;
-  for (const Positions::Run& run : runs) num_placed += run.count;
-  if (num_placed != num_tokens) {
-    return InvalidArgument("departure.positions covers ", num_placed, " of ", num_tokens,
-                           " tokens");
-  }
-  Embeddings embeddings{.values = {departure.embeddings().begin(), departure.embeddings().end()}};
-  for (int i = first; i < num_tokens; ++i) {
-    if (open.tokens(i) == kNoToken) embeddings.indices.push_back(i);
-  }
-  request.embeddings = std::make_shared<Embeddings>(std::move(embeddings));
-  return request;
-}
 
 // One hand-off, from the prefill worker's side.
 class Sender {
@@ -80,10 +36,10 @@ class Sender {
     v1::PrefillRequest request;
     KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
     const v1::PrefillOpen& open = request.open();
-    KVRELAY_RETURN_IF_ERROR(CheckOpen(open));
+    KVRELAY_ASSIGN_OR_RETURN(ExportRequest wanted, ReadOpen(open, engine_.limits().num_layers));
     result_.request_id = open.request_id();
+    layers_ = wanted.layers;
     KVRELAY_RETURN_IF_ERROR(Configure(open));
-    KVRELAY_ASSIGN_OR_RETURN(ExportRequest wanted, RequestOf(open));
     KVRELAY_RETURN_IF_ERROR(AgreeOnModel(open, wanted.provenance));
     const Provenance provenance = wanted.provenance;
     if (open.first_position() == open.tokens_size()) {  // nothing to send, so nothing to compute
@@ -129,7 +85,9 @@ class Sender {
     heartbeat_ = std::chrono::milliseconds(
         open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
                                  : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
-    cursors_.assign(geometry.num_layers, open.first_position());
+    positions_ = {open.first_position(), open.tokens_size()};
+    cursors_.assign(geometry.num_layers, positions_.begin);
+    num_residuals_in_ = num_residuals_out_ = positions_.begin;
     channel_ = OpenChannel(open.link_end(), max_chunk_tokens_ * slot_bytes);
     return absl::OkStatus();
   }
@@ -168,8 +126,12 @@ class Sender {
         source.Resume();
       } else if (NextLayer(progress.num_ready)) {
         KVRELAY_RETURN_IF_ERROR(SendNext(source.pages(), progress.num_ready));
+      } else if (!progress.residuals.empty()) {
+        KVRELAY_RETURN_IF_ERROR(SendResiduals(std::exchange(progress.residuals, {})));
       } else if (progress.outcome) {
         return SendEnd(progress);
+      } else if (!progress.num_ready.empty() && NeedsResiduals()) {
+        KVRELAY_RETURN_IF_ERROR(ReceiveResiduals(source));
       } else if (Clock::now() >= next_heartbeat_) {
         message_.mutable_heartbeat();
         KVRELAY_RETURN_IF_ERROR(SendMessage());
@@ -182,13 +144,50 @@ class Sender {
   absl::Status ReceiveHistory(const PinnedPages& pages, int first) {
     message_.mutable_need_history()->set_first_position(first);
     KVRELAY_RETURN_IF_ERROR(SendMessage());
-    ChunkSink sink(pages, {first, /*end=*/cursors_.front()});
+    ChunkSink sink(pages, {first, /*end=*/positions_.begin});
     for (v1::PrefillRequest request; !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
       KVRELAY_RETURN_IF_ERROR(sink.Take(request.chunk(), history_dtype_));
     }
     return absl::OkStatus();
   }
+
+  // A later stage asks for more only once it has sent all that it was given, because it can send
+  // nothing while it waits for the answer.
+  bool NeedsResiduals() const {
+    const int num_sent = layers_.has_last() ? cursors_.back() : num_residuals_out_;
+    return !layers_.has_first() && num_sent == num_residuals_in_ && num_sent < positions_.end;
+  }
+
+  absl::Status ReceiveResiduals(KvExport& source) {
+    message_.mutable_need_residuals();
+    KVRELAY_RETURN_IF_ERROR(SendMessage());
+    v1::PrefillRequest request;
+    do {
+      KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
+    } while (request.has_heartbeat());
+    KVRELAY_ASSIGN_OR_RETURN(Residuals residuals,
+                             ReadResiduals(request.residuals(), layers_.begin,
+                                           {num_residuals_in_, positions_.end}, hidden_size()));
+    if (residuals.tokens.begin != std::exchange(num_residuals_in_, residuals.tokens.end)) {
+      return absl::DataLossError("the caller left out the residuals of some tokens");
+    }
+    source.AddResiduals(std::move(residuals));
+    return absl::OkStatus();
+  }
+
+  // Leaves out those of a history that was computed here only to be attended to.
+  absl::Status SendResiduals(const Residuals& residuals) {
+    int& next = num_residuals_out_ = std::max(num_residuals_out_, residuals.tokens.begin);
+    while (next < residuals.tokens.end) {
+      const int end = std::min(residuals.tokens.end, next + MaxResidualTokens(hidden_size()));
+      WriteResiduals(residuals, {std::exchange(next, end), end}, *message_.mutable_residuals());
+      KVRELAY_RETURN_IF_ERROR(SendMessage());
+    }
+    return absl::OkStatus();
+  }
+
+  int hidden_size() const { return engine_.model_info().hidden_size; }
 
   // The layer that is furthest behind, of those with something to send. That way positions become
   // whole early, and a hand-off that breaks leaves the caller with as many as it can.
@@ -225,7 +224,7 @@ class Sender {
     end.set_queue_ms(ToMillis(progress.queue));
     end.set_compute_ms(ToMillis(progress.compute));
     const EngineStats stats = engine_.stats();
-    end.set_queued_tokens(stats.num_queued_tokens);
+    end.set_queued_tokens(std::llround(stats.num_local_tokens));
     end.set_seconds_per_token(stats.seconds_per_token);
     return SendMessage();
   }
@@ -250,7 +249,13 @@ class Sender {
   std::unique_ptr<ChunkSender> channel_;
   Duration heartbeat_{};
   TimePoint next_heartbeat_;
+  SlotRange positions_;       // those that the caller wants
   std::vector<int> cursors_;  // [num_layers] the next position to send
+  // In a shared prompt: this stage's layers, and the positions up to which residuals have come and
+  // gone.
+  LayerRange layers_;
+  int num_residuals_in_ = 0;
+  int num_residuals_out_ = 0;
   v1::PrefillResponse message_;
 };
 

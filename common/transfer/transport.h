@@ -2,6 +2,9 @@
 
 #include <absl/status/status.h>
 
+#include <string_view>
+#include <vector>
+
 #include "common/base/clock.h"
 #include "common/transfer/staging.h"
 #include "kvrelay/v1/prefill.pb.h"
@@ -27,8 +30,16 @@ class KvTransport {
   virtual void Cancel() = 0;
 };
 
-// The decode worker's side. Receiving into the same message each time reuses its payload's memory.
-using ReceivingTransport = KvTransport<v1::PrefillRequest, v1::PrefillResponse>;
+// The decode worker's side.
+class ReceivingTransport : public KvTransport<v1::PrefillRequest, v1::PrefillResponse> {
+ public:
+  // The payload of the chunk that Receive() has just put into `message`, in pieces that are valid
+  // until the next Receive(). To save a copy, a transport may keep the payload in its own buffers,
+  // and leave it out of the message.
+  virtual std::vector<std::string_view> PayloadOf(const Incoming& message) const {
+    return {message.chunk().payload()};
+  }
+};
 
 // The prefill worker's side.
 class SendingTransport : public KvTransport<v1::PrefillResponse, v1::PrefillRequest> {

@@ -90,6 +90,15 @@ void MetricsPage::AddEngine(const EngineStats& stats) {
   Counter("cached_tokens", "Prompt tokens found in the prefix cache.", totals.num_cached_tokens);
   Counter("computed_tokens", "Tokens run through the model here.", totals.num_computed_tokens);
   Counter("evictions", "Cached pages given up for their room.", stats.pages.num_evictions);
+  Gauge("cache_memory_pages", "Pages in --cache-memory.", stats.tiers.num_in_memory);
+  Counter(
+      "cache_loaded_pages", "Pages loaded into the pool.", "tier",
+      {{"memory", stats.tiers.num_loaded_from_memory}, {"disk", stats.tiers.num_loaded_from_disk}});
+  Counter("cache_disk_pages", "Pages written to --cache-dir, dropped instead, or found damaged.",
+          "event",
+          {{"written", stats.tiers.num_written},
+           {"dropped", stats.tiers.num_dropped},
+           {"damaged", stats.tiers.num_damaged}});
   Distribution("queue_seconds", "From a request's arrival until it had pages.", totals.queue);
   Distribution("request_seconds", "From a request's arrival to its success.", totals.request);
   Distribution("step_seconds", "A forward pass with its sampling.", totals.step);

@@ -56,6 +56,30 @@ void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
       });
 }
 
+absl::StatusOr<std::string> ParseEventEndpoint(const std::string& text) {
+  if (text.empty() || text.starts_with("tcp://") || text.starts_with("ipc://")) return text;
+  return InvalidArgument("\"", text, "\" is not tcp://HOST:PORT, tcp://*:PORT or ipc://PATH");
+}
+
+void AddCacheFlags(WorkerOptions& o, std::vector<Flag>& flags) {
+  flags.insert(
+      flags.end(),
+      {
+          ParsedFlag("cache-memory", "SIZE", o.cache_memory_bytes, ParseBytes,
+                     "Host memory for cached prefixes that have left the pool (default with a GPU: "
+                     "an eighth of the memory limit; otherwise 0)"),
+          TextFlag("cache-dir", "FOLDER", o.engine.tiers.folder,
+                   "Keeps cached prefixes on disk too; several workers may share a folder"),
+          ParsedFlag("cache-size", "SIZE", o.engine.tiers.folder_bytes, ParseBytes,
+                     "The most that --cache-dir holds (default 10GiB)"),
+          ParsedFlag("kv-events", "ENDPOINT", o.kv_events, ParseEventEndpoint,
+                     "Publishes changes to the prefix cache, with their tokens, over ZeroMQ: "
+                     "tcp://HOST:PORT connects, tcp://*:PORT and ipc://PATH listen"),
+          TextFlag("kv-events-topic", "TOPIC", o.kv_events_topic,
+                   "Their topic (default kv@HOSTNAME@MODEL)"),
+      });
+}
+
 void AddSecurityFlags(WorkerOptions& o, std::vector<Flag>& flags) {
   flags.insert(
       flags.end(),
@@ -94,6 +118,14 @@ absl::Status CheckOptions(const WorkerOptions& o) {
   }
   if (!o.draft_model.empty() && o.engine.max_drafts == 0) {
     return InvalidArgument("--draft-model is of no use with --draft-tokens 0");
+  }
+  if (o.engine.tiers.folder.empty() && o.engine.tiers.folder_bytes != TierOptions().folder_bytes) {
+    return InvalidArgument("--cache-size needs --cache-dir");
+  }
+  if (o.kv_events.starts_with("tcp://*") && !o.allows_anonymous) {
+    return InvalidArgument("--kv-events ", o.kv_events,
+                           " gives users' tokens to anyone who connects; name a subscriber's "
+                           "address instead, or add --allow-anonymous");
   }
   if (o.drain_delay >= o.drain_timeout)
     return InvalidArgument("--drain-delay must be less than --drain-timeout");
@@ -183,6 +215,7 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  "Check the flags, the key and certificate files and the ports, and exit"),
   };
   AddPoolFlags(o, flags);
+  AddCacheFlags(o, flags);
   AddSecurityFlags(o, flags);
   return flags;
 }

@@ -69,6 +69,9 @@ struct WorkerOptions {
   std::optional<int64_t> kv_memory_bytes;
   int page_size = 16;
   EngineOptions engine;
+  std::optional<int64_t> cache_memory_bytes;  // Absent means that it depends on the device.
+  std::string kv_events;
+  std::string kv_events_topic;
   std::string draft_model;  // Decode workers only.
   Duration stall_timeout = std::chrono::seconds(10);
   Duration liveness_timeout = std::chrono::seconds(60);

@@ -14,6 +14,7 @@
 #include "common/base/log.h"
 #include "common/base/stop_signals.h"
 #include "common/base/units.h"
+#include "common/kv/tiers/page_folder.h"
 #include "common/model/load.h"
 #include "common/worker/fetch_model.h"
 #include "common/worker/placement.h"
@@ -118,6 +119,9 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   absl::StatusOr<std::shared_ptr<Listener>> port = BindGrpcPort(options.listen);
   if (!port.ok()) return Error(port.status().code(), port.status().message(), "; change --listen");
   KVRELAY_RETURN_IF_ERROR(CheckExposure(options, program.serves_clients, program.serves_workers));
+  if (const TierOptions& tiers = options.engine.tiers; !tiers.folder.empty()) {
+    KVRELAY_RETURN_IF_ERROR(PageFolder(tiers.folder, tiers.folder_bytes).Prepare());
+  }
   Routes routes(options, security, program.error_shape);
   KVRELAY_ASSIGN_OR_RETURN(const Address http, routes.Listen());
   if (options.only_checks) return absl::OkStatus();

@@ -1,27 +1,65 @@
 #include "common/worker/worker.h"
 
+#include <sys/utsname.h>
+
 #include <future>
 #include <new>
 #include <stdexcept>
 
+#include "common/base/random.h"
 #include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/base/version.h"
+#include "common/kv/tiers/page_folder.h"
 #include "common/transfer/nccl/communicator_pool.h"
+#include "common/transfer/prefill_server.h"
 #include "common/worker/communicators.h"
+#include "common/worker/kv_event_publisher.h"
 #include "common/worker/memory.h"
 #include "common/worker/placement.h"
 
 namespace kvrelay {
 namespace {
 
-EngineOptions WithNumericsId(EngineOptions options, std::string numerics_id) {
-  options.numerics_id = std::move(numerics_id);
-  return options;
+EngineOptions EngineOptionsOf(const WorkerOptions& options, Backend& backend,
+                              std::string numerics_id) {
+  EngineOptions engine = options.engine;
+  engine.numerics_id = std::move(numerics_id);
+  // On a CPU, the memory would serve better as part of the pool.
+  engine.tiers.memory_bytes = options.cache_memory_bytes.value_or(
+      backend.accelerator() ? options.resources.memory_bytes / 8 : 0);
+  return engine;
+}
+
+absl::Status CheckCacheSize(const TierOptions& tiers, const KvGeometry& geometry) {
+  const int64_t page_bytes = StoredPageFormat(geometry, /*model_key=*/0).size_bytes();
+  if (tiers.folder.empty() ||
+      PageFolder(tiers.folder, tiers.folder_bytes).NumPagesKept(page_bytes) > 0) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("--cache-size ", FormatBytes(tiers.folder_bytes),
+                         " is too small for a page of ", FormatBytes(page_bytes));
+}
+
+std::string EventTopic(const WorkerOptions& options) {
+  if (!options.kv_events_topic.empty()) return options.kv_events_topic;
+  utsname host{};
+  uname(&host);
+  return Cat("kv@", +host.nodename, "@",
+             options.served_model_name.empty() ? options.model : options.served_model_name);
 }
 
 }  // namespace
+
+std::unique_ptr<PrefillServer> RoleContext::CreatePrefillServer() const {
+  return PrefillServer::Create(engine, gate,
+                               {.boot_id = boot_id,
+                                .numerics_id = numerics_id,
+                                .stall_timeout = options.stall_timeout,
+                                .communicators = communicators},
+                               options.engine.max_requests);
+}
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(const WorkerOptions& options,
                                                       Backend& backend, Model& model,
@@ -62,6 +100,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
                                       device ? std::optional(device->memory()) : std::nullopt));
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<KvStore> store,
                            CreatePool(options, backend, model.info(), pool.num_pages));
+  KVRELAY_RETURN_IF_ERROR(CheckCacheSize(options.engine.tiers, store->geometry()));
   std::unique_ptr<Worker> worker(
       new Worker(options, backend, model, draft, std::move(store), security));
   Engine& engine = worker->engine_;
@@ -79,11 +118,17 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
       worker->communicators_,
       OpenCommunicatorPool(options, device, /*is_split=*/model.info().placement.size() > 1,
                            pool.size_bytes - worker->store_->committed_bytes()));
+  if (!options.kv_events.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(
+        worker->kv_events_,
+        KvEventPublisher::Start(options.kv_events, EventTopic(options), engine));
+  }
   worker->engine_thread_ =
       std::jthread([&engine](const std::stop_token& stop) { engine.Run(stop); });
   KVRELAY_ASSIGN_OR_RETURN(
-      worker->role_, make_role({engine, worker->options_, worker->numerics_id_, worker->gate_,
-                                worker->security_.credentials, worker->communicators_.get()}));
+      worker->role_,
+      make_role({engine, worker->options_, worker->numerics_id_, worker->boot_id_, worker->gate_,
+                 worker->security_.credentials, worker->communicators_.get()}));
   KVRELAY_ASSIGN_OR_RETURN(
       worker->server_, GrpcServer::Start(std::move(port), worker->role_->services(), security.tls));
   return worker;
@@ -95,12 +140,13 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Mod
       numerics_id_(
           Cat(BuildId(), "/", DescribeDevices(backend, model.info().split, &Backend::numerics),
               "/weights-", NameOf(options.load.weights), "/kv-", NameOf(options.kv_dtype))),
+      boot_id_(RandomId()),
       store_(std::move(store)),
       draft_store_(
           draft ? backend.CreateKvStore(draft->info().Geometry(options.page_size, options.kv_dtype),
                                         store_->num_pages())
                 : nullptr),
-      engine_(model, *store_, WithNumericsId(options.engine, numerics_id_),
+      engine_(model, *store_, EngineOptionsOf(options, backend, numerics_id_),
               draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
       gate_(

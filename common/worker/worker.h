@@ -22,6 +22,8 @@
 namespace kvrelay {
 
 class CommunicatorPool;
+class KvEventPublisher;
+class PrefillServer;
 
 // The services that make a worker a prefill or a decode worker. Its destructor waits for its
 // transfers.
@@ -48,9 +50,13 @@ struct RoleContext {
   Engine& engine;
   const WorkerOptions& options;
   const std::string& numerics_id;
+  const std::string& boot_id;  // Differs with each start of the worker.
   const CallGate& gate;
   const Credentials& credentials;             // For calling other workers.
   CommunicatorPool* communicators = nullptr;  // Null if KV moves over gRPC alone.
+
+  // Serves PrefillService from this worker's engine.
+  std::unique_ptr<PrefillServer> CreatePrefillServer() const;
 };
 
 using RoleFactory = std::function<absl::StatusOr<std::unique_ptr<Role>>(const RoleContext&)>;
@@ -111,9 +117,11 @@ class Worker {
   // Each member may use those above it.
   const WorkerOptions options_;
   const std::string numerics_id_;
+  const std::string boot_id_;
   const std::unique_ptr<KvStore> store_;
   const std::unique_ptr<KvStore> draft_store_;  // Null without a draft model.
   Engine engine_;
+  std::unique_ptr<KvEventPublisher> kv_events_;
   std::unique_ptr<CommunicatorPool> communicators_;
   const Security security_;
   CallGate gate_;

@@ -1,21 +1,14 @@
 #pragma once
 
 #include <absl/status/status.h>
-#include <grpcpp/channel.h>
-#include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
 
-#include <condition_variable>
-#include <deque>
-#include <memory>
-#include <mutex>
 #include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/base/status.h"
-#include "common/net/convert.h"
+#include "common/net/fan_out.h"
 #include "common/net/peer_set.h"
 #include "decode_service/migration/membership.h"
 #include "kvrelay/v1/peer.pb.h"
@@ -98,41 +91,11 @@ template <typename Response, typename Request>
 std::vector<PeerReply<Response>> Peers::Ask(const std::vector<std::string>& addresses,
                                             const PeerCall& call, const Request& request,
                                             bool (*is_enough)(const Response&)) {
-  std::vector<PeerReply<Response>> replies(addresses.size());
-  std::deque<grpc::ClientContext> contexts(addresses.size());
-  const std::string method = PeerMethod(call.method);
-  std::mutex mutex;
-  std::condition_variable_any replied;
-  size_t num_replies = 0;
-  bool has_enough = false;
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    PeerReply<Response>& reply = replies[i] = {addresses[i]};
-    const auto done = [&](const grpc::Status& status) {
-      const std::lock_guard lock(mutex);
-      reply.status = FromGrpc(status);
-      has_enough |= status.ok() && is_enough && is_enough(reply.response);
-      ++num_replies;
-      replied.notify_one();
-    };
-    std::shared_ptr<grpc::Channel> channel = channels_.ChannelTo(reply.address);
-    if (!channel) {
-      done({grpc::UNAVAILABLE, "it has left"});
-      continue;
-    }
-    channels_.credentials().Present(contexts[i]);
-    contexts[i].set_deadline(std::chrono::system_clock::now() + call.timeout);
-    grpc::TemplatedGenericStub<Request, Response>(std::move(channel))
-        .UnaryCall(&contexts[i], method, {}, &request, &reply.response, done);
-  }
-
-  const auto has_all = [&] { return num_replies == replies.size(); };
-  std::unique_lock lock(mutex);
-  replied.wait(lock, call.cancel, [&] { return has_enough || has_all(); });
-  lock.unlock();
-  // The callbacks use this function's variables, so even a cancelled call must be waited for.
-  for (grpc::ClientContext& context : contexts) context.TryCancel();
-  lock.lock();
-  replied.wait(lock, has_all);
+  FanOut fan_out{{}, channels_.credentials(), PeerMethod(call.method), call.timeout, call.cancel};
+  for (const std::string& address : addresses)
+    fan_out.channels.push_back(channels_.ChannelTo(address));
+  auto replies = CallAll<PeerReply<Response>>(fan_out, request, is_enough);
+  for (size_t i = 0; i < replies.size(); ++i) replies[i].address = addresses[i];
   return replies;
 }
 

@@ -9,9 +9,10 @@ namespace kvrelay {
 namespace {
 
 constexpr size_t kNumCachedBlocks = 1 << 14;
-// Reports come only with hand-offs, so they must expire, or a worker that was once busy would never
-// be asked again.
+// Both come only with hand-offs, so they must expire, or a worker that was once busy or slow would
+// never be asked again.
 constexpr std::chrono::seconds kReportLife(10);
+constexpr std::chrono::seconds kWireMeasurementLife(60);
 
 uint64_t Hash(std::span<const Token> tokens, uint64_t seed) {
   return XXH3_64bits_withSeed(tokens.data(), tokens.size_bytes(), seed);
@@ -40,43 +41,40 @@ int PrefillEstimate::CountCached(const PrefixHashes& prompt) const {
          (blocks.rend() - std::find_if(blocks.rbegin(), blocks.rend(), is_cached));
 }
 
-double PrefillEstimate::TokensToCompute(const PrefixHashes& prompt, int num_tokens,
-                                        TimePoint now) const {
-  double num_of_others = 0;
-  if (reported_at_ && now - *reported_at_ < kReportLife && seconds_per_token_ > 0) {
-    num_of_others = std::max(0.0, static_cast<double>(num_of_others_) -
-                                      ToSeconds(now - *reported_at_) / seconds_per_token_);
-  }
-  return num_of_others + static_cast<double>(num_in_flight_ + num_tokens - CountCached(prompt));
+double PrefillEstimate::TokensOfOthers(TimePoint now) const {
+  if (seconds_per_token_ == 0 || now - reported_at_ >= kReportLife) return 0;
+  return std::max(0.0, num_of_others_ - ToSeconds(now - reported_at_) / seconds_per_token_);
 }
 
-std::optional<double> PrefillEstimate::SecondsToFetch(const PrefixHashes& prompt, int num_tokens,
-                                                      int num_wanted, TimePoint now) const {
-  // An old report of the speed still serves while our own hand-offs are queued there.
-  if (!reported_at_ || (now - *reported_at_ >= kReportLife && num_in_flight_ == 0))
-    return std::nullopt;
-  return TokensToCompute(prompt, num_tokens, now) * seconds_per_token_ +
-         num_wanted * transfer_seconds_per_token_;
+std::optional<double> PrefillEstimate::WireSecondsPerToken(TimePoint now) const {
+  return now - wire_measured_at_ < kWireMeasurementLife ? wire_seconds_per_token_ : std::nullopt;
 }
 
-int PrefillEstimate::NoteStart(const PrefixHashes& prompt, int num_tokens) {
-  const int num_uncached = num_tokens - CountCached(prompt);
-  num_in_flight_ += num_uncached;
+void PrefillEstimate::NoteCached(const PrefixHashes& prompt) {
   cached_.resize(kNumCachedBlocks);
   for (const uint64_t block : prompt.blocks()) cached_[block % kNumCachedBlocks] = block;
-  return num_uncached;
 }
 
-void PrefillEstimate::NoteLoad(int64_t num_queued, double seconds_per_token,
-                               double transfer_seconds_per_token, TimePoint now) {
-  num_of_others_ = std::max<int64_t>(0, num_queued - num_in_flight_);
+void PrefillEstimate::NoteLoad(double num_tokens_of_others, double seconds_per_token,
+                               TimePoint now) {
+  num_of_others_ = num_tokens_of_others;
   seconds_per_token_ = seconds_per_token;
+  reported_at_ = now;
+}
+
+void PrefillEstimate::NoteTransfer(int num_tokens, Duration elapsed, Duration compute,
+                                   TimePoint now) {
+  // A short hand-off's time is mostly round trips, which must not count as time per token.
+  constexpr int kMinTimedTokens = 256;
+  const double latest = ToSeconds(elapsed) / std::max(num_tokens, kMinTimedTokens);
+  const std::optional<double> known = WireSecondsPerToken(now);
+  // If computing hid the transfer, the link is at least this fast, and nothing more is known.
+  const bool is_hidden = elapsed < compute * 3 / 2;
+  if (is_hidden && (!known || latest > *known)) return;
   // The estimate falls at once and rises slowly: a fast transfer proves what the network can do,
   // and a slow one is mostly a passing delay.
-  const double weight = transfer_seconds_per_token < transfer_seconds_per_token_ ? 1 : 0.25;
-  transfer_seconds_per_token_ =
-      std::lerp(transfer_seconds_per_token_, transfer_seconds_per_token, weight);
-  reported_at_ = now;
+  wire_seconds_per_token_ = known && latest > *known ? std::lerp(*known, latest, 0.25) : latest;
+  wire_measured_at_ = now;
 }
 
 }  // namespace kvrelay

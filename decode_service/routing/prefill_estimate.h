@@ -29,35 +29,32 @@ class PrefixHashes {
   std::vector<uint64_t> blocks_;
 };
 
-// A decode worker's estimate of one prefill worker's cache and load. A wrong estimate costs only
-// time. Not thread-safe.
+// What a decode worker has learnt of another worker's cache, load and link from its hand-offs. A
+// wrong estimate costs only time. Not thread-safe.
 class PrefillEstimate {
  public:
   // Returns how many leading tokens of the prompt the worker probably has in its prefix cache.
   int CountCached(const PrefixHashes& prompt) const;
-  // Returns how many tokens the worker would compute, its queue included, to finish the prompt.
-  double TokensToCompute(const PrefixHashes& prompt, int num_tokens, TimePoint now) const;
-  // Returns the time until the KV of `num_wanted` of the prompt's tokens would be here, or nullopt
-  // if the worker's speed is not known.
-  std::optional<double> SecondsToFetch(const PrefixHashes& prompt, int num_tokens, int num_wanted,
-                                       TimePoint now) const;
+  // Returns how many tokens the worker has yet to compute for other decode workers.
+  double TokensOfOthers(TimePoint now) const;
+  // Returns the time that one token's KV takes on the link, if the link has lately been measured.
+  std::optional<double> WireSecondsPerToken(TimePoint now) const;
 
-  // Records the start of a hand-off. Pass the result to NoteEnd() when it is over.
-  int NoteStart(const PrefixHashes& prompt, int num_tokens);
-  void NoteEnd(int num_uncached) { num_in_flight_ -= num_uncached; }
-  // Records the queue and the speed that the worker reported at the end of a hand-off.
-  // `transfer_seconds_per_token` is the part of the transfer that did not overlap with computing.
-  void NoteLoad(int64_t num_queued, double seconds_per_token, double transfer_seconds_per_token,
-                TimePoint now);
+  // Records that the worker is computing every layer of the prompt.
+  void NoteCached(const PrefixHashes& prompt);
   void ForgetPrefixes() { cached_.clear(); }
+  void NoteLoad(double num_tokens_of_others, double seconds_per_token, TimePoint now);
+  // Records a hand-off that took `elapsed` after its wait in the queue, of which the worker spent
+  // `compute` on computing.
+  void NoteTransfer(int num_tokens, Duration elapsed, Duration compute, TimePoint now);
 
  private:
   std::vector<uint64_t> cached_;  // A direct-mapped table of the block hashes sent to the worker.
-  int64_t num_in_flight_ = 0;     // Uncached tokens in this decode worker's open hand-offs.
-  int64_t num_of_others_ = 0;     // Tokens that other decode workers had queued at the last report.
+  double num_of_others_ = 0;
   double seconds_per_token_ = 0;
-  double transfer_seconds_per_token_ = 0;
-  std::optional<TimePoint> reported_at_;
+  TimePoint reported_at_;
+  std::optional<double> wire_seconds_per_token_;
+  TimePoint wire_measured_at_;
 };
 
 }  // namespace kvrelay

@@ -1,33 +1,21 @@
 #include "decode_service/routing/remote_prefill.h"
 
 #include <algorithm>
-#include <tuple>
+#include <utility>
 
 #include "common/base/log.h"
-#include "common/transfer/grpc_transport.h"
+#include "common/base/units.h"
+#include "common/transfer/joint_handoff.h"
 
 namespace kvrelay {
-
 namespace {
 
-constexpr size_t kMaxAttempts = 3;
-// A prompt is computed here only if that is clearly quicker, because both estimates are rough.
-constexpr double kMinSpeedUp = 2;
-constexpr double kMinGainSeconds = 0.1;
-// A worker that was silent for this long before it failed is not asked even as a last resort.
-constexpr std::chrono::seconds kSlowSilence(2);
+constexpr int kMaxAttempts = 3;
 
-absl::Status ExplainFailure(const absl::Status& status) {
-  if (absl::IsUnimplemented(status)) {
-    return Error(status.code(), "that address serves gRPC, but no prefill worker; check --prefill");
-  }
-  return status.message().empty() ? Error(status.code(), status.ToString()) : status;
-}
-
-// The same tokens have other KV under the other LongRoPE factors, so they get other hashes.
-PrefixHashes HashesOf(const KvImport& import) {
-  return {import.tokens, import.provenance.has_long_factors ? ~import.tenant : import.tenant};
-}
+// One stream keeps two cores busy at each end, and another is worth its set-up only for many bytes.
+constexpr int kMaxStreams = 4;
+constexpr int kCoresPerStream = 2;
+constexpr int64_t kMinStreamBytes = 64 << 20;
 
 }  // namespace
 
@@ -41,16 +29,20 @@ Flag WireDTypeFlag(std::optional<DType>& target) {
                     "A smaller, lossy type for KV in flight (default auto: the smaller cache's)");
 }
 
-RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleContext& context)
+RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, std::vector<Address> peers,
+                             const RoleContext& context)
     : options_(options),
-      receiver_options_{.stall_timeout = context.options.stall_timeout,
-                        .queue_timeout = options.queue_timeout,
-                        .wire_dtype = options.wire_dtype,
-                        .communicators = context.communicators,
-                        .numerics_id = context.numerics_id},
       engine_(context.engine),
-      workers_("prefill worker", options.workers, context.credentials,
-               context.options.resolve_period),
+      max_streams_(
+          std::clamp(context.options.resources.num_cpus / kCoresPerStream, 1, kMaxStreams)),
+      fleet_(options.workers, std::move(peers),
+             {.stall_timeout = context.options.stall_timeout,
+              .queue_timeout = options.queue_timeout,
+              .wire_dtype = options.wire_dtype,
+              .communicators = context.communicators,
+              .numerics_id = context.numerics_id,
+              .hidden_size = context.engine.model_info().hidden_size},
+             options.wrap, context),
       // The scheduler keeps as many hand-offs again in reserve for tenants that have none.
       transfers_(2 * context.options.engine.budget.max_batch, context.options.engine.max_requests) {
   if (!options.workers.empty()) KeepFreedReadBuffers();
@@ -58,169 +50,181 @@ RemotePrefill::RemotePrefill(const RemotePrefillOptions& options, const RoleCont
 
 RemotePrefill::~RemotePrefill() = default;
 
-bool RemotePrefill::IsWorthFetching(const KvImport& import) {
-  if (options_.min_tokens == 0) return true;
-  const int num_tokens = std::ssize(import.tokens), num_wanted = num_tokens - import.first_position;
-  // Computing the prompt here would also delay every sequence that is being decoded.
-  const EngineStats here = engine_.stats();
-  const double local =
-      (here.num_local_tokens + num_wanted * (1.0 + here.num_decoding)) * here.seconds_per_token;
-  const PrefixHashes prompt = HashesOf(import);
-  const std::lock_guard lock(mutex_);
-  const std::optional<Candidate> candidate = Choose(prompt, num_tokens, {});
-  const double remote =
-      candidate
-          ? candidate->peer->estimate.SecondsToFetch(prompt, num_tokens, num_wanted, Clock::now())
-                .value_or(0)
-          : 0;
-  if (remote < kMinSpeedUp * local + kMinGainSeconds) return true;
-  ++num_kept_here_;
-  return false;
-}
-
 void RemotePrefill::Fetch(KvImport import, Done done) {
-  if (!IsWorthFetching(import)) return done({.is_declined = true});
-  ++num_handoffs_;
   const auto finish = std::make_shared<Done>(std::move(done));
   const bool is_running = transfers_.Submit(
-      [this, import = std::move(import), finish]() mutable { (*finish)(Transfer(import)); });
+      [this, import = std::move(import), finish]() mutable { Transfer(import, *finish); });
   if (!is_running) (*finish)({absl::ResourceExhaustedError("no thread is free for a hand-off")});
 }
 
-ImportResult RemotePrefill::Transfer(KvImport& import) {
+WorkerOffer RemotePrefill::OwnOffer() const {
+  const EngineStats stats = engine_.stats();
+  // Any other request is a stream, or will soon be one.
+  const double speed =
+      stats.num_running > 1 ? stats.paced_seconds_per_token : stats.seconds_per_token;
+  const double num_queued =
+      stats.num_local_tokens + 1.0 * *booked_here_ / engine_.limits().num_layers;
+  return {num_queued * speed, speed};
+}
+
+std::optional<RemotePrefill::Route> RemotePrefill::PlanRoute(const KvImport& import) {
+  const bool has_prefill_workers = !options_.workers.empty();
+  if (has_prefill_workers && options_.min_tokens == 0) return PlainRoute(import, {});
+
+  const int num_tokens = std::ssize(import.tokens), num_layers = engine_.limits().num_layers;
+  // A prompt that is this quick here cannot gain enough from a peer, so it does not wait for any.
+  const WorkerOffer here = OwnOffer();
+  const bool is_quick =
+      here.queue_seconds + (num_tokens - import.first_position) * here.seconds_per_token <
+      options_.min_survey_seconds;
+  PrefillFleet::Survey survey;
+  if (has_prefill_workers || !is_quick) survey = fleet_.Inspect(import);
+  // Only a hand-off can tell what is wrong with prefill workers that do not answer.
+  if (has_prefill_workers && (survey.members.empty() || survey.members.front()->is_peer)) {
+    if (auto route = PlainRoute(import, {}); route || survey.members.empty()) return route;
+  }
+
+  const std::lock_guard lock(planning_);
+  for (size_t i = 0; i < survey.offers.size(); ++i) {
+    WorkerOffer& offer = survey.offers[i];
+    offer.queue_seconds = std::max(
+        offer.queue_seconds, offer.seconds_per_token * *survey.members[i]->booked / num_layers);
+    // KV that does not follow from its tokens is in nobody's cache, and has no stages.
+    if (!import.provenance.is_derived()) offer.has_equal_bits = false;
+  }
+  const PromptToPlan prompt{.first_position = import.first_position,
+                            .num_tokens = num_tokens,
+                            .num_layers = num_layers,
+                            .may_upload = options_.uploads_history,
+                            .offers_history = import.offers_history,
+                            .max_streams = max_streams_,
+                            .min_stream_tokens = static_cast<int>(
+                                CeilDiv(kMinStreamBytes, engine_.geometry().TokenBytes()))};
+  return Book(import, options_.plan(prompt, OwnOffer(), survey.offers), std::move(survey.members),
+              survey.offers);
+}
+
+std::optional<RemotePrefill::Route> RemotePrefill::PlainRoute(const KvImport& import,
+                                                              std::span<const Member> tried) {
+  const std::lock_guard lock(planning_);
+  Member member = fleet_.Choose(import, tried);
+  if (!member) return std::nullopt;
+  return Book(import, {.stages = {{.offers_history = import.offers_history}}}, {std::move(member)},
+              {});
+}
+
+// `offers` is empty if the workers were not surveyed.
+RemotePrefill::Route RemotePrefill::Book(const KvImport& import, PromptPlan plan,
+                                         std::vector<Member> members,
+                                         std::span<const WorkerOffer> offers) {
+  const int num_layers = engine_.limits().num_layers;
+  Route route{std::move(plan), std::move(members)};
+  SlotRange computed{route.plan.pull ? route.plan.pull->end : import.first_position,
+                     static_cast<int>(import.tokens.size())};
+  int num_left = num_layers;
+  for (const auto& [worker, layers, offers_history] : route.plan.stages) {
+    if (layers.has_first()) {
+      const bool will_cache = layers.is_all() && !offers_history;
+      const int num_guessed = fleet_.NoteAssigned(route.members[worker], import, will_cache);
+      const int num_cached = offers.empty() ? num_guessed : offers[worker].num_cached_tokens;
+      computed.begin = std::clamp(num_cached, computed.begin, computed.end);
+    }
+    const int count = std::min(layers.end, num_layers) - layers.begin;
+    route.bookings.push_back(
+        std::make_unique<Booking>(route.members[worker]->booked, computed, count));
+    num_left -= count;
+  }
+  route.bookings.push_back(std::make_unique<Booking>(booked_here_, computed, num_left));
+  return route;
+}
+
+void RemotePrefill::Transfer(KvImport& import, Done& done) {
   const int num_wanted = std::ssize(import.tokens) - import.first_position;
   const RequestLabel label{import.request_id, import.traceparent};
-  ImportResult total;
-  for (std::vector<std::string> tried; tried.size() < kMaxAttempts;) {
-    const std::optional<ImportResult> part = HandOff(import, tried);
-    if (!part) break;
-    if (!total.status.ok()) {
-      ++num_retries_;
-      LogRequest(LogLevel::kWarning, label,
-                 Cat("asked ", tried.back(),
-                     " for the rest of a hand-off that failed: ", total.status.message()));
-    }
-    total = {part->status,
-             total.num_tokens + part->num_tokens,
-             total.size_bytes + part->size_bytes,
-             total.uploaded_bytes + part->uploaded_bytes,
-             total.has_other_numerics || (part->has_other_numerics && part->num_tokens > 0),
-             part->remote_queue,
-             part->remote_compute};
-    if (total.status.ok() || import.stop.stop_requested()) return total;
-    import.first_position += part->num_tokens;
-    // The next worker needs the KV that has arrived, and may be unable to compute it from tokens.
-    import.offers_history |=
-        options_.uploads_history && import.provenance.num_derived < import.first_position;
-    if (total.num_tokens == num_wanted ||
-        (!import.offers_history && import.provenance.num_derived < import.first_position))
-      break;
+  // A route lives until `done` has returned, as only then does the engine count what is left to it.
+  std::optional<Route> route = PlanRoute(import);
+  if (route && !route->plan.pull && route->plan.stages.empty()) {
+    ++num_kept_here_;
+    return done({.is_declined = true});
   }
-  if (total.status.ok()) {
-    const std::vector<PeerSet::Member> members = workers_.members();
-    total.status = members.empty()
-                       ? absl::UnavailableError("--prefill names no worker at present")
-                       : Error(absl::StatusCode::kUnavailable,
-                               "every prefill worker is set aside; ", members[0].failure.message());
+
+  ++num_handoffs_;
+  ImportResult total{route ? absl::OkStatus() : NoWorkerToAsk()};
+  std::vector<Member> tried;
+  for (int num_attempts = 1; route; ++num_attempts) {
+    Follow(*route, import, total, tried);
+    if (total.status.ok() || import.stop.stop_requested()) return done(total);
+    // The next worker needs the KV that has arrived, and may be unable to compute it from tokens.
+    const bool needs_history = import.provenance.num_derived < import.first_position;
+    import.offers_history |= options_.uploads_history && needs_history;
+    if (num_attempts == kMaxAttempts || total.num_tokens == num_wanted ||
+        (needs_history && !import.offers_history)) {
+      break;
+    }
+    route.reset();
+    route = PlainRoute(import, tried);
+    if (!route) break;
+    ++num_retries_;
+    LogRequest(LogLevel::kWarning, label,
+               Cat("asked ", route->members.front()->address,
+                   " for the rest of a hand-off that failed: ", total.status.message()));
   }
   LogRequest(LogLevel::kWarning, label,
              Cat("computing ", num_wanted - total.num_tokens, " of ", num_wanted,
                  " tokens here, as the hand-off failed: ", total.status.message()));
-  return total;
+  done(total);
 }
 
-std::optional<ImportResult> RemotePrefill::HandOff(const KvImport& import,
-                                                   std::vector<std::string>& tried) {
-  const PrefixHashes prompt = HashesOf(import);
-  std::unique_lock lock(mutex_);
-  const std::optional<Candidate> candidate = Choose(prompt, std::ssize(import.tokens), tried);
-  const std::shared_ptr<grpc::Channel> channel =
-      candidate ? workers_.ChannelTo(candidate->member.address) : nullptr;
-  if (!channel) return std::nullopt;
-  const int num_uncached = candidate->peer->estimate.NoteStart(prompt, std::ssize(import.tokens));
-  lock.unlock();
+void RemotePrefill::Follow(const Route& route, KvImport& import, ImportResult& total,
+                           std::vector<Member>& tried) {
+  std::mutex mutex;  // Guards `tried`.
+  const auto fetcher = [&](int worker, Booking* booking, int lane) -> PartFetcher {
+    return [&, member = route.members[worker], booking, lane](HandoffPart part) {
+      if (booking) part.on_progress = std::bind_front(&Booking::NoteProgress, booking);
+      ImportResult result = fleet_.Fetch(member, import, part, lane);
+      const std::lock_guard lock(mutex);
+      if (!result.status.ok() && !part.stop.stop_requested()) tried.push_back(member);
+      return result;
+    };
+  };
+  const auto add = [&](const ImportResult& part) {
+    AddTraffic(part, total);
+    total.status = part.status;
+    total.num_tokens += part.num_tokens;
+    total.remote_queue = part.remote_queue;
+    total.remote_compute = part.remote_compute;
+    import.first_position += part.num_tokens;
+  };
 
-  const std::string& address = tried.emplace_back(candidate->member.address);
-  const TimePoint start = Clock::now();
-  std::unique_ptr<ReceivingTransport> transport =
-      CallOverGrpc(channel, workers_.credentials(), import.traceparent);
-  if (options_.wrap) transport = options_.wrap(std::move(transport));
-  const Fingerprint fingerprint =
-      FingerprintOfKv(engine_.model_info(), {import.provenance.has_long_factors});
-  ReceiveResult received = ReceiveKv(import, fingerprint, *transport, receiver_options_);
-  const Duration elapsed = Clock::now() - start;
-
-  absl::Status& status = received.import.status;
-  if (status.ok()) {
-    workers_.NoteSuccess(address);
-  } else if (!import.stop.stop_requested()) {
-    status = Annotate(ExplainFailure(status), Cat("prefill worker ", address));
-    // A prompt that exceeds the worker's limits is no reason to avoid the worker.
-    if (!absl::IsInvalidArgument(status))
-      workers_.SetAside(
-          address, status,
-          absl::IsDeadlineExceeded(status) || (received.boot_id.empty() && elapsed > kSlowSilence));
+  const PromptPlan& plan = route.plan;
+  if (plan.pull) {
+    ++num_pulls_;
+    std::vector<PartFetcher> streams;
+    for (int lane = 0; lane < plan.pull->num_streams; ++lane) {
+      streams.push_back(fetcher(plan.pull->worker, nullptr, lane));
+    }
+    add(FetchInStreams(import, plan.pull->end, streams));
+    if (!total.status.ok() || plan.stages.empty()) return;
   }
-  lock.lock();
-  candidate->peer->estimate.NoteEnd(num_uncached);
-  Learn(*candidate, received, elapsed);
-  lock.unlock();
-  return received.import;
+  std::vector<RemoteStage> stages;
+  for (const auto& [worker, layers, offers_history] : plan.stages) {
+    stages.push_back(
+        {layers, offers_history, fetcher(worker, route.bookings[stages.size()].get(), 0)});
+  }
+  num_shared_ += !stages.front().layers.is_all();
+  add(RunPipeline(import, stages, plan.step_tokens,
+                  std::bind_front(&Booking::NoteProgress, route.bookings.back().get())));
 }
 
-std::optional<RemotePrefill::Candidate> RemotePrefill::Choose(const PrefixHashes& prompt,
-                                                              int num_tokens,
-                                                              std::span<const std::string> tried) {
-  std::map<std::string, std::shared_ptr<Peer>> present;
-  std::vector<Candidate> candidates;
-  for (PeerSet::Member& member : workers_.members()) {
-    const auto known = peers_.find(member.address);
-    const auto& peer = present[member.address] =
-        known == peers_.end() ? std::make_shared<Peer>() : known->second;
-    // A worker that is set aside may be back, and asking costs little if it fails quickly.
-    const bool is_worth_asking = member.failure.ok() || (tried.empty() && !member.fails_slowly);
-    if (is_worth_asking && std::ranges::count(tried, member.address) == 0)
-      candidates.push_back({std::move(member), peer});
-  }
-  peers_ = std::move(present);
-  if (candidates.empty()) return std::nullopt;
-  // Health comes first, then load, then affinity.
-  return *std::ranges::min_element(
-      candidates, {}, [&, now = Clock::now()](const Candidate& candidate) {
-        const PeerSet::Member& member = candidate.member;
-        return std::tuple(member.link == PeerSet::Link::kFailed, !member.failure.ok(), member.link,
-                          candidate.peer->estimate.TokensToCompute(prompt, num_tokens, now),
-                          ~prompt.AffinityTo(member.address));
-      });
-}
-
-void RemotePrefill::Learn(const Candidate& candidate, const ReceiveResult& result,
-                          Duration elapsed) {
-  Peer& peer = *candidate.peer;
-  if (const ImportResult& import = result.import; import.status.ok() && import.num_tokens > 0) {
-    const Duration transfer =
-        std::max(elapsed - import.remote_queue - import.remote_compute, Duration());
-    // A short hand-off's time is mostly round trips, which must not count as time per token.
-    constexpr int kMinTimedTokens = 256;
-    peer.estimate.NoteLoad(result.num_queued_tokens, result.seconds_per_token,
-                           ToSeconds(transfer) / std::max(import.num_tokens, kMinTimedTokens),
-                           Clock::now());
-  }
-  if (result.boot_id.empty() || result.boot_id == peer.boot_id) return;
-  const std::string name = Cat("prefill worker ", candidate.member.address);
-  LogInfo(name, peer.boot_id.empty() ? " is in use" : " has restarted", ", boot id ",
-          result.boot_id);
-  if (!std::exchange(peer.boot_id, result.boot_id).empty()) peer.estimate.ForgetPrefixes();
-  if (result.numerics_id != receiver_options_.numerics_id) {
-    LogWarning(name, " computes as ", result.numerics_id, " and this worker as ",
-               receiver_options_.numerics_id,
-               ", so an answer may differ from the one that this worker gives alone, and its KV is "
-               "not cached here");
-  }
+absl::Status RemotePrefill::NoWorkerToAsk() const {
+  const std::vector<PeerSet::Member> members = fleet_.prefill_workers();
+  if (members.empty()) return absl::UnavailableError("--prefill names no worker at present");
+  return Error(absl::StatusCode::kUnavailable, "every prefill worker is set aside; ",
+               members[0].failure.message());
 }
 
 void RemotePrefill::AddMetrics(MetricsPage& page) const {
-  const std::vector<PeerSet::Member> members = workers_.members();
+  const std::vector<PeerSet::Member> members = fleet_.prefill_workers();
   const int64_t num_up = std::ranges::count_if(members, [](const PeerSet::Member& member) {
     return member.failure.ok() && member.link == PeerSet::Link::kConnected;
   });
@@ -230,6 +234,8 @@ void RemotePrefill::AddMetrics(MetricsPage& page) const {
   page.Counter("handoff_retries", "Broken hand-offs whose rest another worker was asked for.",
                num_retries_);
   page.Counter("local_prefills", "Prompts computed here because that was quicker.", num_kept_here_);
+  page.Counter("shared_prefills", "Prompts whose layers were divided among workers.", num_shared_);
+  page.Counter("prefix_pulls", "Cached prefixes fetched from another worker.", num_pulls_);
 }
 
 }  // namespace kvrelay

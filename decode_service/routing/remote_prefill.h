@@ -2,19 +2,16 @@
 
 #include <atomic>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "common/base/work_queue.h"
 #include "common/engine/kv_source.h"
-#include "common/net/peer_set.h"
-#include "common/transfer/receiver.h"
 #include "common/worker/worker.h"
-#include "decode_service/routing/prefill_estimate.h"
+#include "decode_service/routing/prefill_fleet.h"
+#include "decode_service/routing/prompt_plan.h"
 
 namespace kvrelay {
 
@@ -25,18 +22,22 @@ struct RemotePrefillOptions {
   std::optional<DType> wire_dtype;  // See ReceiverOptions.
   bool uploads_history = true;
   // Every hand-off's transport passes through this, if it is set. Tests inject faults with it.
-  std::function<std::unique_ptr<ReceivingTransport>(std::unique_ptr<ReceivingTransport>)> wrap;
+  TransportWrapper wrap;
+  // Tests replace these two, as their prompts are too quick to be worth sharing.
+  double min_survey_seconds = kMinGainSeconds;
+  std::function<decltype(PlanPrompt)> plan = PlanPrompt;
 };
 
 // Returns the flag --wire-dtype, which keeps a reference to `target`. "auto" sets it to nullopt.
 Flag WireDTypeFlag(std::optional<DType>& target);
 
-// Decides where a prompt is computed, and fetches its KV from the prefill worker that has the
-// fewest tokens to compute. If a hand-off breaks, it asks another worker for the rest. The engine
-// computes whatever is still missing after that.
+// Decides where each prompt is computed, and fetches its KV. It surveys the fleet, and follows the
+// quickest plan. If that breaks, it asks a prefill worker for the rest, and then another. The
+// engine computes whatever is still missing after that.
 class RemotePrefill final : public KvSource {
  public:
-  RemotePrefill(const RemotePrefillOptions& options, const RoleContext& context);
+  RemotePrefill(const RemotePrefillOptions& options, std::vector<Address> peers,
+                const RoleContext& context);
   // Waits for the transfers in flight.
   ~RemotePrefill() override;
 
@@ -47,34 +48,42 @@ class RemotePrefill final : public KvSource {
   void AddMetrics(MetricsPage& page) const;
 
  private:
-  struct Peer {
-    PrefillEstimate estimate;
-    std::string boot_id;
-  };
-  struct Candidate {
-    PeerSet::Member member;
-    std::shared_ptr<Peer> peer;
+  using Member = PrefillFleet::Member;
+
+  // A plan with its workers, whose time it has booked.
+  struct Route {
+    PromptPlan plan;
+    std::vector<Member> members;
+    // One for each stage, and then one for this worker.
+    std::vector<std::unique_ptr<Booking>> bookings;
   };
 
-  bool IsWorthFetching(const KvImport& import);
-  // Runs hand-offs until the KV is complete, or no worker is left to try.
-  ImportResult Transfer(KvImport& import);
-  // Runs one hand-off, and adds its worker to `tried`. Returns nullopt if none is worth asking.
-  std::optional<ImportResult> HandOff(const KvImport& import, std::vector<std::string>& tried);
-  // These two need the lock.
-  std::optional<Candidate> Choose(const PrefixHashes& prompt, int num_tokens,
-                                  std::span<const std::string> tried);
-  void Learn(const Candidate& candidate, const ReceiveResult& result, Duration elapsed);
+  WorkerOffer OwnOffer() const;
+  // Both return nullopt if they want a prefill worker and none is worth asking.
+  std::optional<Route> PlanRoute(const KvImport& import);
+  std::optional<Route> PlainRoute(const KvImport& import, std::span<const Member> tried);
+  Route Book(const KvImport& import, PromptPlan plan, std::vector<Member> members,
+             std::span<const WorkerOffer> offers);
+
+  void Transfer(KvImport& import, Done& done);
+  // Moves the import's first position past the KV that arrives, and adds that to `total`. Workers
+  // that fail are added to `tried`.
+  void Follow(const Route& route, KvImport& import, ImportResult& total,
+              std::vector<Member>& tried);
+  absl::Status NoWorkerToAsk() const;
 
   const RemotePrefillOptions options_;
-  const ReceiverOptions receiver_options_;
   const Engine& engine_;
-  PeerSet workers_;
+  const int max_streams_;
+  PrefillFleet fleet_;
+  // Held from reading the bookings to making new ones, so that each prompt sees those before it.
+  std::mutex planning_;
+  const std::shared_ptr<BookedWork> booked_here_ = std::make_shared<BookedWork>();
   std::atomic<int64_t> num_handoffs_ = 0;
   std::atomic<int64_t> num_retries_ = 0;
   std::atomic<int64_t> num_kept_here_ = 0;
-  std::mutex mutex_;                                    // Guards `peers_` and what they point to.
-  std::map<std::string, std::shared_ptr<Peer>> peers_;  // By address.
+  std::atomic<int64_t> num_shared_ = 0;
+  std::atomic<int64_t> num_pulls_ = 0;
   WorkQueue transfers_;  // Last, since its tasks use all of the above.
 };
 

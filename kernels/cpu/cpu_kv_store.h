@@ -4,12 +4,11 @@
 #include <cstdint>
 
 #include "kernels/cpu/head_copy.h"
+#include "kernels/kv_halves.h"
 #include "kernels/kv_store.h"
 #include "kernels/page_memory.h"
 
 namespace kvrelay {
-
-enum class KvHalf { kKeys, kValues };
 
 // Memory is [group of pages][layer][head][keys, values][page in group][sheet]. Low page ids thus
 // use low addresses, and pages with consecutive ids give attention long runs to read. A group
@@ -18,7 +17,7 @@ enum class KvHalf { kKeys, kValues };
 // A sheet is a run of strips. A strip has kBlockSlots slots if that divides the page, and is the
 // whole page if not. Its values are [slot][head_dim], and its keys [head_dim][slot], so that slots
 // lie across vector lanes. An int8 strip ends with a scale for each slot.
-class CpuKvStore final : public KvStore {
+class CpuKvStore final : public KvStore, public KvHalves {
  public:
   CpuKvStore(const KvGeometry& geometry, int num_pages);
 
@@ -31,6 +30,8 @@ class CpuKvStore final : public KvStore {
   int64_t committed_bytes() const override { return memory_.committed_bytes(); }
   void Gather(const KvSlots& slots, DType dtype, void* host) const override;
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
+  void GatherHalf(const KvSlots& slots, KvHalf half, DType dtype, void* host) const override;
+  void ScatterHalf(const KvSlots& slots, KvHalf half, DType dtype, const void* host) override;
 
   // SheetArray::OffsetOf() with shifts in place of its division: attention asks for every block.
   std::byte* Sheet(PageId page, int layer, int head, KvHalf half) const {
@@ -47,9 +48,12 @@ class CpuKvStore final : public KvStore {
   // Scatters from `host` if Byte is const, and gathers to it if not.
   template <class Byte>
   void Exchange(const KvSlots& slots, DType dtype, Byte* host) const;
-  // The same for a whole strip of 16-bit elements that need no conversion.
+  // The same for the keys or the values. Only kInt8 uses `scales`.
   template <class Byte>
-  void ExchangeStrip(std::byte* strip, KvHalf half, Byte* host) const;
+  void ExchangeHalf(const KvSlots& slots, KvHalf half, DType dtype, Byte* host, Byte* scales) const;
+  // The same for every head's strip at `slot`, of 16-bit elements that need no conversion.
+  template <class Byte>
+  void ExchangeStrips(const KvSlots& slots, int slot, KvHalf half, Byte* host) const;
 
   KvGeometry geometry_;
   int num_pages_;

@@ -37,7 +37,7 @@ need_build_packages() {
   need_packages ca-certificates ccache cmake g++ grpc-proto ninja-build pkg-config \
     libabsl-dev libboost-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev \
     libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev \
-    nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
+    libzmq3-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
     libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev
 }
 

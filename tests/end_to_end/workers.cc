@@ -21,6 +21,11 @@ class TamperedTransport final : public ReceivingTransport {
   }
   absl::Status Receive(v1::PrefillResponse& message, TimePoint deadline) override {
     KVRELAY_RETURN_IF_ERROR(inner_->Receive(message, deadline));
+    if (message.has_chunk()) {
+      std::string payload;
+      for (const std::string_view piece : inner_->PayloadOf(message)) payload += piece;
+      message.mutable_chunk()->set_payload(std::move(payload));
+    }
     return tamper_ ? tamper_(message) : absl::OkStatus();
   }
   void Cancel() override { inner_->Cancel(); }

@@ -20,7 +20,7 @@ class NcclReceiver final : public ChunkReceiver {
         cancel_(cancel),
         dtype_(wire_dtype),
         stall_timeout_(stall_timeout),
-        fallback_(CreateStreamReceiver(wire_dtype)) {}
+        fallback_(CreateStreamReceiver(transport, wire_dtype)) {}
 
   bool Accepts(const v1::PrefillResponse& message) const override {
     return message.has_link_offer() || fallback_->Accepts(message);

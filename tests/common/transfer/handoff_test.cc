@@ -85,7 +85,9 @@ class WiredSource final : public KvSource {
     });
     Wire::DecodeEnd end(wire);
     const ReceiverOptions options{.stall_timeout = kWaitTimeout, .queue_timeout = kWaitTimeout};
-    return ReceiveKv(import, prefill_.model_info().fingerprint, end, options).import;
+    return ReceiveKv(import, HandoffPart::AllOf(import), prefill_.model_info().fingerprint, end,
+                     options)
+        .import;
   }
 
   Engine& prefill_;

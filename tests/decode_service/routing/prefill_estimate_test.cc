@@ -7,32 +7,40 @@
 namespace kvrelay::test {
 namespace {
 
+using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 TEST(PrefillEstimateTest, APrefixIsCachedInWholeBlocksForItsTenantUntilARestart) {
   std::vector<Token> tokens = SomeTokens(200);
   PrefillEstimate estimate;
-  estimate.NoteEnd(estimate.NoteStart({tokens, 1}, 200));
+  estimate.NoteCached({tokens, 1});
   EXPECT_EQ(estimate.CountCached({tokens, 1}), 192);
   EXPECT_EQ(estimate.CountCached({tokens, 2}), 0);
   tokens[100] ^= 1;
-  EXPECT_EQ(estimate.TokensToCompute({tokens, 1}, 200, Clock::now()), 200 - 96);
+  EXPECT_EQ(estimate.CountCached({tokens, 1}), 96);
   estimate.ForgetPrefixes();
   EXPECT_EQ(estimate.CountCached({tokens, 1}), 0);
 }
 
 TEST(PrefillEstimateTest, OtherWorkersTokensCountUntilTheyMustHaveBeenComputed) {
-  const PrefixHashes ours(SomeTokens(300, 1), kNoTenant), next(SomeTokens(100, 2), kNoTenant);
   const TimePoint now = Clock::now();
   PrefillEstimate estimate;
-  EXPECT_EQ(estimate.SecondsToFetch(next, 100, 100, now), std::nullopt);
-  const int num_uncached = estimate.NoteStart(ours, 300);
-  estimate.NoteLoad(/*num_queued=*/1300, /*seconds_per_token=*/0.001, 0, now);
-  EXPECT_DOUBLE_EQ(*estimate.SecondsToFetch(next, 100, 100, now), 1.4);
-  EXPECT_DOUBLE_EQ(estimate.TokensToCompute(next, 100, now + FromSeconds(0.25)), 750 + 300 + 100);
-  estimate.NoteEnd(num_uncached);
-  EXPECT_DOUBLE_EQ(estimate.TokensToCompute(next, 100, now + seconds(2)), 100);
-  EXPECT_EQ(estimate.SecondsToFetch(next, 100, 100, now + seconds(60)), std::nullopt);
+  estimate.NoteLoad(/*num_tokens_of_others=*/1000, /*seconds_per_token=*/0.001, now);
+  EXPECT_DOUBLE_EQ(estimate.TokensOfOthers(now + milliseconds(250)), 750);
+  EXPECT_DOUBLE_EQ(estimate.TokensOfOthers(now + seconds(2)), 0);
+}
+
+TEST(PrefillEstimateTest, ALinkIsMeasuredOnlyByTransfersThatComputingDidNotHide) {
+  const TimePoint now = Clock::now();
+  PrefillEstimate estimate;
+  estimate.NoteTransfer(1000, seconds(5), /*compute=*/seconds(5), now);
+  EXPECT_EQ(estimate.WireSecondsPerToken(now), std::nullopt);
+  estimate.NoteTransfer(1000, seconds(4), /*compute=*/seconds(1), now);
+  EXPECT_EQ(estimate.WireSecondsPerToken(now), 0.004);
+  // A hidden transfer still proves a link to be quicker than was thought.
+  estimate.NoteTransfer(1000, seconds(1), /*compute=*/seconds(1), now);
+  EXPECT_EQ(estimate.WireSecondsPerToken(now), 0.001);
+  EXPECT_EQ(estimate.WireSecondsPerToken(now + seconds(60)), std::nullopt);
 }
 
 }  // namespace

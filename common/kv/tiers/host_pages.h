@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "common/kv/tiers/stored_page.h"
+
+namespace kvrelay {
+
+// The prefix cache's tier in host memory. The least recently used page makes room for a new one.
+// Thread-safe.
+class HostPages {
+ public:
+  using Page = std::shared_ptr<const std::string>;
+
+  explicit HostPages(int64_t max_pages) : max_pages_(max_pages) {}
+
+  int64_t max_pages() const { return max_pages_; }
+  int64_t num_pages() const;
+
+  // Returns null if the page is not here.
+  Page Find(const PageDigest& digest) const;
+  void Add(const PageDigest& digest, Page page);
+  // Marks the pages of a prefix as used, such that each outlives those that follow it.
+  void Touch(std::span<const PageDigest> prefix);
+
+ private:
+  using Order = std::list<std::pair<PageDigest, Page>>;
+
+  const int64_t max_pages_;
+  mutable std::mutex mutex_;
+  Order order_;  // The most recently used page is last.
+  std::map<PageDigest, Order::iterator> places_;
+};
+
+}  // namespace kvrelay
