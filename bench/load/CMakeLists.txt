@@ -1,2 +1,3 @@
-kvrelay_library(load DEPS kvrelay_client kvrelay_flags absl::time CURL::libcurl)
+kvrelay_library(load SUBFOLDERS planner
+  DEPS kvrelay_client kvrelay_flags kvrelay_prompt_plan absl::time CURL::libcurl)
 kvrelay_program(kvrelay-load SOURCES main.cc DEPS kvrelay_load)

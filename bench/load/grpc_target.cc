@@ -6,6 +6,7 @@
 #include <mutex>
 #include <stop_token>
 
+#include "bench/load/headline.h"
 #include "bench/load/target.h"
 #include "client/connection.h"
 #include "client/resumption.h"
@@ -74,8 +75,10 @@ struct Request {
 // clients' do.
 class GrpcTarget final : public Target {
  public:
-  GrpcTarget(std::vector<Address> names, Credentials credentials, Duration timeout)
-      : workers_("decode worker", std::move(names), std::move(credentials), kResolvePeriod),
+  GrpcTarget(std::vector<Address> names, Credentials credentials, Duration timeout,
+             ServerDescription description)
+      : Target(std::move(description)),
+        workers_("decode worker", std::move(names), std::move(credentials), kResolvePeriod),
         timeout_(timeout) {}
 
   void Start(Call& call) override {
@@ -189,12 +192,19 @@ absl::StatusOr<std::unique_ptr<Target>> ConnectOverGrpc(const Options& options) 
   KVRELAY_ASSIGN_OR_RETURN(const ClientOptions client_options, ClientOptionsOf(options));
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Address> names, ParseAddressList(options.target));
   if (names.empty()) return InvalidArgument("--target is empty");
+  v1::GetModelInfoResponse model;
   for (const Address& name : names) {
     KVRELAY_ASSIGN_OR_RETURN(const Client client, Client::Connect(name.ToString(), client_options));
-    KVRELAY_RETURN_IF_ERROR(client.GetModelInfo().status());
+    KVRELAY_ASSIGN_OR_RETURN(model, client.GetModelInfo());
   }
+  std::string devices;
+  for (const v1::Placement& part : model.placement()) devices += Cat(part.device(), ", ");
+  const ServerDescription description{
+      model.model(), Cat(DescribeMachine(options.target), " (a decode worker has ", devices,
+                         "--threads ", model.num_threads(), ")")};
   KVRELAY_ASSIGN_OR_RETURN(Credentials credentials, CredentialsOf(client_options));
-  return std::make_unique<GrpcTarget>(std::move(names), std::move(credentials), options.timeout);
+  return std::make_unique<GrpcTarget>(std::move(names), std::move(credentials), options.timeout,
+                                      description);
 }
 
 }  // namespace kvrelay::load

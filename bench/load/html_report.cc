@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "bench/load/chart.h"
+#include "bench/load/headline.h"
 #include "bench/load/summary.h"
 #include "bench/load/tables.h"
 #include "common/base/status.h"
@@ -127,7 +128,10 @@ std::string AsSvg(std::span<const Series> report) {
 }
 
 std::string AsHtml(std::span<const Series> report) {
-  std::string html = Cat(kHead, "<ul>\n");
+  std::string html = kHead;
+  for (const std::string& line : HeadlinesOf(report))
+    html += Cat("<p><b>", Escape(line), "</b></p>\n");
+  html += "<ul>\n";
   for (const std::string& note : NotesOf(report)) html += Cat("<li>", Escape(note), "</li>\n");
   html += "</ul><section>\n";
   for (const Table& table : TablesOf(report)) html += TableHtml(table);

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <thread>
 
+#include "bench/load/headline.h"
 #include "bench/load/openai_stream.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
@@ -72,7 +73,10 @@ struct Transfer {
 class HttpTarget final : public Target {
  public:
   HttpTarget(Server server, std::string model, Duration timeout)
-      : server_(std::move(server)), model_(std::move(model)), timeout_(timeout) {}
+      : Target({model, DescribeMachine(server.base)}),
+        server_(std::move(server)),
+        model_(std::move(model)),
+        timeout_(timeout) {}
 
   void Start(Call& call) override {
     const char* const path = call.messages.empty() ? "/completions" : "/chat/completions";

@@ -9,6 +9,7 @@
 
 #include "bench/load/driver.h"
 #include "bench/load/html_report.h"
+#include "bench/load/planner/plan_command.h"
 #include "bench/load/report_files.h"
 #include "bench/load/summary.h"
 #include "bench/load/sweep.h"
@@ -27,7 +28,8 @@ constexpr char kDescription[] =
     "Drives kvrelay over gRPC, or any OpenAI-compatible server over HTTP.\n"
     "  kvrelay-load [run] ...           one run, at a rate or a concurrency\n"
     "  kvrelay-load sweep ...           finds the highest rate that meets the limits\n"
-    "  kvrelay-load compare FILE... ... sets the --json of earlier ones side by side";
+    "  kvrelay-load compare FILE... ... sets the --json of earlier ones side by side\n"
+    "  kvrelay-load plan ...            predicts how many workers of each role a rate needs";
 
 StopSignals stop_signals;
 std::atomic<bool> is_interrupted = false;
@@ -142,8 +144,8 @@ absl::Status Measure(Command command, const Options& options) {
   KVRELAY_RETURN_IF_ERROR(WarmUp(options, plan, *target));
 
   Series series{options.label.empty() ? options.target : options.label, options.target,
-                DescribeWorkload(options), command == Command::kSweep, options.limits};
-  if (series.limits.empty()) series.limits = {{"2000:100", 2000, 100}};
+                DescribeWorkload(options), command == Command::kSweep, LimitsOf(options)};
+  series.server = target->description();
   const DriverOptions driving{options.is_chat, isatty(STDERR_FILENO) == 1, &is_interrupted};
   if (series.is_sweep) {
     Sweep(options, plan, *target, driving, series);
@@ -180,10 +182,18 @@ absl::Status Compare(std::span<char*> paths, const Options& options) {
   return Publish(options, report);
 }
 
+absl::Status PrintFleetPlan(const Options& options) {
+  KVRELAY_RETURN_IF_ERROR(Write(options.json, "", std::ios::app));
+  KVRELAY_ASSIGN_OR_RETURN(const FleetReport report, PlanFleet(options));
+  (options.json == "-" ? std::cerr : std::cout) << report.text;
+  return Write(options.json, report.json, std::ios::trunc);
+}
+
 int Main(std::span<char*> words) {
   const std::string_view first = words.size() > 1 ? words[1] : "";
   const Command command = first == "sweep"     ? Command::kSweep
                           : first == "compare" ? Command::kCompare
+                          : first == "plan"    ? Command::kPlan
                                                : Command::kRun;
   std::span<char*> rest = words.subspan(command != Command::kRun || first == "run" ? 2 : 1);
   const auto flags = command == Command::kCompare
@@ -198,11 +208,12 @@ int Main(std::span<char*> words) {
     return *exit_code;
   RaiseDescriptorLimit();
   std::signal(SIGPIPE, SIG_IGN);
-  const absl::Status usage = CheckOptions(options);
+  const absl::Status usage = CheckOptions(command, options);
   const absl::Status status = !usage.ok() ? usage
                               : command == Command::kCompare
                                   ? Compare({rest.begin(), flags}, options)
-                                  : Measure(command, options);
+                              : command == Command::kPlan ? PrintFleetPlan(options)
+                                                          : Measure(command, options);
   if (!status.ok()) std::cerr << "kvrelay-load: " << status.message() << '\n';
   return status.ok() ? 0 : usage.ok() ? 1 : kUsageExitCode;
 }

@@ -36,6 +36,18 @@ absl::StatusOr<Limits> ParseLimits(const std::string& text) {
   return limits;
 }
 
+absl::StatusOr<std::pair<int, int>> ParseFleet(const std::string& text) {
+  constexpr int kMaxWorkers = 1'000'000;
+  const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits(':', 1));
+  const int num_prefill = ParseNumber<int>(parts.first).value_or(-1);
+  const int num_decode = ParseNumber<int>(parts.second).value_or(0);
+  if (num_prefill >= 0 && num_decode > 0 && std::max(num_prefill, num_decode) <= kMaxWorkers) {
+    return std::pair(num_prefill, num_decode);
+  }
+  return InvalidArgument("\"", text,
+                         "\" is not PREFILL_WORKERS:DECODE_WORKERS, such as 2:3, or 0:4 unsplit");
+}
+
 template <typename T>
 auto ListOf(absl::StatusOr<T> (*parse)(const std::string&)) {
   return [parse](const std::string& text) -> absl::StatusOr<std::vector<T>> {
@@ -127,6 +139,20 @@ std::vector<Flag> LoadFlags(Command command, Options& o) {
          IntFlag("max-runs", o.max_runs, 1, 1000, "In a search")});
   }
   std::ranges::move(ReportFlags(o), std::back_inserter(flags));
+  if (command != Command::kPlan) return flags;
+
+  // These only shape the requests that a run sends, or its report.
+  constexpr std::string_view kRunsOnly[] = {
+      "model-name", "chat", "respect-eos", "temperature", "warm-up", "label", "csv", "html", "svg"};
+  std::erase_if(flags,
+                [&](const Flag& flag) { return std::ranges::count(kRunsOnly, flag.name) > 0; });
+  flags.insert(flags.end(),
+               {TextFlag("prefill", "HOST:PORT", o.prefill,
+                         "A prefill worker to measure (default the target's first, if it has any)"),
+                TextFlag("worker-key-file", "FILE", o.worker_key_file,
+                         "A file that holds a key of that worker's"),
+                ParsedFlag("fleets", "PREFILL:DECODE,...", o.fleets, ListOf(ParseFleet),
+                           "Also predict the goodput of these numbers of workers")});
   return flags;
 }
 
@@ -138,7 +164,11 @@ absl::StatusOr<ClientOptions> ClientOptionsOf(const Options& options) {
   return client;
 }
 
-absl::Status CheckOptions(const Options& o) {
+std::vector<Limits> LimitsOf(const Options& options) {
+  return options.limits.empty() ? std::vector<Limits>{{"2000:100", 2000, 100}} : options.limits;
+}
+
+absl::Status CheckOptions(Command command, const Options& o) {
   const bool has_trace = !o.trace.empty(), has_prompts = !o.prompts.empty();
   const std::pair<bool, const char*> conflicts[] = {
       {o.workload.has_value() + has_trace + has_prompts > 1,
@@ -153,6 +183,10 @@ absl::Status CheckOptions(const Options& o) {
        "your own prompts are sent as they are, so their lengths cannot be set"},
       {IsUrl(o.target) && !o.target.starts_with("http://") && !o.target.starts_with("https://"),
        "a --target is HOST:PORT, or a URL with http:// or https://"},
+      {command == Command::kPlan && (IsUrl(o.target) || o.target.find(',') != std::string::npos),
+       "plan measures one decode worker over gRPC, so its --target is one HOST:PORT"},
+      {command == Command::kPlan && o.rate == 0 && !has_trace,
+       "plan needs the --rate that the fleet is to serve"},
       {!o.rates.empty() && o.rate > 0, "give --rate or --rates, not both"},
       {!o.api_key_file.empty() && !o.client.api_key.empty(),
        "give --api-key or --api-key-file, not both"},

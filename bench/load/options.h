@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "bench/load/record.h"
@@ -10,7 +11,7 @@
 
 namespace kvrelay::load {
 
-enum class Command { kRun, kSweep, kCompare };
+enum class Command { kRun, kSweep, kCompare, kPlan };
 enum class Workload { kChat, kDocuments, kMixed, kMultiTurn, kForks };
 enum class Arrivals { kPoisson, kBursty, kConstant };
 
@@ -50,6 +51,10 @@ struct Options {
   double precision = 0.1;
   int max_runs = 16;
 
+  std::string prefill;
+  std::string worker_key_file;
+  std::vector<std::pair<int, int>> fleets;  // The numbers of prefill and of decode workers.
+
   std::vector<Limits> limits;
   std::string label;
   std::string verify;
@@ -68,6 +73,9 @@ std::vector<Flag> LoadFlags(Command command, Options& options);
 absl::StatusOr<ClientOptions> ClientOptionsOf(const Options& options);
 
 // Refuses flags that contradict each other, or that would have no effect.
-absl::Status CheckOptions(const Options& options);
+absl::Status CheckOptions(Command command, const Options& options);
+
+// Returns --limits, or the default.
+std::vector<Limits> LimitsOf(const Options& options);
 
 }  // namespace kvrelay::load

@@ -56,6 +56,12 @@ struct Limits {
   bool operator==(const Limits&) const = default;
 };
 
+// Both are empty in a report that does not have them.
+struct ServerDescription {
+  std::string model;
+  std::string machine;
+};
+
 // The runs of one server under one workload: a single run, or those of a sweep by ascending rate.
 struct Series {
   std::string label;
@@ -64,6 +70,7 @@ struct Series {
   bool is_sweep = false;
   std::vector<Limits> limits;
   std::vector<Run> runs;
+  ServerDescription server;
 };
 
 }  // namespace kvrelay::load

@@ -115,10 +115,9 @@ OrderedJson SummaryJson(const Run& run, std::span<const Limits> all_limits) {
 }
 
 OrderedJson SeriesJson(const Series& series) {
-  OrderedJson json = {{"label", series.label},
-                      {"target", series.target},
-                      {"workload", series.workload},
-                      {"sweep", series.is_sweep}};
+  OrderedJson json = {{"label", series.label},        {"target", series.target},
+                      {"workload", series.workload},  {"sweep", series.is_sweep},
+                      {"model", series.server.model}, {"machine", series.server.machine}};
   for (const Limits& limits : series.limits) {
     json["limits"].push_back({{"name", limits.name},
                               {"first_token_ms", limits.first_token_ms},
@@ -145,6 +144,7 @@ OrderedJson SeriesJson(const Series& series) {
 
 Series ReadSeries(const Json& json) {
   Series series{json.at("label"), json.at("target"), json.at("workload"), json.at("sweep")};
+  series.server = {json.value("model", ""), json.value("machine", "")};
   for (const Json& limits : json.at("limits"))
     series.limits.push_back(
         {limits.at("name"), limits.at("first_token_ms"), limits.at("per_token_ms")});

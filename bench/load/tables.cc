@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bench/load/headline.h"
 #include "bench/load/summary.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -164,7 +165,8 @@ std::vector<Table> TablesOf(std::span<const Series> report) {
   for (const Series& series : report) {
     if (series.is_sweep) tables.push_back(Rates(series));
   }
-  if (std::ranges::any_of(report, &Series::is_sweep)) tables.push_back(Goodputs(report));
+  if (std::ranges::any_of(report, &Series::is_sweep))
+    tables.insert(tables.begin(), Goodputs(report));
   return tables;
 }
 
@@ -200,8 +202,15 @@ std::vector<std::string> NotesOf(std::span<const Series> report) {
 }
 
 std::string AsText(std::span<const Series> report) {
+  return LayOut(HeadlinesOf(report), TablesOf(report), NotesOf(report));
+}
+
+std::string LayOut(std::span<const std::string> headlines, std::span<const Table> tables,
+                   std::span<const std::string> notes) {
   std::string text;
-  for (const Table& table : TablesOf(report)) {
+  for (const std::string& line : headlines) text += Printable(line) + "\n";
+  text += "\n";
+  for (const Table& table : tables) {
     std::vector<size_t> widths(table.rows.front().size());
     for (const Row& row : table.rows) {
       for (size_t i = 0; i < row.size(); ++i)
@@ -218,7 +227,7 @@ std::string AsText(std::span<const Series> report) {
     }
     text += "\n";
   }
-  for (const std::string& note : NotesOf(report)) text += Printable(note) + "\n";
+  for (const std::string& note : notes) text += Printable(note) + "\n";
   return text;
 }
 

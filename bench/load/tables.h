@@ -18,6 +18,9 @@ std::vector<Table> TablesOf(std::span<const Series> report);
 std::vector<std::string> NotesOf(std::span<const Series> report);
 
 std::string AsText(std::span<const Series> report);
+// Sets out a report for the terminal.
+std::string LayOut(std::span<const std::string> headlines, std::span<const Table> tables,
+                   std::span<const std::string> notes);
 
 // Returns the run that represents a series. For a sweep, that is the run at the goodput of its
 // first limits.

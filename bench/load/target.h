@@ -53,6 +53,7 @@ class Call {
 
 class Target {
  public:
+  explicit Target(ServerDescription description) : description_(std::move(description)) {}
   // Every call must have ended first.
   virtual ~Target() = default;
 
@@ -60,6 +61,11 @@ class Target {
   virtual void Start(Call& call) = 0;
   // Makes the open calls end soon, as failures.
   virtual void CancelAll() = 0;
+
+  const ServerDescription& description() const { return description_; }
+
+ private:
+  const ServerDescription description_;
 };
 
 // Both fail unless the server answers.

@@ -1,1 +1,2 @@
-kvrelay_library(routing DEPS kvrelay_transfer kvrelay_worker)
+add_subdirectory(plan)
+kvrelay_library(routing DEPS kvrelay_prompt_plan kvrelay_transfer kvrelay_worker)

@@ -12,8 +12,8 @@
 #include "common/transfer/receiver.h"
 #include "common/worker/worker.h"
 #include "decode_service/routing/booking.h"
+#include "decode_service/routing/plan/prompt_plan.h"
 #include "decode_service/routing/prefill_estimate.h"
-#include "decode_service/routing/prompt_plan.h"
 
 namespace kvrelay {
 

@@ -10,8 +10,8 @@
 #include "common/base/work_queue.h"
 #include "common/engine/kv_source.h"
 #include "common/worker/worker.h"
+#include "decode_service/routing/plan/prompt_plan.h"
 #include "decode_service/routing/prefill_fleet.h"
-#include "decode_service/routing/prompt_plan.h"
 
 namespace kvrelay {
 

@@ -1,5 +1,7 @@
 // The engine on the emulated GPU, against the same engine without drafts and with all its memory.
 #include "common/engine/engine.h"
+#include "common/engine/kv_export.h"
+#include "common/engine/kv_source.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/common/engine/requests.h"
@@ -32,13 +34,16 @@ class GpuEngine {
     Drain();
   }
 
+  Engine& operator*() { return *engine_; }
   Engine* operator->() { return &*engine_; }
 
-  void Start() {
+  void Start(KvSource* source = nullptr) {
     const auto sink = [this](const RequestUpdate& update) {
       for (const OutputToken& each : update.tokens) tokens.push_back(each.token);
     };
-    EXPECT_OK(engine_->Submit(Generating(SomeTokens(12), /*max_tokens=*/14), sink));
+    Request request = Generating(SomeTokens(12), /*max_tokens=*/14);
+    request.input.source = source;
+    EXPECT_OK(engine_->Submit(std::move(request), sink));
   }
 
   const std::vector<Token>& Drain() {
@@ -84,6 +89,42 @@ TEST(GpuEngineTest, TreesOfDraftsChangeNoTokenAndAllocateNothing) {
     EXPECT_EQ(emulation::counts.num_allocations, num_allocations);
     EXPECT_GT(engine->stats().totals.num_accepted_tokens, 4);
   }
+}
+
+// Computes the first layer of a prompt on one engine, and leaves the others to the caller's.
+class FirstLayerSource final : public KvSource {
+ public:
+  explicit FirstLayerSource(GpuEngine& engine) : engine_(engine) {}
+
+  int min_tokens() const override { return 1; }
+
+  void Fetch(KvImport import, Done done) override {
+    const int num_tokens = std::ssize(import.tokens);
+    const auto work =
+        KvExport::Start(*engine_, {.tokens = import.tokens, .layers = {0, 1}}).value();
+    engine_.Drain();
+    Residuals residuals = work->Await(0, Clock::now()).residuals;
+    const KvGeometry& geometry = engine_->geometry();
+    std::string kv(num_tokens * geometry.SlotBytes(geometry.dtype), '\0');
+    work->pages().store().Gather(work->pages().Slots(0, 0, num_tokens), geometry.dtype, kv.data());
+    import.pages.store().Scatter(import.pages.Slots(0, 0, num_tokens), geometry.dtype, kv.data());
+    import.add_residuals(std::move(residuals));
+    finish = [done = std::move(done), num_tokens]() mutable { done({.num_tokens = num_tokens}); };
+  }
+
+  absl::AnyInvocable<void()> finish;
+
+ private:
+  GpuEngine& engine_;
+};
+
+TEST(GpuEngineTest, SharingAPromptChangesNoToken) {
+  GpuEngine first(0, 8), second(0, 8);
+  FirstLayerSource source(first);
+  second.Start(&source);
+  EXPECT_THAT(second.Drain(), ::testing::IsEmpty());
+  source.finish();
+  EXPECT_EQ(second.Drain(), PlainTokens());
 }
 
 TEST(GpuEngineTest, APoolLargerThanTheDeviceWaitsForMemoryUsesItAndGivesItBack) {

@@ -1,7 +1,6 @@
 // Splitting the work changes no bit of any logit.
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "kvrelay/v1/prefill.pb.h"
 #include "tests/end_to_end/workers.h"
@@ -17,14 +16,6 @@ constexpr int kNumNew = 3;
 
 using Bits = std::vector<std::vector<uint32_t>>;
 
-Bits TakeBits(TestWorker& worker) {
-  Bits bits;
-  for (const LogitRow& row : worker.model().TakeLogits()) {
-    std::memcpy(bits.emplace_back(row.size()).data(), row.data(), row.size() * sizeof(float));
-  }
-  return bits;
-}
-
 // No two lengths share a prefix.
 v1::GenerateRequest RequestOf(int length) { return Request(SomeTokens(length, length), kNumNew); }
 
@@ -36,7 +27,7 @@ Bits Unsplit(int length, const Settings& like = {}) {
                       .kv_dtype = like.kv_dtype,
                       .engine = {.budget = {.prefill_chunk = 1024}}});
   ExpectRemote(alone.Generate(RequestOf(length)), 0);
-  Bits bits = TakeBits(alone);
+  Bits bits = alone.TakeBits();
   EXPECT_EQ(bits.size(), kNumNew);
   return bits;
 }
@@ -54,7 +45,7 @@ TEST_P(WarmAndColdTest, SplitEqualsUnsplitWhicheverSideHasThePrefix) {
     SCOPED_TRACE(Cat("prefill warm: ", prefill_is_warm, ", decode warm: ", decode_is_warm));
     const int64_t num_hits = prefill.stats().totals.num_cached_tokens;
     const v1::GenerateResponse response = decode.Generate(RequestOf(length));
-    EXPECT_TRUE(TakeBits(decode) == expected);
+    EXPECT_TRUE(decode.TakeBits() == expected);
     EXPECT_EQ(response.usage().cached_tokens(), decode_is_warm ? num_whole : 0);
     ExpectRemote(response, length - 1 - response.usage().cached_tokens());
     const bool prefill_looks = prefill_is_warm && response.usage().remote_tokens() > 0;
@@ -78,7 +69,7 @@ void ExpectExactAloneAndInABatch(const Settings& prefill, const Settings& decode
     for (const int length : kLengths) {
       const Bits expected = Unsplit(length, decode);
       ExpectRemote(pair.decode.Generate(RequestOf(length)), length - 1);
-      EXPECT_TRUE(TakeBits(pair.decode) == expected) << length << " tokens";
+      EXPECT_TRUE(pair.decode.TakeBits() == expected) << length << " tokens";
       all_expected.insert(all_expected.end(), expected.begin(), expected.end());
     }
   }
@@ -106,7 +97,7 @@ void ExpectExactAloneAndInABatch(const Settings& prefill, const Settings& decode
   decode_gate.Open();
   for (size_t i = 0; i < responses.size(); ++i) ExpectRemote(responses[i].get(), kLengths[i] - 1);
 
-  Bits batched = TakeBits(pair.decode);
+  Bits batched = pair.decode.TakeBits();
   std::ranges::sort(batched);
   std::ranges::sort(all_expected);
   EXPECT_TRUE(batched == all_expected);
@@ -131,17 +122,19 @@ TEST(ExactnessTest, HoldsWhenThePageSizesDiffer) {
 }
 
 TEST(ExactnessTest, HoldsForEveryWeightAndKvType) {
-  for (const auto weights : {WeightFormat::kAsStored, WeightFormat::kInt8, WeightFormat::kInt4}) {
-    for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32, DType::kInt8}) {
-      SCOPED_TRACE(Cat(NameOf(weights), " weights and ", NameOf(dtype), " KV"));
-      ExpectExactAloneAndInABatch({.weights = weights,
-                                   .num_pages = 1024,
-                                   .page_size = 5,
-                                   .kv_dtype = dtype,
-                                   .num_threads = 3,
-                                   .engine = {.budget = {.prefill_chunk = 37}}},
-                                  {.weights = weights, .kv_dtype = dtype});
-    }
+  // The weights' type decides only the products, and the cache's only attention and the wire.
+  for (const auto& [weights, dtype] : {std::pair(WeightFormat::kAsStored, DType::kF32),
+                                       {WeightFormat::kAsStored, DType::kBF16},
+                                       {WeightFormat::kInt8, DType::kF16},
+                                       {WeightFormat::kInt4, DType::kInt8}}) {
+    SCOPED_TRACE(Cat(NameOf(weights), " weights and ", NameOf(dtype), " KV"));
+    ExpectExactAloneAndInABatch({.weights = weights,
+                                 .num_pages = 1024,
+                                 .page_size = 5,
+                                 .kv_dtype = dtype,
+                                 .num_threads = 3,
+                                 .engine = {.budget = {.prefill_chunk = 37}}},
+                                {.weights = weights, .kv_dtype = dtype});
   }
 }
 

@@ -76,6 +76,15 @@ TEST(WireTest, AnEncodedChunkHasProtobufsOwnBytesAndOutlivesItsRing) {
   }
 }
 
+// DecodeInPlace(), with the payload put back into the message.
+bool DecodeAndJoin(grpc::ByteBuffer& wire, v1::PrefillResponse& message) {
+  std::vector<grpc::Slice> payload;
+  if (!DecodeInPlace(wire, message, payload)) return false;
+  for (const grpc::Slice& slice : payload)
+    *message.mutable_chunk()->mutable_payload() += SliceBytes(slice);
+  return true;
+}
+
 TEST(WireTest, AfterAChunkEveryEncodingDecodesAsItDoesAfresh) {
   const std::string chunk = Chunk(2, std::string(300, 'a')).SerializeAsString();
   const std::string heartbeat = "\x22\x00"s, unknown = "\x4a\x01z";
@@ -99,7 +108,7 @@ TEST(WireTest, AfterAChunkEveryEncodingDecodesAsItDoesAfresh) {
       v1::PrefillResponse expected, message = Chunk(9, std::string(1000, 'b'));
       grpc::ByteBuffer wire = InSlices(bytes, slice_bytes);
       const bool is_valid = expected.ParseFromString(bytes);
-      ASSERT_EQ(Decode(wire, message), is_valid) << ::testing::PrintToString(bytes);
+      ASSERT_EQ(DecodeAndJoin(wire, message), is_valid) << ::testing::PrintToString(bytes);
       EXPECT_TRUE(!is_valid || message.DebugString() == expected.DebugString())
           << message.DebugString();
     }
@@ -114,18 +123,20 @@ TEST(WireTest, ADamagedChunkIsJudgedAsProtobufJudgesItHoweverItIsSliced) {
     for (size_t slice_bytes = 1; slice_bytes <= bytes.size(); ++slice_bytes) {
       v1::PrefillResponse message;
       grpc::ByteBuffer wire = InSlices(bytes, slice_bytes);
-      ASSERT_EQ(Decode(wire, message), v1::PrefillResponse().ParseFromString(bytes)) << bit;
+      ASSERT_EQ(DecodeAndJoin(wire, message), v1::PrefillResponse().ParseFromString(bytes)) << bit;
     }
   }
 }
 
-TEST(WireTest, ChunksAreDecodedIntoTheSameMemory) {
-  v1::PrefillResponse message = Chunk(1, std::string(100'000, 'a'));
-  const void* const memory = message.chunk().payload().data();
+TEST(WireTest, AChunksPayloadStaysInTheBuffersThatItCameIn) {
   grpc::ByteBuffer wire = InSlices(Chunk(2, std::string(5000, 'b')).SerializeAsString(), 999);
-  ASSERT_TRUE(Decode(wire, message));
-  EXPECT_EQ(message.chunk().payload().data(), memory);
-  EXPECT_GE(message.chunk().payload().capacity(), 100'000);
+  std::vector<grpc::Slice> slices, payload;
+  ASSERT_TRUE(wire.Dump(&slices).ok());
+  v1::PrefillResponse message;
+  ASSERT_TRUE(DecodeInPlace(wire, message, payload));
+  EXPECT_EQ(message.chunk().layer(), 2);
+  EXPECT_EQ(message.chunk().payload(), "");
+  EXPECT_EQ(payload.at(1).begin(), slices.at(1).begin());
 }
 
 TEST(WireTest, AGeneratedStubReceivesAWholeHandOff) {

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <cstring>
+
 #include "common/runtime/model_loader.h"
 #include "common/worker/devices.h"
 #include "decode_service/decode_role.h"
@@ -52,6 +54,7 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
                         .kv_layout = settings.kv_layout,
                         .page_size = settings.page_size,
                         .engine = settings.engine,
+                        .cache_memory_bytes = settings.engine.tiers.memory_bytes,
                         .stall_timeout = FromSeconds(settings.stall_seconds)};
   backend_ = CreateBackend(options).value();
   model_ =
@@ -64,6 +67,14 @@ void TestWorker::Start(const Settings& settings, const RoleFactory& make_role) {
       model_->info().Geometry(settings.page_size, settings.kv_dtype).PageBytes();
   worker_ = Worker::Start(options, *backend_, *model_, make_role, {}, draft_.get()).value();
   model_->TakeLogits();  // the warm-up's
+}
+
+std::vector<std::vector<uint32_t>> TestWorker::TakeBits() {
+  std::vector<std::vector<uint32_t>> bits;
+  for (const LogitRow& row : model_->TakeLogits()) {
+    std::memcpy(bits.emplace_back(row.size()).data(), row.data(), row.size() * sizeof(float));
+  }
+  return bits;
 }
 
 bool TestWorker::BecomesIdle() const {
@@ -89,7 +100,8 @@ DecodeWorker::DecodeWorker(const Settings& settings, std::vector<Address> prefil
                                      .queue_timeout = FromSeconds(settings.queue_seconds),
                                      .wire_dtype = settings.wire_dtype,
                                      .uploads_history = settings.uploads_history,
-                                     .wrap = wrap},
+                                     .wrap = wrap,
+                                     .plan = settings.plan},
                                     settings.sessions));
   client_ = Connect(address().ToString());
 }

@@ -10,6 +10,7 @@
 
 #include "client/client.h"
 #include "common/worker/worker.h"
+#include "decode_service/routing/plan/prompt_plan.h"
 #include "decode_service/sessions/session.h"
 #include "tests/end_to_end/probed_model.h"
 #include "tests/end_to_end/requests.h"
@@ -39,6 +40,7 @@ struct Settings {
   SessionOptions sessions;
   KvLayout kv_layout = KvLayout::kPaged;
   bool has_draft_model = false;  // the same model in int4, which is often right
+  std::function<decltype(PlanPrompt)> plan = PlanPrompt;
 };
 
 // A tiny checkpoint of tests/data/models, with the Llama 2 style of tokenizer.
@@ -51,6 +53,8 @@ class TestWorker {
 
   const Address& address() const { return worker_->address(); }
   ProbedModel& model() { return *model_; }
+  // The bits of every row of logits since the last call.
+  std::vector<std::vector<uint32_t>> TakeBits();
   EngineStats stats() const { return worker_->stats(); }
   std::string Metrics() const { return worker_->Metrics(); }
   bool ServeHttp(const std::shared_ptr<HttpExchange>& exchange) const {

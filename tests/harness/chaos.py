@@ -12,19 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import kvrelay
 from harness.calls import answer_of, command_json
+from harness.paths import TINY
 from harness.processes import eventually
 from harness.proxies import ByteProxy
 from harness.workers import pages, targets
 
 STALL_SECONDS = 0.5
 CLIENT_THREADS = 8
-HARMS = ["freeze", "cut", "corrupt", "cut client"]
+HARMS = ["freeze", "cut", "corrupt", "cut client", "damage cache"]
 
 
-def random_request(rng):
+def random_request(rng, scale):
     # Some share a start, so that both prefix caches take part.
-    start = random.Random(rng.randrange(6)).choices(range(1024), k=rng.choice([0, 0, 40, 150]))
-    prompt = start + rng.choices(range(1024), k=rng.choice([1, 16, 17, rng.randint(1, 300)]))
+    start = random.Random(rng.randrange(6)).choices(
+        range(1024), k=scale * rng.choice([0, 0, 40, 150])
+    )
+    prompt = start + rng.choices(
+        range(1024), k=rng.choice([1, 16, 17, scale * rng.randint(1, 300)])
+    )
     options = {"seed": rng.getrandbits(53), "max_tokens": rng.randint(1, 120)}
     options["ignore_eos"] = rng.random() < 0.8
     for name, values in {
@@ -42,12 +47,23 @@ def random_request(rng):
 
 
 class Chaos:
-    def __init__(self, fleet, alone, seed, state):
+    """With a `deep_model` from deep_copy(), the workers choose where each prompt is computed.
+
+    Otherwise they run the tiny model, and every prompt goes whole to a prefill worker.
+    """
+
+    def __init__(self, fleet, alone, seed, state, deep_model=None):
         self.alone, self.seed = alone, seed
-        flags = (*pages(96), "--stall-timeout", STALL_SECONDS, "--drain-timeout", 4)
-        self.prefills = [fleet.prefill(*flags, "--prefill-chunk", 32) for _ in range(2)]
+        self.prompt_scale = 3 if deep_model else 1
+        self.cache = state / "cache"
+        model = deep_model or TINY
+        flags = (*pages(96 * (48 if deep_model else 1)), "--stall-timeout", STALL_SECONDS)
+        flags += ("--drain-timeout", 4, "--cache-size", "64MiB" if deep_model else "2MiB")
+        own = ("--prefill-chunk", 32, "--cache-dir", self.cache / "prefill")
+        self.prefills = [fleet.prefill(*flags, *own, model=model) for _ in range(2)]
         self.links = [fleet.enter_context(ByteProxy(worker)) for worker in self.prefills]
-        self.decodes = fleet.peers(2, *flags, prefill=self.links, state=state)
+        own = ("--remote-prefill-min", 8 if deep_model else 0, "--cache-dir", self.cache / "decode")
+        self.decodes = fleet.peers(2, *flags, *own, prefill=self.links, state=state, model=model)
         self.fronts = [fleet.enter_context(ByteProxy(worker)) for worker in self.decodes]
         self.workers = self.prefills + self.decodes
         self.counts = collections.Counter()
@@ -89,6 +105,12 @@ class Chaos:
             chat.result()
         for link in self.links:
             link.release()
+        for worker in self.workers:  # A restart resets these, so they are lower bounds.
+            self.counts["loaded"] += worker.metric("cache_loaded_pages_total")
+            self.counts["found damaged"] += worker.metric("cache_disk_pages_total", event="damaged")
+        for worker in self.decodes:
+            self.counts["shared"] += worker.metric("shared_prefills_total")
+            self.counts["pulled"] += worker.metric("prefix_pulls_total")
         for worker in self.workers:
             eventually(worker.is_idle)
 
@@ -112,10 +134,20 @@ class Chaos:
             elif fault == "freeze":
                 with worker.frozen():
                     time.sleep(rng.uniform(0.2, 2) * STALL_SECONDS)
+            elif fault == "damage cache":
+                self._damage_cache()
             elif fault == "cut client":
                 rng.choice(self.fronts).plan("cut", rng.randrange(2000))
             else:
                 rng.choice(self.links).plan(fault, rng.randrange(rng.choice([500, 200_000])))
+
+    def _damage_cache(self):
+        """Overwrites a byte, or cuts the file short, in a tenth of the cache's files."""
+        for path in sorted(self.cache.glob("*/*")):
+            if self._rng.random() < 0.1:
+                with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+                    file.seek(self._rng.randrange(1 + path.stat().st_size))
+                    self._rng.choice([file.truncate, functools.partial(file.write, b"?")])()
 
     def _chat(self, handles, done):
         """Appends to one session through each client in turn, so that it keeps moving."""
@@ -155,7 +187,7 @@ class Chaos:
         rng = random.Random(f"{self.seed}/{number}")
         if rng.random() < 0.25:
             self._cancel(client, rng)
-        prompt, options = random_request(rng)
+        prompt, options = random_request(rng, self.prompt_scale)
         way = rng.random()
         if way < 0.03:
             options = {name: options[name] for name in ("seed", "max_tokens")}
@@ -179,7 +211,7 @@ class Chaos:
 
     def _cancel(self, client, rng):
         """After some pieces, or by a deadline in the queue, the prefill or the transfer."""
-        prompt, options = random_request(rng)
+        prompt, options = random_request(rng, self.prompt_scale)
         self.counts["cancel"] += 1
         if rng.random() < 0.3:
             with contextlib.closing(client.stream(prompt, **options)) as pieces:

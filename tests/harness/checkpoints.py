@@ -5,6 +5,7 @@ import shutil
 
 import ml_dtypes
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from harness.paths import TINY
 
@@ -26,6 +27,22 @@ def tiny_copy(folder, factors=None, **config):
     shutil.copytree(TINY, folder)
     (folder / "model.safetensors").write_bytes(scaled_weights(factors or {}))
     settings = json.loads((TINY / "config.json").read_text()) | config
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def deep_copy(folder, num_layers=48):
+    """Copies the tiny model with its layers repeated, so that a prompt is worth sharing."""
+    shutil.copytree(TINY, folder)
+    tensors = load_file(TINY / "model.safetensors")
+    for name in [name for name in tensors if ".layers.2." in name]:
+        for layer in range(3, num_layers):
+            factor = ml_dtypes.bfloat16(
+                0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
+            )
+            tensors[name.replace(".2.", f".{layer}.")] = tensors[name] * factor
+    save_file(tensors, folder / "model.safetensors")
+    settings = json.loads((TINY / "config.json").read_text()) | {"num_hidden_layers": num_layers}
     (folder / "config.json").write_text(json.dumps(settings))
     return folder
 

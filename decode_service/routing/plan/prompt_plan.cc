@@ -1,4 +1,4 @@
-#include "decode_service/routing/prompt_plan.h"
+#include "decode_service/routing/plan/prompt_plan.h"
 
 #include <algorithm>
 #include <utility>
