@@ -86,13 +86,15 @@ INSTANTIATE_TEST_SUITE_P(Ends, CutTest,
                                            std::vector{2, kAllLayers}));
 
 TEST(SharedPrefillTest, ChangesNoBitInOtherArchitecturesAndLayouts) {
+  Tokens prompt = SomeTokens(50);
+  for (Token& token : prompt) token %= 64;  // These models have small vocabularies.
   for (const char* name : {"gpt2", "gemma3_text", "phi"}) {
     Settings settings = TestModel(name);
     settings.kv_layout = KvLayout::kContiguous;
     settings.kv_dtype = DType::kInt8;
     Pipeline pipeline({1}, settings);
     EXPECT_EQ(
-        ExpectUnsplitBits(*pipeline.decode, Request(SomeTokens(50)), settings).remote_tokens(), 49)
+        ExpectUnsplitBits(*pipeline.decode, Request(prompt), settings).remote_tokens(), 49)
         << name;
   }
 }
@@ -129,23 +131,21 @@ TEST(SharedPrefillTest, AStageUsesItsWorkersCacheButAddsNothingToIt) {
 }
 
 TEST(SharedPrefillTest, DamagedOrMisplacedResidualsAreRefused) {
-  const std::pair<const char*, void (*)(v1::PrefillResponse&)> harms[] = {
-      {"fail their checksum",
-       [](auto& message) { message.mutable_residuals()->mutable_values()->at(9) ^= 1; }},
-      {"have the wrong size",
-       [](auto& message) { message.mutable_residuals()->mutable_values()->pop_back(); }},
-      {"are out of place", [](auto& message) { message.mutable_residuals()->set_layer(2); }},
-      {"do not follow", [](auto& message) { message.mutable_heartbeat(); }}};
-  for (const auto& harm : harms) {
+  const auto expect_refusal = [](const char* cause, void (*harm)(v1::PrefillResiduals&)) {
     Pipeline pipeline({1});
     pipeline.decode->set_tamper([&](v1::PrefillResponse& message) {
-      if (message.residuals().first_position() == kCutStepTokens) harm.second(message);
+      if (harm && message.has_residuals()) harm(*message.mutable_residuals());
+      if (!harm && message.has_chunk()) message.mutable_heartbeat();
       return absl::OkStatus();
     });
     const v1::Usage usage = ExpectUnsplitBits(*pipeline.decode, Request(SomeTokens(100)));
-    EXPECT_THAT(usage.fallback(), HasSubstr(harm.first));
-    EXPECT_EQ(usage.remote_tokens(), kCutStepTokens);
-  }
+    EXPECT_THAT(usage.fallback(), HasSubstr(cause));
+    EXPECT_EQ(usage.remote_tokens(), 0);
+  };
+  expect_refusal("fail their checksum", [](auto& each) { each.mutable_values()->at(9) ^= 1; });
+  expect_refusal("have the wrong size", [](auto& each) { each.mutable_values()->pop_back(); });
+  expect_refusal("are out of place", [](auto& each) { each.set_layer(2); });
+  expect_refusal("do not follow the KV", nullptr);
 }
 
 TEST(SharedPrefillTest, ManyPromptsBesideStreamsAndCancelsGetTheirOwnAnswers) {

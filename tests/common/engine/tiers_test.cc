@@ -43,8 +43,8 @@ int CachedAfterRestart(const EngineOptions& options, std::vector<Token> prompt,
 
 std::vector<fs::path> PageFiles(const TempDir& folder) {
   std::vector<fs::path> files;
-  for (const fs::path path : fs::directory_iterator(folder.path())) {
-    if (path.extension() == ".kvpage") files.push_back(path);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder.path())) {
+    if (entry.path().extension() == ".kvpage") files.push_back(entry.path());
   }
   // The first page of a prefix is the newest.
   std::ranges::sort(files, std::greater(),
