@@ -14,7 +14,8 @@ using WorkerFlags = std::map<std::string, std::string>;
 struct UpOptions {
   std::string model;
   WorkerFlags shared;
-  WorkerFlags decode_only;
+  // The two workers run on the same cores or GPU, so sharing a prompt would gain nothing.
+  WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
   // The decode worker's switches and repeatable flags, word by word.
   std::vector<std::string> decode_arguments;
 };

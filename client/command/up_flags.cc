@@ -18,7 +18,11 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.decode_only, "--http", "HOST:PORT", "HTTP (loopback, at the gRPC port + 1000)");
   pass(up.decode_only, "--admin", "HOST:PORT", "A second listener, for probes and /metrics");
   pass(up.decode_only, "--remote-prefill-min", "N",
-       "Uncached tokens from which prefill goes remote (0: always)");
+       "Uncached tokens from which the prefill worker may help (0: it computes all)");
+  pass(up.decode_only, "--token-gap", "auto|off|SECONDS",
+       "The time between a stream's tokens that prompts leave room for");
+  pass(up.decode_only, "--kv-events", "ENDPOINT", "Publishes changes to the prefix cache");
+  pass(up.decode_only, "--kv-events-topic", "TOPIC", "Their topic");
   pass(up.decode_only, "--prefill-timeout", "SECONDS", "The longest wait for the next KV");
   pass(up.decode_only, "--wire-dtype", "TYPE", "The element type of KV on the wire");
   pass(up.decode_only, "--history-upload", "on|off", "Send prefill the session KV that it lacks");
@@ -57,6 +61,9 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.shared, "--share-weights", "on|off", "Keep one copy of the CPU's weights for both");
   pass(up.shared, "--place-threads", "on|off", "Keep compute threads on separate cores");
   pass(up.shared, "--weights", "TYPE", "auto, int8 or int4");
+  pass(up.shared, "--cache-memory", "SIZE", "Each worker's host memory for cached prefixes");
+  pass(up.shared, "--cache-dir", "FOLDER", "Keeps cached prefixes on disk too");
+  pass(up.shared, "--cache-size", "SIZE", "The most that it holds (10GiB)");
   pass(up.shared, "--weight-cache", "FOLDER|off", "Where quantised weights are kept");
   pass(up.shared, "--cpu-target", "NAME", "An instruction set, such as avx2");
   pass(up.shared, "--activations", "TYPE", "auto, bf16 or f32");

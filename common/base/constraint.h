@@ -23,6 +23,9 @@ struct Constraint {
   bool operator==(const Constraint&) const = default;
 };
 
+// What stands on both sides of a string in Gemma 4's tool calls.
+inline constexpr char kBareQuote[] = R"(<|"|>)";
+
 // The schema of any JSON object.
 inline constexpr char kAnyJsonObject[] = R"({"type":"object"})";
 

@@ -2,6 +2,8 @@
 // implements it, and the engine's tests have trivial implementations of their own.
 #pragma once
 
+#include <absl/status/status.h>
+
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -30,6 +32,9 @@ class GrammarMatcher {
   // Appends up to `max_tokens` tokens that spell text which must come next. They are only a guess,
   // because the model may spell that text with other tokens.
   virtual void GuessForced(int max_tokens, std::vector<Token>& tokens) = 0;
+
+  // Fails once following the grammar has become too slow to go on. This alone depends on time.
+  virtual absl::Status CheckCost() const { return absl::OkStatus(); }
 };
 
 // A Constraint that has been compiled for one model's vocabulary. Immutable and thread-safe.

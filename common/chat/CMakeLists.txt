@@ -1,1 +1,1 @@
-kvrelay_library(chat DEPS kvrelay_template kvrelay_text)
+kvrelay_library(chat DEPS kvrelay_template kvrelay_text PkgConfig::xxhash)

@@ -16,10 +16,6 @@ namespace {
 
 constexpr size_t kMaxTools = 512;
 
-bool MayCall(const ChatOptions& options) {
-  return !options.tools.empty() && options.tool_choice.mode != ToolChoice::Mode::kNone;
-}
-
 absl::Status ValidateTool(const Tool& tool) {
   if (tool.name.empty() || tool.name.size() > chat::kMaxToolNameBytes ||
       !std::ranges::all_of(tool.name, chat::IsToolNameByte)) {
@@ -120,7 +116,7 @@ absl::StatusOr<SourcedText> ChatFormat::Render(std::span<const ChatMessage> mess
   const bool has_tools = has_variable || !options.tools.empty();
   chat::TemplateAbilities abilities = has_tools ? detected.with_tools : detected.without_tools;
   // The template's own way of writing calls would contradict the generic one.
-  if (name() == chat::GenericCallFormat().name && MayCall(options)) {
+  if (name() == chat::GenericCallFormat().name && options.may_call()) {
     abilities = {.has_system_role = detected.without_tools.has_system_role};
   }
   const auto render = [&](const ChatOptions& given) {
@@ -139,7 +135,7 @@ absl::StatusOr<ReplyPlan> ChatFormat::PlanReply(const ChatOptions& options,
                                                 const std::optional<Constraint>& content) const {
   KVRELAY_RETURN_IF_ERROR(ValidateTools(options));
   const chat::Detected& detected = parts_->detected;
-  const bool may_call = MayCall(options);
+  const bool may_call = options.may_call();
   if (!may_call && detected.reasoning.open.empty()) return ReplyPlan{.constraint = content};
 
   const bool has_grammar = content || chat::NeedsCallGrammar(options);

@@ -1,5 +1,7 @@
 #include "common/chat/formats.h"
 
+#include "common/base/constraint.h"
+
 #include <algorithm>
 #include <utility>
 
@@ -63,7 +65,7 @@ std::vector<CallFormat> MakeCallFormats() {
        {Steps({Literal("<|tool_call>"),
                Literal("call:"),
                name,
-               {kBareArguments, "<|\"|>"},
+               {kBareArguments, kBareQuote},
                Literal("<tool_call|>")})}},
       {.name = "harmony",
        .patterns = {Steps(HarmonyCall("<|channel|>commentary to=functions.")),

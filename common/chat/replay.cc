@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_join.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <map>
@@ -72,9 +73,7 @@ void WriteCalls(const CallFormat& format, std::span<const ToolCall> calls, Sourc
 
 void ReplaceForeignId(std::string& id) {
   if (id.size() == 9 && std::ranges::all_of(id, absl::ascii_isalnum)) return;
-  uint64_t hash = 0xCBF29CE484222325;  // FNV-1a, so that every worker maps an id alike.
-  for (const char byte : id) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001B3;
-  id = MakeCallId(hash, 0);
+  id = MakeCallId(XXH3_64bits(id.data(), id.size()), 0);  // Every worker maps an id alike.
 }
 
 // Gives each call a message of its own, which its result follows.

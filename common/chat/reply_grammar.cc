@@ -17,23 +17,6 @@ namespace {
 using enum CallStep::Kind;
 using Mode = ToolChoice::Mode;
 
-// A structural tag cannot recurse, so objects and lists nest only `depth` levels below this one.
-Rule BareObject(std::string_view quote, int depth) {
-  const Rule scalar =
-      OneOf({AnyTextBetween(quote, quote),
-             Matching(R"(true|false|null|-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?)")});
-  const auto object_of = [](const Rule& value) {
-    const Rule member = InOrder({Matching("[A-Za-z0-9_.$-]+:"), value});
-    return InOrder({Exactly("{"), Maybe(OneOrMore(member, ",")), Exactly("}")});
-  };
-  Rule value = scalar;
-  for (int level = 0; level < depth; ++level) {
-    value = OneOf({scalar, object_of(value),
-                   InOrder({Exactly("["), Maybe(OneOrMore(value, ",")), Exactly("]")})});
-  }
-  return object_of(value);
-}
-
 absl::StatusOr<Rule> ContentRule(const Constraint& content) {
   switch (content.kind) {
     case Constraint::Kind::kJsonSchema:
@@ -99,9 +82,9 @@ class CallRules {
         rules.push_back(StepRule(steps[i], nullptr));
         continue;
       }
-      // The steps from the name to the arguments depend on the tool, unless no schema applies.
+      // The steps from the name to the arguments depend on the tool.
       size_t last = i;
-      while (body_.kind != kBareArguments && &steps[last] != &body_) ++last;
+      while (&steps[last] != &body_) ++last;
       std::vector<Rule> options;
       for (const Callable& tool : tools_) {
         std::vector<Rule> parts;
@@ -131,8 +114,15 @@ class CallRules {
     Rule arguments;
   };
 
+  std::string StyleMember() const {
+    if (body_.kind == kXmlArguments) return R"(,"style":"qwen_xml")";
+    return body_.kind == kBareArguments ? R"(,"style":"gemma4")" : "";
+  }
+
   Rule AnyArguments() const {
-    if (body_.kind != kXmlArguments) return MakeRule("json_schema", "json_schema", kAnyJsonObject);
+    if (body_.kind != kXmlArguments) {
+      return MakeRule("json_schema", "json_schema", kAnyJsonObject, StyleMember());
+    }
     return MakeRule(
         "star", "content",
         InOrder({Exactly("<parameter="), Matching("[^<>\\n]+"), Exactly(">\n"),
@@ -140,10 +130,6 @@ class CallRules {
   }
 
   absl::StatusOr<Rule> ExactArguments(const Tool& tool) const {
-    if (body_.kind == kBareArguments) {
-      return InvalidArgument("no schema can be enforced in the format ", format_.name,
-                             "; set strict to false");
-    }
     constexpr std::string_view kNoParameters = R"({"properties":{},"additionalProperties":false})";
     KVRELAY_ASSIGN_OR_RETURN(
         OrderedJson schema,
@@ -162,8 +148,7 @@ class CallRules {
     // Only the grammar compiler can tell whether a schema can be enforced.
     return MakeRule(
         "json_schema", "json_schema", schema.dump(),
-        Cat(",\"style\":", JsonString(body_.kind == kXmlArguments ? "qwen_xml" : "json"),
-            ",\"label\":", JsonString(Cat(kToolSchemaLabel, " '", tool.name, "'")),
+        Cat(StyleMember(), ",\"label\":", JsonString(Cat(kToolSchemaLabel, " '", tool.name, "'")),
             ",\"fallback\":", tool.is_strict ? "null" : AnyArguments()));
   }
 
@@ -193,9 +178,8 @@ class CallRules {
                         Exactly("]")});
       case kJsonArguments:
       case kXmlArguments:
-        return tool->arguments;
       case kBareArguments:
-        return BareObject(step.text, /*depth=*/2);
+        return tool->arguments;
       default:
         return Exactly(step.text);
     }
@@ -251,7 +235,7 @@ absl::StatusOr<Rule> AnswerRule(const AnswerSyntax& syntax, const ChatOptions& o
 
 bool NeedsCallGrammar(const ChatOptions& options) {
   const ToolChoice& choice = options.tool_choice;
-  if (options.tools.empty() || choice.mode == Mode::kNone) return false;
+  if (!options.may_call()) return false;
   return choice.mode != Mode::kAuto || !choice.allows_parallel_calls ||
          std::ranges::any_of(options.tools, &Tool::is_strict);
 }

@@ -149,6 +149,9 @@ void Scheduler::AppendToken(RequestState& state, Choice& choice, SampleResult& s
     return Abort(state.handle(), Error(absl::StatusCode::kInternal, "the grammar rejected token ",
                                        *sample.token, ", which its own mask had allowed"));
   }
+  if (absl::Status cost = grammar ? grammar->CheckCost() : absl::OkStatus(); !cost.ok()) {
+    return Abort(state.handle(), std::move(cost));
+  }
   sequence.tokens.push_back(*sample.token);
   ++sequence.num_unconfirmed;
   UnconfirmedToken& token = choice.unconfirmed.emplace_back();

@@ -1,7 +1,7 @@
 // How a worker talks to the program kvrelay-grammar.
 //
 // The arguments are the limits on CPU seconds and on bytes of memory. Standard input holds lists of
-// strings: the vocabulary's spellings, pairs of a special token's text and spelling, the
+// strings: the vocabulary's spellings, each special token's text, spelling and id, the
 // constraint's kind and text, and its choices. Standard output gets the compiled grammar as
 // xgrammar serialises it, or the reason for a refusal.
 #pragma once

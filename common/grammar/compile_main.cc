@@ -9,6 +9,7 @@
 
 #include "common/base/status.h"
 #include "common/grammar/child_protocol.h"
+#include "common/grammar/limits.h"
 #include "common/grammar/translate/translate.h"
 #include "common/grammar/xgrammar_calls.h"
 
@@ -27,11 +28,9 @@ void LimitThisProcess(rlim_t cpu_seconds, [[maybe_unused]] rlim_t memory_bytes) 
 #endif
 }
 
-// Masks are made on the engine's thread, where a slow one delays every request, and an ambiguous
-// grammar makes each slower than the last. So this times them along one random text.
+// Times the masks along one random text, to refuse most slow grammars before they are used.
 absl::Status CheckMaskCost(const xgrammar::CompiledGrammar& grammar, int vocab_size) {
   constexpr int kNumSteps = 128;
-  constexpr int kMaxMillisecondsPerMask = 10;
   xgrammar::GrammarMatcher matcher(grammar);
   std::vector<uint32_t> mask((vocab_size + 31) / 32);
   std::minstd_rand random;
@@ -57,9 +56,12 @@ absl::Status CheckMaskCost(const xgrammar::CompiledGrammar& grammar, int vocab_s
 
 absl::StatusOr<std::string> CompileInput(std::istream& input) {
   const std::vector<std::string> spellings = UnpackStrings(input);
-  const std::vector<std::string> pairs = UnpackStrings(input);
-  SpecialSpellings specials;
-  for (size_t i = 0; i + 1 < pairs.size(); i += 2) specials[pairs[i]] = pairs[i + 1];
+  const std::vector<std::string> triples = UnpackStrings(input);
+  SpecialTokens specials;
+  for (size_t i = 0; i + 2 < triples.size(); i += 3) {
+    specials.spellings[triples[i]] = triples[i + 1];
+    specials.ids[triples[i]] = std::stoi(triples[i + 2]);
+  }
   const std::vector<std::string> fields = UnpackStrings(input);
   const Constraint constraint{static_cast<Constraint::Kind>(std::stoi(fields.at(0))), fields.at(1),
                               UnpackStrings(input)};

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <functional>
 #include <list>
 #include <map>
 #include <mutex>
@@ -68,17 +69,19 @@ class GrammarCompiler::Impl {
     changed_.notify_all();
     for (std::thread& thread : threads_) thread.join();
     for (const Entries::iterator entry : queue_) {
-      for (Waiter& waiter : entry->second.waiters)
-        waiter.done(absl::UnavailableError("the worker is stopping"));
+      for (const auto& waiter : entry->second.waiters)
+        waiter->Answer(absl::UnavailableError("the worker is stopping"));
     }
   }
 
-  void Compile(const Constraint& constraint, Tenant tenant, Done done, std::stop_token cancel) {
+  void Compile(const Constraint& constraint, Tenant tenant, Done done,
+               const std::stop_token& cancel) {
     const absl::Status status = CheckConstraintText(constraint, limits_.max_constraint_bytes);
     if (!status.ok()) return done(Annotate(status, NameOfKind(constraint.kind)));
     Key key(tenant, PackStrings({Cat(static_cast<int>(constraint.kind)), constraint.text}) +
                         PackStrings(constraint.choices));
 
+    auto waiter = std::make_unique<Waiter>(std::move(done), cancel);
     std::unique_lock lock(mutex_);
     auto entry = entries_.find(key);
     if (entry != entries_.end() && entry->second.grammar != nullptr) {
@@ -86,15 +89,15 @@ class GrammarCompiler::Impl {
       recent_.splice(recent_.end(), recent_, entry->second.place);
       std::shared_ptr<const Grammar> grammar = entry->second.grammar;
       lock.unlock();
-      return done(std::move(grammar));
+      return waiter->Answer(std::move(grammar));
     }
     if (stats_.num_waiting >= limits_.max_waiting ||
         loads_[tenant].num_waiting >= ShareOf(limits_.max_waiting)) {
       lock.unlock();
-      return done(Error(absl::StatusCode::kResourceExhausted,
-                        "too many requests are waiting for grammars to compile (the limit is ",
-                        limits_.max_waiting,
-                        ", and half of that for one tenant); try again later"));
+      return waiter->Answer(
+          Error(absl::StatusCode::kResourceExhausted,
+                "too many requests are waiting for grammars to compile (the limit is ",
+                limits_.max_waiting, ", and half of that for one tenant); try again later"));
     }
     if (entry == entries_.end()) {
       entry = entries_.emplace(std::move(key), Entry{.kind = constraint.kind}).first;
@@ -102,7 +105,7 @@ class GrammarCompiler::Impl {
       if (std::ssize(threads_) < limits_.max_running) threads_.emplace_back([this] { Work(); });
       changed_.notify_all();
     }
-    entry->second.waiters.push_back({std::move(done), std::move(cancel)});
+    entry->second.waiters.push_back(std::move(waiter));
     ++loads_[tenant].num_waiting;
     ++stats_.num_waiting;
   }
@@ -117,14 +120,27 @@ class GrammarCompiler::Impl {
   // cannot learn from a quick answer what another has sent.
   using Key = std::pair<Tenant, std::string>;
 
-  struct Waiter {
-    Done done;
-    std::stop_token cancel;
+  // Answers its caller once: with the result, or as soon as the caller cancels.
+  class Waiter {
+   public:
+    Waiter(Done done, const std::stop_token& cancel)
+        : done_(std::move(done)), on_cancel_(cancel, [this] { Answer(CallerCancelled()); }) {}
+
+    bool still_waits() const { return !is_answered_; }
+    void Answer(Result result) {
+      if (!is_answered_.exchange(true)) std::exchange(done_, nullptr)(std::move(result));
+    }
+
+   private:
+    Done done_;
+    std::atomic<bool> is_answered_ = false;
+    std::stop_callback<std::function<void()>> on_cancel_;
   };
+  using Waiters = std::vector<std::unique_ptr<Waiter>>;
 
   struct Entry {
     Constraint::Kind kind;
-    std::vector<Waiter> waiters;
+    Waiters waiters;
     // The rest is set once it is compiled.
     std::shared_ptr<const Grammar> grammar;
     int64_t size_bytes = 0;
@@ -169,8 +185,7 @@ class GrammarCompiler::Impl {
 
       int64_t size_bytes = std::ssize(entry->first.second);
       Result result = CallerCancelled();
-      const auto still_waits = [](const Waiter& each) { return !each.cancel.stop_requested(); };
-      if (std::ranges::any_of(entry->second.waiters, still_waits)) {
+      if (std::ranges::any_of(entry->second.waiters, &Waiter::still_waits)) {
         lock.unlock();
         result = Build(entry->first.second, entry->second.kind, size_bytes);
         if (!result.ok()) result = Annotate(result.status(), NameOfKind(entry->second.kind));
@@ -178,7 +193,7 @@ class GrammarCompiler::Impl {
         ++(result.ok() ? stats_.num_compiled : stats_.num_failed);
       }
 
-      std::vector<Waiter> waiters = std::exchange(entry->second.waiters, {});
+      Waiters waiters = std::exchange(entry->second.waiters, {});
       --load.num_running;
       load.num_waiting -= std::ssize(waiters);
       stats_.num_waiting -= std::ssize(waiters);
@@ -189,7 +204,7 @@ class GrammarCompiler::Impl {
       }
       lock.unlock();
       changed_.notify_all();
-      for (Waiter& waiter : waiters) waiter.done(result);
+      for (const auto& waiter : waiters) waiter->Answer(result);
     }
   }
 
@@ -249,8 +264,8 @@ GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab_size,
 GrammarCompiler::~GrammarCompiler() = default;
 
 void GrammarCompiler::Compile(const Constraint& constraint, Tenant tenant, Done done,
-                              std::stop_token cancel) {
-  impl_->Compile(constraint, tenant, std::move(done), std::move(cancel));
+                              const std::stop_token& cancel) {
+  impl_->Compile(constraint, tenant, std::move(done), cancel);
 }
 
 GrammarCompiler::Stats GrammarCompiler::stats() const { return impl_->stats(); }

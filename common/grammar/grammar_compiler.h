@@ -37,9 +37,10 @@ class GrammarCompiler {
   ~GrammarCompiler();
 
   // Does not block. Calls `done` exactly once: at once if the grammar is cached or is refused
-  // quickly, and otherwise on a thread of the compiler's. A constraint is not compiled if all who
-  // wait for it have cancelled by its turn.
-  void Compile(const Constraint& constraint, Tenant tenant, Done done, std::stop_token cancel = {});
+  // quickly, from `cancel` if that fires first, and otherwise on a thread of the compiler's. A
+  // constraint is not compiled if all who wait for it have cancelled by its turn.
+  void Compile(const Constraint& constraint, Tenant tenant, Done done,
+               const std::stop_token& cancel = {});
 
   Stats stats() const;
 

@@ -4,7 +4,12 @@
 
 namespace kvrelay {
 
-// docs/structured-output.md states these.
+// Masks are made on the engine's thread, where a slow one delays every request. They may take this
+// much CPU time on average, and a run of them may exceed that by the allowance.
+inline constexpr int kMaxMillisecondsPerMask = 10;
+inline constexpr int kMaskAllowanceMilliseconds = 500;
+
+// docs/structured-output.md states these and the above.
 struct GrammarLimits {
   int64_t max_constraint_bytes = 1 << 20;
 

@@ -1,12 +1,22 @@
 #include "common/grammar/matcher.h"
 
 #include <algorithm>
+#include <ctime>
 
+#include "common/base/status.h"
 #include "common/base/utf8.h"
+#include "common/grammar/limits.h"
 #include "common/grammar/xgrammar_calls.h"
 
 namespace kvrelay {
 namespace {
+
+// CPU time, so that a busy machine does not make a grammar seem slow.
+double ThreadMilliseconds() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return 1e3 * static_cast<double>(time.tv_sec) + 1e-6 * static_cast<double>(time.tv_nsec);
+}
 
 class EarleyMatcher final : public GrammarMatcher {
  public:
@@ -19,7 +29,10 @@ class EarleyMatcher final : public GrammarMatcher {
     const std::vector<Token>& ends = vocabulary_.end_tokens;
     if (std::find(ends.begin(), ends.end(), token) != ends.end()) return ended_ = MayEnd();
     if ((ValidTokens()[token / 32] >> token % 32 & 1) == 0) return false;
-    if (!matcher_.AcceptToken(token)) return false;
+    const double start = ThreadMilliseconds();
+    const bool is_accepted = matcher_.AcceptToken(token);
+    NoteCost(start);
+    if (!is_accepted) return false;
     utf8_states_.push_back(vocabulary_.After(utf8_states_.back(), token));
     return true;
   }
@@ -34,7 +47,9 @@ class EarleyMatcher final : public GrammarMatcher {
     const std::vector<uint32_t>& valid = ValidTokens();
     std::fill(mask.begin() + (ended_ ? 0 : std::ssize(valid)), mask.end(), 0);
     if (ended_) return;
+    const double start = ThreadMilliseconds();
     FillMaskOf(matcher_, mask.first(valid.size()));
+    NoteCost(start);
     for (size_t i = 0; i < valid.size(); ++i) mask[i] &= valid[i];
     if (!MayEnd()) return;
     for (const Token end : vocabulary_.end_tokens) mask[end / 32] |= uint32_t{1} << end % 32;
@@ -52,7 +67,19 @@ class EarleyMatcher final : public GrammarMatcher {
     Rollback(num_accepted);
   }
 
+  absl::Status CheckCost() const override {
+    if (excess_milliseconds_ < kMaskAllowanceMilliseconds) return absl::OkStatus();
+    return InvalidArgument("following the grammar has come to take more than the limit of ",
+                           kMaxMillisecondsPerMask, " ms for each token; make it less ambiguous");
+  }
+
  private:
+  // Accepting a token has the same limit as a mask. A resumed answer is accepted without masks.
+  void NoteCost(double start_milliseconds) {
+    const double excess = ThreadMilliseconds() - start_milliseconds - kMaxMillisecondsPerMask;
+    excess_milliseconds_ = std::max(0.0, excess_milliseconds_ + excess);
+  }
+
   bool MayEnd() const {
     return utf8_states_.back() == kBetweenCharacters && matcher_.IsCompleted();
   }
@@ -109,6 +136,7 @@ class EarleyMatcher final : public GrammarMatcher {
   // At the start, and after each token but an end token.
   std::vector<Utf8State> utf8_states_ = {kBetweenCharacters};
   bool ended_ = false;
+  double excess_milliseconds_ = 0;  // What the latest masks have taken beyond their limit.
 };
 
 class EarleyGrammar final : public Grammar {

@@ -76,7 +76,7 @@ GrammarVocabulary::GrammarVocabulary(const Tokenizer& tokenizer, int vocab_size,
   for (Token token = 0; token < std::min(vocab_size, tokenizer.vocab_size()); ++token) {
     const std::string& spelling = spellings[token];
     if (tokenizer.IsSpecial(token) && !tokenizer.BytesOf(token).empty()) {
-      specials.insert(specials.end(), {tokenizer.BytesOf(token), spelling});
+      specials.insert(specials.end(), {tokenizer.BytesOf(token), spelling, std::to_string(token)});
     }
     if (spelling.empty()) continue;
     const uint32_t bit = uint32_t{1} << token % 32;

@@ -22,8 +22,7 @@ CallPlan::CallPlan(ApiRequest request, Fields& body)
     return;
   }
   // The seed has 53 bits, so that it survives JSON readers that hold numbers as doubles.
-  origin_ = {request_.exchange->request().Header("x-request-id"), std::time(nullptr),
-             RandomBits() >> 11};
+  origin_ = {request_.exchange->request().Header("x-request-id"), std::time(nullptr), RandomSeed()};
   if (origin_.request_id.empty()) origin_.request_id = RandomId();
 }
 

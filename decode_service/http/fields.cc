@@ -73,6 +73,12 @@ std::vector<Token> Fields::Tokens(const char* name) {
   return std::move(tokens).value_or(std::vector<Token>());
 }
 
+void Fields::Refuse(std::span<const Refusal> refusals) {
+  for (const auto& [name, why] : refusals) {
+    if (TakeUnlessOff(name)) Fail(name, Cat("is not supported: ", why));
+  }
+}
+
 void Fields::Only(const char* name, const OrderedJson& neutral, std::string_view why) {
   const OrderedJson* value = TakeUnlessOff(name);
   if (value && *value != neutral)

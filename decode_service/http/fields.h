@@ -4,7 +4,9 @@
 
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/base/json.h"
@@ -34,6 +36,10 @@ class Fields {
   std::optional<std::string> Text(const char* name);
   std::vector<Token> Tokens(const char* name);
 
+  // A field's name, and why it is not supported.
+  using Refusal = std::pair<const char*, const char*>;
+  // Refuses each of the fields unless it is absent or off.
+  void Refuse(std::span<const Refusal> refusals);
   // Refuses the field unless it is absent, off, or has the one value that changes nothing.
   void Only(const char* name, const OrderedJson& neutral, std::string_view why);
 

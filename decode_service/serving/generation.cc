@@ -11,9 +11,6 @@
 namespace kvrelay {
 namespace {
 
-// 53 bits, so that it survives JSON readers that hold numbers as doubles.
-uint64_t RandomSeed() { return RandomBits() >> 11; }
-
 SamplingParams SamplingOf(const GenerateParams& given, const SamplingParams& model) {
   SamplingParams params{
       .temperature = given.temperature.value_or(model.temperature),

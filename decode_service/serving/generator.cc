@@ -130,7 +130,7 @@ absl::Status Generator::Launch(Generation generation, GenerationSink sink, std::
                 cancel](GrammarCompiler::Result grammar) mutable {
     StartWithGrammar(std::move(grammar), std::move(generation), std::move(sink), std::move(cancel));
   };
-  grammars_->Compile(constraint, tenant, std::move(start), std::move(cancel));
+  grammars_->Compile(constraint, tenant, std::move(start), cancel);
   return absl::OkStatus();
 }
 

@@ -240,8 +240,7 @@ absl::Status RunInteraction(const PromptEncoder& encoder, Generator& generator, 
   }
   if (!request.params.resumed.empty()) return InvalidArgument("an interaction cannot resume");
   const auto* const chat = std::get_if<Chat>(&request.prompt);
-  if (request.params.constraint || (chat && !chat->options.tools.empty() &&
-                                    chat->options.tool_choice.mode != ToolChoice::Mode::kNone)) {
+  if (request.params.constraint || (chat && chat->options.may_call())) {
     return InvalidArgument(
         "an interaction's output is plain text, so it takes no structured_output, and tools only "
         "with the tool_choice none");

@@ -141,7 +141,7 @@ absl::StatusOr<int> SessionChat::AddMessages(Chat chat, bool generates, PromptLe
 
 absl::Status SessionChat::TakeTools(const ChatOptions& options) {
   callable_tools_.emplace();
-  if (options.tool_choice.mode != ToolChoice::Mode::kNone) callable_tools_ = options.tools;
+  if (options.may_call()) callable_tools_ = options.tools;
   // Templates describe the tools near the start, which such a session does not render again.
   if (transcript_.spells_tokens || transcript_.messages.empty() || options.tools.empty() ||
       DigestOfTools(options.tools) == transcript_.tools_digest) {

@@ -16,6 +16,7 @@ EVERYTHING_ELSE = [
     "--set=env[0].name=NCCL_DEBUG,env[0].value=INFO,decode.podAnnotations.team=a",
     "--set=volumes[0].name=own,volumes[0].configMap.name=own",
     "--set=volumeMounts[0].name=own,volumeMounts[0].mountPath=/own",
+    "--set=prefixCache.enabled=true,prefixCache.claim=prefixes,kvEvents.endpoint=tcp://picker:5557",
     "--set=decode.state.storageClass=fast,podSecurityContext.runAsUser=1000660000",
 ]
 # The flags, and how many workers they ask for.
@@ -37,6 +38,19 @@ def pod_labels(component, release="kvrelay"):
 def worker(objects, role):
     kind = "StatefulSet" if role == "decode" else "Deployment"
     return objects[kind, f"kvrelay-{role}"]["spec"]["template"]["spec"]
+
+
+def test_the_cache_on_disk_and_kv_events_are_off_until_they_are_asked_for():
+    def flags(objects, role):
+        arguments = worker(objects, role)["containers"][0]["args"]
+        return [each for each in arguments if each.startswith(("--cache-", "--kv-events"))]
+
+    assert flags(render(), "decode") == []
+    objects = render(*EVERYTHING_ELSE, "--set=tls.secret=tls,decode.flags.served-model-name=small")
+    on_disk = ["--cache-dir=/var/cache/kvrelay-prefixes", "--cache-size=10Gi"]
+    events = ["--kv-events=tcp://picker:5557", "--kv-events-topic=kv@$(POD_IP):8100@small"]
+    assert flags(objects, "prefill") == on_disk
+    assert flags(objects, "decode") == events + on_disk
 
 
 def test_every_values_file_is_installed_here():

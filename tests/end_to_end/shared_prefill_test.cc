@@ -93,8 +93,7 @@ TEST(SharedPrefillTest, ChangesNoBitInOtherArchitecturesAndLayouts) {
     settings.kv_layout = KvLayout::kContiguous;
     settings.kv_dtype = DType::kInt8;
     Pipeline pipeline({1}, settings);
-    EXPECT_EQ(
-        ExpectUnsplitBits(*pipeline.decode, Request(prompt), settings).remote_tokens(), 49)
+    EXPECT_EQ(ExpectUnsplitBits(*pipeline.decode, Request(prompt), settings).remote_tokens(), 49)
         << name;
   }
 }

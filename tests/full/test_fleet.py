@@ -10,6 +10,7 @@ import numpy as np
 import kvrelay
 from harness.calls import GREEDY, answer_of, http, ids, user
 from harness.chaos import HARMS, Chaos
+from harness.checkpoints import deep_copy
 from harness.paths import BIN
 from harness.processes import Process, eventually
 from harness.proxies import ByteProxy
@@ -24,6 +25,15 @@ def test_five_thousand_requests_get_their_undisturbed_answers(fleet, alone, tmp_
     print(dict(counts))
     assert counts["requests"] == 5400
     assert all(counts[event] for event in [*HARMS, "kill", "restart", "resumed", "fell back"])
+
+
+def test_shared_prompts_and_pulls_get_their_undisturbed_answers(fleet, tmp_path):
+    model = deep_copy(tmp_path / "model")
+    alone = fleet.client(fleet.decode(model=model))
+    seed = int(os.environ.get("KVRELAY_CHAOS_SEED", "3"))
+    counts = Chaos(fleet, alone, seed, state=tmp_path, deep_model=model).run(600)
+    print(dict(counts))
+    assert all(counts[event] for event in [*HARMS, "kill", "shared", "pulled", "found damaged"])
 
 
 def test_pings_keep_a_silent_call_open_and_end_one_whose_worker_has_vanished(fleet, alone):

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from harness.paths import TINY
+from harness.paths import DATA, TINY
 
 
 def scaled_weights(factors):
@@ -28,6 +28,26 @@ def tiny_copy(folder, factors=None, **config):
     (folder / "model.safetensors").write_bytes(scaled_weights(factors or {}))
     settings = json.loads((TINY / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def chat_format_copy(folder, name, kind="special"):
+    """A random_copy() with the chat template and the markers of one of the tests' chat formats."""
+    random_copy(folder, seed=1)
+    spec = json.loads((DATA / "chat/expected.json").read_text())[name]
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    config = json.loads((folder / "config.json").read_text())
+    for text in spec["special"]:
+        marker = {"id": config["vocab_size"], "content": text, "special": kind == "special"}
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | marker)
+        config["vocab_size"] += 1
+    tensors = load_file(folder / "model.safetensors")
+    rows = tensors["model.embed_tokens.weight"]
+    tensors["model.embed_tokens.weight"] = np.resize(rows, (config["vocab_size"], rows.shape[1]))
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(spec["template"])
     return folder
 
 

@@ -213,12 +213,14 @@ absl::StatusOr<std::string> WriteAutomaton(const RegularLanguage& language, Text
   std::string lookahead;
   if (spelling == TextSpelling::kBeforeLineBreak) lookahead = R"( (= "\n"))";
   if (spelling == TextSpelling::kWholeAnswer) lookahead = R"( (= "\x01"))";
+  const std::string end =
+      spelling == TextSpelling::kBareString ? "quote" : EbnfLiteral(is_json ? "\"" : "");
   std::vector<std::string> names;
   for (const bool is_live : live) names.push_back(is_live ? rules.NewName() : "");
   for (int i = 0; i < states.size(); ++i) {
     if (!live[i]) continue;
     std::vector<std::string> alternatives;
-    if (states[i].accepts) alternatives.push_back(EbnfLiteral(is_json ? "\"" : ""));
+    if (states[i].accepts) alternatives.push_back(end);
     for (const auto& [ranges, next] : states[i].edges) {
       if (!live[next]) continue;
       for (const std::string& character :

@@ -25,6 +25,7 @@ enum class TextSpelling {
   kBeforeLineBreak,  // Plain, and the caller puts a line break after it.
   kWholeAnswer,      // Plain, and nothing follows.
   kJsonString,       // With JSON's escapes, and followed by the closing quote.
+  kBareString,       // Plain, and followed by the rule `quote`, which the caller defines.
 };
 
 // Writes one rule for each state of the language's deterministic automaton, and returns the first,

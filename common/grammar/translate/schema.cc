@@ -11,13 +11,16 @@
 namespace kvrelay {
 namespace {
 
-constexpr char kCommonRules[] = R"ebnf(
+constexpr char kNumberRules[] = R"ebnf(
+integer ::= "0" | [1-9] [0-9]* | "-" [1-9] [0-9]*
+number ::= "-"? ("0" | [1-9] [0-9]*) ("." [0-9] [0-9]*)? ([eE] [+-]? [0-9] [0-9]?)?
+)ebnf";
+
+constexpr char kJsonRules[] = R"ebnf(
 string ::= "\"" string_rest
 escape ::= ["\\/bfnrt] | "u" [0-9a-cA-CeEfF] hex hex hex | "u" [dD] [0-7] hex hex
   | "u" [dD] [89abAB] hex hex "\\u" [dD] [c-fC-F] hex hex
 hex ::= [0-9a-fA-F]
-integer ::= "0" | [1-9] [0-9]* | "-" [1-9] [0-9]*
-number ::= "-"? ("0" | [1-9] [0-9]*) ("." [0-9] [0-9]*)? ([eE] [+-]? [0-9] [0-9]?)?
 after_space ::= ["{}\[\]0-9] | "-" | "true" | "false" | "null" | "\x01" space
 after_string ::= [,:}\] \n]
 )ebnf";
@@ -45,8 +48,9 @@ std::string Repeated(const std::string& item, int64_t min, int64_t max) {
   return Cat("(", item, "){", std::max<int64_t>(min, 0), ",", max < 0 ? "" : Cat(max), "}");
 }
 
-// The expression for a quoted key that is none of `names`.
-absl::StatusOr<std::string> WriteOtherKey(const std::vector<std::string>& names, EbnfRules& rules) {
+// The expression for a key that is none of `names`.
+absl::StatusOr<std::string> WriteOtherKey(const std::vector<std::string>& names, ValueStyle style,
+                                          EbnfRules& rules) {
   RegexNode any_name{.kind = RegexNode::Kind::kChoice};
   for (const std::string& name : names) {
     RegexNode& sequence = any_name.children.emplace_back();
@@ -55,8 +59,12 @@ absl::StatusOr<std::string> WriteOtherKey(const std::vector<std::string>& names,
     }
   }
   RegularLanguage language;
-
-  language.conditions.push_back({std::move(any_name), /*negated=*/true});
+  if (style == ValueStyle::kBare) {
+    KVRELAY_ASSIGN_OR_RETURN(language.conditions,
+                             ParseRegex("[A-Za-z0-9_.$-]+", RegexMatch::kWhole));
+  }
+  if (!names.empty()) language.conditions.push_back({std::move(any_name), /*negated=*/true});
+  if (style == ValueStyle::kBare) return WriteAutomaton(language, TextSpelling::kPlain, rules);
   KVRELAY_ASSIGN_OR_RETURN(const std::string key,
                            WriteAutomaton(language, TextSpelling::kJsonString, rules));
   return R"("\"" )" + key;
@@ -65,17 +73,22 @@ absl::StatusOr<std::string> WriteOtherKey(const std::vector<std::string>& names,
 // Each Write method returns an expression, which is empty if no value meets the schema.
 class SchemaWriter {
  public:
-  explicit SchemaWriter(SchemaTerm root) : root_(std::move(root)) {}
+  // In the style kXmlParameter, the root is a list of parameters whose values have that style.
+  SchemaWriter(SchemaTerm root, ValueStyle style)
+      : root_(std::move(root)),
+        is_xml_(style == ValueStyle::kXmlParameter),
+        style_(is_xml_ ? ValueStyle::kJson : style) {}
 
-  absl::StatusOr<std::string> WriteGrammar(bool as_xml_parameters) {
+  absl::StatusOr<std::string> WriteGrammar() {
     Conjunction schema;
     KVRELAY_RETURN_IF_ERROR(schema.Add(root_, root_));
     KVRELAY_ASSIGN_OR_RETURN(const std::string value,
-                             as_xml_parameters ? WriteXmlParameters(schema) : Write({}, schema));
+                             is_xml_ ? WriteXmlParameters(schema) : Write({}, schema));
     if (value.empty()) return InvalidArgument("no value can be written that meets ", root_.path);
     rules_.Define("root", value);
-    DefineSpaceAndStringRest(as_xml_parameters || (schema.Types() & kJsonString) == 0, rules_);
-    return rules_.text() + kCommonRules;
+    if (style_ == ValueStyle::kBare) return Cat(rules_.text(), kNumberRules, "space ::= \"\"\n");
+    DefineSpaceAndStringRest(is_xml_ || (schema.Types() & kJsonString) == 0, rules_);
+    return Cat(rules_.text(), kNumberRules, kJsonRules);
   }
 
  private:
@@ -88,8 +101,12 @@ class SchemaWriter {
   };
 
   // Writes the values that meet both `terms` and `schema`.
-  absl::StatusOr<std::string> Write(const SchemaTerms& terms, Conjunction schema = {},
-                                    ValueStyle style = ValueStyle::kJson) {
+  absl::StatusOr<std::string> Write(const SchemaTerms& terms, Conjunction schema = {}) {
+    return Write(terms, std::move(schema), style_);
+  }
+
+  absl::StatusOr<std::string> Write(const SchemaTerms& terms, Conjunction schema,
+                                    ValueStyle style) {
     for (const SchemaTerm& term : terms) KVRELAY_RETURN_IF_ERROR(schema.Add(term, root_));
     std::set<const OrderedJson*> key;
     for (const SchemaTerm& term : schema.schemas) key.insert(term.json);
@@ -230,17 +247,21 @@ class SchemaWriter {
                                                  const std::vector<std::string>& names) {
     const SchemaTerms others = schema.All("additionalProperties");
     Conjunction keys;
+    bool are_keys_constrained = false;
     for (const SchemaTerm& term : schema.All("propertyNames")) {
       KVRELAY_RETURN_IF_ERROR(keys.Add(term, root_));
       const bool constrains = *term.json != true && *term.json != any_string_;
       if (constrains && !names.empty()) return term.Refuse("it stands beside named properties");
+      are_keys_constrained |= constrains;
     }
     if (others.empty() && !schema.All("properties").empty()) return "";
     KVRELAY_ASSIGN_OR_RETURN(const std::string value, Write(others));
     if (value.empty()) return "";
-    KVRELAY_ASSIGN_OR_RETURN(const std::string key, names.empty()
+    // A bare key may be quoted too, and must be if the schema says what it holds.
+    const bool is_string = style_ == ValueStyle::kBare ? are_keys_constrained : names.empty();
+    KVRELAY_ASSIGN_OR_RETURN(const std::string key, is_string
                                                         ? Write({{&any_string_, root_.path}}, keys)
-                                                        : WriteOtherKey(names, rules_));
+                                                        : WriteOtherKey(names, style_, rules_));
     return key.empty() ? "" : Cat(key, R"( ":" space )", value);
   }
 
@@ -275,10 +296,12 @@ class SchemaWriter {
     for (auto name = names.rbegin(); name != names.rend(); ++name) {
       KVRELAY_ASSIGN_OR_RETURN(const std::string value, Write(schema.OfProperty(*name)));
       const bool optional = !required.contains(*name);
-      if (value.empty() && optional) continue;
-      if (value.empty()) return "";
-      const std::string member =
-          Cat(EbnfLiteral(OrderedJson(*name).dump() + ":"), " space ", value, " ", rest());
+      const std::string key = WriteKey(*name, style_);
+      if (key.empty() || value.empty()) {
+        if (optional) continue;
+        return "";
+      }
+      const std::string member = Cat(key, " space ", value, " ", rest());
       members = rules_.AnyOf({member, optional ? members : ""});
       may_close = may_close && optional;
     }
@@ -314,6 +337,8 @@ class SchemaWriter {
   }
 
   const SchemaTerm root_;
+  const bool is_xml_;
+  const ValueStyle style_;  // Of all values but XML parameters.
   const OrderedJson any_string_ = OrderedJson::object({{"type", "string"}});
   EbnfRules rules_;
   std::map<std::pair<std::set<const OrderedJson*>, ValueStyle>, Written> written_;
@@ -324,12 +349,19 @@ class SchemaWriter {
 }  // namespace
 
 absl::StatusOr<std::string> SchemaToEbnf(const OrderedJson& schema, const std::string& path) {
-  return SchemaWriter({&schema, path}).WriteGrammar(/*as_xml_parameters=*/false);
+  return SchemaWriter({&schema, path}, ValueStyle::kJson).WriteGrammar();
 }
 
 absl::StatusOr<std::string> XmlParametersToEbnf(const OrderedJson& schema,
                                                 const std::string& path) {
-  return SchemaWriter({&schema, path}).WriteGrammar(/*as_xml_parameters=*/true);
+  return SchemaWriter({&schema, path}, ValueStyle::kXmlParameter).WriteGrammar();
+}
+
+absl::StatusOr<std::string> BareValueToEbnf(const OrderedJson& schema, const std::string& path,
+                                            const std::string& quote) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::string rules,
+                           SchemaWriter({&schema, path}, ValueStyle::kBare).WriteGrammar());
+  return Cat(rules, "quote ::= ", quote, "\n");
 }
 
 }  // namespace kvrelay

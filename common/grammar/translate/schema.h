@@ -19,4 +19,9 @@ absl::StatusOr<std::string> SchemaToEbnf(const OrderedJson& schema, const std::s
 // "<parameter=NAME>", its value and "</parameter>", on lines of their own.
 absl::StatusOr<std::string> XmlParametersToEbnf(const OrderedJson& schema, const std::string& path);
 
+// The same for a value as Gemma 4's tool calls have it: JSON without spaces, whose keys have no
+// quotes and whose strings have kBareQuote. `quote` is the expression that matches that.
+absl::StatusOr<std::string> BareValueToEbnf(const OrderedJson& schema, const std::string& path,
+                                            const std::string& quote);
+
 }  // namespace kvrelay

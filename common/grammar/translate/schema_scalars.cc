@@ -1,10 +1,13 @@
 #include "common/grammar/translate/schema_scalars.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <optional>
 
+#include "common/base/constraint.h"
 #include "common/base/status.h"
 #include "common/base/utf8.h"
 #include "common/grammar/translate/automaton.h"
@@ -67,19 +70,42 @@ absl::Status AddPattern(const SchemaTerm& term, std::string_view pattern, RegexM
   return absl::OkStatus();
 }
 
+std::string StringOpener(ValueStyle style) {
+  if (style == ValueStyle::kXmlParameter) return "";
+  return style == ValueStyle::kJson ? R"("\"" )" : "quote ";
+}
+
+// The expression for one value in the bare style. It is empty if the value holds kBareQuote.
+std::string WriteBareValue(const OrderedJson& value) {
+  if (value.is_string()) {
+    const auto& text = value.get_ref<const std::string&>();
+    return text.find(kBareQuote) == text.npos ? Cat("quote ", EbnfLiteral(text), " quote") : "";
+  }
+  if (!value.is_structured()) return EbnfLiteral(value.dump());
+  std::string items;
+  for (const auto& item : value.items()) {
+    const std::string key = value.is_object() ? WriteKey(item.key(), ValueStyle::kBare) : R"("")";
+    const std::string written = WriteBareValue(item.value());
+    if (key.empty() || written.empty()) return "";
+    items += Cat(items.empty() ? "" : R"("," )", key, " ", written, " ");
+  }
+  return value.is_object() ? Cat(R"("{" )", items, R"("}")") : Cat(R"("[" )", items, R"("]")");
+}
+
 // xgrammar counts quickly only a run of plain characters, and cannot add up several runs. So the
 // allowed length is cut into shares, and each escape or line break uses up the share that it is in.
-std::string WriteLongString(int64_t min, int64_t max, bool is_json, EbnfRules& rules) {
+std::string WriteLongString(int64_t min, int64_t max, ValueStyle style, EbnfRules& rules) {
   constexpr int kNumShares = 8;
-  const std::string open = is_json ? R"("\"" )" : "";
-  const std::string close = is_json ? R"("\"")" : R"("\n")";
+  const bool is_json = style == ValueStyle::kJson;
+  const std::string open = StringOpener(style);
+  const std::string close = style == ValueStyle::kXmlParameter ? R"("\n")" : open;
   const std::string interruption = is_json ? R"("\\" escape )" : R"("\n" )";
   const auto run = [&](int64_t low, int64_t high) {
     return Cat(is_json ? R"([^"\\\x00-\x1f])" : R"([^<\n])", "{", std::max<int64_t>(low, 0), ",",
                high < 0 ? "" : Cat(high), "} ");
   };
   if (max < 0) {
-    const std::string any_rest = is_json ? "string_rest" : R"([^<]* "\n")";
+    const std::string any_rest = is_json ? "string_rest" : "[^<]* " + close;
     return open + rules.AnyOf({run(min, -1) + close, run(min - 1, -1) + interruption + any_rest});
   }
   const int64_t share = max / kNumShares;
@@ -229,6 +255,15 @@ absl::StatusOr<std::string> WriteInteger(const Conjunction& schema, EbnfRules& r
 
 }  // namespace
 
+std::string WriteKey(const std::string& name, ValueStyle style) {
+  if (style != ValueStyle::kBare) return EbnfLiteral(OrderedJson(name).dump() + ":");
+  const bool needs_quotes = name.empty() || name.find_first_of("{}[],:<") != name.npos ||
+                            absl::StripAsciiWhitespace(name).size() < name.size();
+  if (!needs_quotes) return EbnfLiteral(name + ":");
+  const std::string quoted = WriteBareValue(name);
+  return quoted.empty() ? "" : quoted + R"( ":")";
+}
+
 absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle style,
                                         EbnfRules& rules) {
   RegularLanguage language{.min_length = schema.AtLeast("minLength"),
@@ -257,20 +292,24 @@ absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle st
   // An automaton needs a state for each count, and each costs a pass over the vocabulary.
   constexpr int kMaxCountingStates = 32;
   if (!last_keyword && std::max(language.min_length, language.max_length) > kMaxCountingStates) {
-    return WriteLongString(language.min_length, language.max_length, is_json, rules);
+    return WriteLongString(language.min_length, language.max_length, style, rules);
   }
+  const bool is_xml = style == ValueStyle::kXmlParameter;
   if (!is_json) {
-    // Looking out for the whole closing tag would multiply the states of any other condition.
+    // Looking out for the whole closing text would multiply the states of any other condition.
+    const char* const whole = is_xml ? "</parameter>" : R"(<\|"\|>)";
+    const char* const start = is_xml ? "</" : R"(<\|)";
     KVRELAY_ASSIGN_OR_RETURN(auto closing,
-                             ParseRegex(is_free ? "</parameter>" : "</", RegexMatch::kAnywhere));
+                             ParseRegex(is_free ? whole : start, RegexMatch::kAnywhere));
     language.conditions.push_back({closing[0].node, /*negated=*/true});
   }
-  const auto content = WriteAutomaton(
-      language, is_json ? TextSpelling::kJsonString : TextSpelling::kBeforeLineBreak, rules);
+  const TextSpelling quoted = is_json ? TextSpelling::kJsonString : TextSpelling::kBareString;
+  const auto content =
+      WriteAutomaton(language, is_xml ? TextSpelling::kBeforeLineBreak : quoted, rules);
   if (!content.ok())
     return last_keyword ? last_keyword->Refuse(MessageOf(content.status())) : content;
   if (content->empty()) return "";
-  return rules.AnyOf({is_json ? R"("\"" )" + *content : *content + R"( "\n")"});
+  return rules.AnyOf({is_xml ? *content + R"( "\n")" : StringOpener(style) + *content});
 }
 
 absl::StatusOr<std::string> WriteNumber(const Conjunction& schema, EbnfRules& rules) {
@@ -308,7 +347,8 @@ absl::StatusOr<std::string> WriteListedValues(const Conjunction& schema, ValueSt
     }
     const bool is_xml = style == ValueStyle::kXmlParameter;
     const std::string text = is_xml && value.is_string() ? value.get<std::string>() : value.dump();
-    literals.push_back(EbnfLiteral(is_xml ? text + '\n' : text));
+    literals.push_back(style == ValueStyle::kBare ? WriteBareValue(value)
+                                                  : EbnfLiteral(is_xml ? text + '\n' : text));
   }
   for (const std::string& keyword : KeywordsFor(types)) {
     const SchemaTerms terms = schema.All(keyword);

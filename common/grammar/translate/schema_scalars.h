@@ -14,7 +14,11 @@ namespace kvrelay {
 enum class ValueStyle {
   kJson,
   kXmlParameter,  // As JSON and then a line break, but a string has no quotes and no escapes.
+  kBare,          // As JSON, but a key has no quotes, and a string has kBareQuote and no escapes.
 };
+
+// The expression for an object's key, with its colon.
+std::string WriteKey(const std::string& name, ValueStyle style);
 
 // These two refer to the rules that every schema's grammar has.
 absl::StatusOr<std::string> WriteString(const Conjunction& schema, ValueStyle style,

@@ -48,10 +48,22 @@ std::string DumpBytes(const OrderedJson& json) {
   return Cat(json.is_object() ? "{" : "[", absl::StrJoin(items, ","), json.is_object() ? "}" : "]");
 }
 
+absl::StatusOr<std::string> StyledSchemaToEbnf(OrderedJson& part, const std::string& path,
+                                               const SpecialTokens& specials) {
+  const OrderedJson style = part["style"];
+  if (style == "qwen_xml") return XmlParametersToEbnf(part["json_schema"], path);
+  if (style != "gemma4") return SchemaToEbnf(part["json_schema"], path);
+  const auto special = specials.ids.find(kBareQuote);
+  return BareValueToEbnf(part["json_schema"], path,
+                         special == specials.ids.end() ? EbnfLiteral(kBareQuote)
+                                                       : Cat("Token(", special->second, ")"));
+}
+
 // Replaces a part that holds a JSON schema or a regular expression with one that holds a grammar.
 // A schema may have two members that xgrammar lacks: a `label` that names it in errors, and a
 // `fallback` part for when it cannot be enforced.
-absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
+absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path,
+                                const SpecialTokens& specials) {
   absl::StatusOr<std::string> ebnf;
   if (part["type"] == "regex") {
     if (!part["pattern"].is_string()) return InvalidArgument(path, " needs a pattern");
@@ -61,14 +73,13 @@ absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
     for (const auto& item : part.items()) {
       if (item.key() == "type" || item.key() == "json_schema" || item.value().is_null()) continue;
       if (item.key() == "label" || item.key() == "fallback") continue;
-      if (item.value() == "qwen_xml") continue;
+      if (item.value() == "qwen_xml" || item.value() == "gemma4") continue;
       if (item.value() == "json" || item.value() == false)
         continue;  // The default style and order.
       return InvalidArgument("\"", item.key(), "\" at ", path, " is not supported");
     }
-    const auto to_ebnf = part["style"] == "qwen_xml" ? XmlParametersToEbnf : SchemaToEbnf;
     const bool has_label = part["label"].is_string();
-    ebnf = to_ebnf(part["json_schema"], has_label ? "#" : path + "/json_schema");
+    ebnf = StyledSchemaToEbnf(part, has_label ? "#" : path + "/json_schema", specials);
     KVRELAY_RETURN_IF_ERROR(has_label ? Annotate(ebnf.status(), part["label"].get<std::string>())
                                       : ebnf.status());
   }
@@ -77,15 +88,15 @@ absl::Status ReplaceWithGrammar(OrderedJson& part, const std::string& path) {
 }
 
 absl::Status RespellSpecials(OrderedJson& string, const std::string& path,
-                             const SpecialSpellings& specials) {
+                             const SpecialTokens& specials) {
   auto& text = string.get_ref<std::string&>();
-  for (const auto& [special, spelling] : specials) {
+  for (const auto& [special, spelling] : specials.spellings) {
     if (!spelling.empty() || text.find(special) == std::string::npos) continue;
     // Excluding an end token changes nothing, as it comes only where the tag is complete.
     if (path.find("/excludes/") != std::string::npos) return absl::OkStatus();
     return InvalidArgument(path, " names the end token ", special, "; leave it out");
   }
-  text = absl::StrReplaceAll(text, specials);
+  text = absl::StrReplaceAll(text, specials.spellings);
   return absl::OkStatus();
 }
 
@@ -106,13 +117,13 @@ absl::Status ModernizeTag(OrderedJson& tag) {
 }
 
 absl::Status RewriteTagPart(OrderedJson& part, const std::string& path,
-                            const SpecialSpellings& specials) {
+                            const SpecialTokens& specials) {
   if (part.is_string()) return RespellSpecials(part, path, specials);
   if (!part.is_structured()) return absl::OkStatus();
   if (part.contains("structures")) KVRELAY_RETURN_IF_ERROR(ModernizeTag(part));
   const OrderedJson type = part.is_object() ? part.value("type", OrderedJson("tag")) : "tag";
   if (type == "json_schema" || type == "regex") {
-    absl::Status status = ReplaceWithGrammar(part, path);
+    absl::Status status = ReplaceWithGrammar(part, path, specials);
     if (status.ok() || !part["fallback"].is_object()) return status;
     OrderedJson fallback = std::move(part["fallback"]);
     part = std::move(fallback);
@@ -158,7 +169,7 @@ absl::Status RewriteTagPart(OrderedJson& part, const std::string& path,
 }  // namespace
 
 absl::StatusOr<std::string> TranslateConstraint(const Constraint& constraint,
-                                                const SpecialSpellings& specials) {
+                                                const SpecialTokens& specials) {
   if (constraint.kind == Constraint::Kind::kGrammar) return constraint.text;
   if (constraint.kind == Constraint::Kind::kRegex) {
     return RegexToEbnf(constraint.text, TextSpelling::kWholeAnswer);

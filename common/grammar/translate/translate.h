@@ -9,12 +9,16 @@
 
 namespace kvrelay {
 
-// From a special token's text to the bytes that stand for it, which are empty for an end token.
-using SpecialSpellings = std::map<std::string, std::string>;
+// Both maps are by a special token's text.
+struct SpecialTokens {
+  // The bytes that stand for it, which are empty for an end token.
+  std::map<std::string, std::string> spellings;
+  std::map<std::string, int> ids;
+};
 
 // Returns what xgrammar is to read: a structural tag for a structural tag, and otherwise EBNF.
 // Neither has a JSON schema or a regular expression left in it. Its cost has no bound of its own.
 absl::StatusOr<std::string> TranslateConstraint(const Constraint& constraint,
-                                                const SpecialSpellings& specials);
+                                                const SpecialTokens& specials);
 
 }  // namespace kvrelay

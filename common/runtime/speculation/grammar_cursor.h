@@ -30,6 +30,7 @@ class GrammarCursor {
   void Reserve() { mask_.resize(num_words_); }
   // Guesses the tokens of the text that must come next. They are valid until the next call.
   std::span<const Token> GuessForced(int max_tokens);
+  absl::Status CheckCost() const { return matcher_->CheckCost(); }
 
   // --- Trials ---
 

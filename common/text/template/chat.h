@@ -67,6 +67,8 @@ struct ChatOptions {
   ToolChoice tool_choice;
   // Such as "low" or "high". "none" turns reasoning off, and empty leaves it to the model.
   std::string reasoning_effort;
+
+  bool may_call() const { return !tools.empty() && tool_choice.mode != ToolChoice::Mode::kNone; }
 };
 
 }  // namespace kvrelay

@@ -8,12 +8,13 @@
 
 #include "common/base/status.h"
 #include "decode_service/http/anthropic/conversation.h"
+#include "decode_service/http/sampling_fields.h"
 
 namespace kvrelay::http::anthropic {
 namespace {
 
 // Fields that ask for a service of Anthropic's, each with the reason for refusing it.
-constexpr std::pair<const char*, const char*> kServices[] = {
+constexpr Fields::Refusal kServices[] = {
     {"container", "the worker runs no code"},
     {"mcp_servers", "call the servers from the client, and pass their tools in tools"},
     {"compaction", "ask for a summary in a message"}};
@@ -27,9 +28,7 @@ bool KeepsAllThinking(const OrderedJson& edit) {
 }
 
 void RefuseServices(Fields& body) {
-  for (const auto& [name, why] : kServices) {
-    if (body.TakeUnlessOff(name)) body.Fail(name, Cat("is not supported: ", why));
-  }
+  body.Refuse(kServices);
   body.Only("resumption", OrderedJson{{"type", "disabled"}}, "send the cut answer as a prefill");
   if (const OrderedJson* object = body.Take("context_management")) {
     Fields management(*object, "context_management.", &body);
@@ -43,16 +42,8 @@ void RefuseServices(Fields& body) {
 
 void ReadParams(Fields& body, GenerateParams& params) {
   params.max_tokens = body.Integer("max_tokens");
-  params.temperature = body.Number("temperature");
-  params.top_p = body.Number("top_p");
-  if (params.top_p == 0.0f) params.top_p = kLeastTopP;
-  params.top_k = body.Integer("top_k");
+  ReadBasicSampling(body, params);
   params.priority = body.Integer("priority").value_or(0);
-  if (const OrderedJson* seed = body.Take("seed"); seed && seed->is_number_integer()) {
-    params.seed = seed->get<uint64_t>();
-  } else if (seed) {
-    body.Fail("seed", "must be a whole number of at most 64 bits");
-  }
   const OrderedJson* stops = body.TakeUnlessOff("stop_sequences");
   if (!stops) return;
   const auto is_text = [](const OrderedJson& stop) { return stop.is_string() && !IsOff(stop); };

@@ -12,6 +12,7 @@
 #include "decode_service/http/openai/constraints.h"
 #include "decode_service/http/openai/messages.h"
 #include "decode_service/http/openai/tools.h"
+#include "decode_service/http/sampling_fields.h"
 
 namespace kvrelay::http::openai {
 namespace {
@@ -19,13 +20,8 @@ namespace {
 constexpr int kDefaultCompletionTokens = 16;
 
 // A field of OpenAI's, vLLM's, SGLang's or llama.cpp's API that asks for what we cannot do.
-struct Unsupported {
-  const char* name;
-  const char* why;
-};
-
 // These ask for nothing when they are off.
-constexpr Unsupported kUnsupported[] = {
+constexpr Fields::Refusal kUnsupported[] = {
     {"functions", R"(send each in tools, as {"type": "function", "function": {...}})"},
     {"audio", "only text is generated"},
     {"web_search_options", "the worker searches nothing"},
@@ -48,20 +44,7 @@ constexpr Unsupported kUnsupported[] = {
     {"chat_template", "the model's own template is used"}};
 
 void ReadSampling(Fields& fields, GenerateParams& params) {
-  params.temperature = fields.Number("temperature");
-  params.top_p = fields.Number("top_p");
-  if (params.top_p == 0.0f) params.top_p = kLeastTopP;
-  params.top_k = fields.Integer("top_k");
-  params.min_p = fields.Number("min_p");
-  params.repetition_penalty = fields.Number("repetition_penalty");
-  params.presence_penalty = fields.Number("presence_penalty").value_or(0);
-  params.frequency_penalty = fields.Number("frequency_penalty").value_or(0);
-  if (const OrderedJson* seed = fields.Take("seed"); seed && seed->is_number_integer()) {
-    params.seed = seed->get<uint64_t>();
-  } else if (seed) {
-    fields.Fail("seed", "must be a whole number of at most 64 bits");
-  }
-
+  ReadSamplingWithPenalties(fields, params);
   const OrderedJson* biases = fields.Take("logit_bias");
   if (!biases) return;
   for (const auto& [key, bias] : biases->items()) {
@@ -151,9 +134,7 @@ std::vector<Prompt> ReadPrompts(Fields& fields) {
 }  // namespace
 
 void RefuseUnsupported(Fields& fields) {
-  for (const auto& [name, why] : kUnsupported) {
-    if (fields.TakeUnlessOff(name)) fields.Fail(name, Cat("is not supported: ", why));
-  }
+  fields.Refuse(kUnsupported);
   if (const OrderedJson* call = fields.TakeUnlessOff("function_call");
       call && *call != "none" && *call != "auto") {
     fields.Fail("function_call", "is not supported: use tools and tool_choice");
@@ -202,7 +183,7 @@ CompletionRequest ReadChatCompletion(Fields& fields) {
   request.format.includes_reasoning = fields.Bool("include_reasoning").value_or(true);
   Chat chat = ReadChat(fields);
   const ToolChoice::Mode mode = chat.options.tool_choice.mode;
-  request.format.may_call = !chat.options.tools.empty() && mode != ToolChoice::Mode::kNone;
+  request.format.may_call = chat.options.may_call();
   // An answer that must be calls has no content, so its grammar is made of the tools alone.
   const bool must_call = request.format.may_call && mode != ToolChoice::Mode::kAuto;
   if (must_call || request.grammar_field.empty()) request.grammar_field = "tools";

@@ -6,6 +6,7 @@
 #include "common/base/status.h"
 #include "decode_service/http/responses/input.h"
 #include "decode_service/http/responses/tools.h"
+#include "decode_service/http/sampling_fields.h"
 
 namespace kvrelay::http::responses {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 constexpr char kNoLogprobs[] = "logprobs come only from /v1/chat/completions and /v1/completions";
 
 // Each field, with the reason. They ask for nothing when they are off.
-constexpr std::pair<const char*, const char*> kRefusedFields[] = {
+constexpr Fields::Refusal kRefusedFields[] = {
     {"background", "keep the request open, or use a resumable stream"},
     {"conversation", "use previous_response_id"},
     {"prompt", "no prompt templates are stored; use instructions"},
@@ -27,20 +28,8 @@ constexpr std::pair<const char*, const char*> kRefusedFields[] = {
     {"structured_outputs", "use text.format, or /v1/chat/completions"}};
 
 void ReadSampling(Fields& body, GenerateParams& params) {
-  params.temperature = body.Number("temperature");
-  params.top_p = body.Number("top_p");
-  if (params.top_p == 0.0f) params.top_p = kLeastTopP;
-  params.top_k = body.Integer("top_k");
-  params.min_p = body.Number("min_p");
-  params.repetition_penalty = body.Number("repetition_penalty");
-  params.presence_penalty = body.Number("presence_penalty").value_or(0);
-  params.frequency_penalty = body.Number("frequency_penalty").value_or(0);
+  ReadSamplingWithPenalties(body, params);
   params.priority = body.Integer("priority").value_or(0);
-  if (const OrderedJson* seed = body.Take("seed"); seed && seed->is_number_integer()) {
-    params.seed = seed->get<uint64_t>();
-  } else if (seed) {
-    body.Fail("seed", "must be a whole number of at most 64 bits");
-  }
   params.max_tokens = body.Integer("max_output_tokens");
   if (params.max_tokens.value_or(1) < 1) body.Fail("max_output_tokens", "must be at least 1");
 }
@@ -113,9 +102,7 @@ void ReadMetadata(Fields& body, OrderedJson& echo) {
 }  // namespace
 
 ResponseRequest ReadRequest(Fields& body) {
-  for (const auto& [name, why] : kRefusedFields) {
-    if (body.TakeUnlessOff(name)) body.Fail(name, Cat("is not supported: ", why));
-  }
+  body.Refuse(kRefusedFields);
   body.Only("top_logprobs", 0, kNoLogprobs);
   CheckInclude(body);
   // None of these changes the answer. max_tool_calls bounds only the tools that a server runs.

@@ -94,6 +94,18 @@ decode:
     # The cluster's default if empty.
     storageClass: ""
 
+# Keeps cached prefixes, with their tokens, on disk too.
+prefixCache:
+  enabled: false
+  size: 10Gi
+  # A ReadWriteMany claim that all workers share. Without one, each pod has an emptyDir.
+  claim: ""
+
+# Publishes the decode workers' prefix caches for a router. The events hold users' tokens.
+kvEvents:
+  # The subscriber, such as tcp://picker.llm-d.svc:5557. Empty is off.
+  endpoint: ""
+
 # Null them where the platform assigns ids.
 podSecurityContext:
   runAsUser: 10001

@@ -134,12 +134,5 @@ TEST(ChatFormatTest, OnlyAToolThatIsNotStrictMayFallBackOnAnyObject) {
   EXPECT_THAT(plan()->constraint->text, Not(HasSubstr(R"("fallback":{)")));
 }
 
-TEST(ChatFormatTest, AStrictToolIsRefusedIfItsFormatCannotHoldItToItsSchema) {
-  EXPECT_THAT(
-      ChatModel(ChatFixtures().at("gemma4"))
-          .format->PlanReply({.tools = {{.name = "f", .is_strict = true}}}, {}, std::nullopt),
-      FailsWith("the tool 'f' cannot be strict"));
-}
-
 }  // namespace
 }  // namespace kvrelay::test

@@ -35,6 +35,16 @@ TEST_F(GrammarCompilerTest, DoesNotCompileForCallersThatHaveLeft) {
   EXPECT_EQ(compiler->stats().num_compiled, 0);
 }
 
+TEST_F(GrammarCompilerTest, ACallerThatLeavesDoesNotWaitForTheCompilation) {
+  std::stop_source source;
+  absl::Status outcome;
+  compiler->Compile(
+      EndlessSchema(), kNoTenant, [&](const Result& result) { outcome = result.status(); },
+      source.get_token());
+  source.request_stop();
+  EXPECT_TRUE(absl::IsCancelled(outcome));
+}
+
 TEST_F(GrammarCompilerTest, TheCacheDropsTheLeastRecentlyUsed) {
   ASSERT_OK(Compile({kRegex, "a"}));
   SetLimits({.max_cache_bytes = compiler->stats().cache_bytes * 5 / 2});

@@ -1,6 +1,7 @@
 {{/* The flags of a role: yours, and those that the chart's other parts depend on. */}}
 {{- define "kvrelay.workerArgs" -}}
 {{- $ := first . }}{{ $role := last . }}{{ $v := $.Values -}}
+{{- $flags := mergeOverwrite (deepCopy $v.flags) (get $v $role).flags -}}
 - --model={{ $v.model.id }}
 - --listen={{ $v.listenHost }}:{{ include "kvrelay.grpcPort" $role }}
 - --admin={{ $v.listenHost }}:9100
@@ -20,6 +21,14 @@
 {{- if $v.gateway.enabled }}
 - --gateway-metrics
 {{- end }}
+{{- with $v.kvEvents.endpoint }}
+- {{ print "--kv-events=" . | quote }}
+- {{ print "--kv-events-topic=kv@$(POD_IP):8100@" (get $flags "served-model-name" | default $v.model.id) | quote }}
+{{- end }}
+{{- end }}
+{{- if $v.prefixCache.enabled }}
+- --cache-dir=/var/cache/kvrelay-prefixes
+- --cache-size={{ $v.prefixCache.size }}
 {{- end }}
 {{- if $v.auth.allowAnonymous }}
 - --allow-anonymous
@@ -35,7 +44,7 @@
 - --tls-client-ca=/etc/kvrelay/tls/ca.crt
 {{- end }}
 {{- end }}
-{{- include "kvrelay.flags" (mergeOverwrite (deepCopy $v.flags) (get $v $role).flags) }}
+{{- include "kvrelay.flags" $flags }}
 {{- end }}
 
 {{/* The spec of a role's pods. */}}
@@ -64,6 +73,9 @@ containers:
     resources: {{ toJson $own.resources }}
     env:
       - {name: XDG_CACHE_HOME, value: /var/cache/kvrelay}
+      {{- if $v.kvEvents.endpoint }}
+      - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+      {{- end }}
       {{- with $v.model.endpoint }}
       - {name: HF_ENDPOINT, value: {{ quote . }}}
       {{- end }}
@@ -106,6 +118,9 @@ containers:
       {{- if eq (include "kvrelay.kind" .) "StatefulSet" }}
       - {name: state, mountPath: /var/lib/kvrelay}
       {{- end }}
+      {{- if $v.prefixCache.enabled }}
+      - {name: prefixes, mountPath: /var/cache/kvrelay-prefixes}
+      {{- end }}
       {{- if $v.sharedMemory }}
       - {name: shm, mountPath: /dev/shm}
       {{- end }}
@@ -126,6 +141,14 @@ volumes:
     emptyDir: {}
     {{- end }}
   - {name: tmp, emptyDir: {}}
+  {{- if $v.prefixCache.enabled }}
+  - name: prefixes
+    {{- with $v.prefixCache.claim }}
+    persistentVolumeClaim: {claimName: {{ quote . }}}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+  {{- end }}
   {{- with $v.sharedMemory }}
   - name: shm
     emptyDir: {medium: Memory, sizeLimit: {{ . }}}
