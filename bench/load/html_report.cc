@@ -129,8 +129,7 @@ std::string AsSvg(std::span<const Series> report) {
 
 std::string AsHtml(std::span<const Series> report) {
   std::string html = kHead;
-  for (const std::string& line : HeadlinesOf(report))
-    html += Cat("<p><b>", Escape(line), "</b></p>\n");
+  for (const std::string& line : HeadlinesOf(report)) html += Cat("<p>", Escape(line), "</p>\n");
   html += "<ul>\n";
   for (const std::string& note : NotesOf(report)) html += Cat("<li>", Escape(note), "</li>\n");
   html += "</ul><section>\n";

@@ -23,6 +23,10 @@ PeerSet::Link LinkOf(grpc::Channel& channel) {
   return state == GRPC_CHANNEL_TRANSIENT_FAILURE ? PeerSet::Link::kFailed : PeerSet::Link::kPending;
 }
 
+void LogChange(const std::string& kind, const std::string& address, const std::string& change) {
+  if (!kind.empty()) LogInfo(kind, " ", address, " ", change);
+}
+
 bool IsServing(std::shared_ptr<grpc::Channel> channel, const std::stop_token& stop) {
   using Request = grpc::health::v1::HealthCheckRequest;
   using Response = grpc::health::v1::HealthCheckResponse;
@@ -51,7 +55,8 @@ PeerSet::PeerSet(std::string kind, std::vector<Address> names, Credentials crede
   if (names_.empty()) return;
   Refresh();
   for (size_t i = 0; i < names_.size(); ++i) {
-    if (resolved_[i].empty()) LogWarning(names_[i].host, " names no ", kind_, " yet");
+    if (resolved_[i].empty() && !kind_.empty())
+      LogWarning(names_[i].host, " names no ", kind_, " yet");
   }
   thread_ = std::jthread([this](const std::stop_token& stop) { RefreshAndProbe(stop); });
 }
@@ -76,10 +81,10 @@ void PeerSet::Refresh() {
       continue;
     }
     entry.channel = ConnectToWorker(entry.address, credentials_, entry.host);
-    if (entry.host != entry.address.host) LogInfo(kind_, " ", address, " has joined ", entry.host);
+    if (entry.host != entry.address.host) LogChange(kind_, address, Cat("has joined ", entry.host));
   }
   for (const auto& [address, entry] : entries_)
-    LogInfo(kind_, " ", address, " has left ", entry.host);
+    LogChange(kind_, address, Cat("has left ", entry.host));
   entries_ = std::move(next);
 }
 
@@ -163,7 +168,7 @@ void PeerSet::Probe(const std::string& address, const std::stop_token& stop) {
   Entry& entry = found->second;
   entry.next_probe = Clock::now() + kProbePeriod;
   if (!is_back) return;
-  LogInfo(kind_, " ", address, " is back");
+  LogChange(kind_, address, "is back");
   entry = {.address = entry.address,
            .host = entry.host,
            .channel = entry.channel,

@@ -30,7 +30,8 @@ class PeerSet {
     bool fails_slowly = false;  // Whether a failure took long to show, as a timeout does.
   };
 
-  // Resolves the names once before it returns. `kind` is what the log calls a member.
+  // Resolves the names once before it returns. `kind` is what the log calls a member. If it is
+  // empty, nothing is logged.
   PeerSet(std::string kind, std::vector<Address> names, Credentials credentials, Duration period);
 
   std::vector<Member> members() const;

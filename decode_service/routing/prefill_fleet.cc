@@ -18,7 +18,8 @@ constexpr std::chrono::seconds kSlowSilence(2);
 
 constexpr int kMaxSurveyedOfAKind = 8;
 constexpr std::chrono::milliseconds kSurveyTimeout(250);
-// A worker that fails a survey is left out for this long, so that not every prompt waits for it.
+// A worker that fails a survey is not asked again for this long, so that not every prompt waits for
+// it.
 constexpr std::chrono::seconds kSurveyPause(5);
 // The speed that a link is taken to have until it has been measured.
 constexpr double kAssumedBytesPerSecond = 1e9;
@@ -56,8 +57,7 @@ PrefillFleet::PrefillFleet(std::vector<Address> prefill_workers, std::vector<Add
       prefill_workers_("prefill worker", std::move(prefill_workers), context.credentials,
                        context.options.resolve_period),
       // These channels are apart from those of the sessions, whose calls must not queue behind KV.
-      peers_("peer for prompts", std::move(peers), context.credentials,
-             context.options.resolve_period) {}
+      peers_(/*kind=*/"", std::move(peers), context.credentials, context.options.resolve_period) {}
 
 Fingerprint PrefillFleet::FingerprintOf(const KvImport& import) const {
   return FingerprintOfKv(engine_.model_info(), {import.provenance.has_long_factors});
@@ -101,13 +101,15 @@ PrefillFleet::Survey PrefillFleet::Inspect(const KvImport& import) {
               Cat("/", v1::PrefillService::service_full_name(), "/Inspect"),
               kSurveyTimeout,
               import.stop};
-  std::vector<Member> asked;
+  std::vector<Member> chosen, asked;
   std::unique_lock lock(mutex_);
   for (const bool are_peers : {false, true}) {
     const size_t max_asked = asked.size() + kMaxSurveyedOfAKind;
     for (const auto& [member, state] : Rank(are_peers, import)) {
       const bool is_up = state.failure.ok() && state.link != PeerSet::Link::kFailed;
-      if (!is_up || Clock::now() < member->next_survey || asked.size() == max_asked) continue;
+      if (!is_up || asked.size() == max_asked) continue;
+      chosen.push_back(member);
+      if (Clock::now() < member->next_survey) continue;
       asked.push_back(member);
       call.channels.push_back(SetOf(are_peers).ChannelTo(member->address));
     }
@@ -119,22 +121,39 @@ PrefillFleet::Survey PrefillFleet::Inspect(const KvImport& import) {
   request.mutable_tokens()->Add(import.tokens.begin(), import.tokens.end());
   request.set_tenant(import.tenant);
   const std::vector<InspectReply> replies = CallAll<InspectReply>(call, request);
+  if (import.stop.stop_requested()) return {};
 
-  Survey survey;
   lock.lock();
-  for (size_t i = 0; i < asked.size() && !import.stop.stop_requested(); ++i) {
-    const auto& [status, response] = replies[i];
-    const double speed = response.seconds_per_token();
-    if (!status.ok() || !std::isnormal(speed) || speed < 0) {
-      asked[i]->next_survey = Clock::now() + kSurveyPause;
-    } else if (response.boot_id() == boot_id_) {
-      asked[i]->next_survey = TimePoint::max();  // --peers includes this worker.
-    } else if (request.tokens_size() <= response.max_tokens()) {
-      survey.members.push_back(asked[i]);
-      survey.offers.push_back(OfferOf(*asked[i], response));
-    }
+  for (size_t i = 0; i < asked.size(); ++i)
+    NoteAnswer(*asked[i], replies[i].status, replies[i].response);
+  Survey survey;
+  for (const Member& member : chosen) {
+    if (!member->answer || request.tokens_size() > member->answer->max_tokens()) continue;
+    const bool is_fresh =
+        Clock::now() >= member->next_survey && std::ranges::count(asked, member) > 0;
+    if (!is_fresh && member->is_peer) continue;
+    survey.members.push_back(member);
+    WorkerOffer& offer = survey.offers.emplace_back(OfferOf(*member, *member->answer));
+    if (is_fresh) continue;
+    // Its answer may be stuck behind KV on a full link, so it is judged by what is known of it.
+    offer.queue_seconds = member->estimate.TokensOfOthers(Clock::now()) * offer.seconds_per_token;
+    offer.num_cached_tokens = member->estimate.CountCached(HashesOf(import));
+    offer.has_equal_bits = false;
   }
   return survey;
+}
+
+void PrefillFleet::NoteAnswer(Record& record, const absl::Status& status,
+                              const v1::InspectResponse& response) const {
+  const double speed = response.seconds_per_token();
+  if (!status.ok() || !std::isnormal(speed) || speed < 0) {
+    record.next_survey = Clock::now() + kSurveyPause;
+    if (!absl::IsDeadlineExceeded(status)) record.answer.reset();
+  } else if (record.is_peer && response.boot_id() == boot_id_) {
+    record.next_survey = TimePoint::max();  // --peers includes this worker.
+  } else {
+    record.answer = response;
+  }
 }
 
 WorkerOffer PrefillFleet::OfferOf(const Record& record, const v1::InspectResponse& response) const {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,13 +33,14 @@ class PrefillFleet {
     // The fleet's lock guards the rest.
     PrefillEstimate estimate;
     std::string boot_id;
+    std::optional<v1::InspectResponse> answer;  // To the latest survey.
     TimePoint next_survey;
 
     std::string name() const;
   };
   using Member = std::shared_ptr<Record>;
 
-  // The workers that answered a survey, the prefill workers first, and an offer for each.
+  // The workers that can take a prompt, the prefill workers first, and an offer for each.
   struct Survey {
     std::vector<Member> members;
     std::vector<WorkerOffer> offers;
@@ -73,8 +75,10 @@ class PrefillFleet {
 
   PeerSet& SetOf(bool is_peer) { return is_peer ? peers_ : prefill_workers_; }
   Fingerprint FingerprintOf(const KvImport& import) const;
-  // These three need the lock.
+  // These four need the lock.
   std::vector<Ranked> Rank(bool are_peers, const KvImport& import);
+  void NoteAnswer(Record& record, const absl::Status& status,
+                  const v1::InspectResponse& response) const;
   WorkerOffer OfferOf(const Record& record, const v1::InspectResponse& response) const;
   void Learn(Record& record, const ReceiveResult& result, Duration elapsed);
 

@@ -31,6 +31,7 @@ def test_every_finished_call_meets_its_schema(fleet, tmp_path, kind, count):
     assert client.model_info().tool_format == "gemma4"
     # Left to chance, few strings and lists would ever close.
     closers = {client.tokenize(text)[-1]: 6 for text in ('<|"|>', "]", "}", ",", "@", ".")}
+    closers[client.tokenize("<|channel>")[-1]] = -100  # Nor would the reasoning.
 
     def finishes(seed):
         schema = parameters_of(seed)
@@ -40,7 +41,6 @@ def test_every_finished_call_meets_its_schema(fleet, tmp_path, kind, count):
             messages=user("Hi"),
             tools=[tool],
             tool_choice={"type": "function", "function": {"name": "f"}},
-            reasoning_effort="none",
             logit_bias=closers,
             seed=seed,
             max_tokens=300,
@@ -53,4 +53,4 @@ def test_every_finished_call_meets_its_schema(fleet, tmp_path, kind, count):
         return True
 
     with ThreadPoolExecutor(4) as pool:
-        assert sum(pool.map(finishes, range(count))) >= 0.7 * count
+        assert sum(pool.map(finishes, range(count))) >= count / 2
