@@ -19,6 +19,7 @@ from emulated import (
     start,
 )
 
+from harness.calls import complete_locally
 from harness.processes import eventually
 from harness.security import Authority
 from kvrelay._proto import message_class
@@ -203,12 +204,11 @@ def test_a_peer_that_dies_or_freezes_in_mid_transfer_holds_up_no_other_request(
 ):
     prefill = start(fleet, "prefill", 0, nccl_fault=fault)
     prefill.process.expect_signal(signal.SIGKILL)
-    flags = ("--remote-prefill-min", 10, "--stall-timeout", 4)
-    decode = start(fleet, "decode", 1, *flags, prefill=[prefill])
+    decode = start(fleet, "decode", 1, "--stall-timeout", 4, prefill=[prefill])
     interrupted = pool.submit(is_served_remotely, decode)
     await_death_or_freeze(prefill)
 
-    assert generate(decode, numbered_prompt(99, length=3), max_tokens=1).choices
+    assert complete_locally(decode, numbered_prompt(99, length=3), max_tokens=1)["choices"]
     assert count("failures", decode) == 0, "the receive should still be waiting"
     assert not interrupted.result()
     assert count("failures", decode) == 1

@@ -40,7 +40,10 @@ struct Settings {
   SessionOptions sessions;
   KvLayout kv_layout = KvLayout::kPaged;
   bool has_draft_model = false;  // the same model in int4, which is often right
-  std::function<decltype(PlanPrompt)> plan = PlanPrompt;
+  // By default, a prompt that may go to a prefill worker does, whatever the speeds happen to be.
+  std::function<decltype(PlanPrompt)> plan = [](const PromptToPlan& prompt, const auto&, auto) {
+    return PromptPlan{.stages = {{.offers_history = prompt.offers_history}}};
+  };
 };
 
 // A tiny checkpoint of tests/data/models, with the Llama 2 style of tokenizer.

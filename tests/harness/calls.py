@@ -82,3 +82,9 @@ def read_when_generated(worker, path, body):
         assert stream.status == 200
         worker.await_no_requests()
         return stream.read()
+
+
+def complete_locally(worker, prompt, max_tokens):
+    """Asks for the prompt's logprobs too, so that the decode worker must compute it itself."""
+    fields = {"echo": True, "logprobs": 0, "max_tokens": max_tokens, "ignore_eos": True}
+    return post_json(worker.url + "/v1/completions", prompt=prompt, **fields)

@@ -13,7 +13,7 @@ import pytest
 
 import kvrelay
 from harness.addresses import new_address
-from harness.calls import GREEDY, answer_of, http, ids
+from harness.calls import GREEDY, answer_of, complete_locally, http, ids
 from harness.paths import TINY
 from harness.processes import eventually
 from harness.proxies import ByteProxy
@@ -64,7 +64,7 @@ def give_up_after(worker, seconds, prompt):
 @pytest.mark.sanitized
 def test_two_processes_answer_from_remote_kv_and_show_it_in_their_metrics(fleet, check):
     prefill = fleet.prefill("--page-size", 32)
-    decode = fleet.decode("--prefill", prefill.grpc, *pages(10))
+    decode = fleet.decode(*pages(10), prefill=[prefill])
     usage = check(fleet.client(decode), ids(100), max_tokens=4)
     assert (usage.remote_tokens, usage.fallback) == (99, "")
     assert [decode.metric("kv_pages", state=state) for state in ("free", "cached")] == [4, 6]
@@ -144,7 +144,8 @@ def test_an_answer_with_damaged_headers_ends_no_worker(fleet, check):
 @pytest.mark.sanitized
 @pytest.mark.parametrize("fault", ["cut", "corrupt", "hold"])
 def test_the_rest_of_a_broken_hand_off_comes_from_another_worker(fleet, check, fault):
-    links = [fleet.enter_context(ByteProxy(fleet.prefill())) for _ in range(2)]
+    # In small steps, the first tokens are sent in every layer long before the last are computed.
+    links = [fleet.enter_context(ByteProxy(fleet.prefill("--prefill-chunk", 2))) for _ in range(2)]
     decode = fleet.decode("--stall-timeout", 2, prefill=links)
     eventually(lambda: decode.metric("prefill_workers", state="up") == 2)
     for link in links:
@@ -274,11 +275,11 @@ def test_a_prefix_hit_on_either_side_changes_only_what_is_shipped(fleet, check):
 
 
 def test_the_prefix_that_decode_has_is_not_evicted_while_the_rest_arrives(fleet, check, pool):
-    pair = Pair(fleet, decode=(*pages(80), "--remote-prefill-min", 8))
+    pair = Pair(fleet, decode=pages(80))
     check(pair.client, LONG[:200])
     waiting = pair.hold_halfway(lambda: pool.submit(check, pair.client, LONG))
     for first in range(20, 24):
-        check(pair.client, ids(5, first), max_tokens=400)
+        complete_locally(pair.decode, ids(5, first), max_tokens=400)
     assert pair.decode.metric("evictions_total") > 0
     pair.link.release()
     assert waiting.result().cached_tokens == 192

@@ -30,7 +30,7 @@ def complete(worker, prompt, headers=None):
 
 
 def test_the_metrics_count_what_happened_and_are_all_documented():
-    with started("prefill") as prefill, started("decode", "--prefill", prefill.grpc) as decode:
+    with started("prefill") as prefill, started("decode", *remote(prefill)) as decode:
         split = complete(decode, ids(100))["kvrelay"]
         eventually(lambda: prefill.metric("kv_bytes_sent_total"))  # once the call is over
         there = scrape(prefill)
