@@ -64,7 +64,8 @@ WorkerOffer RemotePrefill::OwnOffer() const {
       stats.num_running > 1 ? stats.paced_seconds_per_token : stats.seconds_per_token;
   const double num_queued =
       stats.num_local_tokens + 1.0 * *booked_here_ / engine_.limits().num_layers;
-  return {num_queued * speed, speed};
+  // The time that a token takes here is also lost to every stream, so it is charged for that too.
+  return {num_queued * speed, speed + stats.num_decoding * stats.seconds_per_token};
 }
 
 std::optional<RemotePrefill::Route> RemotePrefill::PlanRoute(const KvImport& import) {

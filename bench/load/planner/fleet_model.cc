@@ -146,7 +146,8 @@ class Simulator {
   }
 
   WorkerOffer OfferOf(const SimWorker& worker, int request) const {
-    double speed = SpeedOf(worker).SecondsFor(requests_[request].num_tokens / 2.0, 1);
+    const double alone = SpeedOf(worker).SecondsFor(requests_[request].num_tokens / 2.0, 1);
+    double speed = alone;
     if (worker.num_admitted > 1) {
       const double quiet = StepOf(worker, std::max<size_t>(1, worker.streams.size()));
       speed = std::max(speed, PromptPacer::kRelativeGap * quiet / PacedTokens(worker, speed));
@@ -155,7 +156,7 @@ class Simulator {
     for (const SimStage* stage : worker.stages)
       num_queued += stage->share * (stage->end - stage->position);
     return {.queue_seconds = num_queued * speed,
-            .seconds_per_token = speed,
+            .seconds_per_token = speed + static_cast<double>(worker.streams.size()) * alone,
             .num_cached_tokens = CountCached(worker, request)};
   }
 
