@@ -1,6 +1,7 @@
 #include "decode_service/routing/plan/prompt_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace kvrelay {
@@ -14,8 +15,9 @@ constexpr double kMinUploadSpeedUp = 4;
 
 // A pipeline fills and drains for one step in each stage, so steps should be many. But a step
 // reads all the weights, so it must not be tiny.
-constexpr int kNumSteps = 12;
+constexpr int kNumSteps = 16;
 constexpr int kMinStepTokens = 32;
+constexpr int kStepMultiple = 16;  // Whole pages are stored and sent fastest.
 constexpr double kMinStepSeconds = 0.02;
 
 void KeepBetter(PromptPlan candidate, std::optional<PromptPlan>& best) {
@@ -78,13 +80,17 @@ void DivideLayers(int num_layers, int num_tokens, std::vector<PipelineMember>& m
   std::erase_if(members, [](const PipelineMember& member) { return member.num_layers == 0; });
 }
 
+int StepTokens(int num_tokens, double seconds_per_token) {
+  const double wanted = std::max(
+      {1.0 * num_tokens / kNumSteps, 1.0 * kMinStepTokens, kMinStepSeconds / seconds_per_token});
+  return static_cast<int>(
+      std::min<double>(num_tokens, std::round(wanted / kStepMultiple) * kStepMultiple));
+}
+
 // A stage ends when it has done all its work since its first step arrived, and no sooner than one
 // step after the stage before it.
 PromptPlan PlanPipeline(int num_layers, int num_tokens, std::vector<PipelineMember> members) {
-  const double num_quick_tokens = kMinStepSeconds / members.front().seconds_per_token;
-  PromptPlan plan{.step_tokens = static_cast<int>(std::min<double>(
-                      num_tokens, std::max<double>({1.0 * num_tokens / kNumSteps, kMinStepTokens,
-                                                    num_quick_tokens})))};
+  PromptPlan plan{.step_tokens = StepTokens(num_tokens, members.front().seconds_per_token)};
   DivideLayers(num_layers, num_tokens, members);
   double arrival = 0;
   int first_layer = 0;

@@ -39,7 +39,7 @@ PromptPlan PlanWith(const std::vector<WorkerOffer>& offers, const WorkerOffer& h
 TEST(PromptPlanTest, IdleWorkersShareALongPromptInProportionToTheirSpeeds) {
   const PromptPlan pair = PlanWith({kIdle});
   EXPECT_THAT(StagesOf(pair), ElementsAre(Pair(0, 15)));
-  EXPECT_NEAR(pair.seconds, 13.0 / 24, 0.01);  // (c + 1) / 2c for c steps
+  EXPECT_NEAR(pair.seconds, 17.0 / 32, 0.01);  // (c + 1) / 2c for c steps
   EXPECT_THAT(StagesOf(PlanWith({kIdle}, {.seconds_per_token = 2e-3})), ElementsAre(Pair(0, 20)));
   EXPECT_THAT(StagesOf(PlanWith({kIdle, kIdle})), ElementsAre(Pair(0, 10), Pair(1, 10)));
 }
