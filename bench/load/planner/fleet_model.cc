@@ -87,6 +87,7 @@ class Simulator {
           worker.busy_seconds / now_ /
           (worker.is_decode ? arrangement_.num_decode : arrangement_.num_prefill);
     }
+    result_.seconds = now_;
     return result_;
   }
 

@@ -55,6 +55,7 @@ struct Simulation {
   double prefill_busy = 0;
   double decode_busy = 0;
   double remote_tokens_per_request = 0;
+  double seconds = 0;  // Until the last request has ended.
 };
 
 // Plays an open-loop plan, with its arrivals scaled to `rate`. Calls go to the decode workers in

@@ -10,7 +10,6 @@
 namespace kvrelay::load {
 namespace {
 
-// With fewer, a rate that is too high could pass because its queue has no time to grow.
 constexpr size_t kMinRequestsPerWorker = 100;
 constexpr size_t kMaxRequests = 3000;
 constexpr double kLowestRate = 1e-4;
@@ -24,10 +23,10 @@ FleetSizer::FleetSizer(const Plan& plan, const WorkerSpeeds& speeds, Limits limi
     : plan_(plan), speeds_(speeds), limits_(std::move(limits)) {}
 
 // Repeats the requests, with other words, until there are enough.
-Plan FleetSizer::PlanFor(int num_workers) const {
+Plan FleetSizer::PlanOf(size_t min_requests) const {
   const size_t num_own = plan_.requests.size();
   Plan plan = plan_;
-  plan.requests.resize(std::clamp(num_own, kMinRequestsPerWorker * num_workers, kMaxRequests));
+  plan.requests.resize(std::clamp(num_own, min_requests, kMaxRequests));
   for (size_t i = num_own; i < plan.requests.size(); ++i) {
     PlannedRequest& request = plan.requests[i] = plan.requests[i - num_own];
     if (!request.follows) request.at_s += static_cast<double>(num_own) / plan.rate;
@@ -36,11 +35,20 @@ Plan FleetSizer::PlanFor(int num_workers) const {
   return plan;
 }
 
+// The most requests a second that the fleet completes, with all of them waiting from the start.
+double FleetSizer::CapacityOf(Arrangement arrangement) const {
+  const Simulation flooded =
+      Simulate(PlanOf(kMaxRequests), kHighestRate, speeds_, arrangement, limits_);
+  return kMaxRequests / (flooded.seconds * std::max(flooded.prefill_busy, flooded.decode_busy));
+}
+
+// A rate above the capacity could pass in a run that ends before its queue has outgrown the limit
+// on the first token. In a longer run, that limit would bind.
 Prediction FleetSizer::Search(Arrangement arrangement) const {
-  const Plan plan = PlanFor(arrangement.size());
-  Prediction prediction{arrangement};
-  for (double passing = kLowestRate, failing = kHighestRate;
-       failing > passing * (1 + kRatePrecision);) {
+  const Plan plan = PlanOf(kMinRequestsPerWorker * arrangement.size());
+  Prediction prediction{.arrangement = arrangement, .first_token_binds = true};
+  double passing = kLowestRate, failing = CapacityOf(arrangement);
+  while (failing > passing * (1 + kRatePrecision)) {
     const double rate = std::sqrt(passing * failing);
     const Simulation result = Simulate(plan, rate, speeds_, arrangement, limits_);
     // Tolerates the rounding of a sum of equal shares.

@@ -30,7 +30,8 @@ class FleetSizer {
 
  private:
   Prediction Search(Arrangement arrangement) const;
-  Plan PlanFor(int num_workers) const;
+  double CapacityOf(Arrangement arrangement) const;
+  Plan PlanOf(size_t min_requests) const;
   Prediction BestOfSize(int num_workers, bool is_split) const;
 
   const Plan& plan_;

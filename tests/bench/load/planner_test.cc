@@ -34,6 +34,11 @@ TEST(FleetSizerTest, WithLooseLimitsTheGoodputIsThePromptsThatTheWorkersCanCompu
   EXPECT_NEAR(sizer.Smallest(4000, false)->arrangement.num_decode, 2000, 100);
 }
 
+TEST(FleetSizerTest, ALimitLongerThanTheRunDoesNotHideAGrowingQueue) {
+  const Plan plan = Steady(500, 1);
+  EXPECT_NEAR(FleetSizer(plan, kSpeeds, {"", 1e9, 1e9}).Predict({0, 1}).goodput, 2, 0.06);
+}
+
 TEST(FleetSizerTest, ATightLimitPerTokenFavoursTheSplit) {
   const Plan plan = Steady(500, 100);
   const FleetSizer sizer(plan, kSpeeds, {"", 2000, 14});
