@@ -97,6 +97,10 @@ struct DfaGrammar final : Grammar {
         state = here.next[tokens.emplace_back(*here.guess)];
       }
     }
+    absl::Status CheckCost() const override {
+      if (path_.back() != grammar_.slow_state) return absl::OkStatus();
+      return absl::InvalidArgumentError("too slow");
+    }
 
    private:
     const DfaGrammar& grammar_;
@@ -109,6 +113,7 @@ struct DfaGrammar final : Grammar {
 
   std::vector<State> states;
   Token wrongly_rejected = kNoToken;  // A fault: masks allow this token, and Accept() does not.
+  int slow_state = kForbidden;        // CheckCost() fails in this state.
   mutable int num_masks = 0;
 };
 

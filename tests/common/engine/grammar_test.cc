@@ -259,5 +259,17 @@ TEST(EngineGrammarTest, AMatcherThatContradictsItsMaskFailsOnlyItsOwnRequest) {
   }
 }
 
+TEST(EngineGrammarTest, ASlowGrammarFailsOnlyItsOwnRequest) {
+  const auto grammar = DfaGrammar::Spelling({1, 2, 3, 4});
+  grammar->slow_state = 2;
+  Rig rig(64);
+  const Answer& slow = rig.Start(Constrained(grammar, 4, 3));
+  const Answer& other = rig.Start(SomeTokens(5), 20);
+  rig.Drain();
+  EXPECT_THAT(*slow.last.outcome, StatusIs(absl::StatusCode::kInvalidArgument, "too slow"));
+  EXPECT_EQ(other.choices[0], ChainModel::Continue(other.prompt, 20));
+  EXPECT_EQ(rig.num_held_pages(), 0);
+}
+
 }  // namespace
 }  // namespace kvrelay::test

@@ -54,6 +54,20 @@ TEST_F(GrammarCompilerTest, TheCacheDropsTheLeastRecentlyUsed) {
   EXPECT_EQ(compiler->stats().num_compiled, 4);
 }
 
+// Only the prefix leads to the ambiguous rule, so the trial on a random text does not find it.
+// There, each token costs more than the one before, on any machine.
+TEST_F(GrammarCompilerTest, AGrammarThatIsSlowOnlyOnSomeTextsFailsOnThose) {
+  const Result grammar = Compile({kGrammar, R"(root ::= [A-Z]+ | "sesame" pair
+                                               pair ::= pair pair | pair pair pair | "a")"});
+  ASSERT_OK(grammar);
+  const auto matcher = (*grammar)->NewMatcher();
+  for (const Token token : Spell("sesame")) ASSERT_TRUE(matcher->Accept(token));
+  EXPECT_OK(matcher->CheckCost());
+  const Token a = Spell("a")[0];
+  for (int i = 0; i < 20'000 && matcher->CheckCost().ok(); ++i) ASSERT_TRUE(matcher->Accept(a));
+  EXPECT_THAT(matcher->CheckCost(), FailsWith("limit of 10 ms"));
+}
+
 TEST_F(GrammarCompilerTest, RefusalsStateTheLimit) {
   const auto refused = [](const char* text) {
     return StatusIs(absl::StatusCode::kInvalidArgument, text);
