@@ -19,8 +19,9 @@ class Attention {
   // that was scattered before this call. The ops of the previous plan must have finished.
   virtual void Plan(const PagedBatch& batch, KvStore& store) = 0;
 
-  // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. Applies RoPE to its queries
-  // and keys in place, and writes its keys and values to their slots, converted as by Scatter().
+  // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. In place, applies RoPE to its
+  // queries and keys, and QueryScaling to its queries. Then writes its keys and values to their
+  // slots, converted as by Scatter().
   virtual void RotateAndStore(int layer, Rows qkv) = 0;
 
   // Waits for that layer's RotateAndStore(), but not for later ops. The layer's new slots may be

@@ -1,6 +1,7 @@
 // The constants of a model's attention, as plain data.
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -27,6 +28,20 @@ struct RopeSpec {
   }
 };
 
+// Multiplies a query by a factor that steps up after every `period` tokens, which keeps attention
+// sharp in a long context. With a `beta` of 0, the factor is always 1.
+struct QueryScaling {
+  float beta = 0;
+  int period = 1;
+
+  // transformers takes the position instead. That is the same unless the sequence was edited, and
+  // would grow without end under a sliding context window.
+  float After(int num_earlier_tokens) const {
+    const int num_periods = num_earlier_tokens / period;
+    return beta == 0 ? 1 : static_cast<float>(1 + beta * std::log(1.0 + num_periods));
+  }
+};
+
 // Describes all the layers of one KvStore, which differ only in their RoPE.
 struct AttentionSpec {
   int num_heads = 0;  // Query head h reads KV head h / (num_heads / num_kv_heads).
@@ -36,6 +51,7 @@ struct AttentionSpec {
   std::vector<RopeSpec> ropes = std::vector<RopeSpec>(1);  // Never empty.
   std::vector<int> layer_ropes;  // Each layer's index into `ropes`. Empty if all use the first.
   float score_cap = 0;           // Unless 0, a scaled score s becomes cap * tanh(s / cap).
+  QueryScaling query_scaling = {};
 
   int RopeIndexOf(int layer) const { return layer_ropes.empty() ? 0 : layer_ropes[layer]; }
 

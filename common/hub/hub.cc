@@ -30,7 +30,8 @@ constexpr const char* kAddedTokens = "added_tokens.json";  // Optional.
 constexpr const char* kTemplate = "chat_template.jinja";
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // Optional.
 constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
-                                          "special_tokens_map.json", kTemplate};
+                                          "special_tokens_map.json", "chat_template.json",
+                                          kTemplate};
 
 // The index came from the server, and its names become paths in the cache, so they must be plain.
 absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {

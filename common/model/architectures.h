@@ -1,4 +1,4 @@
-// The supported families of model. Each is a function from config.json to a DecoderConfig.
+// Chooses among the supported families of model, which are in families/.
 #pragma once
 
 #include "common/model/config.h"

@@ -51,8 +51,9 @@ struct NormConfig {
 // Whether each query head and key head is normalised.
 enum class HeadNorm {
   kNone,
-  kShared,   // All heads share one set of weights.
-  kPerHead,  // Head i has the module "<name>.<i>", which has no bias.
+  kShared,    // All heads share one set of weights.
+  kPerHead,   // Head i has the module "<name>.<i>", which has no bias.
+  kAllHeads,  // One norm spans all query heads, and another all key heads.
 };
 
 struct AttentionConfig {
@@ -85,6 +86,7 @@ enum class Block {
   kSerial,    // Each reads the stream through a norm, and adds to it before the next reads.
   kParallel,  // Both read the layer's input, through the same norm.
   kSandwich,  // Like kSerial, but each result passes through another norm before it is added.
+  kPostNorm,  // Like kSandwich, but each reads the stream as it is.
 };
 
 struct LayerConfig {
@@ -102,9 +104,15 @@ struct DecoderConfig {
   int max_context = 0;
   NormConfig norm;
   std::vector<LayerConfig> layers;  // Never empty.
-  // Most models have one RoPE, and some have a second for their layers with a window. A model with
-  // none has a learned embedding for each of its max_context positions.
+  // Most models have one RoPE, and some have a second for certain layers. A model with none
+  // has a learned embedding for each of its max_context positions.
   std::vector<Rope> ropes;
+  QueryScaling query_scaling;
+
+  // Constant factors. The first also applies to embeddings that the caller gives.
+  double input_scale = 1;     // Of the first layer's input.
+  double residual_scale = 1;  // Of each branch's output.
+  double logit_scale = 1;
 
   bool scale_embeddings = false;  // Whether they are multiplied by sqrt(hidden_size).
   bool tied_head = false;         // Whether the head uses the weights of the token embedding.

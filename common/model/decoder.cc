@@ -14,6 +14,10 @@ bool AllBelow(std::span<const int32_t> ids, int limit) {
   return std::ranges::all_of(ids, [limit](int32_t id) { return id >= 0 && id < limit; });
 }
 
+void ScaleInPlace(Backend& backend, double factor, Rows x) {
+  if (factor != 1) backend.Run(ScaleOp{static_cast<float>(factor), x, WriteMode::kOverwrite, x});
+}
+
 }  // namespace
 
 // The tables are loaded first, while the least memory is in use: they are the largest tensors, and
@@ -50,10 +54,7 @@ Decoder::Decoder(DecoderConfig config, WeightPlan& plan) : config_(std::move(con
 void Decoder::EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out) const {
   KVRELAY_CHECK(AllBelow(tokens, config_.vocab_size));
   backend.Run(EmbedOp{token_embedding_.get(), tokens, WriteMode::kOverwrite, out});
-  if (config_.scale_embeddings) {
-    const auto factor = static_cast<float>(std::sqrt(config_.hidden_size));
-    backend.Run(ScaleOp{factor, out, WriteMode::kOverwrite, out});
-  }
+  if (config_.scale_embeddings) ScaleInPlace(backend, std::sqrt(config_.hidden_size), out);
 }
 
 void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) const {
@@ -63,6 +64,7 @@ void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) cons
     backend.Write(given.first(hidden.num_cols), hidden.Slice(row, 1));
     given = given.subspan(hidden.num_cols);
   }
+  ScaleInPlace(backend, config_.input_scale, hidden);
   if (position_embedding_) {
     const std::span<const int32_t> positions = batch.paged().positions;
     KVRELAY_CHECK(AllBelow(positions, config_.max_context));
@@ -113,6 +115,7 @@ void Decoder::RunHead(Workspace& workspace, Rows hidden, Rows logits) const {
                          .bias = VectorOrAbsent(head_bias_, config_.vocab_size),
                          .out = logits};
   workspace.backend.RunFused(final_norm_->Apply(hidden, normalized), product);
+  ScaleInPlace(workspace.backend, config_.logit_scale, logits);
   if (config_.logit_cap > 0) {
     workspace.backend.Run(SoftCapOp{static_cast<float>(config_.logit_cap), logits});
   }

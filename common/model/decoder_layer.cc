@@ -3,20 +3,21 @@
 namespace kvrelay {
 namespace {
 
-// The op that gives a branch its input. The branch runs it, fused with its first product.
-NormalizeOp BranchInput(Workspace& workspace, const Norm& norm, Rows hidden) {
-  return norm.Apply(hidden, workspace.normalized.Get(hidden.num_rows, hidden.num_cols));
+BranchInput InputThrough(const std::optional<Norm>& norm, Workspace& workspace, Rows hidden) {
+  if (!norm) return {hidden};
+  return {hidden, norm->Apply(hidden, workspace.normalized.Get(hidden.num_rows, hidden.num_cols))};
 }
 
-// Adds the output of `module` to the residual stream, through `out_norm` if there is one.
+// Adds `scale` times the output of `module` to the residual stream, through `out_norm` if there is
+// one.
 template <typename Module>
 void AddBranchOutput(Workspace& workspace, const Module& module, Rows x,
-                     const std::optional<Norm>& out_norm, Rows hidden) {
-  if (!out_norm) return module.Output(workspace, x, WriteMode::kAdd, hidden);
+                     const std::optional<Norm>& out_norm, float scale, Rows hidden) {
+  if (!out_norm && scale == 1) return module.Output(workspace, x, WriteMode::kAdd, hidden);
   const Rows result = workspace.normalized.Get(hidden.num_rows, hidden.num_cols);
   module.Output(workspace, x, WriteMode::kOverwrite, result);
-  workspace.backend.Run(out_norm->Apply(result, result));
-  workspace.backend.Run(ScaleOp{.factor = 1, .x = result, .mode = WriteMode::kAdd, .out = hidden});
+  if (out_norm) workspace.backend.Run(out_norm->Apply(result, result));
+  workspace.backend.Run(ScaleOp{scale, result, WriteMode::kAdd, hidden});
 }
 
 Rows KeepRows(Backend& backend, Rows x, std::span<const int32_t> indices) {
@@ -30,13 +31,16 @@ Rows KeepRows(Backend& backend, Rows x, std::span<const int32_t> indices) {
 DecoderLayer::DecoderLayer(const DecoderConfig& model, int index, WeightPlan& plan)
     : block_(model.layers[index].block),
       hidden_size_(model.hidden_size),
-      attention_norm_(model.norm, model.names.attention_norm, hidden_size_, plan),
+      residual_scale_(static_cast<float>(model.residual_scale)),
       attention_(model, index, plan),
       feed_forward_(model, index, plan) {
-  if (block_ != Block::kParallel) {
+  if (block_ != Block::kPostNorm) {
+    attention_norm_.emplace(model.norm, model.names.attention_norm, hidden_size_, plan);
+  }
+  if (block_ == Block::kSerial || block_ == Block::kSandwich) {
     feed_forward_norm_.emplace(model.norm, model.names.mlp_norm, hidden_size_, plan);
   }
-  if (block_ == Block::kSandwich) {
+  if (block_ == Block::kSandwich || block_ == Block::kPostNorm) {
     attention_out_norm_.emplace(model.norm, model.names.attention_out_norm, hidden_size_, plan);
     feed_forward_out_norm_.emplace(model.norm, model.names.mlp_out_norm, hidden_size_, plan);
   }
@@ -49,7 +53,7 @@ void DecoderLayer::Reserve(Workspace& workspace, int num_rows) const {
 }
 
 void DecoderLayer::StoreKv(Workspace& workspace, Rows hidden) const {
-  attention_.StoreKv(workspace, BranchInput(workspace, attention_norm_, hidden));
+  attention_.StoreKv(workspace, InputThrough(attention_norm_, workspace, hidden));
 }
 
 Rows DecoderLayer::Finish(Workspace& workspace, Rows hidden,
@@ -62,13 +66,14 @@ Rows DecoderLayer::Finish(Workspace& workspace, Rows hidden,
   Rows expanded;
   if (block_ == Block::kParallel) {
     // The feed-forward module must read the stream before attention adds to it.
-    expanded = feed_forward_.Expand(workspace, BranchInput(workspace, attention_norm_, hidden));
-    AddBranchOutput(workspace, attention_, attended, attention_out_norm_, hidden);
+    expanded = feed_forward_.Expand(workspace, InputThrough(attention_norm_, workspace, hidden));
+    AddBranchOutput(workspace, attention_, attended, attention_out_norm_, residual_scale_, hidden);
   } else {
-    AddBranchOutput(workspace, attention_, attended, attention_out_norm_, hidden);
-    expanded = feed_forward_.Expand(workspace, BranchInput(workspace, *feed_forward_norm_, hidden));
+    AddBranchOutput(workspace, attention_, attended, attention_out_norm_, residual_scale_, hidden);
+    expanded = feed_forward_.Expand(workspace, InputThrough(feed_forward_norm_, workspace, hidden));
   }
-  AddBranchOutput(workspace, feed_forward_, expanded, feed_forward_out_norm_, hidden);
+  AddBranchOutput(workspace, feed_forward_, expanded, feed_forward_out_norm_, residual_scale_,
+                  hidden);
   return hidden;
 }
 

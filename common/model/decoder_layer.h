@@ -33,11 +33,12 @@ class DecoderLayer {
  private:
   const Block block_;
   const int hidden_size_;
-  Norm attention_norm_;
+  const float residual_scale_;
   SelfAttention attention_;
   FeedForward feed_forward_;
-  std::optional<Norm> feed_forward_norm_;  // Absent in a parallel block.
-  // These two are present only in a sandwich block.
+  // The block decides which of these are present.
+  std::optional<Norm> attention_norm_;
+  std::optional<Norm> feed_forward_norm_;
   std::optional<Norm> attention_out_norm_;
   std::optional<Norm> feed_forward_out_norm_;
 };

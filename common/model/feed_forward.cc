@@ -23,9 +23,9 @@ void FeedForward::Reserve(Workspace& workspace, int num_rows) const {
   workspace.expanded.Get(num_rows, in_.num_outputs());
 }
 
-Rows FeedForward::Expand(Workspace& workspace, const NormalizeOp& input) const {
-  const Rows expanded = workspace.expanded.Get(input.out.num_rows, in_.num_outputs());
-  workspace.backend.RunFused(input, in_.Apply(input.out, WriteMode::kOverwrite, expanded));
+Rows FeedForward::Expand(Workspace& workspace, const BranchInput& input) const {
+  const Rows expanded = workspace.expanded.Get(input.hidden.num_rows, in_.num_outputs());
+  input.Project(workspace.backend, in_, expanded);
   return expanded;
 }
 

@@ -16,9 +16,8 @@ class FeedForward {
   // Allocates the scratch memory for passes of up to `num_rows`.
   void Reserve(Workspace& workspace, int num_rows) const;
 
-  // Projects the output of `input` to the MLP's width: the gate, if there is one, and then the
-  // rest.
-  Rows Expand(Workspace& workspace, const NormalizeOp& input) const;
+  // Projects `input` to the MLP's width: the gate, if there is one, and then the rest.
+  Rows Expand(Workspace& workspace, const BranchInput& input) const;
 
   // Applies the activation to that, and projects it back to the width of the residual stream.
   void Output(Workspace& workspace, Rows expanded, WriteMode mode, Rows out) const;

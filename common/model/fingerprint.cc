@@ -29,6 +29,16 @@ std::string DescribeWindows(const DecoderConfig& config) {
   return windows.front() == 0 ? "none" : Cat(windows.front());
 }
 
+// Empty for a model that has no RoPE at all.
+std::vector<int> LayersWithoutRope(const DecoderConfig& config) {
+  std::vector<int> layers;
+  for (int i = 0; i < config.num_layers() && !config.ropes.empty(); ++i) {
+    const Rope& rope = config.ropes[config.layers[i].attention.rope_index];
+    if (rope.type == Rope::Type::kNone) layers.push_back(i);
+  }
+  return layers;
+}
+
 // The first layer stands for all here, because the layers of every supported architecture differ
 // only in their window and their RoPE. Options that add or remove tensors are left out, because
 // they change the digest of the weights. Any other option appears only for the models that use it,
@@ -42,12 +52,23 @@ std::string DescribeArchitecture(const DecoderConfig& config) {
                       attention.scale_scores, DescribeWindows(config));
   if (attention.score_dim > 0) absl::StrAppendFormat(&text, " score_dim=%.9g", attention.score_dim);
   if (attention.score_cap > 0) absl::StrAppendFormat(&text, " score_cap=%.9g", attention.score_cap);
+  if (config.input_scale != 1 || config.residual_scale != 1) {
+    absl::StrAppendFormat(&text, " input_scale=%.9g residual_scale=%.9g", config.input_scale,
+                          config.residual_scale);
+  }
+  if (const QueryScaling& scaling = config.query_scaling; scaling.beta != 0) {
+    absl::StrAppendFormat(&text, " query_scaling=%.7g/%d", scaling.beta, scaling.period);
+  }
+  if (const std::vector<int> layers = LayersWithoutRope(config); !layers.empty()) {
+    text += Cat(" no_rope=", absl::StrJoin(layers, ","));
+  }
   return text;
 }
 
 std::string DescribeRopes(const DecoderConfig& config) {
   if (config.ropes.empty()) return "none";
-  if (config.ropes.size() == 1) return Describe(config.ropes[0]);
+  if (config.ropes.size() == 1 || config.ropes[1].type == Rope::Type::kNone)
+    return Describe(config.ropes[0]);
   return Cat(Describe(config.ropes[0]), ", in windows ", Describe(config.ropes[1]));
 }
 

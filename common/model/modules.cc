@@ -57,4 +57,9 @@ NormalizeOp Norm::Apply(Rows x, Rows out) const {
           .out = out};
 }
 
+void BranchInput::Project(Backend& backend, const Linear& linear, Rows out) const {
+  if (!norm) return backend.Run(linear.Apply(hidden, WriteMode::kOverwrite, out));
+  backend.RunFused(*norm, linear.Apply(norm->out, WriteMode::kOverwrite, out));
+}
+
 }  // namespace kvrelay

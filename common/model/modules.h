@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -56,6 +57,15 @@ class Norm {
   const int num_weight_rows_ = 1;
   std::unique_ptr<Buffer> weight_;
   std::unique_ptr<Buffer> bias_;
+};
+
+// What a branch of a layer reads: the residual stream, through a norm if there is one.
+struct BranchInput {
+  Rows hidden;
+  std::optional<NormalizeOp> norm;
+
+  // Writes the product of this input with `linear` to `out`.
+  void Project(Backend& backend, const Linear& linear, Rows out) const;
 };
 
 // A view of a bias or another vector that a model may lack.

@@ -17,6 +17,7 @@ namespace {
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr double kMaxFactor = 1e6;
 constexpr std::string_view kOriginalKey = "original_max_position_embeddings";
+constexpr std::string_view kBetaKey = "llama_4_scaling_beta";
 constexpr std::string_view kPartialKey = "partial_rotary_factor";
 
 double ReadTheta(Settings& settings, double fallback) {
@@ -29,6 +30,7 @@ double RequiredNumber(Settings& scaling, std::string_view key, double min) {
 }
 
 int RotatedDim(const Rope& rope, int head_dim) {
+  if (rope.type == Rope::Type::kNone) return 0;
   return rope.partial_dim > 0 ? rope.partial_dim : head_dim;
 }
 
@@ -124,7 +126,7 @@ void ReadLongRope(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
 void ReadScaling(Settings& scaling, const RopeDialect& dialect, Rope& rope) {
   const std::string_view type_key = scaling.Has("rope_type") ? "rope_type" : "type";
   const std::string type = scaling.Text(type_key, "default");
-  if (type == "default") {
+  if (type == "default" || (dialect.is_multimodal && type == "mrope")) {
     if (!scaling.Has(type_key) && scaling.Has("factor")) {
       scaling.Refuse("factor", "no rope_type says how to apply it");
     }
@@ -220,7 +222,7 @@ std::string DescribeTheta(const Rope& rope) {
 Rope ReadRope(Settings& config, const RopeDialect& dialect) {
   Settings scaling = ChooseSection(config);
   Rope rope{.partial_dim = ReadPartialDim(config, scaling, dialect)};
-  rope.theta = ReadTheta(scaling, ReadTheta(config, rope.theta));
+  rope.theta = ReadTheta(scaling, ReadTheta(config, dialect.theta));
   // Adding rope_scaling to a new-style config makes transformers drop these silently.
   Settings parameters = config.Section("rope_parameters");
   if (ReadTheta(parameters, rope.theta) != rope.theta) {
@@ -254,9 +256,18 @@ LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect) {
   } else if (!full.Has("rope_type")) {
     full.Refuse("rope_type", "transformers ignores this model type's rope_scaling without it");
   }
-  return {.full = ReadLayerRope(config, full, ReadTheta(config, 1e6), dialect),
+  return {.full = ReadLayerRope(config, full, ReadTheta(config, dialect.theta), dialect),
           .sliding = ReadLayerRope(config, parameters.Section("sliding_attention"),
-                                   config.Number("rope_local_base_freq", 1e4, 2, 1e30), dialect)};
+                                   dialect.sliding_theta, dialect)};
+}
+
+QueryScaling ReadQueryScaling(Settings& config) {
+  Settings scaling = ChooseSection(config);
+  for (const std::string_view key : {kBetaKey, kOriginalKey}) {
+    if (!scaling.Has(key)) scaling.Refuse(key, "this model type needs it");
+  }
+  return {.beta = static_cast<float>(scaling.Number(kBetaKey, 0, 0, 100)),
+          .period = scaling.Int(kOriginalKey, 1)};
 }
 
 int ScaledContext(const Rope& rope, int max_position_embeddings) {
@@ -294,6 +305,8 @@ std::string Describe(const Rope& rope) {
           "longrope %s magnitude=%.9g original_context=%d short=%016x long=%016x", theta,
           rope.magnitude, rope.original_context, HashOf(rope.short_factors),
           HashOf(rope.long_factors));
+    case Rope::Type::kNone:
+      return "none";
     case Rope::Type::kDefault:
       break;
   }

@@ -4,13 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "kernels/attention_spec.h"
+
 namespace kvrelay {
 
 class Settings;
 
 // Settings that a type does not use keep their defaults.
 struct Rope {
-  enum class Type { kDefault, kLinear, kLlama3, kYarn, kLongRope };
+  enum class Type { kDefault, kLinear, kLlama3, kYarn, kLongRope, kNone };
 
   Type type = Type::kDefault;
   double theta = 10000;
@@ -34,20 +36,28 @@ struct Rope {
 struct RopeDialect {
   int head_dim = 0;
   int max_position_embeddings = 0;
-  double partial_rotary_factor = 0;  // its default, or 0 if the family rotates only whole heads
+  double theta = 10000;  // The default of rope_theta.
+  // Unless 0, layers with a window have a RoPE of their own, and this is its default theta.
+  double sliding_theta = 0;
+  double partial_rotary_factor = 0;  // Its default, or 0 if the family rotates only whole heads.
   // Phi-3 has no scaling but LongRoPE, also under two older names, and a default original context.
   bool is_phi3 = false;
+  // Whether the type may be mrope, which has three axes for images and is the default for text.
+  bool is_multimodal = false;
 };
 
 // Reads any spelling from `config`, where refusals are recorded.
 Rope ReadRope(Settings& config, const RopeDialect& dialect);
 
-// The same for Gemma 3, which has one RoPE for layers with a window and one for the others.
+// The same for a family that has one RoPE for layers with a window and one for the others.
 struct LayerRopes {
   Rope full;
   Rope sliding;
 };
 LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect);
+
+// Reads llama_4_scaling_beta, which Ministral 3 keeps among its RoPE settings.
+QueryScaling ReadQueryScaling(Settings& config);
 
 // The number of positions that the scaled model is meant for.
 int ScaledContext(const Rope& rope, int max_position_embeddings);

@@ -46,6 +46,9 @@ SelfAttention::SelfAttention(const DecoderConfig& model, int layer, WeightPlan& 
   } else if (config_.qk_norm == HeadNorm::kPerHead) {
     query_norm_.emplace(model.norm, names.query_norm, config_.head_dim, config_.num_heads, plan);
     key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, config_.num_kv_heads, plan);
+  } else if (config_.qk_norm == HeadNorm::kAllHeads) {
+    query_norm_.emplace(model.norm, names.query_norm, config_.query_size(), plan);
+    key_norm_.emplace(model.norm, names.key_norm, config_.key_size(), plan);
   }
 }
 
@@ -54,9 +57,9 @@ void SelfAttention::Reserve(Workspace& workspace, int num_rows) const {
   workspace.attended.Get(num_rows, config_.query_size());
 }
 
-void SelfAttention::StoreKv(Workspace& workspace, const NormalizeOp& input) const {
-  const Rows qkv = workspace.qkv.Get(input.out.num_rows, qkv_.num_outputs());
-  workspace.backend.RunFused(input, qkv_.Apply(input.out, WriteMode::kOverwrite, qkv));
+void SelfAttention::StoreKv(Workspace& workspace, const BranchInput& input) const {
+  const Rows qkv = workspace.qkv.Get(input.hidden.num_rows, qkv_.num_outputs());
+  input.Project(workspace.backend, qkv_, qkv);
   if (config_.qk_norm != HeadNorm::kNone) {
     const Rows queries = qkv.Columns(0, config_.query_size());
     const Rows keys = qkv.Columns(config_.query_size(), config_.key_size());
@@ -84,7 +87,8 @@ AttentionSpec AttentionSpecOf(const DecoderConfig& config) {
                      .num_kv_heads = first.num_kv_heads,
                      .head_dim = first.head_dim,
                      .score_scale = ScoreScaleOf(first),
-                     .score_cap = static_cast<float>(first.score_cap)};
+                     .score_cap = static_cast<float>(first.score_cap),
+                     .query_scaling = config.query_scaling};
   if (!config.ropes.empty()) spec.ropes.clear();
   for (const Rope& rope : config.ropes) {
     spec.ropes.push_back(RopeSpecOf(rope, first.head_dim, config.max_context));

@@ -17,9 +17,9 @@ class SelfAttention {
   // Allocates the scratch memory for passes of up to `num_rows`.
   void Reserve(Workspace& workspace, int num_rows) const;
 
-  // Computes queries, keys and values from the output of `input`, and writes the keys and values to
+  // Computes queries, keys and values from `input`, and writes the keys and values to
   // the cache. The queries stay in the workspace.
-  void StoreKv(Workspace& workspace, const NormalizeOp& input) const;
+  void StoreKv(Workspace& workspace, const BranchInput& input) const;
 
   // Returns the heads' results, [num_rows, num_heads * head_dim].
   Rows Attend(Workspace& workspace, int num_rows) const;

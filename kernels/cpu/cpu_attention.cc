@@ -101,6 +101,11 @@ class CpuAttention final : public Attention {
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
         kernels_.rotate(CosSinOf(rope, row), half, qkv.row(row) + head * spec_.head_dim);
       }
+      const float scale = spec_.query_scaling.After(plan_.tokens()[row].num_seen() - 1);
+      if (scale != 1) {
+        for (float& value : std::span(qkv.row(row), spec_.num_heads * spec_.head_dim))
+          value *= scale;
+      }
       for (const int is_value : {0, 1}) {
         const float* source = qkv.row(row) + spec_.num_heads * spec_.head_dim + is_value * kv_cols;
         std::byte* target = staged + (is_value * rows.size() + row - rows.begin) * row_bytes;

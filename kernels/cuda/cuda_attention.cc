@@ -137,10 +137,9 @@ class CudaAttention final : public Attention {
       const bool is_tiled = may_tile && count > 1;
       const int table = is_contiguous ? batch.kv_indices[first_page] : first_page;
       for (int i = 0; i < count; ++i) {
-        rows_.push_back({table,
-                         {num_past + i, batch.HiddenFrom(first + i)},
-                         batch.positions[first + i],
-                         batch.IsLong(first + i)});
+        const TreeMask mask{num_past + i, batch.HiddenFrom(first + i)};
+        rows_.push_back({table, mask, batch.positions[first + i], batch.IsLong(first + i),
+                         spec_.query_scaling.After(mask.size() - 1)});
         if (!is_tiled) singles_.push_back(first + i);
       }
       const int num_tiled = is_tiled ? count * group_size() : 0;

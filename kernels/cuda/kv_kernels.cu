@@ -131,8 +131,13 @@ __global__ void RotateAndStore(StoringWork work) {
   const int dim = view.kv.heads.head_dim, half = work.half;
   float* values = view.queries.row(row) + int64_t{head} * dim;
   if (kv_head < num_kv_heads) RotateHead(values, work.cos_sin + int64_t{2} * half * row, half);
-  if (kv_head < 0) return;
   const RowPlace place = view.rows[row];
+  if (kv_head < 0) {
+    for (int i = Lane(); i < dim && place.query_scale != 1; i += kWarpSize) {
+      values[i] *= place.query_scale;
+    }
+    return;
+  }
   CopyHead(HeadAt(values, dim), 0, view.kv.heads,
            view.kv.HeadIndex({view.pages, place.first_page}, place.mask.slot,
                              kv_head >= num_kv_heads, kv_head % num_kv_heads));

@@ -114,7 +114,8 @@ struct RowPlace {
   int32_t first_page;  // DevicePages::first of its sequence
   TreeMask mask;
   int32_t position;
-  int32_t is_long = 0;  // as PagedBatch::IsLong()
+  int32_t is_long = 0;    // as PagedBatch::IsLong()
+  float query_scale = 1;  // from QueryScaling
 };
 
 // Consecutive rows of one sequence, and some of their queries for one KV head, counted row by row.

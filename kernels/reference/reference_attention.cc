@@ -134,6 +134,9 @@ class ReferenceAttention final : public Attention {
       for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
         Rotate(rope, token, qkv.row(row) + head * spec_.head_dim);
       }
+      const float query_scale =
+          spec_.query_scaling.After(TreeMask{token.slot, token.masked}.size() - 1);
+      for (int i = 0; i < spec_.num_heads * spec_.head_dim; ++i) qkv.row(row)[i] *= query_scale;
       store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
                       qkv.row(row) + spec_.num_heads * spec_.head_dim);
     }

@@ -13,6 +13,8 @@ from harness.paths import ROOT
 from harness.workers import started
 
 PHI = "microsoft/phi-1_5"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+MODELS = [SMOLLM2, GPT2, PHI, SMOLLM3]
 NUM_NEW_TOKENS = 64
 
 PROMPTS = [
@@ -67,10 +69,10 @@ def reference(folder, prompts):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])
+@pytest.mark.parametrize("model", MODELS)
 def test_greedy_tokens_are_those_of_transformers(model, setting):
     worker_flags, near_tie = SETTINGS[setting]
-    prompts = tuple(PROMPTS[3::15] if model == PHI else PROMPTS)  # Phi is ten times the size
+    prompts = tuple(PROMPTS[3::15] if model in (PHI, SMOLLM3) else PROMPTS)  # These are large.
     expected = reference(pull(model), prompts)
     flags = ["--prompt-file", "-", "--temperature", 0, "--max-tokens", NUM_NEW_TOKENS]
     gaps = []
@@ -90,7 +92,7 @@ def test_greedy_tokens_are_those_of_transformers(model, setting):
     assert all(gap < near_tie for gap in gaps)
 
 
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PHI])
+@pytest.mark.parametrize("model", MODELS)
 def test_token_ids_are_those_of_transformers(model):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(pull(model))
     pieces = [*" \t\n\r'.,1９aZéñ海🌊\u0301\u00a0\u180e", "  ", "'ll", "<|endoftext|>", "123"]

@@ -274,6 +274,32 @@ TEST_P(AttentionTest, ANanReachesExactlyTheRowsThatSeeIt) {
   }
 }
 
+TEST_P(AttentionTest, QueryScalingStepsUpWithTheTokensThatARowSeesAndLeavesKeysAlone) {
+  const Shape shape = {2, 1, 46};
+  const int32_t positions[] = {900, 901, 902, 903};
+  // The rows are in the slots 2 to 5. The last does not see the three before it.
+  const uint32_t tree_masks[] = {0, 0, 0, 0b111};
+  const double factors[] = {1, 1 + 0.5 * std::log(2), 1 + 0.5 * std::log(2), 1};
+  const int32_t qo_indptr[] = {0, 4}, kv_indptr[] = {0, 1}, last_page_len[] = {6};
+  const PageId pages[] = {0};
+  AttentionSpec spec = shape.Spec();
+  spec.query_scaling = {.beta = 0.5, .period = 3};
+  const std::vector<float> before = Noise(4 * shape.qkv_cols());
+  std::vector<double> expected(before.begin(), before.end());
+  for (int row = 0; row < 4; ++row) {
+    for (int i = 0; i < 2 * shape.head_dim; ++i)
+      expected[row * shape.qkv_cols() + i] *= factors[row];
+  }
+  const auto store = backend_->CreateKvStore({2, 1, shape.head_dim, 16, DType::kF16}, 1);
+  const auto attention = backend_->CreateAttention(spec);
+  PagedBatch batch = {positions, qo_indptr, kv_indptr, pages, last_page_len};
+  batch.tree_masks = tree_masks;
+  Grid qkv(4, shape.qkv_cols(), before);
+  attention->Plan(batch, *store);
+  attention->RotateAndStore(kLayer, qkv.rows());
+  EXPECT_TRUE(Near(qkv.Values(), expected, 3e-7));
+}
+
 TEST_P(AttentionTest, TheLayersRopeTurnsQueriesAndKeysByPositionAndStoresThemBySlot) {
   const Shape shape = {2, 1, 46};
   const int32_t positions[] = {0, 100'003};

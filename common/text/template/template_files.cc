@@ -111,6 +111,12 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
   if (files.templates.empty()) {
     KVRELAY_ASSIGN_OR_RETURN(files.templates, TemplatesInConfig(config, config_path));
   }
+  if (files.templates.empty()) {
+    // Some multimodal checkpoints have only the template of their processor.
+    const fs::path processor_path = folder / "chat_template.json";
+    KVRELAY_ASSIGN_OR_RETURN(const Json processor, ReadOptionalObject(processor_path));
+    KVRELAY_ASSIGN_OR_RETURN(files.templates, TemplatesInConfig(processor, processor_path));
+  }
   if (files.templates.empty()) return files;
 
   if (const Json* list = FindMember(config, "chat_control_tokens")) {

@@ -19,7 +19,12 @@ std::vector<std::string> ReadParts(const OrderedJson& content, std::string_view 
     Fields part(object, Cat(prefix, name, "."), &message);
     const std::optional<std::string> type = part.Text("type");
     std::optional<std::string> text;
-    if (type == "text" || type == "refusal") text = part.Text(type->c_str());
+    if (type && type != "text" && type != "refusal") {
+      message.Fail(name, Cat("has the type \"", type->substr(0, 64),
+                             "\", which is not supported: the model reads only text"));
+      break;
+    }
+    if (type) text = part.Text(type->c_str());
     if (!text) {
       message.Fail(name, R"(is not supported: a part must be {"type": "text", "text": "..."})");
       break;

@@ -50,6 +50,13 @@ TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
   EXPECT_THAT(sizes("phi"), ElementsAre(51200, 2048, 8192, 24, 32, 32, 64, 2048, 0));
   EXPECT_THAT(sizes("phi3"), ElementsAre(32064, 3072, 8192, 32, 32, 32, 96, 4096, 0));
   EXPECT_THAT(sizes("stablelm"), ElementsAre(50304, 2560, 6912, 32, 32, 32, 80, 4096, 0));
+  EXPECT_EQ(sizes("granite"), sizes("llama"));
+  EXPECT_EQ(sizes("ministral"), sizes("mistral"));
+  EXPECT_THAT(sizes("smollm3"), ElementsAre(128256, 2048, 11008, 36, 16, 4, 128, 32768, 0));
+  EXPECT_THAT(sizes("olmo2"), ElementsAre(50304, 4096, 11008, 32, 32, 32, 128, 2048, 0));
+  EXPECT_EQ(sizes("olmo3"), sizes("olmo2"));
+  EXPECT_THAT(sizes("qwen2_5_vl"), ElementsAre(152064, 8192, 29568, 80, 64, 8, 128, 32768, 0));
+  EXPECT_THAT(sizes("qwen3_vl"), ElementsAre(151936, 4096, 22016, 32, 32, 32, 128, 128000, 0));
   EXPECT_EQ(FirstAttention("qwen3", R"("hidden_size": 1024)").head_dim, 128);
 }
 
@@ -222,6 +229,14 @@ TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
       {"phi3", R"("head_dim": 2, "rope_scaling": {"type": "longrope", "short_factor": [1],
                   "long_factor": [2], "long_mscale": 1.2})",
        "long_mscale is 1.2"},
+      {"llama", R"("rope_scaling": {"type": "mrope"})", R"(rope_scaling.type is "mrope")"},
+      {"granite", R"("logits_scaling": 0)", "logits_scaling is 0"},
+      {"smollm3", R"("no_rope_layers": [1, 0])", "num_hidden_layers is 36"},
+      {"olmo3", R"("rope_theta": 10000)", "disagree on which layers use it"},
+      {"ministral3", "", "rope_parameters.llama_4_scaling_beta is not set"},
+      {"mistral3", "", "text_config is not set"},
+      {"mistral3", R"("text_config": {"model_type": "mistral4"})", "text_config.model_type"},
+      {"mistral3", R"("text_config": {"layer_types": []})", "transformers ignores it"},
       {"gpt2", R"("n_head": 7)", "n_head is 7"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx": true)", "scale_attn_by_inverse_layer_idx"},
       {"gpt2", R"("add_cross_attention": true)", "add_cross_attention"}};

@@ -35,9 +35,11 @@ INSTANTIATE_TEST_SUITE_P(Checkpoints, TransformersTest,
                          ::testing::Values("llama", "llama_biased", "mistral", "qwen2", "qwen3",
                                            "gpt2", "gpt2_unscaled", "gemma", "gemma2",
                                            "gemma3_text", "gemma3", "phi", "phi_normed", "phi3",
-                                           "stablelm", "stablelm_parallel", "rope_longrope",
-                                           "rope_linear", "rope_llama3", "rope_yarn",
-                                           "rope_yarn_mscale", "rope_yarn_attention_factor"),
+                                           "stablelm", "stablelm_parallel", "granite", "smollm3",
+                                           "olmo2", "olmo3", "ministral", "ministral3", "mistral3",
+                                           "qwen2_5_vl", "qwen3_vl", "rope_longrope", "rope_linear",
+                                           "rope_llama3", "rope_yarn", "rope_yarn_mscale",
+                                           "rope_yarn_attention_factor"),
                          [](const auto& test) { return test.param; });
 
 TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
@@ -82,7 +84,8 @@ TEST_P(TransformersTest, InputEmbeddingsAreThoseOfTransformersAndStandForTheirTo
 
 TEST(EditTest, KeysThatAreMovedOnGiveTheSameLogitsWithEveryKindOfRope) {
   const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
-  for (const char* name : {"llama", "gemma3_text", "gemma3", "phi", "stablelm", "rope_longrope"}) {
+  for (const char* name : {"llama", "gemma3_text", "gemma3", "phi", "stablelm", "smollm3",
+                           "ministral3", "olmo3", "rope_longrope"}) {
     const ExpectedLogits expected = Expected(name);
     EXPECT_LT(expected.ErrorOf(expected.Feed(*backend, {.move_by = 37})), kLogitTolerance) << name;
   }
@@ -124,7 +127,8 @@ TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
     for (float& frequency : spec.ropes.back().long_frequencies) frequency *= 1.001f;
   };
   for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn",
-                           "gemma", "phi", "stablelm", "rope_longrope"}) {
+                           "gemma", "phi", "stablelm", "rope_longrope", "olmo2", "olmo3",
+                           "ministral", "mistral3", "qwen2_5_vl", "qwen3_vl"}) {
     EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;
   }
 }
@@ -155,6 +159,18 @@ TEST(PlantedBugTest, AMissedOptionIsCaughtAndChangesTheFingerprintIfItChangesThe
       {"gemma3_text", R"({"sliding_window_pattern": 3})", true},
       {"phi", R"({"partial_rotary_factor": 1})", true},
       {"stablelm", R"({"partial_rotary_factor": 0.5})", true},
+      {"granite", R"({"attention_multiplier": null})", true},
+      {"granite", R"({"embedding_multiplier": null})", true},
+      {"granite", R"({"residual_multiplier": null})", true},
+      {"granite", R"({"logits_scaling": null})", false},
+      {"smollm3", R"({"no_rope_layers": [1, 0, 0], "layer_types": ["full_attention",
+                      "sliding_attention", "full_attention"]})",
+       true},
+      {"olmo3", R"({"rope_scaling": null})", true},
+      {"ministral3", R"({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 128,
+                         "original_max_position_embeddings": 16, "mscale": 1, "mscale_all_dim": 1,
+                         "llama_4_scaling_beta": 0}})",
+       true},
       {"rope_longrope", R"({"max_position_embeddings": 4096})", true},
       {"rope_longrope", R"({"rope_scaling": {"type": "longrope", "short_factor": [1, 1, 1, 1, 1, 1],
                                              "long_factor": [1.1, 1.5, 3, 7, 12, 8]}})",
@@ -174,7 +190,8 @@ TEST(PlantedBugTest, AWindowThatIsOffByOneIsCaught) {
   for (const int excess : {-1, 1}) {
     FaultyBackend backend;
     backend.corrupt_attend = [&](int& window, Rows) { window += window == 0 ? 0 : excess; };
-    for (const char* name : {"mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"}) {
+    for (const char* name : {"mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3",
+                             "smollm3", "olmo3", "ministral"}) {
       EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name << " " << excess;
     }
   }

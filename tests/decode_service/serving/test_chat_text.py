@@ -222,6 +222,7 @@ def test_fields_that_clients_add_to_messages_change_nothing(agent):
         ({"audio": {"id": "a"}}, "messages[0].audio"),
         ({"prefix": True}, "messages[0].prefix"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "messages[0].content[0]"),
+        ({"content": [{"type": "image_url", "image_url": {}}]}, "image_url"),
     ],
 )
 def test_what_would_change_the_answer_and_cannot_be_honoured_is_refused(agent, fields, named):

@@ -54,6 +54,13 @@ TEST_F(ChatTemplateTest, AMissingFolderOrBrokenLinkIsNotTakenForAModelWithoutATe
   EXPECT_THAT(ChatTemplate::Load(folder.path()), FailsWith("chat_template.jinja"));
 }
 
+TEST_F(ChatTemplateTest, AProcessorsTemplateServesOnlyIfThereIsNoOther) {
+  const auto processors = LoadWith("chat_template.json", R"({"chat_template": "processor"})");
+  EXPECT_EQ(processors.value()->Render(messages, {}).value().text(), "processor");
+  const auto tokenizers = LoadWith("tokenizer_config.json", R"({"chat_template": "tokenizer"})");
+  EXPECT_EQ(tokenizers.value()->Render(messages, {}).value().text(), "tokenizer");
+}
+
 TEST_F(ChatTemplateTest, TheTemplateFileAloneIsEnough) {
   EXPECT_EQ(Render("{{ bos_token }}{{ messages[0].content }}\n").value(), "Hello");
 }

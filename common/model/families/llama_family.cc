@@ -1,6 +1,10 @@
-#include "common/model/llama_family.h"
+#include "common/model/families/llama_family.h"
 
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/base/status.h"
@@ -50,11 +54,13 @@ AttentionConfig ReadHeads(Settings& settings, const LlamaFamily& family, int hid
 void ReadPositions(Settings& settings, const LlamaFamily& family, int head_dim,
                    DecoderConfig& config) {
   const int max_positions = settings.Int("max_position_embeddings", family.max_positions);
-  const RopeDialect dialect{head_dim, max_positions, family.partial_rotary_factor, family.is_phi3};
-  if (family.has_layer_ropes) {
+  RopeDialect dialect = family.rope;
+  dialect.head_dim = head_dim;
+  dialect.max_position_embeddings = max_positions;
+  if (dialect.sliding_theta > 0) {
     const LayerRopes ropes = ReadLayerRopes(settings, dialect);
     config.ropes = {ropes.full, ropes.sliding};
-    config.max_context = max_positions;  // This family's releases give the scaled context.
+    config.max_context = max_positions;  // These families' releases give the scaled context.
   } else {
     config.ropes = {ReadRope(settings, dialect)};
     config.max_context = ScaledContext(config.ropes.front(), max_positions);
@@ -113,6 +119,13 @@ Activation ReadActivation(Settings& settings, std::string_view key, std::string_
   return Activation::kGeluTanh;
 }
 
+void ReadAttentionBias(Settings& settings, DecoderConfig& config) {
+  const bool has_bias = settings.Flag("attention_bias", false);
+  for (LayerConfig& layer : config.layers) {
+    layer.attention.qkv_bias = layer.attention.out_bias = has_bias;
+  }
+}
+
 int ReadWindow(Settings& settings) {
   return settings.IsNull("sliding_window") ? 0 : settings.Int("sliding_window", 4096);
 }
@@ -128,6 +141,35 @@ void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int la
     attention.window = window;
     attention.rope_index = config.ropes.size() > 1 ? 1 : 0;
   }
+}
+
+void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config) {
+  const int window = ReadWindow(settings);
+  if (window == 0 && !settings.Has("layer_types")) {
+    settings.Refuse("sliding_window", "some layers need one unless layer_types says otherwise");
+  }
+  AssignWindows(
+      settings, window, [period](int layer) { return (layer + 1) % period != 0; }, config);
+}
+
+Settings TextSettings(Settings& settings, std::initializer_list<std::string_view> types) {
+  Settings text = settings.Section("text_config");
+  if (std::ranges::count(types, text.Text("model_type", *types.begin())) == 0) {
+    const std::vector<std::string> names(types.begin(), types.end());
+    text.RefuseUnsupported("model_type",
+                           Cat("this model's text tower must be ", absl::StrJoin(names, " or ")));
+  }
+  if (!text.Flag("is_causal", true)) {
+    text.RefuseUnsupported("is_causal", "only causal attention is supported");
+  }
+  return text;
+}
+
+void NameAsTextTower(Settings& text, std::vector<std::string> other_towers, DecoderConfig& config) {
+  config.names.optional_prefixes = {"language_model.model.", "model.language_model.",
+                                    "language_model.", "model."};
+  config.names.other_towers = std::move(other_towers);
+  if (text.Has("eos_token_id")) config.eos_tokens = text.Ints("eos_token_id");
 }
 
 }  // namespace kvrelay

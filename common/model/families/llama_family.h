@@ -1,10 +1,13 @@
-// Reads the settings that Llama and its many relatives share. architectures.cc adds what each has
-// of its own.
+// Reads the settings that Llama and its many relatives share. The other files here add what each
+// has of its own.
 #pragma once
 
 #include <absl/functional/function_ref.h>
 
+#include <initializer_list>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/model/config.h"
 #include "common/model/settings.h"
@@ -32,16 +35,16 @@ struct LlamaFamily {
   std::string_view activation = "silu";
   bool gelu_means_tanh = false;
   bool tied_head = false;
-  // RopeDialect describes these two.
-  double partial_rotary_factor = 0;
-  bool is_phi3 = false;
-  bool has_layer_ropes = false;  // Whether layers with a window have a RoPE of their own.
+  RopeDialect rope;  // Its sizes are filled in from the settings.
 };
 
 // A decoder with Llama's names, whose layers are all alike and have no biases and no window.
 DecoderConfig ReadLlamaRelative(Settings& settings, const LlamaFamily& family);
 
 Activation ReadActivation(Settings& settings, std::string_view key, std::string_view fallback);
+
+// Reads attention_bias, which gives a bias to all four projections of attention.
+void ReadAttentionBias(Settings& settings, DecoderConfig& config);
 
 // Reads sliding_window. Null means no window, which is 0; an absent key means the default window.
 int ReadWindow(Settings& settings);
@@ -50,5 +53,16 @@ int ReadWindow(Settings& settings);
 // those for which `slides` is true. If the model has a second RoPE, those layers use it.
 void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int layer)> slides,
                    DecoderConfig& config);
+
+// The same for a family in which, by default, all but the last of every `period` layers slide.
+void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config);
+
+// Of a multimodal model, only the text tower is loaded. This returns its settings, whose model_type
+// must be one of `types`.
+Settings TextSettings(Settings& settings, std::initializer_list<std::string_view> types);
+
+// Completes the tower that was read from `text`: it is found under every name that transformers has
+// given it, and the tensors of `other_towers` are skipped.
+void NameAsTextTower(Settings& text, std::vector<std::string> other_towers, DecoderConfig& config);
 
 }  // namespace kvrelay
