@@ -72,8 +72,7 @@ std::vector<std::string> HeadlinesOf(std::span<const Series> report) {
 
 std::string DescribeMachine(const std::string& target) {
   const size_t scheme = target.find("://");
-  const std::string_view host =
-      std::string_view(target).substr(scheme == std::string::npos ? 0 : scheme + 3);
+  const std::string host = target.substr(scheme == std::string::npos ? 0 : scheme + 3);
   if (!host.starts_with("127.") && !host.starts_with("localhost:") && !host.starts_with("[::1]"))
     return target;
   std::string processor = "this machine";
