@@ -18,6 +18,8 @@ std::string CalibrationKey(const DecoderConfig& config, const WeightsDigest& dig
   const Fingerprint fingerprint = MakeFingerprint(config, digest, WeightFormat::kInt4);
   std::string text = absl::StrFormat("bos=%d context=%d logit_cap=%.9g", config.bos_token,
                                      config.max_context, config.logit_cap);
+  if (config.logit_scale != 1)
+    absl::StrAppendFormat(&text, " logit_scale=%.9g", config.logit_scale);
   for (const auto& [name, field] : kFingerprintFields) text += "\n" + fingerprint.*field;
   const XXH128_hash_t hash = XXH3_128bits(text.data(), text.size());
   return absl::StrFormat("%016x%016x.%s", hash.high64, hash.low64, fingerprint.quantization);
