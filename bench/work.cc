@@ -9,11 +9,14 @@ double KvProjectionWeights(const DecoderConfig& config, const LayerConfig& layer
   return 2.0 * config.hidden_size * layer.attention.key_size();
 }
 
+// Those that one token goes through.
 double LayerWeights(const DecoderConfig& config, const LayerConfig& layer) {
   const FeedForwardConfig& mlp = layer.feed_forward;
   return KvProjectionWeights(config, layer) +
          2.0 * config.hidden_size * layer.attention.query_size() +
-         (mlp.is_gated ? 3.0 : 2.0) * config.hidden_size * mlp.size;
+         (mlp.is_gated ? 3.0 : 2.0) * config.hidden_size * mlp.size *
+             std::max(1, mlp.routing.num_active) +
+         1.0 * config.hidden_size * mlp.routing.num_experts;
 }
 
 double MatrixWeights(const DecoderConfig& config) {

@@ -32,6 +32,10 @@ std::span<const float> Backend::Download(Rows rows) {
   return {rows.row(0), static_cast<size_t>(rows.num_rows) * rows.num_cols};
 }
 
+std::unique_ptr<ExpertMixer> Backend::CreateExpertMixer(const std::vector<ExpertLayer>& layers) {
+  return CreateHostExpertMixer(*this, layers);
+}
+
 std::unique_ptr<Sampler> Backend::CreateSampler(int /*vocab_size*/) {
   return std::make_unique<HostSampler>();
 }

@@ -9,8 +9,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "kernels/attention.h"
+#include "kernels/expert_mixer.h"
 #include "kernels/kv_store.h"
 #include "kernels/ops.h"
 #include "kernels/quantized.h"
@@ -80,6 +82,8 @@ class Backend {
 
   virtual std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) = 0;
   virtual std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) = 0;
+  // The matrices must outlive the mixer.
+  virtual std::unique_ptr<ExpertMixer> CreateExpertMixer(const std::vector<ExpertLayer>& layers);
   virtual std::unique_ptr<Sampler> CreateSampler(int vocab_size);
 
   // Issues an op. The kernels take only f32 tensors, so any other type throws std::logic_error.

@@ -1,5 +1,5 @@
-// The ops that a Backend runs, each as plain data. Attention and sampling keep state between calls,
-// so they are objects instead: see attention.h and sampler.h.
+// The ops that a Backend runs, each as plain data. Attention, experts and sampling keep state
+// between calls, so they are objects instead: see attention.h, expert_mixer.h and sampler.h.
 //
 // To add an op, define it here and list it in `Op`. The compiler then asks for it in three files:
 //

@@ -18,6 +18,8 @@ class Case:
     num_shards: int = 1
     prefixes: dict[str, str] = field(default_factory=dict)  # from the module's to the file's
     num_short_tokens: int = 0
+    # Whether experts are stored as in the model's releases, and not as transformers holds them.
+    has_release_names: bool = False
 
 
 def small(model_type: str, **options: Any) -> dict[str, Any]:
@@ -81,6 +83,8 @@ SMALL_MINISTRAL3 = small(
     rope_parameters={"rope_type": "yarn", "rope_theta": 1e6, "factor": 128.0, ORIGINAL_CONTEXT: 16}
     | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
 )
+
+SMALL_MIXTRAL = small("mixtral", vocab_size=512, intermediate_size=20, num_local_experts=4)
 
 CASES = {
     "llama": Case(
@@ -224,6 +228,22 @@ CASES = {
             | {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 2]}}
         },
         num_tokens=1100,
+    ),
+    "qwen3_moe": Case(
+        torch.bfloat16,
+        small("qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1], head_dim=12)
+        | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 18},
+        num_tokens=1100,
+        has_release_names=True,
+    ),
+    "mixtral": Case(torch.bfloat16, SMALL_MIXTRAL, num_tokens=1100, has_release_names=True),
+    "mixtral_stacked": Case(torch.float16, SMALL_MIXTRAL | {"sliding_window": 19}),
+    "granitemoe": Case(
+        torch.bfloat16,
+        small("granitemoe", num_local_experts=5, intermediate_size=20, tie_word_embeddings=True)
+        | {"attention_multiplier": 0.4, "embedding_multiplier": 6.0, "residual_multiplier": 0.6},
+        num_tokens=1100,
+        has_release_names=True,
     ),
     "rope_longrope": Case(
         torch.bfloat16,

@@ -18,6 +18,7 @@ import torch
 from checkpoint_cases import CASES, Case
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.core_model_loading import revert_weight_conversion
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -43,7 +44,7 @@ def random_weight(name: str, shape: torch.Size, norm_offset: int) -> torch.Tenso
     gain = 1.4 if any(part in name for part in QUERY_AND_KEY) else 1.0
     if len(shape) == 1:
         return gain * (1 + 0.2 * noise) - norm_offset
-    num_inputs = shape[0] if ".c_" in name else shape[1]  # GPT-2 stores its layers transposed
+    num_inputs = shape[0] if ".c_" in name else shape[-1]  # GPT-2 stores its layers transposed
     return gain * noise / num_inputs**0.5
 
 
@@ -73,7 +74,11 @@ def model_class(folder: Path) -> Any:
 
 def write_expected(folder: Path, stem: str, num_tokens: int) -> None:
     model, report = model_class(folder).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     tokens = torch.randint(model.config.get_text_config().vocab_size, (num_tokens,))
@@ -138,6 +143,9 @@ def write_case(folder: Path, case: Case) -> None:
         stored_name(name, case.prefixes): random_weight(name, p.shape, norm_offset).to(case.dtype)
         for name, p in model.named_parameters()
     }
+    if case.has_release_names:
+        renamed = revert_weight_conversion(model, weights)
+        weights = {name: tensor.clone() for name, tensor in renamed.items()}
     write_weights(folder, weights, case.num_shards)
     write_expected(folder, "expected", case.num_tokens)
     if case.num_short_tokens:

@@ -5,10 +5,12 @@
 
 #include <filesystem>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/base/token.h"
 #include "common/model/rope.h"
+#include "kernels/expert_mixer.h"
 #include "kernels/ops.h"
 
 namespace kvrelay {
@@ -16,6 +18,8 @@ namespace kvrelay {
 // What a checkpoint calls each module. A module's tensors are "<name>.weight" and "<name>.bias".
 struct ModuleNames {
   std::vector<std::string> optional_prefixes;  // The first that matches a name is removed.
+  // Other spellings of parts of a name, each with the one that is used here.
+  std::vector<std::pair<std::string, std::string>> aliases;
   std::string token_embedding;
   std::string position_embedding;
   std::string final_norm;
@@ -79,6 +83,11 @@ struct FeedForwardConfig {
   Activation activation = Activation::kSilu;
   bool is_gated = false;
   bool has_bias = false;
+  // With experts, the layer has that many such MLPs, which are gated and have no bias. Its block
+  // must be serial.
+  Routing routing = {};
+
+  bool has_experts() const { return routing.num_experts > 0; }
 };
 
 // How a layer's two branches, attention and feed-forward, join the residual stream.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 #include "common/base/check.h"
 #include "common/base/status.h"
@@ -73,8 +74,13 @@ void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) cons
 }
 
 Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_layer) const {
+  std::vector<ExpertLayer> experts;
+  for (int index = first_layer; index < end_layer; ++index) {
+    experts.push_back(layers_[index].DescribeExperts());
+  }
   return {backend, first_layer, end_layer,
-          backend.CreateAttention(AttentionSpecOf(config_).FromLayer(first_layer))};
+          backend.CreateAttention(AttentionSpecOf(config_).FromLayer(first_layer)),
+          backend.CreateExpertMixer(experts)};
 }
 
 void Decoder::Reserve(Workspace& workspace, const PassLimits& limits) const {
@@ -82,6 +88,7 @@ void Decoder::Reserve(Workspace& workspace, const PassLimits& limits) const {
     layers_[index].Reserve(workspace, limits.num_rows);
   }
   workspace.attention->Reserve(limits);
+  workspace.experts->Reserve(limits.num_rows);
 }
 
 void Decoder::RunLayers(Workspace& workspace, LayerRange layers, Rows hidden,

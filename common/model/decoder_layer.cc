@@ -32,8 +32,12 @@ DecoderLayer::DecoderLayer(const DecoderConfig& model, int index, WeightPlan& pl
     : block_(model.layers[index].block),
       hidden_size_(model.hidden_size),
       residual_scale_(static_cast<float>(model.residual_scale)),
-      attention_(model, index, plan),
-      feed_forward_(model, index, plan) {
+      attention_(model, index, plan) {
+  if (model.layers[index].feed_forward.has_experts()) {
+    experts_.emplace(model, index, plan);
+  } else {
+    feed_forward_.emplace(model, index, plan);
+  }
   if (block_ != Block::kPostNorm) {
     attention_norm_.emplace(model.norm, model.names.attention_norm, hidden_size_, plan);
   }
@@ -49,7 +53,8 @@ DecoderLayer::DecoderLayer(const DecoderConfig& model, int index, WeightPlan& pl
 void DecoderLayer::Reserve(Workspace& workspace, int num_rows) const {
   workspace.normalized.Get(num_rows, hidden_size_);
   attention_.Reserve(workspace, num_rows);
-  feed_forward_.Reserve(workspace, num_rows);
+  if (feed_forward_) feed_forward_->Reserve(workspace, num_rows);
+  if (experts_) experts_->Reserve(workspace, num_rows);
 }
 
 void DecoderLayer::StoreKv(Workspace& workspace, Rows hidden) const {
@@ -64,15 +69,22 @@ Rows DecoderLayer::Finish(Workspace& workspace, Rows hidden,
     attended = KeepRows(workspace.backend, attended, kept_rows);
   }
   Rows expanded;
+  // In a parallel block, the feed-forward module must read the stream before attention adds to it.
   if (block_ == Block::kParallel) {
-    // The feed-forward module must read the stream before attention adds to it.
-    expanded = feed_forward_.Expand(workspace, InputThrough(attention_norm_, workspace, hidden));
-    AddBranchOutput(workspace, attention_, attended, attention_out_norm_, residual_scale_, hidden);
-  } else {
-    AddBranchOutput(workspace, attention_, attended, attention_out_norm_, residual_scale_, hidden);
-    expanded = feed_forward_.Expand(workspace, InputThrough(feed_forward_norm_, workspace, hidden));
+    expanded = feed_forward_->Expand(workspace, InputThrough(attention_norm_, workspace, hidden));
   }
-  AddBranchOutput(workspace, feed_forward_, expanded, feed_forward_out_norm_, residual_scale_,
+  AddBranchOutput(workspace, attention_, attended, attention_out_norm_, residual_scale_, hidden);
+  if (experts_) {
+    const Rows mixed =
+        experts_->Mix(workspace, *InputThrough(feed_forward_norm_, workspace, hidden).norm);
+    workspace.backend.Run(ScaleOp{residual_scale_, mixed, WriteMode::kAdd, hidden});
+    return hidden;
+  }
+  if (block_ != Block::kParallel) {
+    expanded =
+        feed_forward_->Expand(workspace, InputThrough(feed_forward_norm_, workspace, hidden));
+  }
+  AddBranchOutput(workspace, *feed_forward_, expanded, feed_forward_out_norm_, residual_scale_,
                   hidden);
   return hidden;
 }

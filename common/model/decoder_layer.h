@@ -5,6 +5,7 @@
 #include <span>
 
 #include "common/model/config.h"
+#include "common/model/experts.h"
 #include "common/model/feed_forward.h"
 #include "common/model/modules.h"
 #include "common/model/self_attention.h"
@@ -19,6 +20,9 @@ class DecoderLayer {
  public:
   // `model` must outlive the layer.
   DecoderLayer(const DecoderConfig& model, int index, WeightPlan& plan);
+
+  // Empty for a dense layer. Call it once the weights are loaded.
+  ExpertLayer DescribeExperts() const { return experts_ ? experts_->Describe() : ExpertLayer(); }
 
   // Allocates the scratch memory for passes of up to `num_rows`.
   void Reserve(Workspace& workspace, int num_rows) const;
@@ -35,7 +39,9 @@ class DecoderLayer {
   const int hidden_size_;
   const float residual_scale_;
   SelfAttention attention_;
-  FeedForward feed_forward_;
+  // It has one of these two.
+  std::optional<FeedForward> feed_forward_;
+  std::optional<Experts> experts_;
   // The block decides which of these are present.
   std::optional<Norm> attention_norm_;
   std::optional<Norm> feed_forward_norm_;

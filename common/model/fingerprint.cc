@@ -40,9 +40,9 @@ std::vector<int> LayersWithoutRope(const DecoderConfig& config) {
 }
 
 // The first layer stands for all here, because the layers of every supported architecture differ
-// only in their window and their RoPE. Options that add or remove tensors are left out, because
-// they change the digest of the weights. Any other option appears only for the models that use it,
-// so that adding one changes no other model's text.
+// only in their window, their RoPE and having experts. Options that add or remove tensors are left
+// out, because they change the digest of the weights. Any other option appears only for the models
+// that use it, so that adding one changes no other model's text.
 std::string DescribeArchitecture(const DecoderConfig& config) {
   const AttentionConfig& attention = config.layers.front().attention;
   const bool is_silu = config.layers.front().feed_forward.activation == Activation::kSilu;
@@ -58,6 +58,13 @@ std::string DescribeArchitecture(const DecoderConfig& config) {
   }
   if (const QueryScaling& scaling = config.query_scaling; scaling.beta != 0) {
     absl::StrAppendFormat(&text, " query_scaling=%.7g/%d", scaling.beta, scaling.period);
+  }
+  const auto sparse = std::ranges::find_if(
+      config.layers, [](const LayerConfig& layer) { return layer.feed_forward.has_experts(); });
+  if (sparse != config.layers.end()) {
+    const Routing& routing = sparse->feed_forward.routing;
+    absl::StrAppendFormat(&text, " experts=%d/%d renormalizes=%d", routing.num_active,
+                          routing.num_experts, routing.renormalizes);
   }
   if (const std::vector<int> layers = LayersWithoutRope(config); !layers.empty()) {
     text += Cat(" no_rope=", absl::StrJoin(layers, ","));

@@ -46,7 +46,7 @@ absl::StatusOr<PlannedDecoder> PlanDecoder(DecoderConfig config, const WeightSou
 std::vector<HostMatrix> PlannedDecoder::ShapesOf(const WeightRequest& request) const {
   std::vector<HostMatrix> parts;
   for (const WantedTensor& wanted : request.tensors) {
-    parts.push_back(HostMatrixOf(request, source.Info(names.InSource(wanted.name))));
+    parts.push_back(HostMatrixOf(request, names.Info(wanted.name)));
   }
   return parts;
 }
@@ -54,8 +54,7 @@ std::vector<HostMatrix> PlannedDecoder::ShapesOf(const WeightRequest& request) c
 std::vector<HostMatrix> PlannedDecoder::Read(const WeightRequest& request) const {
   std::vector<HostMatrix> parts = ShapesOf(request);
   for (size_t i = 0; i < parts.size(); ++i) {
-    const std::string& name = names.InSource(request.tensors[i].name);
-    parts[i].data = source.ReadRows(name, 0, source.Info(name).num_rows()).data();
+    parts[i].data = names.Read(request.tensors[i].name).data();
   }
   return parts;
 }
@@ -63,9 +62,7 @@ std::vector<HostMatrix> PlannedDecoder::Read(const WeightRequest& request) const
 WeightsDigest PlannedDecoder::DigestOf(const WeightRequest& request) const {
   WeightsDigest digest;
   for (const WantedTensor& wanted : request.tensors) {
-    const std::string& name = names.InSource(wanted.name);
-    const TensorInfo info = source.Info(name);
-    digest.Add(wanted.name, info, source.ReadRows(name, 0, info.num_rows()));
+    digest.Add(wanted.name, names.Info(wanted.name), names.Read(wanted.name));
   }
   return digest;
 }

@@ -1,5 +1,7 @@
 #include "common/model/tensor_names.h"
 
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
 
 #include "common/base/status.h"
@@ -27,34 +29,66 @@ absl::StatusOr<TensorNames> TensorNames::Find(const WeightSource& source,
                                               const ModuleNames& names) {
   TensorNames found(source);
   for (const std::string& source_name : source.Names()) {
-    const std::string name = WithoutPrefix(source_name, names);
+    const std::string name = absl::StrReplaceAll(WithoutPrefix(source_name, names), names.aliases);
     if (!IsDecoderWeight(name, names)) continue;
-    if (const auto [first, is_new] = found.source_names_.emplace(name, source_name); !is_new) {
-      return InvalidArgument("there are two tensors for one weight: ", source_name, " and ",
-                             first->second);
+    for (const auto& entry : found.Unstack(name, source_name)) {
+      if (const auto [first, is_new] = found.places_.insert(entry); !is_new) {
+        return InvalidArgument("there are two tensors for one weight: ", source_name, " and ",
+                               first->second.source_name);
+      }
     }
   }
   return found;
 }
 
+// A stack of the wrong form is left whole, and the check against the plan then refuses it.
+std::map<std::string, TensorNames::Place> TensorNames::Unstack(
+    const std::string& name, const std::string& source_name) const {
+  std::vector<const char*> parts;
+  if (name.ends_with(".experts.gate_up_proj")) parts = {".gate_proj.weight", ".up_proj.weight"};
+  if (name.ends_with(".experts.down_proj")) parts = {".down_proj.weight"};
+  const Shape shape = source_->Info(source_name).shape;
+  const int num_parts = std::ssize(parts);
+  if (parts.empty() || shape.size() != 3 || shape[0] < 1 || shape[0] > Routing::kMaxExperts ||
+      shape[1] % num_parts != 0) {
+    return {{name, {source_name}}};
+  }
+  std::map<std::string, Place> places;
+  const std::string experts = name.substr(0, name.rfind('.') + 1);
+  for (int expert = 0; expert < shape[0]; ++expert) {
+    for (int part = 0; part < num_parts; ++part) {
+      places[Cat(experts, expert, parts[part])] = {source_name, expert, part, num_parts};
+    }
+  }
+  return places;
+}
+
+TensorInfo TensorNames::Info(const std::string& name) const {
+  const Place& place = places_.at(name);
+  TensorInfo info = source_->Info(place.source_name);
+  if (place.expert) info.shape = {info.shape[1] / place.num_parts, info.shape[2]};
+  return info;
+}
+
+std::string_view TensorNames::Read(const std::string& name) const {
+  const Place& place = places_.at(name);
+  if (!place.expert) return source_->ReadRows(place.source_name, 0, Info(name).num_rows());
+  const std::string_view whole = source_->ReadRows(place.source_name, *place.expert, 1);
+  const size_t part_bytes = whole.size() / place.num_parts;
+  return whole.substr(place.part * part_bytes, part_bytes);
+}
+
 bool TensorNames::TieHead(const ModuleNames& names) {
-  const auto head = source_names_.find(names.head + ".weight");
-  if (head == source_names_.end()) return true;
-  const auto [embedding, was_absent] =
-      source_names_.emplace(names.token_embedding + ".weight", head->second);
-  if (!was_absent && !AreEqual(embedding->second, head->second)) return false;
-  source_names_.erase(head);
+  const std::string head = names.head + ".weight", embedding = names.token_embedding + ".weight";
+  if (!places_.contains(head)) return true;
+  const bool was_absent = places_.emplace(embedding, places_.at(head)).second;
+  if (!was_absent && (Info(embedding) != Info(head) || Read(embedding) != Read(head))) return false;
+  places_.erase(head);
   return true;
 }
 
-bool TensorNames::AreEqual(const std::string& a, const std::string& b) const {
-  const TensorInfo info = source_->Info(a);
-  return info == source_->Info(b) &&
-         source_->ReadRows(a, 0, info.num_rows()) == source_->ReadRows(b, 0, info.num_rows());
-}
-
 absl::Status TensorNames::CheckAgainst(const WeightPlan& plan) const {
-  std::map<std::string, std::string> unused = source_names_;
+  std::map<std::string, Place> unused = places_;
   for (const WeightRequest& request : plan.requests()) {
     for (const WantedTensor& wanted : request.tensors) {
       KVRELAY_RETURN_IF_ERROR(Check(wanted));
@@ -68,10 +102,10 @@ absl::Status TensorNames::CheckAgainst(const WeightPlan& plan) const {
 }
 
 absl::Status TensorNames::Check(const WantedTensor& wanted) const {
-  if (!source_names_.contains(wanted.name)) {
+  if (!places_.contains(wanted.name)) {
     return InvalidArgument("tensor ", wanted.name, " is missing, but config.json needs it");
   }
-  const TensorInfo info = source_->Info(InSource(wanted.name));
+  const TensorInfo info = Info(wanted.name);
   if (!info.encoding.float_type) {
     return Unimplemented("tensor ", wanted.name, " is stored as ", info.encoding.name,
                          "; use a checkpoint in BF16, F16 or F32 that is not quantised");

@@ -3,7 +3,9 @@
 #include <absl/status/statusor.h>
 
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "common/model/config.h"
 #include "common/model/weight_plan.h"
@@ -11,8 +13,9 @@
 
 namespace kvrelay {
 
-// Maps the names that a decoder's modules use to the names in a WeightSource, which may have a
-// prefix, and leaves out the tensors that are not the decoder's weights.
+// Gives the tensors of a WeightSource under the names that a decoder's modules use. It removes
+// prefixes, replaces aliases, takes stacked experts apart, and leaves out the tensors that are not
+// the decoder's weights.
 class TensorNames {
  public:
   // `source` must outlive the result. Fails if two tensors stand for one weight.
@@ -27,16 +30,28 @@ class TensorNames {
   // floats.
   absl::Status CheckAgainst(const WeightPlan& plan) const;
 
-  const std::string& InSource(const std::string& name) const { return source_names_.at(name); }
+  // Both take a name that a checked plan asks for.
+  TensorInfo Info(const std::string& name) const;
+  std::string_view Read(const std::string& name) const;
 
  private:
+  // A tensor of the source, or one of the equal parts of an expert's matrix in a stack.
+  struct Place {
+    std::string source_name;
+    std::optional<int> expert = std::nullopt;
+    int part = 0;
+    int num_parts = 1;
+  };
+
   explicit TensorNames(const WeightSource& source) : source_(&source) {}
 
+  // Returns the names and places of what a tensor of the source holds.
+  std::map<std::string, Place> Unstack(const std::string& name,
+                                       const std::string& source_name) const;
   absl::Status Check(const WantedTensor& wanted) const;
-  bool AreEqual(const std::string& a, const std::string& b) const;
 
   const WeightSource* source_;
-  std::map<std::string, std::string> source_names_;
+  std::map<std::string, Place> places_;
 };
 
 }  // namespace kvrelay

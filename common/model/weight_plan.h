@@ -20,7 +20,7 @@ struct WantedTensor {
 // Asks for some tensors to be stacked, by rows, into one matrix or one vector on a back end.
 struct WeightRequest {
   // The kind decides how --weights quantises it.
-  enum class Kind { kVector, kProjection, kTokenTable, kPositionTable };
+  enum class Kind { kVector, kProjection, kRouter, kTokenTable, kPositionTable };
 
   Kind kind = Kind::kVector;
   std::vector<WantedTensor> tensors;
@@ -29,6 +29,7 @@ struct WeightRequest {
   std::unique_ptr<Buffer>* vector = nullptr;
   float offset = 0;         // Added to each element of a vector.
   bool transposed = false;  // Whether a matrix is stored as [inputs, outputs].
+  bool is_expert = false;   // Whether only some tokens go through a projection.
   int owner = kOutputOwner;
 };
 

@@ -68,14 +68,20 @@ int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& confi
   const AttentionConfig& attention = config.layers.front().attention;
   const int64_t hidden = config.hidden_size, queries = attention.query_size();
   const int64_t qkv = attention.qkv_size();
-  int64_t mlp = 0;
+  int64_t mlp = 0, experts = 0;
   for (const LayerConfig& layer : config.layers) {
     mlp = std::max<int64_t>(mlp, layer.feed_forward.size);
+    if (!layer.feed_forward.has_experts()) continue;
+    // A row's scores and places in the experts' lists, its result, and the buffers of each choice.
+    const Routing& routing = layer.feed_forward.routing;
+    experts =
+        std::max(experts, 2 * routing.num_experts + hidden +
+                              routing.num_active * (2 * layer.feed_forward.size + hidden + 2));
   }
   const int64_t widest_input = std::max({hidden, queries, mlp});
   // Each row has its activations, a product's converted input, and attention's index lists.
   const int64_t row_floats =
-      2 * hidden + qkv + queries + 2 * mlp + widest_input + 2 * attention.head_dim + 64;
+      2 * hidden + qkv + queries + 2 * mlp + experts + widest_input + 2 * attention.head_dim + 64;
   // Attention cuts a small batch into as many segments as fill the device.
   const int64_t partial_floats =
       std::max(pass.num_rows, 1024 / attention.num_kv_heads) * (queries + 2 * attention.num_heads);

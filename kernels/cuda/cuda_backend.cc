@@ -5,6 +5,7 @@
 #include "kernels/accelerator.h"
 #include "kernels/cuda/ceilings.h"
 #include "kernels/cuda/cuda_attention.h"
+#include "kernels/cuda/cuda_expert_mixer.h"
 #include "kernels/cuda/cuda_kv_store.h"
 #include "kernels/cuda/cuda_matmul.h"
 #include "kernels/cuda/cuda_sampler.h"
@@ -75,6 +76,10 @@ class CudaBackend final : public Backend, private Accelerator {
 
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
     return CreateCudaAttention(spec, stream_, uploader_, info_.num_processors);
+  }
+
+  std::unique_ptr<ExpertMixer> CreateExpertMixer(const std::vector<ExpertLayer>& layers) override {
+    return CreateCudaExpertMixer(layers, *this, stream_, uploader_);
   }
 
   std::unique_ptr<Sampler> CreateSampler(int vocab_size) override {

@@ -60,6 +60,22 @@ class CopyingAttention final : public Attention {
   const std::unique_ptr<Attention> inner_;
 };
 
+class CopyingExpertMixer final : public ExpertMixer {
+ public:
+  CopyingExpertMixer(Backend& device, const std::vector<ExpertLayer>& layers)
+      : device_(device), inner_(device.CreateExpertMixer(layers)) {}
+
+  void Reserve(int num_rows) override { inner_->Reserve(num_rows); }
+
+  void Mix(int layer, Rows x, Rows scores, Rows out) override {
+    RunOnDevice(device_, {&x, &scores, &out}, [&] { inner_->Mix(layer, x, scores, out); });
+  }
+
+ private:
+  Backend& device_;
+  const std::unique_ptr<ExpertMixer> inner_;
+};
+
 class CopyingBackend final : public Backend {
  public:
   explicit CopyingBackend(std::unique_ptr<Backend> device) : device_(std::move(device)) {}
@@ -79,6 +95,9 @@ class CopyingBackend final : public Backend {
   }
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
     return std::make_unique<CopyingAttention>(*device_, spec);
+  }
+  std::unique_ptr<ExpertMixer> CreateExpertMixer(const std::vector<ExpertLayer>& layers) override {
+    return std::make_unique<CopyingExpertMixer>(*device_, layers);
   }
 
  private:

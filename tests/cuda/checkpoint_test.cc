@@ -29,7 +29,8 @@ using CheckpointTest = ::testing::TestWithParam<const char*>;
 INSTANTIATE_TEST_SUITE_P(, CheckpointTest,
                          ::testing::Values("gemma", "gemma2", "gemma3_text", "phi", "phi3",
                                            "rope_longrope", "stablelm_parallel", "granite",
-                                           "smollm3", "olmo2", "ministral3"),
+                                           "smollm3", "olmo2", "ministral3", "qwen3_moe",
+                                           "granitemoe"),
                          [](const auto& test) { return test.param; });
 
 // The emulation is slow, so edits take it to long positions, and not tokens.

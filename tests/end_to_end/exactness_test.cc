@@ -145,5 +145,12 @@ TEST(ExactnessTest, HoldsWithASlidingWindow) {
   ExpectExactAloneAndInABatch(prefill, TestModel("mistral"));
 }
 
+TEST(ExactnessTest, HoldsWithExperts) {
+  Settings prefill = TestModel("mixtral");
+  prefill.num_threads = 3;
+  prefill.engine.budget.prefill_chunk = 13;
+  ExpectExactAloneAndInABatch(prefill, TestModel("mixtral"));
+}
+
 }  // namespace
 }  // namespace kvrelay::test

@@ -14,7 +14,9 @@ from harness.workers import started
 
 PHI = "microsoft/phi-1_5"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
-MODELS = [SMOLLM2, GPT2, PHI, SMOLLM3]
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LARGE_MODELS = [PHI, SMOLLM3, GRANITE_MOE]
+MODELS = [SMOLLM2, GPT2, *LARGE_MODELS]
 NUM_NEW_TOKENS = 64
 
 PROMPTS = [
@@ -72,7 +74,7 @@ def reference(folder, prompts):
 @pytest.mark.parametrize("model", MODELS)
 def test_greedy_tokens_are_those_of_transformers(model, setting):
     worker_flags, near_tie = SETTINGS[setting]
-    prompts = tuple(PROMPTS[3::15] if model in (PHI, SMOLLM3) else PROMPTS)  # These are large.
+    prompts = tuple(PROMPTS[3::15] if model in LARGE_MODELS else PROMPTS)
     expected = reference(pull(model), prompts)
     flags = ["--prompt-file", "-", "--temperature", 0, "--max-tokens", NUM_NEW_TOKENS]
     gaps = []

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <new>
+#include <set>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -27,6 +28,10 @@ using TakeProjection =
 // Where the first two stages end on the progress bar.
 constexpr double kRoughModelLoaded = 0.05;
 constexpr double kTextWritten = 0.4;
+
+// Fewer rows than a group has inputs show correlations that are mere chance. An expert that gets so
+// few is quantised as if nothing were known of its inputs.
+constexpr int kMinExpertRows = 1024;
 
 // Every machine must compute the same bits, so the arithmetic is fixed here, and not by any flag.
 absl::StatusOr<std::unique_ptr<Backend>> CreateCalibrationBackend(const CpuOptions& options) {
@@ -138,42 +143,61 @@ class Calibration {
     planned.decoder->EmbedBatch(cpu, batch, hidden);
     // The tables are large, and of no further use.
     for (const WeightRequest& request : planned.plan.requests()) {
-      if (request.matrix && request.kind != WeightRequest::Kind::kProjection)
+      if (request.kind == WeightRequest::Kind::kTokenTable ||
+          request.kind == WeightRequest::Kind::kPositionTable) {
         request.matrix->reset();
+      }
     }
 
     absl::Status status;
+    std::set<const WeightRequest*> done;
     const double num_projections = std::ranges::count(
         planned.plan.requests(), WeightRequest::Kind::kProjection, &WeightRequest::kind);
-    int num_done = 0;
-    ProductHook hook(cpu, [&](const MatMulOp& product) {
-      if (status.ok()) status = QuantizeAndMultiply(planned, product, cpu, take);
-      progress_.Update(1 - (1 - kTextWritten) * (1 - ++num_done / num_projections));
+    ProductHook hook(cpu, [&](MatMulOp product) {
+      if (!status.ok()) return;
+      const auto* const pending = dynamic_cast<const PendingProjection*>(product.weights);
+      if (!pending) return cpu.Run(product);
+      const auto matrix = QuantizeProjection(planned, pending->request, product.x, cpu, take);
+      status = matrix.status();
+      if (!status.ok()) return;
+      product.weights = matrix->get();
+      cpu.Run(product);
+      done.insert(&pending->request);
+      progress_.Update(kTextWritten + (1 - kTextWritten) * std::ssize(done) / num_projections);
     });
     for (int layer = 0; layer < config_.num_layers() && status.ok(); ++layer) {
       Workspace workspace = planned.decoder->CreateWorkspace(hook, layer, layer + 1);
       workspace.attention->Plan(paged, *store);
       planned.decoder->RunWholeLayers(workspace, hidden);
     }
-    return status;
+    KVRELAY_RETURN_IF_ERROR(status);
+    for (const WeightRequest& request : planned.plan.requests()) {
+      if (!request.is_expert || done.contains(&request)) continue;
+      // No token has chosen this expert.
+      KVRELAY_RETURN_IF_ERROR(QuantizeProjection(planned, request, {}, cpu, take).status());
+    }
+    return absl::OkStatus();
   }
 
-  absl::Status QuantizeAndMultiply(const PlannedDecoder& planned, MatMulOp product, Backend& cpu,
-                                   TakeProjection take) {
-    const auto& pending = static_cast<const PendingProjection&>(*product.weights);
-    std::vector<std::byte> bytes(pending.size_bytes());
-    KVRELAY_RETURN_IF_ERROR(files_.cache.Get(files_.NameOf(pending.request), bytes, [&] {
-      QuantizeForInputs(planned.Read(pending.request), product.x, cpu, pool_, bytes.data());
+  // Gives the result to `take`, and returns a copy on `cpu`.
+  absl::StatusOr<std::unique_ptr<Matrix>> QuantizeProjection(const PlannedDecoder& planned,
+                                                             const WeightRequest& request,
+                                                             Rows inputs, Backend& cpu,
+                                                             TakeProjection take) {
+    QuantizedMatrix matrix = QuantizedShape(planned.ShapesOf(request), WeightFormat::kInt4);
+    std::vector<float> zeros(matrix.num_cols);
+    if (request.is_expert && inputs.num_rows < kMinExpertRows) {
+      inputs = {zeros.data(), 1, matrix.num_cols, matrix.num_cols};
+    }
+    std::vector<std::byte> bytes(matrix.size_bytes());
+    KVRELAY_RETURN_IF_ERROR(files_.cache.Get(files_.NameOf(request), bytes, [&] {
+      QuantizeForInputs(planned.Read(request), inputs, cpu, pool_, bytes.data());
       source_.ReleasePages();
       return source_.CheckUnchanged();
     }));
-    QuantizedMatrix matrix = pending.shape;
     matrix.data = bytes.data();
-    KVRELAY_RETURN_IF_ERROR(take(pending.request, matrix));
-    const std::unique_ptr<Matrix> packed = cpu.PackQuantized(matrix);
-    product.weights = packed.get();
-    cpu.Run(product);
-    return absl::OkStatus();
+    KVRELAY_RETURN_IF_ERROR(take(request, matrix));
+    return cpu.PackQuantized(matrix);
   }
 
   const DecoderConfig& config_;

@@ -50,6 +50,12 @@ DecoderConfig Granite(Settings& settings) {
   return config;
 }
 
+DecoderConfig GraniteMoe(Settings& settings) {
+  DecoderConfig config = Granite(settings);
+  UseExperts(ReadRouting(settings, 8, 2), config);
+  return config;
+}
+
 // Llama in which some layers have no RoPE. By default, only those may have a window.
 DecoderConfig SmolLm3(Settings& settings) {
   DecoderConfig config = LlamaWithBiases(settings, {.vocab_size = 128256,

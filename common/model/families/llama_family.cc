@@ -152,6 +152,32 @@ void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config
       settings, window, [period](int layer) { return (layer + 1) % period != 0; }, config);
 }
 
+Routing ReadRouting(Settings& settings, int default_num_experts, int default_num_active) {
+  const auto read = [&](std::string_view key, int fallback) {
+    return settings.Int(key, fallback, 1, Routing::kMaxExperts);
+  };
+  const int num_experts = read("num_local_experts", read("num_experts", default_num_experts));
+  const int num_active =
+      settings.Int("num_experts_per_tok", default_num_active, 1, Routing::kMaxActive);
+  if (num_active > num_experts) {
+    settings.Refuse("num_experts_per_tok", Cat("there are only ", num_experts, " experts"));
+  }
+  return {num_experts, num_active};
+}
+
+void UseExperts(const Routing& routing, DecoderConfig& config) {
+  // Those of Mixtral's and Granite's releases, and of the transformers that saves them again.
+  config.names.aliases = {{".block_sparse_moe.", ".mlp."},
+                          {".w1.", ".gate_proj."},
+                          {".w2.", ".down_proj."},
+                          {".w3.", ".up_proj."},
+                          {"input_linear.weight", "experts.gate_up_proj"},
+                          {"output_linear.weight", "experts.down_proj"},
+                          {"router.layer.weight", "gate.weight"},
+                          {"router.weight", "gate.weight"}};
+  for (LayerConfig& layer : config.layers) layer.feed_forward.routing = routing;
+}
+
 Settings TextSettings(Settings& settings, std::initializer_list<std::string_view> types) {
   Settings text = settings.Section("text_config");
   if (std::ranges::count(types, text.Text("model_type", *types.begin())) == 0) {

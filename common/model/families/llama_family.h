@@ -57,6 +57,12 @@ void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int la
 // The same for a family in which, by default, all but the last of every `period` layers slide.
 void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config);
 
+// Reads the number of experts, under either of its names, and num_experts_per_tok.
+Routing ReadRouting(Settings& settings, int default_num_experts, int default_num_active);
+
+// Gives `routing` to every layer.
+void UseExperts(const Routing& routing, DecoderConfig& config);
+
 // Of a multimodal model, only the text tower is loaded. This returns its settings, whose model_type
 // must be one of `types`.
 Settings TextSettings(Settings& settings, std::initializer_list<std::string_view> types);

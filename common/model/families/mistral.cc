@@ -28,6 +28,20 @@ DecoderConfig Ministral3(Settings& settings) {
   return config;
 }
 
+DecoderConfig Mixtral(Settings& settings) {
+  DecoderConfig config = ReadLlamaRelative(settings, {.vocab_size = 32000,
+                                                      .mlp_size = 14336,
+                                                      .num_kv_heads = 8,
+                                                      .max_positions = 131072,
+                                                      .epsilon = 1e-5,
+                                                      .rope = {.theta = 1e6}});
+  UseExperts(ReadRouting(settings, 8, 2), config);
+  const int window = settings.Int("sliding_window", 0);
+  for (LayerConfig& layer : config.layers) layer.attention.window = window;
+  config.eos_tokens = {2};
+  return config;
+}
+
 // The multimodal Mistral Small 3 and Ministral 3.
 DecoderConfig Mistral3(Settings& settings) {
   if (!settings.Has("text_config")) settings.Refuse("text_config", "this model type needs it");

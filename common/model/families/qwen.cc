@@ -1,11 +1,19 @@
+#include <algorithm>
+#include <vector>
+
 #include "common/model/families/families.h"
 #include "common/model/families/llama_family.h"
 
 namespace kvrelay::families {
 namespace {
 
-constexpr LlamaFamily kQwen2 = {
-    .vocab_size = 151936, .mlp_size = 22016, .num_kv_heads = 32, .max_positions = 32768};
+LlamaFamily QwenDefaults(int head_dim) {
+  return {.vocab_size = 151936,
+          .mlp_size = 22016,
+          .num_kv_heads = 32,
+          .head_dim = head_dim,
+          .max_positions = 32768};
+}
 
 void ReadQwenWindows(Settings& settings, int default_first_layer, DecoderConfig& config) {
   const int window = settings.Flag("use_sliding_window", false) ? ReadWindow(settings) : 0;
@@ -20,8 +28,7 @@ DecoderConfig Qwen2Relative(Settings& settings, const LlamaFamily& family) {
   return config;
 }
 
-DecoderConfig Qwen3Relative(Settings& settings, LlamaFamily family) {
-  family.head_dim = 128;
+DecoderConfig Qwen3Relative(Settings& settings, const LlamaFamily& family) {
   DecoderConfig config = ReadLlamaRelative(settings, family);
   ReadAttentionBias(settings, config);
   for (LayerConfig& layer : config.layers) layer.attention.qk_norm = HeadNorm::kShared;
@@ -31,14 +38,40 @@ DecoderConfig Qwen3Relative(Settings& settings, LlamaFamily family) {
 }  // namespace
 
 DecoderConfig Qwen2(Settings& settings) {
-  DecoderConfig config = Qwen2Relative(settings, kQwen2);
+  DecoderConfig config = Qwen2Relative(settings, QwenDefaults(/*head_dim=*/0));
   ReadQwenWindows(settings, 28, config);
   return config;
 }
 
 DecoderConfig Qwen3(Settings& settings) {
-  DecoderConfig config = Qwen3Relative(settings, kQwen2);
+  DecoderConfig config = Qwen3Relative(settings, QwenDefaults(/*head_dim=*/128));
   ReadQwenWindows(settings, 28, config);
+  return config;
+}
+
+DecoderConfig Qwen3Moe(Settings& settings) {
+  DecoderConfig config = Qwen3Relative(settings, {.vocab_size = 151936,
+                                                  .hidden_size = 2048,
+                                                  .mlp_size = 6144,
+                                                  .num_layers = 24,
+                                                  .num_kv_heads = 4,
+                                                  .max_positions = 32768});
+  Routing routing = ReadRouting(settings, 128, 8);
+  routing.renormalizes = settings.Flag("norm_topk_prob", false);
+  UseExperts(routing, config);
+  const int window = settings.Flag("use_sliding_window", false) ? ReadWindow(settings) : 0;
+  const int expert_size = settings.Int("moe_intermediate_size", 768);
+  const int period = settings.Int("decoder_sparse_step", 1);
+  const std::vector<int> dense_layers = settings.Ints("mlp_only_layers");
+  for (int i = 0; i < config.num_layers(); ++i) {
+    LayerConfig& layer = config.layers[i];
+    layer.attention.window = window;
+    if ((i + 1) % period == 0 && std::ranges::count(dense_layers, i) == 0) {
+      layer.feed_forward.size = expert_size;
+    } else {
+      layer.feed_forward.routing = {};
+    }
+  }
   return config;
 }
 
@@ -65,7 +98,7 @@ DecoderConfig Qwen2_5Vl(Settings& settings) {
 
 DecoderConfig Qwen3Vl(Settings& settings) {
   Settings text = TextSettings(settings, {"qwen3_vl_text"});
-  LlamaFamily family = kQwen2;
+  LlamaFamily family = QwenDefaults(/*head_dim=*/128);
   family.max_positions = 128000;
   family.rope = {.theta = 5e5, .is_multimodal = true};
   DecoderConfig config = Qwen3Relative(text, family);

@@ -19,8 +19,8 @@ constexpr std::string_view kClasses[] = {"GPT2Tokenizer", "GPT2TokenizerFast", "
 // The model types that use one of those classes unless they name another.
 constexpr std::string_view kTypesThatImplyIt[] = {"gpt2", "phi"};
 // The model types that split text differently even if their configuration names one of the classes.
-constexpr std::string_view kTypesThatDiffer[] = {"qwen2", "qwen2_5_vl", "qwen3", "qwen3_vl",
-                                                 "stablelm"};
+constexpr std::string_view kTypesThatDiffer[] = {"qwen2",     "qwen2_5_vl", "qwen3",
+                                                 "qwen3_moe", "qwen3_vl",   "stablelm"};
 
 absl::Status CheckClass(const fs::path& folder, const Json& config) {
   KVRELAY_ASSIGN_OR_RETURN(const Json model, ReadOptionalObject(folder / "config.json"));

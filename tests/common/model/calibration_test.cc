@@ -28,7 +28,11 @@ CalibratedBytes CalibrateFolder(const fs::path& folder, const CpuOptions& option
                                                                matrix.data + matrix.size_bytes());
                         return absl::OkStatus();
                       }));
-  EXPECT_EQ(result.size(), 4 * stored.config.num_layers());
+  size_t num_projections = 0;
+  for (const LayerConfig& layer : stored.config.layers) {
+    num_projections += 2 + 2 * std::max(1, layer.feed_forward.routing.num_experts);
+  }
+  EXPECT_EQ(result.size(), num_projections);
   return result;
 }
 
@@ -50,8 +54,8 @@ TEST(CalibrationTest, EveryArchitectureGetsTheSameBytesOnAnyNumberOfThreads) {
 }
 
 TEST(CalibrationTest, EveryCpuTargetButAmxsBf16GivesTheSameBytes) {
-  for (const fs::path& folder :
-       {SourcePath("models/tiny"), DataPath("models/gpt2"), DataPath("models/gemma2")}) {
+  for (const fs::path& folder : {SourcePath("models/tiny"), DataPath("models/gpt2"),
+                                 DataPath("models/gemma2"), DataPath("models/qwen3_moe")}) {
     const CalibratedBytes expected = CalibrateFolder(folder, {});
     for (const std::string& target : CpuTargets()) {
       if (target == "amx_bf16") continue;
@@ -70,6 +74,19 @@ TEST(CalibrationTest, ARoughModelOnDiskChangesNoByteAndIsRemoved) {
 // Caches trust the version: when this digest changes, kCalibratedInt4Version must too.
 TEST(CalibrationTest, GivesTheBytesOfItsVersion) {
   EXPECT_EQ(Int4Quantization(SourcePath("models/tiny")), "int4-v3-87e03850");
+}
+
+TEST(CalibrationTest, AnExpertThatNoTokenChoosesIsQuantisedToo) {
+  const CheckpointCopy copy("mixtral");
+  copy.SetConfig(R"({"num_experts_per_tok": 1})");
+  // With equal scores, every token chooses the first expert.
+  const std::string zeros(4096, '\0');
+  copy.EditTensors([&](Tensors& tensors) {
+    for (auto& [name, tensor] : tensors) {
+      if (name.ends_with(".gate.weight")) tensor.bytes = {zeros.data(), tensor.bytes.size()};
+    }
+  });
+  EXPECT_TRUE(CalibrateFolder(copy.path(), {}).contains("layers.1.mlp.experts.3.down_proj.weight"));
 }
 
 TEST(CalibrationTest, AContextOfAFewTokensIsEnough) {

@@ -54,6 +54,9 @@ TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
   EXPECT_EQ(sizes("ministral"), sizes("mistral"));
   EXPECT_THAT(sizes("smollm3"), ElementsAre(128256, 2048, 11008, 36, 16, 4, 128, 32768, 0));
   EXPECT_THAT(sizes("olmo2"), ElementsAre(50304, 4096, 11008, 32, 32, 32, 128, 2048, 0));
+  EXPECT_EQ(sizes("granitemoe"), sizes("llama"));
+  EXPECT_THAT(sizes("mixtral"), ElementsAre(32000, 4096, 14336, 32, 32, 8, 128, 131072, 0));
+  EXPECT_THAT(sizes("qwen3_moe"), ElementsAre(151936, 2048, 768, 24, 32, 4, 64, 32768, 0));
   EXPECT_EQ(sizes("olmo3"), sizes("olmo2"));
   EXPECT_THAT(sizes("qwen2_5_vl"), ElementsAre(152064, 8192, 29568, 80, 64, 8, 128, 32768, 0));
   EXPECT_THAT(sizes("qwen3_vl"), ElementsAre(151936, 4096, 22016, 32, 32, 32, 128, 128000, 0));
@@ -234,6 +237,9 @@ TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
       {"smollm3", R"("no_rope_layers": [1, 0])", "num_hidden_layers is 36"},
       {"olmo3", R"("rope_theta": 10000)", "disagree on which layers use it"},
       {"ministral3", "", "rope_parameters.llama_4_scaling_beta is not set"},
+      {"mixtral", R"("num_local_experts": 1)", "there are only 1 experts"},
+      {"qwen3_moe", R"("num_experts": 2000)", "num_experts is 2000"},
+      {"qwen3_moe", R"("num_experts_per_tok": 33)", "an integer from 1 to 32"},
       {"mistral3", "", "text_config is not set"},
       {"mistral3", R"("text_config": {"model_type": "mistral4"})", "text_config.model_type"},
       {"mistral3", R"("text_config": {"layer_types": []})", "transformers ignores it"},

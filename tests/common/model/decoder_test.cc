@@ -12,6 +12,8 @@
 #include "tests/common/model/faulty_backend.h"
 #include "tests/support/checkpoint_copy.h"
 #include "tests/support/expected_logits.h"
+#include "tests/support/status.h"
+#include "tests/support/tokens.h"
 
 namespace kvrelay::test {
 namespace {
@@ -31,16 +33,15 @@ class TransformersTest : public ::testing::TestWithParam<const char*> {
   const ExpectedLogits expected_ = Expected(GetParam());
 };
 
-INSTANTIATE_TEST_SUITE_P(Checkpoints, TransformersTest,
-                         ::testing::Values("llama", "llama_biased", "mistral", "qwen2", "qwen3",
-                                           "gpt2", "gpt2_unscaled", "gemma", "gemma2",
-                                           "gemma3_text", "gemma3", "phi", "phi_normed", "phi3",
-                                           "stablelm", "stablelm_parallel", "granite", "smollm3",
-                                           "olmo2", "olmo3", "ministral", "ministral3", "mistral3",
-                                           "qwen2_5_vl", "qwen3_vl", "rope_longrope", "rope_linear",
-                                           "rope_llama3", "rope_yarn", "rope_yarn_mscale",
-                                           "rope_yarn_attention_factor"),
-                         [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(
+    Checkpoints, TransformersTest,
+    ::testing::Values("llama", "llama_biased", "mistral", "qwen2", "qwen3", "gpt2", "gpt2_unscaled",
+                      "gemma", "gemma2", "gemma3_text", "gemma3", "phi", "phi_normed", "phi3",
+                      "stablelm", "stablelm_parallel", "granite", "smollm3", "olmo2", "olmo3",
+                      "ministral", "ministral3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_moe",
+                      "mixtral", "mixtral_stacked", "granitemoe", "rope_longrope", "rope_linear",
+                      "rope_llama3", "rope_yarn", "rope_yarn_mscale", "rope_yarn_attention_factor"),
+    [](const auto& test) { return test.param; });
 
 TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
   const std::unique_ptr<Backend> backend = CreateReferenceBackend();
@@ -118,6 +119,20 @@ TEST(PrefixTest, ATextTowerIsFoundUnderEveryNameThatTransformersHasGivenIt) {
   }
 }
 
+TEST(ExpertNamesTest, ExpertsThatDoNotMatchTheConfigAreRefusedHoweverTheyAreStored) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"num_local_experts": 3})", "mlp.gate.weight has the shape"},
+      {R"({"intermediate_size": 10})", "mlp.experts.0.gate_proj.weight has the shape"}};
+  const std::unique_ptr<Backend> backend = CreateReferenceBackend();
+  for (const char* name : {"mixtral", "mixtral_stacked", "granitemoe"}) {
+    for (const auto& [members, fault] : cases) {
+      const CheckpointCopy copy(name);
+      copy.SetConfig(members);
+      EXPECT_THAT(LoadModel(copy.path(), *backend).status(), FailsWith(fault)) << name;
+    }
+  }
+}
+
 // These show that the checkpoints are sensitive enough for the agreement above to mean something.
 
 TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
@@ -167,6 +182,10 @@ TEST(PlantedBugTest, AMissedOptionIsCaughtAndChangesTheFingerprintIfItChangesThe
                       "sliding_attention", "full_attention"]})",
        true},
       {"olmo3", R"({"rope_scaling": null})", true},
+      {"qwen3_moe", R"({"norm_topk_prob": true})", true},
+      {"qwen3_moe", R"({"num_experts_per_tok": 2})", true},
+      {"mixtral", R"({"num_experts_per_tok": 3})", true},
+      {"granitemoe", R"({"residual_multiplier": null})", true},
       {"ministral3", R"({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 128,
                          "original_max_position_embeddings": 16, "mscale": 1, "mscale_all_dim": 1,
                          "llama_4_scaling_beta": 0}})",
@@ -210,6 +229,22 @@ TEST(PlantedBugTest, AQueryHeadThatReadsAnotherKvHeadIsCaught) {
   for (const char* name : {"llama", "mistral", "qwen2", "qwen3", "gpt2"}) {
     EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;
   }
+}
+
+TEST(ExpertsPassTest, ATokenGoesThroughItsOwnExpertsAndABatchThroughEachOnce) {
+  FaultyBackend backend;
+  const auto model = LoadModel(DataPath("models/mixtral"), backend).value();
+  const auto store = backend.CreateKvStore(model->info().Geometry(64, DType::kF32), 1);
+  const auto count_products = [&](int num_tokens) {
+    Batch batch(64);
+    batch.Add(SomeTokens(num_tokens), 0, std::vector{0}, /*wants_logits=*/false);
+    backend.matmul_rows.clear();
+    model->Forward(batch, *store, [](int) {});
+    return backend.matmul_rows.size();
+  };
+  // The first layer has three products beside its experts' two each, and the last stops at its KV.
+  EXPECT_EQ(count_products(1), 3 + 2 * 2 + 1);
+  EXPECT_EQ(count_products(64), 3 + 2 * 4 + 1);
 }
 
 class ForwardTest : public ::testing::Test {

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/model/config.h"
+#include "common/model/modules.h"
+#include "common/model/workspace.h"
+
+namespace kvrelay {
+
+// The mixture of experts that a layer has in place of a dense MLP. Its tensors have one set of
+// names, which TensorNames finds however a checkpoint stores them.
+class Experts {
+ public:
+  // `model` must outlive the module.
+  Experts(const DecoderConfig& model, int layer, WeightPlan& plan);
+  Experts(Experts&&) = delete;
+
+  // Call this once the weights are loaded.
+  ExpertLayer Describe() const;
+
+  // Allocates the scratch memory for passes of up to `num_rows`, apart from the mixer's own.
+  void Reserve(Workspace& workspace, int num_rows) const;
+
+  // Returns the experts' result for the output of `input`, [rows, hidden_size].
+  Rows Mix(Workspace& workspace, const NormalizeOp& input) const;
+
+ private:
+  const FeedForwardConfig& config_;
+  const int layer_;
+  const int hidden_size_;
+  std::unique_ptr<Matrix> router_;
+  std::vector<std::unique_ptr<Matrix>> in_;   // [expert]
+  std::vector<std::unique_ptr<Matrix>> out_;  // [expert]
+};
+
+}  // namespace kvrelay

@@ -1,0 +1,32 @@
+// The kernels of a mixture of experts. Their arguments depend only on the number of rows, so a
+// replayed graph routes afresh. All pointers are to device memory.
+#pragma once
+
+#include "kernels/cuda/launches.h"
+#include "kernels/expert_mixer.h"
+
+namespace kvrelay::cuda {
+
+// A choice is one row's use of one expert. Row r has the choices from r * num_active on, in the
+// order of their scores.
+struct ExpertChoices {
+  Routing routing;
+  int num_rows = 0;
+  int32_t* experts = nullptr;  // [choice]
+  float* weights = nullptr;    // [choice]
+  int32_t* counts = nullptr;   // [expert]
+  int32_t* lists = nullptr;    // [expert][num_rows], the first counts[expert] of which are its own
+};
+
+// Fills `choices` from `scores`.
+void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stream);
+
+// Multiplies each choice's input by its expert's matrix. `x` has a row for each choice, or for each
+// row of the batch. `out` has one for each choice.
+void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView* matrices,
+                          Rows out, const Stream& stream);
+
+// Writes each row's weighted sum of `results`, which has a row for each choice.
+void LaunchExpertSum(const ExpertChoices& choices, Rows results, Rows out, const Stream& stream);
+
+}  // namespace kvrelay::cuda
