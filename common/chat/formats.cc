@@ -60,7 +60,8 @@ std::vector<CallFormat> MakeCallFormats() {
                   Literal("[ARGS]"),
                   {kJsonArguments}}),
        }},
-      {"granite", {Steps({Literal("<|tool_call|>"), list})}},
+      // Granite 3.1 writes the second, in ordinary tokens, although its prompt asks for the first.
+      {"granite", {Steps({Literal("<|tool_call|>"), list}), Steps({Literal("<tool_call>"), list})}},
       {"gemma4",
        {Steps({Literal("<|tool_call>"),
                Literal("call:"),

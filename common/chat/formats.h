@@ -36,9 +36,11 @@ struct CallPattern {
 
 struct CallFormat {
   std::string name;
-  std::vector<CallPattern> patterns;  // The parser takes any. Everything else writes the first.
-  std::string separator;              // Between two calls.
-  bool has_one_call = false;          // Whether an answer ends with its first call.
+  // The parser takes any. Everything else writes the first. Unless `has_one_call` is set, they may
+  // differ only in their first literal.
+  std::vector<CallPattern> patterns;
+  std::string separator;      // Between two calls.
+  bool has_one_call = false;  // Whether an answer ends with its first call.
 };
 
 // All of its members are empty for a model that does not reason.

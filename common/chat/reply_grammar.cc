@@ -201,11 +201,14 @@ Rule AsContent(const AnswerSyntax& syntax, const Rule& rule) {
 // Free text, in which whatever the parser would take for a call must be a valid one.
 Rule TextOrCalls(const AnswerSyntax& syntax, const CallRules& calls) {
   const CallPattern& pattern = syntax.calls.patterns.front();
-  const std::string open = Quoted(pattern.steps.front().text);
   std::vector<std::string> excluded;
   if (!syntax.reasoning.open.empty()) excluded.push_back(Quoted(syntax.reasoning.open));
   if (!syntax.calls.has_one_call) {
-    return MakeRule("dispatch", "rules", ListOf({ListOf({open, calls.Pattern(1)})}),
+    std::vector<std::string> rules;
+    for (const CallPattern& each : syntax.calls.patterns) {
+      rules.push_back(ListOf({Quoted(each.steps.front().text), calls.Pattern(1)}));
+    }
+    return MakeRule("dispatch", "rules", ListOf(rules),
                     Cat(",\"loop\":", calls.AllowsSeveral() ? "true" : "false",
                         ",\"excludes\":", ListOf(excluded)));
   }

@@ -134,5 +134,14 @@ TEST(ChatFormatTest, OnlyAToolThatIsNotStrictMayFallBackOnAnyObject) {
   EXPECT_THAT(plan()->constraint->text, Not(HasSubstr(R"("fallback":{)")));
 }
 
+TEST(ChatFormatTest, AStrictToolIsEnforcedAfterEveryMarkerThatOpensACall) {
+  ChatModel model(ChatFixtures().at("granite"));
+  model.options.tools[0].is_strict = true;
+  const std::string rules =
+      model.format->PlanReply(model.options, {}, std::nullopt)->constraint->text;
+  EXPECT_THAT(rules, HasSubstr(R"(["<|tool_call|>",{)"));
+  EXPECT_THAT(rules, HasSubstr(R"(["<tool_call>",{)"));
+}
+
 }  // namespace
 }  // namespace kvrelay::test

@@ -147,6 +147,14 @@ TEST(EnforcedCallTest, ArgumentsArePassedOnAsTheyAreWritten) {
   EXPECT_EQ(answer.content, "");
 }
 
+TEST(GraniteTest, ACallMayOpenWithTheMarkerThatGranite31Writes) {
+  const ChatMessage answer = ChatModel(ChatFixtures().at("granite"))
+                                 .Parse(R"(<tool_call>[{"arguments": {}, "name": "now"}])");
+  EXPECT_EQ(answer.content, "");
+  ASSERT_EQ(answer.tool_calls.size(), 1);
+  EXPECT_EQ(answer.tool_calls[0].name, "now");
+}
+
 TEST(HarmonyTest, ACallMayNameItsToolAfterTheChannelAndFollowAPreamble) {
   const ChatMessage answer =
       ChatModel(ChatFixtures().at("harmony"))
