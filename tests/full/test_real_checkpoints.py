@@ -1,13 +1,15 @@
 """Real checkpoints, served by two processes, against transformers in float32."""
 
 import functools
+import json
 import random
 
+import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from harness.calls import command_json
+from harness.calls import command_json, user
 from harness.hub_models import GPT2, SMOLLM2, pull
 from harness.paths import ROOT
 from harness.workers import started
@@ -62,7 +64,10 @@ def reference(folder, prompts):
         tokens, logits, cache = [], [], None
         while len(tokens) < NUM_NEW_TOKENS:
             with torch.no_grad():
-                output = model(torch.tensor([tokens[-1:] or ids]), past_key_values=cache)
+                # SmolLM3's config turns the cache off.
+                output = model(
+                    torch.tensor([tokens[-1:] or ids]), past_key_values=cache, use_cache=True
+                )
             cache = output.past_key_values
             logits.append(output.logits[0, -1].clone())
             tokens.append(int(logits[-1].argmax()))
@@ -118,3 +123,31 @@ def test_a_chat_is_rendered_as_transformers_renders_it():
             expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
             reply = command_json(pair.grpc, "tokenize", "--prompt", question["content"], *flags)
             assert reply["token_ids"] == expected["input_ids"]
+
+
+@pytest.mark.parametrize(("model", "reasons"), [(GRANITE_MOE, False), (SMOLLM3, True)])
+def test_a_model_with_tools_of_its_own_finishes_a_tool_loop(model, reasons):
+    function = {
+        "name": "get_door_code",
+        "description": "Returns the door code of a building.",
+        "parameters": {"type": "object", "properties": {"building": {"type": "string"}}},
+    }
+    request = {"tools": [{"type": "function", "function": function}], "temperature": 0}
+    messages = user("What is the door code of the library?")
+    with started("up", model=model, threads=None) as pair:
+        client = openai.OpenAI(base_url=pair.url + "/v1", api_key="none", max_retries=0)
+
+        def ask():
+            reply = client.chat.completions.create(
+                model=model, messages=messages, max_tokens=400, **request
+            )
+            print(reply.choices[0].message)
+            return reply.choices[0].message
+
+        first = ask()
+        (call,) = first.tool_calls
+        assert call.function.name == "get_door_code"
+        assert "library" in json.loads(call.function.arguments)["building"].lower()
+        assert bool(getattr(first, "reasoning", None)) == reasons
+        messages += [first, {"role": "tool", "tool_call_id": call.id, "content": "7294"}]
+        assert "7294" in ask().content
