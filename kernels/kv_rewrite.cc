@@ -26,8 +26,8 @@ class KeyRotator {
   // `keys` is [count, num_kv_heads, head_dim], and gets the rotations from `first` on.
   void Rotate(int64_t first, int count, float* keys) const {
     for (int64_t slot = first; slot < first + count; ++slot) {
-      const float* cosines = &cosines_[slot * half_];
-      const float* sines = &sines_[slot * half_];
+      const float* cosines = cosines_.data() + slot * half_;
+      const float* sines = sines_.data() + slot * half_;
       for (int head = 0; head < attention_.num_kv_heads; ++head, keys += attention_.head_dim) {
         for (int i = 0; i < half_; ++i) {
           const float x = keys[i], y = keys[i + half_];

@@ -237,7 +237,7 @@ TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
       {"smollm3", R"("no_rope_layers": [1, 0])", "num_hidden_layers is 36"},
       {"olmo3", R"("rope_theta": 10000)", "disagree on which layers use it"},
       {"ministral3", "", "rope_parameters.llama_4_scaling_beta is not set"},
-      {"mixtral", R"("num_local_experts": 1)", "there are only 1 experts"},
+      {"mixtral", R"("num_experts_per_tok": 9)", "there are only 8 experts"},
       {"qwen3_moe", R"("num_experts": 2000)", "num_experts is 2000"},
       {"qwen3_moe", R"("num_experts_per_tok": 33)", "an integer from 1 to 32"},
       {"mistral3", "", "text_config is not set"},
