@@ -74,8 +74,9 @@ std::string DescribeArchitecture(const DecoderConfig& config) {
 
 std::string DescribeRopes(const DecoderConfig& config) {
   if (config.ropes.empty()) return "none";
-  if (config.ropes.size() == 1 || config.ropes[1].type == Rope::Type::kNone)
+  if (config.ropes.size() == 1 || config.ropes[1].type == Rope::Type::kNone) {
     return Describe(config.ropes[0]);
+  }
   return Cat(Describe(config.ropes[0]), ", in windows ", Describe(config.ropes[1]));
 }
 

@@ -119,6 +119,19 @@ TEST(PrefixTest, ATextTowerIsFoundUnderEveryNameThatTransformersHasGivenIt) {
   }
 }
 
+TEST(ExpertNamesTest, AStackHasTheFingerprintOfItsExpertsStoredApart) {
+  const CheckpointCopy copy("mixtral_stacked");
+  copy.EditTensors([](Tensors& tensors) {
+    const Tensor stack = tensors.extract("model.layers.1.mlp.experts.gate_up_proj").mapped();
+    const size_t size_bytes = stack.bytes.size() / 8;
+    for (int i = 0; i < 8; ++i) {
+      tensors[Cat("layers.1.block_sparse_moe.experts.", i / 2, i % 2 ? ".w3" : ".w1", ".weight")] =
+          {stack.dtype, {20, 32}, stack.bytes.substr(i * size_bytes, size_bytes)};
+    }
+  });
+  EXPECT_EQ(FingerprintOf(copy.path()), FingerprintOf(DataPath("models/mixtral_stacked")));
+}
+
 TEST(ExpertNamesTest, ExpertsThatDoNotMatchTheConfigAreRefusedHoweverTheyAreStored) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"num_local_experts": 3})", "mlp.gate.weight has the shape"},
