@@ -204,9 +204,10 @@ Rule TextOrCalls(const AnswerSyntax& syntax, const CallRules& calls) {
   std::vector<std::string> excluded;
   if (!syntax.reasoning.open.empty()) excluded.push_back(Quoted(syntax.reasoning.open));
   if (!syntax.calls.has_one_call) {
+    const Rule after_marker = calls.Pattern(1);
     std::vector<std::string> rules;
     for (const CallPattern& each : syntax.calls.patterns) {
-      rules.push_back(ListOf({Quoted(each.steps.front().text), calls.Pattern(1)}));
+      rules.push_back(ListOf({Quoted(each.steps.front().text), after_marker}));
     }
     return MakeRule("dispatch", "rules", ListOf(rules),
                     Cat(",\"loop\":", calls.AllowsSeveral() ? "true" : "false",

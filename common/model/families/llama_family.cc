@@ -130,6 +130,11 @@ int ReadWindow(Settings& settings) {
   return settings.IsNull("sliding_window") ? 0 : settings.Int("sliding_window", 4096);
 }
 
+void ReadUniformWindow(Settings& settings, DecoderConfig& config) {
+  const int window = settings.Int("sliding_window", 0);
+  for (LayerConfig& layer : config.layers) layer.attention.window = window;
+}
+
 void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int layer)> slides,
                    DecoderConfig& config) {
   const bool has_types = settings.Has("layer_types");

@@ -49,6 +49,9 @@ void ReadAttentionBias(Settings& settings, DecoderConfig& config);
 // Reads sliding_window. Null means no window, which is 0; an absent key means the default window.
 int ReadWindow(Settings& settings);
 
+// For a family that ignores layer_types: gives sliding_window, if it is set, to every layer.
+void ReadUniformWindow(Settings& settings, DecoderConfig& config);
+
 // Gives `window` to the layers that layer_types marks as sliding or, if that key is absent, to
 // those for which `slides` is true. If the model has a second RoPE, those layers use it.
 void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int layer)> slides,

@@ -22,8 +22,7 @@ DecoderConfig Ministral3(Settings& settings) {
                                                       .max_positions = 262144,
                                                       .epsilon = 1e-5});
   config.query_scaling = ReadQueryScaling(settings);
-  const int window = settings.Int("sliding_window", 0);
-  for (LayerConfig& layer : config.layers) layer.attention.window = window;
+  ReadUniformWindow(settings, config);
   config.eos_tokens = {2};
   return config;
 }
@@ -36,8 +35,7 @@ DecoderConfig Mixtral(Settings& settings) {
                                                       .epsilon = 1e-5,
                                                       .rope = {.theta = 1e6}});
   UseExperts(ReadRouting(settings, 8, 2), config);
-  const int window = settings.Int("sliding_window", 0);
-  for (LayerConfig& layer : config.layers) layer.attention.window = window;
+  ReadUniformWindow(settings, config);
   config.eos_tokens = {2};
   return config;
 }

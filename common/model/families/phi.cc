@@ -44,8 +44,7 @@ DecoderConfig Phi3(Settings& settings) {
                                    .rope = {.partial_rotary_factor = 1, .is_phi3 = true}});
   config.names.qkv = {"self_attn.qkv_proj"};
   config.names.mlp_in = {"mlp.gate_up_proj"};
-  const int window = settings.Int("sliding_window", 0);
-  for (LayerConfig& layer : config.layers) layer.attention.window = window;
+  ReadUniformWindow(settings, config);
   config.eos_tokens = {32000};
   return config;
 }
