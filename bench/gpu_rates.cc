@@ -18,7 +18,6 @@ namespace {
 
 constexpr int kPageSize = 16;
 constexpr int kRuns = 2;  // The best run is reported.
-constexpr int kBatch = 16;
 constexpr int64_t kChunkBytes = 1 << 20;
 constexpr std::chrono::seconds kNcclTimeout(30);
 
@@ -37,35 +36,42 @@ absl::Status PrintModelRates(const DecoderConfig& config, WeightFormat format,
   const std::unique_ptr<Backend> backend = CreateCudaBackend(0).backend;
   if (!backend) throw std::bad_alloc();
   const std::unique_ptr<Model> model = CreateRandomModel(config, format, *backend);
-  const int num_prompt = config.max_context / 4, num_new = config.max_context / 64;
-  const EngineOptions options{.budget = {.max_batch = kBatch, .prefill_chunk = num_prompt}};
+  // For the 8B shape: prompts of 2,048 and 128 tokens, 32 new ones, and up to 128 sequences.
+  const int num_long = config.max_context / 4, num_short = config.max_context / 64;
+  const int num_new = std::max(2, num_short / 4), max_batch = num_short;
+  const Workload workloads[] = {{num_long, num_new, 1},
+                                {num_short, num_new, std::max(1, max_batch / 8)},
+                                {num_short, num_new, max_batch / 2},
+                                {num_short, num_new, max_batch}};
+  const EngineOptions options{.budget = {.max_batch = max_batch, .prefill_chunk = num_long}};
   model->Reserve(options.LargestPass(model->info(), kPageSize));
-  const auto store = backend->CreateKvStore(
-      GeometryOf(config), static_cast<int>(kBatch * CeilDiv(num_prompt + num_new, kPageSize)));
+  const int64_t num_pages =
+      CeilDiv(num_long, kPageSize) + max_batch * (CeilDiv(num_short + num_new, kPageSize) + 1);
+  const auto store = backend->CreateKvStore(GeometryOf(config), static_cast<int>(num_pages));
   Engine engine(*model, *store, options);
   KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
 
   const std::string name(format == WeightFormat::kAsStored ? "bf16" : NameOf(format));
-  for (const int batch_size : {1, kBatch}) {
+  for (const Workload& workload : workloads) {
+    const int num_prompt = workload.num_prompt_tokens, batch_size = workload.batch_size;
     Rates best;
     for (int run = 0; run < kRuns; ++run) {
-      KVRELAY_ASSIGN_OR_RETURN(const Rates rates,
-                               RunWorkload(engine, {num_prompt, num_new, batch_size}));
+      KVRELAY_ASSIGN_OR_RETURN(const Rates rates, RunWorkload(engine, workload));
       best = {std::max(best.prefill_tokens_per_s, rates.prefill_tokens_per_s),
               std::max(best.decode_tokens_per_s, rates.decode_tokens_per_s)};
     }
-    if (batch_size == 1) {
+    if (num_prompt == num_long) {
       const double flops =
           best.prefill_tokens_per_s / num_prompt * PrefillFlops(config, num_prompt);
       PrintRate(Cat(name, " prefill of ", num_prompt, " tokens"), best.prefill_tokens_per_s,
-                "tokens/s", flops / ceilings.flops, "cuBLAS's peak (target 60%)");
+                "tokens/s", flops / ceilings.flops, "cuBLAS's peak");
     }
     const double step_bytes = DecodeBytes(config, model->info(), DType::kF16,
                                           num_prompt + num_new / 2, batch_size, /*num_shared=*/0);
-    PrintRate(Cat(name, " decode after that, batch ", batch_size), best.decode_tokens_per_s,
-              "tokens/s",
+    PrintRate(Cat(name, " decode, batch ", batch_size, " after ", num_prompt, " tokens"),
+              best.decode_tokens_per_s, "tokens/s",
               best.decode_tokens_per_s / batch_size * step_bytes / ceilings.read_bytes_per_s,
-              "the read bandwidth (target 80%)");
+              "the read bandwidth");
   }
   return absl::OkStatus();
 }

@@ -59,15 +59,24 @@ class CudaBackend final : public Backend, private Accelerator {
   }
 
   std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) override {
-    MatrixView shape;
-    const std::vector<std::byte> bytes = StackRows(parts, shape);
-    return Pack(shape, bytes);
+    const MatrixView shape = StackedShape(parts);
+    Memory memory =
+        Memory::OnDevice(int64_t{shape.num_rows} * shape.num_cols * SizeOf(shape.dtype), stream_);
+    std::byte* next = memory.data();
+    std::vector<std::byte> converted;
+    for (const HostMatrix& part : parts) {
+      const std::span<const std::byte> bytes = RowsOf(part, shape.dtype, converted);
+      next = uploader_.Send(bytes, next) + bytes.size();
+    }
+    return Adopt(shape, std::move(memory));
   }
 
   std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
-    return Pack(
+    Memory memory = Memory::OnDevice(weights.size_bytes(), stream_);
+    uploader_.Send(std::span(weights.data, weights.size_bytes()), memory.data());
+    return Adopt(
         {.num_rows = weights.num_rows, .num_cols = weights.num_cols, .format = weights.format},
-        std::span(weights.data, weights.size_bytes()));
+        std::move(memory));
   }
 
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
@@ -133,10 +142,8 @@ class CudaBackend final : public Backend, private Accelerator {
     return CreateNcclFactory(stream_.device());
   }
 
-  std::unique_ptr<Matrix> Pack(const MatrixView& shape, std::span<const std::byte> bytes) {
+  std::unique_ptr<Matrix> Adopt(const MatrixView& shape, Memory memory) {
     matmul_.Note(shape);
-    Memory memory = Memory::OnDevice(std::ssize(bytes), stream_);
-    uploader_.Send(bytes, memory.data());
     return std::make_unique<CudaMatrix>(shape, std::move(memory));
   }
 

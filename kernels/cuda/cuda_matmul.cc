@@ -31,28 +31,31 @@ int SlabRows(const MatrixView& weights) {
 
 }  // namespace
 
-std::vector<std::byte> StackRows(std::span<const HostMatrix> parts, MatrixView& shape) {
-  shape = {.num_cols = parts[0].num_cols, .dtype = parts[0].dtype};
+MatrixView StackedShape(std::span<const HostMatrix> parts) {
+  MatrixView shape{.num_cols = parts[0].num_cols, .dtype = parts[0].dtype};
   for (const HostMatrix& part : parts) {
     shape.num_rows += part.num_rows;
     if (part.dtype != shape.dtype) shape.dtype = DType::kF32;
   }
-  const size_t size = SizeOf(shape.dtype);
-  std::vector<std::byte> bytes(size * shape.num_rows * shape.num_cols);
-  std::byte* next = bytes.data();
-  for (const HostMatrix& part : parts) {
-    const size_t count = size_t{1} * part.num_rows * part.num_cols;
-    Convert(part.data, part.dtype, next, shape.dtype, count);
-    if (part.transposed) {
-      const std::vector<std::byte> columns(next, next + count * size);
-      for (size_t i = 0; i < count; ++i) {
-        std::memcpy(next + i * size,
-                    &columns[(i % part.num_cols * part.num_rows + i / part.num_cols) * size], size);
-      }
-    }
-    next += count * size;
+  return shape;
+}
+
+std::span<const std::byte> RowsOf(const HostMatrix& part, DType dtype,
+                                  std::vector<std::byte>& converted) {
+  const size_t size = SizeOf(dtype), count = size_t{1} * part.num_rows * part.num_cols;
+  if (part.dtype == dtype && !part.transposed) {
+    return {static_cast<const std::byte*>(part.data), count * size};
   }
-  return bytes;
+  converted.resize(count * size);
+  Convert(part.data, part.dtype, converted.data(), dtype, count);
+  if (part.transposed) {
+    const std::vector<std::byte> columns = converted;
+    for (size_t i = 0; i < count; ++i) {
+      std::memcpy(&converted[i * size],
+                  &columns[(i % part.num_cols * part.num_rows + i / part.num_cols) * size], size);
+    }
+  }
+  return converted;
 }
 
 void MatMulRunner::Note(const MatrixView& weights) {

@@ -28,8 +28,13 @@ inline const MatrixView& ViewOf(const Matrix& matrix) {
   return static_cast<const CudaMatrix&>(matrix).view();
 }
 
-// The rows of `parts`, one after another, in their type or in f32 if they differ. Sets `shape`.
-std::vector<std::byte> StackRows(std::span<const HostMatrix> parts, MatrixView& shape);
+// The shape of the rows of `parts`, one after another, in their type or in f32 if they differ.
+MatrixView StackedShape(std::span<const HostMatrix> parts);
+
+// The weights of `part`, row after row in `dtype`. They are put in `converted` unless they are
+// already stored that way.
+std::span<const std::byte> RowsOf(const HostMatrix& part, DType dtype,
+                                  std::vector<std::byte>& converted);
 
 // Runs matrix products, and owns their scratch memory. A product takes two steps: some kernel
 // writes its input to Inputs(), in the type that the weights need, and then Multiply() reads that.

@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 #include <utility>
@@ -90,6 +91,12 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<ncclComm, Abort> communicator_;  // Last, so that its abort unblocks the stream.
 };
 
+// NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes it take them for two machines.
+std::string DeviceIdOf(int device) {
+  const char* const host_id = std::getenv("NCCL_HOSTID");
+  return DescribeDevice(device).uuid + (host_id == nullptr ? "" : host_id);
+}
+
 class NcclFactory final : public CommunicatorFactory {
  public:
   explicit NcclFactory(int device) : device_(device) {}
@@ -118,7 +125,7 @@ class NcclFactory final : public CommunicatorFactory {
  private:
   const int device_;
   const std::string library_ = "NCCL " + NcclVersion();
-  const std::string device_id_ = DescribeDevice(device_).uuid;
+  const std::string device_id_ = DeviceIdOf(device_);
 };
 
 }  // namespace

@@ -35,9 +35,9 @@ kvrelay_test(cuda_emulated PREFIX Emulated.
   FILTER "*/cuda:CheckpointTest.*:EmulationTest.*:FenceTest.*:StepTest.*:GpuEngineTest.*"
   SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc step_test.cc
   DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
-kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda"
-  SOURCES $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
-  DEPS kvrelay_bench kvrelay_cpu kvrelay_cuda)
+kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda:CheckpointTest.*"
+  SOURCES checkpoint_test.cc $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
+  DEPS kvrelay_bench kvrelay_cpu kvrelay_cuda kvrelay_test_checkpoints)
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names
 # archives, and not targets, which would bring their shared libraries. Debian has no archive of

@@ -29,10 +29,11 @@ int Main(int argc, char** argv) {
   std::cout << "CUDA: " << survey.runtime.text << "\ndriver: " << survey.driver.text
             << "\ncuBLAS: " << survey.cublas.text << "\nNCCL: " << survey.nccl.text
             << "\nGPU 0: " << survey.devices.front().text << std::endl;
-  if (!survey.devices.front().is_usable || RUN_ALL_TESTS() != 0) return 1;
+  if (!survey.devices.front().is_usable) return 1;
+  const bool has_passed = RUN_ALL_TESTS() == 0;
   const absl::Status status = PrintGpuRates(is_tiny ? TinyShape() : LargeShape());
   if (!status.ok()) std::cerr << "kvrelay-gpu-check: " << status.message() << '\n';
-  return status.ok() ? 0 : 1;
+  return has_passed && status.ok() ? 0 : 1;
 }
 
 }  // namespace

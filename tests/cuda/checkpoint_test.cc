@@ -40,6 +40,7 @@ TEST_P(CheckpointTest, ChunksRecordedStepsAndEditsAgreeWithTransformers) {
   ExpectedLogits expected(copy.path());
   expected.Truncate(34);
   const CudaBackendResult cuda = CreateCudaBackend(0);
+  if (!cuda.is_gpu_present) GTEST_SKIP() << cuda.problem;
   ASSERT_NE(cuda.backend, nullptr) << cuda.problem;
   EXPECT_LT(expected.ErrorOf(
                 expected.Feed(*cuda.backend, {.chunk_size = 16, .records = true, .move_by = 211})),

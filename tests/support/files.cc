@@ -10,7 +10,12 @@ namespace kvrelay::test {
 
 namespace fs = std::filesystem;
 
-fs::path SourcePath(std::string_view relative) { return fs::path(KVRELAY_SOURCE_DIR) / relative; }
+fs::path SourcePath(std::string_view relative) {
+  // scripts/gpu-check moves some tests and their data to another machine.
+  const char* const moved = std::getenv("KVRELAY_SOURCE_DIR");
+  return fs::path(moved != nullptr ? moved : KVRELAY_SOURCE_DIR) / relative;
+}
+
 fs::path DataPath(std::string_view relative) { return SourcePath("tests/data") / relative; }
 fs::path ProgramPath(std::string_view name) { return fs::path(KVRELAY_BINARY_DIR) / "bin" / name; }
 
