@@ -16,6 +16,8 @@ namespace {
 
 constexpr int kSender = 0;
 constexpr int kReceiver = 1;
+// Each channel takes memory for its buffers, and a multiprocessor from the model while it works.
+constexpr int kMaxChannels = 8;
 
 struct NcclLibrary {
   static const NcclLibrary& Get() {
@@ -52,6 +54,7 @@ class NcclCommunicator final : public Communicator {
       : stream_(device), sends_(sends) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
+    config.maxCTAs = kMaxChannels;
     ncclComm_t made = nullptr;
     const ncclResult_t result = nccl_.init(&made, 2, id, sends ? kSender : kReceiver, &config);
     communicator_.reset(made);

@@ -64,6 +64,14 @@ def count(name, *workers):
     return sum(sample.value for worker in workers for sample in worker.samples(full_name))
 
 
+def link(prefill, decode):
+    """Sends the first prompt, which goes over gRPC, and waits for the link that it starts."""
+    num_links = count("links", prefill)
+    generate(decode, numbered_prompt(98, length=3), max_tokens=1)
+    eventually(lambda: count("links", prefill, decode) == num_links + 2)
+    assert count("bytes", decode) == 0
+
+
 def await_death_or_freeze(worker):
     stat = Path(f"/proc/{worker.process.pid}/stat")
     eventually(lambda: worker.process.returncode is not None or ") T " in stat.read_text())
@@ -101,9 +109,11 @@ def test_one_link_carries_all_the_kv_exactly_and_says_so(fleet, on_cpu, tmp_path
     prefill = start(fleet, "prefill", 0, "--kv-dtype", dtype)
     flags = ("--page-size", 5, "--kv-dtype", dtype, "--transport", "nccl")
     decode = start(fleet, "decode", 1, *flags, prefill=[prefill])
+    link(prefill, decode)
+    over_grpc = decode.metric("kv_bytes_received_total")
     assert_kv_arrives_exactly(prefill, decode, tmp_path)
     assert_close(ask(decode), ask(on_cpu))
-    assert count("bytes", decode) == fleet.client(decode).cache_stats().kv_bytes_received
+    assert count("bytes", decode) == decode.metric("kv_bytes_received_total") - over_grpc
     assert count("links", decode) == 1
     for worker in (decode, prefill):
         assert "the probe arrived whole" in final_log(worker)
@@ -124,6 +134,7 @@ def test_transfers_of_one_size_among_many_workers_are_neither_swapped_nor_stuck(
         return next(rounds) >= 4 and count("links", *decodes) == 4
 
     eventually(every_pair_has_a_link)
+    assert all(list(pool.map(is_served_remotely, decodes * 4)))
     assert count("bytes", *decodes) > 0
     assert count("failures", *decodes) == 0
 
@@ -131,16 +142,18 @@ def test_transfers_of_one_size_among_many_workers_are_neither_swapped_nor_stuck(
 def test_a_peer_that_agrees_and_never_connects_costs_its_link_and_no_other(
     fleet, is_served_remotely
 ):
-    prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT)
+    prefill = start(fleet, "prefill", 0, "--stall-timeout", 1)
     decode = start(fleet, "decode", 1, prefill=[prefill])
-    assert is_served_remotely(decode)
+    link(prefill, decode)
 
     with opened_handoff(prefill, "none") as (_, responses):
         library = next(responses).hello.link_end.library
     with opened_handoff(prefill, library) as (send, responses):
         assert any(response.HasField("link_offer") for response in responses)
         send(link_answer={"kind": "KIND_READY"})
+        assert any(response.HasField("chunk") for response in responses)
         assert is_served_remotely(decode)
+        assert count("failures", prefill) == 0, "both hand-offs should end before the deadline"
 
     eventually(lambda: count("failures", prefill) == 1)
     bytes_before = count("bytes", decode)
@@ -166,6 +179,7 @@ def test_a_cancel_in_mid_transfer_lets_the_transfer_end_and_keeps_the_link(
 ):
     prefill = start(fleet, "prefill", 0, nccl_fault="freeze")
     decode = start(fleet, "decode", 1, prefill=[prefill])
+    link(prefill, decode)
     observer, doomed = fleet.client(decode), fleet.client(decode, retry_timeout=0)
     pool.submit(list, doomed.stream(numbered_prompt(99), max_tokens=1))
     await_death_or_freeze(prefill)
@@ -187,6 +201,7 @@ def test_a_failed_transfer_ends_over_grpc_and_the_link_is_made_again_later(
 ):
     prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT, nccl_fault=fault)
     decode = start(fleet, "decode", 1, *SHORT_TIMEOUT, prefill=[prefill])
+    link(prefill, decode)
     assert_kv_arrives_exactly(prefill, decode, tmp_path)
     assert count("failures", decode) == 1
 
@@ -205,6 +220,7 @@ def test_a_peer_that_dies_or_freezes_in_mid_transfer_holds_up_no_other_request(
     prefill = start(fleet, "prefill", 0, nccl_fault=fault)
     prefill.process.expect_signal(signal.SIGKILL)
     decode = start(fleet, "decode", 1, "--stall-timeout", 4, prefill=[prefill])
+    link(prefill, decode)
     interrupted = pool.submit(is_served_remotely, decode)
     await_death_or_freeze(prefill)
 
@@ -219,6 +235,7 @@ def test_a_peer_that_dies_or_freezes_in_mid_transfer_holds_up_no_other_request(
 def test_an_abort_that_hangs_fails_the_health_check_and_no_request(fleet, is_served_remotely):
     prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT, nccl_fault="stall")
     decode = start(fleet, "decode", 1, *SHORT_TIMEOUT, prefill=[prefill], nccl_fault="stuck-abort")
+    link(prefill, decode)
     assert is_served_remotely(decode)
     eventually(lambda: decode.probe("/health") == 503)
     assert is_served_remotely(decode)
@@ -240,13 +257,15 @@ def test_where_nccl_cannot_work_grpc_is_used_and_the_log_says_why(
     prefill = start(fleet, "prefill", 0, *SHORT_TIMEOUT)
     decode = start(fleet, "decode", gpu, prefill=[prefill], nccl_fault=fault)
     assert is_served_remotely(decode)
+    eventually(lambda: cause in decode.log())
+    assert is_served_remotely(decode)
     assert count("bytes", decode) == 0
-    assert cause in final_log(decode)
 
 
 def test_a_peer_beyond_the_cap_on_links_is_served_over_grpc(fleet, is_served_remotely):
     prefill = start(fleet, "prefill", 0, "--max-links", 1)
     first, second = (start(fleet, "decode", gpu, prefill=[prefill]) for gpu in (1, 2))
+    link(prefill, first)
     assert is_served_remotely(first)
     assert is_served_remotely(second)
     assert count("bytes", first) > 0

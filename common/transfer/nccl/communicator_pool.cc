@@ -17,6 +17,8 @@ namespace {
 constexpr std::chrono::milliseconds kMaxWait(100);
 constexpr std::chrono::microseconds kPollInterval(50);
 constexpr std::chrono::milliseconds kSlowPollInterval(1);
+// Connecting may take this many times --stall-timeout.
+constexpr int kConnectingTimeouts = 6;
 // An invitation that nobody answers costs a thread and a descriptor until the process ends.
 constexpr int kMaxOpenInvitations = 64;
 constexpr size_t kMaxLoggedLines = 256;
@@ -27,14 +29,13 @@ bool IsName(const std::string& text) {
   return !text.empty() && text.size() <= kMaxNameBytes && absl::CEscape(text) == text;
 }
 
-absl::Status AwaitIdle(Communicator& communicator, TimePoint deadline) {
-  for (const TimePoint start = Clock::now(); !communicator.IsIdle();) {
-    const TimePoint now = Clock::now();
-    if (now > deadline)
-      return absl::DeadlineExceededError("the transfer did not end in time (--stall-timeout)");
-    std::this_thread::sleep_for(now - start < kMaxWait ? kPollInterval : kSlowPollInterval);
+template <typename Result, typename Call>
+Result Catching(Call call) {
+  try {
+    return call();
+  } catch (const std::exception& error) {
+    return absl::UnavailableError(error.what());
   }
-  return absl::OkStatus();
 }
 
 // Runs `call` on `thread` and returns its result. `then` runs there afterwards, with that result,
@@ -44,12 +45,7 @@ Result CallOn(CommunicatorThread& thread, TimePoint deadline, Call call, Then th
   std::promise<Result> promise;
   std::future<Result> future = promise.get_future();
   thread.Post(deadline, [=, promise = std::move(promise)]() mutable {
-    Result result;
-    try {
-      result = call();
-    } catch (const std::exception& error) {
-      result = absl::UnavailableError(error.what());
-    }
+    const Result result = Catching<Result>(call);
     promise.set_value(result);
     then(result);
   });
@@ -65,13 +61,15 @@ CommunicatorPool::CommunicatorPool(std::unique_ptr<CommunicatorFactory> factory,
       options_(options),
       table_(options.max_communicators, options.stall_timeout) {
   end_.set_worker_id(RandomId());
-  end_.set_library(factory_->library());
+  // The number changes with the meaning of the messages, so that two releases fall back to gRPC.
+  end_.set_library(Cat(factory_->library(), " (protocol 2)"));
   end_.set_device_id(factory_->device_id());
   while (std::ssize(free_buffers_) < kNumStagingBuffers)
     free_buffers_.push_back(factory_->CreateStagingBuffer());
 }
 
 CommunicatorPool::~CommunicatorPool() {
+  is_closing_ = true;
   for (std::shared_ptr<PeerCommunicator>& communicator : table_.All())
     Remove(std::move(communicator));
 }
@@ -118,7 +116,7 @@ std::shared_ptr<StagingBuffer> CommunicatorPool::TakeStagingBuffer() {
 
 absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorPool::Add(const std::string& peer,
                                                                         uint64_t id) {
-  auto communicator = std::make_shared<PeerCommunicator>(PeerCommunicator{peer, id});
+  auto communicator = std::make_shared<PeerCommunicator>(peer, id);
   KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<PeerCommunicator> displaced,
                            table_.Add(communicator, Clock::now()));
   if (displaced) Abort(std::move(displaced));
@@ -169,21 +167,52 @@ absl::StatusOr<std::string> CommunicatorPool::Invitation(TimePoint deadline) {
   return invitation_;
 }
 
-void CommunicatorPool::NoteConnected(const PeerCommunicator& communicator) {
-  ++totals_.num_made;
-  LogInfo("using ", end_.library(), " with worker ", communicator.peer,
-          ": the probe arrived whole");
+absl::Status CommunicatorPool::AwaitIdle(Communicator& communicator, TimePoint deadline) const {
+  for (const TimePoint start = Clock::now(); !communicator.IsIdle();) {
+    const TimePoint now = Clock::now();
+    if (is_closing_) return absl::CancelledError("the worker is shutting down");
+    if (now > deadline)
+      return absl::DeadlineExceededError("the transfer did not end in time (--stall-timeout)");
+    std::this_thread::sleep_for(now - start < kMaxWait ? kPollInterval : kSlowPollInterval);
+  }
+  return absl::OkStatus();
 }
 
-absl::Status CommunicatorPool::Move(const Transfer& transfer, const std::string& invitation,
-                                    bool sends, TimePoint deadline) {
+absl::Status CommunicatorPool::Connect(const Transfer& probe, const std::string& invitation,
+                                       std::optional<uint64_t> checksum, TimePoint deadline) {
+  const bool sends = !checksum;
+  Communicator& device = *(probe.communicator->device = factory_->Connect(invitation, sends));
+  KVRELAY_RETURN_IF_ERROR(AwaitIdle(device, deadline));
+  if (sends) --num_open_invitations_;
+  device.Post(*probe.buffer);
+  KVRELAY_RETURN_IF_ERROR(AwaitIdle(device, deadline));
+  if (sends || probe.buffer->Checksum() == checksum) return absl::OkStatus();
+  return absl::DataLossError("the probe has the wrong checksum");
+}
+
+void CommunicatorPool::StartConnecting(Transfer probe, std::string invitation,
+                                       std::optional<uint64_t> checksum) {
+  ++probe.communicator->sequence;
+  const TimePoint deadline = Clock::now() + kConnectingTimeouts * options_.stall_timeout;
+  thread_.Post(deadline, [=, this, probe = std::move(probe), invitation = std::move(invitation)] {
+    const absl::Status status =
+        Catching<absl::Status>([&] { return Connect(probe, invitation, checksum, deadline); });
+    if (!status.ok()) {
+      if (!is_closing_) Fail(probe.communicator, status);
+      return probe.communicator->device.reset();
+    }
+    probe.communicator->is_connected = true;
+    LogInfo("using ", end_.library(), " with worker ", probe.communicator->peer,
+            ": the probe arrived whole");
+    ++totals_.num_made;
+  });
+}
+
+absl::Status CommunicatorPool::Move(const Transfer& transfer, TimePoint deadline) {
   ++transfer.communicator->sequence;
-  const auto move = [this, transfer, invitation, sends, deadline] {
-    std::unique_ptr<Communicator>& device = transfer.communicator->device;
-    if (!invitation.empty()) device = factory_->Connect(invitation, sends);
+  const auto move = [this, transfer, deadline] {
+    Communicator* const device = transfer.communicator->device.get();
     if (!device) return absl::AbortedError("it was aborted after another transfer");
-    KVRELAY_RETURN_IF_ERROR(AwaitIdle(*device, deadline));
-    if (sends && !invitation.empty()) --num_open_invitations_;
     device->Post(*transfer.buffer);
     return AwaitIdle(*device, deadline);
   };

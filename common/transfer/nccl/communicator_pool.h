@@ -82,12 +82,14 @@ class CommunicatorPool {
   // The caller of either must hold the device lock.
   absl::StatusOr<std::string> Invitation(TimePoint deadline);
   void UseUpInvitation() { invitation_.clear(); }
-  void NoteConnected(const PeerCommunicator& communicator);
 
-  // Sends or receives the staging buffer, after connecting if there is an invitation. After a
-  // failure the communicator is aborted, and the lock and the buffer are held until that is done.
-  absl::Status Move(const Transfer& transfer, const std::string& invitation, bool sends,
-                    TimePoint deadline);
+  // Connects and moves the probe, which may take NCCL most of a minute, and so returns at once. The
+  // lock is held meanwhile. A receiver gives the probe's `checksum`.
+  void StartConnecting(Transfer probe, std::string invitation, std::optional<uint64_t> checksum);
+
+  // Sends or receives the staging buffer. After a failure the communicator is aborted, and the lock
+  // and the buffer are held until that is done.
+  absl::Status Move(const Transfer& transfer, TimePoint deadline);
 
   // Whether a call into NCCL has failed to return. Only a restart of the process repairs that.
   bool is_stuck() const { return thread_.IsStuck(options_.stall_timeout); }
@@ -95,6 +97,10 @@ class CommunicatorPool {
 
  private:
   void Abort(std::shared_ptr<PeerCommunicator> communicator);
+  // These two run on the thread.
+  absl::Status AwaitIdle(Communicator& communicator, TimePoint deadline) const;
+  absl::Status Connect(const Transfer& probe, const std::string& invitation,
+                       std::optional<uint64_t> checksum, TimePoint deadline);
   void LogOnce(const std::string& line);
 
   const std::unique_ptr<CommunicatorFactory> factory_;
@@ -104,6 +110,7 @@ class CommunicatorPool {
   CommunicatorTotals totals_;
   std::string invitation_;
   std::atomic<int> num_open_invitations_ = 0;
+  std::atomic<bool> is_closing_ = false;
 
   std::mutex mutex_;  // guards what follows
   std::condition_variable returned_;

@@ -2,10 +2,12 @@
 
 #include <absl/status/statusor.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/base/clock.h"
@@ -15,10 +17,13 @@ namespace kvrelay {
 
 // A communicator, and what the hand-offs that use it must know about it.
 struct PeerCommunicator {
-  std::string peer;  // the other worker's id
-  uint64_t id = 0;
-  int64_t sequence = 0;                  // of the next transfer; needs the device lock
-  std::unique_ptr<Communicator> device;  // only for the CommunicatorThread
+  PeerCommunicator(std::string peer, uint64_t id) : peer(std::move(peer)), id(id) {}
+
+  const std::string peer;  // the other worker's id
+  const uint64_t id;
+  int64_t sequence = 0;                    // of the next transfer; needs the device lock
+  std::atomic<bool> is_connected = false;  // and has passed its probe
+  std::unique_ptr<Communicator> device;    // only for the CommunicatorThread
 };
 
 // A worker's communicators, at most one for each peer, and the times at which peers that failed may

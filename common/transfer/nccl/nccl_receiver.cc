@@ -58,6 +58,10 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
     return absl::DataLossError("it made an invalid offer of an NCCL transfer");
   }
 
+  // The sender learns of a failed probe only now.
+  if (is_probe && !pool_.table().MayTry(peer_, Clock::now())) {
+    return Answer(v1::LinkAnswer::KIND_REFUSED, absl::UnavailableError("its last link has failed"));
+  }
   CommunicatorPool::Transfer transfer{.buffer = pool_.TakeStagingBuffer()};
   if (!transfer.buffer || !(transfer.lock = pool_.TryLock()))
     return Answer(v1::LinkAnswer::KIND_BUSY);
@@ -76,10 +80,13 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
     return status;
   }
 
+  if (is_probe) {
+    pool_.StartConnecting(std::move(transfer), offer.invitation(), offer.checksum());
+    return absl::OkStatus();
+  }
   const Duration timeout =
       std::min<Duration>(std::chrono::milliseconds(offer.timeout_ms()), stall_timeout_);
-  absl::Status status =
-      pool_.Move(transfer, offer.invitation(), /*sends=*/false, Clock::now() + timeout);
+  absl::Status status = pool_.Move(transfer, Clock::now() + timeout);
   if (status.ok() && buffer.Checksum() != offer.checksum())
     status = absl::DataLossError("a transfer has the wrong checksum");
   if (!status.ok()) {
@@ -87,7 +94,7 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
     return Answer(v1::LinkAnswer::KIND_FAILED, status);
   }
   transfer.lock.reset();
-  if (is_probe) pool_.NoteConnected(*communicator);
+  pool_.table().NoteSuccess(peer_);
   buffer.Scatter();
   sink.NoteWritten(chunks);
   const int64_t payload_bytes = PayloadBytes(sink.store(), chunks, dtype_);

@@ -42,12 +42,12 @@ class NcclSender final : public ChunkSender {
   }
 
  private:
-  // These two return whether the transfer arrived, and fail only if the hand-off is over.
+  // All three fail only if the hand-off is over. The first returns whether the chunks arrived, and
+  // the second whether the peer is ready for them.
   absl::StatusOr<bool> TrySend(KvStore& store, std::span<const KvSlots> chunks);
-  absl::StatusOr<bool> Offer(v1::LinkOffer offer, CommunicatorPool::Transfer transfer);
-  // The communicator with the peer, which is made and probed if need be. Null if there can be none
-  // for now.
-  absl::StatusOr<std::shared_ptr<PeerCommunicator>> Connect();
+  absl::StatusOr<bool> Offer(v1::LinkOffer offer, const CommunicatorPool::Transfer& transfer);
+  // Starts to make a communicator with the peer, for later hand-offs, if there may be one now.
+  absl::Status Invite();
   absl::StatusOr<v1::LinkAnswer> ReceiveAnswer(Duration wait);
 
   CommunicatorPool& pool_;
@@ -57,11 +57,15 @@ class NcclSender final : public ChunkSender {
   const Duration timeout_;
   const Duration stall_timeout_;
   const std::unique_ptr<ChunkSender> fallback_;
+  bool has_invited_ = false;
 };
 
 absl::StatusOr<bool> NcclSender::TrySend(KvStore& store, std::span<const KvSlots> chunks) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<PeerCommunicator> communicator, Connect());
-  std::shared_ptr<StagingBuffer> buffer = communicator ? pool_.TakeStagingBuffer() : nullptr;
+  if (has_invited_) return false;
+  const std::shared_ptr<PeerCommunicator> communicator = pool_.table().Find(peer_, Clock::now());
+  if (!communicator) KVRELAY_RETURN_IF_ERROR(Invite());
+  if (!communicator || !communicator->is_connected) return false;
+  std::shared_ptr<StagingBuffer> buffer = pool_.TakeStagingBuffer();
   if (!buffer) return false;
   buffer->Plan(store, chunks, dtype_);
   buffer->Gather();
@@ -76,31 +80,35 @@ absl::StatusOr<bool> NcclSender::TrySend(KvStore& store, std::span<const KvSlots
   }
   CommunicatorPool::DeviceLock lock = pool_.TryLock();
   if (!lock || pool_.table().Find(peer_, Clock::now()) != communicator) return false;
-  KVRELAY_ASSIGN_OR_RETURN(
-      const bool has_arrived,
-      Offer(std::move(offer), {std::move(lock), std::move(buffer), communicator}));
+  CommunicatorPool::Transfer transfer{std::move(lock), std::move(buffer), communicator};
+  KVRELAY_ASSIGN_OR_RETURN(const bool is_ready, Offer(std::move(offer), transfer));
+  if (!is_ready) return false;
+
+  const absl::Status moved = pool_.Move(transfer, Clock::now() + timeout_);
+  if (!moved.ok()) pool_.Fail(communicator, moved);
+  transfer = {};
+  KVRELAY_ASSIGN_OR_RETURN(const v1::LinkAnswer outcome, ReceiveAnswer(timeout_ + stall_timeout_));
+  const bool has_arrived = outcome.kind() == v1::LinkAnswer::KIND_ARRIVED;
+  if (moved.ok() && !has_arrived) pool_.Fail(communicator, absl::DataLossError(ProblemOf(outcome)));
   if (has_arrived) pool_.table().NoteSuccess(peer_);
   return has_arrived;
 }
 
-absl::StatusOr<std::shared_ptr<PeerCommunicator>> NcclSender::Connect() {
+absl::Status NcclSender::Invite() {
   CommunicatorTable& table = pool_.table();
-  if (auto found = table.Find(peer_, Clock::now()); found || !table.MayTry(peer_, Clock::now())) {
-    return found;
-  }
-  // The lock is kept until the probe's outcome is known, so that nobody uses the communicator
-  // before.
+  if (!table.MayTry(peer_, Clock::now())) return absl::OkStatus();
   CommunicatorPool::Transfer probe{.buffer = pool_.TakeStagingBuffer()};
-  if (!probe.buffer || !(probe.lock = pool_.TryLock())) return nullptr;
-  if (auto found = table.Find(peer_, Clock::now()); found || !table.MayTry(peer_, Clock::now())) {
-    return found;
-  }
+  if (!probe.buffer || !(probe.lock = pool_.TryLock())) return absl::OkStatus();
+  // Another hand-off may have held the lock to do the same.
+  if (table.Find(peer_, Clock::now()) || !table.MayTry(peer_, Clock::now()))
+    return absl::OkStatus();
+  has_invited_ = true;
 
   const absl::StatusOr<std::string> invitation = pool_.Invitation(Clock::now() + timeout_);
   const auto communicator = invitation.ok() ? pool_.Add(peer_, RandomBits()) : invitation.status();
   if (!communicator.ok()) {
     pool_.PassOver(peer_, MessageOf(communicator.status()));
-    return nullptr;
+    return absl::OkStatus();
   }
   probe.communicator = *communicator;
   probe.buffer->PlanProbe();
@@ -108,18 +116,19 @@ absl::StatusOr<std::shared_ptr<PeerCommunicator>> NcclSender::Connect() {
   v1::LinkOffer offer;
   offer.set_invitation(*invitation);
   offer.set_checksum(probe.buffer->Checksum());
-  const absl::StatusOr<bool> has_arrived = Offer(std::move(offer), probe);
-  if (!has_arrived.value_or(false)) pool_.Remove(probe.communicator);
-  if (!has_arrived.ok()) pool_.UseUpInvitation();  // the peer may have dialled
-  KVRELAY_RETURN_IF_ERROR(has_arrived.status());
-  if (!*has_arrived) return nullptr;
-  pool_.NoteConnected(*probe.communicator);
-  return probe.communicator;
+  const absl::StatusOr<bool> is_ready = Offer(std::move(offer), probe);
+  if (is_ready.value_or(true)) pool_.UseUpInvitation();  // The peer may have dialled.
+  if (is_ready.value_or(false)) {
+    pool_.StartConnecting(std::move(probe), *invitation, /*checksum=*/std::nullopt);
+  } else {
+    pool_.Remove(probe.communicator);
+  }
+  return is_ready.status();
 }
 
-absl::StatusOr<bool> NcclSender::Offer(v1::LinkOffer offer, CommunicatorPool::Transfer transfer) {
-  const std::shared_ptr<PeerCommunicator> communicator = transfer.communicator;
-  const std::string invitation = offer.invitation();
+absl::StatusOr<bool> NcclSender::Offer(v1::LinkOffer offer,
+                                       const CommunicatorPool::Transfer& transfer) {
+  const std::shared_ptr<PeerCommunicator>& communicator = transfer.communicator;
   offer.set_link_id(communicator->id);
   offer.set_sequence(communicator->sequence);
   offer.set_timeout_ms(static_cast<int32_t>(ToMillis(timeout_)));
@@ -129,21 +138,10 @@ absl::StatusOr<bool> NcclSender::Offer(v1::LinkOffer offer, CommunicatorPool::Tr
   // lock until it gives up and drops the communicator, so no later buffer can meet that receive.
   KVRELAY_RETURN_IF_ERROR(transport_.Send(message, Clock::now() + stall_timeout_));
   KVRELAY_ASSIGN_OR_RETURN(const v1::LinkAnswer answer, ReceiveAnswer(stall_timeout_));
-  if (answer.kind() != v1::LinkAnswer::KIND_READY) {
-    if (answer.kind() == v1::LinkAnswer::KIND_REFUSED) pool_.PassOver(peer_, ProblemOf(answer));
-    if (answer.kind() != v1::LinkAnswer::KIND_BUSY) pool_.Remove(communicator);
-    return false;
-  }
-
-  if (!invitation.empty()) pool_.UseUpInvitation();
-  const absl::Status moved =
-      pool_.Move(transfer, invitation, /*sends=*/true, Clock::now() + timeout_);
-  if (!moved.ok()) pool_.Fail(communicator, moved);
-  transfer = {};
-  KVRELAY_ASSIGN_OR_RETURN(const v1::LinkAnswer outcome, ReceiveAnswer(timeout_ + stall_timeout_));
-  const bool has_arrived = outcome.kind() == v1::LinkAnswer::KIND_ARRIVED;
-  if (moved.ok() && !has_arrived) pool_.Fail(communicator, absl::DataLossError(ProblemOf(outcome)));
-  return has_arrived;
+  if (answer.kind() == v1::LinkAnswer::KIND_READY) return true;
+  if (answer.kind() == v1::LinkAnswer::KIND_REFUSED) pool_.PassOver(peer_, ProblemOf(answer));
+  if (answer.kind() != v1::LinkAnswer::KIND_BUSY) pool_.Remove(communicator);
+  return false;
 }
 
 absl::StatusOr<v1::LinkAnswer> NcclSender::ReceiveAnswer(Duration wait) {

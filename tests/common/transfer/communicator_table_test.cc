@@ -14,7 +14,7 @@ using std::chrono::seconds;
 TEST(CommunicatorTableTest, OnlyACommunicatorThatHasLongBeenIdleMakesWay) {
   CommunicatorTable table(2, seconds(1));
   const auto add = [&](const char* peer, int second) {
-    return table.Add(std::make_shared<PeerCommunicator>(PeerCommunicator{peer}),
+    return table.Add(std::make_shared<PeerCommunicator>(peer, /*id=*/0),
                      TimePoint(seconds(second)));
   };
   EXPECT_EQ(*add("a", 0), nullptr);
