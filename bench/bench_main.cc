@@ -117,7 +117,7 @@ absl::Status Bench(BenchOptions options) {
   Backend* const backend = placed.backend.get();
   Model* const model = placed.model.get();
   const DecoderConfig& config = stored.config;
-  worker.kv_dtype = placed.kv_dtype;
+  worker = placed.options;
 
   const int num_tokens = workload.num_prompt_tokens + workload.num_new_tokens;
   if (num_tokens > config.max_context) {

@@ -89,7 +89,7 @@ absl::Status Score(std::span<Candidate> candidates, std::span<const Token> token
   const auto predict = [&](const Candidate& candidate, std::span<const Token> window) {
     constexpr int kPageSize = 16;
     const PlacedModel& placed = candidate.placed;
-    const KvGeometry geometry = placed.model->info().Geometry(kPageSize, placed.kv_dtype);
+    const KvGeometry geometry = placed.model->info().Geometry(kPageSize, placed.options.kv_dtype);
     return PredictWindow(*placed.model,
                          *placed.backend->CreateKvStore(geometry, CeilDiv(kWindowSize, kPageSize)),
                          window);

@@ -21,20 +21,22 @@ DecoderConfig WithLlamaLayers(DecoderConfig config, int num_layers, AttentionCon
   return config;
 }
 
-// Matrices of one shape have the same values, so that those are made and quantised only once. Each
-// matrix still has memory of its own.
+// A large matrix repeats its first rows, so that only those have to be made and quantised.
 class NoiseMatrices {
  public:
   NoiseMatrices(Backend& backend, WeightFormat format) : backend_(backend), format_(format) {}
 
   std::unique_ptr<Matrix> Make(int num_rows, int num_cols) {
-    std::vector<std::byte>& bytes = made_[{num_rows, num_cols}];
-    if (bytes.empty()) bytes = Noise(int64_t{num_rows} * num_cols);
-    const HostMatrix parts[] = {{bytes.data(), DType::kBF16, num_rows, num_cols}};
+    const int period = num_rows % kPeriodRows == 0 ? kPeriodRows : num_rows;
+    const std::vector<std::byte> noise = Noise(int64_t{period} * num_cols);
+    const std::vector<HostMatrix> parts(num_rows / period,
+                                        {noise.data(), DType::kBF16, period, num_cols});
     return format_ == WeightFormat::kAsStored ? backend_.PackMatrix(parts) : PackQuantized(parts);
   }
 
  private:
+  static constexpr int kPeriodRows = 256;
+
   // Values in bf16 of either sign, whose magnitude is about 0.01.
   static std::vector<std::byte> Noise(int64_t count) {
     std::vector<std::byte> bytes(2 * count);
@@ -50,8 +52,10 @@ class NoiseMatrices {
     QuantizedMatrix shape = QuantizedShape(parts, format_);
     std::vector<std::byte>& bytes = quantized_[{shape.num_rows, shape.num_cols}];
     if (bytes.empty()) {
-      bytes.resize(shape.size_bytes());
-      Quantize(parts, format_, bytes.data());
+      std::vector<std::byte> first(shape.size_bytes() / parts.size());
+      Quantize(parts.first(1), format_, first.data());
+      for (size_t i = 0; i < parts.size(); ++i)
+        bytes.insert(bytes.end(), first.begin(), first.end());
     }
     shape.data = bytes.data();
     return backend_.PackQuantized(shape);
@@ -59,7 +63,7 @@ class NoiseMatrices {
 
   Backend& backend_;
   const WeightFormat format_;
-  std::map<std::pair<int, int>, std::vector<std::byte>> made_, quantized_;
+  std::map<std::pair<int, int>, std::vector<std::byte>> quantized_;
 };
 
 }  // namespace

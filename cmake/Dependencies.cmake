@@ -42,7 +42,7 @@ unset(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH)
 set(KVRELAY_HAS_CUDA OFF)
 if(KVRELAY_CUDA)
   # One architecture, whose PTX serves the later ones. The preset `dist` names them all.
-  set(CMAKE_CUDA_ARCHITECTURES 80 CACHE STRING "GPU architectures")
+  set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU architectures")
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)

@@ -2,16 +2,21 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 
 namespace kvrelay {
 
+struct AttentionSpec;
 class CommunicatorFactory;
+struct KvGeometry;
 
-// In bytes.
+// Sizes are in bytes.
 struct DeviceMemoryUse {
   int64_t total = 0;
   int64_t free = 0;
-  int64_t ours = 0;  // Held by this process's back ends, not counting the driver's share.
+  int64_t ours = 0;        // Held by this process's back ends, not counting the driver's share.
+  int num_processors = 0;  // Kernels need some scratch memory for each.
 };
 
 // The best rates measured on a device, against which its kernels are judged.
@@ -28,6 +33,11 @@ struct DeviceCeilings {
 class Accelerator {
  public:
   virtual DeviceMemoryUse memory() const = 0;
+
+  // Compares the attention kernels for such heads with the reference, and describes any fault. If
+  // only a kernel that the device can do without is wrong, it is switched off instead.
+  virtual std::optional<std::string> CheckAttention(const AttentionSpec& spec,
+                                                    const KvGeometry& geometry) = 0;
 
   // Each measurement works on about `size_bytes`, which should be far more than the caches hold.
   virtual DeviceCeilings MeasureCeilings(int64_t size_bytes) = 0;

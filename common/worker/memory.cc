@@ -62,7 +62,8 @@ struct PageSize {
 };
 
 // An upper bound on what Model::Reserve() takes on a device.
-int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& config) {
+int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& config,
+                        int64_t num_processors) {
   const PassLimits pass =
       options.engine.LargestPass({.max_context = config.max_context}, options.page_size);
   const AttentionConfig& attention = config.layers.front().attention;
@@ -72,27 +73,35 @@ int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& confi
   for (const LayerConfig& layer : config.layers) {
     mlp = std::max<int64_t>(mlp, layer.feed_forward.size);
     if (!layer.feed_forward.has_experts()) continue;
-    // A row's scores and places in the experts' lists, its result, and the buffers of each choice.
+    // A row's scores and places in the experts' lists, its input and result, and the buffers of
+    // each choice.
     const Routing& routing = layer.feed_forward.routing;
     experts =
-        std::max(experts, 2 * routing.num_experts + hidden +
-                              routing.num_active * (2 * layer.feed_forward.size + hidden + 2));
+        std::max(experts, 2 * routing.num_experts + 2 * hidden +
+                              routing.num_active * (3 * layer.feed_forward.size + hidden + 2));
   }
   const int64_t widest_input = std::max({hidden, queries, mlp});
   // Each row has its activations, a product's converted input, and attention's index lists.
   const int64_t row_floats =
-      2 * hidden + qkv + queries + 2 * mlp + experts + widest_input + 2 * attention.head_dim + 64;
-  // Attention cuts a small batch into as many segments as fill the device.
+      2 * hidden + qkv + queries + 2 * mlp + experts + widest_input + 2 * attention.head_dim + 128;
+  // Attention leaves partial results: two for each row, and 512 heads for each multiprocessor.
   const int64_t partial_floats =
-      std::max(pass.num_rows, 1024 / attention.num_kv_heads) * (queries + 2 * attention.num_heads);
+      (2 * pass.num_rows * attention.num_heads + 512 * num_processors) * (attention.head_dim + 2);
   const int64_t num_floats = pass.num_rows * row_floats + partial_floats + pass.num_pages +
                              pass.num_sequences * (hidden + config.vocab_size) +
                              Model::kMaxEmbeddedTokens * hidden;
-  // Quantised weights are widened to bf16, about 32 MiB at a time.
+  // Quantised weights are widened to bf16, about 32 MiB at a time, or their sums are split.
   const int64_t largest_matrix = hidden * std::max({qkv, 2 * mlp, int64_t{config.vocab_size}});
-  const int64_t slab_bytes = std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input);
+  const int64_t slab_bytes = std::max(std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input),
+                                      num_processors * (96 << 10));
   return num_floats * sizeof(float) +
          (options.load.weights == WeightFormat::kAsStored ? 0 : slab_bytes);
+}
+
+int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,
+                        const StoredModel* draft, const DeviceMemoryUse& use) {
+  return ActivationBytes(options, model.config, use.num_processors) +
+         (draft ? ActivationBytes(options, draft->config, use.num_processors) : 0);
 }
 
 }  // namespace
@@ -109,8 +118,9 @@ int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
   const int num_layers = config.num_layers();
   const int64_t draft_page_bytes = draft ? PoolGeometry(options, draft->config).PageBytes() : 0;
   use.free -= (num_layers + (draft ? draft->config.num_layers() : 0)) * kRoundingBytesPerLayer;
-  int64_t spare_bytes = SpareBytes(options.gpu_memory, use) - ActivationBytes(options, config);
-  if (draft) spare_bytes -= draft->sizes.total_bytes() + ActivationBytes(options, draft->config);
+  const int64_t spare_bytes = SpareBytes(options.gpu_memory, use) -
+                              ActivationBytes(options, model, draft, use) -
+                              (draft ? draft->sizes.total_bytes() : 0);
 
   const int num_tokens = options.engine.max_context > 0
                              ? options.engine.max_context
@@ -128,6 +138,23 @@ int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
       return count;
   }
   return 0;
+}
+
+StepBudget BudgetOnDevice(const WorkerOptions& options, const StoredModel& model,
+                          const StoredModel* draft, const DeviceMemoryUse& use) {
+  WorkerOptions large = options;
+  StepBudget& budget = large.engine.budget;
+  if (options.is_prefill_chunk_auto) budget.prefill_chunk = WorkerOptions::kGpuPrefillChunk;
+  // The contiguous layouts reserve addresses for each sequence of a batch.
+  if (options.is_max_batch_auto && options.kv_layout == KvLayout::kPaged) {
+    budget.max_batch = WorkerOptions::kGpuMaxBatch;
+  }
+  const int64_t spare_bytes = SpareBytes(options.gpu_memory, use) - model.sizes.total_bytes() -
+                              (draft ? draft->sizes.total_bytes() : 0) -
+                              options.kv_memory_bytes.value_or(0);
+  const bool has_room = ActivationBytes(large, model, draft, use) <= spare_bytes / 8 &&
+                        CountFittingLayers(large, model, draft, use) == model.config.num_layers();
+  return has_room ? budget : options.engine.budget;
 }
 
 int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model,

@@ -18,6 +18,12 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use);
 int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
                        const StoredModel* draft, DeviceMemoryUse use);
 
+// The size of a step for a model that is wholly on a device. Where no flag says otherwise, that is
+// the larger one that keeps a GPU busy, unless its activations would take over an eighth of the
+// memory that is left for KV.
+StepBudget BudgetOnDevice(const WorkerOptions& options, const StoredModel& model,
+                          const StoredModel* draft, const DeviceMemoryUse& use);
+
 // The weights that the host's memory must hold, and cannot drop. `draft` may be null.
 // Shared weights count in full, since the other workers may end, or be under another limit.
 int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model,

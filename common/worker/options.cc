@@ -7,6 +7,18 @@
 namespace kvrelay {
 namespace {
 
+// A size whose default is larger on a GPU.
+Flag StepSizeFlag(std::string name, int& target, int max, bool& is_auto, int on_gpu,
+                  const std::string& help) {
+  Flag flag = IntFlag(std::move(name), target, 1, max, help);
+  flag.help = Cat(help, " (default ", target, ", or ", on_gpu, " on a GPU with memory to spare)");
+  flag.set = [&is_auto, set = flag.set](const std::string& value) {
+    is_auto = false;
+    return set(value);
+  };
+  return flag;
+}
+
 absl::StatusOr<Device> ParseDevice(const std::string& text) {
   if (text == "auto") return Device{Device::kAuto};
   if (text == "cpu") return Device{Device::kCpu};
@@ -191,9 +203,10 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  }),
       IntFlag("max-context", o.engine.max_context, 2, 1 << 30,
               "Tokens in a prompt and its output (default the model's)"),
-      IntFlag("prefill-chunk", o.engine.budget.prefill_chunk, 1, 1 << 16,
-              "Prompt tokens in a step"),
-      IntFlag("max-batch", o.engine.budget.max_batch, 1, 4096, "Sequences in a step"),
+      StepSizeFlag("prefill-chunk", o.engine.budget.prefill_chunk, 1 << 16, o.is_prefill_chunk_auto,
+                   WorkerOptions::kGpuPrefillChunk, "Prompt tokens in a step"),
+      StepSizeFlag("max-batch", o.engine.budget.max_batch, 4096, o.is_max_batch_auto,
+                   WorkerOptions::kGpuMaxBatch, "Sequences in a step"),
       IntFlag("max-requests", o.engine.max_requests, 1, 1 << 16, "Requests queued or running"),
       SecondsFlag("max-queue-time", o.engine.max_queue_time,
                   "The wait in the queue after which a request is refused (default none)"),

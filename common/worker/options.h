@@ -65,6 +65,11 @@ struct WorkerOptions {
 
   DType kv_dtype = DType::kF16;
   bool is_kv_dtype_auto = true;  // If so, PlaceModel() may choose bf16 instead.
+  // If so, PlaceModel() may choose the two sizes below instead.
+  bool is_prefill_chunk_auto = true;
+  bool is_max_batch_auto = true;
+  static constexpr int kGpuPrefillChunk = 2048;
+  static constexpr int kGpuMaxBatch = 256;
   KvLayout kv_layout = KvLayout::kPaged;
   std::optional<int64_t> kv_memory_bytes;
   int page_size = 16;

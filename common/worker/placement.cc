@@ -70,8 +70,12 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.total_bytes() : 0)
                                          : model_bytes - model.sizes.BytesBeyond(num_host_layers));
 
-  PlacedModel placed{.backend = std::move(backend),
-                     .kv_dtype = ChooseKvDType(options, model, /*is_on_gpu=*/!is_all_on_host)};
+  PlacedModel placed{.backend = std::move(backend), .options = options};
+  placed.options.kv_dtype = ChooseKvDType(options, model, /*is_on_gpu=*/!is_all_on_host);
+  if (gpu && num_host_layers == 0) {
+    placed.options.engine.budget =
+        BudgetOnDevice(options, model, draft ? &*draft : nullptr, gpu->memory());
+  }
   LayerSplit split;
   if (gpu && num_host_layers > 0) {
     WorkerOptions on_cpu = options;

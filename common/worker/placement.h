@@ -20,7 +20,7 @@ struct PlacedModel {
   std::unique_ptr<Backend> host;     // Null unless the model is split.
   std::unique_ptr<Model> model;
   std::unique_ptr<Model> draft;  // Entirely on `backend`. Null without --draft-model.
-  DType kv_dtype = DType::kF16;  // What --kv-dtype means for this model on this device.
+  WorkerOptions options;  // With the defaults that depend on the model and the device filled in.
 };
 
 // Whether any of its tensors is stored in BF16.

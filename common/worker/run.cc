@@ -146,10 +146,8 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
             FormatBytes(placed.draft->info().weight_bytes), " of weights");
   }
 
-  WorkerOptions settled = options;
-  settled.kv_dtype = placed.kv_dtype;
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker,
-                           Worker::Start(settled, *placed.backend, *placed.model, make_role,
+                           Worker::Start(placed.options, *placed.backend, *placed.model, make_role,
                                          security, placed.draft.get(), *std::move(port)));
   routes.set_worker(worker.get());
   is_serving = true;

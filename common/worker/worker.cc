@@ -42,6 +42,15 @@ absl::Status CheckCacheSize(const TierOptions& tiers, const KvGeometry& geometry
                          " is too small for a page of ", FormatBytes(page_bytes));
 }
 
+absl::Status CheckAttention(const WorkerOptions& options, Backend& gpu, const ModelInfo& model) {
+  const std::optional<std::string> fault = gpu.accelerator()->CheckAttention(
+      model.attention, model.Geometry(options.page_size, options.kv_dtype));
+  if (!fault) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, gpu.name(),
+               " failed its check with this model's heads: ", *fault,
+               "; --kv-dtype f32 selects a slower kernel");
+}
+
 std::string EventTopic(const WorkerOptions& options) {
   if (!options.kv_events_topic.empty()) return options.kv_events_topic;
   utsname host{};
@@ -91,6 +100,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
                                                       const Security& security, Model* draft,
                                                       std::shared_ptr<Listener> port) {
   Accelerator* const device = backend.accelerator();
+  for (const Model* each : {&model, draft}) {
+    if (device && each) KVRELAY_RETURN_IF_ERROR(CheckAttention(options, backend, each->info()));
+  }
   const PassLimits pass = options.engine.LargestPass(model.info(), options.page_size);
   if (device) model.Reserve(pass);
   if (device && draft) draft->Reserve(pass);
@@ -107,6 +119,10 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   LogInfo("KV pool: ", FormatBytes(pool.size_bytes), " of ", NameOf(options.kv_dtype), " in ",
           pool.num_pages, " pages of ", options.page_size, " tokens; context limit ",
           engine.limits().max_tokens());
+  if (device) {
+    LogInfo("steps of up to ", options.engine.budget.prefill_chunk, " prompt tokens and ",
+            options.engine.budget.max_batch, " sequences");
+  }
   if (!device && pool.size_bytes + ResidentWeightBytes(options, model.info(), draft_info) >
                      options.resources.memory_bytes) {
     LogWarning("the weights and a full KV pool exceed the memory limit of ",

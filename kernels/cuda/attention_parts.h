@@ -4,13 +4,13 @@
 
 #include <numbers>
 
+#include "kernels/cuda/attention_launches.h"
 #include "kernels/cuda/heads.h"
 
 namespace kvrelay::cuda {
 
-inline constexpr int kAttentionThreads = 128;
-inline constexpr int kAttentionWarps = kAttentionThreads / kWarpSize;
-inline constexpr int kSegmentStep = 64;  // slots
+// The slots whose visibility fits in one word. Segments are cut at multiples of it.
+inline constexpr int kMaskSlots = 32;
 
 __device__ inline float ScoreScale(const AttentionView& view) {
   return view.score_scale * std::numbers::log2e_v<float>;
@@ -19,64 +19,95 @@ __device__ inline float ScoreScale(const AttentionView& view) {
 // The value that the softmax subtracts from each score, given the largest score so far.
 __device__ inline float BaseOf(float largest) { return largest == -INFINITY ? 0 : largest; }
 
-// The slots [first, end) of one KV head, as the mask of a row counts them. Those past the end
-// may hold NaN, and are never read.
-struct Segment {
-  int row;  // Its RowPlace is read again for each slot, because large heads leave no register free.
-  int head;
-  int first;
-  int end;
-
-  __device__ int64_t HeadIndex(const AttentionView& view, int offset, bool is_value) const {
-    const RowPlace place = view.rows[row];
-    return view.kv.HeadIndex({view.pages, place.first_page}, place.mask.SlotAt(first + offset),
-                             is_value, head);
+__device__ inline int FirstVisibleSlot(const AttentionView& view, const TreeMask& mask) {
+  if (view.window == 0) return 0;
+  int slot = mask.slot, num_wanted = view.window - 1;
+  for (uint32_t rest = mask.masked; rest != 0 && num_wanted > 0; rest >>= 1, --slot) {
+    num_wanted -= (rest & 1) == 0 ? 1 : 0;
   }
-};
+  return Max(0, slot - num_wanted);
+}
 
-// The attention of single rows. The grid's axes are the row, the KV head with a group of its
-// queries, and the segment. Each block leaves a partial result for each of its queries.
-struct SplitWork {
-  AttentionView view;
-  SingleRows singles;
+__device__ inline float* PartialOf(const AttentionView& view, int index, int head) {
+  return view.partials +
+         (int64_t{index} * view.num_heads + head) * PartialFloats(view.kv.heads.head_dim);
+}
 
-  // The queries of a block.
-  struct Queries {
-    int first_head;
-    int count;
+// A grid's first axis runs over the segments and their KV heads. The second matters only if one row
+// has more queries for a KV head than a block takes.
+inline dim3 SegmentGrid(const SegmentWork& work, int block_queries) {
+  return dim3(work.num_segments * work.view.kv.num_heads,
+              BlocksFor(work.view.group_size, block_queries));
+}
+
+// The queries and the slots of this block. Queries are counted row by row.
+struct BlockShare {
+  int kv_head;
+  int first_row;
+  int first_query;
+  int num_queries;  // Not positive if the block has nothing to do.
+  int first_slot;
+  int end_slot;  // Later slots may hold NaN, and are never read.
+  int partial;
+
+  __device__ BlockShare(const SegmentWork& work, int block_queries) {
+    const AttentionView& view = work.view;
+    const Segment segment = work.segments[blockIdx.x / view.kv.num_heads];
+    kv_head = static_cast<int>(blockIdx.x % view.kv.num_heads);
+    first_row = segment.first_row;
+    first_query = static_cast<int>(blockIdx.y) * block_queries;
+    num_queries = Min(block_queries, segment.num_rows * view.group_size - first_query);
+    const int begin = Max(segment.first_slot, view.window > 0 ? segment.min_seen - view.window : 0);
+    const int num_words = (Max(0, segment.end_slot - begin) + kMaskSlots - 1) / kMaskSlots;
+    const int size = (num_words + segment.num_splits - 1) / segment.num_splits * kMaskSlots;
+    first_slot = begin + segment.split * size;
+    end_slot = Min(segment.end_slot, first_slot + size);
+    partial = segment.first_partial + segment.split;
+  }
+
+  __device__ int RowOf(const AttentionView& view, int query) const {
+    return first_row + (first_query + query) / view.group_size;
+  }
+  __device__ int HeadOf(const AttentionView& view, int query) const {
+    return kv_head * view.group_size + (first_query + query) % view.group_size;
+  }
+  __device__ const float* QueryOf(const AttentionView& view, int query) const {
+    return view.queries.row(RowOf(view, query)) + HeadOf(view, query) * view.kv.heads.head_dim;
+  }
+
+  // Bit i is set if a row with `mask` attends to the slot `first + i` in this block.
+  __device__ uint32_t VisibleBits(const AttentionView& view, const TreeMask& mask,
+                                  int first) const {
+    const auto below = [&](int slot) {
+      return slot - first >= kMaskSlots ? ~0U : (1U << Max(0, slot - first)) - 1;
+    };
+    uint32_t bits = below(Min(mask.slot + 1, end_slot)) & ~below(FirstVisibleSlot(view, mask));
+    int bit = mask.slot - 1 - first;
+    for (uint32_t rest = mask.masked; rest != 0; rest >>= 1, --bit) {
+      if (bit >= 0 && bit < kMaskSlots) bits &= ~((rest & 1) << bit);
+    }
+    return bits;
+  }
+
+  // Where a query's weighted values go, and what to multiply them by.
+  struct Target {
+    float* values;
+    float factor;
   };
 
-  dim3 Grid(int block_queries) const {
-    return dim3(singles.num_rows, view.kv.num_heads * BlocksFor(view.group_size(), block_queries),
-                singles.num_splits);
-  }
-
-  __device__ int row() const { return singles.list[blockIdx.x]; }
-  __device__ int num_seen() const { return view.rows[row()].mask.size(); }
-  __device__ int kv_head() const { return static_cast<int>(blockIdx.y) % view.kv.num_heads; }
-
-  __device__ Queries OwnQueries(int block_queries) const {
-    const int first = static_cast<int>(blockIdx.y) / view.kv.num_heads * block_queries;
-    return {kv_head() * view.group_size() + first, Min(block_queries, view.group_size() - first)};
-  }
-
-  // The later segments of a short sequence are empty.
-  __device__ Segment SegmentOf(int split) const {
-    const int end = num_seen(), begin = view.FirstSeenBy(end - 1);
-    const auto size =
-        static_cast<int>(RoundUp(DivideUp(end - begin, singles.num_splits), kSegmentStep));
-    return {row(), kv_head(), begin + split * size, Min(end, begin + (split + 1) * size)};
-  }
-
-  // [head_dim] weighted values, then the largest score and the total weight.
-  __device__ float* Partial(int head, int split) const {
-    return singles.partials +
-           ((int64_t{blockIdx.x} * view.num_heads + head) * singles.num_splits + split) *
-               PartialFloats(view.kv.heads.head_dim);
+  // For a partial result, this also writes the two numbers after the values if `writes_totals`.
+  __device__ Target Finish(const AttentionView& view, int query, float largest, float total,
+                           bool writes_totals) const {
+    const int row = RowOf(view, query), head = HeadOf(view, query), dim = view.kv.heads.head_dim;
+    const RowPlace& place = view.rows[row];
+    if (place.num_partials == 1) return {view.out.row(row) + head * dim, 1 / total};
+    float* const values = PartialOf(view, place.first_partial + partial, head);
+    if (writes_totals) {
+      values[dim] = largest;
+      values[dim + 1] = total;
+    }
+    return {values, 1};
   }
 };
-
-// Computes the partial results in f32, for a cache of any type and head size.
-void LaunchPlainSegments(const SplitWork& work, const Stream& stream);
 
 }  // namespace kvrelay::cuda

@@ -1,13 +1,13 @@
-// Attention over one segment, for caches that the tensor cores cannot serve. A block reads its KV
-// head once for up to eight query heads.
+// Attention in f32, for caches that the tensor cores cannot serve.
 #include "kernels/cuda/attention_parts.h"
 
 namespace kvrelay::cuda {
 namespace {
 
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTileSlots = kWarpSize;  // a lane scores a slot
-constexpr int kWarpQueries = 2;
-constexpr int kBlockQueries = kAttentionWarps * kWarpQueries;
+constexpr int kWarpQueries = kPlainQueries / kWarps;
 constexpr int kLaneDims = kMaxHeadDim / kWarpSize;
 
 // The online softmax of one query, in one warp.
@@ -28,58 +28,60 @@ struct Running {
   }
 };
 
-// Fills `slots`, [kTileSlots][head_dim + 1], from the start of `segment`. The odd stride keeps the
+// Fills `slots`, [kTileSlots][head_dim + 1], from the slot `first` on. The odd stride keeps the
 // lanes' slots in different banks.
-__device__ void FetchTile(const AttentionView& view, const Segment& segment, bool is_value,
-                          float* slots) {
+__device__ void FetchTile(const AttentionView& view, const BlockShare& share, int first,
+                          bool is_value, float* slots) {
   const KvLayer& kv = view.kv;
+  const DevicePages pages{view.pages, view.rows[share.first_row].first_page};
   const int dim = kv.heads.head_dim, num_pieces = static_cast<int>(DivideUp(dim, kEight));
-  for (int i = Thread(); i < kTileSlots * num_pieces; i += kAttentionThreads) {
+  for (int i = Thread(); i < kTileSlots * num_pieces; i += kThreads) {
     const int slot = i / num_pieces, d = i % num_pieces * kEight;
     Eight eight = {};
-    if (segment.first + slot < segment.end) {
-      eight = LoadFromHead(kv.heads, segment.HeadIndex(view, slot, is_value), d);
+    if (first + slot < share.end_slot) {
+      eight = LoadFromHead(kv.heads, kv.HeadIndex(pages, first + slot, is_value, share.kv_head), d);
     }
     StoreEight(eight, slots + slot * (dim + 1) + d, dim - d);
   }
   SyncBlock();
 }
 
-__global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork work) {
+__global__ void __launch_bounds__(kThreads, 2) AttendPlainly(SegmentWork work) {
   const AttentionView& view = work.view;
-  const int dim = view.kv.heads.head_dim, split = static_cast<int>(blockIdx.z);
-  const auto [first_head, num_queries] = work.OwnQueries(kBlockQueries);
-  Segment segment = work.SegmentOf(split);
-  if (segment.first >= segment.end) return;
+  const BlockShare share(work, kPlainQueries);
+  const int dim = view.kv.heads.head_dim;
+  if (share.num_queries <= 0) return;
 
   float* const slots = SharedMemory<float>();             // [kTileSlots][dim + 1]
-  float* const queries = slots + kTileSlots * (dim + 1);  // [kBlockQueries][dim]
-  float* const weights = queries + kBlockQueries * dim;   // [kBlockQueries][kTileSlots]
-  for (int i = Thread(); i < num_queries * dim; i += kAttentionThreads) {
-    queries[i] = view.queries.row(work.row())[first_head * dim + i] * ScoreScale(view);
+  float* const queries = slots + kTileSlots * (dim + 1);  // [kPlainQueries][dim]
+  float* const weights = queries + kPlainQueries * dim;   // [kPlainQueries][kTileSlots]
+  for (int i = Thread(); i < share.num_queries * dim; i += kThreads) {
+    queries[i] = share.QueryOf(view, i / dim)[i % dim] * ScoreScale(view);
   }
 
   Running running[kWarpQueries];
-  for (; segment.first < segment.end; segment.first += kTileSlots) {
-    FetchTile(view, segment, /*is_value=*/false, slots);
+  uint32_t visible[kWarpQueries] = {};
+  for (int first = share.first_slot; first < share.end_slot; first += kTileSlots) {
+    FetchTile(view, share, first, /*is_value=*/false, slots);
     KVRELAY_UNROLL
     for (int i = 0; i < kWarpQueries; ++i) {
-      const int q = Warp() + i * kAttentionWarps;
-      if (q >= num_queries) continue;
+      const int q = Warp() + i * kWarps;
+      if (q >= share.num_queries) continue;
       float score = 0;
       for (int d = 0; d < dim; ++d) score += queries[q * dim + d] * slots[Lane() * (dim + 1) + d];
       if (view.score_cap > 0)
         score = SoftCapped(score, view.score_cap * std::numbers::log2e_v<float>);
+      visible[i] = share.VisibleBits(view, view.rows[share.RowOf(view, q)].mask, first);
       weights[q * kTileSlots + Lane()] =
-          running[i].Add(segment.first + Lane() < segment.end ? score : -INFINITY);
+          running[i].Add((visible[i] >> Lane() & 1) != 0 ? score : -INFINITY);
     }
     SyncBlock();
-    FetchTile(view, segment, /*is_value=*/true, slots);
+    FetchTile(view, share, first, /*is_value=*/true, slots);
     KVRELAY_UNROLL
     for (int i = 0; i < kWarpQueries * kLaneDims; ++i) {
-      const int q = Warp() + i / kLaneDims * kAttentionWarps,
-                d = Lane() + i % kLaneDims * kWarpSize;
-      for (int slot = 0; q < num_queries && d < dim && slot < kTileSlots; ++slot) {
+      const int q = Warp() + i / kLaneDims * kWarps, d = Lane() + i % kLaneDims * kWarpSize;
+      for (int slot = 0; d < dim && slot < kTileSlots; ++slot) {
+        if ((visible[i / kLaneDims] >> slot & 1) == 0) continue;
         running[i / kLaneDims].sums[i % kLaneDims] +=
             weights[q * kTileSlots + slot] * slots[slot * (dim + 1) + d];
       }
@@ -89,29 +91,27 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) AttendPlainly(SplitWork 
 
   KVRELAY_UNROLL
   for (int i = 0; i < kWarpQueries; ++i) {
-    const int q = Warp() + i * kAttentionWarps;
-    if (q >= num_queries) continue;
-    float* const partial = work.Partial(first_head + q, split);
-    const float total = WarpSum(running[i].total);
+    const int q = Warp() + i * kWarps;
+    if (q >= share.num_queries) continue;
+    const auto [values, factor] = share.Finish(
+        view, q, running[i].largest, WarpSum(running[i].total), /*writes_totals=*/Lane() == 0);
     KVRELAY_UNROLL
     for (int k = 0; k < kLaneDims; ++k) {
-      if (Lane() + k * kWarpSize < dim) partial[Lane() + k * kWarpSize] = running[i].sums[k];
+      const int d = Lane() + k * kWarpSize;
+      if (d < dim) values[d] = running[i].sums[k] * factor;
     }
-    if (Lane() > 0) continue;
-    partial[dim] = running[i].largest;
-    partial[dim + 1] = total;
   }
 }
 
 }  // namespace
 
-void LaunchPlainSegments(const SplitWork& work, const Stream& stream) {
+void LaunchPlainAttention(const SegmentWork& work, const Stream& stream) {
   const int dim = work.view.kv.heads.head_dim;
-  const int shared_floats = kTileSlots * (dim + 1) + kBlockQueries * (dim + kTileSlots);
-  Launch(AttendPlainly,
-         {work.Grid(kBlockQueries), kAttentionThreads,
-          shared_floats * static_cast<int>(sizeof(float))},
-         stream, work);
+  const int shared_floats = kTileSlots * (dim + 1) + kPlainQueries * (dim + kTileSlots);
+  Launch(
+      AttendPlainly,
+      {SegmentGrid(work, kPlainQueries), kThreads, shared_floats * static_cast<int>(sizeof(float))},
+      stream, work);
 }
 
 }  // namespace kvrelay::cuda

@@ -50,7 +50,21 @@ __global__ void FillWithNoise(FillingWork work) {
   }
 }
 
+__global__ void ReportFeatures(KernelFeatures* features) {
+  *features = {kCompiledFeatures.starts_early, kCompiledFeatures.has_warpgroups};
+}
+
 }  // namespace
+
+KernelFeatures ProbeKernelFeatures(int device) {
+  const Stream stream(device);
+  const Memory reported = Memory::OnDevice(sizeof(KernelFeatures), stream);
+  const Memory copy = Memory::Pinned(sizeof(KernelFeatures), stream);
+  Launch(ReportFeatures, {1, kWarpSize}, stream, reported.data<KernelFeatures>());
+  stream.Copy(copy.data(), reported.data(), sizeof(KernelFeatures), cudaMemcpyDeviceToHost);
+  stream.Wait();
+  return *copy.data<KernelFeatures>();
+}
 
 int LaunchChecksum(const void* data, int64_t size_bytes, bool mixes, uint64_t* sums,
                    const Stream& stream) {

@@ -4,15 +4,23 @@
 #include <deque>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/cuda/cuda_kv_store.h"
+#include "kernels/cuda/segment_planner.h"
 
 namespace kvrelay::cuda {
 namespace {
 
-constexpr int kBlocksPerProcessor = 4;
-constexpr int kMaxSplits = 32;
+// How finely a kernel's work is cut. A block should run for a few of its tiles, and there should be
+// somewhat more blocks than the device runs at a time.
+struct Cut {
+  int min_slots;
+  int blocks_per_processor;
+};
+constexpr Cut kNarrowCut = {96, 4};
+constexpr Cut kWideCut = {256, 2};
 
 std::vector<float> AllFrequencies(const RopeSpec& rope) {
   std::vector<float> all = rope.frequencies;
@@ -46,52 +54,95 @@ class DeviceRope {
   float* planned_cos_sin_ = nullptr;
 };
 
-// The kernels' arguments depend only on the number of rows. Everything else is in lists on the
-// device, so a replayed graph follows the latest plan.
+// One of the attention kernels, with its share of the latest plan.
+class SegmentKernel {
+ public:
+  using Launcher = void (*)(const SegmentWork&, const Stream&);
+
+  SegmentKernel(Launcher launcher, const SegmentSizes& sizes, const Stream& stream)
+      : launcher_(launcher), planner_(sizes), device_segments_(stream) {}
+
+  SegmentPlanner& planner() { return planner_; }
+
+  void Reserve(int num_rows) {
+    device_segments_.Fix<Segment>(planner_.sizes().MaxSegments(num_rows));
+  }
+
+  // If it `pads`, the length of the list depends only on the number of rows.
+  void Plan(std::span<RowPlace> rows, int page_size, bool pads, Uploader& uploader) {
+    const std::span<const Segment> planned = planner_.Plan(rows, page_size);
+    segments_.assign(planned.begin(), planned.end());
+    if (pads) segments_.resize(planner_.sizes().MaxSegments(std::ssize(rows)));
+    uploaded_ = uploader.Send<Segment>(segments_, device_segments_);
+  }
+
+  void Launch(const AttentionView& view, const Stream& stream) const {
+    launcher_({view, uploaded_, static_cast<int>(segments_.size())}, stream);
+  }
+
+ private:
+  const Launcher launcher_;
+  SegmentPlanner planner_;
+  std::vector<Segment> segments_;
+  Scratch device_segments_;
+  const Segment* uploaded_ = nullptr;
+};
+
+// For the batches that Backend::Capture() lets a graph follow, the kernels' arguments depend only
+// on the number of rows. Everything else is in lists on the device.
 class CudaAttention final : public Attention {
  public:
   CudaAttention(AttentionSpec spec, const Stream& stream, Uploader& uploader, int num_processors)
       : spec_(std::move(spec)),
         stream_(stream),
         uploader_(uploader),
-        num_wanted_blocks_(kBlocksPerProcessor * num_processors) {
+        plain_(LaunchPlainAttention, SizesFor(kPlainQueries, kNarrowCut, num_processors), stream),
+        warps_(LaunchWarpsAttention, SizesFor(kWarpsQueries, kNarrowCut, num_processors), stream),
+        warpgroups_(LaunchWarpgroupsAttention,
+                    SizesFor(kWarpgroupsQueries, kWideCut, num_processors), stream) {
     for (const RopeSpec& rope : spec_.ropes) ropes_.emplace_back(rope, stream, uploader);
   }
 
   void Reserve(const PassLimits& limits) override {
-    const int64_t num_rows = limits.num_rows;
     device_pages_.Fix<PageId>(limits.num_pages);
-    device_rows_.Fix<RowPlace>(num_rows);
-    device_singles_.Fix<int32_t>(num_rows);
-    device_tiles_.Fix<QueryTile>(limits.num_sequences + num_rows * group_size() / kTileQueries);
-    partials_.Fix<float>(
-        PartialsFor(std::max<int64_t>(num_rows, num_wanted_blocks_ / spec_.num_kv_heads)));
-    for (DeviceRope& rope : ropes_) rope.Reserve(num_rows);
+    device_rows_.Fix<RowPlace>(limits.num_rows);
+    for (SegmentKernel* kernel : {&plain_, &warps_, &warpgroups_}) kernel->Reserve(limits.num_rows);
+    // The plain kernel needs less than the warps do, and no row goes to two kernels.
+    const SegmentSizes& wide = warpgroups_.planner().sizes();
+    partials_.Fix<float>(FloatsIn(warps_.planner().sizes().MaxPartials(limits.num_rows) +
+                                  wide.num_wanted * std::min(limits.num_rows, wide.max_rows)));
+    for (DeviceRope& rope : ropes_) rope.Reserve(limits.num_rows);
   }
 
   void Plan(const PagedBatch& batch, KvStore& store) override {
     store_ = &static_cast<CudaKvStore&>(store);
-    const PoolLayout& layout = store.geometry().layout;
-    CheckContiguity(batch, layout);
+    const KvGeometry& geometry = store.geometry();
+    CheckContiguity(batch, geometry.layout);
     store_->Require(batch.kv_indices);
-    Divide(batch);
     store_->MakeWait(stream_);
-    while (std::ssize(stored_) < store.geometry().num_layers) stored_.emplace_back();
-    view_ = {
-        .pages = layout.has_extents() ? nullptr : uploader_.Send(batch.kv_indices, device_pages_),
-        .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
-        .num_heads = spec_.num_heads,
-        .score_scale = spec_.score_scale,
-        .score_cap = spec_.score_cap};
-    planned_tiles_ = uploader_.Send<QueryTile>(tiles_, device_tiles_);
+    while (std::ssize(stored_) < geometry.num_layers) stored_.emplace_back();
 
-    // Sequences are cut only as far as it takes to fill the device.
-    const int num_singles = std::ssize(singles_), num_rows = std::ssize(rows_);
-    const int num_splits = std::clamp(
-        num_wanted_blocks_ / std::max(1, num_singles * spec_.num_kv_heads), 1, kMaxSplits);
-    planned_singles_ = {uploader_.Send<int32_t>(singles_, device_singles_), num_singles, num_splits,
-                        partials_.Get<float>(PartialsFor(int64_t{num_singles} * num_splits))};
-    for (DeviceRope& rope : ropes_) rope.Plan(view_.rows, num_rows, stream_);
+    const bool is_decode =
+        batch.kv_last_page_len.size() == batch.positions.size() || !batch.tree_masks.empty();
+    general_ = FitsWarps(spec_.head_dim, geometry.dtype) ? &warps_ : &plain_;
+    ListRows(batch, /*uses_warpgroups=*/!is_decode && stream_.features().has_warpgroups &&
+                        FitsWarpgroups(spec_.head_dim, geometry.dtype));
+    general_->Plan(rows_, geometry.page_size, /*pads=*/is_decode, uploader_);
+    warpgroups_.Plan(rows_, geometry.page_size, /*pads=*/false, uploader_);
+    const int num_partials = PlacePartials();
+    if (is_decode) num_merged_rows_ = std::ssize(rows_);
+
+    view_ = {.page_size = Divisor(geometry.page_size),
+             .pages = geometry.layout.has_extents()
+                          ? nullptr
+                          : uploader_.Send(batch.kv_indices, device_pages_),
+             .rows = uploader_.Send<RowPlace>(rows_, device_rows_),
+             .num_heads = spec_.num_heads,
+             .group_size = group_size(),
+             .score_scale = spec_.score_scale,
+             .score_cap = spec_.score_cap,
+             .partials = partials_.Get<float>(FloatsIn(num_partials))};
+    for (DeviceRope& rope : ropes_) rope.Plan(view_.rows, std::ssize(rows_), stream_);
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
@@ -108,67 +159,80 @@ class CudaAttention final : public Attention {
     view_.window = window;
     view_.queries = queries;
     view_.out = out;
-    LaunchTiledAttention(view_, planned_tiles_, std::ssize(tiles_), stream_);
-    LaunchSplitAttention(view_, planned_singles_, stream_);
+    warpgroups_.Launch(view_, stream_);
+    general_->Launch(view_, stream_);
+    LaunchMerge(view_, num_merged_rows_, stream_);
   }
 
  private:
   int group_size() const { return spec_.num_heads / spec_.num_kv_heads; }
 
-  int64_t PartialsFor(int64_t num_segments) const {
-    return num_segments * spec_.num_heads * PartialFloats(spec_.head_dim);
+  SegmentSizes SizesFor(int block_queries, const Cut& cut, int num_processors) const {
+    return {
+        .max_rows = std::max(1, block_queries / group_size()),
+        .min_slots = cut.min_slots,
+        .num_wanted = std::max(1, cut.blocks_per_processor * num_processors / spec_.num_kv_heads)};
   }
 
-  // Gives each row to a tile or to the list of single rows.
-  void Divide(const PagedBatch& batch) {
+  int64_t FloatsIn(int64_t num_partials) const {
+    return num_partials * spec_.num_heads * PartialFloats(spec_.head_dim);
+  }
+
+  // Fills `rows_`, and gives each sequence to a kernel.
+  void ListRows(const PagedBatch& batch, bool uses_warpgroups) {
     const int page_size = store_->geometry().page_size;
-    // A tile cannot apply tree masks, so a batch with draft trees is run as single rows.
-    const bool may_tile =
-        FitsTensorCores(spec_.head_dim, store_->geometry().dtype) && batch.tree_masks.empty();
     const bool is_contiguous = store_->geometry().layout.has_extents();
     rows_.clear();
-    singles_.clear();
-    tiles_.clear();
     for (size_t s = 0; s < batch.kv_last_page_len.size(); ++s) {
       const int first = batch.qo_indptr[s], count = batch.qo_indptr[s + 1] - first;
       const int first_page = batch.kv_indptr[s], end_page = batch.kv_indptr[s + 1];
       const int num_past =
           (end_page - first_page - 1) * page_size + batch.kv_last_page_len[s] - count;
-      const bool is_tiled = may_tile && count > 1;
       const int table = is_contiguous ? batch.kv_indices[first_page] : first_page;
       for (int i = 0; i < count; ++i) {
         const TreeMask mask{num_past + i, batch.HiddenFrom(first + i)};
         rows_.push_back({table, mask, batch.positions[first + i], batch.IsLong(first + i),
                          spec_.query_scaling.After(mask.size() - 1)});
-        if (!is_tiled) singles_.push_back(first + i);
       }
-      const int num_tiled = is_tiled ? count * group_size() : 0;
-      for (int query = 0; query < num_tiled; query += kTileQueries) {
-        tiles_.push_back({first, query, std::min(kTileQueries, num_tiled - query)});
-      }
+      const bool is_wide = uses_warpgroups && count * group_size() > kWarpsQueries;
+      (is_wide ? warpgroups_ : *general_)
+          .planner()
+          .Add(first, count, batch.kv_indices.subspan(first_page, num_past / page_size));
     }
+  }
+
+  // Gives room to the rows that are in several segments. Returns how many partial results they
+  // have.
+  int PlacePartials() {
+    int count = 0;
+    num_merged_rows_ = 0;
+    for (int row = 0; row < std::ssize(rows_); ++row) {
+      if (rows_[row].num_partials == 1) continue;
+      rows_[row].first_partial = std::exchange(count, count + rows_[row].num_partials);
+      num_merged_rows_ = row + 1;
+    }
+    return count;
   }
 
   const AttentionSpec spec_;
   const Stream& stream_;
   Uploader& uploader_;
-  const int num_wanted_blocks_;
   std::deque<DeviceRope> ropes_;
+  SegmentKernel plain_;
+  SegmentKernel warps_;
+  SegmentKernel warpgroups_;
 
   std::vector<RowPlace> rows_;
-  std::vector<int32_t> singles_;
-  std::vector<QueryTile> tiles_;
   std::deque<Event> stored_;  // [num_layers]
   Scratch device_pages_{stream_};
   Scratch device_rows_{stream_};
-  Scratch device_singles_{stream_};
-  Scratch device_tiles_{stream_};
   Scratch partials_{stream_};
 
+  // The latest plan.
   CudaKvStore* store_ = nullptr;
   AttentionView view_;
-  const QueryTile* planned_tiles_ = nullptr;
-  SingleRows planned_singles_;
+  SegmentKernel* general_ = nullptr;  // Takes all that `warpgroups_` does not.
+  int num_merged_rows_ = 0;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_backend.h"
 
 #include <stdexcept>
+#include <utility>
 
 #include "kernels/accelerator.h"
 #include "kernels/cuda/ceilings.h"
@@ -22,6 +23,8 @@ namespace {
 constexpr int kMinComputeCapability = 80;
 // The check's products round their inputs to bf16 here, and to int8 in the reference.
 constexpr float kCheckTolerance = 0.08F;
+// The tensor cores round queries and weights to 16 bits.
+constexpr float kAttentionTolerance = 0.03F;
 constexpr int64_t kUploadBytes = 2 << 20;
 
 class CudaBuffer final : public Buffer {
@@ -36,7 +39,7 @@ class CudaBuffer final : public Buffer {
 class CudaBackend final : public Backend, private Accelerator {
  public:
   CudaBackend(int device, DeviceInfo info, CudaWarner warn)
-      : info_(std::move(info)), warn_(warn), stream_(device) {}
+      : info_(std::move(info)), warn_(warn), stream_(device, ProbeKernelFeatures(device)) {}
 
   std::string name() const override { return "cuda-sm" + std::to_string(info_.compute_capability); }
   Accelerator* accelerator() override { return this; }
@@ -88,7 +91,7 @@ class CudaBackend final : public Backend, private Accelerator {
   }
 
   std::unique_ptr<ExpertMixer> CreateExpertMixer(const std::vector<ExpertLayer>& layers) override {
-    return CreateCudaExpertMixer(layers, *this, stream_, uploader_);
+    return CreateCudaExpertMixer(layers, stream_, uploader_);
   }
 
   std::unique_ptr<Sampler> CreateSampler(int vocab_size) override {
@@ -131,7 +134,19 @@ class CudaBackend final : public Backend, private Accelerator {
     size_t free = 0, total = 0;
     stream_.Bind();
     KVRELAY_CUDA(cudaMemGetInfo(&free, &total));
-    return {static_cast<int64_t>(total), static_cast<int64_t>(free), Memory::TotalOnDevices()};
+    return {static_cast<int64_t>(total), static_cast<int64_t>(free), Memory::TotalOnDevices(),
+            info_.num_processors};
+  }
+
+  std::optional<std::string> CheckAttention(const AttentionSpec& spec,
+                                            const KvGeometry& geometry) override {
+    const auto check = [&] {
+      return CheckAttentionShape(*this, spec, geometry, kAttentionTolerance);
+    };
+    const std::optional<std::string> fault = check();
+    if (!fault || !std::exchange(stream_.features().has_warpgroups, false)) return fault;
+    if (warn_) warn_("not using Hopper's kernel for prompts, which failed its check: " + *fault);
+    return check();
   }
 
   DeviceCeilings MeasureCeilings(int64_t size_bytes) override {
@@ -149,9 +164,9 @@ class CudaBackend final : public Backend, private Accelerator {
 
   const DeviceInfo info_;
   const CudaWarner warn_;  // may be null
-  const Stream stream_;
+  Stream stream_;
   Uploader uploader_{stream_, kUploadBytes};
-  MatMulRunner matmul_{stream_};
+  MatMulRunner matmul_{stream_, info_.num_processors};
   Scratch indices_{stream_};
   Memory downloaded_;
   bool can_capture_ = true;

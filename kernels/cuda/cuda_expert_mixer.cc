@@ -1,53 +1,88 @@
 #include "kernels/cuda/cuda_expert_mixer.h"
 
+#include <algorithm>
+
 #include "kernels/cuda/cuda_matmul.h"
 #include "kernels/cuda/expert_launches.h"
-#include "kernels/scratch_rows.h"
 
 namespace kvrelay::cuda {
 namespace {
 
+// One matrix of each expert of a layer.
+struct ExpertMatrices {
+  MatrixView shape;        // Of the first.
+  bool has_slices = true;  // Whether one kernel on the tensor cores can read them all.
+  int64_t first_view = 0;
+};
+
+ExpertMatrices Append(std::span<const Matrix* const> matrices, std::vector<MatrixView>& views) {
+  if (matrices.empty()) return {};  // A dense layer.
+  ExpertMatrices added{.shape = ViewOf(*matrices.front()), .first_view = std::ssize(views)};
+  for (const Matrix* matrix : matrices) {
+    const MatrixView& view = views.emplace_back(ViewOf(*matrix));
+    added.has_slices &=
+        HasSlices(view) && view.dtype == added.shape.dtype && view.format == added.shape.format;
+  }
+  return added;
+}
+
 // The host never learns which experts a row has chosen.
 class CudaExpertMixer final : public ExpertMixer {
  public:
-  CudaExpertMixer(const std::vector<ExpertLayer>& layers, Backend& backend, const Stream& stream,
-                  Uploader& uploader)
-      : layers_(layers), backend_(backend), stream_(stream) {
+  CudaExpertMixer(const std::vector<ExpertLayer>& layers, const Stream& stream, Uploader& uploader)
+      : layers_(layers), stream_(stream) {
     std::vector<MatrixView> views;
     for (const ExpertLayer& layer : layers) {
-      first_views_.push_back(std::ssize(views));
-      for (const Matrix* matrix : layer.in) views.push_back(ViewOf(*matrix));
-      for (const Matrix* matrix : layer.out) views.push_back(ViewOf(*matrix));
+      in_.push_back(Append(layer.in, views));
+      out_.push_back(Append(layer.out, views));
     }
     if (!views.empty()) views_ = uploader.Send<MatrixView>(views, view_memory_);
   }
 
   void Reserve(int num_rows) override {
-    for (const ExpertLayer& layer : layers_) BuffersFor(layer, num_rows);
+    for (int index = 0; index < std::ssize(layers_); ++index) BuffersFor(index, num_rows);
   }
 
   void Mix(int index, Rows x, Rows scores, Rows out) override {
     if (x.num_rows == 0) return;
     const ExpertLayer& layer = layers_[index];
-    const auto [choices, expanded, results] = BuffersFor(layer, x.num_rows);
-    const MatrixView* const in = views_ + first_views_[index];
-    const Rows gate = expanded.Columns(0, layer.size());
+    const auto [choices, inputs, expanded, activated, results] = BuffersFor(index, x.num_rows);
+    const auto multiply = [&, &choices = choices](Rows from, const ExpertMatrices& by, Rows to) {
+      LaunchExpertProducts(choices, from, by.shape, views_ + by.first_view, to, stream_);
+    };
     LaunchRouting(scores, choices, stream_);
-    LaunchExpertProducts(choices, x, in, expanded, stream_);
-    backend_.Run(ActivateOp{layer.activation, gate, expanded.Columns(layer.size(), layer.size())});
-    LaunchExpertProducts(choices, gate, in + layer.in.size(), results, stream_);
+    LaunchConversion(x, inputs, stream_);
+    multiply(inputs, in_[index], expanded);
+    LaunchActivation({layer.activation, expanded.Columns(0, layer.size()),
+                      expanded.Columns(layer.size(), layer.size())},
+                     activated, stream_);
+    multiply(activated, out_[index], results);
     LaunchExpertSum(choices, results, out, stream_);
   }
 
  private:
   struct Buffers {
     ExpertChoices choices;
+    Rows inputs;
     // These have a row for each choice.
     Rows expanded;
+    Rows activated;
     Rows results;
   };
 
-  Buffers BuffersFor(const ExpertLayer& layer, int num_rows) {
+  static Rows InputsOf(const ExpertMatrices& matrices, int num_rows, Scratch& scratch) {
+    Rows inputs = InputsFor(matrices.shape, num_rows);
+    if (!matrices.has_slices) inputs.dtype = DType::kF32;
+    inputs.data = scratch.Get(num_rows * inputs.stride * SizeOf(inputs.dtype));
+    return inputs;
+  }
+
+  static Rows FloatRows(int num_rows, int num_cols, Scratch& scratch) {
+    return {scratch.Get<float>(int64_t{num_rows} * num_cols), num_rows, num_cols, num_cols};
+  }
+
+  Buffers BuffersFor(int index, int num_rows) {
+    const ExpertLayer& layer = layers_[index];
     const Routing& routing = layer.routing;
     const int num_choices = num_rows * routing.num_active;
     return {{.routing = routing,
@@ -56,30 +91,33 @@ class CudaExpertMixer final : public ExpertMixer {
              .weights = weights_.Get<float>(num_choices),
              .counts = counts_.Get<int32_t>(routing.num_experts),
              .lists = lists_.Get<int32_t>(int64_t{routing.num_experts} * num_rows)},
-            expanded_.Get(num_choices, 2 * layer.size()),
-            results_.Get(num_choices, layer.hidden_size())};
+            InputsOf(in_[index], num_rows, inputs_),
+            FloatRows(num_choices, 2 * layer.size(), expanded_),
+            InputsOf(out_[index], num_choices, activated_),
+            FloatRows(num_choices, layer.hidden_size(), results_)};
   }
 
   const std::vector<ExpertLayer> layers_;
-  Backend& backend_;
   const Stream& stream_;
+  std::vector<ExpertMatrices> in_;  // [layer]
+  std::vector<ExpertMatrices> out_;
   Scratch view_memory_{stream_};
-  const MatrixView* views_ = nullptr;  // [layer][in, out][expert], on the device
-  std::vector<int64_t> first_views_;   // [layer]
+  const MatrixView* views_ = nullptr;  // On the device.
   Scratch experts_{stream_};
   Scratch weights_{stream_};
   Scratch counts_{stream_};
   Scratch lists_{stream_};
-  ScratchRows expanded_{backend_};
-  ScratchRows results_{backend_};
+  Scratch inputs_{stream_};
+  Scratch expanded_{stream_};
+  Scratch activated_{stream_};
+  Scratch results_{stream_};
 };
 
 }  // namespace
 
 std::unique_ptr<ExpertMixer> CreateCudaExpertMixer(const std::vector<ExpertLayer>& layers,
-                                                   Backend& backend, const Stream& stream,
-                                                   Uploader& uploader) {
-  return std::make_unique<CudaExpertMixer>(layers, backend, stream, uploader);
+                                                   const Stream& stream, Uploader& uploader) {
+  return std::make_unique<CudaExpertMixer>(layers, stream, uploader);
 }
 
 }  // namespace kvrelay::cuda

@@ -10,7 +10,6 @@ namespace kvrelay::cuda {
 
 // `stream` and `uploader` must be those of `backend`, and all must outlive the result.
 std::unique_ptr<ExpertMixer> CreateCudaExpertMixer(const std::vector<ExpertLayer>& layers,
-                                                   Backend& backend, const Stream& stream,
-                                                   Uploader& uploader);
+                                                   const Stream& stream, Uploader& uploader);
 
 }  // namespace kvrelay::cuda

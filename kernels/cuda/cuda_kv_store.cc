@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_kv_store.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -14,6 +15,7 @@ constexpr int64_t kChunkBytes = 1 << 20;  // of a hand-off
 constexpr int64_t kMinStagingBuffers = 3;
 constexpr int64_t kMaxStagingBuffers = 48;
 constexpr int64_t kMaxEditBytes = 64 << 20;
+constexpr int64_t kMaxGranuleBytes = 32 << 20;
 
 // A run of bytes that is contiguous both in a SlotBlock and on the host.
 struct Part {
@@ -73,6 +75,15 @@ SheetArray SheetsOf(const KvGeometry& geometry, int num_pages, int64_t head_byte
           geometry.num_layers, HeadsInSheet(geometry) * head_bytes};
 }
 
+// The driver takes about as long to map a large granule as a small one. A new page needs a granule
+// in every layer, so that much is kept to 1/32 of the pool. Extents are sparse, and get the
+// smallest.
+int64_t GranuleBytes(const KvGeometry& geometry, int num_pages) {
+  if (geometry.layout.has_extents()) return 0;
+  const uint64_t layer_bytes = num_pages * geometry.PageBytes() / geometry.num_layers;
+  return std::min(kMaxGranuleBytes, static_cast<int64_t>(std::bit_floor(layer_bytes / 32)));
+}
+
 }  // namespace
 
 CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream& compute,
@@ -84,7 +95,8 @@ CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream
                        elements_.End(geometry.layout.NumIds(num_pages)))),
       compute_(compute),
       uploader_(uploader),
-      memory_(ReserveOnDevice(scales_.End(geometry.layout.NumIds(num_pages)), compute),
+      memory_(ReserveOnDevice(scales_.End(geometry.layout.NumIds(num_pages)),
+                              GranuleBytes(geometry, num_pages), compute),
               {elements_, scales_}, geometry.layout.NumIds(num_pages)),
       edit_scratch_(Memory::OnDevice(
           std::clamp(num_pages * geometry.PageBytes() / 32, kChunkBytes, kMaxEditBytes), compute)),

@@ -6,17 +6,12 @@
 namespace kvrelay::cuda {
 namespace {
 
-// For many rows, quantised weights are widened a slab at a time, which a large L2 cache can hold.
+// Above this many rows, a product with quantised weights is bound by arithmetic, at which cuBLAS is
+// faster. It gets the weights as bf16, a slab at a time, which a large L2 cache can hold.
+constexpr int kMaxTiledRows = 256;
 constexpr int64_t kSlabBytes = 32 << 20;
 
 bool IsQuantized(const MatrixView& weights) { return weights.format != WeightFormat::kAsStored; }
-
-// The shape and type of a product's input, padded to whole blocks. It has no data.
-Rows InputsFor(const MatrixView& weights, int num_rows) {
-  const auto num_cols = static_cast<int>(RoundUp(weights.num_cols, kBlockInputs));
-  return {nullptr, num_rows, num_cols, num_cols,
-          IsQuantized(weights) ? DType::kBF16 : weights.dtype};
-}
 
 int64_t RowBytes(const MatrixView& weights) {
   const Rows inputs = InputsFor(weights, 1);
@@ -24,7 +19,6 @@ int64_t RowBytes(const MatrixView& weights) {
 }
 
 int SlabRows(const MatrixView& weights) {
-  if (!IsQuantized(weights)) return 0;
   return static_cast<int>(std::min<int64_t>(
       weights.num_rows, RoundUp(DivideUp(kSlabBytes, RowBytes(weights)), 8 * kPairOutputs)));
 }
@@ -60,12 +54,14 @@ std::span<const std::byte> RowsOf(const HostMatrix& part, DType dtype,
 
 void MatMulRunner::Note(const MatrixView& weights) {
   max_input_bytes_ = std::max(max_input_bytes_, RowBytes(weights));
-  max_slab_bytes_ = std::max(max_slab_bytes_, SlabRows(weights) * RowBytes(weights));
+  if (!IsQuantized(weights)) return;
+  max_scratch_bytes_ = std::max({max_scratch_bytes_, SlabRows(weights) * RowBytes(weights),
+                                 TiledScratchBytes(num_tiled_blocks_)});
 }
 
 void MatMulRunner::Reserve(int num_rows) {
   inputs_.Fix(num_rows * max_input_bytes_);
-  slab_.Fix(max_slab_bytes_);
+  scratch_.Fix(max_scratch_bytes_);
 }
 
 Rows MatMulRunner::Inputs(const MatMulOp& op) {
@@ -81,8 +77,14 @@ void MatMulRunner::Multiply(const MatMulOp& op) {
   if (out.num_rows == 0 || out.num_cols == 0) return;
   const Rows x = Inputs(op);
   const float* const bias = op.bias.row(0);
-  if (IsQuantized(weights) && x.num_rows <= kMaxQuantizedRows) {
-    return LaunchQuantizedProduct(x, weights, bias, op.mode, out, stream_);
+  const ProductView product{x, weights, bias, op.mode, out};
+  if (HasSlices(weights) && x.num_rows <= kMaxStreamedRows) {
+    return LaunchStreamedProduct(product, stream_);
+  }
+  if (IsQuantized(weights) && x.num_rows <= kMaxTiledRows) {
+    auto* const scratch = scratch_.Get(TiledScratchBytes(num_tiled_blocks_));
+    return LaunchTiledProduct(product, num_tiled_blocks_, reinterpret_cast<float*>(scratch),
+                              stream_);
   }
 
   if (bias != nullptr) LaunchBias(bias, op.mode, out, stream_);
@@ -94,7 +96,7 @@ void MatMulRunner::Multiply(const MatMulOp& op) {
   }
   const int slab_rows = SlabRows(weights);
   Rows slab = InputsFor(weights, slab_rows);
-  slab.data = slab_.Get(slab_rows * RowBytes(weights));
+  slab.data = scratch_.Get(slab_rows * RowBytes(weights));
   for (int first = 0; first < weights.num_rows; first += slab_rows) {
     const int count = std::min(slab_rows, weights.num_rows - first);
     LaunchDequantize(weights, first, count, slab, stream_);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "kernels/cuda/cublas.h"
-#include "kernels/cuda/launches.h"
+#include "kernels/cuda/product_launches.h"
 
 namespace kvrelay::cuda {
 
@@ -40,7 +40,10 @@ std::span<const std::byte> RowsOf(const HostMatrix& part, DType dtype,
 // writes its input to Inputs(), in the type that the weights need, and then Multiply() reads that.
 class MatMulRunner {
  public:
-  explicit MatMulRunner(const Stream& stream) : stream_(stream), cublas_(stream) {}
+  MatMulRunner(const Stream& stream, int num_processors)
+      : stream_(stream),
+        num_tiled_blocks_(kTiledBlocksPerProcessor * num_processors),
+        cublas_(stream) {}
 
   // Reserve() allocates enough for products with all the weights that were passed to Note().
   void Note(const MatrixView& weights);
@@ -52,11 +55,12 @@ class MatMulRunner {
 
  private:
   const Stream& stream_;
+  const int num_tiled_blocks_;  // That many run at a time.
   Cublas cublas_;
   int64_t max_input_bytes_ = 0;  // of a row
-  int64_t max_slab_bytes_ = 0;
+  int64_t max_scratch_bytes_ = 0;
   Scratch inputs_{stream_};
-  Scratch slab_{stream_};
+  Scratch scratch_{stream_};  // For a slab, or for the sums of a tiled product.
 };
 
 }  // namespace kvrelay::cuda

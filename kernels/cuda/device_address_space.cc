@@ -35,7 +35,7 @@ void CheckDriver(CUresult result, const char* call) {
 // Each granule is an allocation of its own, as a mapping can only be undone whole.
 class VirtualSpace final : public AddressSpace {
  public:
-  VirtualSpace(const Driver& driver, int64_t size_bytes, int device)
+  VirtualSpace(const Driver& driver, int64_t size_bytes, int64_t wanted_granule_bytes, int device)
       : driver_(driver), device_(device) {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -43,6 +43,7 @@ class VirtualSpace final : public AddressSpace {
     CheckDriver(
         driver.get_granularity(&granule_bytes_, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
         "cuMemGetAllocationGranularity");
+    granule_bytes_ *= std::max<int64_t>(1, wanted_granule_bytes / granule_bytes());
     size_bytes_ = RoundUp(std::max<int64_t>(size_bytes, 1), granule_bytes());
     CheckDriver(driver.reserve(&start_, size_bytes_, /*alignment=*/0, /*addr=*/0, /*flags=*/0),
                 "cuMemAddressReserve");
@@ -109,7 +110,8 @@ class WholeSpace final : public AddressSpace {
 
 }  // namespace
 
-std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, const Stream& stream) {
+std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, int64_t wanted_granule_bytes,
+                                              const Stream& stream) {
   stream.Bind();
   static const Driver kDriver;
   int is_supported = 0;
@@ -117,7 +119,10 @@ std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, const Stream& 
       kDriver.get_attribute(&is_supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
                             stream.device()),
       "cuDeviceGetAttribute");
-  if (is_supported) return std::make_unique<VirtualSpace>(kDriver, size_bytes, stream.device());
+  if (is_supported) {
+    return std::make_unique<VirtualSpace>(kDriver, size_bytes, wanted_granule_bytes,
+                                          stream.device());
+  }
   return std::make_unique<WholeSpace>(Memory::OnDevice(size_bytes, stream));
 }
 

@@ -6,7 +6,9 @@
 namespace kvrelay::cuda {
 
 // Addresses on a stream's device, through the driver's virtual memory API. A device that lacks that
-// API gets all the memory at once. Failures throw, as those of runtime.h do.
-std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, const Stream& stream);
+// API gets all the memory at once. The granule is rounded down to a multiple of the driver's, and
+// is at least that. Failures throw, as those of runtime.h do.
+std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, int64_t wanted_granule_bytes,
+                                              const Stream& stream);
 
 }  // namespace kvrelay::cuda

@@ -24,8 +24,8 @@ inline unsigned BlocksFor(int64_t count, int each) {
 }
 
 __device__ inline int Thread() { return static_cast<int>(threadIdx.x); }
-__device__ inline int Lane() { return Thread() % kWarpSize; }
-__device__ inline int Warp() { return Thread() / kWarpSize; }
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
 __device__ inline bool IsFinite(float value) { return fabsf(value) < INFINITY; }
 

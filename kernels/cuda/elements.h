@@ -105,6 +105,22 @@ __device__ inline void StoreEight(const Eight& eight, void* data, DType dtype, i
   StoreEight(eight, static_cast<float*>(data) + index, count);
 }
 
+__device__ inline void StorePair(float first, float second, float* to) {
+  if (IsAlignedFor<Pack<float, 2>>(to)) return Store(Pack<float, 2>{{first, second}}, to);
+  to[0] = first;
+  to[1] = second;
+}
+
+// Two values that are well within the range of T, as one operand of the tensor cores.
+template <typename T>
+__device__ uint32_t RoundPair(float first, float second) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return BitCast<uint32_t>(__floats2half2_rn(first, second));
+  } else {
+    return BitCast<uint32_t>(__floats2bfloat162_rn(first, second));
+  }
+}
+
 // The eight values of element(i).
 template <typename Element>
 __device__ Eight EightOf(Element element) {

@@ -1,12 +1,13 @@
 #include "kernels/cuda/expert_launches.h"
 #include "kernels/cuda/patch.h"
+#include "kernels/cuda/product_tile.h"
 
 namespace kvrelay::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kTileRows = 8;
+constexpr int kPlainRows = 8;
 
 static_assert(Routing::kMaxActive <= kWarpSize, "a lane holds each of a row's choices");
 
@@ -28,6 +29,8 @@ struct RoutingWork {
 __global__ void Route(RoutingWork work) {
   const Routing& routing = work.choices.routing;
   const float* const scores = work.scores.row(static_cast<int>(blockIdx.x));
+  LetNextKernelStart();
+  AwaitEarlierKernels();
   ScoredExpert last = {INFINITY, 0}, own = {-INFINITY, 0};
   for (int round = 0; round < routing.num_active; ++round) {
     ScoredExpert best = {-INFINITY, 0};
@@ -52,26 +55,28 @@ __global__ void Route(RoutingWork work) {
   work.choices.weights[choice] = share / total;
 }
 
-__device__ int CountBits(uint32_t bits) {
-  int count = 0;
-  for (; bits != 0; bits &= bits - 1) ++count;
-  return count;
-}
-
-// A warp for each expert.
+// A block for each expert. Each thread takes a run of choices, and counts its own among them.
 __global__ void ListChoices(ExpertChoices choices) {
   const int expert = static_cast<int>(blockIdx.x);
   const int num_choices = choices.num_rows * choices.routing.num_active;
-  int32_t* const list = choices.lists + int64_t{expert} * choices.num_rows;
+  const int run = (num_choices + kThreads - 1) / kThreads;
+  const int first = Thread() * run, end = Min(first + run, num_choices);
+  LetNextKernelStart();
+  AwaitEarlierKernels();
   int count = 0;
-  for (int first = 0; first < num_choices; first += kWarpSize) {
-    const int choice = first + Lane();
-    const bool is_own = choice < num_choices && choices.experts[choice] == expert;
-    const uint32_t lanes = WarpSum(is_own ? 1U << Lane() : 0U);
-    if (is_own) list[count + CountBits(lanes & ((1U << Lane()) - 1))] = choice;
-    count += CountBits(lanes);
+  for (int choice = first; choice < end; ++choice) count += choices.experts[choice] == expert;
+  int* const counts = SharedMemory<int>();
+  counts[Thread()] = count;
+  SyncBlock();
+  if (count == 0 && Thread() < kThreads - 1) return;
+
+  int next = 0;
+  for (int thread = 0; thread < Min(Thread(), num_choices); ++thread) next += counts[thread];
+  int32_t* const list = choices.lists + int64_t{expert} * choices.num_rows;
+  for (int choice = first; choice < end; ++choice) {
+    if (choices.experts[choice] == expert) list[next++] = choice;
   }
-  if (Lane() == 0) choices.counts[expert] = count;
+  if (Thread() == kThreads - 1) choices.counts[expert] = next;
 }
 
 struct ExpertProductWork {
@@ -82,21 +87,40 @@ struct ExpertProductWork {
   Rows out;
 };
 
-// A warp computes four outputs for all of one expert's choices, a tile of them at a time. It reads
-// its few weights again for each tile, from the cache.
-__global__ void __launch_bounds__(kThreads) MultiplyByExperts(ExpertProductWork work) {
+// A block computes some outputs for all of one expert's choices, a tile of them at a time.
+template <typename Slices, int kRows>
+__global__ void __launch_bounds__(kTileThreads, 2) MultiplyByExperts(ExpertProductWork work) {
+  const int expert = static_cast<int>(blockIdx.y);
+  const MatrixView matrix = work.matrices[expert];
+  AwaitEarlierKernels();
+  const int count = work.choices.counts[expert];
+  for (int first = 0; first < count; first += kRows) {
+    const int32_t* const list =
+        work.choices.lists + int64_t{expert} * work.choices.num_rows + first;
+    MultiplyTile<Slices, kRows>(
+        {work.x, matrix, Min(kRows, count - first), static_cast<int>(blockIdx.x) * kTileOutputs,
+         /*first_step=*/0, work.x.num_cols / kBlockInputs},
+        [&](int row) { return list[row] / work.choices_per_input; },
+        [&](int row, int output, float sum) { work.out.row(list[row])[output] = sum; });
+    SyncBlock();
+  }
+}
+
+// The same in f32, for weights without slices. A warp computes four outputs for all of one expert's
+// choices, a tile of them at a time. It reads its few weights again for each tile, from the cache.
+__global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork work) {
   const int expert = static_cast<int>(blockIdx.y), count = work.choices.counts[expert];
   const int output = (static_cast<int>(blockIdx.x) * kWarps + Warp()) * kPatchOutputs;
   if (count == 0 || output >= work.out.num_cols) return;
   const MatrixView matrix = work.matrices[expert];
   const int32_t* const list = work.choices.lists + int64_t{expert} * work.choices.num_rows;
-  for (int first = 0; first < count; first += kTileRows) {
-    float sums[kTileRows][kPatchOutputs] = {};
+  for (int first = 0; first < count; first += kPlainRows) {
+    float sums[kPlainRows][kPatchOutputs] = {};
     for (int input = Lane() * kEight; input < matrix.num_cols; input += kWarpSize * kEight) {
       Eight weights[kPatchOutputs];
       LoadWeights(matrix, output, input, weights);
       KVRELAY_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
+      for (int r = 0; r < kPlainRows; ++r) {
         if (first + r >= count) continue;
         const Eight x = LoadEight(work.x.row(list[first + r] / work.choices_per_input) + input,
                                   matrix.num_cols - input);
@@ -107,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyByExperts(ExpertProductWork 
       }
     }
     KVRELAY_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kPlainRows; ++r) {
       if (first + r >= count) continue;
       KVRELAY_UNROLL
       for (int o = 0; o < kPatchOutputs; ++o) {
@@ -126,34 +150,49 @@ struct ExpertSumWork {
   Rows out;
 };
 
-// A block for each row.
+// A thread for each element.
 __global__ void SumExperts(ExpertSumWork work) {
   const int row = static_cast<int>(blockIdx.x), num_active = work.choices.routing.num_active;
-  for (int col = Thread(); col < work.out.num_cols; col += kThreads) {
-    float sum = 0;
-    for (int choice = row * num_active; choice < (row + 1) * num_active; ++choice) {
-      sum += work.choices.weights[choice] * work.results.row(choice)[col];
-    }
-    work.out.row(row)[col] = sum;
+  const int col = static_cast<int>(blockIdx.y) * kThreads + Thread();
+  LetNextKernelStart();
+  AwaitEarlierKernels();
+  if (col >= work.out.num_cols) return;
+  float sum = 0;
+  for (int choice = row * num_active; choice < (row + 1) * num_active; ++choice) {
+    sum += work.choices.weights[choice] * work.results.row(choice)[col];
   }
+  work.out.row(row)[col] = sum;
 }
 
 }  // namespace
 
 void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stream) {
-  Launch(Route, {dim3(choices.num_rows), kWarpSize}, stream, {scores, choices});
-  Launch(ListChoices, {dim3(choices.routing.num_experts), kWarpSize}, stream, choices);
+  LaunchEarly(Route, {dim3(choices.num_rows), kWarpSize}, stream, {scores, choices});
+  LaunchEarly(ListChoices, {dim3(choices.routing.num_experts), kThreads, kThreads * sizeof(int)},
+              stream, choices);
 }
 
-void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView* matrices,
-                          Rows out, const Stream& stream) {
-  const dim3 grid(BlocksFor(out.num_cols, kWarps * kPatchOutputs), choices.routing.num_experts);
-  Launch(MultiplyByExperts, {grid, kThreads}, stream,
-         {choices, x, out.num_rows / x.num_rows, matrices, out});
+void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView& shape,
+                          const MatrixView* matrices, Rows out, const Stream& stream) {
+  const ExpertProductWork work{choices, x, out.num_rows / x.num_rows, matrices, out};
+  const int num_experts = choices.routing.num_experts;
+  if (x.dtype == DType::kF32) {
+    const dim3 grid(BlocksFor(out.num_cols, kWarps * kPatchOutputs), num_experts);
+    return Launch(MultiplyPlainly, {grid, kThreads}, stream, work);
+  }
+  WithSlices(shape, [&]<typename Slices>(std::type_identity<Slices>) {
+    const dim3 grid(BlocksFor(out.num_cols, kTileOutputs), num_experts);
+    // One tile should do for an expert with twice the mean of the choices.
+    WithTileRows(2 * out.num_rows / num_experts, [&](auto rows) {
+      LaunchEarly(MultiplyByExperts<Slices, rows()>, {grid, kTileThreads, kTileSharedBytes}, stream,
+                  work);
+    });
+  });
 }
 
 void LaunchExpertSum(const ExpertChoices& choices, Rows results, Rows out, const Stream& stream) {
-  Launch(SumExperts, {dim3(choices.num_rows), kThreads}, stream, {choices, results, out});
+  LaunchEarly(SumExperts, {dim3(choices.num_rows, BlocksFor(out.num_cols, kThreads)), kThreads},
+              stream, {choices, results, out});
 }
 
 }  // namespace kvrelay::cuda

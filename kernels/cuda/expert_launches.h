@@ -22,9 +22,10 @@ struct ExpertChoices {
 void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stream);
 
 // Multiplies each choice's input by its expert's matrix. `x` has a row for each choice, or for each
-// row of the batch. `out` has one for each choice.
-void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView* matrices,
-                          Rows out, const Stream& stream);
+// row of the batch. `out` has one for each choice. Unless `x` is f32, it is InputsFor(shape), and
+// all the matrices are of that shape's format and type.
+void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView& shape,
+                          const MatrixView* matrices, Rows out, const Stream& stream);
 
 // Writes each row's weighted sum of `results`, which has a row for each choice.
 void LaunchExpertSum(const ExpertChoices& choices, Rows results, Rows out, const Stream& stream);

@@ -1,6 +1,7 @@
 // Writing KV to pages and reading it out, in any type.
 #include <numbers>
 
+#include "kernels/cuda/attention_launches.h"
 #include "kernels/cuda/heads.h"
 
 namespace kvrelay::cuda {
@@ -127,6 +128,8 @@ __global__ void RotateAndStore(StoringWork work) {
   const int row = static_cast<int>(blockIdx.x),
             head = static_cast<int>(blockIdx.y) * kWarps + Warp();
   const int kv_head = head - view.num_heads, num_kv_heads = view.kv.num_heads;
+  LetNextKernelStart();
+  AwaitEarlierKernels();
   if (kv_head >= 2 * num_kv_heads) return;
   const int dim = view.kv.heads.head_dim, half = work.half;
   float* values = view.queries.row(row) + int64_t{head} * dim;
@@ -171,7 +174,7 @@ void LaunchRopeCosSin(const RopeView& rope, const RowPlace* rows, int num_rows, 
 void LaunchRotateAndStore(const AttentionView& view, const float* cos_sin, int num_frequencies,
                           const Stream& stream) {
   const dim3 grid(view.queries.num_rows, BlocksFor(view.num_heads + 2 * view.kv.num_heads, kWarps));
-  Launch(RotateAndStore, {grid, kThreads}, stream, {view, cos_sin, num_frequencies});
+  LaunchEarly(RotateAndStore, {grid, kThreads}, stream, {view, cos_sin, num_frequencies});
 }
 
 }  // namespace kvrelay::cuda

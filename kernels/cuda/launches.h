@@ -1,4 +1,4 @@
-// The kernels behind products, attention, KV transfers and sampling, as functions that queue them.
+// The kernels behind products, KV transfers and sampling, as functions that queue them.
 // All pointers are to device memory.
 #pragma once
 
@@ -13,6 +13,14 @@
 #include "kernels/sampling_rules.h"
 
 namespace kvrelay::cuda {
+
+// Asks the code that the driver has loaded for this device what it was compiled with.
+KernelFeatures ProbeKernelFeatures(int device);
+
+// For these two, `out` may be of any float type, and its columns past those of the input become
+// zero.
+void LaunchConversion(Rows x, Rows out, const Stream& stream);
+void LaunchActivation(const ActivateOp& op, Rows out, const Stream& stream);
 
 // Adds `bias` to each row, or overwrites it with that.
 void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream);
@@ -32,10 +40,6 @@ void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Ro
 inline constexpr int kPairOutputs = 2 * kBlockOutputs;
 void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,
                       const Stream& stream);
-// `x` is bf16, padded to whole blocks.
-inline constexpr int kMaxQuantizedRows = 64;
-void LaunchQuantizedProduct(Rows x, const MatrixView& weights, const float* bias, WriteMode mode,
-                            Rows out, const Stream& stream);
 
 // Heads of one type, one after another. Int8 ones have a scale each.
 struct Heads {
@@ -116,34 +120,12 @@ struct RowPlace {
   int32_t position;
   int32_t is_long = 0;    // as PagedBatch::IsLong()
   float query_scale = 1;  // from QueryScaling
+  // The segments that the row is in. If there are several, each leaves a partial result.
+  int32_t num_partials = 0;
+  int32_t first_partial = 0;
 };
 
-// Consecutive rows of one sequence, and some of their queries for one KV head, counted row by row.
-struct QueryTile {
-  int32_t first_row;
-  int32_t first_query;
-  int32_t num_queries;
-};
-
-inline constexpr int kTileQueries = 64;
 inline constexpr int kMaxHeadDim = 256;
-
-struct AttentionView {
-  KvLayer kv;
-  const PageId* pages = nullptr;  // null if they are consecutive
-  const RowPlace* rows = nullptr;
-  int num_heads = 0;  // of queries
-  float score_scale = 0;
-  float score_cap = 0;
-  int window = 0;
-  Rows queries;
-  Rows out;
-
-  constexpr int group_size() const { return num_heads / kv.num_heads; }
-  constexpr int FirstSeenBy(int slot) const {
-    return window > 0 && slot >= window ? slot + 1 - window : 0;
-  }
-};
 
 struct RopeView {
   const float* frequencies = nullptr;  // followed by the long ones, if a row may ask for those
@@ -184,28 +166,6 @@ void LaunchEdit(const EditView& edit, const Stream& stream);
 // Fills `cos_sin`, [num_rows][cosines, sines][num_frequencies].
 void LaunchRopeCosSin(const RopeView& rope, const RowPlace* rows, int num_rows, float* cos_sin,
                       const Stream& stream);
-// `view.queries` are whole rows of queries, keys and values.
-void LaunchRotateAndStore(const AttentionView& view, const float* cos_sin, int num_frequencies,
-                          const Stream& stream);
-
-// Whether the tensor cores serve such a cache. If not, every row is a single one, attended in f32.
-bool FitsTensorCores(int head_dim, DType dtype);
-
-void LaunchTiledAttention(const AttentionView& view, const QueryTile* tiles, int num_tiles,
-                          const Stream& stream);
-
-// Rows whose sequences are each cut into at most `num_splits` segments.
-struct SingleRows {
-  const int32_t* list = nullptr;
-  int num_rows = 0;
-  int num_splits = 0;
-  float* partials = nullptr;  // [num_rows, num_heads, num_splits, PartialFloats(head_dim)]
-};
-
-constexpr int PartialFloats(int head_dim) { return head_dim + 2; }
-
-void LaunchSplitAttention(const AttentionView& view, const SingleRows& singles,
-                          const Stream& stream);
 
 // A SampleRequest, with its adjustments and its random number already computed.
 struct DeviceSampleRequest {

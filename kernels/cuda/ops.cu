@@ -35,17 +35,17 @@ __device__ void StoreOwnConverted(const Eight& eight, const Rows& out) {
 
 struct ConversionWork {
   Rows x;
-  Rows out;  // Of any float type. Columns past those of `x` become zero.
+  Rows out;
 };
 
 __global__ void ConvertRows(ConversionWork work) {
+  LetNextKernelStart();
+  AwaitEarlierKernels();
   StoreOwnConverted(LoadOwn(work.x, Row()), work.out);
 }
 
 void Enqueue(const MatMulOp& op, const OpContext& context) {
-  const Rows inputs = context.matmul.Inputs(op);
-  Launch(ConvertRows, OverElements(inputs.num_rows, inputs.num_cols), context.stream,
-         {op.x, inputs});
+  LaunchConversion(op.x, context.matmul.Inputs(op), context.stream);
   context.matmul.Multiply(op);
 }
 
@@ -73,13 +73,28 @@ void Enqueue(const SelectRowsOp& op, const OpContext& context) {
           op.out.Slice(0, static_cast<int>(op.indices.size()))});
 }
 
-// A block normalises one group. A thread writes only what it has read, so it may work in place.
-// `op.out` may be of any float type. If the row is one group, `op.out` may also be wider than
-// `op.x`, and is then padded with zeros.
+// A team of threads normalises one group: the whole block, or for a small group a warp. A thread
+// writes only what it has read, so it may work in place. `op.out` may be of any float type. If the
+// row is one group, `op.out` may also be wider than `op.x`, and is then padded with zeros.
+template <int kTeam>
 __global__ void Normalize(NormalizeOp op) {
-  constexpr int kStep = kThreads * kEight;
-  const int group = static_cast<int>(blockIdx.y), size = op.group_size(), first = size * group;
-  const int own = Thread() * kEight;
+  constexpr int kStep = kTeam * kEight;
+  const int group = static_cast<int>(blockIdx.y) * Max(1, kThreads / kTeam) + Thread() / kTeam;
+  const int size = op.group_size(), first = size * group, own = Thread() % kTeam * kEight;
+  const bool exists = first < op.x.num_cols;
+  const float *weights = op.WeightOf(group), *bias = op.BiasOf(group);
+  if (exists && own < size) Prefetch(weights + own);
+  LetNextKernelStart();
+  AwaitEarlierKernels();
+  if (!exists) return;
+
+  const auto mean_of = [&](float sum) {
+    if constexpr (kTeam == kWarpSize) {
+      return WarpSum(sum) / static_cast<float>(size);
+    } else {
+      return BlockSum<kTeam / kWarpSize>(sum) / static_cast<float>(size);
+    }
+  };
   const float* x = op.x.row(Row()) + first;
   float mean = 0;
   const auto centred = [&](int col) {
@@ -89,17 +104,16 @@ __global__ void Normalize(NormalizeOp op) {
   if (op.kind == NormKind::kLayer) {
     float sum = 0;
     for (int col = own; col < size; col += kStep) sum += Sum(centred(col));
-    mean = BlockSum<kWarps>(sum) / static_cast<float>(size);
+    mean = mean_of(sum);
   }
   float squares = 0;
   for (int col = own; col < size; col += kStep) {
     const Eight eight = centred(col);
     squares += Sum(EightOf([&](int i) { return eight.at[i] * eight.at[i]; }));
   }
-  const float scale = 1 / sqrtf(BlockSum<kWarps>(squares) / static_cast<float>(size) + op.epsilon);
+  const float scale = 1 / sqrtf(mean_of(squares) + op.epsilon);
 
   const Rows& out = op.out;
-  const float *weights = op.WeightOf(group), *bias = op.BiasOf(group);
   const int padded_size = size + out.num_cols - op.x.num_cols;
   for (int col = own; col < padded_size; col += kStep) {
     const Eight eight = centred(col), weight = LoadEight(weights + col, size - col);
@@ -110,17 +124,27 @@ __global__ void Normalize(NormalizeOp op) {
 }
 
 void Enqueue(const NormalizeOp& op, const OpContext& context) {
-  const dim3 grid(op.x.num_rows, op.x.num_cols / op.group_size());
-  Launch(Normalize, {grid, kThreads, kWarps * sizeof(float)}, context.stream, op);
+  constexpr int kLargeTeam = 512;
+  const int num_groups = op.x.num_cols / op.group_size();
+  if (op.group_size() <= kWarpSize * kEight) {
+    return LaunchEarly(Normalize<kWarpSize>,
+                       {dim3(op.x.num_rows, BlocksFor(num_groups, kWarps)), kThreads},
+                       context.stream, op);
+  }
+  LaunchEarly(Normalize<kLargeTeam>,
+              {dim3(op.x.num_rows, num_groups), kLargeTeam, kLargeTeam / kWarpSize * sizeof(float)},
+              context.stream, op);
 }
 
 struct ActivationWork {
   ActivateOp op;
-  Rows out;  // As ConversionWork::out.
+  Rows out;
 };
 
 // Both activations are x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
 __global__ void Activate(ActivationWork work) {
+  LetNextKernelStart();
+  AwaitEarlierKernels();
   const ActivateOp& op = work.op;
   const Eight inputs = LoadOwn(op.x, Row());
   const Eight factors =
@@ -134,22 +158,20 @@ __global__ void Activate(ActivationWork work) {
   StoreOwnConverted(result, work.out);
 }
 
-void EnqueueActivation(const ActivateOp& op, Rows out, const Stream& stream) {
-  Launch(Activate, OverElements(out.num_rows, out.num_cols), stream, {op, out});
-}
-
 void Enqueue(const ActivateOp& op, const OpContext& context) {
-  EnqueueActivation(op, op.x, context.stream);
+  LaunchActivation(op, op.x, context.stream);
 }
 
 __global__ void Scale(ScaleOp op) {
+  LetNextKernelStart();
+  AwaitEarlierKernels();
   const Eight inputs = LoadOwn(op.x, Row());
   const Eight scaled = EightOf([&](int i) { return op.factor * inputs.at[i]; });
   StoreOwn(op.mode == WriteMode::kAdd ? scaled + LoadOwn(op.out, Row()) : scaled, op.out, Row());
 }
 
 void Enqueue(const ScaleOp& op, const OpContext& context) {
-  Launch(Scale, OverElements(op.x.num_rows, op.x.num_cols), context.stream, op);
+  LaunchEarly(Scale, OverElements(op.x.num_rows, op.x.num_cols), context.stream, op);
 }
 
 __global__ void SoftCap(SoftCapOp op) {
@@ -187,12 +209,20 @@ void LaunchFusedOp(const Op& producer, const MatMulOp& product, const OpContext&
     redirected.out = context.matmul.Inputs(product);
     Enqueue(redirected, context);
   } else if (const auto* activation = std::get_if<ActivateOp>(&producer)) {
-    EnqueueActivation(*activation, context.matmul.Inputs(product), context.stream);
+    LaunchActivation(*activation, context.matmul.Inputs(product), context.stream);
   } else {
     LaunchOp(producer, context);
     return Enqueue(product, context);
   }
   context.matmul.Multiply(product);
+}
+
+void LaunchConversion(Rows x, Rows out, const Stream& stream) {
+  LaunchEarly(ConvertRows, OverElements(out.num_rows, out.num_cols), stream, {x, out});
+}
+
+void LaunchActivation(const ActivateOp& op, Rows out, const Stream& stream) {
+  LaunchEarly(Activate, OverElements(out.num_rows, out.num_cols), stream, {op, out});
 }
 
 void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream) {

@@ -39,12 +39,6 @@ class Patch {
     return BitCast<float>(0x4B000000 | byte) - (0x1p23F + offset_);
   }
 
-  // Two neighbouring integers as bf16, which holds them exactly.
-  __device__ uint32_t Pair(int output, int input) const {
-    return BitCast<uint32_t>(Integer(output, input)) >> 16 |
-           (BitCast<uint32_t>(Integer(output, input + 1)) & 0xFFFF0000);
-  }
-
   __device__ Eight Weights(int output) const {
     return EightOf([&](int i) { return Scale(output) * Integer(output, i); });
   }

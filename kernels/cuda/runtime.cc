@@ -20,7 +20,7 @@ void Check(cudaError_t error, const char* call) {
   throw std::runtime_error(std::string(call) + ": " + cudaGetErrorString(error));
 }
 
-Stream::Stream(int device) : device_(device) {
+Stream::Stream(int device, KernelFeatures features) : device_(device), features_(features) {
   Bind();
   KVRELAY_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
 }

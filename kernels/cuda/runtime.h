@@ -23,16 +23,24 @@ inline constexpr int kAccessBytes = 16;
 constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return DivideUp(a, b) * b; }
 
+// What the kernels can use on some GPUs, if they were also compiled for those.
+struct KernelFeatures {
+  bool starts_early = false;    // Programmatic dependent launch, from sm_90 on.
+  bool has_warpgroups = false;  // Hopper's asynchronous matrix products, in sm_90a.
+};
+
 // A queue of work on one device, which no other stream waits for unless it is told to.
 class Stream {
  public:
-  explicit Stream(int device);
+  explicit Stream(int device, KernelFeatures features = {});
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   // Waits for its work.
   ~Stream();
 
   int device() const { return device_; }
+  const KernelFeatures& features() const { return features_; }
+  KernelFeatures& features() { return features_; }
   // Makes its device that of the calling thread.
   void Bind() const;
   // Also calls Bind().
@@ -46,6 +54,7 @@ class Stream {
 
  private:
   const int device_;
+  KernelFeatures features_;
   cudaStream_t stream_ = nullptr;
 };
 

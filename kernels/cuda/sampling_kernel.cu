@@ -22,6 +22,19 @@ __device__ Rank RankOf(float score, int token) {
 
 __device__ int TokenOf(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 
+// NaN for rank 0, which is below every token's.
+__device__ float ScoreOf(Rank rank) {
+  const auto bits = static_cast<uint32_t>(rank >> 32);
+  return BitCast<float>(bits >> 31 != 0 ? bits ^ 1U << 31 : ~bits);
+}
+
+__device__ float Largest(const Eight& eight) {
+  float largest = eight.at[0];
+  KVRELAY_UNROLL
+  for (const float value : eight.at) largest = fmaxf(largest, value);
+  return largest;
+}
+
 // How a pivot rank divides the tokens.
 struct RankSplit {
   double measure;  // The total over the tokens at or above the pivot.
@@ -34,23 +47,61 @@ struct Scores {
   const float* values;
   int size;
 
-  // Sums term(score, rank) over [begin, end), as thread `thread` of `num_threads`.
+  // Calls visit(first_token, scores) for the groups of eight in [begin, end), as thread `thread` of
+  // `num_threads`. One block has to read the whole row, so each thread reads several groups ahead.
+  template <typename Visit>
+  __device__ void ForOwnGroups(int begin, int end, int thread, int num_threads, Visit visit) const {
+    constexpr int kAhead = 4;
+    const int step = num_threads * kEight;
+    int first = begin + thread * kEight;
+    if (IsAlignedFor<Eight>(values + first)) {
+      for (; first + (kAhead - 1) * step + kEight <= end; first += kAhead * step) {
+        Eight groups[kAhead];
+        KVRELAY_UNROLL
+        for (int i = 0; i < kAhead; ++i) groups[i] = Load<Eight>(values + first + i * step);
+        KVRELAY_UNROLL
+        for (int i = 0; i < kAhead; ++i) visit(first + i * step, groups[i]);
+      }
+    }
+    for (; first < end; first += step) visit(first, LoadEight(values + first, end - first));
+  }
+
+  // Sums term(score, rank) over those. It may leave out tokens below the rank `lowest`.
   template <typename Term>
-  __device__ double OwnSum(int begin, int end, int thread, int num_threads, Term term) const {
+  __device__ double OwnSum(int begin, int end, int thread, int num_threads, Rank lowest,
+                           Term term) const {
     double sum = 0;
-    for (int first = begin + thread * kEight; first < end; first += num_threads * kEight) {
-      const Eight eight = LoadEight(values + first, end - first);
+    ForOwnGroups(begin, end, thread, num_threads, [&](int first, const Eight& eight) {
+      if (Largest(eight) < ScoreOf(lowest)) return;
       sum += Sum(EightOf([&](int i) {
         return first + i < end ? term(eight.at[i], RankOf(eight.at[i], first + i)) : 0.0F;
       }));
-    }
+    });
     return sum;
   }
 
+  // The best rank, or kAboveAll if a score is not finite.
+  __device__ Rank BestIfFinite() const {
+    float best = -INFINITY, poison = 0;
+    int token = 0;
+    ForOwnGroups(0, size, Thread(), kThreads, [&](int first, const Eight& eight) {
+      KVRELAY_UNROLL
+      for (int i = 0; i < kEight; ++i) {
+        poison += eight.at[i] * 0;
+        if (eight.at[i] <= best || first + i >= size) continue;
+        best = eight.at[i];
+        token = first + i;
+      }
+    });
+    return BlockReduce<kWarps>(poison == 0 ? RankOf(best, token) : kAboveAll,
+                               [](Rank a, Rank b) { return Max(a, b); });
+  }
+
+  // RankSplit::highest_below is exact only if it is at least `lowest`.
   template <typename Measure>
-  __device__ RankSplit Count(Rank pivot, Measure measure) const {
+  __device__ RankSplit Count(Rank pivot, Measure measure, Rank lowest = 0) const {
     RankSplit own{0, kAboveAll, 0};
-    own.measure = OwnSum(0, size, Thread(), kThreads, [&](float score, Rank rank) {
+    own.measure = OwnSum(0, size, Thread(), kThreads, lowest, [&](float score, Rank rank) {
       own.lowest_above = rank >= pivot ? Min(own.lowest_above, rank) : own.lowest_above;
       own.highest_below = rank < pivot ? Max(own.highest_below, rank) : own.highest_below;
       return rank >= pivot ? measure(score) : 0.0F;
@@ -69,7 +120,7 @@ struct Scores {
   template <typename Measure>
   __device__ Rank Cutoff(Rank low, Rank best, double wanted, Measure measure) const {
     for (Rank high = best; low < high;) {
-      const RankSplit split = Count(high - (high - low) / 2, measure);
+      const RankSplit split = Count(high - (high - low) / 2, measure, low);
       if (split.measure >= wanted) {
         low = split.lowest_above;
       } else {
@@ -80,9 +131,10 @@ struct Scores {
   }
 
   // The token at which the running total of weight(score, rank) passes `fraction` of the whole.
+  // Tokens below the rank `lowest` must have no weight.
   // Each warp weighs a segment of the range that holds it, until that is one token.
   template <typename Weight>
-  __device__ int Find(double fraction, Weight weight) const {
+  __device__ int Find(double fraction, Rank lowest, Weight weight) const {
     double* const weights = SharedMemory<double>();
     double rest = 0;
     int begin = 0;
@@ -90,7 +142,8 @@ struct Scores {
       const int even = static_cast<int>(DivideUp(end - begin, kWarps));
       const int step = even > kEight ? static_cast<int>(RoundUp(even, kEight)) : even;
       const int first = begin + Warp() * step;
-      const double own = WarpSum(OwnSum(first, Min(end, first + step), Lane(), kWarpSize, weight));
+      const double own =
+          WarpSum(OwnSum(first, Min(end, first + step), Lane(), kWarpSize, lowest, weight));
       if (Lane() == 0) weights[Warp()] = own;
       SyncBlock();
       if (end - begin == size) {
@@ -150,10 +203,10 @@ __device__ int Pick(const Scores& scores, Rank best, const DeviceSampleRequest& 
   if (request.top_k > 0)
     lowest = scores.Cutoff(lowest, best, request.top_k, [](float) { return 1.0F; });
   if (request.top_p < 1) {
-    lowest = scores.Cutoff(lowest, best, scores.Count(lowest, weight_of).measure * request.top_p,
-                           weight_of);
+    lowest = scores.Cutoff(
+        lowest, best, scores.Count(lowest, weight_of, lowest).measure * request.top_p, weight_of);
   }
-  return scores.Find(request.uniform, [&](float score, Rank rank) {
+  return scores.Find(request.uniform, lowest, [&](float score, Rank rank) {
     const float weight = weight_of(score);
     return rank >= lowest && weight >= request.min_p ? weight : 0.0F;
   });
@@ -179,11 +232,9 @@ __global__ void __launch_bounds__(kThreads) Sample(SamplingView view) {
   const DeviceSampleRequest request = view.requests[blockIdx.x];
   DeviceSampleResult& result = view.results[blockIdx.x];
   const Scores logits{view.logits.row(request.row), view.logits.num_cols};
-  const Rank best = logits.BestBelow(kAboveAll);
-  const double poison =
-      logits.Count(0, [](float logit) { return IsFinite(logit) ? 0.0F : 1.0F; }).measure;
+  const Rank best = logits.BestIfFinite();
   int token = -1;
-  if (poison == 0) {
+  if (best != kAboveAll) {
     const bool adjusts = request.num_adjustments > 0 || request.first_mask_word >= 0;
     const Scores scores = adjusts ? Adjust(view, request, logits) : logits;
     token = Pick(scores, adjusts ? scores.BestBelow(kAboveAll) : best, request);

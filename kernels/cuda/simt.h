@@ -15,11 +15,15 @@
 namespace kvrelay::cuda {
 
 inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxSharedBytes = 99 << 10;  // The most that every GPU gives a block.
+inline constexpr int kWarpgroupColumns = 64;      // Of a product in warpgroups.h.
 
 struct LaunchShape {
   dim3 grid;
   int num_threads;  // whole warps
   int shared_bytes = 0;
+
+  bool is_empty() const { return grid.x == 0 || grid.y == 0 || grid.z == 0; }
 };
 
 }  // namespace kvrelay::cuda
@@ -28,39 +32,95 @@ struct LaunchShape {
 #include KVRELAY_SIMT_EMULATION
 #else
 
-#define KVRELAY_UNROLL _Pragma("unroll")
+#define KVRELAY_PRAGMA(text) _Pragma(#text)
+#define KVRELAY_UNROLL KVRELAY_PRAGMA(unroll)
+#define KVRELAY_UNROLL_BY(count) KVRELAY_PRAGMA(unroll count)
+
+#include "kernels/cuda/warpgroups.h"
 
 namespace kvrelay::cuda {
 
+// Of the architecture that is being compiled for.
+constexpr KernelFeatures kCompiledFeatures = {
+#if __CUDA_ARCH__ >= 900
+    .starts_early = true,
+#endif
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    .has_warpgroups = true,
+#endif
+};
+
 template <typename Arguments>
-void Launch(void (*kernel)(Arguments), const LaunchShape& shape, const Stream& stream,
-            const Arguments& arguments) {
-  if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  const cudaStream_t queue = stream.get();
+void QueueKernel(void (*kernel)(Arguments), const LaunchShape& shape, bool starts_early,
+                 const Stream& stream, const Arguments& arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      shape.grid, dim3(shape.num_threads), static_cast<size_t>(shape.shared_bytes), stream.get(),
+      &early,     starts_early ? 1U : 0U};
   if (shape.shared_bytes > 48 << 10) {
     KVRELAY_CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       shape.shared_bytes));
   }
-  // clang-format off
-  kernel<<<shape.grid, shape.num_threads, shape.shared_bytes, queue>>>(arguments);
-  // clang-format on
-  KVRELAY_CUDA(cudaGetLastError());
+  KVRELAY_CUDA(cudaLaunchKernelEx(&config, kernel, arguments));
+}
+
+// Lets the stream's next kernel start, if LaunchEarly() queued it, once all blocks have called
+// this.
+__device__ inline void LetNextKernelStart() {
+  if constexpr (kCompiledFeatures.starts_early) asm volatile("griddepcontrol.launch_dependents;");
+}
+__device__ inline void AwaitEarlierKernels() {
+  if constexpr (kCompiledFeatures.starts_early) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 template <typename T>
 __device__ T* SharedMemory() {
-  extern __shared__ uint4 shared_memory[];
+  extern __shared__ __align__(1024) uint4 shared_memory[];
   return reinterpret_cast<T*>(shared_memory);
 }
 
 __device__ inline void SyncBlock() { __syncthreads(); }
 
-// Starts to copy 16 aligned bytes. They have arrived once this thread has called AwaitCopies().
-__device__ inline void CopyAsync(void* shared, const void* global) {
+// Starts to copy 16 aligned bytes, or to write zeros in their place unless it `exists`.
+__device__ inline void CopyAsync(void* shared, const void* global, bool exists = true) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+               "r"(exists ? 16 : 0)
+               : "memory");
 }
-__device__ inline void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Makes a group of the copies that this thread has started since its last call.
+__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Reads 16 aligned bytes that no kernel writes and that are needed only once, past the caches.
+__device__ inline uint4 LoadOnce(const void* global) {
+  uint4 words;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(global));
+  return words;
+}
+// Starts to bring the line of this address into the L2 cache.
+__device__ inline void Prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Byte i of the result is the byte of `high`:`low` that digit i of `selectors` names, from 0 to 7.
+__device__ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  return __byte_perm(low, high, selectors);
+}
+
+// One instruction. Results too small for a normal float become 0.
+__device__ inline float Exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
 
 // Every lane of the warp must take part in all that follows.
 __device__ inline void SyncWarp() { __syncwarp(); }
@@ -117,3 +177,25 @@ __device__ void MultiplyAdd(const uint32_t (&a)[4], const uint32_t (&b)[2], floa
 }  // namespace kvrelay::cuda
 
 #endif
+
+namespace kvrelay::cuda {
+
+// Queues a kernel, which starts once the stream's earlier work has ended.
+template <typename Arguments>
+void Launch(void (*kernel)(Arguments), const LaunchShape& shape, const Stream& stream,
+            const Arguments& arguments) {
+  if (!shape.is_empty()) QueueKernel(kernel, shape, /*starts_early=*/false, stream, arguments);
+}
+
+// Queues a kernel that may start while earlier kernels still run, which hides the time between the
+// short kernels of a decode step. Each of its threads must call AwaitEarlierKernels(), and until
+// then may only read what no kernel writes, such as weights and uploaded lists.
+template <typename Arguments>
+void LaunchEarly(void (*kernel)(Arguments), const LaunchShape& shape, const Stream& stream,
+                 const Arguments& arguments) {
+  if (!shape.is_empty()) {
+    QueueKernel(kernel, shape, stream.features().starts_early, stream, arguments);
+  }
+}
+
+}  // namespace kvrelay::cuda

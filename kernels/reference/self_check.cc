@@ -1,5 +1,6 @@
 #include "kernels/reference/self_check.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <memory>
@@ -59,6 +60,50 @@ void RunAttentionExample(Probe& probe, DType dtype) {
   probe.Record("Rewrite", std::move(moved));
 }
 
+// Runs a chunk of a prompt that has a few hundred earlier tokens, and then a decode step of two of
+// its forks, as a graph if the back end has them. Two KV heads stand for any number.
+void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geometry) {
+  constexpr int kMinPastSlots = 280, kMinQueries = 70;
+  const int dim = model.head_dim, page_size = geometry.page_size;
+  const int group_size = model.num_heads / model.num_kv_heads;
+  const int num_rows = 2 + kMinQueries / group_size, num_slots = kMinPastSlots + num_rows;
+  const int num_pages = (num_slots - 1) / page_size + 1;
+  geometry = {1, std::min(2, model.num_kv_heads), dim, page_size, geometry.dtype};
+  // This scale makes attention sharp, so that a misplaced slot shows.
+  const AttentionSpec spec{.num_heads = geometry.num_heads * group_size,
+                           .num_kv_heads = geometry.num_heads,
+                           .head_dim = dim,
+                           .score_scale = 8 / std::sqrt(static_cast<float>(dim)),
+                           .score_cap = model.score_cap};
+  std::vector<PageId> pages(size_t{2} * num_pages);
+  for (int i = 0; i < std::ssize(pages); ++i) pages[i] = num_pages - 1 - i % num_pages;
+
+  Backend& backend = probe.backend();
+  const std::unique_ptr<KvStore> store = backend.CreateKvStore(geometry, num_pages);
+  store->Scatter({pages, 0, 0, num_slots}, DType::kF32,
+                 probe.Noise(2 * num_slots * geometry.num_heads * dim).data());
+  const std::unique_ptr<Attention> attention = backend.CreateAttention(spec);
+  attention->Reserve({num_rows, /*num_sequences=*/2, std::ssize(pages)});
+  const std::vector<int32_t> positions(num_rows);
+  const int32_t kv_indptr[] = {0, num_pages, 2 * num_pages};
+  const int32_t last_page_len[] = {(num_slots - 1) % page_size + 1,
+                                   (num_slots - 1) % page_size + 1};
+  for (const std::vector<int32_t>& qo_indptr : {std::vector{0, num_rows}, {0, 1, 2}}) {
+    const size_t num_sequences = qo_indptr.size() - 1;
+    const PagedBatch batch = {std::span(positions).first(qo_indptr.back()), qo_indptr,
+                              std::span(kv_indptr).first(num_sequences + 1),
+                              std::span(pages).first(num_sequences * num_pages),
+                              std::span(last_page_len).first(num_sequences)};
+    const Rows queries = probe.NoiseRows(qo_indptr.back(), spec.num_heads * dim);
+    const Rows out = probe.NoiseRows(queries.num_rows, queries.num_cols);
+    attention->Plan(batch, *store);
+    const auto attend = [&] { attention->Attend(0, /*window=*/0, queries, out); };
+    const std::unique_ptr<Graph> graph = num_sequences > 1 ? backend.Capture(attend) : nullptr;
+    graph ? graph->Replay() : attend();
+    probe.Record(num_sequences > 1 ? "attention for decode" : "attention for a prompt", out);
+  }
+}
+
 void RunSamplerExample(Probe& probe) {
   constexpr int kVocab = 301;
   const SamplingParams params[] = {{.temperature = 0},
@@ -83,10 +128,9 @@ std::vector<Probe::Result> RunAllExamples(Backend& backend) {
   return probe.results();
 }
 
-std::optional<std::string> FindDisagreement(Backend& backend,
+std::optional<std::string> FindDisagreement(const std::vector<Probe::Result>& actual,
                                             const std::vector<Probe::Result>& expected,
                                             const std::string& source, float tolerance) {
-  const std::vector<Probe::Result> actual = RunAllExamples(backend);
   for (size_t r = 0; r < expected.size(); ++r) {
     for (size_t i = 0; i < expected[r].values.size(); ++i) {
       const float wanted = expected[r].values[i];
@@ -103,11 +147,20 @@ std::optional<std::string> FindDisagreement(Backend& backend,
 
 std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance) {
   static const std::vector<Probe::Result> expected = RunAllExamples(*CreateReferenceBackend());
-  return FindDisagreement(backend, expected, "the reference", tolerance);
+  return FindDisagreement(RunAllExamples(backend), expected, "the reference", tolerance);
+}
+
+std::optional<std::string> CheckAttentionShape(Backend& backend, const AttentionSpec& spec,
+                                               const KvGeometry& geometry, float tolerance) {
+  const std::unique_ptr<Backend> reference = CreateReferenceBackend();
+  Probe actual(backend), expected(*reference);
+  for (Probe* probe : {&actual, &expected}) RunShapedAttention(*probe, spec, geometry);
+  return FindDisagreement(actual.results(), expected.results(), "the reference", tolerance);
 }
 
 std::optional<std::string> CheckEqualResults(Backend& backend, Backend& other) {
-  return FindDisagreement(backend, RunAllExamples(other), other.name(), /*tolerance=*/0);
+  return FindDisagreement(RunAllExamples(backend), RunAllExamples(other), other.name(),
+                          /*tolerance=*/0);
 }
 
 }  // namespace kvrelay

@@ -14,7 +14,12 @@ inline constexpr float kCpuTolerance = 1e-4F;
 // first disagreement, if there is one.
 std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance = kCpuTolerance);
 
-// The same, for two back ends that must agree exactly.
+// The same for attention alone, with the head size, the grouping, the page size and the KV type of
+// one model. On a GPU those select among the kernels.
+std::optional<std::string> CheckAttentionShape(Backend& backend, const AttentionSpec& spec,
+                                               const KvGeometry& geometry, float tolerance);
+
+// As CheckAgainstReference(), for two back ends that must agree exactly.
 std::optional<std::string> CheckEqualResults(Backend& backend, Backend& other);
 
 }  // namespace kvrelay

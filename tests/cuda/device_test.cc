@@ -5,6 +5,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/host_sampler.h"
 #include "kernels/reference/reference_backend.h"
+#include "kernels/reference/self_check.h"
 #include "tests/cuda/communicators.h"
 #include "tests/kernels/backend_fixture.h"
 
@@ -123,6 +124,18 @@ std::vector<float> Logits(Backend& backend, bool uses_graphs) {
 TEST_P(DeviceTest, ReplayedStepsFollowTheirBatchAndGiveTheReferencesLogits) {
   EXPECT_TRUE(Same(Logits(*backend_, /*uses_graphs=*/true),
                    Logits(*CreateReferenceBackend(), false), 0.003));
+}
+
+TEST_P(DeviceTest, TheStartUpCheckOfAttentionPassesForRealModelsHeads) {
+  const std::pair<AttentionSpec, DType> models[] = {
+      {{32, 8, 128}, DType::kBF16},
+      {{14, 2, 64}, DType::kF16},
+      {{71, 1, 64}, DType::kInt8},
+      {{.num_heads = 8, .num_kv_heads = 4, .head_dim = 256, .score_cap = 50}, DType::kBF16}};
+  for (const auto& [spec, dtype] : models) {
+    EXPECT_EQ(CheckAttentionShape(*backend_, spec, {.page_size = 16, .dtype = dtype}, 0.015F),
+              std::nullopt);
+  }
 }
 
 // A worker does without graphs if it must, so the test above would pass without any.

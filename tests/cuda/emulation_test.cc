@@ -36,7 +36,8 @@ __global__ void ReadAnotherLanesValue(Work work) {
 __global__ void ReadWhatIsBeingCopied(Work work) {
   alignas(16) static constexpr float kSevens[] = {7, 7, 7, 7};
   if (Thread() % 4 == 0) CopyAsync(SharedMemory<float>() + Thread(), kSevens);
-  if (!work.is_faulty) AwaitCopies();
+  CommitCopies();
+  if (!work.is_faulty) AwaitCopies<0>();
   SyncBlock();
   work.out[Thread()] = SharedMemory<float>()[Thread()];
 }
@@ -99,6 +100,11 @@ TEST_F(EmulationTest, MisusesEndTheProcess) {
   EXPECT_DEATH(Stream(1).Copy(host_.data(), device_.data(), 4, cudaMemcpyDeviceToHost),
                "device memory");
   EXPECT_DEATH((Start(ShuffleInABranch, true), stream_.Wait()), "some lanes");
+  const Stream early(0, {.starts_early = true});
+  const Work work{device_.data<float>(), false};
+  EXPECT_DEATH(
+      (LaunchEarly(ReadAnotherWarpsValue, {1, kThreads, kBytes}, early, work), early.Wait()),
+      "never waited");
   EXPECT_DEATH((Start(WriteOneTooFar, true), device_ = {}), "past the end");
 }
 

@@ -48,7 +48,7 @@ def test_the_cpu_takes_the_layers_that_no_gpu_does_and_the_metrics_say_so(
     worker = fleet.decode(*FLAGS, *flags.split(), **with_fault(fault))
     devices = [sample.labels["device"] for sample in worker.samples("kvrelay_device_layers")]
     assert any(device.startswith("cpu-") for device in devices)
-    assert worker.metric("device_layers", device="cuda-sm80") == num_gpu_layers
+    assert worker.metric("device_layers", device="cuda-sm90") == num_gpu_layers
 
 
 def test_a_failed_graph_capture_falls_back_to_launches_with_the_same_answer(fleet):

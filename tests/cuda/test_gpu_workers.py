@@ -82,6 +82,23 @@ def test_a_limit_or_a_device_that_cannot_be_had_is_refused(flags, cause):
     assert cause in run_worker("decode", *flags.split(), program=EMULATED_DECODE).stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "prefill_chunk", "max_batch"),
+    [
+        ("", 2048, 256),
+        ("--max-batch 3", 2048, 3),
+        ("--prefill-chunk 256 --max-batch 64", 256, 64),
+        ("--gpu-memory 96MiB", 256, 64),
+        ("--gpu-layers 2", 256, 64),
+    ],
+)
+def test_steps_are_larger_where_a_gpu_has_the_whole_model_and_memory_to_spare(
+    fleet, flags, prefill_chunk, max_batch
+):
+    worker = start(fleet, "decode", 0, "--transport", "grpc", *flags.split())
+    assert f"steps of up to {prefill_chunk} prompt tokens and {max_batch} sequences" in worker.log()
+
+
 def test_without_a_gpu_the_real_program_says_so_and_uses_the_cpu_unless_told_not_to(fleet):
     automatic = fleet.decode()
     assert "/cpu-" in model_info(automatic).numerics_id

@@ -30,5 +30,5 @@ def test_the_build_for_every_gpu_spills_no_register_and_stays_small():
     output_of(*command, env={"CI": "true"}, timeout=3600)
     program = (ROOT / "build/dist/bin/kvrelay-gpu-check").read_bytes()
     assert len(program) < 50e6
-    for architecture in [b"sm_80", b"sm_89", b"sm_90"]:
+    for architecture in [b"sm_80", b"sm_89", b"sm_90a"]:
         assert b"-arch " + architecture in program

@@ -10,7 +10,6 @@ namespace kvrelay {
 namespace {
 
 constexpr int kLayer = 1;
-constexpr int kMaxSlots = 200;
 
 struct Shape {
   int num_heads;
@@ -41,13 +40,13 @@ struct Feed {
 // Sequences that grow in a store whose pages are shuffled and start out full of NaN.
 class Cache {
  public:
-  // `sequences` holds each one's queries, keys and values, token after token.
+  // `sequences` holds each one's queries, keys and values, token after token. The first is longest.
   Cache(Backend& backend, const Shape& shape, const AttentionSpec& spec, int page_size,
         const std::vector<std::vector<float>>& sequences)
       : shape_(shape),
         page_size_(page_size),
         sequences_(sequences),
-        pages_each_((kMaxSlots + page_size - 1) / page_size),
+        pages_each_(static_cast<int>(sequences[0].size()) / shape.qkv_cols() / page_size + 1),
         pages_(sequences.size() * pages_each_),
         lengths_(sequences.size()),
         outputs_(sequences.size()),
@@ -180,6 +179,25 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
   }
 }
 
+// A GPU cuts such sequences into segments, and goes through each in several tiles.
+TEST_P(AttentionTest, MatchesDoublesForLongPromptsShortTurnsAndUnevenBatches) {
+  for (const Shape& shape :
+       {Shape{1, 1, 128, DType::kBF16}, Shape{2, 1, 64, DType::kInt8, /*window=*/150}}) {
+    const std::vector<std::vector<float>> sequences = {Noise(620 * shape.qkv_cols()),
+                                                       Noise(5 * shape.qkv_cols())};
+    Cache cache(*backend_, shape, shape.Spec(), 7, sequences);
+    cache.Step({{1, 3}, {0, 530}});
+    cache.Step({{0, 70}});
+    cache.Step({{1, 1}, {0, 19}});
+    cache.Step({{0, 1}, {1, 1}});
+    const double tolerance = !RoundsInputs(shape.dtype) ? 1e-5 : shape.window == 0 ? 0.02 : 0.003;
+    for (int s = 0; s < 2; ++s) {
+      EXPECT_TRUE(Near(cache.outputs(s), Attended(shape, sequences[s]), tolerance))
+          << "head_dim " << shape.head_dim;
+    }
+  }
+}
+
 TEST_P(AttentionTest, ScoresAreCappedAfterScalingAndBeforeMasking) {
   for (const DType dtype : kKvDTypes) {
     for (const Shape& shape : {Shape{4, 2, 64, dtype, 0, 1.5F}, Shape{2, 1, 10, dtype, 19, 0.5F}}) {
@@ -204,17 +222,18 @@ TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
 
 // An online softmax must rescale what it has summed, by small factors and by ones that underflow.
 TEST_P(AttentionTest, EarlierSlotsKeepTheirShareWhileScoresRiseOrFall) {
+  constexpr int kLength = 200;
   for (const DType dtype : {DType::kF32, DType::kBF16}) {
     const Shape shape = {8, 1, 16, dtype};
-    std::vector<float> sequence = Noise(kMaxSlots * shape.qkv_cols());
-    for (int token = 0; token < kMaxSlots; ++token) {
+    std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+    for (int token = 0; token < kLength; ++token) {
       float* const row = &sequence[token * shape.qkv_cols()];
       const float slopes[] = {-4, -1, 0.25F, 0.5F, 1, 2, 4, 8};
       for (int head = 0; head < shape.num_heads; ++head) row[head * shape.head_dim] = slopes[head];
       row[shape.query_cols()] = std::floor(static_cast<float>(token) / 8);
     }
     Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
-    cache.Step({{0, kMaxSlots - 1}});
+    cache.Step({{0, kLength - 1}});
     cache.Step({{0, 1}});
     const double tolerance = RoundsInputs(dtype) && dtype != DType::kF32 ? 0.02 : 1e-4;
     EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), tolerance)) << NameOf(dtype);

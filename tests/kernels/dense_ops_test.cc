@@ -53,6 +53,7 @@ TEST_P(MatrixTest, ProductMatchesDoublesAtAwkwardSizes) {
     }
     for (const int num_rows : {1, 2, 3, 4}) CheckProduct(dtype, num_rows, 333, 9);
     for (const int num_rows : {1, 13, 41}) CheckProduct(dtype, num_rows, 35, 1301);
+    for (const int num_rows : {1, 9}) CheckProduct(dtype, num_rows, 19, 2312);
     CheckProduct(dtype, 401, 33, 5);
     CheckProduct(dtype, 1, 1, 1);
   }

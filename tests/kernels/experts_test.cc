@@ -9,30 +9,29 @@ namespace {
 
 class ExpertsTest : public BackendTest {
  protected:
-  static constexpr int kHidden = 37;
-  static constexpr int kSize = 9;
-
   // The experts are those of the second layer. The first is dense.
   void Build(Routing routing, WeightFormat format = WeightFormat::kAsStored) {
     layer_ = {routing};
     in_.clear();
     out_.clear();
-    const auto pack = [&](const std::vector<float>& values, int num_rows, int num_cols) {
-      const HostMatrix parts[] = {{values.data(), DType::kF32, num_rows, num_cols}};
+    const auto pack = [&](std::vector<float>& values, int num_rows, int num_cols) {
+      values = Rounded(values, dtype_);
+      const std::vector<std::byte> stored = Encode(values, dtype_);
+      const HostMatrix parts[] = {{stored.data(), dtype_, num_rows, num_cols}};
       matrices_.push_back(format == WeightFormat::kAsStored ? backend_->PackMatrix(parts)
                                                             : QuantizeOn(*backend_, parts, format));
       return matrices_.back().get();
     };
     for (int expert = 0; expert < routing.num_experts; ++expert) {
       layer_.in.push_back(
-          pack(in_.emplace_back(Noise(2 * kSize * kHidden, 0.4F)), 2 * kSize, kHidden));
-      layer_.out.push_back(pack(out_.emplace_back(Noise(kHidden * kSize, 0.4F)), kHidden, kSize));
+          pack(in_.emplace_back(Noise(2 * size_ * hidden_, 0.4F)), 2 * size_, hidden_));
+      layer_.out.push_back(pack(out_.emplace_back(Noise(hidden_ * size_, 0.4F)), hidden_, size_));
     }
   }
 
   std::vector<float> Mix(std::span<const float> x, std::span<const float> scores) {
-    const int num_rows = std::ssize(x) / kHidden;
-    Grid inputs(num_rows, kHidden, x), out(num_rows, kHidden);
+    const int num_rows = std::ssize(x) / hidden_;
+    Grid inputs(num_rows, hidden_, x), out(num_rows, hidden_);
     Grid score_rows(num_rows, layer_.routing.num_experts, scores);
     const std::unique_ptr<ExpertMixer> mixer = backend_->CreateExpertMixer({{}, layer_});
     mixer->Reserve(num_rows);
@@ -42,12 +41,12 @@ class ExpertsTest : public BackendTest {
 
   void AddExpert(int expert, double weight, const float* x, double* out) const {
     const auto dot = [&](int row) {
-      return std::inner_product(x, x + kHidden, &in_[expert][row * kHidden], 0.0);
+      return std::inner_product(x, x + hidden_, &in_[expert][row * hidden_], 0.0);
     };
-    for (int i = 0; i < kSize; ++i) {
-      const double gate = dot(i), value = gate / (1 + std::exp(-gate)) * dot(kSize + i);
-      for (int col = 0; col < kHidden; ++col) {
-        out[col] += weight * value * out_[expert][col * kSize + i];
+    for (int i = 0; i < size_; ++i) {
+      const double gate = dot(i), value = gate / (1 + std::exp(-gate)) * dot(size_ + i);
+      for (int col = 0; col < hidden_; ++col) {
+        out[col] += weight * value * out_[expert][col * size_ + i];
       }
     }
   }
@@ -55,7 +54,7 @@ class ExpertsTest : public BackendTest {
   std::vector<double> Expected(std::span<const float> x, std::span<const float> scores) const {
     const auto [num_experts, num_active, renormalizes] = layer_.routing;
     std::vector<double> out(x.size());
-    for (size_t row = 0; row < x.size() / kHidden; ++row) {
+    for (size_t row = 0; row < x.size() / hidden_; ++row) {
       const float* const own = &scores[row * num_experts];
       std::vector<int> order(num_experts);
       std::iota(order.begin(), order.end(), 0);
@@ -65,13 +64,16 @@ class ExpertsTest : public BackendTest {
         total += std::exp(double{own[order[i]]});
       }
       for (int i = 0; i < num_active; ++i) {
-        AddExpert(order[i], std::exp(double{own[order[i]]}) / total, &x[row * kHidden],
-                  &out[row * kHidden]);
+        AddExpert(order[i], std::exp(double{own[order[i]]}) / total, &x[row * hidden_],
+                  &out[row * hidden_]);
       }
     }
     return out;
   }
 
+  int hidden_ = 37;
+  int size_ = 9;
+  DType dtype_ = DType::kF32;
   ExpertLayer layer_;
   std::vector<std::vector<float>> in_, out_;
   std::vector<std::unique_ptr<Matrix>> matrices_;
@@ -84,7 +86,7 @@ TEST_P(ExpertsTest, MatchDoublesForAnyRoutingAndTakeTheFirstOfEqualScores) {
       {{1, 1}, 2}, {{3, 2}, 19}, {{5, 2, /*renormalizes=*/false}, 3}, {{40, 32}, 1}};
   for (const auto& [routing, num_rows] : cases) {
     Build(routing);
-    const std::vector<float> x = Noise(num_rows * kHidden);
+    const std::vector<float> x = Noise(num_rows * hidden_);
     std::vector<float> scores = Noise(num_rows * routing.num_experts, 3);
     // Whole numbers make many ties, and the offset would overflow a softmax without care.
     for (float& score : scores) score = std::round(score) + 200;
@@ -92,27 +94,40 @@ TEST_P(ExpertsTest, MatchDoublesForAnyRoutingAndTakeTheFirstOfEqualScores) {
   }
 }
 
+TEST_P(ExpertsTest, SixteenBitOnesMatchDoublesAlsoIfMostRowsChooseTheSame) {
+  hidden_ = 136;
+  size_ = 24;
+  for (const auto& [dtype, num_rows] : {std::pair(DType::kF16, 40), {DType::kBF16, 150}}) {
+    dtype_ = dtype;
+    Build({9, 2});
+    const std::vector<float> x = Rounded(Noise(num_rows * hidden_, 0.3F), dtype);
+    std::vector<float> scores = Noise(num_rows * 9);
+    for (int row = 0; row < num_rows; ++row) scores[row * 9 + 4] += 1.5F;
+    EXPECT_TRUE(Near(Mix(x, scores), Expected(x, scores), dtype == DType::kF16 ? 0.001 : 0.008));
+  }
+}
+
 TEST_P(ExpertsTest, QuantisedOnesComeCloseToDoubles) {
   for (const auto& [format, tolerance] :
        {std::pair(WeightFormat::kInt8, 0.03), {WeightFormat::kInt4, 0.3}}) {
     Build({3, 2}, format);
-    const std::vector<float> x = Noise(3 * kHidden), scores = Noise(3 * 3);
+    const std::vector<float> x = Noise(3 * hidden_), scores = Noise(3 * 3);
     EXPECT_TRUE(Near(Mix(x, scores), Expected(x, scores), tolerance)) << NameOf(format);
   }
 }
 
 TEST_P(ExpertsTest, ARowHasTheSameBitsInAnyBatchAndABadScoreSpoilsOnlyItsOwn) {
   Build({5, 3});
-  const std::vector<float> x = Noise(11 * kHidden);
+  const std::vector<float> x = Noise(11 * hidden_);
   std::vector<float> scores = Noise(11 * 5);
   scores[4] = kNan;
   scores[5] = -INFINITY;
   const std::vector<float> together = Mix(x, scores);
-  for (int i = 0; i < 2 * kHidden; ++i) EXPECT_TRUE(std::isnan(together[i]));
+  for (int i = 0; i < 2 * hidden_; ++i) EXPECT_TRUE(std::isnan(together[i]));
   for (const int row : {2, 10}) {
     const std::vector<float> alone =
-        Mix(std::span(x).subspan(row * kHidden, kHidden), std::span(scores).subspan(row * 5, 5));
-    EXPECT_TRUE(SameBits(alone, std::span(together).subspan(row * kHidden, kHidden)));
+        Mix(std::span(x).subspan(row * hidden_, hidden_), std::span(scores).subspan(row * 5, 5));
+    EXPECT_TRUE(SameBits(alone, std::span(together).subspan(row * hidden_, hidden_)));
   }
 }
 

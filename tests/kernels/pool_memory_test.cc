@@ -68,21 +68,23 @@ using PoolMemoryTest = BackendTest;
 TEST_P(PoolMemoryTest, MemoryFollowsThePagesInUseInEveryLayout) {
   if (GetParam() == "reference") GTEST_SKIP() << "its store keeps no account of memory";
   constexpr int kPages = 1 << 18;  // 16 GiB
-  constexpr int64_t kPageBytes = 64 << 10, kSlackBytes = 24 << 20;
+  constexpr int64_t kPageBytes = 64 << 10;
   for (const PoolLayout layout : {PoolLayout{}, {512, 1024, false}, {512, 1024, true}}) {
     const auto store = backend_->CreateKvStore({4, 2, 128, 16, DType::kF16, layout}, kPages);
+    // On a GPU, a paged pool of this size has granules of 32 MiB in each layer.
+    const int64_t slack_bytes = (is_gpu() && !layout.has_extents() ? 4 * 32 : 24) << 20;
     EXPECT_EQ(store->committed_bytes(), 0);
     std::vector<PageId> pages(1024);
     std::iota(pages.begin(), pages.end(), 2048);
     for (const PageId page : pages) ASSERT_TRUE(store->Commit(page));
     EXPECT_GE(store->committed_bytes(), 1024 * kPageBytes);
-    EXPECT_LE(store->committed_bytes(), 1024 * kPageBytes + kSlackBytes);
+    EXPECT_LE(store->committed_bytes(), 1024 * kPageBytes + slack_bytes);
 
     const std::vector<float> sent = Rounded(Noise(2 * 16 * 2 * 128), DType::kF16);
     store->Scatter({pages, 3, 16 * 500, 16}, DType::kF32, sent.data());
     store->CopyPage(pages[500], 7);
     store->Discard(pages);
-    EXPECT_LE(store->committed_bytes(), kSlackBytes);
+    EXPECT_LE(store->committed_bytes(), slack_bytes);
     const PageId copy[] = {7};
     std::vector<float> kept(sent.size());
     store->Gather({copy, 3, 0, 16}, DType::kF32, kept.data());

@@ -128,12 +128,16 @@ TEST_P(QuantizedProductTest, EqualsAFloat64LoopAtAwkwardSizes) {
                                  {3, 16, 31},
                                  {15, 17, 100},
                                  {64, 49, 300},
-                                 {203, 5, 40}}) {
+                                 {203, 5, 40},
+                                 {9, 20, 2200},
+                                 {20, 135, 2200},
+                                 {257, 5, 40}}) {
       const Quantized weights(Noise(n * k), k, format);
       const std::vector<float> w = weights.Values(), bias = Noise(n), old = Noise(m * n);
       std::vector<float> x(m * k);
       for (int i = 0; i < m * k; ++i) {
-        x[i] = std::ldexp(i % k % 32 == 0 ? 127 : Below(255) - 127, -7 - i % k / 32 - i / k % 3);
+        x[i] =
+            std::ldexp(i % k % 32 == 0 ? 127 : Below(255) - 127, -7 - i % k / 32 % 10 - i / k % 3);
       }
       std::vector<double> expected;
       for (int i = 0; i < m * n; ++i) {
@@ -143,7 +147,7 @@ TEST_P(QuantizedProductTest, EqualsAFloat64LoopAtAwkwardSizes) {
       Grid inputs(m, k, x), out(m, n, old);
       backend_->Run(MatMulOp{inputs.rows(), backend_->PackQuantized(weights.view).get(),
                              VectorOf(bias), WriteMode::kAdd, out.rows()});
-      EXPECT_TRUE(Near(out.Values(), expected, is_gpu() && m > 64 ? 0.03 : 1e-5))
+      EXPECT_TRUE(Near(out.Values(), expected, is_gpu() && m > 256 ? 0.03 : 1e-5))
           << m << " x " << n << " x " << k;
     }
   }

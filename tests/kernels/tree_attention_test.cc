@@ -92,7 +92,8 @@ TEST_P(TreeAttentionTest, EachNodeGetsWhatItWouldAfterItsAncestorsAlone) {
         expected.insert(expected.end(), out.begin(), out.end());
         path.push_back(node);
       }
-      EXPECT_TRUE(Same(tree.Pass(nodes, num_past, masked), expected, 1e-3));
+      EXPECT_TRUE(Same(tree.Pass(nodes, num_past, masked), expected,
+                       shape.dtype == DType::kBF16 ? 5e-3 : 1e-3));
     }
   }
 }

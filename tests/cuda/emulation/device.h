@@ -17,8 +17,8 @@ inline constexpr int kNumDevices = 4;
 
 [[noreturn]] void Fail(const std::string& what);
 
-// Whether KVRELAY_EMULATED_GPU asks for this fault: "absent", "old_driver", "wrong_products", or a
-// capture that fails at its "launch", "end" or "instantiation".
+// Whether KVRELAY_EMULATED_GPU asks for this fault: "absent", "old_driver", "wrong_products",
+// "wrong_warpgroups", or a capture that fails at its "launch", "end" or "instantiation".
 bool HasFault(std::string_view fault);
 
 // What cudaGetLastError() returns next on this thread.

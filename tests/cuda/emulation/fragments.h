@@ -25,4 +25,7 @@ constexpr Element MatrixElement(int lane, int i, bool transposes) {
   return transposes ? RightElement(lane, i) : SumElement(lane, i);
 }
 
+// Where the 128-byte swizzle puts a byte of shared memory.
+constexpr int Swizzled(int offset) { return offset ^ (offset >> 7 & 7) << 4; }
+
 }  // namespace kvrelay::emulation

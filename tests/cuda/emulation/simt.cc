@@ -14,8 +14,8 @@ namespace {
 namespace context = boost::context;
 using cuda::kWarpSize;
 
-constexpr int kMaxSharedBytes = 99 << 10;  // the least of any supported device
-constexpr unsigned kMaxGridSide = 65535;   // of y and z
+constexpr int kHopperSharedBytes = 227 << 10;
+constexpr unsigned kMaxGridSide = 65535;  // of y and z
 constexpr size_t kStackBytes = 32 << 10;
 constexpr int kGuardBytes = 1 << 10;
 constexpr unsigned char kSharedPoison = 0xFF;
@@ -40,11 +40,32 @@ Product ProductOf(const std::array<Offer, kWarpSize>& offers, DType dtype) {
   return product;
 }
 
+// Asynchronous operations of one thread. They take effect as late as they may: when they are waited
+// for.
+template <typename Operation>
+class Pending {
+ public:
+  void Start(const Operation& operation) { open_.push_back(operation); }
+  void Commit() { groups_.push_back(std::exchange(open_, {})); }
+
+  template <typename Complete>
+  void Await(int num_pending, Complete complete) {
+    for (; std::ssize(groups_) > num_pending; groups_.erase(groups_.begin())) {
+      for (const Operation& operation : groups_.front()) complete(operation);
+    }
+  }
+
+ private:
+  std::vector<Operation> open_;
+  std::vector<std::vector<Operation>> groups_;
+};
+
 // One block at a time, of one kernel.
 class Block {
  public:
-  Block(const cuda::LaunchShape& shape, const std::function<void()>& kernel)
+  Block(const cuda::LaunchShape& shape, bool starts_early, const std::function<void()>& kernel)
       : kernel_(kernel),
+        starts_early_(starts_early),
         shared_bytes_(shape.shared_bytes),
         shared_(shared_bytes_ + kGuardBytes),
         threads_(shape.num_threads),
@@ -57,11 +78,15 @@ class Block {
     std::ranges::fill(shared_, kSharedPoison);
     for (Thread& thread : threads_) {
       thread.state = State::kAtBarrier;
-      thread.copies.clear();
+      thread.copies = {};
+      thread.has_awaited_kernels = false;
       thread.fiber =
           context::fiber(std::allocator_arg, stacks, [this, &thread](context::fiber&& scheduler) {
             scheduler_ = std::move(scheduler);
             kernel_();
+            if (starts_early_ && !thread.has_awaited_kernels) {
+              Fail("a thread that started early never waited for the earlier kernels");
+            }
             thread.state = State::kDone;
             return std::move(scheduler_);
           });
@@ -78,26 +103,53 @@ class Block {
   void* shared() { return shared_.data(); }
   void SyncBlock() { Pause(State::kAtBarrier); }
 
+  void AwaitEarlierKernels() { threads_[threadIdx.x].has_awaited_kernels = true; }
+
   // The target is garbage from now until the wait.
-  void CopyAsync(void* shared, const void* global) {
-    threads_[threadIdx.x].copies.emplace_back(static_cast<uint4*>(shared),
-                                              *static_cast<const uint4*>(global));
+  void CopyAsync(void* shared, const void* global, bool exists) {
+    copies().Start(
+        {static_cast<uint4*>(shared), exists ? *static_cast<const uint4*>(global) : uint4{}});
     *static_cast<uint4*>(shared) = {~0U, ~0U, ~0U, ~0U};
   }
 
-  void AwaitCopies() {
-    auto& copies = threads_[threadIdx.x].copies;
-    for (const auto& [target, bytes] : copies) *target = bytes;
-    copies.clear();
+  Pending<std::pair<uint4*, uint4>>& copies() { return threads_[threadIdx.x].copies; }
+  Pending<WarpgroupProduct>& products() { return threads_[threadIdx.x].products; }
+
+  // Does it as eight products of one warp.
+  void Complete(const WarpgroupProduct& product) {
+    const uint32_t* const left = product.left;
+    const std::array<Offer, kWarpSize>& met = MeetWarp({left[0], left[1], left[2], left[3]});
+    if (std::exchange(product_round_, round_) != round_) {
+      std::array<Offer, kWarpSize> offers = met;
+      for (int fragment = 0; fragment < std::ssize(products_); ++fragment) {
+        for (int lane = 0; lane < kWarpSize; ++lane) {
+          uint16_t right[4];
+          for (int i = 0; i < 4; ++i) {
+            const auto [k, within] = RightElement(lane, i);
+            const int col = 8 * fragment + within;
+            const int offset = product.right_offset +
+                               (product.rows_are_columns ? 128 * col + 2 * k : 128 * k + 2 * col);
+            std::memcpy(&right[i], &shared_.at(ignores_swizzle_ ? offset : Swizzled(offset)),
+                        sizeof right[i]);
+          }
+          std::memcpy(&offers[lane][4], right, sizeof right);
+        }
+        products_[fragment] = ProductOf(offers, product.dtype);
+      }
+    }
+    for (int i = 0; i < 4 * std::ssize(products_); ++i) {
+      const auto [row, col] = SumElement(static_cast<int>(threadIdx.x) % kWarpSize, i % 4);
+      product.sums[i] = (product.adds ? product.sums[i] : 0) + products_[i / 4][row][col];
+    }
   }
 
   // The first lane to go on does the work of all.
   void MultiplyAdd(const Offer& operands, DType dtype, float (&sums)[4]) {
     const std::array<Offer, kWarpSize>& offers = MeetWarp(operands);
-    if (std::exchange(product_round_, round_) != round_) product_ = ProductOf(offers, dtype);
+    if (std::exchange(product_round_, round_) != round_) products_[0] = ProductOf(offers, dtype);
     for (int i = 0; i < 4; ++i) {
       const auto [row, col] = SumElement(static_cast<int>(threadIdx.x) % kWarpSize, i);
-      sums[i] += product_[row][col];
+      sums[i] += products_[0][row][col];
     }
   }
 
@@ -115,7 +167,9 @@ class Block {
   struct Thread {
     context::fiber fiber;
     State state = State::kDone;
-    std::vector<std::pair<uint4*, uint4>> copies;
+    Pending<std::pair<uint4*, uint4>> copies;
+    Pending<WarpgroupProduct> products;
+    bool has_awaited_kernels = false;
   };
 
   static std::minstd_rand& Random() {
@@ -146,6 +200,8 @@ class Block {
   }
 
   const std::function<void()>& kernel_;
+  const bool starts_early_;
+  const bool ignores_swizzle_ = HasFault("wrong_warpgroups");
   const int shared_bytes_;
   std::vector<unsigned char> shared_;
   std::vector<Thread> threads_;
@@ -153,7 +209,7 @@ class Block {
   context::fiber scheduler_;
   std::array<Offer, kWarpSize> offers_[2] = {};
   unsigned round_ = 0;
-  Product product_{};
+  std::array<Product, cuda::kWarpgroupColumns / 8> products_{};
   unsigned product_round_ = 0;
 };
 
@@ -161,13 +217,14 @@ Block* running = nullptr;
 
 }  // namespace
 
-void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& kernel) {
+void RunGrid(const cuda::LaunchShape& shape, bool starts_early,
+             const std::function<void()>& kernel) {
   if (shape.num_threads % kWarpSize != 0 || shape.num_threads > 1024 ||
-      shape.shared_bytes > kMaxSharedBytes || shape.grid.y > kMaxGridSide ||
+      shape.shared_bytes > kHopperSharedBytes || shape.grid.y > kMaxGridSide ||
       shape.grid.z > kMaxGridSide) {
     Fail("a launch is beyond the device's limits");
   }
-  Block block(shape, kernel);
+  Block block(shape, starts_early, kernel);
   running = &block;
   // Backwards, since no kernel may rely on an order.
   for (unsigned z = shape.grid.z; z-- > 0;) {
@@ -183,8 +240,19 @@ void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& kernel
 
 void* SharedMemory() { return running->shared(); }
 void SyncBlock() { running->SyncBlock(); }
-void CopyAsync(void* shared, const void* global) { running->CopyAsync(shared, global); }
-void AwaitCopies() { running->AwaitCopies(); }
+void AwaitEarlierKernels() { running->AwaitEarlierKernels(); }
+void CopyAsync(void* shared, const void* global, bool exists) {
+  running->CopyAsync(shared, global, exists);
+}
+void CommitCopies() { running->copies().Commit(); }
+void AwaitCopies(int num_pending) {
+  running->copies().Await(num_pending, [](const auto& copy) { *copy.first = copy.second; });
+}
+void StartWarpgroupProduct(const WarpgroupProduct& product) { running->products().Start(product); }
+void CommitWarpgroupProducts() { running->products().Commit(); }
+void AwaitWarpgroupProducts(int num_pending) {
+  running->products().Await(num_pending, [](const auto& product) { running->Complete(product); });
+}
 void MultiplyAdd(const Offer& operands, DType dtype, float (&sums)[4]) {
   running->MultiplyAdd(operands, dtype, sums);
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <functional>
 
@@ -12,6 +13,7 @@
 #include "tests/cuda/emulation/fragments.h"
 
 #define KVRELAY_UNROLL
+#define KVRELAY_UNROLL_BY(count)
 #ifndef __launch_bounds__
 #define __launch_bounds__(...)
 #endif
@@ -25,26 +27,52 @@ namespace kvrelay::emulation {
 // What a lane brings to an operation of its whole warp.
 using Offer = std::array<uint32_t, 6>;
 
-void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& kernel);
+void RunGrid(const cuda::LaunchShape& shape, bool starts_early,
+             const std::function<void()>& kernel);
 void* SharedMemory();
 void SyncBlock();
-void CopyAsync(void* shared, const void* global);
-void AwaitCopies();
+void AwaitEarlierKernels();
+void CopyAsync(void* shared, const void* global, bool exists = true);
+void CommitCopies();
+void AwaitCopies(int num_pending);
 // Waits for the warp's other lanes, and returns the offers of all.
 const std::array<Offer, cuda::kWarpSize>& MeetWarp(const Offer& offer);
 // `operands` are a lane's fragments of the left one and then of the right.
 void MultiplyAdd(const Offer& operands, DType dtype, float (&sums)[4]);
 
+// A lane's part in one of Hopper's asynchronous products, as kernels/cuda/warpgroups.h describes
+// it.
+struct WarpgroupProduct {
+  const uint32_t* left;
+  int right_offset;  // In shared memory, in bytes.
+  float* sums;
+  DType dtype;
+  bool rows_are_columns;
+  bool adds;
+};
+
+void StartWarpgroupProduct(const WarpgroupProduct& product);
+void CommitWarpgroupProducts();
+void AwaitWarpgroupProducts(int num_pending);
+
 }  // namespace kvrelay::emulation
 
 namespace kvrelay::cuda {
 
+constexpr KernelFeatures kCompiledFeatures = {.starts_early = true, .has_warpgroups = true};
+
+template <typename T>
+constexpr DType kDTypeOf = std::is_same_v<T, __half> ? DType::kF16 : DType::kBF16;
+
 template <typename Arguments>
-void Launch(void (*kernel)(Arguments), const LaunchShape& shape, const Stream& stream,
-            const Arguments& arguments) {
-  if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  emulation::Enqueue(stream.get(), [=] { emulation::RunGrid(shape, [&] { kernel(arguments); }); });
+void QueueKernel(void (*kernel)(Arguments), const LaunchShape& shape, bool starts_early,
+                 const Stream& stream, const Arguments& arguments) {
+  emulation::Enqueue(stream.get(),
+                     [=] { emulation::RunGrid(shape, starts_early, [&] { kernel(arguments); }); });
 }
+
+inline void LetNextKernelStart() {}
+using emulation::AwaitEarlierKernels;
 
 template <typename T>
 T* SharedMemory() {
@@ -52,8 +80,24 @@ T* SharedMemory() {
 }
 
 inline void SyncBlock() { emulation::SyncBlock(); }
-using emulation::AwaitCopies;
+using emulation::CommitCopies;
 using emulation::CopyAsync;
+template <int kPending>
+void AwaitCopies() {
+  emulation::AwaitCopies(kPending);
+}
+
+inline uint4 LoadOnce(const void* global) { return *static_cast<const uint4*>(global); }
+inline void Prefetch(const void* /*global*/) {}
+inline float Exp2(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
+
+inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
 inline void SyncWarp() { emulation::MeetWarp({}); }
 
 template <typename T>
@@ -81,8 +125,39 @@ void LoadMatrices(const void* row, uint32_t (&pairs)[4]) {
 
 template <typename T>
 void MultiplyAdd(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&c)[4]) {
-  emulation::MultiplyAdd({a[0], a[1], a[2], a[3], b[0], b[1]},
-                         std::is_same_v<T, __half> ? DType::kF16 : DType::kBF16, c);
+  emulation::MultiplyAdd({a[0], a[1], a[2], a[3], b[0], b[1]}, kDTypeOf<T>, c);
+}
+
+struct SwizzledOperand {
+  explicit SwizzledOperand(const void* rows)
+      : offset(static_cast<int>(static_cast<const char*>(rows) - SharedMemory<char>())) {
+    if (offset % 1024 != 0) emulation::Fail("a swizzled operand is misaligned");
+  }
+
+  SwizzledOperand After(uint32_t offset_bytes) const {
+    SwizzledOperand later = *this;
+    later.offset += static_cast<int>(offset_bytes);
+    return later;
+  }
+
+  int offset;
+};
+
+inline void PublishToWarpgroups() { SyncBlock(); }
+
+template <int kFragments>
+void BeginWarpgroupProducts(float (&/*sums*/)[kFragments][4]) {}
+
+template <typename T, bool kRowsAreColumns>
+void StartWarpgroupProduct(const uint32_t (&a)[4], SwizzledOperand b, bool adds, float (*c)[4]) {
+  emulation::StartWarpgroupProduct({a, b.offset, *c, kDTypeOf<T>, kRowsAreColumns, adds});
+}
+
+using emulation::CommitWarpgroupProducts;
+
+template <int kPending, int kFragments>
+void AwaitWarpgroupProducts(float (&/*sums*/)[kFragments][4]) {
+  emulation::AwaitWarpgroupProducts(kPending);
 }
 
 }  // namespace kvrelay::cuda

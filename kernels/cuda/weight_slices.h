@@ -1,0 +1,175 @@
+// Weights as the left operand of the tensor cores, in whichever format they are stored.
+//
+// A slice is 16 outputs by 32 inputs, held in the registers of one warp. Lane 4 * g + t has the
+// inputs from 8 * t on of the outputs 2 * g and 2 * g + 1. A product does not care in which order
+// its terms come, so those inputs stand wherever the lane's fragments have theirs. The right
+// operand is a group of eight rows, of which the lane has the same inputs of row g.
+#pragma once
+
+#include "kernels/cuda/elements.h"
+#include "kernels/cuda/product_launches.h"
+
+namespace kvrelay::cuda {
+
+inline constexpr int kGroupRows = 8;
+
+__device__ inline int LaneInput() { return Lane() % 4 * kEight; }
+// The row of its group and the output of its slice that a lane's sum number `i` belongs to.
+__device__ inline int SumRow(int i) { return Lane() % 4 * 2 + i % 2; }
+__device__ inline int SumOutput(int i) { return Lane() / 4 * 2 + i / 2; }
+
+// A slice that is ready for any number of groups.
+template <typename T, bool kIsScaled>
+struct SliceOperand {
+  uint32_t fragments[2][4];
+  float scales[2];
+
+  __device__ void AddProduct(const uint4& inputs, float (&sums)[4]) const {
+    float dots[4] = {};
+    MultiplyAdd<T>(fragments[0], {inputs.x, inputs.y}, kIsScaled ? dots : sums);
+    MultiplyAdd<T>(fragments[1], {inputs.z, inputs.w}, kIsScaled ? dots : sums);
+    KVRELAY_UNROLL
+    for (int i = 0; kIsScaled && i < 4; ++i) sums[i] += scales[i / 2] * dots[i];
+  }
+};
+
+// Both classes below read the slices of the 16 outputs from `first_output` on. Step s is the slice
+// of the inputs from 32 * s on. Past the last input or output, they repeat other weights.
+
+// Rows of f16 or bf16, whose length is a multiple of eight.
+template <typename T>
+class DenseSlices {
+ public:
+  struct Slice {
+    uint4 rows[2];
+  };
+
+  __device__ DenseSlices(const MatrixView& weights, int first_output)
+      : last_input_(weights.num_cols - kEight) {
+    KVRELAY_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int64_t output = Min(first_output + SumOutput(2 * i), weights.num_rows - 1);
+      rows_[i] = reinterpret_cast<const T*>(weights.data) + output * weights.num_cols;
+    }
+  }
+
+  __device__ Slice Read(int step) const {
+    return {{LoadOnce(rows_[0] + InputOf(step)), LoadOnce(rows_[1] + InputOf(step))}};
+  }
+
+  // The four lanes of a pair of rows take a step each.
+  template <int kSteps>
+  __device__ void PrefetchSteps(int first) const {
+    KVRELAY_UNROLL
+    for (int step = 0; step < kSteps; step += 4) {
+      Prefetch(rows_[0] + InputOf(first + step + Lane() % 4));
+      Prefetch(rows_[1] + InputOf(first + step + Lane() % 4));
+    }
+  }
+
+  __device__ static SliceOperand<T, false> OperandOf(const Slice& slice) {
+    const uint4 &a = slice.rows[0], &b = slice.rows[1];
+    return {{{a.x, b.x, a.y, b.y}, {a.z, b.z, a.w, b.w}}};
+  }
+
+ private:
+  __device__ uint32_t InputOf(int step) const {
+    return Min(step * kBlockInputs + LaneInput(), last_input_);
+  }
+
+  const T* rows_[2];
+  int last_input_;
+};
+
+// The blocks of quantized.h. Their integers are multiplied as bf16, which holds them exactly.
+template <WeightFormat kFormat>
+class QuantizedSlices {
+ public:
+  static constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
+  static constexpr int kStepBytes = BlockBytes(kFormat);
+
+  struct Slice {
+    Pack<__half, 2> scales;
+    uint2 quads[kIsInt4 ? 1 : 2];  // Each has four bytes of either output.
+  };
+
+  __device__ QuantizedSlices(const MatrixView& weights, int first_output)
+      : last_offset_((weights.num_cols - 1) / kBlockInputs * kStepBytes),
+        panel_(weights.data + int64_t{Min(first_output, weights.num_rows - 1) / kBlockOutputs} *
+                                  (last_offset_ + kStepBytes)) {}
+
+  __device__ Slice Read(int step) const {
+    constexpr uint32_t kQuadBytes = kBlockOutputs * kQuadInputs;
+    const uint32_t block = Min<uint32_t>(step * kStepBytes, last_offset_), output = SumOutput(0);
+    const std::byte* const quads = panel_ + (block + kBlockScaleBytes + output * kQuadInputs +
+                                             Lane() % 4 * (kIsInt4 ? 1 : 2) * kQuadBytes);
+    Slice slice{Load<Pack<__half, 2>>(panel_ + (block + 2 * output)), {Load<uint2>(quads)}};
+    if constexpr (!kIsInt4) slice.quads[1] = Load<uint2>(quads + kQuadBytes);
+    return slice;
+  }
+
+  template <int kSteps>
+  __device__ void PrefetchSteps(int first) const {
+    constexpr int kLaneBytes = 64;
+    KVRELAY_UNROLL
+    for (int done = 0; done < kSteps * kStepBytes; done += kWarpSize * kLaneBytes) {
+      const int own = Min(done + Lane() * kLaneBytes, kSteps * kStepBytes - 1);
+      Prefetch(panel_ + Min<uint32_t>(first * kStepBytes + own, last_offset_));
+    }
+  }
+
+  __device__ static SliceOperand<__nv_bfloat16, true> OperandOf(const Slice& slice) {
+    SliceOperand<__nv_bfloat16, true> operand;
+    KVRELAY_UNROLL
+    for (int output = 0; output < 2; ++output) {
+      operand.scales[output] = static_cast<float>(slice.scales.at[output]);
+      KVRELAY_UNROLL
+      for (int quad = 0; quad < 2; ++quad) {
+        const uint2& both = slice.quads[kIsInt4 ? 0 : quad];
+        const uint32_t word = output == 0 ? both.x : both.y;
+        const uint32_t bytes = kIsInt4 ? word >> 4 * quad & 0x0F0F0F0F : word ^ 0x80808080;
+        operand.fragments[quad][output] = PairOf(bytes, 0);
+        operand.fragments[quad][2 + output] = PairOf(bytes, 2);
+      }
+    }
+    return operand;
+  }
+
+ private:
+  // The integers of two neighbouring bytes, which hold them plus 8 or plus 128. A byte in the low
+  // bits of a power of two is added to it, which is quicker than a conversion.
+  __device__ static uint32_t PairOf(uint32_t bytes, uint32_t first) {
+    if constexpr (kIsInt4) {
+      constexpr uint32_t kOffsets = 0x43084308;  // 128 + 8, twice.
+      const uint32_t pair = PermuteBytes(bytes, 0x43, 0x4140 + 0x0101 * first);
+      return BitCast<uint32_t>(
+          __hsub2(BitCast<__nv_bfloat162>(pair), BitCast<__nv_bfloat162>(kOffsets)));
+    } else {
+      const auto integer = [&](uint32_t index) {
+        return BitCast<uint32_t>(BitCast<float>(PermuteBytes(bytes, 0x4B000000, 0x7440 + index)) -
+                                 (0x1p23F + 128));
+      };
+      return PermuteBytes(integer(first), integer(first + 1), 0x7632);
+    }
+  }
+
+  uint32_t last_offset_;  // Of the last step.
+  const std::byte* panel_;
+};
+
+// Calls `launch` with the std::type_identity of the class that reads `weights`, which must be
+// HasSlices().
+template <typename Launcher>
+void WithSlices(const MatrixView& weights, Launcher launch) {
+  if (weights.format == WeightFormat::kInt4) {
+    launch(std::type_identity<QuantizedSlices<WeightFormat::kInt4>>());
+  } else if (weights.format == WeightFormat::kInt8) {
+    launch(std::type_identity<QuantizedSlices<WeightFormat::kInt8>>());
+  } else if (weights.dtype == DType::kF16) {
+    launch(std::type_identity<DenseSlices<__half>>());
+  } else {
+    launch(std::type_identity<DenseSlices<__nv_bfloat16>>());
+  }
+}
+
+}  // namespace kvrelay::cuda
