@@ -42,7 +42,7 @@ struct QueryScaling {
   }
 };
 
-// Describes all the layers of one KvStore, which differ only in their RoPE.
+// Describes all the layers of one KvStore, which differ only in their RoPE and their sinks.
 struct AttentionSpec {
   int num_heads = 0;  // Query head h reads KV head h / (num_heads / num_kv_heads).
   int num_kv_heads = 0;
@@ -52,10 +52,19 @@ struct AttentionSpec {
   std::vector<int> layer_ropes;  // Each layer's index into `ropes`. Empty if all use the first.
   float score_cap = 0;           // Unless 0, a scaled score s becomes cap * tanh(s / cap).
   QueryScaling query_scaling = {};
+  // Empty, or [layer][num_heads]. A head's sink is the score of one more slot, whose value is zero.
+  // It is neither scaled nor capped.
+  std::vector<float> sinks = {};
 
   int RopeIndexOf(int layer) const { return layer_ropes.empty() ? 0 : layer_ropes[layer]; }
 
-  // The spec of the layers from `first_layer` on, renumbered from 0.
+  // Minus infinity if there is none.
+  float SinkOf(int layer, int head) const {
+    return sinks.empty() ? -std::numeric_limits<float>::infinity()
+                         : sinks[layer * num_heads + head];
+  }
+
+  // The spec of the layers from `first_layer` on, renumbered from 0. It must have no sinks yet.
   AttentionSpec FromLayer(int first_layer) const {
     AttentionSpec rest = *this;
     if (!layer_ropes.empty()) {

@@ -27,6 +27,11 @@ struct ExpertLayer {
   Activation activation = Activation::kSilu;
   std::vector<const Matrix*> in;   // [2 * size, hidden_size]: the gate, and then the rest
   std::vector<const Matrix*> out;  // [hidden_size, size]
+  bool is_interleaved =
+      false;  // Whether the outputs of `in` alternate between those two parts instead.
+  // Absent, or with a row for each expert.
+  Rows in_bias = {};
+  Rows out_bias = {};
 
   int size() const { return out.empty() ? 0 : out.front()->num_cols(); }
   int hidden_size() const { return out.empty() ? 0 : out.front()->num_rows(); }

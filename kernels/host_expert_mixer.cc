@@ -54,6 +54,7 @@ class HostExpertMixer final : public ExpertMixer {
       choices_.reserve(int64_t{num_rows} * layer.routing.num_active);
       group_.Get(num_rows, layer.hidden_size());
       expanded_.Get(num_rows, 2 * layer.size());
+      if (layer.is_interleaved) odd_columns_.Get(1, layer.size());
     }
   }
 
@@ -82,13 +83,31 @@ class HostExpertMixer final : public ExpertMixer {
     const int expert = choices.front().expert, count = std::ssize(choices), size = layer.size();
     const Rows group = group_.Get(count, x.num_cols), expanded = expanded_.Get(count, 2 * size);
     for (int i = 0; i < count; ++i) std::copy_n(x.row(choices[i].row), x.num_cols, group.row(i));
-    backend_.Run(MatMulOp{.x = group, .weights = layer.in[expert], .out = expanded});
+    const auto bias = [&](const Rows& all) { return all.is_absent() ? all : all.Slice(expert, 1); };
+    backend_.Run(MatMulOp{
+        .x = group, .weights = layer.in[expert], .bias = bias(layer.in_bias), .out = expanded});
+    if (layer.is_interleaved) Deinterleave(expanded);
     const ActivateOp activate{layer.activation, expanded.Columns(0, size),
                               expanded.Columns(size, size)};
-    backend_.RunFused(activate, {.x = activate.x, .weights = layer.out[expert], .out = group});
+    backend_.RunFused(activate, {.x = activate.x,
+                                 .weights = layer.out[expert],
+                                 .bias = bias(layer.out_bias),
+                                 .out = group});
     for (int i = 0; i < count; ++i) {
       backend_.Run(ScaleOp{choices[i].weight, group.Slice(i, 1), WriteMode::kAdd,
                            out.Slice(choices[i].row, 1)});
+    }
+  }
+
+  // Moves the even columns to the first half of each row, and the odd ones to the second.
+  void Deinterleave(Rows rows) {
+    const int half = rows.num_cols / 2;
+    float* const odd = odd_columns_.Get(1, half).row(0);
+    for (int r = 0; r < rows.num_rows; ++r) {
+      float* const row = rows.row(r);
+      for (int i = 0; i < half; ++i)
+        std::tie(row[i], odd[i]) = std::pair(row[2 * i], row[2 * i + 1]);
+      std::copy_n(odd, half, row + half);
     }
   }
 
@@ -97,6 +116,7 @@ class HostExpertMixer final : public ExpertMixer {
   std::vector<ExpertChoice> choices_;
   ScratchRows group_{backend_};  // One expert's input, and then its result.
   ScratchRows expanded_{backend_};
+  ScratchRows odd_columns_{backend_};
 };
 
 }  // namespace

@@ -31,7 +31,11 @@ class Matrix {
 // Whether an op replaces its output or adds to it.
 enum class WriteMode { kOverwrite, kAdd };
 
-enum class Activation { kSilu, kGeluTanh };
+// kClampedSwiglu is gpt-oss's. It caps x at kSwigluLimit and gives x * sigmoid(kSwigluGain * x). It
+// also replaces the multiplier by 1 plus the multiplier, clamped to that limit on both sides.
+enum class Activation { kSilu, kGeluTanh, kClampedSwiglu };
+inline constexpr float kSwigluGain = 1.702F;
+inline constexpr float kSwigluLimit = 7;
 
 enum class NormKind { kRms, kLayer };
 

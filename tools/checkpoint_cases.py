@@ -245,6 +245,16 @@ CASES = {
         num_tokens=1100,
         has_release_names=True,
     ),
+    "gpt_oss": Case(
+        torch.bfloat16,
+        small("gpt_oss", num_local_experts=5, num_experts_per_tok=2, intermediate_size=24)
+        | {"head_dim": 16, "sliding_window": 12, "max_position_embeddings": 2048}
+        | {
+            "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "truncate": False}
+            | {"original_max_position_embeddings": 64}
+        },
+        num_tokens=1100,
+    ),
     "rope_longrope": Case(
         torch.bfloat16,
         small_phi3(

@@ -39,6 +39,11 @@ QUERY_AND_KEY = (
 def random_weight(name: str, shape: torch.Size, norm_offset: int) -> torch.Tensor:
     """Far larger than a fresh model's, whose attention is too flat to show a wrong position."""
     noise = torch.randn(shape)
+    if name.endswith("sinks"):
+        return 2 + noise
+    if name.endswith("gate_up_proj_bias"):
+        # Gates and up projections alternate. These pass gpt-oss's limit of 7 in each way.
+        noise[:, :6] = torch.tensor([30.0, -2, 1, -30, 1, 30])
     if name.endswith("bias"):
         return 0.3 * noise
     gain = 1.4 if any(part in name for part in QUERY_AND_KEY) else 1.0

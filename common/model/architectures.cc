@@ -17,6 +17,7 @@ constexpr Architecture kArchitectures[] = {
     {"gemma3", families::Gemma3},
     {"gemma3_text", families::Gemma3Text},
     {"gpt2", families::Gpt2},
+    {"gpt_oss", families::GptOss},
     {"granite", families::Granite},
     {"granitemoe", families::GraniteMoe},
     {"llama", families::Llama},

@@ -38,6 +38,9 @@ struct ModuleNames {
   std::string mlp_out;
   std::string mlp_out_norm;
   bool transposed = false;  // Whether a layer's matrices are stored as [inputs, outputs].
+  // Whether an expert's matrices are stored that way, and its gate and up projections as one, whose
+  // outputs alternate between them.
+  bool interleaved_experts = false;
 
   // Name suffixes of tensors that are not weights, but that older versions of transformers saved.
   std::vector<std::string> buffers;
@@ -69,6 +72,7 @@ struct AttentionConfig {
   HeadNorm qk_norm = HeadNorm::kNone;
   bool qkv_bias = false;
   bool out_bias = false;
+  bool has_sinks = false;    // See AttentionSpec::sinks.
   bool scale_scores = true;  // Whether scores are divided by sqrt(score_dim).
   double score_dim = 0;      // 0 stands for head_dim.
   double score_cap = 0;      // The soft cap on scores, or 0 for none.
@@ -83,8 +87,8 @@ struct FeedForwardConfig {
   Activation activation = Activation::kSilu;
   bool is_gated = false;
   bool has_bias = false;
-  // With experts, the layer has that many such MLPs, which are gated and have no bias. Its block
-  // must be serial.
+  // With experts, the layer has that many such MLPs, which are gated. If they have biases, so has
+  // the router. The layer's block must be serial.
   Routing routing = {};
 
   bool has_experts() const { return routing.num_experts > 0; }

@@ -74,12 +74,14 @@ void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) cons
 }
 
 Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_layer) const {
+  AttentionSpec attention = AttentionSpecOf(config_).FromLayer(first_layer);
   std::vector<ExpertLayer> experts;
   for (int index = first_layer; index < end_layer; ++index) {
+    const std::span<const float> sinks = layers_[index].attention().DownloadSinks(backend);
+    attention.sinks.insert(attention.sinks.end(), sinks.begin(), sinks.end());
     experts.push_back(layers_[index].DescribeExperts());
   }
-  return {backend, first_layer, end_layer,
-          backend.CreateAttention(AttentionSpecOf(config_).FromLayer(first_layer)),
+  return {backend, first_layer, end_layer, backend.CreateAttention(attention),
           backend.CreateExpertMixer(experts)};
 }
 

@@ -24,6 +24,8 @@ class DecoderLayer {
   // Empty for a dense layer. Call it once the weights are loaded.
   ExpertLayer DescribeExperts() const { return experts_ ? experts_->Describe() : ExpertLayer(); }
 
+  const SelfAttention& attention() const { return attention_; }
+
   // Allocates the scratch memory for passes of up to `num_rows`.
   void Reserve(Workspace& workspace, int num_rows) const;
 

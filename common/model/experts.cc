@@ -1,6 +1,7 @@
 #include "common/model/experts.h"
 
 #include <string>
+#include <utility>
 
 #include "common/base/status.h"
 
@@ -10,29 +11,49 @@ Experts::Experts(const DecoderConfig& model, int layer, WeightPlan& plan)
     : config_(model.layers[layer].feed_forward),
       layer_(layer),
       hidden_size_(model.hidden_size),
+      is_interleaved_(model.names.interleaved_experts),
       in_(config_.routing.num_experts),
       out_(config_.routing.num_experts) {
   using Kind = WeightRequest::Kind;
   const int num_experts = config_.routing.num_experts;
-  const Shape wide = {config_.size, hidden_size_}, narrow = {hidden_size_, config_.size};
+  const int size = config_.size;
   plan.Add({Kind::kRouter, {{"mlp.gate.weight", {num_experts, hidden_size_}}}, &router_});
   for (int i = 0; i < num_experts; ++i) {
     const std::string expert = Cat("mlp.experts.", i);
-    plan.Add({.kind = Kind::kProjection,
-              .tensors = {{expert + ".gate_proj.weight", wide}, {expert + ".up_proj.weight", wide}},
-              .matrix = &in_[i],
-              .is_expert = true});
-    plan.Add({.kind = Kind::kProjection,
-              .tensors = {{expert + ".down_proj.weight", narrow}},
-              .matrix = &out_[i],
-              .is_expert = true});
+    const auto add = [&](std::vector<WantedTensor> tensors, std::unique_ptr<Matrix>& matrix) {
+      plan.Add({.kind = Kind::kProjection,
+                .tensors = std::move(tensors),
+                .matrix = &matrix,
+                .transposed = is_interleaved_,
+                .is_expert = true});
+    };
+    if (is_interleaved_) {
+      add({{expert + ".gate_up_proj.weight", {hidden_size_, 2 * size}}}, in_[i]);
+      add({{expert + ".down_proj.weight", {size, hidden_size_}}}, out_[i]);
+    } else {
+      add({{expert + ".gate_proj.weight", {size, hidden_size_}},
+           {expert + ".up_proj.weight", {size, hidden_size_}}},
+          in_[i]);
+      add({{expert + ".down_proj.weight", {hidden_size_, size}}}, out_[i]);
+    }
   }
+  if (!config_.has_bias) return;
+  plan.Add({.tensors = {{"mlp.gate.bias", {num_experts}}}, .vector = &router_bias_});
+  plan.Add({.tensors = {{"mlp.experts.gate_up_proj_bias", {num_experts, 2 * size}}},
+            .vector = &in_bias_});
+  plan.Add({.tensors = {{"mlp.experts.down_proj_bias", {num_experts, hidden_size_}}},
+            .vector = &out_bias_});
 }
 
 ExpertLayer Experts::Describe() const {
   ExpertLayer layer{config_.routing, config_.activation};
   for (const std::unique_ptr<Matrix>& matrix : in_) layer.in.push_back(matrix.get());
   for (const std::unique_ptr<Matrix>& matrix : out_) layer.out.push_back(matrix.get());
+  layer.is_interleaved = is_interleaved_;
+  if (config_.has_bias) {
+    layer.in_bias = in_bias_->View(config_.routing.num_experts, 2 * config_.size);
+    layer.out_bias = out_bias_->View(config_.routing.num_experts, hidden_size_);
+  }
   return layer;
 }
 
@@ -46,7 +67,8 @@ Rows Experts::Mix(Workspace& workspace, const NormalizeOp& input) const {
   const Rows scores = workspace.expert_scores.Get(x.num_rows, config_.routing.num_experts);
   const Rows result = workspace.expanded.Get(x.num_rows, hidden_size_);
   workspace.backend.Run(input);  // It is not fused with the product, as the experts read it too.
-  workspace.backend.Run(MatMulOp{.x = x, .weights = router_.get(), .out = scores});
+  const Rows bias = router_bias_ ? router_bias_->View(1, scores.num_cols) : Rows{};
+  workspace.backend.Run(MatMulOp{.x = x, .weights = router_.get(), .bias = bias, .out = scores});
   workspace.experts->Mix(layer_ - workspace.first_layer, x, scores, result);
   return result;
 }

@@ -30,9 +30,14 @@ class Experts {
   const FeedForwardConfig& config_;
   const int layer_;
   const int hidden_size_;
+  const bool is_interleaved_;
   std::unique_ptr<Matrix> router_;
   std::vector<std::unique_ptr<Matrix>> in_;   // [expert]
   std::vector<std::unique_ptr<Matrix>> out_;  // [expert]
+  // These three are null without biases.
+  std::unique_ptr<Buffer> router_bias_;
+  std::unique_ptr<Buffer> in_bias_;
+  std::unique_ptr<Buffer> out_bias_;
 };
 
 }  // namespace kvrelay

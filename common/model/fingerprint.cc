@@ -20,6 +20,11 @@ namespace {
 // and then an S or an L for each sequence.
 constexpr std::string_view kMixedFactors = " sequences=";
 
+const char* ActivationName(Activation activation) {
+  if (activation == Activation::kClampedSwiglu) return "clamped_swiglu";
+  return activation == Activation::kSilu ? "silu" : "gelu_tanh";
+}
+
 std::string DescribeWindows(const DecoderConfig& config) {
   std::vector<int> windows;
   for (const LayerConfig& layer : config.layers) windows.push_back(layer.attention.window);
@@ -45,10 +50,10 @@ std::vector<int> LayersWithoutRope(const DecoderConfig& config) {
 // that use it, so that adding one changes no other model's text.
 std::string DescribeArchitecture(const DecoderConfig& config) {
   const AttentionConfig& attention = config.layers.front().attention;
-  const bool is_silu = config.layers.front().feed_forward.activation == Activation::kSilu;
+  const Activation activation = config.layers.front().feed_forward.activation;
   std::string text =
       absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
-                      config.model_type, config.norm.epsilon, is_silu ? "silu" : "gelu_tanh",
+                      config.model_type, config.norm.epsilon, ActivationName(activation),
                       attention.scale_scores, DescribeWindows(config));
   if (attention.score_dim > 0) absl::StrAppendFormat(&text, " score_dim=%.9g", attention.score_dim);
   if (attention.score_cap > 0) absl::StrAppendFormat(&text, " score_cap=%.9g", attention.score_cap);

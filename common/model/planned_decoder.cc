@@ -84,8 +84,9 @@ std::vector<float> JoinVectors(std::span<const HostMatrix> parts, float offset) 
   std::vector<float> values(CountElements(parts));
   float* next = values.data();
   for (const HostMatrix& part : parts) {
-    Convert(part.data, part.dtype, next, DType::kF32, part.num_rows);
-    next += part.num_rows;
+    const int64_t count = CountElements({&part, 1});
+    Convert(part.data, part.dtype, next, DType::kF32, count);
+    next += count;
   }
   if (offset != 0) {
     for (float& value : values) value += offset;

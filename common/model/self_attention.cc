@@ -40,6 +40,9 @@ SelfAttention::SelfAttention(const DecoderConfig& model, int layer, WeightPlan& 
             .transposed = model.names.transposed},
            plan) {
   const ModuleNames& names = model.names;
+  if (config_.has_sinks) {
+    plan.Add({.tensors = {{"self_attn.sinks", {config_.num_heads}}}, .vector = &sinks_});
+  }
   if (config_.qk_norm == HeadNorm::kShared) {
     query_norm_.emplace(model.norm, names.query_norm, config_.head_dim, plan);
     key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, plan);
@@ -50,6 +53,10 @@ SelfAttention::SelfAttention(const DecoderConfig& model, int layer, WeightPlan& 
     query_norm_.emplace(model.norm, names.query_norm, config_.query_size(), plan);
     key_norm_.emplace(model.norm, names.key_norm, config_.key_size(), plan);
   }
+}
+
+std::span<const float> SelfAttention::DownloadSinks(Backend& backend) const {
+  return sinks_ ? backend.Download(sinks_->View(1, config_.num_heads)) : std::span<const float>();
 }
 
 void SelfAttention::Reserve(Workspace& workspace, int num_rows) const {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <span>
 
 #include "common/model/config.h"
 #include "common/model/modules.h"
@@ -13,6 +15,9 @@ class SelfAttention {
  public:
   // `model` must outlive the module.
   SelfAttention(const DecoderConfig& model, int layer, WeightPlan& plan);
+
+  // The score of each head's sink, if it has any. Call this once the weights are loaded.
+  std::span<const float> DownloadSinks(Backend& backend) const;
 
   // Allocates the scratch memory for passes of up to `num_rows`.
   void Reserve(Workspace& workspace, int num_rows) const;
@@ -34,10 +39,12 @@ class SelfAttention {
   std::optional<Norm> query_norm_;
   std::optional<Norm> key_norm_;
   Linear out_;
+  std::unique_ptr<Buffer> sinks_;
 };
 
 // Describes the attention of all of a model's layers to a back end. The layers may differ in their
-// window and their RoPE, and must agree in the rest, because a KvStore has one geometry.
+// window and their RoPE, and must agree in the rest, because a KvStore has one geometry. Sinks are
+// weights, and so are left out.
 AttentionSpec AttentionSpecOf(const DecoderConfig& config);
 
 }  // namespace kvrelay

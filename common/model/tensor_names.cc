@@ -31,7 +31,7 @@ absl::StatusOr<TensorNames> TensorNames::Find(const WeightSource& source,
   for (const std::string& source_name : source.Names()) {
     const std::string name = absl::StrReplaceAll(WithoutPrefix(source_name, names), names.aliases);
     if (!IsDecoderWeight(name, names)) continue;
-    for (const auto& entry : found.Unstack(name, source_name)) {
+    for (const auto& entry : found.Unstack(name, source_name, names)) {
       if (const auto [first, is_new] = found.places_.insert(entry); !is_new) {
         return InvalidArgument("there are two tensors for one weight: ", source_name, " and ",
                                first->second.source_name);
@@ -42,10 +42,14 @@ absl::StatusOr<TensorNames> TensorNames::Find(const WeightSource& source,
 }
 
 // A stack of the wrong form is left whole, and the check against the plan then refuses it.
-std::map<std::string, TensorNames::Place> TensorNames::Unstack(
-    const std::string& name, const std::string& source_name) const {
+std::map<std::string, TensorNames::Place> TensorNames::Unstack(const std::string& name,
+                                                               const std::string& source_name,
+                                                               const ModuleNames& names) const {
   std::vector<const char*> parts;
-  if (name.ends_with(".experts.gate_up_proj")) parts = {".gate_proj.weight", ".up_proj.weight"};
+  if (name.ends_with(".experts.gate_up_proj")) {
+    parts = {".gate_proj.weight", ".up_proj.weight"};
+    if (names.interleaved_experts) parts = {".gate_up_proj.weight"};
+  }
   if (name.ends_with(".experts.down_proj")) parts = {".down_proj.weight"};
   const Shape shape = source_->Info(source_name).shape;
   const int num_parts = std::ssize(parts);

@@ -46,8 +46,8 @@ class TensorNames {
   explicit TensorNames(const WeightSource& source) : source_(&source) {}
 
   // Returns the names and places of what a tensor of the source holds.
-  std::map<std::string, Place> Unstack(const std::string& name,
-                                       const std::string& source_name) const;
+  std::map<std::string, Place> Unstack(const std::string& name, const std::string& source_name,
+                                       const ModuleNames& names) const;
   absl::Status Check(const WantedTensor& wanted) const;
 
   const WeightSource* source_;

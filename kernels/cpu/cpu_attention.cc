@@ -180,9 +180,9 @@ class CpuAttention final : public Attention {
     Query list[kMaxTaskQueries];
     for (int q = job.queries.begin; q < job.queries.end; ++q) {
       const int row = plan_.RowOf(q);
-      const int col = plan_.HeadOf(job, q) * spec_.head_dim;
+      const int head = plan_.HeadOf(job, q), col = head * spec_.head_dim;
       list[q - job.queries.begin] = {queries.row(row) + col, out.row(row) + col,
-                                     SlotsSeenBy(row, window)};
+                                     SlotsSeenBy(row, window), spec_.SinkOf(layer, head)};
     }
 
     Segment segments[kMaxTaskSegments];

@@ -97,6 +97,7 @@ struct Query {
   const float* values;  // [head_dim]
   float* out;           // [head_dim]
   Range slots;          // The slots that it attends to.
+  float sink;           // As AttentionSpec::SinkOf().
 };
 
 // Slots that lie in the same pages for some consecutive queries of a task.

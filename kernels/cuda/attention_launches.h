@@ -52,6 +52,7 @@ struct AttentionView {
   float score_scale = 0;
   float score_cap = 0;
   int window = 0;
+  const float* sinks = nullptr;  // [num_heads], or null
   Rows queries;
   Rows out;
   float* partials = nullptr;  // [RowPlace::first_partial + i][head][PartialFloats(head_dim)]

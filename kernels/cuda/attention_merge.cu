@@ -22,7 +22,7 @@ __global__ void MergeSegments(AttentionView view) {
   }
   const float base = BaseOf(WarpMax(largest));
   for (int d = Thread(); d < dim; d += kThreads) {
-    float sum = 0, total = 0;
+    float sum = 0, total = SinkWeight(view, head, base);
     KVRELAY_UNROLL_BY(8)
     for (int i = 0; i < place.num_partials; ++i) {
       const float factor = Exp2(partial(i)[dim] - base);

@@ -19,6 +19,10 @@ __device__ inline float ScoreScale(const AttentionView& view) {
 // The value that the softmax subtracts from each score, given the largest score so far.
 __device__ inline float BaseOf(float largest) { return largest == -INFINITY ? 0 : largest; }
 
+__device__ inline float SinkWeight(const AttentionView& view, int head, float base) {
+  return view.sinks == nullptr ? 0 : Exp2(view.sinks[head] * std::numbers::log2e_v<float> - base);
+}
+
 __device__ inline int FirstVisibleSlot(const AttentionView& view, const TreeMask& mask) {
   if (view.window == 0) return 0;
   int slot = mask.slot, num_wanted = view.window - 1;
@@ -100,7 +104,10 @@ struct BlockShare {
                            bool writes_totals) const {
     const int row = RowOf(view, query), head = HeadOf(view, query), dim = view.kv.heads.head_dim;
     const RowPlace& place = view.rows[row];
-    if (place.num_partials == 1) return {view.out.row(row) + head * dim, 1 / total};
+    if (place.num_partials == 1) {
+      return {view.out.row(row) + head * dim,
+              1 / (total + SinkWeight(view, head, BaseOf(largest)))};
+    }
     float* const values = PartialOf(view, place.first_partial + partial, head);
     if (writes_totals) {
       values[dim] = largest;

@@ -101,6 +101,7 @@ class CudaAttention final : public Attention {
         warpgroups_(LaunchWarpgroupsAttention,
                     SizesFor(kWarpgroupsQueries, kWideCut, num_processors), stream) {
     for (const RopeSpec& rope : spec_.ropes) ropes_.emplace_back(rope, stream, uploader);
+    if (!spec_.sinks.empty()) sinks_ = uploader.Send<float>(spec_.sinks, device_sinks_);
   }
 
   void Reserve(const PassLimits& limits) override {
@@ -157,6 +158,7 @@ class CudaAttention final : public Attention {
   void Attend(int layer, int window, Rows queries, Rows out) override {
     view_.kv = store_->Layer(layer);
     view_.window = window;
+    view_.sinks = sinks_ == nullptr ? nullptr : sinks_ + layer * spec_.num_heads;
     view_.queries = queries;
     view_.out = out;
     warpgroups_.Launch(view_, stream_);
@@ -224,6 +226,8 @@ class CudaAttention final : public Attention {
 
   std::vector<RowPlace> rows_;
   std::deque<Event> stored_;  // [num_layers]
+  Scratch device_sinks_{stream_};
+  const float* sinks_ = nullptr;
   Scratch device_pages_{stream_};
   Scratch device_rows_{stream_};
   Scratch partials_{stream_};

@@ -1,6 +1,6 @@
 #include "kernels/cuda/cuda_expert_mixer.h"
 
-#include <algorithm>
+#include <deque>
 
 #include "kernels/cuda/cuda_matmul.h"
 #include "kernels/cuda/expert_launches.h"
@@ -8,35 +8,16 @@
 namespace kvrelay::cuda {
 namespace {
 
-// One matrix of each expert of a layer.
-struct ExpertMatrices {
-  MatrixView shape;        // Of the first.
-  bool has_slices = true;  // Whether one kernel on the tensor cores can read them all.
-  int64_t first_view = 0;
-};
-
-ExpertMatrices Append(std::span<const Matrix* const> matrices, std::vector<MatrixView>& views) {
-  if (matrices.empty()) return {};  // A dense layer.
-  ExpertMatrices added{.shape = ViewOf(*matrices.front()), .first_view = std::ssize(views)};
-  for (const Matrix* matrix : matrices) {
-    const MatrixView& view = views.emplace_back(ViewOf(*matrix));
-    added.has_slices &=
-        HasSlices(view) && view.dtype == added.shape.dtype && view.format == added.shape.format;
-  }
-  return added;
-}
-
 // The host never learns which experts a row has chosen.
 class CudaExpertMixer final : public ExpertMixer {
  public:
   CudaExpertMixer(const std::vector<ExpertLayer>& layers, const Stream& stream, Uploader& uploader)
       : layers_(layers), stream_(stream) {
-    std::vector<MatrixView> views;
     for (const ExpertLayer& layer : layers) {
-      in_.push_back(Append(layer.in, views));
-      out_.push_back(Append(layer.out, views));
+      in_.push_back(Upload(layer.in, layer.in_bias, uploader));
+      in_.back().is_interleaved = layer.is_interleaved;
+      out_.push_back(Upload(layer.out, layer.out_bias, uploader));
     }
-    if (!views.empty()) views_ = uploader.Send<MatrixView>(views, view_memory_);
   }
 
   void Reserve(int num_rows) override {
@@ -47,16 +28,13 @@ class CudaExpertMixer final : public ExpertMixer {
     if (x.num_rows == 0) return;
     const ExpertLayer& layer = layers_[index];
     const auto [choices, inputs, expanded, activated, results] = BuffersFor(index, x.num_rows);
-    const auto multiply = [&, &choices = choices](Rows from, const ExpertMatrices& by, Rows to) {
-      LaunchExpertProducts(choices, from, by.shape, views_ + by.first_view, to, stream_);
-    };
     LaunchRouting(scores, choices, stream_);
     LaunchConversion(x, inputs, stream_);
-    multiply(inputs, in_[index], expanded);
+    LaunchExpertProducts(choices, inputs, in_[index], expanded, stream_);
     LaunchActivation({layer.activation, expanded.Columns(0, layer.size()),
                       expanded.Columns(layer.size(), layer.size())},
                      activated, stream_);
-    multiply(activated, out_[index], results);
+    LaunchExpertProducts(choices, activated, out_[index], results, stream_);
     LaunchExpertSum(choices, results, out, stream_);
   }
 
@@ -69,6 +47,19 @@ class CudaExpertMixer final : public ExpertMixer {
     Rows activated;
     Rows results;
   };
+
+  ExpertMatrices Upload(std::span<const Matrix* const> matrices, Rows bias, Uploader& uploader) {
+    if (matrices.empty()) return {};  // A dense layer.
+    ExpertMatrices all{.shape = ViewOf(*matrices.front()), .bias = bias};
+    std::vector<MatrixView> views;
+    for (const Matrix* matrix : matrices) {
+      const MatrixView& view = views.emplace_back(ViewOf(*matrix));
+      all.has_slices &=
+          HasSlices(view) && view.dtype == all.shape.dtype && view.format == all.shape.format;
+    }
+    all.views = uploader.Send<MatrixView>(views, views_.emplace_back(stream_));
+    return all;
+  }
 
   static Rows InputsOf(const ExpertMatrices& matrices, int num_rows, Scratch& scratch) {
     Rows inputs = InputsFor(matrices.shape, num_rows);
@@ -101,8 +92,7 @@ class CudaExpertMixer final : public ExpertMixer {
   const Stream& stream_;
   std::vector<ExpertMatrices> in_;  // [layer]
   std::vector<ExpertMatrices> out_;
-  Scratch view_memory_{stream_};
-  const MatrixView* views_ = nullptr;  // On the device.
+  std::deque<Scratch> views_;
   Scratch experts_{stream_};
   Scratch weights_{stream_};
   Scratch counts_{stream_};

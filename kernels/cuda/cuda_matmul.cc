@@ -44,9 +44,16 @@ std::span<const std::byte> RowsOf(const HostMatrix& part, DType dtype,
   Convert(part.data, part.dtype, converted.data(), dtype, count);
   if (part.transposed) {
     const std::vector<std::byte> columns = converted;
-    for (size_t i = 0; i < count; ++i) {
-      std::memcpy(&converted[i * size],
-                  &columns[(i % part.num_cols * part.num_rows + i / part.num_cols) * size], size);
+    // In bands of columns, so that what is read of each stays in the cache for the next rows.
+    constexpr size_t kBand = 64;
+    const size_t num_rows = part.num_rows, num_cols = part.num_cols;
+    for (size_t band = 0; band < num_cols; band += kBand) {
+      for (size_t row = 0; row < num_rows; ++row) {
+        for (size_t col = band; col < std::min(band + kBand, num_cols); ++col) {
+          std::memcpy(&converted[(row * num_cols + col) * size],
+                      &columns[(col * num_rows + row) * size], size);
+        }
+      }
     }
   }
   return converted;

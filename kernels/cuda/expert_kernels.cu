@@ -83,15 +83,21 @@ struct ExpertProductWork {
   ExpertChoices choices;
   Rows x;
   int choices_per_input;
-  const MatrixView* matrices;
+  ExpertMatrices matrices;
   Rows out;
+
+  __device__ void Write(int expert, int choice, int output, float sum) const {
+    if (matrices.bias.data != nullptr) sum += matrices.bias.row(expert)[output];
+    if (matrices.is_interleaved) output = output / 2 + output % 2 * (out.num_cols / 2);
+    out.row(choice)[output] = sum;
+  }
 };
 
 // A block computes some outputs for all of one expert's choices, a tile of them at a time.
 template <typename Slices, int kRows>
 __global__ void __launch_bounds__(kTileThreads, 2) MultiplyByExperts(ExpertProductWork work) {
   const int expert = static_cast<int>(blockIdx.y);
-  const MatrixView matrix = work.matrices[expert];
+  const MatrixView matrix = work.matrices.views[expert];
   AwaitEarlierKernels();
   const int count = work.choices.counts[expert];
   for (int first = 0; first < count; first += kRows) {
@@ -101,7 +107,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) MultiplyByExperts(ExpertProdu
         {work.x, matrix, Min(kRows, count - first), static_cast<int>(blockIdx.x) * kTileOutputs,
          /*first_step=*/0, work.x.num_cols / kBlockInputs},
         [&](int row) { return list[row] / work.choices_per_input; },
-        [&](int row, int output, float sum) { work.out.row(list[row])[output] = sum; });
+        [&](int row, int output, float sum) { work.Write(expert, list[row], output, sum); });
     SyncBlock();
   }
 }
@@ -112,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
   const int expert = static_cast<int>(blockIdx.y), count = work.choices.counts[expert];
   const int output = (static_cast<int>(blockIdx.x) * kWarps + Warp()) * kPatchOutputs;
   if (count == 0 || output >= work.out.num_cols) return;
-  const MatrixView matrix = work.matrices[expert];
+  const MatrixView matrix = work.matrices.views[expert];
   const int32_t* const list = work.choices.lists + int64_t{expert} * work.choices.num_rows;
   for (int first = 0; first < count; first += kPlainRows) {
     float sums[kPlainRows][kPatchOutputs] = {};
@@ -137,7 +143,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
       for (int o = 0; o < kPatchOutputs; ++o) {
         const float sum = WarpSum(sums[r][o]);
         if (Lane() == o && output + o < matrix.num_rows) {
-          work.out.row(list[first + r])[output + o] = sum;
+          work.Write(expert, list[first + r], output + o, sum);
         }
       }
     }
@@ -172,15 +178,15 @@ void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stre
               stream, choices);
 }
 
-void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView& shape,
-                          const MatrixView* matrices, Rows out, const Stream& stream) {
+void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const ExpertMatrices& matrices,
+                          Rows out, const Stream& stream) {
   const ExpertProductWork work{choices, x, out.num_rows / x.num_rows, matrices, out};
   const int num_experts = choices.routing.num_experts;
-  if (x.dtype == DType::kF32) {
+  if (!matrices.has_slices) {
     const dim3 grid(BlocksFor(out.num_cols, kWarps * kPatchOutputs), num_experts);
     return Launch(MultiplyPlainly, {grid, kThreads}, stream, work);
   }
-  WithSlices(shape, [&]<typename Slices>(std::type_identity<Slices>) {
+  WithSlices(matrices.shape, [&]<typename Slices>(std::type_identity<Slices>) {
     const dim3 grid(BlocksFor(out.num_cols, kTileOutputs), num_experts);
     // One tile should do for an expert with twice the mean of the choices.
     WithTileRows(2 * out.num_rows / num_experts, [&](auto rows) {

@@ -21,11 +21,20 @@ struct ExpertChoices {
 // Fills `choices` from `scores`.
 void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stream);
 
+// One matrix of each expert of a layer.
+struct ExpertMatrices {
+  MatrixView shape;                   // Of the first.
+  bool has_slices = true;             // Whether one kernel on the tensor cores can read them all.
+  const MatrixView* views = nullptr;  // [expert]
+  Rows bias;                          // Absent, or with a row for each expert.
+  bool is_interleaved = false;        // If so, the even outputs are written before the odd ones.
+};
+
 // Multiplies each choice's input by its expert's matrix. `x` has a row for each choice, or for each
-// row of the batch. `out` has one for each choice. Unless `x` is f32, it is InputsFor(shape), and
-// all the matrices are of that shape's format and type.
-void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const MatrixView& shape,
-                          const MatrixView* matrices, Rows out, const Stream& stream);
+// row of the batch. It is InputsFor() the matrices, but in f32 if they lack slices. `out` has a row
+// for each choice.
+void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const ExpertMatrices& matrices,
+                          Rows out, const Stream& stream);
 
 // Writes each row's weighted sum of `results`, which has a row for each choice.
 void LaunchExpertSum(const ExpertChoices& choices, Rows results, Rows out, const Stream& stream);

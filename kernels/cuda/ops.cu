@@ -141,18 +141,28 @@ struct ActivationWork {
   Rows out;
 };
 
-// Both activations are x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
+// Unlike fminf(), this keeps a NaN.
+__device__ float CappedAtLimit(float value) { return value > kSwigluLimit ? kSwigluLimit : value; }
+
+// Every activation is x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
 __global__ void Activate(ActivationWork work) {
   LetNextKernelStart();
   AwaitEarlierKernels();
   const ActivateOp& op = work.op;
   const Eight inputs = LoadOwn(op.x, Row());
-  const Eight factors =
-      op.multiplier.is_absent() ? EightOf([](int) { return 1.0F; }) : LoadOwn(op.multiplier, Row());
+  const bool is_clamped = op.activation == Activation::kClampedSwiglu;
+  Eight factors = EightOf([](int) { return 1.0F; });
+  if (!op.multiplier.is_absent()) {
+    const Eight given = LoadOwn(op.multiplier, Row());
+    factors = EightOf([&](int i) {
+      return is_clamped ? 1 - CappedAtLimit(-CappedAtLimit(given.at[i])) : given.at[i];
+    });
+  }
   const Eight result = EightOf([&](int i) {
-    const float x = inputs.at[i];
-    const float gate =
-        op.activation == Activation::kSilu ? x : 1.59576912F * x * (1 + 0.044715F * x * x);
+    const float x = is_clamped ? CappedAtLimit(inputs.at[i]) : inputs.at[i];
+    const float gate = op.activation == Activation::kGeluTanh
+                           ? 1.59576912F * x * (1 + 0.044715F * x * x)
+                           : x * (is_clamped ? kSwigluGain : 1);
     return x / (1 + expf(-gate)) * factors.at[i];
   });
   StoreOwnConverted(result, work.out);

@@ -152,7 +152,7 @@ class ReferenceAttention final : public Attention {
                            kv_width_};
         const Rows values = {keys.row(count), count, spec_.head_dim, kv_width_};
         AttendHead(queries.row(row) + head * spec_.head_dim, keys, values,
-                   out.row(row) + head * spec_.head_dim);
+                   spec_.SinkOf(layer, head), out.row(row) + head * spec_.head_dim);
       }
     }
   }
@@ -199,7 +199,7 @@ class ReferenceAttention final : public Attention {
     }
   }
 
-  void AttendHead(const float* query, Rows keys, Rows values, float* out) const {
+  void AttendHead(const float* query, Rows keys, Rows values, double sink, float* out) const {
     std::vector<double> weights(keys.num_rows);
     for (int t = 0; t < keys.num_rows; ++t) {
       double dot = 0;
@@ -209,7 +209,7 @@ class ReferenceAttention final : public Attention {
         weights[t] = cap * std::tanh(weights[t] / cap);
     }
     const double largest = *std::max_element(weights.begin(), weights.end());
-    double total = 0;
+    double total = std::exp(sink - largest);
     for (double& weight : weights) {
       weight = std::exp(weight - largest);
       total += weight;

@@ -121,20 +121,28 @@ void Example(Of<NormalizeOp>, Probe& probe) {
 
 double Activated(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  if (activation == Activation::kClampedSwiglu) {
+    x = std::min<double>(x, kSwigluLimit);
+    return x / (1 + std::exp(-kSwigluGain * x));
+  }
   return 0.5 * x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
 void Compute(const ActivateOp& op) {
   for (int r = 0; r < op.x.num_rows; ++r) {
     for (int c = 0; c < op.x.num_cols; ++c) {
-      const double factor = op.multiplier.is_absent() ? 1 : op.multiplier.row(r)[c];
+      double factor = op.multiplier.is_absent() ? 1 : op.multiplier.row(r)[c];
+      if (op.activation == Activation::kClampedSwiglu && !op.multiplier.is_absent()) {
+        factor = 1 + std::clamp<double>(factor, -kSwigluLimit, kSwigluLimit);
+      }
       op.x.row(r)[c] = static_cast<float>(Activated(op.activation, op.x.row(r)[c]) * factor);
     }
   }
 }
 
 void Example(Of<ActivateOp>, Probe& probe) {
-  for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kGeluTanh, Activation::kClampedSwiglu}) {
     const Rows x = probe.NoiseRows(2, kExampleCols);
     probe.Run(ActivateOp{activation, x, probe.NoiseRows(2, kExampleCols)}, x);
   }

@@ -88,7 +88,7 @@ INSTANTIATE_TEST_SUITE_P(Ends, CutTest,
 TEST(SharedPrefillTest, ChangesNoBitInOtherArchitecturesAndLayouts) {
   Tokens prompt = SomeTokens(50);
   for (Token& token : prompt) token %= 64;  // These models have small vocabularies.
-  for (const char* name : {"gpt2", "gemma3_text", "phi", "granitemoe", "olmo2"}) {
+  for (const char* name : {"gpt2", "gemma3_text", "phi", "granitemoe", "gpt_oss", "olmo2"}) {
     Settings settings = TestModel(name);
     settings.kv_layout = KvLayout::kContiguous;
     settings.kv_dtype = DType::kInt8;

@@ -18,16 +18,20 @@ struct Shape {
   DType dtype = DType::kF16;
   int window = 0;
   float score_cap = 0;
+  std::vector<float> sinks = {};  // Of kLayer.
 
   int query_cols() const { return num_heads * head_dim; }
   int kv_cols() const { return num_kv_heads * head_dim; }
   int qkv_cols() const { return query_cols() + 2 * kv_cols(); }
   AttentionSpec Spec() const {
+    std::vector<float> all_sinks(kLayer * sinks.size(), kNan);
+    all_sinks.insert(all_sinks.end(), sinks.begin(), sinks.end());
     return {.num_heads = num_heads,
             .num_kv_heads = num_kv_heads,
             .head_dim = head_dim,
             .score_scale = 0.7F,
-            .score_cap = score_cap};
+            .score_cap = score_cap,
+            .sinks = all_sinks};
   }
 };
 
@@ -131,7 +135,7 @@ std::vector<double> Attended(const Shape& shape, const std::vector<float>& qkv) 
       const int kv_head = head * shape.num_kv_heads / shape.num_heads;
       out.resize(out.size() + dim);
       double* sums = &out[out.size() - dim];
-      double total = 0;
+      double total = shape.sinks.empty() ? 0 : std::exp(double{shape.sinks[head]});
       for (int seen = first; seen <= token; ++seen) {
         const float* key = &cached[seen * cols + shape.query_cols() + kv_head * dim];
         const float* value = key + shape.kv_cols();
@@ -212,6 +216,18 @@ TEST_P(AttentionTest, ScoresAreCappedAfterScalingAndBeforeMasking) {
   }
 }
 
+TEST_P(AttentionTest, ASinkTakesItsShareOnceHoweverLargeOrSmallItIs) {
+  for (const DType dtype : kKvDTypes) {
+    const Shape shape = {4, 2, 64, dtype, 0, 0, /*sinks=*/{-200, 0.5F, 7, 200}};
+    const std::vector<float> sequence = Noise(200 * shape.qkv_cols());
+    Cache cache(*backend_, shape, shape.Spec(), 16, {sequence});
+    cache.Step({{0, 199}});
+    cache.Step({{0, 1}});  // A GPU cuts this row's KV in two.
+    const double tolerance = RoundsInputs(dtype) && dtype != DType::kF32 ? 0.01 : 1e-5;
+    EXPECT_TRUE(Near(cache.outputs(0), Attended(shape, sequence), tolerance)) << NameOf(dtype);
+  }
+}
+
 TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
   const Shape shape = {2, 1, 16, DType::kF32};
   const std::vector<float> sequence = Noise(70 * shape.qkv_cols(), 9);
@@ -244,9 +260,10 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
   const std::unique_ptr<Backend> threaded = CreateBackend(3);
   for (const Shape& shape :
        {Shape{6, 2, 32, DType::kF16}, Shape{2, 2, 64, DType::kBF16, 70},
-        Shape{9, 3, 64, DType::kBF16}, Shape{7, 1, 40, DType::kBF16, 5, 2},
-        Shape{5, 1, 10, DType::kF32, 3}, Shape{3, 1, 32, DType::kInt8},
-        Shape{4, 2, 10, DType::kInt8, 21}, Shape{2, 1, 16, DType::kF16, 37, 2}}) {
+        Shape{9, 3, 64, DType::kBF16}, Shape{2, 1, 32, DType::kBF16, 9, 0, /*sinks=*/{1, 4}},
+        Shape{7, 1, 40, DType::kBF16, 5, 2}, Shape{5, 1, 10, DType::kF32, 3},
+        Shape{3, 1, 32, DType::kInt8}, Shape{4, 2, 10, DType::kInt8, 21},
+        Shape{2, 1, 16, DType::kF16, 37, 2}}) {
     constexpr int kLength = 150;
     AttentionSpec spec = shape.Spec();
     spec.ropes = {{Noise(shape.head_dim / 2)}};

@@ -1,5 +1,6 @@
 // The contract of the ops that involve no KV cache.
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <stdexcept>
@@ -278,6 +279,25 @@ TEST_P(RowOpsTest, SoftCapsMatchDoublesFromTinyToHugeInputsAndKeepANan) {
 double Activated(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+TEST_P(RowOpsTest, TheClampedActivationCapsTheGateClampsTheMultiplierAndKeepsNan) {
+  constexpr int kCols = 203;
+  std::vector<float> values = Noise(kCols, 12), factors = Noise(kCols, 12);
+  std::vector<double> expected;
+  for (int i = 0; i < kCols; ++i) {
+    const double gate = std::min(7.0F, values[i]);
+    expected.push_back(gate / (1 + std::exp(-1.702 * gate)) *
+                       (1 + double{std::clamp(factors[i], -7.0F, 7.0F)}));
+  }
+  Grid x(1, kCols, values);
+  backend_->Run(ActivateOp{Activation::kClampedSwiglu, x.rows(), VectorOf(factors)});
+  EXPECT_TRUE(Near(x.Values(), expected, 1e-6));
+
+  values[0] = factors[1] = kNan;
+  x = Grid(1, kCols, values);
+  backend_->Run(ActivateOp{Activation::kClampedSwiglu, x.rows(), VectorOf(factors)});
+  EXPECT_TRUE(std::isnan(x.Values()[0]) && std::isnan(x.Values()[1]));
 }
 
 TEST_P(RowOpsTest, ActivationsMatchDoublesFromTinyToHugeInputs) {

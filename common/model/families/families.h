@@ -11,6 +11,7 @@ DecoderConfig Gemma2(Settings& settings);
 DecoderConfig Gemma3(Settings& settings);
 DecoderConfig Gemma3Text(Settings& settings);
 DecoderConfig Gpt2(Settings& settings);
+DecoderConfig GptOss(Settings& settings);
 DecoderConfig Granite(Settings& settings);
 DecoderConfig GraniteMoe(Settings& settings);
 DecoderConfig Llama(Settings& settings);

@@ -126,8 +126,8 @@ void ReadAttentionBias(Settings& settings, DecoderConfig& config) {
   }
 }
 
-int ReadWindow(Settings& settings) {
-  return settings.IsNull("sliding_window") ? 0 : settings.Int("sliding_window", 4096);
+int ReadWindow(Settings& settings, int default_window) {
+  return settings.IsNull("sliding_window") ? 0 : settings.Int("sliding_window", default_window);
 }
 
 void ReadUniformWindow(Settings& settings, DecoderConfig& config) {
@@ -148,8 +148,9 @@ void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int la
   }
 }
 
-void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config) {
-  const int window = ReadWindow(settings);
+void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config,
+                           int default_window) {
+  const int window = ReadWindow(settings, default_window);
   if (window == 0 && !settings.Has("layer_types")) {
     settings.Refuse("sliding_window", "some layers need one unless layer_types says otherwise");
   }

@@ -18,6 +18,8 @@ namespace kvrelay {
 inline constexpr int kMaxLayers = 4096;
 inline constexpr int kMaxHeads = 4096;
 
+inline constexpr int kUsualWindow = 4096;
+
 // The defaults of one of Llama's relatives, and how it spells its keys.
 struct LlamaFamily {
   int vocab_size = 0;
@@ -47,7 +49,7 @@ Activation ReadActivation(Settings& settings, std::string_view key, std::string_
 void ReadAttentionBias(Settings& settings, DecoderConfig& config);
 
 // Reads sliding_window. Null means no window, which is 0; an absent key means the default window.
-int ReadWindow(Settings& settings);
+int ReadWindow(Settings& settings, int default_window = kUsualWindow);
 
 // For a family that ignores layer_types: gives sliding_window, if it is set, to every layer.
 void ReadUniformWindow(Settings& settings, DecoderConfig& config);
@@ -58,7 +60,8 @@ void AssignWindows(Settings& settings, int window, absl::FunctionRef<bool(int la
                    DecoderConfig& config);
 
 // The same for a family in which, by default, all but the last of every `period` layers slide.
-void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config);
+void AssignPeriodicWindows(Settings& settings, int period, DecoderConfig& config,
+                           int default_window = kUsualWindow);
 
 // Reads the number of experts, under either of its names, and num_experts_per_tok.
 Routing ReadRouting(Settings& settings, int default_num_experts, int default_num_active);

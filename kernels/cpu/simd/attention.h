@@ -283,6 +283,9 @@ void AttendAs(const AttentionTask& task) {
   PrefetchRows(task);
   PackQueries<kForm>(task);
   OnlineSoftmax softmaxes[kMaxTaskQueries];
+  for (int q = 0; q < num_queries; ++q) {
+    softmaxes[q].AddSink<kForm>(task.queries[q].sink * kLog2OfE);
+  }
   std::fill_n(task.sums, num_queries * task.padded_dim, 0.0F);
 
   const ChunkBlocks* chunks = task.chunks;

@@ -53,7 +53,7 @@ HWY_INLINE Vec Sigmoid(Vec x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(kFloats)), small, one), hn::Add(one, small));
 }
 
-// Both activations are x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
+// SiLU and GELU are both x * sigmoid(gate), since (1 + tanh u) / 2 = sigmoid(2u).
 HWY_INLINE Vec GateOf(Activation activation, Vec x) {
   if (activation == Activation::kSilu) return x;
   constexpr float kLinear = 1.59576912F;  // 2 sqrt(2 / pi)
@@ -61,7 +61,24 @@ HWY_INLINE Vec GateOf(Activation activation, Vec x) {
   return hn::Mul(x, Polynomial(hn::Mul(x, x), kSeries));
 }
 
+// Unlike Min() and Max(), these comparisons keep a NaN on every target.
+inline void ActivateClamped(float* x, const float* multiplier, int count) {
+  const Vec high = Splat(kSwigluLimit), low = Splat(-kSwigluLimit);
+  for (int i = 0; i < count; i += kLanes) {
+    Vec input = LoadUpTo(x + i, count - i);
+    input = hn::IfThenElse(hn::Gt(input, high), high, input);
+    Vec result = hn::Mul(input, Sigmoid(hn::Mul(input, Splat(kSwigluGain))));
+    if (multiplier != nullptr) {
+      Vec factor = LoadUpTo(multiplier + i, count - i);
+      factor = hn::IfThenElse(hn::Gt(factor, high), high, factor);
+      result = hn::Mul(result, hn::Add(hn::IfThenElse(hn::Lt(factor, low), low, factor), Splat(1)));
+    }
+    StoreUpTo(result, x + i, count - i);
+  }
+}
+
 inline void Activate(Activation activation, float* x, const float* multiplier, int count) {
+  if (activation == Activation::kClampedSwiglu) return ActivateClamped(x, multiplier, count);
   for (int i = 0; i < count; i += kLanes) {
     PrefetchAhead(x + i);
     const Vec input = LoadUpTo(x + i, count - i);

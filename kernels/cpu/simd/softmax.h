@@ -21,6 +21,14 @@ class OnlineSoftmax {
   // An implicit constructor would lack the instruction set of the code around it.
   HWY_INLINE OnlineSoftmax() : reference_(std::numeric_limits<float>::lowest()) {}
 
+  // Counts a score that has no value. It must be the first.
+  template <InputForm kForm>
+  HWY_INLINE void AddSink(float score) {
+    if (score < reference_) return;
+    reference_ = score;
+    total_.Add(0, hn::IfThenElseZero(hn::FirstN(kFloats, 1), WeightOf<kForm>(hn::Zero(kFloats))));
+  }
+
   // Turns a chunk's scores into `weights`. `sums` holds the query's weighted values so far.
   template <InputForm kForm>
   HWY_INLINE void Weigh(const float* scores, std::span<float> sums, Vec (&weights)[kChunkVectors]) {

@@ -54,8 +54,9 @@ TEST(CalibrationTest, EveryArchitectureGetsTheSameBytesOnAnyNumberOfThreads) {
 }
 
 TEST(CalibrationTest, EveryCpuTargetButAmxsBf16GivesTheSameBytes) {
-  for (const fs::path& folder : {SourcePath("models/tiny"), DataPath("models/gpt2"),
-                                 DataPath("models/gemma2"), DataPath("models/qwen3_moe")}) {
+  for (const fs::path& folder :
+       {SourcePath("models/tiny"), DataPath("models/gpt2"), DataPath("models/gemma2"),
+        DataPath("models/qwen3_moe"), DataPath("models/gpt_oss")}) {
     const CalibratedBytes expected = CalibrateFolder(folder, {});
     for (const std::string& target : CpuTargets()) {
       if (target == "amx_bf16") continue;

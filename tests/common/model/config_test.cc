@@ -238,6 +238,8 @@ TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
       {"olmo3", R"("rope_theta": 10000)", "disagree on which layers use it"},
       {"ministral3", "", "rope_parameters.llama_4_scaling_beta is not set"},
       {"mixtral", R"("num_experts_per_tok": 9)", "there are only 8 experts"},
+      {"gpt_oss", R"("swiglu_limit": 7.0)", "gpt-oss needs its YaRN settings"},
+      {"gpt_oss", R"("swiglu_limit": 9, "rope_scaling": {"rope_type": "default"})", "it must be 7"},
       {"qwen3_moe", R"("num_experts": 2000)", "num_experts is 2000"},
       {"qwen3_moe", R"("num_experts_per_tok": 33)", "an integer from 1 to 32"},
       {"mistral3", "", "text_config is not set"},

@@ -39,8 +39,9 @@ INSTANTIATE_TEST_SUITE_P(
                       "gemma", "gemma2", "gemma3_text", "gemma3", "phi", "phi_normed", "phi3",
                       "stablelm", "stablelm_parallel", "granite", "smollm3", "olmo2", "olmo3",
                       "ministral", "ministral3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_moe",
-                      "mixtral", "mixtral_stacked", "granitemoe", "rope_longrope", "rope_linear",
-                      "rope_llama3", "rope_yarn", "rope_yarn_mscale", "rope_yarn_attention_factor"),
+                      "mixtral", "mixtral_stacked", "granitemoe", "gpt_oss", "rope_longrope",
+                      "rope_linear", "rope_llama3", "rope_yarn", "rope_yarn_mscale",
+                      "rope_yarn_attention_factor"),
     [](const auto& test) { return test.param; });
 
 TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
@@ -198,6 +199,9 @@ TEST(PlantedBugTest, AMissedOptionIsCaughtAndChangesTheFingerprintIfItChangesThe
       {"qwen3_moe", R"({"norm_topk_prob": true})", true},
       {"qwen3_moe", R"({"num_experts_per_tok": 2})", true},
       {"mixtral", R"({"num_experts_per_tok": 3})", true},
+      {"gpt_oss", R"({"sliding_window": 13})", true},
+      {"gpt_oss", R"({"num_experts_per_tok": 3})", true},
+      {"gpt_oss", R"({"layer_types": ["full_attention", "sliding_attention"]})", true},
       {"granitemoe", R"({"residual_multiplier": null})", true},
       {"ministral3", R"({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 128,
                          "original_max_position_embeddings": 16, "mscale": 1, "mscale_all_dim": 1,
