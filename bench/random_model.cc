@@ -84,7 +84,7 @@ std::unique_ptr<Model> CreateRandomModel(const DecoderConfig& config, WeightForm
                                          Backend& backend) {
   WeightPlan plan;
   LoadedDecoder loaded{.decoder = std::make_unique<Decoder>(config, plan),
-                       .sizes = {.layer_bytes = std::vector<int64_t>(config.num_layers())},
+                       .sizes = ModelSizes(config.num_layers()),
                        .fingerprint = MakeFingerprint(config, {}, format)};
   NoiseMatrices matrices(backend, format);
   for (const WeightRequest& request : plan.requests()) {
@@ -95,7 +95,7 @@ std::unique_ptr<Model> CreateRandomModel(const DecoderConfig& config, WeightForm
     }
     *request.matrix = matrices.Make(static_cast<int>(shape[0]), static_cast<int>(shape[1]));
     loaded.num_parameters += shape[0] * shape[1];
-    loaded.sizes.BytesOf(request.owner) += (*request.matrix)->size_bytes();
+    loaded.sizes.Add(request.owner, request.is_expert, (*request.matrix)->size_bytes());
   }
   return PlaceDecoder(std::move(loaded), backend);
 }

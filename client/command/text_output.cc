@@ -29,8 +29,11 @@ std::string FormatPlacement(const v1::GetModelInfoResponse& model) {
                          StrFormat(", loaded in %.2f s", model.load_seconds()));
   const char* label = "placement";
   for (const v1::Placement& part : model.placement()) {
-    rows += Row(std::exchange(label, ""), "layers ", part.first_layer(), "-",
-                part.first_layer() + part.num_layers() - 1, " on ", part.device(), ", ",
+    const std::string what =
+        part.num_layers() == 0
+            ? "experts"
+            : Cat("layers ", part.first_layer(), "-", part.first_layer() + part.num_layers() - 1);
+    rows += Row(std::exchange(label, ""), what, " on ", part.device(), ", ",
                 FormatBytes(part.weight_bytes()), part.offloaded() ? ", mapped from disk" : "");
   }
   return rows;

@@ -7,6 +7,7 @@
 
 #include "common/base/check.h"
 #include "common/base/status.h"
+#include "common/model/split_expert_mixer.h"
 
 namespace kvrelay {
 namespace {
@@ -73,7 +74,8 @@ void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) cons
   }
 }
 
-Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_layer) const {
+Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_layer, Backend* host,
+                                   int num_host_expert_layers) const {
   AttentionSpec attention = AttentionSpecOf(config_).FromLayer(first_layer);
   std::vector<ExpertLayer> experts;
   for (int index = first_layer; index < end_layer; ++index) {
@@ -82,7 +84,9 @@ Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_la
     experts.push_back(layers_[index].DescribeExperts());
   }
   return {backend, first_layer, end_layer, backend.CreateAttention(attention),
-          backend.CreateExpertMixer(experts)};
+          num_host_expert_layers > 0
+              ? CreateSplitExpertMixer(backend, *host, experts, num_host_expert_layers)
+              : backend.CreateExpertMixer(experts)};
 }
 
 void Decoder::Reserve(Workspace& workspace, const PassLimits& limits) const {

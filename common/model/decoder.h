@@ -34,8 +34,10 @@ class Decoder {
   // Writes the input of the first layer to `hidden`, [rows of the batch, hidden_size].
   void EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) const;
 
-  // A workspace for the layers [first_layer, end_layer), whose weights are on `backend`.
-  Workspace CreateWorkspace(Backend& backend, int first_layer, int end_layer) const;
+  // A workspace for the layers [first_layer, end_layer), whose weights are on `backend`, except for
+  // the experts of the first `num_host_expert_layers` of them, which are on `host`.
+  Workspace CreateWorkspace(Backend& backend, int first_layer, int end_layer,
+                            Backend* host = nullptr, int num_host_expert_layers = 0) const;
 
   // Allocates all of the workspace's memory for passes within `limits`.
   void Reserve(Workspace& workspace, const PassLimits& limits) const;

@@ -40,9 +40,11 @@ Experts::Experts(const DecoderConfig& model, int layer, WeightPlan& plan)
   if (!config_.has_bias) return;
   plan.Add({.tensors = {{"mlp.gate.bias", {num_experts}}}, .vector = &router_bias_});
   plan.Add({.tensors = {{"mlp.experts.gate_up_proj_bias", {num_experts, 2 * size}}},
-            .vector = &in_bias_});
+            .vector = &in_bias_,
+            .is_expert = true});
   plan.Add({.tensors = {{"mlp.experts.down_proj_bias", {num_experts, hidden_size_}}},
-            .vector = &out_bias_});
+            .vector = &out_bias_,
+            .is_expert = true});
 }
 
 ExpertLayer Experts::Describe() const {

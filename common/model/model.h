@@ -27,9 +27,15 @@ class Backend;
 struct LayerSplit {
   Backend* host = nullptr;  // It computes in host memory, and must outlive the model.
   int num_host_layers = 0;
+  // The experts of this many first layers are on the host, even if the rest of their layer is not.
+  int num_host_expert_layers = 0;
+
+  bool has_stray_experts() const { return num_host_expert_layers > num_host_layers; }
+  bool uses_host() const { return num_host_layers > 0 || has_stray_experts(); }
 };
 
-// Consecutive layers that run on one back end.
+// Consecutive layers that run on one back end. The host's weights may also, or only, be the experts
+// of other layers.
 struct Placement {
   std::string device;
   bool is_accelerator = false;

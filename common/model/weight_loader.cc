@@ -31,7 +31,7 @@ int64_t PredictBytes(const WeightRequest& request, std::span<const HostMatrix> p
 class WeightLoader {
  public:
   WeightLoader(const PlannedDecoder& planned, const LoadOptions& options,
-               absl::FunctionRef<Backend&(int owner)> backend_of)
+               absl::FunctionRef<Backend&(const WeightRequest&)> backend_of)
       : planned_(planned),
         format_(options.weights),
         backend_of_(backend_of),
@@ -72,7 +72,7 @@ class WeightLoader {
  private:
   absl::Status OnBackendOf(const WeightRequest& request,
                            absl::FunctionRef<absl::Status(Backend&)> fill) const {
-    Backend& backend = backend_of_(request.owner);
+    Backend& backend = backend_of_(request);
     try {
       return fill(backend);
     } catch (const std::bad_alloc&) {
@@ -100,7 +100,7 @@ class WeightLoader {
 
   const PlannedDecoder& planned_;
   const WeightFormat format_;
-  const absl::FunctionRef<Backend&(int owner)> backend_of_;
+  const absl::FunctionRef<Backend&(const WeightRequest&)> backend_of_;
   WeightCache cache_;
   std::map<const WeightRequest*, std::string> request_digests_;
   WeightsDigest digest_;
@@ -109,22 +109,22 @@ class WeightLoader {
 
 }  // namespace
 
-absl::StatusOr<LoadedDecoder> LoadDecoder(const DecoderConfig& config, const WeightSource& source,
-                                          const LoadOptions& options,
-                                          absl::FunctionRef<Backend&(int owner)> backend_of) {
+absl::StatusOr<LoadedDecoder> LoadDecoder(
+    const DecoderConfig& config, const WeightSource& source, const LoadOptions& options,
+    absl::FunctionRef<Backend&(const WeightRequest&)> backend_of) {
   const TimePoint start = Clock::now();
   KVRELAY_ASSIGN_OR_RETURN(PlannedDecoder planned, PlanDecoder(config, source));
   WeightLoader loader(planned, options, backend_of);
   KVRELAY_RETURN_IF_ERROR(loader.FillAll());
 
-  ModelSizes sizes{.layer_bytes = std::vector<int64_t>(config.num_layers())};
+  ModelSizes sizes(config.num_layers());
   int64_t num_parameters = 0;
   for (const WeightRequest& request : planned.plan.requests()) {
     const std::vector<HostMatrix> parts = planned.ShapesOf(request);
     num_parameters += CountElements(parts);
-    sizes.BytesOf(request.owner) += request.matrix != nullptr
-                                        ? (*request.matrix)->size_bytes()
-                                        : PredictBytes(request, parts, WeightFormat::kAsStored);
+    sizes.Add(request.owner, request.is_expert,
+              request.matrix != nullptr ? (*request.matrix)->size_bytes()
+                                        : PredictBytes(request, parts, WeightFormat::kAsStored));
   }
   if (config.tied_head && !planned.decoder->config().tied_head) {
     LogWarning("tie_word_embeddings is set, but ", config.names.head, " differs from ",
@@ -140,10 +140,11 @@ absl::StatusOr<LoadedDecoder> LoadDecoder(const DecoderConfig& config, const Wei
 absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const WeightSource& source,
                                           WeightFormat format) {
   KVRELAY_ASSIGN_OR_RETURN(const PlannedDecoder planned, PlanDecoder(config, source));
-  ModelSizes sizes{.layer_bytes = std::vector<int64_t>(config.num_layers())};
+  ModelSizes sizes(config.num_layers());
   for (const WeightRequest& request : planned.plan.requests()) {
     const std::vector<HostMatrix> parts = planned.ShapesOf(request);
-    sizes.BytesOf(request.owner) += PredictBytes(request, parts, FormatOf(request, format));
+    sizes.Add(request.owner, request.is_expert,
+              PredictBytes(request, parts, FormatOf(request, format)));
   }
   return sizes;
 }

@@ -26,10 +26,10 @@ struct LoadedDecoder {
 };
 
 // Checks that `source` has exactly the tensors that `config` calls for, and only then loads them.
-// `backend_of` maps each WeightRequest::owner to the back end that is to hold its weights.
-absl::StatusOr<LoadedDecoder> LoadDecoder(const DecoderConfig& config, const WeightSource& source,
-                                          const LoadOptions& options,
-                                          absl::FunctionRef<Backend&(int owner)> backend_of);
+// `backend_of` maps each request to the back end that is to hold its weights.
+absl::StatusOr<LoadedDecoder> LoadDecoder(
+    const DecoderConfig& config, const WeightSource& source, const LoadOptions& options,
+    absl::FunctionRef<Backend&(const WeightRequest&)> backend_of);
 
 // Makes the same check, and loads nothing. The sizes leave out a back end's padding.
 absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const WeightSource& source,

@@ -29,7 +29,7 @@ struct WeightRequest {
   std::unique_ptr<Buffer>* vector = nullptr;
   float offset = 0;         // Added to each element of a vector.
   bool transposed = false;  // Whether a matrix is stored as [inputs, outputs].
-  bool is_expert = false;   // Whether only some tokens go through a projection.
+  bool is_expert = false;   // Whether it is for the experts, each of which gets only some tokens.
   int owner = kOutputOwner;
 };
 

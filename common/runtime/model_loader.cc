@@ -17,14 +17,16 @@ absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, B
   if (split.num_host_layers >= stored.config.num_layers()) {
     return LoadAndPlace(stored, *split.host, options, LayerSplit{});
   }
-  const auto backend_of = [&](int owner) -> Backend& {
-    if (owner == kOutputOwner) return backend;
-    const int layer = owner == kInputOwner ? 0 : owner;
-    return layer < split.num_host_layers ? *split.host : backend;
+  const auto backend_of = [&](const WeightRequest& request) -> Backend& {
+    if (request.owner == kOutputOwner) return backend;
+    const int layer = request.owner == kInputOwner ? 0 : request.owner;
+    const bool is_on_host = layer < split.num_host_layers ||
+                            (request.is_expert && layer < split.num_host_expert_layers);
+    return is_on_host ? *split.host : backend;
   };
   KVRELAY_ASSIGN_OR_RETURN(LoadedDecoder loaded,
                            LoadDecoder(stored.config, *stored.weights, options, backend_of));
-  if (split.num_host_layers > 0) split.host->FinishPacking();
+  if (split.uses_host()) split.host->FinishPacking();
   backend.FinishPacking();
   return PlaceDecoder(std::move(loaded), backend, split);
 }

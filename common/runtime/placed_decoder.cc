@@ -15,9 +15,9 @@ namespace {
 std::vector<Placement> PlacementOf(const ModelSizes& sizes, Backend& backend,
                                    const LayerSplit& split) {
   const int num_layers = static_cast<int>(sizes.layer_bytes.size());
-  const int64_t last_bytes = sizes.BytesBeyond(split.num_host_layers);
+  const int64_t last_bytes = sizes.BytesBeyond(split.num_host_layers, split.num_host_expert_layers);
   std::vector<Placement> placement;
-  if (split.num_host_layers > 0) {
+  if (split.uses_host()) {
     placement.push_back({.device = split.host->name(),
                          .num_layers = split.num_host_layers,
                          .weight_bytes = sizes.total_bytes() - last_bytes});
@@ -72,9 +72,12 @@ SplitKvStore& AsSplit(KvStore& store) {
 // Consecutive layers on one back end, with that back end's copy of the residual stream.
 class Stage {
  public:
-  Stage(const Decoder& decoder, Backend& backend, int first_layer, int end_layer)
+  Stage(const Decoder& decoder, Backend& backend, int first_layer, int end_layer,
+        const LayerSplit& split = {})
       : hidden_size_(decoder.config().hidden_size),
-        workspace_(decoder.CreateWorkspace(backend, first_layer, end_layer)),
+        workspace_(
+            decoder.CreateWorkspace(backend, first_layer, end_layer, split.host,
+                                    std::max(0, split.num_host_expert_layers - first_layer))),
         hidden_(backend) {}
 
   Backend& backend() { return workspace_.backend; }
@@ -97,7 +100,7 @@ class PlacedDecoder final : public Model {
   PlacedDecoder(LoadedDecoder loaded, Backend& backend, const LayerSplit& split)
       : info_(InfoOf(loaded, backend, split)),
         decoder_(std::move(loaded.decoder)),
-        last_(*decoder_, backend, split.num_host_layers, info_.num_layers),
+        last_(*decoder_, backend, split.num_host_layers, info_.num_layers, split),
         host_(split.num_host_layers == 0
                   ? nullptr
                   : std::make_unique<Stage>(*decoder_, *split.host, 0, split.num_host_layers)),
@@ -118,7 +121,7 @@ class PlacedDecoder final : public Model {
   }
 
   void CaptureGraphs(KvStore& store) override {
-    if (!limits_) return;
+    if (!limits_ || info_.split.has_stray_experts()) return;
     graphs_.Capture(store, limits_->num_sequences, [&](const Batch& batch) {
       const PagedBatch paged = batch.paged();
       PlanLastStage(paged, store);

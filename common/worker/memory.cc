@@ -112,8 +112,8 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use) {
   return std::max<int64_t>(0, std::min(allowed - use.ours, use.free - kDriverBytes));
 }
 
-int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
-                       const StoredModel* draft, DeviceMemoryUse use) {
+LayerSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
+                      const StoredModel* draft, DeviceMemoryUse use) {
   const DecoderConfig& config = model.config;
   const int num_layers = config.num_layers();
   const int64_t draft_page_bytes = draft ? PoolGeometry(options, draft->config).PageBytes() : 0;
@@ -127,17 +127,23 @@ int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
                              : std::min(config.max_context, kDefaultSplitTokens);
   const int64_t num_least_pages = CeilDiv(num_tokens, options.page_size);
   const std::optional<int64_t> given = options.kv_memory_bytes;
-  for (int count = num_layers; count > 0; --count) {
-    const PageSize page(PoolGeometry(options, config), draft_page_bytes, count);
-    const PoolRoom room(config.vocab_size, draft != nullptr,
-                        spare_bytes - model.sizes.BytesBeyond(num_layers - count));
+  const auto fits = [&](const LayerSplit& split) {
+    const PageSize page(PoolGeometry(options, config), draft_page_bytes,
+                        num_layers - split.num_host_layers);
+    const PoolRoom room(
+        config.vocab_size, draft != nullptr,
+        spare_bytes - model.sizes.BytesBeyond(split.num_host_layers, split.num_host_expert_layers));
     int64_t num_pages = given ? std::max<int64_t>(1, *given / page.size_bytes) : num_least_pages;
     // A large --kv-memory is no reason to split a model that would fit. SizeKvPool() refuses it.
-    if (count == num_layers) num_pages = std::min(num_pages, num_least_pages);
-    if (num_pages * page.device_bytes <= (given ? room.max_bytes : room.default_bytes))
-      return count;
+    if (!split.uses_host()) num_pages = std::min(num_pages, num_least_pages);
+    return num_pages * page.device_bytes <= (given ? room.max_bytes : room.default_bytes);
+  };
+  LayerSplit split;
+  for (int layer = 0; layer < num_layers && !fits(split); ++layer) {
+    if (model.sizes.expert_bytes[layer] > 0) split.num_host_expert_layers = layer + 1;
   }
-  return 0;
+  while (split.num_host_layers < num_layers && !fits(split)) ++split.num_host_layers;
+  return split;
 }
 
 StepBudget BudgetOnDevice(const WorkerOptions& options, const StoredModel& model,
@@ -153,7 +159,7 @@ StepBudget BudgetOnDevice(const WorkerOptions& options, const StoredModel& model
                               (draft ? draft->sizes.total_bytes() : 0) -
                               options.kv_memory_bytes.value_or(0);
   const bool has_room = ActivationBytes(large, model, draft, use) <= spare_bytes / 8 &&
-                        CountFittingLayers(large, model, draft, use) == model.config.num_layers();
+                        !SplitToFit(large, model, draft, use).uses_host();
   return has_room ? budget : options.engine.budget;
 }
 

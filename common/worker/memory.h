@@ -13,10 +13,11 @@ namespace kvrelay {
 // What is free on a device, as far as --gpu-memory allows.
 int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use);
 
-// How many of a model's last layers fit on a device, together with their KV, their activations and
-// the whole of `draft`, which may be null.
-int CountFittingLayers(const WorkerOptions& options, const StoredModel& model,
-                       const StoredModel* draft, DeviceMemoryUse use);
+// What must go to the host for the rest of a model to fit on a device, together with its KV, its
+// activations and the whole of `draft`, which may be null. Experts go before whole layers do,
+// because a token reads few of them. The result has no host yet.
+LayerSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
+                      const StoredModel* draft, DeviceMemoryUse use);
 
 // The size of a step for a model that is wholly on a device. Where no flag says otherwise, that is
 // the larger one that keeps a GPU busy, unless its activations would take over an eighth of the

@@ -13,18 +13,24 @@
 namespace kvrelay {
 namespace {
 
-int CountHostLayers(const WorkerOptions& options, const StoredModel& model,
-                    const StoredModel* draft, const Accelerator* gpu) {
+// The result has no host yet.
+LayerSplit ChooseSplit(const WorkerOptions& options, const StoredModel& model,
+                       const StoredModel* draft, const Accelerator* gpu) {
   const int num_layers = model.config.num_layers();
-  if (!gpu) return num_layers;
-  if (options.gpu_layers >= 0) return std::max(0, num_layers - options.gpu_layers);
-  if (!options.gpu_memory.is_set()) return 0;
-  const int num_fitting = CountFittingLayers(options, model, draft, gpu->memory());
-  if (num_fitting < num_layers) {
-    LogWarning(num_fitting, " of ", num_layers,
+  if (!gpu) return {.num_host_layers = num_layers};
+  if (options.gpu_layers >= 0)
+    return {.num_host_layers = std::max(0, num_layers - options.gpu_layers)};
+  if (!options.gpu_memory.is_set()) return {};
+  const LayerSplit split = SplitToFit(options, model, draft, gpu->memory());
+  if (split.num_host_layers > 0) {
+    LogWarning(num_layers - split.num_host_layers, " of ", num_layers,
                " layers fit --gpu-memory; the rest run on the CPU, which is far slower");
   }
-  return num_layers - num_fitting;
+  if (split.has_stray_experts()) {
+    LogWarning("the experts of the first ", split.num_host_expert_layers,
+               " layers do not fit --gpu-memory; they run on the CPU, which is far slower");
+  }
+  return split;
 }
 
 // Where a BF16 model's activations are rounded to bf16 anyway, a bf16 cache costs little precision,
@@ -59,8 +65,8 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   KVRELAY_ASSIGN_OR_RETURN(StoredModel model, OpenModel(path, options.load));
   KVRELAY_ASSIGN_OR_RETURN(std::optional<StoredModel> draft, OpenDraftModel(options, model));
   const Accelerator* const gpu = backend->accelerator();
-  const int num_host_layers = CountHostLayers(options, model, draft ? &*draft : nullptr, gpu);
-  const bool is_all_on_host = num_host_layers == model.config.num_layers();
+  LayerSplit split = ChooseSplit(options, model, draft ? &*draft : nullptr, gpu);
+  const bool is_all_on_host = split.num_host_layers == model.config.num_layers();
   if (!is_all_on_host && options.activations == DType::kF32) {
     return InvalidArgument(
         "--activations f32 needs --device cpu: a GPU rounds a product's input to the weights' "
@@ -68,20 +74,22 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   }
   const int64_t model_bytes = model.sizes.total_bytes();
   WarnIfTooLarge(options, is_all_on_host ? model_bytes + (draft ? draft->sizes.total_bytes() : 0)
-                                         : model_bytes - model.sizes.BytesBeyond(num_host_layers));
+                                         : model_bytes - model.sizes.BytesBeyond(
+                                                             split.num_host_layers,
+                                                             split.num_host_expert_layers));
 
   PlacedModel placed{.backend = std::move(backend), .options = options};
   placed.options.kv_dtype = ChooseKvDType(options, model, /*is_on_gpu=*/!is_all_on_host);
-  if (gpu && num_host_layers == 0) {
+  if (!split.uses_host()) {
     placed.options.engine.budget =
         BudgetOnDevice(options, model, draft ? &*draft : nullptr, gpu->memory());
   }
-  LayerSplit split;
-  if (gpu && num_host_layers > 0) {
+  if (!gpu) split = {};  // `backend` is the host.
+  if (split.uses_host()) {
     WorkerOptions on_cpu = options;
     on_cpu.device = {Device::kCpu};
     KVRELAY_ASSIGN_OR_RETURN(placed.host, create_backend(on_cpu));
-    split = {placed.host.get(), num_host_layers};
+    split.host = placed.host.get();
   }
   KVRELAY_ASSIGN_OR_RETURN(placed.model,
                            LoadModel(std::move(model), *placed.backend, options.load, split));
@@ -108,8 +116,10 @@ absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options
 
 std::string DescribeDevices(const Backend& backend, const LayerSplit& split,
                             std::string (Backend::*name)() const) {
-  if (split.num_host_layers == 0) return (backend.*name)();
-  return Cat((split.host->*name)(), ":", split.num_host_layers, "+", (backend.*name)());
+  if (!split.uses_host()) return (backend.*name)();
+  const std::string experts =
+      split.has_stray_experts() ? Cat(",experts:", split.num_host_expert_layers) : "";
+  return Cat((split.host->*name)(), ":", split.num_host_layers, experts, "+", (backend.*name)());
 }
 
 }  // namespace kvrelay

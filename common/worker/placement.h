@@ -40,7 +40,8 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
 absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options, Backend& backend,
                                                     const ModelInfo& model, int num_pages);
 
-// "cuda-sm90" or, with 12 layers on the host, "cpu-avx2:12+cuda-sm90". `name` gives the word
+// "cuda-sm90" or, with 12 layers on the host, "cpu-avx2:12+cuda-sm90". With only the experts of
+// those there, it is "cpu-avx2:0,experts:12+cuda-sm90". `name` gives the word
 // for each back end.
 std::string DescribeDevices(const Backend& backend, const LayerSplit& split,
                             std::string (Backend::*name)() const = &Backend::name);

@@ -132,7 +132,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
   KVRELAY_ASSIGN_OR_RETURN(
       worker->communicators_,
-      OpenCommunicatorPool(options, device, /*is_split=*/model.info().placement.size() > 1,
+      OpenCommunicatorPool(options, device, /*is_split=*/model.info().split.num_host_layers > 0,
                            pool.size_bytes - worker->store_->committed_bytes()));
   if (!options.kv_events.empty()) {
     KVRELAY_ASSIGN_OR_RETURN(

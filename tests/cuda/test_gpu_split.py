@@ -17,6 +17,7 @@ from emulated import (
 )
 
 from harness.calls import command
+from harness.checkpoints import mixture_copy
 from harness.paths import TINY
 from harness.workers import client_of, run_worker
 
@@ -83,6 +84,22 @@ def test_each_gpu_memory_limit_gets_the_layers_that_leave_room_for_a_whole_conte
             break
     assert counts == sorted(counts)
     assert set(counts) == {0, 1, 2, 3}
+
+
+def test_experts_leave_the_gpu_before_attention_does(fleet, tmp_path):
+    model = mixture_copy(tmp_path / "model")  # Each layer's experts take 3 MiB.
+    expected = ask(start(fleet, "decode", CPU, model=model))
+    splits = set()
+    for mib in range(56, 42, -2):
+        flags = ("--gpu-memory", f"{mib}MiB", "--max-batch", 2, "--prefill-chunk", 32)
+        with start(fleet, "decode", 0, *flags, model=model) as worker:
+            split = re.search(r"/cpu-\w+:(\S+)\+cuda|$", model_info(worker).numerics_id)[1]
+            if split not in splits:
+                assert_close(ask(worker), expected)
+            if split == "0,experts:1":
+                assert "experts on cpu-" in command(worker.grpc, "info").stdout
+            splits.add(split)
+    assert splits == {None, "0,experts:1", "0,experts:2", "0,experts:3"}
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,11 @@ std::vector<v1::GenerateStreamResponse> StepsOf(const v1::GenerateResponse& whol
   return steps;
 }
 
-TEST(ResumeTest, AfterAnyStepTheRestHasTheSameTokensAndLogprobs) {
-  DecodeWorker first, second({.num_pages = 8});  // so that the choices preempt each other
-  const v1::GenerateRequest request = Request(SomeTokens(21), 40,
+void ExpectResumesAfterAnyStep(Settings settings, const Tokens& prompt) {
+  DecodeWorker first(settings);
+  settings.num_pages = 8;  // so that the choices preempt each other
+  DecodeWorker second(settings);
+  const v1::GenerateRequest request = Request(prompt, 40,
                                               "n: 4 logprobs: 0 sampling { temperature: 1 seed: 3 "
                                               "frequency_penalty: 1 presence_penalty: 1 }"
                                               "stopping { min_tokens: 3 stop: 'e t' stop: 'a' }");
@@ -49,6 +51,11 @@ TEST(ResumeTest, AfterAnyStepTheRestHasTheSameTokensAndLogprobs) {
     }
     EXPECT_EQ(tokens, TokensOf(whole));
   }
+}
+
+TEST(ResumeTest, AfterAnyStepTheRestHasTheSameTokensAndLogprobs) {
+  ExpectResumesAfterAnyStep({}, SomeTokens(21));
+  ExpectResumesAfterAnyStep(TestModel("gpt_oss"), {5, 44, 23, 61, 9, 17, 30});
 }
 
 TEST(ResumeTest, TextThatWasHeldBackForAStopIsNeitherLostNorLeaked) {

@@ -53,7 +53,8 @@ TEST_P(UnchangedTest, RequestsThroughThePairGetThePlainAnswers) {
       "sampling { temperature: 0.5 frequency_penalty: 0.1 repetition_penalty: 1.02 seed: 1 }",
       "logprobs: 0 window { sink: 1 recent: 3 frame_tokens: 8 }"};
   Settings quantised{.weights = WeightFormat::kInt8, .page_size = 5, .kv_dtype = DType::kInt8};
-  for (const Settings& settings : {Settings(), quantised, TestModel("gemma2"), TestModel("gpt2")}) {
+  for (const Settings& settings :
+       {Settings(), quantised, TestModel("gemma2"), TestModel("gpt2"), TestModel("gpt_oss")}) {
     const DecodeWorker plain(settings);
     const Pair pair(Varied(settings));
     for (const std::string extra : kExtras) {
@@ -127,6 +128,25 @@ INSTANTIATE_TEST_SUITE_P(, UnchangedTest,
                                            Variant{"ContiguousByLayerWithDrafts",
                                                    KvLayout::kContiguousByLayer, 7, true}),
                          [](const auto& test) { return test.param.name; });
+
+TEST(ExpertsUnchangedTest, PrefixHitsAndPreemptionChangeNoBit) {
+  Settings crowded = TestModel("gpt_oss");
+  crowded.num_pages = 24;
+  const DecodeWorker worker(crowded);
+  const auto request = [](int i) {
+    return Request(Refrain(40 + 9 * i), 120,
+                   "n: 2 logprobs: 2 sampling { temperature: 1 seed: 3 }");
+  };
+  worker.Generate(Request(Refrain(40), 1));
+  std::vector<std::future<v1::GenerateResponse>> responses(4);
+  for (int i = 0; i < 4; ++i) responses[i] = GenerateAsync(worker.client(), request(i));
+  for (int i = 0; i < 4; ++i) {
+    const v1::GenerateResponse response = responses[i].get();
+    EXPECT_EQ(Printed(response), Printed(DecodeWorker(TestModel("gpt_oss")).Generate(request(i))));
+  }
+  EXPECT_GT(worker.stats().num_preemptions, 0);
+  EXPECT_GT(worker.stats().totals.num_cached_tokens, 0);
+}
 
 TEST(DraftModelTest, GuessesMostOfASampledAnswerThatLookUpCannot) {
   constexpr int kAnswer = 100;

@@ -51,6 +51,20 @@ def chat_format_copy(folder, name, kind="special"):
     return folder
 
 
+def mixture_copy(folder, num_experts=16):
+    """Copies the tiny model as a Mixtral whose experts are all its MLP, so it answers alike."""
+    tiny_copy(folder, model_type="mixtral", num_local_experts=num_experts)
+    tensors = load_file(TINY / "model.safetensors")
+    for name in [name for name in tensors if ".mlp." in name]:
+        weights = tensors.pop(name)
+        for expert in range(num_experts):
+            tensors[name.replace(".mlp.", f".mlp.experts.{expert}.")] = weights
+        if "up_proj" in name:
+            tensors[name.replace("up_proj", "gate")] = weights[:num_experts]
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 def deep_copy(folder, num_layers=48):
     """Copies the tiny model with its layers repeated, so that a prompt is worth sharing."""
     shutil.copytree(TINY, folder)

@@ -172,7 +172,7 @@ class Calibration {
     }
     KVRELAY_RETURN_IF_ERROR(status);
     for (const WeightRequest& request : planned.plan.requests()) {
-      if (!request.is_expert || done.contains(&request)) continue;
+      if (!request.is_expert || request.matrix == nullptr || done.contains(&request)) continue;
       // No token has chosen this expert.
       KVRELAY_RETURN_IF_ERROR(QuantizeProjection(planned, request, {}, cpu, take).status());
     }

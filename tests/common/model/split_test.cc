@@ -34,6 +34,26 @@ TEST(SplitTest, EverySplitOfEveryCheckpointGivesTheUnsplitLogits) {
   }
 }
 
+TEST(SplitTest, ExpertsOnTheHostGiveTheUnsplitLogitsAndCountAsItsWeights) {
+  const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
+  const std::unique_ptr<Backend> twin = CreateCpuBackend({}).backend;
+  const std::unique_ptr<Backend> reference = CreateReferenceBackend();
+  for (const char* name : {"qwen3_moe", "gpt_oss"}) {
+    const std::vector<float> expected = SplitStory(*LoadSplit(name, *cpu, {}), *cpu).Run();
+    for (const auto& [num_layers, num_expert_layers] : {std::pair(0, 1), {0, 2}, {1, 2}}) {
+      SCOPED_TRACE(Cat(name, " with ", num_layers, " and ", num_expert_layers));
+      const auto alike = LoadSplit(name, *cpu, {twin.get(), num_layers, num_expert_layers});
+      EXPECT_EQ(SplitStory(*alike, *cpu).Run(), expected);
+      const auto unlike = LoadSplit(name, *cpu, {reference.get(), num_layers, num_expert_layers});
+      EXPECT_LT(LargestDifference(SplitStory(*unlike, *cpu).Run(), expected), kLogitTolerance);
+    }
+  }
+  // Five experts of 24 by 32, in bf16 with f32 biases.
+  constexpr int kExpertBytes = 5 * (3 * 24 * 32 * 2 + (2 * 24 + 32) * 4);
+  const ModelSizes sizes = OpenModel(DataPath("models/gpt_oss"), {}).value().sizes;
+  EXPECT_EQ(sizes.total_bytes() - sizes.BytesBeyond(0, 1), kExpertBytes);
+}
+
 TEST(SplitTest, BothPartsOfAStoreTakeAndReturnAPagesMemory) {
   const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
   const KvGeometry geometry{3, 2, 16, 16, DType::kF16, {.num_extents = 2, .extent_pages = 4}};
@@ -83,11 +103,12 @@ ModelSizes SizesOf(std::string_view name, WeightFormat format) {
 TEST(SplitTest, SizesAreKnownBeforeAnyWeightIsLoaded) {
   constexpr int kLayer = 2 * (32 * (64 + 32 + 32 + 64) + 3 * 32 * 40) + 2 * 32 * 4;
   EXPECT_THAT(SizesOf("llama", WeightFormat::kAsStored),
-              FieldsAre(2 * 512 * 32, 2 * 512 * 32 + 32 * 4, ElementsAre(kLayer, kLayer)));
+              FieldsAre(2 * 512 * 32, 2 * 512 * 32 + 32 * 4, ElementsAre(kLayer, kLayer),
+                        ElementsAre(0, 0)));
   EXPECT_EQ(SizesOf("llama", WeightFormat::kInt4).input_bytes, 512 * 32 * 8.5 / 8);
   // A tied table stays with the head.
   EXPECT_THAT(SizesOf("qwen2", WeightFormat::kAsStored),
-              FieldsAre(0, 4 * 67 * 32 + 32 * 4, ::testing::SizeIs(3)));
+              FieldsAre(0, 4 * 67 * 32 + 32 * 4, ::testing::SizeIs(3), ::testing::Each(0)));
 }
 
 TEST(SplitTest, TheBackEndThatRanOutOfMemoryIsNamed) {
