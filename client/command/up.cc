@@ -2,6 +2,7 @@
 
 #include <absl/strings/escaping.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -13,6 +14,7 @@
 #include "client/command/worker_pair.h"
 #include "common/base/status.h"
 #include "common/worker/fetch_model.h"
+#include "kernels/cuda/cuda_backend.h"
 
 namespace kvrelay::command {
 namespace {
@@ -40,10 +42,25 @@ absl::StatusOr<std::string> MakeWorkerKeyFile() {
   return Cat("/proc/self/fd/", fd);
 }
 
+// Asks in a child process, because CUDA starts threads, which would take this one's signals.
+bool HasTwoGpus() {
+  const pid_t child = fork();
+  if (child == 0) _exit(CountGpus() >= 2 ? 0 : 1);
+  int status = -1;
+  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
 // Adds what the two workers need from each other, where the user has not chosen otherwise.
 absl::StatusOr<UpOptions> WithDefaults(UpOptions options) {
-  // The two workers share a GPU, so each gets part of its memory. NCCL needs two different GPUs.
-  options.shared.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
+  const std::string device = ValueOf(options.shared, "--device");
+  if ((device.empty() || device == "auto") && HasTwoGpus()) {
+    options.shared.erase("--device");
+    options.decode_only["--device"] = "cuda:0";
+    options.prefill_only["--device"] = "cuda:1";
+  } else {
+    // If there is a GPU, the workers share its memory. NCCL needs two different GPUs.
+    options.shared.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
+  }
   // Without a key of its own, the prefill worker would be a way around the API keys.
   if (!ValueOf(options.decode_only, "--api-keys-file").empty() &&
       ValueOf(options.shared, "--worker-key-file").empty()) {
@@ -89,7 +106,7 @@ void PrintHint(const UpOptions& options, const std::string& address) {
 absl::Status Serve(WorkerPair& pair, UpOptions options) {
   KVRELAY_RETURN_IF_ERROR(pair.CatchSignals());
   KVRELAY_ASSIGN_OR_RETURN(options.decode_only["--prefill"],
-                           pair.LaunchPrefill(ArgumentsOf(options, {})));
+                           pair.LaunchPrefill(ArgumentsOf(options, options.prefill_only)));
   KVRELAY_ASSIGN_OR_RETURN(const std::string address, pair.LaunchDecode(DecodeArguments(options)));
   std::cout << *pair.decode().ReadyLine() << std::endl;
   PrintHint(options, address);
@@ -104,9 +121,9 @@ absl::Status Up(const UpOptions& options) {
   if (error) return absl::ErrnoToStatus(error.value(), "cannot read /proc/self/exe");
   WorkerPair pair(self.parent_path());
   KVRELAY_RETURN_IF_ERROR(pair.CheckInstalled());
+  std::signal(SIGCHLD, SIG_DFL);  // If it was inherited as ignored, exits would go unreported.
   KVRELAY_ASSIGN_OR_RETURN(const UpOptions complete, WithDefaults(options));
 
-  std::signal(SIGCHLD, SIG_DFL);  // If it was inherited as ignored, exits would go unreported.
   // The decode worker gets --admin as a flag. In the environment, both workers would try to bind
   // it.
   unsetenv("KVRELAY_ADMIN");

@@ -14,8 +14,9 @@ using WorkerFlags = std::map<std::string, std::string>;
 struct UpOptions {
   std::string model;
   WorkerFlags shared;
-  // The two workers run on the same cores or GPU, so sharing a prompt would gain nothing.
+  // If the two workers run on the same cores or GPU, sharing a prompt would gain nothing.
   WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
+  WorkerFlags prefill_only;
   // The decode worker's switches and repeatable flags, word by word.
   std::vector<std::string> decode_arguments;
 };

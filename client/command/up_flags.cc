@@ -53,9 +53,10 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.shared, "--tls-client-ca", "FILE",
        "Demands of every caller a certificate that this has signed");
   pass(up.shared, "--threads", "N", "Compute threads of each worker");
-  pass(up.shared, "--device", "DEVICE", "Where to compute");
+  pass(up.shared, "--device", "DEVICE",
+       "Where to compute (a GPU for each worker, if there are two)");
   pass(up.shared, "--gpu-memory", "SIZE|N%",
-       "The most of a GPU's memory that each worker uses (45%)");
+       "The most of a GPU's memory that each worker uses (45% if they share it)");
   pass(up.shared, "--gpu-layers", "N", "The layers on the GPU; the rest run on the CPU");
   pass(up.shared, "--offload-dir", "FOLDER", "Maps the CPU's weights from files in this folder");
   pass(up.shared, "--share-weights", "on|off", "Keep one copy of the CPU's weights for both");

@@ -12,6 +12,7 @@ CudaBackendResult CreateCudaBackend(int /*device*/, CudaWarner /*warn*/) {
   return {.problem = kAbsence};
 }
 bool HasCudaBackend() { return false; }
+int CountGpus() { return 0; }
 CudaSurvey SurveyCuda() { return {.runtime = {kAbsence}}; }
 
 }  // namespace kvrelay

@@ -202,4 +202,12 @@ CudaBackendResult CreateCudaBackend(int device, CudaWarner warn) {
 
 bool HasCudaBackend() { return true; }
 
+int CountGpus() {
+  try {
+    return cuda::CountDevices();
+  } catch (const std::runtime_error&) {
+    return 0;  // A worker reports the cause.
+  }
+}
+
 }  // namespace kvrelay

@@ -26,6 +26,9 @@ CudaBackendResult CreateCudaBackend(int device, CudaWarner warn = nullptr);
 // Whether this build has the back end at all.
 bool HasCudaBackend();
 
+// The GPUs that this process may use. It is 0 if CUDA does not start.
+int CountGpus();
+
 // A fact about this machine, or the reason why it is unknown.
 struct Finding {
   std::string text;

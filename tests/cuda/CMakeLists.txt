@@ -63,6 +63,7 @@ function(emulated_program name main)
   set_target_properties(${name}-emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 endfunction()
 
+emulated_program(kvrelay ${PROJECT_SOURCE_DIR}/client/command/main.cc kvrelay_command)
 emulated_program(kvrelay-decode ${PROJECT_SOURCE_DIR}/decode_service/main.cc kvrelay_decode_service)
 emulated_program(kvrelay-prefill ${PROJECT_SOURCE_DIR}/prefill_service/main.cc kvrelay_prefill_service)
 emulated_program(kvrelay-gpu-check check_main.cc ${contracts})

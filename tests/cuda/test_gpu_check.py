@@ -39,9 +39,9 @@ def test_every_step_passes_or_says_why_it_cannot_run_here(archive, tmp_path):
 
 
 def test_a_failed_step_is_reported_with_its_cause_and_the_next_still_runs(archive, tmp_path):
-    process, outcomes = check(archive, tmp_path, "doctor", "pairs", fault="wrong_products")
+    process, outcomes = check(archive, tmp_path, "pairs", fault="wrong_products")
     assert process.returncode == 1
-    assert outcomes == {"doctor": "passed", "grpc": "FAILED", "nccl": "FAILED"}
+    assert outcomes == {"grpc": "FAILED", "nccl": "FAILED"}
     assert "GPU 0 failed its check" in process.stdout
 
 

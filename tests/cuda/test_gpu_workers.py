@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from emulated import (
@@ -19,7 +20,7 @@ from emulated import (
 )
 
 from harness.paths import BIN, TINY
-from harness.processes import output_of, run
+from harness.processes import eventually, output_of, run
 from harness.workers import run_worker
 
 EMULATED_DECODE = emulated("kvrelay-decode")
@@ -97,6 +98,20 @@ def test_steps_are_larger_where_a_gpu_has_the_whole_model_and_memory_to_spare(
 ):
     worker = start(fleet, "decode", 0, "--transport", "grpc", *flags.split())
     assert f"steps of up to {prefill_chunk} prompt tokens and {max_batch} sequences" in worker.log()
+
+
+@pytest.mark.parametrize(("flags", "uses_nccl"), [("", True), ("--device cuda:2", False)])
+def test_up_gives_each_worker_a_gpu_of_its_own_unless_one_is_named(
+    fleet, tmp_path, flags, uses_nccl
+):
+    need("nccl")
+    for name in ("kvrelay", "kvrelay-decode", "kvrelay-prefill"):
+        shutil.copy(emulated(name), tmp_path / name)
+    pair = fleet.worker("up", "--kv-memory", "1MiB", *flags.split(), program=tmp_path / "kvrelay")
+    assert_remote_and_close(pair, ask(start(fleet, "decode", CPU)))
+    assert ("transport: NCCL" in pair.log()) == uses_nccl
+    if uses_nccl:
+        eventually(lambda: pair.metric("nccl_links_total") == 1)
 
 
 def test_without_a_gpu_the_real_program_says_so_and_uses_the_cpu_unless_told_not_to(fleet):

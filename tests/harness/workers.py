@@ -32,7 +32,7 @@ class Worker:
         self.admin = f"http://{self.host}:{ADMIN_PORT}"
         self.grpc = self.url = self.process = None
         if role == "up":
-            self.command = [BIN / "kvrelay", "up"]
+            self.command = [program or BIN / "kvrelay", "up"]
         else:
             self.command = [program or BIN / f"kvrelay-{role}"]
         self.command += ["--model", model, *(["--threads", threads] if threads else [])]
