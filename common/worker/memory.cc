@@ -84,18 +84,19 @@ int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& confi
   // Each row has its activations, a product's converted input, and attention's index lists.
   const int64_t row_floats =
       2 * hidden + qkv + queries + 2 * mlp + experts + widest_input + 2 * attention.head_dim + 128;
-  // Attention leaves partial results: two for each row, and 512 heads for each multiprocessor.
+  // Attention leaves partial results: two for each row, and 640 heads for each multiprocessor.
   const int64_t partial_floats =
-      (2 * pass.num_rows * attention.num_heads + 512 * num_processors) * (attention.head_dim + 2);
+      (2 * pass.num_rows * attention.num_heads + 640 * num_processors) * (attention.head_dim + 2);
   const int64_t num_floats = pass.num_rows * row_floats + partial_floats + pass.num_pages +
                              pass.num_sequences * (hidden + config.vocab_size) +
                              Model::kMaxEmbeddedTokens * hidden;
-  // Quantised weights are widened to bf16, about 32 MiB at a time, or their sums are split.
+  // Quantised weights are widened to bf16, about 32 MiB at a time. The same memory holds the split
+  // sums of smaller products, and the start-up check asks for that much whatever the model is.
   const int64_t largest_matrix = hidden * std::max({qkv, 2 * mlp, int64_t{config.vocab_size}});
-  const int64_t slab_bytes = std::max(std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input),
-                                      num_processors * (96 << 10));
-  return num_floats * sizeof(float) +
-         (options.load.weights == WeightFormat::kAsStored ? 0 : slab_bytes);
+  const int64_t slab_bytes = options.load.weights == WeightFormat::kAsStored
+                                 ? 0
+                                 : std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input);
+  return num_floats * sizeof(float) + std::max(slab_bytes, num_processors * (96 << 10));
 }
 
 int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,

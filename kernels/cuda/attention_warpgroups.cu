@@ -64,10 +64,14 @@ __device__ void Attend(const SegmentWork& work) {
   StartScores(softmax.queries, tile_of(share.first_slot).keys, scores);
   AwaitWarpgroupProducts<0>(scores);
   softmax.Weigh(view, share, share.first_slot, scores);
-  softmax.Round(scores, weights);
 
-  int first = share.first_slot + kSlots;  // The weights of the tile before it are ready.
-  for (; first < share.end_slot; first += kSlots) {
+  int first = share.first_slot + kSlots;  // The tile before it has been weighed.
+  for (;; first += kSlots) {
+    // This wait would belong at the end of the loop, but there the compiler moves it above Weigh().
+    AwaitWarpgroupProducts<0>(softmax.sums);
+    softmax.Rescale();
+    softmax.Round(scores, weights);
+    if (first >= share.end_slot) break;
     AwaitCopies<0>();
     PublishToWarpgroups();
     StartScores(softmax.queries, tile_of(first).keys, scores);
@@ -75,9 +79,6 @@ __device__ void Attend(const SegmentWork& work) {
     reader.Fetch(view, share, first + kSlots);
     AwaitWarpgroupProducts<1>(scores);
     softmax.Weigh(view, share, first, scores);
-    AwaitWarpgroupProducts<0>(softmax.sums);
-    softmax.Rescale();
-    softmax.Round(scores, weights);
   }
   StartSums(weights, tile_of(first - kSlots).values, softmax.sums);
   AwaitWarpgroupProducts<0>(softmax.sums);

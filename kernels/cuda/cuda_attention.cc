@@ -14,12 +14,12 @@ namespace kvrelay::cuda {
 namespace {
 
 // How finely a kernel's work is cut. A block should run for a few of its tiles, and there should be
-// somewhat more blocks than the device runs at a time.
+// twice as many blocks as the device runs at a time.
 struct Cut {
   int min_slots;
   int blocks_per_processor;
 };
-constexpr Cut kNarrowCut = {96, 4};
+constexpr Cut kNarrowCut = {96, 6};
 constexpr Cut kWideCut = {256, 2};
 
 std::vector<float> AllFrequencies(const RopeSpec& rope) {

@@ -17,8 +17,9 @@ using Eight = Pack<float, kEight>;
 
 // The widest accesses that make up a T.
 template <typename T>
-using WordOf = std::conditional_t<sizeof(T) % sizeof(uint4) == 0, uint4,
-                                  std::conditional_t<sizeof(T) == sizeof(uint2), uint2, uint32_t>>;
+using WordOf =
+    std::conditional_t<sizeof(T) % sizeof(uint4) == 0, uint4,
+                       std::conditional_t<sizeof(T) == sizeof(uint64_t), uint64_t, uint32_t>>;
 template <typename T>
 using WordsOf = Pack<WordOf<T>, sizeof(T) / sizeof(WordOf<T>)>;
 

@@ -1,5 +1,6 @@
 #include "kernels/cuda/expert_launches.h"
 #include "kernels/cuda/patch.h"
+#include "kernels/cuda/product_stream.h"
 #include "kernels/cuda/product_tile.h"
 
 namespace kvrelay::cuda {
@@ -92,6 +93,20 @@ struct ExpertProductWork {
     out.row(choice)[output] = sum;
   }
 };
+
+// For a batch of one group, in which tiles would leave most of the device idle. The grid's second
+// axis is the choice, and the blocks of an expert's first choice do the work of all of them.
+template <typename Slices>
+__global__ void __launch_bounds__(kStreamThreads, 3) StreamExperts(ExpertProductWork work) {
+  AwaitEarlierKernels();
+  const int choice = static_cast<int>(blockIdx.y), expert = work.choices.experts[choice];
+  const int32_t* const list = work.choices.lists + expert * work.choices.num_rows;
+  if (list[0] != choice) return;
+  MultiplyStream<Slices, 1>(
+      work.x, work.matrices.views[expert], work.choices.counts[expert],
+      [&](int row) { return list[row] / work.choices_per_input; },
+      [&](int row, int output, float sum) { work.Write(expert, list[row], output, sum); });
+}
 
 // A block computes some outputs for all of one expert's choices, a tile of them at a time.
 template <typename Slices, int kRows>
@@ -187,6 +202,11 @@ void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const ExpertMatr
     return Launch(MultiplyPlainly, {grid, kThreads}, stream, work);
   }
   WithSlices(matrices.shape, [&]<typename Slices>(std::type_identity<Slices>) {
+    if (choices.num_rows <= kGroupRows) {
+      const dim3 grid(BlocksFor(out.num_cols, kBlockOutputs), out.num_rows);
+      return LaunchEarly(StreamExperts<Slices>, {grid, kStreamThreads, kStreamSharedBytes}, stream,
+                         work);
+    }
     const dim3 grid(BlocksFor(out.num_cols, kTileOutputs), num_experts);
     // One tile should do for an expert with twice the mean of the choices.
     WithTileRows(2 * out.num_rows / num_experts, [&](auto rows) {

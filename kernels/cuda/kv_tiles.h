@@ -96,27 +96,27 @@ class KvTileReader {
   __device__ static void FetchHead(const Heads& heads, int64_t index, bool exists, int slot,
                                    KvSheet<T, kDim, kSlots>& sheet) {
     const int own = Thread() % kTeam * kEight;
-    if constexpr (std::is_same_v<Stored, int8_t>) {
-      float scale = exists ? heads.scales[index] : 0;
-      if (127 * scale >= kF16Overflow) scale = NAN;  // As Narrow() would make the largest element.
-      for (int d = 2 * own; d < kDim; d += 2 * kPanelDims) {
-        const auto integers = Load<Pack<int8_t, 2 * kEight>>(heads.elements + index * kDim + d);
-        Pack<uint32_t, kEight / 2> pairs[2];
-        KVRELAY_UNROLL
-        for (int i = 0; i < kEight; ++i) {
-          pairs[i / 4].at[i % 4] =
-              RoundPair<T>(integers.at[2 * i] * scale, integers.at[2 * i + 1] * scale);
-        }
-        Store(pairs[0], sheet.At(slot, d));
-        Store(pairs[1], sheet.At(slot, d + kEight));
-      }
-    } else {
-      const T* const from = reinterpret_cast<const T*>(heads.elements) + index * kDim + own;
-      KVRELAY_UNROLL
-      for (int d = 0; d < kDim; d += kPanelDims) {
-        if (d + own < kDim) CopyAsync(sheet.At(slot, own) + sheet.Index(0, d), from + d, exists);
+    const Stored* const head = reinterpret_cast<const Stored*>(heads.elements) + index * kDim;
+    KVRELAY_UNROLL
+    for (int d = 0; d < kDim; d += kPanelDims) {
+      T* const to = sheet.At(slot, own) + sheet.Index(0, d);
+      if constexpr (std::is_same_v<Stored, int8_t>) {
+        // Without a branch, the compiler can start a tile's loads together.
+        const auto integers = Load<Pack<int8_t, kEight>>(head + Min(d + own, kDim - kEight));
+        Store(Widened(integers, heads.scales[index], exists), to);
+      } else if (d + own < kDim) {
+        CopyAsync(to, head + d + own, exists);
       }
     }
+  }
+
+  __device__ static uint4 Widened(const Pack<int8_t, kEight>& integers, float scale, bool exists) {
+    if (127 * scale >= kF16Overflow) scale = NAN;  // As Narrow() would make the largest element.
+    if (!exists) scale = 0;
+    const auto pair = [&](int i) {
+      return RoundPair<T>(integers.at[i] * scale, integers.at[i + 1] * scale);
+    };
+    return {pair(0), pair(2), pair(4), pair(6)};
   }
 
   const int first_page_;

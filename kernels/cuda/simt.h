@@ -105,6 +105,14 @@ __device__ inline uint4 LoadOnce(const void* global) {
                : "l"(global));
   return words;
 }
+// The same for 8 bytes.
+__device__ inline uint2 LoadHalfOnce(const void* global) {
+  uint2 words;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(global));
+  return words;
+}
 // Starts to bring the line of this address into the L2 cache.
 __device__ inline void Prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));

@@ -103,8 +103,8 @@ class QuantizedSlices {
     const uint32_t block = Min<uint32_t>(step * kStepBytes, last_offset_), output = SumOutput(0);
     const std::byte* const quads = panel_ + (block + kBlockScaleBytes + output * kQuadInputs +
                                              Lane() % 4 * (kIsInt4 ? 1 : 2) * kQuadBytes);
-    Slice slice{Load<Pack<__half, 2>>(panel_ + (block + 2 * output)), {Load<uint2>(quads)}};
-    if constexpr (!kIsInt4) slice.quads[1] = Load<uint2>(quads + kQuadBytes);
+    Slice slice{Load<Pack<__half, 2>>(panel_ + (block + 2 * output)), {LoadHalfOnce(quads)}};
+    if constexpr (!kIsInt4) slice.quads[1] = LoadHalfOnce(quads + kQuadBytes);
     return slice;
   }
 

@@ -63,7 +63,9 @@ void RunAttentionExample(Probe& probe, DType dtype) {
 // Runs a chunk of a prompt that has a few hundred earlier tokens, and then a decode step of two of
 // its forks, as a graph if the back end has them. Two KV heads stand for any number.
 void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geometry) {
-  constexpr int kMinPastSlots = 280, kMinQueries = 70;
+  // Enough for a GPU to use its widest kernel, and to fill each of that kernel's tiles and one
+  // again.
+  constexpr int kMinPastSlots = 400, kMinQueries = 70;
   const int dim = model.head_dim, page_size = geometry.page_size;
   const int group_size = model.num_heads / model.num_kv_heads;
   const int num_rows = 2 + kMinQueries / group_size, num_slots = kMinPastSlots + num_rows;

@@ -12,7 +12,7 @@ namespace kvrelay::cuda {
 namespace {
 
 constexpr int kPlannedPageSize = 16;
-constexpr SegmentSizes kEightBSizes = {.max_rows = 16, .min_slots = 96, .num_wanted = 66};
+constexpr SegmentSizes kEightBSizes = {.max_rows = 16, .min_slots = 96, .num_wanted = 99};
 
 class SegmentPlannerTest : public ::testing::Test {
  protected:

@@ -99,7 +99,7 @@ def test_experts_leave_the_gpu_before_attention_does(fleet, tmp_path):
             if split == "0,experts:1":
                 assert "experts on cpu-" in command(worker.grpc, "info").stdout
             splits.add(split)
-    assert splits == {None, "0,experts:1", "0,experts:2", "0,experts:3"}
+    assert splits == {None, "0,experts:1", "0,experts:2", "0,experts:3", "1,experts:3"}
 
 
 @pytest.mark.parametrize(

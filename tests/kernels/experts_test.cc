@@ -97,7 +97,8 @@ TEST_P(ExpertsTest, MatchDoublesForAnyRoutingAndTakeTheFirstOfEqualScores) {
 TEST_P(ExpertsTest, SixteenBitOnesMatchDoublesAlsoIfMostRowsChooseTheSame) {
   hidden_ = 136;
   size_ = 24;
-  for (const auto& [dtype, num_rows] : {std::pair(DType::kF16, 40), {DType::kBF16, 150}}) {
+  for (const auto& [dtype, num_rows] :
+       {std::pair(DType::kF16, 40), {DType::kBF16, 8}, {DType::kBF16, 150}}) {
     dtype_ = dtype;
     Build({9, 2});
     const std::vector<float> x = Rounded(Noise(num_rows * hidden_, 0.3F), dtype);
@@ -111,8 +112,10 @@ TEST_P(ExpertsTest, QuantisedOnesComeCloseToDoubles) {
   for (const auto& [format, tolerance] :
        {std::pair(WeightFormat::kInt8, 0.03), {WeightFormat::kInt4, 0.3}}) {
     Build({3, 2}, format);
-    const std::vector<float> x = Noise(3 * hidden_), scores = Noise(3 * 3);
-    EXPECT_TRUE(Near(Mix(x, scores), Expected(x, scores), tolerance)) << NameOf(format);
+    for (const int num_rows : {3, 9}) {
+      const std::vector<float> x = Noise(num_rows * hidden_), scores = Noise(num_rows * 3);
+      EXPECT_TRUE(Near(Mix(x, scores), Expected(x, scores), tolerance)) << NameOf(format);
+    }
   }
 }
 

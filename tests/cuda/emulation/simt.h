@@ -88,6 +88,7 @@ void AwaitCopies() {
 }
 
 inline uint4 LoadOnce(const void* global) { return *static_cast<const uint4*>(global); }
+inline uint2 LoadHalfOnce(const void* global) { return *static_cast<const uint2*>(global); }
 inline void Prefetch(const void* /*global*/) {}
 inline float Exp2(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
