@@ -1,6 +1,7 @@
 #include "bench/work.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace kvrelay {
 namespace {
@@ -9,19 +10,26 @@ double KvProjectionWeights(const DecoderConfig& config, const LayerConfig& layer
   return 2.0 * config.hidden_size * layer.attention.key_size();
 }
 
-// Those that one token goes through.
-double LayerWeights(const DecoderConfig& config, const LayerConfig& layer) {
+// The MLPs of a layer that a batch goes through, if its tokens choose experts at random.
+double NumMlpsUsed(const Routing& routing, int num_tokens) {
+  if (routing.num_experts == 0) return 1;
+  const double share_passed_over = 1 - 1.0 * routing.num_active / routing.num_experts;
+  return routing.num_experts * (1 - std::pow(share_passed_over, num_tokens));
+}
+
+// Those that any of `num_tokens` goes through.
+double LayerWeights(const DecoderConfig& config, const LayerConfig& layer, int num_tokens = 1) {
   const FeedForwardConfig& mlp = layer.feed_forward;
   return KvProjectionWeights(config, layer) +
          2.0 * config.hidden_size * layer.attention.query_size() +
          (mlp.is_gated ? 3.0 : 2.0) * config.hidden_size * mlp.size *
-             std::max(1, mlp.routing.num_active) +
+             NumMlpsUsed(mlp.routing, num_tokens) +
          1.0 * config.hidden_size * mlp.routing.num_experts;
 }
 
-double MatrixWeights(const DecoderConfig& config) {
+double MatrixWeights(const DecoderConfig& config, int num_tokens) {
   double count = 1.0 * config.hidden_size * config.vocab_size;
-  for (const LayerConfig& layer : config.layers) count += LayerWeights(config, layer);
+  for (const LayerConfig& layer : config.layers) count += LayerWeights(config, layer, num_tokens);
   return count;
 }
 
@@ -65,7 +73,7 @@ double DecodeBytes(const DecoderConfig& config, const ModelInfo& model, DType kv
   const double slot_bytes = model.Geometry(/*page_size=*/1, kv_dtype).SlotBytes(kv_dtype);
   const double num_visible = VisibleSlots(config, num_past);
   const double num_own = VisibleSlots(config, num_past - num_shared);
-  return MatrixWeights(config) * model.weight_bytes / model.num_parameters +
+  return MatrixWeights(config, batch_size) * model.weight_bytes / model.num_parameters +
          (num_visible + (batch_size - 1) * num_own) * slot_bytes;
 }
 

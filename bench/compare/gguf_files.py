@@ -1,5 +1,6 @@
 """A checkpoint in the GGUF files that llama.cpp and its forks read."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from .system import BenchError, replacing, run, say, stamp
 
 # Each value of kvrelay's --weights, with the GGUF types that it is set against.
 GGUF_TYPES = {"auto": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+# The model types that are converted. GGUF has the same names for them.
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
 FLOAT_TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
@@ -36,10 +39,10 @@ class GgufFiles:
         path = self._model.cache / f"{kind}.gguf"
         if path.exists():
             return path
-        config = _plain_llama_config(self._model)
+        config = _convertible_config(self._model)
         say(f"writing {path}")
         with replacing(path) as partial:
-            writer = gguf.GGUFWriter(partial, "llama")
+            writer = gguf.GGUFWriter(partial, config["model_type"])
             writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
             _add_settings(writer, config)
             _add_placeholder_vocabulary(writer, config["vocab_size"])
@@ -62,21 +65,21 @@ class GgufFiles:
         return path
 
 
-def _plain_llama_config(model: Model) -> Config:
+def _convertible_config(model: Model) -> Config:
     """The checkpoint's config with its defaults filled in, if it needs no more than we convert."""
     config = model.config()
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     for setting, found, wanted in [
-        ("model_type", config.get("model_type"), "llama"),
-        ("rope_type", rope.get("rope_type", rope.get("type", "default")), "default"),
-        ("hidden_act", config.get("hidden_act", "silu"), "silu"),
-        ("attention_bias", config.get("attention_bias", False), False),
-        ("mlp_bias", config.get("mlp_bias", False), False),
+        ("model_type", config.get("model_type"), list(ARCHITECTURES)),
+        ("rope_type", rope.get("rope_type", rope.get("type", "default")), ["default"]),
+        ("hidden_act", config.get("hidden_act", "silu"), ["silu"]),
+        ("attention_bias", config.get("attention_bias", False), [False]),
+        ("mlp_bias", config.get("mlp_bias", False), [False]),
     ]:
-        if found != wanted:
+        if found not in wanted:
             raise BenchError(
-                f"{model.folder} has {setting} {found}, and only {wanted} is converted to GGUF; "
-                "use --shape, or leave out --peer"
+                f"{model.folder} has {setting} {found}, and only "
+                f"{' or '.join(map(str, wanted))} is converted to GGUF; use --shape, or leave out --peer"
             )
     return {"rope_theta": rope.get("rope_theta", 10000)} | config
 
@@ -94,6 +97,13 @@ def _add_settings(writer: Any, config: Config) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
+    if config["model_type"] == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
 
 def _add_placeholder_vocabulary(writer: Any, size: int) -> None:
@@ -108,10 +118,22 @@ def _add_placeholder_vocabulary(writer: Any, size: int) -> None:
     writer.add_add_bos_token(False)
 
 
+def _read_tensors(file: Path) -> Iterator[tuple[str, Any]]:
+    """Granite stacks its experts' gate and up projections, which GGUF keeps apart."""
+    for name, values in safetensors.numpy.load_file(file).items():
+        if not name.endswith("input_linear.weight"):
+            yield name, values
+            continue
+        for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
+            yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", np.ascontiguousarray(half)
+
+
 def _add_tensors(writer: Any, folder: Path, config: Config, kind: str) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(
+        ARCHITECTURES[config["model_type"]], config["num_hidden_layers"]
+    )
     for file in sorted(folder.glob("*.safetensors")):
-        for name, values in safetensors.numpy.load_file(file).items():
+        for name, values in _read_tensors(file):
             if name == "lm_head.weight" and config.get("tie_word_embeddings"):
                 continue
             gguf_name = names.get_name(name, try_suffixes=[".weight"])
@@ -121,7 +143,7 @@ def _add_tensors(writer: Any, folder: Path, config: Config, kind: str) -> None:
                 # The checkpoint's RoPE pairs a head's two halves; GGUF's pairs neighbours.
                 halves = values.reshape(-1, 2, config["head_dim"] // 2, values.shape[1])
                 values = halves.swapaxes(1, 2).reshape(values.shape)
-            if values.ndim == 1:
+            if values.ndim == 1 or "ffn_gate_inp" in gguf_name:  # Norms and routers.
                 writer.add_tensor(gguf_name, values.astype(np.float32))
             else:
                 bits = values.astype(FLOAT_TYPES[kind], copy=False).view(np.uint16)
