@@ -69,17 +69,19 @@ def _convertible_config(model: Model) -> Config:
     """The checkpoint's config with its defaults filled in, if it needs no more than we convert."""
     config = model.config()
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    for setting, found, wanted in [
+    settings: list[tuple[str, object, list[Any]]] = [
         ("model_type", config.get("model_type"), list(ARCHITECTURES)),
         ("rope_type", rope.get("rope_type", rope.get("type", "default")), ["default"]),
         ("hidden_act", config.get("hidden_act", "silu"), ["silu"]),
         ("attention_bias", config.get("attention_bias", False), [False]),
         ("mlp_bias", config.get("mlp_bias", False), [False]),
-    ]:
+    ]
+    for setting, found, wanted in settings:
         if found not in wanted:
             raise BenchError(
                 f"{model.folder} has {setting} {found}, and only "
-                f"{' or '.join(map(str, wanted))} is converted to GGUF; use --shape, or leave out --peer"
+                f"{' or '.join(map(str, wanted))} is converted to GGUF; "
+                "use --shape, or leave out --peer"
             )
     return {"rope_theta": rope.get("rope_theta", 10000)} | config
 
