@@ -105,6 +105,7 @@ class CudaAttention final : public Attention {
   }
 
   void Reserve(const PassLimits& limits) override {
+    max_logit_rows_ = limits.num_sequences;
     device_pages_.Fix<PageId>(limits.num_pages);
     device_rows_.Fix<RowPlace>(limits.num_rows);
     for (SegmentKernel* kernel : {&plain_, &warps_, &warpgroups_}) kernel->Reserve(limits.num_rows);
@@ -123,15 +124,17 @@ class CudaAttention final : public Attention {
     store_->MakeWait(stream_);
     while (std::ssize(stored_) < geometry.num_layers) stored_.emplace_back();
 
-    const bool is_decode =
-        batch.kv_last_page_len.size() == batch.positions.size() || !batch.tree_masks.empty();
+    // A graph may follow this plan only if every row has logits, which rules out a large batch.
+    const bool may_replay =
+        std::ssize(batch.positions) <= max_logit_rows_ &&
+        (batch.kv_last_page_len.size() == batch.positions.size() || !batch.tree_masks.empty());
     general_ = FitsWarps(spec_.head_dim, geometry.dtype) ? &warps_ : &plain_;
-    ListRows(batch, /*uses_warpgroups=*/!is_decode && stream_.features().has_warpgroups &&
+    ListRows(batch, /*uses_warpgroups=*/!may_replay && stream_.features().has_warpgroups &&
                         FitsWarpgroups(spec_.head_dim, geometry.dtype));
-    general_->Plan(rows_, geometry.page_size, /*pads=*/is_decode, uploader_);
+    general_->Plan(rows_, geometry.page_size, /*pads=*/may_replay, uploader_);
     warpgroups_.Plan(rows_, geometry.page_size, /*pads=*/false, uploader_);
     const int num_partials = PlacePartials();
-    if (is_decode) num_merged_rows_ = std::ssize(rows_);
+    if (may_replay) num_merged_rows_ = std::ssize(rows_);
 
     view_ = {.page_size = Divisor(geometry.page_size),
              .pages = geometry.layout.has_extents()
@@ -224,6 +227,7 @@ class CudaAttention final : public Attention {
   SegmentKernel warps_;
   SegmentKernel warpgroups_;
 
+  int max_logit_rows_ = 0;
   std::vector<RowPlace> rows_;
   std::deque<Event> stored_;  // [num_layers]
   Scratch device_sinks_{stream_};
