@@ -89,6 +89,7 @@ def test_streams_leave_prompts_only_what_the_token_gap_allows(fleet):
     next(stream)
     client.generate(long_prompt(0)[:200], max_tokens=1)
     stream.close()
+    worker.await_no_requests()
     # No step had time for more than the least that prompts get.
     steps = worker.metric("batch_tokens_count")
     assert worker.metric("batch_tokens_bucket", le="32") == steps
