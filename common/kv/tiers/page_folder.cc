@@ -94,10 +94,12 @@ void PageFolder::Prefetch(const PageDigest& digest) const {
   posix_fadvise(OpenFile(PathOf(digest), O_RDONLY).fd(), 0, 0, POSIX_FADV_WILLNEED);
 }
 
-bool PageFolder::Read(const PageDigest& digest, std::span<char> page) const {
+absl::Status PageFolder::Read(const PageDigest& digest, std::span<char> page) const {
   const OpenFile file(PathOf(digest), O_RDONLY);
-  return lseek(file.fd(), 0, SEEK_END) == std::ssize(page) &&
-         pread(file.fd(), page.data(), page.size(), 0) == std::ssize(page);
+  if (file.fd() < 0 && errno == ENOENT) return absl::NotFoundError("the page has been swept");
+  const bool is_whole = lseek(file.fd(), 0, SEEK_END) == std::ssize(page) &&
+                        pread(file.fd(), page.data(), page.size(), 0) == std::ssize(page);
+  return is_whole ? absl::OkStatus() : absl::DataLossError("the page is damaged");
 }
 
 void PageFolder::Remove(const PageDigest& digest) const {

@@ -29,8 +29,9 @@ class PageFolder {
   bool Contains(const PageDigest& digest) const;
   // Has the system start to read a page that will soon be asked for.
   void Prefetch(const PageDigest& digest) const;
-  // Fills all of `page`. Returns false if the file is missing, unreadable or of another size.
-  bool Read(const PageDigest& digest, std::span<char> page) const;
+  // Fills all of `page`. Fails with NOT_FOUND if the file is missing, which another worker's sweep
+  // may cause at any time, and with DATA_LOSS if it is unreadable or of another size.
+  absl::Status Read(const PageDigest& digest, std::span<char> page) const;
   void Remove(const PageDigest& digest) const;
 
   // Marks a page as used at `time`. Returns false if it is not there.

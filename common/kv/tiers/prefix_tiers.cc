@@ -73,7 +73,9 @@ int PrefixTiers::LoadPages(const TierTransfer& transfer) {
       folder_->Prefetch(digests[prefetched]);
     }
     buffer.resize(format_.size_bytes());
-    if (!folder_->Read(digests[index], buffer) || !scatter(buffer)) {
+    const absl::Status read = folder_->Read(digests[index], buffer);
+    if (absl::IsNotFound(read)) break;
+    if (!read.ok() || !scatter(buffer)) {
       folder_->Remove(digests[index]);  // It is written again once it has been computed.
       Count(&TierStats::num_damaged);
       break;
