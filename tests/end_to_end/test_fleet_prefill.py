@@ -57,15 +57,18 @@ def test_an_idle_peer_computes_part_of_a_prompt(fleet, deep, expected):
 def test_a_busy_peer_gives_its_prefix_and_computes_nothing(fleet, deep, expected):
     asked, busy = fleet.peers(2, model=deep)
     holder = fleet.client(busy)
-    stream = holder.stream([5], max_tokens=2000, n=8, ignore_eos=True)
-    next(stream)
-    reply = ask_until(
-        asked,
-        "prefix_pulls_total",
-        expected,
-        lambda prompt: holder.generate(prompt[:1201], max_tokens=1),
-    )
-    stream.close()
+    streams = []
+
+    def cache_and_get_busy(prompt):
+        """The stream starts last, so that it neither slows the prefix down nor ends first."""
+        for stream in streams:
+            stream.close()
+        holder.generate(prompt[:1201], max_tokens=1)
+        streams.append(holder.stream([5], max_tokens=2000, n=8, ignore_eos=True))
+        next(streams[-1])
+
+    reply = ask_until(asked, "prefix_pulls_total", expected, cache_and_get_busy)
+    streams[-1].close()
     assert reply.usage.remote_tokens == 1200
 
 
