@@ -27,9 +27,9 @@ __device__ void StartScores(const uint32_t (&queries)[kDim / 16][4], KvSheet<T, 
   CommitWarpgroupProducts();
 }
 
-template <typename T, int kDim, int kFragments>
+template <typename T, int kDim>
 __device__ void StartSums(const uint32_t (&weights)[kSlots / 16][4],
-                          KvSheet<T, kDim, kSlots>& values, float (&sums)[kFragments][4]) {
+                          KvSheet<T, kDim, kSlots>& values, float (&sums)[kDim / 8][4]) {
   BeginWarpgroupProducts(sums);
   KVRELAY_UNROLL
   for (int slot = 0; slot < kSlots; slot += 16) {
@@ -54,7 +54,8 @@ __device__ void Attend(const SegmentWork& work) {
   for (int i = 0; i < kNumTiles - 1; ++i) {
     reader.Fetch(view, share, share.first_slot + i * kSlots);
   }
-  OnlineSoftmax<T, kDim, RoundUp(kDim, kPanelDims)> softmax(view, share);
+  static_assert(kDim % kPanelDims == 0);
+  OnlineSoftmax<T, kDim> softmax(view, share);
   if (share.first_slot >= share.end_slot) return softmax.Write(view, share);
 
   float scores[kSlots / 8][4] = {};

@@ -75,7 +75,7 @@ SheetArray SheetsOf(const KvGeometry& geometry, int num_pages, int64_t head_byte
           geometry.num_layers, HeadsInSheet(geometry) * head_bytes};
 }
 
-// The driver takes about as long to map a large granule as a small one. A new page needs a granule
+// Larger granules need fewer calls of the driver. A new page needs a granule
 // in every layer, so that much is kept to 1/32 of the pool. Extents are sparse, and get the
 // smallest.
 int64_t GranuleBytes(const KvGeometry& geometry, int num_pages) {

@@ -6,8 +6,8 @@
 namespace kvrelay::cuda {
 namespace {
 
-// Above this many rows, a product with quantised weights is bound by arithmetic, at which cuBLAS is
-// faster. It gets the weights as bf16, a slab at a time, which a large L2 cache can hold.
+// Above this many rows, a product with quantised weights is bound by arithmetic, at which cuBLAS
+// should be faster. It gets the weights as bf16, a slab at a time, which a large L2 cache can hold.
 constexpr int kMaxTiledRows = 256;
 constexpr int64_t kSlabBytes = 32 << 20;
 

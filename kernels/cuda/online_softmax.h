@@ -8,12 +8,11 @@ namespace kvrelay::cuda {
 
 inline constexpr int kWarpQueries = 16;
 
-// kSumDims may exceed kDim. The surplus sums are never written.
-template <typename T, int kDim, int kSumDims = kDim>
+template <typename T, int kDim>
 class OnlineSoftmax {
  public:
   uint32_t queries[kDim / 16][4];
-  float sums[kSumDims / 8][4] = {};
+  float sums[kDim / 8][4] = {};
 
   __device__ OnlineSoftmax(const AttentionView& view, const BlockShare& share)
       : clear_end_(share.end_slot) {
@@ -71,7 +70,7 @@ class OnlineSoftmax {
     // In a long sequence, most tiles bring no new largest score.
     if (factors_[0] == 1 && factors_[1] == 1) return;
     KVRELAY_UNROLL
-    for (int i = 0; i < kSumDims / 2; ++i) sums[i / 4][i % 4] *= factors_[i % 4 / 2];
+    for (int i = 0; i < kDim / 2; ++i) sums[i / 4][i % 4] *= factors_[i % 4 / 2];
   }
 
   // Two fragments of weights are laid out as one left operand is.

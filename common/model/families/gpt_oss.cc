@@ -32,9 +32,8 @@ DecoderConfig GptOss(Settings& settings) {
   UseExperts(ReadRouting(settings, 128, 4), config);
   config.names.aliases.emplace_back("router.bias", "gate.bias");
   config.names.interleaved_experts = true;
-  const bool has_bias = settings.Flag("attention_bias", true);
+  ReadAttentionBias(settings, config, /*by_default=*/true);
   for (LayerConfig& layer : config.layers) {
-    layer.attention.qkv_bias = layer.attention.out_bias = has_bias;
     layer.attention.has_sinks = true;
     layer.feed_forward.activation = Activation::kClampedSwiglu;
     layer.feed_forward.has_bias = true;

@@ -119,8 +119,8 @@ Activation ReadActivation(Settings& settings, std::string_view key, std::string_
   return Activation::kGeluTanh;
 }
 
-void ReadAttentionBias(Settings& settings, DecoderConfig& config) {
-  const bool has_bias = settings.Flag("attention_bias", false);
+void ReadAttentionBias(Settings& settings, DecoderConfig& config, bool by_default) {
+  const bool has_bias = settings.Flag("attention_bias", by_default);
   for (LayerConfig& layer : config.layers) {
     layer.attention.qkv_bias = layer.attention.out_bias = has_bias;
   }

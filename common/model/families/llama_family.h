@@ -46,7 +46,7 @@ DecoderConfig ReadLlamaRelative(Settings& settings, const LlamaFamily& family);
 Activation ReadActivation(Settings& settings, std::string_view key, std::string_view fallback);
 
 // Reads attention_bias, which gives a bias to all four projections of attention.
-void ReadAttentionBias(Settings& settings, DecoderConfig& config);
+void ReadAttentionBias(Settings& settings, DecoderConfig& config, bool by_default = false);
 
 // Reads sliding_window. Null means no window, which is 0; an absent key means the default window.
 int ReadWindow(Settings& settings, int default_window = kUsualWindow);
