@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <span>
 #include <vector>
 
 namespace kvrelay {
@@ -63,6 +64,10 @@ struct AttentionSpec {
     return sinks.empty() ? -std::numeric_limits<float>::infinity()
                          : sinks[layer * num_heads + head];
   }
+
+  // The spec of these layers, renumbered from 0, with only the RoPEs that they use. It must have no
+  // sinks yet.
+  AttentionSpec ForLayers(std::span<const int> layers) const;
 
   // The spec of the layers from `first_layer` on, renumbered from 0. It must have no sinks yet.
   AttentionSpec FromLayer(int first_layer) const {

@@ -4,6 +4,8 @@
 #include <stdexcept>
 
 #include "kernels/host_sampler.h"
+#include "kernels/host_state_store.h"
+#include "kernels/reference/reference_recurrence.h"
 
 namespace kvrelay {
 namespace {
@@ -30,6 +32,15 @@ void Backend::Write(std::span<const float> values, Rows target) {
 
 std::span<const float> Backend::Download(Rows rows) {
   return {rows.row(0), static_cast<size_t>(rows.num_rows) * rows.num_cols};
+}
+
+std::unique_ptr<KvStore> Backend::CreateStateStore(const RecurrentShape& shape, int num_layers,
+                                                   int num_states) {
+  return std::make_unique<HostStateStore>(shape, num_layers, num_states);
+}
+
+std::unique_ptr<Recurrence> Backend::CreateRecurrence(const RecurrentShape& shape) {
+  return CreateReferenceRecurrence(shape);
 }
 
 std::unique_ptr<ExpertMixer> Backend::CreateExpertMixer(const std::vector<ExpertLayer>& layers) {

@@ -16,6 +16,7 @@
 #include "kernels/kv_store.h"
 #include "kernels/ops.h"
 #include "kernels/quantized.h"
+#include "kernels/recurrence.h"
 #include "kernels/sampler.h"
 
 namespace kvrelay {
@@ -80,7 +81,13 @@ class Backend {
   // memory.
   virtual void FinishPacking() {}
 
+  // `geometry` must be uniform.
   virtual std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) = 0;
+  // A store of recurrent layers alone. Its pages are states, and have one slot each.
+  virtual std::unique_ptr<KvStore> CreateStateStore(const RecurrentShape& shape, int num_layers,
+                                                    int num_states);
+  // The default is a plain loop, which defines the result.
+  virtual std::unique_ptr<Recurrence> CreateRecurrence(const RecurrentShape& shape);
   virtual std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) = 0;
   // The matrices must outlive the mixer.
   virtual std::unique_ptr<ExpertMixer> CreateExpertMixer(const std::vector<ExpertLayer>& layers);

@@ -3,8 +3,11 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "kernels/dtype.h"
+#include "kernels/layer_shape.h"
 #include "kernels/views.h"
 
 namespace kvrelay {
@@ -13,20 +16,35 @@ struct KvRewrite;
 
 struct KvGeometry {
   int num_layers = 0;
-  int num_heads = 0;  // Of keys and values, not of queries.
+  // Of keys and values, not of queries. Both are 0 unless is_uniform().
+  int num_heads = 0;
   int head_dim = 0;
   int page_size = 0;  // In tokens.
   DType dtype = DType::kF16;
   PoolLayout layout;
+  std::vector<LayerShape> layers = {};  // Empty if is_uniform(). Set it with SetLayers().
 
-  // The size of one token's key or value in one head, in the type `as`, with its scale if it has
-  // one.
-  int64_t HeadBytes(DType as) const { return head_dim * SizeOf(as) + SizeOfScale(as); }
-  // The size of one token's keys and values in one layer.
-  int64_t SlotBytes(DType as) const { return int64_t{2} * num_heads * HeadBytes(as); }
-  // The sizes of one token and of one page, over all layers.
-  int64_t TokenBytes() const { return SlotBytes(dtype) * num_layers; }
+  // Whether all layers have pages, with the same heads.
+  bool is_uniform() const { return layers.empty(); }
+  LayerShape ShapeOf(int layer) const {
+    return is_uniform() ? LayerShape{num_heads, head_dim} : layers[layer];
+  }
+  // Sets `num_layers`, and either the heads or `layers`.
+  void SetLayers(std::vector<LayerShape> shapes);
+  bool HasSameLayers(const KvGeometry& other) const;
+
+  // LayerShape's, for a uniform geometry only.
+  int64_t HeadBytes(DType as) const { return ShapeOf(0).HeadBytes(as); }
+  int64_t SlotBytes(DType as) const { return ShapeOf(0).SlotBytes(as); }
+
+  // The sizes of one token and of one page, over all layers that have pages.
+  int64_t TokenBytes(DType as) const;
+  int64_t TokenBytes() const { return TokenBytes(dtype); }
   int64_t PageBytes() const { return TokenBytes() * page_size; }
+  // The size of one sequence's recurrent state, over all layers. A model that has one is a hybrid.
+  int64_t StateBytes() const;
+  // A state counts as this many pages of the pool, whose memory pages and states share.
+  int PagesPerState() const;
 };
 
 // The memory behind a pool of KV pages, in a layout of its back end's choice. It does not know who
@@ -40,6 +58,10 @@ struct KvGeometry {
 // Between equal types they keep every byte, and between float types they convert as Convert() does.
 // To and from kInt8 they go through f32, a head at a time, as QuantizeKv() and DequantizeKv() do,
 // so one NaN or infinity makes its whole head NaN.
+//
+// In a recurrent layer, KvSlots::pages lists states, `first` is an index into that list, and
+// `count` is 1. The host side is that layer's part of the state, as RecurrentShape describes it,
+// and `dtype` is ignored.
 class KvStore {
  public:
   virtual ~KvStore() = default;
@@ -59,6 +81,15 @@ class KvStore {
   // Says that nobody needs the contents of these pages, so their memory may go back to the system.
   virtual void Discard(std::span<const PageId> /*pages*/) {}
   virtual int64_t committed_bytes() const { return 0; }
+
+  // Commit() and Discard() for a hybrid's recurrent states, of which it has
+  // num_pages() / PagesPerState().
+  virtual bool CommitState(StateId /*state*/) { return true; }
+  virtual void DiscardStates(std::span<const StateId> /*states*/) {}
+
+  // A back end's own stores have layers of one shape, and a store of other layers consists of
+  // several of those. This returns the one that has `layer`, and that layer's number there.
+  virtual std::pair<KvStore*, int> PartOf(int layer) { return {this, layer}; }
 
   virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;
   virtual void Scatter(const KvSlots& slots, DType dtype, const void* host) = 0;

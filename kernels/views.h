@@ -10,6 +10,10 @@ namespace kvrelay {
 
 using PageId = int32_t;
 
+// Names the memory of one sequence's recurrent state, in all layers.
+using StateId = int32_t;
+inline constexpr StateId kNoState = -1;
+
 // The most rows that a tree of draft tokens may have, its root included.
 inline constexpr int kMaxTreeRows = 32;
 
@@ -77,6 +81,27 @@ struct PagedBatch {
 
   uint32_t HiddenFrom(int row) const { return row < std::ssize(tree_masks) ? tree_masks[row] : 0; }
   bool IsLong(int row) const { return row < std::ssize(long_rows) && long_rows[row] != 0; }
+};
+
+// Consecutive rows of one sequence, which take its recurrent state from `from` to `to`. The two may
+// be the same. Starting from kNoState means starting from zeros, and a run without rows is a copy.
+struct StateRun {
+  int32_t first_row = 0;
+  int32_t num_rows = 0;
+  StateId from = kNoState;
+  StateId to = kNoState;
+};
+
+// The runs of one forward pass, in host memory. Each row is in exactly one. A sequence's runs take
+// effect in order, so one may start from the result of an earlier one: that is how a snapshot is
+// taken in mid-prompt, and how each draft of a tree starts from its parent. Several sequences may
+// start from one state, if no run of the pass writes it.
+struct StateBatch {
+  // A sequence has at most this many runs more than it has rows.
+  static constexpr int kMaxEmptyRuns = 2;
+
+  std::span<const int32_t> run_indptr;  // [num_sequences + 1] into `runs`
+  std::span<const StateRun> runs;
 };
 
 // Upper bounds on the size of a forward pass, so that memory can be reserved ahead of time.

@@ -18,6 +18,8 @@ void Batch::Clear() {
   kv_indptr_.resize(1);
   kv_indices_.clear();
   kv_last_page_len_.clear();
+  run_indptr_.resize(1);
+  runs_.clear();
   tree_masks_.clear();
   long_rows_.clear();
 }
@@ -39,6 +41,13 @@ void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const Pag
   kv_indices_.insert(kv_indices_.end(), pages.begin(), pages.begin() + num_pages);
   kv_indptr_.push_back(static_cast<int32_t>(kv_indices_.size()));
   kv_last_page_len_.push_back(length - (num_pages - 1) * page_size_);
+  run_indptr_.push_back(static_cast<int32_t>(runs_.size()));
+}
+
+void Batch::AddStateRun(StateRun run) {
+  run.first_row += qo_indptr_.end()[-2];
+  runs_.push_back(run);
+  ++run_indptr_.back();
 }
 
 void Batch::WantLogits(int count) {

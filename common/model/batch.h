@@ -26,6 +26,10 @@ class Batch {
   // Asks for the logits of the last `count` rows, none of which may have been asked for yet.
   void WantLogits(int count);
 
+  // In a hybrid, each sequence needs runs that cover its rows. This adds one to the last sequence,
+  // and counts `first_row` from that sequence's first.
+  void AddStateRun(StateRun run);
+
   // Makes the last sequence's rows use LongRoPE's long factors.
   void UseLongFactors();
 
@@ -56,6 +60,7 @@ class Batch {
     return {positions_,        qo_indptr_,  kv_indptr_, kv_indices_,
             kv_last_page_len_, tree_masks_, long_rows_};
   }
+  StateBatch states() const { return {run_indptr_, runs_}; }
 
  private:
   int page_size_;
@@ -70,6 +75,8 @@ class Batch {
   std::vector<int32_t> kv_indptr_ = {0};
   std::vector<PageId> kv_indices_;
   std::vector<int32_t> kv_last_page_len_;
+  std::vector<int32_t> run_indptr_ = {0};
+  std::vector<StateRun> runs_;
   std::vector<uint32_t> tree_masks_;  // Up to the last row that was given a parent.
   std::vector<uint8_t> long_rows_;    // Up to the last row with long factors.
 };

@@ -3,6 +3,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -62,6 +63,7 @@ struct ModelInfo {
   int vocab_size = 0;        // The number of logits in a row. The tokenizer may know fewer ids.
   int max_context = 0;
   int num_layers = 0;
+  // These three are those of the first layer that has attention.
   int num_heads = 0;
   int num_kv_heads = 0;
   int head_dim = 0;
@@ -75,6 +77,11 @@ struct ModelInfo {
   std::vector<Placement> placement;  // In the order of the layers.
   LayerSplit split;                  // The model's KvStore must be split in the same way.
   std::optional<LongRopeInfo> long_rope;
+  // What each layer keeps. It may be empty if all have `num_kv_heads` of `head_dim`.
+  std::vector<LayerShape> layer_shapes = {};
+  // Whether a layer needs nothing of earlier layers but the residual stream, and keeps nothing but
+  // pages. Only then can workers share a prompt.
+  bool can_share_prompts = true;
 
   int original_context() const {
     return long_rope ? long_rope->original_context : kNoOriginalContext;
@@ -89,8 +96,13 @@ struct ModelInfo {
   // move a token's KV to another position.
   bool has_rope() const { return attention.ropes[0].size() > 0; }
 
+  // Whether it has recurrent layers beside those with attention.
+  bool is_hybrid() const { return std::ranges::any_of(layer_shapes, &LayerShape::is_recurrent); }
+
   KvGeometry Geometry(int page_size, DType dtype) const {
-    return {num_layers, num_kv_heads, head_dim, page_size, dtype};
+    KvGeometry geometry{num_layers, num_kv_heads, head_dim, page_size, dtype};
+    if (!layer_shapes.empty()) geometry.SetLayers(layer_shapes);
+    return geometry;
   }
 };
 

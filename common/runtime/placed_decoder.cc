@@ -7,7 +7,6 @@
 
 #include "common/base/check.h"
 #include "common/runtime/graphs.h"
-#include "common/runtime/split_kv_store.h"
 
 namespace kvrelay {
 namespace {
@@ -61,12 +60,6 @@ ModelInfo InfoOf(const LoadedDecoder& loaded, Backend& backend, const LayerSplit
           .placement = PlacementOf(loaded.sizes, backend, split),
           .split = split,
           .long_rope = LongRopeOf(config)};
-}
-
-SplitKvStore& AsSplit(KvStore& store) {
-  auto* const split = dynamic_cast<SplitKvStore*>(&store);
-  KVRELAY_CHECK(split != nullptr);
-  return *split;
 }
 
 // Consecutive layers on one back end, with that back end's copy of the residual stream.
@@ -155,7 +148,7 @@ class PlacedDecoder final : public Model {
       holder->backend().Write(batch.residuals(), holder->Hidden(num_rows));
     }
     if (uses_host) {
-      host_->workspace().attention->Plan(paged, AsSplit(store).front());
+      host_->workspace().attention->Plan(paged, *store.PartOf(0).first);
       move_to(*host_);
       decoder_->RunLayers(host_->workspace(), layers, host_->Hidden(num_rows), /*logit_rows=*/{},
                           /*logits=*/{}, on_layer_stored);
@@ -188,7 +181,7 @@ class PlacedDecoder final : public Model {
   Rows Logits(int num_rows) { return logits_.Get(num_rows, info_.vocab_size); }
 
   void PlanLastStage(const PagedBatch& paged, KvStore& store) {
-    last_.workspace().attention->Plan(paged, host_ ? AsSplit(store).back() : store);
+    last_.workspace().attention->Plan(paged, *store.PartOf(last_.workspace().first_layer).first);
   }
 
   // Issues the ops of the last stage's layers and of the head.

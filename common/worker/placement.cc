@@ -5,8 +5,8 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
-#include "common/runtime/split_kv_store.h"
 #include "common/worker/draft_model.h"
 #include "common/worker/memory.h"
 

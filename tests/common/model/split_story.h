@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "common/base/check.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
-#include "common/runtime/split_kv_store.h"
 #include "kernels/kv_rewrite.h"
 #include "tests/support/files.h"
 

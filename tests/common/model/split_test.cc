@@ -58,17 +58,16 @@ TEST(SplitTest, BothPartsOfAStoreTakeAndReturnAPagesMemory) {
   const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
   const KvGeometry geometry{3, 2, 16, 16, DType::kF16, {.num_extents = 2, .extent_pages = 4}};
   const std::unique_ptr<KvStore> store = CreateKvStore(*cpu, {cpu.get(), 1}, geometry, 4);
-  auto& split = dynamic_cast<SplitKvStore&>(*store);
+  const KvStore &front = *store->PartOf(0).first, &back = *store->PartOf(1).first;
   EXPECT_EQ(store->geometry().PageBytes(), geometry.PageBytes());
-  EXPECT_EQ(split.back().geometry().layout.num_extents, 2);
+  EXPECT_EQ(back.geometry().layout.num_extents, 2);
 
   const auto both_have_memory = [&] {
-    return split.front().committed_bytes() > 0 && split.back().committed_bytes() > 0;
+    return front.committed_bytes() > 0 && back.committed_bytes() > 0;
   };
   ASSERT_TRUE(store->Commit(7));
   EXPECT_TRUE(both_have_memory());
-  EXPECT_EQ(store->committed_bytes(),
-            split.front().committed_bytes() + split.back().committed_bytes());
+  EXPECT_EQ(store->committed_bytes(), front.committed_bytes() + back.committed_bytes());
   store->Discard(std::vector<PageId>{7});
   EXPECT_EQ(store->committed_bytes(), 0);
   store->Prepare(1);

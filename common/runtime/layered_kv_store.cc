@@ -1,0 +1,148 @@
+#include "common/runtime/layered_kv_store.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/kv_rewrite.h"
+
+namespace kvrelay {
+namespace {
+
+// A pool that consists of one store for each back end and shape of layer.
+class LayeredKvStore final : public KvStore {
+ public:
+  LayeredKvStore(Backend& backend, const LayerSplit& split, const KvGeometry& geometry,
+                 int num_pages)
+      : geometry_(geometry), num_pages_(num_pages), places_(geometry.num_layers) {
+    // The device's parts come first. It only queues a copy, which then runs while the host makes
+    // its own, and it is the likelier to run out of memory.
+    AddParts(backend, split.num_host_layers, geometry.num_layers);
+    if (split.num_host_layers > 0) AddParts(*split.host, 0, split.num_host_layers);
+  }
+
+  const KvGeometry& geometry() const override { return geometry_; }
+  int num_pages() const override { return num_pages_; }
+  std::pair<KvStore*, int> PartOf(int layer) override { return places_[layer]; }
+
+  void CopyPage(PageId from, PageId to) override {
+    for (const Part& part : paged_) part.store->CopyPage(from, to);
+  }
+
+  bool Commit(PageId page) override { return CommitIn(paged_, page); }
+  bool CommitState(StateId state) override { return CommitIn(recurrent_, state); }
+
+  void Prepare(PageId page) override {
+    for (const Part& part : paged_) part.store->Prepare(page);
+  }
+
+  void Discard(std::span<const PageId> pages) override {
+    for (const Part& part : paged_) part.store->Discard(pages);
+  }
+
+  void DiscardStates(std::span<const StateId> states) override {
+    for (const Part& part : recurrent_) part.store->Discard(states);
+  }
+
+  int64_t committed_bytes() const override {
+    int64_t size_bytes = 0;
+    for (const Part& part : paged_) size_bytes += part.store->committed_bytes();
+    for (const Part& part : recurrent_) size_bytes += part.store->committed_bytes();
+    return size_bytes;
+  }
+
+  void Gather(const KvSlots& slots, DType dtype, void* host) const override {
+    const auto [store, layer] = places_[slots.layer];
+    store->Gather({slots.pages, layer, slots.first, slots.count}, dtype, host);
+  }
+
+  void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
+    const auto [store, layer] = places_[slots.layer];
+    store->Scatter({slots.pages, layer, slots.first, slots.count}, dtype, host);
+  }
+
+  // Any memory suits the host's parts.
+  std::shared_ptr<char> LendStaging(int64_t size_bytes) const override {
+    return paged_.front().store->LendStaging(size_bytes);
+  }
+
+  void Rewrite(const KvRewrite& rewrite) override {
+    for (const Part& part : paged_) {
+      AttentionSpec attention = rewrite.attention.ForLayers(part.layers);
+      attention.num_kv_heads = part.store->geometry().num_heads;
+      attention.head_dim = part.store->geometry().head_dim;
+      const std::vector<float> given = GivenTo(part, rewrite);
+      part.store->Rewrite({.old_pages = rewrite.old_pages,
+                           .new_pages = rewrite.new_pages,
+                           .moves = rewrite.moves,
+                           .num_given = rewrite.num_given,
+                           .given = given,
+                           .rotations = rewrite.rotations,
+                           .attention = attention});
+    }
+  }
+
+ private:
+  struct Part {
+    std::vector<int> layers;
+    std::unique_ptr<KvStore> store;
+  };
+
+  void AddParts(Backend& backend, int first_layer, int end_layer) {
+    for (int first = first_layer; first < end_layer; ++first) {
+      const LayerShape shape = geometry_.ShapeOf(first);
+      if (places_[first].first != nullptr || shape == LayerShape()) continue;
+      Part& part = (shape.has_pages() ? paged_ : recurrent_).emplace_back();
+      for (int layer = first; layer < end_layer; ++layer) {
+        if (geometry_.ShapeOf(layer) == shape) part.layers.push_back(layer);
+      }
+      const int num_layers = std::ssize(part.layers);
+      KvGeometry own = geometry_;
+      own.SetLayers(std::vector(num_layers, shape));
+      part.store = shape.has_pages()
+                       ? backend.CreateKvStore(own, num_pages_)
+                       : backend.CreateStateStore(shape.recurrent, num_layers,
+                                                  num_pages_ / geometry_.PagesPerState());
+      for (int i = 0; i < num_layers; ++i) places_[part.layers[i]] = {part.store.get(), i};
+    }
+  }
+
+  // If a later part runs out, the earlier ones stay committed until the id is discarded.
+  static bool CommitIn(const std::vector<Part>& parts, PageId id) {
+    return std::ranges::all_of(parts, [id](const Part& part) { return part.store->Commit(id); });
+  }
+
+  // The part's layers of KvRewrite::given.
+  std::vector<float> GivenTo(const Part& part, const KvRewrite& rewrite) const {
+    std::vector<float> given;
+    auto next = rewrite.given.begin();
+    for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+      const LayerShape shape = geometry_.ShapeOf(layer);
+      const int64_t num_floats = int64_t{2} * rewrite.num_given * shape.num_heads * shape.head_dim;
+      if (places_[layer].first == part.store.get()) {
+        given.insert(given.end(), next, next + num_floats);
+      }
+      next += num_floats;
+    }
+    return given;
+  }
+
+  const KvGeometry geometry_;
+  const int num_pages_;
+  std::vector<Part> paged_;
+  std::vector<Part> recurrent_;
+  std::vector<std::pair<KvStore*, int>> places_;  // [layer]; null for one that keeps nothing
+};
+
+}  // namespace
+
+std::unique_ptr<KvStore> CreateKvStore(Backend& backend, const LayerSplit& split,
+                                       const KvGeometry& geometry, int num_pages) {
+  if (split.num_host_layers == 0 && geometry.is_uniform()) {
+    return backend.CreateKvStore(geometry, num_pages);
+  }
+  return std::make_unique<LayeredKvStore>(backend, split, geometry, num_pages);
+}
+
+}  // namespace kvrelay
