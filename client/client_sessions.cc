@@ -25,14 +25,14 @@ class FileSink {
     if (message.has_manifest()) {
       KVRELAY_ASSIGN_OR_RETURN(const StateManifest manifest, FromProto(message.manifest()));
       writer_.reset();
-      num_heads_ = manifest.geometry.num_heads;
+      geometry_ = manifest.geometry;
       KVRELAY_ASSIGN_OR_RETURN(StateFileWriter writer, StateFileWriter::Create(path_, manifest));
       writer_.emplace(std::move(writer));
     }
     if (!message.has_chunk()) return absl::OkStatus();
     if (!writer_) return NoManifest();
     const v1::KvChunk& chunk = message.chunk();
-    KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, num_heads_));
+    KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry_));
     return writer_->Write(chunk.layer(), chunk.first_position(), chunk.num_tokens(),
                           chunk.payload());
   }
@@ -43,7 +43,7 @@ class FileSink {
   static absl::Status NoManifest() { return absl::DataLossError("the worker sent no manifest"); }
 
   const std::filesystem::path path_;
-  int num_heads_ = 0;
+  KvGeometry geometry_;
   std::optional<StateFileWriter> writer_;
 };
 
@@ -64,16 +64,17 @@ void Repaginate(const PrefillFormat& format, int num_tokens, v1::KvManifest& man
 absl::Status SendChunks(const StateFile& file,
                         grpc::ClientWriter<v1::ImportSessionsRequest>& writer) {
   const KvGeometry& geometry = file.manifest().geometry;
-  const int chunk_slots = SlotsPerChunk(geometry, geometry.dtype);
   const Coverage coverage(file.manifest());
   v1::ImportSessionsRequest message;
   v1::KvChunk& chunk = *message.mutable_chunk();
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    for (const auto [begin, end] : coverage.used()) {
+    const LayerShape shape = geometry.ShapeOf(layer);
+    const int chunk_slots = SlotsPerChunk(shape, geometry.dtype);
+    for (const auto [begin, end] : coverage.used(layer)) {
       for (int first = begin; first < end; first += chunk_slots) {
         const SlotRange slots = {first, std::min(end, first + chunk_slots)};
         KVRELAY_RETURN_IF_ERROR(file.Read(layer, slots, *chunk.mutable_payload()));
-        SealChunk(layer, slots, geometry.num_heads, chunk.payload(), chunk);
+        SealChunk(layer, slots, ChunkHeads(shape), chunk.payload(), chunk);
         if (!writer.Write(message)) return absl::OkStatus();
       }
     }

@@ -4,18 +4,23 @@
 
 namespace kvrelay {
 
-std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dtype) {
-  const int64_t elements = int64_t{geometry.num_heads} * geometry.head_dim * SizeOf(dtype);
-  const int64_t scales = geometry.num_heads * SizeOfScale(dtype);
+std::array<int64_t, kNumPlanes> PlaneBytes(const LayerShape& shape, DType dtype) {
+  if (shape.is_recurrent()) {
+    constexpr int64_t kFloatBytes = sizeof(float);
+    return {shape.recurrent.conv_floats() * kFloatBytes,
+            shape.recurrent.matrix_floats() * kFloatBytes, 0, 0};
+  }
+  const int64_t elements = int64_t{shape.num_heads} * shape.head_dim * SizeOf(dtype);
+  const int64_t scales = shape.num_heads * SizeOfScale(dtype);
   return {elements, elements, scales, scales};
 }
 
-std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype, int first,
+std::string SliceBlock(std::string_view block, const LayerShape& shape, DType dtype, int first,
                        int count) {
-  const int64_t num_slots = std::ssize(block) / geometry.SlotBytes(dtype);
+  const int64_t num_slots = std::ssize(block) / shape.SlotBytes(dtype);
   std::string part;
-  part.reserve(count * geometry.SlotBytes(dtype));
-  for (const int64_t slot_bytes : PlaneBytes(geometry, dtype)) {
+  part.reserve(count * shape.SlotBytes(dtype));
+  for (const int64_t slot_bytes : PlaneBytes(shape, dtype)) {
     part += block.substr(first * slot_bytes, count * slot_bytes);
     block.remove_prefix(num_slots * slot_bytes);
   }
@@ -24,17 +29,18 @@ std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType
 
 void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& target,
                  KvStore& store) {
-  if (std::ssize(block) == target.count * store.geometry().SlotBytes(dtype)) {
+  const LayerShape shape = store.geometry().ShapeOf(target.layer);
+  if (std::ssize(block) == target.count * shape.SlotBytes(dtype)) {
     return store.Scatter(target, dtype, block.data());
   }
-  store.Scatter(target, dtype,
-                SliceBlock(block, store.geometry(), dtype, first, target.count).data());
+  store.Scatter(target, dtype, SliceBlock(block, shape, dtype, first, target.count).data());
 }
 
-int SlotsPerChunk(const KvGeometry& geometry, DType dtype) {
+int SlotsPerChunk(const LayerShape& shape, DType dtype) {
+  if (!shape.has_pages()) return 1;
   constexpr int64_t kChunkBytes = 1 << 20;
   constexpr int kStripSlots = 16;
-  const int num_slots = static_cast<int>(kChunkBytes / geometry.SlotBytes(dtype));
+  const int num_slots = static_cast<int>(kChunkBytes / shape.SlotBytes(dtype));
   return num_slots < kStripSlots ? std::max(1, num_slots) : num_slots - num_slots % kStripSlots;
 }
 

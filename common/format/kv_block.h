@@ -10,14 +10,15 @@
 
 namespace kvrelay {
 
-// A block is four planes, one after another: keys, values, keys' scales and values' scales.
+// A block is four planes, one after another: keys, values, keys' scales and values' scales. A
+// recurrent layer's block is one slot, with two planes: the convolution's inputs, and the matrices.
 inline constexpr int kNumPlanes = 4;
 
 // The bytes of one slot in each plane. Only int8 has scales.
-std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dtype);
+std::array<int64_t, kNumPlanes> PlaneBytes(const LayerShape& shape, DType dtype);
 
 // A new block of `count` slots of `block`, from its slot `first` on. Both are of type `dtype`.
-std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype, int first,
+std::string SliceBlock(std::string_view block, const LayerShape& shape, DType dtype, int first,
                        int count);
 
 // Writes the slots of `block` from `first` on to `target`. The block is of type `dtype`.
@@ -25,7 +26,19 @@ void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& 
                  KvStore& store);
 
 // The number of slots that make a block of at most 1 MiB, and at least one slot. Copying in such
-// blocks keeps memory bounded.
-int SlotsPerChunk(const KvGeometry& geometry, DType dtype);
+// blocks keeps memory bounded. It is 1 for a layer without pages.
+int SlotsPerChunk(const LayerShape& shape, DType dtype);
+
+// The same, for a uniform geometry only.
+inline std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dtype) {
+  return PlaneBytes(geometry.ShapeOf(0), dtype);
+}
+inline std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype,
+                              int first, int count) {
+  return SliceBlock(block, geometry.ShapeOf(0), dtype, first, count);
+}
+inline int SlotsPerChunk(const KvGeometry& geometry, DType dtype) {
+  return SlotsPerChunk(geometry.ShapeOf(0), dtype);
+}
 
 }  // namespace kvrelay

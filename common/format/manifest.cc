@@ -11,28 +11,21 @@
 namespace kvrelay {
 namespace {
 
-constexpr int kMaxExtent = 1 << 14;  // layers, heads, or elements in a head
 constexpr int64_t kMaxKvBytes = int64_t{1} << 50;
-
-absl::Status RequireWithin(std::string_view field, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  return InvalidArgument(field, " must be from ", low, " to ", high, ", not ", value);
-}
 
 absl::Status CheckSizes(const StateLists& lists, const StateManifest& manifest) {
   const KvGeometry& geometry = manifest.geometry;
   const int batch_size = std::ssize(lists.seq_lens);
   absl::Status status = RequireWithin("batch_size", batch_size, 1, kMaxStateSequences);
-  status.Update(RequireWithin("num_layers", geometry.num_layers, 1, kMaxExtent));
-  status.Update(RequireWithin("num_heads", geometry.num_heads, 1, kMaxExtent));
-  status.Update(RequireWithin("head_dim", geometry.head_dim, 1, kMaxExtent));
+  status.Update(CheckLayers(geometry));
   status.Update(RequireWithin("page_size", geometry.page_size, 1, kMaxStateTokens));
   KVRELAY_RETURN_IF_ERROR(status);
   status.Update(
       RequireWithin("next_free_page", manifest.num_pages, 0, kMaxPosition / geometry.page_size));
   const int64_t num_slots =
       int64_t{geometry.page_size} * (manifest.is_dense ? batch_size : manifest.num_pages);
-  if (num_slots > kMaxKvBytes / geometry.TokenBytes())
+  const int64_t state_bytes = batch_size * geometry.StateBytes();  // at most 2^49
+  if (num_slots > (kMaxKvBytes - state_bytes) / geometry.TokenBytes())
     status.Update(InvalidArgument("its tensors would take more than ", kMaxKvBytes, " bytes"));
   int64_t num_tokens = 0;
   for (const int length : lists.seq_lens) {
@@ -92,6 +85,12 @@ absl::StatusOr<Positions> TakePositions(std::span<const Positions::Run>& runs, i
 
 }  // namespace
 
+int64_t KvBytesOf(const StateManifest& manifest) {
+  const KvGeometry& geometry = manifest.geometry;
+  return int64_t{manifest.num_pages} * geometry.page_size * geometry.TokenBytes() +
+         std::ssize(manifest.sequences) * geometry.StateBytes();
+}
+
 StateManifest OneSequence(const Fingerprint& fingerprint, const KvGeometry& geometry,
                           std::span<const Token> tokens, const Positions& positions) {
   std::vector<int> pages(CeilDiv(std::ssize(tokens), geometry.page_size));
@@ -122,10 +121,7 @@ absl::Status SetFormat(std::string_view format, int version, StateManifest& mani
     return InvalidArgument("not a KV state dict: its format is \"", format,
                            "\", not \"paged\" or \"dense\"");
   }
-  if (version != kStateVersion) {
-    return Error(absl::StatusCode::kFailedPrecondition, "the state dict has version ", version,
-                 ", and this release reads version ", kStateVersion);
-  }
+  KVRELAY_RETURN_IF_ERROR(CheckStateVersion(version));
   manifest.is_dense = format == "dense";
   return absl::OkStatus();
 }
@@ -165,8 +161,13 @@ absl::Status SetSequences(const StateLists& lists, StateManifest& manifest) {
 
 Coverage::Coverage(const StateManifest& manifest)
     : num_slots_(manifest.num_pages * manifest.geometry.page_size),
-      slot_bytes_(manifest.geometry.SlotBytes(manifest.geometry.dtype)),
-      layers_(manifest.geometry.num_layers) {
+      dtype_(manifest.geometry.dtype) {
+  for (int layer = 0; layer < manifest.geometry.num_layers; ++layer) {
+    layers_.push_back({manifest.geometry.ShapeOf(layer)});
+  }
+  for (int index = 0; index < std::ssize(manifest.sequences); ++index) {
+    if (manifest.sequences[index].size() > 0) used_states_.push_back({index, index + 1});
+  }
   const int page_size = manifest.geometry.page_size;
   std::map<int, int> fills;
   for (const StateSequence& sequence : manifest.sequences) {
@@ -177,25 +178,45 @@ Coverage::Coverage(const StateManifest& manifest)
   }
   for (const auto& [page, fill] : fills) {
     const int first = page * page_size;
-    if (used_.empty() || used_.back().end < first) used_.push_back({first, first});
-    used_.back().end += fill;
-    num_used_ += fill;
+    if (used_slots_.empty() || used_slots_.back().end < first) {
+      used_slots_.push_back({first, first});
+    }
+    used_slots_.back().end += fill;
+    num_used_slots_ += fill;
   }
+}
+
+std::span<const SlotRange> Coverage::used(int layer) const {
+  const LayerShape& shape = layers_[layer].shape;
+  if (shape.has_pages()) return used_slots_;
+  if (shape.is_recurrent()) return used_states_;
+  return {};
+}
+
+bool Coverage::Fits(int layer, int first, int count, int64_t size_bytes) const {
+  if (layer < 0 || layer >= std::ssize(layers_) || first < layers_[layer].next) return false;
+  const LayerShape& shape = layers_[layer].shape;
+  const int64_t slot_bytes = shape.SlotBytes(dtype_);
+  if (shape.is_recurrent()) {
+    return count == 1 && size_bytes == slot_bytes &&
+           std::ranges::binary_search(used_states_, first, {}, &SlotRange::begin);
+  }
+  return shape.has_pages() && count >= 1 && count <= num_slots_ - first &&
+         size_bytes / slot_bytes == count && size_bytes % slot_bytes == 0;
 }
 
 absl::StatusOr<std::vector<SlotRange>> Coverage::Add(int layer, int first, int count,
                                                      int64_t size_bytes) {
-  if (layer < 0 || layer >= std::ssize(layers_) || first < layers_[layer].next || count < 1 ||
-      count > num_slots_ - first || size_bytes / slot_bytes_ != count ||
-      size_bytes % slot_bytes_ != 0) {
+  if (!Fits(layer, first, count, size_bytes)) {
     return Error(absl::StatusCode::kDataLoss, "the chunk of layer ", layer, " at position ", first,
                  " with ", count, " tokens and ", size_bytes,
                  " bytes is out of place or of the wrong size");
   }
   const int end = layers_[layer].next = first + count;
+  const std::span<const SlotRange> ranges = used(layer);
   std::vector<SlotRange> parts;
-  for (auto range = std::ranges::upper_bound(used_, first, {}, &SlotRange::end);
-       range != used_.end() && range->begin < end; ++range) {
+  for (auto range = std::ranges::upper_bound(ranges, first, {}, &SlotRange::end);
+       range != ranges.end() && range->begin < end; ++range) {
     parts.push_back({std::max(first, range->begin), std::min(end, range->end)});
     layers_[layer].num_covered += parts.back().size();
   }
@@ -204,9 +225,12 @@ absl::StatusOr<std::vector<SlotRange>> Coverage::Add(int layer, int first, int c
 
 absl::Status Coverage::CheckComplete() const {
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    if (layers_[layer].num_covered == num_used_) continue;
+    const bool has_pages = layers_[layer].shape.has_pages();
+    const int64_t num_used = has_pages ? num_used_slots_ : std::ssize(used(layer));
+    if (layers_[layer].num_covered == num_used) continue;
     return Error(absl::StatusCode::kDataLoss, "the state dict is truncated: layer ", layer, " has ",
-                 layers_[layer].num_covered, " of its ", num_used_, " tokens");
+                 layers_[layer].num_covered, " of its ", num_used,
+                 has_pages ? " tokens" : " recurrent states");
   }
   return absl::OkStatus();
 }

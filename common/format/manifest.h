@@ -12,12 +12,13 @@
 
 #include "common/base/token.h"
 #include "common/format/fingerprint.h"
+#include "common/format/layers.h"
 #include "common/format/positions.h"
 #include "kernels/kv_store.h"
 
 namespace kvrelay {
 
-inline constexpr int kStateVersion = 1;
+inline constexpr int kStateVersion = 1;  // of a uniform geometry; see StateVersionOf()
 inline constexpr int kMaxStateSequences = 4096;
 inline constexpr int kMaxStateTokens = 1 << 23;  // over all sequences
 
@@ -30,7 +31,8 @@ struct StateSequence {
   int size() const { return static_cast<int>(tokens.size()); }
 };
 
-// The KV of a state dict is addressed by slot: page * page_size + the slot in that page.
+// The KV of a state dict is addressed by slot: page * page_size + the slot in that page. A
+// recurrent layer has one slot for each sequence, whose number is the index of that sequence.
 struct StateManifest {
   bool is_dense = false;  // sequence i has page i, unless it is empty
   std::optional<Fingerprint> fingerprint;
@@ -41,6 +43,9 @@ struct StateManifest {
 
   const char* format() const { return is_dense ? "dense" : "paged"; }
 };
+
+// The size of all pages and all recurrent states of a valid manifest, in its type.
+int64_t KvBytesOf(const StateManifest& manifest);
 
 // A paged state dict of one sequence, in the pages from 0 on.
 StateManifest OneSequence(const Fingerprint& fingerprint, const KvGeometry& geometry,
@@ -69,23 +74,29 @@ class Coverage {
  public:
   explicit Coverage(const StateManifest& manifest);
 
-  // Checks one chunk's place and size. Returns the parts of it that some sequence uses.
+  // Checks one chunk's place and size. Returns the parts of it that some sequence uses. In a
+  // recurrent layer, `first` is the index of a sequence that is not empty, and `count` is 1.
   absl::StatusOr<std::vector<SlotRange>> Add(int layer, int first, int count, int64_t size_bytes);
   absl::Status CheckComplete() const;
 
-  // The slots that some sequence uses, in ascending order.
-  const std::vector<SlotRange>& used() const { return used_; }
+  // The slots of `layer` that some sequence uses, in ascending order. A recurrent layer has a range
+  // of one slot for each sequence that is not empty, and a layer that keeps nothing has none.
+  std::span<const SlotRange> used(int layer) const;
 
  private:
   struct Layer {
+    LayerShape shape;
     int next = 0;
     int num_covered = 0;
   };
 
-  const int num_slots_;
-  const int64_t slot_bytes_;
-  int num_used_ = 0;
-  std::vector<SlotRange> used_;
+  bool Fits(int layer, int first, int count, int64_t size_bytes) const;
+
+  const int num_slots_;  // in the pages
+  const DType dtype_;
+  int num_used_slots_ = 0;
+  std::vector<SlotRange> used_slots_;
+  std::vector<SlotRange> used_states_;
   std::vector<Layer> layers_;
 };
 

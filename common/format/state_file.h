@@ -13,7 +13,8 @@
 
 namespace kvrelay {
 
-// A block is some slots of one layer, in the manifest's type; see kv_block.h.
+// A block is some slots of one layer, in the manifest's type; see kv_block.h. A recurrent layer's
+// block is the state of one sequence, whose index is its slot. A layer that keeps nothing has none.
 
 // The file appears at Commit(), or not at all. Not thread-safe.
 class StateFileWriter {
@@ -25,7 +26,7 @@ class StateFileWriter {
                                                 Metadata extra = {});
 
   // Blocks must come in the order that kv_state.proto gives for chunks. Slots that no sequence uses
-  // stay zero.
+  // stay zero, and so do the recurrent states of empty sequences.
   absl::Status Write(int layer, int first, int count, std::string_view block);
   // Fails if any KV is missing.
   absl::Status Commit();
@@ -37,7 +38,8 @@ class StateFileWriter {
         coverage_(manifest),
         file_(std::move(file)) {}
 
-  absl::Status WriteByHead(const std::string& tensor, SlotRange slots, std::string_view plane);
+  absl::Status WriteByHead(const std::string& tensor, const LayerShape& shape, SlotRange slots,
+                           std::string_view plane);
 
   bool is_dense_;
   KvGeometry geometry_;
@@ -55,15 +57,15 @@ class StateFile {
   // Null if it is not there.
   const std::string* FindMetadata(const std::string& key) const { return file_.FindMetadata(key); }
 
-  // Replaces `block` by the KV of these slots, which must lie within the file's pages. DATA_LOSS if
-  // that part of the file has changed since Open().
+  // Replaces `block` by the KV of these slots, which must lie within the layer's tensors. DATA_LOSS
+  // if that part of the file has changed since Open().
   absl::Status Read(int layer, SlotRange slots, std::string& block) const;
 
  private:
   StateFile(TensorFile file, StateManifest manifest)
       : file_(std::move(file)), manifest_(std::move(manifest)) {}
 
-  absl::Status ReadByHead(const TensorFile::Entry& tensor, SlotRange slots,
+  absl::Status ReadByHead(const TensorFile::Entry& tensor, const LayerShape& shape, SlotRange slots,
                           std::string& block) const;
 
   TensorFile file_;
@@ -72,6 +74,10 @@ class StateFile {
 
 // The tensor that holds a plane of a layer's blocks: "layers.3.k_cache".
 std::string PlaneName(int layer, int plane);
+// The same for a recurrent layer: "layers.3.conv_state".
+std::string RecurrentPlaneName(int layer, int plane);
+// Whichever of those two applies to a layer of this shape.
+std::string PlaneName(const LayerShape& shape, int layer, int plane);
 // The tensors of one layer.
 std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "common/base/json.h"
 #include "common/base/status.h"
@@ -16,24 +17,86 @@ std::string TextOf(const TensorFile& file, const std::string& key) {
   return text ? *text : "";
 }
 
-// Takes the geometry from the first layer's keys. CheckAgreement() compares the rest with it.
-absl::Status ReadGeometry(const TensorFile& file, StateManifest& manifest) {
-  const TensorFile::Entry* keys = file.FindTensor(PlaneName(0, 0));
-  if (keys == nullptr) return InvalidArgument("it has no tensor ", PlaneName(0, 0));
-  const Shape& shape = keys->shape;
-  if (shape.size() != 4 || std::ranges::max(shape) > std::numeric_limits<int>::max() ||
-      (!keys->float_type && keys->dtype != "I8")) {
-    return InvalidArgument(PlaneName(0, 0), " is ", keys->dtype, " ", FormatShape(shape),
-                           "; it needs four dimensions of F32, F16, BF16 or I8");
+// Returns the extents of a layer's tensor, which must have `rank` of them. `needs` ends the error.
+absl::StatusOr<std::vector<int>> ExtentsOf(const TensorFile& file, const std::string& name,
+                                           size_t rank, const char* needs) {
+  const TensorFile::Entry* tensor = file.FindTensor(name);
+  if (tensor == nullptr) return InvalidArgument("it has no tensor ", name);
+  const Shape& shape = tensor->shape;
+  if (shape.size() != rank || std::ranges::max(shape) > std::numeric_limits<int>::max() ||
+      (!tensor->float_type && tensor->dtype != "I8")) {
+    return InvalidArgument(name, " is ", tensor->dtype, " ", FormatShape(shape), "; it needs ",
+                           needs);
   }
-  KvGeometry& geometry = manifest.geometry;
+  return std::vector<int>(shape.begin(), shape.end());
+}
+
+absl::StatusOr<std::vector<int>> KeyExtents(const TensorFile& file, int layer) {
+  return ExtentsOf(file, PlaneName(layer, 0), 4, "four dimensions of F32, F16, BF16 or I8");
+}
+
+absl::StatusOr<LayerShape> ReadHeads(const TensorFile& file, int layer, bool is_dense) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> keys, KeyExtents(file, layer));
+  return LayerShape{.num_heads = keys[is_dense ? 1 : 2], .head_dim = keys[3]};
+}
+
+// In version 2, a layer's tensors say what kind of layer it is.
+absl::StatusOr<LayerShape> ReadLayer(const TensorFile& file, int layer, bool is_dense) {
+  if (file.FindTensor(PlaneName(layer, 0))) return ReadHeads(file, layer, is_dense);
+  const std::string conv_name = RecurrentPlaneName(layer, 0);
+  const std::string matrix_name = RecurrentPlaneName(layer, 1);
+  if (!file.FindTensor(conv_name) && !file.FindTensor(matrix_name)) return LayerShape();
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> conv,
+                           ExtentsOf(file, conv_name, 3, "three dimensions of F32"));
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> matrices,
+                           ExtentsOf(file, matrix_name, 4, "four dimensions of F32"));
+  return LayerShape{.recurrent = {.num_heads = matrices[1],
+                                  .key_dim = matrices[2],
+                                  .value_dim = matrices[3],
+                                  .num_conv_rows = conv[1],
+                                  .num_channels = conv[2]}};
+}
+
+// In version 1 every layer is like the first.
+absl::Status ReadUniformLayers(const TensorFile& file, bool is_dense, KvGeometry& geometry) {
+  KVRELAY_ASSIGN_OR_RETURN(const LayerShape shape, ReadHeads(file, 0, is_dense));
   while (file.FindTensor(PlaneName(geometry.num_layers, 0))) ++geometry.num_layers;
-  geometry.num_heads = static_cast<int>(shape[manifest.is_dense ? 1 : 2]);
-  geometry.head_dim = static_cast<int>(shape[3]);
-  geometry.page_size =
-      static_cast<int>(manifest.is_dense ? std::max<int64_t>(shape[2], 1) : shape[1]);
-  geometry.dtype = keys->float_type.value_or(DType::kInt8);
-  manifest.num_pages = manifest.is_dense && shape[2] == 0 ? 0 : static_cast<int>(shape[0]);
+  geometry.num_heads = shape.num_heads;
+  geometry.head_dim = shape.head_dim;
+  return CheckLayers(geometry);
+}
+
+// In version 2 a layer may have no tensor, so only the metadata can say how many there are.
+absl::Status ReadEachLayer(const TensorFile& file, bool is_dense, KvGeometry& geometry) {
+  int num_layers = 0;
+  if (!absl::SimpleAtoi(TextOf(file, "num_layers"), &num_layers)) {
+    return InvalidArgument("version 2 needs the number of layers in its metadata, as num_layers");
+  }
+  KVRELAY_RETURN_IF_ERROR(RequireWithin("num_layers", num_layers, 1, kMaxStateExtent));
+  for (const char* key : {"num_heads", "head_dim"}) {
+    if (file.FindMetadata(key)) {
+      return InvalidArgument("version 2 has no ", key, " in its metadata; each layer has its own");
+    }
+  }
+  std::vector<LayerShape> shapes(num_layers);
+  for (int layer = 0; layer < num_layers; ++layer) {
+    KVRELAY_ASSIGN_OR_RETURN(shapes[layer], ReadLayer(file, layer, is_dense));
+  }
+  return SetCheckedLayers(std::move(shapes), geometry);
+}
+
+// Takes the pages and the type from the first layer that has keys. CheckAgreement() compares the
+// other tensors with it.
+absl::Status ReadGeometry(const TensorFile& file, int version, StateManifest& manifest) {
+  KvGeometry& geometry = manifest.geometry;
+  KVRELAY_RETURN_IF_ERROR(version == 1 ? ReadUniformLayers(file, manifest.is_dense, geometry)
+                                       : ReadEachLayer(file, manifest.is_dense, geometry));
+  int layer = 0;
+  while (!geometry.ShapeOf(layer).has_pages()) ++layer;
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> keys, KeyExtents(file, layer));
+  geometry.page_size = manifest.is_dense ? std::max(keys[2], 1) : keys[1];
+  geometry.dtype = file.FindTensor(PlaneName(layer, 0))->float_type.value_or(DType::kInt8);
+  manifest.num_pages = manifest.is_dense && keys[2] == 0 ? 0 : keys[0];
   return absl::OkStatus();
 }
 
@@ -112,16 +175,32 @@ absl::Status CheckAgreement(const TensorFile& file, const StateManifest& manifes
   return absl::OkStatus();
 }
 
+// A layer without tensors keeps nothing. So if a misspelt or a future kind of tensor were ignored,
+// its layer's state would be lost without an error.
+absl::Status CheckForUnknownTensors(const TensorFile& file, const StateManifest& manifest) {
+  std::set<std::string> known;
+  for (int layer = 0; layer < manifest.geometry.num_layers; ++layer) {
+    for (const TensorSpec& spec : LayerTensors(manifest, layer)) known.insert(spec.name);
+  }
+  for (const auto& [name, tensor] : file.tensors()) {
+    if (!name.starts_with("layers.") || known.contains(name)) continue;
+    return InvalidArgument("it has a tensor ", name, ", which belongs to none of its ",
+                           manifest.geometry.num_layers, " layers");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<StateManifest> ReadManifest(const TensorFile& file) {
   StateManifest manifest;
   int version = 0;
   if (!absl::SimpleAtoi(TextOf(file, "version"), &version)) version = 0;
   KVRELAY_RETURN_IF_ERROR(SetFormat(TextOf(file, "format"), version, manifest));
   KVRELAY_RETURN_IF_ERROR(ReadFingerprint(file, manifest));
-  KVRELAY_RETURN_IF_ERROR(ReadGeometry(file, manifest));
+  KVRELAY_RETURN_IF_ERROR(ReadGeometry(file, version, manifest));
   KVRELAY_ASSIGN_OR_RETURN(const StateLists lists, ReadLists(file, manifest.is_dense));
   KVRELAY_RETURN_IF_ERROR(SetSequences(lists, manifest));
   KVRELAY_RETURN_IF_ERROR(CheckAgreement(file, manifest));
+  if (version > 1) KVRELAY_RETURN_IF_ERROR(CheckForUnknownTensors(file, manifest));
   manifest.derived_from_tokens = TextOf(file, "derived_from_tokens") == "true";
   return manifest;
 }
@@ -136,12 +215,14 @@ absl::StatusOr<StateFile> StateFile::Open(const std::filesystem::path& path) {
 }
 
 absl::Status StateFile::Read(int layer, SlotRange slots, std::string& block) const {
-  const auto plane_bytes = PlaneBytes(manifest_.geometry, manifest_.geometry.dtype);
+  const LayerShape shape = manifest_.geometry.ShapeOf(layer);
+  const auto plane_bytes = PlaneBytes(shape, manifest_.geometry.dtype);
   block.clear();
-  for (int plane = 0; plane < kNumPlanes && plane_bytes[plane] > 0; ++plane) {
-    const TensorFile::Entry& tensor = *file_.FindTensor(PlaneName(layer, plane));
-    KVRELAY_RETURN_IF_ERROR(manifest_.is_dense
-                                ? ReadByHead(tensor, slots, block)
+  for (int plane = 0; plane < kNumPlanes; ++plane) {
+    if (plane_bytes[plane] == 0) continue;
+    const TensorFile::Entry& tensor = *file_.FindTensor(PlaneName(shape, layer, plane));
+    KVRELAY_RETURN_IF_ERROR(manifest_.is_dense && shape.has_pages()
+                                ? ReadByHead(tensor, shape, slots, block)
                                 : file_.Read(tensor, slots.begin * plane_bytes[plane],
                                              slots.size() * plane_bytes[plane], block));
   }
@@ -149,11 +230,11 @@ absl::Status StateFile::Read(int layer, SlotRange slots, std::string& block) con
 }
 
 // Appends a plane of a dense file, which has heads before tokens, with its tokens before heads.
-absl::Status StateFile::ReadByHead(const TensorFile::Entry& tensor, SlotRange slots,
-                                   std::string& block) const {
+absl::Status StateFile::ReadByHead(const TensorFile::Entry& tensor, const LayerShape& shape,
+                                   SlotRange slots, std::string& block) const {
   const KvGeometry& geometry = manifest_.geometry;
-  const int64_t head_bytes = geometry.HeadBytes(geometry.dtype);
-  const int64_t num_heads = geometry.num_heads, num_tokens = geometry.page_size;
+  const int64_t head_bytes = shape.HeadBytes(geometry.dtype);
+  const int64_t num_heads = shape.num_heads, num_tokens = geometry.page_size;
   std::string runs;  // [num_heads, count] heads of one sequence
   for (int64_t first = slots.begin, count = 0; first < slots.end; first += count) {
     const int64_t sequence = first / num_tokens;

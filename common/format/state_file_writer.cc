@@ -37,7 +37,7 @@ std::vector<IntTensor> IntTensors(const StateManifest& manifest, const StateList
 Metadata MetadataOf(const StateManifest& manifest, const StateLists& lists) {
   Metadata metadata = GeometryMetadata(manifest);
   metadata["format"] = manifest.format();
-  metadata["version"] = Cat(kStateVersion);
+  metadata["version"] = Cat(StateVersionOf(manifest.geometry));
   metadata["derived_from_tokens"] = manifest.derived_from_tokens ? "true" : "false";
   if (manifest.fingerprint) metadata["fingerprint"] = FingerprintJson(*manifest.fingerprint);
   if (!lists.chats_json.empty()) metadata["chats"] = Json(lists.chats_json).dump();
@@ -51,14 +51,30 @@ std::string PlaneName(int layer, int plane) {
   return Cat("layers.", layer, ".", kNames[plane]);
 }
 
+std::string RecurrentPlaneName(int layer, int plane) {
+  return Cat("layers.", layer, plane == 0 ? ".conv_state" : ".recurrent_state");
+}
+
+std::string PlaneName(const LayerShape& shape, int layer, int plane) {
+  return shape.is_recurrent() ? RecurrentPlaneName(layer, plane) : PlaneName(layer, plane);
+}
+
 std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer) {
   const KvGeometry& g = manifest.geometry;
+  const LayerShape own = g.ShapeOf(layer);
+  const int64_t batch_size = std::ssize(manifest.sequences);
+  if (own.is_recurrent()) {
+    const RecurrentShape& r = own.recurrent;
+    return {
+        {RecurrentPlaneName(layer, 0), "F32", {batch_size, r.num_conv_rows, r.num_channels}},
+        {RecurrentPlaneName(layer, 1), "F32", {batch_size, r.num_heads, r.key_dim, r.value_dim}}};
+  }
+  if (!own.has_pages()) return {};
   const bool is_int8 = g.dtype == DType::kInt8;
   const std::string dtype = is_int8 ? "I8" : absl::AsciiStrToUpper(Cat(NameOf(g.dtype)));
-  Shape shape = {manifest.num_pages, g.page_size, g.num_heads, g.head_dim};
+  Shape shape = {manifest.num_pages, g.page_size, own.num_heads, own.head_dim};
   if (manifest.is_dense) {
-    shape = {std::ssize(manifest.sequences), g.num_heads, manifest.num_pages > 0 ? g.page_size : 0,
-             g.head_dim};
+    shape = {batch_size, own.num_heads, manifest.num_pages > 0 ? g.page_size : 0, own.head_dim};
   }
   std::vector<TensorSpec> tensors = {{PlaneName(layer, 0), dtype, shape},
                                      {PlaneName(layer, 1), dtype, shape}};
@@ -71,10 +87,14 @@ std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer) {
 
 Metadata GeometryMetadata(const StateManifest& manifest) {
   const KvGeometry& geometry = manifest.geometry;
-  Metadata metadata = {
-      {"batch_size", Cat(manifest.sequences.size())},   {"num_layers", Cat(geometry.num_layers)},
-      {"num_heads", Cat(geometry.num_heads)},           {"head_dim", Cat(geometry.head_dim)},
-      {"kv_layout", manifest.is_dense ? "HND" : "NHD"}, {"dtype", Cat(NameOf(geometry.dtype))}};
+  Metadata metadata = {{"batch_size", Cat(manifest.sequences.size())},
+                       {"num_layers", Cat(geometry.num_layers)},
+                       {"kv_layout", manifest.is_dense ? "HND" : "NHD"},
+                       {"dtype", Cat(NameOf(geometry.dtype))}};
+  if (geometry.is_uniform()) {
+    metadata["num_heads"] = Cat(geometry.num_heads);
+    metadata["head_dim"] = Cat(geometry.head_dim);
+  }
   if (!manifest.is_dense) {
     metadata["page_size"] = Cat(geometry.page_size);
     metadata["next_free_page"] = Cat(manifest.num_pages);
@@ -114,25 +134,28 @@ absl::StatusOr<StateFileWriter> StateFileWriter::Create(const std::filesystem::p
 absl::Status StateFileWriter::Write(int layer, int first, int count, std::string_view block) {
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<SlotRange> parts,
                            coverage_.Add(layer, first, count, std::ssize(block)));
-  const auto plane_bytes = PlaneBytes(geometry_, geometry_.dtype);
-  for (int plane = 0; plane < kNumPlanes && plane_bytes[plane] > 0; ++plane) {
-    const std::string name = PlaneName(layer, plane);
+  const LayerShape shape = geometry_.ShapeOf(layer);
+  const bool is_by_head = is_dense_ && shape.has_pages();
+  const auto plane_bytes = PlaneBytes(shape, geometry_.dtype);
+  for (int plane = 0; plane < kNumPlanes; ++plane) {
     const int64_t slot_bytes = plane_bytes[plane];
+    if (slot_bytes == 0) continue;
+    const std::string name = PlaneName(shape, layer, plane);
     for (const SlotRange part : parts) {
       const std::string_view bytes =
           block.substr((part.begin - first) * slot_bytes, part.size() * slot_bytes);
-      KVRELAY_RETURN_IF_ERROR(is_dense_ ? WriteByHead(name, part, bytes)
-                                        : file_->Write(name, part.begin * slot_bytes, bytes));
+      KVRELAY_RETURN_IF_ERROR(is_by_head ? WriteByHead(name, shape, part, bytes)
+                                         : file_->Write(name, part.begin * slot_bytes, bytes));
     }
     block.remove_prefix(count * slot_bytes);
   }
   return absl::OkStatus();
 }
 
-absl::Status StateFileWriter::WriteByHead(const std::string& tensor, SlotRange slots,
-                                          std::string_view plane) {
-  const int64_t head_bytes = geometry_.HeadBytes(geometry_.dtype);
-  const int64_t num_heads = geometry_.num_heads, num_tokens = geometry_.page_size;
+absl::Status StateFileWriter::WriteByHead(const std::string& tensor, const LayerShape& shape,
+                                          SlotRange slots, std::string_view plane) {
+  const int64_t head_bytes = shape.HeadBytes(geometry_.dtype);
+  const int64_t num_heads = shape.num_heads, num_tokens = geometry_.page_size;
   std::string run;
   for (int64_t first = slots.begin; first < slots.end;) {
     const int64_t sequence = first / num_tokens;

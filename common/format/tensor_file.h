@@ -101,6 +101,7 @@ class TensorFile {
   static absl::StatusOr<TensorFile> Open(const std::filesystem::path& path);
 
   bool has_checksums() const { return has_checksums_; }
+  const std::map<std::string, Entry>& tensors() const { return tensors_; }
   // Null if it is not there.
   const Entry* FindTensor(const std::string& name) const;
   const std::string* FindMetadata(const std::string& key) const;

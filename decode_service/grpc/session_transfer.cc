@@ -75,10 +75,10 @@ absl::Status ServeExport(const SessionApi& sessions, const v1::ExportSessionsReq
   KVRELAY_ASSIGN_OR_RETURN(const ExportFormat format, ExportFormatOf(request));
   Pace pace(stall_timeout, kMaxBufferedBytes);
   v1::ExportSessionsResponse message;
-  int num_heads = 0;
+  KvGeometry geometry;
   const auto send = [&] { return pace.Write(call, message); };
   const auto send_manifest = [&](const StateManifest& manifest) {
-    num_heads = manifest.geometry.num_heads;
+    geometry = manifest.geometry;
     *message.mutable_manifest() = ToProto(manifest);
     // An import's first message must hold the manifest too, beside the names.
     if (message.ByteSizeLong() > kMaxMessageBytes - (1 << 20)) {
@@ -87,7 +87,7 @@ absl::Status ServeExport(const SessionApi& sessions, const v1::ExportSessionsReq
     return send();
   };
   const auto send_block = [&](int layer, SlotRange slots, std::string& block) {
-    return AsChunks(message, num_heads, send)(layer, slots, block);
+    return AsChunks(message, ChunkHeads(geometry.ShapeOf(layer)), send)(layer, slots, block);
   };
   return sessions.Export(call.caller(),
                          {request.session_ids().begin(), request.session_ids().end()}, format,
@@ -104,14 +104,14 @@ absl::StatusOr<std::vector<SessionPtr>> ServeImport(const SessionApi& sessions, 
   KVRELAY_ASSIGN_OR_RETURN(StateManifest manifest, FromProto(open.manifest()));
   ImportTarget target = ImportTargetOf(open);
 
-  const int num_heads = manifest.geometry.num_heads;
-  int64_t bytes_left = int64_t{manifest.num_pages} * manifest.geometry.PageBytes();
+  const KvGeometry geometry = manifest.geometry;
+  int64_t bytes_left = KvBytesOf(manifest);
   const auto write_blocks = [&](SessionImport& import) -> absl::Status {
     while (true) {
       KVRELAY_ASSIGN_OR_RETURN(const bool has_more, pace.Read(call, message, bytes_left));
       if (!has_more) return absl::OkStatus();
       const v1::KvChunk& chunk = message.chunk();
-      KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, num_heads));
+      KVRELAY_RETURN_IF_ERROR(VerifyChunk(chunk, geometry));
       KVRELAY_RETURN_IF_ERROR(
           import.Write(chunk.layer(), chunk.first_position(), chunk.num_tokens(), chunk.payload()));
       bytes_left -= std::ssize(chunk.payload());

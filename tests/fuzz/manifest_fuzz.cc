@@ -1,4 +1,6 @@
 // The input is a KvManifest, as an import brings it.
+#include <algorithm>
+
 #include "common/format/relayout.h"
 #include "common/net/state_proto.h"
 #include "decode_service/sessions/transcript.h"
@@ -21,11 +23,12 @@ void CheckChat(const std::string& json) {
 // Every slot in use, sent once, completes the state dict.
 void CheckCoverage(const StateManifest& manifest) {
   const KvGeometry& geometry = manifest.geometry;
+  const bool is_empty = std::ranges::max(manifest.sequences, {}, &StateSequence::size).size() == 0;
   Coverage coverage(manifest);
-  KVRELAY_CHECK(coverage.CheckComplete().ok() == coverage.used().empty());
+  KVRELAY_CHECK(coverage.CheckComplete().ok() == is_empty);
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    for (const SlotRange slots : coverage.used()) {
-      const int64_t size_bytes = slots.size() * geometry.SlotBytes(geometry.dtype);
+    for (const SlotRange slots : coverage.used(layer)) {
+      const int64_t size_bytes = slots.size() * geometry.ShapeOf(layer).SlotBytes(geometry.dtype);
       KVRELAY_CHECK(coverage.Add(layer, slots.begin, slots.size(), size_bytes).ok());
     }
   }

@@ -11,7 +11,7 @@ std::string ReadAll(const StateFile& file, StateFileWriter* writer) {
   const Coverage coverage(file.manifest());
   std::string all, block;
   for (int layer = 0; layer < file.manifest().geometry.num_layers; ++layer) {
-    for (const SlotRange slots : coverage.used()) {
+    for (const SlotRange slots : coverage.used(layer)) {
       KVRELAY_CHECK(file.Read(layer, slots, block).ok());
       all += block;
       if (writer) KVRELAY_CHECK(writer->Write(layer, slots.begin, slots.size(), block).ok());

@@ -106,7 +106,7 @@ struct Download : std::enable_shared_from_this<Download> {
 };
 
 int64_t FileBytesOf(const StateManifest& manifest) {
-  int64_t size_bytes = int64_t{manifest.num_pages} * manifest.geometry.PageBytes();
+  int64_t size_bytes = KvBytesOf(manifest);
   for (const StateSequence& sequence : manifest.sequences) {
     size_bytes += std::ssize(BytesOf(sequence.tokens)) + std::ssize(sequence.chat_json);
   }
@@ -115,11 +115,11 @@ int64_t FileBytesOf(const StateManifest& manifest) {
 
 absl::Status CopyBlocks(const StateFile& file, SessionImport& import) {
   const KvGeometry& geometry = file.manifest().geometry;
-  const int num_slots = SlotsPerChunk(geometry, geometry.dtype);
   const Coverage coverage(file.manifest());
   std::string block;
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    for (const auto [begin, end] : coverage.used()) {
+    const int num_slots = SlotsPerChunk(geometry.ShapeOf(layer), geometry.dtype);
+    for (const auto [begin, end] : coverage.used(layer)) {
       for (int first = begin; first < end; first += num_slots) {
         const SlotRange slots = {first, std::min(end, first + num_slots)};
         KVRELAY_RETURN_IF_ERROR(file.Read(layer, slots, block));

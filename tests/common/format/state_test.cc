@@ -139,10 +139,10 @@ TEST(StateFileTest, OtherFilesAreRefusedByName) {
               FailsWith("not a KV state dict"));
   EXPECT_THAT(StateFile::Open(SourcePath("README.md")), FailsWith("not a safetensors file"));
   const TempDir folder;
-  ASSERT_OK(TensorFileWriter::Create(folder / "f", {}, {{"format", "paged"}, {"version", "2"}})
+  ASSERT_OK(TensorFileWriter::Create(folder / "f", {}, {{"format", "paged"}, {"version", "3"}})
                 .value()
                 ->Commit());
-  EXPECT_THAT(StateFile::Open(folder / "f"), FailsWith("has version 2"));
+  EXPECT_THAT(StateFile::Open(folder / "f"), FailsWith("has version 3"));
 }
 
 TEST(StateFileTest, AnUnfinishedWriteLeavesTheOldFileAndNothingElse) {
