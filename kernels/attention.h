@@ -24,6 +24,10 @@ class Attention {
   // slots, converted as by Scatter().
   virtual void RotateAndStore(int layer, Rows qkv) = 0;
 
+  // Does to `queries`, [num_rows, num_heads * head_dim], what RotateAndStore() does to the queries
+  // of `layer`, and stores nothing. It is for a layer that attends to the KV of another.
+  virtual void RotateQueries(int layer, Rows queries) = 0;
+
   // Waits for that layer's RotateAndStore(), but not for later ops. The layer's new slots may be
   // gathered only after this.
   virtual void AwaitStored(int /*layer*/) {}

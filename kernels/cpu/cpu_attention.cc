@@ -48,6 +48,11 @@ class CpuAttention final : public Attention {
                   [&](int run) { RotateAndStoreRun(layer, qkv, runs_[run]); });
   }
 
+  void RotateQueries(int layer, Rows queries) override {
+    pool_.ForEach(queries.num_rows, queries.num_cols,
+                  [&](int row) { RotateQueriesOf(layer, row, queries.row(row)); });
+  }
+
   void Attend(int layer, int window, Rows queries, Rows out) override {
     const auto run = [&](int job, int thread) {
       RunJob(plan_.jobs()[job], layer, window, queries, out, workspaces_[thread]);
@@ -91,23 +96,31 @@ class CpuAttention final : public Attention {
     staged_.Reserve(std::ssize(tokens) * store_->geometry().SlotBytes(staged_type()));
   }
 
-  void RotateAndStoreRun(int layer, Rows qkv, Range rows) const {
+  void RotateHeads(int layer, int row, int num_heads, float* heads) const {
     const int rope = spec_.RopeIndexOf(layer), half = spec_.ropes[rope].size();
+    for (int head = 0; head < num_heads; ++head) {
+      kernels_.rotate(CosSinOf(rope, row), half, heads + head * spec_.head_dim);
+    }
+  }
+
+  void RotateQueriesOf(int layer, int row, float* queries) const {
+    RotateHeads(layer, row, spec_.num_heads, queries);
+    const float scale = spec_.query_scaling.After(plan_.tokens()[row].num_seen() - 1);
+    if (scale == 1) return;
+    for (float& value : std::span(queries, spec_.num_heads * spec_.head_dim)) value *= scale;
+  }
+
+  void RotateAndStoreRun(int layer, Rows qkv, Range rows) const {
     const int kv_cols = spec_.num_kv_heads * spec_.head_dim;
     const DType dtype = staged_type();
     const int64_t row_bytes = kv_cols * SizeOf(dtype);
     std::byte* const staged = staged_.data() + 2 * row_bytes * rows.begin;
     for (int row = rows.begin; row < rows.end; ++row) {
-      for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        kernels_.rotate(CosSinOf(rope, row), half, qkv.row(row) + head * spec_.head_dim);
-      }
-      const float scale = spec_.query_scaling.After(plan_.tokens()[row].num_seen() - 1);
-      if (scale != 1) {
-        for (float& value : std::span(qkv.row(row), spec_.num_heads * spec_.head_dim))
-          value *= scale;
-      }
+      float* const keys = qkv.row(row) + spec_.num_heads * spec_.head_dim;
+      RotateQueriesOf(layer, row, qkv.row(row));
+      RotateHeads(layer, row, spec_.num_kv_heads, keys);
       for (const int is_value : {0, 1}) {
-        const float* source = qkv.row(row) + spec_.num_heads * spec_.head_dim + is_value * kv_cols;
+        const float* source = keys + is_value * kv_cols;
         std::byte* target = staged + (is_value * rows.size() + row - rows.begin) * row_bytes;
         if (dtype == DType::kF16) {
           kernels_.narrow_to_f16(source, kv_cols, target);

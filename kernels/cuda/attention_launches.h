@@ -58,7 +58,8 @@ struct AttentionView {
   float* partials = nullptr;  // [RowPlace::first_partial + i][head][PartialFloats(head_dim)]
 };
 
-// `view.queries` are whole rows of queries, keys and values.
+// `view.queries` are whole rows of queries, keys and values. If `view.kv` has no heads, they are
+// queries alone, and nothing is stored.
 void LaunchRotateAndStore(const AttentionView& view, const float* cos_sin, int num_frequencies,
                           const Stream& stream);
 

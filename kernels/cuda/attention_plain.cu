@@ -8,9 +8,10 @@ constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kTileSlots = kWarpSize;  // a lane scores a slot
 constexpr int kWarpQueries = kPlainQueries / kWarps;
-constexpr int kLaneDims = kMaxHeadDim / kWarpSize;
+constexpr int kMaxNarrowDim = 256;  // Heads up to this size get by with fewer registers.
 
 // The online softmax of one query, in one warp.
+template <int kLaneDims>
 struct Running {
   float largest = -INFINITY;
   float total = 0;  // of this lane's slots
@@ -46,7 +47,9 @@ __device__ void FetchTile(const AttentionView& view, const BlockShare& share, in
   SyncBlock();
 }
 
+template <int kMaxDim>
 __global__ void __launch_bounds__(kThreads, 2) AttendPlainly(SegmentWork work) {
+  constexpr int kLaneDims = kMaxDim / kWarpSize;
   const AttentionView& view = work.view;
   const BlockShare share(work, kPlainQueries);
   const int dim = view.kv.heads.head_dim;
@@ -59,7 +62,7 @@ __global__ void __launch_bounds__(kThreads, 2) AttendPlainly(SegmentWork work) {
     queries[i] = share.QueryOf(view, i / dim)[i % dim] * ScoreScale(view);
   }
 
-  Running running[kWarpQueries];
+  Running<kLaneDims> running[kWarpQueries];
   uint32_t visible[kWarpQueries] = {};
   for (int first = share.first_slot; first < share.end_slot; first += kTileSlots) {
     FetchTile(view, share, first, /*is_value=*/false, slots);
@@ -109,7 +112,7 @@ void LaunchPlainAttention(const SegmentWork& work, const Stream& stream) {
   const int dim = work.view.kv.heads.head_dim;
   const int shared_floats = kTileSlots * (dim + 1) + kPlainQueries * (dim + kTileSlots);
   Launch(
-      AttendPlainly,
+      dim <= kMaxNarrowDim ? AttendPlainly<kMaxNarrowDim> : AttendPlainly<kMaxHeadDim>,
       {SegmentGrid(work, kPlainQueries), kThreads, shared_floats * static_cast<int>(sizeof(float))},
       stream, work);
 }

@@ -156,6 +156,12 @@ class CudaAttention final : public Attention {
     if (!stream_.is_capturing()) stored_[layer].Record(stream_);
   }
 
+  void RotateQueries(int layer, Rows queries) override {
+    view_.kv = {.heads = {.head_dim = spec_.head_dim}, .num_heads = 0};
+    view_.queries = queries;
+    ropes_[spec_.RopeIndexOf(layer)].RotateAndStore(view_, stream_);
+  }
+
   void AwaitStored(int layer) override { stored_[layer].Wait(); }
 
   void Attend(int layer, int window, Rows queries, Rows out) override {

@@ -125,7 +125,7 @@ struct RowPlace {
   int32_t first_partial = 0;
 };
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 
 struct RopeView {
   const float* frequencies = nullptr;  // followed by the long ones, if a row may ask for those

@@ -128,17 +128,27 @@ class ReferenceAttention final : public Attention {
   }
 
   void RotateAndStore(int layer, Rows qkv) override {
+    RotateQueries(layer, qkv.Columns(0, spec_.num_heads * spec_.head_dim));
     const RopeSpec& rope = spec_.ropes[spec_.RopeIndexOf(layer)];
     for (int row = 0; row < qkv.num_rows; ++row) {
       const Token& token = tokens_[row];
-      for (int head = 0; head < spec_.num_heads + spec_.num_kv_heads; ++head) {
-        Rotate(rope, token, qkv.row(row) + head * spec_.head_dim);
+      float* const keys = qkv.row(row) + spec_.num_heads * spec_.head_dim;
+      for (int head = 0; head < spec_.num_kv_heads; ++head) {
+        Rotate(rope, token, keys + head * spec_.head_dim);
       }
-      const float query_scale =
-          spec_.query_scaling.After(TreeMask{token.slot, token.masked}.size() - 1);
-      for (int i = 0; i < spec_.num_heads * spec_.head_dim; ++i) qkv.row(row)[i] *= query_scale;
-      store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32,
-                      qkv.row(row) + spec_.num_heads * spec_.head_dim);
+      store_->Scatter({token.pages, layer, token.slot, 1}, DType::kF32, keys);
+    }
+  }
+
+  void RotateQueries(int layer, Rows queries) override {
+    const RopeSpec& rope = spec_.ropes[spec_.RopeIndexOf(layer)];
+    for (int row = 0; row < queries.num_rows; ++row) {
+      const Token& token = tokens_[row];
+      for (int head = 0; head < spec_.num_heads; ++head) {
+        Rotate(rope, token, queries.row(row) + head * spec_.head_dim);
+      }
+      const float scale = spec_.query_scaling.After(TreeMask{token.slot, token.masked}.size() - 1);
+      for (int i = 0; i < queries.num_cols; ++i) queries.row(row)[i] *= scale;
     }
   }
 

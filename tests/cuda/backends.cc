@@ -51,6 +51,10 @@ class CopyingAttention final : public Attention {
     RunOnDevice(device_, {&qkv}, [&] { inner_->RotateAndStore(layer, qkv); });
   }
 
+  void RotateQueries(int layer, Rows queries) override {
+    RunOnDevice(device_, {&queries}, [&] { inner_->RotateQueries(layer, queries); });
+  }
+
   void Attend(int layer, int window, Rows queries, Rows out) override {
     RunOnDevice(device_, {&queries, &out}, [&] { inner_->Attend(layer, window, queries, out); });
   }

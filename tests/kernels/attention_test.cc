@@ -155,8 +155,8 @@ std::vector<double> Attended(const Shape& shape, const std::vector<float>& qkv) 
 using AttentionTest = BackendTest;
 
 TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
-  const Shape shapes[] = {{2, 2, 2},   {10, 2, 8},  {7, 1, 24}, {6, 2, 64}, {2, 1, 80},
-                          {1, 1, 128}, {1, 1, 256}, {26, 1, 6}, {3, 1, 96}, {18, 1, 64}};
+  const Shape shapes[] = {{2, 2, 2},   {10, 2, 8}, {7, 1, 24}, {6, 2, 64},  {2, 1, 80}, {1, 1, 128},
+                          {1, 1, 256}, {26, 1, 6}, {3, 1, 96}, {18, 1, 64}, {2, 1, 512}};
   const int page_sizes[] = {16, 1, 32, 7, 16, 48, 20};
   const int windows[] = {0, 1, 0, 19, 66};
   int turn = 0;
@@ -337,13 +337,14 @@ TEST_P(AttentionTest, QueryScalingStepsUpWithTheTokensThatARowSeesAndLeavesKeysA
 }
 
 TEST_P(AttentionTest, TheLayersRopeTurnsQueriesAndKeysByPositionAndStoresThemBySlot) {
-  const Shape shape = {2, 1, 46};
   const int32_t positions[] = {0, 100'003};
   const int32_t qo_indptr[] = {0, 2};
   const PageId pages[] = {1, 0};
   const int32_t last_page_len[] = {1};
   const PagedBatch batch = {positions, qo_indptr, /*kv_indptr=*/qo_indptr, pages, last_page_len};
-  for (const int half : {0, 5, 16, 23}) {
+  const std::pair<int, int> sizes[] = {{46, 0}, {46, 5}, {46, 16}, {46, 23}, {256, 32}, {512, 256}};
+  for (const auto& [head_dim, half] : sizes) {
+    const Shape shape = {2, 1, head_dim};
     AttentionSpec spec = shape.Spec();
     const std::vector<float> frequencies = Noise(half);
     spec.ropes = {{Noise(7), 3}, {frequencies, 1.5F}};
@@ -375,6 +376,38 @@ TEST_P(AttentionTest, TheLayersRopeTurnsQueriesAndKeysByPositionAndStoresThemByS
       EXPECT_TRUE(SameBits(stored, Rounded(kv, DType::kF16)));
     }
   }
+}
+
+TEST_P(AttentionTest, RotatingQueriesAloneGivesTheSameQueriesAndStoresNothing) {
+  const Shape shape = {3, 1, 46};
+  const int32_t positions[] = {7, 900}, indptr[] = {0, 2}, kv_indptr[] = {0, 1};
+  const int32_t last_page_len[] = {5};
+  const PageId pages[] = {0};
+  const PagedBatch batch = {positions, indptr, kv_indptr, pages, last_page_len};
+  AttentionSpec spec = shape.Spec();
+  spec.ropes = {{Noise(7), 3}, {Noise(11), 1.5F}};
+  spec.layer_ropes = {0, 1};
+  spec.query_scaling = {.beta = 0.5, .period = 2};
+  const auto store = backend_->CreateKvStore({2, 1, shape.head_dim, 16, DType::kF32}, 1);
+  const KvSlots slots = {pages, kLayer, 0, 16};
+  const std::vector<float> kv = Noise(2 * slots.count * shape.kv_cols());
+  store->Scatter(slots, DType::kF32, kv.data());
+  const auto attention = backend_->CreateAttention(spec);
+  attention->Plan(batch, *store);
+
+  const std::vector<float> before = Noise(2 * shape.qkv_cols());
+  Grid alone(2, shape.qkv_cols(), before), together(2, shape.qkv_cols(), before);
+  attention->RotateQueries(kLayer, alone.rows().Columns(0, shape.query_cols()));
+  std::vector<float> stored(kv.size());
+  store->Gather(slots, DType::kF32, stored.data());
+  EXPECT_TRUE(SameBits(stored, kv));
+
+  attention->RotateAndStore(kLayer, together.rows());
+  std::vector<float> expected = before;
+  for (int row = 0; row < 2; ++row) {
+    std::copy_n(together.row(row), shape.query_cols(), &expected[row * shape.qkv_cols()]);
+  }
+  EXPECT_TRUE(SameBits(alone.Values(), expected));
 }
 
 TEST_P(AttentionTest, AKeyOrAValueBeyondF16SpoilsTheRowsThatSeeItWhateverItsSignOrTheCap) {

@@ -56,6 +56,7 @@ class FaultyBackend final : public Backend {
 
     void Plan(const PagedBatch& batch, KvStore& store) override { inner_->Plan(batch, store); }
     void RotateAndStore(int layer, Rows qkv) override { inner_->RotateAndStore(layer, qkv); }
+    void RotateQueries(int layer, Rows queries) override { inner_->RotateQueries(layer, queries); }
     void Attend(int layer, int window, Rows queries, Rows out) override {
       backend_.corrupt_attend(window, queries);
       inner_->Attend(layer, window, queries, out);
