@@ -32,6 +32,7 @@ struct ExpertLayer {
   // Absent, or with a row for each expert.
   Rows in_bias = {};
   Rows out_bias = {};
+  Rows scales = {};  // Absent, or [1, num_experts]: a factor for each expert's weight.
 
   int size() const { return out.empty() ? 0 : out.front()->num_cols(); }
   int hidden_size() const { return out.empty() ? 0 : out.front()->num_rows(); }

@@ -93,8 +93,9 @@ class HostExpertMixer final : public ExpertMixer {
                                  .weights = layer.out[expert],
                                  .bias = bias(layer.out_bias),
                                  .out = group});
+    const float scale = layer.scales.is_absent() ? 1 : layer.scales.row(0)[expert];
     for (int i = 0; i < count; ++i) {
-      backend_.Run(ScaleOp{choices[i].weight, group.Slice(i, 1), WriteMode::kAdd,
+      backend_.Run(ScaleOp{choices[i].weight * scale, group.Slice(i, 1), WriteMode::kAdd,
                            out.Slice(choices[i].row, 1)});
     }
   }

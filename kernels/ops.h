@@ -112,6 +112,16 @@ struct ActivateOp {
   auto tensors() const { return std::array{&x, &multiplier}; }
 };
 
+// x *= sigmoid(gates)
+struct GateOp {
+  static constexpr std::string_view kName = "Gate";
+
+  Rows x;
+  Rows gates;  // Of the shape of `x`, or a single column, which gates whole rows.
+
+  auto tensors() const { return std::array{&x, &gates}; }
+};
+
 // out = factor * x. `out` may be `x`.
 struct ScaleOp {
   static constexpr std::string_view kName = "Scale";
@@ -134,8 +144,8 @@ struct SoftCapOp {
   auto tensors() const { return std::array{&x}; }
 };
 
-using Op =
-    std::variant<MatMulOp, EmbedOp, SelectRowsOp, NormalizeOp, ActivateOp, ScaleOp, SoftCapOp>;
+using Op = std::variant<MatMulOp, EmbedOp, SelectRowsOp, NormalizeOp, ActivateOp, GateOp, ScaleOp,
+                        SoftCapOp>;
 
 // Calls visit(const Rows&) for each tensor of `op` that is not absent.
 template <typename Visit>

@@ -54,6 +54,24 @@ def small_phi3(**options: Any) -> dict[str, Any]:
     return small("phi3", pad_token_id=0, eos_token_id=2, **options)
 
 
+def small_hybrid(model_type: str, **options: Any) -> dict[str, Any]:
+    """Qwen3.5. In its recurrent layers, two heads share each query and key."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    recurrent = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    recurrent |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6}
+    return small(model_type, intermediate_size=24, **heads) | recurrent | options
+
+
+def small_gemma4(**options: Any) -> dict[str, Any]:
+    sizes = {"intermediate_size": 20, "head_dim": 8, "hidden_size_per_layer_input": 0}
+    return small("gemma4_text", sliding_window=20, **sizes) | options
+
+
+def layer_types(letters: str) -> list[str]:
+    kinds = {"f": "full", "s": "sliding", "l": "linear"}
+    return [f"{kinds[letter]}_attention" for letter in letters]
+
+
 TINY_VISION = {
     "hidden_size": 4,
     "intermediate_size": 4,
@@ -63,6 +81,8 @@ TINY_VISION = {
     "patch_size": 2,
     "vision_use_head": False,
 }
+
+TINY_GEMMA4_VISION = {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 4}
 
 TINY_QWEN_VISION = {
     "depth": 1,
@@ -85,6 +105,10 @@ SMALL_MINISTRAL3 = small(
 )
 
 SMALL_MIXTRAL = small("mixtral", vocab_size=512, intermediate_size=20, num_local_experts=4)
+
+QWEN3_5_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 10} | {
+    "shared_expert_intermediate_size": 14
+}
 
 CASES = {
     "llama": Case(
@@ -252,6 +276,72 @@ CASES = {
         | {
             "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "truncate": False}
             | {"original_max_position_embeddings": 64}
+        },
+        num_tokens=1100,
+    ),
+    # The engine's tests use this one. Its state takes several pages of 16 tokens.
+    "qwen3_5": Case(
+        torch.bfloat16,
+        {"model_type": "qwen3_5", "vision_config": TINY_QWEN_VISION}
+        | {
+            "text_config": small_hybrid("qwen3_5_text", vocab_size=512, eos_token_id=2)
+            | {"num_hidden_layers": 5, "layer_types": layer_types("llflf")}
+            | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+            | {
+                "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0}
+                | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+            }
+        },
+        num_tokens=1100,
+    ),
+    "qwen3_5_text": Case(
+        torch.float16,
+        small_hybrid("qwen3_5_text", num_hidden_layers=3, full_attention_interval=2)
+        | {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 3}
+        | {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, ORIGINAL_CONTEXT: 512}},
+        num_tokens=1100,
+    ),
+    "qwen3_5_moe": Case(
+        torch.bfloat16,
+        {"model_type": "qwen3_5_moe", "vision_config": TINY_QWEN_VISION}
+        | {
+            "text_config": small_hybrid("qwen3_5_moe_text", full_attention_interval=2)
+            | QWEN3_5_EXPERTS
+        },
+        num_tokens=1100,
+    ),
+    "qwen3_5_moe_text": Case(
+        torch.bfloat16,
+        small_hybrid("qwen3_5_moe_text", layer_types=layer_types("fl"), linear_num_key_heads=4)
+        | QWEN3_5_EXPERTS,
+        has_release_names=True,
+    ),
+    # Like the large Gemma 4 models: experts, and global layers whose values come from their keys.
+    "gemma4": Case(
+        torch.bfloat16,
+        {"model_type": "gemma4", "vision_config": TINY_VISION | TINY_GEMMA4_VISION}
+        | {
+            "text_config": small_gemma4(num_hidden_layers=4, layer_types=layer_types("sfsf"))
+            | {"vocab_size": 512, "eos_token_id": 2, "final_logit_softcapping": 5.0}
+            | {"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+            | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+            | {"moe_intermediate_size": 8, "use_bidirectional_attention": "vision"}
+        },
+        num_tokens=1100,
+    ),
+    # Like the small ones: per-layer embeddings, and last layers that read the KV of earlier ones.
+    "gemma4_text": Case(
+        torch.bfloat16,
+        small_gemma4(num_hidden_layers=6, layer_types=layer_types("sfsfsf"), num_kv_shared_layers=2)
+        | {"num_attention_heads": 2, "use_double_wide_mlp": True, "attention_bias": True}
+        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 70}
+        | {"per_layer_config": {i: {"head_dim": 12, "num_key_value_heads": 1} for i in "135"}}
+        | {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+                "full_attention": {"rope_type": "proportional", "rope_theta": 2000.0}
+                | {"partial_rotary_factor": 0.6, "factor": 2.0},
+            }
         },
         num_tokens=1100,
     ),

@@ -36,19 +36,33 @@ QUERY_AND_KEY = (
 )
 
 
-def random_weight(name: str, shape: torch.Size, norm_offset: int) -> torch.Tensor:
+def norm_offset(name: str, model_type: str) -> int:
+    """What the model adds to a norm's stored weights."""
+    if model_type.startswith("qwen3_5"):
+        return int("linear_attn" not in name)
+    return int(model_type.startswith("gemma") and not model_type.startswith("gemma4"))
+
+
+def random_weight(name: str, shape: torch.Size, model_type: str) -> torch.Tensor:
     """Far larger than a fresh model's, whose attention is too flat to show a wrong position."""
     noise = torch.randn(shape)
     if name.endswith("sinks"):
         return 2 + noise
+    if name.endswith("A_log"):
+        # The first head's state decays over hundreds of tokens, and the last one's over a few.
+        return torch.linspace(-7, -1, shape[0]) + 0.2 * noise
+    if name.endswith("router.scale"):
+        return shape[0] ** 0.5 * (1 + 0.2 * noise)  # The model divides by that root.
     if name.endswith("gate_up_proj_bias"):
         # Gates and up projections alternate. These pass gpt-oss's limit of 7 in each way.
         noise[:, :6] = torch.tensor([30.0, -2, 1, -30, 1, 30])
     if name.endswith("bias"):
         return 0.3 * noise
     gain = 1.4 if any(part in name for part in QUERY_AND_KEY) else 1.0
+    if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+        gain = 0.4  # Gemma 4 does not scale its scores down.
     if len(shape) == 1:
-        return gain * (1 + 0.2 * noise) - norm_offset
+        return gain * (1 + 0.2 * noise) - norm_offset(name, model_type)
     num_inputs = shape[0] if ".c_" in name else shape[-1]  # GPT-2 stores its layers transposed
     return gain * noise / num_inputs**0.5
 
@@ -83,6 +97,7 @@ def write_expected(folder: Path, stem: str, num_tokens: int) -> None:
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
+        use_kernels=False,  # The reference is transformers' own PyTorch code.
         output_loading_info=True,
     )
     assert not any(report.values()), report
@@ -143,11 +158,12 @@ def write_case(folder: Path, case: Case) -> None:
     write_json(folder / "config.json", case.config)
     model = model_class(folder).from_config(AutoConfig.from_pretrained(folder))
     torch.manual_seed(zlib.crc32(folder.name.encode()))
-    norm_offset = int(case.config["model_type"].startswith("gemma"))
-    weights = {
-        stored_name(name, case.prefixes): random_weight(name, p.shape, norm_offset).to(case.dtype)
-        for name, p in model.named_parameters()
-    }
+    scalars = [(name, b) for name, b in model.named_buffers() if name.endswith("layer_scalar")]
+    weights = {}
+    for name, tensor in [*model.named_parameters(), *scalars]:
+        weight = random_weight(name, tensor.shape, case.config["model_type"])
+        dtype = torch.float32 if name.endswith("A_log") else case.dtype
+        weights[stored_name(name, case.prefixes)] = weight.to(dtype)
     if case.has_release_names:
         renamed = revert_weight_conversion(model, weights)
         weights = {name: tensor.clone() for name, tensor in renamed.items()}

@@ -1,5 +1,6 @@
 #include "common/model/config.h"
 
+#include <algorithm>
 #include <set>
 
 #include "common/base/log.h"
@@ -55,6 +56,27 @@ std::vector<Token> WithinVocabulary(const std::vector<Token>& eos_tokens, int vo
 }
 
 }  // namespace
+
+std::vector<LayerShape> DecoderConfig::LayerShapes() const {
+  std::vector<LayerShape> shapes(layers.size());
+  std::ranges::transform(layers, shapes.begin(), &LayerConfig::shape);
+  return shapes;
+}
+
+bool DecoderConfig::is_hybrid() const {
+  return std::ranges::any_of(LayerShapes(), &LayerShape::is_recurrent);
+}
+
+const AttentionConfig& DecoderConfig::first_attention() const {
+  return std::ranges::find_if(layers, [](const LayerConfig& each) { return !each.delta_net; })
+      ->attention;
+}
+
+bool DecoderConfig::CanSplitAt(int layer) const {
+  return std::all_of(layers.begin() + layer, layers.end(), [layer](const LayerConfig& each) {
+    return each.attention.kv_source.value_or(layer) >= layer;
+  });
+}
 
 absl::Status CheckArchitecture(const std::filesystem::path& folder) {
   KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(folder / "config.json"));

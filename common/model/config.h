@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "common/base/token.h"
 #include "common/model/rope.h"
 #include "kernels/expert_mixer.h"
+#include "kernels/layer_shape.h"
 #include "kernels/ops.h"
 
 namespace kvrelay {
@@ -44,8 +46,8 @@ struct ModuleNames {
 
   // Name suffixes of tensors that are not weights, but that older versions of transformers saved.
   std::vector<std::string> buffers;
-  // Name prefixes of tensors that serve inputs other than text.
-  std::vector<std::string> other_towers;
+  // Name prefixes of tensors that are not loaded, such as those that serve inputs other than text.
+  std::vector<std::string> skipped;
 };
 
 // What all the norms of a model have in common.
@@ -76,10 +78,48 @@ struct AttentionConfig {
   bool scale_scores = true;  // Whether scores are divided by sqrt(score_dim).
   double score_dim = 0;      // 0 stands for head_dim.
   double score_cap = 0;      // The soft cap on scores, or 0 for none.
+  // Whether the query projection also gives each head a gate, by whose sigmoid its result is
+  // multiplied.
+  bool is_gated = false;
+  bool normalizes_values = false;  // By an RMS norm of each head, which has no weights.
+  bool values_from_keys = false;   // Whether that norm reads the key projection. Needs the norm.
+  // If set, the layer has only queries, and attends to the keys and values of this earlier layer.
+  std::optional<int> kv_source = std::nullopt;
 
   int query_size() const { return num_heads * head_dim; }
   int key_size() const { return num_kv_heads * head_dim; }
   int qkv_size() const { return query_size() + 2 * key_size(); }
+  // The outputs of the first projection.
+  int projected_size() const {
+    const int num_kv_parts = kv_source ? 0 : values_from_keys ? 1 : 2;
+    return (is_gated ? 2 : 1) * query_size() + num_kv_parts * key_size();
+  }
+};
+
+// A Gated DeltaNet, which kernels/recurrence.h describes.
+struct DeltaNetConfig {
+  int num_key_heads = 0;
+  int num_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int conv_width = 0;  // In tokens.
+
+  int value_size() const { return num_heads * value_dim; }
+  int num_channels() const { return 2 * num_key_heads * key_dim + value_size(); }
+  // The outputs of the first projection: the channels, the result's gates, and two for each head.
+  int projected_size() const { return num_channels() + value_size() + 2 * num_heads; }
+  RecurrentShape shape() const {
+    return {num_heads, key_dim, value_dim, conv_width - 1, num_channels()};
+  }
+};
+
+// How a dense MLP that every token goes through joins a layer's experts.
+enum class SharedMlp {
+  kNone,
+  kGated,  // Qwen's: it reads the experts' input, and one sigmoid of that input gates its result.
+  // Gemma's: the MLP, the router and the experts each read the stream through a norm of their own,
+  // and both results pass through one. Each expert also has a learned factor.
+  kNormalized,
 };
 
 struct FeedForwardConfig {
@@ -88,8 +128,10 @@ struct FeedForwardConfig {
   bool is_gated = false;
   bool has_bias = false;
   // With experts, the layer has that many such MLPs, which are gated. If they have biases, so has
-  // the router. The layer's block must be serial.
+  // the router. The layer's block must be kSerial or kSandwich.
   Routing routing = {};
+  SharedMlp shared = SharedMlp::kNone;
+  int shared_size = 0;
 
   bool has_experts() const { return routing.num_experts > 0; }
 };
@@ -106,6 +148,21 @@ struct LayerConfig {
   Block block = Block::kSerial;
   AttentionConfig attention;
   FeedForwardConfig feed_forward;
+  std::optional<DeltaNetConfig> delta_net = std::nullopt;  // If set, it replaces the attention.
+  bool has_scalar = false;  // Whether the layer ends by multiplying the stream by a learned number.
+
+  // What the layer keeps from token to token.
+  LayerShape shape() const {
+    if (delta_net) return {.recurrent = delta_net->shape()};
+    return attention.kv_source ? LayerShape()
+                               : LayerShape{attention.num_kv_heads, attention.head_dim};
+  }
+};
+
+// Gemma 4's per-layer embeddings, which give each layer a small input of its own for each token.
+struct LayerInputsConfig {
+  int size = 0;  // Of one layer's input, or 0 if the model has none.
+  int vocab_size = 0;
 };
 
 struct DecoderConfig {
@@ -116,7 +173,8 @@ struct DecoderConfig {
   int hidden_size = 0;
   int max_context = 0;
   NormConfig norm;
-  std::vector<LayerConfig> layers;  // Never empty.
+  std::vector<LayerConfig> layers;  // At least one has attention.
+  LayerInputsConfig layer_inputs;
   // Most models have one RoPE, and some have a second for certain layers. A model with none
   // has a learned embedding for each of its max_context positions.
   std::vector<Rope> ropes;
@@ -135,6 +193,17 @@ struct DecoderConfig {
   Token bos_token = kNoToken;  // Only calibration uses it: prompts get theirs from the tokenizer.
 
   int num_layers() const { return static_cast<int>(layers.size()); }
+  // The width of the stream that passes from layer to layer. Each row holds the residual stream,
+  // and then every layer's own input.
+  int stream_size() const { return hidden_size + num_layers() * layer_inputs.size; }
+
+  std::vector<LayerShape> LayerShapes() const;
+  bool is_hybrid() const;
+  // The attention of the first layer that has any.
+  const AttentionConfig& first_attention() const;
+  // Whether the layers from `layer` on read no KV of earlier ones, and so can run on another
+  // device.
+  bool CanSplitAt(int layer) const;
 };
 
 // Refuses a config.json that ReadDecoderConfig() would refuse, and logs nothing.

@@ -20,6 +20,14 @@ void ScaleInPlace(Backend& backend, double factor, Rows x) {
   if (factor != 1) backend.Run(ScaleOp{static_cast<float>(factor), x, WriteMode::kOverwrite, x});
 }
 
+std::unique_ptr<Buffer> OnesForValueNorms(const DecoderConfig& config, Backend& backend) {
+  int size = 0;
+  for (const LayerConfig& layer : config.layers) {
+    if (layer.attention.normalizes_values) size = std::max(size, layer.attention.head_dim);
+  }
+  return size == 0 ? nullptr : backend.Upload(std::vector<float>(size, 1));
+}
+
 }  // namespace
 
 // The tables are loaded first, while the least memory is in use: they are the largest tensors, and
@@ -39,6 +47,7 @@ Decoder::Decoder(DecoderConfig config, WeightPlan& plan) : config_(std::move(con
     add_table(Kind::kPositionTable, names.position_embedding, config_.max_context,
               position_embedding_);
   }
+  if (config_.layer_inputs.size > 0) layer_inputs_.emplace(config_, plan);
 
   plan.BeginPart(kOutputOwner);
   if (!config_.tied_head) add_table(Kind::kTokenTable, names.head, vocab_size, head_);
@@ -50,6 +59,7 @@ Decoder::Decoder(DecoderConfig config, WeightPlan& plan) : config_(std::move(con
   for (int index = 0; index < config_.num_layers(); ++index) {
     plan.BeginPart(index, Cat(names.layers, ".", index, "."));
     layers_.emplace_back(config_, index, plan);
+    if (!config_.layers[index].attention.kv_source) last_keeping_layer_ = index;
   }
 }
 
@@ -59,7 +69,8 @@ void Decoder::EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows 
   if (config_.scale_embeddings) ScaleInPlace(backend, std::sqrt(config_.hidden_size), out);
 }
 
-void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) const {
+void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows stream) const {
+  const Rows hidden = stream.Columns(0, config_.hidden_size);
   EmbedTokens(backend, batch.tokens(), hidden);
   std::span<const float> given = batch.embeddings();
   for (const int32_t row : batch.embedded_rows()) {
@@ -72,52 +83,61 @@ void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) cons
     KVRELAY_CHECK(AllBelow(positions, config_.max_context));
     backend.Run(EmbedOp{position_embedding_.get(), positions, WriteMode::kAdd, hidden});
   }
+  if (layer_inputs_) {
+    KVRELAY_CHECK(batch.embedded_rows().empty());
+    layer_inputs_->Make(backend, batch.tokens(), hidden,
+                        stream.Columns(hidden.num_cols, stream.num_cols - hidden.num_cols));
+  }
 }
 
 Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_layer, Backend* host,
                                    int num_host_expert_layers) const {
-  AttentionSpec attention = AttentionSpecOf(config_).FromLayer(first_layer);
+  const auto sinks_of = [&](int layer) { return layers_[layer].mixer().DownloadSinks(backend); };
   std::vector<ExpertLayer> experts;
   for (int index = first_layer; index < end_layer; ++index) {
-    const std::span<const float> sinks = layers_[index].attention().DownloadSinks(backend);
-    attention.sinks.insert(attention.sinks.end(), sinks.begin(), sinks.end());
     experts.push_back(layers_[index].DescribeExperts());
   }
-  return {backend, first_layer, end_layer, backend.CreateAttention(attention),
+  return {backend,
+          first_layer,
+          end_layer,
+          CacheKernels(config_, backend, first_layer, end_layer, sinks_of),
           num_host_expert_layers > 0
               ? CreateSplitExpertMixer(backend, *host, experts, num_host_expert_layers)
-              : backend.CreateExpertMixer(experts)};
+              : backend.CreateExpertMixer(experts),
+          OnesForValueNorms(config_, backend)};
 }
 
 void Decoder::Reserve(Workspace& workspace, const PassLimits& limits) const {
   for (int index = workspace.first_layer; index < workspace.end_layer; ++index) {
     layers_[index].Reserve(workspace, limits.num_rows);
   }
-  workspace.attention->Reserve(limits);
+  workspace.caches.Reserve(limits);
   workspace.experts->Reserve(limits.num_rows);
 }
 
-void Decoder::RunLayers(Workspace& workspace, LayerRange layers, Rows hidden,
+void Decoder::RunLayers(Workspace& workspace, LayerRange layers, Rows stream,
                         std::span<const int32_t> logit_rows, Rows logits,
                         absl::FunctionRef<void(int layer)> on_layer_stored) const {
   const int end = std::min(layers.end, workspace.end_layer);
+  // What follows the last write to the cache feeds nothing but the logits.
+  const bool stops_early = logit_rows.empty() && end == config_.num_layers();
   for (int index = std::max(layers.begin, workspace.first_layer); index < end; ++index) {
     const DecoderLayer& layer = layers_[index];
-    layer.StoreKv(workspace, hidden);
+    if (!stops_early || index <= last_keeping_layer_) layer.Store(workspace, stream);
     on_layer_stored(index);
+    if (stops_early && index >= last_keeping_layer_) continue;
     if (index < config_.num_layers() - 1) {
-      layer.Finish(workspace, hidden);
-    } else if (!logit_rows.empty()) {
-      // The rest of the last layer feeds nothing but the logits, so other rows skip it.
-      RunHead(workspace, layer.Finish(workspace, hidden, logit_rows), logits);
+      layer.Finish(workspace, stream);
+    } else {
+      RunHead(workspace, layer.Finish(workspace, stream, logit_rows), logits);
     }
   }
 }
 
-void Decoder::RunWholeLayers(Workspace& workspace, Rows hidden) const {
+void Decoder::RunWholeLayers(Workspace& workspace, Rows stream) const {
   for (int index = workspace.first_layer; index < workspace.end_layer; ++index) {
-    layers_[index].StoreKv(workspace, hidden);
-    layers_[index].Finish(workspace, hidden);
+    layers_[index].Store(workspace, stream);
+    layers_[index].Finish(workspace, stream);
   }
 }
 

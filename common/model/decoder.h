@@ -12,6 +12,7 @@
 #include "common/model/batch.h"
 #include "common/model/config.h"
 #include "common/model/decoder_layer.h"
+#include "common/model/layer_inputs.h"
 #include "common/model/modules.h"
 #include "common/model/weight_plan.h"
 #include "common/model/workspace.h"
@@ -31,8 +32,8 @@ class Decoder {
   // Writes the embeddings of `tokens` to `out`, scaled if the model scales them.
   void EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out) const;
 
-  // Writes the input of the first layer to `hidden`, [rows of the batch, hidden_size].
-  void EmbedBatch(Backend& backend, const Batch& batch, Rows hidden) const;
+  // Writes the input of the first layer to `stream`, [rows of the batch, stream_size()].
+  void EmbedBatch(Backend& backend, const Batch& batch, Rows stream) const;
 
   // A workspace for the layers [first_layer, end_layer), whose weights are on `backend`, except for
   // the experts of the first `num_host_expert_layers` of them, which are on `host`.
@@ -42,15 +43,15 @@ class Decoder {
   // Allocates all of the workspace's memory for passes within `limits`.
   void Reserve(Workspace& workspace, const PassLimits& limits) const;
 
-  // Runs those of `layers` that the workspace has on the residual stream `hidden`, and calls
-  // `on_layer_stored` as soon as it has issued the ops that write a layer's KV. If they include the
-  // last layer, it also writes `logits` for the rows that `logit_rows` lists.
-  void RunLayers(Workspace& workspace, LayerRange layers, Rows hidden,
+  // Runs those of `layers` that the workspace has on `stream`, and calls `on_layer_stored` for each
+  // as soon as it has issued the ops that write its KV or state. If they include the last layer, it
+  // also writes `logits` for the rows that `logit_rows` lists.
+  void RunLayers(Workspace& workspace, LayerRange layers, Rows stream,
                  std::span<const int32_t> logit_rows, Rows logits,
                  absl::FunctionRef<void(int layer)> on_layer_stored) const;
 
-  // Runs the workspace's layers on every row of `hidden`, and leaves out the head.
-  void RunWholeLayers(Workspace& workspace, Rows hidden) const;
+  // Runs the workspace's layers on every row of `stream`, and leaves out the head.
+  void RunWholeLayers(Workspace& workspace, Rows stream) const;
 
  private:
   void RunHead(Workspace& workspace, Rows hidden, Rows logits) const;
@@ -58,7 +59,9 @@ class Decoder {
   const DecoderConfig config_;
   std::unique_ptr<Matrix> token_embedding_;
   std::unique_ptr<Matrix> position_embedding_;  // Null in a model with RoPE.
+  std::optional<LayerInputs> layer_inputs_;
   std::deque<DecoderLayer> layers_;
+  int last_keeping_layer_ = 0;  // The layers after it only read the KV of others.
   std::optional<Norm> final_norm_;
   std::unique_ptr<Matrix> head_;  // Null if the head is tied to the token embedding.
   std::unique_ptr<Buffer> head_bias_;

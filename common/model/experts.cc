@@ -37,6 +37,11 @@ Experts::Experts(const DecoderConfig& model, int layer, WeightPlan& plan)
       add({{expert + ".down_proj.weight", {hidden_size_, size}}}, out_[i]);
     }
   }
+  if (config_.shared == SharedMlp::kNormalized) {
+    plan.Add({.tensors = {{"router.per_expert_scale", {num_experts}}},
+              .vector = &scales_,
+              .is_expert = true});
+  }
   if (!config_.has_bias) return;
   plan.Add({.tensors = {{"mlp.gate.bias", {num_experts}}}, .vector = &router_bias_});
   plan.Add({.tensors = {{"mlp.experts.gate_up_proj_bias", {num_experts, 2 * size}}},
@@ -52,6 +57,7 @@ ExpertLayer Experts::Describe() const {
   for (const std::unique_ptr<Matrix>& matrix : in_) layer.in.push_back(matrix.get());
   for (const std::unique_ptr<Matrix>& matrix : out_) layer.out.push_back(matrix.get());
   layer.is_interleaved = is_interleaved_;
+  layer.scales = VectorOrAbsent(scales_, config_.routing.num_experts);
   if (config_.has_bias) {
     layer.in_bias = in_bias_->View(config_.routing.num_experts, 2 * config_.size);
     layer.out_bias = out_bias_->View(config_.routing.num_experts, hidden_size_);
@@ -64,13 +70,15 @@ void Experts::Reserve(Workspace& workspace, int num_rows) const {
   workspace.expanded.Get(num_rows, hidden_size_);
 }
 
-Rows Experts::Mix(Workspace& workspace, const NormalizeOp& input) const {
-  const Rows x = input.out;
+Rows Experts::Score(Workspace& workspace, Rows x) const {
   const Rows scores = workspace.expert_scores.Get(x.num_rows, config_.routing.num_experts);
-  const Rows result = workspace.expanded.Get(x.num_rows, hidden_size_);
-  workspace.backend.Run(input);  // It is not fused with the product, as the experts read it too.
-  const Rows bias = router_bias_ ? router_bias_->View(1, scores.num_cols) : Rows{};
+  const Rows bias = VectorOrAbsent(router_bias_, scores.num_cols);
   workspace.backend.Run(MatMulOp{.x = x, .weights = router_.get(), .bias = bias, .out = scores});
+  return scores;
+}
+
+Rows Experts::Mix(Workspace& workspace, Rows x, Rows scores) const {
+  const Rows result = workspace.expanded.Get(x.num_rows, hidden_size_);
   workspace.experts->Mix(layer_ - workspace.first_layer, x, scores, result);
   return result;
 }

@@ -9,7 +9,7 @@
 
 namespace kvrelay {
 
-// The mixture of experts that a layer has in place of a dense MLP. Its tensors have one set of
+// The mixture of experts of one layer, with its router. Its tensors have one set of
 // names, which TensorNames finds however a checkpoint stores them.
 class Experts {
  public:
@@ -23,8 +23,11 @@ class Experts {
   // Allocates the scratch memory for passes of up to `num_rows`, apart from the mixer's own.
   void Reserve(Workspace& workspace, int num_rows) const;
 
-  // Returns the experts' result for the output of `input`, [rows, hidden_size].
-  Rows Mix(Workspace& workspace, const NormalizeOp& input) const;
+  // Returns the router's scores for `x`, [rows, num_experts].
+  Rows Score(Workspace& workspace, Rows x) const;
+
+  // Returns the result for `x` of the experts that `scores` choose, [rows, hidden_size].
+  Rows Mix(Workspace& workspace, Rows x, Rows scores) const;
 
  private:
   const FeedForwardConfig& config_;
@@ -38,6 +41,7 @@ class Experts {
   std::unique_ptr<Buffer> router_bias_;
   std::unique_ptr<Buffer> in_bias_;
   std::unique_ptr<Buffer> out_bias_;
+  std::unique_ptr<Buffer> scales_;  // Null unless each expert has a learned factor.
 };
 
 }  // namespace kvrelay

@@ -6,15 +6,16 @@ namespace kvrelay {
 
 FeedForward::FeedForward(const DecoderConfig& model, int layer, WeightPlan& plan)
     : config_(model.layers[layer].feed_forward),
+      size_(config_.has_experts() ? config_.shared_size : config_.size),
       in_({.modules = model.names.mlp_in,
-           .group_sizes = std::vector<int>(config_.is_gated ? 2 : 1, config_.size),
+           .group_sizes = std::vector<int>(config_.is_gated ? 2 : 1, size_),
            .num_inputs = model.hidden_size,
            .has_bias = config_.has_bias,
            .transposed = model.names.transposed},
           plan),
       out_({.modules = {model.names.mlp_out},
             .group_sizes = {model.hidden_size},
-            .num_inputs = config_.size,
+            .num_inputs = size_,
             .has_bias = config_.has_bias,
             .transposed = model.names.transposed},
            plan) {}
@@ -30,10 +31,10 @@ Rows FeedForward::Expand(Workspace& workspace, const BranchInput& input) const {
 }
 
 void FeedForward::Output(Workspace& workspace, Rows expanded, WriteMode mode, Rows out) const {
-  const int size = config_.size;
-  const ActivateOp activate{.activation = config_.activation,
-                            .x = expanded.Columns(0, size),
-                            .multiplier = config_.is_gated ? expanded.Columns(size, size) : Rows{}};
+  const ActivateOp activate{
+      .activation = config_.activation,
+      .x = expanded.Columns(0, size_),
+      .multiplier = config_.is_gated ? expanded.Columns(size_, size_) : Rows{}};
   workspace.backend.RunFused(activate, out_.Apply(activate.x, mode, out));
 }
 

@@ -10,7 +10,7 @@ namespace kvrelay {
 // lets attention write to the residual stream between them.
 class FeedForward {
  public:
-  // `model` must outlive the module.
+  // `model` must outlive the module. In a layer with experts, this is the MLP beside them.
   FeedForward(const DecoderConfig& model, int layer, WeightPlan& plan);
 
   // Allocates the scratch memory for passes of up to `num_rows`.
@@ -24,6 +24,7 @@ class FeedForward {
 
  private:
   const FeedForwardConfig& config_;
+  const int size_;
   Linear in_;
   Linear out_;
 };

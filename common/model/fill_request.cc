@@ -10,6 +10,10 @@ absl::Status FillRequest(const PlannedDecoder& planned, const WeightRequest& req
                          WeightFormat format, Backend& backend, WeightCache& cache,
                          const std::string& cache_name) {
   const std::vector<HostMatrix> parts = planned.Read(request);
+  if (request.host_vector != nullptr) {
+    *request.host_vector = JoinVectors(parts, request.offset);
+    return absl::OkStatus();
+  }
   if (request.vector != nullptr) {
     *request.vector = backend.Upload(JoinVectors(parts, request.offset));
     return absl::OkStatus();

@@ -7,6 +7,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <map>
 
 #include "common/base/check.h"
 #include "common/base/status.h"
@@ -44,12 +45,21 @@ std::vector<int> LayersWithoutRope(const DecoderConfig& config) {
   return layers;
 }
 
-// The first layer stands for all here, because the layers of every supported architecture differ
-// only in their window, their RoPE and having experts. Options that add or remove tensors are left
-// out, because they change the digest of the weights. Any other option appears only for the models
-// that use it, so that adding one changes no other model's text.
+// The layers that attend to the KV of others, each with its source.
+std::vector<std::string> SharedKvLayers(const DecoderConfig& config) {
+  std::vector<std::string> layers;
+  for (int i = 0; i < config.num_layers(); ++i) {
+    if (const auto source = config.layers[i].attention.kv_source)
+      layers.push_back(Cat(i, ":", *source));
+  }
+  return layers;
+}
+
+// The first layer stands for all here, except in what a line below lists by layer. Options that add
+// or remove tensors are left out, because they change the digest of the weights. Any other option
+// appears only for the models that use it, so that adding one changes no other model's text.
 std::string DescribeArchitecture(const DecoderConfig& config) {
-  const AttentionConfig& attention = config.layers.front().attention;
+  const AttentionConfig& attention = config.first_attention();
   const Activation activation = config.layers.front().feed_forward.activation;
   std::string text =
       absl::StrFormat("%s norm_epsilon=%.9g activation=%s scale_scores=%d window=%s",
@@ -74,6 +84,9 @@ std::string DescribeArchitecture(const DecoderConfig& config) {
   if (const std::vector<int> layers = LayersWithoutRope(config); !layers.empty()) {
     text += Cat(" no_rope=", absl::StrJoin(layers, ","));
   }
+  if (const std::vector<std::string> layers = SharedKvLayers(config); !layers.empty()) {
+    text += Cat(" shared_kv=", absl::StrJoin(layers, ","));
+  }
   return text;
 }
 
@@ -85,12 +98,31 @@ std::string DescribeRopes(const DecoderConfig& config) {
   return Cat(Describe(config.ropes[0]), ", in windows ", Describe(config.ropes[1]));
 }
 
+// The heads of a layer, unless they are those of `usual`.
+std::string DescribeOtherHeads(const LayerConfig& layer, const AttentionConfig& usual) {
+  if (const std::optional<DeltaNetConfig>& net = layer.delta_net) {
+    return absl::StrFormat("delta_net(keys=%dx%d values=%dx%d conv=%d)", net->num_key_heads,
+                           net->key_dim, net->num_heads, net->value_dim, net->conv_width);
+  }
+  const AttentionConfig& own = layer.attention;
+  if (own.num_kv_heads == usual.num_kv_heads && own.head_dim == usual.head_dim) return "";
+  return absl::StrFormat("attention(kv_heads=%d head_dim=%d)", own.num_kv_heads, own.head_dim);
+}
+
 std::string DescribeShapes(const DecoderConfig& config) {
-  const LayerConfig& layer = config.layers.front();
-  return absl::StrFormat("layers=%d hidden=%d heads=%d kv_heads=%d head_dim=%d mlp=%d vocab=%d",
-                         config.num_layers(), config.hidden_size, layer.attention.num_heads,
-                         layer.attention.num_kv_heads, layer.attention.head_dim,
-                         layer.feed_forward.size, config.vocab_size);
+  const AttentionConfig& usual = config.first_attention();
+  std::string text =
+      absl::StrFormat("layers=%d hidden=%d heads=%d kv_heads=%d head_dim=%d mlp=%d vocab=%d",
+                      config.num_layers(), config.hidden_size, usual.num_heads, usual.num_kv_heads,
+                      usual.head_dim, config.layers.front().feed_forward.size, config.vocab_size);
+  std::map<std::string, std::vector<int>> layers_by_heads;
+  for (int i = 0; i < config.num_layers(); ++i) {
+    layers_by_heads[DescribeOtherHeads(config.layers[i], usual)].push_back(i);
+  }
+  for (const auto& [heads, layers] : layers_by_heads) {
+    if (!heads.empty()) text += Cat(" ", heads, "=", absl::StrJoin(layers, ","));
+  }
+  return text;
 }
 
 }  // namespace

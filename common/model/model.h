@@ -82,6 +82,9 @@ struct ModelInfo {
   // Whether a layer needs nothing of earlier layers but the residual stream, and keeps nothing but
   // pages. Only then can workers share a prompt.
   bool can_share_prompts = true;
+  // False if the layers look up each token's id, which an input that is an embedding does not have.
+  // Batch::SetEmbedding() must not be used then.
+  bool takes_embeddings = true;
 
   int original_context() const {
     return long_rope ? long_rope->original_context : kNoOriginalContext;

@@ -12,8 +12,9 @@ Linear::Linear(Config config, WeightPlan& plan)
   if (config.modules.size() == 1) config.group_sizes = {num_outputs_};
   WeightRequest matrix{.kind = WeightRequest::Kind::kProjection,
                        .matrix = &matrix_,
-                       .transposed = config.transposed};
-  WeightRequest bias{.vector = &bias_};
+                       .transposed = config.transposed,
+                       .alternating_rows = config.alternating_rows};
+  WeightRequest bias{.vector = &bias_, .alternating_rows = config.alternating_rows};
   for (size_t i = 0; i < config.modules.size(); ++i) {
     const int size = config.group_sizes[i];
     matrix.tensors.push_back({config.modules[i] + ".weight", config.transposed

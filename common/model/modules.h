@@ -24,6 +24,7 @@ class Linear {
     int num_inputs = 0;
     bool has_bias = false;
     bool transposed = false;
+    int alternating_rows = 0;  // See WeightRequest.
   };
 
   Linear(Config config, WeightPlan& plan);

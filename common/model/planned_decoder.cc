@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "common/base/status.h"
@@ -12,12 +14,29 @@ namespace {
 
 // The shape and type of one of a request's tensors, without data. A vector is a single column.
 HostMatrix HostMatrixOf(const WeightRequest& request, const TensorInfo& info) {
-  HostMatrix matrix{.dtype = *info.encoding.float_type,
-                    .num_rows = static_cast<int>(info.shape[0]),
-                    .num_cols = info.shape.size() > 1 ? static_cast<int>(info.shape[1]) : 1,
-                    .transposed = request.transposed};
+  HostMatrix matrix{
+      .dtype = *info.encoding.float_type,
+      .num_rows = static_cast<int>(info.shape[0]),
+      .num_cols = std::reduce(info.shape.begin() + 1, info.shape.end(), 1, std::multiplies()),
+      .transposed = request.transposed};
   if (request.transposed) std::swap(matrix.num_rows, matrix.num_cols);
   return matrix;
+}
+
+// Cuts and orders `parts` as WeightRequest::alternating_rows says. They need not have data.
+std::vector<HostMatrix> InStackOrder(const WeightRequest& request, std::vector<HostMatrix> parts) {
+  if (request.alternating_rows == 0) return parts;
+  const HostMatrix both = parts.front();
+  const int64_t run_bytes = SizeOf(both.dtype) * request.alternating_rows * both.num_cols;
+  std::vector<HostMatrix> front, back;
+  for (int i = 0; i < both.num_rows / request.alternating_rows; ++i) {
+    HostMatrix& run = (i % 2 == 0 ? front : back).emplace_back(both);
+    run.num_rows = request.alternating_rows;
+    if (both.data != nullptr) run.data = static_cast<const char*>(both.data) + i * run_bytes;
+  }
+  front.insert(front.end(), parts.begin() + 1, parts.end());
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
 }
 
 // Whether f16 held the scale of every block. A scale at f16's very limit counts as out of range.
@@ -48,15 +67,16 @@ std::vector<HostMatrix> PlannedDecoder::ShapesOf(const WeightRequest& request) c
   for (const WantedTensor& wanted : request.tensors) {
     parts.push_back(HostMatrixOf(request, names.Info(wanted.name)));
   }
-  return parts;
+  return InStackOrder(request, std::move(parts));
 }
 
 std::vector<HostMatrix> PlannedDecoder::Read(const WeightRequest& request) const {
-  std::vector<HostMatrix> parts = ShapesOf(request);
-  for (size_t i = 0; i < parts.size(); ++i) {
-    parts[i].data = names.Read(request.tensors[i].name).data();
+  std::vector<HostMatrix> parts;
+  for (const WantedTensor& wanted : request.tensors) {
+    parts.push_back(HostMatrixOf(request, names.Info(wanted.name)));
+    parts.back().data = names.Read(wanted.name).data();
   }
-  return parts;
+  return InStackOrder(request, std::move(parts));
 }
 
 WeightsDigest PlannedDecoder::DigestOf(const WeightRequest& request) const {

@@ -158,6 +158,38 @@ Rope ReadLayerRope(Settings& config, Settings scaling, double theta, const RopeD
   return rope;
 }
 
+Rope ReadGemma4Rope(Settings& parameters, std::string_view key) {
+  if (!parameters.Has(key)) parameters.Refuse(key, "this model type needs it");
+  Settings scaling = parameters.Section(key);
+  if (!scaling.Has("rope_theta")) scaling.Refuse("rope_theta", "this model type needs it");
+  Rope rope{.theta = ReadTheta(scaling, 1e4)};
+  const std::string type = scaling.Text("rope_type", "");
+  if (type == "proportional") {
+    rope.type = Rope::Type::kProportional;
+    rope.factor = scaling.Number("factor", 1, 1, kMaxFactor);
+    rope.proportion = scaling.Number(kPartialKey, 1, 0, 1);
+  } else if (type != "default") {
+    scaling.RefuseUnsupported("rope_type",
+                              "the RoPE types of Gemma 4 are default and proportional");
+  } else if (scaling.Number(kPartialKey, 1, 0, 1) != 1) {
+    scaling.RefuseUnsupported(kPartialKey, "only the type proportional rotates part of a head");
+  }
+  return rope;
+}
+
+LayerRopes ReadGemma4Ropes(Settings& config) {
+  for (const std::string_view key :
+       {std::string_view("rope_scaling"), std::string_view("rope_theta"), kPartialKey}) {
+    if (config.Has(key)) config.RefuseUnsupported(key, "keep all RoPE settings in rope_parameters");
+  }
+  if (!config.Has("rope_parameters")) {
+    return {.full = {.type = Rope::Type::kProportional, .theta = 1e6, .proportion = 0.25}};
+  }
+  Settings parameters = config.Section("rope_parameters");
+  return {.full = ReadGemma4Rope(parameters, "full_attention"),
+          .sliding = ReadGemma4Rope(parameters, "sliding_attention")};
+}
+
 const std::vector<double>& ChosenFactors(const Rope& rope, bool is_long) {
   return is_long ? rope.long_factors : rope.short_factors;
 }
@@ -202,6 +234,9 @@ float Frequency(const Rope& rope, int dim, int index, bool is_long) {
   if (rope.type == Rope::Type::kLongRope) {
     return 1 / (static_cast<float>(ChosenFactors(rope, is_long)[index]) * period);
   }
+  if (rope.type == Rope::Type::kProportional &&
+      index >= static_cast<int>(rope.proportion * dim / 2))
+    return 0;
   return 1 / period / factor;
 }
 
@@ -242,6 +277,7 @@ Rope ReadRope(Settings& config, const RopeDialect& dialect) {
 }
 
 LayerRopes ReadLayerRopes(Settings& config, const RopeDialect& dialect) {
+  if (dialect.is_gemma4) return ReadGemma4Ropes(config);
   Settings parameters = config.Section("rope_parameters");
   for (const std::string& key : parameters.Keys()) {
     if (key != "full_attention" && key != "sliding_attention") {
@@ -305,6 +341,8 @@ std::string Describe(const Rope& rope) {
           "longrope %s magnitude=%.9g original_context=%d short=%016x long=%016x", theta,
           rope.magnitude, rope.original_context, HashOf(rope.short_factors),
           HashOf(rope.long_factors));
+    case Rope::Type::kProportional:
+      return absl::StrFormat("proportional %s proportion=%.9g", scaled, rope.proportion);
     case Rope::Type::kNone:
       return "none";
     case Rope::Type::kDefault:

@@ -12,7 +12,7 @@ class Settings;
 
 // Settings that a type does not use keep their defaults.
 struct Rope {
-  enum class Type { kDefault, kLinear, kLlama3, kYarn, kLongRope, kNone };
+  enum class Type { kDefault, kLinear, kLlama3, kYarn, kLongRope, kProportional, kNone };
 
   Type type = Type::kDefault;
   double theta = 10000;
@@ -30,6 +30,9 @@ struct Rope {
   // LongRoPE has a factor for each frequency, in one set for the original context and one for more.
   std::vector<double> short_factors;
   std::vector<double> long_factors;
+
+  // kProportional has the frequencies of a whole head, and sets all but this share of them to 0.
+  double proportion = 1;
 };
 
 // What a family of models adds to the settings.
@@ -44,6 +47,8 @@ struct RopeDialect {
   bool is_phi3 = false;
   // Whether the type may be mrope, which has three axes for images and is the default for text.
   bool is_multimodal = false;
+  // Gemma 4 reads only rope_parameters, and has no types but default and proportional.
+  bool is_gemma4 = false;
 };
 
 // Reads any spelling from `config`, where refusals are recorded.

@@ -1,25 +1,24 @@
 #include "common/model/self_attention.h"
 
-#include <cmath>
-
-#include "common/base/check.h"
-
 namespace kvrelay {
 namespace {
 
-RopeSpec RopeSpecOf(const Rope& rope, int head_dim, int max_context) {
-  RopeSpec spec{.frequencies = RopeFrequencies(rope, head_dim),
-                .magnitude = static_cast<float>(rope.magnitude),
-                .exact_from = max_context};
-  if (rope.type == Rope::Type::kLongRope) {
-    spec.long_frequencies = RopeFrequencies(rope, head_dim, /*is_long=*/true);
+Linear::Config FirstProjection(const DecoderConfig& model, const AttentionConfig& attention) {
+  Linear::Config config{
+      .modules = model.names.qkv,
+      .group_sizes = {attention.query_size(), attention.key_size(), attention.key_size()},
+      .num_inputs = model.hidden_size,
+      .has_bias = attention.qkv_bias,
+      .transposed = model.names.transposed};
+  if (attention.is_gated) {
+    config.group_sizes.front() *= 2;
+    config.alternating_rows = attention.head_dim;
   }
-  return spec;
-}
-
-float ScoreScaleOf(const AttentionConfig& config) {
-  const double dim = config.score_dim > 0 ? config.score_dim : config.head_dim;
-  return config.scale_scores ? static_cast<float>(1 / std::sqrt(dim)) : 1;
+  if (attention.kv_source || attention.values_from_keys) {
+    config.modules.resize(attention.kv_source ? 1 : 2);
+    config.group_sizes.resize(config.modules.size());
+  }
+  return config;
 }
 
 }  // namespace
@@ -27,12 +26,8 @@ float ScoreScaleOf(const AttentionConfig& config) {
 SelfAttention::SelfAttention(const DecoderConfig& model, int layer, WeightPlan& plan)
     : config_(model.layers[layer].attention),
       layer_(layer),
-      qkv_({.modules = model.names.qkv,
-            .group_sizes = {config_.query_size(), config_.key_size(), config_.key_size()},
-            .num_inputs = model.hidden_size,
-            .has_bias = config_.qkv_bias,
-            .transposed = model.names.transposed},
-           plan),
+      epsilon_(static_cast<float>(model.norm.epsilon)),
+      qkv_(FirstProjection(model, config_), plan),
       out_({.modules = {model.names.attention_out},
             .group_sizes = {model.hidden_size},
             .num_inputs = config_.query_size(),
@@ -45,7 +40,7 @@ SelfAttention::SelfAttention(const DecoderConfig& model, int layer, WeightPlan& 
   }
   if (config_.qk_norm == HeadNorm::kShared) {
     query_norm_.emplace(model.norm, names.query_norm, config_.head_dim, plan);
-    key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, plan);
+    if (!config_.kv_source) key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, plan);
   } else if (config_.qk_norm == HeadNorm::kPerHead) {
     query_norm_.emplace(model.norm, names.query_norm, config_.head_dim, config_.num_heads, plan);
     key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, config_.num_kv_heads, plan);
@@ -59,55 +54,52 @@ std::span<const float> SelfAttention::DownloadSinks(Backend& backend) const {
   return sinks_ ? backend.Download(sinks_->View(1, config_.num_heads)) : std::span<const float>();
 }
 
+Rows SelfAttention::Projected(Workspace& workspace, int num_rows) const {
+  const bool derives_values = config_.values_from_keys && !config_.kv_source;
+  return workspace.qkv.Get(num_rows, derives_values ? config_.qkv_size() : qkv_.num_outputs());
+}
+
 void SelfAttention::Reserve(Workspace& workspace, int num_rows) const {
-  workspace.qkv.Get(num_rows, qkv_.num_outputs());
+  Projected(workspace, num_rows);
   workspace.attended.Get(num_rows, config_.query_size());
 }
 
-void SelfAttention::StoreKv(Workspace& workspace, const BranchInput& input) const {
-  const Rows qkv = workspace.qkv.Get(input.hidden.num_rows, qkv_.num_outputs());
-  input.Project(workspace.backend, qkv_, qkv);
-  if (config_.qk_norm != HeadNorm::kNone) {
-    const Rows queries = qkv.Columns(0, config_.query_size());
-    const Rows keys = qkv.Columns(config_.query_size(), config_.key_size());
-    workspace.backend.Run(query_norm_->Apply(queries, queries));
-    workspace.backend.Run(key_norm_->Apply(keys, keys));
+void SelfAttention::Store(Workspace& workspace, const BranchInput& input) const {
+  Backend& backend = workspace.backend;
+  const auto [attention, index] = workspace.caches.AttentionOf(layer_);
+  const Rows projected = Projected(workspace, input.hidden.num_rows);
+  input.Project(backend, qkv_, projected.Columns(0, qkv_.num_outputs()));
+  const Rows queries = projected.Columns(0, config_.query_size());
+  if (query_norm_) backend.Run(query_norm_->Apply(queries, queries));
+  if (config_.kv_source) return attention.RotateQueries(index, queries);
+
+  const Rows keys = projected.Columns(queries.num_cols, config_.key_size());
+  const Rows values = projected.Columns(queries.num_cols + keys.num_cols, keys.num_cols);
+  // This comes before the keys' norm, which overwrites what it may read.
+  if (config_.normalizes_values) {
+    backend.Run(NormalizeOp{.epsilon = epsilon_,
+                            .weight = workspace.ones->View(1, config_.head_dim),
+                            .x = config_.values_from_keys ? keys : values,
+                            .out = values});
   }
-  workspace.attention->RotateAndStore(layer_ - workspace.first_layer, qkv);
+  if (key_norm_) backend.Run(key_norm_->Apply(keys, keys));
+  attention.RotateAndStore(index, projected.Columns(0, config_.qkv_size()));
 }
 
-Rows SelfAttention::Attend(Workspace& workspace, int num_rows) const {
-  const Rows qkv = workspace.qkv.Get(num_rows, qkv_.num_outputs());
-  const Rows attended = workspace.attended.Get(num_rows, config_.query_size());
-  workspace.attention->Attend(layer_ - workspace.first_layer, config_.window,
-                              qkv.Columns(0, config_.query_size()), attended);
+Rows SelfAttention::Mix(Workspace& workspace, int num_rows) const {
+  const auto [attention, index] = workspace.caches.AttentionOf(layer_);
+  const int size = config_.query_size();
+  const Rows projected = Projected(workspace, num_rows);
+  const Rows attended = workspace.attended.Get(num_rows, size);
+  attention.Attend(index, config_.window, projected.Columns(0, size), attended);
+  if (config_.is_gated) {
+    workspace.backend.Run(GateOp{attended, projected.Columns(config_.qkv_size(), size)});
+  }
   return attended;
 }
 
-void SelfAttention::Output(Workspace& workspace, Rows attended, WriteMode mode, Rows out) const {
-  workspace.backend.Run(out_.Apply(attended, mode, out));
-}
-
-AttentionSpec AttentionSpecOf(const DecoderConfig& config) {
-  const AttentionConfig& first = config.layers.front().attention;
-  AttentionSpec spec{.num_heads = first.num_heads,
-                     .num_kv_heads = first.num_kv_heads,
-                     .head_dim = first.head_dim,
-                     .score_scale = ScoreScaleOf(first),
-                     .score_cap = static_cast<float>(first.score_cap),
-                     .query_scaling = config.query_scaling};
-  if (!config.ropes.empty()) spec.ropes.clear();
-  for (const Rope& rope : config.ropes) {
-    spec.ropes.push_back(RopeSpecOf(rope, first.head_dim, config.max_context));
-  }
-  for (const LayerConfig& layer : config.layers) {
-    const AttentionConfig& own = layer.attention;
-    KVRELAY_CHECK(own.num_heads == first.num_heads && own.num_kv_heads == first.num_kv_heads &&
-                  own.head_dim == first.head_dim && own.score_cap == first.score_cap &&
-                  ScoreScaleOf(own) == spec.score_scale);
-    spec.layer_ropes.push_back(own.rope_index);
-  }
-  return spec;
+void SelfAttention::Output(Workspace& workspace, Rows mixed, WriteMode mode, Rows out) const {
+  workspace.backend.Run(out_.Apply(mixed, mode, out));
 }
 
 }  // namespace kvrelay

@@ -20,7 +20,7 @@ bool IsDecoderWeight(const std::string& name, const ModuleNames& names) {
   const auto ends_name = [&](const std::string& ending) { return name.ends_with(ending); };
   const auto begins_name = [&](const std::string& start) { return name.starts_with(start); };
   return std::ranges::none_of(names.buffers, ends_name) &&
-         std::ranges::none_of(names.other_towers, begins_name);
+         std::ranges::none_of(names.skipped, begins_name);
 }
 
 }  // namespace

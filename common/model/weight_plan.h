@@ -30,6 +30,10 @@ struct WeightRequest {
   float offset = 0;         // Added to each element of a vector.
   bool transposed = false;  // Whether a matrix is stored as [inputs, outputs].
   bool is_expert = false;   // Whether it is for the experts, each of which gets only some tokens.
+  // Unless 0, the first tensor's rows alternate between two projections in runs of this many. The
+  // first of the two stays in front, and the second is stacked after all other tensors.
+  int alternating_rows = 0;
+  std::vector<float>* host_vector = nullptr;  // Takes the place of `vector`, in host memory.
   int owner = kOutputOwner;
 };
 

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "common/model/cache_kernels.h"
 #include "kernels/backend.h"
 #include "kernels/scratch_rows.h"
 
@@ -14,15 +15,16 @@ struct Workspace {
   Backend& backend;
   const int first_layer;
   const int end_layer;
-  // It numbers these layers from 0, as their KvStore does. Plan it before each pass.
-  const std::unique_ptr<Attention> attention;
-  const std::unique_ptr<ExpertMixer> experts;  // It numbers the layers in the same way.
+  CacheKernels caches;                         // Plan them before each pass.
+  const std::unique_ptr<ExpertMixer> experts;  // It numbers these layers from 0.
+  const std::unique_ptr<Buffer> ones;  // The weights of a norm of values. Null without such norms.
 
   ScratchRows normalized{backend};  // The input of a product, or the output of a branch.
-  ScratchRows qkv{backend};
+  ScratchRows qkv{backend};         // A TokenMixer's first projection.
   ScratchRows attended{backend};
   ScratchRows expanded{backend};  // A dense MLP's wide activations, or the experts' result.
   ScratchRows expert_scores{backend};
+  ScratchRows shared{backend};  // The result of the dense MLP beside the experts.
 };
 
 }  // namespace kvrelay

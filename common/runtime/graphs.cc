@@ -19,6 +19,7 @@ void DecodeGraphs::Capture(const KvStore& store, int max_rows,
   const int32_t zero[] = {0};
   for (int num_rows = 1; num_rows <= std::min(max_rows, kMaxGraphRows); ++num_rows) {
     batch.Add(/*tokens=*/zero, /*num_past=*/0, /*pages=*/zero, /*wants_logits=*/true);
+    batch.AddStateRun({.num_rows = 1, .to = 0});  // Only a hybrid reads it.
     graphs_.push_back(capture(batch));
   }
 }

@@ -11,12 +11,22 @@
 namespace kvrelay {
 namespace {
 
+absl::Status CheckSplit(const DecoderConfig& config, int num_host_layers) {
+  int allowed = num_host_layers;
+  while (!config.CanSplitAt(allowed)) --allowed;
+  if (allowed == num_host_layers) return absl::OkStatus();
+  return InvalidArgument("its last layers read the KV of layer ", allowed,
+                         ", so they must be on one device with it; set --gpu-layers to 0, or to ",
+                         config.num_layers() - allowed, " or more");
+}
+
 absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, Backend& backend,
                                                     const LoadOptions& options,
                                                     const LayerSplit& split) {
   if (split.num_host_layers >= stored.config.num_layers()) {
     return LoadAndPlace(stored, *split.host, options, LayerSplit{});
   }
+  KVRELAY_RETURN_IF_ERROR(CheckSplit(stored.config, split.num_host_layers));
   const auto backend_of = [&](const WeightRequest& request) -> Backend& {
     if (request.owner == kOutputOwner) return backend;
     const int layer = request.owner == kInputOwner ? 0 : request.owner;

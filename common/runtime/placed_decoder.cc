@@ -43,6 +43,7 @@ std::optional<LongRopeInfo> LongRopeOf(const DecoderConfig& config) {
 ModelInfo InfoOf(const LoadedDecoder& loaded, Backend& backend, const LayerSplit& split) {
   const DecoderConfig& config = loaded.decoder->config();
   const AttentionSpec attention = AttentionSpecOf(config);
+  const std::vector<LayerShape> shapes = config.LayerShapes();
   return {.architecture = config.model_type,
           .vocab_size = config.vocab_size,
           .max_context = config.max_context,
@@ -59,7 +60,11 @@ ModelInfo InfoOf(const LoadedDecoder& loaded, Backend& backend, const LayerSplit
           .load_seconds = loaded.load_seconds,
           .placement = PlacementOf(loaded.sizes, backend, split),
           .split = split,
-          .long_rope = LongRopeOf(config)};
+          .long_rope = LongRopeOf(config),
+          .layer_shapes = shapes,
+          .can_share_prompts =
+              config.layer_inputs.size == 0 && std::ranges::all_of(shapes, &LayerShape::has_pages),
+          .takes_embeddings = config.layer_inputs.size == 0};
 }
 
 // Consecutive layers on one back end, with that back end's copy of the residual stream.
@@ -67,7 +72,7 @@ class Stage {
  public:
   Stage(const Decoder& decoder, Backend& backend, int first_layer, int end_layer,
         const LayerSplit& split = {})
-      : hidden_size_(decoder.config().hidden_size),
+      : stream_size_(decoder.config().stream_size()),
         workspace_(
             decoder.CreateWorkspace(backend, first_layer, end_layer, split.host,
                                     std::max(0, split.num_host_expert_layers - first_layer))),
@@ -75,7 +80,7 @@ class Stage {
 
   Backend& backend() { return workspace_.backend; }
   Workspace& workspace() { return workspace_; }
-  Rows Hidden(int num_rows) { return hidden_.Get(num_rows, hidden_size_); }
+  Rows Hidden(int num_rows) { return hidden_.Get(num_rows, stream_size_); }
 
   // Copies the residual stream from another stage.
   void TakeHidden(Stage& from, int num_rows) {
@@ -83,7 +88,7 @@ class Stage {
   }
 
  private:
-  const int hidden_size_;
+  const int stream_size_;
   Workspace workspace_;
   ScratchRows hidden_;
 };
@@ -116,8 +121,7 @@ class PlacedDecoder final : public Model {
   void CaptureGraphs(KvStore& store) override {
     if (!limits_ || info_.split.has_stray_experts()) return;
     graphs_.Capture(store, limits_->num_sequences, [&](const Batch& batch) {
-      const PagedBatch paged = batch.paged();
-      PlanLastStage(paged, store);
+      last_.workspace().caches.Plan(batch, store);
       std::unique_ptr<Graph> graph =
           last_.backend().Capture([&] { IssueLastStage(batch, [](int) {}); });
       last_.backend().Finish();
@@ -131,12 +135,12 @@ class PlacedDecoder final : public Model {
     if (num_rows == 0) return {};
     KVRELAY_CHECK(!limits_ ||
                   (num_rows <= limits_->num_rows && num_logits <= limits_->num_sequences));
-    const PagedBatch paged = batch.paged();
     const LayerRange layers = batch.layers();
+    KVRELAY_CHECK(layers.is_all() || info_.can_share_prompts);
     const int num_host_layers = last_.workspace().first_layer;
     const bool uses_host = layers.begin < num_host_layers;
     const bool uses_last = layers.end > num_host_layers;
-    if (uses_last) PlanLastStage(paged, store);
+    if (uses_last) last_.workspace().caches.Plan(batch, store);
 
     Stage* holder = layers.has_first() ? &input_ : uses_host ? host_.get() : &last_;
     const auto move_to = [&](Stage& stage) {
@@ -148,7 +152,7 @@ class PlacedDecoder final : public Model {
       holder->backend().Write(batch.residuals(), holder->Hidden(num_rows));
     }
     if (uses_host) {
-      host_->workspace().attention->Plan(paged, *store.PartOf(0).first);
+      host_->workspace().caches.Plan(batch, store);
       move_to(*host_);
       decoder_->RunLayers(host_->workspace(), layers, host_->Hidden(num_rows), /*logit_rows=*/{},
                           /*logits=*/{}, on_layer_stored);
@@ -180,10 +184,6 @@ class PlacedDecoder final : public Model {
  private:
   Rows Logits(int num_rows) { return logits_.Get(num_rows, info_.vocab_size); }
 
-  void PlanLastStage(const PagedBatch& paged, KvStore& store) {
-    last_.workspace().attention->Plan(paged, *store.PartOf(last_.workspace().first_layer).first);
-  }
-
   // Issues the ops of the last stage's layers and of the head.
   void IssueLastStage(const Batch& batch, absl::FunctionRef<void(int layer)> on_layer_issued) {
     decoder_->RunLayers(last_.workspace(), batch.layers(), last_.Hidden(std::ssize(batch.tokens())),
@@ -209,7 +209,7 @@ class PlacedDecoder final : public Model {
     IssueLastStage(batch, [](int) {});
     for (int layer = first_layer; layer < info_.num_layers; ++layer) {
       if (!batch.layers().Contains(layer)) continue;
-      last_.workspace().attention->AwaitStored(layer - first_layer);
+      last_.workspace().caches.AwaitStored(layer);
       on_layer_stored(layer);
     }
     backend.Finish();

@@ -28,7 +28,7 @@ class CudaExpertMixer final : public ExpertMixer {
     if (x.num_rows == 0) return;
     const ExpertLayer& layer = layers_[index];
     const auto [choices, inputs, expanded, activated, results] = BuffersFor(index, x.num_rows);
-    LaunchRouting(scores, choices, stream_);
+    LaunchRouting(scores, layer.scales, choices, stream_);
     LaunchConversion(x, inputs, stream_);
     LaunchExpertProducts(choices, inputs, in_[index], expanded, stream_);
     LaunchActivation({layer.activation, expanded.Columns(0, layer.size()),

@@ -23,6 +23,7 @@ struct ScoredExpert {
 
 struct RoutingWork {
   Rows scores;
+  Rows scales;
   ExpertChoices choices;
 };
 
@@ -53,7 +54,8 @@ __global__ void Route(RoutingWork work) {
   if (Lane() >= routing.num_active) return;
   const int choice = static_cast<int>(blockIdx.x) * routing.num_active + Lane();
   work.choices.experts[choice] = own.expert;
-  work.choices.weights[choice] = share / total;
+  const float scale = work.scales.is_absent() ? 1 : work.scales.row(0)[own.expert];
+  work.choices.weights[choice] = share / total * scale;
 }
 
 // A block for each expert. Each thread takes a run of choices, and counts its own among them.
@@ -187,8 +189,8 @@ __global__ void SumExperts(ExpertSumWork work) {
 
 }  // namespace
 
-void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stream) {
-  LaunchEarly(Route, {dim3(choices.num_rows), kWarpSize}, stream, {scores, choices});
+void LaunchRouting(Rows scores, Rows scales, const ExpertChoices& choices, const Stream& stream) {
+  LaunchEarly(Route, {dim3(choices.num_rows), kWarpSize}, stream, {scores, scales, choices});
   LaunchEarly(ListChoices, {dim3(choices.routing.num_experts), kThreads, kThreads * sizeof(int)},
               stream, choices);
 }

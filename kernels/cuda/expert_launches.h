@@ -18,8 +18,8 @@ struct ExpertChoices {
   int32_t* lists = nullptr;    // [expert][num_rows], the first counts[expert] of which are its own
 };
 
-// Fills `choices` from `scores`.
-void LaunchRouting(Rows scores, const ExpertChoices& choices, const Stream& stream);
+// Fills `choices` from `scores`. `scales` is ExpertLayer's.
+void LaunchRouting(Rows scores, Rows scales, const ExpertChoices& choices, const Stream& stream);
 
 // One matrix of each expert of a layer.
 struct ExpertMatrices {

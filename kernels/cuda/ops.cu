@@ -172,6 +172,19 @@ void Enqueue(const ActivateOp& op, const OpContext& context) {
   LaunchActivation(op, op.x, context.stream);
 }
 
+__global__ void Gate(GateOp op) {
+  LetNextKernelStart();
+  AwaitEarlierKernels();
+  const Eight inputs = LoadOwn(op.x, Row());
+  const Eight gates = op.gates.num_cols > 1 ? LoadOwn(op.gates, Row())
+                                            : EightOf([&](int) { return *op.gates.row(Row()); });
+  StoreOwn(EightOf([&](int i) { return inputs.at[i] / (1 + expf(-gates.at[i])); }), op.x, Row());
+}
+
+void Enqueue(const GateOp& op, const OpContext& context) {
+  LaunchEarly(Gate, OverElements(op.x.num_rows, op.x.num_cols), context.stream, op);
+}
+
 __global__ void Scale(ScaleOp op) {
   LetNextKernelStart();
   AwaitEarlierKernels();

@@ -148,6 +148,22 @@ void Example(Of<ActivateOp>, Probe& probe) {
   }
 }
 
+void Compute(const GateOp& op) {
+  for (int r = 0; r < op.x.num_rows; ++r) {
+    for (int c = 0; c < op.x.num_cols; ++c) {
+      const double gate = op.gates.row(r)[op.gates.num_cols > 1 ? c : 0];
+      op.x.row(r)[c] = static_cast<float>(op.x.row(r)[c] / (1 + std::exp(-gate)));
+    }
+  }
+}
+
+void Example(Of<GateOp>, Probe& probe) {
+  for (const int num_gates : {1, kExampleCols}) {
+    const Rows x = probe.NoiseRows(2, kExampleCols);
+    probe.Run(GateOp{x, probe.NoiseRows(2, num_gates)}, x);
+  }
+}
+
 void Compute(const ScaleOp& op) {
   for (int r = 0; r < op.x.num_rows; ++r) {
     for (int c = 0; c < op.x.num_cols; ++c) {

@@ -9,6 +9,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/format/safetensors.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/kv_rewrite.h"
 #include "tests/support/files.h"
@@ -74,8 +75,9 @@ std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding
   const bool is_long = num_run_tokens_ > model->info().original_context();
   std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), feeding.page_size));
   std::iota(pages.rbegin(), pages.rend(), 0);
-  const std::unique_ptr<KvStore> store = backend.CreateKvStore(
-      model->info().Geometry(feeding.page_size, DType::kF32), static_cast<int>(pages.size()));
+  const KvGeometry geometry = model->info().Geometry(feeding.page_size, DType::kF32);
+  const std::unique_ptr<KvStore> store = CreateKvStore(
+      backend, {}, geometry, static_cast<int>(pages.size()) + geometry.PagesPerState());
   if (feeding.records) {
     model->Reserve(
         {.num_rows = feeding.chunk_size, .num_sequences = 1, .num_pages = std::ssize(pages)});
@@ -91,6 +93,7 @@ std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding
       batch.Clear();
       batch.Add(std::span(tokens_).subspan(num_past, count), num_past, pages,
                 /*wants_logits=*/num_past + count > position);
+      batch.AddStateRun({.num_rows = count, .from = num_past == 0 ? kNoState : 0, .to = 0});
       if (is_long) batch.UseLongFactors();
       for (int i = 0; i < count; ++i) batch.SetPosition(i, first_position + num_past + i);
       if (feeding.as_embeddings) ReplaceTokensByEmbeddings(*model, batch);

@@ -132,23 +132,6 @@ class Calibration {
       }
     }
 
-    const auto store = CreateSampleStore(cpu, config_, text.num_sequences, /*num_layers=*/1);
-    Batch batch(store->geometry().page_size);
-    for (PageId page = 0; page < text.num_sequences; ++page) {
-      batch.Add(text.sequence(page), /*num_past=*/0, {&page, 1}, /*wants_logits=*/false);
-    }
-    const PagedBatch paged = batch.paged();
-    ScratchRows hidden_memory(cpu);
-    const Rows hidden = hidden_memory.Get(std::ssize(text.tokens), config_.hidden_size);
-    planned.decoder->EmbedBatch(cpu, batch, hidden);
-    // The tables are large, and of no further use.
-    for (const WeightRequest& request : planned.plan.requests()) {
-      if (request.kind == WeightRequest::Kind::kTokenTable ||
-          request.kind == WeightRequest::Kind::kPositionTable) {
-        request.matrix->reset();
-      }
-    }
-
     absl::Status status;
     std::set<const WeightRequest*> done;
     const double num_projections = std::ranges::count(
@@ -165,11 +148,7 @@ class Calibration {
       done.insert(&pending->request);
       progress_.Update(kTextWritten + (1 - kTextWritten) * std::ssize(done) / num_projections);
     });
-    for (int layer = 0; layer < config_.num_layers() && status.ok(); ++layer) {
-      Workspace workspace = planned.decoder->CreateWorkspace(hook, layer, layer + 1);
-      workspace.attention->Plan(paged, *store);
-      planned.decoder->RunWholeLayers(workspace, hidden);
-    }
+    RunLayerByLayer(planned, text, hook, cpu, status);
     KVRELAY_RETURN_IF_ERROR(status);
     for (const WeightRequest& request : planned.plan.requests()) {
       if (!request.is_expert || request.matrix == nullptr || done.contains(&request)) continue;
@@ -177,6 +156,32 @@ class Calibration {
       KVRELAY_RETURN_IF_ERROR(QuantizeProjection(planned, request, {}, cpu, take).status());
     }
     return absl::OkStatus();
+  }
+
+  // Runs the whole text through one layer after another, until `hook` sets `status` to an error.
+  void RunLayerByLayer(const PlannedDecoder& planned, SampleText& text, Backend& hook, Backend& cpu,
+                       const absl::Status& status) {
+    Batch batch = SampleStores::CreateBatch();
+    for (int i = 0; i < text.num_sequences; ++i) {
+      SampleStores::Add(i, text.sequence(i), /*num_past=*/0, /*wants_logits=*/false, batch);
+    }
+    ScratchRows stream_memory(cpu);
+    const Rows stream = stream_memory.Get(std::ssize(text.tokens), config_.stream_size());
+    planned.decoder->EmbedBatch(hook, batch, stream);
+    // The tables are large, and of no further use.
+    for (const WeightRequest& request : planned.plan.requests()) {
+      if (request.kind == WeightRequest::Kind::kTokenTable ||
+          request.kind == WeightRequest::Kind::kPositionTable) {
+        request.matrix->reset();
+      }
+    }
+    SampleStores stores(config_, cpu, text.num_sequences);
+    for (int layer = 0; layer < config_.num_layers() && status.ok(); ++layer) {
+      stores.KeepFrom(layer);
+      Workspace workspace = planned.decoder->CreateWorkspace(hook, layer, layer + 1);
+      stores.Plan(batch, workspace);
+      planned.decoder->RunWholeLayers(workspace, stream);
+    }
   }
 
   // Gives the result to `take`, and returns a copy on `cpu`.

@@ -35,6 +35,9 @@ class ProductHook final : public Backend {
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
     return inner_.CreateAttention(spec);
   }
+  std::unique_ptr<Recurrence> CreateRecurrence(const RecurrentShape& shape) override {
+    return inner_.CreateRecurrence(shape);
+  }
 
  private:
   // Each layer allocates its large buffers anew, which would leave the heap full of holes.

@@ -53,15 +53,38 @@ SampleText::SampleText(const DecoderConfig& config)
       length(std::min(kSampleLength, config.max_context)),
       tokens(num_sequences * length) {}
 
-std::unique_ptr<KvStore> CreateSampleStore(Backend& backend, const DecoderConfig& config,
-                                           int num_sequences, int num_layers) {
-  const AttentionConfig& attention = config.layers.front().attention;
-  return backend.CreateKvStore({.num_layers = num_layers,
-                                .num_heads = attention.num_kv_heads,
-                                .head_dim = attention.head_dim,
-                                .page_size = kSampleLength,
-                                .dtype = DType::kBF16},
-                               num_sequences);
+Batch SampleStores::CreateBatch() { return Batch(kSampleLength); }
+
+void SampleStores::Add(int sequence, std::span<const Token> tokens, int num_past, bool wants_logits,
+                       Batch& batch) {
+  batch.Add(tokens, num_past, {&sequence, 1}, wants_logits);
+  batch.AddStateRun({.num_rows = static_cast<int>(tokens.size()),
+                     .from = num_past == 0 ? kNoState : sequence,
+                     .to = sequence});
+}
+
+void SampleStores::Plan(const Batch& batch, Workspace& workspace) {
+  workspace.caches.Plan(batch, [&](std::span<const int> layers) -> KvStore& {
+    std::unique_ptr<KvStore>& store = stores_[layers.front()];
+    if (store) return *store;
+    const LayerShape shape = config_.layers[layers.front()].shape();
+    const int num_layers = std::ssize(layers);
+    const KvGeometry paged{num_layers, shape.num_heads, shape.head_dim, kSampleLength,
+                           DType::kBF16};
+    store = shape.is_recurrent()
+                ? backend_.CreateStateStore(shape.recurrent, num_layers, num_sequences_)
+                : backend_.CreateKvStore(paged, num_sequences_);
+    return *store;
+  });
+}
+
+void SampleStores::KeepFrom(int layer) {
+  std::erase_if(stores_, [&](const auto& entry) {
+    return entry.first < layer && std::none_of(config_.layers.begin() + layer, config_.layers.end(),
+                                               [&](const LayerConfig& each) {
+                                                 return each.attention.kv_source == entry.first;
+                                               });
+  });
 }
 
 void WriteSampleText(const Decoder& decoder, Backend& backend, SampleText& text,
@@ -77,22 +100,21 @@ void WriteSampleText(const Decoder& decoder, Backend& backend, SampleText& text,
         static_cast<Token>(random_at(s, 0) % config.vocab_size);
   }
 
-  const auto store = CreateSampleStore(backend, config, kSequencesAtOnce, config.num_layers());
+  SampleStores stores(config, backend, kSequencesAtOnce);
   Workspace workspace = decoder.CreateWorkspace(backend, 0, config.num_layers());
   ScratchRows hidden_memory(backend), logit_memory(backend);
-  Batch batch(store->geometry().page_size);
+  Batch batch = SampleStores::CreateBatch();
   for (int first = 0; first < text.num_sequences; first += kSequencesAtOnce) {
     const int count = std::min(kSequencesAtOnce, text.num_sequences - first);
-    const Rows hidden = hidden_memory.Get(count, config.hidden_size);
+    const Rows hidden = hidden_memory.Get(count, config.stream_size());
     const Rows logits = logit_memory.Get(count, config.vocab_size);
     for (int next = 1; next < text.length; ++next) {
       batch.Clear();
-      for (PageId page = 0; page < count; ++page) {
-        batch.Add(text.sequence(first + page).subspan(next - 1, 1), next - 1, {&page, 1},
-                  /*wants_logits=*/true);
+      for (int i = 0; i < count; ++i) {
+        SampleStores::Add(i, text.sequence(first + i).subspan(next - 1, 1), next - 1,
+                          /*wants_logits=*/true, batch);
       }
-      const PagedBatch paged = batch.paged();
-      workspace.attention->Plan(paged, *store);
+      stores.Plan(batch, workspace);
       decoder.EmbedBatch(backend, batch, hidden);
       decoder.RunLayers(workspace, batch.layers(), hidden, batch.logit_rows(), logits, [](int) {});
       for (int i = 0; i < count && next >= num_given; ++i) {

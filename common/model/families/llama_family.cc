@@ -4,15 +4,12 @@
 
 #include <algorithm>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "common/base/status.h"
 
 namespace kvrelay {
 namespace {
-
-constexpr int kMaxHeadDim = 4096;
 
 ModuleNames LlamaNames() {
   return {.optional_prefixes = {"model."},
@@ -197,10 +194,11 @@ Settings TextSettings(Settings& settings, std::initializer_list<std::string_view
   return text;
 }
 
-void NameAsTextTower(Settings& text, std::vector<std::string> other_towers, DecoderConfig& config) {
+void NameAsTextTower(Settings& text, const std::vector<std::string>& other_towers,
+                     DecoderConfig& config) {
   config.names.optional_prefixes = {"language_model.model.", "model.language_model.",
                                     "language_model.", "model."};
-  config.names.other_towers = std::move(other_towers);
+  config.names.skipped.insert(config.names.skipped.end(), other_towers.begin(), other_towers.end());
   if (text.Has("eos_token_id")) config.eos_tokens = text.Ints("eos_token_id");
 }
 

@@ -17,6 +17,7 @@ namespace kvrelay {
 // These are far above any real model's sizes, and low enough that their products fit an int.
 inline constexpr int kMaxLayers = 4096;
 inline constexpr int kMaxHeads = 4096;
+inline constexpr int kMaxHeadDim = 4096;
 
 inline constexpr int kUsualWindow = 4096;
 
@@ -75,6 +76,7 @@ Settings TextSettings(Settings& settings, std::initializer_list<std::string_view
 
 // Completes the tower that was read from `text`: it is found under every name that transformers has
 // given it, and the tensors of `other_towers` are skipped.
-void NameAsTextTower(Settings& text, std::vector<std::string> other_towers, DecoderConfig& config);
+void NameAsTextTower(Settings& text, const std::vector<std::string>& other_towers,
+                     DecoderConfig& config);
 
 }  // namespace kvrelay

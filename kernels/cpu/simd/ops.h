@@ -91,6 +91,13 @@ inline void Activate(Activation activation, float* x, const float* multiplier, i
   }
 }
 
+inline void Gate(float* x, int count, const float* gates, int num_gates) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Vec gate = num_gates > 1 ? LoadUpTo(gates + i, count - i) : Splat(*gates);
+    StoreUpTo(hn::Mul(LoadUpTo(x + i, count - i), Sigmoid(gate)), x + i, count - i);
+  }
+}
+
 inline void Scale(float factor, const float* x, WriteMode mode, float* out, int count) {
   for (int i = 0; i < count; i += kLanes) {
     Vec result = hn::Mul(LoadUpTo(x + i, count - i), Splat(factor));
@@ -164,6 +171,10 @@ inline void ExecuteRow(const NormalizeOp& op, int row) {
 inline void ExecuteRow(const ActivateOp& op, int row) {
   const float* multiplier = op.multiplier.is_absent() ? nullptr : op.multiplier.row(row);
   Activate(op.activation, op.x.row(row), multiplier, op.x.num_cols);
+}
+
+inline void ExecuteRow(const GateOp& op, int row) {
+  Gate(op.x.row(row), op.x.num_cols, op.gates.row(row), op.gates.num_cols);
 }
 
 inline void ExecuteRow(const ScaleOp& op, int row) {

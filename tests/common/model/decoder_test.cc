@@ -39,9 +39,10 @@ INSTANTIATE_TEST_SUITE_P(
                       "gemma", "gemma2", "gemma3_text", "gemma3", "phi", "phi_normed", "phi3",
                       "stablelm", "stablelm_parallel", "granite", "smollm3", "olmo2", "olmo3",
                       "ministral", "ministral3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_moe",
-                      "mixtral", "mixtral_stacked", "granitemoe", "gpt_oss", "rope_longrope",
-                      "rope_linear", "rope_llama3", "rope_yarn", "rope_yarn_mscale",
-                      "rope_yarn_attention_factor"),
+                      "mixtral", "mixtral_stacked", "granitemoe", "gpt_oss", "qwen3_5",
+                      "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "gemma4", "gemma4_text",
+                      "rope_longrope", "rope_linear", "rope_llama3", "rope_yarn",
+                      "rope_yarn_mscale", "rope_yarn_attention_factor"),
     [](const auto& test) { return test.param; });
 
 TEST_P(TransformersTest, TheReferenceBackendAgreesInChunksOfAnySize) {
@@ -81,13 +82,16 @@ TEST_P(TransformersTest, InputEmbeddingsAreThoseOfTransformersAndStandForTheirTo
   const auto model = LoadModel(DataPath("models") / GetParam(), *backend).value();
   const std::span<const float> ours = model->Embed(std::span(expected_.tokens()).first(1));
   EXPECT_THAT(std::vector(ours.begin(), ours.end()), Pointwise(FloatEq(), expected_.embedding()));
+  ASSERT_EQ(model->info().takes_embeddings, GetParam() != std::string_view("gemma4_text"));
+  if (!model->info().takes_embeddings) return;
   EXPECT_EQ(expected_.Feed(*backend, {.as_embeddings = true}), expected_.Compute(*backend));
 }
 
 TEST(EditTest, KeysThatAreMovedOnGiveTheSameLogitsWithEveryKindOfRope) {
   const std::unique_ptr<Backend> backend = CreateCpuBackend({}).backend;
-  for (const char* name : {"llama", "gemma3_text", "gemma3", "phi", "stablelm", "smollm3",
-                           "ministral3", "olmo3", "rope_longrope"}) {
+  for (const char* name :
+       {"llama", "gemma3_text", "gemma3", "phi", "stablelm", "smollm3", "ministral3", "olmo3",
+        "rope_longrope", "qwen3_5", "gemma4", "gemma4_text"}) {
     const ExpectedLogits expected = Expected(name);
     EXPECT_LT(expected.ErrorOf(expected.Feed(*backend, {.move_by = 37})), kLogitTolerance) << name;
   }
