@@ -35,7 +35,7 @@ std::vector<v1::KvChunk> ChunksOf(std::string_view input) {
 
 std::string Contents(const PinnedPages& pages, int layer, SlotRange slots) {
   const KvGeometry& geometry = pages.store().geometry();
-  std::string bytes(slots.size() * geometry.SlotBytes(geometry.dtype), 0);
+  std::string bytes(slots.size() * geometry.ShapeOf(layer).SlotBytes(geometry.dtype), 0);
   pages.store().Gather(pages.Slots(layer, slots.begin, slots.size()), geometry.dtype, bytes.data());
   return bytes;
 }
@@ -59,7 +59,10 @@ void HandOff(std::span<const v1::KvChunk> chunks, const KvGeometry& geometry, DT
   }
 }
 
-void Import(std::span<const v1::KvChunk> chunks, const KvGeometry& geometry) {
+// An import gets two more layers than a hand-off: a recurrent one, and one that keeps nothing.
+void Import(std::span<const v1::KvChunk> chunks, KvGeometry geometry) {
+  geometry.SetLayers(
+      {geometry.ShapeOf(0), geometry.ShapeOf(1), {.recurrent = {1, 1, 2, 1, 2}}, {}});
   StateManifest manifest{.geometry = geometry, .num_pages = kNumPages};
   KVRELAY_CHECK(SetSequences({.page_tables = {{2, 0}, {1}}, .seq_lens = {7, 2}}, manifest).ok());
   Coverage coverage(manifest);
@@ -68,7 +71,8 @@ void Import(std::span<const v1::KvChunk> chunks, const KvGeometry& geometry) {
                                     std::ssize(chunk.payload()));
     for (const SlotRange part : parts.value_or(std::vector<SlotRange>())) {
       KVRELAY_CHECK(part.begin >= chunk.first_position() && part.end <= kNumPages * kPageSize);
-      KVRELAY_CHECK((part.end - chunk.first_position()) * geometry.SlotBytes(geometry.dtype) <=
+      const int64_t slot_bytes = geometry.ShapeOf(chunk.layer()).SlotBytes(geometry.dtype);
+      KVRELAY_CHECK((part.end - chunk.first_position()) * slot_bytes <=
                     std::ssize(chunk.payload()));
     }
   }

@@ -25,7 +25,14 @@ def message(name, text):
 
 
 def state_files():
-    """Each sample's header and tensors, cut to one layer and to heads of one element."""
+    """Each sample's header and tensors. Version 1 is cut to one layer and heads of one element."""
+    for path in sorted(DATA.glob("state/v2/*.safetensors")):
+        file = path.read_bytes()
+        start = 8 + int.from_bytes(file[:8], "little")
+        header = json.loads(file[8:start])
+        for key in ("checksums", "fingerprint"):
+            header["__metadata__"].pop(key, None)
+        yield parts(header, file[start:])
     for path in sorted(DATA.glob("state/v1/*.safetensors")):
         file = path.read_bytes()
         start = 8 + int.from_bytes(file[:8], "little")
@@ -46,8 +53,13 @@ def state_files():
 
 def manifests():
     chat = json.dumps({"messages": [{"role": "user", "content": "Hi", "first_token": 1}]})
-    shared = """version: 1 batch_size: 2 num_layers: 2 num_heads: 1 head_dim: 2 kv_layout: "NHD"
-        dtype: D_TYPE_F16 seq_lens: [3, 4] next_free_page: 3 fingerprint {weights: "a"}"""
+    shared = """batch_size: 2 kv_layout: "NHD" dtype: D_TYPE_F16 seq_lens: [3, 4] next_free_page: 3
+        fingerprint {weights: "a"}"""
+    versions = (
+        "version: 1 num_layers: 2 num_heads: 1 head_dim: 2",
+        """version: 2 num_layers: 3 layers {num_heads: 1 head_dim: 2} layers {} layers {recurrent
+        {num_heads: 1 key_dim: 2 value_dim: 2 num_conv_rows: 3 num_channels: 6}}""",
+    )
     for rest in (
         """format: "dense" page_size: 4 page_indices_per_request: [{pages: 0}, {pages: 1}]""",
         f"""format: "paged" page_size: 2 tokens: [5, 6, 7, 5, 6, 8, 9] next_position: [3, 20]
@@ -55,15 +67,16 @@ def manifests():
         positions: [{{count: 3}}, {{count: 2}}, {{first: 10 count: 2}}]
         chats_json: ["", {json.dumps(chat)}]""",
     ):
-        yield message("KvManifest", f"{shared} {rest}")
+        yield from (message("KvManifest", f"{version} {shared} {rest}") for version in versions)
 
 
 def chunks():
     for dtype, slot_bytes in enumerate((16, 8, 8, 12)):
         stream = bytes([dtype * 5])
-        for layer, first, count in ((0, 2, 4), (1, 2, 9), (0, 6, 5)):
+        for layer, first, count in ((0, 2, 4), (1, 2, 9), (0, 6, 5), (2, 1, 1)):
+            size = 16 if layer == 2 else count * slot_bytes  # Layer 2 is recurrent.
             place = f"layer: {layer} first_position: {first} num_tokens: {count} num_heads: 1"
-            chunk = message("KvChunk", f'{place} payload: "{"<" * count * slot_bytes}"')
+            chunk = message("KvChunk", f'{place} payload: "{"<" * size}"')
             stream += bytes([len(chunk)]) + chunk
         yield stream
 
@@ -149,7 +162,7 @@ TARGETS = {
     "openai": (bodies, "decode_service/openai/*.cc"),
     "reply": (replies, "common/chat/*.cc"),
     "safetensors": (state_files, "common/format/safetensors.cc"),
-    "state_file": (state_files, "common/state/*.cc"),
+    "state_file": (state_files, "common/format/state_file_*.cc"),
     "template": (templates, "common/text/template/*.cc"),
     "text": (lambda: map(parts, TEXTS), "common/text/pipeline/*.cc"),
     "tokenizer": (tokenizers, "common/text/pipeline/*.cc"),

@@ -1,0 +1,1 @@
+kvrelay_test(net DEPS kvrelay_net)
