@@ -24,6 +24,8 @@ NUM_NEW_TOKENS = 16
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PROMPT = "The ferry to the island leaves at noon, and the lighthouse keeper, who had waited, said"
 ROPE_MODELS = ["tiny", "rope_yarn", "rope_llama3"]
+# Recurrent layers; heads that differ between layers; and those with layers that keep no KV.
+MIXED_MODELS = ["qwen3_5", "gemma4", "gemma4_text"]
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-3}
 
 
@@ -68,7 +70,7 @@ class Dense:
 
     def __init__(self, model, ids=()):
         self.model = model
-        self.cache = DynamicCache()
+        self.cache = kvrelay.new_transformers_cache(model.config)
         self.positions = []
         self.next_position = 0
         if ids:
@@ -244,6 +246,79 @@ def test_a_cache_that_a_sliding_window_has_cut_is_refused():
     model(torch.tensor([random_ids(model.config.sliding_window + 5)]), cache=cache)
     with pytest.raises(kvrelay.InvalidArgumentError, match="sliding window"):
         kvrelay.from_transformers(cache)
+
+
+def load_model(name, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(DATA / "models" / name, dtype=dtype).eval()
+
+
+def next_logprobs(model, ids):
+    """Computed in one pass, without a cache."""
+    return model(torch.tensor([ids]), use_cache=False).logits[0, -1].log_softmax(-1)
+
+
+def state_of(model, rows):
+    """The state dict of a batch that transformers has computed, padded on the left."""
+    longest = max(map(len, rows))
+    ids = torch.tensor([[0] * (longest - len(row)) + row for row in rows])
+    mask = (ids > 0).long()
+    inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    cache = kvrelay.new_transformers_cache(model.config)
+    model(ids, **inputs, cache=cache)
+    return kvrelay.from_transformers(cache, ids, **inputs)
+
+
+# One is longer than Gemma's sliding window, and one is shorter than Qwen's convolution.
+RAGGED_ROWS = [random_ids(45), random_ids(2, seed=2), random_ids(17, seed=3)]
+
+
+# transformers has one path for a single new token, and another for several.
+@pytest.mark.parametrize("new_ids", [[7], [7, 8, 9]], ids=len)
+@pytest.mark.parametrize("name", MIXED_MODELS)
+def test_mixed_layers_go_through_a_file_and_back_to_transformers(path, name, new_ids):
+    model = load_model(name)
+    kvrelay.save_state_dict(state_of(model, RAGGED_ROWS), path)
+    state = kvrelay.load_state_dict(path)
+    assert len(state) == model.config.get_text_config().num_hidden_layers
+    cache = kvrelay.to_transformers(state)
+    assert cache.get_seq_length() == 45
+    logits = model(**kvrelay.next_inputs(state, [new_ids] * 3), cache=cache).logits
+    for row, ours in zip(RAGGED_ROWS, logits[:, -1].log_softmax(-1), strict=True):
+        torch.testing.assert_close(ours, next_logprobs(model, row + new_ids), **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", MIXED_MODELS)
+def test_generate_continues_a_cache_of_mixed_layers(name):
+    model, ids = load_model(name), random_ids(30)
+    options = {"do_sample": False, "max_new_tokens": 8, "eos_token_id": None}
+    cache = kvrelay.to_transformers(state_of(model, [ids[:-1]]))
+    continued = model.generate(torch.tensor([ids]), cache=cache, **options)
+    assert torch.equal(continued, model.generate(torch.tensor([ids]), **options))
+
+
+def test_a_hybrid_in_bfloat16_has_a_float32_state_that_loses_nothing(path):
+    model, ids = load_model("qwen3_5", torch.bfloat16), torch.tensor([random_ids(9)])
+    own = model(ids, use_cache=True).cache
+    kvrelay.save_state_dict(kvrelay.from_transformers(own), path)
+    cache = kvrelay.to_transformers(kvrelay.load_state_dict(path), dtype=model.dtype)
+    assert torch.equal(model(ids, cache=cache).logits, model(ids, cache=own).logits)
+
+
+def test_a_hybrid_that_is_padded_on_the_right_is_refused():
+    ids, mask = torch.tensor([[5, 6, 0]]), torch.tensor([[1, 1, 0]])
+    cache = load_model("qwen3_5")(ids, attention_mask=mask, use_cache=True).cache
+    with pytest.raises(kvrelay.InvalidArgumentError, match="on the left only"):
+        kvrelay.from_transformers(cache, attention_mask=mask)
+
+
+def test_a_hybrid_that_was_cut_does_not_reach_transformers(path):
+    kvrelay.save_state_dict(state_of(load_model("qwen3_5"), [random_ids(9)]), path)
+    state = dict(kvrelay.load_state_dict(path))
+    for i in (2, 4):
+        state[i] = tuple(x[:, :, :5] for x in state[i])
+    for convert in (kvrelay.to_transformers, lambda state: kvrelay.next_inputs(state, [[7]])):
+        with pytest.raises(kvrelay.InvalidArgumentError, match="none can be taken out"):
+            convert(state)
 
 
 def test_importing_kvrelay_does_not_import_pytorch():

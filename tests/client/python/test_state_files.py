@@ -206,7 +206,7 @@ def test_a_state_dict_that_contradicts_itself_leaves_the_old_file(session, path,
         (lambda b: b[:-1] + b"\1", kvrelay.DataLossError, "layers.2.v_cache fails"),
         (lambda b: b.replace(b'"true"', b'"null"'), kvrelay.DataLossError, "__metadata__"),
         (lambda b: b.replace(b"checksums", b"checksumz"), kvrelay.DataLossError, "no checksums"),
-        (lambda b: b.replace(b'ion":"1', b'ion":"2'), kvrelay.FailedPreconditionError, "version"),
+        (lambda b: b.replace(b'ion":"1', b'ion":"3'), kvrelay.FailedPreconditionError, "version"),
         (lambda b: b"Dear committee,", kvrelay.InvalidArgumentError, "not a safetensors"),
         (
             lambda b: (TINY / "model.safetensors").read_bytes(),

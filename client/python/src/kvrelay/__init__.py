@@ -36,7 +36,12 @@ from kvrelay.results import (
 from kvrelay.session import Session
 from kvrelay.state.carry import carry_positions
 from kvrelay.state.state_dict import StateDict, load_state_dict, save_state_dict, to_dense
-from kvrelay.state.transformers_cache import from_transformers, next_inputs, to_transformers
+from kvrelay.state.transformers_cache import (
+    from_transformers,
+    new_transformers_cache,
+    next_inputs,
+    to_transformers,
+)
 
 __all__ = [
     "AbortedError",
@@ -78,6 +83,7 @@ __all__ = [
     "from_transformers",
     "join_pieces",
     "load_state_dict",
+    "new_transformers_cache",
     "next_inputs",
     "save_prefill",
     "save_state_dict",

@@ -10,6 +10,7 @@ from kvrelay.errors import InvalidArgumentError
 from kvrelay.options import Array
 from kvrelay.state.key_positions import hash_tokens
 from kvrelay.state.manifest import Manifest, require
+from kvrelay.state.recurrent_lengths import CANNOT_BE_CUT
 from kvrelay.state.state_dict import StateDict, describe, keys_by_sequence
 
 
@@ -25,6 +26,8 @@ def carry_positions(
     tokens that stayed are recognised by their keys. If the keys were changed too, `kept` lists for
     each sequence the indices of those tokens in the same sequence of `original`. The keys must not
     have been rotated to other positions. Chats are left out, as they hold the text that was cut.
+
+    A hybrid, which has recurrent layers, may lose whole sequences but no tokens.
     """
     require(
         isinstance(original, StateDict) and original is not edited,
@@ -35,11 +38,16 @@ def carry_positions(
     result = StateDict(edited)
     after = describe(result)
     if kept is None:
-        sources = _match(_hashes(original, before), _hashes(result, after, skips_padding=True))
+        hashes = _hashes(result, after, skips_padding=True)
+        sources = _match(_hashes(original, before), hashes, bool(before.recurrent_layers))
     else:
         sources = _check_kept([as_list(indices) for indices in kept], before, after)
 
     for sequence, indices in sources:
+        require(
+            not before.recurrent_layers or len(indices) in (0, before.seq_lens[sequence]),
+            f"tokens were cut out of sequence {sequence} of a hybrid, but {CANNOT_BE_CUT}",
+        )
         positions = [before.positions[sequence][i] for i in indices]
         # A sequence that has lost its end goes on from its new end, as after a truncation.
         has_its_end = indices[-1:] == [before.seq_lens[sequence] - 1]
@@ -56,7 +64,7 @@ def _hashes(state: StateDict, m: Manifest, skips_padding: bool = False) -> list[
     """For each token of each sequence, a hash of its keys in all layers."""
     hashes = [np.zeros(length, np.uint64) for length in m.seq_lens]
     lengths = [0 if skips_padding and m.is_dense else length for length in m.seq_lens]
-    for layer in range(m.num_layers):
+    for layer in m.kv_layers:
         for i, keys in enumerate(keys_by_sequence(state, layer, m)):
             hashes[i] = hashes[i] * np.uint64(31) + hash_tokens(keys)
             # Bare dense tensors do not say how long each row is, but their padding is zeros.
@@ -65,12 +73,17 @@ def _hashes(state: StateDict, m: Manifest, skips_padding: bool = False) -> list[
     return [each[:length].tolist() for each, length in zip(hashes, lengths, strict=True)]
 
 
-def _match(original: list[list[int]], edited: list[list[int]]) -> list[tuple[int, list[int]]]:
+def _match(
+    original: list[list[int]], edited: list[list[int]], prefers_whole: bool
+) -> list[tuple[int, list[int]]]:
     """For each edited sequence, the original one that it is from, and its tokens' indices there."""
     sources = []
     for row, hashes in enumerate(edited):
         # Forks may all fit, so the sequence of the same number is tried first.
-        for sequence in sorted(range(len(original)), key=row.__ne__):
+        candidates = sorted(range(len(original)), key=row.__ne__)
+        if prefers_whole:  # A short fork would otherwise pass for its parent with tokens cut out.
+            candidates = [i for i in candidates if original[i] == hashes] or candidates
+        for sequence in candidates:
             if (indices := _find_in_order(hashes, original[sequence])) is not None:
                 sources.append((sequence, indices))
                 break

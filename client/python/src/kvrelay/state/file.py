@@ -15,17 +15,22 @@ from kvrelay.errors import DataLossError, InvalidArgumentError, KvrelayError
 from kvrelay.state import safetensors
 from kvrelay.state.manifest import (
     FILE_TYPES,
-    VERSION,
     Manifest,
     check_format,
+    check_num_layers,
     dense_pages,
+    first_kv_layer,
     require,
 )
 from kvrelay.state.safetensors import NDArray, StrPath, TensorFile
+from kvrelay.state.shapes import RECURRENT_KINDS, KvShape, LayerShape, RecurrentShape
 
 
 class StateFile:
-    """A state dict's tensors, whole or by slot. Slots are always [tokens, heads, ...]."""
+    """A state dict's tensors, whole or by slot.
+
+    Slots are always [tokens, heads, ...] or, in a recurrent layer, [sequences, ...].
+    """
 
     def __init__(self, manifest: Manifest, tensors: TensorFile) -> None:
         self.manifest = manifest
@@ -43,31 +48,32 @@ class StateFile:
 
     def read_slots(self, layer: int, kind: str, first: int, count: int) -> NDArray:
         name, m = _name(layer, kind), self.manifest
-        shape = m.slot_shape(kind)
-        if not m.is_dense:
+        shape = m.slot_shape(layer, kind)
+        if not m.is_dense or kind in RECURRENT_KINDS:
             return self._tensors.read(name, first * math.prod(shape), (count, *shape))
         slots = np.empty((count, *shape), safetensors.NUMPY_TYPES[m.file_type(kind)])
-        for rows, head, element in self._dense_strips(first, count):
+        for rows, head, element in self._dense_strips(layer, first, count):
             slots[rows, head] = self._tensors.read(name, element, slots[rows, head].shape)
         return slots
 
     def write_slots(self, layer: int, kind: str, first: int, slots: NDArray) -> None:
         name = _name(layer, kind)
-        if not self.manifest.is_dense:
+        if not self.manifest.is_dense or kind in RECURRENT_KINDS:
             self._tensors.write(name, slots, first * math.prod(slots.shape[1:]))
             return
-        for rows, head, element in self._dense_strips(first, len(slots)):
+        for rows, head, element in self._dense_strips(layer, first, len(slots)):
             self._tensors.write(name, slots[rows, head], element)
 
-    def _dense_strips(self, first: int, count: int) -> Iterator[tuple[slice, int, int]]:
+    def _dense_strips(self, layer: int, first: int, count: int) -> Iterator[tuple[slice, int, int]]:
         """Yields the rows, head and first element of each segment that is contiguous on disk."""
         m, done = self.manifest, 0
+        num_heads, head_dim = m.slot_shape(layer, "k_cache")
         while done < count:
             sequence, token = divmod(first + done, m.page_size)
             length = min(count - done, m.page_size - token)
-            for head in range(m.num_heads):
-                row = (sequence * m.num_heads + head) * m.page_size + token
-                yield slice(done, done + length), head, row * m.head_dim
+            for head in range(num_heads):
+                row = (sequence * num_heads + head) * m.page_size + token
+                yield slice(done, done + length), head, row * head_dim
             done += length
 
 
@@ -102,9 +108,9 @@ def _name(layer: int, kind: str) -> str:
 
 def _layer_shapes(m: Manifest) -> safetensors.Shapes:
     return {
-        _name(layer, kind): (m.file_type(kind), m.file_shape(kind))
+        _name(layer, kind): (m.file_type(kind), m.file_shape(layer, kind))
         for layer in range(m.num_layers)
-        for kind in m.tensor_kinds
+        for kind in m.tensor_kinds(layer)
     }
 
 
@@ -120,11 +126,11 @@ def _index_tensors(m: Manifest) -> dict[str, NDArray]:
 
 
 def _geometry(m: Manifest) -> dict[str, str]:
+    shape = m.uniform_shape
     values = {
         "batch_size": len(m.seq_lens),
         "num_layers": m.num_layers,
-        "num_heads": m.num_heads,
-        "head_dim": m.head_dim,
+        **({"num_heads": shape.num_heads, "head_dim": shape.head_dim} if shape else {}),
         "dtype": m.dtype,
         "kv_layout": "HND" if m.is_dense else "NHD",
         **({} if m.is_dense else {"page_size": m.page_size, "next_free_page": m.num_pages}),
@@ -133,7 +139,7 @@ def _geometry(m: Manifest) -> dict[str, str]:
 
 
 def _metadata(m: Manifest) -> dict[str, str]:
-    metadata = {"format": m.format, "version": str(VERSION), **_geometry(m)}
+    metadata = {"format": m.format, "version": str(m.version), **_geometry(m)}
     metadata["derived_from_tokens"] = json.dumps(m.derived_from_tokens)
     if m.fingerprint is not None:
         metadata["fingerprint"] = json.dumps(m.fingerprint)
@@ -150,9 +156,18 @@ def _read_manifest(file: TensorFile) -> Manifest:
     elif "fingerprint" in metadata:
         raise DataLossError("it has a fingerprint but no checksums")
 
-    manifest = _read_geometry(file)
+    is_version_1 = int(metadata["version"]) == 1
+    manifest = _read_geometry(file, _uniform_layers(file) if is_version_1 else _each_layer(file))
     manifest.check_pages()
-    for name, expected in _layer_shapes(manifest).items():
+    known = _layer_shapes(manifest)
+    # In version 2 a layer without tensors keeps nothing. So if a misspelt or a future kind of
+    # tensor were ignored, its layer's state would be lost without an error.
+    for name in file.tensors:
+        require(
+            is_version_1 or name in known or not name.startswith("layers."),
+            f"it has a tensor {name}, which belongs to none of its {manifest.num_layers} layers",
+        )
+    for name, expected in known.items():
         tensor = _find(file, name)
         found = (tensor.dtype, tensor.shape)
         require(found == expected, f"{name} is {found}, not {expected}")
@@ -169,24 +184,62 @@ def _read_manifest(file: TensorFile) -> Manifest:
     return manifest
 
 
-def _read_geometry(file: TensorFile) -> Manifest:
-    keys = _find(file, _name(0, "k_cache"))
+def _extents(file: TensorFile, name: str, rank: int) -> tuple[int, ...]:
+    shape = _find(file, name).shape
+    require(len(shape) == rank, f"{name} has the shape {list(shape)}")
+    return shape
+
+
+def _kv_shape(file: TensorFile, layer: int) -> KvShape:
+    keys = _extents(file, _name(layer, "k_cache"), 4)
+    return KvShape(num_heads=keys[1 if file.metadata["format"] == "dense" else 2], head_dim=keys[3])
+
+
+def _uniform_layers(file: TensorFile) -> list[LayerShape]:
+    """In version 1 every layer is like the first."""
+    layers = {match[1] for name in file.tensors if (match := re.match(r"layers\.(\d+)\.", name))}
+    return [_kv_shape(file, 0)] * len(layers)
+
+
+def _each_layer(file: TensorFile) -> list[LayerShape]:
+    """In version 2 a layer may have no tensor, so only the metadata can say how many there are."""
+    count = file.metadata.get("num_layers", "")
+    require(
+        count.isdecimal() and len(count) <= 9,
+        "version 2 needs the number of layers in its metadata, as num_layers",
+    )
+    check_num_layers(int(count))
+    for key in ("num_heads", "head_dim"):
+        require(
+            key not in file.metadata,
+            f"version 2 has no {key} in its metadata; each layer has its own",
+        )
+    return [_layer_shape(file, layer) for layer in range(int(count))]
+
+
+def _layer_shape(file: TensorFile, layer: int) -> LayerShape:
+    if _name(layer, "k_cache") in file.tensors:
+        return _kv_shape(file, layer)
+    conv, matrices = (_name(layer, kind) for kind in RECURRENT_KINDS)
+    if conv not in file.tensors and matrices not in file.tensors:
+        return None
+    return RecurrentShape.of_tensors(_extents(file, conv, 3), _extents(file, matrices, 4))
+
+
+def _read_geometry(file: TensorFile, layers: list[LayerShape]) -> Manifest:
+    keys = _find(file, _name(first_kv_layer(layers), "k_cache"))
     dtypes = {file_type: dtype for dtype, file_type in FILE_TYPES.items()}
-    require(len(keys.shape) == 4, f"{_name(0, 'k_cache')} has the shape {list(keys.shape)}")
     seq_lens = _integers(file, "seq_lens")
     if file.metadata["format"] == "dense":
-        batch_size, num_heads, padded_length, head_dim = keys.shape
+        batch_size, _, padded_length, _ = keys.shape
         page_size, num_pages, tables = dense_pages(seq_lens, batch_size, padded_length)
     else:
-        num_pages, page_size, num_heads, head_dim = keys.shape
+        num_pages, page_size, _, _ = keys.shape
         tables = _read_page_tables(file)
-    layers = {match[1] for name in file.tensors if (match := re.match(r"layers\.(\d+)\.", name))}
     return Manifest(
         format=file.metadata["format"],
         dtype=dtypes.get(keys.dtype, keys.dtype),
-        num_layers=len(layers),
-        num_heads=num_heads,
-        head_dim=head_dim,
+        layers=layers,
         page_size=page_size,
         num_pages=num_pages,
         page_tables=tables,

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvrelay.errors import FailedPreconditionError, InvalidArgumentError
+from kvrelay.state.shapes import MAX_LAYERS, RECURRENT_KINDS, KvShape, LayerShape, RecurrentShape
 
-VERSION = 1
 FILE_TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "I8"}
 
+_LATEST_VERSION = 2
 _FINGERPRINT_KEYS = {"architecture", "shapes", "rope", "weights", "quantization"}
 _MAX_BATCH_SIZE = 4096
 _MAX_TOKENS = 2**23  # over all sequences
@@ -25,8 +26,22 @@ def check_format(format: str | None, version: str | None) -> None:
     require(format in ("paged", "dense"), f"format is {format!r}, not 'paged' or 'dense'")
     if version is None or not version.isdecimal() or len(version) > 9 or int(version) < 1:
         raise InvalidArgumentError(f"version is {version!r}")
-    if int(version) > VERSION:
-        raise FailedPreconditionError(f"version is {version}; this package reads {VERSION}")
+    if int(version) > _LATEST_VERSION:
+        raise FailedPreconditionError(
+            f"version is {version}; this package reads versions 1 and {_LATEST_VERSION}"
+        )
+
+
+def check_num_layers(num_layers: int) -> None:
+    require(1 <= num_layers <= MAX_LAYERS, f"num_layers is {num_layers}")
+
+
+def first_kv_layer(layers: Sequence[LayerShape]) -> int:
+    """The first layer with keys and values. Its tensors give the pages and the type of all."""
+    for i, shape in enumerate(layers):
+        if isinstance(shape, KvShape):
+            return i
+    raise InvalidArgumentError("none of the layers has keys and values")
 
 
 @dataclass
@@ -38,9 +53,7 @@ class Manifest:
 
     format: str
     dtype: str
-    num_layers: int
-    num_heads: int
-    head_dim: int
+    layers: list[LayerShape]
     page_size: int
     num_pages: int
     page_tables: list[list[int]]
@@ -61,20 +74,55 @@ class Manifest:
         return self.page_size if self.num_pages else 0
 
     @property
-    def tensor_kinds(self) -> list[str]:
-        """A layer's tensors, in the order of a chunk's payload."""
-        return ["k_cache", "v_cache", *(["k_scale", "v_scale"] if self.dtype == "int8" else [])]
+    def num_layers(self) -> int:
+        return len(self.layers)
 
-    def slot_shape(self, kind: str) -> tuple[int, ...]:
-        return (self.num_heads,) if kind.endswith("scale") else (self.num_heads, self.head_dim)
+    @property
+    def first_kv_layer(self) -> int:
+        return first_kv_layer(self.layers)
+
+    @property
+    def kv_layers(self) -> list[int]:
+        return [i for i, shape in enumerate(self.layers) if isinstance(shape, KvShape)]
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [i for i, shape in enumerate(self.layers) if isinstance(shape, RecurrentShape)]
+
+    @property
+    def uniform_shape(self) -> KvShape | None:
+        """The shape of all layers, if they have keys and values with the same heads."""
+        first = self.layers[0]
+        return first if isinstance(first, KvShape) and set(self.layers) == {first} else None
+
+    @property
+    def version(self) -> int:
+        """Version 1 is written where it suffices, so that earlier releases can read the result."""
+        return 1 if self.uniform_shape else 2
+
+    def tensor_kinds(self, layer: int) -> tuple[str, ...]:
+        """A layer's tensors, in the order of a chunk's payload."""
+        if isinstance(self.layers[layer], KvShape):
+            return ("k_cache", "v_cache", *(("k_scale", "v_scale") if self.dtype == "int8" else ()))
+        return RECURRENT_KINDS if self.layers[layer] else ()
+
+    def slot_shape(self, layer: int, kind: str) -> tuple[int, ...]:
+        """A slot is one token's part of a tensor or, in a recurrent layer, one sequence's."""
+        shape = self.layers[layer]
+        assert shape is not None
+        return shape.slot_shape(kind)
 
     def file_type(self, kind: str) -> str:
-        return "F32" if kind.endswith("scale") else FILE_TYPES[self.dtype]
+        return FILE_TYPES[self.dtype] if kind.endswith("cache") else "F32"
 
-    def file_shape(self, kind: str) -> tuple[int, ...]:
+    def file_shape(self, layer: int, kind: str) -> tuple[int, ...]:
+        slot = self.slot_shape(layer, kind)
+        if kind in RECURRENT_KINDS:
+            return (len(self.seq_lens), *slot)
         if self.is_dense:
-            return (len(self.seq_lens), self.num_heads, self.padded_length, self.head_dim)
-        return (self.num_pages, self.page_size, *self.slot_shape(kind))
+            num_heads, head_dim = slot
+            return (len(self.seq_lens), num_heads, self.padded_length, head_dim)
+        return (self.num_pages, self.page_size, *slot)
 
     def page_fills(self) -> list[int]:
         """For each page, how many of its slots some sequence uses."""
@@ -91,8 +139,12 @@ class Manifest:
         """Checks the geometry and page tables, so that no length exceeds what the tensors hold."""
         require(self.dtype in FILE_TYPES, f"dtype is {self.dtype!r}")
         require(not (self.is_dense and self.dtype == "int8"), "a dense state dict cannot be int8")
-        for name in ("num_layers", "num_heads", "head_dim", "page_size"):
-            require(1 <= getattr(self, name) <= _MAX_INT32, f"{name} is {getattr(self, name)}")
+        check_num_layers(self.num_layers)
+        first_kv_layer(self.layers)  # Raises if there is none.
+        for i, shape in enumerate(self.layers):
+            problem = shape.find_problem() if shape else None
+            require(not problem, f"layer {i}'s {problem}")
+        require(1 <= self.page_size <= _MAX_INT32, f"page_size is {self.page_size}")
         require(
             0 <= self.num_pages * self.page_size <= _MAX_INT32, "next_free_page is out of range"
         )

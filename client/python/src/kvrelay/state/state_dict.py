@@ -8,13 +8,23 @@ import numpy as np
 import xxhash
 
 from kvrelay._requests import as_list
-from kvrelay.state.arrays import has_torch, is_torch, to_numpy, to_torch
+from kvrelay.state.arrays import has_torch, to_torch
 from kvrelay.state.file import create_file, open_file
 from kvrelay.state.key_positions import KeyPositions, hash_tokens, remember, remembered
-from kvrelay.state.manifest import FILE_TYPES, Manifest, dense_pages, require
+from kvrelay.state.layers import (
+    dense_layer,
+    keys_of,
+    layer_arrays,
+    make_layer,
+    page_tables_of,
+    shape_of,
+    without_stray_states,
+)
+from kvrelay.state.manifest import FILE_TYPES, Manifest, dense_pages, first_kv_layer, require
+from kvrelay.state.recurrent_lengths import check_lengths, remember_lengths
 from kvrelay.state.safetensors import NUMPY_TYPES, NDArray, StrPath
+from kvrelay.state.shapes import RECURRENT_KINDS
 
-_PAGED_KEYS = ("k_cache", "v_cache", "page_indices_per_request", "seq_lens")
 _AFTER_A_CUT = "if tokens were cut out, use kvrelay.carry_positions(original, edited)"
 
 
@@ -36,7 +46,11 @@ class StateDict(dict[int, Any]):
     A dense layer is `(k, v)`, each [batch, heads, tokens, head_dim] and padded at the end. A paged
     layer is a dict of `format`, `batch_size`, `num_heads`, `head_dim`, `page_size`, `kv_layout`,
     `k_cache`, `v_cache`, `page_indices_per_request`, `seq_lens`, `next_free_page` and, with int8,
-    `k_scale` and `v_scale`.
+    `k_scale` and `v_scale`. Layers may differ in their heads.
+
+    In either format, a recurrent layer is a dict of `format`, `conv_state` [batch, rows, channels]
+    and `recurrent_state` [batch, heads, key_dim, value_dim], both float32. A layer that attends to
+    the keys and values of another is None.
 
     Each list has an entry for each sequence, or is empty for the default.
     """
@@ -72,22 +86,25 @@ def load_state_dict(
         m = file.manifest
         state = _without_layers(m)
         for i in range(m.num_layers):
-            arrays = {kind: file.read(i, kind) for kind in m.tensor_kinds}
+            arrays = {kind: file.read(i, kind) for kind in m.tensor_kinds(i)}
             if wants_torch:
                 arrays = {kind: to_torch(array) for kind, array in arrays.items()}
-            state[i] = tuple(arrays.values()) if m.is_dense else _paged_layer(m, arrays)
+            state[i] = make_layer(m, i, arrays)
         file.check_unchanged()
     keys = KeyPositions(_key_hashes(state, m), m.positions)
     remember(keys)
+    remember_lengths(state, m)
     return _with_origin(state, keys)
 
 
 def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
     """Writes a StateDict, or a plain dict of its shape, of NumPy arrays or PyTorch tensors.
 
-    The file appears whole or not at all. Slots that no sequence uses are written as zeros.
+    The file appears whole or not at all. Slots that no sequence uses are written as zeros, and
+    so are the recurrent states of empty sequences.
     """
     m = _describe_for_copy(state)
+    check_lengths(state, m)
     check_default_positions(state, m)
     if m.is_dense:
         unused = np.arange(m.padded_length) >= np.array(m.seq_lens)[:, None]
@@ -95,23 +112,21 @@ def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
         unused = np.arange(m.page_size) >= np.array(m.page_fills(), int)[:, None]
     with create_file(path, m) as file:
         for i in range(m.num_layers):
-            for kind, array in _layer_arrays(state, i, m).items():
-                array = array.copy()
-                (array.swapaxes(1, 2) if m.is_dense else array)[unused] = 0
+            for kind, array in layer_arrays(state, i, m).items():
+                if kind in RECURRENT_KINDS:
+                    array = without_stray_states(array, m)
+                else:
+                    array = array.copy()
+                    (array.swapaxes(1, 2) if m.is_dense else array)[unused] = 0
                 file.write(i, kind, array)
 
 
 def to_dense(state: Mapping[int, Any]) -> StateDict:
-    """The same sequences as `(k, v)` pairs, in new tensors. int8 becomes float32."""
+    """The same sequences in new tensors, with KV as `(k, v)` pairs. int8 becomes float32."""
     m = _describe_for_copy(state)
     dense = _without_layers(m)
     for i in range(m.num_layers):
-        arrays = _layer_arrays(state, i, m)
-        if m.is_dense:
-            pair = [array.copy() for array in arrays.values()]
-        else:
-            pair = [_unpage(m, arrays[f"{x}_cache"], arrays.get(f"{x}_scale")) for x in "kv"]
-        dense[i] = tuple(map(to_torch, pair) if is_torch(_keys(state[i])) else pair)
+        dense[i] = dense_layer(state, i, m)
     if _default_positions_problem(state, m):  # They stay unstated, and so cannot be saved.
         dense.positions, dense.next_position = [], []
     origin = state._origin if isinstance(state, StateDict) else None
@@ -119,20 +134,20 @@ def to_dense(state: Mapping[int, Any]) -> StateDict:
 
 
 def describe(state: Mapping[int, Any]) -> Manifest:
-    """The checked manifest of a state dict, going by its first layer."""
+    """The checked manifest of a state dict, going by its first layer with keys and values."""
     require(
         state and set(state) == set(range(len(state))), "a state dict's keys are 0, 1, 2 and so on"
     )
     extras = state if isinstance(state, StateDict) else StateDict()
-    first = state[0]
-    shape = tuple(_keys(first).shape)
-    require(len(shape) == 4, f"layer 0's keys have the shape {list(shape)}, not four dimensions")
+    layers = [shape_of(state[i], i) for i in range(len(state))]
+    first = state[first_kv_layer(layers)]
+    shape = tuple(keys_of(first).shape)
     if isinstance(first, Mapping):
-        _, page_size, num_heads, head_dim = shape
-        seq_lens, tables = _page_tables(first)
+        page_size = shape[1]
+        seq_lens, tables = page_tables_of(first)
         num_pages = int(first.get("next_free_page", shape[0]))
     else:
-        batch_size, num_heads, padded_length, head_dim = shape
+        batch_size, _, padded_length, _ = shape
         seq_lens = as_list(extras.seq_lens) or [padded_length] * batch_size
         require(
             not extras._origin or max(seq_lens, default=0) <= padded_length,
@@ -140,13 +155,11 @@ def describe(state: Mapping[int, Any]) -> Manifest:
         )
         page_size, num_pages, tables = dense_pages(seq_lens, batch_size, padded_length)
     dtypes = {NUMPY_TYPES[file_type].name: dtype for dtype, file_type in FILE_TYPES.items()}
-    type_name = str(_keys(first).dtype).removeprefix("torch.")
+    type_name = str(keys_of(first).dtype).removeprefix("torch.")
     manifest = Manifest(
         format="paged" if isinstance(first, Mapping) else "dense",
         dtype=dtypes.get(type_name, type_name),
-        num_layers=len(state),
-        num_heads=num_heads,
-        head_dim=head_dim,
+        layers=layers,
         page_size=page_size,
         num_pages=num_pages,
         page_tables=tables,
@@ -212,7 +225,7 @@ def _default_positions_problem(state: Mapping[int, Any], m: Manifest) -> str | N
 
 def keys_by_sequence(state: Mapping[int, Any], layer: int, m: Manifest) -> Iterator[NDArray]:
     """A layer's keys for each sequence, as [tokens, heads, head_dim]. int8 becomes float32."""
-    arrays = _layer_arrays(state, layer, m)
+    arrays = layer_arrays(state, layer, m)
     keys, scales = arrays["k_cache"], arrays.get("k_scale")
     for i, length in enumerate(m.seq_lens):
         if m.is_dense:
@@ -220,18 +233,18 @@ def keys_by_sequence(state: Mapping[int, Any], layer: int, m: Manifest) -> Itera
             continue
         table = m.page_tables[i]
         pages = keys[table] if scales is None else keys[table] * scales[table][..., None]
-        yield pages.reshape(-1, m.num_heads, m.head_dim)[:length]
+        yield pages.reshape(-1, *keys.shape[2:])[:length]
 
 
 def _key_hashes(state: Mapping[int, Any], m: Manifest) -> list[NDArray]:
-    """Hashes one head of the last layer, where a key also depends on all earlier tokens."""
-    return [hash_tokens(keys[:, 0]) for keys in keys_by_sequence(state, m.num_layers - 1, m)]
+    """Hashes one head of the last KV layer, where a key also depends on all earlier tokens."""
+    return [hash_tokens(keys[:, 0]) for keys in keys_by_sequence(state, m.kv_layers[-1], m)]
 
 
 def _digest(state: Mapping[int, Any], m: Manifest) -> int:
     hasher = xxhash.xxh3_64(repr((m.page_tables, m.tokens, m.positions, m.next_position)).encode())
     for i in range(m.num_layers):
-        for array in _layer_arrays(state, i, m).values():
+        for array in layer_arrays(state, i, m).values():
             hasher.update(array.tobytes())
     return hasher.intdigest()
 
@@ -262,71 +275,3 @@ def _without_layers(m: Manifest) -> StateDict:
     state.fingerprint = m.fingerprint
     state.derived_from_tokens = m.derived_from_tokens
     return state
-
-
-def _paged_scalars(m: Manifest) -> dict[str, Any]:
-    return {
-        "format": "paged",
-        "batch_size": len(m.seq_lens),
-        "num_heads": m.num_heads,
-        "head_dim": m.head_dim,
-        "page_size": m.page_size,
-        "kv_layout": "NHD",
-        "next_free_page": m.num_pages,
-    }
-
-
-def _paged_layer(m: Manifest, arrays: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **_paged_scalars(m),
-        **arrays,
-        "page_indices_per_request": [list(table) for table in m.page_tables],
-        "seq_lens": list(m.seq_lens),
-    }
-
-
-def _keys(layer: Any) -> Any:
-    if isinstance(layer, Mapping):
-        missing = [key for key in _PAGED_KEYS if key not in layer]
-        require(not missing, f"a paged layer lacks {', '.join(missing)}")
-        return layer["k_cache"]
-    require(len(layer) == 2, "a dense layer is a pair (k, v)")
-    return layer[0]
-
-
-def _page_tables(layer: Mapping[str, Any]) -> tuple[list[int], list[list[int]]]:
-    return as_list(layer["seq_lens"]), [as_list(t) for t in layer["page_indices_per_request"]]
-
-
-def _layer_arrays(state: Mapping[int, Any], i: int, m: Manifest) -> dict[str, NDArray]:
-    """Layer i's tensors as a file holds them. Raises unless the layer agrees with `m`."""
-    layer = state[i]
-    _keys(layer)
-    require(isinstance(layer, Mapping) != m.is_dense, f"layer {i} is not {m.format} like layer 0")
-    if m.is_dense:
-        arrays = {kind: to_numpy(x) for kind, x in zip(m.tensor_kinds, layer, strict=True)}
-    else:
-        for key, value in _paged_scalars(m).items():
-            require(layer.get(key, value) == value, f"layer {i}'s {key} should be {value}")
-        require(
-            _page_tables(layer) == (m.seq_lens, m.page_tables),
-            f"layer {i}'s seq_lens or page tables differ from layer 0's",
-        )
-        require(all(kind in layer for kind in m.tensor_kinds), f"layer {i} lacks its int8 scales")
-        arrays = {kind: to_numpy(layer[kind][: m.num_pages]) for kind in m.tensor_kinds}
-    for kind, array in arrays.items():
-        dtype, shape = NUMPY_TYPES[m.file_type(kind)], m.file_shape(kind)
-        require(
-            (array.dtype, array.shape) == (dtype, shape),
-            f"layer {i}'s {kind} is {array.dtype} {list(array.shape)}, not {dtype} {list(shape)}",
-        )
-    return arrays
-
-
-def _unpage(m: Manifest, pages: NDArray, scales: NDArray | None) -> NDArray:
-    if scales is not None:
-        pages = pages.astype(np.float32) * scales[..., None]
-    dense = np.zeros((len(m.seq_lens), m.num_heads, max(m.seq_lens), m.head_dim), pages.dtype)
-    for row, table, length in zip(dense, m.page_tables, m.seq_lens, strict=True):
-        row[:, :length] = pages[table].reshape(-1, m.num_heads, m.head_dim)[:length].swapaxes(0, 1)
-    return dense
