@@ -30,7 +30,8 @@ INSTANTIATE_TEST_SUITE_P(, CheckpointTest,
                          ::testing::Values("gemma", "gemma2", "gemma3_text", "phi", "phi3",
                                            "rope_longrope", "stablelm_parallel", "granite",
                                            "smollm3", "olmo2", "ministral3", "qwen3_moe",
-                                           "granitemoe", "gpt_oss"),
+                                           "granitemoe", "gpt_oss", "qwen3_5", "qwen3_5_text",
+                                           "qwen3_5_moe", "gemma4", "gemma4_text"),
                          [](const auto& test) { return test.param; });
 
 // The emulation is slow, so edits take it to long positions, and not tokens.

@@ -40,8 +40,11 @@ TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDev
 
 TEST(StepTest, ASplitModelGivesTheCpusLogitsAndStillReplaysItsDecodeSteps) {
   // The GPU rounds activations to the type of the weights, which for the first two is f32.
-  const std::pair<const char*, float> cases[] = {
-      {"qwen2", 1e-3F}, {"gpt2", 1e-3F}, {"mistral", 0.02F}, {"gemma3_text", 0.1F}};
+  const std::pair<const char*, float> cases[] = {{"qwen2", 1e-3F},
+                                                 {"gpt2", 1e-3F},
+                                                 {"mistral", 0.02F},
+                                                 {"gemma3_text", 0.1F},
+                                                 {"qwen3_5_text", 0.05F}};
   const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
   for (const auto& [name, tolerance] : cases) {
     const std::unique_ptr<Model> whole = LoadSplit(name, *cpu, {});

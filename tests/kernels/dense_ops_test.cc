@@ -276,6 +276,22 @@ TEST_P(RowOpsTest, SoftCapsMatchDoublesFromTinyToHugeInputsAndKeepANan) {
   EXPECT_EQ(odd.Values()[1], -30);
 }
 
+TEST_P(RowOpsTest, AGateMultipliesElementsOrWholeRowsByItsSigmoid) {
+  constexpr int kRows = 3, kCols = 203;
+  for (const int num_gates : {1, kCols}) {
+    const std::vector<float> values = Noise(kRows * kCols);
+    std::vector<float> gate_values = Noise(kRows * num_gates, 8);
+    gate_values.front() = -200;  // e^200 is no float.
+    std::vector<double> expected(values.begin(), values.end());
+    for (int i = 0; i < kRows * kCols; ++i) {
+      expected[i] /= 1 + std::exp(-double{gate_values[num_gates > 1 ? i : i / kCols]});
+    }
+    Grid x(kRows, kCols, values), gates(kRows, num_gates, gate_values);
+    backend_->Run(GateOp{x.rows(), gates.rows()});
+    EXPECT_TRUE(Near(x.Values(), expected, 1e-6)) << num_gates;
+  }
+}
+
 double Activated(Activation activation, double x) {
   if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));

@@ -28,9 +28,11 @@ CalibratedBytes CalibrateFolder(const fs::path& folder, const CpuOptions& option
                                                                matrix.data + matrix.size_bytes());
                         return absl::OkStatus();
                       }));
-  size_t num_projections = 0;
+  const bool has_layer_inputs = stored.config.layer_inputs.size > 0;
+  size_t num_projections = has_layer_inputs ? 1 + 2 * stored.config.num_layers() : 0;
   for (const LayerConfig& layer : stored.config.layers) {
     num_projections += 2 + 2 * std::max(1, layer.feed_forward.routing.num_experts);
+    if (layer.feed_forward.shared != SharedMlp::kNone) num_projections += 2;
   }
   EXPECT_EQ(result.size(), num_projections);
   return result;
@@ -56,7 +58,8 @@ TEST(CalibrationTest, EveryArchitectureGetsTheSameBytesOnAnyNumberOfThreads) {
 TEST(CalibrationTest, EveryCpuTargetButAmxsBf16GivesTheSameBytes) {
   for (const fs::path& folder :
        {SourcePath("models/tiny"), DataPath("models/gpt2"), DataPath("models/gemma2"),
-        DataPath("models/qwen3_moe"), DataPath("models/gpt_oss")}) {
+        DataPath("models/qwen3_moe"), DataPath("models/gpt_oss"), DataPath("models/qwen3_5_moe"),
+        DataPath("models/gemma4_text")}) {
     const CalibratedBytes expected = CalibrateFolder(folder, {});
     for (const std::string& target : CpuTargets()) {
       if (target == "amx_bf16") continue;

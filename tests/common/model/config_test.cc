@@ -60,6 +60,9 @@ TEST(ConfigTest, AbsentKeysTakeTheDefaultsOfTransformers) {
   EXPECT_EQ(sizes("olmo3"), sizes("olmo2"));
   EXPECT_THAT(sizes("qwen2_5_vl"), ElementsAre(152064, 8192, 29568, 80, 64, 8, 128, 32768, 0));
   EXPECT_THAT(sizes("qwen3_vl"), ElementsAre(151936, 4096, 22016, 32, 32, 32, 128, 128000, 0));
+  EXPECT_THAT(sizes("qwen3_5"), ElementsAre(248320, 4096, 12288, 32, 16, 4, 256, 32768, 0));
+  EXPECT_THAT(sizes("qwen3_5_moe"), ElementsAre(248320, 2048, 512, 40, 16, 2, 256, 32768, 0));
+  EXPECT_THAT(sizes("gemma4"), ElementsAre(262144, 2304, 9216, 30, 8, 4, 512, 131072, 0));
   EXPECT_EQ(FirstAttention("qwen3", R"("hidden_size": 1024)").head_dim, 128);
 }
 
@@ -87,6 +90,23 @@ TEST(ConfigTest, WindowsGoToTheLayersThatAskForThem) {
   EXPECT_THAT(windows("gemma3_text", R"("sliding_window_pattern": 3)"), ElementsAre(4096, 4096, 0));
   EXPECT_THAT(WindowsOf(*Read("gemma3_text", R"("num_hidden_layers": 7, "sliding_window": 9)")),
               ElementsAre(9, 9, 9, 9, 9, 0, 9));
+  // Gemma 4's last layer never slides.
+  EXPECT_THAT(windows("gemma4_text", types), ElementsAre(512, 0, 0));
+}
+
+TEST(ConfigTest, BothSpellingsOfGemma4sGlobalHeadsMeanTheSame) {
+  const auto shapes = [](std::string_view members) {
+    return Read("gemma4_text", Cat(R"("num_hidden_layers": 2, )", members)).value().LayerShapes();
+  };
+  const std::string released = R"("global_head_dim": 64, "num_global_key_value_heads": 2)";
+  const LayerShape windowed{4, 256};
+  EXPECT_THAT(shapes(released + R"(, "attention_k_eq_v": true)"),
+              ElementsAre(windowed, LayerShape{2, 64}));
+  EXPECT_THAT(shapes(R"("per_layer_config": {"01": {"head_dim": 64, "num_key_value_heads": 2}})"),
+              ElementsAre(windowed, LayerShape{2, 64}));
+  // transformers ignores the older keys in these two cases.
+  EXPECT_THAT(shapes(released), ElementsAre(windowed, LayerShape{4, 64}));
+  EXPECT_THAT(shapes(released + R"(, "per_layer_config": {})"), Each(windowed));
 }
 
 TEST(ConfigTest, Gemma2HasCapsUnlessTheyAreNull) {
@@ -242,6 +262,48 @@ TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
       {"gpt_oss", R"("swiglu_limit": 9, "rope_scaling": {"rope_type": "default"})", "it must be 7"},
       {"qwen3_moe", R"("num_experts": 2000)", "num_experts is 2000"},
       {"qwen3_moe", R"("num_experts_per_tok": 33)", "an integer from 1 to 32"},
+      {"qwen3_5_text", R"("num_hidden_layers": 3)",
+       "full_attention_interval is not set, but at least one of the 3 layers must have full "
+       "attention"},
+      {"qwen3_5_text", R"("num_hidden_layers": 1, "layer_types": ["linear_attention"])",
+       "layer_types is a list of 1, but at least one"},
+      {"qwen3_5_text", R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])",
+       "neither full_attention nor linear_attention"},
+      {"qwen3_5_text", R"("layer_types": ["full_attention"])", "num_hidden_layers is 32"},
+      {"qwen3_5_text", R"("linear_num_value_heads": 128)",
+       "linear_num_value_heads is 128, but with these heads a layer's recurrent state takes"},
+      {"qwen3_5_text", R"("linear_num_key_heads": 5)", "cannot share 5 key heads"},
+      {"qwen3_5_text", R"("linear_conv_kernel_dim": 1)", "linear_conv_kernel_dim is 1"},
+      {"qwen3_5_text", R"("hidden_act": "gelu_new")", "has only silu"},
+      {"qwen3_5_text", R"("head_dim": 8, "rope_scaling": {"type": "longrope", "short_factor": [1],
+                          "long_factor": [2]})",
+       "longrope is not supported with recurrent"},
+      {"qwen3_5_moe", R"("text_config": {"model_type": "qwen3_5_text"})", "text_config.model_type"},
+      {"gemma4", R"("text_config": {"use_bidirectional_attention": "all"})",
+       R"(text_config.use_bidirectional_attention is "all")"},
+      {"gemma4_text", R"("global_head_dim": 7)", "global_head_dim is 7"},
+      {"gemma4_text", R"("attention_k_eq_v": true, "num_global_key_value_heads": 3)",
+       "num_global_key_value_heads is 3"},
+      {"gemma4_text", R"("per_layer_config": {"30": {}})", "numbered from 0 to 29"},
+      {"gemma4_text", R"("per_layer_config": {"5": {"head_dim": 8}})", "must have the same heads"},
+      {"gemma4_text", R"("per_layer_config": {"5": {"intermediate_size": 8}})",
+       "per_layer_config.5.intermediate_size is 8"},
+      {"gemma4_text", R"("num_kv_shared_layers": 30)", "num_kv_shared_layers is 30"},
+      {"gemma4_text", R"("num_kv_shared_layers": 25)", "layer 5 has no earlier one"},
+      {"gemma4_text", R"("vocab_size_per_layer_input": 9)", "vocab_size_per_layer_input is 9"},
+      {"gemma4_text", R"("enable_moe_block": true)", "num_experts is not set"},
+      {"gemma4_text", R"("enable_moe_block": true, "num_experts": 2, "top_k_experts": 3)",
+       "there are only 2 experts"},
+      {"gemma4_text", R"("rope_theta": 500)", "rope_theta is 500"},
+      {"gemma4_text", R"("rope_parameters": {})", "rope_parameters.full_attention is not set"},
+      {"gemma4_text", R"("rope_parameters": {"full_attention": {"rope_type": "default"}})",
+       "full_attention.rope_theta is not set"},
+      {"gemma4_text", R"("rope_parameters": {"full_attention": {"rope_theta": 9,
+                                                              "rope_type": "yarn"}})",
+       "default and proportional"},
+      {"gemma4_text", R"("rope_parameters": {"full_attention": {"rope_theta": 9,
+                         "rope_type": "default", "partial_rotary_factor": 0.5}})",
+       "only the type proportional"},
       {"mistral3", "", "text_config is not set"},
       {"mistral3", R"("text_config": {"model_type": "mistral4"})", "text_config.model_type"},
       {"mistral3", R"("text_config": {"layer_types": []})", "transformers ignores it"},

@@ -159,9 +159,10 @@ TEST(PlantedBugTest, RopeFrequenciesThatAreOffByAThousandthAreCaught) {
     for (float& frequency : spec.ropes.back().frequencies) frequency *= 1.001f;
     for (float& frequency : spec.ropes.back().long_frequencies) frequency *= 1.001f;
   };
-  for (const char* name : {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn",
-                           "gemma", "phi", "stablelm", "rope_longrope", "olmo2", "olmo3",
-                           "ministral", "mistral3", "qwen2_5_vl", "qwen3_vl"}) {
+  for (const char* name :
+       {"llama", "qwen2", "qwen3", "rope_linear", "rope_llama3", "rope_yarn", "gemma", "phi",
+        "stablelm", "rope_longrope", "olmo2", "olmo3", "ministral", "mistral3", "qwen2_5_vl",
+        "qwen3_vl", "qwen3_5", "gemma4"}) {
     EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name;
   }
 }
@@ -206,6 +207,12 @@ TEST(PlantedBugTest, AMissedOptionIsCaughtAndChangesTheFingerprintIfItChangesThe
       {"gpt_oss", R"({"sliding_window": 13})", true},
       {"gpt_oss", R"({"num_experts_per_tok": 3})", true},
       {"gpt_oss", R"({"layer_types": ["full_attention", "sliding_attention"]})", true},
+      {"qwen3_5_text", R"({"partial_rotary_factor": 0.5})", true},
+      {"qwen3_5_text", R"({"rope_parameters": null})", true},
+      {"qwen3_5_moe_text", R"({"num_experts_per_tok": 3})", true},
+      {"gemma4_text", R"({"rope_parameters": null})", true},
+      {"gemma4_text", R"({"sliding_window": 21})", true},
+      {"gemma4_text", R"({"final_logit_softcapping": 3})", false},
       {"granitemoe", R"({"residual_multiplier": null})", true},
       {"ministral3", R"({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 128,
                          "original_max_position_embeddings": 16, "mscale": 1, "mscale_all_dim": 1,
@@ -231,7 +238,7 @@ TEST(PlantedBugTest, AWindowThatIsOffByOneIsCaught) {
     FaultyBackend backend;
     backend.corrupt_attend = [&](int& window, Rows) { window += window == 0 ? 0 : excess; };
     for (const char* name : {"mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3",
-                             "smollm3", "olmo3", "ministral"}) {
+                             "smollm3", "olmo3", "ministral", "gemma4", "gemma4_text"}) {
       EXPECT_GT(Expected(name).ErrorOn(backend), kGrossError) << name << " " << excess;
     }
   }

@@ -23,8 +23,9 @@ class SplitStory {
  public:
   SplitStory(Model& model, Backend& backend)
       : model_(model),
-        store_(CreateKvStore(backend, model.info().split,
-                             model.info().Geometry(kPageSize, DType::kF32), /*num_pages=*/8)) {
+        geometry_(model.info().Geometry(kPageSize, DType::kF32)),
+        store_(CreateKvStore(backend, model.info().split, geometry_,
+                             /*num_pages=*/8 + kNumStates * geometry_.PagesPerState())) {
     model.Reserve({.num_rows = 12, .num_sequences = 2, .num_pages = 8});
     model.CaptureGraphs(*store_);
   }
@@ -43,37 +44,53 @@ class SplitStory {
   using Pages = std::vector<PageId>;
   using Tokens = std::vector<Token>;
   static constexpr int kPageSize = 8;
+  static constexpr int kNumStates = 3;
 
   void Prefill() {
     batch_.Add(Tokens{3, 14, 15, 9, 26, 5, 35, 8, 9}, 0, pages_, /*wants_logits=*/false);
+    batch_.AddStateRun({.num_rows = 9, .to = 0});
     Forward();
     const std::span<const float> embedding = model_.Embed(Tokens{44});
     results_.assign(embedding.begin(), embedding.end());
     batch_.Add(Tokens{7, 9, 32, 38}, 9, pages_, /*wants_logits=*/true);
-    batch_.SetEmbedding(1, results_);
+    batch_.AddStateRun({.num_rows = 4, .from = 0, .to = 1});
+    if (model_.info().takes_embeddings) batch_.SetEmbedding(1, results_);
     Forward();
   }
 
   void DecodeAForkToo() {
     store_->CopyPage(pages_[1], 0);
     batch_.Add(Tokens{46}, 13, pages_, /*wants_logits=*/true);
+    batch_.AddStateRun({.num_rows = 1, .from = 1, .to = 0});
     batch_.Add(Tokens{26}, 13, Pages{pages_[0], 0}, /*wants_logits=*/true);
+    batch_.AddStateRun({.num_rows = 1, .from = 1, .to = 2});
     Forward();
   }
 
   void DecodeAfterAHandOff() {
     const Pages arrived = {6, 7};
-    const std::vector<float> kv = Gather(14);
+    const std::vector<StateId> sent_state = {0}, arrived_state = {1};
     for (int layer = 0; layer < num_layers(); ++layer) {
-      store_->Scatter({arrived, layer, 0, 14}, DType::kF32, &kv[layer * kv.size() / num_layers()]);
+      const LayerShape shape = geometry_.ShapeOf(layer);
+      if (shape == LayerShape()) continue;
+      const int count = shape.has_pages() ? 14 : 1;
+      std::vector<char> bytes(count * shape.SlotBytes(DType::kF32));
+      store_->Gather({shape.has_pages() ? pages_ : sent_state, layer, 0, count}, DType::kF32,
+                     bytes.data());
+      store_->Scatter({shape.has_pages() ? arrived : arrived_state, layer, 0, count}, DType::kF32,
+                      bytes.data());
     }
     batch_.Add(Tokens{43}, 14, arrived, /*wants_logits=*/true);
+    batch_.AddStateRun({.num_rows = 1, .from = 1, .to = 1});
     Forward();
   }
 
   void VerifyATree() {
     batch_.Add(Tokens{2, 7, 18}, 12, Pages{pages_[0], 0}, /*wants_logits=*/false);
     batch_.SetParent(2, 0);
+    batch_.AddStateRun({.first_row = 0, .num_rows = 1, .from = 2, .to = 2});
+    batch_.AddStateRun({.first_row = 1, .num_rows = 1, .from = 2, .to = 1});
+    batch_.AddStateRun({.first_row = 2, .num_rows = 1, .from = 2, .to = 0});
     batch_.WantLogits(2);
     Forward();
   }
@@ -85,15 +102,19 @@ class SplitStory {
     const KeyRotation rotations[] = {{0, 0}, {1, 1}, {10, 2}, {11, 3}, {12, 4}, {13, 5}};
     store_->Rewrite({pages_, edited, moves, 2, Gather(2), rotations, model_.info().attention});
     batch_.Add(Tokens{38}, 6, edited, /*wants_logits=*/true);
+    batch_.AddStateRun({.num_rows = 1, .from = 0, .to = 0});
     Forward();
   }
 
   // [layer][keys, values] of the first slots.
   std::vector<float> Gather(int count) const {
-    const size_t layer_floats = count * store_->geometry().SlotBytes(DType::kF32) / sizeof(float);
-    std::vector<float> kv(num_layers() * layer_floats);
+    std::vector<float> kv;
     for (int layer = 0; layer < num_layers(); ++layer) {
-      store_->Gather({pages_, layer, 0, count}, DType::kF32, &kv[layer * layer_floats]);
+      const LayerShape shape = geometry_.ShapeOf(layer);
+      if (!shape.has_pages()) continue;
+      const size_t start = kv.size();
+      kv.resize(start + count * shape.SlotBytes(DType::kF32) / sizeof(float));
+      store_->Gather({pages_, layer, 0, count}, DType::kF32, &kv[start]);
     }
     return kv;
   }
@@ -112,6 +133,7 @@ class SplitStory {
   int num_layers() const { return model_.info().num_layers; }
 
   Model& model_;
+  const KvGeometry geometry_;
   const std::unique_ptr<KvStore> store_;
   const Pages pages_ = {4, 2};
   Batch batch_{kPageSize};

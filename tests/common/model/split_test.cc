@@ -22,7 +22,9 @@ TEST(SplitTest, EverySplitOfEveryCheckpointGivesTheUnsplitLogits) {
     const std::string name = entry.path().filename();
     const std::unique_ptr<Model> whole = LoadSplit(name, *cpu, {});
     const std::vector<float> expected = SplitStory(*whole, *cpu).Run();
-    for (int count = 1; count < whole->info().num_layers; ++count) {
+    // The next test has the other splits of gemma4_text.
+    const int end = name == "gemma4_text" ? 3 : whole->info().num_layers;
+    for (int count = 1; count < end; ++count) {
       SCOPED_TRACE(Cat(name, " with ", count, " layers on the host"));
       const std::unique_ptr<Model> alike = LoadSplit(name, *cpu, {twin.get(), count});
       EXPECT_EQ(SplitStory(*alike, *cpu).Run(), expected);
@@ -34,11 +36,23 @@ TEST(SplitTest, EverySplitOfEveryCheckpointGivesTheUnsplitLogits) {
   }
 }
 
+TEST(SplitTest, ASplitThatWouldPartALayerFromTheKvThatItReadsIsRefused) {
+  const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
+  // Of its six layers, the last two read the KV of the two before them.
+  const std::filesystem::path folder = DataPath("models/gemma4_text");
+  for (const int count : {3, 4, 5}) {
+    EXPECT_THAT(LoadModel(folder, *cpu, {}, {cpu.get(), count}).status(),
+                FailsWith("KV of layer 2, so they must be on one device with it; set --gpu-layers "
+                          "to 0, or to 4 or more"));
+  }
+  EXPECT_OK(LoadModel(folder, *cpu, {}, {cpu.get(), 6}).status());
+}
+
 TEST(SplitTest, ExpertsOnTheHostGiveTheUnsplitLogitsAndCountAsItsWeights) {
   const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
   const std::unique_ptr<Backend> twin = CreateCpuBackend({}).backend;
   const std::unique_ptr<Backend> reference = CreateReferenceBackend();
-  for (const char* name : {"qwen3_moe", "gpt_oss"}) {
+  for (const char* name : {"qwen3_moe", "gpt_oss", "qwen3_5_moe", "gemma4"}) {
     const std::vector<float> expected = SplitStory(*LoadSplit(name, *cpu, {}), *cpu).Run();
     for (const auto& [num_layers, num_expert_layers] : {std::pair(0, 1), {0, 2}, {1, 2}}) {
       SCOPED_TRACE(Cat(name, " with ", num_layers, " and ", num_expert_layers));
