@@ -27,6 +27,11 @@ absl::Status CompareTokenizers(const std::filesystem::path& folder,
 absl::StatusOr<StoredModel> Open(const WorkerOptions& options, const StoredModel& model) {
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(options.draft_model));
   KVRELAY_ASSIGN_OR_RETURN(StoredModel draft, OpenModel(path, options.load));
+  if (draft.config.is_hybrid()) {
+    return Unimplemented(
+        "it has recurrent layers, whose state cannot go back to before a rejected draft; use a "
+        "model that has only attention, or leave the flag out");
+  }
   if (draft.config.vocab_size != model.config.vocab_size) {
     return InvalidArgument("it has ", draft.config.vocab_size, " tokens and --model has ",
                            model.config.vocab_size, "; use a model with the same vocabulary");

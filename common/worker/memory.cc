@@ -1,6 +1,7 @@
 #include "common/worker/memory.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "common/base/status.h"
 #include "common/base/units.h"
@@ -39,60 +40,115 @@ struct PoolRoom {
 
 // A model's KV geometry, before and after it is loaded.
 KvGeometry PoolGeometry(const WorkerOptions& options, const DecoderConfig& config) {
-  const AttentionConfig& attention = config.layers.front().attention;
-  return {config.num_layers(), attention.num_kv_heads, attention.head_dim, options.page_size,
-          options.kv_dtype};
+  KvGeometry geometry{.page_size = options.page_size, .dtype = options.kv_dtype};
+  geometry.SetLayers(config.LayerShapes());
+  return geometry;
 }
 KvGeometry PoolGeometry(const WorkerOptions& options, const ModelInfo& model) {
   return model.Geometry(options.page_size, options.kv_dtype);
 }
 
-// The bytes of one page of the pool together with the same page of a draft model's pool.
+// The most that the layers [begin, end) take for each page of the pool, whether that page holds KV
+// or is one of those that a recurrent state counts as.
+int64_t BytesPerPage(const KvGeometry& geometry, int begin, int end) {
+  int64_t page_bytes = 0, state_bytes = 0;
+  for (int layer = begin; layer < end; ++layer) {
+    const LayerShape shape = geometry.ShapeOf(layer);
+    if (shape.has_pages()) page_bytes += shape.SlotBytes(geometry.dtype) * geometry.page_size;
+    state_bytes += shape.recurrent.size_bytes();
+  }
+  if (state_bytes == 0) return page_bytes;
+  return std::max(page_bytes, CeilDiv(state_bytes, geometry.PagesPerState()));
+}
+
+// The bytes of one page of the pool together with the same page of a draft model's pool, which is
+// on the device if any layer is. In a split hybrid, the two sides may add up to more than the
+// whole.
 struct PageSize {
-  PageSize(KvGeometry model, int64_t draft_bytes, int num_device_layers)
-      : size_bytes(model.PageBytes() + draft_bytes) {
-    model.num_layers = num_device_layers;
-    if (num_device_layers > 0) device_bytes = model.PageBytes() + draft_bytes;
+  PageSize(const KvGeometry& model, int64_t draft_bytes, int num_host_layers)
+      : size_bytes(model.PageBytes() + draft_bytes),
+        host_bytes(BytesPerPage(model, 0, num_host_layers)),
+        device_bytes(BytesPerPage(model, num_host_layers, model.num_layers)) {
+    (num_host_layers < model.num_layers ? device_bytes : host_bytes) += draft_bytes;
   }
 
-  int64_t host_bytes() const { return size_bytes - device_bytes; }
-
-  int64_t size_bytes = 0;
-  int64_t device_bytes = 0;
+  int64_t size_bytes;
+  int64_t host_bytes;
+  int64_t device_bytes;
 };
+
+// The widths of the buffers that all layers share, in floats for each row.
+struct WidestActivations {
+  explicit WidestActivations(const DecoderConfig& config) : mlp(config.layer_inputs.size) {
+    for (const LayerConfig& layer : config.layers) {
+      const std::optional<DeltaNetConfig>& net = layer.delta_net;
+      const AttentionConfig& attention = layer.attention;
+      projected = std::max<int64_t>(
+          projected,
+          net ? net->projected_size() : std::max(attention.qkv_size(), attention.projected_size()));
+      mixed = std::max<int64_t>(mixed, net ? net->value_size() : attention.query_size());
+
+      const FeedForwardConfig& feed_forward = layer.feed_forward;
+      mlp = std::max<int64_t>({mlp, feed_forward.size, feed_forward.shared_size});
+      if (!feed_forward.has_experts()) continue;
+      // A row's scores and places in the experts' lists, its input and results, and the buffers of
+      // each choice.
+      const Routing& routing = feed_forward.routing;
+      const int64_t hidden = config.hidden_size;
+      const int num_results = feed_forward.shared == SharedMlp::kNone ? 1 : 2;
+      experts = std::max(experts, 2 * routing.num_experts + (1 + num_results) * hidden +
+                                      routing.num_active * (3 * feed_forward.size + hidden + 2));
+    }
+  }
+
+  int64_t projected = 0;
+  int64_t mixed = 0;
+  int64_t mlp = 0;
+  int64_t experts = 0;
+};
+
+// The scratch memory of the Attention or the Recurrence that each shape of layer has.
+int64_t CacheKernelFloats(const DecoderConfig& config, const PassLimits& pass,
+                          int64_t num_processors) {
+  const int64_t num_rows = pass.num_rows, num_heads = config.first_attention().num_heads;
+  int64_t num_floats = 0;
+  std::vector<LayerShape> counted = {LayerShape()};
+  for (const LayerShape& shape : config.LayerShapes()) {
+    if (std::ranges::count(counted, shape) > 0) continue;
+    counted.push_back(shape);
+    // Each row has its places in index lists.
+    num_floats += num_rows * 128;
+    if (shape.is_recurrent()) {
+      // A row's channels after the convolution, and its gates.
+      num_floats += num_rows * (shape.recurrent.num_channels + 2 * shape.recurrent.num_heads);
+      continue;
+    }
+    // Attention has the page tables and each row's RoPE angles. It leaves partial results: two for
+    // each row, and 640 heads for each multiprocessor.
+    num_floats += pass.num_pages + num_rows * 2 * shape.head_dim +
+                  (2 * num_rows * num_heads + 640 * num_processors) * (shape.head_dim + 2);
+  }
+  return num_floats;
+}
 
 // An upper bound on what Model::Reserve() takes on a device.
 int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& config,
                         int64_t num_processors) {
   const PassLimits pass =
       options.engine.LargestPass({.max_context = config.max_context}, options.page_size);
-  const AttentionConfig& attention = config.layers.front().attention;
-  const int64_t hidden = config.hidden_size, queries = attention.query_size();
-  const int64_t qkv = attention.qkv_size();
-  int64_t mlp = 0, experts = 0;
-  for (const LayerConfig& layer : config.layers) {
-    mlp = std::max<int64_t>(mlp, layer.feed_forward.size);
-    if (!layer.feed_forward.has_experts()) continue;
-    // A row's scores and places in the experts' lists, its input and result, and the buffers of
-    // each choice.
-    const Routing& routing = layer.feed_forward.routing;
-    experts =
-        std::max(experts, 2 * routing.num_experts + 2 * hidden +
-                              routing.num_active * (3 * layer.feed_forward.size + hidden + 2));
-  }
-  const int64_t widest_input = std::max({hidden, queries, mlp});
-  // Each row has its activations, a product's converted input, and attention's index lists.
-  const int64_t row_floats =
-      2 * hidden + qkv + queries + 2 * mlp + experts + widest_input + 2 * attention.head_dim + 128;
-  // Attention leaves partial results: two for each row, and 640 heads for each multiprocessor.
-  const int64_t partial_floats =
-      (2 * pass.num_rows * attention.num_heads + 640 * num_processors) * (attention.head_dim + 2);
-  const int64_t num_floats = pass.num_rows * row_floats + partial_floats + pass.num_pages +
-                             pass.num_sequences * (hidden + config.vocab_size) +
-                             Model::kMaxEmbeddedTokens * hidden;
+  const WidestActivations widest(config);
+  const int64_t hidden = config.hidden_size;
+  const int64_t widest_input = std::max({hidden, widest.mixed, widest.mlp});
+  // Each row has its activations, and a product's converted input.
+  const int64_t row_floats = config.stream_size() + hidden + widest.projected + widest.mixed +
+                             2 * widest.mlp + widest.experts + widest_input;
+  const int64_t num_floats =
+      pass.num_rows * row_floats + CacheKernelFloats(config, pass, num_processors) +
+      pass.num_sequences * (hidden + config.vocab_size) + Model::kMaxEmbeddedTokens * hidden;
   // Quantised weights are widened to bf16, about 32 MiB at a time. The same memory holds the split
   // sums of smaller products, and the start-up check asks for that much whatever the model is.
-  const int64_t largest_matrix = hidden * std::max({qkv, 2 * mlp, int64_t{config.vocab_size}});
+  const int64_t largest_matrix =
+      hidden * std::max({widest.projected, 2 * widest.mlp, int64_t{config.vocab_size}});
   const int64_t slab_bytes = options.load.weights == WeightFormat::kAsStored
                                  ? 0
                                  : std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input);
@@ -126,11 +182,12 @@ LayerSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
   const int num_tokens = options.engine.max_context > 0
                              ? options.engine.max_context
                              : std::min(config.max_context, kDefaultSplitTokens);
-  const int64_t num_least_pages = CeilDiv(num_tokens, options.page_size);
+  const KvGeometry geometry = PoolGeometry(options, config);
+  const int64_t num_least_pages = CeilDiv(num_tokens, options.page_size) + geometry.PagesPerState();
   const std::optional<int64_t> given = options.kv_memory_bytes;
   const auto fits = [&](const LayerSplit& split) {
-    const PageSize page(PoolGeometry(options, config), draft_page_bytes,
-                        num_layers - split.num_host_layers);
+    if (!config.CanSplitAt(split.num_host_layers)) return false;
+    const PageSize page(geometry, draft_page_bytes, split.num_host_layers);
     const PoolRoom room(
         config.vocab_size, draft != nullptr,
         spare_bytes - model.sizes.BytesBeyond(split.num_host_layers, split.num_host_expert_layers));
@@ -181,18 +238,25 @@ int64_t ResidentWeightBytes(const WorkerOptions& options, const ModelInfo& model
 absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
                                     const ModelInfo* draft,
                                     const std::optional<DeviceMemoryUse>& device) {
-  const PageSize page(PoolGeometry(options, model),
-                      draft ? PoolGeometry(options, *draft).PageBytes() : 0,
-                      device ? model.num_layers - model.split.num_host_layers : 0);
+  const KvGeometry geometry = PoolGeometry(options, model);
+  const PageSize page(geometry, draft ? PoolGeometry(options, *draft).PageBytes() : 0,
+                      device ? model.split.num_host_layers : model.num_layers);
   const std::optional<int64_t> given = options.kv_memory_bytes;
+  const int num_state_pages = geometry.PagesPerState();
   const int64_t num_full_batch_pages =
-      options.engine.budget.max_batch * CeilDiv(model.max_context, options.page_size);
+      options.engine.budget.max_batch *
+      (CeilDiv(model.max_context, options.page_size) + num_state_pages);
   int64_t num_pages = std::min(given ? *given / page.size_bytes : num_full_batch_pages, kMaxPages);
-  if (!given && page.host_bytes() > 0) {
+  if (!given && page.host_bytes > 0) {
     // A quarter leaves room for a second worker on the machine, and for all else that they need.
     const int64_t spare_bytes =
         options.resources.memory_bytes - ResidentWeightBytes(options, model, draft);
-    num_pages = std::min(num_pages, spare_bytes / 4 / page.host_bytes());
+    num_pages = std::min(num_pages, spare_bytes / 4 / page.host_bytes);
+  }
+  if (num_state_pages > 0 && num_pages <= num_state_pages) {
+    return InvalidArgument(
+        "the KV pool needs at least ", FormatBytes((num_state_pages + 1) * page.size_bytes),
+        ", for one sequence's recurrent state and one page; raise --kv-memory or the memory limit");
   }
   if (num_pages <= 0) {
     return InvalidArgument("the KV pool holds no page of ", FormatBytes(page.size_bytes),
@@ -202,7 +266,7 @@ absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInf
     const PoolRoom room(model.vocab_size, draft != nullptr,
                         SpareBytes(options.gpu_memory, *device));
     if (!given) num_pages = std::min(num_pages, room.default_bytes / page.device_bytes);
-    if (num_pages == 0 || num_pages * page.device_bytes > room.max_bytes) {
+    if (num_pages <= num_state_pages || num_pages * page.device_bytes > room.max_bytes) {
       return InvalidArgument("the weights and activations take ", FormatBytes(device->ours),
                              ", which leaves ", FormatBytes(room.max_bytes),
                              " of the GPU's memory, or of --gpu-memory, for the KV pool; lower "

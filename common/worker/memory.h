@@ -36,7 +36,8 @@ struct PoolSize {
 };
 
 // Sizes the pool by --kv-memory. Without that flag, the memory of `device` bounds the KV of its own
-// layers and of the draft model, and the container's memory bounds the KV of the other layers.
+// layers and of the draft model, and the container's memory bounds the KV of the other layers. A
+// hybrid's pool holds at least one recurrent state and one page.
 absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInfo& model,
                                     const ModelInfo* draft = nullptr,
                                     const std::optional<DeviceMemoryUse>& device = {});
