@@ -132,7 +132,9 @@ absl::Status Bench(BenchOptions options) {
       std::max(CeilDiv(num_tokens, worker.page_size),
                CeilDiv(workload.num_prompt_tokens, worker.page_size) + 1) -
       num_shared_pages;
-  const int64_t num_pages = num_shared_pages + workload.batch_size * num_own_pages;
+  const int64_t num_kv_pages = num_shared_pages + workload.batch_size * num_own_pages;
+  // In a hybrid, each sequence has a state, and room for a snapshot of it as in a worker.
+  const int64_t num_pages = num_kv_pages + 2 * workload.batch_size * geometry.PagesPerState();
   worker.engine.budget.max_batch = worker.engine.max_requests = workload.batch_size;
   Accelerator* const device = backend->accelerator();
   if (device) model->Reserve(worker.engine.LargestPass(model->info(), worker.page_size));
@@ -145,7 +147,7 @@ absl::Status Bench(BenchOptions options) {
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<KvStore> store,
                            CreatePool(worker, *backend, model->info(), num_pages));
   // As in a worker that has served a few requests, the pool's memory is resident before the timing.
-  for (PageId page = 0; !device && !store->geometry().layout.has_extents() && page < num_pages;
+  for (PageId page = 0; !device && !store->geometry().layout.has_extents() && page < num_kv_pages;
        ++page) {
     store->CopyPage(page, page);
   }

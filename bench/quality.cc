@@ -30,13 +30,10 @@ void Write(std::ostream& out, const Array& values) {
 std::vector<float> PredictWindow(Model& model, KvStore& store, std::span<const Token> window) {
   std::vector<PageId> pages(store.num_pages());
   std::iota(pages.begin(), pages.end(), 0);
-  // Batch::Add() gives logits only to the last token, so each later token is added as a sequence of
-  // its own over the same pages.
   Batch batch(store.geometry().page_size);
-  batch.Add(window.first(kNumUnscored), /*num_past=*/0, pages, /*wants_logits=*/true);
-  for (int position = kNumUnscored; position < kWindowSize - 1; ++position) {
-    batch.Add(window.subspan(position, 1), position, pages, /*wants_logits=*/true);
-  }
+  batch.Add(window.first(kWindowSize - 1), /*num_past=*/0, pages, /*wants_logits=*/false);
+  batch.AddStateRun({.num_rows = kWindowSize - 1, .to = 0});
+  batch.WantLogits(kNumScored);
   const std::span<const float> logits = model.Download(model.Forward(batch, store, [](int) {}));
 
   std::vector<float> table(logits.begin(), logits.end());

@@ -17,7 +17,7 @@ inline constexpr int kNumUnscored = kWindowSize / 2 + 1;
 inline constexpr int kNumScored = kWindowSize - kNumUnscored;
 
 // Log probabilities [kNumScored, vocab_size], a row for each scored token of `window`. Overwrites
-// the pages of `store`, which must hold a window.
+// the pages of `store`, which must hold a window, and in a hybrid also its first state.
 std::vector<float> PredictWindow(Model& model, KvStore& store, std::span<const Token> window);
 
 // Means over the windows added so far.

@@ -8,7 +8,7 @@
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/base/units.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/text/tokenizer.h"
 #include "common/worker/devices.h"
 #include "common/worker/fetch_model.h"
@@ -90,9 +90,10 @@ absl::Status Score(std::span<Candidate> candidates, std::span<const Token> token
     constexpr int kPageSize = 16;
     const PlacedModel& placed = candidate.placed;
     const KvGeometry geometry = placed.model->info().Geometry(kPageSize, placed.options.kv_dtype);
-    return PredictWindow(*placed.model,
-                         *placed.backend->CreateKvStore(geometry, CeilDiv(kWindowSize, kPageSize)),
-                         window);
+    const int num_pages = kWindowSize / kPageSize + geometry.PagesPerState();
+    const auto store =
+        CreateKvStore(*placed.backend, placed.model->info().split, geometry, num_pages);
+    return PredictWindow(*placed.model, *store, window);
   };
   std::ofstream file;
   if (!reference_path.empty()) {

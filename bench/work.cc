@@ -6,8 +6,22 @@
 namespace kvrelay {
 namespace {
 
-double KvProjectionWeights(const DecoderConfig& config, const LayerConfig& layer) {
-  return 2.0 * config.hidden_size * layer.attention.key_size();
+// The weights that a token must go through for the layer to write its cache.
+double CacheWeights(const DecoderConfig& config, const LayerConfig& layer) {
+  const double hidden = config.hidden_size;
+  if (layer.delta_net)
+    return hidden * (layer.delta_net->projected_size() - layer.delta_net->value_size());
+  const AttentionConfig& attention = layer.attention;
+  return hidden *
+         (attention.projected_size() - (attention.is_gated ? 2 : 1) * attention.query_size());
+}
+
+// Those of attention or of a recurrence.
+double MixerWeights(const DecoderConfig& config, const LayerConfig& layer) {
+  const double hidden = config.hidden_size;
+  if (layer.delta_net)
+    return hidden * (layer.delta_net->projected_size() + layer.delta_net->value_size());
+  return hidden * (layer.attention.projected_size() + layer.attention.query_size());
 }
 
 // The MLPs of a layer that a batch goes through, if its tokens choose experts at random.
@@ -20,11 +34,11 @@ double NumMlpsUsed(const Routing& routing, int num_tokens) {
 // Those that any of `num_tokens` goes through.
 double LayerWeights(const DecoderConfig& config, const LayerConfig& layer, int num_tokens = 1) {
   const FeedForwardConfig& mlp = layer.feed_forward;
-  return KvProjectionWeights(config, layer) +
-         2.0 * config.hidden_size * layer.attention.query_size() +
-         (mlp.is_gated ? 3.0 : 2.0) * config.hidden_size * mlp.size *
-             NumMlpsUsed(mlp.routing, num_tokens) +
-         1.0 * config.hidden_size * mlp.routing.num_experts;
+  const double mlp_width = mlp.size * NumMlpsUsed(mlp.routing, num_tokens) + mlp.shared_size;
+  // A layer's own input takes three products: one makes it, and two add it to the stream.
+  const double num_rows =
+      (mlp.is_gated ? 3 : 2) * mlp_width + mlp.routing.num_experts + 3 * config.layer_inputs.size;
+  return MixerWeights(config, layer) + num_rows * config.hidden_size;
 }
 
 double MatrixWeights(const DecoderConfig& config, int num_tokens) {
@@ -33,31 +47,40 @@ double MatrixWeights(const DecoderConfig& config, int num_tokens) {
   return count;
 }
 
-// The number of slots that the token after `num_past` others attends to, in one layer or in all.
+// The number of slots that the token after `num_past` others attends to.
 double VisibleSlots(const LayerConfig& layer, int num_past) {
   const int window = layer.attention.window;
   return window == 0 ? num_past + 1 : std::min(window, num_past + 1);
 }
-double VisibleSlots(const DecoderConfig& config, int num_past) {
-  double num_slots = 0;
-  for (const LayerConfig& layer : config.layers) num_slots += VisibleSlots(layer, num_past);
-  return num_slots;
+
+// The bytes of those slots in all layers.
+double VisibleBytes(const DecoderConfig& config, DType kv_dtype, int num_past) {
+  double size_bytes = 0;
+  for (const LayerConfig& layer : config.layers) {
+    if (layer.delta_net) continue;
+    const LayerShape read{layer.attention.num_kv_heads, layer.attention.head_dim};
+    size_bytes += VisibleSlots(layer, num_past) * read.SlotBytes(kv_dtype);
+  }
+  return size_bytes;
 }
 
+// Each element of a recurrent head's matrix is decayed, and is in three multiply-adds.
 double LayerFlops(const DecoderConfig& config, const LayerConfig& layer, int num_past) {
   return 2 * LayerWeights(config, layer) +
-         4 * VisibleSlots(layer, num_past) * layer.attention.query_size();
+         (layer.delta_net ? 7.0 * layer.delta_net->shape().matrix_floats()
+                          : 4 * VisibleSlots(layer, num_past) * layer.attention.query_size());
 }
 
 }  // namespace
 
 double PrefillFlops(const DecoderConfig& config, int num_tokens) {
   double flops = DecodeFlops(config, num_tokens - 1);
+  // Every token but the last stops once it has written to the last layer that keeps anything.
+  int last = config.num_layers() - 1;
+  while (config.layers[last].attention.kv_source) --last;
   for (int num_past = 0; num_past < num_tokens - 1; ++num_past) {
-    for (int i = 0; i < config.num_layers() - 1; ++i)
-      flops += LayerFlops(config, config.layers[i], num_past);
-    // In the last layer, every token but the last needs only its keys and values.
-    flops += 2 * KvProjectionWeights(config, config.layers.back());
+    for (int i = 0; i < last; ++i) flops += LayerFlops(config, config.layers[i], num_past);
+    flops += 2 * CacheWeights(config, config.layers[last]);
   }
   return flops;
 }
@@ -70,11 +93,11 @@ double DecodeFlops(const DecoderConfig& config, int num_past) {
 
 double DecodeBytes(const DecoderConfig& config, const ModelInfo& model, DType kv_dtype,
                    int num_past, int batch_size, int num_shared) {
-  const double slot_bytes = model.Geometry(/*page_size=*/1, kv_dtype).SlotBytes(kv_dtype);
-  const double num_visible = VisibleSlots(config, num_past);
-  const double num_own = VisibleSlots(config, num_past - num_shared);
+  const double state_bytes = model.Geometry(/*page_size=*/1, kv_dtype).StateBytes();
   return MatrixWeights(config, batch_size) * model.weight_bytes / model.num_parameters +
-         (num_visible + (batch_size - 1) * num_own) * slot_bytes;
+         VisibleBytes(config, kv_dtype, num_past) +
+         (batch_size - 1) * VisibleBytes(config, kv_dtype, num_past - num_shared) +
+         batch_size * state_bytes;
 }
 
 }  // namespace kvrelay

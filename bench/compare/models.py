@@ -13,6 +13,7 @@ import safetensors.numpy
 from .system import BenchError, replacing, run, say, stamp
 
 Config = dict[str, Any]
+Sizes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,29 @@ class Shape:
     head_dim: int
     mlp: int
     vocab: int = 49152
+    # Unless 0, the model is a Qwen3.5, in which three layers of four have this many recurrent heads.
+    recurrent_heads: int = 0
+
+
+RECURRENT_DIM = 128
+CONV_WIDTH = 4
+ATTENTION_PERIOD = 4
 
 
 SHAPES = {
     "135m": Shape(layers=30, hidden=576, heads=9, kv_heads=3, head_dim=64, mlp=1536),
     "0.5b": Shape(layers=24, hidden=1024, heads=8, kv_heads=2, head_dim=128, mlp=5120),
+    # Qwen3.5-0.8B's text tower.
+    "hybrid": Shape(
+        layers=24,
+        hidden=1024,
+        heads=8,
+        kv_heads=2,
+        head_dim=256,
+        mlp=3584,
+        vocab=248320,
+        recurrent_heads=16,
+    ),
 }
 
 
@@ -74,6 +93,8 @@ def random_model(name: str, cache: Path) -> Model:
         f"{shape.hidden:,}, {shape.heads} heads of {shape.head_dim}, {shape.kv_heads} KV heads, "
         f"FFN {shape.mlp:,}, vocabulary {shape.vocab:,})"
     )
+    if shape.recurrent_heads:
+        title += f", with {shape.recurrent_heads} recurrent heads in three layers of four"
     return _model(name, title, folder, cache)
 
 
@@ -85,7 +106,7 @@ def _model(name: str, title: str, folder: Path, cache: Path) -> Model:
 
 
 def _config(shape: Shape) -> Config:
-    return {
+    config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "torch_dtype": "bfloat16",
@@ -101,25 +122,66 @@ def _config(shape: Shape) -> Config:
         "rope_theta": 100000,
         "tie_word_embeddings": True,
     }
+    if not shape.recurrent_heads:
+        return config
+    return config | {
+        "model_type": "qwen3_5_text",
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "full_attention_interval": ATTENTION_PERIOD,
+        "linear_num_key_heads": shape.recurrent_heads,
+        "linear_num_value_heads": shape.recurrent_heads,
+        "linear_key_head_dim": RECURRENT_DIM,
+        "linear_value_head_dim": RECURRENT_DIM,
+        "linear_conv_kernel_dim": CONV_WIDTH,
+    }
 
 
-def _random_tensors(shape: Shape) -> Iterator[tuple[str, Any]]:
-    hidden, queries = shape.hidden, shape.heads * shape.head_dim
-    layer = {
-        "input_layernorm": (hidden,),
+def _mixer_sizes(shape: Shape, layer: int) -> Sizes:
+    """The modules of a layer's attention, or of the recurrence that takes its place."""
+    hidden, heads = shape.hidden, shape.recurrent_heads
+    if heads and (layer + 1) % ATTENTION_PERIOD:
+        values = heads * RECURRENT_DIM
+        return {
+            "linear_attn.in_proj_qkv": (3 * values, hidden),
+            "linear_attn.in_proj_z": (values, hidden),
+            "linear_attn.in_proj_b": (heads, hidden),
+            "linear_attn.in_proj_a": (heads, hidden),
+            "linear_attn.conv1d": (3 * values, 1, CONV_WIDTH),
+            "linear_attn.A_log": (heads,),
+            "linear_attn.dt_bias": (heads,),
+            "linear_attn.norm": (RECURRENT_DIM,),
+            "linear_attn.out_proj": (hidden, values),
+        }
+    queries = shape.heads * shape.head_dim
+    sizes: Sizes = {
         "self_attn.q_proj": (queries, hidden),
         "self_attn.k_proj": (shape.kv_heads * shape.head_dim, hidden),
         "self_attn.v_proj": (shape.kv_heads * shape.head_dim, hidden),
         "self_attn.o_proj": (hidden, queries),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (shape.mlp, hidden),
-        "mlp.up_proj": (shape.mlp, hidden),
-        "mlp.down_proj": (hidden, shape.mlp),
     }
-    sizes = {f"layers.{i}.{name}": layer[name] for i in range(shape.layers) for name in layer}
+    if heads:
+        sizes["self_attn.q_proj"] = (2 * queries, hidden)  # with the gates
+        sizes["self_attn.q_norm"] = sizes["self_attn.k_norm"] = (shape.head_dim,)
+    return sizes
+
+
+def _random_tensors(shape: Shape) -> Iterator[tuple[str, Any]]:
+    hidden = shape.hidden
+    sizes: Sizes = {}
+    for i in range(shape.layers):
+        layer = {
+            "input_layernorm": (hidden,),
+            **_mixer_sizes(shape, i),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (shape.mlp, hidden),
+            "mlp.up_proj": (shape.mlp, hidden),
+            "mlp.down_proj": (hidden, shape.mlp),
+        }
+        sizes |= {f"layers.{i}.{name}": size for name, size in layer.items()}
     sizes |= {"embed_tokens": (shape.vocab, hidden), "norm": (hidden,)}
     random = np.random.default_rng(0)
     for name, size in sizes.items():
-        is_norm = len(size) == 1
-        values = np.ones(size) if is_norm else 0.02 * random.standard_normal(size, np.float32)
-        yield f"model.{name}.weight", values.astype(ml_dtypes.bfloat16)
+        is_vector = len(size) == 1
+        values = np.ones(size) if is_vector else 0.02 * random.standard_normal(size, np.float32)
+        suffix = "" if name.endswith(("A_log", "dt_bias")) else ".weight"
+        yield f"model.{name}{suffix}", values.astype(ml_dtypes.bfloat16)
