@@ -1,5 +1,6 @@
 // kvrelay-kernel-bench: each kernel alone, on one thread, under Google Benchmark. The shapes are
-// those of a 135M model. KVRELAY_CPU_TARGET picks the instruction set.
+// those of a 135M model, unless a benchmark says otherwise. KVRELAY_CPU_TARGET picks the
+// instruction set.
 #include <benchmark/benchmark.h>
 
 #include <cstdlib>
@@ -205,6 +206,37 @@ void RotateAndStore(benchmark::State& state, DType dtype) {
   ReportRate(state, "rows", kChunk);
 }
 
+// One Gated DeltaNet layer of Qwen3.5-0.8B. Its 18 layers take turns, as in a model.
+void Recur(benchmark::State& state) {
+  constexpr int kRecurrentLayers = 18, kRecurrentHeads = 16, kDim = 128, kTaps = 4;
+  constexpr RecurrentShape kShape = {kRecurrentHeads, kDim, kDim, kTaps - 1,
+                                     3 * kRecurrentHeads * kDim};
+  const int num_sequences = state.range(0), rows_each = state.range(1);
+  const int num_rows = num_sequences * rows_each;
+  const std::unique_ptr<Backend> backend = MakeBackend();
+  const auto states = backend->CreateStateStore(kShape, kRecurrentLayers, num_sequences);
+  const RandomRows conv(*backend, kShape.num_channels, kTaps), rates(*backend, 1, kRecurrentHeads);
+  const RandomRows channels(*backend, num_rows, kShape.num_channels);
+  const RandomRows gates(*backend, num_rows, 2 * kRecurrentHeads);
+  const RandomRows out(*backend, num_rows, kRecurrentHeads * kDim);
+  std::vector<int32_t> run_indptr(num_sequences + 1);
+  std::iota(run_indptr.begin(), run_indptr.end(), 0);
+  std::vector<StateRun> runs(num_sequences);
+  for (int s = 0; s < num_sequences; ++s) runs[s] = {s * rows_each, rows_each, s, s};
+  const StateBatch batch = {run_indptr, runs};
+  const std::unique_ptr<Recurrence> recurrence = backend->CreateRecurrence(kShape);
+  recurrence->Plan(batch, *states);
+  const auto run = [&](int layer) {
+    recurrence->Run(layer, {conv.rows, rates.rows, rates.rows}, channels.rows, gates.rows,
+                    out.rows);
+  };
+  for (int layer = 0; layer < kRecurrentLayers; ++layer) run(layer);  // Faults the states in.
+  for (int iteration = 0; state.KeepRunning(); ++iteration) run(iteration % kRecurrentLayers);
+  ReportRate(state, "rows", num_rows);
+  // A token multiplies each element four times, and adds to three of those products.
+  ReportRate(state, "flops", 7.0 * kShape.matrix_floats() * num_rows);
+}
+
 constexpr int kMovedPages = 256;
 
 // Between pages of `dtype` and host memory of the same type, as a hand-off moves them.
@@ -270,6 +302,11 @@ void RegisterAll() {
     Register(Cat("Gather/", NameOf(dtype)), MoveSlots, dtype, true);
     Register(Cat("Scatter/", NameOf(dtype)), MoveSlots, dtype, false);
   }
+  Register("Recurrence", Recur)
+      ->ArgNames({"sequences", "rows"})
+      ->Args({1, kChunk})
+      ->Args({1, 1})
+      ->Args({16, 1});
   Register("CopyPage", CopyPage);
   Register("SelectRows", SelectRows);
   Register("Normalize/rms", Normalize, NormKind::kRms);

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/cpu_attention.h"
 #include "kernels/cpu/cpu_kv_store.h"
+#include "kernels/cpu/cpu_recurrence.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/op_context.h"
 #include "kernels/cpu/packed_matrix.h"
@@ -37,6 +38,8 @@ class CpuBackend final : public Backend {
         weight_store_(options.weight_store) {
     if (options.emulates_fma && kernels.multiply_quantized_fused != nullptr) {
       kernels_.multiply_quantized = kernels.multiply_quantized_fused;
+      kernels_.convolve = kernels.convolve_fused;
+      kernels_.update_strip = kernels.update_strip_fused;
     }
     if (options.places_threads) pool_.SpreadOverCores();
   }
@@ -71,6 +74,10 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
     return CreateCpuAttention(spec, kernels_, UnlessF32(kernels_.attention_form), pool_);
+  }
+
+  std::unique_ptr<Recurrence> CreateRecurrence(const RecurrentShape& shape) override {
+    return CreateCpuRecurrence(shape, kernels_, pool_);
   }
 
  private:

@@ -18,7 +18,8 @@ struct CpuOptions {
   DType activations = DType::kF32;
   bool shares_weights = false;  // With other processes, unless there is a store. See WeightArena.
   bool places_threads = false;  // See ThreadPool::SpreadOverCores().
-  // Gives SSSE3's quantised products the bits of the other targets, by slow emulation.
+  // Gives SSSE3's quantised products and recurrences the bits of the other targets, by slow
+  // emulation.
   bool emulates_fma = false;
 };
 

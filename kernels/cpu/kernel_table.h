@@ -13,7 +13,10 @@
 
 namespace kvrelay {
 
+struct ConvolutionTask;
 struct CpuOpContext;
+struct RecurrentWeights;
+struct StripTask;
 
 // The form in which a product reads its inputs, and attention its queries and softmax weights. All
 // but the first hold the same values, rounded to bf16.
@@ -185,6 +188,15 @@ struct KernelTable {
   void (*narrow_to_bf16)(const float* values, int count, std::byte* out);
   // Convert() to f16, but faster.
   void (*narrow_to_f16)(const float* values, int count, std::byte* out);
+
+  // The inner loops of a Recurrence.
+  void (*convolve)(const ConvolutionTask& task);
+  // Turns one token's gates into each head's strength, sigmoid(b), and then each head's decay.
+  void (*compute_gates)(const RecurrentWeights& weights, const float* gates, float* out);
+  void (*update_strip)(const StripTask& task);
+  // A target has these if it has multiply_quantized_fused.
+  void (*convolve_fused)(const ConvolutionTask& task) = nullptr;
+  void (*update_strip_fused)(const StripTask& task) = nullptr;
 
   // A loop is absent if the table does not use its instruction.
   PeakLoop f32_peak;

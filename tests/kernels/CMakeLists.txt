@@ -2,7 +2,8 @@
 # The contract suite runs for whichever back ends its program supplies: tests/cuda has the others.
 add_library(kernel_contract OBJECT attention_test.cc backend_fixture.cc dense_ops_test.cc
                                    experts_test.cc kv_store_test.cc pool_memory_test.cc
-                                   quantized_test.cc shared_prefix_test.cc tree_attention_test.cc)
+                                   quantized_test.cc recurrence_test.cc recurrent_layer.cc
+                                   shared_prefix_test.cc tree_attention_test.cc)
 kvrelay_unite(kernel_contract)
 target_link_libraries(kernel_contract PUBLIC kvrelay_cpu GTest::gtest)
 target_compile_options(kernel_contract PRIVATE -O0)

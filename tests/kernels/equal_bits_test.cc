@@ -9,6 +9,7 @@
 
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/kernels/backend_fixture.h"
+#include "tests/kernels/recurrent_layer.h"
 
 namespace kvrelay {
 namespace {
@@ -167,6 +168,37 @@ TEST_P(EqualBitsTest, TargetsOfOneNumericsNameAgreeForEveryWeightAndKvType) {
   }
 }
 
+// Runs a prompt, and then tokens that write nothing while the state decays by 2^-200 or more.
+// Returns all their outputs, followed by the last state.
+std::vector<float> RunFadingRecurrence(Backend& backend) {
+  constexpr int kPrompt = 10, kLength = 310;
+  RecurrentLayer layer(backend, RecurrentShapeOf(1, 3, 22, 45));
+  layer.log_rate = {-1, 0, 3};
+  layer.decay_bias = {0, 0, 0};
+  std::vector<float> tokens = layer.Tokens(kLength);
+  for (int t = kPrompt; t < kLength; ++t) {
+    float* const gates = &tokens[t * layer.token_floats() + layer.shape.num_channels];
+    std::fill_n(gates, 3, -1000.0F);
+    std::fill_n(gates + 3, 3, 1.0F);
+  }
+  std::vector<float> results = layer.Run({{{tokens, kNoState, 0}}});
+  for (const float element : layer.State(0)) results.push_back(element);
+  return results;
+}
+
+TEST_P(EqualBitsTest, TargetsOfOneNumericsNameAgreeOnARecurrenceThatNeverFadesToDenormals) {
+  std::map<std::string, std::vector<float>> by_numerics;
+  for (const std::unique_ptr<Backend>& backend : EveryTarget(GetParam())) {
+    const std::vector<float> results = RunFadingRecurrence(*backend);
+    const auto [first, is_new] = by_numerics.emplace(backend->numerics(), results);
+    EXPECT_TRUE(SameBits(results, first->second)) << backend->name();
+    EXPECT_EQ(std::ranges::count(results, FP_SUBNORMAL, [](float x) { return std::fpclassify(x); }),
+              0);
+    if (is_new)
+      std::cout << "digest " << first->first << " recurrence " << DigestOf(results) << "\n";
+  }
+}
+
 TEST_P(EqualBitsTest, OnlySsse3AndAmxsBf16HaveNumericsOfTheirOwn) {
   const std::string type(NameOf(GetParam()));
   for (const std::unique_ptr<Backend>& backend : EveryTarget(GetParam())) {
@@ -188,7 +220,7 @@ TEST(AllBf16Test, EvenSsse3Agrees) {
 }
 
 // Calibration relies on this too.
-TEST(AllBf16Test, QuantizedProductsAgreeOnSsse3IfItEmulatesFma) {
+TEST(AllBf16Test, QuantizedProductsAndRecurrencesAgreeOnSsse3IfItEmulatesFma) {
   const CpuOptions best = {.activations = DType::kBF16};
   const CpuOptions least = {
       .target = CpuTargets().back(), .activations = DType::kBF16, .emulates_fma = true};
@@ -197,6 +229,8 @@ TEST(AllBf16Test, QuantizedProductsAgreeOnSsse3IfItEmulatesFma) {
     EXPECT_TRUE(SameBits(RunSmallDecoder(*CreateCpuBackend(least).backend, weights, DType::kBF16),
                          RunSmallDecoder(*CreateCpuBackend(best).backend, weights, DType::kBF16)));
   }
+  EXPECT_TRUE(SameBits(RunFadingRecurrence(*CreateCpuBackend(least).backend),
+                       RunFadingRecurrence(*CreateCpuBackend(best).backend)));
 }
 
 // Multiplying by the identity shows each input as the product took it.

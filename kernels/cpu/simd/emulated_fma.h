@@ -1,5 +1,5 @@
-// The quantised product for SSSE3 with the bits of the other targets. It is slower than the
-// usual one, so only calibration uses it.
+// The multiply-add and the quantised product for SSSE3, with the bits of the other targets. They
+// are slower than the usual ones, so only calibration uses them.
 #pragma once
 
 #include <bit>
@@ -19,10 +19,8 @@ HWY_INLINE float EmulatedFma(float a, float b, float c) {
   return HWY_UNLIKELY(may_be_halfway) ? std::fma(a, b, c) : static_cast<float>(sum);
 }
 
-template <class Dot>
-struct WithEmulatedFma : Dot {
-  HWY_INLINE explicit WithEmulatedFma(const std::byte* weights) : Dot(weights) {}
-
+// In place of NativeFma.
+struct ScalarFma {
   static HWY_INLINE Vec MulAdd(Vec a, Vec b, Vec c) {
     float lanes[3][kLanes];
     Store(a, lanes[0]);
@@ -32,6 +30,13 @@ struct WithEmulatedFma : Dot {
       lanes[2][i] = EmulatedFma(lanes[0][i], lanes[1][i], lanes[2][i]);
     return Load(lanes[2]);
   }
+};
+
+template <class Dot>
+struct WithEmulatedFma : Dot {
+  HWY_INLINE explicit WithEmulatedFma(const std::byte* weights) : Dot(weights) {}
+
+  static HWY_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return ScalarFma::MulAdd(a, b, c); }
 };
 
 inline void MultiplyQuantizedWithEmulatedFma(const QuantizedTask& task) {

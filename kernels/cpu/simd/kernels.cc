@@ -6,6 +6,8 @@
 #include "kernels/cpu/simd/attention.h"
 #include "kernels/cpu/simd/bf16.h"
 #include "kernels/cpu/simd/ceilings.h"
+#include "kernels/cpu/simd/convolution.h"
+#include "kernels/cpu/simd/delta_rule.h"
 #include "kernels/cpu/simd/matmul.h"
 #include "kernels/cpu/simd/ops.h"
 #include "kernels/cpu/simd/quantized_matmul.h"
@@ -51,6 +53,13 @@ constexpr KernelTable kPlain = {
     .rotate = simd::Rotate,
     .narrow_to_bf16 = simd::NarrowToBf16,
     .narrow_to_f16 = simd::NarrowToF16,
+    .convolve = simd::Convolve<simd::NativeFma>,
+    .compute_gates = simd::ComputeGates,
+    .update_strip = simd::UpdateStrip<simd::NativeFma>,
+#if HWY_TARGET == HWY_SSSE3
+    .convolve_fused = simd::Convolve<simd::ScalarFma>,
+    .update_strip_fused = simd::UpdateStrip<simd::ScalarFma>,
+#endif
     .f32_peak = {kRoundFlops, simd::SpinFloats<simd::Term::kFloat>},
     .read_streams = simd::ReadStreams,
 };

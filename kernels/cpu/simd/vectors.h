@@ -33,6 +33,11 @@ HWY_INLINE Vec Splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vec Load(const float* source) { return hn::LoadU(kFloats, source); }
 HWY_INLINE void Store(Vec v, float* target) { hn::StoreU(v, kFloats, target); }
 
+// The target's own multiply-add, for code that can also take the one of emulated_fma.h.
+struct NativeFma {
+  static HWY_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return hn::MulAdd(a, b, c); }
+};
+
 // The first `count` lanes, or all if there are fewer; the others are zero. With these the tail of a
 // row goes through the same arithmetic as its body.
 HWY_INLINE Vec LoadUpTo(const float* source, int count) {
