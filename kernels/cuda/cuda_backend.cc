@@ -9,7 +9,9 @@
 #include "kernels/cuda/cuda_expert_mixer.h"
 #include "kernels/cuda/cuda_kv_store.h"
 #include "kernels/cuda/cuda_matmul.h"
+#include "kernels/cuda/cuda_recurrence.h"
 #include "kernels/cuda/cuda_sampler.h"
+#include "kernels/cuda/cuda_state_store.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/graph.h"
 #include "kernels/cuda/nccl_communicator.h"
@@ -84,6 +86,15 @@ class CudaBackend final : public Backend, private Accelerator {
 
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
     return std::make_unique<CudaKvStore>(geometry, num_pages, stream_, uploader_);
+  }
+
+  std::unique_ptr<KvStore> CreateStateStore(const RecurrentShape& shape, int num_layers,
+                                            int num_states) override {
+    return std::make_unique<CudaStateStore>(shape, num_layers, num_states, stream_);
+  }
+
+  std::unique_ptr<Recurrence> CreateRecurrence(const RecurrentShape& shape) override {
+    return CreateCudaRecurrence(shape, stream_, uploader_);
   }
 
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/cuda/device_address_space.h"
 #include "kernels/kv_rewrite.h"
 
 namespace kvrelay::cuda {
@@ -75,6 +74,15 @@ SheetArray SheetsOf(const KvGeometry& geometry, int num_pages, int64_t head_byte
           geometry.num_layers, HeadsInSheet(geometry) * head_bytes};
 }
 
+SheetArray ElementSheets(const KvGeometry& geometry, int num_pages) {
+  return SheetsOf(geometry, num_pages, geometry.head_dim * SizeOf(geometry.dtype), 0);
+}
+
+SheetArray ScaleSheets(const KvGeometry& geometry, int num_pages) {
+  return SheetsOf(geometry, num_pages, SizeOfScale(geometry.dtype),
+                  ElementSheets(geometry, num_pages).End(geometry.layout.NumIds(num_pages)));
+}
+
 // Larger granules need fewer calls of the driver. A new page needs a granule
 // in every layer, so that much is kept to 1/32 of the pool. Extents are sparse, and get the
 // smallest.
@@ -88,16 +96,12 @@ int64_t GranuleBytes(const KvGeometry& geometry, int num_pages) {
 
 CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream& compute,
                          Uploader& uploader)
-    : geometry_(geometry),
-      num_pages_(num_pages),
-      elements_(SheetsOf(geometry, num_pages, geometry.head_dim * SizeOf(geometry.dtype), 0)),
-      scales_(SheetsOf(geometry, num_pages, SizeOfScale(geometry.dtype),
-                       elements_.End(geometry.layout.NumIds(num_pages)))),
-      compute_(compute),
+    : CudaStore(geometry, num_pages,
+                {ElementSheets(geometry, num_pages), ScaleSheets(geometry, num_pages)},
+                GranuleBytes(geometry, num_pages), compute),
+      elements_(ElementSheets(geometry, num_pages)),
+      scales_(ScaleSheets(geometry, num_pages)),
       uploader_(uploader),
-      memory_(ReserveOnDevice(scales_.End(geometry.layout.NumIds(num_pages)),
-                              GranuleBytes(geometry, num_pages), compute),
-              {elements_, scales_}, geometry.layout.NumIds(num_pages)),
       edit_scratch_(Memory::OnDevice(
           std::clamp(num_pages * geometry.PageBytes() / 32, kChunkBytes, kMaxEditBytes), compute)),
       staging_(static_cast<int>(std::clamp(num_pages * geometry.PageBytes() / kChunkBytes,
@@ -111,38 +115,27 @@ CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream
       side_(compute.device(), kChunkBytes) {}
 
 KvLayer CudaKvStore::Layer(int layer) const {
-  auto* const scales = reinterpret_cast<float*>(memory_.data() + scales_.OffsetOf(0, layer));
-  return {{memory_.data() + elements_.OffsetOf(0, layer),
-           geometry_.dtype == DType::kInt8 ? scales : nullptr, geometry_.dtype, geometry_.head_dim},
-          geometry_.num_heads,
-          geometry_.page_size,
-          elements_.group_pages == 1 ? geometry_.num_layers : 1};
-}
-
-void CudaKvStore::Discard(std::span<const PageId> pages) {
-  // Unmapping does not wait for the work that is queued.
-  compute_.Wait();
-  scattered_.Wait();
-  memory_.Discard(pages);
-}
-
-void CudaKvStore::MakeWait(const Stream& stream) const {
-  edited_.MakeWait(stream);
-  scattered_.MakeWait(stream);
+  auto* const scales = reinterpret_cast<float*>(data() + scales_.OffsetOf(0, layer));
+  return {
+      {data() + elements_.OffsetOf(0, layer), geometry().dtype == DType::kInt8 ? scales : nullptr,
+       geometry().dtype, geometry().head_dim},
+      geometry().num_heads,
+      geometry().page_size,
+      elements_.group_pages == 1 ? geometry().num_layers : 1};
 }
 
 void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers,
                            SideStream& side) const {
-  Require(slots.TouchedPages(geometry_.page_size));
+  Require(slots.TouchedPages(geometry().page_size));
   MakeWait(side.stream);
-  const int max_count = (SideStream::kMaxPages - 1) * geometry_.page_size;
+  const int max_count = (SideStream::kMaxPages - 1) * geometry().page_size;
   for (int done = 0; done < slots.count; done += max_count) {
     const KvSlots some{slots.pages, slots.layer, slots.first + done,
                        std::min(max_count, slots.count - done)};
     LaunchExchange(
         {Layer(slots.layer),
-         side.uploader.Send(some.TouchedPages(geometry_.page_size), side.pages.data<PageId>()),
-         some.first % geometry_.page_size, some.count, block, done, gathers},
+         side.uploader.Send(some.TouchedPages(geometry().page_size), side.pages.data<PageId>()),
+         some.first % geometry().page_size, some.count, block, done, gathers},
         side.stream);
   }
 }
@@ -155,7 +148,7 @@ void CudaKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
   };
   for (int done = 0; done < slots.count;) {
     const std::lock_guard lock(side_mutex_);
-    const Piece piece = NextPiece(geometry_, slots, done, dtype, block_);
+    const Piece piece = NextPiece(geometry(), slots, done, dtype, block_);
     Exchange(piece.slots, piece.block, /*gathers=*/true, side_);
     for (const Part& part : piece.parts) {
       side_.stream.Copy(is_pinned ? target + part.host_offset : bounced(part), part.device,
@@ -172,31 +165,31 @@ void CudaKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
 void CudaKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
   for (int done = 0; done < slots.count;) {
     const std::lock_guard lock(side_mutex_);
-    const Piece piece = NextPiece(geometry_, slots, done, dtype, block_);
+    const Piece piece = NextPiece(geometry(), slots, done, dtype, block_);
     for (const Part& part : piece.parts) {
       side_.uploader.Send<std::byte>(
           std::span(static_cast<const std::byte*>(host) + part.host_offset, part.size_bytes),
           part.device);
     }
     Exchange(piece.slots, piece.block, /*gathers=*/false, side_);
-    scattered_.Record(side_.stream);
+    RecordScatter(side_.stream);
     done += piece.slots.count;
   }
 }
 
 void CudaKvStore::CopyPage(PageId from, PageId to) {
   Require(std::array{from, to});
-  MakeWait(compute_);
-  LaunchCopyPage(Layer(0), geometry_.num_layers, elements_.group_pages * HeadsInSheet(geometry_),
-                 from, to, compute_);
-  edited_.Record(compute_);
+  MakeWait(compute());
+  LaunchCopyPage(Layer(0), geometry().num_layers, elements_.group_pages * HeadsInSheet(geometry()),
+                 from, to, compute());
+  RecordEdit();
 }
 
 void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   const std::vector<SlotEdit> slots = SlotEditsOf(rewrite);
   const AttentionSpec& attention = rewrite.attention;
   const int count = std::ssize(slots);
-  const int64_t block_bytes = SlotBlock::Room(geometry_, geometry_.dtype, count);
+  const int64_t block_bytes = SlotBlock::Room(geometry(), geometry().dtype, count);
   size_t list_bytes = std::span(slots).size_bytes() + rewrite.old_pages.size_bytes() +
                       rewrite.new_pages.size_bytes();
   for (const RopeSpec& rope : attention.ropes) list_bytes += rope.size() * sizeof(float);
@@ -213,19 +206,19 @@ void CudaKvStore::Rewrite(const KvRewrite& rewrite) {
   EditView edit{.old_pages = send(rewrite.old_pages),
                 .new_pages = send(rewrite.new_pages),
                 .slots = send(std::span(slots)),
-                .block = SlotBlock::At(edit_scratch_.data(), geometry_, geometry_.dtype, count)};
+                .block = SlotBlock::At(edit_scratch_.data(), geometry(), geometry().dtype, count)};
   std::vector<RopeView> ropes;
   ropes.reserve(attention.ropes.size());
   for (const RopeSpec& rope : attention.ropes) {
     ropes.push_back(RopeView::Of(rope, send(std::span(rope.frequencies))));
   }
-  MakeWait(compute_);
-  for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+  MakeWait(compute());
+  for (int layer = 0; layer < geometry().num_layers; ++layer) {
     edit.layer = Layer(layer);
     edit.rope = ropes[attention.RopeIndexOf(layer)];
-    LaunchEdit(edit, compute_);
+    LaunchEdit(edit, compute());
   }
-  edited_.Record(compute_);
+  RecordEdit();
 
   // The given slots are on the host anyway, so the default implementation writes them.
   KvRewrite given = rewrite;

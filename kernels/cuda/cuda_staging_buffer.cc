@@ -4,6 +4,8 @@
 #include <random>
 #include <stdexcept>
 
+#include "kernels/cuda/launches.h"
+
 namespace kvrelay::cuda {
 
 CudaStagingBuffer::CudaStagingBuffer(int device)
@@ -13,34 +15,36 @@ CudaStagingBuffer::CudaStagingBuffer(int device)
       sums_(Memory::Pinned(device_sums_.size_bytes(), side_.stream)) {}
 
 void CudaStagingBuffer::Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
-  store_ = &static_cast<const CudaKvStore&>(store);
-  chunks_ = chunks;
+  is_probe_ = false;
+  chunks_.clear();
   dtype_ = dtype;
   size_bytes_ = 0;
-  for (const KvSlots& chunk : chunks)
-    size_bytes_ += SlotBlock::Room(store.geometry(), dtype, chunk.count);
-  if (size_bytes_ > kCapacityBytes)
-    throw std::logic_error("the chunks do not fit a staging buffer");
+  for (const KvSlots& chunk : chunks) {
+    const auto [part, layer] = store.PartOf(chunk.layer);
+    const auto* const on_device = dynamic_cast<const CudaStore*>(part);
+    if (on_device == nullptr) throw std::logic_error("a chunk's layer is not on the GPU");
+    chunks_.push_back(
+        {on_device, {chunk.pages, layer, chunk.first, chunk.count}, data() + size_bytes_});
+    size_bytes_ += on_device->StagedBytes(chunk.count, dtype);
+    if (size_bytes_ > kCapacityBytes)
+      throw std::logic_error("the chunks do not fit a staging buffer");
+  }
 }
 
 void CudaStagingBuffer::PlanProbe() {
-  store_ = nullptr;
-  chunks_ = {};
+  is_probe_ = true;
+  chunks_.clear();
   size_bytes_ = kCapacityBytes;
 }
 
 void CudaStagingBuffer::Gather() {
-  if (store_ == nullptr)
-    LaunchFillWithNoise(data(), size_bytes_, std::random_device()(), side_.stream);
+  if (is_probe_) LaunchFillWithNoise(data(), size_bytes_, std::random_device()(), side_.stream);
   Exchange(/*gathers=*/true);
 }
 
 void CudaStagingBuffer::Exchange(bool gathers) {
-  std::byte* next = data();
-  for (const KvSlots& chunk : chunks_) {
-    store_->Exchange(chunk, SlotBlock::At(next, store_->geometry(), dtype_, chunk.count), gathers,
-                     side_);
-    next += SlotBlock::Room(store_->geometry(), dtype_, chunk.count);
+  for (const Chunk& chunk : chunks_) {
+    chunk.store->ExchangeStaged(chunk.slots, dtype_, chunk.staged, gathers, side_);
   }
   side_.stream.Wait();
 }

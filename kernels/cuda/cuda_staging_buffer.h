@@ -1,11 +1,13 @@
 #pragma once
 
+#include <vector>
+
 #include "kernels/communicator.h"
-#include "kernels/cuda/cuda_kv_store.h"
+#include "kernels/cuda/cuda_store.h"
 
 namespace kvrelay::cuda {
 
-// A SlotBlock for each chunk, one after another.
+// The chunks lie one after another, each as the store that has its layer stages it.
 class CudaStagingBuffer final : public StagingBuffer {
  public:
   explicit CudaStagingBuffer(int device);
@@ -20,6 +22,12 @@ class CudaStagingBuffer final : public StagingBuffer {
   int64_t size_bytes() const { return size_bytes_; }
 
  private:
+  struct Chunk {
+    const CudaStore* store;
+    KvSlots slots;  // With the layer's number in `store`.
+    std::byte* staged;
+  };
+
   void Exchange(bool gathers);
 
   SideStream side_;
@@ -27,8 +35,8 @@ class CudaStagingBuffer final : public StagingBuffer {
   const Memory device_sums_;
   const Memory sums_;
 
-  const CudaKvStore* store_ = nullptr;  // null for a probe
-  std::span<const KvSlots> chunks_;
+  bool is_probe_ = false;
+  std::vector<Chunk> chunks_;
   DType dtype_{};
   int64_t size_bytes_ = 0;
 };

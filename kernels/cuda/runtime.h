@@ -48,7 +48,7 @@ class Stream {
   // Whether its work is being captured into a graph instead of run.
   bool is_capturing() const;
 
-  // One side must be pinned. It is read or written when the stream gets there.
+  // A side on the host must be pinned. It is read or written when the stream gets there.
   void Copy(void* to, const void* from, int64_t size_bytes, cudaMemcpyKind kind) const;
   void Wait() const;
 

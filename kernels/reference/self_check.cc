@@ -106,6 +106,34 @@ void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geo
   }
 }
 
+// Runs a prompt that leaves a snapshot, and then a decode step of a fork from each of its states.
+void RunRecurrenceExample(Probe& probe) {
+  constexpr int kHeads = 2, kKeyDim = 19, kValueDim = 37, kTaps = 4;
+  constexpr int kChannels = 2 * kKeyDim + kHeads * kValueDim;
+  constexpr RecurrentShape kShape = {kHeads, kKeyDim, kValueDim, kTaps - 1, kChannels};
+  const int32_t prompt_indptr[] = {0, 2}, step_indptr[] = {0, 1, 2};
+  const StateRun prompt_runs[] = {{0, 4, kNoState, 1}, {4, 1, 1, 0}};
+  const StateRun step_runs[] = {{0, 1, 0, 0}, {1, 1, 1, 2}};
+
+  const std::unique_ptr<KvStore> states = probe.backend().CreateStateStore(kShape, 1, 3);
+  const std::unique_ptr<Recurrence> recurrence = probe.backend().CreateRecurrence(kShape);
+  const RecurrentWeights weights = {probe.NoiseRows(kChannels, kTaps), probe.NoiseRows(1, kHeads),
+                                    probe.NoiseRows(1, kHeads)};
+  for (const StateBatch& batch :
+       {StateBatch{prompt_indptr, prompt_runs}, {step_indptr, step_runs}}) {
+    const int num_rows = batch.runs.back().first_row + 1;
+    const Rows channels = probe.NoiseRows(num_rows, kChannels);
+    const Rows gates = probe.NoiseRows(num_rows, 2 * kHeads);
+    const Rows out = probe.NoiseRows(num_rows, kHeads * kValueDim);
+    recurrence->Plan(batch, *states);
+    recurrence->Run(0, weights, channels, gates, out);
+    // The outputs are so small that a GPU's tolerance would hide a fault in them.
+    constexpr float kMagnifier = 20;
+    probe.backend().Run(ScaleOp{kMagnifier, out, WriteMode::kOverwrite, out});
+    probe.Record("Recurrence", out);
+  }
+}
+
 void RunSamplerExample(Probe& probe) {
   constexpr int kVocab = 301;
   const SamplingParams params[] = {{.temperature = 0},
@@ -126,6 +154,7 @@ std::vector<Probe::Result> RunAllExamples(Backend& backend) {
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32, DType::kInt8}) {
     RunAttentionExample(probe, dtype);
   }
+  RunRecurrenceExample(probe);
   RunSamplerExample(probe);
   return probe.results();
 }

@@ -64,6 +64,27 @@ class CopyingAttention final : public Attention {
   const std::unique_ptr<Attention> inner_;
 };
 
+class CopyingRecurrence final : public Recurrence {
+ public:
+  CopyingRecurrence(Backend& device, const RecurrentShape& shape)
+      : device_(device), inner_(device.CreateRecurrence(shape)) {}
+
+  void Plan(const StateBatch& batch, KvStore& states) override { inner_->Plan(batch, states); }
+
+  void Run(int layer, const RecurrentWeights& weights, Rows channels, Rows gates,
+           Rows out) override {
+    RecurrentWeights moved = weights;
+    RunOnDevice(device_, {&moved.conv, &moved.log_rate, &moved.decay_bias, &channels, &gates, &out},
+                [&] { inner_->Run(layer, moved, channels, gates, out); });
+  }
+
+  void AwaitStored(int layer) override { inner_->AwaitStored(layer); }
+
+ private:
+  Backend& device_;
+  const std::unique_ptr<Recurrence> inner_;
+};
+
 class CopyingExpertMixer final : public ExpertMixer {
  public:
   CopyingExpertMixer(Backend& device, const std::vector<ExpertLayer>& layers)
@@ -96,6 +117,13 @@ class CopyingBackend final : public Backend {
   }
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
     return device_->CreateKvStore(geometry, num_pages);
+  }
+  std::unique_ptr<KvStore> CreateStateStore(const RecurrentShape& shape, int num_layers,
+                                            int num_states) override {
+    return device_->CreateStateStore(shape, num_layers, num_states);
+  }
+  std::unique_ptr<Recurrence> CreateRecurrence(const RecurrentShape& shape) override {
+    return std::make_unique<CopyingRecurrence>(*device_, shape);
   }
   std::unique_ptr<Attention> CreateAttention(const AttentionSpec& spec) override {
     return std::make_unique<CopyingAttention>(*device_, spec);

@@ -2,12 +2,15 @@
 #include <cmath>
 
 #include "bench/random_model.h"
+#include "common/runtime/layered_kv_store.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/host_sampler.h"
+#include "kernels/reference/probe.h"
 #include "kernels/reference/reference_backend.h"
 #include "kernels/reference/self_check.h"
 #include "tests/cuda/communicators.h"
 #include "tests/kernels/backend_fixture.h"
+#include "tests/kernels/recurrent_layer.h"
 
 namespace kvrelay {
 namespace {
@@ -131,6 +134,7 @@ TEST_P(DeviceTest, TheStartUpCheckOfAttentionPassesForRealModelsHeads) {
       {{32, 8, 128}, DType::kBF16},
       {{14, 2, 64}, DType::kF16},
       {{71, 1, 64}, DType::kInt8},
+      {{8, 1, 512}, DType::kBF16},
       {{.num_heads = 8, .num_kv_heads = 4, .head_dim = 256, .score_cap = 50}, DType::kBF16}};
   for (const auto& [spec, dtype] : models) {
     EXPECT_EQ(CheckAttentionShape(*backend_, spec, {.page_size = 16, .dtype = dtype}, 0.015F),
@@ -146,6 +150,78 @@ TEST_P(DeviceTest, CapturesAGraph) {
     backend_->Run(ScaleOp{2, rows, WriteMode::kOverwrite, rows});
   }),
             nullptr);
+}
+
+// Captures a recurrence of three rows for a prompt, if the back end has graphs. Returns the outputs
+// of that prompt, of three forks, of a tree, and of more sequences than rows.
+std::vector<float> RecurrentOutputs(Backend& backend) {
+  constexpr RecurrentShape kShape = RecurrentShapeOf(1, 2, 9, 40);
+  constexpr int kRows = 3;
+  const std::pair<std::vector<int32_t>, std::vector<StateRun>> passes[] = {
+      {{0, 1}, {{0, 3, kNoState, 0}}},
+      {{0, 1, 2, 3}, {{0, 1, 0, 1}, {1, 1, 0, 2}, {2, 1, kNoState, 3}}},
+      {{0, 5}, {{0, 0, 1, 4}, {0, 1, 1, 1}, {1, 1, 1, 5}, {2, 1, 1, 6}, {3, 0, 6, 0}}},
+      {{0, 1, 2, 3, 4}, {{0, 1, 0, 0}, {1, 1, 4, 4}, {2, 1, 5, 5}, {3, 0, 2, 7}}},
+      {{0, 1, 2}, {{0, 2, 7, 7}, {2, 1, 3, 3}}}};
+  Probe probe(backend);
+  const RecurrentWeights weights = {probe.NoiseRows(kShape.num_channels, 4), probe.NoiseRows(1, 2),
+                                    probe.NoiseRows(1, 2)};
+  const Rows channels = probe.NoiseRows(kRows, kShape.num_channels);
+  const Rows gates = probe.NoiseRows(kRows, 4), out = probe.NoiseRows(kRows, 80);
+  const auto states = backend.CreateStateStore(kShape, 2, 8);
+  const auto recurrence = backend.CreateRecurrence(kShape);
+  recurrence->Reserve({.num_rows = kRows, .num_sequences = 4});
+  const auto run = [&] { recurrence->Run(1, weights, channels, gates, out); };
+  std::unique_ptr<Graph> graph;
+  std::vector<float> all;
+  for (const auto& [run_indptr, runs] : passes) {
+    const StateBatch batch = {run_indptr, runs};
+    backend.Write(probe.Noise(kRows * kShape.num_channels), channels);
+    recurrence->Plan(batch, *states);
+    if (all.empty()) graph = backend.Capture(run);
+    EXPECT_EQ(graph != nullptr, backend.accelerator() != nullptr);
+    graph ? graph->Replay() : run();
+    const std::span<const float> outputs = backend.Download(out);
+    all.insert(all.end(), outputs.begin(), outputs.end());
+  }
+  return all;
+}
+
+TEST_P(DeviceTest, AReplayedRecurrenceFollowsAnyPlanWithAsManyRows) {
+  EXPECT_TRUE(Same(RecurrentOutputs(*backend_), RecurrentOutputs(*CreateReferenceBackend()), 1e-6));
+}
+
+TEST_P(DeviceTest, AStagingBufferCarriesLayersOfDifferentHeadsAndRecurrentStates) {
+  const std::unique_ptr<CommunicatorFactory> links = LoadLinksOrSkip(*backend_);
+  if (!links) return;
+  const LayerShape recurrent = {.recurrent = RecurrentShapeOf(1, 1, 3, 5)};
+  KvGeometry geometry{.page_size = 4, .dtype = DType::kInt8};
+  geometry.SetLayers({recurrent, {3, 7}, recurrent, {1, 10}, {3, 7}});
+  const auto source = CreateKvStore(*backend_, {}, geometry, 8);
+  const auto target = CreateKvStore(*backend_, {}, geometry, 8);
+  const PageId from[] = {2, 0}, to[] = {1, 3};
+  std::vector<KvSlots> sent, received;
+  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    const LayerShape shape = geometry.ShapeOf(layer);
+    const int count = shape.is_recurrent() ? 1 : 6;
+    sent.push_back({from, layer, 1, count});
+    received.push_back({to, layer, 1, count});
+    source->Scatter(sent.back(), DType::kF32,
+                    Noise(count * shape.SlotBytes(DType::kF32) / 4).data());
+  }
+  const std::unique_ptr<StagingBuffer> staging = links->CreateStagingBuffer();
+  staging->Plan(*source, sent, geometry.dtype);
+  staging->Gather();
+  staging->Plan(*target, received, geometry.dtype);
+  staging->Scatter();
+  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    std::vector<std::byte> expected(sent[layer].count *
+                                    geometry.ShapeOf(layer).SlotBytes(geometry.dtype)),
+        actual = expected;
+    source->Gather(sent[layer], geometry.dtype, expected.data());
+    target->Gather(received[layer], geometry.dtype, actual.data());
+    EXPECT_TRUE(actual == expected) << layer;
+  }
 }
 
 TEST_P(DeviceTest, AStagingBufferCarriesChunksExactlyAndItsChecksumFollowsEveryOne) {

@@ -82,6 +82,25 @@ TEST_F(FenceTest, APassWaitsForWhatWasReceived) {
   EXPECT_THAT(backend_->Download(out->View(1, 2)), testing::ElementsAre(7, 8));
 }
 
+TEST_F(FenceTest, ARecurrenceWaitsForAReceivedStateAndAGatherForItsResult) {
+  // The state is the latest input of each of three channels, and a matrix of one element.
+  constexpr RecurrentShape kShape = {1, 1, 1, 1, 3};
+  const auto states = backend_->CreateStateStore(kShape, 1, 2);
+  const auto recurrence = backend_->CreateRecurrence(kShape);
+  const auto out = backend_->Allocate(1);
+  const Rows any = qkv_->View(1, 1);
+  const int32_t run_indptr[] = {0, 2};
+  const StateRun runs[] = {{0, 0, 0, 1}, {0, 1, 0, 0}};
+  states->Scatter({kZero, 0, 0, 1}, DType::kF32, kReceived.data());
+  recurrence->Plan({run_indptr, runs}, *states);
+  recurrence->Run(0, {qkv_->View(3, 2), any, any}, qkv_->View(1, 3), qkv_->View(1, 2),
+                  out->View(1, 1));
+  recurrence->AwaitStored(0);
+  Floats copy(4);
+  states->Gather({kOne, 0, 0, 1}, DType::kF32, copy.data());
+  EXPECT_EQ(copy, kReceived);
+}
+
 TEST_F(FenceTest, ACopyAndAnEditComeBetweenTheTransfersAroundThem) {
   const SlotMove move{0, 0, 1, false};
   const auto copy = [&] { store_->CopyPage(0, 1); };

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/cpu/cpu_kv_store.h"
+#include "kernels/cpu/recurrence_tasks.h"
 #include "kernels/cpu/targets.h"
 
 namespace kvrelay {
@@ -80,6 +81,14 @@ TEST(TargetsTest, ATargetWithAnyWrongKernelIsPassedOver) {
   table = Best();
   table.rotate = [](const float*, int, float*) {};
   ExpectPassedOver(table, "RotateAndStore");
+
+  table = Best();
+  table.update_strip = [](const StripTask& task) {
+    StripTask swapped = task;
+    std::swap(swapped.strengths, swapped.decays);
+    Best().update_strip(swapped);
+  };
+  ExpectPassedOver(table, "Recurrence");
 
   ExpectWrongOpIsPassedOver<NormalizeOp>([](NormalizeOp& op) { op.epsilon = NAN; });
   ExpectWrongOpIsPassedOver<ActivateOp>([](ActivateOp& op) { op.activation = Activation::kSilu; });

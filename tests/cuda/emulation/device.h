@@ -38,7 +38,8 @@ void EnqueueAttempts(cudaStream_t stream, std::function<bool()> attempt);
 // Waits for every stream, as freeing memory does. The caller must not hold the lock.
 void SynchronizeAll();
 
-// Fails unless these bytes lie within one live allocation on the current device.
+// Fails unless these bytes lie within one live allocation on the current device, or are all mapped
+// there by the virtual memory API.
 void RequireDeviceMemory(const void* data, size_t size_bytes, const char* what);
 
 // While one of these lives, device memory can be touched. It needs the lock.
@@ -54,6 +55,8 @@ class MemoryAccess {
 size_t& FreeBytes();
 // As mprotect(), for all that the virtual memory API has made accessible.
 void ProtectVirtualMemory(int protection);
+// Whether that API has made all these bytes accessible on the current device. Takes the lock.
+bool IsMapped(const void* data, size_t size_bytes);
 
 // What cuDeviceGetAttribute() says of that API.
 inline bool has_virtual_memory = true;

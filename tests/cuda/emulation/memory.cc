@@ -91,7 +91,7 @@ MemoryAccess::~MemoryAccess() {
 size_t& FreeBytes() { return TheArena().free_bytes; }
 
 void RequireDeviceMemory(const void* data, size_t size_bytes, const char* what) {
-  if (!LiesIn(CurrentDevice(), data, size_bytes))
+  if (!LiesIn(CurrentDevice(), data, size_bytes) && !IsMapped(data, size_bytes))
     Fail(std::string(what) + " is not within device memory");
 }
 
@@ -152,6 +152,12 @@ cudaError_t cudaFreeHost(void* data) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
                             cudaStream_t stream) {
+  if (kind == cudaMemcpyDeviceToDevice) {
+    RequireDeviceMemory(from, size, "the source of a copy");
+    RequireDeviceMemory(to, size, "the target of a copy");
+    Enqueue(stream, [=] { std::memcpy(to, from, size); });
+    return cudaSuccess;
+  }
   if (kind != cudaMemcpyHostToDevice && kind != cudaMemcpyDeviceToHost)
     Fail("a copy of a kind that is not emulated");
   const bool is_upload = kind == cudaMemcpyHostToDevice;

@@ -76,6 +76,21 @@ void ProtectVirtualMemory(int protection) {
   Protect(begin, end - begin, protection);
 }
 
+bool IsMapped(const void* data, size_t size_bytes) {
+  const auto lock = Lock();
+  const auto first = reinterpret_cast<CUdeviceptr>(data);
+  for (CUdeviceptr next = first; next < first + size_bytes;) {
+    auto found = TheState().mappings.upper_bound(next);
+    if (found == TheState().mappings.begin()) return false;
+    const auto& [address, mapping] = *--found;
+    const Physical& memory = TheState().physical.at(mapping.memory);
+    if (!mapping.is_accessible || memory.device != CurrentDevice()) return false;
+    if (address + memory.size_bytes <= next) return false;
+    next = address + memory.size_bytes;
+  }
+  return size_bytes > 0;
+}
+
 }  // namespace kvrelay::emulation
 
 using namespace kvrelay::emulation;  // NOLINT(google-build-using-namespace)
