@@ -1,6 +1,7 @@
 // Every CPU target of one numerics name computes the same bits. The tests also print digests of
 // their results, which scripts/test-neon compares between x86 and Arm.
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <iostream>
