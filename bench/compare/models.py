@@ -25,7 +25,7 @@ class Shape:
     head_dim: int
     mlp: int
     vocab: int = 49152
-    # Unless 0, the model is a Qwen3.5, in which three layers of four have this many recurrent heads.
+    # Unless 0, the model is a Qwen3.5, whose recurrent layers have this many heads.
     recurrent_heads: int = 0
 
 

@@ -138,7 +138,9 @@ int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& confi
       options.engine.LargestPass({.max_context = config.max_context}, options.page_size);
   const WidestActivations widest(config);
   const int64_t hidden = config.hidden_size;
-  const int64_t widest_input = std::max({hidden, widest.mixed, widest.mlp});
+  // A back end expects a product with every matrix, even with the table of per-layer embeddings.
+  const int64_t widest_input =
+      std::max({hidden, widest.mixed, widest.mlp, config.stream_size() - hidden});
   // Each row has its activations, and a product's converted input.
   const int64_t row_floats = config.stream_size() + hidden + widest.projected + widest.mixed +
                              2 * widest.mlp + widest.experts + widest_input;

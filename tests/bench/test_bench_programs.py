@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness.paths import BIN, TINY
+from harness.paths import BIN, DATA, TINY
 from harness.processes import output_of
 
 
@@ -38,6 +38,19 @@ def test_the_bench_counts_the_kv_of_a_forked_prompt_once():
 
     # Halfway, each of two more forks has 5 slots of its own in 3 layers, at 256 bytes each.
     assert bytes_per_step(3) - bytes_per_step(1) == pytest.approx(2 * 5 * 3 * 256, abs=0.01)
+
+
+def test_the_bench_counts_a_hybrids_state_once_for_each_sequence():
+    def bytes_per_step(batch):
+        flags = ["--model", DATA / "models/qwen3_5", "--kv-dtype", "f32", "--batch", batch]
+        run = figures("kvrelay-bench", "--prompt", 40, "--generate", 8, *flags)
+        bytes_per_s = run["decode_share_of_bandwidth"] * run["read_bytes_per_s"]
+        return bytes_per_s / run["decode_tokens_per_s"] * batch
+
+    # Two layers have 45 slots of 128 bytes. Three have 4 matrices of 16 by 16, and 3 rows of 128
+    # channels.
+    expected = 2 * 45 * 128 + 3 * 4 * (4 * 16 * 16 + 3 * 128)
+    assert bytes_per_step(2) - bytes_per_step(1) == pytest.approx(expected, abs=0.01)
 
 
 def test_the_transfer_bench_reports_its_ratios():
