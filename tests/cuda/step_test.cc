@@ -40,16 +40,15 @@ TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDev
 
 TEST(StepTest, ASplitModelGivesTheCpusLogitsAndStillReplaysItsDecodeSteps) {
   // The GPU rounds activations to the type of the weights, which for the first two is f32.
-  const std::pair<const char*, float> cases[] = {{"qwen2", 1e-3F},
-                                                 {"gpt2", 1e-3F},
-                                                 {"mistral", 0.02F},
-                                                 {"gemma3_text", 0.1F},
-                                                 {"qwen3_5_text", 0.05F}};
+  const std::pair<const char*, float> cases[] = {{"qwen2", 1e-3F},        {"gpt2", 1e-3F},
+                                                 {"mistral", 0.02F},      {"gemma3_text", 0.1F},
+                                                 {"qwen3_5_text", 0.05F}, {"gemma4_text", 0.2F}};
   const std::unique_ptr<Backend> cpu = CreateCpuBackend({}).backend;
   for (const auto& [name, tolerance] : cases) {
     const std::unique_ptr<Model> whole = LoadSplit(name, *cpu, {});
     const std::vector<float> expected = SplitStory(*whole, *cpu).Run();
-    for (int count = 1; count < whole->info().num_layers; ++count) {
+    const DecoderConfig config = ReadDecoderConfig(DataPath("models") / name).value();
+    for (int count = 1; count < config.num_layers() && config.CanSplitAt(count); ++count) {
       SCOPED_TRACE(testing::Message() << name << " with " << count << " layers on the CPU");
       const std::unique_ptr<Backend> gpu = CreateCudaBackend(0).backend;
       const std::unique_ptr<Model> split = LoadSplit(name, *gpu, {cpu.get(), count});
