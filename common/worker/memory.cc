@@ -119,8 +119,12 @@ int64_t CacheKernelFloats(const DecoderConfig& config, const PassLimits& pass,
     // Each row has its places in index lists.
     num_floats += num_rows * 128;
     if (shape.is_recurrent()) {
-      // A row's channels after the convolution, and its gates.
-      num_floats += num_rows * (shape.recurrent.num_channels + 2 * shape.recurrent.num_heads);
+      // A row's queries, keys and values after the convolution, and its gates, all with padding.
+      const RecurrentShape& state = shape.recurrent;
+      const int num_queries_and_keys =
+          (state.num_channels - state.num_heads * state.value_dim) / state.key_dim;
+      num_floats += num_rows * 128 * num_queries_and_keys * CeilDiv(state.key_dim, 128) +
+                    num_rows * state.num_heads * (state.value_dim + 64);
       continue;
     }
     // Attention has the page tables and each row's RoPE angles. It leaves partial results: two for
