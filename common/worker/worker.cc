@@ -2,6 +2,7 @@
 
 #include <sys/utsname.h>
 
+#include <algorithm>
 #include <future>
 #include <new>
 #include <stdexcept>
@@ -12,6 +13,7 @@
 #include "common/base/units.h"
 #include "common/base/version.h"
 #include "common/kv/tiers/page_folder.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/transfer/nccl/communicator_pool.h"
 #include "common/transfer/prefill_server.h"
 #include "common/worker/communicators.h"
@@ -43,12 +45,23 @@ absl::Status CheckCacheSize(const TierOptions& tiers, const KvGeometry& geometry
 }
 
 absl::Status CheckAttention(const WorkerOptions& options, Backend& gpu, const ModelInfo& model) {
-  const std::optional<std::string> fault = gpu.accelerator()->CheckAttention(
-      model.attention, model.Geometry(options.page_size, options.kv_dtype));
-  if (!fault) return absl::OkStatus();
-  return Error(absl::StatusCode::kFailedPrecondition, gpu.name(),
-               " failed its check with this model's heads: ", *fault,
-               "; --kv-dtype f32 selects a slower kernel");
+  const KvGeometry geometry = model.Geometry(options.page_size, options.kv_dtype);
+  std::vector<LayerShape> checked;
+  for (int layer = model.split.num_host_layers; layer < geometry.num_layers; ++layer) {
+    const LayerShape shape = geometry.ShapeOf(layer);
+    if (!shape.has_pages() || std::ranges::count(checked, shape) > 0) continue;
+    checked.push_back(shape);
+    AttentionSpec spec = model.attention.ForLayers({&layer, 1});
+    spec.num_kv_heads = shape.num_heads;
+    spec.head_dim = shape.head_dim;
+    const std::optional<std::string> fault = gpu.accelerator()->CheckAttention(
+        spec, {1, shape.num_heads, shape.head_dim, geometry.page_size, geometry.dtype});
+    if (!fault) continue;
+    return Error(absl::StatusCode::kFailedPrecondition, gpu.name(),
+                 " failed its check with this model's heads: ", *fault,
+                 "; --kv-dtype f32 selects a slower kernel");
+  }
+  return absl::OkStatus();
 }
 
 std::string EventTopic(const WorkerOptions& options) {
@@ -158,10 +171,11 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Mod
               "/weights-", NameOf(options.load.weights), "/kv-", NameOf(options.kv_dtype))),
       boot_id_(RandomId()),
       store_(std::move(store)),
-      draft_store_(
-          draft ? backend.CreateKvStore(draft->info().Geometry(options.page_size, options.kv_dtype),
-                                        store_->num_pages())
-                : nullptr),
+      draft_store_(draft
+                       ? CreateKvStore(backend, /*split=*/{},
+                                       draft->info().Geometry(options.page_size, options.kv_dtype),
+                                       store_->num_pages())
+                       : nullptr),
       engine_(model, *store_, EngineOptionsOf(options, backend, numerics_id_),
               draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
