@@ -296,6 +296,39 @@ def test_generate_continues_a_cache_of_mixed_layers(name):
     assert torch.equal(continued, model.generate(torch.tensor([ids]), **options))
 
 
+@pytest.mark.parametrize("form", [{"page_size": 5}, {"dense": True}], ids=str)
+@pytest.mark.parametrize("name", MIXED_MODELS)
+def test_sessions_with_mixed_layers_continue_in_transformers(serve, path, name, form):
+    client, model, _ = serve(name)
+    sessions = [client.create_session() for _ in RAGGED_ROWS]
+    for session, row in zip(sessions, RAGGED_ROWS, strict=True):
+        session.append(row)
+    client.export_sessions(sessions, path, **form)
+    state = kvrelay.load_state_dict(path)
+    cache = kvrelay.to_transformers(state)
+    logits = model(**kvrelay.next_inputs(state, [[7, 8]] * 3), cache=cache).logits
+    for session, row, theirs in zip(sessions, RAGGED_ROWS, logits[:, -1], strict=True):
+        expected = next_logprobs(model, [*row, 7, 8])
+        torch.testing.assert_close(theirs.log_softmax(-1), expected, **TOLERANCE)
+        (choice,) = session.generate([7, 8], max_tokens=1, logprobs=10, **GREEDY).choices
+        assert_logprobs(choice.logprobs[0], expected)
+
+
+@pytest.mark.parametrize("name", MIXED_MODELS)
+def test_a_cache_with_mixed_layers_continues_in_kvrelay(serve, path, name):
+    client, model, _ = serve(name)
+    state = state_of(model, RAGGED_ROWS)
+    state.tokens = []  # Without its ids, kvrelay cannot have computed this state itself.
+    kvrelay.save_state_dict(state, path)
+    sessions = client.import_sessions(path, trust_geometry=True)
+    for session, row in zip(sessions, RAGGED_ROWS, strict=True):
+        reply = session.generate([7], max_tokens=4, logprobs=10, **GREEDY)
+        assert reply.usage.cached_tokens == len(row)
+        assert len(reply.choices[0].logprobs) == 4
+        for i, logprobs in enumerate(reply.choices[0].logprobs):
+            assert_logprobs(logprobs, next_logprobs(model, [*row, 7, *reply.token_ids[:i]]))
+
+
 def test_a_hybrid_in_bfloat16_has_a_float32_state_that_loses_nothing(path):
     model, ids = load_model("qwen3_5", torch.bfloat16), torch.tensor([random_ids(9)])
     own = model(ids, use_cache=True).cache
