@@ -67,7 +67,7 @@ void BatchPlanner::Plan(BatchPlan& plan) {
       plan.admitted.push_back(&sequence);
     }
     const int64_t num_spare_pages = SparePagesFor(sequence);
-    tally.num_held_pages += std::ssize(sequence.table->pages());
+    tally.num_held_pages += sequence.table->num_held_pages();
     tally.num_growth_pages += std::min<int64_t>(num_spare_pages, 1);
     sequence.place.queue->step.num_fork_pages += std::max<int64_t>(num_spare_pages - 1, 0);
     if (sequence.awaits_import()) continue;
@@ -190,7 +190,7 @@ int64_t BatchPlanner::PagesToAdmit(size_t index, const PageTable& table, const T
   const int64_t num_spare = SparePagesFor(sequence);
   const int64_t num_least = num_own + tally.num_growth_pages + std::min<int64_t>(num_spare, 1);
   if (sequence.place.is_head()) {
-    return std::min(num_least, kv_.num_pages() - std::ssize(table.pages()));
+    return std::min(num_least, int64_t{kv_.num_pages()} - table.num_held_pages());
   }
   const int64_t num_most =
       num_own + tally.num_growth_pages + num_spare + sequence.place.queue->step.num_fork_pages;
@@ -238,7 +238,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
   const int num_new = sequence.num_wanted_slots() - reused.table.num_tokens();
   const bool imports =
       sequence.import_min &&
-      std::min(num_reusable, sequence.import_end) - num_ready >= *sequence.import_min;
+      sequence.num_importable() - sequence.num_dropped - num_ready >= *sequence.import_min;
   // Loaded pages must be able to enter the prefix cache, where the next admission finds them.
   const bool loads = num_ready == reused.table.num_tokens() && num_ready % kv_.page_size() == 0 &&
                      !sequence.provenance.is_foreign &&
@@ -272,6 +272,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
   if (imports || loads) --tally.num_import_slots;
   sequence.table = std::make_shared<PageTable>(std::move(reused.table));
   sequence.num_computed = num_ready + sequence.num_dropped;
+  sequence.snapshots.branch = reused.num_known_tokens;
   if (loads) {
     sequence.state = SequenceState::kLoading;
     return true;
@@ -284,9 +285,9 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
 
 bool BatchPlanner::Grow(size_t index) {
   Sequence& sequence = *sequences()[index];
-  const int num_new = sequence.num_wanted_slots() - sequence.table->num_tokens();
-  // A transfer may be reading the page table of a sequence that has nothing to grow by.
-  return num_new <= 0 || AllocateOrPreempt(index, [&] { return sequence.table->Reserve(num_new); });
+  // A transfer may be reading the page table, which Reserve(0) leaves alone.
+  const int num_new = std::max(0, sequence.num_wanted_slots() - sequence.table->num_tokens());
+  return AllocateOrPreempt(index, [&] { return sequence.table->Reserve(num_new); });
 }
 
 // Repeats an attempt to get pages for the sequence at `index`, at the cost of others.

@@ -72,7 +72,8 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
               .page_size = store.geometry().page_size,
               .num_pages = store.num_pages(),
               .original_context = model_info_.original_context(),
-              .num_layers = model_info_.num_layers},
+              .num_layers = model_info_.num_layers,
+              .pages_per_state = store.geometry().PagesPerState()},
       kv_(OptionsFor(store, ModelKey(model_info_.fingerprint, options.numerics_id),
                      options.pool_knobs),
           &tasks_),
@@ -83,7 +84,8 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
       stats_{.pages = kv_.counts()},
       quota_(options.max_requests) {
   if (KvMemoryManager* draft_memory = runner_->draft_memory()) memories_.push_back(draft_memory);
-  if (!options.tiers.has_any()) return;
+  // The tiers hold no snapshots, without which a hybrid has no use for pages.
+  if (!options.tiers.has_any() || kv_.is_hybrid()) return;
   tiers_ = std::make_unique<PrefixTiers>(options.tiers, store.geometry(),
                                          ModelKey(model_info_.fingerprint, options.numerics_id));
 }

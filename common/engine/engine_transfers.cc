@@ -50,7 +50,7 @@ void Engine::StartImport(const RequestState& state) {
   const Sequence& sequence = state.choices.front().sequence;
   KvSource& source = *request.input.source;
   const std::stop_source& stop = clients_.at(handle).stop_import = std::stop_source();
-  const std::span<const Token> tokens = sequence.reusable_tokens();
+  const std::span<const Token> tokens = std::span(sequence.tokens).first(sequence.num_importable());
   KvImport import{.request_id = request.id,
                   .tokens = {tokens.begin(), tokens.end()},
                   .first_position = sequence.num_computed,

@@ -34,10 +34,12 @@ struct EngineLimits {
   int num_pages = 0;
   int original_context = std::numeric_limits<int>::max();  // See ModelInfo::original_context().
   int num_layers = 1;
+  int pages_per_state = 0;  // What a hybrid's recurrent state counts as. 0 for other models.
 
   // The longest sequence, prompt and output together.
   int max_tokens() const {
-    return static_cast<int>(std::min<int64_t>(max_context, int64_t{num_pages} * page_size));
+    const int64_t num_slots = int64_t{num_pages - pages_per_state} * page_size;
+    return static_cast<int>(std::min<int64_t>(max_context, num_slots));
   }
 };
 

@@ -105,19 +105,23 @@ void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<Gramm
               .tokens = request.input.tokens,
               .embeddings = request.input.embeddings,
               .load_end = num_stored_tokens.value_or(0)};
+  absl::Status status;
   if (const auto* reserve = std::get_if<ReserveTask>(&request.task)) {
     // The planner sees an import of unknown tokens, and so reserves pages and computes nothing.
     sequence.tokens.assign(int64_t{reserve->num_pages} * limits_.page_size, kNoToken);
     sequence.import_min = 0;
   } else if (const auto* exported = std::get_if<ExportTask>(&request.task)) {
     SetUpForExport(*exported, sequence);
+    status = SetUpState(request, sequence);
   } else {
     SetUpForInput(request, sequence);
     FitRopeFactors(sequence);
+    status = SetUpState(request, sequence);
     SetUpScoringOrImport(request, sequence);
   }
   planner_.Add(sequence);
   have_requests_changed_ = true;
+  if (!status.ok()) Abort(handle, std::move(status));
 }
 
 void Scheduler::Abort(RequestHandle handle, absl::Status status) {
@@ -204,7 +208,12 @@ void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, D
   sequence.layers = {};
   sequence.num_computed = state->update.usage.num_cached_tokens;
   if (result.has_other_numerics && result.num_tokens > 0) sequence.provenance.is_foreign = true;
+  NoteStateWritten(sequence, result.num_tokens);
   Advance(sequence, result.num_tokens);
+  // A hand-off that broke may have overwritten part of the state that the sequence started with.
+  if (kv_.is_hybrid() && !result.status.ok() && result.num_tokens == 0) {
+    planner_.DropPages(sequence);
+  }
 
   Usage& usage = state->update.usage;
   usage.num_remote_tokens = result.num_tokens;
@@ -233,6 +242,7 @@ void Scheduler::ResumeExport(RequestHandle handle) {
   Sequence& sequence = state->choices.front().sequence;
   sequence.state = SequenceState::kExporting;
   sequence.provenance.is_foreign = true;
+  NoteStateWritten(sequence, sequence.import_end - sequence.num_computed);
   Advance(sequence, sequence.import_end - sequence.num_computed);
   EndIfComputed(*state, state->choices.front());
 }

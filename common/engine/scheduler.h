@@ -140,6 +140,14 @@ class Scheduler {
   void EndChoice(RequestState& state, Choice& choice);
   void EndRequest(RequestState& state, absl::Status outcome);
 
+  // scheduler_state.cc, which has what only hybrids need
+  absl::Status SetUpState(const Request& request, Sequence& sequence) const;
+  SnapshotKind SnapshotAt(const Sequence& sequence, int num_tokens) const;
+  void PlanStateRuns(const Work& work);
+  void NoteStateWritten(Sequence& sequence, int num_tokens);
+  void RestartIfStateIsAhead(Sequence& sequence);
+  int MaxUnconfirmedTokens(const Request& request, const Sequence& sequence) const;
+
   // scheduler_step.cc
   static SampleRequest NextTokenSample(RequestState& state, const Choice& choice, int row);
   static void AddSamples(RequestState& state, const Sequence& sequence, int index, int row,
@@ -155,7 +163,8 @@ class Scheduler {
 
   // scheduler_output.cc
   void TakeSamples(RequestState& state, Choice& choice, std::span<SampleResult> samples);
-  void TakeDrafts(RequestState& state, Choice& choice, std::span<SampleResult> samples);
+  void TakeDrafts(RequestState& state, Choice& choice, const DraftTree& drafts,
+                  std::span<SampleResult> samples);
   void TakeFailedSample(RequestState& state, Choice& choice, const SamplingPoint& point);
   void Fork(RequestState& state);
   bool ResumeChoice(RequestState& state, Choice& choice);

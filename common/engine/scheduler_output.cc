@@ -67,8 +67,10 @@ void Scheduler::TakeSamples(RequestState& state, Choice& choice, std::span<Sampl
 
 // Each of `samples` follows an accepted draft, which is the choice's last token by then. The choice
 // takes them for as long as it would have gone on without drafts.
-void Scheduler::TakeDrafts(RequestState& state, Choice& choice, std::span<SampleResult> samples) {
+void Scheduler::TakeDrafts(RequestState& state, Choice& choice, const DraftTree& drafts,
+                           std::span<SampleResult> samples) {
   Sequence& sequence = choice.sequence;
+  int node = DraftTree::kRoot;
   for (SampleResult& sample : samples) {
     if (!sequence.table || !sequence.wants_logits || sequence.is_paused) break;
     if (!sample.token) {
@@ -82,10 +84,17 @@ void Scheduler::TakeDrafts(RequestState& state, Choice& choice, std::span<Sample
     } else {
       choice.unconfirmed.back().is_accepted_draft = true;
     }
+    if (kv_.is_hybrid()) {
+      node = drafts.Child(node, sequence.tokens.back()).value();
+      sequence.table->state().AcceptDraft(
+          node, [&](int num_tokens) { return SnapshotAt(sequence, num_tokens); });
+    }
     Advance(sequence, 1);
     AppendToken(state, choice, sample);
   }
-  if (sequence.table) sequence.table->Truncate(sequence.num_slots());
+  if (!sequence.table) return;
+  sequence.table->state().ReleaseDrafts();
+  sequence.table->Truncate(sequence.num_slots());
 }
 
 // The sample at `point` came back without a token. That fails the request, unless it is a dead end
@@ -188,10 +197,9 @@ void Scheduler::Settle(RequestState& state, Choice& choice) {
   const bool needs_long_factors = !sequence.provenance.has_long_factors &&
                                   SwitchFactors(sequence, limits_.original_context).has_value();
   if (sequence.num_unconfirmed > 0) {
-    sequence.is_paused =
-        choice.has_final_token || choice.is_at_dead_end || needs_long_factors ||
-        sequence.size() > sequence.horizon ||
-        sequence.num_unconfirmed >= state.request.generate()->max_unconfirmed_tokens;
+    sequence.is_paused = choice.has_final_token || choice.is_at_dead_end || needs_long_factors ||
+                         sequence.size() > sequence.horizon ||
+                         sequence.num_unconfirmed >= MaxUnconfirmedTokens(state.request, sequence);
     return;
   }
   sequence.is_paused = false;
@@ -245,6 +253,7 @@ void Scheduler::StopAt(RequestHandle handle, int choice_index, int num_tokens) {
 
   choice.has_final_token = true;
   ConfirmTokens(choice, num_kept);
+  RestartIfStateIsAhead(sequence);
   Settle(*state, choice);
 }
 

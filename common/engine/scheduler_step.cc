@@ -129,13 +129,19 @@ void Scheduler::ReserveDrafts(std::span<const DraftTree> trees) {
   for (size_t i = 0; i < trees.size(); ++i) {
     Work& work = *drafted_work_[i];
     const int num_drafts = trees[i].size();
-    if (num_drafts == 0 || work.sequence->table->Reserve(num_drafts) != Grant::kOk) continue;
+    PageTable& table = *work.sequence->table;
+    if (num_drafts == 0 || !table.state().ReserveDrafts(num_drafts)) continue;
+    if (table.Reserve(num_drafts) != Grant::kOk) {
+      table.state().ReleaseDrafts();
+      continue;
+    }
     work.drafts = &trees[i];
     totals_.num_draft_tokens += num_drafts;
   }
 }
 
 void Scheduler::PlanPass() {
+  for (const Work& work : batch_.work) PlanStateRuns(work);
   int row = 0;
   for (const auto& [sequence, num_tokens, drafts] : batch_.work) {
     RequestState& state = requests_.at(sequence->request);
@@ -203,6 +209,7 @@ void Scheduler::TakePassOutput(StepOutput& output) {
       continue;
     }
 
+    NoteStateWritten(*sequence, num_tokens);
     Choice& choice = state.choices[sequence->choice];
     const auto failed =
         std::ranges::find_if(samples, [](const SampleResult& sample) { return !sample.token; });
@@ -210,11 +217,12 @@ void Scheduler::TakePassOutput(StepOutput& output) {
       TakeFailedSample(state, choice,
                        plan_.samples[input.first_sample + (failed - samples.begin())].point);
       if (drafts && sequence->table) sequence->table->Truncate(sequence->num_wanted_slots());
+      RestartIfStateIsAhead(*sequence);
       continue;
     }
     Advance(*sequence, num_tokens);
     TakeSamples(state, choice, samples);
-    if (drafts) TakeDrafts(state, choice, output.samples_after_drafts[i]);
+    if (drafts) TakeDrafts(state, choice, *drafts, output.samples_after_drafts[i]);
   }
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/base/token.h"
+#include "common/engine/snapshot_points.h"
 #include "common/engine/update.h"
 #include "common/engine/urgency.h"
 #include "common/kv/kv_edit.h"
@@ -75,6 +76,7 @@ struct Sequence {
   LayerRange layers;
   Residuals residuals;
   int max_step_tokens = kNoLimit;
+  SnapshotPoints snapshots;  // Only for a hybrid.
 
   // --- Where its KV may come from ---
   // Holds the KV of the first `num_base_slots`. It is a session's, or was swapped out on
@@ -88,6 +90,7 @@ struct Sequence {
   std::optional<int> import_min;
   int import_end = kNoLimit;  // No token from this one on can be imported.
   int reuse_end = kNoLimit;   // No token from this one on can be imported or taken from a cache.
+  int fetch_end = kNoLimit;   // A source is asked for no token from this one on.
 
   // --- How far it has got ---
   SequenceState state = SequenceState::kWaiting;
@@ -139,6 +142,9 @@ struct Sequence {
   std::span<const Token> reusable_tokens() const {
     return std::span(tokens).first(
         std::min({size() - (wants_logits ? 1 : 0), horizon, first_unscored, reuse_end}));
+  }
+  int num_importable() const {
+    return std::min({static_cast<int>(reusable_tokens().size()), import_end, fetch_end});
   }
   int num_loadable() const {
     return provenance.NumMatchable(std::min<int>(load_end, std::ssize(reusable_tokens())));

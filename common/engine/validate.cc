@@ -76,6 +76,7 @@ int SpanOf(const Request& request, const ModelInfo& model) {
 absl::Status ValidateWindowedFit(const Request& request, const EngineLimits& limits,
                                  const ModelInfo& model) {
   const Window& window = *request.window;
+  KVRELAY_RETURN_IF_ERROR(RequireOnlyPages(model, "a window"));
   KVRELAY_RETURN_IF_ERROR(RequireRope(model, "a window"));
   KVRELAY_RETURN_IF_ERROR(ValidateWindow(window));
   KVRELAY_RETURN_IF_ERROR(Require(window.num_recent_frames >= 1, "window.recent",
@@ -253,6 +254,25 @@ absl::Status RequireRope(const ModelInfo& model, std::string_view purpose) {
                "positions=keep, or resend the tokens that should stay");
 }
 
+absl::Status RequireOnlyPages(const ModelInfo& model, std::string_view purpose) {
+  if (!model.is_hybrid()) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition, purpose,
+               " takes tokens out of a sequence, and ", model.architecture,
+               " has recurrent layers, whose state has mixed all earlier tokens for good; pop or "
+               "truncate the session, or resend the tokens that should stay");
+}
+
+absl::Status RequireKnownTokens(std::span<const Token> tokens) {
+  const auto unknown = std::ranges::find(tokens, kNoToken);
+  if (unknown == tokens.end()) return absl::OkStatus();
+  return Error(absl::StatusCode::kFailedPrecondition,
+               "a recurrent state cannot be taken back to an earlier token, and the session cannot "
+               "be computed again, because its token ",
+               unknown - tokens.begin(),
+               " is an embedding or has no id; only add to this session, or truncate it before "
+               "that token");
+}
+
 int RoomForOutput(const Request& request, const EngineLimits& limits, const ModelInfo& model) {
   const int num_tokens = std::ssize(request.input.tokens);
   const int num_positions =
@@ -284,6 +304,7 @@ absl::Status ValidateRequest(const Request& request, const EngineLimits& limits,
   if (const auto* score = std::get_if<ScoreTask>(&request.task)) {
     KVRELAY_RETURN_IF_ERROR(RequireRange("logprobs", score->num_logprobs, 0, kMaxLogprobs));
   }
+  if (request.is<EditTask>()) KVRELAY_RETURN_IF_ERROR(RequireOnlyPages(model, "this edit"));
   // The priority of a session's fill or edit is the worker's own choice, and may be kMovePriority.
   if (task || request.keep == Keep::kNothing) {
     KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.priority));

@@ -46,6 +46,10 @@ absl::Status ValidateWindow(const Window& window);
 
 // Fails for a model whose keys cannot be rotated to other positions. `purpose` starts the message.
 absl::Status RequireRope(const ModelInfo& model, std::string_view purpose);
+// Refuses a hybrid. `purpose` is something that takes tokens out of the middle of a sequence.
+absl::Status RequireOnlyPages(const ModelInfo& model, std::string_view purpose);
+// Checks that a hybrid's state after these tokens of a session can be computed again.
+absl::Status RequireKnownTokens(std::span<const Token> tokens);
 
 // The part of ValidateRequest() that does not depend on the input.
 absl::Status ValidateGenerateTask(const GenerateTask& task, int vocab_size);

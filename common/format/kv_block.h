@@ -29,16 +29,4 @@ void ScatterPart(std::string_view block, DType dtype, int first, const KvSlots& 
 // blocks keeps memory bounded. It is 1 for a layer without pages.
 int SlotsPerChunk(const LayerShape& shape, DType dtype);
 
-// The same, for a uniform geometry only.
-inline std::array<int64_t, kNumPlanes> PlaneBytes(const KvGeometry& geometry, DType dtype) {
-  return PlaneBytes(geometry.ShapeOf(0), dtype);
-}
-inline std::string SliceBlock(std::string_view block, const KvGeometry& geometry, DType dtype,
-                              int first, int count) {
-  return SliceBlock(block, geometry.ShapeOf(0), dtype, first, count);
-}
-inline int SlotsPerChunk(const KvGeometry& geometry, DType dtype) {
-  return SlotsPerChunk(geometry.ShapeOf(0), dtype);
-}
-
 }  // namespace kvrelay

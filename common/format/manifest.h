@@ -18,7 +18,6 @@
 
 namespace kvrelay {
 
-inline constexpr int kStateVersion = 1;  // of a uniform geometry; see StateVersionOf()
 inline constexpr int kMaxStateSequences = 4096;
 inline constexpr int kMaxStateTokens = 1 << 23;  // over all sequences
 

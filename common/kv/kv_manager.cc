@@ -16,7 +16,7 @@ KvManager::KvManager(const KvManagerOptions& options, TaskQueue* tasks)
 
 KvManager::~KvManager() { KVRELAY_CHECK(counts().num_in_use == 0); }
 
-PageTable KvManager::Match(std::span<const Token> tokens, CacheScope scope) {
+PageTable KvManager::MatchPages(std::span<const Token> tokens, CacheScope scope) {
   PageTable table(*this);
   table.published_prefix_ = pool_.index().Root(scope);
   int num_runs = 0;
@@ -35,14 +35,29 @@ PageTable KvManager::Match(std::span<const Token> tokens, CacheScope scope) {
   return table;
 }
 
+PageTable KvManager::UpToLastSnapshot(PageTable matched) {
+  if (!is_hybrid()) return matched;
+  int num_pages = std::ssize(matched.pages_);
+  while (num_pages > 0 && pool_.SnapshotOf(matched.pages_[num_pages - 1]) == kNoPage) --num_pages;
+  if (num_pages == 0) return NewTable();
+  PageTable table = matched.Fork(num_pages * page_size_);
+  table.num_published_pages_ = num_pages;
+  table.published_prefix_ = pool_.index().PrefixOf(table.pages_.back());
+  table.state_.Share(pool_.SnapshotOf(table.pages_.back()), table.num_tokens());
+  return table;
+}
+
 ReusedKv KvManager::Reuse(std::span<const Token> tokens, Tenant tenant, Provenance& provenance,
                           SessionKv* base, int num_base_slots) {
-  PageTable matched = Match(tokens.first(provenance.NumMatchable(static_cast<int>(tokens.size()))),
-                            {tenant, provenance.has_long_factors});
+  tokens = tokens.first(provenance.NumMatchable(static_cast<int>(tokens.size())));
+  PageTable matched = MatchPages(tokens, {tenant, provenance.has_long_factors});
+  const int num_known = matched.num_tokens();
+  matched = UpToLastSnapshot(std::move(matched));
   const int num_matched = matched.num_tokens();
   provenance.is_foreign = false;
-  if (base == nullptr || num_matched >= num_base_slots) {
-    return {std::move(matched), {num_matched, num_matched}};
+  if (base == nullptr || num_matched >= num_base_slots ||
+      (is_hybrid() && base->num_state_tokens() != num_base_slots)) {
+    return {std::move(matched), {num_matched, num_matched}, num_known};
   }
   if (base->table_) {
     idle_.Touch(*base);
@@ -54,15 +69,15 @@ ReusedKv KvManager::Reuse(std::span<const Token> tokens, Tenant tenant, Provenan
   return {std::move(matched), {num_matched, base->swapped_ ? num_base_slots : num_matched}};
 }
 
-void KvManager::SwapIn(const SessionKv& base, SlotRange slots, const PageTable& table,
-                       uint64_t owner) {
+void KvManager::SwapIn(const SessionKv& base, SlotRange slots, PageTable& table, uint64_t owner) {
   KVRELAY_CHECK(base.swapped_ != nullptr && slots.end <= table.num_tokens());
-  ops_.emplace_back(SwapInOp{base.swapped_, slots, table.pages_, owner});
+  ops_.emplace_back(SwapInOp{base.swapped_, slots, table.pages_, owner, table.state_.target()});
+  if (is_hybrid()) table.state_.NoteWritten(slots.end);
 }
 
 std::shared_ptr<const SwappedKv> KvManager::QueueSwapOut(const PageTable& table, int num_slots) {
-  const auto copy = std::make_shared<HostKv>();
-  ops_.emplace_back(SwapOutOp{table.pages_, num_slots, copy});
+  const auto copy = std::make_shared<HostKv>(table.state_.num_tokens());
+  ops_.emplace_back(SwapOutOp{table.pages_, num_slots, copy, table.state_.current()});
   return copy;
 }
 
@@ -80,8 +95,9 @@ Grant KvManager::Edit(PageTable& table, const EditPlan& plan) {
 }
 
 int KvManager::NumPagesCopiedByFork(int num_tokens) const {
-  if (allocator().can_grow_while_shared()) return 0;
-  return static_cast<int>(CeilDiv(num_tokens, page_size_));
+  const int64_t num_pages =
+      allocator().can_grow_while_shared() ? 0 : CeilDiv(num_tokens, page_size_);
+  return static_cast<int>(num_pages) + pool_.pages_per_state();
 }
 
 KvHandle KvManager::Keep(PageTable table, const Provenance& provenance) {
@@ -118,9 +134,10 @@ bool KvManager::CanFree(int64_t num_pages, std::span<const PageTable* const> vic
   std::unordered_map<PageId, int> num_holds;
   for (const PageTable* victim : victims) {
     if (num_pages <= 0) break;
-    for (const PageId page : victim->pages()) {
-      if (++num_holds[page] + idle_.NumHolds(page) == pool_.NumHolders(page)) --num_pages;
-    }
+    victim->ForEachHeld([&](PageId page) {
+      if (++num_holds[page] + idle_.NumHolds(page) < pool_.NumHolders(page)) return;
+      num_pages -= pool_.WeightOf(page);
+    });
   }
   return num_pages <= 0;
 }

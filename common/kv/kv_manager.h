@@ -23,6 +23,9 @@ struct ReusedKv {
   // The slots that follow the table's and must be swapped in. Even if this range is empty,
   // `swapped.end` is the number of slots that need not be computed.
   SlotRange swapped;
+  // The tokens that the prefix cache has pages for. A hybrid's table may be shorter, because it
+  // must end at a snapshot.
+  int num_known_tokens = 0;
 };
 
 // Decides which pages hold whose KV: those of running sequences, of the prefix cache and of idle
@@ -42,6 +45,7 @@ class KvManager {
 
   int page_size() const { return page_size_; }
   int num_pages() const { return num_pages_; }
+  bool is_hybrid() const { return pool_.pages_per_state() > 0; }
   // Pages that are free, or held only by the prefix cache.
   int num_available_pages() const { return pool_.num_available(); }
   const PageCounts& counts() const { return pool_.counts(); }
@@ -50,17 +54,21 @@ class KvManager {
   // --- Sequences. PageTable has Reserve(), Fork(), Truncate() and Publish(). ---
 
   PageTable NewTable() { return PageTable(*this); }
-  // A table that starts with as many whole pages of `tokens` as the prefix cache has.
-  PageTable Match(std::span<const Token> tokens, CacheScope scope = {});
+  // A table that starts with as many whole pages of `tokens` as the prefix cache has. A hybrid's
+  // ends at the last of those that has a snapshot.
+  PageTable Match(std::span<const Token> tokens, CacheScope scope = {}) {
+    return UpToLastSnapshot(MatchPages(tokens, scope));
+  }
 
   // The longest start of `tokens` that has KV already, either in the prefix cache or in the first
   // `num_base_slots` of `base`, which may be null. Notes in `provenance` whether that KV is
-  // foreign. Takes no free page and queues no op, so the result may simply be dropped.
+  // foreign. A hybrid's base serves only if its state stands for exactly those slots. Takes no free
+  // page and queues no op, so the result may simply be dropped.
   ReusedKv Reuse(std::span<const Token> tokens, Tenant tenant, Provenance& provenance,
                  SessionKv* base, int num_base_slots);
   // Fills `slots` of `table`, which has room for them, from the swapped-out copy of `base`. If the
   // copy proves to be damaged, the failure names `owner`.
-  void SwapIn(const SessionKv& base, SlotRange slots, const PageTable& table, uint64_t owner);
+  void SwapIn(const SessionKv& base, SlotRange slots, PageTable& table, uint64_t owner);
   // Copies the first `num_slots` of `table` to host memory, so that the table may be dropped.
   KvHandle SwapOut(const PageTable& table, int num_slots);
 
@@ -69,7 +77,7 @@ class KvManager {
 
   // The pages that a fork of a sequence of `num_tokens` copies before it can grow: all of them in
   // the contiguous layout. In the paged one it is zero, as a copy of the last page counts as
-  // growth.
+  // growth. A hybrid's fork also needs a state of its own.
   int NumPagesCopiedByFork(int num_tokens) const;
 
   // --- Idle sessions ---
@@ -109,6 +117,7 @@ class KvManager {
   void ExpireCached(int num_periods) { pool_.Expire(num_periods); }
   // The free pages that may still have memory, which the caller is about to release.
   std::vector<PageId> CollectFreePages() { return pool_.allocator().CollectFree(); }
+  std::span<const StateId> free_states() const { return pool_.free_states(); }
 
   // Aborts unless all the records agree. For tests.
   void CheckInvariants() const { pool_.CheckInvariants(); }
@@ -116,6 +125,8 @@ class KvManager {
  private:
   friend class PageTable;
 
+  PageTable MatchPages(std::span<const Token> tokens, CacheScope scope);
+  PageTable UpToLastSnapshot(PageTable matched);
   std::shared_ptr<const SwappedKv> QueueSwapOut(const PageTable& table, int num_slots);
 
   const int num_pages_;

@@ -22,7 +22,9 @@ KvManagerOptions OptionsFor(KvStore& store, uint64_t model_key, PoolKnobs knobs)
           .layout = store.geometry().layout,
           .model_key = model_key,
           .knobs = knobs,
-          .commit = [&store](PageId page) { return store.Commit(page); }};
+          .commit = [&store](PageId page) { return store.Commit(page); },
+          .pages_per_state = store.geometry().PagesPerState(),
+          .commit_state = [&store](StateId state) { return store.CommitState(state); }};
 }
 
 KvMemoryManager::KvMemoryManager(KvManager& kv, KvStore& store, Duration idle_time)
@@ -44,8 +46,8 @@ void KvMemoryManager::LookAhead(const PageTable& table) {
 }
 
 void KvMemoryManager::Maintain(TimePoint now) {
-  // With more ids than pages, the free ones could hold any amount of memory.
-  if (kv_.allocator().num_ids() > kv_.num_pages()) KeepWithinSize();
+  // With more ids than pages, or with states beside them, the free ones could hold too much memory.
+  if (kv_.allocator().num_ids() > kv_.num_pages() || kv_.is_hybrid()) KeepWithinSize();
   if (now < next_expiry_) return;
   next_expiry_ = now + period_;
   kv_.ExpireCached(kPeriodsPerIdleTime);
@@ -71,6 +73,7 @@ void KvMemoryManager::KeepWithinSize() {
 void KvMemoryManager::ReleaseFree() {
   KVRELAY_CHECK(!kv_.has_ops());
   store_.Discard(kv_.CollectFreePages());
+  store_.DiscardStates(kv_.free_states());
   max_bytes_ = PoolBytes(store_);
 }
 

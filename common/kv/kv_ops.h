@@ -18,19 +18,21 @@ struct CopyOp {
   PageId to;
 };
 
-// Copies the first `num_slots` of a page table to host memory.
+// Copies the first `num_slots` of a page table to host memory, with the state after them.
 struct SwapOutOp {
   std::vector<PageId> pages;
   int num_slots;
   std::shared_ptr<HostKv> to;
+  StateId state = kNoState;
 };
 
-// Writes some slots of a swapped-out copy to the same slots of a page table.
+// Writes some slots of a swapped-out copy to the same slots of a page table, and its state.
 struct SwapInOp {
   std::shared_ptr<const SwappedKv> from;
   SlotRange slots;
   std::vector<PageId> pages;
   uint64_t owner;  // the caller's name for the sequence
+  StateId state = kNoState;
 };
 
 // Writes the pages that an edit changes.

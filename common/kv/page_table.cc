@@ -9,7 +9,11 @@
 
 namespace kvrelay {
 
-PageTable::PageTable(PageTable&& other) noexcept { *this = std::move(other); }
+PageTable::PageTable(KvManager& manager) : manager_(&manager), state_(manager.pool_) {}
+
+PageTable::PageTable(PageTable&& other) noexcept : PageTable(*other.manager_) {
+  *this = std::move(other);
+}
 
 PageTable& PageTable::operator=(PageTable&& other) noexcept {
   KeepPages(0);
@@ -18,6 +22,7 @@ PageTable& PageTable::operator=(PageTable&& other) noexcept {
   num_tokens_ = std::exchange(other.num_tokens_, 0);
   num_published_pages_ = std::exchange(other.num_published_pages_, 0);
   published_prefix_ = other.published_prefix_;
+  state_ = StateTable(std::move(other.state_));
   return *this;
 }
 
@@ -37,6 +42,17 @@ std::vector<PageId> PageTable::SharedPages() const {
   return shared;
 }
 
+void PageTable::ForEachHeld(absl::FunctionRef<void(PageId)> visit) const {
+  for (const PageId page : pages_) visit(page);
+  state_.ForEachHeld(visit);
+}
+
+int PageTable::num_held_pages() const {
+  int count = std::ssize(pages_);
+  state_.ForEachHeld([&](PageId state) { count += pool().WeightOf(state); });
+  return count;
+}
+
 PageTable PageTable::Fork(int num_tokens) const {
   KVRELAY_CHECK(num_tokens >= 0 && num_tokens <= num_tokens_);
   PageTable fork(*manager_);
@@ -48,6 +64,7 @@ PageTable PageTable::Fork(int num_tokens) const {
     fork.published_prefix_ = published_prefix_;
   }
   for (const PageId page : fork.pages_) pool().Retain(page);
+  fork.state_ = state_.Fork(num_tokens);
   return fork;
 }
 
@@ -56,6 +73,7 @@ PageTable PageTable::Select(std::span<const int> indices, int num_tokens) const 
   PageTable selection(*manager_);
   selection.num_tokens_ = num_tokens;
   for (const int index : indices) pool().Retain(selection.pages_.emplace_back(pages_[index]));
+  if (num_tokens > 0 && state_.next_ != kNoPage) selection.state_.Share(state_.next_, num_tokens);
   return selection;
 }
 
@@ -68,10 +86,15 @@ std::optional<int> PageTable::FirstPageToMove() const {
 }
 
 int PageTable::PagesToReserve(int num_tokens) const {
-  return num_tokens == 0 ? 0 : PagesToReserve(num_tokens, FirstPageToMove());
+  return PagesToAppend(num_tokens, FirstPageToMove()) + PagesForState(num_tokens);
 }
 
-int PageTable::PagesToReserve(int num_tokens, std::optional<int> first_moved) const {
+int PageTable::PagesForState(int num_tokens) const {
+  return state_.num_tokens() < num_tokens_ + num_tokens ? state_.PagesToReserve() : 0;
+}
+
+int PageTable::PagesToAppend(int num_tokens, std::optional<int> first_moved) const {
+  if (num_tokens == 0) return 0;
   const auto is_shared = [this](PageId page) { return pool().IsShared(page); };
   const int64_t num_copied =
       first_moved ? std::count_if(pages_.begin() + *first_moved, pages_.end(), is_shared)
@@ -112,9 +135,18 @@ bool PageTable::OwnLastPage() {
 }
 
 Grant PageTable::Reserve(int num_tokens) {
-  if (num_tokens == 0) return Grant::kOk;
-  const std::optional<int> first_moved = FirstPageToMove();
-  if (PagesToReserve(num_tokens, first_moved) > pool().num_available()) return Grant::kNoPages;
+  const std::optional<int> first_moved = num_tokens > 0 ? FirstPageToMove() : std::nullopt;
+  const int num_left = pool().num_available() - PagesToAppend(num_tokens, first_moved);
+  if (num_left < 0) return Grant::kNoPages;
+  if (PagesForState(num_tokens) > num_left) {
+    if (!state_.CanWithdraw()) return Grant::kNoPages;
+    state_.Withdraw();
+  }
+  if (PagesForState(num_tokens) > 0 && !state_.Reserve()) return Grant::kNoMemory;
+  return num_tokens > 0 ? Append(num_tokens, first_moved) : Grant::kOk;
+}
+
+Grant PageTable::Append(int num_tokens, std::optional<int> first_moved) {
   std::optional<PageId> first_page;
   if (first_moved) {
     first_page = *first_moved > 0 ? pages_.front() : pool().ClearVacancy();
@@ -144,12 +176,15 @@ void PageTable::Publish(std::span<const Token> written, Tenant tenant,
                         const Provenance& provenance) {
   const int num_shareable = provenance.NumShareable(static_cast<int>(written.size()));
   KVRELAY_CHECK(num_shareable <= num_tokens_);
+  state_.Publish(num_published_pages_ * page_size(), published_prefix_);
   for (int& page = num_published_pages_; page < num_shareable / page_size(); ++page) {
     const Prefix parent =
         page > 0 ? published_prefix_ : pool().index().Root({tenant, provenance.has_long_factors});
     published_prefix_ =
         pool().Publish(parent, written.subspan(page * page_size(), page_size()), pages_[page]);
+    state_.Publish((page + 1) * page_size(), published_prefix_);
   }
+  state_.Publish(static_cast<int>(written.size()), std::nullopt);
 }
 
 // Commits the memory of the pages that Rearrange() will take.

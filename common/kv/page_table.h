@@ -7,6 +7,7 @@
 #include "common/base/token.h"
 #include "common/kv/prefix_index.h"
 #include "common/kv/provenance.h"
+#include "common/kv/state_table.h"
 
 namespace kvrelay {
 
@@ -21,7 +22,7 @@ enum class [[nodiscard]] Grant{
 };
 
 // The pages of one token sequence. Move-only; the pages return to the pool with it. A page that
-// several tables share is never written.
+// several tables share is never written. A hybrid's table also holds its recurrent state.
 // Not thread-safe: it belongs to the engine thread.
 class PageTable {
  public:
@@ -36,20 +37,31 @@ class PageTable {
   int num_published_pages() const { return num_published_pages_; }
   // Those of its pages that another table holds too.
   std::vector<PageId> SharedPages() const;
+  StateTable& state() { return state_; }
+  const StateTable& state() const { return state_; }
+  // The state that stands for all its slots, or that will once they have been written.
+  StateId final_state() const {
+    return state_.num_tokens() == num_tokens_ ? state_.current() : state_.target();
+  }
+  // Calls `visit` for each of the pool's ids that it holds, those of states included.
+  void ForEachHeld(absl::FunctionRef<void(PageId)> visit) const;
+  // What those count as in the pool.
+  int num_held_pages() const;
 
   // Shares every page with the result, so every slot must have been written. Copies no KV.
   PageTable Fork() const { return Fork(num_tokens_); }
-  // The same for the first `num_tokens` slots.
+  // The same for the first `num_tokens` slots. The result has no state if that is past them.
   PageTable Fork(int num_tokens) const;
-  // A table of `num_tokens` that shares the pages at these indices of this one.
+  // A table of `num_tokens` that shares the pages at these indices of this one. Its state is
+  // this one's target, which must have been written.
   PageTable Select(std::span<const int> indices, int num_tokens) const;
 
   // The number of pages that Reserve(num_tokens) would take from the pool.
   int PagesToReserve(int num_tokens) const;
 
-  // Makes room for `num_tokens` more, in pages that nobody shares. It queues a copy of the last
-  // page if that is shared, and in the contiguous layout of every page that has to move. kNoPages
-  // changes nothing. After kNoMemory some pages may have moved.
+  // Makes room for `num_tokens` more, in pages and a state that nobody shares. It queues a copy of
+  // the last page if that is shared, and in the contiguous layout of every page that has to move.
+  // kNoPages changes nothing. After kNoMemory some pages may have moved.
   Grant Reserve(int num_tokens);
 
   // Keeps the first `num_tokens` slots, which must include all that it has published.
@@ -59,19 +71,22 @@ class PageTable {
   void Expect(int num_tokens);
 
   // Adds to the prefix cache the whole pages of `written`, the tokens whose KV is in place, as far
-  // as `provenance` lets them be shared. A table and its forks have one tenant.
+  // as `provenance` lets them be shared, and their snapshots. A table and its forks have one
+  // tenant.
   void Publish(std::span<const Token> written, Tenant tenant = kNoTenant,
                const Provenance& provenance = {});
 
  private:
   friend class KvManager;
-  explicit PageTable(KvManager& manager) : manager_(&manager) {}
+  explicit PageTable(KvManager& manager);
 
   PagePool& pool() const;
   int page_size() const;
   bool MustCopyToAppend() const;
   std::optional<int> FirstPageToMove() const;
-  int PagesToReserve(int num_tokens, std::optional<int> first_moved) const;
+  int PagesToAppend(int num_tokens, std::optional<int> first_moved) const;
+  int PagesForState(int num_tokens) const;
+  Grant Append(int num_tokens, std::optional<int> first_moved);
   bool MoveTo(PageId first_page, int first_moved);
   bool OwnLastPage();
   void KeepPages(size_t count);
@@ -85,6 +100,7 @@ class PageTable {
   int num_tokens_ = 0;
   int num_published_pages_ = 0;
   Prefix published_prefix_;  // of those pages, if there are any
+  StateTable state_;
 };
 
 }  // namespace kvrelay

@@ -12,11 +12,16 @@ namespace kvrelay {
 
 // Lets another thread read or write a sequence's pages: whatever becomes of the request, they are
 // not reused while this lives. The table must not grow meanwhile. Move-only, usable on any thread,
-// and must not outlive the engine, whose task queue is `tasks`.
+// and must not outlive the engine, whose task queue is `tasks`. It must be created on the engine
+// thread.
 class PinnedPages {
  public:
   PinnedPages(std::shared_ptr<PageTable> table, KvStore& store, TaskQueue& tasks)
-      : table_(std::move(table)), store_(store), tasks_(tasks) {}
+      : table_(std::move(table)),
+        first_state_(table_->state().current()),
+        final_state_(table_->final_state()),
+        store_(store),
+        tasks_(tasks) {}
   PinnedPages(PinnedPages&&) = default;
 
   ~PinnedPages() {
@@ -28,6 +33,10 @@ class PinnedPages {
   KvSlots Slots(int layer, int first, int count) const {
     return {table_->pages(), layer, first, count};
   }
+  // A recurrent layer's part of the state that the sequence had when it was pinned, and of the one
+  // that stands for all its slots once they are written. The two may be the same memory.
+  KvSlots FirstState(int layer) const { return {{&first_state_, 1}, layer, 0, 1}; }
+  KvSlots FinalState(int layer) const { return {{&final_state_, 1}, layer, 0, 1}; }
 
   // These two are PageTable's, and so are for the engine thread only.
   PageTable Fork() const { return table_->Fork(); }
@@ -37,6 +46,8 @@ class PinnedPages {
 
  private:
   std::shared_ptr<PageTable> table_;
+  StateId first_state_;
+  StateId final_state_;
   KvStore& store_;
   TaskQueue& tasks_;
 };

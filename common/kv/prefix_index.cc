@@ -72,6 +72,13 @@ std::optional<PageId> PrefixIndex::Find(Prefix parent, std::span<const Token> to
   return std::nullopt;
 }
 
+std::optional<PageId> PrefixIndex::LastPageOf(Prefix prefix) const {
+  for (PageId page = buckets_[BucketOf(prefix.key)]; page != kNoPage; page = entries_[page].next) {
+    if (PrefixOf(page).serial == prefix.serial) return page;
+  }
+  return std::nullopt;
+}
+
 void PrefixIndex::Insert(Prefix parent, std::span<const Token> tokens, PageId page) {
   Link(page, {KeyAfter(parent, tokens), ++last_serial_}, parent, tokens);
   if (records_events_) RecordStored(page);

@@ -17,6 +17,8 @@
 
 namespace kvrelay {
 
+inline constexpr PageId kNoPage = -1;
+
 // The part of every PrefixKey that stands for the model and the numerics.
 uint64_t ModelKey(const Fingerprint& fingerprint, std::string_view numerics_id);
 
@@ -53,6 +55,8 @@ class PrefixIndex {
   int EstimateHits(std::span<const PrefixKey> keys) const;
 
   std::optional<PageId> Find(Prefix parent, std::span<const Token> tokens) const;
+  // The page with which `prefix` ends, unless that has left the index.
+  std::optional<PageId> LastPageOf(Prefix prefix) const;
   bool Contains(PageId page) const { return PrefixOf(page).serial != 0; }
   // The prefix that ends with `page`.
   Prefix PrefixOf(PageId page) const { return entries_[page].prefix; }
@@ -69,8 +73,6 @@ class PrefixIndex {
   std::vector<CacheEvent> TakeEvents() { return std::exchange(events_, {}); }
 
  private:
-  static constexpr PageId kNoPage = -1;
-
   struct Entry {
     Prefix prefix;
     Prefix parent;

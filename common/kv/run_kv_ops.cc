@@ -10,10 +10,13 @@ namespace {
 
 void FillSinks(const KvStore& store, std::span<const PageId> pages, Sinks& sinks) {
   const KvGeometry& geometry = store.geometry();
-  const int64_t layer_floats = sinks.num_slots * geometry.SlotBytes(DType::kF32) / sizeof(float);
-  sinks.kv.resize(geometry.num_layers * layer_floats);
+  sinks.kv.resize(sinks.num_slots * geometry.TokenBytes(DType::kF32) / sizeof(float));
+  float* next = sinks.kv.data();
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    store.Gather({pages, layer, 0, sinks.num_slots}, DType::kF32, &sinks.kv[layer * layer_floats]);
+    const LayerShape shape = geometry.ShapeOf(layer);
+    if (!shape.has_pages()) continue;
+    store.Gather({pages, layer, 0, sinks.num_slots}, DType::kF32, next);
+    next += sinks.num_slots * shape.SlotBytes(DType::kF32) / sizeof(float);
   }
 }
 
@@ -35,7 +38,7 @@ void RunCopy(const KvOp& op, KvStore& store) {
   if (const auto* copy = std::get_if<CopyOp>(&op)) return store.CopyPage(copy->from, copy->to);
   const auto* swap_out = std::get_if<SwapOutOp>(&op);
   KVRELAY_CHECK(swap_out != nullptr);
-  swap_out->to->Fill(store, swap_out->pages, swap_out->num_slots);
+  swap_out->to->Fill(store, swap_out->pages, swap_out->num_slots, swap_out->state);
 }
 
 }  // namespace
@@ -47,7 +50,8 @@ std::vector<SwapInFailure> RunKvOps(std::span<const KvOp> ops, KvStore& store,
     if (const auto* edit = std::get_if<EditOp>(&op)) {
       RunEdit(*edit, store, attention);
     } else if (const auto* swap_in = std::get_if<SwapInOp>(&op)) {
-      absl::Status status = swap_in->from->SwapIn(swap_in->slots, swap_in->pages, store);
+      absl::Status status =
+          swap_in->from->SwapIn(swap_in->slots, swap_in->pages, swap_in->state, store);
       if (!status.ok()) failures.push_back({swap_in->owner, std::move(status)});
     } else {
       RunCopy(op, store);

@@ -1,7 +1,5 @@
 #include "common/kv/session_kv.h"
 
-#include <algorithm>
-
 #include "common/kv/page_pool.h"
 
 namespace kvrelay {
@@ -18,13 +16,19 @@ KvLocation SessionKv::Locate() const {
           .is_swapped = swapped_ != nullptr,
           .is_foreign = is_foreign_,
           .pages = {table_->pages().begin(), table_->pages().end()},
-          .shared_pages = table_->SharedPages()};
+          .shared_pages = table_->SharedPages(),
+          .state = table_->state().current()};
+}
+
+int SessionKv::num_state_tokens() const {
+  if (table_) return table_->state().num_tokens();
+  return swapped_ ? swapped_->num_state_tokens() : 0;
 }
 
 KvHandle IdleSessions::Add(PageTable table, bool can_rebuild, bool is_foreign) {
   KvHandle kv(new SessionKv,
               [this](SessionKv* unused) { Abandon(std::unique_ptr<SessionKv>(unused)); });
-  for (const PageId page : table.pages()) ++num_holds_[page];
+  table.ForEachHeld([this](PageId page) { ++num_holds_[page]; });
   kv->table_ = std::move(table);
   kv->may_be_dropped_ = can_rebuild;
   kv->is_foreign_ = is_foreign;
@@ -41,9 +45,9 @@ void IdleSessions::Abandon(std::unique_ptr<SessionKv> kv) {
 
 void IdleSessions::TakePages(SessionKv& kv) {
   if (!kv.table_) return;
-  for (const PageId page : kv.table_->pages()) {
+  kv.table_->ForEachHeld([this](PageId page) {
     if (--num_holds_[page] == 0) num_holds_.erase(page);
-  }
+  });
   kv.table_.reset();
   ListOf(kv).erase(kv.lru_entry_);
 }
@@ -64,8 +68,11 @@ int IdleSessions::NumHolds(PageId page) const {
 }
 
 int IdleSessions::CountSoleHolds(const PagePool& pool) const {
-  return std::ranges::count_if(
-      num_holds_, [&](const auto& holds) { return pool.NumHolders(holds.first) == holds.second; });
+  int num_pages = 0;
+  for (const auto& [page, count] : num_holds_) {
+    if (pool.NumHolders(page) == count) num_pages += pool.WeightOf(page);
+  }
+  return num_pages;
 }
 
 }  // namespace kvrelay

@@ -22,6 +22,7 @@ struct KvLocation {
   bool is_foreign = false;  // as in Provenance, for its pages
   std::vector<PageId> pages;
   std::vector<PageId> shared_pages;
+  StateId state = kNoState;
 };
 
 // KV that no request is using. It is in pages, in a swapped-out copy, in both or, if its tokens can
@@ -32,6 +33,8 @@ class SessionKv {
   static KvHandle FromSwapped(std::shared_ptr<const SwappedKv> swapped);
 
   KvLocation Locate() const;
+  // In a hybrid, the number of tokens that its recurrent state stands for, or 0 if it has none.
+  int num_state_tokens() const;
   // Gives it a copy to fall back on, so that eviction need not make one.
   void set_swapped(std::shared_ptr<const SwappedKv> swapped) { swapped_ = std::move(swapped); }
 

@@ -7,40 +7,57 @@
 
 namespace kvrelay {
 
-void HostKv::Fill(const KvStore& store, std::span<const PageId> pages, int num_slots) {
+void HostKv::Fill(const KvStore& store, std::span<const PageId> pages, int num_slots,
+                  StateId state) {
   geometry_ = store.geometry();
-  for (int first = 0; first < num_slots; first += kBlockSlots) {
-    const int count = std::min(kBlockSlots, num_slots - first);
-    for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+  layers_.resize(geometry_.num_layers);
+  for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+    const LayerShape shape = geometry_.ShapeOf(layer);
+    const auto add_block = [&](const KvSlots& slots) {
       const auto block =
-          std::make_shared<std::string>(count * geometry_.SlotBytes(geometry_.dtype), 0);
-      store.Gather({pages, layer, first, count}, geometry_.dtype, block->data());
-      blocks_.push_back(block);
+          std::make_shared<std::string>(slots.count * shape.SlotBytes(geometry_.dtype), 0);
+      store.Gather(slots, geometry_.dtype, block->data());
+      layers_[layer].push_back(block);
+    };
+    if (shape.is_recurrent() && state != kNoState) add_block({{&state, 1}, layer, 0, 1});
+    for (int first = 0; shape.has_pages() && first < num_slots; first += kBlockSlots) {
+      add_block({pages, layer, first, std::min(kBlockSlots, num_slots - first)});
     }
   }
 }
 
-absl::Status HostKv::SwapIn(SlotRange slots, std::span<const PageId> pages, KvStore& store) const {
-  for (int first = slots.begin; first < slots.end;) {
-    const int index = first / kBlockSlots;
-    const int count = std::min(slots.end, (index + 1) * kBlockSlots) - first;
-    for (int layer = 0; layer < geometry_.num_layers; ++layer) {
-      ScatterPart(*blocks_[index * geometry_.num_layers + layer], geometry_.dtype,
-                  first % kBlockSlots, {pages, layer, first, count}, store);
+absl::Status HostKv::SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
+                            KvStore& store) const {
+  for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+    const LayerShape shape = geometry_.ShapeOf(layer);
+    if (shape.is_recurrent()) {
+      store.Scatter({{&state, 1}, layer, 0, 1}, geometry_.dtype, layers_[layer].at(0)->data());
     }
-    first += count;
+    for (int first = slots.begin; shape.has_pages() && first < slots.end;) {
+      const int index = first / kBlockSlots;
+      const int count = std::min(slots.end, (index + 1) * kBlockSlots) - first;
+      ScatterPart(*layers_[layer][index], geometry_.dtype, first % kBlockSlots,
+                  {pages, layer, first, count}, store);
+      first += count;
+    }
   }
   return absl::OkStatus();
 }
 
 std::shared_ptr<const SwappedKv> HostKv::Shrink(int num_slots) const {
   const auto prefix = std::make_shared<HostKv>(*this);
-  prefix->blocks_.resize(CeilDiv(num_slots, kBlockSlots) * geometry_.num_layers);
   const int num_last = num_slots % kBlockSlots;
-  for (auto& block : std::span(prefix->blocks_).last(num_last > 0 ? geometry_.num_layers : 0)) {
-    if (std::ssize(*block) == num_last * geometry_.SlotBytes(geometry_.dtype)) break;
-    block =
-        std::make_shared<std::string>(SliceBlock(*block, geometry_, geometry_.dtype, 0, num_last));
+  for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+    const LayerShape shape = geometry_.ShapeOf(layer);
+    if (!shape.has_pages()) continue;
+    std::vector<Block>& blocks = prefix->layers_[layer];
+    blocks.resize(CeilDiv(num_slots, kBlockSlots));
+    if (num_last == 0 ||
+        std::ssize(*blocks.back()) == num_last * shape.SlotBytes(geometry_.dtype)) {
+      continue;
+    }
+    blocks.back() = std::make_shared<std::string>(
+        SliceBlock(*blocks.back(), shape, geometry_.dtype, 0, num_last));
   }
   return prefix;
 }

@@ -29,7 +29,8 @@ struct SequenceInput {
   std::span<const Token> tokens;
   int first_index = 0;
   int first_slot = 0;
-  const PageTable* table = nullptr;  // It has room for the tokens and the drafts.
+  // It has room for the tokens and the drafts. A hybrid's has also planned their runs.
+  const PageTable* table = nullptr;
   const Provenance* provenance = nullptr;
   const Embeddings* embeddings = nullptr;  // For those of the tokens that are kNoToken.
   // The layers to run. Without the first, the tokens start from `residuals`. Without the last, they

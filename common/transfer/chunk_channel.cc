@@ -23,7 +23,7 @@ class StreamSender final : public ChunkSender {
   absl::Status Send(KvStore& store, std::span<const KvSlots> chunks, int64_t& size_bytes) override {
     if (!ring_) ring_.emplace(kNumRingBuffers, options_.max_chunk_bytes, &store);
     for (const KvSlots& chunk : chunks) {
-      const int64_t payload_bytes = chunk.count * store.geometry().SlotBytes(options_.dtype);
+      const int64_t payload_bytes = PayloadBytes(store.geometry(), chunk, options_.dtype);
       KVRELAY_ASSIGN_OR_RETURN(Staged payload,
                                ring_->Take(payload_bytes, Deadline(), options_.hung_up));
       const v1::KvChunk header = GatherChunk(store, chunk, options_.dtype, payload);

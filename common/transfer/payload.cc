@@ -17,6 +17,13 @@ KvSlots RunFrom(const KvSlots& slots, int first, int max_tokens) {
   return {slots.pages, slots.layer, first, std::min(end, slots.first + slots.count) - first};
 }
 
+// Returns the part of `pool` that has `slots`, and gives those their layer's number in it.
+KvStore& PartWith(KvStore& pool, KvSlots& slots) {
+  const auto [part, layer] = pool.PartOf(slots.layer);
+  slots.layer = layer;
+  return *part;
+}
+
 // Reads bytes that lie in several pieces. The caller must not read beyond the last one.
 class PieceReader {
  public:
@@ -53,8 +60,8 @@ class PieceReader {
 
 }  // namespace
 
-void GatherAndHash(const KvStore& store, const KvSlots& slots, DType dtype, char* payload,
-                   ChunkHasher& hasher) {
+void GatherAndHash(KvStore& pool, KvSlots slots, DType dtype, char* payload, ChunkHasher& hasher) {
+  const KvStore& store = PartWith(pool, slots);
   const int64_t slot_bytes = store.geometry().SlotBytes(dtype), row_bytes = slot_bytes / 2;
   const auto* const halves = dynamic_cast<const KvHalves*>(&store);
   if (!halves || dtype == DType::kInt8) {
@@ -73,8 +80,9 @@ void GatherAndHash(const KvStore& store, const KvSlots& slots, DType dtype, char
   }
 }
 
-void HashAndScatter(std::span<const std::string_view> pieces, DType dtype, const KvSlots& slots,
-                    KvStore& store, ChunkHasher& hasher, std::string& scratch) {
+void HashAndScatter(std::span<const std::string_view> pieces, DType dtype, KvSlots slots,
+                    KvStore& pool, ChunkHasher& hasher, std::string& scratch) {
+  KvStore& store = PartWith(pool, slots);
   const int64_t slot_bytes = store.geometry().SlotBytes(dtype), row_bytes = slot_bytes / 2;
   PieceReader reader(pieces, scratch);
   auto* const halves = dynamic_cast<KvHalves*>(&store);

@@ -14,13 +14,12 @@ namespace kvrelay {
 inline constexpr int kStripTokens = 16;
 
 // Fills `payload`, which has the slots' size as `dtype`, and adds it to `hasher`.
-void GatherAndHash(const KvStore& store, const KvSlots& slots, DType dtype, char* payload,
-                   ChunkHasher& hasher);
+void GatherAndHash(KvStore& pool, KvSlots slots, DType dtype, char* payload, ChunkHasher& hasher);
 
 // Writes a payload to `slots`, and adds it to `hasher`. Its pieces may be cut anywhere, and must
 // add up to the slots' size as `dtype`. Bytes that the store needs side by side are first joined in
 // `scratch`, which the caller should keep for the next chunk.
-void HashAndScatter(std::span<const std::string_view> pieces, DType dtype, const KvSlots& slots,
-                    KvStore& store, ChunkHasher& hasher, std::string& scratch);
+void HashAndScatter(std::span<const std::string_view> pieces, DType dtype, KvSlots slots,
+                    KvStore& pool, ChunkHasher& hasher, std::string& scratch);
 
 }  // namespace kvrelay

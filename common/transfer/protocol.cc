@@ -31,7 +31,7 @@ absl::Status CheckFingerprints(const Fingerprint& sender, const Fingerprint& rec
 }
 
 DType Smaller(const KvGeometry& geometry, DType preferred, DType other) {
-  return geometry.SlotBytes(other) < geometry.SlotBytes(preferred) ? other : preferred;
+  return geometry.TokenBytes(other) < geometry.TokenBytes(preferred) ? other : preferred;
 }
 
 v1::KvManifest MakeManifest(const Fingerprint& fingerprint, const KvGeometry& geometry,
@@ -54,7 +54,7 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
                         value, ", not ", expected));
   };
   expect("format", manifest.format(), "paged");
-  expect("version", manifest.version(), kStateVersion);
+  expect("version", manifest.version(), StateVersionOf(geometry));
   expect("kv_layout", manifest.kv_layout(), "NHD");
   expect("batch_size", manifest.batch_size(), 1);
   expect("num_layers", manifest.num_layers(), geometry.num_layers);
@@ -62,6 +62,13 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
   expect("head_dim", manifest.head_dim(), geometry.head_dim);
   expect("seq_lens", absl::StrJoin(manifest.seq_lens(), ","), Cat(tokens.size()));
   KVRELAY_RETURN_IF_ERROR(status);
+  if (!geometry.is_uniform()) {
+    KVRELAY_ASSIGN_OR_RETURN(const KvGeometry theirs, GeometryOf(manifest));
+    if (!theirs.HasSameLayers(geometry)) {
+      return Error(absl::StatusCode::kFailedPrecondition, "the manifest has ",
+                   DescribeLayers(theirs), ", not ", DescribeLayers(geometry));
+    }
+  }
   // A peer that ignored PrefillOpen.departure would claim that the tokens determine the KV.
   if (manifest.derived_from_tokens() != provenance.is_derived() ||
       !std::ranges::equal(manifest.tokens(), tokens)) {
@@ -76,11 +83,19 @@ int ChunkTokens(int first, int end, int max_tokens) {
   return count > kStripTokens ? count - (first + count) % kStripTokens : count;
 }
 
-v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype,
+std::vector<int> FirstCursors(const KvGeometry& geometry, SlotRange positions) {
+  std::vector<int> cursors(geometry.num_layers, positions.begin);
+  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    if (geometry.ShapeOf(layer) == LayerShape()) cursors[layer] = positions.end;
+  }
+  return cursors;
+}
+
+v1::KvChunk GatherChunk(KvStore& store, const KvSlots& slots, DType wire_dtype,
                         const Staged& payload) {
   v1::KvChunk header;
   header.set_layer(slots.layer);
-  header.set_num_heads(store.geometry().num_heads);
+  header.set_num_heads(ChunkHeads(store.geometry().ShapeOf(slots.layer)));
   header.set_first_position(slots.first);
   header.set_num_tokens(slots.count);
   ChunkHasher hasher(header);
@@ -92,11 +107,25 @@ v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_d
 absl::StatusOr<KvSlots> ChunkSink::PlaceOf(const v1::KvChunk& chunk,
                                            std::span<const int> cursors) const {
   const int layer = chunk.layer(), first = chunk.first_position(), count = chunk.num_tokens();
-  if (layer < 0 || layer >= std::ssize(cursors) || first != cursors[layer] || count < 1 ||
-      count > end_ - first) {
-    return Damaged(chunk, Cat(" with ", count, " tokens is out of place"));
+  if (layer >= 0 && layer < std::ssize(cursors) && cursors[layer] < expected_.end) {
+    if (store().geometry().ShapeOf(layer).is_recurrent()) {
+      if (first == 0 && count == 1) return pages_.FinalState(layer);
+    } else if (first == cursors[layer] && count >= 1 && count <= expected_.end - first) {
+      return pages_.Slots(layer, first, count);
+    }
   }
-  return pages_.Slots(layer, first, count);
+  return Damaged(chunk, Cat(" with ", count, " tokens is out of place"));
+}
+
+void ChunkSink::MoveCursor(const KvSlots& chunk, std::span<int> cursors) const {
+  const bool is_state = store().geometry().ShapeOf(chunk.layer).is_recurrent();
+  cursors[chunk.layer] = is_state ? expected_.end : chunk.first + chunk.count;
+}
+
+int ChunkSink::num_whole() const {
+  const int num_whole = std::ranges::min(cursors_);
+  return num_whole < expected_.end && store().geometry().StateBytes() > 0 ? expected_.begin
+                                                                          : num_whole;
 }
 
 absl::Status ChunkSink::Take(const v1::KvChunk& chunk, DType wire_dtype) {
@@ -110,10 +139,10 @@ absl::Status ChunkSink::Take(const v1::KvChunk& header, std::span<const std::str
   KVRELAY_ASSIGN_OR_RETURN(const KvSlots slots, PlaceOf(header, cursors_));
   int64_t size_bytes = 0;
   for (const std::string_view piece : payload) size_bytes += std::ssize(piece);
-  if (size_bytes != slots.count * geometry.SlotBytes(wire_dtype)) {
+  if (size_bytes != PayloadBytes(geometry, slots, wire_dtype)) {
     return Damaged(header, " has the wrong size");
   }
-  if (header.first_head() != 0 || header.num_heads() != geometry.num_heads) {
+  if (header.first_head() != 0 || header.num_heads() != ChunkHeads(geometry.ShapeOf(slots.layer))) {
     return Damaged(header, " does not hold every head");
   }
   ChunkHasher hasher(header);
@@ -128,18 +157,19 @@ absl::StatusOr<std::vector<KvSlots>> ChunkSink::Place(
   std::vector<int> cursors = cursors_;
   std::vector<KvSlots> chunks;
   for (const v1::KvChunk& header : headers) {
-    if (header.first_head() != 0 || header.num_heads() != store().geometry().num_heads) {
+    KVRELAY_ASSIGN_OR_RETURN(chunks.emplace_back(), PlaceOf(header, cursors));
+    const LayerShape shape = store().geometry().ShapeOf(header.layer());
+    if (header.first_head() != 0 || header.num_heads() != ChunkHeads(shape)) {
       return Damaged(header, " has other heads than the model");
     }
-    KVRELAY_ASSIGN_OR_RETURN(chunks.emplace_back(), PlaceOf(header, cursors));
-    cursors[header.layer()] += header.num_tokens();
+    MoveCursor(chunks.back(), cursors);
   }
   return chunks;
 }
 
 void ChunkSink::KeepOnly(LayerRange layers) {
   for (int layer = 0; layer < std::ssize(cursors_); ++layer) {
-    if (!layers.Contains(layer)) cursors_[layer] = end_;
+    if (!layers.Contains(layer)) cursors_[layer] = expected_.end;
   }
 }
 
@@ -151,7 +181,7 @@ bool ChunkSink::OthersEndAt(LayerRange layers, int position) const {
 }
 
 void ChunkSink::NoteWritten(std::span<const KvSlots> chunks) {
-  for (const KvSlots& chunk : chunks) cursors_[chunk.layer] += chunk.count;
+  for (const KvSlots& chunk : chunks) MoveCursor(chunk, cursors_);
 }
 
 }  // namespace kvrelay

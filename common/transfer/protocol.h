@@ -42,18 +42,26 @@ absl::StatusOr<DType> CheckManifest(const v1::KvManifest& manifest, const Finger
 // end at multiples of 16 tokens, as a store gathers and scatters such strips fastest.
 int ChunkTokens(int first, int end, int max_tokens);
 
+// The size of the payload of the chunk that holds `slots`.
+inline int64_t PayloadBytes(const KvGeometry& geometry, const KvSlots& slots, DType wire_dtype) {
+  return slots.count * geometry.ShapeOf(slots.layer).SlotBytes(wire_dtype);
+}
+
+// For each layer, the first of `positions` that has to move. A layer that keeps nothing has none.
+std::vector<int> FirstCursors(const KvGeometry& geometry, SlotRange positions);
+
 // Fills `payload`, which has the slots' size as `wire_dtype`. Returns the rest of the chunk.
-v1::KvChunk GatherChunk(const KvStore& store, const KvSlots& slots, DType wire_dtype,
+v1::KvChunk GatherChunk(KvStore& store, const KvSlots& slots, DType wire_dtype,
                         const Staged& payload);
 
 // Writes the chunks that are to fill the positions `expected` of every layer of `pages`, which must
-// outlive it.
+// outlive it. A recurrent layer has a single chunk, with the state after those positions.
 class ChunkSink {
  public:
   ChunkSink(const PinnedPages& pages, SlotRange expected)
       : pages_(pages),
-        end_(expected.end),
-        cursors_(pages.store().geometry().num_layers, expected.begin) {}
+        expected_(expected),
+        cursors_(FirstCursors(pages.store().geometry(), expected)) {}
 
   // Verifies the chunk's place and shape, and checks its checksum while writing it. A chunk that
   // fails may therefore leave wrong bytes in slots that are still to arrive, but never counts.
@@ -74,16 +82,18 @@ class ChunkSink {
   // Whether every other layer has arrived exactly up to `position`.
   bool OthersEndAt(LayerRange layers, int position) const;
 
-  // A position has arrived when every layer of it that is expected has.
-  int num_whole() const { return std::ranges::min(cursors_); }
-  bool is_complete() const { return num_whole() == end_; }
+  // A position has arrived when every layer of it that is expected has. A hybrid can go on only
+  // from its state, so its positions arrive all at once.
+  int num_whole() const;
+  bool is_complete() const { return num_whole() == expected_.end; }
 
  private:
   absl::StatusOr<KvSlots> PlaceOf(const v1::KvChunk& chunk, std::span<const int> cursors) const;
+  void MoveCursor(const KvSlots& chunk, std::span<int> cursors) const;
 
   std::string scratch_;  // for HashAndScatter()
   const PinnedPages& pages_;
-  const int end_;
+  const SlotRange expected_;
   std::vector<int> cursors_;  // [num_layers] the next position to arrive
 };
 

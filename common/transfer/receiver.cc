@@ -187,21 +187,29 @@ class Receiver {
       return Error(absl::StatusCode::kDataLoss, "it asked for the history from position ", first,
                    ", of ", end);
     }
-    const int max_tokens = SlotsPerChunk(geometry_, geometry_.dtype);
     v1::PrefillRequest request;
-    v1::KvChunk& chunk = *request.mutable_chunk();
-    std::string& payload = *chunk.mutable_payload();
-    for (int count = 0; first < end; first += count) {
-      count = ChunkTokens(first, end, max_tokens);
-      payload.resize(count * geometry_.SlotBytes(geometry_.dtype));
-      for (int layer = 0; layer < geometry_.num_layers; ++layer) {
-        import_.pages.store().Gather(import_.pages.Slots(layer, first, count), geometry_.dtype,
-                                     payload.data());
-        SealChunk(layer, {first, first + count}, geometry_.num_heads, payload, chunk);
-        KVRELAY_RETURN_IF_ERROR(Send(request));
-        result_.import.uploaded_bytes += std::ssize(payload);
+    for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+      const LayerShape shape = geometry_.ShapeOf(layer);
+      if (shape.is_recurrent())
+        KVRELAY_RETURN_IF_ERROR(Upload(import_.pages.FirstState(layer), request));
+      for (int next = first, count = 0; shape.has_pages() && next < end; next += count) {
+        count = ChunkTokens(next, end, SlotsPerChunk(shape, geometry_.dtype));
+        KVRELAY_RETURN_IF_ERROR(Upload(import_.pages.Slots(layer, next, count), request));
       }
     }
+    return absl::OkStatus();
+  }
+
+  // `request` is only there so that every chunk uses the same memory.
+  absl::Status Upload(const KvSlots& slots, v1::PrefillRequest& request) {
+    v1::KvChunk& chunk = *request.mutable_chunk();
+    std::string& payload = *chunk.mutable_payload();
+    payload.resize(PayloadBytes(geometry_, slots, geometry_.dtype));
+    import_.pages.store().Gather(slots, geometry_.dtype, payload.data());
+    SealChunk(slots.layer, {slots.first, slots.first + slots.count},
+              ChunkHeads(geometry_.ShapeOf(slots.layer)), payload, chunk);
+    KVRELAY_RETURN_IF_ERROR(Send(request));
+    result_.import.uploaded_bytes += std::ssize(payload);
     return absl::OkStatus();
   }
 

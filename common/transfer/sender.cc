@@ -39,6 +39,10 @@ class Sender {
     KVRELAY_ASSIGN_OR_RETURN(ExportRequest wanted, ReadOpen(open, engine_.limits().num_layers));
     result_.request_id = open.request_id();
     layers_ = wanted.layers;
+    if (const ModelInfo& model = engine_.model_info();
+        !layers_.is_all() && !model.can_share_prompts) {
+      return InvalidArgument("the layers of ", model.architecture, " cannot be computed in stages");
+    }
     KVRELAY_RETURN_IF_ERROR(Configure(open));
     KVRELAY_RETURN_IF_ERROR(AgreeOnModel(open, wanted.provenance));
     const Provenance provenance = wanted.provenance;
@@ -80,15 +84,17 @@ class Sender {
     if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) {
       KVRELAY_ASSIGN_OR_RETURN(history_dtype_, FromProto(open.history_dtype()));
     }
-    const int64_t slot_bytes = geometry.SlotBytes(wire_dtype_);
-    max_chunk_tokens_ = std::max<int64_t>(1, options_.chunk_bytes / slot_bytes);
+    int64_t max_chunk_bytes = options_.chunk_bytes;  // A chunk has at least one slot.
+    for (int layer = 0; layer < geometry.num_layers; ++layer) {
+      max_chunk_bytes = std::max(max_chunk_bytes, geometry.ShapeOf(layer).SlotBytes(wire_dtype_));
+    }
     heartbeat_ = std::chrono::milliseconds(
         open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
                                  : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
     positions_ = {open.first_position(), open.tokens_size()};
-    cursors_.assign(geometry.num_layers, positions_.begin);
+    cursors_ = FirstCursors(geometry, positions_);
     num_residuals_in_ = num_residuals_out_ = positions_.begin;
-    channel_ = OpenChannel(open.link_end(), max_chunk_tokens_ * slot_bytes);
+    channel_ = OpenChannel(open.link_end(), max_chunk_bytes);
     return absl::OkStatus();
   }
 
@@ -195,6 +201,8 @@ class Sender {
     std::optional<int> next;
     for (int layer = 0; layer < std::ssize(num_ready); ++layer) {
       if (cursors_[layer] >= num_ready[layer]) continue;
+      const bool is_state = engine_.geometry().ShapeOf(layer).is_recurrent();
+      if (is_state && num_ready[layer] < positions_.end) continue;
       if (!next || cursors_[layer] < cursors_[*next]) next = layer;
     }
     return next;
@@ -205,8 +213,13 @@ class Sender {
     std::vector<KvSlots> chunks;
     while (const std::optional<int> layer = NextLayer(num_ready)) {
       int& cursor = cursors_[*layer];
-      const int count = ChunkTokens(cursor, num_ready[*layer], max_chunk_tokens_);
-      chunks.push_back(pages.Slots(*layer, cursor, count));
+      const LayerShape shape = engine_.geometry().ShapeOf(*layer);
+      const int max_tokens =
+          std::max<int64_t>(1, options_.chunk_bytes / shape.SlotBytes(wire_dtype_));
+      const int count = shape.is_recurrent() ? positions_.size()
+                                             : ChunkTokens(cursor, num_ready[*layer], max_tokens);
+      chunks.push_back(shape.is_recurrent() ? pages.FinalState(*layer)
+                                            : pages.Slots(*layer, cursor, count));
       if (chunks.size() > 1 && !channel_->CanBatch(pages.store(), chunks)) {
         chunks.pop_back();
         break;
@@ -245,7 +258,6 @@ class Sender {
   Fingerprint fingerprint_;
   DType wire_dtype_{};
   DType history_dtype_{};
-  int max_chunk_tokens_ = 0;
   std::unique_ptr<ChunkSender> channel_;
   Duration heartbeat_{};
   TimePoint next_heartbeat_;

@@ -34,7 +34,13 @@ EngineOptions EngineOptionsOf(const WorkerOptions& options, Backend& backend,
   return engine;
 }
 
-absl::Status CheckCacheSize(const TierOptions& tiers, const KvGeometry& geometry) {
+absl::Status CheckTiers(const WorkerOptions& options, const KvGeometry& geometry) {
+  const TierOptions& tiers = options.engine.tiers;
+  if (geometry.StateBytes() > 0 && (!tiers.folder.empty() || options.cache_memory_bytes > 0)) {
+    return InvalidArgument(
+        "--cache-dir and --cache-memory keep only pages, and this model also needs its recurrent "
+        "state to reuse a prefix; leave them out");
+  }
   const int64_t page_bytes = StoredPageFormat(geometry, /*model_key=*/0).size_bytes();
   if (tiers.folder.empty() ||
       PageFolder(tiers.folder, tiers.folder_bytes).NumPagesKept(page_bytes) > 0) {
@@ -125,7 +131,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
                                       device ? std::optional(device->memory()) : std::nullopt));
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<KvStore> store,
                            CreatePool(options, backend, model.info(), pool.num_pages));
-  KVRELAY_RETURN_IF_ERROR(CheckCacheSize(options.engine.tiers, store->geometry()));
+  KVRELAY_RETURN_IF_ERROR(CheckTiers(options, store->geometry()));
   std::unique_ptr<Worker> worker(
       new Worker(options, backend, model, draft, std::move(store), security));
   Engine& engine = worker->engine_;

@@ -22,8 +22,9 @@ v1::Session DescribeOne(const Session& session, const Footprint& footprint,
   proto.set_messages(std::ssize(session.transcript.messages));
   proto.set_pages(std::ssize(footprint.pages));
   proto.set_shared_pages(std::ssize(footprint.shared_pages));
-  proto.set_bytes(is_spilled ? snapshot.size() * geometry.TokenBytes()
-                             : proto.pages() * geometry.PageBytes());
+  proto.set_bytes((is_spilled ? snapshot.size() * geometry.TokenBytes()
+                              : proto.pages() * geometry.PageBytes()) +
+                  (is_spilled || footprint.state != kNoState ? geometry.StateBytes() : 0));
   proto.set_residence(kResidences[static_cast<int>(footprint.residence)]);
   proto.set_next_position(snapshot.provenance.positions.At(snapshot.size()));
   proto.set_derived_from_tokens(snapshot.provenance.is_derived());
@@ -51,19 +52,22 @@ v1::ListSessionsResponse Describe(const Sessions& sessions, std::span<const Sess
   v1::ListSessionsResponse response;
   const std::vector<Footprint> footprints = sessions.Locate(listed);
   std::set<PageId> pages, shared_pages;
+  std::set<StateId> states;
   v1::SessionTotals& totals = *response.mutable_totals();
   for (size_t i = 0; i < listed.size(); ++i) {
     const v1::Session& added = *response.add_sessions() =
         DescribeOne(*listed[i], footprints[i], geometry);
     pages.insert(footprints[i].pages.begin(), footprints[i].pages.end());
     shared_pages.insert(footprints[i].shared_pages.begin(), footprints[i].shared_pages.end());
+    if (footprints[i].state != kNoState) states.insert(footprints[i].state);
     totals.set_tokens(totals.tokens() + added.tokens());
     if (added.pages() == 0) totals.set_spilled_bytes(totals.spilled_bytes() + added.bytes());
   }
   totals.set_sessions(std::ssize(listed));
   totals.set_pages(std::ssize(pages));
   totals.set_shared_pages(std::ssize(shared_pages));
-  totals.set_pool_bytes(totals.pages() * geometry.PageBytes());
+  totals.set_pool_bytes(totals.pages() * geometry.PageBytes() +
+                        std::ssize(states) * geometry.StateBytes());
   return response;
 }
 

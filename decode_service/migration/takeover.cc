@@ -183,8 +183,9 @@ absl::Status SendSession(const Session& session, const PinnedPages* pages, Givin
   if (!pages) return absl::OkStatus();
   const KvGeometry& geometry = pages->store().geometry();
   const auto write = [&] { return call.Write(message, timeout); };
-  return ReadPiece(*pages, {0, 0, snapshot.size(), 0}, geometry.dtype,
-                   AsChunks(message, geometry.num_heads, write));
+  return ReadSequence(*pages, snapshot.size(), [&](int layer, SlotRange slots, std::string& block) {
+    return AsChunks(message, ChunkHeads(geometry.ShapeOf(layer)), write)(layer, slots, block);
+  });
 }
 
 // Returns null if the taker had better rebuild the KV from the tokens: when the KV has left the

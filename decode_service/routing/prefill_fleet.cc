@@ -170,7 +170,7 @@ WorkerOffer PrefillFleet::OfferOf(const Record& record, const v1::InspectRespons
           record.estimate.WireSecondsPerToken(Clock::now())
               .value_or(static_cast<double>(geometry.TokenBytes()) / kAssumedBytesPerSecond),
       .has_equal_bits = response.numerics_id() == options_.numerics_id &&
-                        geometry.SlotBytes(wire_dtype) >= geometry.SlotBytes(geometry.dtype)};
+                        geometry.TokenBytes(wire_dtype) >= geometry.TokenBytes()};
 }
 
 int PrefillFleet::NoteAssigned(const Member& member, const KvImport& import, bool will_cache) {

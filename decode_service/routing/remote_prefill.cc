@@ -91,7 +91,10 @@ std::optional<RemotePrefill::Route> RemotePrefill::PlanRoute(const KvImport& imp
     offer.queue_seconds = std::max(
         offer.queue_seconds, offer.seconds_per_token * *survey.members[i]->booked / num_layers);
     // KV that does not follow from its tokens is in nobody's cache, and has no stages.
-    if (!import.provenance.is_derived()) offer.has_equal_bits = false;
+    // Nor can every model's prompts be put together from parts.
+    if (!import.provenance.is_derived() || !engine_.model_info().can_share_prompts) {
+      offer.has_equal_bits = false;
+    }
   }
   const PromptToPlan prompt{.first_position = import.first_position,
                             .num_tokens = num_tokens,
@@ -158,6 +161,8 @@ void RemotePrefill::Transfer(KvImport& import, Done& done) {
     // The next worker needs the KV that has arrived, and may be unable to compute it from tokens.
     const bool needs_history = import.provenance.num_derived < import.first_position;
     import.offers_history |= options_.uploads_history && needs_history;
+    // The failed hand-off may have overwritten part of a hybrid's state.
+    if (engine_.model_info().is_hybrid()) import.offers_history = false;
     if (num_attempts == kMaxAttempts || total.num_tokens == num_wanted ||
         (needs_history && !import.offers_history)) {
       break;

@@ -32,10 +32,10 @@ absl::Status KvFile::Write(const Fingerprint& fingerprint, const Snapshot& snaps
   KVRELAY_ASSIGN_OR_RETURN(StateFileWriter writer,
                            StateFileWriter::Create(path_, manifest, FileAccess::kOwnerOnly,
                                                    {{kOwnNameKey, path_.filename().string()}}));
-  KVRELAY_RETURN_IF_ERROR(ReadPiece(pages, {0, 0, snapshot.size(), 0}, geometry.dtype,
-                                    [&](int layer, SlotRange slots, std::string& block) {
-                                      return writer.Write(layer, slots.begin, slots.size(), block);
-                                    }));
+  KVRELAY_RETURN_IF_ERROR(
+      ReadSequence(pages, snapshot.size(), [&](int layer, SlotRange slots, std::string& block) {
+        return writer.Write(layer, slots.begin, slots.size(), block);
+      }));
   return writer.Commit();
 }
 
@@ -58,13 +58,20 @@ absl::Status KvFile::Open(const Fingerprint& fingerprint, std::span<const Token>
   return absl::OkStatus();
 }
 
-absl::Status KvFile::SwapIn(SlotRange slots, std::span<const PageId> pages, KvStore& store) const {
+absl::Status KvFile::SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
+                            KvStore& store) const {
   if (slots.end > file_->manifest().sequences[0].size())
     return Report(InvalidArgument(path_.string(), " holds less KV than this session's"));
   const KvGeometry& geometry = file_->manifest().geometry;
-  const int chunk_slots = SlotsPerChunk(geometry, geometry.dtype);
   std::string block;
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    const LayerShape shape = geometry.ShapeOf(layer);
+    if (shape.is_recurrent()) {
+      KVRELAY_RETURN_IF_ERROR(Report(file_->Read(layer, {0, 1}, block)));
+      store.Scatter({{&state, 1}, layer, 0, 1}, DType::kF32, block.data());
+    }
+    if (!shape.has_pages()) continue;
+    const int chunk_slots = SlotsPerChunk(shape, geometry.dtype);
     for (int first = slots.begin; first < slots.end; first += chunk_slots) {
       const int count = std::min(chunk_slots, slots.end - first);
       KVRELAY_RETURN_IF_ERROR(Report(file_->Read(layer, {first, first + count}, block)));

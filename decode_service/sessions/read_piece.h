@@ -14,9 +14,15 @@ namespace kvrelay {
 // Takes the KV of some slots of one layer of a state dict. It may keep `block` by swapping it away.
 using BlockSink = absl::FunctionRef<absl::Status(int layer, SlotRange slots, std::string& block)>;
 
-// Gathers every layer of the piece's tokens as `dtype`, and gives it to `sink` in blocks of bounded
-// size. OUT_OF_RANGE if a conversion to f16 overflows.
+// Gathers the keys and values of the piece's tokens as `dtype`, and gives it to `sink` in blocks of
+// bounded size. OUT_OF_RANGE if a conversion to f16 overflows.
 absl::Status ReadPiece(const PinnedPages& pages, const Relayout::Piece& piece, DType dtype,
                        BlockSink sink);
+
+// The same for a hybrid's recurrent state, as that of the state dict's `sequence`.
+absl::Status ReadState(const PinnedPages& pages, int sequence, BlockSink sink);
+
+// Both, for a state dict that has only the `num_tokens` of `pages`, in their own type.
+absl::Status ReadSequence(const PinnedPages& pages, int num_tokens, BlockSink sink);
 
 }  // namespace kvrelay

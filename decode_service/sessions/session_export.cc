@@ -130,25 +130,40 @@ Relayout SessionExport::LayOut() const {
 
 absl::Status SessionExport::Read(BlockSink sink, const std::stop_token& cancel,
                                  Urgency urgency) const {
+  // A hybrid's states must go in the sessions' order, but a session may have no piece of its own.
+  const int num_states = sessions_.engine().model_info().is_hybrid() ? std::ssize(members_) : 0;
+  int next_state = 0;
+  const auto read_states_before = [&](int end) -> absl::Status {
+    for (; next_state < std::min(end, num_states); ++next_state) {
+      KVRELAY_RETURN_IF_ERROR(
+          ReadSession(next_state, {}, /*with_state=*/true, sink, cancel, urgency));
+    }
+    return absl::OkStatus();
+  };
   for (auto first = pieces_.begin(); first != pieces_.end();) {
     const auto end = std::find_if(first, pieces_.end(), [&](const Relayout::Piece& piece) {
       return piece.sequence != first->sequence;
     });
-    KVRELAY_RETURN_IF_ERROR(ReadPieces({first, end}, sink, cancel, urgency));
+    KVRELAY_RETURN_IF_ERROR(read_states_before(first->sequence));
+    const bool with_state = next_state == first->sequence && next_state < num_states;
+    KVRELAY_RETURN_IF_ERROR(
+        ReadSession(first->sequence, {first, end}, with_state, sink, cancel, urgency));
+    if (with_state) ++next_state;
     first = end;
   }
-  return absl::OkStatus();
+  return read_states_before(num_states);
 }
 
-absl::Status SessionExport::ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
-                                       const std::stop_token& cancel, Urgency urgency) const {
-  KVRELAY_ASSIGN_OR_RETURN(
-      std::shared_ptr<KeptSequence> loaded,
-      sessions_.Load(*members_[pieces[0].sequence], cancel, std::nullopt, urgency));
+absl::Status SessionExport::ReadSession(int index, std::span<const Relayout::Piece> pieces,
+                                        bool with_state, BlockSink sink,
+                                        const std::stop_token& cancel, Urgency urgency) const {
+  if (members_[index]->snapshot->size() == 0) return absl::OkStatus();
+  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<KeptSequence> loaded,
+                           sessions_.Load(*members_[index], cancel, std::nullopt, urgency));
   const auto read_pages = [&](BlockSink target) -> absl::Status {
     for (const Relayout::Piece& piece : pieces)
       KVRELAY_RETURN_IF_ERROR(ReadPiece(*loaded->pages, piece, manifest_.geometry.dtype, target));
-    return absl::OkStatus();
+    return with_state ? ReadState(*loaded->pages, index, target) : absl::OkStatus();
   };
   std::optional<Spool> spool(std::in_place, sessions_.spool_space());
   const absl::Status spooled = read_pages([&](int layer, SlotRange slots, std::string& block) {

@@ -39,9 +39,9 @@ class SessionExport {
 
   std::vector<std::vector<int>> IdentifyPages() const;
   Relayout LayOut() const;
-  // All of `pieces` are of one session.
-  absl::Status ReadPieces(std::span<const Relayout::Piece> pieces, BlockSink sink,
-                          const std::stop_token& cancel, Urgency urgency) const;
+  // Reads some pieces of one session and, `with_state`, its recurrent state.
+  absl::Status ReadSession(int index, std::span<const Relayout::Piece> pieces, bool with_state,
+                           BlockSink sink, const std::stop_token& cancel, Urgency urgency) const;
 
   const Sessions& sessions_;
   std::vector<SessionPtr> members_;

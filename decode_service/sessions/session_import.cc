@@ -47,12 +47,11 @@ absl::Status CheckOrigin(const StateManifest& manifest, bool trusts_geometry,
         "the state dict is from another model; they differ in ",
         DescribeDifferences(*manifest.fingerprint, "it", model.fingerprint, "the worker"));
   }
-  const KvGeometry& g = manifest.geometry;
-  if (g.num_layers != model.num_layers || g.num_heads != model.num_kv_heads ||
-      g.head_dim != model.head_dim) {
-    return WrongModel("the state dict has ", g.num_layers, " layers of ", g.num_heads,
-                      " KV heads of ", g.head_dim, ", and the model ", model.num_layers, " of ",
-                      model.num_kv_heads, " of ", model.head_dim);
+  const KvGeometry& theirs = manifest.geometry;
+  if (const KvGeometry ours = model.Geometry(theirs.page_size, theirs.dtype);
+      !theirs.HasSameLayers(ours)) {
+    return WrongModel("the state dict has ", DescribeLayers(theirs), ", and the model ",
+                      DescribeLayers(ours));
   }
   if (manifest.fingerprint || trusts_geometry) return absl::OkStatus();
   return WrongModel(
@@ -66,6 +65,9 @@ absl::Status CheckSequence(const StateSequence& sequence, const Engine& engine) 
   KVRELAY_RETURN_IF_ERROR(ValidateLength(sequence.size(), engine.limits()));
   if (!model.has_rope() && sequence.positions.At(sequence.size()) > model.max_context) {
     return InvalidArgument("its positions pass the model's limit of ", model.max_context);
+  }
+  if (!sequence.positions.is_plain()) {
+    KVRELAY_RETURN_IF_ERROR(RequireOnlyPages(model, "a gap in its positions"));
   }
   for (const Token& token : sequence.tokens) {
     if (token != kNoToken)
@@ -113,6 +115,7 @@ absl::Status ApplyCopies(std::span<const SlotCopy> copies, const Spool& spool,
   std::vector<Sweep> sweeps(geometry.num_layers);
   std::string bytes;
   for (const Spool::Block& block : spool.blocks()) {
+    if (!geometry.ShapeOf(block.layer).has_pages()) continue;
     const SlotRange slots = block.slots;
     auto& [next, unfinished] = sweeps[block.layer];
     while (next < copies.size() && copies[next].from < slots.end)
@@ -128,6 +131,18 @@ absl::Status ApplyCopies(std::span<const SlotCopy> copies, const Spool& spool,
     }
     std::erase_if(unfinished,
                   [&](const SlotCopy& copy) { return copy.from + copy.count <= slots.end; });
+  }
+  return absl::OkStatus();
+}
+
+// Writes the recurrent state of the state dict's `sequence`, if it has one.
+absl::Status CopyState(int sequence, const Spool& spool, const PinnedPages& pages) {
+  const KvGeometry& geometry = pages.store().geometry();
+  std::string bytes;
+  for (const Spool::Block& block : spool.blocks()) {
+    if (block.slots.begin != sequence || !geometry.ShapeOf(block.layer).is_recurrent()) continue;
+    KVRELAY_RETURN_IF_ERROR(spool.Read(block, bytes));
+    pages.store().Scatter(pages.FinalState(block.layer), DType::kF32, bytes.data());
   }
   return absl::OkStatus();
 }
@@ -205,8 +220,9 @@ absl::Status SessionImport::Write(int layer, int first, int count, std::string_v
   const KvGeometry& geometry = manifest_.geometry;
   for (const SlotRange part : parts) {
     if (part.size() == count) return spool_->Add(layer, part, block);
-    KVRELAY_RETURN_IF_ERROR(spool_->Add(
-        layer, part, SliceBlock(block, geometry, geometry.dtype, part.begin - first, part.size())));
+    KVRELAY_RETURN_IF_ERROR(spool_->Add(layer, part,
+                                        SliceBlock(block, geometry.ShapeOf(layer), geometry.dtype,
+                                                   part.begin - first, part.size())));
   }
   return absl::OkStatus();
 }
@@ -249,7 +265,8 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
   for (int i = first; i < end; ++i)
     sequences.push_back({manifest_.sequences[i].pages, manifest_.sequences[i].size()});
   const Relayout layout = SharePages(sequences, page_size, engine.limits().page_size);
-  if (layout.num_pages > max_pages && end - first > 1) {
+  // Reserved pages come with one recurrent state, so a hybrid's sequences are loaded one by one.
+  if ((layout.num_pages > max_pages || engine.model_info().is_hybrid()) && end - first > 1) {
     const int middle = first + (end - first) / 2;
     KVRELAY_RETURN_IF_ERROR(LoadSequences(first, middle, max_pages, cancel));
     return LoadSequences(middle, end, max_pages, cancel);
@@ -259,6 +276,7 @@ absl::Status SessionImport::LoadSequences(int first, int end, int max_pages,
       const PinnedPages pages,
       engine.ReservePages(layout.num_pages, cancel, target_.urgency, target_.tenant));
   KVRELAY_RETURN_IF_ERROR(ApplyCopies(copies, *spool_, manifest_.geometry, pages));
+  KVRELAY_RETURN_IF_ERROR(CopyState(first, *spool_, pages));
   // Each session gets its file before the next is adopted. The pages stay pinned meanwhile, so a
   // request that is short of pages would swap out every session without a file, and gain nothing.
   for (int i = first; i < end; ++i) {

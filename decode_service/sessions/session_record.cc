@@ -22,7 +22,7 @@ absl::StatusOr<Positions> PositionsFrom(const Json& object) {
 
 absl::StatusOr<Sinks> SinksFrom(const Json& positions, std::string_view bytes,
                                 const KvGeometry& geometry) {
-  const int64_t slot_bytes = geometry.num_layers * geometry.SlotBytes(DType::kF32);
+  const int64_t slot_bytes = geometry.TokenBytes(DType::kF32);
   if (std::ssize(bytes) % slot_bytes != 0) return InvalidArgument("its sinks are not whole tokens");
   Sinks sinks{static_cast<int>(std::ssize(bytes) / slot_bytes)};
   KVRELAY_ASSIGN_OR_RETURN(sinks.positions, PositionsFrom(positions));

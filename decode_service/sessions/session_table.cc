@@ -49,10 +49,12 @@ absl::Status NameTaken(const std::string& name) {
 }
 
 SessionTable::SessionTable(const SessionOptions& options, StateDir* dir,
-                           std::vector<Session> stored, int64_t token_bytes, int64_t pool_tokens)
+                           std::vector<Session> stored, int64_t token_bytes, int64_t pool_tokens,
+                           int64_t state_bytes)
     : options_(options),
       dir_(dir),
       token_bytes_(token_bytes),
+      state_bytes_(state_bytes),
       responses_(options.responses, pool_tokens / kResponsePoolDivisor) {
   for (Session& session : stored) {
     // Nobody sees an unreadable response in a list, so nobody would delete it.
@@ -131,7 +133,7 @@ void SessionTable::Put(SessionPtr session, bool is_stored) {
 }
 
 int64_t SessionTable::MemoryOf(const Session& session) const {
-  return dir_ || session.snapshot->can_be_rebuilt() ? 0 : session.snapshot->size() * token_bytes_;
+  return dir_ || session.snapshot->can_be_rebuilt() ? 0 : KvBytes(session.snapshot->size());
 }
 
 absl::Status SessionTable::CheckMemory(int64_t size_bytes, Arrival arrival) const {
@@ -149,7 +151,7 @@ absl::Status SessionTable::CheckRoom(int64_t num_tokens, const Session* replaced
                                      Arrival arrival) const {
   if (dir_) return absl::OkStatus();
   const std::lock_guard lock(mutex_);
-  return CheckMemory(num_tokens * token_bytes_ - (replaced ? MemoryOf(*replaced) : 0), arrival);
+  return CheckMemory(KvBytes(num_tokens) - (replaced ? MemoryOf(*replaced) : 0), arrival);
 }
 
 absl::Status SessionTable::CheckName(const Session& session) const {

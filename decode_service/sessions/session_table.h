@@ -72,9 +72,9 @@ class SessionTable {
   using Fetch = std::function<absl::Status(Claim&, const std::stop_token& cancel)>;
 
   // `stored` are the sessions in `dir`, which may be null. One token's KV takes `token_bytes`,
-  // and the pool holds `pool_tokens`.
+  // the pool holds `pool_tokens`, and a hybrid's recurrent state takes `state_bytes`.
   SessionTable(const SessionOptions& options, StateDir* dir, std::vector<Session> stored,
-               int64_t token_bytes, int64_t pool_tokens);
+               int64_t token_bytes, int64_t pool_tokens, int64_t state_bytes = 0);
 
   // Tells the table that the worker has peers. Find() and Acquire() then fetch a session that the
   // worker does not own, and a removal leaves a tombstone for the peers to see.
@@ -126,6 +126,9 @@ class SessionTable {
   int64_t Count(OwnershipState state) const;
 
  private:
+  int64_t KvBytes(int64_t num_tokens) const {
+    return num_tokens > 0 ? num_tokens * token_bytes_ + state_bytes_ : 0;
+  }
   int64_t MemoryOf(const Session& session) const;
 
   // The functions in this group need the lock.
@@ -151,6 +154,7 @@ class SessionTable {
   const SessionOptions options_;
   StateDir* const dir_;
   const int64_t token_bytes_;
+  const int64_t state_bytes_;
 
   mutable std::mutex mutex_;  // Guards the members below.
   std::condition_variable_any released_;

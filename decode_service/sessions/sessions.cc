@@ -19,7 +19,7 @@ constexpr int64_t kMinSpoolBytes = 64 << 20;
 Footprint FootprintOf(const Session& session, KvLocation location) {
   if (location.is_in_pool) {
     return {Residence::kPool, std::move(location.pages), std::move(location.shared_pages),
-            location.is_foreign && !location.is_swapped};
+            location.is_foreign && !location.is_swapped, location.state};
   }
   if (session.state() == OwnershipState::kUnreadable) return {Residence::kDisk};
   if (location.is_swapped) return {session.file ? Residence::kDisk : Residence::kHost};
@@ -51,7 +51,8 @@ Sessions::Sessions(Engine& engine, const Tokenizer& tokenizer, KvSource* source,
       dir_(std::move(dir)),
       spool_space_{dir_.get(), std::max(options.memory_bytes, kMinSpoolBytes)},
       table_(options, dir_.get(), std::move(stored), engine.geometry().TokenBytes(),
-             int64_t{engine.limits().num_pages} * engine.limits().page_size) {}
+             int64_t{engine.limits().num_pages} * engine.limits().page_size,
+             engine.geometry().StateBytes()) {}
 
 Sessions::~Sessions() = default;
 
@@ -68,11 +69,17 @@ absl::Status Sessions::Truncate(Session& session, int num_tokens) const {
                            " tokens, not ", num_tokens);
   }
   Snapshot part{{whole.tokens.begin(), whole.tokens.begin() + num_tokens}, whole.provenance};
+  // A recurrent state cannot be cut. It is computed again, from the nearest snapshot, when needed.
+  const bool loses_state = num_tokens < whole.size() && engine_.model_info().is_hybrid();
+  if (loses_state) {
+    KVRELAY_RETURN_IF_ERROR(RequireKnownTokens(part.tokens));
+    part.provenance = {.has_long_factors = whole.provenance.has_long_factors};
+  }
   if (num_tokens < whole.size()) {
     part.provenance.Truncate(num_tokens);
     session.transcript.Truncate(num_tokens, whole.tokens, tokenizer_);
   }
-  if (whole.kv) part.kv = engine_.ForkKv(*whole.kv, num_tokens, part.provenance);
+  if (whole.kv && !loses_state) part.kv = engine_.ForkKv(*whole.kv, num_tokens, part.provenance);
   if (part.can_be_rebuilt()) session.file.reset();
   session.snapshot = std::make_shared<Snapshot>(std::move(part));
   return absl::OkStatus();

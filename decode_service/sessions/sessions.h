@@ -29,6 +29,7 @@ struct Footprint {
   // Whether the pages came from elsewhere, so that their tokens might give other bits here. False
   // if the KV also has a swapped-out copy, which is what it would be restored from.
   bool is_foreign = false;
+  StateId state = kNoState;  // A hybrid's, if it is in the pool.
 };
 
 // The session store: a decode worker's sessions, and the operations on their KV. A call that fails

@@ -193,7 +193,8 @@ absl::Status StateDir::WriteRecord(const Session& session, bool& is_in_place) co
   const Sinks* const sinks = snapshot.provenance.sinks.get();
   if (sinks) {
     const KvGeometry& g = engine_.geometry();
-    specs.push_back({"sinks", "F32", {g.num_layers, 2, sinks->num_slots, g.num_heads, g.head_dim}});
+    const Shape by_layer = {g.num_layers, 2, sinks->num_slots, g.num_heads, g.head_dim};
+    specs.push_back({"sinks", "F32", g.is_uniform() ? by_layer : Shape{std::ssize(sinks->kv)}});
   }
   const Metadata metadata = {
       {"format", "session"},

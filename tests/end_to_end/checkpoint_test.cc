@@ -17,7 +17,11 @@ float ErrorThroughAPair(const std::filesystem::path& folder, const ExpectedLogit
   for (const int position : expected.positions()) {
     const Tokens prompt(expected.tokens().begin(), expected.tokens().begin() + position + 1);
     const v1::GenerateResponse response = pair.decode.Generate(Request(prompt, 1));
-    ExpectRemote(response, position - response.usage().cached_tokens());
+    // A hybrid's hand-off ends at its snapshot: the last page boundary that leaves 8 tokens.
+    const int end = pair.decode.model().info().is_hybrid() && position >= 23
+                        ? (position - 7) / 16 * 16
+                        : position;
+    ExpectRemote(response, end - response.usage().cached_tokens());
     const LogitRow row = pair.decode.model().TakeLogits().at(0);
     logits.insert(logits.end(), row.begin(), row.end());
   }

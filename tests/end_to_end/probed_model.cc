@@ -36,9 +36,10 @@ int ProbedModel::largest_batch() {
 void ProbedModel::FillPoolWithNan() {
   const std::lock_guard lock(mutex_);
   const KvGeometry& geometry = store_->geometry();
-  const std::vector<float> nans(geometry.page_size * geometry.SlotBytes(DType::kF32), NAN);
+  const std::vector<float> nans(geometry.page_size * geometry.TokenBytes(DType::kF32), NAN);
   for (PageId page = 0; page < store_->num_pages(); ++page) {
     for (int layer = 0; layer < geometry.num_layers; ++layer) {
+      if (!geometry.ShapeOf(layer).has_pages()) continue;
       store_->Scatter({{&page, 1}, layer, 0, geometry.page_size}, DType::kF32, nans.data());
     }
   }

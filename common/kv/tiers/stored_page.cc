@@ -63,9 +63,10 @@ std::string StoredPageFormat::Gather(const PinnedPages& pages, std::span<const T
   stored.resize(size_bytes());
   char* next = &stored[header_bytes()];
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+    if (!geometry_.ShapeOf(layer).has_pages()) continue;
     pages.store().Gather(pages.Slots(layer, index * page_size(), page_size()), geometry_.dtype,
                          next);
-    next += page_size() * geometry_.SlotBytes(geometry_.dtype);
+    next += page_size() * geometry_.ShapeOf(layer).SlotBytes(geometry_.dtype);
   }
   stored.replace(0, kCheckedFrom, SealOf(stored));
   return stored;
@@ -80,9 +81,10 @@ bool StoredPageFormat::Scatter(std::string_view stored, const PinnedPages& pages
   }
   const char* next = &stored[header_bytes()];
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
+    if (!geometry_.ShapeOf(layer).has_pages()) continue;
     pages.store().Scatter(pages.Slots(layer, index * page_size(), page_size()), geometry_.dtype,
                           next);
-    next += page_size() * geometry_.SlotBytes(geometry_.dtype);
+    next += page_size() * geometry_.ShapeOf(layer).SlotBytes(geometry_.dtype);
   }
   return true;
 }

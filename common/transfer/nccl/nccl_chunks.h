@@ -16,16 +16,16 @@
 namespace kvrelay {
 
 inline int64_t PayloadBytes(const KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
-  int64_t num_slots = 0;
-  for (const KvSlots& chunk : chunks) num_slots += chunk.count;
-  return num_slots * store.geometry().SlotBytes(dtype);
+  int64_t size_bytes = 0;
+  for (const KvSlots& chunk : chunks) size_bytes += PayloadBytes(store.geometry(), chunk, dtype);
+  return size_bytes;
 }
 
 inline bool FitStagingBuffer(const KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
-  const int64_t slot_bytes = store.geometry().SlotBytes(dtype);
   int64_t size_bytes = 0;
-  for (const KvSlots& chunk : chunks)
-    size_bytes += StagingBuffer::RoomFor(chunk.count * slot_bytes);
+  for (const KvSlots& chunk : chunks) {
+    size_bytes += StagingBuffer::RoomFor(PayloadBytes(store.geometry(), chunk, dtype));
+  }
   return size_bytes <= StagingBuffer::kCapacityBytes;
 }
 

@@ -74,7 +74,7 @@ absl::StatusOr<bool> NcclSender::TrySend(KvStore& store, std::span<const KvSlots
   for (const KvSlots& slots : chunks) {
     v1::KvChunk& header = *offer.add_chunks();
     header.set_layer(slots.layer);
-    header.set_num_heads(store.geometry().num_heads);
+    header.set_num_heads(ChunkHeads(store.geometry().ShapeOf(slots.layer)));
     header.set_first_position(slots.first);
     header.set_num_tokens(slots.count);
   }

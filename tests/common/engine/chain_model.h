@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -12,10 +13,18 @@ namespace kvrelay::test {
 
 // A trivial model. A slot holds its token, and the likeliest next token is a hash of all the slots
 // that the page table leads to, in every layer: any wrong page changes the answer.
+//
+// As a hybrid it gives the same answers, but its first layer is recurrent, and keeps only its part
+// of the hash.
 class ChainModel final : public Model {
  public:
   // In one case out of `error_period`, unless that is 0, the right token is only its second choice.
-  explicit ChainModel(int error_period = 0) : error_period_(error_period) {}
+  explicit ChainModel(int error_period = 0, bool is_hybrid = false) : error_period_(error_period) {
+    if (is_hybrid) info_.layer_shapes = {{.recurrent = kStateShape}, {1, 2}};
+  }
+
+  // A state is as large as 12 tokens of f32.
+  static constexpr RecurrentShape kStateShape = {1, 6, 7, 1, 6};
 
   static constexpr int kVocabSize = 300;
   static constexpr int kNumLayers = 2;
@@ -40,7 +49,11 @@ class ChainModel final : public Model {
     CheckContiguity(paged, store.geometry().layout);
     ++num_passes_;
     std::vector<uint32_t> hashes(batch.tokens().size());
-    for (int layer = 0; layer < kNumLayers; ++layer) {
+    if (info_.is_hybrid()) {
+      for (const StateRun& run : batch.states().runs) Recur(run, batch.tokens(), store, hashes);
+      on_layer_stored(0);
+    }
+    for (int layer = info_.is_hybrid() ? 1 : 0; layer < kNumLayers; ++layer) {
       for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
         const auto pages = paged.kv_indices.subspan(paged.kv_indptr[s]);
         const int last_row = paged.qo_indptr[s + 1] - 1;
@@ -81,13 +94,24 @@ class ChainModel final : public Model {
  private:
   static uint32_t Fold(uint32_t hash, Token token) { return (hash * 8191 + token + 1) % 65521; }
 
-  const ModelInfo info_{.vocab_size = kVocabSize,
-                        .max_context = 1000,
-                        .num_layers = kNumLayers,
-                        .num_kv_heads = 1,
-                        .head_dim = 2,
-                        // Any RoPE allows a window, and this one turns nothing.
-                        .attention = {.num_kv_heads = 1, .head_dim = 2, .ropes = {{{0}}}}};
+  static void Recur(const StateRun& run, std::span<const Token> tokens, KvStore& store,
+                    std::span<uint32_t> hashes) {
+    std::array<float, kStateShape.num_floats()> state{};
+    if (run.from != kNoState) store.Gather({{&run.from, 1}, 0, 0, 1}, DType::kF32, state.data());
+    for (int row = run.first_row; row < run.first_row + run.num_rows; ++row) {
+      hashes[row] = Fold(static_cast<uint32_t>(state[0]), tokens[row]);
+      state[0] = static_cast<float>(hashes[row]);
+    }
+    store.Scatter({{&run.to, 1}, 0, 0, 1}, DType::kF32, state.data());
+  }
+
+  ModelInfo info_{.vocab_size = kVocabSize,
+                  .max_context = 1000,
+                  .num_layers = kNumLayers,
+                  .num_kv_heads = 1,
+                  .head_dim = 2,
+                  // Any RoPE allows a window, and this one turns nothing.
+                  .attention = {.num_kv_heads = 1, .head_dim = 2, .ropes = {{{0}}}}};
   const int error_period_;
   int num_passes_ = 0;
   std::vector<float> logits_;

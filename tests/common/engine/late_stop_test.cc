@@ -114,10 +114,11 @@ TEST(LateStopTest, DraftsFromTheStopOnDoNotCountAsAccepted) {
 }
 
 TEST(LateStopTest, SnapshotsThatWereCutBackInATightPoolGoOnWithTheRightTokens) {
-  for (const bool is_contiguous : {false, true}) {
-    Rig rig(/*num_pages=*/16, nullptr,
+  for (const auto& [is_contiguous, is_hybrid] :
+       {std::pair(false, false), {true, false}, {false, true}, {true, true}}) {
+    Rig rig(/*num_pages=*/is_hybrid ? 28 : 16, nullptr,
             {.budget = {.max_batch = 4}, .max_drafts = 3, .ignores_draft_costs = true},
-            {is_contiguous, /*draft_error_period=*/3});
+            {is_contiguous, /*draft_error_period=*/3, is_hybrid});
     std::mt19937 random(4);
     for (int round = 0; round < 20; ++round) {
       // The prompts are often equal, so a preempted choice may find unconfirmed tokens cached.

@@ -10,6 +10,7 @@
 #include "common/engine/kv_source.h"
 #include "common/engine/validate.h"
 #include "common/kv/page_allocator.h"
+#include "common/runtime/layered_kv_store.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/engine/chain_model.h"
 #include "tests/common/engine/requests.h"
@@ -40,12 +41,16 @@ class MeteredStore final : public KvStore {
     EXPECT_TRUE(committed.contains(from) && committed.contains(to));
     inner_->CopyPage(from, to);
   }
+  void Rewrite(const KvRewrite& rewrite) override { inner_->Rewrite(rewrite); }
   void Gather(const KvSlots& slots, DType dtype, void* host) const override {
     inner_->Gather(slots, dtype, host);
   }
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
     const std::lock_guard lock(mutex_);
-    for (const PageId page : slots.TouchedPages(kPageSize)) EXPECT_TRUE(committed.contains(page));
+    const bool is_state = geometry().ShapeOf(slots.layer).is_recurrent();
+    for (const PageId id : slots.TouchedPages(kPageSize)) {
+      EXPECT_TRUE((is_state ? committed_states : committed).contains(id));
+    }
     inner_->Scatter(slots, dtype, host);
   }
 
@@ -63,18 +68,36 @@ class MeteredStore final : public KvStore {
     for (const PageId page : pages) {
       if (committed.erase(page) == 0) continue;
       for (int layer = 0; layer < ChainModel::kNumLayers; ++layer) {
+        if (!geometry().ShapeOf(layer).has_pages()) continue;
         inner_->Scatter({{&page, 1}, layer, 0, kPageSize}, DType::kF32, junk.data());
       }
     }
   }
+  bool CommitState(StateId state) override {
+    const std::lock_guard lock(mutex_);
+    if (committed_states.size() < state_capacity) committed_states.insert(state);
+    num_refusals += !committed_states.contains(state);
+    return committed_states.contains(state);
+  }
+  void DiscardStates(std::span<const StateId> states) override {
+    const std::lock_guard lock(mutex_);
+    const std::vector<float> junk(ChainModel::kStateShape.num_floats(), 299);
+    for (const StateId state : states) {
+      if (committed_states.erase(state) == 0) continue;
+      inner_->Scatter({{&state, 1}, 0, 0, 1}, DType::kF32, junk.data());
+    }
+  }
   int64_t committed_bytes() const override {
-    return std::ssize(committed) * geometry().PageBytes();
+    return std::ssize(committed) * geometry().PageBytes() +
+           std::ssize(committed_states) * geometry().StateBytes();
   }
 
   size_t capacity = SIZE_MAX;
+  size_t state_capacity = SIZE_MAX;
   size_t most_committed = 0;
   int num_refusals = 0;
   std::set<PageId> committed;
+  std::set<StateId> committed_states;
   std::set<PageId> prepared;
 
  private:
@@ -85,29 +108,31 @@ class MeteredStore final : public KvStore {
 struct RigExtras {
   bool is_contiguous = false;
   std::optional<int> draft_error_period;  // If set, the engine has a draft model.
+  bool is_hybrid = false;
 };
 
 // An engine over a ChainModel. Its KvManager checks at the end that no page is held.
 struct Rig {
   explicit Rig(int num_pages, KvSource* kv_source = nullptr, EngineOptions options = {},
                RigExtras extras = {})
-      : draft_model(extras.draft_error_period.value_or(0)),
-        store(MakeStore(num_pages, extras.is_contiguous ? options.budget.max_batch : 0)),
-        draft_store(MakeStore(num_pages, 0)),
+      : model(/*error_period=*/0, extras.is_hybrid),
+        draft_model(extras.draft_error_period.value_or(0)),
+        store(MakeStore(model, num_pages, extras.is_contiguous ? options.budget.max_batch : 0)),
+        draft_store(MakeStore(draft_model, num_pages, 0)),
         engine(model, store, options,
                extras.draft_error_period ? std::optional(DraftModel{draft_model, draft_store})
                                          : std::nullopt),
         source(kv_source) {}
 
   // The store has the contiguous layout for `max_batch` sequences, or the paged one if that is 0.
-  std::unique_ptr<KvStore> MakeStore(int num_pages, int max_batch) const {
-    KvGeometry geometry = model.info().Geometry(kPageSize, DType::kF32);
+  std::unique_ptr<KvStore> MakeStore(const Model& owner, int num_pages, int max_batch) const {
+    KvGeometry geometry = owner.info().Geometry(kPageSize, DType::kF32);
     if (max_batch > 0) {
       geometry.layout =
-          ContiguousLayout(num_pages, kPageSize, model.info().max_context, max_batch, false)
+          ContiguousLayout(num_pages, kPageSize, owner.info().max_context, max_batch, false)
               .value();
     }
-    return backend->CreateKvStore(geometry, num_pages);
+    return CreateKvStore(*backend, {}, geometry, num_pages);
   }
 
   absl::StatusOr<Answer*> TryStart(std::vector<Token> prompt, int max_tokens, int n = 1,

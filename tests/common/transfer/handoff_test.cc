@@ -6,6 +6,7 @@
 
 #include "common/base/check.h"
 #include "common/base/work_queue.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/transfer/receiver.h"
 #include "common/transfer/sender.h"
 #include "kernels/reference/reference_backend.h"
@@ -26,9 +27,10 @@ constexpr int kNumOutputTokens = 4;
 // A running engine, whose pool is too small for all the clients at once.
 class Worker {
  public:
-  explicit Worker(int page_size)
-      : store_(backend_->CreateKvStore(model_.info().Geometry(page_size, DType::kF32),
-                                       360 / page_size)) {}
+  Worker(int page_size, bool is_hybrid)
+      : model_(/*error_period=*/0, is_hybrid),
+        store_(CreateKvStore(*backend_, {}, model_.info().Geometry(page_size, DType::kF32),
+                             360 / page_size)) {}
 
   Engine& engine() { return engine_; }
 
@@ -107,7 +109,8 @@ bool Strike(Fault fault, v1::KvChunk* chunk, std::stop_source& cancel) {
   return fault != Fault::kCut;
 }
 
-class HandOffTest : public testing::Test {
+// The parameter says whether the model is a hybrid.
+class HandOffTest : public testing::TestWithParam<bool> {
  protected:
   // One client. Prompts share prefixes, and about half of its requests continue the one before.
   void Converse(unsigned seed, const std::vector<Fault>& faults) {
@@ -191,31 +194,34 @@ class HandOffTest : public testing::Test {
     return tokens;
   }
 
-  Worker alone_{/*page_size=*/8};
-  Worker prefill_{/*page_size=*/6};
+  Worker alone_{/*page_size=*/8, /*is_hybrid=*/false};
+  Worker prefill_{/*page_size=*/6, GetParam()};
   WiredSource source_{prefill_.engine()};
-  Worker decode_{/*page_size=*/4};
+  Worker decode_{/*page_size=*/4, GetParam()};
 };
 
-TEST_F(HandOffTest, ConcurrentHandOffsAndUploadsGiveTheAnswersOfOneEngine) {
+INSTANTIATE_TEST_SUITE_P(Models, HandOffTest, testing::Bool(),
+                         [](const auto& info) { return info.param ? "Hybrid" : "PagesOnly"; });
+
+TEST_P(HandOffTest, ConcurrentHandOffsAndUploadsGiveTheAnswersOfOneEngine) {
   const EngineTotals totals = RunClients({Fault::kNone});
   EXPECT_GT(totals.num_handoffs, kNumClients * kNumRequests / 2);
   EXPECT_GT(totals.num_remote_tokens, 0);
   EXPECT_GT(totals.kv_bytes_uploaded, 0);
 }
 
-TEST_F(HandOffTest, CancelsAtEveryStageHarmNobodyElseAndHoldNoPage) {
+TEST_P(HandOffTest, CancelsAtEveryStageHarmNobodyElseAndHoldNoPage) {
   const EngineTotals totals = RunClients({Fault::kNone, Fault::kCancel});
   EXPECT_GT(num_struck_, kNumRequests);
   EXPECT_GT(totals.outcomes.Of(absl::StatusCode::kCancelled), kNumRequests);
 }
 
-TEST_F(HandOffTest, ACutAnywhereChangesNoAnswer) {
+TEST_P(HandOffTest, ACutAnywhereChangesNoAnswer) {
   const EngineTotals totals = RunClients({Fault::kNone, Fault::kCut});
   EXPECT_GT(totals.fallbacks.Of(absl::StatusCode::kUnavailable), kNumRequests);
 }
 
-TEST_F(HandOffTest, EveryDamagedChunkIsNoticedAndChangesNoAnswer) {
+TEST_P(HandOffTest, EveryDamagedChunkIsNoticedAndChangesNoAnswer) {
   const EngineTotals totals =
       RunClients({Fault::kChangedByte, Fault::kChangedPlace, Fault::kShortPayload});
   EXPECT_GT(num_struck_, kNumRequests);

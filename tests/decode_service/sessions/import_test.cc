@@ -27,10 +27,10 @@ TEST(SessionImportTest, ChunksOfAnySizeFillEveryPageThatCopiesTheirSlots) {
     for (const auto& [layer, slots, bytes] : whole.blocks) {
       for (int first = slots.begin; first < slots.end; first += chunk_slots) {
         const int count = std::min(chunk_slots, slots.end - first);
-        cut.blocks.push_back(
-            {layer,
-             {first, first + count},
-             SliceBlock(bytes, whole.manifest.geometry, DType::kF32, first - slots.begin, count)});
+        cut.blocks.push_back({layer,
+                              {first, first + count},
+                              SliceBlock(bytes, whole.manifest.geometry.ShapeOf(0), DType::kF32,
+                                         first - slots.begin, count)});
       }
     }
     // Its larger pages hold what forks share and what they do not, so some slots go to several.

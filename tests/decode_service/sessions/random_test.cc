@@ -23,6 +23,11 @@ class Player {
     DenseSession& dense = expected_[id];
     const int choice = Upto(11);
     if (choice < 4) return Turn(rig, id, dense);
+    if (choice < 7 && rig.is_hybrid()) {
+      EXPECT_TRUE(absl::IsFailedPrecondition(
+          rig.Edit(id, RemoveEdit({0, dense.size() / 2}, dense.size(), /*compacts=*/false))));
+      return Turn(rig, id, dense);
+    }
     if (choice == 4) return Remove(rig, id, dense);
     if (choice == 5) return Gather(rig, id, dense);
     if (choice == 6) return Window(rig, id, dense);
@@ -53,7 +58,7 @@ class Player {
 
   void Turn(SessionRig& rig, const std::string& id, DenseSession& dense) {
     std::optional<kvrelay::Window> window;
-    if (Upto(3) == 0) window = {Upto(2), 1 + Upto(3), 1 + Upto(4)};
+    if (Upto(3) == 0 && !rig.is_hybrid()) window = {Upto(2), 1 + Upto(3), 1 + Upto(4)};
     const int room = window ? 30 : std::min(20, kMaxLength - dense.size());
     const int count = Upto(room / 2);
     // Few different tokens, so that sessions meet in the prefix cache.
@@ -114,11 +119,12 @@ class Player {
 };
 
 TEST(RandomSessionTest, OperationsMatchPlainLists) {
-  for (int seed = 0; seed < 20; ++seed) {
+  for (int seed = 0; seed < 30; ++seed) {
     const int page_size = seed % 3 == 0 ? 3 : 4;
     SessionRig rig({.num_pages = (seed % 2 == 0 ? 56 : 200) / page_size,
                     .page_size = page_size,
-                    .is_contiguous = seed >= 12});
+                    .is_contiguous = seed % 20 >= 12 || seed >= 28,
+                    .is_hybrid = seed >= 20});
     Player player(seed);
     for (int step = 0; step < 150 && !HasFailure(); ++step) {
       SCOPED_TRACE(Cat("seed ", seed, ", step ", step));
@@ -144,19 +150,25 @@ TEST(RandomSessionTest, ASinkThatIsRunAgainKeepsItsNewKvWhenTheWindowMoves) {
   rig.ExpectHolds(id, dense);
 }
 
-TEST(RandomSessionTest, SessionsComeThroughRestartsWithOtherPageSizes) {
+void PlayThroughRestarts(bool is_hybrid) {
   const TempDir folder;
   Player player(1);
-  for (int start = 0; start < 12 && !HasFailure(); ++start) {
+  for (int start = 0; start < 12 && !::testing::Test::HasFailure(); ++start) {
     SCOPED_TRACE(Cat("start ", start));
     const int page_size = 2 + start % 4;
-    SessionRig rig(
-        {.num_pages = 70 / page_size, .page_size = page_size, .sessions = {folder.path()}});
-    for (int step = 0; step < 12 && !HasFailure(); ++step) {
+    SessionRig rig({.num_pages = 70 / page_size,
+                    .page_size = page_size,
+                    .sessions = {folder.path()},
+                    .is_hybrid = is_hybrid});
+    for (int step = 0; step < 12 && !::testing::Test::HasFailure(); ++step) {
       player.Check(rig);
       player.Play(rig);
     }
   }
+}
+
+TEST(RandomSessionTest, SessionsComeThroughRestartsWithOtherPageSizes) {
+  for (const bool is_hybrid : {false, true}) PlayThroughRestarts(is_hybrid);
 }
 
 void PlayManyAtOnce(const RigOptions& options) {
@@ -177,6 +189,7 @@ void PlayManyAtOnce(const RigOptions& options) {
 TEST(RandomSessionTest, ManyAtOncePreemptEachOtherAndSwapOut) {
   for (const bool is_contiguous : {false, true}) {
     PlayManyAtOnce({.num_pages = 16, .is_contiguous = is_contiguous});
+    PlayManyAtOnce({.num_pages = 20, .is_contiguous = is_contiguous, .is_hybrid = true});
   }
 }
 

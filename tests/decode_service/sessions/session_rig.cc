@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "common/kv/page_allocator.h"
+#include "common/runtime/layered_kv_store.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/reference/reference_backend.h"
 #include "tests/common/transfer/run_request.h"
@@ -30,8 +31,9 @@ KvGeometry GeometryOf(const ModelInfo& model, const RigOptions& options) {
 }  // namespace
 
 SessionRig::SessionRig(const RigOptions& options)
-    : backend_(options.is_contiguous ? CreateCpuBackend({}).backend : CreateReferenceBackend()),
-      store_(backend_->CreateKvStore(GeometryOf(model_.info(), options), options.num_pages)),
+    : model_(options.is_hybrid),
+      backend_(options.is_contiguous ? CreateCpuBackend({}).backend : CreateReferenceBackend()),
+      store_(CreateKvStore(*backend_, {}, GeometryOf(model_.info(), options), options.num_pages)),
       engine_(model_, *store_, {.budget = {.prefill_chunk = 7}}),
       thread_([this](const std::stop_token& stop) { engine_.Run(stop); }),
       sessions_(
@@ -123,12 +125,16 @@ Footprint SessionRig::Locate(const std::string& id) {
 }
 
 void SessionRig::FillWithNan(int num_pages) {
+  num_pages = std::max(0, num_pages - engine_.limits().pages_per_state);
   const PinnedPages pages = engine_.ReservePages(num_pages, {}).value();
   const int num_slots = num_pages * engine_.limits().page_size;
-  const std::vector<float> nans(num_slots * 8, std::numeric_limits<float>::quiet_NaN());
+  const std::vector<float> nans(num_slots * 8 + SlotModel::State().size(),
+                                std::numeric_limits<float>::quiet_NaN());
   for (int layer = 0; layer < kSlotLayers; ++layer) {
     store_->Scatter(pages.Slots(layer, 0, num_slots), DType::kF32, nans.data());
   }
+  if (is_hybrid() && num_pages > 0)
+    store_->Scatter(pages.FinalState(kSlotLayers), DType::kF32, nans.data());
 }
 
 void SessionRig::FillFreePagesWithNan() { FillWithNan(stats().pages.num_free); }
@@ -140,8 +146,15 @@ void SessionRig::ExpectHolds(const std::string& id, const DenseSession& expected
   const StateSequence& sequence = state.manifest.sequences[0];
   ASSERT_EQ(sequence.size(), expected.size());
   ASSERT_EQ(sequence.positions.At(sequence.size()), expected.next_position);
-  int num_checked = 0;
+  int num_checked = 0, num_states = 0;
   for (const auto& [layer, slots, bytes] : state.blocks) {
+    if (layer == kSlotLayers) {
+      SlotModel::State recurrent;
+      std::memcpy(&recurrent, bytes.data(), sizeof recurrent);
+      EXPECT_EQ(recurrent[0], Digest(expected.Values(0)));
+      ++num_states;
+      continue;
+    }
     std::vector<Head> heads(2 * slots.size());
     std::memcpy(heads.data(), bytes.data(), bytes.size());
     for (int i = 0; i < slots.size(); ++i, ++num_checked) {
@@ -155,6 +168,7 @@ void SessionRig::ExpectHolds(const std::string& id, const DenseSession& expected
     }
   }
   EXPECT_EQ(num_checked, kSlotLayers * expected.size());
+  EXPECT_EQ(num_states, is_hybrid() && expected.size() > 0 ? 1 : 0);
 }
 
 }  // namespace kvrelay::test

@@ -16,6 +16,7 @@ struct RigOptions {
   SessionOptions sessions;
   // Uses the contiguous layout with few extents, in memory that loses its contents on release.
   bool is_contiguous = false;
+  bool is_hybrid = false;
 };
 
 // A state dict in memory.
@@ -37,6 +38,7 @@ class SessionRig {
   explicit SessionRig(const RigOptions& options = {});
 
   Sessions& sessions() { return *sessions_; }
+  bool is_hybrid() const { return model_.info().is_hybrid(); }
   EngineStats stats();
 
   std::string Create(const std::string& name = "");

@@ -31,8 +31,7 @@ inline Head KeyOf(Token token, int layer, int position) {
 
 // A value is {token, layer, position when computed, digest of the values that it saw}: small
 // integers, which f16 holds exactly. NaN spreads.
-inline float Digest(const std::vector<Head>& values) {
-  double digest = 1;
+inline float Digest(const std::vector<Head>& values, double digest = 1) {
   for (const Head& value : values) {
     for (const float element : value) digest = std::fmod(digest * 31 + element, 2039);
   }
@@ -44,9 +43,19 @@ inline Head ValueOf(Token token, int layer, int position, const std::vector<Head
           Digest(earlier)};
 }
 
-// Its likeliest next token is a digest of the first layer's values.
+// Its likeliest next token is a digest of the first layer's values. As a hybrid it has one more
+// layer, whose recurrent state starts with that digest, and takes the digest from there.
 class SlotModel final : public Model {
  public:
+  static constexpr RecurrentShape kStateShape = {1, 10, 10, 1, 10};
+  using State = std::array<float, kStateShape.num_floats()>;
+
+  explicit SlotModel(bool is_hybrid = false) {
+    if (!is_hybrid) return;
+    info_.layer_shapes = {{1, 4}, {1, 4}, {.recurrent = kStateShape}};
+    ++info_.num_layers;
+  }
+
   const ModelInfo& info() const override { return info_; }
   std::span<const float> Embed(std::span<const Token>) override { return {}; }
 
@@ -55,6 +64,7 @@ class SlotModel final : public Model {
     const PagedBatch paged = batch.paged();
     CheckContiguity(paged, store.geometry().layout);
     std::vector<float> digests(batch.tokens().size());
+    std::vector<Head> first_values(digests.size());
     for (int layer = kSlotLayers - 1; layer >= 0; --layer) {
       for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
         const auto pages = paged.kv_indices.subspan(paged.kv_indptr[s]);
@@ -72,10 +82,20 @@ class SlotModel final : public Model {
           store.Scatter({pages, layer, static_cast<int>(values.size()), 1}, DType::kF32, slot);
           values.push_back(slot[1]);
           digests[row] = Digest(values);
+          first_values[row] = slot[1];
         }
       }
       on_layer_stored(layer);
     }
+    for (const auto& [first_row, num_rows, from, to] : batch.states().runs) {
+      State state{1};
+      if (from != kNoState) store.Gather({{&from, 1}, kSlotLayers, 0, 1}, DType::kF32, &state);
+      for (int row = first_row; row < first_row + num_rows; ++row) {
+        digests[row] = state[0] = Digest({first_values[row]}, state[0]);
+      }
+      store.Scatter({{&to, 1}, kSlotLayers, 0, 1}, DType::kF32, &state);
+    }
+    if (info_.is_hybrid()) on_layer_stored(kSlotLayers);
     logits_.clear();
     for (const int row : batch.logit_rows()) {
       for (int token = 0; token < kSlotVocabSize; ++token) {
@@ -87,7 +107,7 @@ class SlotModel final : public Model {
   }
 
  private:
-  const ModelInfo info_{
+  ModelInfo info_{
       .vocab_size = kSlotVocabSize,
       .max_context = 1000,
       .num_layers = kSlotLayers,
