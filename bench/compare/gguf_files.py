@@ -9,13 +9,18 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from .models import Config, Model
+from . import gguf_hybrid
+from .models import HYBRID, Config, Model
 from .system import BenchError, replacing, run, say, stamp
 
 # Each value of kvrelay's --weights, with the GGUF types that it is set against.
 GGUF_TYPES = {"auto": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
-# The model types that are converted. GGUF has the same names for them.
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+# The model types that are converted.
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    HYBRID: gguf.MODEL_ARCH.QWEN35,
+}
 FLOAT_TYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
@@ -42,7 +47,8 @@ class GgufFiles:
         config = _convertible_config(self._model)
         say(f"writing {path}")
         with replacing(path) as partial:
-            writer = gguf.GGUFWriter(partial, config["model_type"])
+            architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config["model_type"]]]
+            writer = gguf.GGUFWriter(partial, architecture)
             writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
             _add_settings(writer, config)
             _add_placeholder_vocabulary(writer, config["vocab_size"])
@@ -76,6 +82,10 @@ def _convertible_config(model: Model) -> Config:
         ("attention_bias", config.get("attention_bias", False), [False]),
         ("mlp_bias", config.get("mlp_bias", False), [False]),
     ]
+    defaults = {"rope_theta": rope.get("rope_theta", 10000)}
+    if config.get("model_type") == HYBRID:
+        config = gguf_hybrid.with_defaults(config, rope)
+        settings += gguf_hybrid.requirements(config)
     for setting, found, wanted in settings:
         if found not in wanted:
             raise BenchError(
@@ -83,7 +93,7 @@ def _convertible_config(model: Model) -> Config:
                 f"{' or '.join(map(str, wanted))} is converted to GGUF; "
                 "use --shape, or leave out --peer"
             )
-    return {"rope_theta": rope.get("rope_theta", 10000)} | config
+    return defaults | config
 
 
 def _add_settings(writer: Any, config: Config) -> None:
@@ -95,10 +105,13 @@ def _add_settings(writer: Any, config: Config) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(config["head_dim"])
     writer.add_value_length(config["head_dim"])
-    writer.add_rope_dimension_count(config["head_dim"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
+    if config["model_type"] == HYBRID:
+        gguf_hybrid.add_settings(writer, config)
+    else:
+        writer.add_rope_dimension_count(config["head_dim"])
     if config["model_type"] == "granitemoe":
         writer.add_expert_count(config["num_local_experts"])
         writer.add_expert_used_count(config["num_experts_per_tok"])
@@ -139,13 +152,18 @@ def _add_tensors(writer: Any, folder: Path, config: Config, kind: str) -> None:
             if name == "lm_head.weight" and config.get("tie_word_embeddings"):
                 continue
             gguf_name = names.get_name(name, try_suffixes=[".weight"])
+            if name.endswith(".dt_bias"):  # The library's map lacks it.
+                gguf_name = f"blk.{name.split('.')[2]}.ssm_dt.bias"
             if gguf_name is None:
                 raise BenchError(f"{file} holds {name}, which has no name in GGUF")
-            if name.endswith(("q_proj.weight", "k_proj.weight")):
+            if config["model_type"] == HYBRID:
+                values = gguf_hybrid.converted(name, values, config)
+            elif name.endswith(("q_proj.weight", "k_proj.weight")):
                 # The checkpoint's RoPE pairs a head's two halves; GGUF's pairs neighbours.
                 halves = values.reshape(-1, 2, config["head_dim"] // 2, values.shape[1])
                 values = halves.swapaxes(1, 2).reshape(values.shape)
-            if values.ndim == 1 or "ffn_gate_inp" in gguf_name:  # Norms and routers.
+            # Norms, routers and convolutions.
+            if values.ndim == 1 or "ffn_gate_inp" in gguf_name or "ssm_conv1d" in gguf_name:
                 writer.add_tensor(gguf_name, values.astype(np.float32))
             else:
                 bits = values.astype(FLOAT_TYPES[kind], copy=False).view(np.uint16)

@@ -29,6 +29,7 @@ class Shape:
     recurrent_heads: int = 0
 
 
+HYBRID = "qwen3_5_text"  # a model type
 RECURRENT_DIM = 128
 CONV_WIDTH = 4
 ATTENTION_PERIOD = 4
@@ -61,6 +62,11 @@ class Model:
     def config(self) -> Config:
         """The checkpoint's config, with the defaults for its attention heads filled in."""
         config: Config = json.loads((self.folder / "config.json").read_text())
+        if "text_config" in config:
+            raise BenchError(
+                f"{self.folder} is a multimodal checkpoint, and peers are given only text models; "
+                "use --shape, or leave out the peers"
+            )
         defaults = {
             "num_key_value_heads": config["num_attention_heads"],
             "head_dim": config["hidden_size"] // config["num_attention_heads"],
@@ -125,7 +131,7 @@ def _config(shape: Shape) -> Config:
     if not shape.recurrent_heads:
         return config
     return config | {
-        "model_type": "qwen3_5_text",
+        "model_type": HYBRID,
         "architectures": ["Qwen3_5ForCausalLM"],
         "full_attention_interval": ATTENTION_PERIOD,
         "linear_num_key_heads": shape.recurrent_heads,

@@ -11,7 +11,7 @@ from typing import Any
 from .cases import CASES, Workload
 from .drivers.timing import Setup
 from .engines import Figures
-from .models import Model
+from .models import HYBRID, Config, Model
 from .system import BenchError, has_bf16_instructions, replacing, run, say, stamp, started, tail
 
 Settings = dict[str, Any]
@@ -27,6 +27,15 @@ VARIABLES = {
 }
 # Each sequence gets this much room beyond its tokens, for engines that allocate large blocks.
 SPARE_TOKENS = 256
+
+
+def _state_room(config: Config) -> int:
+    """Two f32 states for every layer, since vLLM pads states and KV blocks to one large size."""
+    if config["model_type"] != HYBRID:
+        return 0
+    head: int = config["linear_key_head_dim"] * config["linear_value_head_dim"]
+    num_heads: int = config["num_hidden_layers"] * config["linear_num_value_heads"]
+    return 2 * 4 * num_heads * head
 
 
 class Driver:
@@ -111,6 +120,8 @@ class PythonPeer:
             max_context=min(config["max_position_embeddings"], max(size for _, size in sizes)),
             pool_tokens=max(batch * size for batch, size in sizes),
             kv_bytes_per_token=config["num_hidden_layers"] * 2 * kv_width * 2,
+            max_batch=max(batch for batch, _ in sizes),
+            state_bytes_per_sequence=_state_room(config),
         )
 
     def _setting(self, flag: str) -> tuple[str, Any]:

@@ -32,7 +32,11 @@ def compress(mode: str, source: Path, folder: Path) -> None:
         config = json.loads((source / "config.json").read_text())
         widths = config["hidden_size"], config["intermediate_size"]
         group = next(size for size in (128, 64, 32) if all(width % size == 0 for width in widths))
-        options = {"group_size": group, "all_layers": True}
+        # It takes Qwen3.5's RoPE frequencies for a matrix, with rows of one. They stay as they are.
+        advanced = nncf.AdvancedCompressionParameters(
+            group_size_fallback_mode=nncf.GroupSizeFallbackMode.IGNORE
+        )
+        options = {"group_size": group, "all_layers": True, "advanced_parameters": advanced}
     model = openvino.Core().read_model(source / MODEL_FILE)
     model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode(mode), **options)
     openvino.save_model(model, folder / MODEL_FILE, compress_to_fp16=False)

@@ -28,7 +28,11 @@ class Pipeline:
     def submit(self, prompt: list[int], num_new_tokens: int) -> None:
         if not self.is_busy():
             self._handles.clear()
-        config = openvino_genai.GenerationConfig(max_new_tokens=num_new_tokens, ignore_eos=True)
+        # The end-of-sequence token is ignored, but a request without one is refused, and Qwen3.5
+        # has no default.
+        config = openvino_genai.GenerationConfig(
+            max_new_tokens=num_new_tokens, ignore_eos=True, eos_token_id=0
+        )
         ids = openvino.Tensor(np.array([prompt], np.int64))
         self._handles.append(self._pipeline.add_request(self._num_submitted, ids, config))
         self._num_submitted += 1

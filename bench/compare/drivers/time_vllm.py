@@ -10,6 +10,8 @@ from .timing import Setup, serve
 
 class Engine:
     def __init__(self, setup: Setup) -> None:
+        kv_bytes = setup.pool_tokens * setup.kv_bytes_per_token
+        state_bytes = setup.max_batch * setup.state_bytes_per_sequence
         arguments = {
             "model": setup.folder,
             "skip_tokenizer_init": True,
@@ -17,9 +19,9 @@ class Engine:
             "distributed_executor_backend": "uni",
             "async_scheduling": False,  # So that a step's tokens are that step's work.
             "max_model_len": setup.max_context,
-            "max_num_seqs": 16,
+            "max_num_seqs": setup.max_batch,
             "max_num_batched_tokens": setup.pool_tokens,  # All prompts run in the first step.
-            "kv_cache_memory_bytes": setup.pool_tokens * setup.kv_bytes_per_token,
+            "kv_cache_memory_bytes": kv_bytes + state_bytes,
             "gpu_memory_utilization": 0.1,  # Only checked against free memory, given the above.
         }
         self._engine = vllm.LLM(**arguments | setup.settings).llm_engine

@@ -25,6 +25,8 @@ class Setup:
     max_context: int  # The longest sequence of any workload.
     pool_tokens: int  # What the KV cache must hold.
     kv_bytes_per_token: int  # At 16 bits.
+    max_batch: int
+    state_bytes_per_sequence: int  # Room for a hybrid's recurrent states, and otherwise 0.
 
 
 class SteppedEngine(Protocol):
