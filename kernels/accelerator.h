@@ -17,6 +17,8 @@ struct DeviceMemoryUse {
   int64_t free = 0;
   int64_t ours = 0;        // Held by this process's back ends, not counting the driver's share.
   int num_processors = 0;  // Kernels need some scratch memory for each.
+  // Without it, a KvStore takes the memory for all its page ids at once.
+  bool has_virtual_memory = true;
 };
 
 // The best rates measured on a device, against which its kernels are judged.

@@ -34,7 +34,7 @@ class Attention {
 
   // `queries` and `out` are [num_rows, num_heads * head_dim]. A row attends to the last `window`
   // slots that its TreeMask leaves visible, or to all of them if `window` is 0. Slots past the end
-  // of a sequence may hold anything, NaN included.
+  // of a sequence, or before the window of its first row, may hold anything, NaN included.
   virtual void Attend(int layer, int window, Rows queries, Rows out) = 0;
 };
 

@@ -25,6 +25,14 @@ int64_t KvGeometry::TokenBytes(DType as) const {
   return size_bytes;
 }
 
+int64_t KvGeometry::WindowPageBytes() const {
+  int64_t size_bytes = 0;
+  for (int layer = 0; layer < num_layers; ++layer) {
+    if (window.Contains(layer)) size_bytes += ShapeOf(layer).SlotBytes(dtype) * page_size;
+  }
+  return size_bytes;
+}
+
 int64_t KvGeometry::StateBytes() const {
   int64_t size_bytes = 0;
   for (const LayerShape& layer : layers) size_bytes += layer.recurrent.size_bytes();

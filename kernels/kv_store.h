@@ -23,6 +23,7 @@ struct KvGeometry {
   DType dtype = DType::kF16;
   PoolLayout layout;
   std::vector<LayerShape> layers = {};  // Empty if is_uniform(). Set it with SetLayers().
+  SlidingWindow window = {};            // A state dict does not record it.
 
   // Whether all layers have pages, with the same heads.
   bool is_uniform() const { return layers.empty(); }
@@ -41,6 +42,8 @@ struct KvGeometry {
   int64_t TokenBytes(DType as) const;
   int64_t TokenBytes() const { return TokenBytes(dtype); }
   int64_t PageBytes() const { return TokenBytes() * page_size; }
+  // The part of PageBytes() that belongs to the layers of `window`.
+  int64_t WindowPageBytes() const;
   // The size of one sequence's recurrent state, over all layers. A model that has one is a hybrid.
   int64_t StateBytes() const;
   // A state counts as this many pages of the pool, whose memory pages and states share.
@@ -86,6 +89,12 @@ class KvStore {
   // num_pages() / PagesPerState().
   virtual bool CommitState(StateId /*state*/) { return true; }
   virtual void DiscardStates(std::span<const StateId> /*states*/) {}
+
+  // The layers with a sliding window have pages of their own, called window pages, which can be
+  // freed before the others. This returns their store, or null if there are none. Methods that name
+  // a layer work on the whole pool. Those that work on whole pages leave the window pages out, and
+  // must be called on that store for them.
+  virtual KvStore* window_store() { return nullptr; }
 
   // A back end's own stores have layers of one shape, and a store of other layers consists of
   // several of those. This returns the one that has `layer`, and that layer's number there.

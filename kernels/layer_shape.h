@@ -1,7 +1,9 @@
 // What one layer of a model keeps from token to token.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "kernels/dtype.h"
 
@@ -46,6 +48,16 @@ struct LayerShape {
     return int64_t{2} * num_heads * HeadBytes(as) + recurrent.size_bytes();
   }
   bool operator==(const LayerShape&) const = default;
+};
+
+// The layers whose keys and values matter only for the latest `size` tokens. By default, none.
+struct SlidingWindow {
+  int size = 0;
+  std::vector<bool> layers = {};  // [num_layers], or empty if `size` is 0
+
+  bool Contains(int layer) const { return size > 0 && layers[layer]; }
+  // In those layers, a sequence of `num_slots` can go on without the slots before this one.
+  int FirstSlot(int num_slots) const { return std::max(0, num_slots - size); }
 };
 
 }  // namespace kvrelay

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "common/engine/sliding_window.h"
+
 namespace kvrelay {
 namespace {
 
@@ -20,11 +22,11 @@ bool MayDisplace(const Sequence& sequence, const Sequence& later) {
 
 }  // namespace
 
-BatchPlanner::BatchPlanner(KvManager& kv, StepBudget budget, int num_layers,
+BatchPlanner::BatchPlanner(KvManager& kv, const EngineLimits& limits, StepBudget budget,
                            ReleaseMemoryFn release_memory)
     : kv_(kv),
+      limits_(limits),
       budget_(budget),
-      num_layers_(num_layers),
       release_memory_(std::move(release_memory)),
       order_(int64_t{kv.num_pages()} * kv.page_size(), budget.prefill_chunk),
       prompt_budget_(budget.prefill_chunk),
@@ -99,7 +101,7 @@ int BatchPlanner::MaxPromptTokens(std::span<const Work> work) const {
     num_streams += each.sequence->is_stream();
     if (!each.sequence->is_prompt()) continue;
     if (!first_prompt) first_prompt = each.sequence;
-    largest_share = std::max(largest_share, each.sequence->layers.ShareOf(num_layers_));
+    largest_share = std::max(largest_share, each.sequence->layers.ShareOf(limits_.num_layers));
   }
   if (!first_prompt) return 0;
   const std::optional<double> paced = pacer_.TokensFor(num_streams);
@@ -113,7 +115,7 @@ void BatchPlanner::Observe(const BatchPlan& plan, Duration elapsed) {
   for (const auto& [sequence, num_tokens, drafts] : plan.work) {
     num_streams += sequence->is_stream();
     if (!sequence->is_prompt()) continue;
-    num_prompt_tokens += num_tokens * sequence->layers.ShareOf(num_layers_);
+    num_prompt_tokens += num_tokens * sequence->layers.ShareOf(limits_.num_layers);
   }
   pacer_.Observe(num_streams, num_prompt_tokens, elapsed);
 }
@@ -213,6 +215,27 @@ bool BatchPlanner::CanFree(size_t index, int64_t num_pages) {
   return kv_.CanFree(num_pages, victims_);
 }
 
+// Says which window pages a sequence is admitted with. Returns the first slot of those that a
+// transfer is to write.
+int BatchPlanner::PlaceWindow(const Sequence& sequence, bool imports, bool loads,
+                              ReusedKv& reused) const {
+  PageTable& table = reused.table;
+  SlideWindow(sequence, reused.swapped.end, limits_, table);
+  if (!imports && !loads) return 0;
+  const int num_loaded = sequence.num_loadable() - sequence.num_loadable() % limits_.page_size;
+  const int first = loads ? AimWindow(sequence, num_loaded, /*margin=*/0, limits_, table)
+                          : AimWindow(sequence, sequence.num_importable(), limits_.window_margin(),
+                                      limits_, table);
+  if (first <= table.num_tokens()) return first;
+
+  // The window that it has now is of use only to a source that is offered a session's history.
+  const int num_new = sequence.num_wanted_slots() - table.num_tokens();
+  if (!sequence.base || table.num_held_pages() + table.PagesToReserve(num_new) > kv_.num_pages()) {
+    table.window().ReleaseBefore(WindowTable::kAll);
+  }
+  return first;
+}
+
 bool BatchPlanner::Admit(size_t index, Tally& tally) {
   Sequence& sequence = *sequences()[index];
   const bool is_head = sequence.place.is_head();
@@ -233,7 +256,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
   const int num_reusable = std::ssize(sequence.reusable_tokens()) - sequence.num_dropped;
   const int num_base_slots = sequence.base ? std::min(sequence.num_base_slots, num_reusable) : 0;
   ReusedKv reused = kv_.Reuse(sequence.reusable_tokens(), sequence.tenant, sequence.provenance,
-                              sequence.base.get(), num_base_slots);
+                              sequence.base.get(), num_base_slots, sequence.first_kept_slot);
   const int num_ready = reused.swapped.end;
   const int num_new = sequence.num_wanted_slots() - reused.table.num_tokens();
   const bool imports =
@@ -249,6 +272,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
     return false;
   }
 
+  const int first_window_slot = PlaceWindow(sequence, imports, loads, reused);
   const int64_t num_needed = PagesToAdmit(index, reused.table, tally);
   const auto block = [&] {
     // If the sequences before it leave too little, it gains nothing by holding up other tenants.
@@ -272,6 +296,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
   if (imports || loads) --tally.num_import_slots;
   sequence.table = std::make_shared<PageTable>(std::move(reused.table));
   sequence.num_computed = num_ready + sequence.num_dropped;
+  sequence.first_transferred_window_slot = first_window_slot;
   sequence.snapshots.branch = reused.num_known_tokens;
   if (loads) {
     sequence.state = SequenceState::kLoading;
@@ -285,7 +310,10 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
 
 bool BatchPlanner::Grow(size_t index) {
   Sequence& sequence = *sequences()[index];
-  // A transfer may be reading the page table, which Reserve(0) leaves alone.
+  if (!sequence.is_transferring()) {
+    SlideWindow(sequence, sequence.num_slots(), limits_, *sequence.table);
+  }
+  // A transfer may be reading the page table, whose pages Reserve(0) leaves alone.
   const int num_new = std::max(0, sequence.num_wanted_slots() - sequence.table->num_tokens());
   return AllocateOrPreempt(index, [&] { return sequence.table->Reserve(num_new); });
 }

@@ -32,7 +32,8 @@ struct BatchPlan {
 // order are preempted, so the first one always advances. Not thread-safe.
 class BatchPlanner {
  public:
-  BatchPlanner(KvManager& kv, StepBudget budget, int num_layers, ReleaseMemoryFn release_memory);
+  BatchPlanner(KvManager& kv, const EngineLimits& limits, StepBudget budget,
+               ReleaseMemoryFn release_memory);
 
   // The sequence must fit the empty pool, and must stay at its address until it is removed.
   void Add(Sequence& sequence) { order_.Add(sequence); }
@@ -78,6 +79,7 @@ class BatchPlanner {
 
   int64_t SparePagesFor(const Sequence& sequence) const;
   bool Admit(size_t index, Tally& tally);
+  int PlaceWindow(const Sequence& sequence, bool imports, bool loads, ReusedKv& reused) const;
   int64_t PagesToAdmit(size_t index, const PageTable& table, const Tally& tally) const;
   bool CanFree(size_t index, int64_t num_pages);
   static void Block(const Sequence& sequence, bool holds_up_others, Tally& tally);
@@ -89,8 +91,8 @@ class BatchPlanner {
   bool FreeSomePages(size_t index, bool is_newcomer);
 
   KvManager& kv_;
+  const EngineLimits limits_;
   const StepBudget budget_;
-  const int num_layers_;
   const ReleaseMemoryFn release_memory_;
   FairOrder order_;
   PromptBudget prompt_budget_;

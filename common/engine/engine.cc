@@ -73,7 +73,9 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
               .num_pages = store.num_pages(),
               .original_context = model_info_.original_context(),
               .num_layers = model_info_.num_layers,
-              .pages_per_state = store.geometry().PagesPerState()},
+              .shares = PoolShares::Of(store.geometry(), store.num_pages()),
+              .window_size = store.geometry().window.size,
+              .prefill_chunk = options.budget.prefill_chunk},
       kv_(OptionsFor(store, ModelKey(model_info_.fingerprint, options.numerics_id),
                      options.pool_knobs),
           &tasks_),
@@ -84,8 +86,7 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
       stats_{.pages = kv_.counts()},
       quota_(options.max_requests) {
   if (KvMemoryManager* draft_memory = runner_->draft_memory()) memories_.push_back(draft_memory);
-  // The tiers hold no snapshots, without which a hybrid has no use for pages.
-  if (!options.tiers.has_any() || kv_.is_hybrid()) return;
+  if (!options.tiers.has_any()) return;
   tiers_ = std::make_unique<PrefixTiers>(options.tiers, store.geometry(),
                                          ModelKey(model_info_.fingerprint, options.numerics_id));
 }
@@ -98,7 +99,9 @@ Engine::~Engine() {
   tasks_.RunAll();  // This releases the pages that the tiers had pinned.
 }
 
-absl::Status Engine::WarmUp() { return runner_->WarmUp(kv_, limits_.max_tokens()); }
+absl::Status Engine::WarmUp() {
+  return runner_->WarmUp(kv_, limits_.KeepingAllPages().max_tokens());
+}
 
 bool Engine::Step() {
   bool had_work = tasks_.RunAll();

@@ -143,8 +143,10 @@ class Engine final {
   absl::StatusOr<RequestUpdate> Execute(Request request, std::stop_token cancel = {});
 
   // Waits its turn among the requests for `num_pages` unwritten pages, which must fit the pool.
+  // `first_kept_slot` is as in ReserveTask.
   absl::StatusOr<PinnedPages> ReservePages(int num_pages, std::stop_token cancel,
-                                           Urgency urgency = {}, Tenant tenant = kNoTenant);
+                                           Urgency urgency = {}, Tenant tenant = kNoTenant,
+                                           int first_kept_slot = 0);
   // Gives `snapshot`, as its KV, the pages at these indices of `pages`.
   KeptSequence KeepKv(Snapshot snapshot, const PinnedPages& pages, std::span<const int> indices);
   // Returns the first `num_slots` of `kv`, whose provenance is then `provenance`. Copies no KV.

@@ -39,8 +39,10 @@ absl::StatusOr<RequestUpdate> Engine::Execute(Request request, std::stop_token c
 }
 
 absl::StatusOr<PinnedPages> Engine::ReservePages(int num_pages, std::stop_token cancel,
-                                                 Urgency urgency, Tenant tenant) {
-  Request request{.tenant = tenant, .urgency = urgency, .task = ReserveTask{num_pages}};
+                                                 Urgency urgency, Tenant tenant,
+                                                 int first_kept_slot) {
+  Request request{
+      .tenant = tenant, .urgency = urgency, .task = ReserveTask{num_pages, first_kept_slot}};
   KVRELAY_ASSIGN_OR_RETURN(const RequestUpdate last,
                            SubmitAndWait(std::move(request), std::move(cancel)));
   return std::move(*last.pages);

@@ -38,7 +38,8 @@ void Engine::StartLoad(const RequestState& state) {
   tiers_->Load({Pin(sequence.table),
                 {sequence.tokens.begin(), sequence.tokens.begin() + sequence.num_loadable()},
                 {sequence.tenant, sequence.provenance.has_long_factors},
-                sequence.num_computed},
+                sequence.num_computed,
+                sequence.first_transferred_window_slot},
                [this, handle = state.handle()](int num_tokens) {
                  tasks_.Post([=, this] { scheduler_->FinishLoad(handle, num_tokens); });
                });
@@ -51,20 +52,24 @@ void Engine::StartImport(const RequestState& state) {
   KvSource& source = *request.input.source;
   const std::stop_source& stop = clients_.at(handle).stop_import = std::stop_source();
   const std::span<const Token> tokens = std::span(sequence.tokens).first(sequence.num_importable());
-  KvImport import{.request_id = request.id,
-                  .tokens = {tokens.begin(), tokens.end()},
-                  .first_position = sequence.num_computed,
-                  .pages = Pin(sequence.table),
-                  .stop = stop.get_token(),
-                  .provenance = sequence.provenance,
-                  .embeddings = sequence.embeddings,
-                  .offers_history = request.input.history && source.takes_history(),
-                  .traceparent = request.traceparent,
-                  .tenant = request.tenant,
-                  .priority = std::max(sequence.priority, kMinPriority),
-                  .granted_priority = std::max(sequence.level, kMinPriority),
-                  .add_residuals = std::bind_front(&Engine::AddResiduals, this, handle),
-                  .await_residuals = [this, handle] { AwaitResiduals(handle); }};
+  const bool holds_history = sequence.table->HoldsWindow(
+      geometry().window.FirstSlot(sequence.num_computed), sequence.num_computed);
+  KvImport import{
+      .request_id = request.id,
+      .tokens = {tokens.begin(), tokens.end()},
+      .first_position = sequence.num_computed,
+      .pages = Pin(sequence.table),
+      .stop = stop.get_token(),
+      .provenance = sequence.provenance,
+      .embeddings = sequence.embeddings,
+      .offers_history = request.input.history && source.takes_history() && holds_history,
+      .first_window_position = sequence.first_transferred_window_slot,
+      .traceparent = request.traceparent,
+      .tenant = request.tenant,
+      .priority = std::max(sequence.priority, kMinPriority),
+      .granted_priority = std::max(sequence.level, kMinPriority),
+      .add_residuals = std::bind_front(&Engine::AddResiduals, this, handle),
+      .await_residuals = [this, handle] { AwaitResiduals(handle); }};
   const int num_wanted = static_cast<int>(tokens.size()) - sequence.num_computed;
   source.Fetch(
       std::move(import), [this, handle, num_wanted, start = Clock::now()](ImportResult result) {

@@ -15,7 +15,8 @@ absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, Export
       ValidateInputs(request.tokens, request.num_offered_tokens, request.embeddings.get(), model));
   KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.priority));
   KVRELAY_RETURN_IF_ERROR(ValidatePriority(request.urgency.granted_priority));
-  KVRELAY_RETURN_IF_ERROR(ValidateLength(num_tokens, engine.limits()));
+  KVRELAY_RETURN_IF_ERROR(ValidateLength(
+      num_tokens, engine.limits().KeepingWindowFrom(request.first_kept_slot, num_tokens)));
   // Only what is truly derived may enter the prefix cache, whatever the reader says.
   request.provenance.LimitTo(request.tokens);
   if (!model.has_rope() && request.provenance.positions.At(num_tokens) > model.max_context) {
@@ -24,12 +25,13 @@ absl::StatusOr<std::unique_ptr<KvExport>> KvExport::Start(Engine& engine, Export
 
   std::unique_ptr<KvExport> started(new KvExport(engine));
   const std::shared_ptr<Shared>& shared = started->shared_;
-  Request work{.id = std::move(request.request_id),
-               .tenant = request.tenant,
-               .urgency = request.urgency,
-               .input = {std::move(request.tokens), std::move(request.embeddings)},
-               .task = ExportTask{request.num_offered_tokens, std::move(request.provenance),
-                                  request.layers, request.max_step_tokens}};
+  Request work{
+      .id = std::move(request.request_id),
+      .tenant = request.tenant,
+      .urgency = request.urgency,
+      .input = {std::move(request.tokens), std::move(request.embeddings)},
+      .task = ExportTask{request.num_offered_tokens, std::move(request.provenance), request.layers,
+                         request.max_step_tokens, request.first_kept_slot}};
   auto sink = [shared](const RequestUpdate& update) { shared->TakeUpdate(update); };
   auto layer_sink = [shared](int layer, int num_ready) { shared->TakeLayer(layer, num_ready); };
   KVRELAY_ASSIGN_OR_RETURN(started->handle_,

@@ -29,6 +29,7 @@ struct ExportRequest {
   // As in ExportTask.
   LayerRange layers;
   int max_step_tokens = 0;
+  int first_kept_slot = 0;
 };
 
 struct ExportProgress {

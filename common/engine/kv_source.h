@@ -31,6 +31,9 @@ struct KvImport {
   std::shared_ptr<const Embeddings> embeddings;
   // Whether the source may be sent the KV before `first_position`, which `pages` holds.
   bool offers_history = false;
+  // The layers with a sliding window have pages only from this position on. If it is after
+  // `first_position`, the source must bring all of the tokens or none.
+  int first_window_position = 0;
   std::string traceparent;
   Tenant tenant = kNoTenant;
   int priority = 0;
@@ -42,6 +45,8 @@ struct KvImport {
   // the request. The source must call it before it writes those layers again, or is done.
   std::function<void(Residuals)> add_residuals;
   std::function<void()> await_residuals;
+
+  bool skips_window_pages() const { return first_window_position > first_position; }
 };
 
 struct ImportResult {

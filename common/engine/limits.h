@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <limits>
 
 #include "common/base/clock.h"
+#include "common/kv/pool_shares.h"
 
 namespace kvrelay {
 
@@ -26,6 +26,9 @@ struct StepBudget {
   TokenGap token_gap;
 };
 
+// A chat's prompt ends in a few tokens, such as "<think>", that its next turn leaves out.
+inline constexpr int kPromptTailTokens = 8;
+
 // The fixed sizes that a request must fit.
 struct EngineLimits {
   int vocab_size = 0;
@@ -34,13 +37,25 @@ struct EngineLimits {
   int num_pages = 0;
   int original_context = std::numeric_limits<int>::max();  // See ModelInfo::original_context().
   int num_layers = 1;
-  int pages_per_state = 0;  // What a hybrid's recurrent state counts as. 0 for other models.
+  PoolShares shares = {};
+  // For a model with a sliding window: how many of its last slots a sequence keeps in those layers,
+  // and the most tokens that a pass adds to them.
+  int window_size = 0;
+  int prefill_chunk = 0;
+
+  int pages_per_state() const { return shares.state / PoolShares::kWholePage; }
+
+  // A hand-off brings this many slots more than the window. Then a prefix hit for the same prompt,
+  // or for the chat's next turn, which end a little earlier, still find their window pages.
+  int window_margin() const { return page_size + kPromptTailTokens; }
+  // The most window pages that a sequence needs at one time.
+  int max_window_pages() const;
+  // The limits for a sequence of `num_tokens` that keeps its window pages from `first_slot` on.
+  EngineLimits KeepingWindowFrom(int first_slot, int num_tokens) const;
+  EngineLimits KeepingAllPages() const { return KeepingWindowFrom(0, max_context); }
 
   // The longest sequence, prompt and output together.
-  int max_tokens() const {
-    const int64_t num_slots = int64_t{num_pages - pages_per_state} * page_size;
-    return static_cast<int>(std::min<int64_t>(max_context, num_slots));
-  }
+  int max_tokens() const;
 };
 
 }  // namespace kvrelay

@@ -25,4 +25,12 @@ FinishReason StopRules::Check(std::span<const Token> output) const {
   return std::ssize(output) < max_tokens ? FinishReason::kNone : FinishReason::kLength;
 }
 
+int Request::FirstKeptSlot() const {
+  if (const auto* exported = std::get_if<ExportTask>(&task)) return exported->first_kept_slot;
+  if (const auto* reserve = std::get_if<ReserveTask>(&task)) return reserve->first_kept_slot;
+  if (window || is<EditTask>() || !input.provenance().is_derived()) return 0;
+  const auto* const fill = std::get_if<FillTask>(&task);
+  return fill ? fill->first_kept_slot : kOnlyWindow;
+}
+
 }  // namespace kvrelay

@@ -95,8 +95,14 @@ struct ScoreTask {
   int num_logprobs = 0;
 };
 
+// In the layers with a sliding window, a sequence normally keeps only its window. A task whose
+// caller reads or writes the pages can have it keep all from `first_kept_slot` on.
+inline constexpr int kOnlyWindow = std::numeric_limits<int>::max();
+
 // Brings the input's KV into the pool: from the history, the prefix cache, the source or the model.
-struct FillTask {};
+struct FillTask {
+  int first_kept_slot = kOnlyWindow;
+};
 
 // Fills, and then edits the KV.
 struct EditTask {
@@ -117,12 +123,14 @@ struct ExportTask {
   LayerRange layers;
   // If positive, a step computes at most this many tokens, so that the next worker can start early.
   int max_step_tokens = 0;
+  int first_kept_slot = 0;
 };
 
 // Waits its turn for unwritten pages, and has no input. Engine::ReservePages() is the way to use
 // it.
 struct ReserveTask {
   int num_pages = 0;
+  int first_kept_slot = 0;  // A multiple of the page size. No window page lies before it.
 };
 
 using Task = std::variant<GenerateTask, ScoreTask, FillTask, EditTask, ExportTask, ReserveTask>;
@@ -151,6 +159,9 @@ struct Request {
   bool is() const {
     return std::holds_alternative<T>(task);
   }
+  // The slot from which the sequence keeps its window pages, or kOnlyWindow. It keeps all of them
+  // if they are to be edited, or if its tokens could not bring them back.
+  int FirstKeptSlot() const;
   // Null unless the task is to generate.
   const GenerateTask* generate() const { return std::get_if<GenerateTask>(&task); }
 };

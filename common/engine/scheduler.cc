@@ -8,6 +8,7 @@
 #include "common/base/check.h"
 #include "common/base/status.h"
 #include "common/engine/rope_factors.h"
+#include "common/engine/sliding_window.h"
 #include "common/kv/edit_plan.h"
 
 namespace kvrelay {
@@ -80,7 +81,7 @@ Scheduler::Scheduler(KvManager& kv, const EngineLimits& limits, StepBudget budge
     : kv_(kv),
       limits_(limits),
       max_drafts_(max_drafts),
-      planner_(kv, budget, limits.num_layers, std::move(release_memory)) {}
+      planner_(kv, limits, budget, std::move(release_memory)) {}
 
 RequestState* Scheduler::FindLive(RequestHandle handle) {
   const auto found = requests_.find(handle);
@@ -104,6 +105,7 @@ void Scheduler::Add(RequestHandle handle, Request new_request, std::vector<Gramm
               .call = state.owner().call,
               .tokens = request.input.tokens,
               .embeddings = request.input.embeddings,
+              .first_kept_slot = request.FirstKeptSlot(),
               .load_end = num_stored_tokens.value_or(0)};
   absl::Status status;
   if (const auto* reserve = std::get_if<ReserveTask>(&request.task)) {
@@ -141,10 +143,15 @@ void Scheduler::NoteAdmission(RequestState& state, Sequence& sequence) {
   RequestUpdate& update = state.update;
   Choice& choice = state.choices[sequence.choice];
   if (state.request.is<ReserveTask>()) {
+    sequence.table->window().ReleaseBefore(sequence.first_kept_slot / limits_.page_size);
     state.pages_to_pin = sequence.table;
     return EndChoice(state, choice);
   }
-  if (sequence.state == SequenceState::kLoading) return events_.loads.push_back(&state);
+  if (sequence.state == SequenceState::kLoading) {
+    const int num_loaded = sequence.num_loadable() / limits_.page_size * limits_.page_size;
+    if (kv_.is_hybrid()) sequence.table->state().ExpectSnapshot(num_loaded);
+    return events_.loads.push_back(&state);
+  }
   const bool imports = sequence.state == SequenceState::kImporting;
   if (std::exchange(state.is_queued, false)) {
     update.timing.queue = state.age();
@@ -208,12 +215,7 @@ void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, D
   sequence.layers = {};
   sequence.num_computed = state->update.usage.num_cached_tokens;
   if (result.has_other_numerics && result.num_tokens > 0) sequence.provenance.is_foreign = true;
-  NoteStateWritten(sequence, result.num_tokens);
-  Advance(sequence, result.num_tokens);
-  // A hand-off that broke may have overwritten part of the state that the sequence started with.
-  if (kv_.is_hybrid() && !result.status.ok() && result.num_tokens == 0) {
-    planner_.DropPages(sequence);
-  }
+  TakeImport(sequence, result);
 
   Usage& usage = state->update.usage;
   usage.num_remote_tokens = result.num_tokens;
@@ -234,6 +236,23 @@ void Scheduler::FinishImport(RequestHandle handle, const ImportResult& result, D
   totals_.transfer.Add(timing.transfer);
   if (!result.status.ok()) totals_.fallbacks.Add(result.status);
   EndIfComputed(*state, state->choices.front());
+}
+
+void Scheduler::TakeImport(Sequence& sequence, const ImportResult& result) {
+  const bool skips_window_pages = sequence.first_transferred_window_slot > sequence.num_slots();
+  // A hand-off that broke may have overwritten part of a hybrid's state. One that skips window
+  // pages is of no use unless it reaches its end.
+  if (result.num_tokens == 0 && (skips_window_pages || (kv_.is_hybrid() && !result.status.ok()))) {
+    return planner_.DropPages(sequence);
+  }
+  if (skips_window_pages) {
+    KVRELAY_CHECK(sequence.num_computed + result.num_tokens == sequence.num_importable());
+    // The last of the earlier window pages may be partly filled, and must not be published.
+    sequence.table->window().ReleaseBefore(sequence.first_transferred_window_slot /
+                                           limits_.page_size);
+  }
+  NoteStateWritten(sequence, result.num_tokens);
+  Advance(sequence, result.num_tokens);
 }
 
 void Scheduler::ResumeExport(RequestHandle handle) {
@@ -261,8 +280,7 @@ void Scheduler::FitRopeFactors(Sequence& sequence) {
 // unconfirmed tokens is not offered yet, since a published page cannot be taken back.
 void Scheduler::Advance(Sequence& sequence, int num_tokens) {
   sequence.num_computed += num_tokens;
-  const int num_final = std::min(sequence.num_computed, sequence.size() - sequence.num_unconfirmed);
-  sequence.table->Publish(std::span(sequence.tokens).first(num_final), sequence.tenant,
+  sequence.table->Publish(std::span(sequence.tokens).first(sequence.num_final()), sequence.tenant,
                           sequence.provenance);
 }
 
@@ -296,7 +314,9 @@ void Scheduler::Retire(RequestState& state, Sequence& sequence) {
       sequence.table ? sequence.table->num_published_pages() * limits_.page_size : 0;
   if (state.num_stored_tokens && num_tokens > 0) {
     int& num_stored = *state.num_stored_tokens;
-    events_.saves.push_back({std::make_shared<PageTable>(sequence.table->Fork(num_tokens)),
+    const auto saved = std::make_shared<PageTable>(sequence.table->Fork(num_tokens));
+    saved->HoldAttachments();
+    events_.saves.push_back({saved,
                              {sequence.tokens.begin(), sequence.tokens.begin() + num_tokens},
                              {sequence.tenant, sequence.provenance.has_long_factors},
                              std::min(num_stored, num_tokens)});
@@ -316,6 +336,7 @@ void Scheduler::EndIfComputed(RequestState& state, Choice& choice) {
 void Scheduler::EndChoice(RequestState& state, Choice& choice) {
   Sequence& sequence = choice.sequence;
   if (state.request.keep == Keep::kSnapshot) {
+    SlideWindow(sequence, sequence.num_slots(), limits_, *sequence.table);
     Snapshot snapshot{KeptTokens(sequence), sequence.provenance,
                       kv_.Keep(sequence.table->Fork(), sequence.provenance)};
     state.update.kept =

@@ -132,6 +132,7 @@ class Scheduler {
   // scheduler.cc
   RequestState* FindLive(RequestHandle handle);
   void NoteAdmission(RequestState& state, Sequence& sequence);
+  void TakeImport(Sequence& sequence, const ImportResult& result);
   void FitRopeFactors(Sequence& sequence);
   static void Advance(Sequence& sequence, int num_tokens);
   void ApplyEdit(Sequence& sequence);

@@ -76,7 +76,8 @@ struct Sequence {
   LayerRange layers;
   Residuals residuals;
   int max_step_tokens = kNoLimit;
-  SnapshotPoints snapshots;  // Only for a hybrid.
+  SnapshotPoints snapshots;        // Only for a hybrid.
+  int first_kept_slot = kNoLimit;  // See Request::FirstKeptSlot().
 
   // --- Where its KV may come from ---
   // Holds the KV of the first `num_base_slots`. It is a session's, or was swapped out on
@@ -97,6 +98,8 @@ struct Sequence {
   std::shared_ptr<PageTable> table;  // Null while it waits. A transfer's PinnedPages shares it.
   int num_computed = 0;  // The tokens whose KV has been computed, dropped ones included.
   Provenance provenance;
+  // A transfer writes the layers with a sliding window only from this slot on.
+  int first_transferred_window_slot = 0;
   DraftId draft_id = kNoDraftId;  // Set from its first drafts until it loses its pages.
   // The number of last tokens that the caller may still take back. See Engine::StopAt().
   int num_unconfirmed = 0;
@@ -108,6 +111,8 @@ struct Sequence {
   // The slots that hold KV now, and those that will before the window next moves.
   int num_slots() const { return num_computed - num_dropped; }
   int num_wanted_slots() const { return std::min(size(), horizon) - num_dropped; }
+  // The tokens whose KV has been computed, and that the caller cannot take back.
+  int num_final() const { return std::min(num_computed, size() - num_unconfirmed); }
   int num_runnable() const {
     if (layers.has_first()) return num_wanted_slots() - num_slots();
     return std::max(0, residuals.tokens.end - num_computed);

@@ -8,9 +8,6 @@
 namespace kvrelay {
 namespace {
 
-// A chat's prompt ends in a few tokens, such as "<think>", that its next turn leaves out.
-constexpr int kPromptTailTokens = 8;
-
 // A snapshot copies the state, which costs about as much as a token's recurrence.
 constexpr int kRollingTokens = 32;
 constexpr int kMinIntervalTokens = 256;
@@ -27,7 +24,7 @@ SnapshotKind SnapshotPoints::KindAt(int num_tokens, const EngineLimits& limits) 
   if (num_tokens % limits.page_size != 0) return SnapshotKind::kNone;
   const int64_t num_pages = num_tokens / limits.page_size;
   // At this interval, the snapshots take at most half as much memory as the pages between them.
-  const int64_t interval = std::max<int64_t>(std::bit_ceil(2U * limits.pages_per_state),
+  const int64_t interval = std::max<int64_t>(std::bit_ceil(2U * limits.pages_per_state()),
                                              CeilDiv(kMinIntervalTokens, limits.page_size));
   if (num_tokens == prompt || num_tokens == branch || num_pages % interval == 0) {
     return SnapshotKind::kLasting;

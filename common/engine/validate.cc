@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/base/status.h"
+#include "common/base/units.h"
 #include "common/engine/rope_factors.h"
 
 namespace kvrelay {
@@ -119,6 +120,12 @@ absl::Status ValidateWholeFit(const Request& request, const EngineLimits& limits
   return absl::OkStatus();
 }
 
+EngineLimits LimitsFor(const Request& request, const EngineLimits& limits) {
+  const int first = request.FirstKeptSlot();
+  if (first == 0) return limits.KeepingAllPages();
+  return limits.KeepingWindowFrom(first, std::ssize(request.input.tokens));
+}
+
 absl::Status ValidateFit(const Request& request, const EngineLimits& limits,
                          const ModelInfo& model) {
   int64_t num_tokens = std::ssize(request.input.tokens);
@@ -137,7 +144,12 @@ absl::Status ValidateFit(const Request& request, const EngineLimits& limits,
   const int num_choices = request.generate() ? request.generate()->num_choices : 1;
   if (num_choices == 1) return absl::OkStatus();
   if (request.window) num_tokens = std::min(num_tokens, request.window->capacity() - 1);
-  const int64_t num_pages = num_tokens / limits.page_size + num_choices;
+  int64_t num_pages = num_tokens / limits.page_size;
+  if (const int64_t num_behind = num_pages - CeilDiv(limits.window_size, limits.page_size) - 1;
+      num_behind > 0) {
+    num_pages -= num_behind * limits.shares.window_page / PoolShares::kWholePage;
+  }
+  num_pages += num_choices;
   if (num_pages > limits.num_pages) {
     return InvalidArgument("n = ", num_choices, " needs at least ", num_pages,
                            " KV pages for this prompt, and the pool has ", limits.num_pages,
@@ -179,8 +191,10 @@ absl::Status ValidateLength(int64_t num_tokens, const EngineLimits& limits) {
                            " (--max-context, or the model's own)");
   }
   if (num_tokens > limits.max_tokens()) {
-    return InvalidArgument(num_tokens, " tokens exceed the KV pool, which holds ",
-                           limits.max_tokens(), "; raise --kv-memory");
+    const bool keeps_all = limits.window_size >= num_tokens;
+    return InvalidArgument(
+        num_tokens, " tokens exceed the KV pool, which holds ", limits.max_tokens(),
+        keeps_all ? " if none is freed behind the sliding window" : "", "; raise --kv-memory");
   }
   return absl::OkStatus();
 }
@@ -205,6 +219,11 @@ absl::Status ValidateInputs(std::span<const Token> tokens, int first, const Embe
                             const ModelInfo& model) {
   const Embeddings none;
   const auto& [indices, values] = embeddings ? *embeddings : none;
+  if (!indices.empty() && !model.takes_embeddings) {
+    return InvalidArgument("the prompt holds embeddings, but each layer of this ",
+                           model.architecture,
+                           " model looks up the token's id; send text or token ids");
+  }
   auto embedded = indices.begin();
   for (int i = 0; i < std::ssize(tokens); ++i) {
     const bool has_embedding = embedded != indices.end() && *embedded == i;
@@ -279,8 +298,8 @@ int RoomForOutput(const Request& request, const EngineLimits& limits, const Mode
       std::min(kMaxPosition - request.input.provenance().positions.At(num_tokens),
                RoomWithItsFactors(request, model));
   if (!request.window) {
-    return std::min({limits.max_tokens() - num_tokens, limits.max_context - SpanOf(request, model),
-                     num_positions});
+    return std::min({LimitsFor(request, limits).max_tokens() - num_tokens,
+                     limits.max_context - SpanOf(request, model), num_positions});
   }
   // Nothing else would end a choice whose model never does.
   const bool has_limit = MaxOutputOf(request) != StopRules::kNoLimit;
@@ -322,7 +341,7 @@ absl::Status ValidateRequest(const Request& request, const EngineLimits& limits,
         "the session ends in an embedding or an unknown token, which cannot be run again for its "
         "logits; add at least one token");
   }
-  return ValidateFit(request, limits, model);
+  return ValidateFit(request, LimitsFor(request, limits), model);
 }
 
 }  // namespace kvrelay

@@ -23,8 +23,8 @@ struct ReusedKv {
   // The slots that follow the table's and must be swapped in. Even if this range is empty,
   // `swapped.end` is the number of slots that need not be computed.
   SlotRange swapped;
-  // The tokens that the prefix cache has pages for. A hybrid's table may be shorter, because it
-  // must end at a snapshot.
+  // The tokens that the prefix cache has pages for. The table may be shorter, because it
+  // must end at a hybrid's snapshot, or after the window pages that the sequence needs.
   int num_known_tokens = 0;
 };
 
@@ -45,27 +45,34 @@ class KvManager {
 
   int page_size() const { return page_size_; }
   int num_pages() const { return num_pages_; }
-  bool is_hybrid() const { return pool_.pages_per_state() > 0; }
-  // Pages that are free, or held only by the prefix cache.
-  int num_available_pages() const { return pool_.num_available(); }
-  const PageCounts& counts() const { return pool_.counts(); }
+  bool is_hybrid() const { return pool_.shares().state > 0; }
+  // In tokens, or 0 for a model without window pages.
+  int window_size() const { return window_size_; }
+  // Whole pages that are free, or held only by the prefix cache.
+  int num_available_pages() const {
+    return static_cast<int>(pool_.num_available_shares() / PoolShares::kWholePage);
+  }
+  PageCounts counts() const { return pool_.counts(); }
   const PrefixIndex& prefix_index() const { return pool_.index(); }
 
   // --- Sequences. PageTable has Reserve(), Fork(), Truncate() and Publish(). ---
 
   PageTable NewTable() { return PageTable(*this); }
-  // A table that starts with as many whole pages of `tokens` as the prefix cache has. A hybrid's
-  // ends at the last of those that has a snapshot.
+  // A table that starts with as many whole pages of `tokens` as the prefix cache has, with the
+  // attachments that it takes to go on from there.
   PageTable Match(std::span<const Token> tokens, CacheScope scope = {}) {
-    return UpToLastSnapshot(MatchPages(tokens, scope));
+    return WithAttachments(MatchPages(tokens, scope), WindowTable::kAll);
   }
 
   // The longest start of `tokens` that has KV already, either in the prefix cache or in the first
   // `num_base_slots` of `base`, which may be null. Notes in `provenance` whether that KV is
   // foreign. A hybrid's base serves only if its state stands for exactly those slots. Takes no free
   // page and queues no op, so the result may simply be dropped.
+  //
+  // With a sliding window, the result holds the window pages from `first_kept_slot` on, even if
+  // they lie behind the window.
   ReusedKv Reuse(std::span<const Token> tokens, Tenant tenant, Provenance& provenance,
-                 SessionKv* base, int num_base_slots);
+                 SessionKv* base, int num_base_slots, int first_kept_slot = WindowTable::kAll);
   // Fills `slots` of `table`, which has room for them, from the swapped-out copy of `base`. If the
   // copy proves to be damaged, the failure names `owner`.
   void SwapIn(const SessionKv& base, SlotRange slots, PageTable& table, uint64_t owner);
@@ -111,13 +118,13 @@ class KvManager {
   // --- For KvMemoryManager ---
 
   const PageAllocator& allocator() const { return pool_.allocator(); }
-  // Frees the `count` least recently used pages of the prefix cache, or all that it has.
+  // Frees the `count` least recently used pages or attachments of the prefix cache, or all.
   void EvictCached(int count) { pool_.Evict(count); }
   // Ends a period, and frees the pages that have been cached for more than `num_periods`.
   void ExpireCached(int num_periods) { pool_.Expire(num_periods); }
   // The free pages that may still have memory, which the caller is about to release.
   std::vector<PageId> CollectFreePages() { return pool_.allocator().CollectFree(); }
-  std::span<const StateId> free_states() const { return pool_.free_states(); }
+  std::span<const PageId> free_attachments() const { return pool_.free_attachments(); }
 
   // Aborts unless all the records agree. For tests.
   void CheckInvariants() const { pool_.CheckInvariants(); }
@@ -126,11 +133,15 @@ class KvManager {
   friend class PageTable;
 
   PageTable MatchPages(std::span<const Token> tokens, CacheScope scope);
-  PageTable UpToLastSnapshot(PageTable matched);
+  int FirstWindowSlot(int num_slots, int first_kept_slot) const;
+  int CountUsablePages(std::span<const PageId> matched, int first_kept_slot) const;
+  PageTable WithAttachments(PageTable matched, int first_kept_slot);
+  bool CanStartFrom(const SessionKv& base, int num_slots, int first_kept_slot) const;
   std::shared_ptr<const SwappedKv> QueueSwapOut(const PageTable& table, int num_slots);
 
   const int num_pages_;
   const int page_size_;
+  const int window_size_;
   PagePool pool_;
   IdleSessions idle_;
   std::vector<KvOp> ops_;

@@ -12,10 +12,11 @@
 
 namespace kvrelay {
 
-// Copies every layer of one page to another.
+// Copies a page, or a window page, to another.
 struct CopyOp {
   PageId from;
   PageId to;
+  bool is_window_page = false;
 };
 
 // Copies the first `num_slots` of a page table to host memory, with the state after them.
@@ -24,6 +25,7 @@ struct SwapOutOp {
   int num_slots;
   std::shared_ptr<HostKv> to;
   StateId state = kNoState;
+  std::vector<PageId> window_pages = {};
 };
 
 // Writes some slots of a swapped-out copy to the same slots of a page table, and its state.
@@ -33,6 +35,7 @@ struct SwapInOp {
   std::vector<PageId> pages;
   uint64_t owner;  // the caller's name for the sequence
   StateId state = kNoState;
+  std::vector<PageId> window_pages = {};
 };
 
 // Writes the pages that an edit changes.
@@ -40,6 +43,8 @@ struct EditOp {
   EditPlan plan;
   std::vector<PageId> old_pages;
   std::vector<PageId> new_pages;
+  std::vector<PageId> old_window_pages = {};
+  std::vector<PageId> new_window_pages = {};
 };
 
 using KvOp = std::variant<CopyOp, SwapOutOp, SwapInOp, EditOp>;

@@ -8,11 +8,12 @@
 #include <vector>
 
 #include "common/kv/page_allocator.h"
+#include "common/kv/pool_shares.h"
 #include "common/kv/prefix_index.h"
 
 namespace kvrelay {
 
-// A recurrent state counts as KvManagerOptions::pages_per_state pages.
+// These count whole pages: see PoolShares.
 struct PageCounts {
   int num_free = 0;
   int num_cached = 0;  // held by nobody, and kept for a prefix hit
@@ -35,24 +36,28 @@ struct KvManagerOptions {
   PoolKnobs knobs;
   // Gives a page its memory, or returns false if the device has none.
   std::function<bool(PageId)> commit = [](PageId) { return true; };
-  int pages_per_state = 0;  // 0 unless the model is a hybrid
-  std::function<bool(StateId)> commit_state = [](StateId) { return true; };
+  PoolShares shares;
+  int window_size = 0;  // in tokens, if there are window pages
+  // The same as `commit`, for a recurrent state or a window page.
+  std::function<bool(PageId)> commit_attachment = [](PageId) { return true; };
 };
 
 // The part of a KvManager that counts the references to each page. A page without any is free or,
 // if it has been published, cached. Cached pages are evicted when their room is needed, least
 // recently used first. Not thread-safe.
 //
-// A hybrid's recurrent states share the pool's room with its pages. Here a state is a large page,
-// whose id follows those of the real ones. It is published as the snapshot of a published page: the
-// state after that page's last token.
+// The pages share the pool with attachments, which are a hybrid's recurrent states, or the window
+// pages of a model with a sliding window. Their ids follow those of the pages. An attachment is
+// published by attaching it to a published page, and may be evicted before that page. An attached
+// state is called a snapshot: it is the state after the page's last token.
 class PagePool {
  public:
   explicit PagePool(const KvManagerOptions& options);
 
-  // Free or cached.
-  int num_available() const { return counts_.num_free + counts_.num_cached; }
-  const PageCounts& counts() const { return counts_; }
+  // Those that are free or cached.
+  int64_t num_available_shares() const { return num_shares_.free + num_shares_.cached; }
+  PageCounts counts() const;
+  const PoolShares& shares() const { return shares_; }
   const PrefixIndex& index() const { return index_; }
   PrefixIndex& index() { return index_; }
   const PageAllocator& allocator() const { return *allocator_; }
@@ -60,19 +65,24 @@ class PagePool {
   int NumHolders(PageId page) const { return pages_[page].num_refs; }
   bool IsShared(PageId page) const { return pages_[page].num_refs > 1; }
 
-  int pages_per_state() const { return pages_per_state_; }
-  bool IsState(PageId page) const { return page >= first_state_; }
-  // The number of pages that `page` counts as.
-  int WeightOf(PageId page) const { return IsState(page) ? pages_per_state_ : 1; }
-  // The id by which the KvStore knows a state, or kNoState for kNoPage.
-  StateId StateIdOf(PageId state) const {
-    return state == kNoPage ? kNoState : state - first_state_;
+  bool IsAttachment(PageId page) const { return page >= first_attachment_; }
+  int SharesOf(PageId page) const {
+    return IsAttachment(page) ? shares_.attachment() : shares_.page();
+  }
+  // The KvStore numbers attachments from 0. These two convert their ids, and keep kNoPage.
+  PageId StoreIdOf(PageId attachment) const {
+    return attachment == kNoPage ? kNoPage : attachment - first_attachment_;
+  }
+  PageId PoolIdOf(PageId store_id) const {
+    return store_id == kNoPage ? kNoPage : store_id + first_attachment_;
   }
 
-  // A state with one reference and with memory, or kNoPage if either is lacking.
-  PageId AllocateState();
-  // The free states, any of which may still have memory.
-  std::span<const StateId> free_states() const { return free_states_; }
+  // An attachment with one reference and with memory, or kNoPage if either is lacking.
+  PageId AllocateAttachment();
+  // Gives memory to the next `count` free attachments. Returns false if the device refuses it.
+  bool CommitAttachments(int count);
+  // The store's ids of the free attachments, any of which may still have memory.
+  std::span<const PageId> free_attachments() const { return free_attachments_; }
 
   // A page with one reference, near `wanted` if the layout cares. One must be available.
   PageId Allocate(PageId wanted);
@@ -90,13 +100,13 @@ class PagePool {
   // Makes a held page unfindable, if it is published, so that it can be written.
   void Withdraw(PageId page);
 
-  // Makes the held `state` the snapshot of the page that ends `prefix`. Returns false, and does
-  // nothing, if that page is gone or has one already.
-  bool PublishSnapshot(Prefix prefix, PageId state);
+  // Attaches the held `attachment` to the page that ends `prefix`. Returns false, and does nothing,
+  // if that page is gone or has one already.
+  bool Attach(Prefix prefix, PageId attachment);
   // kNoPage if it has none.
-  PageId SnapshotOf(PageId page) const { return pages_[page].partner; }
-  // Takes the snapshot of the page that ends `prefix`, if there is one, out of the cache.
-  void DropSnapshot(Prefix prefix);
+  PageId AttachmentOf(PageId page) const { return pages_[page].partner; }
+  // Takes the attachment of the page that ends `prefix`, if there is one, out of the cache.
+  void Detach(Prefix prefix);
 
   // As KvManager's EvictCached() and ExpireCached().
   void Evict(int count);
@@ -112,7 +122,16 @@ class PagePool {
     PageId older = 0;
     PageId newer = 0;
     int period = 0;
-    PageId partner = kNoPage;  // A page's snapshot, or a snapshot's page.
+    PageId partner = kNoPage;  // A page's attachment, or an attachment's page.
+  };
+
+  // PageCounts, in shares.
+  struct ShareCounts {
+    int64_t free = 0;
+    int64_t cached = 0;
+    int64_t in_use = 0;
+    int64_t shared = 0;
+    int64_t evicted = 0;
   };
 
   // The LRU list is a ring, closed by this entry past the real pages.
@@ -122,17 +141,17 @@ class PagePool {
   void RemoveFromCached(PageId page);
   void Free(PageId page);
   void EvictPage(PageId page);
-  void DropSnapshotOf(PageId page);
+  void DetachFrom(PageId page);
 
   const std::function<bool(PageId)> commit_;
-  const std::function<bool(StateId)> commit_state_;
+  const std::function<bool(PageId)> commit_attachment_;
+  const PoolShares shares_;
   const std::unique_ptr<PageAllocator> allocator_;
-  const int pages_per_state_;
-  const PageId first_state_;
-  std::vector<StateId> free_states_;  // A stack, so that touched memory is used again first.
-  std::vector<Page> pages_;           // The pages, the states and the sentinel.
+  const PageId first_attachment_;
+  std::vector<PageId> free_attachments_;  // A stack, so that touched memory is used again first.
+  std::vector<Page> pages_;               // The pages, the attachments and the sentinel.
   PrefixIndex index_;
-  PageCounts counts_;
+  ShareCounts num_shares_;
   int period_ = 0;
 };
 

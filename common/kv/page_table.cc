@@ -8,8 +8,16 @@
 #include "common/kv/kv_manager.h"
 
 namespace kvrelay {
+namespace {
 
-PageTable::PageTable(KvManager& manager) : manager_(&manager), state_(manager.pool_) {}
+int WholePages(int64_t num_shares) {
+  return static_cast<int>(CeilDiv(num_shares, PoolShares::kWholePage));
+}
+
+}  // namespace
+
+PageTable::PageTable(KvManager& manager)
+    : manager_(&manager), state_(manager.pool_), window_(manager.pool_) {}
 
 PageTable::PageTable(PageTable&& other) noexcept : PageTable(*other.manager_) {
   *this = std::move(other);
@@ -23,6 +31,7 @@ PageTable& PageTable::operator=(PageTable&& other) noexcept {
   num_published_pages_ = std::exchange(other.num_published_pages_, 0);
   published_prefix_ = other.published_prefix_;
   state_ = StateTable(std::move(other.state_));
+  window_ = WindowTable(std::move(other.window_));
   return *this;
 }
 
@@ -34,6 +43,11 @@ int PageTable::page_size() const { return manager_->page_size(); }
 void PageTable::KeepPages(size_t count) {
   // The last page goes first, so that a prefix is evicted only after the pages that follow it.
   for (; pages_.size() > count; pages_.pop_back()) pool().Release(pages_.back());
+  window_.Truncate(static_cast<int>(count));
+}
+
+bool PageTable::HoldsWindow(int first, int end) const {
+  return window_.Holds(first / page_size(), static_cast<int>(CeilDiv(end, page_size())));
 }
 
 std::vector<PageId> PageTable::SharedPages() const {
@@ -45,12 +59,15 @@ std::vector<PageId> PageTable::SharedPages() const {
 void PageTable::ForEachHeld(absl::FunctionRef<void(PageId)> visit) const {
   for (const PageId page : pages_) visit(page);
   state_.ForEachHeld(visit);
+  window_.ForEachHeld(visit);
 }
 
 int PageTable::num_held_pages() const {
-  int count = std::ssize(pages_);
-  state_.ForEachHeld([&](PageId state) { count += pool().WeightOf(state); });
-  return count;
+  int64_t num_shares = std::ssize(pages_) * pool().shares().page();
+  const auto add = [&](PageId attachment) { num_shares += pool().SharesOf(attachment); };
+  state_.ForEachHeld(add);
+  window_.ForEachHeld(add);
+  return WholePages(num_shares);
 }
 
 PageTable PageTable::Fork(int num_tokens) const {
@@ -65,6 +82,7 @@ PageTable PageTable::Fork(int num_tokens) const {
   }
   for (const PageId page : fork.pages_) pool().Retain(page);
   fork.state_ = state_.Fork(num_tokens);
+  fork.window_ = window_.Fork(std::ssize(fork.pages_));
   return fork;
 }
 
@@ -72,7 +90,10 @@ PageTable PageTable::Select(std::span<const int> indices, int num_tokens) const 
   KVRELAY_CHECK(std::ssize(indices) == CeilDiv(num_tokens, page_size()));
   PageTable selection(*manager_);
   selection.num_tokens_ = num_tokens;
-  for (const int index : indices) pool().Retain(selection.pages_.emplace_back(pages_[index]));
+  for (const int index : indices) {
+    pool().Retain(selection.pages_.emplace_back(pages_[index]));
+    if (window_.has_window()) selection.window_.Share(window_.PoolIdAt(index));
+  }
   if (num_tokens > 0 && state_.next_ != kNoPage) selection.state_.Share(state_.next_, num_tokens);
   return selection;
 }
@@ -85,21 +106,27 @@ std::optional<int> PageTable::FirstPageToMove() const {
   return pool().allocator().FirstPageToMove(pages_, MustCopyToAppend());
 }
 
+bool PageTable::AppendsToLastPage(int num_tokens) const {
+  return num_tokens > 0 && num_tokens_ % page_size() != 0;
+}
+
 int PageTable::PagesToReserve(int num_tokens) const {
-  return PagesToAppend(num_tokens, FirstPageToMove()) + PagesForState(num_tokens);
+  return WholePages(SharesToAppend(num_tokens, FirstPageToMove()) + SharesForState(num_tokens));
 }
 
-int PageTable::PagesForState(int num_tokens) const {
-  return state_.num_tokens() < num_tokens_ + num_tokens ? state_.PagesToReserve() : 0;
+int PageTable::SharesForState(int num_tokens) const {
+  return state_.num_tokens() < num_tokens_ + num_tokens ? state_.SharesToReserve() : 0;
 }
 
-int PageTable::PagesToAppend(int num_tokens, std::optional<int> first_moved) const {
-  if (num_tokens == 0) return 0;
+int64_t PageTable::SharesToAppend(int num_tokens, std::optional<int> first_moved) const {
+  const auto num_pages = static_cast<int>(CeilDiv(num_tokens_ + num_tokens, page_size()));
+  const int64_t for_window = window_.SharesToGrow(num_pages, AppendsToLastPage(num_tokens));
+  if (num_tokens == 0) return for_window;
   const auto is_shared = [this](PageId page) { return pool().IsShared(page); };
   const int64_t num_copied =
       first_moved ? std::count_if(pages_.begin() + *first_moved, pages_.end(), is_shared)
                   : MustCopyToAppend();
-  return CeilDiv(num_tokens_ + num_tokens, page_size()) - std::ssize(pages_) + num_copied;
+  return (num_pages - std::ssize(pages_) + num_copied) * pool().shares().page() + for_window;
 }
 
 // Moves each page i from `first_moved` on to the id first_page + i. The old page is released before
@@ -136,14 +163,20 @@ bool PageTable::OwnLastPage() {
 
 Grant PageTable::Reserve(int num_tokens) {
   const std::optional<int> first_moved = num_tokens > 0 ? FirstPageToMove() : std::nullopt;
-  const int num_left = pool().num_available() - PagesToAppend(num_tokens, first_moved);
+  const int64_t num_left = pool().num_available_shares() - SharesToAppend(num_tokens, first_moved);
   if (num_left < 0) return Grant::kNoPages;
-  if (PagesForState(num_tokens) > num_left) {
+  if (SharesForState(num_tokens) > num_left) {
     if (!state_.CanWithdraw()) return Grant::kNoPages;
     state_.Withdraw();
   }
-  if (PagesForState(num_tokens) > 0 && !state_.Reserve()) return Grant::kNoMemory;
-  return num_tokens > 0 ? Append(num_tokens, first_moved) : Grant::kOk;
+  if (SharesForState(num_tokens) > 0 && !state_.Reserve()) return Grant::kNoMemory;
+
+  const bool appends_to_last = AppendsToLastPage(num_tokens);
+  const Grant grant = num_tokens > 0 ? Append(num_tokens, first_moved) : Grant::kOk;
+  if (grant != Grant::kOk) return grant;
+  if (window_.Grow(std::ssize(pages_), appends_to_last, manager_->ops_)) return Grant::kOk;
+  Truncate(num_tokens_ - num_tokens);
+  return Grant::kNoMemory;
 }
 
 Grant PageTable::Append(int num_tokens, std::optional<int> first_moved) {
@@ -170,7 +203,26 @@ void PageTable::Truncate(int num_tokens) {
   KeepPages(CeilDiv(num_tokens, page_size()));
 }
 
-void PageTable::Expect(int num_tokens) { pages_.reserve(CeilDiv(num_tokens, page_size())); }
+void PageTable::HoldAttachments() {
+  for (int i = 0; manager_->is_hybrid() && i < std::ssize(pages_); ++i) {
+    const PageId snapshot = pool().AttachmentOf(pages_[i]);
+    if (snapshot == kNoPage) continue;
+    pool().Retain(snapshot);
+    state_.pending_.push_back({snapshot, (i + 1) * page_size(), SnapshotKind::kLasting});
+  }
+  if (!window_.has_window()) return;
+  WindowTable regained(pool());
+  for (int i = 0; i < std::ssize(pages_); ++i) {
+    const PageId held = window_.PoolIdAt(i);
+    regained.Share(held == kNoPage ? pool().AttachmentOf(pages_[i]) : held);
+  }
+  window_ = std::move(regained);
+}
+
+void PageTable::Expect(int num_tokens) {
+  pages_.reserve(CeilDiv(num_tokens, page_size()));
+  if (window_.has_window()) window_.pages_.reserve(pages_.capacity());
+}
 
 void PageTable::Publish(std::span<const Token> written, Tenant tenant,
                         const Provenance& provenance) {
@@ -183,24 +235,39 @@ void PageTable::Publish(std::span<const Token> written, Tenant tenant,
     published_prefix_ =
         pool().Publish(parent, written.subspan(page * page_size(), page_size()), pages_[page]);
     state_.Publish((page + 1) * page_size(), published_prefix_);
+    window_.Publish(page, published_prefix_);
   }
   state_.Publish(static_cast<int>(written.size()), std::nullopt);
 }
 
+// How many more ids it takes to rearrange the pool's ids `held`. They are first all released, which
+// frees those that are not shared.
+int64_t PageTable::CountToRearrange(std::span<const PageId> held,
+                                    std::span<const int> origins) const {
+  int64_t count =
+      -std::ranges::count_if(held, [this](PageId page) { return !pool().IsShared(page); });
+  for (const int origin : origins) {
+    count += origin == EditPlan::kNewPage || !pool().IsShared(held[origin]);
+  }
+  return count;
+}
+
 // Commits the memory of the pages that Rearrange() will take.
 Grant PageTable::PrepareToRearrange(std::span<const int> origins) const {
-  // The table first releases all its pages, which frees those that are not shared.
-  int num_needed = std::ssize(SharedPages()) - std::ssize(pages_);
-  for (const int origin : origins) {
-    num_needed += origin == EditPlan::kNewPage || !pool().IsShared(pages_[origin]);
+  KVRELAY_CHECK(HoldsWindow(0, num_tokens_));
+  int64_t num_shares = CountToRearrange(pages_, origins) * pool().shares().page();
+  if (window_.has_window()) {
+    std::vector<PageId> held;
+    window_.ForEachHeld([&](PageId page) { held.push_back(page); });
+    num_shares += CountToRearrange(held, origins) * pool().shares().window_page;
   }
-  if (num_needed > pool().num_available()) return Grant::kNoPages;
+  if (num_shares > pool().num_available_shares()) return Grant::kNoPages;
   // The released pages may stay cached, so every new page may be one that is free now.
   const auto num_new = static_cast<int>(std::ranges::count(origins, EditPlan::kNewPage));
   for (const PageId page : pool().allocator().Upcoming(num_new, pages_.empty() ? 0 : pages_[0])) {
     if (!pool().Commit(page)) return Grant::kNoMemory;
   }
-  return Grant::kOk;
+  return pool().CommitAttachments(num_new) ? Grant::kOk : Grant::kNoMemory;
 }
 
 // A page that is released here may come back as a new one. It keeps its contents until the edit's
@@ -209,16 +276,25 @@ void PageTable::Rearrange(std::span<const int> origins, int num_tokens) {
   KVRELAY_CHECK(std::ssize(origins) == CeilDiv(num_tokens, page_size()));
   std::vector<PageId> pages;
   pages.reserve(pages_.capacity());
+  WindowTable window(pool());
+  window.pages_.reserve(window_.pages_.capacity());
   for (const int origin : origins) {
-    pages.push_back(origin == EditPlan::kNewPage ? origin : pages_[origin]);
-    if (origin != EditPlan::kNewPage) pool().Retain(pages.back());
+    const bool is_new = origin == EditPlan::kNewPage;
+    pages.push_back(is_new ? origin : pages_[origin]);
+    if (!is_new) pool().Retain(pages.back());
+    if (window.has_window()) window.Share(is_new ? kNoPage : window_.PoolIdAt(origin));
   }
   PageId next = pages_.empty() ? 0 : pages_.front();
   KeepPages(0);
   for (PageId& page : pages) {
     if (page == EditPlan::kNewPage) next = page = pool().Allocate(next);
   }
+  for (PageId& page : window.pages_) {
+    if (page == kNoPage) page = pool().StoreIdOf(pool().AllocateAttachment());
+    KVRELAY_CHECK(page != kNoPage);
+  }
   pages_ = std::move(pages);
+  window_ = std::move(window);
   num_tokens_ = num_tokens;
   num_published_pages_ = 0;
 }

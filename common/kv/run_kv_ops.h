@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/kv/kv_ops.h"
+#include "kernels/kv_rewrite.h"
 #include "kernels/kv_store.h"
 
 namespace kvrelay {
@@ -27,5 +28,9 @@ std::vector<SwapInFailure> RunKvOps(std::span<const KvOp> ops, KvStore& store,
 
 // The same for a caller that has queued nothing but copies and swap-outs, which cannot fail.
 void RunCopies(std::span<const KvOp> ops, KvStore& store);
+
+// Applies `rewrite` to the pages that it names, and to these window pages if `store` has any.
+void RewritePool(KvStore& store, KvRewrite rewrite, std::span<const PageId> old_window_pages,
+                 std::span<const PageId> new_window_pages);
 
 }  // namespace kvrelay

@@ -12,12 +12,15 @@ KvHandle SessionKv::FromSwapped(std::shared_ptr<const SwappedKv> swapped) {
 
 KvLocation SessionKv::Locate() const {
   if (!table_) return {.is_swapped = swapped_ != nullptr};
+  std::vector window_pages(table_->window().pages().begin(), table_->window().pages().end());
+  std::erase(window_pages, kNoPage);
   return {.is_in_pool = true,
           .is_swapped = swapped_ != nullptr,
           .is_foreign = is_foreign_,
           .pages = {table_->pages().begin(), table_->pages().end()},
           .shared_pages = table_->SharedPages(),
-          .state = table_->state().current()};
+          .state = table_->state().current(),
+          .window_pages = std::move(window_pages)};
 }
 
 int SessionKv::num_state_tokens() const {
@@ -67,12 +70,12 @@ int IdleSessions::NumHolds(PageId page) const {
   return holds == num_holds_.end() ? 0 : holds->second;
 }
 
-int IdleSessions::CountSoleHolds(const PagePool& pool) const {
-  int num_pages = 0;
+int64_t IdleSessions::CountSoleShares(const PagePool& pool) const {
+  int64_t num_shares = 0;
   for (const auto& [page, count] : num_holds_) {
-    if (pool.NumHolders(page) == count) num_pages += pool.WeightOf(page);
+    if (pool.NumHolders(page) == count) num_shares += pool.SharesOf(page);
   }
-  return num_pages;
+  return num_shares;
 }
 
 }  // namespace kvrelay

@@ -23,6 +23,7 @@ struct KvLocation {
   std::vector<PageId> pages;
   std::vector<PageId> shared_pages;
   StateId state = kNoState;
+  std::vector<PageId> window_pages = {};  // those that it holds
 };
 
 // KV that no request is using. It is in pages, in a swapped-out copy, in both or, if its tokens can
@@ -70,8 +71,8 @@ class IdleSessions {
 
   // How many of a page's holders are idle sessions.
   int NumHolds(PageId page) const;
-  // The number of pages that have no other holders.
-  int CountSoleHolds(const PagePool& pool) const;
+  // The shares of the pool that have no other holders.
+  int64_t CountSoleShares(const PagePool& pool) const;
 
  private:
   void Abandon(std::unique_ptr<SessionKv> kv);

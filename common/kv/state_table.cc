@@ -8,6 +8,8 @@
 
 namespace kvrelay {
 
+static_assert(kNoState == kNoPage);
+
 // `other` gets what this table held, and releases it.
 StateTable& StateTable::operator=(StateTable&& other) noexcept {
   std::swap(pool_, other.pool_);
@@ -25,8 +27,8 @@ StateTable::~StateTable() {
   ForEachHeld([this](PageId state) { pool_->Release(state); });
 }
 
-StateId StateTable::current() const { return pool_->StateIdOf(current_); }
-StateId StateTable::target() const { return pool_->StateIdOf(next_ == kNoPage ? current_ : next_); }
+StateId StateTable::current() const { return pool_->StoreIdOf(current_); }
+StateId StateTable::target() const { return pool_->StoreIdOf(next_ == kNoPage ? current_ : next_); }
 
 void StateTable::ForEachHeld(absl::FunctionRef<void(PageId)> visit) const {
   for (const PageId state : {current_, next_}) {
@@ -55,26 +57,26 @@ StateTable StateTable::Fork(int num_tokens) const {
   return fork;
 }
 
-int StateTable::PagesToReserve() const {
+int StateTable::SharesToReserve() const {
   const bool has_target = next_ != kNoPage || (current_ != kNoPage && !pool_->IsShared(current_) &&
                                                !pool_->IsPublished(current_));
-  return has_target ? 0 : pool_->pages_per_state();
+  return has_target ? 0 : pool_->shares().state;
 }
 
 bool StateTable::Reserve() {
-  return PagesToReserve() == 0 || (next_ = pool_->AllocateState()) != kNoPage;
+  return SharesToReserve() == 0 || (next_ = pool_->AllocateAttachment()) != kNoPage;
 }
 
 bool StateTable::CanWithdraw() const {
-  return PagesToReserve() > 0 && current_ != kNoPage && !pool_->IsShared(current_);
+  return SharesToReserve() > 0 && current_ != kNoPage && !pool_->IsShared(current_);
 }
 
 void StateTable::Withdraw() { pool_->Withdraw(current_); }
 
 bool StateTable::ReserveDrafts(int count) {
-  if (pool_->pages_per_state() == 0) return true;
+  if (pool_->shares().state == 0) return true;
   while (std::ssize(drafts_) < count) {
-    if (drafts_.emplace_back(pool_->AllocateState()) != kNoPage) continue;
+    if (drafts_.emplace_back(pool_->AllocateAttachment()) != kNoPage) continue;
     ReleaseDrafts();
     return false;
   }
@@ -93,7 +95,7 @@ SnapshotKind StateTable::WantedAt(int num_tokens, SnapshotPolicy policy) const {
 }
 
 void StateTable::PlanPass(int num_tokens, int page_size, SnapshotPolicy policy) {
-  KVRELAY_CHECK(PagesToReserve() == 0);
+  KVRELAY_CHECK(SharesToReserve() == 0);
   runs_.clear();
   num_planned_drafts_ = 0;
   StateRun run{.from = current()};
@@ -104,18 +106,18 @@ void StateTable::PlanPass(int num_tokens, int page_size, SnapshotPolicy policy) 
   const int first = static_cast<int>(CeilDiv(num_tokens_, page_size)) * page_size;
   for (int end = first; end <= num_tokens_ + num_tokens; end += page_size) {
     const SnapshotKind kind = WantedAt(end, policy);
-    const PageId state = kind == SnapshotKind::kNone ? kNoPage : pool_->AllocateState();
+    const PageId state = kind == SnapshotKind::kNone ? kNoPage : pool_->AllocateAttachment();
     if (state == kNoPage) continue;
     pending_.push_back({state, last_snapshot_ = end, kind});
-    end_run(end - num_tokens_, pool_->StateIdOf(state));
+    end_run(end - num_tokens_, pool_->StoreIdOf(state));
   }
   end_run(num_tokens, target());
 }
 
 void StateTable::PlanDraft(int parent) {
   const int row = runs_.back().first_row + runs_.back().num_rows;
-  runs_.push_back({row, 1, parent < 0 ? target() : pool_->StateIdOf(drafts_[parent]),
-                   pool_->StateIdOf(drafts_[num_planned_drafts_++])});
+  runs_.push_back({row, 1, parent < 0 ? target() : pool_->StoreIdOf(drafts_[parent]),
+                   pool_->StoreIdOf(drafts_[num_planned_drafts_++])});
 }
 
 void StateTable::NoteWritten(int num_tokens) {
@@ -135,15 +137,26 @@ void StateTable::AcceptDraft(int index, SnapshotPolicy policy) {
   ++num_tokens_;
 }
 
+void StateTable::ExpectSnapshot(int num_tokens) {
+  const PageId state = std::exchange(next_ == kNoPage ? current_ : next_, kNoPage);
+  pending_.push_back({state, num_tokens, SnapshotKind::kLasting});
+}
+
+std::map<int, StateId> StateTable::ListSnapshots() const {
+  std::map<int, StateId> snapshots;
+  for (const Pending& each : pending_) snapshots[each.num_tokens] = pool_->StoreIdOf(each.state);
+  return snapshots;
+}
+
 void StateTable::Publish(int num_tokens, std::optional<Prefix> prefix) {
   while (!pending_.empty() && pending_.front().num_tokens <= num_tokens) {
     const Pending snapshot = pending_.front();
     pending_.erase(pending_.begin());
-    const bool is_published = prefix && snapshot.num_tokens == num_tokens &&
-                              pool_->PublishSnapshot(*prefix, snapshot.state);
+    const bool is_published =
+        prefix && snapshot.num_tokens == num_tokens && pool_->Attach(*prefix, snapshot.state);
     pool_->Release(snapshot.state);
     if (is_published && snapshot.kind == SnapshotKind::kRolling) {
-      pool_->DropSnapshot(std::exchange(rolling_, *prefix));
+      pool_->Detach(std::exchange(rolling_, *prefix));
     }
   }
 }

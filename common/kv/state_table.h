@@ -2,6 +2,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <map>
 #include <optional>
 #include <span>
 #include <utility>
@@ -42,8 +43,8 @@ class StateTable {
   // Calls `visit` for each of the pool's ids that it holds.
   void ForEachHeld(absl::FunctionRef<void(PageId)> visit) const;
 
-  // The number of pages that Reserve() would take from the pool.
-  int PagesToReserve() const;
+  // What Reserve() would take from the pool.
+  int SharesToReserve() const;
   // Provides a target. Returns false if there is no room or no memory for one.
   bool Reserve();
   // Whether only the prefix cache keeps the current state from being the target, and the way to end
@@ -69,11 +70,19 @@ class StateTable {
   void AcceptDraft(int index, SnapshotPolicy policy);
   void ReleaseDrafts();
 
+  // --- The prefix cache's lower tiers ---
+
+  // Makes the target the snapshot after `num_tokens`, which a load is to write. The table can then
+  // only be published and dropped.
+  void ExpectSnapshot(int num_tokens);
+  // The snapshots that it holds, by their number of tokens.
+  std::map<int, StateId> ListSnapshots() const;
+
  private:
   friend class KvManager;
   friend class PageTable;
 
-  // A snapshot waits here until its page has been published.
+  // A snapshot waits here until its page has been published, or while it is being saved.
   struct Pending {
     PageId state;
     int num_tokens;

@@ -7,8 +7,7 @@
 
 namespace kvrelay {
 
-void HostKv::Fill(const KvStore& store, std::span<const PageId> pages, int num_slots,
-                  StateId state) {
+void HostKv::Fill(const KvStore& store, PageLists pages, int num_slots, StateId state) {
   geometry_ = store.geometry();
   layers_.resize(geometry_.num_layers);
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
@@ -21,13 +20,12 @@ void HostKv::Fill(const KvStore& store, std::span<const PageId> pages, int num_s
     };
     if (shape.is_recurrent() && state != kNoState) add_block({{&state, 1}, layer, 0, 1});
     for (int first = 0; shape.has_pages() && first < num_slots; first += kBlockSlots) {
-      add_block({pages, layer, first, std::min(kBlockSlots, num_slots - first)});
+      add_block(pages.Slots(geometry_, layer, first, std::min(kBlockSlots, num_slots - first)));
     }
   }
 }
 
-absl::Status HostKv::SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
-                            KvStore& store) const {
+absl::Status HostKv::SwapIn(SlotRange slots, PageLists pages, StateId state, KvStore& store) const {
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
     const LayerShape shape = geometry_.ShapeOf(layer);
     if (shape.is_recurrent()) {
@@ -37,7 +35,7 @@ absl::Status HostKv::SwapIn(SlotRange slots, std::span<const PageId> pages, Stat
       const int index = first / kBlockSlots;
       const int count = std::min(slots.end, (index + 1) * kBlockSlots) - first;
       ScatterPart(*layers_[layer][index], geometry_.dtype, first % kBlockSlots,
-                  {pages, layer, first, count}, store);
+                  pages.Slots(geometry_, layer, first, count), store);
       first += count;
     }
   }

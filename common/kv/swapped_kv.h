@@ -3,11 +3,11 @@
 #include <absl/status/status.h>
 
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "common/format/positions.h"
+#include "common/kv/page_lists.h"
 #include "kernels/kv_store.h"
 
 namespace kvrelay {
@@ -19,7 +19,7 @@ class SwappedKv {
 
   // Writes `slots` of every layer to the same slots of `pages`, and a hybrid's recurrent state to
   // `state`. Fails if the copy is damaged.
-  virtual absl::Status SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
+  virtual absl::Status SwapIn(SlotRange slots, PageLists pages, StateId state,
                               KvStore& store) const = 0;
   // The number of tokens that the recurrent state stands for.
   virtual int num_state_tokens() const = 0;
@@ -31,9 +31,9 @@ class SwappedKv {
 class HostKv final : public SwappedKv {
  public:
   explicit HostKv(int num_state_tokens) : num_state_tokens_(num_state_tokens) {}
-  void Fill(const KvStore& store, std::span<const PageId> pages, int num_slots, StateId state);
+  void Fill(const KvStore& store, PageLists pages, int num_slots, StateId state);
 
-  absl::Status SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
+  absl::Status SwapIn(SlotRange slots, PageLists pages, StateId state,
                       KvStore& store) const override;
   int num_state_tokens() const override { return num_state_tokens_; }
   std::shared_ptr<const SwappedKv> Shrink(int num_slots) const override;

@@ -17,6 +17,7 @@ void Batch::Clear() {
   qo_indptr_.resize(1);
   kv_indptr_.resize(1);
   kv_indices_.clear();
+  window_indices_.clear();
   kv_last_page_len_.clear();
   run_indptr_.resize(1);
   runs_.clear();
@@ -42,6 +43,17 @@ void Batch::Add(std::span<const Token> tokens, int num_past, std::span<const Pag
   kv_indptr_.push_back(static_cast<int32_t>(kv_indices_.size()));
   kv_last_page_len_.push_back(length - (num_pages - 1) * page_size_);
   run_indptr_.push_back(static_cast<int32_t>(runs_.size()));
+}
+
+void Batch::SetWindowPages(std::span<const PageId> pages) {
+  if (pages.empty()) return;
+  KVRELAY_CHECK(std::ssize(window_indices_) == kv_indptr_.end()[-2]);
+  pages = pages.first(kv_indices_.size() - window_indices_.size());
+  // A kernel may touch slots that it does not attend to, so every entry must name a page that has
+  // memory.
+  const PageId last = pages.back();
+  KVRELAY_CHECK(last >= 0);
+  for (const PageId page : pages) window_indices_.push_back(page < 0 ? last : page);
 }
 
 void Batch::AddStateRun(StateRun run) {

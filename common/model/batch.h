@@ -23,6 +23,10 @@ class Batch {
   void Add(std::span<const Token> tokens, int num_past, std::span<const PageId> pages,
            bool wants_logits);
 
+  // Gives the last sequence other pages in the layers with a sliding window. Those that lie behind
+  // the window of its first row may be negative. Call it for all sequences, or for none.
+  void SetWindowPages(std::span<const PageId> pages);
+
   // Asks for the logits of the last `count` rows, none of which may have been asked for yet.
   void WantLogits(int count);
 
@@ -60,6 +64,12 @@ class Batch {
     return {positions_,        qo_indptr_,  kv_indptr_, kv_indices_,
             kv_last_page_len_, tree_masks_, long_rows_};
   }
+  // The same for the layers with a sliding window.
+  PagedBatch windowed() const {
+    PagedBatch batch = paged();
+    if (!window_indices_.empty()) batch.kv_indices = window_indices_;
+    return batch;
+  }
   StateBatch states() const { return {run_indptr_, runs_}; }
 
  private:
@@ -74,6 +84,7 @@ class Batch {
   std::vector<int32_t> qo_indptr_ = {0};
   std::vector<int32_t> kv_indptr_ = {0};
   std::vector<PageId> kv_indices_;
+  std::vector<PageId> window_indices_;  // Like `kv_indices_`, or empty.
   std::vector<int32_t> kv_last_page_len_;
   std::vector<int32_t> run_indptr_ = {0};
   std::vector<StateRun> runs_;

@@ -35,9 +35,10 @@ CacheKernels::CacheKernels(const DecoderConfig& config, Backend& backend, int fi
                            int end_layer,
                            absl::FunctionRef<std::span<const float>(int layer)> sinks_of)
     : places_(end_layer) {
+  const SlidingWindow window = config.sliding_window();
   for (int layer = first_layer; layer < end_layer; ++layer) {
     const int keeper = config.layers[layer].attention.kv_source.value_or(layer);
-    places_[layer] = Join(keeper, config.layers[keeper].shape());
+    places_[layer] = Join(keeper, config.layers[keeper].shape(), window.Contains(keeper));
   }
   const AttentionSpec whole = AttentionSpecOf(config);
   for (Group& group : groups_) {
@@ -56,9 +57,11 @@ CacheKernels::CacheKernels(const DecoderConfig& config, Backend& backend, int fi
   }
 }
 
-CacheKernels::Place CacheKernels::Join(int layer, const LayerShape& shape) {
-  auto group = std::ranges::find(groups_, shape, &Group::shape);
-  if (group == groups_.end()) group = groups_.insert(group, {shape});
+CacheKernels::Place CacheKernels::Join(int layer, const LayerShape& shape, bool is_windowed) {
+  auto group = std::ranges::find_if(groups_, [&](const Group& each) {
+    return each.shape == shape && each.is_windowed == is_windowed;
+  });
+  if (group == groups_.end()) group = groups_.insert(group, {shape, is_windowed});
   auto member = std::ranges::find(group->layers, layer);
   if (member == group->layers.end()) member = group->layers.insert(member, layer);
   return {static_cast<int>(group - groups_.begin()),
@@ -82,9 +85,12 @@ void CacheKernels::Plan(const Batch& batch, KvStore& pool) {
 
 void CacheKernels::Plan(const Batch& batch, StoreOf store_of) {
   paged_ = batch.paged();
+  windowed_ = batch.windowed();
   states_ = batch.states();
   for (const Group& group : groups_) {
-    if (group.attention) group.attention->Plan(paged_, store_of(group.layers));
+    if (group.attention) {
+      group.attention->Plan(group.is_windowed ? windowed_ : paged_, store_of(group.layers));
+    }
     if (group.recurrence) group.recurrence->Plan(states_, store_of(group.layers));
   }
 }

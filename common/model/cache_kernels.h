@@ -14,8 +14,9 @@
 namespace kvrelay {
 
 // The kernels that write and read what some consecutive layers keep from token to token: an
-// Attention or a Recurrence for each shape of layer. Each works on a store of its own, and numbers
-// its layers from 0 as that store does. The methods here take the model's numbers.
+// Attention or a Recurrence for each shape of layer, with and without a sliding window. Each works
+// on a store of its own, and numbers its layers from 0 as that store does. The methods here take
+// the model's numbers.
 class CacheKernels {
  public:
   // Returns the store that holds exactly `layers`, in this order.
@@ -44,6 +45,7 @@ class CacheKernels {
  private:
   struct Group {
     LayerShape shape;
+    bool is_windowed;
     std::vector<int> layers = {};
     // It has one of these two.
     std::unique_ptr<Attention> attention = nullptr;
@@ -54,13 +56,14 @@ class CacheKernels {
     int index = 0;  // Into Group::layers.
   };
 
-  // Adds `layer` to the group of its shape, unless it is there already.
-  Place Join(int layer, const LayerShape& shape);
+  // Adds `layer` to the group of its kind, unless it is there already.
+  Place Join(int layer, const LayerShape& shape, bool is_windowed);
 
   std::vector<Group> groups_;
   std::vector<Place> places_;  // [layer of the model]
   // The kernels refer to these until the next plan.
   PagedBatch paged_;
+  PagedBatch windowed_;
   StateBatch states_;
 };
 

@@ -63,6 +63,23 @@ std::vector<LayerShape> DecoderConfig::LayerShapes() const {
   return shapes;
 }
 
+SlidingWindow DecoderConfig::sliding_window() const {
+  if (is_hybrid()) return {};
+  // How far back each layer's KV is read, by that layer or by those that share it.
+  std::vector<int> reach(layers.size());
+  for (int layer = 0; layer < num_layers(); ++layer) {
+    const AttentionConfig& attention = layers[layer].attention;
+    int& farthest = reach[attention.kv_source.value_or(layer)];
+    farthest = std::max(farthest, attention.window > 0 ? attention.window : max_context);
+  }
+  SlidingWindow window;
+  for (const int size : reach) {
+    window.layers.push_back(size > 0 && size < max_context);
+    if (window.layers.back()) window.size = std::max(window.size, size);
+  }
+  return window.size > 0 ? window : SlidingWindow();
+}
+
 bool DecoderConfig::is_hybrid() const {
   return std::ranges::any_of(LayerShapes(), &LayerShape::is_recurrent);
 }

@@ -198,6 +198,9 @@ struct DecoderConfig {
   int stream_size() const { return hidden_size + num_layers() * layer_inputs.size; }
 
   std::vector<LayerShape> LayerShapes() const;
+  // The layers whose pages can be freed behind a window, and the largest of their windows. A hybrid
+  // has none, because its prefix hits end at snapshots.
+  SlidingWindow sliding_window() const;
   bool is_hybrid() const;
   // The attention of the first layer that has any.
   const AttentionConfig& first_attention() const;

@@ -85,6 +85,7 @@ struct ModelInfo {
   // False if the layers look up each token's id, which an input that is an embedding does not have.
   // Batch::SetEmbedding() must not be used then.
   bool takes_embeddings = true;
+  SlidingWindow sliding_window = {};
 
   int original_context() const {
     return long_rope ? long_rope->original_context : kNoOriginalContext;
@@ -105,6 +106,7 @@ struct ModelInfo {
   KvGeometry Geometry(int page_size, DType dtype) const {
     KvGeometry geometry{num_layers, num_kv_heads, head_dim, page_size, dtype};
     if (!layer_shapes.empty()) geometry.SetLayers(layer_shapes);
+    geometry.window = sliding_window;
     return geometry;
   }
 };

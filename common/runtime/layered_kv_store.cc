@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "common/kv/pool_shares.h"
 #include "kernels/backend.h"
 #include "kernels/kv_rewrite.h"
 
@@ -13,9 +14,19 @@ namespace {
 // A pool that consists of one store for each back end and shape of layer.
 class LayeredKvStore final : public KvStore {
  public:
+  // It has either the layers with a sliding window, or the others and a store of those.
   LayeredKvStore(Backend& backend, const LayerSplit& split, const KvGeometry& geometry,
-                 int num_pages)
-      : geometry_(geometry), num_pages_(num_pages), places_(geometry.num_layers) {
+                 int num_pages, bool is_window_store)
+      : geometry_(geometry),
+        num_pages_(num_pages),
+        is_window_store_(is_window_store),
+        places_(geometry.num_layers) {
+    if (is_window_store) {
+      geometry_.layout = {};  // A window moves on, so its pages cannot stay in an extent.
+    } else if (geometry.window.size > 0) {
+      window_store_ = std::make_unique<LayeredKvStore>(backend, split, geometry, num_pages, true);
+      places_ = window_store_->places_;
+    }
     // The device's parts come first. It only queues a copy, which then runs while the host makes
     // its own, and it is the likelier to run out of memory.
     AddParts(backend, split.num_host_layers, geometry.num_layers);
@@ -24,6 +35,7 @@ class LayeredKvStore final : public KvStore {
 
   const KvGeometry& geometry() const override { return geometry_; }
   int num_pages() const override { return num_pages_; }
+  KvStore* window_store() override { return window_store_.get(); }
   std::pair<KvStore*, int> PartOf(int layer) override { return places_[layer]; }
 
   void CopyPage(PageId from, PageId to) override {
@@ -46,7 +58,7 @@ class LayeredKvStore final : public KvStore {
   }
 
   int64_t committed_bytes() const override {
-    int64_t size_bytes = 0;
+    int64_t size_bytes = window_store_ ? window_store_->committed_bytes() : 0;
     for (const Part& part : paged_) size_bytes += part.store->committed_bytes();
     for (const Part& part : recurrent_) size_bytes += part.store->committed_bytes();
     return size_bytes;
@@ -64,7 +76,8 @@ class LayeredKvStore final : public KvStore {
 
   // Any memory suits the host's parts.
   std::shared_ptr<char> LendStaging(int64_t size_bytes) const override {
-    return paged_.front().store->LendStaging(size_bytes);
+    return (paged_.empty() ? window_store_.get() : paged_.front().store.get())
+        ->LendStaging(size_bytes);
   }
 
   void Rewrite(const KvRewrite& rewrite) override {
@@ -89,19 +102,25 @@ class LayeredKvStore final : public KvStore {
     std::unique_ptr<KvStore> store;
   };
 
+  bool Owns(int layer) const { return geometry_.window.Contains(layer) == is_window_store_; }
+
   void AddParts(Backend& backend, int first_layer, int end_layer) {
+    const PoolShares shares = PoolShares::Of(geometry_, num_pages_);
+    const int num_ids =
+        is_window_store_ ? shares.MaxWindowPages(num_pages_) : shares.MaxPages(num_pages_);
     for (int first = first_layer; first < end_layer; ++first) {
       const LayerShape shape = geometry_.ShapeOf(first);
-      if (places_[first].first != nullptr || shape == LayerShape()) continue;
+      if (!Owns(first) || places_[first].first != nullptr || shape == LayerShape()) continue;
       Part& part = (shape.has_pages() ? paged_ : recurrent_).emplace_back();
       for (int layer = first; layer < end_layer; ++layer) {
-        if (geometry_.ShapeOf(layer) == shape) part.layers.push_back(layer);
+        if (Owns(layer) && geometry_.ShapeOf(layer) == shape) part.layers.push_back(layer);
       }
       const int num_layers = std::ssize(part.layers);
       KvGeometry own = geometry_;
       own.SetLayers(std::vector(num_layers, shape));
+      own.window = {};
       part.store = shape.has_pages()
-                       ? backend.CreateKvStore(own, num_pages_)
+                       ? backend.CreateKvStore(own, num_ids)
                        : backend.CreateStateStore(shape.recurrent, num_layers,
                                                   num_pages_ / geometry_.PagesPerState());
       for (int i = 0; i < num_layers; ++i) places_[part.layers[i]] = {part.store.get(), i};
@@ -128,8 +147,10 @@ class LayeredKvStore final : public KvStore {
     return given;
   }
 
-  const KvGeometry geometry_;
+  KvGeometry geometry_;
   const int num_pages_;
+  const bool is_window_store_;
+  std::unique_ptr<LayeredKvStore> window_store_;
   std::vector<Part> paged_;
   std::vector<Part> recurrent_;
   std::vector<std::pair<KvStore*, int>> places_;  // [layer]; null for one that keeps nothing
@@ -139,10 +160,11 @@ class LayeredKvStore final : public KvStore {
 
 std::unique_ptr<KvStore> CreateKvStore(Backend& backend, const LayerSplit& split,
                                        const KvGeometry& geometry, int num_pages) {
-  if (split.num_host_layers == 0 && geometry.is_uniform()) {
+  if (split.num_host_layers == 0 && geometry.is_uniform() && geometry.window.size == 0) {
     return backend.CreateKvStore(geometry, num_pages);
   }
-  return std::make_unique<LayeredKvStore>(backend, split, geometry, num_pages);
+  return std::make_unique<LayeredKvStore>(backend, split, geometry, num_pages,
+                                          /*is_window_store=*/false);
 }
 
 }  // namespace kvrelay

@@ -64,7 +64,8 @@ ModelInfo InfoOf(const LoadedDecoder& loaded, Backend& backend, const LayerSplit
           .layer_shapes = shapes,
           .can_share_prompts =
               config.layer_inputs.size == 0 && std::ranges::all_of(shapes, &LayerShape::has_pages),
-          .takes_embeddings = config.layer_inputs.size == 0};
+          .takes_embeddings = config.layer_inputs.size == 0,
+          .sliding_window = config.sliding_window()};
 }
 
 // Consecutive layers on one back end, with that back end's copy of the residual stream.

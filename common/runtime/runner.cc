@@ -39,6 +39,7 @@ absl::Status ModelRunner::WarmUp(KvManager& kv, int max_tokens) {
     const auto known = std::span(tokens).first(table.num_tokens());
     batch_.Clear();
     batch_.Add(known.last(num_tokens), num_past, table.pages(), /*wants_logits=*/true);
+    batch_.SetWindowPages(table.window().pages());
     if (kv.is_hybrid()) {
       batch_.AddStateRun({0, num_tokens, table.state().current(), table.state().target()});
       table.state().NoteWritten(table.num_tokens());
@@ -161,6 +162,7 @@ void ModelRunner::AddToBatch(const SequenceInput& sequence, bool wants_logits) {
   tokens_.assign(sequence.tokens.begin(), sequence.tokens.end());
   for (const DraftTree::Node& node : drafts) tokens_.push_back(node.token);
   batch_.Add(tokens_, sequence.first_slot, sequence.table->pages(), /*wants_logits=*/false);
+  batch_.SetWindowPages(sequence.table->window().pages());
   for (const StateRun& run : sequence.table->state().runs()) batch_.AddStateRun(run);
   if (provenance.has_long_factors) batch_.UseLongFactors();
   if (wants_logits) batch_.WantLogits(sequence.num_logit_rows + static_cast<int>(drafts.size()));

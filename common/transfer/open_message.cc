@@ -1,5 +1,6 @@
 #include "common/transfer/open_message.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -21,6 +22,10 @@ absl::Status CheckOpen(const v1::PrefillOpen& open) {
   if (open.first_position() < 0 || open.first_position() > open.tokens_size()) {
     return InvalidArgument("first_position must be from 0 to ", open.tokens_size(), ", not ",
                            open.first_position());
+  }
+  if (const int first = open.window().first_position(); first < 0 || first > open.tokens_size()) {
+    return InvalidArgument("window.first_position must be from 0 to ", open.tokens_size(), ", not ",
+                           first);
   }
   return absl::OkStatus();
 }
@@ -50,6 +55,7 @@ absl::StatusOr<ExportRequest> ReadOpen(const v1::PrefillOpen& open, int num_laye
   request.request_id = open.request_id();
   request.urgency = {.priority = open.priority(), .granted_priority = open.granted_priority()};
   if (open.history_dtype() != v1::D_TYPE_UNSPECIFIED) request.num_offered_tokens = first;
+  if (open.has_window()) request.first_kept_slot = std::max(first, open.window().first_position());
   if (open.has_stage()) KVRELAY_RETURN_IF_ERROR(ReadStage(open, num_layers, request));
   if (!open.has_departure()) return request;
 

@@ -83,10 +83,14 @@ int ChunkTokens(int first, int end, int max_tokens) {
   return count > kStripTokens ? count - (first + count) % kStripTokens : count;
 }
 
-std::vector<int> FirstCursors(const KvGeometry& geometry, SlotRange positions) {
+std::vector<int> FirstCursors(const KvGeometry& geometry, SlotRange positions,
+                              int first_window_position) {
   std::vector<int> cursors(geometry.num_layers, positions.begin);
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
     if (geometry.ShapeOf(layer) == LayerShape()) cursors[layer] = positions.end;
+    if (geometry.window.Contains(layer)) {
+      cursors[layer] = std::max(positions.begin, first_window_position);
+    }
   }
   return cursors;
 }
@@ -124,8 +128,7 @@ void ChunkSink::MoveCursor(const KvSlots& chunk, std::span<int> cursors) const {
 
 int ChunkSink::num_whole() const {
   const int num_whole = std::ranges::min(cursors_);
-  return num_whole < expected_.end && store().geometry().StateBytes() > 0 ? expected_.begin
-                                                                          : num_whole;
+  return num_whole < expected_.end && is_all_or_nothing_ ? expected_.begin : num_whole;
 }
 
 absl::Status ChunkSink::Take(const v1::KvChunk& chunk, DType wire_dtype) {

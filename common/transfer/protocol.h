@@ -47,21 +47,26 @@ inline int64_t PayloadBytes(const KvGeometry& geometry, const KvSlots& slots, DT
   return slots.count * geometry.ShapeOf(slots.layer).SlotBytes(wire_dtype);
 }
 
-// For each layer, the first of `positions` that has to move. A layer that keeps nothing has none.
-std::vector<int> FirstCursors(const KvGeometry& geometry, SlotRange positions);
+// For each layer, the first of `positions` that has to move. A layer that keeps nothing has none,
+// and one with a sliding window none before `first_window_position`.
+std::vector<int> FirstCursors(const KvGeometry& geometry, SlotRange positions,
+                              int first_window_position);
 
 // Fills `payload`, which has the slots' size as `wire_dtype`. Returns the rest of the chunk.
 v1::KvChunk GatherChunk(KvStore& store, const KvSlots& slots, DType wire_dtype,
                         const Staged& payload);
 
 // Writes the chunks that are to fill the positions `expected` of every layer of `pages`, which must
-// outlive it. A recurrent layer has a single chunk, with the state after those positions.
+// outlive it. A recurrent layer has a single chunk, with the state after those positions. For
+// `first_window_position`, see FirstCursors().
 class ChunkSink {
  public:
-  ChunkSink(const PinnedPages& pages, SlotRange expected)
+  ChunkSink(const PinnedPages& pages, SlotRange expected, int first_window_position = 0)
       : pages_(pages),
         expected_(expected),
-        cursors_(FirstCursors(pages.store().geometry(), expected)) {}
+        is_all_or_nothing_(pages.store().geometry().StateBytes() > 0 ||
+                           first_window_position > expected.begin),
+        cursors_(FirstCursors(pages.store().geometry(), expected, first_window_position)) {}
 
   // Verifies the chunk's place and shape, and checks its checksum while writing it. A chunk that
   // fails may therefore leave wrong bytes in slots that are still to arrive, but never counts.
@@ -83,7 +88,8 @@ class ChunkSink {
   bool OthersEndAt(LayerRange layers, int position) const;
 
   // A position has arrived when every layer of it that is expected has. A hybrid can go on only
-  // from its state, so its positions arrive all at once.
+  // from its state, and a model with a sliding window only after a whole window. So with a state,
+  // or if window pages are skipped, the positions arrive all at once.
   int num_whole() const;
   bool is_complete() const { return num_whole() == expected_.end; }
 
@@ -94,6 +100,7 @@ class ChunkSink {
   std::string scratch_;  // for HashAndScatter()
   const PinnedPages& pages_;
   const SlotRange expected_;
+  const bool is_all_or_nothing_;
   std::vector<int> cursors_;  // [num_layers] the next position to arrive
 };
 

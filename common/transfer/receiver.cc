@@ -35,7 +35,7 @@ class Receiver {
         geometry_(import.pages.store().geometry()),
         transport_(transport),
         options_(options),
-        sink_(import.pages, part.positions) {
+        sink_(import.pages, part.positions, import.first_window_position) {
     if (part.layers.has_first()) return;
     sink_.KeepOnly(part.layers);
     if (!part.layers.has_last()) next_output_ = part.positions.begin;
@@ -149,6 +149,9 @@ class Receiver {
     open.set_granted_priority(import_.granted_priority);
     open.set_heartbeat_ms(std::max(1.0, ToMillis(Heartbeat())));
     if (part_.offers_history) open.set_history_dtype(ToProto(geometry_.dtype));
+    if (geometry_.window.size > 0) {
+      open.mutable_window()->set_first_position(import_.first_window_position);
+    }
     if (options_.communicators) *open.mutable_link_end() = options_.communicators->end();
     if (const Provenance& provenance = import_.provenance; !provenance.is_derived()) {
       v1::PrefillDeparture& departure = *open.mutable_departure();
@@ -187,12 +190,14 @@ class Receiver {
       return Error(absl::StatusCode::kDataLoss, "it asked for the history from position ", first,
                    ", of ", end);
     }
+    const std::vector<int> cursors =
+        FirstCursors(geometry_, {first, end}, geometry_.window.FirstSlot(end));
     v1::PrefillRequest request;
     for (int layer = 0; layer < geometry_.num_layers; ++layer) {
       const LayerShape shape = geometry_.ShapeOf(layer);
       if (shape.is_recurrent())
         KVRELAY_RETURN_IF_ERROR(Upload(import_.pages.FirstState(layer), request));
-      for (int next = first, count = 0; shape.has_pages() && next < end; next += count) {
+      for (int next = cursors[layer], count = 0; shape.has_pages() && next < end; next += count) {
         count = ChunkTokens(next, end, SlotsPerChunk(shape, geometry_.dtype));
         KVRELAY_RETURN_IF_ERROR(Upload(import_.pages.Slots(layer, next, count), request));
       }

@@ -92,7 +92,9 @@ class Sender {
         open.heartbeat_ms() == 0 ? kDefaultHeartbeatMillis
                                  : std::max(open.heartbeat_ms(), kMinHeartbeatMillis));
     positions_ = {open.first_position(), open.tokens_size()};
-    cursors_ = FirstCursors(geometry, positions_);
+    cursors_ = FirstCursors(geometry, positions_, open.window().first_position());
+    if (open.has_window())
+      first_history_window_position_ = geometry.window.FirstSlot(positions_.begin);
     num_residuals_in_ = num_residuals_out_ = positions_.begin;
     channel_ = OpenChannel(open.link_end(), max_chunk_bytes);
     return absl::OkStatus();
@@ -150,7 +152,7 @@ class Sender {
   absl::Status ReceiveHistory(const PinnedPages& pages, int first) {
     message_.mutable_need_history()->set_first_position(first);
     KVRELAY_RETURN_IF_ERROR(SendMessage());
-    ChunkSink sink(pages, {first, /*end=*/positions_.begin});
+    ChunkSink sink(pages, {first, /*end=*/positions_.begin}, first_history_window_position_);
     for (v1::PrefillRequest request; !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(transport_.Receive(request, Deadline()));
       KVRELAY_RETURN_IF_ERROR(sink.Take(request.chunk(), history_dtype_));
@@ -263,6 +265,7 @@ class Sender {
   TimePoint next_heartbeat_;
   SlotRange positions_;       // those that the caller wants
   std::vector<int> cursors_;  // [num_layers] the next position to send
+  int first_history_window_position_ = 0;
   // In a shared prompt: this stage's layers, and the positions up to which residuals have come and
   // gone.
   LayerRange layers_;

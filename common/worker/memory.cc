@@ -1,6 +1,7 @@
 #include "common/worker/memory.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "common/base/status.h"
@@ -42,6 +43,7 @@ struct PoolRoom {
 KvGeometry PoolGeometry(const WorkerOptions& options, const DecoderConfig& config) {
   KvGeometry geometry{.page_size = options.page_size, .dtype = options.kv_dtype};
   geometry.SetLayers(config.LayerShapes());
+  geometry.window = config.sliding_window();
   return geometry;
 }
 KvGeometry PoolGeometry(const WorkerOptions& options, const ModelInfo& model) {
@@ -107,15 +109,17 @@ struct WidestActivations {
   int64_t experts = 0;
 };
 
-// The scratch memory of the Attention or the Recurrence that each shape of layer has.
+// The scratch memory of the Attention or the Recurrence that each kind of layer has.
 int64_t CacheKernelFloats(const DecoderConfig& config, const PassLimits& pass,
                           int64_t num_processors) {
   const int64_t num_rows = pass.num_rows, num_heads = config.first_attention().num_heads;
   int64_t num_floats = 0;
-  std::vector<LayerShape> counted = {LayerShape()};
-  for (const LayerShape& shape : config.LayerShapes()) {
-    if (std::ranges::count(counted, shape) > 0) continue;
-    counted.push_back(shape);
+  const SlidingWindow window = config.sliding_window();
+  std::vector<std::pair<LayerShape, bool>> counted = {{}};
+  for (int layer = 0; layer < config.num_layers(); ++layer) {
+    const LayerShape shape = config.layers[layer].shape();
+    if (std::ranges::count(counted, std::pair(shape, window.Contains(layer))) > 0) continue;
+    counted.emplace_back(shape, window.Contains(layer));
     // Each row has its places in index lists.
     num_floats += num_rows * 128;
     if (shape.is_recurrent()) {
@@ -271,8 +275,13 @@ absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInf
   if (device) {
     const PoolRoom room(model.vocab_size, draft != nullptr,
                         SpareBytes(options.gpu_memory, *device));
-    if (!given) num_pages = std::min(num_pages, room.default_bytes / page.device_bytes);
-    if (num_pages <= num_state_pages || num_pages * page.device_bytes > room.max_bytes) {
+    // Pages, and states or window pages, each have enough ids to fill the pool by themselves.
+    const bool has_two_kinds = num_state_pages > 0 || geometry.window.size > 0 ||
+                               (draft && draft->sliding_window.size > 0);
+    const int64_t page_bytes =
+        page.device_bytes * (has_two_kinds && !device->has_virtual_memory ? 2 : 1);
+    if (!given) num_pages = std::min(num_pages, room.default_bytes / page_bytes);
+    if (num_pages <= num_state_pages || num_pages * page_bytes > room.max_bytes) {
       return InvalidArgument("the weights and activations take ", FormatBytes(device->ours),
                              ", which leaves ", FormatBytes(room.max_bytes),
                              " of the GPU's memory, or of --gpu-memory, for the KV pool; lower "

@@ -5,6 +5,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/kv/pool_shares.h"
 #include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
 #include "common/worker/draft_model.h"
@@ -107,8 +108,8 @@ absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options
   if (options.kv_layout != KvLayout::kPaged) {
     KVRELAY_ASSIGN_OR_RETURN(
         geometry.layout,
-        ContiguousLayout(num_pages, options.page_size, options.engine.ContextOf(model),
-                         options.engine.budget.max_batch,
+        ContiguousLayout(PoolShares::Of(geometry, num_pages).MaxPages(num_pages), options.page_size,
+                         options.engine.ContextOf(model), options.engine.budget.max_batch,
                          options.kv_layout == KvLayout::kContiguousByLayer));
   }
   return CreateKvStore(backend, model.split, geometry, num_pages);

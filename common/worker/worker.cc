@@ -36,18 +36,15 @@ EngineOptions EngineOptionsOf(const WorkerOptions& options, Backend& backend,
 
 absl::Status CheckTiers(const WorkerOptions& options, const KvGeometry& geometry) {
   const TierOptions& tiers = options.engine.tiers;
-  if (geometry.StateBytes() > 0 && (!tiers.folder.empty() || options.cache_memory_bytes > 0)) {
-    return InvalidArgument(
-        "--cache-dir and --cache-memory keep only pages, and this model also needs its recurrent "
-        "state to reuse a prefix; leave them out");
-  }
-  const int64_t page_bytes = StoredPageFormat(geometry, /*model_key=*/0).size_bytes();
+  const int64_t page_bytes = StoredPageFormat(geometry, /*model_key=*/0).size_bytes() +
+                             geometry.WindowPageBytes() + geometry.StateBytes();
   if (tiers.folder.empty() ||
       PageFolder(tiers.folder, tiers.folder_bytes).NumPagesKept(page_bytes) > 0) {
     return absl::OkStatus();
   }
   return InvalidArgument("--cache-size ", FormatBytes(tiers.folder_bytes),
-                         " is too small for a page of ", FormatBytes(page_bytes));
+                         " is too small for a page of ", FormatBytes(page_bytes),
+                         geometry.StateBytes() > 0 ? ", with its recurrent state" : "");
 }
 
 absl::Status CheckAttention(const WorkerOptions& options, Backend& gpu, const ModelInfo& model) {

@@ -8,6 +8,11 @@
 namespace kvrelay {
 namespace {
 
+int64_t PoolBytes(const KvGeometry& geometry, int64_t num_pages, int64_t num_window_pages) {
+  return num_pages * geometry.PageBytes() -
+         (num_pages - num_window_pages) * geometry.WindowPageBytes();
+}
+
 v1::Session DescribeOne(const Session& session, const Footprint& footprint,
                         const KvGeometry& geometry) {
   constexpr v1::Residence kResidences[] = {v1::RESIDENCE_POOL, v1::RESIDENCE_HOST,
@@ -22,8 +27,9 @@ v1::Session DescribeOne(const Session& session, const Footprint& footprint,
   proto.set_messages(std::ssize(session.transcript.messages));
   proto.set_pages(std::ssize(footprint.pages));
   proto.set_shared_pages(std::ssize(footprint.shared_pages));
-  proto.set_bytes((is_spilled ? snapshot.size() * geometry.TokenBytes()
-                              : proto.pages() * geometry.PageBytes()) +
+  proto.set_bytes((is_spilled
+                       ? snapshot.size() * geometry.TokenBytes()
+                       : PoolBytes(geometry, proto.pages(), std::ssize(footprint.window_pages))) +
                   (is_spilled || footprint.state != kNoState ? geometry.StateBytes() : 0));
   proto.set_residence(kResidences[static_cast<int>(footprint.residence)]);
   proto.set_next_position(snapshot.provenance.positions.At(snapshot.size()));
@@ -51,7 +57,7 @@ v1::ListSessionsResponse Describe(const Sessions& sessions, std::span<const Sess
   const KvGeometry& geometry = sessions.engine().geometry();
   v1::ListSessionsResponse response;
   const std::vector<Footprint> footprints = sessions.Locate(listed);
-  std::set<PageId> pages, shared_pages;
+  std::set<PageId> pages, shared_pages, window_pages;
   std::set<StateId> states;
   v1::SessionTotals& totals = *response.mutable_totals();
   for (size_t i = 0; i < listed.size(); ++i) {
@@ -59,6 +65,7 @@ v1::ListSessionsResponse Describe(const Sessions& sessions, std::span<const Sess
         DescribeOne(*listed[i], footprints[i], geometry);
     pages.insert(footprints[i].pages.begin(), footprints[i].pages.end());
     shared_pages.insert(footprints[i].shared_pages.begin(), footprints[i].shared_pages.end());
+    window_pages.insert(footprints[i].window_pages.begin(), footprints[i].window_pages.end());
     if (footprints[i].state != kNoState) states.insert(footprints[i].state);
     totals.set_tokens(totals.tokens() + added.tokens());
     if (added.pages() == 0) totals.set_spilled_bytes(totals.spilled_bytes() + added.bytes());
@@ -66,7 +73,7 @@ v1::ListSessionsResponse Describe(const Sessions& sessions, std::span<const Sess
   totals.set_sessions(std::ssize(listed));
   totals.set_pages(std::ssize(pages));
   totals.set_shared_pages(std::ssize(shared_pages));
-  totals.set_pool_bytes(totals.pages() * geometry.PageBytes() +
+  totals.set_pool_bytes(PoolBytes(geometry, totals.pages(), std::ssize(window_pages)) +
                         std::ssize(states) * geometry.StateBytes());
   return response;
 }

@@ -32,6 +32,13 @@ uint64_t ChecksumOf(const v1::TakeHeader& header, std::string_view record) {
 
 absl::Status OutOfTurn() { return absl::DataLossError("it sent a message out of turn"); }
 
+// The slot from which the layers with a sliding window go to a taker with this page size. The
+// session's last token may be run again, so that token's window goes too.
+int FirstWindowSlot(const Snapshot& snapshot, const KvGeometry& geometry, int page_size) {
+  if (geometry.window.size == 0 || page_size <= 0 || !snapshot.provenance.is_derived()) return 0;
+  return geometry.window.FirstSlot(snapshot.size() - 1) / page_size * page_size;
+}
+
 class Taker {
  public:
   Taker(Sessions& sessions, Arrival arrival, TakingTransport& transport, Duration stall_timeout,
@@ -53,6 +60,7 @@ class Taker {
     open.set_ticket(token);
     *open.mutable_fingerprint() = ToProto(engine_.model_info().fingerprint);
     open.set_dtype(ToProto(engine_.geometry().dtype));
+    open.set_page_size(engine_.geometry().page_size);
     open.mutable_fenced_tickets()->Add(transition.fenced_tokens.begin(),
                                        transition.fenced_tokens.end());
     KVRELAY_RETURN_IF_ERROR(Send(request));
@@ -88,7 +96,16 @@ class Taker {
     if (session.key() != ours.key() || !(has_kv || snapshot.can_be_rebuilt())) {
       return absl::DataLossError("it sent another session, or one without the KV that it needs");
     }
-    if (const absl::Status fit = ValidateLength(snapshot.size(), engine_.limits()); !fit.ok()) {
+    const int first_window_slot = header.first_window_position();
+    const int expected =
+        FirstWindowSlot(snapshot, engine_.geometry(), engine_.geometry().page_size);
+    if (first_window_slot != 0 && first_window_slot != expected) {
+      return absl::DataLossError("it would leave out KV that the session needs");
+    }
+    const EngineLimits limits =
+        has_kv ? engine_.limits().KeepingWindowFrom(first_window_slot, snapshot.size())
+               : engine_.limits();
+    if (const absl::Status fit = ValidateLength(snapshot.size(), limits); !fit.ok()) {
       return absl::FailedPreconditionError(fit.message());
     }
     if (!ours.has_name() && !ours.is_response() && arrival_ == Arrival::kOnRequest)
@@ -97,7 +114,7 @@ class Taker {
         snapshot.can_be_rebuilt() ? 0 : snapshot.size(), &ours, arrival_));
     if (has_kv) {
       KVRELAY_ASSIGN_OR_RETURN(const DType dtype, FromProto(header.dtype()));
-      KVRELAY_RETURN_IF_ERROR(ReceiveKv(dtype, std::move(snapshot), session));
+      KVRELAY_RETURN_IF_ERROR(ReceiveKv(dtype, first_window_slot, std::move(snapshot), session));
     } else {
       session.snapshot = std::make_shared<Snapshot>(std::move(snapshot));
     }
@@ -128,12 +145,13 @@ class Taker {
                         record.substr(size_bytes - header.sinks_bytes()), engine_.geometry());
   }
 
-  absl::Status ReceiveKv(DType dtype, Snapshot snapshot, Session& session) {
+  absl::Status ReceiveKv(DType dtype, int first_window_slot, Snapshot snapshot, Session& session) {
     std::vector<int> indices(CeilDiv(snapshot.size(), engine_.limits().page_size));
     std::iota(indices.begin(), indices.end(), 0);
     KVRELAY_ASSIGN_OR_RETURN(const PinnedPages pages,
-                             engine_.ReservePages(std::ssize(indices), cancel_, {kMovePriority}));
-    for (ChunkSink sink(pages, {0, snapshot.size()}); !sink.is_complete();) {
+                             engine_.ReservePages(std::ssize(indices), cancel_, {kMovePriority},
+                                                  kNoTenant, first_window_slot));
+    for (ChunkSink sink(pages, {0, snapshot.size()}, first_window_slot); !sink.is_complete();) {
       KVRELAY_RETURN_IF_ERROR(Expect(Response::kChunk));
       KVRELAY_RETURN_IF_ERROR(sink.Take(message_.chunk(), dtype));
     }
@@ -160,8 +178,8 @@ class Taker {
 };
 
 // Sends the header, the record in pieces and, unless `pages` is null, the KV.
-absl::Status SendSession(const Session& session, const PinnedPages* pages, GivingCall& call,
-                         Duration timeout) {
+absl::Status SendSession(const Session& session, const PinnedPages* pages, int first_window_slot,
+                         GivingCall& call, Duration timeout) {
   const Snapshot& snapshot = *session.snapshot;
   const std::string fields = EncodeFields(session, /*kv_file=*/"");
   const std::string_view tokens = BytesOf(snapshot.tokens),
@@ -174,6 +192,7 @@ absl::Status SendSession(const Session& session, const PinnedPages* pages, Givin
   header.set_tokens_bytes(std::ssize(tokens));
   header.set_sinks_bytes(std::ssize(sinks));
   if (pages) header.set_dtype(ToProto(pages->store().geometry().dtype));
+  header.set_first_window_position(first_window_slot);
   header.set_checksum(ChecksumOf(header, record));
   KVRELAY_RETURN_IF_ERROR(call.Write(message, timeout));
   for (size_t sent = 0; sent < record.size(); sent += kRecordPieceBytes) {
@@ -183,31 +202,38 @@ absl::Status SendSession(const Session& session, const PinnedPages* pages, Givin
   if (!pages) return absl::OkStatus();
   const KvGeometry& geometry = pages->store().geometry();
   const auto write = [&] { return call.Write(message, timeout); };
-  return ReadSequence(*pages, snapshot.size(), [&](int layer, SlotRange slots, std::string& block) {
-    return AsChunks(message, ChunkHeads(geometry.ShapeOf(layer)), write)(layer, slots, block);
-  });
+  return ReadSequence(
+      *pages, snapshot.size(),
+      [&](int layer, SlotRange slots, std::string& block) {
+        return AsChunks(message, ChunkHeads(geometry.ShapeOf(layer)), write)(layer, slots, block);
+      },
+      first_window_slot);
 }
 
 // Returns null if the taker had better rebuild the KV from the tokens: when the KV has left the
 // pool, or has another type than the taker uses.
 absl::StatusOr<std::shared_ptr<KeptSequence>> HoldKv(Sessions& sessions, const Session& session,
-                                                     v1::DType their_dtype,
+                                                     v1::DType their_dtype, int first_window_slot,
                                                      const std::stop_token& cancel) {
   const bool is_worth_sending = their_dtype == ToProto(sessions.engine().geometry().dtype) &&
                                 !sessions.Locate(session).pages.empty();
   if (session.snapshot->can_be_rebuilt() && !is_worth_sending) return nullptr;
-  return sessions.Load(session, cancel, std::nullopt, {kMovePriority});
+  return sessions.Load(session, cancel, FillTask{first_window_slot}, {kMovePriority});
 }
 
 // Sends the session, with its KV if that is worth it. The pages are held only while they are sent.
-absl::Status LoadAndSend(Sessions& sessions, const Session& session, v1::DType their_dtype,
+absl::Status LoadAndSend(Sessions& sessions, const Session& session, const v1::TakeOpen& open,
                          GivingCall& call, Duration stall_timeout) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
-                           HoldKv(sessions, session, their_dtype, call.cancelled()));
+  const int first_window_slot =
+      FirstWindowSlot(*session.snapshot, sessions.engine().geometry(), open.page_size());
+  KVRELAY_ASSIGN_OR_RETURN(
+      const std::shared_ptr<KeptSequence> kept,
+      HoldKv(sessions, session, open.dtype(), first_window_slot, call.cancelled()));
   // Loading may have computed the KV again, with other LongRoPE factors.
   Session loaded = session;
   if (kept) loaded.snapshot = {kept, &kept->snapshot};
-  return SendSession(loaded, kept ? &*kept->pages : nullptr, call, stall_timeout);
+  return SendSession(loaded, kept ? &*kept->pages : nullptr, first_window_slot, call,
+                     stall_timeout);
 }
 
 }  // namespace
@@ -242,8 +268,7 @@ absl::Status GiveSession(Sessions& sessions, GivingCall& call, Duration stall_ti
                            sessions.table().AcquireLocal(FromProto(open.key()), call.cancelled()));
   const ownership::Give give{token, {open.fenced_tickets().begin(), open.fenced_tickets().end()}};
   KVRELAY_RETURN_IF_ERROR(Advance(claim, give, NoSuchSession(open.key().id())));
-  KVRELAY_RETURN_IF_ERROR(
-      LoadAndSend(sessions, claim.session(), open.dtype(), call, stall_timeout));
+  KVRELAY_RETURN_IF_ERROR(LoadAndSend(sessions, claim.session(), open, call, stall_timeout));
 
   // Much of the KV may still be on its way, and then all of it may have to go to a disk.
   const double size_bytes =

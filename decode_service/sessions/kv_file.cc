@@ -58,8 +58,7 @@ absl::Status KvFile::Open(const Fingerprint& fingerprint, std::span<const Token>
   return absl::OkStatus();
 }
 
-absl::Status KvFile::SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
-                            KvStore& store) const {
+absl::Status KvFile::SwapIn(SlotRange slots, PageLists pages, StateId state, KvStore& store) const {
   if (slots.end > file_->manifest().sequences[0].size())
     return Report(InvalidArgument(path_.string(), " holds less KV than this session's"));
   const KvGeometry& geometry = file_->manifest().geometry;
@@ -75,7 +74,8 @@ absl::Status KvFile::SwapIn(SlotRange slots, std::span<const PageId> pages, Stat
     for (int first = slots.begin; first < slots.end; first += chunk_slots) {
       const int count = std::min(chunk_slots, slots.end - first);
       KVRELAY_RETURN_IF_ERROR(Report(file_->Read(layer, {first, first + count}, block)));
-      store.Scatter({pages, layer, first, count}, geometry.dtype, block.data());
+      store.Scatter(pages.Slots(store.geometry(), layer, first, count), geometry.dtype,
+                    block.data());
     }
   }
   return absl::OkStatus();

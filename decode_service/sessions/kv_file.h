@@ -39,7 +39,7 @@ class KvFile final : public SwappedKv {
   // time, and must have succeeded before anything is swapped in.
   absl::Status Open(const Fingerprint& fingerprint, std::span<const Token> tokens);
   // DATA_LOSS if the file has changed since.
-  absl::Status SwapIn(SlotRange slots, std::span<const PageId> pages, StateId state,
+  absl::Status SwapIn(SlotRange slots, PageLists pages, StateId state,
                       KvStore& store) const override;
   int num_state_tokens() const override {
     return file_ ? file_->manifest().sequences[0].size() : 0;

@@ -9,14 +9,15 @@
 namespace kvrelay {
 
 absl::Status ReadPiece(const PinnedPages& pages, const Relayout::Piece& piece, DType dtype,
-                       BlockSink sink) {
+                       BlockSink sink, int num_behind_window) {
   const KvGeometry& geometry = pages.store().geometry();
   std::string block;
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
     const LayerShape shape = geometry.ShapeOf(layer);
     if (!shape.has_pages()) continue;
     const int chunk_slots = SlotsPerChunk(shape, dtype);
-    for (int done = 0; done < piece.count; done += chunk_slots) {
+    for (int done = geometry.window.Contains(layer) ? num_behind_window : 0; done < piece.count;
+         done += chunk_slots) {
       const int count = std::min(chunk_slots, piece.count - done), first = piece.first_slot + done;
       block.resize(count * shape.SlotBytes(dtype));
       pages.store().Gather(pages.Slots(layer, piece.first_token + done, count), dtype,
@@ -43,10 +44,11 @@ absl::Status ReadState(const PinnedPages& pages, int sequence, BlockSink sink) {
   return absl::OkStatus();
 }
 
-absl::Status ReadSequence(const PinnedPages& pages, int num_tokens, BlockSink sink) {
+absl::Status ReadSequence(const PinnedPages& pages, int num_tokens, BlockSink sink,
+                          int num_behind_window) {
   if (num_tokens == 0) return absl::OkStatus();
-  KVRELAY_RETURN_IF_ERROR(
-      ReadPiece(pages, {.count = num_tokens}, pages.store().geometry().dtype, sink));
+  KVRELAY_RETURN_IF_ERROR(ReadPiece(pages, {.count = num_tokens}, pages.store().geometry().dtype,
+                                    sink, num_behind_window));
   return ReadState(pages, /*sequence=*/0, sink);
 }
 

@@ -158,8 +158,9 @@ absl::Status SessionExport::ReadSession(int index, std::span<const Relayout::Pie
                                         bool with_state, BlockSink sink,
                                         const std::stop_token& cancel, Urgency urgency) const {
   if (members_[index]->snapshot->size() == 0) return absl::OkStatus();
-  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<KeptSequence> loaded,
-                           sessions_.Load(*members_[index], cancel, std::nullopt, urgency));
+  KVRELAY_ASSIGN_OR_RETURN(
+      std::shared_ptr<KeptSequence> loaded,
+      sessions_.Load(*members_[index], cancel, FillTask{.first_kept_slot = 0}, urgency));
   const auto read_pages = [&](BlockSink target) -> absl::Status {
     for (const Relayout::Piece& piece : pieces)
       KVRELAY_RETURN_IF_ERROR(ReadPiece(*loaded->pages, piece, manifest_.geometry.dtype, target));

@@ -62,7 +62,7 @@ absl::Status CheckOrigin(const StateManifest& manifest, bool trusts_geometry,
 
 absl::Status CheckSequence(const StateSequence& sequence, const Engine& engine) {
   const ModelInfo& model = engine.model_info();
-  KVRELAY_RETURN_IF_ERROR(ValidateLength(sequence.size(), engine.limits()));
+  KVRELAY_RETURN_IF_ERROR(ValidateLength(sequence.size(), engine.limits().KeepingAllPages()));
   if (!model.has_rope() && sequence.positions.At(sequence.size()) > model.max_context) {
     return InvalidArgument("its positions pass the model's limit of ", model.max_context);
   }

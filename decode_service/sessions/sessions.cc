@@ -18,8 +18,12 @@ constexpr int64_t kMinSpoolBytes = 64 << 20;
 
 Footprint FootprintOf(const Session& session, KvLocation location) {
   if (location.is_in_pool) {
-    return {Residence::kPool, std::move(location.pages), std::move(location.shared_pages),
-            location.is_foreign && !location.is_swapped, location.state};
+    return {Residence::kPool,
+            std::move(location.pages),
+            std::move(location.shared_pages),
+            location.is_foreign && !location.is_swapped,
+            location.state,
+            std::move(location.window_pages)};
   }
   if (session.state() == OwnershipState::kUnreadable) return {Residence::kDisk};
   if (location.is_swapped) return {session.file ? Residence::kDisk : Residence::kHost};
@@ -91,7 +95,7 @@ absl::Status Sessions::Edit(Session& session, const KvEdit& edit, const std::sto
     KVRELAY_RETURN_IF_ERROR(RequireRope(engine_.model_info(), "positions=compact"));
   }
   KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
-                           Load(session, cancel, edit, urgency));
+                           Load(session, cancel, EditTask{edit}, urgency));
   if (kept->snapshot.size() < session.snapshot->size()) {
     session.transcript.Keep(edit.kept, session.snapshot->tokens, tokenizer_);
   }
@@ -102,7 +106,7 @@ absl::Status Sessions::RewriteKvFile(Session& session, const std::stop_token& ca
                                      Urgency urgency) const {
   if (!session.file) return absl::OkStatus();
   KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
-                           Load(session, cancel, std::nullopt, urgency));
+                           Load(session, cancel, FillTask{}, urgency));
   return Adopt(session, *kept);
 }
 
@@ -139,12 +143,11 @@ absl::Status Sessions::SetHistory(const Session& session, int num_tokens, Reques
 
 absl::StatusOr<std::shared_ptr<KeptSequence>> Sessions::Load(const Session& session,
                                                              const std::stop_token& cancel,
-                                                             std::optional<KvEdit> edit,
-                                                             Urgency urgency) const {
+                                                             Task task, Urgency urgency) const {
   Request request{.id = RandomId(),
                   .urgency = urgency,
                   .input = {.tokens = session.snapshot->tokens, .source = source_},
-                  .task = edit ? Task(EditTask{*std::move(edit)}) : Task(FillTask{})};
+                  .task = std::move(task)};
   KVRELAY_RETURN_IF_ERROR(SetHistory(session, session.snapshot->size(), request));
   KVRELAY_ASSIGN_OR_RETURN(const RequestUpdate result, engine_.Execute(std::move(request), cancel));
   return result.kept;

@@ -30,6 +30,7 @@ struct Footprint {
   // if the KV also has a swapped-out copy, which is what it would be restored from.
   bool is_foreign = false;
   StateId state = kNoState;  // A hybrid's, if it is in the pool.
+  std::vector<PageId> window_pages = {};
 };
 
 // The session store: a decode worker's sessions, and the operations on their KV. A call that fails
@@ -72,11 +73,11 @@ class Sessions {
 
   // Makes `request` continue the first `num_tokens` of the session, and keep its KV.
   absl::Status SetHistory(const Session& session, int num_tokens, Request& request) const;
-  // Brings the session's KV into the pool, if it is not there, and pins it. With an `edit`, the
-  // result is an edited copy.
+  // Brings the session's KV into the pool, if it is not there, and pins it. `task` is a FillTask,
+  // or an EditTask for an edited copy.
   absl::StatusOr<std::shared_ptr<KeptSequence>> Load(const Session& session,
                                                      const std::stop_token& cancel,
-                                                     std::optional<KvEdit> edit = {},
+                                                     Task task = FillTask{},
                                                      Urgency urgency = {}) const;
 
   Footprint Locate(const Session& session) const;

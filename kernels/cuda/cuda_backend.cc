@@ -12,6 +12,7 @@
 #include "kernels/cuda/cuda_recurrence.h"
 #include "kernels/cuda/cuda_sampler.h"
 #include "kernels/cuda/cuda_state_store.h"
+#include "kernels/cuda/device_address_space.h"
 #include "kernels/cuda/devices.h"
 #include "kernels/cuda/graph.h"
 #include "kernels/cuda/nccl_communicator.h"
@@ -146,7 +147,7 @@ class CudaBackend final : public Backend, private Accelerator {
     stream_.Bind();
     KVRELAY_CUDA(cudaMemGetInfo(&free, &total));
     return {static_cast<int64_t>(total), static_cast<int64_t>(free), Memory::TotalOnDevices(),
-            info_.num_processors};
+            info_.num_processors, HasVirtualMemory(stream_)};
   }
 
   std::optional<std::string> CheckAttention(const AttentionSpec& spec,

@@ -108,19 +108,27 @@ class WholeSpace final : public AddressSpace {
   const Memory memory_;
 };
 
+const Driver& TheDriver() {
+  static const Driver kDriver;
+  return kDriver;
+}
+
 }  // namespace
+
+bool HasVirtualMemory(const Stream& stream) {
+  stream.Bind();
+  int is_supported = 0;
+  CheckDriver(
+      TheDriver().get_attribute(
+          &is_supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, stream.device()),
+      "cuDeviceGetAttribute");
+  return is_supported != 0;
+}
 
 std::unique_ptr<AddressSpace> ReserveOnDevice(int64_t size_bytes, int64_t wanted_granule_bytes,
                                               const Stream& stream) {
-  stream.Bind();
-  static const Driver kDriver;
-  int is_supported = 0;
-  CheckDriver(
-      kDriver.get_attribute(&is_supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
-                            stream.device()),
-      "cuDeviceGetAttribute");
-  if (is_supported) {
-    return std::make_unique<VirtualSpace>(kDriver, size_bytes, wanted_granule_bytes,
+  if (HasVirtualMemory(stream)) {
+    return std::make_unique<VirtualSpace>(TheDriver(), size_bytes, wanted_granule_bytes,
                                           stream.device());
   }
   return std::make_unique<WholeSpace>(Memory::OnDevice(size_bytes, stream));

@@ -5,6 +5,8 @@
 
 namespace kvrelay::cuda {
 
+bool HasVirtualMemory(const Stream& stream);
+
 // Addresses on a stream's device, through the driver's virtual memory API. A device that lacks that
 // API gets all the memory at once. The granule is rounded down to a multiple of the driver's, and
 // is at least that. Failures throw, as those of runtime.h do.

@@ -22,6 +22,7 @@ from emulated import (
 from harness.calls import complete_locally
 from harness.processes import eventually
 from harness.security import Authority
+from harness.workers import with_tokenizer
 from kvrelay._proto import message_class
 
 # A transfer over NCCL is given half of the stall timeout.
@@ -64,10 +65,10 @@ def count(name, *workers):
     return sum(sample.value for worker in workers for sample in worker.samples(full_name))
 
 
-def link(prefill, decode):
+def link(prefill, decode, prompt=None):
     """Sends the first prompt, which goes over gRPC, and waits for the link that it starts."""
     num_links = count("links", prefill)
-    generate(decode, numbered_prompt(98, length=3), max_tokens=1)
+    generate(decode, prompt or numbered_prompt(98, length=3), max_tokens=1)
     eventually(lambda: count("links", prefill, decode) == num_links + 2)
     assert count("bytes", decode) == 0
 
@@ -117,6 +118,23 @@ def test_one_link_carries_all_the_kv_exactly_and_says_so(fleet, on_cpu, tmp_path
     assert count("links", decode) == 1
     for worker in (decode, prefill):
         assert "the probe arrived whole" in final_log(worker)
+
+
+@pytest.mark.parametrize("model", ["qwen3_5_moe_text", "gemma4_text", "mistral"])
+def test_a_link_carries_recurrent_states_and_the_last_window(fleet, tmp_path, model):
+    folder = with_tokenizer(model, tmp_path)
+    prefill = start(fleet, "prefill", 0, "--prefill-chunk", 32, model=folder)
+    flags = ("--page-size", 5, "--transport", "nccl")
+    decode = start(fleet, "decode", 1, *flags, prefill=[prefill], model=folder)
+    link(prefill, decode, prompt=[5, 6, 7])
+    prompt = [3 + i * i % 61 for i in range(100)]
+    reply, expected = (
+        generate(worker, prompt, max_tokens=2)
+        for worker in (decode, start(fleet, "decode", CPU, model=folder))
+    )
+    assert_close(reply, expected)
+    assert reply.usage.remote_tokens >= 90
+    assert count("bytes", decode) == reply.usage.kv_bytes_received
 
 
 def test_transfers_of_one_size_among_many_workers_are_neither_swapped_nor_stuck(

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import kvrelay
 from harness.addresses import ADMIN_PORT, GRPC_PORT, HTTP_PORT, new_host
 from harness.calls import http
-from harness.paths import BIN, TINY
+from harness.paths import BIN, DATA, TINY
 from harness.processes import TIMEOUT_SECONDS, Process, eventually, run
 
 # A real checkpoint may have to be downloaded and converted before a worker is ready.
@@ -157,6 +158,13 @@ def targets(workers):
 def pages(count):
     """The flags for a KV pool of that many pages of the tiny model."""
     return "--kv-memory", f"{12 * count}KiB"
+
+
+def with_tokenizer(model, folder):
+    """Copies a tiny checkpoint of tests/data/models to `folder`, so that a worker can serve it."""
+    for part in (f"models/{model}", "tokenizers/sentencepiece"):
+        shutil.copytree(DATA / part, folder, dirs_exist_ok=True)
+    return folder
 
 
 def remote(*prefill_workers):

@@ -9,6 +9,7 @@
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/format/safetensors.h"
+#include "common/kv/run_kv_ops.h"
 #include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/kv_rewrite.h"
@@ -30,11 +31,13 @@ void MoveKeys(KvStore& store, std::span<const PageId> pages, const AttentionSpec
   for (int slot = 0; slot < num_slots; ++slot)
     rotations[slot] = {first.from_position + slot, first.to_position + slot};
   const SlotMove move{.from = 0, .to = 0, .count = num_slots, .rotates = true};
-  store.Rewrite({.old_pages = pages,
-                 .new_pages = pages,
-                 .moves = {&move, 1},
-                 .rotations = rotations,
-                 .attention = attention});
+  RewritePool(store,
+              {.old_pages = pages,
+               .new_pages = pages,
+               .moves = {&move, 1},
+               .rotations = rotations,
+               .attention = attention},
+              pages, pages);
 }
 
 void ReplaceTokensByEmbeddings(Model& model, Batch& batch) {

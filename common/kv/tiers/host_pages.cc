@@ -2,9 +2,9 @@
 
 namespace kvrelay {
 
-int64_t HostPages::num_pages() const {
+int64_t HostPages::size_bytes() const {
   const std::lock_guard lock(mutex_);
-  return std::ssize(order_);
+  return size_bytes_;
 }
 
 HostPages::Page HostPages::Find(const PageDigest& digest) const {
@@ -16,10 +16,12 @@ HostPages::Page HostPages::Find(const PageDigest& digest) const {
 void HostPages::Add(const PageDigest& digest, Page page) {
   const std::lock_guard lock(mutex_);
   if (places_.contains(digest)) return;
+  size_bytes_ += std::ssize(*page);
   places_[digest] = order_.emplace(order_.end(), digest, std::move(page));
-  if (std::ssize(order_) <= max_pages_) return;
-  places_.erase(order_.front().first);
-  order_.pop_front();
+  for (; size_bytes_ > max_bytes_; order_.pop_front()) {
+    size_bytes_ -= std::ssize(*order_.front().second);
+    places_.erase(order_.front().first);
+  }
 }
 
 void HostPages::Touch(std::span<const PageDigest> prefix) {

@@ -19,10 +19,10 @@ class HostPages {
  public:
   using Page = std::shared_ptr<const std::string>;
 
-  explicit HostPages(int64_t max_pages) : max_pages_(max_pages) {}
+  explicit HostPages(int64_t max_bytes) : max_bytes_(max_bytes) {}
 
-  int64_t max_pages() const { return max_pages_; }
-  int64_t num_pages() const;
+  int64_t max_bytes() const { return max_bytes_; }
+  int64_t size_bytes() const;
 
   // Returns null if the page is not here.
   Page Find(const PageDigest& digest) const;
@@ -33,8 +33,9 @@ class HostPages {
  private:
   using Order = std::list<std::pair<PageDigest, Page>>;
 
-  const int64_t max_pages_;
+  const int64_t max_bytes_;
   mutable std::mutex mutex_;
+  int64_t size_bytes_ = 0;
   Order order_;  // The most recently used page is last.
   std::map<PageDigest, Order::iterator> places_;
 };

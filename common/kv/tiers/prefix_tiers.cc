@@ -1,12 +1,14 @@
 #include "common/kv/tiers/prefix_tiers.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <utility>
 
 #include "common/base/check.h"
 #include "common/base/log.h"
+#include "common/base/units.h"
 
 namespace kvrelay {
 namespace {
@@ -26,7 +28,12 @@ auto TimeOfPage(std::filesystem::file_time_type now, int64_t index) {
 
 PrefixTiers::PrefixTiers(const TierOptions& options, const KvGeometry& geometry, uint64_t model_key)
     : format_(geometry, model_key),
-      host_(options.memory_bytes / format_.size_bytes()),
+      attachment_format_(geometry, model_key, /*is_of_attachments=*/true),
+      window_(geometry.window),
+      has_attachments_(window_.size > 0 || geometry.StateBytes() > 0),
+      whole_page_bytes_(format_.size_bytes() +
+                        (window_.size > 0 ? attachment_format_.size_bytes() : 0)),
+      host_(options.memory_bytes),
       writes_(1, kMaxWaitingTasks),
       copies_(1, kMaxWaitingTasks),
       // Every load holds pages, so the pool limits their number.
@@ -34,13 +41,44 @@ PrefixTiers::PrefixTiers(const TierOptions& options, const KvGeometry& geometry,
   if (!options.folder.empty()) folder_.emplace(options.folder, options.folder_bytes);
 }
 
+bool PrefixTiers::Contains(const PageDigest& digest) const {
+  return host_.Find(digest) || (folder_ && folder_->Contains(digest));
+}
+
 int PrefixTiers::CountStored(std::span<const Token> tokens, CacheScope scope) const {
-  const std::vector<PageDigest> digests = format_.DigestsOf(tokens, scope);
+  const int page_size = format_.page_size();
+  std::vector<PageDigest> digests = format_.DigestsOf(tokens, scope);
   // A page outlives those that follow it, so bisection finds the end.
-  const auto end = std::ranges::partition_point(digests, [this](const PageDigest& digest) {
-    return host_.Find(digest) || (folder_ && folder_->Contains(digest));
-  });
-  return static_cast<int>(end - digests.begin()) * format_.page_size();
+  int end = static_cast<int>(
+      std::ranges::partition_point(digests, std::bind_front(&PrefixTiers::Contains, this)) -
+      digests.begin());
+  if (!has_attachments_) return end * page_size;
+
+  digests = attachment_format_.DigestsOf(tokens.first(end * page_size), scope);
+  // Without a window, only the last page needs its attachment.
+  const auto first_needed = [&] {
+    return std::clamp(window_.FirstSlot(end * page_size) / page_size, 0, std::max(0, end - 1));
+  };
+  for (int page = end - 1; page >= first_needed(); --page) {
+    if (!Contains(digests[page])) end = page;
+  }
+  return end * page_size;
+}
+
+// The pages from `first_page` on, each followed by its attachment if the table has that.
+std::vector<PrefixTiers::Item> PrefixTiers::ListItems(const TierTransfer& transfer, int first_page,
+                                                      int first_window_page) const {
+  const std::vector<PageDigest> digests = format_.DigestsOf(transfer.tokens, transfer.scope);
+  std::vector<PageDigest> attached;
+  if (has_attachments_) attached = attachment_format_.DigestsOf(transfer.tokens, transfer.scope);
+  std::vector<Item> items;
+  for (int i = first_page; i < std::ssize(digests); ++i) {
+    items.push_back({&format_, i, digests[i]});
+    if (has_attachments_ && i >= first_window_page && transfer.pages.HasAttachment(i)) {
+      items.push_back({&attachment_format_, i, attached[i]});
+    }
+  }
+  return items;
 }
 
 void PrefixTiers::Load(TierTransfer transfer, absl::AnyInvocable<void(int)> done) {
@@ -55,34 +93,35 @@ void PrefixTiers::Load(TierTransfer transfer, absl::AnyInvocable<void(int)> done
 }
 
 int PrefixTiers::LoadPages(const TierTransfer& transfer) {
-  const std::vector<PageDigest> digests = format_.DigestsOf(transfer.tokens, transfer.scope);
-  const int num_pages = std::ssize(digests);
-  int index = transfer.first_token / format_.page_size();
-  const auto scatter = [&](std::string_view page) {
-    return format_.Scatter(page, transfer.pages, transfer.tokens, index, digests[index]);
-  };
+  const int page_size = format_.page_size();
+  const std::vector<Item> items = ListItems(transfer, transfer.first_token / page_size,
+                                            transfer.first_window_token / page_size);
   std::string buffer;
-  for (int prefetched = index; index < num_pages; ++index) {
-    if (const HostPages::Page page = host_.Find(digests[index]); page && scatter(*page)) {
+  for (size_t i = 0, prefetched = 0; i < items.size(); ++i) {
+    const Item& item = items[i];
+    const auto scatter = [&](std::string_view page) {
+      return item.format->Scatter(page, transfer.pages, transfer.tokens, item.index, item.digest);
+    };
+    if (const HostPages::Page page = host_.Find(item.digest); page && scatter(*page)) {
       Count(&TierStats::num_loaded_from_memory);
       continue;
     }
-    if (!folder_ || !folder_->Contains(digests[index])) break;
-    for (prefetched = std::max(prefetched, index);
-         prefetched < std::min(index + kNumPrefetchedPages, num_pages); ++prefetched) {
-      folder_->Prefetch(digests[prefetched]);
+    if (!folder_ || !folder_->Contains(item.digest)) return item.index * page_size;
+    for (prefetched = std::max(prefetched, i);
+         prefetched < std::min(i + kNumPrefetchedPages, items.size()); ++prefetched) {
+      folder_->Prefetch(items[prefetched].digest);
     }
-    buffer.resize(format_.size_bytes());
-    const absl::Status read = folder_->Read(digests[index], buffer);
-    if (absl::IsNotFound(read)) break;
+    buffer.resize(item.format->size_bytes());
+    const absl::Status read = folder_->Read(item.digest, buffer);
+    if (absl::IsNotFound(read)) return item.index * page_size;
     if (!read.ok() || !scatter(buffer)) {
-      folder_->Remove(digests[index]);  // It is written again once it has been computed.
+      folder_->Remove(item.digest);  // It is written again once it has been computed.
       Count(&TierStats::num_damaged);
-      break;
+      return item.index * page_size;
     }
     Count(&TierStats::num_loaded_from_disk);
   }
-  return index * format_.page_size();
+  return static_cast<int>(std::ssize(transfer.tokens)) / page_size * page_size;
 }
 
 void PrefixTiers::Save(TierTransfer transfer) {
@@ -96,31 +135,37 @@ void PrefixTiers::Save(TierTransfer transfer) {
 }
 
 void PrefixTiers::CopyOut(const TierTransfer& transfer, TimePoint deadline) {
-  const std::vector<PageDigest> digests = format_.DigestsOf(transfer.tokens, transfer.scope);
-  const int first = transfer.first_token / format_.page_size();
+  const std::vector<Item> items = ListItems(transfer, 0, 0);
+  const auto first =
+      std::ranges::lower_bound(items, transfer.first_token / format_.page_size(), {}, &Item::index);
   const FileTime now = FileTime::clock::now();
   // A tier takes no more of a prefix than it holds, as the later pages would displace the first.
-  const int64_t host_end = std::min<int64_t>(std::ssize(digests), host_.max_pages());
+  const int64_t num_pages = std::ssize(transfer.tokens) / format_.page_size();
+  const int64_t host_end = std::min(num_pages, host_.max_bytes() / whole_page_bytes_);
   int64_t disk_end = 0;
   if (folder_) {
-    disk_end = std::min<int64_t>(std::ssize(digests), folder_->NumPagesKept(format_.size_bytes()));
-    const auto touch = [this, now, known = std::vector(digests.begin(), digests.begin() + first)] {
-      for (int i = 0; i < std::ssize(known); ++i) folder_->Touch(known[i], TimeOfPage(now, i));
+    disk_end = std::min(num_pages, folder_->NumPagesKept(whole_page_bytes_));
+    const auto touch = [this, now, known = std::vector(items.begin(), first)] {
+      for (const Item& item : known) folder_->Touch(item.digest, TimeOfPage(now, item.index));
     };
     if (!writes_.Submit(touch)) disk_end = 0;
   }
 
+  std::vector<PageDigest> digests(items.size());
+  std::ranges::transform(items, digests.begin(), &Item::digest);
   host_.Touch(digests);
-  for (int i = first; i < std::max(host_end, disk_end); ++i) {
+  for (const Item& item : std::span(first, items.end())) {
+    const int i = item.index;
     if (i < disk_end && !AwaitBacklog(deadline)) {
       Count(&TierStats::num_dropped, std::exchange(disk_end, 0) - i);
     }
+    if (i >= std::max(host_end, disk_end)) break;
     const auto page = std::make_shared<const std::string>(
-        format_.Gather(transfer.pages, transfer.tokens, i, digests[i]));
-    if (i < host_end) host_.Add(digests[i], page);
+        item.format->Gather(transfer.pages, transfer.tokens, i, item.digest));
+    if (i < host_end && std::ssize(*page) <= host_.max_bytes()) host_.Add(item.digest, page);
     if (i >= disk_end) continue;
     const std::lock_guard lock(mutex_);
-    const bool is_queued = writes_.Submit([this, digest = digests[i], page, now, i] {
+    const bool is_queued = writes_.Submit([this, digest = item.digest, page, now, i] {
       WritePage(digest, *page, TimeOfPage(now, i));
     });
     if (is_queued) {
@@ -158,7 +203,7 @@ void PrefixTiers::Count(int64_t TierStats::*counter, int64_t num_pages) {
 TierStats PrefixTiers::stats() const {
   const std::lock_guard lock(mutex_);
   TierStats stats = stats_;
-  stats.num_in_memory = host_.num_pages();
+  stats.num_in_memory = CeilDiv(host_.size_bytes(), whole_page_bytes_);
   return stats;
 }
 

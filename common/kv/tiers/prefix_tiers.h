@@ -22,13 +22,17 @@ struct TierTransfer {
   PinnedPages pages;
   std::vector<Token> tokens;
   CacheScope scope;
-  int first_token = 0;  // The destination has the tokens before this one.
+  int first_token = 0;         // The destination has the tokens before this one.
+  int first_window_token = 0;  // A load writes no window page before this one.
 };
 
 // The prefix cache's lower tiers, in host memory and on disk.
 //
 // A sequence's pages are copied here when it ends, and not when the pool evicts them. An eviction
 // thus never waits for a copy, and a worker that is killed has little to lose.
+//
+// The pages' attachments are stored too, as far as the pool still has them. A prefix can be loaded
+// only if it ends at a hybrid's snapshot, or in a whole sliding window.
 //
 // Thread-safe. Load() and Save() return at once, and work on threads of their own.
 class PrefixTiers {
@@ -50,6 +54,16 @@ class PrefixTiers {
  private:
   using FileTime = std::filesystem::file_time_type;
 
+  // One page or attachment of a prefix.
+  struct Item {
+    const StoredPageFormat* format;
+    int index;
+    PageDigest digest;
+  };
+
+  bool Contains(const PageDigest& digest) const;
+  std::vector<Item> ListItems(const TierTransfer& transfer, int first_page,
+                              int first_window_page) const;
   int LoadPages(const TierTransfer& transfer);
   void CopyOut(const TierTransfer& transfer, TimePoint deadline);
   bool AwaitBacklog(TimePoint deadline);
@@ -57,6 +71,10 @@ class PrefixTiers {
   void Count(int64_t TierStats::*counter, int64_t num_pages = 1);
 
   const StoredPageFormat format_;
+  const StoredPageFormat attachment_format_;
+  const SlidingWindow window_;
+  const bool has_attachments_;
+  const int64_t whole_page_bytes_;  // Of a stored page together with its window page.
   HostPages host_;
   std::optional<PageFolder> folder_;
 

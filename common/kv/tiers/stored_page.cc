@@ -32,8 +32,21 @@ std::string SealOf(std::string_view stored) {
 
 }  // namespace
 
-StoredPageFormat::StoredPageFormat(const KvGeometry& geometry, uint64_t model_key)
-    : geometry_(geometry), model_key_(model_key) {}
+StoredPageFormat::StoredPageFormat(const KvGeometry& geometry, uint64_t model_key,
+                                   bool is_of_attachments)
+    : geometry_(geometry), model_key_(model_key), is_of_attachments_(is_of_attachments) {}
+
+int64_t StoredPageFormat::size_bytes() const {
+  const int64_t window_bytes = geometry_.WindowPageBytes();
+  return header_bytes() + (is_of_attachments_ ? window_bytes + geometry_.StateBytes()
+                                              : geometry_.PageBytes() - window_bytes);
+}
+
+bool StoredPageFormat::Has(int layer) const {
+  const LayerShape shape = geometry_.ShapeOf(layer);
+  const bool is_attached = shape.is_recurrent() || geometry_.window.Contains(layer);
+  return shape != LayerShape() && is_attached == is_of_attachments_;
+}
 
 int64_t StoredPageFormat::header_bytes() const {
   return static_cast<int64_t>(kCheckedFrom + sizeof(PageDigest) + page_size() * sizeof(Token));
@@ -49,7 +62,8 @@ std::vector<PageDigest> StoredPageFormat::DigestsOf(std::span<const Token> token
                                                     CacheScope scope) const {
   PageDigest digest =
       DigestOf(Cat(kPageMagic, " ", model_key_, " ", NameOf(geometry_.dtype), " ", page_size(), " ",
-                   scope.tenant, scope.has_long_factors ? " long" : " short"));
+                   scope.tenant, scope.has_long_factors ? " long" : " short",
+                   is_of_attachments_ ? " attachments" : ""));
   std::vector<PageDigest> digests;
   for (int index = 0; index < std::ssize(tokens) / page_size(); ++index) {
     digest = digests.emplace_back(DigestOf(Identity(tokens, index, digest)));
@@ -61,12 +75,12 @@ std::string StoredPageFormat::Gather(const PinnedPages& pages, std::span<const T
                                      int index, const PageDigest& digest) const {
   std::string stored = std::string(kCheckedFrom, '\0') + Identity(tokens, index, digest);
   stored.resize(size_bytes());
-  char* next = &stored[header_bytes()];
+  char* next = stored.data() + header_bytes();
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
-    if (!geometry_.ShapeOf(layer).has_pages()) continue;
-    pages.store().Gather(pages.Slots(layer, index * page_size(), page_size()), geometry_.dtype,
-                         next);
-    next += page_size() * geometry_.ShapeOf(layer).SlotBytes(geometry_.dtype);
+    if (!Has(layer)) continue;
+    const KvSlots slots = pages.PageAt(index, layer);
+    pages.store().Gather(slots, geometry_.dtype, next);
+    next += slots.count * geometry_.ShapeOf(layer).SlotBytes(geometry_.dtype);
   }
   stored.replace(0, kCheckedFrom, SealOf(stored));
   return stored;
@@ -79,12 +93,12 @@ bool StoredPageFormat::Scatter(std::string_view stored, const PinnedPages& pages
       !stored.starts_with(SealOf(stored) + Identity(tokens, index, digest))) {
     return false;
   }
-  const char* next = &stored[header_bytes()];
+  const char* next = stored.data() + header_bytes();
   for (int layer = 0; layer < geometry_.num_layers; ++layer) {
-    if (!geometry_.ShapeOf(layer).has_pages()) continue;
-    pages.store().Scatter(pages.Slots(layer, index * page_size(), page_size()), geometry_.dtype,
-                          next);
-    next += page_size() * geometry_.ShapeOf(layer).SlotBytes(geometry_.dtype);
+    if (!Has(layer)) continue;
+    const KvSlots slots = pages.PageAt(index, layer);
+    pages.store().Scatter(slots, geometry_.dtype, next);
+    next += slots.count * geometry_.ShapeOf(layer).SlotBytes(geometry_.dtype);
   }
   return true;
 }

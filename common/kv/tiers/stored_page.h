@@ -24,13 +24,14 @@ using PageDigest = std::array<unsigned char, 32>;
 //   32 bytes  the digest
 //   int32     [page_size] the page's tokens
 //   for each layer, what KvStore::Gather() gives for the page
-// Thread-safe.
+// A page's attachment, which is its window page or a snapshot, is stored like a page of its own,
+// with another digest. Thread-safe.
 class StoredPageFormat {
  public:
-  StoredPageFormat(const KvGeometry& geometry, uint64_t model_key);
+  StoredPageFormat(const KvGeometry& geometry, uint64_t model_key, bool is_of_attachments = false);
 
   int page_size() const { return geometry_.page_size; }
-  int64_t size_bytes() const { return header_bytes() + geometry_.PageBytes(); }
+  int64_t size_bytes() const;
 
   // The digest of each whole page of `tokens`.
   std::vector<PageDigest> DigestsOf(std::span<const Token> tokens, CacheScope scope) const;
@@ -44,10 +45,12 @@ class StoredPageFormat {
 
  private:
   int64_t header_bytes() const;
+  bool Has(int layer) const;
   std::string Identity(std::span<const Token> tokens, int index, const PageDigest& digest) const;
 
   const KvGeometry geometry_;
   const uint64_t model_key_;
+  const bool is_of_attachments_;
 };
 
 }  // namespace kvrelay

@@ -3,6 +3,7 @@
 #include <span>
 #include <utility>
 
+#include "common/kv/run_kv_ops.h"
 #include "common/runtime/speculation/grammar_cursor.h"
 
 namespace kvrelay {
@@ -70,9 +71,10 @@ void DraftVerifier::CompactKv(const Walk& walk) {
       moves_.push_back({first + walk.path[i], first + i, 1, /*rotates=*/false});
   }
   if (moves_.empty()) return;
-  const std::span<const PageId> pages = walk.sequence->table->pages();
-  store_.Rewrite(
-      {.old_pages = pages, .new_pages = pages, .moves = moves_, .attention = attention_});
+  const auto [pages, window_pages] = walk.sequence->table->lists();
+  RewritePool(store_,
+              {.old_pages = pages, .new_pages = pages, .moves = moves_, .attention = attention_},
+              window_pages, window_pages);
 }
 
 }  // namespace kvrelay

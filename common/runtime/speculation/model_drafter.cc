@@ -68,6 +68,7 @@ void ModelDrafter::WarmUp() {
     const TimePoint start = Clock::now();
     batch_.Clear();
     batch_.Add(some, /*num_past=*/0, table.pages(), /*wants_logits=*/true);
+    batch_.SetWindowPages(table.window().pages());
     model_.Forward(batch_, store_, [](int) {});
     return ToSeconds(Clock::now() - start) / static_cast<double>(some.size());
   };
@@ -225,6 +226,7 @@ void ModelDrafter::RunPass() {
     batch_.Add(std::span(state.tokens).last(chain.num_pending),
                state.table->num_tokens() - chain.num_pending, state.table->pages(),
                chain.has_caught_up());
+    batch_.SetWindowPages(state.table->window().pages());
     if (state.has_long_factors) batch_.UseLongFactors();
     if (!chain.has_caught_up()) continue;
     SampleRequest& sample = samples_.emplace_back(chain.request->sample);

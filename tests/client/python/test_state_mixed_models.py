@@ -1,14 +1,12 @@
 """Version 2 state dicts between real workers, Python, the kvrelay command and HTTP."""
 
-import shutil
-
 import pytest
 import safetensors
 
 import kvrelay
 from harness.calls import GREEDY, command, command_json, open_http
 from harness.paths import DATA
-from harness.workers import Fleet
+from harness.workers import Fleet, with_tokenizer
 
 # The small vocabularies of these models have all of these ids.
 IDS = [3 + 7 * i % 57 for i in range(40)]
@@ -35,9 +33,7 @@ class Pair:
 # One has recurrent layers. The other has heads that differ, and layers that keep nothing.
 @pytest.fixture(scope="module", params=["qwen3_5", "gemma4_text"])
 def pair(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    for part in (f"models/{request.param}", "tokenizers/sentencepiece"):
-        shutil.copytree(DATA / part, folder, dirs_exist_ok=True)
+    folder = with_tokenizer(request.param, tmp_path_factory.mktemp(request.param))
     with Fleet() as fleet:
         yield Pair(fleet, folder)
 

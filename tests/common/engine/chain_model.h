@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "common/model/model.h"
@@ -15,11 +16,13 @@ namespace kvrelay::test {
 // that the page table leads to, in every layer: any wrong page changes the answer.
 //
 // As a hybrid it gives the same answers, but its first layer is recurrent, and keeps only its part
-// of the hash.
+// of the hash. With a sliding window, the layers that have it hash only its slots.
 class ChainModel final : public Model {
  public:
   // In one case out of `error_period`, unless that is 0, the right token is only its second choice.
-  explicit ChainModel(int error_period = 0, bool is_hybrid = false) : error_period_(error_period) {
+  explicit ChainModel(int error_period = 0, bool is_hybrid = false, SlidingWindow window = {})
+      : error_period_(error_period) {
+    info_.sliding_window = std::move(window);
     if (is_hybrid) info_.layer_shapes = {{.recurrent = kStateShape}, {1, 2}};
   }
 
@@ -30,11 +33,13 @@ class ChainModel final : public Model {
   static constexpr int kNumLayers = 2;
 
   // What it must generate, worked out from the tokens alone.
-  static std::vector<Token> Continue(std::vector<Token> tokens, int count) {
+  static std::vector<Token> Continue(std::vector<Token> tokens, int count,
+                                     const SlidingWindow& window = {}) {
     for (int i = 0; i < count; ++i) {
       uint32_t hash = 0;
       for (int layer = 0; layer < kNumLayers; ++layer) {
-        for (const Token token : tokens) hash = Fold(hash, token);
+        const int first = window.Contains(layer) ? window.FirstSlot(std::ssize(tokens)) : 0;
+        for (const Token token : std::span(tokens).subspan(first)) hash = Fold(hash, token);
       }
       tokens.push_back(hash % kVocabSize);
     }
@@ -55,7 +60,9 @@ class ChainModel final : public Model {
     }
     for (int layer = info_.is_hybrid() ? 1 : 0; layer < kNumLayers; ++layer) {
       for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
-        const auto pages = paged.kv_indices.subspan(paged.kv_indptr[s]);
+        const bool has_window = info_.sliding_window.Contains(layer);
+        const auto pages =
+            (has_window ? batch.windowed() : paged).kv_indices.subspan(paged.kv_indptr[s]);
         const int last_row = paged.qo_indptr[s + 1] - 1;
         const int num_slots =
             (paged.kv_indptr[s + 1] - paged.kv_indptr[s] - 1) * store.geometry().page_size +
@@ -69,7 +76,8 @@ class ChainModel final : public Model {
           std::ranges::fill(slot, batch.tokens()[row]);
           store.Scatter({pages, layer, mask.slot, 1}, DType::kF32, slot);
           if (!std::ranges::binary_search(batch.logit_rows(), row)) continue;
-          for (int i = 0; i < mask.size(); ++i) {
+          for (int i = has_window ? info_.sliding_window.FirstSlot(mask.size()) : 0;
+               i < mask.size(); ++i) {
             store.Gather({pages, layer, mask.SlotAt(i), 1}, DType::kF32, slot);
             hashes[row] = Fold(hashes[row], static_cast<Token>(slot[0]));
           }

@@ -1,7 +1,7 @@
 // A model with a recurrent state, which counts as three pages.
 #include <gmock/gmock.h>
 
-#include "tests/common/engine/rig.h"
+#include "tests/common/engine/reuse.h"
 
 namespace kvrelay::test {
 namespace {
@@ -9,35 +9,6 @@ namespace {
 using ::testing::HasSubstr;
 
 constexpr RigExtras kHybrid{.is_hybrid = true};
-
-std::vector<Token> Joined(std::vector<Token> first, const std::vector<Token>& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-// Runs `prompt` alone, and returns how many of its tokens were cached.
-int CountHits(Rig& rig, const std::vector<Token>& prompt, int max_tokens = 2) {
-  const Answer& answer = rig.Start(prompt, max_tokens);
-  rig.Drain();
-  ExpectRight(answer);
-  return answer.last.usage.num_cached_tokens;
-}
-
-std::shared_ptr<Snapshot> SnapshotAfter(Rig& rig, Request request) {
-  request.keep = Keep::kSnapshot;
-  Answer& answer = rig.Start(std::move(request));
-  rig.Drain();
-  return std::make_shared<Snapshot>(std::exchange(answer.last.kept, nullptr)->snapshot);
-}
-
-Request Continuing(const std::shared_ptr<Snapshot>& history, int num_kept,
-                   const std::vector<Token>& prompt) {
-  Request request =
-      Generating(Joined({history->tokens.begin(), history->tokens.begin() + num_kept}, prompt), 3);
-  request.input.history = history;
-  request.input.num_history_tokens = num_kept;
-  return request;
-}
 
 TEST(HybridTest, RequestsThatComeAndGoInATightPoolAllGetTheRightTokens) {
   for (const bool is_contiguous : {false, true}) {

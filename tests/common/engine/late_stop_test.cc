@@ -114,11 +114,12 @@ TEST(LateStopTest, DraftsFromTheStopOnDoNotCountAsAccepted) {
 }
 
 TEST(LateStopTest, SnapshotsThatWereCutBackInATightPoolGoOnWithTheRightTokens) {
-  for (const auto& [is_contiguous, is_hybrid] :
-       {std::pair(false, false), {true, false}, {false, true}, {true, true}}) {
-    Rig rig(/*num_pages=*/is_hybrid ? 28 : 16, nullptr,
-            {.budget = {.max_batch = 4}, .max_drafts = 3, .ignores_draft_costs = true},
-            {is_contiguous, /*draft_error_period=*/3, is_hybrid});
+  for (int variant = 0; variant < 6; ++variant) {
+    RigExtras extras{
+        .is_contiguous = variant % 2 == 1, .draft_error_period = 3, .is_hybrid = variant / 2 == 1};
+    if (variant / 2 == 2) extras.window = {5, {true, false}};
+    Rig rig(/*num_pages=*/extras.is_hybrid ? 28 : 16, nullptr,
+            {.budget = {.max_batch = 4}, .max_drafts = 3, .ignores_draft_costs = true}, extras);
     std::mt19937 random(4);
     for (int round = 0; round < 20; ++round) {
       // The prompts are often equal, so a preempted choice may find unconfirmed tokens cached.

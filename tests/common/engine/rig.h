@@ -27,14 +27,20 @@ struct Answer {
   RequestUpdate last;
   std::atomic<bool> has_ended = false;
   std::stop_source cancel;
+  SlidingWindow window;  // The model's.
 };
 
 // A store that counts a page's memory as a unit, and may run short of it. A page that loses its
 // memory loses its contents.
 class MeteredStore final : public KvStore {
  public:
-  explicit MeteredStore(std::unique_ptr<KvStore> inner) : inner_(std::move(inner)) {}
+  explicit MeteredStore(std::shared_ptr<KvStore> inner) : inner_(std::move(inner)) {
+    if (KvStore* const window_store = inner_->window_store()) {
+      window = std::make_unique<MeteredStore>(std::shared_ptr<KvStore>(inner_, window_store));
+    }
+  }
 
+  KvStore* window_store() override { return window.get(); }
   const KvGeometry& geometry() const override { return inner_->geometry(); }
   int num_pages() const override { return inner_->num_pages(); }
   void CopyPage(PageId from, PageId to) override {
@@ -46,6 +52,7 @@ class MeteredStore final : public KvStore {
     inner_->Gather(slots, dtype, host);
   }
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override {
+    if (!Owns(slots.layer)) return window->Scatter(slots, dtype, host);
     const std::lock_guard lock(mutex_);
     const bool is_state = geometry().ShapeOf(slots.layer).is_recurrent();
     for (const PageId id : slots.TouchedPages(kPageSize)) {
@@ -68,7 +75,7 @@ class MeteredStore final : public KvStore {
     for (const PageId page : pages) {
       if (committed.erase(page) == 0) continue;
       for (int layer = 0; layer < ChainModel::kNumLayers; ++layer) {
-        if (!geometry().ShapeOf(layer).has_pages()) continue;
+        if (!geometry().ShapeOf(layer).has_pages() || !Owns(layer)) continue;
         inner_->Scatter({{&page, 1}, layer, 0, kPageSize}, DType::kF32, junk.data());
       }
     }
@@ -88,7 +95,9 @@ class MeteredStore final : public KvStore {
     }
   }
   int64_t committed_bytes() const override {
+    const int64_t num_window_pages = window ? std::ssize(window->committed) : 0;
     return std::ssize(committed) * geometry().PageBytes() +
+           (num_window_pages - std::ssize(committed)) * geometry().WindowPageBytes() +
            std::ssize(committed_states) * geometry().StateBytes();
   }
 
@@ -99,9 +108,14 @@ class MeteredStore final : public KvStore {
   std::set<PageId> committed;
   std::set<StateId> committed_states;
   std::set<PageId> prepared;
+  std::unique_ptr<MeteredStore> window;
 
  private:
-  const std::unique_ptr<KvStore> inner_;
+  bool Owns(int layer) const {
+    return geometry().window.Contains(layer) == (geometry().window.size > 0 && !window);
+  }
+
+  const std::shared_ptr<KvStore> inner_;
   std::mutex mutex_;  // A transfer may scatter while the engine changes `committed`.
 };
 
@@ -109,14 +123,15 @@ struct RigExtras {
   bool is_contiguous = false;
   std::optional<int> draft_error_period;  // If set, the engine has a draft model.
   bool is_hybrid = false;
+  SlidingWindow window = {};
 };
 
 // An engine over a ChainModel. Its KvManager checks at the end that no page is held.
 struct Rig {
   explicit Rig(int num_pages, KvSource* kv_source = nullptr, EngineOptions options = {},
                RigExtras extras = {})
-      : model(/*error_period=*/0, extras.is_hybrid),
-        draft_model(extras.draft_error_period.value_or(0)),
+      : model(/*error_period=*/0, extras.is_hybrid, extras.window),
+        draft_model(extras.draft_error_period.value_or(0), /*is_hybrid=*/false, extras.window),
         store(MakeStore(model, num_pages, extras.is_contiguous ? options.budget.max_batch : 0)),
         draft_store(MakeStore(draft_model, num_pages, 0)),
         engine(model, store, options,
@@ -128,9 +143,9 @@ struct Rig {
   std::unique_ptr<KvStore> MakeStore(const Model& owner, int num_pages, int max_batch) const {
     KvGeometry geometry = owner.info().Geometry(kPageSize, DType::kF32);
     if (max_batch > 0) {
-      geometry.layout =
-          ContiguousLayout(num_pages, kPageSize, owner.info().max_context, max_batch, false)
-              .value();
+      geometry.layout = ContiguousLayout(PoolShares::Of(geometry, num_pages).MaxPages(num_pages),
+                                         kPageSize, owner.info().max_context, max_batch, false)
+                            .value();
     }
     return CreateKvStore(*backend, {}, geometry, num_pages);
   }
@@ -149,6 +164,7 @@ struct Rig {
 
     Answer& answer = answers.emplace_back();
     answer.prompt = request.input.tokens;
+    answer.window = model.info().sliding_window;
     answer.choices.resize(task.num_choices);
     const auto sink = [&answer](const RequestUpdate& update) {
       EXPECT_FALSE(answer.has_ended);
@@ -186,7 +202,7 @@ struct Rig {
 inline void ExpectRight(const Answer& answer) {
   ASSERT_TRUE(answer.has_ended);
   for (const std::vector<Token>& choice : answer.choices) {
-    EXPECT_EQ(choice, ChainModel::Continue(answer.prompt, choice.size()));
+    EXPECT_EQ(choice, ChainModel::Continue(answer.prompt, choice.size(), answer.window));
   }
 }
 

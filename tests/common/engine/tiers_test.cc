@@ -73,6 +73,56 @@ TEST(TiersTest, PagesOnDiskOutliveTheEngineButServeOnlyTheirTenantAndNumerics) {
             fs::perms::owner_read | fs::perms::owner_write);
 }
 
+TEST(TiersTest, WithASlidingWindowAPrefixIsLoadedIfItsLastWindowIsStored) {
+  const TempDir folder;
+  EngineOptions options = OnDisk(folder);
+  options.budget.prefill_chunk = 14;
+  const auto count_hits = [&](int num_pages, int num_tokens) {
+    Rig rig(num_pages, nullptr, options, {.window = {10, {true, false}}});
+    return CachedTokensOf(rig, SomeTokens(num_tokens));
+  };
+  // This pool has no room for the window pages of the whole prompt.
+  EXPECT_EQ(count_hits(/*num_pages=*/30, 201), 0);
+  EXPECT_LT(PageFiles(folder).size(), 50 + 15);
+  EXPECT_EQ(count_hits(30, 203), 200);
+  EXPECT_EQ(count_hits(30, 101), 0);
+  EXPECT_EQ(count_hits(30, 130), 100);
+}
+
+TEST(TiersTest, AHybridsPrefixIsLoadedUpToItsLastIntactSnapshot) {
+  const TempDir folder;
+  const auto count_hits = [&](int num_tokens, int num_pages = 200) {
+    Rig rig(num_pages, nullptr, OnDisk(folder), {.is_hybrid = true});
+    return CachedTokensOf(rig, SomeTokens(num_tokens));
+  };
+  EXPECT_EQ(count_hits(300), 0);
+  EXPECT_EQ(count_hits(301), 292);
+  EXPECT_EQ(count_hits(280), 256);
+  EXPECT_EQ(count_hits(100), 0);
+  EXPECT_EQ(count_hits(100, /*num_pages=*/29), 92);  // This has room for a single state.
+  const uintmax_t page_bytes = fs::file_size(PageFiles(folder).front());
+  for (const fs::path& file : PageFiles(folder)) {
+    if (fs::file_size(file) > page_bytes) WriteFile(file, std::string(fs::file_size(file), 'x'));
+  }
+  EXPECT_EQ(count_hits(301), 0);
+  EXPECT_EQ(count_hits(301), 292);
+}
+
+TEST(TiersTest, RequestsThatComeAndGoGetTheRightTokensFromStoredAttachments) {
+  for (const RigExtras& extras : {RigExtras{.is_hybrid = true}, {.window = {6, {true, false}}}}) {
+    Rig rig(/*num_pages=*/24, nullptr,
+            {.budget = {.prefill_chunk = 7}, .tiers = {.memory_bytes = 1 << 20}}, extras);
+    std::mt19937 random(2);
+    for (int round = 0; round < 60; ++round) {
+      for (int i = 0; i < 3; ++i)
+        rig.Start(SomeTokens(1 + random() % 60, random() % 4), 1 + random() % 20);
+      SettleTiers(rig);
+    }
+    for (const Answer& answer : rig.answers) ExpectRight(answer);
+    EXPECT_GT(rig.engine.stats().tiers.num_loaded_from_memory, 100);
+  }
+}
+
 TEST(TiersTest, ADamagedOrForeignFileIsAMissAndIsWrittenAgain) {
   const TempDir folder;
   CachedAfterRestart(OnDisk(folder), SomeTokens(21));

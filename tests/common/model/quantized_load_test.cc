@@ -3,6 +3,7 @@
 #include <map>
 
 #include "common/model/weight_cache.h"
+#include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "tests/support/checkpoint_copy.h"
@@ -21,7 +22,7 @@ class QuantizedLoadTest : public ::testing::Test {
 
   std::vector<float> Logits(const fs::path& folder, const LoadOptions& options) {
     const std::unique_ptr<Model> model = Load(folder, options);
-    const auto store = backend_->CreateKvStore(model->info().Geometry(16, DType::kF32), 1);
+    const auto store = CreateKvStore(*backend_, {}, model->info().Geometry(16, DType::kF32), 1);
     Batch batch(16);
     batch.Add(std::vector<Token>{5, 9, 4, 20, 7}, 0, std::vector<PageId>{0}, true);
     const std::span<const float> logits =

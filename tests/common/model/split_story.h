@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/base/check.h"
+#include "common/kv/run_kv_ops.h"
 #include "common/runtime/layered_kv_store.h"
 #include "common/runtime/model_loader.h"
 #include "kernels/kv_rewrite.h"
@@ -60,6 +61,7 @@ class SplitStory {
 
   void DecodeAForkToo() {
     store_->CopyPage(pages_[1], 0);
+    if (store_->window_store()) store_->window_store()->CopyPage(pages_[1], 0);
     batch_.Add(Tokens{46}, 13, pages_, /*wants_logits=*/true);
     batch_.AddStateRun({.num_rows = 1, .from = 1, .to = 0});
     batch_.Add(Tokens{26}, 13, Pages{pages_[0], 0}, /*wants_logits=*/true);
@@ -100,7 +102,8 @@ class SplitStory {
     const Pages edited = {1};
     const SlotMove moves[] = {{.from = 10, .to = 2, .count = 4, .rotates = true}};
     const KeyRotation rotations[] = {{0, 0}, {1, 1}, {10, 2}, {11, 3}, {12, 4}, {13, 5}};
-    store_->Rewrite({pages_, edited, moves, 2, Gather(2), rotations, model_.info().attention});
+    RewritePool(*store_, {pages_, edited, moves, 2, Gather(2), rotations, model_.info().attention},
+                pages_, edited);
     batch_.Add(Tokens{38}, 6, edited, /*wants_logits=*/true);
     batch_.AddStateRun({.num_rows = 1, .from = 0, .to = 0});
     Forward();

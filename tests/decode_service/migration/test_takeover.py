@@ -14,7 +14,7 @@ from harness.addresses import GRPC_PORT, new_host
 from harness.calls import GREEDY, answer_of, command, ids, user
 from harness.processes import eventually
 from harness.proxies import MessageProxy
-from harness.workers import pages
+from harness.workers import pages, with_tokenizer
 from kvrelay._proto import message_class
 
 
@@ -69,6 +69,30 @@ def test_edited_kv_moves_bit_for_bit_into_other_pages(fleet, alone, tmp_path):
     assert (tmp_path / "before").read_bytes() == (tmp_path / "after").read_bytes()
     with edited_with_sinks(alone) as expected:
         assert next_turn(moved) == next_turn(expected)
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("model", ["qwen3_5_text", "gemma4_text", "mistral"])
+def test_a_recurrent_state_or_only_the_last_window_moves_with_the_pages(fleet, tmp_path, model):
+    folder = with_tokenizer(model, tmp_path)
+    hosts = [new_host(), new_host()]
+    peers = ("--peers", ",".join(f"{host}:{GRPC_PORT}" for host in hosts))
+    first, second = (
+        fleet.client(fleet.decode(*peers, "--page-size", size, host=host, model=folder))
+        for host, size in zip(hosts, (16, 7), strict=True)
+    )
+    session = first.create_session()
+    session.append([3 + i * i % 61 for i in range(300)])
+    stays, size_bytes = session.fork(), session.info().bytes
+    moved = second.session(session.id)
+    assert moved.info().bytes < 1.2 * size_bytes
+    # The pop takes a windowed session back to slots that did not move with it.
+    for num_cached in (300, 0):
+        reply, expected = (each.generate([9], **GREEDY, logprobs=0) for each in (moved, stays))
+        assert answer_of(reply) == answer_of(expected)
+        assert reply.usage.cached_tokens == num_cached
+        for each in (moved, stays):
+            each.truncate(275)
 
 
 def test_names_and_lists_span_the_peers(fleet):

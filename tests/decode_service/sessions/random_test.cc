@@ -119,12 +119,13 @@ class Player {
 };
 
 TEST(RandomSessionTest, OperationsMatchPlainLists) {
-  for (int seed = 0; seed < 30; ++seed) {
+  for (int seed = 0; seed < 45; ++seed) {
     const int page_size = seed % 3 == 0 ? 3 : 4;
     SessionRig rig({.num_pages = (seed % 2 == 0 ? 56 : 200) / page_size,
                     .page_size = page_size,
-                    .is_contiguous = seed % 20 >= 12 || seed >= 28,
-                    .is_hybrid = seed >= 20});
+                    .is_contiguous = seed % 5 >= 3,
+                    .is_hybrid = seed >= 20 && seed < 30,
+                    .frees_window_pages = seed >= 30});
     Player player(seed);
     for (int step = 0; step < 150 && !HasFailure(); ++step) {
       SCOPED_TRACE(Cat("seed ", seed, ", step ", step));
@@ -150,7 +151,7 @@ TEST(RandomSessionTest, ASinkThatIsRunAgainKeepsItsNewKvWhenTheWindowMoves) {
   rig.ExpectHolds(id, dense);
 }
 
-void PlayThroughRestarts(bool is_hybrid) {
+void PlayThroughRestarts(bool is_hybrid, bool frees_window_pages = false) {
   const TempDir folder;
   Player player(1);
   for (int start = 0; start < 12 && !::testing::Test::HasFailure(); ++start) {
@@ -159,7 +160,8 @@ void PlayThroughRestarts(bool is_hybrid) {
     SessionRig rig({.num_pages = 70 / page_size,
                     .page_size = page_size,
                     .sessions = {folder.path()},
-                    .is_hybrid = is_hybrid});
+                    .is_hybrid = is_hybrid,
+                    .frees_window_pages = frees_window_pages});
     for (int step = 0; step < 12 && !::testing::Test::HasFailure(); ++step) {
       player.Check(rig);
       player.Play(rig);
@@ -169,6 +171,7 @@ void PlayThroughRestarts(bool is_hybrid) {
 
 TEST(RandomSessionTest, SessionsComeThroughRestartsWithOtherPageSizes) {
   for (const bool is_hybrid : {false, true}) PlayThroughRestarts(is_hybrid);
+  PlayThroughRestarts(/*is_hybrid=*/false, /*frees_window_pages=*/true);
 }
 
 void PlayManyAtOnce(const RigOptions& options) {
@@ -190,6 +193,7 @@ TEST(RandomSessionTest, ManyAtOncePreemptEachOtherAndSwapOut) {
   for (const bool is_contiguous : {false, true}) {
     PlayManyAtOnce({.num_pages = 16, .is_contiguous = is_contiguous});
     PlayManyAtOnce({.num_pages = 20, .is_contiguous = is_contiguous, .is_hybrid = true});
+    PlayManyAtOnce({.num_pages = 16, .is_contiguous = is_contiguous, .frees_window_pages = true});
   }
 }
 

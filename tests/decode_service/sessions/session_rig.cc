@@ -22,16 +22,18 @@ const Tokenizer& TestTokenizer() {
 KvGeometry GeometryOf(const ModelInfo& model, const RigOptions& options) {
   KvGeometry geometry = model.Geometry(options.page_size, options.dtype);
   if (!options.is_contiguous) return geometry;
-  geometry.layout = ContiguousLayout(options.num_pages, options.page_size, model.max_context,
-                                     /*max_batch=*/1, /*is_by_layer=*/true)
-                        .value();
+  geometry.layout =
+      ContiguousLayout(PoolShares::Of(geometry, options.num_pages).MaxPages(options.num_pages),
+                       options.page_size, model.max_context,
+                       /*max_batch=*/1, /*is_by_layer=*/true)
+          .value();
   return geometry;
 }
 
 }  // namespace
 
 SessionRig::SessionRig(const RigOptions& options)
-    : model_(options.is_hybrid),
+    : model_(options.is_hybrid, options.frees_window_pages),
       backend_(options.is_contiguous ? CreateCpuBackend({}).backend : CreateReferenceBackend()),
       store_(CreateKvStore(*backend_, {}, GeometryOf(model_.info(), options), options.num_pages)),
       engine_(model_, *store_, {.budget = {.prefill_chunk = 7}}),
@@ -125,7 +127,7 @@ Footprint SessionRig::Locate(const std::string& id) {
 }
 
 void SessionRig::FillWithNan(int num_pages) {
-  num_pages = std::max(0, num_pages - engine_.limits().pages_per_state);
+  num_pages = std::max(0, num_pages - engine_.limits().pages_per_state());
   const PinnedPages pages = engine_.ReservePages(num_pages, {}).value();
   const int num_slots = num_pages * engine_.limits().page_size;
   const std::vector<float> nans(num_slots * 8 + SlotModel::State().size(),

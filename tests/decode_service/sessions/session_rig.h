@@ -17,6 +17,7 @@ struct RigOptions {
   // Uses the contiguous layout with few extents, in memory that loses its contents on release.
   bool is_contiguous = false;
   bool is_hybrid = false;
+  bool frees_window_pages = false;
 };
 
 // A state dict in memory.

@@ -15,6 +15,7 @@ using Head = std::array<float, 4>;
 
 inline constexpr int kSlotVocabSize = 300;
 inline constexpr int kSlotLayers = 2;
+inline constexpr int kSlotWindow = 5;  // of layer 1
 inline constexpr float kSlotFrequencies[] = {1, 0.0625F};
 
 // A function of the token, turned to its position.
@@ -38,9 +39,13 @@ inline float Digest(const std::vector<Head>& values, double digest = 1) {
   return static_cast<float>(digest);
 }
 
-inline Head ValueOf(Token token, int layer, int position, const std::vector<Head>& earlier) {
+// Layer 1 runs first, and sees only its window. Layer 0 starts from that layer's digest, `input`.
+inline Head ValueOf(Token token, int layer, int position, std::vector<Head> earlier, float input) {
+  if (layer == 1 && std::ssize(earlier) >= kSlotWindow) {
+    earlier.erase(earlier.begin(), earlier.end() - (kSlotWindow - 1));
+  }
   return {static_cast<float>(token), static_cast<float>(layer), static_cast<float>(position % 2039),
-          Digest(earlier)};
+          Digest(earlier, input)};
 }
 
 // Its likeliest next token is a digest of the first layer's values. As a hybrid it has one more
@@ -50,7 +55,8 @@ class SlotModel final : public Model {
   static constexpr RecurrentShape kStateShape = {1, 10, 10, 1, 10};
   using State = std::array<float, kStateShape.num_floats()>;
 
-  explicit SlotModel(bool is_hybrid = false) {
+  explicit SlotModel(bool is_hybrid = false, bool declares_window = false) {
+    if (declares_window) info_.sliding_window = {kSlotWindow, {false, true}};
     if (!is_hybrid) return;
     info_.layer_shapes = {{1, 4}, {1, 4}, {.recurrent = kStateShape}};
     ++info_.num_layers;
@@ -64,10 +70,11 @@ class SlotModel final : public Model {
     const PagedBatch paged = batch.paged();
     CheckContiguity(paged, store.geometry().layout);
     std::vector<float> digests(batch.tokens().size());
-    std::vector<Head> first_values(digests.size());
+    std::vector<Head> first_values(digests.size(), {0, 0, 0, 1});
     for (int layer = kSlotLayers - 1; layer >= 0; --layer) {
       for (size_t s = 0; s + 1 < paged.qo_indptr.size(); ++s) {
-        const auto pages = paged.kv_indices.subspan(paged.kv_indptr[s]);
+        const auto pages =
+            (layer == 1 ? batch.windowed() : paged).kv_indices.subspan(paged.kv_indptr[s]);
         const int num_slots =
             (paged.kv_indptr[s + 1] - paged.kv_indptr[s] - 1) * store.geometry().page_size +
             paged.kv_last_page_len[s];
@@ -77,8 +84,9 @@ class SlotModel final : public Model {
         values.erase(values.begin(), values.begin() + num_past);
         for (int row = paged.qo_indptr[s]; row < paged.qo_indptr[s + 1]; ++row) {
           const Token token = batch.tokens()[row];
-          const Head slot[] = {KeyOf(token, layer, paged.positions[row]),
-                               ValueOf(token, layer, paged.positions[row], values)};
+          const Head slot[] = {
+              KeyOf(token, layer, paged.positions[row]),
+              ValueOf(token, layer, paged.positions[row], values, first_values[row][3])};
           store.Scatter({pages, layer, static_cast<int>(values.size()), 1}, DType::kF32, slot);
           values.push_back(slot[1]);
           digests[row] = Digest(values);
@@ -140,9 +148,8 @@ struct DenseSession {
 
   void Push(Token token, int position) {
     Slot slot{token, position};
-    for (int layer = 0; layer < kSlotLayers; ++layer) {
-      slot.values[layer] = ValueOf(token, layer, position, Values(layer));
-    }
+    slot.values[1] = ValueOf(token, 1, position, Values(1), 1);
+    slot.values[0] = ValueOf(token, 0, position, Values(0), slot.values[1][3]);
     slots.push_back(slot);
   }
 
