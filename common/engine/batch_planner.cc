@@ -58,6 +58,8 @@ void BatchPlanner::Plan(BatchPlan& plan) {
   for (auto& [key, queue] : order_.queues()) queue.step = {};
 
   const int num_importing = std::ranges::count_if(sequences(), &Sequence::is_transferring);
+  int num_short = 0;  // The sequences that have pages, and cannot get those that they need.
+  Sequence* last_short_export = nullptr;
   Tally tally{budget_.max_batch, budget_.max_batch - num_importing};
   for (size_t i = 0; i < sequences().size(); ++i) {
     Sequence& sequence = *sequences()[i];
@@ -77,8 +79,12 @@ void BatchPlanner::Plan(BatchPlan& plan) {
       AddToBatch(sequence, tally, plan.work);
     } else {
       Block(sequence, /*holds_up_others=*/true, tally);
+      ++num_short;
+      if (sequence.state == SequenceState::kExporting) last_short_export = &sequence;
     }
   }
+  const bool is_stuck = num_short > 1 && plan.work.empty() && plan.admitted.empty();
+  plan.deadlocked_export = is_stuck ? last_short_export : nullptr;
   if (tally.num_batch_slots < 0) TrimToBatch(plan.work);
   prompt_budget_.Divide(order_.queues(), MaxPromptTokens(plan.work), plan.work);
   for (const auto& [sequence, num_tokens, drafts] : plan.work) {
@@ -215,24 +221,26 @@ bool BatchPlanner::CanFree(size_t index, int64_t num_pages) {
   return kv_.CanFree(num_pages, victims_);
 }
 
-// Says which window pages a sequence is admitted with. Returns the first slot of those that a
-// transfer is to write.
-int BatchPlanner::PlaceWindow(const Sequence& sequence, bool imports, bool loads,
-                              ReusedKv& reused) const {
-  PageTable& table = reused.table;
-  SlideWindow(sequence, reused.swapped.end, limits_, table);
-  if (!imports && !loads) return 0;
+// Says which window pages `table` needs for an import or a load, and returns the first slot of
+// those that are to be written. Returns nullopt if the pool has no room for the import.
+std::optional<int> BatchPlanner::AimTransfer(const Sequence& sequence, bool loads,
+                                             PageTable& table) const {
+  if (limits_.window_size == 0) return 0;
   const int num_loaded = sequence.num_loadable() - sequence.num_loadable() % limits_.page_size;
   const int first = loads ? AimWindow(sequence, num_loaded, /*margin=*/0, limits_, table)
                           : AimWindow(sequence, sequence.num_importable(), limits_.window_margin(),
                                       limits_, table);
-  if (first <= table.num_tokens()) return first;
 
-  // The window that it has now is of use only to a source that is offered a session's history.
+  // A sequence is sure to fit the pool with one window, but not with the old one beside the new.
   const int num_new = sequence.num_wanted_slots() - table.num_tokens();
-  if (!sequence.base || table.num_held_pages() + table.PagesToReserve(num_new) > kv_.num_pages()) {
-    table.window().ReleaseBefore(WindowTable::kAll);
-  }
+  const bool has_room = table.num_held_pages() + table.PagesToReserve(num_new) <= kv_.num_pages();
+  const bool has_source = !loads && !sequence.is_export();
+  // A source that skips no page may leave layers or tokens to this worker, which needs the old one.
+  if (has_source && first <= table.num_tokens())
+    return has_room ? std::optional(first) : std::nullopt;
+  // Otherwise it serves only to offer a session's history.
+  if (!has_room || !has_source || !sequence.base)
+    table.window().ReleaseBefore(first / limits_.page_size);
   return first;
 }
 
@@ -259,7 +267,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
                               sequence.base.get(), num_base_slots, sequence.first_kept_slot);
   const int num_ready = reused.swapped.end;
   const int num_new = sequence.num_wanted_slots() - reused.table.num_tokens();
-  const bool imports =
+  bool imports =
       sequence.import_min &&
       sequence.num_importable() - sequence.num_dropped - num_ready >= *sequence.import_min;
   // Loaded pages must be able to enter the prefix cache, where the next admission finds them.
@@ -272,7 +280,12 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
     return false;
   }
 
-  const int first_window_slot = PlaceWindow(sequence, imports, loads, reused);
+  const std::optional<int> first_window_slot =
+      imports || loads ? AimTransfer(sequence, loads, reused.table) : std::nullopt;
+  if (!first_window_slot) {
+    imports = false;
+    SlideWindow(sequence, num_ready, limits_, reused.table);
+  }
   const int64_t num_needed = PagesToAdmit(index, reused.table, tally);
   const auto block = [&] {
     // If the sequences before it leave too little, it gains nothing by holding up other tenants.
@@ -296,7 +309,7 @@ bool BatchPlanner::Admit(size_t index, Tally& tally) {
   if (imports || loads) --tally.num_import_slots;
   sequence.table = std::make_shared<PageTable>(std::move(reused.table));
   sequence.num_computed = num_ready + sequence.num_dropped;
-  sequence.first_transferred_window_slot = first_window_slot;
+  sequence.first_transferred_window_slot = first_window_slot.value_or(0);
   sequence.snapshots.branch = reused.num_known_tokens;
   if (loads) {
     sequence.state = SequenceState::kLoading;
@@ -313,7 +326,8 @@ bool BatchPlanner::Grow(size_t index) {
   if (!sequence.is_transferring()) {
     SlideWindow(sequence, sequence.num_slots(), limits_, *sequence.table);
   }
-  // A transfer may be reading the page table, whose pages Reserve(0) leaves alone.
+  // A transfer may be reading the page table. Reserve(0) then only adds window pages that the
+  // transfer has yet to reach.
   const int num_new = std::max(0, sequence.num_wanted_slots() - sequence.table->num_tokens());
   return AllocateOrPreempt(index, [&] { return sequence.table->Reserve(num_new); });
 }

@@ -25,6 +25,9 @@ using ReleaseMemoryFn = std::function<void()>;
 struct BatchPlan {
   std::vector<Sequence*> admitted;  // These were waiting, and now have pages.
   std::vector<Work> work;
+  // Set if nothing can run until this export gives up. Exports cannot be preempted, and those that
+  // share window pages may each wait for the other to release them.
+  Sequence* deadlocked_export = nullptr;
 };
 
 // The scheduler's policy: which sequences get pages and compute in each step. It takes them in
@@ -79,7 +82,7 @@ class BatchPlanner {
 
   int64_t SparePagesFor(const Sequence& sequence) const;
   bool Admit(size_t index, Tally& tally);
-  int PlaceWindow(const Sequence& sequence, bool imports, bool loads, ReusedKv& reused) const;
+  std::optional<int> AimTransfer(const Sequence& sequence, bool loads, PageTable& table) const;
   int64_t PagesToAdmit(size_t index, const PageTable& table, const Tally& tally) const;
   bool CanFree(size_t index, int64_t num_pages);
   static void Block(const Sequence& sequence, bool holds_up_others, Tally& tally);

@@ -36,8 +36,9 @@ std::unique_ptr<Speculator> MakeSpeculator(const EngineOptions& options,
 
 // The tokens that this worker is sure to compute for the sequence.
 int CountLocalTokens(const Sequence& sequence) {
-  const bool is_export = sequence.import_end != Sequence::kNoLimit;
-  if (is_export) return sequence.size() - std::max(sequence.num_computed, sequence.import_end);
+  if (sequence.is_export()) {
+    return sequence.size() - std::max(sequence.num_computed, sequence.import_end);
+  }
   if (sequence.import_min || sequence.awaits_import()) return 0;
   return sequence.layers.has_first() ? sequence.num_missing() : sequence.num_runnable();
 }

@@ -6,15 +6,15 @@
 
 namespace kvrelay {
 
-// The last one is for a window that starts within a page.
 int EngineLimits::max_window_pages() const {
   const int64_t num_slots = int64_t{window_size} + std::max(prefill_chunk, window_margin() + 1);
-  return static_cast<int>(CeilDiv(num_slots, page_size)) + 1;
+  // Slots that start within a page may reach into one page more.
+  return static_cast<int>(CeilDiv(std::max<int64_t>(num_slots, num_kept_slots), page_size)) + 1;
 }
 
 EngineLimits EngineLimits::KeepingWindowFrom(int first_slot, int num_tokens) const {
   EngineLimits limits = *this;
-  if (window_size > 0) limits.window_size = std::max(window_size, num_tokens - first_slot);
+  if (window_size > 0) limits.num_kept_slots = std::max(0, num_tokens - first_slot);
   return limits;
 }
 

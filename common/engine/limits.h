@@ -38,10 +38,11 @@ struct EngineLimits {
   int original_context = std::numeric_limits<int>::max();  // See ModelInfo::original_context().
   int num_layers = 1;
   PoolShares shares = {};
-  // For a model with a sliding window: how many of its last slots a sequence keeps in those layers,
-  // and the most tokens that a pass adds to them.
+  // For a model with a sliding window: its size, the most tokens that a pass adds to it, and how
+  // many of its last slots a sequence keeps even if they are behind it.
   int window_size = 0;
   int prefill_chunk = 0;
+  int num_kept_slots = 0;
 
   int pages_per_state() const { return shares.state / PoolShares::kWholePage; }
 

@@ -1,6 +1,7 @@
 // What the scheduler does for a hybrid's recurrent state. A state cannot be cut back, so a sequence
 // that must go back starts again, from the nearest snapshot in the prefix cache.
 #include <algorithm>
+#include <vector>
 
 #include "common/base/check.h"
 #include "common/base/status.h"
@@ -16,8 +17,12 @@ absl::Status Scheduler::SetUpState(const Request& request, Sequence& sequence) c
 
   const int num_reused = std::min<int>(sequence.num_base_slots, sequence.reusable_tokens().size());
   if (num_reused > 0 && (!sequence.base || sequence.base->num_state_tokens() != num_reused)) {
-    KVRELAY_RETURN_IF_ERROR(
-        RequireKnownTokens(std::span(sequence.tokens).first(sequence.num_base_slots)));
+    // After an injection, the request still has the embeddings of what is now its history.
+    std::vector<Token> inputs = sequence.tokens;
+    if (sequence.embeddings) {
+      for (const int index : sequence.embeddings->indices) inputs[index] = 0;
+    }
+    KVRELAY_RETURN_IF_ERROR(RequireKnownTokens(inputs));
     sequence.base.reset();
     sequence.num_base_slots = 0;
     sequence.provenance = {.has_long_factors = sequence.provenance.has_long_factors};

@@ -89,6 +89,11 @@ void Scheduler::PlanBatch() {
     if (sequence->awaits_edit()) ApplyEdit(*sequence);
   }
   planner_.Plan(batch_);
+  if (const Sequence* stuck = batch_.deadlocked_export) {
+    Abort(stuck->request,
+          absl::ResourceExhaustedError("the KV pool is too small for this prompt beside others "
+                                       "with the same start; raise --kv-memory"));
+  }
 }
 
 // Returns whether any sequence may have drafts.

@@ -117,6 +117,7 @@ struct Sequence {
     if (layers.has_first()) return num_wanted_slots() - num_slots();
     return std::max(0, residuals.tokens.end - num_computed);
   }
+  bool is_export() const { return import_end != kNoLimit; }
   bool is_transferring() const {
     return state == SequenceState::kLoading || state == SequenceState::kImporting;
   }

@@ -23,9 +23,10 @@ int CountWindowPages(const Sequence& sequence, const EngineLimits& limits) {
 void SlideWindow(const Sequence& sequence, int num_slots, const EngineLimits& limits,
                  PageTable& table) {
   if (limits.window_size == 0) return;
-  // Unconfirmed tokens may be taken back, and the last of the others may be run again.
+  // Unconfirmed tokens may be taken back, and the last of the others may be run again, except
+  // in an export.
   const int num_final = std::min(num_slots, sequence.size() - sequence.num_unconfirmed);
-  const int first = FirstWindowPage(sequence, num_final - 1, limits);
+  const int first = FirstWindowPage(sequence, num_final - (sequence.is_export() ? 0 : 1), limits);
   const int pass_end = num_slots + limits.prefill_chunk;
   table.window().ReleaseBefore(first);
   table.window().Want(first, pass_end >= sequence.num_wanted_slots()

@@ -145,7 +145,9 @@ absl::Status ValidateFit(const Request& request, const EngineLimits& limits,
   if (num_choices == 1) return absl::OkStatus();
   if (request.window) num_tokens = std::min(num_tokens, request.window->capacity() - 1);
   int64_t num_pages = num_tokens / limits.page_size;
-  if (const int64_t num_behind = num_pages - CeilDiv(limits.window_size, limits.page_size) - 1;
+  if (const int64_t num_behind =
+          num_pages -
+          CeilDiv(std::max(limits.window_size, limits.num_kept_slots), limits.page_size) - 1;
       num_behind > 0) {
     num_pages -= num_behind * limits.shares.window_page / PoolShares::kWholePage;
   }
@@ -191,7 +193,7 @@ absl::Status ValidateLength(int64_t num_tokens, const EngineLimits& limits) {
                            " (--max-context, or the model's own)");
   }
   if (num_tokens > limits.max_tokens()) {
-    const bool keeps_all = limits.window_size >= num_tokens;
+    const bool keeps_all = limits.num_kept_slots >= num_tokens;
     return InvalidArgument(
         num_tokens, " tokens exceed the KV pool, which holds ", limits.max_tokens(),
         keeps_all ? " if none is freed behind the sliding window" : "", "; raise --kv-memory");

@@ -69,7 +69,7 @@ class PageTable {
   // Makes room for `num_tokens` more, in pages and a state that nobody shares. It queues a copy of
   // the last page if that is shared, and in the contiguous layout of every page that has to move.
   // It also provides the window pages that are wanted, for slots reserved earlier too.
-  // kNoPages changes nothing. After kNoMemory some pages may have moved.
+  // kNoPages leaves the pages as they are. After kNoMemory some pages may have moved.
   Grant Reserve(int num_tokens);
 
   // Keeps the first `num_tokens` slots, which must include all that it has published.

@@ -16,8 +16,8 @@ constexpr int64_t kMinPageShares = 2;
 
 PoolShares PoolShares::Of(const KvGeometry& geometry, int num_pages) {
   if (geometry.window.size == 0) return {.state = geometry.PagesPerState() * kWholePage};
-  // A page is rounded up, and a window page down. As there are seldom more of the latter, the pool
-  // then stays within its size.
+  // A page's shares are rounded up, and a window page's down. A pool has about one window page for
+  // each page at most, and so stays within its size.
   const int64_t page_bytes = geometry.PageBytes() - geometry.WindowPageBytes();
   const int64_t least = std::clamp<int64_t>(CeilDiv(int64_t{num_pages} * kWholePage, kMaxCheapIds),
                                             kMinPageShares, kWholePage / 2);

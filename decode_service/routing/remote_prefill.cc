@@ -91,7 +91,7 @@ std::optional<RemotePrefill::Route> RemotePrefill::PlanRoute(const KvImport& imp
     offer.queue_seconds = std::max(
         offer.queue_seconds, offer.seconds_per_token * *survey.members[i]->booked / num_layers);
     // KV that does not follow from its tokens is in nobody's cache, and has no stages.
-    // Nor can a prompt be put together from parts in every model, or if only its end has a window.
+    // Nor can a prompt be put together from parts in every model, or if window pages are skipped.
     if (!import.provenance.is_derived() || !engine_.model_info().can_share_prompts ||
         import.skips_window_pages()) {
       offer.has_equal_bits = false;

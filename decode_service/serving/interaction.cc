@@ -209,9 +209,9 @@ class Interaction {
     if (!turn_) return absl::OkStatus();
     const Session draft{.snapshot = std::make_shared<Snapshot>(segment_->snapshot()),
                         .tenant = generation_.request.tenant};
-    const FillTask fill{generation_.request.window ? 0 : kOnlyWindow};
-    KVRELAY_ASSIGN_OR_RETURN(const std::shared_ptr<KeptSequence> kept,
-                             sessions_.Load(draft, cancel_, fill, generation_.request.urgency));
+    KVRELAY_ASSIGN_OR_RETURN(
+        const std::shared_ptr<KeptSequence> kept,
+        sessions_.Load(draft, cancel_, FillTask{}, generation_.request.urgency));
     return turn_->Commit(*kept, {output_.tokens(), {"assistant", output_.text()}}, cancel_)
         .status();
   }

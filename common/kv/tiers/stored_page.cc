@@ -63,7 +63,8 @@ std::vector<PageDigest> StoredPageFormat::DigestsOf(std::span<const Token> token
   PageDigest digest =
       DigestOf(Cat(kPageMagic, " ", model_key_, " ", NameOf(geometry_.dtype), " ", page_size(), " ",
                    scope.tenant, scope.has_long_factors ? " long" : " short",
-                   is_of_attachments_ ? " attachments" : ""));
+                   is_of_attachments_ ? " attachments" : "",
+                   geometry_.window.size > 0 ? " apart from the window" : ""));
   std::vector<PageDigest> digests;
   for (int index = 0; index < std::ssize(tokens) / page_size(); ++index) {
     digest = digests.emplace_back(DigestOf(Identity(tokens, index, digest)));

@@ -104,6 +104,20 @@ TEST(HybridTest, ASessionWithAnUnknownTokenGoesOnButCannotGoBack) {
   EXPECT_EQ(on.choices[0], expected);
 }
 
+TEST(HybridTest, ARequestThatStillHasItsEmbeddingsGoesBack) {
+  Rig rig(/*num_pages=*/128, nullptr, {}, kHybrid);
+  Request request = Generating(SomeTokens(20), 1);
+  request.input.tokens[4] = kNoToken;
+  request.input.embeddings = std::make_shared<Embeddings>(Embeddings{.indices = {4}});
+  Request back = Continuing(SnapshotAfter(rig, request), 15, {1});
+  back.input.embeddings = request.input.embeddings;
+  const Answer& answer = rig.Start(back);
+  rig.Drain();
+  std::vector<Token> seen = answer.prompt;
+  seen[4] = 0;  // The model ignores the embedding, and sees this id in its place.
+  EXPECT_EQ(answer.choices[0], ChainModel::Continue(seen, 3));
+}
+
 TEST(HybridTest, ASessionThatCannotGoBackDoesNotRunAheadOfAStop) {
   Rig rig(/*num_pages=*/128, nullptr, {}, kHybrid);
   const std::shared_ptr<Snapshot> session = SnapshotAfter(rig, Generating(SomeTokens(20), 1));

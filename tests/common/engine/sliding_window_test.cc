@@ -2,6 +2,7 @@
 // page each count as half a page.
 #include <gmock/gmock.h>
 
+#include "common/engine/kv_export.h"
 #include "tests/common/engine/reuse.h"
 
 namespace kvrelay::test {
@@ -142,6 +143,40 @@ TEST(SlidingWindowTest, ALongTurnOffersTheHistorysWindowAndPublishesNoPartOfIt) 
   ExpectRight(turn);
   EXPECT_TRUE(source.offered_history);
   EXPECT_EQ(CountHits(rig, {turn.prompt.begin(), turn.prompt.begin() + 46}), 40);
+}
+
+TEST(SlidingWindowTest, APromptThatExtendsAHitFitsThePoolWhateverItsLength) {
+  for (int num_cached = 90; num_cached < 131; ++num_cached) {
+    TokenSource source;
+    Rig rig(/*num_pages=*/20, &source, SmallChunks(), HalfWindowed());
+    CountHits(rig, SomeTokens(num_cached), 1);
+    EXPECT_GT(CountHits(rig, SomeTokens(131), 1), 0);
+  }
+}
+
+TEST(SlidingWindowTest, ExportsThatWaitForEachOthersWindowPagesDoNotHang) {
+  int num_given_up = 0;
+  for (int num_pages = 60; num_pages < 110; ++num_pages) {
+    Rig rig(num_pages, nullptr, {.budget = {.prefill_chunk = 8}}, {.window = {40, {true, false}}});
+    std::vector<std::unique_ptr<KvExport>> exports;
+    for (const int priority : {0, -1}) {
+      ExportRequest request{
+          .tokens = SomeTokens(400), .urgency = {.priority = priority}, .first_kept_slot = 360};
+      exports.push_back(KvExport::Start(rig.engine, std::move(request)).value());
+      for (int step = 0; step < 20; ++step) rig.engine.Step();
+    }
+    // A sender lets go of its pages once its export has ended.
+    for (int round = 0; round < 2; ++round) {
+      rig.Drain();
+      std::erase_if(exports, [&](const std::unique_ptr<KvExport>& each) {
+        const std::optional<absl::Status> outcome = each->Await(-1, Clock::now()).outcome;
+        num_given_up += outcome && absl::IsResourceExhausted(*outcome);
+        return outcome.has_value();
+      });
+    }
+    EXPECT_TRUE(exports.empty()) << num_pages;
+  }
+  EXPECT_GT(num_given_up, 0);
 }
 
 TEST(SlidingWindowTest, AHandOffThatBreaksIsComputedHere) {
