@@ -81,7 +81,7 @@ constexpr KernelTable Avx512Bf16() {
   KernelTable table = WithBytes<simd::PanelPairs<>>("avx512_bf16", kByteDot | kBf16Dot);
   table.product_form = table.attention_form = InputForm::kBf16Pairs;
   // The processors that prefer this table are AMD's, and Zen 5 reads a single stream fastest.
-  table.streaming = {.is_single = true, .prefetch_bytes = 3072};
+  table.streaming = {.is_single = true, .prefetch_bytes = 8192};
   table.min_block_rows = 132;
   table.pack_tile = simd::PackTile<InputForm::kBf16Pairs>;
   table.multiply = simd::MultiplyWithPairs<>;
