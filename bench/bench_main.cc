@@ -106,6 +106,21 @@ void PrintTable(const BenchOptions& options, const Json& result) {
                100 * get("decode_share_of_bandwidth"));
 }
 
+// Writes the first pages and recurrent states of a pool, which are those that it gives out first.
+void MakeResident(KvStore& store, int num_pages, int num_states) {
+  const KvGeometry& geometry = store.geometry();
+  for (PageId page = 0; page < num_pages; ++page) {
+    if (!geometry.layout.has_extents()) store.CopyPage(page, page);
+    if (store.window_store()) store.window_store()->CopyPage(page, page);
+  }
+  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    const std::vector<float> zeros(geometry.ShapeOf(layer).recurrent.num_floats());
+    for (StateId state = 0; !zeros.empty() && state < num_states; ++state) {
+      store.Scatter({{&state, 1}, layer, 0, 1}, DType::kF32, zeros.data());
+    }
+  }
+}
+
 absl::Status Bench(BenchOptions options) {
   WorkerOptions& worker = options.worker;
   const Workload& workload = options.workload;
@@ -147,10 +162,7 @@ absl::Status Bench(BenchOptions options) {
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<KvStore> store,
                            CreatePool(worker, *backend, model->info(), num_pages));
   // As in a worker that has served a few requests, the pool's memory is resident before the timing.
-  for (PageId page = 0; !device && !store->geometry().layout.has_extents() && page < num_kv_pages;
-       ++page) {
-    store->CopyPage(page, page);
-  }
+  if (!device) MakeResident(*store, static_cast<int>(num_kv_pages), 2 * workload.batch_size);
   Engine engine(*model, *store, worker.engine);
   KVRELAY_RETURN_IF_ERROR(engine.WarmUp());
 

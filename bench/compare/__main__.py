@@ -17,6 +17,7 @@ from .python_peers import OpenVino, Vllm
 from .quality import measure_quality
 from .report import paragraph, quality_report, speed_report, write_block
 from .samples import Samples
+from .sliding_window import measure_windows
 from .speed import measure
 from .summary import summarize
 from .system import BenchError, hardware, say
@@ -91,6 +92,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--text", type=absolute, default=QUALITY_TEXT, help=f"to score ({QUALITY_TEXT})")
     add("--windows", type=positive, default=12, help="of 512 tokens each (12)")
 
+    add = parser.add_argument_group("memory").add_argument
+    add("--sliding-window", action="store_true", help="measure the KV that is held and shipped")
+
     arguments = parser.parse_args()
     peers = [name for name, _ in arguments.peer]
     peers += [peer.name for flag, peer in PYTHON_PEERS.items() if getattr(arguments, flag)]
@@ -98,6 +102,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("each --peer needs a name of its own, other than kvrelay")
     if unknown := dict(arguments.peer_flags).keys() - peers:
         parser.error(f"--peer-flags names {', '.join(unknown)}; the peers are {peers}")
+    if arguments.sliding_window and (peers or arguments.model or arguments.quality):
+        parser.error("--sliding-window has its own models: leave out peers, --model and --quality")
     if arguments.quality:
         if len(peers) > len(arguments.peer):
             parser.error("--quality scores only llama.cpp's forks: leave out --openvino and --vllm")
@@ -202,9 +208,20 @@ def compare_quality(
         write_block(arguments.page, f"{model.name}-quality", text)
 
 
+def report_windows(arguments: argparse.Namespace, cache: Path) -> None:
+    report = measure_windows(arguments.bin, ROOT / "models/tiny", cache, arguments.threads)
+    text = f"```sh\nscripts/bench --sliding-window\n```\n\n{report}"
+    print(text)
+    if arguments.write_docs:
+        write_block(arguments.page, "sliding-window", text)
+
+
 def main() -> None:
     arguments = parse_arguments()
     cache = arguments.cache_dir / "bench"
+    if arguments.sliding_window:
+        report_windows(arguments, cache)
+        return
     if arguments.model:
         model = real_model(arguments.model, arguments.bin, cache)
     else:

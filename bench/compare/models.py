@@ -27,6 +27,9 @@ class Shape:
     vocab: int = 49152
     # Unless 0, the model is a Qwen3.5, whose recurrent layers have this many heads.
     recurrent_heads: int = 0
+    # Unless 0, the layers have a sliding window, except for one in each `global_period`.
+    window: int = 0
+    global_period: int = 0
 
 
 HYBRID = "qwen3_5_text"  # a model type
@@ -85,8 +88,7 @@ def real_model(model: str, programs: Path, cache: Path) -> Model:
     return _model(title.split("/")[-1].lower(), title, folder, cache)
 
 
-def random_model(name: str, cache: Path) -> Model:
-    shape = SHAPES[name]
+def random_checkpoint(shape: Shape, cache: Path) -> Path:
     folder = cache / "shapes" / stamp([], repr(_config(shape)))
     if not (folder / "config.json").exists():
         say(f"writing random weights to {folder}")
@@ -94,6 +96,12 @@ def random_model(name: str, cache: Path) -> Model:
             safetensors.numpy.save_file(dict(_random_tensors(shape)), partial)
         with replacing(folder / "config.json") as partial:
             partial.write_text(json.dumps(_config(shape), indent=2))
+    return folder
+
+
+def random_model(name: str, cache: Path) -> Model:
+    shape = SHAPES[name]
+    folder = random_checkpoint(shape, cache)
     title = (
         f"Random weights in the {name.upper()} shape ({shape.layers} layers, hidden "
         f"{shape.hidden:,}, {shape.heads} heads of {shape.head_dim}, {shape.kv_heads} KV heads, "
@@ -128,6 +136,16 @@ def _config(shape: Shape) -> Config:
         "rope_theta": 100000,
         "tie_word_embeddings": True,
     }
+    if shape.window:
+        period = shape.global_period or shape.layers + 1
+        kinds = ["sliding" if (i + 1) % period else "full" for i in range(shape.layers)]
+        return config | {
+            "model_type": "ministral",
+            "architectures": ["MinistralForCausalLM"],
+            "max_position_embeddings": 32768,
+            "sliding_window": shape.window,
+            "layer_types": [f"{kind}_attention" for kind in kinds],
+        }
     if not shape.recurrent_heads:
         return config
     return config | {

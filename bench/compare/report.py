@@ -37,7 +37,7 @@ def speed_report(summary: Summary) -> str:
         notes.append(f"A peer below {OUTCLASSED:.0%} of another peer's speed is not run again.")
     if summary.num_sittings > 1:
         notes.append(f"The run was resumed: its samples come from {summary.num_sittings} sittings.")
-    parts = [_table(lines), paragraph(" ".join(notes))]
+    parts = [table(lines), paragraph(" ".join(notes))]
     if has_peers:
         parts += ["Each peer ran in its fastest variant:", _variant_table(summary)]
     return "\n\n".join(parts)
@@ -62,7 +62,7 @@ def quality_report(quality: Quality, text: Path) -> str:
         f"{quality.num_scored_tokens:,} tokens. The change, and the mean divergence in nats, are "
         "from the first row."
     )
-    return f"{_table(lines)}\n\n{paragraph(note)}"
+    return f"{table(lines)}\n\n{paragraph(note)}"
 
 
 def write_block(page: Path, name: str, text: str) -> None:
@@ -88,7 +88,7 @@ def _variant_table(summary: Summary) -> str:
     lines = [["Case", *peers]]
     for row in summary.rows:
         lines.append([row.case.title, *(row.variants.get(peer, "not run") for peer in peers)])
-    return _table(lines)
+    return table(lines)
 
 
 def _ratio(ratios: list[float]) -> str:
@@ -109,7 +109,7 @@ def _rate(rates: list[float], rounds: int) -> str:
     return f"{median} ({', '.join(details)})" if details else median
 
 
-def _table(lines: list[list[str]]) -> str:
+def table(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines = [lines[0], ["-" * width for width in widths], *lines[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -77,7 +77,8 @@ def serve(load: Callable[[Setup], SteppedEngine]) -> None:
             time_workload(engine, setup.vocab_size, WARM_UP_TOKENS // batch, 2, batch)
             warm_batches.add(batch)
         else:  # Mapped weights can be paged out while other engines run.
-            time_workload(engine, setup.vocab_size, prompt=1, generate=1, batch=batch)
+            # vLLM's recurrent layers fail on a prompt of one token.
+            time_workload(engine, setup.vocab_size, prompt=4, generate=1, batch=batch)
         start, cpu_start = time.perf_counter(), time.process_time()
         rates = time_workload(engine, setup.vocab_size, **workload)
         num_cores = (time.process_time() - cpu_start) / (time.perf_counter() - start)

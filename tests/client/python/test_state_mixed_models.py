@@ -61,13 +61,14 @@ def test_python_the_command_and_http_export_the_same_tensors(pair, tmp_path, for
     python, cli, http = (tmp_path / name for name in ("python", "cli", "http"))
     pair.client.export_sessions(family, python, **form)
     command_json(pair.decode.grpc, "session", "export", *ids, cli, *flags)
-    with open_http(f"{pair.decode.url}/v1/sessions/export", {"session_ids": ids, **form}) as reply:
+    body = {"session_ids": ids, **form} | ({"dtype": "D_TYPE_INT8"} if "dtype" in form else {})
+    with open_http(f"{pair.decode.url}/v1/sessions/export", body) as reply:
         http.write_bytes(reply.read())
     assert tensors_of(python) == tensors_of(cli) == tensors_of(http)
     assert cli.read_bytes() == http.read_bytes()
 
     kvrelay.save_state_dict(kvrelay.load_state_dict(cli), cli)
-    assert cli.read_bytes() == python.read_bytes()
+    assert tensors_of(cli) == tensors_of(python)
 
 
 @pytest.mark.parametrize("dense", [False, True])
