@@ -46,8 +46,10 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
 
 // The type in which the CPU's products take their inputs.
 DType InputTypeOf(const WorkerOptions& worker, const StoredModel& model) {
-  if (worker.load.weights != WeightFormat::kAsStored) return DType::kInt8;
-  return HasBf16Weights(model) ? worker.CpuActivations() : DType::kF32;
+  if (worker.load.weights != WeightFormat::kAsStored || model.HasQuantizedWeights()) {
+    return DType::kInt8;
+  }
+  return model.HasBf16Weights() ? worker.CpuActivations() : DType::kF32;
 }
 
 // Rates are medians. Ceilings are the best seen, so that a noisy moment cannot flatter a share.

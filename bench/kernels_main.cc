@@ -13,6 +13,8 @@
 #include "common/model/batch.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/host_sampler.h"
+#include "kernels/quantize.h"
+#include "kernels/reference/noise_weights.h"
 
 namespace kvrelay {
 namespace {
@@ -58,9 +60,11 @@ void ReportRate(benchmark::State& state, const char* unit, double per_iteration)
   state.counters[unit] = {per_iteration, benchmark::Counter::kIsIterationInvariantRate};
 }
 
+// Floats, unless there is an encoding.
 struct WeightType {
-  DType dtype;
-  WeightFormat format = WeightFormat::kAsStored;
+  std::string_view name;
+  DType dtype = DType::kF32;
+  std::optional<BlockEncoding> encoding = std::nullopt;
 };
 
 // Equal matrices that take at least `min_bytes` together.
@@ -70,15 +74,12 @@ std::vector<std::unique_ptr<Matrix>> MakeMatrices(Backend& backend, WeightType t
   std::vector<std::byte> stored(floats.size() * SizeOf(type.dtype));
   Convert(floats.data(), DType::kF32, stored.data(), type.dtype, floats.size());
   const HostMatrix parts[] = {{stored.data(), type.dtype, num_rows, num_cols}};
-  const bool is_quantized = type.format != WeightFormat::kAsStored;
-  QuantizedMatrix quantized = QuantizedShape(parts, type.format);
-  std::vector<std::byte> blocks(quantized.size_bytes());
-  if (is_quantized) Quantize(parts, type.format, blocks.data());
-  quantized.data = blocks.data();
+  const NoiseWeights quantized(type.encoding.value_or(kPlainInt8), num_rows, num_cols);
 
   std::vector<std::unique_ptr<Matrix>> matrices;
   do {
-    matrices.push_back(is_quantized ? backend.PackQuantized(quantized) : backend.PackMatrix(parts));
+    matrices.push_back(type.encoding ? backend.PackQuantized(quantized.view())
+                                     : backend.PackMatrix(parts));
   } while (std::ssize(matrices) * matrices[0]->size_bytes() < min_bytes);
   return matrices;
 }
@@ -277,18 +278,24 @@ auto* Register(const std::string& name, Function function, Arguments... argument
 }
 
 void RegisterAll() {
-  for (const WeightType type :
-       {WeightType{DType::kF32}, WeightType{DType::kF16}, WeightType{DType::kBF16},
-        WeightType{DType::kF32, WeightFormat::kInt8},
-        WeightType{DType::kF32, WeightFormat::kInt4}}) {
-    const bool is_quantized = type.format != WeightFormat::kAsStored;
-    const std::string_view name = is_quantized ? NameOf(type.format) : NameOf(type.dtype);
+  std::vector<WeightType> types = {{"f32"},
+                                   {"f16", DType::kF16},
+                                   {"bf16", DType::kBF16},
+                                   {.name = "int8", .encoding = kPlainInt8},
+                                   {.name = "int4", .encoding = kPlainInt4}};
+  for (const auto& [name, encoding] : kExampleEncodings) {
+    types.push_back({.name = name, .encoding = encoding});
+  }
+  for (const WeightType& type : types) {
+    const std::string_view name = type.name;
     auto* products = Register(Cat("MatMul/", name), MatMul, type)->ArgNames({"rows", "in", "out"});
     for (const int num_rows : {1, 4, 16, kChunk}) {
       products->Args({num_rows, kHidden, 2 * int64_t{kMlp}})->Args({num_rows, kMlp, kHidden});
     }
     Register(Cat("Embed/", name), Embed, type);
-    if (is_quantized) Register(Cat("Quantize/", name), QuantizeWeights, type.format);
+  }
+  for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
+    Register(Cat("Quantize/", NameOf(format)), QuantizeWeights, format);
   }
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8}) {
     Register(Cat("Attend/", NameOf(dtype)), Attend, dtype)

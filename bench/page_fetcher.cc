@@ -17,8 +17,8 @@ absl::StatusOr<std::unique_ptr<PageFetcher>> PageFetcher::Create(
     const Address& prefill, const v1::GetModelInfoResponse& model, const WorkerOptions& options,
     std::optional<DType> wire_dtype, int num_tokens) {
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(options.model));
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
-  KVRELAY_ASSIGN_OR_RETURN(const DecoderConfig config, ReadDecoderConfig(folder));
+  KVRELAY_ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(path));
+  KVRELAY_ASSIGN_OR_RETURN(const DecoderConfig config, ReadDecoderConfig(files));
   if (config.is_hybrid()) {
     return Unimplemented(
         "the rate of pages cannot be measured with a model that has recurrent layers; use --part "

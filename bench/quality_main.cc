@@ -44,8 +44,8 @@ std::vector<Flag> QualityFlags(QualityOptions& o) {
 
 absl::StatusOr<std::vector<Token>> ReadTokens(const QualityOptions& options,
                                               const std::filesystem::path& model_path) {
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(model_path));
-  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Load(folder));
+  KVRELAY_ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(model_path));
+  KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Tokenizer> tokenizer, Tokenizer::Load(files));
   KVRELAY_ASSIGN_OR_RETURN(const std::string text, ReadTextFile(options.text_path));
   KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> tokens,
                            tokenizer->Encode(text, /*add_special_tokens=*/true));
@@ -66,12 +66,14 @@ absl::StatusOr<std::vector<Candidate>> LoadCandidates(const std::filesystem::pat
     WeightFormat weights = WeightFormat::kAsStored;
     std::optional<DType> kv_dtype = std::nullopt;
   };
+  KVRELAY_ASSIGN_OR_RETURN(const StoredModel stored, OpenModel(path, {}));
   std::vector<Candidate> candidates;
   for (const Setting& setting : {Setting{.name = "f32", .kv_dtype = DType::kF32},
                                  {"default"},
                                  {"int8", WeightFormat::kInt8},
                                  {"int4", WeightFormat::kInt4},
                                  {.name = "default, int8 KV", .kv_dtype = DType::kInt8}}) {
+    if (setting.weights != WeightFormat::kAsStored && stored.HasQuantizedWeights()) continue;
     WorkerOptions options = defaults;
     options.load.weights = setting.weights;
     options.kv_dtype = setting.kv_dtype.value_or(defaults.kv_dtype);

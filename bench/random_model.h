@@ -5,6 +5,7 @@
 #include "common/model/config.h"
 #include "common/model/model.h"
 #include "kernels/backend.h"
+#include "kernels/quantize.h"
 
 namespace kvrelay {
 

@@ -150,9 +150,9 @@ int Main(int argc, char** argv) {
   const auto stand_in = [&](const CallGate& gate) -> absl::StatusOr<std::unique_ptr<StandIn>> {
     return decode.peers.empty() ? nullptr : CreateLoadingPeer(decode.sessions, gate);
   };
-  const auto load_role = [&](const std::filesystem::path& folder) -> absl::StatusOr<RoleFactory> {
-    KVRELAY_ASSIGN_OR_RETURN(auto encoder, PromptEncoder::Load(folder));
-    KVRELAY_ASSIGN_OR_RETURN(const GenerationDefaults defaults, ReadGenerationDefaults(folder));
+  const auto load_role = [&](const ModelFiles& files) -> absl::StatusOr<RoleFactory> {
+    KVRELAY_ASSIGN_OR_RETURN(auto encoder, PromptEncoder::Load(files));
+    KVRELAY_ASSIGN_OR_RETURN(const GenerationDefaults defaults, ReadGenerationDefaults(files));
     return DecodeRoleFactory(std::move(encoder), decode.remote, decode.sessions, decode.peers,
                              defaults);
   };

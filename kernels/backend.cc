@@ -53,13 +53,24 @@ std::unique_ptr<Sampler> Backend::CreateSampler(int /*vocab_size*/) {
 
 void Backend::Run(const Op& op) {
   CheckTensorTypes(op);
-  Execute(op);
+  const auto* product = std::get_if<MatMulOp>(&op);
+  if (product == nullptr || product->weights->parts().empty()) return Execute(op);
+  int first = 0;
+  for (const std::unique_ptr<Matrix>& part : product->weights->parts()) {
+    const int count = part->num_rows();
+    const Rows bias = product->bias.is_absent() ? Rows() : product->bias.Columns(first, count);
+    Execute(
+        MatMulOp{product->x, part.get(), bias, product->mode, product->out.Columns(first, count)});
+    first += count;
+  }
 }
 
 void Backend::RunFused(const Op& producer, const MatMulOp& product) {
   CheckTensorTypes(producer);
   CheckTensorTypes(product);
-  ExecuteFused(producer, product);
+  if (product.weights->parts().empty()) return ExecuteFused(producer, product);
+  Execute(producer);
+  Run(product);
 }
 
 void Backend::ExecuteFused(const Op& producer, const MatMulOp& product) {

@@ -71,7 +71,7 @@ class Backend {
   // The values of `rows`, which must be dense and f32, in host memory. Valid until the next op.
   virtual std::span<const float> Download(Rows rows);
 
-  // Stacks the rows of `parts`, which agree in num_cols, and loses none of their precision.
+  // Stacks the rows of `parts`, which agree in num_cols and in their type, and keeps that type.
   virtual std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) = 0;
 
   // Copies `weights`. A product with the result also rounds its inputs, as quantized.h describes.

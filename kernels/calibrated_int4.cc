@@ -7,7 +7,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "kernels/quantized_panel.h"
+#include "kernels/quantize_panel.h"
 
 namespace kvrelay {
 namespace {

@@ -12,7 +12,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/quantized.h"
+#include "kernels/quantize.h"
 
 namespace kvrelay {
 

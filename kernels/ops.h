@@ -11,6 +11,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <variant>
@@ -26,6 +27,8 @@ class Matrix {
   virtual int num_rows() const = 0;
   virtual int num_cols() const = 0;
   virtual int64_t size_bytes() const = 0;
+  // Empty, except in a StackedMatrix.
+  virtual std::span<const std::unique_ptr<Matrix>> parts() const { return {}; }
 };
 
 // Whether an op replaces its output or adds to it.

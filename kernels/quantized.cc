@@ -1,171 +1,183 @@
 #include "kernels/quantized.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cmath>
-#include <vector>
+#include <cstring>
 
-#include "kernels/quantized_panel.h"
+#include "kernels/dtype.h"
 
 namespace kvrelay {
 namespace {
 
-constexpr int kQuadBytes = kBlockOutputs * kQuadInputs;
+float HalfValue(uint32_t bits) {
+  float value = 0;
+  Convert(&bits, DType::kF16, &value, DType::kF32, 1);
+  return value;
+}
 
-// Where an integer lies among those of its block.
-struct Place {
-  int byte;
-  int shift;
+float ScaleValue(ScaleType type, uint32_t bits) {
+  if (type == ScaleType::kF16) return HalfValue(bits);
+  if (type == ScaleType::kBF16) bits <<= 16;
+  return std::bit_cast<float>(type == ScaleType::kPowerOfTwo ? PowerOfTwoBits(bits) : bits);
+}
+
+// One output's element of a part of a header.
+uint32_t ReadElement(const std::byte* part, int output, int size_bytes) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, part + output * size_bytes, size_bytes);
+  return bits;
+}
+
+// A group's weights are scale * (level - zero_point) + min.
+struct GroupScale {
+  float scale = 0;
+  float zero_point = 0;
+  float min = 0;
 };
 
-constexpr Place PlaceOf(WeightFormat format, int output, int input) {
-  const int quad = input / kQuadInputs;
-  const int within = output * kQuadInputs + input % kQuadInputs;
-  if (format == WeightFormat::kInt8) return {quad * kQuadBytes + within, 0};
-  return {quad / 2 * kQuadBytes + within, quad % 2 * 4};
+GroupScale ReadGroupScale(const BlockEncoding& encoding, const std::byte* header, int output,
+                          int group) {
+  GroupScale result{
+      ScaleValue(encoding.scale_type, ReadElement(header, output, encoding.scale_bytes()))};
+  const uint32_t offset =
+      ReadElement(header + encoding.offsets_start(), output, encoding.offset_bytes());
+  if (encoding.offsets == Offsets::kMins) result.min = HalfValue(offset);
+  if (encoding.offsets == Offsets::kZeroPoints) result.zero_point = static_cast<int8_t>(offset);
+  if (!encoding.has_factors) return result;
+  const auto* words = reinterpret_cast<const uint32_t*>(header + encoding.factors_start()) + output;
+  const auto factor = [&](int index) {
+    return static_cast<float>(StoredFactor(encoding.codes, words, index) - encoding.factor_bias());
+  };
+  result.scale *= factor(group * encoding.factors_per_group());
+  if (encoding.has_offsets()) result.min *= factor(2 * group + 1);
+  return result;
 }
 
-// Sixteen levels are so few that the choice of scale matters. This maps the extreme weight to each
-// of several levels near -8, fits a scale to the resulting integers by least squares, and keeps the
-// best fit. Errors count in proportion to the weight's magnitude.
-Lanes Int4Scales(BlockView block, const Lanes& extremes) {
-  Lanes scales, best_fits{};
-  for (int o = 0; o < kBlockOutputs; ++o) scales[o] = extremes[o] / -kInt4Offset;
-  for (float level = 6.75F; level <= 8.75F; level += 0.25F) {
-    Lanes factors, cross{}, squares{};
-    for (int o = 0; o < kBlockOutputs; ++o) factors[o] = -level * InverseOf(extremes[o]);
-    for (const Lanes& weights : block) {
-      for (int o = 0; o < kBlockOutputs; ++o) {
-        const float integer = RoundWithin(weights[o] * factors[o], -kInt4Offset, kInt4Offset - 1);
-        const float weighed = integer * std::abs(weights[o]);
-        cross[o] += weighed * weights[o];
-        squares[o] += weighed * integer;
-      }
-    }
-    for (int o = 0; o < kBlockOutputs; ++o) {
-      const float scale = cross[o] * InverseOf(squares[o]);
-      if (factors[o] == 0 || !(scale * cross[o] > best_fits[o])) continue;
-      best_fits[o] = scale * cross[o];
-      scales[o] = scale;
-    }
-  }
-  return scales;
+uint32_t ReadPlane(const std::byte* plane, int bits, int output, int input) {
+  const int first_bit = input / kQuadInputs * bits;
+  const std::byte byte =
+      plane[first_bit / 8 * kQuadBytes + output * kQuadInputs + input % kQuadInputs];
+  return std::to_integer<uint32_t>(byte) >> first_bit % 8 & ((1U << bits) - 1);
 }
 
-template <WeightFormat kFormat>
-void WriteBlockAs(BlockView block, const Lanes& scales, std::byte* out) {
-  constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
-  // The integers are chosen for the scales as they are stored.
-  Lanes factors;
-  Convert(scales.data(), DType::kF32, out, DType::kF16, kBlockOutputs);
-  Convert(out, DType::kF16, factors.data(), DType::kF32, kBlockOutputs);
-  for (float& factor : factors) factor = InverseOf(factor);
-
-  std::array<uint8_t, BlockBytes(kFormat) - kBlockScaleBytes> bytes{};
-  for (int input = 0; input < kBlockInputs; ++input) {
-    std::array<int, kBlockOutputs> integers;
-    for (int o = 0; o < kBlockOutputs; ++o) {
-      const float value = block[input][o] * factors[o];
-      integers[o] =
-          static_cast<int>(kIsInt4 ? RoundWithin(value, -kInt4Offset, kInt4Offset - 1) + kInt4Offset
-                                   : RoundWithin(value, -127, 127));
-    }
-    for (int o = 0; o < kBlockOutputs; ++o) {
-      const Place place = PlaceOf(kFormat, o, input);
-      bytes[place.byte] |= static_cast<uint8_t>(integers[o]) << place.shift;
-    }
+float ReadLevel(const BlockEncoding& encoding, const std::byte* block, int output, int input) {
+  const Codes codes = encoding.codes;
+  if (codes == Codes::kFp8) {
+    return Fp8Level(std::to_integer<uint32_t>(block[input * kBlockOutputs + output]));
   }
-  std::ranges::copy(std::as_bytes(std::span(bytes)), out + kBlockScaleBytes);
+  const auto [low_bits, high_bits] = PlanesOf(codes);
+  uint32_t code = ReadPlane(block, low_bits, output, input);
+  if (high_bits > 0) {
+    code |= ReadPlane(block + low_bits * kQuadBytes, high_bits, output, input) << low_bits;
+  }
+  if (codes == Codes::kIq4 || codes == Codes::kFp4) {
+    return static_cast<float>(TableLevel(codes, code));
+  }
+  return static_cast<float>(static_cast<int8_t>(code) - encoding.code_bias());
 }
 
-Lanes Int8Scales(Lanes extremes) {
-  for (float& extreme : extremes) extreme = std::abs(extreme) / 127;
-  return extremes;
+// Writes kBits of each of a block's codes, from `first_bit` up, to one output's column of a plane.
+template <int kBits>
+void PackPlane(const uint8_t* codes, int first_bit, std::byte* column) {
+  constexpr uint32_t kMask = 0x01010101 * ((1U << kBits) - 1);
+  uint32_t rows[kBits] = {};
+#pragma GCC unroll 8
+  for (int quad = 0; quad < kBlockQuads; ++quad) {
+    uint32_t word = 0;
+    std::memcpy(&word, codes + quad * kQuadInputs, sizeof word);
+    rows[quad * kBits / 8] |= (word >> first_bit & kMask) << quad * kBits % 8;
+  }
+  for (int row = 0; row < kBits; ++row) {
+    std::memcpy(column + row * kQuadBytes, &rows[row], sizeof rows[row]);
+  }
 }
 
-// A row of the stack of `parts`.
-void ReadSourceRow(std::span<const HostMatrix> parts, int64_t row, float* out) {
-  const HostMatrix* part = parts.data();
-  for (; row >= part->num_rows; ++part) row -= part->num_rows;
-  const auto* data = static_cast<const std::byte*>(part->data);
-  const int64_t size = SizeOf(part->dtype);
-  if (!part->transposed) {
-    return Convert(data + row * part->num_cols * size, part->dtype, out, DType::kF32,
-                   part->num_cols);
+void PackCodes(Codes kind, const uint8_t* codes, std::byte* block, int output) {
+  if (kind == Codes::kFp8) {
+    for (int k = 0; k < kBlockInputs; ++k) block[k * kBlockOutputs + output] = std::byte{codes[k]};
+    return;
   }
-  for (int64_t col = 0; col < part->num_cols; ++col) {
-    Convert(data + (col * part->num_rows + row) * size, part->dtype, out + col, DType::kF32, 1);
+  const auto [low_bits, high_bits] = PlanesOf(kind);
+  std::byte* const low = block + output * kQuadInputs;
+  if (low_bits == 2) PackPlane<2>(codes, 0, low);
+  if (low_bits == 4) PackPlane<4>(codes, 0, low);
+  if (low_bits == 8) PackPlane<8>(codes, 0, low);
+  if (high_bits == 1) PackPlane<1>(codes, low_bits, low + low_bits * kQuadBytes);
+  if (high_bits == 2) PackPlane<2>(codes, low_bits, low + low_bits * kQuadBytes);
+}
+
+void PackFactors(std::span<const uint8_t> factors, int bits, std::byte* column) {
+  uint64_t pending = 0;
+  int num_pending = 0;
+  for (const uint8_t factor : factors) {
+    pending |= uint64_t{factor} << num_pending;
+    num_pending += bits;
+    if (num_pending < 32) continue;
+    std::memcpy(column, &pending, sizeof(uint32_t));
+    column += kQuadBytes;
+    pending >>= 32;
+    num_pending -= 32;
   }
+  if (num_pending > 0) std::memcpy(column, &pending, sizeof(uint32_t));
 }
 
 }  // namespace
 
-std::string_view NameOf(WeightFormat format) {
-  constexpr std::string_view kNames[] = {"auto", "int8", "int4"};
-  return kNames[static_cast<int>(format)];
-}
-
 void QuantizedMatrix::ReadRow(int row, bool add, float* out) const {
   const int output = row % kBlockOutputs;
-  const std::byte* block = data + row / kBlockOutputs * panel_bytes();
-  for (int first = 0; first < num_cols; first += kBlockInputs, block += BlockBytes(format)) {
-    float scale = 0;
-    Convert(block + output * SizeOf(DType::kF16), DType::kF16, &scale, DType::kF32, 1);
-    for (int col = first; col < std::min(num_cols, first + kBlockInputs); ++col) {
-      const Place place = PlaceOf(format, output, col - first);
-      const auto byte = std::to_integer<uint8_t>(block[kBlockScaleBytes + place.byte]);
-      const int integer = format == WeightFormat::kInt8 ? static_cast<int8_t>(byte)
-                                                        : (byte >> place.shift & 15) - kInt4Offset;
-      out[col] = (add ? out[col] : 0) + scale * static_cast<float>(integer);
+  const int group_size = kBlockInputs / GroupsPerBlock(encoding.codes);
+  const int width = encoding.superblock_size * kBlockInputs;
+  const std::byte* const panel = data + row / kBlockOutputs * panel_bytes();
+  for (int first = 0; first < num_cols; first += group_size) {
+    const std::byte* const header = panel + int64_t{first / width} * encoding.superblock_bytes();
+    const std::byte* const block =
+        header + encoding.header_bytes() + first % width / kBlockInputs * CodeBytes(encoding.codes);
+    const GroupScale group = ReadGroupScale(encoding, header, output, first % width / group_size);
+    for (int col = first; col < std::min(num_cols, first + group_size); ++col) {
+      const float level = ReadLevel(encoding, block, output, col % kBlockInputs);
+      float& target = out[InputOf(col)];
+      target = (add ? target : 0) + (group.scale * (level - group.zero_point) + group.min);
     }
   }
 }
 
-QuantizedMatrix QuantizedShape(std::span<const HostMatrix> parts, WeightFormat format) {
-  QuantizedMatrix shape{.format = format, .num_cols = parts[0].num_cols};
-  for (const HostMatrix& part : parts) shape.num_rows += part.num_rows;
-  return shape;
+QuantizedRow::QuantizedRow(const BlockEncoding& encoding, int num_cols)
+    : encoding(encoding),
+      num_cols(num_cols),
+      scales((num_cols - 1) / (encoding.superblock_size * kBlockInputs) + 1),
+      offsets(scales.size()),
+      factors(scales.size() * encoding.num_factors()),
+      codes(scales.size() * encoding.superblock_size * kBlockInputs) {}
+
+bool QuantizedRow::IsFinite() const {
+  // In each type, what is not finite has all the bits of the exponent set.
+  constexpr uint32_t kExponents[] = {0x7C00, 0x7F80, 0x7F800000, 0xFF};  // By ScaleType.
+  const auto has_none_with = [](const auto& values, uint32_t bits) {
+    return std::ranges::count_if(values, [bits](auto value) { return (value & bits) == bits; }) ==
+           0;
+  };
+  return has_none_with(scales, kExponents[static_cast<int>(encoding.scale_type)]) &&
+         (encoding.offsets != Offsets::kMins || has_none_with(offsets, kExponents[0])) &&
+         (encoding.codes != Codes::kFp8 || has_none_with(codes, 0x7F));
 }
 
-Lanes ExtremesOf(BlockView block) {
-  Lanes low{}, high{}, poison{};
-  for (const Lanes& weights : block) {
-    for (int o = 0; o < kBlockOutputs; ++o) {
-      low[o] = std::min(low[o], weights[o]);
-      high[o] = std::max(high[o], weights[o]);
-      poison[o] += weights[o] * 0;
-    }
-  }
-  for (int o = 0; o < kBlockOutputs; ++o) {
-    high[o] = (-low[o] > high[o] ? low[o] : high[o]) + poison[o];
-  }
-  return high;
-}
-
-Panel::Panel(std::span<const HostMatrix> parts, int index) {
-  const QuantizedMatrix shape = QuantizedShape(parts, WeightFormat::kInt8);
-  inputs.resize(shape.num_blocks() * kBlockInputs);
-  std::vector<float> row(shape.num_cols);
-  for (int o = 0; o < std::min(kBlockOutputs, shape.num_rows - index * kBlockOutputs); ++o) {
-    ReadSourceRow(parts, index * kBlockOutputs + o, row.data());
-    for (int col = 0; col < shape.num_cols; ++col) inputs[col][o] = row[col];
-  }
-}
-
-void WriteBlock(BlockView block, const Lanes& scales, WeightFormat format, std::byte* out) {
-  (format == WeightFormat::kInt4 ? WriteBlockAs<WeightFormat::kInt4>
-                                 : WriteBlockAs<WeightFormat::kInt8>)(block, scales, out);
-}
-
-void Quantize(std::span<const HostMatrix> parts, WeightFormat format, std::byte* out) {
-  const QuantizedMatrix shape = QuantizedShape(parts, format);
-  for (int index = 0; index < shape.num_panels(); ++index) {
-    const Panel panel(parts, index);
-    for (int b = 0; b < shape.num_blocks(); ++b, out += BlockBytes(format)) {
-      const BlockView block = panel.block(b);
-      const Lanes extremes = ExtremesOf(block);
-      const bool is_int4 = format == WeightFormat::kInt4;
-      WriteBlock(block, is_int4 ? Int4Scales(block, extremes) : Int8Scales(extremes), format, out);
+void QuantizedRow::PackInto(std::byte* matrix, int row) const {
+  const int output = row % kBlockOutputs, num_blocks = (num_cols - 1) / kBlockInputs + 1;
+  const int scale_bytes = encoding.scale_bytes(), offset_bytes = encoding.offset_bytes();
+  const int num_factors = encoding.num_factors(), header_bytes = encoding.header_bytes();
+  std::byte* next = matrix + row / kBlockOutputs * encoding.PanelBytes(num_blocks);
+  for (int index = 0, block = 0; block < num_blocks; ++index) {
+    std::memcpy(next + output * scale_bytes, &scales[index], scale_bytes);
+    std::memcpy(next + encoding.offsets_start() + output * offset_bytes, &offsets[index],
+                offset_bytes);
+    PackFactors(std::span(factors).subspan(size_t{1} * index * num_factors, num_factors),
+                FactorBits(encoding.codes),
+                next + encoding.factors_start() + output * sizeof(uint32_t));
+    next += header_bytes;
+    for (const int end = std::min(num_blocks, block + encoding.superblock_size); block < end;
+         ++block, next += CodeBytes(encoding.codes)) {
+      PackCodes(encoding.codes, &codes[size_t{1} * block * kBlockInputs], next, output);
     }
   }
 }

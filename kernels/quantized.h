@@ -1,43 +1,18 @@
-// Block-wise quantised weights, in the one layout that every back end accepts and the disk holds.
+// Quantised weights, in the one layout that every back end accepts: panel after panel, each as
+// block_encoding.h describes, and padded with zeros.
 //
-// A block is 32 inputs of a panel of 16 outputs, and blocks are ordered [panel][block], padded with
-// zeros. Each output of a block has an f16 scale, and a weight is that scale times an integer.
-//
-//   scales  [16] f16
-//   int8    [8 quads][16 outputs][4 inputs], from -127 to 127
-//   int4    [4][16 outputs][4 inputs], from -8 to 7, plus 8; byte row j holds quad 2j in its low
-//           halves and quad 2j + 1 in its high halves
-//
-// A product with such weights rounds its inputs too: each block of 32 becomes a float scale, its
-// largest magnitude over 127, times integers from -127 to 127.
+// On the CPU, a product with such weights rounds its inputs too: each block of 32 becomes a float
+// scale, its largest magnitude over 127, times integers from -127 to 127.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
+#include <vector>
 
-#include "kernels/views.h"
+#include "kernels/block_encoding.h"
 
 namespace kvrelay {
-
-enum class WeightFormat { kAsStored, kInt8, kInt4 };
-
-// "auto", "int8" or "int4".
-std::string_view NameOf(WeightFormat format);
-
-// Changes whenever Quantize() would give other bytes.
-inline constexpr int kQuantizerVersion = 1;
-
-inline constexpr int kBlockInputs = 32;
-inline constexpr int kBlockOutputs = 16;
-inline constexpr int kQuadInputs = 4;
-inline constexpr int kBlockScaleBytes = 2 * kBlockOutputs;
-inline constexpr int kInt4Offset = 8;
-
-constexpr int BlockBytes(WeightFormat format) {
-  return kBlockScaleBytes + kBlockInputs * kBlockOutputs / (format == WeightFormat::kInt4 ? 2 : 1);
-}
 
 // The factor by which a block of inputs is multiplied before it is rounded to nearest even.
 // `largest` is the block's largest magnitude.
@@ -45,25 +20,43 @@ constexpr float InputFactor(float largest) { return largest > 1e-30F ? 127 / lar
 
 // A non-owning view of weights [num_rows, num_cols] in host memory: a row for each output.
 struct QuantizedMatrix {
-  WeightFormat format = WeightFormat::kInt8;
+  BlockEncoding encoding;
   int num_rows = 0;
   int num_cols = 0;
-  const std::byte* data = nullptr;
+  const std::byte* data = nullptr;  // Aligned to four bytes.
+  // Unless empty, the stored column k is that of the input input_order[k]. A block of inputs is
+  // then one in the stored order too.
+  std::span<const int32_t> input_order = {};
 
   int num_panels() const { return (num_rows + kBlockOutputs - 1) / kBlockOutputs; }
   int num_blocks() const { return (num_cols + kBlockInputs - 1) / kBlockInputs; }  // In one panel.
-  int64_t panel_bytes() const { return int64_t{num_blocks()} * BlockBytes(format); }
+  int64_t panel_bytes() const { return encoding.PanelBytes(num_blocks()); }
   int64_t size_bytes() const { return num_panels() * panel_bytes(); }
 
-  // Writes the weights of one output to out[0, num_cols), or adds them to it.
+  int InputOf(int col) const { return input_order.empty() ? col : input_order[col]; }
+
+  // Writes the weights of one output to out[0, num_cols), by input, or adds them to it.
   void ReadRow(int row, bool add, float* out) const;
 };
 
-// The shape of the stacked rows of `parts`, without data.
-QuantizedMatrix QuantizedShape(std::span<const HostMatrix> parts, WeightFormat format);
+// One output's weights, in the stored order and with nothing packed together. The reader of a
+// checkpoint format fills this in. All values are the bits that the encoding stores.
+struct QuantizedRow {
+  // Zeros, for whole superblocks.
+  QuantizedRow(const BlockEncoding& encoding, int num_cols);
 
-// Fills QuantizedShape(parts, format).size_bytes() bytes, the same on every machine. A weight that
-// is not finite makes the scale of its block NaN.
-void Quantize(std::span<const HostMatrix> parts, WeightFormat format, std::byte* out);
+  // Whether no scale, min or code is an infinity or a NaN.
+  bool IsFinite() const;
+
+  // Writes this as a row of the matrix of its encoding and width that starts at `matrix`.
+  void PackInto(std::byte* matrix, int row) const;
+
+  const BlockEncoding encoding;
+  const int num_cols;
+  std::vector<uint32_t> scales;   // [superblock]
+  std::vector<uint16_t> offsets;  // [superblock]
+  std::vector<uint8_t> factors;   // [superblock][encoding.num_factors()]
+  std::vector<uint8_t> codes;     // [column]
+};
 
 }  // namespace kvrelay

@@ -10,7 +10,7 @@ int main(int argc, char** argv) {
           kvrelay::WorkerFlags(options))) {
     return *exit_code;
   }
-  const auto load_role = [](const std::filesystem::path&) {
+  const auto load_role = [](const kvrelay::ModelFiles&) {
     return kvrelay::RoleFactory(kvrelay::CreatePrefillRole);
   };
   return kvrelay::RunWorker({"kvrelay-prefill", kvrelay::CreateBackend, load_role}, options);

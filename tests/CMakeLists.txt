@@ -8,6 +8,7 @@ if(KVRELAY_FUZZ)
   return()
 endif()
 
+kvrelay_library(test_gguf SOURCES support/gguf_file.cc DEPS kvrelay_format kvrelay_test_support)
 kvrelay_library(test_checkpoints
   SOURCES support/checkpoint_copy.cc support/expected_logits.cc
   DEPS kvrelay_runtime kvrelay_test_support)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .cases import CASES, DEFAULT_CASES
+from .cases import CASES, DEFAULT_CASES, SHARED_GGUF
 from .chart import chart
 from .engines import Engine, Kvrelay, Peer
 from .gguf_files import GgufFiles
@@ -165,7 +165,8 @@ def compare_speed(
     engines: list[Engine] = [ours, *peers]
     cases = [c for c in CASES if c.name in arguments.cases] if arguments.cases else DEFAULT_CASES
     threads = "1 thread" if arguments.threads == 1 else f"{arguments.threads} threads"
-    name = f"{model.name}-{threads.replace(' ', '-')}"
+    is_gguf = all(case.workload.weights == SHARED_GGUF for case in cases)
+    name = f"{model.name}{'-gguf' * is_gguf}-{threads.replace(' ', '-')}"
     path = model.cache / f"{name}.json"
     samples = Samples(path, engines, resume=arguments.resume or arguments.report)
     if not arguments.report:
@@ -226,10 +227,8 @@ def main() -> None:
         model = real_model(arguments.model, arguments.bin, cache)
     else:
         model = random_model(arguments.shape, cache)
-    ours, peers = (
-        Kvrelay(arguments.bin, model, arguments.threads),
-        open_llama_peers(arguments, model),
-    )
+    peers = open_llama_peers(arguments, model)
+    ours = Kvrelay(arguments.bin, model, arguments.threads, peers[0].files if peers else None)
     if arguments.quality:
         compare_quality(arguments, model, ours, peers)
     else:

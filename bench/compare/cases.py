@@ -6,12 +6,15 @@ from typing import Literal
 
 Phase = Literal["prefill", "decode"]
 
+# The type of a GGUF file that kvrelay reads too, so that all engines have the very same weights.
+SHARED_GGUF = "Q4_K_M"
+
 
 @dataclass(frozen=True)
 class Workload:
     """One run of a program: `batch` prompts, then `generate` decode steps over all of them."""
 
-    weights: str  # A value of kvrelay's --weights.
+    weights: str  # A value of kvrelay's --weights, or SHARED_GGUF.
     prompt: int
     generate: int
     batch: int = 1
@@ -29,6 +32,7 @@ class Case:
 
 _SHORT, _LONG = Workload("auto", 512, 32), Workload("auto", 4096, 32)
 _INT8, _INT4 = Workload("int8", 512, 32), Workload("int4", 512, 32)
+_GGUF = Workload(SHARED_GGUF, 512, 32)
 _BATCHED = "decode after 512, batch 16"
 
 DEFAULT_CASES = [
@@ -44,6 +48,8 @@ DEFAULT_CASES = [
 CASES = [
     *DEFAULT_CASES,
     Case("int8-decode-batch", f"int8, {_BATCHED}", "decode", Workload("int8", 512, 16, 16)),
+    Case("gguf-prefill", f"{SHARED_GGUF}, prefill 512", "prefill", _GGUF),
+    Case("gguf-decode", f"{SHARED_GGUF}, decode after 512", "decode", _GGUF),
 ]
 
 

@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any, Protocol
 
-from .cases import Workload
+from .cases import SHARED_GGUF, Workload
+from .gguf_files import GgufFiles
 from .models import Model
-from .system import run, stamp
+from .system import BenchError, run, stamp
 
 # Holds prefill_tokens_per_s and decode_tokens_per_s; kvrelay adds the ceilings and its shares.
 Figures = dict[str, Any]
@@ -36,16 +37,23 @@ class Peer(Engine, Protocol):
 class Kvrelay:
     name = "kvrelay"
 
-    def __init__(self, programs: Path, model: Model, threads: int) -> None:
+    def __init__(self, programs: Path, model: Model, threads: int, files: GgufFiles | None) -> None:
         program = programs / "kvrelay-bench"
         self.build = stamp([program])
         self.description = run(program, "--version").stdout.strip()
-        self._command = [program, "--model", model.folder, "--threads", threads, "--json"]
+        self._command = [program, "--threads", threads, "--device", "cpu", "--json"]
+        self._folder = model.folder
+        self._files = files
 
     def measure(self, workload: Workload) -> Figures:
+        model, weights = self._folder, workload.weights
+        if weights == SHARED_GGUF:
+            if self._files is None:
+                raise BenchError(f"the GGUF cases need a --peer, which makes the {weights} file")
+            model, weights = self._files.get(weights), "auto"
         result = run(
             *self._command,
-            *("--device", "cpu", "--weights", workload.weights),
+            *("--model", model, "--weights", weights),
             *("--prompt", workload.prompt, "--generate", workload.generate),
             *("--batch", workload.batch, "--repeat", 1),
         )

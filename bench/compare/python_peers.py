@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .cases import CASES, Workload
+from .cases import CASES, SHARED_GGUF, Workload
 from .drivers.timing import Setup
 from .engines import Figures
 from .models import HYBRID, Config, Model
@@ -165,6 +165,8 @@ class OpenVino(PythonPeer):
     def _variants(self, weights: str) -> dict[str, tuple[str, Settings]]:
         """The weight format and the properties of each variant."""
         kv_16_bits = "bf16" if has_bf16_instructions() else "f16"
+        if weights == SHARED_GGUF:
+            return {}
         if weights == "auto":
             return {f"16-bit, {kv_16_bits} KV": ("16-bit", {"KV_CACHE_PRECISION": kv_16_bits})}
         variants = {}

@@ -89,10 +89,10 @@ struct ChatFormat::Parts {
 ChatFormat::ChatFormat(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 ChatFormat::~ChatFormat() = default;
 
-absl::StatusOr<std::unique_ptr<ChatFormat>> ChatFormat::Detect(const std::filesystem::path& folder,
+absl::StatusOr<std::unique_ptr<ChatFormat>> ChatFormat::Detect(const ModelFiles& files,
                                                                const Tokenizer& tokenizer,
                                                                const ChatTemplate& chat_template) {
-  Parts parts{tokenizer, chat_template, chat::DetectFormats(folder, tokenizer, chat_template)};
+  Parts parts{tokenizer, chat_template, chat::DetectFormats(files, tokenizer, chat_template)};
   return std::unique_ptr<ChatFormat>(new ChatFormat(std::make_unique<Parts>(std::move(parts))));
 }
 

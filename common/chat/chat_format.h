@@ -2,7 +2,6 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +9,7 @@
 #include <string_view>
 
 #include "common/base/constraint.h"
+#include "common/base/model_files.h"
 #include "common/base/token.h"
 #include "common/chat/reply_parser.h"
 #include "common/text/template/chat_template.h"
@@ -37,7 +37,7 @@ class ChatFormat {
   // Finds the format of the model in `folder`, and confirms it by rendering a call and parsing that
   // back. A model for which none is confirmed gets the generic format. `tokenizer` and
   // `chat_template` must outlive the result.
-  static absl::StatusOr<std::unique_ptr<ChatFormat>> Detect(const std::filesystem::path& folder,
+  static absl::StatusOr<std::unique_ptr<ChatFormat>> Detect(const ModelFiles& files,
                                                             const Tokenizer& tokenizer,
                                                             const ChatTemplate& chat_template);
   ~ChatFormat();

@@ -127,9 +127,9 @@ ReasoningFormat FindReasoning(const ChatMarkup& markup) {
 
 }  // namespace
 
-Detected DetectFormats(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+Detected DetectFormats(const ModelFiles& files, const Tokenizer& tokenizer,
                        const ChatTemplate& chat_template) {
-  absl::StatusOr<DeclaredFormats> declared = ReadResponseTemplate(folder);
+  absl::StatusOr<DeclaredFormats> declared = ReadResponseTemplate(files);
   if (!declared.ok()) {
     LogWarning("the model's response_template is not used: ", declared.status().message());
     declared = DeclaredFormats();

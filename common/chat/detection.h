@@ -1,7 +1,6 @@
 #pragma once
 
-#include <filesystem>
-
+#include "common/base/model_files.h"
 #include "common/chat/formats.h"
 #include "common/chat/replay.h"
 #include "common/text/template/chat_template.h"
@@ -19,7 +18,7 @@ struct Detected {
 };
 
 // Never fails: what cannot be confirmed gives way to the generic format.
-Detected DetectFormats(const std::filesystem::path& folder, const Tokenizer& tokenizer,
+Detected DetectFormats(const ModelFiles& files, const Tokenizer& tokenizer,
                        const ChatTemplate& chat_template);
 
 }  // namespace kvrelay::chat

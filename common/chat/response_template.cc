@@ -9,7 +9,6 @@
 
 #include "common/base/status.h"
 #include "common/chat/markers.h"
-#include "common/text/optional_files.h"
 
 namespace kvrelay::chat {
 namespace {
@@ -131,8 +130,8 @@ absl::Status ReadField(const std::string& name, const Json& field, DeclaredForma
 
 }  // namespace
 
-absl::StatusOr<DeclaredFormats> ReadResponseTemplate(const std::filesystem::path& folder) {
-  KVRELAY_ASSIGN_OR_RETURN(const Json config, ReadOptionalObject(folder / "tokenizer_config.json"));
+absl::StatusOr<DeclaredFormats> ReadResponseTemplate(const ModelFiles& files) {
+  KVRELAY_ASSIGN_OR_RETURN(const Json config, files.ReadOptionalObject("tokenizer_config.json"));
   DeclaredFormats formats;
   const Json* declared = FindMember(config, "response_template");
   if (declared == nullptr) return formats;

@@ -2,9 +2,9 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <optional>
 
+#include "common/base/model_files.h"
 #include "common/chat/formats.h"
 
 namespace kvrelay::chat {
@@ -17,6 +17,6 @@ struct DeclaredFormats {
 
 // Translates the `response_template` of tokenizer_config.json, if there is one. An error names the
 // feature that has no counterpart here.
-absl::StatusOr<DeclaredFormats> ReadResponseTemplate(const std::filesystem::path& folder);
+absl::StatusOr<DeclaredFormats> ReadResponseTemplate(const ModelFiles& files);
 
 }  // namespace kvrelay::chat

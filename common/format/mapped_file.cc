@@ -104,4 +104,13 @@ void MappedFile::ReleasePages() const {
   if (mapping_->data != nullptr) madvise(mapping_->data, contents().size(), MADV_DONTNEED);
 }
 
+absl::Status CheckNotWritten(std::span<const MappedFile> files) {
+  for (const MappedFile& file : files) {
+    if (!file.WasWritten()) continue;
+    return Error(absl::StatusCode::kDataLoss, file.path(),
+                 " was written to while it was being loaded; start again once it is complete");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace kvrelay

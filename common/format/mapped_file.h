@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -44,5 +45,8 @@ class MappedFile {
 
   std::unique_ptr<Mapping> mapping_;
 };
+
+// Returns DATA_LOSS, with the file's name, if any of a checkpoint's files WasWritten().
+absl::Status CheckNotWritten(std::span<const MappedFile> files);
 
 }  // namespace kvrelay

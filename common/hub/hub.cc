@@ -1,7 +1,5 @@
 #include "common/hub/hub.h"
 
-#include <absl/strings/str_join.h>
-
 #include <iterator>
 #include <set>
 #include <vector>
@@ -10,7 +8,8 @@
 #include "common/base/status.h"
 #include "common/format/weights_files.h"
 #include "common/hub/cache.h"
-#include "common/hub/download.h"
+#include "common/hub/file_fetcher.h"
+#include "common/hub/gguf_files.h"
 #include "common/hub/model_id.h"
 #include "common/hub/remote.h"
 
@@ -29,9 +28,9 @@ constexpr const char* kMerges = "merges.txt";
 constexpr const char* kAddedTokens = "added_tokens.json";  // Optional.
 constexpr const char* kTemplate = "chat_template.jinja";
 constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";  // Optional.
-constexpr const char* kOptionalFiles[] = {"generation_config.json", "tokenizer_config.json",
+constexpr const char* kOptionalFiles[] = {"generation_config.json",  "tokenizer_config.json",
                                           "special_tokens_map.json", "chat_template.json",
-                                          kTemplate};
+                                          "hf_quant_config.json",    kTemplate};
 
 // The index came from the server, and its names become paths in the cache, so they must be plain.
 absl::StatusOr<std::set<std::string>> ReadShardNames(const fs::path& index_path) {
@@ -70,23 +69,14 @@ absl::Status CheckComplete(const RepoCache& cache, const std::string& commit) {
   KVRELAY_ASSIGN_OR_RETURN(std::set<std::string> names, NeededWeights(cache, commit));
   const bool has_vocab = !cache.Has(commit, kTokenizer) && cache.Has(commit, kVocab);
   names.insert({kConfig, has_vocab ? kMerges : kTokenizer});
-  for (const std::string& name : names) {
-    if (!cache.Has(commit, name)) return absl::NotFoundError(Cat("the cache lacks its ", name));
-  }
+  for (const std::string& name : names) KVRELAY_RETURN_IF_ERROR(CheckPresent(cache, commit, name));
   names.insert(std::begin(kOptionalFiles), std::end(kOptionalFiles));
   names.insert({kVocab, kAddedTokens, kToolTemplate});
-  for (const std::string& name : names) {
-    const std::optional<int64_t> noted = cache.NotedSize(commit, name);
-    const std::optional<int64_t> actual = cache.SizeOf(commit, name);
-    if (!noted || !actual || noted == actual) continue;
-    return Error(StatusCode::kNotFound, "the cached ", name, " has ", *actual, " bytes and not ",
-                 *noted);
-  }
+  for (const std::string& name : names) KVRELAY_RETURN_IF_ERROR(CheckSize(cache, commit, name));
   return absl::OkStatus();
 }
 
-// Downloads what one snapshot lacks. It makes no request for a file that is known to be absent, or
-// that still has the size which the hub reported.
+// Downloads what one snapshot lacks of a model in the format of transformers.
 class SnapshotFetcher {
  public:
   SnapshotFetcher(RemoteRepo& remote, const RepoCache& cache, std::string commit,
@@ -106,13 +96,7 @@ class SnapshotFetcher {
       KVRELAY_RETURN_IF_ERROR(options_.check_before_weights(folder_));
     }
     KVRELAY_RETURN_IF_ERROR(FetchWeights());
-    // Absences are noted only after success, so that a refused model is asked about again next
-    // time.
-    for (const std::string& name : absent_) cache_.NoteAbsent(commit_, name);
-    if (!unanswered_.empty()) {
-      LogWarning("going without ", absl::StrJoin(unanswered_, ", "), ", for which ",
-                 options_.endpoint, " gave a 404 with no reason; the next start will ask again");
-    }
+    files_.Finish();
     return absl::OkStatus();
   }
 
@@ -147,9 +131,13 @@ class SnapshotFetcher {
     return absl::OkStatus();
   }
 
-  static absl::Status Lacks(std::string_view what) {
+  absl::Status Lacks(std::string_view what) {
+    const std::string tags =
+        ListGgufTags(remote_.ListFiles(commit_).value_or(std::vector<std::string>()));
     return Error(StatusCode::kNotFound, "it has no ", what,
-                 "; choose a copy of the model in the format of transformers");
+                 tags.empty() ? "; choose a copy of the model in the format of transformers"
+                              : "; for one of its GGUF files, add a colon and one of ",
+                 tags);
   }
 
   absl::Status Require(const std::string& name) {
@@ -157,37 +145,24 @@ class SnapshotFetcher {
     return found ? absl::OkStatus() : Lacks(name);
   }
 
-  // Fetches a file. Returns false if the commit has no such file.
-  absl::StatusOr<bool> Fetch(const std::string& name) {
-    const std::optional<int64_t> size_bytes = cache_.SizeOf(commit_, name);
-    if (size_bytes && size_bytes == cache_.NotedSize(commit_, name)) return true;
-    if (cache_.IsKnownAbsent(commit_, name)) return size_bytes.has_value();
-    KVRELAY_ASSIGN_OR_RETURN(Lookup lookup, remote_.Find(commit_, name));
-    if (lookup.file) {
-      if (!lookup.file->size_bytes) lookup.file->size_bytes = cache_.NotedSize(commit_, name);
-      const absl::Status status = Download(remote_, *lookup.file, cache_, commit_, options_);
-      // The size is noted after a failure too, so that a later start rejects a cached file of
-      // another size.
-      const std::optional<int64_t> right_size =
-          status.ok() ? cache_.SizeOf(commit_, name) : lookup.file->size_bytes;
-      if (right_size) cache_.NoteSize(commit_, name, *right_size);
-      KVRELAY_RETURN_IF_ERROR(status);
-      return true;
-    }
-    // The loader will use a file that is in the snapshot, whatever the server says of it.
-    if (size_bytes) return true;
-    (lookup.is_surely_absent ? absent_ : unanswered_).push_back(name);
-    return false;
-  }
+  absl::StatusOr<bool> Fetch(const std::string& name) { return files_.Fetch(name); }
 
   RemoteRepo& remote_;
   const RepoCache& cache_;
   const std::string commit_;
   const fs::path folder_ = cache_.Snapshot(commit_);
   const HubOptions& options_;
-  std::vector<std::string> absent_;
-  std::vector<std::string> unanswered_;  // Files with a 404 that is not the hub's EntryNotFound.
+  FileFetcher files_{remote_, cache_, commit_, options_};
 };
+
+// The folder or file of the model, if the snapshot has all of it.
+absl::StatusOr<fs::path> FindCached(const ModelId& id, const RepoCache& cache,
+                                    const std::optional<std::string>& commit) {
+  if (!commit) return absl::NotFoundError("it is neither a local folder nor in the cache");
+  if (!id.gguf_tag.empty()) return FindCachedGguf(cache, *commit, id.gguf_tag);
+  KVRELAY_RETURN_IF_ERROR(CheckComplete(cache, *commit));
+  return cache.Snapshot(*commit);
+}
 
 absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, bool is_cached,
                                      const HubOptions& options) {
@@ -199,31 +174,32 @@ absl::StatusOr<fs::path> FetchLatest(const ModelId& id, const RepoCache& cache, 
   if (IsCommit(id.revision) && commit != id.revision) {
     return Error(StatusCode::kNotFound, options.endpoint, " serves commit ", commit, " instead");
   }
-  KVRELAY_RETURN_IF_ERROR(SnapshotFetcher(remote, cache, commit, options).FetchAll());
+  fs::path model = cache.Snapshot(commit);
+  if (id.gguf_tag.empty()) {
+    KVRELAY_RETURN_IF_ERROR(SnapshotFetcher(remote, cache, commit, options).FetchAll());
+  } else {
+    KVRELAY_ASSIGN_OR_RETURN(model, FetchGguf(remote, cache, commit, id.gguf_tag, options));
+  }
   // The ref is written last, so that an interrupted update leaves it on a snapshot that works.
   KVRELAY_RETURN_IF_ERROR(cache.WriteRef(id.revision, commit));
-  return cache.Snapshot(commit);
+  return model;
 }
 
 absl::StatusOr<fs::path> Resolve(const ModelId& id, const HubOptions& options) {
   const RepoCache cache(options.cache_dir, id.repo);
   const std::optional<std::string> known = cache.ReadRef(id.revision);
-  const absl::Status cached =
-      known ? CheckComplete(cache, *known)
-            : absl::NotFoundError("it is neither a local folder nor in the cache");
-
+  absl::StatusOr<fs::path> cached = FindCached(id, cache, known);
   if (options.offline) {
-    if (cached.ok()) return cache.Snapshot(*known);
-    if (!absl::IsNotFound(cached)) return cached;
-    return Error(cached.code(), cached.message(), " (", options.cache_dir.string(),
+    if (!absl::IsNotFound(cached.status())) return cached;
+    return Error(StatusCode::kNotFound, cached.status().message(), " (", options.cache_dir.string(),
                  "), and HF_HUB_OFFLINE is set; unset it to download");
   }
   absl::StatusOr<fs::path> latest = FetchLatest(id, cache, cached.ok(), options);
   // The old snapshot is checked again, since the failed update may have added part of a set of
   // weights that the loader would prefer.
-  if (latest.ok() || !cached.ok() || !CheckComplete(cache, *known).ok()) return latest;
+  if (latest.ok() || !cached.ok() || !FindCached(id, cache, known).ok()) return latest;
   LogWarning("using the cached ", id.repo, " without updating it: ", latest.status().message());
-  return cache.Snapshot(*known);
+  return cached;
 }
 
 }  // namespace

@@ -12,6 +12,10 @@
 
 namespace kvrelay {
 
+namespace gguf {
+struct Header;
+}
+
 struct HubOptions {
   // Reads the HF_ variables and the token file as huggingface_hub does. Progress goes to standard
   // error.
@@ -44,6 +48,8 @@ struct HubOptions {
   // Optional. Called with the snapshot's folder once it has everything but the weights. An error
   // ends the download.
   std::function<absl::Status(const std::filesystem::path& folder)> check_before_weights;
+  // The same for a GGUF model, with the name of its first file and the headers of all.
+  std::function<absl::Status(const std::string& name, const gguf::Header&)> check_gguf_header;
 
   // Where progress is shown: as a bar on a terminal, and otherwise as occasional lines. May be
   // null. Not owned.
@@ -52,7 +58,8 @@ struct HubOptions {
 
 // Returns an existing folder or file as it is. Otherwise `model` is a hub id, "org/name" or "name"
 // with an optional "@revision", and the result is its snapshot folder in the cache, after
-// downloading what is missing. A complete snapshot is used even if the hub is unreachable.
+// downloading what is missing. With a tag, as in "org/name:Q4_K_M", the result is that GGUF file in
+// the snapshot. A complete snapshot is used even if the hub is unreachable.
 //
 // Blocks. Any number of threads and processes, huggingface_hub's too, may share a cache.
 absl::StatusOr<std::filesystem::path> ResolveModel(std::string_view model,

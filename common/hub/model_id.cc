@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "common/base/status.h"
 
@@ -13,24 +14,35 @@ bool IsRepo(std::string_view repo) {
   // "--" stands for the slash in the cache's folder names.
   return repo.size() <= 200 && std::count(repo.begin(), repo.end(), '/') <= 1 &&
          IsPlainPath(repo) && repo.find("--") == std::string_view::npos &&
-         !repo.ends_with(".safetensors") && !repo.ends_with(".json");
+         !repo.ends_with(".safetensors") && !repo.ends_with(".json") && !repo.ends_with(".gguf");
+}
+
+// The text from the first `mark` up to the next `other_mark`, or to the end.
+std::optional<std::string_view> PartAfter(char mark, char other_mark, std::string_view text) {
+  const size_t start = text.find(mark);
+  if (start == std::string_view::npos) return std::nullopt;
+  text.remove_prefix(start + 1);
+  return text.substr(0, text.find(other_mark));
 }
 
 }  // namespace
 
 absl::StatusOr<ModelId> ParseModelId(std::string_view text) {
   if (text.empty()) return InvalidArgument("the model is empty; give a hub id, a folder or a file");
-  const size_t at = text.find('@');
-  const std::string_view repo = text.substr(0, at);
-  const std::string_view revision = at == std::string_view::npos ? "main" : text.substr(at + 1);
+  const std::string_view repo = text.substr(0, text.find_first_of("@:"));
+  const std::string_view revision = PartAfter('@', ':', text).value_or("main");
+  const std::optional<std::string_view> tag = PartAfter(':', '@', text);
   if (!IsRepo(repo)) {
     return Error(absl::StatusCode::kNotFound, "there is no folder or file \"", text,
                  "\", and it is not a hub id such as org/name");
   }
-  if (revision.size() > 255 || !IsPlainPath(revision)) {
+  if (revision.size() > 255 || std::ranges::count(text, '@') > 1 || !IsPlainPath(revision)) {
     return InvalidArgument("\"", revision, "\" in ", text, " is not a branch, a tag or a commit");
   }
-  return ModelId{std::string(repo), std::string(revision)};
+  if (tag && (!IsPlainPath(*tag) || std::ranges::count(text, ':') > 1)) {
+    return InvalidArgument("\"", *tag, "\" in ", text, " is not a GGUF type such as Q4_K_M");
+  }
+  return ModelId{std::string(repo), std::string(revision), std::string(tag.value_or(""))};
 }
 
 bool IsPlainName(std::string_view name) {

@@ -11,9 +11,11 @@ namespace kvrelay::hub {
 struct ModelId {
   std::string repo;      // "org/name" or "name"
   std::string revision;  // A branch, a tag or a commit.
+  std::string gguf_tag;  // Chooses a GGUF file. Empty for a model in the format of transformers.
 };
 
-// Reads "repo" or "repo@revision". Text that can only be a path is reported as a missing file.
+// Reads "repo", with an optional "@revision" and an optional ":tag" in either order. Text that can
+// only be a path is reported as a missing file.
 absl::StatusOr<ModelId> ParseModelId(std::string_view text);
 
 // Whether `name` is one path component of letters, digits and "-_.+=" that does not start with a

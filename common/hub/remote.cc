@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "common/base/clock.h"
+#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/hub/model_id.h"
@@ -25,6 +26,7 @@ constexpr std::chrono::milliseconds kTimeoutIfCached{5'000};
 // The hub's rate limits last five minutes. If a server asks for a far longer wait, the start fails.
 constexpr std::chrono::seconds kMaxAskedWait = std::chrono::minutes(15);
 constexpr size_t kMaxQuotedBytes = 500;
+constexpr size_t kMaxListingBytes = 32 << 20;
 
 HubOptions WithShortTimeouts(HubOptions options) {
   options.connect_timeout = std::min(options.connect_timeout, kTimeoutIfCached);
@@ -161,6 +163,36 @@ absl::Status RemoteRepo::Read(const RemoteFile& file, int64_t offset, const Sink
     url = response.redirect;
   }
   return TooManyRedirects();
+}
+
+absl::Status RemoteRepo::ReadWithRetries(const RemoteFile& file, const Sink& sink) {
+  for (int num_failures = 1;; ++num_failures) {
+    absl::Status status = Read(file, /*offset=*/0, sink);
+    if (!WaitToRetry(status, num_failures)) return status;
+  }
+}
+
+absl::StatusOr<std::vector<std::string>> RemoteRepo::ListFiles(const std::string& commit) {
+  std::string text;
+  const Sink sink = [&](int64_t offset, std::string_view bytes) {
+    text.resize(offset);
+    text += bytes;
+    return text.size() <= kMaxListingBytes ? absl::OkStatus() : InvalidArgument("it has too many");
+  };
+  const std::string url = Cat(options_.endpoint, "/api/models/", repo_, "/revision/", commit);
+  KVRELAY_RETURN_IF_ERROR(Annotate(ReadWithRetries({.url = url}, sink), "cannot list its files"));
+  const Json listing = ParseJson(text).value_or(Json());
+  const Json* siblings = FindMember(listing, "siblings");
+  if (siblings == nullptr) {
+    return Error(StatusCode::kFailedPrecondition, options_.endpoint,
+                 " did not list its files; check HF_ENDPOINT, or download the file and name it");
+  }
+  std::vector<std::string> files;
+  for (const Json& sibling : *siblings) {
+    const Json* name = FindMember(sibling, "rfilename");
+    if (name != nullptr && name->is_string()) files.push_back(*name);
+  }
+  return files;
 }
 
 std::string RemoteRepo::UrlOf(const std::string& revision, const std::string& name) const {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/hub/http.h"
 #include "common/hub/hub.h"
@@ -46,8 +47,14 @@ class RemoteRepo {
   // Asks about one file. Retries on failure.
   absl::StatusOr<Lookup> Find(const std::string& commit, const std::string& name);
 
+  // The paths of all files in the commit. Retries on failure.
+  absl::StatusOr<std::vector<std::string>> ListFiles(const std::string& commit);
+
   // Makes one try at reading from `offset` to the end. A server without ranges starts again at 0.
   absl::Status Read(const RemoteFile& file, int64_t offset, const Sink& sink);
+
+  // Reads from the start, and tries again after a failure that is worth it.
+  absl::Status ReadWithRetries(const RemoteFile& file, const Sink& sink);
 
   // Given the status of the latest request, sleeps before the next try and returns true. Returns
   // false if the status is final or the tries are used up.

@@ -1,9 +1,13 @@
 #include "common/model/checkpoint.h"
 
+#include <algorithm>
+
 #include "common/base/file.h"
 #include "common/base/status.h"
+#include "common/format/gguf/header.h"
 #include "common/format/torch/torch_file.h"
 #include "common/format/weights_files.h"
+#include "common/model/quantized/find_modules.h"
 
 namespace kvrelay {
 namespace {
@@ -17,7 +21,7 @@ bool IsTorchFile(const fs::path& file) {
 
 absl::Status CheckFormat(const fs::path& file) {
   const fs::path extension = file.extension();
-  for (const char* other : {".gguf", ".h5", ".msgpack", ".onnx"}) {
+  for (const char* other : {".h5", ".msgpack", ".onnx"}) {
     if (extension != other) continue;
     return Unimplemented(file.string(), ": weights in ", other,
                          " files are not supported; use the model's safetensors release, or save "
@@ -33,8 +37,8 @@ absl::Status ExplainMissingWeights(const fs::path& folder) {
   std::error_code error;
   for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
     if (it->path().filename() == "training_args.bin") continue;  // It holds no weights.
-    if (it->path().extension() == ".safetensors" ||
-        (candidate.empty() && IsTorchFile(it->path()))) {
+    const bool may_be_weights = IsTorchFile(it->path()) || gguf::IsGgufName(it->path().string());
+    if (it->path().extension() == ".safetensors" || (candidate.empty() && may_be_weights)) {
       candidate = it->path().filename();
     }
     other_format.Update(CheckFormat(it->path()));
@@ -83,14 +87,24 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const fs::path& path) {
   return checkpoint;
 }
 
+absl::Status Checkpoint::JoinQuantized(const QuantizationScheme& scheme) {
+  KVRELAY_ASSIGN_OR_RETURN(quantized_, TakeQuantizedModules(scheme, tensors_));
+  return absl::OkStatus();
+}
+
 std::vector<std::string> Checkpoint::Names() const {
   std::vector<std::string> names;
-  names.reserve(tensors_.size());
+  names.reserve(tensors_.size() + quantized_.size());
   for (const auto& [name, tensor] : tensors_) names.push_back(name);
+  for (const auto& [name, module] : quantized_) names.push_back(name);
+  std::ranges::sort(names);
   return names;
 }
 
 TensorInfo Checkpoint::Info(const std::string& name) const {
+  if (const auto module = quantized_.find(name); module != quantized_.end()) {
+    return module->second.Info();
+  }
   const Tensor& tensor = tensors_.at(name);
   return {{tensor.dtype, tensor.FloatType()}, tensor.shape};
 }
@@ -103,14 +117,15 @@ std::string_view Checkpoint::ReadRows(const std::string& name, int64_t first_row
   return bytes.substr(first_row * row_bytes, num_rows * row_bytes);
 }
 
-absl::Status Checkpoint::CheckUnchanged() const {
-  for (const MappedFile& file : files_) {
-    if (!file.WasWritten()) continue;
-    return Error(absl::StatusCode::kDataLoss, file.path(),
-                 " was written to while it was being loaded; start again once it is complete");
-  }
-  return absl::OkStatus();
+QuantizedRows Checkpoint::OpenQuantized(const std::string& name) const {
+  return quantized_.at(name).Open();
 }
+
+std::vector<std::string_view> Checkpoint::StoredBytes(const std::string& name) const {
+  return quantized_.at(name).StoredBytes();
+}
+
+absl::Status Checkpoint::CheckUnchanged() const { return CheckNotWritten(files_); }
 
 void Checkpoint::ReleasePages() const {
   for (const MappedFile& file : files_) file.ReleasePages();

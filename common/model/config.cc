@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "common/base/json.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/model/architectures.h"
+#include "common/model/quantized/scheme.h"
 #include "common/model/settings.h"
 
 namespace kvrelay {
@@ -14,12 +16,6 @@ namespace {
 constexpr std::string_view kEosKey = "eos_token_id";
 
 void RefuseOtherKindsOfModel(Settings& settings) {
-  for (const std::string_view key : {"quantization_config", "quantization"}) {
-    if (settings.Has(key)) {
-      settings.RefuseUnsupported(
-          key, "quantised checkpoints are not supported; use the bf16, f16 or f32 original");
-    }
-  }
   for (const std::string& name : settings.Texts("configuration_files")) {
     if (name == "config.json" || !name.starts_with("config.") || !name.ends_with(".json")) continue;
     settings.RefuseUnsupported(
@@ -31,15 +27,6 @@ void RefuseOtherKindsOfModel(Settings& settings) {
   if (!settings.Flag("is_causal", true)) {
     settings.RefuseUnsupported("is_causal", "only causal attention is supported");
   }
-}
-
-absl::StatusOr<std::vector<Token>> ReadGenerationEos(const std::filesystem::path& folder) {
-  absl::StatusOr<Settings> settings = Settings::Open(folder / "generation_config.json");
-  if (absl::IsNotFound(settings.status())) return std::vector<Token>();
-  KVRELAY_RETURN_IF_ERROR(settings.status());
-  std::vector<Token> tokens = settings->Ints(kEosKey);
-  KVRELAY_RETURN_IF_ERROR(settings->status());
-  return tokens;
 }
 
 // Drops the tokens that the model cannot produce. The result is sorted and has no duplicates.
@@ -95,26 +82,31 @@ bool DecoderConfig::CanSplitAt(int layer) const {
   });
 }
 
-absl::Status CheckArchitecture(const std::filesystem::path& folder) {
-  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(folder / "config.json"));
+absl::Status CheckArchitecture(const ModelFiles& files) {
+  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(files, "config.json"));
   RefuseOtherKindsOfModel(settings);
   ReadArchitecture(settings);
-  return settings.status();
+  KVRELAY_RETURN_IF_ERROR(settings.status());
+  return ReadQuantizationScheme(files).status();
 }
 
-absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder) {
-  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(folder / "config.json"));
+absl::StatusOr<DecoderConfig> ReadDecoderConfig(const ModelFiles& files) {
+  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(files, "config.json"));
   RefuseOtherKindsOfModel(settings);
   DecoderConfig config = ReadArchitecture(settings);
 
-  KVRELAY_ASSIGN_OR_RETURN(std::vector<Token> eos_tokens, ReadGenerationEos(folder));
+  constexpr std::string_view kGenerationFile = "generation_config.json";
+  KVRELAY_ASSIGN_OR_RETURN(Json generation_json, files.ReadOptionalObject(kGenerationFile));
+  Settings generation(std::move(generation_json), files.PathOf(kGenerationFile));
+  std::vector<Token> eos_tokens = generation.Ints(kEosKey);
+  KVRELAY_RETURN_IF_ERROR(generation.status());
   for (const Token token : settings.Ints(kEosKey)) eos_tokens.push_back(token);
   KVRELAY_RETURN_IF_ERROR(settings.status());
   // The architecture's default is for checkpoints that say nothing at all.
   if (eos_tokens.empty() && !settings.IsNull(kEosKey)) eos_tokens = config.eos_tokens;
   config.eos_tokens = WithinVocabulary(eos_tokens, config.vocab_size);
   // A malformed id is ignored, because the model runs without one.
-  const std::vector<Token> bos = settings.Ints("bos_token_id");
+  const std::vector<Token> bos = (files.is_folder() ? settings : generation).Ints("bos_token_id");
   if (bos.size() == 1 && bos[0] >= 0 && bos[0] < config.vocab_size) config.bos_token = bos[0];
   return config;
 }

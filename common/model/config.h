@@ -3,12 +3,12 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "common/base/model_files.h"
 #include "common/base/token.h"
 #include "common/model/rope.h"
 #include "kernels/expert_mixer.h"
@@ -209,10 +209,10 @@ struct DecoderConfig {
   bool CanSplitAt(int layer) const;
 };
 
-// Refuses a config.json that ReadDecoderConfig() would refuse, and logs nothing.
-absl::Status CheckArchitecture(const std::filesystem::path& folder);
+// Refuses a config.json that OpenModel() would refuse, and logs nothing.
+absl::Status CheckArchitecture(const ModelFiles& files);
 
-// Reads a folder's config.json, and its generation_config.json if it has one.
-absl::StatusOr<DecoderConfig> ReadDecoderConfig(const std::filesystem::path& folder);
+// Reads a model's config.json, and its generation_config.json if it has one.
+absl::StatusOr<DecoderConfig> ReadDecoderConfig(const ModelFiles& files);
 
 }  // namespace kvrelay

@@ -3,12 +3,17 @@
 #include <vector>
 
 #include "common/base/status.h"
+#include "common/model/stored_matrix.h"
 
 namespace kvrelay {
 
 absl::Status FillRequest(const PlannedDecoder& planned, const WeightRequest& request,
                          WeightFormat format, Backend& backend, WeightCache& cache,
                          const std::string& cache_name) {
+  if (request.matrix != nullptr && format == WeightFormat::kAsStored) {
+    KVRELAY_ASSIGN_OR_RETURN(*request.matrix, PackAsStored(planned, request, backend));
+    return absl::OkStatus();
+  }
   const std::vector<HostMatrix> parts = planned.Read(request);
   if (request.host_vector != nullptr) {
     *request.host_vector = JoinVectors(parts, request.offset);
@@ -16,10 +21,6 @@ absl::Status FillRequest(const PlannedDecoder& planned, const WeightRequest& req
   }
   if (request.vector != nullptr) {
     *request.vector = backend.Upload(JoinVectors(parts, request.offset));
-    return absl::OkStatus();
-  }
-  if (format == WeightFormat::kAsStored) {
-    *request.matrix = backend.PackMatrix(parts);
     return absl::OkStatus();
   }
   QuantizedMatrix quantized = QuantizedShape(parts, format);

@@ -127,10 +127,24 @@ std::string DescribeShapes(const DecoderConfig& config) {
 
 }  // namespace
 
-void WeightsDigest::Add(const std::string& name, const TensorInfo& info, std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  lines_[name] = absl::StrFormat("%s %s %s %016x%016x\n", name, info.encoding.name,
-                                 FormatShape(info.shape), hash.high64, hash.low64);
+void WeightsDigest::Add(const std::string& name, const TensorInfo& info,
+                        std::span<const std::string_view> pieces) {
+  std::string line = Cat(name, " ", info.encoding.name, " ", FormatShape(info.shape));
+  for (const std::string_view bytes : pieces) {
+    const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+    absl::StrAppendFormat(&line, " %016x%016x", hash.high64, hash.low64);
+  }
+  lines_[name] = line + "\n";
+  if (info.encoding.blocks) quantized_encodings_.insert(info.encoding.name);
+}
+
+void WeightsDigest::Merge(WeightsDigest other) {
+  lines_.merge(other.lines_);
+  quantized_encodings_.merge(other.quantized_encodings_);
+}
+
+std::string WeightsDigest::QuantizedEncodings() const {
+  return absl::StrJoin(quantized_encodings_, "+");
 }
 
 std::string WeightsDigest::Hex() const {
@@ -184,12 +198,15 @@ std::string QuantizerName(WeightFormat format) {
 
 Fingerprint MakeFingerprint(const DecoderConfig& config, const WeightsDigest& weights,
                             WeightFormat format, std::string_view calibrated_digest) {
+  const std::string stored = weights.QuantizedEncodings();
   return {.architecture = DescribeArchitecture(config),
           .shapes = DescribeShapes(config),
           .rope = DescribeRopes(config),
           .weights = weights.Hex(),
-          .quantization =
-              Cat(QuantizerName(format), calibrated_digest.empty() ? "" : "-", calibrated_digest)};
+          .quantization = !stored.empty()
+                              ? stored
+                              : Cat(QuantizerName(format), calibrated_digest.empty() ? "" : "-",
+                                    calibrated_digest)};
 }
 
 }  // namespace kvrelay

@@ -14,9 +14,9 @@
 
 namespace kvrelay {
 
-// The folder that holds a checkpoint's config and tokenizer: `path` itself, or its parent if it is
-// a file. Symbolic links are not resolved, because a hub snapshot's files are links to blobs.
-absl::StatusOr<std::filesystem::path> ModelFolder(const std::filesystem::path& path);
+// The config and the tokenizer of the model at `path`, which OpenModel() describes. Symbolic links
+// are not resolved, because a hub snapshot's files are links to blobs.
+absl::StatusOr<ModelFiles> OpenModelFiles(const std::filesystem::path& path);
 
 // A model whose tensors have been checked against its config and measured, but not loaded.
 struct StoredModel {
@@ -24,9 +24,13 @@ struct StoredModel {
   std::unique_ptr<WeightSource> weights;
   DecoderConfig config;
   ModelSizes sizes;
+
+  // Whether any tensor is stored in BF16, and whether any is stored quantised.
+  bool HasBf16Weights() const;
+  bool HasQuantizedWeights() const;
 };
 
-// `path` is a folder, or a weights file or index beside its config.json.
+// `path` is a folder, a GGUF file, or another weights file or index beside its config.json.
 absl::StatusOr<StoredModel> OpenModel(const std::filesystem::path& path,
                                       const LoadOptions& options);
 

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "kernels/quantized.h"
+#include "kernels/quantize.h"
 
 namespace kvrelay {
 

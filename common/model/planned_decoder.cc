@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -12,36 +13,26 @@
 namespace kvrelay {
 namespace {
 
-// The shape and type of one of a request's tensors, without data. A vector is a single column.
-HostMatrix HostMatrixOf(const WeightRequest& request, const TensorInfo& info) {
-  HostMatrix matrix{
-      .dtype = *info.encoding.float_type,
-      .num_rows = static_cast<int>(info.shape[0]),
-      .num_cols = std::reduce(info.shape.begin() + 1, info.shape.end(), 1, std::multiplies()),
-      .transposed = request.transposed};
-  if (request.transposed) std::swap(matrix.num_rows, matrix.num_cols);
-  return matrix;
+RowRun WholeTensor(const WeightRequest& request, const WantedTensor& wanted,
+                   WeightEncoding encoding) {
+  const Shape& shape = wanted.shape;
+  RowRun run{.tensor = wanted.name,
+             .encoding = std::move(encoding),
+             .num_rows = static_cast<int>(shape[0]),
+             .num_cols = std::reduce(shape.begin() + 1, shape.end(), 1, std::multiplies()),
+             .transposed = request.transposed};
+  if (request.transposed) std::swap(run.num_rows, run.num_cols);
+  return run;
 }
 
-// Cuts and orders `parts` as WeightRequest::alternating_rows says. They need not have data.
-std::vector<HostMatrix> InStackOrder(const WeightRequest& request, std::vector<HostMatrix> parts) {
-  if (request.alternating_rows == 0) return parts;
-  const HostMatrix both = parts.front();
-  const int64_t run_bytes = SizeOf(both.dtype) * request.alternating_rows * both.num_cols;
-  std::vector<HostMatrix> front, back;
-  for (int i = 0; i < both.num_rows / request.alternating_rows; ++i) {
-    HostMatrix& run = (i % 2 == 0 ? front : back).emplace_back(both);
-    run.num_rows = request.alternating_rows;
-    if (both.data != nullptr) run.data = static_cast<const char*>(both.data) + i * run_bytes;
-  }
-  front.insert(front.end(), parts.begin() + 1, parts.end());
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
+HostMatrix ShapeOf(const RowRun& run) {
+  return {nullptr, *run.encoding.float_type, run.num_rows, run.num_cols, run.transposed};
 }
 
 // Whether f16 held the scale of every block. A scale at f16's very limit counts as out of range.
 bool AreScalesInRange(const QuantizedMatrix& matrix) {
-  for (int64_t offset = 0; offset < matrix.size_bytes(); offset += BlockBytes(matrix.format)) {
+  const int block_bytes = matrix.encoding.superblock_bytes();
+  for (int64_t offset = 0; offset < matrix.size_bytes(); offset += block_bytes) {
     float scales[kBlockOutputs];
     Convert(matrix.data + offset, DType::kF16, scales, DType::kF32, kBlockOutputs);
     if (!std::ranges::all_of(scales, [](float scale) { return std::abs(scale) < kLargestF16; })) {
@@ -62,27 +53,43 @@ absl::StatusOr<PlannedDecoder> PlanDecoder(DecoderConfig config, const WeightSou
   return PlannedDecoder{source, std::move(names), std::move(plan), std::move(decoder)};
 }
 
-std::vector<HostMatrix> PlannedDecoder::ShapesOf(const WeightRequest& request) const {
-  std::vector<HostMatrix> parts;
+std::vector<RowRun> PlannedDecoder::RunsOf(const WeightRequest& request) const {
+  std::vector<RowRun> runs, last_runs;
   for (const WantedTensor& wanted : request.tensors) {
-    parts.push_back(HostMatrixOf(request, names.Info(wanted.name)));
+    RowRun whole = WholeTensor(request, wanted, names.Info(wanted.name).encoding);
+    if (request.alternating_rows == 0 || !runs.empty()) {
+      runs.push_back(std::move(whole));
+      continue;
+    }
+    for (int i = 0; i < whole.num_rows / request.alternating_rows; ++i) {
+      RowRun& run = (i % 2 == 0 ? runs : last_runs).emplace_back(whole);
+      run.first_row = i * request.alternating_rows;
+      run.num_rows = request.alternating_rows;
+    }
   }
-  return InStackOrder(request, std::move(parts));
+  runs.insert(runs.end(), last_runs.begin(), last_runs.end());
+  return runs;
 }
 
-std::vector<HostMatrix> PlannedDecoder::Read(const WeightRequest& request) const {
+std::vector<HostMatrix> PlannedDecoder::ShapesOf(const WeightRequest& request) const {
   std::vector<HostMatrix> parts;
-  for (const WantedTensor& wanted : request.tensors) {
-    parts.push_back(HostMatrixOf(request, names.Info(wanted.name)));
-    parts.back().data = names.Read(wanted.name).data();
+  std::ranges::transform(RunsOf(request), std::back_inserter(parts), ShapeOf);
+  return parts;
+}
+
+std::vector<HostMatrix> PlannedDecoder::Read(std::span<const RowRun> runs) const {
+  std::vector<HostMatrix> parts;
+  for (const RowRun& run : runs) {
+    HostMatrix& part = parts.emplace_back(ShapeOf(run));
+    part.data = names.Read(run.tensor).data() + SizeOf(part.dtype) * run.first_row * run.num_cols;
   }
-  return InStackOrder(request, std::move(parts));
+  return parts;
 }
 
 WeightsDigest PlannedDecoder::DigestOf(const WeightRequest& request) const {
   WeightsDigest digest;
   for (const WantedTensor& wanted : request.tensors) {
-    digest.Add(wanted.name, names.Info(wanted.name), names.Read(wanted.name));
+    digest.Add(wanted.name, names.Info(wanted.name), names.StoredBytes(wanted.name));
   }
   return digest;
 }
@@ -94,19 +101,20 @@ WeightFormat FormatOf(const WeightRequest& request, WeightFormat asked) {
   return is_quantized ? WeightFormat::kInt8 : WeightFormat::kAsStored;
 }
 
-int64_t CountElements(std::span<const HostMatrix> parts) {
+int64_t CountElements(const WeightRequest& request) {
   int64_t count = 0;
-  for (const HostMatrix& part : parts) count += int64_t{part.num_rows} * part.num_cols;
+  for (const WantedTensor& wanted : request.tensors) {
+    count += std::reduce(wanted.shape.begin(), wanted.shape.end(), int64_t{1}, std::multiplies());
+  }
   return count;
 }
 
 std::vector<float> JoinVectors(std::span<const HostMatrix> parts, float offset) {
-  std::vector<float> values(CountElements(parts));
-  float* next = values.data();
+  std::vector<float> values;
   for (const HostMatrix& part : parts) {
-    const int64_t count = CountElements({&part, 1});
-    Convert(part.data, part.dtype, next, DType::kF32, count);
-    next += count;
+    const size_t first = values.size(), count = size_t{1} * part.num_rows * part.num_cols;
+    values.resize(first + count);
+    Convert(part.data, part.dtype, &values[first], DType::kF32, count);
   }
   if (offset != 0) {
     for (float& value : values) value += offset;
@@ -119,7 +127,7 @@ absl::Status CheckScales(const WeightRequest& request, const QuantizedMatrix& ma
   return Error(absl::StatusCode::kOutOfRange, "cannot quantise ", request.tensors[0].name,
                request.tensors.size() > 1 ? " and the tensors stacked with it" : "",
                ": a weight is not finite, or too large for the f16 scales of ",
-               NameOf(matrix.format), "; leave out --weights");
+               matrix.encoding == kPlainInt4 ? "int4" : "int8", "; leave out --weights");
 }
 
 }  // namespace kvrelay

@@ -248,7 +248,9 @@ uint64_t HashOf(const std::vector<double>& factors) {
 }
 
 std::string DescribeTheta(const Rope& rope) {
-  const std::string theta = absl::StrFormat("theta=%.9g", rope.theta);
+  std::string theta = absl::StrFormat("theta=%.9g", rope.theta);
+  if (!rope.divisors.empty())
+    absl::StrAppendFormat(&theta, " divisors=%016x", HashOf(rope.divisors));
   return rope.partial_dim > 0 ? Cat(theta, " dim=", rope.partial_dim) : theta;
 }
 
@@ -319,6 +321,8 @@ std::vector<float> RopeFrequencies(const Rope& rope, int head_dim, bool is_long)
   const int dim = RotatedDim(rope, head_dim);
   std::vector<float> frequencies(dim / 2);
   for (int i = 0; i < dim / 2; ++i) frequencies[i] = Frequency(rope, dim, i, is_long);
+  for (size_t i = 0; i < rope.divisors.size(); ++i)
+    frequencies[i] /= static_cast<float>(rope.divisors[i]);
   return frequencies;
 }
 

@@ -33,6 +33,10 @@ struct Rope {
 
   // kProportional has the frequencies of a whole head, and sets all but this share of them to 0.
   double proportion = 1;
+
+  // Unless empty, each frequency is finally divided by one of these. That is how GGUF stores the
+  // llama3 and proportional types.
+  std::vector<double> divisors;
 };
 
 // What a family of models adds to the settings.

@@ -39,12 +39,15 @@ struct Settings::File {
   absl::Status status;
 };
 
-absl::StatusOr<Settings> Settings::Open(const std::filesystem::path& path) {
-  auto file = std::make_shared<File>();
-  file->path = path.string();
-  KVRELAY_ASSIGN_OR_RETURN(file->json, ReadJsonObject(path));
-  return Settings(file, file->json, "");
+absl::StatusOr<Settings> Settings::Open(const ModelFiles& files, std::string_view name) {
+  KVRELAY_ASSIGN_OR_RETURN(Json object, files.ReadObject(name));
+  return Settings(std::move(object), files.PathOf(name));
 }
+
+Settings::Settings(Json object, std::string origin, std::string prefix)
+    : file_(std::make_shared<File>(File{std::move(origin), std::move(object)})),
+      object_(&file_->json),
+      prefix_(std::move(prefix)) {}
 
 Settings::Settings(std::shared_ptr<File> file, const Json& object, std::string prefix)
     : file_(std::move(file)), object_(&object), prefix_(std::move(prefix)) {}

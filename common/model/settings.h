@@ -2,12 +2,13 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "common/base/model_files.h"
 
 namespace kvrelay {
 
@@ -20,7 +21,9 @@ class Settings {
   // A float holds every integer up to this exactly.
   static constexpr int kMaxInt = 1 << 24;
 
-  static absl::StatusOr<Settings> Open(const std::filesystem::path& path);
+  static absl::StatusOr<Settings> Open(const ModelFiles& files, std::string_view name);
+  // A refusal starts with `origin`, and puts `prefix` before the key.
+  Settings(nlohmann::json object, std::string origin, std::string prefix = "");
 
   // Whether `key` has a value other than null.
   bool Has(std::string_view key) const;

@@ -51,10 +51,10 @@ std::map<std::string, TensorNames::Place> TensorNames::Unstack(const std::string
     if (names.interleaved_experts) parts = {".gate_up_proj.weight"};
   }
   if (name.ends_with(".experts.down_proj")) parts = {".down_proj.weight"};
-  const Shape shape = source_->Info(source_name).shape;
+  const auto [encoding, shape] = source_->Info(source_name);
   const int num_parts = std::ssize(parts);
-  if (parts.empty() || shape.size() != 3 || shape[0] < 1 || shape[0] > Routing::kMaxExperts ||
-      shape[1] % num_parts != 0) {
+  if (parts.empty() || encoding.blocks || shape.size() != 3 || shape[0] < 1 ||
+      shape[0] > Routing::kMaxExperts || shape[1] % num_parts != 0) {
     return {{name, {source_name}}};
   }
   std::map<std::string, Place> places;
@@ -82,11 +82,21 @@ std::string_view TensorNames::Read(const std::string& name) const {
   return whole.substr(place.part * part_bytes, part_bytes);
 }
 
+QuantizedRows TensorNames::OpenQuantized(const std::string& name) const {
+  return source_->OpenQuantized(places_.at(name).source_name);
+}
+
+std::vector<std::string_view> TensorNames::StoredBytes(const std::string& name) const {
+  if (!Info(name).encoding.blocks) return {Read(name)};
+  return source_->StoredBytes(places_.at(name).source_name);
+}
+
 bool TensorNames::TieHead(const ModuleNames& names) {
   const std::string head = names.head + ".weight", embedding = names.token_embedding + ".weight";
   if (!places_.contains(head)) return true;
   const bool was_absent = places_.emplace(embedding, places_.at(head)).second;
-  if (!was_absent && (Info(embedding) != Info(head) || Read(embedding) != Read(head))) return false;
+  if (!was_absent && (Info(embedding) != Info(head) || StoredBytes(embedding) != StoredBytes(head)))
+    return false;
   places_.erase(head);
   return true;
 }
@@ -95,28 +105,41 @@ absl::Status TensorNames::CheckAgainst(const WeightPlan& plan) const {
   std::map<std::string, Place> unused = places_;
   for (const WeightRequest& request : plan.requests()) {
     for (const WantedTensor& wanted : request.tensors) {
-      KVRELAY_RETURN_IF_ERROR(Check(wanted));
+      KVRELAY_RETURN_IF_ERROR(Check(request, wanted));
       unused.erase(wanted.name);
     }
   }
+  std::erase_if(unused, [&](const auto& entry) { return IsPlaceholderBias(entry.first); });
   if (unused.empty()) return absl::OkStatus();
   const std::string others = unused.size() == 1 ? "" : Cat(" and ", unused.size() - 1, " more");
-  return InvalidArgument("tensor ", unused.begin()->first, others,
-                         " would be left unused; config.json does not describe these weights");
+  return InvalidArgument(
+      "tensor ", unused.begin()->first, others,
+      " would be left unused; the model's config does not describe these weights");
 }
 
-absl::Status TensorNames::Check(const WantedTensor& wanted) const {
+// AutoGPTQ gives every quantised module a bias, which is zero if the model has none there.
+bool TensorNames::IsPlaceholderBias(const std::string& name) const {
+  const std::string weight = name.substr(0, name.rfind('.') + 1) + "weight";
+  return name.ends_with(".bias") && places_.contains(weight) && Info(weight).encoding.blocks &&
+         Info(name).encoding.float_type &&
+         Read(name).find_first_not_of('\0') == std::string_view::npos;
+}
+
+absl::Status TensorNames::Check(const WeightRequest& request, const WantedTensor& wanted) const {
   if (!places_.contains(wanted.name)) {
-    return InvalidArgument("tensor ", wanted.name, " is missing, but config.json needs it");
+    return InvalidArgument("tensor ", wanted.name, " is missing, but the model's config needs it");
   }
-  const TensorInfo info = Info(wanted.name);
-  if (!info.encoding.float_type) {
-    return Unimplemented("tensor ", wanted.name, " is stored as ", info.encoding.name,
-                         "; use a checkpoint in BF16, F16 or F32 that is not quantised");
+  const auto [encoding, shape] = Info(wanted.name);
+  if (!encoding.float_type && !(encoding.blocks && request.matrix != nullptr)) {
+    return Unimplemented("tensor ", wanted.name, " is stored as ", encoding.name, ", but must be ",
+                         request.matrix ? "quantised by a supported scheme, or " : "",
+                         "BF16, F16 or F32");
   }
-  if (info.shape != wanted.shape) {
-    return InvalidArgument("tensor ", wanted.name, " has the shape ", FormatShape(info.shape),
-                           ", but config.json implies ", FormatShape(wanted.shape));
+  Shape wanted_shape = wanted.shape;
+  if (encoding.blocks && request.transposed) std::ranges::reverse(wanted_shape);
+  if (shape != wanted_shape) {
+    return InvalidArgument("tensor ", wanted.name, " has the shape ", FormatShape(shape),
+                           ", but the model's config implies ", FormatShape(wanted_shape));
   }
   return absl::OkStatus();
 }

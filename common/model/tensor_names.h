@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "common/model/config.h"
 #include "common/model/weight_plan.h"
@@ -26,13 +27,15 @@ class TensorNames {
   // uses both, and so do we.
   bool TieHead(const ModuleNames& names);
 
-  // Checks that the plan asks for exactly these tensors, with their shapes, and that all are
-  // floats.
+  // Checks that the plan asks for exactly these tensors, with their shapes, in encodings that
+  // the kernels read.
   absl::Status CheckAgainst(const WeightPlan& plan) const;
 
-  // Both take a name that a checked plan asks for.
+  // These take a name that a checked plan asks for, and are otherwise as in WeightSource.
   TensorInfo Info(const std::string& name) const;
   std::string_view Read(const std::string& name) const;
+  QuantizedRows OpenQuantized(const std::string& name) const;
+  std::vector<std::string_view> StoredBytes(const std::string& name) const;  // Of floats too.
 
  private:
   // A tensor of the source, or one of the equal parts of an expert's matrix in a stack.
@@ -48,7 +51,8 @@ class TensorNames {
   // Returns the names and places of what a tensor of the source holds.
   std::map<std::string, Place> Unstack(const std::string& name, const std::string& source_name,
                                        const ModuleNames& names) const;
-  absl::Status Check(const WantedTensor& wanted) const;
+  absl::Status Check(const WeightRequest& request, const WantedTensor& wanted) const;
+  bool IsPlaceholderBias(const std::string& name) const;
 
   const WeightSource* source_;
   std::map<std::string, Place> places_;

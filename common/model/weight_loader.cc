@@ -1,6 +1,5 @@
 #include "common/model/weight_loader.h"
 
-#include <algorithm>
 #include <map>
 #include <new>
 #include <optional>
@@ -13,18 +12,17 @@
 #include "common/model/fill_request.h"
 #include "common/model/fingerprint.h"
 #include "common/model/planned_decoder.h"
+#include "common/model/stored_matrix.h"
 #include "common/model/weight_cache.h"
 
 namespace kvrelay {
 namespace {
 
-// Vectors are held as f32, and so are matrices whose parts differ in type.
-int64_t PredictBytes(const WeightRequest& request, std::span<const HostMatrix> parts,
+int64_t PredictBytes(const PlannedDecoder& planned, const WeightRequest& request,
                      WeightFormat format) {
-  if (format != WeightFormat::kAsStored) return QuantizedShape(parts, format).size_bytes();
-  const auto has_first_type = [&](const HostMatrix& part) { return part.dtype == parts[0].dtype; };
-  const bool keeps_type = request.matrix != nullptr && std::ranges::all_of(parts, has_first_type);
-  return CountElements(parts) * SizeOf(keeps_type ? parts[0].dtype : DType::kF32);
+  if (request.matrix == nullptr) return CountElements(request) * SizeOf(DType::kF32);
+  if (format == WeightFormat::kAsStored) return BytesAsStored(planned, request);
+  return QuantizedShape(planned.ShapesOf(request), format).size_bytes();
 }
 
 // Fills a decoder's requests one at a time.
@@ -120,11 +118,10 @@ absl::StatusOr<LoadedDecoder> LoadDecoder(
   ModelSizes sizes(config.num_layers());
   int64_t num_parameters = 0;
   for (const WeightRequest& request : planned.plan.requests()) {
-    const std::vector<HostMatrix> parts = planned.ShapesOf(request);
-    num_parameters += CountElements(parts);
+    num_parameters += CountElements(request);
     sizes.Add(request.owner, request.is_expert,
               request.matrix != nullptr ? (*request.matrix)->size_bytes()
-                                        : PredictBytes(request, parts, WeightFormat::kAsStored));
+                                        : PredictBytes(planned, request, WeightFormat::kAsStored));
   }
   if (config.tied_head && !planned.decoder->config().tied_head) {
     LogWarning("tie_word_embeddings is set, but ", config.names.head, " differs from ",
@@ -142,9 +139,8 @@ absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const Wei
   KVRELAY_ASSIGN_OR_RETURN(const PlannedDecoder planned, PlanDecoder(config, source));
   ModelSizes sizes(config.num_layers());
   for (const WeightRequest& request : planned.plan.requests()) {
-    const std::vector<HostMatrix> parts = planned.ShapesOf(request);
     sizes.Add(request.owner, request.is_expert,
-              PredictBytes(request, parts, FormatOf(request, format)));
+              PredictBytes(planned, request, FormatOf(request, format)));
   }
   return sizes;
 }

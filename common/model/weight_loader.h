@@ -26,6 +26,7 @@ struct LoadedDecoder {
 };
 
 // Checks that `source` has exactly the tensors that `config` calls for, and only then loads them.
+// Only a source that has no quantised tensors may be quantised further.
 // `backend_of` maps each request to the back end that is to hold its weights.
 absl::StatusOr<LoadedDecoder> LoadDecoder(
     const DecoderConfig& config, const WeightSource& source, const LoadOptions& options,

@@ -3,6 +3,7 @@
 #include <absl/status/status.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 
 #include "common/format/shape.h"
 #include "kernels/dtype.h"
+#include "kernels/quantized.h"
 
 namespace kvrelay {
 
@@ -17,18 +19,25 @@ namespace kvrelay {
 struct WeightEncoding {
   std::string name;  // Such as "BF16". It appears in messages, and is part of the fingerprint.
   std::optional<DType> float_type;  // Set if the elements are floats that the kernels read.
+  std::optional<BlockEncoding> blocks = std::nullopt;  // Set if they are quantised as those can be.
 
   bool operator==(const WeightEncoding&) const = default;
 };
 
 struct TensorInfo {
   WeightEncoding encoding;
-  Shape shape;
+  Shape shape;  // That of a quantised matrix is [outputs, inputs], however it is stored.
 
   // The extent of the first dimension, along which a tensor is sliced.
   int64_t num_rows() const { return shape.empty() ? 1 : shape.front(); }
 
   bool operator==(const TensorInfo&) const = default;
+};
+
+// Reads a quantised matrix an output at a time.
+struct QuantizedRows {
+  std::function<void(int row, QuantizedRow& out)> read;  // `out` has the tensor's encoding.
+  std::vector<int32_t> input_order;                      // See QuantizedMatrix.
 };
 
 // The named tensors that a model is loaded from. This is all that the loader knows of a checkpoint,
@@ -42,16 +51,21 @@ class WeightSource {
 
   virtual TensorInfo Info(const std::string& name) const = 0;
 
-  // The rows [first_row, first_row + num_rows) of a tensor, in its own encoding: row-major,
-  // little-endian and at any alignment. The bytes stay valid for as long as the source lives.
+  // The rows [first_row, first_row + num_rows) of a tensor that is not quantised: row-major,
+  // little-endian and at any alignment. The bytes stay valid until ReleasePages().
   virtual std::string_view ReadRows(const std::string& name, int64_t first_row,
                                     int64_t num_rows) const = 0;
+
+  // Both take a tensor whose encoding has blocks, and their results must not outlive the source.
+  virtual QuantizedRows OpenQuantized(const std::string& name) const = 0;
+  // All that its weights depend on, such as codes and scales. The fingerprint covers these bytes.
+  virtual std::vector<std::string_view> StoredBytes(const std::string& name) const = 0;
 
   // Returns DATA_LOSS if the tensors may have changed since the source was opened. Call it after
   // reading, and before trusting what was read.
   virtual absl::Status CheckUnchanged() const = 0;
 
-  // Lets the system reclaim the memory of what has been read so far. The bytes stay readable.
+  // Lets the system reclaim the memory of what has been read so far.
   virtual void ReleasePages() const = 0;
 };
 

@@ -11,8 +11,8 @@
 
 namespace kvrelay {
 
-absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& folder) {
-  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<TokenizerParts> parts, LoadTokenizerParts(folder));
+absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const ModelFiles& files) {
+  KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<TokenizerParts> parts, LoadTokenizerParts(files));
   return std::unique_ptr<Tokenizer>(new Tokenizer(std::move(parts)));
 }
 

@@ -2,7 +2,6 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <limits>
 #include <memory>
 #include <span>
@@ -10,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/base/model_files.h"
 #include "common/base/token.h"
 
 namespace kvrelay {
@@ -24,7 +24,7 @@ class Tokenizer {
  public:
   // Reads tokenizer.json, or else vocab.json and merges.txt, and the configuration files that are
   // there. Whatever is malformed or unsupported is refused by name.
-  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& folder);
+  static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const ModelFiles& files);
 
   ~Tokenizer();
 

@@ -11,10 +11,9 @@ namespace {
 // costs a rejected draft now and then.
 constexpr int kTokensPerMismatch = 100;
 
-absl::Status CompareTokenizers(const std::filesystem::path& folder,
-                               const std::filesystem::path& draft_folder) {
-  KVRELAY_ASSIGN_OR_RETURN(const auto ours, Tokenizer::Load(folder));
-  KVRELAY_ASSIGN_OR_RETURN(const auto theirs, Tokenizer::Load(draft_folder));
+absl::Status CompareTokenizers(const ModelFiles& files, const ModelFiles& draft_files) {
+  KVRELAY_ASSIGN_OR_RETURN(const auto ours, Tokenizer::Load(files));
+  KVRELAY_ASSIGN_OR_RETURN(const auto theirs, Tokenizer::Load(draft_files));
   int num_different = 0;
   for (Token token = 0; token < ours->vocab_size(); ++token) {
     num_different += ours->BytesOf(token) != theirs->BytesOf(token);
@@ -36,9 +35,9 @@ absl::StatusOr<StoredModel> Open(const WorkerOptions& options, const StoredModel
     return InvalidArgument("it has ", draft.config.vocab_size, " tokens and --model has ",
                            model.config.vocab_size, "; use a model with the same vocabulary");
   }
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(model.path));
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path draft_folder, ModelFolder(path));
-  KVRELAY_RETURN_IF_ERROR(CompareTokenizers(folder, draft_folder));
+  KVRELAY_ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(model.path));
+  KVRELAY_ASSIGN_OR_RETURN(const ModelFiles draft_files, OpenModelFiles(path));
+  KVRELAY_RETURN_IF_ERROR(CompareTokenizers(files, draft_files));
   return draft;
 }
 

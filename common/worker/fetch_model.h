@@ -9,6 +9,7 @@
 #include "common/base/status.h"
 #include "common/hub/hub.h"
 #include "common/model/config.h"
+#include "common/model/gguf/gguf_checkpoint.h"
 #include "common/text/tokenizer.h"
 
 namespace kvrelay {
@@ -18,9 +19,13 @@ namespace kvrelay {
 // template is not checked, since --chat-template can replace that.
 inline absl::StatusOr<std::filesystem::path> FetchModel(std::string_view model) {
   HubOptions options = HubOptions::FromEnvironment();
-  options.check_before_weights = [](const std::filesystem::path& folder) -> absl::Status {
-    KVRELAY_RETURN_IF_ERROR(CheckArchitecture(folder));
-    return Tokenizer::Load(folder).status();
+  const auto check = [](const ModelFiles& files) -> absl::Status {
+    KVRELAY_RETURN_IF_ERROR(CheckArchitecture(files));
+    return Tokenizer::Load(files).status();
+  };
+  options.check_before_weights = check;
+  options.check_gguf_header = [check](const std::string& name, const gguf::Header& header) {
+    return check(gguf::FilesOf(name, header));
   };
   return ResolveModel(model, options);
 }

@@ -140,8 +140,9 @@ int64_t CacheKernelFloats(const DecoderConfig& config, const PassLimits& pass,
 }
 
 // An upper bound on what Model::Reserve() takes on a device.
-int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& config,
+int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,
                         int64_t num_processors) {
+  const DecoderConfig& config = model.config;
   const PassLimits pass =
       options.engine.LargestPass({.max_context = config.max_context}, options.page_size);
   const WidestActivations widest(config);
@@ -159,16 +160,17 @@ int64_t ActivationBytes(const WorkerOptions& options, const DecoderConfig& confi
   // sums of smaller products, and the start-up check asks for that much whatever the model is.
   const int64_t largest_matrix =
       hidden * std::max({widest.projected, 2 * widest.mlp, int64_t{config.vocab_size}});
-  const int64_t slab_bytes = options.load.weights == WeightFormat::kAsStored
-                                 ? 0
-                                 : std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input);
+  const int64_t slab_bytes =
+      options.load.weights == WeightFormat::kAsStored && !model.HasQuantizedWeights()
+          ? 0
+          : std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input);
   return num_floats * sizeof(float) + std::max(slab_bytes, num_processors * (96 << 10));
 }
 
 int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,
                         const StoredModel* draft, const DeviceMemoryUse& use) {
-  return ActivationBytes(options, model.config, use.num_processors) +
-         (draft ? ActivationBytes(options, draft->config, use.num_processors) : 0);
+  return ActivationBytes(options, model, use.num_processors) +
+         (draft ? ActivationBytes(options, *draft, use.num_processors) : 0);
 }
 
 }  // namespace

@@ -155,8 +155,9 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
   const auto folder_or_off = [](const std::string& text) {
     return absl::StatusOr<std::string>(text == "off" ? "" : text);
   };
-  Flag model = TextFlag("model", "MODEL", o.model,
-                        "A hub id, a folder, or a weights file beside its config.json");
+  Flag model =
+      TextFlag("model", "MODEL", o.model,
+               "A hub id, org/name:Q4_K_M for a GGUF file there, a folder, or a weights file");
   model.is_required = true;
   std::vector<Flag> flags = {
       model,

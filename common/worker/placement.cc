@@ -39,9 +39,10 @@ LayerSplit ChooseSplit(const WorkerOptions& options, const StoredModel& model,
 // Elsewhere, f16's three extra bits of precision are worth more.
 DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool is_on_gpu) {
   if (!options.is_kv_dtype_auto) return options.kv_dtype;
-  const bool rounds_on_cpu =
-      options.CpuActivations() == DType::kBF16 && options.load.weights == WeightFormat::kAsStored;
-  return HasBf16Weights(model) && (is_on_gpu || rounds_on_cpu) ? DType::kBF16 : DType::kF16;
+  const bool rounds_on_cpu = options.CpuActivations() == DType::kBF16 &&
+                             options.load.weights == WeightFormat::kAsStored &&
+                             !model.HasQuantizedWeights();
+  return model.HasBf16Weights() && (is_on_gpu || rounds_on_cpu) ? DType::kBF16 : DType::kF16;
 }
 
 // Unless the system can swap, it would kill the process without any message.
@@ -52,12 +53,6 @@ void WarnIfTooLarge(const WorkerOptions& options, int64_t host_bytes) {
 }
 
 }  // namespace
-
-bool HasBf16Weights(const StoredModel& model) {
-  return std::ranges::any_of(model.weights->Names(), [&](const std::string& name) {
-    return model.weights->Info(name).encoding.float_type == DType::kBF16;
-  });
-}
 
 absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        const WorkerOptions& options,

@@ -23,9 +23,6 @@ struct PlacedModel {
   WorkerOptions options;  // With the defaults that depend on the model and the device filled in.
 };
 
-// Whether any of its tensors is stored in BF16.
-bool HasBf16Weights(const StoredModel& model);
-
 using BackendFactory =
     absl::FunctionRef<absl::StatusOr<std::unique_ptr<Backend>>(const WorkerOptions&)>;
 

@@ -134,8 +134,8 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
           " with --threads ", options.num_threads);
 
   KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path path, FetchModel(options.model));
-  KVRELAY_ASSIGN_OR_RETURN(const std::filesystem::path folder, ModelFolder(path));
-  KVRELAY_ASSIGN_OR_RETURN(const RoleFactory make_role, program.load_role(folder));
+  KVRELAY_ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(path));
+  KVRELAY_ASSIGN_OR_RETURN(const RoleFactory make_role, program.load_role(files));
   KVRELAY_ASSIGN_OR_RETURN(const PlacedModel placed,
                            PlaceModel(path, options, std::move(backend), program.create_backend));
   const ModelInfo& info = placed.model->info();

@@ -2,12 +2,12 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "common/base/model_files.h"
 #include "common/server/http_server.h"
 #include "common/worker/options.h"
 #include "common/worker/worker.h"
@@ -26,8 +26,8 @@ class StandIn {
 struct WorkerProgram {
   std::string name;
   std::function<absl::StatusOr<std::unique_ptr<Backend>>(const WorkerOptions&)> create_backend;
-  // Loads what the role needs from the model's folder, before the slower weights.
-  std::function<absl::StatusOr<RoleFactory>(const std::filesystem::path& folder)> load_role;
+  // Loads what the role needs from the model's files, before the slower weights.
+  std::function<absl::StatusOr<RoleFactory>(const ModelFiles& files)> load_role;
 
   // Who calls the role, which decides the keys that it needs in order to listen beyond loopback.
   bool serves_clients = false;

@@ -85,16 +85,12 @@ void Read(Settings settings, const Json& object, GenerationDefaults& defaults) {
 
 }  // namespace
 
-absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder) {
-  std::filesystem::path path = folder / "generation_config.json";
-  absl::StatusOr<Json> json = ReadJsonObject(path);
-  const bool is_model_config = absl::IsNotFound(json.status());
-  if (is_model_config) {
-    path = folder / "config.json";
-    json = ReadJsonObject(path);
-  }
-  KVRELAY_RETURN_IF_ERROR(json.status());
-  KVRELAY_ASSIGN_OR_RETURN(Settings settings, Settings::Open(path));
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const ModelFiles& files) {
+  const bool is_model_config = !files.Has("generation_config.json");
+  const std::string_view name = is_model_config ? "config.json" : "generation_config.json";
+  const std::string path = files.PathOf(name);
+  KVRELAY_ASSIGN_OR_RETURN(const Json json, files.ReadObject(name));
+  Settings settings(json, path);
 
   GenerationDefaults defaults;
   // Without `do_sample`, transformers is greedy and vLLM samples. Clients of a server expect the
@@ -105,9 +101,9 @@ absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem:
     samples = section.Flag("do_sample", samples);
     WarnOfUnsupported(path, object);
   };
-  const Json* text_config = is_model_config ? FindMember(*json, "text_config") : nullptr;
+  const Json* text_config = is_model_config ? FindMember(json, "text_config") : nullptr;
   if (text_config) read(settings.Section("text_config"), *text_config);
-  read(settings, *json);
+  read(settings, json);
   KVRELAY_RETURN_IF_ERROR(settings.status());
   if (!samples) defaults.sampling.temperature = 0;
   return defaults;

@@ -2,8 +2,7 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
-
+#include "common/base/model_files.h"
 #include "common/engine/request.h"
 #include "common/text/stop_matcher.h"
 
@@ -19,6 +18,6 @@ struct GenerationDefaults {
 
 // Reads the model's settings from generation_config.json or, like transformers, from config.json if
 // there is no such file. docs/openai.md lists what is taken from it.
-absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const std::filesystem::path& folder);
+absl::StatusOr<GenerationDefaults> ReadGenerationDefaults(const ModelFiles& files);
 
 }  // namespace kvrelay

@@ -31,15 +31,14 @@ absl::Status AppendRows(const EmbeddingRows& rows, std::vector<Token>& tokens,
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<const PromptEncoder>> PromptEncoder::Load(
-    const std::filesystem::path& folder) {
+absl::StatusOr<std::shared_ptr<const PromptEncoder>> PromptEncoder::Load(const ModelFiles& files) {
   auto encoder = std::make_shared<PromptEncoder>();
-  KVRELAY_ASSIGN_OR_RETURN(encoder->tokenizer_, Tokenizer::Load(folder));
-  KVRELAY_ASSIGN_OR_RETURN(encoder->chat_template_, ChatTemplate::Load(folder));
+  KVRELAY_ASSIGN_OR_RETURN(encoder->tokenizer_, Tokenizer::Load(files));
+  KVRELAY_ASSIGN_OR_RETURN(encoder->chat_template_, ChatTemplate::Load(files));
   if (encoder->chat_template_) {
     encoder->chat_tokenizer_ =
         std::make_shared<ChatTokenizer>(*encoder->tokenizer_, encoder->chat_template_->markup());
-    KVRELAY_ASSIGN_OR_RETURN(encoder->chat_format_, ChatFormat::Detect(folder, *encoder->tokenizer_,
+    KVRELAY_ASSIGN_OR_RETURN(encoder->chat_format_, ChatFormat::Detect(files, *encoder->tokenizer_,
                                                                        *encoder->chat_template_));
   }
   return encoder;

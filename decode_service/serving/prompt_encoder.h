@@ -3,7 +3,6 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/base/model_files.h"
 #include "common/chat/chat_format.h"
 #include "common/engine/limits.h"
 #include "common/engine/request.h"
@@ -39,8 +39,7 @@ inline PromptLength AllowedLength(const Request& request) {
 // Turns the text and the chats of requests into tokens. Immutable and thread-safe.
 class PromptEncoder {
  public:
-  static absl::StatusOr<std::shared_ptr<const PromptEncoder>> Load(
-      const std::filesystem::path& folder);
+  static absl::StatusOr<std::shared_ptr<const PromptEncoder>> Load(const ModelFiles& files);
 
   // An encoder that shares this one's tokenizer and template, and knows what fits a sequence.
   // These load before the engine does, so a new encoder has no such limit yet.

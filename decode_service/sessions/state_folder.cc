@@ -100,16 +100,19 @@ std::string CheckpointFolderName(const DefaultStateDir& home, const Fingerprint&
   return Cat(home.address, "-", model.weights.substr(0, kWeightsDigits));
 }
 
+// Whether --weights quantises the model. How a checkpoint itself is stored shows in its digest.
+bool HasQuantizer(const Fingerprint& model) { return WeightFormatOf(model) != model.quantization; }
+
 // The name of a new folder. If that is taken, a dot and a number are added.
 std::string FolderName(const DefaultStateDir& home, const Fingerprint& model) {
   return Cat(CheckpointFolderName(home, model),
-             model.quantization == "none" ? "" : "-" + model.quantization);
+             HasQuantizer(model) ? "-" + model.quantization : "");
 }
 
 // Whether the folder is named for this address and model, with any version of its quantiser.
 bool IsFolderFor(const fs::path& folder, const DefaultStateDir& home, const Fingerprint& model) {
   const std::string name = folder.filename(), base = CheckpointFolderName(home, model);
-  if (model.quantization == "none") return name == base || name.starts_with(base + ".");
+  if (!HasQuantizer(model)) return name == base || name.starts_with(base + ".");
   return name.starts_with(Cat(base, "-", WeightFormatOf(model), "-"));
 }
 

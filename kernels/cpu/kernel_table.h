@@ -73,7 +73,8 @@ struct MatMulTask {
   Range panels;
 };
 
-inline constexpr int kMaxInputBlockBytes = 72;
+// The most that any target takes for one block of a row's rounded inputs.
+constexpr int InputBlockBytes(Codes codes) { return codes == Codes::kFp8 ? 136 : 76; }
 
 // A MatMulTask for quantised weights.
 struct QuantizedTask {
@@ -176,8 +177,8 @@ struct KernelTable {
   // Writes one tile of MatMulTask::x.
   void (*pack_tile)(InputForm form, Rows x, int depth, float* tile);
   void (*multiply)(const MatMulTask& task);
-  // Rounds some rows of `x` for weights of this format, into at most kMaxInputBlockBytes a block.
-  void (*round_rows)(WeightFormat format, Rows x, Range rows, std::byte* inputs);
+  // Rounds some rows of `x` for these weights.
+  void (*round_rows)(const QuantizedMatrix& weights, Rows x, Range rows, std::byte* inputs);
   void (*multiply_quantized)(const QuantizedTask& task);
   // Only a target without a fused multiply-add has this. See CpuOptions::emulates_fma.
   void (*multiply_quantized_fused)(const QuantizedTask& task) = nullptr;

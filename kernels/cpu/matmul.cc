@@ -82,7 +82,7 @@ void MatMulRunner::Multiply(const Op* producer, Rows x, const PackedMatrix& weig
 
 void MatMulRunner::Multiply(const Op* producer, Rows x, const QuantizedMatrix& weights,
                             const ProductOutput& output) {
-  const int64_t row_bytes = int64_t{weights.num_blocks()} * kMaxInputBlockBytes;
+  const int64_t row_bytes = int64_t{weights.num_blocks()} * InputBlockBytes(weights.encoding.codes);
   rounded_x_.Reserve(x.num_rows * row_bytes);
   const int num_groups = DivideUp(x.num_rows, kRowGroup);
   const auto rows_of = [&](Range groups) {
@@ -91,7 +91,7 @@ void MatMulRunner::Multiply(const Op* producer, Rows x, const QuantizedMatrix& w
   pool_.ForEach(num_groups, int64_t{kRowGroup} * x.num_cols, [&](int group) {
     const Range rows = rows_of({group, group + 1});
     if (producer != nullptr) kernels_.run_rows(*producer, rows);
-    kernels_.round_rows(weights.format, x, rows, rounded_x_.data());
+    kernels_.round_rows(weights, x, rows, rounded_x_.data());
   });
 
   const EvenSplit block_groups =

@@ -55,10 +55,7 @@ PackingRecipe RecipeOf(std::span<const HostMatrix> parts, int64_t size_bytes) {
 
 PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, PanelFormat format)
     : panel_width_(2 * format.num_lanes), num_cols_(parts[0].num_cols), dtype_(parts[0].dtype) {
-  for (const HostMatrix& part : parts) {
-    num_rows_ += part.num_rows;
-    if (part.dtype != dtype_) dtype_ = DType::kF32;
-  }
+  for (const HostMatrix& part : parts) num_rows_ += part.num_rows;
   input_form_ = dtype_ == DType::kBF16 ? format.bf16_form : InputForm::kF32;
 }
 
@@ -142,8 +139,13 @@ void PackedMatrix::ReadRow(int row, WriteMode mode, float* out) const {
   }
 }
 
+PackedQuantized::PackedQuantized(const QuantizedMatrix& weights)
+    : input_order_(weights.input_order.begin(), weights.input_order.end()), view_(weights) {
+  view_.input_order = input_order_;
+}
+
 PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightArena& arena)
-    : view_(weights) {
+    : PackedQuantized(weights) {
   const std::shared_ptr<std::byte> memory = arena.Allocate(weights.size_bytes());
   std::copy_n(weights.data, weights.size_bytes(), memory.get());
   data_ = memory;
@@ -151,7 +153,7 @@ PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightArena& ar
 }
 
 PackedQuantized::PackedQuantized(const QuantizedMatrix& weights, WeightStore& store)
-    : view_(weights) {
+    : PackedQuantized(weights) {
   const std::span<const std::byte> bytes(weights.data, weights.size_bytes());
   data_ = store.GetOrPack({"as given", {bytes}, weights.size_bytes()},
                           [&](const WeightStore::Sink& sink) { sink(bytes); });

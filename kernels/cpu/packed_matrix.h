@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/strided_copy.h"
@@ -96,7 +97,10 @@ class PackedQuantized final : public CpuMatrix {
   const QuantizedMatrix& view() const { return view_; }
 
  private:
+  explicit PackedQuantized(const QuantizedMatrix& weights);  // Copies all but the data.
+
   std::shared_ptr<const std::byte> data_;
+  const std::vector<int32_t> input_order_;
   QuantizedMatrix view_;
 };
 

@@ -69,20 +69,28 @@ class CudaBackend final : public Backend, private Accelerator {
     Memory memory =
         Memory::OnDevice(int64_t{shape.num_rows} * shape.num_cols * SizeOf(shape.dtype), stream_);
     std::byte* next = memory.data();
-    std::vector<std::byte> converted;
+    std::vector<std::byte> transposed;
     for (const HostMatrix& part : parts) {
-      const std::span<const std::byte> bytes = RowsOf(part, shape.dtype, converted);
+      const std::span<const std::byte> bytes = RowsOf(part, transposed);
       next = uploader_.Send(bytes, next) + bytes.size();
     }
     return Adopt(shape, std::move(memory));
   }
 
   std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
-    Memory memory = Memory::OnDevice(weights.size_bytes(), stream_);
+    // The order of the inputs follows the blocks.
+    const std::span<const std::byte> order = std::as_bytes(weights.input_order);
+    Memory memory = Memory::OnDevice(weights.size_bytes() + std::ssize(order), stream_);
+    std::byte* const end = memory.data() + weights.size_bytes();
     uploader_.Send(std::span(weights.data, weights.size_bytes()), memory.data());
-    return Adopt(
-        {.num_rows = weights.num_rows, .num_cols = weights.num_cols, .format = weights.format},
-        std::move(memory));
+    MatrixView shape{.num_rows = weights.num_rows,
+                     .num_cols = weights.num_cols,
+                     .is_quantized = true,
+                     .encoding = weights.encoding};
+    if (!order.empty()) {
+      shape.input_order = reinterpret_cast<const int32_t*>(uploader_.Send(order, end));
+    }
+    return Adopt(shape, std::move(memory));
   }
 
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {

@@ -1,5 +1,6 @@
 #include "kernels/cuda/cuda_expert_mixer.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "kernels/cuda/cuda_matmul.h"
@@ -50,13 +51,23 @@ class CudaExpertMixer final : public ExpertMixer {
 
   ExpertMatrices Upload(std::span<const Matrix* const> matrices, Rows bias, Uploader& uploader) {
     if (matrices.empty()) return {};  // A dense layer.
-    ExpertMatrices all{.shape = ViewOf(*matrices.front()), .bias = bias};
+    ExpertMatrices all{.bias = bias};
+    for (const Matrix* matrix : matrices) {
+      all.num_parts = std::max<int>(all.num_parts, matrix->parts().size());
+    }
     std::vector<MatrixView> views;
     for (const Matrix* matrix : matrices) {
-      const MatrixView& view = views.emplace_back(ViewOf(*matrix));
-      all.has_slices &=
-          HasSlices(view) && view.dtype == all.shape.dtype && view.format == all.shape.format;
+      const size_t end = views.size() + all.num_parts;
+      if (matrix->parts().empty()) views.push_back(ViewOf(*matrix));
+      for (const std::unique_ptr<Matrix>& part : matrix->parts()) views.push_back(ViewOf(*part));
+      views.resize(end);
     }
+    all.shape = views.front();
+    all.has_slices =
+        all.num_parts == 1 && std::ranges::all_of(views, [&](const MatrixView& view) {
+          return HasSlices(view) && view.input_order == nullptr && view.dtype == all.shape.dtype &&
+                 view.is_quantized == all.shape.is_quantized && view.encoding == all.shape.encoding;
+        });
     all.views = uploader.Send<MatrixView>(views, views_.emplace_back(stream_));
     return all;
   }

@@ -28,13 +28,12 @@ inline const MatrixView& ViewOf(const Matrix& matrix) {
   return static_cast<const CudaMatrix&>(matrix).view();
 }
 
-// The shape of the rows of `parts`, one after another, in their type or in f32 if they differ.
+// The shape of the rows of `parts`, one after another.
 MatrixView StackedShape(std::span<const HostMatrix> parts);
 
-// The weights of `part`, row after row in `dtype`. They are put in `converted` unless they are
-// already stored that way.
-std::span<const std::byte> RowsOf(const HostMatrix& part, DType dtype,
-                                  std::vector<std::byte>& converted);
+// The weights of `part`, row after row. They are put in `transposed` unless they are already
+// stored that way.
+std::span<const std::byte> RowsOf(const HostMatrix& part, std::vector<std::byte>& transposed);
 
 // Runs matrix products, and owns their scratch memory. A product takes two steps: some kernel
 // writes its input to Inputs(), in the type that the weights need, and then Multiply() reads that.

@@ -99,7 +99,8 @@ struct ExpertProductWork {
 // For a batch of one group, in which tiles would leave most of the device idle. The grid's second
 // axis is the choice, and the blocks of an expert's first choice do the work of all of them.
 template <typename Slices>
-__global__ void __launch_bounds__(kStreamThreads, 3) StreamExperts(ExpertProductWork work) {
+__global__ void __launch_bounds__(kStreamThreads, BlocksPerProcessor<Slices>(3))
+    StreamExperts(ExpertProductWork work) {
   AwaitEarlierKernels();
   const int choice = static_cast<int>(blockIdx.y), expert = work.choices.experts[choice];
   const int32_t* const list = work.choices.lists + expert * work.choices.num_rows;
@@ -131,11 +132,15 @@ __global__ void __launch_bounds__(kTileThreads, 2) MultiplyByExperts(ExpertProdu
 
 // The same in f32, for weights without slices. A warp computes four outputs for all of one expert's
 // choices, a tile of them at a time. It reads its few weights again for each tile, from the cache.
+// The grid's third axis is the part of a stacked matrix.
 __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork work) {
   const int expert = static_cast<int>(blockIdx.y), count = work.choices.counts[expert];
   const int output = (static_cast<int>(blockIdx.x) * kWarps + Warp()) * kPatchOutputs;
-  if (count == 0 || output >= work.out.num_cols) return;
-  const MatrixView matrix = work.matrices.views[expert];
+  const MatrixView* const parts = work.matrices.views + expert * work.matrices.num_parts;
+  const MatrixView matrix = parts[blockIdx.z];
+  if (count == 0 || output >= matrix.num_rows) return;
+  int first_output = 0;
+  for (unsigned part = 0; part < blockIdx.z; ++part) first_output += parts[part].num_rows;
   const int32_t* const list = work.choices.lists + int64_t{expert} * work.choices.num_rows;
   for (int first = 0; first < count; first += kPlainRows) {
     float sums[kPlainRows][kPatchOutputs] = {};
@@ -145,8 +150,8 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
       KVRELAY_UNROLL
       for (int r = 0; r < kPlainRows; ++r) {
         if (first + r >= count) continue;
-        const Eight x = LoadEight(work.x.row(list[first + r] / work.choices_per_input) + input,
-                                  matrix.num_cols - input);
+        const Eight x =
+            LoadInputs(matrix, work.x.row(list[first + r] / work.choices_per_input), input);
         KVRELAY_UNROLL
         for (int o = 0; o < kPatchOutputs; ++o) {
           sums[r][o] += Sum(EightOf([&](int i) { return x.at[i] * weights[o].at[i]; }));
@@ -160,7 +165,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
       for (int o = 0; o < kPatchOutputs; ++o) {
         const float sum = WarpSum(sums[r][o]);
         if (Lane() == o && output + o < matrix.num_rows) {
-          work.Write(expert, list[first + r], output + o, sum);
+          work.Write(expert, list[first + r], first_output + output + o, sum);
         }
       }
     }
@@ -200,7 +205,8 @@ void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const ExpertMatr
   const ExpertProductWork work{choices, x, out.num_rows / x.num_rows, matrices, out};
   const int num_experts = choices.routing.num_experts;
   if (!matrices.has_slices) {
-    const dim3 grid(BlocksFor(out.num_cols, kWarps * kPatchOutputs), num_experts);
+    const dim3 grid(BlocksFor(out.num_cols, kWarps * kPatchOutputs), num_experts,
+                    matrices.num_parts);
     return Launch(MultiplyPlainly, {grid, kThreads}, stream, work);
   }
   WithSlices(matrices.shape, [&]<typename Slices>(std::type_identity<Slices>) {

@@ -23,9 +23,10 @@ void LaunchRouting(Rows scores, Rows scales, const ExpertChoices& choices, const
 
 // One matrix of each expert of a layer.
 struct ExpertMatrices {
-  MatrixView shape;                   // Of the first.
-  bool has_slices = true;             // Whether one kernel on the tensor cores can read them all.
-  const MatrixView* views = nullptr;  // [expert]
+  MatrixView shape;        // Of the first, or of its first part.
+  bool has_slices = true;  // Whether one kernel on the tensor cores can read them all.
+  int num_parts = 1;       // The most of any StackedMatrix. Others are padded with empty views.
+  const MatrixView* views = nullptr;  // [expert][part]
   Rows bias;                          // Absent, or with a row for each expert.
   bool is_interleaved = false;        // If so, the even outputs are written before the odd ones.
 };

@@ -31,11 +31,15 @@ struct MatrixView {
   int num_rows = 0;
   int num_cols = 0;
   DType dtype = DType::kF32;
-  WeightFormat format = WeightFormat::kAsStored;
+  bool is_quantized = false;
+  BlockEncoding encoding = {};
+  const int32_t* input_order = nullptr;  // See QuantizedMatrix.
 };
 
 void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Rows out,
                  const Stream& stream);
+// Copies a product's 16-bit inputs, padding included, into the order of weights that have one.
+void LaunchInputGather(const MatrixView& weights, Rows x, Rows out, const Stream& stream);
 // Some rows of quantised weights, from a multiple of kPairOutputs on, as bf16 in whole blocks.
 inline constexpr int kPairOutputs = 2 * kBlockOutputs;
 void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,

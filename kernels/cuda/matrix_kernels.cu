@@ -1,4 +1,4 @@
-// Reading rows of weights.
+// Reading rows of weights, and putting inputs in the order of their columns.
 #include "kernels/cuda/elements.h"
 #include "kernels/cuda/launches.h"
 #include "kernels/cuda/patch.h"
@@ -13,6 +13,15 @@ constexpr int kWarps = kThreads / kWarpSize;
 __device__ int LaneOutput() { return Lane() / 4 * kPatchOutputs; }
 __device__ int LaneInput() { return Lane() % 4 * kEight; }
 
+// The reverse of LoadInputs().
+__device__ void StoreByInput(const MatrixView& matrix, const Eight& values, float* out, int col) {
+  if (matrix.input_order == nullptr) return StoreEight(values, out + col, matrix.num_cols - col);
+  KVRELAY_UNROLL
+  for (int i = 0; i < kEight; ++i) {
+    if (col + i < matrix.num_cols) out[matrix.input_order[col + i]] = values.at[i];
+  }
+}
+
 struct EmbeddingWork {
   MatrixView table;
   const int32_t* ids;
@@ -26,19 +35,30 @@ __global__ void Embed(EmbeddingWork work) {
   for (int col = Thread() * kEight; col < table.num_cols; col += kThreads * kEight) {
     const int count = table.num_cols - col;
     Eight weights = {};
-    if (table.format == WeightFormat::kAsStored) {
+    if (!table.is_quantized) {
       weights = LoadEight(table.data, table.dtype, int64_t{id} * table.num_cols + col, count);
     } else {
-      const Patch patch(table, id - id % kPatchOutputs, col);
-      KVRELAY_UNROLL
-      for (int o = 0; o < kPatchOutputs; ++o) {
-        if (o == id % kPatchOutputs) weights = patch.Weights(o);
-      }
+      const Patch<2> patch(table, id - id % 2, col);
+      weights = id % 2 == 0 ? patch.Weights(0) : patch.Weights(1);
     }
-    float* const out = work.out.row(row) + col;
-    StoreEight(work.mode == WriteMode::kAdd ? weights + LoadEight(out, count) : weights, out,
-               count);
+    float* const out = work.out.row(row);
+    if (work.mode == WriteMode::kAdd) weights = weights + LoadInputs(table, out, col);
+    StoreByInput(table, weights, out, col);
   }
+}
+
+struct GatheringWork {
+  MatrixView weights;
+  Rows x;
+  Rows out;
+};
+
+__global__ void GatherInputs(GatheringWork work) {
+  const int row = static_cast<int>(blockIdx.x);
+  const int col = static_cast<int>(blockIdx.y) * kThreads + Thread();
+  if (col >= work.out.num_cols) return;
+  const int input = col < work.weights.num_cols ? work.weights.input_order[col] : col;
+  work.out.row<uint16_t>(row)[col] = work.x.row<uint16_t>(row)[input];
 }
 
 struct DequantizingWork {
@@ -53,7 +73,7 @@ __global__ void Dequantize(DequantizingWork work) {
   const int block = static_cast<int>(blockIdx.y) * kWarps + Warp();
   if (block * kBlockInputs >= work.weights.num_cols) return;
   const int col = block * kBlockInputs + LaneInput();
-  const Patch patch(work.weights, work.first_row + row, col);
+  const Patch<> patch(work.weights, work.first_row + row, col);
   auto* const out = work.out.row<__nv_bfloat16>(0) + col;
   KVRELAY_UNROLL
   for (int o = 0; o < kPatchOutputs; ++o) {
@@ -66,6 +86,11 @@ __global__ void Dequantize(DequantizingWork work) {
 void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Rows out,
                  const Stream& stream) {
   Launch(Embed, {dim3(out.num_rows), kThreads}, stream, {table, ids, mode, out});
+}
+
+void LaunchInputGather(const MatrixView& weights, Rows x, Rows out, const Stream& stream) {
+  Launch(GatherInputs, {dim3(out.num_rows, BlocksFor(out.num_cols, kThreads)), kThreads}, stream,
+         {weights, x, out});
 }
 
 void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,

@@ -7,15 +7,14 @@ namespace kvrelay::cuda {
 
 // Whether these kernels can read the weights.
 constexpr bool HasSlices(const MatrixView& weights) {
-  return weights.format != WeightFormat::kAsStored ||
-         (weights.dtype != DType::kF32 && weights.num_cols % 8 == 0);
+  return weights.is_quantized || (weights.dtype != DType::kF32 && weights.num_cols % 8 == 0);
 }
 
 // The shape and type of a product's input, padded with zeros to whole blocks. It has no data.
 inline Rows InputsFor(const MatrixView& weights, int num_rows) {
   const auto num_cols = static_cast<int>(RoundUp(weights.num_cols, kBlockInputs));
   return {nullptr, num_rows, num_cols, num_cols,
-          weights.format == WeightFormat::kAsStored ? weights.dtype : DType::kBF16};
+          weights.is_quantized ? DType::kBF16 : weights.dtype};
 }
 
 struct ProductView {

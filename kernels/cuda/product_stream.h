@@ -13,7 +13,8 @@ inline constexpr int kStreamSharedBytes =
 
 // As many as the registers allow. Quantised weights need more of those, to be unpacked.
 template <typename Slices, int kGroups>
-constexpr int kStreamBlocksPerProcessor = (sizeof(typename Slices::Slice) > 24 ? 5 : 4) - kGroups;
+constexpr int kStreamBlocksPerProcessor =
+    BlocksPerProcessor<Slices>((sizeof(typename Slices::Slice) > 24 ? 5 : 4) - kGroups);
 
 // The block's outputs are given by blockIdx.x. It has up to kGroups groups of rows, and its row r
 // is row `input_row(r)` of `x`. Calls `write(r, output, sum)` for each result. The first weights

@@ -21,13 +21,14 @@ struct TiledWork {
 
 // The grid's axes are the rows, so that blocks with the same weights run together, the outputs and
 // the splits.
-template <WeightFormat kFormat, int kRows>
-__global__ void __launch_bounds__(kTileThreads, kTiledBlocksPerProcessor)
+template <typename Slices, int kRows>
+__global__ void __launch_bounds__(kTileThreads,
+                                  BlocksPerProcessor<Slices>(kTiledBlocksPerProcessor))
     MultiplyTiles(TiledWork work) {
   const ProductView& product = work.product;
   const int first_row = static_cast<int>(blockIdx.x) * kTileRows;
   const int split = static_cast<int>(blockIdx.z), first_step = split * work.split_steps;
-  MultiplyTile<QuantizedSlices<kFormat>, kRows>(
+  MultiplyTile<Slices, kRows>(
       {product.x, product.weights, Min(kTileRows, product.x.num_rows - first_row),
        static_cast<int>(blockIdx.y) * kTileOutputs, first_step,
        Min(first_step + work.split_steps, product.x.num_cols / kBlockInputs)},
@@ -61,11 +62,11 @@ void LaunchTiledProduct(const ProductView& product, int num_blocks, float* scrat
   const auto split_steps = static_cast<int>(RoundUp(DivideUp(num_steps, max_splits), kStageSteps));
   grid.z = BlocksFor(num_steps, split_steps);
   const TiledWork work{product, split_steps, static_cast<int>(grid.z), scratch};
-  WithTileRows(out.num_rows, [&](auto rows) {
-    LaunchEarly(product.weights.format == WeightFormat::kInt4
-                    ? MultiplyTiles<WeightFormat::kInt4, rows()>
-                    : MultiplyTiles<WeightFormat::kInt8, rows()>,
-                {grid, kTileThreads, kTileSharedBytes}, stream, work);
+  WithQuantizedSlices(product.weights, [&]<typename Slices>(std::type_identity<Slices>) {
+    WithTileRows(out.num_rows, [&](auto rows) {
+      LaunchEarly(MultiplyTiles<Slices, rows()>, {grid, kTileThreads, kTileSharedBytes}, stream,
+                  work);
+    });
   });
   if (work.num_splits == 1) return;
   LaunchEarly(SumSplits, {dim3(out.num_rows, BlocksFor(out.num_cols, kSumThreads)), kSumThreads},

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/cuda/elements.h"
+#include "kernels/cuda/patch.h"
 #include "kernels/cuda/product_launches.h"
 
 namespace kvrelay::cuda {
@@ -33,7 +34,7 @@ struct SliceOperand {
   }
 };
 
-// Both classes below read the slices of the 16 outputs from `first_output` on. Step s is the slice
+// The classes below read the slices of the 16 outputs from `first_output` on. Step s is the slice
 // of the inputs from 32 * s on. Past the last input or output, they repeat other weights.
 
 // Rows of f16 or bf16, whose length is a multiple of eight.
@@ -81,27 +82,27 @@ class DenseSlices {
   int last_input_;
 };
 
-// The blocks of quantized.h. Their integers are multiplied as bf16, which holds them exactly.
-template <WeightFormat kFormat>
-class QuantizedSlices {
+// kPlainInt4 or kPlainInt8. Their integers are multiplied as bf16, which holds them exactly.
+template <Codes kCodes>
+class PlainSlices {
  public:
-  static constexpr bool kIsInt4 = kFormat == WeightFormat::kInt4;
-  static constexpr int kStepBytes = BlockBytes(kFormat);
+  static constexpr bool kIsInt4 = kCodes == Codes::kInt4;
+  static constexpr int kStepBytes = BlockEncoding{kCodes}.superblock_bytes();
+  static constexpr int kScaleBytes = BlockEncoding{kCodes}.header_bytes();
 
   struct Slice {
     Pack<__half, 2> scales;
     uint2 quads[kIsInt4 ? 1 : 2];  // Each has four bytes of either output.
   };
 
-  __device__ QuantizedSlices(const MatrixView& weights, int first_output)
+  __device__ PlainSlices(const MatrixView& weights, int first_output)
       : last_offset_((weights.num_cols - 1) / kBlockInputs * kStepBytes),
         panel_(weights.data + int64_t{Min(first_output, weights.num_rows - 1) / kBlockOutputs} *
                                   (last_offset_ + kStepBytes)) {}
 
   __device__ Slice Read(int step) const {
-    constexpr uint32_t kQuadBytes = kBlockOutputs * kQuadInputs;
     const uint32_t block = Min<uint32_t>(step * kStepBytes, last_offset_), output = SumOutput(0);
-    const std::byte* const quads = panel_ + (block + kBlockScaleBytes + output * kQuadInputs +
+    const std::byte* const quads = panel_ + (block + kScaleBytes + output * kQuadInputs +
                                              Lane() % 4 * (kIsInt4 ? 1 : 2) * kQuadBytes);
     Slice slice{Load<Pack<__half, 2>>(panel_ + (block + 2 * output)), {LoadHalfOnce(quads)}};
     if constexpr (!kIsInt4) slice.quads[1] = LoadHalfOnce(quads + kQuadBytes);
@@ -157,14 +158,74 @@ class QuantizedSlices {
   const std::byte* panel_;
 };
 
-// Calls `launch` with the std::type_identity of the class that reads `weights`, which must be
+// Any other encoding. Each weight is decoded in registers, and rounded to bf16.
+class DecodedSlices {
+ public:
+  using Dense = DenseSlices<__nv_bfloat16>;
+  using Slice = Dense::Slice;
+
+  __device__ DecodedSlices(const MatrixView& weights, int first_output)
+      : weights_(weights),
+        output_(Min(first_output, (weights.num_rows - 1) / kBlockOutputs * kBlockOutputs) +
+                SumOutput(0)) {}
+
+  __device__ Slice Read(int step) const {
+    const Patch<2> patch(weights_, output_, Min(step, last_step()) * kBlockInputs + LaneInput());
+    return {{Rounded(patch.Weights(0)), Rounded(patch.Weights(1))}};
+  }
+
+  // Headers are taken to be spread evenly among the blocks, which is near enough.
+  template <int kSteps>
+  __device__ void PrefetchSteps(int first) const {
+    constexpr int kLaneBytes = 128;
+    static_assert(kSteps * (CodeBytes(Codes::kInt8) + kLaneBytes) <= kWarpSize * kLaneBytes);
+    const BlockEncoding& encoding = weights_.encoding;
+    const int64_t panel_bytes = encoding.PanelBytes(last_step() + 1);
+    const int step_bytes = encoding.superblock_bytes() / encoding.superblock_size;
+    const int own = first * step_bytes + Min(Lane() * kLaneBytes, kSteps * step_bytes - 1);
+    Prefetch(weights_.data + output_ / kBlockOutputs * panel_bytes +
+             Min<int64_t>(own, panel_bytes - 1));
+  }
+
+  __device__ static auto OperandOf(const Slice& slice) { return Dense::OperandOf(slice); }
+
+ private:
+  __device__ int last_step() const { return (weights_.num_cols - 1) / kBlockInputs; }
+
+  __device__ static uint4 Rounded(const Eight& weights) {
+    const auto pair = [&](int i) {
+      return RoundPair<__nv_bfloat16>(weights.at[2 * i], weights.at[2 * i + 1]);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  MatrixView weights_;
+  int output_;
+};
+
+// Decoding takes many registers, so kernels with those slices run fewer blocks at a time.
+template <typename Slices>
+constexpr int BlocksPerProcessor(int usual) {
+  return std::is_same_v<Slices, DecodedSlices> ? 2 : usual;
+}
+
+// Both call `launch` with the std::type_identity of the class that reads `weights`, which must be
 // HasSlices().
 template <typename Launcher>
+void WithQuantizedSlices(const MatrixView& weights, Launcher launch) {
+  if (weights.encoding == kPlainInt4) {
+    launch(std::type_identity<PlainSlices<Codes::kInt4>>());
+  } else if (weights.encoding == kPlainInt8) {
+    launch(std::type_identity<PlainSlices<Codes::kInt8>>());
+  } else {
+    launch(std::type_identity<DecodedSlices>());
+  }
+}
+
+template <typename Launcher>
 void WithSlices(const MatrixView& weights, Launcher launch) {
-  if (weights.format == WeightFormat::kInt4) {
-    launch(std::type_identity<QuantizedSlices<WeightFormat::kInt4>>());
-  } else if (weights.format == WeightFormat::kInt8) {
-    launch(std::type_identity<QuantizedSlices<WeightFormat::kInt8>>());
+  if (weights.is_quantized) {
+    WithQuantizedSlices(weights, launch);
   } else if (weights.dtype == DType::kF16) {
     launch(std::type_identity<DenseSlices<__half>>());
   } else {

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "kernels/reference/noise_weights.h"
+
 namespace kvrelay {
 
 std::vector<float> Probe::Noise(int count) {
@@ -18,7 +20,7 @@ Rows Probe::NoiseRows(int num_rows, int num_cols) {
   return buffers_.back()->View(num_rows, num_cols);
 }
 
-const std::vector<Probe::Weights>& Probe::NoiseWeights() {
+const std::vector<Probe::Weights>& Probe::ExampleWeights() {
   if (!weights_.empty()) return weights_;
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
     AddWeights(dtype, WeightFormat::kAsStored, 147, 10);
@@ -26,6 +28,12 @@ const std::vector<Probe::Weights>& Probe::NoiseWeights() {
   }
   AddWeights(DType::kF32, WeightFormat::kInt8, 83, 41);
   AddWeights(DType::kF32, WeightFormat::kInt4, 83, 41);
+  // These differ only in how a block is read, so one row count for each kernel will do.
+  for (const auto& [name, encoding] : kExampleEncodings) {
+    const bool shuffles_inputs = encoding.offsets == Offsets::kZeroPoints;
+    const NoiseWeights weights(encoding, 19, 73, shuffles_inputs);
+    weights_.push_back({backend_.PackQuantized(weights.view()), std::string(name), {1, 2, 17}});
+  }
   return weights_;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/quantize.h"
 
 namespace kvrelay {
 
@@ -18,10 +19,11 @@ class Probe {
     std::vector<float> values;
   };
 
-  // Weights, and the name of their type.
+  // Weights, the name of their type, and the numbers of rows to multiply them by.
   struct Weights {
     std::unique_ptr<Matrix> matrix;
     std::string type;
+    std::vector<int> row_counts = {1, 2, 3, 5, 23, 47, 65};
   };
 
   explicit Probe(Backend& backend) : backend_(backend) {}
@@ -33,7 +35,7 @@ class Probe {
   std::vector<float> Noise(int count);
   Rows NoiseRows(int num_rows, int num_cols);
   // Matrices of awkward shapes in every type of weight.
-  const std::vector<Weights>& NoiseWeights();
+  const std::vector<Weights>& ExampleWeights();
 
   void Record(std::string name, std::vector<float> values);
   void Record(std::string name, Rows rows);

@@ -33,7 +33,8 @@ void Compute(const MatMulOp& op) {
   const auto& matrix = static_cast<const ReferenceMatrix&>(*op.weights);
   const int depth = op.x.num_cols;
   for (int r = 0; r < op.x.num_rows; ++r) {
-    std::vector<float> inputs(op.x.row(r), op.x.row(r) + depth);
+    std::vector<float> inputs(depth);
+    for (int k = 0; k < depth; ++k) inputs[k] = op.x.row(r)[matrix.InputOf(k)];
     for (int k = 0; matrix.is_quantized() && k < depth; k += kBlockInputs) {
       RoundInputs(std::span(inputs).subspan(k, std::min(kBlockInputs, depth - k)));
     }
@@ -46,9 +47,9 @@ void Compute(const MatMulOp& op) {
 }
 
 void Example(Of<MatMulOp>, Probe& probe) {
-  for (const auto& [matrix, type] : probe.NoiseWeights()) {
+  for (const auto& [matrix, type, row_counts] : probe.ExampleWeights()) {
     const Rows bias = probe.NoiseRows(1, matrix->num_rows());
-    for (const int num_rows : {1, 2, 3, 5, 23, 47, 65}) {
+    for (const int num_rows : row_counts) {
       const Rows x = probe.NoiseRows(num_rows, matrix->num_cols());
       const Rows out = probe.NoiseRows(num_rows, matrix->num_rows());
       probe.Run(MatMulOp{x, matrix.get(), bias, WriteMode::kAdd, out}, out,
@@ -61,12 +62,14 @@ void Compute(const EmbedOp& op) {
   const auto& table = static_cast<const ReferenceMatrix&>(*op.table);
   for (int i = 0; i < std::ssize(op.ids); ++i) {
     const float* row = table.row(op.ids[i]);
-    for (int c = 0; c < table.num_cols(); ++c) Put(row[c], op.mode, op.out.row(i)[c]);
+    for (int c = 0; c < table.num_cols(); ++c) {
+      Put(row[c], op.mode, op.out.row(i)[table.InputOf(c)]);
+    }
   }
 }
 
 void Example(Of<EmbedOp>, Probe& probe) {
-  for (const auto& [table, type] : probe.NoiseWeights()) {
+  for (const auto& [table, type, row_counts] : probe.ExampleWeights()) {
     const int32_t ids[] = {table->num_rows() - 1, 0, table->num_rows() / 2};
     const Rows out = probe.NoiseRows(3, table->num_cols());
     probe.Run(EmbedOp{table.get(), ids, WriteMode::kAdd, out}, out, " in " + type);
@@ -221,9 +224,12 @@ ReferenceMatrix::ReferenceMatrix(const QuantizedMatrix& weights)
     : num_rows_(weights.num_rows),
       num_cols_(weights.num_cols),
       values_(int64_t{num_rows_} * num_cols_),
+      input_order_(weights.input_order.begin(), weights.input_order.end()),
       is_quantized_(true) {
+  QuantizedMatrix as_stored = weights;
+  as_stored.input_order = {};
   for (int64_t r = 0; r < num_rows_; ++r) {
-    weights.ReadRow(r, /*add=*/false, &values_[r * num_cols_]);
+    as_stored.ReadRow(r, /*add=*/false, &values_[r * num_cols_]);
   }
 }
 

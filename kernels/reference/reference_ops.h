@@ -20,12 +20,15 @@ class ReferenceMatrix final : public Matrix {
   int num_cols() const override { return num_cols_; }
   int64_t size_bytes() const override { return std::ssize(values_) * sizeof(float); }
   bool is_quantized() const { return is_quantized_; }
+  // The input that a column stands for. The columns of quantised weights keep their stored order.
+  int InputOf(int col) const { return input_order_.empty() ? col : input_order_[col]; }
   const float* row(int64_t index) const { return values_.data() + index * num_cols_; }
 
  private:
   int num_rows_ = 0;
   int num_cols_;
   std::vector<float> values_;
+  std::vector<int32_t> input_order_;
   bool is_quantized_ = false;
 };
 

@@ -6,6 +6,7 @@
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/support/checkpoint_copy.h"
 #include "tests/support/expected_logits.h"
+#include "tests/support/quantized_checkpoints.h"
 
 namespace kvrelay::test {
 namespace {
@@ -46,6 +47,20 @@ TEST_P(CheckpointTest, ChunksRecordedStepsAndEditsAgreeWithTransformers) {
   EXPECT_LT(expected.ErrorOf(
                 expected.Feed(*cuda.backend, {.chunk_size = 16, .records = true, .move_by = 211})),
             kLogitTolerance);
+}
+
+TEST(QuantizedGpuTest, EveryEncodingAgreesWithTransformers) {
+  const CudaBackendResult cuda = CreateCudaBackend(0);
+  if (!cuda.is_gpu_present) GTEST_SKIP() << cuda.problem;
+  ASSERT_NE(cuda.backend, nullptr) << cuda.problem;
+  for (const char* name : kQuantizedCheckpoints) {
+    const QuantizedCheckpoint checkpoint(name);
+    ExpectedLogits expected = checkpoint.expected;
+    expected.Truncate(17);
+    EXPECT_LT(expected.ErrorOf(expected.Feed(*cuda.backend, {.chunk_size = 16, .records = true})),
+              checkpoint.tolerance())
+        << name;
+  }
 }
 
 }  // namespace

@@ -51,6 +51,29 @@ def state_files():
         yield parts({"__metadata__": metadata} | header, data)
 
 
+def gguf_headers():
+    """The start of each small file, which holds its header."""
+    for path in sorted([*DATA.glob("gguf/*/*.gguf"), *DATA.glob("quantized/*/model.gguf")]):
+        file = path.read_bytes()
+        yield file[: max(file.rfind(b".weight"), file.rfind(b".bias")) + 256]
+
+
+def quantized_modules():
+    for path in sorted(DATA.glob("quantized/*/model.safetensors")):
+        file = path.read_bytes()
+        header = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])
+        config = json.loads(path.with_name("config.json").read_bytes())
+        shapes = {
+            name.removeprefix("model.layers.0.mlp."): [tensor["dtype"], *tensor["shape"]]
+            for name, tensor in header.items()
+            if "0.mlp." in name and "up_proj" in name
+        }
+        # The first suits a weight_shape, and the others a g_idx.
+        for numbers in ([64, 0, 128, 0], [0, 1, 2, 3], [0, 1], [0]):
+            data = b"".join(number.to_bytes(4, "little") for number in numbers)
+            yield parts({"quantization_config": config["quantization_config"]}, shapes, data)
+
+
 def manifests():
     chat = json.dumps({"messages": [{"role": "user", "content": "Hi", "first_token": 1}]})
     shared = """batch_size: 2 kv_layout: "NHD" dtype: D_TYPE_F16 seq_lens: [3, 4] next_free_page: 3
@@ -158,15 +181,17 @@ def traces():
 # The seeds of each, and the sources whose string literals make its dictionary.
 TARGETS = {
     "chunks": (chunks, "common/format/manifest.cc"),
+    "gguf": (gguf_headers, "common/model/gguf/*.cc"),
     "manifest": (manifests, "decode_service/sessions/transcript.cc"),
     "openai": (bodies, "decode_service/openai/*.cc"),
+    "quantized": (quantized_modules, "common/model/quantized/*.cc"),
     "reply": (replies, "common/chat/*.cc"),
     "safetensors": (state_files, "common/format/safetensors.cc"),
     "state_file": (state_files, "common/format/state_file_*.cc"),
     "template": (templates, "common/text/template/*.cc"),
     "text": (lambda: map(parts, TEXTS), "common/text/pipeline/*.cc"),
     "tokenizer": (tokenizers, "common/text/pipeline/*.cc"),
-    "torch_file": (torch_files, "common/model/torch/*.cc"),
+    "torch_file": (torch_files, "common/format/torch/*.cc"),
     "trace": (traces, "bench/load/t[ri]*.cc"),
 }
 EXTREMES = [2**30, 2**31 - 1, -(2**31), 2**63 - 1, -(2**63), 2**64, 1e308, "null", "[" * 60]

@@ -10,6 +10,6 @@ target_compile_options(kernel_contract PRIVATE -O0)
 
 kvrelay_test(kernels
   SOURCES affinity_test.cc calibrated_int4_test.cc cpu_test.cc dtype_test.cc equal_bits_test.cc
-          host_backends.cc host_sampler_test.cc thread_pool_test.cc topology_test.cc
+          host_backends.cc host_sampler_test.cc quantize_test.cc thread_pool_test.cc topology_test.cc
           weight_arena_test.cc
   DEPS kernel_contract)

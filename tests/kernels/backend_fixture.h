@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/quantize.h"
 
 namespace kvrelay {
 

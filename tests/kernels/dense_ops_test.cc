@@ -102,32 +102,30 @@ TEST_P(MatrixTest, ANanStaysInItsOwnRowAndOutput) {
   }
 }
 
-TEST_P(MatrixTest, StacksUnalignedAndTransposedPartsOfAnyTypesWithoutLoss) {
+TEST_P(MatrixTest, StacksUnalignedAndTransposedPartsOfAnyTypeWithoutLoss) {
   constexpr int kTop = 21;
   constexpr int kBottom = 19;
   constexpr int kCols = 131;
-  for (const DType top_type : kDTypes) {
-    for (const DType bottom_type : kDTypes) {
-      std::vector<float> expected = Rounded(Noise(kTop * kCols), top_type);
-      std::vector<std::byte> top = Encode(expected, top_type);
-      top.insert(top.begin(), std::byte{0});
-      const std::vector<float> columns = Rounded(Noise(kCols * kBottom), bottom_type);
-      const std::vector<std::byte> bottom = Encode(columns, bottom_type);
-      for (int i = 0; i < kBottom * kCols; ++i) {
-        expected.push_back(columns[i % kCols * kBottom + i / kCols]);
-      }
-      const HostMatrix parts[] = {{&top[1], top_type, kTop, kCols},
-                                  {bottom.data(), bottom_type, kBottom, kCols, true}};
-      const std::unique_ptr<Matrix> matrix = backend_->PackMatrix(parts);
-      ASSERT_EQ(matrix->num_rows(), kTop + kBottom);
-      ASSERT_EQ(matrix->num_cols(), kCols);
-
-      std::vector<int32_t> ids(kTop + kBottom);
-      for (int i = 0; i < kTop + kBottom; ++i) ids[i] = i;
-      Grid out(kTop + kBottom, kCols);
-      backend_->Run(EmbedOp{matrix.get(), ids, WriteMode::kOverwrite, out.rows()});
-      EXPECT_TRUE(SameBits(out.Values(), expected));
+  for (const DType dtype : kDTypes) {
+    std::vector<float> expected = Rounded(Noise(kTop * kCols), dtype);
+    std::vector<std::byte> top = Encode(expected, dtype);
+    top.insert(top.begin(), std::byte{0});
+    const std::vector<float> columns = Rounded(Noise(kCols * kBottom), dtype);
+    const std::vector<std::byte> bottom = Encode(columns, dtype);
+    for (int i = 0; i < kBottom * kCols; ++i) {
+      expected.push_back(columns[i % kCols * kBottom + i / kCols]);
     }
+    const HostMatrix parts[] = {{&top[1], dtype, kTop, kCols},
+                                {bottom.data(), dtype, kBottom, kCols, true}};
+    const std::unique_ptr<Matrix> matrix = backend_->PackMatrix(parts);
+    ASSERT_EQ(matrix->num_rows(), kTop + kBottom);
+    ASSERT_EQ(matrix->num_cols(), kCols);
+
+    std::vector<int32_t> ids(kTop + kBottom);
+    for (int i = 0; i < kTop + kBottom; ++i) ids[i] = i;
+    Grid out(kTop + kBottom, kCols);
+    backend_->Run(EmbedOp{matrix.get(), ids, WriteMode::kOverwrite, out.rows()});
+    EXPECT_TRUE(SameBits(out.Values(), expected));
   }
 }
 

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/reference/noise_weights.h"
 #include "tests/kernels/backend_fixture.h"
 #include "tests/kernels/recurrent_layer.h"
 
@@ -164,6 +165,30 @@ TEST_P(EqualBitsTest, TargetsOfOneNumericsNameAgreeForEveryWeightAndKvType) {
           std::cout << "digest " << first->first << " " << types << " " << DigestOf(results)
                     << "\n";
         }
+      }
+    }
+  }
+}
+
+TEST_P(EqualBitsTest, TargetsOfOneNumericsNameAgreeForEveryEncodingOfACheckpoint) {
+  constexpr int kOutputs = 85, kInputs = 300;
+  const std::vector<std::unique_ptr<Backend>> backends = EveryTarget(GetParam());
+  std::mt19937 random(1);
+  std::vector<float> values(21 * kInputs);
+  for (float& value : values) value = static_cast<float>(random()) * 0x1p-31F - 1;
+  for (const auto& [name, encoding] : kExampleEncodings) {
+    const NoiseWeights weights(encoding, kOutputs, kInputs);
+    std::map<std::string, std::vector<float>> by_numerics;
+    for (const std::unique_ptr<Backend>& backend : backends) {
+      Grid x(21, kInputs, values), out(21, kOutputs);
+      backend->Run(MatMulOp{.x = x.rows(),
+                            .weights = backend->PackQuantized(weights.view()).get(),
+                            .out = out.rows()});
+      const auto [first, is_new] = by_numerics.emplace(backend->numerics(), out.Values());
+      EXPECT_TRUE(SameBits(out.Values(), first->second)) << backend->name() << ", " << name;
+      if (is_new) {
+        std::cout << "digest " << first->first << " " << name << " " << DigestOf(out.Values())
+                  << "\n";
       }
     }
   }

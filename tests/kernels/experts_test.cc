@@ -2,6 +2,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/reference/noise_weights.h"
+#include "kernels/stacked_matrix.h"
 #include "tests/kernels/backend_fixture.h"
 
 namespace kvrelay {
@@ -117,6 +119,30 @@ TEST_P(ExpertsTest, QuantisedOnesComeCloseToDoubles) {
       EXPECT_TRUE(Near(Mix(x, scores), Expected(x, scores), tolerance)) << NameOf(format);
     }
   }
+}
+
+TEST_P(ExpertsTest, EachMayHaveItsOwnEncodingsAndOrderOfInputs) {
+  Build({3, 2});
+  // Returns the matrix, and appends its weights to `values`.
+  const auto pack = [&](const NoiseWeights& weights, std::vector<float>& values) {
+    const QuantizedMatrix& view = weights.view();
+    for (int row = 0; row < view.num_rows; ++row) {
+      values.resize(values.size() + view.num_cols);
+      view.ReadRow(row, /*add=*/false, &values[values.size() - view.num_cols]);
+    }
+    return backend_->PackQuantized(view);
+  };
+  in_[1].clear();
+  std::vector<std::unique_ptr<Matrix>> parts;
+  parts.push_back(pack({kExampleEncodings[2].encoding, size_, hidden_}, in_[1]));
+  parts.push_back(pack({kPlainInt8, size_, hidden_, /*shuffles_inputs=*/true}, in_[1]));
+  const StackedMatrix in(std::move(parts));
+  out_[2].clear();
+  const auto out = pack({kPlainInt4, hidden_, size_, /*shuffles_inputs=*/true}, out_[2]);
+  layer_.in[1] = &in;
+  layer_.out[2] = out.get();
+  const std::vector<float> x = Noise(9 * hidden_, 0.3F), scores = Noise(9 * 3);
+  EXPECT_TRUE(Near(Mix(x, scores), Expected(x, scores), 0.03));
 }
 
 TEST_P(ExpertsTest, ARowHasTheSameBitsInAnyBatchAndABadScoreSpoilsOnlyItsOwn) {

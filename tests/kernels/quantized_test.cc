@@ -1,215 +1,146 @@
+// Products and embeddings with quantised weights, in every encoding. That ReadRow() gives the
+// weights which each format's makers meant is tested with their files, in tests/common/model.
 #include "kernels/quantized.h"
 
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/reference/noise_weights.h"
+#include "kernels/stacked_matrix.h"
 #include "tests/kernels/backend_fixture.h"
 
 namespace kvrelay {
 namespace {
 
-constexpr WeightFormat kFormats[] = {WeightFormat::kInt8, WeightFormat::kInt4};
+std::vector<NamedEncoding> AllEncodings() {
+  std::vector<NamedEncoding> all = {{"int8", kPlainInt8}, {"int4", kPlainInt4}};
+  all.insert(all.end(), std::begin(kExampleEncodings), std::end(kExampleEncodings));
+  return all;
+}
 
-class Quantized {
- public:
-  Quantized(std::span<const HostMatrix> parts, WeightFormat format)
-      : view(QuantizedShape(parts, format)), bytes(view.size_bytes()) {
-    Quantize(parts, format, bytes.data());
-    view.data = bytes.data();
+bool IsPlain(const BlockEncoding& encoding) {
+  return encoding == kPlainInt8 || encoding == kPlainInt4;
+}
+
+std::vector<float> ValuesOf(const QuantizedMatrix& weights) {
+  std::vector<float> values(weights.num_rows * weights.num_cols);
+  for (int row = 0; row < weights.num_rows; ++row) {
+    weights.ReadRow(row, /*add=*/false, &values[row * weights.num_cols]);
   }
-  Quantized(std::span<const float> values, int num_cols, WeightFormat format)
-      : Quantized(
-            {{{values.data(), DType::kF32, static_cast<int>(values.size()) / num_cols, num_cols}}},
-            format) {}
-
-  std::vector<float> Values() const {
-    std::vector<float> values(view.num_rows * view.num_cols);
-    for (int row = 0; row < view.num_rows; ++row) {
-      view.ReadRow(row, /*add=*/false, &values[row * view.num_cols]);
-    }
-    return values;
-  }
-
-  QuantizedMatrix view;
-  std::vector<std::byte> bytes;
-};
-
-std::vector<float> Gaussian(int count) {
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal(0, 0.1F);
-  std::vector<float> values(count);
-  for (float& value : values) value = normal(random);
   return values;
 }
 
-double SquaredError(std::span<const float> a, std::span<const float> b) {
-  double sum = 0;
-  for (size_t i = 0; i < a.size(); ++i) sum += std::pow(a[i] - b[i], 2);
-  return sum;
-}
-
-// Cached weights and fingerprints trust the version: when these change, it must too.
-TEST(QuantizeTest, GivesTheBytesOfItsVersion) {
-  std::minstd_rand random(1);
-  std::vector<float> values(37 * 80);
-  for (float& value : values) value = (static_cast<int>(random() % 2001) - 1000) / 4096.0F;
-  const auto digest = [&](WeightFormat format) {
-    uint64_t hash = 0;
-    for (const std::byte byte : Quantized(values, 80, format).bytes) {
-      hash = hash * 1000003 + static_cast<uint8_t>(byte);
+class QuantizedProductTest : public BackendTest {
+ protected:
+  // Inputs are small integers with a 127 in each block, so that rounding them changes nothing.
+  std::vector<float> ExactInputs(int num_rows, const QuantizedMatrix& weights) {
+    const int k = weights.num_cols;
+    std::vector<float> x(num_rows * k);
+    for (int i = 0; i < num_rows * k; ++i) {
+      x[i / k * k + weights.InputOf(i % k)] =
+          std::ldexp(i % k % 32 == 0 ? 127 : Below(255) - 127, -7 - i % k / 32 % 10 - i / k % 3);
     }
-    return hash;
-  };
-  EXPECT_EQ(kQuantizerVersion, 1);
-  EXPECT_EQ(digest(WeightFormat::kInt8), 17886060421617081787U);
-  EXPECT_EQ(digest(WeightFormat::kInt4), 3412699019501582328U);
-}
+    return x;
+  }
 
-TEST(QuantizeTest, Int8IsWithinHalfAStepOfEachWeight) {
-  const std::vector<float> values = Gaussian(37 * 64);
-  const std::vector<float> rounded = Quantized(values, 64, WeightFormat::kInt8).Values();
-  for (size_t i = 0; i < values.size(); ++i) {
-    float largest = 0;
-    for (size_t k = i / 32 * 32; k < i / 32 * 32 + 32; ++k) {
-      largest = std::max(largest, std::abs(values[k]));
+  void ExpectProduct(int m, const QuantizedMatrix& weights) {
+    const int n = weights.num_rows, k = weights.num_cols;
+    // A GPU rounds the weights to bf16, unless they are plain and the rows are few.
+    const bool is_rounded = is_gpu() && (m > 256 || !IsPlain(weights.encoding));
+    const std::vector<float> w =
+        Rounded(ValuesOf(weights), is_rounded ? DType::kBF16 : DType::kF32);
+    const std::vector<float> bias = Noise(n), old = Noise(m * n), x = ExactInputs(m, weights);
+    std::vector<double> expected;
+    for (int i = 0; i < m * n; ++i) {
+      expected.push_back(double{old[i]} + bias[i % n]);
+      for (int j = 0; j < k; ++j) expected[i] += double{x[i / n * k + j]} * w[i % n * k + j];
     }
-    ASSERT_LE(std::abs(rounded[i] - values[i]), 0.501 * largest / 127) << i;
+    Grid inputs(m, k, x), out(m, n, old);
+    backend_->Run(MatMulOp{inputs.rows(), backend_->PackQuantized(weights).get(), VectorOf(bias),
+                           WriteMode::kAdd, out.rows()});
+    EXPECT_TRUE(Near(out.Values(), expected, 2e-5)) << m << " x " << n << " x " << k;
   }
-}
 
-TEST(QuantizeTest, Int4BeatsPlainRoundingInFourAndAHalfBitsAWeight) {
-  const std::vector<float> values = Gaussian(64 * 256);
-  std::vector<float> plain = values;
-  for (auto block = plain.begin(); block != plain.end(); block += 32) {
-    const float step =
-        *std::ranges::max_element(block, block + 32, {}, [](float w) { return std::abs(w); }) / -8;
-    std::for_each_n(block, 32, [&](float& w) { w = std::min(7.0F, std::round(w / step)) * step; });
+  void Multiply(Rows x, const QuantizedMatrix& weights, Rows out) {
+    backend_->Run(
+        MatMulOp{x, backend_->PackQuantized(weights).get(), {}, WriteMode::kOverwrite, out});
   }
-  const Quantized quantized(values, 256, WeightFormat::kInt4);
-  EXPECT_EQ(quantized.bytes.size() * 8, values.size() * 4.5);
-  EXPECT_LT(SquaredError(quantized.Values(), values), 0.95 * SquaredError(plain, values));
-}
+};
 
-TEST(QuantizeTest, StackedTransposedAndNarrowPartsGiveTheSameBytes) {
-  constexpr int kRows = 21, kFirstRows = 5, kCols = 45;
-  const std::vector<float> values = Rounded(Gaussian(kRows * kCols), DType::kBF16);
-  std::vector<float> rest;
-  for (int col = 0; col < kCols; ++col) {
-    for (int row = kFirstRows; row < kRows; ++row) rest.push_back(values[row * kCols + col]);
-  }
-  const std::vector<std::byte> narrow = Encode(rest, DType::kBF16);
-  const HostMatrix parts[] = {{values.data(), DType::kF32, kFirstRows, kCols},
-                              {narrow.data(), DType::kBF16, kRows - kFirstRows, kCols, true}};
-  for (const WeightFormat format : kFormats) {
-    EXPECT_EQ(Quantized(parts, format).bytes, Quantized(values, kCols, format).bytes);
-  }
-}
-
-TEST(QuantizeTest, ZerosStayZeroAndWhatIsNotFiniteStaysSo) {
-  for (const WeightFormat format : kFormats) {
-    std::vector<float> values(3 * 32);
-    values[32 + 7] = kNan;
-    values[64 + 7] = INFINITY;
-    const std::vector<float> rounded = Quantized(values, 32, format).Values();
-    EXPECT_EQ(rounded[7], 0);
-    EXPECT_TRUE(std::isnan(rounded[32 + 7]));
-    EXPECT_TRUE(std::isnan(rounded[64 + 7]));
-  }
-}
-
-using QuantizedProductTest = BackendTest;
-
-// Inputs are small integers with a 127 in each block, so that rounding them changes nothing.
 TEST_P(QuantizedProductTest, EqualsAFloat64LoopAtAwkwardSizes) {
-  for (const WeightFormat format : kFormats) {
-    for (const auto [m, n, k] : {std::array{1, 1, 1},
-                                 {1, 149, 64},
-                                 {2, 70, 33},
-                                 {3, 16, 31},
-                                 {15, 17, 100},
-                                 {64, 49, 300},
-                                 {203, 5, 40},
-                                 {9, 20, 2200},
-                                 {20, 135, 2200},
-                                 {257, 5, 40}}) {
-      const Quantized weights(Noise(n * k), k, format);
-      const std::vector<float> w = weights.Values(), bias = Noise(n), old = Noise(m * n);
-      std::vector<float> x(m * k);
-      for (int i = 0; i < m * k; ++i) {
-        x[i] =
-            std::ldexp(i % k % 32 == 0 ? 127 : Below(255) - 127, -7 - i % k / 32 % 10 - i / k % 3);
-      }
-      std::vector<double> expected;
-      for (int i = 0; i < m * n; ++i) {
-        expected.push_back(double{old[i]} + bias[i % n]);
-        for (int j = 0; j < k; ++j) expected[i] += double{x[i / n * k + j]} * w[i % n * k + j];
-      }
-      Grid inputs(m, k, x), out(m, n, old);
-      backend_->Run(MatMulOp{inputs.rows(), backend_->PackQuantized(weights.view).get(),
-                             VectorOf(bias), WriteMode::kAdd, out.rows()});
-      EXPECT_TRUE(Near(out.Values(), expected, is_gpu() && m > 256 ? 0.03 : 1e-5))
-          << m << " x " << n << " x " << k;
+  for (const auto& [name, encoding] : AllEncodings()) {
+    SCOPED_TRACE(name);
+    std::vector<std::array<int, 3>> sizes = {{1, 1, 1},    {1, 149, 64},  {2, 70, 290}, {3, 16, 31},
+                                             {9, 20, 600}, {20, 49, 300}, {257, 5, 40}};
+    if (IsPlain(encoding)) {
+      sizes.insert(sizes.end(), {{15, 17, 100}, {64, 49, 300}, {203, 5, 40}, {20, 135, 2200}});
     }
+    for (const auto [m, n, k] : sizes) ExpectProduct(m, NoiseWeights(encoding, n, k).view());
   }
 }
 
-TEST_P(QuantizedProductTest, TheLargestIntegersDoNotSaturate) {
-  for (const WeightFormat format : kFormats) {
-    // The first output's weights are the lowest integer but for one; the second's, the highest.
-    std::vector<float> values(2 * 32, 1);
-    std::fill_n(values.begin() + 33, 31, format == WeightFormat::kInt4 ? -7.0F / 8 : -1);
-    const Quantized weights(values, 32, format);
-    for (const float input : {1.0F, -1.0F}) {
-      for (const int m : {1, 9}) {
-        Grid inputs(m, 32, std::vector<float>(m * 32, input)), out(m, 2);
-        backend_->Run(MatMulOp{inputs.rows(),
-                               backend_->PackQuantized(weights.view).get(),
-                               {},
-                               WriteMode::kOverwrite,
-                               out.rows()});
-        EXPECT_NEAR(out.row(m - 1)[0], 32 * input, 0.05);
-        EXPECT_NEAR(out.row(m - 1)[1], (1 + 31 * values[33]) * input, 0.05);
+TEST_P(QuantizedProductTest, ColumnsMayBeStoredInAnyOrder) {
+  for (const int m : {1, 5, 20, 257}) {
+    ExpectProduct(m, NoiseWeights(kPlainInt4, 21, 100, /*shuffles_inputs=*/true).view());
+  }
+}
+
+TEST_P(QuantizedProductTest, TheLargestLevelsDoNotSaturate) {
+  for (const auto& [name, encoding] : AllEncodings()) {
+    // Each output has one code throughout, so between them they have the extremes of any table.
+    const int num_codes = 1 << PlanesOf(encoding.codes).bits();
+    QuantizedMatrix weights{encoding, num_codes, kBlockInputs};
+    std::vector<std::byte> bytes(weights.size_bytes());
+    weights.data = bytes.data();
+    constexpr uint32_t kOnes[] = {0x3C00, 0x3F80, 0x3F800000, 128};  // By ScaleType.
+    QuantizedRow row(encoding, kBlockInputs);
+    row.scales[0] = kOnes[static_cast<int>(encoding.scale_type)];
+    std::ranges::fill(row.factors, encoding.factor_bias() + 1);
+    for (int code = 0; code < num_codes; ++code) {
+      std::ranges::fill(row.codes, code);
+      if (row.IsFinite()) row.PackInto(bytes.data(), code);
+    }
+    const std::vector<float> w = ValuesOf(weights);
+    for (const auto& [m, input] : {std::pair(1, 127.0F), {1, -127.0F}, {9, 127.0F}, {9, -127.0F}}) {
+      Grid inputs(m, kBlockInputs, std::vector<float>(m * kBlockInputs, input)), out(m, num_codes);
+      Multiply(inputs.rows(), weights, out.rows());
+      for (int code = 0; code < num_codes; ++code) {
+        ASSERT_EQ(out.row(m - 1)[code], kBlockInputs * input * w[code * kBlockInputs])
+            << name << " " << code;
       }
     }
   }
 }
 
 TEST_P(QuantizedProductTest, ARowsBitsDoNotDependOnItsBatchOrTheThreads) {
-  constexpr int kRows = 23, kOutputs = 150, kInputs = 200;
+  constexpr int kRows = 23, kInputs = 300;
+  const int num_outputs = is_gpu() ? 20 : 150;
   const std::unique_ptr<Backend> threaded = CreateBackend(3);
-  for (const WeightFormat format : kFormats) {
-    const Quantized weights(Noise(kOutputs * kInputs), kInputs, format);
-    Grid x(kRows, kInputs, Noise(kRows * kInputs)), together(kRows, kOutputs);
-    threaded->Run(MatMulOp{x.rows(),
-                           threaded->PackQuantized(weights.view).get(),
-                           {},
-                           WriteMode::kOverwrite,
-                           together.rows()});
-    const std::unique_ptr<Matrix> matrix = backend_->PackQuantized(weights.view);
+  for (const auto& [name, encoding] : AllEncodings()) {
+    const NoiseWeights weights(encoding, num_outputs, kInputs);
+    Grid x(kRows, kInputs, Noise(kRows * kInputs)), together(kRows, num_outputs);
+    threaded->Run(MatMulOp{.x = x.rows(),
+                           .weights = threaded->PackQuantized(weights.view()).get(),
+                           .out = together.rows()});
     for (const int size : {1, 2, 5}) {
-      Grid apart(kRows, kOutputs);
+      Grid apart(kRows, num_outputs);
       for (int row = 0; row < kRows; row += size) {
         const int count = std::min(size, kRows - row);
-        backend_->Run(MatMulOp{
-            x.rows(row, count), matrix.get(), {}, WriteMode::kOverwrite, apart.rows(row, count)});
+        Multiply(x.rows(row, count), weights.view(), apart.rows(row, count));
       }
-      EXPECT_TRUE(Same(apart.Values(), together.Values(), 0.05)) << size;
+      EXPECT_TRUE(Same(apart.Values(), together.Values(), 1e-4)) << name << " " << size;
     }
   }
 }
 
 TEST_P(QuantizedProductTest, AnInputThatIsNotFiniteSpoilsItsOwnRowAndNoOther) {
-  for (const WeightFormat format : kFormats) {
-    const Quantized weights(Noise(40), 40, format);
+  for (const auto& [name, encoding] : AllEncodings()) {
+    SCOPED_TRACE(name);
     Grid x(4, 40, std::vector<float>(4 * 40)), out(4, 1);
     x.row(1)[35] = kNan;
     x.row(2)[3] = -INFINITY;
     x.row(3)[3] = 1e-40F;
-    backend_->Run(MatMulOp{x.rows(),
-                           backend_->PackQuantized(weights.view).get(),
-                           {},
-                           WriteMode::kOverwrite,
-                           out.rows()});
+    Multiply(x.rows(), NoiseWeights(encoding, 1, 40).view(), out.rows());
     EXPECT_EQ(out.row(0)[0], 0);
     EXPECT_FALSE(std::isfinite(out.row(1)[0]));
     EXPECT_FALSE(std::isfinite(out.row(2)[0]));
@@ -217,14 +148,37 @@ TEST_P(QuantizedProductTest, AnInputThatIsNotFiniteSpoilsItsOwnRowAndNoOther) {
   }
 }
 
-TEST_P(QuantizedProductTest, EmbeddingsAreTheQuantisedRows) {
-  const std::vector<float> values = Noise(20 * 37);
-  const Quantized table(values, 37, WeightFormat::kInt8);
-  const int32_t ids[] = {19};
-  Grid out(1, 37);
-  backend_->Run(
-      EmbedOp{backend_->PackQuantized(table.view).get(), ids, WriteMode::kOverwrite, out.rows()});
-  EXPECT_TRUE(Near(out.Values(), std::vector<double>(values.end() - 37, values.end()), 0.004));
+TEST_P(QuantizedProductTest, EmbeddingsAreExactlyTheDecodedRows) {
+  constexpr int kCols = 293;
+  for (const auto& [name, encoding] : AllEncodings()) {
+    const NoiseWeights table(encoding, 20, kCols, /*shuffles_inputs=*/encoding == kPlainInt4);
+    const std::vector<float> values = ValuesOf(table.view());
+    const int32_t ids[] = {19};
+    Grid out(1, kCols);
+    backend_->Run(EmbedOp{backend_->PackQuantized(table.view()).get(), ids, WriteMode::kOverwrite,
+                          out.rows()});
+    EXPECT_EQ(out.Values(), std::vector(values.end() - kCols, values.end())) << name;
+  }
+}
+
+TEST_P(QuantizedProductTest, AStackGivesTheOutputsOfItsPartsSideBySide) {
+  constexpr int kRows = 5, kInputs = 64, kFirst = 19, kSecond = 7;
+  const NoiseWeights first(kExampleEncodings[0].encoding, kFirst, kInputs);
+  const std::vector<float> second = Noise(kSecond * kInputs), bias = Noise(kFirst + kSecond);
+  std::vector<std::unique_ptr<Matrix>> parts;
+  parts.push_back(backend_->PackQuantized(first.view()));
+  parts.push_back(backend_->PackMatrix({{{second.data(), DType::kF32, kSecond, kInputs}}}));
+  const StackedMatrix stack(std::move(parts));
+
+  Grid x(kRows, kInputs, Noise(kRows * kInputs)), out(kRows, kFirst + kSecond);
+  Grid apart(kRows, kFirst + kSecond);
+  const Rows all = VectorOf(bias);
+  backend_->Run(MatMulOp{x.rows(), &stack, all, WriteMode::kOverwrite, out.rows()});
+  backend_->Run(MatMulOp{x.rows(), stack.parts()[0].get(), all.Columns(0, kFirst),
+                         WriteMode::kOverwrite, apart.rows().Columns(0, kFirst)});
+  backend_->Run(MatMulOp{x.rows(), stack.parts()[1].get(), all.Columns(kFirst, kSecond),
+                         WriteMode::kOverwrite, apart.rows().Columns(kFirst, kSecond)});
+  EXPECT_TRUE(SameBits(out.Values(), apart.Values()));
 }
 
 KVRELAY_FOR_EACH_BACKEND(QuantizedProductTest);

@@ -49,14 +49,20 @@ void ReplaceTokensByEmbeddings(Model& model, Batch& batch) {
 }  // namespace
 
 ExpectedLogits::ExpectedLogits(std::filesystem::path folder, std::string_view stem)
-    : folder_(std::move(folder)) {
-  const std::string file = Slurp(folder_ / Cat(stem, ".safetensors"));
+    : model_(std::move(folder)) {
+  const std::string file = Slurp(model_ / Cat(stem, ".safetensors"));
   const Safetensors expected = ParseSafetensors(file).value();
   tokens_ = ValuesOf<Token>(expected.tensors.at("tokens"));
   num_run_tokens_ = std::ssize(tokens_);
   positions_ = ValuesOf<int32_t>(expected.tensors.at("positions"));
   logits_ = ValuesOf<float>(expected.tensors.at("logits"));
   embedding_ = ValuesOf<float>(expected.tensors.at("embedding"));
+}
+
+ExpectedLogits ExpectedLogits::For(std::filesystem::path model) const {
+  ExpectedLogits copy = *this;
+  copy.model_ = std::move(model);
+  return copy;
 }
 
 void ExpectedLogits::Truncate(int num_tokens) {
@@ -74,7 +80,7 @@ void ExpectedLogits::SkipLogits(int num_tokens) {
 }
 
 std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding) const {
-  const std::unique_ptr<Model> model = LoadModel(folder_, backend).value();
+  const std::unique_ptr<Model> model = LoadModel(model_, backend).value();
   const bool is_long = num_run_tokens_ > model->info().original_context();
   std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), feeding.page_size));
   std::iota(pages.rbegin(), pages.rend(), 0);

@@ -28,6 +28,9 @@ class ExpectedLogits {
  public:
   explicit ExpectedLogits(std::filesystem::path folder, std::string_view stem = "expected");
 
+  // The same logits, for a model that is not the folder itself.
+  ExpectedLogits For(std::filesystem::path model) const;
+
   // Forgets all that follows the first `num_tokens`.
   void Truncate(int num_tokens);
   // Forgets the logits of the first `num_tokens`.
@@ -50,7 +53,7 @@ class ExpectedLogits {
   float ErrorOn(Backend& backend) const { return ErrorOf(Compute(backend)); }
 
  private:
-  std::filesystem::path folder_;
+  std::filesystem::path model_;
   std::vector<Token> tokens_;
   int num_run_tokens_ = 0;  // The length of transformers' run, which chose LongRoPE's factors.
   std::vector<int32_t> positions_;

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "common/format/torch/byte_reader.h"
+#include "common/format/byte_reader.h"
 
 namespace kvrelay::torch {
 namespace {

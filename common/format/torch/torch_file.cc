@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "common/format/torch/byte_reader.h"
+#include "common/format/byte_reader.h"
 #include "common/format/torch/pickle.h"
 #include "common/format/torch/zip.h"
 

@@ -1,6 +1,6 @@
 #include "common/format/torch/zip.h"
 
-#include "common/format/torch/byte_reader.h"
+#include "common/format/byte_reader.h"
 
 namespace kvrelay::torch {
 namespace {

@@ -4,7 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "common/text/optional_files.h"
 #include "common/text/pipeline/json_fields.h"
 #include "common/text/pipeline/read_added_tokens.h"
 #include "common/text/pipeline/read_steps.h"
@@ -152,17 +151,17 @@ absl::Status CheckNoVersionedFiles(const Json& config) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
-    const std::filesystem::path& folder) {
-  const bool has_vocab = !IsPresent(folder / "tokenizer.json") && IsPresent(folder / "vocab.json");
-  const std::string path = folder / (has_vocab ? "vocab.json with merges.txt" : "tokenizer.json");
-  const std::string config_path = folder / "tokenizer_config.json";
-  const std::string map_path = folder / "special_tokens_map.json";
-  KVRELAY_ASSIGN_OR_RETURN(Json config, ReadOptionalObject(config_path));
+absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(const ModelFiles& files) {
+  const bool has_vocab = !files.Has("tokenizer.json") && files.Has("vocab.json");
+  const std::string path =
+      files.PathOf(has_vocab ? "vocab.json with merges.txt" : "tokenizer.json");
+  const std::string config_path = files.PathOf("tokenizer_config.json");
+  const std::string map_path = files.PathOf("special_tokens_map.json");
+  KVRELAY_ASSIGN_OR_RETURN(Json config, files.ReadOptionalObject("tokenizer_config.json"));
   KVRELAY_RETURN_IF_ERROR(Annotate(CheckNoVersionedFiles(config), config_path));
-  KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(map_path));
-  KVRELAY_ASSIGN_OR_RETURN(
-      const Json file, has_vocab ? ReadVocabAndMerges(folder, map, config) : ReadJsonObject(path));
+  KVRELAY_ASSIGN_OR_RETURN(const Json map, files.ReadOptionalObject("special_tokens_map.json"));
+  KVRELAY_ASSIGN_OR_RETURN(const Json file, has_vocab ? ReadVocabAndMerges(files, map, config)
+                                                      : files.ReadObject("tokenizer.json"));
 
   auto parts = std::make_unique<TokenizerParts>();
   KVRELAY_RETURN_IF_ERROR(Annotate(ReadStages(file, *parts), path));

@@ -2,12 +2,12 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include "common/base/model_files.h"
 #include "common/base/token.h"
 #include "common/text/pipeline/added_tokens.h"
 #include "common/text/pipeline/bpe.h"
@@ -42,7 +42,6 @@ struct TokenizerParts {
   }
 };
 
-absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(
-    const std::filesystem::path& folder);
+absl::StatusOr<std::unique_ptr<TokenizerParts>> LoadTokenizerParts(const ModelFiles& files);
 
 }  // namespace kvrelay

@@ -6,7 +6,6 @@
 #include <map>
 
 #include "common/base/file.h"
-#include "common/text/optional_files.h"
 #include "common/text/pipeline/json_fields.h"
 
 namespace kvrelay {
@@ -22,8 +21,8 @@ constexpr std::string_view kTypesThatImplyIt[] = {"gpt2", "phi"};
 constexpr std::string_view kTypesThatDiffer[] = {"qwen2",     "qwen2_5_vl", "qwen3",
                                                  "qwen3_moe", "qwen3_vl",   "stablelm"};
 
-absl::Status CheckClass(const fs::path& folder, const Json& config) {
-  KVRELAY_ASSIGN_OR_RETURN(const Json model, ReadOptionalObject(folder / "config.json"));
+absl::Status CheckClass(const ModelFiles& files, const Json& config) {
+  KVRELAY_ASSIGN_OR_RETURN(const Json model, files.ReadOptionalObject("config.json"));
   KVRELAY_ASSIGN_OR_RETURN(const std::string type, StringField(model, "model_type", ""));
   KVRELAY_ASSIGN_OR_RETURN(const std::string fallback, StringField(model, "tokenizer_class", ""));
   KVRELAY_ASSIGN_OR_RETURN(const std::string name,
@@ -63,13 +62,15 @@ bool IsCalledSpecial(const std::string& content, const Json& settings) {
 }
 
 // added_tokens.json gives each token's id.
-absl::StatusOr<Json> ReadAddedTokens(const fs::path& path, const Json& special_tokens_map,
+absl::StatusOr<Json> ReadAddedTokens(const ModelFiles& files, const Json& special_tokens_map,
                                      const Json& config) {
-  KVRELAY_ASSIGN_OR_RETURN(const Json ids, ReadOptionalObject(path));
+  constexpr std::string_view kName = "added_tokens.json";
+  KVRELAY_ASSIGN_OR_RETURN(const Json ids, files.ReadOptionalObject(kName));
   std::multimap<unsigned, std::string> by_id;
   for (const auto& [content, value] : ids.get_ref<const Json::object_t&>()) {
     const std::optional<int> id = AsIndex(value);
-    if (!id) return InvalidArgument(path.string(), ": the id of \"", content, "\" is no integer");
+    if (!id)
+      return InvalidArgument(files.PathOf(kName), ": the id of \"", content, "\" is no integer");
     by_id.emplace(*id, content);
   }
   Json tokens = Json::array();
@@ -83,17 +84,17 @@ absl::StatusOr<Json> ReadAddedTokens(const fs::path& path, const Json& special_t
 
 }  // namespace
 
-absl::StatusOr<Json> ReadVocabAndMerges(const fs::path& folder, const Json& special_tokens_map,
+absl::StatusOr<Json> ReadVocabAndMerges(const ModelFiles& files, const Json& special_tokens_map,
                                         Json& config) {
-  KVRELAY_RETURN_IF_ERROR(Annotate(CheckClass(folder, config), folder.string()));
+  KVRELAY_RETURN_IF_ERROR(Annotate(CheckClass(files, config), files.location().string()));
   Json file = {{"decoder", {{"type", "ByteLevel"}}}, {"pre_tokenizer", {{"type", "ByteLevel"}}}};
-  KVRELAY_ASSIGN_OR_RETURN(file["model"]["vocab"], ReadJsonObject(folder / "vocab.json"));
-  KVRELAY_ASSIGN_OR_RETURN(file["model"]["merges"], ReadMerges(folder / "merges.txt"));
+  KVRELAY_ASSIGN_OR_RETURN(file["model"]["vocab"], files.ReadObject("vocab.json"));
+  KVRELAY_ASSIGN_OR_RETURN(file["model"]["merges"], ReadMerges(files.PathOf("merges.txt")));
   const Json* add_prefix = FindMember(config, "add_prefix_space");
   file["pre_tokenizer"]["add_prefix_space"] = add_prefix != nullptr ? *add_prefix : Json(false);
   if (FindMember(config, "added_tokens_decoder") == nullptr) {
-    KVRELAY_ASSIGN_OR_RETURN(file["added_tokens"], ReadAddedTokens(folder / "added_tokens.json",
-                                                                   special_tokens_map, config));
+    KVRELAY_ASSIGN_OR_RETURN(file["added_tokens"],
+                             ReadAddedTokens(files, special_tokens_map, config));
   }
   for (const char* role : {"bos_token", "eos_token", "unk_token"}) {
     config.emplace(role, "<|endoftext|>");

@@ -4,15 +4,14 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
-
 #include "common/base/json.h"
+#include "common/base/model_files.h"
 
 namespace kvrelay {
 
 // Builds the tokenizer.json that the files in `folder` are equivalent to, without a post-processor.
 // `config` is tokenizer_config.json, and gains the class's default special tokens.
-absl::StatusOr<Json> ReadVocabAndMerges(const std::filesystem::path& folder,
-                                        const Json& special_tokens_map, Json& config);
+absl::StatusOr<Json> ReadVocabAndMerges(const ModelFiles& files, const Json& special_tokens_map,
+                                        Json& config);
 
 }  // namespace kvrelay

@@ -155,25 +155,24 @@ struct ChatTemplate::Parts {
 ChatTemplate::ChatTemplate(std::unique_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 ChatTemplate::~ChatTemplate() = default;
 
-absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(
-    const std::filesystem::path& folder) {
-  KVRELAY_ASSIGN_OR_RETURN(TemplateFiles files, ReadTemplateFiles(folder));
-  if (files.templates.empty()) return std::unique_ptr<ChatTemplate>();
-  if (!files.templates.contains("default")) {
-    return InvalidArgument(folder.string(), " has a chat template named '",
-                           files.templates.begin()->first,
+absl::StatusOr<std::unique_ptr<ChatTemplate>> ChatTemplate::Load(const ModelFiles& files) {
+  KVRELAY_ASSIGN_OR_RETURN(TemplateFiles found, ReadTemplateFiles(files));
+  if (found.templates.empty()) return std::unique_ptr<ChatTemplate>();
+  if (!found.templates.contains("default")) {
+    return InvalidArgument(files.location().string(), " has a chat template named '",
+                           found.templates.begin()->first,
                            "' but none named 'default'; put one in chat_template.jinja");
   }
-  ChatMarkup markup{.listed_tokens = std::move(files.control_tokens)};
-  KVRELAY_ASSIGN_OR_RETURN(ProbedTemplate standard, LoadTemplate(files.templates["default"],
-                                                                 files.special_tokens, {}, markup));
+  ChatMarkup markup{.listed_tokens = std::move(found.control_tokens)};
+  KVRELAY_ASSIGN_OR_RETURN(ProbedTemplate standard, LoadTemplate(found.templates["default"],
+                                                                 found.special_tokens, {}, markup));
   std::optional<ProbedTemplate> tool_use;
-  if (files.templates.contains("tool_use")) {
+  if (found.templates.contains("tool_use")) {
     KVRELAY_ASSIGN_OR_RETURN(tool_use,
-                             LoadTemplate(files.templates["tool_use"], files.special_tokens,
+                             LoadTemplate(found.templates["tool_use"], found.special_tokens,
                                           {.variables_json = kOneTool}, markup));
   }
-  Parts parts{std::move(standard), std::move(tool_use), std::move(files.special_tokens),
+  Parts parts{std::move(standard), std::move(tool_use), std::move(found.special_tokens),
               std::move(markup)};
   return std::unique_ptr<ChatTemplate>(new ChatTemplate(std::make_unique<Parts>(std::move(parts))));
 }

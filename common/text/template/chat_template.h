@@ -2,12 +2,12 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "common/base/model_files.h"
 #include "common/text/chat_tokenizer.h"
 #include "common/text/sourced_text.h"
 #include "common/text/template/chat.h"
@@ -23,7 +23,7 @@ class ChatTemplate {
   // model has no template: there is no fallback. An unsupported feature is reported by name and
   // line. That happens here if a chat of one question reaches it, and otherwise in the chats that
   // do.
-  static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const std::filesystem::path& folder);
+  static absl::StatusOr<std::unique_ptr<ChatTemplate>> Load(const ModelFiles& files);
 
   ~ChatTemplate();
 

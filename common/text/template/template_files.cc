@@ -6,7 +6,6 @@
 #include "common/base/file.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
-#include "common/text/optional_files.h"
 #include "common/text/token_roles.h"
 
 namespace kvrelay {
@@ -17,15 +16,14 @@ namespace fs = std::filesystem;
 using Templates = std::map<std::string, TemplateFiles::Source>;
 using Tokens = std::map<std::string, std::string>;
 
-absl::StatusOr<Templates> ReadJinjaFiles(const fs::path& folder) {
-  const std::pair<const char*, fs::path> files[] = {
-      {"default", folder / "chat_template.jinja"},
-      {"tool_use", folder / "additional_chat_templates" / "tool_use.jinja"}};
+absl::StatusOr<Templates> ReadJinjaFiles(const ModelFiles& files) {
+  const std::pair<const char*, const char*> names[] = {
+      {"default", "chat_template.jinja"}, {"tool_use", "additional_chat_templates/tool_use.jinja"}};
   Templates templates;
-  for (const auto& [name, path] : files) {
-    if (!IsPresent(path)) continue;
-    KVRELAY_ASSIGN_OR_RETURN(std::string text, ReadFile(path));
-    templates[name] = {path.string(), std::move(text)};
+  for (const auto& [name, file] : names) {
+    if (!files.Has(file)) continue;
+    KVRELAY_ASSIGN_OR_RETURN(std::string text, ReadFile(files.PathOf(file)));
+    templates[name] = {files.PathOf(file), std::move(text)};
   }
   return templates;
 }
@@ -100,24 +98,24 @@ absl::Status AddTokens(const Json& config, const fs::path& path, Tokens& tokens)
 
 }  // namespace
 
-absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
-  if (std::error_code error; !fs::is_directory(folder, error)) {
-    return Error(absl::StatusCode::kNotFound, folder.string(), " is not a folder");
+absl::StatusOr<TemplateFiles> ReadTemplateFiles(const ModelFiles& files) {
+  if (std::error_code error; files.is_folder() && !fs::is_directory(files.location(), error)) {
+    return Error(absl::StatusCode::kNotFound, files.location().string(), " is not a folder");
   }
-  const fs::path config_path = folder / "tokenizer_config.json";
-  KVRELAY_ASSIGN_OR_RETURN(const Json config, ReadOptionalObject(config_path));
-  TemplateFiles files;
-  KVRELAY_ASSIGN_OR_RETURN(files.templates, ReadJinjaFiles(folder));
-  if (files.templates.empty()) {
-    KVRELAY_ASSIGN_OR_RETURN(files.templates, TemplatesInConfig(config, config_path));
+  const fs::path config_path = files.PathOf("tokenizer_config.json");
+  KVRELAY_ASSIGN_OR_RETURN(const Json config, files.ReadOptionalObject("tokenizer_config.json"));
+  TemplateFiles found;
+  KVRELAY_ASSIGN_OR_RETURN(found.templates, ReadJinjaFiles(files));
+  if (found.templates.empty()) {
+    KVRELAY_ASSIGN_OR_RETURN(found.templates, TemplatesInConfig(config, config_path));
   }
-  if (files.templates.empty()) {
+  if (found.templates.empty()) {
     // Some multimodal checkpoints have only the template of their processor.
-    const fs::path processor_path = folder / "chat_template.json";
-    KVRELAY_ASSIGN_OR_RETURN(const Json processor, ReadOptionalObject(processor_path));
-    KVRELAY_ASSIGN_OR_RETURN(files.templates, TemplatesInConfig(processor, processor_path));
+    const fs::path processor_path = files.PathOf("chat_template.json");
+    KVRELAY_ASSIGN_OR_RETURN(const Json processor, files.ReadOptionalObject("chat_template.json"));
+    KVRELAY_ASSIGN_OR_RETURN(found.templates, TemplatesInConfig(processor, processor_path));
   }
-  if (files.templates.empty()) return files;
+  if (found.templates.empty()) return found;
 
   if (const Json* list = FindMember(config, "chat_control_tokens")) {
     if (!list->is_array() ||
@@ -125,17 +123,17 @@ absl::StatusOr<TemplateFiles> ReadTemplateFiles(const fs::path& folder) {
       return InvalidArgument(config_path.string(),
                              ": chat_control_tokens must be a list of strings");
     }
-    files.control_tokens = list->get<std::vector<std::string>>();
+    found.control_tokens = list->get<std::vector<std::string>>();
   }
-  files.special_tokens = DefaultTokens(config);
-  KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, files.special_tokens));
+  found.special_tokens = DefaultTokens(config);
+  KVRELAY_RETURN_IF_ERROR(AddTokens(config, config_path, found.special_tokens));
   // In the older layout, this file takes precedence.
   if (!config.contains("added_tokens_decoder")) {
-    const fs::path map_path = folder / "special_tokens_map.json";
-    KVRELAY_ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(map_path));
-    KVRELAY_RETURN_IF_ERROR(AddTokens(map, map_path, files.special_tokens));
+    const fs::path map_path = files.PathOf("special_tokens_map.json");
+    KVRELAY_ASSIGN_OR_RETURN(const Json map, files.ReadOptionalObject("special_tokens_map.json"));
+    KVRELAY_RETURN_IF_ERROR(AddTokens(map, map_path, found.special_tokens));
   }
-  return files;
+  return found;
 }
 
 }  // namespace kvrelay

@@ -2,11 +2,12 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "common/base/model_files.h"
 
 namespace kvrelay {
 
@@ -23,6 +24,6 @@ struct TemplateFiles {
   std::optional<std::vector<std::string>> control_tokens;  // chat_control_tokens, if it is given
 };
 
-absl::StatusOr<TemplateFiles> ReadTemplateFiles(const std::filesystem::path& folder);
+absl::StatusOr<TemplateFiles> ReadTemplateFiles(const ModelFiles& files);
 
 }  // namespace kvrelay

@@ -96,19 +96,19 @@ void MultiplyWithAmx(const MatMulTask& task) {
   }
 }
 
-// The MatrixUnit of PanelPairs. It takes whole groups of kAmxSide rows, and multiplies each group
-// while the vector units scale the one before.
+// The MatrixUnit of PanelPairs. It takes whole tiles of kAmxSide rows, and multiplies each tile
+// while the vector units scale the one before. It leaves blocks of two groups to VNNI.
 template <class Registers>
 class AmxBytes {
  public:
   AmxBytes() : registers_(ShapesFor(kBlockQuads)) {}
 
-  template <class Blocks>
-  HWY_INLINE int AddFirstRows(const Blocks& dot, const BlockScales<2>& scales,
-                              const InputBlock<int8_t>* inputs, int num_rows, float* sums) const {
+  template <class Dot, class Scales>
+  HWY_INLINE int AddFirstRows(const Dot& dot, const Scales& scales,
+                              const typename Dot::Input* inputs, int num_rows, float* sums) const {
     constexpr int kStride = kPairWidth * kTermBytes;
     const int num_taken = RoundDown(num_rows, kAmxSide);
-    if (num_taken == 0) return 0;
+    if (num_taken == 0 || Dot::Kind::kGroups > 1) return 0;
     HWY_ALIGN int32_t weights[kBlockQuads * kPairWidth], totals[kAmxSide * kPairWidth];
     KVRELAY_UNROLL
     for (int i = 0; i < 2 * kBlockQuads; ++i) {
@@ -124,20 +124,22 @@ class AmxBytes {
       if (first + kAmxSide < num_taken) IssueProducts(inputs + first + kAmxSide);
       KVRELAY_UNROLL
       for (int i = 0; i < 2 * kAmxSide; ++i) {
-        const InputBlock<int8_t>& input = inputs[first + i / 2];
-        const Ints total = hn::Add(hn::Load(kInts, totals + i * kLanes), dot.Start(i % 2, input));
-        AddScaled(total, scales.vectors[i % 2], input.scale,
-                  sums + first * kPairWidth + i * kLanes);
+        const auto& input = inputs[first + i / 2];
+        const Ints total =
+            hn::Add(hn::Load(kInts, totals + i * kLanes), dot.Start(0, i % 2, input));
+        AddGroup<Dot>(Dot::Finish(total, 0, input), scales, 0, i % 2, input,
+                      sums + first * kPairWidth + i * kLanes);
       }
     }
     return num_taken;
   }
 
  private:
-  static HWY_INLINE void IssueProducts(const InputBlock<int8_t>* inputs) {
+  template <class Input>
+  static HWY_INLINE void IssueProducts(const Input* inputs) {
     Registers::template Zero<kSumsRegister>();
     Registers::template Zero<kSumsRegister + 1>();
-    Registers::template Load<kInputsRegister>(inputs->integers, sizeof *inputs);
+    Registers::template Load<kInputsRegister>(inputs->elements, sizeof *inputs);
     Registers::template MultiplyBytes<kSumsRegister, kInputsRegister, kWeightsRegister>();
     Registers::template MultiplyBytes<kSumsRegister + 1, kInputsRegister, kWeightsRegister + 1>();
   }

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "kernels/cpu/simd/integer_dots.h"
+#include "kernels/cpu/simd/block_dots.h"
 #include "kernels/cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -40,7 +40,7 @@ float SpinBytes(int64_t num_rounds) {
   for (int64_t round = 0; round < num_rounds; ++round) {
     KVRELAY_UNROLL
     for (int i = 0; i < kNumChains; ++i) {
-      chains[i] = ByteDot<WeightFormat::kInt8, kHasDot>::Step(chains[i], ones, ones);
+      chains[i] = ByteDot<PlainInt8, kHasDot>::Step(chains[i], ones, ones);
     }
   }
   Vec sum = hn::Zero(kFloats);

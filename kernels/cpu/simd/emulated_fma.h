@@ -39,11 +39,12 @@ struct WithEmulatedFma : Dot {
   static HWY_INLINE Vec MulAdd(Vec a, Vec b, Vec c) { return ScalarFma::MulAdd(a, b, c); }
 };
 
+// Calibration has only kPlainInt4 and kPlainInt8.
 inline void MultiplyQuantizedWithEmulatedFma(const QuantizedTask& task) {
-  if (task.weights.format == WeightFormat::kInt4) {
-    return MultiplyManyRows<WeightFormat::kInt4, WithEmulatedFma<NibbleDot>>(task);
+  if (task.weights.encoding == kPlainInt4) {
+    return MultiplyManyRows<WithEmulatedFma<ShortDot<PlainInt4>>>(task);
   }
-  MultiplyManyRows<WeightFormat::kInt8, WithEmulatedFma<WinogradDot>>(task);
+  MultiplyManyRows<WithEmulatedFma<WinogradDot<PlainInt8>>>(task);
 }
 
 }  // namespace kvrelay::HWY_NAMESPACE

@@ -8,10 +8,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace kvrelay::HWY_NAMESPACE {
 
-// A method as in integer_dots.h. A row without a partner goes through its base class.
-template <WeightFormat kFormat>
-struct MatrixDot : ByteDot<kFormat, true> {
-  using Base = ByteDot<kFormat, true>;
+// A method as in block_dots.h. A row without a partner goes through its base class.
+template <class Kind>
+struct MatrixDot : ByteDot<Kind, true> {
+  using Base = ByteDot<Kind, true>;
+  using Input = typename Base::Input;
   static constexpr int kOctets = kBlockQuads / 2, kOutputPairs = kBlockOutputs / 2;
 
   HWY_INLINE explicit MatrixDot(const std::byte* weights) : Base(weights) {
@@ -27,33 +28,43 @@ struct MatrixDot : ByteDot<kFormat, true> {
 
   template <int kRows>
   requires(kRows % 2 == 0) HWY_INLINE
-      void AddRows(const BlockScales<>& scales, const InputBlock<int8_t>* inputs,
-                   float* sums) const {
+      void AddRows(const BlockScales<Kind>& scales, const Input* inputs, float* sums) const {
     for (int row = 0; row < kRows; row += 2, inputs += 2, sums += 2 * kBlockOutputs) {
-      // Each vector is [row][output], two of each.
-      int32x4_t totals[kOutputPairs];
-      const int32x4_t start =
-          vcombine_s32(vdup_n_s32(inputs[0].correction), vdup_n_s32(inputs[1].correction));
       KVRELAY_UNROLL
-      for (int p = 0; p < kOutputPairs; ++p) totals[p] = start;
+      for (int group = 0; group < Kind::kGroups; ++group) AddRowPair(scales, group, inputs, sums);
+    }
+  }
+
+  HWY_INLINE void AddRowPair(const BlockScales<Kind>& scales, int group, const Input* inputs,
+                             float* sums) const {
+    constexpr int kGroupOctets = kOctets / Kind::kGroups;
+    // Each vector is [row][output], two of each.
+    int32x4_t totals[kOutputPairs];
+    const int32x4_t start = vcombine_s32(vdup_n_s32(inputs[0].corrections[group]),
+                                         vdup_n_s32(inputs[1].corrections[group]));
+    KVRELAY_UNROLL
+    for (int p = 0; p < kOutputPairs; ++p) totals[p] = start;
+    KVRELAY_UNROLL
+    for (int i = 0; i < kGroupOctets; ++i) {
+      const int octet = group * kGroupOctets + i;
+      const int8x16_t x = vcombine_s8(vld1_s8(inputs[0].elements + 8 * octet),
+                                      vld1_s8(inputs[1].elements + 8 * octet));
       KVRELAY_UNROLL
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const int8x16_t x = vcombine_s8(vld1_s8(inputs[0].integers + 8 * octet),
-                                        vld1_s8(inputs[1].integers + 8 * octet));
-        KVRELAY_UNROLL
-        for (int p = 0; p < kOutputPairs; ++p) {
-          asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b"
-              : "+w"(totals[p])
-              : "w"(x), "w"(pairs[octet][p]));
-        }
+      for (int p = 0; p < kOutputPairs; ++p) {
+        asm(".arch armv8.2-a+dotprod+i8mm\n\tsmmla %0.4s, %1.16b, %2.16b"
+            : "+w"(totals[p])
+            : "w"(x), "w"(pairs[octet][p]));
       }
+    }
+    KVRELAY_UNROLL
+    for (int v = 0; v < kBlockVectors; ++v) {
+      const int32x4_t left = totals[2 * v], right = totals[2 * v + 1];
+      const Ints rows[] = {Ints(vcombine_s32(vget_low_s32(left), vget_low_s32(right))),
+                           Ints(vcombine_s32(vget_high_s32(left), vget_high_s32(right)))};
       KVRELAY_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) {
-        const int32x4_t left = totals[2 * v], right = totals[2 * v + 1];
-        AddScaled(Ints(vcombine_s32(vget_low_s32(left), vget_low_s32(right))), scales.vectors[v],
-                  inputs[0].scale, sums + v * kLanes);
-        AddScaled(Ints(vcombine_s32(vget_high_s32(left), vget_high_s32(right))), scales.vectors[v],
-                  inputs[1].scale, sums + kBlockOutputs + v * kLanes);
+      for (int r = 0; r < 2; ++r) {
+        AddGroup<Base>(Base::Finish(rows[r], group, inputs[r]), scales, group, v, inputs[r],
+                       sums + r * kBlockOutputs + v * kLanes);
       }
     }
   }
@@ -62,9 +73,9 @@ struct MatrixDot : ByteDot<kFormat, true> {
 };
 
 struct RowPairs {
-  template <WeightFormat kFormat, bool kHasDot>
+  template <class Kind, bool kHasDot>
   static void Multiply(const QuantizedTask& task) {
-    MultiplyManyRows<kFormat, MatrixDot<kFormat>>(task);
+    MultiplyManyRows<MatrixDot<Kind>>(task);
   }
 };
 

@@ -1,12 +1,13 @@
-// The product with quantised weights. An output is the sum over its blocks in order, from zero, of
-// an exact integer times the product of two scales, one multiply-add each; then its bias; then its
-// old value.
+// The product with quantised weights. An output starts from zero and takes its groups in order.
+// Each adds the total of its levels times its inputs' integers, times the product of the two
+// scales, in one multiply-add; and then its min times the sum of its inputs, in another. The bias
+// follows, and then the output's old value.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cpu/simd/integer_dots.h"
+#include "kernels/cpu/simd/block_dots.h"
 #include "kernels/cpu/simd/matmul.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,13 +17,17 @@ namespace kvrelay::HWY_NAMESPACE {
 inline constexpr int kQuantizedTileRows = HWY_MIN(8, kNumRegisters / 2 / kBlockVectors);
 inline constexpr int kQuantizedPrefetchBytes = 1024;
 
-template <class Dot>
-HWY_INLINE void RoundBlock(const float* x, int count, typename Dot::Input& input) {
+// Rounds the inputs of the block that starts at the stored column `first`, and returns their scale.
+HWY_INLINE float RoundBlock(const QuantizedMatrix& weights, const float* row, int first,
+                            int32_t* integers) {
   constexpr int kVectors = kBlockInputs / kLanes;
-  float padded[kBlockInputs];
-  if (count < kBlockInputs) {
-    std::fill(std::copy_n(x, count, padded), padded + kBlockInputs, 0.0F);
-    x = padded;
+  const float* x = row + first;
+  float gathered[kBlockInputs];
+  if (first + kBlockInputs > weights.num_cols || !weights.input_order.empty()) {
+    for (int k = 0; k < kBlockInputs; ++k) {
+      gathered[k] = first + k < weights.num_cols ? row[weights.InputOf(first + k)] : 0;
+    }
+    x = gathered;
   }
   // Compared as integers, NaN is the largest magnitude, and so reaches the scale and the result.
   Ints magnitudes = hn::Zero(kInts);
@@ -34,91 +39,108 @@ HWY_INLINE void RoundBlock(const float* x, int count, typename Dot::Input& input
   const Vec factor = Splat(InputFactor(largest));
   // Adding this rounds to nearest even, and leaves the integer in the lowest bits.
   const Vec rounder = Splat(0x1.8p23F);
-  HWY_ALIGN int32_t integers[kBlockInputs];
   KVRELAY_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     const Ints bits = hn::BitCast(kInts, hn::Add(hn::Mul(Load(x + v * kLanes), factor), rounder));
     hn::Store(hn::ShiftRight<24>(hn::ShiftLeft<24>(bits)), kInts, integers + v * kLanes);
   }
-  Dot::Prepare(integers, input);
-  input.scale = largest / 127;
+  return largest / 127;
 }
 
-template <class Dot>
-void RoundRowsAs(Rows x, Range rows, std::byte* inputs) {
-  auto* const blocks = reinterpret_cast<typename Dot::Input*>(inputs);
-  for (int row = rows.begin; row < rows.end; ++row) {
-    for (int col = 0, block = 0; col < x.num_cols; col += kBlockInputs, ++block) {
-      RoundBlock<Dot>(x.row(row) + col, x.num_cols - col,
-                      blocks[int64_t{block} * x.num_rows + row]);
+template <bool kHasDot>
+struct RowRounder {
+  template <class Kind>
+  static void Run(const QuantizedMatrix& weights, Rows x, Range rows, std::byte* inputs) {
+    using Dot = typename DotsFor<Kind, kHasDot>::Few;
+    using Input = typename Dot::Input;
+    static_assert(sizeof(Input) <= InputBlockBytes(Kind::kCodes));
+    for (int row = rows.begin; row < rows.end; ++row) {
+      Input* input = reinterpret_cast<Input*>(inputs) + row;
+      for (int col = 0; col < weights.num_cols; col += kBlockInputs, input += x.num_rows) {
+        HWY_ALIGN int32_t integers[kBlockInputs];
+        const float scale = input->scale() = RoundBlock(weights, x.row(row), col, integers);
+        Dot::Prepare(integers, *input);
+        for (int group = 0; Kind::kHasOffsets && group < Kind::kGroups; ++group) {
+          const int32_t sum = SumOf<Input::kGroupInputs>(integers + group * Input::kGroupInputs);
+          input->sum(group) = scale * static_cast<float>(sum);
+        }
+      }
     }
   }
-}
-
-// The scales of one block in each of kPanels panels.
-template <int kPanels = 1>
-struct BlockScales {
-  static constexpr int kVectors = kPanels * kBlockVectors;
-
-  HWY_INLINE explicit BlockScales(const std::byte* block, int64_t panel_stride = 0) {
-    KVRELAY_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      vectors[v] = LoadWidened<DType::kF16>(block + v / kBlockVectors * panel_stride +
-                                            v % kBlockVectors * kLanes * SizeOf(DType::kF16));
-    }
-  }
-
-  Vec vectors[kVectors];
 };
 
-// A method may bring a multiply-add of its own.
-template <class Dot = void>
-HWY_INLINE void AddScaled(Ints totals, Vec weight_scales, float input_scale, float* sums) {
-  const Vec scales = hn::Mul(weight_scales, Splat(input_scale));
+// Adds the part of one group to vector v of a row's sums. A method may bring a multiply-add of its
+// own.
+template <class Dot, class Scales>
+HWY_INLINE void AddGroup(Vec total, const Scales& scales, int group, int v,
+                         const typename Dot::Input& input, float* sums) {
+  const Vec scale = hn::Mul(scales.scales[group][v], Splat(input.scale()));
+  Vec sum = Load(sums);
   if constexpr (requires { &Dot::MulAdd; }) {
-    Store(Dot::MulAdd(hn::ConvertTo(kFloats, totals), scales, Load(sums)), sums);
+    sum = Dot::MulAdd(total, scale, sum);
   } else {
-    Store(hn::MulAdd(hn::ConvertTo(kFloats, totals), scales, Load(sums)), sums);
+    sum = hn::MulAdd(total, scale, sum);
   }
+  if constexpr (Dot::Kind::kHasOffsets) {
+    sum = hn::MulAdd(scales.mins[group][v], Splat(input.sum(group)), sum);
+  }
+  Store(sum, sums);
 }
 
-// Adds one block's part to `sums`, which is [kRows][kPanels][kBlockOutputs].
-template <int kRows, class Dot, int kPanels>
-HWY_INLINE void AddBlock(const Dot& dot, const BlockScales<kPanels>& scales,
-                         const typename Dot::Input* inputs, float* sums) {
-  constexpr int kVectors = BlockScales<kPanels>::kVectors;
-  Ints totals[kRows][kVectors];
+// Takes the totals of kRows rows through one run of steps.
+template <int kRows, int kVectors, class Dot, class Total>
+HWY_INLINE void AddRun(const Dot& dot, int first_step, const typename Dot::Input* inputs,
+                       Total* totals) {
+  Total partials[kRows * kVectors];
   KVRELAY_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int r = i / kVectors, v = i % kVectors;
-    totals[r][v] = dot.Start(v, inputs[r]);
-  }
+  for (int i = 0; i < kRows * kVectors; ++i) partials[i] = Dot::BeginRun(totals[i]);
   KVRELAY_UNROLL
-  for (int quad = 0; quad < kBlockQuads; ++quad) {
+  for (int i = 0; i < Dot::kRunSteps; ++i) {
     decltype(dot.Weights(0, 0)) weights[kVectors];
     KVRELAY_UNROLL
-    for (int v = 0; v < kVectors; ++v) weights[v] = dot.Weights(quad, v);
+    for (int v = 0; v < kVectors; ++v) weights[v] = dot.Weights(first_step + i, v);
     KVRELAY_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const auto x = Dot::Inputs(inputs[r], quad);
+      const auto x = Dot::Inputs(inputs[r], first_step + i);
       KVRELAY_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        totals[r][v] = Pinned(Dot::Step(totals[r][v], weights[v], x));
+        partials[r * kVectors + v] = Pinned(Dot::Step(partials[r * kVectors + v], weights[v], x));
       }
     }
   }
   KVRELAY_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int r = i / kVectors, v = i % kVectors;
-    AddScaled<Dot>(Dot::Finish(totals[r][v], inputs[r]), scales.vectors[v], inputs[r].scale,
-                   sums + i * kLanes);
+  for (int i = 0; i < kRows * kVectors; ++i) totals[i] = Dot::EndRun(totals[i], partials[i]);
+}
+
+// Adds one block's part to `sums`, which is [kRows][panel][kBlockOutputs].
+template <int kRows, class Dot, class Scales>
+HWY_INLINE void AddBlock(const Dot& dot, const Scales& scales, const typename Dot::Input* inputs,
+                         float* sums) {
+  constexpr int kVectors = Scales::kVectors, kGroupSteps = Dot::kSteps / Dot::Kind::kGroups;
+  KVRELAY_UNROLL
+  for (int group = 0; group < Dot::Kind::kGroups; ++group) {
+    decltype(dot.Start(0, 0, *inputs)) totals[kRows * kVectors];
+    KVRELAY_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      totals[i] = dot.Start(group, i % kVectors, inputs[i / kVectors]);
+    }
+    KVRELAY_UNROLL
+    for (int step = 0; step < kGroupSteps; step += Dot::kRunSteps) {
+      AddRun<kRows, kVectors>(dot, group * kGroupSteps + step, inputs, totals);
+    }
+    KVRELAY_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const typename Dot::Input& input = inputs[i / kVectors];
+      AddGroup<Dot>(Dot::Finish(totals[i], group, input), scales, group, i % kVectors, input,
+                    sums + i * kLanes);
+    }
   }
 }
 
 // Kept apart from its caller, so that the weights are read from memory and not held in
 // registers. A method may bring a loop of its own, AddRows().
-template <int kRows, class Dot>
-HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales<>& scales,
+template <int kRows, class Dot, class Scales>
+HWY_NOINLINE void AddBlockToTile(const Dot& dot, const Scales& scales,
                                  const typename Dot::Input* inputs, float* sums) {
   if constexpr (requires { dot.template AddRows<kRows>(scales, inputs, sums); }) {
     dot.template AddRows<kRows>(scales, inputs, sums);
@@ -127,8 +149,8 @@ HWY_NOINLINE void AddBlockToTile(const Dot& dot, const BlockScales<>& scales,
   }
 }
 
-template <int kRows, class Dot>
-HWY_INLINE void AddBlockToRows(int num_rows, const Dot& dot, const BlockScales<>& scales,
+template <int kRows, class Dot, class Scales>
+HWY_INLINE void AddBlockToRows(int num_rows, const Dot& dot, const Scales& scales,
                                const typename Dot::Input* inputs, float* sums) {
   for (; num_rows >= kRows; num_rows -= kRows, inputs += kRows, sums += kRows * kBlockOutputs) {
     AddBlockToTile<kRows>(dot, scales, inputs, sums);
@@ -140,92 +162,101 @@ inline void WriteBlockOutputs(const QuantizedTask& task, int panel, const float*
   WriteOutputs<kBlockOutputs>(task.output, task.rows, panel * kBlockOutputs, sums);
 }
 
+// The task's rows of one block of inputs.
+template <class Dot>
+HWY_INLINE const typename Dot::Input* InputsOf(const QuantizedTask& task, int block) {
+  return reinterpret_cast<const typename Dot::Input*>(task.inputs) +
+         int64_t{block} * task.output.out.num_rows + task.rows.begin;
+}
+
 // Many rows are bound by arithmetic, so each block of weights is unpacked once and used for every
 // row.
-template <WeightFormat kFormat, class Dot>
+template <class Dot>
 void MultiplyManyRows(const QuantizedTask& task) {
-  const int num_rows = task.rows.size();
+  using Kind = typename Dot::Kind;
+  const int num_rows = task.rows.size(), num_blocks = task.weights.num_blocks();
+  SuperblockReader<Kind> reader(task.weights.encoding);
   HWY_ALIGN float sums[kMaxBlockRows * kBlockOutputs];
-  const std::byte* block = task.weights.data + task.panels.begin * task.weights.panel_bytes();
+  const std::byte* next = task.weights.data + task.panels.begin * task.weights.panel_bytes();
   for (int panel = task.panels.begin; panel < task.panels.end; ++panel) {
     std::fill_n(sums, num_rows * kBlockOutputs, 0.0F);
-    const auto* inputs =
-        reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
-    for (int b = task.weights.num_blocks(); b > 0; --b) {
-      Prefetch<BlockBytes(kFormat)>(AddressOf(block) + kQuantizedPrefetchBytes);
-      AddBlockToRows<kQuantizedTileRows>(num_rows, Dot(block), BlockScales<>(block), inputs, sums);
-      block += BlockBytes(kFormat);
-      inputs += task.output.out.num_rows;
+    for (int first = 0; first < num_blocks; first += reader.superblock_size()) {
+      const int count = reader.SizeFrom(first, num_blocks);
+      reader.Read(next, kQuantizedPrefetchBytes);
+      for (int b = 0; b < count; ++b) {
+        AddBlockToRows<kQuantizedTileRows>(num_rows, Dot(reader.Visit(b)),
+                                           BlockScales<Kind>(&reader, b),
+                                           InputsOf<Dot>(task, first + b), sums);
+      }
+      next = reader.End(count);
     }
     WriteBlockOutputs(task, panel, sums);
   }
 }
 
-// Few rows are bound by memory, so the panels are cut into kStreams runs that are read side by
-// side.
-template <WeightFormat kFormat, class Dot, int kRows, int kStreams = kMaxPanelStreams>
-void MultiplyFewRows(const QuantizedTask& task, Range panels) {
-  const int run_length = panels.size() / kStreams;
+// Few rows are bound by memory, so the panels are cut into `num_streams` equal runs that are read
+// side by side.
+template <class Dot, int kRows>
+HWY_NOINLINE void StreamPanelRuns(const QuantizedTask& task, Range panels, int num_streams) {
+  using Kind = typename Dot::Kind;
+  const int run_length = panels.size() / num_streams, num_blocks = task.weights.num_blocks();
   const int64_t run_bytes = run_length * task.weights.panel_bytes();
-  const std::byte* first = task.weights.data + panels.begin * task.weights.panel_bytes();
+  SuperblockReader<Kind> reader(task.weights.encoding);
+  const std::byte* next = task.weights.data + panels.begin * task.weights.panel_bytes();
   for (int panel = panels.begin; panel < panels.begin + run_length; ++panel) {
-    HWY_ALIGN float sums[kStreams][kRows * kBlockOutputs] = {};
-    const auto* inputs =
-        reinterpret_cast<const typename Dot::Input*>(task.inputs) + task.rows.begin;
-    for (int b = task.weights.num_blocks(); b > 0; --b) {
-#pragma GCC unroll 1
-      for (int s = 0; s < kStreams; ++s) {
-        const std::byte* block = first + s * run_bytes;
-        Prefetch<BlockBytes(kFormat)>(AddressOf(block) + task.streaming.prefetch_bytes);
-        AddBlock<kRows>(Dot(block), BlockScales<>(block), inputs, sums[s]);
+    HWY_ALIGN float sums[kMaxPanelStreams][kRows * kBlockOutputs] = {};
+    for (int first = 0; first < num_blocks; first += reader.superblock_size()) {
+      const int count = reader.SizeFrom(first, num_blocks);
+      for (int s = num_streams - 1; s >= 0; --s) {
+        reader.Read(next + s * run_bytes, task.streaming.prefetch_bytes);
+        for (int b = 0; b < count; ++b) {
+          AddBlock<kRows>(Dot(reader.Visit(b)), BlockScales<Kind>(&reader, b),
+                          InputsOf<Dot>(task, first + b), sums[s]);
+        }
       }
-      first += BlockBytes(kFormat);
-      inputs += task.output.out.num_rows;
+      next = reader.End(count);
     }
-    for (int s = 0; s < kStreams; ++s) WriteBlockOutputs(task, panel + s * run_length, sums[s]);
-  }
-  if constexpr (kStreams > 1) {
-    MultiplyFewRows<kFormat, Dot, kRows, 1>(task,
-                                            {panels.begin + run_length * kStreams, panels.end});
+    for (int s = 0; s < num_streams; ++s) WriteBlockOutputs(task, panel + s * run_length, sums[s]);
   }
 }
 
-template <WeightFormat kFormat, class Dot, int kRows>
-void StreamFewRows(const QuantizedTask& task) {
-  task.streaming.is_single ? MultiplyFewRows<kFormat, Dot, kRows, 1>(task, task.panels)
-                           : MultiplyFewRows<kFormat, Dot, kRows>(task, task.panels);
+template <class Dot, int kRows>
+void MultiplyFewRows(const QuantizedTask& task) {
+  const int num_streams = task.streaming.is_single ? 1 : kMaxPanelStreams;
+  const int rest = task.panels.end - task.panels.size() % num_streams;
+  StreamPanelRuns<Dot, kRows>(task, {task.panels.begin, rest}, num_streams);
+  StreamPanelRuns<Dot, kRows>(task, {rest, task.panels.end}, 1);
 }
 
 // The method for more than two rows that suits every target.
 struct EachPanel {
-  template <WeightFormat kFormat, bool kHasDot>
+  template <class Kind, bool kHasDot>
   static void Multiply(const QuantizedTask& task) {
-    MultiplyManyRows<kFormat, typename DotsFor<kFormat, kHasDot>::Many>(task);
+    MultiplyManyRows<typename DotsFor<Kind, kHasDot>::Many>(task);
   }
 };
 
-template <WeightFormat kFormat, bool kHasDot, class ManyRows>
-void MultiplyQuantizedAs(const QuantizedTask& task) {
-  using Dot = typename DotsFor<kFormat, kHasDot>::Few;
-  if (task.rows.size() == 1) return StreamFewRows<kFormat, Dot, 1>(task);
-  if (task.rows.size() == 2) return StreamFewRows<kFormat, Dot, 2>(task);
-  ManyRows::template Multiply<kFormat, kHasDot>(task);
-}
+template <bool kHasDot, class ManyRows>
+struct QuantizedMultiplier {
+  template <class Kind>
+  static void Run(const QuantizedTask& task) {
+    using Dot = typename DotsFor<Kind, kHasDot>::Few;
+    if (task.rows.size() == 1) return MultiplyFewRows<Dot, 1>(task);
+    if (task.rows.size() == 2) return MultiplyFewRows<Dot, 2>(task);
+    // The other methods for many rows are all built on instructions for bytes.
+    using Method = std::conditional_t<Kind::kCodes == Codes::kFp8, EachPanel, ManyRows>;
+    Method::template Multiply<Kind, kHasDot>(task);
+  }
+};
 
 template <bool kHasDot>
-void RoundRows(WeightFormat format, Rows x, Range rows, std::byte* inputs) {
-  if (format == WeightFormat::kInt4) {
-    return RoundRowsAs<typename DotsFor<WeightFormat::kInt4, kHasDot>::Few>(x, rows, inputs);
-  }
-  RoundRowsAs<typename DotsFor<WeightFormat::kInt8, kHasDot>::Few>(x, rows, inputs);
+void RoundRows(const QuantizedMatrix& weights, Rows x, Range rows, std::byte* inputs) {
+  WithBlockKind<RowRounder<kHasDot>>(weights.encoding, weights, x, rows, inputs);
 }
 
 template <bool kHasDot, class ManyRows = EachPanel>
 void MultiplyQuantized(const QuantizedTask& task) {
-  if (task.weights.format == WeightFormat::kInt4) {
-    return MultiplyQuantizedAs<WeightFormat::kInt4, kHasDot, ManyRows>(task);
-  }
-  MultiplyQuantizedAs<WeightFormat::kInt8, kHasDot, ManyRows>(task);
+  WithBlockKind<QuantizedMultiplier<kHasDot, ManyRows>>(task.weights.encoding, task);
 }
 
 }  // namespace kvrelay::HWY_NAMESPACE

@@ -1,1 +1,1 @@
-kvrelay_test(format DEPS kvrelay_cpu kvrelay_format kvrelay_test_checkpoints)
+kvrelay_test(format DEPS kvrelay_test_gguf kvrelay_cpu kvrelay_format kvrelay_test_checkpoints)

@@ -45,7 +45,7 @@ std::optional<std::string> Walk(const Grammar& grammar, const Tokenizer& tokeniz
 
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
-  const auto tokenizer = kvrelay::Tokenizer::Load(argv[1]).value();
+  const auto tokenizer = kvrelay::Tokenizer::Load(std::filesystem::path(argv[1])).value();
   kvrelay::GrammarCompiler compiler(*tokenizer, tokenizer->vocab_size(),
                                     {tokenizer->eos_tokens()[0]});
   std::vector<kvrelay::Token> closers;

@@ -1,1 +1,1 @@
-kvrelay_test(hub DEPS kvrelay_hub OpenSSL::Crypto)
+kvrelay_test(hub DEPS kvrelay_hub kvrelay_test_gguf OpenSSL::Crypto)

@@ -32,6 +32,10 @@ std::string NameIn(const MockRequest& request) {
   return path.substr(1);
 }
 
+bool IsLarge(const std::string& name) {
+  return name.ends_with(".safetensors") || name.ends_with(".gguf");
+}
+
 }  // namespace
 
 MockServer::MockServer(Handler handler)
@@ -90,7 +94,7 @@ void MockServer::Serve(int connection) {
 
 std::string MockHub::EtagOf(const std::string& name) const {
   const std::string& contents = files.at(name);
-  const bool is_large = name.ends_with(".safetensors");
+  const bool is_large = IsLarge(name);
   const std::string hashed = is_large ? contents : Cat("blob ", contents.size()) + '\0' + contents;
   unsigned char digest[EVP_MAX_MD_SIZE];
   unsigned size = 0;
@@ -101,6 +105,13 @@ std::string MockHub::EtagOf(const std::string& name) const {
 
 MockResponse MockHub::AnswerAsHub(const MockRequest& request) const {
   if (request.path.starts_with("/api/resolve-cache/")) return AnswerAsCdn(request);
+  if (request.path == "/api/models/org/model/revision/" + commit) {
+    std::string siblings;
+    for (const auto& [name, contents] : files) {
+      siblings += Cat(siblings.empty() ? "" : ",", R"({"rfilename":")", name, R"("})");
+    }
+    return {200, {}, Cat(R"({"siblings":[)", siblings, "]}")};
+  }
   const std::string revision = Between(request.path, "/org/model/resolve/", '/');
   if (revision.empty()) return {401, {{"X-Error-Code", "RepoNotFound"}}};
   if (revision != "main" && revision != "refs%2Fpr%2F1" && revision != commit) {
@@ -115,7 +126,7 @@ MockResponse MockHub::AnswerAsHub(const MockRequest& request) const {
                          {"X-Linked-Etag", Cat("\"", EtagOf(name), "\"")},
                          {"Location", Cat("/api/resolve-cache/", name)}},
                         "Redirecting"};
-  if (name.ends_with(".safetensors")) {
+  if (IsLarge(name)) {
     response.status = 302;
     response.headers["Location"] = Cat(cdn.url(), "/", name);
     response.headers["X-Linked-Size"] = Cat(files.at(name).size());

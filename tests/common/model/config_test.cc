@@ -193,7 +193,6 @@ TEST(ConfigTest, ABrokenGenerationConfigIsRefused) {
 TEST(ConfigTest, WhatIsUnsupportedOrAbsurdIsRefusedByName) {
   const std::array<const char*, 3> cases[] = {
       {"mamba", "", R"(model_type is "mamba", but the supported types are gemma, gemma2)"},
-      {"llama", R"("quantization_config": {"bits": 4})", "quantised checkpoints"},
       {"llama", R"("is_causal": false)", "is_causal is false"},
       {"llama", R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
       {"llama", R"("hidden_act": 1)", "hidden_act is 1, but it must be a string"},

@@ -70,7 +70,7 @@ TEST_F(LoadTest, ALinkedWeightsFileBelongsToTheFolderOfTheLink) {
   const TempDir blobs;
   fs::rename(llama_ / kShard1, blobs / "0123");
   fs::create_symlink(blobs / "0123", llama_ / kShard1);
-  EXPECT_EQ(ModelFolder(llama_ / kShard1).value(), llama_.path());
+  EXPECT_EQ(OpenModelFiles(llama_ / kShard1).value().location(), llama_.path());
   EXPECT_EQ(LoadedFingerprint(llama_ / kShard1), original_);
 }
 
@@ -134,7 +134,7 @@ TEST_F(LoadTest, AGitLfsPointerIsRecognised) {
 }
 
 TEST_F(LoadTest, OtherFormatsAreRefusedByName) {
-  for (const char* file : {"tf_model.h5", "model.gguf"}) {
+  for (const char* file : {"tf_model.h5", "model.onnx"}) {
     const TempDir folder;
     WriteFile(folder / file, "weights");
     WriteFile(folder / "training_args.bin", "no weights");
@@ -150,8 +150,9 @@ TEST_F(LoadTest, AMissingTensorIsNamed) {
 
 TEST_F(LoadTest, AWrongShapeIsReportedWithTheRightOne) {
   llama_.SetConfig(R"({"head_dim": null})");
-  EXPECT_THAT(LoadLlama(),
-              FailsWith("q_proj.weight has the shape [64, 32], but config.json implies [32, 32]"));
+  EXPECT_THAT(
+      LoadLlama(),
+      FailsWith("q_proj.weight has the shape [64, 32], but the model's config implies [32, 32]"));
 }
 
 TEST_F(LoadTest, AQuantisedTensorIsNamed) {

@@ -47,6 +47,8 @@ class MemorySource final : public WeightSource {
     const size_t row_bytes = bytes.size() / Info(name).num_rows();
     return bytes.substr(first_row * row_bytes, num_rows * row_bytes);
   }
+  QuantizedRows OpenQuantized(const std::string&) const override { return {}; }
+  std::vector<std::string_view> StoredBytes(const std::string&) const override { return {}; }
   absl::Status CheckUnchanged() const override { return absl::OkStatus(); }
   void ReleasePages() const override {}
 
