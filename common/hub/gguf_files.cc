@@ -1,8 +1,11 @@
 #include "common/hub/gguf_files.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 
+#include <algorithm>
 #include <list>
 #include <set>
 #include <utility>
@@ -21,32 +24,44 @@ using absl::StatusCode;
 // A header is parsed once this much has arrived, and again at each doubling.
 constexpr size_t kFirstHeaderBytes = 64 << 10;
 
-std::string Lower(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
+// A digit follows each.
+constexpr std::string_view kTypePrefixes[] = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
 
-// The first file of each model. Image encoders, importance matrices and prediction heads are GGUF
-// files too, but no models.
-std::set<std::string> ModelsAmong(const std::vector<std::string>& files) {
-  std::set<std::string> models;
-  for (const std::string& file : files) {
-    const std::string name = Lower(fs::path(file).filename().string());
-    const bool is_other = name.find("mmproj") != std::string::npos || name.starts_with("mtp-") ||
-                          name.starts_with("imatrix") || name.ends_with("imatrix.gguf");
-    if (gguf::IsGgufName(name) && !is_other && IsPlainPath(file)) {
-      models.insert(gguf::FirstSplitName(file));
-    }
-  }
-  return models;
-}
+std::string Lower(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
 
 std::string StemOfFile(const std::string& file) {
   return std::string(gguf::StemOf(fs::path(file).filename().string()));
 }
 
-// "Q4_K_M" in "model-Q4_K_M.gguf". Unsloth's "UD-" belongs to the tag, as it marks other weights.
+bool IsTypeName(std::string_view part) {
+  const std::string name = Lower(part);
+  return std::ranges::any_of(kTypePrefixes, [&](std::string_view prefix) {
+    return name.starts_with(prefix) && absl::ascii_isdigit(name[prefix.size()]);
+  });
+}
+
+// "Q4_K_M" in "model-Q4_K_M-imat.gguf": the last part of the name that looks like a type, or else
+// the very last. Unsloth's "UD-" belongs to the tag, as it marks other weights.
 std::string TagOf(const std::string& file) {
-  const std::string stem = StemOfFile(file);
-  const size_t start = stem.find_last_of("-.") + 1;
-  return stem.substr(stem.substr(0, start).ends_with("-UD-") ? start - 3 : start);
+  const std::vector<std::string> parts = absl::StrSplit(StemOfFile(file), absl::ByAnyChar("-."));
+  const auto type = std::find_if(parts.rbegin(), parts.rend(), IsTypeName);
+  if (type == parts.rend()) return parts.back();
+  return type + 1 != parts.rend() && type[1] == "UD" ? "UD-" + *type : *type;
+}
+
+// The first file of each model. Image encoders, prediction heads and importance matrices are GGUF
+// files too, but no models.
+std::set<std::string> ModelsAmong(const std::vector<std::string>& files) {
+  std::set<std::string> models;
+  for (const std::string& file : files) {
+    const std::string name = Lower(fs::path(file).filename().string());
+    const bool is_other = absl::StrContains(name, "mmproj") || name.starts_with("mtp-") ||
+                          (absl::StrContains(name, "imatrix") && !IsTypeName(TagOf(file)));
+    if (gguf::IsGgufName(name) && !is_other && IsPlainPath(file)) {
+      models.insert(gguf::FirstSplitName(file));
+    }
+  }
+  return models;
 }
 
 absl::StatusOr<std::string> ChooseModel(const std::vector<std::string>& files,

@@ -56,6 +56,11 @@ bool Settings::Has(std::string_view key) const { return FindMember(*object_, key
 
 bool Settings::IsNull(std::string_view key) const { return object_->contains(key) && !Has(key); }
 
+bool Settings::IsText(std::string_view key, std::string_view text) const {
+  const Json* value = FindMember(*object_, key);
+  return value && value->is_string() && value->get_ref<const std::string&>() == text;
+}
+
 std::vector<std::string> Settings::Keys() const {
   std::vector<std::string> keys;
   for (const auto& member : object_->items()) keys.push_back(member.key());

@@ -29,6 +29,8 @@ class Settings {
   bool Has(std::string_view key) const;
   // Whether `key` is there and null.
   bool IsNull(std::string_view key) const;
+  // Whether `key` is this text. A value of another type is no fault.
+  bool IsText(std::string_view key, std::string_view text) const;
   std::vector<std::string> Keys() const;
 
   bool Flag(std::string_view key, bool fallback);

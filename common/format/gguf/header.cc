@@ -20,7 +20,7 @@ namespace {
 
 // Each limit is several times what the largest real file needs.
 constexpr uint64_t kMaxEntries = 65536;       // Keys, and also tensors.
-constexpr uint64_t kMaxElements = 8'000'000;  // In all lists together.
+constexpr uint64_t kMaxElements = 4'000'000;  // In all lists together.
 constexpr uint64_t kMaxNameBytes = 1024;      // Of a key or a tensor.
 constexpr uint64_t kMaxExtent = 1 << 30;      // Of one dimension.
 constexpr uint64_t kMaxFileBytes = 1ULL << 44;

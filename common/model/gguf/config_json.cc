@@ -262,12 +262,13 @@ class ConfigMaker {
     }
   }
 
+  // Like llama.cpp, this ignores yarn_attn_factor. The converter fills it from either of two keys,
+  // of which one replaces YaRN's own magnitude and the other means nothing to transformers.
   void AddYarn(double factor, int original, Json& rope) {
     rope.update({{"rope_type", "yarn"}, {"factor", factor}, {"mscale", 1}});
     rope["original_max_position_embeddings"] = original;
     for (const auto& [name, key] : {std::pair("beta_fast", "rope.scaling.yarn_beta_fast"),
                                     {"beta_slow", "rope.scaling.yarn_beta_slow"},
-                                    {"attention_factor", "rope.scaling.yarn_attn_factor"},
                                     {"mscale_all_dim", "rope.scaling.yarn_log_multiplier"}}) {
       if (keys_.Has(key)) rope[name] = Number(key, 0);
     }

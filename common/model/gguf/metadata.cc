@@ -16,7 +16,10 @@ Settings SettingsUnder(const Header& header, const std::string& prefix, const st
 }
 
 std::string ArchitectureOf(const Header& header) {
-  return SettingsUnder(header, "general.", "").Text("architecture", "");
+  const auto found = header.metadata.find("general.architecture");
+  if (found == header.metadata.end()) return "";
+  const Json value = found->second.ToJson();
+  return value.is_string() ? value.get<std::string>() : "";
 }
 
 }  // namespace kvrelay::gguf

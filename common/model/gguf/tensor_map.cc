@@ -255,8 +255,7 @@ class TensorMapper {
 
   // The converter orders the value heads by their place within a key head's group, and not by key
   // head. It also stores -exp(A_log), and drops the convolution's middle dimension.
-  static void RestoreDeltaNet(const std::string& module, const DeltaNetConfig& net,
-                              MappedTensor& tensor) {
+  void RestoreDeltaNet(const std::string& module, const DeltaNetConfig& net, MappedTensor& tensor) {
     const int num_keys = net.num_key_heads, num_sharing = net.num_heads / num_keys;
     const auto reorder_rows = [&](int count, int size) {
       if (tensor.shape[0] != count || num_sharing == 1) return;
@@ -278,6 +277,9 @@ class TensorMapper {
     }
     if (module == "ssm_a" && tensor.type->float_type) {
       std::vector<float> values = FloatsOf(tensor);
+      if (!std::ranges::all_of(values, [](float value) { return value <= 0; })) {
+        status_.Update(InvalidArgument("tensor ", source_name_, " must hold no positive rate"));
+      }
       for (float& value : values) value = static_cast<float>(std::log(-double{value}));
       tensor.type = &kF32Type;
       SetBytes({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)},

@@ -23,6 +23,8 @@ constexpr std::string_view kSpace = "▁";  // As SentencePiece spells it.
 
 // Finding a piece's merges takes time quadratic in its length. No real one comes near this.
 constexpr size_t kMaxPieceBytes = 256;
+// Of all merges together. Gemma's take 4 MB.
+constexpr size_t kMaxMergeBytes = 32 << 20;
 
 // GGUF has room for three end tokens, and converters often fill in only one. So, as in llama.cpp,
 // those that end a turn in the usual chat formats count too.
@@ -30,6 +32,13 @@ constexpr std::string_view kEndTokens[] = {"<|eot_id|>", "<|eom_id|>",    "<|end
                                            "<|im_end|>", "<|endoftext|>", "<|end|>",
                                            "<|return|>", "<|call|>",      "<end_of_turn>",
                                            "<eos>",      "<turn|>",       "<|tool_response>"};
+
+constexpr std::string_view kStartTokens[] = {"<|im_start|>", "<start_of_turn>"};
+
+bool IsTurnMarker(std::string_view text) {
+  return text.starts_with('<') &&
+         std::ranges::count(kEndTokens, text) + std::ranges::count(kStartTokens, text) > 0;
+}
 
 // The keys under tokenizer.ggml. Refusals are recorded in `keys`.
 struct Vocabulary {
@@ -43,6 +52,10 @@ struct Vocabulary {
       keys.Refuse("token_type", Cat("there are ", texts.size(), " tokens"));
     }
     types.resize(texts.size(), kNormal);
+    // The converter leaves these unmarked if a fine-tuned model's files do not list them.
+    for (int id = 0; id < size(); ++id) {
+      if (types[id] == kNormal && IsTurnMarker(texts[id])) types[id] = kControl;
+    }
   }
 
   int size() const { return static_cast<int>(texts.size()); }
@@ -130,6 +143,7 @@ Json MergesFromScores(Vocabulary& vocabulary) {
   }
   std::ranges::stable_sort(pieces, std::greater(), [&](int id) { return scores[id]; });
   Json merges = Json::array();
+  size_t merge_bytes = 0;
   for (const int id : pieces) {
     const std::string_view piece = vocabulary.texts[id];
     if (piece.size() > kMaxPieceBytes) {
@@ -141,6 +155,12 @@ Json MergesFromScores(Vocabulary& vocabulary) {
     for (size_t cut = 1; cut < piece.size(); ++cut) {
       const auto left = ids.find(piece.substr(0, cut)), right = ids.find(piece.substr(cut));
       if (left != ids.end() && right != ids.end()) cuts.emplace(left->second, right->second);
+    }
+    merge_bytes += cuts.size() * piece.size();
+    if (merge_bytes > kMaxMergeBytes) {
+      vocabulary.keys.Refuse("tokens",
+                             Cat("their merges would take over ", kMaxMergeBytes, " bytes"));
+      break;
     }
     for (const auto& [left, right] : cuts) {
       merges.push_back(Json::array({vocabulary.texts[left], vocabulary.texts[right]}));
@@ -193,7 +213,10 @@ Json MakeFrame(Vocabulary& vocabulary, bool adds_bos_by_default) {
   Json frame = Step("TemplateProcessing");
   const auto add = [&](const std::string& role, bool by_default) {
     const std::optional<int> id = vocabulary.Find(role);
-    if (!vocabulary.keys.Flag(Cat("add_", role, "_token"), by_default) || !id) return;
+    // Gemma 4 needs BOS, and llama.cpp too adds it although early files say not to.
+    const bool is_needed = role == "bos" && vocabulary.model == "gemma4";
+    if (!id || !(is_needed || vocabulary.keys.Flag(Cat("add_", role, "_token"), by_default)))
+      return;
     frame["single"].push_back({{"SpecialToken", {{"id", role}}}});
     frame["special_tokens"][role]["ids"] = Json::array({static_cast<unsigned>(*id)});
   };
@@ -262,7 +285,7 @@ absl::StatusOr<Json> MakeGenerationConfig(const Header& header, const std::strin
   const bool is_harmony = std::ranges::count(vocabulary.texts, "<|return|>") > 0;
   for (int id = 0; id < vocabulary.size(); ++id) {
     const std::string& text = vocabulary.texts[id];
-    if (!vocabulary.IsAdded(id) || (is_harmony && text == "<|end|>")) continue;
+    if (is_harmony && text == "<|end|>") continue;
     if (std::ranges::count(kEndTokens, text) > 0) config["eos_token_id"].push_back(id);
   }
   KVRELAY_RETURN_IF_ERROR(vocabulary.keys.status());

@@ -221,7 +221,7 @@ class ModuleReader {
 
     const std::string zeros_name = "weight_zero_point";
     if (!Has(zeros_name))
-      return scheme_.needs_zero_points ? Take(zeros_name).status() : absl::OkStatus();
+      return scheme_.is_asymmetric ? Take(zeros_name).status() : absl::OkStatus();
     const Tensor& stored = tensors_.at(prefix_ + zeros_name);
     const bool is_packed = stored.dtype == "I32";
     if (module_.codes == Codes::kFp8) {
@@ -237,10 +237,12 @@ class ModuleReader {
   }
 
   absl::Status TakeGroups(const std::string& name) {
-    if (!Has(name)) return absl::OkStatus();
+    const bool is_needed = scheme_.has_act_order && num_groups_ > 1;
+    if (!Has(name) && !is_needed) return absl::OkStatus();
     KVRELAY_ASSIGN_OR_RETURN(const Tensor groups, Take(name, "I32", {module_.num_cols}));
     // compressed-tensors fills it with -1 until it is used.
-    if (groups.bytes.find_first_not_of('\xFF') == std::string_view::npos) return absl::OkStatus();
+    const bool is_unused = groups.bytes.find_first_not_of('\xFF') == std::string_view::npos;
+    if (is_unused && !is_needed) return absl::OkStatus();
     const int width = module_.scales.width;
     std::vector<int> counts(num_groups_);
     for (int input = 0; input < module_.num_cols; ++input) {
@@ -257,12 +259,16 @@ class ModuleReader {
   }
 
   // Symmetric schemes often store their constant zero points. Products are quicker without them.
-  QuantizedModule Finish() {
+  absl::StatusOr<QuantizedModule> Finish() {
     PackedIntegers& zero_points = module_.zero_points;
     const int middle = 1 << (zero_points.bits - 1);
     for (int64_t group = 0; group < num_groups_ && !zero_points.bytes.empty(); ++group) {
       for (int64_t band = 0; band < num_bands_; ++band) {
-        if (zero_points.ZeroPoint(band, group) != middle) return module_;
+        if (zero_points.ZeroPoint(band, group) == middle) continue;
+        if (!scheme_.is_symmetric) return module_;
+        return InvalidArgument("tensor ", prefix_,
+                               "qzeros is not symmetric, though config.json says "
+                               "so; check its sym and its checkpoint_format");
       }
     }
     zero_points = {};

@@ -17,6 +17,7 @@ namespace {
 using Method = QuantizationScheme::Method;
 
 constexpr std::string_view kSchemeKey = "quantization_config";
+constexpr std::string_view kOlderSchemeKey = "compression_config";  // Of compressed-tensors.
 constexpr std::string_view kModelOptFile = "hf_quant_config.json";
 
 // Returns the value in lower case. If the key is absent, that is the first of the supported ones.
@@ -67,7 +68,7 @@ void ReadAwq(Settings& settings, QuantizationScheme& scheme) {
   ReadGroupSize(settings, scheme);
   for (const char* key : {"version", "format", "checkpoint_format"})
     Require(settings, key, {"gemm"});
-  if (settings.Text("backend", "") == "llm-awq") {
+  if (settings.IsText("backend", "llm-awq")) {
     settings.RefuseUnsupported("backend", "only the packing of AutoAWQ is supported");
   }
   if (!settings.Flag("zero_point", true)) {
@@ -88,12 +89,16 @@ void ReadGptq(Settings& settings, QuantizationScheme& scheme) {
   for (const char* key : {"rotation", "adapter"}) {
     if (settings.Has(key)) settings.RefuseUnsupported(key, "only null is supported");
   }
+  scheme.is_symmetric = settings.Flag("sym", false);
+  scheme.has_act_order = settings.Flag("desc_act", false);
   Settings overrides = settings.Section("dynamic");
   for (const std::string& pattern : overrides.Keys()) {
     if (pattern.starts_with("-:")) continue;  // It leaves modules unquantised.
     Settings own = overrides.Section(pattern);
     RequireBits(own, "bits", /*allows_four=*/true, /*allows_eight=*/true);
     ReadGroupSize(own, scheme);
+    scheme.is_symmetric &= own.Flag("sym", true);
+    scheme.has_act_order &= own.Flag("desc_act", true);
   }
 }
 
@@ -113,7 +118,7 @@ void ReadCompressedTensors(Settings& settings, QuantizationScheme& scheme) {
   if (!settings.Section("transform_config").Keys().empty()) {
     settings.RefuseUnsupported("transform_config", "rotated weights are not supported");
   }
-  scheme.needs_zero_points = !groups.Keys().empty();
+  scheme.is_asymmetric = scheme.has_act_order = !groups.Keys().empty();
   for (const std::string& name : groups.Keys()) {
     Settings group = groups.Section(name);
     RequireCompressedFormat(group);
@@ -124,7 +129,8 @@ void ReadCompressedTensors(Settings& settings, QuantizationScheme& scheme) {
     if (weights.Text("scale_dtype", "").ends_with("uint8")) {
       weights.RefuseUnsupported("scale_dtype", "the scales must be floats of 16 or 32 bits");
     }
-    scheme.needs_zero_points &= !weights.Flag("symmetric", true);
+    scheme.is_asymmetric &= !weights.Flag("symmetric", true);
+    scheme.has_act_order &= weights.IsText("actorder", "group");
     ReadGroupSize(weights, scheme);
     ReadBlockSize(weights, "block_structure", scheme);
   }
@@ -162,7 +168,11 @@ absl::StatusOr<QuantizationScheme> ReadQuantizationScheme(const ModelFiles& file
   }
   QuantizationScheme scheme;
   Settings owner = config.Has(kSchemeKey) ? config : config.Section("text_config");
-  if (owner.Has(kSchemeKey)) ReadMethod(owner.Section(kSchemeKey), scheme);
+  if (owner.Has(kSchemeKey)) {
+    ReadMethod(owner.Section(kSchemeKey), scheme);
+  } else if (config.Has(kOlderSchemeKey)) {
+    ReadMethod(config.Section(kOlderSchemeKey), scheme);
+  }
   KVRELAY_RETURN_IF_ERROR(config.status());
   if (scheme.method != Method::kNone || !files.Has(kModelOptFile)) return scheme;
 

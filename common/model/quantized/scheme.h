@@ -23,7 +23,10 @@ struct QuantizationScheme {
   };
 
   Method method = Method::kNone;
-  bool needs_zero_points = false;  // Whether the config makes every quantised module asymmetric.
+  // What the config says of every quantised module. Tensors that contradict it are refused.
+  bool is_symmetric = false;
+  bool is_asymmetric = false;
+  bool has_act_order = false;
   // The numbers of inputs, and of outputs, that the config says share a scale. They settle the size
   // of a group where the last one is short.
   std::vector<int> group_sizes;

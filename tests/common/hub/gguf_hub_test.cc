@@ -21,8 +21,8 @@ class GgufHubTest : public ::testing::Test {
   static void SetUpTestSuite() { setenv("no_proxy", "127.0.0.1", 1); }
 
   GgufHubTest() {
-    for (const char* name :
-         {"m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m.bf16.gguf", "mmproj-F16.gguf"}) {
+    for (const char* name : {"m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "m.bf16.gguf", "mmproj-F16.gguf",
+                             "m-imatrix.gguf"}) {
       Add(name);
     }
     for (const int index : {0, 1}) {
@@ -85,6 +85,8 @@ TEST_F(GgufHubTest, ATagMayBeInAnyCaseOrAFileNameAndMayHaveARevision) {
   EXPECT_EQ(Pull("org/model:BF16").value_or(""), "m.bf16.gguf");
   EXPECT_EQ(Pull("org/model:ud-q4_k_xl@main").value_or(""), "m-UD-Q4_K_XL.gguf");
   EXPECT_EQ(Pull(Cat("org/model@", mock_.commit, ":m-Q4_K_M.gguf")).value_or(""), "m-Q4_K_M.gguf");
+  Add("m-Q6_K-imatrix.gguf");
+  EXPECT_EQ(Pull("org/model:Q6_K").value_or(""), "m-Q6_K-imatrix.gguf");
   EXPECT_THAT(Pull("org/model:"), FailsWith("is not a GGUF type"));
   EXPECT_THAT(Pull("org/model:../x"), FailsWith("is not a GGUF type"));
   EXPECT_THAT(Pull("models/typo.gguf"), FailsWith("there is no folder or file"));

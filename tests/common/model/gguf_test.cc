@@ -98,6 +98,11 @@ class EditedGgufTest : public ::testing::Test {
     return Tokenizer::Load(OpenModelFiles(path).value()).status();
   }
 
+  std::vector<Token> Encode(const GgufFile& file, std::string_view text) const {
+    const auto tokenizer = Tokenizer::Load(OpenModelFiles(Save(file)).value()).value();
+    return tokenizer->Encode(text, /*add_special_tokens=*/true).value();
+  }
+
   void Rename(int id, std::string_view text, int type = 3) {
     llama_.metadata["tokenizer.ggml.tokens"][id] = text;
     llama_.metadata["tokenizer.ggml.token_type"][id] = type;
@@ -120,14 +125,55 @@ TEST_F(EditedGgufTest, TheTemplateAndTheSamplingDefaultsComeFromTheFileAndNotFro
   EXPECT_EQ(generation["top_k"], 7);
 }
 
-TEST_F(EditedGgufTest, TheEndTokensAreThoseThatItNamesAndTheUsualOnesThatItMarksAsControl) {
+TEST_F(EditedGgufTest, TheEndTokensAreThoseThatItNamesAndTheUsualOnes) {
   const auto end_tokens = [&] { return OpenModel(Save(llama_), {}).value().config.eos_tokens; };
   llama_.metadata["tokenizer.ggml.eot_token_id"] = 9;
   Rename(500, "<|end|>");
-  Rename(501, "<eos>", /*type=*/1);
   EXPECT_THAT(end_tokens(), ElementsAre(0, 2, 9, 500));
   Rename(502, "<|return|>");
   EXPECT_THAT(end_tokens(), ElementsAre(0, 2, 9, 502));
+}
+
+TEST_F(EditedGgufTest, TurnMarkersThatTheConverterLeftUnmarkedAreControlTokens) {
+  Rename(500, "<start_of_turn>", /*type=*/1);
+  Rename(501, "<end_of_turn>", /*type=*/1);
+  EXPECT_THAT(OpenModel(Save(llama_), {}).value().config.eos_tokens, ElementsAre(0, 2, 501));
+  EXPECT_THAT(Encode(llama_, "<start_of_turn><end_of_turn>"), ElementsAre(500, 501));
+}
+
+TEST_F(EditedGgufTest, Gemma4GetsItsBosWhateverTheFileSays) {
+  GgufFile file(GgufPath("mixtral"));
+  file.metadata["tokenizer.ggml.add_bos_token"] = false;
+  EXPECT_THAT(Encode(file, ""), ElementsAre());
+  file.metadata.update(
+      {{"tokenizer.ggml.model", "gemma4"}, {"tokenizer.ggml.merges", Json::array()}});
+  EXPECT_THAT(Encode(file, ""), ElementsAre(1));
+}
+
+TEST_F(EditedGgufTest, YarnKeepsItsOwnMagnitudeAsInLlamaCpp) {
+  GgufFile file(GgufPath("qwen2"));
+  file.metadata["qwen2.rope.scaling.yarn_attn_factor"] = 0.878;
+  EXPECT_NEAR(OpenModel(Save(file), {}).value().config.ropes[0].magnitude, 1.1386, 1e-4);
+}
+
+TEST_F(EditedGgufTest, AVocabularyWithAbsurdlyManyMergesIsRefused) {
+  GgufFile file(GgufPath("mixtral"));
+  Json& tokens = file.metadata["tokenizer.ggml.tokens"] = Json::array();
+  for (int before = 1; before < 120; ++before) {
+    tokens.push_back(std::string(before, 'a'));
+    for (int after = 0; after < 120 && before > 1; ++after) {
+      tokens.push_back(std::string(before - 2, 'a') + "b" + std::string(after, 'a'));
+    }
+  }
+  file.metadata["tokenizer.ggml.scores"] = std::vector<float>(tokens.size());
+  file.metadata.erase("tokenizer.ggml.token_type");
+  EXPECT_THAT(Open(file), FailsWith("their merges would take over"));
+}
+
+TEST_F(EditedGgufTest, ARateThatWouldMakeARecurrentStateGrowIsRefused) {
+  GgufFile file(GgufPath("qwen3_5"));
+  file.tensors.at("blk.0.ssm_a").bytes[3] &= 0x7F;
+  EXPECT_THAT(Open(file), FailsWith("blk.0.ssm_a must hold no positive rate"));
 }
 
 TEST_F(EditedGgufTest, AnOrdinaryTokenDoesNotBecomeSpecialByPadding) {

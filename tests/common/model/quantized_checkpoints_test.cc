@@ -207,6 +207,27 @@ TEST_F(EditedQuantizedTest, PartsThatDoNotFitEachOtherAreNamed) {
   }
 }
 
+TEST_F(EditedQuantizedTest, TensorsThatContradictTheConfigAreNamed) {
+  for (const auto& [name, part] :
+       {std::pair("gptq_act_order", "g_idx"), {"compressed_int4_act_order", "weight_g_idx"}}) {
+    const CheckpointCopy copy(Cat("../quantized/", name));
+    const std::string tensor = NameOf(part);
+    copy.EditTensors([&](Tensors& tensors) { tensors.erase(tensor); });
+    EXPECT_THAT(Load(copy), FailsWith(tensor + " is missing"));
+  }
+  const CheckpointCopy copy("../quantized/gptq");
+  copy.SetConfig(R"({"quantization_config": {"quant_method": "gptq", "format": "gptq_v2",
+                                             "group_size": 96, "sym": true}})");
+  EXPECT_THAT(Load(copy), FailsWith("qzeros is not symmetric, though config.json says so"));
+}
+
+TEST_F(EditedQuantizedTest, TheSchemeMayBeUnderItsOlderKey) {
+  const CheckpointCopy copy("../quantized/compressed_int8");
+  copy.SetConfig(R"({"quantization_config": null,
+                     "compression_config": {"quant_method": "compressed-tensors"}})");
+  EXPECT_THAT(Load(copy), IsOk());
+}
+
 TEST_F(EditedQuantizedTest, WeightsWithoutTheirConfigAreNamed) {
   const CheckpointCopy copy("../quantized/gptq");
   copy.SetConfig(R"({"quantization_config": null})");

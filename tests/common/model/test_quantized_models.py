@@ -29,12 +29,11 @@ def test_a_gguf_file_alone_serves_a_chat_through_the_pair(tmp_path):
 def test_sessions_are_found_again_in_the_default_folder(tmp_path):
     with started("decode", model=GGUF, env={"XDG_STATE_HOME": str(tmp_path)}) as worker:
         with worker.client() as client:
-            client.generate(ids(20), session="ada", **GREEDY)
-            before = client.session("ada").info().num_tokens
+            client.create_session("ada").append(ids(20))
         assert worker.stop(signal.SIGTERM) == 0
         worker.start()
         with worker.client() as client:
-            assert client.session("ada").info().num_tokens == before >= 20
+            assert client.find_session("ada").info().num_tokens == 20
 
 
 @pytest.mark.parametrize("name", ["gptq_act_order", "mxfp4"])
