@@ -1,7 +1,7 @@
 """Writes tests/data/gguf: a tiny checkpoint of each architecture, as llama.cpp converts it.
 
-Each folder has `model.gguf`, and the `expected.safetensors` that make_test_checkpoints.py describes,
-from the checkpoint before conversion. Some also have `q8_0.gguf`. Needs
+Each folder has `model.gguf`, and the `expected.safetensors` that make_test_checkpoints.py
+describes, from the checkpoint before conversion. Some also have `q8_0.gguf`. Needs
 tools/requirements-reference.txt, and the source of llama.cpp for its converter.
 """
 

@@ -61,7 +61,9 @@ def round_inputs(_module: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.
     return (((blocks / scales).nan_to_num().round() * scales).flatten(-2), *inputs[1:])
 
 
-def write_results(folder: Path, config: dict[str, Any], weights: Tensors, matrices: Tensors) -> None:
+def write_results(
+    folder: Path, config: dict[str, Any], weights: Tensors, matrices: Tensors
+) -> None:
     """`matrices` are the quantised ones of `weights`, as [outputs, inputs]."""
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch) / "config.json", config)
@@ -72,7 +74,11 @@ def write_results(folder: Path, config: dict[str, Any], weights: Tensors, matric
         model = AutoModelForCausalLM.from_pretrained(scratch, dtype=torch.float32)
     for name, module in model.named_modules():
         is_tied = name == "lm_head" and "model.embed_tokens.weight" in matrices
-        if is_tied or name.endswith(".experts") or (f"{name}.weight" in matrices and "proj" in name):
+        if (
+            is_tied
+            or name.endswith(".experts")
+            or (f"{name}.weight" in matrices and "proj" in name)
+        ):
             module.register_forward_pre_hook(round_inputs)
     expected = load_file(folder / "expected.safetensors")
     with torch.no_grad():
@@ -103,7 +109,8 @@ def write_gpt_oss(folder: Path) -> None:
     config = CASES["gpt_oss"].config | {"hidden_size": 64, "intermediate_size": 32}
     config |= {"num_local_experts": 3, "num_attention_heads": 2, "num_key_value_heads": 1}
     weights = random_floats(config)
-    stored, matrices = dict(weights), {}
+    stored = dict(weights)
+    matrices: dict[str, torch.Tensor] = {}
     for name in [name for name in weights if name.endswith("_proj")]:
         tensors, weights[name] = mxfp4_experts(*stored.pop(name).shape)
         stored |= {name + part: tensor for part, tensor in tensors.items()}
@@ -138,7 +145,9 @@ def random_gguf_units(kind: str, outputs: int, inputs: int) -> Any:
     return units.reshape(outputs, -1)
 
 
-def write_gguf(folder: Path, config: dict[str, Any], kinds: list[str], tensors_per_file: int) -> None:
+def write_gguf(
+    folder: Path, config: dict[str, Any], kinds: list[str], tensors_per_file: int
+) -> None:
     """Matrices take `kinds` in turn. Those whose rows are too short for K-quants take the rest."""
     writer = gguf.GGUFWriter(folder / "model.gguf", "qwen3", split_max_tensors=tensors_per_file)
     writer.add_block_count(config["num_hidden_layers"])
@@ -165,7 +174,10 @@ def write_gguf(folder: Path, config: dict[str, Any], kinds: list[str], tensors_p
             weights[name] = torch.tensor(values)
             writer.add_tensor(stored_name, values)
             continue
-        units, quantization = random_gguf_units(kind, *weight.shape), gguf.GGMLQuantizationType[kind]
+        units, quantization = (
+            random_gguf_units(kind, *weight.shape),
+            gguf.GGMLQuantizationType[kind],
+        )
         matrices[name] = torch.tensor(gguf.quants.dequantize(units, quantization))
         writer.add_tensor(stored_name, units, raw_dtype=quantization)
     assert not waiting, waiting

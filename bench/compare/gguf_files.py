@@ -15,7 +15,12 @@ from .models import HYBRID, Config, Model
 from .system import BenchError, replacing, run, say, stamp
 
 # Each value of kvrelay's --weights, with the GGUF types that it is set against.
-GGUF_TYPES = {"auto": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"], SHARED_GGUF: [SHARED_GGUF]}
+GGUF_TYPES = {
+    "auto": ["F16", "BF16"],
+    "int8": ["Q8_0"],
+    "int4": ["Q4_0"],
+    SHARED_GGUF: [SHARED_GGUF],
+}
 # The model types that are converted.
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
