@@ -133,6 +133,10 @@ void Checkpoint::ReleasePages() const {
 
 absl::StatusOr<std::map<std::string, Tensor>> Checkpoint::Parse(const fs::path& path,
                                                                 std::string_view contents) {
+  if (contents.starts_with("GGUF")) {
+    return InvalidArgument(
+        "it is a GGUF file; give it, or a link to it, a name that ends in .gguf");
+  }
   if (IsTorchFile(path)) {
     KVRELAY_ASSIGN_OR_RETURN(TorchFile parsed, ParseTorchFile(contents));
     copies_.splice(copies_.end(), parsed.copies);

@@ -4,6 +4,7 @@
 #include <new>
 #include <utility>
 
+#include "common/base/file.h"
 #include "common/base/status.h"
 #include "common/model/checkpoint.h"
 #include "common/model/gguf/gguf_checkpoint.h"
@@ -31,8 +32,6 @@ absl::StatusOr<StoredModel> OpenGguf(const fs::path& path) {
 
 absl::StatusOr<StoredModel> OpenCheckpoint(const fs::path& path) {
   KVRELAY_ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(path));
-  // The weights are opened first. A folder in an unsupported format may have no config.json, and
-  // the error should then name the format.
   KVRELAY_ASSIGN_OR_RETURN(Checkpoint checkpoint, Checkpoint::Open(path));
   KVRELAY_ASSIGN_OR_RETURN(DecoderConfig config, ReadDecoderConfig(files));
   KVRELAY_ASSIGN_OR_RETURN(const QuantizationScheme scheme, ReadQuantizationScheme(files));
@@ -51,8 +50,10 @@ absl::StatusOr<ModelFiles> OpenModelFiles(const fs::path& path) {
     KVRELAY_ASSIGN_OR_RETURN(const auto model, gguf::MappedModel::Open(path));
     return gguf::FilesOf(path, model->header, model);
   }
-  if (is_folder) return ModelFiles(path);
-  return ModelFiles(path.has_parent_path() ? path.parent_path() : ".");
+  const fs::path folder = is_folder ? path : path.has_parent_path() ? path.parent_path() : ".";
+  // Weights in another format come with no config.json, and the error should name the format.
+  if (!IsPresent(folder / "config.json")) KVRELAY_RETURN_IF_ERROR(Checkpoint::Open(path).status());
+  return ModelFiles(folder);
 }
 
 bool StoredModel::HasBf16Weights() const {

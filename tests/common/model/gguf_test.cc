@@ -125,6 +125,12 @@ TEST_F(EditedGgufTest, TheTemplateAndTheSamplingDefaultsComeFromTheFileAndNotFro
   EXPECT_EQ(generation["top_k"], 7);
 }
 
+TEST_F(EditedGgufTest, NamingItsFolderOrAFileWithoutTheExtensionGetsAdvice) {
+  Save(llama_);
+  EXPECT_THAT(OpenModelFiles(folder_.path()), FailsWith("if model.gguf holds the whole model"));
+  EXPECT_THAT(OpenModelFiles(Save(llama_, "sha256-0a")), FailsWith("a name that ends in .gguf"));
+}
+
 TEST_F(EditedGgufTest, TheEndTokensAreThoseThatItNamesAndTheUsualOnes) {
   const auto end_tokens = [&] { return OpenModel(Save(llama_), {}).value().config.eos_tokens; };
   llama_.metadata["tokenizer.ggml.eot_token_id"] = 9;
