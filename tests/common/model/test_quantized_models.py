@@ -33,7 +33,7 @@ def test_sessions_are_found_again_in_the_default_folder(tmp_path):
         assert worker.stop(signal.SIGTERM) == 0
         worker.start()
         with worker.client() as client:
-            assert client.find_session("ada").info().num_tokens == 20
+            assert client.find_session("ada").info().tokens == 20
 
 
 @pytest.mark.parametrize("name", ["gptq_act_order", "mxfp4"])
