@@ -129,8 +129,8 @@ void PrintNcclRate(Backend& backend, const SamplePool& pool, const DecoderConfig
   const auto near = backend.accelerator()->CreateCommunicatorFactory(),
              far = second.backend->accelerator()->CreateCommunicatorFactory();
   const auto sent = near->CreateStagingBuffer(), received = far->CreateStagingBuffer();
-  sent->Plan(*pool.store, pool.chunks, DType::kF16);
-  received->Plan(*target.store, target.chunks, DType::kF16);
+  sent->Plan(*pool.store, pool.chunks, DType::kF16, 1);
+  received->Plan(*target.store, target.chunks, DType::kF16, 1);
   const std::string invitation = near->Invite();
   const auto sender = near->Connect(invitation, /*sends=*/true),
              receiver = far->Connect(invitation, /*sends=*/false);
@@ -145,11 +145,11 @@ void PrintNcclRate(Backend& backend, const SamplePool& pool, const DecoderConfig
   pool.Print("KV from pages to GPU 1's, over NCCL", ceilings.download_bytes_per_s,
              "the bus to the host", [&] {
                sent->Gather();
-               const uint64_t checksum = sent->Checksum();
-               sender->Post(*sent);
-               receiver->Post(*received);
+               const uint64_t checksum = sent->Checksum(0);
+               sender->Post(*sent, 0);
+               receiver->Post(*received, 0);
                await();
-               if (received->Checksum() != checksum)
+               if (received->Checksum(0) != checksum)
                  throw std::logic_error("a staging buffer arrived with the wrong checksum");
                received->Scatter();
              });

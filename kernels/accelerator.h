@@ -3,11 +3,15 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 namespace kvrelay {
 
 struct AttentionSpec;
+class Backend;
+class Collectives;
 class CommunicatorFactory;
 struct KvGeometry;
 
@@ -15,7 +19,7 @@ struct KvGeometry;
 struct DeviceMemoryUse {
   int64_t total = 0;
   int64_t free = 0;
-  int64_t ours = 0;        // Held by this process's back ends, not counting the driver's share.
+  int64_t ours = 0;  // Held there by this process's back ends, not counting the driver's share.
   int num_processors = 0;  // Kernels need some scratch memory for each.
   // Without it, a KvStore takes the memory for all its page ids at once.
   bool has_virtual_memory = true;
@@ -46,6 +50,10 @@ class Accelerator {
 
   // Loads the library that moves KV between devices.
   virtual std::unique_ptr<CommunicatorFactory> CreateCommunicatorFactory() = 0;
+
+  // Connects back ends of this one's kind, each on a device of its own, and returns each one's end.
+  // The ends must outlive the graphs that they are captured in.
+  virtual std::vector<std::unique_ptr<Collectives>> JoinRanks(std::span<Backend* const> ranks) = 0;
 
  protected:
   ~Accelerator() = default;

@@ -21,17 +21,19 @@ class StagingBuffer {
 
   virtual ~StagingBuffer() = default;
 
-  // Lays out these chunks, which must fit. Two buffers have the same layout if their chunks agree
-  // in slot counts, type and heads. `store` must belong to the same back end, and it and `chunks`
-  // must stay valid for the calls below.
-  virtual void Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) = 0;
-  // Lays out a test message of the full capacity. Gather() then fills the buffer with fresh noise,
-  // and Scatter() does nothing.
-  virtual void PlanProbe() = 0;
+  // Lays out these chunks, which must fit, in sections. Section i has the Shard {i, num_sections}
+  // of each chunk's heads. Two sections have the same layout if their chunks agree in slot counts,
+  // type and heads. `store` must belong to the same back end, and it and `chunks` must stay valid
+  // for the calls below.
+  virtual void Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype,
+                    int num_sections) = 0;
+  // Lays out a test message, in sections of up to `section_bytes`. Gather() then fills the buffer
+  // with fresh noise, and Scatter() does nothing.
+  virtual void PlanProbe(int num_sections, int64_t section_bytes) = 0;
 
   // These three block until the device is done. The checksum is computed on the device.
   virtual void Gather() = 0;
-  virtual uint64_t Checksum() = 0;
+  virtual uint64_t Checksum(int section) = 0;
   virtual void Scatter() = 0;
 };
 
@@ -46,12 +48,12 @@ class Communicator {
   // this may stay false for ever.
   virtual bool IsIdle() = 0;
 
-  // Starts to send or to receive. The communicator must be idle, and the buffer must be left alone
-  // until the communicator is idle again or destroyed.
-  virtual void Post(StagingBuffer& buffer) = 0;
+  // Starts to send or to receive a section. The communicator must be idle, and the buffer must be
+  // left alone until the communicator is idle again or destroyed.
+  virtual void Post(StagingBuffer& buffer, int section) = 0;
 };
 
-// One thread must create, use and destroy all of a device's invitations and communicators.
+// One thread must create, use and destroy all of a process's invitations and communicators.
 class CommunicatorFactory {
  public:
   virtual ~CommunicatorFactory() = default;

@@ -45,7 +45,7 @@ enum class NormKind { kRms, kLayer };
 // Every op has a name for messages, and lists its tensors. Tensors are in device memory, and spans
 // are in host memory.
 
-// out[i] = table[ids[i]]
+// out[i] = table[IdOf(i)]
 struct EmbedOp {
   static constexpr std::string_view kName = "Embed";
 
@@ -53,8 +53,13 @@ struct EmbedOp {
   std::span<const int32_t> ids;
   WriteMode mode = WriteMode::kOverwrite;
   Rows out;
+  // Unless null, a list in device memory, such as a sampler's tokens, into which `ids` are indices.
+  const int32_t* lookup = nullptr;
 
   auto tensors() const { return std::array{&out}; }
+
+  // Only for a back end that computes in host memory.
+  int32_t IdOf(int i) const { return lookup != nullptr ? lookup[ids[i]] : ids[i]; }
 };
 
 // out[i] = x[indices[i]]. `out` may be the first rows of `x` if the indices ascend.

@@ -73,11 +73,29 @@ struct SampleResult {
 // position). Not thread-safe.
 class Sampler {
  public:
+  static constexpr size_t kMaxStarted = 4096;
+
   virtual ~Sampler() = default;
 
   // `logits` are in device memory, and `results` has an element for each request.
   virtual void Sample(Rows logits, std::span<const SampleRequest> requests,
                       std::span<SampleResult> results) = 0;
+
+  // Sample() in two halves, for up to kMaxStarted requests, none of which gives its token. Start()
+  // does not wait for the device. It returns the tokens in device memory, with 0 for an absent one,
+  // for the ops that are issued before the next samples. Finish() fills the results, and does not
+  // wait for those ops. The defaults suit logits in host memory.
+  virtual const int32_t* Start(Rows logits, std::span<const SampleRequest> requests,
+                               std::span<SampleResult> results) {
+    Sample(logits, requests, results);
+    host_tokens_.clear();
+    for (const SampleResult& result : results) host_tokens_.push_back(result.token.value_or(0));
+    return host_tokens_.data();
+  }
+  virtual void Finish() {}
+
+ private:
+  std::vector<int32_t> host_tokens_;
 };
 
 }  // namespace kvrelay

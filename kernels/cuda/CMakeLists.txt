@@ -13,7 +13,7 @@ set(sources
   expert_kernels.cu kv_kernels.cu matrix_kernels.cu ops.cu product_streamed.cu product_tiled.cu
   recurrence_convolution.cu recurrence_delta_rule.cu sampling_kernel.cu)
 if(NCCL_INCLUDE_DIR)
-  list(APPEND sources nccl_communicator.cc)
+  list(APPEND sources nccl_collectives.cc nccl_communicator.cc)
 else()
   list(APPEND sources nccl_absent.cc)
 endif()

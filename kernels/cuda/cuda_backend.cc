@@ -154,8 +154,8 @@ class CudaBackend final : public Backend, private Accelerator {
     size_t free = 0, total = 0;
     stream_.Bind();
     KVRELAY_CUDA(cudaMemGetInfo(&free, &total));
-    return {static_cast<int64_t>(total), static_cast<int64_t>(free), Memory::TotalOnDevices(),
-            info_.num_processors, HasVirtualMemory(stream_)};
+    return {static_cast<int64_t>(total), static_cast<int64_t>(free),
+            Memory::TotalOn(stream_.device()), info_.num_processors, HasVirtualMemory(stream_)};
   }
 
   std::optional<std::string> CheckAttention(const AttentionSpec& spec,
@@ -175,6 +175,12 @@ class CudaBackend final : public Backend, private Accelerator {
 
   std::unique_ptr<CommunicatorFactory> CreateCommunicatorFactory() override {
     return CreateNcclFactory(stream_.device());
+  }
+
+  std::vector<std::unique_ptr<Collectives>> JoinRanks(std::span<Backend* const> ranks) override {
+    std::vector<const Stream*> streams;
+    for (Backend* rank : ranks) streams.push_back(&static_cast<CudaBackend*>(rank)->stream_);
+    return CreateNcclCollectives(streams);
   }
 
   std::unique_ptr<Matrix> Adopt(const MatrixView& shape, Memory memory) {

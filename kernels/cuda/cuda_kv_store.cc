@@ -124,8 +124,19 @@ KvLayer CudaKvStore::Layer(int layer) const {
       elements_.group_pages == 1 ? geometry().num_layers : 1};
 }
 
-void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers,
-                           SideStream& side) const {
+int64_t CudaKvStore::StagedBytes(int num_slots, DType dtype, int num_shards) const {
+  return SlotBlock::Room(GeometryOfShard(geometry(), num_shards), dtype, num_slots);
+}
+
+void CudaKvStore::ExchangeStaged(const KvSlots& slots, DType dtype, Shard shard, std::byte* staged,
+                                 bool gathers, SideStream& side) const {
+  Exchange(slots, shard.FirstOf(geometry().num_heads),
+           SlotBlock::At(staged, GeometryOfShard(geometry(), shard.count), dtype, slots.count),
+           gathers, side);
+}
+
+void CudaKvStore::Exchange(const KvSlots& slots, int first_head, const SlotBlock& block,
+                           bool gathers, SideStream& side) const {
   Require(slots.TouchedPages(geometry().page_size));
   MakeWait(side.stream);
   const int max_count = (SideStream::kMaxPages - 1) * geometry().page_size;
@@ -135,7 +146,7 @@ void CudaKvStore::Exchange(const KvSlots& slots, const SlotBlock& block, bool ga
     LaunchExchange(
         {Layer(slots.layer),
          side.uploader.Send(some.TouchedPages(geometry().page_size), side.pages.data<PageId>()),
-         some.first % geometry().page_size, some.count, block, done, gathers},
+         some.first % geometry().page_size, some.count, block, done, gathers, first_head},
         side.stream);
   }
 }
@@ -149,7 +160,7 @@ void CudaKvStore::Gather(const KvSlots& slots, DType dtype, void* host) const {
   for (int done = 0; done < slots.count;) {
     const std::lock_guard lock(side_mutex_);
     const Piece piece = NextPiece(geometry(), slots, done, dtype, block_);
-    Exchange(piece.slots, piece.block, /*gathers=*/true, side_);
+    Exchange(piece.slots, /*first_head=*/0, piece.block, /*gathers=*/true, side_);
     for (const Part& part : piece.parts) {
       side_.stream.Copy(is_pinned ? target + part.host_offset : bounced(part), part.device,
                         part.size_bytes, cudaMemcpyDeviceToHost);
@@ -171,7 +182,7 @@ void CudaKvStore::Scatter(const KvSlots& slots, DType dtype, const void* host) {
           std::span(static_cast<const std::byte*>(host) + part.host_offset, part.size_bytes),
           part.device);
     }
-    Exchange(piece.slots, piece.block, /*gathers=*/false, side_);
+    Exchange(piece.slots, /*first_head=*/0, piece.block, /*gathers=*/false, side_);
     RecordScatter(side_.stream);
     done += piece.slots.count;
   }

@@ -24,19 +24,16 @@ class CudaKvStore final : public CudaStore {
   void Rewrite(const KvRewrite& rewrite) override;
 
   // Staged slots are a SlotBlock.
-  int64_t StagedBytes(int num_slots, DType dtype) const override {
-    return SlotBlock::Room(geometry(), dtype, num_slots);
-  }
-  void ExchangeStaged(const KvSlots& slots, DType dtype, std::byte* staged, bool gathers,
-                      SideStream& side) const override {
-    Exchange(slots, SlotBlock::At(staged, geometry(), dtype, slots.count), gathers, side);
-  }
+  int64_t StagedBytes(int num_slots, DType dtype, int num_shards) const override;
+  void ExchangeStaged(const KvSlots& slots, DType dtype, Shard shard, std::byte* staged,
+                      bool gathers, SideStream& side) const override;
 
   KvLayer Layer(int layer) const;
 
  private:
-  // Queues a gather to `block`, or a scatter from it.
-  void Exchange(const KvSlots& slots, const SlotBlock& block, bool gathers, SideStream& side) const;
+  // Queues a gather to `block`, or a scatter from it, of the heads from `first_head` on.
+  void Exchange(const KvSlots& slots, int first_head, const SlotBlock& block, bool gathers,
+                SideStream& side) const;
 
   const SheetArray elements_;  // a sheet is one layer of a page
   const SheetArray scales_;

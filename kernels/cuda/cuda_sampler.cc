@@ -19,16 +19,29 @@ class CudaSampler final : public Sampler {
     pending_.reserve(kMaxRequests);
     adjustments_.reserve(max_adjustments_);
     masks_.reserve(kMaxRequests * num_mask_words_);
+    nums_logprobs_.reserve(kMaxStarted);
   }
 
   void Sample(Rows logits, std::span<const SampleRequest> requests,
               std::span<SampleResult> results) override {
+    for (size_t first = 0; first < requests.size(); first += kMaxStarted) {
+      const size_t count = std::min(kMaxStarted, requests.size() - first);
+      Start(logits, requests.subspan(first, count), results.subspan(first, count));
+      stream_.Wait();  // This spins, and so returns sooner than a wait for the event.
+      Finish();
+    }
+  }
+
+  const int32_t* Start(Rows logits, std::span<const SampleRequest> requests,
+                       std::span<SampleResult> results) override {
+    started_ = results;
+    nums_logprobs_.clear();
     for (const SampleRequest& request : requests) {
       const SamplingParams& params = *request.params;
       const std::span<const Adjustment> changes = rules_.Of(params, request.point, vocab_size_);
       if (pending_.size() == kMaxRequests ||
           adjustments_.size() + changes.size() > max_adjustments_) {
-        results = Flush(logits, results);
+        Flush(logits);
       }
       const std::span<const uint32_t> mask = request.point.allowed;
       pending_.push_back(
@@ -46,38 +59,45 @@ class CudaSampler final : public Sampler {
       adjustments_.insert(adjustments_.end(), changes.begin(), changes.end());
       if (!mask.empty()) masks_.insert(masks_.end(), mask.data(), mask.data() + num_mask_words_);
     }
-    if (!pending_.empty()) Flush(logits, results);
+    if (!pending_.empty()) Flush(logits);
+    stream_.Copy(results_.data(), device_results_.data(),
+                 std::ssize(requests) * sizeof(DeviceSampleResult), cudaMemcpyDeviceToHost);
+    downloaded_.Record(stream_);
+    return tokens_.data<int32_t>();
+  }
+
+  void Finish() override {
+    downloaded_.Wait();
+    for (size_t i = 0; i < started_.size(); ++i) {
+      const DeviceSampleResult& result = results_.data<DeviceSampleResult>()[i];
+      started_[i] = {};
+      if (result.sampled.token < 0) continue;
+      started_[i].token = result.sampled.token;
+      if (const int num_top = nums_logprobs_[i]; num_top >= 0) {
+        started_[i].logprobs = {result.sampled, {result.top, result.top + num_top}};
+      }
+    }
   }
 
  private:
-  // Runs the pending requests. Returns the results that are left to fill.
-  std::span<SampleResult> Flush(Rows logits, std::span<SampleResult> results) {
-    const int count = std::ssize(pending_);
+  // Launches the pending requests.
+  void Flush(Rows logits) {
+    const size_t first = nums_logprobs_.size();
     LaunchSampling(
         {logits,
          uploader_.Send<DeviceSampleRequest>(pending_,
                                              device_requests_.data<DeviceSampleRequest>()),
          uploader_.Send<Adjustment>(adjustments_, device_adjustments_.data<Adjustment>()),
          uploader_.Send<uint32_t>(masks_, device_masks_.data<uint32_t>()),
-         {scores_.data<float>(), count, vocab_size_, stride_},
-         device_results_.data<DeviceSampleResult>()},
+         {scores_.data<float>(), static_cast<int>(pending_.size()), vocab_size_, stride_},
+         device_results_.data<DeviceSampleResult>() + first,
+         tokens_.data<int32_t>() + first},
         stream_);
-    stream_.Copy(results_.data(), device_results_.data(), count * sizeof(DeviceSampleResult),
-                 cudaMemcpyDeviceToHost);
-    stream_.Wait();
-    for (int i = 0; i < count; ++i) {
-      const DeviceSampleResult& result = results_.data<DeviceSampleResult>()[i];
-      results[i] = {};
-      if (result.sampled.token < 0) continue;
-      results[i].token = result.sampled.token;
-      if (const int num_top = pending_[i].num_logprobs; num_top >= 0) {
-        results[i].logprobs = {result.sampled, {result.top, result.top + num_top}};
-      }
-    }
+    for (const DeviceSampleRequest& request : pending_)
+      nums_logprobs_.push_back(request.num_logprobs);
     pending_.clear();
     adjustments_.clear();
     masks_.clear();
-    return results.subspan(count);
   }
 
   const int vocab_size_;
@@ -91,6 +111,8 @@ class CudaSampler final : public Sampler {
   std::vector<DeviceSampleRequest> pending_;
   std::vector<Adjustment> adjustments_;
   std::vector<uint32_t> masks_;
+  std::span<SampleResult> started_;
+  std::vector<int> nums_logprobs_;  // Of the requests launched since Start().
   const Memory device_requests_ =
       Memory::OnDevice(kMaxRequests * sizeof(DeviceSampleRequest), stream_);
   const Memory device_adjustments_ =
@@ -99,8 +121,10 @@ class CudaSampler final : public Sampler {
       Memory::OnDevice(kMaxRequests * num_mask_words_ * sizeof(uint32_t), stream_);
   const Memory scores_ = Memory::OnDevice(kMaxRequests * stride_ * sizeof(float), stream_);
   const Memory device_results_ =
-      Memory::OnDevice(kMaxRequests * sizeof(DeviceSampleResult), stream_);
-  const Memory results_ = Memory::Pinned(kMaxRequests * sizeof(DeviceSampleResult), stream_);
+      Memory::OnDevice(kMaxStarted * sizeof(DeviceSampleResult), stream_);
+  const Memory tokens_ = Memory::OnDevice(kMaxStarted * sizeof(int32_t), stream_);
+  const Memory results_ = Memory::Pinned(device_results_.size_bytes(), stream_);
+  const Event downloaded_;  // After the memory, whose allocation selects the device.
 };
 
 }  // namespace

@@ -14,43 +14,51 @@ CudaStagingBuffer::CudaStagingBuffer(int device)
       device_sums_(Memory::OnDevice(kNumSums * sizeof(uint64_t), side_.stream)),
       sums_(Memory::Pinned(device_sums_.size_bytes(), side_.stream)) {}
 
-void CudaStagingBuffer::Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
+void CudaStagingBuffer::Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype,
+                             int num_sections) {
   is_probe_ = false;
   chunks_.clear();
   dtype_ = dtype;
-  size_bytes_ = 0;
+  num_sections_ = num_sections;
+  section_bytes_ = 0;
   for (const KvSlots& chunk : chunks) {
     const auto [part, layer] = store.PartOf(chunk.layer);
     const auto* const on_device = dynamic_cast<const CudaStore*>(part);
     if (on_device == nullptr) throw std::logic_error("a chunk's layer is not on the GPU");
-    chunks_.push_back(
-        {on_device, {chunk.pages, layer, chunk.first, chunk.count}, data() + size_bytes_});
-    size_bytes_ += on_device->StagedBytes(chunk.count, dtype);
-    if (size_bytes_ > kCapacityBytes)
-      throw std::logic_error("the chunks do not fit a staging buffer");
+    chunks_.push_back({on_device, {chunk.pages, layer, chunk.first, chunk.count}, section_bytes_});
+    section_bytes_ += on_device->StagedBytes(chunk.count, dtype, num_sections);
   }
+  if (num_sections * section_bytes_ > kCapacityBytes)
+    throw std::logic_error("the chunks do not fit a staging buffer");
 }
 
-void CudaStagingBuffer::PlanProbe() {
+void CudaStagingBuffer::PlanProbe(int num_sections, int64_t section_bytes) {
   is_probe_ = true;
   chunks_.clear();
-  size_bytes_ = kCapacityBytes;
+  num_sections_ = num_sections;
+  section_bytes_ = section_bytes - section_bytes % kAccessBytes;
 }
 
 void CudaStagingBuffer::Gather() {
-  if (is_probe_) LaunchFillWithNoise(data(), size_bytes_, std::random_device()(), side_.stream);
+  if (is_probe_) {
+    LaunchFillWithNoise(memory_.data(), num_sections_ * section_bytes_, std::random_device()(),
+                        side_.stream);
+  }
   Exchange(/*gathers=*/true);
 }
 
 void CudaStagingBuffer::Exchange(bool gathers) {
-  for (const Chunk& chunk : chunks_) {
-    chunk.store->ExchangeStaged(chunk.slots, dtype_, chunk.staged, gathers, side_);
+  for (int section = 0; section < num_sections_; ++section) {
+    for (const Chunk& chunk : chunks_) {
+      chunk.store->ExchangeStaged(chunk.slots, dtype_, {section, num_sections_},
+                                  Section(section).data() + chunk.offset, gathers, side_);
+    }
   }
   side_.stream.Wait();
 }
 
-uint64_t CudaStagingBuffer::Checksum() {
-  const int count = LaunchChecksum(data(), size_bytes_, /*mixes=*/true,
+uint64_t CudaStagingBuffer::Checksum(int section) {
+  const int count = LaunchChecksum(Section(section).data(), section_bytes_, /*mixes=*/true,
                                    device_sums_.data<uint64_t>(), side_.stream);
   side_.stream.Copy(sums_.data(), device_sums_.data(), count * sizeof(uint64_t),
                     cudaMemcpyDeviceToHost);

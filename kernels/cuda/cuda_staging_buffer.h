@@ -7,25 +7,27 @@
 
 namespace kvrelay::cuda {
 
-// The chunks lie one after another, each as the store that has its layer stages it.
+// In each section the chunks lie one after another, each as the store that has its layer stages it.
 class CudaStagingBuffer final : public StagingBuffer {
  public:
   explicit CudaStagingBuffer(int device);
 
-  void Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype) override;
-  void PlanProbe() override;
+  void Plan(KvStore& store, std::span<const KvSlots> chunks, DType dtype,
+            int num_sections) override;
+  void PlanProbe(int num_sections, int64_t section_bytes) override;
   void Gather() override;
-  uint64_t Checksum() override;
+  uint64_t Checksum(int section) override;
   void Scatter() override { Exchange(/*gathers=*/false); }
 
-  std::byte* data() const { return memory_.data(); }
-  int64_t size_bytes() const { return size_bytes_; }
+  std::span<std::byte> Section(int index) const {
+    return {memory_.data() + index * section_bytes_, static_cast<size_t>(section_bytes_)};
+  }
 
  private:
   struct Chunk {
     const CudaStore* store;
-    KvSlots slots;  // With the layer's number in `store`.
-    std::byte* staged;
+    KvSlots slots;   // With the layer's number in `store`.
+    int64_t offset;  // In each section.
   };
 
   void Exchange(bool gathers);
@@ -38,7 +40,8 @@ class CudaStagingBuffer final : public StagingBuffer {
   bool is_probe_ = false;
   std::vector<Chunk> chunks_;
   DType dtype_{};
-  int64_t size_bytes_ = 0;
+  int num_sections_ = 1;
+  int64_t section_bytes_ = 0;
 };
 
 }  // namespace kvrelay::cuda

@@ -61,11 +61,17 @@ void CudaStateStore::Scatter(const KvSlots& slots, DType /*dtype*/, const void* 
   RecordScatter(side_.stream);
 }
 
-void CudaStateStore::ExchangeStaged(const KvSlots& slots, DType /*dtype*/, std::byte* staged,
-                                    bool gathers, SideStream& side) const {
+void CudaStateStore::ExchangeStaged(const KvSlots& slots, DType dtype, Shard shard,
+                                    std::byte* staged, bool gathers, SideStream& side) const {
   std::byte* const stored = Acquire(slots, side.stream);
-  side.stream.Copy(gathers ? staged : stored, gathers ? stored : staged, layer_bytes_,
-                   cudaMemcpyDeviceToDevice);
+  const auto copy = [&](const ShardPiece& piece) {
+    std::byte* const inside = stored + piece.whole_offset;
+    std::byte* const outside = staged + piece.shard_offset;
+    side.stream.Copy(gathers ? outside : inside, gathers ? inside : outside, piece.size_bytes,
+                     cudaMemcpyDeviceToDevice);
+  };
+  if (shard.count == 1) return copy({0, 0, layer_bytes_});
+  ForEachPiece(geometry().ShapeOf(slots.layer), dtype, slots.count, shard, copy);
 }
 
 }  // namespace kvrelay::cuda

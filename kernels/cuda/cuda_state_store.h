@@ -16,11 +16,11 @@ class CudaStateStore final : public CudaStore {
   void Gather(const KvSlots& slots, DType dtype, void* host) const override;
   void Scatter(const KvSlots& slots, DType dtype, const void* host) override;
 
-  int64_t StagedBytes(int num_slots, DType /*dtype*/) const override {
-    return RoundUp(num_slots * layer_bytes_, kAccessBytes);
+  int64_t StagedBytes(int num_slots, DType /*dtype*/, int num_shards) const override {
+    return RoundUp(num_slots * layer_bytes_ / num_shards, kAccessBytes);
   }
-  void ExchangeStaged(const KvSlots& slots, DType dtype, std::byte* staged, bool gathers,
-                      SideStream& side) const override;
+  void ExchangeStaged(const KvSlots& slots, DType dtype, Shard shard, std::byte* staged,
+                      bool gathers, SideStream& side) const override;
 
   // The address of one layer's part of a state, committed or not.
   std::byte* AddressOf(StateId state, int layer) const {

@@ -5,6 +5,7 @@
 #include "kernels/cuda/runtime.h"
 #include "kernels/kv_store.h"
 #include "kernels/page_memory.h"
+#include "kernels/shard.h"
 
 namespace kvrelay::cuda {
 
@@ -39,11 +40,12 @@ class CudaStore : public KvStore {
   // Makes the later work of `stream` wait for earlier scatters, copies and edits. Thread-safe.
   void MakeWait(const Stream& stream) const;
 
-  // The device memory that ExchangeStaged() needs. It is a multiple of kAccessBytes.
-  virtual int64_t StagedBytes(int num_slots, DType dtype) const = 0;
-  // Queues a gather to the device memory at `staged`, or a scatter from it.
-  virtual void ExchangeStaged(const KvSlots& slots, DType dtype, std::byte* staged, bool gathers,
-                              SideStream& side) const = 0;
+  // The device memory that ExchangeStaged() needs for a shard. It is a multiple of kAccessBytes.
+  virtual int64_t StagedBytes(int num_slots, DType dtype, int num_shards) const = 0;
+  // Queues a gather of one shard of the heads to the device memory at `staged`, or a scatter from
+  // it.
+  virtual void ExchangeStaged(const KvSlots& slots, DType dtype, Shard shard, std::byte* staged,
+                              bool gathers, SideStream& side) const = 0;
 
  protected:
   // The last of `arrays` ends the pool. See ReserveOnDevice() for the granule.

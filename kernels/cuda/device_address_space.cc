@@ -68,7 +68,7 @@ class VirtualSpace final : public AddressSpace {
     driver_.release(memory);  // the mapping keeps it
     if (!is_mapped) return false;
     mapped_.insert(granule);
-    Memory::TotalOnDevices() += granule_bytes();
+    Memory::TotalOn(device_) += granule_bytes();
 
     const CUmemAccessDesc access{properties_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     if (driver_.set_access(address, granule_bytes_, &access, 1) == CUDA_SUCCESS) return true;
@@ -80,7 +80,7 @@ class VirtualSpace final : public AddressSpace {
     cudaSetDevice(device_);
     driver_.unmap(AddressOf(granule), granule_bytes_);
     mapped_.erase(granule);
-    Memory::TotalOnDevices() -= granule_bytes();
+    Memory::TotalOn(device_) -= granule_bytes();
   }
 
  private:

@@ -20,12 +20,13 @@ __device__ void SetCosSin(double angle, float magnitude, float* cosine, int half
 
 // A warp for each head.
 __global__ void Exchange(KvExchange work) {
-  const int num_heads = work.layer.num_heads,
+  const int num_heads = work.block.num_heads,
             index = static_cast<int>(blockIdx.x) * kWarps + Warp();
   const int slot = index / num_heads, head = index % num_heads;
   const bool is_value = blockIdx.y == 1;
   if (slot >= work.count) return;
-  const int64_t inside = work.layer.HeadIndex({work.pages}, work.first + slot, is_value, head);
+  const int64_t inside =
+      work.layer.HeadIndex({work.pages}, work.first + slot, is_value, work.first_head + head);
   const int64_t outside = work.block.HeadIndex(work.block_first + slot, is_value, head);
   if (work.gathers) {
     CopyHead(work.layer.heads, inside, work.block.heads, outside);
@@ -149,7 +150,7 @@ __global__ void RotateAndStore(StoringWork work) {
 }  // namespace
 
 void LaunchExchange(const KvExchange& exchange, const Stream& stream) {
-  const dim3 grid(BlocksFor(int64_t{exchange.count} * exchange.layer.num_heads, kWarps), 2);
+  const dim3 grid(BlocksFor(int64_t{exchange.count} * exchange.block.num_heads, kWarps), 2);
   Launch(Exchange, {grid, kThreads}, stream, exchange);
 }
 

@@ -110,6 +110,7 @@ struct KvExchange {
   SlotBlock block;
   int block_first = 0;
   bool gathers = false;
+  int first_head = 0;  // The head of the layer that is the first of `block`.
 };
 
 void LaunchExchange(const KvExchange& exchange, const Stream& stream);
@@ -198,6 +199,7 @@ struct SamplingView {
   const uint32_t* masks = nullptr;
   Rows scores;  // scratch, with a row for each request
   DeviceSampleResult* results = nullptr;
+  int32_t* tokens = nullptr;  // The token of each result, or 0 if it has none.
 };
 
 void LaunchSampling(const SamplingView& view, const Stream& stream);

@@ -7,12 +7,16 @@ namespace kvrelay::cuda {
 namespace {
 
 [[noreturn]] void Refuse() {
-  throw std::runtime_error("this build has no NCCL transport; build it where nccl.h is installed");
+  throw std::runtime_error("this build has no NCCL; build it where nccl.h is installed");
 }
 
 }  // namespace
 
 std::string NcclVersion() { Refuse(); }
 std::unique_ptr<CommunicatorFactory> CreateNcclFactory(int /*device*/) { Refuse(); }
+std::vector<std::unique_ptr<Collectives>> CreateNcclCollectives(
+    std::span<const Stream* const> /*streams*/) {
+  Refuse();
+}
 
 }  // namespace kvrelay::cuda

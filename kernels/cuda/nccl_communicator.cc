@@ -1,7 +1,5 @@
 #include "kernels/cuda/nccl_communicator.h"
 
-#include <nccl.h>
-
 #include <cstdlib>
 #include <cstring>
 #include <stdexcept>
@@ -9,7 +7,7 @@
 
 #include "kernels/cuda/cuda_staging_buffer.h"
 #include "kernels/cuda/devices.h"
-#include "kernels/cuda/shared_library.h"
+#include "kernels/cuda/nccl_library.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -18,33 +16,6 @@ constexpr int kSender = 0;
 constexpr int kReceiver = 1;
 // Each channel takes memory for its buffers, and a multiprocessor from the model while it works.
 constexpr int kMaxChannels = 8;
-
-struct NcclLibrary {
-  static const NcclLibrary& Get() {
-    static const NcclLibrary library;
-    return library;
-  }
-
-  const SharedLibrary file{"libnccl.so." + std::to_string(NCCL_MAJOR), "ncclGetVersion"};
-  KVRELAY_IMPORT(get_version, ncclGetVersion);
-  KVRELAY_IMPORT(get_error_string, ncclGetErrorString);
-  KVRELAY_IMPORT(get_last_error, ncclGetLastError);
-  KVRELAY_IMPORT(get_unique_id, ncclGetUniqueId);
-  KVRELAY_IMPORT(init, ncclCommInitRankConfig);
-  KVRELAY_IMPORT(get_state, ncclCommGetAsyncError);
-  KVRELAY_IMPORT(send, ncclSend);
-  KVRELAY_IMPORT(receive, ncclRecv);
-  KVRELAY_IMPORT(abort, ncclCommAbort);
-};
-
-// Returns whether the call is done, as opposed to in progress.
-bool CheckNccl(ncclResult_t result) {
-  if (result == ncclSuccess || result == ncclInProgress) return result == ncclSuccess;
-  const NcclLibrary& nccl = NcclLibrary::Get();
-  const std::string detail = nccl.get_last_error(nullptr);
-  throw std::runtime_error(std::string("NCCL: ") + nccl.get_error_string(result) +
-                           (detail.empty() ? "" : ": " + detail));
-}
 
 // A non-blocking communicator of two ranks, with a stream of its own: a peer that dies leaves that
 // stream stuck, so nothing else may ever wait for it.
@@ -71,27 +42,23 @@ class NcclCommunicator final : public Communicator {
     return moved_.IsReached();
   }
 
-  void Post(StagingBuffer& buffer) override {
-    const auto& own = static_cast<const CudaStagingBuffer&>(buffer);
+  void Post(StagingBuffer& buffer, int section) override {
+    const std::span<std::byte> bytes =
+        static_cast<const CudaStagingBuffer&>(buffer).Section(section);
     is_being_posted_ = true;
-    CheckNccl(sends_ ? nccl_.send(own.data(), own.size_bytes(), ncclUint8, kReceiver,
+    CheckNccl(sends_ ? nccl_.send(bytes.data(), bytes.size(), ncclUint8, kReceiver,
                                   communicator_.get(), stream_.get())
-                     : nccl_.receive(own.data(), own.size_bytes(), ncclUint8, kSender,
+                     : nccl_.receive(bytes.data(), bytes.size(), ncclUint8, kSender,
                                      communicator_.get(), stream_.get()));
   }
 
  private:
-  // ncclCommDestroy() would wait for the peer.
-  struct Abort {
-    void operator()(ncclComm_t communicator) const { NcclLibrary::Get().abort(communicator); }
-  };
-
   const NcclLibrary& nccl_ = NcclLibrary::Get();
   const Stream stream_;
   const Event moved_;
   const bool sends_;
   bool is_being_posted_ = false;
-  std::unique_ptr<ncclComm, Abort> communicator_;  // Last, so that its abort unblocks the stream.
+  NcclHandle communicator_;  // Last, so that its abort unblocks the stream.
 };
 
 // NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes it take them for two machines.

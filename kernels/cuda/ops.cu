@@ -49,9 +49,23 @@ void Enqueue(const MatMulOp& op, const OpContext& context) {
   context.matmul.Multiply(op);
 }
 
+struct LookUpWork {
+  const int32_t* list;
+  int32_t* indices;  // Each is replaced by that element of the list.
+  int count;
+};
+
+__global__ void LookUp(LookUpWork work) {
+  for (int i = Thread(); i < work.count; i += kThreads)
+    work.indices[i] = work.list[work.indices[i]];
+}
+
 void Enqueue(const EmbedOp& op, const OpContext& context) {
-  LaunchEmbed(ViewOf(*op.table), context.uploader.Send(op.ids, context.indices), op.mode,
-              op.out.Slice(0, static_cast<int>(op.ids.size())), context.stream);
+  const int count = static_cast<int>(op.ids.size());
+  int32_t* const ids = context.uploader.Send(op.ids, context.indices);
+  if (op.lookup != nullptr)
+    Launch(LookUp, {dim3(1), kThreads}, context.stream, {op.lookup, ids, count});
+  LaunchEmbed(ViewOf(*op.table), ids, op.mode, op.out.Slice(0, count), context.stream);
 }
 
 struct SelectionWork {

@@ -7,11 +7,6 @@
 #include <string>
 
 namespace kvrelay::cuda {
-namespace {
-
-std::atomic<int64_t> total_on_devices = 0;
-
-}  // namespace
 
 void Check(cudaError_t error, const char* call) {
   if (error == cudaSuccess) return;
@@ -54,7 +49,7 @@ Memory Memory::OnDevice(int64_t size_bytes, const Stream& stream) {
   void* data = nullptr;
   stream.Bind();
   KVRELAY_CUDA(cudaMalloc(&data, std::max<int64_t>(size_bytes, 1)));
-  total_on_devices += size_bytes;
+  TotalOn(stream.device()) += size_bytes;
   return {data, {stream.device(), /*is_pinned=*/false, size_bytes}};
 }
 
@@ -65,12 +60,16 @@ Memory Memory::Pinned(int64_t size_bytes, const Stream& stream) {
   return {data, {stream.device(), /*is_pinned=*/true, size_bytes}};
 }
 
-std::atomic<int64_t>& Memory::TotalOnDevices() { return total_on_devices; }
+std::atomic<int64_t>& Memory::TotalOn(int device) {
+  constexpr int kMaxDevices = 256;
+  static std::array<std::atomic<int64_t>, kMaxDevices> totals;
+  return totals.at(device);
+}
 
 void Memory::Free::operator()(void* data) const {
   cudaSetDevice(device);  // or this thread would open a context on device 0
   is_pinned ? cudaFreeHost(data) : cudaFree(data);
-  if (!is_pinned) total_on_devices -= size_bytes;
+  if (!is_pinned) TotalOn(device) -= size_bytes;
 }
 
 void Scratch::Grow(int64_t size_bytes) {

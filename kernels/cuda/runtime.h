@@ -65,8 +65,8 @@ class Memory {
   static Memory OnDevice(int64_t size_bytes, const Stream& stream);
   static Memory Pinned(int64_t size_bytes, const Stream& stream);
 
-  // The bytes that the process holds on devices, in Memory objects and in KV pools.
-  static std::atomic<int64_t>& TotalOnDevices();
+  // The bytes that the process holds on a device, in Memory objects and in KV pools.
+  static std::atomic<int64_t>& TotalOn(int device);
 
   template <typename T = std::byte>
   T* data() const {

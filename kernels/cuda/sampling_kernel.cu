@@ -239,7 +239,10 @@ __global__ void __launch_bounds__(kThreads) Sample(SamplingView view) {
     const Scores scores = adjusts ? Adjust(view, request, logits) : logits;
     token = Pick(scores, adjusts ? scores.BestBelow(kAboveAll) : best, request);
   }
-  if (Thread() == 0) result.sampled.token = token;
+  if (Thread() == 0) {
+    result.sampled.token = token;
+    view.tokens[blockIdx.x] = token < 0 ? 0 : token;
+  }
   if (token >= 0 && request.num_logprobs >= 0)
     ReportLogprobs(logits, best, token, request.num_logprobs, result);
 }

@@ -61,7 +61,7 @@ void Example(Of<MatMulOp>, Probe& probe) {
 void Compute(const EmbedOp& op) {
   const auto& table = static_cast<const ReferenceMatrix&>(*op.table);
   for (int i = 0; i < std::ssize(op.ids); ++i) {
-    const float* row = table.row(op.ids[i]);
+    const float* row = table.row(op.IdOf(i));
     for (int c = 0; c < table.num_cols(); ++c) {
       Put(row[c], op.mode, op.out.row(i)[table.InputOf(c)]);
     }

@@ -7,7 +7,7 @@ add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/device
                                  emulation/memory.cc emulation/simt.cc emulation/streams.cc
                                  emulation/virtual_memory.cc)
 if(NCCL_INCLUDE_DIR)
-  target_sources(cuda_emulated PRIVATE emulation/nccl.cc)
+  target_sources(cuda_emulated PRIVATE emulation/nccl.cc emulation/nccl_collectives.cc)
   target_include_directories(cuda_emulated SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
 endif()
 kvrelay_unite(cuda_emulated)

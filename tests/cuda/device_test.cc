@@ -210,9 +210,9 @@ TEST_P(DeviceTest, AStagingBufferCarriesLayersOfDifferentHeadsAndRecurrentStates
                     Noise(count * shape.SlotBytes(DType::kF32) / 4).data());
   }
   const std::unique_ptr<StagingBuffer> staging = links->CreateStagingBuffer();
-  staging->Plan(*source, sent, geometry.dtype);
+  staging->Plan(*source, sent, geometry.dtype, 1);
   staging->Gather();
-  staging->Plan(*target, received, geometry.dtype);
+  staging->Plan(*target, received, geometry.dtype, 1);
   staging->Scatter();
   for (int layer = 0; layer < geometry.num_layers; ++layer) {
     std::vector<std::byte> expected(sent[layer].count *
@@ -234,15 +234,15 @@ TEST_P(DeviceTest, AStagingBufferCarriesChunksExactlyAndItsChecksumFollowsEveryO
     const auto target = backend_->CreateKvStore({2, 3, 7, 9, dtype}, 5);
     const KvSlots sent[] = {{from, 1, 1, 11}, {from, 0, 3, 1}},
                   received[] = {{to, 1, 1, 11}, {to, 0, 3, 1}};
-    staging->Plan(*source, sent, dtype);
+    staging->Plan(*source, sent, dtype, 1);
     uint64_t checksum = 0;
     for (const KvSlots& chunk : {sent[0], sent[1], sent[0]}) {
       source->Scatter(chunk, DType::kF32, Noise(2 * chunk.count * 3 * 7).data());
       staging->Gather();
-      EXPECT_NE(std::exchange(checksum, staging->Checksum()), staging->Checksum());
+      EXPECT_NE(std::exchange(checksum, staging->Checksum(0)), staging->Checksum(0));
     }
-    staging->Plan(*target, received, dtype);
-    EXPECT_EQ(staging->Checksum(), checksum);
+    staging->Plan(*target, received, dtype, 1);
+    EXPECT_EQ(staging->Checksum(0), checksum);
     staging->Scatter();
     for (const int i : {0, 1}) {
       std::vector<std::byte> expected(sent[i].count * source->geometry().SlotBytes(dtype)),

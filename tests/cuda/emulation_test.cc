@@ -121,21 +121,21 @@ TEST_F(EmulationTest, AnNcclSizeMismatchFails) {
     }
   };
   const auto move = [&] {
-    sender->Post(*sent);
-    receiver->Post(*received);
+    sender->Post(*sent, 0);
+    receiver->Post(*received, 0);
     await();
   };
   await();
-  sent->PlanProbe();
+  sent->PlanProbe(1, StagingBuffer::kCapacityBytes);
   sent->Gather();
-  received->PlanProbe();
-  ASSERT_NE(received->Checksum(), sent->Checksum());
+  received->PlanProbe(1, StagingBuffer::kCapacityBytes);
+  ASSERT_NE(received->Checksum(0), sent->Checksum(0));
   move();
-  EXPECT_EQ(received->Checksum(), sent->Checksum());
+  EXPECT_EQ(received->Checksum(0), sent->Checksum(0));
 
   const PageId page[] = {0};
   const KvSlots chunk[] = {{page, 0, 0, 4}};
-  received->Plan(*store, chunk, DType::kF16);
+  received->Plan(*store, chunk, DType::kF16, 1);
   EXPECT_THAT(move,
               ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("invalid usage")));
 }

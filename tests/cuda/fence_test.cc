@@ -66,10 +66,10 @@ TEST_F(FenceTest, AStagingBufferWaitsForEarlierScatters) {
   const std::unique_ptr<StagingBuffer> staging = links->CreateStagingBuffer();
   const KvSlots from[] = {{kZero, 0, 0, 1}}, to[] = {{kOne, 0, 0, 1}};
   Compute(kZero);
-  staging->Plan(*store_, from, DType::kF32);
+  staging->Plan(*store_, from, DType::kF32, 1);
   staging->Gather();
   Receive(kOne);  // A scatter for the page's previous owner.
-  staging->Plan(*store_, to, DType::kF32);
+  staging->Plan(*store_, to, DType::kF32, 1);
   staging->Scatter();
   EXPECT_EQ(Gathered(kOne), kComputed);
 }

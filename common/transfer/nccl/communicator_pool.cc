@@ -184,9 +184,9 @@ absl::Status CommunicatorPool::Connect(const Transfer& probe, const std::string&
   Communicator& device = *(probe.communicator->device = factory_->Connect(invitation, sends));
   KVRELAY_RETURN_IF_ERROR(AwaitIdle(device, deadline));
   if (sends) --num_open_invitations_;
-  device.Post(*probe.buffer);
+  device.Post(*probe.buffer, 0);
   KVRELAY_RETURN_IF_ERROR(AwaitIdle(device, deadline));
-  if (sends || probe.buffer->Checksum() == checksum) return absl::OkStatus();
+  if (sends || probe.buffer->Checksum(0) == checksum) return absl::OkStatus();
   return absl::DataLossError("the probe has the wrong checksum");
 }
 
@@ -213,7 +213,7 @@ absl::Status CommunicatorPool::Move(const Transfer& transfer, TimePoint deadline
   const auto move = [this, transfer, deadline] {
     Communicator* const device = transfer.communicator->device.get();
     if (!device) return absl::AbortedError("it was aborted after another transfer");
-    device->Post(*transfer.buffer);
+    device->Post(*transfer.buffer, 0);
     return AwaitIdle(*device, deadline);
   };
   return CallOn<absl::Status>(thread_, deadline, move,

@@ -74,7 +74,8 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
     return Answer(v1::LinkAnswer::KIND_UNKNOWN_LINK);
   }
   StagingBuffer& buffer = *transfer.buffer;
-  is_probe ? buffer.PlanProbe() : buffer.Plan(sink.store(), chunks, dtype_);
+  is_probe ? buffer.PlanProbe(1, StagingBuffer::kCapacityBytes)
+           : buffer.Plan(sink.store(), chunks, dtype_, 1);
   if (absl::Status status = Answer(v1::LinkAnswer::KIND_READY); !status.ok()) {
     pool_.Remove(communicator);  // the sender may have heard it
     return status;
@@ -87,7 +88,7 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
   const Duration timeout =
       std::min<Duration>(std::chrono::milliseconds(offer.timeout_ms()), stall_timeout_);
   absl::Status status = pool_.Move(transfer, Clock::now() + timeout);
-  if (status.ok() && buffer.Checksum() != offer.checksum())
+  if (status.ok() && buffer.Checksum(0) != offer.checksum())
     status = absl::DataLossError("a transfer has the wrong checksum");
   if (!status.ok()) {
     pool_.Fail(communicator, status);

@@ -67,10 +67,10 @@ absl::StatusOr<bool> NcclSender::TrySend(KvStore& store, std::span<const KvSlots
   if (!communicator || !communicator->is_connected) return false;
   std::shared_ptr<StagingBuffer> buffer = pool_.TakeStagingBuffer();
   if (!buffer) return false;
-  buffer->Plan(store, chunks, dtype_);
+  buffer->Plan(store, chunks, dtype_, 1);
   buffer->Gather();
   v1::LinkOffer offer;
-  offer.set_checksum(buffer->Checksum());
+  offer.set_checksum(buffer->Checksum(0));
   for (const KvSlots& slots : chunks) {
     v1::KvChunk& header = *offer.add_chunks();
     header.set_layer(slots.layer);
@@ -111,11 +111,11 @@ absl::Status NcclSender::Invite() {
     return absl::OkStatus();
   }
   probe.communicator = *communicator;
-  probe.buffer->PlanProbe();
+  probe.buffer->PlanProbe(1, StagingBuffer::kCapacityBytes);
   probe.buffer->Gather();
   v1::LinkOffer offer;
   offer.set_invitation(*invitation);
-  offer.set_checksum(probe.buffer->Checksum());
+  offer.set_checksum(probe.buffer->Checksum(0));
   const absl::StatusOr<bool> is_ready = Offer(std::move(offer), probe);
   if (is_ready.value_or(true)) pool_.UseUpInvitation();  // The peer may have dialled.
   if (is_ready.value_or(false)) {

@@ -151,7 +151,7 @@ inline void Execute(const MatMulOp& op, const CpuOpContext& context) {
 inline void Execute(const EmbedOp& op, const CpuOpContext& context) {
   const auto& table = static_cast<const CpuMatrix&>(*op.table);
   context.pool.ForEach(static_cast<int>(op.ids.size()), table.num_cols(),
-                       [&](int i) { table.ReadRow(op.ids[i], op.mode, op.out.row(i)); });
+                       [&](int i) { table.ReadRow(op.IdOf(i), op.mode, op.out.row(i)); });
   context.CheckUnchanged(table);
 }
 

@@ -18,7 +18,8 @@ inline constexpr int kNumDevices = 4;
 [[noreturn]] void Fail(const std::string& what);
 
 // Whether KVRELAY_EMULATED_GPU asks for this fault: "absent", "old_driver", "wrong_products",
-// "wrong_warpgroups", or a capture that fails at its "launch", "end" or "instantiation".
+// "wrong_warpgroups", or a capture that fails at its "launch", "end" or "instantiation", or only on
+// GPU 1, "instantiation_on_1".
 bool HasFault(std::string_view fault);
 
 // What cudaGetLastError() returns next on this thread.
@@ -34,6 +35,10 @@ int CurrentDevice();
 void Enqueue(cudaStream_t stream, std::function<void()> work);
 // The same for work that waits on something outside: it is tried until it returns true.
 void EnqueueAttempts(cudaStream_t stream, std::function<bool()> attempt);
+// The same for a kernel that waits, which a graph may hold.
+void EnqueueKernelAttempts(cudaStream_t stream, std::function<bool()> attempt);
+// Runs the stream's work until some of it must wait. Does nothing if called from that work.
+void Advance(cudaStream_t stream);
 
 // Waits for every stream, as freeing memory does. The caller must not hold the lock.
 void SynchronizeAll();
@@ -67,6 +72,7 @@ struct Counts {
   int64_t num_kernels_run = 0;  // Outside graphs. Products of cuBLAS count too.
   int64_t num_graph_launches = 0;
   int64_t downloaded_bytes = 0;
+  int64_t num_drains = 0;  // Waits of the host that left the awaited stream without work.
 };
 
 inline Counts counts;

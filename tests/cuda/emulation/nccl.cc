@@ -1,4 +1,4 @@
-// The part of NCCL that kvrelay uses, between two ranks on loopback. Every call is first "in
+// NCCL's transfers between two ranks, on loopback. Every call is first "in
 // progress". Unequal sizes fail, a dead peer never answers, and a device works on one
 // transfer at a time, in the order of their posting.
 //
@@ -21,14 +21,10 @@
 #include <utility>
 
 #include "tests/cuda/emulation/device.h"
+#include "tests/cuda/emulation/nccl_state.h"
 
 namespace kvrelay::emulation {
 namespace {
-
-bool IsFault(std::string_view name) {
-  const char* const fault = std::getenv("KVRELAY_EMULATED_NCCL");
-  return fault != nullptr && fault == name;
-}
 
 void RequireOneThread() {
   static const std::thread::id first = std::this_thread::get_id();
@@ -57,7 +53,9 @@ struct Flow {
   bool Advance(int socket, bool sends) { return Advance(socket, sends, size); }
 };
 
-struct Rank {
+}  // namespace
+
+struct LinkEnd {
   const int device = CurrentDevice();
   int listener = -1;
   int socket = -1;
@@ -86,9 +84,11 @@ struct Rank {
   }
 };
 
+namespace {
+
 class Transfer {
  public:
-  Transfer(std::shared_ptr<Rank> rank, bool sends, Flow payload)
+  Transfer(std::shared_ptr<LinkEnd> rank, bool sends, Flow payload)
       : rank_(std::move(rank)),
         sends_(sends),
         payload_(payload),
@@ -121,7 +121,7 @@ class Transfer {
     return lines[rank_->device];
   }
 
-  const std::shared_ptr<Rank> rank_;
+  const std::shared_ptr<LinkEnd> rank_;
   const bool sends_;
   Flow payload_;
   uint64_t size_ = payload_.size;
@@ -130,7 +130,7 @@ class Transfer {
   bool is_struck_ = false;
 };
 
-ncclResult_t Post(const std::shared_ptr<Rank>& rank, bool sends, Flow payload,
+ncclResult_t Post(const std::shared_ptr<LinkEnd>& rank, bool sends, Flow payload,
                   cudaStream_t stream) {
   RequireOneThread();
   RequireDeviceMemory(payload.data, payload.size, "NCCL's buffer");
@@ -153,10 +153,6 @@ ncclResult_t Post(const std::shared_ptr<Rank>& rank, bool sends, Flow payload,
 }  // namespace kvrelay::emulation
 
 using namespace kvrelay::emulation;  // NOLINT(google-build-using-namespace)
-
-struct ncclComm {  // NOLINT(readability-identifier-naming)
-  std::shared_ptr<Rank> rank = std::make_shared<Rank>();
-};
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
@@ -195,7 +191,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int num_ranks, ncc
     Fail("a communicator of a kind that is not emulated");
   Id id{};
   std::memcpy(&id, unique.internal, sizeof id);
-  Rank& rank = *(*communicator = new ncclComm)->rank;
+  LinkEnd& rank = *(*communicator = new ncclComm{std::make_shared<LinkEnd>()})->end;
   if (index == 0) {
     rank.listener = id.listener;
     return ncclInProgress;
@@ -210,30 +206,31 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int num_ranks, ncc
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
   RequireOneThread();
   const auto lock = Lock();
-  *state = communicator->rank->Poll();
+  *state = communicator->end->Poll();
   return ncclSuccess;
 }
 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t /*bytes*/, int /*peer*/,
                       ncclComm_t communicator, cudaStream_t stream) {
-  return Post(communicator->rank, /*sends=*/true,
+  return Post(communicator->end, /*sends=*/true,
               {static_cast<char*>(const_cast<void*>(data)), count}, stream);
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t /*bytes*/, int /*peer*/,
                       ncclComm_t communicator, cudaStream_t stream) {
-  return Post(communicator->rank, /*sends=*/false, {static_cast<char*>(data), count}, stream);
+  return Post(communicator->end, /*sends=*/false, {static_cast<char*>(data), count}, stream);
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
+  const std::unique_ptr<ncclComm> owner(communicator);
+  if (communicator->group) return ncclSuccess;
   RequireOneThread();
   while (IsFault("stuck-abort")) pause();
   const auto lock = Lock();
-  Rank& rank = *communicator->rank;
+  LinkEnd& rank = *communicator->end;
   rank.is_aborted = true;
   rank.enqueue = nullptr;
   for (const int descriptor : {rank.listener, rank.socket}) close(descriptor);
-  delete communicator;
   return ncclSuccess;
 }
 

@@ -12,12 +12,13 @@
 namespace kvrelay::emulation {
 namespace {
 
-using Work = std::vector<std::function<void()>>;
+using Work = std::vector<std::function<bool()>>;
 
 struct Queue {
   std::deque<std::function<bool()>> attempts;
   uint64_t num_queued = 0;
   uint64_t num_done = 0;
+  bool is_running = false;
 };
 
 // The work that a queue had been given at some moment.
@@ -30,17 +31,20 @@ struct Mark {
   bool TryToReach() const {
     const auto lock = Lock();
     if (!queue || queue->num_done >= count) return true;
+    if (std::exchange(queue->is_running, true)) return false;
     const MemoryAccess access;
-    for (; queue->num_done < count; ++queue->num_done) {
-      if (!queue->attempts.front()()) return false;
+    for (; queue->num_done < count && queue->attempts.front()(); ++queue->num_done) {
       queue->attempts.pop_front();
     }
-    return true;
+    queue->is_running = false;
+    return queue->num_done >= count;
   }
 
   // Waits for ever if need be, as a real stream does.
   void Reach() const {
     while (!TryToReach()) std::this_thread::sleep_for(std::chrono::microseconds(200));
+    const auto lock = Lock();
+    counts.num_drains += queue && queue->attempts.empty();
   }
 };
 
@@ -87,17 +91,26 @@ struct CUgraphExec_st {
 namespace kvrelay::emulation {
 
 void Enqueue(cudaStream_t stream, std::function<void()> work) {
-  const auto lock = Lock();
-  if (stream != nullptr && stream->captured) {
-    if (HasFault("launch")) last_error = cudaErrorStreamCaptureUnsupported;
-    return stream->captured->push_back(std::move(work));
-  }
-  EnqueueAttempts(stream, [work = std::move(work)] {
+  EnqueueKernelAttempts(stream, [work = std::move(work)] {
     work();
-    ++counts.num_kernels_run;
     return true;
   });
 }
+
+void EnqueueKernelAttempts(cudaStream_t stream, std::function<bool()> attempt) {
+  const auto lock = Lock();
+  if (stream != nullptr && stream->captured) {
+    if (HasFault("launch")) last_error = cudaErrorStreamCaptureUnsupported;
+    return stream->captured->push_back(std::move(attempt));
+  }
+  EnqueueAttempts(stream, [attempt = std::move(attempt)] {
+    const bool is_done = attempt();
+    counts.num_kernels_run += is_done;
+    return is_done;
+  });
+}
+
+void Advance(cudaStream_t stream) { Mark::EndOf(stream->queue).TryToReach(); }
 
 void EnqueueAttempts(cudaStream_t stream, std::function<bool()> attempt) {
   const auto lock = Lock();
@@ -212,15 +225,18 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph,
                                           unsigned long long /*flags*/) {
-  if (HasFault("instantiation")) return last_error = cudaErrorMemoryAllocation;
+  if (HasFault("instantiation") || (HasFault("instantiation_on_1") && CurrentDevice() == 1))
+    return last_error = cudaErrorMemoryAllocation;
   *ready = new CUgraphExec_st{std::make_shared<Work>(graph->work)};
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
-  EnqueueAttempts(stream, [work = ready->work] {
+  EnqueueAttempts(stream, [work = ready->work, next = size_t{0}]() mutable {
+    for (; next < work->size(); ++next) {
+      if (!(*work)[next]()) return false;
+    }
     ++counts.num_graph_launches;
-    for (const std::function<void()>& node : *work) node();
     return true;
   });
   return cudaSuccess;
