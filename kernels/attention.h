@@ -16,7 +16,7 @@ class Attention {
   virtual void Reserve(const PassLimits& /*limits*/) {}
 
   // `batch` and `store` must stay valid until the last call under this plan. The plan sees all KV
-  // that was scattered before this call. The ops of the previous plan must have finished.
+  // that was scattered before this call. The ops of the previous plan must have been issued.
   virtual void Plan(const PagedBatch& batch, KvStore& store) = 0;
 
   // `qkv` is [num_rows, (num_heads + 2 * num_kv_heads) * head_dim]. In place, applies RoPE to its

@@ -97,7 +97,8 @@ class KvStore {
   virtual KvStore* window_store() { return nullptr; }
 
   // A back end's own stores have layers of one shape, and a store of other layers consists of
-  // several of those. This returns the one that has `layer`, and that layer's number there.
+  // several of those. This returns the one that has `layer`, and that layer's number there. A
+  // store that joins the pools of several ranks returns itself.
   virtual std::pair<KvStore*, int> PartOf(int layer) { return {this, layer}; }
 
   virtual void Gather(const KvSlots& slots, DType dtype, void* host) const = 0;

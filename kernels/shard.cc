@@ -5,6 +5,15 @@
 
 namespace kvrelay {
 
+bool CanShard(const LayerShape& whole, int num_shards) {
+  const RecurrentShape& state = whole.recurrent;
+  if (!whole.is_recurrent())
+    return whole.num_heads % num_shards == 0 || num_shards % whole.num_heads == 0;
+  const int num_key_heads =
+      (state.num_channels - state.num_heads * state.value_dim) / (2 * state.key_dim);
+  return num_shards == 1 || (num_key_heads > 0 && num_key_heads % num_shards == 0);
+}
+
 LayerShape ShapeOfShard(const LayerShape& whole, int num_shards) {
   LayerShape shape = whole;
   shape.num_heads = Shard{0, num_shards}.SizeOf(whole.num_heads);

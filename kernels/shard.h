@@ -15,17 +15,17 @@ struct Shard {
   int index = 0;
   int count = 1;
 
-  constexpr bool CanDivide(int num_heads) const {
-    return num_heads % count == 0 || count % num_heads == 0;
-  }
-  // These two need CanDivide(num_heads).
+  // One of `count` and `num_heads` must divide the other.
   constexpr int FirstOf(int num_heads) const {
     return static_cast<int>(int64_t{index} * num_heads / count);
   }
   constexpr int SizeOf(int num_heads) const { return (num_heads + count - 1) / count; }
 };
 
-// What each of `num_shards` keeps. That number must divide a recurrent layer's heads of keys.
+// Whether a layer can have that many shards. Those of a recurrent layer cannot be copies.
+bool CanShard(const LayerShape& whole, int num_shards);
+
+// What each of them keeps.
 LayerShape ShapeOfShard(const LayerShape& whole, int num_shards);
 KvGeometry GeometryOfShard(const KvGeometry& whole, int num_shards);
 

@@ -41,6 +41,7 @@ void BatchPlanner::DropPages(Sequence& sequence) {
   sequence.state = SequenceState::kWaiting;
   sequence.table.reset();
   sequence.num_computed = 0;
+  sequence.started = {};
   if (sequence.draft_id != kNoDraftId) {
     released_drafts_.push_back(std::exchange(sequence.draft_id, kNoDraftId));
   }

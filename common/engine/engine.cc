@@ -82,8 +82,9 @@ Engine::Engine(Model& model, KvStore& store, const EngineOptions& options,
           &tasks_),
       memory_(kv_, store, options.kv_idle_time),
       runner_(std::make_unique<ModelRunner>(model, store, MakeSpeculator(options, draft))),
-      scheduler_(std::make_unique<Scheduler>(kv_, limits_, options.budget, options.max_drafts,
-                                             [this] { RecoverMemory(); })),
+      scheduler_(std::make_unique<Scheduler>(
+          kv_, limits_, options.budget, options.max_drafts, [this] { RecoverMemory(); },
+          options.overlaps)),
       stats_{.pages = kv_.counts()},
       quota_(options.max_requests) {
   if (KvMemoryManager* draft_memory = runner_->draft_memory()) memories_.push_back(draft_memory);

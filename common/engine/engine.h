@@ -50,6 +50,9 @@ struct EngineOptions {
   int max_drafts = 0;  // For one sequence in one step. With 0, the engine does not speculate.
   // For tests: verifies every draft, whether or not that saves time.
   bool ignores_draft_costs = false;
+  // Whether a decode step's pass is started before the step before it has ended. The model must
+  // have no layers on the host beside those on a device.
+  bool overlaps = false;
   // Names the arithmetic of this worker. It is part of the key of every cached prefix.
   std::string numerics_id;
 

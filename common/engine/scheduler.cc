@@ -77,10 +77,11 @@ std::vector<Token> KeptTokens(const Sequence& sequence) {
 }  // namespace
 
 Scheduler::Scheduler(KvManager& kv, const EngineLimits& limits, StepBudget budget, int max_drafts,
-                     ReleaseMemoryFn release_memory)
+                     ReleaseMemoryFn release_memory, bool overlaps)
     : kv_(kv),
       limits_(limits),
       max_drafts_(max_drafts),
+      overlaps_(overlaps && !kv.is_hybrid()),
       planner_(kv, limits, budget, std::move(release_memory)) {}
 
 RequestState* Scheduler::FindLive(RequestHandle handle) {

@@ -76,9 +76,10 @@ struct StepEvents {
 // that request has ended. None of those methods may be called while is_in_step().
 class Scheduler {
  public:
-  // A sequence gets at most `max_drafts` drafts in a step. `kv` must outlive the scheduler.
+  // A sequence gets at most `max_drafts` drafts in a step. scheduler_overlap.cc explains
+  // `overlaps`. `kv` must outlive the scheduler.
   Scheduler(KvManager& kv, const EngineLimits& limits, StepBudget budget, int max_drafts = 0,
-            ReleaseMemoryFn release_memory = nullptr);
+            ReleaseMemoryFn release_memory = nullptr, bool overlaps = false);
 
   // --- Requests (scheduler.cc) ---
 
@@ -162,6 +163,12 @@ class Scheduler {
   void CountPass(Duration elapsed);
   void CollectUpdates();
 
+  // scheduler_overlap.cc
+  void KeepToStartedPass();
+  bool MayGoOn(const Sequence& sequence) const;
+  bool CanRunAhead(const Sequence& sequence) const;
+  void PlanRunningAhead();
+
   // scheduler_output.cc
   void TakeSamples(RequestState& state, Choice& choice, std::span<SampleResult> samples);
   void TakeDrafts(RequestState& state, Choice& choice, const DraftTree& drafts,
@@ -176,6 +183,7 @@ class Scheduler {
   KvManager& kv_;
   const EngineLimits limits_;
   const int max_drafts_;
+  const bool overlaps_;
   std::map<RequestHandle, RequestState> requests_;
   BatchPlanner planner_;
   EngineTotals totals_;
@@ -185,6 +193,9 @@ class Scheduler {
   Round round_ = Round::kNone;  // The latest round that was planned, or kNone between steps.
   BatchPlan batch_;
   std::vector<Work*> drafted_work_;  // The work of each draft request.
+  int64_t num_passes_ = 0;
+  bool is_pass_started_ = false;  // Whether this step's pass was started in the one before.
+  bool may_run_ahead_ = false;    // Unless the next step is known to need another kind of pass.
   StepPlan plan_;
   StepEvents events_;
 };

@@ -68,7 +68,10 @@ const StepPlan& Scheduler::Schedule() {
   } else {
     round_ = Round::kPass;
     PlanPass();
+    PlanRunningAhead();
   }
+  plan_.hands_out_pages = round_ == Round::kAdmission && !batch_.admitted.empty();
+  plan_.is_started = is_pass_started_;
   plan_.has_progress = round_ == Round::kAdmission || !batch_.work.empty();
   TakePending(plan_);
   return plan_;
@@ -94,6 +97,7 @@ void Scheduler::PlanBatch() {
           absl::ResourceExhaustedError("the KV pool is too small for this prompt beside others "
                                        "with the same start; raise --kv-memory"));
   }
+  KeepToStartedPass();
 }
 
 // Returns whether any sequence may have drafts.
@@ -129,8 +133,11 @@ bool Scheduler::PlanDraftRequests() {
   return !drafted_work_.empty();
 }
 
-// Drafts take only pages that are available, and give back the unused ones within the step.
+// Drafts take only pages that are available, and give back the unused ones within the step. A
+// pass that has been started cannot take any, but leaves the next one free to.
 void Scheduler::ReserveDrafts(std::span<const DraftTree> trees) {
+  if (std::ranges::any_of(trees, &DraftTree::size)) may_run_ahead_ = false;
+  if (is_pass_started_) return;
   for (size_t i = 0; i < trees.size(); ++i) {
     Work& work = *drafted_work_[i];
     const int num_drafts = trees[i].size();
@@ -150,6 +157,7 @@ void Scheduler::PlanPass() {
   int row = 0;
   for (const auto& [sequence, num_tokens, drafts] : batch_.work) {
     RequestState& state = requests_.at(sequence->request);
+    if (is_pass_started_) row = sequence->started.row;
     SequenceInput& input = plan_.sequences.emplace_back(SequenceInput{
         .tokens = std::span(sequence->tokens).subspan(sequence->num_computed, num_tokens),
         .first_index = sequence->num_computed,
@@ -261,6 +269,7 @@ void Scheduler::CountPass(Duration elapsed) {
     }
   }
   totals_.num_computed_tokens += num_rows;
+  totals_.num_overlapped_steps += is_pass_started_;
   totals_.step.Add(elapsed);
   totals_.step_sequences.Add(static_cast<double>(batch_.work.size()));
   totals_.step_tokens.Add(num_rows);

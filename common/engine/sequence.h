@@ -32,6 +32,13 @@ struct QueuePlace {
   bool is_head() const { return in_tenant == 0; }
 };
 
+// A sequence's row in a pass that was started ahead of its step.
+struct StartedRow {
+  int64_t pass = -1;  // The number of passes that had been planned by then.
+  int row = 0;
+  int index = 0;  // Of the token that it runs.
+};
+
 enum class SequenceState {
   kWaiting,    // It holds no pages.
   kLoading,    // The prefix cache's lower tiers are filling its pages.
@@ -101,6 +108,7 @@ struct Sequence {
   // A transfer writes the layers with a sliding window only from this slot on.
   int first_transferred_window_slot = 0;
   DraftId draft_id = kNoDraftId;  // Set from its first drafts until it loses its pages.
+  StartedRow started;             // Reset when it loses its pages.
   // The number of last tokens that the caller may still take back. See Engine::StopAt().
   int num_unconfirmed = 0;
   // Whether it must not go on until the caller has answered for those tokens.

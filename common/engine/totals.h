@@ -33,6 +33,7 @@ struct EngineTotals {
   int64_t kv_bytes_received = 0;
   int64_t kv_bytes_uploaded = 0;
   int64_t num_handoffs = 0;
+  int64_t num_overlapped_steps = 0;
   StatusCounts fallbacks;
   StatusCounts outcomes;
 

@@ -10,6 +10,7 @@ namespace kvrelay {
 void Batch::Clear() {
   SetLayers({}, {});
   tokens_.clear();
+  token_lookup_ = nullptr;
   embedded_rows_.clear();
   embeddings_.clear();
   logit_rows_.clear();

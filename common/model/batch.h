@@ -45,6 +45,9 @@ class Batch {
   void SetPosition(int row, int position) { positions_[row] = position; }
   void SetEmbedding(int row, std::span<const float> embedding);
 
+  // Makes tokens() indices into `list`, which is in device memory, as Sampler::Start() returns it.
+  void SetTokenLookup(const Token* list) { token_lookup_ = list; }
+
   // Limits the pass to `layers`. `residuals` is [rows, hidden_size] in host memory. The pass starts
   // from it unless it has the first layer, and leaves its result there unless it has the last.
   void SetLayers(LayerRange layers, std::span<float> residuals) {
@@ -55,6 +58,7 @@ class Batch {
   LayerRange layers() const { return layers_; }
   std::span<float> residuals() const { return residuals_; }
   std::span<const Token> tokens() const { return tokens_; }
+  const Token* token_lookup() const { return token_lookup_; }
   std::span<const int32_t> embedded_rows() const { return embedded_rows_; }
   // [embedded_rows().size(), hidden_size]
   std::span<const float> embeddings() const { return embeddings_; }
@@ -77,6 +81,7 @@ class Batch {
   LayerRange layers_;
   std::span<float> residuals_;
   std::vector<Token> tokens_;
+  const Token* token_lookup_ = nullptr;
   std::vector<int32_t> embedded_rows_;
   std::vector<float> embeddings_;
   std::vector<int32_t> logit_rows_;

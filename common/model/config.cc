@@ -50,6 +50,18 @@ std::vector<LayerShape> DecoderConfig::LayerShapes() const {
   return shapes;
 }
 
+DecoderConfig DecoderConfig::OfRank(Shard shard) const {
+  DecoderConfig config = *this;
+  config.rank = shard;
+  const auto cut = [shard](auto&... sizes) { ((sizes = shard.SizeOf(sizes)), ...); };
+  for (LayerConfig& layer : config.layers) {
+    cut(layer.attention.num_heads, layer.attention.num_kv_heads);
+    cut(layer.feed_forward.size, layer.feed_forward.shared_size);
+    if (layer.delta_net) cut(layer.delta_net->num_key_heads, layer.delta_net->num_heads);
+  }
+  return config;
+}
+
 SlidingWindow DecoderConfig::sliding_window() const {
   if (is_hybrid()) return {};
   // How far back each layer's KV is read, by that layer or by those that share it.

@@ -14,6 +14,7 @@
 #include "kernels/expert_mixer.h"
 #include "kernels/layer_shape.h"
 #include "kernels/ops.h"
+#include "kernels/shard.h"
 
 namespace kvrelay {
 
@@ -192,6 +193,10 @@ struct DecoderConfig {
   std::vector<Token> eos_tokens;
   Token bos_token = kNoToken;  // Only calibration uses it: prompts get theirs from the tokenizer.
 
+  // In tensor parallelism each rank has a decoder, whose layers have only its shard of the heads
+  // and of the MLPs' widths. The first rank alone has the embedding tables and the head.
+  Shard rank = {};
+
   int num_layers() const { return static_cast<int>(layers.size()); }
   // The width of the stream that passes from layer to layer. Each row holds the residual stream,
   // and then every layer's own input.
@@ -207,6 +212,8 @@ struct DecoderConfig {
   // Whether the layers from `layer` on read no KV of earlier ones, and so can run on another
   // device.
   bool CanSplitAt(int layer) const;
+  // The config of one rank of this model. CheckCuts() says whether the model can be cut that way.
+  DecoderConfig OfRank(Shard shard) const;
 };
 
 // Refuses a config.json that OpenModel() would refuse, and logs nothing.

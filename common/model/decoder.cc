@@ -33,6 +33,15 @@ std::unique_ptr<Buffer> OnesForValueNorms(const DecoderConfig& config, Backend& 
 // The tables are loaded first, while the least memory is in use: they are the largest tensors, and
 // each is in memory twice for a moment.
 Decoder::Decoder(DecoderConfig config, WeightPlan& plan) : config_(std::move(config)) {
+  if (config_.rank.index == 0) PlanTablesAndHead(plan);
+  for (int index = 0; index < config_.num_layers(); ++index) {
+    plan.BeginPart(index, Cat(config_.names.layers, ".", index, "."));
+    layers_.emplace_back(config_, index, plan);
+    if (!config_.layers[index].attention.kv_source) last_keeping_layer_ = index;
+  }
+}
+
+void Decoder::PlanTablesAndHead(WeightPlan& plan) {
   using Kind = WeightRequest::Kind;
   const ModuleNames& names = config_.names;
   const int vocab_size = config_.vocab_size;
@@ -55,23 +64,18 @@ Decoder::Decoder(DecoderConfig config, WeightPlan& plan) : config_(std::move(con
     plan.Add({.tensors = {{names.head + ".bias", {vocab_size}}}, .vector = &head_bias_});
   }
   final_norm_.emplace(config_.norm, names.final_norm, config_.hidden_size, plan);
-
-  for (int index = 0; index < config_.num_layers(); ++index) {
-    plan.BeginPart(index, Cat(names.layers, ".", index, "."));
-    layers_.emplace_back(config_, index, plan);
-    if (!config_.layers[index].attention.kv_source) last_keeping_layer_ = index;
-  }
 }
 
-void Decoder::EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out) const {
-  KVRELAY_CHECK(AllBelow(tokens, config_.vocab_size));
-  backend.Run(EmbedOp{token_embedding_.get(), tokens, WriteMode::kOverwrite, out});
+void Decoder::EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out,
+                          const Token* lookup) const {
+  KVRELAY_CHECK(lookup != nullptr || AllBelow(tokens, config_.vocab_size));
+  backend.Run(EmbedOp{token_embedding_.get(), tokens, WriteMode::kOverwrite, out, lookup});
   if (config_.scale_embeddings) ScaleInPlace(backend, std::sqrt(config_.hidden_size), out);
 }
 
 void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows stream) const {
   const Rows hidden = stream.Columns(0, config_.hidden_size);
-  EmbedTokens(backend, batch.tokens(), hidden);
+  EmbedTokens(backend, batch.tokens(), hidden, batch.token_lookup());
   std::span<const float> given = batch.embeddings();
   for (const int32_t row : batch.embedded_rows()) {
     backend.Write(given.first(hidden.num_cols), hidden.Slice(row, 1));
@@ -85,13 +89,13 @@ void Decoder::EmbedBatch(Backend& backend, const Batch& batch, Rows stream) cons
   }
   if (layer_inputs_) {
     KVRELAY_CHECK(batch.embedded_rows().empty());
-    layer_inputs_->Make(backend, batch.tokens(), hidden,
+    layer_inputs_->Make(backend, batch, hidden,
                         stream.Columns(hidden.num_cols, stream.num_cols - hidden.num_cols));
   }
 }
 
 Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_layer, Backend* host,
-                                   int num_host_expert_layers) const {
+                                   int num_host_expert_layers, Collectives* collectives) const {
   const auto sinks_of = [&](int layer) { return layers_[layer].mixer().DownloadSinks(backend); };
   std::vector<ExpertLayer> experts;
   for (int index = first_layer; index < end_layer; ++index) {
@@ -104,7 +108,8 @@ Workspace Decoder::CreateWorkspace(Backend& backend, int first_layer, int end_la
           num_host_expert_layers > 0
               ? CreateSplitExpertMixer(backend, *host, experts, num_host_expert_layers)
               : backend.CreateExpertMixer(experts),
-          OnesForValueNorms(config_, backend)};
+          OnesForValueNorms(config_, backend),
+          collectives};
 }
 
 void Decoder::Reserve(Workspace& workspace, const PassLimits& limits) const {
@@ -126,11 +131,9 @@ void Decoder::RunLayers(Workspace& workspace, LayerRange layers, Rows stream,
     if (!stops_early || index <= last_keeping_layer_) layer.Store(workspace, stream);
     on_layer_stored(index);
     if (stops_early && index >= last_keeping_layer_) continue;
-    if (index < config_.num_layers() - 1) {
-      layer.Finish(workspace, stream);
-    } else {
-      RunHead(workspace, layer.Finish(workspace, stream, logit_rows), logits);
-    }
+    const bool is_last = index == config_.num_layers() - 1;
+    const Rows hidden = layer.Finish(workspace, stream, is_last ? logit_rows : logit_rows.first(0));
+    if (is_last && config_.rank.index == 0) RunHead(workspace, hidden, logits);
   }
 }
 

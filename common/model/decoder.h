@@ -29,23 +29,27 @@ class Decoder {
 
   const DecoderConfig& config() const { return config_; }
 
-  // Writes the embeddings of `tokens` to `out`, scaled if the model scales them.
-  void EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out) const;
+  // Writes the embeddings of `tokens` to `out`, scaled if the model scales them. `lookup` is as in
+  // EmbedOp. This method and the next are only for the first rank.
+  void EmbedTokens(Backend& backend, std::span<const Token> tokens, Rows out,
+                   const Token* lookup = nullptr) const;
 
   // Writes the input of the first layer to `stream`, [rows of the batch, stream_size()].
   void EmbedBatch(Backend& backend, const Batch& batch, Rows stream) const;
 
   // A workspace for the layers [first_layer, end_layer), whose weights are on `backend`, except for
-  // the experts of the first `num_host_expert_layers` of them, which are on `host`.
+  // the experts of the first `num_host_expert_layers` of them, which are on `host`. One of several
+  // ranks needs `collectives`.
   Workspace CreateWorkspace(Backend& backend, int first_layer, int end_layer,
-                            Backend* host = nullptr, int num_host_expert_layers = 0) const;
+                            Backend* host = nullptr, int num_host_expert_layers = 0,
+                            Collectives* collectives = nullptr) const;
 
   // Allocates all of the workspace's memory for passes within `limits`.
   void Reserve(Workspace& workspace, const PassLimits& limits) const;
 
   // Runs those of `layers` that the workspace has on `stream`, and calls `on_layer_stored` for each
-  // as soon as it has issued the ops that write its KV or state. If they include the last layer, it
-  // also writes `logits` for the rows that `logit_rows` lists.
+  // as soon as it has issued the ops that write its KV or state. If they include the last layer,
+  // the first rank also writes `logits` for the rows that `logit_rows` lists.
   void RunLayers(Workspace& workspace, LayerRange layers, Rows stream,
                  std::span<const int32_t> logit_rows, Rows logits,
                  absl::FunctionRef<void(int layer)> on_layer_stored) const;
@@ -54,6 +58,7 @@ class Decoder {
   void RunWholeLayers(Workspace& workspace, Rows stream) const;
 
  private:
+  void PlanTablesAndHead(WeightPlan& plan);
   void RunHead(Workspace& workspace, Rows hidden, Rows logits) const;
 
   const DecoderConfig config_;

@@ -27,9 +27,12 @@ void AddResult(Backend& backend, Rows result, const std::optional<Norm>& out_nor
 template <typename Module>
 void AddBranchOutput(Workspace& workspace, const Module& module, Rows x,
                      const std::optional<Norm>& out_norm, float scale, Rows hidden) {
-  if (!out_norm && scale == 1) return module.Output(workspace, x, WriteMode::kAdd, hidden);
+  if (!out_norm && scale == 1 && workspace.collectives == nullptr) {
+    return module.Output(workspace, x, WriteMode::kAdd, hidden);
+  }
   const Rows result = workspace.normalized.Get(hidden.num_rows, hidden.num_cols);
   module.Output(workspace, x, WriteMode::kOverwrite, result);
+  workspace.SumOverRanks(result);
   AddResult(workspace.backend, result, out_norm, scale, hidden);
 }
 

@@ -1,6 +1,23 @@
 #include "common/model/delta_net.h"
 
 namespace kvrelay {
+namespace {
+
+HeadGroup ValueHeads(const DeltaNetConfig& config) { return {config.num_heads, config.value_dim}; }
+
+// The queries, the keys and the values.
+std::vector<HeadGroup> ChannelGroups(const DeltaNetConfig& config) {
+  const HeadGroup keys{config.num_key_heads, config.key_dim};
+  return {keys, keys, ValueHeads(config)};
+}
+
+std::vector<HeadGroup> ProjectedGroups(const DeltaNetConfig& config) {
+  std::vector<HeadGroup> groups = ChannelGroups(config);
+  groups.insert(groups.end(), {ValueHeads(config), {config.num_heads}, {config.num_heads}});
+  return groups;
+}
+
+}  // namespace
 
 // Unlike the model's other norms, this module's has no offset.
 DeltaNet::DeltaNet(const DecoderConfig& model, int layer, WeightPlan& plan)
@@ -10,17 +27,26 @@ DeltaNet::DeltaNet(const DecoderConfig& model, int layer, WeightPlan& plan)
                        "linear_attn.in_proj_a"},
            .group_sizes = {config_.num_channels(), config_.value_size(), config_.num_heads,
                            config_.num_heads},
-           .num_inputs = model.hidden_size},
+           .num_inputs = model.hidden_size,
+           .cut = {.rows = ProjectedGroups(config_)}},
           plan),
       norm_({.epsilon = model.norm.epsilon}, "linear_attn.norm", config_.value_dim, plan),
       out_({.modules = {"linear_attn.out_proj"},
             .group_sizes = {model.hidden_size},
-            .num_inputs = config_.value_size()},
+            .num_inputs = config_.value_size(),
+            .cut = {.cols = {ValueHeads(config_)}}},
            plan) {
   const Shape conv_shape = {config_.num_channels(), 1, config_.conv_width};
-  plan.Add({.tensors = {{"linear_attn.conv1d.weight", conv_shape}}, .vector = &conv_});
-  plan.Add({.tensors = {{"linear_attn.A_log", {config_.num_heads}}}, .vector = &log_rate_});
-  plan.Add({.tensors = {{"linear_attn.dt_bias", {config_.num_heads}}}, .vector = &decay_bias_});
+  plan.Add({.tensors = {{"linear_attn.conv1d.weight", conv_shape}},
+            .vector = &conv_,
+            .cut = {.rows = ChannelGroups(config_)}});
+  const WeightCut by_head{.rows = {{config_.num_heads}}};
+  plan.Add({.tensors = {{"linear_attn.A_log", {config_.num_heads}}},
+            .vector = &log_rate_,
+            .cut = by_head});
+  plan.Add({.tensors = {{"linear_attn.dt_bias", {config_.num_heads}}},
+            .vector = &decay_bias_,
+            .cut = by_head});
 }
 
 void DeltaNet::Reserve(Workspace& workspace, int num_rows) const {

@@ -32,11 +32,16 @@ void ExpertBranch::Reserve(Workspace& workspace, int num_rows) const {
 // The dense MLP always goes first, because the experts leave their result in its scratch memory.
 Rows ExpertBranch::Run(Workspace& workspace, const NormalizeOp& input) const {
   if (norms_) return RunNormalized(workspace, input);
-  Backend& backend = workspace.backend;
   const Rows x = input.out;
-  backend.Run(input);  // It is not fused with a product, as several read it.
-  if (!shared_) return experts_.Mix(workspace, x, experts_.Score(workspace, x));
+  workspace.backend.Run(input);  // It is not fused with a product, as several read it.
+  const Rows result =
+      shared_ ? RunGated(workspace, x) : experts_.Mix(workspace, x, experts_.Score(workspace, x));
+  workspace.SumOverRanks(result);
+  return result;
+}
 
+Rows ExpertBranch::RunGated(Workspace& workspace, Rows x) const {
+  Backend& backend = workspace.backend;
   const Rows result = RunShared(workspace, {x});
   const Rows gates = workspace.expert_scores.Get(x.num_rows, 1);
   backend.Run(MatMulOp{.x = x, .weights = shared_gate_.get(), .out = gates});
@@ -56,6 +61,7 @@ Rows ExpertBranch::RunNormalized(Workspace& workspace, const NormalizeOp& input)
   Backend& backend = workspace.backend;
   const Rows hidden = input.x, x = input.out;
   const Rows result = RunShared(workspace, {hidden, input});
+  workspace.SumOverRanks(result);
   backend.Run(norms_->shared_out.Apply(result, result));
 
   backend.Run(norms_->router_in.Apply(hidden, x));
@@ -65,6 +71,7 @@ Rows ExpertBranch::RunNormalized(Workspace& workspace, const NormalizeOp& input)
 
   backend.Run(norms_->experts_in.Apply(hidden, x));
   const Rows mixed = experts_.Mix(workspace, x, scores);
+  workspace.SumOverRanks(mixed);
   backend.Run(norms_->experts_out.Apply(mixed, mixed));
   backend.Run(ScaleOp{1, mixed, WriteMode::kAdd, result});
   return result;

@@ -36,6 +36,7 @@ class ExpertBranch {
     Norm shared_out;
   };
 
+  Rows RunGated(Workspace& workspace, Rows x) const;
   Rows RunShared(Workspace& workspace, const BranchInput& input) const;
   Rows RunNormalized(Workspace& workspace, const NormalizeOp& input) const;
 

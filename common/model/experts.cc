@@ -18,14 +18,19 @@ Experts::Experts(const DecoderConfig& model, int layer, WeightPlan& plan)
   const int num_experts = config_.routing.num_experts;
   const int size = config_.size;
   plan.Add({Kind::kRouter, {{"mlp.gate.weight", {num_experts, hidden_size_}}}, &router_});
+  // Ranks divide the width of every expert, so they all have the same work whatever is chosen.
+  const std::vector<HeadGroup> in_groups =
+      is_interleaved_ ? std::vector<HeadGroup>{{size, 2}} : std::vector<HeadGroup>{{size}, {size}};
   for (int i = 0; i < num_experts; ++i) {
     const std::string expert = Cat("mlp.experts.", i);
     const auto add = [&](std::vector<WantedTensor> tensors, std::unique_ptr<Matrix>& matrix) {
-      plan.Add({.kind = Kind::kProjection,
-                .tensors = std::move(tensors),
-                .matrix = &matrix,
-                .transposed = is_interleaved_,
-                .is_expert = true});
+      plan.Add(
+          {.kind = Kind::kProjection,
+           .tensors = std::move(tensors),
+           .matrix = &matrix,
+           .transposed = is_interleaved_,
+           .is_expert = true,
+           .cut = &matrix == &in_[i] ? WeightCut{.rows = in_groups} : WeightCut{.cols = {{size}}}});
     };
     if (is_interleaved_) {
       add({{expert + ".gate_up_proj.weight", {hidden_size_, 2 * size}}}, in_[i]);
@@ -46,10 +51,12 @@ Experts::Experts(const DecoderConfig& model, int layer, WeightPlan& plan)
   plan.Add({.tensors = {{"mlp.gate.bias", {num_experts}}}, .vector = &router_bias_});
   plan.Add({.tensors = {{"mlp.experts.gate_up_proj_bias", {num_experts, 2 * size}}},
             .vector = &in_bias_,
-            .is_expert = true});
+            .is_expert = true,
+            .cut = {.cols = in_groups}});
   plan.Add({.tensors = {{"mlp.experts.down_proj_bias", {num_experts, hidden_size_}}},
             .vector = &out_bias_,
-            .is_expert = true});
+            .is_expert = true,
+            .cut = {.is_added_once = true}});
 }
 
 ExpertLayer Experts::Describe() const {

@@ -11,13 +11,15 @@ FeedForward::FeedForward(const DecoderConfig& model, int layer, WeightPlan& plan
            .group_sizes = std::vector<int>(config_.is_gated ? 2 : 1, size_),
            .num_inputs = model.hidden_size,
            .has_bias = config_.has_bias,
-           .transposed = model.names.transposed},
+           .transposed = model.names.transposed,
+           .cut = {.rows = std::vector<HeadGroup>(config_.is_gated ? 2 : 1, {size_})}},
           plan),
       out_({.modules = {model.names.mlp_out},
             .group_sizes = {model.hidden_size},
             .num_inputs = size_,
             .has_bias = config_.has_bias,
-            .transposed = model.names.transposed},
+            .transposed = model.names.transposed,
+            .cut = {.cols = {{size_}}}},
            plan) {}
 
 void FeedForward::Reserve(Workspace& workspace, int num_rows) const {

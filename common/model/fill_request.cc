@@ -1,5 +1,6 @@
 #include "common/model/fill_request.h"
 
+#include <utility>
 #include <vector>
 
 #include "common/base/status.h"
@@ -8,19 +9,14 @@
 namespace kvrelay {
 
 absl::Status FillRequest(const PlannedDecoder& planned, const WeightRequest& request,
-                         WeightFormat format, Backend& backend, WeightCache& cache,
-                         const std::string& cache_name) {
+                         WeightFormat format, std::span<const WeightHolder> holders,
+                         WeightCache& cache, const std::string& cache_name) {
   if (request.matrix != nullptr && format == WeightFormat::kAsStored) {
-    KVRELAY_ASSIGN_OR_RETURN(*request.matrix, PackAsStored(planned, request, backend));
-    return absl::OkStatus();
+    return PackAsStored(planned, request, holders);
   }
   const std::vector<HostMatrix> parts = planned.Read(request);
-  if (request.host_vector != nullptr) {
-    *request.host_vector = JoinVectors(parts, request.offset);
-    return absl::OkStatus();
-  }
-  if (request.vector != nullptr) {
-    *request.vector = backend.Upload(JoinVectors(parts, request.offset));
+  if (request.matrix == nullptr) {
+    PutVector(request, JoinVectors(parts, request.offset), holders);
     return absl::OkStatus();
   }
   QuantizedMatrix quantized = QuantizedShape(parts, format);
@@ -33,13 +29,15 @@ absl::Status FillRequest(const PlannedDecoder& planned, const WeightRequest& req
     return planned.source.CheckUnchanged();
   }));
   quantized.data = bytes.data();
-  return FillRequest(request, quantized, backend);
+  return FillRequest(request, quantized, holders);
 }
 
 absl::Status FillRequest(const WeightRequest& request, const QuantizedMatrix& matrix,
-                         Backend& backend) {
+                         std::span<const WeightHolder> holders) {
   KVRELAY_RETURN_IF_ERROR(CheckScales(request, matrix));
-  *request.matrix = backend.PackQuantized(matrix);
+  MatrixFiller filler(request, holders);
+  filler.Add(matrix);
+  std::move(filler).Finish();
   return absl::OkStatus();
 }
 

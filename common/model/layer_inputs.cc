@@ -17,8 +17,7 @@ LayerInputs::LayerInputs(const DecoderConfig& model, WeightPlan& plan)
 
 // out = (norm(projection / sqrt(hidden_size)) + sqrt(size) * table[token]) / sqrt(2). Taking
 // sqrt(size) out of the sum lets the table's row be added in place.
-void LayerInputs::Make(Backend& backend, std::span<const Token> tokens, Rows embeddings,
-                       Rows out) const {
+void LayerInputs::Make(Backend& backend, const Batch& batch, Rows embeddings, Rows out) const {
   const auto scale = [&](double factor) {
     backend.Run(ScaleOp{static_cast<float>(factor), out, WriteMode::kOverwrite, out});
   };
@@ -26,7 +25,7 @@ void LayerInputs::Make(Backend& backend, std::span<const Token> tokens, Rows emb
   scale(1 / std::sqrt(embeddings.num_cols));
   backend.Run(norm_.Apply(out, out));
   scale(1 / std::sqrt(size_));
-  backend.Run(EmbedOp{table_.get(), tokens, WriteMode::kAdd, out});
+  backend.Run(EmbedOp{table_.get(), batch.tokens(), WriteMode::kAdd, out, batch.token_lookup()});
   scale(std::sqrt(size_ / 2.0));
 }
 

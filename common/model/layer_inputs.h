@@ -3,9 +3,8 @@
 #pragma once
 
 #include <memory>
-#include <span>
 
-#include "common/base/token.h"
+#include "common/model/batch.h"
 #include "common/model/config.h"
 #include "common/model/modules.h"
 #include "common/model/workspace.h"
@@ -17,8 +16,8 @@ class LayerInputs {
  public:
   LayerInputs(const DecoderConfig& model, WeightPlan& plan);
 
-  // `out` is [tokens.size(), num_layers * LayerInputsConfig::size].
-  void Make(Backend& backend, std::span<const Token> tokens, Rows embeddings, Rows out) const;
+  // `out` is [rows of the batch, num_layers * LayerInputsConfig::size].
+  void Make(Backend& backend, const Batch& batch, Rows embeddings, Rows out) const;
 
  private:
   const int size_;

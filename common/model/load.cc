@@ -83,4 +83,13 @@ absl::StatusOr<StoredModel> OpenModel(const fs::path& path, const LoadOptions& o
   return Error(absl::StatusCode::kResourceExhausted, path.string(), ": no memory to read it");
 }
 
+absl::StatusOr<StoredModel> FirstRankOf(const StoredModel& model, const LoadOptions& options,
+                                        int num_ranks) {
+  if (num_ranks == 1) return model;
+  KVRELAY_ASSIGN_OR_RETURN(
+      ModelSizes sizes, MeasureWeights(model.config, *model.weights, options.weights, num_ranks));
+  return StoredModel{model.path, model.weights, model.config.OfRank({0, num_ranks}),
+                     std::move(sizes)};
+}
+
 }  // namespace kvrelay

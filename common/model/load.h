@@ -21,7 +21,7 @@ absl::StatusOr<ModelFiles> OpenModelFiles(const std::filesystem::path& path);
 // A model whose tensors have been checked against its config and measured, but not loaded.
 struct StoredModel {
   std::filesystem::path path;
-  std::unique_ptr<WeightSource> weights;
+  std::shared_ptr<WeightSource> weights;
   DecoderConfig config;
   ModelSizes sizes;
 
@@ -33,5 +33,10 @@ struct StoredModel {
 // `path` is a folder, a GGUF file, or another weights file or index beside its config.json.
 absl::StatusOr<StoredModel> OpenModel(const std::filesystem::path& path,
                                       const LoadOptions& options);
+
+// What the first of `num_ranks` holds of a model, which is more than any other does. This is for
+// planning its memory, and cannot be loaded. Fails if the model cannot be cut that way.
+absl::StatusOr<StoredModel> FirstRankOf(const StoredModel& model, const LoadOptions& options,
+                                        int num_ranks);
 
 }  // namespace kvrelay

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/functional/function_ref.h>
+#include <absl/status/status.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -23,20 +24,30 @@ namespace kvrelay {
 
 class Backend;
 
-// Puts a model's first layers on the host. The other layers and the head are on the model's own
-// back end. The default is no split.
-struct LayerSplit {
+// Spreads a model over more back ends than its own, in one of two ways. The default is no split.
+struct ModelSplit {
+  // The first layers may be on the host. The others and the head stay on the model's own back end.
   Backend* host = nullptr;  // It computes in host memory, and must outlive the model.
   int num_host_layers = 0;
   // The experts of this many first layers are on the host, even if the rest of their layer is not.
   int num_host_expert_layers = 0;
+  // Or every layer is cut among ranks, of which the model's own back end is the first. These are
+  // accelerators of the same kind, and must outlive the model.
+  std::vector<Backend*> other_ranks = {};
 
+  int num_ranks() const { return 1 + static_cast<int>(other_ranks.size()); }
+  // The back ends of all ranks.
+  std::vector<Backend*> RanksFrom(Backend& first) const {
+    std::vector<Backend*> ranks = other_ranks;
+    ranks.insert(ranks.begin(), &first);
+    return ranks;
+  }
   bool has_stray_experts() const { return num_host_expert_layers > num_host_layers; }
   bool uses_host() const { return num_host_layers > 0 || has_stray_experts(); }
 };
 
-// Consecutive layers that run on one back end. The host's weights may also, or only, be the experts
-// of other layers.
+// Consecutive layers that run on one back end, or on all ranks. The host's weights may also, or
+// only, be the experts of other layers.
 struct Placement {
   std::string device;
   bool is_accelerator = false;
@@ -75,7 +86,7 @@ struct ModelInfo {
   Fingerprint fingerprint;
   double load_seconds = 0;
   std::vector<Placement> placement;  // In the order of the layers.
-  LayerSplit split;                  // The model's KvStore must be split in the same way.
+  ModelSplit split;                  // The model's KvStore must be split in the same way.
   std::optional<LongRopeInfo> long_rope;
   // What each layer keeps. It may be empty if all have `num_kv_heads` of `head_dim`.
   std::vector<LayerShape> layer_shapes = {};
@@ -136,6 +147,10 @@ class Model {
   // Allocates all the memory for passes within `limits`. No later batch may be larger.
   virtual void Reserve(const PassLimits& /*limits*/) {}
 
+  // Fails if the model's back ends do not work together. Call it before any page of `store` is in
+  // use, and before CaptureGraphs().
+  virtual absl::Status Check(KvStore& /*store*/) { return absl::OkStatus(); }
+
   // Captures graphs of decode steps over `store`, so that a GPU runs each with a single launch.
   // It does nothing unless Reserve() has been called.
   virtual void CaptureGraphs(KvStore& /*store*/) {}
@@ -146,6 +161,15 @@ class Model {
   // only unwanted logits would need is skipped. Only the batch's layers are run.
   virtual Rows Forward(const Batch& batch, KvStore& store,
                        absl::FunctionRef<void(int layer)> on_layer_stored) = 0;
+
+  // Forward() for a batch with all layers, which may return while the device still works. The
+  // logits are for the model's sampler, whose results, like Finish(), show that the pass has ended.
+  // `batch` may change, and the next pass may be started, as soon as this returns.
+  virtual Rows StartForward(const Batch& batch, KvStore& store) {
+    return Forward(batch, store, [](int) {});
+  }
+  // Waits for the passes that have been started.
+  virtual void Finish() {}
 
   // A sampler for the logits where they are. The default suits a model in host memory.
   virtual std::unique_ptr<Sampler> CreateSampler();

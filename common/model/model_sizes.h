@@ -25,7 +25,7 @@ struct ModelSizes {
                              : layer_bytes[owner]) += size_bytes;
   }
 
-  // The bytes left for the last device if the host has what a LayerSplit with these numbers gives
+  // The bytes left for the last device if the host has what a ModelSplit with these numbers gives
   // it.
   int64_t BytesBeyond(int num_host_layers, int num_host_expert_layers = 0) const {
     int64_t size_bytes = output_bytes + (num_host_layers == 0 ? input_bytes : 0);

@@ -13,8 +13,11 @@ Linear::Linear(Config config, WeightPlan& plan)
   WeightRequest matrix{.kind = WeightRequest::Kind::kProjection,
                        .matrix = &matrix_,
                        .transposed = config.transposed,
-                       .alternating_rows = config.alternating_rows};
-  WeightRequest bias{.vector = &bias_, .alternating_rows = config.alternating_rows};
+                       .alternating_rows = config.alternating_rows,
+                       .cut = config.cut};
+  WeightRequest bias{.vector = &bias_,
+                     .alternating_rows = config.alternating_rows,
+                     .cut = {.rows = config.cut.rows, .is_added_once = !config.cut.cols.empty()}};
   for (size_t i = 0; i < config.modules.size(); ++i) {
     const int size = config.group_sizes[i];
     matrix.tensors.push_back({config.modules[i] + ".weight", config.transposed
@@ -39,12 +42,11 @@ Norm::Norm(const NormConfig& config, const std::string& module, int size, Weight
   }
 }
 
-Norm::Norm(const NormConfig& config, const std::string& module, int size, int num_groups,
-           WeightPlan& plan)
-    : config_(config), size_(size), num_weight_rows_(num_groups) {
-  WeightRequest weight{.vector = &weight_, .offset = config.offset};
-  for (int group = 0; group < num_groups; ++group) {
-    weight.tensors.push_back({Cat(module, ".", group, ".weight"), {size}});
+Norm::Norm(const NormConfig& config, const std::string& module, HeadGroup heads, WeightPlan& plan)
+    : config_(config), size_(heads.head_size), num_weight_rows_(heads.num_heads) {
+  WeightRequest weight{.vector = &weight_, .offset = config.offset, .cut = {.rows = {heads}}};
+  for (int group = 0; group < heads.num_heads; ++group) {
+    weight.tensors.push_back({Cat(module, ".", group, ".weight"), {size_}});
   }
   plan.Add(std::move(weight));
 }

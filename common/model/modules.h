@@ -25,6 +25,8 @@ class Linear {
     bool has_bias = false;
     bool transposed = false;
     int alternating_rows = 0;  // See WeightRequest.
+    // If it cuts the inputs, each rank's result is a part of a sum.
+    WeightCut cut = {};
   };
 
   Linear(Config config, WeightPlan& plan);
@@ -44,9 +46,8 @@ class Norm {
  public:
   // All groups share the weights of `module`.
   Norm(const NormConfig& config, const std::string& module, int size, WeightPlan& plan);
-  // Group i has the weights of "<module>.<i>", and no bias.
-  Norm(const NormConfig& config, const std::string& module, int size, int num_groups,
-       WeightPlan& plan);
+  // Head i has the weights of "<module>.<i>", and no bias.
+  Norm(const NormConfig& config, const std::string& module, HeadGroup heads, WeightPlan& plan);
   Norm(Norm&&) = delete;
 
   // `out` may be `x`.

@@ -3,13 +3,20 @@
 namespace kvrelay {
 namespace {
 
+HeadGroup QueryHeads(const AttentionConfig& config) { return {config.num_heads, config.head_dim}; }
+
+HeadGroup KvHeads(const AttentionConfig& config) {
+  return {config.num_kv_heads, config.head_dim, /*may_be_copied=*/true};
+}
+
 Linear::Config FirstProjection(const DecoderConfig& model, const AttentionConfig& attention) {
   Linear::Config config{
       .modules = model.names.qkv,
       .group_sizes = {attention.query_size(), attention.key_size(), attention.key_size()},
       .num_inputs = model.hidden_size,
       .has_bias = attention.qkv_bias,
-      .transposed = model.names.transposed};
+      .transposed = model.names.transposed,
+      .cut = {.rows = {QueryHeads(attention), KvHeads(attention), KvHeads(attention)}}};
   if (attention.is_gated) {
     config.group_sizes.front() *= 2;
     config.alternating_rows = attention.head_dim;
@@ -17,7 +24,9 @@ Linear::Config FirstProjection(const DecoderConfig& model, const AttentionConfig
   if (attention.kv_source || attention.values_from_keys) {
     config.modules.resize(attention.kv_source ? 1 : 2);
     config.group_sizes.resize(config.modules.size());
+    config.cut.rows.resize(config.modules.size());
   }
+  if (attention.is_gated) config.cut.rows.push_back(QueryHeads(attention));
   return config;
 }
 
@@ -32,18 +41,21 @@ SelfAttention::SelfAttention(const DecoderConfig& model, int layer, WeightPlan& 
             .group_sizes = {model.hidden_size},
             .num_inputs = config_.query_size(),
             .has_bias = config_.out_bias,
-            .transposed = model.names.transposed},
+            .transposed = model.names.transposed,
+            .cut = {.cols = {QueryHeads(config_)}}},
            plan) {
   const ModuleNames& names = model.names;
   if (config_.has_sinks) {
-    plan.Add({.tensors = {{"self_attn.sinks", {config_.num_heads}}}, .vector = &sinks_});
+    plan.Add({.tensors = {{"self_attn.sinks", {config_.num_heads}}},
+              .vector = &sinks_,
+              .cut = {.rows = {{config_.num_heads}}}});
   }
   if (config_.qk_norm == HeadNorm::kShared) {
     query_norm_.emplace(model.norm, names.query_norm, config_.head_dim, plan);
     if (!config_.kv_source) key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, plan);
   } else if (config_.qk_norm == HeadNorm::kPerHead) {
-    query_norm_.emplace(model.norm, names.query_norm, config_.head_dim, config_.num_heads, plan);
-    key_norm_.emplace(model.norm, names.key_norm, config_.head_dim, config_.num_kv_heads, plan);
+    query_norm_.emplace(model.norm, names.query_norm, QueryHeads(config_), plan);
+    key_norm_.emplace(model.norm, names.key_norm, KvHeads(config_), plan);
   } else if (config_.qk_norm == HeadNorm::kAllHeads) {
     query_norm_.emplace(model.norm, names.query_norm, config_.query_size(), plan);
     key_norm_.emplace(model.norm, names.key_norm, config_.key_size(), plan);

@@ -8,31 +8,28 @@
 #include <vector>
 
 #include "common/base/status.h"
-#include "kernels/stacked_matrix.h"
 
 namespace kvrelay {
 namespace {
 
 class MatrixPacker {
  public:
-  MatrixPacker(const PlannedDecoder& planned, Backend& backend)
-      : planned_(planned), backend_(backend) {}
+  MatrixPacker(const PlannedDecoder& planned, MatrixFiller& filler)
+      : planned_(planned), filler_(filler) {}
 
-  absl::StatusOr<std::unique_ptr<Matrix>> Pack(std::span<const RowRun> runs) {
+  absl::Status Pack(std::span<const RowRun> runs) {
     for (const RowRun& run : runs) {
       if (run.encoding.blocks && !readers_.contains(run.tensor)) {
         readers_[run.tensor] = planned_.names.OpenQuantized(run.tensor);
       }
     }
-    std::vector<std::unique_ptr<Matrix>> parts;
     for (auto first = runs.begin(); first != runs.end();) {
       const auto end = std::find_if(first, runs.end(),
                                     [&](const RowRun& run) { return !AreAlike(*first, run); });
-      KVRELAY_ASSIGN_OR_RETURN(parts.emplace_back(), PackAlike({first, end}));
+      KVRELAY_RETURN_IF_ERROR(PackAlike({first, end}));
       first = end;
     }
-    if (parts.size() == 1) return std::move(parts.front());
-    return std::make_unique<StackedMatrix>(std::move(parts));
+    return absl::OkStatus();
   }
 
  private:
@@ -42,9 +39,12 @@ class MatrixPacker {
            readers_.at(a.tensor).input_order == readers_.at(b.tensor).input_order;
   }
 
-  absl::StatusOr<std::unique_ptr<Matrix>> PackAlike(std::span<const RowRun> runs) {
+  absl::Status PackAlike(std::span<const RowRun> runs) {
     const RowRun& first = runs.front();
-    if (!first.encoding.blocks) return backend_.PackMatrix(planned_.Read(runs));
+    if (!first.encoding.blocks) {
+      filler_.Add(planned_.Read(runs));
+      return absl::OkStatus();
+    }
 
     QuantizedMatrix matrix{.encoding = *first.encoding.blocks,
                            .num_cols = first.num_cols,
@@ -65,20 +65,23 @@ class MatrixPacker {
       }
     }
     matrix.data = bytes.data();
-    return backend_.PackQuantized(matrix);
+    filler_.Add(matrix);
+    return absl::OkStatus();
   }
 
   const PlannedDecoder& planned_;
-  Backend& backend_;
+  MatrixFiller& filler_;
   std::map<std::string, QuantizedRows> readers_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Matrix>> PackAsStored(const PlannedDecoder& planned,
-                                                     const WeightRequest& request,
-                                                     Backend& backend) {
-  return MatrixPacker(planned, backend).Pack(planned.RunsOf(request));
+absl::Status PackAsStored(const PlannedDecoder& planned, const WeightRequest& request,
+                          std::span<const WeightHolder> holders) {
+  MatrixFiller filler(request, holders);
+  KVRELAY_RETURN_IF_ERROR(MatrixPacker(planned, filler).Pack(planned.RunsOf(request)));
+  std::move(filler).Finish();
+  return absl::OkStatus();
 }
 
 int64_t BytesAsStored(const PlannedDecoder& planned, const WeightRequest& request) {

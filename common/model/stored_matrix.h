@@ -1,21 +1,19 @@
-// Puts a matrix on a back end in the encodings that its checkpoint has, so that no weight changes
-// and none takes more room.
+// Puts a matrix on its back ends in the encodings that its checkpoint has, so that no weight
+// changes and none takes more room.
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <absl/status/status.h>
 
 #include <cstdint>
-#include <memory>
+#include <span>
 
 #include "common/model/planned_decoder.h"
-#include "kernels/backend.h"
+#include "common/model/weight_holders.h"
 
 namespace kvrelay {
 
-// If the request's tensors are not all stored alike, the result is a StackedMatrix.
-absl::StatusOr<std::unique_ptr<Matrix>> PackAsStored(const PlannedDecoder& planned,
-                                                     const WeightRequest& request,
-                                                     Backend& backend);
+absl::Status PackAsStored(const PlannedDecoder& planned, const WeightRequest& request,
+                          std::span<const WeightHolder> holders);
 
 // The size of that matrix, without a back end's own padding.
 int64_t BytesAsStored(const PlannedDecoder& planned, const WeightRequest& request);

@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "common/format/fingerprint.h"
 #include "common/model/config.h"
@@ -19,7 +21,7 @@ namespace kvrelay {
 
 struct LoadedDecoder {
   std::unique_ptr<Decoder> decoder;
-  ModelSizes sizes;  // As the back ends hold the weights, padding included.
+  ModelSizes sizes = ModelSizes();  // As the back ends hold the weights, padding included.
   int64_t num_parameters = 0;
   Fingerprint fingerprint;
   double load_seconds = 0;
@@ -32,9 +34,20 @@ absl::StatusOr<LoadedDecoder> LoadDecoder(
     const DecoderConfig& config, const WeightSource& source, const LoadOptions& options,
     absl::FunctionRef<Backend&(const WeightRequest&)> backend_of);
 
-// Makes the same check, and loads nothing. The sizes leave out a back end's padding.
+// The same for a model that is cut among ranks, whose back ends each get only their shard. The
+// checkpoint is read and quantised once, so the fingerprint is the same for any number of ranks.
+struct LoadedRanks {
+  LoadedDecoder
+      whole;  // Its decoder has no weights, and its sizes are those of all ranks together.
+  std::vector<std::unique_ptr<Decoder>> decoders;  // [rank]
+};
+absl::StatusOr<LoadedRanks> LoadRanks(const DecoderConfig& config, const WeightSource& source,
+                                      const LoadOptions& options, std::span<Backend* const> ranks);
+
+// Makes the same checks, and loads nothing. The sizes are those of the first rank, and leave out a
+// back end's padding.
 absl::StatusOr<ModelSizes> MeasureWeights(const DecoderConfig& config, const WeightSource& source,
-                                          WeightFormat format);
+                                          WeightFormat format, int num_ranks = 1);
 
 // The error to report if `backend` throws std::bad_alloc while a model is loaded.
 absl::Status DoesNotFit(Backend& backend);

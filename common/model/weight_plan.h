@@ -7,6 +7,7 @@
 
 #include "common/format/shape.h"
 #include "common/model/model_sizes.h"
+#include "common/model/weight_cut.h"
 #include "kernels/backend.h"
 
 namespace kvrelay {
@@ -34,6 +35,7 @@ struct WeightRequest {
   // first of the two stays in front, and the second is stacked after all other tensors.
   int alternating_rows = 0;
   std::vector<float>* host_vector = nullptr;  // Takes the place of `vector`, in host memory.
+  WeightCut cut = {};
   int owner = kOutputOwner;
 };
 

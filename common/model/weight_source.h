@@ -20,6 +20,7 @@ struct WeightEncoding {
   std::string name;  // Such as "BF16". It appears in messages, and is part of the fingerprint.
   std::optional<DType> float_type;  // Set if the elements are floats that the kernels read.
   std::optional<BlockEncoding> blocks = std::nullopt;  // Set if they are quantised as those can be.
+  bool has_input_order = false;                        // See QuantizedMatrix.
 
   bool operator==(const WeightEncoding&) const = default;
 };

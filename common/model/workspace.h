@@ -4,6 +4,7 @@
 
 #include "common/model/cache_kernels.h"
 #include "kernels/backend.h"
+#include "kernels/collectives.h"
 #include "kernels/scratch_rows.h"
 
 namespace kvrelay {
@@ -18,6 +19,7 @@ struct Workspace {
   CacheKernels caches;                         // Plan them before each pass.
   const std::unique_ptr<ExpertMixer> experts;  // It numbers these layers from 0.
   const std::unique_ptr<Buffer> ones;  // The weights of a norm of values. Null without such norms.
+  Collectives* const collectives = nullptr;  // Null unless the decoder is one of several ranks.
 
   ScratchRows normalized{backend};  // The input of a product, or the output of a branch.
   ScratchRows qkv{backend};         // A TokenMixer's first projection.
@@ -25,6 +27,11 @@ struct Workspace {
   ScratchRows expanded{backend};  // A dense MLP's wide activations, or the experts' result.
   ScratchRows expert_scores{backend};
   ScratchRows shared{backend};  // The result of the dense MLP beside the experts.
+
+  // Makes a whole of the result of a projection whose inputs the ranks have divided.
+  void SumOverRanks(Rows part) const {
+    if (collectives != nullptr) collectives->AllReduce(part);
+  }
 };
 
 }  // namespace kvrelay

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace kvrelay {
 namespace {
@@ -20,7 +21,9 @@ void DecodeGraphs::Capture(const KvStore& store, int max_rows,
   for (int num_rows = 1; num_rows <= std::min(max_rows, kMaxGraphRows); ++num_rows) {
     batch.Add(/*tokens=*/zero, /*num_past=*/0, /*pages=*/zero, /*wants_logits=*/true);
     batch.AddStateRun({.num_rows = 1, .to = 0});  // Only a hybrid reads it.
-    graphs_.push_back(capture(batch));
+    std::unique_ptr<Graph> graph = capture(batch);
+    if (!graph) return;
+    graphs_.push_back(std::move(graph));
   }
 }
 

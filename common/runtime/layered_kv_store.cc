@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "common/kv/pool_shares.h"
+#include "common/runtime/sharded_kv_store.h"
 #include "kernels/backend.h"
 #include "kernels/kv_rewrite.h"
+#include "kernels/shard.h"
 
 namespace kvrelay {
 namespace {
@@ -14,23 +16,24 @@ namespace {
 // A pool that consists of one store for each back end and shape of layer.
 class LayeredKvStore final : public KvStore {
  public:
-  // It has either the layers with a sliding window, or the others and a store of those.
-  LayeredKvStore(Backend& backend, const LayerSplit& split, const KvGeometry& geometry,
-                 int num_pages, bool is_window_store)
-      : geometry_(geometry),
+  // It has either the layers with a sliding window, or the others and a store of those. It keeps
+  // one rank's shard of `whole`, which alone decides how many ids there are.
+  LayeredKvStore(Backend& backend, const ModelSplit& split, const KvGeometry& whole, int num_pages,
+                 bool is_window_store)
+      : geometry_(GeometryOfShard(whole, split.num_ranks())),
         num_pages_(num_pages),
         is_window_store_(is_window_store),
-        places_(geometry.num_layers) {
+        places_(whole.num_layers) {
     if (is_window_store) {
       geometry_.layout = {};  // A window moves on, so its pages cannot stay in an extent.
-    } else if (geometry.window.size > 0) {
-      window_store_ = std::make_unique<LayeredKvStore>(backend, split, geometry, num_pages, true);
+    } else if (whole.window.size > 0) {
+      window_store_ = std::make_unique<LayeredKvStore>(backend, split, whole, num_pages, true);
       places_ = window_store_->places_;
     }
     // The device's parts come first. It only queues a copy, which then runs while the host makes
     // its own, and it is the likelier to run out of memory.
-    AddParts(backend, split.num_host_layers, geometry.num_layers);
-    if (split.num_host_layers > 0) AddParts(*split.host, 0, split.num_host_layers);
+    AddParts(backend, whole, split.num_host_layers, whole.num_layers);
+    if (split.num_host_layers > 0) AddParts(*split.host, whole, 0, split.num_host_layers);
   }
 
   const KvGeometry& geometry() const override { return geometry_; }
@@ -104,8 +107,8 @@ class LayeredKvStore final : public KvStore {
 
   bool Owns(int layer) const { return geometry_.window.Contains(layer) == is_window_store_; }
 
-  void AddParts(Backend& backend, int first_layer, int end_layer) {
-    const PoolShares shares = PoolShares::Of(geometry_, num_pages_);
+  void AddParts(Backend& backend, const KvGeometry& whole, int first_layer, int end_layer) {
+    const PoolShares shares = PoolShares::Of(whole, num_pages_);
     const int num_ids =
         is_window_store_ ? shares.MaxWindowPages(num_pages_) : shares.MaxPages(num_pages_);
     for (int first = first_layer; first < end_layer; ++first) {
@@ -119,10 +122,9 @@ class LayeredKvStore final : public KvStore {
       KvGeometry own = geometry_;
       own.SetLayers(std::vector(num_layers, shape));
       own.window = {};
-      part.store = shape.has_pages()
-                       ? backend.CreateKvStore(own, num_ids)
-                       : backend.CreateStateStore(shape.recurrent, num_layers,
-                                                  num_pages_ / geometry_.PagesPerState());
+      part.store = shape.has_pages() ? backend.CreateKvStore(own, num_ids)
+                                     : backend.CreateStateStore(shape.recurrent, num_layers,
+                                                                num_pages_ / whole.PagesPerState());
       for (int i = 0; i < num_layers; ++i) places_[part.layers[i]] = {part.store.get(), i};
     }
   }
@@ -158,13 +160,21 @@ class LayeredKvStore final : public KvStore {
 
 }  // namespace
 
-std::unique_ptr<KvStore> CreateKvStore(Backend& backend, const LayerSplit& split,
+std::unique_ptr<KvStore> CreateKvStore(Backend& backend, const ModelSplit& split,
                                        const KvGeometry& geometry, int num_pages) {
+  const auto create_on = [&](Backend& rank) {
+    return std::make_unique<LayeredKvStore>(rank, split, geometry, num_pages,
+                                            /*is_window_store=*/false);
+  };
+  if (split.num_ranks() > 1) {
+    std::vector<std::unique_ptr<KvStore>> pools;
+    for (Backend* rank : split.RanksFrom(backend)) pools.push_back(create_on(*rank));
+    return JoinRankPools(geometry, std::move(pools));
+  }
   if (split.num_host_layers == 0 && geometry.is_uniform() && geometry.window.size == 0) {
     return backend.CreateKvStore(geometry, num_pages);
   }
-  return std::make_unique<LayeredKvStore>(backend, split, geometry, num_pages,
-                                          /*is_window_store=*/false);
+  return create_on(backend);
 }
 
 }  // namespace kvrelay

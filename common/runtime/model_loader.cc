@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/model/weight_loader.h"
 #include "common/runtime/placed_decoder.h"
+#include "common/runtime/tensor_parallel_model.h"
 
 namespace kvrelay {
 namespace {
@@ -22,9 +23,14 @@ absl::Status CheckSplit(const DecoderConfig& config, int num_host_layers) {
 
 absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, Backend& backend,
                                                     const LoadOptions& options,
-                                                    const LayerSplit& split) {
+                                                    const ModelSplit& split) {
+  if (split.num_ranks() > 1) {
+    KVRELAY_ASSIGN_OR_RETURN(LoadedRanks loaded, LoadRanks(stored.config, *stored.weights, options,
+                                                           split.RanksFrom(backend)));
+    return PlaceRanks(std::move(loaded), backend, split);
+  }
   if (split.num_host_layers >= stored.config.num_layers()) {
-    return LoadAndPlace(stored, *split.host, options, LayerSplit{});
+    return LoadAndPlace(stored, *split.host, options, ModelSplit{});
   }
   KVRELAY_RETURN_IF_ERROR(CheckSplit(stored.config, split.num_host_layers));
   const auto backend_of = [&](const WeightRequest& request) -> Backend& {
@@ -45,7 +51,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, B
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& backend,
                                                  const LoadOptions& options,
-                                                 const LayerSplit& split) {
+                                                 const ModelSplit& split) {
   const std::string name = stored.path.string();
   try {
     auto model = LoadAndPlace(stored, backend, options, split);
@@ -60,7 +66,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& ba
 
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
                                                  Backend& backend, const LoadOptions& options,
-                                                 const LayerSplit& split) {
+                                                 const ModelSplit& split) {
   KVRELAY_ASSIGN_OR_RETURN(StoredModel stored, OpenModel(path, options));
   return LoadModel(std::move(stored), backend, options, split);
 }

@@ -17,11 +17,11 @@ namespace kvrelay {
 // layer, the model is not split: the head is on the host too, and `backend` is not used.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(StoredModel stored, Backend& backend,
                                                  const LoadOptions& options,
-                                                 const LayerSplit& split = {});
+                                                 const ModelSplit& split = {});
 
 // Calls OpenModel() and then the function above.
 absl::StatusOr<std::unique_ptr<Model>> LoadModel(const std::filesystem::path& path,
                                                  Backend& backend, const LoadOptions& options = {},
-                                                 const LayerSplit& split = {});
+                                                 const ModelSplit& split = {});
 
 }  // namespace kvrelay

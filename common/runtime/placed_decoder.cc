@@ -6,13 +6,12 @@
 #include <vector>
 
 #include "common/base/check.h"
-#include "common/runtime/graphs.h"
 
 namespace kvrelay {
 namespace {
 
 std::vector<Placement> PlacementOf(const ModelSizes& sizes, Backend& backend,
-                                   const LayerSplit& split) {
+                                   const ModelSplit& split) {
   const int num_layers = static_cast<int>(sizes.layer_bytes.size());
   const int64_t last_bytes = sizes.BytesBeyond(split.num_host_layers, split.num_host_expert_layers);
   std::vector<Placement> placement;
@@ -40,43 +39,15 @@ std::optional<LongRopeInfo> LongRopeOf(const DecoderConfig& config) {
   return info;
 }
 
-ModelInfo InfoOf(const LoadedDecoder& loaded, Backend& backend, const LayerSplit& split) {
-  const DecoderConfig& config = loaded.decoder->config();
-  const AttentionSpec attention = AttentionSpecOf(config);
-  const std::vector<LayerShape> shapes = config.LayerShapes();
-  return {.architecture = config.model_type,
-          .vocab_size = config.vocab_size,
-          .max_context = config.max_context,
-          .num_layers = config.num_layers(),
-          .num_heads = attention.num_heads,
-          .num_kv_heads = attention.num_kv_heads,
-          .head_dim = attention.head_dim,
-          .hidden_size = config.hidden_size,
-          .attention = attention,
-          .num_parameters = loaded.num_parameters,
-          .weight_bytes = loaded.sizes.total_bytes(),
-          .eos_tokens = config.eos_tokens,
-          .fingerprint = loaded.fingerprint,
-          .load_seconds = loaded.load_seconds,
-          .placement = PlacementOf(loaded.sizes, backend, split),
-          .split = split,
-          .long_rope = LongRopeOf(config),
-          .layer_shapes = shapes,
-          .can_share_prompts =
-              config.layer_inputs.size == 0 && std::ranges::all_of(shapes, &LayerShape::has_pages),
-          .takes_embeddings = config.layer_inputs.size == 0,
-          .sliding_window = config.sliding_window()};
-}
-
 // Consecutive layers on one back end, with that back end's copy of the residual stream.
 class Stage {
  public:
   Stage(const Decoder& decoder, Backend& backend, int first_layer, int end_layer,
-        const LayerSplit& split = {})
+        const ModelSplit& split = {}, Collectives* collectives = nullptr)
       : stream_size_(decoder.config().stream_size()),
-        workspace_(
-            decoder.CreateWorkspace(backend, first_layer, end_layer, split.host,
-                                    std::max(0, split.num_host_expert_layers - first_layer))),
+        workspace_(decoder.CreateWorkspace(backend, first_layer, end_layer, split.host,
+                                           std::max(0, split.num_host_expert_layers - first_layer),
+                                           collectives)),
         hidden_(backend) {}
 
   Backend& backend() { return workspace_.backend; }
@@ -94,12 +65,13 @@ class Stage {
   ScratchRows hidden_;
 };
 
-class PlacedDecoder final : public Model {
+class PlacedDecoder final : public RankModel {
  public:
-  PlacedDecoder(LoadedDecoder loaded, Backend& backend, const LayerSplit& split)
-      : info_(InfoOf(loaded, backend, split)),
+  PlacedDecoder(LoadedDecoder loaded, Backend& backend, const ModelSplit& split,
+                Collectives* collectives = nullptr)
+      : info_(DescribeModel(loaded, backend, split)),
         decoder_(std::move(loaded.decoder)),
-        last_(*decoder_, backend, split.num_host_layers, info_.num_layers, split),
+        last_(*decoder_, backend, split.num_host_layers, info_.num_layers, split, collectives),
         host_(split.num_host_layers == 0
                   ? nullptr
                   : std::make_unique<Stage>(*decoder_, *split.host, 0, split.num_host_layers)),
@@ -110,7 +82,7 @@ class PlacedDecoder final : public Model {
   void Reserve(const PassLimits& limits) override {
     const Rows hidden = last_.Hidden(limits.num_rows);
     Logits(limits.num_sequences);
-    Embed(std::vector<Token>(kMaxEmbeddedTokens));
+    if (is_first_rank()) Embed(std::vector<Token>(kMaxEmbeddedTokens));
     // The residual stream goes to the host in a split model and in a shared prompt. This sizes the
     // buffer for that.
     last_.backend().Download(hidden);
@@ -132,42 +104,33 @@ class PlacedDecoder final : public Model {
 
   Rows Forward(const Batch& batch, KvStore& store,
                absl::FunctionRef<void(int layer)> on_layer_stored) override {
-    const int num_rows = std::ssize(batch.tokens()), num_logits = std::ssize(batch.logit_rows());
+    const int num_rows = std::ssize(batch.tokens());
     if (num_rows == 0) return {};
-    KVRELAY_CHECK(!limits_ ||
-                  (num_rows <= limits_->num_rows && num_logits <= limits_->num_sequences));
-    const LayerRange layers = batch.layers();
-    KVRELAY_CHECK(layers.is_all() || info_.can_share_prompts);
-    const int num_host_layers = last_.workspace().first_layer;
-    const bool uses_host = layers.begin < num_host_layers;
-    const bool uses_last = layers.end > num_host_layers;
-    if (uses_last) last_.workspace().caches.Plan(batch, store);
-
-    Stage* holder = layers.has_first() ? &input_ : uses_host ? host_.get() : &last_;
-    const auto move_to = [&](Stage& stage) {
-      if (holder != &stage) stage.TakeHidden(*std::exchange(holder, &stage), num_rows);
-    };
-    if (layers.has_first()) {
-      decoder_->EmbedBatch(holder->backend(), batch, holder->Hidden(num_rows));
-    } else {
-      holder->backend().Write(batch.residuals(), holder->Hidden(num_rows));
-    }
-    if (uses_host) {
-      host_->workspace().caches.Plan(batch, store);
-      move_to(*host_);
-      decoder_->RunLayers(host_->workspace(), layers, host_->Hidden(num_rows), /*logit_rows=*/{},
-                          /*logits=*/{}, on_layer_stored);
-    }
-    if (uses_last) {
-      move_to(last_);
+    Stage& holder = RunUpToLastStage(batch, store, on_layer_stored);
+    if (batch.layers().end > last_.workspace().first_layer)
       RunLastStage(batch, store, on_layer_stored);
-    }
-    if (!layers.has_last()) {
-      std::ranges::copy(holder->backend().Download(holder->Hidden(num_rows)),
+    if (!batch.layers().has_last() && is_first_rank()) {
+      std::ranges::copy(holder.backend().Download(holder.Hidden(num_rows)),
                         batch.residuals().begin());
     }
-    return Logits(num_logits);
+    return Logits(std::ssize(batch.logit_rows()));
   }
+
+  Rows StartForward(const Batch& batch, KvStore& store) override {
+    KVRELAY_CHECK(batch.layers().is_all() && !batch.tokens().empty());
+    RunUpToLastStage(batch, store, [](int) {});
+    if (Graph* const graph = graphs_.Find(batch, store)) {
+      graph->Replay();
+    } else {
+      IssueLastStage(batch, [](int) {});
+    }
+    return Logits(std::ssize(batch.logit_rows()));
+  }
+
+  void Finish() override { last_.backend().Finish(); }
+
+  DecodeGraphs& graphs() override { return graphs_; }
+  std::span<const float> DownloadStream() override { return Download(last_.Hidden(1)); }
 
   std::unique_ptr<Sampler> CreateSampler() override {
     return last_.backend().CreateSampler(info_.vocab_size);
@@ -183,7 +146,44 @@ class PlacedDecoder final : public Model {
   }
 
  private:
-  Rows Logits(int num_rows) { return logits_.Get(num_rows, info_.vocab_size); }
+  bool is_first_rank() const { return decoder_->config().rank.index == 0; }
+
+  Rows Logits(int num_rows) {
+    return logits_.Get(is_first_rank() ? num_rows : 0, info_.vocab_size);
+  }
+
+  // Plans the pass, makes its input and runs the host's layers. Returns the stage that then has the
+  // residual stream, which is the last one if that has any of the batch's layers.
+  Stage& RunUpToLastStage(const Batch& batch, KvStore& store,
+                          absl::FunctionRef<void(int layer)> on_layer_stored) {
+    const int num_rows = std::ssize(batch.tokens());
+    KVRELAY_CHECK(!limits_ || (num_rows <= limits_->num_rows &&
+                               std::ssize(batch.logit_rows()) <= limits_->num_sequences));
+    const LayerRange layers = batch.layers();
+    KVRELAY_CHECK(layers.is_all() || info_.can_share_prompts);
+    const int num_host_layers = last_.workspace().first_layer;
+    const bool uses_host = layers.begin < num_host_layers;
+    const bool uses_last = layers.end > num_host_layers;
+    if (uses_last) last_.workspace().caches.Plan(batch, store);
+
+    Stage* holder = layers.has_first() ? &input_ : uses_host ? host_.get() : &last_;
+    const auto move_to = [&](Stage& stage) {
+      if (holder != &stage) stage.TakeHidden(*std::exchange(holder, &stage), num_rows);
+    };
+    const Rows input = holder->Hidden(num_rows);
+    if (is_first_rank() && layers.has_first())
+      decoder_->EmbedBatch(holder->backend(), batch, input);
+    if (is_first_rank() && !layers.has_first()) holder->backend().Write(batch.residuals(), input);
+    if (Collectives* const ranks = last_.workspace().collectives) ranks->Broadcast(input);
+    if (uses_host) {
+      host_->workspace().caches.Plan(batch, store);
+      move_to(*host_);
+      decoder_->RunLayers(host_->workspace(), layers, host_->Hidden(num_rows), /*logit_rows=*/{},
+                          /*logits=*/{}, on_layer_stored);
+    }
+    if (uses_last) move_to(last_);
+    return *holder;
+  }
 
   // Issues the ops of the last stage's layers and of the head.
   void IssueLastStage(const Batch& batch, absl::FunctionRef<void(int layer)> on_layer_issued) {
@@ -232,9 +232,43 @@ class PlacedDecoder final : public Model {
 
 }  // namespace
 
+ModelInfo DescribeModel(const LoadedDecoder& loaded, Backend& backend, const ModelSplit& split) {
+  const DecoderConfig& config = loaded.decoder->config();
+  const AttentionSpec attention = AttentionSpecOf(config);
+  const std::vector<LayerShape> shapes = config.LayerShapes();
+  return {.architecture = config.model_type,
+          .vocab_size = config.vocab_size,
+          .max_context = config.max_context,
+          .num_layers = config.num_layers(),
+          .num_heads = attention.num_heads,
+          .num_kv_heads = attention.num_kv_heads,
+          .head_dim = attention.head_dim,
+          .hidden_size = config.hidden_size,
+          .attention = attention,
+          .num_parameters = loaded.num_parameters,
+          .weight_bytes = loaded.sizes.total_bytes(),
+          .eos_tokens = config.eos_tokens,
+          .fingerprint = loaded.fingerprint,
+          .load_seconds = loaded.load_seconds,
+          .placement = PlacementOf(loaded.sizes, backend, split),
+          .split = split,
+          .long_rope = LongRopeOf(config),
+          .layer_shapes = shapes,
+          .can_share_prompts =
+              config.layer_inputs.size == 0 && std::ranges::all_of(shapes, &LayerShape::has_pages),
+          .takes_embeddings = config.layer_inputs.size == 0,
+          .sliding_window = config.sliding_window()};
+}
+
 std::unique_ptr<Model> PlaceDecoder(LoadedDecoder loaded, Backend& backend,
-                                    const LayerSplit& split) {
+                                    const ModelSplit& split) {
   return std::make_unique<PlacedDecoder>(std::move(loaded), backend, split);
+}
+
+std::unique_ptr<RankModel> PlaceRank(std::unique_ptr<Decoder> decoder, Backend& backend,
+                                     Collectives& collectives) {
+  return std::make_unique<PlacedDecoder>(LoadedDecoder{.decoder = std::move(decoder)}, backend,
+                                         ModelSplit(), &collectives);
 }
 
 }  // namespace kvrelay

@@ -27,6 +27,7 @@ ModelRunner::ModelRunner(Model& model, KvStore& store, std::unique_ptr<Speculato
       batch_(store.geometry().page_size) {}
 
 absl::Status ModelRunner::WarmUp(KvManager& kv, int max_tokens) {
+  KVRELAY_RETURN_IF_ERROR(model_.Check(store_));
   model_.CaptureGraphs(store_);
   const std::vector<Token> tokens(std::min(kWarmUpTokens, max_tokens), 0);
   PageTable table = kv.NewTable();
@@ -69,6 +70,7 @@ StepOutput& ModelRunner::Submit(const StepInput& input,
 }
 
 void ModelRunner::RunPending(const StepInput& input) {
+  if (input.hands_out_pages || !input.kv_ops.empty()) FinishStartedPass();
   const auto attention = [this](bool has_long_factors) -> const AttentionSpec& {
     return model_.info().AttentionWith(has_long_factors);
   };
@@ -80,7 +82,7 @@ void ModelRunner::RunPending(const StepInput& input) {
 
 void ModelRunner::RunPass(const StepInput& input,
                           absl::FunctionRef<void(int layer)> on_layer_stored) {
-  const TimePoint start = Clock::now();
+  const TimePoint start = input.is_started ? last_pass_end_ : Clock::now();
   bool has_drafts = false, has_prompts = false, has_streams = false, is_whole = true;
   double num_tokens = 0;
   for (const SequenceInput& sequence : input.sequences) {
@@ -90,27 +92,64 @@ void ModelRunner::RunPass(const StepInput& input,
     num_tokens += sequence.layers.ShareOf(model_.info().num_layers) *
                   static_cast<double>(sequence.tokens.size());
   }
-  const Rows logits = is_whole ? Forward(input.sequences, on_layer_stored)
-                               : ForwardInParts(input.sequences, on_layer_stored);
+  const Rows logits = input.is_started ? started_logits_
+                      : is_whole       ? Forward(input.sequences, on_layer_stored)
+                                       : ForwardInParts(input.sequences, on_layer_stored);
+  const int64_t num_rows = input.is_started ? logits.num_rows : std::ssize(batch_.tokens());
   output_.samples.resize(input.samples.size());
-  sampler_->Sample(logits, input.samples, output_.samples);
+  if (std::ranges::any_of(input.sequences, &SequenceInput::runs_ahead)) {
+    SampleAndRunAhead(input, logits);
+  } else if (input.samples.empty()) {
+    FinishStartedPass();
+  } else {
+    sampler_->Sample(logits, input.samples, output_.samples);
+    is_running_ahead_ = false;
+  }
 
-  const Duration pass_time = Clock::now() - start;
+  last_pass_end_ = Clock::now();
+  const Duration pass_time = last_pass_end_ - start;
   if (!has_drafts) NoteTokenTime(num_tokens, has_streams, pass_time);
   if (speculator_ && has_prompts) speculator_->costs().Interrupt();
   if (speculator_ && !has_prompts) {
-    speculator_->costs().Observe(std::ssize(input.sequences), std::ssize(batch_.tokens()),
-                                 ToSeconds(pass_time));
+    speculator_->costs().Observe(std::ssize(input.sequences), num_rows, ToSeconds(pass_time));
   }
   if (has_drafts) verifier_.Verify(input, logits, *speculator_, output_);
-  output_.elapsed = Clock::now() - start + std::exchange(drafting_time_, {});
+  const Duration drafting_time = std::exchange(drafting_time_, {});
+  output_.elapsed = Clock::now() - start + (input.is_started ? Duration() : drafting_time);
+}
+
+// The next pass is queued behind the sampler, and takes its tokens from there. The device is thus
+// at work while the host waits for these results, acts on them and prepares the next samples.
+void ModelRunner::SampleAndRunAhead(const StepInput& input, Rows logits) {
+  batch_.Clear();
+  batch_.SetTokenLookup(sampler_->Start(logits, input.samples, output_.samples));
+  for (const SequenceInput& sequence : input.sequences) {
+    if (!sequence.runs_ahead) continue;
+    const Provenance& provenance = *sequence.provenance;
+    const int row = std::ssize(batch_.tokens()), slot = sequence.first_slot + 1;
+    batch_.Add({&sequence.first_sample, 1}, slot, sequence.table->pages(), /*wants_logits=*/true);
+    batch_.SetWindowPages(sequence.table->window().pages());
+    if (provenance.has_long_factors) batch_.UseLongFactors();
+    if (!provenance.is_derived()) batch_.SetPosition(row, provenance.positions.At(slot));
+  }
+  started_logits_ = model_.StartForward(batch_, store_);
+  is_running_ahead_ = true;
+  sampler_->Finish();
+}
+
+void ModelRunner::FinishStartedPass() {
+  if (std::exchange(is_running_ahead_, false)) model_.Finish();
 }
 
 Rows ModelRunner::Forward(std::span<const SequenceInput> sequences,
                           absl::FunctionRef<void(int layer)> on_layer_stored) {
   batch_.Clear();
   for (const SequenceInput& sequence : sequences) AddToBatch(sequence, /*wants_logits=*/true);
-  return model_.Forward(batch_, store_, on_layer_stored);
+  // A sequence that is being exported samples nothing. Without one, only the sampler has to wait.
+  const bool all_sample = std::ranges::all_of(
+      sequences, [](const SequenceInput& each) { return each.num_samples > 0; });
+  return all_sample ? model_.StartForward(batch_, store_)
+                    : model_.Forward(batch_, store_, on_layer_stored);
 }
 
 // Cuts the layers wherever a sequence joins or leaves, and runs each part with the sequences that

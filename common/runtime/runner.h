@@ -29,8 +29,9 @@ class ModelRunner {
   // Runs a short prompt and a decode step in pages of `kv`, with at most `max_tokens` in all.
   absl::Status WarmUp(KvManager& kv, int max_tokens);
 
-  // Returns when the device is done. During a forward pass it calls `on_layer_stored` as soon as
-  // each layer's new KV can be read. The result is valid until the next call.
+  // Returns when the device is done, except with a pass that it starts ahead. Unless all sequences
+  // sample, it calls `on_layer_stored` as soon as each layer's new KV can be read. The result is
+  // valid until the next call.
   StepOutput& Submit(const StepInput& input, absl::FunctionRef<void(int layer)> on_layer_stored);
 
   // Does only the input's `kv_ops` and `released_drafts`, for a caller that cannot wait for the
@@ -51,6 +52,8 @@ class ModelRunner {
                absl::FunctionRef<void(int layer)> on_layer_stored);
   Rows ForwardInParts(std::span<const SequenceInput> sequences,
                       absl::FunctionRef<void(int layer)> on_layer_stored);
+  void SampleAndRunAhead(const StepInput& input, Rows logits);
+  void FinishStartedPass();
   void AddToBatch(const SequenceInput& sequence, bool wants_logits);
   void NoteTokenTime(double num_tokens, bool has_streams, Duration elapsed);
 
@@ -63,6 +66,11 @@ class ModelRunner {
   double num_timed_tokens_ = 0;
   Duration drafting_time_{};  // Spent on the drafts of the next pass.
   std::vector<SwapInFailure> unreported_failures_;
+
+  // The logits of the latest pass that was started ahead, and whether that may still be running.
+  Rows started_logits_;
+  bool is_running_ahead_ = false;
+  TimePoint last_pass_end_;
 
   Batch batch_;
   std::vector<Token> tokens_;

@@ -44,6 +44,10 @@ struct SequenceInput {
   int first_sample = 0;
   int num_samples = 0;
 
+  // Whether its one sampled token is to be run at once, in a pass that is started before this one's
+  // results are back. That pass has a row of logits for each such sequence, and the table has room.
+  bool runs_ahead = false;
+
   // Guesses at the next tokens, or null. A sequence with drafts has one token and one sample.
   const DraftTree* drafts = nullptr;
   DraftId draft_id = kNoDraftId;
@@ -57,6 +61,8 @@ struct SequenceInput {
 // The runner works through these fields in order, and any of them may be empty. What they point to
 // must not change until the output has been read.
 struct StepInput {
+  // Whether other threads will write to pages that a pass which was started ahead may still use.
+  bool hands_out_pages = false;
   std::vector<KvOp> kv_ops;
   // The sequences whose drafting state is no longer needed.
   std::vector<DraftId> released_drafts;
@@ -68,6 +74,9 @@ struct StepInput {
   // The forward pass. A sample's row counts the rows of logits over all the sequences.
   std::vector<SequenceInput> sequences;
   std::vector<SampleRequest> samples;
+  // Whether the pass is the one that the previous input started ahead. The samples' rows are then
+  // those of that pass, which may have more sequences.
+  bool is_started = false;
 };
 
 struct StepOutput {

@@ -62,7 +62,8 @@ class PieceReader {
 
 void GatherAndHash(KvStore& pool, KvSlots slots, DType dtype, char* payload, ChunkHasher& hasher) {
   const KvStore& store = PartWith(pool, slots);
-  const int64_t slot_bytes = store.geometry().SlotBytes(dtype), row_bytes = slot_bytes / 2;
+  const int64_t slot_bytes = store.geometry().ShapeOf(slots.layer).SlotBytes(dtype),
+                row_bytes = slot_bytes / 2;
   const auto* const halves = dynamic_cast<const KvHalves*>(&store);
   if (!halves || dtype == DType::kInt8) {
     store.Gather(slots, dtype, payload);
@@ -83,7 +84,8 @@ void GatherAndHash(KvStore& pool, KvSlots slots, DType dtype, char* payload, Chu
 void HashAndScatter(std::span<const std::string_view> pieces, DType dtype, KvSlots slots,
                     KvStore& pool, ChunkHasher& hasher, std::string& scratch) {
   KvStore& store = PartWith(pool, slots);
-  const int64_t slot_bytes = store.geometry().SlotBytes(dtype), row_bytes = slot_bytes / 2;
+  const int64_t slot_bytes = store.geometry().ShapeOf(slots.layer).SlotBytes(dtype),
+                row_bytes = slot_bytes / 2;
   PieceReader reader(pieces, scratch);
   auto* const halves = dynamic_cast<KvHalves*>(&store);
   if (!halves || dtype == DType::kInt8) {

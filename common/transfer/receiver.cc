@@ -130,9 +130,9 @@ class Receiver {
   Duration Heartbeat() const { return options_.stall_timeout / kHeartbeatsPerStall; }
 
   std::unique_ptr<ChunkReceiver> OpenChannel() {
-    if (nccl_peer_.empty()) return CreateStreamReceiver(transport_, wire_dtype_);
-    return CreateNcclReceiver(*options_.communicators, nccl_peer_, transport_, cancel_, wire_dtype_,
-                              options_.stall_timeout);
+    if (!nccl_peer_) return CreateStreamReceiver(transport_, wire_dtype_);
+    return CreateNcclReceiver(*options_.communicators, *nccl_peer_, transport_, cancel_,
+                              wire_dtype_, options_.stall_timeout);
   }
 
   absl::Status SendOpen() {
@@ -274,7 +274,7 @@ class Receiver {
     result_.import.has_other_numerics =
         hello.numerics_id() != options_.numerics_id || peer_dtype_ != geometry_.dtype;
     if (options_.communicators && options_.communicators->Suits(hello.link_end())) {
-      nccl_peer_ = hello.link_end().worker_id();
+      nccl_peer_ = hello.link_end();
     }
     return absl::OkStatus();
   }
@@ -298,7 +298,7 @@ class Receiver {
   Response message_;                // reused, so that every chunk is parsed into the same memory
   ReceiveResult result_;
   CancelOnStop cancel_{part_.stop, transport_};
-  std::string nccl_peer_;  // the peer's worker id, if its chunks may come over NCCL
+  std::optional<v1::LinkEnd> nccl_peer_;  // Set if the peer's chunks may come over NCCL
   std::unique_ptr<ChunkReceiver> channel_;
 };
 

@@ -108,8 +108,7 @@ class Sender {
     }
     // No heartbeat is sent during an NCCL transfer, and the caller gives up after missing a few.
     const Duration timeout = std::min(options_.stall_timeout, 2 * heartbeat_);
-    return CreateNcclSender(*options_.communicators, peer.worker_id(), transport_, options,
-                            timeout);
+    return CreateNcclSender(*options_.communicators, peer, transport_, options, timeout);
   }
 
   absl::Status SendPreamble(std::span<const Token> tokens, const Provenance& provenance) {

@@ -13,10 +13,11 @@
 namespace kvrelay {
 namespace {
 
-// A transfer with a dead peer occupies the device until it is aborted. Loading a kernel on its
+// A transfer with a dead peer occupies the device until it is aborted, and a collective until all
+// ranks have come to it. Loading a kernel on its
 // first use would wait for that, as would a stream that shares its hardware queue. The driver reads
 // these when it starts.
-void ShieldFromStuckTransfers() {
+void ShieldFromWaitingNccl() {
   setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);
 }
@@ -25,13 +26,15 @@ void ShieldFromStuckTransfers() {
 
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const WorkerOptions& options) {
   const Device& device = options.device;
-  if (device.kind == Device::kCuda || (device.kind == Device::kAuto && HasCudaBackend())) {
-    if (options.transport != Transport::kGrpc) ShieldFromStuckTransfers();
+  const bool needs_gpu = device.kind == Device::kCuda || options.num_ranks > 1;
+  if (needs_gpu || (device.kind == Device::kAuto && HasCudaBackend())) {
+    if (options.transport != Transport::kGrpc || options.num_ranks > 1) ShieldFromWaitingNccl();
     CudaBackendResult gpu =
         CreateCudaBackend(device.index, [](const std::string& message) { LogWarning(message); });
     if (gpu.backend) return std::move(gpu.backend);
-    if (device.kind == Device::kCuda) {
-      return Error(absl::StatusCode::kFailedPrecondition, "--device cuda: ", gpu.problem);
+    if (needs_gpu) {
+      return Error(absl::StatusCode::kFailedPrecondition,
+                   options.num_ranks > 1 ? "--tensor-parallel: " : "--device cuda: ", gpu.problem);
     }
     // A worker that was meant for this GPU would look healthy on the CPU, and be far too slow.
     if (gpu.is_gpu_present && options.gpu_layers != 0) {

@@ -63,20 +63,31 @@ int64_t BytesPerPage(const KvGeometry& geometry, int begin, int end) {
   return std::max(page_bytes, CeilDiv(state_bytes, geometry.PagesPerState()));
 }
 
+// The most that one of `num_ranks` holds of `size_bytes` of a pool, whatever layers those are for.
+int64_t BytesOnRank(int64_t size_bytes, const KvGeometry& geometry, int num_ranks) {
+  int num_distinct_shards = num_ranks;
+  for (int layer = 0; layer < geometry.num_layers; ++layer) {
+    const LayerShape shape = geometry.ShapeOf(layer);
+    if (shape.has_pages()) num_distinct_shards = std::min(num_distinct_shards, shape.num_heads);
+  }
+  return CeilDiv(size_bytes, num_distinct_shards);
+}
+
 // The bytes of one page of the pool together with the same page of a draft model's pool, which is
 // on the device if any layer is. In a split hybrid, the two sides may add up to more than the
 // whole.
 struct PageSize {
-  PageSize(const KvGeometry& model, int64_t draft_bytes, int num_host_layers)
+  PageSize(const KvGeometry& model, int64_t draft_bytes, int num_host_layers, int num_ranks = 1)
       : size_bytes(model.PageBytes() + draft_bytes),
         host_bytes(BytesPerPage(model, 0, num_host_layers)),
-        device_bytes(BytesPerPage(model, num_host_layers, model.num_layers)) {
+        device_bytes(
+            BytesOnRank(BytesPerPage(model, num_host_layers, model.num_layers), model, num_ranks)) {
     (num_host_layers < model.num_layers ? device_bytes : host_bytes) += draft_bytes;
   }
 
   int64_t size_bytes;
   int64_t host_bytes;
-  int64_t device_bytes;
+  int64_t device_bytes;  // On one rank.
 };
 
 // The widths of the buffers that all layers share, in floats for each row.
@@ -181,7 +192,14 @@ int64_t SpareBytes(const MemoryLimit& limit, const DeviceMemoryUse& use) {
   return std::max<int64_t>(0, std::min(allowed - use.ours, use.free - kDriverBytes));
 }
 
-LayerSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
+DeviceMemoryUse FullestDevice(const MemoryLimit& limit, std::span<Backend* const> ranks) {
+  std::vector<DeviceMemoryUse> uses;
+  for (Backend* rank : ranks) uses.push_back(rank->accelerator()->memory());
+  return std::ranges::min(uses, {},
+                          [&](const DeviceMemoryUse& use) { return SpareBytes(limit, use); });
+}
+
+ModelSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
                       const StoredModel* draft, DeviceMemoryUse use) {
   const DecoderConfig& config = model.config;
   const int num_layers = config.num_layers();
@@ -196,8 +214,10 @@ LayerSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
                              : std::min(config.max_context, kDefaultSplitTokens);
   const KvGeometry geometry = PoolGeometry(options, config);
   const int64_t num_least_pages = CeilDiv(num_tokens, options.page_size) + geometry.PagesPerState();
-  const std::optional<int64_t> given = options.kv_memory_bytes;
-  const auto fits = [&](const LayerSplit& split) {
+  // The flag is for the pool of all ranks, and `model` may be one of them.
+  std::optional<int64_t> given = options.kv_memory_bytes;
+  if (given) *given /= config.rank.count;
+  const auto fits = [&](const ModelSplit& split) {
     if (!config.CanSplitAt(split.num_host_layers)) return false;
     const PageSize page(geometry, draft_page_bytes, split.num_host_layers);
     const PoolRoom room(
@@ -208,7 +228,7 @@ LayerSplit SplitToFit(const WorkerOptions& options, const StoredModel& model,
     if (!split.uses_host()) num_pages = std::min(num_pages, num_least_pages);
     return num_pages * page.device_bytes <= (given ? room.max_bytes : room.default_bytes);
   };
-  LayerSplit split;
+  ModelSplit split;
   for (int layer = 0; layer < num_layers && !fits(split); ++layer) {
     if (model.sizes.expert_bytes[layer] > 0) split.num_host_expert_layers = layer + 1;
   }
@@ -227,7 +247,7 @@ StepBudget BudgetOnDevice(const WorkerOptions& options, const StoredModel& model
   }
   const int64_t spare_bytes = SpareBytes(options.gpu_memory, use) - model.sizes.total_bytes() -
                               (draft ? draft->sizes.total_bytes() : 0) -
-                              options.kv_memory_bytes.value_or(0);
+                              options.kv_memory_bytes.value_or(0) / model.config.rank.count;
   const bool has_room = ActivationBytes(large, model, draft, use) <= spare_bytes / 8 &&
                         !SplitToFit(large, model, draft, use).uses_host();
   return has_room ? budget : options.engine.budget;
@@ -252,7 +272,8 @@ absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInf
                                     const std::optional<DeviceMemoryUse>& device) {
   const KvGeometry geometry = PoolGeometry(options, model);
   const PageSize page(geometry, draft ? PoolGeometry(options, *draft).PageBytes() : 0,
-                      device ? model.split.num_host_layers : model.num_layers);
+                      device ? model.split.num_host_layers : model.num_layers,
+                      model.split.num_ranks());
   const std::optional<int64_t> given = options.kv_memory_bytes;
   const int num_state_pages = geometry.PagesPerState();
   const int64_t num_full_batch_pages =
@@ -284,13 +305,15 @@ absl::StatusOr<PoolSize> SizeKvPool(const WorkerOptions& options, const ModelInf
         page.device_bytes * (has_two_kinds && !device->has_virtual_memory ? 2 : 1);
     if (!given) num_pages = std::min(num_pages, room.default_bytes / page_bytes);
     if (num_pages <= num_state_pages || num_pages * page_bytes > room.max_bytes) {
-      return InvalidArgument("the weights and activations take ", FormatBytes(device->ours),
-                             ", which leaves ", FormatBytes(room.max_bytes),
-                             " of the GPU's memory, or of --gpu-memory, for the KV pool; lower "
-                             "--kv-memory, --max-batch, --weights or --gpu-layers");
+      return InvalidArgument(
+          "the weights and activations take ", FormatBytes(device->ours), ", which leaves ",
+          FormatBytes(room.max_bytes),
+          " of the GPU's memory, or of --gpu-memory, for the KV pool; lower "
+          "--kv-memory, --max-batch, --weights or --gpu-layers, or raise --tensor-parallel");
     }
   }
-  return PoolSize{static_cast<int>(num_pages), num_pages * page.size_bytes};
+  return PoolSize{static_cast<int>(num_pages), num_pages * page.size_bytes,
+                  num_pages * page.device_bytes};
 }
 
 }  // namespace kvrelay

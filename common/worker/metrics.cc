@@ -89,6 +89,8 @@ void MetricsPage::AddEngine(const EngineStats& stats) {
   Counter("prompt_tokens", "Tokens of admitted prompts.", totals.num_prompt_tokens);
   Counter("cached_tokens", "Prompt tokens found in the prefix cache.", totals.num_cached_tokens);
   Counter("computed_tokens", "Tokens run through the model here.", totals.num_computed_tokens);
+  Counter("overlapped_steps", "Steps whose pass was started in the step before.",
+          totals.num_overlapped_steps);
   Counter("evictions", "Cached pages given up for their room.", stats.pages.num_evictions);
   Gauge("cache_memory_pages", "Pages in --cache-memory.", stats.tiers.num_in_memory);
   Counter(

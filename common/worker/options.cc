@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 
 #include "common/base/units.h"
+#include "common/model/check_cuts.h"
 
 namespace kvrelay {
 namespace {
@@ -128,6 +129,10 @@ absl::Status CheckOptions(const WorkerOptions& o) {
   if (o.gpu_layers > 0 && o.device.kind == Device::kCpu) {
     return InvalidArgument("--gpu-layers needs a GPU, but --device is cpu");
   }
+  if (o.num_ranks > 1 && (o.device.kind == Device::kCpu || o.gpu_layers >= 0)) {
+    return InvalidArgument("--tensor-parallel cuts every layer among GPUs; leave out ",
+                           o.gpu_layers >= 0 ? "--gpu-layers" : "--device cpu");
+  }
   if (!o.draft_model.empty() && o.engine.max_drafts == 0) {
     return InvalidArgument("--draft-model is of no use with --draft-tokens 0");
   }
@@ -170,6 +175,12 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
                  "A second listener for probes and /metrics, without TLS"),
       ParsedFlag("device", "auto|cpu|cuda[:N]", o.device, ParseDevice,
                  "Where the model runs (default auto: GPU 0 if it works)"),
+      IntFlag("tensor-parallel", o.num_ranks, 1, kMaxRanks,
+              "Cuts the model among this many GPUs, from that of --device on"),
+      ChoiceFlag(
+          "overlap", {"auto", "on", "off"},
+          "Whether a decode step starts before the last has ended (default auto: on a GPU)",
+          [&o](int index) { o.overlaps = index == 0 ? std::nullopt : std::optional(index == 1); }),
       ParsedFlag("gpu-memory", "SIZE|N%", o.gpu_memory, ParseMemoryLimit,
                  "The most of a GPU's memory to use; layers that do not fit it run on the CPU"),
       IntFlag("gpu-layers", o.gpu_layers, 0, 1 << 16,

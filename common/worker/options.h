@@ -55,6 +55,8 @@ struct WorkerOptions {
   std::string cpu_target;
   std::optional<DType> activations;  // Absent means auto.
   Device device;
+  int num_ranks = 1;             // --tensor-parallel
+  std::optional<bool> overlaps;  // Absent means auto.
   MemoryLimit gpu_memory;
   int gpu_layers = -1;  // -1 means as many as fit.
   std::string offload_dir;

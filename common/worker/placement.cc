@@ -15,14 +15,14 @@ namespace kvrelay {
 namespace {
 
 // The result has no host yet.
-LayerSplit ChooseSplit(const WorkerOptions& options, const StoredModel& model,
+ModelSplit ChooseSplit(const WorkerOptions& options, const StoredModel& model,
                        const StoredModel* draft, const Accelerator* gpu) {
   const int num_layers = model.config.num_layers();
   if (!gpu) return {.num_host_layers = num_layers};
   if (options.gpu_layers >= 0)
     return {.num_host_layers = std::max(0, num_layers - options.gpu_layers)};
-  if (!options.gpu_memory.is_set()) return {};
-  const LayerSplit split = SplitToFit(options, model, draft, gpu->memory());
+  if (!options.gpu_memory.is_set() || options.num_ranks > 1) return {};
+  const ModelSplit split = SplitToFit(options, model, draft, gpu->memory());
   if (split.num_host_layers > 0) {
     LogWarning(num_layers - split.num_host_layers, " of ", num_layers,
                " layers fit --gpu-memory; the rest run on the CPU, which is far slower");
@@ -60,8 +60,10 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
                                        BackendFactory create_backend) {
   KVRELAY_ASSIGN_OR_RETURN(StoredModel model, OpenModel(path, options.load));
   KVRELAY_ASSIGN_OR_RETURN(std::optional<StoredModel> draft, OpenDraftModel(options, model));
+  KVRELAY_ASSIGN_OR_RETURN(const StoredModel first_rank,
+                           FirstRankOf(model, options.load, options.num_ranks));
   const Accelerator* const gpu = backend->accelerator();
-  LayerSplit split = ChooseSplit(options, model, draft ? &*draft : nullptr, gpu);
+  ModelSplit split = ChooseSplit(options, model, draft ? &*draft : nullptr, gpu);
   const bool is_all_on_host = split.num_host_layers == model.config.num_layers();
   if (!is_all_on_host && options.activations == DType::kF32) {
     return InvalidArgument(
@@ -78,7 +80,7 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
   placed.options.kv_dtype = ChooseKvDType(options, model, /*is_on_gpu=*/!is_all_on_host);
   if (!split.uses_host()) {
     placed.options.engine.budget =
-        BudgetOnDevice(options, model, draft ? &*draft : nullptr, gpu->memory());
+        BudgetOnDevice(options, first_rank, draft ? &*draft : nullptr, gpu->memory());
   }
   if (!gpu) split = {};  // `backend` is the host.
   if (split.uses_host()) {
@@ -86,6 +88,16 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
     on_cpu.device = {Device::kCpu};
     KVRELAY_ASSIGN_OR_RETURN(placed.host, create_backend(on_cpu));
     split.host = placed.host.get();
+  }
+  for (int rank = 1; rank < options.num_ranks; ++rank) {
+    WorkerOptions on_next = options;
+    on_next.device.index += rank;
+    KVRELAY_ASSIGN_OR_RETURN(placed.other_ranks.emplace_back(), create_backend(on_next));
+    split.other_ranks.push_back(placed.other_ranks.back().get());
+    // Each rank chooses the experts by itself, and all must round their scores alike.
+    if (split.other_ranks.back()->name() == placed.backend->name()) continue;
+    return InvalidArgument("--tensor-parallel needs GPUs of one kind, but got ",
+                           placed.backend->name(), " and ", split.other_ranks.back()->name());
   }
   KVRELAY_ASSIGN_OR_RETURN(placed.model,
                            LoadModel(std::move(model), *placed.backend, options.load, split));
@@ -110,7 +122,7 @@ absl::StatusOr<std::unique_ptr<KvStore>> CreatePool(const WorkerOptions& options
   return CreateKvStore(backend, model.split, geometry, num_pages);
 }
 
-std::string DescribeDevices(const Backend& backend, const LayerSplit& split,
+std::string DescribeDevices(const Backend& backend, const ModelSplit& split,
                             std::string (Backend::*name)() const) {
   if (!split.uses_host()) return (backend.*name)();
   const std::string experts =

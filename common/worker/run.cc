@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "common/base/log.h"
+#include "common/base/pause.h"
 #include "common/base/stop_signals.h"
 #include "common/base/units.h"
 #include "common/kv/tiers/page_folder.h"
@@ -22,6 +23,9 @@
 
 namespace kvrelay {
 namespace {
+
+// Ranks may take this many times --liveness-timeout to run their first passes and capture graphs.
+constexpr int kWarmUpTimeouts = 5;
 
 // What the signal handlers share with the main thread.
 std::atomic<bool> is_serving = false;
@@ -46,24 +50,34 @@ void HandleReleaseSignal(int /*number*/) {
   sem_post(&signalled);
 }
 
-void AwaitStopSignal(Worker& worker) {
+// Ranks that wait for a stuck one hold their GPUs for ever, so such a worker does not wait for
+// someone to act on its probe.
+void EndIfRankIsStuck(const WorkerOptions& options, const Worker& worker) {
+  if (options.num_ranks == 1 || worker.Progress().ok()) return;
+  LogError("a rank has not ended its step within --liveness-timeout; exiting");
+  _exit(1);
+}
+
+void AwaitStopSignal(const WorkerOptions& options, Worker& worker) {
   for (timespec next{}; stop_signal == 0; worker.PublishHealth()) {
     clock_gettime(CLOCK_MONOTONIC, &next);
     ++next.tv_sec;
     sem_clockwait(&signalled, CLOCK_MONOTONIC, &next);
+    EndIfRankIsStuck(options, worker);
     if (!is_release_wanted.exchange(false)) continue;
     LogInfo("releasing the KV memory that no request or session holds");
     worker.ReleaseMemory();
   }
 }
 
-// Ends the process after `timeout`, even if the shutdown hangs.
-void ExitWithin(Duration timeout) {
-  std::thread([timeout] {
-    std::this_thread::sleep_for(timeout);
-    LogError("not stopped after --drain-timeout; exiting now");
+// Ends the process after `timeout`, whatever hangs, unless the result is destroyed before.
+[[nodiscard]] std::jthread ExitAfter(Duration timeout, std::string cause) {
+  return std::jthread([timeout, cause = std::move(cause)](const std::stop_token& stop) {
+    Pause(timeout, stop);
+    if (stop.stop_requested()) return;
+    LogError(cause, "; exiting now");
     _exit(1);
-  }).detach();
+  });
 }
 
 absl::Status StillLoading() {
@@ -96,7 +110,7 @@ absl::StatusOr<std::unique_ptr<StandInServer>> StartStandIn(const WorkerProgram&
 // Drains the worker if SIGTERM asked for that. Afterwards it is safe to destroy.
 absl::Status WindDown(const WorkerOptions& options, Worker& worker, Routes& routes) {
   LogInfo("shutting down");
-  ExitWithin(options.drain_timeout);
+  ExitAfter(options.drain_timeout, "not stopped after --drain-timeout").detach();
   if (stop_signal == SIGTERM && worker.Liveness().ok()) {
     worker.GoUnhealthy();
     routes.ForEachServer(&HttpServer::StopKeepingAlive);
@@ -140,15 +154,23 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
                            PlaceModel(path, options, std::move(backend), program.create_backend));
   const ModelInfo& info = placed.model->info();
   LogInfo("loaded ", options.model, ": ", info.architecture, ", ", FormatBytes(info.weight_bytes),
-          " of weights on ", DescribeDevices(*placed.backend, info.split));
+          " of weights on ", options.num_ranks > 1 ? Cat(options.num_ranks, " x ") : "",
+          DescribeDevices(*placed.backend, info.split));
   if (placed.draft) {
     LogInfo("drafting with ", options.draft_model, ": ",
             FormatBytes(placed.draft->info().weight_bytes), " of weights");
   }
 
+  std::jthread warm_up_deadline;
+  if (options.num_ranks > 1) {
+    warm_up_deadline = ExitAfter(
+        kWarmUpTimeouts * options.liveness_timeout,
+        Cat("the ranks have not warmed up within ", kWarmUpTimeouts, " times --liveness-timeout"));
+  }
   KVRELAY_ASSIGN_OR_RETURN(const std::unique_ptr<Worker> worker,
                            Worker::Start(placed.options, *placed.backend, *placed.model, make_role,
                                          security, placed.draft.get(), *std::move(port)));
+  warm_up_deadline = {};
   routes.set_worker(worker.get());
   is_serving = true;
   stand_in.reset();
@@ -156,7 +178,7 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
               worker->address().ToString().c_str(), http.ToString().c_str());
   std::fflush(stdout);
 
-  AwaitStopSignal(*worker);
+  AwaitStopSignal(options, *worker);
   return WindDown(options, *worker, routes);
 }
 

@@ -20,13 +20,18 @@
 #include "common/worker/kv_event_publisher.h"
 #include "common/worker/memory.h"
 #include "common/worker/placement.h"
+#include "kernels/shard.h"
 
 namespace kvrelay {
 namespace {
 
 EngineOptions EngineOptionsOf(const WorkerOptions& options, Backend& backend,
-                              std::string numerics_id) {
+                              const ModelInfo& model, std::string numerics_id) {
   EngineOptions engine = options.engine;
+  // A draft model would have to wait for the pass that is ahead, and seem slower than it is.
+  engine.overlaps =
+      !model.split.uses_host() &&
+      options.overlaps.value_or(backend.accelerator() != nullptr && options.draft_model.empty());
   engine.numerics_id = std::move(numerics_id);
   // On a CPU, the memory would serve better as part of the pool.
   engine.tiers.memory_bytes = options.cache_memory_bytes.value_or(
@@ -48,13 +53,16 @@ absl::Status CheckTiers(const WorkerOptions& options, const KvGeometry& geometry
 }
 
 absl::Status CheckAttention(const WorkerOptions& options, Backend& gpu, const ModelInfo& model) {
-  const KvGeometry geometry = model.Geometry(options.page_size, options.kv_dtype);
+  const int num_ranks = model.split.num_ranks();
+  const KvGeometry geometry =
+      GeometryOfShard(model.Geometry(options.page_size, options.kv_dtype), num_ranks);
   std::vector<LayerShape> checked;
   for (int layer = model.split.num_host_layers; layer < geometry.num_layers; ++layer) {
     const LayerShape shape = geometry.ShapeOf(layer);
     if (!shape.has_pages() || std::ranges::count(checked, shape) > 0) continue;
     checked.push_back(shape);
     AttentionSpec spec = model.attention.ForLayers({&layer, 1});
+    spec.num_heads /= num_ranks;
     spec.num_kv_heads = shape.num_heads;
     spec.head_dim = shape.head_dim;
     const std::optional<std::string> fault = gpu.accelerator()->CheckAttention(
@@ -117,15 +125,20 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
                                                       std::shared_ptr<Listener> port) {
   Accelerator* const device = backend.accelerator();
   for (const Model* each : {&model, draft}) {
-    if (device && each) KVRELAY_RETURN_IF_ERROR(CheckAttention(options, backend, each->info()));
+    if (!device || !each) continue;
+    for (Backend* rank : each->info().split.RanksFrom(backend)) {
+      KVRELAY_RETURN_IF_ERROR(CheckAttention(options, *rank, each->info()));
+    }
   }
+  const std::vector<Backend*> ranks = model.info().split.RanksFrom(backend);
   const PassLimits pass = options.engine.LargestPass(model.info(), options.page_size);
   if (device) model.Reserve(pass);
   if (device && draft) draft->Reserve(pass);
   const ModelInfo* const draft_info = draft ? &draft->info() : nullptr;
-  KVRELAY_ASSIGN_OR_RETURN(const PoolSize pool,
-                           SizeKvPool(options, model.info(), draft_info,
-                                      device ? std::optional(device->memory()) : std::nullopt));
+  KVRELAY_ASSIGN_OR_RETURN(
+      const PoolSize pool,
+      SizeKvPool(options, model.info(), draft_info,
+                 device ? std::optional(FullestDevice(options.gpu_memory, ranks)) : std::nullopt));
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<KvStore> store,
                            CreatePool(options, backend, model.info(), pool.num_pages));
   KVRELAY_RETURN_IF_ERROR(CheckTiers(options, store->geometry()));
@@ -148,8 +161,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
   KVRELAY_RETURN_IF_ERROR(Annotate(engine.WarmUp(), "warm-up failed"));
   KVRELAY_ASSIGN_OR_RETURN(
       worker->communicators_,
-      OpenCommunicatorPool(options, device, /*is_split=*/model.info().split.num_host_layers > 0,
-                           pool.size_bytes - worker->store_->committed_bytes()));
+      OpenCommunicatorPool(
+          options, ranks, /*is_split=*/model.info().split.num_host_layers > 0,
+          pool.device_bytes - worker->store_->committed_bytes() / std::ssize(ranks)));
   if (!options.kv_events.empty()) {
     KVRELAY_ASSIGN_OR_RETURN(
         worker->kv_events_,
@@ -179,7 +193,7 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Mod
                                        draft->info().Geometry(options.page_size, options.kv_dtype),
                                        store_->num_pages())
                        : nullptr),
-      engine_(model, *store_, EngineOptionsOf(options, backend, numerics_id_),
+      engine_(model, *store_, EngineOptionsOf(options, backend, model.info(), numerics_id_),
               draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
       gate_(

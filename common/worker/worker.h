@@ -78,6 +78,9 @@ class Worker {
   const Address& address() const { return server_->address(); }
   EngineStats stats() const { return engine_.stats(); }
 
+  // Fails with UNAVAILABLE if the engine has been in one step for --liveness-timeout.
+  absl::Status Progress() const;
+
   // The three probes. Each fails with UNAVAILABLE, and also whenever the one above it fails.
   //
   // Liveness fails if only a restart will help. The destructor would then never return.
@@ -111,8 +114,6 @@ class Worker {
                                                        std::shared_ptr<Listener> port);
   Worker(const WorkerOptions& options, Backend& backend, Model& model, Model* draft,
          std::unique_ptr<KvStore> store, Security security);
-
-  absl::Status Progress() const;
 
   // Each member may use those above it.
   const WorkerOptions options_;

@@ -28,7 +28,7 @@ class CudaSampler final : public Sampler {
       const size_t count = std::min(kMaxStarted, requests.size() - first);
       Start(logits, requests.subspan(first, count), results.subspan(first, count));
       stream_.Wait();  // This spins, and so returns sooner than a wait for the event.
-      Finish();
+      ReadResults();
     }
   }
 
@@ -68,6 +68,11 @@ class CudaSampler final : public Sampler {
 
   void Finish() override {
     downloaded_.Wait();
+    ReadResults();
+  }
+
+ private:
+  void ReadResults() {
     for (size_t i = 0; i < started_.size(); ++i) {
       const DeviceSampleResult& result = results_.data<DeviceSampleResult>()[i];
       started_[i] = {};
@@ -79,7 +84,6 @@ class CudaSampler final : public Sampler {
     }
   }
 
- private:
   // Launches the pending requests.
   void Flush(Rows logits) {
     const size_t first = nums_logprobs_.size();

@@ -32,12 +32,13 @@ target_link_libraries(device_contract PUBLIC kvrelay_bench GTest::gtest)
 target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
 kvrelay_test(cuda_emulated PREFIX Emulated.
-  FILTER "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:EmulationTest.*:FenceTest.*:StepTest.*:GpuEngineTest.*:SegmentPlannerTest.*:DivisorTest.*"
+  FILTER "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*:EmulationTest.*:FenceTest.*:StepTest.*:GpuEngineTest.*:SegmentPlannerTest.*:DivisorTest.*"
   SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc segment_planner_test.cc
-          step_test.cc
+          step_test.cc tensor_parallel_test.cc
   DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
-kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda:CheckpointTest.*:QuantizedGpuTest.*"
-  SOURCES checkpoint_test.cc $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
+kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*"
+  SOURCES checkpoint_test.cc tensor_parallel_test.cc
+          $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
   DEPS kvrelay_bench kvrelay_cpu kvrelay_cuda kvrelay_test_checkpoints)
 
 # The check program is copied to machines that have nothing but NVIDIA's libraries. So it names

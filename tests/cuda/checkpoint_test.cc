@@ -1,29 +1,13 @@
 // Whole models on the CUDA back end, against transformers.
 #include <gtest/gtest.h>
 
-#include <deque>
-
 #include "kernels/cuda/cuda_backend.h"
-#include "tests/support/checkpoint_copy.h"
+#include "tests/cuda/widen_weights.h"
 #include "tests/support/expected_logits.h"
 #include "tests/support/quantized_checkpoints.h"
 
 namespace kvrelay::test {
 namespace {
-
-// The device rounds a product's inputs to the type of its weights, which would hide small faults.
-void WidenWeights(const CheckpointCopy& copy) {
-  std::deque<std::vector<float>> held;
-  copy.EditTensors([&](Tensors& tensors) {
-    for (auto& [name, tensor] : tensors) {
-      const DType dtype = *tensor.FloatType();
-      std::vector<float>& values = held.emplace_back(tensor.bytes.size() / SizeOf(dtype));
-      Convert(tensor.bytes.data(), dtype, values.data(), DType::kF32, values.size());
-      tensor.dtype = "F32";
-      tensor.bytes = {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
-    }
-  });
-}
 
 using CheckpointTest = ::testing::TestWithParam<const char*>;
 

@@ -29,8 +29,8 @@ def emulated(name):
     return BIN.parent / f"test-bin/{name}-emulated"
 
 
-def start(fleet, role, gpu, *flags, nccl_fault="", **options):
-    """Starts a worker on that emulated GPU, or on the CPU. emulation/nccl.cc lists the faults."""
+def start(fleet, role, gpu, *flags, nccl_fault="", env=None, **options):
+    """Starts a worker on that emulated GPU, or on the CPU. emulation/nccl*.cc list the faults."""
     # These workers are compared with each other, so the KV type must not follow the device.
     flags = ("--kv-dtype", "f16", "--kv-memory", "1MiB", *flags)
     launch = fleet.decode if role == "decode" else fleet.prefill
@@ -38,7 +38,7 @@ def start(fleet, role, gpu, *flags, nccl_fault="", **options):
         return launch(*flags, "--device", "cpu", **options)
     options |= {
         "program": emulated(f"kvrelay-{role}"),
-        "env": {"KVRELAY_EMULATED_NCCL": nccl_fault},
+        "env": {"KVRELAY_EMULATED_NCCL": nccl_fault, **(env or {})},
     }
     return launch(*flags, "--device", f"cuda:{gpu}", **options)
 

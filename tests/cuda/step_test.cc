@@ -38,6 +38,29 @@ TEST(StepTest, AStepAllocatesNothingAndInDecodeIsOneGraphWhoseLogitsStayOnTheDev
   EXPECT_EQ(emulation::counts.num_allocations, num_allocations);
 }
 
+TEST(StepTest, WithOverlapTheHostNeverWaitsForAnIdleDeviceInSteadyDecode) {
+  const auto backend = CreateCudaBackend(0).backend;
+  const auto model = CreateRandomModel(TinyShape(), WeightFormat::kAsStored, *backend);
+  EngineOptions options{.budget = {.max_batch = 3, .prefill_chunk = 70}};
+  model->Reserve(options.LargestPass(model->info(), 16));
+  const auto store = backend->CreateKvStore(model->info().Geometry(16, DType::kF16), 24);
+  for (const bool overlaps : {false, true}) {
+    options.overlaps = overlaps;
+    Engine engine(*model, *store, options);
+    ASSERT_TRUE(engine.WarmUp().ok());
+    const auto count_drains = [&](int num_steps) {
+      const emulation::Counts before = emulation::counts;
+      EXPECT_TRUE(
+          RunWorkload(engine,
+                      {.num_prompt_tokens = 10, .num_new_tokens = num_steps, .batch_size = 3})
+              .ok());
+      EXPECT_EQ(emulation::counts.num_allocations, before.num_allocations);
+      return emulation::counts.num_drains - before.num_drains;
+    };
+    EXPECT_EQ(count_drains(22) - count_drains(2), overlaps ? 0 : 20);
+  }
+}
+
 TEST(StepTest, ASplitModelGivesTheCpusLogitsAndStillReplaysItsDecodeSteps) {
   // The GPU rounds activations to the type of the weights, which for the first two is f32.
   const std::pair<const char*, float> cases[] = {{"qwen2", 1e-3F},        {"gpt2", 1e-3F},

@@ -21,7 +21,7 @@ MIB = 1 << 20
 
 def test_five_thousand_requests_get_their_undisturbed_answers(fleet, alone, tmp_path):
     seed = int(os.environ.get("KVRELAY_CHAOS_SEED", "2"))
-    counts = Chaos(fleet, alone, seed, state=tmp_path).run(5400)
+    counts = Chaos(fleet, alone, seed, state=tmp_path, overlap="off").run(5400)
     print(dict(counts))
     assert counts["requests"] == 5400
     assert all(counts[event] for event in [*HARMS, "kill", "restart", "resumed", "fell back"])

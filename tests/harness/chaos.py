@@ -52,7 +52,7 @@ class Chaos:
     Otherwise they run the tiny model, and every prompt goes whole to a prefill worker.
     """
 
-    def __init__(self, fleet, alone, seed, state, deep_model=None):
+    def __init__(self, fleet, alone, seed, state, deep_model=None, overlap="on"):
         self.alone, self.seed = alone, seed
         self.prompt_scale = 3 if deep_model else 1
         self.cache = state / "cache"
@@ -63,6 +63,7 @@ class Chaos:
         self.prefills = [fleet.prefill(*flags, *own, model=model) for _ in range(2)]
         self.links = [fleet.enter_context(ByteProxy(worker)) for worker in self.prefills]
         own = ("--remote-prefill-min", 8 if deep_model else 0, "--cache-dir", self.cache / "decode")
+        own += ("--overlap", overlap)
         self.decodes = fleet.peers(2, *flags, *own, prefill=self.links, state=state, model=model)
         self.fronts = [fleet.enter_context(ByteProxy(worker)) for worker in self.decodes]
         self.workers = self.prefills + self.decodes
@@ -110,6 +111,7 @@ class Chaos:
             self.counts["found damaged"] += worker.metric("cache_disk_pages_total", event="damaged")
         for worker in self.decodes:
             self.counts["shared"] += worker.metric("shared_prefills_total")
+            self.counts["overlapped"] += worker.metric("overlapped_steps_total")
             self.counts["pulled"] += worker.metric("prefix_pulls_total")
         for worker in self.workers:
             eventually(worker.is_idle)

@@ -80,13 +80,13 @@ void ExpectedLogits::SkipLogits(int num_tokens) {
 }
 
 std::vector<float> ExpectedLogits::Feed(Backend& backend, const Feeding& feeding) const {
-  const std::unique_ptr<Model> model = LoadModel(model_, backend).value();
+  const std::unique_ptr<Model> model = LoadModel(model_, backend, {}, feeding.split).value();
   const bool is_long = num_run_tokens_ > model->info().original_context();
   std::vector<PageId> pages(CeilDiv(std::ssize(tokens_), feeding.page_size));
   std::iota(pages.rbegin(), pages.rend(), 0);
   const KvGeometry geometry = model->info().Geometry(feeding.page_size, DType::kF32);
   const std::unique_ptr<KvStore> store = CreateKvStore(
-      backend, {}, geometry, static_cast<int>(pages.size()) + geometry.PagesPerState());
+      backend, feeding.split, geometry, static_cast<int>(pages.size()) + geometry.PagesPerState());
   if (feeding.records) {
     model->Reserve(
         {.num_rows = feeding.chunk_size, .num_sequences = 1, .num_pages = std::ssize(pages)});

@@ -22,6 +22,7 @@ struct Feeding {
   // After each row of logits, an edit moves all tokens on by this many positions. RoPE sees only
   // their distances.
   int move_by = 0;
+  ModelSplit split = {};
 };
 
 class ExpectedLogits {

@@ -63,8 +63,9 @@ struct PendingProjection final : Matrix {
 absl::Status FillRoughly(const PlannedDecoder& planned, const WeightRequest& request,
                          Backend& cpu) {
   WeightCache no_cache("");
-  absl::Status status =
-      FillRequest(planned, request, FormatOf(request, WeightFormat::kInt4), cpu, no_cache, "");
+  const WeightHolder holder{&request, &cpu};
+  absl::Status status = FillRequest(planned, request, FormatOf(request, WeightFormat::kInt4),
+                                    {&holder, 1}, no_cache, "");
   planned.source.ReleasePages();
   return status;
 }

@@ -73,12 +73,20 @@ class CodeReader {
   const uint8_t flip_;
 };
 
+bool AreInOrder(std::string_view groups) {
+  for (int64_t input = 1; input < std::ssize(groups) / kWordBytes; ++input) {
+    if (WordAt(groups, input) < WordAt(groups, input - 1)) return false;
+  }
+  return true;
+}
+
 // The inputs by group, or nothing if that is their own order.
 std::vector<int32_t> InputsByGroup(std::string_view groups) {
+  if (AreInOrder(groups)) return {};
   std::vector<int32_t> order(groups.size() / kWordBytes);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](int32_t input) { return WordAt(groups, input); });
-  return std::ranges::is_sorted(order) ? std::vector<int32_t>() : order;
+  return order;
 }
 
 // A superblock has one scale, so it must lie within a group.
@@ -138,7 +146,8 @@ TensorInfo QuantizedModule::Info() const {
   const auto extent = [](int size, int all) { return size >= all ? "all" : Cat(size); };
   return {{.name = Cat(scheme, "_", type, "_", extent(scales.height, num_rows), "x",
                        extent(scales.width, num_cols)),
-           .blocks = encoding},
+           .blocks = encoding,
+           .has_input_order = !AreInOrder(groups)},
           {num_rows, num_cols}};
 }
 

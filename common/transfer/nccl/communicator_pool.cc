@@ -1,13 +1,16 @@
 #include "common/transfer/nccl/communicator_pool.h"
 
 #include <absl/strings/escaping.h>
+#include <absl/strings/str_join.h>
 
+#include <algorithm>
 #include <future>
 #include <thread>
 #include <utility>
 
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/model/check_cuts.h"
 
 namespace kvrelay {
 namespace {
@@ -27,6 +30,10 @@ constexpr size_t kMaxNameBytes = 64;
 // Whether text from a peer is safe to use as a key and to write to the log.
 bool IsName(const std::string& text) {
   return !text.empty() && text.size() <= kMaxNameBytes && absl::CEscape(text) == text;
+}
+
+bool HasDevice(const v1::LinkEnd& end, const std::string& id) {
+  return end.device_id() == id || std::ranges::count(end.other_device_ids(), id) > 0;
 }
 
 template <typename Result, typename Call>
@@ -55,17 +62,18 @@ Result CallOn(CommunicatorThread& thread, TimePoint deadline, Call call, Then th
 
 }  // namespace
 
-CommunicatorPool::CommunicatorPool(std::unique_ptr<CommunicatorFactory> factory,
-                                   const CommunicatorOptions& options)
-    : factory_(std::move(factory)),
+CommunicatorPool::CommunicatorPool(RankFactories factories, const CommunicatorOptions& options)
+    : factories_(std::move(factories)),
       options_(options),
       table_(options.max_communicators, options.stall_timeout) {
   end_.set_worker_id(RandomId());
   // The number changes with the meaning of the messages, so that two releases fall back to gRPC.
-  end_.set_library(Cat(factory_->library(), " (protocol 2)"));
-  end_.set_device_id(factory_->device_id());
+  end_.set_library(Cat(factories_.front()->library(), " (protocol 2)"));
+  end_.set_device_id(factories_.front()->device_id());
+  for (const auto& factory : std::span(factories_).subspan(1))
+    end_.add_other_device_ids(factory->device_id());
   while (std::ssize(free_buffers_) < kNumStagingBuffers)
-    free_buffers_.push_back(factory_->CreateStagingBuffer());
+    free_buffers_.push_back(std::make_unique<LaneBuffers>(factories_));
 }
 
 CommunicatorPool::~CommunicatorPool() {
@@ -80,7 +88,10 @@ bool CommunicatorPool::Suits(const v1::LinkEnd& peer) {
     problem = "it offers no other transport";
   } else if (peer.library() != end_.library()) {
     problem = Cat("it has ", peer.library(), " and this worker ", end_.library());
-  } else if (peer.device_id() == end_.device_id()) {
+  } else if (peer.other_device_ids_size() >= kMaxRanks) {
+    problem = "it has too many ranks";
+  } else if (std::ranges::any_of(
+                 factories_, [&](const auto& own) { return HasDevice(peer, own->device_id()); })) {
     problem = "it is on the same GPU, which NCCL refuses";
   }
   if (!problem.empty()) LogOnce(Cat("using gRPC with a peer: ", problem));
@@ -100,14 +111,14 @@ CommunicatorPool::DeviceLock CommunicatorPool::TryLock() {
           }};
 }
 
-std::shared_ptr<StagingBuffer> CommunicatorPool::TakeStagingBuffer() {
+std::shared_ptr<LaneBuffers> CommunicatorPool::TakeStagingBuffer() {
   std::unique_lock lock(mutex_);
   if (!returned_.wait_for(lock, kMaxWait, [this] { return !free_buffers_.empty(); }))
     return nullptr;
-  StagingBuffer* const taken = free_buffers_.back().release();
+  LaneBuffers* const taken = free_buffers_.back().release();
   free_buffers_.pop_back();
   lock.unlock();
-  return {taken, [this](StagingBuffer* buffer) {
+  return {taken, [this](LaneBuffers* buffer) {
             const std::lock_guard guard(mutex_);
             free_buffers_.emplace_back(buffer);
             returned_.notify_all();
@@ -115,8 +126,8 @@ std::shared_ptr<StagingBuffer> CommunicatorPool::TakeStagingBuffer() {
 }
 
 absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorPool::Add(const std::string& peer,
-                                                                        uint64_t id) {
-  auto communicator = std::make_shared<PeerCommunicator>(peer, id);
+                                                                        uint64_t id, Lanes lanes) {
+  auto communicator = std::make_shared<PeerCommunicator>(peer, id, lanes);
   KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<PeerCommunicator> displaced,
                            table_.Add(communicator, Clock::now()));
   if (displaced) Abort(std::move(displaced));
@@ -153,21 +164,24 @@ void CommunicatorPool::LogOnce(const std::string& line) {
     LogLine(options_.is_expected ? LogLevel::kWarning : LogLevel::kInfo, line);
 }
 
-absl::StatusOr<std::string> CommunicatorPool::Invitation(TimePoint deadline) {
-  if (!invitation_.empty()) return invitation_;
-  if (num_open_invitations_ >= kMaxOpenInvitations) {
-    return absl::ResourceExhaustedError(
-        "too many links have failed to connect; restart the worker to try again");
+absl::StatusOr<std::string> CommunicatorPool::Invitation(Lanes lanes, TimePoint deadline) {
+  while (std::ssize(invitations_) < lanes.count()) {
+    if (num_open_invitations_ >= kMaxOpenInvitations) {
+      return absl::ResourceExhaustedError(
+          "too many links have failed to connect; restart the worker to try again");
+    }
+    ++num_open_invitations_;
+    KVRELAY_ASSIGN_OR_RETURN(std::string invitation,
+                             CallOn<absl::StatusOr<std::string>>(
+                                 thread_, deadline, [this] { return factories_.front()->Invite(); },
+                                 [](const auto&) {}));
+    invitations_.push_back(std::move(invitation));
   }
-  ++num_open_invitations_;
-  KVRELAY_ASSIGN_OR_RETURN(
-      invitation_,
-      CallOn<absl::StatusOr<std::string>>(
-          thread_, deadline, [this] { return factory_->Invite(); }, [](const auto&) {}));
-  return invitation_;
+  return absl::StrJoin(std::span(invitations_).first(lanes.count()), "");
 }
 
-absl::Status CommunicatorPool::AwaitIdle(Communicator& communicator, TimePoint deadline) const {
+absl::Status CommunicatorPool::AwaitIdle(LaneCommunicators& communicator,
+                                         TimePoint deadline) const {
   for (const TimePoint start = Clock::now(); !communicator.IsIdle();) {
     const TimePoint now = Clock::now();
     if (is_closing_) return absl::CancelledError("the worker is shutting down");
@@ -181,12 +195,15 @@ absl::Status CommunicatorPool::AwaitIdle(Communicator& communicator, TimePoint d
 absl::Status CommunicatorPool::Connect(const Transfer& probe, const std::string& invitation,
                                        std::optional<uint64_t> checksum, TimePoint deadline) {
   const bool sends = !checksum;
-  Communicator& device = *(probe.communicator->device = factory_->Connect(invitation, sends));
+  const Lanes lanes = probe.communicator->lanes;
+  probe.communicator->device =
+      std::make_unique<LaneCommunicators>(factories_, lanes, invitation, sends);
+  LaneCommunicators& device = *probe.communicator->device;
   KVRELAY_RETURN_IF_ERROR(AwaitIdle(device, deadline));
-  if (sends) --num_open_invitations_;
-  device.Post(*probe.buffer, 0);
+  if (sends) num_open_invitations_ -= lanes.count();
+  device.Post(*probe.buffer);
   KVRELAY_RETURN_IF_ERROR(AwaitIdle(device, deadline));
-  if (sends || probe.buffer->Checksum(0) == checksum) return absl::OkStatus();
+  if (sends || probe.buffer->Checksum() == checksum) return absl::OkStatus();
   return absl::DataLossError("the probe has the wrong checksum");
 }
 
@@ -211,9 +228,9 @@ void CommunicatorPool::StartConnecting(Transfer probe, std::string invitation,
 absl::Status CommunicatorPool::Move(const Transfer& transfer, TimePoint deadline) {
   ++transfer.communicator->sequence;
   const auto move = [this, transfer, deadline] {
-    Communicator* const device = transfer.communicator->device.get();
+    LaneCommunicators* const device = transfer.communicator->device.get();
     if (!device) return absl::AbortedError("it was aborted after another transfer");
-    device->Post(*transfer.buffer, 0);
+    device->Post(*transfer.buffer);
     return AwaitIdle(*device, deadline);
   };
   return CallOn<absl::Status>(thread_, deadline, move,

@@ -47,15 +47,14 @@ class CommunicatorPool {
   using DeviceLock = std::shared_ptr<void>;
   struct Transfer {
     DeviceLock lock;
-    std::shared_ptr<StagingBuffer> buffer;
+    std::shared_ptr<LaneBuffers> buffer;
     std::shared_ptr<PeerCommunicator> communicator;
   };
 
   static constexpr int kNumStagingBuffers = 4;
 
-  // Throws whatever `factory` throws.
-  CommunicatorPool(std::unique_ptr<CommunicatorFactory> factory,
-                   const CommunicatorOptions& options);
+  // Throws whatever the factories throw.
+  CommunicatorPool(RankFactories factories, const CommunicatorOptions& options);
   // Never returns if is_stuck().
   ~CommunicatorPool();
 
@@ -63,14 +62,18 @@ class CommunicatorPool {
   const v1::LinkEnd& end() const { return end_; }
   // Whether a communicator with `peer` could work. Logs why not.
   bool Suits(const v1::LinkEnd& peer);
+  Lanes LanesTo(const v1::LinkEnd& peer) const {
+    return {1 + end_.other_device_ids_size(), 1 + peer.other_device_ids_size()};
+  }
 
   // Each returns null if other hand-offs keep it waiting for long.
   DeviceLock TryLock();
-  std::shared_ptr<StagingBuffer> TakeStagingBuffer();
+  std::shared_ptr<LaneBuffers> TakeStagingBuffer();
 
   CommunicatorTable& table() { return table_; }
   // Adds a communicator that has not connected yet. It replaces any other with that peer.
-  absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(const std::string& peer, uint64_t id);
+  absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(const std::string& peer, uint64_t id,
+                                                        Lanes lanes);
   // Aborts a communicator, if it is still in the table.
   void Remove(std::shared_ptr<PeerCommunicator> communicator);
   // Logs a failure and removes the communicator. Its peer is not tried again for a while.
@@ -78,10 +81,12 @@ class CommunicatorPool {
   // Logs why there is no communicator with `peer`, and backs off as Fail() does.
   void PassOver(const std::string& peer, std::string_view why);
 
-  // Returns the address that a receiver is to dial, which stays the same until UseUpInvitation().
+  // Returns the addresses that a receiver is to dial, which stay the same until UseUpInvitation().
   // The caller of either must hold the device lock.
-  absl::StatusOr<std::string> Invitation(TimePoint deadline);
-  void UseUpInvitation() { invitation_.clear(); }
+  absl::StatusOr<std::string> Invitation(Lanes lanes, TimePoint deadline);
+  void UseUpInvitation(Lanes lanes) {
+    invitations_.erase(invitations_.begin(), invitations_.begin() + lanes.count());
+  }
 
   // Connects and moves the probe, which may take NCCL most of a minute, and so returns at once. The
   // lock is held meanwhile. A receiver gives the probe's `checksum`.
@@ -98,24 +103,24 @@ class CommunicatorPool {
  private:
   void Abort(std::shared_ptr<PeerCommunicator> communicator);
   // These two run on the thread.
-  absl::Status AwaitIdle(Communicator& communicator, TimePoint deadline) const;
+  absl::Status AwaitIdle(LaneCommunicators& communicator, TimePoint deadline) const;
   absl::Status Connect(const Transfer& probe, const std::string& invitation,
                        std::optional<uint64_t> checksum, TimePoint deadline);
   void LogOnce(const std::string& line);
 
-  const std::unique_ptr<CommunicatorFactory> factory_;
+  const RankFactories factories_;
   const CommunicatorOptions options_;
   v1::LinkEnd end_;
   CommunicatorTable table_;
   CommunicatorTotals totals_;
-  std::string invitation_;
+  std::vector<std::string> invitations_;  // Those that no peer has been given.
   std::atomic<int> num_open_invitations_ = 0;
   std::atomic<bool> is_closing_ = false;
 
   std::mutex mutex_;  // guards what follows
   std::condition_variable returned_;
   std::optional<TimePoint> locked_since_;
-  std::vector<std::unique_ptr<StagingBuffer>> free_buffers_;
+  std::vector<std::unique_ptr<LaneBuffers>> free_buffers_;
   std::set<std::string> logged_;
 
   CommunicatorThread thread_;  // last, since its tasks use all of the above

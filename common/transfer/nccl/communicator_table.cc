@@ -25,12 +25,19 @@ absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorTable::Add(
     std::shared_ptr<PeerCommunicator> communicator, TimePoint now) {
   const std::lock_guard lock(mutex_);
   auto old = communicators_.find(communicator->peer);
-  if (old == communicators_.end() && std::ssize(communicators_) >= max_communicators_) {
+  const auto fits_without = [&](auto leaving) {
+    int count = communicator->lanes.per_rank();
+    for (auto each = communicators_.begin(); each != communicators_.end(); ++each) {
+      if (each != leaving) count += each->second.communicator->lanes.per_rank();
+    }
+    return count <= max_communicators_;
+  };
+  if (old == communicators_.end() && !fits_without(old)) {
     old = std::ranges::min_element(communicators_, {},
                                    [](const auto& item) { return item.second.last_use; });
-    if (now - old->second.last_use < kIdleTime) {
-      return Error(absl::StatusCode::kResourceExhausted, "all ", max_communicators_,
-                   " links are in use (--max-links)");
+    if (!fits_without(old) || now - old->second.last_use < kIdleTime) {
+      return Error(absl::StatusCode::kResourceExhausted, "too few of ", max_communicators_,
+                   " links are free (--max-links)");
     }
   }
   std::shared_ptr<PeerCommunicator> displaced =

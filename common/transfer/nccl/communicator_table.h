@@ -11,19 +11,22 @@
 #include <vector>
 
 #include "common/base/clock.h"
-#include "kernels/communicator.h"
+#include "common/transfer/nccl/lanes.h"
 
 namespace kvrelay {
 
-// A communicator, and what the hand-offs that use it must know about it.
+// The communicator with a peer, which has one of NCCL's for each lane, and what the hand-offs that
+// use it must know about it.
 struct PeerCommunicator {
-  PeerCommunicator(std::string peer, uint64_t id) : peer(std::move(peer)), id(id) {}
+  PeerCommunicator(std::string peer, uint64_t id, Lanes lanes = {})
+      : peer(std::move(peer)), id(id), lanes(lanes) {}
 
   const std::string peer;  // the other worker's id
   const uint64_t id;
-  int64_t sequence = 0;                    // of the next transfer; needs the device lock
-  std::atomic<bool> is_connected = false;  // and has passed its probe
-  std::unique_ptr<Communicator> device;    // only for the CommunicatorThread
+  const Lanes lanes;
+  int64_t sequence = 0;                       // of the next transfer; needs the device lock
+  std::atomic<bool> is_connected = false;     // and has passed its probe
+  std::unique_ptr<LaneCommunicators> device;  // only for the CommunicatorThread
 };
 
 // A worker's communicators, at most one for each peer, and the times at which peers that failed may
@@ -40,8 +43,9 @@ class CommunicatorTable {
   // Null if there is none. Counts as a use.
   std::shared_ptr<PeerCommunicator> Find(const std::string& peer, TimePoint now);
 
-  // Returns the communicator that this one displaced, or null. Fails if the table is full and none
-  // is idle.
+  // Returns the communicator that this one displaced, or null. Fails if the table is too full even
+  // without the one that has been idle longest. Each counts as its lanes on one rank, which take
+  // memory.
   absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(
       std::shared_ptr<PeerCommunicator> communicator, TimePoint now);
 

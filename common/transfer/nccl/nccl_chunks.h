@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
 
 #include "common/transfer/cancel_on_stop.h"
 #include "common/transfer/chunk_channel.h"
@@ -21,21 +20,13 @@ inline int64_t PayloadBytes(const KvStore& store, std::span<const KvSlots> chunk
   return size_bytes;
 }
 
-inline bool FitStagingBuffer(const KvStore& store, std::span<const KvSlots> chunks, DType dtype) {
-  int64_t size_bytes = 0;
-  for (const KvSlots& chunk : chunks) {
-    size_bytes += StagingBuffer::RoomFor(PayloadBytes(store.geometry(), chunk, dtype));
-  }
-  return size_bytes <= StagingBuffer::kCapacityBytes;
-}
-
-// `peer` is the other worker's id. A transfer may take `timeout`. All that is passed by reference
+// `peer` must suit the pool. A transfer may take `timeout`. All that is passed by reference
 // must outlive the result.
-std::unique_ptr<ChunkSender> CreateNcclSender(CommunicatorPool& pool, std::string peer,
+std::unique_ptr<ChunkSender> CreateNcclSender(CommunicatorPool& pool, const v1::LinkEnd& peer,
                                               SendingTransport& transport,
                                               const ChunkSenderOptions& options, Duration timeout);
 
-std::unique_ptr<ChunkReceiver> CreateNcclReceiver(CommunicatorPool& pool, std::string peer,
+std::unique_ptr<ChunkReceiver> CreateNcclReceiver(CommunicatorPool& pool, const v1::LinkEnd& peer,
                                                   ReceivingTransport& transport,
                                                   CancelOnStop& cancel, DType wire_dtype,
                                                   Duration stall_timeout);

@@ -12,10 +12,11 @@ namespace {
 
 class NcclReceiver final : public ChunkReceiver {
  public:
-  NcclReceiver(CommunicatorPool& pool, std::string peer, ReceivingTransport& transport,
+  NcclReceiver(CommunicatorPool& pool, const v1::LinkEnd& peer, ReceivingTransport& transport,
                CancelOnStop& cancel, DType wire_dtype, Duration stall_timeout)
       : pool_(pool),
-        peer_(std::move(peer)),
+        peer_(peer.worker_id()),
+        lanes_(pool.LanesTo(peer)),
         transport_(transport),
         cancel_(cancel),
         dtype_(wire_dtype),
@@ -42,6 +43,7 @@ class NcclReceiver final : public ChunkReceiver {
 
   CommunicatorPool& pool_;
   const std::string peer_;
+  const Lanes lanes_;
   ReceivingTransport& transport_;
   CancelOnStop& cancel_;
   const DType dtype_;
@@ -53,7 +55,7 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
                                      int64_t& size_bytes) {
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<KvSlots> chunks, sink.Place(offer.chunks()));
   const bool is_probe = offer.sequence() == 0;
-  if (!FitStagingBuffer(sink.store(), chunks, dtype_) || is_probe != chunks.empty() ||
+  if (!lanes_.CanCarry(sink.store().geometry(), chunks, dtype_) || is_probe != chunks.empty() ||
       is_probe == offer.invitation().empty()) {
     return absl::DataLossError("it made an invalid offer of an NCCL transfer");
   }
@@ -65,17 +67,16 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
   CommunicatorPool::Transfer transfer{.buffer = pool_.TakeStagingBuffer()};
   if (!transfer.buffer || !(transfer.lock = pool_.TryLock()))
     return Answer(v1::LinkAnswer::KIND_BUSY);
-  const auto found =
-      is_probe ? pool_.Add(peer_, offer.link_id()) : pool_.table().Find(peer_, Clock::now());
+  const auto found = is_probe ? pool_.Add(peer_, offer.link_id(), lanes_)
+                              : pool_.table().Find(peer_, Clock::now());
   if (!found.ok()) return Answer(v1::LinkAnswer::KIND_REFUSED, found.status());
   const std::shared_ptr<PeerCommunicator>& communicator = transfer.communicator = *found;
-  if (!communicator || communicator->id != offer.link_id() ||
+  if (!communicator || communicator->id != offer.link_id() || communicator->lanes != lanes_ ||
       communicator->sequence != offer.sequence()) {
     return Answer(v1::LinkAnswer::KIND_UNKNOWN_LINK);
   }
-  StagingBuffer& buffer = *transfer.buffer;
-  is_probe ? buffer.PlanProbe(1, StagingBuffer::kCapacityBytes)
-           : buffer.Plan(sink.store(), chunks, dtype_, 1);
+  LaneBuffers& buffer = *transfer.buffer;
+  is_probe ? buffer.PlanProbe(lanes_) : buffer.Plan(sink.store(), chunks, dtype_, lanes_);
   if (absl::Status status = Answer(v1::LinkAnswer::KIND_READY); !status.ok()) {
     pool_.Remove(communicator);  // the sender may have heard it
     return status;
@@ -88,7 +89,7 @@ absl::Status NcclReceiver::TakeOffer(const v1::LinkOffer& offer, ChunkSink& sink
   const Duration timeout =
       std::min<Duration>(std::chrono::milliseconds(offer.timeout_ms()), stall_timeout_);
   absl::Status status = pool_.Move(transfer, Clock::now() + timeout);
-  if (status.ok() && buffer.Checksum(0) != offer.checksum())
+  if (status.ok() && buffer.Checksum() != offer.checksum())
     status = absl::DataLossError("a transfer has the wrong checksum");
   if (!status.ok()) {
     pool_.Fail(communicator, status);
@@ -113,12 +114,11 @@ absl::Status NcclReceiver::Answer(v1::LinkAnswer::Kind kind, const absl::Status&
 
 }  // namespace
 
-std::unique_ptr<ChunkReceiver> CreateNcclReceiver(CommunicatorPool& pool, std::string peer,
+std::unique_ptr<ChunkReceiver> CreateNcclReceiver(CommunicatorPool& pool, const v1::LinkEnd& peer,
                                                   ReceivingTransport& transport,
                                                   CancelOnStop& cancel, DType wire_dtype,
                                                   Duration stall_timeout) {
-  return std::make_unique<NcclReceiver>(pool, std::move(peer), transport, cancel, wire_dtype,
-                                        stall_timeout);
+  return std::make_unique<NcclReceiver>(pool, peer, transport, cancel, wire_dtype, stall_timeout);
 }
 
 }  // namespace kvrelay

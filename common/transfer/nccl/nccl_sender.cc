@@ -18,10 +18,11 @@ std::string ProblemOf(const v1::LinkAnswer& answer) {
 
 class NcclSender final : public ChunkSender {
  public:
-  NcclSender(CommunicatorPool& pool, std::string peer, SendingTransport& transport,
+  NcclSender(CommunicatorPool& pool, const v1::LinkEnd& peer, SendingTransport& transport,
              const ChunkSenderOptions& options, Duration timeout)
       : pool_(pool),
-        peer_(std::move(peer)),
+        peer_(peer.worker_id()),
+        lanes_(pool.LanesTo(peer)),
         transport_(transport),
         dtype_(options.dtype),
         timeout_(timeout),
@@ -29,7 +30,8 @@ class NcclSender final : public ChunkSender {
         fallback_(CreateStreamSender(transport, options)) {}
 
   bool CanBatch(const KvStore& store, std::span<const KvSlots> chunks) const override {
-    return chunks.size() <= kMaxChunksPerTransfer && FitStagingBuffer(store, chunks, dtype_);
+    return chunks.size() <= kMaxChunksPerTransfer &&
+           lanes_.CanCarry(store.geometry(), chunks, dtype_);
   }
 
   absl::Status Send(KvStore& store, std::span<const KvSlots> chunks, int64_t& size_bytes) override {
@@ -52,6 +54,7 @@ class NcclSender final : public ChunkSender {
 
   CommunicatorPool& pool_;
   const std::string peer_;
+  const Lanes lanes_;
   SendingTransport& transport_;
   const DType dtype_;
   const Duration timeout_;
@@ -61,16 +64,16 @@ class NcclSender final : public ChunkSender {
 };
 
 absl::StatusOr<bool> NcclSender::TrySend(KvStore& store, std::span<const KvSlots> chunks) {
-  if (has_invited_) return false;
+  if (has_invited_ || !CanBatch(store, chunks)) return false;
   const std::shared_ptr<PeerCommunicator> communicator = pool_.table().Find(peer_, Clock::now());
   if (!communicator) KVRELAY_RETURN_IF_ERROR(Invite());
   if (!communicator || !communicator->is_connected) return false;
-  std::shared_ptr<StagingBuffer> buffer = pool_.TakeStagingBuffer();
+  std::shared_ptr<LaneBuffers> buffer = pool_.TakeStagingBuffer();
   if (!buffer) return false;
-  buffer->Plan(store, chunks, dtype_, 1);
+  buffer->Plan(store, chunks, dtype_, lanes_);
   buffer->Gather();
   v1::LinkOffer offer;
-  offer.set_checksum(buffer->Checksum(0));
+  offer.set_checksum(buffer->Checksum());
   for (const KvSlots& slots : chunks) {
     v1::KvChunk& header = *offer.add_chunks();
     header.set_layer(slots.layer);
@@ -104,20 +107,21 @@ absl::Status NcclSender::Invite() {
     return absl::OkStatus();
   has_invited_ = true;
 
-  const absl::StatusOr<std::string> invitation = pool_.Invitation(Clock::now() + timeout_);
-  const auto communicator = invitation.ok() ? pool_.Add(peer_, RandomBits()) : invitation.status();
+  const absl::StatusOr<std::string> invitation = pool_.Invitation(lanes_, Clock::now() + timeout_);
+  const auto communicator =
+      invitation.ok() ? pool_.Add(peer_, RandomBits(), lanes_) : invitation.status();
   if (!communicator.ok()) {
     pool_.PassOver(peer_, MessageOf(communicator.status()));
     return absl::OkStatus();
   }
   probe.communicator = *communicator;
-  probe.buffer->PlanProbe(1, StagingBuffer::kCapacityBytes);
+  probe.buffer->PlanProbe(lanes_);
   probe.buffer->Gather();
   v1::LinkOffer offer;
   offer.set_invitation(*invitation);
-  offer.set_checksum(probe.buffer->Checksum(0));
+  offer.set_checksum(probe.buffer->Checksum());
   const absl::StatusOr<bool> is_ready = Offer(std::move(offer), probe);
-  if (is_ready.value_or(true)) pool_.UseUpInvitation();  // The peer may have dialled.
+  if (is_ready.value_or(true)) pool_.UseUpInvitation(lanes_);  // The peer may have dialled.
   if (is_ready.value_or(false)) {
     pool_.StartConnecting(std::move(probe), *invitation, /*checksum=*/std::nullopt);
   } else {
@@ -153,10 +157,10 @@ absl::StatusOr<v1::LinkAnswer> NcclSender::ReceiveAnswer(Duration wait) {
 
 }  // namespace
 
-std::unique_ptr<ChunkSender> CreateNcclSender(CommunicatorPool& pool, std::string peer,
+std::unique_ptr<ChunkSender> CreateNcclSender(CommunicatorPool& pool, const v1::LinkEnd& peer,
                                               SendingTransport& transport,
                                               const ChunkSenderOptions& options, Duration timeout) {
-  return std::make_unique<NcclSender>(pool, std::move(peer), transport, options, timeout);
+  return std::make_unique<NcclSender>(pool, peer, transport, options, timeout);
 }
 
 }  // namespace kvrelay

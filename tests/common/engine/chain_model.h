@@ -53,9 +53,11 @@ class ChainModel final : public Model {
     const PagedBatch paged = batch.paged();
     CheckContiguity(paged, store.geometry().layout);
     ++num_passes_;
-    std::vector<uint32_t> hashes(batch.tokens().size());
+    std::vector<Token> tokens(batch.tokens().begin(), batch.tokens().end());
+    for (Token& token : tokens) token = batch.token_lookup() ? batch.token_lookup()[token] : token;
+    std::vector<uint32_t> hashes(tokens.size());
     if (info_.is_hybrid()) {
-      for (const StateRun& run : batch.states().runs) Recur(run, batch.tokens(), store, hashes);
+      for (const StateRun& run : batch.states().runs) Recur(run, tokens, store, hashes);
       on_layer_stored(0);
     }
     for (int layer = info_.is_hybrid() ? 1 : 0; layer < kNumLayers; ++layer) {
@@ -73,7 +75,7 @@ class ChainModel final : public Model {
           EXPECT_EQ(paged.positions[row] - paged.positions[first_row],
                     mask.size() - 1 - (num_slots - 1 - (last_row - first_row)));
           float slot[4];
-          std::ranges::fill(slot, batch.tokens()[row]);
+          std::ranges::fill(slot, tokens[row]);
           store.Scatter({pages, layer, mask.slot, 1}, DType::kF32, slot);
           if (!std::ranges::binary_search(batch.logit_rows(), row)) continue;
           for (int i = has_window ? info_.sliding_window.FirstSlot(mask.size()) : 0;

@@ -22,7 +22,8 @@ Rig RigWith(Drafts drafts, int num_pages = 64, int draft_error_period = 3) {
       num_pages, nullptr,
       {.budget = {.max_batch = 6, .prefill_chunk = 7},
        .max_drafts = drafts == Drafts::kNone ? 0 : 8,
-       .ignores_draft_costs = true},
+       .ignores_draft_costs = true,
+       .overlaps = drafts != Drafts::kModel},
       drafts == Drafts::kModel ? RigExtras{.draft_error_period = draft_error_period} : RigExtras{});
 }
 

@@ -66,8 +66,9 @@ TEST(LateStopTest, HoweverLateAStopIsFoundItLeavesTheSameUsageTotalsAndKv) {
     exact.Add(each.ToRequest(each.stop_at));
     exact.Step(30);
 
-    for (const int steps_per_answer : {1, 3, 30}) {
-      SchedulerRig late(each.original_context);
+    for (const auto& [steps_per_answer, overlaps] :
+         {std::pair(1, false), {3, false}, {30, false}, {1, true}, {3, true}, {30, true}}) {
+      SchedulerRig late(each.original_context, /*max_drafts=*/0, overlaps);
       Request request = each.ToRequest(16);
       TaskOf(request).needs_confirmation = true;
       late.Add(request);
@@ -81,7 +82,8 @@ TEST(LateStopTest, HoweverLateAStopIsFoundItLeavesTheSameUsageTotalsAndKv) {
       late.Step(3);
       EXPECT_EQ(Traces(late), Traces(exact))
           << "stop at " << each.stop_at << ", window " << each.has_window << ", context "
-          << each.original_context << ", steps per answer " << steps_per_answer;
+          << each.original_context << ", steps per answer " << steps_per_answer << ", overlap "
+          << overlaps;
     }
   }
 }
@@ -114,12 +116,18 @@ TEST(LateStopTest, DraftsFromTheStopOnDoNotCountAsAccepted) {
 }
 
 TEST(LateStopTest, SnapshotsThatWereCutBackInATightPoolGoOnWithTheRightTokens) {
-  for (int variant = 0; variant < 6; ++variant) {
+  for (int variant = 0; variant < 10; ++variant) {
+    // In pairs: plain, hybrid and windowed with drafts, and then plain and windowed with overlap.
+    const bool overlaps = variant >= 6;
     RigExtras extras{
         .is_contiguous = variant % 2 == 1, .draft_error_period = 3, .is_hybrid = variant / 2 == 1};
-    if (variant / 2 == 2) extras.window = {5, {true, false}};
+    if (variant / 2 == 2 || variant / 2 == 4) extras.window = {5, {true, false}};
     Rig rig(/*num_pages=*/extras.is_hybrid ? 28 : 16, nullptr,
-            {.budget = {.max_batch = 4}, .max_drafts = 3, .ignores_draft_costs = true}, extras);
+            {.budget = {.max_batch = 4},
+             .max_drafts = overlaps ? 0 : 3,
+             .ignores_draft_costs = true,
+             .overlaps = overlaps},
+            extras);
     std::mt19937 random(4);
     for (int round = 0; round < 20; ++round) {
       // The prompts are often equal, so a preempted choice may find unconfirmed tokens cached.

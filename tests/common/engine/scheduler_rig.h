@@ -21,9 +21,11 @@ class SchedulerRig {
   // The requests of a pass, each with its number of tokens.
   using Pass = std::vector<std::pair<RequestHandle, int>>;
 
-  explicit SchedulerRig(int original_context = EngineLimits().original_context, int max_drafts = 0)
+  explicit SchedulerRig(int original_context = EngineLimits().original_context, int max_drafts = 0,
+                        bool overlaps = false)
       : scheduler(kv, {300, 1000, kv.page_size(), kv.num_pages(), original_context},
-                  {.max_batch = 3, .prefill_chunk = 16}, max_drafts) {}
+                  {.max_batch = 3, .prefill_chunk = 16}, max_drafts, /*release_memory=*/nullptr,
+                  overlaps) {}
 
   // The token that the rig samples at this index of any sequence.
   static Token TokenAt(size_t index) { return static_cast<Token>(100 + index); }

@@ -15,7 +15,7 @@
 namespace kvrelay::test {
 
 // A checkpoint of tests/data/models.
-inline std::unique_ptr<Model> LoadSplit(std::string_view name, Backend& backend, LayerSplit split,
+inline std::unique_ptr<Model> LoadSplit(std::string_view name, Backend& backend, ModelSplit split,
                                         const LoadOptions& options = {}) {
   return LoadModel(DataPath("models") / name, backend, options, split).value();
 }

@@ -25,6 +25,17 @@ TEST(CommunicatorTableTest, OnlyACommunicatorThatHasLongBeenIdleMakesWay) {
   EXPECT_EQ((*add("c", 62))->peer, "c");
 }
 
+TEST(CommunicatorTableTest, ACommunicatorCountsAsItsLanesOnOneRank) {
+  CommunicatorTable table(4, seconds(1));
+  const auto add = [&](const char* peer, Lanes lanes) {
+    return table.Add(std::make_shared<PeerCommunicator>(peer, /*id=*/0, lanes), TimePoint());
+  };
+  EXPECT_THAT(add("a", {1, 8}), FailsWith("--max-links"));
+  EXPECT_OK(add("b", {2, 3}));
+  EXPECT_THAT(add("c", {2, 4}), FailsWith("--max-links"));
+  EXPECT_OK(add("d", {2, 1}));
+}
+
 TEST(CommunicatorTableTest, TheBackoffDoublesUntilATransferWorks) {
   CommunicatorTable table(1, seconds(3));
   const auto backoff = [&] {
