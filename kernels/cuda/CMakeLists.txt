@@ -5,13 +5,15 @@ endif()
 
 # tests/cuda compiles the same sources with g++.
 set(sources
-  ceilings.cc cublas.cc cuda_attention.cc cuda_backend.cc cuda_expert_mixer.cc cuda_kv_store.cc
-  cuda_matmul.cc cuda_recurrence.cc cuda_sampler.cc cuda_staging_buffer.cc cuda_state_store.cc
-  cuda_store.cc device_address_space.cc devices.cc graph.cc pinned_pool.cc runtime.cc
+  ceilings.cc cublas.cc cublas_lt.cc cuda_attention.cc cuda_backend.cc cuda_expert_mixer.cc
+  cuda_kv_store.cc cuda_matmul.cc cuda_matrix.cc cuda_recurrence.cc cuda_sampler.cc
+  cuda_staging_buffer.cc cuda_state_store.cc cuda_store.cc device_address_space.cc devices.cc
+  fp8_layout.cc fp8_multiplier.cc graph.cc pinned_pool.cc product_check.cc runtime.cc
   segment_planner.cc shared_library.cc survey.cc
   attention_merge.cu attention_plain.cu attention_warpgroups.cu attention_warps.cu byte_kernels.cu
-  expert_kernels.cu kv_kernels.cu matrix_kernels.cu ops.cu product_streamed.cu product_tiled.cu
-  recurrence_convolution.cu recurrence_delta_rule.cu sampling_kernel.cu)
+  expert_kernels.cu kv_kernels.cu matrix_kernels.cu ops.cu product_fp8.cu product_streamed.cu
+  product_tiled.cu product_wide.cu recurrence_convolution.cu recurrence_delta_rule.cu
+  sampling_kernel.cu)
 if(NCCL_INCLUDE_DIR)
   list(APPEND sources nccl_collectives.cc nccl_communicator.cc)
 else()

@@ -23,6 +23,8 @@ class Cublas {
   // and `weights` [out.num_cols, depth], of one type.
   void Multiply(Rows x, Rows weights, int depth, bool adds, Rows out) const;
 
+  const Memory& workspace() const { return workspace_; }
+
  private:
   const Stream& stream_;
   const Memory workspace_;

@@ -65,32 +65,11 @@ class CudaBackend final : public Backend, private Accelerator {
   }
 
   std::unique_ptr<Matrix> PackMatrix(std::span<const HostMatrix> parts) override {
-    const MatrixView shape = StackedShape(parts);
-    Memory memory =
-        Memory::OnDevice(int64_t{shape.num_rows} * shape.num_cols * SizeOf(shape.dtype), stream_);
-    std::byte* next = memory.data();
-    std::vector<std::byte> transposed;
-    for (const HostMatrix& part : parts) {
-      const std::span<const std::byte> bytes = RowsOf(part, transposed);
-      next = uploader_.Send(bytes, next) + bytes.size();
-    }
-    return Adopt(shape, std::move(memory));
+    return Adopt(UploadMatrix(parts, stream_, uploader_));
   }
 
   std::unique_ptr<Matrix> PackQuantized(const QuantizedMatrix& weights) override {
-    // The order of the inputs follows the blocks.
-    const std::span<const std::byte> order = std::as_bytes(weights.input_order);
-    Memory memory = Memory::OnDevice(weights.size_bytes() + std::ssize(order), stream_);
-    std::byte* const end = memory.data() + weights.size_bytes();
-    uploader_.Send(std::span(weights.data, weights.size_bytes()), memory.data());
-    MatrixView shape{.num_rows = weights.num_rows,
-                     .num_cols = weights.num_cols,
-                     .is_quantized = true,
-                     .encoding = weights.encoding};
-    if (!order.empty()) {
-      shape.input_order = reinterpret_cast<const int32_t*>(uploader_.Send(order, end));
-    }
-    return Adopt(shape, std::move(memory));
+    return Adopt(UploadMatrix(weights, stream_, uploader_));
   }
 
   std::unique_ptr<KvStore> CreateKvStore(const KvGeometry& geometry, int num_pages) override {
@@ -143,6 +122,8 @@ class CudaBackend final : public Backend, private Accelerator {
 
   void Finish() override { stream_.Wait(); }
 
+  void EndStartUpCheck() { matmul_.EndStartUpCheck(); }
+
  private:
   void Execute(const Op& op) override { LaunchOp(op, {stream_, uploader_, indices_, matmul_}); }
 
@@ -183,16 +164,16 @@ class CudaBackend final : public Backend, private Accelerator {
     return CreateNcclCollectives(streams);
   }
 
-  std::unique_ptr<Matrix> Adopt(const MatrixView& shape, Memory memory) {
-    matmul_.Note(shape);
-    return std::make_unique<CudaMatrix>(shape, std::move(memory));
+  std::unique_ptr<Matrix> Adopt(std::unique_ptr<Matrix> matrix) {
+    matmul_.Note(ViewOf(*matrix));
+    return matrix;
   }
 
   const DeviceInfo info_;
   const CudaWarner warn_;  // may be null
   Stream stream_;
   Uploader uploader_{stream_, kUploadBytes};
-  MatMulRunner matmul_{stream_, info_.num_processors};
+  MatMulRunner matmul_{stream_, uploader_, info_, warn_};
   Scratch indices_{stream_};
   Memory downloaded_;
   bool can_capture_ = true;
@@ -209,6 +190,7 @@ std::unique_ptr<Backend> Open(int device, CudaWarner warn) {
   if (const std::optional<std::string> fault = CheckAgainstReference(*backend, kCheckTolerance)) {
     throw std::runtime_error(name + " failed its check: " + *fault);
   }
+  backend->EndStartUpCheck();
   return backend;
 }
 

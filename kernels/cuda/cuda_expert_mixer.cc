@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <deque>
 
-#include "kernels/cuda/cuda_matmul.h"
+#include "kernels/cuda/cuda_matrix.h"
 #include "kernels/cuda/expert_launches.h"
+#include "kernels/cuda/product_launches.h"
 
 namespace kvrelay::cuda {
 namespace {

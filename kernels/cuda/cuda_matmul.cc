@@ -1,67 +1,79 @@
 #include "kernels/cuda/cuda_matmul.h"
 
 #include <algorithm>
-#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "kernels/cuda/product_check.h"
 
 namespace kvrelay::cuda {
 namespace {
 
-// Above this many rows, a product with quantised weights is bound by arithmetic, at which cuBLAS
-// should be faster. It gets the weights as bf16, a slab at a time, which a large L2 cache can hold.
-constexpr int kMaxTiledRows = 256;
-constexpr int64_t kSlabBytes = 32 << 20;
-
-int64_t RowBytes(const MatrixView& weights) {
-  const Rows inputs = InputsFor(weights, 1);
-  return inputs.stride * SizeOf(inputs.dtype);
-}
-
 // Weights with an order of their own need a second copy of the inputs, after the first.
 int64_t InputBytes(const MatrixView& weights) {
-  return RowBytes(weights) * (weights.input_order != nullptr ? 2 : 1);
-}
-
-int SlabRows(const MatrixView& weights) {
-  return static_cast<int>(std::min<int64_t>(
-      weights.num_rows, RoundUp(DivideUp(kSlabBytes, RowBytes(weights)), 8 * kPairOutputs)));
+  const Rows inputs = InputsFor(weights, 1);
+  return inputs.stride * SizeOf(inputs.dtype) * (weights.input_order != nullptr ? 2 : 1);
 }
 
 }  // namespace
 
-MatrixView StackedShape(std::span<const HostMatrix> parts) {
-  MatrixView shape{.num_cols = parts[0].num_cols, .dtype = parts[0].dtype};
-  for (const HostMatrix& part : parts) shape.num_rows += part.num_rows;
-  return shape;
-}
-
-std::span<const std::byte> RowsOf(const HostMatrix& part, std::vector<std::byte>& transposed) {
-  const size_t size = SizeOf(part.dtype), num_rows = part.num_rows, num_cols = part.num_cols;
-  const std::span stored(static_cast<const std::byte*>(part.data), num_rows * num_cols * size);
-  if (!part.transposed) return stored;
-  transposed.resize(stored.size());
-  // In bands of columns, so that what is read of each stays in the cache for the next rows.
-  constexpr size_t kBand = 64;
-  for (size_t band = 0; band < num_cols; band += kBand) {
-    for (size_t row = 0; row < num_rows; ++row) {
-      for (size_t col = band; col < std::min(band + kBand, num_cols); ++col) {
-        std::memcpy(&transposed[(row * num_cols + col) * size],
-                    &stored[(col * num_rows + row) * size], size);
-      }
-    }
-  }
-  return transposed;
+void MatMulRunner::EndStartUpCheck() {
+  max_input_bytes_ = 0;
+  has_quantized_weights_ = false;
+  inputs_.Release();
+  sums_.Release();
+  should_try_warpgroups_ = stream_.features().has_warpgroups;
+  should_try_fp8_ = device_.compute_capability >= Fp8Multiplier::kMinComputeCapability;
 }
 
 void MatMulRunner::Note(const MatrixView& weights) {
   max_input_bytes_ = std::max(max_input_bytes_, InputBytes(weights));
   if (!weights.is_quantized) return;
-  max_scratch_bytes_ = std::max({max_scratch_bytes_, SlabRows(weights) * RowBytes(weights),
-                                 TiledScratchBytes(num_tiled_blocks_)});
+  has_quantized_weights_ = true;
+  if (std::exchange(should_try_warpgroups_, false)) TryWarpgroups(weights.encoding);
+  if (!Fp8Multiplier::Takes(weights)) return;
+  if (std::exchange(should_try_fp8_, false)) TryFp8();
+  if (fp8_) fp8_->Note(weights);
+}
+
+void MatMulRunner::TryWarpgroups(const BlockEncoding& encoding) {
+  constexpr int kInputs = 400;  // Enough to go round the kernel's ring of stages.
+  const auto launch = [this](const ProductView& product, SumScratch scratch) {
+    LaunchWideProduct(product, /*uses_warpgroups=*/true, scratch, stream_);
+  };
+  try {
+    CheckProduct(encoding, kInputs, launch, stream_, uploader_);
+    uses_warpgroups_ = true;
+  } catch (const std::runtime_error& error) {
+    if (warn_ == nullptr) return;
+    warn_("not using Hopper's kernel for quantised weights, which failed its check: " +
+          std::string(error.what()));
+  }
+}
+
+void MatMulRunner::TryFp8() {
+  // A row of one superblock has one scale.
+  constexpr BlockEncoding kByRow = {
+      .codes = Codes::kFp8, .scale_type = ScaleType::kF32, .superblock_size = kMaxSuperblockSize};
+  const auto launch = [this](const ProductView& product, SumScratch scratch) {
+    if (!fp8_->Multiply(product, scratch)) throw std::runtime_error("it has no algorithm");
+  };
+  try {
+    fp8_.emplace(stream_, cublas_.workspace());
+    CheckProduct(kByRow, kMaxSuperblockSize * kBlockInputs, launch, stream_, uploader_);
+  } catch (const std::runtime_error& error) {
+    fp8_.reset();
+    if (warn_ == nullptr) return;
+    warn_("not using cuBLASLt for FP8 weights, so large batches are slower: " +
+          std::string(error.what()));
+  }
 }
 
 void MatMulRunner::Reserve(int num_rows) {
   inputs_.Fix(num_rows * max_input_bytes_);
-  scratch_.Fix(max_scratch_bytes_);
+  sums_.Fix<float>(has_quantized_weights_ ? device_.num_processors * kSumsPerProcessor : 0);
+  if (fp8_) fp8_->Reserve(num_rows);
 }
 
 Rows MatMulRunner::Inputs(const MatMulOp& op) {
@@ -86,27 +98,20 @@ void MatMulRunner::Multiply(const MatMulOp& op) {
   if (HasSlices(weights) && x.num_rows <= kMaxStreamedRows) {
     return LaunchStreamedProduct(product, stream_);
   }
-  if (weights.is_quantized && x.num_rows <= kMaxTiledRows) {
-    auto* const scratch = scratch_.Get(TiledScratchBytes(num_tiled_blocks_));
-    return LaunchTiledProduct(product, num_tiled_blocks_, reinterpret_cast<float*>(scratch),
-                              stream_);
-  }
+  if (weights.is_quantized) return MultiplyQuantized(product);
 
   if (bias != nullptr) LaunchBias(bias, op.mode, out, stream_);
-  const bool adds = bias != nullptr || op.mode == WriteMode::kAdd;
-  if (!weights.is_quantized) {
-    const Rows rows{const_cast<std::byte*>(weights.data), weights.num_rows, weights.num_cols,
-                    weights.num_cols, x.dtype};
-    return cublas_.Multiply(x, rows, weights.num_cols, adds, out);
-  }
-  const int slab_rows = SlabRows(weights);
-  Rows slab = InputsFor(weights, slab_rows);
-  slab.data = scratch_.Get(slab_rows * RowBytes(weights));
-  for (int first = 0; first < weights.num_rows; first += slab_rows) {
-    const int count = std::min(slab_rows, weights.num_rows - first);
-    LaunchDequantize(weights, first, count, slab, stream_);
-    cublas_.Multiply(x, slab, weights.num_cols, adds, out.Columns(first, count));
-  }
+  const Rows rows{const_cast<std::byte*>(weights.data), weights.num_rows, weights.num_cols,
+                  weights.num_cols, x.dtype};
+  cublas_.Multiply(x, rows, weights.num_cols, bias != nullptr || op.mode == WriteMode::kAdd, out);
+}
+
+void MatMulRunner::MultiplyQuantized(const ProductView& product) {
+  SumScratch scratch{.num_processors = device_.num_processors};
+  scratch.data = sums_.Get<float>(scratch.num_floats());
+  if (fp8_ && Fp8Multiplier::Takes(product.weights) && fp8_->Multiply(product, scratch)) return;
+  if (product.x.num_rows <= kTileRows) return LaunchTiledProduct(product, scratch, stream_);
+  LaunchWideProduct(product, uses_warpgroups_, scratch, stream_);
 }
 
 }  // namespace kvrelay::cuda

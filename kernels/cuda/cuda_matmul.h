@@ -1,48 +1,29 @@
 #pragma once
 
-#include <span>
-#include <vector>
+#include <optional>
 
 #include "kernels/cuda/cublas.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "kernels/cuda/cuda_matrix.h"
+#include "kernels/cuda/devices.h"
+#include "kernels/cuda/fp8_multiplier.h"
 #include "kernels/cuda/product_launches.h"
 
 namespace kvrelay::cuda {
 
-class CudaMatrix final : public Matrix {
- public:
-  CudaMatrix(MatrixView shape, Memory memory) : memory_(std::move(memory)), view_(shape) {
-    view_.data = memory_.data();
-  }
-
-  int num_rows() const override { return view_.num_rows; }
-  int num_cols() const override { return view_.num_cols; }
-  int64_t size_bytes() const override { return memory_.size_bytes(); }
-  const MatrixView& view() const { return view_; }
-
- private:
-  Memory memory_;
-  MatrixView view_;
-};
-
-inline const MatrixView& ViewOf(const Matrix& matrix) {
-  return static_cast<const CudaMatrix&>(matrix).view();
-}
-
-// The shape of the rows of `parts`, one after another.
-MatrixView StackedShape(std::span<const HostMatrix> parts);
-
-// The weights of `part`, row after row. They are put in `transposed` unless they are already
-// stored that way.
-std::span<const std::byte> RowsOf(const HostMatrix& part, std::vector<std::byte>& transposed);
-
 // Runs matrix products, and owns their scratch memory. A product takes two steps: some kernel
-// writes its input to Inputs(), in the type that the weights need, and then Multiply() reads that.
+// writes its input to Inputs(), in the type that the weights need, and then Multiply() uses that
+// up.
 class MatMulRunner {
  public:
-  MatMulRunner(const Stream& stream, int num_processors)
-      : stream_(stream),
-        num_tiled_blocks_(kTiledBlocksPerProcessor * num_processors),
-        cublas_(stream) {}
+  // `warn` may be null.
+  MatMulRunner(const Stream& stream, Uploader& uploader, const DeviceInfo& device, CudaWarner warn)
+      : stream_(stream), uploader_(uploader), device_(device), warn_(warn), cublas_(stream) {}
+
+  // Forgets the weights of the start-up check, and frees their scratch memory. That check is fatal,
+  // so it leaves out two ways to multiply that a worker can do without: Hopper's warpgroups and
+  // cuBLASLt's FP8. From now on, Note() checks each when it first sees weights that could use it.
+  void EndStartUpCheck();
 
   // Reserve() allocates enough for products with all the weights that were passed to Note().
   void Note(const MatrixView& weights);
@@ -53,13 +34,25 @@ class MatMulRunner {
   void Multiply(const MatMulOp& op);
 
  private:
+  void TryWarpgroups(const BlockEncoding& encoding);
+  void TryFp8();
+  void MultiplyQuantized(const ProductView& product);
+
   const Stream& stream_;
-  const int num_tiled_blocks_;  // That many run at a time.
+  Uploader& uploader_;
+  const DeviceInfo& device_;
+  const CudaWarner warn_;
   Cublas cublas_;
+
+  bool should_try_warpgroups_ = false;
+  bool should_try_fp8_ = false;
+  bool uses_warpgroups_ = false;
+  std::optional<Fp8Multiplier> fp8_;  // Only if it has passed its check.
+
   int64_t max_input_bytes_ = 0;  // of a row
-  int64_t max_scratch_bytes_ = 0;
+  bool has_quantized_weights_ = false;
   Scratch inputs_{stream_};
-  Scratch scratch_{stream_};  // For a slab, or for the sums of a tiled product.
+  Scratch sums_{stream_};
 };
 
 }  // namespace kvrelay::cuda

@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kStreamThreads, BlocksPerProcessor<Slices>(3))
 template <typename Slices, int kRows>
 __global__ void __launch_bounds__(kTileThreads, 2) MultiplyByExperts(ExpertProductWork work) {
   const int expert = static_cast<int>(blockIdx.y);
-  const MatrixView matrix = work.matrices.views[expert];
+  const MatrixView& matrix = work.matrices.views[expert];  // A copy would take too many registers.
   AwaitEarlierKernels();
   const int count = work.choices.counts[expert];
   for (int first = 0; first < count; first += kRows) {
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) MultiplyByExperts(ExpertProdu
 // The grid's third axis is the part of a stacked matrix.
 __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork work) {
   const int expert = static_cast<int>(blockIdx.y), count = work.choices.counts[expert];
-  const int output = (static_cast<int>(blockIdx.x) * kWarps + Warp()) * kPatchOutputs;
+  const int output = (static_cast<int>(blockIdx.x) * kWarps + Warp()) * kLoadedOutputs;
   const MatrixView* const parts = work.matrices.views + expert * work.matrices.num_parts;
   const MatrixView matrix = parts[blockIdx.z];
   if (count == 0 || output >= matrix.num_rows) return;
@@ -143,9 +143,9 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
   for (unsigned part = 0; part < blockIdx.z; ++part) first_output += parts[part].num_rows;
   const int32_t* const list = work.choices.lists + int64_t{expert} * work.choices.num_rows;
   for (int first = 0; first < count; first += kPlainRows) {
-    float sums[kPlainRows][kPatchOutputs] = {};
+    float sums[kPlainRows][kLoadedOutputs] = {};
     for (int input = Lane() * kEight; input < matrix.num_cols; input += kWarpSize * kEight) {
-      Eight weights[kPatchOutputs];
+      Eight weights[kLoadedOutputs];
       LoadWeights(matrix, output, input, weights);
       KVRELAY_UNROLL
       for (int r = 0; r < kPlainRows; ++r) {
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
         const Eight x =
             LoadInputs(matrix, work.x.row(list[first + r] / work.choices_per_input), input);
         KVRELAY_UNROLL
-        for (int o = 0; o < kPatchOutputs; ++o) {
+        for (int o = 0; o < kLoadedOutputs; ++o) {
           sums[r][o] += Sum(EightOf([&](int i) { return x.at[i] * weights[o].at[i]; }));
         }
       }
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kThreads) MultiplyPlainly(ExpertProductWork wo
     for (int r = 0; r < kPlainRows; ++r) {
       if (first + r >= count) continue;
       KVRELAY_UNROLL
-      for (int o = 0; o < kPatchOutputs; ++o) {
+      for (int o = 0; o < kLoadedOutputs; ++o) {
         const float sum = WarpSum(sums[r][o]);
         if (Lane() == o && output + o < matrix.num_rows) {
           work.Write(expert, list[first + r], first_output + output + o, sum);
@@ -205,7 +205,7 @@ void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const ExpertMatr
   const ExpertProductWork work{choices, x, out.num_rows / x.num_rows, matrices, out};
   const int num_experts = choices.routing.num_experts;
   if (!matrices.has_slices) {
-    const dim3 grid(BlocksFor(out.num_cols, kWarps * kPatchOutputs), num_experts,
+    const dim3 grid(BlocksFor(out.num_cols, kWarps * kLoadedOutputs), num_experts,
                     matrices.num_parts);
     return Launch(MultiplyPlainly, {grid, kThreads}, stream, work);
   }

@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "kernels/attention_spec.h"
+#include "kernels/cuda/fp8_layout.h"
+#include "kernels/cuda/panel_format.h"
 #include "kernels/cuda/runtime.h"
 #include "kernels/kv_store.h"
 #include "kernels/ops.h"
@@ -25,7 +27,8 @@ void LaunchActivation(const ActivateOp& op, Rows out, const Stream& stream);
 // Adds `bias` to each row, or overwrites it with that.
 void LaunchBias(const float* bias, WriteMode mode, Rows out, const Stream& stream);
 
-// Weights [num_rows, num_cols]: row after row in `dtype`, or in the blocks of quantized.h.
+// Weights [num_rows, num_cols]: row after row in `dtype`, or in the blocks of quantized.h. FP8
+// alone is as fp8_layout.h describes.
 struct MatrixView {
   const std::byte* data = nullptr;
   int num_rows = 0;
@@ -34,16 +37,16 @@ struct MatrixView {
   bool is_quantized = false;
   BlockEncoding encoding = {};
   const int32_t* input_order = nullptr;  // See QuantizedMatrix.
+  PanelFormat format = {};
+  Fp8Scales fp8_scales = {};
+
+  constexpr bool is_fp8() const { return is_quantized && encoding.codes == Codes::kFp8; }
 };
 
 void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Rows out,
                  const Stream& stream);
 // Copies a product's 16-bit inputs, padding included, into the order of weights that have one.
 void LaunchInputGather(const MatrixView& weights, Rows x, Rows out, const Stream& stream);
-// Some rows of quantised weights, from a multiple of kPairOutputs on, as bf16 in whole blocks.
-inline constexpr int kPairOutputs = 2 * kBlockOutputs;
-void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,
-                      const Stream& stream);
 
 // Heads of one type, one after another. Int8 ones have a scale each.
 struct Heads {

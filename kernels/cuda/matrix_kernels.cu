@@ -7,11 +7,6 @@ namespace kvrelay::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpSize;
-
-// The patches of a warp make up one block of two panels.
-__device__ int LaneOutput() { return Lane() / 4 * kPatchOutputs; }
-__device__ int LaneInput() { return Lane() % 4 * kEight; }
 
 // The reverse of LoadInputs().
 __device__ void StoreByInput(const MatrixView& matrix, const Eight& values, float* out, int col) {
@@ -38,8 +33,8 @@ __global__ void Embed(EmbeddingWork work) {
     if (!table.is_quantized) {
       weights = LoadEight(table.data, table.dtype, int64_t{id} * table.num_cols + col, count);
     } else {
-      const Patch<2> patch(table, id - id % 2, col);
-      weights = id % 2 == 0 ? patch.Weights(0) : patch.Weights(1);
+      const Pack<Eight, 2> pair = DecodePatch(table, id - id % 2, col);
+      weights = id % 2 == 0 ? pair.at[0] : pair.at[1];
     }
     float* const out = work.out.row(row);
     if (work.mode == WriteMode::kAdd) weights = weights + LoadInputs(table, out, col);
@@ -61,26 +56,6 @@ __global__ void GatherInputs(GatheringWork work) {
   work.out.row<uint16_t>(row)[col] = work.x.row<uint16_t>(row)[input];
 }
 
-struct DequantizingWork {
-  MatrixView weights;
-  int first_row;
-  int num_rows;
-  Rows out;
-};
-
-__global__ void Dequantize(DequantizingWork work) {
-  const int row = static_cast<int>(blockIdx.x) * kPairOutputs + LaneOutput();
-  const int block = static_cast<int>(blockIdx.y) * kWarps + Warp();
-  if (block * kBlockInputs >= work.weights.num_cols) return;
-  const int col = block * kBlockInputs + LaneInput();
-  const Patch<> patch(work.weights, work.first_row + row, col);
-  auto* const out = work.out.row<__nv_bfloat16>(0) + col;
-  KVRELAY_UNROLL
-  for (int o = 0; o < kPatchOutputs; ++o) {
-    if (row + o < work.num_rows) StoreEight(patch.Weights(o), out + (row + o) * work.out.stride);
-  }
-}
-
 }  // namespace
 
 void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Rows out,
@@ -91,13 +66,6 @@ void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Ro
 void LaunchInputGather(const MatrixView& weights, Rows x, Rows out, const Stream& stream) {
   Launch(GatherInputs, {dim3(out.num_rows, BlocksFor(out.num_cols, kThreads)), kThreads}, stream,
          {weights, x, out});
-}
-
-void LaunchDequantize(const MatrixView& weights, int first_row, int num_rows, Rows out,
-                      const Stream& stream) {
-  const dim3 grid(BlocksFor(num_rows, kPairOutputs),
-                  BlocksFor(weights.num_cols, kWarps * kBlockInputs));
-  Launch(Dequantize, {grid, kThreads}, stream, {weights, first_row, num_rows, out});
 }
 
 }  // namespace kvrelay::cuda

@@ -35,15 +35,43 @@ struct ProductView {
 inline constexpr int kMaxStreamedRows = 16;
 void LaunchStreamedProduct(const ProductView& product, const Stream& stream);
 
-// For any number of rows, with quantised weights. If the result has fewer tiles than `num_blocks`,
-// the inputs are split among blocks too, which leave their sums in `scratch`.
+// Room for unfinished sums: enough for every processor's tile of a wide product.
+inline constexpr int kSumsPerProcessor = 128 * 256;
+struct SumScratch {
+  float* data = nullptr;
+  int num_processors = 0;
+
+  constexpr int64_t num_floats() const { return int64_t{num_processors} * kSumsPerProcessor; }
+};
+
+// For up to kTileRows rows, with quantised weights.
 inline constexpr int kTileRows = 64;
 inline constexpr int kTileOutputs = 128;
-inline constexpr int kTiledBlocksPerProcessor = 3;
-constexpr int64_t TiledScratchBytes(int num_blocks) {
-  return int64_t{num_blocks} * kTileRows * kTileOutputs * sizeof(float);
-}
-void LaunchTiledProduct(const ProductView& product, int num_blocks, float* scratch,
-                        const Stream& stream);
+void LaunchTiledProduct(const ProductView& product, SumScratch scratch, const Stream& stream);
+
+// For any number of rows, with quantised weights, which are rounded to bf16. With warpgroups, which
+// the stream must have, it leaves product.x in another order.
+void LaunchWideProduct(const ProductView& product, bool uses_warpgroups, SumScratch scratch,
+                       const Stream& stream);
+
+// The two kernels around cuBLASLt's FP8 product.
+
+// A product's bf16 inputs as E4M3. Each row has a scale, which takes its largest magnitude to 448.
+struct Fp8Inputs {
+  std::byte* codes = nullptr;  // [row][column], padding included
+  float* scales = nullptr;
+};
+void LaunchFp8Quantization(Rows x, Fp8Inputs out, const Stream& stream);
+
+// Multiplies `sums`, which are a piece of the product from `first_row` and `first_output` on, by
+// the scales of their rows and their weights, and writes the results.
+struct Fp8Sums {
+  ProductView product;
+  const float* row_scales;
+  Rows sums;
+  int first_row;
+  int first_output;
+};
+void LaunchFp8Scaling(const Fp8Sums& piece, const Stream& stream);
 
 }  // namespace kvrelay::cuda

@@ -51,7 +51,7 @@ __device__ void MultiplyStream(const Rows& x, const MatrixView& matrix, int num_
     if (first + kRoundSteps >= num_steps) LetNextKernelStart();
     KVRELAY_UNROLL
     for (int i = 0; i < kTurnSteps; ++i) {
-      const auto operand = Slices::OperandOf(slices[i]);
+      const auto operand = weights.OperandOf(slices[i]);
       const int word = (first + i) * (kBlockInputs / kEight);
       KVRELAY_UNROLL
       for (int group = 0; group < kGroups; ++group) {

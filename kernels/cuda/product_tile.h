@@ -8,7 +8,7 @@ namespace kvrelay::cuda {
 
 inline constexpr int kTileThreads = 128;
 inline constexpr int kStageSteps = 4;
-// The registers hold the weights of one stage. Those of the next few wait in the L2 cache.
+// The registers hold the weights of up to one stage. Those of the next few wait in the L2 cache.
 inline constexpr int kPrefetchedStages = 3;
 
 // The inputs of kStageSteps. The padding keeps two neighbouring rows in different banks.
@@ -26,7 +26,7 @@ static_assert(sizeof(TileSums) <= kTileSharedBytes);
 
 struct ProductTile {
   Rows x;
-  MatrixView weights;
+  const MatrixView& weights;
   int num_rows;
   int first_output;
   int first_step;  // A multiple of kStageSteps, as is end_step unless it is the last.
@@ -80,9 +80,14 @@ __device__ void MultiplyTile(const ProductTile& tile, InputRow input_row, Write 
   float sums[kGroups][2][4] = {};
   for (int step = tile.first_step; step < tile.end_step; step += kStageSteps) {
     typename Slices::Slice slices[kStageSteps][2];
+    const auto read = [&](int i) {
+      slices[i][0] = weights[0].Read(step + i);
+      slices[i][1] = weights[1].Read(step + i);
+    };
+    // Decoding needs registers too, so the last steps are read once the first have made room.
+    constexpr int kHeldSteps = kIsDecoded<Slices> ? 2 : kStageSteps;
     KVRELAY_UNROLL
-    for (int i = 0; i < 2 * kStageSteps; ++i)
-      slices[i / 2][i % 2] = weights[i % 2].Read(step + i / 2);
+    for (int i = 0; i < kHeldSteps; ++i) read(i);
     prefetch(step + kPrefetchedStages * kStageSteps);
     AwaitCopies<0>();
     SyncBlock();
@@ -91,7 +96,9 @@ __device__ void MultiplyTile(const ProductTile& tile, InputRow input_row, Write 
     for (int i = 0; i < kStageSteps; ++i) {
       // This also keeps the compiler from mixing the steps, which would take too many registers.
       if (step + i >= tile.end_step) break;
-      const auto first = Slices::OperandOf(slices[i][0]), second = Slices::OperandOf(slices[i][1]);
+      const auto first = weights[0].OperandOf(slices[i][0]);
+      const auto second = weights[1].OperandOf(slices[i][1]);
+      if (i + kHeldSteps < kStageSteps) read(i + kHeldSteps);
       KVRELAY_UNROLL
       for (int group = 0; group < kGroups; ++group) {
         const auto inputs = Load<uint4>(

@@ -107,6 +107,12 @@ class Scratch {
     is_fixed_ = true;
   }
 
+  // Frees the memory, which no graph may have recorded.
+  void Release() {
+    memory_ = {};
+    is_fixed_ = false;
+  }
+
  private:
   void Grow(int64_t size_bytes);
 

@@ -34,8 +34,22 @@ struct SliceOperand {
   }
 };
 
+// The operand of a lane's weights for its two outputs, rounded to bf16.
+__device__ inline SliceOperand<__nv_bfloat16, false> RoundedOperand(const Eight& first,
+                                                                    const Eight& second) {
+  SliceOperand<__nv_bfloat16, false> operand;
+  KVRELAY_UNROLL
+  for (int i = 0; i < kEight; ++i) {
+    const Eight& own = i % 2 == 0 ? first : second;
+    operand.fragments[i / 4][i % 4] = RoundPair<__nv_bfloat16>(own.at[i / 2 * 2], own.at[i | 1]);
+  }
+  return operand;
+}
+
 // The classes below read the slices of the 16 outputs from `first_output` on. Step s is the slice
-// of the inputs from 32 * s on. Past the last input or output, they repeat other weights.
+// of the inputs from 32 * s on. Past the last input or output, they repeat other weights. Read()
+// only loads, and OperandOf() does any arithmetic. For quantised weights, RoundedOperandOf() has
+// the scales multiplied in, which costs more for each slice and less for each group.
 
 // Rows of f16 or bf16, whose length is a multiple of eight.
 template <typename T>
@@ -126,9 +140,7 @@ class PlainSlices {
       operand.scales[output] = static_cast<float>(slice.scales.at[output]);
       KVRELAY_UNROLL
       for (int quad = 0; quad < 2; ++quad) {
-        const uint2& both = slice.quads[kIsInt4 ? 0 : quad];
-        const uint32_t word = output == 0 ? both.x : both.y;
-        const uint32_t bytes = kIsInt4 ? word >> 4 * quad & 0x0F0F0F0F : word ^ 0x80808080;
+        const uint32_t bytes = BytesOf(slice, output, quad);
         operand.fragments[quad][output] = PairOf(bytes, 0);
         operand.fragments[quad][2 + output] = PairOf(bytes, 2);
       }
@@ -136,19 +148,37 @@ class PlainSlices {
     return operand;
   }
 
+  __device__ static auto RoundedOperandOf(const Slice& slice) {
+    const auto weights = [&](int output) {
+      // An f16 scale has so few bits that this offset and each weight are exact in f32.
+      const auto scale = static_cast<float>(slice.scales.at[output]);
+      const float offset = -(kByteBase + (kIsInt4 ? 8 : 128)) * scale;
+      return EightOf([&](int i) {
+        return fmaf(BasePlusByte(BytesOf(slice, output, i / 4), i % 4), scale, offset);
+      });
+    };
+    return RoundedOperand(weights(0), weights(1));
+  }
+
  private:
-  // The integers of two neighbouring bytes, which hold them plus 8 or plus 128. A byte in the low
-  // bits of a power of two is added to it, which is quicker than a conversion.
-  __device__ static uint32_t PairOf(uint32_t bytes, uint32_t first) {
+  // Four integers plus 8 or plus 128, a byte each.
+  __device__ static uint32_t BytesOf(const Slice& slice, int output, int quad) {
+    const uint2& both = slice.quads[kIsInt4 ? 0 : quad];
+    const uint32_t word = output == 0 ? both.x : both.y;
+    return kIsInt4 ? word >> 4 * quad & 0x0F0F0F0F : word ^ 0x80808080;
+  }
+
+  // The integers of two neighbours among those bytes. A byte in the low bits of a power of two is
+  // added to it, which is quicker than a conversion.
+  __device__ static uint32_t PairOf(uint32_t bytes, int first) {
     if constexpr (kIsInt4) {
       constexpr uint32_t kOffsets = 0x43084308;  // 128 + 8, twice.
       const uint32_t pair = PermuteBytes(bytes, 0x43, 0x4140 + 0x0101 * first);
       return BitCast<uint32_t>(
           __hsub2(BitCast<__nv_bfloat162>(pair), BitCast<__nv_bfloat162>(kOffsets)));
     } else {
-      const auto integer = [&](uint32_t index) {
-        return BitCast<uint32_t>(BitCast<float>(PermuteBytes(bytes, 0x4B000000, 0x7440 + index)) -
-                                 (0x1p23F + 128));
+      const auto integer = [&](int index) {
+        return BitCast<uint32_t>(BasePlusByte(bytes, index) - (kByteBase + 128));
       };
       return PermuteBytes(integer(first), integer(first + 1), 0x7632);
     }
@@ -158,55 +188,47 @@ class PlainSlices {
   const std::byte* panel_;
 };
 
-// Any other encoding. Each weight is decoded in registers, and rounded to bf16.
+// Any other encoding, by a reader of patch.h. Each weight is decoded in registers, and rounded to
+// bf16.
+template <typename Reader>
 class DecodedSlices {
  public:
-  using Dense = DenseSlices<__nv_bfloat16>;
-  using Slice = Dense::Slice;
+  using Slice = typename Reader::Patch;
 
   __device__ DecodedSlices(const MatrixView& weights, int first_output)
-      : weights_(weights),
-        output_(Min(first_output, (weights.num_rows - 1) / kBlockOutputs * kBlockOutputs) +
-                SumOutput(0)) {}
+      : reader_(weights,
+                Min(first_output, (weights.num_rows - 1) / kBlockOutputs * kBlockOutputs) +
+                    SumOutput(0),
+                LaneInput()),
+        last_step_((weights.num_cols - 1) / kBlockInputs) {}
 
-  __device__ Slice Read(int step) const {
-    const Patch<2> patch(weights_, output_, Min(step, last_step()) * kBlockInputs + LaneInput());
-    return {{Rounded(patch.Weights(0)), Rounded(patch.Weights(1))}};
-  }
+  __device__ Slice Read(int step) const { return reader_.Read(Min(step, last_step_)); }
 
-  // Headers are taken to be spread evenly among the blocks, which is near enough.
   template <int kSteps>
   __device__ void PrefetchSteps(int first) const {
-    constexpr int kLaneBytes = 128;
-    static_assert(kSteps * (CodeBytes(Codes::kInt8) + kLaneBytes) <= kWarpSize * kLaneBytes);
-    const BlockEncoding& encoding = weights_.encoding;
-    const int64_t panel_bytes = encoding.PanelBytes(last_step() + 1);
-    const int step_bytes = encoding.superblock_bytes() / encoding.superblock_size;
-    const int own = first * step_bytes + Min(Lane() * kLaneBytes, kSteps * step_bytes - 1);
-    Prefetch(weights_.data + output_ / kBlockOutputs * panel_bytes +
-             Min<int64_t>(own, panel_bytes - 1));
+    reader_.template PrefetchBlocks<kSteps>(first);
   }
 
-  __device__ static auto OperandOf(const Slice& slice) { return Dense::OperandOf(slice); }
+  __device__ auto OperandOf(const Slice& slice) const {
+    const Pack<Eight, 2> weights = reader_.Decode(slice);
+    return RoundedOperand(weights.at[0], weights.at[1]);
+  }
+  __device__ auto RoundedOperandOf(const Slice& slice) const { return OperandOf(slice); }
 
  private:
-  __device__ int last_step() const { return (weights_.num_cols - 1) / kBlockInputs; }
-
-  __device__ static uint4 Rounded(const Eight& weights) {
-    const auto pair = [&](int i) {
-      return RoundPair<__nv_bfloat16>(weights.at[2 * i], weights.at[2 * i + 1]);
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
-  }
-
-  MatrixView weights_;
-  int output_;
+  Reader reader_;
+  int last_step_;
 };
 
-// Decoding takes many registers, so kernels with those slices run fewer blocks at a time.
+template <typename Slices>
+inline constexpr bool kIsDecoded = false;
+template <typename Reader>
+inline constexpr bool kIsDecoded<DecodedSlices<Reader>> = true;
+
+// The general reader takes many registers, so kernels with it run fewer blocks at a time.
 template <typename Slices>
 constexpr int BlocksPerProcessor(int usual) {
-  return std::is_same_v<Slices, DecodedSlices> ? 2 : usual;
+  return std::is_same_v<Slices, DecodedSlices<PanelReader>> ? 2 : usual;
 }
 
 // Both call `launch` with the std::type_identity of the class that reads `weights`, which must be
@@ -217,8 +239,10 @@ void WithQuantizedSlices(const MatrixView& weights, Launcher launch) {
     launch(std::type_identity<PlainSlices<Codes::kInt4>>());
   } else if (weights.encoding == kPlainInt8) {
     launch(std::type_identity<PlainSlices<Codes::kInt8>>());
+  } else if (weights.is_fp8()) {
+    launch(std::type_identity<DecodedSlices<Fp8Reader>>());
   } else {
-    launch(std::type_identity<DecodedSlices>());
+    launch(std::type_identity<DecodedSlices<PanelReader>>());
   }
 }
 

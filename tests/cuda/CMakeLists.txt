@@ -3,9 +3,9 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 # The back end's own sources, compiled by g++ for the emulation. As objects they come before any
 # library, so a program that has them takes nothing from the real back end or from NVIDIA.
 get_property(sources GLOBAL PROPERTY KVRELAY_CUDA_SOURCES)
-add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/device.cc
-                                 emulation/memory.cc emulation/simt.cc emulation/streams.cc
-                                 emulation/virtual_memory.cc)
+add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/cublas_lt.cc
+                                 emulation/device.cc emulation/memory.cc emulation/simt.cc
+                                 emulation/streams.cc emulation/virtual_memory.cc)
 if(NCCL_INCLUDE_DIR)
   target_sources(cuda_emulated PRIVATE emulation/nccl.cc emulation/nccl_collectives.cc)
   target_include_directories(cuda_emulated SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
@@ -31,12 +31,15 @@ kvrelay_unite(device_contract)
 target_link_libraries(device_contract PUBLIC kvrelay_bench GTest::gtest)
 target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
-kvrelay_test(cuda_emulated PREFIX Emulated.
-  FILTER "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*:EmulationTest.*:FenceTest.*:StepTest.*:GpuEngineTest.*:SegmentPlannerTest.*:DivisorTest.*"
-  SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc segment_planner_test.cc
-          step_test.cc tensor_parallel_test.cc
+set(on_any_gpu "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*")
+set(suites DivisorTest EmulationTest FenceTest GpuEngineTest KvCodesTest ProductTest
+           SegmentPlannerTest StepTest)
+list(JOIN suites ".*:" suites)
+kvrelay_test(cuda_emulated PREFIX Emulated. FILTER "${on_any_gpu}:${suites}.*"
+  SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc kv_codes_test.cc
+          product_test.cc segment_planner_test.cc step_test.cc tensor_parallel_test.cc
   DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
-kvrelay_test(cuda PREFIX Gpu. FILTER "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*"
+kvrelay_test(cuda PREFIX Gpu. FILTER "${on_any_gpu}"
   SOURCES checkpoint_test.cc tensor_parallel_test.cc
           $<TARGET_OBJECTS:kernel_contract> $<TARGET_OBJECTS:device_contract>
   DEPS kvrelay_bench kvrelay_cpu kvrelay_cuda kvrelay_test_checkpoints)

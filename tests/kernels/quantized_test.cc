@@ -43,13 +43,27 @@ class QuantizedProductTest : public BackendTest {
     return x;
   }
 
+  // The same for a GPU that rounds them to FP8: each row has a 448, and levels of E4M3.
+  std::vector<float> Fp8Inputs(int num_rows, int k) {
+    std::vector<float> x(num_rows * k);
+    for (int i = 0; i < num_rows * k; ++i) {
+      const int code = i % k == 0 ? 126 : Below(127) + 128 * Below(2);
+      x[i] = std::ldexp(Fp8Level(code), -9 - i / k % 3);
+    }
+    return x;
+  }
+
   void ExpectProduct(int m, const QuantizedMatrix& weights) {
     const int n = weights.num_rows, k = weights.num_cols;
     // A GPU rounds the weights to bf16, unless they are plain and the rows are few.
-    const bool is_rounded = is_gpu() && (m > 256 || !IsPlain(weights.encoding));
+    const bool is_rounded = is_gpu() && (m > 64 || !IsPlain(weights.encoding));
     const std::vector<float> w =
         Rounded(ValuesOf(weights), is_rounded ? DType::kBF16 : DType::kF32);
-    const std::vector<float> bias = Noise(n), old = Noise(m * n), x = ExactInputs(m, weights);
+    // With a scale for each row, some GPUs instead multiply exact weights on FP8 tensor cores.
+    const bool may_use_fp8 = is_gpu() && weights.encoding.codes == Codes::kFp8 && m > 16 &&
+                             weights.num_blocks() <= weights.encoding.superblock_size;
+    const std::vector<float> bias = Noise(n), old = Noise(m * n);
+    const std::vector<float> x = may_use_fp8 ? Fp8Inputs(m, k) : ExactInputs(m, weights);
     std::vector<double> expected;
     for (int i = 0; i < m * n; ++i) {
       expected.push_back(double{old[i]} + bias[i % n]);
@@ -58,7 +72,8 @@ class QuantizedProductTest : public BackendTest {
     Grid inputs(m, k, x), out(m, n, old);
     backend_->Run(MatMulOp{inputs.rows(), backend_->PackQuantized(weights).get(), VectorOf(bias),
                            WriteMode::kAdd, out.rows()});
-    EXPECT_TRUE(Near(out.Values(), expected, 2e-5)) << m << " x " << n << " x " << k;
+    EXPECT_TRUE(Near(out.Values(), expected, may_use_fp8 ? 3e-3 : 2e-5))
+        << m << " x " << n << " x " << k;
   }
 
   void Multiply(Rows x, const QuantizedMatrix& weights, Rows out) {

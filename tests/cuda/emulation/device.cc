@@ -66,7 +66,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {.name = "Emulation", .uuid = {{static_cast<char>(device)}}};
-  properties->major = 9;
+  properties->major = HasFault("ampere") ? 8 : 9;
   properties->multiProcessorCount = 4;
   size_t free = 0;
   return cudaMemGetInfo(&free, &properties->totalGlobalMem);
