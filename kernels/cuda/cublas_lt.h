@@ -1,8 +1,8 @@
 #pragma once
 
-#include <compare>
 #include <map>
 #include <memory>
+#include <tuple>
 
 #include "kernels/cuda/runtime.h"
 
@@ -21,7 +21,10 @@ class CublasLt {
     int num_outputs;
     int depth;
 
-    auto operator<=>(const Shape&) const = default;
+    bool operator<(const Shape& other) const {
+      return std::tie(num_rows, num_outputs, depth) <
+             std::tie(other.num_rows, other.num_outputs, other.depth);
+    }
   };
 
   // Of every operand's address.
