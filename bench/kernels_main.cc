@@ -297,7 +297,7 @@ void RegisterAll() {
   for (const WeightFormat format : {WeightFormat::kInt8, WeightFormat::kInt4}) {
     Register(Cat("Quantize/", NameOf(format)), QuantizeWeights, format);
   }
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8}) {
+  for (const DType dtype : kAllDTypes) {
     Register(Cat("Attend/", NameOf(dtype)), Attend, dtype)
         ->ArgNames({"sequences", "rows", "context", "forks"})
         ->Args({1, kChunk, 512, 0})

@@ -72,7 +72,8 @@ absl::StatusOr<std::vector<Candidate>> LoadCandidates(const std::filesystem::pat
                                  {"default"},
                                  {"int8", WeightFormat::kInt8},
                                  {"int4", WeightFormat::kInt4},
-                                 {.name = "default, int8 KV", .kv_dtype = DType::kInt8}}) {
+                                 {.name = "default, int8 KV", .kv_dtype = DType::kInt8},
+                                 {.name = "default, fp8 KV", .kv_dtype = DType::kFp8}}) {
     if (setting.weights != WeightFormat::kAsStored && stored.HasQuantizedWeights()) continue;
     WorkerOptions options = defaults;
     options.load.weights = setting.weights;

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/e4m3.h"
 #include "kernels/f16_range.h"
 
 namespace kvrelay {
@@ -90,8 +91,16 @@ void ConvertFrom(const char* source, char* target, DType to, size_t count) {
     case DType::kBF16:
       return ConvertAll<From, BF16>(source, target, count);
     case DType::kInt8:
+    case DType::kFp8:
       std::abort();
   }
+}
+
+uint8_t RoundToInt8(float value) {
+  // Adding this rounds to an integer, and leaves it in the lowest bits.
+  constexpr float kMagic = 0x1.8p23F;
+  const int32_t rounded = std::bit_cast<int32_t>(value + kMagic) - std::bit_cast<int32_t>(kMagic);
+  return static_cast<uint8_t>(std::clamp(rounded, -127, 127));
 }
 
 }  // namespace
@@ -99,11 +108,12 @@ void ConvertFrom(const char* source, char* target, DType to, size_t count) {
 std::string_view NameOf(DType dtype) {
   if (dtype == DType::kF32) return "f32";
   if (dtype == DType::kInt8) return "int8";
+  if (dtype == DType::kFp8) return "fp8";
   return dtype == DType::kF16 ? "f16" : "bf16";
 }
 
 std::optional<DType> ParseDType(std::string_view name) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8}) {
+  for (const DType dtype : kAllDTypes) {
     if (name == NameOf(dtype)) return dtype;
   }
   return std::nullopt;
@@ -125,38 +135,43 @@ void Convert(const void* source, DType from, void* target, DType to, size_t coun
     case DType::kBF16:
       return ConvertFrom<BF16>(in, out, to, count);
     case DType::kInt8:
+    case DType::kFp8:
       std::abort();
   }
 }
 
-float KvScaleOf(std::span<const float> values, float so_far) {
-  // The largest float whose product with 127 is finite.
-  constexpr float kMaxScale = 0x1.020406p121F;
+float KvScaleOf(std::span<const float> values, DType dtype, float so_far) {
   // Magnitudes order as their bits do, with NaN on top.
   uint32_t largest = 0;
   for (const float value : values)
     largest = std::max(largest, std::bit_cast<uint32_t>(value) & ~kSign);
   if (largest >= kInfinity || std::isnan(so_far)) return std::numeric_limits<float>::quiet_NaN();
-  return std::clamp(std::bit_cast<float>(largest) / 127, so_far, kMaxScale);
+  return std::clamp(std::bit_cast<float>(largest) / LargestCode(dtype), so_far,
+                    LargestScale(dtype));
 }
 
-void QuantizeKv(std::span<const float> values, float scale, int8_t* integers) {
+void QuantizeKv(std::span<const float> values, float scale, DType dtype, std::byte* codes) {
+  // Both roundings saturate, because a subnormal scale is so coarse that a quotient can pass the
+  // largest code.
   if (scale == 0 || std::isnan(scale)) {
-    std::fill_n(integers, values.size(), 0);
-    return;
-  }
-  // Adding this rounds to an integer, and leaves it in the lowest bits.
-  constexpr float kMagic = 0x1.8p23F;
-  for (size_t i = 0; i < values.size(); ++i) {
-    const int32_t rounded =
-        std::bit_cast<int32_t>(values[i] / scale + kMagic) - std::bit_cast<int32_t>(kMagic);
-    // A subnormal scale is so coarse that the quotient can pass 127.
-    integers[i] = static_cast<int8_t>(std::clamp(rounded, -127, 127));
+    std::fill_n(codes, values.size(), std::byte{0});
+  } else if (dtype == DType::kInt8) {
+    for (size_t i = 0; i < values.size(); ++i) codes[i] = std::byte{RoundToInt8(values[i] / scale)};
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) codes[i] = std::byte{RoundToE4m3(values[i] / scale)};
   }
 }
 
-void DequantizeKv(std::span<const int8_t> integers, float scale, float* values) {
-  for (size_t i = 0; i < integers.size(); ++i) values[i] = static_cast<float>(integers[i]) * scale;
+void DequantizeKv(std::span<const std::byte> codes, float scale, DType dtype, float* values) {
+  if (dtype == DType::kInt8) {
+    for (size_t i = 0; i < codes.size(); ++i) {
+      values[i] = static_cast<float>(std::to_integer<int8_t>(codes[i])) * scale;
+    }
+  } else {
+    for (size_t i = 0; i < codes.size(); ++i) {
+      values[i] = E4m3Value(std::to_integer<uint8_t>(codes[i])) * scale;
+    }
+  }
 }
 
 }  // namespace kvrelay

@@ -11,7 +11,7 @@ enum class KvHalf { kKeys, kValues };
 // extra. A caller can then work on each run of tokens while it is in the processor's cache.
 //
 // The methods are KvStore's Gather() and Scatter() for the keys or the values alone. Their host
-// side is [count, num_heads, head_dim], and `dtype` must not be kInt8, which has scales too.
+// side is [count, num_heads, head_dim], and `dtype` must be a type without scales.
 class KvHalves {
  public:
   virtual void GatherHalf(const KvSlots& slots, KvHalf half, DType dtype, void* host) const = 0;

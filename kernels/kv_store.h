@@ -55,12 +55,12 @@ struct KvGeometry {
 //
 // Gather and Scatter may run on any thread, beside the engine's work, and touch only the slots
 // that they name. Their host side is keys [count, num_heads, head_dim] followed by values of the
-// same shape, held as `dtype`, at any alignment. For kInt8 there follow the keys' scales
+// same shape, held as `dtype`, at any alignment. If it has scales, there follow the keys' scales
 // [count, num_heads] and then the values', as f32. That makes count * SlotBytes(dtype) bytes.
 //
-// Between equal types they keep every byte, and between float types they convert as Convert() does.
-// To and from kInt8 they go through f32, a head at a time, as QuantizeKv() and DequantizeKv() do,
-// so one NaN or infinity makes its whole head NaN.
+// Between equal types they keep every byte, and between types without scales they convert as
+// Convert() does. Otherwise they go through f32, a head at a time, as QuantizeKv() and
+// DequantizeKv() do, so one NaN or infinity makes its whole head NaN.
 //
 // In a recurrent layer, KvSlots::pages lists states, `first` is an index into that list, and
 // `count` is 1. The host side is that layer's part of the state, as RecurrentShape describes it,

@@ -247,12 +247,12 @@ void AddFormatFlags(const FlagGroup& command, PrefillFormat& format) {
                 if (format.page_size > 0) return absl::OkStatus();
                 return InvalidArgument("\"", value, "\" is not a positive whole number");
               });
-  flags.Value("--dtype", "TYPE", "f32, f16, bf16 or int8 (the worker's)",
+  flags.Value("--dtype", "TYPE", "f32, f16, bf16, int8 or fp8 (the worker's)",
               [&format](const std::string& value) {
                 const bool is_known =
                     v1::DType_Parse("D_TYPE_" + absl::AsciiStrToUpper(value), &format.dtype);
                 if (is_known && format.dtype != v1::D_TYPE_UNSPECIFIED) return absl::OkStatus();
-                return InvalidArgument("\"", value, "\" is not f32, f16, bf16 or int8");
+                return InvalidArgument("\"", value, "\" is not f32, f16, bf16, int8 or fp8");
               });
 }
 

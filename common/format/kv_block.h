@@ -14,7 +14,7 @@ namespace kvrelay {
 // recurrent layer's block is one slot, with two planes: the convolution's inputs, and the matrices.
 inline constexpr int kNumPlanes = 4;
 
-// The bytes of one slot in each plane. Only int8 has scales.
+// The bytes of one slot in each plane. Only int8 and fp8 have scales.
 std::array<int64_t, kNumPlanes> PlaneBytes(const LayerShape& shape, DType dtype);
 
 // A new block of `count` slots of `block`, from its slot `first` on. Both are of type `dtype`.

@@ -43,8 +43,9 @@ absl::Status CheckSizes(const StateLists& lists, const StateManifest& manifest) 
   expect("tokens", std::ssize(lists.tokens), num_tokens, true);
   expect("next_position", std::ssize(lists.next_position), batch_size, true);
   expect("chats", std::ssize(lists.chats_json), batch_size, true);
-  if (manifest.is_dense && geometry.dtype == DType::kInt8) {
-    status.Update(InvalidArgument("the dense format holds floats, not int8"));
+  if (manifest.is_dense && HasScales(geometry.dtype)) {
+    status.Update(
+        InvalidArgument("the dense format holds f32, f16 or bf16, not ", NameOf(geometry.dtype)));
   }
   return status;
 }

@@ -72,6 +72,8 @@ class StateFile {
   StateManifest manifest_;
 };
 
+// The name that safetensors has for a type: "BF16".
+std::string_view TensorTypeOf(DType dtype);
 // The tensor that holds a plane of a layer's blocks: "layers.3.k_cache".
 std::string PlaneName(int layer, int plane);
 // The same for a recurrent layer: "layers.3.conv_state".

@@ -17,6 +17,13 @@ std::string TextOf(const TensorFile& file, const std::string& key) {
   return text ? *text : "";
 }
 
+std::optional<DType> DTypeOf(const TensorFile::Entry& tensor) {
+  for (const DType dtype : kAllDTypes) {
+    if (tensor.dtype == TensorTypeOf(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
 // Returns the extents of a layer's tensor, which must have `rank` of them. `needs` ends the error.
 absl::StatusOr<std::vector<int>> ExtentsOf(const TensorFile& file, const std::string& name,
                                            size_t rank, const char* needs) {
@@ -24,7 +31,7 @@ absl::StatusOr<std::vector<int>> ExtentsOf(const TensorFile& file, const std::st
   if (tensor == nullptr) return InvalidArgument("it has no tensor ", name);
   const Shape& shape = tensor->shape;
   if (shape.size() != rank || std::ranges::max(shape) > std::numeric_limits<int>::max() ||
-      (!tensor->float_type && tensor->dtype != "I8")) {
+      !DTypeOf(*tensor)) {
     return InvalidArgument(name, " is ", tensor->dtype, " ", FormatShape(shape), "; it needs ",
                            needs);
   }
@@ -32,7 +39,8 @@ absl::StatusOr<std::vector<int>> ExtentsOf(const TensorFile& file, const std::st
 }
 
 absl::StatusOr<std::vector<int>> KeyExtents(const TensorFile& file, int layer) {
-  return ExtentsOf(file, PlaneName(layer, 0), 4, "four dimensions of F32, F16, BF16 or I8");
+  return ExtentsOf(file, PlaneName(layer, 0), 4,
+                   "four dimensions of F32, F16, BF16, I8 or F8_E4M3");
 }
 
 absl::StatusOr<LayerShape> ReadHeads(const TensorFile& file, int layer, bool is_dense) {
@@ -95,7 +103,7 @@ absl::Status ReadGeometry(const TensorFile& file, int version, StateManifest& ma
   while (!geometry.ShapeOf(layer).has_pages()) ++layer;
   KVRELAY_ASSIGN_OR_RETURN(const std::vector<int> keys, KeyExtents(file, layer));
   geometry.page_size = manifest.is_dense ? std::max(keys[2], 1) : keys[1];
-  geometry.dtype = file.FindTensor(PlaneName(layer, 0))->float_type.value_or(DType::kInt8);
+  geometry.dtype = DTypeOf(*file.FindTensor(PlaneName(layer, 0))).value_or(DType::kF32);
   manifest.num_pages = manifest.is_dense && keys[2] == 0 ? 0 : keys[0];
   return absl::OkStatus();
 }

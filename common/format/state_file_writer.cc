@@ -1,5 +1,3 @@
-#include <absl/strings/ascii.h>
-
 #include <algorithm>
 
 #include "common/base/json.h"
@@ -46,6 +44,22 @@ Metadata MetadataOf(const StateManifest& manifest, const StateLists& lists) {
 
 }  // namespace
 
+std::string_view TensorTypeOf(DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return "F32";
+    case DType::kF16:
+      return "F16";
+    case DType::kBF16:
+      return "BF16";
+    case DType::kInt8:
+      return "I8";
+    case DType::kFp8:
+      return "F8_E4M3";
+  }
+  return {};
+}
+
 std::string PlaneName(int layer, int plane) {
   constexpr const char* kNames[kNumPlanes] = {"k_cache", "v_cache", "k_scale", "v_scale"};
   return Cat("layers.", layer, ".", kNames[plane]);
@@ -70,8 +84,7 @@ std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer) {
         {RecurrentPlaneName(layer, 1), "F32", {batch_size, r.num_heads, r.key_dim, r.value_dim}}};
   }
   if (!own.has_pages()) return {};
-  const bool is_int8 = g.dtype == DType::kInt8;
-  const std::string dtype = is_int8 ? "I8" : absl::AsciiStrToUpper(Cat(NameOf(g.dtype)));
+  const std::string dtype(TensorTypeOf(g.dtype));
   Shape shape = {manifest.num_pages, g.page_size, own.num_heads, own.head_dim};
   if (manifest.is_dense) {
     shape = {batch_size, own.num_heads, manifest.num_pages > 0 ? g.page_size : 0, own.head_dim};
@@ -79,7 +92,7 @@ std::vector<TensorSpec> LayerTensors(const StateManifest& manifest, int layer) {
   std::vector<TensorSpec> tensors = {{PlaneName(layer, 0), dtype, shape},
                                      {PlaneName(layer, 1), dtype, shape}};
   shape.pop_back();
-  for (int plane = 2; is_int8 && plane < kNumPlanes; ++plane) {
+  for (int plane = 2; HasScales(g.dtype) && plane < kNumPlanes; ++plane) {
     tensors.push_back({PlaneName(layer, plane), "F32", shape});
   }
   return tensors;

@@ -26,15 +26,17 @@ v1::DType ToProto(DType dtype) {
       return v1::D_TYPE_BF16;
     case DType::kInt8:
       return v1::D_TYPE_INT8;
+    case DType::kFp8:
+      return v1::D_TYPE_FP8;
   }
   return v1::D_TYPE_UNSPECIFIED;
 }
 
 absl::StatusOr<DType> FromProto(v1::DType dtype) {
-  for (const DType known : {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8}) {
+  for (const DType known : kAllDTypes) {
     if (ToProto(known) == dtype) return known;
   }
-  return InvalidArgument("dtype ", static_cast<int>(dtype), " is not f32, f16, bf16 or int8");
+  return InvalidArgument("dtype ", static_cast<int>(dtype), " is not f32, f16, bf16, int8 or fp8");
 }
 
 v1::Fingerprint ToProto(const Fingerprint& fingerprint) {

@@ -65,7 +65,7 @@ void GatherAndHash(KvStore& pool, KvSlots slots, DType dtype, char* payload, Chu
   const int64_t slot_bytes = store.geometry().ShapeOf(slots.layer).SlotBytes(dtype),
                 row_bytes = slot_bytes / 2;
   const auto* const halves = dynamic_cast<const KvHalves*>(&store);
-  if (!halves || dtype == DType::kInt8) {
+  if (!halves || HasScales(dtype)) {
     store.Gather(slots, dtype, payload);
     return hasher.Add({payload, static_cast<size_t>(slots.count * slot_bytes)});
   }
@@ -88,7 +88,7 @@ void HashAndScatter(std::span<const std::string_view> pieces, DType dtype, KvSlo
                 row_bytes = slot_bytes / 2;
   PieceReader reader(pieces, scratch);
   auto* const halves = dynamic_cast<KvHalves*>(&store);
-  if (!halves || dtype == DType::kInt8) {
+  if (!halves || HasScales(dtype)) {
     const std::string_view payload = reader.Read(slots.count * slot_bytes);
     hasher.Add(payload);
     return store.Scatter(slots, dtype, payload.data());

@@ -45,13 +45,13 @@ absl::StatusOr<MemoryLimit> ParseMemoryLimit(const std::string& text) {
 }
 
 void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
-  static constexpr DType kDTypes[] = {DType::kF16, DType::kF16, DType::kBF16, DType::kF32,
-                                      DType::kInt8};
+  static constexpr DType kDTypes[] = {DType::kF16, DType::kF16,  DType::kBF16,
+                                      DType::kF32, DType::kInt8, DType::kFp8};
   flags.insert(
       flags.end(),
       {
           ChoiceFlag(
-              "kv-dtype", {"auto", "f16", "bf16", "f32", "int8"},
+              "kv-dtype", {"auto", "f16", "bf16", "f32", "int8", "fp8"},
               "The KV cache's element type; auto is bf16 for most BF16 models, and otherwise f16",
               [&o](int index) {
                 o.kv_dtype = kDTypes[index];

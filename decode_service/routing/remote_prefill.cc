@@ -23,9 +23,9 @@ Flag WireDTypeFlag(std::optional<DType>& target) {
   const auto parse = [](const std::string& text) -> absl::StatusOr<std::optional<DType>> {
     const std::optional<DType> dtype = ParseDType(text);
     if (text == "auto" || (dtype && dtype != DType::kF32)) return dtype;
-    return InvalidArgument("\"", text, "\" is not one of auto, f16, bf16, int8");
+    return InvalidArgument("\"", text, "\" is not one of auto, f16, bf16, int8, fp8");
   };
-  return ParsedFlag("wire-dtype", "auto|f16|bf16|int8", target, parse,
+  return ParsedFlag("wire-dtype", "auto|f16|bf16|int8|fp8", target, parse,
                     "A smaller, lossy type for KV in flight (default auto: the smaller cache's)");
 }
 

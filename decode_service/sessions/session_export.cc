@@ -23,8 +23,8 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
     return InvalidArgument("an export takes 1 to ", kMaxStateSequences, " sessions, not ",
                            ids.size());
   }
-  if (format.is_dense && (format.page_size || format.dtype == DType::kInt8)) {
-    return InvalidArgument("the dense format has no page size, and holds floats, not int8");
+  if (format.is_dense && (format.page_size || (format.dtype && HasScales(*format.dtype)))) {
+    return InvalidArgument("the dense format has no page size, and holds f32, f16 or bf16");
   }
   if (format.page_size && (*format.page_size < 1 || *format.page_size > kMaxPageSize)) {
     return InvalidArgument("page_size must be from 1 to ", kMaxPageSize, ", not ",
@@ -45,7 +45,7 @@ absl::StatusOr<SessionExport> SessionExport::Begin(Sessions& sessions,
   StateManifest& manifest = result.manifest_;
   manifest = {.is_dense = format.is_dense, .geometry = sessions.engine().geometry()};
   KvGeometry& geometry = manifest.geometry;
-  const bool must_widen = format.is_dense && geometry.dtype == DType::kInt8;
+  const bool must_widen = format.is_dense && HasScales(geometry.dtype);
   geometry.dtype = format.dtype.value_or(must_widen ? DType::kF32 : geometry.dtype);
   geometry.page_size =
       format.is_dense ? std::max(longest, 1) : format.page_size.value_or(geometry.page_size);

@@ -46,7 +46,7 @@ void BlockTable::ListHalf(const KvHead& head, KvHalf half, Range slots) {
   const int64_t slot_bytes = geometry.HeadBytes(geometry.dtype);
   const bool fits = half == KvHalf::kKeys ? keys_in_place_ : values_in_place_;
   // Keys and scales are read a whole block at a time, values slot by slot.
-  const bool is_read_whole = half == KvHalf::kKeys || geometry.dtype == DType::kInt8;
+  const bool is_read_whole = half == KvHalf::kKeys || HasScales(geometry.dtype);
   const bool may_be_partial = !is_read_whole && head.num_in_place == head.num_slots;
   const int num_blocks = DivideUp(slots.size(), kChunkSlots) * kChunkBlocks;
   int page = slots.begin / geometry.page_size;

@@ -80,7 +80,7 @@ class CpuAttention final : public Attention {
   // The type in which new keys and values go to the store, which moves 16-bit ones fastest.
   DType staged_type() const {
     const DType dtype = store_->geometry().dtype;
-    return dtype == DType::kInt8 ? DType::kF32 : dtype;
+    return HasScales(dtype) ? DType::kF32 : dtype;
   }
 
   void PlanRuns() {

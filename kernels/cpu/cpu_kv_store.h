@@ -48,7 +48,7 @@ class CpuKvStore final : public KvStore, public KvHalves {
   // Scatters from `host` if Byte is const, and gathers to it if not.
   template <class Byte>
   void Exchange(const KvSlots& slots, DType dtype, Byte* host) const;
-  // The same for the keys or the values. Only kInt8 uses `scales`.
+  // The same for the keys or the values. Only int8 and fp8 use `scales`.
   template <class Byte>
   void ExchangeHalf(const KvSlots& slots, KvHalf half, DType dtype, Byte* host, Byte* scales) const;
   // The same for every head's strip at `slot`, of 16-bit elements that need no conversion.

@@ -10,7 +10,7 @@ namespace kvrelay {
 template <class Byte>
 struct HeadView {
   Strided<Byte> elements;
-  Byte* scale;  // a float at any alignment; used only if the elements are int8
+  Byte* scale;  // a float at any alignment; used only if the elements are int8 or fp8
 
   HeadView<const Byte> AsConst() const { return {elements.AsConst(), scale}; }
 };

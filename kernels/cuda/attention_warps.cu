@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = kWarpsQueries / kWarpQueries * kWarpSize;
 constexpr int kSlots = 32;  // In a tile.
 
-// Large heads need more registers, and so does widening int8.
+// Large heads need more registers, and so does widening int8 or fp8.
 template <typename Stored, int kDim>
 constexpr int kBlocksPerProcessor = kDim > (sizeof(Stored) == 1 ? 96 : 128) ? 2 : 3;
 
@@ -18,7 +18,7 @@ __device__ void Score(const uint32_t (&queries)[kDim / 16][4], KvSheet<T, kDim, 
                       float (&scores)[kSlots / 8][4]) {
   KVRELAY_UNROLL
   for (int d = 0; d < kDim; d += 16) {
-    const T* const own = keys.At(Lane() / 16 * 8 + Lane() % 8, d % kPanelDims + Lane() / 8 % 2 * 8);
+    const T* const own = keys.At(Lane() / 16 * 8 + Lane() % 8, Lane() / 8 % 2 * 8, d % kPanelDims);
     KVRELAY_UNROLL
     for (int slot = 0; slot < kSlots; slot += 16) {
       uint32_t right[4];
@@ -36,7 +36,7 @@ __device__ void AddValues(const uint32_t (&weights)[kSlots / 16][4],
   for (int slot = 0; slot < kSlots; slot += 16) {
     KVRELAY_UNROLL
     for (int d = 0; d < kDim; d += 16) {
-      const T* const own = values.At(Lane() % 16, d % kPanelDims + Lane() / 16 * 8);
+      const T* const own = values.At(Lane() % 16, Lane() / 16 * 8, d % kPanelDims);
       uint32_t right[4];
       LoadMatrices<true>(own + values.Index(slot, d - d % kPanelDims), right);
       MultiplyAdd<T>(weights[slot / 16], {right[0], right[1]}, sums[d / 8]);

@@ -116,12 +116,11 @@ CudaKvStore::CudaKvStore(const KvGeometry& geometry, int num_pages, const Stream
 
 KvLayer CudaKvStore::Layer(int layer) const {
   auto* const scales = reinterpret_cast<float*>(data() + scales_.OffsetOf(0, layer));
-  return {
-      {data() + elements_.OffsetOf(0, layer), geometry().dtype == DType::kInt8 ? scales : nullptr,
-       geometry().dtype, geometry().head_dim},
-      geometry().num_heads,
-      geometry().page_size,
-      elements_.group_pages == 1 ? geometry().num_layers : 1};
+  return {{data() + elements_.OffsetOf(0, layer), HasScales(geometry().dtype) ? scales : nullptr,
+           geometry().dtype, geometry().head_dim},
+          geometry().num_heads,
+          geometry().page_size,
+          elements_.group_pages == 1 ? geometry().num_layers : 1};
 }
 
 int64_t CudaKvStore::StagedBytes(int num_slots, DType dtype, int num_shards) const {

@@ -8,7 +8,7 @@
 
 namespace kvrelay::cuda {
 
-// The pool is [layer][page][keys, values][slot][head][head_dim], with int8's scales apart in the
+// The pool is [layer][page][keys, values][slot][head][head_dim], with any scales apart in the
 // same order. Among extents whose layers grow together, the page comes before the layer.
 class CudaKvStore final : public CudaStore {
  public:

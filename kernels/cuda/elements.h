@@ -47,15 +47,16 @@ __device__ void Store(const T& value, void* address) {
   *static_cast<WordsOf<T>*>(address) = BitCast<WordsOf<T>>(value);
 }
 
-// As Convert() does it: a finite value never becomes an infinity. For int8, `value` must be one.
+inline constexpr float kLargestBf16 = 0x1.fep127F;
+
+// As Convert() does it: a finite value never becomes an infinity.
 template <typename T>
 __device__ T Narrow(float value) {
   if constexpr (std::is_same_v<T, __half>) {
     if (IsFinite(value) && fabsf(value) >= kF16Overflow) value = NAN;
   } else if constexpr (sizeof(T) == 2) {
     // The last few floats would round up to infinity. This moves them by less than a step of bf16.
-    constexpr float kLargest = 0x1.fep127F;
-    if (IsFinite(value)) value = fminf(fmaxf(value, -kLargest), kLargest);
+    if (IsFinite(value)) value = fminf(fmaxf(value, -kLargestBf16), kLargestBf16);
   }
   return static_cast<T>(value);
 }
@@ -88,13 +89,12 @@ __device__ void StoreEight(const Eight& eight, T* to, int count = kEight) {
   }
 }
 
-// The same two, from element `index` on, for a type that is known only at run time. Int8 comes and
-// goes without its scale.
+// The same two, from element `index` on, for a type that is known only at run time. It must be a
+// type without scales: kv_codes.h has the others.
 __device__ inline Eight LoadEight(const void* data, DType dtype, int64_t index, int count) {
   if (dtype == DType::kF16) return LoadEight(static_cast<const __half*>(data) + index, count);
   if (dtype == DType::kBF16)
     return LoadEight(static_cast<const __nv_bfloat16*>(data) + index, count);
-  if (dtype == DType::kInt8) return LoadEight(static_cast<const int8_t*>(data) + index, count);
   return LoadEight(static_cast<const float*>(data) + index, count);
 }
 __device__ inline void StoreEight(const Eight& eight, void* data, DType dtype, int64_t index,
@@ -102,7 +102,6 @@ __device__ inline void StoreEight(const Eight& eight, void* data, DType dtype, i
   if (dtype == DType::kF16) return StoreEight(eight, static_cast<__half*>(data) + index, count);
   if (dtype == DType::kBF16)
     return StoreEight(eight, static_cast<__nv_bfloat16*>(data) + index, count);
-  if (dtype == DType::kInt8) return StoreEight(eight, static_cast<int8_t*>(data) + index, count);
   StoreEight(eight, static_cast<float*>(data) + index, count);
 }
 

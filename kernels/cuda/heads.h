@@ -1,7 +1,7 @@
 // Copies and rotates single heads. A whole warp must call each function, unless it says otherwise.
 #pragma once
 
-#include "kernels/cuda/elements.h"
+#include "kernels/cuda/kv_codes.h"
 #include "kernels/cuda/launches.h"
 
 namespace kvrelay::cuda {
@@ -26,13 +26,14 @@ __device__ inline Heads HeadAt(float* values, int head_dim) {
 
 // Loads eight elements from dimension `d` on. A single thread may call this.
 __device__ inline Eight LoadFromHead(const Heads& heads, int64_t index, int d) {
-  const Eight held =
-      LoadEight(heads.elements, heads.dtype, index * heads.head_dim + d, heads.head_dim - d);
-  return heads.dtype == DType::kInt8 ? held * heads.scales[index] : held;
+  const int64_t first = index * heads.head_dim + d;
+  const int count = heads.head_dim - d;
+  if (!HasScales(heads.dtype)) return LoadEight(heads.elements, heads.dtype, first, count);
+  return LoadCodes(heads.elements + first, heads.dtype, count) * heads.scales[index];
 }
 
 // Computes the same scale as KvScaleOf().
-__device__ inline float Int8ScaleOf(const Heads& heads, int64_t index) {
+__device__ inline float ScaleOf(const Heads& heads, int64_t index, DType dtype) {
   float largest = 0;
   for (int d = Lane() * kEight; d < heads.head_dim; d += kWarpElements) {
     const Eight eight = LoadFromHead(heads, index, d);
@@ -41,14 +42,14 @@ __device__ inline float Int8ScaleOf(const Heads& heads, int64_t index) {
       largest = fmaxf(largest, IsFinite(value) ? fabsf(value) : INFINITY);
   }
   largest = WarpMax(largest);
-  return IsFinite(largest) ? fminf(largest / 127, 0x1.020406p121F) : NAN;
+  return IsFinite(largest) ? fminf(largest / LargestCode(dtype), LargestScale(dtype)) : NAN;
 }
 
 // Converts as KvStore describes. The bits are those of Convert() and QuantizeKv().
 __device__ inline void CopyHead(const Heads& from, int64_t from_index, const Heads& to,
                                 int64_t to_index) {
   const int dim = from.head_dim;
-  const bool has_scale = to.dtype == DType::kInt8;
+  const bool has_scale = HasScales(to.dtype);
   if (from.dtype == to.dtype) {
     const int64_t size = dim * SizeOf(from.dtype);
     CopyBytes(from.elements + from_index * size, to.elements + to_index * size, size, Lane(),
@@ -56,15 +57,17 @@ __device__ inline void CopyHead(const Heads& from, int64_t from_index, const Hea
     if (has_scale && Lane() == 0) to.scales[to_index] = from.scales[from_index];
     return;
   }
-  const float scale = has_scale ? Int8ScaleOf(from, from_index) : 1;
+  const float scale = has_scale ? ScaleOf(from, from_index, to.dtype) : 1;
   if (has_scale && Lane() == 0) to.scales[to_index] = scale;
   for (int d = Lane() * kEight; d < dim; d += kWarpElements) {
     const Eight eight = LoadFromHead(from, from_index, d);
-    const auto integer = [&](int i) {
-      return scale > 0 ? fminf(fmaxf(rintf(eight.at[i] / scale), -127), 127) : 0;
-    };
-    StoreEight(has_scale ? EightOf(integer) : eight, to.elements, to.dtype, to_index * dim + d,
-               dim - d);
+    const int64_t first = to_index * dim + d;
+    if (has_scale) {
+      const auto quotient = [&](int i) { return scale > 0 ? eight.at[i] / scale : 0; };
+      StoreCodes(EightOf(quotient), to.elements + first, to.dtype, dim - d);
+    } else {
+      StoreEight(eight, to.elements, to.dtype, first, dim - d);
+    }
   }
 }
 

@@ -96,7 +96,7 @@ __global__ void CopyPage(PageCopyWork work) {
   const int64_t size = heads.head_dim * SizeOf(heads.dtype);
   CopyBytes(heads.elements + from * size, heads.elements + to * size, work.page_heads * size,
             Thread(), kThreads);
-  for (int i = Thread(); heads.dtype == DType::kInt8 && i < work.page_heads; i += kThreads) {
+  for (int i = Thread(); HasScales(heads.dtype) && i < work.page_heads; i += kThreads) {
     heads.scales[to + i] = heads.scales[from + i];
   }
 }

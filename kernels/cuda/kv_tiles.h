@@ -7,9 +7,12 @@ namespace kvrelay::cuda {
 
 inline constexpr int kPanelDims = 64;
 
-// The type in which the tensor cores get a cache's elements.
+// The type in which the tensor cores get a cache's elements, after any scale has been applied. int8
+// needs the precision of f16. fp8 does not, and takes bf16 for its range.
 template <typename Stored>
-using OperandOf = std::conditional_t<std::is_same_v<Stored, int8_t>, __half, Stored>;
+using OperandOf =
+    std::conditional_t<std::is_same_v<Stored, int8_t>, __half,
+                       std::conditional_t<std::is_same_v<Stored, Fp8>, __nv_bfloat16, Stored>>;
 
 // The keys or the values of one KV head, in the layout that PTX calls the 128-byte swizzle: panels
 // of 64 dimensions, in which each slot's eight groups of 16 bytes are permuted. The same dimensions
@@ -19,12 +22,16 @@ struct KvSheet {
   T elements[kSlots * RoundUp(kDim, kPanelDims)];
 
   // The place of an element before the permutation.
-  __device__ static int Index(int slot, int d) {
+  __device__ static unsigned Index(unsigned slot, unsigned d) {
     return (d / kPanelDims * kSlots + slot) * kPanelDims + d % kPanelDims;
   }
   // `d` is a multiple of eight. Adding an Index() of whole panels and of eight slots to the result
   // gives another element's address, which the compiler would not see for itself.
-  __device__ T* At(int slot, int d) { return elements + (Index(slot, d) ^ (slot % 8 * kEight)); }
+  // `step` is added to `d`, with which it must share no bit. If it is a constant within a panel,
+  // addresses that differ only in it share most of their instructions.
+  __device__ T* At(unsigned slot, unsigned d, unsigned step = 0) {
+    return elements + (Index(slot, d) ^ (slot % 8 * kEight) ^ step);
+  }
 };
 
 template <typename T, int kDim, int kSlots>
@@ -59,16 +66,22 @@ class KvTileReader {
     if (first < share.end_slot) {
       KvTile<T, kDim, kSlots>& tile = SharedTile<T, kDim, kSlots>(first);
       const KvLayer& kv = view.kv;
-      const int sheet_heads = kv.page_size * kv.num_heads;
+      const uint32_t sheet_heads = kv.page_size * kv.num_heads;
+      const uint32_t page_heads = 2 * sheet_heads * kv.page_stride;
       KVRELAY_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int own = OwnSlot(pass), slot = SlotToRead(share, first, pass);
+        const int slot = SlotToRead(share, first, pass);
         const int within = slot - view.page_size.Divide(slot) * kv.page_size;
-        const int64_t key = int64_t{pages_[pass]} * (2 * sheet_heads * kv.page_stride) +
-                            (within * kv.num_heads + share.kv_head);
-        const bool exists = first + own < share.end_slot;
-        FetchHead(kv.heads, key, exists, own, tile.keys);
-        FetchHead(kv.heads, key + sheet_heads, exists, own, tile.values);
+        const uint32_t head = within * kv.num_heads + share.kv_head;
+        const uint64_t page = static_cast<uint32_t>(pages_[pass]), key = page * page_heads + head;
+        // In units of eight elements, all but the page's term fits in 32 bits, for any page of
+        // under 32 GiB. That takes far fewer instructions than an address made from `key`.
+        const Group* const group = reinterpret_cast<const Group*>(kv.heads.elements) +
+                                   (page * (page_heads * kGroups) + (head * kGroups + OwnGroup()));
+        const bool exists = first + OwnSlot(pass) < share.end_slot;
+        FetchHead(group, kv.heads, key, exists, pass, tile.keys);
+        FetchHead(group + sheet_heads * kGroups, kv.heads, key + sheet_heads, exists, pass,
+                  tile.values);
       }
       LookUpPages(view, share, first + kSlots);
     }
@@ -76,10 +89,17 @@ class KvTileReader {
   }
 
  private:
-  static constexpr int kTeam = kPanelDims / kEight;
-  static constexpr int kPasses = kSlots * kTeam / kThreads;
+  using Group = Pack<Stored, kEight>;
 
-  __device__ static int OwnSlot(int pass) { return pass * (kThreads / kTeam) + Thread() / kTeam; }
+  static constexpr int kGroups = kDim / kEight;  // In a head.
+  static constexpr bool kHasScales = !std::is_same_v<Stored, T>;
+  static constexpr int kTeam = kPanelDims / kEight;
+  static constexpr int kPassSlots = kThreads / kTeam;
+  static constexpr int kPasses = kSlots / kPassSlots;
+  static_assert(kPassSlots % 8 == 0);  // As KvSheet::At() requires of what is added to it.
+
+  __device__ static int OwnGroup() { return threadIdx.x % kTeam; }
+  __device__ static int OwnSlot(int pass) { return pass * kPassSlots + Thread() / kTeam; }
   __device__ static int SlotToRead(const BlockShare& share, int first, int pass) {
     return Min(first + OwnSlot(pass), share.end_slot - 1);
   }
@@ -93,29 +113,33 @@ class KvTileReader {
     }
   }
 
-  __device__ static void FetchHead(const Heads& heads, int64_t index, bool exists, int slot,
-                                   KvSheet<T, kDim, kSlots>& sheet) {
-    const int own = Thread() % kTeam * kEight;
-    const Stored* const head = reinterpret_cast<const Stored*>(heads.elements) + index * kDim;
+  // `group` is this thread's first in the head with that index.
+  __device__ static void FetchHead(const Group* group, const Heads& heads, int64_t index,
+                                   bool exists, int pass, KvSheet<T, kDim, kSlots>& sheet) {
+    const int own = OwnGroup() * kEight;
     KVRELAY_UNROLL
     for (int d = 0; d < kDim; d += kPanelDims) {
-      T* const to = sheet.At(slot, own) + sheet.Index(0, d);
-      if constexpr (std::is_same_v<Stored, int8_t>) {
+      T* const to = sheet.At(OwnSlot(0), own) + sheet.Index(pass * kPassSlots, d);
+      if constexpr (kHasScales) {
         // Without a branch, the compiler can start a tile's loads together.
-        const auto integers = Load<Pack<int8_t, kEight>>(head + Min(d + own, kDim - kEight));
-        Store(Widened(integers, heads.scales[index], exists), to);
+        const auto codes = Load<Group>(d + own < kDim ? group + d / kEight : group);
+        Store(Widened(codes, heads.scales[index], exists), to);
       } else if (d + own < kDim) {
-        CopyAsync(to, head + d + own, exists);
+        CopyAsync(to, group + d / kEight, exists);
       }
     }
   }
 
-  __device__ static uint4 Widened(const Pack<int8_t, kEight>& integers, float scale, bool exists) {
-    if (127 * scale >= kF16Overflow) scale = NAN;  // As Narrow() would make the largest element.
-    if (!exists) scale = 0;
-    const auto pair = [&](int i) {
-      return RoundPair<T>(integers.at[i] * scale, integers.at[i + 1] * scale);
-    };
+  __device__ static uint4 Widened(const Group& codes, float scale, bool exists) {
+    // The largest element becomes what Narrow() would make it.
+    if constexpr (std::is_same_v<T, __half>) {
+      if (LargestCode(DType::kInt8) * scale >= kF16Overflow) scale = NAN;
+    } else {
+      constexpr float kLargestScale = kLargestBf16 / LargestCode(DType::kFp8);
+      if (scale > kLargestScale) scale = kLargestScale;
+    }
+    const Eight values = ValuesOf(codes) * (exists ? scale : 0);
+    const auto pair = [&](int i) { return RoundPair<T>(values.at[i], values.at[i + 1]); };
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 
@@ -136,6 +160,7 @@ bool WithTensorShape(int head_dim, DType dtype, Launcher launch) {
   };
   if (dtype == DType::kBF16) return among(__nv_bfloat16());
   if (dtype == DType::kF16) return among(__half());
+  if (dtype == DType::kFp8) return among(Fp8());
   return dtype == DType::kInt8 && among(int8_t());
 }
 

@@ -48,7 +48,7 @@ void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Ro
 // Copies a product's 16-bit inputs, padding included, into the order of weights that have one.
 void LaunchInputGather(const MatrixView& weights, Rows x, Rows out, const Stream& stream);
 
-// Heads of one type, one after another. Int8 ones have a scale each.
+// Heads of one type, one after another. Int8 and fp8 ones have a scale each.
 struct Heads {
   std::byte* elements = nullptr;
   float* scales = nullptr;
@@ -87,7 +87,7 @@ struct SlotBlock {
   int num_slots = 0;
   int num_heads = 0;
 
-  // Int8's scales follow the elements, at the next multiple of kAccessBytes.
+  // Any scales follow the elements, at the next multiple of kAccessBytes.
   static SlotBlock At(std::byte* data, const KvGeometry& geometry, DType dtype, int num_slots) {
     const int64_t element_bytes =
         int64_t{2} * num_slots * geometry.num_heads * geometry.head_dim * SizeOf(dtype);

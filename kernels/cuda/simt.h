@@ -50,6 +50,13 @@ constexpr KernelFeatures kCompiledFeatures = {
 #endif
 };
 
+// Whether RoundPairToE4m3() and WidenE4m3Pair() exist.
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kHasE4m3Instructions = true;
+#else
+inline constexpr bool kHasE4m3Instructions = false;
+#endif
+
 template <typename Arguments>
 void QueueKernel(void (*kernel)(Arguments), const LaunchShape& shape, bool starts_early,
                  const Stream& stream, const Arguments& arguments) {
@@ -128,6 +135,19 @@ __device__ inline float Exp2(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
   return power;
+}
+
+// Rounds to nearest even, and saturates. In both of these, a pair's first element is its low half.
+__device__ inline uint16_t RoundPairToE4m3(float first, float second) {
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+  return codes;
+}
+// Gives two f16s.
+__device__ inline uint32_t WidenE4m3Pair(uint16_t codes) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return halves;
 }
 
 // Every lane of the warp must take part in all that follows.

@@ -28,17 +28,16 @@ void ConvertHead(Head<Byte> from, Head<std::byte> to, int head_dim) {
   }
   std::vector<float> values(head_dim);
   float scale = 0;
-  if (from.dtype == DType::kInt8) {
+  if (HasScales(from.dtype)) {
     std::memcpy(&scale, from.scale, sizeof(scale));
-    DequantizeKv({reinterpret_cast<const int8_t*>(from.elements), values.size()}, scale,
-                 values.data());
+    DequantizeKv({from.elements, values.size()}, scale, from.dtype, values.data());
   } else {
     Convert(from.elements, from.dtype, values.data(), DType::kF32, head_dim);
   }
-  if (to.dtype == DType::kInt8) {
-    scale = KvScaleOf(values);
+  if (HasScales(to.dtype)) {
+    scale = KvScaleOf(values, to.dtype);
     std::memcpy(to.scale, &scale, sizeof(scale));
-    QuantizeKv(values, scale, reinterpret_cast<int8_t*>(to.elements));
+    QuantizeKv(values, scale, to.dtype, to.elements);
   } else {
     Convert(values.data(), DType::kF32, to.elements, to.dtype, head_dim);
   }

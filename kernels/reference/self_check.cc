@@ -151,7 +151,7 @@ void RunSamplerExample(Probe& probe) {
 std::vector<Probe::Result> RunAllExamples(Backend& backend) {
   Probe probe(backend);
   RunOpExamples(probe);
-  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32, DType::kInt8}) {
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32, DType::kInt8, DType::kFp8}) {
     RunAttentionExample(probe, dtype);
   }
   RunRecurrenceExample(probe);

@@ -134,6 +134,7 @@ TEST_P(DeviceTest, TheStartUpCheckOfAttentionPassesForRealModelsHeads) {
       {{32, 8, 128}, DType::kBF16},
       {{14, 2, 64}, DType::kF16},
       {{71, 1, 64}, DType::kInt8},
+      {{32, 8, 128}, DType::kFp8},
       {{8, 1, 512}, DType::kBF16},
       {{.num_heads = 8, .num_kv_heads = 4, .head_dim = 256, .score_cap = 50}, DType::kBF16}};
   for (const auto& [spec, dtype] : models) {

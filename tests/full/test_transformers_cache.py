@@ -207,6 +207,21 @@ def test_a_ragged_batch_with_gaps_continues_in_transformers(serve, path, dtype, 
         assert list(top.values()) == pytest.approx(expected[list(top)].tolist(), abs=tolerance)
 
 
+def test_fp8_is_what_pytorch_rounds_to_and_is_written_back_as_it_was(serve, path):
+    session = serve("tiny")[0].create_session()
+    session.append(random_ids(32))
+    session.save(path, dtype="f32")
+    exact = kvrelay.load_state_dict(path)[0]["k_cache"]
+    session.save(path, dtype="fp8")
+    state, written = kvrelay.load_state_dict(path), path.read_bytes()
+    codes, scales = state[0]["k_cache"], state[0]["k_scale"]
+    assert codes.dtype == torch.float8_e4m3fn
+    torch.testing.assert_close(scales, exact.abs().amax(-1) / 448)
+    assert torch.equal(codes.float(), (exact / scales[..., None]).to(codes.dtype).float())
+    kvrelay.save_state_dict(state, path)
+    assert path.read_bytes() == written
+
+
 def test_a_padded_batch_with_gaps_continues_in_kvrelay(serve, path):
     client, model, _ = serve("tiny")
     ids = torch.tensor([random_ids(6), [0, 0, *random_ids(4, seed=2)]])

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "tests/kernels/backend_fixture.h"
+#include "tests/kernels/e4m3_definition.h"
 
 namespace kvrelay {
 namespace {
@@ -158,7 +159,7 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
   const Shape shapes[] = {{2, 2, 2},   {10, 2, 8}, {7, 1, 24}, {6, 2, 64},  {2, 1, 80}, {1, 1, 128},
                           {1, 1, 256}, {26, 1, 6}, {3, 1, 96}, {18, 1, 64}, {2, 1, 512}};
   const int page_sizes[] = {16, 1, 32, 7, 16, 48, 20};
-  const int windows[] = {0, 1, 0, 19, 66};
+  const int windows[] = {0, 1, 0, 19, 66, 0};
   int turn = 0;
   for (Shape shape : shapes) {
     for (const DType dtype : kKvDTypes) {
@@ -173,7 +174,7 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
       cache.Step({{0, 1}, {1, 1}});
       double tolerance = 1e-5;
       if (RoundsInputs(dtype) && dtype != DType::kF32)
-        tolerance = dtype == DType::kBF16 ? 0.02 : 0.003;
+        tolerance = dtype == DType::kBF16 || dtype == DType::kFp8 ? 0.02 : 0.003;
       for (int s = 0; s < 2; ++s) {
         EXPECT_TRUE(Near(cache.outputs(s), Attended(shape, sequences[s]), tolerance))
             << "head_dim " << shape.head_dim << ", " << NameOf(dtype) << ", page size " << page_size
@@ -186,7 +187,8 @@ TEST_P(AttentionTest, MatchesDoublesAtAwkwardShapesAndPageSizes) {
 // A GPU cuts such sequences into segments, and goes through each in several tiles.
 TEST_P(AttentionTest, MatchesDoublesForLongPromptsShortTurnsAndUnevenBatches) {
   for (const Shape& shape :
-       {Shape{1, 1, 128, DType::kBF16}, Shape{2, 1, 64, DType::kInt8, /*window=*/150}}) {
+       {Shape{1, 1, 128, DType::kBF16}, Shape{2, 1, 64, DType::kInt8, /*window=*/150},
+        Shape{1, 1, 128, DType::kFp8}}) {
     const std::vector<std::vector<float>> sequences = {Noise(620 * shape.qkv_cols()),
                                                        Noise(5 * shape.qkv_cols())};
     Cache cache(*backend_, shape, shape.Spec(), 7, sequences);
@@ -228,6 +230,49 @@ TEST_P(AttentionTest, ASinkTakesItsShareOnceHoweverLargeOrSmallItIs) {
   }
 }
 
+TEST_P(AttentionTest, Fp8TakesKeysAndValuesFarBeyondTheRangeOfF16) {
+  constexpr int kLength = 70;
+  constexpr float kFactor = 0x1p40F;
+  const Shape shape = {2, 1, 64, DType::kFp8};
+  const std::vector<float> sequence = Noise(kLength * shape.qkv_cols());
+  // Queries shrink as much as keys and values grow, so the outputs grow by exactly that factor.
+  std::vector<float> scaled = sequence;
+  for (int i = 0; i < std::ssize(scaled); ++i) {
+    scaled[i] *= i % shape.qkv_cols() < shape.query_cols() ? 1 / kFactor : kFactor;
+  }
+  Cache cache(*backend_, shape, shape.Spec(), 16, {scaled});
+  cache.Step({{0, kLength - 1}});
+  cache.Step({{0, 1}});
+  std::vector<float> outputs = cache.outputs(0);
+  for (float& output : outputs) output /= kFactor;
+  EXPECT_TRUE(Near(outputs, Attended(shape, sequence), is_gpu() ? 0.02 : 1e-5));
+}
+
+// An import may bring any byte. A row that sees one slot gives back that slot's value.
+TEST_P(AttentionTest, ReadsEveryFp8CodeEvenNan) {
+  constexpr int kDim = 256;
+  const auto store = backend_->CreateKvStore({1, 1, kDim, 16, DType::kFp8}, 1);
+  struct {
+    uint8_t key[kDim] = {};
+    uint8_t value[kDim] = {};
+    float scales[2] = {1, 0.25F};
+  } slot;
+  std::iota(slot.value, slot.value + kDim, 0);
+  const PageId pages[] = {0};
+  store->Scatter({pages, 0, 0, 1}, DType::kFp8, &slot);
+
+  const int32_t positions[] = {0}, indptr[] = {0, 1}, last_page_len[] = {1};
+  const auto attention = backend_->CreateAttention(Shape{1, 1, kDim}.Spec());
+  attention->Plan({positions, indptr, indptr, pages, last_page_len}, *store);
+  Grid query(1, kDim, Noise(kDim)), out(1, kDim);
+  attention->Attend(0, /*window=*/0, query.rows(), out.rows());
+  const std::vector<float> values = out.Values();
+  for (int code = 0; code < kDim; ++code) {
+    const double expected = DefinedE4m3Value(code) / 4;
+    EXPECT_TRUE(std::isnan(expected) ? std::isnan(values[code]) : values[code] == expected) << code;
+  }
+}
+
 TEST_P(AttentionTest, SurvivesScoresFarOutsideTheRangeOfFloatExp) {
   const Shape shape = {2, 1, 16, DType::kF32};
   const std::vector<float> sequence = Noise(70 * shape.qkv_cols(), 9);
@@ -263,7 +308,7 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
         Shape{9, 3, 64, DType::kBF16}, Shape{2, 1, 32, DType::kBF16, 9, 0, /*sinks=*/{1, 4}},
         Shape{7, 1, 40, DType::kBF16, 5, 2}, Shape{5, 1, 10, DType::kF32, 3},
         Shape{3, 1, 32, DType::kInt8}, Shape{4, 2, 10, DType::kInt8, 21},
-        Shape{2, 1, 16, DType::kF16, 37, 2}}) {
+        Shape{2, 1, 24, DType::kFp8}, Shape{2, 1, 16, DType::kF16, 37, 2}}) {
     constexpr int kLength = 150;
     AttentionSpec spec = shape.Spec();
     spec.ropes = {{Noise(shape.head_dim / 2)}};
@@ -294,7 +339,7 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchThreadsOrPages) {
 TEST_P(AttentionTest, ANanReachesExactlyTheRowsThatSeeIt) {
   constexpr int kLength = 40;
   constexpr int kBadToken = 21;
-  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kInt8}) {
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kInt8, DType::kFp8}) {
     const Shape shape = {1, 1, 16, dtype, 7};
     for (const int bad_col : {shape.query_cols(), shape.query_cols() + shape.kv_cols()}) {
       std::vector<float> sequence = Noise(kLength * shape.qkv_cols());

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "tests/kernels/e4m3_definition.h"
+
 namespace kvrelay {
 
 Grid::Grid(int num_rows, int num_cols)
@@ -40,29 +42,34 @@ std::vector<float> Rounded(std::span<const float> values, DType dtype) {
 }
 
 std::vector<std::byte> EncodeKv(std::span<const float> values, DType dtype, int head_dim) {
-  if (dtype != DType::kInt8) return Encode(values, dtype);
+  if (!HasScales(dtype)) return Encode(values, dtype);
   std::vector<std::byte> bytes;
   std::vector<float> scales;
   for (size_t first = 0; first < values.size(); first += head_dim) {
     const std::span<const float> head = values.subspan(first, head_dim);
     float largest = 0;
     for (const float value : head) largest = std::max(largest, std::abs(value));
-    scales.push_back(largest / 127);
-    for (const float value : head)
-      bytes.push_back(static_cast<std::byte>(std::lrint(value / scales.back())));
+    scales.push_back(largest / (dtype == DType::kInt8 ? 127.0F : 448.0F));
+    for (const float value : head) {
+      const float quotient = value / scales.back();
+      bytes.push_back(static_cast<std::byte>(dtype == DType::kInt8 ? std::lrint(quotient)
+                                                                   : NearestE4m3(quotient)));
+    }
   }
   for (const std::byte byte : std::as_bytes(std::span(scales))) bytes.push_back(byte);
   return bytes;
 }
 
 std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int head_dim) {
-  if (dtype != DType::kInt8) return Rounded(values, dtype);
+  if (!HasScales(dtype)) return Rounded(values, dtype);
   const std::vector<std::byte> bytes = EncodeKv(values, dtype, head_dim);
   std::vector<float> rounded(values.size());
   for (size_t i = 0; i < values.size(); ++i) {
     float scale = 0;
     std::memcpy(&scale, &bytes[values.size() + i / head_dim * sizeof(scale)], sizeof(scale));
-    rounded[i] = static_cast<float>(static_cast<int8_t>(bytes[i])) * scale;
+    const double code = dtype == DType::kInt8 ? static_cast<int8_t>(bytes[i])
+                                              : DefinedE4m3Value(static_cast<int>(bytes[i]));
+    rounded[i] = static_cast<float>(code) * scale;
   }
   return rounded;
 }

@@ -19,7 +19,8 @@
 namespace kvrelay {
 
 inline constexpr DType kDTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
-inline constexpr DType kKvDTypes[] = {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8};
+inline constexpr DType kKvDTypes[] = {DType::kF32, DType::kF16, DType::kBF16, DType::kInt8,
+                                      DType::kFp8};
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 // Ends the name of a CPU back end whose activations are bf16.
@@ -57,7 +58,7 @@ inline Rows VectorOf(const std::vector<float>& values) {
 std::vector<std::byte> Encode(std::span<const float> values, DType dtype);
 // The values that `dtype` can hold.
 std::vector<float> Rounded(std::span<const float> values, DType dtype);
-// The same for consecutive heads of KV, in the host layout of kv_store.h, which may be int8.
+// The same for consecutive heads of KV, in the host layout of kv_store.h, which may have scales.
 std::vector<std::byte> EncodeKv(std::span<const float> values, DType dtype, int head_dim);
 std::vector<float> RoundedKv(std::span<const float> values, DType dtype, int head_dim);
 

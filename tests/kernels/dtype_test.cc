@@ -52,6 +52,7 @@ TEST(DTypeTest, NamesParseBackAndOthersDoNot) {
   EXPECT_EQ(NameOf(DType::kF16), "f16");
   EXPECT_EQ(ParseDType("bf16"), DType::kBF16);
   EXPECT_EQ(ParseDType("int8"), DType::kInt8);
+  EXPECT_EQ(ParseDType("fp8"), DType::kFp8);
   EXPECT_EQ(ParseDType("f64"), std::nullopt);
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/kv_rewrite.h"
 #include "tests/kernels/backend_fixture.h"
+#include "tests/kernels/e4m3_definition.h"
 
 namespace kvrelay {
 namespace {
@@ -47,37 +48,63 @@ TEST_P(KvStoreTest, GathersWhatWasScatteredThroughAnyTypesAtAnyAlignment) {
   }
 }
 
-TEST_P(KvStoreTest, Int8KeepsEveryByteEvenOfHeadsThatItWouldNotHaveWritten) {
-  const auto store = backend_->CreateKvStore({2, 3, 6, 16, DType::kInt8}, 4);
-  const PageId pages[] = {1, 0};
-  const PageId copies[] = {2, 3};
-  std::vector<uint8_t> sent(20 * 2 * 3 * (6 + 4));
-  for (uint8_t& byte : sent) byte = Below(256);
-  store->Scatter({pages, kStoredLayer, 9, 20}, DType::kInt8, sent.data());
-  for (int i = 0; i < 2; ++i) store->CopyPage(pages[i], copies[i]);
-  std::vector<uint8_t> received(sent.size());
-  store->Gather({copies, kStoredLayer, 9, 20}, DType::kInt8, received.data());
-  EXPECT_EQ(received, sent);
+TEST_P(KvStoreTest, TypesWithScalesKeepEveryByteEvenOfHeadsThatTheyWouldNotHaveWritten) {
+  for (const DType dtype : {DType::kInt8, DType::kFp8}) {
+    SCOPED_TRACE(NameOf(dtype));
+    const auto store = backend_->CreateKvStore({2, 3, 6, 16, dtype}, 4);
+    const PageId pages[] = {1, 0};
+    const PageId copies[] = {2, 3};
+    std::vector<uint8_t> sent(20 * 2 * 3 * (6 + 4));
+    for (uint8_t& byte : sent) byte = Below(256);
+    store->Scatter({pages, kStoredLayer, 9, 20}, dtype, sent.data());
+    for (int i = 0; i < 2; ++i) store->CopyPage(pages[i], copies[i]);
+    std::vector<uint8_t> received(sent.size());
+    store->Gather({copies, kStoredLayer, 9, 20}, dtype, received.data());
+    EXPECT_EQ(received, sent);
+  }
 }
 
-TEST_P(KvStoreTest, Int8KeepsExtremesFiniteAndMakesAHeadWithANanOrAnInfinityNan) {
-  constexpr int kDim = 300;
-  constexpr float kMax = std::numeric_limits<float>::max();
-  const auto store = backend_->CreateKvStore({1, 1, kDim, 16, DType::kInt8}, 1);
-  const PageId page[] = {0};
-  for (const float odd :
-       {0.0F, 0x1p-149F * 190, 1e-30F, -kMax, kNan, std::numeric_limits<float>::infinity()}) {
-    std::vector<float> kv(2 * kDim);
-    kv[1] = kv.back() = odd;
-    store->Scatter({page, 0, 3, 1}, DType::kF32, kv.data());
-    const std::vector<float> stored = Gathered(*store, {page, 0, 3, 1});
-    for (int i = 0; i < 2 * kDim; ++i) {
-      if (std::isfinite(odd)) {
-        ASSERT_NEAR(stored[i], kv[i], std::abs(kv[i]) * 1e-6 + 0x1p-143) << odd;
-      } else {
-        ASSERT_TRUE(std::isnan(stored[i])) << odd;
+TEST_P(KvStoreTest, ScalesKeepExtremesFiniteAndMakeAHeadWithANanOrAnInfinityNan) {
+  for (const DType dtype : {DType::kInt8, DType::kFp8}) {
+    SCOPED_TRACE(NameOf(dtype));
+    constexpr int kDim = 300;
+    constexpr float kMax = std::numeric_limits<float>::max();
+    const auto store = backend_->CreateKvStore({1, 1, kDim, 16, dtype}, 1);
+    const PageId page[] = {0};
+    // Its scale is the least subnormal, and its quotient passes the largest code.
+    const float tiny = 0x1p-149F * (dtype == DType::kInt8 ? 190.0F : 500.0F);
+    for (const float odd :
+         {0.0F, tiny, 1e-30F, -kMax, kNan, std::numeric_limits<float>::infinity()}) {
+      std::vector<float> kv(2 * kDim);
+      kv[1] = kv.back() = odd;
+      store->Scatter({page, 0, 3, 1}, DType::kF32, kv.data());
+      const std::vector<float> stored = Gathered(*store, {page, 0, 3, 1});
+      for (int i = 0; i < 2 * kDim; ++i) {
+        if (std::isfinite(odd)) {
+          ASSERT_NEAR(stored[i], kv[i], std::abs(kv[i]) * 1e-6 + 0x1p-143) << odd;
+        } else {
+          ASSERT_TRUE(std::isnan(stored[i])) << odd;
+        }
       }
     }
+  }
+}
+
+TEST_P(KvStoreTest, Fp8RoundsEveryTieToEvenAndItsNeighboursToTheNearestCode) {
+  const std::vector<float> cases = E4m3RoundingCases();
+  const int dim = 4, num_slots = static_cast<int>(cases.size()) / 2;
+  // Each head has one case and 448, so that its scale is 1.
+  std::vector<float> kv;
+  for (const float value : cases) kv.insert(kv.end(), {value, 448, 0, value});
+  const auto store = backend_->CreateKvStore({1, 1, dim, num_slots, DType::kFp8}, 1);
+  const PageId page[] = {0};
+  store->Scatter({page, 0, 0, num_slots}, DType::kF32, kv.data());
+  std::vector<uint8_t> bytes(num_slots * store->geometry().SlotBytes(DType::kFp8));
+  store->Gather({page, 0, 0, num_slots}, DType::kFp8, bytes.data());
+  const std::vector<float> stored = Gathered(*store, {page, 0, 0, num_slots});
+  for (size_t i = 0; i < kv.size(); ++i) {
+    ASSERT_EQ(bytes[i], NearestE4m3(kv[i])) << kv[i];
+    ASSERT_EQ(stored[i], DefinedE4m3Value(bytes[i])) << kv[i];
   }
 }
 
@@ -113,7 +140,8 @@ TEST_P(KvStoreTest, ARewriteInPlaceMovesSlotsAndTurnsTheirKeysAsDoublesDo) {
     }
     store->Rewrite({pages, pages, moves, /*num_given=*/1, given, rotations, spec});
     const std::vector<float> after = Gathered(*store, {pages, kStoredLayer, 0, kSlots});
-    EXPECT_TRUE(Near(after, expected, dtype == DType::kF32 ? 1e-6 : 0.006)) << NameOf(dtype);
+    const double tolerance = dtype == DType::kFp8 ? 0.06 : 0.006;
+    EXPECT_TRUE(Near(after, expected, dtype == DType::kF32 ? 1e-6 : tolerance)) << NameOf(dtype);
     EXPECT_TRUE(SameBits(std::span(after).subspan(7 * kCols, 2 * kCols),
                          std::span(before).subspan(kCols, 2 * kCols)));
   }

@@ -87,14 +87,14 @@ TEST_P(SharedPrefixTest, EachSequenceGetsTheBitsThatItGetsAlone) {
   const AttentionSpec specs[] = {
       {6, 2, 32, 0.7F}, {1, 1, 16, 0.7F}, {7, 1, 10, 0.7F}, {2, 1, 64, 0.7F}, {25, 1, 8, 0.7F}};
   const int page_sizes[] = {16, 5, 32, 16, 24, 1, 48};
-  for (int turn = 0; turn < 20; ++turn) {
+  for (int turn = 0; turn < 25; ++turn) {
     const AttentionSpec& spec = specs[turn % std::size(specs)];
     Forest forest = {page_sizes[turn % std::size(page_sizes)]};
     const std::vector<Branch> branches = RandomTrees(forest);
     Backend& backend = turn % 3 == 0 ? *threaded : *backend_;
-    const auto store = backend.CreateKvStore({1, spec.num_kv_heads, spec.head_dim, forest.page_size,
-                                              kKvDTypes[turn % std::size(kKvDTypes)]},
-                                             forest.num_pages);
+    const auto store = backend.CreateKvStore(
+        {1, spec.num_kv_heads, spec.head_dim, forest.page_size, kKvDTypes[turn / std::size(specs)]},
+        forest.num_pages);
     Fill(*store, branches);
 
     const auto attention = backend.CreateAttention(spec);

@@ -67,7 +67,8 @@ TEST_P(TreeAttentionTest, EachNodeGetsWhatItWouldAfterItsAncestorsAlone) {
   const PoolLayout together{2, kNumPages, false}, by_layer{2, kNumPages, true};
   const Case cases[] = {{64, DType::kF16, 16, 0, {}},         {64, DType::kInt8, 32, 0, together},
                         {8, DType::kF32, 5, 0, by_layer},     {24, DType::kBF16, 16, 3, together},
-                        {64, DType::kBF16, 16, 20, by_layer}, {16, DType::kInt8, 1, 0, {}}};
+                        {64, DType::kBF16, 16, 20, by_layer}, {16, DType::kInt8, 1, 0, {}},
+                        {64, DType::kFp8, 16, 0, {}}};
   for (const Case& shape : cases) {
     for (const auto& [num_past, num_nodes] : {std::pair{1, 5}, {47, kMaxTreeRows}, {128, 9}}) {
       SCOPED_TRACE(testing::Message() << "case " << &shape - cases << " after " << num_past);
@@ -93,7 +94,7 @@ TEST_P(TreeAttentionTest, EachNodeGetsWhatItWouldAfterItsAncestorsAlone) {
         path.push_back(node);
       }
       EXPECT_TRUE(Same(tree.Pass(nodes, num_past, masked), expected,
-                       shape.dtype == DType::kBF16 ? 5e-3 : 1e-3));
+                       shape.dtype == DType::kBF16 || shape.dtype == DType::kFp8 ? 5e-3 : 1e-3));
     }
   }
 }

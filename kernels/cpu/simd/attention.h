@@ -36,7 +36,7 @@ class SegmentPass {
   void Run() {
     for (first_slot_ = segment_.slots.begin; first_slot_ < segment_.slots.end;
          first_slot_ += kChunkSlots, ++chunk_) {
-      if constexpr (kType == DType::kInt8) PrefetchScales();
+      if constexpr (HasScales(kType)) PrefetchScales();
       if constexpr (kIsPaired) PairChunk();
       const bool is_whole = InChunk(seen_by_all_) == kWholeChunk;
       for (int t = 0; t < num_tiles_; ++t) {
@@ -86,7 +86,7 @@ class SegmentPass {
 
   Range Seen(int q) const { return InChunk(queries_[q].slots); }
 
-  // The scales of a vector of slots, in int8 blocks of `dim` dimensions.
+  // The scales of a vector of slots, in int8 or fp8 blocks of `dim` dimensions.
   static Vec Scales(const BlockList& blocks, unsigned slot, int dim) {
     const std::byte* scales = blocks[slot / kBlockSlots] + dim * kBlockSlots;
     return Load(reinterpret_cast<const float*>(scales) + slot % kBlockSlots);
@@ -170,7 +170,7 @@ class SegmentPass {
   HWY_INLINE void Exponentiate(Range queries) {
     for (int q = queries.begin; q < queries.end; ++q) {
       float* const scores = scores_[q - queries.begin];
-      if constexpr (kType == DType::kInt8) {
+      if constexpr (HasScales(kType)) {
         for (int slot = 0; slot < kChunkSlots; slot += kLanes) {
           Store(hn::Mul(Load(scores + slot), Scales(chunk_->keys, slot, task_.head_dim)),
                 scores + slot);
@@ -182,7 +182,7 @@ class SegmentPass {
       softmaxes_[q].template Weigh<kForm>(scores, std::span(Sums(q), task_.padded_dim), weights);
       KVRELAY_UNROLL
       for (int v = 0; v < kChunkVectors; ++v) {
-        if constexpr (kType == DType::kInt8) {
+        if constexpr (HasScales(kType)) {
           weights[v] = hn::Mul(weights[v], Scales(chunk_->values, v * kLanes, task_.padded_dim));
         }
         if constexpr (!kIsPaired || !kIsWhole) Store(weights[v], scores + v * kLanes);
@@ -320,6 +320,8 @@ void Attend(const AttentionTask& task) {
       return AttendAs<DType::kBF16>(task);
     case DType::kInt8:
       return AttendAs<DType::kInt8>(task);
+    case DType::kFp8:
+      return AttendAs<DType::kFp8>(task);
   }
 }
 

@@ -11,7 +11,21 @@ namespace kvrelay::HWY_NAMESPACE {
 inline constexpr int kMaxTileQueries = 6;
 inline constexpr int kMaxTileVectors = HWY_MIN(8, kChunkSlots / kLanes);
 
-// How a tile reads blocks of this type. Int8 elements come without their scale: a key's scale is
+// The values of a vector of E4M3 codes. Below its sign, a code's bits are those of an f16 that is
+// 256 times as small, without the highest bit of the exponent.
+HWY_INLINE Vec LoadE4m3(const std::byte* source) {
+  const hn::Rebind<int16_t, FloatTag> halves;
+  const auto codes = hn::PromoteTo(
+      halves, hn::LoadU(hn::Rebind<int8_t, FloatTag>(), reinterpret_cast<const int8_t*>(source)));
+  const auto top_of_exponent = hn::Set(halves, 0x4000);
+  const auto bits = hn::AndNot(top_of_exponent, hn::ShiftLeft<7>(codes));
+  // Only E4M3's NaN carries into that highest bit, and so becomes a NaN of f16.
+  const auto carry = hn::And(hn::Add(bits, hn::Set(halves, 0x80)), top_of_exponent);
+  return hn::Mul(WidenF16(hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), hn::Or(bits, carry))),
+                 Splat(256));
+}
+
+// How a tile reads blocks of this type. Int8 and fp8 come without their scale: a key's scale is
 // applied to its score, and a value's scale to its weight.
 template <DType kType, Term kTermOfBlocks = Term::kFloat>
 struct KvBlocks {
@@ -25,6 +39,8 @@ struct KvBlocks {
       const auto narrow =
           hn::LoadU(hn::Rebind<int8_t, FloatTag>(), reinterpret_cast<const int8_t*>(source));
       return hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<FloatTag>(), narrow));
+    } else if constexpr (kType == DType::kFp8) {
+      return LoadE4m3(source);
     } else {
       return LoadWidened<kType>(source);
     }

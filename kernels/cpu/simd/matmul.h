@@ -248,7 +248,8 @@ inline void Multiply(const MatMulTask& task) {
       return MultiplyAs<PanelVectors<DType::kF16>>(task);
     case DType::kBF16:
       return MultiplyAs<PanelVectors<DType::kBF16>>(task);
-    case DType::kInt8:  // Only KV has this type.
+    case DType::kInt8:  // Only KV has these types.
+    case DType::kFp8:
       __builtin_trap();
   }
 }

@@ -54,6 +54,14 @@ HWY_INLINE void StoreUpTo(Vec v, float* target, int count) {
   std::memcpy(target, lanes, count * sizeof(float));
 }
 
+HWY_INLINE Vec WidenF16(hn::Vec<hn::Rebind<hwy::float16_t, FloatTag>> narrow) {
+  const Vec wide = hn::PromoteTo(kFloats, narrow);
+  if constexpr (HWY_TARGET != HWY_SSSE3) return wide;
+  // Highway's emulation turns infinities and NaNs into numbers from 65536 up.
+  const Vec exponent = hn::BitCast(kFloats, hn::Set(kWords, 0x7F800000));
+  return hn::Or(wide, hn::IfThenElseZero(hn::Gt(hn::Abs(wide), Splat(65504)), exponent));
+}
+
 template <DType kType>
 HWY_INLINE Vec LoadWidened(const std::byte* source) {
   if constexpr (kType == DType::kF32) {
@@ -63,13 +71,8 @@ HWY_INLINE Vec LoadWidened(const std::byte* source) {
         hn::LoadU(hn::Rebind<uint16_t, FloatTag>(), reinterpret_cast<const uint16_t*>(source));
     return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::PromoteTo(kWords, narrow)));
   } else {
-    const auto narrow = hn::LoadU(hn::Rebind<hwy::float16_t, FloatTag>(),
-                                  reinterpret_cast<const hwy::float16_t*>(source));
-    const Vec wide = hn::PromoteTo(kFloats, narrow);
-    if constexpr (HWY_TARGET != HWY_SSSE3) return wide;
-    // Highway's emulation turns infinities and NaNs into numbers from 65536 up.
-    const Vec exponent = hn::BitCast(kFloats, hn::Set(kWords, 0x7F800000));
-    return hn::Or(wide, hn::IfThenElseZero(hn::Gt(hn::Abs(wide), Splat(65504)), exponent));
+    return WidenF16(hn::LoadU(hn::Rebind<hwy::float16_t, FloatTag>(),
+                              reinterpret_cast<const hwy::float16_t*>(source)));
   }
 }
 

@@ -20,6 +20,7 @@ FORMS = [
     {"page_size": 5, "dtype": "f32"},
     {"dtype": "bf16"},
     {"page_size": 7, "dtype": "int8"},
+    {"page_size": 7, "dtype": "fp8"},
     {"dense": True},
     {"dense": True, "dtype": "bf16"},
 ]
@@ -92,7 +93,9 @@ def test_every_form_holds_the_same_sessions(client, family, tmp_path, form):
     client.export_sessions(family, exact, dense=True, dtype="f32")
     client.export_sessions(family, exported, **form)
     expected = stacked(load(exact))
-    tolerance = 0.005 * abs(expected).max() if form.get("dtype") in ("bf16", "int8") else 0
+    tolerance = {"bf16": 0.005, "int8": 0.005, "fp8": 1 / 28}.get(form.get("dtype"), 0) * abs(
+        expected
+    ).max()
     np.testing.assert_allclose(stacked(load(exported)), expected, rtol=0, atol=tolerance)
 
     kvrelay.save_state_dict(load(exported).copy(), saved)

@@ -3,6 +3,8 @@
 // Races between blocks do not show.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -60,6 +62,7 @@ void AwaitWarpgroupProducts(int num_pending);
 namespace kvrelay::cuda {
 
 constexpr KernelFeatures kCompiledFeatures = {.starts_early = true, .has_warpgroups = true};
+inline constexpr bool kHasE4m3Instructions = true;
 
 template <typename T>
 constexpr DType kDTypeOf = std::is_same_v<T, __half> ? DType::kF16 : DType::kBF16;
@@ -97,6 +100,15 @@ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selectors) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
   return result;
+}
+
+// These are NVIDIA's own host versions of the two instructions.
+inline uint16_t RoundPairToE4m3(float first, float second) {
+  return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
+}
+inline uint32_t WidenE4m3Pair(uint16_t codes) {
+  const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+  return halves.x | uint32_t{halves.y} << 16;
 }
 
 inline void SyncWarp() { emulation::MeetWarp({}); }

@@ -34,7 +34,7 @@ Part: TypeAlias = str | Sequence[int] | Array
 Prompt: TypeAlias = str | Array | Sequence[int | Message | Part]
 """A part, a list of parts, or a list of messages."""
 
-DType: TypeAlias = Literal["f32", "f16", "bf16", "int8"]
+DType: TypeAlias = Literal["f32", "f16", "bf16", "int8", "fp8"]
 PositionMode: TypeAlias = Literal["keep", "compact"]
 
 

@@ -25,6 +25,8 @@ def to_numpy(tensor: Any) -> NDArray:
     tensor = tensor.detach().cpu()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy()).view(NUMPY_TYPES["BF16"])
+    if tensor.dtype == torch.float8_e4m3fn:
+        return np.asarray(tensor.view(torch.int8).numpy()).view(NUMPY_TYPES["F8_E4M3"])
     return np.asarray(tensor.numpy())
 
 
@@ -36,4 +38,6 @@ def to_torch(array: Any) -> Any:
     array = np.require(array, requirements=["C", "W"])
     if array.dtype == NUMPY_TYPES["BF16"]:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype == NUMPY_TYPES["F8_E4M3"]:
+        return torch.from_numpy(array.view(np.int8)).view(torch.float8_e4m3fn)
     return torch.from_numpy(array)

@@ -114,6 +114,12 @@ def without_stray_states(array: NDArray, m: Manifest) -> NDArray:
     return array
 
 
+def dequantize(codes: NDArray, scales: NDArray) -> NDArray:
+    """The float32 values of int8 or fp8 heads, which have one scale each."""
+    values: NDArray = codes.astype(np.float32) * scales[..., None]
+    return values
+
+
 def _kv_arrays(layer: Any, i: int, shape: KvShape, m: Manifest) -> dict[str, NDArray]:
     first, kinds = m.first_kv_layer, m.tensor_kinds(i)
     require(
@@ -127,7 +133,7 @@ def _kv_arrays(layer: Any, i: int, shape: KvShape, m: Manifest) -> dict[str, NDA
         page_tables_of(layer) == (m.seq_lens, m.page_tables),
         f"layer {i}'s seq_lens or page tables differ from layer {first}'s",
     )
-    require(all(kind in layer for kind in kinds), f"layer {i} lacks its int8 scales")
+    require(all(kind in layer for kind in kinds), f"layer {i} lacks its {m.dtype} scales")
     return {kind: to_numpy(layer[kind][: m.num_pages]) for kind in kinds}
 
 
@@ -145,7 +151,7 @@ def _paged_scalars(m: Manifest, shape: KvShape) -> dict[str, Any]:
 
 def _unpage(m: Manifest, pages: NDArray, scales: NDArray | None) -> NDArray:
     if scales is not None:
-        pages = pages.astype(np.float32) * scales[..., None]
+        pages = dequantize(pages, scales)
     _, _, num_heads, head_dim = pages.shape
     dense = np.zeros((len(m.seq_lens), num_heads, max(m.seq_lens), head_dim), pages.dtype)
     for row, table, length in zip(dense, m.page_tables, m.seq_lens, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvrelay.errors import FailedPreconditionError, InvalidArgumentError
 from kvrelay.state.shapes import MAX_LAYERS, RECURRENT_KINDS, KvShape, LayerShape, RecurrentShape
 
-FILE_TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "I8"}
+FILE_TYPES = {"f32": "F32", "f16": "F16", "bf16": "BF16", "int8": "I8", "fp8": "F8_E4M3"}
 
 _LATEST_VERSION = 2
 _FINGERPRINT_KEYS = {"architecture", "shapes", "rope", "weights", "quantization"}
@@ -100,10 +100,15 @@ class Manifest:
         """Version 1 is written where it suffices, so that earlier releases can read the result."""
         return 1 if self.uniform_shape else 2
 
+    @property
+    def has_scales(self) -> bool:
+        """Whether an element stands for itself times the scale of its token and head."""
+        return self.dtype in ("int8", "fp8")
+
     def tensor_kinds(self, layer: int) -> tuple[str, ...]:
         """A layer's tensors, in the order of a chunk's payload."""
         if isinstance(self.layers[layer], KvShape):
-            return ("k_cache", "v_cache", *(("k_scale", "v_scale") if self.dtype == "int8" else ()))
+            return ("k_cache", "v_cache", *(("k_scale", "v_scale") if self.has_scales else ()))
         return RECURRENT_KINDS if self.layers[layer] else ()
 
     def slot_shape(self, layer: int, kind: str) -> tuple[int, ...]:
@@ -138,7 +143,9 @@ class Manifest:
     def check_pages(self) -> None:
         """Checks the geometry and page tables, so that no length exceeds what the tensors hold."""
         require(self.dtype in FILE_TYPES, f"dtype is {self.dtype!r}")
-        require(not (self.is_dense and self.dtype == "int8"), "a dense state dict cannot be int8")
+        require(
+            not (self.is_dense and self.has_scales), f"a dense state dict cannot be {self.dtype}"
+        )
         check_num_layers(self.num_layers)
         first_kv_layer(self.layers)  # Raises if there is none.
         for i, shape in enumerate(self.layers):

@@ -13,6 +13,7 @@ from kvrelay.state.file import create_file, open_file
 from kvrelay.state.key_positions import KeyPositions, hash_tokens, remember, remembered
 from kvrelay.state.layers import (
     dense_layer,
+    dequantize,
     keys_of,
     layer_arrays,
     make_layer,
@@ -45,8 +46,8 @@ class StateDict(dict[int, Any]):
 
     A dense layer is `(k, v)`, each [batch, heads, tokens, head_dim] and padded at the end. A paged
     layer is a dict of `format`, `batch_size`, `num_heads`, `head_dim`, `page_size`, `kv_layout`,
-    `k_cache`, `v_cache`, `page_indices_per_request`, `seq_lens`, `next_free_page` and, with int8,
-    `k_scale` and `v_scale`. Layers may differ in their heads.
+    `k_cache`, `v_cache`, `page_indices_per_request`, `seq_lens`, `next_free_page` and, with int8
+    or fp8, `k_scale` and `v_scale`. Layers may differ in their heads.
 
     In either format, a recurrent layer is a dict of `format`, `conv_state` [batch, rows, channels]
     and `recurrent_state` [batch, heads, key_dim, value_dim], both float32. A layer that attends to
@@ -122,7 +123,7 @@ def save_state_dict(state: Mapping[int, Any], path: StrPath) -> None:
 
 
 def to_dense(state: Mapping[int, Any]) -> StateDict:
-    """The same sequences in new tensors, with KV as `(k, v)` pairs. int8 becomes float32."""
+    """The same sequences in new tensors, with KV as `(k, v)` pairs. int8 and fp8 become f32."""
     m = _describe_for_copy(state)
     dense = _without_layers(m)
     for i in range(m.num_layers):
@@ -224,7 +225,7 @@ def _default_positions_problem(state: Mapping[int, Any], m: Manifest) -> str | N
 
 
 def keys_by_sequence(state: Mapping[int, Any], layer: int, m: Manifest) -> Iterator[NDArray]:
-    """A layer's keys for each sequence, as [tokens, heads, head_dim]. int8 becomes float32."""
+    """A layer's keys for each sequence, as [tokens, heads, head_dim], with any scales applied."""
     arrays = layer_arrays(state, layer, m)
     keys, scales = arrays["k_cache"], arrays.get("k_scale")
     for i, length in enumerate(m.seq_lens):
@@ -232,7 +233,7 @@ def keys_by_sequence(state: Mapping[int, Any], layer: int, m: Manifest) -> Itera
             yield keys[i, :, :length].swapaxes(0, 1)
             continue
         table = m.page_tables[i]
-        pages = keys[table] if scales is None else keys[table] * scales[table][..., None]
+        pages = keys[table] if scales is None else dequantize(keys[table], scales[table])
         yield pages.reshape(-1, *keys.shape[2:])[:length]
 
 
