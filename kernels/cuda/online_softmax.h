@@ -48,12 +48,13 @@ class OnlineSoftmax {
     const float scale = ScoreScale(view);
     KVRELAY_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float highest = -INFINITY, total = 0;
+      float highest = scores[0][2 * half];
       KVRELAY_UNROLL
-      for (const auto& four : scores) {
-        highest = fmaxf(highest, fmaxf(four[2 * half], four[2 * half + 1]));
+      for (int i = 1; i < 2 * kFragments; ++i) {
+        highest = fmaxf(highest, scores[i / 2][2 * half + i % 2]);
       }
       const float next = fmaxf(largest_[half], WarpMax(highest, 4) * scale), base = BaseOf(next);
+      float total = -0.0F;  // Unlike +0, this changes no sum, so the compiler drops the addition.
       KVRELAY_UNROLL
       for (auto& four : scores) {
         four[2 * half] = Exp2(four[2 * half] * scale - base);
