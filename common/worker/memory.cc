@@ -167,15 +167,10 @@ int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,
   const int64_t num_floats =
       pass.num_rows * row_floats + CacheKernelFloats(config, pass, num_processors) +
       pass.num_sequences * (hidden + config.vocab_size) + Model::kMaxEmbeddedTokens * hidden;
-  // Quantised weights are widened to bf16, about 32 MiB at a time. The same memory holds the split
-  // sums of smaller products, and the start-up check asks for that much whatever the model is.
-  const int64_t largest_matrix =
-      hidden * std::max({widest.projected, 2 * widest.mlp, int64_t{config.vocab_size}});
-  const int64_t slab_bytes =
-      options.load.weights == WeightFormat::kAsStored && !model.HasQuantizedWeights()
-          ? 0
-          : std::min(2 * largest_matrix, (32 << 20) + 512 * widest_input);
-  return num_floats * sizeof(float) + std::max(slab_bytes, num_processors * (96 << 10));
+  // A product with quantised weights may be split among blocks, which leave partial sums.
+  const bool is_quantized =
+      options.load.weights != WeightFormat::kAsStored || model.HasQuantizedWeights();
+  return num_floats * sizeof(float) + (is_quantized ? num_processors * (128 << 10) : 0);
 }
 
 int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,

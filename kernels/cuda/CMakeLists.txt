@@ -5,7 +5,7 @@ endif()
 
 # tests/cuda compiles the same sources with g++.
 set(sources
-  ceilings.cc cublas.cc cublas_lt.cc cuda_attention.cc cuda_backend.cc cuda_expert_mixer.cc
+  attention_check.cc ceilings.cc cublas.cc cublas_lt.cc cuda_attention.cc cuda_backend.cc cuda_expert_mixer.cc
   cuda_kv_store.cc cuda_matmul.cc cuda_matrix.cc cuda_recurrence.cc cuda_sampler.cc
   cuda_staging_buffer.cc cuda_state_store.cc cuda_store.cc device_address_space.cc devices.cc
   fp8_layout.cc fp8_multiplier.cc graph.cc pinned_pool.cc product_check.cc runtime.cc

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/accelerator.h"
+#include "kernels/cuda/attention_check.h"
 #include "kernels/cuda/ceilings.h"
 #include "kernels/cuda/cuda_attention.h"
 #include "kernels/cuda/cuda_expert_mixer.h"
@@ -26,8 +27,6 @@ namespace {
 constexpr int kMinComputeCapability = 80;
 // The check's products round their inputs to bf16 here, and to int8 in the reference.
 constexpr float kCheckTolerance = 0.08F;
-// The tensor cores round queries and weights to 16 bits.
-constexpr float kAttentionTolerance = 0.03F;
 constexpr int64_t kUploadBytes = 2 << 20;
 
 class CudaBuffer final : public Buffer {
@@ -141,13 +140,7 @@ class CudaBackend final : public Backend, private Accelerator {
 
   std::optional<std::string> CheckAttention(const AttentionSpec& spec,
                                             const KvGeometry& geometry) override {
-    const auto check = [&] {
-      return CheckAttentionShape(*this, spec, geometry, kAttentionTolerance);
-    };
-    const std::optional<std::string> fault = check();
-    if (!fault || !std::exchange(stream_.features().has_warpgroups, false)) return fault;
-    if (warn_) warn_("not using Hopper's kernel for prompts, which failed its check: " + *fault);
-    return check();
+    return CheckAttentionKernels(*this, stream_.features(), spec, geometry, warn_);
   }
 
   DeviceCeilings MeasureCeilings(int64_t size_bytes) override {

@@ -105,7 +105,7 @@ def opened_handoff(prefill, library):
             requests.put(None)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "int8"])
+@pytest.mark.parametrize("dtype", ["f16", "fp8"])
 def test_one_link_carries_all_the_kv_exactly_and_says_so(fleet, on_cpu, tmp_path, dtype):
     prefill = start(fleet, "prefill", 0, "--kv-dtype", dtype)
     flags = ("--page-size", 5, "--kv-dtype", dtype, "--transport", "nccl")
