@@ -43,7 +43,8 @@ absl::Status PrintModelRates(const DecoderConfig& config, WeightFormat format,
                                 {num_short, num_new, std::max(1, max_batch / 8)},
                                 {num_short, num_new, max_batch / 2},
                                 {num_short, num_new, max_batch}};
-  const EngineOptions options{.budget = {.max_batch = max_batch, .prefill_chunk = num_long}};
+  const EngineOptions options{.budget = {.max_batch = max_batch, .prefill_chunk = num_long},
+                              .overlaps = true};
   model->Reserve(options.LargestPass(model->info(), kPageSize));
   const int64_t num_pages =
       CeilDiv(num_long, kPageSize) + max_batch * (CeilDiv(num_short + num_new, kPageSize) + 1);

@@ -1,4 +1,4 @@
-"""Checks and measures kvrelay on GPU 0, and writes one report."""
+"""Checks and measures kvrelay on GPU 0, and on GPU 1 if there is one, and writes one report."""
 
 import argparse
 import sys

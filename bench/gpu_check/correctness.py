@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_check.checkpoints import random_prompt
 from gpu_check.machine import Machine, Skip, expect
 from gpu_check.report import Step
-from gpu_check.worker import Worker, distance, logprobs_of
+from gpu_check.worker import ROUNDING_TOLERANCE, Worker, distance, logprobs_of
 
 # The CPU also rounds the inputs of a quantised product to 8 bits, which the GPU does not.
 CPU_TOLERANCE = 0.1
@@ -26,7 +26,7 @@ def doctor(machine: Machine) -> Iterator[str]:
 
 def kernels(machine: Machine) -> Iterator[str]:
     """Each kernel against a float64 loop, and tiny models of each family against transformers."""
-    yield _run_tests(machine, "*/cuda:CheckpointTest.*")
+    yield _run_tests(machine, "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*")
 
 
 def sanitizer(machine: Machine) -> Iterator[str]:
@@ -69,7 +69,7 @@ def quantised(machine: Machine) -> Iterator[str]:
     """Quantised weights and KV on the GPU, against a CPU worker with the same flags."""
     shape, count = machine.sizes.narrow, machine.sizes.count
     prompt = random_prompt(count(1000), seed=1)
-    for flags in ("--weights int8 --kv-dtype int8", "--weights int4"):
+    for flags in ("--weights int8 --kv-dtype int8", "--weights int4", "--kv-dtype fp8"):
         with Worker(machine, "decode", shape, *flags.split()) as gpu:
             choice = gpu.generate(prompt, count(64))["choices"][0]
             found = gpu.score(prompt) + logprobs_of(choice)
@@ -81,4 +81,20 @@ def quantised(machine: Machine) -> Iterator[str]:
         expect(max(errors) < CPU_TOLERANCE, f"the limit is {CPU_TOLERANCE}")
 
 
-STEPS: list[Step] = [doctor, kernels, sanitizer, logprobs, quantised]
+def ranks(machine: Machine) -> Iterator[str]:
+    """A worker with --tensor-parallel 2, against one with a single GPU."""
+    if machine.num_gpus < 2:
+        raise Skip("the machine has only one GPU")
+    shape, count = machine.sizes.shallow, machine.sizes.count
+    prompt = random_prompt(count(4096), seed=2)
+    with Worker(machine, "decode", shape, "--tensor-parallel", 2) as cut:
+        yield f"{cut.log()}ready in {cut.start_seconds:.1f} s"
+        choice = cut.generate(prompt, max(16, count(128)))["choices"][0]
+        found = cut.score(prompt) + logprobs_of(choice)
+    with Worker(machine, "decode", shape) as whole:
+        error = distance(found, whole.score(prompt + choice["token_ids"]))
+    yield f"an error of {error:.4f}"
+    expect(error < ROUNDING_TOLERANCE, f"the limit is {ROUNDING_TOLERANCE}")
+
+
+STEPS: list[Step] = [doctor, kernels, sanitizer, logprobs, quantised, ranks]

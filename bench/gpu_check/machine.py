@@ -1,5 +1,6 @@
 """The archive's programs, and what this machine has beside them."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -56,6 +57,11 @@ class Machine:
         if path := shutil.which(name):
             return path
         raise Skip(f"{name} is not on the path")
+
+    @functools.cached_property
+    def num_gpus(self) -> int:
+        devices = json.loads(self.run(self.program("kvrelay"), "doctor", "--json"))["devices"]
+        return sum(name.startswith("cuda:") for name in devices)
 
     def run(self, *command: object, seconds: float = 120) -> str:
         """Runs one of the archive's programs, which must succeed. Returns its standard output."""

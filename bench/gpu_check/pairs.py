@@ -10,10 +10,8 @@ from typing import Any
 from gpu_check.checkpoints import random_prompt
 from gpu_check.machine import Machine, expect
 from gpu_check.report import Step
-from gpu_check.worker import Worker, distance, logprobs_of
+from gpu_check.worker import ROUNDING_TOLERANCE, Worker, distance, logprobs_of
 
-# Two runs of the same tokens differ by rounding, because their steps are cut differently.
-TOLERANCE = 0.05
 LINK_SECONDS = 90
 
 
@@ -39,7 +37,7 @@ def _ask(machine: Machine, decode: Worker, length: int) -> Any:
     choice = reply["choices"][0]
     expected = decode.score(prompt + choice["token_ids"])[len(prompt) - 1 :]
     error = distance(logprobs_of(choice), expected)
-    expect(error < TOLERANCE, f"the logprobs after a hand-off are off by {error:.3f}")
+    expect(error < ROUNDING_TOLERANCE, f"the logprobs after a hand-off are off by {error:.3f}")
     return reply
 
 

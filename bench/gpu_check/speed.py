@@ -110,6 +110,20 @@ def serving(machine: Machine) -> Iterator[str]:
                 yield _row(f"decode, {count(16)} forks of that", seconds, least, "the bandwidth")
 
 
+def variants(machine: Machine) -> Iterator[str]:
+    """A prompt and decode steps without overlap, with FP8 KV, and cut between two GPUs."""
+    count = machine.sizes.count
+    prompts = [random_prompt(count(2048), seed) for seed in range(count(64))]
+    all_flags = ["--overlap on", "--overlap off", "--kv-dtype fp8"]
+    for flags in all_flags + ["--tensor-parallel 2"] * (machine.num_gpus > 1):
+        with Worker(machine, "decode", machine.sizes.full, *flags.split()) as worker:
+            times = [_seconds(worker, prompts[:1])]
+            times += [_seconds_per_token(worker, each, count(96)) for each in (prompts[:1], prompts)]
+        yield "{:24}prefill {:.2f} ms; a step of one {:.2f} ms, and of all {:.2f} ms".format(
+            flags, *(1000 * seconds for seconds in times)
+        )
+
+
 def formats(machine: Machine) -> Iterator[str]:
     """The engine alone with bf16, int8 and int4 weights, and copies of KV."""
     tiny = ["--tiny"] if machine.sizes.is_tiny else []
@@ -149,4 +163,4 @@ def profile(machine: Machine) -> Iterator[str]:
     yield from (line for line in output.splitlines() if "Attend" in line or "__" in line)
 
 
-STEPS: list[Step] = [serving, formats, pytorch, profile]
+STEPS: list[Step] = [serving, variants, formats, pytorch, profile]

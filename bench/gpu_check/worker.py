@@ -14,6 +14,8 @@ from gpu_check.checkpoints import Shape
 from gpu_check.machine import Failure, Machine
 
 TIMEOUT_SECONDS = 120
+# The logprobs of two runs of the same tokens differ, because their sums are cut differently.
+ROUNDING_TOLERANCE = 0.05
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
@@ -12,6 +13,7 @@
 #include <iostream>
 
 #include "client/command/worker_pair.h"
+#include "common/base/parse_number.h"
 #include "common/base/status.h"
 #include "common/worker/fetch_model.h"
 #include "kernels/cuda/cuda_backend.h"
@@ -43,24 +45,36 @@ absl::StatusOr<std::string> MakeWorkerKeyFile() {
 }
 
 // Asks in a child process, because CUDA starts threads, which would take this one's signals.
-bool HasTwoGpus() {
+int CountGpusApart() {
+  constexpr int kMaxExitCode = 255;
   const pid_t child = fork();
-  if (child == 0) _exit(CountGpus() >= 2 ? 0 : 1);
-  int status = -1;
-  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+  if (child == 0) _exit(std::min(CountGpus(), kMaxExitCode));
+  int status = 0;
+  const bool has_exited = child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status);
+  return has_exited ? WEXITSTATUS(status) : 0;
+}
+
+// Gives each worker GPUs of its own if there are enough. Two workers on the same GPUs would hold
+// the weights twice only to take turns, so the decode worker then runs alone.
+void AssignGpus(UpOptions& options) {
+  const std::string device = ValueOf(options.shared, "--device");
+  if (device == "cpu" || ValueOf(options.shared, "--gpu-layers") == "0") return;
+  const int num_gpus = CountGpusApart();
+  // The worker reports a value that is not a number.
+  const int num_ranks = ParseNumber<int>(ValueOf(options.shared, "--tensor-parallel")).value_or(1);
+  if ((device.empty() || device == "auto") && num_gpus / 2 >= std::max(num_ranks, 1)) {
+    options.shared.erase("--device");
+    options.decode_only["--device"] = "cuda:0";
+    options.prefill_only["--device"] = Cat("cuda:", num_ranks);
+  } else if (num_gpus > 0) {
+    options.has_prefill_worker = false;
+    options.shared.insert({"--transport", "grpc"});  // This saves the memory that NCCL would take.
+  }
 }
 
 // Adds what the two workers need from each other, where the user has not chosen otherwise.
 absl::StatusOr<UpOptions> WithDefaults(UpOptions options) {
-  const std::string device = ValueOf(options.shared, "--device");
-  if ((device.empty() || device == "auto") && HasTwoGpus()) {
-    options.shared.erase("--device");
-    options.decode_only["--device"] = "cuda:0";
-    options.prefill_only["--device"] = "cuda:1";
-  } else {
-    // If there is a GPU, the workers share its memory. NCCL needs two different GPUs.
-    options.shared.insert({{"--gpu-memory", "45%"}, {"--transport", "grpc"}});
-  }
+  AssignGpus(options);
   // Without a key of its own, the prefill worker would be a way around the API keys.
   if (!ValueOf(options.decode_only, "--api-keys-file").empty() &&
       ValueOf(options.shared, "--worker-key-file").empty()) {
@@ -98,15 +112,18 @@ void PrintHint(const UpOptions& options, const std::string& address) {
   if (!ValueOf(options.decode_only, "--api-keys-file").empty()) target += " --api-key KEY";
   if (!ValueOf(options.shared, "--tls-cert").empty()) target += " --tls-ca CA_FILE";
   const std::string self = program_invocation_name;
-  std::cerr << Cat("Ctrl-C stops both workers. In another terminal, try:\n  ", self, " generate",
-                   target, " --prompt 'Once upon a time' --max-tokens 64 --stats\n  ", self,
-                   " chat", target, "\n");
+  std::cerr << Cat("Ctrl-C stops ", options.has_prefill_worker ? "both workers" : "the worker",
+                   ". In another terminal, try:\n  ", self, " generate", target,
+                   " --prompt 'Once upon a time' --max-tokens 64 --stats\n  ", self, " chat",
+                   target, "\n");
 }
 
 absl::Status Serve(WorkerPair& pair, UpOptions options) {
   KVRELAY_RETURN_IF_ERROR(pair.CatchSignals());
-  KVRELAY_ASSIGN_OR_RETURN(options.decode_only["--prefill"],
-                           pair.LaunchPrefill(ArgumentsOf(options, options.prefill_only)));
+  if (options.has_prefill_worker) {
+    KVRELAY_ASSIGN_OR_RETURN(options.decode_only["--prefill"],
+                             pair.LaunchPrefill(ArgumentsOf(options, options.prefill_only)));
+  }
   KVRELAY_ASSIGN_OR_RETURN(const std::string address, pair.LaunchDecode(DecodeArguments(options)));
   std::cout << *pair.decode().ReadyLine() << std::endl;
   PrintHint(options, address);

@@ -14,9 +14,10 @@ using WorkerFlags = std::map<std::string, std::string>;
 struct UpOptions {
   std::string model;
   WorkerFlags shared;
-  // If the two workers run on the same cores or GPU, sharing a prompt would gain nothing.
+  // If the two workers run on the same cores, sharing a prompt would gain nothing.
   WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
   WorkerFlags prefill_only;
+  bool has_prefill_worker = true;
   // The decode worker's switches and repeatable flags, word by word.
   std::vector<std::string> decode_arguments;
 };

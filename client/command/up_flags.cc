@@ -31,6 +31,7 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.decode_only, "--max-sessions", "N", "Sessions at one time");
   pass(up.decode_only, "--session-ttl", "SECONDS", "How long a session outlives its last change");
   pass(up.decode_only, "--session-memory", "SIZE", "The KV of edited and imported sessions");
+  pass(up.decode_only, "--overlap", "auto|on|off", "Start a decode step before the last has ended");
   pass(up.decode_only, "--draft-tokens", "N", "The most drafts of a sequence in a step (0: none)");
   pass(up.decode_only, "--draft-model", "MODEL", "A small model to draft with");
   pass(up.decode_only, "--served-model-name", "NAME", "The model's name in the OpenAI API");
@@ -54,9 +55,9 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
        "Demands of every caller a certificate that this has signed");
   pass(up.shared, "--threads", "N", "Compute threads of each worker");
   pass(up.shared, "--device", "DEVICE",
-       "Where to compute (a GPU for each worker, if there are two)");
-  pass(up.shared, "--gpu-memory", "SIZE|N%",
-       "The most of a GPU's memory that each worker uses (45% if they share it)");
+       "Where to compute (a GPU for each worker; with only one, the decode worker alone)");
+  pass(up.shared, "--tensor-parallel", "N", "Cuts the model of each worker among this many GPUs");
+  pass(up.shared, "--gpu-memory", "SIZE|N%", "The most of a GPU's memory that each worker uses");
   pass(up.shared, "--gpu-layers", "N", "The layers on the GPU; the rest run on the CPU");
   pass(up.shared, "--offload-dir", "FOLDER", "Maps the CPU's weights from files in this folder");
   pass(up.shared, "--share-weights", "on|off", "Keep one copy of the CPU's weights for both");

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "common/base/exit_after.h"
 #include "common/base/status.h"
 #include "common/model/weight_loader.h"
 #include "common/runtime/placed_decoder.h"
@@ -11,6 +12,9 @@
 
 namespace kvrelay {
 namespace {
+
+// Connecting eight GPUs takes NCCL seconds, but it can hang on a faulty link.
+constexpr std::chrono::minutes kConnectTimeout(5);
 
 absl::Status CheckSplit(const DecoderConfig& config, int num_host_layers) {
   int allowed = num_host_layers;
@@ -27,6 +31,9 @@ absl::StatusOr<std::unique_ptr<Model>> LoadAndPlace(const StoredModel& stored, B
   if (split.num_ranks() > 1) {
     KVRELAY_ASSIGN_OR_RETURN(LoadedRanks loaded, LoadRanks(stored.config, *stored.weights, options,
                                                            split.RanksFrom(backend)));
+    const std::jthread deadline = ExitAfter(
+        kConnectTimeout,
+        "NCCL has not connected the ranks in time; NCCL_DEBUG=INFO shows how far it gets");
     return PlaceRanks(std::move(loaded), backend, split);
   }
   if (split.num_host_layers >= stored.config.num_layers()) {

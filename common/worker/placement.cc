@@ -83,6 +83,8 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
         BudgetOnDevice(options, first_rank, draft ? &*draft : nullptr, gpu->memory());
   }
   if (!gpu) split = {};  // `backend` is the host.
+  // A draft model would have to wait for the pass that is ahead, and seem slower than it is.
+  placed.options.engine.overlaps = !split.uses_host() && options.overlaps.value_or(gpu && !draft);
   if (split.uses_host()) {
     WorkerOptions on_cpu = options;
     on_cpu.device = {Device::kCpu};

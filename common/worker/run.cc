@@ -11,8 +11,8 @@
 #include <thread>
 #include <utility>
 
+#include "common/base/exit_after.h"
 #include "common/base/log.h"
-#include "common/base/pause.h"
 #include "common/base/stop_signals.h"
 #include "common/base/units.h"
 #include "common/kv/tiers/page_folder.h"
@@ -68,16 +68,6 @@ void AwaitStopSignal(const WorkerOptions& options, Worker& worker) {
     LogInfo("releasing the KV memory that no request or session holds");
     worker.ReleaseMemory();
   }
-}
-
-// Ends the process after `timeout`, whatever hangs, unless the result is destroyed before.
-[[nodiscard]] std::jthread ExitAfter(Duration timeout, std::string cause) {
-  return std::jthread([timeout, cause = std::move(cause)](const std::stop_token& stop) {
-    Pause(timeout, stop);
-    if (stop.stop_requested()) return;
-    LogError(cause, "; exiting now");
-    _exit(1);
-  });
 }
 
 absl::Status StillLoading() {

@@ -26,12 +26,8 @@ namespace kvrelay {
 namespace {
 
 EngineOptions EngineOptionsOf(const WorkerOptions& options, Backend& backend,
-                              const ModelInfo& model, std::string numerics_id) {
+                              std::string numerics_id) {
   EngineOptions engine = options.engine;
-  // A draft model would have to wait for the pass that is ahead, and seem slower than it is.
-  engine.overlaps =
-      !model.split.uses_host() &&
-      options.overlaps.value_or(backend.accelerator() != nullptr && options.draft_model.empty());
   engine.numerics_id = std::move(numerics_id);
   // On a CPU, the memory would serve better as part of the pool.
   engine.tiers.memory_bytes = options.cache_memory_bytes.value_or(
@@ -193,7 +189,7 @@ Worker::Worker(const WorkerOptions& options, Backend& backend, Model& model, Mod
                                        draft->info().Geometry(options.page_size, options.kv_dtype),
                                        store_->num_pages())
                        : nullptr),
-      engine_(model, *store_, EngineOptionsOf(options, backend, model.info(), numerics_id_),
+      engine_(model, *store_, EngineOptionsOf(options, backend, numerics_id_),
               draft ? std::optional(DraftModel{*draft, *draft_store_}) : std::nullopt),
       security_(std::move(security)),
       gate_(

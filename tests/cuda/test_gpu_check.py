@@ -33,7 +33,8 @@ def test_every_step_passes_or_says_why_it_cannot_run_here(archive, tmp_path):
     process, outcomes = check(archive, tmp_path)
     assert process.returncode == 0, process.stdout
     passed = {step for step, outcome in outcomes.items() if outcome == "passed"}
-    assert passed >= {"doctor", "kernels", "quantised", "serving", "formats", "grpc", "nccl"}
+    assert passed >= {"doctor", "kernels", "quantised", "ranks", "grpc", "nccl"}
+    assert passed >= {"serving", "variants", "formats"}
     assert all(outcomes[step].startswith("skipped, as ") for step in outcomes.keys() - passed)
     assert [path.name for path in tmp_path.iterdir()] == ["gpu-report.md"]
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 
 import pytest
 from emulated import (
@@ -100,18 +101,29 @@ def test_steps_are_larger_where_a_gpu_has_the_whole_model_and_memory_to_spare(
     assert f"steps of up to {prefill_chunk} prompt tokens and {max_batch} sequences" in worker.log()
 
 
-@pytest.mark.parametrize(("flags", "uses_nccl"), [("", True), ("--device cuda:2", False)])
-def test_up_gives_each_worker_a_gpu_of_its_own_unless_one_is_named(
-    fleet, tmp_path, flags, uses_nccl
-):
+@pytest.fixture
+def up(fleet, tmp_path):
+    """Starts `kvrelay up` on the four emulated GPUs."""
     need("nccl")
     for name in ("kvrelay", "kvrelay-decode", "kvrelay-prefill"):
         shutil.copy(emulated(name), tmp_path / name)
-    pair = fleet.worker("up", "--kv-memory", "1MiB", *flags.split(), program=tmp_path / "kvrelay")
+    flags = ("--kv-memory", "1MiB", "--max-batch", 2)
+    return lambda more: fleet.worker("up", *flags, *more.split(), program=tmp_path / "kvrelay")
+
+
+@pytest.mark.parametrize("flags", ["", "--tensor-parallel 2"])
+def test_up_gives_each_worker_gpus_of_its_own_if_there_are_enough(fleet, up, flags):
+    pair = up(flags)
     assert_remote_and_close(pair, ask(start(fleet, "decode", CPU)))
-    assert ("transport: NCCL" in pair.log()) == uses_nccl
-    if uses_nccl:
-        eventually(lambda: pair.metric("nccl_links_total") == 1)
+    eventually(lambda: pair.metric("nccl_links_total") == 1)
+
+
+@pytest.mark.parametrize("flags", ["--device cuda:2", "--tensor-parallel 4"])
+def test_up_holds_the_weights_once_where_two_workers_would_share_gpus(fleet, up, flags):
+    alone = up(flags)
+    assert_close(ask(alone), ask(start(fleet, "decode", CPU)))
+    assert alone.stop(signal.SIGINT) == 0
+    assert alone.log().count("of weights on") == 1
 
 
 def test_without_a_gpu_the_real_program_says_so_and_uses_the_cpu_unless_told_not_to(fleet):

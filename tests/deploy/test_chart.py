@@ -25,6 +25,7 @@ INSTALLS = {
     "anonymous-in-memory": (["--set=auth.allowAnonymous=true,decode.state.enabled=false"], 2),
     "cpu": (values_files("cpu"), 4),
     "gpu": (values_files("gpu"), 4),
+    "70b": (values_files("gpu", "70b"), 2),
     "gpu-production": (values_files("gpu", "production"), 2),  # until the autoscalers act
     "everything": (values_files("cpu", "production") + EVERYTHING_ELSE, 2),
 }
@@ -51,6 +52,13 @@ def test_the_cache_on_disk_and_kv_events_are_off_until_they_are_asked_for():
     events = ["--kv-events=tcp://picker:5557", "--kv-events-topic=kv@$(POD_IP):8100@small"]
     assert flags(objects, "prefill") == on_disk
     assert flags(objects, "decode") == events + on_disk
+
+
+def test_a_70b_worker_has_a_gpu_for_each_rank():
+    for role in ROLES:
+        (container,) = worker(render(*values_files("gpu", "70b")), role)["containers"]
+        assert "--tensor-parallel=4" in container["args"]
+        assert container["resources"]["limits"]["nvidia.com/gpu"] == 4
 
 
 def test_every_values_file_is_installed_here():

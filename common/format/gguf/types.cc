@@ -1,5 +1,7 @@
 #include "common/format/gguf/types.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <cstring>
 #include <string>
@@ -163,11 +165,12 @@ void Type::ReadRow(const char* bytes, QuantizedRow& row) const {
 absl::StatusOr<const Type*> FindType(uint32_t id) {
   const auto* const found = std::ranges::find(kTypes, id, &Type::id);
   if (found != std::end(kTypes)) return found;
-  std::string name = Cat("number ", id), supported;
+  std::string name = Cat("number ", id);
   for (const auto& [other_id, other_name] : kOtherTypes) {
     if (other_id == id) name = other_name;
   }
-  for (const Type& type : kTypes) supported += Cat(supported.empty() ? "" : ", ", type.name);
+  const std::string supported =
+      absl::StrJoin(kTypes, ", ", [](std::string* out, const Type& type) { *out += type.name; });
   return Unimplemented("its type ", name, " is not supported; use a file that has only ", supported,
                        ", such as a Q4_K_M one");
 }

@@ -1,5 +1,7 @@
 #include "common/model/gguf/splitters.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 
 #include "common/base/status.h"
@@ -63,9 +65,8 @@ const Splitter* FindSplitter(std::string_view name) {
 }
 
 std::string ListSplitters() {
-  std::string names;
-  for (const Splitter& each : kSplitters) names += Cat(names.empty() ? "" : ", ", each.name);
-  return names;
+  return absl::StrJoin(kSplitters, ", ",
+                       [](std::string* out, const Splitter& each) { *out += each.name; });
 }
 
 }  // namespace kvrelay::gguf

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/base/status.h"
+#include "common/base/units.h"
 #include "common/format/byte_reader.h"
 #include "common/model/settings.h"
 #include "kernels/expert_mixer.h"
@@ -24,13 +25,11 @@ constexpr std::string_view kActivationScales[] = {
     ".q_scale",           ".prob_scale",       ".k_zero_point",     ".v_zero_point",
     ".q_zero_point"};
 
-constexpr int64_t PartsOf(int64_t count, int64_t size) { return (count + size - 1) / size; }
-
 // The size of each of `count` groups that cover `extent`, or 0 if nothing says.
 int GroupSize(int extent, int64_t count, std::span<const int> stated_sizes) {
   if (count == 1) return extent;
   for (const int size : stated_sizes) {
-    if (PartsOf(extent, size) == count) return size;
+    if (CeilDiv(extent, size) == count) return size;
   }
   return count > 0 && extent % count == 0 ? static_cast<int>(extent / count) : 0;
 }
@@ -56,7 +55,7 @@ class ModuleReader {
   absl::StatusOr<QuantizedModule> Gptq() {
     KVRELAY_ASSIGN_OR_RETURN(const Tensor weights, Take("qweight", "I32", {kAny, kAny}));
     const Shape zeros = Has("qzeros") ? tensors_.at(prefix_ + "qzeros").shape : Shape();
-    const int bits = zeros.size() == 2 && zeros[1] == PartsOf(weights.shape[1], 4) ? 8 : 4;
+    const int bits = zeros.size() == 2 && zeros[1] == CeilDiv(weights.shape[1], 4) ? 8 : 4;
     const bool is_v2 = scheme_.method == Method::kGptqV2;
     KVRELAY_RETURN_IF_ERROR(
         Begin(is_v2 ? "gptq2" : "gptq", bits, weights.shape[1], weights.shape[0] * 32 / bits));
@@ -73,8 +72,8 @@ class ModuleReader {
     KVRELAY_ASSIGN_OR_RETURN(const Tensor shape, Take("weight_shape", "", {2}));
     const auto num_cols = static_cast<int64_t>(
         std::min<uint64_t>(LittleEndian(shape.bytes.substr(shape.bytes.size() / 2)), INT32_MAX));
-    const int bits = weights.shape[1] == PartsOf(num_cols, 8) ? 4 : 8;
-    if (weights.shape[1] != PartsOf(num_cols, 32 / bits)) {
+    const int bits = weights.shape[1] == CeilDiv(num_cols, 8) ? 4 : 8;
+    if (weights.shape[1] != CeilDiv(num_cols, 32 / bits)) {
       return Unimplemented("tensor ", prefix_, "weight_packed has ", weights.shape[1],
                            " words for ", num_cols, " inputs, which is neither 4 nor 8 bits each");
     }
@@ -202,7 +201,7 @@ class ModuleReader {
     KVRELAY_RETURN_IF_ERROR(SetScales("scales", scales, module_.num_rows, scales.shape[0]));
     module_.scales.row_stride = 1;
     module_.scales.group_stride = module_.num_rows;
-    const Shape shape = {num_groups_, PartsOf(module_.num_rows, 32 / bits_)};
+    const Shape shape = {num_groups_, CeilDiv(module_.num_rows, 32 / bits_)};
     KVRELAY_ASSIGN_OR_RETURN(const Tensor zero_points, Take("qzeros", "I32", shape));
     module_.zero_points = Packed(zero_points, layout);
     return absl::OkStatus();
@@ -229,7 +228,7 @@ class ModuleReader {
       if (is_zero) return Take(zeros_name).status();
       return Unimplemented("tensor ", prefix_, zeros_name, " is not zero, as FP8's must be");
     }
-    const Shape shape = is_packed ? Shape{PartsOf(grid[0], 32 / bits_), grid[1]} : scales.shape;
+    const Shape shape = is_packed ? Shape{CeilDiv(grid[0], 32 / bits_), grid[1]} : scales.shape;
     KVRELAY_ASSIGN_OR_RETURN(const Tensor zero_points,
                              Take(zeros_name, is_packed ? "I32" : "I8", shape));
     module_.zero_points = Packed(zero_points, is_packed ? Layout::kColumns : Layout::kRows);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/base/units.h"
 
 namespace kvrelay {
 namespace {
@@ -91,7 +92,7 @@ std::vector<int32_t> InputsByGroup(std::string_view groups) {
 
 // A superblock has one scale, so it must lie within a group.
 int SuperblockSize(const QuantizedModule& module) {
-  const int num_blocks = (module.num_cols - 1) / kBlockInputs + 1;
+  const int num_blocks = static_cast<int>(CeilDiv(module.num_cols, kBlockInputs));
   if (module.scales.width >= module.num_cols) return std::min(num_blocks, kMaxSuperblockSize);
   return std::gcd(module.scales.width / kBlockInputs, kMaxSuperblockSize);
 }
