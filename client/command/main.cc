@@ -26,7 +26,8 @@ absl::Status Pull(const std::string& model, bool json) {
 }
 
 void AddModelCommands(const FlagGroup& program, Options& options, UpOptions& up) {
-  AddUpFlags(program.Subcommand("up", "Run a prefill and a decode worker", [&] { return Up(up); }),
+  AddUpFlags(program.Subcommand("up", "Run a prefill and a decode worker", [&] { return Up(up); })
+                 .AlsoCalled("serve"),
              up);
 
   const FlagGroup pull = program.Subcommand("pull", "Download a model and print its folder",
@@ -51,7 +52,8 @@ void AddGeneratingCommands(const FlagGroup& program, Options& options) {
   };
   const FlagGroup generate =
       AddClientCommand(program, "generate", "Continue a prompt", Generate, options);
-  AddPromptFlags(generate, {AddTokenIdsFlag(generate, options)}, options);
+  AddPromptFlags(generate, {AddTextArgument(generate, options), AddTokenIdsFlag(generate, options)},
+                 options);
   AddEmbeddingsFlag(generate, options);
   const DeclaredFlag session = add_session(generate);
   AddResendFlag(generate, options).Needs(session);

@@ -114,19 +114,19 @@ void PrintHint(const UpOptions& options, const std::string& address) {
   const std::string self = program_invocation_name;
   std::cerr << Cat("Ctrl-C stops ", options.has_prefill_worker ? "both workers" : "the worker",
                    ". In another terminal, try:\n  ", self, " generate", target,
-                   " --prompt 'Once upon a time' --max-tokens 64 --stats\n  ", self, " chat",
-                   target, "\n");
+                   " 'Once upon a time' --max-tokens 64 --stats\n  ", self, " chat", target, "\n");
 }
 
 absl::Status Serve(WorkerPair& pair, UpOptions options) {
   KVRELAY_RETURN_IF_ERROR(pair.CatchSignals());
+  if (options.stops_on_eof) pair.WatchInput(STDIN_FILENO);
   if (options.has_prefill_worker) {
     KVRELAY_ASSIGN_OR_RETURN(options.decode_only["--prefill"],
                              pair.LaunchPrefill(ArgumentsOf(options, options.prefill_only)));
   }
   KVRELAY_ASSIGN_OR_RETURN(const std::string address, pair.LaunchDecode(DecodeArguments(options)));
   std::cout << *pair.decode().ReadyLine() << std::endl;
-  PrintHint(options, address);
+  if (!options.stops_on_eof) PrintHint(options, address);
   return pair.Supervise();
 }
 

@@ -18,6 +18,7 @@ struct UpOptions {
   WorkerFlags decode_only = {{"--remote-prefill-min", "0"}};
   WorkerFlags prefill_only;
   bool has_prefill_worker = true;
+  bool stops_on_eof = false;
   // The decode worker's switches and repeatable flags, word by word.
   std::vector<std::string> decode_arguments;
 };

@@ -5,9 +5,11 @@
 namespace kvrelay::command {
 
 void AddUpFlags(const FlagGroup& command, UpOptions& up) {
-  command.Value("--model", "MODEL", "A hub id, a folder or a weights file", Store(up.model))
+  command.Value("model,--model", "MODEL", "A hub id, a folder or a weights file", Store(up.model))
       .FromEnvironment()
       .Required();
+  command.Switch("--stop-on-eof", "Stop when standard input ends, as when the caller has died",
+                 up.stops_on_eof);
   const auto pass = [&](WorkerFlags& to, const std::string& name, const char* type,
                         const char* help) {
     const FlagGroup flags = command.Under(&to == &up.shared ? "Both workers" : "The decode worker");
@@ -36,10 +38,17 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.decode_only, "--draft-model", "MODEL", "A small model to draft with");
   pass(up.decode_only, "--served-model-name", "NAME", "The model's name in the OpenAI API");
   pass(up.decode_only, "--api-keys-file", "FILE", "Keys of which a client must have one");
-  // The worker reads these two from the environment itself.
+  pass(up.decode_only, "--max-responses", "N", "Stored responses of /v1/responses at one time");
+  pass(up.decode_only, "--response-ttl", "SECONDS", "How long a response is stored");
+  pass(up.decode_only, "--response-memory", "SIZE", "The texts and tokens of stored responses");
+  pass(up.decode_only, "--peers", "HOST:PORT,...", "Other decode workers, to share sessions with");
+  pass(up.decode_only, "--resolve-period", "SECONDS", "How often their names are looked up");
+  // The worker reads these three from the environment itself.
   const FlagGroup decode = command.Under("The decode worker");
   decode.Switch("--allow-anonymous", "Listen beyond loopback without keys or client certificates",
                 [&up] { up.decode_arguments.emplace_back("--allow-anonymous"); });
+  decode.Switch("--gateway-metrics", "Export the gauges of the Gateway API Inference Extension",
+                [&up] { up.decode_arguments.emplace_back("--gateway-metrics"); });
   decode.Value("--allow-origin", "ORIGIN", "Web pages that may call the HTTP API; repeatable",
                [&up](const std::string& origin) {
                  up.decode_arguments.emplace_back("--allow-origin");
@@ -79,6 +88,14 @@ void AddUpFlags(const FlagGroup& command, UpOptions& up) {
   pass(up.shared, "--max-batch", "N", "Sequences in a step");
   pass(up.shared, "--max-requests", "N", "Requests queued or running");
   pass(up.shared, "--stall-timeout", "SECONDS", "Silence after which a transfer is given up");
+  pass(up.shared, "--max-queue-time", "SECONDS", "The wait after which a request is refused");
+  pass(up.shared, "--transport", "auto|grpc|nccl", "How KV moves between the workers");
+  pass(up.shared, "--max-links", "N", "Peers with an NCCL communicator at one time");
+  pass(up.shared, "--liveness-timeout", "SECONDS", "The length of a step after which /live fails");
+  pass(up.shared, "--http-idle-timeout", "SECONDS", "How long an unused connection stays open");
+  pass(up.shared, "--drain-delay", "SECONDS",
+       "How long a worker takes calls after its own SIGTERM");
+  pass(up.shared, "--drain-timeout", "SECONDS", "From that SIGTERM to its exit, at most");
   pass(up.shared, "--log-level", "LEVEL", "debug, info, warning or error");
   pass(up.shared, "--log-format", "FORMAT", "text or json");
 }

@@ -81,13 +81,18 @@ absl::Status WorkerPair::Supervise() {
 }
 
 absl::Status WorkerPair::HandleNextEvent() {
-  pollfd sources[] = {
-      {signal_fd_, POLLIN}, {prefill_.output_fd(), POLLIN}, {decode_.output_fd(), POLLIN}};
+  pollfd sources[] = {{signal_fd_, POLLIN},
+                      {prefill_.output_fd(), POLLIN},
+                      {decode_.output_fd(), POLLIN},
+                      {input_fd_, POLLIN}};
   if (poll(sources, std::size(sources), PollTimeoutMillis(restart_due_)) < 0 && errno != EINTR) {
     return absl::ErrnoToStatus(errno, "poll");
   }
   if (sources[1].revents != 0) prefill_.ReadOutput();
   if (sources[2].revents != 0) decode_.ReadOutput();
+  if (char ignored[256]; sources[3].revents != 0 && read(input_fd_, ignored, sizeof ignored) <= 0) {
+    return absl::CancelledError();
+  }
 
   signalfd_siginfo signal{};
   if (sources[0].revents != 0 && read(signal_fd_, &signal, sizeof signal) > 0) {

@@ -31,6 +31,8 @@ class WorkerPair {
   absl::Status CheckDecode(Arguments arguments);
 
   absl::Status CatchSignals();
+  // Makes the end of that input count as a SIGINT.
+  void WatchInput(int fd) { input_fd_ = fd; }
   // Each starts its worker, waits until that can serve, and returns its gRPC address. The prefill
   // worker takes free loopback ports.
   absl::StatusOr<std::string> LaunchPrefill(Arguments arguments);
@@ -51,6 +53,7 @@ class WorkerPair {
   WorkerProcess prefill_;
   WorkerProcess decode_;
   int signal_fd_ = -1;
+  int input_fd_ = -1;
   StopSignals stop_signals_;
   Duration stop_timeout_ = WorkerProcess::kStopTimeout;
 

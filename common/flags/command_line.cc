@@ -1,13 +1,87 @@
 #include "common/flags/command_line.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+
 #include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdlib>
 #include <iostream>
 #include <span>
 
 #include "common/base/status.h"
 #include "common/base/version.h"
+#include "common/flags/nearest_name.h"
 
 namespace kvrelay {
+namespace {
+
+std::vector<std::string> FlagNames(const CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+  }
+  return names;
+}
+
+std::vector<std::string> SubcommandNames(const CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::App* each : app.get_subcommands(/*filter=*/nullptr)) {
+    names.push_back(each->get_name());
+    names.insert(names.end(), each->get_aliases().begin(), each->get_aliases().end());
+  }
+  return names;
+}
+
+// Says what was probably meant by the first word that was not understood.
+void SuggestName(const CLI::App& app) {
+  if (const std::vector<std::string> unknown = app.remaining(); !unknown.empty()) {
+    const std::string word = unknown.front().substr(0, unknown.front().find('='));
+    const auto meant =
+        NearestName(word, word.starts_with('-') ? FlagNames(app) : SubcommandNames(app));
+    if (meant && *meant != word)
+      std::cerr << "Did you mean " << *meant << ", not " << word << "?\n";
+    return;
+  }
+  for (const CLI::App* chosen : app.get_subcommands()) SuggestName(*chosen);
+}
+
+// The words that may follow `earlier`. After a flag they are the choices that its help lists.
+std::vector<std::string> NextWords(const CLI::App& app, std::span<const std::string> earlier,
+                                   bool wants_flag) {
+  for (const CLI::App* each : app.get_subcommands(/*filter=*/nullptr)) {
+    if (!earlier.empty() && each->check_name(earlier.front())) {
+      return NextWords(*each, earlier.subspan(1), wants_flag);
+    }
+  }
+  if (wants_flag) return FlagNames(app);
+  if (earlier.empty()) return SubcommandNames(app);
+  const CLI::Option* const flag = app.get_option_no_throw(earlier.back());
+  if (flag == nullptr || !earlier.back().starts_with('-')) return {};
+  const auto is_literal = [](absl::string_view word) {
+    return !word.empty() && std::ranges::none_of(word, absl::ascii_isupper);
+  };
+  return absl::StrSplit(flag->get_type_name(), '|', is_literal);
+}
+
+void PrintCompletions(const CLI::App& app) {
+  const char* const line = std::getenv("COMP_LINE");
+  const char* const point = std::getenv("COMP_POINT");
+  if (line == nullptr) return;
+  const std::string typed =
+      std::string(line).substr(0, ParseNumber<size_t>(point ? point : "").value_or(SIZE_MAX));
+  const size_t start = typed.rfind(' ') + 1;
+  const std::string partial = typed.substr(start);
+  const std::vector<std::string> words =
+      absl::StrSplit(typed.substr(0, start), ' ', absl::SkipEmpty());
+  if (words.empty()) return;
+  for (const std::string& word :
+       NextWords(app, std::span(words).subspan(1), partial.starts_with('-'))) {
+    if (word.starts_with(partial)) std::cout << word << '\n';
+  }
+}
+
+}  // namespace
 
 DeclaredFlag DeclaredFlag::Required() const { return DeclaredFlag(option_->required()); }
 
@@ -31,6 +105,8 @@ FlagGroup FlagGroup::Subcommand(const char* name, const char* help, Action actio
     subcommand->callback([chosen = chosen_, action = std::move(action)] { *chosen = action; });
   return {subcommand, chosen_};
 }
+
+FlagGroup FlagGroup::AlsoCalled(const char* name) const { return {app_->alias(name), chosen_}; }
 
 void FlagGroup::Add(const Flag& flag) const {
   const std::string spelling = "--" + flag.name;
@@ -82,10 +158,16 @@ CommandLine::CommandLine(const std::string& description, const std::string& name
 CommandLine::~CommandLine() = default;
 
 std::optional<int> CommandLine::Parse(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]) == "--complete") {
+    PrintCompletions(*app_);
+    return 0;
+  }
   try {
     app_->parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app_->exit(error) == 0 ? 0 : kUsageExitCode;
+    if (app_->exit(error) == 0) return 0;
+    SuggestName(*app_);
+    return kUsageExitCode;
   }
   const bool has_subcommands = app_->get_require_subcommand_max() > 0;
   if (chosen_ || !has_subcommands) return std::nullopt;

@@ -52,6 +52,8 @@ class FlagGroup {
   FlagGroup Under(const char* heading) const { return {app_, chosen_, heading}; }
   // Without an action, the subcommand only holds others.
   FlagGroup Subcommand(const char* name, const char* help, Action action = nullptr) const;
+  // Gives this subcommand another name.
+  FlagGroup AlsoCalled(const char* name) const;
 
   // Declares --NAME, which can also come from the environment.
   void Add(const Flag& flag) const;
@@ -110,6 +112,9 @@ class CommandLine {
   // Runs the setters. Returns the code to exit with if the program should not go on: after --help,
   // --version, or a mistake, which it has explained. Naming no subcommand with an action is a
   // mistake if the program has subcommands.
+  //
+  // If the first argument is --complete, it instead prints the words that could end the line in
+  // COMP_LINE, as bash's `complete -C` expects.
   std::optional<int> Parse(int argc, char** argv);
 
   // Runs the action of the subcommand that Parse() found.

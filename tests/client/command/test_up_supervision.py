@@ -76,13 +76,13 @@ def start_up(fleet, workers):
 def test_up_connects_decode_to_prefill_and_passes_the_flags_on(start_up, workers):
     up = start_up("--listen", "127.0.0.1:0", "--threads", 3, "--state-dir", "kept")
     assert up.stdout == DECODE_READY + "\n"
-    model = f"--model {workers.folder} --gpu-memory 45%"
+    model = f"--model {workers.folder}"
     assert workers.arguments("prefill") == (
-        f"{model} --threads 3 --transport grpc --http 127.0.0.1:0 --listen 127.0.0.1:0\n"
+        f"{model} --threads 3 --http 127.0.0.1:0 --listen 127.0.0.1:0\n"
     )
     assert workers.arguments("decode") == (
         f"{model} --listen 127.0.0.1:0 --prefill 127.0.0.1:11 --remote-prefill-min 0"
-        " --state-dir kept --threads 3 --transport grpc\n"
+        " --state-dir kept --threads 3\n"
     )
 
 
