@@ -118,7 +118,9 @@ def variants(machine: Machine) -> Iterator[str]:
     for flags in all_flags + ["--tensor-parallel 2"] * (machine.num_gpus > 1):
         with Worker(machine, "decode", machine.sizes.full, *flags.split()) as worker:
             times = [_seconds(worker, prompts[:1])]
-            times += [_seconds_per_token(worker, each, count(96)) for each in (prompts[:1], prompts)]
+            times += [
+                _seconds_per_token(worker, each, count(96)) for each in (prompts[:1], prompts)
+            ]
         yield "{:24}prefill {:.2f} ms; a step of one {:.2f} ms, and of all {:.2f} ms".format(
             flags, *(1000 * seconds for seconds in times)
         )

@@ -1,5 +1,6 @@
 #include "common/model/check_cuts.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_join.h>
 
 #include <optional>
@@ -18,9 +19,11 @@ std::string ProblemWithHeads(const WeightRequest& request, int num_ranks) {
   for (const std::vector<HeadGroup>* groups : {&request.cut.rows, &request.cut.cols}) {
     for (const auto& [num_heads, head_size, may_be_copied] : *groups) {
       if (num_heads % num_ranks == 0 || (may_be_copied && num_ranks % num_heads == 0)) continue;
-      return Cat("it does not divide the ", num_heads,
-                 may_be_copied ? " KV heads" : " heads or units", " of the product with ",
-                 request.tensors.front().name);
+      const std::string& name = request.tensors.front().name;
+      const char* const what = may_be_copied                    ? "KV heads"
+                               : absl::StrContains(name, "mlp") ? "units of the MLP"
+                                                                : "heads";
+      return Cat("it does not divide the ", num_heads, " ", what, " at ", name);
     }
   }
   return "";
@@ -32,7 +35,7 @@ std::string ProblemWithBlocks(const PlannedDecoder& planned, const WeightRequest
   const std::string& name = request.tensors.front().name;
   const TensorInfo info = planned.names.Info(name);
   if (info.encoding.has_input_order) {
-    return Cat(name, " is quantised with act-order, whose groups mix the inputs of all ranks");
+    return Cat(name, " is quantised with its inputs in another order, as with act-order");
   }
   const std::optional<BlockEncoding> blocks =
       FormatOf(request, format) == WeightFormat::kAsStored

@@ -5,6 +5,7 @@
 #include <deque>
 #include <utility>
 
+#include "common/base/check.h"
 #include "kernels/quantized_slice.h"
 #include "kernels/stacked_matrix.h"
 
@@ -97,6 +98,7 @@ void MatrixFiller::Add(const QuantizedMatrix& matrix) {
     if (own.num_rows == 0) continue;
     own.num_cols = cols.count;
     if (own.num_cols < matrix.num_cols) {
+      KVRELAY_CHECK(matrix.input_order.empty());
       own.encoding = EncodingOfSlices(matrix.encoding, own.num_cols).value();
     }
     std::vector<std::byte> bytes;

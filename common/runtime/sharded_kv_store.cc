@@ -54,10 +54,9 @@ class ShardedKvStore final : public KvStore {
     for (KvStore* pool : pools_) pool->DiscardStates(states);
   }
 
+  // As the pool's size counts it, so that the pool is full when a rank's share of that size is.
   int64_t committed_bytes() const override {
-    int64_t size_bytes = 0;
-    for (const KvStore* pool : pools_) size_bytes += pool->committed_bytes();
-    return size_bytes;
+    return pools_.front()->committed_bytes() * num_distinct_shards_;
   }
 
   void Gather(const KvSlots& slots, DType dtype, void* host) const override {
@@ -125,6 +124,7 @@ class ShardedKvStore final : public KvStore {
   const KvGeometry geometry_;
   const std::vector<std::unique_ptr<KvStore>> owned_;
   const std::vector<KvStore*> pools_;  // [rank]
+  const int num_distinct_shards_ = CountDistinctShards(geometry_, num_ranks());
   std::unique_ptr<ShardedKvStore> window_store_;
 };
 
@@ -135,6 +135,15 @@ std::unique_ptr<KvStore> JoinRankPools(const KvGeometry& whole,
   std::vector<KvStore*> pointers(pools.size());
   std::ranges::transform(pools, pointers.begin(), &std::unique_ptr<KvStore>::get);
   return std::make_unique<ShardedKvStore>(whole, std::move(pointers), std::move(pools));
+}
+
+int CountDistinctShards(const KvGeometry& whole, int num_ranks) {
+  int count = num_ranks;
+  for (int layer = 0; layer < whole.num_layers; ++layer) {
+    const LayerShape shape = whole.ShapeOf(layer);
+    if (shape.has_pages()) count = std::min(count, shape.num_heads);
+  }
+  return count;
 }
 
 KvStore& PoolOfRank(KvStore& pool, int rank) {

@@ -14,9 +14,8 @@ namespace kvrelay {
 namespace {
 
 // A transfer with a dead peer occupies the device until it is aborted, and a collective until all
-// ranks have come to it. Loading a kernel on its
-// first use would wait for that, as would a stream that shares its hardware queue. The driver reads
-// these when it starts.
+// ranks have come to it. Loading a kernel on its first use would wait for that, as would a stream
+// that shares its hardware queue. The driver reads these when it starts.
 void ShieldFromWaitingNccl() {
   setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);

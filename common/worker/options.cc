@@ -179,7 +179,8 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
               "Cuts the model among this many GPUs, from that of --device on"),
       ChoiceFlag(
           "overlap", {"auto", "on", "off"},
-          "Whether a decode step starts before the last has ended (default auto: on a GPU)",
+          "Whether a decode step starts before the last has ended (default auto: on a GPU, "
+          "without --draft-model)",
           [&o](int index) { o.overlaps = index == 0 ? std::nullopt : std::optional(index == 1); }),
       ParsedFlag("gpu-memory", "SIZE|N%", o.gpu_memory, ParseMemoryLimit,
                  "The most of a GPU's memory to use; layers that do not fit it run on the CPU"),

@@ -45,6 +45,11 @@ DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool
   return model.HasBf16Weights() && (is_on_gpu || rounds_on_cpu) ? DType::kBF16 : DType::kF16;
 }
 
+// What decides how a GPU cuts its sums.
+std::string KindOf(Backend& gpu) {
+  return Cat(gpu.name(), " with ", gpu.accelerator()->memory().num_processors, " multiprocessors");
+}
+
 // Unless the system can swap, it would kill the process without any message.
 void WarnIfTooLarge(const WorkerOptions& options, int64_t host_bytes) {
   if (!options.offload_dir.empty() || host_bytes < options.resources.memory_bytes) return;
@@ -96,10 +101,11 @@ absl::StatusOr<PlacedModel> PlaceModel(const std::filesystem::path& path,
     on_next.device.index += rank;
     KVRELAY_ASSIGN_OR_RETURN(placed.other_ranks.emplace_back(), create_backend(on_next));
     split.other_ranks.push_back(placed.other_ranks.back().get());
-    // Each rank chooses the experts by itself, and all must round their scores alike.
-    if (split.other_ranks.back()->name() == placed.backend->name()) continue;
-    return InvalidArgument("--tensor-parallel needs GPUs of one kind, but got ",
-                           placed.backend->name(), " and ", split.other_ranks.back()->name());
+    // Each rank chooses the experts by itself, so all must round their scores alike.
+    const std::string first = KindOf(*placed.backend), own = KindOf(*split.other_ranks.back());
+    if (own == first) continue;
+    return InvalidArgument("--tensor-parallel needs GPUs of one kind, but got ", first, " and ",
+                           own);
   }
   KVRELAY_ASSIGN_OR_RETURN(placed.model,
                            LoadModel(std::move(model), *placed.backend, options.load, split));

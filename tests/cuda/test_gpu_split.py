@@ -90,7 +90,7 @@ def test_experts_leave_the_gpu_before_attention_does(fleet, tmp_path):
     model = mixture_copy(tmp_path / "model")  # Each layer's experts take 3 MiB.
     expected = ask(start(fleet, "decode", CPU, model=model))
     splits = set()
-    for mib in range(56, 42, -2):
+    for mib in (*range(56, 44, -2), 44, 43):
         flags = ("--gpu-memory", f"{mib}MiB", "--max-batch", 2, "--prefill-chunk", 32)
         with start(fleet, "decode", 0, *flags, model=model) as worker:
             split = re.search(r"/cpu-\w+:(\S+)\+cuda|$", model_info(worker).numerics_id)[1]

@@ -31,6 +31,12 @@ def start_ranks(fleet, role, size, *flags, **options):
     return start(fleet, role, 0, "--tensor-parallel", size, *small, *flags, env=env, **options)
 
 
+def await_link(prefill, decode, num_links=1):
+    """Waits until the decode worker has its first link, and the prefill worker that many."""
+    eventually(lambda: decode.metric("nccl_links_total") == 1)
+    eventually(lambda: prefill.metric("nccl_links_total") == num_links)
+
+
 def assert_hands_off_exactly(prefill, decode, prompt, folder):
     """Compares the two workers' files, and returns the bytes that the hand-off took over NCCL."""
     before = sum(sample.value for sample in decode.samples("kvrelay_nccl_bytes_total"))
@@ -59,8 +65,7 @@ def test_hand_offs_between_any_two_sizes_carry_exact_bytes_over_grpc_and_then_nc
     for prefill, size in itertools.product(prefills, SIZES):
         with start_ranks(fleet, "decode", size, "--page-size", 5, prefill=[prefill]) as decode:
             assert assert_hands_off_exactly(prefill, decode, next(prompts), tmp_path) == 0
-            eventually(lambda worker=decode: worker.metric("nccl_links_total") == 1)
-            eventually(lambda worker=prefill, n=SIZES.index(size): worker.metric("nccl_links_total") > n)
+            await_link(prefill, decode, num_links=SIZES.index(size) + 1)
             # 16 tokens of 3 layers have keys and values, in 2 heads of 32 halves.
             over_nccl = assert_hands_off_exactly(prefill, decode, next(prompts), tmp_path)
             assert over_nccl == 16 * 3 * 2 * 2 * 32 * 2
@@ -78,7 +83,7 @@ def test_lanes_carry_recurrent_states_windows_and_int8_kv(fleet, tmp_path, model
         prompt = [first + i * i % 61 for i in range(40)]
         reply, expected = (generate(worker, prompt, max_tokens=2) for worker in (decode, on_cpu))
         assert_close(reply, expected)
-        eventually(lambda: decode.metric("nccl_links_total") + prefill.metric("nccl_links_total") == 2)
+        await_link(prefill, decode)
     assert decode.metric("nccl_bytes_total") == reply.usage.kv_bytes_received > 0
 
 
@@ -132,7 +137,8 @@ def test_a_wrong_collective_stops_the_start(fault):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("rank-error", "rank 1 of 2 has failed"), ("rank-hang", "--liveness-timeout")]
+    ("fault", "cause"),
+    [("rank-error", "rank 1 of 2 has failed"), ("rank-hang", "--liveness-timeout")],
 )
 def test_a_rank_that_fails_or_hangs_ends_the_worker(fleet, fault, cause):
     decode = start_ranks(fleet, "decode", 2, "--liveness-timeout", 3, nccl_fault=fault)

@@ -1,5 +1,7 @@
 #include "common/model/gguf/config_json.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -365,9 +367,9 @@ absl::StatusOr<Json> MakeConfigJson(const Header& header, const std::string& ori
   }
   const Architecture* const architecture = FindArchitecture(header);
   if (architecture == nullptr) {
-    std::string known;
-    for (const Architecture& each : kArchitectures)
-      known += Cat(known.empty() ? "" : ", ", each.name);
+    const std::string known =
+        absl::StrJoin(kArchitectures, ", ",
+                      [](std::string* out, const Architecture& each) { *out += each.name; });
     general.RefuseUnsupported("architecture", Cat("the supported ones are ", known));
     return general.status();
   }

@@ -51,7 +51,8 @@ class Weights final : public WeightSource {
     const MappedTensor& tensor = tensors_.at(name);
     const Type& type = *tensor.type;
     return {{std::string(type.name), type.float_type,
-             type.float_type ? std::nullopt : std::optional(type.encoding)},
+             type.float_type ? std::nullopt : std::optional(type.encoding),
+             /*has_input_order=*/!type.float_type && !tensor.input_order.empty()},
             tensor.shape};
   }
 

@@ -128,9 +128,8 @@ std::shared_ptr<LaneBuffers> CommunicatorPool::TakeStagingBuffer() {
 absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorPool::Add(const std::string& peer,
                                                                         uint64_t id, Lanes lanes) {
   auto communicator = std::make_shared<PeerCommunicator>(peer, id, lanes);
-  KVRELAY_ASSIGN_OR_RETURN(std::shared_ptr<PeerCommunicator> displaced,
-                           table_.Add(communicator, Clock::now()));
-  if (displaced) Abort(std::move(displaced));
+  KVRELAY_ASSIGN_OR_RETURN(auto displaced, table_.Add(communicator, Clock::now()));
+  for (std::shared_ptr<PeerCommunicator>& each : displaced) Abort(std::move(each));
   return communicator;
 }
 

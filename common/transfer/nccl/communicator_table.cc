@@ -21,27 +21,31 @@ std::shared_ptr<PeerCommunicator> CommunicatorTable::Find(const std::string& pee
   return found->second.communicator;
 }
 
-absl::StatusOr<std::shared_ptr<PeerCommunicator>> CommunicatorTable::Add(
+absl::StatusOr<std::vector<std::shared_ptr<PeerCommunicator>>> CommunicatorTable::Add(
     std::shared_ptr<PeerCommunicator> communicator, TimePoint now) {
   const std::lock_guard lock(mutex_);
-  auto old = communicators_.find(communicator->peer);
-  const auto fits_without = [&](auto leaving) {
-    int count = communicator->lanes.per_rank();
-    for (auto each = communicators_.begin(); each != communicators_.end(); ++each) {
-      if (each != leaving) count += each->second.communicator->lanes.per_rank();
-    }
-    return count <= max_communicators_;
-  };
-  if (old == communicators_.end() && !fits_without(old)) {
-    old = std::ranges::min_element(communicators_, {},
-                                   [](const auto& item) { return item.second.last_use; });
-    if (!fits_without(old) || now - old->second.last_use < kIdleTime) {
-      return Error(absl::StatusCode::kResourceExhausted, "too few of ", max_communicators_,
-                   " links are free (--max-links)");
+  std::vector<std::shared_ptr<PeerCommunicator>> displaced;
+  std::vector<Entry> others;
+  int count = communicator->lanes.per_rank();
+  for (const auto& [peer, entry] : communicators_) {
+    if (peer == communicator->peer) {
+      displaced.push_back(entry.communicator);
+    } else {
+      others.push_back(entry);
+      count += entry.communicator->lanes.per_rank();
     }
   }
-  std::shared_ptr<PeerCommunicator> displaced =
-      old == communicators_.end() ? nullptr : communicators_.extract(old).mapped().communicator;
+  std::ranges::sort(others, {}, &Entry::last_use);
+  for (const auto& [other, last_use] : others) {
+    if (count <= max_communicators_ || now - last_use < kIdleTime) break;
+    displaced.push_back(other);
+    count -= other->lanes.per_rank();
+  }
+  if (count > max_communicators_) {
+    return Error(absl::StatusCode::kResourceExhausted, "too few of ", max_communicators_,
+                 " links are free (--max-links)");
+  }
+  for (const auto& each : displaced) communicators_.erase(each->peer);
   Entry& entry = communicators_[communicator->peer];
   entry = {std::move(communicator), now};
   return displaced;

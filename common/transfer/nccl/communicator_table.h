@@ -43,10 +43,9 @@ class CommunicatorTable {
   // Null if there is none. Counts as a use.
   std::shared_ptr<PeerCommunicator> Find(const std::string& peer, TimePoint now);
 
-  // Returns the communicator that this one displaced, or null. Fails if the table is too full even
-  // without the one that has been idle longest. Each counts as its lanes on one rank, which take
-  // memory.
-  absl::StatusOr<std::shared_ptr<PeerCommunicator>> Add(
+  // Returns the communicators that this one displaced: the peer's last, and idle ones. Each counts
+  // as its lanes on one rank, which take memory. Fails, changing nothing, if too few are idle.
+  absl::StatusOr<std::vector<std::shared_ptr<PeerCommunicator>>> Add(
       std::shared_ptr<PeerCommunicator> communicator, TimePoint now);
 
   // Returns whether it was there.

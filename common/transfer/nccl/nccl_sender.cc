@@ -67,7 +67,7 @@ absl::StatusOr<bool> NcclSender::TrySend(KvStore& store, std::span<const KvSlots
   if (has_invited_ || !CanBatch(store, chunks)) return false;
   const std::shared_ptr<PeerCommunicator> communicator = pool_.table().Find(peer_, Clock::now());
   if (!communicator) KVRELAY_RETURN_IF_ERROR(Invite());
-  if (!communicator || !communicator->is_connected) return false;
+  if (!communicator || !communicator->is_connected || communicator->lanes != lanes_) return false;
   std::shared_ptr<LaneBuffers> buffer = pool_.TakeStagingBuffer();
   if (!buffer) return false;
   buffer->Plan(store, chunks, dtype_, lanes_);

@@ -97,6 +97,14 @@ class ChainModel final : public Model {
     return {logits_.data(), static_cast<int>(batch.logit_rows().size()), kVocabSize, kVocabSize};
   }
 
+  Rows StartForward(const Batch& batch, KvStore& store) override {
+    is_finished_ = false;
+    return Model::StartForward(batch, store);
+  }
+  void Finish() override { is_finished_ = true; }
+  // Whether Finish() has been called since the last StartForward().
+  bool is_finished() const { return is_finished_; }
+
   std::span<const float> Embed(std::span<const Token>) override { return {}; }
 
   int num_passes() const { return num_passes_; }
@@ -124,6 +132,7 @@ class ChainModel final : public Model {
                   .attention = {.num_kv_heads = 1, .head_dim = 2, .ropes = {{{0}}}}};
   const int error_period_;
   int num_passes_ = 0;
+  bool is_finished_ = true;
   std::vector<float> logits_;
 };
 

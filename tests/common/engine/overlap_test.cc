@@ -35,7 +35,7 @@ TEST(OverlapTest, ADeviceThatRefusesMemoryOnlySlowsRequestsDown) {
 TEST(OverlapTest, EveryDecodeStepButTheFirstIsStartedAheadAndNoPassIsWasted) {
   Rig rig(/*num_pages=*/32, nullptr, {.overlaps = true});
   const Answer& shorter = rig.Start(SomeTokens(5), /*max_tokens=*/6);
-  const Answer& longer = rig.Start(SomeTokens(7, 1), /*max_tokens=*/20, /*n=*/2);
+  const Answer& longer = rig.Start(SomeTokens(7, 2), /*max_tokens=*/20, /*n=*/2);
   rig.Drain();
   ExpectRight(shorter);
   ExpectRight(longer);
@@ -47,7 +47,7 @@ TEST(OverlapTest, ANewPromptWaitsOnlyForThePassThatHasBeenStarted) {
   Rig rig(/*num_pages=*/32, nullptr, {.overlaps = true});
   const Answer& stream = rig.Start(SomeTokens(5), /*max_tokens=*/30);
   for (int step = 0; step < 4; ++step) rig.engine.Step();
-  const Answer& late = rig.Start(SomeTokens(9, 1), /*max_tokens=*/3);
+  const Answer& late = rig.Start(SomeTokens(9, 2), /*max_tokens=*/3);
   rig.engine.Step();
   rig.engine.Step();
   EXPECT_EQ(stream.choices[0].size(), 6);
@@ -55,6 +55,32 @@ TEST(OverlapTest, ANewPromptWaitsOnlyForThePassThatHasBeenStarted) {
   rig.Drain();
   ExpectRight(stream);
   ExpectRight(late);
+}
+
+// Notes whether a pass may still have been running when it was given pages to write to.
+struct WatchingSource final : KvSource {
+  int min_tokens() const override { return 8; }
+  void Fetch(KvImport /*import*/, Done done) override {
+    was_model_finished = model->is_finished();
+    done({.is_declined = true});
+  }
+
+  const ChainModel* model = nullptr;
+  std::optional<bool> was_model_finished;
+};
+
+TEST(OverlapTest, ATransferGetsACancelledSequencesPagesOnlyAfterItsStartedPassHasEnded) {
+  WatchingSource source;
+  Rig rig(/*num_pages=*/4, &source, {.overlaps = true});
+  source.model = &rig.model;
+  const Answer& cancelled = rig.Start(SomeTokens(5), /*max_tokens=*/10);
+  for (int step = 0; step < 3; ++step) rig.engine.Step();
+  ASSERT_FALSE(rig.model.is_finished());
+  cancelled.cancel.request_stop();
+  const Answer& imported = rig.Start(SomeTokens(12, 2), /*max_tokens=*/2);
+  rig.Drain();
+  EXPECT_EQ(source.was_model_finished, true);
+  ExpectRight(imported);
 }
 
 TEST(OverlapTest, AContextWindowGivesTheSameTokens) {

@@ -21,10 +21,11 @@ TEST(CheckCutsTest, ARefusalGivesTheCauseAndTheNumbersThatFit) {
   EXPECT_THAT(Cut(tiny, 8), FailsWith("takes 1, 2, 4"));
   EXPECT_THAT(Cut(models / "qwen3", 3), FailsWith("2 KV heads"));
   EXPECT_THAT(Cut(models / "qwen3_moe", 4),
-              AllOf(FailsWith("18 heads or units"), FailsWith("takes 1, 2")));
+              AllOf(FailsWith("18 units of the MLP"), FailsWith("takes 1, 2")));
   EXPECT_THAT(Cut(models / "olmo2", 2), FailsWith("across all heads"));
   EXPECT_THAT(Cut(models / "llama", 2, {WeightFormat::kInt8}), FailsWith("20 inputs"));
   EXPECT_THAT(Cut(QuantizedCheckpoint("gptq_act_order").model, 2), FailsWith("act-order"));
+  EXPECT_THAT(Cut(DataPath("gguf/qwen3_5/q8_0.gguf"), 2), FailsWith("in another order"));
 }
 
 TEST(CheckCutsTest, TheFirstRankHasTheTablesAndItsShardOfEveryLayer) {

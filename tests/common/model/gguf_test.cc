@@ -53,7 +53,9 @@ TEST(GgufModelTest, QuantisedRowsAndColumnsAreBroughtIntoTheOrderOfTheFloats) {
       Convert(floats->ReadRows(name, 0, floats->Info(name).num_rows()).data(), DType::kBF16,
               expected.data(), DType::kF32, expected.size());
       EXPECT_THAT(decoded, ::testing::Pointwise(::testing::FloatNear(0.01), expected)) << name;
-      num_with_input_order += !quantized->OpenQuantized(name).input_order.empty();
+      const bool has_order = !quantized->OpenQuantized(name).input_order.empty();
+      EXPECT_EQ(quantized->Info(name).encoding.has_input_order, has_order) << name;
+      num_with_input_order += has_order;
     }
   }
   EXPECT_EQ(num_with_input_order, 1);
