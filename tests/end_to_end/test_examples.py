@@ -1,11 +1,12 @@
 """The examples and the manual's code, run as a user does."""
 
+import os
 import re
 import sys
 
 import pytest
 
-from harness.paths import ROOT
+from harness.paths import BIN, ROOT, TINY
 from harness.processes import output_of
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -61,5 +62,7 @@ def test_the_code_of_the_manual_runs(target, prefill_target, tmp_path):
     manual = (ROOT / "docs/python.md").read_text().partition("## transformers")[0]
     code = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
     code = code.replace("127.0.0.1:7100", target).replace("127.0.0.1:7101", prefill_target)
-    output_of(sys.executable, "-c", code, cwd=tmp_path)
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(TINY))
+    path = f"{BIN}:{os.environ['PATH']}"
+    output_of(sys.executable, "-c", code, cwd=tmp_path, env={"PATH": path})
     assert (tmp_path / "ada.safetensors").exists()

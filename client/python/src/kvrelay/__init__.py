@@ -1,9 +1,11 @@
 """A client for kvrelay: generation, sessions and KV state dicts. See docs/python.md."""
 
+from kvrelay.aio import AsyncClient, AsyncInteraction, AsyncSession
 from kvrelay.client import Client
 from kvrelay.errors import (
     AbortedError,
     AlreadyExistsError,
+    BatchError,
     DataLossError,
     DeadlineExceededError,
     FailedPreconditionError,
@@ -15,6 +17,7 @@ from kvrelay.errors import (
     UnavailableError,
 )
 from kvrelay.interaction import Interaction
+from kvrelay.launcher import LaunchedClient, launch
 from kvrelay.options import ChatOptions, GenerateOptions, Message, Prompt, Tls, Tool, Window
 from kvrelay.prefill import save_prefill
 from kvrelay.results import (
@@ -46,6 +49,10 @@ from kvrelay.state.transformers_cache import (
 __all__ = [
     "AbortedError",
     "AlreadyExistsError",
+    "AsyncClient",
+    "AsyncInteraction",
+    "AsyncSession",
+    "BatchError",
     "CacheStats",
     "ChatOptions",
     "Choice",
@@ -58,6 +65,7 @@ __all__ = [
     "Interaction",
     "InvalidArgumentError",
     "KvrelayError",
+    "LaunchedClient",
     "Logprobs",
     "Message",
     "ModelInfo",
@@ -82,6 +90,7 @@ __all__ = [
     "carry_positions",
     "from_transformers",
     "join_pieces",
+    "launch",
     "load_state_dict",
     "new_transformers_cache",
     "next_inputs",

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import grpc
 
 from kvrelay import errors
+from kvrelay._cancellation import CancelScope
 from kvrelay._channels import Channels, Link
 from kvrelay._proto import Proto, find_method, message_class
 from kvrelay.options import Tls
@@ -101,7 +102,21 @@ class _Tries:
             request_serializer=self.request_class.SerializeToString,
             response_deserializer=message_class(self._method.output_type.name).FromString,
         )
-        return start(request, timeout=self._time_left(), metadata=self._metadata)
+        options = {"timeout": self._time_left(), "metadata": self._metadata}
+        if (scope := CancelScope.current()) is None:
+            return start(request, **options)
+
+        has_one_reply = arity.endswith("unary")
+        call = (start.future if has_one_reply else start)(request, **options)
+
+        def cancel() -> None:
+            self.is_final = True
+            call.cancel()
+
+        forget = scope.watch(cancel)
+        if not call.add_callback(forget):
+            forget()
+        return call.result() if has_one_reply else call
 
     @contextlib.contextmanager
     def link_for(self, shared: Link) -> Iterator[Link]:

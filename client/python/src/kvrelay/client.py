@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+import functools
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 
+from kvrelay._batch import run_batch
 from kvrelay._connection import Connection
 from kvrelay._replies import completion, convert, stream
 from kvrelay._requests import as_list, generate_fields, prompt_fields
@@ -63,6 +65,22 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
         return completion(self._inference.call("Generate", **generate_fields(prompt, options)))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 256,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Completion]:
+        """An answer for each prompt, in their order, with up to `concurrency` in progress.
+
+        If any fails, the others still run, and a BatchError then holds all the results.
+        """
+        if isinstance(prompts, str | Mapping):
+            raise TypeError("prompts is a list, with a prompt for each answer")
+        requests = [functools.partial(self.generate, prompt, **options) for prompt in prompts]
+        return run_batch(requests, concurrency)
 
     def stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]

@@ -1,5 +1,7 @@
 """What a call or a file can fail with. The classes follow gRPC's status codes."""
 
+from typing import Any
+
 
 class KvrelayError(Exception):
     """The base class, also raised for a status without a class. `str()` is the message."""
@@ -46,3 +48,16 @@ class UnavailableError(KvrelayError, ConnectionError):
 
 class DeadlineExceededError(KvrelayError, TimeoutError):
     """The call took longer than the client's `timeout`."""
+
+
+class BatchError(KvrelayError):
+    """Some prompts of a batch failed. `results` has a Completion or an error for each prompt."""
+
+    def __init__(self, results: list[Any]) -> None:
+        super().__init__(results)
+        self.results = results
+
+    def __str__(self) -> str:
+        failed = [i for i, result in enumerate(self.results) if isinstance(result, KvrelayError)]
+        first = f"prompt {failed[0]}: {self.results[failed[0]]}"
+        return f"{len(failed)} of {len(self.results)} prompts failed; the first is {first}"
