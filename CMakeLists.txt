@@ -5,6 +5,8 @@ option(KVRELAY_TESTS "Build the tests" ON)
 option(KVRELAY_UNITY "Compile each folder as one unit" ON)
 option(KVRELAY_FUZZ "Build the fuzzers, which need Clang, in place of the tests" OFF)
 option(KVRELAY_CUDA "Build the CUDA back end if the toolkit is there" ON)
+option(KVRELAY_FLASHINFER "Add FlashInfer's kernel for prompts to the CUDA back end" OFF)
+set(KVRELAY_FLASHINFER_DIR "" CACHE PATH "FlashInfer's unzipped wheel, if not the scripts' copy")
 option(KVRELAY_WERROR "Treat warnings as errors" OFF)
 set(KVRELAY_SANITIZE "" CACHE STRING "Value for -fsanitize=")
 
@@ -13,6 +15,9 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(cmake/xgrammar)
+if(KVRELAY_FLASHINFER AND KVRELAY_HAS_CUDA)
+  add_subdirectory(cmake/flashinfer)
+endif()
 add_subdirectory(proto)
 add_subdirectory(kernels)
 foreach(folder base flags text chat grammar format hub model kv runtime engine net server transfer

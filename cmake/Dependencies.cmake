@@ -1,4 +1,5 @@
-# All but xgrammar comes from the distribution; scripts/lib/packages.sh names the packages.
+# All but xgrammar and FlashInfer comes from the distribution; scripts/lib/packages.sh names the
+# packages.
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/cuda/cuda_kv_store.h"
+#include "kernels/cuda/flashinfer_prompts.h"
 #include "kernels/cuda/segment_planner.h"
 
 namespace kvrelay::cuda {
@@ -99,7 +100,8 @@ class CudaAttention final : public Attention {
         plain_(LaunchPlainAttention, SizesFor(kPlainQueries, kNarrowCut, num_processors), stream),
         warps_(LaunchWarpsAttention, SizesFor(kWarpsQueries, kNarrowCut, num_processors), stream),
         warpgroups_(LaunchWarpgroupsAttention,
-                    SizesFor(kWarpgroupsQueries, kWideCut, num_processors), stream) {
+                    SizesFor(kWarpgroupsQueries, kWideCut, num_processors), stream),
+        flashinfer_(spec_, stream, uploader, num_processors) {
     for (const RopeSpec& rope : spec_.ropes) ropes_.emplace_back(rope, stream, uploader);
     if (!spec_.sinks.empty()) sinks_ = uploader.Send<float>(spec_.sinks, device_sinks_);
   }
@@ -109,6 +111,7 @@ class CudaAttention final : public Attention {
     device_pages_.Fix<PageId>(limits.num_pages);
     device_rows_.Fix<RowPlace>(limits.num_rows);
     for (SegmentKernel* kernel : {&plain_, &warps_, &warpgroups_}) kernel->Reserve(limits.num_rows);
+    flashinfer_.Reserve(limits);
     // The plain kernel needs less than the warps do, and no row goes to two kernels.
     const SegmentSizes& wide = warpgroups_.planner().sizes();
     partials_.Fix<float>(FloatsIn(warps_.planner().sizes().MaxPartials(limits.num_rows) +
@@ -129,6 +132,7 @@ class CudaAttention final : public Attention {
         std::ssize(batch.positions) <= max_logit_rows_ &&
         (batch.kv_last_page_len.size() == batch.positions.size() || !batch.tree_masks.empty());
     general_ = FitsWarps(spec_.head_dim, geometry.dtype) ? &warps_ : &plain_;
+    flashinfer_.Plan(batch, geometry, may_replay);
     ListRows(batch, /*uses_warpgroups=*/!may_replay && stream_.features().has_warpgroups &&
                         FitsWarpgroups(spec_.head_dim, geometry.dtype));
     general_->Plan(rows_, geometry.page_size, /*pads=*/may_replay, uploader_);
@@ -170,6 +174,7 @@ class CudaAttention final : public Attention {
     view_.sinks = sinks_ == nullptr ? nullptr : sinks_ + layer * spec_.num_heads;
     view_.queries = queries;
     view_.out = out;
+    flashinfer_.Launch(view_);
     warpgroups_.Launch(view_, stream_);
     general_->Launch(view_, stream_);
     LaunchMerge(view_, num_merged_rows_, stream_);
@@ -205,6 +210,11 @@ class CudaAttention final : public Attention {
         rows_.push_back({table, mask, batch.positions[first + i], batch.IsLong(first + i),
                          spec_.query_scaling.After(mask.size() - 1)});
       }
+      if (flashinfer_.Takes(static_cast<int>(s))) {
+        // Its results are whole, so the merge leaves them alone.
+        for (RowPlace& row : std::span(rows_).last(count)) row.num_partials = 1;
+        continue;
+      }
       const bool is_wide = uses_warpgroups && count * group_size() > kWarpsQueries;
       (is_wide ? warpgroups_ : *general_)
           .planner()
@@ -232,6 +242,7 @@ class CudaAttention final : public Attention {
   SegmentKernel plain_;
   SegmentKernel warps_;
   SegmentKernel warpgroups_;
+  FlashInferPrompts flashinfer_;
 
   int max_logit_rows_ = 0;
   std::vector<RowPlace> rows_;
@@ -245,7 +256,7 @@ class CudaAttention final : public Attention {
   // The latest plan.
   CudaKvStore* store_ = nullptr;
   AttentionView view_;
-  SegmentKernel* general_ = nullptr;  // Takes all that `warpgroups_` does not.
+  SegmentKernel* general_ = nullptr;  // Takes all that `flashinfer_` and `warpgroups_` do not.
   int num_merged_rows_ = 0;
 };
 

@@ -11,6 +11,8 @@
 #include <memory>
 #include <span>
 
+#include "kernels/dtype.h"
+
 namespace kvrelay::cuda {
 
 void Check(cudaError_t error, const char* call);
@@ -23,10 +25,24 @@ inline constexpr int kAccessBytes = 16;
 constexpr int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return DivideUp(a, b) * b; }
 
+// All that selects the code and the strides of an attention kernel.
+struct AttentionShape {
+  int num_heads = 0;  // Of queries.
+  int num_kv_heads = 0;
+  int head_dim = 0;
+  int page_size = 0;
+  DType dtype = DType::kF32;  // Of the KV.
+
+  bool operator==(const AttentionShape&) const = default;
+};
+
 // What the kernels can use on some GPUs, if they were also compiled for those.
 struct KernelFeatures {
   bool starts_early = false;    // Programmatic dependent launch, from sm_90 on.
   bool has_warpgroups = false;  // Hopper's asynchronous matrix products, in sm_90a.
+  // The shapes at which FlashInfer has passed its start-up check, and so may be used. There is room
+  // for a model and its draft model with two shapes each. Unused entries have no heads.
+  std::array<AttentionShape, 4> flashinfer_shapes = {};
 };
 
 // A queue of work on one device, which no other stream waits for unless it is told to.

@@ -3,6 +3,9 @@
 #include "kernels/cuda/cublas.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/devices.h"
+#include "kernels/cuda/flashinfer_check.h"
+#include "kernels/cuda/flashinfer_kernel.h"
+#include "kernels/cuda/launches.h"
 #include "kernels/cuda/nccl_communicator.h"
 
 namespace kvrelay {
@@ -21,7 +24,12 @@ Finding TryDevice(int device) {
   const CudaBackendResult result = CreateCudaBackend(device);
   const std::string facts = info.name + ", sm_" + std::to_string(info.compute_capability) + ", " +
                             std::to_string(info.memory_bytes >> 20) + " MiB";
-  return {result.backend ? facts : facts + ": " + result.problem, result.backend != nullptr};
+  if (!result.backend) return {facts + ": " + result.problem};
+  if (!cuda::WantsFlashInfer(cuda::ProbeKernelFeatures(device).has_warpgroups)) {
+    return {facts, /*is_usable=*/true};
+  }
+  // Its check needs a model.
+  return {facts + "; workers will try FlashInfer " + cuda::FlashInferVersion(), /*is_usable=*/true};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
-"""Usage: fetch_source.py PROJECT VERSION SHA256 FOLDER
+"""Usage: fetch_source.py PROJECT FILE SHA256 FOLDER
 
-Unpacks a project's source archive from the package index that pip is configured to use, as FOLDER.
+Unpacks FILE, a project's source archive or wheel, as FOLDER. It comes from the package index that
+pip is configured to use.
 
 `pip download` would also run the project's build back end and fetch its build requirements. So
 this borrows only pip's options and its HTTP session, which knows the user's proxies, certificates
@@ -15,6 +16,7 @@ import re
 import sys
 import tarfile
 import tempfile
+import zipfile
 from pathlib import Path
 from urllib.parse import urldefrag, urljoin
 
@@ -38,23 +40,32 @@ def download(project: str, file_name: str) -> bytes:
     raise OSError("no index of pip's offers it")
 
 
-def main(project: str, version: str, sha256: str, folder: str) -> None:
-    name = f"{project}-{version}"
+def unpack(file_name: str, archive: bytes, scratch: Path) -> Path:
+    """Returns the folder in `scratch` that has the contents."""
+    if file_name.endswith(".whl"):
+        with zipfile.ZipFile(io.BytesIO(archive)) as wheel:
+            wheel.extractall(scratch / "wheel")
+        return scratch / "wheel"
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(scratch)
+    return scratch / file_name.removesuffix(".tar.gz")
+
+
+def main(project: str, file_name: str, sha256: str, folder: str) -> None:
     try:
-        archive = download(project, f"{name}.tar.gz")
+        archive = download(project, file_name)
     except OSError as error:
-        sys.exit(f"cannot fetch {name}.tar.gz: {error}; unpack a copy of it as {folder}")
+        sys.exit(f"cannot fetch {file_name}: {error}; unpack a copy of it as {folder}")
     if (actual := hashlib.sha256(archive).hexdigest()) != sha256:
-        sys.exit(f"{name}.tar.gz has the SHA-256 {actual}, not {sha256}")
+        sys.exit(f"{file_name} has the SHA-256 {actual}, not {sha256}")
 
     # The folder appears whole or not at all.
     target = Path(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extractall(scratch)
+        contents = unpack(file_name, archive, Path(scratch))
         if not target.exists():
-            Path(scratch, name).rename(target)
+            contents.rename(target)
 
 
 if __name__ == "__main__":

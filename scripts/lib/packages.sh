@@ -60,15 +60,33 @@ need_xgrammar() {
   [[ -n ${KVRELAY_XGRAMMAR_DIR:-} || -d $folder ]] && return
   need_packages python3 python3-pip
   say "fetching xgrammar $version into $folder"
-  PATH=/usr/bin:$PATH python3 scripts/lib/fetch_source.py xgrammar "$version" "$sha256" "$folder"
+  PATH=/usr/bin:$PATH python3 scripts/lib/fetch_source.py \
+    xgrammar "xgrammar-$version.tar.gz" "$sha256" "$folder"
 }
+
+# Fetches FlashInfer's headers, unless $KVRELAY_FLASHINFER_DIR names a copy of them.
+need_flashinfer() {
+  local version sha256
+  read -r version sha256 <cmake/flashinfer/pin.txt
+  local folder=$cache_dir/flashinfer_python-$version
+  [[ -n ${KVRELAY_FLASHINFER_DIR:-} || -d $folder ]] && return
+  need_packages python3 python3-pip
+  say "fetching FlashInfer $version into $folder"
+  PATH=/usr/bin:$PATH python3 scripts/lib/fetch_source.py \
+    flashinfer-python "flashinfer_python-$version-py3-none-any.whl" "$sha256" "$folder"
+}
+
+# Whether nvcc is in one of the places where CMake looks for it.
+has_nvcc() { [[ -n ${CUDACXX:-} || -x ${CUDA_PATH:-}/bin/nvcc ]] || command -v nvcc >/dev/null; }
 
 # configure PRESET: warnings are errors in CI.
 configure() {
   need_xgrammar
+  if [[ $1 == dist ]] && has_nvcc; then need_flashinfer; fi
   local werror=OFF
   [[ ${CI:-} == true ]] && werror=ON
   cmake --preset "$1" -DKVRELAY_WERROR=$werror \
+    -DKVRELAY_FLASHINFER_DIR="${KVRELAY_FLASHINFER_DIR:-}" \
     -DKVRELAY_XGRAMMAR_DIR="${KVRELAY_XGRAMMAR_DIR:-}" --log-level=WARNING >/dev/null
 }
 

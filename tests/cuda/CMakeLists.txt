@@ -4,8 +4,8 @@ find_package(Boost REQUIRED CONFIG COMPONENTS context)
 # library, so a program that has them takes nothing from the real back end or from NVIDIA.
 get_property(sources GLOBAL PROPERTY KVRELAY_CUDA_SOURCES)
 add_library(cuda_emulated OBJECT ${sources} emulation/cublas.cc emulation/cublas_lt.cc
-                                 emulation/device.cc emulation/memory.cc emulation/simt.cc
-                                 emulation/streams.cc emulation/virtual_memory.cc)
+                                 emulation/device.cc emulation/flashinfer.cc emulation/memory.cc
+                                 emulation/simt.cc emulation/streams.cc emulation/virtual_memory.cc)
 if(NCCL_INCLUDE_DIR)
   target_sources(cuda_emulated PRIVATE emulation/nccl.cc emulation/nccl_collectives.cc)
   target_include_directories(cuda_emulated SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
@@ -32,12 +32,13 @@ target_link_libraries(device_contract PUBLIC kvrelay_bench GTest::gtest)
 target_compile_options(device_contract PRIVATE -O0)
 set(contracts kernel_contract device_contract)
 set(on_any_gpu "*/cuda:CheckpointTest.*:QuantizedGpuTest.*:TensorParallelTest.*")
-set(suites DivisorTest EmulationTest FenceTest GpuEngineTest KvCodesTest ProductTest
+set(suites DivisorTest EmulationTest FenceTest FlashInferTest GpuEngineTest KvCodesTest ProductTest
            SegmentPlannerTest StepTest)
 list(JOIN suites ".*:" suites)
 kvrelay_test(cuda_emulated PREFIX Emulated. FILTER "${on_any_gpu}:${suites}.*"
-  SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc kv_codes_test.cc
-          product_test.cc segment_planner_test.cc step_test.cc tensor_parallel_test.cc
+  SOURCES checkpoint_test.cc emulation_test.cc engine_test.cc fence_test.cc flashinfer_test.cc
+          kv_codes_test.cc product_test.cc segment_planner_test.cc step_test.cc
+          tensor_parallel_test.cc
   DEPS cuda_emulated kvrelay_cpu kvrelay_test_checkpoints ${contracts})
 kvrelay_test(cuda PREFIX Gpu. FILTER "${on_any_gpu}"
   SOURCES checkpoint_test.cc tensor_parallel_test.cc

@@ -60,6 +60,10 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaSetDevice(int device) {
   if (device >= kvrelay::emulation::kNumDevices) return cudaErrorInvalidDevice;
+  // A fault inside a kernel makes all later calls fail. The back end begins each with this one.
+  if (HasFault("flashinfer_traps") && kvrelay::emulation::counts.num_flashinfer_rows > 0) {
+    return cudaErrorIllegalAddress;
+  }
   kvrelay::emulation::current_device = device;
   return cudaSuccess;
 }

@@ -21,6 +21,8 @@ inline constexpr int kNumDevices = 4;
 // "wrong_warpgroups", or a capture that fails at its "launch", "end" or "instantiation", or only on
 // GPU 1, "instantiation_on_1". For FP8 there are "ampere", which reports sm_80, "no_cublas_lt",
 // "wrong_fp8", and "no_narrow_fp8", which has no algorithm for fewer than 64 outputs.
+// emulation/flashinfer.cc describes "flashinfer_refuses", "flashinfer_traps", and those that begin
+// with "flashinfer_ignores".
 bool HasFault(std::string_view fault);
 
 // What cudaGetLastError() returns next on this thread.
@@ -69,9 +71,10 @@ inline bool has_virtual_memory = true;
 
 // Totals since the process began.
 struct Counts {
-  int64_t num_allocations = 0;   // Frees count too.
-  int64_t num_kernels_run = 0;   // Outside graphs. Products of cuBLAS count too.
-  int64_t num_fp8_products = 0;  // Of cuBLASLt, in graphs too.
+  int64_t num_allocations = 0;      // Frees count too.
+  int64_t num_kernels_run = 0;      // Outside graphs. Products of cuBLAS count too.
+  int64_t num_fp8_products = 0;     // Of cuBLASLt, in graphs too.
+  int64_t num_flashinfer_rows = 0;  // Summed over its launches.
   int64_t num_graph_launches = 0;
   int64_t downloaded_bytes = 0;
   int64_t num_drains = 0;  // Waits of the host that left the awaited stream without work.
