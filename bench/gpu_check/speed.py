@@ -111,19 +111,22 @@ def serving(machine: Machine) -> Iterator[str]:
 
 
 def variants(machine: Machine) -> Iterator[str]:
-    """A prompt and decode steps without overlap, with FP8 KV, and cut between two GPUs."""
+    """A prompt and decode steps under each setting that chooses other code."""
     count = machine.sizes.count
     prompts = [random_prompt(count(2048), seed) for seed in range(count(64))]
-    all_flags = ["--overlap on", "--overlap off", "--kv-dtype fp8"]
-    for flags in all_flags + ["--tensor-parallel 2"] * (machine.num_gpus > 1):
-        with Worker(machine, "decode", machine.sizes.full, *flags.split()) as worker:
+    settings = [("off", ""), ("always", ""), ("off", "--overlap off"), ("off", "--kv-dtype fp8")]
+    if machine.num_gpus > 1:
+        settings.append(("off", "--tensor-parallel 2"))
+    yield f"{'FlashInfer':12}{'flags':22}{'prefill, ms':>14}{'step of one':>14}{'step of all':>14}"
+    for flashinfer, flags in settings:
+        env = {"KVRELAY_FLASHINFER": flashinfer}
+        with Worker(machine, "decode", machine.sizes.full, *flags.split(), env=env) as worker:
             times = [_seconds(worker, prompts[:1])]
             times += [
                 _seconds_per_token(worker, each, count(96)) for each in (prompts[:1], prompts)
             ]
-        yield "{:24}prefill {:.2f} ms; a step of one {:.2f} ms, and of all {:.2f} ms".format(
-            flags, *(1000 * seconds for seconds in times)
-        )
+            yield from (line for line in worker.log().splitlines() if " warning: " in line)
+        yield f"{flashinfer:12}{flags:22}" + "".join(f"{1000 * each:14.2f}" for each in times)
 
 
 def formats(machine: Machine) -> Iterator[str]:
