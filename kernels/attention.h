@@ -7,7 +7,8 @@
 namespace kvrelay {
 
 // Causal attention over a KvStore. It is planned once for a batch, and then run for each layer.
-// All tensors are f32. Not thread-safe.
+// Tensors are f32, or of any float type if the back end takes_16_bit_activations(). Not
+// thread-safe.
 class Attention {
  public:
   virtual ~Attention() = default;

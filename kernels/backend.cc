@@ -10,10 +10,26 @@
 namespace kvrelay {
 namespace {
 
-void CheckTensorTypes(const Op& op) {
-  ForEachTensor(op, [](const Rows& tensor) {
+// Whether `tensor`, which is a member of `op`, may have its 16-bit type.
+bool MayBe16Bit(const Op& op, const Rows& tensor) {
+  if (const auto* product = std::get_if<MatMulOp>(&op)) {
+    return &tensor == &product->x ||
+           (&tensor == &product->out && tensor.dtype == product->weights->output_type());
+  }
+  if (const auto* norm = std::get_if<NormalizeOp>(&op)) {
+    return &tensor == &norm->x || &tensor == &norm->out;
+  }
+  return !std::holds_alternative<EmbedOp>(op);
+}
+
+void CheckTensorTypes(const Backend& backend, const Op& op) {
+  ForEachTensor(op, [&](const Rows& tensor) {
     if (tensor.dtype == DType::kF32) return;
-    throw std::logic_error("an op takes f32 tensors, not " + std::string(NameOf(tensor.dtype)));
+    if (backend.takes_16_bit_activations() && !HasScales(tensor.dtype) && MayBe16Bit(op, tensor)) {
+      return;
+    }
+    throw std::logic_error("an op on " + backend.name() + " was given " +
+                           std::string(NameOf(tensor.dtype)) + " for a tensor that must be f32");
   });
 }
 
@@ -52,7 +68,7 @@ std::unique_ptr<Sampler> Backend::CreateSampler(int /*vocab_size*/) {
 }
 
 void Backend::Run(const Op& op) {
-  CheckTensorTypes(op);
+  CheckTensorTypes(*this, op);
   const auto* product = std::get_if<MatMulOp>(&op);
   if (product == nullptr || product->weights->parts().empty()) return Execute(op);
   int first = 0;
@@ -66,8 +82,8 @@ void Backend::Run(const Op& op) {
 }
 
 void Backend::RunFused(const Op& producer, const MatMulOp& product) {
-  CheckTensorTypes(producer);
-  CheckTensorTypes(product);
+  CheckTensorTypes(*this, producer);
+  CheckTensorTypes(*this, product);
   if (product.weights->parts().empty()) return ExecuteFused(producer, product);
   Execute(producer);
   Run(product);

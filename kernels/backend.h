@@ -23,17 +23,22 @@ namespace kvrelay {
 
 class Accelerator;
 
-// Owns an array of f32 elements in device memory.
+// Owns an array in device memory, whose size is counted in floats.
 class Buffer {
  public:
   virtual ~Buffer() = default;
   virtual void* data() const = 0;
 
-  // The first elements, as a dense tensor of this shape.
-  Rows View(int num_rows, int num_cols) const {
-    return {data(), num_rows, num_cols, num_cols, DType::kF32};
+  // The start of the array, as a dense tensor of this shape and type.
+  Rows View(int num_rows, int num_cols, DType dtype = DType::kF32) const {
+    return {data(), num_rows, num_cols, num_cols, dtype};
   }
 };
+
+// The size of a Buffer that holds `count` elements of `dtype`.
+constexpr int64_t FloatsToHold(int64_t count, DType dtype) {
+  return static_cast<int64_t>((count * SizeOf(dtype) + sizeof(float) - 1) / sizeof(float));
+}
 
 // A captured series of ops, which can be run again on the same memory with a single launch.
 class Graph {
@@ -59,6 +64,10 @@ class Backend {
 
   // Null if the back end computes in host memory.
   virtual Accelerator* accelerator() { return nullptr; }
+
+  // Whether activations may be f16 or bf16 as well as f32. ops.h, attention.h, expert_mixer.h and
+  // recurrence.h say which tensors that covers, and each Matrix says which types suit it.
+  virtual bool takes_16_bit_activations() const { return false; }
 
   // The contents of a new buffer are unspecified.
   virtual std::unique_ptr<Buffer> Allocate(int64_t num_floats) = 0;
@@ -93,7 +102,7 @@ class Backend {
   virtual std::unique_ptr<ExpertMixer> CreateExpertMixer(const std::vector<ExpertLayer>& layers);
   virtual std::unique_ptr<Sampler> CreateSampler(int vocab_size);
 
-  // Issues an op. The kernels take only f32 tensors, so any other type throws std::logic_error.
+  // Issues an op. A tensor of a type that the op does not take throws std::logic_error.
   void Run(const Op& op);
 
   // Issues `producer` and then `product`, whose input is the producer's output. That tensor is left

@@ -50,7 +50,8 @@ class ExpertMixer {
 
   // Writes to each row of `out` the weighted sum of its experts' results for that row of `x`. The
   // order of the sum depends on that row alone. `scores` is [num_rows, num_experts], and one that
-  // is not finite makes its row NaN. `out` must not overlap `x`.
+  // is not finite makes its row NaN. `out` must not overlap `x`. Those two may be of any float
+  // type if the back end takes_16_bit_activations().
   virtual void Mix(int layer, Rows x, Rows scores, Rows out) = 0;
 };
 

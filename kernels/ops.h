@@ -29,6 +29,14 @@ class Matrix {
   virtual int64_t size_bytes() const = 0;
   // Empty, except in a StackedMatrix.
   virtual std::span<const std::unique_ptr<Matrix>> parts() const { return {}; }
+
+  // The type in which a product's input is best given, because the product rounds it to that type
+  // anyway. It is f32 unless the back end takes_16_bit_activations().
+  virtual DType input_type() const { return DType::kF32; }
+
+  // The narrowest type in which a product can write its result. It is never f16: the results of
+  // real models can exceed 65,504, whereas bf16 has the range of f32.
+  DType output_type() const { return input_type() == DType::kBF16 ? DType::kBF16 : DType::kF32; }
 };
 
 // Whether an op replaces its output or adds to it.
@@ -44,6 +52,9 @@ enum class NormKind { kRms, kLayer };
 
 // Every op has a name for messages, and lists its tensors. Tensors are in device memory, and spans
 // are in host memory.
+//
+// Tensors are f32. On a back end that takes_16_bit_activations(), each may also be f16 or bf16,
+// except for weights, biases and embeddings. The arithmetic is in f32 whatever the types.
 
 // out[i] = table[IdOf(i)]
 struct EmbedOp {
@@ -73,7 +84,7 @@ struct SelectRowsOp {
   auto tensors() const { return std::array{&x, &out}; }
 };
 
-// out = x · weightsᵀ + bias
+// out = x · weightsᵀ + bias. `out` is f32 or of weights->output_type(), and must not overlap `x`.
 struct MatMulOp {
   static constexpr std::string_view kName = "MatMul";
 

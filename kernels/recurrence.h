@@ -27,7 +27,8 @@ struct RecurrentWeights {
 // Prompts and decode steps use this same form, token by token, so that it makes no difference to
 // any bit where a sequence is cut into runs.
 //
-// It is planned once for a batch, and then run for each layer. All tensors are f32. Not
+// It is planned once for a batch, and then run for each layer. All tensors are f32, except that
+// `channels` and `gates` may be of any float type if the back end takes_16_bit_activations(). Not
 // thread-safe.
 class Recurrence {
  public:

@@ -14,8 +14,8 @@ class ScratchRows {
   explicit ScratchRows(Backend& backend) : backend_(backend) {}
 
   // The contents are kept unless the memory has to grow.
-  Rows Get(int num_rows, int num_cols) {
-    const int64_t num_floats = int64_t{num_rows} * num_cols;
+  Rows Get(int num_rows, int num_cols, DType dtype = DType::kF32) {
+    const int64_t num_floats = FloatsToHold(int64_t{num_rows} * num_cols, dtype);
     if (num_floats > capacity_) {
       const int64_t capacity = std::max(num_floats, capacity_ + capacity_ / 2);
       // The old buffer is freed first, so that the device never holds both.
@@ -24,7 +24,7 @@ class ScratchRows {
       buffer_ = backend_.Allocate(capacity);
       capacity_ = capacity;
     }
-    return num_floats == 0 ? Rows{} : buffer_->View(num_rows, num_cols);
+    return num_floats == 0 ? Rows{} : buffer_->View(num_rows, num_cols, dtype);
   }
 
  private:

@@ -26,6 +26,14 @@ class StackedMatrix final : public Matrix {
   int64_t size_bytes() const override { return size_bytes_; }
   std::span<const std::unique_ptr<Matrix>> parts() const override { return parts_; }
 
+  DType input_type() const override {
+    const DType first = parts_.front()->input_type();
+    for (const std::unique_ptr<Matrix>& part : parts_) {
+      if (part->input_type() != first) return DType::kF32;
+    }
+    return first;
+  }
+
  private:
   std::vector<std::unique_ptr<Matrix>> parts_;
   int num_rows_ = 0;

@@ -30,7 +30,8 @@ void AddBranchOutput(Workspace& workspace, const Module& module, Rows x,
   if (!out_norm && scale == 1 && workspace.collectives == nullptr) {
     return module.Output(workspace, x, WriteMode::kAdd, hidden);
   }
-  const Rows result = workspace.normalized.Get(hidden.num_rows, hidden.num_cols);
+  const Rows result = workspace.normalized.Get(hidden.num_rows, hidden.num_cols,
+                                               workspace.BranchType(module.output_type()));
   module.Output(workspace, x, WriteMode::kOverwrite, result);
   workspace.SumOverRanks(result);
   AddResult(workspace.backend, result, out_norm, scale, hidden);

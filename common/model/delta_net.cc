@@ -49,14 +49,18 @@ DeltaNet::DeltaNet(const DecoderConfig& model, int layer, WeightPlan& plan)
             .cut = by_head});
 }
 
+Rows DeltaNet::Projected(Workspace& workspace, int num_rows) const {
+  return workspace.qkv.Get(num_rows, in_.num_outputs(), in_.output_type());
+}
+
 void DeltaNet::Reserve(Workspace& workspace, int num_rows) const {
-  workspace.qkv.Get(num_rows, in_.num_outputs());
+  Projected(workspace, num_rows);
   workspace.attended.Get(num_rows, config_.value_size());
 }
 
 void DeltaNet::Store(Workspace& workspace, const BranchInput& input) const {
   const int num_rows = input.hidden.num_rows, num_channels = config_.num_channels();
-  const Rows projected = workspace.qkv.Get(num_rows, in_.num_outputs());
+  const Rows projected = Projected(workspace, num_rows);
   input.Project(workspace.backend, in_, projected);
   const RecurrentWeights weights{.conv = conv_->View(num_channels, config_.conv_width),
                                  .log_rate = log_rate_->View(1, config_.num_heads),
@@ -69,8 +73,7 @@ void DeltaNet::Store(Workspace& workspace, const BranchInput& input) const {
 
 Rows DeltaNet::Mix(Workspace& workspace, int num_rows) const {
   const Rows heads = workspace.attended.Get(num_rows, config_.value_size());
-  const Rows gates = workspace.qkv.Get(num_rows, in_.num_outputs())
-                         .Columns(config_.num_channels(), heads.num_cols);
+  const Rows gates = Projected(workspace, num_rows).Columns(config_.num_channels(), heads.num_cols);
   workspace.backend.Run(norm_.Apply(heads, heads));
   workspace.backend.Run(ActivateOp{Activation::kSilu, gates, heads});
   return gates;

@@ -20,8 +20,11 @@ class DeltaNet final : public TokenMixer {
   void Store(Workspace& workspace, const BranchInput& input) const override;
   Rows Mix(Workspace& workspace, int num_rows) const override;
   void Output(Workspace& workspace, Rows mixed, WriteMode mode, Rows out) const override;
+  DType output_type() const override { return out_.output_type(); }
 
  private:
+  Rows Projected(Workspace& workspace, int num_rows) const;
+
   const DeltaNetConfig& config_;
   const int layer_;
   Linear in_;  // Gives the channels, the result's gates, and the recurrence's gates.

@@ -22,11 +22,15 @@ ExpertBranch::ExpertBranch(const DecoderConfig& model, int layer, WeightPlan& pl
   }
 }
 
+Rows ExpertBranch::SharedResult(Workspace& workspace, int num_rows) const {
+  return workspace.shared.Get(num_rows, hidden_size_, workspace.BranchType(shared_->output_type()));
+}
+
 void ExpertBranch::Reserve(Workspace& workspace, int num_rows) const {
   experts_.Reserve(workspace, num_rows);
   if (!shared_) return;
   shared_->Reserve(workspace, num_rows);
-  workspace.shared.Get(num_rows, hidden_size_);
+  SharedResult(workspace, num_rows);
 }
 
 // The dense MLP always goes first, because the experts leave their result in its scratch memory.
@@ -52,7 +56,7 @@ Rows ExpertBranch::RunGated(Workspace& workspace, Rows x) const {
 }
 
 Rows ExpertBranch::RunShared(Workspace& workspace, const BranchInput& input) const {
-  const Rows result = workspace.shared.Get(input.hidden.num_rows, hidden_size_);
+  const Rows result = SharedResult(workspace, input.hidden.num_rows);
   shared_->Output(workspace, shared_->Expand(workspace, input), WriteMode::kOverwrite, result);
   return result;
 }

@@ -36,6 +36,7 @@ class ExpertBranch {
     Norm shared_out;
   };
 
+  Rows SharedResult(Workspace& workspace, int num_rows) const;
   Rows RunGated(Workspace& workspace, Rows x) const;
   Rows RunShared(Workspace& workspace, const BranchInput& input) const;
   Rows RunNormalized(Workspace& workspace, const NormalizeOp& input) const;

@@ -72,9 +72,14 @@ ExpertLayer Experts::Describe() const {
   return layer;
 }
 
+Rows Experts::Result(Workspace& workspace, int num_rows) const {
+  return workspace.expanded.Get(num_rows, hidden_size_,
+                                workspace.BranchType(out_.front()->output_type()));
+}
+
 void Experts::Reserve(Workspace& workspace, int num_rows) const {
   workspace.expert_scores.Get(num_rows, config_.routing.num_experts);
-  workspace.expanded.Get(num_rows, hidden_size_);
+  Result(workspace, num_rows);
 }
 
 Rows Experts::Score(Workspace& workspace, Rows x) const {
@@ -85,7 +90,7 @@ Rows Experts::Score(Workspace& workspace, Rows x) const {
 }
 
 Rows Experts::Mix(Workspace& workspace, Rows x, Rows scores) const {
-  const Rows result = workspace.expanded.Get(x.num_rows, hidden_size_);
+  const Rows result = Result(workspace, x.num_rows);
   workspace.experts->Mix(layer_ - workspace.first_layer, x, scores, result);
   return result;
 }

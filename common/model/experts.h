@@ -30,6 +30,8 @@ class Experts {
   Rows Mix(Workspace& workspace, Rows x, Rows scores) const;
 
  private:
+  Rows Result(Workspace& workspace, int num_rows) const;
+
   const FeedForwardConfig& config_;
   const int layer_;
   const int hidden_size_;

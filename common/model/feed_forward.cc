@@ -23,11 +23,12 @@ FeedForward::FeedForward(const DecoderConfig& model, int layer, WeightPlan& plan
            plan) {}
 
 void FeedForward::Reserve(Workspace& workspace, int num_rows) const {
-  workspace.expanded.Get(num_rows, in_.num_outputs());
+  workspace.expanded.Get(num_rows, in_.num_outputs(), in_.output_type());
 }
 
 Rows FeedForward::Expand(Workspace& workspace, const BranchInput& input) const {
-  const Rows expanded = workspace.expanded.Get(input.hidden.num_rows, in_.num_outputs());
+  const Rows expanded =
+      workspace.expanded.Get(input.hidden.num_rows, in_.num_outputs(), in_.output_type());
   input.Project(workspace.backend, in_, expanded);
   return expanded;
 }

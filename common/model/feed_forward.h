@@ -22,6 +22,9 @@ class FeedForward {
   // Applies the activation to that, and projects it back to the width of the residual stream.
   void Output(Workspace& workspace, Rows expanded, WriteMode mode, Rows out) const;
 
+  // Beside f32, the type that Output() can write.
+  DType output_type() const { return out_.output_type(); }
+
  private:
   const FeedForwardConfig& config_;
   const int size_;

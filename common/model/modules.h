@@ -33,6 +33,9 @@ class Linear {
   Linear(Linear&&) = delete;
 
   int num_outputs() const { return num_outputs_; }
+  // These two are as in Matrix. Call them once the weights are loaded.
+  DType input_type() const { return matrix_->input_type(); }
+  DType output_type() const { return matrix_->output_type(); }
   MatMulOp Apply(Rows x, WriteMode mode, Rows out) const;
 
  private:

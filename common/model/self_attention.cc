@@ -68,12 +68,21 @@ std::span<const float> SelfAttention::DownloadSinks(Backend& backend) const {
 
 Rows SelfAttention::Projected(Workspace& workspace, int num_rows) const {
   const bool derives_values = config_.values_from_keys && !config_.kv_source;
-  return workspace.qkv.Get(num_rows, derives_values ? config_.qkv_size() : qkv_.num_outputs());
+  return workspace.qkv.Get(num_rows, derives_values ? config_.qkv_size() : qkv_.num_outputs(),
+                           qkv_.output_type());
+}
+
+// Attention writes the very type that the output projection reads, so no kernel has to convert it.
+// Even f16 adds no risk of overflow, as the projection would round the same values to it. That does
+// not hold if a gate is yet to shrink them.
+Rows SelfAttention::Attended(Workspace& workspace, int num_rows) const {
+  return workspace.attended.Get(num_rows, config_.query_size(),
+                                config_.is_gated ? out_.output_type() : out_.input_type());
 }
 
 void SelfAttention::Reserve(Workspace& workspace, int num_rows) const {
   Projected(workspace, num_rows);
-  workspace.attended.Get(num_rows, config_.query_size());
+  Attended(workspace, num_rows);
 }
 
 void SelfAttention::Store(Workspace& workspace, const BranchInput& input) const {
@@ -102,7 +111,7 @@ Rows SelfAttention::Mix(Workspace& workspace, int num_rows) const {
   const auto [attention, index] = workspace.caches.AttentionOf(layer_);
   const int size = config_.query_size();
   const Rows projected = Projected(workspace, num_rows);
-  const Rows attended = workspace.attended.Get(num_rows, size);
+  const Rows attended = Attended(workspace, num_rows);
   attention.Attend(index, config_.window, projected.Columns(0, size), attended);
   if (config_.is_gated) {
     workspace.backend.Run(GateOp{attended, projected.Columns(config_.qkv_size(), size)});

@@ -21,10 +21,12 @@ class SelfAttention final : public TokenMixer {
   void Store(Workspace& workspace, const BranchInput& input) const override;
   Rows Mix(Workspace& workspace, int num_rows) const override;
   void Output(Workspace& workspace, Rows mixed, WriteMode mode, Rows out) const override;
+  DType output_type() const override { return out_.output_type(); }
 
  private:
   // Each row has the queries, and then whichever of keys, values and gates the layer has.
   Rows Projected(Workspace& workspace, int num_rows) const;
+  Rows Attended(Workspace& workspace, int num_rows) const;
 
   const AttentionConfig& config_;
   const int layer_;

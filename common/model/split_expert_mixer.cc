@@ -20,7 +20,7 @@ class SplitExpertMixer final : public ExpertMixer {
     on_device_->Reserve(num_rows);
   }
 
-  // A workspace's tensors are dense, as Download() and Write() need.
+  // The tensors for experts on the host are dense and f32, as Download() and Write() need.
   void Mix(int layer, Rows x, Rows scores, Rows out) override {
     if (layer >= num_host_layers_) return on_device_->Mix(layer - num_host_layers_, x, scores, out);
     const Rows result = result_.Get(out.num_rows, out.num_cols);

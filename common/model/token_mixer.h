@@ -28,6 +28,9 @@ class TokenMixer {
 
   // Projects any rows of those results to the width of the residual stream.
   virtual void Output(Workspace& workspace, Rows mixed, WriteMode mode, Rows out) const = 0;
+
+  // Beside f32, the type that Output() can write.
+  virtual DType output_type() const = 0;
 };
 
 }  // namespace kvrelay

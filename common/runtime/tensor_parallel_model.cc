@@ -121,17 +121,22 @@ class TensorParallelModel final : public Model {
 
   // NCCL chooses an algorithm by the size of a message, and connects for it at its first use. That
   // takes memory and time, which are better spent before the pool is sized than in a request.
+  // The weights of each branch decide whether it is summed in f32 or in bf16, so both are covered.
   void ConnectForAllSizes(int max_rows) {
     std::vector<std::unique_ptr<Buffer>> buffers;
     for (Backend* backend : backends_) {
       buffers.push_back(backend->Allocate(int64_t{max_rows} * info_.hidden_size));
     }
     OnAllRanks([&](int rank) {
-      for (const auto collective : {&Collectives::AllReduce, &Collectives::Broadcast}) {
+      const auto run_all_sizes = [&](void (Collectives::*collective)(Rows), DType dtype) {
         for (int num_rows = max_rows; num_rows > 0; num_rows /= 2) {
-          (*collectives_[rank].*collective)(buffers[rank]->View(num_rows, info_.hidden_size));
+          (*collectives_[rank].*
+           collective)(buffers[rank]->View(num_rows, info_.hidden_size, dtype));
         }
-      }
+      };
+      run_all_sizes(&Collectives::AllReduce, DType::kF32);
+      run_all_sizes(&Collectives::AllReduce, DType::kBF16);
+      run_all_sizes(&Collectives::Broadcast, DType::kF32);
       backends_[rank]->Finish();
     });
   }

@@ -161,7 +161,8 @@ int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,
   // A back end expects a product with every matrix, even with the table of per-layer embeddings.
   const int64_t widest_input =
       std::max({hidden, widest.mixed, widest.mlp, config.stream_size() - hidden});
-  // Each row has its activations, and a product's converted input.
+  // Each row has its activations, and a product's converted input. All count as f32, although
+  // the wide ones take half of that with bf16 or quantised weights.
   const int64_t row_floats = config.stream_size() + hidden + widest.projected + widest.mixed +
                              2 * widest.mlp + widest.experts + widest_input;
   const int64_t num_floats =

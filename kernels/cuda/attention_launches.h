@@ -53,6 +53,7 @@ struct AttentionView {
   float score_cap = 0;
   int window = 0;
   const float* sinks = nullptr;  // [num_heads], or null
+  // Each of these two may be of any float type.
   Rows queries;
   Rows out;
   float* partials = nullptr;  // [RowPlace::first_partial + i][head][PartialFloats(head_dim)]

@@ -29,7 +29,7 @@ __global__ void MergeSegments(AttentionView view) {
       sum += factor * partial(i)[d];
       total += factor * partial(i)[dim + 1];
     }
-    view.out.row(row)[head * dim + d] = sum / total;
+    StoreOne(sum / total, view.out, row, head * dim + d);
   }
 }
 

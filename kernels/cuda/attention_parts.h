@@ -75,8 +75,8 @@ struct BlockShare {
   __device__ int HeadOf(const AttentionView& view, int query) const {
     return kv_head * view.group_size + (first_query + query) % view.group_size;
   }
-  __device__ const float* QueryOf(const AttentionView& view, int query) const {
-    return view.queries.row(RowOf(view, query)) + HeadOf(view, query) * view.kv.heads.head_dim;
+  __device__ Heads QueryOf(const AttentionView& view, int query) const {
+    return HeadAt(view.queries, RowOf(view, query), HeadOf(view, query), view.kv.heads.head_dim);
   }
 
   // Bit i is set if a row with `mask` attends to the slot `first + i` in this block.
@@ -95,7 +95,7 @@ struct BlockShare {
 
   // Where a query's weighted values go, and what to multiply them by.
   struct Target {
-    float* values;
+    Heads head;
     float factor;
   };
 
@@ -105,7 +105,7 @@ struct BlockShare {
     const int row = RowOf(view, query), head = HeadOf(view, query), dim = view.kv.heads.head_dim;
     const RowPlace& place = view.rows[row];
     if (place.num_partials == 1) {
-      return {view.out.row(row) + head * dim,
+      return {HeadAt(view.out, row, head, dim),
               1 / (total + SinkWeight(view, head, BaseOf(largest)))};
     }
     float* const values = PartialOf(view, place.first_partial + partial, head);
@@ -113,7 +113,7 @@ struct BlockShare {
       values[dim] = largest;
       values[dim + 1] = total;
     }
-    return {values, 1};
+    return {HeadAt(values, dim), 1};
   }
 };
 

@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kThreads, 2) AttendPlainly(SegmentWork work) {
   float* const queries = slots + kTileSlots * (dim + 1);  // [kPlainQueries][dim]
   float* const weights = queries + kPlainQueries * dim;   // [kPlainQueries][kTileSlots]
   for (int i = Thread(); i < share.num_queries * dim; i += kThreads) {
-    queries[i] = share.QueryOf(view, i / dim)[i % dim] * ScoreScale(view);
+    const int row = share.RowOf(view, i / dim), head = share.HeadOf(view, i / dim);
+    queries[i] = LoadOne(view.queries, row, head * dim + i % dim) * ScoreScale(view);
   }
 
   Running<kLaneDims> running[kWarpQueries];
@@ -96,13 +97,15 @@ __global__ void __launch_bounds__(kThreads, 2) AttendPlainly(SegmentWork work) {
   for (int i = 0; i < kWarpQueries; ++i) {
     const int q = Warp() + i * kWarps;
     if (q >= share.num_queries) continue;
-    const auto [values, factor] = share.Finish(
+    const BlockShare::Target target = share.Finish(
         view, q, running[i].largest, WarpSum(running[i].total), /*writes_totals=*/Lane() == 0);
-    KVRELAY_UNROLL
-    for (int k = 0; k < kLaneDims; ++k) {
-      const int d = Lane() + k * kWarpSize;
-      if (d < dim) values[d] = running[i].sums[k] * factor;
-    }
+    WithElements(target.head.elements, target.head.dtype, [&](auto* values) {
+      KVRELAY_UNROLL
+      for (int k = 0; k < kLaneDims; ++k) {
+        const int d = Lane() + k * kWarpSize;
+        if (d < dim) StoreOne(running[i].sums[k] * target.factor, values + d);
+      }
+    });
   }
 }
 

@@ -40,6 +40,11 @@ void CheckCublas(cublasStatus_t status, const char* what) {
                            std::to_string(status));
 }
 
+cudaDataType CublasTypeOf(DType dtype) {
+  if (dtype == DType::kF32) return CUDA_R_32F;
+  return dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
+}
+
 }  // namespace
 
 std::string Cublas::Version() {
@@ -67,20 +72,17 @@ Cublas::Cublas(const Stream& stream)
 Cublas::~Cublas() { CublasLibrary::Get().destroy(handle_); }
 
 void Cublas::Multiply(Rows x, Rows weights, int depth, bool adds, Rows out) const {
-  const DType dtype = x.dtype;
-  const cudaDataType type = dtype == DType::kF32   ? CUDA_R_32F
-                            : dtype == DType::kF16 ? CUDA_R_16F
-                                                   : CUDA_R_16BF;
+  const cudaDataType type = CublasTypeOf(x.dtype);
   const float one = 1, kept = adds ? 1 : 0;
   stream_.Bind();
   // cuBLAS is column-major, so it is asked for the transpose: weights · xᵀ.
-  CheckCublas(
-      CublasLibrary::Get().gemm(
-          handle_, CUBLAS_OP_T, CUBLAS_OP_N, out.num_cols, out.num_rows, depth, &one, weights.data,
-          type, static_cast<int>(weights.stride), x.data, type, static_cast<int>(x.stride), &kept,
-          out.data, CUDA_R_32F, static_cast<int>(std::max<int64_t>(out.stride, out.num_cols)),
-          CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT),
-      "multiply");
+  CheckCublas(CublasLibrary::Get().gemm(
+                  handle_, CUBLAS_OP_T, CUBLAS_OP_N, out.num_cols, out.num_rows, depth, &one,
+                  weights.data, type, static_cast<int>(weights.stride), x.data, type,
+                  static_cast<int>(x.stride), &kept, out.data, CublasTypeOf(out.dtype),
+                  static_cast<int>(std::max<int64_t>(out.stride, out.num_cols)), CUBLAS_COMPUTE_32F,
+                  CUBLAS_GEMM_DEFAULT),
+              "multiply");
 }
 
 }  // namespace kvrelay::cuda

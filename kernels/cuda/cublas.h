@@ -20,7 +20,7 @@ class Cublas {
   ~Cublas();
 
   // out = x · weightsᵀ, plus its old value if `adds`, summed in f32. `x` is [out.num_rows, depth]
-  // and `weights` [out.num_cols, depth], of one type.
+  // and `weights` [out.num_cols, depth], of one type. `out` is of that type or f32.
   void Multiply(Rows x, Rows weights, int depth, bool adds, Rows out) const;
 
   const Memory& workspace() const { return workspace_; }

@@ -45,6 +45,7 @@ class CudaBackend final : public Backend, private Accelerator {
 
   std::string name() const override { return "cuda-sm" + std::to_string(info_.compute_capability); }
   Accelerator* accelerator() override { return this; }
+  bool takes_16_bit_activations() const override { return true; }
 
   std::unique_ptr<Buffer> Allocate(int64_t num_floats) override {
     return std::make_unique<CudaBuffer>(Memory::OnDevice(num_floats * sizeof(float), stream_));

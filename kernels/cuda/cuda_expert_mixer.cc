@@ -80,8 +80,13 @@ class CudaExpertMixer final : public ExpertMixer {
     return inputs;
   }
 
-  static Rows FloatRows(int num_rows, int num_cols, Scratch& scratch) {
-    return {scratch.Get<float>(int64_t{num_rows} * num_cols), num_rows, num_cols, num_cols};
+  // For products with `matrices`, which are empty in a dense layer.
+  static Rows ResultsOf(std::span<const Matrix* const> matrices, int num_rows, Scratch& scratch) {
+    if (matrices.empty()) return {};
+    const int num_cols = matrices.front()->num_rows();
+    const DType dtype = matrices.front()->output_type();
+    return {scratch.Get(int64_t{num_rows} * num_cols * SizeOf(dtype)), num_rows, num_cols, num_cols,
+            dtype};
   }
 
   Buffers BuffersFor(int index, int num_rows) {
@@ -95,9 +100,9 @@ class CudaExpertMixer final : public ExpertMixer {
              .counts = counts_.Get<int32_t>(routing.num_experts),
              .lists = lists_.Get<int32_t>(int64_t{routing.num_experts} * num_rows)},
             InputsOf(in_[index], num_rows, inputs_),
-            FloatRows(num_choices, 2 * layer.size(), expanded_),
+            ResultsOf(layer.in, num_choices, expanded_),
             InputsOf(out_[index], num_choices, activated_),
-            FloatRows(num_choices, layer.hidden_size(), results_)};
+            ResultsOf(layer.out, num_choices, results_)};
   }
 
   const std::vector<ExpertLayer> layers_;

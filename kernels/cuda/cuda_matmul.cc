@@ -40,7 +40,7 @@ void MatMulRunner::Note(const MatrixView& weights) {
 void MatMulRunner::TryWarpgroups(const BlockEncoding& encoding) {
   constexpr int kInputs = 400;  // Enough to go round the kernel's ring of stages.
   const auto launch = [this](const ProductView& product, SumScratch scratch) {
-    LaunchWideProduct(product, /*uses_warpgroups=*/true, scratch, stream_);
+    LaunchWarpgroupsProduct(product, product.x, scratch, stream_);
   };
   try {
     CheckProduct(encoding, kInputs, launch, stream_, uploader_);
@@ -76,6 +76,12 @@ void MatMulRunner::Reserve(int num_rows) {
   if (fp8_) fp8_->Reserve(num_rows);
 }
 
+bool MatMulRunner::CanReadDirectly(const MatMulOp& op) {
+  const Rows wanted = InputsFor(ViewOf(*op.weights), op.x.num_rows);
+  return op.x.dtype == wanted.dtype && op.x.num_cols == wanted.num_cols &&
+         op.x.stride == wanted.stride && reinterpret_cast<uintptr_t>(op.x.data) % kAccessBytes == 0;
+}
+
 Rows MatMulRunner::Inputs(const MatMulOp& op) {
   const MatrixView& weights = ViewOf(*op.weights);
   Rows inputs = InputsFor(weights, op.x.num_rows);
@@ -83,13 +89,12 @@ Rows MatMulRunner::Inputs(const MatMulOp& op) {
   return inputs;
 }
 
-void MatMulRunner::Multiply(const MatMulOp& op) {
+void MatMulRunner::Multiply(const MatMulOp& op, Rows x) {
   const MatrixView& weights = ViewOf(*op.weights);
-  const Rows out{op.out.data, op.x.num_rows, weights.num_rows, op.out.stride};
+  const Rows out{op.out.data, op.x.num_rows, weights.num_rows, op.out.stride, op.out.dtype};
   if (out.num_rows == 0 || out.num_cols == 0) return;
-  Rows x = Inputs(op);
   if (weights.input_order != nullptr) {
-    const Rows gathered = x.Slice(x.num_rows, x.num_rows);
+    const Rows gathered = Inputs(op).Slice(x.num_rows, x.num_rows);
     LaunchInputGather(weights, x, gathered, stream_);
     x = gathered;
   }
@@ -98,7 +103,7 @@ void MatMulRunner::Multiply(const MatMulOp& op) {
   if (HasSlices(weights) && x.num_rows <= kMaxStreamedRows) {
     return LaunchStreamedProduct(product, stream_);
   }
-  if (weights.is_quantized) return MultiplyQuantized(product);
+  if (weights.is_quantized) return MultiplyQuantized(product, Inputs(op));
 
   if (bias != nullptr) LaunchBias(bias, op.mode, out, stream_);
   const Rows rows{const_cast<std::byte*>(weights.data), weights.num_rows, weights.num_cols,
@@ -106,12 +111,13 @@ void MatMulRunner::Multiply(const MatMulOp& op) {
   cublas_.Multiply(x, rows, weights.num_cols, bias != nullptr || op.mode == WriteMode::kAdd, out);
 }
 
-void MatMulRunner::MultiplyQuantized(const ProductView& product) {
+void MatMulRunner::MultiplyQuantized(const ProductView& product, Rows spare_inputs) {
   SumScratch scratch{.num_processors = device_.num_processors};
   scratch.data = sums_.Get<float>(scratch.num_floats());
   if (fp8_ && Fp8Multiplier::Takes(product.weights) && fp8_->Multiply(product, scratch)) return;
   if (product.x.num_rows <= kTileRows) return LaunchTiledProduct(product, scratch, stream_);
-  LaunchWideProduct(product, uses_warpgroups_, scratch, stream_);
+  if (uses_warpgroups_) return LaunchWarpgroupsProduct(product, spare_inputs, scratch, stream_);
+  LaunchWideProduct(product, scratch, stream_);
 }
 
 }  // namespace kvrelay::cuda

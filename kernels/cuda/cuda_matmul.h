@@ -11,9 +11,8 @@
 
 namespace kvrelay::cuda {
 
-// Runs matrix products, and owns their scratch memory. A product takes two steps: some kernel
-// writes its input to Inputs(), in the type that the weights need, and then Multiply() uses that
-// up.
+// Runs matrix products, and owns their scratch memory. Unless a product can read its input
+// directly, some kernel must first write that to Inputs(), in the form that the weights need.
 class MatMulRunner {
  public:
   // `warn` may be null.
@@ -29,14 +28,19 @@ class MatMulRunner {
   void Note(const MatrixView& weights);
   void Reserve(int num_rows);
 
+  // Whether op.x already has the type, the padding and the alignment of Inputs().
+  static bool CanReadDirectly(const MatMulOp& op);
+
   // The columns past those of op.x are padding, which must be filled with zeros.
   Rows Inputs(const MatMulOp& op);
-  void Multiply(const MatMulOp& op);
+
+  // `x` is Inputs(), which this may overwrite, or else op.x, which it leaves as it is.
+  void Multiply(const MatMulOp& op, Rows x);
 
  private:
   void TryWarpgroups(const BlockEncoding& encoding);
   void TryFp8();
-  void MultiplyQuantized(const ProductView& product);
+  void MultiplyQuantized(const ProductView& product, Rows spare_inputs);
 
   const Stream& stream_;
   Uploader& uploader_;

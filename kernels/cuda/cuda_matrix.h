@@ -17,6 +17,7 @@ class CudaMatrix final : public Matrix {
   int num_rows() const override { return view_.num_rows; }
   int num_cols() const override { return view_.num_cols; }
   int64_t size_bytes() const override { return memory_.size_bytes(); }
+  DType input_type() const override { return view_.input_type(); }
   const MatrixView& view() const { return view_; }
 
  private:

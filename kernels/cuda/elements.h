@@ -89,26 +89,48 @@ __device__ void StoreEight(const Eight& eight, T* to, int count = kEight) {
   }
 }
 
-// The same two, from element `index` on, for a type that is known only at run time. It must be a
-// type without scales: kv_codes.h has the others.
+// Calls `use` with `data` as a pointer to elements of `dtype`, which must be a type without scales:
+// kv_codes.h has the others. A kernel thus serves all float types at the cost of one branch, which
+// all its threads take alike.
+template <typename Use>
+__device__ auto WithElements(void* data, DType dtype, Use use) {
+  if (dtype == DType::kF16) return use(static_cast<__half*>(data));
+  if (dtype == DType::kBF16) return use(static_cast<__nv_bfloat16*>(data));
+  return use(static_cast<float*>(data));
+}
+
+// LoadEight() and StoreEight() from element `index` on, for a type that is known only at run time.
 __device__ inline Eight LoadEight(const void* data, DType dtype, int64_t index, int count) {
-  if (dtype == DType::kF16) return LoadEight(static_cast<const __half*>(data) + index, count);
-  if (dtype == DType::kBF16)
-    return LoadEight(static_cast<const __nv_bfloat16*>(data) + index, count);
-  return LoadEight(static_cast<const float*>(data) + index, count);
+  return WithElements(const_cast<void*>(data), dtype,
+                      [&](const auto* from) { return LoadEight(from + index, count); });
 }
 __device__ inline void StoreEight(const Eight& eight, void* data, DType dtype, int64_t index,
                                   int count) {
-  if (dtype == DType::kF16) return StoreEight(eight, static_cast<__half*>(data) + index, count);
-  if (dtype == DType::kBF16)
-    return StoreEight(eight, static_cast<__nv_bfloat16*>(data) + index, count);
-  StoreEight(eight, static_cast<float*>(data) + index, count);
+  WithElements(data, dtype, [&](auto* to) { StoreEight(eight, to + index, count); });
 }
 
-__device__ inline void StorePair(float first, float second, float* to) {
-  if (IsAlignedFor<Pack<float, 2>>(to)) return Store(Pack<float, 2>{{first, second}}, to);
-  to[0] = first;
-  to[1] = second;
+template <typename T>
+__device__ void StoreOne(float value, T* to) {
+  *to = Narrow<T>(value);
+}
+
+// One element of a tensor of any float type.
+__device__ inline float LoadOne(const Rows& rows, int row, int col) {
+  const int64_t index = row * rows.stride + col;
+  return WithElements(rows.data, rows.dtype,
+                      [&](const auto* from) { return static_cast<float>(from[index]); });
+}
+__device__ inline void StoreOne(float value, const Rows& rows, int row, int col) {
+  const int64_t index = row * rows.stride + col;
+  WithElements(rows.data, rows.dtype, [&](auto* to) { StoreOne(value, to + index); });
+}
+
+template <typename T>
+__device__ void StorePair(float first, float second, T* to) {
+  const Pack<T, 2> pair = {{Narrow<T>(first), Narrow<T>(second)}};
+  if (IsAlignedFor<Pack<T, 2>>(to)) return Store(pair, to);
+  to[0] = pair.at[0];
+  to[1] = pair.at[1];
 }
 
 // Two values that are well within the range of T, as one operand of the tensor cores.

@@ -92,7 +92,7 @@ struct ExpertProductWork {
   __device__ void Write(int expert, int choice, int output, float sum) const {
     if (matrices.bias.data != nullptr) sum += matrices.bias.row(expert)[output];
     if (matrices.is_interleaved) output = output / 2 + output % 2 * (out.num_cols / 2);
-    out.row(choice)[output] = sum;
+    StoreOne(sum, out, choice, output);
   }
 };
 
@@ -187,9 +187,9 @@ __global__ void SumExperts(ExpertSumWork work) {
   if (col >= work.out.num_cols) return;
   float sum = 0;
   for (int choice = row * num_active; choice < (row + 1) * num_active; ++choice) {
-    sum += work.choices.weights[choice] * work.results.row(choice)[col];
+    sum += work.choices.weights[choice] * LoadOne(work.results, choice, col);
   }
-  work.out.row(row)[col] = sum;
+  StoreOne(sum, work.out, row, col);
 }
 
 }  // namespace

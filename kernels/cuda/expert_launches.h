@@ -33,11 +33,12 @@ struct ExpertMatrices {
 
 // Multiplies each choice's input by its expert's matrix. `x` has a row for each choice, or for each
 // row of the batch. It is InputsFor() the matrices, but in f32 if they lack slices. `out` has a row
-// for each choice.
+// for each choice, and is of any float type.
 void LaunchExpertProducts(const ExpertChoices& choices, Rows x, const ExpertMatrices& matrices,
                           Rows out, const Stream& stream);
 
-// Writes each row's weighted sum of `results`, which has a row for each choice.
+// Writes each row's weighted sum of `results`, which has a row for each choice. Both tensors
+// may be of any float type.
 void LaunchExpertSum(const ExpertChoices& choices, Rows results, Rows out, const Stream& stream);
 
 }  // namespace kvrelay::cuda

@@ -24,6 +24,13 @@ __device__ inline Heads HeadAt(float* values, int head_dim) {
   return {reinterpret_cast<std::byte*>(values), nullptr, DType::kF32, head_dim};
 }
 
+// One head of a row of activations.
+__device__ inline Heads HeadAt(const Rows& rows, int row, int head, int head_dim) {
+  const int64_t first = row * rows.stride + int64_t{head} * head_dim;
+  return {static_cast<std::byte*>(rows.data) + first * SizeOf(rows.dtype), nullptr, rows.dtype,
+          head_dim};
+}
+
 // Loads eight elements from dimension `d` on. A single thread may call this.
 __device__ inline Eight LoadFromHead(const Heads& heads, int64_t index, int d) {
   const int64_t first = index * heads.head_dim + d;
@@ -72,7 +79,8 @@ __device__ inline void CopyHead(const Heads& from, int64_t from_index, const Hea
 }
 
 // `cos_sin` is [cosines, sines][half].
-__device__ inline void RotateHead(float* values, const float* cos_sin, int half) {
+template <typename T>
+__device__ void RotateHead(T* values, const float* cos_sin, int half) {
   for (int first = Lane() * kEight; first < half; first += kWarpElements) {
     const int count = half - first;
     const Eight x = LoadEight(values + first, count), y = LoadEight(values + half + first, count);

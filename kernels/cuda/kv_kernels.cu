@@ -133,16 +133,17 @@ __global__ void RotateAndStore(StoringWork work) {
   AwaitEarlierKernels();
   if (kv_head >= 2 * num_kv_heads) return;
   const int dim = view.kv.heads.head_dim, half = work.half;
-  float* values = view.queries.row(row) + int64_t{head} * dim;
-  if (kv_head < num_kv_heads) RotateHead(values, work.cos_sin + int64_t{2} * half * row, half);
+  const Heads own = HeadAt(view.queries, row, head, dim);
   const RowPlace place = view.rows[row];
-  if (kv_head < 0) {
-    for (int i = Lane(); i < dim && place.query_scale != 1; i += kWarpSize) {
-      values[i] *= place.query_scale;
+  WithElements(own.elements, own.dtype, [&](auto* values) {
+    if (kv_head < num_kv_heads) RotateHead(values, work.cos_sin + int64_t{2} * half * row, half);
+    if (kv_head >= 0 || place.query_scale == 1) return;
+    for (int i = Lane(); i < dim; i += kWarpSize) {
+      StoreOne(static_cast<float>(values[i]) * place.query_scale, values + i);
     }
-    return;
-  }
-  CopyHead(HeadAt(values, dim), 0, view.kv.heads,
+  });
+  if (kv_head < 0) return;
+  CopyHead(own, 0, view.kv.heads,
            view.kv.HeadIndex({view.pages, place.first_page}, place.mask.slot,
                              kv_head >= num_kv_heads, kv_head % num_kv_heads));
 }

@@ -19,8 +19,8 @@ namespace kvrelay::cuda {
 // Asks the code that the driver has loaded for this device what it was compiled with.
 KernelFeatures ProbeKernelFeatures(int device);
 
-// For these two, `out` may be of any float type, and its columns past those of the input become
-// zero.
+// For these two, each tensor may be of any float type. The columns of `out` past those of the input
+// become zero.
 void LaunchConversion(Rows x, Rows out, const Stream& stream);
 void LaunchActivation(const ActivateOp& op, Rows out, const Stream& stream);
 
@@ -41,6 +41,7 @@ struct MatrixView {
   Fp8Scales fp8_scales = {};
 
   constexpr bool is_fp8() const { return is_quantized && encoding.codes == Codes::kFp8; }
+  constexpr DType input_type() const { return is_quantized ? DType::kBF16 : dtype; }
 };
 
 void LaunchEmbed(const MatrixView& table, const int32_t* ids, WriteMode mode, Rows out,

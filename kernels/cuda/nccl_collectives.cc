@@ -7,11 +7,15 @@
 namespace kvrelay::cuda {
 namespace {
 
-size_t CountFloats(Rows x) {
-  if (x.dtype != DType::kF32 || x.stride != x.num_cols) {
-    throw std::logic_error("a collective takes only a dense f32 tensor");
-  }
+size_t CountElements(Rows x) {
+  if (x.stride != x.num_cols) throw std::logic_error("a collective takes only a dense tensor");
   return static_cast<size_t>(x.num_rows) * x.num_cols;
+}
+
+ncclDataType_t NcclTypeOf(Rows x) {
+  if (x.dtype == DType::kF32) return ncclFloat32;
+  if (x.dtype == DType::kBF16) return ncclBfloat16;
+  throw std::logic_error("a collective takes only an f32 or bf16 tensor");
 }
 
 class NcclCollectives final : public Collectives {
@@ -20,12 +24,12 @@ class NcclCollectives final : public Collectives {
       : communicator_(std::move(communicator)), stream_(stream) {}
 
   void AllReduce(Rows x) override {
-    CheckNccl(nccl_.all_reduce(x.data, x.data, CountFloats(x), ncclFloat32, ncclSum,
+    CheckNccl(nccl_.all_reduce(x.data, x.data, CountElements(x), NcclTypeOf(x), ncclSum,
                                communicator_.get(), stream_.get()));
   }
 
   void Broadcast(Rows x) override {
-    CheckNccl(nccl_.broadcast(x.data, x.data, CountFloats(x), ncclFloat32, /*root=*/0,
+    CheckNccl(nccl_.broadcast(x.data, x.data, CountElements(x), NcclTypeOf(x), /*root=*/0,
                               communicator_.get(), stream_.get()));
   }
 

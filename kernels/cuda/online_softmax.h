@@ -21,12 +21,13 @@ class OnlineSoftmax {
       const TreeMask mask = MaskOf(view, share, half);
       clear_first_ = Max(clear_first_, FirstVisibleSlot(view, mask));
       clear_end_ = Min(clear_end_, mask.num_in_place());
-      const float* const query = share.QueryOf(view, QueryToRead(share, half)) + Column();
-      KVRELAY_UNROLL
-      for (int i = 0; i < kDim / 8; ++i) {
-        queries[i / 2][i % 2 * 2 + half] =
-            BitCast<uint32_t>(Pack<T, 2>{{Narrow<T>(query[8 * i]), Narrow<T>(query[8 * i + 1])}});
-      }
+      const Heads query = share.QueryOf(view, QueryToRead(share, half));
+      WithElements(query.elements, query.dtype, [&](const auto* values) {
+        KVRELAY_UNROLL
+        for (int i = 0; i < kDim / 8; ++i) {
+          queries[i / 2][i % 2 * 2 + half] = LoadOperand(values + Column() + 8 * i);
+        }
+      });
     }
   }
 
@@ -90,19 +91,32 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float total = WarpSum(totals_[half], 4);
       if (Query(half) >= share.num_queries) continue;
-      const auto [values, factor] =
+      const BlockShare::Target target =
           share.Finish(view, Query(half), largest_[half], total, /*writes_totals=*/Column() == 0);
-      KVRELAY_UNROLL
-      for (int i = 0; i < kDim / 8; ++i) {
-        StorePair(sums[i][2 * half] * factor, sums[i][2 * half + 1] * factor,
-                  values + 8 * i + Column());
-      }
+      WithElements(target.head.elements, target.head.dtype, [&](auto* values) {
+        KVRELAY_UNROLL
+        for (int i = 0; i < kDim / 8; ++i) {
+          StorePair(sums[i][2 * half] * target.factor, sums[i][2 * half + 1] * target.factor,
+                    values + 8 * i + Column());
+        }
+      });
     }
   }
 
  private:
   __device__ static int Query(int half) { return Warp() * kWarpQueries + Lane() / 4 + half * 8; }
   __device__ static int Column() { return Lane() % 4 * 2; }
+
+  // Two neighbouring elements of a query, as the tensor cores take them.
+  template <typename Given>
+  __device__ static uint32_t LoadOperand(const Given* pair) {
+    if constexpr (std::is_same_v<Given, T>) {
+      return BitCast<uint32_t>(Pack<T, 2>{{pair[0], pair[1]}});
+    } else {
+      return BitCast<uint32_t>(Pack<T, 2>{
+          {Narrow<T>(static_cast<float>(pair[0])), Narrow<T>(static_cast<float>(pair[1]))}});
+    }
+  }
 
   // A query that does not exist repeats the last that does.
   __device__ static int QueryToRead(const BlockShare& share, int half) {

@@ -21,16 +21,11 @@ __device__ int Row() { return static_cast<int>(blockIdx.x); }
 __device__ int Column() { return (static_cast<int>(blockIdx.y) * kThreads + Thread()) * kEight; }
 
 __device__ Eight LoadOwn(const Rows& rows, int row) {
-  return LoadEight(rows.row(row) + Column(), rows.num_cols - Column());
+  return LoadEight(rows.data, rows.dtype, row * rows.stride + Column(), rows.num_cols - Column());
 }
 
 __device__ void StoreOwn(const Eight& eight, const Rows& rows, int row) {
-  StoreEight(eight, rows.row(row) + Column(), rows.num_cols - Column());
-}
-
-// The same for an output of any float type.
-__device__ void StoreOwnConverted(const Eight& eight, const Rows& out) {
-  StoreEight(eight, out.data, out.dtype, Row() * out.stride + Column(), out.num_cols - Column());
+  StoreEight(eight, rows.data, rows.dtype, row * rows.stride + Column(), rows.num_cols - Column());
 }
 
 struct ConversionWork {
@@ -41,12 +36,14 @@ struct ConversionWork {
 __global__ void ConvertRows(ConversionWork work) {
   LetNextKernelStart();
   AwaitEarlierKernels();
-  StoreOwnConverted(LoadOwn(work.x, Row()), work.out);
+  StoreOwn(LoadOwn(work.x, Row()), work.out, Row());
 }
 
 void Enqueue(const MatMulOp& op, const OpContext& context) {
-  LaunchConversion(op.x, context.matmul.Inputs(op), context.stream);
-  context.matmul.Multiply(op);
+  if (MatMulRunner::CanReadDirectly(op)) return context.matmul.Multiply(op, op.x);
+  const Rows inputs = context.matmul.Inputs(op);
+  LaunchConversion(op.x, inputs, context.stream);
+  context.matmul.Multiply(op, inputs);
 }
 
 struct LookUpWork {
@@ -88,8 +85,8 @@ void Enqueue(const SelectRowsOp& op, const OpContext& context) {
 }
 
 // A team of threads normalises one group: the whole block, or for a small group a warp. A thread
-// writes only what it has read, so it may work in place. `op.out` may be of any float type. If the
-// row is one group, `op.out` may also be wider than `op.x`, and is then padded with zeros.
+// writes only what it has read, so it may work in place. If the row is one group, `op.out` may
+// be wider than `op.x`, and is then padded with zeros.
 template <int kTeam>
 __global__ void Normalize(NormalizeOp op) {
   constexpr int kStep = kTeam * kEight;
@@ -109,10 +106,10 @@ __global__ void Normalize(NormalizeOp op) {
       return BlockSum<kTeam / kWarpSize>(sum) / static_cast<float>(size);
     }
   };
-  const float* x = op.x.row(Row()) + first;
+  const int64_t start = Row() * op.x.stride + first;
   float mean = 0;
   const auto centred = [&](int col) {
-    const Eight eight = LoadEight(x + col, size - col);
+    const Eight eight = LoadEight(op.x.data, op.x.dtype, start + col, size - col);
     return EightOf([&](int i) { return col + i < size ? eight.at[i] - mean : 0; });
   };
   if (op.kind == NormKind::kLayer) {
@@ -179,7 +176,7 @@ __global__ void Activate(ActivationWork work) {
                            : x * (is_clamped ? kSwigluGain : 1);
     return x / (1 + expf(-gate)) * factors.at[i];
   });
-  StoreOwnConverted(result, work.out);
+  StoreOwn(result, work.out, Row());
 }
 
 void Enqueue(const ActivateOp& op, const OpContext& context) {
@@ -190,8 +187,9 @@ __global__ void Gate(GateOp op) {
   LetNextKernelStart();
   AwaitEarlierKernels();
   const Eight inputs = LoadOwn(op.x, Row());
-  const Eight gates = op.gates.num_cols > 1 ? LoadOwn(op.gates, Row())
-                                            : EightOf([&](int) { return *op.gates.row(Row()); });
+  const Eight gates = op.gates.num_cols > 1
+                          ? LoadOwn(op.gates, Row())
+                          : EightOf([&](int) { return LoadOne(op.gates, Row(), 0); });
   StoreOwn(EightOf([&](int i) { return inputs.at[i] / (1 + expf(-gates.at[i])); }), op.x, Row());
 }
 
@@ -238,7 +236,7 @@ void LaunchOp(const Op& op, const OpContext& context) {
 }
 
 // A norm of whole rows and an activation write the product's input directly, which saves a launch
-// and a trip through memory in f32.
+// and a trip through memory.
 void LaunchFusedOp(const Op& producer, const MatMulOp& product, const OpContext& context) {
   const auto* norm = std::get_if<NormalizeOp>(&producer);
   if (norm != nullptr && norm->group_size() == norm->x.num_cols) {
@@ -251,7 +249,7 @@ void LaunchFusedOp(const Op& producer, const MatMulOp& product, const OpContext&
     LaunchOp(producer, context);
     return Enqueue(product, context);
   }
-  context.matmul.Multiply(product);
+  context.matmul.Multiply(product, context.matmul.Inputs(product));
 }
 
 void LaunchConversion(Rows x, Rows out, const Stream& stream) {

@@ -14,7 +14,8 @@ namespace {
 
 constexpr int kCheckedRows = 70;
 constexpr int kCheckedOutputs = 83;
-// As a share of the sum of the terms' magnitudes. It is twice what rounding each to bf16 can cost.
+// As a share of the sum of the terms' magnitudes. It is what rounding each to bf16 can cost, and as
+// much again for rounding the result.
 constexpr double kProductTolerance = 0x1p-7;
 
 // Rows of `stride` values, padded with zeros. Each has the largest FP8 level, and one of a few
@@ -32,7 +33,7 @@ std::vector<float> Fp8Noise(int num_inputs, int64_t stride) {
   return x;
 }
 
-void CompareWithLoop(const float* actual, const QuantizedMatrix& weights,
+void CompareWithLoop(const std::vector<float>& actual, const QuantizedMatrix& weights,
                      const std::vector<float>& x, int64_t stride) {
   std::vector<float> row_weights(weights.num_cols);
   for (int output = 0; output < kCheckedOutputs; ++output) {
@@ -64,19 +65,23 @@ void CheckProduct(const BlockEncoding& encoding, int num_inputs, const ProductLa
   std::vector<std::byte> encoded(values.size() * SizeOf(x.dtype));
   Convert(values.data(), DType::kF32, encoded.data(), x.dtype, values.size());
 
+  std::vector<float> actual(size_t{kCheckedRows} * kCheckedOutputs);
   constexpr int64_t kOutBytes = sizeof(float) * kCheckedRows * kCheckedOutputs;
   const Memory inputs = Memory::OnDevice(std::ssize(encoded), stream);
   const Memory sums = Memory::OnDevice(sizeof(float) * kSumsPerProcessor, stream);
   const Memory out = Memory::OnDevice(kOutBytes, stream),
                results = Memory::Pinned(kOutBytes, stream);
-  x.data = uploader.Send<std::byte>(encoded, inputs.data());
-  launch({.x = x,
-          .weights = ViewOf(*matrix),
-          .out = {out.data(), kCheckedRows, kCheckedOutputs, kCheckedOutputs}},
-         {sums.data<float>(), /*num_processors=*/1});
-  stream.Copy(results.data(), out.data(), kOutBytes, cudaMemcpyDeviceToHost);
-  stream.Wait();
-  CompareWithLoop(results.data<float>(), weights.view(), values, x.stride);
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    x.data = uploader.Send<std::byte>(encoded, inputs.data());  // A launch may reorder them.
+    launch({.x = x,
+            .weights = ViewOf(*matrix),
+            .out = {out.data(), kCheckedRows, kCheckedOutputs, kCheckedOutputs, dtype}},
+           {sums.data<float>(), /*num_processors=*/1});
+    stream.Copy(results.data(), out.data(), kOutBytes, cudaMemcpyDeviceToHost);
+    stream.Wait();
+    Convert(results.data(), dtype, actual.data(), DType::kF32, actual.size());
+    CompareWithLoop(actual, weights.view(), values, x.stride);
+  }
 }
 
 }  // namespace kvrelay::cuda

@@ -51,19 +51,20 @@ __global__ void ScaleSums(Fp8Sums piece) {
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(blockIdx.y) * kThreadOutputs * kThreads + Thread();
   const int num_cols = Min(piece.sums.num_cols, product.out.num_cols - piece.first_output);
-  float* const out = product.out.row(piece.first_row + row) + piece.first_output;
-  const float row_scale = piece.row_scales[piece.first_row + row];
+  const int out_row = piece.first_row + row;
+  const float row_scale = piece.row_scales[out_row];
   float results[kThreadOutputs];
   KVRELAY_UNROLL
   for (int i = 0; i < kThreadOutputs; ++i) {
     const int col = Min(first + i * kThreads, num_cols - 1), output = piece.first_output + col;
     results[i] = piece.sums.row(row)[col] * product.weights.fp8_scales.data[output] * row_scale;
     if (product.bias != nullptr) results[i] += product.bias[output];
-    if (product.mode == WriteMode::kAdd) results[i] += out[col];
+    if (product.mode == WriteMode::kAdd) results[i] += LoadOne(product.out, out_row, output);
   }
   KVRELAY_UNROLL
   for (int i = 0; i < kThreadOutputs; ++i) {
-    if (first + i * kThreads < num_cols) out[first + i * kThreads] = results[i];
+    const int col = first + i * kThreads;
+    if (col < num_cols) StoreOne(results[i], product.out, out_row, piece.first_output + col);
   }
 }
 

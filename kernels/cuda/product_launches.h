@@ -13,8 +13,7 @@ constexpr bool HasSlices(const MatrixView& weights) {
 // The shape and type of a product's input, padded with zeros to whole blocks. It has no data.
 inline Rows InputsFor(const MatrixView& weights, int num_rows) {
   const auto num_cols = static_cast<int>(RoundUp(weights.num_cols, kBlockInputs));
-  return {nullptr, num_rows, num_cols, num_cols,
-          weights.is_quantized ? DType::kBF16 : weights.dtype};
+  return {nullptr, num_rows, num_cols, num_cols, weights.input_type()};
 }
 
 struct ProductView {
@@ -22,13 +21,7 @@ struct ProductView {
   MatrixView weights;
   const float* bias = nullptr;
   WriteMode mode = WriteMode::kOverwrite;
-  Rows out;
-
-  constexpr void Write(int row, int col, float sum) const {
-    if (bias != nullptr) sum += bias[col];
-    float& target = out.row(row)[col];
-    target = mode == WriteMode::kAdd ? target + sum : sum;
-  }
+  Rows out;  // In f32 or bf16.
 };
 
 // For the rows of a small decode step, where only the bandwidth for the weights counts.
@@ -49,10 +42,13 @@ inline constexpr int kTileRows = 64;
 inline constexpr int kTileOutputs = 128;
 void LaunchTiledProduct(const ProductView& product, SumScratch scratch, const Stream& stream);
 
-// For any number of rows, with quantised weights, which are rounded to bf16. With warpgroups, which
-// the stream must have, it leaves product.x in another order.
-void LaunchWideProduct(const ProductView& product, bool uses_warpgroups, SumScratch scratch,
-                       const Stream& stream);
+// For any number of rows, with quantised weights, which are rounded to bf16.
+void LaunchWideProduct(const ProductView& product, SumScratch scratch, const Stream& stream);
+
+// The same on a stream that has warpgroups. They need the inputs in another order, which this first
+// writes to `reordered`. That has the shape and type of product.x, and may be product.x.
+void LaunchWarpgroupsProduct(const ProductView& product, Rows reordered, SumScratch scratch,
+                             const Stream& stream);
 
 // The two kernels around cuBLASLt's FP8 product.
 

@@ -1,4 +1,5 @@
 // The product for the rows of a small decode step.
+#include "kernels/cuda/product_result.h"
 #include "kernels/cuda/product_stream.h"
 
 namespace kvrelay::cuda {
@@ -9,7 +10,7 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamBlocksPerProcessor<Slic
     MultiplyStreamed(ProductView product) {
   MultiplyStream<Slices, kGroups>(
       product.x, product.weights, product.x.num_rows, [](int row) { return row; },
-      [&](int row, int output, float sum) { product.Write(row, output, sum); });
+      [&](int row, int output, float sum) { WriteResult(product, row, output, sum); });
 }
 
 }  // namespace

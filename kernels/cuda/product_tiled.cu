@@ -1,4 +1,5 @@
 // The product of one tile of rows with quantised weights, and the sum of a product's splits.
+#include "kernels/cuda/product_result.h"
 #include "kernels/cuda/product_splits.h"
 #include "kernels/cuda/product_tile.h"
 
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(kTileThreads,
        work.FirstStep(split), work.EndStep(split)},
       [](int row) { return row; },
       [&](int row, int output, float sum) {
-        if (work.num_splits == 1) return product.Write(row, output, sum);
+        if (work.num_splits == 1) return WriteResult(product, row, output, sum);
         work.Partials(split).row(row)[output] = sum;
       });
 }
@@ -37,7 +38,7 @@ __global__ void SumSplits(SplitProduct work) {
   for (int split = 0; split < work.num_splits; ++split) {
     sum += work.Partials(split).row(row)[output];
   }
-  work.product.Write(row, output, sum);
+  WriteResult(work.product, row, output, sum);
 }
 
 }  // namespace

@@ -22,10 +22,16 @@ constexpr int kStagesAhead = kNumStages - 2;
 constexpr int kSharedBytes = kNumStages * sizeof(Stage);
 static_assert(kSharedBytes <= kMaxSharedBytes);
 
+struct TransposingWork {
+  Rows x;
+  Rows out;  // May be `x`.
+};
+
 // A slice has its inputs in an order of its own, which a warpgroup cannot follow as it reads shared
-// memory. This puts `x` in that order, in place. A thread takes one step of one row, which is four
+// memory. This copies `x` to `out` in that order. A thread takes one step of one row, which is four
 // chunks of four pairs.
-__global__ void TransposePairs(Rows x) {
+__global__ void TransposePairs(TransposingWork work) {
+  const Rows& x = work.x;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + Thread()) * kBlockInputs;
   LetNextKernelStart();
   AwaitEarlierKernels();
@@ -35,7 +41,7 @@ __global__ void TransposePairs(Rows x) {
   Pairs transposed;
   KVRELAY_UNROLL
   for (int i = 0; i < 16; ++i) transposed.at[i] = pairs.at[i % 4 * 4 + i / 4];
-  Store(transposed, x.row<uint16_t>(0) + first);
+  Store(transposed, work.out.row<uint16_t>(0) + first);
 }
 
 // `first_output` is the warp's.
@@ -94,20 +100,24 @@ using HalfSums = float[kHalfRows][kWarpSize + 4];
 static_assert(kWarpSlices * kBlockOutputs == kWarpSize);
 static_assert(kThreads / kWarpSize * sizeof(HalfSums) <= kSharedBytes);
 
-// Writes the lane's output for the rows of `out`. A batch of old values is loaded before any is
-// stored, or each load would wait for a store.
-__device__ void WriteColumn(const HalfSums& sums, float bias, bool adds, const Rows& out) {
+// Writes the lane's output for `num_rows` rows, which lie `stride` apart from `out` on. A batch of
+// old values is loaded before any is stored, or each load would wait for a store.
+template <typename T>
+__device__ void WriteColumn(const HalfSums& sums, float bias, bool adds, T* out, int num_rows,
+                            int64_t stride) {
   constexpr int kBatchRows = 32;
   KVRELAY_UNROLL_BY(1)
-  for (int first = 0; first < out.num_rows; first += kBatchRows) {
-    float old[kBatchRows];
+  for (int first = 0; first < num_rows; first += kBatchRows) {
+    T old[kBatchRows];
     KVRELAY_UNROLL
     for (int i = 0; i < kBatchRows; ++i) {
-      old[i] = adds && first + i < out.num_rows ? *out.row(first + i) : 0;
+      old[i] = adds && first + i < num_rows ? out[(first + i) * stride] : T{};
     }
     KVRELAY_UNROLL
     for (int i = 0; i < kBatchRows; ++i) {
-      if (first + i < out.num_rows) *out.row(first + i) = old[i] + (sums[first + i][Lane()] + bias);
+      if (first + i >= num_rows) continue;
+      StoreOne(static_cast<float>(old[i]) + (sums[first + i][Lane()] + bias),
+               out + (first + i) * stride);
     }
   }
 }
@@ -131,8 +141,15 @@ __device__ void WriteSums(const SplitProduct& work, int split, int first_row, in
     SyncWarp();
     const int num_rows = Min(kHalfRows, out.num_rows - first_row - first);
     if (output < out.num_cols && num_rows > 0) {
-      WriteColumn(half, is_whole && product.bias != nullptr ? product.bias[output] : 0, adds,
-                  {out.row(first_row + first) + output, num_rows, 1, out.stride});
+      const float bias = is_whole && product.bias != nullptr ? product.bias[output] : 0;
+      const auto write = [&](auto* row) {
+        WriteColumn(half, bias, adds, row + output, num_rows, out.stride);
+      };
+      if (out.dtype == DType::kBF16) {
+        write(out.row<__nv_bfloat16>(first_row + first));
+      } else {
+        write(out.row(first_row + first));
+      }
     }
   }
 }
@@ -162,10 +179,6 @@ __global__ void __launch_bounds__(kThreads, 1) MultiplyWide(WideWork work) {
 void LaunchTiles(const ProductView& product, bool uses_warpgroups, SumScratch scratch,
                  const Stream& stream) {
   const Rows& x = product.x;
-  if (uses_warpgroups) {
-    LaunchEarly(TransposePairs,
-                {BlocksFor(x.num_rows * x.stride, kThreads * kBlockInputs), kThreads}, stream, x);
-  }
   const auto row_tiles = static_cast<int>(BlocksFor(x.num_rows, kRows));
   const auto output_tiles = static_cast<int>(BlocksFor(product.out.num_cols, kOutputs));
   const auto num_bands = static_cast<int>(BlocksFor(row_tiles, kBandTiles));
@@ -184,9 +197,19 @@ void LaunchTiles(const ProductView& product, bool uses_warpgroups, SumScratch sc
 }  // namespace
 }  // namespace wide
 
-void LaunchWideProduct(const ProductView& product, bool uses_warpgroups, SumScratch scratch,
-                       const Stream& stream) {
-  wide::LaunchTiles(product, uses_warpgroups, scratch, stream);
+void LaunchWideProduct(const ProductView& product, SumScratch scratch, const Stream& stream) {
+  wide::LaunchTiles(product, /*uses_warpgroups=*/false, scratch, stream);
+}
+
+void LaunchWarpgroupsProduct(const ProductView& product, Rows reordered, SumScratch scratch,
+                             const Stream& stream) {
+  const Rows& x = product.x;
+  LaunchEarly(wide::TransposePairs,
+              {BlocksFor(x.num_rows * x.stride, wide::kThreads * kBlockInputs), wide::kThreads},
+              stream, {x, reordered});
+  ProductView of_reordered = product;
+  of_reordered.x = reordered;
+  wide::LaunchTiles(of_reordered, /*uses_warpgroups=*/true, scratch, stream);
 }
 
 }  // namespace kvrelay::cuda

@@ -1,5 +1,5 @@
 // What a Recurrence computes before it touches its matrices: the convolution and the gates.
-#include "kernels/cuda/device_math.h"
+#include "kernels/cuda/elements.h"
 #include "kernels/cuda/recurrence_launches.h"
 
 namespace kvrelay::cuda {
@@ -12,7 +12,7 @@ __device__ float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 __device__ float InputOf(const RecurrenceView& view, ConvInput input, int channel) {
   if (input.row < 0) return 0;
-  if (input.state == kNoState) return view.channels.row(input.row)[channel];
+  if (input.state == kNoState) return LoadOne(view.channels, input.row, channel);
   return view.StateOf(input.state)[input.row * view.shape.num_channels + channel];
 }
 
@@ -30,7 +30,7 @@ __device__ float ConvolveHead(const RecurrenceView& view, int row, int first, in
       for (int tap = 0; tap < num_past; ++tap) {
         sum = fmaf(taps[tap], InputOf(view, past[tap], first + i), sum);
       }
-      sum = fmaf(taps[num_past], view.channels.row(row)[first + i], sum);
+      sum = fmaf(taps[num_past], LoadOne(view.channels, row, first + i), sum);
     }
     const float result = sum * Sigmoid(sum);
     out[i] = result;
@@ -40,10 +40,10 @@ __device__ float ConvolveHead(const RecurrenceView& view, int row, int first, in
 }
 
 __device__ void ComputeGates(const RecurrenceView& view, int row, int head, float* out) {
-  const float* const gates = view.gates.row(row);
-  const float a = gates[view.shape.num_heads + head] + view.weights.decay_bias.row(0)[head];
+  const float a =
+      LoadOne(view.gates, row, view.shape.num_heads + head) + view.weights.decay_bias.row(0)[head];
   const float softplus = fmaxf(a, 0) + log1pf(expf(-fabsf(a)));
-  out[0] = Sigmoid(gates[head]);
+  out[0] = Sigmoid(LoadOne(view.gates, row, head));
   out[1] = expf(-expf(view.weights.log_rate.row(0)[head]) * softplus);
 }
 

@@ -144,7 +144,7 @@ __device__ void KeepInputs(const RecurrenceView& view, const StateRun& run, int 
       const int source = i + run.num_rows;  // Among the old state's rows and then the run's.
       float input = 0;
       if (source >= num_past) {
-        input = view.channels.row(run.first_row + source - num_past)[channel];
+        input = LoadOne(view.channels, run.first_row + source - num_past, channel);
       } else if (run.from != kNoState) {
         input = view.StateOf(run.from)[source * num_channels + channel];
       }

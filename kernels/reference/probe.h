@@ -17,6 +17,7 @@ class Probe {
   struct Result {
     std::string name;
     std::vector<float> values;
+    DType dtype = DType::kF32;  // What the back end rounded them to.
   };
 
   // Weights, the name of their type, and the numbers of rows to multiply them by.
@@ -33,7 +34,10 @@ class Probe {
 
   // Values in [-1, 1), on the host or on the device. The latter live as long as the probe.
   std::vector<float> Noise(int count);
-  Rows NoiseRows(int num_rows, int num_cols);
+  // A back end that takes only f32 gets the same values, rounded to `dtype`, in an f32 tensor.
+  Rows NoiseRows(int num_rows, int num_cols, DType dtype = DType::kF32);
+  // Such values as weights, which are stored as `dtype` and then perhaps quantised.
+  std::unique_ptr<Matrix> NoiseMatrix(DType dtype, WeightFormat format, int num_rows, int num_cols);
   // Matrices of awkward shapes in every type of weight.
   const std::vector<Weights>& ExampleWeights();
 

@@ -15,8 +15,9 @@
 namespace kvrelay {
 namespace {
 
-// Runs the last chunk of a prompt together with a decode step, and then an edit.
-void RunAttentionExample(Probe& probe, DType dtype) {
+// Runs the last chunk of a prompt together with a decode step, and then an edit. `dtype` is the
+// KV's.
+void RunAttentionExample(Probe& probe, DType dtype, DType activations = DType::kF32) {
   constexpr int kHeads = 3;
   constexpr int kDim = 80;
   constexpr int kRows = 5;
@@ -34,7 +35,7 @@ void RunAttentionExample(Probe& probe, DType dtype) {
   if (dtype == DType::kBF16) spec.score_cap = 2;
   const std::unique_ptr<Attention> attention = backend.CreateAttention(spec);
   attention->Plan(batch, *store);
-  const Rows qkv = probe.NoiseRows(kRows, (kHeads + 2) * kDim);
+  const Rows qkv = probe.NoiseRows(kRows, (kHeads + 2) * kDim, activations);
   attention->RotateAndStore(0, qkv);
   probe.Record("RotateAndStore", qkv);
 
@@ -43,7 +44,7 @@ void RunAttentionExample(Probe& probe, DType dtype) {
   store->Scatter({pages, 0, 0, kSlots}, DType::kF32, probe.Noise(2 * kSlots * kDim).data());
   attention->Plan(batch, *store);
   for (const int window : {0, 9}) {
-    const Rows out = probe.NoiseRows(kRows, kHeads * kDim);
+    const Rows out = probe.NoiseRows(kRows, kHeads * kDim, activations);
     attention->Attend(0, window, qkv.Columns(0, kHeads * kDim), out);
     probe.Record("Attend in " + std::string(NameOf(dtype)), out);
   }
@@ -60,9 +61,19 @@ void RunAttentionExample(Probe& probe, DType dtype) {
   probe.Record("Rewrite", std::move(moved));
 }
 
+struct AttentionTypes {
+  DType queries;
+  DType out;
+};
+
+// What models use: one with f32 weights, with bf16 or quantised weights, and with f16 weights.
+constexpr AttentionTypes kAttentionTypes[] = {
+    {DType::kF32, DType::kF32}, {DType::kBF16, DType::kBF16}, {DType::kF32, DType::kF16}};
+
 // Runs a chunk of a prompt that has a few hundred earlier tokens, and then a decode step of two of
 // its forks, as a graph if the back end has them. Two KV heads stand for any number.
-void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geometry) {
+void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geometry,
+                        AttentionTypes types) {
   // Enough for a GPU to use its widest kernel, and to fill each of that kernel's tiles and one
   // again.
   constexpr int kMinPastSlots = 400, kMinQueries = 70;
@@ -96,8 +107,8 @@ void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geo
                               std::span(kv_indptr).first(num_sequences + 1),
                               std::span(pages).first(num_sequences * num_pages),
                               std::span(last_page_len).first(num_sequences)};
-    const Rows queries = probe.NoiseRows(qo_indptr.back(), spec.num_heads * dim);
-    const Rows out = probe.NoiseRows(queries.num_rows, queries.num_cols);
+    const Rows queries = probe.NoiseRows(qo_indptr.back(), spec.num_heads * dim, types.queries);
+    const Rows out = probe.NoiseRows(queries.num_rows, queries.num_cols, types.out);
     attention->Plan(batch, *store);
     const auto attend = [&] { attention->Attend(0, /*window=*/0, queries, out); };
     const std::unique_ptr<Graph> graph = num_sequences > 1 ? backend.Capture(attend) : nullptr;
@@ -107,7 +118,7 @@ void RunShapedAttention(Probe& probe, const AttentionSpec& model, KvGeometry geo
 }
 
 // Runs a prompt that leaves a snapshot, and then a decode step of a fork from each of its states.
-void RunRecurrenceExample(Probe& probe) {
+void RunRecurrenceExample(Probe& probe, DType activations = DType::kF32) {
   constexpr int kHeads = 2, kKeyDim = 19, kValueDim = 37, kTaps = 4;
   constexpr int kChannels = 2 * kKeyDim + kHeads * kValueDim;
   constexpr RecurrentShape kShape = {kHeads, kKeyDim, kValueDim, kTaps - 1, kChannels};
@@ -122,8 +133,8 @@ void RunRecurrenceExample(Probe& probe) {
   for (const StateBatch& batch :
        {StateBatch{prompt_indptr, prompt_runs}, {step_indptr, step_runs}}) {
     const int num_rows = batch.runs.back().first_row + 1;
-    const Rows channels = probe.NoiseRows(num_rows, kChannels);
-    const Rows gates = probe.NoiseRows(num_rows, 2 * kHeads);
+    const Rows channels = probe.NoiseRows(num_rows, kChannels, activations);
+    const Rows gates = probe.NoiseRows(num_rows, 2 * kHeads, activations);
     const Rows out = probe.NoiseRows(num_rows, kHeads * kValueDim);
     recurrence->Plan(batch, *states);
     recurrence->Run(0, weights, channels, gates, out);
@@ -159,6 +170,80 @@ std::vector<Probe::Result> RunAllExamples(Backend& backend) {
   return probe.results();
 }
 
+// Products with enough rows for each of a GPU's kernels. An input with gaps must be copied first.
+void Run16BitProducts(Probe& probe) {
+  constexpr int kOutputs = 19, kInputs = 32;
+  constexpr std::pair<DType, WeightFormat> kWeights[] = {{DType::kBF16, WeightFormat::kAsStored},
+                                                         {DType::kF16, WeightFormat::kAsStored},
+                                                         {DType::kBF16, WeightFormat::kInt8}};
+  for (const auto& [dtype, format] : kWeights) {
+    const std::unique_ptr<Matrix> weights = probe.NoiseMatrix(dtype, format, kOutputs, kInputs);
+    for (const auto& [num_rows, gap] : {std::pair(2, 0), {17, 1}, {65, 0}}) {
+      const Rows x = probe.NoiseRows(num_rows, kInputs + gap, dtype).Columns(0, kInputs);
+      const Rows bias = probe.NoiseRows(1, kOutputs);
+      const Rows out =
+          probe.NoiseRows(num_rows, kOutputs, dtype == DType::kF16 ? DType::kF32 : dtype);
+      probe.Run(MatMulOp{x, weights.get(), bias, WriteMode::kOverwrite, out}, out,
+                " of an input in " + std::string(NameOf(dtype)));
+    }
+  }
+}
+
+void Run16BitRowOps(Probe& probe) {
+  constexpr int kRows = 3, kCols = 300;
+  const auto noise = [&] { return probe.NoiseRows(kRows, kCols, DType::kBF16); };
+  for (const int group_size : {kCols, kCols / 3}) {
+    const Rows x = noise();
+    probe.Run(NormalizeOp{.weight = probe.NoiseRows(1, group_size), .x = x, .out = x}, x);
+  }
+  const Rows activated = noise(), gated = noise(), selected = noise();
+  probe.Run(ActivateOp{Activation::kSilu, activated, noise()}, activated);
+  probe.Run(GateOp{gated, noise()}, gated);
+  const int32_t indices[kRows] = {2, 0, 1};
+  probe.Run(SelectRowsOp{noise(), indices, selected}, selected);
+  const Rows stream = probe.NoiseRows(kRows, kCols);
+  probe.Run(ScaleOp{3, noise(), WriteMode::kAdd, stream}, stream, " of an input in bf16");
+}
+
+// Experts with bf16 weights, for a decode step and for a prompt.
+void Run16BitExperts(Probe& probe) {
+  constexpr int kExperts = 2, kSize = 8;
+  std::vector<std::unique_ptr<Matrix>> matrices;
+  const auto add = [&](int num_rows) {
+    matrices.push_back(probe.NoiseMatrix(DType::kBF16, WeightFormat::kAsStored, num_rows, kSize));
+    return matrices.back().get();
+  };
+  const ExpertLayer layer{.routing = {kExperts, /*num_active=*/1},
+                          .in = {add(2 * kSize), add(2 * kSize)},
+                          .out = {add(kSize), add(kSize)}};
+  const std::unique_ptr<ExpertMixer> mixer = probe.backend().CreateExpertMixer({layer});
+  for (const int num_rows : {1, 9}) {
+    const Rows x = probe.NoiseRows(num_rows, kSize), scores = probe.NoiseRows(num_rows, kExperts);
+    const Rows out = probe.NoiseRows(num_rows, kSize, DType::kBF16);
+    mixer->Mix(0, x, scores, out);
+    probe.Record("Experts", out);
+  }
+}
+
+std::vector<Probe::Result> Run16BitExamples(Backend& backend) {
+  Probe probe(backend);
+  Run16BitProducts(probe);
+  Run16BitRowOps(probe);
+  Run16BitExperts(probe);
+  // Keys and values are copied to a cache of their own type, and converted for any other.
+  for (const DType dtype : {DType::kBF16, DType::kInt8}) {
+    RunAttentionExample(probe, dtype, /*activations=*/DType::kBF16);
+  }
+  RunRecurrenceExample(probe, /*activations=*/DType::kBF16);
+  return probe.results();
+}
+
+// The most by which rounding to `dtype` changes an f32 value, as a share of it.
+float RoundingErrorOf(DType dtype) {
+  if (dtype == DType::kF32) return 0;
+  return dtype == DType::kBF16 ? 0x1p-8F : 0x1p-11F;
+}
+
 std::optional<std::string> FindDisagreement(const std::vector<Probe::Result>& actual,
                                             const std::vector<Probe::Result>& expected,
                                             const std::string& source, float tolerance) {
@@ -166,7 +251,8 @@ std::optional<std::string> FindDisagreement(const std::vector<Probe::Result>& ac
     for (size_t i = 0; i < expected[r].values.size(); ++i) {
       const float wanted = expected[r].values[i];
       const float got = actual[r].values[i];
-      if (std::abs(got - wanted) <= tolerance) continue;  // False for NaN.
+      const float rounding = RoundingErrorOf(actual[r].dtype) * std::abs(wanted);
+      if (std::abs(got - wanted) <= tolerance + rounding) continue;  // False for NaN.
       return actual[r].name + " gave " + std::to_string(got) + " at element " + std::to_string(i) +
              ", where " + source + " gives " + std::to_string(wanted);
     }
@@ -178,14 +264,22 @@ std::optional<std::string> FindDisagreement(const std::vector<Probe::Result>& ac
 
 std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance) {
   static const std::vector<Probe::Result> expected = RunAllExamples(*CreateReferenceBackend());
-  return FindDisagreement(RunAllExamples(backend), expected, "the reference", tolerance);
+  std::optional<std::string> fault =
+      FindDisagreement(RunAllExamples(backend), expected, "the reference", tolerance);
+  if (fault || !backend.takes_16_bit_activations()) return fault;
+  static const std::vector<Probe::Result> expected_16_bit =
+      Run16BitExamples(*CreateReferenceBackend());
+  return FindDisagreement(Run16BitExamples(backend), expected_16_bit, "the reference", tolerance);
 }
 
 std::optional<std::string> CheckAttentionShape(Backend& backend, const AttentionSpec& spec,
                                                const KvGeometry& geometry, float tolerance) {
   const std::unique_ptr<Backend> reference = CreateReferenceBackend();
   Probe actual(backend), expected(*reference);
-  for (Probe* probe : {&actual, &expected}) RunShapedAttention(*probe, spec, geometry);
+  for (const AttentionTypes& types : kAttentionTypes) {
+    if (types.out != DType::kF32 && !backend.takes_16_bit_activations()) continue;
+    for (Probe* probe : {&actual, &expected}) RunShapedAttention(*probe, spec, geometry, types);
+  }
   return FindDisagreement(actual.results(), expected.results(), "the reference", tolerance);
 }
 

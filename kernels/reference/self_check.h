@@ -11,7 +11,8 @@ namespace kvrelay {
 inline constexpr float kCpuTolerance = 1e-4F;
 
 // Runs every op of `backend` and of the reference on a few small, awkward inputs. Describes the
-// first disagreement, if there is one.
+// first disagreement, if there is one. If `backend` takes 16-bit activations, those are checked
+// too, and such a result may be off by its own rounding in addition to `tolerance`.
 std::optional<std::string> CheckAgainstReference(Backend& backend, float tolerance = kCpuTolerance);
 
 // The same for attention alone, with the head size, the grouping, the page size and the KV type of

@@ -1,5 +1,9 @@
-// The contract of what only a device has: its sampler, graphs and staging buffers.
+// The contract of what only a device has: its sampler, 16-bit activations, graphs and staging
+// buffers.
 #include <cmath>
+#include <functional>
+#include <numeric>
+#include <stdexcept>
 
 #include "bench/random_model.h"
 #include "common/runtime/layered_kv_store.h"
@@ -140,6 +144,134 @@ TEST_P(DeviceTest, TheStartUpCheckOfAttentionPassesForRealModelsHeads) {
   for (const auto& [spec, dtype] : models) {
     EXPECT_EQ(CheckAttentionShape(*backend_, spec, {.page_size = 16, .dtype = dtype}, 0.015F),
               std::nullopt);
+  }
+}
+
+// Runs `example` on the device and on the reference. What it records may differ by `tolerance`, and
+// a 16-bit result also by one rounding to nearest.
+void ExpectTheReferencesResults(Backend& device, double tolerance,
+                                const std::function<void(Probe&)>& example) {
+  const std::unique_ptr<Backend> reference = CreateReferenceBackend();
+  Probe actual(device), expected(*reference);
+  example(actual);
+  example(expected);
+  ASSERT_FALSE(actual.results().empty());
+  for (size_t r = 0; r < actual.results().size(); ++r) {
+    const auto& [name, values, dtype] = actual.results()[r];
+    const double rounding = dtype == DType::kF32 ? 0 : dtype == DType::kF16 ? 0x1p-11 : 0x1p-8;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double wanted = expected.results()[r].values[i];
+      ASSERT_NEAR(values[i], wanted, tolerance + rounding * std::abs(wanted))
+          << name << ", result " << r << ", element " << i;
+    }
+  }
+}
+
+TEST_P(DeviceTest, RowOpsTakeEveryPairOfFloatTypesAtAnyAlignment) {
+  ExpectTheReferencesResults(*backend_, 1e-5, [](Probe& probe) {
+    constexpr int kRows = 3, kCols = 267;
+    for (const DType first : kDTypes) {
+      for (const DType second : kDTypes) {
+        // The ops leave out the outer columns, which must stay as they are.
+        const auto run = [&](auto make_op) {
+          const Rows x = probe.NoiseRows(kRows, kCols + 2, first);
+          const Rows out = probe.NoiseRows(kRows, kCols + 2, second);
+          probe.Run(make_op(x.Columns(1, kCols), out.Columns(1, kCols)), out);
+        };
+        const int32_t indices[kRows] = {2, 2, 0};
+        run([&](Rows x, Rows out) { return SelectRowsOp{x, indices, out}; });
+        run([](Rows x, Rows out) { return ActivateOp{Activation::kGeluTanh, out, x}; });
+        run([](Rows x, Rows out) { return GateOp{out, x}; });
+        run([](Rows x, Rows out) { return GateOp{out, x.Columns(5, 1)}; });
+        run([](Rows x, Rows out) { return ScaleOp{3, x, WriteMode::kAdd, out}; });
+        run([](Rows /*x*/, Rows out) { return SoftCapOp{0.5F, out}; });
+        for (const int group_size : {kCols, kCols / 3}) {
+          const Rows weight = probe.NoiseRows(1, group_size);
+          run([&](Rows x, Rows out) { return NormalizeOp{.weight = weight, .x = x, .out = out}; });
+        }
+      }
+    }
+  });
+}
+
+TEST_P(DeviceTest, AnOpRefuses16BitTensorsThatItsKernelWouldMisread) {
+  Probe probe(*backend_);
+  const Rows f32 = probe.NoiseRows(1, 8), bf16 = probe.NoiseRows(1, 8, DType::kBF16);
+  const auto weights = probe.NoiseMatrix(DType::kF16, WeightFormat::kAsStored, 8, 8);
+  const int32_t ids[] = {0};
+  const Op ops[] = {
+      NormalizeOp{.weight = bf16, .x = f32, .out = f32},
+      EmbedOp{.table = weights.get(), .ids = ids, .out = bf16},
+      MatMulOp{.x = bf16, .weights = weights.get(), .bias = bf16, .out = f32},
+      MatMulOp{.x = f32, .weights = weights.get(), .out = bf16},
+      MatMulOp{.x = f32, .weights = weights.get(), .out = probe.NoiseRows(1, 8, DType::kF16)}};
+  for (const Op& op : ops) EXPECT_THROW(backend_->Run(op), std::logic_error) << &op - ops;
+}
+
+// Runs a prompt, and then a token whose slots are cut into several segments.
+void AttendIn(Probe& probe, int dim, DType kv_type, DType query_type, DType out_type) {
+  constexpr int kHeads = 4, kPageSize = 16, kPages = 14, kSlots = kPages * kPageSize;
+  std::vector<PageId> pages(kPages);
+  std::iota(pages.begin(), pages.end(), 0);
+  const auto store = probe.backend().CreateKvStore({1, 1, dim, kPageSize, kv_type}, kPages);
+  store->Scatter({pages, 0, 0, kSlots}, DType::kF32, probe.Noise(2 * kSlots * dim).data());
+  const auto attention = probe.backend().CreateAttention({kHeads, 1, dim, 0.5F});
+  for (const auto& [num_rows, num_pages] : {std::pair(18, 2), {1, kPages}}) {
+    const std::vector<int32_t> positions(num_rows);
+    const int32_t qo_indptr[] = {0, num_rows}, kv_indptr[] = {0, num_pages};
+    const int32_t last_page_len[] = {kPageSize};
+    const PagedBatch batch = {positions, qo_indptr, kv_indptr, std::span(pages).first(num_pages),
+                              last_page_len};
+    attention->Plan(batch, *store);
+    // The extra column leaves every other row misaligned.
+    const Rows queries = probe.NoiseRows(num_rows, kHeads * dim + 1, query_type);
+    const Rows out = probe.NoiseRows(num_rows, kHeads * dim + 1, out_type);
+    attention->Attend(0, /*window=*/0, queries.Columns(0, kHeads * dim),
+                      out.Columns(0, kHeads * dim));
+    probe.Record("Attend", out);
+  }
+}
+
+TEST_P(DeviceTest, AttentionTakes16BitQueriesAndResults) {
+  for (const auto& types : {std::pair(DType::kBF16, DType::kBF16),
+                            {DType::kF16, DType::kF32},
+                            {DType::kBF16, DType::kF16}}) {
+    ExpectTheReferencesResults(*backend_, 1e-5, [&](Probe& probe) {
+      AttendIn(probe, 13, DType::kF32, types.first, types.second);
+    });
+    // The tensor cores round weights that add up to 1 to f16, and no value exceeds 1.
+    ExpectTheReferencesResults(*backend_, 0x1p-11, [&](Probe& probe) {
+      AttendIn(probe, 64, DType::kF16, types.first, types.second);
+    });
+  }
+}
+
+TEST_P(DeviceTest, RopeRotates16BitRowsInPlaceAndStoresTheirKeysAndValues) {
+  constexpr int kDim = 22, kRows = 3;
+  const int32_t positions[kRows] = {5, 6, 7}, qo_indptr[] = {0, kRows}, kv_indptr[] = {0, 1};
+  const int32_t last_page_len[] = {kRows};
+  const PageId pages[] = {0};
+  const PagedBatch batch = {positions, qo_indptr, kv_indptr, pages, last_page_len};
+  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+    for (const DType kv_type : {dtype, DType::kF32}) {
+      const auto rotate = [&](Probe& probe) {
+        const auto store = probe.backend().CreateKvStore({1, 1, kDim, 16, kv_type}, 1);
+        const auto attention = probe.backend().CreateAttention({2, 1, kDim, 1, {{probe.Noise(9)}}});
+        const Rows qkv = probe.NoiseRows(kRows, 4 * kDim, dtype);
+        attention->Plan(batch, *store);
+        attention->RotateAndStore(0, qkv);
+        probe.Record("RotateAndStore", qkv);
+        std::vector<float> stored(2 * kRows * kDim);
+        store->Gather({pages, 0, 0, kRows}, DType::kF32, stored.data());
+        // The cache has the very keys and values that the rows are left with.
+        const std::vector<float>& rows = probe.results().back().values;
+        for (int i = 0; i < std::ssize(stored) && qkv.dtype == dtype; ++i) {
+          const int row = i / kDim % kRows, head = 2 + i / kDim / kRows;
+          ASSERT_EQ(stored[i], rows[(4 * row + head) * kDim + i % kDim]) << i;
+        }
+      };
+      ExpectTheReferencesResults(*backend_, 1e-5, rotate);
+    }
   }
 }
 

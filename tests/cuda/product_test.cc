@@ -111,6 +111,42 @@ class ProductTest : public testing::Test {
         << m << " x " << n << " x " << k;
   }
 
+  // Runs one product with tensors in f32, and again in bf16. The second result must be the
+  // first, rounded once. Returns how many kernels fewer it took.
+  int64_t ExpectBf16Product(int m, const Matrix& weights, WriteMode mode) {
+    const int n = weights.num_rows(), k = weights.num_cols();
+    const std::vector<float> x = Noise(m * k), old = Noise(m * n);
+    const auto bias =
+        backend_->Upload(mode == WriteMode::kOverwrite ? Noise(n) : std::vector<float>(n));
+    const auto wide_x = backend_->Upload(x), wide_out = backend_->Upload(old);
+    const auto narrow_x = backend_->Allocate(m * k), narrow_out = backend_->Allocate(m * n);
+    const auto copy = [&](Rows from, Rows to) { backend_->Run(ScaleOp{.x = from, .out = to}); };
+    const auto download = [&](Rows rows) {
+      const std::span<const float> values = backend_->Download(rows);
+      return std::vector(values.begin(), values.end());
+    };
+    const MatMulOp wide{wide_x->View(m, k), &weights, bias->View(1, n), mode, wide_out->View(m, n)};
+    const MatMulOp narrow{narrow_x->View(m, k, DType::kBF16), &weights, wide.bias, mode,
+                          narrow_out->View(m, n, DType::kBF16)};
+    copy(wide.x, narrow.x);
+    copy(wide.out, narrow.out);
+    const auto count_kernels = [&](const MatMulOp& op) {
+      backend_->Finish();
+      const int64_t before = emulation::counts.num_kernels_run;
+      backend_->Run(op);
+      backend_->Finish();
+      return emulation::counts.num_kernels_run - before;
+    };
+    const int64_t num_saved = count_kernels(wide) - count_kernels(narrow);
+
+    const std::vector<float> expected = Rounded(download(wide.out), DType::kBF16);
+    copy(narrow.out, wide.out);
+    EXPECT_TRUE(SameBits(download(wide.out), expected));
+    copy(narrow.x, wide.x);
+    EXPECT_TRUE(SameBits(download(wide.x), x)) << "the product changed its input";
+    return num_saved;
+  }
+
   static inline std::string warnings;
   std::mt19937 random_;
   std::unique_ptr<Backend> backend_;
@@ -128,6 +164,32 @@ TEST_F(ProductTest, LargeBatchesEqualAFloat64LoopWithAndWithoutWarpgroups) {
     ExpectProduct(70, NoiseWeights(kExampleEncodings[2].encoding, 40, 300).view(),
                   Rounds::kWeightsToBf16);
     EXPECT_EQ(warnings.starts_with("not using Hopper's kernel for quantised"), !fault.empty());
+  }
+}
+
+TEST_F(ProductTest, EveryKernelWritesBf16AndReadsWholeBlocksOfItWithoutAConversion) {
+  constexpr int kOutputs = 37;
+  for (const char* fault : {"", "wrong_warpgroups"}) {
+    Start(fault);
+    // The first has splits, and the second needs padding.
+    for (const int k : {160, 40}) {
+      const std::vector<std::byte> bf16 = Encode(Noise(kOutputs * k), DType::kBF16);
+      const std::unique_ptr<Matrix> matrices[] = {
+          backend_->PackMatrix({{{bf16.data(), DType::kBF16, kOutputs, k}}}),
+          backend_->PackQuantized(NoiseWeights(kPlainInt4, kOutputs, k).view()),
+          backend_->PackQuantized(
+              NoiseWeights(kPlainInt4, kOutputs, k, /*shuffles_inputs=*/true).view()),
+          backend_->PackQuantized(Fp8Weights(kOutputs, k, 1, kAll).view())};
+      for (const std::unique_ptr<Matrix>& matrix : matrices) {
+        for (const int m : {3, 20, 70}) {
+          SCOPED_TRACE(testing::Message()
+                       << fault << " matrix " << &matrix - matrices << ", " << m << " x " << k);
+          for (const WriteMode mode : {WriteMode::kOverwrite, WriteMode::kAdd}) {
+            EXPECT_EQ(ExpectBf16Product(m, *matrix, mode), k == 160 ? 1 : 0);
+          }
+        }
+      }
+    }
   }
 }
 

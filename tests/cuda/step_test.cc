@@ -61,6 +61,28 @@ TEST(StepTest, WithOverlapTheHostNeverWaitsForAnIdleDeviceInSteadyDecode) {
   }
 }
 
+TEST(StepTest, ALayerHasNoKernelThatOnlyConvertsActivations) {
+  for (const WeightFormat format : {WeightFormat::kAsStored, WeightFormat::kInt4}) {
+    const auto backend = CreateCudaBackend(0).backend;
+    const auto count_kernels = [&](int num_layers) {
+      DecoderConfig config = TinyShape();
+      config.layers.resize(num_layers);
+      const auto model = CreateRandomModel(config, format, *backend);
+      const auto store = backend->CreateKvStore(model->info().Geometry(16, DType::kBF16), 1);
+      const Token token = 7;
+      const PageId page = 0;
+      Batch batch(16);
+      batch.Add({&token, 1}, /*num_past=*/0, {&page, 1}, /*wants_logits=*/true);
+      backend->Finish();
+      const int64_t before = emulation::counts.num_kernels_run;
+      model->Forward(batch, *store, [](int) {});
+      return emulation::counts.num_kernels_run - before;
+    };
+    // Two norms, four products, RoPE, attention and the gated activation.
+    EXPECT_EQ(count_kernels(2) - count_kernels(1), 9) << NameOf(format);
+  }
+}
+
 TEST(StepTest, ASplitModelGivesTheCpusLogitsAndStillReplaysItsDecodeSteps) {
   // The GPU rounds activations to the type of the weights, which for the first two is f32.
   const std::pair<const char*, float> cases[] = {{"qwen2", 1e-3F},        {"gpt2", 1e-3F},

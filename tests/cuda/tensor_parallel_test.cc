@@ -1,9 +1,15 @@
 // Models that are cut among GPUs, against transformers and against one CPU.
 #include <gmock/gmock.h>
 
+#include <set>
+
+#include "common/model/load.h"
+#include "common/runtime/layered_kv_store.h"
+#include "common/runtime/placed_decoder.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/common/model/split_story.h"
+#include "tests/cuda/bf16_tolerance.h"
 #include "tests/cuda/communicators.h"
 #include "tests/cuda/widen_weights.h"
 #include "tests/support/quantized_checkpoints.h"
@@ -61,6 +67,53 @@ TEST(TensorParallelTest, TwoRanksAgreeWithTransformers) {
 TEST(TensorParallelTest, FourRanksAgreeWithTransformers) {
   ExpectTransformersLogits(
       4, {"llama_biased", "gpt2_unscaled", "stablelm_parallel", "mixtral", "gpt_oss", "gemma4"});
+}
+
+TEST(TensorParallelTest, TwoRanksThatSumInBf16StayCloseToTransformers) {
+  const Ranks ranks(2);
+  if (!ranks.is_usable()) return;
+  for (const char* name : {"gemma2", "phi3", "granite", "qwen3_moe", "qwen3_5_moe"}) {
+    ExpectedLogits expected(DataPath("models") / name);
+    expected.Truncate(34);
+    const Feeding feeding{.chunk_size = 32, .records = true, .split = ranks.split()};
+    EXPECT_LT(expected.ErrorOf(expected.Feed(ranks.first(), feeding)), kBf16LogitTolerance) << name;
+  }
+}
+
+// Stands for the other ranks, and adds nothing.
+struct TypeRecorder final : Collectives {
+  void AllReduce(Rows x) override { summed_types.insert(x.dtype); }
+  void Broadcast(Rows /*x*/) override {}
+
+  std::set<DType> summed_types;
+};
+
+TEST(TensorParallelTest, BranchesAreSummedInBf16OnlyIfTheWeightsAreBf16) {
+  const Ranks ranks(1);
+  if (!ranks.is_usable()) return;
+  Backend& gpu = ranks.first();
+  // The weights of mistral are f16.
+  const std::pair<const char*, DType> cases[] = {{"phi3", DType::kBF16},
+                                                 {"qwen3_5_moe", DType::kBF16},
+                                                 {"gemma4", DType::kBF16},
+                                                 {"mistral", DType::kF32},
+                                                 {"gpt2", DType::kF32}};
+  for (const auto& [name, dtype] : cases) {
+    const StoredModel stored = OpenModel(DataPath("models") / name, {}).value();
+    const auto on_gpu = [&](const WeightRequest& /*request*/) -> Backend& { return gpu; };
+    TypeRecorder recorder;
+    const auto model = PlaceRank(
+        LoadDecoder(stored.config, *stored.weights, {}, on_gpu).value().decoder, gpu, recorder);
+    const KvGeometry geometry = model->info().Geometry(16, DType::kBF16);
+    const auto store = CreateKvStore(gpu, {}, geometry, 1 + geometry.PagesPerState());
+    const Token token = 7;
+    const PageId page = 0;
+    Batch batch(geometry.page_size);
+    batch.Add({&token, 1}, /*num_past=*/0, {&page, 1}, /*wants_logits=*/true);
+    batch.AddStateRun({.num_rows = 1, .to = 0});
+    model->Forward(batch, *store, [](int) {});
+    EXPECT_THAT(recorder.summed_types, testing::ElementsAre(dtype)) << name;
+  }
 }
 
 TEST(TensorParallelTest, QuantisedCheckpointsAgreeWithTransformers) {

@@ -84,14 +84,16 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
                             cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
   if (!handle->has_workspace || !handle->sums_in_full)
     Fail("cuBLAS would allocate, or sum in 16 bits");
-  if (a_type != b_type || c_type != CUDA_R_32F || compute != CUBLAS_COMPUTE_32F)
+  if (a_type != b_type || (c_type != CUDA_R_32F && c_type != a_type) ||
+      compute != CUBLAS_COMPUTE_32F)
     return CUBLAS_STATUS_NOT_SUPPORTED;
   const bool transposes_a = op_a == CUBLAS_OP_T, transposes_b = op_b == CUBLAS_OP_T;
   const Operand a{a_data, a_type, lda, transposes_a ? k : m, transposes_a ? m : k};
   const Operand b{b_data, b_type, ldb, transposes_b ? n : k, transposes_b ? k : n};
   a.Check("A");
   b.Check("B");
-  Operand{c_data, c_type, ldc, m, n}.Check("C");
+  const Operand c{c_data, c_type, ldc, m, n};
+  c.Check("C");
 
   const float sign = kvrelay::emulation::HasFault("wrong_products") ? -1 : 1;
   const float scale = sign * *static_cast<const float*>(alpha);
@@ -105,8 +107,11 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t op_a, cubla
           sum += left[transposes_a ? p + i * lda : i + p * lda] *
                  right[transposes_b ? j + p * ldb : p + j * ldb];
         }
-        float& c = static_cast<float*>(c_data)[i + j * ldc];
-        c = kept == 0 ? scale * sum : scale * sum + kept * c;
+        void* const element = static_cast<std::byte*>(c_data) + (i + j * ldc) * SizeOf(c.dtype());
+        float old = 0;
+        if (kept != 0) Convert(element, c.dtype(), &old, DType::kF32, 1);
+        const float result = scale * sum + kept * old;
+        Convert(&result, DType::kF32, element, c.dtype(), 1);
       }
     }
   });

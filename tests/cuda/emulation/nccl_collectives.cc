@@ -1,5 +1,5 @@
 // NCCL's collectives among the devices of one process. A rank waits until all have come to their
-// next collective, for ever if need be. If those differ in kind or size, the process ends.
+// next collective, for ever if need be. If those differ in kind, type or size, the process ends.
 //
 // KVRELAY_EMULATED_NCCL names a fault. These strike once, after the first broadcast:
 // "no-all-reduce" leaves out every rank's next all-reduce, and "misordered" swaps the next two of
@@ -10,11 +10,13 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <functional>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "kernels/dtype.h"
 #include "tests/cuda/emulation/device.h"
 #include "tests/cuda/emulation/nccl_state.h"
 
@@ -22,8 +24,22 @@ namespace kvrelay::emulation {
 
 struct Collective {
   bool sums = false;  // Otherwise it is a broadcast.
-  std::span<float> values;
+  std::span<std::byte> bytes;
+  DType dtype = DType::kF32;
   bool is_captured = false;
+
+  std::vector<float> Values() const {
+    std::vector<float> values(bytes.size() / SizeOf(dtype));
+    Convert(bytes.data(), dtype, values.data(), DType::kF32, values.size());
+    return values;
+  }
+
+  // Rounds the sum to its type, as each step of NCCL's ring does.
+  void Add(const Collective& other) const {
+    std::vector<float> sum = Values();
+    std::ranges::transform(sum, other.Values(), sum.begin(), std::plus());
+    Convert(sum.data(), DType::kF32, bytes.data(), dtype, sum.size());
+  }
 };
 
 struct Group {
@@ -60,16 +76,14 @@ struct Group {
     const Collective first = *members.front().arrived;
     for (Member& member : std::span(members).subspan(1)) {
       const Collective& other = *member.arrived;
-      if (other.sums != first.sums || other.values.size() != first.values.size())
+      if (other.sums != first.sums || other.dtype != first.dtype ||
+          other.bytes.size() != first.bytes.size())
         Fail("the ranks' collectives do not match");
       if (other.is_captured != first.is_captured) Fail("only some ranks captured a collective");
-      for (size_t i = 0; first.sums && i < first.values.size(); ++i) {
-        first.values[i] += other.values[i];
-      }
+      if (first.sums) first.Add(other);
     }
     for (Member& member : members) {
-      if (&member != members.data())
-        std::ranges::copy(first.values, member.arrived->values.begin());
+      if (&member != members.data()) std::ranges::copy(first.bytes, member.arrived->bytes.begin());
       member.arrived.reset();
       member.is_done = true;
     }
@@ -87,7 +101,7 @@ void Issue(ncclComm_t communicator, Collective collective, cudaStream_t stream) 
   const auto lock = Lock();
   Group::Member& member = communicator->group->members[communicator->rank];
   if (member.device != CurrentDevice()) Fail("a collective was issued for another device");
-  RequireDeviceMemory(collective.values.data(), collective.values.size_bytes(), "NCCL's buffer");
+  RequireDeviceMemory(collective.bytes.data(), collective.bytes.size(), "NCCL's buffer");
   member.stream = stream;
   cudaStreamCaptureStatus status{};
   cudaStreamIsCapturing(stream, &status);
@@ -96,9 +110,12 @@ void Issue(ncclComm_t communicator, Collective collective, cudaStream_t stream) 
                                  collective] { return group->Attempt(rank, collective); });
 }
 
-std::span<float> InPlace(const void* from, void* to, size_t count, ncclDataType_t type) {
-  if (from != to || type != ncclFloat32) Fail("a collective of a kind that is not emulated");
-  return {static_cast<float*>(to), count};
+Collective InPlace(bool sums, const void* from, void* to, size_t count, ncclDataType_t type) {
+  if (from != to || (type != ncclFloat32 && type != ncclBfloat16)) {
+    Fail("a collective of a kind that is not emulated");
+  }
+  const DType dtype = type == ncclFloat32 ? DType::kF32 : DType::kBF16;
+  return {sums, {static_cast<std::byte*>(to), count * SizeOf(dtype)}, dtype};
 }
 
 }  // namespace
@@ -125,7 +142,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t* communicators, int num_ranks, const int
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,
                            ncclRedOp_t /*sum*/, ncclComm_t communicator, cudaStream_t stream) {
-  const Collective collective{/*sums=*/true, InPlace(from, to, count, type)};
+  const Collective collective = InPlace(/*sums=*/true, from, to, count, type);
   Group::Member& member = communicator->group->members[communicator->rank];
   const bool is_first = member.num_since_broadcast >= 0 && member.num_since_broadcast++ == 0;
   if (is_first && IsFault("no-all-reduce")) return ncclSuccess;
@@ -146,7 +163,7 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
                            int /*root*/, ncclComm_t communicator, cudaStream_t stream) {
   int& num_since = communicator->group->members[communicator->rank].num_since_broadcast;
   num_since = std::max(num_since, 0);
-  Issue(communicator, {/*sums=*/false, InPlace(from, to, count, type)}, stream);
+  Issue(communicator, InPlace(/*sums=*/false, from, to, count, type), stream);
   return ncclSuccess;
 }
 
