@@ -61,11 +61,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<Stored, kDim>)
     reader.Fetch(view, share, share.first_slot + i * kSlots);
   }
   OnlineSoftmax<T, kDim> softmax(view, share);
+  // Those of the warps that have queries. The loop takes fewer instructions to compare threads.
+  const int num_scoring_threads = (share.num_queries + kWarpQueries - 1) / kWarpQueries * kWarpSize;
   for (int first = share.first_slot; first < share.end_slot; first += kSlots) {
     AwaitCopies<kNumTiles - 2>();
     SyncBlock();
     reader.Fetch(view, share, first + 2 * kSlots);
-    if (Warp() * kWarpQueries >= share.num_queries) continue;
+    if (Thread() >= num_scoring_threads) continue;
     float scores[kSlots / 8][4] = {};
     Score(softmax.queries, tile_of(first).keys, scores);
     softmax.Weigh(view, share, first, scores);
