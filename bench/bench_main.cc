@@ -46,9 +46,7 @@ std::vector<Flag> BenchFlags(BenchOptions& o) {
 
 // The type in which the CPU's products take their inputs.
 DType InputTypeOf(const WorkerOptions& worker, const StoredModel& model) {
-  if (worker.load.weights != WeightFormat::kAsStored || model.HasQuantizedWeights()) {
-    return DType::kInt8;
-  }
+  if (model.is_quantized) return DType::kInt8;
   return model.HasBf16Weights() ? worker.CpuActivations() : DType::kF32;
 }
 

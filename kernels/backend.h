@@ -109,7 +109,8 @@ class Backend {
   // unspecified, because a device may pass the values straight on in the product's own type.
   void RunFused(const Op& producer, const MatMulOp& product);
 
-  // Waits for all ops issued so far. The pages that they use may change owner only after this.
+  // Waits for all ops issued so far. A transfer may write to the pages that they use only after
+  // this.
   virtual void Finish() {}
 
   // Allocates the scratch memory that passes within `limits` need for the matrices packed so far,

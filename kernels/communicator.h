@@ -62,6 +62,8 @@ class CommunicatorFactory {
   // devices.
   virtual std::string library() const = 0;
   virtual std::string device_id() const = 0;
+  // Whether one thread may have calls in progress on several communicators.
+  virtual bool allows_concurrent_calls() const = 0;
 
   virtual std::unique_ptr<StagingBuffer> CreateStagingBuffer() = 0;
 

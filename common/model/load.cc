@@ -70,7 +70,9 @@ bool StoredModel::HasQuantizedWeights() const {
 
 absl::StatusOr<StoredModel> OpenModel(const fs::path& path, const LoadOptions& options) try {
   KVRELAY_ASSIGN_OR_RETURN(StoredModel model, IsGguf(path) ? OpenGguf(path) : OpenCheckpoint(path));
-  if (options.weights != WeightFormat::kAsStored && model.HasQuantizedWeights()) {
+  const bool quantizes = options.weights != WeightFormat::kAsStored;
+  model.is_quantized = model.HasQuantizedWeights();
+  if (quantizes && model.is_quantized) {
     return InvalidArgument(path.string(), " is quantised already, and --weights ",
                            NameOf(options.weights),
                            " would round it a second time; leave out --weights");
@@ -78,6 +80,7 @@ absl::StatusOr<StoredModel> OpenModel(const fs::path& path, const LoadOptions& o
   absl::StatusOr<ModelSizes> sizes = MeasureWeights(model.config, *model.weights, options.weights);
   if (!sizes.ok()) return Annotate(sizes.status(), path.string());
   model.sizes = *std::move(sizes);
+  model.is_quantized |= quantizes;
   return model;
 } catch (const std::bad_alloc&) {
   return Error(absl::StatusCode::kResourceExhausted, path.string(), ": no memory to read it");
@@ -89,7 +92,7 @@ absl::StatusOr<StoredModel> FirstRankOf(const StoredModel& model, const LoadOpti
   KVRELAY_ASSIGN_OR_RETURN(
       ModelSizes sizes, MeasureWeights(model.config, *model.weights, options.weights, num_ranks));
   return StoredModel{model.path, model.weights, model.config.OfRank({0, num_ranks}),
-                     std::move(sizes)};
+                     std::move(sizes), model.is_quantized};
 }
 
 }  // namespace kvrelay

@@ -24,6 +24,7 @@ struct StoredModel {
   std::shared_ptr<WeightSource> weights;
   DecoderConfig config;
   ModelSizes sizes;
+  bool is_quantized = false;  // Once it is loaded: as it is stored, or by LoadOptions::weights.
 
   // Whether any tensor is stored in BF16, and whether any is stored quantised.
   bool HasBf16Weights() const;

@@ -6,6 +6,7 @@
 
 #include "common/base/status.h"
 #include "common/base/units.h"
+#include "common/runtime/sharded_kv_store.h"
 
 namespace kvrelay {
 namespace {
@@ -63,16 +64,6 @@ int64_t BytesPerPage(const KvGeometry& geometry, int begin, int end) {
   return std::max(page_bytes, CeilDiv(state_bytes, geometry.PagesPerState()));
 }
 
-// The most that one of `num_ranks` holds of `size_bytes` of a pool, whatever layers those are for.
-int64_t BytesOnRank(int64_t size_bytes, const KvGeometry& geometry, int num_ranks) {
-  int num_distinct_shards = num_ranks;
-  for (int layer = 0; layer < geometry.num_layers; ++layer) {
-    const LayerShape shape = geometry.ShapeOf(layer);
-    if (shape.has_pages()) num_distinct_shards = std::min(num_distinct_shards, shape.num_heads);
-  }
-  return CeilDiv(size_bytes, num_distinct_shards);
-}
-
 // The bytes of one page of the pool together with the same page of a draft model's pool, which is
 // on the device if any layer is. In a split hybrid, the two sides may add up to more than the
 // whole.
@@ -80,8 +71,8 @@ struct PageSize {
   PageSize(const KvGeometry& model, int64_t draft_bytes, int num_host_layers, int num_ranks = 1)
       : size_bytes(model.PageBytes() + draft_bytes),
         host_bytes(BytesPerPage(model, 0, num_host_layers)),
-        device_bytes(
-            BytesOnRank(BytesPerPage(model, num_host_layers, model.num_layers), model, num_ranks)) {
+        device_bytes(CeilDiv(BytesPerPage(model, num_host_layers, model.num_layers),
+                             CountDistinctShards(model, num_ranks))) {
     (num_host_layers < model.num_layers ? device_bytes : host_bytes) += draft_bytes;
   }
 
@@ -146,6 +137,8 @@ int64_t CacheKernelFloats(const DecoderConfig& config, const PassLimits& pass,
     // each row, and 640 heads for each multiprocessor.
     num_floats += pass.num_pages + num_rows * 2 * shape.head_dim +
                   (2 * num_rows * num_heads + 640 * num_processors) * (shape.head_dim + 2);
+    // FlashInfer's kernel may need a 16-bit copy of a row's queries and of its results.
+    num_floats += num_rows * num_heads * shape.head_dim;
   }
   return num_floats;
 }
@@ -169,9 +162,7 @@ int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,
       pass.num_rows * row_floats + CacheKernelFloats(config, pass, num_processors) +
       pass.num_sequences * (hidden + config.vocab_size) + Model::kMaxEmbeddedTokens * hidden;
   // A product with quantised weights may be split among blocks, which leave partial sums.
-  const bool is_quantized =
-      options.load.weights != WeightFormat::kAsStored || model.HasQuantizedWeights();
-  return num_floats * sizeof(float) + (is_quantized ? num_processors * (128 << 10) : 0);
+  return num_floats * sizeof(float) + (model.is_quantized ? num_processors * (128 << 10) : 0);
 }
 
 int64_t ActivationBytes(const WorkerOptions& options, const StoredModel& model,

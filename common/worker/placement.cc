@@ -39,9 +39,7 @@ ModelSplit ChooseSplit(const WorkerOptions& options, const StoredModel& model,
 // Elsewhere, f16's three extra bits of precision are worth more.
 DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool is_on_gpu) {
   if (!options.is_kv_dtype_auto) return options.kv_dtype;
-  const bool rounds_on_cpu = options.CpuActivations() == DType::kBF16 &&
-                             options.load.weights == WeightFormat::kAsStored &&
-                             !model.HasQuantizedWeights();
+  const bool rounds_on_cpu = options.CpuActivations() == DType::kBF16 && !model.is_quantized;
   return model.HasBf16Weights() && (is_on_gpu || rounds_on_cpu) ? DType::kBF16 : DType::kF16;
 }
 

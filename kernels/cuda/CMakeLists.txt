@@ -14,7 +14,7 @@ set(sources
   attention_merge.cu attention_plain.cu attention_warpgroups.cu attention_warps.cu byte_kernels.cu
   expert_kernels.cu kv_kernels.cu matrix_kernels.cu ops.cu product_fp8.cu product_streamed.cu
   product_tiled.cu product_wide.cu recurrence_convolution.cu recurrence_delta_rule.cu
-  row_conversion.cu sampling_kernel.cu)
+  sampling_kernel.cu)
 if(NCCL_INCLUDE_DIR)
   list(APPEND sources nccl_collectives.cc nccl_communicator.cc)
 else()

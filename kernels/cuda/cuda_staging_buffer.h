@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stdexcept>
 #include <vector>
 
 #include "kernels/communicator.h"
@@ -20,6 +21,7 @@ class CudaStagingBuffer final : public StagingBuffer {
   void Scatter() override { Exchange(/*gathers=*/false); }
 
   std::span<std::byte> Section(int index) const {
+    if (index >= num_sections_) throw std::logic_error("the staging buffer has no such section");
     return {memory_.data() + index * section_bytes_, static_cast<size_t>(section_bytes_)};
   }
 

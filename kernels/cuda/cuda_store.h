@@ -25,7 +25,7 @@ struct SideStream {
 //
 // Scatters, page copies and edits return before they are done, so each leaves an event, and
 // whatever touches the pool next waits for those. A pass leaves none: AwaitStored() comes before
-// its slots are gathered, and Backend::Finish() before its pages change hands.
+// its slots are gathered, and the host waits for its end before a transfer gets its pages.
 class CudaStore : public KvStore {
  public:
   const KvGeometry& geometry() const final { return geometry_; }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/row_conversion.h"
+#include "kernels/cuda/launches.h"
 
 namespace kvrelay::cuda {
 namespace {
@@ -123,7 +123,7 @@ void FlashInferPrompts::Launch(const AttentionView& view) {
   Rows queries = view.queries;
   if (!IsUsableAs(call_.dtype, queries)) {
     queries = in_scratch(converted_queries_, converted_stride());
-    LaunchRowConversion(taken(view.queries), taken(queries), stream_);
+    LaunchConversion(taken(view.queries), taken(queries), stream_);
   }
   const bool writes_in_place = IsUsableAs(call_.dtype, view.out) && view.out.stride == width();
   const Rows out = writes_in_place ? view.out : in_scratch(converted_out_, width());
@@ -139,7 +139,7 @@ void FlashInferPrompts::Launch(const AttentionView& view) {
   call_.query_stride = static_cast<int>(queries.stride);
   call_.out = out.data;
   Check(LaunchFlashInfer(call_, stream_.get()), "FlashInfer's kernel");
-  if (!writes_in_place) LaunchRowConversion(taken(out), taken(view.out), stream_);
+  if (!writes_in_place) LaunchConversion(taken(out), taken(view.out), stream_);
 }
 
 }  // namespace kvrelay::cuda

@@ -61,6 +61,12 @@ class NcclCommunicator final : public Communicator {
   NcclHandle communicator_;  // Last, so that its abort unblocks the stream.
 };
 
+int VersionCode() {
+  int code = 0;
+  CheckNccl(NcclLibrary::Get().get_version(&code));
+  return code;
+}
+
 // NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes it take them for two machines.
 std::string DeviceIdOf(int device) {
   const char* const host_id = std::getenv("NCCL_HOSTID");
@@ -73,6 +79,8 @@ class NcclFactory final : public CommunicatorFactory {
 
   std::string library() const override { return library_; }
   std::string device_id() const override { return device_id_; }
+  // Earlier releases keep the state of a call that is in progress in one variable for each thread.
+  bool allows_concurrent_calls() const override { return VersionCode() >= NCCL_VERSION(2, 27, 3); }
   std::unique_ptr<StagingBuffer> CreateStagingBuffer() override {
     return std::make_unique<CudaStagingBuffer>(device_);
   }
@@ -101,8 +109,7 @@ class NcclFactory final : public CommunicatorFactory {
 }  // namespace
 
 std::string NcclVersion() {
-  int code = 0;
-  CheckNccl(NcclLibrary::Get().get_version(&code));
+  const int code = VersionCode();
   return std::to_string(code / 10000) + "." + std::to_string(code / 100 % 100) + "." +
          std::to_string(code % 100);
 }

@@ -87,6 +87,13 @@ def test_lanes_carry_recurrent_states_windows_and_int8_kv(fleet, tmp_path, model
     assert decode.metric("nccl_bytes_total") == reply.usage.kv_bytes_received > 0
 
 
+def test_with_an_nccl_that_cannot_run_several_lanes_kv_goes_over_grpc(fleet, tmp_path):
+    prefill = start_ranks(fleet, "prefill", 1, nccl_fault="old-version")
+    decode = start_ranks(fleet, "decode", 2, prefill=[prefill], nccl_fault="old-version")
+    assert assert_hands_off_exactly(prefill, decode, ids(16), tmp_path) == 0
+    eventually(lambda: "needs a newer NCCL" in decode.log())
+
+
 def test_a_file_is_the_same_whatever_size_of_worker_saves_it(fleet, tmp_path):
     def saved_again(worker):
         with worker.client() as client:

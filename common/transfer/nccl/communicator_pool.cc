@@ -90,6 +90,8 @@ bool CommunicatorPool::Suits(const v1::LinkEnd& peer) {
     problem = Cat("it has ", peer.library(), " and this worker ", end_.library());
   } else if (peer.other_device_ids_size() >= kMaxRanks) {
     problem = "it has too many ranks";
+  } else if (LanesTo(peer).count() > 1 && !factories_.front()->allows_concurrent_calls()) {
+    problem = "a link between several ranks needs a newer NCCL";
   } else if (std::ranges::any_of(
                  factories_, [&](const auto& own) { return HasDevice(peer, own->device_id()); })) {
     problem = "it is on the same GPU, which NCCL refuses";

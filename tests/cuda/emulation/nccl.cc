@@ -5,8 +5,8 @@
 // KVRELAY_EMULATED_NCCL names a fault. "no-shm" fails every probe, as a small /dev/shm does. The
 // others strike once, half way through the process's first send after a probe: "corrupt", "die",
 // "freeze", and "stall", which sends no more. With "deaf", the first such receive is never posted.
-// With "stuck-abort", an abort never returns, and with "other-version" the library reports another
-// version.
+// With "stuck-abort", an abort never returns, and with "other-version" or "old-version" the library
+// reports another version.
 #include <arpa/inet.h>
 #include <nccl.h>
 #include <sys/socket.h>
@@ -158,6 +158,7 @@ using namespace kvrelay::emulation;  // NOLINT(google-build-using-namespace)
 
 ncclResult_t ncclGetVersion(int* version) {
   *version = NCCL_VERSION_CODE + (IsFault("other-version") ? 1 : 0);
+  if (IsFault("old-version")) *version = NCCL_VERSION(2, 26, 2);
   return ncclSuccess;
 }
 
