@@ -24,6 +24,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kWorkerKeyBytes = 24;
+// As in the workers.
+constexpr double kDefaultDrainSeconds = 25;
+constexpr double kMaxDrainSeconds = 86400;
 
 // Returns an empty string if the flag was not given.
 std::string ValueOf(const WorkerFlags& flags, const std::string& name) {
@@ -136,7 +139,11 @@ absl::Status Up(const UpOptions& options) {
   std::error_code error;
   const fs::path self = fs::read_symlink("/proc/self/exe", error);
   if (error) return absl::ErrnoToStatus(error.value(), "cannot read /proc/self/exe");
-  WorkerPair pair(self.parent_path());
+  // The worker reports a value that is not a number, or is out of range.
+  const double drain_seconds = ParseNumber<double>(ValueOf(options.shared, "--drain-timeout"))
+                                   .value_or(kDefaultDrainSeconds);
+  WorkerPair pair(self.parent_path(),
+                  FromSeconds(std::clamp(drain_seconds, 0.0, kMaxDrainSeconds)));
   KVRELAY_RETURN_IF_ERROR(pair.CheckInstalled());
   std::signal(SIGCHLD, SIG_DFL);  // If it was inherited as ignored, exits would go unreported.
   KVRELAY_ASSIGN_OR_RETURN(const UpOptions complete, WithDefaults(options));

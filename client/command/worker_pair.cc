@@ -25,9 +25,7 @@ constexpr Duration kMinRestartDelay = std::chrono::seconds(1);
 constexpr Duration kMaxRestartDelay = std::chrono::seconds(60);
 // After a worker has run for this long, the delay before a restart goes back to zero.
 constexpr Duration kStableTime = std::chrono::minutes(5);
-// A service manager sends its SIGTERM to the workers too. They then drain, which by default takes
-// up to 25 seconds.
-constexpr Duration kTimeoutAfterSigterm = std::chrono::seconds(30);
+constexpr Duration kTimeToExit = std::chrono::seconds(5);
 
 int PollTimeoutMillis(std::optional<TimePoint> due) {
   return due ? static_cast<int>(std::ceil(std::max(0.0, ToMillis(*due - Clock::now())))) : -1;
@@ -98,7 +96,7 @@ absl::Status WorkerPair::HandleNextEvent() {
   if (sources[0].revents != 0 && read(signal_fd_, &signal, sizeof signal) > 0) {
     if (signal.ssi_signo != SIGCHLD) {
       stop_signals_.Note();
-      if (signal.ssi_signo == SIGTERM) stop_timeout_ = kTimeoutAfterSigterm;
+      if (signal.ssi_signo == SIGTERM) stop_timeout_ = drain_timeout_ + kTimeToExit;
       return absl::CancelledError();
     }
     KVRELAY_RETURN_IF_ERROR(decode_.CheckAlive());

@@ -20,9 +20,12 @@ class WorkerPair {
  public:
   using Arguments = std::vector<std::string>;
 
-  // `folder` holds both programs.
-  explicit WorkerPair(const std::filesystem::path& folder)
-      : prefill_(folder / "kvrelay-prefill"), decode_(folder / "kvrelay-decode") {}
+  // `folder` holds both programs. A service manager sends its SIGTERM to the workers too, so after
+  // that signal they get their `drain_timeout` to stop.
+  WorkerPair(const std::filesystem::path& folder, Duration drain_timeout)
+      : prefill_(folder / "kvrelay-prefill"),
+        decode_(folder / "kvrelay-decode"),
+        drain_timeout_(drain_timeout) {}
   ~WorkerPair();
 
   absl::Status CheckInstalled() const;
@@ -52,6 +55,7 @@ class WorkerPair {
 
   WorkerProcess prefill_;
   WorkerProcess decode_;
+  const Duration drain_timeout_;
   int signal_fd_ = -1;
   int input_fd_ = -1;
   StopSignals stop_signals_;

@@ -34,13 +34,15 @@ ModelSplit ChooseSplit(const WorkerOptions& options, const StoredModel& model,
   return split;
 }
 
-// Where a BF16 model's activations are rounded to bf16 anyway, a bf16 cache costs little precision,
+// Where activations are rounded to bf16 anyway, a bf16 cache costs little precision,
 // holds whatever the model was trained to produce, and lets attention use bf16 instructions.
 // Elsewhere, f16's three extra bits of precision are worth more.
 DType ChooseKvDType(const WorkerOptions& options, const StoredModel& model, bool is_on_gpu) {
   if (!options.is_kv_dtype_auto) return options.kv_dtype;
   const bool rounds_on_cpu = options.CpuActivations() == DType::kBF16 && !model.is_quantized;
-  return model.HasBf16Weights() && (is_on_gpu || rounds_on_cpu) ? DType::kBF16 : DType::kF16;
+  const bool rounds = is_on_gpu ? model.HasBf16Weights() || model.is_quantized
+                                : model.HasBf16Weights() && rounds_on_cpu;
+  return rounds ? DType::kBF16 : DType::kF16;
 }
 
 // What decides how a GPU cuts its sums.

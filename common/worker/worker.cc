@@ -14,6 +14,7 @@
 #include "common/base/version.h"
 #include "common/kv/tiers/page_folder.h"
 #include "common/runtime/layered_kv_store.h"
+#include "common/runtime/sharded_kv_store.h"
 #include "common/transfer/nccl/communicator_pool.h"
 #include "common/transfer/prefill_server.h"
 #include "common/worker/communicators.h"
@@ -159,7 +160,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Build(const WorkerOptions& optio
       worker->communicators_,
       OpenCommunicatorPool(
           options, ranks, /*is_split=*/model.info().split.num_host_layers > 0,
-          pool.device_bytes - worker->store_->committed_bytes() / std::ssize(ranks)));
+          pool.device_bytes -
+              worker->store_->committed_bytes() /
+                  CountDistinctShards(worker->store_->geometry(), model.info().split.num_ranks())));
   if (!options.kv_events.empty()) {
     KVRELAY_ASSIGN_OR_RETURN(
         worker->kv_events_,

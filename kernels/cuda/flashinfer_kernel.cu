@@ -17,6 +17,21 @@ using WindowedSoftmax =
     flashinfer::DefaultAttention</*use_custom_mask=*/false, /*use_sliding_window=*/true,
                                  /*use_logits_soft_cap=*/false, /*use_alibi=*/false>;
 
+// The kernel takes -50,000 for minus infinity, in scores that have not been scaled yet, and gives
+// zeros for a head that has no score above that. Queries and keys with large biases can get there.
+// So the scores are divided by this power of two, which the scale gives back. With a far larger
+// one, the rounding error of a masked score could overflow the exponential.
+constexpr float kScoreDivisor = 256;
+
+struct WideRangeSoftmax : WindowedSoftmax {
+  using WindowedSoftmax::WindowedSoftmax;
+
+  template <typename Params, typename... Indices>
+  __device__ float LogitsTransform(const Params& /*params*/, float score, Indices... /*indices*/) {
+    return score * (1 / kScoreDivisor);
+  }
+};
+
 // The kernel takes `kStepSlots` of the KV at a time. It counts lengths in fragments of 16.
 template <typename T, int kHeadDim, int kStepSlots>
 using Traits = flashinfer::KernelTraits<
@@ -24,7 +39,7 @@ using Traits = flashinfer::KernelTraits<
     flashinfer::get_num_mma_q(kFlashInferTileQueries), kStepSlots / 16, kHeadDim / 16,
     kHeadDim / 16, flashinfer::get_num_warps_q(kFlashInferTileQueries),
     flashinfer::get_num_warps_kv(kFlashInferTileQueries), flashinfer::PosEncodingMode::kNone, T, T,
-    T, float, int32_t, WindowedSoftmax>;
+    T, float, int32_t, WideRangeSoftmax>;
 
 template <typename T>
 Params<T> ParamsOf(const FlashInferCall& call) {
@@ -42,7 +57,7 @@ Params<T> ParamsOf(const FlashInferCall& call) {
   params.o_indptr = call.qo_indptr;
   params.num_qo_heads = call.num_heads;
   params.group_size = flashinfer::uint_fastdiv(call.num_heads / call.num_kv_heads);
-  params.sm_scale = call.score_scale;
+  params.sm_scale = call.score_scale * kScoreDivisor;
   params.window_left = call.window_left;
   params.padded_batch_size = call.num_tiles;
   params.request_indices = call.tile_sequences;

@@ -3,10 +3,10 @@
 import signal
 
 import pytest
-from emulated import ask, assert_close, emulated, need
+from emulated import ask, assert_close, emulated, model_info, need
 
 from harness.checkpoints import tiny_copy
-from harness.workers import run_worker
+from harness.workers import run_worker, with_tokenizer
 
 FLAGS = ("--kv-memory", "1MiB", "--state-dir", "off")
 
@@ -58,6 +58,14 @@ def test_a_failed_graph_capture_falls_back_to_launches_with_the_same_answer(flee
         assert_close(ask(worker), expected)
         assert worker.stop(signal.SIGTERM) == 0
         assert "cannot record a CUDA graph" in worker.log(), fault
+
+
+def test_quantised_weights_get_a_bf16_cache_as_their_activations_are(fleet, tmp_path):
+    model = with_tokenizer("qwen2", tmp_path)  # It is stored in f32.
+    for weights, kv_type in [("auto", "f16"), ("int8", "bf16")]:
+        flags = ("--weights", weights, "--weight-cache", "off", "--max-batch", 2)
+        worker = fleet.decode(*FLAGS, *flags, model=model, **with_fault(""))
+        assert model_info(worker).numerics_id.endswith(f"/kv-{kv_type}")
 
 
 def test_a_bf16_models_cache_holds_values_beyond_f16_by_default_and_f16_refuses_them(

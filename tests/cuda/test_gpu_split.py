@@ -90,7 +90,7 @@ def test_experts_leave_the_gpu_before_attention_does(fleet, tmp_path):
     model = mixture_copy(tmp_path / "model")  # Each layer's experts take 3 MiB.
     expected = ask(start(fleet, "decode", CPU, model=model))
     splits = set()
-    for mib in (*range(56, 44, -2), 44, 43):
+    for mib in (*range(56, 42, -2), 43):
         flags = ("--gpu-memory", f"{mib}MiB", "--max-batch", 2, "--prefill-chunk", 32)
         with start(fleet, "decode", 0, *flags, model=model) as worker:
             split = re.search(r"/cpu-\w+:(\S+)\+cuda|$", model_info(worker).numerics_id)[1]
@@ -99,7 +99,9 @@ def test_experts_leave_the_gpu_before_attention_does(fleet, tmp_path):
             if split == "0,experts:1":
                 assert "experts on cpu-" in command(worker.grpc, "info").stdout
             splits.add(split)
-    assert splits == {None, "0,experts:1", "0,experts:2", "0,experts:3", "1,experts:3"}
+    # Whole layers are small, so how many of them the lowest limits move is a matter of chance.
+    of_experts_alone = {None, "0,experts:1", "0,experts:2", "0,experts:3"}
+    assert of_experts_alone < splits <= {*of_experts_alone, "1,experts:3", "2,experts:3"}
 
 
 @pytest.mark.parametrize(

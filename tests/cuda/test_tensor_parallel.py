@@ -10,6 +10,7 @@ from emulated import CPU, ask, assert_close, emulated, generate, need, start
 
 import kvrelay
 from harness.calls import ids
+from harness.checkpoints import widened
 from harness.processes import eventually
 from harness.workers import run_worker, with_tokenizer
 
@@ -75,7 +76,8 @@ def test_hand_offs_between_any_two_sizes_carry_exact_bytes_over_grpc_and_then_nc
     ("model", "sizes"), [("qwen3_5_moe_text", (2, 1)), ("qwen3_5_text", (1, 2)), ("gemma4", (4, 2))]
 )
 def test_lanes_carry_recurrent_states_windows_and_int8_kv(fleet, tmp_path, model, sizes):
-    folder, flags = with_tokenizer(model, tmp_path), ("--kv-dtype", "int8")
+    # In bf16, these random routers would choose other experts on the GPU wherever two nearly tie.
+    folder, flags = widened(with_tokenizer(model, tmp_path)), ("--kv-dtype", "int8")
     prefill = start_ranks(fleet, "prefill", sizes[0], *flags, model=folder)
     decode = start_ranks(fleet, "decode", sizes[1], *flags, prefill=[prefill], model=folder)
     on_cpu = start(fleet, "decode", CPU, *flags, model=folder)

@@ -1,4 +1,4 @@
-"""Edited copies of the tiny model."""
+"""Edited copies of the tiny models."""
 
 import json
 import shutil
@@ -28,6 +28,14 @@ def tiny_copy(folder, factors=None, **config):
     (folder / "model.safetensors").write_bytes(scaled_weights(factors or {}))
     settings = json.loads((TINY / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def widened(folder):
+    """Turns a checkpoint's weights into f32, so that no device rounds its activations."""
+    tensors = load_file(folder / "model.safetensors")
+    wide = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+    save_file(wide, folder / "model.safetensors")
     return folder
 
 

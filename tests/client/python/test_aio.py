@@ -3,12 +3,13 @@
 import asyncio
 import inspect
 import signal
+import sys
 
 import pytest
 
 import kvrelay
 from harness.calls import GREEDY, ids, user
-from harness.processes import eventually
+from harness.processes import eventually, output_of
 from harness.workers import targets
 
 QUESTION = user("What is a page?")
@@ -125,6 +126,19 @@ def test_a_stream_that_is_dropped_is_cancelled(fleet):
 
     run(worker.grpc, read_one)
     assert worker.metric("requests_ended_total", outcome="cancelled") == 1
+
+
+def test_a_forked_child_can_use_a_new_client():
+    code = """
+import asyncio, kvrelay, os
+asyncio.run(kvrelay.AsyncClient().close())
+if os.fork() == 0:
+    asyncio.run(asyncio.wait_for(kvrelay.AsyncClient().close(), 10))
+    print("closed", flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert output_of(sys.executable, "-c", code) == "closed\n"
 
 
 def test_a_stream_resumes_on_another_worker(fleet, alone):

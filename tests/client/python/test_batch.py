@@ -18,11 +18,12 @@ def test_answers_come_in_the_order_of_their_prompts(client):
     assert client.generate_batch([]) == []
 
 
-def test_a_bad_prompt_costs_no_other_answer(client):
+@pytest.mark.parametrize("bad", [[10**6], [2**40], float("nan"), "x\ud83d", user(5)], ids=ascii)
+def test_a_bad_prompt_costs_no_other_answer(client, bad):
     with pytest.raises(
         kvrelay.BatchError, match="1 of 3 prompts failed; the first is prompt 1"
     ) as caught:
-        client.generate_batch([[5], [10**6], [6]], concurrency=1, **GREEDY)
+        client.generate_batch([[5], bad, [6]], concurrency=1, **GREEDY)
     first, error, last = pickle.loads(pickle.dumps(caught.value)).results
     assert isinstance(error, kvrelay.InvalidArgumentError)
     assert [first.choices, last.choices] == [client.generate([i], **GREEDY).choices for i in (5, 6)]

@@ -30,6 +30,8 @@ def run_batch(requests: Sequence[Callable[[], Completion]], concurrency: int) ->
             if isinstance(error, UnavailableError | UnauthenticatedError):
                 hopeless.append(error)
             return error
+        except (TypeError, ValueError) as error:  # The prompt could not be put into a request.
+            return InvalidArgumentError(str(error))
 
     scope = CancelScope()
     forget = (CancelScope.current() or CancelScope()).watch(scope.cancel)

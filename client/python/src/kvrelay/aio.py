@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -27,14 +28,17 @@ Blocking = TypeVar("Blocking")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
-# Threads are started only as calls need them. asyncio's own pool would allow only a few at once.
-_threads = ThreadPoolExecutor(4096, "kvrelay-aio")
+
+@functools.cache
+def _threads_of(_process_id: int) -> ThreadPoolExecutor:
+    """A forked child needs a pool of its own. asyncio's would allow only a few calls at once."""
+    return ThreadPoolExecutor(4096, "kvrelay-aio")  # Threads start only as calls need them.
 
 
 async def _run(function: Callable[[], Result], scope: CancelScope | None = None) -> Result:
     scope = scope or CancelScope()
     try:
-        return await asyncio.wrap_future(_threads.submit(scope.run, function))
+        return await asyncio.wrap_future(_threads_of(os.getpid()).submit(scope.run, function))
     except asyncio.CancelledError:
         scope.cancel()
         raise
