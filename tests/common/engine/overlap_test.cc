@@ -86,7 +86,7 @@ TEST(OverlapTest, ATransferGetsACancelledSequencesPagesOnlyAfterItsStartedPassHa
 TEST(OverlapTest, AContextWindowGivesTheSameTokens) {
   const auto generate = [](bool overlaps) {
     Rig rig(/*num_pages=*/16, nullptr, {.overlaps = overlaps});
-    Request request = Generating(SomeTokens(5), 80, /*n=*/2, /*temperature=*/1);
+    Request request = Generating(SomeTokens(5), 80, /*num_choices=*/2, /*temperature=*/1);
     request.window = Window{1, 2, kPageSize};
     const Answer& answer = rig.Start(request);
     rig.Drain();
