@@ -38,7 +38,7 @@ need_build_packages() {
     libabsl-dev libboost-dev libcli11-dev libcurl4-openssl-dev libgrpc++-dev libhwy-dev \
     libpcre2-dev libprotobuf-dev libspdlog-dev libssl-dev libutf8proc-dev libxxhash-dev \
     libzmq3-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc \
-    libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev
+    libedit-dev libbenchmark-dev libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev
 }
 
 # need_venv NAME REQUIREMENTS: makes $cache_dir/NAME a Python environment with those requirements.
