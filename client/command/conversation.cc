@@ -57,6 +57,11 @@ absl::Status Conversation::Ask(v1::Chat chat) {
 
 absl::Status Conversation::Retry() {
   if (!last_asked_) return absl::FailedPreconditionError("nothing has been asked yet");
+  if (num_answer_tokens_ > 0 && request_.has_window()) {
+    return absl::FailedPreconditionError(
+        "with --window a finished answer cannot be taken back, as it has pushed earlier tokens "
+        "out");
+  }
   if (num_answer_tokens_ > 0) {
     // The session keeps the question, and is then asked to answer its last message.
     v1::EditSessionRequest edit;

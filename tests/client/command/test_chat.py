@@ -120,9 +120,19 @@ def test_a_retry_replaces_the_last_answer_and_a_fork_keeps_what_came_before(clie
     assert contents(client, "again", "assistant")[1:] == [answers[0]]
 
 
+def test_an_answer_that_may_have_moved_a_window_is_not_taken_back(client, target):
+    result = command(target, "chat", "--window", "1,2", *SHORT, stdin="One?\n/retry")
+    assert result.returncode == 1
+    assert "cannot be taken back" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
-    [("/retry", "nothing has been asked"), ("/fork", "needs a name"), ("/fork a\n/fork a", "already")],
+    [
+        ("/retry", "nothing has been asked"),
+        ("/fork", "needs a name"),
+        ("/fork a\n/fork a", "already"),
+    ],
 )
 def test_a_command_that_cannot_be_done_says_why(client, target, script, cause):
     result = command(target, "chat", stdin=script)

@@ -26,7 +26,7 @@ def is_listening(target):
         return probe.connect_ex((host, int(port))) == 0
 
 
-def test_a_pair_serves_with_the_given_flags_until_the_block_ends(alone):
+def test_a_pair_serves_with_the_given_flags_until_the_block_ends(alone, capsys):
     flags = {"page_size": 8, "served_model_name": "-a b", "gateway_metrics": True, "threads": None}
     with kvrelay.launch(TINY, **flags) as client:
         reply = client.generate(ids(30), **GREEDY)
@@ -37,6 +37,7 @@ def test_a_pair_serves_with_the_given_flags_until_the_block_ends(alone):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert json.load(opener.open(f"{client.url}/v1/models"))["data"][0]["id"] == "-a b"
     assert not is_listening(client.target)
+    assert "error" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

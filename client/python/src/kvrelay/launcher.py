@@ -72,9 +72,18 @@ def launch(
             with LaunchedClient(ready[1], api_key=api_key, tls=tls) as client:
                 client.target, client.url = ready[1], f"{'https' if tls else 'http'}://{ready[2]}"
                 yield client
+                if "state_dir" not in flags and "peers" not in flags:
+                    _delete_sessions(client)
         finally:
             process.terminate()
             relay.join()
+
+
+def _delete_sessions(client: Client) -> None:
+    """Otherwise the worker would report them as lost."""
+    with contextlib.suppress(KvrelayError):
+        for session in client.list_sessions().sessions:
+            client.session(session.id).delete()
 
 
 def _find(program: StrPath) -> str:
