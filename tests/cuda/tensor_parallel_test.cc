@@ -146,6 +146,32 @@ TEST(TensorParallelTest, ForksHandOffsTreesAndEditsGiveTheCpusLogits) {
   }
 }
 
+TEST(TensorParallelTest, APromptThatIsSharedByLayersGivesTheLogitsOfAWholePass) {
+  const Ranks ranks(2);
+  if (!ranks.is_usable()) return;
+  const auto model = LoadModel(SourcePath("models/tiny"), ranks.first(), {}, ranks.split()).value();
+  model->Reserve({.num_rows = 4, .num_sequences = 1, .num_pages = 1});
+  const auto store =
+      CreateKvStore(ranks.first(), ranks.split(), model->info().Geometry(16, DType::kBF16), 2);
+  std::vector<int> stored;
+  const auto run = [&](std::vector<Token> tokens, PageId page, LayerRange layers,
+                       std::span<float> residuals) {
+    Batch batch(16);
+    batch.Add(tokens, 0, {&page, 1}, /*wants_logits=*/layers.has_last());
+    batch.SetLayers(layers, residuals);
+    const Rows logits = model->Forward(batch, *store, [&](int layer) { stored.push_back(layer); });
+    const std::span<const float> values = model->Download(logits);
+    return std::vector(values.begin(), values.end());
+  };
+  const std::vector<Token> prompt = {3, 14, 15, 9};
+  std::vector<float> residuals(prompt.size() * model->info().hidden_size);
+  run(prompt, 0, {0, 2}, residuals);
+  run({2, 7, 18, 28}, 1, {}, {});  // No rank still has the first part's residual stream.
+  const std::vector<float> in_parts = run(prompt, 0, {2}, residuals);
+  EXPECT_EQ(LargestDifference(in_parts, run(prompt, 1, {}, {})), 0);
+  EXPECT_THAT(stored, testing::ElementsAre(0, 1, 0, 1, 2, 2, 0, 1, 2));
+}
+
 TEST(TensorParallelTest, ARankHoldsOnlyItsShardOfTheWeights) {
   const Ranks ranks(4);
   if (!ranks.is_usable()) return;
