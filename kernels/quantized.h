@@ -27,6 +27,8 @@ struct QuantizedMatrix {
   // Unless empty, the stored column k is that of the input input_order[k]. A block of inputs is
   // then one in the stored order too.
   std::span<const int32_t> input_order = {};
+  // Whether a product may round its inputs to E4M3, as the checkpoint's makers did. For FP8 only.
+  bool allows_fp8_inputs = false;
 
   int num_panels() const { return (num_rows + kBlockOutputs - 1) / kBlockOutputs; }
   int num_blocks() const { return (num_cols + kBlockInputs - 1) / kBlockInputs; }  // In one panel.

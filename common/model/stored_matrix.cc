@@ -36,6 +36,7 @@ class MatrixPacker {
   bool AreAlike(const RowRun& a, const RowRun& b) const {
     if (!a.encoding.blocks) return a.encoding.float_type == b.encoding.float_type;
     return a.encoding.blocks == b.encoding.blocks &&
+           a.encoding.allows_fp8_inputs == b.encoding.allows_fp8_inputs &&
            readers_.at(a.tensor).input_order == readers_.at(b.tensor).input_order;
   }
 
@@ -48,7 +49,8 @@ class MatrixPacker {
 
     QuantizedMatrix matrix{.encoding = *first.encoding.blocks,
                            .num_cols = first.num_cols,
-                           .input_order = readers_.at(first.tensor).input_order};
+                           .input_order = readers_.at(first.tensor).input_order,
+                           .allows_fp8_inputs = first.encoding.allows_fp8_inputs};
     for (const RowRun& run : runs) matrix.num_rows += run.num_rows;
     std::vector<std::byte> bytes(matrix.size_bytes());
     QuantizedRow row(matrix.encoding, matrix.num_cols);

@@ -21,6 +21,7 @@ struct WeightEncoding {
   std::optional<DType> float_type;  // Set if the elements are floats that the kernels read.
   std::optional<BlockEncoding> blocks = std::nullopt;  // Set if they are quantised as those can be.
   bool has_input_order = false;                        // See QuantizedMatrix.
+  bool allows_fp8_inputs = false;                      // See QuantizedMatrix.
 
   bool operator==(const WeightEncoding&) const = default;
 };

@@ -52,7 +52,8 @@ void AddPoolFlags(WorkerOptions& o, std::vector<Flag>& flags) {
       {
           ChoiceFlag(
               "kv-dtype", {"auto", "f16", "bf16", "f32", "int8", "fp8"},
-              "The KV cache's element type; auto is bf16 for most BF16 models, and otherwise f16",
+              "The KV cache's element type; auto is bf16 for most BF16 models and for quantised "
+              "weights on a GPU, and otherwise f16",
               [&o](int index) {
                 o.kv_dtype = kDTypes[index];
                 o.is_kv_dtype_auto = index == 0;

@@ -50,6 +50,7 @@ std::unique_ptr<Matrix> UploadMatrix(const QuantizedMatrix& weights, const Strea
   MatrixView shape{.num_rows = weights.num_rows,
                    .num_cols = weights.num_cols,
                    .is_quantized = true,
+                   .allows_fp8_inputs = weights.allows_fp8_inputs,
                    .encoding = weights.encoding,
                    .format = PanelFormat::Of(weights.encoding, weights.num_blocks())};
   std::span<const std::byte> codes(weights.data, weights.size_bytes()), scales;

@@ -11,9 +11,10 @@ class Fp8Multiplier {
  public:
   static constexpr int kMinComputeCapability = 89;
 
-  // A scale can be applied after the sum only if it holds for a whole row of weights.
+  // Rounding the inputs costs accuracy, so the checkpoint must have asked for it. And a scale can
+  // be applied after the sum only if it holds for a whole row of weights.
   static constexpr bool Takes(const MatrixView& weights) {
-    return weights.is_fp8() && weights.fp8_scales.is_by_row();
+    return weights.is_fp8() && weights.allows_fp8_inputs && weights.fp8_scales.is_by_row();
   }
 
   // Throws std::runtime_error if cuBLASLt cannot be loaded.

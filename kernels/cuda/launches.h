@@ -35,6 +35,7 @@ struct MatrixView {
   int num_cols = 0;
   DType dtype = DType::kF32;
   bool is_quantized = false;
+  bool allows_fp8_inputs = false;  // See QuantizedMatrix.
   BlockEncoding encoding = {};
   const int32_t* input_order = nullptr;  // See QuantizedMatrix.
   PanelFormat format = {};

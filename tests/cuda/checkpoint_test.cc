@@ -67,6 +67,17 @@ TEST_F(QuantizedGpuTest, ModelsInF16KeepItsThreeExtraBits) {
   }
 }
 
+// No fixture declares them, so on a real GPU only this test reaches cuBLASLt.
+TEST_F(QuantizedGpuTest, AModelWithFp8ActivationsStaysCloseToTransformers) {
+  const QuantizedCheckpoint checkpoint("fp8_tensor");
+  const CheckpointCopy copy("../quantized/fp8_tensor");
+  copy.SetConfig(
+      R"({"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}})");
+  ExpectedLogits expected = checkpoint.expected.For(copy.path());
+  expected.SkipLogits(20);  // The first chunk then has enough rows for cuBLASLt.
+  EXPECT_LT(expected.ErrorOn(*cuda_.backend), checkpoint.tolerance());
+}
+
 TEST_F(QuantizedGpuTest, ExpertsOnTheHostWorkBesideBf16Activations) {
   EXPECT_LT(ErrorOf("qwen3_5_moe", {.host = cpu_.get(), .num_host_expert_layers = 1}),
             kBf16LogitTolerance);

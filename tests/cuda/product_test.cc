@@ -11,12 +11,14 @@
 #include "kernels/reference/noise_weights.h"
 #include "tests/cuda/emulation/device.h"
 #include "tests/kernels/backend_fixture.h"
+#include "tests/support/checkpoint_copy.h"
 #include "tests/support/quantized_checkpoints.h"
 
 namespace kvrelay {
 namespace {
 
 // FP8 weights as a checkpoint's reader packs them, with a scale for each `height` by `width`.
+// Their checkpoint declares FP8 activations.
 class Fp8Weights {
  public:
   Fp8Weights(int num_rows, int num_cols, int height, int width)
@@ -34,6 +36,7 @@ class Fp8Weights {
       row.PackInto(bytes_.data(), index);
     }
     view_.data = bytes_.data();
+    view_.allows_fp8_inputs = true;
   }
 
   const QuantizedMatrix& view() const { return view_; }
@@ -205,6 +208,22 @@ TEST_F(ProductTest, Fp8WithAScaleForATensorOrARowGoesThroughCublasLtAboveSixteen
   EXPECT_EQ(warnings, "");
 }
 
+TEST_F(ProductTest, WeightOnlyFp8KeepsItsInputsInBf16AndDoesNotNeedCublasLt) {
+  const Fp8Weights weights(37, 200, 1, kAll);
+  QuantizedMatrix weight_only = weights.view();
+  weight_only.allows_fp8_inputs = false;
+  Start("no_cublas_lt");
+  ExpectProduct(20, weight_only, Rounds::kWeightsToBf16);
+  EXPECT_EQ(warnings, "");
+
+  Start();
+  backend_->PackQuantized(weights.view());  // Another matrix brings cuBLASLt into use.
+  for (const int m : {20, 70}) {
+    ExpectProduct(m, weight_only, Rounds::kWeightsToBf16);
+    EXPECT_EQ(num_fp8_products_, 0);
+  }
+}
+
 TEST_F(ProductTest, AnFp8ProductThatExceedsTheScratchMemoryRunsInPieces) {
   Start();
   ExpectProduct(530, Fp8Weights(270, 20, 1, kAll).view(), Rounds::kInputsToFp8);
@@ -254,16 +273,30 @@ TEST_F(ProductTest, AnInputThatIsNotFiniteSpoilsOnlyItsOwnRowOfAnFp8Product) {
   EXPECT_NEAR(results[3], 0, 1e-30);
 }
 
-TEST_F(ProductTest, AnFp8CheckpointStaysCloseToTransformersThroughCublasLt) {
+TEST_F(ProductTest, AnFp8CheckpointGoesThroughCublasLtOnlyIfItDeclaresFp8Activations) {
   Start();
   backend_->PackQuantized(Fp8Weights(1, 1, 1, kAll).view());  // Runs the check of cuBLASLt.
-  for (const char* name : {"compressed_fp8", "fp8_tensor"}) {
+  const std::pair<std::string, const char*> cases[] = {
+      {"compressed_fp8", R"({"quantization_config": {
+         "quant_method": "compressed-tensors", "config_groups": {"group_0": {
+           "weights": {"type": "float", "num_bits": 8, "strategy": "channel"},
+           "input_activations": {"type": "float", "num_bits": 8, "strategy": "token"}}}}})"},
+      {"fp8_tensor",
+       R"({"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}})"}};
+  for (const auto& [name, declaration] : cases) {
+    SCOPED_TRACE(name);
     const test::QuantizedCheckpoint checkpoint(name);
-    test::ExpectedLogits expected = checkpoint.expected;
-    expected.SkipLogits(20);  // Each position with logits ends a chunk.
-    const int64_t before = emulation::counts.num_fp8_products;
-    EXPECT_LT(expected.ErrorOn(*backend_), checkpoint.tolerance()) << name;
-    EXPECT_GT(emulation::counts.num_fp8_products, before) << name;
+    const auto count_fp8_products = [&](const std::filesystem::path& model) {
+      test::ExpectedLogits expected = checkpoint.expected.For(model);
+      expected.SkipLogits(20);  // Each position with logits ends a chunk.
+      const int64_t before = emulation::counts.num_fp8_products;
+      EXPECT_LT(expected.ErrorOn(*backend_), checkpoint.tolerance());
+      return emulation::counts.num_fp8_products - before;
+    };
+    EXPECT_EQ(count_fp8_products(checkpoint.model), 0);
+    const test::CheckpointCopy declared("../quantized/" + name);
+    declared.SetConfig(declaration);
+    EXPECT_GT(count_fp8_products(declared.path()), 0);
   }
 }
 

@@ -87,7 +87,10 @@ class ModuleReader {
   absl::StatusOr<QuantizedModule> ByteWeight() {
     KVRELAY_ASSIGN_OR_RETURN(const Tensor weights, Take("weight", "", {kAny, kAny}));
     KVRELAY_RETURN_IF_ERROR(Begin("scaled", 8, weights.shape[0], weights.shape[1]));
-    if (weights.dtype != "I8") module_.codes = Codes::kFp8;
+    if (weights.dtype != "I8") {
+      module_.codes = Codes::kFp8;
+      module_.allows_fp8_inputs = DeclaresFp8Inputs();
+    }
     module_.weights = Packed(weights, Layout::kRows);
     KVRELAY_RETURN_IF_ERROR(TakeOutputMajor());
     return Finish();
@@ -118,6 +121,12 @@ class ModuleReader {
   static constexpr int64_t kAny = -1;
 
   bool Has(const std::string& name) const { return tensors_.contains(prefix_ + name); }
+
+  bool DeclaresFp8Inputs() const {
+    using Fp8Inputs = QuantizationScheme::Fp8Inputs;
+    if (scheme_.fp8_inputs != Fp8Inputs::kStatic) return scheme_.fp8_inputs == Fp8Inputs::kAll;
+    return Has("input_scale") || Has("activation_scale");
+  }
 
   absl::Status HasShape(const std::string& name, const Tensor& tensor,
                         std::string_view fault) const {

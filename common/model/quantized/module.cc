@@ -148,7 +148,8 @@ TensorInfo QuantizedModule::Info() const {
   return {{.name = Cat(scheme, "_", type, "_", extent(scales.height, num_rows), "x",
                        extent(scales.width, num_cols)),
            .blocks = encoding,
-           .has_input_order = !AreInOrder(groups)},
+           .has_input_order = !AreInOrder(groups),
+           .allows_fp8_inputs = allows_fp8_inputs},
           {num_rows, num_cols}};
 }
 

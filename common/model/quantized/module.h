@@ -54,6 +54,7 @@ struct QuantizedModule {
   PackedIntegers zero_points = {};
   // With act-order, each input's group as 32-bit integers. All groups but the last must be full.
   std::string_view groups = {};
+  bool allows_fp8_inputs = false;  // See QuantizedMatrix.
 
   TensorInfo Info() const;
   std::vector<std::string_view> StoredBytes() const;

@@ -15,6 +15,7 @@ namespace kvrelay {
 namespace {
 
 using Method = QuantizationScheme::Method;
+using Fp8Inputs = QuantizationScheme::Fp8Inputs;
 
 constexpr std::string_view kSchemeKey = "quantization_config";
 constexpr std::string_view kOlderSchemeKey = "compression_config";  // Of compressed-tensors.
@@ -108,6 +109,11 @@ void RequireCompressedFormat(Settings& settings) {
       {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision"});
 }
 
+bool HasFp8Inputs(Settings& group) {
+  Settings inputs = group.Section("input_activations");
+  return inputs.IsText("type", "float") && inputs.Int("num_bits", 8) == 8;
+}
+
 void ReadCompressedTensors(Settings& settings, QuantizationScheme& scheme) {
   scheme.method = Method::kCompressedTensors;
   Settings groups = settings.Section("config_groups");
@@ -119,6 +125,7 @@ void ReadCompressedTensors(Settings& settings, QuantizationScheme& scheme) {
     settings.RefuseUnsupported("transform_config", "rotated weights are not supported");
   }
   scheme.is_asymmetric = scheme.has_act_order = !groups.Keys().empty();
+  if (!groups.Keys().empty()) scheme.fp8_inputs = Fp8Inputs::kAll;
   for (const std::string& name : groups.Keys()) {
     Settings group = groups.Section(name);
     RequireCompressedFormat(group);
@@ -129,6 +136,8 @@ void ReadCompressedTensors(Settings& settings, QuantizationScheme& scheme) {
     if (weights.Text("scale_dtype", "").ends_with("uint8")) {
       weights.RefuseUnsupported("scale_dtype", "the scales must be floats of 16 or 32 bits");
     }
+    // Modules are not matched with their groups, so one weight-only group decides for all.
+    if (!is_int && !HasFp8Inputs(group)) scheme.fp8_inputs = Fp8Inputs::kNone;
     scheme.is_asymmetric &= !weights.Flag("symmetric", true);
     scheme.has_act_order &= weights.IsText("actorder", "group");
     ReadGroupSize(weights, scheme);
@@ -139,8 +148,16 @@ void ReadCompressedTensors(Settings& settings, QuantizationScheme& scheme) {
 void ReadFp8(Settings& settings, QuantizationScheme& scheme) {
   scheme.method = Method::kFp8;
   Require(settings, "fmt", {"e4m3"});
-  Require(settings, "quant_algo", {"fp8", "fp8_per_channel_per_token"});
+  const std::string algorithm =
+      Require(settings, "quant_algo", {"fp8", "fp8_per_channel_per_token"});
   ReadBlockSize(settings, "weight_block_size", scheme);
+  // FBGEMM has no weight-only form.
+  if (settings.IsText("activation_scheme", "dynamic") ||
+      settings.IsText("quant_method", "fbgemm_fp8") || algorithm == "fp8_per_channel_per_token") {
+    scheme.fp8_inputs = Fp8Inputs::kAll;
+  } else if (settings.IsText("activation_scheme", "static") || settings.Has("quant_algo")) {
+    scheme.fp8_inputs = Fp8Inputs::kStatic;
+  }
 }
 
 void ReadMethod(Settings settings, QuantizationScheme& scheme) {

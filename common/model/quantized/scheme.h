@@ -22,7 +22,15 @@ struct QuantizationScheme {
     kMxfp4,
   };
 
+  // Which modules with FP8 weights are declared to take FP8 inputs too.
+  enum class Fp8Inputs {
+    kNone,
+    kStatic,  // Those that store a scale for their inputs.
+    kAll,
+  };
+
   Method method = Method::kNone;
+  Fp8Inputs fp8_inputs = Fp8Inputs::kNone;
   // What the config says of every quantised module. Tensors that contradict it are refused.
   bool is_symmetric = false;
   bool is_asymmetric = false;

@@ -109,6 +109,56 @@ class EditedQuantizedTest : public ::testing::Test {
   std::string held_;
 };
 
+// The copy of an FP8 checkpoint in which each module stores an input_scale.
+class Fp8InputsTest : public EditedQuantizedTest {
+ protected:
+  bool AllowsFp8Inputs(std::string_view scheme, const char* module = kModule) {
+    copy_.SetConfig(Cat(R"({"quantization_config": )", scheme, "}"));
+    const StoredModel stored = OpenModel(copy_.path(), {}).value();
+    return stored.weights->Info(Cat(module, "weight")).encoding.allows_fp8_inputs;
+  }
+
+  const CheckpointCopy copy_{"../quantized/fp8_modelopt"};
+};
+
+TEST_F(Fp8InputsTest, CompressedTensorsMustDeclareThemInEveryGroupWithFp8Weights) {
+  const std::string fp8 = R"({"type": "float", "num_bits": 8})";
+  const std::string int8 = R"({"type": "int", "num_bits": 8})";
+  const auto group = [](const std::string& weights, const std::string& inputs) {
+    return Cat(R"({"weights": )", weights, R"(, "input_activations": )", inputs, "}");
+  };
+  const auto allows = [&](const std::string& first, const std::string& second) {
+    return AllowsFp8Inputs(Cat(R"({"quant_method": "compressed-tensors", "config_groups": {"a": )",
+                               first, R"(, "b": )", second, "}}"));
+  };
+  EXPECT_TRUE(allows(group(fp8, fp8), group(fp8, fp8)));
+  EXPECT_TRUE(allows(group(fp8, fp8), group(int8, "null")));
+  EXPECT_FALSE(allows(group(fp8, "null"), group(fp8, fp8)));
+  EXPECT_FALSE(allows(group(fp8, fp8), group(fp8, int8)));
+  EXPECT_FALSE(allows(group(fp8, fp8), group(fp8, R"({"type": "float", "num_bits": 4})")));
+  EXPECT_FALSE(AllowsFp8Inputs(R"({"quant_method": "compressed-tensors"})"));
+}
+
+TEST_F(Fp8InputsTest, DynamicSchemesDeclareThemForAllModulesAndStaticOnesForThoseWithAScale) {
+  copy_.EditTensors([](Tensors& tensors) { ASSERT_EQ(tensors.erase(NameOf("input_scale")), 1); });
+  constexpr const char* kScaled = "model.layers.0.mlp.gate_proj.";
+  for (const char* scheme :
+       {R"({"quant_method": "fp8", "activation_scheme": "dynamic"})",
+        R"({"quant_method": "fbgemm_fp8"})",
+        R"({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"})"}) {
+    EXPECT_TRUE(AllowsFp8Inputs(scheme)) << scheme;
+  }
+  for (const char* scheme : {R"({"quant_method": "fp8", "activation_scheme": "static"})",
+                             R"({"quant_method": "modelopt", "quant_algo": "FP8"})"}) {
+    EXPECT_TRUE(AllowsFp8Inputs(scheme, kScaled)) << scheme;
+    EXPECT_FALSE(AllowsFp8Inputs(scheme)) << scheme;
+  }
+  EXPECT_FALSE(AllowsFp8Inputs(R"({"quant_method": "fp8"})", kScaled));
+  EXPECT_FALSE(AllowsFp8Inputs("null", kScaled));
+  WriteFile(copy_ / "hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})");
+  EXPECT_TRUE(AllowsFp8Inputs("null", kScaled));
+}
+
 TEST_F(EditedQuantizedTest, TheFingerprintNamesTheEncodingAndCoversEveryStoredPart) {
   EXPECT_EQ(InfoOf(QuantizedCheckpoint("gguf_q4_k").model).fingerprint.quantization, "Q4_0+Q4_K");
   const CheckpointCopy copy("../quantized/awq");
