@@ -126,6 +126,10 @@ absl::StatusOr<v1::GetCacheStatsResponse> Client::GetCacheStats() const {
   return connection_->Call(&Stub::GetCacheStats, v1::GetCacheStatsRequest());
 }
 
+absl::StatusOr<v1::ListWorkersResponse> Client::ListWorkers() const {
+  return connection_->Call(&Stub::ListWorkers, v1::ListWorkersRequest());
+}
+
 void MergePiece(const v1::GenerateStreamResponse& piece, v1::GenerateResponse& response) {
   if (!piece.request_id().empty()) response.set_request_id(piece.request_id());
   if (piece.seed() != 0) response.set_seed(piece.seed());

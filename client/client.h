@@ -100,6 +100,7 @@ class Client {
   absl::StatusOr<v1::DetokenizeResponse> Detokenize(const v1::DetokenizeRequest& request) const;
   absl::StatusOr<v1::GetModelInfoResponse> GetModelInfo() const;
   absl::StatusOr<v1::GetCacheStatsResponse> GetCacheStats() const;
+  absl::StatusOr<v1::ListWorkersResponse> ListWorkers() const;
 
  private:
   class Connection;

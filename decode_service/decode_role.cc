@@ -16,6 +16,7 @@
 #include "decode_service/http_protocols.h"
 #include "decode_service/migration/peer_service.h"
 #include "decode_service/migration/session_fleet.h"
+#include "decode_service/routing/worker_list.h"
 #include "decode_service/serving/serving.h"
 
 namespace kvrelay {
@@ -91,6 +92,7 @@ class DecodeRole final : public Role {
         prefill_workers_(remote.workers),
         has_source_(!remote.workers.empty() || !peers.empty()),
         remote_(remote, peers, context),
+        workers_(remote_.fleet(), context),
         generator_(context.engine, encoder_->tokenizer(), source(), defaults) {}
 
   absl::Status Open(SessionOptions options, std::vector<Address> peers) {
@@ -102,7 +104,7 @@ class DecodeRole final : public Role {
     fleet_.emplace(*sessions_, context_, std::move(peers));
     serving_.emplace(encoder_, generator_, *sessions_, *fleet_, worker.engine.max_requests);
 
-    inference_service_ = CreateInferenceService(*serving_, context_, prefill_workers_);
+    inference_service_ = CreateInferenceService(*serving_, workers_, context_, prefill_workers_);
     session_service_ = CreateSessionService(*serving_, *sessions_, *fleet_, context_);
     if (fleet_->has_peers()) {
       peer_service_ = CreatePeerService(*sessions_, *fleet_, context_);
@@ -111,9 +113,10 @@ class DecodeRole final : public Role {
     const http::ServedModel model{
         ToValidUtf8(worker.served_model_name.empty() ? worker.model : worker.served_model_name),
         ToValidUtf8(worker.model)};
-    router_.emplace(HttpProtocols(),
-                    http::ApiContext{*serving_, *sessions_, *fleet_, model, worker.stall_timeout},
-                    context_.gate);
+    router_.emplace(
+        HttpProtocols(),
+        http::ApiContext{*serving_, *sessions_, *fleet_, workers_, model, worker.stall_timeout},
+        context_.gate);
     return absl::OkStatus();
   }
 
@@ -156,6 +159,7 @@ class DecodeRole final : public Role {
   const std::vector<Address> prefill_workers_;
   const bool has_source_;
   RemotePrefill remote_;
+  WorkerList workers_;
   Generator generator_;
   std::unique_ptr<Sessions> sessions_;
   std::optional<SessionFleet> fleet_;

@@ -2,6 +2,7 @@
 
 #include "decode_service/http/anthropic/protocol.h"
 #include "decode_service/http/openai/protocol.h"
+#include "decode_service/http/page/protocol.h"
 #include "decode_service/http/responses/protocol.h"
 #include "decode_service/http/router.h"
 #include "decode_service/http/sessions/protocol.h"
@@ -10,10 +11,8 @@ namespace kvrelay {
 
 std::span<const http::Protocol> HttpProtocols() {
   static const http::Protocol protocols[] = {
-      http::anthropic::Describe(),
-      http::openai::Describe(),
-      http::responses::Describe(),
-      http::sessions::Describe(),
+      http::anthropic::Describe(), http::openai::Describe(),   http::page::Describe(),
+      http::responses::Describe(), http::sessions::Describe(),
   };
   return protocols;
 }

@@ -15,6 +15,7 @@
 #include "common/worker/devices.h"
 #include "common/worker/run.h"
 #include "decode_service/decode_role.h"
+#include "decode_service/http/page/document.h"
 #include "decode_service/http_protocols.h"
 #include "decode_service/migration/loading_peer.h"
 #include "decode_service/serving/generation_config.h"
@@ -73,7 +74,7 @@ std::vector<Flag> DecodeFlags(WorkerOptions& worker, DecodeOptions& decode) {
       SecondsFlag("prefill-timeout", remote.queue_timeout,
                   "How long a live prefill worker may take to send the next KV"),
       TextFlag("served-model-name", "NAME", worker.served_model_name,
-               "The model's name in the OpenAI API (default --model)"),
+               "The model's name in the HTTP APIs (default --model)"),
       IntFlag("draft-tokens", worker.engine.max_drafts, 0, kMaxDraftTokens,
               "The most drafts of a sequence in a step; 0 turns speculation off"),
       TextFlag("draft-model", "MODEL", worker.draft_model,
@@ -162,7 +163,8 @@ int Main(int argc, char** argv) {
                     .serves_clients = true,
                     .serves_workers = !decode.peers.empty(),
                     .stand_in = stand_in,
-                    .error_shape = ErrorShapeOf},
+                    .error_shape = ErrorShapeOf,
+                    .page = http::page::Document()},
                    options);
 }
 

@@ -14,7 +14,7 @@ function(kvrelay_generate root stem)
   set(generated ${generated} ${outputs} PARENT_SCOPE)
 endfunction()
 
-foreach(name inference kv_state peer prefill session)
+foreach(name inference kv_state load peer prefill session)
   kvrelay_generate(${CMAKE_CURRENT_SOURCE_DIR} kvrelay/v1/${name})
 endforeach()
 kvrelay_generate(${GRPC_PROTO_DIR} grpc/health/v1/health)
@@ -29,7 +29,7 @@ target_include_directories(kvrelay_messages SYSTEM PUBLIC ${generated_dir})
 target_compile_options(kvrelay_messages PRIVATE -w $<$<CONFIG:Release>:-O1>)
 add_dependencies(kvrelay_messages kvrelay_proto_sources)
 
-# kv_state.proto has no service, and gRPC serves health itself.
+# kv_state.proto and load.proto have no service, and gRPC serves health itself.
 set(stubs ${generated})
 list(FILTER stubs INCLUDE REGEX "(inference|peer|prefill|session)\\.grpc\\.")
 kvrelay_library(proto SOURCES ${stubs} DEPS kvrelay_messages PkgConfig::grpc)

@@ -3,9 +3,12 @@
 
 #include <absl/strings/str_join.h>
 
+#include <utility>
+
 #include "client/command/json_output.h"
 #include "client/command/prompt.h"
 #include "client/command/text_output.h"
+#include "client/command/worker_table.h"
 #include "common/base/status.h"
 
 namespace kvrelay::command {
@@ -75,8 +78,12 @@ absl::Status Info(const Options& options) {
   KVRELAY_ASSIGN_OR_RETURN(const Client client, Connect(options));
   KVRELAY_ASSIGN_OR_RETURN(const v1::GetModelInfoResponse model, client.GetModelInfo());
   KVRELAY_ASSIGN_OR_RETURN(const v1::GetCacheStatsResponse cache, client.GetCacheStats());
-  return Print(options.json ? JsonLine({{"model", &model}, {"cache", &cache}})
-                            : FormatInfo(client.target(), model, cache));
+  absl::StatusOr<v1::ListWorkersResponse> listed = WorkersOf(client);
+  // In the middle of an upgrade, the worker's release may lack the call.
+  if (absl::IsUnimplemented(listed.status())) listed.emplace();
+  KVRELAY_ASSIGN_OR_RETURN(const v1::ListWorkersResponse fleet, std::move(listed));
+  return Print(options.json ? JsonLine({{"model", &model}, {"cache", &cache}, {"fleet", &fleet}})
+                            : FormatInfo(client.target(), model, cache) + FormatWorkers(fleet));
 }
 
 }  // namespace kvrelay::command

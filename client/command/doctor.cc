@@ -8,11 +8,13 @@
 #include <filesystem>
 
 #include "client/command/text_output.h"
+#include "client/command/worker_table.h"
 #include "common/base/json.h"
 #include "common/base/resource_limits.h"
 #include "common/base/status.h"
 #include "common/base/units.h"
 #include "common/base/version.h"
+#include "common/net/address.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/cuda_backend.h"
 
@@ -22,9 +24,13 @@ namespace {
 // The size of /dev/shm in a container that has not asked for more.
 constexpr uintmax_t kSmallSharedMemoryBytes = 64 << 20;
 
+constexpr std::chrono::seconds kWorkerTimeout(10);
+
+using NamedFinding = std::pair<std::string, Finding>;
+
 struct Section {
   const char* title;
-  std::vector<std::pair<std::string, Finding>> lines;
+  std::vector<NamedFinding> lines;
 };
 
 Finding Cpu() {
@@ -49,7 +55,7 @@ Finding NcclTransport(const CudaSurvey& cuda) {
   return {text, true};
 }
 
-std::vector<Section> Examine() {
+std::vector<Section> ExamineMachine() {
   const CudaSurvey cuda = SurveyCuda();
   Section versions{"versions",
                    {{"kvrelay", {Cat(Version()), true}},
@@ -67,20 +73,69 @@ std::vector<Section> Examine() {
           {"transports", {{"grpc", {"with any peer", true}}, {"nccl", NcclTransport(cuda)}}}};
 }
 
-}  // namespace
+// The worker at `target`, and those that it calls.
+std::vector<NamedFinding> ExamineWorker(const std::string& target, ClientOptions options) {
+  options.retry_timeout = {};
+  options.timeout = options.timeout.value_or(kWorkerTimeout);
+  const absl::StatusOr<Client> client = Client::Connect(target, options);
+  const absl::StatusOr<v1::ListWorkersResponse> list =
+      client.ok() ? WorkersOf(*client) : client.status();
+  if (!list.ok()) return {{target, {MessageOf(list.status())}}};
+  std::vector<NamedFinding> lines;
+  for (const v1::WorkerState& worker : list->workers()) {
+    lines.push_back({worker.address(), {DescribeWorker(worker, list->workers(0)), worker.up()}});
+  }
+  return lines;
+}
 
-absl::Status Doctor(bool json) {
+// A worker that several targets call has one line. It is down if any of them finds it so.
+absl::StatusOr<Section> ExamineWorkers(const std::string& targets, const ClientOptions& options) {
+  KVRELAY_ASSIGN_OR_RETURN(const std::vector<Address> addresses, ParseAddressList(targets));
+  if (addresses.empty()) return InvalidArgument("--target names no worker");
+  Section section{"workers"};
+  for (const Address& address : addresses) {
+    for (const NamedFinding& line : ExamineWorker(address.ToString(), options)) {
+      const auto known = std::ranges::find(section.lines, line.first, &NamedFinding::first);
+      if (known == section.lines.end()) {
+        section.lines.push_back(line);
+      } else if (!line.second.is_usable) {
+        *known = line;
+      }
+    }
+  }
+  return section;
+}
+
+absl::Status PrintSections(const std::vector<Section>& sections, bool json) {
   Json object;
   std::string text;
-  for (const Section& section : Examine()) {
+  for (const Section& section : sections) {
     text += Cat(section.title, "\n");
+    int width = 8;
+    for (const NamedFinding& line : section.lines)
+      width = std::max(width, static_cast<int>(line.first.size()));
     for (const auto& [name, finding] : section.lines) {
       object[section.title][name] = {{"usable", finding.is_usable}, {"detail", finding.text}};
-      text +=
-          absl::StrFormat("  %-8s %-4s %s\n", name, finding.is_usable ? "ok" : "no", finding.text);
+      text += absl::StrFormat("  %-*s %-4s %s\n", width, name, finding.is_usable ? "ok" : "no",
+                              finding.text);
     }
   }
   return Print(json ? object.dump() + "\n" : text);
+}
+
+}  // namespace
+
+absl::Status Doctor(const Options& options) {
+  std::vector<Section> sections = ExamineMachine();
+  if (!options.target) return PrintSections(sections, options.json);
+  KVRELAY_ASSIGN_OR_RETURN(const Section workers, ExamineWorkers(*options.target, options.client));
+  sections.push_back(workers);
+  KVRELAY_RETURN_IF_ERROR(PrintSections(sections, options.json));
+  const auto num_down = std::ranges::count_if(
+      workers.lines, [](const NamedFinding& line) { return !line.second.is_usable; });
+  if (num_down == 0) return absl::OkStatus();
+  return Error(absl::StatusCode::kUnavailable, "workers that cannot be used: ", num_down, " of ",
+               workers.lines.size());
 }
 
 }  // namespace kvrelay::command

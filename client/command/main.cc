@@ -38,10 +38,8 @@ void AddModelCommands(const FlagGroup& program, Options& options, UpOptions& up)
       .Required();
   pull.Switch("--json", "Print one line of JSON", options.json);
 
-  program
-      .Subcommand("doctor", "Show this machine's devices, libraries and transports",
-                  [&] { return Doctor(options.json); })
-      .Switch("--json", "Print one line of JSON", options.json);
+  AddClientCommand(program, "doctor", "Check this machine, and with --target the workers", Doctor,
+                   options);
 }
 
 void AddGeneratingCommands(const FlagGroup& program, Options& options) {

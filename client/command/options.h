@@ -20,7 +20,7 @@ struct InlineFunction {
 
 // The values of the flags. Each subcommand reads only the members that it has flags for.
 struct Options {
-  std::string target = "127.0.0.1:7100";
+  std::optional<std::string> target;
   ClientOptions client;
   bool json = false;
   bool stats = false;
@@ -66,7 +66,7 @@ struct Options {
 };
 
 inline absl::StatusOr<Client> Connect(const Options& options) {
-  return Client::Connect(options.target, options.client);
+  return Client::Connect(options.target.value_or("127.0.0.1:7100"), options.client);
 }
 
 }  // namespace kvrelay::command

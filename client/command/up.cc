@@ -110,14 +110,24 @@ absl::Status FetchModels(const UpOptions& options) {
   return absl::OkStatus();
 }
 
-void PrintHint(const UpOptions& options, const std::string& address) {
+std::string PageUrl(const UpOptions& options, const std::string& http_address) {
+  // A browser cannot open an address that stands for every interface.
+  return Cat(ValueOf(options.shared, "--tls-cert").empty() ? "http://" : "https://",
+             http_address.starts_with("0.0.0.0:") || http_address.starts_with("[::]:")
+                 ? "localhost" + http_address.substr(http_address.rfind(':'))
+                 : http_address,
+             "/");
+}
+
+void PrintHint(const UpOptions& options, const std::string& address, const std::string& page_url) {
   std::string target = Cat(" --target ", address);
   if (!ValueOf(options.decode_only, "--api-keys-file").empty()) target += " --api-key KEY";
   if (!ValueOf(options.shared, "--tls-cert").empty()) target += " --tls-ca CA_FILE";
   const std::string self = program_invocation_name;
-  std::cerr << Cat("Ctrl-C stops ", options.has_prefill_worker ? "both workers" : "the worker",
-                   ". In another terminal, try:\n  ", self, " generate", target,
-                   " 'Once upon a time' --max-tokens 64 --stats\n  ", self, " chat", target, "\n");
+  std::cerr << Cat("Open ", page_url, " in a browser, or try these in another terminal:\n  ", self,
+                   " generate", target, " 'Once upon a time' --max-tokens 64 --stats\n  ", self,
+                   " chat", target, "\nCtrl-C stops ",
+                   options.has_prefill_worker ? "both workers" : "the worker", ".\n");
 }
 
 absl::Status Serve(WorkerPair& pair, UpOptions options) {
@@ -129,7 +139,8 @@ absl::Status Serve(WorkerPair& pair, UpOptions options) {
   }
   KVRELAY_ASSIGN_OR_RETURN(const std::string address, pair.LaunchDecode(DecodeArguments(options)));
   std::cout << *pair.decode().ReadyLine() << std::endl;
-  if (!options.stops_on_eof) PrintHint(options, address);
+  KVRELAY_ASSIGN_OR_RETURN(const std::string http, pair.decode().AddressOf("http"));
+  if (!options.stops_on_eof) PrintHint(options, address, PageUrl(options, http));
   return pair.Supervise();
 }
 

@@ -64,14 +64,14 @@ absl::StatusOr<std::string> WorkerPair::LaunchPrefill(Arguments arguments) {
   prefill_arguments_ = std::move(arguments);
   KVRELAY_RETURN_IF_ERROR(StartPrefill());
   while (!prefill_.ReadyLine()) KVRELAY_RETURN_IF_ERROR(HandleNextEvent());
-  KVRELAY_ASSIGN_OR_RETURN(prefill_address_, prefill_.GrpcAddress());
+  KVRELAY_ASSIGN_OR_RETURN(prefill_address_, prefill_.AddressOf("grpc"));
   return *prefill_address_;
 }
 
 absl::StatusOr<std::string> WorkerPair::LaunchDecode(Arguments arguments) {
   KVRELAY_RETURN_IF_ERROR(decode_.Start(std::move(arguments)));
   while (!decode_.ReadyLine()) KVRELAY_RETURN_IF_ERROR(HandleNextEvent());
-  return decode_.GrpcAddress();
+  return decode_.AddressOf("grpc");
 }
 
 absl::Status WorkerPair::Supervise() {

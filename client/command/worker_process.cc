@@ -129,14 +129,14 @@ std::optional<std::string> WorkerProcess::ReadyLine() const {
   return end == std::string::npos ? std::nullopt : std::optional(output_.substr(0, end));
 }
 
-absl::StatusOr<std::string> WorkerProcess::GrpcAddress() const {
-  constexpr std::string_view kMarker = " ready grpc=";
+absl::StatusOr<std::string> WorkerProcess::AddressOf(std::string_view protocol) const {
+  const std::string label = Cat(" ", protocol, "=");
   const std::string line = ReadyLine().value_or("");
-  const size_t marker = line.find(kMarker);
+  const size_t marker = line.find(label);
   if (marker == std::string::npos) {
     return absl::InternalError(Cat("a worker printed \"", line, "\" instead of its ready line"));
   }
-  const size_t start = marker + kMarker.size();
+  const size_t start = marker + label.size();
   return line.substr(start, line.find(' ', start) - start);
 }
 

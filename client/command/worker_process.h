@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/base/clock.h"
@@ -47,8 +48,8 @@ class WorkerProcess {
 
   // The worker's first line of output, once all of it has arrived.
   std::optional<std::string> ReadyLine() const;
-  // The gRPC address in the ready line.
-  absl::StatusOr<std::string> GrpcAddress() const;
+  // The address that the ready line gives for "grpc" or "http".
+  absl::StatusOr<std::string> AddressOf(std::string_view protocol) const;
 
  private:
   absl::Status DescribeEnd(int wait_status) const;

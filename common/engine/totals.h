@@ -23,6 +23,7 @@ class StatusCounts {
 
 // Counters and histograms since the engine started. docs/observability.md says what each measures.
 struct EngineTotals {
+  TimePoint start = Clock::now();
   int64_t num_prompt_tokens = 0;
   int64_t num_cached_tokens = 0;
   int64_t num_remote_tokens = 0;

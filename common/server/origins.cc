@@ -48,10 +48,15 @@ absl::Status AllowedOrigins::CheckOrigin(std::string_view origin) const {
                " may not call this worker; to let them, start it with --allow-origin ", origin);
 }
 
-absl::Status AllowedOrigins::CheckOrigin(const HttpRequest& request, bool has_tls) const {
+absl::Status AllowedOrigins::CheckOrigin(const HttpRequest& request, bool has_tls,
+                                         bool has_key) const {
   const std::string origin = request.Header("origin"), authority = request.Header("host");
-  const bool is_own = NeedsNoDns(HostOf(authority).value_or("")) &&
-                      origin == NormalOrigin(Cat(has_tls ? "https://" : "http://", authority));
+  const bool is_own_https = origin == NormalOrigin(Cat("https://", authority));
+  const bool is_own_http = origin == NormalOrigin(Cat("http://", authority));
+  // A proxy may end TLS before a port that has none.
+  const bool is_own = has_tls   ? is_own_https
+                      : has_key ? is_own_http || is_own_https
+                                : is_own_http && NeedsNoDns(HostOf(authority).value_or(""));
   return is_own ? absl::OkStatus() : CheckOrigin(origin);
 }
 

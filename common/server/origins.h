@@ -27,8 +27,9 @@ class AllowedOrigins {
   // Fails with PERMISSION_DENIED unless `origin` is allowed or empty. Only web pages send an
   // origin.
   absl::Status CheckOrigin(std::string_view origin) const;
-  // The same check for an HTTP request, which may also come from a page of the server itself.
-  absl::Status CheckOrigin(const HttpRequest& request, bool has_tls) const;
+  // The same check for an HTTP request, which may also come from the worker's own page. If the page
+  // is at a DNS name, TLS or a valid key must show that the name has not been rebound.
+  absl::Status CheckOrigin(const HttpRequest& request, bool has_tls, bool has_key) const;
   // Fails with PERMISSION_DENIED if the request's Host is a name that a stranger could point at
   // this machine: any but localhost, `own_host` and the hosts of the allowed origins.
   absl::Status CheckHost(const HttpRequest& request, std::string_view own_host) const;

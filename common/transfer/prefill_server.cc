@@ -9,6 +9,7 @@
 #include "common/server/server_call.h"
 #include "common/transfer/grpc_transport.h"
 #include "common/transfer/protocol.h"
+#include "common/transfer/worker_load.h"
 
 namespace kvrelay {
 namespace {
@@ -92,6 +93,7 @@ class GrpcPrefillServer final : public PrefillServer, private RawPrefillService 
     response.set_seconds_per_token(stats.seconds_per_token);
     response.set_idle(stats.num_running + stats.num_queued == 0);
     response.set_max_tokens(engine_.limits().max_tokens());
+    *response.mutable_load() = LoadOf(engine_);
     return absl::OkStatus();
   }
 

@@ -169,9 +169,9 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
       model,
       ParsedFlag("listen", "HOST:PORT", o.listen, ParseAddress,
                  Cat("gRPC; port 0 picks a free one (default ", o.listen.ToString(), ")")),
-      ParsedFlag(
-          "http", "HOST:PORT", o.http, ParseAddress,
-          "Probes, /metrics and the OpenAI API (default 127.0.0.1, at the gRPC port + 1000)"),
+      ParsedFlag("http", "HOST:PORT", o.http, ParseAddress,
+                 "Probes, /metrics, and a decode worker's APIs and page (default 127.0.0.1, at the "
+                 "gRPC port + 1000)"),
       ParsedFlag("admin", "HOST:PORT", o.admin, ParseAddress,
                  "A second listener for probes and /metrics, without TLS"),
       ParsedFlag("device", "auto|cpu|cuda[:N]", o.device, ParseDevice,
@@ -180,8 +180,8 @@ std::vector<Flag> WorkerFlags(WorkerOptions& o) {
               "Cuts the model among this many GPUs, from that of --device on"),
       ChoiceFlag(
           "overlap", {"auto", "on", "off"},
-          "Whether a decode step starts before the last has ended (default auto: on a GPU, "
-          "without --draft-model)",
+          "Whether a decode step starts before the last has ended; auto does on a GPU, "
+          "without --draft-model",
           [&o](int index) { o.overlaps = index == 0 ? std::nullopt : std::optional(index == 1); }),
       ParsedFlag("gpu-memory", "SIZE|N%", o.gpu_memory, ParseMemoryLimit,
                  "The most of a GPU's memory to use; layers that do not fit it run on the CPU"),

@@ -61,12 +61,12 @@ void Routes::ForEachServer(void (HttpServer::*method)()) {
 
 std::optional<HttpResponse> Routes::Screen(const HttpRequest& request, const Port& port) const {
   const AllowedOrigins& origins = options_.allowed_origins;
-  absl::Status status = origins.CheckOrigin(request, port.has_tls);
   // A page that uses DNS rebinding has no API key, so a caller with a key may use any host name.
   const std::optional<std::string> key =
       PresentedKey([&](const char* name) { return request.Header(name); });
-  if (port.checks_host && !(key && security_.api_keys && security_.api_keys->Find(*key)))
-    status.Update(origins.CheckHost(request, port.address.host));
+  const bool has_key = key && security_.api_keys && security_.api_keys->Find(*key);
+  absl::Status status = origins.CheckOrigin(request, port.has_tls, has_key);
+  if (port.checks_host && !has_key) status.Update(origins.CheckHost(request, port.address.host));
   if (!status.ok()) return HttpError({403, MessageOf(status)}, error_shape_, request);
   if (request.method == "OPTIONS" && request.path == "*") return HttpResponse{};
   return AnswerPreflight(request);
@@ -100,6 +100,13 @@ void Routes::Route(const std::shared_ptr<HttpExchange>& exchange, const Port& po
   if (request.method != "GET") return fail(WrongMethod("GET"));
   if (!verdict)
     return exchange->Reply({200, worker_->Metrics(), "text/plain; version=0.0.4; charset=utf-8"});
+  if (request.path == "/" && port.serves_role && page_) {
+    // A load balancer reads the status. A browser shows the page anyway, and that waits for the
+    // worker.
+    HttpResponse page = *page_;
+    if (!verdict->ok()) page.status = FailureOf(*verdict).status;
+    return exchange->Reply(std::move(page));
+  }
   if (!verdict->ok()) return fail(FailureOf(*verdict));
   exchange->Reply({200, "ok\n"});
 }

@@ -18,9 +18,10 @@ namespace kvrelay {
 // worker from a dead one. Only one thread may call its methods.
 class Routes {
  public:
-  // The arguments must outlive it. `error_shape` may be null.
-  Routes(const WorkerOptions& options, const Security& security, ErrorShapeFinder error_shape)
-      : options_(options), security_(security), error_shape_(error_shape) {}
+  // The arguments must outlive it. The last two are as in WorkerProgram.
+  Routes(const WorkerOptions& options, const Security& security, ErrorShapeFinder error_shape,
+         const std::optional<HttpResponse>& page)
+      : options_(options), security_(security), error_shape_(error_shape), page_(page) {}
 
   // Listens on --http and --admin, and returns the address of the first.
   absl::StatusOr<Address> Listen();
@@ -49,6 +50,7 @@ class Routes {
   const WorkerOptions& options_;
   const Security& security_;
   const ErrorShapeFinder error_shape_;
+  const std::optional<HttpResponse>& page_;
   std::mutex mutex_;
   const Worker* worker_ = nullptr;
   std::vector<std::unique_ptr<HttpServer>> servers_;  // The server for --http is the last.

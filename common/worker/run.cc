@@ -126,7 +126,7 @@ absl::Status Serve(const WorkerProgram& program, const WorkerOptions& options) {
   if (const TierOptions& tiers = options.engine.tiers; !tiers.folder.empty()) {
     KVRELAY_RETURN_IF_ERROR(PageFolder(tiers.folder, tiers.folder_bytes).Prepare());
   }
-  Routes routes(options, security, program.error_shape);
+  Routes routes(options, security, program.error_shape, program.page);
   KVRELAY_ASSIGN_OR_RETURN(const Address http, routes.Listen());
   if (options.only_checks) return absl::OkStatus();
   KVRELAY_ASSIGN_OR_RETURN(std::unique_ptr<StandInServer> stand_in,

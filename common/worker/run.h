@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,8 @@ struct WorkerProgram {
 
   // Optional. Shapes the HTTP errors that arise before the role sees a request.
   ErrorShapeFinder error_shape = nullptr;
+  // The answer to GET / on --http, in place of the health probe's text.
+  std::optional<HttpResponse> page;
 };
 
 // Runs a worker process: fetches and loads the model, prints the ready line to standard output, and

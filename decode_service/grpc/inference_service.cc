@@ -23,9 +23,12 @@ namespace {
 
 class InferenceService final : public v1::InferenceService::CallbackService {
  public:
-  InferenceService(Serving& serving, const RoleContext& context,
+  InferenceService(Serving& serving, WorkerList& workers, const RoleContext& context,
                    std::vector<Address> prefill_workers)
-      : serving_(serving), context_(context), prefill_workers_(std::move(prefill_workers)) {}
+      : serving_(serving),
+        workers_(workers),
+        context_(context),
+        prefill_workers_(std::move(prefill_workers)) {}
 
  private:
   using Context = grpc::CallbackServerContext;
@@ -110,16 +113,26 @@ class InferenceService final : public v1::InferenceService::CallbackService {
     return ReplyAtOnce(call, [&] { DescribeCache(context_.engine, *response); });
   }
 
+  grpc::ServerUnaryReactor* ListWorkers(Context* call, const v1::ListWorkersRequest*,
+                                        v1::ListWorkersResponse* response) override {
+    return ReplyFrom(serving_.session_threads(), call, [=, this] {
+      *response = workers_.Get();
+      return absl::OkStatus();
+    });
+  }
+
   Serving& serving_;
+  WorkerList& workers_;
   const RoleContext context_;
   const std::vector<Address> prefill_workers_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> CreateInferenceService(Serving& serving, const RoleContext& context,
+std::unique_ptr<grpc::Service> CreateInferenceService(Serving& serving, WorkerList& workers,
+                                                      const RoleContext& context,
                                                       std::vector<Address> prefill_workers) {
-  return std::make_unique<InferenceService>(serving, context, std::move(prefill_workers));
+  return std::make_unique<InferenceService>(serving, workers, context, std::move(prefill_workers));
 }
 
 }  // namespace kvrelay

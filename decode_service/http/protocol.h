@@ -17,6 +17,7 @@ namespace kvrelay {
 class Serving;
 class SessionFleet;
 class Sessions;
+class WorkerList;
 }  // namespace kvrelay
 
 namespace kvrelay::http {
@@ -67,6 +68,7 @@ struct ApiContext {
   Serving& serving;
   Sessions& sessions;
   SessionFleet& fleet;
+  WorkerList& workers;
   ServedModel model;
   Duration stall_timeout;
 };

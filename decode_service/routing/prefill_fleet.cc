@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -24,10 +25,9 @@ constexpr std::chrono::seconds kSurveyPause(5);
 // The speed that a link is taken to have until it has been measured.
 constexpr double kAssumedBytesPerSecond = 1e9;
 
-struct InspectReply {
-  absl::Status status;
-  v1::InspectResponse response;
-};
+std::string InspectMethod() {
+  return Cat("/", v1::PrefillService::service_full_name(), "/Inspect");
+}
 
 absl::Status ExplainFailure(const absl::Status& status) {
   if (absl::IsUnimplemented(status)) {
@@ -96,11 +96,7 @@ PrefillFleet::Member PrefillFleet::Choose(const KvImport& import, std::span<cons
 }
 
 PrefillFleet::Survey PrefillFleet::Inspect(const KvImport& import) {
-  FanOut call{{},
-              peers_.credentials(),
-              Cat("/", v1::PrefillService::service_full_name(), "/Inspect"),
-              kSurveyTimeout,
-              import.stop};
+  FanOut call{{}, peers_.credentials(), InspectMethod(), kSurveyTimeout, import.stop};
   std::vector<Member> chosen, asked;
   std::unique_lock lock(mutex_);
   for (const bool are_peers : {false, true}) {
@@ -120,7 +116,7 @@ PrefillFleet::Survey PrefillFleet::Inspect(const KvImport& import) {
   *request.mutable_fingerprint() = ToProto(FingerprintOf(import));
   request.mutable_tokens()->Add(import.tokens.begin(), import.tokens.end());
   request.set_tenant(import.tenant);
-  const std::vector<InspectReply> replies = CallAll<InspectReply>(call, request);
+  const std::vector<Report> replies = CallAll<Report>(call, request);
   if (import.stop.stop_requested()) return {};
 
   lock.lock();
@@ -141,6 +137,31 @@ PrefillFleet::Survey PrefillFleet::Inspect(const KvImport& import) {
     offer.has_equal_bits = false;
   }
   return survey;
+}
+
+std::vector<PrefillFleet::Report> PrefillFleet::InspectAll(Duration timeout) {
+  std::vector<PeerSet::Member> members = prefill_workers_.members();
+  const size_t num_prefill_workers = members.size();
+  std::ranges::move(peers_.members(), std::back_inserter(members));
+  FanOut call{{}, peers_.credentials(), InspectMethod(), timeout};
+  for (size_t i = 0; i < members.size(); ++i) {
+    call.channels.push_back(SetOf(i >= num_prefill_workers).ChannelTo(members[i].address));
+  }
+  v1::InspectRequest request;
+  *request.mutable_fingerprint() = ToProto(FingerprintOfKv(engine_.model_info(), {false}));
+  std::vector<Report> reports = CallAll<Report>(call, request);
+  for (size_t i = 0; i < members.size(); ++i) {
+    Report& report = reports[i];
+    report.address = members[i].address;
+    report.is_peer = i >= num_prefill_workers;
+    report.failure = members[i].failure;
+    if (report.is_peer && absl::IsUnimplemented(report.status)) {
+      report.status = absl::UnimplementedError("it has no --peers");
+    } else if (!report.status.ok()) {
+      report.status = ExplainFailure(report.status);
+    }
+  }
+  return reports;
 }
 
 void PrefillFleet::NoteAnswer(Record& record, const absl::Status& status,

@@ -46,6 +46,15 @@ class PrefillFleet {
     std::vector<WorkerOffer> offers;
   };
 
+  // One worker's answer to InspectAll().
+  struct Report {
+    absl::Status status;
+    v1::InspectResponse response;
+    std::string address;
+    bool is_peer = false;
+    absl::Status failure;  // Why the worker is set aside. OK if it is not.
+  };
+
   PrefillFleet(std::vector<Address> prefill_workers, std::vector<Address> peers,
                ReceiverOptions options, TransportWrapper wrap, const RoleContext& context);
 
@@ -58,6 +67,9 @@ class PrefillFleet {
   // Asks the most promising workers of each kind for their cache, queue and speed. It blocks for a
   // fraction of a second at most.
   Survey Inspect(const KvImport& import);
+  // Asks every worker, the prefill workers first and those that are down too. The answers do not
+  // change where prompts go.
+  std::vector<Report> InspectAll(Duration timeout);
 
   // Returns how many leading tokens the worker probably has. If it `will_cache` them all, that is
   // noted for later prompts.

@@ -45,6 +45,7 @@ class RemotePrefill final : public KvSource {
   bool takes_history() const override { return options_.uploads_history; }
   void Fetch(KvImport import, Done done) override;
 
+  PrefillFleet& fleet() { return fleet_; }
   void AddMetrics(MetricsPage& page) const;
 
  private:

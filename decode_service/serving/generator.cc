@@ -99,6 +99,19 @@ absl::StatusOr<RequestHandle> Generator::Start(Generation generation, Generation
                                                std::stop_token cancel) {
   KVRELAY_RETURN_IF_ERROR(Validate(generation));
   FillInTask(generation);
+  const RequestLog::Handle entry = log_.Add(generation.request);
+  auto logging_sink = [this, entry, sink = std::move(sink)](GenerationUpdate update) mutable {
+    log_.Update(entry, update);
+    sink(std::move(update));
+  };
+  absl::StatusOr<RequestHandle> handle =
+      Submit(std::move(generation), std::move(logging_sink), std::move(cancel));
+  if (!handle.ok()) log_.Refuse(entry, handle.status());
+  return handle;
+}
+
+absl::StatusOr<RequestHandle> Generator::Submit(Generation generation, GenerationSink sink,
+                                                std::stop_token cancel) {
   const auto stream =
       std::make_shared<OutputStream>(engine_, tokenizer_, generation, std::move(sink));
   if (const GenerateTask* task = generation.request.generate()) {

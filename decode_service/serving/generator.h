@@ -14,6 +14,7 @@
 #include "common/grammar/grammar_compiler.h"
 #include "common/text/tokenizer.h"
 #include "decode_service/serving/generation.h"
+#include "decode_service/serving/request_log.h"
 
 namespace kvrelay {
 
@@ -50,11 +51,14 @@ class Generator {
   // The end-of-sequence tokens of the model and of the tokenizer.
   const std::vector<Token>& eos_tokens() const { return eos_tokens_; }
   const GenerationDefaults& defaults() const { return defaults_; }
+  const RequestLog& log() const { return log_; }
   GrammarCompiler::Stats grammar_stats() const { return grammars_->stats(); }
 
  private:
   // Adds to a valid generation what the engine does not work out itself.
   void FillInTask(Generation& generation) const;
+  absl::StatusOr<RequestHandle> Submit(Generation generation, GenerationSink sink,
+                                       std::stop_token cancel);
   void StartWithGrammar(GrammarCompiler::Result grammar, Generation generation, GenerationSink sink,
                         std::stop_token cancel);
   void RunOutputThread(const std::stop_token& stop);
@@ -64,6 +68,7 @@ class Generator {
   KvSource* const source_;
   GenerationDefaults defaults_;
   const std::vector<Token> eos_tokens_;
+  RequestLog log_;
   TaskQueue output_tasks_;
   std::atomic<int> num_open_ = 0;  // Generations whose outcome has not been passed on yet.
   std::optional<GrammarCompiler> grammars_;  // Absent only during destruction.

@@ -31,7 +31,7 @@ def test_the_demo_finishes_on_smollm2():
     output = demo.stdout + demo.stderr
     assert demo.returncode == 0, output
     assert "models/tiny" not in output
-    for expected in ["== One answer", "== Four forks", "[3] ", f"up --model {SMOLLM2}"]:
+    for expected in ["== One answer", "== Four forks", "[3] ", f"up {SMOLLM2}"]:
         assert expected in output
     assert live_processes_of_session(demo.pid) == []
 

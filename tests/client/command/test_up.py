@@ -88,6 +88,11 @@ def test_api_keys_need_no_other_flag_and_guard_the_prefill_worker_too(tmp_path, 
             kvrelay.save_prefill(client.model_info().prefill_workers[0], ids(8), path)
 
 
+def test_up_prints_the_address_of_its_page(fleet):
+    pair = fleet.worker("up")
+    eventually(lambda: f"Open {pair.url}/ in a browser" in pair.log())
+
+
 def test_allowed_origins_reach_the_decode_worker():
     with started(
         "up", "--allow-origin", "http://a.test", "--allow-origin", "http://b.test"

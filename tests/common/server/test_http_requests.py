@@ -90,6 +90,16 @@ def test_a_page_of_the_worker_itself_is_served(plain):
     assert ask(plain, "POST", "/v1/completions", BODY, Origin=plain.url).status == 200
 
 
+def test_with_a_key_the_workers_page_may_be_at_any_name(for_pages):
+    def status(origin, key=KEY):
+        headers = {"Host": "llm.test", "Origin": origin, "Authorization": f"Bearer {key}"}
+        return ask(for_pages, "POST", "/v1/completions", BODY, **headers).status
+
+    assert [status("https://llm.test"), status("http://llm.test")] == [200, 200]
+    assert [status("https://llm.test:444"), status(FOREIGN_PAGE)] == [403, 403]
+    assert status("http://llm.test", key="another") == 403
+
+
 def test_a_reverse_proxy_may_keep_its_host_with_a_key_or_an_allowed_origin(for_pages):
     key = {"Authorization": f"Bearer {KEY}"}
     assert ask(for_pages, "GET", "/v1/models", Host="llm.test", **key).status == 200

@@ -5,7 +5,6 @@ The tiny model knows no tools. A grammar makes it write calls, or dictates its a
 
 import json
 import re
-import shutil
 from typing import Literal
 
 import jsonschema
@@ -14,7 +13,7 @@ import pydantic
 import pytest
 
 from harness.calls import http, open_http, post_json, user
-from harness.paths import TINY
+from harness.thinker import THOUGHT, make_thinker
 from harness.workers import started
 
 CHAT = "/v1/chat/completions"
@@ -316,37 +315,11 @@ def test_a_message_is_continued_where_it_ends(served):
     assert choice["message"]["content"] == expected["choices"][0]["text"]
 
 
-THINKING = """
-{%- for m in messages -%}
-  {{- '<|im_start|>' + m.role + '\n' -}}
-  {%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif -%}
-  {{- m.content + '<|im_end|>\n' -}}
-{%- endfor -%}
-{%- if add_generation_prompt -%}
-  {{- '<|im_start|>assistant\n<think>' + ('</think>' if enable_thinking is false else '') -}}
-{%- endif -%}
-"""
-
-
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
-    """The tiny model with a template that opens reasoning, and with a token that closes it."""
-    folder = shutil.copytree(TINY, tmp_path_factory.mktemp("thinker") / "model")
-    (folder / "chat_template.jinja").write_text(THINKING)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    # The last merge gives up its token, so that the model has a logit for the new one.
-    vocab = tokenizer["model"]["vocab"]
-    del vocab["".join(tokenizer["model"]["merges"].pop())]
-    vocab["</think>"] = len(vocab)
-    added = {"id": vocab["</think>"], "content": "</think>"}
-    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    folder = make_thinker(tmp_path_factory.mktemp("thinker") / "model")
     with started("decode", model=folder) as worker:
         yield worker
-
-
-# The model soon closes its reasoning, and then has to give this answer.
-THOUGHT = {"logit_bias": {"1023": 9}, "guided_choice": ["Yes."]}
 
 
 def test_reasoning_comes_apart_from_the_content_under_both_names(thinker):

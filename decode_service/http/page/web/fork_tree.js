@@ -1,0 +1,34 @@
+// Draws the tree of forks. Turns that follow each other stand in one column, and only a fork
+// indents, so a long chat stays narrow.
+function drawForkTree(conversation, select) {
+  const children = new Map();
+  for (const turn of conversation.turns) {
+    if (!children.has(turn.parent)) children.set(turn.parent, []);
+    children.get(turn.parent).push(turn);
+  }
+  const inView = new Set(conversation.branch());
+
+  function nodeOf(turn) {
+    const previewLength = 80;
+    const node = button('', () => select(turn), 'node');
+    node.append(
+        element('span', '', turn.question.slice(0, previewLength)),
+        element('span', 'muted', turn.answer.slice(0, previewLength).trim() || '…'));
+    node.setAttribute('aria-current', inView.has(turn));
+    return node;
+  }
+
+  // The turns from `first` to the next fork, and the branches of that fork.
+  function branchFrom(first) {
+    const item = element('li', '');
+    let next = [first];
+    while (next.length === 1) {
+      item.append(nodeOf(next[0]));
+      next = children.get(next[0].id) ?? [];
+    }
+    if (next.length > 1) item.append(element('ul', '', ...next.map(branchFrom)));
+    return item;
+  }
+
+  byId('tree').replaceChildren(...(children.get(null) ?? []).map(branchFrom));
+}
