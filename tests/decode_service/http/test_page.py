@@ -74,7 +74,7 @@ def test_a_chat_has_the_answers_of_the_api_and_loads_nothing_from_elsewhere(visi
     ]
 
 
-def test_settings_reach_the_request_and_empty_ones_do_not(visit, served):
+def test_settings_survive_a_reload_and_only_those_that_are_filled_in_are_sent(visit, served):
     visitor = visit(served.url)
     visitor.ask("a")
     assert visitor.chats[0].keys() == {"messages", "stream", "stream_options"}
@@ -82,6 +82,7 @@ def test_settings_reach_the_request_and_empty_ones_do_not(visit, served):
     visitor.page.get_by_text("Settings").click()
     for label, value in [("System prompt", "Be brief"), ("Temperature", "0"), ("Token limit", "3")]:
         visitor.page.get_by_label(label).fill(value)
+    visitor.page.reload()
     visitor.ask("b")
     sent = visitor.chats[1]
     assert sent["messages"] == [{"role": "system", "content": "Be brief"}, *user("b")]
@@ -201,7 +202,7 @@ def test_the_activity_shows_phases_pages_and_how_busy_a_worker_is(visit, fleet):
     visitor.ask("A prompt that the prefill worker computes")
     row = visitor.page.locator("#requests li[data-state=ok]")
     expect(row.locator(".legend-item")).to_contain_text(["queue", "prefill", "transfer", "decode"])
-    expect(row).to_contain_text(re.compile(r"\d+ in \(\d+ relayed\), 12 out"))
+    expect(row).to_contain_text(re.compile(r"\d+ tokens in \(\d+ relayed\), 12 out"))
 
     card = visitor.page.locator(".worker[data-role=decode]")
     cache = fleet.client(decode).cache_stats()

@@ -18,11 +18,12 @@ class Chat {
       this.draw();
       byId('message').focus();
     });
-    addEventListener('pagehide', () => this.conversation?.save());
+    addEventListener('pagehide', () => this.save());
   }
 
   open(conversation) {
     this.conversation = conversation;
+    for (const [id, value] of Object.entries(conversation.fields)) byId(id).value = value;
     this.draw();
     scrollToEnd();
   }
@@ -30,7 +31,7 @@ class Chat {
   // Stops every answer, and takes the conversation off the page.
   close() {
     for (const stream of this.streams.values()) stream.abort();
-    this.conversation?.save();
+    this.save();
     this.conversation = null;
     this.views.clear();
     byId('turns').replaceChildren();
@@ -45,8 +46,9 @@ class Chat {
   send() {
     const input = byId('message');
     if (!input.value.trim() || this.streamInView()) return;
-    this.ask(this.conversation.lastId, input.value);
+    const question = input.value;
     input.value = '';
+    this.ask(this.conversation.lastId, question);
   }
 
   async ask(parent, question) {
@@ -56,6 +58,7 @@ class Chat {
     this.streams.set(turn, stream);
     this.draw();
     scrollToEnd();
+    scrollTreeToEnd();
     const view = this.viewOf(turn);
     // Laying the text out for every token would fall behind a fast worker.
     const update = oncePerFrame(() => followingEnd(() => view.update()));
@@ -96,7 +99,12 @@ class Chat {
       this.draw();
       turns.scrollTop = this.viewOf(turn).root.offsetTop;
     });
-    this.conversation.save();
+    this.save();
+  }
+
+  save() {
+    const fields = [...byId('composer').querySelectorAll('input, textarea')];
+    this.conversation?.save(Object.fromEntries(fields.map(field => [field.id, field.value])));
   }
 }
 
@@ -117,8 +125,8 @@ function addChunk(turn, {choices: [choice], usage, kvrelay}) {
   if (choice?.finish_reason === 'length') turn.note = 'Cut off at the token limit · ';
   if (!usage) return;
   const numCached = usage.prompt_tokens_details.cached_tokens;
-  const prompt = describePrompt(usage.prompt_tokens, numCached, kvrelay.remote_tokens);
-  turn.note += `${prompt}, ${formatCount(usage.completion_tokens)} out`;
+  turn.note += describeTokens(
+      usage.prompt_tokens, numCached, kvrelay.remote_tokens, usage.completion_tokens);
 }
 
 function scrollToEnd() {

@@ -13,15 +13,16 @@ class Conversation {
     const stored = JSON.parse(sessionStorage.getItem(this.storageItem));
     this.turns = stored?.turns ?? [];
     this.lastId = stored?.lastId ?? null;  // The end of the branch in view. Null in a new chat.
+    this.fields = stored?.fields ?? {};    // The settings and the unsent message, by element id.
     for (const turn of this.turns.filter(turn => turn.state === 'streaming')) {
       Object.assign(turn, {state: 'stopped', note: 'Stopped'});
     }
   }
 
-  save() {
+  save(fields) {
     try {
       sessionStorage.setItem(
-          this.storageItem, JSON.stringify({turns: this.turns, lastId: this.lastId}));
+          this.storageItem, JSON.stringify({turns: this.turns, lastId: this.lastId, fields}));
     } catch (error) {
       console.warn('The chat will not survive a reload', error);
     }

@@ -51,10 +51,11 @@ function formatMillis(millis) {
   return `${millis.toFixed(millis < 10 ? 1 : 0)} ms`;
 }
 
-// Says where the KV of a prompt came from.
-function describePrompt(numTokens, numCached, numRemote) {
+// Gives a request's token counts, and says where the KV of its prompt came from.
+function describeTokens(numPrompt, numCached, numRemote, numOutput) {
   const sources = [];
   if (numCached > 0) sources.push(`${formatCount(numCached)} cached`);
   if (numRemote > 0) sources.push(`${formatCount(numRemote)} relayed`);
-  return `${formatCount(numTokens)} in` + (sources.length ? ` (${sources.join(', ')})` : '');
+  const detail = sources.length ? ` (${sources.join(', ')})` : '';
+  return `${formatCount(numPrompt)} tokens in${detail}, ${formatCount(numOutput)} out`;
 }

@@ -32,3 +32,12 @@ function drawForkTree(conversation, select) {
 
   byId('tree').replaceChildren(...(children.get(null) ?? []).map(branchFrom));
 }
+
+// Brings the last turn of the branch in view to the bottom of the tree's panel.
+function scrollTreeToEnd() {
+  const panel = byId('tree').parentElement;
+  const last = [...panel.querySelectorAll('[aria-current=true]')].at(-1);
+  const marginPixels = 8;
+  panel.scrollTop +=
+      last.getBoundingClientRect().bottom + marginPixels - panel.getBoundingClientRect().bottom;
+}

@@ -55,7 +55,6 @@ async function refresh() {
     needsModelName = true;
     showProblem(`Not connected: ${error.message}. The page keeps trying.`);
     workerCards.showOwnFailure(error.message);
-    drawTimeline([]);
   }
 }
 

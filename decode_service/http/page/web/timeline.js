@@ -24,9 +24,9 @@ function phasesOf(request) {
 
 function requestRow(request, scaleMillis) {
   const arrival = new Date(Date.now() - request.age_ms).toLocaleTimeString('en-GB');
-  const prompt =
-      describePrompt(request.prompt_tokens, request.cached_tokens, request.remote_tokens);
-  const tokens = `${prompt}, ${formatCount(request.completion_tokens)} out`;
+  const tokens = describeTokens(
+      request.prompt_tokens, request.cached_tokens, request.remote_tokens,
+      request.completion_tokens);
   const hasFailed = request.state === 'failed';
   const phases = phasesOf(request);
   const row = element(
