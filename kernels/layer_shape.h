@@ -23,6 +23,10 @@ struct RecurrentShape {
   int num_conv_rows = 0;
   int num_channels = 0;
 
+  // The channels hold a query and a key for each key head, and a value for each head.
+  constexpr int num_key_heads() const {
+    return (num_channels - num_heads * value_dim) / (2 * key_dim);
+  }
   constexpr int64_t conv_floats() const { return int64_t{num_conv_rows} * num_channels; }
   constexpr int64_t matrix_floats() const { return int64_t{num_heads} * key_dim * value_dim; }
   constexpr int64_t num_floats() const { return conv_floats() + matrix_floats(); }

@@ -6,11 +6,9 @@
 namespace kvrelay {
 
 bool CanShard(const LayerShape& whole, int num_shards) {
-  const RecurrentShape& state = whole.recurrent;
   if (!whole.is_recurrent())
     return whole.num_heads % num_shards == 0 || num_shards % whole.num_heads == 0;
-  const int num_key_heads =
-      (state.num_channels - state.num_heads * state.value_dim) / (2 * state.key_dim);
+  const int num_key_heads = whole.recurrent.num_key_heads();
   return num_shards == 1 || (num_key_heads > 0 && num_key_heads % num_shards == 0);
 }
 

@@ -21,25 +21,26 @@ Experts::Experts(const DecoderConfig& model, int layer, WeightPlan& plan)
   // Ranks divide the width of every expert, so they all have the same work whatever is chosen.
   const std::vector<HeadGroup> in_groups =
       is_interleaved_ ? std::vector<HeadGroup>{{size, 2}} : std::vector<HeadGroup>{{size}, {size}};
+  const WeightCut in_cut{.rows = in_groups}, out_cut{.cols = {{size}}};
   for (int i = 0; i < num_experts; ++i) {
     const std::string expert = Cat("mlp.experts.", i);
-    const auto add = [&](std::vector<WantedTensor> tensors, std::unique_ptr<Matrix>& matrix) {
-      plan.Add(
-          {.kind = Kind::kProjection,
-           .tensors = std::move(tensors),
-           .matrix = &matrix,
-           .transposed = is_interleaved_,
-           .is_expert = true,
-           .cut = &matrix == &in_[i] ? WeightCut{.rows = in_groups} : WeightCut{.cols = {{size}}}});
+    const auto add = [&](std::vector<WantedTensor> tensors, const WeightCut& cut,
+                         std::unique_ptr<Matrix>& matrix) {
+      plan.Add({.kind = Kind::kProjection,
+                .tensors = std::move(tensors),
+                .matrix = &matrix,
+                .transposed = is_interleaved_,
+                .is_expert = true,
+                .cut = cut});
     };
     if (is_interleaved_) {
-      add({{expert + ".gate_up_proj.weight", {hidden_size_, 2 * size}}}, in_[i]);
-      add({{expert + ".down_proj.weight", {size, hidden_size_}}}, out_[i]);
+      add({{expert + ".gate_up_proj.weight", {hidden_size_, 2 * size}}}, in_cut, in_[i]);
+      add({{expert + ".down_proj.weight", {size, hidden_size_}}}, out_cut, out_[i]);
     } else {
       add({{expert + ".gate_proj.weight", {size, hidden_size_}},
            {expert + ".up_proj.weight", {size, hidden_size_}}},
-          in_[i]);
-      add({{expert + ".down_proj.weight", {hidden_size_, size}}}, out_[i]);
+          in_cut, in_[i]);
+      add({{expert + ".down_proj.weight", {hidden_size_, size}}}, out_cut, out_[i]);
     }
   }
   if (config_.shared == SharedMlp::kNormalized) {

@@ -127,8 +127,7 @@ int64_t CacheKernelFloats(const DecoderConfig& config, const PassLimits& pass,
     if (shape.is_recurrent()) {
       // A row's queries, keys and values after the convolution, and its gates, all with padding.
       const RecurrentShape& state = shape.recurrent;
-      const int num_queries_and_keys =
-          (state.num_channels - state.num_heads * state.value_dim) / state.key_dim;
+      const int num_queries_and_keys = 2 * state.num_key_heads();
       num_floats += num_rows * 128 * num_queries_and_keys * CeilDiv(state.key_dim, 128) +
                     num_rows * state.num_heads * (state.value_dim + 64);
       continue;

@@ -17,8 +17,7 @@ class CpuRecurrence final : public Recurrence {
  public:
   CpuRecurrence(const RecurrentShape& shape, const KernelTable& kernels, ThreadPool& pool)
       : shape_(shape),
-        num_key_heads_((shape.num_channels - shape.num_heads * shape.value_dim) /
-                       (2 * shape.key_dim)),
+        num_key_heads_(shape.num_key_heads()),
         strips_per_head_(DivideUp(shape.value_dim, kStripColumns)),
         kernels_(kernels),
         pool_(pool),

@@ -27,8 +27,7 @@ struct TokenLayout {
 
   constexpr TokenLayout() = default;
   constexpr explicit TokenLayout(const RecurrentShape& shape)
-      : num_key_heads((shape.num_channels - shape.num_heads * shape.value_dim) /
-                      (2 * shape.key_dim)),
+      : num_key_heads(shape.num_key_heads()),
         key_room(shape.key_dim <= kMaxKeyDim / 2 ? kMaxKeyDim / 2 : kMaxKeyDim),
         value_room(static_cast<int>(RoundUp(shape.value_dim, 32))),
         num_floats(ValuesAt(shape.num_heads)) {}
