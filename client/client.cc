@@ -78,30 +78,34 @@ absl::StatusOr<Client> Client::Connect(std::string_view targets, const ClientOpt
 
 std::string Client::target() const { return connection_->target(); }
 
-absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest& request) const {
-  return connection_->Call(&Stub::Generate, request);
+absl::StatusOr<v1::GenerateResponse> Client::Generate(const v1::GenerateRequest& request,
+                                                      const std::stop_token& cancel) const {
+  return connection_->Call(&Stub::Generate, request, cancel);
 }
 
 absl::Status Client::GenerateStream(const v1::GenerateRequest& request,
-                                    const StreamCallback& on_piece) const {
+                                    const StreamCallback& on_piece,
+                                    const std::stop_token& cancel) const {
   Resumption resumption(request);
-  return connection_->CallWithRetries([&](Attempt& attempt) {
+  const auto call = [&](Attempt& attempt) {
     Stub stub(attempt.channel);
     return attempt.ReadAll<v1::GenerateStreamResponse>(
         *stub.GenerateStream(&attempt.context, resumption.request()), [&](const auto& piece) {
           attempt.has_progressed = true;
           resumption.Add(piece);
-          return on_piece(piece) ? absl::OkStatus()
-                                 : absl::CancelledError("cancelled by the caller");
+          return on_piece(piece) ? absl::OkStatus() : CancelledByCaller();
         });
-  });
+  };
+  return connection_->CallWithRetries(call, Traffic::kCalls, cancel);
 }
 
 absl::StatusOr<v1::GenerateResponse> Client::Interact(const v1::GenerateRequest& request,
-                                                      const Watcher& watch) const {
+                                                      const Watcher& watch,
+                                                      const std::stop_token& cancel) const {
   v1::GenerateResponse response;
   KVRELAY_RETURN_IF_ERROR(connection_->CallWithRetries(
-      [&](Attempt& attempt) { return Converse(attempt, request, watch, response); }));
+      [&](Attempt& attempt) { return Converse(attempt, request, watch, response); },
+      Traffic::kCalls, cancel));
   return response;
 }
 

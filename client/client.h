@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -62,14 +63,17 @@ class Client {
   // The target that is in use now.
   std::string target() const;
 
-  absl::StatusOr<v1::GenerateResponse> Generate(const v1::GenerateRequest& request) const;
+  // Another thread may end each of the next three with `cancel`. The status is then kCancelled.
+  absl::StatusOr<v1::GenerateResponse> Generate(const v1::GenerateRequest& request,
+                                                const std::stop_token& cancel = {}) const;
   // Returns when the stream ends. The status is kCancelled if `on_piece` ended it.
-  absl::Status GenerateStream(const v1::GenerateRequest& request,
-                              const StreamCallback& on_piece) const;
+  absl::Status GenerateStream(const v1::GenerateRequest& request, const StreamCallback& on_piece,
+                              const std::stop_token& cancel = {}) const;
   // Returns when the output has finished and `watch` has nothing more to inject. Once output has
   // arrived, the call cannot resume on another worker.
   absl::StatusOr<v1::GenerateResponse> Interact(const v1::GenerateRequest& request,
-                                                const Watcher& watch) const;
+                                                const Watcher& watch,
+                                                const std::stop_token& cancel = {}) const;
 
   absl::StatusOr<v1::CreateSessionResponse> CreateSession(
       const v1::CreateSessionRequest& request) const;

@@ -143,7 +143,7 @@ grpc::Status Client::Connection::DialForTransfer(const Link& shared, WallClock::
 }
 
 absl::Status Client::Connection::CallWithRetries(absl::FunctionRef<grpc::Status(Attempt&)> call,
-                                                 Traffic traffic) {
+                                                 Traffic traffic, const std::stop_token& cancel) {
   const WallClock::time_point deadline =
       options_.timeout ? WallClock::now() + *options_.timeout : WallClock::time_point::max();
   const std::string idempotency_key = RandomId();
@@ -156,11 +156,13 @@ absl::Status Client::Connection::CallWithRetries(absl::FunctionRef<grpc::Status(
     attempt.context.set_deadline(deadline);
     attempt.context.AddMetadata(kIdempotencyKey, idempotency_key);
     credentials_.Present(attempt.context);
+    const std::stop_callback on_cancel(cancel, [&] { attempt.context.TryCancel(); });
     const WallClock::time_point start = WallClock::now();
     grpc::Status status;
     if (traffic == Traffic::kFiles) status = DialForTransfer(*used, deadline, attempt.channel);
     if (status.ok()) status = call(attempt);
     KVRELAY_RETURN_IF_ERROR(attempt.abandoned);
+    if (!status.ok() && cancel.stop_requested()) return CancelledByCaller();
     if (attempt.is_final || !IsWorthRetrying(status, attempt.context, is_retry))
       return Explain(status, *used);
 
@@ -172,6 +174,7 @@ absl::Status Client::Connection::CallWithRetries(absl::FunctionRef<grpc::Status(
       const std::optional<WallClock::time_point> next = retries.NextTry(WallClock::now());
       if (!next) return Explain(AsUnavailable(status), *used);
       std::this_thread::sleep_until(*next);
+      if (cancel.stop_requested()) return CancelledByCaller();
     } while (!FailOver(used.get(), deadline));
     used = link();
   }

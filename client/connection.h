@@ -18,6 +18,8 @@ namespace kvrelay {
 
 absl::StatusOr<Credentials> CredentialsOf(const ClientOptions& options);
 
+inline absl::Status CancelledByCaller() { return absl::CancelledError("cancelled by the caller"); }
+
 // One try of a call, on one worker.
 struct Attempt {
   std::shared_ptr<grpc::Channel> channel;
@@ -52,16 +54,18 @@ class Client::Connection {
   // Retries a call until it has an outcome that is the request's own, or until it has made no
   // progress for the retry timeout. With Traffic::kFiles, each try gets a connection of its own.
   absl::Status CallWithRetries(absl::FunctionRef<grpc::Status(Attempt&)> call,
-                               Traffic traffic = Traffic::kCalls);
+                               Traffic traffic = Traffic::kCalls,
+                               const std::stop_token& cancel = {});
 
   template <typename Stub, typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request) {
+                                const Request& request, const std::stop_token& cancel = {}) {
     Response response;
-    KVRELAY_RETURN_IF_ERROR(CallWithRetries([&](Attempt& attempt) {
+    const auto call = [&](Attempt& attempt) {
       return (Stub(attempt.channel).*method)(&attempt.context, request, &response);
-    }));
+    };
+    KVRELAY_RETURN_IF_ERROR(CallWithRetries(call, Traffic::kCalls, cancel));
     return response;
   }
 

@@ -12,15 +12,17 @@ namespace kvrelay::command {
 namespace {
 
 absl::StatusOr<v1::GenerateResponse> StreamText(const Client& client,
-                                                const v1::GenerateRequest& request) {
+                                                const v1::GenerateRequest& request,
+                                                const std::stop_token& cancel) {
   v1::GenerateResponse response;
   ChoicePrinter printer(/*labelled=*/request.n() > 1);
   absl::Status printed;
-  const absl::Status streamed = client.GenerateStream(request, [&](const auto& piece) {
+  const auto print = [&](const v1::GenerateStreamResponse& piece) {
     MergePiece(piece, response);
     printed = printer.Advance(response);
-    return printed.ok() && !Interrupts::HasCaught();
-  });
+    return printed.ok();
+  };
+  const absl::Status streamed = client.GenerateStream(request, print, cancel);
   KVRELAY_RETURN_IF_ERROR(printed);
   KVRELAY_RETURN_IF_ERROR(Print(printer.EndLine()));
   KVRELAY_RETURN_IF_ERROR(streamed);
@@ -30,10 +32,13 @@ absl::StatusOr<v1::GenerateResponse> StreamText(const Client& client,
 // Prints the text as it comes, unless the flags ask for JSON.
 absl::StatusOr<v1::GenerateResponse> Send(const Client& client, const v1::GenerateRequest& request,
                                           const Options& options) {
+  const CancelOnInterrupt interrupt;
   if (!options.function.marker.empty()) {
-    return GenerateWithFunction(client, request, options.function, /*prints=*/!options.json);
+    return GenerateWithFunction(client, request, options.function, /*prints=*/!options.json,
+                                interrupt.token());
   }
-  return options.json ? client.Generate(request) : StreamText(client, request);
+  return options.json ? client.Generate(request, interrupt.token())
+                      : StreamText(client, request, interrupt.token());
 }
 
 }  // namespace

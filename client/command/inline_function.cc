@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "client/command/interrupts.h"
 #include "client/command/shell.h"
 #include "client/command/text_output.h"
 #include "common/base/status.h"
@@ -72,16 +71,14 @@ class MarkerWatch {
 absl::StatusOr<v1::GenerateResponse> GenerateWithFunction(const Client& client,
                                                           const v1::GenerateRequest& request,
                                                           const InlineFunction& function,
-                                                          bool prints) {
+                                                          bool prints,
+                                                          const std::stop_token& cancel) {
   KVRELAY_RETURN_IF_ERROR(CheckFunction(function, request));
   MarkerWatch watch(function, prints);
-  absl::StatusOr<v1::GenerateResponse> response =
-      client.Interact(request,
-                      [&](const v1::Choice& output,
-                          size_t injected_end) -> absl::StatusOr<std::optional<v1::Injection>> {
-                        if (Interrupts::HasCaught()) return absl::CancelledError();
-                        return watch.Advance(output.text(), injected_end);
-                      });
+  const auto advance = [&](const v1::Choice& output, size_t injected_end) {
+    return watch.Advance(output.text(), injected_end);
+  };
+  absl::StatusOr<v1::GenerateResponse> response = client.Interact(request, advance, cancel);
   if (prints && (response.ok() || watch.has_printed())) {
     const absl::Status printed = Print("\n");
     if (response.ok()) KVRELAY_RETURN_IF_ERROR(printed);

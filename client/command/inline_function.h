@@ -12,6 +12,7 @@ namespace kvrelay::command {
 absl::StatusOr<v1::GenerateResponse> GenerateWithFunction(const Client& client,
                                                           const v1::GenerateRequest& request,
                                                           const InlineFunction& function,
-                                                          bool prints);
+                                                          bool prints,
+                                                          const std::stop_token& cancel);
 
 }  // namespace kvrelay::command

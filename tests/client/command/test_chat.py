@@ -108,6 +108,19 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(fleet):
     assert fleet.client(worker).find_session("stopped").info().tokens == 0
 
 
+@pytest.mark.parametrize("flags", [(), ("--json",), ("--on", "=", "--inject", "1")])
+def test_ctrl_c_stops_an_answer_that_has_no_token_yet(fleet, flags):
+    prefill = fleet.prefill()
+    worker = fleet.decode("--stall-timeout", 600, prefill=[prefill])
+    with Terminal(worker.grpc, *SHORT, *flags) as chat, prefill.frozen():
+        chat.type("Tell me a story.\r")
+        eventually(lambda: worker.metric("requests") == 1)
+        chat.type(CTRL_C)
+        assert "stopped, and left out" in chat.await_prompt()
+        worker.await_no_requests()
+    assert worker.metric("generated_tokens_total") == 0
+
+
 @pytest.mark.parametrize("flags", [(), ("--session", "kept")])
 def test_a_retry_replaces_the_last_answer_and_a_fork_keeps_what_came_before(client, target, flags):
     script = "One?\n/fork early\nTwo?\n/fork first\n/retry\n/retry\n/fork again\n"
