@@ -46,9 +46,12 @@ absl::StatusOr<v1::GenerateResponse> Send(const Client& client, const v1::Genera
 absl::StatusOr<v1::GenerateResponse> Answer(const Client& client,
                                             const v1::GenerateRequest& request,
                                             const Options& options) {
-  KVRELAY_ASSIGN_OR_RETURN(v1::GenerateResponse response, Send(client, request, options));
-  KVRELAY_RETURN_IF_ERROR(Print(options.json ? JsonLine(response) : FormatLogprobs(response)));
-  if (options.stats) std::cerr << FormatStats(response);
+  absl::StatusOr<v1::GenerateResponse> response = Send(client, request, options);
+  // A Ctrl-C also ends a tool's command, whose failure is then not the cause.
+  if (!response.ok())
+    return Interrupts::HasCaught() ? absl::CancelledError("stopped") : response.status();
+  KVRELAY_RETURN_IF_ERROR(Print(options.json ? JsonLine(*response) : FormatLogprobs(*response)));
+  if (options.stats) std::cerr << FormatStats(*response);
   return response;
 }
 

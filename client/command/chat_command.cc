@@ -2,6 +2,7 @@
 #include <absl/strings/ascii.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
 
 #include "client/command/commands.h"
@@ -11,6 +12,7 @@
 #include "client/command/session_lookup.h"
 #include "client/command/text_output.h"
 #include "common/base/status.h"
+#include "common/flags/nearest_name.h"
 
 namespace kvrelay::command {
 namespace {
@@ -26,14 +28,30 @@ constexpr std::string_view kChatHelp =
     "/exit        leaves, as does Ctrl-D\n"
     "Ctrl-C stops an answer. The up arrow brings back earlier messages.\n";
 
+std::string CommandOf(const std::string& line) {
+  return std::string(absl::StripTrailingAsciiWhitespace(line));
+}
+
+// Refuses a lone word after a slash that is not a command, since it was probably meant as one.
+absl::Status CheckSpelling(const std::string& command) {
+  const std::vector<std::string> names = {"/clear", "/exit", "/fork", "/help", "/retry"};
+  const bool is_word = command.size() > 1 && command.starts_with('/') &&
+                       std::all_of(command.begin() + 1, command.end(), absl::ascii_isalpha);
+  if (!is_word || std::ranges::count(names, command) > 0) return absl::OkStatus();
+  return InvalidArgument(command, " is not a command; try ",
+                         NearestName(command, names).value_or("/help"),
+                         ", or put a space before it to send it");
+}
+
 // Any line that is not one of the commands is a message.
 absl::Status TakeLine(Conversation& conversation, const std::string& line) {
   constexpr std::string_view kFork = "/fork ";
-  if (line == "/help") std::cerr << kChatHelp;
-  if (line == "/help" || line.empty()) return absl::OkStatus();
-  if (line == "/clear") return conversation.Clear();
-  if (line == "/retry") return conversation.Retry();
-  if (line == "/fork") return InvalidArgument("/fork needs a name for the new session");
+  const std::string command = CommandOf(line);
+  if (command == "/help") std::cerr << kChatHelp;
+  if (command == "/help" || line.empty()) return absl::OkStatus();
+  if (command == "/clear") return conversation.Clear();
+  if (command == "/retry") return conversation.Retry();
+  if (command == "/fork") return InvalidArgument("/fork needs a name for the new session");
   if (!line.starts_with(kFork) || line.find('\n') != std::string::npos)
     return conversation.Say(line);
   std::string name = line.substr(kFork.size());
@@ -46,7 +64,7 @@ absl::Status TakeLine(Conversation& conversation, const std::string& line) {
 absl::Status ReadPipedLines(Conversation& conversation) {
   for (std::string line; std::getline(std::cin, line);) {
     if (line.ends_with('\r')) line.pop_back();
-    if (line == "/exit") break;
+    if (CommandOf(line) == "/exit") break;
     KVRELAY_RETURN_IF_ERROR(TakeLine(conversation, line));
   }
   return absl::OkStatus();
@@ -58,12 +76,13 @@ absl::Status ReadTypedLines(Conversation& conversation) {
     const std::string tool = conversation.awaited_tool();
     const std::optional<std::string> line =
         editor.Read(tool.empty() ? "> " : Cat("result of ", tool, "> "));
-    if (!line || line == "/exit") return absl::OkStatus();
+    if (!line || CommandOf(*line) == "/exit") return absl::OkStatus();
     const Interrupts interrupts;
-    absl::Status status = TakeLine(conversation, *line);
+    absl::Status status = CheckSpelling(CommandOf(*line));
+    if (status.ok()) status = TakeLine(conversation, *line);
     // No later turn could succeed once the session has gone.
     if (absl::IsNotFound(status)) return status;
-    if (!status.ok() && Interrupts::HasCaught()) {
+    if (absl::IsCancelled(status) && Interrupts::HasCaught()) {
       std::cerr << "stopped, and left out of the conversation; /retry asks again\n";
     } else if (!status.ok()) {
       PrintError(status);

@@ -10,8 +10,8 @@
 
 namespace kvrelay::command {
 
-// The turns of `kvrelay chat`, whose answers it prints. A method that fails adds nothing to the
-// conversation.
+// The turns of `kvrelay chat`, whose answers it prints. A method that fails leaves the conversation
+// as it was, or else says what has changed.
 class Conversation {
  public:
   // `client` and `options` must outlive it. With an empty `session_id`, the conversation is kept in
@@ -35,7 +35,14 @@ class Conversation {
       : client_(client), options_(options), request_(options.request) {}
 
   bool has_session() const { return !request_.session_id().empty(); }
+  absl::StatusOr<v1::Session> DescribeSession() const;
   absl::Status Ask(v1::Chat chat);
+  // Takes in an answer to `chat`.
+  absl::Status Keep(v1::Chat chat, const v1::GenerateResponse& response);
+  // A stop may reach the worker after the turn has ended there. Fails if the session is no longer
+  // as it was `before`.
+  absl::Status CheckTurnWasDropped(const v1::Session& before);
+  absl::Status ReplaceAnswerInSession();
 
   const Client& client_;
   const Options& options_;
@@ -44,7 +51,12 @@ class Conversation {
   v1::GenerateRequest request_;
   std::deque<v1::ToolCall> calls_;  // Those of the latest answer that have no result yet.
   std::optional<v1::Chat> last_asked_;
-  int num_answer_tokens_ = 0;  // The session's last tokens, if they answer `last_asked_`.
+  // Set if the session has an answer to `last_asked_`.
+  struct StoredAnswer {
+    v1::GenerateResponse response;
+    v1::Session session;  // As it was just after that answer.
+  };
+  std::optional<StoredAnswer> stored_answer_;
 };
 
 }  // namespace kvrelay::command

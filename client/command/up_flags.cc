@@ -25,7 +25,7 @@ void AddDecodeFlags(const FlagGroup& decode, UpOptions& up) {
   pass("--kv-events", "ENDPOINT", "Publishes changes to the prefix cache");
   pass("--kv-events-topic", "TOPIC", "Their topic");
   pass("--prefill-timeout", "SECONDS", "The longest wait for the next KV");
-  pass("--wire-dtype", "TYPE", "The element type of KV on the wire");
+  pass("--wire-dtype", "auto|f16|bf16|int8|fp8", "The element type of KV on the wire");
   pass("--history-upload", "on|off", "Send prefill the session KV that it lacks");
   pass("--state-dir", "FOLDER|off",
        "Where sessions are kept (your state folder); off keeps them in memory only");
@@ -35,7 +35,7 @@ void AddDecodeFlags(const FlagGroup& decode, UpOptions& up) {
   pass("--overlap", "auto|on|off", "Start a decode step before the last has ended");
   pass("--draft-tokens", "N", "The most drafts of a sequence in a step (0: none)");
   pass("--draft-model", "MODEL", "A small model to draft with");
-  pass("--served-model-name", "NAME", "The model's name in the OpenAI API");
+  pass("--served-model-name", "NAME", "The model's name in the HTTP APIs");
   pass("--api-keys-file", "FILE", "Keys of which a client must have one");
   pass("--max-responses", "N", "Stored responses of /v1/responses at one time");
   pass("--response-ttl", "SECONDS", "How long a response is stored");
@@ -64,7 +64,7 @@ void AddSharedFlags(const FlagGroup& both, UpOptions& up) {
   pass("--tls-peer-name", "NAME", "A name in it, unless it has 127.0.0.1");
   pass("--tls-client-ca", "FILE", "Demands of every caller a certificate that this has signed");
   pass("--threads", "N", "Compute threads of each worker");
-  pass("--device", "DEVICE",
+  pass("--device", "auto|cpu|cuda[:N]",
        "Where to compute (a GPU for each worker; with only one, the decode worker alone)");
   pass("--tensor-parallel", "N", "Cuts the model of each worker among this many GPUs");
   pass("--gpu-memory", "SIZE|N%", "The most of a GPU's memory that each worker uses");
@@ -72,16 +72,16 @@ void AddSharedFlags(const FlagGroup& both, UpOptions& up) {
   pass("--offload-dir", "FOLDER", "Maps the CPU's weights from files in this folder");
   pass("--share-weights", "on|off", "Keep one copy of the CPU's weights for both");
   pass("--place-threads", "on|off", "Keep compute threads on separate cores");
-  pass("--weights", "TYPE", "auto, int8 or int4");
+  pass("--weights", "auto|int8|int4", "How weights are held; auto is as stored");
   pass("--cache-memory", "SIZE", "Each worker's host memory for cached prefixes");
   pass("--cache-dir", "FOLDER", "Keeps cached prefixes on disk too");
   pass("--cache-size", "SIZE", "The most that it holds (10GiB)");
   pass("--weight-cache", "FOLDER|off", "Where quantised weights are kept");
   pass("--cpu-target", "NAME", "An instruction set, such as avx2");
-  pass("--activations", "TYPE", "auto, bf16 or f32");
-  pass("--kv-dtype", "TYPE", "The element type of the KV cache");
+  pass("--activations", "auto|bf16|f32", "The type of a product's input");
+  pass("--kv-dtype", "auto|f16|bf16|f32|int8|fp8", "The element type of the KV cache");
   pass("--kv-memory", "SIZE", "The KV cache of each worker, such as 512MiB");
-  pass("--kv-layout", "LAYOUT", "paged, contiguous or contiguous-by-layer");
+  pass("--kv-layout", "paged|contiguous|contiguous-by-layer", "How the KV cache is laid out");
   pass("--kv-idle-time", "SECONDS", "How long unused cached pages keep their memory");
   pass("--page-size", "N", "Tokens in a KV page");
   pass("--max-context", "N", "The most tokens, prompt and output, in a choice");
@@ -96,8 +96,8 @@ void AddSharedFlags(const FlagGroup& both, UpOptions& up) {
   pass("--http-idle-timeout", "SECONDS", "How long an unused connection stays open");
   pass("--drain-delay", "SECONDS", "How long a worker takes calls after its own SIGTERM");
   pass("--drain-timeout", "SECONDS", "From that SIGTERM to its exit, at most");
-  pass("--log-level", "LEVEL", "debug, info, warning or error");
-  pass("--log-format", "FORMAT", "text or json");
+  pass("--log-level", "info|debug|warning|error", "The least that is logged");
+  pass("--log-format", "text|json", "The form of the log");
 }
 
 }  // namespace

@@ -64,16 +64,24 @@ std::vector<std::string> NextWords(const CLI::App& app, std::span<const std::str
   return absl::StrSplit(flag->get_type_name(), '|', is_literal);
 }
 
+// Bash gives the cursor's place in characters of UTF-8.
+std::string_view FirstCharacters(std::string_view text, size_t count) {
+  const auto end =
+      std::ranges::find_if(text, [&](char byte) { return (byte & 0xC0) != 0x80 && count-- == 0; });
+  return {text.begin(), end};
+}
+
 void PrintCompletions(const CLI::App& app) {
   const char* const line = std::getenv("COMP_LINE");
   const char* const point = std::getenv("COMP_POINT");
   if (line == nullptr) return;
-  const std::string typed =
-      std::string(line).substr(0, ParseNumber<size_t>(point ? point : "").value_or(SIZE_MAX));
-  const size_t start = typed.rfind(' ') + 1;
+  const std::string typed(
+      FirstCharacters(line, ParseNumber<size_t>(point ? point : "").value_or(SIZE_MAX)));
+  // Bash also starts a word after the sign in --flag=value.
+  const size_t start = typed.find_last_of(" =") + 1;
   const std::string partial = typed.substr(start);
   const std::vector<std::string> words =
-      absl::StrSplit(typed.substr(0, start), ' ', absl::SkipEmpty());
+      absl::StrSplit(typed.substr(0, start), absl::ByAnyChar(" ="), absl::SkipEmpty());
   if (words.empty()) return;
   for (const std::string& word :
        NextWords(app, std::span(words).subspan(1), partial.starts_with('-'))) {

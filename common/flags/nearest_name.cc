@@ -41,7 +41,8 @@ std::optional<std::string> NearestName(std::string_view word, std::span<const st
   const auto is_related = [word](const std::string& whole) {
     const std::string_view name = WithoutDashes(whole);
     return std::min(name.size(), word.size()) >= kMinPartBytes &&
-           (name.starts_with(word) || name.ends_with(word) || word.starts_with(name));
+           (name.starts_with(word) || name.ends_with("-" + std::string(word)) ||
+            word.starts_with(name));
   };
   if (std::ranges::count_if(names, is_related) != 1) return std::nullopt;
   return *std::ranges::find_if(names, is_related);

@@ -54,9 +54,8 @@ PeerSet::PeerSet(std::string kind, std::vector<Address> names, Credentials crede
       resolved_(names_.size()) {
   if (names_.empty()) return;
   Refresh();
-  for (size_t i = 0; i < names_.size(); ++i) {
-    if (resolved_[i].empty() && !kind_.empty())
-      LogWarning(names_[i].host, " names no ", kind_, " yet");
+  for (const Address& name : empty_names_) {
+    if (!kind_.empty()) LogWarning(name.host, " names no ", kind_, " yet");
   }
   thread_ = std::jthread([this](const std::stop_token& stop) { RefreshAndProbe(stop); });
 }
@@ -67,9 +66,11 @@ void PeerSet::Refresh() {
   if (resolved_at_ > asked_at) return;  // A look-up that began meanwhile is fresh enough.
   resolved_at_ = Clock::now();
   std::map<std::string, Entry> next;
+  std::vector<Address> empty_names;
   for (size_t i = 0; i < names_.size(); ++i) {
     // While DNS is down, the workers are probably still there.
     resolved_[i] = Resolve(names_[i]).value_or(resolved_[i]);
+    if (resolved_[i].empty()) empty_names.push_back(names_[i]);
     for (const Address& address : resolved_[i])
       next[address.ToString()] = {address, names_[i].host};
   }
@@ -86,6 +87,12 @@ void PeerSet::Refresh() {
   for (const auto& [address, entry] : entries_)
     LogChange(kind_, address, Cat("has left ", entry.host));
   entries_ = std::move(next);
+  empty_names_ = std::move(empty_names);
+}
+
+std::vector<Address> PeerSet::empty_names() const {
+  const std::lock_guard lock(mutex_);
+  return empty_names_;
 }
 
 std::vector<PeerSet::Member> PeerSet::members() const {

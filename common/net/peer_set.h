@@ -35,6 +35,8 @@ class PeerSet {
   PeerSet(std::string kind, std::vector<Address> names, Credentials credentials, Duration period);
 
   std::vector<Member> members() const;
+  // The names that have no address at present.
+  std::vector<Address> empty_names() const;
   // Returns the channel to a member, or null if the address is no longer one. A failed channel is
   // replaced first, since it would refuse calls until gRPC's next retry even if the worker is back.
   // Each `lane` has a connection of its own, for transfers that one would not carry fast enough.
@@ -73,9 +75,10 @@ class PeerSet {
   std::vector<std::vector<Address>> resolved_;  // The addresses of each name.
   TimePoint resolved_at_;
 
-  mutable std::mutex mutex_;  // Guards `entries_`.
+  mutable std::mutex mutex_;  // Guards `entries_` and `empty_names_`.
   std::condition_variable_any changed_;
   std::map<std::string, Entry> entries_;
+  std::vector<Address> empty_names_;
   std::jthread thread_;  // Declared last, since it uses all the other members.
 };
 

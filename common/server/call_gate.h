@@ -51,6 +51,10 @@ class CallGate {
   // Fails for the Origin header of a web page that is not allowed.
   absl::Status CheckOrigin(const std::string& origin) const;
 
+  // Notes that the gate will close soon. It still admits calls.
+  void AnnounceClosing() { is_closing_ = true; }
+  bool is_closing() const { return is_closing_; }
+
   // Refuses new calls with UNAVAILABLE from now on.
   void Close() { is_closed_ = true; }
   bool is_closed() const { return is_closed_; }
@@ -66,6 +70,7 @@ class CallGate {
   const AllowedOrigins* const origins_;
   const std::function<absl::Status()> health_;
   const std::shared_ptr<const void> passes_ = std::make_shared<char>();
+  std::atomic<bool> is_closing_ = false;
   std::atomic<bool> is_closed_ = false;
   std::stop_source cut_off_;
 };

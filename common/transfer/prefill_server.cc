@@ -94,6 +94,7 @@ class GrpcPrefillServer final : public PrefillServer, private RawPrefillService 
     response.set_idle(stats.num_running + stats.num_queued == 0);
     response.set_max_tokens(engine_.limits().max_tokens());
     *response.mutable_load() = LoadOf(engine_);
+    response.set_stopping(gate_.is_closing());
     return absl::OkStatus();
   }
 

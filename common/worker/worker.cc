@@ -219,7 +219,7 @@ absl::Status Worker::Liveness() const {
 
 absl::Status Worker::Health() const {
   KVRELAY_RETURN_IF_ERROR(Liveness());
-  return is_draining_ ? ShuttingDown() : absl::OkStatus();
+  return gate_.is_closing() ? ShuttingDown() : absl::OkStatus();
 }
 
 absl::Status Worker::Readiness() const {
@@ -231,7 +231,7 @@ absl::Status Worker::Readiness() const {
 }
 
 void Worker::GoUnhealthy() {
-  is_draining_ = true;
+  gate_.AnnounceClosing();
   PublishHealth();
 }
 

@@ -2,7 +2,6 @@
 
 #include <absl/status/statusor.h>
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -126,7 +125,6 @@ class Worker {
   std::unique_ptr<CommunicatorPool> communicators_;
   const Security security_;
   CallGate gate_;
-  std::atomic<bool> is_draining_ = false;
   std::jthread engine_thread_;
   std::unique_ptr<Role> role_;
   std::unique_ptr<GrpcServer> server_;

@@ -37,6 +37,7 @@ v1::Session DescribeOne(const Session& session, const Footprint& footprint,
   proto.set_ttl_seconds(session.ttl_seconds);
   proto.set_created_unix_ms(session.created_unix_ms);
   proto.set_changed_unix_ms(session.changed_unix_ms);
+  proto.set_revision(session.revision);
   proto.set_epoch(session.ownership.epoch);
   proto.set_problem(MessageOf(session.problem));
   return proto;

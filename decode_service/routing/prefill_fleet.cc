@@ -161,6 +161,13 @@ std::vector<PrefillFleet::Report> PrefillFleet::InspectAll(Duration timeout) {
       report.status = ExplainFailure(report.status);
     }
   }
+  for (const bool are_peers : {false, true}) {
+    for (const Address& name : SetOf(are_peers).empty_names()) {
+      reports.push_back({.status = absl::NotFoundError("this name has no address"),
+                         .address = name.ToString(),
+                         .is_peer = are_peers});
+    }
+  }
   return reports;
 }
 

@@ -67,8 +67,8 @@ class PrefillFleet {
   // Asks the most promising workers of each kind for their cache, queue and speed. It blocks for a
   // fraction of a second at most.
   Survey Inspect(const KvImport& import);
-  // Asks every worker, the prefill workers first and those that are down too. The answers do not
-  // change where prompts go.
+  // Asks every worker, the prefill workers first and those that are down too. A name without an
+  // address gets a report as well. The answers do not change where prompts go.
   std::vector<Report> InspectAll(Duration timeout);
 
   // Returns how many leading tokens the worker probably has. If it `will_cache` them all, that is

@@ -1,5 +1,6 @@
 #include "decode_service/routing/worker_list.h"
 
+#include "common/base/refusals.h"
 #include "common/base/status.h"
 #include "common/net/error_text.h"
 #include "common/transfer/worker_load.h"
@@ -17,6 +18,7 @@ std::string ProblemOf(const PrefillFleet::Report& report) {
     return Cat("it did not answer within ", kListTimeout.count(), " s");
   }
   if (!report.status.ok()) return MessageOf(report.status);
+  if (report.response.stopping()) return MessageOf(ShuttingDown());
   if (report.failure.ok()) return "";
   return Cat("it is set aside after a failed hand-off: ", report.failure.message());
 }
@@ -37,7 +39,8 @@ v1::ListWorkersResponse WorkerList::Survey() const {
   v1::ListWorkersResponse list;
   v1::WorkerState& own = *list.add_workers();
   own.set_role(v1::WORKER_ROLE_DECODE);
-  own.set_up(true);
+  own.set_up(!context_.gate.is_closing());
+  if (!own.up()) own.set_problem(MessageOf(ShuttingDown()));
   own.set_numerics_id(context_.numerics_id);
   *own.mutable_load() = LoadOf(context_.engine);
   for (const PrefillFleet::Report& report : reports) {

@@ -6,15 +6,18 @@ import pty
 import select
 import subprocess
 import termios
+from contextlib import closing
 
 import pytest
 
-from harness.calls import command
+from harness.calls import command, occupy
 from harness.paths import BIN
 from harness.processes import eventually
+from harness.proxies import ByteProxy
 
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04"
 SHORT = ("--max-tokens", 3, "--ignore-eos")
+LONG = ("--max-tokens", 300, "--ignore-eos")
 
 
 class Terminal:
@@ -82,14 +85,15 @@ def test_lines_are_edited_recalled_and_pasted(client, target):
     with Terminal(target, "--session", "typed", *SHORT) as chat:
         chat.enter(f"né{LEFT}aïv{CTRL_A}a ")
         chat.enter(f"{UP} too")
-        chat.enter("see \x1b[200~/exit\r\tb\r\x1b[201~and?")
+        chat.enter("see \x1b[200~/exit\r\tb\r\n\r\n\x1b[201~and?")
         chat.type(f"never sent{CTRL_C}")
         chat.await_prompt()
-        assert "/fork NAME" in chat.enter("/help")
+        assert "/fork NAME" in chat.enter("/help ")
+        assert "try /retry" in chat.enter("/retyr")
         chat.type(CTRL_D)
         assert chat.process.wait(20) == 0
         assert chat.echoes()
-    assert contents(client, "typed", "user") == ["a naïvé", "a naïvé too", "see /exit\n\tb\nand?"]
+    assert contents(client, "typed", "user") == ["a naïvé", "a naïvé too", "see /exit\n\tb\n\nand?"]
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(fleet):
@@ -131,6 +135,60 @@ def test_a_retry_replaces_the_last_answer_and_a_fork_keeps_what_came_before(clie
     assert contents(client, "early", "user") == ["One?"]
     assert client.find_session("again").contents() == client.find_session("first").contents()
     assert contents(client, "again", "assistant")[1:] == [answers[0]]
+
+
+def test_a_block_that_is_pasted_during_an_answer_is_one_message(fleet):
+    worker = fleet.decode()
+    with Terminal(worker.grpc, "--session", "early", *SHORT) as chat:
+        with worker.frozen():
+            chat.type("One?\r")
+            eventually(chat.echoes)
+            chat.type("\x1b[200~a\rb\x1b[201~\r/exit\r")
+        assert "\x1b[?2004l" not in chat.read_until("\x1b[?2004h")
+        assert chat.process.wait(20) == 0
+    assert contents(fleet.client(worker), "early", "user") == ["One?", "a\nb"]
+
+
+def test_a_retry_that_is_stopped_puts_the_old_answer_back(fleet):
+    worker = fleet.decode("--max-batch", 1)
+    client = fleet.client(worker)
+    with Terminal(worker.grpc, "--session", "kept", "--max-tokens", 30) as chat:
+        chat.enter("One?")
+        session = client.find_session("kept")
+        expected = session.contents()
+        for _ in range(2):
+            with closing(occupy(client, priority=-1)):
+                chat.type("/retry\r")
+                eventually(lambda: worker.metric("requests") == 2)
+                chat.type(CTRL_C)
+                eventually(lambda: worker.metric("requests_ended_total", outcome="cancelled") % 2)
+            assert "stopped, and left out" in chat.await_prompt()
+            assert session.contents() == expected
+
+
+def test_a_stop_that_comes_too_late_says_that_the_session_has_the_answer(fleet):
+    worker = fleet.decode()
+    with ByteProxy(worker) as proxy, Terminal(proxy.grpc, "--session", "late", *LONG) as chat:
+        proxy.plan("hold", after_bytes=2000)
+        chat.type("One?\r")
+        eventually(lambda: contents(fleet.client(worker), "late", "assistant"))
+        chat.type(CTRL_C)
+        chat.read_until("^C")
+        chat.read_until("\n")  # It has given up on the answer.
+        proxy.release()
+        assert "the session has changed" in chat.await_prompt()
+        assert "nothing has been asked" in chat.enter("/retry")
+    assert contents(fleet.client(worker), "late", "user") == ["One?"]
+
+
+def test_a_retry_leaves_alone_what_somebody_else_has_added(client, target):
+    with Terminal(target, "--session", "shared", *SHORT) as chat:
+        chat.enter("One?")
+        session = client.find_session("shared")
+        session.add_turn("Two?", "An answer of somebody else")
+        expected = session.contents()
+        assert "has changed since" in chat.enter("/retry")
+    assert session.contents() == expected
 
 
 def test_an_answer_that_may_have_moved_a_window_is_not_taken_back(client, target):

@@ -40,6 +40,7 @@ def test_a_model_and_a_prompt_need_no_flag(alone, name):
         ("kvrelay-decode --modle m", "--model"),
         ("kvrelay up m --frobnicate", None),
         ("kvrelay up m --max 3", None),
+        ("kvrelay up m --port 3", None),
     ],
 )
 def test_a_mistyped_name_gets_the_one_that_was_meant(line, meant):
@@ -57,6 +58,8 @@ def test_a_mistyped_name_gets_the_one_that_was_meant(line, meant):
         ("kvrelay serve  m --kv-m", {"--kv-memory"}),
         ("kvrelay up m --transport ", {"auto", "grpc", "nccl"}),
         ("kvrelay up m --state-dir ", {"off"}),
+        ("kvrelay up m --kv-dtype=f", {"f16", "f32", "fp8"}),
+        ("kvrelay generate 'é é é é' --tem", {"--temperature", "--template-variables"}),
         ("kvrelay generate --prompt-file ", set()),
     ],
 )

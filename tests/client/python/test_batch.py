@@ -44,3 +44,10 @@ def test_one_text_is_not_taken_for_a_batch_of_letters(client):
         client.generate_batch("Once upon")
     with pytest.raises(kvrelay.InvalidArgumentError, match="concurrency"):
         client.generate_batch(["Once upon"], concurrency=0)
+
+
+def test_a_batch_slows_down_to_the_room_that_the_worker_has(fleet):
+    worker = fleet.decode("--max-requests", 4)
+    replies = fleet.client(worker).generate_batch([[5]] * 100, max_tokens=50, ignore_eos=True)
+    assert [len(reply.token_ids) for reply in replies] == [50] * 100
+    assert worker.metric("requests_refused_total") > 0

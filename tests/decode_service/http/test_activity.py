@@ -24,16 +24,21 @@ def problem_of(decode, other):
     return state["problem"]
 
 
-def test_the_page_has_the_status_of_the_health_probe(fleet):
-    decode = fleet.decode("--drain-delay", 20)
+def test_a_draining_worker_is_down_and_still_serves_the_page(fleet):
+    prefill = fleet.prefill("--drain-delay", 20)
+    decode = fleet.decode("--drain-delay", 20, prefill=[prefill])
     with open_http(decode.url) as page:
         assert (page.status, page.headers.get_content_type()) == (200, "text/html")
         assert "frame-ancestors 'none'" in page.headers["Content-Security-Policy"]
-    assert http(decode.admin) == http(fleet.prefill().url) == (200, "ok\n")
-    decode.send(signal.SIGTERM)
-    eventually(lambda: http(decode.url)[0] == 503)
-    assert http(decode.url)[1].startswith("<!doctype html>")
-    decode.stop()
+    assert http(decode.admin) == http(prefill.url) == (200, "ok\n")
+    for worker in (prefill, decode):
+        worker.send(signal.SIGTERM)
+    eventually(lambda: [each["up"] for each in get(decode, "workers")] == [False, False])
+    assert "shutting down" in problem_of(decode, prefill)
+    status, text = http(decode.url)
+    assert (status, text[:15]) == (503, "<!doctype html>")
+    for worker in (prefill, decode):
+        worker.stop()
 
 
 @pytest.mark.sanitized
@@ -89,6 +94,13 @@ def test_a_worker_that_is_down_says_why(fleet):
     with frozen.frozen():
         eventually(lambda: problem_of(decode, frozen) == "it did not answer within 2 s")
     eventually(lambda: problem_of(decode, frozen) == "")
+
+
+def test_a_name_without_an_address_is_down(fleet):
+    name = "no..such:7101"  # The resolver refuses it without asking a server.
+    result = command(fleet.decode("--prefill", name).grpc, "doctor")
+    assert result.returncode == 1
+    assert re.search(rf"{name} +no +prefill: this name has no address", result.stdout)
 
 
 def test_info_has_a_line_for_each_peer_and_prefill_worker(fleet):

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from harness.browser import Visitor, chromium
-from harness.calls import GREEDY, occupy, post_json, user
+from harness.calls import GREEDY, ids, occupy, post_json, user
 from harness.checkpoints import tiny_copy
 from harness.security import ADA, BOB, PEER_NAME, Authority
 from harness.thinker import THOUGHT, make_thinker
@@ -135,6 +135,27 @@ def test_stop_keeps_the_text_so_far_and_cancels_the_request(talking):
     assert visitor.ask("Again")
 
 
+def test_many_forks_at_once_leave_the_page_connected(talking):
+    decode, visitor = talking
+    visitor.fields = {"ignore_eos": True}
+    for _ in range(7):
+        visitor.click("Regenerate")
+        expect(visitor.page.locator(".answer")).not_to_be_empty()
+    expect(visitor.page.locator("#requests li[data-state=cancelled]")).to_have_count(5)
+    expect(visitor.page.get_by_text("Answering…")).to_have_count(3)
+    visitor.page.reload()
+    assert visitor.answer("stopped")
+    decode.await_no_requests()
+
+
+def test_a_message_that_is_too_long_does_not_fail_the_next(visit, served):
+    visitor = visit(served.url)
+    visitor.send("x y " * 3000)
+    visitor.answer("failed")
+    assert "too long" in visitor.texts(".note")[0]
+    assert visitor.ask("Hello") == answer_of_api(served, user("Hello"))
+
+
 def test_reasoning_is_apart_from_the_answer_and_is_sent_back(visit, fleet, tmp_path):
     visitor = visit(fleet.decode(model=make_thinker(tmp_path / "model")).url)
     visitor.fields = THOUGHT | {"seed": 1}
@@ -209,6 +230,14 @@ def test_the_activity_shows_phases_pages_and_how_busy_a_worker_is(visit, fleet):
     counts = ["private 0", "shared 0", f"cached {cache.cached_pages}", f"free {cache.free_pages:,}"]
     expect(card.locator(".legend-item")).to_have_text(counts)
     expect(card.locator(".busy")).to_have_text("0% busy")
+    # Three pages, and a fork that has the first two of them.
+    session = fleet.client(decode).create_session()
+    session.append(ids(48))
+    session.fork(length=32)
+    expect(card.locator(".legend-item")).to_contain_text(["private 1", "shared 2"])
+    expect(row.first.locator(".legend-item")).to_have_text(
+        [re.compile(f"^{phase} ") for phase in ("queue", "prefill", "transfer")]
+    )
     with closing(occupy(fleet.client(decode))):
         expect(card).to_contain_text("1 running")
         expect(card.locator(".busy")).to_have_text(re.compile(r"^[1-9]\d*% busy"))

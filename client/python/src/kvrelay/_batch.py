@@ -1,5 +1,6 @@
 """Runs many requests at once, and keeps the results of those that succeed."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
@@ -8,10 +9,36 @@ from kvrelay.errors import (
     BatchError,
     InvalidArgumentError,
     KvrelayError,
+    ResourceExhaustedError,
     UnauthenticatedError,
     UnavailableError,
 )
 from kvrelay.results import Completion
+
+
+class _Throttle:
+    """Runs fewer requests at once for each that an overloaded worker refuses, down to one."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._slots = threading.Semaphore(limit)
+        self._lock = threading.Lock()
+
+    def run(self, request: Callable[[], Completion]) -> Completion:
+        while True:
+            self._slots.acquire()
+            keeps_slot = True
+            try:
+                return request()
+            except ResourceExhaustedError as error:
+                with self._lock:
+                    if error.retry_after is None or self._limit == 1:
+                        raise
+                    self._limit -= 1
+                keeps_slot = False
+            finally:
+                if keeps_slot:
+                    self._slots.release()
 
 
 def run_batch(requests: Sequence[Callable[[], Completion]], concurrency: int) -> list[Completion]:
@@ -25,7 +52,7 @@ def run_batch(requests: Sequence[Callable[[], Completion]], concurrency: int) ->
         if hopeless:
             return hopeless[0]
         try:
-            return scope.run(request)
+            return throttle.run(lambda: scope.run(request))
         except KvrelayError as error:
             if isinstance(error, UnavailableError | UnauthenticatedError):
                 hopeless.append(error)
@@ -33,6 +60,7 @@ def run_batch(requests: Sequence[Callable[[], Completion]], concurrency: int) ->
         except (TypeError, ValueError) as error:  # The prompt could not be put into a request.
             return InvalidArgumentError(str(error))
 
+    throttle = _Throttle(min(concurrency, len(requests)))
     scope = CancelScope()
     forget = (CancelScope.current() or CancelScope()).watch(scope.cancel)
     pool = ThreadPoolExecutor(concurrency, "kvrelay-batch")

@@ -223,6 +223,8 @@ class SessionInfo:
     epoch: int
     problem: str
     """Why the worker cannot open it, or empty. Such a session can only be deleted."""
+    revision: int
+    """The number of changes made to it."""
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,7 @@
+// A browser opens six connections to a server, and the activity needs some of those. One more
+// answer than this stops the oldest.
+const MAX_STREAMS = 3;
+
 // The chat half of the page. Several branches may stream at once, and one is in view.
 class Chat {
   constructor() {
@@ -12,12 +16,16 @@ class Chat {
     // The browser cannot point at an invalid setting that is folded away.
     composer.addEventListener('invalid', () => composer.querySelector('details').open = true, true);
     onEnter(byId('message'), () => composer.requestSubmit());
-    byId('stop').addEventListener('click', () => this.streamInView()?.abort());
+    byId('stop').addEventListener('click', event => {
+      // The second click of a double click was meant for Send, whose place this button has taken.
+      if (event.detail < 2) this.streamInView()?.abort();
+    });
     byId('new-chat').addEventListener('click', () => {
       this.conversation.lastId = null;
       this.draw();
       byId('message').focus();
     });
+    addEventListener('beforeunload', () => this.stopAll());
     addEventListener('pagehide', () => this.save());
   }
 
@@ -30,13 +38,17 @@ class Chat {
 
   // Stops every answer, and takes the conversation off the page.
   close() {
-    for (const stream of this.streams.values()) stream.abort();
+    this.stopAll();
     this.save();
     this.conversation = null;
     this.views.clear();
     byId('turns').replaceChildren();
     byId('tree').replaceChildren();
     byId('composer').reset();
+  }
+
+  stopAll() {
+    for (const stream of this.streams.values()) stream.abort();
   }
 
   streamInView() {
@@ -54,6 +66,8 @@ class Chat {
   async ask(parent, question) {
     const conversation = this.conversation;
     const turn = conversation.add(parent, question);
+    const running = [...this.streams.values()].filter(each => !each.signal.aborted);
+    if (running.length >= MAX_STREAMS) running[0].abort();
     const stream = new AbortController();
     this.streams.set(turn, stream);
     this.draw();
@@ -71,6 +85,7 @@ class Chat {
     } catch (error) {
       turn.state = stream.signal.aborted ? 'stopped' : 'failed';
       turn.note = stream.signal.aborted ? 'Stopped' : `Failed: ${error.message}`;
+      if (!turn.answer) turn.note += '. Later requests leave this turn out.';
     }
     this.streams.delete(turn);
     if (conversation !== this.conversation) return;

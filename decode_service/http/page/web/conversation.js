@@ -52,9 +52,11 @@ class Conversation {
     return turns.reverse();
   }
 
-  // The messages to which `turn` is the answer.
+  // The messages to which `turn` is the answer. A turn without an answer is left out, or a question
+  // that was too long would fail every later one.
   messagesFor(turn) {
-    const earlier = this.branch(turn.parent).flatMap(({question, answer, reasoning}) => {
+    const answered = this.branch(turn.parent).filter(each => each.answer);
+    const earlier = answered.flatMap(({question, answer, reasoning}) => {
       const reply = {role: 'assistant', content: answer, reasoning: reasoning || undefined};
       return [{role: 'user', content: question}, reply];
     });

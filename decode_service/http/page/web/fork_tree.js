@@ -10,10 +10,13 @@ function drawForkTree(conversation, select) {
 
   function nodeOf(turn) {
     const previewLength = 80;
+    const answer = turn.state === 'streaming' ?
+        'Answering…' :
+        turn.answer.slice(0, previewLength).trim() || 'No answer';
     const node = button('', () => select(turn), 'node');
     node.append(
         element('span', '', turn.question.slice(0, previewLength)),
-        element('span', 'muted', turn.answer.slice(0, previewLength).trim() || '…'));
+        element('span', 'muted', answer));
     node.setAttribute('aria-current', inView.has(turn));
     return node;
   }

@@ -13,6 +13,12 @@ function drawTimeline(requests) {
 // Returns the name and the milliseconds of each phase. The worker divides the time before the
 // first token into phases only once that token has come.
 function phasesOf(request) {
+  if (request.first_token_ms === 0 && request.state === 'ok') {  // It only computed its prompt.
+    const prefillMillis = request.total_ms - request.queue_ms - request.transfer_ms;
+    return [
+      ['queue', request.queue_ms], ['prefill', prefillMillis], ['transfer', request.transfer_ms]
+    ];
+  }
   if (request.first_token_ms === 0) return [['waiting', request.total_ms]];
   return [
     ['queue', request.queue_ms],
