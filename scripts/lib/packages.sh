@@ -52,28 +52,18 @@ need_venv() {
   cp "$2" "$venv/requirements.txt"
 }
 
-# Fetches xgrammar's source, unless $KVRELAY_XGRAMMAR_DIR names a copy of it.
-need_xgrammar() {
-  local version sha256
-  read -r version sha256 <cmake/xgrammar/pin.txt
-  local folder=$cache_dir/xgrammar-$version
-  [[ -n ${KVRELAY_XGRAMMAR_DIR:-} || -d $folder ]] && return
+# need_source NAME PROJECT ENDING: fetches the release of a PyPI project that cmake/NAME/pin.txt
+# names, unless $KVRELAY_<NAME>_DIR names a copy. ENDING is what follows the version in the name of
+# the release's file.
+need_source() {
+  local name=$1 project=$2 ending=$3 version sha256
+  read -r version sha256 <"cmake/$name/pin.txt"
+  local copy=KVRELAY_${name^^}_DIR release=${project//-/_}-$version
+  [[ -n ${!copy:-} || -d $cache_dir/$release ]] && return
   need_packages python3 python3-pip
-  say "fetching xgrammar $version into $folder"
+  say "fetching $name $version into $cache_dir/$release"
   PATH=/usr/bin:$PATH python3 scripts/lib/fetch_source.py \
-    xgrammar "xgrammar-$version.tar.gz" "$sha256" "$folder"
-}
-
-# Fetches FlashInfer's headers, unless $KVRELAY_FLASHINFER_DIR names a copy of them.
-need_flashinfer() {
-  local version sha256
-  read -r version sha256 <cmake/flashinfer/pin.txt
-  local folder=$cache_dir/flashinfer_python-$version
-  [[ -n ${KVRELAY_FLASHINFER_DIR:-} || -d $folder ]] && return
-  need_packages python3 python3-pip
-  say "fetching FlashInfer $version into $folder"
-  PATH=/usr/bin:$PATH python3 scripts/lib/fetch_source.py \
-    flashinfer-python "flashinfer_python-$version-py3-none-any.whl" "$sha256" "$folder"
+    "$project" "$release$ending" "$sha256" "$cache_dir/$release"
 }
 
 # Whether nvcc is in one of the places where CMake looks for it.
@@ -81,8 +71,10 @@ has_nvcc() { [[ -n ${CUDACXX:-} || -x ${CUDA_PATH:-}/bin/nvcc ]] || command -v n
 
 # configure PRESET: warnings are errors in CI.
 configure() {
-  need_xgrammar
-  if [[ $1 == dist ]] && has_nvcc; then need_flashinfer; fi
+  need_source xgrammar xgrammar .tar.gz
+  if [[ $1 == dist ]] && has_nvcc; then
+    need_source flashinfer flashinfer-python -py3-none-any.whl
+  fi
   local werror=OFF
   [[ ${CI:-} == true ]] && werror=ON
   cmake --preset "$1" -DKVRELAY_WERROR=$werror \
