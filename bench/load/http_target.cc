@@ -8,6 +8,7 @@
 
 #include "bench/load/headline.h"
 #include "bench/load/openai_stream.h"
+#include "common/base/ca_bundle.h"
 #include "common/base/json.h"
 #include "common/base/status.h"
 
@@ -33,7 +34,8 @@ struct Transfer {
     if (call) stream.emplace(*call);
     curl_easy_setopt(handle.get(), CURLOPT_URL, (server.base + path).c_str());
     curl_easy_setopt(handle.get(), CURLOPT_HTTPHEADER, server.headers.get());
-    for (const auto& [option, file] : {std::pair{CURLOPT_CAINFO, &server.client.tls_ca},
+    const std::string& ca = server.client.tls_ca.empty() ? SystemCaBundle() : server.client.tls_ca;
+    for (const auto& [option, file] : {std::pair{CURLOPT_CAINFO, &ca},
                                        {CURLOPT_SSLCERT, &server.client.tls_cert},
                                        {CURLOPT_SSLKEY, &server.client.tls_key}}) {
       if (!file->empty()) curl_easy_setopt(handle.get(), option, file->c_str());

@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 #include <curl/curl.h>
 
+#include "common/base/ca_bundle.h"
 #include "common/base/check.h"
 #include "common/base/clock.h"
 #include "common/base/status.h"
@@ -127,9 +128,8 @@ absl::StatusOr<HttpResponse> HttpClient::Send(const std::string& url, int64_t of
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, OnTick);
   curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &exchange);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  if (!options_.ca_bundle.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAINFO, options_.ca_bundle.c_str());
-  }
+  const std::string ca_bundle = options_.ca_bundle.empty() ? SystemCaBundle() : options_.ca_bundle;
+  if (!ca_bundle.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, ca_bundle.c_str());
 
   const CURLcode code = curl_easy_perform(curl);
   char* redirect = nullptr;
