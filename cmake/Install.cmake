@@ -9,8 +9,16 @@ set(data_dir ${CMAKE_INSTALL_DATADIR}/kvrelay)
 install(TARGETS ${programs} COMPONENT programs)
 install(DIRECTORY proto DESTINATION ${data_dir} COMPONENT programs FILES_MATCHING PATTERN *.proto)
 install(DIRECTORY models/tiny DESTINATION ${data_dir}/models COMPONENT programs)
-install(FILES ${PROJECT_BINARY_DIR}/copyright DESTINATION ${CMAKE_INSTALL_DOCDIR}
-        COMPONENT programs)
+include(${CMAKE_CURRENT_LIST_DIR}/Licences.cmake)
+
+# bash-completion loads a file of the command's name at the first Tab.
+foreach(program kvrelay kvrelay-prefill kvrelay-decode)
+  set(script ${PROJECT_BINARY_DIR}/completions/${program})
+  file(CONFIGURE OUTPUT ${script}
+       CONTENT "complete -o default -C '${program} --complete' ${program}\n")
+  install(FILES ${script} DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
+          COMPONENT programs)
+endforeach()
 
 # Adds to `objects` those of `library` and of all our libraries that it uses.
 function(kvrelay_gather_objects library)
@@ -67,4 +75,5 @@ install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR}-dev RENAME copyright C
 add_custom_target(kvrelay_installed)
 add_dependencies(kvrelay_installed ${programs} kvrelay_client_archive)
 
+add_subdirectory(${CMAKE_CURRENT_LIST_DIR}/portable)
 include(${CMAKE_CURRENT_LIST_DIR}/Deb.cmake)

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from kvrelay.client import Client
 from kvrelay.errors import KvrelayError
@@ -87,9 +88,10 @@ def _delete_sessions(client: Client) -> None:
 
 
 def _find(program: StrPath) -> str:
-    """Looks in this Python environment first, even if that has not been activated."""
-    folders = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    if found := shutil.which(os.fspath(program), path=folders):
+    """Looks in the platform wheel, then in this Python environment, and then on the path."""
+    in_wheel = Path(__file__).parents[1] / "kvrelay_programs/bin"
+    folders = [str(in_wheel), sysconfig.get_path("scripts"), *os.get_exec_path()]
+    if found := shutil.which(os.fspath(program), path=os.pathsep.join(folders)):
         return found
     raise FileNotFoundError(f"cannot find {program}; install kvrelay's programs, or give program=")
 
