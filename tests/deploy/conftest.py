@@ -4,6 +4,13 @@ from container import need_sandbox
 from hub import serving_hub
 from node import Node
 from release import Release
+from roots import bare_debian
+
+
+@pytest.fixture(scope="session")
+def bare(tmp_path_factory):
+    """Tests change only copies of it."""
+    return bare_debian(tmp_path_factory.mktemp("debian") / "root")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import urllib.request
+from pathlib import Path
 
 import pytest
 import yaml
@@ -14,6 +15,8 @@ from harness.processes import eventually, output_of
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/kvrelay"
+# Where the scripts put the tools that they install.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvrelay"
 
 
 def need(*programs):

@@ -83,9 +83,28 @@ def test_the_client_library_holds_no_model_engine_or_server(prefix):
     assert not re.findall(r"kvrelay::(?:Decoder|Engine|Tokenizer|CallGate)::|LoadModel", symbols)
 
 
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        ("kvrelay gen", "generate"),
+        ("kvrelay-decode --state-d", "--state-dir"),
+        ("kvrelay-prefill --lis", "--listen"),
+    ],
+)
+def test_the_installed_completion_scripts_complete(prefix, line, word):
+    program = line.split()[0]
+    # `complete -p` prints the registration, whose fifth word is the command that bash would run.
+    script = f"""
+      source "$0/share/bash-completion/completions/{program}"
+      eval "words=($(complete -p {program}))"
+      PATH=$0/bin COMP_LINE="{line}" ${{words[4]}}
+    """
+    assert run_tool("bash", "-ec", script, prefix).split() == [word]
+
+
 def wheel():
     run_tool(ROOT / "scripts/package", "wheel")
-    [file] = ROOT.glob("build/packages/*.whl")
+    [file] = ROOT.glob("build/packages/*-any.whl")
     return file
 
 
