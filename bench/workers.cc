@@ -47,7 +47,7 @@ absl::StatusOr<Address> Workers::Start(const std::string& program,
     }
     worker.ReadOutput();
   }
-  KVRELAY_ASSIGN_OR_RETURN(const std::string address, worker.GrpcAddress());
+  KVRELAY_ASSIGN_OR_RETURN(const std::string address, worker.AddressOf("grpc"));
   return ParseAddress(address);
 }
 
