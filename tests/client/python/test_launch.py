@@ -49,6 +49,19 @@ def test_a_failed_start_raises_with_the_cause(model, flags, cause):
         pass
 
 
+def test_a_block_that_raises_ends_without_an_error_of_the_workers(capsys):
+    with pytest.raises(ZeroDivisionError), kvrelay.launch(TINY, state_dir=None) as client:
+        client.create_session()
+        raise ZeroDivisionError
+    assert "error" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", [True, False])
+def test_a_boolean_for_a_flag_that_takes_a_value_is_refused(value):
+    with pytest.raises(TypeError, match="not a switch"), kvrelay.launch(TINY, share_weights=value):
+        pass
+
+
 def test_a_missing_program_is_named():
     with pytest.raises(FileNotFoundError, match="no-such"), kvrelay.launch(TINY, program="no-such"):
         pass

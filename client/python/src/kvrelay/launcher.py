@@ -23,6 +23,7 @@ _DEFAULT_FLAGS: Mapping[str, object] = {
     "state_dir": "off",
     "log_level": "warning",
 }
+_SWITCHES = ("--allow-anonymous", "--gateway-metrics")
 _NUM_QUOTED_LINES = 5
 
 
@@ -46,14 +47,15 @@ def launch(
 ) -> Iterator[LaunchedClient]:
     """Serves `model`, and gives a client once it is ready. The workers stop with the block.
 
-    `flags` are those of `kvrelay up`, as in `kv_memory="1GiB"`. True gives a switch, a list repeats
-    a flag, and None or False leaves it out. `api_key` and `tls` are the client's.
+    `flags` are those of `kvrelay up`, as in `kv_memory="1GiB"`. A switch is True or False, a list
+    repeats a flag, and None keeps the default. `api_key` and `tls` are the client's.
     """
+    flags = {**_DEFAULT_FLAGS, **{name: v for name, v in flags.items() if v is not None}}
     # The workers stop when their input ends, and so also if this process is killed. In a session of
     # their own they do not get the Ctrl-C that interrupts a call.
     command = [_find(program), "up", "--stop-on-eof", f"--model={os.fspath(model)}"]
     with subprocess.Popen(
-        [*command, *_words({**_DEFAULT_FLAGS, **flags})],
+        [*command, *_words(flags)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -72,9 +74,11 @@ def launch(
                 raise KvrelayError(f"the workers did not start:\n{''.join(last_lines).rstrip()}")
             with LaunchedClient(ready[1], api_key=api_key, tls=tls) as client:
                 client.target, client.url = ready[1], f"{'https' if tls else 'http'}://{ready[2]}"
-                yield client
-                if "state_dir" not in flags and "peers" not in flags:
-                    _delete_sessions(client)
+                try:
+                    yield client
+                finally:
+                    if flags["state_dir"] == "off" and "peers" not in flags:
+                        _delete_sessions(client)
         finally:
             process.terminate()
             relay.join()
@@ -100,8 +104,12 @@ def _words(flags: Mapping[str, object]) -> Iterator[str]:
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
         for each in value if isinstance(value, list | tuple) else [value]:
-            if each is not None and each is not False:
-                yield flag if each is True else f"{flag}={each}"
+            if not isinstance(each, bool):
+                yield f"{flag}={each}"
+            elif flag not in _SWITCHES:
+                raise TypeError(f'{flag} is not a switch; give its value, as in {name}="off"')
+            elif each:
+                yield flag
 
 
 def _relay(log: Iterable[str], last_lines: collections.deque[str]) -> None:
