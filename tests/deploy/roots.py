@@ -16,9 +16,10 @@ HOUR = 3600
 
 # Serves $model, by default the toy model of the .deb, and leaves its address in $target.
 SERVE = """
+kvrelay=${kvrelay:-kvrelay}
 ready=$(mktemp -u)
 mkfifo "$ready"
-"${kvrelay:=kvrelay}" up "${model:-/usr/share/kvrelay/models/tiny}" \
+"$kvrelay" up "${model:-/usr/share/kvrelay/models/tiny}" \
   --listen 127.0.0.1:0 --http 127.0.0.1:0 >"$ready" &
 exec 3<"$ready"
 read -r _ _ target _ <&3
