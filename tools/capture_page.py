@@ -17,7 +17,7 @@ from playwright.sync_api import Page, sync_playwright
 
 URL = "http://127.0.0.1:8100"
 DOCS = Path(__file__).parent.parent / "docs"
-MEASURED_SECONDS = 120
+MEASURED_SECONDS = 60
 LISTED_REQUESTS = 32
 
 
