@@ -5,6 +5,8 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "tests/common/engine/rig.h"
 #include "tests/common/engine/scheduler_rig.h"
@@ -131,12 +133,12 @@ TEST(LateStopTest, SnapshotsThatWereCutBackInATightPoolGoOnWithTheRightTokens) {
     std::mt19937 random(4);
     for (int round = 0; round < 20; ++round) {
       // The prompts are often equal, so a preempted choice may find unconfirmed tokens cached.
-      std::map<Answer*, int> stops;
+      std::vector<std::pair<Answer*, int>> stops;
       for (int i = 0; i < 4; ++i) {
         Request request = Generating(SomeTokens(6, random() % 2), 30);
         request.keep = Keep::kSnapshot;
         TaskOf(request).needs_confirmation = true;
-        stops[&rig.Start(request)] = 1 + random() % 25;
+        stops.emplace_back(&rig.Start(request), 1 + random() % 25);
       }
       std::vector<std::shared_ptr<Snapshot>> snapshots;
       for (int attempt = 0; !stops.empty(); ++attempt) {
